@@ -29,7 +29,10 @@ LOGIT_SETTINGS = (
 )  # fmt: skip
 """The keys of a config that cap or scale the logits after the head."""
 GAIN_TOLERANCE = 0.02
-"""How far a norm's measured gain may be from the expected one, to allow for rounding."""
+"""How far a norm's measured *gain* may be from the expected one, to allow for rounding.
+
+The gain is the factor by which a norm multiplies each dimension after normalising.
+"""
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,10 @@ class Architecture:
         return self.head.get_parameter("weight")
 
     def readout_block(self, chosen: int | None) -> int:
-        """Return the chosen block, or by default the one that ends two thirds of the blocks."""
+        """Return the read-out block's index, after checking that the model has such a block.
+
+        If none is chosen, it is two thirds of the way up, such as block 23 of 36.
+        """
         count = len(self.blocks)
         block = round(2 * count / 3) - 1 if chosen is None else chosen
         if not 0 <= block < count:
@@ -92,6 +98,8 @@ class Architecture:
         gain_at_zero = _measure_gain(self.norm, self.width, weight=0.0)
         gain_at_one = _measure_gain(self.norm, self.width, weight=1.0)
         for offset in (0, 1):
+            # A gain of w + offset is `offset` at w = 0, and `offset + 1` at w = 1. The second is
+            # the larger number, and so is allowed more rounding.
             fits_at_zero = abs(gain_at_zero - offset) < GAIN_TOLERANCE
             fits_at_one = abs(gain_at_one - offset - 1) < 2 * GAIN_TOLERANCE
             if fits_at_zero and fits_at_one:
@@ -121,13 +129,15 @@ def find_architecture(model: PreTrainedModel, options: ModelOptions) -> Architec
         norm = _module_at(base, norm_path, "final_norm_path")
     head = base.get_output_embeddings()
     _check_adapter(model, norm, head)
-    # Some models project the last state to another width before the head.
     width = getattr(base.config.get_text_config(), "hidden_size", None)
+    # Some models project the last state to another width before the head, which we refuse. That
+    # cannot be checked if the config states no width.
     if head is None or not _has_weight(head) or width not in (None, head.weight.shape[-1]):
         raise UspaceError(
             f"{type(base).__name__} has no linear head on its blocks' output, so words have no "
             "direction there and U-Space is undefined. Choose another model."
         )
+    # With the user's `blocks_path`, the blocks may lie outside what transformers calls the decoder.
     decoder_runs_blocks = any(module is blocks for module in decoder.modules())
     return Architecture(
         stack=decoder if decoder_runs_blocks else base,

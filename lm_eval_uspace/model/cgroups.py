@@ -69,12 +69,14 @@ def _cgroup_of_process(version: CgroupVersion) -> PurePosixPath | None:
     # A line is like "4:memory:/slurm/job_7" in version 1, and "0::/slurm/job_7" in version 2.
     for line in _read(PROC_SELF / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
+        # In version 2 the controller is "", which matches the empty field.
         if version.controller in controllers.split(","):
             return PurePosixPath(path)
     return None
 
 
 def _bytes_in_use(folder: Path, version: CgroupVersion) -> int:
+    """Return the memory that a cgroup uses, from lines such as "anon 1048576" in `memory.stat`."""
     total = 0
     for line in _read(folder / "memory.stat").splitlines():
         key, _, value = line.partition(" ")

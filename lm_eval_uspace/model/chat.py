@@ -38,7 +38,10 @@ class ChatFormatter:
     - "task": not at all, since a built-in task has already made it. It is only tokenised.
     """
     template_args: Json = field(default_factory=dict)
-    """Variables for the template, such as `enable_thinking`. For "task", `add_bos_token`."""
+    """Variables for the template, such as `enable_thinking`.
+
+    The format "task" has no template, and reads only `add_bos_token` from here.
+    """
     system: str | None = None
     """The system instruction."""
 
@@ -52,7 +55,7 @@ class ChatFormatter:
             has_bos = bool(bos) and user.startswith(bos)
             adds_bos = not has_bos and self.template_args.get("add_bos_token") is not False
             return self.tokenizer.encode(user, add_special_tokens=adds_bos, verbose=False)
-        # A template writes its own BOS token.
+        # A template writes its own BOS token, so the tokenizer adds one only to plain text.
         return self.tokenizer.encode(self.render(user), add_special_tokens=self.format == "plain")
 
     def encode_conversation(self, messages: list[Json]) -> list[int] | None:
@@ -124,11 +127,14 @@ class ChatFormatter:
             system=self.system,
             template_args=self.template_args,
             template_sha256=digest(self.template),
+            # A sample prompt's tokens also show changes that the template's text does not.
             example_sha256=digest(self.encode("?")),
         )
 
     def _encode_magistral(self, user: str, history: Sequence[Json] = ()) -> list[int]:
-        """Encode a prompt piece by piece, as Mistral's tokenizers never produce control tokens.
+        """Encode a prompt piece by piece, putting in Magistral's control tokens by their ids.
+
+        Mistral's tokenizers would encode a text such as "[INST]" as ordinary characters.
 
         `history` has the user's and the model's messages before the last one, `user`.
         """

@@ -82,7 +82,8 @@ class Checkpoint:
     def folder(self, names: Sequence[str]) -> str:
         """Return a local folder that holds the config and the first of `names` that exists.
 
-        Loading from that folder needs no revision.
+        For a hub model, this is the folder of its revision in the hub's cache. It can be passed to
+        a loader that takes no revision.
         """
         self.sha256(names)  # This downloads the files.
         return str(self.local_files()[0].parent)
@@ -99,6 +100,7 @@ class Checkpoint:
         return sorted(path for path in folder.iterdir() if path.is_file())
 
     def _first_existing(self, names: Sequence[str]) -> Path:
+        """Return the path of the first of these files that the checkpoint has, or raise."""
         for name in names:
             path = self.file(name)
             if path:

@@ -15,6 +15,7 @@ from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.store.trace import CATEGORIES
 from lm_eval_uspace.utils.files import Json
 
+# How each value of `ChatFormatter.format` is described to the user.
 PROMPT_FORMATS = {
     "template": "the model's chat template, applied once",
     "task": "the task's own",
@@ -71,7 +72,8 @@ def prompt_facts(encoder: PromptEncoder) -> dict[str, str]:
     stops = [f"{encoder.rules.decode([token])!r} ({token})" for token in generation.stop_tokens]
     stop_strings = {kind: texts for kind, texts in generation.stop_strings.items() if texts}
     if encoder.is_raw:
-        # A built-in task has only one kind of item, whose settings are filed under "short".
+        # Raw prompts come from a built-in task. Budgets and stop strings are kept by kind of item
+        # ("short", "choice" or "math"), and all of such a task's items count as "short".
         stops += [str(texts) for texts in stop_strings.values()]
         budget = f"{generation.budgets['short']} tokens"
     else:
@@ -90,6 +92,7 @@ def prompt_facts(encoder: PromptEncoder) -> dict[str, str]:
 
 
 def _thinking_text(encoder: PromptEncoder) -> str:
+    """Say whether the model thinks and, if so, what ends its thinking."""
     marker = encoder.marker
     if not marker:
         return "no"
@@ -128,7 +131,8 @@ def memory_text(spec: ModelSpec, tokens: int) -> str:
 def basis_facts(about: Json) -> dict[str, str]:
     """Describe how a basis was made, from the record in `Basis.about`.
 
-    A basis that the user supplies may have no record, and only a fitted one has passages.
+    A basis that the user supplies may have no record, and only a fitted one has *passages*, which
+    here are the texts that it was fitted on.
     """
     facts = {"lens": str(about.get("lens", "a finished basis"))}
     if "words" in about:

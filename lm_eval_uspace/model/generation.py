@@ -15,7 +15,10 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 BASE_MODEL_STOPS = {"short": ["\n"], "choice": ["\nQuestion:"], "math": ["\nQuestion:"]}
-"""Stop strings by kind of item. A base model would otherwise go on to invent the next question."""
+"""Stop strings for a model without a chat template, which would go on to invent the next question.
+
+They are by kind of item: a short answer, multiple choice or maths.
+"""
 UNUSED_CHECKPOINT_KEYS = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0}
 """A checkpoint's generation settings that we do not apply, each with the value that means "off"."""
 
@@ -61,8 +64,9 @@ def think_budget_fields(
 ) -> Json:
     """Return the fields of a `GenerationSettings` that end the thinking after so many tokens.
 
-    They are `think_budget`, and `closing`, which is the marker with the white space around it.
-    `closing` is None if there is no such white space. Without a thinking budget there are none.
+    They are `think_budget` and `closing`. The latter is the text to force, such as a line break,
+    the marker and a blank line. It is None if the bare marker is forced. Without a thinking budget,
+    the result is an empty dict.
     """
     if think_budget is None:
         return {}
@@ -87,7 +91,7 @@ def _stop_tokens(
 ) -> list[int]:
     """Return the tokens that end an answer: the user's, or else all that the model states.
 
-    None may be part of the marker, or generation would stop at the end of the thinking.
+    No such token may be part of the marker, or generation would stop at the end of the thinking.
     """
     tokenizer = chat.tokenizer
     if options.stop_tokens is not None:
@@ -123,6 +127,7 @@ def _end_of_turn_token(chat: ChatFormatter) -> int | None:
 
 
 def _is_in_marker(tokenizer: Tokenizer, token: int, marker: ThinkingMarker | None) -> bool:
+    """Return whether a token's text is part of the marker, as <|end|> is of gpt-oss's."""
     text = tokenizer.decode([token])
     return marker is not None and text != "" and text in marker.text
 

@@ -50,14 +50,16 @@ def task_setup(
         raise UspaceError(f"The generation settings {gen_kwargs} are not valid.")
     template_args = {"add_bos_token": spec.load_args.get("add_bos_token")}
     if templated:
-        # lm-eval has already applied the template. Its hash makes another template another run.
+        # lm-eval applies the template itself, so we never render this value. The hash only enters
+        # the run's fingerprint, so that a change of template starts a new run.
         chat = task_chat(spec)
         template_args["chat_template"] = digest([chat.template, chat.template_args])
+    # The form "raw" says that prompts arrive as finished text, which is only to be tokenised.
     return Setup(generation, form="raw", marker=marker, template_args=template_args)
 
 
 def _task_sampling(task_settings: Json, checkpoint_settings: Json) -> Sampling:
-    """Return the task's sampling, with any top-p and top-k that only the checkpoint sets."""
+    """Return the task's sampling. Where it sets no top-p or top-k, the checkpoint's applies."""
     if not task_settings["do_sample"]:
         return Sampling(temperature=0.0, top_p=1.0, top_k=0)
     merged = checkpoint_settings | task_settings
@@ -103,10 +105,12 @@ def task_marker(
         return _marker_without_template(spec)
     chat = replace(task_chat(spec), system=system)
     options = spec.options
+    # A switch is a variable of the template that turns thinking on or off.
     switch = thinking_switch(chat)
     if switch:
         is_switched_on = chat.render("?") == with_switch(chat, switch, on=True).render("?")
-        # A system instruction may turn thinking off although the switch is on, so then we detect.
+        # With the switch off, the model does not think. With it on, a system instruction may still
+        # turn thinking off. So `thinking=None` leaves the decision to `detect_thinking`.
         options = replace(options, thinking=None if is_switched_on else False)
     _, marker = detect_thinking(chat, options)
     if marker and begun and not ends_in_thinking(prompt, marker):

@@ -7,7 +7,8 @@ object. `ModelSpec` uses either through the same four members:
 - `extras_sha256()` hashes whatever else changes the model's output, or is None if nothing does.
 - `stamp()` is a quick value that changes when the weights do. It shows whether they were trained
   or overwritten since they were hashed.
-- `adapted` says whether an adapter or a delta changes the base model.
+- `adapted` says whether the base model is changed by an adapter, such as LoRA, or by a *delta*,
+  which is a checkpoint of differences that lm-eval adds to its weights.
 """
 
 import hashlib
@@ -45,8 +46,9 @@ class WeightFiles(NamedTuple):
 class StoredWeights:
     """The weights of a base model in files, and those that are loaded on top of it.
 
-    On top there can be a PEFT adapter, or a delta, which is a checkpoint of differences that
-    lm-eval adds to the base model's weights.
+    Attributes:
+        base: The files of the base model.
+        additions: The files of each PEFT adapter or delta that is loaded on top.
     """
 
     def __init__(self, checkpoint: Checkpoint, config: PretrainedConfig, load_args: Json) -> None:
@@ -155,6 +157,6 @@ def _quick_checksum(raw_bytes: Tensor) -> tuple[int, int]:
     """
     is_aligned = raw_bytes.storage_offset() % INT64_BYTES == 0
     if not is_aligned or len(raw_bytes) < INT64_BYTES:
-        return 0, int(raw_bytes.sum())
+        return 0, int(raw_bytes.sum())  # All bytes count as left over.
     end = len(raw_bytes) - len(raw_bytes) % INT64_BYTES
     return int(raw_bytes[:end].view(torch.int64).sum()), int(raw_bytes[end:].sum())

@@ -2,7 +2,7 @@
 
 A kernel is a compiled implementation of one operation, such as attention. *Hub kernels* are
 those that transformers downloads from the Hugging Face hub. We keep them off unless the user asks:
-they come from branches that move, they change the numbers, and offline the download fails.
+their code can change at any time, they change the numbers, and offline the download fails.
 """
 
 import logging
@@ -35,8 +35,9 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
     """Make transformers' attempts to download a kernel fail while a model is built or loaded.
 
     The argument `use_kernels=False` is not enough, and neither is USE_HUB_KERNELS=NO. Some layers
-    (RWKV's), some quantised formats and the stand-in for a missing flash-attn ignore both. Those
-    that have a plain implementation fall back to it here.
+    (RWKV's) and some quantised formats ignore both. So does transformers when it replaces a missing
+    flash-attn package by a hub kernel. When their download fails, those that have a plain torch
+    implementation fall back to it.
 
     Raises:
         UspaceError: If the model cannot do without such a kernel. The message ends with `remedy`.
@@ -52,7 +53,7 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
         # All of these downloads go through this name. It is absent if `kernels` is not installed.
         with mock.patch.object(hub_kernels, "get_kernel_hub", refuse_download, create=True):
             yield
-    except UspaceError:  # It is a ValueError too, but has a cause of its own.
+    except UspaceError:  # It is a ValueError too, which the next clause must not reword.
         raise
     except (FileNotFoundError, ImportError, ValueError) as error:
         if not requested:
@@ -66,7 +67,7 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
 def dequantise_on_loading(config: PretrainedConfig) -> None:
     """Change `config` so that weights whose format needs hub kernels are expanded as they load.
 
-    Some of those kernels are fetched only in the first forward pass, after `no_hub_kernels`.
+    `no_hub_kernels` cannot catch these, since some are fetched only in the first forward pass.
 
     Raises:
         UspaceError: For NVFP4, which needs such a kernel and cannot be expanded.
@@ -87,9 +88,10 @@ def dequantise_on_loading(config: PretrainedConfig) -> None:
 
 @contextmanager
 def no_cudnn_attention() -> Iterator[None]:
-    """Turn off cuDNN's attention kernel within the block.
+    """Turn off cuDNN's attention kernel within the `with` statement.
 
-    That kernel plans anew for each key length, and has given corrupt output (pytorch#193893).
+    That kernel does a slow set-up for each new length of the keys, which in decoding is at every
+    step. It has also given corrupt output (pytorch#193893).
     """
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -19,7 +19,7 @@ OPENERS = {
     "</seed:think>": "<seed:think>",
     HARMONY: "<|channel|>analysis<|message|>",
 }
-"""The opener of each marker for which a chat template is searched."""
+"""Maps a marker to its opener. These are the ones that we look for in a chat template."""
 _ALL_OPENERS = OPENERS | {
     "</thinking>": "<thinking>",
     "</thought>": "<thought>",
@@ -28,7 +28,7 @@ _ALL_OPENERS = OPENERS | {
     "<|END_THINKING|>": "<|START_THINKING|>",
     "◁/think▷": "◁think▷",
 }
-"""The opener of each marker for which generated text is searched."""
+"""The same with rarer markers added. These are the ones that we look for in generated text."""
 THINKING_TOKENS_TEXT = "".join(_ALL_OPENERS.keys()) + "".join(_ALL_OPENERS.values())
 """All markers and openers in one string, so that `in` also finds one token of a longer marker."""
 SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]|◁/?think▷")
@@ -38,10 +38,10 @@ _LIKE_A_SPECIAL_TOKEN = re.compile(r"[^\w\s]\S{1,60}[^\w\s]")
 
 
 def marker_of_opened_block(text: str) -> str | None:
-    """Return the marker of a thinking block that the text opens and writes in, or None.
+    """Return the marker of a thinking block that the text opens, or None. It must not be empty.
 
-    An answer may well mention an opener. So one counts only at the start of the text, or if its
-    marker follows.
+    An answer may merely mention an opener. So an opener counts only at the start of the text, or if
+    its marker follows.
     """
     for marker, opener in _ALL_OPENERS.items():
         if opener not in text:
@@ -59,8 +59,8 @@ def marker_of_opened_block(text: str) -> str | None:
 def marker_of_any_thinking(text: str) -> str | None:
     """Return the marker of any thinking in the text, or None.
 
-    Unlike `marker_of_opened_block`, this also finds a block that the prompt opened: some text and a
-    marker.
+    Unlike `marker_of_opened_block`, this also finds a block that the prompt opened. The text then
+    has no opener, as in "Let me see.</think>Paris".
     """
     opened = marker_of_opened_block(text)
     if opened:
@@ -99,7 +99,7 @@ class LeakCounter:
     Attributes:
         thinking: For each marker, the number of answers that hold thinking which it ends.
         tokens: For each unknown special token, the number of answers that hold it.
-        with_tokens: The number of answers that hold any such token.
+        answers_with_tokens: The number of answers that hold any such token.
     """
 
     def __init__(self) -> None:

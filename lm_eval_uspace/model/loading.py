@@ -24,7 +24,7 @@ from lm_eval_uspace.model.weight_check import require_all_weights
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-require(NEEDED_FOR_LOADING)
+require(NEEDED_FOR_LOADING)  # This raises if the installed lm-eval lacks a name that we use below.
 
 _HFLM_ARGS = tuple(name for name in inspect.signature(HFLM).parameters if name != "kwargs")
 # HFLM passes these on to transformers.
@@ -32,7 +32,7 @@ _TRANSFORMERS_ARGS = (
     "attn_implementation", "experts_implementation", "device_map", "cache_dir", "token",
     "local_files_only", "low_cpu_mem_usage", "use_kernels",
 )  # fmt: skip
-# We apply these ourselves, since HFLM knows only one revision.
+# We apply these ourselves, since HFLM uses the model's revision for its tokenizer and adapter too.
 _REVISION_ARGS = ("tokenizer_revision", "adapter_revision")
 LOADING_ARGS = (*_HFLM_ARGS, *_TRANSFORMERS_ARGS, *_REVISION_ARGS)
 """The keys of `--model_args` that say how to load a model."""
@@ -106,18 +106,19 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
         return loaded
     if is_on_disk_unasked(loaded.model, spec.load_args):
         raise _too_large_error(spec, args)
-    # Hours of vLLM can lie between hashing and loading, and a training job may save meanwhile.
+    # The weights were hashed when the run began. With vLLM, they are loaded here only hours later,
+    # for the replay. A training job may have overwritten them since.
     if spec.is_hashed and spec.identity.weights_sha256 != spec.weights.sha256():
         raise UspaceError(
             f"The weights of {spec.name} changed during this command. Nothing was mixed: put "
             "the earlier ones back to go on, or run it again for a new run on these."
         )
-    spec.stamp_weights()
+    spec.stamp_weights()  # Note their present state, so that a later change can be noticed.
     return loaded
 
 
 def refuse_unsupported(args: Json) -> None:
-    """Raise `UspaceError` for a model argument that we do not support, or that is a task's."""
+    """Raise `UspaceError` for a model argument that is unsupported or belongs in --metadata."""
     for name, value in args.items():
         if name in REFUSED_ARGS and value is not None:
             raise UspaceError(f"{name} is not supported. {REFUSED_ARGS[name]}")
@@ -134,12 +135,13 @@ def _hflm_args(spec: ModelSpec, device: str) -> Json:
             "here, and pass device_map to from_pretrained."
         )
     if args.get("enable_thinking") and "think_end_token" not in args:
-        # HFLM refuses the first without the second, so it gets the marker that we detect.
+        # HFLM refuses `enable_thinking` without `think_end_token`, so we pass the detected marker.
         _, marker = spec.chat()
         args["think_end_token"] = marker.text if marker else None
     for name in ("peft", "delta"):
         if args.get(name) and args["adapter_revision"] != args["revision"]:
-            # HFLM would fetch it at the model's revision. A local folder has no revisions.
+            # HFLM would fetch the adapter at the model's revision. So we download the right one
+            # ourselves, and pass its folder.
             args[name] = adapter_checkpoint(args, name).folder(ADAPTER_FILES + WEIGHT_FILES)
     for name in _REVISION_ARGS:
         args.pop(name, None)

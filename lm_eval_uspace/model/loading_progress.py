@@ -11,7 +11,7 @@ from lm_eval_uspace.utils.console import progress_bar
 
 @contextmanager
 def our_progress_bars() -> Iterator[None]:
-    """Make transformers use `progress_bar` within the block.
+    """Make transformers use `progress_bar` within the `with` statement.
 
     Its own bar is redrawn ten times a second, which fills a log file while a large model loads.
     """
@@ -23,6 +23,7 @@ def our_progress_bars() -> Iterator[None]:
 
 
 def _make_bar(their_factory: Callable[..., Any], args: tuple, options: dict[str, Any]) -> Any:
+    """Make one bar. transformers calls this hook with its own factory and the bar's arguments."""
     if not transformers_logging.is_progress_bar_enabled():
         return their_factory(*args, **options)  # The user turned bars off, so this shows nothing.
     return progress_bar(*args, **options)

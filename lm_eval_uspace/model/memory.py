@@ -26,9 +26,10 @@ RowBytes = Callable[[int], dict[torch.device, float]]
 def memory_share(row_bytes: RowBytes) -> Callable[[int], float]:
     """Return a function from a row's length to the share of the usable memory that the row takes.
 
-    The share is that on the device where it is largest. Free memory is measured once, now.
+    If a row is spread over several devices, the one on which it takes the largest share counts.
+    Free memory is measured once, in this call.
     """
-    devices = row_bytes(1).keys()
+    devices = row_bytes(1).keys()  # A row of any length uses the same devices.
     # At least one byte, since we divide by it.
     usable = {device: max(1.0, USABLE_SHARE * free_bytes(device)) for device in devices}
 

@@ -46,18 +46,27 @@ class ModelOptions:
     block: int | None = None
     """The read-out block."""
     gain: str = "effective"
-    """Whether the basis uses what the final norm multiplies by, or its "stored" weight."""
+    """Which factor of the final norm the basis uses.
+
+    "effective" is what the norm really multiplies by, and "stored" is its weight w. They differ in
+    models such as Gemma, whose norm multiplies by 1 + w.
+    """
     steer: str | None = None
     """How to push the hidden state while generating. See `SteerOption`."""
     thinking: bool | None = None
+    """Whether the model thinks before it answers."""
     think_end_token: str | int | None = None
     """The marker, as text or as a token id."""
     prompt_format: str = "auto"
+    """How prompts are made: "auto" uses any chat template, "plain" none, "magistral" Mistral's."""
     chat_template_args: dict | None = None
+    """Variables to pass to the chat template."""
     stop_tokens: str | int | list | None = None
+    """The tokens that end an answer, each as text or as a token id."""
     max_gen_toks: int | None = None
     """The budget."""
     think_budget: int | None = None
+    """The number of thinking tokens after which the marker is forced."""
     reread: bool = False
     """Whether a trace that lacks its coordinates along the basis is replayed to get them."""
     temperature: float | int | None = None
@@ -137,7 +146,9 @@ class RowLimit:
         max_size = args.get("max_batch_size")
         if max_size is not None:
             max_size = int(max_size)
-        if not size_text.isdigit() or int(size_text) < 1 or (max_size is not None and max_size < 1):
+        is_size_valid = size_text.isdigit() and int(size_text) >= 1
+        is_max_size_valid = max_size is None or max_size >= 1
+        if not (is_size_valid and is_max_size_valid):
             raise UspaceError("--batch_size and --max_batch_size must be 1 or more.")
         size = int(size_text)
         if size == 1:

@@ -1,7 +1,7 @@
 """Decide which devices hold a model, from the arguments `device`, `device_map` and `parallelize`.
 
 lm-eval's `hf` model drops `device_map` unless `parallelize=True` comes with it. This module turns
-the three arguments into a form that it follows. None of them is part of a run's fingerprint.
+the three arguments into values that `hf` obeys. None of them is part of a run's fingerprint.
 """
 
 import logging
@@ -65,10 +65,14 @@ def single_device(device_map: str | int | Json | None) -> str | None:
 
 
 def placement_args(load_args: Json, device: str) -> Json:
-    """Return the values of `device`, `device_map` and `parallelize` for lm-eval's `hf` model."""
+    """Return the values of `device`, `device_map` and `parallelize` for lm-eval's `hf` model.
+
+    `load_args` are the user's arguments, and `device` is what `choose_device` made of them.
+    """
     on_one_device = {"device": device, "device_map": None, "parallelize": False}
     device_map = load_args.get("device_map")
-    if single_device(device_map) or not (device_map or load_args.get("parallelize")):
+    asks_for_placement = device_map or load_args.get("parallelize")
+    if single_device(device_map) or not asks_for_placement:
         return on_one_device
     needs_no_gpu = isinstance(device_map, dict) and set(device_map.values()) <= {"cpu", "disk"}
     if device == "cpu" and not needs_no_gpu:
@@ -97,6 +101,7 @@ def _accelerator_type() -> str | None:
 
 
 def _device_exists(device: str) -> bool:
+    """Return whether this machine has a device such as "cpu", "cuda" or "cuda:1"."""
     if device == "cpu":
         return True
     device_type, _, index = device.partition(":")

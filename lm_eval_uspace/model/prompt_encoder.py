@@ -61,6 +61,7 @@ class PromptEncoder:
             self.marker = setup.marker
         else:
             self.chat, self.marker = spec.chat(setup.system)
+        # A setup's form says how its prompts arrive. Our tasks give one user message each.
         is_our_task = setup.form == "user"
         self.rules = StopRules(
             tokenizer=spec.tokenizer,
@@ -80,6 +81,7 @@ class PromptEncoder:
         """
         options = self.spec.options
         template_args = options.chat_template_args or {}
+        # A switch is a template's variable that turns thinking on or off: `enable_thinking`, say.
         sets_a_switch = any(name in template_args for name in SWITCHES)
         user_has_decided = options.thinking is not None or sets_a_switch
         return self.marker is None and not user_has_decided and not self.is_raw
@@ -117,6 +119,7 @@ class PromptEncoder:
         first, *others = item.messages
         if self.chat.format != "template" or first["role"] not in SYSTEM_ROLES:
             return
+        # If changing the message leaves the prompt the same, the template has dropped the message.
         changed = {**first, "content": f"{first['content']} And more."}
         text = self.chat.apply_template([first, *others])
         if text == self.chat.apply_template([changed, *others]):
@@ -134,6 +137,7 @@ class PromptEncoder:
         tokenizer = self.spec.tokenizer
         after_reply = ""
         if self.chat.format == "template":
+            # Render any exchange, to see what the template writes after the model's reply.
             with suppress(UspaceError):  # Some templates refuse a finished exchange.
                 _, _, after_reply = self.chat.render("Why?", "Because.").partition("Because.")
         candidates = tokenizer.encode(after_reply, add_special_tokens=False)
@@ -155,7 +159,7 @@ class PromptEncoder:
                 "answer. Remove that, or read the parts apart."
             )
         ends_in_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
-        # Such a text counts as the answer to an item of the kind "short".
+        # Stop strings are by kind of item. This text has no item, so it counts as a short answer.
         ends_in_stop_string = text.endswith(tuple(self.generation.stop_strings["short"]))
         if not (ends_in_stop_token or ends_in_stop_string):
             tokens.append(self.stop_token)

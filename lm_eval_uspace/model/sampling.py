@@ -38,6 +38,8 @@ def choose_sampling(
         if name in OPTION_NAMES and name not in GEN_KWARGS_KEYS:
             raise UspaceError(f"{name} is no key of --gen_kwargs. Move it to --model_args.")
     refuse_unknown_keys(gen_kwargs, GEN_KWARGS_KEYS, "--gen_kwargs")
+    # Start from the checkpoint's sampling, with our defaults for what it leaves open. Then apply
+    # the model arguments, and then --gen_kwargs.
     if checkpoint_settings.get("do_sample"):
         sampling = {"temperature": 1.0} | _sampling_values(checkpoint_settings)
     elif thinks:
@@ -73,8 +75,8 @@ def _override(base: Json, changes: Json, do_sample: bool | None) -> Json:
         raise UspaceError(f"do_sample={do_sample} is not valid: give True or False.")
     merged = base | changes
     if do_sample is not None:
-        samples = merged["temperature"] > 0
-        if samples != do_sample:
+        is_sampling = merged["temperature"] > 0
+        if is_sampling != do_sample:
             if "temperature" in changes:
                 raise UspaceError(
                     f"do_sample={do_sample} contradicts temperature={changes['temperature']}. "
@@ -83,7 +85,8 @@ def _override(base: Json, changes: Json, do_sample: bool | None) -> Json:
             merged["temperature"] = 1.0 if do_sample else 0.0
     if merged["temperature"] > 0:
         return merged
-    # Greedy decoding drops any top-p and top-k of `base`, but to ask for them now is a mistake.
+    # Greedy decoding uses no top-p or top-k. Any in `base` were meant for sampling, and are
+    # dropped. Any in `changes` were asked for together with greedy decoding, which is a mistake.
     if changes.get("top_p", 1) < 1 or changes.get("top_k", 0) > 0:
         raise UspaceError("top_p and top_k do nothing in greedy decoding. Set a temperature too.")
     return {"temperature": 0.0}

@@ -18,7 +18,10 @@ from lm_eval_uspace.store.settings import ThinkingMarker
 PLAIN_CUE = "\nReply:"
 """Ends the prompt of a model without a chat template, to make it respond."""
 EMPTY_BLOCK = {"</think>": ("\n\n", "\n\n"), "<channel|>": ("thought\n", "")}
-"""By marker, the text that templates write inside an empty thinking block, and the text after."""
+r"""For each marker, the text that templates write inside an empty thinking block, and after it.
+
+For example, Qwen3's empty block is "<think>\n\n</think>\n\n". Other markers get no such text.
+"""
 
 
 def encode(
@@ -29,8 +32,8 @@ def encode(
     Args:
         chat: The formatter of the model's prompts.
         marker: What ends the model's thinking, or None if it does not think.
-        turns: The conversation, as `chat_messages` takes it. Without a template, its texts are
-            joined.
+        turns: The conversation's messages, in order. Without a chat template, their texts are
+            joined into one.
         word: A response whose probability is wanted, such as "True".
 
     Returns:
@@ -51,7 +54,7 @@ def encode(
     if marker:
         text = _with_empty_thinking(text, chat, marker)
     # A word can have other tokens at the start of a text than within one, so we encode it in place.
-    # A template writes its own special tokens.
+    # Only plain text gets special tokens added, since a template writes its own.
     prompt = tokenizer.encode(text, add_special_tokens=is_plain)
     prompt_and_word = tokenizer.encode(text + word, add_special_tokens=is_plain)
     if prompt_and_word[: len(prompt)] == prompt:
@@ -71,9 +74,10 @@ def _marker_tokens(tokenizer: Tokenizer, marker: ThinkingMarker | None) -> list[
 def _with_empty_thinking(prompt: str, chat: ChatFormatter, marker: ThinkingMarker) -> str:
     """Return the prompt followed by an empty thinking block, which it may have opened already."""
     inside, after = EMPTY_BLOCK.get(marker.text, ("", ""))
-    opened = prompt + missing_opener(chat, marker)
+    opened = prompt + missing_opener(chat, marker)  # Add <think> or the like, unless it is there.
     if inside:
-        # A template that opens the block may also have written all or part of its inside.
+        # A template that opens the block may also have written all or part of `inside`. That is
+        # removed here, so that it does not appear twice.
         opened = opened.removesuffix(inside).rstrip("\n")
     return opened + inside + marker.text + after
 

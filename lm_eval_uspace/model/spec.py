@@ -49,7 +49,7 @@ NEUTRAL_ARGS = {
 Each changes only where and how fast a model runs, or its effect is hashed in another way.
 """
 BUILTIN_TASK_ARGS = ("think_end_token", "enable_thinking", "chat_template_args")
-"""Our arguments that lm-eval's `hf` model has too, where they shape built-in tasks."""
+"""Our arguments that lm-eval's `hf` model has too. They are passed on to it for built-in tasks."""
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len")
 """The names under which different configs give the context length."""
 COMMIT_HASH = re.compile("[0-9a-f]{40}")
@@ -100,12 +100,14 @@ class ModelSpec:
         self.load_args = {name: value for name, value in args.items() if name not in OPTION_NAMES}
         self.load_args["revision"] = self.options.revision
         if args.get("peft") or args.get("delta"):
-            # As in lm-eval, a branch holds for the adapter too. A commit is only the base model's.
+            # As in lm-eval, a revision that names a branch applies to the adapter too. A commit
+            # exists only in the base model's repository, so the adapter then takes "main".
             revision = str(option_args.get("revision") or "main")
             is_commit = COMMIT_HASH.fullmatch(revision)
             self.load_args.setdefault("adapter_revision", "main" if is_commit else revision)
         hub_args = {name: self.load_args[name] for name in HUB_ARGS if self.load_args.get(name)}
         self.checkpoint = Checkpoint(self.name, hub_args)
+        # A quick checksum of the weights, from `stamp_weights`. None until that has been called.
         self._stamp: object = None
 
     def fetch(self, auto_class: Any, files: Checkpoint | None = None, **options: Any) -> Any:
@@ -302,7 +304,7 @@ class ModelSpec:
 
     @property
     def uses_hub_kernels(self) -> bool:
-        """Whether transformers replaces this model's layers with kernels from the hub."""
+        """Whether transformers runs this model's layers on compiled code from the hub (kernels)."""
         if self.in_memory:
             return bool(getattr(self.pretrained, "use_kernels", False))
         is_asked = self.load_args.get("use_kernels")
@@ -319,7 +321,8 @@ class ModelSpec:
 
     def kernel_policy(self) -> AbstractContextManager[None]:
         """Return the context in which to build the model: without hub kernels, unless asked."""
-        # A repository's name, as in attn_implementation=kernels-community/flash-attn2, asks too.
+        # The user also asks for one by naming its repository, as in
+        # attn_implementation=kernels-community/flash-attn2.
         names_a_kernel = "/" in str(self.load_args.get("attn_implementation"))
         if self.uses_hub_kernels or names_a_kernel:
             return nullcontext()
@@ -394,12 +397,13 @@ class ModelSpec:
         args = {"pretrained": self.name, **self.load_args, **asdict(self.options)}
         for name in ("token", "device", "batch_size", "max_batch_size"):
             args.pop(name, None)
-        if single_device(args.get("device_map")):
+        if single_device(args.get("device_map")):  # A map such as "cuda:1" names a device too.
             del args["device_map"]
         for name in ("pretrained", "tokenizer", "peft", "delta", *PATH_OPTIONS):
             if isinstance(args.get(name), str) and Path(args[name]).exists():
                 args[name] = str(Path(args[name]).resolve())
         args["dtype"] = self.dtype
+        # This drops arguments that are None, and Python objects such as a loaded tokenizer.
         json_types = (str, int, float, list, dict)
         return {name: value for name, value in args.items() if isinstance(value, json_types)}
 

@@ -33,7 +33,7 @@ from lm_eval_uspace.utils.files import file_digest
 BATCH_TOKENS = 1024
 ACCELERATOR_BATCH_TOKENS = 8192
 LONGEST_INPUT = 2**20
-"""A cap on an input's tokens. A tokenizer without a limit states one too large to be used."""
+"""A cap on an input's tokens. A tokenizer without a limit states 1e30, which would overflow."""
 SHA256_HEX_DIGITS = 64
 
 
@@ -189,6 +189,7 @@ class TextModel:
         batch_results = []
         start = 0
         while start < len(inputs):
+            # A batch is padded to its first input, which is its longest.
             padded_length = min(lengths[longest_first[start]], self.max_tokens)
             end = start + max(1, batch_tokens // padded_length)
             batch = self._encode([inputs[index] for index in longest_first[start:end]])
@@ -258,4 +259,6 @@ def _token_limit(tokenizer: Tokenizer, config: PretrainedConfig) -> int:
     positions = getattr(config, "max_position_embeddings", None)
     if positions is None or tokenizer_limit <= positions:
         return int(min(tokenizer_limit, LONGEST_INPUT))
-    return int(positions) - 2  # RoBERTa and its kin reserve two positions.
+    # The tokenizer allows more than the model has positions. Models like RoBERTa reserve two of
+    # those, so we leave two out for every model.
+    return int(positions) - 2

@@ -44,13 +44,13 @@ USUAL_CLOSINGS = {
 Magistral, gpt-oss and Seed write their markers without any.
 """
 BlockState = Literal["open", "closed", "untouched"]
-"""How a prompt ends: within a thinking block, after an empty one, or without any."""
+"""How a prompt ends: in a thinking block (open), after an empty one (closed), or with neither."""
 
 
 def detect_thinking(
     chat: ChatFormatter, options: ModelOptions
 ) -> tuple[ChatFormatter, ThinkingMarker | None]:
-    """Decide whether the model thinks. If it has a switch, it does unless the user says no.
+    """Decide whether the model thinks. One with a switch thinks, unless the user says no.
 
     Returns:
         The formatter with its switch set, and the marker, which is None if it does not think.
@@ -63,15 +63,15 @@ def detect_thinking(
     if switch:
         if thinks is None and switch in chat.template_args:
             thinks = chat.template_args[switch] not in (False, None, "none")
-        chat = with_switch(chat, switch, on=thinks is not False)
+        chat = with_switch(chat, switch, on=thinks is not False)  # Undecided counts as on.
     if options.think_end_token is None:
         marker = _marker_in_template(chat)
     else:
         marker = _parse_marker(chat, options.think_end_token)
     state = _block_state(chat, marker)
     if thinks is None:
-        is_invited = switch is not None or bool(options.think_end_token)
-        thinks = _infer_thinking(chat, marker, state, is_invited)
+        is_thinking_implied = switch is not None or bool(options.think_end_token)
+        thinks = _infer_thinking(chat, marker, state, is_thinking_implied)
     _check_consistent(thinks, marker, state)
     return chat, (marker if thinks else None)
 
@@ -106,8 +106,8 @@ def closing_text(chat: ChatFormatter, marker: ThinkingMarker) -> str:
     """Return the marker with the white space that the model usually puts around it.
 
     This text is forced at `think_budget`. Given the bare marker in mid-sentence, a model may take
-    that for the end of its turn and never answer. The chat template decides where it shows the
-    white space, and otherwise `USUAL_CLOSINGS` does.
+    that for the end of its turn and never answer. The white space is taken from the chat template
+    if that shows it, and otherwise from `USUAL_CLOSINGS`.
     """
     if chat.format != "template" and getattr(chat.tokenizer, "chat_template", None):
         # The template tells how the model was trained, even where it does not make the prompts.
@@ -120,7 +120,10 @@ def closing_text(chat: ChatFormatter, marker: ThinkingMarker) -> str:
 
 
 def _closing_in_finished_turn(chat: ChatFormatter, marker: ThinkingMarker) -> str | None:
-    """Return what the template writes between a turn's thinking and its answer, if the marker."""
+    """Return the marker and white space that the template writes between thinking and answer.
+
+    Returns None if the template writes anything else there, or drops the thinking.
+    """
     turn = {"role": "assistant", "content": ANSWER}
     for field in REASONING_FIELDS:
         turn[field] = THOUGHT
@@ -167,8 +170,9 @@ def _is_switch(chat: ChatFormatter, variable: str) -> bool:
         return False
     if variable != "reasoning_effort":
         return prompt_on != prompt_off
-    # In most templates the effort sets only how long a model thinks. It is a switch if "none" is
-    # the template's default, and is written into the prompt.
+    # In most templates the effort sets only how long a model thinks. So it counts as a switch only
+    # if "none" is the template's own default, and appears in the prompt. That shows that the
+    # template knows this value, and does not just copy whatever it is given.
     other_args = {name: value for name, value in chat.template_args.items() if name != variable}
     default_prompt = replace(chat, template_args=other_args).render(PROBE)
     return default_prompt == prompt_off and prompt_off.count("none") > prompt_on.count("none")
@@ -187,7 +191,7 @@ def _parse_marker(chat: ChatFormatter, text_or_id: str | int) -> ThinkingMarker:
 
 
 def _marker_in_template(chat: ChatFormatter) -> ThinkingMarker | None:
-    """Return the known marker that appears, or whose opener does, in the template or a prompt."""
+    """Search the template and a sample prompt for known markers and openers. Return the marker."""
     text = chat.template + chat.render(PROBE)
     markers = [marker for marker, opener in OPENERS.items() if marker in text or opener in text]
     if not markers:
@@ -212,15 +216,15 @@ def _block_state(chat: ChatFormatter, marker: ThinkingMarker | None) -> BlockSta
 
 
 def _infer_thinking(
-    chat: ChatFormatter, marker: ThinkingMarker | None, state: BlockState, is_invited: bool
+    chat: ChatFormatter, marker: ThinkingMarker | None, state: BlockState, is_thinking_implied: bool
 ) -> bool:
     """Return whether the model thinks, if the user has not said so either way.
 
-    `is_invited` says that the template's switch is on, or that the user named a marker.
+    `is_thinking_implied` says that the template's switch is on, or that the user named a marker.
     """
     if state != "untouched":
         return state == "open"
-    if is_invited or _always_thinks(marker):
+    if is_thinking_implied or _always_thinks(marker):
         return True
     if marker or MENTIONS_THINKING.search(chat.template):
         raise UspaceError(

@@ -99,7 +99,10 @@ class StopRules:
         return self._encode(self._space_before) + self._marker_and_space
 
     def closing_after(self, tokens: Sequence[int]) -> list[int]:
-        """Return the tokens to force after this thinking: `closing`, less any start it has made."""
+        """Return the tokens to force after these thinking tokens.
+
+        They are `closing`, without any start of it that the model has just written itself.
+        """
         assert self.marker is not None
         ending = self.decode(tokens[-(len(self.closing) + DECODING_CONTEXT) :])
         if self.marker.token is None:
@@ -109,8 +112,8 @@ class StopRules:
                     return self._marker_and_space[written:]
         # The model may have written some of the white space that comes before the marker.
         space = self._space_before
-        written = max(size for size in range(len(space) + 1) if ending.endswith(space[:size]))
-        return self._encode(space[written:]) + self._marker_and_space
+        n_written = max(size for size in range(len(space) + 1) if ending.endswith(space[:size]))
+        return self._encode(space[n_written:]) + self._marker_and_space
 
     @cached_property
     def _marker_and_space(self) -> list[int]:
@@ -181,8 +184,9 @@ class Transcript:
     def steps_ahead(self) -> int:
         """How many steps the decode loop may run before it has to push their tokens.
 
-        The loop must not run past `think_budget`, where tokens are dictated. It may run one step
-        past the budget, since the last token's hidden state needs a step of its own.
+        On a GPU, the loop runs several steps before it looks at their tokens. It must not run past
+        `think_budget`, where the marker is forced. It may run one step past the budget, since the
+        last token's hidden state needs a step of its own.
         """
         generated = len(self.tokens)
         think_budget = self.rules.think_budget or 0
@@ -255,6 +259,7 @@ class Transcript:
 
     @property
     def _is_thinking(self) -> bool:
+        """Whether the model is one that thinks, and has not yet written its marker."""
         return self.rules.marker is not None and self.first_marker is None
 
     @property
@@ -263,13 +268,20 @@ class Transcript:
         return 0 if self.first_marker is None else self.first_marker + 1
 
     def _without_leading_space(self, answer: str) -> str:
-        """Strip white space from an answer's start. After a marker, even verbatim rules do so."""
+        """Strip white space from an answer's start.
+
+        With `verbatim` it stays, unless it follows a marker and so only separates the thinking from
+        the answer.
+        """
         if self.rules.verbatim and self.first_marker is None:
             return answer
         return answer.lstrip()
 
     def _rest_of_marker_token(self) -> str:
-        """Return the start of the answer that a spelt-out marker's last token holds, as ">It"."""
+        """Return any start of the answer that shares a token with the end of a spelt-out marker.
+
+        If "</think>It is" has the token ">It", this is "It".
+        """
         marker = self.rules.marker
         if marker is None or marker.token is not None:
             return ""

@@ -4,8 +4,8 @@ transformers and peft fill a missing weight with random values, print a warning 
 would then give numbers for a model that does not exist. Every model that we load is therefore
 loaded within `require_all_weights`, which listens to what the two libraries report.
 
-transformers' public `output_loading_info` would not do. lm-eval cannot pass it on, and where an
-adapter lies beside the weights it describes only the adapter.
+We cannot use transformers' public argument `output_loading_info` for this. lm-eval cannot pass it
+on, and for a folder with both weights and an adapter, it reports only on the adapter.
 """
 
 import re
@@ -30,12 +30,12 @@ MISSING_FROM_ADAPTER = re.compile(r".*missing adapter keys.*?\[(?P<names>.*?)\]"
 MISMATCHED_IN_ADAPTER = re.compile(r"size mismatch for (\S+):")
 """A line of torch's error for an adapter, as in `size mismatch for a.lora_A.weight: copying`."""
 MOST_NAMED = 6
-"""How many weights a message names. A lost shard can hold hundreds."""
+"""How many weights a message names. One missing file of a checkpoint can hold hundreds."""
 
 
 @contextmanager
 def require_all_weights(model_name: str, remedy: str) -> Iterator[None]:
-    """Check every model and adapter that is loaded within the block.
+    """Check every model and adapter that is loaded within the `with` statement.
 
     A weight that is tied to a stored one, as a head may be to the embedding, is not missing.
 

@@ -3,7 +3,7 @@
 `ModelRunner.forward` switches it on with `lean_attention`. It differs from the original in three
 ways:
 
-- It can read keys and values that lie in pages (pages.py).
+- It can read a cache that is kept in *pages*, which are blocks of a few tokens each (pages.py).
 - Where several query heads share a key head, it does not copy the cache for each of them.
 - It never makes the host wait for a GPU to see whether a mask is needed.
 
@@ -28,7 +28,7 @@ UNSUPPORTED_OPTIONS = ("position_bias", "softcap", "s_aux")
 
 @contextmanager
 def lean_attention() -> Iterator[None]:
-    """Use our attention and mask functions in every model that is set to `sdpa`, for a while."""
+    """Use our attention and mask functions in every model that is set to `sdpa`, within `with`."""
     with (
         _wrap_sdpa(ALL_ATTENTION_FUNCTIONS, _attend),
         _wrap_sdpa(ALL_MASK_ATTENTION_FUNCTIONS, _make_mask),
@@ -111,9 +111,11 @@ def _is_ordinary(query: Tensor, mask: Tensor | None, options: dict[str, Any]) ->
     if any(options.get(name) is not None for name in UNSUPPORTED_OPTIONS):
         return False
     is_single_token = query.shape[2] == 1
-    if not is_single_token and not query.is_cpu:  # On a GPU, prompts go to the original.
+    # Several new tokens mean that a prompt is being read. On a GPU we leave that to transformers.
+    if not is_single_token and not query.is_cpu:
         return False
     if mask is None:
-        return is_single_token  # Several tokens would need causal masking.
+        # Without a mask, several tokens need the causal masking that only the original applies.
+        return is_single_token
     is_same_for_all_heads = mask.shape[1] == 1
     return mask.dtype == torch.bool and is_same_for_all_heads

@@ -28,7 +28,7 @@ from lm_eval_uspace.model.engine.pages import PagedLayer, Pages
 from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS, ModelRunner, generated_positions
 from lm_eval_uspace.model.memory import send_to_device
 
-# A shorter prefix saves less than its own forward pass costs.
+# The fewest tokens worth sharing. A shorter prefix saves less than its own forward pass costs.
 SHORTEST_PREFIX = 8
 
 
@@ -60,7 +60,8 @@ class SharedPrefix:
 
         Args:
             rows: The token ids of each row. All are equally long, and begin with this prefix.
-            prompt_lengths: How many tokens of each row are its prompt, for steering.
+            prompt_lengths: How many tokens of each row are its prompt. Any steering of the hidden
+                state applies only after those.
             chunk: The most tokens of a row to feed at one time.
         """
         keys = [(tuple(row), length) for row, length in zip(rows, prompt_lengths, strict=True)]
@@ -124,8 +125,9 @@ class PaddedBatch:
     def add(self, jobs: Sequence[Job], prefix: SharedPrefix, capacity: int) -> Tensor:
         """Prefill a row for each job, append the rows, and return their logits [jobs, V].
 
-        Shorter rows are filled up on the right for the prefill, so their logits mean nothing. The
-        scheduler therefore mixes lengths only among jobs that have their next token already.
+        Shorter rows are padded on the right for the prefill, so their logits mean nothing. The
+        scheduler therefore mixes lengths only among jobs that resume after a wait. Those have drawn
+        their next token already, and do not need the logits.
 
         Args:
             capacity: The number of rows to keep space for, so that later ones join without a copy.
@@ -171,11 +173,11 @@ class PaddedBatch:
         return logits[:, 0], states[:, 0]
 
     def keep(self, order: list[int]) -> None:
-        """Keep only the rows that `order` lists, in that order. It comes from the scheduler."""
+        """Keep only the rows that `order` lists, in that order. The scheduler decides it."""
         if not order:
             self.clear()
             return
-        if len(order) == len(self.lengths):  # No row has left, and then none moves.
+        if len(order) == len(self.lengths):  # The scheduler reorders rows only when some leave.
             return
         old_width = max(self.lengths)
         self.lengths = [self.lengths[row] for row in order]
@@ -200,11 +202,12 @@ class PagedBatch(PaddedBatch):
     def clear(self) -> None:
         super().clear()
         if hasattr(self, "pages"):  # The constructor calls this before there are any.
-            # `Pages` and its layers point to each other, so their memory would linger.
+            # `Pages` and its layers refer to each other. Breaking the cycle frees them at once.
             self.pages.layers = []
         self.pages: Pages = Pages(self.page)
 
     def _join(self, prefilled: Cache, lengths: list[int], capacity: int) -> None:
+        """Copy the rows of a prefilled cache into pages, and append its other layers as usual."""
         sources = caches.full_layers(prefilled)
         if self.cache is None:
             self.cache = prefilled

@@ -22,11 +22,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
 
-# Free columns after the last token, so that the buffers are copied once in this many steps.
+# How many free columns a `GrowingLayer` leaves after the last token. Each step fills one, and only
+# when all are filled must the layer be copied into larger buffers.
 HEADROOM = 128
 # The attributes in which a recurrent layer keeps its states.
 RECURRENT_STATES = ("conv_states", "recurrent_states")
-# The kind of each layer class that we know. A subclass may hold more, so it does not count.
+# The kind of each layer class that we know. Classes are matched by their exact name, since a
+# subclass may hold further state that we would fail to move.
 KIND_OF_CLASS = {
     "DynamicLayer": "full",
     "GrowingLayer": "full",
@@ -56,7 +58,7 @@ class GrowingLayer(DynamicLayer):
     def __init__(self, source: DynamicLayer, capacity: int) -> None:
         """Take over a prefilled layer, with space for `capacity` rows."""
         super().__init__()
-        self.__dict__.update(source.__dict__)
+        self.__dict__.update(source.__dict__)  # Its keys and values, dtype, device and so on.
         self.rows = len(self.keys)
         self._allocate(capacity, width=self.keys.shape[2])
 
@@ -130,9 +132,11 @@ def can_join(cache: Cache) -> bool:
 
 
 def is_all_full(cache: Cache) -> bool:
-    """Return whether no layer forgets or merges tokens, so that a row's end can be cut off again.
+    """Return whether no layer is sliding or recurrent. The cache need not be filled yet.
 
-    Only then can rows be padded on the right for a prefill. The cache need not be filled yet.
+    Only then can rows be padded on the right for a *prefill*, the pass that fills the cache from a
+    prompt. A full layer lets us remove the padding afterwards. In a sliding layer it would push out
+    real tokens, and a recurrent layer would mix it into its state.
     """
     return all(KIND_OF_CLASS[type(layer).__name__] in ("full", "empty") for layer in cache.layers)
 
@@ -265,7 +269,7 @@ def _set_width(layer: CacheLayerMixin, width: int) -> None:
     """Set the count of tokens seen, in a layer that keeps one. The model sizes its masks by it."""
     if _kind(layer) == "sliding":
         layer.cumulative_length = width
-    elif hasattr(layer, "cumulative_length_linear"):
+    elif hasattr(layer, "cumulative_length_linear"):  # Some recurrent layers count tokens too.
         layer.cumulative_length_linear.fill_(width)
 
 

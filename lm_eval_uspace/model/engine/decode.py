@@ -3,6 +3,10 @@
 Each turn of the loop asks the `Scheduler` which jobs start, prefills their rows in the batch, runs
 a few steps for all rows, and takes out the jobs that are done. Logits are never kept.
 
+A *job* is one answer in the making, and has one *row* of the batch while it runs. A *prefill* is
+the pass that fills a row's key-value cache from its tokens so far. That cache is either *padded* to
+the longest row, or kept in *pages* of a few tokens, which need no padding.
+
 A step feeds each job's latest token to the model. That gives the token's hidden state, from which
 its coordinates on the basis come, and the logits from which the next token and its signals come.
 So a job's coordinates lag one token behind, and even its last token must be fed before it is done.
@@ -57,7 +61,9 @@ class PagingPlan(NamedTuple):
 
     batch: PagedBatch
     padded_share: MemoryShare | None = None
+    """Gives the share of memory that a row then takes outside pages. None ignores memory."""
     paged_share: MemoryShare | None = None
+    """Gives the share of memory that a row takes in pages."""
 
 
 class UniformStream:
@@ -88,9 +94,8 @@ class Decoder:
         sampling: How tokens are drawn.
         on_tokens: Called with the number of new tokens, to show progress.
         rows: A fixed size for the batch, in place of the user's limits and the memory's.
-        page: The tokens in a page of the cache, or 0 to keep it padded. `choose_page_size` gives
-        it.
-        padded_first: Whether to start padded, and move to pages only once they pay.
+        page: The tokens in a page, from `choose_page_size`. With 0, the cache stays padded.
+        padded_first: Whether to start padded, and move to pages only when padding wastes too much.
     """
 
     def __init__(
@@ -227,7 +232,7 @@ class Decoder:
                 job.state = state.copy()
 
     def run_ahead(self, jobs: list[Job], step_count: int) -> list[Step]:
-        """Run steps that each feed the tokens of the last, and read nothing from the device."""
+        """Run several steps without waiting for the device. Each feeds the last step's tokens."""
         tokens = torch.tensor([job.tokens[-1] for job in jobs])
         steps = []
         for ahead in range(step_count):
@@ -240,10 +245,11 @@ class Decoder:
         """Draw a token for each job, or take its forced one. Return the tokens and their signals.
 
         Args:
-            ahead: How many tokens have been chosen for each job that it has not yet been given.
+            ahead: How many steps `run_ahead` has already run. Their tokens are still on the device,
+                and so are not yet in `job.tokens`.
         """
         uniforms = []
-        dictated = []
+        dictated = []  # The token that each job is forced to take, if any.
         for job in jobs:
             if job not in self.uniform_streams:
                 self.uniform_streams[job] = UniformStream(job.stream)
@@ -259,7 +265,7 @@ class Decoder:
 def _record_step(job: Job, token: int, signals: list[float], coordinates: list[float]) -> None:
     """Record the coordinates of the token that was fed, and the next token unless the job ended."""
     job.coordinates.extend(coordinates)
-    if not math.isfinite(sum(coordinates)):
+    if not math.isfinite(sum(coordinates)):  # A sum is finite only if all its terms are.
         job.finish = "non_finite"
     if job.finish:
         job.done = True
@@ -284,7 +290,7 @@ def max_batch_rows(runner: ModelRunner) -> int:
 
 
 def _make_scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:
-    """Build a scheduler that keeps to the user's limits, and to free memory unless they fix it."""
+    """Build the scheduler. It watches the free memory, unless the user has fixed the batch size."""
     return Scheduler(
         jobs,
         max_rows=max_batch_rows(runner),

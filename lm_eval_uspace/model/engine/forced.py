@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 # Tokens in one forward pass: enough to keep the matrix products at full speed.
 PASS_TOKENS_CPU = 2048
 PASS_TOKENS_ACCELERATOR = 4096
-# A batch takes rows down to this share of its longest, which bounds the padding.
+# A row joins a batch only if it has this share of the longest row's length, to limit the padding.
 SHORTEST_SHARE = 0.9
 # When a single row does not fit in memory, its chunks are halved down to this many positions.
 SMALLEST_CHUNK = 16
@@ -53,11 +53,15 @@ class ForcedSequence:
     first: int
     """The first position whose outputs are wanted. All later ones are wanted too."""
     prompt_length: int
-    """How many of the ids are the prompt. Steering applies only after them."""
+    """How many of the ids are the prompt. The option `steer` changes only the states after them."""
 
     @classmethod
     def from_answer(cls, prompt: list[int], tokens: list[int], skip: int = 0) -> "ForcedSequence":
-        """Build a sequence whose outputs are wanted from where they predict `tokens[skip]`."""
+        """Join a prompt and its answer's tokens. The outputs that predict the answer are wanted.
+
+        The output at a position predicts the next token, so the first wanted one is at the prompt's
+        last token. With `skip`, the predictions of that many answer tokens are not wanted.
+        """
         return cls(prompt + tokens, first=len(prompt) + skip - 1, prompt_length=len(prompt))
 
 
@@ -91,10 +95,14 @@ class ForcedPasses:
         self.prefix = SharedPrefix(runner, prompts)
         self.chunk = CHUNK_TOKENS
         """The most positions of a row that are fed, and the most logits held, at one time."""
-        # No pass has more rows than tokens, so the default sets no limit of its own.
+        # Without a limit from the user, we take one that is never binding: a pass cannot have more
+        # rows than tokens.
         self.max_rows = runner.rows.most or PASS_TOKENS_ACCELERATOR
         self.rows_that_fit = rows_that_fit(runner.row_bytes) if runner.reads_in_batches else None
-        """Gives the rows of a length that fit in memory. None if rows must be read singly."""
+        """A function from a length to the number of such rows that fit in memory.
+
+        It is None if we cannot use this model's cache, and must read one row at a time.
+        """
 
     def run(
         self, sequences: Sequence[ForcedSequence], read: BatchReader[Result]
@@ -186,8 +194,9 @@ class ForcedPasses:
     def _prefill(self, batch: list[ForcedSequence]) -> tuple[Cache, int]:
         """Return a cache that holds the start of each row, and the length of that start.
 
-        Usually it is the prefix that all prompts share. If some rows are identical up to the first
-        wanted position, as answers to one prompt are, it goes that far, to share the work.
+        Usually that start is the prefix that all prompts share. Some rows may be identical up to
+        the first wanted position, as answers to one prompt are. The cache then reaches up to that
+        position, since `SharedPrefix.prefill` computes identical rows only once.
         """
         first_wanted = min(sequence.first for sequence in batch)
         starts = [tuple(sequence.ids[:first_wanted]) for sequence in batch]

@@ -27,7 +27,11 @@ NO_LENS = "lens=off gives no basis. The same command without it adds one, and ge
 
 
 def stash_key(prompt_ids: list[int], stream: int, budget: int) -> str:
-    """Hash all that decides a job's tokens within one run, to tell whether a stash is valid."""
+    """Hash all that decides a job's tokens within one run.
+
+    A *stash* is a file that keeps a job's tokens until its trace is saved, so that an interrupted
+    run need not generate them again. It is reused only if it has this key.
+    """
     return digest([prompt_ids, stream, budget])
 
 
@@ -62,7 +66,11 @@ class Job(Transcript):
         self.stash: Artifact | None = None
         """A file in which a source may keep the tokens until the job's trace is saved."""
         self.done = False
-        """Whether the decoder is through with it. That is one step after `finish` is set."""
+        """Whether the decoder is through with the job.
+
+        That is one step after `finish` is set, since the last token must still be fed to the model
+        to get its coordinates.
+        """
         self.known_token_texts: list[str] | None = None
         """The text of each token, if an earlier trace has it. It is slow to work out."""
         self.lacks_stop_token = False
@@ -74,7 +82,7 @@ class Job(Transcript):
         self.signals = array("f")
         """The signals of all tokens, one token after the other, in a flat array of float32."""
         self.coordinates = array("f")
-        """The coordinates, likewise. While decoding, the latest token has none until it is fed."""
+        """The coordinates, in the same layout. While decoding, the latest token has none yet."""
         self.state: Floats32 | None = None
         """[hidden size] The read-out."""
 
@@ -150,7 +158,7 @@ class Job(Transcript):
         """
         assert self.finish is not None
         assert self.readout is not None
-        pieces = self.known_token_texts or self.pieces()
+        pieces = self.known_token_texts or self.pieces()  # The text of each token.
         logprob, entropy, mean_logprob, top_logprob = self.signal_array.T
         coordinates = np.array(self.coordinates, np.float32).reshape(-1, COORDINATES_PER_TOKEN)
         state = self.state

@@ -21,9 +21,9 @@ from torch import Tensor, nn
 from lm_eval_uspace.model.kernels import has_bfloat16_kernels
 from lm_eval_uspace.model.memory import free_bytes
 
-# The number of input rows that oneDNN chooses its layout for.
+# oneDNN tunes its layout to a batch size. We give it this many rows (input vectors) as typical.
 TYPICAL_ROWS = 32
-# With fewer input rows than this, torch's own product is used in place of oneDNN's in float32.
+# oneDNN's float32 product gains only on several rows. With fewer than this, torch's own is used.
 MIN_ROWS_FOR_FLOAT32 = 4
 # The weights that are widened at a time: few enough to stay in the processor's cache.
 WIDENED_AT_ONCE = 2**21
@@ -44,12 +44,13 @@ class PackedWeights:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Switch the layers to their faster functions, for a while. Calls may be nested.
+        """Switch the layers to their faster functions within `with`. Calls may be nested.
 
         Afterwards the model is as it was, for built-in tasks and backward passes.
         """
         layers = [layer for layer in self.forwards if not _has_replaced_forward(layer)]
         for layer in layers:
+            # An attribute of the instance hides the class's method, until it is deleted below.
             vars(layer)["forward"] = self.forwards[layer]
         try:
             yield
@@ -65,7 +66,8 @@ def _fast_forwards(layers: list[nn.Linear]) -> dict[nn.Module, Forward]:
         to_widen = {layer for layer in layers if layer.weight.dtype == torch.bfloat16}
     packed_bytes = 0
     for layer in layers:
-        packed_bytes += layer.weight.nbytes * (2 if layer in to_widen else 1)
+        growth = 2 if layer in to_widen else 1  # float32 takes twice the bytes of bfloat16.
+        packed_bytes += layer.weight.nbytes * growth
     # The packed copy may take half of the free memory, which leaves room for the key-value cache.
     if 2 * packed_bytes > free_bytes(torch.device("cpu")):
         return {layer: partial(_widening_forward, layer) for layer in to_widen}

@@ -13,7 +13,7 @@ With pages of 4 tokens, a row 0 of 6 tokens and a row 1 of 3 tokens could lie li
     first_position   0  0  4
 
 A step attends to every page in one product, and then merges each row's pages by their share of the
-softmax. So its number of kernels depends neither on the rows nor on their lengths.
+softmax. So a step takes the same number of torch calls, whatever the rows and their lengths.
 """
 
 import math
@@ -27,7 +27,7 @@ from transformers.cache_utils import DynamicLayer
 
 from lm_eval_uspace.model.memory import send_to_device
 
-# Tokens in a page. A row wastes half a page, but smaller ones make the products too slow.
+# Tokens in a page. A row leaves half a page empty on average, but smaller pages are too slow.
 PAGE_TOKENS = 64
 # Free pages in a pool that has just been resized, as a share of those in use.
 SPARE_SHARE = 1 / 16
@@ -76,6 +76,7 @@ class PagedLayer(DynamicLayer):
 
     def resize(self, kept: int, needed: int) -> None:
         """Grow or shrink the pools to suit `needed` pages, of which the first `kept` hold data."""
+        # Resizing copies a pool, so it shrinks only once it has twice the usual spare pages.
         largest_tolerated = needed * (1 + 2 * SPARE_SHARE) + 1
         if needed <= len(self.pools[0]) <= largest_tolerated:
             return
@@ -187,15 +188,22 @@ class PageIndex:
     new_token_slot: Tensor
     """[rows] The new token's place within that page."""
     table: Tensor
-    """[rows, most pages of a row] Each row's pages in order. Unused entries hold the page count."""
+    """[rows, most pages of a row] Each row's pages in order.
+
+    A shorter row's unused entries hold the number of pages, which is one past the last page.
+    """
     pages_by_row: Tensor
     """[pages] The used entries of `table`, one row after the other."""
     row_offsets: Tensor
     """[rows] Where each row's part of `pages_by_row` begins."""
     mask_columns: Tensor
-    """[pages, page size] Each slot's column in the model's mask, which assumes left padding."""
+    """[pages, page size] The column in the model's mask of each *slot*, or place for a token.
+
+    The model makes its mask as if all rows were padded on the left to the longest.
+    """
     width: int
     """The new tokens' column in that mask. A slot with a higher column is still empty."""
+    # `_hidden_slots` keeps its latest argument and result here.
     _last_mask: Tensor | None = None
     _last_hidden_slots: Tensor | None = None
 
@@ -277,7 +285,7 @@ class PageIndex:
 def _float32_product(left: Tensor, pool: Tensor) -> Tensor:
     """Compute `left @ pool` for each page and head, with a result in float32.
 
-    Fused attention kernels do the same, since bfloat16 would round a score of 100 by a quarter.
+    Fused attention kernels do the same, since in bfloat16 a score near 100 can be off by 0.25.
     """
     if pool.dtype == torch.float32:
         return left @ pool

@@ -22,7 +22,7 @@ class Recording(NamedTuple):
     """The numbers that the replay found for one job, on the CPU."""
 
     signals: Tensor
-    """[tokens, 4]"""
+    """[tokens, 4] Each token's log-probability, the entropy and two mean log-probabilities."""
     coordinates: Tensor
     """[tokens, 4] Each token's hidden state, projected on the basis."""
     state: Tensor
@@ -40,6 +40,7 @@ def replay(runner: ModelRunner, jobs: Sequence[Job]) -> Iterator[Job]:
 
 
 def _replay_task(runner: ModelRunner, jobs: list[Job]) -> Iterator[Job]:
+    """Replay the jobs of one task, whose prompts' common start is read only once."""
     passes = ForcedPasses(runner, [job.prompt_ids for job in jobs])
     job_of = {ForcedSequence.from_answer(job.prompt_ids, job.tokens): job for job in jobs}
     for sequence, recording in passes.run(list(job_of), partial(_read_batch, passes, job_of)):
@@ -70,6 +71,8 @@ def _read_batch(
     signals = torch.zeros(len(batch), width, SIGNALS_PER_TOKEN)
     coordinates = torch.zeros(len(batch), width, COORDINATES_PER_TOKEN)
     states = torch.full((len(batch), runner.architecture.width), torch.nan)
+    # The model reads a chunk of positions at a time. `chunk.wanted` is a mask [rows, positions],
+    # which is False for padding and for a prompt's tokens before its last.
     for chunk in passes.chunks(batch):
         end = chunk.start + chunk.wanted.shape[1]
         columns = slice(chunk.start, end)
@@ -83,7 +86,7 @@ def _read_batch(
     for row, sequence in enumerate(batch):
         start = sequence.prompt_length
         end = len(sequence.ids)
-        row_signals = signals[row, start - 1 : end - 1]
+        row_signals = signals[row, start - 1 : end - 1]  # Each lies one position before its token.
         recordings.append(Recording(row_signals, coordinates[row, start:end], states[row]))
     return recordings
 
@@ -91,7 +94,8 @@ def _read_batch(
 def _chunk_signals(passes: ForcedPasses, chunk: ForcedChunk, next_tokens: Tensor) -> Tensor:
     """Compute the signals [rows, positions, 4] of the token after each of a chunk's positions.
 
-    Positions that are not wanted get zeros. Logits are made for `passes.chunk` positions at a time.
+    Positions outside the mask `chunk.wanted` get zeros. Logits are large, so they are made for only
+    `passes.chunk` positions at a time.
     """
     signals = torch.zeros(*chunk.wanted.shape, SIGNALS_PER_TOKEN)
     for row_column_pairs in chunk.wanted.nonzero().split(passes.chunk):

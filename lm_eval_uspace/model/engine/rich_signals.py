@@ -1,10 +1,12 @@
 """A replay that gives the large signals of an answer: each token's top 20, and its hidden state.
 
+The *top 20* are the 20 likeliest tokens at a step, with their log-probabilities.
+
 Users' scores can ask for these. They are too large to store, so the caller takes one answer's at a
 time, and lets go of them. Only one batch of answers is in memory at once.
 
-The positions are those of the ordinary replay (replay.py). In shapes, T is the number of generated
-tokens and d is the width of the hidden state.
+A token's top 20 come from the position before it, and its state from its own position. In shapes, T
+is the number of generated tokens and d is the width of the hidden state.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -48,6 +50,7 @@ def read_rich_signals(
         passes.max_rows = min(passes.max_rows, max(1, MAX_STATE_BYTES // row_bytes))
 
     for sequence, holder in passes.run(list(trace_of), partial(_read_batch, passes, needs)):
+        # `holder` is a list of one item. Emptying it leaves the caller with the only reference.
         yield trace_of[sequence], holder.pop()
 
 
@@ -90,7 +93,8 @@ def _empty_fields(n_tokens: int, width: int, needs: Collection[RichSignal]) -> R
 def _chunk_candidates(passes: ForcedPasses, chunk: ForcedChunk) -> tuple[Tensor, Tensor]:
     """Return the top log-probabilities and their ids after each position, as [rows, positions, 20].
 
-    Positions that are not wanted get zeros. Logits are made for `passes.chunk` positions at a time.
+    Padding and all but the last of a prompt's positions are outside the mask `chunk.wanted`, and
+    get zeros. Logits are large, so they are made for only `passes.chunk` positions at a time.
     """
     top_logprobs = torch.zeros(*chunk.wanted.shape, DEEPCONF_TOP)
     top_ids = torch.zeros(*chunk.wanted.shape, DEEPCONF_TOP, dtype=torch.long)

@@ -2,7 +2,7 @@
 
 Every forward pass of the decoder and of the teacher-forced passes goes through a `ModelRunner`. It
 hides how architectures differ in their arguments, takes the read-out block's output, applies
-steering, and says how much memory a row needs.
+any steering (a push to that output, see steering.py), and says how much memory a row needs.
 
 In shapes, V is the size of the vocabulary and d is the width of the hidden state.
 """
@@ -34,13 +34,15 @@ from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.memory import send_to_device
 from lm_eval_uspace.model.options import ModelOptions, RowLimit
 
-# Positions fed, and logits held, at one time. With 128,000 words, 256 logits are 131 MB.
+# The most positions of a row that are fed at one time, and the most whose logits are held. With a
+# vocabulary of 128,000, the logits of 256 positions take 131 MB.
 CHUNK_TOKENS = 256
-# A row's logits, and the three float32 copies that sampling and the signals make.
+# Four bytes for a logit, and as many for each of the three copies that sampling and signals make.
 BYTES_PER_LOGIT = 16
 # What architectures call the argument that takes their cache.
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
-# The output head is probed with values up to this size, which is enough for a soft cap to show.
+# `_logit_function` tries the output head on inputs up to this size. That gives logits large enough
+# to show a *soft cap*, by which some models squash them to c * tanh(logits / c).
 HEAD_PROBE_SIZE = 64
 Mode = Literal["batched", "alone", "uncached"]
 """How a model is decoded: many rows at once, one row with its cache, or one row with no cache."""
@@ -92,7 +94,7 @@ class ModelRunner:
         # The self-tests (self_test.py) set these three. None means "not yet tried".
         self.mode: Mode | None = None
         self.can_page: bool | None = None
-        """Whether the model's keys and values can lie in pages."""
+        """Whether the model's cache can be kept in pages of a few tokens, without padding."""
         self.reads_in_batches: bool | None = None
         """Whether teacher-forced passes can use the model's cache, and take several rows."""
 
@@ -237,8 +239,9 @@ class ModelRunner:
     def _logit_function(self) -> Callable[[Tensor], Tensor]:
         """The cheapest function that gives the model's own logits from the output head's inputs.
 
-        Many models cap or scale their logits after the head. So two shortcuts are tried on a probe,
-        and one is taken only if it matches the model to the last bit.
+        Many models cap or scale their logits after the head. So two shortcuts are tried on a test
+        input: the bare head, and the head with a soft cap. One is taken only if it matches the
+        model to the last bit.
         """
         head = self.architecture.head
         cap = self.soft_cap or 1
@@ -267,7 +270,7 @@ class ModelRunner:
     def _widen_before_cap(self, _head: nn.Module, _inputs: object, logits: Tensor) -> Tensor:
         """Convert the head's output to float32 if the model goes on to apply a soft cap.
 
-        In half precision, the cap would round logits near 30 to eighths.
+        In bfloat16, the cap would round a logit near 30 to a multiple of 1/8.
         """
         return logits.float() if self.soft_cap else logits
 

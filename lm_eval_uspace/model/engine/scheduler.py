@@ -5,8 +5,10 @@ This is continuous batching: when a job finishes, a waiting one takes its row. I
 jobs out. The scheduler touches no tensor. It tells the decoder which rows of the cache to keep.
 
 A job that is sent back to wait keeps its tokens. When it starts again, its cache is recomputed from
-them by a prefill, which is the pass that reads a row's tokens so far. `Job.cached` is the number of
-those tokens, and so the length of the job's row.
+them by a prefill, which is the pass that reads a row's tokens so far. `Job.context_length` is the
+number of those tokens, and so the length of the job's row.
+
+The cache either pads all rows to the longest, or keeps them in *pages* of a few tokens each.
 """
 
 import logging
@@ -19,15 +21,15 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 
-# A prefill takes about this many tokens, so that its activations stay small beside the cache. Long
-# prompts are fed in chunks, so MIN_PREFILL_ROWS of them always fit.
+# A prefill takes about PREFILL_TOKENS tokens over all its rows, so that its activations stay small
+# beside the cache. It may always take MIN_PREFILL_ROWS rows, since long prompts are fed in chunks.
 PREFILL_TOKENS = 2048
 MIN_PREFILL_ROWS = 8
-# Rows that are padded to be prefilled together reach at least this share of the longest.
+# To share a prefill with a longer row, a row must have at least this share of that row's length.
 SHORTEST_SHARE = 0.75
-# Jobs start in the order that was asked for, since an unfinished run counts only a beginning of
-# it. But a job takes along later ones of its own length, as those are prefilled together. They
-# come from one batch ahead at first, and later from half as far as the run has come, up to this.
+# Jobs should start in the order given. If a run is cut short, only its answers up to the first gap
+# in that order are counted. But it is faster to prefill a job together with later ones of the same
+# length. `_take_group` looks for those at most this many batches ahead in the queue.
 MAX_BATCHES_AHEAD = 8
 
 MemoryShare = Callable[[int], float]
@@ -40,9 +42,10 @@ class Scheduler:
     Args:
         jobs: The jobs, in the order in which they should start.
         max_rows: The most jobs that may run at once.
-        padded_share: What each row takes outside pages, by the length of the longest row. If None,
-            memory is not considered until it runs out.
-        paged_share: What a row takes in pages, by its own length. None if there are no pages.
+        padded_share: Gives the share of memory that each row takes outside pages, from the length
+            of the longest row. If None, memory is not considered until it runs out.
+        paged_share: Gives the share that a row takes in pages, from its own length. None if there
+            are no pages.
         may_pad: Whether jobs that have tokens already may be prefilled together although their
             lengths differ.
 
@@ -74,6 +77,7 @@ class Scheduler:
         self.growth_interval = 0
         """How many jobs must finish each time before a lowered `row_limit` grows."""
         self.finishes_until_growth = 0
+        """How many more jobs must finish before `row_limit` next grows."""
 
     def admit(self) -> Iterator[tuple[list[Job], int]]:
         """Start waiting jobs while there is room.
@@ -129,11 +133,12 @@ class Scheduler:
                 "the model with parallelize=True, or lower the budget with --gen_kwargs "
                 "max_gen_toks=N, which keeps the tokens that are saved."
             )
+        # The batch size that failed. During a prefill, it includes the rows kept free for others.
         failed_rows = min(self.row_limit, max(self.reserved_rows, len(self.running)))
         self.release()
         self.row_limit = max(1, failed_rows * 2 // 3)
-        # Each failure costs every row's cache. So the wait before growing again doubles each time,
-        # from one batch of jobs up to four batches of the full size.
+        # A failure is costly, since every row's cache must be computed again. So the number of jobs
+        # to finish before the limit grows doubles each time, from one batch up to four full ones.
         doubled_interval = max(self.row_limit, 2 * self.growth_interval)
         self.growth_interval = min(doubled_interval, 4 * self.max_rows)
         self.finishes_until_growth = self.growth_interval
@@ -182,6 +187,7 @@ class Scheduler:
             longest = max(longest, length)
             if self.paged_share:
                 share_in_pages += self.paged_share(length)
+            # The shares of all rows so far may add up to 1, which is all the usable memory.
             if rows > 1 and share_in_pages + rows * self.padded_share(longest) > 1:
                 return rows - 1
         return self.row_limit
@@ -192,6 +198,8 @@ class Scheduler:
         group = [first]
         max_size = min(free_rows, max(MIN_PREFILL_ROWS, PREFILL_TOKENS // first.context_length))
         started = self.job_count - len(self.waiting)
+        # Look one batch ahead at first. Later, look half as many jobs ahead as have started, so
+        # that the jobs which start out of order stay a small part of the run.
         look_ahead = max(self.max_rows, min(started // 2, MAX_BATCHES_AHEAD * self.max_rows))
         for job in list(islice(self.waiting, look_ahead)):
             if len(group) < max_size and self._may_join(group, job):

@@ -4,7 +4,7 @@ The engine's fast paths assume things about a model's cache, masks and positions
 architecture honours. So each path is tried once on a few short questions before it is used:
 
 - `choose_mode` tries decoding in batches, then one row at a time, then without a cache.
-- `choose_page_size` tries keeping the cache in pages.
+- `choose_page_size` tries keeping the cache in pages of a few tokens, which need no padding.
 - `choose_reading` tries teacher-forced passes in batches.
 
 A trial records the signals of the model's own greedy answers, and compares them with a plain
@@ -45,7 +45,8 @@ MODES: dict[Mode, str] = {
     "alone": "one row at a time",
     "uncached": "one row at a time and without a cache, which is very slow on long traces",
 }
-# Pages cannot pay where prompts alone fill this share of the longest row, as few-shot prompts do.
+# Pages only save padding. There is little of it if the mean prompt has this share of the longest
+# possible row's length, as with few-shot prompts and short answers.
 FULL_ENOUGH = 0.5
 
 
@@ -59,9 +60,9 @@ class TrialQuestion(NamedTuple):
 
 # All trial prompts begin alike, so that the code for a shared prefix is tried too.
 INSTRUCTION = "Answer this question in a sentence or two. "
-# In a batch of two rows, the first leaves after a while, and the third joins late. The second is
-# about half padding until then: a fault that leaked only a few padded positions would be lost in
-# the rounding of bfloat16.
+# These three run in a batch of two rows. So the first question leaves while the second goes on, and
+# the third joins late. The first prompt is long, which makes about half of the second row padding.
+# With less padding, a model that wrongly attends to it would be within bfloat16's rounding noise.
 DECODING_QUESTIONS = (
     TrialQuestion(
         "A long river rises in Burgundy, flows north-west through Troyes, Paris and Rouen, passes "
@@ -108,7 +109,7 @@ def choose_mode(runner: ModelRunner) -> None:
         return
     problems: list[str] = []
     for mode, description in MODES.items():
-        runner.mode = mode
+        runner.mode = mode  # The trial takes whichever path this attribute names.
         try:
             problem = _find_problem(runner, _decoding_trial, batched=mode == "batched")
         finally:
@@ -129,7 +130,7 @@ def choose_mode(runner: ModelRunner) -> None:
 def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
     """Return the size of the pages in which these jobs may be decoded, or 0 to keep them padded.
 
-    Call `choose_mode` first. Pages are tried only when they could pay, and once for a model.
+    Call `choose_mode` first. Pages are tried only if they could save memory, and once for a model.
     """
     longest_row = max(len(job.prompt_ids) + job.budget for job in jobs)
     mean_prompt = np.mean([len(job.prompt_ids) for job in jobs])
@@ -156,7 +157,7 @@ def choose_reading(runner: ModelRunner) -> None:
     """
     if runner.reads_in_batches is not None:
         return
-    runner.reads_in_batches = True
+    runner.reads_in_batches = True  # The trial takes whichever path this attribute names.
     try:
         problem = _find_problem(runner, _reading_trial, batched=True)
     finally:
@@ -251,8 +252,9 @@ def _gap(first: list[Floats32], second: list[Floats32]) -> float:
     """Measure the distance between two recordings, each with a [tokens, 4] array for each job.
 
     A token's gap is the largest among its four signals. A job's gap is the median over its tokens,
-    since rounding can move a single token far, as when it routes it to another expert. The result
-    is the gap of the worst job, since a fault may touch only the row that is padded or joins late.
+    since rounding can move a single token far: in a mixture of experts, it may change the expert.
+    The result is the gap of the worst job, since a fault may touch only one row, such as the one
+    that is padded.
     """
     job_gaps = []
     for first_signals, second_signals in zip(first, second, strict=True):

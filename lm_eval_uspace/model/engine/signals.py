@@ -19,7 +19,8 @@ from lm_eval_uspace.store.settings import Sampling
 
 # The number of most likely tokens that the DeepConf score averages over.
 DEEPCONF_TOP = 20
-# Top-p sampling on a CPU first looks at this many tokens, and sorts all only if they fall short.
+# Top-p sampling on a CPU first looks at this many of the likeliest tokens. It sorts the whole
+# vocabulary only if their probabilities add up to less than top-p.
 NUCLEUS_GUESS = 256
 # `fast_topk` splits a row into groups of this many values.
 GROUP_SIZE = 64
@@ -116,7 +117,8 @@ def _signals(logprobs: Tensor, top_logprobs: Tensor, tokens: Tensor) -> Tensor:
     token_logprob = logprobs.gather(1, tokens[:, None])[:, 0]
     top_logprobs = top_logprobs[:, :DEEPCONF_TOP]
     mean = logprobs.mean(-1)
-    # A GPU always takes the general path, since asking it for the mean would make the host wait.
+    # A mean of minus infinity shows that the model has masked some tokens, which takes the slower
+    # path. A GPU always takes that path, since looking at the mean would make the host wait.
     if not mean.is_cpu or mean.isneginf().any():
         entropy, mean, top_mean = _statistics_without_masked_tokens(logprobs, top_logprobs)
     else:
@@ -128,7 +130,7 @@ def _signals(logprobs: Tensor, top_logprobs: Tensor, tokens: Tensor) -> Tensor:
 def _statistics_without_masked_tokens(
     logprobs: Tensor, top_logprobs: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Compute the last three signals, for a model that may mask tokens.
+    """Compute the entropy and the two mean log-probabilities, for a model that may mask tokens.
 
     A token whose logit is minus infinity counts as no part of the vocabulary at that step.
     """
@@ -137,8 +139,8 @@ def _statistics_without_masked_tokens(
     finite_logprobs = logprobs.masked_fill(is_masked, 0)
     unmasked_count = (~is_masked).sum(-1)
     entropy = -(logprobs.exp() * finite_logprobs).sum(-1)
-    # The score self_certainty adds log V to the mean. The second term here turns that into the
-    # logarithm of the number of tokens that are left.
+    # The score self_certainty adds log V to this mean, but with n unmasked tokens it should add
+    # log n. So we add log(n / V) here.
     mean = finite_logprobs.sum(-1) / unmasked_count + (unmasked_count / vocab_size).log()
     top_sum = top_logprobs.masked_fill(top_logprobs.isneginf(), 0).sum(-1)
     top_mean = top_sum / unmasked_count.clamp(max=top_logprobs.shape[1])

@@ -53,8 +53,7 @@ class Steering:
         self.direction = self.direction.to(states.device)
         distance = self.strength * states.float().norm(dim=-1, keepdim=True)
         if isinstance(generated, Tensor):
-            distance = (
-                distance * send_to_device(generated, states.device)[..., None]
-            )  # 0 within a prompt.
+            # The mask is False within a prompt, which makes the distance 0 there.
+            distance = distance * send_to_device(generated, states.device)[..., None]
         steered = (states + distance * self.direction).to(states.dtype)
         return steered if isinstance(output, Tensor) else (steered, *output[1:])

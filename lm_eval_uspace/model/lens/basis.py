@@ -98,6 +98,8 @@ class BasisMaker:
         terms: The anchors and poles as tokens. A ready-made basis has none.
         jacobian: The [d, d] lens, if it is a published one.
         passages: The token ids of the texts to fit on, for a fit.
+
+    Of the last three, only those that the chosen way needs are set.
     """
 
     def __init__(self, spec: ModelSpec) -> None:
@@ -150,6 +152,7 @@ class BasisMaker:
             block = self.spec.block
             return self.at_blocks([block], load_model)[block]
         our_weights = self.spec.identity.weights_sha256
+        # A basis that does not record its weights is assumed to be of ours.
         basis_weights = self.ready_made.about.get("weights_sha256", our_weights)
         if basis_weights != our_weights:
             logger.warning(
@@ -172,7 +175,7 @@ class BasisMaker:
         missing = [block for block in blocks if block not in bases]
         if not missing:
             return bases
-        # An interrupted fit finds its finished passes in this folder.
+        # `Pullbacks` runs a fit's backward passes and saves each here, so that the fit can resume.
         work_folder = paths[missing[0]].with_suffix(".unfinished")
         with locked(work_folder.with_suffix(".lock"), "Another job is fitting this basis"):
             # Another job may have made them while we waited for the lock.
@@ -195,6 +198,7 @@ class BasisMaker:
         """Compute the bases from the published lens, or else fit them."""
         architecture = pullbacks.architecture
         # A word's row is the direction in the last block's output that raises the word's logit.
+        # It is the word's row of the output head, times the final norm's factors (its gain).
         rows = architecture.head_rows(self.terms.tokens) * architecture.gain(self.spec.options.gain)
         about = self._about()
         if self.lens:

@@ -1,5 +1,7 @@
 """Fit the basis on passages of text, without ever computing the whole lens J.
 
+Here a *passage* is one paragraph of general text, and has nothing to do with any question.
+
 By definition, the basis is made in three steps. Below, d is the size of a hidden state, and n the
 number of words.
 
@@ -33,11 +35,11 @@ PASSAGE_TOKENS = 128
 LEAST_TOKENS = FIRST_POSITION + 2
 """The shortest usable passage. J leaves out the tokens before `FIRST_POSITION`, and the last."""
 NORM_PASSAGES = 2
-"""The number of passages from which the words' lengths are estimated."""
+"""From how many passages the length (norm) of each word's `row @ J` is estimated."""
 OUTLIER_FACTOR = 5
 """A passage is skipped if its gradient is more than this many times the median in size."""
 LEAST_SINGULAR_VALUE = 1e-4
-"""Below this, the four contrasts count as linearly dependent."""
+"""The four contrasts count as linearly dependent if a singular value of theirs is below this."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,9 @@ class _Attempt(NamedTuple):
     """What one attempt at a fit found at one block. Both fields are by the passage's number."""
 
     contrasts: dict[int, Tensor]
-    """The [4, d] contrasts. There are none if an outlier was among the `NORM_PASSAGES`."""
+    """Each passage's [4, d] contrasts. Empty if one of the first `NORM_PASSAGES` was an outlier."""
     outliers: dict[int, str]
-    """The reason for each passage that has to be skipped."""
+    """The passages whose gradient is too large or not finite, each with the reason."""
 
 
 def read_corpus(file: str | None) -> list[str]:
@@ -122,8 +124,8 @@ def fit_bases(
                     remaining=len(usable) - len(attempt.outliers),
                     outliers=len(skipped[block]) - len(too_short),
                 )
-                # An outlier among the passages for the words' lengths has spoilt all contrasts.
-                # The block then stays unfitted, and the next round tries again without it.
+                # Every contrast is scaled by lengths from the passages in `norm_numbers`. If one of
+                # those is an outlier, the block stays unfitted, and the next round leaves it out.
                 if not any(number in attempt.outliers for number in norm_numbers):
                     fits[block] = _average_passages(attempt, skipped[block])
             unfitted = [block for block in blocks if block not in fits]
@@ -151,6 +153,7 @@ def _attempt_fit(
             continue
         word_lengths = word_gradients.mean(0).norm(dim=-1)
         scaled_rows = rows.double() / word_lengths[:, None]
+        # [4, d] Each of these rows, times J, is one contrast.
         contrast_rows[block] = normalise_rows(weights @ scaled_rows)
     if not contrast_rows:
         return attempts

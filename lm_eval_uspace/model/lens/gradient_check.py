@@ -27,14 +27,21 @@ from lm_eval_uspace.model.memory import is_out_of_memory
 from lm_eval_uspace.utils.errors import UspaceError
 
 NUDGE = 1 / 32
-"""The relative change to an input that gets no gradient. bfloat16 resolves changes of 1/256."""
+"""The size of a *nudge*: a small relative change to a module's input, to see if the output reacts.
+
+It is well above 1/256, the smallest relative change that bfloat16 can hold.
+"""
 LEAST_MOVE = NUDGE / 64
-"""A token has *moved* if its output changed by more than this share of what the block adds."""
+"""A token has *moved* if a nudge changes its output by more than this share of what the block adds.
+
+It is far below `NUDGE`, since one module may give only a small part of the block's output.
+"""
 MOVED_SHARE = 0.9
 """The share of tokens that a nudge must move for a module to count as cut off.
 
-A discrete choice, such as that of experts, rightly has no gradient. But a nudge changes it for some
-tokens only, whereas a module that is cut off moves nearly all.
+A discrete choice rightly has no gradient, such as which experts a token is sent to in a mixture of
+experts. But a nudge changes that choice for some tokens only, whereas a module that is cut off
+moves nearly all.
 """
 STEPS = (2**-5, 2**-7, 2**-6, 2**-4, 2**-3, 2**-9, 2**-11, 2**-13)
 """The steps to try for the finite difference, each relative to the size of a state's values.
@@ -169,6 +176,7 @@ def _find_cut_off_module(call: BlockCall, generator: torch.Generator) -> str | N
     # All suspects are nudged at once, since each expert of a mixture sees only some of the tokens.
     if share_moved_by_nudging(suspects) < MOVED_SHARE:
         return None
+    # For the message, name the first suspect that moves any token alone, or else the whole block.
     culprit = call.block
     for module in suspects:
         if share_moved_by_nudging([module]) > 0:
@@ -181,7 +189,8 @@ def _find_cut_off_module(call: BlockCall, generator: torch.Generator) -> str | N
 def _modules_without_gradient(call: BlockCall, generator: torch.Generator) -> list[nn.Module]:
     """Return the block's modules whose input gets no gradient, the last to finish first.
 
-    The modules that feed a cut get no gradient either. In this order, the one with the cut leads.
+    If one module stops the gradient, those that run before it and feed it get none either. This
+    order puts the module that is at fault ahead of them.
     """
     modules = list(call.block.modules())
     finished: list[nn.Module] = []
@@ -278,7 +287,7 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
 def _intercept_inputs(
     modules: Iterable[nn.Module], intercept: Callable[[nn.Module, Tensor, Arguments], Tensor]
 ) -> Iterator[None]:
-    """Replace each module's input with `intercept(module, input, arguments)` within the block."""
+    """Replace each module's input with `intercept(module, input, arguments)` within `with`."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         arguments = Arguments(args, kwargs)

@@ -112,6 +112,7 @@ def _read_npy(path: Path, block: int) -> Tensor:
 
 
 def _read_torch_file(path: Path, block: int, model: str) -> Tensor:
+    """Read one block's mean Jacobian from a torch file. Raises `ValueError` for other contents."""
     # The file is memory-mapped, since it holds every block and can reach several gigabytes.
     contents: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     if not isinstance(contents, dict):
@@ -138,7 +139,10 @@ def _read_torch_file(path: Path, block: int, model: str) -> Tensor:
 
 
 def _warn_if_for_another_model(path: Path, named_models: list[str], model: str) -> None:
-    """Compare only the names' last parts, since a local copy or a mirror has another prefix."""
+    """Warn if the lens's file names some models, and ours is not among them.
+
+    Only the part after the last "/" is compared, since a local copy or a mirror has another prefix.
+    """
     short_names = {Path(name).name.lower() for name in named_models}
     if named_models and Path(model).name.lower() not in short_names:
         message = "The lens %s was made for %s, not for %s. Unless that is the same model: %s"

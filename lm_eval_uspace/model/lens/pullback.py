@@ -2,7 +2,8 @@
 
 A *row* is any vector of size d, the size of a hidden state. If a backward pass starts with the row
 as the gradient of the last block's output, it arrives at an earlier block as `row @ J`. This is
-called *pulling back* the row to that block.
+called *pulling back* the row to that block. J depends on the text that the model reads, and here a
+*passage* is one such text. The gradient with which a backward pass starts is its `cotangent`.
 
 `pullback` runs one batch of passages. `Pullbacks` divides a whole fit into such batches, and saves
 each backward pass as it ends, so that an interrupted fit can resume.
@@ -44,6 +45,7 @@ WITHOUT_A_FIT = (
     "Fit on the full weights with `uspace lens MODEL --out FILE` and pass lens=FILE, pass a "
     "published lens as lens=hf://repo@revision/file, or run with lens=off."
 )
+# fla is the package flash-linear-attention, whose kernels run some models' recurrent layers.
 WITHOUT_FLA = (
     "Or run `uspace lens MODEL --out FILE` in an environment without fla, and pass lens=FILE."
 )
@@ -97,7 +99,8 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
     spans = [slice(FIRST_POSITION, len(ids) - 1) for ids in batch]
 
     def pull(rows: Tensor, wanted_blocks: list[int]) -> Tensor:
-        # Each row enters at all positions of its passage's span, and is averaged over them after.
+        # A passage's span is the positions that the lens covers. The row is the gradient at each of
+        # them in the last block. What arrives at an earlier block is averaged over the same span.
         rows = rows.to(target.dtype).to(target.device)
         cotangent = torch.zeros_like(target)
         for index, (span, row) in enumerate(zip(spans, rows, strict=True)):
@@ -178,7 +181,8 @@ class Pullbacks:
             [blocks, passages, rows, d] in float64.
         """
         request = RowsToPull(rows, blocks)
-        # A batch is filled with whichever there are more of.
+        # A batch holds either several passages with one row, or several rows with one passage. We
+        # batch whichever there are more of, so that the batches are full.
         if len(rows) <= len(passages):
             work = partial(self._batch_by_passages, [request], passages)
         else:
@@ -188,7 +192,7 @@ class Pullbacks:
     def per_block(
         self, rows_by_block: dict[int, Tensor], passages: list[list[int]], label: str
     ) -> Tensor:
-        """Pull other rows back to each block. The blocks share only the forward passes.
+        """Pull each block's own rows back to it. The blocks share only the forward passes.
 
         Returns:
             [blocks, passages, rows, d] in float64.
@@ -240,7 +244,7 @@ class Pullbacks:
         return torch.cat(by_batch, dim=1)
 
     def _batch_by_rows(self, request: RowsToPull, passages: list[list[int]], bar: tqdm) -> Tensor:
-        """Batch copies of one passage, and pull another row back on each in a backward pass.
+        """Batch copies of one passage, so that one backward pass pulls back a row on each copy.
 
         Returns:
             [blocks, passages, rows, d]
@@ -296,7 +300,7 @@ class Pullbacks:
 
 @contextmanager
 def ready_for_backward(module: nn.Module) -> Iterator[None]:
-    """Freeze a model's weights within the block, and widen them to float32 where that is faster.
+    """Freeze a model's weights within `with`, and convert them to float32 where that is faster.
 
     With trainable weights, autograd would keep the activations of every block.
     """
@@ -326,7 +330,7 @@ def _tensors_to_widen(module: nn.Module) -> list[Tensor]:
     all_plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
     if not (in_bfloat16 and all_on_cpu and all_plain) or has_bfloat16_kernels():
         return []
-    # The copies take twice the bytes of the originals, and activations about as many as those.
+    # The float32 copies take twice the bytes of the originals. We allow once more for activations.
     needed_bytes = 3 * sum(tensor.nbytes for tensor in in_bfloat16)
     if needed_bytes > free_bytes(torch.device("cpu")):
         logger.info("The fit stays in bfloat16, which is slow here: no float32 copy fits.")

@@ -1,8 +1,8 @@
 """Read the anchors and poles of the four kinds of doubt, and find their tokens in one model.
 
 A kind of doubt is called a *category*, and its two lists of words are its *sides*. terms.json holds
-the words of Braun et al. 2026, drawn from Chen et al. 2018 and Rocklage et al. 2023. As in their
-lists, "consensus" is on both sides of one category.
+the words of Braun et al. 2026, drawn from Chen et al. 2018 and Rocklage et al. 2023. The word
+"consensus" is on both sides of one category there. That is no slip: it is so in the paper's lists.
 """
 
 import json
@@ -36,6 +36,7 @@ class TermTokens:
     anchors minus that of its poles.
     """
     used: Words
+    """The words that are a single token."""
     dropped: Words
     """The words that take more than one token."""
 
@@ -78,7 +79,7 @@ def _single_token_words(tokenizer: Tokenizer, words: Words) -> dict[str, int]:
 
 
 def _single_token(tokenizer: Tokenizer, word: str) -> int | None:
-    """Return the word's token, preferring the form after a space that it has within a sentence."""
+    """Return the word's token, or None. " word" is tried first, as that is its form in a text."""
     for text in (" " + word, word):
         ids = tokenizer.encode(text, add_special_tokens=False)
         if len(ids) == 1 and ids[0] != tokenizer.unk_token_id:
