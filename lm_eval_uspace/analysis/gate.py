@@ -162,8 +162,8 @@ class Gate:
         """
         if not self.promise.wordings:
             raise UspaceError(
-                "This gate was made from a table, a stock task or answers without their prompts, "
-                "so it knows no wording. Ask just as the labelled questions were asked."
+                "This gate was made from a table, a built-in task or answers without their "
+                "prompts, so it knows no wording. Ask just as the labelled questions were asked."
             )
         return worded_prompt(
             self.promise.wordings,

@@ -55,9 +55,10 @@ def run(args: argparse.Namespace) -> int:
     if any(cell.info.pending for cell in cells):
         # A run takes its items in a shuffled order, but short answers finish first, so the
         # finished ones are a biased sample. `read_inputs` has therefore kept only an initial
-        # stretch of that order, which is a random sample. The message calls it a "fair beginning".
+        # stretch of that order, which is a random sample.
         logger.info(
-            "The run is unfinished, so only a fair beginning of its shuffled order is used."
+            "The run is unfinished. Its questions are asked in a random order, and only those "
+            "before the first unfinished one are used."
         )
     # `ReportOptions` is built only to parse `--scores` into names, exactly as the report does.
     score_names = ReportOptions.from_keywords({"scores": args.scores}).scores

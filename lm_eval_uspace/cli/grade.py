@@ -130,7 +130,9 @@ def _grade_runs(runs: list[Run], rule: str, judge: str | None) -> int:
         elif cell.task not in skipped_tasks:
             skipped_tasks.append(cell.task)
 
-    reason = "a stock task has its own metrics, and only its generated answers can go to the judge"
+    reason = (
+        "a built-in task has its own metrics, and only its generated answers can go to the judge"
+    )
     if not gradable_cells:
         raise UspaceError(f"Nothing here can be graded by {rule}: {reason}.")
     for task in skipped_tasks:

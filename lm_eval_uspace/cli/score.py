@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--grading",
         metavar="RULE",
         help="for labels, and for reading letters and maths from samples: one of our rules, or a "
-        "stock task's metric,filter (default: what the run recorded)",
+        "built-in task's metric,filter (default: what the run recorded)",
     )
     for name, method in METHODS.items():
         method.add_arguments(parser.add_argument_group(f"for {name}"))

@@ -62,7 +62,9 @@ def evaluate_recording(
         gather: Collects a list from every process. All but the first process get None.
     """
     if "tasks" not in task_dict:
-        raise UspaceError("To record stock tasks, give `evaluate` what TaskManager.load returns.")
+        raise UspaceError(
+            "To record built-in tasks, give `evaluate` what TaskManager.load returns."
+        )
     tasks = task_dict["tasks"].values()
     recordings = [
         BuiltinTaskRecording(task, check_settings)

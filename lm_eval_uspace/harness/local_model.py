@@ -74,8 +74,8 @@ class UspaceHF(UspaceLM):
         """lm-eval's own `hf` model around our weights. The first use loads the weights."""
         if self.recorder.steer:
             raise UspaceError(
-                "steer applies only to answers that we generate: our tasks, and generative stock "
-                "tasks with record=True. Drop it for this task."
+                "steer applies only to answers that we generate: our tasks, and generative "
+                "built-in tasks with record=True. Drop it for this task."
             )
         self.recorder.loaded.set_cache_hook(self.cache_hook)  # So that `--use_cache` works.
         return self.recorder.loaded
@@ -201,8 +201,8 @@ class UspaceVLLM(UspaceHF):
         if self.record:
             return super().hf_model
         raise UspaceError(
-            "uspace-vllm runs stock tasks only with record=True in --model_args. Add that, or run "
-            "them with --model vllm."
+            "uspace-vllm runs built-in tasks only with record=True in --model_args. Add that, or "
+            "run them with --model vllm."
         )
 
 

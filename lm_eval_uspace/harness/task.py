@@ -190,7 +190,7 @@ class UspaceTask(ConfigurableTask):
         if self.config.num_fewshot:
             raise UspaceError(
                 f"{self.config.task} is zero-shot, as in the paper, and has no examples to show. "
-                "Drop --num_fewshot, and run few-shot stock tasks in a command of their own."
+                "Drop --num_fewshot, and run few-shot built-in tasks in a command of their own."
             )
         if self.config.repeats != 1:
             raise UspaceError(
