@@ -61,20 +61,42 @@ nav:
       - guides/cluster.md
       - guides/replication.md
       # Judging the answers, and deciding.
-      - grading.md
-      - baselines.md
-      - own-scores.md
-      - notebook.md
-      - comparing.md
-      - studies.md
-      - gate.md
-      - controls.md
-      - cascade.md
+      - guides/grading.md
+      - guides/labels.md
+      - guides/baselines.md
+      - guides/own-scores.md
+      - guides/notebook.md
+      - guides/score-table.md
+      - guides/comparing.md
+      - guides/voting.md
+      - guides/controls.md
+      - guides/studies.md
+      - guides/make-a-gate.md
+      - guides/gate-in-a-service.md
+      - guides/gate-for-streams.md
+      - guides/gate-from-a-log.md
+      - guides/cascade.md
+  - Concepts:
+      - concepts/length-control.md
+      - concepts/lens.md
+      - concepts/gate.md
+      - concepts/which-answers-count.md
   - Reference:
-      - commands.md
-      - method.md
-      - statistics.md
-      - report.md
+      - reference/commands.md
+      - reference/method.md
+      - reference/statistics.md
+      - reference/report.md
+      - reference/score-tables.md
+      - reference/grading.md
+      - reference/labels.md
+      - reference/gate.md
+      - reference/baselines.md
+      - reference/own-scores.md
+      - reference/notebook.md
+      - reference/comparing.md
+      - reference/controls.md
+      - reference/cascade.md
+      - reference/studies.md
       # Running and storing.
       - reference/running.md
       - reference/models.md

@@ -1,4 +1,4 @@
-"""Compare the two grading rules on public data, for the figures in docs/grading.md.
+"""Compare the two grading rules on public data, for the figures in docs/reference/grading.md.
 
     python benchmarks/grading.py FOLDER
 

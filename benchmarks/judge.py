@@ -1,4 +1,4 @@
-"""Each rule against people's verdicts on short answers, for the table in docs/grading.md.
+"""Each rule against people's verdicts on short answers, for the table in docs/reference/grading.md.
 
     python benchmarks/judge.py evouna_triviaqa.jsonl.gz
 

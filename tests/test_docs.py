@@ -34,7 +34,7 @@ def flags_of(parser):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_is_on_the_page_of_commands(command):
     parser = argparse.ArgumentParser()
-    page = PAGES[ROOT / "docs/commands.md"]
+    page = PAGES[ROOT / "docs/reference/commands.md"]
     import_module(f"lm_eval_uspace.cli.{command.replace('import', 'import_')}").add_arguments(
         parser
     )

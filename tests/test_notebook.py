@@ -86,8 +86,8 @@ def test_the_guides_score_with_needs_gets_a_column_though_a_row_has_no_trace(fol
     monkeypatch.chdir(folder)
     answers = load_answers("uspace_runs", traces=True).query("status == 'scored'").iloc[::-9].copy()
     answers.loc[answers.index[0], "trace"] = None
-    page = (TESTS.parent / "docs" / "notebook.md").read_text(encoding="utf-8")
-    section = page.partition("## A score that needs the model")[2]
+    page = (TESTS.parent / "docs/guides/notebook.md").read_text(encoding="utf-8")
+    section = page.partition("Try a score that needs the model")[2]
     exec(re.search("```python\n(.*?)```", section, re.DOTALL)[1], {"answers": answers})
 
     assert np.isnan(answers.last_top20.iloc[0])

@@ -55,8 +55,11 @@ def reply_to(number):
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
-    """A folder in which the commands of docs/gate.md have run, and its server."""
-    folder, page = tmp_path_factory.mktemp("service"), (TESTS.parent / "docs/gate.md").read_text()
+    """A folder in which the commands of the guide have run, its server, and both guides' text."""
+    folder = tmp_path_factory.mktemp("service")
+    guides = TESTS.parent / "docs/guides"
+    page = (guides / "gate-in-a-service.md").read_text(encoding="utf-8")
+    page += (guides / "gate-for-streams.md").read_text(encoding="utf-8")
     questions = {"id": range(240), "question": [f"Where is no. {n}?" for n in range(240)]}
     write_table(folder / "labelled.csv", {**questions, "answer": ["Paris"] * 240})
     with Stub(answered) as stub, pytest.MonkeyPatch.context() as patch:
@@ -95,7 +98,7 @@ def test_the_documented_service_with_its_own_client_runs(service, capsys):
 
 @pytest.mark.slow
 def test_the_documented_streaming_service_runs(service, capsys, tmp_path, monkeypatch):
-    section = service[2].partition("## A streaming service")[2]
+    section = service[2].partition("# Use a gate on streamed answers")[2]
     commands = re.search(r"```sh\n(.*?)```", section, re.S)[1].replace("\\\n", "")
     run, calibrate = commands.splitlines()
     code = re.search(r"```python\n(.*?)```", section, re.S)[1]

@@ -326,7 +326,7 @@ def test_bad_input_fails_before_any_work(bare, random_thinker, monkeypatch, caps
 
 
 def test_the_documented_own_score_runs_without_a_model(tmp_path):
-    docs = (TESTS.parent / "docs/own-scores.md").read_text(encoding="utf-8")
+    docs = (TESTS.parent / "docs/guides/own-scores.md").read_text(encoding="utf-8")
     (tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", docs, re.DOTALL)[1])
     cell = make_cell(make_run(tmp_path / "runs"), 12, truncated=2)
     assert score(tmp_path / "runs", tmp_path / "mine.py:late_entropy") == 0

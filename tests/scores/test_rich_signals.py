@@ -135,8 +135,9 @@ def test_ask_and_read_give_the_scores_and_keep_no_large_array(random_thinker):
 
 
 def test_the_documented_scores_run(random_thinker):
-    docs = (TESTS.parent / "docs/own-scores.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall("```python\n(.*?)```", docs, re.DOTALL)[:2]), {})
+    for part in ("guides", "reference"):
+        page = (TESTS.parent / "docs" / part / "own-scores.md").read_text(encoding="utf-8")
+        exec(re.search("```python\n(.*?)```", page, re.DOTALL)[1], {})
     scores = load_model(random_thinker).read("Who?", "so</think>Rome").scores
     assert scores["late_entropy"] > 0
     assert scores["margin"] < 0

@@ -40,7 +40,7 @@ def test_the_documented_commands_make_a_gate_for_conversations(tmp_path, monkeyp
         lines.append(log_line(topic, logprob, rating=rating if topic % 7 else None))
     write_lines(tmp_path / "service.jsonl", lines)
     monkeypatch.chdir(tmp_path)
-    run_commands(documented("gate.md", "From a service's log", "sh"))
+    run_commands(documented("guides/gate-from-a-log.md", "2. Import it and make the gate", "sh"))
 
     gate = load_gate("gate.json")
     sure, unsure = log_line("new", -0.1), log_line("new", -1.8)

@@ -1,6 +1,6 @@
 """Write tables as CSV text, in full precision, with a blank where a number is undefined.
 
-docs/report.md describes the columns of a report's files.
+docs/reference/report.md describes the columns of a report's files.
 """
 
 import csv
