@@ -22,6 +22,7 @@ from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.grouping import group_by
 
 LEVEL = 0.95
+"""The confidence level of `GateAudit.bounds`."""
 # The range of the seeded numbers that pick one answer for each question. Ties are then negligible.
 DRAW_RANGE = 2**40
 
@@ -30,7 +31,7 @@ Decisions = dict[ScoredCell, list[Decision]]
 
 
 class _Candidate(NamedTuple):
-    """An answer that may stand for its question. The one with the lowest draw does."""
+    """One answer to a question. Of a question's answers, that with the lowest `draw` is tested."""
 
     draw: int
     is_kept: bool
@@ -42,7 +43,9 @@ class GateAudit:
     """How a gate did on some answers."""
 
     answers: int
+    """All answers, the missing ones included."""
     kept: int
+    """The answers that the gate keeps."""
     tested: int
     """The kept answers that count, with only one answer drawn for each question."""
     errors: int
@@ -57,7 +60,9 @@ class GateAudit:
             draws = hash_buckets(names, DRAW_RANGE, "audit").tolist()
             for row in np.flatnonzero(cell.counted):
                 candidate = _Candidate(draws[row], decisions[cell][row].is_kept, cell.wrong[row])
-                drawn[questions[row]] = min(candidate, drawn.get(questions[row], candidate))
+                question = questions[row]
+                if question not in drawn or candidate < drawn[question]:
+                    drawn[question] = candidate
         tested = [candidate for candidate in drawn.values() if candidate.is_kept]
         return cls(
             answers=sum(len(cell.rows) + cell.n_missing for cell in decisions),
@@ -81,12 +86,18 @@ class GateAudit:
 
 
 def decisions_on(gate: Gate, table: AnswerTable) -> Decisions:
-    """Return a gate's decisions. A confidence must still have the sign that its table gave it."""
+    """Return a gate's decision on every answer.
+
+    The table must have been read without `--confidence`, since the gate negates such scores itself.
+    """
     return {cell: _decide_cell(gate, cell, table.runs.get(cell.info.key)) for cell in table.cells}
 
 
 def count_unchecked(decisions: Decisions) -> int:
-    """Count the lacking answers that the gate has kept, or might keep once they are there."""
+    """Count the answers that the audit cannot check: kept ones that are lacking, and missing ones.
+
+    A missing answer counts since the gate might keep it once it is there.
+    """
     count = 0
     for cell, cell_decisions in decisions.items():
         is_kept = np.array([decision.is_kept for decision in cell_decisions], dtype=bool)
@@ -102,7 +113,9 @@ def _decide_cell(gate: Gate, cell: ScoredCell, facts: RunFacts | None) -> list[D
     decisions = []
     for row, status in enumerate(cell.rows[columns.LIVE_STATUS]):
         values = {name: float(cell.scores[name][row]) for name in names}
-        if facts:  # These are the scores that `score` gives for the answer's trace.
+        if facts:
+            # For a run folder, rebuild the `Scores` that `score` gives for the answer's trace, so
+            # that the gate can check the model, the settings and the wording.
             scores = Scores(values)
             scores.status = status
             scores.versions = versions
@@ -122,9 +135,11 @@ def _decide_cell(gate: Gate, cell: ScoredCell, facts: RunFacts | None) -> list[D
 
 
 def _testable_cells(decisions: Decisions) -> list[ScoredCell]:
-    """Return the cells to test on. Of a task's seeds without ids or questions, that is only one.
+    """Return the cells to test on.
 
-    It is not known which answers of such seeds are to the same question.
+    Only one answer to each question may be tested. In cells with neither ids nor questions, we
+    cannot tell which answers of two seeds are to the same question. So of such cells, only each
+    task's first seed is returned.
     """
     unmatched = [cell for cell in decisions if not (cell.info.has_ids or cell.questions)]
     first_seeds = [cells[0] for cells in group_by(unmatched, lambda cell: cell.task).values()]

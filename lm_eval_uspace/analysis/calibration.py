@@ -1,9 +1,11 @@
 """Make a gate from labelled answers, and say what it does.
 
 The questions are split in two. On a third of them, a logistic regression is fitted from an answer's
-scores to its chance of being wrong. On the others, thresholds on that chance face an exact binomial
-test against the risk, and the most generous that passes is taken. This is Learn then Test
-(Angelopoulos et al. 2021). `gate.py` applies the result.
+scores to its chance of being wrong. On the others, each candidate threshold on that chance gets an
+exact binomial test of whether the share of wrong answers among those kept is within the risk. The
+highest threshold that passes is taken. This is Learn then Test (Angelopoulos et al. 2021).
+
+Below, "the fit" and "the test" are these two steps. `gate.py` applies the result.
 """
 
 import math
@@ -44,8 +46,9 @@ from lm_eval_uspace.utils.formatting import confidence_level, counted, join_with
 from lm_eval_uspace.utils.grouping import group_by
 
 PARTS = 3
-"""One question in this many is for the fit. A dozen weights need fewer labels than the test."""
-# In saying what a model could do at best, a threshold must keep this many answers to count.
+"""One question in this many goes to the fit, which has few weights. The test needs the rest."""
+# When no threshold passes, the advice quotes the best error rate. It ignores thresholds that keep
+# fewer answers than this, whose rate is mostly noise.
 _FEWEST_TO_JUDGE = 30
 
 
@@ -57,9 +60,9 @@ class CalibrationData:
     """[answers, features] NaN for an answer that the gate would hand over as unfinished."""
     wrong: Bools
     items: Sequence[tuple[str, str]]
-    """The answer's question, which other seeds and ids may share."""
+    """The name of the answer's question. All answers to one question have the same name."""
     seeds: Sequence[str]
-    """What tells the answers to one question apart."""
+    """The answer's seed, followed by its id if its question repeats that of another item."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,15 +101,23 @@ class Calibration:
 def calibrate(data: CalibrationData, risk: float, level: float) -> Calibration:
     """Fit the chance of being wrong, and find the most generous threshold that holds a risk.
 
-    Nothing of the questions that are tested on enters the fit, or the order of the tests.
+    The test's questions influence neither the fit nor the order in which thresholds are tested.
+
+    Args:
+        data: The labelled answers.
+        risk: The largest share of wrong answers to allow among those kept.
+        level: The confidence with which that must hold, such as 0.95.
     """
+    # `hash_buckets` gives each name a repeatable random number below its second argument.
     is_for_fit = hash_buckets(data.items, PARTS, "gate") == 0
     training = is_for_fit & is_finite(data.features)
     fit = Logistic.fit(data.features[training], data.wrong[training])
     training_chance = fit.probability(data.features[training])
+    # `starts` are the positions in `thresholds` at which a sequence of tests begins.
     thresholds, starts = candidate_thresholds(data.wrong[training], training_chance, risk)
 
-    # A question's answers are not independent, so one is drawn, whether it is finished or not.
+    # A question's answers are not independent, so the test takes only the one with the lowest
+    # random draw, whether it is finished or not.
     draws = hash_buckets(list(zip(data.items, data.seeds, strict=True)), DRAW_RANGE, "answer")
     by_question = group_by(np.flatnonzero(~is_for_fit).tolist(), data.items.__getitem__)
     tested = np.array([min(rows, key=draws.__getitem__) for rows in by_question.values()], np.intp)
@@ -138,7 +149,7 @@ def make_gate(
         inputs: All that was read.
         risk: The largest share of wrong answers to allow among those kept.
         level: The confidence with which that must hold.
-        fit_on: The value of `--scores`.
+        fit_on: The names of the scores to fit on, from `--scores`. None for the default choice.
     """
     recorded = inputs.table.recorded(cells)
     _check_cells(cells, recorded)
@@ -162,7 +173,8 @@ def make_gate(
         "budgets": budgets,
         # A longer answer would have been truncated here, so the tests say nothing of one.
         "longest": max(*budgets, longest_finished) if budgets else None,
-        "length_unit": max(cell.info.unit for cell in cells),  # The only one, if any is known.
+        # All known units are equal, and an unknown one is "". So `max` picks the known one.
+        "length_unit": max(cell.info.unit for cell in cells),
         "evidence": calibration.evidence(),
     }
     formulas = _formulas(cells, names)
@@ -208,6 +220,7 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
         wrong.append(cell.wrong[cell.counted])
         for row in np.flatnonzero(cell.counted):
             item = cell.matched_ids[row]
+            # A question that is asked under several ids is named after only one of them.
             is_repeat = item != questions[row].matched_id
             items.append(questions[row])
             seeds.append(f"{cell.seed} {item}" if is_repeat else cell.seed)
@@ -237,7 +250,11 @@ def _check_cells(cells: list[ScoredCell], recorded: list[RecordedCell]) -> None:
 
 
 def _conditions(cells: list[ScoredCell], recorded: list[RecordedCell]) -> GateConditions:
-    """Return what the gate's risk holds for. A score table shows little more than names."""
+    """Return the model, settings and wordings for which the gate's risk holds.
+
+    `recorded` are the cells that come from run folders. Without any, as for a score table, only
+    the names of the model, tasks and rules are known.
+    """
     tasks = list(dict.fromkeys(cell.task for cell in cells))
     rules = []
     for cell in cells:
@@ -280,7 +297,10 @@ def _conditions(cells: list[ScoredCell], recorded: list[RecordedCell]) -> GateCo
 
 
 def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
-    """Return the templates that an answer may have been asked in, each after its kind."""
+    """Return the (kind of question, wording) pairs that an answer may have been asked in.
+
+    The list is empty if the wording is not known, as for a built-in task.
+    """
     cell = answer.cell
     kind = answer.item.kind
     if not cell.task.startswith("uspace_"):
@@ -289,7 +309,8 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
         sent = cell.run.origin.requests.get("wording", ())
         templates = [wording for sent_kind, wording in sent if sent_kind == kind]
         return [(kind, wording) for wording in templates if "{question}" in wording]
-    # A benchmark has its prompt. Of a user's own questions, only the user knows how they were put.
+    # Imported answers to a benchmark are taken to be in its standard wording. For a user's own
+    # questions there is no such standard, so the wording is unknown unless the user gave it.
     is_users_file = cell.items.source.startswith(OWN_FILE_PREFIX)
     if is_users_file and cell.run.settings.imported_from and not cell.items.wording:
         return []
@@ -297,7 +318,11 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
 
 
 def _budgets(cells: list[ScoredCell]) -> list[int]:
-    """Return the lengths at which answers are cut off. A table shows them in its truncated rows."""
+    """Return the lengths at which answers are cut off.
+
+    A run's settings state them. A score table has no settings, so the length of a cell's longest
+    truncated answer is taken too.
+    """
     budgets = set()
     for cell in cells:
         budgets.add(int(np.nanmax(cell.length[cell.truncated], initial=0)))
@@ -356,7 +381,8 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     labelled = len(calibration.wrong) + calibration.fitted_on
     large_enough = np.flatnonzero(kept >= _FEWEST_TO_JUDGE)
     if not len(large_enough):
-        # A test has half of the allowed error. n right answers pass once (1 - risk)^n is below it.
+        # There are two sequences of tests, so each may err with a chance of (1 - level) / 2. With
+        # n kept answers and no error, the p-value is (1 - risk)^n, which must be below that.
         fewest_kept = math.ceil(math.log((1 - level) / 2) / math.log(1 - risk))
         fewest_labels = max(math.ceil(fewest_kept * PARTS / (PARTS - 1)), labelled + 1)
         return (
@@ -377,10 +403,12 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
             "better scores."
         )
     best = min(labels_needed, key=labels_needed.__getitem__)
+    # The estimate is rough, and the present labels were too few. So advise at least twice as many.
+    labels_advised = max(math.ceil(labels_needed[best]), 2 * labelled)
     return (
         f"There are too few labels. One threshold kept {kept[best]:,} answers with "
         f"{percent(error_rates[best])}% wrong. If that rate holds, about "
-        f"{max(math.ceil(labels_needed[best]), 2 * labelled):,} labelled items would show it. Or "
+        f"{labels_advised:,} labelled items would show it. Or "
         "raise --risk."
     )
 

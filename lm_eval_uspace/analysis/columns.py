@@ -10,7 +10,7 @@ from lm_eval_uspace.store.trace import CATEGORIES, MISSING, STATUSES
 
 SCORED = "scored"
 TRUNCATED = "truncated"
-FAILURES = STATUSES[1:]
+FAILURES = STATUSES[1:]  # All but the first, which is `scored`.
 """The statuses of an answer in which the model failed, such as `truncated` or `no_marker`."""
 FINISHED = (SCORED, UNGRADED)
 """The statuses of an answer that has a prediction, whether or not it has a verdict."""
@@ -41,7 +41,7 @@ FORCED = "forced"
 PREDICTION = "prediction"
 """What the rule read out of a finished answer. Empty for free text."""
 SHARES = tuple(f"share_{kind}" for kind in CATEGORIES)
-"""Each kind of doubt's share at the read-out. Only some tables have these columns."""
+"""For each direction of the basis, its share of the doubt at the read-out. These are optional."""
 STORED = "stored"
 """The `StoredAnswer` behind a generated answer in a run folder. None in every other row."""
 ARRAY_ROW = "array_row"
@@ -50,9 +50,11 @@ ARRAY_ROW = "array_row"
 # Further columns that items.csv and the DataFrame of `load_answers` can have.
 GOLD = "gold"
 TASK_CORRECT = "task_correct"
+"""A built-in task's own verdict, which it also gives on answers that we do not score."""
 LENGTH_UNIT = "length_unit"
+"""What `length` counts: `TOKENS` or `CHARACTERS`."""
 QUESTION_KEY = "question_key"
-"""In a DataFrame, the key of `QUESTION`. There the column `question` holds the text."""
+"""Holds the keys of `QUESTION` in `load_answers`, whose column `question` is the readable text."""
 NOT_SCORES = (
     *("model", "task", "seed", ID, MATCHED_ID, STATUS, WHY_UNGRADED, "correct", "error"),
     *(QUESTION, QUESTION_KEY, GOLD, PREDICTION, LENGTH_UNIT, *SHARES),
@@ -71,9 +73,12 @@ def score_column(score: str) -> str:
 
 
 def aligned_column(score: str, *, controlled: bool) -> str:
-    """Return the name of the column by which a weak fitted score is measured (`numbers/folds.py`).
+    """Return the name of the column that holds a fitted score's values, aligned across folds.
 
-    There is one for the raw metrics, and one for the length-controlled ones.
+    Each cross-validation fold has its own fit, so the folds' values can be offset from each other.
+    That distorts the metrics of a score with little signal, which is therefore measured on values
+    without the offsets (`numbers/folds.py`). There is one such column for the raw metrics, and one
+    for the length-controlled ones.
     """
     return f"aligned for {'controlled' if controlled else 'raw'} metrics:{score}"
 

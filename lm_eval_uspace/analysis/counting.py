@@ -55,9 +55,11 @@ OFFERED_LABELS = 500
 
 # A score whose AUROC for having a label lies this close to 0.5 does not make a sample unfair.
 _HARMLESS_AUROC_GAP = 0.05
-# A fully labelled beginning of the shuffled order is taken as a sample only if it has this many
-# finished answers, and if the other labels would have covered it by luck with a smaller chance.
+# If the labels as a whole are biased, the answers before the first unlabelled one in the shuffled
+# order can still be a random sample. They must include at least this many labelled answers.
 _FEWEST_IN_SAMPLE = 100
+# Those answers must also have been labelled on purpose. If labels are so dense elsewhere that an
+# unbroken stretch of that size has more than this chance, it may be part of the biased labels.
 _MOST_LUCK = 0.001
 
 _LACKING_PHRASES = {
@@ -90,7 +92,7 @@ class Shortfall:
     total: int = 0
     """All of the cell's answers, the lacking ones included."""
     label_bias: str = ""
-    """Why the labelled answers are no fair sample, if that is why the others are lacking."""
+    """Why the labelled answers are no fair sample. Empty unless that makes the others lacking."""
 
     @property
     def size(self) -> int:
@@ -132,13 +134,14 @@ def classify(
 ) -> Classification:
     """Put each answer of one cell in its class.
 
-    Unlabelled answers are not lacking if the labelled ones are a fair sample. That sample is either
-    all labelled answers, or else the fully labelled beginning of the shuffled order, which is what
-    a user gets by labelling the answers that `rows_to_label` offers.
+    Unlabelled answers are not lacking if the labelled ones are a fair sample, that is, as good as
+    a random one. All labelled answers are tried as that sample first. If they are biased, the
+    sample is the answers before the first unlabelled one in the shuffled order, if there are
+    enough. A user gets such a stretch by labelling the answers that `rows_to_label` offers.
 
     Args:
         rows: The cell's rows, the missing answers included.
-        scores: The scores that are tested for telling labelled from unlabelled answers.
+        scores: The scores to test for bias. One that predicts which answers have a label shows it.
         origins: Where the labels came from, if that is known.
         alpha: The allowed chance of calling a random sample unfair. See `alpha_per_cell`.
     """
@@ -163,6 +166,7 @@ def classify(
             if not _keep_labelled_beginning(classes, order, labelled, unlabelled):
                 label_bias = bias
 
+    # A lacking answer is either ungraded, for the reason that its row gives, or missing.
     lacking_reasons = np.where(status == UNGRADED, reasons, MISSING)[classes == LACKING]
     counts = Counter(NO_LABEL if why == BIASED_LABELS else why for why in lacking_reasons)
     decided = {
@@ -241,7 +245,8 @@ def _keep_labelled_beginning(
     beginning, rest = order[:first_gap], order[first_gap:]
     sample_size = int(labelled[beginning].sum())
     labelled_share_of_rest = labelled[rest].sum() / (labelled | unlabelled)[rest].sum()
-    if sample_size < _FEWEST_IN_SAMPLE or labelled_share_of_rest**sample_size > _MOST_LUCK:
+    chance_of_no_gap_by_luck = labelled_share_of_rest**sample_size
+    if sample_size < _FEWEST_IN_SAMPLE or chance_of_no_gap_by_luck > _MOST_LUCK:
         return False
     # Missing answers, and those that await the judge, are lacking wherever they stand.
     stays_lacking = (classes[rest] == LACKING) & ~unlabelled[rest]
@@ -260,6 +265,7 @@ def _find_label_bias(
     """Return why the labelled answers are no fair sample, or an empty text if they are one."""
     if origins and origins.from_other_run[labelled].all():
         return "their labels only came over from another run"
+    # Each sign of bias is a column of values, under the reason to give if it predicts the labels.
     signs: dict[str, Floats] = {}
     if origins:
         signs["many labels came over from another run"] = origins.from_other_run.astype(float)
@@ -268,6 +274,7 @@ def _find_label_bias(
         values = rows[columns.score_column(score)].to_numpy()
         signs[f"{score} tells labelled from unlabelled answers"] = values
     bias = _first_telling_sign(signs, labelled, unlabelled, alpha)
+    # Rows from a report's items.csv have no `origins`, but keep that report's finding.
     if not bias and (rows[columns.WHY_UNGRADED] == BIASED_LABELS).any():
         return "the report that these rows come from found so"
     return bias
@@ -276,7 +283,7 @@ def _find_label_bias(
 def _first_telling_sign(
     signs: Mapping[str, Floats], labelled: Bools, unlabelled: Bools, alpha: float
 ) -> str:
-    """Return the key of the first column that tells labelled from unlabelled answers, if any does.
+    """Return the key of the first column that tells labelled from unlabelled answers, or else "".
 
     A column does so if its AUROC for having a label is outside 0.45 to 0.55, and its interval
     excludes 0.5. The intervals are widened for the number of columns (Bonferroni).

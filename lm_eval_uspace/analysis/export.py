@@ -1,7 +1,7 @@
 """The `AnswerTable` as users get it: the rows of items.csv, and `load_answers`.
 
 Both can be read again as a score table, and then give the same results. So beside each answer's
-verdict and scores, they hold whatever else the table's decisions rest on.
+verdict and scores, they say which rows ask the same question, and why an answer has no verdict.
 """
 
 import re
@@ -45,6 +45,7 @@ def load_answers(
     show_messages()
     options = ReadingOptions.from_keywords({"grading": grading})
     table = read_inputs(as_paths(paths), options).table.without_fitted(FITTED)
+    # In items.csv, `question` holds keys. Here it gets the texts, and the keys get `question_key`.
     frame = items_frame(table).drop(columns=columns.QUESTION, errors="ignore")
     frame["seed"] = seeds_as_numbers(frame["seed"])
     if frame["length"].notna().all() and (frame["length"] % 1 == 0).all():
@@ -97,7 +98,12 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
 
 
 def _decision_columns(table: AnswerTable) -> dict[str, pd.Series]:
-    """Return the columns without which a reader of items.csv would decide otherwise."""
+    """Return the further columns that items.csv needs to give the same results when read again.
+
+    Each is left out if reading would assume its values anyway: that every row of a cell asks
+    another question, that ids match items, that an ungraded answer only lacks a label, and that
+    all lengths have one unit.
+    """
     rows = table.rows
     exported = {}
     with_questions = [cell for cell in table.cells if cell.questions]
@@ -120,13 +126,17 @@ def _per_row(table: AnswerTable, cell_values: Sequence[str]) -> pd.Series:
 
 
 def _question_texts(task: str, keys: Sequence[str]) -> list[str]:
-    """Return a score table's questions, without the task's name that a short one's key has."""
+    """Return a score table's questions from their keys.
+
+    A key is the question's text. A very short one, such as "17", has the task's name in front.
+    """
     return [key.removeprefix(f"{task} ") for key in keys]
 
 
 def seeds_as_numbers(seeds: pd.Series) -> pd.Series:
     """Return the seeds as integers, unless that would change how one of them is spelt."""
     texts = set(seeds.dropna())
+    # No leading zero, and at most 15 digits, which a float still holds exactly.
     if all(re.fullmatch("0|[1-9][0-9]{0,14}", text) for text in texts):
         return pd.to_numeric(seeds)
     return seeds

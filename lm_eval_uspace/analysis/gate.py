@@ -2,7 +2,10 @@
 
 `uspace calibrate` makes a gate (`calibration.py`), and a service opens it with `load_gate`. The
 gate computes an answer's chance of being wrong, and keeps it if that is at most the threshold.
-It defers without a chance any answer that is unfinished, or that its risk does not hold for.
+
+Two kinds of answer are deferred at once, and their chance is NaN: one that is unfinished or lacks
+a score, and one from another model or other settings than the *labelled answers*, which are the
+graded answers that the gate was made from. The gate's risk says nothing about either.
 
 A service imports this module, so it must load neither torch nor pandas.
 """
@@ -33,6 +36,7 @@ from lm_eval_uspace.utils.files import Json, digest, write_json
 from lm_eval_uspace.utils.formatting import join_with_and
 
 FORMAT = 3
+"""The version of the gate file that this release writes. Older versions are read too."""
 MOST_BYTES = 2**26
 """A larger file is no gate, and is not parsed."""
 _ACCEPTED_FORMS = (
@@ -63,7 +67,11 @@ class Gate:
     """A threshold on an answer's chance of being wrong, with the fit that gives that chance.
 
     Args:
-        fields: The content of the file that `uspace calibrate` wrote.
+        fields: The content of the file that `uspace calibrate` wrote. Among its keys are:
+
+            - `confidence`: the scores in which higher means surer, and which are negated;
+            - `budgets`: the lengths at which the labelled answers were truncated;
+            - `longest`: the greatest length that the gate accepts, or None for any.
     """
 
     def __init__(self, fields: Json) -> None:
@@ -71,7 +79,7 @@ class Gate:
         self.names: list[str] = list(fields["scores"])
         """The scores that the gate reads, beside `length`."""
         self.promise = GateConditions(**fields["holds_for"])
-        """What the gate's risk holds for."""
+        """The model, settings and wordings for which the gate's risk holds."""
         fit = {name: np.array(value, np.float64) for name, value in fields["fit"].items()}
         self._fit = Logistic(
             mean=fit["mean"],
@@ -82,7 +90,8 @@ class Gate:
         )
         self._formulas: dict[str, Json] = fields.get("formulas", {})
         """The `version` and `source` of the formula behind each user's score that it reads."""
-        # A user's score may read anything.
+        # The basis and block must match the labelled run's only if a score depends on them. We
+        # cannot tell that of a user's score or of an unknown one, so we assume that it does.
         self._reads_lens = bool(self._formulas) or any(
             name not in SCORES or "coordinates" in SCORES[name].needs for name in self.names
         )
@@ -179,12 +188,14 @@ class Gate:
     def decide(self, answer: Any, request: Json | None = None) -> Decision:
         """Decide on one answer, in any form that `probability` takes but a table or completion."""
         scores = self._scores_of(answer)
+        # A table's row may spell its column names in any case, and may hold more than scores.
         entries = {str(name).strip().lower(): value for name, value in scores.items()}
         numbers = {name: _as_number(entries.get(name.lower())) for name in (*self.names, "length")}
         reason = self._why_outside(scores, entries, request)
         reason = reason or self._why_unusable(scores, entries, numbers)
         if reason:
             return Decision(math.nan, reason)
+        # Each score as an array of one answer, with the sign under which higher means wrong.
         doubts = [
             np.array([-numbers[name] if name in self.fields["confidence"] else numbers[name]])
             for name in self.names
@@ -228,7 +239,9 @@ class Gate:
         if request is None:
             self._log.warning(_NO_REQUEST)
         reader, stop_strings = self.promise.reading()
-        # A gate that reads log-probabilities was made from this model's real ones.
+        # Some servers send log-probabilities of 0 as placeholders. This one gave real ones when
+        # the gate was made, so zeros mean that the model was certain. That is assumed only if the
+        # request is known, and asked for no alternative tokens that could show it.
         trusts_zeros = isinstance(request, Mapping) and not request.get("top_logprobs")
         decisions = []
         for trace in live_traces(completion, reader, stop_strings, trusts_zeros=trusts_zeros):
@@ -260,8 +273,9 @@ class Gate:
             request: The chat request that it answers, if the user gave it.
         """
         origin = getattr(scores, "origin", None)
-        unit = _length_unit(origin) if origin else None
-        if origin is None:
+        if origin is not None:
+            unit: object = _length_unit(origin)
+        else:  # A table's row can state its unit and its model in columns.
             unit = entries.get("length_unit")
             if isinstance(entries.get("model"), str):
                 origin = AnswerOrigin(entries["model"])
@@ -274,7 +288,8 @@ class Gate:
             request_reason = self.promise.why_not_request(request)
             reason = reason or request_reason
         gate_unit = self.fields.get("length_unit")
-        if not reason and gate_unit and isinstance(unit, str) and unit not in ("", gate_unit):
+        both_units_known = bool(gate_unit) and isinstance(unit, str) and unit != ""
+        if not reason and both_units_known and unit != gate_unit:
             reason = f"its length is in {unit}, and that of the labelled answers in {gate_unit}"
         if reason:
             self._log.warning(f"The gate defers an answer outside its promise: {reason}.")
@@ -283,8 +298,15 @@ class Gate:
     def _why_unusable(
         self, scores: Mapping[str, Any], entries: Json, numbers: dict[str, float]
     ) -> str | None:
-        """Return why an answer can get no chance: it is unfinished, or lacks a score."""
-        # A row of items.csv has a status. Another table's column of that name is not ours.
+        """Return why no chance can be computed: the answer is unfinished, or lacks a score.
+
+        Args:
+            scores: The answer's scores, as they were given.
+            entries: The same values, under names in lower case.
+            numbers: The scores that the gate reads, and `length`, with NaN where one is lacking.
+        """
+        # A row of a report's items.csv has one of our statuses. Another table may use a column
+        # `status` for something else, so a value that we do not know is ignored.
         status = scores.status if isinstance(scores, Scores) else entries.get("status")
         status = status.strip().lower() if isinstance(status, str) else None
         if status in _UNFINISHED_STATUSES:
@@ -302,7 +324,8 @@ class Gate:
             return f"it has no usable {join_with_and(unusable or ['length'])}"
         if self.fields["longest"] and length > self.fields["longest"]:
             return "it is longer than the budget of the labelled answers"
-        if length in self.fields["budgets"] and status not in ("scored", "ungraded"):
+        is_known_to_be_finished = status in ("scored", "ungraded")
+        if length in self.fields["budgets"] and not is_known_to_be_finished:
             return "it is as long as the budget, and so was probably truncated"
         return None
 
@@ -335,7 +358,7 @@ def load_gate(path: str | PathLike[str]) -> Gate:
 
 
 def _length_unit(origin: AnswerOrigin) -> str:
-    """Return the unit of an answer's length. A live completion has no settings, and has tokens."""
+    """Return the unit of an answer's length. A completion from no run is counted in tokens."""
     return origin.settings.length_unit if origin.settings else "tokens"
 
 

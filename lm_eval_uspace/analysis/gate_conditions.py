@@ -1,8 +1,9 @@
-"""What a gate's risk holds for, and why an answer lies outside that.
+"""The conditions under which a gate's risk holds, and the check of a new answer against them.
 
-A gate is made from *labelled answers*, and its risk holds only for answers that the same model
-wrote when asked in the same way. `Gate` calls the `why_not...` methods here with whatever an answer
-shows of that. Each returns a phrase that completes "The gate defers this answer, as ...", or None.
+A gate is made from graded answers, called the *labelled answers*. Its risk holds only for answers
+that the same model wrote when asked in the same way. `Gate` passes what it knows of a new answer's
+model, settings and request to the `why_not...` methods here. Each returns None if the conditions
+are met, and otherwise a phrase that completes "The gate defers this answer, as ...".
 """
 
 import json
@@ -41,15 +42,15 @@ class GateConditions:
     wordings: Sequence[Sequence[str]]
     """Pairs of a kind of question and its prompt template. Empty if they are not known."""
     is_named: bool = True
-    """False for a table without a column `model`, whose file's name stands in."""
+    """False for a score table without a column `model`. `model` is then only the file's name."""
     served_model: str = ""
-    """How a server named the model in its replies."""
+    """How a server named the model in its replies. Empty if no server did."""
     unknown: Sequence[str] = ()
-    """The settings that the gate's release did not record, and that so cannot be compared."""
+    """Settings that are not compared, since the older release that made the gate left them out."""
     requests: RequestValues = field(default_factory=dict)
-    """What the settings do not show of the requests. See `gate_requests.labelled_values`."""
+    """Request values that `settings` lacks, such as the questions' own system messages."""
     varying_fields: Sequence[str] = ()
-    """The requests' further fields that had a value for each question, and so may have any."""
+    """Request fields that differed from question to question, such as an id. They are ignored."""
     thinks: bool | None = None
     """Whether the labelled answers have thinking. None if some do, or if that is not known."""
     is_json: bool | None = None
@@ -82,14 +83,15 @@ class GateConditions:
         )
         if reason:
             return reason
-        if {self.thinks, origin.thinks} == {True, False}:
+        both_are_known = self.thinks is not None and origin.thinks is not None
+        if both_are_known and self.thinks != origin.thinks:
             return f"it has {'' if origin.thinks else 'no '}thinking, unlike the labelled answers"
         return self._why_another_wording(item, origin.requests) if item else None
 
     def why_not_request(self, request: Any) -> str | None:
         """Return why the risk does not hold for the answer to a chat request, if it does not.
 
-        The request's budget is not checked. As for `ask`, the answer's own length decides.
+        The request's budget is not checked here, since `Gate` checks the answer's actual length.
         """
         body = gate_requests.read_request(request)
         settings = self.run_settings
@@ -99,22 +101,31 @@ class GateConditions:
             return f"it is of another model: {asked_for}, not {settings.engine.model}"
         if not gate_requests.has_only_text(request):
             return "it answers a request with more than text, such as an image"
+        # A chat request can neither steer the model nor force the marker, as the labelled run did.
         if settings.is_steered or settings.think_budget:
             name = "steer" if settings.is_steered else "think_budget"
             return f"it was made under other settings: {name}"
 
         labelled = gate_requests.comparable_with_live(self._labelled_requests, settings)
         reason = self._why_other_settings(labelled, gate_requests.live_values(body))
-        return reason or self._why_another_wording(conversation_item("", body["messages"]), {})
+        item_without_id = conversation_item("", body["messages"])
+        return reason or self._why_another_wording(item_without_id, saved_requests={})
 
     def why_not_without_request(self, answer: str) -> str | None:
-        """Return what an answer's text alone shows of another request, if anything."""
+        """Return why the risk does not hold for an answer whose request is unknown, or None.
+
+        The text shows only one thing of the request: whether JSON output was asked for.
+        """
         if self.is_json is None or self.is_json == is_json(answer):
             return None
         return f"it is {'no ' if self.is_json else ''}JSON, unlike the labelled answers"
 
     def reading(self) -> tuple[CompletionReader, list[str]]:
-        """Return how the labelled completions were split, and the strings at which they ended."""
+        """Return what is needed to read a new completion just as the labelled ones were read.
+
+        Returns:
+            The reader that splits a completion into thinking and answer, and the stop strings.
+        """
         settings = self.run_settings
         thinking = marker = None
         stops = settings.generation.stop_strings if settings.generation else {}
@@ -123,13 +134,19 @@ class GateConditions:
             stops = settings.reading.stop_strings
         elif isinstance(settings.engine, ServerSettings):
             thinking, marker = settings.engine.thinking, settings.engine.think_end_token
+        # Stop strings depend on the kind of question, which a completion does not show. So the
+        # kind of the gate's first wording is taken.
         kind = self.wordings[0][0] if self.wordings else "short"
         return CompletionReader.from_options(thinking, marker), stops.get(kind, [])
 
     # The model
 
     def _why_another_model(self, origin: AnswerOrigin) -> str | None:
-        """Compare the models by the best that both sides know: weights, served name, or name."""
+        """Return why an answer is from another model than the labelled ones, or None.
+
+        The surest evidence that both sides have decides: the weights' hash, else the name in the
+        server's replies, else the model's name.
+        """
         labelled_weights = self.run_settings.weights
         weights = origin.settings.weights if origin.settings else None
         other_model = origin.served_model or origin.model
@@ -161,12 +178,20 @@ class GateConditions:
         actual: RequestValues,
         run_differences: Sequence[Difference] = (),
     ) -> str | None:
-        """Compare the requests, and put their differences into words together with the runs'."""
+        """Return a phrase that names the settings which differ, or None if none does.
+
+        Args:
+            labelled: The request settings of the labelled answers.
+            actual: The request settings of the new answer.
+            run_differences: Further differences, already found between the two runs' settings.
+        """
+        # `with_frames` makes system messages that differ only in their passage compare as equal.
         differences = outside(labelled, gate_requests.with_frames(actual, labelled))
         differences += run_differences
         differences = [
             difference for difference in differences if difference.name not in self.varying_fields
         ]
+        # `HISTORY` lists True if any request had earlier turns, and False if any had none.
         is_conversation = True in actual.get(gate_requests.HISTORY, ())
         has_conversations = True in labelled.get(gate_requests.HISTORY, ())
         differs_otherwise = any(
@@ -186,6 +211,7 @@ class GateConditions:
         if not (labelled.generation and settings and settings.generation):
             return []
         is_same_source = labelled.source == settings.source
+        # Each setting declares in its `GateCheck` when it must match. These cases apply here.
         checks = {
             GateCheck.ALWAYS,
             GateCheck.WITHIN_A_SOURCE if is_same_source else GateCheck.ACROSS_SOURCES,
@@ -194,7 +220,8 @@ class GateConditions:
             checks.add(GateCheck.IF_LENS_MATTERS)
 
         if gate_requests.SYSTEM in self.requests:
-            # The labelled questions had their own system messages, which are compared apart.
+            # The labelled questions had their own system messages. `_why_other_settings` compares
+            # those, so the runs' system instructions must not count as a difference here.
             settings = _with_system_of(labelled, settings)
         differences = []
         for difference in diff(labelled, settings):
@@ -212,7 +239,11 @@ class GateConditions:
         return "it answers a prompt in another wording than gate.prompt(question) gives"
 
     def _has_the_wording(self, item: Item, saved_requests: RequestValues) -> bool:
-        """Return whether an item was asked in one of the gate's wordings."""
+        """Return whether an item was asked in one of the gate's wordings.
+
+        An imported run has noted the wordings of its saved requests, and those decide. Otherwise
+        the item's prompt is matched against the wordings.
+        """
         wordings = [wording for _, wording in self.wordings]
         saved_wordings = saved_requests.get("wording", ())
         sent = {wording for kind, wording in saved_wordings if kind == item.kind}

@@ -14,14 +14,14 @@ from lm_eval_uspace.utils.files import Json
 def why_not_formula(
     name: str, wanted: Json, scores: Mapping[str, Any], *, is_given: bool
 ) -> str | None:
-    """Return why an answer has no value from the gate's formula, or None if nothing says so.
+    """Return why an answer lacks a value from the gate's version of a formula, or None.
 
-    A value that does not know its formula is taken to come from the registered one. If none is
-    registered, the caller has computed the value, and is trusted.
+    A value in a plain dict carries no version. It is assumed to come from the formula that is
+    registered in this process. If none is, the caller has computed the value, and is trusted.
 
     Args:
         name: The score's name.
-        wanted: The formula's entry in the gate's file.
+        wanted: The formula's `version` and `source`, as the gate's file has them.
         scores: The answer's scores. Only a `Scores` knows their versions, and why some are absent.
         is_given: Whether the answer has a value of this score.
     """

@@ -1,11 +1,16 @@
 """Describe how answers were asked for in one form, so that a gate can compare any two.
 
-That form is `RequestValues`: the distinct values of each setting of a chat request. A run that we
-generated shows them in its settings and its items, an imported run in its saved requests, and a
-service in the request that it hands to the gate. A setting that is left out is unknown.
+That form is `RequestValues`, a dict that lists the distinct values of each setting of a chat
+request, such as `{"temperature": [0.7]}`. A setting that is left out is unknown. The values have
+three origins: the settings and items of a run that we generated, the saved requests of an imported
+run, and the *live* request that a service hands to the gate.
 
-A system message can hold each question's own passage. It is then described by its *frame*, the text
-that all such messages share around the passage.
+The *labelled* requests are those of the answers that the gate was made from. *Further fields* are
+a request's fields that have no setting of their own, such as `response_format`.
+
+A system message can hold each question's own passage, as in "Use this: <passage> Be brief." It is
+then described by its *frame*, the fixed text before and after the passage. The frame's *name*, made
+of that text's lengths and hash, stands in the list of values in place of the messages.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -42,7 +47,7 @@ def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
 
     Args:
         settings: The run's settings.
-        saved: What is known of its requests besides. This wins over the settings.
+        saved: The values that were noted from its requests. They override those of `settings`.
     """
     generation = settings.generation
     if settings.imported_from or not generation:
@@ -52,6 +57,7 @@ def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
     if isinstance(settings.engine, ServerSettings):
         template_args = {"chat_template_kwargs": settings.engine.chat_template_args or None}
         extra_body = settings.engine.extra_body
+        # None in `extra_body` takes a field out of the request. Here it stays, as a known value.
         removed = {name: None for name, value in extra_body.items() if value is None}
         fields = merged_fields(fields, template_args, extra_body) | removed
     request = RequestSettings(
@@ -72,8 +78,9 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
     item_system = _system_text(item.history) if item else None
     if item and item_system is not None:
         run_system, *other_systems = values.get(SYSTEM, [None])
-        # Several values, or a frame's name, only describe the items' own messages. They are no
-        # instruction that was sent before those.
+        # The run's instruction is sent before the item's own system message, so the two are
+        # joined. But if the run lists several values, or the frame of this message, then those
+        # only summarise its items' own messages, and the run has no instruction.
         if other_systems or _fits_frame(item_system, run_system):
             run_system = None
         values[SYSTEM] = [_system_text(chat_messages(run_system, item.messages))]
@@ -92,11 +99,13 @@ def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, li
     values[HISTORY] = _distinct(answer.get(HISTORY, [False]) for answer in answers)
     systems = _distinct(answer.get(SYSTEM, [None]) for answer in answers)
     if len(systems) > MAX_REQUEST_VALUES:
+        # So many different messages each hold a passage, and only their frame is stored. The frame
+        # starts as the whole first message, and shrinks to what all the messages share.
         texts = [system for system in systems if system is not None]
         frame = Frame(before=texts[0], after=texts[0])
         for text in texts:
             frame = frame.shared_with(text)
-        systems = [None] if None in systems else []
+        systems = [None] if None in systems else []  # None stands for "no system message".
         systems.append(frame.in_whole_sentences().name)
     values[SYSTEM] = systems
     return values
@@ -114,7 +123,10 @@ def varying_fields(run: Run) -> list[str]:
 
 
 def with_frames(values: RequestValues, labelled: RequestValues) -> dict[str, list]:
-    """Return `values`, with a labelled frame's name in place of a system message that fits it."""
+    """Return `values`, with each system message that fits a frame replaced by that frame's name.
+
+    The frames are those in `labelled`. Such a message then compares as equal to the labelled ones.
+    """
     framed = dict(values)
     if SYSTEM not in framed:
         return framed
@@ -148,7 +160,8 @@ def has_only_text(request: Json) -> bool:
 
 def live_values(body: Json) -> dict[str, list]:
     """Return the settings of a request from `read_request`. All of them are known."""
-    # A body with nothing but messages would be taken for an excerpt, whose fields are unknown.
+    # `from_body` takes a body with only `messages` as incomplete, and leaves its settings unknown.
+    # This body is complete, which the key `model` signals.
     request = RequestSettings.from_body({"model": None} | body)
     values = distinct_values([request])
     values[SYSTEM] = [_system_text(body["messages"][:-1])]
@@ -159,9 +172,10 @@ def comparable_with_live(labelled: RequestValues, settings: RunSettings) -> dict
     """Return the labelled requests' values, in the form to compare with `live_values`."""
     values = dict(labelled)
     if settings.imported_from and _FURTHER_FIELDS in values:
-        # Whole requests were saved, so what they do not show was left to the server.
+        # Further fields are known only if whole requests were saved. A setting that those lack is
+        # therefore not unknown: it was left at the server's default.
         return _with_omitted_sampling(values)
-    # What the server refuses or ignores has the same value whatever a request says.
+    # Settings that the server refuses or ignores are not compared, as no request can change them.
     left_to_server = settings.generation.servers_own if settings.generation else None
     for name in left_to_server or ():
         if name in RequestSettings.model_fields:
@@ -170,10 +184,10 @@ def comparable_with_live(labelled: RequestValues, settings: RunSettings) -> dict
 
 
 def _with_omitted_sampling(values: dict[str, list]) -> dict[str, list]:
-    """Add what it means that whole requests name no temperature or top-p.
+    """Fill in the temperature and top-p of complete requests that did not set them.
 
     Servers differ in their default temperature, so that is a value of its own, None. An omitted
-    top-p counts as off, like any omitted penalty.
+    top-p counts as 1, which is off. At temperature 0, top-p has no effect and is not filled in.
     """
     completed: dict[str, list] = {_TEMPERATURE: [None]} | values
     if completed[_TEMPERATURE] != [0]:
@@ -182,7 +196,7 @@ def _with_omitted_sampling(values: dict[str, list]) -> dict[str, list]:
 
 
 def _imported_system(settings: RunSettings) -> dict[str, list]:
-    """Return the frame of an imported run's system messages, if they hold passages."""
+    """Return an imported run's system message, or its frame's name if it has a passage in it."""
     system = settings.request.system if settings.request else None
     if system is None:
         return {}

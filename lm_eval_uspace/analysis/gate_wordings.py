@@ -1,8 +1,10 @@
-"""Put a new question into the wording that a gate holds for, and check that an answer's was.
+"""Put a new question into a gate's wording, and check whether a prompt is in that wording.
 
 A wording is a prompt template, such as "Answer briefly: {question}". A gate stores those of its
-labelled answers, each with its kind of question. A wording has the field {context} if its questions
-came with a passage. `Gate.prompt` calls `worded_prompt`, and `GateConditions` calls `has_wording`.
+labelled answers, each with its kind of question: `short`, `math` or `choice`. A wording has the
+field {context} if its questions came with a passage.
+
+`Gate.prompt` calls `worded_prompt`, and `GateConditions` calls `has_wording`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -37,8 +39,9 @@ _DEFAULT_WORDINGS = (*_WITHOUT_PASSAGES, *map(with_passage, _WITHOUT_PASSAGES))
 def has_wording(item: Item, wordings: Collection[str]) -> bool:
     """Return whether an item's prompt is in one of these wordings."""
     if item.question == item.prompt:
-        # Only the whole prompt is known. Any text could be a bare question, so the longest known
-        # wording that it fits decides.
+        # The question is not known apart from its prompt. Every prompt fits the wording
+        # "{question}", so a fit alone proves nothing. The longest wording that fits is taken as
+        # the one that was used.
         known = (*wordings, *_DEFAULT_WORDINGS)
         fitting = [wording for wording in known if fits_wording(item.prompt, wording)]
         return max(fitting, key=len, default=None) in wordings
@@ -46,7 +49,9 @@ def has_wording(item: Item, wordings: Collection[str]) -> bool:
     for wording in wordings:
         if item.context and "{context}" not in wording:
             continue
-        if wording in _DEFAULT_WORDINGS:  # It may name a subject, which the item does not keep.
+        if wording in _DEFAULT_WORDINGS:
+            # Such a wording can have a field {subject}, whose value the item does not keep. So
+            # the prompt cannot be built again, and is matched against the template.
             is_match = fits_wording(item.prompt, wording)
         else:
             is_match = with_wording(item, wording).prompt == item.prompt
@@ -120,7 +125,11 @@ def _of_kind(wordings: Wordings, kind: str, options: Sequence[str]) -> set[str]:
 
 
 def _by_passage(candidates: set[str], context: str | Sequence[str] | None) -> set[str]:
-    """Keep the wordings that have a place for a passage if there is one, and else the others."""
+    """Keep the wordings with the field {context} if a passage is given, and else those without.
+
+    If all wordings have that field, `context=None` is an error, since the caller forgot the
+    passage. An empty text or list is accepted: it says that this question has none.
+    """
     with_place = {wording for wording in candidates if "{context}" in wording}
     if context and not with_place:
         raise UspaceError("This gate holds for questions without a passage. Drop context=.")
@@ -134,7 +143,12 @@ def _by_passage(candidates: set[str], context: str | Sequence[str] | None) -> se
 
 
 def _by_form(candidates: set[str], question: str, kind: str, *, is_conversation: bool) -> set[str]:
-    """Choose among our wordings for short questions, as far as the gate holds for several."""
+    """Choose among the default wordings for short questions, where the gate has several.
+
+    A conversation's last turn gets the *bare* wording, which adds nothing to the question. A
+    yes-or-no question gets the wording for those, and any other question the remaining one. No
+    step removes the last candidate.
+    """
     bare = candidates & {BARE_WORDING, with_passage(BARE_WORDING)}
     if bare and is_conversation and kind != "yes_no":
         return bare

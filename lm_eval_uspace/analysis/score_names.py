@@ -10,14 +10,14 @@ DISAGREEMENT = "disagreement"
 COMBINED = "combined"
 PROBE = "probe"
 FITTED = (COMBINED, PROBE, f"{COMBINED}_transfer", f"{PROBE}_transfer")
-"""The scores that a report fits on the labels."""
+"""The scores that a report fits on the verdicts. A `_transfer` score is fitted on other tasks."""
 
 
 def score_names(cells: Iterable[ScoredCell]) -> list[str]:
     """Return every score that any cell has.
 
-    The single-pass scores come first, in their usual order. The others follow as they were met, and
-    the fitted ones come last.
+    The single-pass scores come first, in the registry's order. The others follow in the order in
+    which the cells list them, and the fitted ones come last.
     """
     present = dict.fromkeys(name for cell in cells for name in cell.info.scores)
     single_pass = free_scores()
@@ -37,6 +37,6 @@ def unfitted_names(cells: Sequence[ScoredCell]) -> list[str]:
 
 
 def safe_score_name(name: str) -> str:
-    """Return a name under which someone's score cannot be taken for another column of items.csv."""
+    """Return a score's name, with `_score` appended if items.csv uses it for another column."""
     is_taken = name.lower() in (*NOT_SCORES, FORCED, TASK_CORRECT, "length")
     return f"{name}_score" if is_taken else name

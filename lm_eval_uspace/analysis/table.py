@@ -37,7 +37,7 @@ class AddedMethod(NamedTuple):
     scores: list[str]
     """The names of its scores in the table."""
     counts: Counter[str]
-    """What the method counted, summed over the cell's items."""
+    """The method's tallies of events, by name, each summed over the cell's items."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,18 +49,19 @@ class RunFacts:
     date: datetime
     """When the run last added to any of the parts."""
     added: Sequence[AddedMethod]
+    """The methods that `uspace score` has added."""
     leaks: LeakCounter
     """Signs that thinking or special tokens were graded as part of an answer."""
     retokenised: int
     """How many answers came as text, and had to be tokenised again."""
     unlisted: list[int]
-    """For each answer that has any, how many of its tokens the server counted but did not list."""
+    """Per answer, how many tokens the server counted but gave no log-probability for. No zeros."""
     problems: Counter[str]
-    """Why replies that are stored count as missing."""
+    """How many stored replies count as missing, such as those that broke off, by the reason."""
     absent: dict[str, str]
     """The scores that the source could not give for some or all answers, each with the reason."""
     label_origins: LabelOrigins | None = None
-    """Known only if the cell is partly labelled."""
+    """Which labels came from other runs or seeds. None unless the cell is partly labelled."""
 
     @property
     def cell(self) -> Cell:
@@ -97,12 +98,13 @@ class AnswerTable:
         edges = np.searchsorted(numbers, np.arange(len(self.infos) + 1))
         cells = []
         for info, start, stop in zip(self.infos, edges[:-1], edges[1:], strict=True):
+            # A `ScoredCell` leaves out the rows of missing answers, which come last.
             first_missing = stop - info.shortfall.counts[MISSING]
             cells.append(ScoredCell(info, self.rows.iloc[start:first_missing]))
         return cells
 
     def recorded(self, cells: Iterable[ScoredCell] | None = None) -> list[RecordedCell]:
-        """Return those of some cells, or of all, that were read from a run folder."""
+        """Return the cells that were read from a run folder, out of `cells` or by default all."""
         cells = self.cells if cells is None else cells
         keyed = [(cell, cell.info.key) for cell in cells]
         return [RecordedCell(cell, self.runs[key]) for cell, key in keyed if key in self.runs]
@@ -114,7 +116,8 @@ class AnswerTable:
 
         Args:
             new_scores: For some of this table's cells, the values of each new score.
-            fitted: Whether the scores were fitted on labels. If not, they are marked as costly.
+            fitted: Whether the scores were fitted on labels. If not, they are marked as `costly`,
+                which means that they need further passes or samples.
         """
         new_columns = {}
         infos = []

@@ -16,21 +16,27 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.formatting import add_tag
 
+# Values of different formulas under one name are told apart by a *tag*, as in `mine [1a2b3c4d]`.
+# It is the beginning of the formula's hash.
 _TAG_DIGITS = 8
 # These settings follow from a cell's task or rule, so they can differ under one formula.
 _SETTINGS_OF_THE_CELL = ("grading", "prediction_rule", "nli", "limit")
 
 stored_labels: dict[str, str] = {}
-"""The label of each user's score in the runs that this process has read, by its name in tables.
+"""The display name of each user's score in the runs that this process has read, by column name.
 
-A report shows a stored score under its label, also where its formula is not registered.
+"Label" means a display name in this module, and no verdict. With these, a report can name a stored
+score properly even where its formula is not registered.
 """
 
 
 def note_labels(cells: Iterable[Cell]) -> None:
-    """Put the labels that are stored in these cells into `stored_labels`."""
+    """Put the display names of these cells' scores into `stored_labels`, with and without a tag."""
     for cell in cells:
-        for record in filter(None, map(FormulaRecord.from_stored, stored_scores(cell))):
+        for stored in stored_scores(cell):
+            record = FormulaRecord.from_stored(stored)
+            if not record:  # It is a baseline, and no user's formula.
+                continue
             name = safe_score_name(record.name)
             tag = record.version[:_TAG_DIGITS]
             stored_labels[name] = record.label
@@ -83,6 +89,8 @@ def read_added_scores(
     registered = user_formulas()
     methods = []
     for part in parts:
+        # An added score may not take a single-pass score's name. Users' formulas are exempt, since
+        # their stored values fill the gaps in those computed from the traces.
         taken = (set(free_scores()) & set(scores)) - registered.keys()
         for stored in stored_scores(part):
             records = stored.records()
@@ -122,7 +130,7 @@ def formula_records(
     records = {name: each.record() for name, each in user_formulas().items() if name in scores}
     for method in added:
         record = FormulaRecord.from_stored(method.stored)
-        if record:
+        if record:  # A user's formula gives exactly one score.
             records.setdefault(method.scores[0], record)
     return records
 

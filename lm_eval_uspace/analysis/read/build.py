@@ -56,7 +56,8 @@ def classify_cell(
     info: CellInfo, rows: pd.DataFrame, origins: LabelOrigins | None, alpha: float
 ) -> tuple[CellInfo, pd.DataFrame]:
     """Return a cell's info with its shortfall, and its rows with each answer's class."""
-    # The scores that a report derives take no part, so that its items.csv is classified alike.
+    # `classify` uses the scores to test the labels for bias. Scores that a report computes itself
+    # are left out, or reading its items.csv again could give other classes than the run did.
     derived = info.fitted | (info.costly & {DISAGREEMENT})
     tested_scores = [name for name in info.scores if name not in derived]
     rows, shortfall = classify(rows, tested_scores, origins, alpha)
@@ -64,7 +65,11 @@ def classify_cell(
 
 
 def _with_matched_ids(cell: RawCell, matcher: ItemMatcher) -> pd.DataFrame:
-    """Return the cell's rows, matched by their questions if those can be compared across cells."""
+    """Return the cell's rows, with the matched ids that other cells have for the same questions.
+
+    Question keys of the form "prompt" can depend on a run's wording, so they cannot be compared
+    across cells. Such rows stay matched by their ids.
+    """
     has_question = (cell.rows[columns.QUESTION] != "").to_numpy()
     if cell.info.question_form == "prompt" or not has_question.any():
         return cell.rows
@@ -103,10 +108,13 @@ def _is_copy(first: RawCell, second: RawCell) -> bool:
 
 
 def _join_parts(first: RawCell, second: RawCell) -> RawCell:
-    """Join two score tables' parts of one cell. Only names and ids can show that they are that.
+    """Join two score tables that each hold some of one cell's answers.
+
+    Both must have ids, a column `model` and the same scores. Otherwise nothing shows that they
+    belong together. An answer that one part lists as missing is taken from the other.
 
     Raises:
-        UspaceError: If they are no such parts, or disagree on an answer.
+        UspaceError: If they do not meet these conditions, or disagree on an answer.
     """
     parts = (first, second)
     are_tables = all(c.info.has_ids and c.info.is_named and not c.facts for c in parts)
@@ -125,7 +133,7 @@ def _join_parts(first: RawCell, second: RawCell) -> RawCell:
 
 
 def _with_a_key_in_every_row(rows: pd.DataFrame) -> pd.DataFrame:
-    """If only one part told its questions, let ids stand in for the other part's."""
+    """If only some of the joined rows have a question key, give the others their id as the key."""
     questions = rows[columns.QUESTION]
     if (questions == "").all():
         return rows

@@ -25,6 +25,7 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
     items = [log.items[item_id] for item_id in ids]
     metric = metric or ""
     verdicts, item_scores = zip(*(_grade_and_score(item, metric) for item in items), strict=True)
+    # Of a generated answer, `response` keeps only the length. Else it has the options' likelihoods.
     is_generated = isinstance(items[0].response, int)
     info = CellInfo(
         model=log.model,
@@ -35,7 +36,9 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
         rule=metric,
         ranks_options=not is_generated,
     )
-    filter_name = metric.partition(",")[2]
+    # `predictions` has the filter's output under the filter's name. Under the whole `metric,filter`
+    # it has that output in the form in which the metric compares it.
+    _, _, filter_name = metric.partition(",")
     notes += _describe(log, info)
     return RawCell.from_columns(
         info,
@@ -52,14 +55,18 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
 
 
 def _grade_and_score(item: LoggedItem, metric: str) -> tuple[Verdict, dict[str, float]]:
+    """Return one item's verdict, and its scores by name."""
     verdict = Verdict.from_task_metric(item.verdicts.get(metric))
     if isinstance(item.response, int):  # A generated answer's length in characters.
         return verdict, {"length": float(item.response)}
     failure, scores = choice_outcome(ranked_values(item.response, metric))
-    return Verdict.none(failure) if failure else verdict, scores
+    if failure:  # The options could not be ranked, and this is the status that says why.
+        verdict = Verdict.none(failure)
+    return verdict, scores
 
 
 def _describe(log: SampleLog, info: CellInfo) -> list[str]:
+    """Return the notes on how a log was graded, and on the items and scores that it lacks."""
     if info.rule:
         notes = [f"{log.task}: an answer counts as right by {info.rule}."]
     else:

@@ -34,12 +34,13 @@ class _ScoreFile:
 
     ids: list[str]
     error: Floats
+    """1 for a wrong answer, and 0 for a right one."""
     length: Floats
     score: Floats
 
 
 class _Outcome(NamedTuple):
-    """What every file of a cell must say alike about one answer."""
+    """One answer's verdict and length. All files of a cell must agree on them."""
 
     error: float
     length: float
@@ -70,7 +71,7 @@ def _read_cell(folder: Path, files: list[Path]) -> RawCell:
     scores = {"length": [outcomes[item_id].length for item_id in ids]}
     for file, content in contents.items():
         if file.stem in ("length", "gen_length") and np.array_equal(content.score, content.length):
-            continue
+            continue  # This file's score is the length itself, which `scores` has already.
         values = dict(zip(content.ids, content.score, strict=True))
         scores[safe_score_name(file.stem)] = [values.get(item_id, np.nan) for item_id in ids]
     return RawCell.from_columns(

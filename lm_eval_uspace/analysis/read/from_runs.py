@@ -80,7 +80,8 @@ def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> lis
     all_parts = list(_group_parts(cells))
     jobs = {number: partial(read, parts) for number, parts in enumerate(all_parts)}
     raw_cells = in_parallel("Reading", jobs)
-    # If the judge grades one run of a task, it must grade the others too.
+    # All runs of a task must have the same rule. A built-in task's run of which the judge has read
+    # nothing falls back to its own metric. If other runs use the judge, it is read again under it.
     judged_tasks = {cell.info.task for cell in raw_cells.values() if cell.info.rule == JUDGE}
     for number, cell in raw_cells.items():
         is_left_out = cell.info.task in judged_tasks and cell.info.rule != JUDGE
@@ -114,8 +115,10 @@ def read_cell(
         grader: Gives the verdicts.
         only: The ids of the items to read. By default, all that were asked for.
         keep: Whether to store new verdicts, and to ask the judge for them.
-        ambiguous: The added scores that need a tag for their formula.
-        needs_judge: Whether a built-in task is graded by the judge even if that has read nothing.
+        ambiguous: The names of added scores that different formulas share. Each gets its formula's
+            hash as a tag, as in `mine [1a2b3c4d]`.
+        needs_judge: Whether a built-in task's rule is the judge even if the judge has read none of
+            its answers. By default, such a cell falls back to the task's own metric.
     """
     planned = set().union(*(part.planned() for part in parts)) if only is None else set(only)
     stored = _read_items(parts, grader, only, keep)
@@ -130,7 +133,8 @@ def read_cell(
     records = [stored.records[item_id] for item_id in ids]
 
     rule, uses_labels = _settle_rules(records, grader, needs_judge)
-    verdicts = [r[stored_answers.VERDICTS][LABELS if uses_labels else rule] for r in records]
+    deciding_rule = LABELS if uses_labels else rule
+    verdicts = [record[stored_answers.VERDICTS][deciding_rule] for record in records]
     task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
     status = [verdict.status for verdict in verdicts]
     answers = _gather(records, columns.STORED)
@@ -165,6 +169,7 @@ def read_cell(
         unit=settings.length_unit,
         rule=rule,
         uses_labels=uses_labels,
+        # Only our own tasks know a question apart from its prompt, and can match it across runs.
         question_form="identity" if has_questions and not first.items.is_builtin else "prompt",
         is_greedy=_is_greedy(settings),
         ranks_options=settings.is_multiple_choice_run,
@@ -193,7 +198,10 @@ def read_cell(
 
 
 def _group_parts(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
-    """Yield the cells that are parts of one: they share their settings, task, seed and items."""
+    """Yield the stored cells in groups, each of which is merged into one cell of the table.
+
+    The parts in a group, such as shards, share their settings, task, seed and set of items.
+    """
 
     def whole(cell: Cell) -> tuple[str, str, int, str]:
         items = cell.items.part_of or cell.items.content_sha256
@@ -204,7 +212,8 @@ def _group_parts(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
         # Each part of a few-shot task draws its own examples, and so has its own content.
         draws = group_by(parts, lambda cell: cell.items.content_sha256).values()
         asked = [set().union(*(cell.planned() for cell in draw)) for draw in draws]
-        if sum(map(len, asked)) == len(set().union(*asked)):
+        are_disjoint = sum(map(len, asked)) == len(set().union(*asked))
+        if are_disjoint:
             yield parts
         else:  # Two draws that share an item are two runs of the task.
             yield from draws
@@ -220,6 +229,7 @@ def _read_items(
                 if only is None or item_id in only:
                     stored.add(stored_answers.choice_record(part, choice, str(grader.metric)))
             continue
+        # `part.traces` calls its argument with the path of each file that it cannot read.
         traces = part.traces(stored.damaged.append) if only is None else map(part.read, only)
         for trace in traces:
             if trace.problem:
@@ -234,8 +244,8 @@ def _read_items(
 def _not_yet_counted(planned: set[str], ended: set[str]) -> set[str]:
     """Return the first item in the shuffled order that has not ended, and all after it.
 
-    Short answers end first, and are more often right. So the later ones that have ended are no
-    fair sample, but a beginning of the order is.
+    Short answers end first, and are more often right. So counting every item that has ended would
+    flatter the model. The items before the first gap in the shuffled order are a random sample.
     """
     return set(dropwhile(ended.__contains__, shuffled(planned)))
 
@@ -249,7 +259,9 @@ def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> t
     has_labels = any(LABELS in verdicts for verdicts in all_verdicts)
     judge_has_read = any(JUDGE in verdicts and verdicts[JUDGE].by for verdicts in all_verdicts)
     # A built-in task that the judge has not read keeps its own metric.
-    rule = grader.rule if judge_has_read or needs_judge else grader.metric or grader.rule
+    rule = grader.rule
+    if grader.metric and not (judge_has_read or needs_judge):
+        rule = grader.metric
     for verdicts in all_verdicts:
         if not judge_has_read and rule != JUDGE:
             verdicts.pop(JUDGE, None)
@@ -320,7 +332,10 @@ def _optional_columns(
 
 
 def _question_keys(parts: Sequence[Cell], records: list[Record]) -> list[str]:
-    """Return each answer's question key. An imported log has noted the keys of its own samples."""
+    """Return for each answer the key that is equal for equal questions.
+
+    A run that was imported from an lm-eval log uses the keys that were saved from that log.
+    """
     imported: dict[str, Any] = {}
     for part in parts:
         if part.run.settings.imported_from == SAMPLES:
@@ -334,7 +349,11 @@ def _question_keys(parts: Sequence[Cell], records: list[Record]) -> list[str]:
 def _label_origins(
     answers: Sequence[StoredAnswer], grader: Grader, missing_ids: Sequence[str]
 ) -> LabelOrigins:
-    """Find out how labels can have reached the answers of a partly labelled cell."""
+    """Find for each answer whether its label was given elsewhere, and how many seeds repeat it.
+
+    A label holds wherever the same answer turns up. `counting.py` uses these two columns to test
+    whether the labels of a partly labelled cell are biased by that.
+    """
     size = len(answers) + len(missing_ids)
     origins = LabelOrigins(from_other_run=np.zeros(size, bool), repeats=np.zeros(size, np.intp))
     other_seeds = {
@@ -367,7 +386,10 @@ def _gather(records: list[Record], name: str, default: Any = None) -> list[Any]:
 
 
 def _stack(records: list[Record], name: str) -> NDArray | None:
-    """Stack one array of every record, with NaN for none. Return None if their shapes differ."""
+    """Stack the records' arrays under `name`, with a row of NaN for a record that has none.
+
+    Return None if no record has such an array, or if the arrays differ in shape.
+    """
     arrays = [record[name] for record in records if name in record]
     if len({array.shape for array in arrays}) != 1:
         return None

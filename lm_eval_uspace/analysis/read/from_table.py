@@ -36,7 +36,8 @@ from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 _ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__", re.IGNORECASE)
 # A question key that a report wrote for a run or a log.
 _HASHED_QUESTION = re.compile("[0-9a-f]{24}")
-# A value this short, such as a number, names a question only within its task.
+# A question this short, such as "17", is taken for a name that is unique only within its task. Its
+# key therefore begins with the task's name.
 _LONGEST_QUESTION_LABEL = 12
 
 
@@ -52,8 +53,9 @@ def read_score_table(
 
     Args:
         table: The file or DataFrame.
-        number: Tells this table's rows from another's, where they have no ids.
-        named: The columns that the command names, in lower case. They are taken without question.
+        number: The table's place among the inputs. Rows without ids get ids that include it.
+        named: The columns that the user named in options such as `--column`, in lower case. They
+            are read even if they look like row numbers or like the verdicts.
         notes: Gets a sentence on each column that is passed over or looks suspect.
         only_named: Whether only the named columns are scores. Labels may then be lacking.
     """
@@ -64,6 +66,8 @@ def read_score_table(
     ids = np.array(_ids(table, number), dtype=object)
     rows_by_cell = _rows_by_cell(table)
 
+    # A report's items.csv can have these two columns. `task_correct` is a built-in task's own
+    # verdict, which counts for the answers that we do not score.
     forced = _flag_column(table, columns.FORCED, scores) == "1"
     task_correct = _flag_column(table, columns.TASK_CORRECT, scores)
     task_judged = ~scored & (task_correct != "")
@@ -85,9 +89,11 @@ def read_score_table(
     of_all_cells: dict[str, Any] = {
         "source": table.path,
         "has_ids": any(table.texts(columns.ID)),
+        # The first row tells, since `read_verdicts` refuses a mix of our statuses and others.
         "has_statuses": table.texts(columns.STATUS)[0].lower() in columns.ALL_STATUSES,
         "is_named": any(table.texts("model")),
     }
+    # The ids are sorted once, so that each cell's rows can be sorted by fast integer ranks.
     rank_of_id = {item_id: rank for rank, item_id in enumerate(sorted(set(ids)))}
     id_ranks = np.array([rank_of_id[item_id] for item_id in ids])
     cells = []
@@ -158,7 +164,7 @@ class _QuestionColumn:
         keys = []
         for row in rows:
             text = " ".join(f"{self._questions[row]} {self._options[row]}".split())
-            if not text:  # A blank equals no other question.
+            if not text:  # A blank equals no other question, so it gets the key `task ['id']`.
                 keys.append(f"{task} {[self._ids[row]]}")
             else:
                 keys.append(text if len(text) > _LONGEST_QUESTION_LABEL else f"{task} {text}")
@@ -167,12 +173,17 @@ class _QuestionColumn:
 
 
 def _question_form(keys: Sequence[str]) -> QuestionForm:
-    """Return the form of a cell's keys. A report's hash may include the wording of its run."""
+    """Return "text" if a cell's keys are its questions' texts, which can be matched across cells.
+
+    Otherwise return "prompt", under which rows are matched by their ids. That includes the hashes
+    in a report's items.csv, since those can depend on the wording of their run.
+    """
     return "text" if keys and not _HASHED_QUESTION.fullmatch(keys[0]) else "prompt"
 
 
 def _fitted_scores(table: ScoreTable, scores: Collection[str]) -> frozenset[str]:
     """Return the scores that were fitted on these very labels, as those in items.csv were."""
+    # `load_answers` begins like items.csv, but has `question_key` and none of our fitted scores.
     is_items_file = table.is_from_report and columns.QUESTION_KEY not in table.columns
     return frozenset(name for name in FITTED if is_items_file and name in scores)
 
@@ -180,7 +191,10 @@ def _fitted_scores(table: ScoreTable, scores: Collection[str]) -> frozenset[str]
 def _costly_scores(
     table: ScoreTable, scores: Collection[str], has_predictions: bool
 ) -> frozenset[str]:
-    """Return the scores that a report is known to have taken from further passes or samples."""
+    """Return the scores that need further passes or samples, as far as their names show that.
+
+    A baseline's name is trusted only in a table that a report wrote.
+    """
     costly = {DISAGREEMENT} if has_predictions else set()
     if table.is_from_report:
         baselines = {name for name, score in SCORES.items() if score.method}
@@ -283,12 +297,14 @@ def _rows_by_cell(table: ScoreTable) -> dict[CellKey, Ints]:
     models = _names(table, "model", default=Path(table.path.name.removesuffix(".gz")).stem)
     tasks = _names(table, "task", default="items")
     seeds = table.converted_texts("seed", without_zero_decimals)
+    # Number the cells as they first appear, sort the rows by that number, and cut between cells.
     numbers: dict[tuple[str, str, str], int] = {}
     keys = zip(models, tasks, seeds, strict=True)
     cell_numbers = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
     ends = np.cumsum(np.bincount(cell_numbers))
     row_groups = np.split(np.argsort(cell_numbers, kind="stable"), ends[:-1])
     grouped = dict(zip(numbers, row_groups, strict=True))
+    # A blank seed is an error only where other rows of the same model and task have a seed.
     is_gap = np.zeros(table.size, bool)
     for model, task, seed in grouped:
         if seed and (model, task, "") in grouped:

@@ -21,7 +21,7 @@ NO_VALUE = ("", "NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
 
 # An option's letter with its usual punctuation, such as `(b)` or `b.`.
 _OPTION_LETTER = re.compile(r"\(?([a-z])[.)]?")
-# In a smaller table, every prediction may well be wrong.
+# `_check_same_kind` needs this many rows. In a smaller table, every prediction may well be wrong.
 _FEWEST_TO_COMPARE_KINDS = 10
 
 
@@ -74,7 +74,10 @@ def _comparable(answer: str) -> Decimal | str:
 
 
 def _check_same_kind(table: ScoreTable, golds: set[str], predictions: set[str]) -> None:
-    """Refuse predictions of which none is any row's gold, as letters are beside numbered golds."""
+    """Raise an error if no prediction equals any gold in the whole table.
+
+    The two columns are then probably written differently, such as "B" in one and "1" in the other.
+    """
     accepted = {_comparable(answer) for gold in golds for answer in _accepted_answers(gold)}
     if golds and predictions and accepted.isdisjoint(map(_comparable, predictions)):
         raise UspaceError(

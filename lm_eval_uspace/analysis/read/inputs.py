@@ -83,8 +83,9 @@ def read_inputs(
     Args:
         inputs: At least one path or DataFrame.
         options: How to read them.
-        same_tasks: The values of `--same-task`.
-        controls: The values of `--control`. A table's column of such a name is never passed over.
+        same_tasks: The values of `--same-task`. Each is `A=B`, and makes task B count as task A.
+        controls: The values of `--control`. A table's column of such a name is always read, even
+            if it looks like a row number or like the verdicts.
         gate_rules: The rules that a gate was made under, to grade by in place of the recorded ones.
     """
     options = options or ReadingOptions()
@@ -154,7 +155,10 @@ def parse_columns(texts: Sequence[str]) -> dict[str, str]:
 
 
 def _our_names(typed: Sequence[str], mapped: dict[str, str]) -> frozenset[str]:
-    """Return some columns by our names. Each may be typed as the table has it, or as renamed."""
+    """Translate column names that the user typed into the names that we use.
+
+    After `--column length=n_tokens`, both `n_tokens` and `length` give `length`.
+    """
     our_names = {their_name: our_name for our_name, their_name in mapped.items()}
     names = [name.strip().lower() for name in typed]
     return frozenset(our_names.get(name, name) for name in names)
@@ -190,6 +194,15 @@ def _read_tables(
     encoding: str | None,
     notes: list[str],
 ) -> list[RawCell]:
+    """Read the score tables, and check that each `--column` applies to at least one of them.
+
+    Args:
+        sources: The tables, by their place among the inputs.
+        mapped: The tables' own name for each of our columns, from `--column`.
+        named: The columns that `--confidence` and `--control` name, which are always read.
+        encoding: The value of `--encoding`.
+        notes: Gets the readers' sentences for the user.
+    """
     cells = []
     unused_names = dict(mapped)
     for number, source in sources.items():
@@ -252,8 +265,9 @@ def _stored_cells(runs: list[Run], notes: list[str]) -> list[Cell]:
     for run, *repeats in group_by(runs, lambda run: run.path.resolve()).values():
         if repeats:
             notes.append(f"{run.path} was given twice, and counts once.")
-        if describe_stray_files := run.describe_stray_files():
-            notes.append(describe_stray_files)
+        stray_files_note = run.describe_stray_files()
+        if stray_files_note:
+            notes.append(stray_files_note)
         run_cells = run.cells()
         if not run_cells:
             raise UspaceError(
@@ -265,13 +279,18 @@ def _stored_cells(runs: list[Run], notes: list[str]) -> list[Cell]:
 
 
 def _with_tasks_joined(cells: list[RawCell], same_tasks: Sequence[str]) -> list[RawCell]:
-    """Apply `--same-task`. Only the user can know that two tasks' ids name the same questions."""
+    """Apply each `--same-task A=B`, which renames task B to A.
+
+    This is never done unasked, as only the user knows that both tasks' ids name the same questions.
+    """
     for text in same_tasks:
         tasks = sorted({cell.info.task for cell in cells})
         # A task's name can hold an equals sign too, so the text is not simply split.
-        pairs = [(task, text.removeprefix(f"{task}=")) for task in tasks]
         pairs = [
-            (kept, other) for kept, other in pairs if other in tasks and other not in (kept, text)
+            (kept, other)
+            for kept in tasks
+            for other in tasks
+            if kept != other and text == f"{kept}={other}"
         ]
         if not pairs:
             raise UspaceError(
@@ -284,7 +303,11 @@ def _with_tasks_joined(cells: list[RawCell], same_tasks: Sequence[str]) -> list[
 
 
 def _as_task(cell: RawCell, task: str) -> RawCell:
-    """Move a cell to another task. A short question's key begins with its task's name."""
+    """Move a cell to another task.
+
+    A question such as "17" is unique only within its task, so its key begins with the task's name.
+    Those keys get the new name too.
+    """
     prefix = f"{cell.info.task} "
     keys = [
         f"{task} {key.removeprefix(prefix)}" if key.startswith(prefix) else key

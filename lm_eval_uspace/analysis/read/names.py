@@ -19,7 +19,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 Version = list[RawCell]
 """The cells of one task that served the very same items."""
-_TAG_LENGTH = 8
+_TAG_LENGTH = 8  # A version's tag is this many digits of its content hash.
 
 
 class _Setting(NamedTuple):
@@ -63,7 +63,7 @@ def _model_names(cells: list[RawCell]) -> dict[_Setting, str]:
 
 
 def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
-    """Return whether some settings are those that one command gives one model on its tasks.
+    """Return whether several settings differ only because their tasks do, and so are one model.
 
     A built-in task brings its own prompt format, budget and stop strings, or generates nothing. So
     one command can fill several run folders. Those have the same weights, source and lens, and no
@@ -74,9 +74,12 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
     """
     stored = [[_stored(cell) for cell in group] for group in groups]
     task_sets = [{cell.task for cell in cells} for cells in stored]
-    if sum(map(len, task_sets)) > len(set().union(*task_sets)):
+    share_a_task = sum(map(len, task_sets)) > len(set().union(*task_sets))
+    if share_a_task:
         return False
-    if sum(not all(cell.items.is_builtin for cell in cells) for cells in stored) > 1:
+    # One command runs all of our own tasks under a single setting.
+    has_our_task = [any(not cell.items.is_builtin for cell in cells) for cells in stored]
+    if sum(has_our_task) > 1:
         return False
     settings = [cells[0].run.settings for cells in stored]
     generating = [
@@ -89,7 +92,12 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
 
 
 def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
-    """Name one task's cells. Each file of other questions is a task, and its versions get a tag."""
+    """Return the task name to show for each cell that was run under the name `task`.
+
+    Such cells can have read different question files, and a file can have been edited between
+    runs. Different files give `task (a.csv)` and `task (b.csv)`. Versions of one file also get
+    their hash as a tag, as in `task [1a2b3c4d]`.
+    """
     contents = _content_hashes(cells)
     # A family holds the versions of one file. A version that is related to several joins them.
     families: list[list[Version]] = []
@@ -104,7 +112,7 @@ def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
     files = _short_paths([_stored(cell).file() for cell in latest_cells])
     names: dict[RawCell, str] = {}
     for family, file, latest in zip(families, files, latest_cells, strict=True):
-        if files.count(file) > 1:  # Their folders are not known.
+        if files.count(file) > 1:  # Two files of one name, in unknown folders. The hash differs.
             file = f"{contents[latest][:_TAG_LENGTH]}/{file}"
         name = f"{task} ({file})" if len(families) > 1 else task
         for cell in chain.from_iterable(family):
@@ -138,11 +146,15 @@ def _is_related(first: Version, second: Version) -> bool:
     """Return whether two versions come from one file, by its path or by their questions."""
     first_files = {_stored(cell).file() for cell in first}
     second_files = {_stored(cell).file() for cell in second}
+    # A task that reads no user's file has the empty path. All its versions are of one task.
     has_no_file = Path() in first_files | second_files
-    if has_no_file or any(file.is_absolute() for file in first_files & second_files):
+    # A relative path, such as a bare file name, could mean two different files.
+    share_a_path = any(file.is_absolute() for file in first_files & second_files)
+    if has_no_file or share_a_path:
         return True
     first_questions, second_questions = _questions(first), _questions(second)
-    # They must share most of the larger one's, or a few questions of each would join two files.
+    # They must share over half of the larger version's questions. If the smaller one counted, a
+    # small excerpt from two unrelated files would link them.
     larger = max(len(first_questions), len(second_questions))
     return 2 * len(first_questions & second_questions) > larger
 

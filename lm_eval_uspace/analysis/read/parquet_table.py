@@ -18,7 +18,7 @@ from lm_eval_uspace.data.tables.formats import parquet_rows
 from lm_eval_uspace.data.tables.reading import TableBuilder, naming_table_errors
 from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table, as_value
 
-# So many rows go through the usual reader, which checks the columns' names.
+# The first rows also go through the row-by-row reader, which checks and maps the columns' names.
 _CHECKED_ROWS = 100
 
 
@@ -26,7 +26,7 @@ class _DistinctValues(NamedTuple):
     """One column, without its repeats."""
 
     table: FileTable
-    """Has a row for each distinct value, under the line on which that first stands."""
+    """One row per distinct value. For error messages, each has the line where it first appears."""
     codes: Ints
     """For each row of the file, the row of `table` that has its value."""
 
@@ -43,6 +43,7 @@ class ParquetTable(ScoreTable):
         self.columns = beginning.columns
         self.mapped = beginning.mapped
 
+        # Rows in which every column is null are dropped, like blank lines in a text file.
         is_blank = np.logical_and.reduce([values.is_null().to_numpy() for values in data.columns])
         if is_blank.any():
             data = data.filter(pa.array(~is_blank))

@@ -32,7 +32,8 @@ register(
     )
 )
 
-# A vote counts an answer without a prediction as wrong, so few right ones may lack theirs.
+# The largest share of right answers that may lack a prediction. A vote counts such answers as
+# wrong, so with more of them its accuracy would be too low.
 _MOST_WITHOUT_PREDICTION = 0.05
 # A number as people write it, such as `1000`, `-0.50` or `$1,000.` at the end of a sentence.
 _WRITTEN_NUMBER = re.compile(
@@ -63,7 +64,8 @@ def can_vote(cells: Sequence[ScoredCell]) -> bool:
 def with_agreement(table: AnswerTable, notes: list[str]) -> AnswerTable:
     """Return the table with equal predictions spelt alike, and with the score `disagreement`.
 
-    Only models and tasks that can vote are changed. A cell that has such a score already keeps it.
+    Only the cells of a model and task that pass `can_vote` are changed. A cell that came with its
+    own column `disagreement` keeps those values.
     """
     predictions = table.rows[columns.PREDICTION].copy()
     disagreements: dict[ScoredCell, dict[str, Floats]] = {}
@@ -102,6 +104,8 @@ def _spell_alike(rows: pd.DataFrame) -> list[str]:
     for item_rows in group_by(predicting, matched_ids.__getitem__).values():
         texts = [predictions[row] for row in item_rows]
         answer = stored[item_rows[0]]
+        # Predictions with equal keys mean the same. Maths is compared as the grader compares it, a
+        # built-in task's predictions as its metric does, and anything else as text or number.
         keys: Sequence[object]
         if answer and answer.item.kind == "math":
             keys = cluster_predictions("math", texts)

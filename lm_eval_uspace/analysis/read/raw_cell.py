@@ -1,4 +1,4 @@
-"""What every reader returns: one cell's answers, before any decision is made about them."""
+"""What every reader returns: one cell's answers, before they are matched and given a class."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,10 @@ class RawCell:
 
     info: CellInfo
     rows: pd.DataFrame
-    """The columns of an `AnswerTable` that need no decision, sorted by id. Missing answers last."""
+    """One row per answer, sorted by id, with the missing answers last.
+
+    It has an `AnswerTable`'s columns, apart from `cell` and `counts_as`, which `build.py` adds.
+    """
     facts: RunFacts | None = None
     """None unless the cell was read from a run folder."""
 
@@ -50,7 +53,7 @@ class RawCell:
             info: What holds for all answers. Its `scores` are set here.
             ids: Sorted. This and the other columns have one value for each answer that is there.
             status: One of `ALL_STATUSES`, but not `missing`.
-            wrong: See `columns.WRONG`.
+            wrong: Whether each answer is wrong. True also for one without a verdict.
             scores: By name, with `length` among them.
             optional: Any further columns of `columns.py`, by name.
             missing_ids: The items whose request failed.
@@ -65,7 +68,7 @@ class RawCell:
 
     def renamed(self, **names: str) -> "RawCell":
         """Return the cell under another `model` or `task`."""
-        changes: dict[str, Any] = names
+        changes: dict[str, Any] = names  # For mypy, which checks the values against every field.
         return replace(self, info=replace(self.info, **changes))
 
 
@@ -97,6 +100,7 @@ def _build_rows(
         values[columns.score_column(name)] = np.asarray(score_values, dtype=np.float64)
     rows = pd.DataFrame(values)
 
+    # Exactly the ungraded answers have a reason. By default it is that they lack a label.
     is_ungraded = rows[columns.STATUS] == UNGRADED
     rows.loc[~is_ungraded, columns.WHY_UNGRADED] = ""
     rows.loc[is_ungraded & (rows[columns.WHY_UNGRADED] == ""), columns.WHY_UNGRADED] = (

@@ -21,7 +21,7 @@ class RuleChoice:
 
     store: VerdictStore
     asked: str | None
-    """The value of `--grading`."""
+    """The value of `--grading`, such as `careful` or `careful+labels`. None if it was not given."""
     our_rule: str
     """The rule for our own tasks."""
     explanation: str
@@ -35,13 +35,13 @@ class RuleChoice:
             # A grader goes by the rule that its cell recorded, unless `asked` names one.
             rule = self.task_rules.get(parts[0].task, parts[0].grading)
             return Grader([replace(part, grading=rule) for part in parts], self.store, self.asked)
-        labels_count = split_grading(self.asked)[1]
+        _, labels_count = split_grading(self.asked)  # Whether stored labels overrule the rule.
         asked = f"{self.our_rule}+{LABELS}" if labels_count else self.our_rule
         return Grader(parts, self.store, asked)
 
     def log_metric(self, log: SampleLog) -> str | None:
         """Return the metric that grades a log, or None if none of its metrics is 0 or 1."""
-        named = split_grading(self.asked)[0]
+        named, _ = split_grading(self.asked)
         return choose_metric(usable_metrics(log.metrics), named, self.task_rules.get(log.task))
 
 
@@ -62,7 +62,7 @@ def choose_rules(
         gate_rules: The rules that a gate was made under. They come before the recorded ones.
         notes: Gets a sentence for each built-in task whose runs recorded different metrics.
     """
-    named = split_grading(asked)[0]
+    named, _ = split_grading(asked)  # The rule's name, without any "+labels".
     recorded = {cell.grading for cell in cells if not cell.items.is_builtin}
     of_gate = [rule for rule in gate_rules if rule in RULES]
     if named in RULES:
@@ -70,7 +70,7 @@ def choose_rules(
     elif of_gate:
         our_rule, why = of_gate[0], "as the gate was made"
     elif len(recorded) == 1:
-        our_rule, why = min(recorded), "as the runs recorded"
+        our_rule, why = next(iter(recorded)), "as the runs recorded"
     else:
         our_rule = DEFAULT_RULE
         why = "since the runs recorded different rules; --grading chooses"
@@ -88,6 +88,8 @@ def choose_rules(
             usable[log.task].append(metrics)
             preferred[log.task].add(metrics[0])
 
+    # A task gets the rule that `--grading` or the gate wishes for, if all its runs and logs have
+    # it. Else it gets the one that they all prefer, or else the first metric that they share.
     task_rules = {}
     for task, metric_lists in usable.items():
         shared = [name for name in metric_lists[0] if all(name in each for each in metric_lists)]
@@ -97,7 +99,7 @@ def choose_rules(
         if wishes:
             task_rules[task] = str(wishes[0])
         elif len(preferred[task]) == 1:
-            task_rules[task] = min(preferred[task])
+            task_rules[task] = next(iter(preferred[task]))
         elif shared:
             task_rules[task] = shared[0]
             if notes is not None and named != JUDGE:

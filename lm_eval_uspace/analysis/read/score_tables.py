@@ -19,8 +19,9 @@ from lm_eval_uspace.data.tables.table import BLANKS, ColumnSpec, Table, as_truth
 from lm_eval_uspace.utils.errors import UspaceError
 
 REQUIRED_COLUMNS = [("correct", "error", columns.GOLD), ("length",)]
-"""A score table must have one name of each entry."""
+"""A score table must have at least one column from each tuple."""
 
+# The first columns of a report's items.csv, by which such a table is recognised.
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
 # A text that is meant as one number, such as `-1,5`, `$3` or `2e-3 %`. A list or a date is none.
 _LIKE_A_NUMBER = re.compile(
@@ -32,8 +33,8 @@ _LIKE_A_NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
-# A whole number as pandas writes it once its column has a gap, such as `70.0`. Three zeros would
-# be a thousand.
+# A whole number as pandas writes it once its column has a gap, such as `70.0`. It has at most two
+# zeros, since `70.000` may mean seventy thousand.
 _WHOLE_AS_FLOAT = re.compile(r"^(-?\d+)[.,]00?$")
 # The columns of `load_answers` that hold no score, even where an answer is a number.
 _FRAME_TEXTS = ("answer", "trace")
@@ -72,12 +73,17 @@ class ScoreTable(ABC):
         return self.columns[: len(_ITEMS_HEAD)] == _ITEMS_HEAD
 
     def numbers_unless_text(self, column: str) -> Floats | None:
-        """Return a column as numbers, or None for texts or lists. A stray word is an error."""
+        """Return a column as numbers, or None if it holds texts or lists.
+
+        If most of its values look like numbers, it was meant as a score. A value that cannot be
+        read is then an error.
+        """
         try:
             return self.numbers(column)
         except UspaceError:
             filled = [text for text in self.texts(column) if text]
-            if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(text)) for text in filled) > len(filled):
+            like_numbers = [text for text in filled if _LIKE_A_NUMBER.fullmatch(text)]
+            if len(like_numbers) > len(filled) / 2:
                 raise
             return None
 
@@ -122,7 +128,7 @@ class FrameTable(ScoreTable):
     """A score table that was passed as a DataFrame. Its scores keep their names as they are spelt.
 
     Args:
-        frame: It is not changed.
+        frame: The answers, one in each row. The DataFrame is not changed.
         mapped: The frame's own name for any of our columns, or for a score.
     """
 
@@ -132,13 +138,14 @@ class FrameTable(ScoreTable):
         spec = ColumnSpec.from_mapping(REQUIRED_COLUMNS, mapped)
         # An index such as `set_index("id")` makes is read like a column.
         index_names = [name for name in frame.index.names if name and name not in frame.columns]
-        self._labels = frame.index
+        self._row_names = frame.index
         if index_names:
             frame = frame.reset_index(index_names)
         spellings = [str(name).strip() for name in frame.columns]
         self.mapped = {name for name in mapped if mapped[name] in map(str.lower, spellings)}
         our_names = {*columns.NOT_SCORES, columns.FORCED, columns.TASK_CORRECT, "length"}
         self._series: dict[str, pd.Series] = {}
+        # `spec.names` gives each name in lower case, and renamed as `mapped` says.
         for position, name in enumerate(spec.names(spellings)):
             if not name or name in _FRAME_TEXTS:
                 continue
@@ -191,7 +198,7 @@ class FrameTable(ScoreTable):
         return [as_truth(text) for text in texts]
 
     def place(self, row: int) -> str:
-        return f"row {self._labels[row]}"
+        return f"row {self._row_names[row]}"
 
 
 def is_among(texts: NDArray, choices: Collection[str]) -> Bools:

@@ -43,13 +43,17 @@ VERDICTS = "verdicts"
 TASK_VERDICT = "task_verdict"
 """A built-in task's own verdict on an answer in which the model failed."""
 STATE = "state"
+"""The hidden state at the read-out."""
 SHARES_BY_TENTH = "shares_by_tenth"
+"""[tenths, kinds] Each kind of doubt's mean share in each tenth of the thinking."""
 RETOKENISED = "retokenised"
+"""Whether the answer came as text, and had to be tokenised again."""
 UNLISTED = "unlisted"
+"""How many of the answer's tokens the server counted, but gave no log-probability for."""
 
 
 def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Record:
-    """Grade and score a generated answer. With `keep`, the verdict that counts is also stored."""
+    """Grade and score a generated answer. With `keep`, the main rule's verdict is saved."""
     item = trace.item
     verdicts = _verdicts(cell, trace, grader, keep)
     scores = score(trace)
@@ -71,11 +75,13 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
     }
     if len(trace.state):  # An answer that was never replayed has none.
         record[STATE] = trace.state
-    if grader.metric:
+    if grader.metric:  # Only a built-in task has a metric.
         prediction, record[PREDICTION_KEY] = cell.task_prediction(
             item.id, trace.answer, grader.metric
         )
         record[columns.PREDICTION] = fit_spreadsheet_cell(prediction)
+        # The task also grades an answer in which the model failed, such as a truncated one. After
+        # NaN or infinite logits the text means nothing, so that verdict is not used.
         if trace.fault not in (None, "non_finite"):
             record[TASK_VERDICT] = cell.task_verdicts(item.id, trace.answer).get(grader.metric)
     elif item.kind != "short":  # A free sentence has no prediction.
@@ -95,7 +101,8 @@ def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
         columns.LIVE_STATUS: failure or columns.SCORED,
         columns.PREDICTION: str(np.argmax(values)) if values else "",
         FOLDER: cell,
-        # Another batch rounds the log-likelihoods otherwise, and that is no other answer.
+        # Only the chosen option identifies the answer, since log-likelihoods vary slightly with
+        # the batch. Entries after the first `options` are not the options' own likelihoods.
         CONTENT: str(np.argmax(logprobs[: stored["options"]])),
         SCORES: scores,
         ABSENT: {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
@@ -120,6 +127,7 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
         answer: None for options that were ranked by log-likelihood.
     """
     if rule not in RULES:
+        # `FIRST_METRIC` stands in where a built-in task has no 0-or-1 metric. Only labels can help.
         return counting.NO_LABEL if rule == FIRST_METRIC else counting.NO_TASK_VERDICT
     if not (answer and answer.item.golds):
         return counting.NO_LABEL
@@ -129,6 +137,7 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
 
 
 def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str, Verdict]:
+    """Return an answer's verdict under each rule that applies, and its label if it has one."""
     rules = [grader.metric] if grader.metric else list(grader.rules)
     uses_judge = grader.rule == JUDGE or JUDGE in grader.store.rules
     if uses_judge:
@@ -151,7 +160,9 @@ def _doubt_shares(trace: Trace) -> Record:
         return {}
     shares = category_shares(trace.coordinates[: trace.readout + 1])  # [tokens, kinds]
     tenths = np.arange(len(shares)) * columns.TENTHS // len(shares)
-    sums = np.column_stack([np.bincount(tenths, kind, columns.TENTHS) for kind in shares.T])
+    sums = np.column_stack(
+        [np.bincount(tenths, weights=of_kind, minlength=columns.TENTHS) for of_kind in shares.T]
+    )
     sizes = np.bincount(tenths, minlength=columns.TENTHS)
     at_readout = dict(zip(columns.SHARES, shares[-1].tolist(), strict=True))
     return {SHARES_BY_TENTH: ratio(sums, sizes[:, None]), **at_readout}

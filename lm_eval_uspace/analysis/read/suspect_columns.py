@@ -13,14 +13,18 @@ from lm_eval_uspace.utils.formatting import join_with_and, shortened
 
 # With fewer rows, a true score could look like a label or a row number by chance.
 _FEWEST_ROWS = 10
+# A column names tasks or models only if each of its texts has this many rows on average.
+_FEWEST_ROWS_PER_GROUP = 10
 # A column with more different texts than this does not name tasks or models.
 _MOST_GROUPS = 100
 # A column's name such as `id`, `row` or `question_idx`.
 _LIKE_AN_ID = re.compile(r"(?:.*[ _.-])?(?:id|idx|row)", re.IGNORECASE)
-# Lengths pile up at a token budget if at least this many answers, and this share, end there. They
-# must also be this many times as dense as the lengths just below, which short answers are not.
+# Truncated answers form a pile at the greatest length. A pile has at least this many answers, and
+# at least this share of the cell's answers.
 _FEWEST_AT_BUDGET = 5
 _LEAST_SHARE_AT_BUDGET = 0.01
+# A pile is also `_PILE_DENSITY` times as high as the mean of the `_STEPS_BELOW` next lower lengths.
+# Without this, a task whose answers are all short would seem to have a pile.
 _PILE_DENSITY = 4
 _STEPS_BELOW = 5
 # Lengths that another tokenizer has counted scatter around the budget by about this share.
@@ -41,11 +45,13 @@ def why_no_score(
         cells: The positions of each cell's rows, in the table's order.
     """
     known = scored & ~np.isnan(values)
-    if known.sum() < _FEWEST_ROWS or wrong[known].all() or not wrong[known].any():
+    has_right_and_wrong = wrong[known].any() and not wrong[known].all()
+    if known.sum() < _FEWEST_ROWS or not has_right_and_wrong:  # Too little to judge by.
         return None
-    if np.isinf(values).any():
+    if np.isinf(values).any():  # Neither verdicts nor row numbers are infinite.
         return None
-    if (values == wrong)[known].all() or (values == ~wrong)[known].all():
+    copies_verdicts = (values == wrong)[known].all() or (values == ~wrong)[known].all()
+    if copies_verdicts:
         return "equals the label"
     is_whole = (values[known] == values[known].round()).all()
     counts_up = _counts_up(values) or all(_counts_up(values[rows]) for rows in cells)
@@ -55,7 +61,9 @@ def why_no_score(
 
 
 def pooling_notes(table: ScoreTable, unused: Iterable[str]) -> Iterator[str]:
-    """Yield a note for each unused column that may name the tasks or models of pooled rows.
+    """Yield a note for each unused column that seems to name tasks or models.
+
+    Without a column `task` or `model`, all rows are *pooled*, that is, measured as one group.
 
     A score can rank pooled tasks well just by telling the easy ones from the hard.
     """
@@ -66,8 +74,9 @@ def pooling_notes(table: ScoreTable, unused: Iterable[str]) -> Iterator[str]:
         if column in NOT_SCORES:
             continue
         texts = set(table.texts(column))
-        has_groups = 1 < len(texts) <= _MOST_GROUPS and table.size >= _FEWEST_ROWS * len(texts)
-        if has_groups and any(map(_is_a_name, texts)):
+        has_few_groups = 1 < len(texts) <= _MOST_GROUPS
+        has_large_groups = table.size >= _FEWEST_ROWS_PER_GROUP * len(texts)
+        if has_few_groups and has_large_groups and any(map(_is_a_name, texts)):
             meaning = "model" if "model" in column and "model" in absent else absent[0]
             yield (
                 f"The rows of {table.path.name} are pooled, though its column {column} holds "
@@ -103,6 +112,7 @@ def _count_at_budget(lengths: Floats) -> int:
     if counts[-1] >= max(fewest, _PILE_DENSITY * usual_count):
         return int(counts[-1])
 
+    # No pile at exactly the maximum. Test again with ranges of lengths, each `step` wide.
     step = max(_BUDGET_SCATTER * distinct[-1], 1)
     steps_from_top = (distinct[-1] - lengths) // step
     near_count = int((steps_from_top == 0).sum())

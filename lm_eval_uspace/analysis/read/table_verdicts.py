@@ -34,7 +34,7 @@ def read_verdicts(
 
     Args:
         table: The file or DataFrame.
-        named: The columns that the command names, in lower case.
+        named: The columns that the user named in options such as `--column`, in lower case.
         notes: Gets a sentence on how the table was graded, and on a column that is ignored.
         needs_labels: Whether it is an error if the table cannot give the verdicts.
     """
@@ -62,7 +62,11 @@ def _clean_prediction(text: str) -> str:
 
 
 def _stated_verdicts(table: ScoreTable, named: Collection[str]) -> list[bool | None]:
-    """Return whether each row is right. Of `correct` and `error`, one that is named decides."""
+    """Return whether each row is right by its column `correct` or `error`, or None for a blank.
+
+    If the table has both columns, the one that the user named in `--column` is used. If neither
+    was named, they must be opposites.
+    """
     has_correct, has_error = "correct" in table.columns, "error" in table.columns
     if not (has_correct or has_error):
         return [None] * table.size
@@ -83,7 +87,10 @@ def _statuses(
     *,
     needs_labels: bool,
 ) -> NDArray:
-    """Return each row's status: the one that the table states, or else by its label.
+    """Return each row's status.
+
+    A column `status` is used if it holds our statuses. Otherwise every answer counts as finished.
+    A finished answer is `scored` if it has a verdict in `right`, and else `ungraded`.
 
     A row that is `unanswered` has no prediction to compare with its gold.
     """
