@@ -72,7 +72,7 @@ def how_to_read(analysis: Analysis) -> str:
     else:
         opening = "The numbers are the score's AUROC minus that of Length, in points"
     text = f"{opening}, with the interval to quote. If that includes 0, the gap may be chance."
-    deciding = set()
+    deciding: set[str] = set()
     for scope in analysis.layout.main:
         lead = leading_comparison(scope, analysis)
         deciding.update(lead.depends_on if lead else ())
