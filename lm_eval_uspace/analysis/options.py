@@ -15,8 +15,9 @@ from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
 from lm_eval_uspace.utils.errors import UspaceError
 
 OptionKind = Literal["text", "number", "path", "texts", "paths", "names"]
-"""What an option holds. The last three hold several values, and `names` splits them at commas."""
+"""What an option holds. `names` is like `texts`, but its values are also split at commas."""
 SEVERAL: tuple[OptionKind, ...] = ("texts", "paths", "names")
+"""The kinds of option that hold a list of values."""
 Options = TypeVar("Options", bound="ReadingOptions")
 
 

@@ -19,7 +19,7 @@ from lm_eval_uspace.store.verdicts import LABELS
 
 @dataclass(frozen=True)
 class Agreement:
-    """Two rules, on the answers of one cell that both have seen."""
+    """How far two grading rules agree, on the answers of one cell that neither left `ungraded`."""
 
     cell: ScoredCell
     first: str
@@ -29,6 +29,7 @@ class Agreement:
     only_first: int
     """The answers that are right by the first rule and wrong by the second."""
     only_second: int
+    """The answers that are right by the second rule and wrong by the first."""
     read_by_one: int
     """The answers in which only one of the rules finds something to grade."""
 
@@ -38,7 +39,10 @@ class Agreement:
 
 
 def rules_of(cells: Sequence[ScoredCell]) -> list[str]:
-    """Return the rules that have verdicts in any cell. A cell's answers all have the same."""
+    """Return the rules that have verdicts in any of these cells.
+
+    All answers of a cell have verdicts of the same rules, so only its first answer is looked at.
+    """
     first_answers = [cell.answers[0] for cell in cells if cell.answers]
     return list(dict.fromkeys(rule for answer in first_answers for rule in answer.verdicts))
 
@@ -52,6 +56,7 @@ def agreements(cell: ScoredCell) -> list[Agreement]:
             verdicts = answer.verdicts[first], answer.verdicts[second]
             outcome = verdicts[0].correct, verdicts[1].correct
             both_have_seen = all(verdict.status != UNGRADED for verdict in verdicts)
+            # `correct` is None where a rule finds nothing to grade in the answer.
             if both_have_seen and outcome != (None, None):
                 outcomes.append(outcome)
         if outcomes:
@@ -69,18 +74,19 @@ def agreements(cell: ScoredCell) -> list[Agreement]:
 
 
 def is_disputed(answer: StoredAnswer, but: str | None = None) -> bool:
-    """Return whether the rules differ on an answer. The rule `but` is not asked."""
+    """Return whether the rules differ on an answer, leaving out the rule that `but` names."""
     verdicts = [verdict for rule, verdict in answer.verdicts.items() if rule != but]
     return len({verdict.correct for verdict in verdicts if verdict.status != UNGRADED}) > 1
 
 
 def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[ScoredCell]:
-    """Grade one model's cells by another rule, as far as they have it.
+    """Grade one model's cells by another rule. Cells without that rule's verdicts are dropped.
 
     Returns:
         The cells, or nothing if the rule would change no verdict or would score no answer.
     """
     having = [cell for cell in cells if rule in rules_of([cell])]
+    # The significance level of the test for biased labels, the same as when the table was built.
     alpha = alpha_per_cell(cell.rows for cell in table.cells)
     regraded = [_regrade(rule, table, cell, alpha) for cell in having]
     changes_nothing = all(
@@ -95,6 +101,7 @@ def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[Sc
 
 def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> ScoredCell:
     """Return a cell with one rule's verdicts, and with its answers classified by those."""
+    # `labels` counts as a rule here. Under it, answers without a label keep the cell's own rule.
     uses_labels = rule == LABELS
     info = replace(cell.info, rule=cell.info.rule if uses_labels else rule, uses_labels=uses_labels)
     verdicts = [answer.verdicts[rule] for answer in cell.answers]

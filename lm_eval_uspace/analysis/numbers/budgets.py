@@ -16,8 +16,9 @@ from lm_eval_uspace.analysis.stats.bins import MIN_BIN_SIZE
 from lm_eval_uspace.utils.formatting import counted
 
 MOST_BUDGETS = 7
+"""How many smaller budgets are tried at most."""
 FEWEST_OF_EACH = 5
-"""With fewer right or wrong answers, single ones decide an AUROC."""
+"""The fewest right, and the fewest wrong, answers for an AUROC. With fewer it is mostly noise."""
 _POWERS_OF_TWO = [2**power for power in range(1, 40)]
 
 
@@ -26,22 +27,27 @@ class BudgetResult:
     """One model and task, on the scored answers within a budget. Means are over seeds."""
 
     budget: int | None
-    """None for the run as it is."""
+    """The greatest length that is kept. None for the run as it is, with no further limit."""
     n: int
-    """The number of those answers."""
+    """The number of scored answers within the budget, summed over the seeds."""
     kept: float
     """Their share of all answers, the model's failures included."""
     accuracy: float
     aurocs: dict[str, float]
     """By score. It is NaN if there is a `shortage`, or if some of the answers lack the score."""
     shortage: str
-    """Which seed keeps too few answers for an AUROC, as in "seed 2 keeps 3 wrong answers"."""
+    """Which seed keeps too few answers for an AUROC, as in "seed 2 keeps 3 wrong answers".
+
+    Empty if every seed keeps enough.
+    """
 
 
 def budget_curve(scope: Scope) -> list[BudgetResult]:
-    """Return the results under a few smaller budgets and then as run, or nothing.
+    """Return the results under a few smaller budgets, followed by those of the run as it is.
 
-    The budgets are the largest powers of two that cut off some answer and keep a bin's worth.
+    The budgets are the largest powers of two that cut off at least one answer, and still leave
+    `MIN_BIN_SIZE` answers in every cell. The list is empty if there is no such budget, or if too
+    many answers are lacking.
     """
     if scope.lacks_many:
         return []
@@ -90,7 +96,8 @@ def _describe_shortage(kept: dict[ScoredCell, Bools]) -> str:
 def _aurocs(cell: ScoredCell, rows: Bools, names: list[str]) -> Floats:
     """Return each score's AUROC on some rows.
 
-    It is NaN for a score that some of the rows lack, since it could not be set against length's.
+    It is NaN for a score that some of the rows lack. That score would be measured on other answers
+    than length is, and the two could not be compared.
     """
     wrong = cell.wrong[rows]
     if min(wrong.sum(), (~wrong).sum()) < FEWEST_OF_EACH:

@@ -1,8 +1,15 @@
 """`--cascade A:B`: model A answers every question, and hands the doubtful ones on to model B.
 
-This module lines up the two models' answers, task by task, and tests the best score against the two
-nulls. `stats/cascade.py` has the arithmetic. Each seed of A is a cascade of its own, and results
-are their mean. Several seeds of B give their mean verdict and length for each question.
+This module lines up the two models' answers, task by task. It then tests the best score against two
+*nulls*, which need no uncertainty score: handing on the longest answers, and handing on at random.
+`stats/cascade.py` has the arithmetic.
+
+Each seed of A is a cascade of its own, and results are their mean. Several seeds of B give their
+mean verdict and length for each question.
+
+In this module, a *budget* is the share of B's tokens that the cascade may spend. A comparison's
+*verdict* says whether the score is better than the null. A *pool* is the set of items from which a
+`Resampler` draws, and is shared by the cells that have items in common.
 """
 
 from collections.abc import Sequence
@@ -42,7 +49,7 @@ NULLS = ("length", RANDOM)
 
 
 class Curve(NamedTuple):
-    """One score's results, with an entry for each of `SHARES`."""
+    """One score's results, with an entry for each share of questions handed on: 0, 0.05, ... 1."""
 
     accuracies: list[Interval]
     costs: Floats
@@ -65,7 +72,7 @@ class Cascade:
     against_nulls: dict[str, Comparison] = field(default_factory=dict)
     """The best score's mean accuracy minus that of each null."""
     costly: Sequence[str] = ()
-    """The scores that take further passes. The cost leaves those out, so they cannot be best."""
+    """The scores that need further passes. `costs` omits those passes, so none can be `best`."""
     reason: str | None = None
     """Why there are no curves, or no comparisons with the nulls."""
 
@@ -129,7 +136,7 @@ def _samples(
     """Return a sample for each seed of model A that shares a question with model B."""
     samples = []
     for resampler in first:
-        # Resamplers of one task have the same seed only if they share a pool of items.
+        # `seed` is the bootstrap's seed here, and not the run's. It identifies the pool.
         in_pool = [other for other in second if other.seed == resampler.seed]
         second_right, second_length = _means_by_item(in_pool, resampler.size)
         cell = resampler.cell
@@ -137,12 +144,14 @@ def _samples(
         if not shared.any():
             continue
         positions = resampler.positions[shared]
+        # `RANDOM` has no column, and gets the constant 0.
         values = [cell.column(name) if name else np.zeros(len(shared)) for name in scores.values()]
         sample = CascadeSample(
             first_right=_right(cell)[shared],
             second_right=second_right[positions],
             first_length=_lengths(cell)[shared],
             second_length=second_length[positions],
+            # An answer that is not scored gets NaN, and so is handed on first.
             scores=np.where(cell.scored, np.array(values), np.nan)[:, shared],
             positions=positions,
             pool_size=resampler.size,
@@ -173,7 +182,10 @@ def _right(cell: ScoredCell) -> Floats:
 
 
 def _lengths(cell: ScoredCell) -> Floats:
-    """Return the lengths. An unknown one is the longest if truncated, and else the mean."""
+    """Return the answers' lengths, with the unknown ones filled in.
+
+    A truncated answer gets the greatest known length, and any other answer the mean length.
+    """
     is_known = ~np.isnan(cell.length)
     if not is_known.any():
         return cell.length
@@ -219,7 +231,7 @@ def _compare_in_every_way(
     Args:
         first, second: The seeds of the two models.
         scores: The best score, and then `NULLS`.
-        comparisons: The number that the level allows for.
+        comparisons: The number of comparisons in the Bonferroni correction.
         resamples: The report's number. More are drawn if the level needs them.
     """
     level = bonferroni_level(comparisons)

@@ -20,7 +20,7 @@ class CascadePlan:
     second: str
     """The model that gets the questions which are handed on."""
     prices: tuple[float, float]
-    """What one unit of length costs with each."""
+    """What one unit of length, such as a token, costs with the first model and with the second."""
     cells: Sequence[ScoredCell]
     """Both models' cells that have any answer."""
 
@@ -75,7 +75,11 @@ def plan_cascade(
 
 
 def _read_prices(text: str, models: list[str], table: AnswerTable) -> dict[str, float]:
-    """Return the price of one model or of both. A name may hold commas, so each comma is tried."""
+    """Return the prices in a text such as `A=4` or `A=4,B=32`, by the model's name.
+
+    A model's name may itself hold commas. So the text is read whole, and also split in two at each
+    comma. Exactly one of these readings must give a price for another model in each of its parts.
+    """
     splits = [[text]]
     for position, character in enumerate(text):
         if character == ",":
@@ -101,6 +105,7 @@ def _read_price(text: str, models: list[str], table: AnswerTable) -> tuple[str, 
         price = float(number)
     except ValueError:
         return None
+    # A and B stand for the first and the second model, unless a model is really called that.
     by_letter = dict(zip("ab", models, strict=True))
     is_letter = name.lower() in by_letter and name.lower() not in map(str.lower, models)
     model = by_letter[name.lower()] if is_letter else find_one_of(name, models, table)

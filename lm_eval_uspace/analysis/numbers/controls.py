@@ -33,9 +33,10 @@ from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.utils.errors import UspaceError
 
 CONTROLLED_METRICS = ("auroc_lc", BALANCED)
+"""AUROC within bins, plain and balanced. Here the bins are of the control, and not of length."""
+# U-Lens is the product of these two scores.
 A_CONE = "a_cone"
 ENTROPY = "think_entropy"
-"""U-Lens is the product of these two scores."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +65,9 @@ class Control:
         """Return a score's mean result over a scope's cells. It is NaN if the scope lacks it.
 
         Args:
-            scope: Of any layout of the same answers.
-            score: One of `scores`.
+            scope: The cells to average. They are looked up by model, task and seed, so they may
+                come from the table with the fitted scores too.
+            score: One of the names that `scores` returns.
             metric: One of `CONTROLLED_METRICS`, or `auroc` for the raw value on the same answers.
                 That one has no interval.
         """
@@ -99,6 +101,7 @@ class Control:
             list(values), CONTROLLED_METRICS, self.resamples, control=_finite(control)
         )
         raw = measure(Observations(cell.wrong, np.zeros(len(rows)), values), ["auroc"])[:, 0]
+        # A series is a value followed by its resamples. The raw AUROC has NaN in place of those.
         no_resamples = np.full(self.resamples, np.nan)
         results = {}
         for number, name in enumerate(scores):
@@ -143,8 +146,9 @@ def make_controls(
     Raises:
         UspaceError: If difficulty is asked for, and there are too few models for it.
     """
-    weights_of = weights_names(table)
+    weights_of = weights_names(table)  # Runs of the same weights count as one model.
     has_many_models = len(set(weights_of.values())) > FEWEST_OTHER_MODELS
+    # A table's own column can be spelt `Difficulty`, so the name is looked up like a typed one.
     default_names = control_names([DIFFICULTY], table, {}) if has_many_models else []
     controls = {}
     for name in dict.fromkeys([*names, *default_names]):

@@ -1,7 +1,10 @@
 """Compute what share of the answers each score could keep at a risk, in hindsight.
 
-The threshold is chosen on the very labels that it is judged by, so these shares promise nothing.
-`calibration.py` makes a gate that does. This module also checks `combined`'s chances.
+The threshold is chosen on the very labels that it is judged by, so these shares are optimistic.
+For a threshold whose risk holds on new answers, `calibration.py` makes a gate.
+
+This module also checks the fitted score `combined`, whose values are chances of being wrong. It
+compares those chances with the error rates that were observed.
 """
 
 from typing import NamedTuple
@@ -14,6 +17,7 @@ from lm_eval_uspace.analysis.score_names import COMBINED, score_names
 from lm_eval_uspace.analysis.stats.risk import Reliability, most_kept
 
 RISKS = (0.02, 0.05, 0.1, 0.2)
+"""The largest shares of wrong answers to allow among those kept."""
 
 
 class HindsightResult(NamedTuple):
@@ -22,7 +26,7 @@ class HindsightResult(NamedTuple):
     kept: dict[str, list[float]]
     """By score, the share of all answers that could be kept at each of `RISKS`."""
     reliability: Reliability | None
-    """`combined`'s chances against what happened, if it was fitted."""
+    """`combined`'s chances beside the observed error rates. None if that score was not fitted."""
 
 
 def hindsight(scope: Scope) -> HindsightResult | None:
@@ -37,8 +41,8 @@ def hindsight(scope: Scope) -> HindsightResult | None:
 def _kept_shares(cells: list[ScoredCell], score: str) -> list[float]:
     """Return the share that one threshold for all seeds keeps at each risk.
 
-    Answers count as they would for a gate. An unfinished one is handed over, and one that looks
-    finished in service is wrong unless it was graded right.
+    Answers count as they would for a gate. A gate never keeps an unfinished answer, such as a
+    truncated one. It can keep any other, which then counts as wrong unless it was graded right.
     """
     keepable = {cell: cell.counted & cell.can_be_kept for cell in cells}
     wrong = np.concatenate([cell.wrong[rows] for cell, rows in keepable.items()])

@@ -2,6 +2,9 @@
 
 This is the built-in control of `controls.py`. The work is linear in the number of answers: each
 item's errors are summed once over all models, and then each model's own part is taken out again.
+
+A *pool* is the set of items that some cells of one task have in common. Each cell's `Resampler` is
+used here only for its `positions`, which give each answer's place among the pool's items.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,6 +22,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 DIFFICULTY = "difficulty"
 FEWEST_OTHER_MODELS = 5
+"""With fewer other models, the share that got a question wrong is too coarse and too noisy."""
 # Sums of thirds can differ in their last digits, which would break ties between equal shares.
 _DECIMALS = 12
 
@@ -53,7 +57,7 @@ def difficulty(
     weights_of = weights_of or {model: model for model in models}
     group_of = group_of or weights_of
     values: dict[CellKey, Floats] = {}
-    # The resamplers of one pool, which is the cells that share items, have the same task and seed.
+    # `resampler.seed` is the bootstrap's seed, and not the run's. Within a task it names the pool.
     pools = group_by(resamplers.values(), lambda resampler: (resampler.cell.task, resampler.seed))
     for pool in pools.values():
         values |= _difficulty_in_pool(pool, weights_of, group_of)
@@ -63,8 +67,8 @@ def difficulty(
 def weights_names(table: AnswerTable) -> dict[str, str]:
     """Return a name for each model's weights, which is the same for all runs of those weights.
 
-    A run folder records a hash of its weights. Any other model is known by its name, without the
-    tag that tells its settings apart.
+    A run folder records a hash of its weights. Any other model is known by its name, without a tag
+    such as `[block=25]`. If a run folder has that name too, the model gets that folder's hash.
     """
     hashes = {}
     for cell, facts in table.recorded():
@@ -82,6 +86,7 @@ def weights_names(table: AnswerTable) -> dict[str, str]:
 def _difficulty_in_pool(
     pool: Sequence[Resampler], weights_of: Mapping[str, str], group_of: Mapping[str, str]
 ) -> dict[CellKey, Floats]:
+    """Return the difficulty of each answer in one pool. The arguments are as for `difficulty`."""
     groups = group_by(pool, lambda resampler: group_of[resampler.cell.model])
     errors_by_group = {}
     for group, members in groups.items():

@@ -1,4 +1,8 @@
-"""Fit the scores `combined` and `probe` on the labels, never on those of their own question.
+"""Fit the scores `combined` and `probe`, which give an answer's chance of being wrong.
+
+They are fitted on graded answers, and "labels" means those verdicts here. An answer's value never
+comes from a fit that saw its own question: the questions are split into folds, and each fold is
+scored by a fit on the others (*cross-fitting*).
 
 `combined` is a logistic regression on the other scores and length, and `probe` one on the read-out
 state. Their features and regularisation are fixed: nothing is chosen by how well it does. With
@@ -63,12 +67,15 @@ register(
 )
 
 MOST_LACKING = 0.25
-"""A score that more of the answers lack is left out, since they would get no fitted value."""
+"""The largest share of answers that may lack a score for it to be a feature of `combined`.
+
+An answer that lacks any feature gets no fitted value.
+"""
 
 
 @dataclass(frozen=True)
 class _Recipe:
-    """How some cells give their features, and how those are fitted."""
+    """How to make one fitted score: a function that gives a cell's features, and one that fits."""
 
     features: Callable[[ScoredCell], Features]
     fit: Fitter
@@ -82,19 +89,20 @@ class _Target(NamedTuple):
 
 
 class _TrainingData(NamedTuple):
-    """The rows of some cells in turn."""
+    """The rows of several cells, concatenated."""
 
     features: Features
     wrong: Bools
     labelled: Bools
+    """Whether each row may be fitted on."""
 
 
 def with_fitted(table: AnswerTable, chosen: Sequence[str] | None = None) -> AnswerTable:
     """Return the table with every fitted score that its labels allow.
 
     Args:
-        table: A model that has a column of such a name already keeps it.
-        chosen: The scores to fit `combined` on. With them, it is fitted anew in any case.
+        table: The answers. If a model already has a score `combined` or `probe`, that is kept.
+        chosen: The scores to fit `combined` on. If given, they replace an earlier report's fit.
     """
     if chosen is not None:
         table = table.without_fitted([COMBINED, f"{COMBINED}_transfer"])
@@ -103,9 +111,11 @@ def with_fitted(table: AnswerTable, chosen: Sequence[str] | None = None) -> Answ
         jobs |= _fitting_jobs(COMBINED, partial(_combined_recipe, chosen=chosen), cells)
         jobs |= _fitting_jobs(PROBE, _probe_recipe, cells)
     if jobs:
-        import_module("sklearn.linear_model")  # Once, and not in each process.
+        # This import is slow. Made before the workers are forked, it is not repeated in each.
+        import_module("sklearn.linear_model")
     new_scores: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
     for target, cell_values in in_parallel("Fitting", jobs).items():
+        # `cell_values` is empty if the labels were too few for the fit.
         for cell, values in zip(target.cells, cell_values, strict=False):
             if target.score not in cell.scores:
                 new_scores[cell][target.score] = values
@@ -187,7 +197,7 @@ def _why_unused(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
     candidates = [name for name, why in reasons.items() if not why]
     most_lacking = MOST_LACKING * sum(cell.n_scored for cell in cells)
     sparse = [name for name in candidates if _count_lacking(cells, name) > most_lacking]
-    if len(sparse) < len(candidates):
+    if len(sparse) < len(candidates):  # If all are sparse they stay, or nothing could be fitted.
         reasons |= dict.fromkeys(sparse, "as over a quarter of the answers lack a finite value")
     return reasons
 
@@ -207,7 +217,8 @@ def _fitting_jobs(
     for task_cells in _fitted_together(cells):
         if recipe := recipe_for(task_cells):
             jobs[_Target(score, tuple(task_cells))] = partial(_fit_within, recipe, task_cells)
-    # Two sets of items of one task overlap, so neither is fitted on the other.
+    # Versions of one task, such as `task [1a2b]` and `task [3c4d]`, share questions. So they count
+    # as one task here, and neither is fitted on the other.
     tasks = group_by(cells, lambda cell: remove_tag(cell.task)).values()
     recipe = recipe_for(cells) if len(tasks) > 1 else None
     if recipe:
@@ -218,7 +229,10 @@ def _fitting_jobs(
 
 
 def _fitted_together(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
-    """Group cells by model and task. Seeds whose items cannot be matched are each alone."""
+    """Group the cells that are cross-fitted together, which are the seeds of a model and task.
+
+    A seed without ids or questions is fitted alone, as its rows' folds could not be made to match.
+    """
 
     def group(cell: ScoredCell) -> tuple[str, str, str]:
         return cell.model, cell.task, "" if cell.can_be_matched else cell.seed
@@ -227,7 +241,10 @@ def _fitted_together(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
 
 
 def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
-    """Add the columns by which the weak ones among the cross-fitted scores are measured."""
+    """Add a column without the offsets between folds, for each fitted score that is near chance.
+
+    Those offsets would distort such a score's metrics. `folds.py` explains this in full.
+    """
     aligned: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
     for cells in _fitted_together([cell for cell in table.cells if cell.ids]):
         for score in (COMBINED, PROBE):
@@ -239,6 +256,7 @@ def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
 
 def _combined_recipe(cells: list[ScoredCell], chosen: Sequence[str] | None) -> _Recipe | None:
     names = feature_names(cells, chosen)
+    # With no score beside length there is nothing to combine, unless `--scores length` asks for it.
     if not (names or chosen):
         return None
     return _Recipe(partial(features_of, names=names), Logistic.fit)
@@ -249,7 +267,8 @@ def _probe_recipe(cells: list[ScoredCell]) -> _Recipe | None:
     widths = {0 if cell.info.states is None else cell.info.states.shape[1] for cell in cells}
     if len(widths) > 1 or 0 in widths:
         return None
-    # With C = 1 / d the prior on the logit has variance 1, however wide the model is.
+    # The L2 penalty equals the state's width. That is a prior under which the logit has variance 1,
+    # so the probe is regularised alike in narrow and wide models.
     fit = partial(Logistic.fit, strength=widths.pop(), on_ranks=False)
     return _Recipe(lambda cell: np.asarray(cell.states), fit)
 

@@ -39,7 +39,11 @@ def find_one_of(typed: str, models: list[str], table: AnswerTable) -> str | None
 
 
 def _aliases(table: AnswerTable) -> dict[str, set[str]]:
-    """Return each model's short names: its last part, its tag, each setting, and its folders."""
+    """Return the short names by which a user can refer to each model.
+
+    For `Qwen/Qwen3-4B [block=25, top_p=0.9]`, they are the name without `Qwen/`, the tag in the
+    brackets, each setting in it such as `block=25`, and the names of the model's run folders.
+    """
     aliases = {}
     for model in dict.fromkeys(cell.model for cell in table.cells if cell.ids):
         tag = model.removeprefix(remove_tag(model)).strip(" []")
@@ -51,7 +55,10 @@ def _aliases(table: AnswerTable) -> dict[str, set[str]]:
 
 
 def _find_model(typed: str, aliases: dict[str, set[str]]) -> str | None:
-    """Return the one model with this whole name, or else this short name, or else this part."""
+    """Return the model that a typed name stands for, or None unless there is exactly one.
+
+    A full name is tried first, then a short name from `_aliases`, and last any part of a full name.
+    """
     if not typed:
         return None
     spellings = {typed, PurePosixPath(typed).name}

@@ -27,7 +27,9 @@ from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
-# How much wider the interval of a weak fitted score is made. `folds.py` gives the reason.
+# A fitted score is *weak* if it is not clearly above chance. Its folds depend on each other, which
+# doubles a metric's variance, and the bootstrap cannot see that. So its intervals are widened by
+# this factor. It is also measured on *aligned* values, without the offsets between its folds.
 _WEAK_FIT_WIDENING = math.sqrt(2)
 
 
@@ -36,7 +38,7 @@ class Resampler:
     """Resamples one cell, by drawing from its pool.
 
     Its methods give a *series*: the value itself, then its value in each resample. Sums and
-    differences of series are series too, which is how averages and drops get their intervals.
+    differences of series are series too, which is how averages and gaps get their intervals.
     """
 
     cell: ScoredCell
@@ -45,8 +47,12 @@ class Resampler:
     size: int
     """The number of items in the pool."""
     seed: int
+    """The seed of the bootstrap draws. All cells of one pool have the same."""
     questions: Ints | None
-    """Which of the pool's items ask the same question, and so are drawn together."""
+    """A question number for each of the pool's items. None if no two ask the same question.
+
+    The items of one question are drawn together.
+    """
 
     def score_series(
         self, names: Sequence[str], rows: Bools, metrics: Sequence[str], resamples: int
@@ -58,6 +64,8 @@ class Resampler:
         """
         values = [np.where(rows, self.cell.scores[name], np.nan) for name in names]
         results = self.series(values, metrics, resamples)
+        # A weak fitted score's results are replaced. It has one aligned column for the raw metrics,
+        # and one for the controlled ones. Any other score has none.
         for controlled in (False, True):
             places = [n for n, metric in enumerate(metrics) if is_controlled(metric) == controlled]
             for number, name in enumerate(names):
@@ -83,6 +91,8 @@ class Resampler:
         Returns:
             An array of the shape [scores, metrics, 1 + resamples].
         """
+        # Items that the cell has no answer to have NaN scores, so their verdicts and lengths are
+        # never used.
         data = Observations(
             self._in_pool_order(self.cell.wrong) == 1,
             np.nan_to_num(self._in_pool_order(self.cell.length if control is None else control)),
@@ -125,6 +135,7 @@ def make_resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
             question_of: dict[str, str] = {}
             for cell in pool.cells:
                 question_of.update(zip(cell.matched_ids, cell.questions or (), strict=False))
+            # An item whose question is not known counts as a question of its own.
             questions = number_questions([question_of.get(item, f"id {item}") for item in places])
             for cell in pool.cells:
                 positions = np.array([places[item] for item in cell.matched_ids])
@@ -159,5 +170,6 @@ def _find_pools(cells: list[ScoredCell]) -> list[_Pool]:
 def _widened(results: Floats, metrics: Sequence[str]) -> Floats:
     """Move the resamples of [metrics, 1 + resamples] further from their value."""
     values = results[:, :1]
+    # The metrics must stay in their range. All end at 1, and only PRR can be negative.
     lowest = np.array([[-np.inf if metric == "prr" else 0] for metric in metrics])
     return np.clip(values + _WEAK_FIT_WIDENING * (results - values), lowest, 1)

@@ -1,4 +1,4 @@
-"""Compute A-cone under random orthonormal bases, as the null for "the lens found something".
+"""Compute A-cone under random orthonormal bases, to test whether the real basis is special.
 
 If four random directions in the read-out state do as well as the U-Space basis, the lens has added
 nothing.
@@ -18,6 +18,7 @@ from lm_eval_uspace.store.trace import CATEGORIES, cone_norm
 from lm_eval_uspace.utils.parallel import in_parallel
 
 BASES = 200
+"""The number of random bases."""
 METRICS = ("auroc", "auroc_lc", "auroc_bal")
 # States that are projected at once, which bounds the memory.
 _BATCH = 256
@@ -39,9 +40,10 @@ def random_metrics(cell: ScoredCell) -> Floats:
     states = np.asarray(cell.states)[rows]
     bases = random_bases(states.shape[1])
     batches = np.split(states, range(_BATCH, len(states), _BATCH))
+    # The product gives coordinates [answers, BASES, 4], and `cone_norm` their A-cone values.
     cones = [cone_norm(np.tensordot(batch.astype(float), bases, 1)) for batch in batches]
     data = Observations(cell.wrong[rows], cell.length[rows], np.concatenate(cones).T)
-    return measure(data, METRICS)
+    return measure(data, METRICS)  # Each basis is measured like a score of its own.
 
 
 def among_random(table: AnswerTable, layout: ScopeLayout) -> dict[Scope, dict[str, Floats]]:

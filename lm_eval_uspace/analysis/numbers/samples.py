@@ -1,6 +1,11 @@
 """Compute what several seeds allow: votes among an item's answers, and AUROC within a question.
 
 Both work on arrays of the shape [items, answers], which `_pivot` makes from a task's rows.
+
+For a vote, each item's answers are cut into *groups* of k, and a *method* chooses one answer from
+each group. The methods are `majority`, `lowest:SCORE` for the answer with the lowest score, and
+`filtered:SCORE` for the majority among the half with the lowest scores. An item *reaches* k if it
+has at least k answers.
 """
 
 from collections.abc import Sequence
@@ -57,11 +62,15 @@ class VoteResults:
     gains: dict[int, Interval]
     """By k from 2 on, the majority's accuracy minus that of one answer, paired on each item."""
     like_for_like: "VoteResults | None" = None
-    """The same on just the items that reach `k`, if some do not. Only there do sizes compare."""
+    """The results for the sizes up to `k`, on just the items that reach `k`.
+
+    Otherwise the sizes would rest on different items, and could not be compared. None if all sizes
+    rest on the same items already.
+    """
 
 
 class _Samples(NamedTuple):
-    """What a vote needs. Each array is [items, answers], and an item's answers come first in it."""
+    """What a vote needs. Each array is [items, answers], padded after an item's last answer."""
 
     predictions: Ints
     """A number for each distinct prediction, or `_NO_PREDICTION`."""
@@ -101,11 +110,12 @@ def votes(scope: Scope) -> VoteResults | None:
     if counts.max() < 2 or "length" not in samples.scores:
         return None
     results = _count_votes(scope, samples, counts)
-    # Each item that reaches k then has exactly one group of k, and none of any larger size.
+    # For the like-for-like results, items that do not reach k are dropped. The others keep at most
+    # 2k - 1 answers, which gives exactly one group of k, and none of any larger size.
     even_counts = np.where(counts >= results.k, np.minimum(counts, 2 * results.k - 1), 0)
-    if np.count_nonzero(even_counts) == np.count_nonzero(counts) and results.k == max(
-        results.tokens
-    ):
+    all_items_reach_k = np.count_nonzero(even_counts) == np.count_nonzero(counts)
+    largest_size = max(results.tokens.keys())
+    if all_items_reach_k and results.k == largest_size:
         return results
     return replace(results, like_for_like=_count_votes(scope, samples, even_counts))
 
@@ -154,7 +164,8 @@ def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
     for name in scope.scores:
         values = rows[columns.score_column(name)].to_numpy()
         is_covered = (~np.isnan(values[takes_part])).sum() >= ENOUGH_COVERAGE * takes_part.sum()
-        # Disagreement has seen the answers outside the group, which the group's cost leaves out.
+        # `disagreement` is computed from all of an item's answers. Choosing by it would use more
+        # answers than the k that a group pays for.
         if is_covered and name != DISAGREEMENT and name not in scope.constant:
             scores[name] = _pivot(rows, values, blank=np.nan)
     is_right = (rows[columns.STATUS] == columns.SCORED) & ~rows[columns.WRONG]
@@ -219,7 +230,8 @@ def _test_best(
     scope: Scope, samples: _Samples, by_method: dict[str, Floats], best: str, tried: int
 ) -> dict[str, Comparison]:
     """Compare the best of the methods tried with the majority and the shortest answer."""
-    # Any of them might have come first, and each would have been held against two others.
+    # Any of the methods might have been the best, and each would have had two comparisons. So the
+    # Bonferroni correction is for twice the number of methods.
     level = bonferroni_level(2 * tried)
     resamples = enough_resamples(scope.resamples, 2 * tried)
     others = [other for other in (MAJORITY, SHORTEST) if other != best]

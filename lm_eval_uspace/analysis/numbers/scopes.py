@@ -2,6 +2,10 @@
 
 There is a `Scope` for each model and task, one for each model's mean over its tasks, and one for
 the mean across models. A task that cannot enter a mean is *set apart*, and gets its own finding.
+
+One task can have been run on several *sets of items*, such as two versions of a file. Their names
+differ by a tag, as in `task [1a2b3c4d]`, which `remove_tag` takes off. A task is *small* if it has
+no length-controlled AUROC, which usually means that it has too few answers.
 """
 
 import zlib
@@ -40,7 +44,7 @@ class Scope:
     table: AnswerTable
     """The table that the cells were taken from."""
     apart: str | None = None
-    """Why this task is in no average."""
+    """Why this task is in no average. None if it is in one, or if this scope is itself a mean."""
     remarks: Sequence[str] = ()
     """What a reader must know about this average."""
     show: Sequence[str] | None = None
@@ -75,9 +79,12 @@ class Scope:
 
     def cells_for(self, metric: str) -> list[ScoredCell]:
         """Return the cells that a metric is averaged over. Small tasks enter only raw metrics."""
+        # A `_drop` is a raw metric minus its length-controlled (`_lc`) version.
         needs_bins = metric == BALANCED or "_lc" in metric or metric.endswith("_drop")
         if needs_bins and self.has_small_tasks:
-            return [cell for cell in self.cells if cell not in self._small_cells] or self.cells
+            large_cells = [cell for cell in self.cells if cell not in self._small_cells]
+            # If all are small, all are returned, and the result is undefined with its reason.
+            return large_cells or self.cells
         return self.cells
 
     @cached_property
@@ -94,14 +101,14 @@ class Scope:
 
     @cached_property
     def constant(self) -> list[str]:
-        """The scores, other than length, that have one value in each cell of some model."""
+        """The scores, other than length, that never vary within any cell of at least one model."""
         by_model = group_by(self.cells, lambda cell: cell.model).values()
         names = [name for name in self.scores if name != "length"]
         return [name for name in names if any(_is_constant(name, cells) for cells in by_model)]
 
     @cached_property
     def twins(self) -> dict[str, str]:
-        """For each score that equals an earlier one on every scored answer, that earlier one."""
+        """Maps each duplicate score to the first score that it equals on every scored answer."""
         if self.n_scored < 2:
             return {}
         values = {
@@ -227,7 +234,7 @@ def lay_out(
 
 
 def earlier_versions(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
-    """For each task that was run from a user's file which has changed since, return the latest.
+    """Map each outdated version of a user's question file to its latest version, by task name.
 
     Args:
         by_task: One model's cells.
@@ -253,7 +260,9 @@ def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
     controlled = {remove_tag(task) for task in by_task if task not in apart and task not in earlier}
     task_count = len(set(map(remove_tag, by_task)))
     with_auroc = {task for task, cells in by_task.items() if all(map(_has_both_verdicts, cells))}
-    if 2 * len(controlled) < task_count and len(set(map(remove_tag, with_auroc))) > 1:
+    most_are_small = len(controlled) < task_count / 2
+    several_have_auroc = len(set(map(remove_tag, with_auroc))) > 1
+    if most_are_small and several_have_auroc:
         apart = {task: why for task, why in apart.items() if task not in with_auroc}
 
     for task, latest in earlier.items():
@@ -271,7 +280,7 @@ def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
 def _why_no_control(cells: list[ScoredCell]) -> str | None:
     """Return why one of a task's cells has no length-controlled AUROC, or None if all have one."""
     for cell in cells:
-        if not cell.usable_share > 0:
+        if not cell.usable_share > 0:  # Written so that NaN, for no scored answer, counts too.
             where = f"with seed {cell.seed}, " if len(cells) > 1 else ""
             return where + why_undefined(cell.wrong[cell.scored], "auroc_lc")
     return None
@@ -282,7 +291,7 @@ def _has_both_verdicts(cell: ScoredCell) -> bool:
 
 
 def _is_constant(score: str, cells: list[ScoredCell]) -> bool:
-    """Return whether a score has one value in each cell, and not just for want of answers."""
+    """Return whether a score never varies within a cell, though some cell has several answers."""
     having = [cell for cell in cells if score in cell.scores]
     most_values = max(len(np.unique(cell.scores[score][cell.covers(score)])) for cell in having)
     return most_values == 1 and sum(cell.n_scored for cell in cells) > len(cells)

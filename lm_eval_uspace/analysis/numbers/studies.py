@@ -1,7 +1,12 @@
 """Compute the results of `uspace study`, and follow the kinds of doubt along the thinking.
 
-A study has stored further values for a run's answers, under names such as `a_cone@12`. There the
-number is a block for the layer study, and a multiple of the median length for the padding study.
+There are two studies. The *layer study* reads A-cone and U-Lens at other blocks. The *padding
+study* inserts filler tokens into each answer and scores it again, to see which scores react to mere
+length. Both store values under names such as `a_cone@12`. The number is the block for the layer
+study. For the padding study it is the amount of filler, as a multiple of the median length.
+
+The *kinds of doubt* are the four directions of the basis. A kind's *share* is its part of a token's
+total doubt.
 """
 
 from collections import defaultdict
@@ -56,7 +61,10 @@ class DoubtShares:
     along: dict[tuple[str, str, int], Interval]
     """By kind, "right" or "wrong", and tenth of the thinking, from 1."""
     at_readout: dict[str, Interval]
-    """By kind, the wrong answers' mean share minus the right ones'. The level allows for four."""
+    """By kind, the wrong answers' mean share minus the right ones'.
+
+    The intervals have a Bonferroni correction for the four kinds.
+    """
 
 
 class _Studied(NamedTuple):
@@ -107,7 +115,8 @@ def padding(scope: Scope) -> PaddingEffects:
             by_multiple[multiple].append(_Studied(cell, settings, padded))
     effects: PaddingEffects = {}
     for multiple, studied in sorted(by_multiple.items()):
-        # Shards in separate folders each have a median of their own, so the tokens are their mean.
+        # Shards in separate folders each have their own median length, and so got different amounts
+        # of filler. The number of tokens that is reported is the mean over all their answers.
         medians = [each.settings["median"] for each in studied]
         answer_counts = [int((~np.isnan(each.values["length"])).sum()) for each in studied]
         if any(answer_counts):
@@ -118,7 +127,7 @@ def padding(scope: Scope) -> PaddingEffects:
 
 
 def _studied_names(cell: ScoredCell, settings: Json) -> dict[str, str]:
-    """Return the name in the padding study of each of a cell's scores.
+    """Map each of a cell's scores to the name under which the padding study has stored it.
 
     A user's score is left out unless the same formula read the padded answers and the plain ones.
     """
@@ -173,12 +182,14 @@ def kinds(scope: Scope) -> DoubtShares | None:
 def _stored(scope: Scope, study: str) -> Iterator[_Studied]:
     """Yield what a study has stored for each cell.
 
-    A cell's parts in several folders can differ in their settings. An answer counts under only one.
+    A cell that is merged from several folders can have been studied under different settings. Each
+    setting is yielded separately, and an answer has values only under the first that covers it.
     """
     for cell, facts in scope.recorded:
         stored = [each for part in facts.parts for each in stored_scores(part, STUDIES)]
         of_study = [each for each in stored if each.method == study]
         waiting = set(cell.ids)
+        # The artifact's kind includes the settings, so each group has one set of settings.
         for alike in group_by(of_study, lambda each: each.artifact_kind).values():
             by_item: dict[str, Json] = {}
             for each in alike:

@@ -1,4 +1,6 @@
-"""The conditions that a difference must meet before a report calls it one.
+"""The conditions that a difference must meet before a report states it as real.
+
+In this module, a *verdict* is the outcome of a comparison, such as "better", and not a grade.
 
 An interval that excludes 0 is not enough. There must be enough answers behind it, and it must hold
 whichever `Way` the model's failures and the undecided answers are counted.
@@ -27,7 +29,7 @@ class Way(NamedTuple):
     """Whether the undecided answers count as right or as wrong. None leaves them out."""
 
     def apply(self, cell: ScoredCell) -> ScoredCell:
-        """Return the cell with those answers among the scored ones."""
+        """Return the cell with the failed or undecided answers that this way counts as scored."""
         joining = np.zeros(len(cell.rows), bool)
         wrong = cell.wrong
         if self.failures:
@@ -65,14 +67,15 @@ def deciding_answers(
     """Return the kinds of answer that a verdict depends on, such as `truncated` or `undecided`.
 
     Args:
-        cells: Those that the verdict is about.
-        verdict: On the scored answers alone.
-        other_verdicts: Under each of `other_ways`.
+        cells: The cells that the verdict is about.
+        verdict: The verdict on the scored answers alone.
+        other_verdicts: The verdict under each way that `other_ways` returns.
     """
     differing = {way for way, other in other_verdicts.items() if other != verdict}
     by_failures = WITH_FAILURES in differing
     by_undecided = UNDECIDED_RIGHT in differing or UNDECIDED_WRONG in differing
-    if differing and not (by_failures or by_undecided):  # Only both together turn it.
+    if differing and not (by_failures or by_undecided):
+        # The verdict changes only when failures and undecided answers are both counted.
         by_failures = by_undecided = True
     kinds = failure_statuses(cells) if by_failures else []
     return [*kinds, counting.UNDECIDED] if by_undecided else kinds
@@ -116,12 +119,14 @@ def with_sign_test(gap: Interval, question_gaps: Floats, level: float) -> Interv
     Args:
         gap: The difference, with its bootstrap interval.
         question_gaps: The difference on each question. NaN and 0 take no part in the test.
-        level: That of the interval, and so of the two-sided test.
+        level: The interval's confidence level, which the two-sided test uses too.
     """
     rounded = question_gaps.round(12)  # A mean over ties can miss 0 by a rounding error.
     higher, lower = int((rounded > 0).sum()), int((rounded < 0).sum())
-    against = lower if gap.value > 0 else higher
-    passes = higher + lower > 0 and 2 * bdtr(against, higher + lower, 0.5) <= 1 - level
+    against = lower if gap.value > 0 else higher  # The questions that point the other way.
+    differing = higher + lower
+    # `bdtr` is the binomial distribution function. Twice its value is the two-sided p-value.
+    passes = differing > 0 and 2 * bdtr(against, differing, 0.5) <= 1 - level
     if passes or np.isnan(gap.low):
         return gap
     return replace(gap, low=min(gap.low, 0.0), high=max(gap.high, 0.0))

@@ -33,6 +33,7 @@ class LeaderboardTask:
     """How the task grades an answer, in words."""
 
 
+# The names that MMLU-Pro has in our runs, in lm-eval's logs and in other people's score files.
 _MMLU_PRO = ("uspace_mmlu_pro", "mmlu_pro", "mmlupro")
 LEADERBOARD_TASKS = (
     LeaderboardTask(
@@ -81,7 +82,7 @@ class LeaderboardResult:
     generation: Json
     """The task's `generation_kwargs`."""
     right: dict[str, float] | None
-    """1 or 0 by item id, if samples were logged."""
+    """By item id, 1 for a right answer and 0 for a wrong one. None if no samples were logged."""
 
 
 def read_leaderboard(path: Path) -> list[LeaderboardResult]:
@@ -143,6 +144,7 @@ def _samples(
     results: Path, task: LeaderboardTask, sizes: dict[str, int]
 ) -> dict[str, float] | None:
     """Return 1 or 0 for each logged item, by its id, or None if no samples were logged."""
+    # lm-eval writes `samples_<task>_<date>.jsonl` beside `results_<date>.json`.
     date = results.stem.rpartition("_")[2]
     files = {results.with_name(f"samples_{name}_{date}.jsonl"): n for name, n in sizes.items()}
     if not any(file.exists() for file in files):
@@ -155,7 +157,8 @@ def _samples(
                 f"{file} holds {len(rows)} items, where {results.name} counts {size}. Copy it "
                 "again, or move that run's samples away to compare without them."
             )
-        # TriviaQA lists most questions twice, and our pool takes the first row of each.
+        # TriviaQA lists most questions twice. Our own task keeps the first row of each, so the
+        # rows are sorted by their position, and the first verdict for an id is taken.
         for _, item_id, value in sorted(rows):
             right.setdefault(item_id, value)
     return right

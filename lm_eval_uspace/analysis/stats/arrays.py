@@ -28,7 +28,10 @@ WITHOUT_LENGTH = (*RAW_METRICS, "prr")
 METRICS = (*RAW_METRICS, "auroc_lc", "auprc_lc", "aurc_lc", BALANCED, "prr")
 """All metrics that a user can ask for."""
 IN_BINS = tuple(f"{metric}_in_bins" for metric in RAW_METRICS)
-"""The raw metrics, computed on only those items that their length-controlled versions cover."""
+"""The raw metrics, computed on only the items in length bins that are large enough to be used.
+
+These are the items that the length-controlled versions cover, so the two can be subtracted.
+"""
 
 
 @dataclass(frozen=True, eq=False)

@@ -262,6 +262,8 @@ def _evaluate_sorted_items(
         ]
         results[BALANCED] = 0.5 + mean_over_bins(leads, sizes) / 2
 
+    # Last come the `_in_bins` metrics: the raw ones, on only the items in usable bins. A bin is
+    # usable if it is large enough, and has the right and wrong answers that the metric needs.
     errors = np.array([bin_counts[wrong[items]].sum(axis=0) for items, bin_counts in bins])
     for metric in metrics:
         if metric not in IN_BINS:

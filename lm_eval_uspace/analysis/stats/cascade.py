@@ -5,7 +5,10 @@ group*. If only a part of such a group is handed on, the result is the expected 
 choice, which is a linear interpolation between the group's two ends.
 
 Results are *series*, as in `bootstrap.py`: the value, followed by its values in the resamples. In
-shapes, n is the number of questions, k of scores, S of shares and R of resamples.
+shapes, n is the number of questions, k of scores, S of `SHARES` and R of resamples.
+
+Resamples are drawn from a *pool*: all items that either model has answered, under any seed. Each
+sample then counts its own questions among those drawn, which keeps several samples paired.
 """
 
 from collections.abc import Callable
@@ -32,15 +35,19 @@ class CascadeSample:
     second_right: Floats
     """[n] The same for the second model, or its mean over several answers."""
     first_length: Floats
+    """[n] The length of the first model's answer, on which its cost depends."""
     second_length: Floats
+    """[n] The same for the second model."""
     scores: Floats
     """[k, n] The first model's scores. Questions with NaN are handed on before all others."""
     positions: Ints
     """[n] Each question's place among the pool's items."""
     pool_size: int
+    """The number of items in the pool."""
     pool_questions: Ints | None
-    """Which of the pool's items ask the same question, and so are drawn together."""
+    """A question number for each of the pool's items. None if no two ask the same question."""
     seed: int
+    """The seed of the bootstrap draws."""
 
 
 def accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
@@ -51,8 +58,9 @@ def accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
 def mean_accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
     """Compute the cascade's mean accuracy over all budgets, as [k, 1 + R].
 
-    A budget is a share, from 0 to 1, of the second model's tokens. Each gives every score the same
-    cost whatever the prices, so this compares scores at equal cost.
+    Here a *budget* is a share, from 0 to 1, of the tokens that the second model would use on all
+    questions. Under one budget every score has the same cost, whatever the prices are. So this
+    mean compares scores at equal cost.
     """
     return _series(sample, partial(_mean_accuracy, sample), resamples)
 
@@ -72,7 +80,8 @@ class _TieGroups:
     """One score's tie groups, in the order in which they are handed on."""
 
     def __init__(self, score: Floats) -> None:
-        # `np.unique` sorts NaN last, as one value. So its order is reversed.
+        # `np.unique` sorts upward, with all NaN as one last value. Reversing that gives the order
+        # of handing on: NaN first, and then from the highest score down.
         distinct, ascending = np.unique(score, return_inverse=True)
         group_numbers = len(distinct) - 1 - ascending
         self._order = np.argsort(group_numbers, kind="stable")
@@ -108,11 +117,12 @@ def _accuracy(sample: CascadeSample, groups: _TieGroups, counts: Floats) -> Floa
 
 
 def _sums_at_shares(values: Floats, groups: _TieGroups, counts: Floats) -> Floats:
-    """Sum some values [n] over the questions that each share hands on, as [S, R]."""
+    """Sum `values` [n] over the questions that are handed on at each of `SHARES`, as [S, R]."""
     questions_so_far = groups.running_sums(counts).T  # [R, 1 + groups]
     sums_so_far = groups.running_sums(values[:, None] * counts).T
     results = []
     for questions, sums in zip(questions_so_far, sums_so_far, strict=True):
+        # Each share as a whole number of questions. `questions[-1]` is the resample's size.
         handed_on = np.round(np.arange(_STEPS + 1) * questions[-1] / _STEPS)
         results.append(np.interp(handed_on, questions, sums))
     return np.array(results).T

@@ -136,7 +136,7 @@ def compare(
         length: As for `interval`.
         metric: As for `interval`.
         comparisons: How many comparisons you make in all. With k of them, the interval has the
-            Bonferroni level 1 - 0.05 / k, and at least 400 k resamples are drawn.
+            Bonferroni level 1 - 0.05 / k, and at least 400 * k resamples are drawn.
         resamples: As for `interval`.
         seed: As for `interval`.
         questions: As for `interval`.

@@ -75,6 +75,7 @@ class _TieGroups:
         n_answers = self.n_no_higher[-1]
         n_no_lower = n_answers - self.n_lower
         n_wrong_no_lower = np.cumsum(self.n_wrong[::-1])[::-1]
+        # A group's precision is the share of wrong answers in it and in all higher groups.
         precision = n_wrong_no_lower / n_no_lower
         precision_after_loss = (n_wrong_no_lower - lost_wrong) / np.maximum(n_no_lower - 1, 1)
 
@@ -86,7 +87,9 @@ class _TieGroups:
 
         sums = if_lost_here
         sums[:, 1:] += np.cumsum(if_lost_above[:, :-1], axis=1)  # The terms of all lower groups.
-        sums[:, :-1] += np.cumsum(if_lost_below[:, :0:-1], axis=1)[:, ::-1]  # And of higher ones.
+        # The terms of all higher groups are summed from the top down, and then put back in order.
+        from_the_top = np.cumsum(if_lost_below[:, 1:][:, ::-1], axis=1)
+        sums[:, :-1] += from_the_top[:, ::-1]
         return sums
 
 
@@ -97,6 +100,7 @@ def _terms(n_wrong: Ints, n_lower: Ints, n_no_higher: Ints, precision: Floats) -
     For AUPRC, it adds its group's `precision`. For AURC and PRR, it adds the mean of H[rank - 1]
     over its group's ranks.
     """
+    # `cumulative[t]` is H[0] + ... + H[t - 1]. The tables are sized by a number of bits.
     cumulative = harmonic_tables(int(n_no_higher[-1]).bit_length()).cumulative
     harmonic_sums = cumulative[n_no_higher] - cumulative[n_lower]
     mean_harmonic = harmonic_sums / np.maximum(n_no_higher - n_lower, 1)

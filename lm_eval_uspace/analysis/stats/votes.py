@@ -67,7 +67,8 @@ class Ballots:
         seats = n_voters - below_cutoff.sum(axis=1)
 
         chances = self.majority(below_cutoff | at_cutoff)
-        # That is wrong for a group with more answers at the cutoff than seats, so it is replaced.
+        # So far every answer at the cutoff has voted. Where there are more of them than seats, the
+        # result is replaced by the mean over all ways to give out the seats.
         has_too_few_seats = at_cutoff.sum(axis=1) > seats
         for group in np.flatnonzero(has_too_few_seats & (n_voters > 1)):
             candidates = self._candidates(group, below_cutoff[group], at_cutoff[group])
