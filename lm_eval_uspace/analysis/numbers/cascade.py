@@ -23,6 +23,7 @@ from lm_eval_uspace.analysis.counting import UNDECIDED
 from lm_eval_uspace.analysis.numbers.cascade_plan import CascadePlan
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL
 from lm_eval_uspace.analysis.numbers.pools import Resampler, make_resamplers
+from lm_eval_uspace.analysis.numbers.shared_sample import on_shared_sample
 from lm_eval_uspace.analysis.numbers.verdicts import UNDECIDED_RIGHT, UNDECIDED_WRONG, depends_on
 from lm_eval_uspace.analysis.score_names import unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Floats, Ints
@@ -138,8 +139,12 @@ def _samples(
     for resampler in first:
         # `seed` is the bootstrap's seed here, and not the run's. It identifies the pool.
         in_pool = [other for other in second if other.seed == resampler.seed]
+        cell, *second_cells = on_shared_sample([each.cell for each in (resampler, *in_pool)])
+        in_pool = [
+            replace(other, cell=sampled)
+            for other, sampled in zip(in_pool, second_cells, strict=True)
+        ]
         second_right, second_length = _means_by_item(in_pool, resampler.size)
-        cell = resampler.cell
         shared = cell.counted & ~np.isnan(second_right[resampler.positions])
         if not shared.any():
             continue

@@ -26,6 +26,7 @@ from lm_eval_uspace.analysis.numbers.estimates import (
     ResultKey,
 )
 from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, Scope, ScopeLayout
+from lm_eval_uspace.analysis.numbers.shared_sample import on_shared_sample
 from lm_eval_uspace.analysis.numbers.verdicts import why_too_few, with_sign_test
 from lm_eval_uspace.analysis.score_names import score_names
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Bools, Floats
@@ -186,7 +187,8 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
     for a in first:
         for b in second:
             if a.can_be_matched and b.can_be_matched and (a.seed == b.seed or not has_same_seeds):
-                pairs.append(_CellPair(cut(a, b), cut(b, a)))
+                sampled_a, sampled_b = on_shared_sample([a, b])
+                pairs.append(_CellPair(cut(sampled_a, sampled_b), cut(sampled_b, sampled_a)))
     return [pair for pair in pairs if pair.first.ids]
 
 

@@ -17,9 +17,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns, counting
+from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL
 from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.numbers.shared_sample import on_shared_sample
 from lm_eval_uspace.analysis.numbers.verdicts import depends_on, with_sign_test
 from lm_eval_uspace.analysis.read.predictions import are_samples, can_vote
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT
@@ -88,7 +90,7 @@ def within_questions(scope: Scope) -> dict[str, Interval]:
     """
     if scope.lacks_many or not are_samples(scope.cells):
         return {}
-    rows = _sample_rows(scope)
+    rows = _sample_rows(scope.cells)
     wrong = _pivot(rows, rows[columns.WRONG], blank=False)
     is_scored = rows[columns.COUNTS_AS] == counting.SCORED
     aurocs = []
@@ -104,7 +106,7 @@ def votes(scope: Scope) -> VoteResults | None:
     """Return the accuracy of each way to choose among an item's answers, or None without votes."""
     if scope.lacks_many or not can_vote(scope.cells):
         return None
-    rows = _sample_rows(scope)
+    rows = _sample_rows(on_shared_sample(scope.cells))
     samples = _gather_samples(scope, rows)
     counts = _usable_answers(rows)
     if counts.max() < 2 or "length" not in samples.scores:
@@ -120,9 +122,9 @@ def votes(scope: Scope) -> VoteResults | None:
     return replace(results, like_for_like=_count_votes(scope, samples, even_counts))
 
 
-def _sample_rows(scope: Scope) -> pd.DataFrame:
+def _sample_rows(cells: Sequence[ScoredCell]) -> pd.DataFrame:
     """Return the rows of all seeds in turn, each with its place in an [items, answers] array."""
-    rows = pd.concat([cell.rows for cell in scope.cells])
+    rows = pd.concat([cell.rows for cell in cells])
     items = np.unique(rows[columns.MATCHED_ID].to_numpy(), return_inverse=True)[1]
     return rows.assign(**{_ITEM: items, _ANSWER: rows.groupby(items).cumcount()})
 

@@ -1,0 +1,74 @@
+"""Make one fair sample of items out of several partly labelled cells.
+
+Votes, `--compare-models` and a cascade need the verdicts of several cells on the same item. Each
+cell's labelled answers are a fair sample of that cell (`counting.py`), but the items that count in
+all of them are not. A failure of the model, such as a truncated answer, needs no label. So how
+often an item counts everywhere depends on which cells failed on it.
+
+The remedy is rejection sampling. An item that needs fewer labels is more likely to have them all,
+so it is kept with a smaller chance. Every item then has the same chance to be in the sample.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lm_eval_uspace.analysis import columns, counting
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
+from lm_eval_uspace.analysis.stats.logistic import hash_buckets
+
+# An item's hash is one of this many numbers, and stands in for a random draw between 0 and 1.
+_DRAW_RANGE = 2**20
+
+
+def on_shared_sample(cells: Sequence[ScoredCell]) -> list[ScoredCell]:
+    """Return the cells of one task with the same rows, but counting only a fair sample of items.
+
+    If no cell has answers outside a labelled sample, the cells are returned as they are.
+    """
+    if not any(cell.unsampled.any() for cell in cells):
+        return list(cells)
+    items = sorted(set().union(*(cell.matched_ids for cell in cells)))
+    place_of = {item: place for place, item in enumerate(items)}
+    places = {cell: [place_of[item] for item in cell.matched_ids] for cell in cells}
+
+    needs_label = np.zeros((len(items), len(cells)), bool)
+    has_label = np.zeros_like(needs_label)
+    for number, cell in enumerate(cells):
+        needs_label[places[cell], number] = ~_is_failure(cell)
+        has_label[places[cell], number] = cell.scored | cell.undecided
+    is_complete = (has_label == needs_label).all(axis=1)
+    draws = hash_buckets(items, _DRAW_RANGE, "shared sample") / _DRAW_RANGE
+
+    chances = _chances_of_being_complete(needs_label, has_label)
+    chance_with_most_labels = chances[needs_label.sum(axis=1).argmax()]
+    in_sample = is_complete & (draws * chances < chance_with_most_labels)
+    return [_counting_only(cell, in_sample[places[cell]]) for cell in cells]
+
+
+def _is_failure(cell: ScoredCell) -> Bools:
+    """Return the rows in which the model failed, inside the cell's own sample or outside it."""
+    return cell.rows[columns.STATUS].isin(columns.FAILURES).to_numpy()
+
+
+def _chances_of_being_complete(needs_label: Bools, has_label: Bools) -> Floats:
+    """Estimate for each item the chance that all answers which need a label have one.
+
+    That is the share that has labels in those cells, among all items that need them there. Both
+    arguments have the shape [items, cells].
+    """
+    patterns, pattern_of_item = np.unique(needs_label, axis=0, return_inverse=True)
+    chances = []
+    for needed_cells in patterns:
+        needs_all = needs_label[:, needed_cells].all(axis=1)
+        has_all = has_label[:, needed_cells].all(axis=1)
+        chances.append(has_all.sum() / needs_all.sum())
+    return np.array(chances)[pattern_of_item.ravel()]
+
+
+def _counting_only(cell: ScoredCell, in_sample: Bools) -> ScoredCell:
+    """Return the cell with just these rows counted, its failures among them."""
+    classes = cell.rows[columns.COUNTS_AS].mask(_is_failure(cell), counting.FAILED)
+    classes = classes.where(in_sample, counting.UNSAMPLED)
+    return cell.with_rows(cell.rows.assign(**{columns.COUNTS_AS: classes}))
