@@ -262,10 +262,11 @@ def _print_audit(gate: Gate, all_decisions: Decisions) -> bool:
 
     # The unchecked answers matter only if they could rescue the gate, by being kept and right.
     at_best = replace(overall, tested=overall.tested + unchecked)
-    has_labels = any(cell.n_scored for cell in cells)
+    # A kept reply without an answer is tested although it has no label, and is always wrong.
+    has_verdicts = overall.tested or any(cell.n_scored for cell in cells)
     if not overall.kept:
         sentences = ["The gate keeps none of these answers, so it has failed."]
-    elif has_labels and not (is_representative or at_best.breaks(risk)):
+    elif has_verdicts and not (is_representative or at_best.breaks(risk)):
         why = f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}"
         print_safely(wrapped(why))
         return False

@@ -331,6 +331,15 @@ def test_apply_fails_if_nothing_is_kept_and_needs_only_the_kept_answers_labels(t
     assert "cannot be checked" in said(capsys)
 
 
+def test_replies_without_an_answer_do_not_break_the_risk_of_unlabelled_answers(tmp_path, capsys):
+    frame, gate_file = made_answers(2000), tmp_path / "gate.json"
+    path = saved(frame, tmp_path / "t.csv")
+    assert uspace("calibrate", path, "--risk", 0.15, "--out", gate_file) == 0
+    recent = frame.assign(status=np.where(frame.id < 60, "no_answer", "ungraded"), correct=np.nan)
+    assert uspace("apply", gate_file, saved(recent, path)) == 0
+    assert "cannot be checked" in said(capsys)
+
+
 # Each kind of answer in the property test: its chance, its text, how its trace differs, its status,
 # and whether a gate in service takes it for a finished answer.
 KINDS = {
