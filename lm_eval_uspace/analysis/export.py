@@ -63,7 +63,8 @@ def load_answers(
             )
     if (rows[columns.QUESTION] != "").any():
         frame[columns.QUESTION_KEY] = rows[columns.QUESTION]
-    if any(info.unit == columns.CHARACTERS for info in table.infos):
+    # Even a single unit is stated, since the frame may be joined with one of another unit.
+    if any(info.unit for info in table.infos):
         frame[columns.LENGTH_UNIT] = _per_row(table, [info.unit for info in table.infos])
     if traces:
         loaded = [answer.trace() if answer else None for answer in stored]

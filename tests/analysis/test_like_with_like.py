@@ -82,7 +82,8 @@ def test_a_run_and_a_log_share_their_metric_but_not_their_lengths(tmp_path):
     report = Report(tmp_path / "out", *paths, "--compare-models", "a:logged")
     assert report.number("models", metric="acc") == 0
     assert "some are in tokens and some in characters" in report.text
-    for data in (paths, report.out / "items.csv", load_answers(*paths)):
+    loaded_apart = pd.concat(map(load_answers, paths))
+    for data in (paths, report.out / "items.csv", load_answers(*paths), loaded_apart):
         gaps = analyze(data, compare_models="a:logged", resamples=100).models
         assert gaps.metric.tolist() == ["acc", "acc_all"]
 
