@@ -55,6 +55,8 @@ LENGTH_UNIT = "length_unit"
 """What `length` counts: `TOKENS` or `CHARACTERS`."""
 QUESTION_KEY = "question_key"
 """Holds the keys of `QUESTION` in `load_answers`, whose column `question` is the readable text."""
+IDENTITY_PREFIX = "identity:"
+"""Marks a `QUESTION_KEY` that is free of any run's wording, and so can match rows of any run."""
 NOT_SCORES = (
     *("model", "task", "seed", ID, MATCHED_ID, STATUS, WHY_UNGRADED, "correct", "error"),
     *(QUESTION, QUESTION_KEY, GOLD, PREDICTION, LENGTH_UNIT, *SHARES),

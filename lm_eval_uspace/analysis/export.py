@@ -62,7 +62,7 @@ def load_answers(
                 cell.task, cell.questions
             )
     if (rows[columns.QUESTION] != "").any():
-        frame[columns.QUESTION_KEY] = rows[columns.QUESTION]
+        frame[columns.QUESTION_KEY] = _question_keys(table)
     # Even a single unit is stated, since the frame may be joined with one of another unit.
     if any(info.unit for info in table.infos):
         frame[columns.LENGTH_UNIT] = _per_row(table, [info.unit for info in table.infos])
@@ -124,6 +124,13 @@ def _per_row(table: AnswerTable, cell_values: Sequence[str]) -> pd.Series:
     """Spread one text for each cell over the cell's rows."""
     values = np.array(cell_values, dtype=object)[table.rows[columns.CELL].to_numpy()]
     return pd.Series(values, dtype=object)
+
+
+def _question_keys(table: AnswerTable) -> pd.Series:
+    """Return the column `question_key`, which marks the keys that can be compared across runs."""
+    keys = table.rows[columns.QUESTION]
+    forms = _per_row(table, [info.question_form for info in table.infos])
+    return keys.mask((forms == "identity") & (keys != ""), columns.IDENTITY_PREFIX + keys)
 
 
 def _question_texts(task: str, keys: Sequence[str]) -> list[str]:

@@ -110,7 +110,8 @@ def read_score_table(
         cell_columns = {name: values[present] for name, values in optional.items()}
         keys = questions.keys(key.task, present.tolist())
         if keys:
-            cell_columns[columns.QUESTION] = np.array(keys, dtype=object)
+            bare_keys = [each.removeprefix(columns.IDENTITY_PREFIX) for each in keys]
+            cell_columns[columns.QUESTION] = np.array(bare_keys, dtype=object)
         has_predictions = (cell_columns[columns.PREDICTION] != "").any()
         info = CellInfo(
             model=key.model,
@@ -173,12 +174,15 @@ class _QuestionColumn:
 
 
 def _question_form(keys: Sequence[str]) -> QuestionForm:
-    """Return "text" if a cell's keys are its questions' texts, which can be matched across cells.
+    """Return what a cell's keys are made of, which decides if they match rows across cells.
 
-    Otherwise return "prompt", under which rows are matched by their ids. That includes the hashes
-    in a report's items.csv, since those can depend on the wording of their run.
+    Texts do, and so do the hashes that `load_answers` has marked as identities. Under "prompt",
+    rows are matched by their ids. That includes the hashes in a report's items.csv, since those can
+    depend on the wording of their run.
     """
-    return "text" if keys and not _HASHED_QUESTION.fullmatch(keys[0]) else "prompt"
+    if not keys or _HASHED_QUESTION.fullmatch(keys[0]):
+        return "prompt"
+    return "identity" if keys[0].startswith(columns.IDENTITY_PREFIX) else "text"
 
 
 def _fitted_scores(table: ScoreTable, scores: Collection[str]) -> frozenset[str]:

@@ -1,0 +1,34 @@
+"""Which rows of users' tables and frames are taken for the same question."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from made_runs import make_run, make_trace
+
+from lm_eval_uspace import analyze, load_answers
+from lm_eval_uspace.data.item import ItemSet
+
+
+def run_with_numbered_questions(root, model, questions):
+    """Return the folder of a run whose ids are row numbers. Every third question is wrong."""
+    run = make_run(root, model)
+    items = ItemSet("made up", len(questions), 0, "ids", model * 8, is_paper=False)
+    cell = run.cell("own", 41, items, "careful")
+    cell.plan(map(str, range(len(questions))))
+    for row, question in enumerate(questions):
+        rng = np.random.default_rng(question)
+        trace = make_trace(rng, f"q{question}", wrong=question % 3 == 0, task="own")
+        cell.write(replace(trace, item=replace(trace.item, id=str(row))))
+    return run.path
+
+
+def test_frames_that_were_loaded_apart_are_paired_by_question_and_not_by_row_number(tmp_path):
+    first = run_with_numbered_questions(tmp_path, "a", range(30))
+    second = run_with_numbered_questions(tmp_path, "b", range(29, -1, -1))
+    frames = [load_answers(first), load_answers(second)]
+    for data in (pd.concat(frames), [frames[0], second]):
+        gaps = analyze(data, compare_models="a:b", resamples=100).models
+        (accuracy,) = gaps.query("metric == 'acc'").itertuples()
+        assert accuracy.n == 30
+        assert accuracy.low == accuracy.high == 0
