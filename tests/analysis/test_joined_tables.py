@@ -32,3 +32,27 @@ def test_frames_that_were_loaded_apart_are_paired_by_question_and_not_by_row_num
         (accuracy,) = gaps.query("metric == 'acc'").itertuples()
         assert accuracy.n == 30
         assert accuracy.low == accuracy.high == 0
+
+
+def test_one_question_about_several_passages_is_several_questions(tmp_path):
+    """Both models are right on the even passages. The second has them in the reverse order."""
+    numbers = np.array([*range(40), *range(39, -1, -1)])
+    frame = pd.DataFrame({"model": np.repeat(["a", "b"], 40), "id": [*range(40)] * 2})
+    frame = frame.assign(correct=1 - numbers % 2, length=numbers)
+    frame["question"] = np.where(numbers < 20, "What is the main idea?", "Who wrote this text?")
+    frame["passage"] = [f"Passage {number}" for number in numbers]
+    saved = tmp_path / "scores.csv"
+    frame.to_csv(saved, index=False)
+    gaps = analyze(frame, compare_models="a:b", resamples=100).models
+    (accuracy,) = gaps.query("metric == 'acc'").itertuples()
+    assert accuracy.n == 40
+    assert accuracy.low == accuracy.high == 0
+    assert load_answers(saved).question_key.nunique() == 40
+
+
+def test_a_question_pairs_models_that_retrieved_different_passages():
+    frame = pd.DataFrame({"model": np.repeat(["a", "b"], 40), "correct": [0, 1] * 40, "length": 5})
+    frame["question"] = [f"What is the capital of country {number}?" for number in range(40)] * 2
+    frame["context"] = [f"Passage {number}" for number in range(80)]
+    gaps = analyze(frame, compare_models="a:b", resamples=100).models
+    assert gaps.query("metric == 'acc'").n.tolist() == [40]

@@ -5,7 +5,7 @@ The table is read column by column, and then cut into cells by its `model`, `tas
 
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from lm_eval_uspace.analysis.read.suspect_columns import (
 from lm_eval_uspace.analysis.read.table_verdicts import read_verdicts
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
+from lm_eval_uspace.data.passages import PASSAGE_COLUMNS
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.scores.choices import CHOICE_SCORES
 from lm_eval_uspace.scores.registry import SCORES
@@ -84,7 +85,7 @@ def read_score_table(
     optional = _optional_columns(table, status, ids)
     optional[columns.PREDICTION] = predictions
     optional |= {columns.FORCED: forced, columns.TASK_JUDGED: task_judged}
-    questions = _QuestionColumn(table, ids)
+    questions = _QuestionColumn(table, ids, rows_by_cell.values())
     units = table.texts(columns.LENGTH_UNIT)
     of_all_cells: dict[str, Any] = {
         "source": table.path,
@@ -148,11 +149,11 @@ def row_names(table: ScoreTable, number: int) -> list[tuple[CellKey, str]]:
 
 
 class _QuestionColumn:
-    """Makes question keys from a table's columns `question` and `options`."""
+    """Makes question keys from a table's columns `question` and `options`, and its passages."""
 
-    def __init__(self, table: ScoreTable, ids: NDArray) -> None:
+    def __init__(self, table: ScoreTable, ids: NDArray, cell_rows: Iterable[Ints]) -> None:
         self._ids = ids
-        self._questions = table.texts(columns.QUESTION)
+        self._questions = _questions_with_passages(table, cell_rows)
         self._options = table.texts("options")
         self._given_keys = table.texts(columns.QUESTION_KEY)
 
@@ -171,6 +172,33 @@ class _QuestionColumn:
                 keys.append(text if len(text) > _LONGEST_QUESTION_LABEL else f"{task} {text}")
         # One value on every row is a placeholder, and names no question.
         return keys if len(set(keys)) > 1 else []
+
+
+def _questions_with_passages(table: ScoreTable, cell_rows: Iterable[Ints]) -> list[str]:
+    """Return each row's question, followed by its passage if the question alone is ambiguous.
+
+    A question such as "What is the main idea?" is ambiguous if one cell asks it about several
+    passages. Any other stays as it is, so that it pairs models that retrieved different passages.
+    """
+    questions = table.texts(columns.QUESTION)
+    passage_columns = [
+        table.texts(name)
+        for name in table.columns
+        if name.lower() in PASSAGE_COLUMNS and table.numbers_unless_text(name) is None
+    ]
+    if not passage_columns:
+        return questions
+    passages = [" ".join(texts) for texts in zip(*passage_columns, strict=True)]
+    ambiguous = set()
+    for rows in cell_rows:
+        first_passage: dict[str, str] = {}
+        for row in rows:
+            if first_passage.setdefault(questions[row], passages[row]) != passages[row]:
+                ambiguous.add(questions[row])
+    return [
+        f"{question} {passage}" if question and question in ambiguous else question
+        for question, passage in zip(questions, passages, strict=True)
+    ]
 
 
 def _question_form(keys: Sequence[str]) -> QuestionForm:
