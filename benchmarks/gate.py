@@ -1,62 +1,78 @@
-"""The gate and the fitted score on tables of real answers.
+"""Test a gate's promise on score tables of real answers, for docs/results.md.
 
     python benchmarks/gate.py TABLE... [--column OURS=THEIRS] [--confidence NAME]
 
-In each of 100 seeded splits a gate is made from 3,000 labelled answers, at a risk of 10% and a
-level of 90%, and is tried on the table's other answers. A miss is a split in which over 10% of
-those that it keeps are wrong.
+Each model's answers are split at random, 100 times. A gate is made from 3,000 of them, with a risk
+of 10% and a confidence level of 90%, and is then tried on the others. A split is a *miss* if more
+than 10% of the answers that its gate keeps are wrong. The level allows a miss in one split of ten.
 """
 
 import argparse
+import sys
 
 import numpy as np
+from markdown_table import print_header, print_row
 
-from lm_eval_uspace.analysis.calibration import CalibrationData, calibrate
-from lm_eval_uspace.analysis.cell import ScoredCell
-from lm_eval_uspace.analysis.numbers.fitted import feature_names, features_of
+from lm_eval_uspace.analysis.calibration import CalibrationData, calibrate, calibration_data
+from lm_eval_uspace.analysis.cell import ScoredCell, why_unfair
+from lm_eval_uspace.analysis.numbers.fitted import feature_names
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.inputs import read_inputs
+from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.cli.reading import add_options, add_paths_argument, parsed_options
 from lm_eval_uspace.utils.grouping import group_by
 
-SPLITS, RISK, LEVEL = 100, 0.1, 0.9
+SPLITS = 100
+RISK = 0.1
+LEVEL = 0.9
 
 
-def splits(cells: list[ScoredCell], labels: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each split, the share of the other answers that is kept, and the errors among them."""
-    names = feature_names(cells)
-    features = np.concatenate([features_of(cell, names) for cell in cells])
-    features[~np.concatenate([cell.scored for cell in cells])] = np.nan
-    wrong = np.concatenate([cell.wrong for cell in cells])
-    items = [(cell.task, id_) for cell in cells for id_ in cell.ids]
-    shares, errors = np.zeros((2, SPLITS))
-    for seed in range(SPLITS):
-        seen, others = np.split(np.random.default_rng(seed).permutation(len(items)), [labels])
+def try_random_splits(cells: list[ScoredCell], label_count: int) -> tuple[Floats, Floats]:
+    """Make a gate from each random split of one model's answers, and try it on the other answers.
+
+    Returns:
+        For each split, the share of the other answers that the gate keeps, and the share of the
+        kept answers that is wrong. Both are 0 for a gate that keeps nothing.
+    """
+    # These are the answers as `uspace calibrate` takes them. A reply without a final answer is
+    # wrong, and a gate can keep it. One that was truncated or lacks a score is never kept.
+    data = calibration_data(cells, feature_names(cells))
+    kept_shares = np.zeros(SPLITS)
+    error_rates = np.zeros(SPLITS)
+    for split in range(SPLITS):
+        shuffled_rows = np.random.default_rng(split).permutation(len(data.items))
+        labelled_rows, test_rows = np.split(shuffled_rows, [label_count])
         labelled = CalibrationData(
-            features[seen], wrong[seen], [items[i] for i in seen], [""] * labels
+            features=data.features[labelled_rows],
+            wrong=data.wrong[labelled_rows],
+            items=[data.items[row] for row in labelled_rows],
+            seeds=[data.seeds[row] for row in labelled_rows],
         )
-        found = calibrate(labelled, RISK, LEVEL)
-        if found.threshold is not None:
-            kept = found.fit.probability(features[others]) <= found.threshold
-            shares[seed], errors[seed] = kept.mean(), wrong[others][kept].mean()
-    return shares, errors
+        calibration = calibrate(labelled, RISK, LEVEL)
+        if calibration.threshold is not None:
+            chance_of_error = calibration.fit.probability(data.features[test_rows])
+            is_kept = chance_of_error <= calibration.threshold
+            kept_shares[split] = is_kept.mean()
+            error_rates[split] = data.wrong[test_rows][is_kept].mean()
+    return kept_shares, error_rates
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_paths_argument(parser)
     add_options(parser, ReadingOptions)
-    parser.add_argument("--labels", type=int, default=3000)
+    parser.add_argument("--labels", type=int, default=3000, help="the answers behind each gate")
     args = parser.parse_args()
+
     inputs = read_inputs(args.paths, parsed_options(args, ReadingOptions))
-    print(
-        "| model | kept: mean (middle 95% of splits) | keep nothing | misses |\n" + "|---" * 4 + "|"
-    )
+    if any(cell.lacks_many for cell in inputs.table.cells):
+        sys.exit(f"`uspace calibrate` would make no gate: {why_unfair(inputs.table.cells)}.")
+    print_header("model", "kept: mean (middle 95% of splits)", "splits that keep nothing", "misses")
     for model, cells in group_by(inputs.table.cells, lambda cell: cell.model).items():
-        shares, errors = splits(cells, args.labels)
-        low, high = 100 * np.quantile(shares, [0.025, 0.975])
-        kept = f"{100 * shares.mean():.1f} ({low:.1f}, {high:.1f})"
-        print(f"| {model} | {kept} | {(shares == 0).sum()} | {(errors > RISK).sum()} |", flush=True)
+        kept_shares, error_rates = try_random_splits(cells, args.labels)
+        low, high = 100 * np.quantile(kept_shares, [0.025, 0.975])
+        kept = f"{100 * kept_shares.mean():.1f} ({low:.1f}, {high:.1f})"
+        print_row(model, kept, (kept_shares == 0).sum(), (error_rates > RISK).sum())
 
 
 if __name__ == "__main__":
