@@ -1,4 +1,9 @@
-"""Time an interval against a loop over scikit-learn: python benchmarks/bootstrap.py"""
+"""Time our bootstrap interval against a plain loop over scikit-learn's AUROC.
+
+    python benchmarks/bootstrap.py
+
+Both compute a 95% interval on 1,000 simulated answers, for the raw and the length-controlled AUROC.
+"""
 
 import time
 from collections.abc import Callable
@@ -6,74 +11,79 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from markdown_table import print_header, print_row
 from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace.analysis.stats import interval
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
-from lm_eval_uspace.scores.registry import SCORES
+
+ANSWERS = 1000
+# The length control compares answers within ten bins of length, and skips a bin of fewer than 20.
+BINS = 10
+MIN_BIN_SIZE = 20
 
 
 class Seconds(NamedTuple):
+    """The time that some work took, by the clock and on the CPU."""
+
     wall: float
     cpu: float
 
-    def __str__(self) -> str:
-        return f"{self.wall:.3g} | {self.cpu:.3g}"
 
-
-PAPER_SCORES = list(SCORES)[:9]
-
-
-def timed(work: Callable[[], object], repeats: int = 1) -> Seconds:
-    """The fastest of the repeats."""
+def fastest_time(work: Callable[[], object], repeats: int) -> Seconds:
+    """Do the work several times, and return the shortest time."""
     times = []
     for _ in range(repeats):
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall_start = time.perf_counter()
+        cpu_start = time.process_time()
         work()
-        times.append(Seconds(time.perf_counter() - wall, time.process_time() - cpu))
+        times.append(Seconds(time.perf_counter() - wall_start, time.process_time() - cpu_start))
     return min(times)
 
 
-def made_items(rng: np.random.Generator, n: int) -> tuple[Bools, Floats, Floats]:
-    """Wrong, length and eight scores. No score is tied, which is our slowest case."""
-    wrong = rng.random(n) < 0.35
-    length = np.exp(7 + 0.7 * wrong + rng.normal(size=n)).round()
-    return wrong, length, 0.7 * wrong + rng.normal(size=(len(PAPER_SCORES) - 1, n))
-
-
 def loop_interval(wrong: Bools, score: Floats, length: Floats | None) -> Floats:
-    rng, values = np.random.default_rng(0), []
+    """Compute the interval one resample at a time. With `length`, the AUROC is controlled."""
+    rng = np.random.default_rng(0)
+    aurocs = []
     for _ in range(RESAMPLES):
-        draw = rng.integers(len(wrong), size=len(wrong))
+        rows = rng.integers(len(wrong), size=len(wrong))
         if length is None:
-            values.append(roc_auc_score(wrong[draw], score[draw]))
+            aurocs.append(roc_auc_score(wrong[rows], score[rows]))
         else:
-            values.append(loop_controlled(wrong[draw], score[draw], length[draw]))
-    return np.quantile(values, [0.025, 0.975])
+            aurocs.append(controlled_auroc(wrong[rows], score[rows], length[rows]))
+    return np.quantile(aurocs, [0.025, 0.975])
 
 
-def loop_controlled(wrong: Bools, score: Floats, length: Floats) -> float:
-    bins = np.searchsorted(np.quantile(length, np.linspace(0, 1, 11))[1:-1], length, "right")
-    masks = [bins == number for number in range(10)]
-    used = [mask for mask in masks if mask.sum() >= 20 and 0 < wrong[mask].mean() < 1]
-    values = [roc_auc_score(wrong[mask], score[mask]) for mask in used]
-    return float(np.average(values, weights=[mask.sum() for mask in used]))
-
-
-def row(work: str, seconds: Seconds, remark: str = "") -> None:
-    print(f"| {work} | {seconds} | {remark} |", flush=True)
+def controlled_auroc(wrong: Bools, score: Floats, length: Floats) -> float:
+    """Compute the AUROC within each bin of length, and average them by the bins' sizes."""
+    inner_edges = np.quantile(length, np.linspace(0, 1, BINS + 1))[1:-1]
+    bins = np.searchsorted(inner_edges, length, side="right")
+    aurocs = []
+    sizes = []
+    for bin_number in range(BINS):
+        in_bin = bins == bin_number
+        if in_bin.sum() >= MIN_BIN_SIZE and 0 < wrong[in_bin].mean() < 1:
+            aurocs.append(roc_auc_score(wrong[in_bin], score[in_bin]))
+            sizes.append(in_bin.sum())
+    return float(np.average(aurocs, weights=sizes))
 
 
 def main() -> None:
-    print(f"| Work, with {RESAMPLES:,} resamples | Wall (s) | CPU (s) | By CPU time |")
-    print("|---|--:|--:|---|")
-    wrong, length, scores = made_items(np.random.default_rng(0), 1000)
-    for metric, lengths in (("auroc", None), ("auroc_lc", length)):
-        loop = timed(partial(loop_interval, wrong, scores[0], lengths))
-        ours = timed(partial(interval, wrong, scores[0], lengths, metric=metric), repeats=5)
-        row(f"`{metric}` of 1,000 items, loop over scikit-learn", loop)
-        row(f"`{metric}` of 1,000 items, `interval`", ours, f"{loop.cpu / ours.cpu:.0f}x as fast")
+    # Wrong answers are longer and score higher. No score is tied, which is our slowest case.
+    rng = np.random.default_rng(0)
+    wrong = rng.random(ANSWERS) < 0.35
+    length = np.exp(7 + 0.7 * wrong + rng.normal(size=ANSWERS)).round()
+    score = 0.7 * wrong + rng.normal(size=ANSWERS)
+
+    print(f"{ANSWERS:,} answers, {RESAMPLES:,} resamples")
+    print_header("metric", "method", "seconds", "CPU seconds", "CPU time as a multiple of ours")
+    for metric, control in (("auroc", None), ("auroc_lc", length)):
+        loop = fastest_time(partial(loop_interval, wrong, score, control), repeats=1)
+        ours = fastest_time(partial(interval, wrong, score, control, metric=metric), repeats=5)
+        for method, seconds in (("a loop over scikit-learn", loop), ("`interval`", ours)):
+            multiple = f"{seconds.cpu / ours.cpu:.0f}"
+            print_row(f"`{metric}`", method, f"{seconds.wall:.3g}", f"{seconds.cpu:.3g}", multiple)
 
 
 if __name__ == "__main__":

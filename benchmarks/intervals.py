@@ -1,10 +1,11 @@
-"""How often a 95% interval of `auroc_bal` holds the true value. It takes about twenty minutes.
+"""Measure how often a 95% interval of the balanced AUROC, `auroc_bal`, holds the true value.
 
     python benchmarks/intervals.py SCORES.csv
 
-The true value of a simulated case is that of a million answers. SCORES.csv has the columns `task`,
-`error`, `length` and `ulens`, as the paper's per-item scores do. Each of its tasks is a further
-case, whose answers are sampled with replacement.
+Each case is a population of answers, from which 400 samples are drawn. Its true value is that of a
+million answers. Most populations are simulated. SCORES.csv has the columns `task`, `error`,
+`length` and `ulens`, as the U-Space paper's per-item scores do. Each of its tasks is a further
+population, whose answers are sampled with replacement.
 """
 
 import argparse
@@ -12,55 +13,95 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from markdown_table import print_header, print_row
 
 from lm_eval_uspace import interval, length_controlled
 from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 
-SCORES = {
-    "apart from length": (0.8, 0),
-    "mostly length": (0.1, 3),
-    "nearly a copy of length": (0, 15),
-    "strong": (2, 0.5),
-}
-"""What being wrong adds to a score, and what the logarithm of length does. Noise has s.d. 1."""
-CASES = [
-    (300, 0.4, 7, 0.7),
-    (300, 0.1, 3, 0.7),
-    (1000, 0.15, 7, 0.7),
-    (1000, 0.4, 1, 0.7),
-    (1000, 0.15, 7, 2),
+POPULATION = 10**6
+REAL_SAMPLE_SIZES = (300, 1000)
+
+
+class Answers(NamedTuple):
+    """A sample of answers. The fields are in the order in which `interval` takes them."""
+
+    wrong: Bools
+    score: Floats
+    length: Floats
+
+
+class ScoreRecipe(NamedTuple):
+    """A simulated score: a weighted sum of being wrong and of log length, plus standard noise."""
+
+    name: str
+    weight_of_wrong: float
+    weight_of_length: float
+
+
+class AnswerRecipe(NamedTuple):
+    """Simulated verdicts and lengths. Being wrong adds `longer_if_wrong` to the log of length."""
+
+    sample_size: int
+    wrong_share: float
+    mean_log_length: float
+    longer_if_wrong: float
+
+
+class Case(NamedTuple):
+    """A population. `draw` takes a random generator and a size, and returns a sample."""
+
+    name: str
+    sample_size: int
+    draw: Callable[[np.random.Generator, int], Answers]
+
+
+SCORE_RECIPES = [
+    ScoreRecipe("apart from length", weight_of_wrong=0.8, weight_of_length=0),
+    ScoreRecipe("mostly length", weight_of_wrong=0.1, weight_of_length=3),
+    ScoreRecipe("nearly a copy of length", weight_of_wrong=0, weight_of_length=15),
+    ScoreRecipe("strong", weight_of_wrong=2, weight_of_length=0.5),
 ]
-"""Answers, the share of wrong ones, the mean logarithm of length, and what being wrong adds to it.
+ANSWER_RECIPES = [
+    AnswerRecipe(300, wrong_share=0.4, mean_log_length=7, longer_if_wrong=0.7),
+    AnswerRecipe(300, wrong_share=0.1, mean_log_length=3, longer_if_wrong=0.7),
+    AnswerRecipe(1000, wrong_share=0.15, mean_log_length=7, longer_if_wrong=0.7),
+    AnswerRecipe(1000, wrong_share=0.4, mean_log_length=1, longer_if_wrong=0.7),  # Lengths tie.
+    AnswerRecipe(1000, wrong_share=0.15, mean_log_length=7, longer_if_wrong=2),
+]
 
-At a mean of 1, most lengths tie.
-"""
-Answers = tuple[Bools, Floats, Floats]
-Case = tuple[str, int, Callable[[np.random.Generator, int], Answers]]
 
-
-def simulated(
-    name: str, share: float, level: float, longer: float, rng: np.random.Generator, n: int
+def simulate(
+    score_recipe: ScoreRecipe, recipe: AnswerRecipe, rng: np.random.Generator, size: int
 ) -> Answers:
-    wrong = rng.random(n) < share
-    length = np.ceil(np.exp(level + longer * wrong + rng.normal(size=n)))
-    own, of_length = SCORES[name]
-    return wrong, own * wrong + of_length * np.log(length) + rng.normal(size=n), length
+    """Draw simulated answers."""
+    wrong = rng.random(size) < recipe.wrong_share
+    log_length = recipe.mean_log_length + recipe.longer_if_wrong * wrong + rng.normal(size=size)
+    length = np.ceil(np.exp(log_length))
+    signal = score_recipe.weight_of_wrong * wrong + score_recipe.weight_of_length * np.log(length)
+    return Answers(wrong, signal + rng.normal(size=size), length)
 
 
-def sampled(answers: Answers, rng: np.random.Generator, n: int) -> Answers:
-    chosen = rng.integers(len(answers[0]), size=n)
-    return answers[0][chosen], answers[1][chosen], answers[2][chosen]
+def resample(answers: Answers, rng: np.random.Generator, size: int) -> Answers:
+    """Draw from real answers, with replacement."""
+    rows = rng.integers(len(answers.wrong), size=size)
+    return Answers(answers.wrong[rows], answers.score[rows], answers.length[rows])
 
 
-def cases(table: Path) -> Iterator[Case]:
-    for name, (n, share, level, longer) in product(SCORES, CASES):
-        about = f"{name}; {share:.0%} wrong, and longer by {longer}"
-        yield about, n, partial(simulated, name, share, level, longer)
-    for cell, n in product(read_inputs([table]).table.cells, (300, 1000)):
-        yield cell.task, n, partial(sampled, (cell.wrong, cell.scores["ulens"], cell.length))
+def all_cases(score_table: Path) -> Iterator[Case]:
+    """Yield the simulated cases, and then those of the table's tasks."""
+    for score_recipe, recipe in product(SCORE_RECIPES, ANSWER_RECIPES):
+        name = (
+            f"{score_recipe.name}; {recipe.wrong_share:.0%} wrong, "
+            f"and longer by {recipe.longer_if_wrong}"
+        )
+        yield Case(name, recipe.sample_size, partial(simulate, score_recipe, recipe))
+    for cell, size in product(read_inputs([score_table]).table.cells, REAL_SAMPLE_SIZES):
+        answers = Answers(cell.wrong, cell.scores["ulens"], cell.length)
+        yield Case(cell.task, size, partial(resample, answers))
 
 
 def main() -> None:
@@ -69,14 +110,20 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=400)
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
+
     rng = np.random.default_rng(args.seed)
-    print("| case | answers | true value | covered | mean width |\n" + "|---" * 5 + "|")
-    for name, n, sample in cases(args.scores):
-        truth = length_controlled(*sample(rng, 10**6), balanced=True)
-        found = [interval(*sample(rng, n), metric="auroc_bal") for _ in range(args.samples)]
-        covered = np.mean([one.low <= truth <= one.high for one in found])
-        width = np.nanmean([one.high - one.low for one in found])
-        print(f"| {name} | {n} | {truth:.3f} | {covered:.1%} | {width:.3f} |", flush=True)
+    print_header("case", "answers", "true value", "covered", "mean width")
+    for case in all_cases(args.scores):
+        truth = length_controlled(*case.draw(rng, POPULATION), balanced=True)
+        is_covered = []
+        widths = []
+        for _ in range(args.samples):
+            estimate = interval(*case.draw(rng, case.sample_size), metric="auroc_bal")
+            is_covered.append(estimate.low <= truth <= estimate.high)
+            widths.append(estimate.high - estimate.low)
+        coverage = f"{np.mean(is_covered):.1%}"
+        mean_width = f"{np.nanmean(widths):.3f}"
+        print_row(case.name, case.sample_size, f"{truth:.3f}", coverage, mean_width)
 
 
 if __name__ == "__main__":

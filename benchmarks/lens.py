@@ -1,6 +1,10 @@
-"""The four-pass fit against the full Jacobian, and the bundled corpus against WikiText.
+"""Time the fit of the lens, and measure how much its basis depends on the text of the fit.
 
     python benchmarks/lens.py WIKITEXT
+
+The fit needs four backward passes for each passage, and is timed against the full Jacobian, which
+needs one for each dimension of the model. Then the basis from the bundled passages is compared with
+one from WikiText. Two bases are compared by the cosine of each of their four axes.
 
 WIKITEXT is WikiText-2's validation text, plain or gzipped. The passages are 100 of its paragraphs
 of at least 100 words, evenly spaced, so that they come from all of its articles.
@@ -13,6 +17,7 @@ import time
 from pathlib import Path
 
 import torch
+from markdown_table import print_header, print_row
 
 from lm_eval_uspace.model.architecture import find_architecture
 from lm_eval_uspace.model.lens.basis import BasisMaker
@@ -20,49 +25,66 @@ from lm_eval_uspace.model.lens.fit import agreement, fit_bases
 from lm_eval_uspace.model.lens.pullback import Pullbacks
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.sources.source import DEFAULT_MODEL
 
 PASSAGES = 100
-TIMED_PASSAGES = 2
+MIN_WORDS = 100
+# The full Jacobian is so slow that it is timed on this many passages, and the time is scaled up.
+JACOBIAN_PASSAGES = 2
 
 
-def show(name: str, cosines: list[float]) -> None:
-    print(f"| {name} | {', '.join(f'{cosine:.4f}' for cosine in cosines)} |", flush=True)
+def read_paragraphs(path: Path) -> list[str]:
+    """Return evenly spaced long paragraphs of a text that has one paragraph on each line."""
+    data = path.read_bytes()
+    if path.suffix == ".gz":
+        data = gzip.decompress(data)
+    paragraphs = [line for line in data.decode().split("\n") if len(line.split()) >= MIN_WORDS]
+    step = max(1, len(paragraphs) // PASSAGES)
+    return paragraphs[::step][:PASSAGES]
+
+
+def print_cosines(name: str, cosines: list[float]) -> None:
+    """Print the row of one pair of bases."""
+    print_row(name, ", ".join(f"{cosine:.4f}" for cosine in cosines))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wikitext", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     args = parser.parse_args()
-    data = args.wikitext.read_bytes()
-    lines = (gzip.decompress(data) if args.wikitext.suffix == ".gz" else data).decode().split("\n")
-    texts = [line for line in lines if len(line.split()) >= 100]
-    texts = texts[:: max(1, len(texts) // PASSAGES)][:PASSAGES]
-    recorder = Recorder(pretrained=args.model, lens="fit")
-    model, spec = recorder.loaded.model.requires_grad_(False), recorder.spec
+
+    paragraphs = read_paragraphs(args.wikitext)
     with tempfile.TemporaryDirectory() as folder:
-        (corpus := Path(folder, "corpus.txt")).write_text("\n".join(texts), encoding="utf-8")
+        corpus = Path(folder, "corpus.txt")
+        corpus.write_text("\n".join(paragraphs), encoding="utf-8")
         maker = BasisMaker(ModelSpec(args.model, lens="fit", corpus=str(corpus)))
-    architecture, terms = find_architecture(model, spec.options), maker.terms
-    rows = architecture.head_rows(terms.tokens) * architecture.gain(spec.options.gain)
+    recorder = Recorder(pretrained=args.model, lens="fit")
+    spec = recorder.spec
+    architecture = find_architecture(recorder.loaded.model.requires_grad_(False), spec.options)
+    # The directions in which the model's last hidden state predicts each of the lens's words.
+    word_rows = architecture.head_rows(maker.terms.tokens) * architecture.gain(spec.options.gain)
+    pullbacks = Pullbacks(architecture, folder=None)
 
     start = time.perf_counter()
-    pullbacks = Pullbacks(architecture, None)
-    fit = fit_bases(pullbacks, [spec.block], rows, terms.weights, maker.passages)[spec.block]
-    fitting = time.perf_counter() - start
+    fits = fit_bases(pullbacks, [spec.block], word_rows, maker.terms.weights, maker.passages)
+    fit_seconds = time.perf_counter() - start
+    wikitext_fit = fits[spec.block]
 
     start = time.perf_counter()
-    passages = maker.passages[:TIMED_PASSAGES]
-    pullbacks.shared(torch.eye(architecture.width), [spec.block], passages, "Full Jacobian")
-    full = (time.perf_counter() - start) * len(texts) / TIMED_PASSAGES
+    all_dimensions = torch.eye(architecture.width)
+    few_passages = maker.passages[:JACOBIAN_PASSAGES]
+    pullbacks.shared(all_dimensions, [spec.block], few_passages, label="Full Jacobian")
+    jacobian_seconds = (time.perf_counter() - start) * len(paragraphs) / JACOBIAN_PASSAGES
 
-    print(f"{args.model}, {spec.dtype}, {torch.get_num_threads()} threads, {len(texts)} passages")
-    print(f"fit {fitting:.0f} s; full Jacobian {full:.0f} s, scaled; {full / fitting:.1f} times")
-    print(f"skipped: {fit.skipped or 'none'}\n\n| bases compared | cosine per axis |\n|---|---|")
+    print(f"{args.model}, {spec.dtype}, {torch.get_num_threads()} threads")
+    print(f"{len(paragraphs)} passages. Skipped: {wikitext_fit.skipped or 'none'}")
+    print(f"The fit: {fit_seconds:.0f} s. The full Jacobian: {jacobian_seconds:.0f} s, scaled.")
     bundled = recorder.make_basis()
-    show("halves of WikiText", fit.halves or [])
-    show("halves of the bundled corpus", bundled.about["halves"])
-    show("bundled corpus and WikiText", agreement(bundled.matrix, fit.basis))
+    print_header("bases compared", "cosine of each axis")
+    print_cosines("halves of WikiText", wikitext_fit.halves or [])
+    print_cosines("halves of the bundled corpus", bundled.about["halves"])
+    print_cosines("bundled corpus and WikiText", agreement(bundled.matrix, wikitext_fit.basis))
 
 
 if __name__ == "__main__":
