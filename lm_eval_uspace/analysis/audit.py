@@ -14,6 +14,7 @@ from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.counting import LACKING
 from lm_eval_uspace.analysis.gate import Decision, Gate
+from lm_eval_uspace.analysis.numbers.shared_sample import counted_in_proportion
 from lm_eval_uspace.analysis.questions import QuestionName, question_names
 from lm_eval_uspace.analysis.stats.logistic import hash_buckets
 from lm_eval_uspace.analysis.table import AnswerTable, RunFacts
@@ -55,10 +56,12 @@ class GateAudit:
     def from_decisions(cls, decisions: Decisions) -> "GateAudit":
         """Count a gate's errors. A question's answers are not independent, so one is drawn."""
         drawn: dict[QuestionName, _Candidate] = {}
-        for cell, questions in question_names(_testable_cells(decisions)).items():
+        cells = _testable_cells(decisions)
+        counted_rows = counted_in_proportion(cells)
+        for cell, questions in question_names(cells).items():
             names = [(cell.model, cell.seed, item_id) for item_id in cell.ids]
             draws = hash_buckets(names, DRAW_RANGE, "audit").tolist()
-            for row in np.flatnonzero(cell.counted):
+            for row in np.flatnonzero(counted_rows[cell]):
                 candidate = _Candidate(draws[row], decisions[cell][row].is_kept, cell.wrong[row])
                 question = questions[row]
                 if question not in drawn or candidate < drawn[question]:

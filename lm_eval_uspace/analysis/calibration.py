@@ -26,6 +26,7 @@ from lm_eval_uspace.analysis.numbers.fitted import (
     features_of,
     unused_sentences,
 )
+from lm_eval_uspace.analysis.numbers.shared_sample import counted_in_proportion
 from lm_eval_uspace.analysis.questions import question_names, repeat_sentences
 from lm_eval_uspace.analysis.read.inputs import ReportInputs
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
@@ -214,11 +215,12 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     features, wrong = [], []
     items: list[tuple[str, str]] = []
     seeds = []
+    counted_rows = counted_in_proportion(cells)
     for cell, questions in question_names(cells).items():
         cell_features = np.where(cell.can_be_kept[:, None], features_of(cell, names), np.nan)
-        features.append(cell_features[cell.counted])
-        wrong.append(cell.wrong[cell.counted])
-        for row in np.flatnonzero(cell.counted):
+        features.append(cell_features[counted_rows[cell]])
+        wrong.append(cell.wrong[counted_rows[cell]])
+        for row in np.flatnonzero(counted_rows[cell]):
             item = cell.matched_ids[row]
             # A question that is asked under several ids is named after only one of them.
             is_repeat = item != questions[row].matched_id
@@ -368,6 +370,8 @@ def _counting_sentences(cells: list[ScoredCell]) -> Iterator[str]:
             "Not all answers have a label. The labelled ones are taken as a fair sample, with the "
             "model's failures in proportion."
         )
+        if len({cell.task for cell in cells}) > 1:
+            yield "So that each task keeps its weight, the same share of each is used."
     if undecided := sum(int(cell.undecided.sum()) for cell in cells):
         yield (
             f"The rule could not decide {counted(undecided, 'answer')}, which count as wrong. With "

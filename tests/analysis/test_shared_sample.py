@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lm_eval_uspace import analyze
+from lm_eval_uspace import analyze, load_gate
+from lm_eval_uspace.cli import main
 
 N = 6000
 NOWHERE = np.zeros(N, bool)
@@ -60,3 +61,25 @@ def test_votes_have_the_failures_in_proportion(layout, fail_together):
     votes = analyze(pd.concat(cells), resamples=100).votes
     (one_answer,) = votes.query("method == 'majority' and k == 1").value
     assert one_answer == pytest.approx(0.7 * 0.7, abs=0.05)
+
+
+def test_a_gate_weighs_its_tasks_by_their_answers_and_not_by_their_labels(tmp_path):
+    """One task is never wrong and fully labelled. Of the other, a tenth is labelled."""
+    rng = np.random.default_rng(0)
+    doubt = rng.random(2 * N)
+    is_hard = np.arange(2 * N) >= N
+    wrong = is_hard & (rng.random(2 * N) < doubt)
+    labelled = ~is_hard | (rng.random(2 * N) < 0.1)
+    frame = pd.DataFrame({"task": np.where(is_hard, "hard", "easy"), "doubt": doubt})
+    frame["length"] = rng.integers(20, 400, 2 * N)
+    frame["correct"] = np.where(labelled, ~wrong, np.nan)
+    table, gate = str(tmp_path / "scores.csv"), str(tmp_path / "gate.json")
+    frame.to_csv(table, index=False)
+
+    assert main(["calibrate", table, "--risk", "0.15", "--out", gate]) == 0
+    kept = ~np.asarray(load_gate(gate).defers(frame))
+    assert kept.mean() > 0.2
+    assert wrong[kept].mean() <= 0.15
+
+    frame.assign(doubt=0).to_csv(table, index=False)  # All are kept, and a quarter is wrong.
+    assert main(["apply", gate, table]) == 3

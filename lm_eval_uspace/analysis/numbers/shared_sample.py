@@ -7,9 +7,13 @@ often an item counts everywhere depends on which cells failed on it.
 
 The remedy is rejection sampling. An item that needs fewer labels is more likely to have them all,
 so it is kept with a smaller chance. Every item then has the same chance to be in the sample.
+
+A gate pools several tasks, of which different shares can be labelled. The same remedy gives each
+task the weight that it has among all answers.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -17,6 +21,7 @@ from lm_eval_uspace.analysis import columns, counting
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.logistic import hash_buckets
+from lm_eval_uspace.utils.grouping import group_by
 
 # An item's hash is one of this many numbers, and stands in for a random draw between 0 and 1.
 _DRAW_RANGE = 2**20
@@ -45,6 +50,30 @@ def on_shared_sample(cells: Sequence[ScoredCell]) -> list[ScoredCell]:
     chance_with_most_labels = chances[needs_label.sum(axis=1).argmax()]
     in_sample = is_complete & (draws * chances < chance_with_most_labels)
     return [_counting_only(cell, in_sample[places[cell]]) for cell in cells]
+
+
+def counted_in_proportion(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Bools]:
+    """Return each cell's rows that count, thinned out so that all tasks have the same share."""
+    by_task = group_by(cells, lambda cell: cell.task)
+    shares = {task: _sampled_share(task_cells) for task, task_cells in by_task.items()}
+    smallest_share = min(shares.values(), default=1.0)
+    rows = {cell: cell.counted for cell in cells}
+    for cell in cells:
+        if shares[cell.task] > smallest_share:
+            names = [(cell.task, item) for item in cell.matched_ids]
+            draws = hash_buckets(names, _DRAW_RANGE, "task share") / _DRAW_RANGE
+            rows[cell] = cell.counted & (draws * shares[cell.task] < smallest_share)
+    return rows
+
+
+def _sampled_share(cells: Sequence[ScoredCell]) -> float:
+    """Return the share of a task's items that lie in the labelled sample of any of its cells."""
+    sampled: set[str] = set()
+    unsampled: set[str] = set()
+    for cell in cells:
+        sampled.update(compress(cell.matched_ids, cell.counted))
+        unsampled.update(compress(cell.matched_ids, cell.unsampled))
+    return len(sampled) / len(sampled | unsampled) if unsampled else 1.0
 
 
 def _is_failure(cell: ScoredCell) -> Bools:
