@@ -21,6 +21,7 @@ from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import RULES, GradingRule
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
+from lm_eval_uspace.report.content.summary import summary_tables
 from lm_eval_uspace.store.verdicts import VerdictStore
 
 
@@ -338,6 +339,14 @@ def test_replies_without_an_answer_do_not_break_the_risk_of_unlabelled_answers(t
     recent = frame.assign(status=np.where(frame.id < 60, "no_answer", "ungraded"), correct=np.nan)
     assert uspace("apply", gate_file, saved(recent, path)) == 0
     assert "cannot be checked" in said(capsys)
+
+
+def test_the_closing_summary_says_what_undecided_answers_leave_open():
+    frame = made_answers(100).assign(correct=[1, 0] * 50, why_ungraded="undecided")
+    table = read_inputs([unlabelled(frame, frame.id >= 40)]).table
+    (summary,) = summary_tables(table)
+    assert "could not decide 60 answers" in summary.caption
+    assert "the accuracy is 20.0%, and with all right 80.0%" in summary.caption
 
 
 # Each kind of answer in the property test: its chance, its text, how its trace differs, its status,

@@ -13,6 +13,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope, lay_out
 from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.report.content.document import ReportTable
+from lm_eval_uspace.report.content.findings import undecided_sentences
 from lm_eval_uspace.report.content.leads import gap_text, short_verdict
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.scores.registry import SCORES
@@ -24,7 +25,7 @@ _MOST_TABLES = 2
 def summary_tables(table: AnswerTable) -> list[ReportTable]:
     """Return a table of raw and controlled AUROC for each of the first few scopes.
 
-    Each table's caption says whether U-Lens beats length.
+    Each table's caption says whether U-Lens beats length, and what undecided answers leave open.
     """
     scopes = []
     for scope in lay_out(table, RESAMPLES).main:
@@ -42,7 +43,8 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
         elif comparison:
             verdict = short_verdict(comparison)
             finding = f"Does U-Lens beat length? {verdict}: {gap_text(comparison)}."
-        tables.append(ReportTable(_title(scope), header, _rows(scope), caption=finding))
+        caption = " ".join([finding, *undecided_sentences(scope)]).strip()
+        tables.append(ReportTable(_title(scope), header, _rows(scope), caption=caption))
     return tables
 
 
