@@ -112,6 +112,7 @@ nav:
       - reference/api.md
   - About:
       - results.md
+      - census.md
       - performance.md
       - evidence.md
       - design.md
