@@ -53,6 +53,8 @@ With m of them, the approximation misjudges the variance by a share of about 1 /
 
 # The name of a bin's balanced AUROC, which `balanced_lead` gives on a scale from -1 to 1.
 _LEAD = "lead"
+# Counts are turned into floats in chunks of about this many, which fit in a processor's cache.
+_COUNTS_PER_CHUNK = 50_000
 
 
 def is_large_sample(wrong: Bools, questions: Ints) -> bool:
@@ -102,8 +104,15 @@ class _Linearisation(NamedTuple):
 
     def approximate(self, counts: Ints) -> Floats:
         """Return the metrics [M, k, R], given how often each item is drawn [n, R]."""
+        n_items, n_resamples = counts.shape
+        influence = self.influence.reshape(-1, n_items)  # [M * k, n]
         # The influences sum to 0, so the counts give the same product as the counts minus 1.
-        return self.values + np.tensordot(self.influence, counts.astype(np.float64), axes=1)
+        change = np.zeros((len(influence), n_resamples))
+        items_per_chunk = max(1, _COUNTS_PER_CHUNK // n_resamples)
+        for start in range(0, n_items, items_per_chunk):
+            chunk = slice(start, start + items_per_chunk)
+            change += influence[:, chunk] @ counts[chunk].astype(np.float64)
+        return self.values + change.reshape(*self.values.shape[:2], n_resamples)
 
 
 def _measure(items: _Items, metrics: Sequence[str], counts: Ints) -> Floats:
@@ -168,7 +177,10 @@ class LinearisedSample:
         self._metrics = metrics
         self._edges = AnchoredEdges(length)
 
-        # AUROC is computed in each bin even if it is not wanted, so that this list is never empty.
+        # AUROC is computed even if it is not wanted, so that neither list is ever empty.
+        # A metric such as `auroc_in_bins` starts from the raw `auroc`.
+        raw = {name.removesuffix("_in_bins") for name in metrics}.intersection(WITHOUT_LENGTH)
+        self._raw_names = sorted(raw | {"auroc"})
         controlled = {name.removesuffix("_lc") for name in metrics if name.endswith("_lc")}
         self._bin_metrics = sorted(controlled | {"auroc"})
         if BALANCED in metrics:
@@ -209,16 +221,16 @@ class LinearisedSample:
     def _raw_metrics(self, is_kept: Bools, counts: Ints) -> dict[str, Floats]:
         """Approximate the metrics that need no bins, each [k, R], on the items of a mask [n]."""
         key = is_kept.tobytes()
-        items = self._items.take(is_kept)
         if key not in self._raw_linearisations:
-            self._raw_linearisations[key] = _linearise(items, WITHOUT_LENGTH)
+            self._raw_linearisations[key] = _linearise(self._items.take(is_kept), self._raw_names)
 
         linearisation = self._raw_linearisations[key]
+        kept_counts = counts if is_kept.all() else counts[is_kept]  # A mask would copy them.
         if linearisation is None:
-            values = _measure(items, WITHOUT_LENGTH, counts[is_kept])
+            values = _measure(self._items.take(is_kept), self._raw_names, kept_counts)
         else:
-            values = linearisation.approximate(counts[is_kept])
-        return dict(zip(WITHOUT_LENGTH, values, strict=True))
+            values = linearisation.approximate(kept_counts)
+        return dict(zip(self._raw_names, values, strict=True))
 
     def _evaluate_bins(self, counts: Ints, boundaries: Ints, exact_boundaries: Ints) -> _BinResults:
         """Evaluate every bin, given the resamples' simplified and exact edges [bins + 1, R]."""
