@@ -197,7 +197,7 @@ class ScoredCell:
         questions = self.rows[columns.QUESTION].tolist()
         return questions if any(questions) else None
 
-    @property
+    @cached_property
     def status(self) -> NDArray:
         return self.rows[columns.STATUS].to_numpy()
 

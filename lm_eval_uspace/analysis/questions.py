@@ -86,6 +86,9 @@ def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[Questio
 
 def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
     """Return one sentence if some items ask the same question, and else none."""
+    is_one_task = len({cell.task for cell in cells}) == 1
+    if is_one_task and not any(cell.questions for cell in cells):
+        return []
     items: set[tuple[str, str]] = set()
     questions = set()
     for cell, names in question_names(cells).items():

@@ -36,7 +36,14 @@ _LEAST_CHANCE = 1e-12
 
 def fold_ids(cells: Sequence[ScoredCell]) -> list[str]:
     """Return, for all rows of one task's cells in turn, the text that decides the row's fold."""
-    return [name.matched_id for names in question_names(cells).values() for name in names]
+    ids = []
+    if any(cell.questions for cell in cells):
+        for names in question_names(cells).values():
+            ids += [name.matched_id for name in names]
+    else:  # Each item is a question of its own, so there is nothing to look up.
+        for cell in cells:
+            ids += cell.matched_ids
+    return ids
 
 
 def aligned_columns(cells: Sequence[ScoredCell], score: str) -> dict[ScoredCell, dict[str, Floats]]:

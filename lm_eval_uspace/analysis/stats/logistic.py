@@ -6,8 +6,9 @@ fits through `cross_fit`, so that no item is scored by a fit that saw its verdic
 Features have the shape [n, d], with a row for each of n answers and d features.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -163,17 +164,18 @@ def with_log_length(columns: Sequence[Floats], length: Floats) -> Floats:
     return np.column_stack([*columns, np.log1p(valid_length)])
 
 
-def hash_buckets(names: Sequence[object], parts: int, purpose: str) -> Ints:
+def hash_buckets(names: Sequence[Hashable], parts: int, purpose: str) -> Ints:
     """Assign each name to one of `parts` buckets by its hash, and return the buckets' numbers.
 
     A name's bucket depends only on the name and on `purpose`, and not on the other names. Splits
     for different purposes are independent of each other.
     """
-    buckets = []
-    for name in names:
-        hex_digits = digest([purpose, name])[:_HASH_DIGITS]
-        buckets.append(int(hex_digits, 16) % parts)
-    return np.array(buckets, np.int64)
+    return np.array([_hash(purpose, name) % parts for name in names], np.int64)
+
+
+@lru_cache(maxsize=2**16, typed=True)  # Every model of a report asks for the same questions.
+def _hash(purpose: str, name: Hashable) -> int:
+    return int(digest([purpose, name])[:_HASH_DIGITS], 16)
 
 
 def has_enough_labels(wrong: Bools) -> bool:
