@@ -20,6 +20,8 @@ LABEL_FILES = ("answers.csv", TO_LABEL_FILE)
 # A DataFrame holds these columns as floats for the sake of their blanks. A file has 1 for 1.0.
 _WHOLE_NUMBERS = ("correct", "length", FORCED, TASK_CORRECT)
 _BYTE_ORDER_MARK = "\ufeff"
+# A large table is formatted in parts of this many rows, which bounds the memory for its fields.
+_ROWS_PER_PART = 50_000
 
 
 class Verbatim(str):
@@ -31,7 +33,14 @@ class Verbatim(str):
 
 def csv_file(name: str, frame: pd.DataFrame) -> str:
     """Return the text of one of a report's CSV files."""
-    text = csv_text(frame_rows(frame))
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    writer.writerow(map(_format_field, frame.columns))
+    for start in range(0, len(frame), _ROWS_PER_PART):
+        part = frame.iloc[start : start + _ROWS_PER_PART]
+        columns = [_format_column(_column_values(part, name)) for name in frame.columns]
+        writer.writerows(zip(*columns, strict=True))
+    text = buffer.getvalue()
     # People open these files in Excel, which without the mark reads them in a legacy encoding.
     if name in LABEL_FILES and not text.isascii():
         return _BYTE_ORDER_MARK + text
@@ -41,11 +50,7 @@ def csv_file(name: str, frame: pd.DataFrame) -> str:
 def frame_rows(frame: pd.DataFrame) -> Iterator[Sequence[Any]]:
     """Yield a DataFrame's header, and then its rows."""
     yield list(frame.columns)
-    columns = []
-    for name in frame.columns:
-        values = frame[name].tolist()
-        columns.append(list(map(_as_int, values)) if name in _WHOLE_NUMBERS else values)
-    yield from zip(*columns, strict=True)
+    yield from zip(*(_column_values(frame, name) for name in frame.columns), strict=True)
 
 
 def csv_text(rows: Iterable[Sequence[Any]], delimiter: str = ",") -> str:
@@ -55,6 +60,19 @@ def csv_text(rows: Iterable[Sequence[Any]], delimiter: str = ",") -> str:
     for row in rows:
         writer.writerow([_format_field(value) for value in row])
     return buffer.getvalue()
+
+
+def _column_values(frame: pd.DataFrame, name: str) -> list[Any]:
+    values = frame[name].tolist()
+    return list(map(_as_int, values)) if name in _WHOLE_NUMBERS else values
+
+
+def _format_column(values: list[Any]) -> list[str]:
+    """Format a column's values. In a column of plain texts, each distinct one is guarded once."""
+    if set(map(type, values)) == {str}:
+        fields = {text: escape_formula(text) for text in set(values)}
+        return [fields[text] for text in values]
+    return list(map(_format_field, values))
 
 
 def _format_field(value: str | float | None) -> str:
