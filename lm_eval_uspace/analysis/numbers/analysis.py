@@ -32,7 +32,7 @@ from lm_eval_uspace.analysis.numbers.controls import (
     make_controls,
 )
 from lm_eval_uspace.analysis.numbers.fitted import checked_choice, with_fitted
-from lm_eval_uspace.analysis.numbers.headline import ScoreRanking, best_score
+from lm_eval_uspace.analysis.numbers.headline import ScoreRanking, rank_scores
 from lm_eval_uspace.analysis.numbers.model_names import find_two_models
 from lm_eval_uspace.analysis.numbers.paired import ModelComparison, compare_models
 from lm_eval_uspace.analysis.numbers.random_bases import among_random
@@ -155,7 +155,7 @@ class Analysis:
     def best(self) -> dict[Scope, ScoreRanking | None]:
         """The ranking of the scores in each main scope."""
         planned = [*self.comparisons, *self.against_length.values()]
-        return {scope: best_score(scope, planned) for scope in self.layout.main}
+        return rank_scores(self.layout.main, planned)
 
     @cached_property
     def subsets(self) -> dict[str, ScopeLayout]:

@@ -124,14 +124,15 @@ def lens_family(scores: list[str]) -> ComparisonFamily:
 
 
 def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreComparison]:
-    """Make each of a family's comparisons in each scope. The scopes must be of one layout."""
+    """Make each of a family's comparisons in each scope. The scopes must be of one report."""
     if not (family.pairs and scopes):
         return []
-    estimates = scopes[0].estimates
     count = family.chosen_from or len(family.pairs)
     level = bonferroni_level(count)
-    resamples = enough_resamples(2 * estimates.resamples, count)
-    resamplers = {cell: estimates.resamplers[cell] for scope in scopes for cell in scope.cells}
+    resamples = enough_resamples(2 * scopes[0].resamples, count)
+    resamplers = {}
+    for scope in scopes:
+        resamplers |= {cell: scope.estimates.resamplers[cell] for cell in scope.cells}
     measure = partial(_differences, pairs=family.pairs, resamples=resamples)
     gaps = for_each(measure, resamplers.values())
     comparisons = []
@@ -289,18 +290,14 @@ def _recheck(
         counted = _with_truncated_lengths(way.apply(cell))
         joined = counted.scored & ~cell.scored
         way_resampler = replace(resampler, cell=counted)
-        known: dict[tuple[bytes, str], Floats] = {}
-        for recheck in alike:
-            metric = recheck.pair.metric
-            pair_values = _worst_case_values(counted, joined, recheck)
-            rows = counted.scored & ~np.isnan(pair_values).any(axis=0)
-            sides = []
-            for values in np.where(rows, pair_values, np.nan):
-                key = (values.tobytes(), metric)
-                if key not in known:
-                    known[key] = way_resampler.series([values], [metric], resamples)[0, 0]
-                sides.append(known[key])
-            differences[recheck] = BootstrapSeries(sides[0] - sides[1], int(rows.sum()))
+        for metric, together in group_by(alike, lambda recheck: recheck.pair.metric).items():
+            values = [_worst_case_values(counted, joined, recheck) for recheck in together]
+            # One call measures the values that cover the same rows together, and equal ones once.
+            all_series = way_resampler.series(list(np.vstack(values)), [metric], resamples)
+            sides = all_series.reshape(len(together), 2, -1)
+            for recheck, pair_values, (first, second) in zip(together, values, sides, strict=True):
+                n = int((~np.isnan(pair_values[0])).sum())
+                differences[recheck] = BootstrapSeries(first - second, n)
     return differences
 
 
@@ -318,7 +315,8 @@ def _worst_case_values(cell: ScoredCell, joined: np.ndarray, recheck: _Recheck) 
 
     A truncated answer lacks every baseline, for example. It gets the value that is worst for the
     verdict, so that a verdict stands only if no value could turn it. Without a verdict for either
-    score there is no worst value, and the answer stays out.
+    score there is no worst value, and the answer stays out. An answer that stays out, or is not
+    scored, is NaN in both rows.
     """
     perfect = np.where(cell.wrong, np.inf, -np.inf)
     stand_ins = {"better": (-perfect, perfect), "worse": (perfect, -perfect)}
@@ -328,4 +326,5 @@ def _worst_case_values(cell: ScoredCell, joined: np.ndarray, recheck: _Recheck) 
         aligned = cell.aligned_column(name, controlled=is_controlled(recheck.pair.metric))
         values = cell.scores[name] if aligned is None else aligned
         pair_values.append(np.where(joined & np.isnan(values), stand_in, values))
-    return np.array(pair_values)
+    has_both = cell.scored & ~np.isnan(pair_values).any(axis=0)
+    return np.where(has_both, pair_values, np.nan)

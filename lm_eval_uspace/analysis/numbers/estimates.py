@@ -31,6 +31,8 @@ ACCURACIES = ("acc", "acc_all")
 """Accuracy on the scored answers, and on all with the model's failures counted as wrong."""
 ANSWERS = "answers"
 """Stands in for a score beside the accuracies, as in lm-eval's table."""
+AUROCS = ("auroc", "auroc_lc", BALANCED)
+"""The metrics that `resample_aurocs` computes ahead of the others."""
 
 ResultKey = tuple[str, str]
 """A score, or `ANSWERS`, and a metric."""
@@ -71,6 +73,8 @@ class Estimates:
     def __init__(self, cells: Sequence[ScoredCell], resamples: int) -> None:
         self.cells = cells
         self.resamples = resamples
+        self.auroc_series: dict[ScoredCell, dict[ResultKey, BootstrapSeries]] = {}
+        """The `AUROCS` of each cell, if `resample_aurocs` has computed them ahead of the rest."""
         self._averages: dict[_Request, Estimate] = {}
 
     @cached_property
@@ -89,7 +93,8 @@ class Estimates:
         key = (score, metric)
         request = _Request(tuple(cells), key, small_cells)
         if request not in self._averages:
-            series = {cell: self.series[cell][key] for cell in cells if key in self.series[cell]}
+            results = self.auroc_series if self.auroc_series and metric in AUROCS else self.series
+            series = {cell: results[cell][key] for cell in cells if key in results[cell]}
             estimate = combine(series, LEVEL, small_cells=small_cells)
             if score == ANSWERS and any(cell.lacks_many for cell in cells):
                 low, high = accuracy_bounds(cells, metric)
@@ -97,6 +102,19 @@ class Estimates:
                 estimate = Estimate(np.nan, low, high, np.nan, estimate.n, reason, cells=len(cells))
             self._averages[request] = estimate
         return self._averages[request]
+
+
+def resample_aurocs(all_estimates: Sequence[Estimates], resamples: int) -> None:
+    """Compute just the `AUROCS` of several `Estimates`, with all their cells spread over the cores.
+
+    That saves time where the other metrics may never be asked for. No result changes.
+    """
+    resamplers: list[Resampler] = []
+    for estimates in all_estimates:
+        resamplers += estimates.resamplers.values()
+    results = for_each(partial(_score_results, metrics=AUROCS, resamples=resamples), resamplers)
+    for estimates in all_estimates:
+        estimates.auroc_series = {cell: results[cell] for cell in estimates.resamplers}
 
 
 def combine(
@@ -195,9 +213,8 @@ def _order_unmatched(values: dict[ScoredCell, Floats]) -> dict[ScoredCell, Float
 def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, BootstrapSeries]:
     """Compute every result of one cell."""
     cell = resampler.cell
-    # A cell with nothing scored makes averages undefined. One that lacks a score is not in them.
-    names = [name for name in cell.scores if cell.covers(name).any() or not cell.n_scored]
-    results = _score_results(resampler, names, resamples)
+    names = _measured_scores(cell)
+    results = _score_results(resampler, (*METRICS, *IN_BINS), resamples)
 
     right = (~cell.wrong).astype(np.float64)
     accuracy = resampler.mean_series(np.where(cell.scored, right, np.nan), resamples)
@@ -214,12 +231,20 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
     return results | _auroc_with_failures(resampler, names, resamples)
 
 
+def _measured_scores(cell: ScoredCell) -> list[str]:
+    """Return the scores for which a cell has results.
+
+    A cell with nothing scored makes averages undefined. One that lacks a score is not in them.
+    """
+    return [name for name in cell.scores if cell.covers(name).any() or not cell.n_scored]
+
+
 def _score_results(
-    resampler: Resampler, names: list[str], resamples: int
+    resampler: Resampler, metrics: Sequence[str], resamples: int
 ) -> dict[ResultKey, BootstrapSeries]:
-    """Compute each score's metrics on the scored answers, raw and controlled, and their drops."""
+    """Compute each score's metrics on the scored answers. One of `IN_BINS` gives its drop."""
     cell = resampler.cell
-    metrics = (*METRICS, *IN_BINS)
+    names = _measured_scores(cell)
     all_series = resampler.score_series(names, cell.measured, metrics, resamples)
     results = {}
     for name, score_series in zip(names, all_series, strict=True):
@@ -228,16 +253,20 @@ def _score_results(
         wrong, length = cell.wrong[covered], cell.length[covered]
         n = len(wrong)
         for metric in (*RAW_METRICS, BALANCED, "prr"):
-            results[name, metric] = BootstrapSeries(by_metric[metric], n)
+            if metric in metrics:
+                results[name, metric] = BootstrapSeries(by_metric[metric], n)
         without_interval = np.append(random_auprc(wrong, length), np.full(resamples, np.nan))
         results[name, RANDOM_AUPRC] = BootstrapSeries(without_interval, n)
         for metric in RAW_METRICS:
+            if f"{metric}_lc" not in metrics:
+                continue
             sizes, usable = bin_sizes(wrong, length, metric)
             in_bins = int(sizes[usable].sum())
             controlled = by_metric[f"{metric}_lc"]
-            drop = by_metric[f"{metric}_in_bins"] - controlled
             results[name, f"{metric}_lc"] = BootstrapSeries(controlled, n, in_bins)
-            results[name, f"{metric}_drop"] = BootstrapSeries(drop, n, in_bins)
+            if f"{metric}_in_bins" in metrics:
+                drop = by_metric[f"{metric}_in_bins"] - controlled
+                results[name, f"{metric}_drop"] = BootstrapSeries(drop, n, in_bins)
     return results
 
 

@@ -1,8 +1,12 @@
-"""Find a scope's best score, and test whether it beats length once that choice is allowed for."""
+"""Find each scope's best score, and test whether it beats length once that choice is allowed for.
+
+Each step is taken for all scopes together, so that its resampling is spread over the cores.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +16,10 @@ from lm_eval_uspace.analysis.numbers.comparisons import (
     ScorePair,
     compare_scopes,
 )
-from lm_eval_uspace.analysis.numbers.estimates import Estimates, average
+from lm_eval_uspace.analysis.numbers.estimates import Estimates, average, resample_aurocs
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import Way, other_ways
+from lm_eval_uspace.utils.grouping import group_by
 
 ENOUGH_COVERAGE = 0.95
 """A score is ranked only if it covers this share of the answers that the fullest score covers."""
@@ -38,45 +43,97 @@ class ScoreRanking:
     """For each other way of counting under which another score comes first, that score."""
 
 
-def best_score(scope: Scope, planned: Sequence[ScoreComparison]) -> ScoreRanking | None:
-    """Rank a scope's scores, or return None if none can be ranked.
+class _Order(NamedTuple):
+    """The scores of a scope, best first, on the answers that all of them have."""
+
+    shared: Scope
+    """The scope with just those answers."""
+    ranked: list[str]
+    metric: str
+
+    @property
+    def pair(self) -> ScorePair:
+        """The comparison of the best score with length."""
+        return ScorePair(self.ranked[0], "length", "auroc")
+
+
+def rank_scores(
+    scopes: Sequence[Scope], planned: Sequence[ScoreComparison]
+) -> dict[Scope, ScoreRanking | None]:
+    """Rank the scores of each scope. The result is None for a scope in which none can be ranked.
 
     If the best score's gap to length is among the `planned` comparisons, it keeps that interval.
     """
+    names = {scope: _rankable_scores(scope) for scope in scopes}
+    shared = {scope: _on_shared_answers(scope, names[scope]) for scope in scopes if names[scope]}
+    new_estimates = [shared[scope].estimates for scope in shared if shared[scope] is not scope]
+    if new_estimates:
+        resample_aurocs(new_estimates, scopes[0].resamples)
+
+    orders = {}
+    for scope in shared:
+        order = _order(shared[scope], names[scope])
+        if order:
+            orders[scope] = order
+    against_length = _compare_with_length(list(orders.values()), planned)
+
+    rankings: dict[Scope, ScoreRanking | None] = dict.fromkeys(scopes)
+    for scope, (shared_scope, ranked, metric) in orders.items():
+        ways = other_ways(shared_scope.cells)
+        winners = {way: _winner(shared_scope, way, ranked, metric) for way in ways}
+        rankings[scope] = ScoreRanking(
+            ranked=ranked,
+            metric=metric,
+            against_length=against_length[shared_scope],
+            sparse=[name for name in scope.rivals if name not in names[scope]],
+            other_winners={way: name for way, name in winners.items() if name != ranked[0]},
+        )
+    return rankings
+
+
+def _rankable_scores(scope: Scope) -> list[str]:
+    """Return the scores that cover enough answers. A scope that lacks many answers has none."""
+    if scope.lacks_many:
+        return []
     coverage = {
         name: sum(int(cell.covers(name).sum()) for cell in scope.cells) for name in scope.rivals
     }
     enough = max(ENOUGH_COVERAGE * max(coverage.values(), default=0), 1)
-    names = [name for name, count in coverage.items() if count >= enough]
-    if scope.lacks_many or not names:
-        return None
-    scope = _on_shared_answers(scope, names)
-    if not scope.cells:
-        return None
+    return [name for name, count in coverage.items() if count >= enough]
 
-    has_control = not math.isnan(scope.estimate("length", "auroc_lc").value)
-    is_controlled = has_control and not (scope.uncontrolled or scope.has_small_tasks)
+
+def _order(shared: Scope, names: list[str]) -> _Order | None:
+    """Sort scores by length-controlled AUROC, or else by the raw one. None if none has a value."""
+    if not shared.cells:
+        return None
+    has_control = not math.isnan(shared.estimate("length", "auroc_lc").value)
+    is_controlled = has_control and not (shared.uncontrolled or shared.has_small_tasks)
     metric = "auroc_lc" if is_controlled else "auroc"
-    values = {name: scope.estimate(name, metric).value for name in names}
+    values = {name: shared.estimate(name, metric).value for name in names}
     defined = [name for name in names if not math.isnan(values[name])]
     ranked = sorted(defined, key=lambda name: -values[name])
-    if not ranked:
-        return None
+    return _Order(shared, ranked, metric) if ranked else None
 
-    pair = ScorePair(ranked[0], "length", "auroc")
-    comparisons = [each for each in planned if each.scope is scope and each.pair == pair]
-    if not comparisons:
+
+def _compare_with_length(
+    orders: list[_Order], planned: Sequence[ScoreComparison]
+) -> dict[Scope, ScoreComparison]:
+    """Return each best score minus length, by the scope of the shared answers."""
+    planned_in = group_by(planned, lambda comparison: (comparison.scope, comparison.pair))
+    comparisons = {}
+    unplanned = []
+    for order in orders:
+        if (order.shared, order.pair) in planned_in:
+            comparisons[order.shared] = planned_in[order.shared, order.pair][0]
+        else:
+            unplanned.append(order)
+    alike_orders = group_by(unplanned, lambda order: (order.pair, len(order.ranked)))
+    for (pair, n_ranked), alike in alike_orders.items():
         # Any of the scores might have come first, so the level is that of as many comparisons.
-        family = ComparisonFamily("best", [pair], "", chosen_from=len(ranked))
-        comparisons = compare_scopes(family, [scope])
-    winners = {way: _winner(scope, way, ranked, metric) for way in other_ways(scope.cells)}
-    return ScoreRanking(
-        ranked=ranked,
-        metric=metric,
-        against_length=comparisons[0],
-        sparse=[name for name in coverage if name not in names],
-        other_winners={way: name for way, name in winners.items() if name != ranked[0]},
-    )
+        family = ComparisonFamily("best", [pair], "", chosen_from=n_ranked)
+        for comparison in compare_scopes(family, [order.shared for order in alike]):
+            comparisons[comparison.scope] = comparison
+    return comparisons
 
 
 def _on_shared_answers(scope: Scope, names: list[str]) -> Scope:
