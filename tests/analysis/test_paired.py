@@ -1,7 +1,9 @@
 """`--compare-models`, and several models side by side."""
 
 import csv
+from itertools import product
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.analysis.cell import CellInfo
+from lm_eval_uspace.analysis.numbers import paired
 from lm_eval_uspace.analysis.numbers.paired import anchor_rate, compare_models
 from lm_eval_uspace.analysis.numbers.scopes import lay_out
 from lm_eval_uspace.analysis.read.build import build_table
@@ -148,6 +151,44 @@ def test_other_seeds_on_the_same_items_give_the_difference_of_the_means(tmp_path
     where = {"score": "good", "metric": "auroc_lc"}
     a, b = (report.number("averages", model=model, items="own", **where) for model in "ab")
     assert report.number("models", **where) == pytest.approx(a - b)
+
+
+def test_other_seeds_give_the_mean_over_all_pairs_without_cutting_each_pair(monkeypatch):
+    rng = np.random.default_rng(0)
+    n = 120
+    ids = [f"q{number:03}" for number in range(n)]
+    answers = {"a": [], "b": []}
+    cells = []
+    for model, seeds in (("a", range(7)), ("b", range(10, 15))):
+        for seed in seeds:
+            is_scored = np.arange(n) >= (30 if seed in (0, 1, 10) else 0)
+            wrong = (rng.random(n) < 0.4) | ~is_scored
+            doubt = wrong + rng.normal(size=n)
+            answers[model].append((is_scored, wrong, doubt))
+            cell = RawCell.from_columns(
+                CellInfo(model, "t", str(seed), Path()),
+                ids=ids,
+                status=np.where(is_scored, "scored", "truncated").tolist(),
+                wrong=wrong,
+                scores={"length": np.ones(n), "doubt": doubt},
+            )
+            cells.append(cell)
+    cut = Mock(wraps=paired._cut_to_shared)
+    monkeypatch.setattr(paired, "_cut_to_shared", cut)
+
+    gaps = compare_models(("a", "b"), lay_out(build_table(cells), 100)).gaps["t"]
+
+    accuracy_gaps = []
+    auroc_gaps = []
+    for (a_scored, a_wrong, a_doubt), (b_scored, b_wrong, b_doubt) in product(*answers.values()):
+        both = a_scored & b_scored
+        accuracy_gaps.append(b_wrong[both].mean() - a_wrong[both].mean())
+        a_auroc = roc_auc_score(a_wrong[both], a_doubt[both])
+        auroc_gaps.append(a_auroc - roc_auc_score(b_wrong[both], b_doubt[both]))
+    assert gaps["answers", "acc"].value == pytest.approx(np.mean(accuracy_gaps))
+    assert gaps["doubt", "auroc"].value == pytest.approx(np.mean(auroc_gaps))
+    # Each model's seeds have two patterns of truncated answers, so each cell is cut twice.
+    assert cut.call_count == 2 * len(cells)
 
 
 def test_an_id_that_names_another_question_is_no_shared_item(tmp_path):

@@ -1,17 +1,18 @@
 """`--compare-models A:B`: compare two models on the items that both have, under the same resamples.
 
 Each cell of A is paired with a cell of B, and both are cut to their shared items. The results of
-the cut cells are then averaged over the pairs and tasks, and subtracted.
+the cut cells are then averaged over the pairs and tasks, and subtracted. Seeds that have the same
+answers scored cut their partners alike, so they are paired in groups, and not one by one.
 """
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
-from itertools import compress
+from itertools import chain, compress, product
 from typing import NamedTuple
 
 import numpy as np
@@ -64,11 +65,11 @@ class ModelComparison:
     """By task, the units of its lengths. An empty text stands for one that is not known."""
 
 
-class _CellPair(NamedTuple):
-    """A cell of each model, with the same items."""
+class _Pairs(NamedTuple):
+    """Cells of both models, all with the same items. Each first one pairs with each second."""
 
-    first: ScoredCell
-    second: ScoredCell
+    first: list[ScoredCell]
+    second: list[ScoredCell]
 
 
 def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparison:
@@ -129,7 +130,7 @@ def _anchors() -> frozenset[str]:
     return frozenset(word.lower() for kind in terms.values() for word in kind["anchors"])
 
 
-def _shared_tasks(names: tuple[str, str], layout: ScopeLayout) -> dict[str, list[_CellPair]]:
+def _shared_tasks(names: tuple[str, str], layout: ScopeLayout) -> dict[str, list[_Pairs]]:
     """Return the pairs of cells for each task. Two sets of items of one task are paired too."""
     first_scopes = [scope for scope in layout.tasks if scope.model == names[0]]
     second_scopes = [scope for scope in layout.tasks if scope.model == names[1]]
@@ -171,25 +172,47 @@ def _check_same_rule(first: Scope, second: Scope) -> None:
         )
 
 
-def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) -> list[_CellPair]:
+def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) -> list[_Pairs]:
     """Pair cells seed by seed if both models have the same seeds, and else each with each."""
     has_same_seeds = {cell.seed for cell in first} == {cell.seed for cell in second}
+    first = [cell for cell in first if cell.can_be_matched]
+    second = [cell for cell in second if cell.can_be_matched]
+    if has_same_seeds:
+        second_by_seed = group_by(second, lambda cell: cell.seed)
+        groups = [([a], second_by_seed[a.seed]) for a in first if a.seed in second_by_seed]
+    else:
+        first_groups = group_by(first, _answer_pattern).values()
+        second_groups = group_by(second, _answer_pattern).values()
+        groups = list(product(first_groups, second_groups))
+
     known_cuts: dict[tuple[ScoredCell, bytes], ScoredCell] = {}
 
     def cut(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
         """Cut a cell. One that comes out the same beside several others is resampled only once."""
+        cell, other = on_shared_sample([cell, other])
         shared = _cut_to_shared(cell, other, task)
         flags = shared.rows[[_BOTH_FINISHED, _ANY_UNDECIDED]].to_numpy()
         arrays = [shared.rows.index.to_numpy(), flags, np.isnan(list(shared.scores.values()))]
         return known_cuts.setdefault((cell, b"".join(array.tobytes() for array in arrays)), shared)
 
-    pairs = []
-    for a in first:
-        for b in second:
-            if a.can_be_matched and b.can_be_matched and (a.seed == b.seed or not has_same_seeds):
-                sampled_a, sampled_b = on_shared_sample([a, b])
-                pairs.append(_CellPair(cut(sampled_a, sampled_b), cut(sampled_b, sampled_a)))
-    return [pair for pair in pairs if pair.first.ids]
+    all_pairs = []
+    for first_group, second_group in groups:
+        pairs = _Pairs(
+            first=[cut(cell, second_group[0]) for cell in first_group],
+            second=[cut(cell, first_group[0]) for cell in second_group],
+        )
+        if pairs.first[0].ids:
+            all_pairs.append(pairs)
+    return all_pairs
+
+
+def _answer_pattern(cell: ScoredCell) -> Hashable:
+    """Return what decides how a cell cuts its partner: which answers count, and have each score."""
+    is_failure = cell.rows[columns.STATUS].isin(columns.FAILURES).to_numpy()  # Even if unsampled.
+    masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled, is_failure]
+    masks += map(np.isnan, cell.scores.values())
+    items = (tuple(cell.matched_ids), tuple(cell.questions or ()))
+    return items, tuple(cell.scores), np.array(masks).tobytes()
 
 
 def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell:
@@ -214,10 +237,12 @@ def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell
     return cell.with_rows(rows.assign(**changes), task=task)
 
 
-def _cells_of(task_pairs: Sequence[Sequence[_CellPair]]) -> list[ScoredCell]:
+def _cells_of(task_pairs: Sequence[Sequence[_Pairs]]) -> list[ScoredCell]:
     """Return each cell that is in any pair, once."""
-    pairs = [pair for pairs in task_pairs for pair in pairs]
-    return list(dict.fromkeys(cell for pair in pairs for cell in pair))
+    cells = []
+    for pairs in chain.from_iterable(task_pairs):
+        cells += pairs.first + pairs.second
+    return list(dict.fromkeys(cells))
 
 
 def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
@@ -244,10 +269,16 @@ def _result_keys(cells: list[ScoredCell], *, has_one_unit: bool) -> list[ResultK
     return [key for key in keys if has_one_unit or "length" not in key]
 
 
-def _weighted(pairs: list[_CellPair], series: dict[ScoredCell, Floats]) -> Floats:
+def _weighted(all_pairs: list[_Pairs], series: dict[ScoredCell, Floats]) -> Floats:
     """Return [2, 1 + resamples] each model's mean over the pairs, which count by their items."""
-    by_pair = [(series[pair.first], series[pair.second]) for pair in pairs]
-    return np.average(by_pair, axis=0, weights=[len(pair.first.ids) for pair in pairs])
+    means = []
+    weights = []
+    for first, second in all_pairs:
+        first_mean = np.mean([series[cell] for cell in first], axis=0)
+        second_mean = np.mean([series[cell] for cell in second], axis=0)
+        means.append((first_mean, second_mean))
+        weights.append(len(first) * len(second) * len(first[0].ids))
+    return np.average(means, axis=0, weights=weights)
 
 
 def _count_items(
@@ -269,25 +300,27 @@ def _count_items(
 def _checked(
     gap: Interval,
     key: ResultKey,
-    task_pairs: list[list[_CellPair]],
+    task_pairs: list[list[_Pairs]],
     row_values: dict[ScoredCell, dict[str, Floats]],
 ) -> Interval:
     """Return a gap whose interval claims no difference that rests on too few answers."""
     score, metric = key
-    pairs = [pair for pairs in task_pairs for pair in pairs]
+    all_pairs = list(chain.from_iterable(task_pairs))
     if score != ANSWERS:
-        for cells in zip(*pairs, strict=True):  # The first model's cells, then the second's.
-            if too_few := why_too_few(cells, [score]):
+        for groups in zip(*all_pairs, strict=True):  # The first model's cells, then the second's.
+            if too_few := why_too_few(list(chain.from_iterable(groups)), [score]):
                 return replace(gap, low=np.nan, high=np.nan, reason=too_few)
         return gap
     if metric not in _ALL_ACCURACIES:
         return gap
     question_gaps: dict[tuple[str, str], float] = defaultdict(float)
-    for first, second in pairs:
-        questions = first.questions or first.matched_ids
-        question_of = dict(zip(first.matched_ids, questions, strict=True))
-        for cell, sign in ((first, 1), (second, -1)):
+    for first, second in all_pairs:
+        questions = first[0].questions or first[0].matched_ids
+        question_of = dict(zip(first[0].matched_ids, questions, strict=True))
+        # A cell counts once for each of its partners, and the second model's are subtracted.
+        weights = dict.fromkeys(first, len(second)) | dict.fromkeys(second, -len(first))
+        for cell, weight in weights.items():
             values = np.nan_to_num(row_values[cell][metric]).tolist()
             for item, value in zip(cell.matched_ids, values, strict=True):
-                question_gaps[cell.task, question_of[item]] += sign * value
+                question_gaps[cell.task, question_of[item]] += weight * value
     return with_sign_test(gap, np.array(list(question_gaps.values())), LEVEL)
