@@ -41,7 +41,9 @@ def analyze(data: Any, **options: Any) -> "Report":
     """
     show_messages()
     sources: list[Path | pd.DataFrame] = []
-    for source in data if isinstance(data, list | tuple) and data else [data]:
+    # An empty list is passed on whole, so that `as_paths` refuses it with its message.
+    is_filled_list = isinstance(data, list | tuple) and len(data) > 0
+    for source in data if is_filled_list else [data]:
         sources += [source] if isinstance(source, pd.DataFrame) else as_paths([source])
     return Report(sources, ReportOptions.from_keywords(options))
 
@@ -90,6 +92,7 @@ class Report:
 
         out = self._analysis.options.out if folder is None else Path(folder).expanduser()
         check_output_folder(out, self._input_files)
+        # This replaces the cached property, so that printing the report now shows its sections too.
         self._content = write_report(out, self._analysis, self._views)
         return out / "report.html"
 

@@ -41,8 +41,7 @@ METRICS = {
     "auroc_lc": GlossaryTerm(
         title="Length control",
         meaning="The same metric, among answers of similar length only: it is averaged "
-        "over ten bins of"
-        " length.",
+        "over ten bins of length.",
         source=PAPER,
         direction="A score that is only length falls towards chance.",
         aliases=(
@@ -62,8 +61,7 @@ METRICS = {
     "auroc_bal": GlossaryTerm(
         title="Balanced AUROC",
         meaning="Length-controlled AUROC in which pairs count alike whichever answer is "
-        "the longer, so "
-        "that length itself has exactly 50.",
+        "the longer, so that length itself has exactly 50.",
         source=OURS,
         direction=_CHANCE,
         aliases=("balanced AUROC", "Balanced"),
@@ -90,8 +88,7 @@ METRICS = {
     "prr": GlossaryTerm(
         title="PRR",
         meaning="The prediction-rejection ratio: how far AURC lies from a random order's "
-        "towards the "
-        "best order's.",
+        "towards the best order's.",
         source="As in LM-Polygraph",
         direction="Higher is better: 0 is chance, and 100 the best.",
     ),
@@ -104,8 +101,7 @@ METRICS = {
     "calibration_error": GlossaryTerm(
         title="Calibration error",
         meaning="The mean gap between stated chances and the share of wrong answers, over "
-        "ten bins of "
-        "the chance.",
+        "ten bins of the chance.",
         source="Standard",
         direction="Lower is better.",
     ),
@@ -143,13 +139,15 @@ def define_statuses(statuses: Collection[str]) -> list[str]:
 def score_title(name: str) -> str:
     """Return a score's title for display, such as "U-Lens".
 
-    A user's score has its label, or else its name. A label that another score has too is followed
-    by the name.
+    A user's score has the title that its `label` gives, or else its name. If another score has the
+    same title, the user's gets its name added, as in "Entropy (my_entropy)".
     """
     titles = stored_labels | {score.name: score.title for score in SCORES.values()}
     title = titles.get(name, name)
     is_shared = list(titles.values()).count(title) > 1
-    return f"{title} ({name})" if is_shared and not is_builtin(name) and title != name else title
+    if is_shared and not is_builtin(name) and title != name:
+        return f"{title} ({name})"
+    return title
 
 
 def list_titles(names: Iterable[str]) -> str:

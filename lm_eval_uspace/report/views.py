@@ -1,7 +1,8 @@
 """The tables that a report offers as CSV files, and `analyze` as DataFrames.
 
-There are two kinds. The views of the `AnswerTable` have a row for each answer. The views of the
-long table of results hold the numbers, and each `Topic` contributes its own rows to that table.
+Each is called a *view*, and there are two kinds. Some list the answers, such as `items` and
+`disputes`. The others hold results, and each comes from a `Topic`. The *long table* is all views of
+results stacked into one.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,10 +33,11 @@ class Views:
         self._frames: dict[str, pd.DataFrame] = {}
 
     def __getitem__(self, name: str) -> pd.DataFrame:
-        if name == "items":
+        if name == "items":  # It has a row for every answer, and is too large to keep.
             return items_frame(self._analysis.table)
         if name not in self._frames:
-            header, *rows = (_ANSWER_VIEWS | _result_views())[name](self._analysis)
+            row_functions = _ANSWER_VIEWS | _result_views()
+            header, *rows = row_functions[name](self._analysis)
             names = pd.Index(header, dtype=object)
             self._frames[name] = pd.DataFrame(rows, columns=names, dtype=object)
         return self._frames[name]
@@ -43,6 +45,7 @@ class Views:
     def long_table(self) -> pd.DataFrame:
         """Return all results, one view after another. A column is blank in a view that lacks it."""
         frames = {name: self[name] for name in _result_views() if len(self[name])}
+        # `concat` puts each view's name into the index, from where it is moved to a column.
         return pd.concat(frames, names=[TABLE]).reset_index(TABLE).reset_index(drop=True)
 
 

@@ -21,10 +21,11 @@ from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import shortened
 
 MOST_ANSWERS = 50_000
-# The limit for all answers together, and again for all questions. The page then stays under 40 MB.
+# The most characters of all answers together, and again of all questions. That keeps the page under
+# 40 MB.
 MOST_CHARACTERS = 10_000_000
-# Beyond `MOST_ANSWERS`, the page holds only a sample, which has these smaller limits. Its numbers
-# are the values of all scores together.
+# Beyond `MOST_ANSWERS`, the page holds only a sample, which has these smaller limits.
+# `_SAMPLE_NUMBERS` limits the number of answers times the number of scores.
 _SAMPLE_ANSWERS = 20_000
 _SAMPLE_NUMBERS = 300_000
 _SAMPLE_CHARACTERS = 2_000_000
@@ -33,6 +34,7 @@ LONGEST_TEXT = 8000
 SHORTEST_LIMIT = 100
 # A question lists at most this many aliases, which are other spellings of its gold.
 MOST_ALIASES = 50
+# An alias's typical length. Where texts are cut short, a question lists only as many as would fit.
 _CHARACTERS_PER_ALIAS = 20
 _LARGEST_FLOAT = 1e308
 _VERDICT_WORDS = {True: "right", False: "wrong", None: "no verdict"}
@@ -72,7 +74,7 @@ def answer_table(layout: ScopeLayout) -> Json:
     step = _sampling_step(total, n_scores=len(names))
     most_characters = MOST_CHARACTERS if step == 1 else _SAMPLE_CHARACTERS
     rows_by_cell = {cell: set(range(0, len(cell.ids), step)) for cell in cells}
-    for cell, row in traces:
+    for cell, row in traces:  # An answer whose tokens are shown is always in the sample.
         rows_by_cell[cell].add(row)
     shown = []
     for cell, cell_rows in rows_by_cell.items():
@@ -189,16 +191,14 @@ def _pack_question(question: _Question, limit: int) -> list[object]:
 def _explain_verdict(cell: ScoredCell, answer: StoredAnswer) -> str:
     """Describe the verdict of the grading rule in use, and of each rule that disagrees with it."""
     used_verdict = answer.verdicts[cell.info.rule_in_use]
-    verdicts = {
-        cell.info.rule_in_use: used_verdict,
-        **answer.verdicts,
-    }  # The rule in use comes first.
+    # The rule in use is listed again in front, so that its sentence comes first.
+    verdicts = {cell.info.rule_in_use: used_verdict, **answer.verdicts}
     sentences = []
     for rule, verdict in verdicts.items():
         details = []
         if verdict.prediction and answer.item.kind != "short":
             details.append(f'read as "{shortened(verdict.prediction, 60)}"')
-        if verdict.reason not in ("", rule):
+        if verdict.reason not in ("", rule):  # A reason that only names the rule adds nothing.
             details.append(shortened(verdict.reason))
         if verdict is used_verdict:
             is_worth_saying = bool(details) or verdict.correct is not None

@@ -35,12 +35,16 @@ class _Gaps(NamedTuple):
 
     @property
     def reversed_at(self) -> list[int]:
-        """The budgets under which the other of the two comes first."""
+        """The budgets under which the gap has the opposite sign to the one as run."""
         return [budget for budget, gap in self.by_budget.items() if gap * self.as_run < 0]
 
 
 def _gaps_to_length(scope: Scope, curve: list[BudgetResult]) -> _Gaps | None:
-    """Follow the leading score's gap to length, over the budgets that keep enough for a finding."""
+    """Return the leading score's AUROC minus length's, as run and under each smaller budget.
+
+    The leading score is U-Lens, or else the highest-ranked one. A budget is skipped if it keeps too
+    few right or wrong answers. The result is None without such a score, or without any budget left.
+    """
     as_run = curve[-1]
     names = [name for name in ranked_scores([scope]) if not math.isnan(as_run.aurocs[name])]
     if not names:
@@ -48,6 +52,7 @@ def _gaps_to_length(scope: Scope, curve: list[BudgetResult]) -> _Gaps | None:
     name = names[0]
     by_budget = {}
     for point in _with_auroc(curve):
+        # The number of right answers or of wrong ones, whichever is smaller.
         n_rarer = round(point.n * min(point.accuracy, 1 - point.accuracy))
         if point.budget and n_rarer >= FEWEST_FOR_VERDICT:
             by_budget[point.budget] = point.aurocs[name] - point.aurocs["length"]
@@ -147,7 +152,7 @@ def _why_undefined(curve: list[BudgetResult], incomplete: list[str]) -> Iterator
 
 
 def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
-    """Yield a plot of the leading scores' AUROC against the budget, if it has two points."""
+    """Yield a plot of the leading scores' AUROC against the budget, given two points or more."""
     points = _with_auroc(curve)
     if len(points) < 2:
         return

@@ -1,4 +1,9 @@
-"""The report's section on `--cascade A:B`: accuracy against cost, for each score of model A."""
+"""The report's section on `--cascade A:B`: accuracy against cost, for each score of model A.
+
+Model A answers every question, and hands a *share* of them, those with the highest scores, on to
+model B. Each score is compared with two *nulls*, which need no score: handing on the longest
+answers, and handing on at random. A *costly* score needs further passes, which its cost omits.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,6 +34,7 @@ from lm_eval_uspace.report.content.topic import (
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import confidence_level, join_with_and, percent, with_interval
 
+# The shares of questions handed on that the text gives as its example, and that the table shows.
 _QUOTED_SHARE = 0.3
 _TABULATED_SHARES = (0.1, 0.3, 0.5)
 _NULL_TITLES = {"length": "length", RANDOM: "random choice"}
@@ -100,6 +106,7 @@ def _sentences(plan: CascadePlan, cascade: Cascade) -> Iterator[str]:
         yield _example_sentence(plan, cascade, cascade.best)
     else:
         yield f"No score can be said to beat length or random choice: {cascade.reason}."
+    # Every curve starts at model A alone and ends at model B alone, so any one gives those two.
     ends = cascade.curves[RANDOM]
     first_accuracy = ends.accuracies[0].value
     second_accuracy = ends.accuracies[-1].value
@@ -119,7 +126,7 @@ def _verdict_sentences(cascade: Cascade, best: str) -> Iterator[str]:
         title = _NULL_TITLES[null]
         if comparison.verdict in _VERDICT_PHRASES:
             clauses.append(f"{_VERDICT_PHRASES[comparison.verdict]} {title}")
-        else:
+        else:  # The verdict reads "depends on the undecided answers".
             clauses.append(f"has a result against {title} that {comparison.verdict}")
         gaps.append(f"{with_interval(comparison, signed=True)} against {title}")
     yield f"At equal cost, the best score, {score_title(best)}, {join_with_and(clauses)}."

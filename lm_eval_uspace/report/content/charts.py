@@ -25,13 +25,14 @@ NO_VALUE = Interval(value=math.nan, low=math.nan, high=math.nan, stderr=math.nan
 """Stands in a row for a mark that is not drawn."""
 # A chart with more multiples of ten than this labels only every second one.
 _MOST_TICKS = 6
-# The heights in a figure, in inches: of the axis, of one row of the legend, and of one mark.
+# Heights in inches: of the axis, of one row of the legend, of one mark, and the least of one row.
 _AXIS_INCHES = 0.45
 _LEGEND_ROW_INCHES = 0.3
 _MARK_INCHES = 0.065
 _LOWEST_ROW_INCHES = 0.2
-# In characters. A key is wrapped at the second, so that two fit side by side.
+# A label with more characters than this is shortened.
 _LONGEST_LABEL = 28
+# A legend entry is wrapped after this many characters, so that two fit side by side.
 _LEGEND_WIDTH = 18
 
 
@@ -99,7 +100,7 @@ def chart_figure(chart: Chart) -> "Figure":
             continue
         # The marks of a row are spread evenly over 70% of its height.
         heights = np.arange(n_rows) + 0.7 * ((index + 0.5) / n_keys - 0.5)
-        fill = "none" if index == 0 else style.colour
+        fill = "none" if index == 0 else style.colour  # The first key's marks are hollow.
         axes.hlines(heights, lows, highs, style.colour, linewidth=1)
         axes.plot(
             values,

@@ -1,6 +1,10 @@
 """The topics "Is the difference real?" and "Does the lens add anything?".
 
 Both compare two scores on the same answers. The second also ranks A-cone among random bases.
+
+A *verdict* here is a comparison's outcome, such as "better". A comparison without one has the cause
+in `result.reason`. The *main* scopes are each model's mean, the tasks that are in no mean, and the
+mean across models.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -203,7 +207,7 @@ def _table_row(comparison: ScoreComparison, ways: list[Way]) -> list[TableEntry]
 
 
 def _result_rows(comparisons: Sequence[ScoreComparison]) -> Rows:
-    """Yield a row for each comparison. The columns on undecided answers are there only with any."""
+    """Yield a row for each comparison. Only undecided answers add the `undecided` columns."""
     ways = {"with_truncated": WITH_FAILURES}
     if UNDECIDED_RIGHT in _ways_of(comparisons):
         ways |= {"undecided_right": UNDECIDED_RIGHT, "undecided_wrong": UNDECIDED_WRONG}
@@ -221,13 +225,14 @@ def _result_rows(comparisons: Sequence[ScoreComparison]) -> Rows:
         row += [result.difference, result.low, result.high, result.level, result.n]
         row += [result.verdict, result.reason]
         for way in ways.values():
-            other = comparison.other_results.get(way, result)  # The same, without such answers.
+            # A scope without failed or undecided answers has the same result in every way.
+            other = comparison.other_results.get(way, result)
             row += [other.difference, other.low, other.high]
         yield row
 
 
 def _planned_rows(analysis: Analysis) -> Rows:
-    """Yield the comparisons that were chosen before looking, those of the lens among them."""
+    """Yield the comparisons that are fixed in advance, unlike that of the best score."""
     return _result_rows([*analysis.comparisons, *analysis.lens])
 
 

@@ -1,7 +1,8 @@
 """The report's section on controls other than length, and the lens's results under equal entropy.
 
-The sentences quote the balanced control. A control such as difficulty has few distinct values, and
-then plain bins leave much of it behind.
+Each result comes in two forms: measured within bins of the control, and *balanced*, which also
+removes the control's effect within a bin. The sentences quote the balanced form. A control such as
+difficulty has few distinct values, and then bins alone remove only a part of its effect.
 """
 
 import math
@@ -77,7 +78,9 @@ def _section(analysis: Analysis) -> Section:
         if tables:
             # With few scopes, their own sentences open the section instead.
             is_summarised = len(scopes) > MOST_PARAGRAPHS
-            own_answer = [_scope_sentence(each, scope) for each in controls if is_summarised]
+            own_answer = []
+            if is_summarised:
+                own_answer = [_scope_sentence(control, scope) for control in controls]
             folded = len(scopes) > 1
             parts.append(Section(scope.name, tables=tables, folded=folded, answer=own_answer))
 
@@ -127,7 +130,9 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
     """Say what the control does to each score, as medians over many models and tasks."""
     scopes_by_score: dict[str, list[Scope]] = {}
     for scope in scopes:
-        for name in [] if scope.lacks_many else _measured_scores(control, scope):
+        if scope.lacks_many:
+            continue
+        for name in _measured_scores(control, scope):
             scopes_by_score.setdefault(name, []).append(scope)
 
     def median_of(name: str, metric: str) -> float:
@@ -168,7 +173,8 @@ def _entries(control: Control, scope: Scope, score: str) -> list[TableEntry]:
     raw = control.estimate(scope, score, "auroc")
     binned = control.estimate(scope, score, "auroc_lc")
     balanced = control.estimate(scope, score, BALANCED)
-    # The control's own value describes this sample's bins, and another sample can get other bins.
+    # The control's own binned AUROC gets no interval. It only shows how much of the control is left
+    # within this sample's bins, and a resample has other bins.
     is_control = score == control.name
     return [
         TableEntry(percent(raw.value)),

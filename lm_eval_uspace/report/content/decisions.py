@@ -28,9 +28,9 @@ _INTRODUCTION = (
 )
 # The remark that tables put after the name of a fitted score.
 NEEDS_LABELS = "(needs labels)"
-# A smaller share is a handful of answers that happen to come first.
+# A smaller kept share is reported as none: it is only a few low-scoring answers, right by luck.
 _NEXT_TO_NOTHING = 0.02
-# Indexes in `RISKS`. The answer quotes the first, or the second if that keeps next to nothing.
+# Indexes in `RISKS`. The text quotes the risk of 10%, or of 20% if 10% keeps next to nothing.
 _QUOTED_RISK = 2
 _FALLBACK_RISK = 3
 

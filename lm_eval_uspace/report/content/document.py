@@ -135,11 +135,11 @@ class Headline:
     entry_id: str
     """The id of the model's own entry on the page."""
     is_listed: bool
-    """Whether the first screen has a line for it. With many models, at most their mean has."""
+    """Whether the first screen has a line for it. With many models, only their mean can."""
     verdict: str
-    """A few words that name the score, and say whether it beats the other, usually length."""
+    """A few words on whether one score beats another, usually U-Lens against length."""
     gap: str
-    """The difference between the two, with its interval, or why it is undefined."""
+    """The difference between those two scores, with its interval, or why it is undefined."""
     key_questions: Sequence[KeyQuestion]
     """The first asks which score is best, and the last whether the run can be trusted."""
     findings: Sequence[str]

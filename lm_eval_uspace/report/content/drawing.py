@@ -56,7 +56,8 @@ LINES = [
 ]
 # The styles for right and wrong answers, in plots that show both.
 VERDICT_LINES = {"right": LINES[1], "wrong": LINES[2]}
-# In order of preference. `add_small_font` makes the first from the Latin letters of the second.
+# In order of preference. UspaceSans is DejaVu Sans cut down to its Latin letters, and is made by
+# `add_small_font` when plots are written.
 FONTS = ["UspaceSans", "DejaVu Sans", "sans-serif"]
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # Text stays text, for the browser to draw.

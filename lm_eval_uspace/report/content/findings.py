@@ -4,6 +4,9 @@
 score for metrics of the answers themselves, such as accuracy. A metric that ends in `_lc` is
 length-controlled, and one that ends in `_all` includes the unscored answers. `scope.rivals` are
 the scores that compete with length, and `scope.apart` says why a scope is left out of averages.
+
+A *verdict* here is the outcome of comparing two scores, such as "better". It *depends on* some
+answers, such as the truncated ones, if it changes when those are counted too.
 """
 
 import math
@@ -39,12 +42,12 @@ _VERBS = {
     "worse": "is worse than",
     "not distinguishable here": "is not distinguishable here from",
 }
-# What to do about each kind of answer that a verdict can depend on. Truncated answers get a
-# command of their own.
 _CHECK_THE_MARKER = (
     "A verdict depends on answers whose thinking did not end exactly once. Check think_end_token "
     "and the chat template, or end the thinking with think_budget."
 )
+# What to do about each kind of answer that a verdict can depend on. For truncated answers,
+# `truncation_warning` gives a command instead.
 _REMEDIES = {
     "no_marker": _CHECK_THE_MARKER,
     "multi_marker": _CHECK_THE_MARKER,
@@ -55,6 +58,7 @@ _REMEDIES = {
     "non_finite": "A verdict depends on answers with NaN or infinite logits. Try a wider dtype.",
     UNDECIDED: HOW_TO_DECIDE,
 }
+# The findings put at most this many comparisons into words.
 _MOST_COMPARISONS = 5
 _CHANCE = 0.5
 
@@ -65,7 +69,7 @@ def findings(scope: Scope, analysis: Analysis) -> tuple[list[str], list[str]]:
     ranking = analysis.best[scope]
     if ranking:
         comparisons.append(ranking.against_length)
-    lead = analysis.lead(scope)
+    lead = analysis.lead(scope)  # U-Lens, or else the best score, against length.
     if lead:
         comparisons.append(lead)
     changes_a_verdict = any(TRUNCATED in comparison.depends_on for comparison in comparisons)
@@ -159,6 +163,7 @@ def _with_truncated_sentences(scope: Scope) -> Iterator[str]:
     aurocs = {}
     for name in ("length", *scope.rivals):
         auroc = scope.estimate(name, AUROC_ALL)
+        # Only scores that every answer has, as length does, can be compared with each other.
         if auroc.n == n_answers and not math.isnan(auroc.value):
             aurocs[name] = auroc
     accuracy = percent(scope.estimate(ANSWERS, "acc_all").value)
@@ -315,7 +320,7 @@ def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
     yield from entropy_sentences(scope, analysis)
     clauses = []
     for metric, random_values in analysis.among_random.get(scope, {}).items():
-        if metric != BALANCED:
+        if metric != BALANCED:  # Left to the table, to keep the sentence short.
             value = scope.estimate("a_cone", metric).value
             rank = 100 * percentile(value, random_values)
             clauses.append(

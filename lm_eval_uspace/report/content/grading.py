@@ -2,6 +2,9 @@
 
 Each answer of a run has a verdict under several rules, in `answer.verdicts`. The main tables use
 `cell.info.rule_in_use`. If that is `LABELS`, answers without a label fall back on `cell.info.rule`.
+
+A comparison of two scores has a verdict too, `result.verdict`, such as "better". The *leading*
+comparison is the one on the report's first screen, usually U-Lens against length.
 """
 
 import math
@@ -35,6 +38,7 @@ from lm_eval_uspace.utils.grouping import group_by
 # An echo is an answer that only repeats a spelling of the gold that stands in the question. Echoes
 # get a note once they are this share of the answers that the `paper` rule accepts.
 MANY_ECHOES = 0.05
+# A dispute is an answer on which the rules differ. The page shows at most this many.
 MOST_DISPUTES = 50
 _HOLDS = "The finding is the same under each rule"
 _CHANGES = "The finding depends on the rule"
@@ -73,7 +77,7 @@ def other_rules_answers(analysis: Analysis) -> Section:
 def repeat_under_other_rules(
     comparison: ScoreComparison, analysis: Analysis
 ) -> dict[str, ScoreComparison]:
-    """Repeat a comparison of two scores under each rule that changes any of its verdicts."""
+    """Repeat a comparison of two scores under each rule that grades some answer differently."""
     # Only one pair is repeated, but its interval is widened for as many comparisons as before.
     n_comparisons = comparison.family.chosen_from or len(comparison.family.pairs)
     family = replace(comparison.family, pairs=[comparison.pair], chosen_from=n_comparisons)
@@ -112,7 +116,7 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     of_our_tasks = [cell for cell in run_cells if not facts_of[cell].cell.items.is_builtin]
     graded_by_task = {cell: facts_of[cell] for cell in run_cells if cell.info.rule not in RULES}
     grading = analysis.inputs.grading
-    if grading:
+    if grading:  # A phrase such as "the careful rule, as the runs recorded".
         yield f"Answers are graded by {grading}. {_string_rule_disagreement(of_our_tasks)}"
     yield from _grader_problem_notes(of_our_tasks)
     for task_cells in group_by(of_our_tasks, lambda cell: (cell.model, cell.task)).values():
@@ -261,6 +265,7 @@ def _task_verdict_notes(run_cells: dict[ScoredCell, RunFacts]) -> Iterator[str]:
             yield f"An answer to {tasks} counts as right by the task's own {rule}."
     for cell, facts in facts_by_cell.items():
         n_ungraded = int((cell.status == UNGRADED).sum())
+        # The task has stored its metrics' values, but none of them is 0 or 1 on every item.
         if cell.info.rule == FIRST_METRIC and facts.cell.records(TASK_VERDICTS):
             yield f"{cell.name} has no AUROC: {NO_VERDICT}"
         elif n_ungraded:

@@ -3,6 +3,10 @@
 They are whether a score beats length, which score is best, and whether the run can be trusted.
 `scope.estimate(score, metric)` gives a value with its interval, and `ANSWERS` takes the place of a
 score for accuracy.
+
+A *verdict* here is the outcome of comparing two scores. A scope's *lead* is the comparison that
+answers the main question, usually U-Lens against length. A *dispute* is an answer on which the
+grading rules differ.
 """
 
 import math
@@ -66,7 +70,10 @@ _MANY_DISPUTES = 0.1
 
 
 def overview(analysis: Analysis) -> ReportTable | None:
-    """Return a short table of the leading scores, or None if it would have no or many models."""
+    """Return a short table of the leading scores, or None if the models are too many.
+
+    It is also None if no model has an AUROC.
+    """
     scopes = [
         scope
         for scope in analysis.layout.by_model
@@ -108,7 +115,7 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     lens = analysis.against_length.get(scope)
     if lens and lens is not lead:  # `--compare` has put another comparison first.
         questions.append(_beats_length_question(lens))
-    if ranking and ranking.against_length is not lens:
+    if ranking and ranking.against_length is not lens:  # The best score has its own comparison.
         questions.append(_beats_length_question(ranking.against_length))
     questions.append(_trust_question(scope, analysis))
 
@@ -119,12 +126,13 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
         verdict = named_verdict(lead)
         absent = [name for name in lead.pair.names if name not in scope.scores]
         is_one_model = scope not in analysis.layout.across_models
-        gap = (
-            f"this model lacks {list_titles(absent)}" if absent and is_one_model else gap_text(lead)
-        )
+        if absent and is_one_model:
+            gap = f"this model lacks {list_titles(absent)}"
+        else:
+            gap = gap_text(lead)
     sentences, commands = findings(scope, analysis)
     is_listed = len(analysis.layout.by_model) <= MOST_LISTED
-    if scope in analysis.layout.across_models:
+    if scope in analysis.layout.across_models:  # The mean is listed only if it has a verdict.
         is_listed = lead is not None and not lead.result.reason
     return Headline(
         scope_name=scope.name,
@@ -229,7 +237,7 @@ def _trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
         return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
     if minor:
         return KeyQuestion(TRUST_QUESTION, "With care", sentences)
-    if len(scope.recorded) < len(scope.cells):
+    if len(scope.recorded) < len(scope.cells):  # Some cells are from no run folder.
         sentences.append("A table does not show how its verdicts were made, or what it leaves out.")
     return KeyQuestion(TRUST_QUESTION, NO_WARNING, sentences)
 
@@ -247,12 +255,14 @@ def _accuracy_sentence(scope: Scope) -> str:
 
 def _serious_warnings(scope: Scope) -> Iterator[str]:
     """Yield the reasons not to use the scope's numbers yet."""
+    # A leak is thinking, or a special token, that has ended up in the text that was graded.
     leaks = [facts.leaks for _, facts in scope.recorded]
     if any(leak.answers_with_tokens for leak in leaks):
         yield "Text on both sides of an unknown special token was graded."
     if any(leak.thinking for leak in leaks):
         yield "Thinking was graded as if it were the answer."
-    if scope.has_small_tasks:  # Such a mean rests on all of its tasks together.
+    if scope.has_small_tasks:
+        # In a mean over many small tasks, no single task has enough answers. Their total counts.
         if sum(map(_rarer_class_size, scope.cells)) < _FEWEST_OF_EACH:
             yield f"It has under {_FEWEST_OF_EACH} right or wrong answers, which is too few."
         return
@@ -328,8 +338,8 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
 def _count_disputes(cell: ScoredCell) -> int:
     """Count the answers on which the grading rules disagree.
 
-    The `paper` rule counts only if it is in use. A few of its known mistakes cast no doubt on
-    other rules.
+    The `paper` rule is asked only if it is the one in use. It is known to make mistakes, so its
+    dissent is no reason to doubt a better rule.
     """
     ignored_rule = None if cell.info.rule_in_use == PAPER_RULE else PAPER_RULE
     return sum(is_disputed(answer, but=ignored_rule) for answer in cell.answers)

@@ -50,6 +50,7 @@ def _cell_entries(cell: ScoredCell) -> list[TableEntry]:
 
 def _status_counts(cell: ScoredCell) -> Counter[str]:
     """Count a cell's items by status, including those that have no readable answer."""
+    # `missing` is a failed request, `damaged` an unreadable file, and `pending` not yet counted.
     absent = {
         "missing": cell.n_missing,
         "damaged": len(cell.info.damaged),
@@ -133,7 +134,7 @@ def _added_score_tables(table: AnswerTable) -> list[ReportTable]:
     """Return a table of the methods that `uspace score` added, or no table if there are none."""
     rows = []
     for cell, facts in table.recorded():
-        for added, _, counts in facts.added:
+        for added, _score_names, counts in facts.added:
             settings = format_assignments(added.settings)
             rows.append(
                 [cell.name, added.method, cost_text(added), settings, format_assignments(counts)]

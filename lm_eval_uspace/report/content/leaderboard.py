@@ -87,7 +87,11 @@ def _matching_scopes(builtin: LeaderboardResult, scopes: list[Scope]) -> list[Sc
 def _accuracy_rows(
     builtin: LeaderboardResult, scope: Scope, *, show_file: bool
 ) -> list[list[TableEntry]]:
-    """Return a row on each side's own items and, if they share any, a row on the shared items."""
+    """Return the rows of the accuracy table for one built-in result and one of our scopes.
+
+    In the first row, each accuracy is on its own items. If both have items in common, a second row
+    compares them on just those.
+    """
     task = builtin.task.name
     if not _is_same_model(builtin, scope):
         task += f" of ANOTHER MODEL, {builtin.model}"
@@ -137,6 +141,7 @@ def _on_shared_items(
     Returns:
         The built-in task's accuracy, ours with unscored items as wrong, and ours minus the former.
     """
+    # A series is a mean followed by its values in the resamples. `combine` averages over seeds.
     builtin_series = {}
     our_series = {}
     gap_series = {}

@@ -1,6 +1,11 @@
 """Short wordings and small tables for the report's main question: does U-Lens beat length?
 
 The first screen, several sections and the summary at the end of `lm_eval` share them.
+
+The *main* scopes are each model's mean, the tasks that are in no mean, and the mean across models.
+A comparison's *verdict* is its outcome, such as "better". It *depends on* some answers, such as the
+truncated ones, if it changes when those are counted too. A score is *sparse* if many answers lack
+it.
 """
 
 import math
@@ -128,7 +133,8 @@ def _wins_at_chance(comparison: ScoreComparison) -> bool:
     if comparison.result.verdict != "better" or not pair.metric.startswith("auroc"):
         return False
     auroc = comparison.scope.estimate(pair.first, pair.metric)
-    return not beats_chance(auroc, comparison.family.chosen_from or 1)
+    # `chosen_from` is the number of scores that the first was picked from, or 0 if it was not.
+    return not beats_chance(auroc, n_tried=comparison.family.chosen_from or 1)
 
 
 def short_verdict(comparison: ScoreComparison) -> str:
@@ -156,7 +162,7 @@ def leading_scores(scope: Scope) -> list[str]:
         return candidates[:MOST_SCORES]
 
     def sort_key(name: str) -> tuple[bool, bool, bool, float]:
-        """Rank a score as above. Among its like, a sparse one comes last."""
+        """Put length and U-Lens first, then users' scores. Sparse scores go last in each."""
         auroc = scope.estimate(name, "auroc_lc").value
         if math.isnan(auroc):
             auroc = scope.estimate(name, "auroc").value

@@ -42,8 +42,10 @@ from lm_eval_uspace.utils.grouping import group_by
 TITLE = "Across models"
 Measure = Callable[[Scope, str], Interval]
 """Returns one kind of AUROC, given a scope and a score's name."""
-# The summary says how this many of the judged scores fare, and counts the others together.
+# Each model has one score tested against length: U-Lens, or else its best. The summary has its own
+# sentence for this many of those scores, and one more for all others together.
 _MOST_JUDGED = 3
+# Follows a model's label in the chart if many of its answers lack the plotted score.
 _SPARSE_MARK = " *"
 
 
@@ -103,7 +105,7 @@ def _measures(analysis: Analysis) -> dict[str, Measure]:
 
 
 def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[str]:
-    """Count the verdicts on the report's main question, for each score that it judges."""
+    """Say for each tested score in how many models it beats length, loses, or is too close."""
     leads = []
     undecided = []
     for scope in scopes:
@@ -115,7 +117,7 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
     groups = list(group_by(leads, lambda lead: lead.pair.first).values())
     groups.sort(key=lambda group: (group[0].pair.first != "ulens", -len(group)))
     subjects = [score_title(group[0].pair.first) for group in groups]
-    if len(groups) > _MOST_JUDGED + 1:
+    if len(groups) > _MOST_JUDGED + 1:  # A single further score may as well be named.
         groups[_MOST_JUDGED:] = [list(chain.from_iterable(groups[_MOST_JUDGED:]))]
         subjects[_MOST_JUDGED:] = ["Some other score"]
     for subject, group in zip(subjects, groups, strict=True):
@@ -157,7 +159,7 @@ def _table(
     is_built_in = DIFFICULTY not in unfitted_names(analysis.cells)  # A table can have its own.
     if DIFFICULTY in analysis.controls and is_built_in:
         caption += " Difficulty is the share of the other models that got the question wrong."
-    n_hidden = len(names) + 1 - len(shown)
+    n_hidden = len(names) + 1 - len(shown)  # The 1 is length, which is not among `names`.
     if n_hidden > 0:
         caption += f" The report has {counted(n_hidden, 'more score')}."
     noun = scope_noun(analysis.layout.by_model)
@@ -187,6 +189,7 @@ def _plot(
         if scope in score_of:
             name = score_of[scope]
             intervals = [measure(scope, name) for measure in measures.values()]
+            # The last mark is length's own AUROC, unless the row shows length already.
             intervals.append(NO_VALUE if name == "length" else _raw(scope, "length"))
             if len(plotted) > 1:
                 label += f": {score_title(name)}"
@@ -206,6 +209,7 @@ def _plot(
     )
     if any(row.label.endswith(_SPARSE_MARK) for row in rows):
         caption += f"{_SPARSE_MARK} Over 5% of this model's answers lack the score."
+    # A limit of 0 in `MOST_ILLUSTRATED` turns off all figures.
     figure = chart_figure(chart) if with_figure and topic.MOST_ILLUSTRATED else None
     return Plot("auroc", caption, figure, chart)
 

@@ -3,6 +3,9 @@
 The main one asks how much of each score is length. The others repeat its tables on other sets of
 answers, and under the other grading rules. In their results, `ANSWERS` takes the place of a score
 for the accuracies.
+
+`layout.tasks` has a scope for each model and task. `layout.by_model` has each model's mean, and the
+tasks that are in no mean. `layout.main` is `by_model` followed by the mean across models.
 """
 
 import math
@@ -169,7 +172,10 @@ def _metric_rows(analysis: Analysis) -> Rows:
 
 
 def _average_rows(analysis: Analysis) -> Rows:
-    """Yield every scope's averages on its own items, and each model's on each subset of them."""
+    """Yield every scope's averages, and then each model's averages on each of `Analysis.subsets`.
+
+    The column `items` has the subset's name, or `own` for the scope's usual answers.
+    """
     groups = {"own": analysis.layout.all_scopes}
     for name, layout in analysis.subsets.items():
         groups[name] = layout.by_model

@@ -84,7 +84,7 @@ def _transposed(table: ReportTable) -> ReportTable:
     """Turn a table with a column for each model into one with a row for each model."""
     header = ["Model"] + [str(row[0]) for row in table.rows]
     columns = list(zip(table.header, *table.rows, strict=True))
-    return ReportTable("", header, rows=columns[1:])
+    return ReportTable("", header, rows=columns[1:])  # The first column has become the header.
 
 
 def _paired_section(analysis: Analysis) -> Section:
@@ -117,6 +117,7 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     gaps = comparison.gaps[task]
     on_scored = gaps[ANSWERS, "acc"]
     on_all = gaps[ANSWERS, "acc_all"]
+    # The gaps with undecided answers as right and as wrong exist only if there are such answers.
     as_right = gaps.get((ANSWERS, UNDECIDED_RIGHT), on_scored)
     as_wrong = gaps.get((ANSWERS, UNDECIDED_WRONG), on_scored)
     if on_all.n < _FEWEST_ITEMS:
@@ -130,7 +131,7 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
             f"{_gap_entry(on_scored, _PERCENT)} points without them, and "
             f"{_gap_entry(on_all, _PERCENT)} with them as wrong."
         )
-    elif {_relation(as_right), _relation(as_wrong)} != {_relation(on_scored)}:
+    elif any(_relation(gap) != _relation(on_scored) for gap in (as_right, as_wrong)):
         yield (
             "Whether A is more accurate depends on the undecided answers: the gap is "
             f"{_gap_entry(as_right, _PERCENT)} points with them as right, and "
@@ -154,6 +155,7 @@ def _length_sentence(comparison: ModelComparison, task: str) -> str:
     gap = comparison.gaps[task].get((ANSWERS, MEAN_LENGTH))
     if gap is None:
         return "Their lengths cannot be compared, since some are in tokens and some in characters."
+    # The unit "" is that of a score table which does not state one.
     known_units = comparison.length_units[task] - {""}
     condition = ""
     if known_units and "" in comparison.length_units[task]:

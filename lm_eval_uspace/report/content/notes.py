@@ -32,6 +32,7 @@ from lm_eval_uspace.utils.formatting import (
 )
 from lm_eval_uspace.utils.grouping import group_by
 
+# Of the notes that differ only in a model's name and in numbers, this many are main notes.
 _MOST_OF_A_KIND = 3
 RunCells = dict[ScoredCell, RunFacts]
 """The cells that were read from run folders, each with the facts about its run."""
@@ -72,6 +73,7 @@ def _set_similar_apart(all_notes: list[str], models: set[str]) -> tuple[list[str
 
     Two notes are of one kind if they differ only in a model's name and in numbers.
     """
+    # The longest names are tried first, so that `qwen-8b` is not matched as just `qwen`.
     longest_first = sorted(models, key=len, reverse=True)
     name_or_number = re.compile("|".join([*map(re.escape, longest_first), r"\d[\d,.]*"]))
     main_notes = []
@@ -165,7 +167,9 @@ def _server_defaults(run_cells: RunCells) -> Iterator[str]:
         if run.settings.source != "api" or not generation:
             continue
         left_to_server = generation.servers_own
-        if generation.request_fields is None:  # The run did not send neutral values at all.
+        # Our requests usually turn off penalties and cut-offs, such as top-k, by extra fields. A
+        # run without any such fields has left all of them to the server.
+        if generation.request_fields is None:
             left_to_server = ["penalties", "cut-offs"]
         if left_to_server:
             yield f"{run.model} was decoded with the server's own {join_with_and(left_to_server)}."
@@ -175,7 +179,8 @@ def _differing_settings(run_cells: RunCells) -> Iterator[str]:
     """Note each model that was run under several settings, and list the differences."""
     for model, runs in group_by(_distinct_runs(run_cells), lambda run: run.model).items():
         names = {cell.model for cell, facts in run_cells.items() if facts.run.model == model}
-        # Runs that differ only in what their tasks have set share one name.
+        # Built-in tasks bring their own settings. Runs that differ only by those have one name in
+        # the report, and need no note.
         if len(runs) < 2 or len(names) < 2:
             continue
         differences = []
@@ -192,11 +197,11 @@ def _differing_settings(run_cells: RunCells) -> Iterator[str]:
 def _several_item_sets(run_cells: RunCells) -> Iterator[str]:
     """Note each task that was run on several sets of items.
 
-    Each set then has a label of its own, which is the task's name with a tag in brackets.
+    Each set then has a display name, or `label`, of its own, such as `task [1a2b3c4d]`.
     """
     latest_facts = {}
     for cell in sorted(run_cells, key=lambda cell: run_cells[cell].date):
-        latest_facts[cell.task] = run_cells[cell]
+        latest_facts[cell.task] = run_cells[cell]  # A later run replaces an earlier one.
     for task, labels in group_by(sorted(latest_facts), remove_tag).items():
         if len(labels) < 2:
             continue
@@ -351,6 +356,7 @@ def _partial_coverage(analysis: Analysis) -> Iterator[str]:
 def _added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
     """Note scores from `uspace score` that mix settings, or were fitted under another rule."""
     # An artifact kind stands for one method under one set of settings.
+    # The key is the method's name, followed by the names of its scores.
     kinds_by_method: dict[tuple[str, ...], set[str]] = {}
     for facts in run_cells.values():
         for added, names, _ in facts.added:
@@ -365,6 +371,7 @@ def _added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
     for cell, facts in run_cells.items():
         rule = cell.info.rule_in_use
         for added, _, _ in facts.added:
+            # Only a method that was fitted on verdicts has the setting `grading`.
             fitted_rule = added.settings.get("grading", rule)
             if fitted_rule not in (rule, cell.info.rule):
                 yield (

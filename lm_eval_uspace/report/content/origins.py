@@ -19,7 +19,7 @@ _GENERATING_SOURCES = {
 
 
 def sources(table: AnswerTable) -> list[str]:
-    """Say how each model's answers were made, scored and graded. Alike models share a sentence."""
+    """Say how each model's answers were made, scored and graded. Equal descriptions are joined."""
     models_by_origin: dict[str, list[str]] = {}
     facts_of = dict(table.recorded())
     for model, model_cells in group_by(table.cells, lambda cell: cell.model).items():

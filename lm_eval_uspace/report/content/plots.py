@@ -86,11 +86,13 @@ def length_plot(scope: Scope) -> Plot | None:
     """Plot histograms of the lengths of right and of wrong answers."""
     length = np.concatenate([cell.length[cell.scored] for cell in scope.cells])
     wrong = np.concatenate([cell.wrong[cell.scored] for cell in scope.cells])
-    if len(length) == 0 or (length == 1).all():
+    has_only_single_tokens = (length == 1).all()  # As in multiple choice. There is nothing to see.
+    if len(length) == 0 or has_only_single_tokens:
         return None
     figure, axes = small_figure()
     shortest = length.min()
     longest = length.max()
+    # A wide range gets a logarithmic axis, but not below 10, where most of its bars would be empty.
     logarithmic = shortest >= 10 and longest > 30 * shortest
     format_count_axis(axes, shortest, longest, logarithmic=logarithmic)
     edges = _histogram_edges(length, logarithmic=logarithmic)

@@ -2,7 +2,9 @@
 
 `VOTES` asks whether a score can pick the right answer from a group of k. In its `VoteResults`,
 `accuracy[method, k]` is a method's accuracy, and `tokens[k]` is the mean length of a whole group.
-`like_for_like`, if set, has the same results on only the items that every k can use.
+`like_for_like`, if set, has the same results on only the items that every k can use. `best` is
+the most accurate method that uses a score, and `against` compares it with the two plain methods:
+the majority, and the shortest answer.
 
 `WITHIN_QUESTION` measures each score's AUROC among the answers to one question.
 """
@@ -87,7 +89,7 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
     yield f"Of the ways to choose by a score, {_method_name(results.best)} is highest, at {best}%."
     for method, gap in results.against.items():
         rival = "the majority" if method == MAJORITY else "the shortest answer"
-        if gap.verdict.startswith("depends"):
+        if gap.verdict.startswith("depends"):  # "depends on the undecided answers"
             yield f"Whether it beats {rival} {gap.verdict}. {HOW_TO_DECIDE}"
             continue
         verb = _VERBS.get(gap.verdict, "cannot be told from")
@@ -104,8 +106,11 @@ def _vote_summary(all_results: Mapping[Scope, VoteResults]) -> Iterator[str]:
         against_majority[scope] = f"The highest way to choose by a score {verb} the majority"
     middle = median_and_range([gain.value for gain in gains.values()], signed=True)
     yield f"Over {count_scopes(gains)}, a majority gains a median of {middle} points on one answer."
-    is_clear = {True: "The gain is clear", False: "There is no clear gain"}
-    yield " ".join(tally({scope: is_clear[gain.low > 0] for scope, gain in gains.items()}))
+    outcomes = {
+        scope: "The gain is clear" if gain.low > 0 else "There is no clear gain"
+        for scope, gain in gains.items()
+    }
+    yield " ".join(tally(outcomes))
     yield " ".join(tally(against_majority))
 
 
@@ -137,7 +142,7 @@ def _cost_unit(scope: Scope) -> str:
 
 
 def _vote_plots(scope: Scope, results: VoteResults) -> Iterator[Plot]:
-    """Yield a plot of accuracy against cost, for the two baselines and the best method."""
+    """Yield a plot of accuracy against cost, for the two plain methods and the best one."""
     figure, axes = small_figure()
     methods = list(dict.fromkeys([SHORTEST, MAJORITY, results.best]))
     on_same_items = results.like_for_like or results

@@ -83,14 +83,14 @@ class _ColumnBuilder:
         return _Column(heading, entries)
 
     def raw_and_controlled(self, metric: str) -> list[_Column]:
-        """Return a metric's two forms. AUPRC also gets the value of a random score."""
+        """Return a metric's raw and controlled columns. AUPRC also gets a random score's."""
         columns = [self.metric(metric.upper(), metric), self.metric("Controlled", f"{metric}_lc")]
         if metric == "auprc":
             columns.append(self.metric("Random, same bins", RANDOM_AUPRC))
         return columns
 
     def with_drop(self, metric: str) -> list[_Column]:
-        """Return a metric's two forms and their difference.
+        """Return a metric's raw and controlled columns, and one of their difference.
 
         If the usable length bins leave out some answers, a column says how many they hold.
         """
@@ -218,7 +218,8 @@ def _has_paper_rule(cell: ScoredCell) -> bool:
     """Return whether a cell's verdicts come from the paper's grading rule."""
     if cell.info.rule:
         return cell.info.rule_in_use == PAPER_RULE
-    # The only folder that is read as a score table is the one that the paper's authors published.
+    # A cell without a rule is from a score table. If that is a folder, it is the score files of the
+    # paper's authors, which were graded by their rule.
     return cell.info.source.is_dir()
 
 

@@ -16,7 +16,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 
 def as_chosen(show: Sequence[str] | None, names: Iterable[str]) -> list[str]:
-    """Return those of some scores that `--show` names, in its order. Without it, return all."""
+    """Return the `names` that are in `show`, in the order of `show`. If it is None, return all."""
     available = list(names)
     if show is None:
         return available
@@ -41,6 +41,7 @@ def shown_side_by_side(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
     names = as_chosen(scopes[0].show, score_names(cells))
     repeats = {}
     for name in names:
+        # For each scope, the score that this one equals there, or "" if it equals none.
         originals = {_repeats(scope).get(name, "") for scope in scopes if name in scope.scores}
         if len(originals) == 1 and all(originals):
             repeats[name] = originals.pop()
@@ -50,8 +51,8 @@ def shown_side_by_side(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
 def drawn_scores(scope: Scope, merits: Mapping[str, float]) -> list[str]:
     """Choose the scores of a line plot, which has room for one in each line style.
 
-    They are the first that `--show` names. By default they are length, U-Lens, and then those of
-    the highest merit.
+    The candidates are the keys of `merits`, whose values rate them, such as by AUROC. The first
+    that `--show` names are taken. By default length comes first, then U-Lens, and then the best.
     """
     names = shown_scores(scope, merits)
     if scope.show is None:
@@ -72,6 +73,7 @@ def _repeat_sentences(repeats: Mapping[str, str]) -> Iterator[str]:
     """Name the scores that are left out, given for each the score that it equals."""
     for original, names in group_by(repeats, repeats.__getitem__).items():
         sentence = f"Left out for being equal to {score_title(original)}: {list_titles(names)}"
+        # DeepConf's variants use a sliding window of tokens, and so equal it on short answers.
         if original == "deepconf" and all(name.startswith("deepconf_") for name in names):
             sentence += f" (no answer is longer than their window of {DEEPCONF_WINDOW:,} tokens)"
         yield f"{sentence}."

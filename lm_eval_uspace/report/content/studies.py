@@ -2,7 +2,8 @@
 
 - `KINDS_OF_DOUBT` shows how the doubt divides among the basis's four directions. In its
   `DoubtShares`, `at_readout[kind]` is the share in wrong answers minus that in right ones, and
-  `along[kind, verdict, tenth]` is the share in each tenth of the thinking.
+  `along[kind, verdict, tenth]` is the share in each tenth of the thinking, where `verdict` is
+  "right" or "wrong".
 - `LAYER_STUDY` shows the lens's scores at several blocks. In its `BlockSweep`,
   `estimates[block, score, metric]` is a value with its interval.
 - `PADDING_STUDY` shows how scores react to filler text. In its `PaddingEffects`,
@@ -246,7 +247,8 @@ def _layers_rows(sweep: BlockSweep) -> Rows:
 def _padding_tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
     """Yield a table with a row for each score, and a column for each amount of padding."""
     amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
-    # Scores that are equal on the answers as they are can differ once those are padded.
+    # Other tables leave out a score that equals another. This one keeps it, since two scores that
+    # are equal on the original answers can differ on the padded ones.
     names = as_chosen(scope.show, dict.fromkeys(name for _, name in effects))
     entries = {key: interval_entry(auroc) for key, auroc in effects.items()}
     rows: list[Sequence[TableEntry | str]] = []

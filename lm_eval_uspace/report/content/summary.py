@@ -19,6 +19,7 @@ from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.utils.formatting import percent
 
+# More tables would push lm-eval's own off the screen. `uspace report` has them all.
 _MOST_TABLES = 2
 
 
@@ -52,7 +53,7 @@ def _rows(scope: Scope) -> list[list[str]]:
     """Return [title, AUROC, controlled AUROC] for each score that lm-eval's own table shows."""
     shown = {name for name, score in SCORES.items() if score.in_table}
     for cell in scope.cells:
-        shown.update(cell.info.formulas)
+        shown.update(cell.info.formulas)  # The user's own scores are always shown.
     names = [name for name in scope.scores if name in shown]
     metrics = ["auroc", "auroc_lc"]
     if scope.has_biased_labels:

@@ -30,11 +30,12 @@ def tally(outcomes: Mapping[Scope, str]) -> Iterator[str]:
 
 
 def how_many(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
-    """Say how many of all scopes some are, as in "all 6 models" or "2 of 6 models (a and b)"."""
+    """Count `some` out of `all_scopes`, as in "all 6 models" or "2 of 6 models (a and b)"."""
     if len(all_scopes) == 1:
         return next(iter(all_scopes)).name
     total = count_scopes(all_scopes)
     if len(some) == len(all_scopes):
+        # "2 models" becomes "both models".
         return f"all {total}" if len(some) > 2 else total.replace("2", "both", 1)
     if len(some) > _MOST_NAMED:
         return f"{len(some):,} of {total}"
@@ -48,7 +49,7 @@ def count_scopes(scopes: Collection[Scope]) -> str:
 
 
 def scope_noun(scopes: Collection[Scope]) -> str:
-    """Return what to call some scopes, by what tells them apart."""
+    """Return what to call some scopes: "models", "tasks", or pairs if they differ in both."""
     n_models = len({scope.model for scope in scopes})
     if n_models == len(scopes):
         return "model" if n_models == 1 else "models"

@@ -24,7 +24,7 @@ from lm_eval_uspace.report.content.tallies import count_scopes
 
 # Drawing is slow and the page must stay small, so only this many scopes of a section get plots.
 MOST_ILLUSTRATED = 24
-# With more models than this, no single model gets plots that must be drawn.
+# With more models than this, the plots for single models are left out altogether.
 MOST_ILLUSTRATED_MODELS = 8
 Result = TypeVar("Result")
 Rows = Iterable[Sequence[str | float | None]]
@@ -43,7 +43,7 @@ class Topic:
 
 @dataclass(frozen=True)
 class TaskResults(Generic[Result]):
-    """A table of results of a per-task topic. Its first columns, `model` and `task`, are added."""
+    """One CSV table of a `per_task_topic`, which puts the columns `model` and `task` in front."""
 
     columns: str
     """The names of the other columns, separated by commas."""

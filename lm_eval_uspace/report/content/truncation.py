@@ -18,7 +18,8 @@ from lm_eval_uspace.utils.formatting import join_with_and, percent
 MANY_TRUNCATED = 0.05
 # The sources that can go on from a truncated answer's last token.
 _CONTINUING_SOURCES = ("hf", "vllm")
-# Recorded model arguments that the new command leaves out. It sets its budget and seed by flags.
+# Recorded model arguments that the new command leaves out. It sets its budget and seed by flags,
+# and `reread` would only compute the finished answers' signals again.
 _DROPPED_MODEL_ARGS = ("max_gen_toks", "reread", "seed")
 # Text that is safe as the value in key=value, such as "Qwen/Qwen3-8B", "cuda:0" or "</think>".
 _PLAIN_VALUE = re.compile(r"[A-Za-z/<][\w./<>:@|-]*")
@@ -34,8 +35,8 @@ def truncation_warning(
     Args:
         scope: The cells to warn about.
         with_remedy: Whether to say how to complete the answers.
-        changes_a_verdict: Whether a comparison's verdict depends on the truncated answers. Then
-            even one of them gets a warning.
+        changes_a_verdict: Whether a comparison of two scores comes out differently once the
+            truncated answers count. Then even one of them gets a warning.
 
     Returns:
         A list with the warning, and a list of shell commands. Either can be empty.
@@ -64,7 +65,7 @@ def truncation_warning(
     if not commands:
         warning += " Generate them again under a larger budget, such as max_gen_toks=N."
         return [warning], []
-    if "" in commands:
+    if "" in commands:  # Some run can be continued, but its command cannot be written down.
         warning += " Run it again with a larger max_gen_toks, which continues them."
         return [warning], []
     warning += " The command below continues them from their last token."
@@ -85,6 +86,7 @@ def _continue_command(cell: ScoredCell, facts: RunFacts) -> str:
     for name in _DROPPED_MODEL_ARGS:
         model_args.pop(name, None)
     model_args["run_dir"] = str(facts.run.path.resolve().parent)
+    # The cell has truncated answers, so its greatest length is the budget that it had.
     gen_kwargs = _gen_kwargs(settings["generation"], budget=2 * int(cell.length.max()))
 
     flags = {
@@ -120,7 +122,8 @@ def _gen_kwargs(generation: Json, budget: int) -> Json:
         gen_kwargs["top_k"] = generation["top_k"]
     if "think_budget" in generation:
         gen_kwargs["think_budget"] = generation["think_budget"]
-    # The run records several lists of stop strings, and `until` can set only one for all.
+    # The run records a list of stop strings for each kind of question. `until` sets one list for
+    # all kinds, so it is passed only if they are all the same.
     first_list, *other_lists = generation["stop_strings"].values()
     if first_list and all(other == first_list for other in other_lists):
         gen_kwargs["until"] = first_list

@@ -21,7 +21,7 @@ MOST_PICKS = 24
 _MOST_PER_LIST = 5
 # Each scope has two lists: its most doubtful answers, and its most confident errors.
 _LISTS_PER_SCOPE = 2
-# With no more tokens than this in all, every answer has its trace on the page.
+# If all answers together have at most this many tokens, every trace is on the page.
 ALL_UP_TO = 250_000
 # The most tokens that are shown of one trace.
 MOST_TOKENS = 20_000
@@ -33,7 +33,8 @@ _RANKED_BY = ("ulens", "mean_nll")
 # Each signal of a token is multiplied by its scale and stored in one byte. viewer.js divides again.
 _SHARE_SCALE = 100
 _CONE_SCALE = 90
-_NATS_SCALE = 20
+_NATS_SCALE = 20  # For the entropy and the surprise, which are in nats.
+# The byte that stands for NaN. Real values are clipped to stay below it.
 _NO_VALUE = 255
 
 AnswerKey = tuple[ScoredCell, int]
@@ -140,7 +141,8 @@ def _pack_trace(trace: Trace) -> Json:
 def _shown_stretches(trace: Trace) -> list[tuple[int, int]]:
     """Return the (start, end) of the stretches of tokens to show, `MOST_TOKENS` in all at most.
 
-    If the read-out comes too late for one stretch, they are the opening and the read-out's context.
+    That is one stretch from the start, if it reaches well past the read-out. Otherwise there are
+    two: the first tokens, and a longer stretch that ends shortly after the read-out.
     """
     total = len(trace.token_ids)
     end = min(total, trace.readout + _CONTEXT_TOKENS)

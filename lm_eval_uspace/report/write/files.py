@@ -35,7 +35,7 @@ def write_report(out: Path, analysis: Analysis, views: Views) -> Document:
     jobs: dict[Any, Callable[[], Any]] = {"answers": partial(answer_table, analysis.layout)}
     jobs |= {plot: partial(render_plot, plot) for _, plot in content.titled_plots()}
     plot_files = in_parallel("Drawing", jobs)
-    answers = plot_files.pop("answers")
+    answers = plot_files.pop("answers")  # What remains is each plot's files.
 
     texts["tables.md"] = markdown_report(content)
     texts["report.html"] = html_page(content, answers, plot_files)

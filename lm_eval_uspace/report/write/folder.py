@@ -35,6 +35,7 @@ def plot_folder_files(document: Document, plot_files: PlotFiles) -> Files:
     times_used: Counter[str] = Counter()
     for title, plot in document.titled_plots():
         slug = re.sub("[^a-z0-9]+", "-", title.lower()).strip("-")
+        # A long title keeps its end, which tells it from similar ones.
         stem = f"{plot.name}-{slug[-_LONGEST_SLUG:]}"
         times_used[stem] += 1
         if times_used[stem] > 1:
@@ -82,6 +83,8 @@ def _plan_moves(
 
     All old files leave before a new one arrives, so that not even a killed process mixes them.
     """
+    # `kept_names` has the new name of each file that the user has edited. Any other old file goes
+    # into `staging`, from where it can be moved back after an error.
     moves = []
     for name in sorted(set(new_names + _old_plot_files(out))):
         if not (out / name).is_file():
@@ -121,7 +124,7 @@ def _old_plot_files(out: Path) -> list[str]:
 
 
 def _hash_file_name(name: str) -> str:
-    """Return the file that holds another's hash as it was written, which reveals any later edit."""
+    """Return the name of the hidden file that stores a file's hash, to detect later edits."""
     return f".{Path(name).stem}.sha256"
 
 

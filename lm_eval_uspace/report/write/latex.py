@@ -54,7 +54,8 @@ _ACCENT_COMMANDS = {
 }
 # A hyphen before another one, as in "--grading". LaTeX would join the two into a dash.
 _HYPHEN_BEFORE_HYPHEN = re.compile("-(?=-)")
-# LaTeX can keep only so many tables waiting for a page.
+# LaTeX fails with "Too many unprocessed floats" if many tables wait for a page. A page break after
+# this many makes it place them.
 _TABLES_BETWEEN_BREAKS = 12
 
 

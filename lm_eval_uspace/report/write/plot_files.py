@@ -39,7 +39,7 @@ _POSTSCRIPT_NAME_ID = 6
 
 @cache
 def add_small_font() -> None:
-    """Make the plots' first font from the Latin letters of their second, and register it.
+    """Make a copy of DejaVu Sans with only its Latin letters, and register it with Matplotlib.
 
     This only saves time. Each PDF embeds just the letters that it uses, and cutting those out of
     the full font, which has thousands, takes as long as all the drawing.

@@ -135,7 +135,9 @@ def terminal_report(document: Document) -> str:
     summary = document.across_models
     listed = [headline for headline in document.headlines if headline.is_listed]
     paragraphs: list[str] = []
-    if summary and len(listed) <= 1:  # A line for each model would say the same.
+    # The summary across models is printed only if they do not each get a line, which would say
+    # the same. A single listed line is that of their mean.
+    if summary and len(listed) <= 1:
         paragraphs += summary.answer
     paragraphs += [_verdict_line(headline) for headline in listed]
     paragraphs.append(document.how_to_read)
@@ -165,7 +167,10 @@ def _terminal_section(section: Section) -> str:
 
 
 def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
-    """Say whether the runs can be trusted. A single run also gets its ranking's result."""
+    """Say whether the runs can be trusted. For a single run, also say which score is best.
+
+    A headline's first key question is on the best score, and its last is on trust.
+    """
     if len(headlines) == 1:
         questions = headlines[0].key_questions
         yield wrapped(_question_line(questions[0], most_sentences=1))
