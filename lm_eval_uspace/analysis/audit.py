@@ -125,7 +125,8 @@ def _decide_cell(gate: Gate, cell: ScoredCell, facts: RunFacts | None) -> list[D
             scores.origin = facts.run.origin
             if cell.answers:
                 scores.item = cell.answers[row].item
-                scores.origin = replace(facts.run.origin, thinks=cell.answers[row].thinks)
+                answer = cell.answers[row]
+                scores.origin = replace(scores.origin, thinks=answer.thinks, ending=answer.ending)
             decisions.append(gate.decide(scores))
         else:
             described: Json = {

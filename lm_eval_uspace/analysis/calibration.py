@@ -18,7 +18,7 @@ import numpy as np
 from lm_eval_uspace.analysis.audit import DRAW_RANGE
 from lm_eval_uspace.analysis.cell import ScoredCell, StoredAnswer, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.gate import Gate
-from lm_eval_uspace.analysis.gate_conditions import GateConditions, is_json
+from lm_eval_uspace.analysis.gate_conditions import GateConditions, all_stop_strings, is_json
 from lm_eval_uspace.analysis.gate_requests import labelled_values, varying_fields
 from lm_eval_uspace.analysis.numbers.fitted import (
     checked_choice,
@@ -275,6 +275,7 @@ def _conditions(cells: list[ScoredCell], recorded: list[RecordedCell]) -> GateCo
     wordings = set()
     thinks = set()
     are_json = set()
+    endings = []
     items = []
     for cell in cells:
         for answer in compress(cell.answers, cell.scored):
@@ -282,8 +283,12 @@ def _conditions(cells: list[ScoredCell], recorded: list[RecordedCell]) -> GateCo
             thinks.add(answer.thinks)
             are_json.add(is_json(answer.text))
             items.append(answer.item)
+            if answer.ending:
+                endings.append(answer.ending)
     run = recorded[0].facts.run
     origin = run.origin
+    stop_strings = all_stop_strings(run.settings)
+    score_stop_token = {ending.scores_stop_token(stop_strings) for ending in endings} - {None}
     return GateConditions(
         model=origin.model,
         settings=run.settings.to_json(),
@@ -295,6 +300,7 @@ def _conditions(cells: list[ScoredCell], recorded: list[RecordedCell]) -> GateCo
         varying_fields=varying_fields(run),
         thinks=thinks.pop() if len(thinks) == 1 else None,
         is_json=are_json.pop() if len(are_json) == 1 else None,
+        scores_stop_token=score_stop_token.pop() if len(score_stop_token) == 1 else None,
     )
 
 

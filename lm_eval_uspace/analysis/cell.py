@@ -26,7 +26,7 @@ from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.scores.user_formula import FormulaRecord
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.trace import MISSING, Trace
+from lm_eval_uspace.store.trace import MISSING, Ending, Trace
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -58,6 +58,8 @@ class StoredAnswer:
     verdicts: dict[str, Verdict]
     """By rule. If any answer of the cell has a label, `labels` is one of the rules."""
     thinks: bool
+    ending: Ending | None
+    """How its tokens end. None if it is unfinished, or they do not show that."""
 
     @property
     def texts(self) -> tuple[str, str, str]:

@@ -287,6 +287,8 @@ class Gate:
             # A malformed request raises, even if the answer is deferred anyway.
             request_reason = self.promise.why_not_request(request)
             reason = reason or request_reason
+        if origin and not reason:  # This comes late, as another request can explain another ending.
+            reason = self.promise.why_not_ending(origin.ending)
         gate_unit = self.fields.get("length_unit")
         both_units_known = bool(gate_unit) and isinstance(unit, str) and unit != ""
         if not reason and both_units_known and unit != gate_unit:

@@ -7,7 +7,7 @@ are met, and otherwise a phrase that completes "The gate defers this answer, as 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -22,7 +22,7 @@ from lm_eval_uspace.store.backends import CompletionSettings, ServerSettings
 from lm_eval_uspace.store.request_settings import RequestValues, outside
 from lm_eval_uspace.store.schema import ABSENT, Difference, GateCheck, diff, names_of
 from lm_eval_uspace.store.settings import PromptSettings, RunSettings
-from lm_eval_uspace.store.trace import AnswerOrigin
+from lm_eval_uspace.store.trace import AnswerOrigin, Ending
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import join_with_and
 
@@ -55,6 +55,8 @@ class GateConditions:
     """Whether the labelled answers have thinking. None if some do, or if that is not known."""
     is_json: bool | None = None
     """Whether the labelled answers are JSON. None if some are, or if that is not known."""
+    scores_stop_token: bool | None = None
+    """Whether their scores include the stop token. None if some do, or if that is not known."""
 
     @cached_property
     def run_settings(self) -> RunSettings:
@@ -120,6 +122,19 @@ class GateConditions:
             return None
         return f"it is {'no ' if self.is_json else ''}JSON, unlike the labelled answers"
 
+    def why_not_ending(self, ending: Ending | None) -> str | None:
+        """Return a reason if the stop token enters the scores on one side and not on the other."""
+        if ending is None or self.scores_stop_token is None:
+            return None
+        scores_stop_token = ending.scores_stop_token(all_stop_strings(self.run_settings))
+        if scores_stop_token in (None, self.scores_stop_token):
+            return None
+        return (
+            f"it {'has' if scores_stop_token else 'lacks'} the stop token's log-probability, "
+            "unlike the labelled answers. Some servers leave that out of a stream, so stream both "
+            "or neither, from the same server"
+        )
+
     def reading(self) -> tuple[CompletionReader, list[str]]:
         """Return what is needed to read a new completion just as the labelled ones were read.
 
@@ -128,16 +143,15 @@ class GateConditions:
         """
         settings = self.run_settings
         thinking = marker = None
-        stops = settings.generation.stop_strings if settings.generation else {}
         if settings.reading:
             thinking, marker = settings.reading.thinking
-            stops = settings.reading.stop_strings
         elif isinstance(settings.engine, ServerSettings):
             thinking, marker = settings.engine.thinking, settings.engine.think_end_token
         # Stop strings depend on the kind of question, which a completion does not show. So the
         # kind of the gate's first wording is taken.
         kind = self.wordings[0][0] if self.wordings else "short"
-        return CompletionReader.from_options(thinking, marker), stops.get(kind, [])
+        stop_strings = _stop_strings_by_kind(settings).get(kind, [])
+        return CompletionReader.from_options(thinking, marker), stop_strings
 
     # The model
 
@@ -258,6 +272,17 @@ def is_json(answer: str) -> bool:
         return isinstance(json.loads(answer), dict)
     except (ValueError, RecursionError):
         return False
+
+
+def all_stop_strings(settings: RunSettings) -> set[str]:
+    """Return the strings at which a run's answers end, for any kind of question."""
+    return set().union(*_stop_strings_by_kind(settings).values())
+
+
+def _stop_strings_by_kind(settings: RunSettings) -> Mapping[str, list[str]]:
+    if settings.reading:  # The run was imported.
+        return settings.reading.stop_strings
+    return settings.generation.stop_strings if settings.generation else {}
 
 
 def _with_system_of(labelled: RunSettings, settings: RunSettings) -> RunSettings:

@@ -20,6 +20,7 @@ from lm_eval_uspace.scores import plugins
 from lm_eval_uspace.scores.absence import why_absent
 from lm_eval_uspace.scores.reserved_names import RESERVED_NAMES
 from lm_eval_uspace.scores.user_formula import MARK, FormulaError, UserFormula, first_paragraph
+from lm_eval_uspace.sources.chat.ending import ending_of
 from lm_eval_uspace.sources.chat.live import live_trace
 from lm_eval_uspace.store.trace import (
     AnswerOrigin,
@@ -328,7 +329,8 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
         scores.status = "scored"
     else:
         scores.status = "no_answer"
-    scores.origin = replace(trace.origin, thinks=trace.thinking) if trace.origin else None
+    if trace.origin:
+        scores.origin = replace(trace.origin, thinks=trace.thinking, ending=ending_of(trace))
     scores.item = trace.item
     scores.absent = absent
     scores.versions = versions

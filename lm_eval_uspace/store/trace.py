@@ -7,7 +7,7 @@ The *coordinates* of a token say how far its hidden state points along each dire
 In array shapes, T is the number of generated tokens and d is the model's hidden size.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -62,6 +62,22 @@ The limit is low because it is mostly the long answers that go missing.
 
 
 @dataclass(frozen=True)
+class Ending:
+    """How a finished answer's tokens end. `ending_of` finds it, and a gate checks it."""
+
+    has_stop_token: bool
+    """Whether the stop token has a log-probability, and so enters the scores."""
+    tail: str
+    """The generated text that follows the answer, such as a stop string."""
+
+    def scores_stop_token(self, stop_strings: Iterable[str]) -> bool | None:
+        """Return `has_stop_token`, or None if a stop string ended the answer before that token."""
+        if any(stop_string in self.tail for stop_string in stop_strings):
+            return None
+        return self.has_stop_token
+
+
+@dataclass(frozen=True)
 class AnswerOrigin:
     """The model and settings that produced an answer, as far as known. A gate checks them."""
 
@@ -76,6 +92,8 @@ class AnswerOrigin:
     """For imported answers, the wordings and settings that their requests had, by name."""
     thinks: bool | None = None
     """Whether this one answer has thinking. A server can begin to think with no setting changed."""
+    ending: Ending | None = None
+    """How this one answer ends. A server can list other tokens in a stream than otherwise."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,7 @@ def answered(body):
     number = int(re.findall(r"\d+", str(body["messages"][-1]["content"]))[-1])
     pieces = ["It is ", "Rome" if number % 3 == 0 else "Paris", ""]
     if "response_format" in body:
-        pieces = ['{"answer": "', pieces[1], '"}']
+        pieces = ['{"answer": "', pieces[1], '"}', ""]
     doubt = 0.1 + (number % 3 == 0) + number % 7 / 50
     return completion(pieces, entries=[entry(piece, -doubt) for piece in pieces])
 

@@ -23,6 +23,7 @@ from lm_eval_uspace.scores.choices import (
     ranked_values,
 )
 from lm_eval_uspace.scores.registry import score
+from lm_eval_uspace.sources.chat.ending import ending_of
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace, category_shares
 from lm_eval_uspace.store.verdicts import LABELS
@@ -57,7 +58,14 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
     item = trace.item
     verdicts = _verdicts(cell, trace, grader, keep)
     scores = score(trace)
-    answer = StoredAnswer(cell, item, fit_spreadsheet_cell(trace.answer), verdicts, trace.thinking)
+    answer = StoredAnswer(
+        cell=cell,
+        item=item,
+        text=fit_spreadsheet_cell(trace.answer),
+        verdicts=verdicts,
+        thinks=trace.thinking,
+        ending=ending_of(trace),
+    )
     record = {
         columns.ID: item.id,
         columns.QUESTION: question_key(item, cell.task),

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from lm_eval_uspace.model.leaks import SPECIAL_TOKEN
 from lm_eval_uspace.sources.chat.dialects import FINISHES, FRAMING_TOKENS, RawCompletion
+from lm_eval_uspace.sources.chat.ending import is_stop_token
 
 OLLAMA = "fp_ollama"
 """The `system_fingerprint` by which Ollama identifies itself."""
@@ -127,10 +128,7 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
         return 0  # Whole characters are missing from the list, which none of those explains.
 
     if FINISHES.get(raw.finish_reason) == "stop":
-        # A listed stop token is empty, or is a special token that is not part of the content.
-        last = pieces[-1]
-        lists_stop = not last or (SPECIAL_TOKEN.fullmatch(last) and not raw.content.endswith(last))
-        unlisted_at_end = 0 if lists_stop else 1
+        unlisted_at_end = 0 if is_stop_token(pieces[-1], raw.content) else 1
     else:
         # The budget can end an answer within a character, whose first bytes are then in no text.
         unlisted_at_end = _MAX_PARTIAL_CHARACTER_BYTES
