@@ -84,6 +84,25 @@ def test_the_highest_of_many_useless_scores_is_not_called_the_best(tmp_path):
     assert "best score" not in report.text
 
 
+@pytest.mark.parametrize(
+    ("n_wrong", "n_right", "answer"),
+    [
+        (2, 6, "Cannot be said. There are too few answers: a verdict needs 20 wrong answers"),
+        (40, 19, "Cannot be said. There are too few answers: a verdict needs 20 right answers"),
+        (20, 20, "mine. Its AUROC is 100.0"),
+    ],
+)
+def test_no_score_is_the_best_on_too_few_answers(n_wrong, n_right, answer, tmp_path):
+    rows = range(n_wrong + n_right)
+    columns = {
+        "id": rows,
+        "correct": [0] * n_wrong + [1] * n_right,
+        "length": [10 + row % 7 for row in rows],
+        "mine": [1 - row / 100 for row in rows],
+    }
+    assert f"Which score is best? {answer}" in report_on(tmp_path, columns).text
+
+
 def test_beating_a_length_that_is_below_chance_says_so(tmp_path):
     columns = models_columns(1, n=400)
     del columns["good"]

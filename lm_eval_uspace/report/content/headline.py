@@ -20,6 +20,7 @@ from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
 from lm_eval_uspace.analysis.numbers.headline import ScoreRanking
 from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.numbers.verdicts import why_too_few
 from lm_eval_uspace.analysis.score_names import fitted_names
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE
 from lm_eval_uspace.grading.rules import PAPER_RULE
@@ -161,7 +162,8 @@ def _why_no_ranking(scope: Scope) -> str:
 def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     """Name the best score, with everything that qualifies its first place.
 
-    A score that may be no better than chance is not called the best.
+    No score is called the best if it may be no better than chance, or if there are too few wrong
+    or right answers for a verdict.
 
     Args:
         ranking: The scores in order, on the answers that have all of them.
@@ -170,6 +172,9 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     scope = ranking.against_length.scope
     metric = ranking.metric
     best_name, *other_names = ranking.ranked
+    too_few = why_too_few(scope.cells, [best_name])
+    if too_few:
+        return KeyQuestion(BEST_QUESTION, UNDECIDED, [f"There are too few answers: {too_few}."])
     best = scope.estimate(best_name, metric)
     sentences = [f"Its {metric_name(metric)} is {with_interval(best)}, where 50 is chance."]
     short_answer = score_title(best_name)
