@@ -185,8 +185,14 @@ class Aggregations:
                 f"{self.task}: {result.missing:,} of {len(scored):,} scored answers lack a score, "
                 "and are left out of its figures. `uspace report` compares like with like."
             )
-        if result.reason:
+        if result.reason and math.isnan(result.value):
             self._explain(metric, result.reason)
+        elif result.reason:
+            # The text names no metric or score, so that it is logged once for all of them.
+            self.log.warning(
+                f"{self.task}: some AUROCs have no standard error, as there are too few wrong or "
+                "right answers to estimate it."
+            )
         return float(getattr(result, field))
 
     def _share(self, metric: str, values: list[bool | None]) -> float:

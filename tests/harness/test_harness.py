@@ -305,6 +305,17 @@ def test_lm_evals_run_says_when_tied_lengths_leave_one_bin(caplog):
     assert "leave 3 bins in place of 10" in caplog.text
 
 
+def test_a_lacking_standard_error_is_explained_once_and_not_as_a_nan_value(caplog):
+    aggregate = Aggregations("task").by_metric()
+    for size in (4, 5, 6):
+        points = [(i == 0, -i, 3, str(i)) for i in range(size)]
+        assert aggregate["auroc"](points) == 1
+        assert math.isnan(aggregate["auroc_stderr"](points))
+    (message,) = caplog.messages
+    assert "no standard error" in message
+    assert "NaN" not in message
+
+
 def test_a_model_argument_in_gen_kwargs_is_sent_to_its_place(thinker, tmp_path):
     with pytest.raises(UspaceError, match="think_end_token.*Move it to --model_args"):
         evaluate(thinker, tmp_path, gen_kwargs={"think_end_token": "</think>"})
