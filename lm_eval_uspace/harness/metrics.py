@@ -160,7 +160,7 @@ class Aggregations:
             functions[_stderr_name(name)] = partial(self._ranking, name, "stderr")
         for name in SHARES:
             functions[name] = partial(self._share, name)
-            functions[_stderr_name(name)] = _share_stderr
+            functions[_stderr_name(name)] = partial(self._share_stderr, name)
         return functions
 
     def _ranking(self, metric: str, field: str, points: list[ScorePoint]) -> float:
@@ -207,6 +207,11 @@ class Aggregations:
             return math.nan
         return sum(known) / len(known)
 
+    def _share_stderr(self, metric: str, answers: list[tuple[bool | None, str]]) -> float:
+        """Return a share's standard error, which is NaN wherever the share itself is."""
+        share = self._share(metric, [value for value, _ in answers])
+        return math.nan if math.isnan(share) else _clustered_stderr(answers)
+
     def _explain(self, metric: str, reason: str) -> None:
         self.log.warning(f"{metric} of {self.task} is NaN: {reason}")
 
@@ -216,7 +221,7 @@ def _stderr_name(metric: str) -> str:
     return f"{metric}_stderr"
 
 
-def _share_stderr(answers: list[tuple[bool | None, str]]) -> float:
+def _clustered_stderr(answers: list[tuple[bool | None, str]]) -> float:
     """Compute a share's standard error from each answer's value and question.
 
     The answers to one question count as one draw: this is the cluster-robust standard error.

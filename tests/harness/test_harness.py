@@ -316,6 +316,15 @@ def test_a_lacking_standard_error_is_explained_once_and_not_as_a_nan_value(caplo
     assert "NaN" not in message
 
 
+def test_a_share_that_is_nan_has_no_standard_error():
+    aggregate = Aggregations("task").by_metric()
+    values = [True, False, True, None]
+    with_questions = list(zip(values, "abcd", strict=True))
+    assert math.isnan(aggregate["acc_all"](values))
+    assert math.isnan(aggregate["acc_all_stderr"](with_questions))
+    assert aggregate["acc_stderr"](with_questions) == pytest.approx(1 / 3)
+
+
 def test_a_model_argument_in_gen_kwargs_is_sent_to_its_place(thinker, tmp_path):
     with pytest.raises(UspaceError, match="think_end_token.*Move it to --model_args"):
         evaluate(thinker, tmp_path, gen_kwargs={"think_end_token": "</think>"})
