@@ -100,7 +100,9 @@ class _RunWriter:
         self.run = run
         self.reusable_runs = reusable_runs
         self.verdicts = VerdictStore([run])
-        self.monitor = GenerationMonitor("Generating", no_thinking=source.stops_at_thinking(setup))
+        self.verb = "import" if source.is_import else "generate"
+        label = "Importing" if source.is_import else "Generating"
+        self.monitor = GenerationMonitor(label, no_thinking=source.stops_at_thinking(setup))
         # The requests whose stored trace must be replaced, even by one with the same text.
         self.outdated: set[AnswerRequest] = set()
 
@@ -136,7 +138,7 @@ class _RunWriter:
                     counts["copied_to_new_basis"] += 1
             else:
                 pending.append(request)
-        logger.info("%s: %s", cell.name, _describe_plan(counts, reused_folders))
+        logger.info("%s: %s", cell.name, _describe_plan(counts, reused_folders, self.verb))
         return pending
 
     def save(self, request: AnswerRequest, trace: Trace) -> None:
@@ -235,9 +237,12 @@ def lacks_coordinates(trace: Trace) -> bool:
     return could_have and bool(np.isnan(trace.coordinates).any())
 
 
-def _describe_plan(counts: Counter[str], reused_folders: set[str]) -> str:
-    """Describe in one line how many items are copied, replayed, continued, generated and done."""
-    rest = f"{counts['generate']} to generate, {counts['done']} already done."
+def _describe_plan(counts: Counter[str], reused_folders: set[str], verb: str) -> str:
+    """Describe in one line how many items are copied, replayed, continued, new and done.
+
+    `verb` says how the source gets a new answer: "generate" or "import".
+    """
+    rest = f"{counts['generate']} to {verb}, {counts['done']} already done."
     if not reused_folders:
         return rest
     copied = f"{counts['copy']} copied"

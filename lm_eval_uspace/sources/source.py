@@ -173,6 +173,8 @@ class Source(ABC):
 
     model_key = "pretrained"
     """The model argument that names the model."""
+    is_import = False
+    """Whether its answers were saved earlier, so that progress must not speak of generating."""
     model: str
     """The model's name."""
     engine: BackendInfo

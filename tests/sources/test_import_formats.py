@@ -161,6 +161,19 @@ def test_a_table_imports_in_every_format(name, tmp_path):
     assert_the_two_answers(tmp_path / "runs")
 
 
+@pytest.mark.parametrize(
+    "change", [{}, {"length": 90}, {"logprobs": [-0.1, None, -0.3]}, {"logprobs": [0.0, 0.0]}]
+)
+def test_importing_a_table_speaks_of_no_server_or_generation(change, tmp_path, capsys, caplog):
+    caplog.set_level("INFO")
+    path = write_lines(tmp_path / "a.jsonl", [ROWS[0], ROWS[1] | change])
+    assert run_import(tmp_path / "runs", path) == 0
+    output = "".join(capsys.readouterr()) + caplog.text
+    assert "2 to import" in output
+    assert "generat" not in output.lower().replace(str(tmp_path), "")
+    assert "the server" not in output
+
+
 def test_a_tables_optional_columns_apply(tmp_path):
     rows = [
         ROWS[0] | {"seed": 1, "model": "org/demo", "Finish Reason": "length"},

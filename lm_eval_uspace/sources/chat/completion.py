@@ -218,11 +218,12 @@ class Completion:
         if not self.has_bare_zeros:
             return self
         pieces = self.pieces or [""] * self.length  # Tokens without texts are all listed.
+        why_no_top = self.lacks["top_logprob"]  # A table's reader has given a reason of its own.
         return replace(
             self,
             logprob=[0.0] * len(pieces),
             first_top={pieces[0]: 0.0},
-            lacks={"top_logprob": _SHORT_TOP_LISTS},
+            lacks={"top_logprob": _SHORT_TOP_LISTS if why_no_top == _BARE_ZEROS else why_no_top},
         )
 
     def checked_against(self, messages: Sequence[Json], window: int | None = None) -> "Completion":

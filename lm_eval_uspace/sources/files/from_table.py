@@ -22,6 +22,7 @@ from lm_eval_uspace.data.tables.reading import MissingColumnError
 from lm_eval_uspace.data.tables.streaming import stream_rows
 from lm_eval_uspace.data.tables.table import BLANKS, ColumnSpec, Row, Value
 from lm_eval_uspace.sources.chat.completion import Completion, read_choices
+from lm_eval_uspace.sources.chat.logprobs import TOP
 from lm_eval_uspace.sources.files.collector import AnswerCollector, SavedLine
 from lm_eval_uspace.sources.files.ratings import RatingReader
 from lm_eval_uspace.sources.files.saved import FORMATS, SavedAnswers
@@ -114,7 +115,19 @@ def _completion(values: dict[str, Value]) -> Completion | None:
         )
     if not logprobs:
         return outcome.without_numbers("the table has no `logprobs` for the answer")
-    return outcome
+    if n_tokens != len(logprobs):
+        return outcome.without_numbers("the answer's `length` is not the number of its `logprobs`")
+    return _with_table_reasons(outcome)
+
+
+def _with_table_reasons(completion: Completion) -> Completion:
+    """Return the completion with reasons for its lacking signals that speak of no server."""
+    lacks = dict(completion.lacks)
+    # Without any numbers, the reason stays: it later decides whether the table's zeros are real.
+    if completion.logprob is not None:
+        lacks = dict.fromkeys(lacks, "the answer's `logprobs` have a blank or -9999 among them")
+    lacks["top_logprob"] = f"a table does not hold the {TOP} most likely tokens at each step"
+    return replace(completion, lacks=lacks)
 
 
 def _logprobs(cell: Value) -> list[float]:

@@ -54,6 +54,8 @@ class FileSource(CompletionSource):
         prepare: A function that `read_answer` applies to each answer. `ReplayedFiles` replaces it.
     """
 
+    is_import = True
+
     def __init__(self, saved: SavedAnswers, options: ModelOptions, *, trust_template: bool) -> None:
         self.saved = saved
         self.model = saved.model

@@ -26,6 +26,7 @@ from lm_eval_uspace.utils.files import Json, digest
 class ReplayedFiles(ReplayedSource):
     """Saved answers together with the weights that wrote them. `Source` documents the methods."""
 
+    is_import = True
     backend: FileSource
 
     def __init__(self, backend: FileSource, recorder: Recorder) -> None:
