@@ -19,7 +19,13 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.scores import plugins
 from lm_eval_uspace.scores.absence import why_absent
 from lm_eval_uspace.scores.reserved_names import RESERVED_NAMES
-from lm_eval_uspace.scores.user_formula import MARK, FormulaError, UserFormula, first_paragraph
+from lm_eval_uspace.scores.user_formula import (
+    MARK,
+    FormulaError,
+    UserFormula,
+    first_paragraph,
+    with_signal_check,
+)
 from lm_eval_uspace.sources.chat.ending import ending_of
 from lm_eval_uspace.sources.chat.live import live_trace
 from lm_eval_uspace.store.trace import (
@@ -130,7 +136,7 @@ def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()
     Defining it again replaces the score. Higher values must mean more likely wrong.
 
     Args:
-        function: Returns a number, or None where the score is undefined. It is returned as it is.
+        function: Returns a number, or None where the score is undefined. You can still call it.
         label: How tables and plots name the score. By default, the function's name.
         needs: Further signals that the function reads. With "topk" a trace has `topk_ids` and
             `topk_logprobs`, each [T, 20], and with "states" it has `states`, [T, d].
@@ -145,6 +151,7 @@ def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()
                 '@scorer goes above a function, and takes only keywords: @scorer(label="...").'
             )
         vars(function)[MARK] = {"label": label, "needs": needs}
+        function = with_signal_check(function, needs)
         # If we are loading the function's module, the loader decides which functions to register.
         if not plugins.is_loading.get():
             formula = UserFormula(function, function.__name__, source="your own code")

@@ -9,6 +9,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import wraps
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -165,6 +166,31 @@ class UserFormula:
         return replace(trace, **arrays)
 
 
+def with_signal_check(function: Any, needs: Any) -> Any:
+    """Return the function, wrapped so that a direct call explains a lacking rich signal.
+
+    A stored trace has None in place of the top 20 and the states, so the function would fail with
+    an obscure error. One that needs neither is returned as it is. The wrapper does not count
+    towards a formula's version.
+    """
+    rich_needs = [signal for signal in RICH_FIELDS if signal in _as_tuple(needs)]
+    if not rich_needs:
+        return function
+    name = function.__name__
+
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, Trace) and not all(map(argument.has, rich_needs)):
+                raise UspaceError(
+                    f"{name} needs {' and '.join(rich_needs)}, and this trace lacks that. Use "
+                    f'model.score(trace)["{name}"], which replays it on the model\'s weights.'
+                )
+        return function(*args, **kwargs)
+
+    return checked
+
+
 def first_paragraph(function: Any) -> str:
     """Return the first paragraph of a function's docstring on one line, or ""."""
     docstring = inspect.getdoc(function) if inspect.isroutine(function) else None
@@ -182,12 +208,17 @@ def _checked_label(label: object, name: str) -> str:
 
 
 def _checked_needs(needs: Any, name: str) -> tuple[Need, ...]:
-    """Return `needs` as a tuple. A single name will do, since `("topk")` is a common slip."""
-    is_collection = isinstance(needs, tuple | list | set | frozenset)
-    signals = tuple(needs) if is_collection else (needs,)
+    """Return `needs` as a tuple, after checking that each names a signal."""
+    signals = _as_tuple(needs)
     for signal in signals:
         if signal not in NEEDS:
             raise UspaceError(
                 f"{name} has {signal!r} in its needs. Choose from {', '.join(NEEDS)}."
             )
     return signals
+
+
+def _as_tuple(needs: Any) -> tuple[Any, ...]:
+    """Return `needs` as a tuple. A single name will do, since `("topk")` is a common slip."""
+    is_collection = isinstance(needs, tuple | list | set | frozenset)
+    return tuple(needs) if is_collection else (needs,)

@@ -20,6 +20,7 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.engine import rich_signals
 from lm_eval_uspace.scores import replayed
 from lm_eval_uspace.scores.registry import all_scores
+from lm_eval_uspace.scores.user_formula import UserFormula
 from lm_eval_uspace.sources.chat.replay import UNCONFIRMED
 from lm_eval_uspace.store.stored_scores import stored_scores
 from lm_eval_uspace.store.trace_file import write_trace
@@ -225,3 +226,16 @@ def test_a_servers_run_serves_the_top_20_without_weights(tmp_path, capsys):
     assert main([*add, f"{tmp_path}/rich.py:margin"]) == 1
     assert "an earlier release stored" in capsys.readouterr().err
     assert len(stored.records()) == 3
+
+
+def test_a_direct_call_without_the_signal_names_the_remedy():
+    def first_best(trace):
+        return trace.topk_logprobs[0, 0]
+
+    version = UserFormula(first_best, "first_best", source="a test").version
+    decorated = scorer(needs=("topk",))(first_best)
+    (trace,) = random_traces(1)
+    with pytest.raises(UspaceError, match=r"model\.score\(trace\)"):
+        decorated(trace)
+    assert decorated(replace(trace, topk_logprobs=np.full((1, 20), -3.0))) == -3
+    assert all_scores()["first_best"].formula.version == version
