@@ -66,7 +66,7 @@ def encode(
 def _marker_tokens(tokenizer: Tokenizer, marker: ThinkingMarker | None) -> list[int]:
     if marker is None:
         return []
-    if marker.token:
+    if marker.token is not None:
         return [marker.token]
     return tokenizer.encode(marker.text, add_special_tokens=False)
 

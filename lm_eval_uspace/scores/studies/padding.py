@@ -206,7 +206,7 @@ class PaddingStudy(ScoringMethod):
         marker = self.recorder.prompt_encoder(self.setup).marker
         if not marker:
             return 0
-        if marker.token:  # The marker is a single token, which is the read-out.
+        if marker.token is not None:  # The marker is a single token, which is the read-out.
             position = trace.readout
         else:
             # The marker ends at the read-out. Find its first character in the text, and then the
