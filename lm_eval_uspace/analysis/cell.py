@@ -34,7 +34,8 @@ QuestionForm = Literal["identity", "text", "prompt"]
 """What a cell's question keys are made of. Only keys of the same form can be compared.
 
 `identity` is `Item.identity`, and `text` is the text in a score table. `prompt` is a hash that can
-include one run's own wording, as for a built-in task, so it only shows repeats.
+include one run's own wording, as for a built-in task, so it cannot match questions across cells.
+It still shows which rows of one cell repeat a question.
 """
 
 
@@ -58,6 +59,7 @@ class StoredAnswer:
     verdicts: dict[str, Verdict]
     """By rule. If any answer of the cell has a label, `labels` is one of the rules."""
     thinks: bool
+    """Whether the model wrote any thinking before the answer."""
     ending: Ending | None
     """How its tokens end. None if it is unfinished, or they do not show that."""
 
@@ -85,9 +87,9 @@ class CellInfo:
     scores: tuple[str, ...] = ("length",)
     """The names of the scores that the cell has. `length` is always among them."""
     fitted: frozenset[str] = frozenset()
-    """The scores that a report has fitted. A user's own score may have such a name too."""
+    """The scores that a report has fitted. A user's own score named `combined` is not one."""
     costly: frozenset[str] = frozenset()
-    """The scores that took further work, so that a new answer does not come with them."""
+    """The scores that need further passes or samples, so that a new answer lacks them."""
     formulas: Mapping[str, FormulaRecord] = field(default_factory=dict)
     """For each user's score in a run folder, the formula that gave its values."""
     unit: str = ""
@@ -114,7 +116,7 @@ class CellInfo:
     shortfall: Shortfall = field(default_factory=Shortfall)
     """The lacking answers, as `counting.classify` found them."""
     pending: int = 0
-    """Items that do not count yet: in the shuffled order, all from the first unfinished one."""
+    """How many items do not count yet: all from the first unfinished one in the shuffled order."""
     damaged: Sequence[Path] = ()
     """Trace files that cannot be read. Like the pending items, they have no row."""
     of_other_shards: int = 0
@@ -249,9 +251,10 @@ class ScoredCell:
         return self.scores[score] if score in self.scores else np.full(len(self.rows), np.nan)
 
     def aligned_column(self, score: str, *, controlled: bool) -> Floats | None:
-        """Return the values by which a weak fitted score is measured, or None for any other score.
+        """Return a fitted score's values without the offsets between its cross-validation folds.
 
-        `numbers/folds.py` explains why such a score cannot be measured as it is.
+        These exist only for a fitted score that is near chance, whose metrics the offsets would
+        distort (`numbers/folds.py`). For any other score, the result is None.
         """
         column = columns.aligned_column(score, controlled=controlled)
         if column not in self.rows or self.rows[column].isna().all():

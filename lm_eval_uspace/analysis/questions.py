@@ -15,7 +15,10 @@ from lm_eval_uspace.utils.formatting import remove_tag
 
 
 class QuestionName(NamedTuple):
-    """Names a question by the first item that asks it. Folds and splits are drawn from this."""
+    """Names a question by the first item, in sorted order, that asks it.
+
+    The folds of a fit are assigned by this name, so that all answers to a question stay together.
+    """
 
     task: str
     matched_id: str
@@ -53,14 +56,18 @@ class ItemMatcher:
     def _is_named_by(self, item_id: str, question: str) -> bool:
         """Return whether the known item with this id asks this question.
 
-        A question that is new may differ from it in case and punctuation, as after retyping.
+        The texts may differ in case and punctuation, as after retyping. That is allowed only if no
+        other known item asks exactly this question.
         """
         known = self._question_of.get(item_id)
-        if known is None or known == question:
-            return known is not None
+        if known is None:
+            return False
+        if known == question:
+            return True
         return not self._items_asking[question] and _letters(known) == _letters(question)
 
     def _add_item(self, item_id: str, question: str) -> str:
+        """Record a new item, and return its matched id: its id, with `'` added until it is free."""
         name = item_id
         while name in self._question_of:
             name += "'"
@@ -77,7 +84,8 @@ def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[Questio
         task = remove_tag(cell.task)
         item_names[cell] = [QuestionName(task, matched_id) for matched_id in cell.matched_ids]
         for name, question in zip(item_names[cell], cell.questions or (), strict=False):
-            first_asking[question] = min(name, first_asking.get(question, name))
+            if question not in first_asking or name < first_asking[question]:
+                first_asking[question] = name
     return {
         cell: [first_asking[question] for question in cell.questions] if cell.questions else names
         for cell, names in item_names.items()
@@ -86,6 +94,7 @@ def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[Questio
 
 def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
     """Return one sentence if some items ask the same question, and else none."""
+    # A shortcut: without known questions, no item of a single task can repeat another.
     is_one_task = len({cell.task for cell in cells}) == 1
     if is_one_task and not any(cell.questions for cell in cells):
         return []

@@ -49,7 +49,10 @@ from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
 Selection = Callable[[list[ScoredCell]], list[ScoredCell]]
-"""Gives one model's cells with other answers counted, or nothing if that would change nothing."""
+"""A function that changes which answers of one model's cells count, and returns the new cells.
+
+It returns an empty list if the same answers would count as before.
+"""
 
 
 class Analysis:
@@ -79,7 +82,8 @@ class Analysis:
             )
         self.fit_on = checked_choice(table, table.cells, options.scores)
         """The scores that `--scores` has chosen for `combined`."""
-        # A mistyped name is refused now, though which scores can be fitted shows only later.
+        # This call is made only for its error, so that a mistyped name in `--compare` is refused
+        # before any slow work. Nothing is fitted yet, so all fitted scores' names are allowed.
         main_family(options.compare, list(dict.fromkeys([*score_names(table.cells), *FITTED])), [])
         self._compared_models = None
         if options.compare_models:
@@ -88,7 +92,8 @@ class Analysis:
         self.cascade_plan = plan_cascade(options.cascade, options.cost, table)
         self._control_names = control_names(options.control, table, self.inputs.columns)
         if options.control:
-            _ = self.controls  # This refuses difficulty if there are too few models for it.
+            # Built now only for its error, if `--control difficulty` has too few models.
+            _ = self.controls
         self._results_by_task: dict[object, Any] = {}
         self.show = self._checked_show(options.show) if options.show else None
         """The scores that `--show` has chosen, spelt as the table has them."""
@@ -104,6 +109,7 @@ class Analysis:
 
     @cached_property
     def layout(self) -> ScopeLayout:
+        """All scopes. The *main* ones are the means and the tasks that are in no mean."""
         return lay_out(self.table, self.options.resamples, show=self.show)
 
     @cached_property
@@ -159,7 +165,7 @@ class Analysis:
 
     @cached_property
     def subsets(self) -> dict[str, ScopeLayout]:
-        """The scopes on other sets of answers, by name. Each has only the models it changes."""
+        """The scopes under each selection in `_SUBSETS`, with only the models that it affects."""
         return {name: self._lay_out(selection) for name, selection in _SUBSETS.items()}
 
     @cached_property
@@ -197,7 +203,7 @@ class Analysis:
         return ranking.against_length if ranking else None
 
     def _checked_show(self, typed_names: Sequence[str]) -> list[str]:
-        """Return the scores that `--show` names. They are fitted now only if one of them is."""
+        """Return the scores that `--show` names. Fitting is done only if one needs it."""
         needs_fit = any(name.lower() in FITTED for name in typed_names)
         names = score_names(self.cells if needs_fit else self.inputs.table.cells)
         chosen = [known_name(typed, names, "score", flag="--show") for typed in typed_names]

@@ -3,6 +3,9 @@
 Each comparison is first made on the scored answers. If it gets a verdict, it is made again in every
 other `Way` of counting the model's failures and the undecided answers. The verdict stands only if
 all agree, and otherwise it "depends" on those answers.
+
+Here a *verdict* is a comparison's outcome, such as "better", and not an answer's grade. A *series*
+is a value followed by its values in the bootstrap resamples.
 """
 
 from collections import defaultdict
@@ -58,7 +61,10 @@ class ComparisonFamily:
     about: str
     """A sentence on why these pairs are compared."""
     chosen_from: int = 0
-    """For a pair that was picked by its result, the number of pairs that it was picked from."""
+    """The number of comparisons to correct for, or 0 for the number of `pairs`.
+
+    A pair that was picked for its good result is corrected for all pairs that it was picked from.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +136,7 @@ def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreC
     count = family.chosen_from or len(family.pairs)
     level = bonferroni_level(count)
     resamples = enough_resamples(2 * scopes[0].resamples, count)
-    resamplers = {}
+    resamplers: dict[ScoredCell, Resampler] = {}
     for scope in scopes:
         resamplers |= {cell: scope.estimates.resamplers[cell] for cell in scope.cells}
     measure = partial(_differences, pairs=family.pairs, resamples=resamples)
@@ -150,7 +156,8 @@ def lens_against_length(
 ) -> dict[Scope, ScoreComparison]:
     """Compare U-Lens with length, which is the product's own question, in each scope that has it.
 
-    A gap gets only one interval: the `planned` one, or else one at the default family's level.
+    A report must not show two intervals for one difference. So a comparison that is among the
+    `planned` ones is reused. Any other is made with the default comparisons' Bonferroni correction.
     """
     pair = _DEFAULT_PAIRS[0]
     having = [scope for scope in scopes if "ulens" in scope.scores]
@@ -302,7 +309,7 @@ def _recheck(
 
 
 def _with_truncated_lengths(cell: ScoredCell) -> ScoredCell:
-    """Give a truncated answer that has no length one beyond the longest."""
+    """Fill in each truncated answer's unknown length as the greatest known length plus 1."""
     unknown = cell.truncated & np.isnan(cell.length)
     if not unknown.any():
         return cell
@@ -313,11 +320,15 @@ def _with_truncated_lengths(cell: ScoredCell) -> ScoredCell:
 def _worst_case_values(cell: ScoredCell, joined: np.ndarray, recheck: _Recheck) -> Floats:
     """Return [2, rows] the pair's values, with a stand-in where a newly counted answer has none.
 
+    `joined` marks the newly counted answers: those that only this recheck's way counts as scored.
+
     A truncated answer lacks every baseline, for example. It gets the value that is worst for the
     verdict, so that a verdict stands only if no value could turn it. Without a verdict for either
     score there is no worst value, and the answer stays out. An answer that stays out, or is not
     scored, is NaN in both rows.
     """
+    # `perfect` ranks each answer as well as a score can, and `-perfect` as badly. The score that
+    # the verdict favours gets the bad values, and the other one gets the good values.
     perfect = np.where(cell.wrong, np.inf, -np.inf)
     stand_ins = {"better": (-perfect, perfect), "worse": (perfect, -perfect)}
     first, second = stand_ins.get(recheck.verdict, (np.nan, np.nan))

@@ -22,7 +22,10 @@ from lm_eval_uspace.utils.grouping import group_by
 
 LEVEL = 0.95
 DROPS = tuple(f"{metric}_drop" for metric in RAW_METRICS)
-"""Raw minus controlled, both on the items in usable bins."""
+"""A *drop* is a raw metric minus its length-controlled version.
+
+Both are computed on the answers in usable bins, which are the length bins large enough to measure.
+"""
 AUROC_ALL = "auroc_all"
 """AUROC over all answers, with the model's failures counted as wrong."""
 RANDOM_AUPRC = "auprc_lc_random"
@@ -30,7 +33,7 @@ RANDOM_AUPRC = "auprc_lc_random"
 ACCURACIES = ("acc", "acc_all")
 """Accuracy on the scored answers, and on all with the model's failures counted as wrong."""
 ANSWERS = "answers"
-"""Stands in for a score beside the accuracies, as in lm-eval's table."""
+"""Takes the place of the score's name in the key of an accuracy, as in `("answers", "acc")`."""
 AUROCS = ("auroc", "auroc_lc", BALANCED)
 """The metrics that `resample_aurocs` computes ahead of the others."""
 
@@ -89,7 +92,11 @@ class Estimates:
     def average(
         self, cells: Sequence[ScoredCell], score: str, metric: str, *, small_cells: bool = False
     ) -> Estimate:
-        """Return the average over those cells that have the score. `small_cells` is `combine`'s."""
+        """Return the average over those cells that have the score.
+
+        If many answers are lacking, an accuracy has no value, and its bounds are the lowest and
+        highest that those answers allow. `small_cells` is passed on to `combine`.
+        """
         key = (score, metric)
         request = _Request(tuple(cells), key, small_cells)
         if request not in self._averages:
@@ -234,7 +241,8 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
 def _measured_scores(cell: ScoredCell) -> list[str]:
     """Return the scores for which a cell has results.
 
-    A cell with nothing scored makes averages undefined. One that lacks a score is not in them.
+    A score that no scored answer has gets no result, so this cell stays out of its averages. But
+    a cell with nothing scored gets NaN for every score, which makes those averages undefined.
     """
     return [name for name in cell.scores if cell.covers(name).any() or not cell.n_scored]
 
@@ -242,7 +250,10 @@ def _measured_scores(cell: ScoredCell) -> list[str]:
 def _score_results(
     resampler: Resampler, metrics: Sequence[str], resamples: int
 ) -> dict[ResultKey, BootstrapSeries]:
-    """Compute each score's metrics on the scored answers. One of `IN_BINS` gives its drop."""
+    """Compute each score's metrics on the scored answers.
+
+    A metric's drop is given too if `metrics` has both its `_lc` and its `_in_bins` version.
+    """
     cell = resampler.cell
     names = _measured_scores(cell)
     all_series = resampler.score_series(names, cell.measured, metrics, resamples)

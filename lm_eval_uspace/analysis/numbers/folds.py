@@ -84,6 +84,7 @@ def _clear_auroc(wrong: Bools, questions: int) -> float:
     variance_of_label = float(wrong.var())
     if not variance_of_label:
         return math.inf
+    # A random score's AUROC has a variance of about 1 / (12 n p (1 - p)), for an error rate p.
     return 0.5 + _CLEAR_SIGNAL / math.sqrt(12 * questions * variance_of_label)
 
 
@@ -95,7 +96,11 @@ def _length_basis(length: Floats) -> Floats:
 
 
 def _align(logits: Floats, basis: Floats, folds: Ints, measured: Bools) -> Floats:
-    """Replace each fold's own trend along the basis by the trend of all folds together."""
+    """Replace each fold's own trend by the trend of all folds together.
+
+    A *trend* is the least-squares fit of the logits to the columns of `basis`. These are functions
+    of length, or only a constant, and have nothing to do with the U-Space basis.
+    """
 
     def trend(rows: Bools) -> Floats:
         weights = np.linalg.lstsq(basis[rows], logits[rows], rcond=None)[0]

@@ -1,4 +1,7 @@
-"""Find each scope's best score, and test whether it beats length once that choice is allowed for.
+"""Find each scope's best score, and test whether it beats length.
+
+The best of many scores looks good partly by luck. So the test has a Bonferroni correction for the
+number of scores that were ranked.
 
 Each step is taken for all scopes together, so that its resampling is spread over the cores.
 """
@@ -22,7 +25,7 @@ from lm_eval_uspace.analysis.numbers.verdicts import Way, other_ways
 from lm_eval_uspace.utils.grouping import group_by
 
 ENOUGH_COVERAGE = 0.95
-"""A score is ranked only if it covers this share of the answers that the fullest score covers."""
+"""To be ranked, a score needs values for this share of the most answers that any score has."""
 # Scores that are equal by construction can differ by this much, through rounding.
 _ROUNDING = 1e-9
 
@@ -106,6 +109,7 @@ def _order(shared: Scope, names: list[str]) -> _Order | None:
     """Sort scores by length-controlled AUROC, or else by the raw one. None if none has a value."""
     if not shared.cells:
         return None
+    # Rank under length control only if it is defined, has several bins, and covers every task.
     has_control = not math.isnan(shared.estimate("length", "auroc_lc").value)
     is_controlled = has_control and not (shared.uncontrolled or shared.has_small_tasks)
     metric = "auroc_lc" if is_controlled else "auroc"

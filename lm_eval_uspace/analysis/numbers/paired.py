@@ -1,8 +1,12 @@
 """`--compare-models A:B`: compare two models on the items that both have, under the same resamples.
 
 Each cell of A is paired with a cell of B, and both are cut to their shared items. The results of
-the cut cells are then averaged over the pairs and tasks, and subtracted. Seeds that have the same
-answers scored cut their partners alike, so they are paired in groups, and not one by one.
+the cut cells are then averaged over the pairs and tasks, and subtracted.
+
+That difference is called a *gap*. A *series* is a value followed by its values in the resamples.
+
+If two seeds of one model have the same answers scored, the other model's cell is cut in the same
+way for both. To save time, such seeds are paired as a group, and not one by one.
 """
 
 import json
@@ -131,7 +135,11 @@ def _anchors() -> frozenset[str]:
 
 
 def _shared_tasks(names: tuple[str, str], layout: ScopeLayout) -> dict[str, list[_Pairs]]:
-    """Return the pairs of cells for each task. Two sets of items of one task are paired too."""
+    """Return the pairs of cells for each task that both models have.
+
+    The models may have been run on different versions of a task's items, whose names differ by a
+    tag, as in `task [1a2b3c4d]`. Then the two versions that fit best are paired.
+    """
     first_scopes = [scope for scope in layout.tasks if scope.model == names[0]]
     second_scopes = [scope for scope in layout.tasks if scope.model == names[1]]
     second_by_task = group_by(second_scopes, lambda scope: remove_tag(scope.task))
@@ -155,7 +163,10 @@ def _shared_tasks(names: tuple[str, str], layout: ScopeLayout) -> dict[str, list
 
 
 def _mismatch(scopes: tuple[Scope, Scope]) -> tuple[bool, bool]:
-    """Rank pairs of item sets: the very same set first, and then those that enter the averages."""
+    """Return a sort key for a pair of one task's versions. The lowest key is the best pair.
+
+    Identical versions come first, and then versions that are not left out of their model's mean.
+    """
     first, second = scopes
     return first.task != second.task, bool(first.apart or second.apart)
 
@@ -207,7 +218,10 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
 
 
 def _answer_pattern(cell: ScoredCell) -> Hashable:
-    """Return what decides how a cell cuts its partner: which answers count, and have each score."""
+    """Return a key that is equal for cells in which the same items count and have the same scores.
+
+    `_cut_to_shared` cuts the other model's cell in the same way for all such cells.
+    """
     is_failure = cell.rows[columns.STATUS].isin(columns.FAILURES).to_numpy()  # Even if unsampled.
     masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled, is_failure]
     masks += map(np.isnan, cell.scores.values())
@@ -218,8 +232,8 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
 def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell:
     """Return a cell with just the items that count in both cells.
 
-    An answer is scored, and has a score, only if the other cell's is and does. Otherwise a larger
-    budget would seem to change answers that are the same in both.
+    An answer counts as scored only if the other cell's answer to that item is scored too. Likewise,
+    it keeps a score only if the other has it. So both models are measured on the same items.
     """
     other_row_of = {other.matched_ids[row]: row for row in np.flatnonzero(other.counted)}
     is_shared = cell.counted & np.array([item in other_row_of for item in cell.matched_ids])
@@ -303,7 +317,11 @@ def _checked(
     task_pairs: list[list[_Pairs]],
     row_values: dict[ScoredCell, dict[str, Floats]],
 ) -> Interval:
-    """Return a gap whose interval claims no difference that rests on too few answers."""
+    """Return the gap, with its interval changed if too few answers support a difference.
+
+    A score's metric loses its interval if either model has too few right or wrong answers. An
+    accuracy's interval is extended to 0 unless the questions pass a sign test.
+    """
     score, metric = key
     all_pairs = list(chain.from_iterable(task_pairs))
     if score != ANSWERS:

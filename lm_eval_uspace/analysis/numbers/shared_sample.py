@@ -43,17 +43,23 @@ def on_shared_sample(cells: Sequence[ScoredCell]) -> list[ScoredCell]:
     for number, cell in enumerate(cells):
         needs_label[places[cell], number] = ~_is_failure(cell)
         has_label[places[cell], number] = cell.scored | cell.undecided
+    # An item is *complete* if each of its answers that needs a label has one.
     is_complete = (has_label == needs_label).all(axis=1)
     draws = hash_buckets(items, _DRAW_RANGE, "shared sample") / _DRAW_RANGE
 
     chances = _chances_of_being_complete(needs_label, has_label)
     chance_with_most_labels = chances[needs_label.sum(axis=1).argmax()]
+    # A complete item is kept with the chance `chance_with_most_labels / chances`, which brings
+    # every item down to the chance of the item that needs the most labels.
     in_sample = is_complete & (draws * chances < chance_with_most_labels)
     return [_counting_only(cell, in_sample[places[cell]]) for cell in cells]
 
 
 def counted_in_proportion(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Bools]:
-    """Return each cell's rows that count, thinned out so that all tasks have the same share."""
+    """Return each cell's rows that count, thinned out at random to the same share in every task.
+
+    If 50% of one task is labelled and 10% of another, a fifth of the first one's rows is kept.
+    """
     by_task = group_by(cells, lambda cell: cell.task)
     shares = {task: _sampled_share(task_cells) for task, task_cells in by_task.items()}
     smallest_share = min(shares.values(), default=1.0)
@@ -84,8 +90,8 @@ def _is_failure(cell: ScoredCell) -> Bools:
 def _chances_of_being_complete(needs_label: Bools, has_label: Bools) -> Floats:
     """Estimate for each item the chance that all answers which need a label have one.
 
-    That is the share that has labels in those cells, among all items that need them there. Both
-    arguments have the shape [items, cells].
+    Say that an item needs labels in cells 1 and 3. Its chance is the share that has both labels,
+    among all items that need those two. Both arguments have the shape [items, cells].
     """
     patterns, pattern_of_item = np.unique(needs_label, axis=0, return_inverse=True)
     chances = []

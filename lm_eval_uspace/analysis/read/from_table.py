@@ -181,6 +181,7 @@ def _questions_with_passages(table: ScoreTable, cell_rows: Iterable[Ints]) -> li
     passages. Any other stays as it is, so that it pairs models that retrieved different passages.
     """
     questions = table.texts(columns.QUESTION)
+    # A column such as `context` holds passages, unless it holds numbers and so is a score.
     passage_columns = [
         table.texts(name)
         for name in table.columns
