@@ -1,7 +1,7 @@
 """A replacement for transformers' `sdpa` attention, made for decoding one token at a time.
 
-`ModelRunner.forward` switches it on with `lean_attention`. It differs from the original in three
-ways:
+`sdpa` is torch's scaled dot-product attention. `ModelRunner.forward` switches our replacement on
+with `lean_attention`. It differs from the original in three ways:
 
 - It can read a cache that is kept in *pages*, which are blocks of a few tokens each (pages.py).
 - Where several query heads share a key head, it does not copy the cache for each of them.
@@ -57,6 +57,7 @@ def _make_mask(original: Callable[..., Tensor | None], *args: Any, **options: An
     back from the device, and so wait for it.
     """
     padding = options.get("attention_mask")
+    # `q_length` is the number of new tokens, which is 1 in a decoding step.
     if options.get("q_length") == 1 and padding is not None and not padding.is_cpu:
         options["allow_is_causal_skip"] = False
     return original(*args, **options)
@@ -85,10 +86,11 @@ def _attend(
     scale = options.get("scaling")
     page_index = getattr(key, "page_index", None)
     if not _is_ordinary(query, attention_mask, options):
-        if page_index:
+        if page_index:  # transformers' function cannot read pages. The self-test catches this.
             raise NotImplementedError("its attention has a bias, a cap or sinks")
         return original(module, query, key, value, attention_mask, **options)
     if new_tokens > 1:
+        # `enable_gqa` (grouped-query attention) lets several query heads read one key head.
         output = sdpa(query, key, value, attention_mask, scale=scale, enable_gqa=True)
         return output.transpose(1, 2).contiguous(), None
 

@@ -64,6 +64,7 @@ class SharedPrefix:
                 state applies only after those.
             chunk: The most tokens of a row to feed at one time.
         """
+        # Two rows are the same only if their prompts end at the same place, because of steering.
         keys = [(tuple(row), length) for row, length in zip(rows, prompt_lengths, strict=True)]
         distinct = list(dict.fromkeys(keys))
         distinct_rows, distinct_lengths = zip(*distinct, strict=True)
@@ -77,6 +78,7 @@ class SharedPrefix:
         )
         if len(distinct) < len(keys):
             source_rows = torch.tensor([distinct.index(key) for key in keys])
+            # `reorder_cache` selects rows by their index, and copies one that is listed twice.
             cache.reorder_cache(source_rows)
             logits = logits[source_rows.to(logits.device)]
         return cache, logits
@@ -102,6 +104,7 @@ class SharedPrefix:
             logits, _states = self.runner.extend(
                 cache, chunk_ids, position, keep=1, prompt_lengths=prompt_lengths
             )
+        # `keep=1` asked for the last position only, so that position has index 0.
         return logits[:, 0]
 
 
@@ -132,6 +135,8 @@ class PaddedBatch:
         Args:
             capacity: The number of rows to keep space for, so that later ones join without a copy.
         """
+        # A job's `context` is its prompt and all but the latest token that it has generated. The
+        # next step feeds that one.
         lengths = [job.context_length for job in jobs]
         width = max(lengths)
         rows = []
@@ -150,6 +155,7 @@ class PaddedBatch:
             caches.move_padding_to_the_left(prefilled, lengths)
         if self.cache is None:
             self.cache = prefilled
+            # A full layer keeps every token. A `GrowingLayer` does so with spare room for new ones.
             caches.replace_full_layers(prefilled, partial(caches.GrowingLayer, capacity=capacity))
         else:
             caches.join(self.cache, prefilled, width=max(self.lengths + lengths), capacity=capacity)
@@ -222,7 +228,7 @@ class PagedBatch(PaddedBatch):
         return super().step(tokens)
 
     def keep(self, order: list[int]) -> None:
-        if 0 < len(order) < len(self.lengths):
+        if 0 < len(order) < len(self.lengths):  # The base class deals with "none" and "all".
             self.pages.keep(order, old_row_count=len(self.lengths))
         super().keep(order)
 

@@ -102,6 +102,7 @@ class GrowingLayer(DynamicLayer):
         for target, source in enumerate(order):
             if source != target:
                 for tensor in (self.keys, self.values):
+                    # These views are not yet updated, so they still have the dropped columns.
                     tensor[target, :, trim:] = tensor[source, :, trim:]
         self.rows = len(order)
         self._update_views()
@@ -206,6 +207,7 @@ def keep(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
             layer.keep(order, trim)
         elif kind == "sliding":
             layer.reorder_cache(index)
+            # This changes nothing unless the longest row is now shorter than what the layer holds.
             layer.keys = layer.keys[:, :, -width:]
             layer.values = layer.values[:, :, -width:]
         elif kind == "recurrent":
@@ -229,6 +231,7 @@ def token_bytes(cache: Cache) -> dict[tuple[torch.device, float], int]:
                 sizes[state.tensor.device, 1] += state.tensor[0].nbytes
         elif kind != "empty":
             limit = layer.sliding_window if kind == "sliding" else math.inf
+            # All rows and tokens take the same space, so we measure the first.
             one_token = layer.keys[0, :, 0].nbytes + layer.values[0, :, 0].nbytes
             sizes[layer.keys.device, limit] += one_token
     return sizes
@@ -262,6 +265,7 @@ def _states(layer: CacheLayerMixin) -> list[_RecurrentState]:
             states += [_RecurrentState(attribute, key, value) for key, value in attribute.items()]
         else:
             states.append(_RecurrentState(vars(layer), name, attribute))
+    # A state that the layer has not filled is None.
     return [state for state in states if state.tensor is not None]
 
 

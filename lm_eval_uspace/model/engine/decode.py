@@ -49,7 +49,7 @@ class Step(NamedTuple):
     tokens: Tensor
     """[rows] The tokens that were chosen."""
     signals: Tensor
-    """[rows, 4] The signals of the chosen tokens."""
+    """[rows, 4] Each chosen token's log-probability, the entropy and two mean log-probabilities."""
     coordinates: Tensor
     """[rows, 4] The coordinates of the tokens that were fed."""
     states: Tensor
@@ -132,6 +132,7 @@ class Decoder:
     def run(self) -> Iterator[Job]:
         """Yield each job as it finishes. If memory runs out, go on with fewer rows."""
         scheduler = self.scheduler
+        # `packed` swaps in faster linear layers on a CPU.
         with self.runner.packed.in_use():
             while scheduler.running or scheduler.waiting:
                 if self.paging_plan and self._pages_would_pay():
@@ -185,6 +186,9 @@ class Decoder:
         try:
             for group, capacity in scheduler.admit():
                 self._prefill(group, capacity)
+            # `release` takes out the jobs that are done, and `make_room` those that no longer fit
+            # in memory. Both return the rows that stay. A job can be done right after its prefill,
+            # if its signals are not finite.
             self.batch.keep(scheduler.release())
             if scheduler.running:
                 self._advance(scheduler.running)
@@ -198,6 +202,7 @@ class Decoder:
 
     def _prefill(self, jobs: list[Job], capacity: int) -> None:
         """Add rows for the jobs to the batch, and give each new job its first token."""
+        # The scheduler groups only jobs of one task, so the first job's task is that of all.
         logits = self.batch.add(jobs, self.prefix_of_task(jobs[0].task), capacity)
         tokens, signals = self._choose_tokens(jobs, logits, ahead=0)
         for job, token, row_signals in zip(jobs, tokens.tolist(), signals.tolist(), strict=True):
@@ -210,6 +215,7 @@ class Decoder:
 
         The host reads from the device three times, and once more if any job reached its read-out.
         """
+        # `steps_ahead` is how far a job may run before it meets its budget or its `think_budget`.
         step_count = min(self.steps_at_once, min(job.steps_ahead for job in jobs))
         steps = self.run_ahead(jobs, step_count)
         # Each list is indexed by step, then by row.
@@ -254,6 +260,7 @@ class Decoder:
             if job not in self.uniform_streams:
                 self.uniform_streams[job] = UniformStream(job.stream)
             uniforms.append(self.uniform_streams[job].at(len(job.tokens) + ahead))
+            # `job.dictated` lists the forced tokens that are still to come, and is usually empty.
             dictated.append(job.dictated[ahead] if ahead < len(job.dictated) else NOT_DICTATED)
         dictated_on_device = None
         if any(token != NOT_DICTATED for token in dictated):
@@ -267,6 +274,7 @@ def _record_step(job: Job, token: int, signals: list[float], coordinates: list[f
     job.coordinates.extend(coordinates)
     if not math.isfinite(sum(coordinates)):  # A sum is finite only if all its terms are.
         job.finish = "non_finite"
+    # `finish` says why the answer ended. If it is set, the token just fed was the last.
     if job.finish:
         job.done = True
     else:
@@ -295,6 +303,7 @@ def _make_scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:
         jobs,
         max_rows=max_batch_rows(runner),
         padded_share=None if runner.rows.fixed else memory_share(runner.row_bytes),
+        # A prefill can pad its rows only if no layer has a sliding window or a recurrent state.
         may_pad=is_all_full(runner.new_cache()),
     )
 

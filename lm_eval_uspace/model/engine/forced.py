@@ -77,7 +77,10 @@ class ForcedChunk:
     wanted: Tensor
     """[rows, positions], on the CPU. False before a sequence's `first`, and past its end."""
     head_inputs: Tensor
-    """[rows, positions, hidden size] What `ModelRunner.logits` turns into logits."""
+    """[rows, positions, hidden size] The output head's inputs.
+
+    `ModelRunner.logits` turns them into logits.
+    """
     states: Tensor
     """[rows, positions, hidden size] The read-out block's output."""
 
@@ -134,6 +137,7 @@ class ForcedPasses:
             else:
                 too_long = waiting.pop(0)
                 logger.warning("Out of memory on %d tokens alone.", len(too_long.ids))
+                # The smaller chunks were only for the sequence that is now left out.
                 self.chunk = CHUNK_TOKENS
 
     def chunks(
@@ -148,6 +152,7 @@ class ForcedPasses:
         padded_rows = []
         wanted = torch.zeros(len(batch), width, dtype=torch.bool)
         for row, sequence in enumerate(batch):
+            # Any token would do as padding, so we repeat the last.
             padded_rows.append(sequence.ids + [sequence.ids[-1]] * (width - len(sequence.ids)))
             wanted[row, sequence.first : len(sequence.ids)] = True
         ids = torch.tensor(padded_rows)
@@ -175,6 +180,7 @@ class ForcedPasses:
         pass_tokens = PASS_TOKENS_CPU if is_on_cpu else PASS_TOKENS_ACCELERATOR
         chunk_width = min(longest - shared, self.chunk)
         rows = min(max_rows, self.rows_that_fit(longest), pass_tokens // chunk_width)
+        # The common start is computed only once, so lengths are compared without it.
         shortest = shared + SHORTEST_SHARE * (longest - shared)
         return [sequence for sequence in waiting[:rows] if len(sequence.ids) >= shortest]
 
@@ -184,6 +190,7 @@ class ForcedPasses:
     ) -> Sequence[Result] | None:
         """Return `read(batch)`, or None if memory ran out."""
         try:
+            # `packed` swaps in faster linear layers on a CPU.
             with self.runner.packed.in_use():
                 return read(batch)
         except (RuntimeError, MemoryError) as error:

@@ -79,6 +79,7 @@ class Job(Transcript):
 
     def forget_signals(self) -> None:
         """Drop the recorded numbers, and keep the tokens."""
+        # "f" is the type code of float32.
         self.signals = array("f")
         """The signals of all tokens, one token after the other, in a flat array of float32."""
         self.coordinates = array("f")
@@ -102,6 +103,7 @@ class Job(Transcript):
         Without a marker it is the token before the stop token. If the source left out the stop
         token, that is the last token.
         """
+        # `first_marker` is the position of the first marker, or None if the tokens have none.
         if self.lacks_stop_token and self.first_marker is None:
             return max(len(self.tokens) - 1, 0)
         return super().readout
@@ -162,7 +164,7 @@ class Job(Transcript):
         logprob, entropy, mean_logprob, top_logprob = self.signal_array.T
         coordinates = np.array(self.coordinates, np.float32).reshape(-1, COORDINATES_PER_TOKEN)
         state = self.state
-        if state is None:
+        if state is None:  # The numbers became NaN or infinite before the read-out.
             state = np.full(architecture.width, np.nan, np.float32)
         return Trace(
             task=task,
@@ -184,6 +186,8 @@ class Job(Transcript):
             coordinates=coordinates if has_lens else np.full_like(coordinates, np.nan),
             state=state,
             vocab_size=architecture.vocab_size,
+            # The positions of the tokens that were forced at `think_budget`.
             forced=self.forced,
+            # The signals that the trace does not have, each with the reason.
             lacks={} if has_lens else {"coordinates": NO_LENS},
         )

@@ -38,6 +38,7 @@ class PackedWeights:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        # Subclasses are left out, since their `forward` may do more than the product.
         linear_layers = [module for module in model.modules() if type(module) is nn.Linear]
         layers = [layer for layer in linear_layers if _can_pack(layer)]
         self.forwards = _fast_forwards(layers) if layers and _has_onednn() else {}
@@ -48,6 +49,7 @@ class PackedWeights:
 
         Afterwards the model is as it was, for built-in tasks and backward passes.
         """
+        # In a nested call, the outer one has switched the layers already, and this list is empty.
         layers = [layer for layer in self.forwards if not _has_replaced_forward(layer)]
         for layer in layers:
             # An attribute of the instance hides the class's method, until it is deleted below.
@@ -70,6 +72,7 @@ def _fast_forwards(layers: list[nn.Linear]) -> dict[nn.Module, Forward]:
         packed_bytes += layer.weight.nbytes * growth
     # The packed copy may take half of the free memory, which leaves room for the key-value cache.
     if 2 * packed_bytes > free_bytes(torch.device("cpu")):
+        # It does not fit. Nothing is packed, and only the layers to widen get a new function.
         return {layer: partial(_widening_forward, layer) for layer in to_widen}
     return {layer: _make_packed_forward(layer, widen=layer in to_widen) for layer in layers}
 
@@ -114,6 +117,7 @@ def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 
 def _has_few_rows(inputs: Tensor) -> bool:
+    # Every dimension but the last counts input vectors, as in [batch, tokens, hidden size].
     return inputs.shape[:-1].numel() < MIN_ROWS_FOR_FLOAT32
 
 

@@ -71,12 +71,14 @@ class PagedLayer(DynamicLayer):
         for pool, new in zip(self.pools, (keys, values), strict=True):
             pool[index.last_page, :, index.new_token_slot] = new[:, :, 0]
         key_pages, value_pages = (pool[: len(index.owner)] for pool in self.pools)
+        # This sets an attribute on the tensor.
         vars(key_pages)["page_index"] = index
         return key_pages, value_pages
 
     def resize(self, kept: int, needed: int) -> None:
         """Grow or shrink the pools to suit `needed` pages, of which the first `kept` hold data."""
         # Resizing copies a pool, so it shrinks only once it has twice the usual spare pages.
+        # The 1 allows for `page_count` being rounded up.
         largest_tolerated = needed * (1 + 2 * SPARE_SHARE) + 1
         if needed <= len(self.pools[0]) <= largest_tolerated:
             return
@@ -137,6 +139,8 @@ class Pages:
         owner = new_row_number[self.owner]
         is_kept = owner >= 0
         kept_count = int(is_kept.sum())
+        # Of the first `kept_count` pages, those that are freed are the gaps. Just as many kept
+        # pages lie beyond them, and these move.
         gaps = np.flatnonzero(~is_kept[:kept_count])
         moving = kept_count + np.flatnonzero(is_kept[kept_count:])
         owner[gaps] = owner[moving]
@@ -215,6 +219,7 @@ class PageIndex:
         page_count = len(pages.owner)
         pages_per_row = lengths // page_size + 1  # With the new token.
         table = np.full((len(lengths), pages_per_row.max()), page_count)
+        # A page's column in the table is its number within its row.
         table[pages.owner, pages.first_position // page_size] = np.arange(page_count)
         left_padding = pages.width - lengths
         first_columns = left_padding[pages.owner] + pages.first_position
@@ -252,6 +257,7 @@ class PageIndex:
         """
         # [pages, heads, group, page size]
         scores = _float32_product(query[self.owner], keys.mT).mul_(scale)
+        # The lowest finite number, since with minus infinity a wholly hidden page would give NaN.
         scores.masked_fill_(self._hidden_slots(mask), torch.finfo(scores.dtype).min)
         page_log_sums = scores.logsumexp(-1)  # [pages, heads, group]
         # Append a page whose sum is 0, which the unused entries of the table point to.
@@ -276,6 +282,8 @@ class PageIndex:
             hidden = self.mask_columns > self.width
             if mask is not None:
                 visible = mask[:, 0, 0].expand(len(self.table), -1)  # [rows, width + 1]
+                # The clamp only keeps the index in range. The slots that it affects are hidden
+                # already.
                 hidden |= ~visible[self.owner[:, None], self.mask_columns.clamp(max=self.width)]
             self._last_mask = mask
             self._last_hidden_slots = hidden[:, None, None]

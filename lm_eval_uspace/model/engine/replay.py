@@ -35,6 +35,7 @@ def replay(runner: ModelRunner, jobs: Sequence[Job]) -> Iterator[Job]:
     A job that does not fit in memory is left out. Tasks are replayed one after the other, since the
     prompts of one task share their start.
     """
+    # Each task once, in the order of its first job.
     for task in dict.fromkeys(job.task for job in jobs):
         yield from _replay_task(runner, [job for job in jobs if job.task == task])
 
@@ -48,7 +49,7 @@ def _replay_task(runner: ModelRunner, jobs: list[Job]) -> Iterator[Job]:
         signals, coordinates, state = recording
         job.set_signals(signals.numpy(), coordinates.numpy(), state.numpy())
         if not (signals.isfinite().all() and coordinates.isfinite().all()):
-            job.finish = "non_finite"
+            job.finish = "non_finite"  # This replaces the reason why the answer ended.
         yield job
 
 
@@ -66,6 +67,8 @@ def _read_batch(
     readout_positions = []
     for row, sequence in enumerate(batch):
         next_tokens[row, : len(sequence.ids) - 1] = torch.tensor(sequence.ids[1:])
+        # A job's `readout` counts from its first generated token. It is None only for a job that
+        # has not ended, which is then read at that first token.
         readout_positions.append(sequence.prompt_length + (job_of[sequence].readout or 0))
 
     signals = torch.zeros(len(batch), width, SIGNALS_PER_TOKEN)
@@ -79,6 +82,7 @@ def _read_batch(
         coordinates[:, columns] = runner.coordinates(chunk.states).cpu()
         signals[:, columns] = _chunk_signals(passes, chunk, next_tokens[:, columns])
         for row, position in enumerate(readout_positions):
+            # The read-out must lie in this chunk, and not in the row's padding.
             if chunk.start <= position < min(end, len(batch[row].ids)):
                 states[row] = chunk.states[row, position - chunk.start]
 

@@ -2,8 +2,9 @@
 
 The *top 20* are the 20 likeliest tokens at a step, with their log-probabilities.
 
-Users' scores can ask for these. They are too large to store, so the caller takes one answer's at a
-time, and lets go of them. Only one batch of answers is in memory at once.
+Users' scores can ask for these signals, as "topk" and "states". They are too large to store, so the
+caller uses those of one answer and drops them before the next. Only one batch of answers is in
+memory at once.
 
 A token's top 20 come from the position before it, and its state from its own position. In shapes, T
 is the number of generated tokens and d is the width of the hidden state.
@@ -38,6 +39,7 @@ def read_rich_signals(
 
     A trace that does not fit in memory is left out.
     """
+    # `ForcedPasses` has the model read given tokens in batches, a chunk of positions at a time.
     trace_of = {}
     for trace in traces:
         sequence = ForcedSequence.from_answer(trace.prompt_ids.tolist(), trace.token_ids.tolist())
@@ -83,6 +85,7 @@ def _empty_fields(n_tokens: int, width: int, needs: Collection[RichSignal]) -> R
     """Return the arrays for one answer, still to be filled."""
     fields: RichFields = {}
     if "topk" in needs:
+        # `DEEPCONF_TOP` is the 20 of "top 20". `UNKNOWN_ID` is -1, which is no token's id.
         fields["topk_ids"] = np.full((n_tokens, DEEPCONF_TOP), UNKNOWN_ID, np.int32)
         fields["topk_logprobs"] = np.full((n_tokens, DEEPCONF_TOP), np.nan, np.float32)
     if "states" in needs:
@@ -121,6 +124,7 @@ def _copy_out(
     """
     for row, (sequence, target) in enumerate(zip(batch, targets, strict=True)):
         offset = first_position - sequence.prompt_length  # The first value's index in `target`.
+        # Values before index 0 belong to the prompt, and those past the end to no generated token.
         start = max(offset, 0)
         end = min(offset + values.shape[1], len(target))
         if start < end:

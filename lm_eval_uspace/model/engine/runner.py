@@ -160,6 +160,7 @@ class ModelRunner:
         ):
             output = self.model(input_ids=send_to_device(ids, self.device), **arguments)
         if cache is None:
+            # A model returns its own cache under the name of the argument that takes it.
             cache = output.get(self.cache_name)
         return ForwardOutput(output.logits[:, -keep:], states[-1], cache)
 
@@ -212,6 +213,7 @@ class ModelRunner:
         for (device, token_limit), token_bytes in self.cache_sizes.items():
             is_in_pages = paged and token_limit == math.inf
             if not is_in_pages:
+                # A padded layer keeps up to `HEADROOM` free columns after its last token.
                 total[device] += token_bytes * min(token_limit, tokens + caches.HEADROOM)
         return total
 
@@ -220,6 +222,7 @@ class ModelRunner:
         total: dict[torch.device, float] = {}
         for (device, token_limit), token_bytes in self.cache_sizes.items():
             if token_limit == math.inf:  # Only layers that keep every token are paged.
+                # One more page is allowed for, since a row's last page may be almost empty.
                 total[device] = token_bytes * (tokens + PAGE_TOKENS)
         return total
 
@@ -244,6 +247,7 @@ class ModelRunner:
         model to the last bit.
         """
         head = self.architecture.head
+        # Without a soft cap, the 1 is only a stand-in, and `capped_head` fails the comparison.
         cap = self.soft_cap or 1
 
         def capped_head(inputs: Tensor) -> Tensor:
@@ -277,6 +281,7 @@ class ModelRunner:
 
 def _find_soft_cap(model: PreTrainedModel) -> float | None:
     """Return c if the model squashes its logits to c * tanh(logits / c), as Gemma does."""
+    # These are config keys such as `final_logit_softcapping`, which caps, and `logit_scale`.
     for name, value in logit_settings(model.config).items():
         if "cap" in name:
             return value

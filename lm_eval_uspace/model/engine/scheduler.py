@@ -135,6 +135,7 @@ class Scheduler:
             )
         # The batch size that failed. During a prefill, it includes the rows kept free for others.
         failed_rows = min(self.row_limit, max(self.reserved_rows, len(self.running)))
+        # Jobs that are done must not be sent back to wait.
         self.release()
         self.row_limit = max(1, failed_rows * 2 // 3)
         # A failure is costly, since every row's cache must be computed again. So the number of jobs
@@ -167,6 +168,7 @@ class Scheduler:
         Few answers use a large budget, so this is not the worst case. With pages a small margin
         will do, since a row that has to wait gives its pages back at once.
         """
+        # The sizes of both margins are choices.
         if self.paged_share:
             with_margin = job.context_length + job.context_length // 4 + 32
         else:
@@ -196,6 +198,7 @@ class Scheduler:
         """Take the first job from `waiting`, with later ones that can share its prefill."""
         first = self.waiting.popleft()
         group = [first]
+        # The first job's length stands for all, since no other job of the group is longer.
         max_size = min(free_rows, max(MIN_PREFILL_ROWS, PREFILL_TOKENS // first.context_length))
         started = self.job_count - len(self.waiting)
         # Look one batch ahead at first. Later, look half as many jobs ahead as have started, so
@@ -211,9 +214,10 @@ class Scheduler:
         """Return whether a job can be prefilled together with a group.
 
         A new job takes its first token from the prefill's logits, which padding would spoil. So
-        lengths may differ only if all the jobs have tokens already.
+        lengths may differ only if all the jobs have generated some tokens (`job.tokens`) already.
         """
         first = group[0]
+        # A prefill starts from the cache of the text that one task's prompts all begin with.
         if job.task != first.task:
             return False
         if self.may_pad and job.tokens and all(member.tokens for member in group):

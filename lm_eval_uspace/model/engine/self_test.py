@@ -45,8 +45,8 @@ MODES: dict[Mode, str] = {
     "alone": "one row at a time",
     "uncached": "one row at a time and without a cache, which is very slow on long traces",
 }
-# Pages only save padding. There is little of it if the mean prompt has this share of the longest
-# possible row's length, as with few-shot prompts and short answers.
+# The only gain from pages is to save padding. There is little padding if the mean prompt has this
+# share of the longest possible row's length, as with few-shot prompts and short answers.
 FULL_ENOUGH = 0.5
 
 
@@ -88,7 +88,8 @@ TRIAL_PAGE = 8
 # A trial's answers end only at their budget.
 NEVER_STOP = StopRules(None, [], None)
 
-# A gap up to this size always passes. It covers float32, also with kernels that multiply in TF32.
+# A gap up to this size always passes. It covers the rounding of float32, even on a GPU that
+# multiplies in TF32, a format with fewer digits.
 HARMLESS_GAP = 0.01
 # A larger gap passes if it is within this many times the model's rounding noise.
 NOISE_MULTIPLE = 4
@@ -134,6 +135,7 @@ def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
     """
     longest_row = max(len(job.prompt_ids) + job.budget for job in jobs)
     mean_prompt = np.mean([len(job.prompt_ids) for job in jobs])
+    # Rows of up to `LONGEST_PADDED` tokens are too short for their padding to matter.
     has_little_padding = longest_row <= LONGEST_PADDED or mean_prompt >= FULL_ENOUGH * longest_row
     if runner.mode != "batched" or has_little_padding:
         return 0
@@ -221,6 +223,7 @@ def _find_problem(runner: ModelRunner, trial: Trial, *, batched: bool) -> str | 
     steering = runner.steering
     runner.steering = None  # The plain pass has none.
     try:
+        # `cache_name` is the model's argument that takes a cache, or None if it has none we know.
         if batched and not (runner.cache_name and can_join(runner.new_cache())):
             return "its cache is of an unknown kind"
         jobs = trial(runner)
@@ -241,6 +244,7 @@ def _compare_with_plain_pass(runner: ModelRunner, jobs: list[Job]) -> str | None
     gap = _gap(expected, [job.signal_array for job in jobs])
     if gap <= HARMLESS_GAP:
         return None
+    # `packed` swaps in the CPU's faster linear layers, whose rounding belongs to the noise too.
     with _other_rounding(runner), runner.packed.in_use():
         noise = _gap(expected, [_plain_signals(runner, job) for job in jobs])
     if gap <= NOISE_MULTIPLE * noise:
@@ -266,6 +270,8 @@ def _gap(first: list[Floats32], second: list[Floats32]) -> float:
 @torch.inference_mode()
 def _plain_signals(runner: ModelRunner, job: Job) -> Floats32:
     """Compute a job's [tokens, 4] signals by one forward pass with no cache and no mask."""
+    # `context` is the prompt and all but the last token. Each position predicts the next token, so
+    # its last positions predict all of `job.tokens`.
     ids = torch.tensor([job.context])
     logits = runner.forward(ids, keep=len(job.tokens), use_cache=False).logits
     tokens = torch.tensor(job.tokens, device=logits.device)

@@ -66,6 +66,7 @@ def choose_tokens(
     Returns:
         The tokens [rows] and their signals [rows, 4].
     """
+    # One search for the likeliest tokens serves both the fourth signal and the sampling.
     top_count = DEEPCONF_TOP
     if sampling.top_k:
         top_count = max(top_count, sampling.top_k)
@@ -139,8 +140,9 @@ def _statistics_without_masked_tokens(
     finite_logprobs = logprobs.masked_fill(is_masked, 0)
     unmasked_count = (~is_masked).sum(-1)
     entropy = -(logprobs.exp() * finite_logprobs).sum(-1)
-    # The score self_certainty adds log V to this mean, but with n unmasked tokens it should add
-    # log n. So we add log(n / V) here.
+    # The score self_certainty is computed later as `mean + log V`, which is minus the KL divergence
+    # of the uniform distribution from the model's. With only n unmasked tokens, that should be
+    # `mean + log n`. Adding log(n / V) to the mean here makes up the difference.
     mean = finite_logprobs.sum(-1) / unmasked_count + (unmasked_count / vocab_size).log()
     top_sum = top_logprobs.masked_fill(top_logprobs.isneginf(), 0).sum(-1)
     top_mean = top_sum / unmasked_count.clamp(max=top_logprobs.shape[1])
@@ -205,4 +207,5 @@ def _invert_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
     total = cdf[:, -1:]
     # Searching for a point in (0, total] never lands on a token of weight 0.
     columns = torch.searchsorted(cdf, (1 - uniforms) * total)
+    # Weights that are NaN could give a column past the last.
     return columns.clamp_(max=weights.shape[1] - 1)

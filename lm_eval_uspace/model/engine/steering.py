@@ -18,7 +18,10 @@ from lm_eval_uspace.store.trace import CATEGORIES, Floats32
 
 @dataclass
 class Steering:
-    """A change to each hidden state h, which becomes h + strength * |h| * direction."""
+    """A change to each hidden state h, which becomes h + strength * |h| * direction.
+
+    |h| is the length of h. So a strength of 0.1 moves every state by a tenth of its own length.
+    """
 
     direction: Tensor
     """[hidden size] A unit vector."""
@@ -29,9 +32,10 @@ class Steering:
         """Build the steering that the user asked for.
 
         Args:
-            steer: Its kind is either one of the four kinds of doubt, or "random" as a control. The
-                random direction is the same in every run of a model, whatever the run's seed.
+            steer: Its kind is either one of the four kinds of doubt, or "random" for comparison.
+                The random direction is the same in every run of a model, whatever the run's seed.
             basis: [hidden size, 4] A column for each kind of doubt, in the order of `CATEGORIES`.
+                It may be None only for "random".
             width: The hidden size.
         """
         if steer.kind in CATEGORIES:
@@ -49,6 +53,7 @@ class Steering:
             output: The states [rows, positions, hidden size], or a tuple that begins with them.
             generated: A mask [rows, positions] of where to steer, or True for everywhere.
         """
+        # This takes the states out of the tuple, if there is one.
         states = block_output(output)
         self.direction = self.direction.to(states.device)
         distance = self.strength * states.float().norm(dim=-1, keepdim=True)
