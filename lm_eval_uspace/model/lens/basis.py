@@ -118,11 +118,14 @@ class BasisMaker:
             self._check_ready_made(self.ready_made)
             return
         self.terms = load_terms(spec.tokenizer, options.terms)
+        # The gain is the final norm's factor for each dimension. "effective" asks for the factor
+        # that it really applies, which is either its weight w or 1 + w.
         if options.gain == "effective":
             spec.architecture.gain_offset()  # This raises now for an unknown kind of norm.
         if not self.lens:
             self.passages = encode_passages(spec.tokenizer, read_corpus(options.corpus))
             return
+        # An adapter such as LoRA, or a delta (a checkpoint of differences), changes the weights.
         if spec.weights.adapted:
             logger.warning(
                 "The lens %s is of the base model, but an adapter or delta changes its Jacobian. "
@@ -176,6 +179,7 @@ class BasisMaker:
         if not missing:
             return bases
         # `Pullbacks` runs a fit's backward passes and saves each here, so that the fit can resume.
+        # One folder serves all the missing blocks, and is named after the first.
         work_folder = paths[missing[0]].with_suffix(".unfinished")
         with locked(work_folder.with_suffix(".lock"), "Another job is fitting this basis"):
             # Another job may have made them while we waited for the lock.
@@ -214,6 +218,7 @@ class BasisMaker:
                 "block": block,
                 "passages": fit.passages,
                 "skipped": {str(number): reason for number, reason in fit.skipped.items()},
+                # For each axis, the cosine between the bases from the two halves of the passages.
                 "halves": fit.halves,
             }
             bases[block] = Basis(fit.basis, about | about_fit)
@@ -241,6 +246,7 @@ class BasisMaker:
             problem = "is finished, so terms would change nothing"
         elif matrix.shape != (width, 4):
             problem = f"has shape {tuple(matrix.shape)}, but this model needs ({width}, 4)"
+        # The tolerance allows for a basis that was stored with few digits. NaN fails too.
         elif not torch.allclose(matrix.T @ matrix, torch.eye(4), atol=1e-2):
             problem = "does not have finite, orthonormal columns"
         elif basis.about.get("block", block) != block:

@@ -33,7 +33,10 @@ from lm_eval_uspace.utils.errors import UspaceError
 PASSAGE_TOKENS = 128
 """The length to which a passage is cut."""
 LEAST_TOKENS = FIRST_POSITION + 2
-"""The shortest usable passage. J leaves out the tokens before `FIRST_POSITION`, and the last."""
+"""The shortest usable passage. J leaves out the tokens before `FIRST_POSITION`, and the last.
+
+At this length, exactly one token remains.
+"""
 NORM_PASSAGES = 2
 """From how many passages the length (norm) of each word's `row @ J` is estimated."""
 OUTLIER_FACTOR = 5
@@ -109,7 +112,10 @@ def fit_bases(
     too_short = {number: "too short" for number, ids in numbered.items() if len(ids) < LEAST_TOKENS}
     skipped = {block: dict(too_short) for block in blocks}
     fits: dict[int, BasisFit] = {}
+    # This freezes the weights of `stack`, which is the model without its head.
     with ready_for_backward(pullbacks.architecture.stack):
+        # This checks every block after the lowest read-out block, and so serves all of them. The
+        # longest passage is sure to be long enough.
         check_gradients(pullbacks.architecture, min(blocks), max(passages, key=len))
         unfitted = list(blocks)
         while unfitted:
@@ -142,6 +148,8 @@ def _attempt_fit(
     """Compute the contrasts on each of the numbered passages at each block, and find outliers."""
     norm_numbers = list(passages)[:NORM_PASSAGES]
     norm_passages = [passages[number] for number in norm_numbers]
+    # `shared` computes `row @ J` for the same rows at every block. `per_block`, below, takes other
+    # rows for each block. Their last argument is the label of a progress bar.
     words_by_block = pullbacks.shared(rows, blocks, norm_passages, "Lens, word norms")
     attempts = {}
     contrast_rows = {}
@@ -170,6 +178,7 @@ def _find_outliers(gradients: dict[int, Tensor]) -> dict[int, str]:
     """Return the reason to skip each passage whose gradient would dominate the mean."""
     norms = torch.stack([gradient.norm() for gradient in gradients.values()])
     finite_norms = norms[norms.isfinite()]
+    # With no finite norm, the 0 is never used: every passage is skipped as not finite.
     median = finite_norms.quantile(0.5) if len(finite_norms) else 0
     outliers = {}
     for number, norm in zip(gradients, norms, strict=True):

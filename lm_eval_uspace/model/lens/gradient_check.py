@@ -161,6 +161,7 @@ def _find_cut_off_module(call: BlockCall, generator: torch.Generator) -> str | N
     # Some kernels sum in another order each time. That noise must not count as a nudge's effect.
     noise = _distance_per_token(call.run(call.states), usual_output)
     added_by_block = _distance_per_token(usual_output, call.states)
+    # A token has moved only if it passes both limits. The factor 2 is a margin that we chose.
     least_move = torch.maximum(2 * noise, LEAST_MOVE * added_by_block)
 
     def nudge(_module: nn.Module, module_input: Tensor, _arguments: Arguments) -> Tensor:
@@ -215,7 +216,7 @@ def _modules_without_gradient(call: BlockCall, generator: torch.Generator) -> li
             hooks.enter_context(module.register_forward_hook(note_finished))
         output = call.run(call.states.detach().requires_grad_())
     if not output.requires_grad:
-        return [call.block]
+        return [call.block]  # No gradient passes through the block at all.
     cotangent = _random_normal(output.shape, output.device, generator).to(output.dtype)
     gradients = backward(output, watched_inputs, cotangent, allow_unused=True)
     without_gradient = set(watched_modules)
@@ -242,6 +243,7 @@ def _find_wrong_slope(call: BlockCall, generator: torch.Generator) -> str | None
         if not disagrees:
             return None
         ratios.append(measured / predicted if predicted else torch.inf)
+    # Every step disagreed. The message gives the ratio of the first only.
     return f"the output of {call.path} changes {ratios[0]:.2g} times as much as its gradient says"
 
 
@@ -258,6 +260,7 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
     # A few values of a state are thousands of times the rest, and their rounding would dominate.
     # So the cotangent gives those little weight.
     output_sizes = output.float().abs()
+    # A value of the median size gets the weight 1/2, and one 1,000 times as large about 1/1,000.
     weights = 1 / (1 + output_sizes / output_sizes.median())
     cotangent = (weights * _random_normal(output.shape, output.device, generator)).to(output.dtype)
     (gradient,) = backward(output, [states], cotangent)

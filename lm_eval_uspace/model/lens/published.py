@@ -30,7 +30,11 @@ MODEL_NAME_KEY = re.compile(
     """,
     re.VERBOSE,
 )
-"""Matches the keys under which publishers name a lens's model. They have no common one."""
+"""Matches the keys under which publishers name a lens's model, since there is no standard key.
+
+Further examples are model_id, base_model_name_or_path and model_path. The keys hf, hf_id and
+pretrained take no prefix or suffix.
+"""
 HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
 """Matches hf://lab/lenses@main/qwen/lens.pt, with or without the revision."""
 BLOCK_IN_FILE_NAME = re.compile(r"block_?(?P<block>\d+)")
@@ -93,6 +97,8 @@ def read_jacobian(path: Path, *, model: str, block: int, width: int) -> Tensor:
 def _download(address: str) -> Path:
     """Download a file into our cache, unless it is there already."""
     without_query, _, _ = address.partition("?")
+    # Each address gets its own folder. The file keeps its name, whose ending tells its form, and
+    # which may name its block.
     path = cache_dir() / "lenses" / digest(address)[:16] / Path(without_query).name
     if not path.is_file():
         with urllib.request.urlopen(address, timeout=30) as response:
@@ -116,7 +122,7 @@ def _read_torch_file(path: Path, block: int, model: str) -> Tensor:
     # The file is memory-mapped, since it holds every block and can reach several gigabytes.
     contents: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     if not isinstance(contents, dict):
-        contents = {}
+        contents = {}  # It is then refused below, like a dict that has neither key.
     if "J" in contents:
         by_block = contents["J"]
         divisor = 1

@@ -95,6 +95,7 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
             hooks.enter_context(architecture.blocks[block].register_forward_hook(hook))
         hooks.enter_context(architecture.blocks[-1].register_forward_hook(keep_final_states))
         architecture.stack(input_ids=padded.to(input_device(architecture.stack)), use_cache=False)
+    # The last block's output, from which every backward pass starts.
     target = final_states[-1]  # [passages, length, d]
     spans = [slice(FIRST_POSITION, len(ids) - 1) for ids in batch]
 
@@ -140,6 +141,7 @@ def backward(
 
 def _cause_and_remedy(error: RuntimeError) -> str:
     """Explain a failed backward pass, by its message and by the package that raised it."""
+    # Triton compiles fla's kernels, and Hopper is a generation of NVIDIA's GPUs.
     if "Triton" in str(error) and "Hopper" in str(error):
         return (
             "fla (flash-linear-attention) refuses this pass on a Hopper GPU, such as an H100, "
@@ -149,6 +151,7 @@ def _cause_and_remedy(error: RuntimeError) -> str:
     for frame, _line in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").startswith("fla."):
             return f"The error is from fla (flash-linear-attention). Upgrade it. {WITHOUT_FLA}"
+    # "none" refers to the backward pass, which the caller's part of the message names.
     return f"Quantised models often have none. {WITHOUT_A_FIT}"
 
 
@@ -276,6 +279,8 @@ class Pullbacks:
         results = []
         for request in passes:
             artifact = self._artifact(batch, request)
+            # `slice(None)` asks for the whole array. The result is None if the file is missing or
+            # damaged.
             saved = artifact.read_array(slice(None)) if artifact else None
             if saved is not None:
                 result = torch.tensor(saved)

@@ -38,7 +38,7 @@ class TermTokens:
     used: Words
     """The words that are a single token."""
     dropped: Words
-    """The words that take more than one token."""
+    """The other words, which take several tokens or are unknown to the tokenizer."""
 
 
 def load_terms(tokenizer: Tokenizer, file: str | None) -> TermTokens:
@@ -63,6 +63,8 @@ def load_terms(tokenizer: Tokenizer, file: str | None) -> TermTokens:
             dropped[category][side] = [word for word in side_words if word not in token_by_word]
             for word in usable:
                 column = tokens.index(token_by_word[word])
+                # Each side's weights add up to its sign, which makes a mean. They are added and not
+                # set, since a token can occur twice in a category, as "consensus" does.
                 weights[row, column] += sign / len(usable)
     return TermTokens(tokens=tokens, weights=weights, used=used, dropped=dropped)
 
@@ -82,6 +84,7 @@ def _single_token(tokenizer: Tokenizer, word: str) -> int | None:
     """Return the word's token, or None. " word" is tried first, as that is its form in a text."""
     for text in (" " + word, word):
         ids = tokenizer.encode(text, add_special_tokens=False)
+        # A tokenizer may turn a word that it cannot spell into its one "unknown" token.
         if len(ids) == 1 and ids[0] != tokenizer.unk_token_id:
             return int(ids[0])
     return None
