@@ -69,6 +69,7 @@ class Architecture:
         If none is chosen, it is two thirds of the way up, such as block 23 of 36.
         """
         count = len(self.blocks)
+        # Blocks count from 0, so the 24th of 36 is block 23.
         block = round(2 * count / 3) - 1 if chosen is None else chosen
         if not 0 <= block < count:
             raise UspaceError(f"block={block} does not exist: choose from 0 to {count - 1}.")
@@ -131,7 +132,7 @@ def find_architecture(model: PreTrainedModel, options: ModelOptions) -> Architec
     _check_adapter(model, norm, head)
     width = getattr(base.config.get_text_config(), "hidden_size", None)
     # Some models project the last state to another width before the head, which we refuse. That
-    # cannot be checked if the config states no width.
+    # cannot be checked if the config states no width, so a width of None passes.
     if head is None or not _has_weight(head) or width not in (None, head.weight.shape[-1]):
         raise UspaceError(
             f"{type(base).__name__} has no linear head on its blocks' output, so words have no "
@@ -162,6 +163,7 @@ def cache_value_count(config: PretrainedConfig, tokens: int) -> int:
     for index, cache_layer in enumerate(DynamicCache(config=config).layers):
         if not isinstance(cache_layer, DynamicLayer):
             continue  # A recurrent layer keeps no keys and values.
+        # A heterogeneous config gives each layer its own sizes, in `per_layer_config`.
         layers_differ = getattr(config, "is_heterogeneous", False)
         layer_config = config.per_layer_config[index] if layers_differ else config
         heads = getattr(layer_config, "num_attention_heads", None) or 1
@@ -178,6 +180,7 @@ def input_device(module: nn.Module) -> torch.device:
     Offloaded weights are skipped. They are on no device, and fetch their inputs themselves.
     """
     for parameter in module.parameters():
+        # torch's meta device marks a tensor that has a shape but no data.
         if not parameter.is_meta:
             return parameter.device
     return torch.device("cpu")
@@ -284,6 +287,8 @@ def _measure_gain(norm: nn.Module, width: int, weight: float) -> float:
 def _check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | None) -> None:
     """Refuse an adapter whose effect the basis or the engine's cache would miss."""
     for config in getattr(model, "peft_config", {}).values():
+        # Prompt learning puts trained vectors before the prompt. An activated LoRA (aLoRA) acts
+        # only after its invocation tokens.
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
             raise UspaceError(
                 "This adapter adds virtual tokens or acts only after certain tokens, which is "
@@ -291,8 +296,8 @@ def _check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | No
             )
     if is_adapted(norm):
         _refuse_adapter("final norm")
-    # If the adapter stores a whole new head, `weight` is that head's. Under any other kind of
-    # adapter, `weight` is still the base model's.
+    # A `ModulesToSaveWrapper` stores a whole new head, and its `weight` is that head's. Under any
+    # other kind of adapter, `weight` is still the base model's, and would give a wrong basis.
     if head is not None and is_adapted(head) and type(head).__name__ != "ModulesToSaveWrapper":
         _refuse_adapter("output head")
 

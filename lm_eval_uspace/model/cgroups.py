@@ -20,7 +20,10 @@ class CgroupVersion:
     file_system: str
     """The type of file system as which it is mounted."""
     controller: str
-    """The name of the hierarchy that limits memory. Version 2 has one hierarchy, with no name."""
+    """The name of the hierarchy (tree of cgroups) that limits memory.
+
+    Version 1 has a hierarchy for each resource. Version 2 has only one, with no name.
+    """
     limit_file: str
     usage_keys: tuple[str, ...]
     """The lines of `memory.stat` that count bytes in use, by the cgroup and those below it.
@@ -54,9 +57,12 @@ def _enclosing_folders(version: CgroupVersion) -> Iterator[Path]:
     # A line is like "40 36 0:36 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory".
     for line in _read(PROC_SELF / "mountinfo").splitlines():
         mount, _, file_system = line.partition(" - ")
+        # In version 1 this also lets the mounts of other controllers through, such as "cpu". They
+        # have no file with a memory limit, so the caller skips their folders.
         if not file_system.startswith(f"{version.file_system} "):
             continue
         # A container may mount only its own part of the hierarchy, which starts at `top_cgroup`.
+        # In the example, these two fields are "/" and "/sys/fs/cgroup/memory".
         top_cgroup, mount_point = mount.split()[3:5]
         if cgroup.is_relative_to(top_cgroup):
             below_top = cgroup.relative_to(top_cgroup)

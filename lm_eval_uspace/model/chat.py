@@ -53,6 +53,7 @@ class ChatFormatter:
             # Like lm-eval's `hf` model, we add no second beginning-of-sequence (BOS) token.
             bos = self.tokenizer.bos_token
             has_bos = bool(bos) and user.startswith(bos)
+            # `add_bos_token` may be None, for "not set". Only an explicit False turns it off.
             adds_bos = not has_bos and self.template_args.get("add_bos_token") is not False
             return self.tokenizer.encode(user, add_special_tokens=adds_bos, verbose=False)
         # A template writes its own BOS token, so the tokenizer adds one only to plain text.
@@ -67,6 +68,7 @@ class ChatFormatter:
         if self.format == "template":
             return self.tokenizer.encode(self.apply_template(messages), add_special_tokens=False)
         chat = self
+        # A "system" or "developer" message takes the place of our system instruction.
         if messages[0]["role"] in SYSTEM_ROLES:
             chat = replace(self, system=messages[0]["content"])
             messages = messages[1:]
@@ -95,7 +97,8 @@ class ChatFormatter:
         """Return the text that the chat template makes of these messages, at `FIXED_DATE`."""
         args = {**self.template_args, "chat_template": with_fixed_date(self.template)}
         if add_generation_prompt and messages[-1]["role"] == "assistant":
-            # The model's turn has begun, as with a task's `gen_prefix`, and is to be continued.
+            # The last message is the start of the model's turn, such as "The answer is". The model
+            # is to continue it.
             args["continue_final_message"] = True
             add_generation_prompt = False
         try:
@@ -127,7 +130,7 @@ class ChatFormatter:
             system=self.system,
             template_args=self.template_args,
             template_sha256=digest(self.template),
-            # A sample prompt's tokens also show changes that the template's text does not.
+            # A sample prompt's tokens also show changes outside the template, as in the tokenizer.
             example_sha256=digest(self.encode("?")),
         )
 
@@ -152,6 +155,7 @@ class ChatFormatter:
                 ids += [self._control_token("[INST]"), *text_ids, self._control_token("[/INST]")]
             else:
                 ids += [*text_ids, self.tokenizer.eos_token_id]
+        # The prompt ends by opening the model's thinking.
         return [*ids, self._control_token("[THINK]")]
 
     def _encode_text(self, text: str) -> list[int]:

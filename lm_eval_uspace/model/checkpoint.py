@@ -72,6 +72,7 @@ class Checkpoint:
             names: The names that the weights' file may have. The first that exists is used.
         """
         weights = self._first_existing(names)
+        # A .json file holds no weights itself. It lists the files that do.
         is_index = weights.suffix == ".json"
         paths = self._files_in_index(weights) if is_index else [weights]
         config = self.file(ADAPTER_CONFIG if weights.name in ADAPTER_FILES else MODEL_CONFIG)
@@ -86,12 +87,14 @@ class Checkpoint:
         a loader that takes no revision.
         """
         self.sha256(names)  # This downloads the files.
+        # All these files lie in one folder, so any of them will do.
         return str(self.local_files()[0].parent)
 
     def local_files(self) -> list[Path]:
         """Return the files that are already on this machine. No weights are downloaded."""
         folder = Path(self.name, self.hub_args.get("subfolder", ""))
         if not folder.is_dir():
+            # `name` is a repository on the hub.
             # The config's place shows which folder of the hub's cache belongs to this revision.
             config = self.file(MODEL_CONFIG) or self.file(ADAPTER_CONFIG)
             if config is None:

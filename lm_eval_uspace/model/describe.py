@@ -36,6 +36,7 @@ def model_facts(spec: ModelSpec) -> dict[str, str]:
     settings = [f"{name} {value}" for name, value in logit_settings(spec.config).items()]
     logit_changes = ", ".join(settings) if settings else "no capping or scaling"
     lens = options.lens
+    # Both values mean that we fit the lens. Any other is "off" or the place of a file.
     if lens in ("auto", "fit"):
         lens = f"fitted on {options.corpus or 'the bundled passages'}"
     facts = {
@@ -69,6 +70,7 @@ def prompt_facts(encoder: PromptEncoder) -> dict[str, str]:
     if encoder.chat.is_dated:
         prompt += f"; its date is fixed at {FIXED_DATE:%Y-%m-%d}"
     sampling = generation.sampling_text()
+    # Each stop token is shown as its text and its id, as in '<|im_end|>' (151645).
     stops = [f"{encoder.rules.decode([token])!r} ({token})" for token in generation.stop_tokens]
     stop_strings = {kind: texts for kind, texts in generation.stop_strings.items() if texts}
     if encoder.is_raw:
@@ -106,6 +108,7 @@ def _thinking_text(encoder: PromptEncoder) -> str:
 def _unused_checkpoint_settings(spec: ModelSpec) -> list[str]:
     """List the sampling settings that the checkpoint asks for and that we do not apply."""
     unused = []
+    # A neutral value has no effect, such as a repetition_penalty of 1, and so is not listed.
     for name, neutral_value in UNUSED_CHECKPOINT_KEYS.items():
         value = spec.checkpoint_generation.get(name, neutral_value)
         if value != neutral_value:
@@ -119,6 +122,7 @@ def memory_text(spec: ModelSpec, tokens: int) -> str:
     This is an estimate from the config. A run measures the real cache.
     """
     dtype = getattr(torch, spec.dtype, torch.float32)  # The dtype "auto" counts as float32.
+    # The skeleton is the model built from its config: its tensors have shapes, but no data.
     parameter_count = sum(parameter.numel() for parameter in spec.skeleton.parameters())
     weight_bytes = parameter_count * dtype.itemsize
     cache_bytes = cache_value_count(spec.config, tokens) * dtype.itemsize
@@ -139,6 +143,7 @@ def basis_facts(about: Json) -> dict[str, str]:
         for category in CATEGORIES:
             counts = []
             for side, used in about["words"][category].items():  # A side is anchors or poles.
+                # A word is dropped if it is more than one token for this model.
                 dropped = about["dropped_words"][category][side]
                 counts.append(f"{len(used)} of {len(used) + len(dropped)} {side}")
             facts[category] = ", ".join(counts)

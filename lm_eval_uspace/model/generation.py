@@ -46,6 +46,7 @@ def choose_generation(
     sampling = choose_sampling(gen_kwargs, options, checkpoint_settings, thinks)
     budgets = choose_budgets(gen_kwargs, options, thinks, context)
     until = gen_kwargs.get("until")
+    # "plain" prompts use no chat template. The user's stop strings, `until`, replace the defaults.
     needs_base_model_stops = chat.format == "plain" and not until
     think_budget = gen_kwargs.get("think_budget", options.think_budget)
     return GenerationSettings(
@@ -70,6 +71,7 @@ def think_budget_fields(
     """
     if think_budget is None:
         return {}
+    # isinstance would take True for an int.
     if type(think_budget) is not int or think_budget < 1:
         raise UspaceError(
             f"think_budget={think_budget} is not valid: give a number of tokens, 1 or more."
@@ -122,6 +124,8 @@ def _end_of_turn_token(chat: ChatFormatter) -> int | None:
     tokens = chat.tokenizer.encode(after_reply.strip(), add_special_tokens=False)
     if not tokens:
         return None
+    # The first token after the reply is the one that ends the turn. It is special if decoding
+    # without special tokens leaves nothing of it.
     is_special = chat.tokenizer.decode(tokens[:1], skip_special_tokens=True) == ""
     return tokens[0] if is_special else None
 
@@ -129,6 +133,7 @@ def _end_of_turn_token(chat: ChatFormatter) -> int | None:
 def _is_in_marker(tokenizer: Tokenizer, token: int, marker: ThinkingMarker | None) -> bool:
     """Return whether a token's text is part of the marker, as <|end|> is of gpt-oss's."""
     text = tokenizer.decode([token])
+    # The empty text is ruled out, since `in` would find it in any marker.
     return marker is not None and text != "" and text in marker.text
 
 

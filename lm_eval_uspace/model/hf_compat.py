@@ -32,6 +32,7 @@ def task_setup(
     spec: ModelSpec, gen_kwargs: Json, marker: ThinkingMarker | None, *, templated: bool
 ) -> Setup:
     """Return the setup with which `hf` would answer a task that has these generation settings."""
+    # This fills in `do_sample`, `until` (the stop strings) and `max_gen_toks` (the budget).
     task_settings = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
     sampling = _task_sampling(task_settings, spec.checkpoint_generation)
     budget = task_settings["max_gen_toks"]
@@ -44,6 +45,7 @@ def task_setup(
         budgets={"short": budget},
         stop_strings={"short": [text for text in task_settings["until"] if text]},
         stop_tokens=_eos_tokens(spec),
+        # `think_budget` and the text to force at it, or no fields if there is no such budget.
         **think_budget_fields(think_budget, ChatFormatter(spec.tokenizer, "task"), marker),
     )
     if sampling.temperature < 0 or not 0 < sampling.top_p <= 1 or budget < 1:
@@ -67,6 +69,7 @@ def _task_sampling(task_settings: Json, checkpoint_settings: Json) -> Sampling:
     return Sampling(
         temperature=float(task_settings["temperature"]),
         top_p=float(stated.get("top_p", 1)),
+        # A negative top-k means "off", which we write as 0.
         top_k=max(0, int(stated.get("top_k", DEFAULT_TOP_K))),
     )
 
@@ -108,6 +111,7 @@ def task_marker(
     # A switch is a variable of the template that turns thinking on or off.
     switch = thinking_switch(chat)
     if switch:
+        # The switch is on already if turning it on leaves a sample prompt the same.
         is_switched_on = chat.render("?") == with_switch(chat, switch, on=True).render("?")
         # With the switch off, the model does not think. With it on, a system instruction may still
         # turn thinking off. So `thinking=None` leaves the decision to `detect_thinking`.
@@ -125,6 +129,7 @@ def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
     """
     thinks = spec.requested_thinking
     if thinks is None:
+        # The user has not set `thinking`, so look for a marker among the arguments as given.
         thinks = "think_end_token" in spec.builtin_task_args
     if not thinks:
         return None
@@ -144,5 +149,6 @@ def task_chat(spec: ModelSpec) -> ChatFormatter:
     chat = ChatFormatter(spec.tokenizer, "template", template_args)
     if spec.requested_thinking is None:
         return chat
+    # If the template shows no switch, we still pass `enable_thinking`, as `hf` does.
     switch = thinking_switch(chat) or "enable_thinking"
     return with_switch(chat, switch, on=spec.requested_thinking)

@@ -27,7 +27,10 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, file_digest
 
 ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
-"""The attributes of a PEFT layer that change its output, besides its weights."""
+"""The attributes of an adapter's layer that change its output, besides its weights.
+
+PEFT is the library that loads adapters.
+"""
 INT64_BYTES = 8
 
 
@@ -89,6 +92,7 @@ class StoredWeights:
         checkpoint = self.base.checkpoint
         for class_path in self.config.auto_map.values():
             # A path is "module.Class", or "repository--module.Class" for code that lies elsewhere.
+            # A tokenizer's entry is a list of paths, and is skipped too.
             if isinstance(class_path, str) and "--" not in class_path:
                 module = class_path.partition(".")[0]
                 checkpoint.file(f"{module}.py")  # This downloads it.
@@ -101,6 +105,8 @@ class StoredWeights:
         for part in (self.base, *self.additions):
             for path in part.checkpoint.local_files():
                 status = path.stat()
+                # The change time (ctime) also catches a write after which the modification time was
+                # set back.
                 stamps.append((path, status.st_size, status.st_ctime_ns, status.st_mtime_ns))
         return stamps
 
@@ -147,6 +153,7 @@ class LiveWeights:
         for name, tensor in self.model.state_dict().items():
             if tensor.is_meta:
                 raise UspaceError("An offloaded model cannot be hashed. Pass its name or folder.")
+            # Flatten the tensor, and then read the same memory as bytes. No value is converted.
             yield name, tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 

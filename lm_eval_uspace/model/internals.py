@@ -11,6 +11,7 @@ from operator import attrgetter
 from lm_eval_uspace.utils.errors import UspaceError
 
 TESTED_VERSION = "0.4.13"
+"""The release of lm-eval that is known to have all the names below."""
 NEEDED_FOR_TASKS = {
     "lm_eval.api.filter": ("Filter", "FilterEnsemble"),
     "lm_eval.api.group": ("Group.get_all_tasks",),
@@ -33,7 +34,10 @@ NEEDED_FOR_LOADING = {
         "HFLM.apply_chat_template",
     ),
 }
-"""The names that we need to load weights. They are separate because checking them imports torch."""
+"""The names that we need to load weights, on `HFLM`, the class behind lm-eval's `--model hf`.
+
+They are listed apart because checking them imports torch, which is slow.
+"""
 
 
 def require(needed: Mapping[str, tuple[str, ...]]) -> None:

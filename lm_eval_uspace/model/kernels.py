@@ -25,7 +25,10 @@ FAST_KERNELS = {
     "linear_attention": ("fla", "causal_conv1d"),
     "mamba": ("mamba_ssm", "causal_conv1d"),
 }
-"""The packages that make each type of recurrent layer fast, by the type's name in a config."""
+"""The packages that make each type of recurrent layer fast, by the type's name in a config.
+
+`fla` is the name under which flash-linear-attention is imported.
+"""
 DEQUANTISED_FORMATS = ("mxfp4", "fp8", "metal")
 """Formats that run only on hub kernels, but that transformers can expand to plain weights."""
 
@@ -50,12 +53,14 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
         raise FileNotFoundError(f"{kernel_name} is not downloaded, since hub kernels are off.")
 
     try:
-        # All of these downloads go through this name. It is absent if `kernels` is not installed.
+        # Every such download calls `get_kernel_hub`. That name is absent unless the package
+        # `kernels` is installed, which is why we pass `create=True`.
         with mock.patch.object(hub_kernels, "get_kernel_hub", refuse_download, create=True):
             yield
     except UspaceError:  # It is a ValueError too, which the next clause must not reword.
         raise
     except (FileNotFoundError, ImportError, ValueError) as error:
+        # If no kernel was asked for, the error has another cause and is passed on as it is.
         if not requested:
             raise
         raise UspaceError(
@@ -67,7 +72,7 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
 def dequantise_on_loading(config: PretrainedConfig) -> None:
     """Change `config` so that weights whose format needs hub kernels are expanded as they load.
 
-    `no_hub_kernels` cannot catch these, since some are fetched only in the first forward pass.
+    `no_hub_kernels` is not enough here: some kernels are fetched only in the first forward pass.
 
     Raises:
         UspaceError: For NVFP4, which needs such a kernel and cannot be expanded.
@@ -103,6 +108,7 @@ def no_cudnn_attention() -> Iterator[None]:
 
 def has_bfloat16_kernels() -> bool:
     """Return whether torch has fast bfloat16 kernels for this machine's CPU."""
+    # mkldnn is torch's library of CPU kernels. Some builds of torch lack this private function.
     is_supported = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", None)
     return is_supported is not None and bool(is_supported())
 

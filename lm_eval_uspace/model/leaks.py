@@ -38,10 +38,10 @@ _LIKE_A_SPECIAL_TOKEN = re.compile(r"[^\w\s]\S{1,60}[^\w\s]")
 
 
 def marker_of_opened_block(text: str) -> str | None:
-    """Return the marker of a thinking block that the text opens, or None. It must not be empty.
+    """Return the marker of a thinking block that the text opens, or None.
 
-    An answer may merely mention an opener. So an opener counts only at the start of the text, or if
-    its marker follows.
+    An empty block does not count. And since an answer may merely mention an opener, one counts only
+    at the start of the text, or if its marker follows.
     """
     for marker, opener in _ALL_OPENERS.items():
         if opener not in text:
@@ -68,6 +68,7 @@ def marker_of_any_thinking(text: str) -> str | None:
     for marker, opener in _ALL_OPENERS.items():
         if marker in text and opener not in text:
             before_marker, _, _ = text.partition(marker)
+            # A marker with no text before it ends no thinking.
             if before_marker.strip():
                 return marker
     return None
@@ -79,8 +80,9 @@ def unknown_tokens(trace: Trace) -> set[str]:
     `trace.answer` is decoded without special tokens. So a token is special if it looks like one
     and is missing from that text.
     """
-    if trace.thinking and not trace.markers:
+    if trace.thinking and not trace.markers:  # `markers` counts the markers in the trace.
         return set()  # The thinking never ended, so there is no answer.
+    # If the model thinks, `readout` is the position of the marker's last token.
     answer_start = trace.readout + 1 if trace.thinking else 0
     pieces = trace.pieces(answer_start)  # The text of each token from there on.
     if trace.finish == "stop":

@@ -75,6 +75,8 @@ class PinnedHFLM(HFLM):
         super().__init__(spec.pretrained, **args)
 
     def _get_config(self, *_args: object, **_options: object) -> None:
+        # `HFLM`'s constructor calls this method and the next. The config is loaded anew, since
+        # dequantising changes it.
         self._config = self.spec.fetch(AutoConfig)
         if not self.spec.uses_hub_kernels:
             dequantise_on_loading(self._config)
@@ -102,8 +104,10 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
         if not is_out_of_memory(error):
             raise
         raise _too_large_error(spec, args) from error
+    # A model that was passed as an object is already placed, and has no files to check.
     if spec.in_memory:
         return loaded
+    # If the GPUs are too small, transformers leaves the rest on disk without an error.
     if is_on_disk_unasked(loaded.model, spec.load_args):
         raise _too_large_error(spec, args)
     # The weights were hashed when the run began. With vLLM, they are loaded here only hours later,
@@ -128,6 +132,8 @@ def refuse_unsupported(args: Json) -> None:
 
 def _hflm_args(spec: ModelSpec, device: str) -> Json:
     """Return the keyword arguments with which `HFLM` loads this model."""
+    # `builtin_task_args` are the user's arguments on thinking and the chat template.
+    # `placement_args` gives `device`, `device_map` and `parallelize`.
     args = {**spec.load_args, **spec.builtin_task_args, **placement_args(spec.load_args, device)}
     if spec.in_memory and (args["parallelize"] or spec.load_args.get("device_map")):
         raise UspaceError(
@@ -138,6 +144,7 @@ def _hflm_args(spec: ModelSpec, device: str) -> Json:
         # HFLM refuses `enable_thinking` without `think_end_token`, so we pass the detected marker.
         _, marker = spec.chat()
         args["think_end_token"] = marker.text if marker else None
+    # `peft` names an adapter, and `delta` a checkpoint of differences to add to the weights.
     for name in ("peft", "delta"):
         if args.get(name) and args["adapter_revision"] != args["revision"]:
             # HFLM would fetch the adapter at the model's revision. So we download the right one
@@ -145,6 +152,7 @@ def _hflm_args(spec: ModelSpec, device: str) -> Json:
             args[name] = adapter_checkpoint(args, name).folder(ADAPTER_FILES + WEIGHT_FILES)
     for name in _REVISION_ARGS:
         args.pop(name, None)
+    # These two arguments choose other libraries, which load GPTQ-quantised weights.
     loads_with_transformers = not (args.get("autogptq") or args.get("gptqmodel"))
     if loads_with_transformers:
         args["use_kernels"] = spec.uses_hub_kernels

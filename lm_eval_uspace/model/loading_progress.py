@@ -11,9 +11,9 @@ from lm_eval_uspace.utils.console import progress_bar
 
 @contextmanager
 def our_progress_bars() -> Iterator[None]:
-    """Make transformers use `progress_bar` within the `with` statement.
+    """Make transformers use our `progress_bar` within the `with` statement.
 
-    Its own bar is redrawn ten times a second, which fills a log file while a large model loads.
+    transformers redraws its own bar ten times a second, which fills a log file during a long load.
     """
     previous_hook = transformers_logging.set_tqdm_hook(_make_bar)
     try:
@@ -23,7 +23,10 @@ def our_progress_bars() -> Iterator[None]:
 
 
 def _make_bar(their_factory: Callable[..., Any], args: tuple, options: dict[str, Any]) -> Any:
-    """Make one bar. transformers calls this hook with its own factory and the bar's arguments."""
+    """Make one bar. transformers calls this hook whenever it wants one.
+
+    `their_factory` is the function that it would have called, with `args` and `options`.
+    """
     if not transformers_logging.is_progress_bar_enabled():
         return their_factory(*args, **options)  # The user turned bars off, so this shows nothing.
     return progress_bar(*args, **options)

@@ -17,7 +17,8 @@ from lm_eval_uspace.model.cgroups import room_under_limits
 USABLE_SHARE = 0.7
 """The share of free memory that the rows may fill.
 
-The rest is for activations, and for the copy that is made of a layer's cache as it grows.
+The rest is for activations, and for the copy that is made of a layer's cache as it grows. The
+exact number is a choice.
 """
 RowBytes = Callable[[int], dict[torch.device, float]]
 """A function from a row's length in tokens to the bytes that the row takes on each device."""
@@ -66,12 +67,14 @@ def free_bytes(device: torch.device) -> int:
         free, _total = backend.mem_get_info(device)
         return int(free)
     # A container or a cluster job is killed at its own limit, whatever the host has free.
+    # `room_under_limits` lists the free bytes under each such limit, and may be empty.
     free = min([psutil.virtual_memory().available, *room_under_limits()])
     if device.type == "mps":
         # An Apple GPU shares the host's memory, but Metal lets a process use only a part of that.
         torch.mps.empty_cache()
         free = min(free, torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
-    # The processes that `accelerate launch` starts on one host share its memory.
+    # `accelerate launch` sets this variable to the number of processes that it starts on one host.
+    # Each gets an equal part of that host's memory.
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(0, int(free)) // processes
 

@@ -21,7 +21,10 @@ PATH_OPTIONS = ("lens", "terms", "corpus")
 """The options whose value can be the path of a file."""
 ALLOWED_VALUES = {"gain": ("effective", "stored"), "prompt_format": ("auto", "plain", "magistral")}
 DECIMAL_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e-?\d)?")
-"""Matches "2", "-0.5", ".1" or "1e-2", but not "nan" or "inf", which `float` would accept."""
+"""Matches "2", "-0.5", ".1" or "1e-2", but not "nan" or "inf", which `float` would accept.
+
+The exponent has one digit only, so "1e999", which is infinite as a float, does not match either.
+"""
 NO_STEERING = (
     "steer changes the model's hidden state as it generates, which only uspace-hf and ask on local "
     "weights can do. Drop it, or use those."
@@ -90,6 +93,7 @@ class ModelOptions:
                 expected = " or ".join(ALLOWED_VALUES[name])
                 raise UspaceError(f"{name}={value} is unknown: use {expected}.")
         if self.steer:
+            # A kind of doubt is a direction of the basis. Only "random" does without one.
             needs_basis = SteerOption.from_text(self.steer).kind in CATEGORIES
             if needs_basis and self.lens == "off":
                 raise UspaceError(f"steer={self.steer} needs the basis. Drop lens=off.")
@@ -122,6 +126,7 @@ class SteerOption:
         return cls(kind, float(strength) + 0.0)
 
     def __str__(self) -> str:
+        # The format drops trailing zeros, so "ambiguity:1.0" becomes "ambiguity:1".
         return f"{self.kind}:{self.strength:.12g}"
 
 
@@ -151,7 +156,7 @@ class RowLimit:
         if not (is_size_valid and is_max_size_valid):
             raise UspaceError("--batch_size and --max_batch_size must be 1 or more.")
         size = int(size_text)
-        if size == 1:
+        if size == 1:  # We choose the size, up to any `max_batch_size`.
             return cls(max_size)
         return cls(size if max_size is None else min(size, max_size), fixed=True)
 
@@ -217,6 +222,7 @@ def _profile_defaults(profile: Path, model: str) -> Json:
     for name in PATH_OPTIONS:
         if name in defaults:
             path = profile.parent / str(defaults[name])  # Paths are relative to the profile.
+            # Any other value stays as it is, since `lens` may also be "fit" or an address.
             if path.is_file():
                 defaults[name] = str(path)
     return defaults

@@ -54,6 +54,7 @@ def single_device(device_map: str | int | Json | None) -> str | None:
     """
     if isinstance(device_map, dict):
         devices = set(device_map.values())
+        # "disk" marks weights that stay in files until they are needed. It is not a device.
         if len(devices) != 1 or devices == {"disk"}:
             return None
         device_map = devices.pop()
@@ -72,6 +73,7 @@ def placement_args(load_args: Json, device: str) -> Json:
     on_one_device = {"device": device, "device_map": None, "parallelize": False}
     device_map = load_args.get("device_map")
     asks_for_placement = device_map or load_args.get("parallelize")
+    # A map that names one device needs no spreading: `requested_device` has read it already.
     if single_device(device_map) or not asks_for_placement:
         return on_one_device
     needs_no_gpu = isinstance(device_map, dict) and set(device_map.values()) <= {"cpu", "disk"}
@@ -84,10 +86,11 @@ def placement_args(load_args: Json, device: str) -> Json:
 
 
 def is_on_disk_unasked(model: nn.Module, load_args: Json) -> bool:
-    """Return whether weights that fit on no GPU were left on disk, although nobody asked for that.
+    """Return whether the GPUs were too small, so that some weights were left on disk unasked.
 
     transformers does so without an error, and then reads those weights again for every token.
     """
+    # The user asks for the disk by naming a folder there, or by placing each module by hand.
     is_asked = load_args.get("offload_folder") or isinstance(load_args.get("device_map"), dict)
     return not is_asked and "disk" in getattr(model, "hf_device_map", {}).values()
 

@@ -61,7 +61,8 @@ class PromptEncoder:
             self.marker = setup.marker
         else:
             self.chat, self.marker = spec.chat(setup.system)
-        # A setup's form says how its prompts arrive. Our tasks give one user message each.
+        # A setup's form says how its prompts arrive: "user" as one user message each, which is what
+        # our tasks give, and "raw" as a built-in task's finished text.
         is_our_task = setup.form == "user"
         self.rules = StopRules(
             tokenizer=spec.tokenizer,
@@ -93,12 +94,14 @@ class PromptEncoder:
         """
         if messages:
             return self._encode_conversation(messages)
+        # An item has `messages` if it is a whole conversation, and not only one question.
         if item.messages:
             self._check_system_message_is_kept(item)
             return self._encode_conversation(chat_messages(self.chat.system, item.messages))
         if item.prompt not in self._ids_by_prompt:
             ids = self.chat.encode(item.prompt)
             if self.is_raw:  # Like `hf`, cut off the start of a prompt that is too long.
+                # `prompt_room` is the context length minus the budget.
                 ids = ids[-prompt_room(self.spec, self.setup) :]
             self._ids_by_prompt[item.prompt] = ids
         return self._ids_by_prompt[item.prompt]
@@ -144,6 +147,7 @@ class PromptEncoder:
         for token in [*candidates, tokenizer.eos_token_id]:
             if token in self.rules.stop_tokens:
                 return int(token)
+        # None of those is among our stop tokens. The lowest id is an arbitrary but fixed choice.
         return int(min(self.rules.stop_tokens))
 
     def encode_finished_answer(self, text: str) -> list[int]:
@@ -199,6 +203,7 @@ class PromptEncoder:
         if think_budget is None:
             return
         # After the thinking come the forced marker, at least one token of answer, and a stop token.
+        # `rules.closing` lists the tokens of that marker and of the white space around it.
         least_budget = think_budget + len(self.rules.closing) + 2
         if budget < least_budget:
             raise UspaceError(

@@ -34,6 +34,7 @@ def choose_sampling(
         checkpoint_settings: What the checkpoint states, as in its generation_config.json.
         thinks: Whether the model thinks. If so, it samples by default.
     """
+    # `OPTION_NAMES` are our keys of --model_args. A few, such as temperature, are valid in both.
     for name in gen_kwargs:
         if name in OPTION_NAMES and name not in GEN_KWARGS_KEYS:
             raise UspaceError(f"{name} is no key of --gen_kwargs. Move it to --model_args.")
@@ -41,6 +42,7 @@ def choose_sampling(
     # Start from the checkpoint's sampling, with our defaults for what it leaves open. Then apply
     # the model arguments, and then --gen_kwargs.
     if checkpoint_settings.get("do_sample"):
+        # A checkpoint that samples but states no temperature gets 1.0, as in transformers.
         sampling = {"temperature": 1.0} | _sampling_values(checkpoint_settings)
     elif thinks:
         sampling = THINKING_SAMPLING | _sampling_values(checkpoint_settings)
@@ -75,6 +77,8 @@ def _override(base: Json, changes: Json, do_sample: bool | None) -> Json:
         raise UspaceError(f"do_sample={do_sample} is not valid: give True or False.")
     merged = base | changes
     if do_sample is not None:
+        # If `do_sample` disagrees with a temperature from `base`, it wins. If it disagrees with one
+        # from `changes`, the user has asked for both, which is an error.
         is_sampling = merged["temperature"] > 0
         if is_sampling != do_sample:
             if "temperature" in changes:
@@ -101,6 +105,7 @@ def choose_budgets(
     the model's context length.
     """
     requested = [gen_kwargs[key] for key in BUDGET_KEYS if key in gen_kwargs]
+    # The first will do, since all must be equal. That is checked below.
     budget = requested[0] if requested else options.max_gen_toks
     if budget is None:
         defaults = THINKING_BUDGETS if thinks else BUDGETS
@@ -111,6 +116,7 @@ def choose_budgets(
     if type(budget) is not int or budget < 1 or keys_disagree:
         shown = requested if requested else budget
         raise UspaceError(f"The token budget {shown} is not valid: set max_gen_toks=N.")
+    # Only the keys of `BUDGETS` are used here: they are the kinds of item.
     return dict.fromkeys(BUDGETS, budget)
 
 

@@ -20,7 +20,8 @@ PLAIN_CUE = "\nReply:"
 EMPTY_BLOCK = {"</think>": ("\n\n", "\n\n"), "<channel|>": ("thought\n", "")}
 r"""For each marker, the text that templates write inside an empty thinking block, and after it.
 
-For example, Qwen3's empty block is "<think>\n\n</think>\n\n". Other markers get no such text.
+For example, Qwen3's empty block is "<think>\n\n</think>\n\n", and Gemma's is
+"<|channel>thought\n<channel|>". Other markers get no such text.
 """
 
 
@@ -41,10 +42,13 @@ def encode(
     """
     tokenizer = chat.tokenizer
     joined_turns = "\n".join(message["content"] for message in chat_messages(None, turns))
-    if chat.format == "magistral":  # Its prompt always ends by opening a thinking block.
+    # The prompt of Mistral's Magistral models always ends by opening a thinking block, so the
+    # marker alone makes an empty one.
+    if chat.format == "magistral":
         prompt = chat.encode(joined_turns) + _marker_tokens(tokenizer, marker)
         return prompt, tokenizer.encode(word, add_special_tokens=False)
 
+    # "plain" is the format without a chat template. There a space comes between cue and word.
     is_plain = chat.format == "plain"
     if is_plain:
         text = chat.render(joined_turns + PLAIN_CUE)

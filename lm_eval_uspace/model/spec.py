@@ -166,12 +166,14 @@ class ModelSpec:
         """The context length by the config alone, whatever `max_length` says."""
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
+        # RoPE (rotary position embedding) is how the model encodes positions.
         if rope.get("rope_type") == "longrope":
-            # Past this length, LongRoPE rescales the positions of all rows in a batch. One long
-            # generation would then change the others.
+            # Past the length returned here, LongRoPE rescales the positions of all rows in a batch.
+            # One long generation would then change the others.
             return rope.get("original_max_position_embeddings")
         for key in CONTEXT_KEYS:
             length = getattr(config, key, None)
+            # A length of 0 or less states no limit.
             if length and length > 0:
                 return length
         return None
@@ -216,7 +218,8 @@ class ModelSpec:
         try:
             return self.fetch(tokenizer_class, self._tokenizer_files, **options)
         except (UspaceError, TypeError) as error:
-            # Without mistral-common, Mistral's tekken.json fails with any of these three errors.
+            # tekken.json is Mistral's own tokenizer file. Without the package mistral-common, it
+            # fails with any of the three errors below. `fetch` wraps two of them in a UspaceError.
             cause = error.__cause__ or error
             if (
                 isinstance(cause, ImportError | TypeError | ValueError)
@@ -238,6 +241,7 @@ class ModelSpec:
 
     @property
     def _is_tokenizer_in_memory(self) -> bool:
+        # The argument is a name, is absent, or else is a tokenizer object.
         return not isinstance(self.load_args.get("tokenizer"), str | None)
 
     @property
@@ -266,6 +270,7 @@ class ModelSpec:
         chat = ChatFormatter(self.tokenizer, prompt_format, template_args, system)
         if system and prompt_format == "template":
             without_system = replace(chat, system=None)
+            # `PROBE` is a placeholder for the user's text.
             if chat.render(PROBE) == without_system.render(PROBE):
                 raise UspaceError(
                     "This model's chat template drops --system_instruction. Remove it."
@@ -337,7 +342,7 @@ class ModelSpec:
         try:
             with self.kernel_policy(), torch.device("meta"):
                 return self.model_class.from_config(self.config, trust_remote_code=trust)
-        except UspaceError:
+        except UspaceError:  # It is a ValueError too, which the next clause must not reword.
             raise
         except ValueError as error:
             reason = str(error).splitlines()[0]
@@ -395,6 +400,7 @@ class ModelSpec:
         They hold no credentials and no device of this machine, and their paths are absolute.
         """
         args = {"pretrained": self.name, **self.load_args, **asdict(self.options)}
+        # `token` is the credential for the hub.
         for name in ("token", "device", "batch_size", "max_batch_size"):
             args.pop(name, None)
         if single_device(args.get("device_map")):  # A map such as "cuda:1" names a device too.

@@ -74,11 +74,13 @@ class TextCheckpoint:
             name = Path(self.files.name).resolve().name
             version = self.files.sha256()
         elif self._is_altered_in_cache():
+            # The commit no longer describes these files, so they are hashed like a folder's.
             name = self.files.name
             version = self.files.sha256()
         else:
             name = self.files.name
             version = self.files.commit() or ""
+        # Twelve digits of a hash are enough to tell versions apart.
         return {"model": name, "version": version[:12], "dtype": self.dtype}
 
     def _is_altered_in_cache(self) -> bool:
@@ -213,7 +215,9 @@ class Entailment:
 
     def __init__(self, checkpoint: TextCheckpoint) -> None:
         labels = checkpoint.config.id2label
+        # Models spell their labels in several ways, such as "entailment" and "ENTAILMENT".
         entailment_labels = _labels_starting_with("entail", labels)
+        # With one label only, that label would win for every pair.
         if len(entailment_labels) != 1 or len(labels) < 2:
             names = ", ".join(labels.values())
             raise checkpoint.error(
@@ -233,7 +237,7 @@ class Entailment:
     def chances(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
         """Return the probabilities of entailment and of contradiction for each pair.
 
-        If the model has no label for contradiction, all that is not entailment counts as such.
+        If the model has no label for contradiction, it gets 1 minus the probability of entailment.
         """
         logits, _ = self.model.read(pairs, _logits_of)
         probabilities = logits.softmax(-1)

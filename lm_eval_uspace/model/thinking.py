@@ -32,7 +32,10 @@ ANSWER = "uspace-answer"
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 """The fields of a message in which templates look for its thinking."""
 MENTIONS_THINKING = re.compile(r"reasoning_(content|effort)|\bthinking\b")
-"""Matches a template's source if it handles thinking, as in `message.reasoning_content`."""
+"""Matches a template's source if it handles thinking.
+
+Examples are `message.reasoning_content`, `reasoning_effort` and `message.thinking`.
+"""
 USUAL_CLOSINGS = {
     # DeepSeek-R1's form, which Qwen3 and OLMo-3 took over. SmolLM3's template shows its own.
     "</think>": "\n</think>\n\n",
@@ -62,6 +65,7 @@ def detect_thinking(
     thinks = options.thinking  # None means that it is not yet decided.
     if switch:
         if thinks is None and switch in chat.template_args:
+            # The user set the switch directly. "none" is how `reasoning_effort` says off.
             thinks = chat.template_args[switch] not in (False, None, "none")
         chat = with_switch(chat, switch, on=thinks is not False)  # Undecided counts as on.
     if options.think_end_token is None:
@@ -91,7 +95,9 @@ def with_switch(chat: ChatFormatter, switch: str, *, on: bool) -> ChatFormatter:
 
 def ends_in_thinking(prompt: str, marker: ThinkingMarker) -> bool:
     """Return whether the prompt ends within a thinking block."""
+    # `OPENERS` maps a marker to its opener, as "</think>" to "<think>".
     opener = OPENERS.get(marker.text)
+    # A block is open if the last opener comes after the last marker. `rfind` gives -1 for none.
     return opener is not None and prompt.rfind(opener) > prompt.rfind(marker.text)
 
 
@@ -134,7 +140,9 @@ def _closing_in_finished_turn(chat: ChatFormatter, marker: ThinkingMarker) -> st
 
 def _closing_in_empty_block(chat: ChatFormatter, marker: ThinkingMarker) -> str | None:
     """Return how the template closes the empty block that it writes when thinking is off."""
+    # If no switch was found, we try the usual name. Templates ignore variables that they lack.
     without_thinking = with_switch(chat, thinking_switch(chat) or "enable_thinking", on=False)
+    # For "<think>\n\n</think>\n\n", both `inside` and `after` are "\n\n".
     ends_in_marker = rf"(?P<inside>\s*){re.escape(marker.text)}(?P<after>\s*)\Z"
     match = re.search(ends_in_marker, _text_after_question(without_thinking, []))
     if not match:

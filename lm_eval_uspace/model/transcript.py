@@ -83,6 +83,7 @@ class StopRules:
         # A token has at least one byte, so the text spans no more tokens than it has bytes.
         tail_length = len(text.encode()) + DECODING_CONTEXT
         tail = tokens[max(start, len(tokens) - tail_length) :]
+        # The last token completes one if the tail has more occurrences with it than without it.
         return self.decode(tail).count(text) > self.decode(tail[:-1]).count(text)
 
     def ends_marker(self, tokens: list[int]) -> bool:
@@ -112,6 +113,7 @@ class StopRules:
                     return self._marker_and_space[written:]
         # The model may have written some of the white space that comes before the marker.
         space = self._space_before
+        # This is the length of the longest start of `space` with which the text ends.
         n_written = max(size for size in range(len(space) + 1) if ending.endswith(space[:size]))
         return self._encode(space[n_written:]) + self._marker_and_space
 
@@ -198,7 +200,8 @@ class Transcript:
     def readout(self) -> int | None:
         """The position of the read-out, or None while it is not yet known.
 
-        That is the first marker or, without one, the token before the last.
+        That is the first marker or, without one, the token before the last. A generation of only
+        one token is read at that token.
         """
         if self.first_marker is not None:
             return self.first_marker
@@ -213,6 +216,7 @@ class Transcript:
         tokens = self.tokens[self._answer_start :]
         if self.finish == "stop":
             tokens = tokens[:-1]  # The token that ends an answer may well be a control token.
+        # An opener starts a thinking block, as <think> does for the marker </think>.
         opener = OPENERS.get(marker.text)
         if self.markers > 1 or (opener and opener in self.rules.decode(tokens)):
             return True
@@ -300,6 +304,8 @@ class Transcript:
         start = self._answer_start
         for stop_string in self.stop_strings:
             if self.rules.completes(self.tokens, stop_string, start):
+                # Check again without the leading white space, so that a stop string such as "\n"
+                # does not end an answer before it has begun.
                 answer = self._without_leading_space(self.rules.decode(self.tokens[start:]))
                 if stop_string in answer:
                     return True

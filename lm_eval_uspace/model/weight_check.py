@@ -23,7 +23,8 @@ from lm_eval_uspace.utils.errors import UspaceError
 UNUSED_WEIGHT = re.compile(r"^pooler\.|vision|visual|image|audio|multi_?modal")
 """Weights that text never passes through, such as `model.vision_tower.encoder.layers.0.mlp.weight`.
 
-A multimodal checkpoint may be published without them, and an embedding model without its pooler.
+A multimodal checkpoint may be published without them. An embedding model may lack its pooler, as in
+`pooler.dense.weight`, which is a last layer that sums up a whole text.
 """
 MISSING_FROM_ADAPTER = re.compile(r".*missing adapter keys.*?\[(?P<names>.*?)\]")
 """peft's warning, as in `Found missing adapter keys: ['a.lora_A.weight', 'b.lora_A.weight']`."""
@@ -80,6 +81,7 @@ def _watch_load_reports(note: Callable[[Any], None]) -> Iterator[None]:
         log_report(**arguments)
 
     with ExitStack() as patches:
+        # Each of the two modules has imported the function under its own name, so both are patched.
         for module in (modeling_utils, peft_integration):
             patches.enter_context(mock.patch.object(module, "log_state_dict_report", note_and_log))
         yield
@@ -89,12 +91,14 @@ def _watch_load_reports(note: Callable[[Any], None]) -> Iterator[None]:
 def _watch_peft_warnings(note: Callable[[list[str]], None]) -> Iterator[None]:
     """Call `note` with the names of the weights that peft finds missing from an adapter."""
     with warnings.catch_warnings():
+        # Python would otherwise show the same warning only once, and a user's filter could hide it.
         warnings.filterwarnings("always", message=MISSING_FROM_ADAPTER.pattern)
         show_warning = warnings.showwarning
 
         def note_or_show(message: Warning | str, *args: Any, **options: Any) -> None:
             match = MISSING_FROM_ADAPTER.match(str(message))
             if match:
+                # This turns the text "'a', 'b'" into the list ["a", "b"].
                 note(match["names"].replace("'", "").split(", "))
             else:
                 show_warning(message, *args, **options)
