@@ -210,8 +210,8 @@ def with_interval(series: Floats, sign: str = "") -> str:
     return f"{interval.value:{sign}.1f} ({interval.low:.1f} to {interval.high:.1f})"
 
 
-def count_above(all_series: Sequence[Floats], threshold: float) -> str:
-    """Say how many of the series have an interval that lies wholly above a threshold."""
+def count_above(all_series: Floats, threshold: float) -> str:
+    """Say how many series, one in each row, have an interval wholly above a threshold."""
     count = sum(summarise(series, LEVEL, n=1).low > threshold for series in all_series)
     return f"{count} of {len(all_series)}"
 
