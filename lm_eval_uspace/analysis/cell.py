@@ -26,7 +26,7 @@ from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.scores.user_formula import FormulaRecord
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.trace import MISSING, Ending, Trace
+from lm_eval_uspace.store.trace import MAX_MISSING_SHARE, MISSING, Ending, Trace
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -332,8 +332,20 @@ class ScoredCell:
 
     @cached_property
     def is_fully_graded(self) -> bool:
-        """Whether every finished answer has a verdict, as a result on all answers requires."""
+        """Whether every finished answer has a verdict."""
         return not (self.status == UNGRADED).any()
+
+    @cached_property
+    def has_results_on_all(self) -> bool:
+        """Whether `acc_all` and `auroc_all`, which count failed answers as wrong, are defined.
+
+        An answer without a verdict is not wrong, so it makes them undefined. The exception is a few
+        undecided answers, which a string rule leaves in nearly every large run. Those are left out,
+        up to the share that also holds for missing answers.
+        """
+        awaits_verdict = (self.status == UNGRADED) & ~self.undecided
+        has_few_undecided = self.undecided.sum() <= MAX_MISSING_SHARE * len(self.rows)
+        return bool(has_few_undecided and not awaits_verdict.any())
 
     @property
     def can_be_matched(self) -> bool:

@@ -195,7 +195,7 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
     if np.isin(cell.status, UNSCORED_STATUSES).any():
         # A built-in task grades truncated answers too, and `auroc_all` includes those.
         # It is undefined, as in the report, while any finished answer lacks a verdict.
-        masks["auroc_all"] = cell.counted & cell.is_fully_graded
+        masks["auroc_all"] = cell.counted & ~cell.undecided & cell.has_results_on_all
 
     aggregations = Aggregations(cell.task).by_metric()
     score_names = shown_scores(cell)

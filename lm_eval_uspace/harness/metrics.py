@@ -117,7 +117,7 @@ class AnswerFilter(Filter):
                 values["grader_failed"] = bool(verdict.problem)
                 if cell.scored[row] and not cell.lacks_many:
                     values["acc"] = not cell.wrong[row]
-                if cell.is_fully_graded and not cell.lacks_many:
+                if cell.has_results_on_all and not (cell.lacks_many or cell.undecided[row]):
                     values["acc_all"] = not cell.wrong[row]
             question = questions[row] or answer.item_id
             # A standard error also needs the question, since its answers count as one draw.

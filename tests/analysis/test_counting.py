@@ -262,6 +262,22 @@ def test_undecided_answers_are_tried_as_right_and_as_wrong(undecided, verdict, t
     assert again.rows("comparisons") == report.rows("comparisons")
 
 
+@pytest.mark.parametrize(("undecided", "is_defined"), [(4, True), (5, False)])
+def test_results_on_all_answers_leave_out_up_to_one_percent_of_undecided(undecided, is_defined):
+    frame = made_answers(400).assign(status="scored", why_ungraded="")
+    frame.loc[380:, ["status", "correct"]] = ["truncated", np.nan]
+    frame.loc[: undecided - 1, ["status", "correct"]] = ["ungraded", np.nan]
+    frame.loc[: undecided - 1, "why_ungraded"] = "undecided"
+    metrics = analyze(frame, resamples=100).metrics
+    accuracy = row_of(metrics, metric="acc_all").value
+    auroc = row_of(metrics, metric="auroc_all", score="length").value
+
+    decided = frame[undecided:]
+    right = decided.correct.fillna(0)
+    expected = [right.mean(), roc_auc_score(1 - right, decided.length)]
+    assert [accuracy, auroc] == pytest.approx(expected if is_defined else [np.nan] * 2, nan_ok=True)
+
+
 def test_which_model_is_more_accurate_can_depend_on_undecided_answers(tmp_path):
     first = made_answers(400).assign(model="a", why_ungraded="")
     second = first.assign(model="b")

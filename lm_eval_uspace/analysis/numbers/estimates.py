@@ -226,14 +226,14 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
     right = (~cell.wrong).astype(np.float64)
     accuracy = resampler.mean_series(np.where(cell.scored, right, np.nan), resamples)
     results[ANSWERS, "acc"] = BootstrapSeries(accuracy, cell.n_scored)
-    if not cell.is_fully_graded:
-        # An answer without a verdict is not wrong, so nothing can be said of all answers.
+    if not cell.has_results_on_all:
         undefined = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
         results[ANSWERS, "acc_all"] = undefined
         return results | {(name, AUROC_ALL): undefined for name in names}
-    accuracy_of_all = resampler.mean_series(right, resamples)
-    results[ANSWERS, "acc_all"] = BootstrapSeries(accuracy_of_all, len(right))
-    if cell.scored.all():
+    decided = ~cell.undecided
+    accuracy_of_all = resampler.mean_series(np.where(decided, right, np.nan), resamples)
+    results[ANSWERS, "acc_all"] = BootstrapSeries(accuracy_of_all, int(decided.sum()))
+    if cell.scored[decided].all():
         return results | {(name, AUROC_ALL): results[name, "auroc"] for name in names}
     return results | _auroc_with_failures(resampler, names, resamples)
 
@@ -292,8 +292,9 @@ def _auroc_with_failures(
     results = {(name, AUROC_ALL): undefined for name in names}
     complete = [name for name in names if not np.isnan(cell.scores[name][needed]).any()]
     if complete:
-        all_series = resampler.score_series(complete, cell.counted, ["auroc"], resamples)[:, 0]
+        rows = cell.counted & ~cell.undecided
+        all_series = resampler.score_series(complete, rows, ["auroc"], resamples)[:, 0]
         for name, values in zip(complete, all_series, strict=True):
-            n = int((~np.isnan(cell.scores[name])).sum())
+            n = int((~np.isnan(cell.scores[name][~cell.undecided])).sum())
             results[name, AUROC_ALL] = BootstrapSeries(values, n)
     return results
