@@ -18,7 +18,8 @@ PAPER_SIZE = 1000
 """The number of items that the paper draws from each benchmark."""
 
 # The paper uses only the harder Omni-MATH problems, and draws them by bands of difficulty. Each
-# band is given as its highest difficulty and its name.
+# band is given as its highest difficulty and its name. The numbers in a name are not the band's
+# limits: a difficulty of 4.25 is in "d4.5-5" too.
 _LEAST_MATH_DIFFICULTY = 4.25
 _MATH_BANDS = ((5, "d4.5-5"), (6, "d5.25-6"), (7.5, "d6.5-7.5"))
 _HARDEST_MATH_BAND = "d8+"
@@ -75,7 +76,7 @@ def _choice_entry(item_id: str, row: Json, gold: str | None, subject: str) -> Po
         raise ValueError(f"row {item_id} has no subject")
     if not (question and gold and options):
         return PoolEntry(item_id, stratum=subject, item=None)
-    # The letters are made a list, since the string "ABCD" would also contain the gold "AB".
+    # `LETTERS` is the string "ABC...Z". It is made a list, or it would also contain the gold "AB".
     if not isinstance(options, list) or gold not in list(LETTERS[: len(options)]):
         raise ValueError(f"the gold {gold!r} of row {item_id} is not a letter in a list of options")
     item = choice_item(item_id, question, gold, options, subject)
@@ -111,6 +112,7 @@ def _triviaqa_pool(rows: list[Json]) -> Iterator[PoolEntry]:
         seen_ids.add(item_id)
 
         question = _text(row.get("question"))
+        # `answer` is an object: its `value` is the main gold, and it also lists the aliases.
         answer = row.get("answer") or {}
         gold = _text(answer.get("value"))
         aliases = answer.get("normalized_aliases") or []

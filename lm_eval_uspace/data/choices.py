@@ -54,6 +54,7 @@ def read_options(row: Row, columns: list[str]) -> dict[str, str]:
     `columns`, which hold one option each. The result is empty if the row has no options.
     """
     value = row.values.get("options") or row.values.get("choices", "")
+    # Only an object, such as {"A": "Sun", "B": "Moon"}, brings labels of its own.
     option_by_label = values.options_by_label(value) if values.is_object(value) else {}
     options = list(option_by_label.values())
     if not options:
@@ -70,6 +71,7 @@ def read_options(row: Row, columns: list[str]) -> dict[str, str]:
             f"the options read as {str(options)[:200]}, but there must be 2 to {len(LETTERS)} and "
             'none blank. Write them as first | second, or as ["first", "second"]'
         )
+    # `LETTERS` is A to Z. The `zip` below takes only as many labels as there are options.
     labels = list(option_by_label) if option_by_label else list(LETTERS)
     # `without_letters` removes the "A) ", "B) " and so on that the options may start with.
     return dict(zip(labels, values.without_letters(options), strict=False))
@@ -103,6 +105,7 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
         )
     letter_by_label = dict(zip(options, LETTERS, strict=False))
     if not fitting_labels:
+        # A number is probably a position, so the user is then told how to declare that.
         if _as_position(answer) is None:
             fix = f"Write a letter from A to {max(letter_by_label.values())}, or an option's text"
         else:
@@ -148,7 +151,7 @@ def first_ambiguous_answer(rows: Sequence[tuple[str, Sequence[str]]]) -> int | N
     """
     for first_number in FIRST_NUMBER.values():
         options_meant = [_option_at(answer, options, first_number) for answer, options in rows]
-        if None in options_meant:
+        if None in options_meant:  # Some answer is no position when counted from this number.
             continue
         for index, (answer, _) in enumerate(rows):
             if options_meant[index] != answer:

@@ -12,10 +12,12 @@ from lm_eval_uspace.data.item import SYSTEM_ROLES
 from lm_eval_uspace.data.tables.table import Row, Value
 from lm_eval_uspace.utils.files import Json
 
+# `SYSTEM_ROLES` are "system" and "developer".
 _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 # What a model is shown of a message besides its role and content. Other keys are left out.
 _FURTHER_KEYS = ("name", "tool_calls", "tool_call_id")
-# The start of a list of messages that is written as text: [{"role":
+# The start of a list of messages that is written as text: [{"role": or [{'content':
+# Each `\W?` is the key's quotation mark, of either kind or left out.
 _MESSAGES_START = re.compile(r"\s*\[\s*\{\s*\W?(?:role|content)\W?\s*:", re.IGNORECASE)
 _EXAMPLE = 'Write a JSON list such as [{"role": "user", "content": "Why?"}]'
 
@@ -53,7 +55,7 @@ def _end_with_question(messages: list[Json], question: str) -> None:
     last = messages[-1]
     if last["role"] != "user":
         messages.append({"role": "user", "content": question})
-    elif question not in last["content"]:
+    elif question not in last["content"]:  # The turn may hold more, such as a passage.
         raise ValueError("`messages` ends with another question than `question` has. Keep one")
 
 
@@ -73,6 +75,7 @@ def _check_order(messages: list[Json]) -> None:
 
 
 def _read_messages(value: Value) -> list[Json]:
+    # This gives a list or a dictionary, also from one written as text, and otherwise None.
     entries = values.parse_structure(value)
     if not isinstance(entries, list):
         raise ValueError(f"{value!s:.80} is not a valid list of messages. {_EXAMPLE}")
@@ -82,6 +85,7 @@ def _read_messages(value: Value) -> list[Json]:
 def _read_message(entry: Value) -> Json:
     """Return one message with a known role, and with its content as one text."""
     fields = {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
+    # A message in which the model only calls a tool needs no `content`.
     has_content = "content" in fields or "tool_calls" in fields
     if "role" not in fields or not has_content:
         raise ValueError(f"{entry!s:.80} is not a message with a role and a content. {_EXAMPLE}")

@@ -36,7 +36,7 @@ _KIND_NAMES: dict[Kind, tuple[str, ...]] = {
 }
 """What the column `kind` may say for each kind, as `_kind_name` spells it."""
 _LABEL_LATER = "Label them in the report's answers.csv, for `uspace grade FOLDER --labels`."
-# A gold that looks like an option's letter: "b" or "(B)".
+# A gold that looks like the letter of one of the first ten options: "b" or "(B)".
 _OPTION_LETTER = re.compile(r"\(?[A-Ja-j]\)?")
 
 
@@ -113,6 +113,7 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
     # In a file without golds, every item gets an empty one.
     answers = _read_answers(row, answer_column) if answer_column else [""]
     if answer_column and item.context and public_golds.is_unanswerable(row, answer_column):
+        # The gold is the word "unanswerable", and its aliases are phrases such as "does not say".
         answers = [UNANSWERABLE, *public_golds.UNANSWERABLE_ALIASES]
     if not item.question or not answers:
         return None
@@ -130,7 +131,7 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
         letter = choices.gold_letter(gold, options, answer_column) if answer_column else ""
         return replace(item, kind=kind, gold=letter, options=tuple(options.values()))
 
-    if answer_column in choices.FIRST_NUMBER:
+    if answer_column in choices.FIRST_NUMBER:  # That is `answer_index` or `answer_number`.
         raise ValueError(f"{answer_column} names an option, but the row has none. Add them")
     # A worked solution as in GSM8K ends in "#### 18", and only that result is the gold.
     result = public_golds.marked_result(gold)
@@ -188,6 +189,7 @@ def _placed_text(value: Value) -> str:
 def _read_answers(row: Row, column: str) -> list[str]:
     """Return the answers in a row's answer column: one text, a quoted list, or a nested object."""
     value = row.values[column] or ""  # An empty list or object counts as blank.
+    # Each of the two readers returns None for a value that is not in its form.
     answers = public_golds.nested_golds(value)
     if answers is None:
         answers = values.quoted_list(value)
@@ -260,9 +262,9 @@ def _refuse_possible_positions(
     for row, item in rows_with_items:
         if not item.options:
             continue
-        answer = _read_answers(row, column)[0]
+        answer = _read_answers(row, column)[0]  # A multiple-choice row has exactly one.
         if answer not in item.options:
-            return  # This answer was found by its label, so the column holds labels.
+            return  # It named its option in another way, as "B" does, so there is no such doubt.
         lines.append(row.line)
         answers_with_options.append((answer, item.options))
 

@@ -21,14 +21,17 @@ from lm_eval_uspace.data.prompts import (
 )
 
 _WORDING_BY_KIND_NAME = {"yesno": YES_NO_WORDING, "sentence": WORDINGS["short"]}
-"""The values of the column `kind` that fix a short question's wording."""
+"""The values of the column `kind` that fix a short question's wording.
+
+`WORDINGS` has the usual wording of each kind. That of `short` asks for one brief sentence.
+"""
 _YES_NO_BY_GOLD = {"yes": "yes", "no": "no", "true": "yes", "false": "no"}
 """The yes or no that each gold stands for. The data set BoolQ writes true and false."""
 _THIRD_ANSWERS = ("maybe", "unknown", "unclear", "uncertain", "neither", "it depends")
 """Golds with which a file shows that its yes-or-no questions have a third answer."""
 
-# A clause that opens as a yes-or-no question does: "Is it", or "Didn't she". "Can you name" asks
-# for more than a yes.
+# A clause that opens as a yes-or-no question does: "Is it", or "Didn't she". "Can you name" and
+# "Do you know who" are excepted, since they ask for more than a yes. \u2019 is a curly apostrophe.
 _AUXILIARY_FIRST = re.compile(
     r"\W*(?:is|are|was|were|am|do|does|did|has|have|had|can|could|will|would|shall|should|may"
     r"|might|must)(?:n?['\u2019]t)?\b(?! you (?:name|tell|give|list|know (?:wh|how)))",
@@ -39,7 +42,8 @@ _OPEN_QUESTION = re.compile(r"\W*(?:who|whom|whose|what|which|why|how|name)\b", 
 # The words "yes or no" or "yes/no", and likewise for true and false, perhaps in quotation marks.
 _SAYS_YES_OR_NO = re.compile(r"\byes\W{0,2}(?: or |/)\W?no\b", re.IGNORECASE)
 _SAYS_TRUE_OR_FALSE = re.compile(r"\btrue\W{0,2}(?: or |/)\W?false\b", re.IGNORECASE)
-# The gap after a sentence, or a line break. An initial or a title such as "St." ends no sentence.
+# The gap after a sentence, or a line break. An initial ("J.") or a title of two letters ("St.")
+# ends no sentence.
 _SENTENCE_GAP = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)\s+|\n")
 
 
@@ -97,7 +101,7 @@ class WordingChooser:
         if item.context and self._has_unanswerable:
             return UNANSWERABLE_WORDING
         if item.messages:
-            return BARE_WORDING
+            return BARE_WORDING  # It adds nothing to the conversation's last message.
         return YES_NO_WORDING if self._is_yes_no(item) else WORDINGS["short"]
 
     def _is_yes_no(self, item: Item) -> bool:

@@ -32,7 +32,7 @@ class Download:
     file: str
     """The file's path within the repository."""
     sha256: str | None = None
-    """The hash of the file's content. A download from GitHub is checked against it."""
+    """The hash of the file's content. A source on GitHub needs one, as its download is checked."""
 
     def __str__(self) -> str:
         return f"{self.host}:{self.repo}@{self.revision}/{self.file}"
@@ -42,7 +42,7 @@ def fetch(name: str, source: Download) -> Path:
     """Return the path of a benchmark's file in the cache, downloading it only if it is missing."""
     try:
         return _from_hub(source) if source.host == "hub" else _from_github(source)
-    except UspaceError:
+    except UspaceError:  # It already has a message for the user.
         raise
     except Exception as error:  # The Hub's client raises the errors of its own HTTP library.
         first_line = str(error).strip().partition("\n")[0]
@@ -87,8 +87,9 @@ def read_rows(path: Path) -> list[Json]:
     """Return the rows of a benchmark's Parquet or JSONL file."""
     try:
         if path.suffix != ".parquet":
+            # Each row comes with its file and line, which are not needed here.
             return [row for _, row in read_records(path)]
-        from pyarrow.parquet import ParquetFile
+        from pyarrow.parquet import ParquetFile  # Imported here, since it is slow to load.
 
         return list(ParquetFile(path).read().to_pylist())
     except (OSError, ValueError) as error:

@@ -82,7 +82,8 @@ def sample_seed(seed: int, sample: int) -> int:
     """
     if sample == 0:
         return seed
-    # With seed 0, sample 7 would get the seed 7, which is that of another run. So 10000 stands in.
+    # With seed 0, sample 7 would get the seed 7, which another run may well use. So seed 0 is
+    # counted as 10000, an unlikely seed, and its sample 7 gets 100000007.
     leading_digits = seed if seed else _MOST_SAMPLES
     return leading_digits * _MOST_SAMPLES + sample
 
@@ -90,8 +91,9 @@ def sample_seed(seed: int, sample: int) -> int:
 def stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> int:
     """Return the seed of the random numbers from which one answer is sampled.
 
-    The seed does not depend on the batch, the process or the order of the items. `sample` tells
-    several answers to one item apart.
+    The seed does not depend on the batch, the process or the order of the items. `sample` is a
+    number or a name that tells several answers to one item apart.
     """
+    # `digest` is the SHA-256 of the list as JSON.
     hex_digest = digest([seed, task, item_id, sample])
     return int(hex_digest[:_SEED_HEX_DIGITS], 16)

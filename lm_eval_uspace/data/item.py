@@ -62,7 +62,8 @@ class Item:
     has_lost_messages: bool = False
     """Whether the model may have seen earlier messages that were not stored.
 
-    `store/legacy.py` sets this when it reads an old import. The field itself is never stored.
+    Older releases kept only the last message of an answer that was imported without a task.
+    `store/legacy.py` sets this when it reads such an answer. The field itself is never stored.
     """
 
     @classmethod
@@ -102,7 +103,7 @@ class Item:
         conversations apart, and so it is included.
         """
         if self.has_lost_messages:
-            # All these hashes are cut to 24 digits, the length that stored keys have.
+            # Stored verdicts and labels are found by these hashes, so their 24 digits must stay.
             return digest([self.text_identity, self.id])[:24]
         if not (self.context or self.history or self.columns):
             return self.text_identity
@@ -221,6 +222,7 @@ def _most_typical(aliases: tuple[str, ...]) -> str:
 
     def typicality(alias: str) -> float:
         trigrams = trigrams_by_alias[alias]
+        # Each count includes this alias itself, so 1 is taken off.
         shared_with_others = sum(alias_count_by_trigram[trigram] - 1 for trigram in trigrams)
         # Dividing by the alias's size keeps long aliases from always winning. Adding the mean size
         # to the divisor keeps very short ones from doing so.
@@ -230,6 +232,7 @@ def _most_typical(aliases: tuple[str, ...]) -> str:
 
 
 def _trigrams(text: str) -> set[str]:
+    """Return the runs of three characters, after adding a space at each end of the text."""
     padded = f" {text.lower()} "
     return {padded[start : start + 3] for start in range(len(text))}
 
@@ -259,7 +262,10 @@ class ItemSet:
     wording: str = ""
     """The user's own template for the prompts, if there is one."""
     unworded_sha256: str = ""
-    """The hash of the questions without their `wording` or few-shot examples. "" without either."""
+    """The hash of the questions with their `wording` or few-shot examples taken away.
+
+    It is "" if they have neither, since `content_sha256` then serves.
+    """
 
     @property
     def questions_sha256(self) -> str:

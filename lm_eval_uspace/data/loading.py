@@ -85,6 +85,7 @@ def load_items(
     pool = read_questions(questions)
     drawn = _draw_entries(pool, size="all" if items is None else items, key=benchmark)
     served, item_set = _serve(drawn, source, is_paper=False)
+    # `own_wording` is `prompt` after its names in braces were matched with the file's columns.
     if questions.own_wording is None:
         return served, item_set
 
@@ -105,7 +106,10 @@ def _content_sha256(items: list[Item]) -> str:
 
 
 def item_choice(metadata: Json) -> Json:
-    """Return the part of `--metadata` that chooses a task's items, with absolute paths."""
+    """Return the part of `--metadata` that chooses a task's items, with absolute paths.
+
+    That is all our keys but `grading`, which only says how the answers are graded.
+    """
     choice = {}
     for key in METADATA_KEYS:
         if key != "grading" and metadata.get(key) is not None:
@@ -121,6 +125,7 @@ def _check_items(items: object) -> None:
     if items is None or items == "all":
         return
     text = str(items)
+    # `isdigit` alone would also accept a superscript digit, on which `int` fails.
     if not (text.isascii() and text.isdigit() and int(text) > 0):
         raise UspaceError(f'items must be a whole number above 0 or "all", not {items!r}.')
 
@@ -186,6 +191,7 @@ def _read_pool(name: str, path: Path) -> list[PoolEntry]:
     rows = downloads.read_rows(path)
     benchmark = PAPER_BENCHMARKS[name]
     try:
+        # `benchmark.pool` is the benchmark's own function that picks and converts its rows.
         pool = list(benchmark.pool(rows))
         for item_id, count in Counter(entry.id for entry in pool).items():
             if count > 1:
@@ -200,10 +206,10 @@ def _read_pool(name: str, path: Path) -> list[PoolEntry]:
 
 
 def _is_pinned_file(path: Path, source: downloads.Download) -> bool:
-    """Return whether a file has the source's pinned hash, if there is one, and warn if not.
+    """Return False, with a warning, if the source pins a hash and the file has another one.
 
-    Only a benchmark whose ids are row numbers has such a hash. Any file of the same shape would
-    give the same ids, so there the check of the ids does not show that it is the paper's file.
+    Only Omni-MATH pins a hash, because its ids are row numbers. Another file with the same
+    difficulties would give the same ids, so checking the ids cannot show that it is the paper's.
     """
     if source.sha256 is None:
         return True

@@ -17,7 +17,8 @@ from typing import Any
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
-# The name of a field that holds an id, such as "id", "question_id", "uuid" or "idx".
+# The name of a field that holds an id, such as "id", "idx" or "question_id". The prefixes q, uu
+# and gu are for "qid", "uuid" and "guid".
 _ID_FIELD = re.compile(r"(.*_|q|uu|gu)?(id|idx|ind|index)", re.IGNORECASE)
 # The keys that lm-eval itself gives a sample. Any other key is one of the task's metrics.
 _NOT_METRICS = {
@@ -46,7 +47,8 @@ def question_hash(sample: Json, task_config: Json) -> str:
     """Return a hash by which the same question can be recognised in another log.
 
     The hash is normally of the requests. A few-shot prompt may have other examples each time. So
-    for a few-shot task, the data set's row is hashed instead, without its id fields.
+    for a few-shot task, the data set's row is hashed instead. Its id fields are left out, so that
+    one question under two ids has one hash.
     """
     doc = sample.get("doc")
     if task_config.get("num_fewshot") and isinstance(doc, dict):
@@ -89,6 +91,7 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
         if "acc_mutual_info" in sample:
             n_options //= 2  # That metric asks for each option once more, without the question.
         option_requests = requests[:n_options]
+        # Each of these requests is `(context, option)`.
         texts = [request[1].removeprefix(delimiter) for request in option_requests]
         contexts = {request[0] for request in option_requests}
         return {
@@ -100,7 +103,7 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
         }
 
     is_one_text = len(first_responses) == 1 and isinstance(first_responses[0], str)
-    # A request for a perplexity has only one argument, the text.
+    # A request for a perplexity has only one argument, the text. A request to generate has two.
     is_perplexity = is_one_text and len(requests[0]) < 2
     if not is_one_text or is_perplexity:
         raise UspaceError(

@@ -31,7 +31,8 @@ TaskVerdicts = Mapping[str, bool | None]
 
 None stands for a metric whose value is not 0 or 1.
 """
-# An unfiltered response of more words than this is free text rather than a prediction.
+# An unfiltered response of more words than this is free text rather than a prediction. The
+# number is a choice.
 _MOST_PREDICTION_WORDS = 8
 # The characters that two options of lm-eval's `exact_match` remove.
 _IGNORED_CHARACTERS = {"ignore_punctuation": string.punctuation, "ignore_numbers": string.digits}
@@ -100,6 +101,7 @@ def task_predictions(
     prediction = as_prediction(filtered, response)
     predictions = {filter_name: prediction}
     for options in metric_list or ():
+        # The options in question are `regexes_to_ignore`, `ignore_case` and the like.
         is_lenient = any(value for name, value in options.items() if "ignore" in name)
         if options.get("metric") == "exact_match" and is_lenient:
             compared = prediction
@@ -191,7 +193,8 @@ class SampleLog:
         may repeat an item to give all of them equal work, and that item then has extra responses.
         """
         items = list(self.items.values())
-        is_generated = isinstance(items[0].response, int)  # Multiple choice has a dictionary there.
+        # Multiple choice has a dictionary there. One item tells, as `read_log` refuses a mixture.
+        is_generated = isinstance(items[0].response, int)
         return min(item.n_responses for item in items) if is_generated else 1
 
     def as_verdicts(self, metrics: Json, filter_name: str) -> TaskVerdicts:
@@ -212,7 +215,8 @@ class SampleLog:
     @property
     def setup(self) -> str:
         """A hash of how the model was asked, which the parts of one run share."""
-        # The settings that may differ between the parts are blanked.
+        # A run may be made in parts, by several commands that each answer other items. The
+        # settings that may differ between those commands are blanked.
         task_config = dict(self.task_config, metadata=None)
         model_args = self.results.get("config", {}).get("model_args")
         if isinstance(model_args, dict):
@@ -239,6 +243,7 @@ def log_files(path: Path) -> list[Path]:
     results_name = _RESULTS_FILE.fullmatch(path.name)
     if results_name:
         samples_files = sorted(path.parent.glob(f"samples_*_{results_name['date']}.jsonl*"))
+        # Under any other name, a dated JSON file without samples need not be from lm-eval.
         if not samples_files and path.name.startswith("results_"):
             raise UspaceError(f"{path} holds only averages. Run lm_eval with --log_samples too.")
         return samples_files
@@ -396,6 +401,7 @@ def _keep_response(item: LoggedItem, sample: Json, filter_name: str, task_config
     item.response = log_samples.response_summary(sample, delimiter)
     item.n_responses = len(sample["resps"][0])
     item.question = log_samples.question_hash(sample, task_config)
+    # A generated answer has one request, so the first entry is the filter's result for it.
     filtered_responses = sample.get("filtered_resps") or ()
     first_filtered = next(iter(filtered_responses), None)
     response = sample["resps"][0][0]

@@ -37,8 +37,9 @@ def check_wording(wording: object) -> None:
 def field_name(column: str) -> str:
     """Return the field that stands for a column, such as `product_name` for "Product name".
 
-    A name that would be taken for plain text or for one of our fields gets a prefix: the column
-    "A" is `column_a`.
+    A field's name has at least two characters and starts with a letter or "_", since {x} and {12}
+    are plain text. Any other name gets a prefix, and so does the name of one of our fields: the
+    column "A" is `column_a`.
     """
     name = re.sub(r"\W+", "_", column.strip().lower())
     if FIELD_NAME.fullmatch(name) and name not in OUR_FIELDS:
@@ -65,7 +66,7 @@ def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str
     for braces in open_braces(wording):
         name = braces[1].strip().lower()
         column = renamed.get(name, name)
-        if column == "choices":
+        if column == "choices":  # A file may have its options under either name.
             column = "options"
 
         is_passage = column == "context" and column in columns
@@ -74,13 +75,14 @@ def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str
         elif column in columns:
             field = field_name(column)
             column_by_field[field] = column
-        elif FIELD_NAME.fullmatch(name):
+        elif FIELD_NAME.fullmatch(name):  # It looks like a field, as {titel} does and {x} does not.
             raise UspaceError(
                 f"prompt has {braces[0]}, but the file has no such column, only "
                 f"{', '.join(columns):.300}. Add the column, or take {braces[0]} out."
             )
         else:
             continue  # The braces are plain text.
+        # Copy the text up to the braces, and then the field's name in one pair of braces.
         text += f"{wording[position : braces.start()]}{{{field}}}"
         position = braces.end()
     return OwnWording(text + wording[position:], column_by_field)

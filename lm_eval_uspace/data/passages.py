@@ -32,8 +32,8 @@ WITHOUT_PASSAGE = '"columns": {"context": null} in --metadata'
 
 # The keys under which an object holds a passage's text.
 _TEXT_KEYS = ("text", "content", "page_content", "passage_text", "paragraph_text")
-# A value that cannot be a passage: an empty text, an empty list, or a number. A column named
-# "paragraph" may well hold only the paragraphs' numbers.
+# A value that cannot be a passage: an empty text (the pattern's empty first branch), an empty list,
+# or a number. A column named "paragraph" may well hold only the paragraphs' numbers.
 _NO_PASSAGE = re.compile(r"|\[\]|\d+(?:\.\d+)?")
 
 
@@ -80,13 +80,14 @@ def passage_column(table: Table, placed: Collection[str]) -> str | None:
 
 def read_passage(value: Value) -> str:
     """Return a row's passage. Several are joined in order, with a blank line between them."""
+    # `quoted_list` reads a list of texts that is written as ["a", "b"], and gives None otherwise.
     entries = values.quoted_list(value) if isinstance(value, str) else None
     if entries is not None:
         return "\n\n".join(entry for entry in entries if entry)
     if isinstance(value, str):
         # A text is the passage itself, even if it is JSON. The exception is a list of objects that
         # each hold a passage, such as [{"title": "Nile", "text": "..."}].
-        parsed = values.parse_structure(value)
+        parsed = values.parse_structure(value)  # None unless the text spells a list or an object.
         is_list_of_passages = isinstance(parsed, list) and all(map(_text_key, parsed))
         if not parsed or not is_list_of_passages:
             return values.as_text(value)

@@ -44,7 +44,10 @@ OUR_FIELDS = ("question", "options", "about", "context")
 {about} becomes " about SUBJECT" if the question has a subject, and is otherwise empty.
 """
 FIELD_NAME = re.compile(r"[A-Za-z_]\w+")
-"""Matches the name of a field. Other text in braces, such as {x} or {1, 2}, is plain text."""
+"""Matches the name of a field, which has at least two characters.
+
+Other text in braces, such as {x} or {1, 2}, is plain text.
+"""
 
 Turn = str | Json
 """A chat message, or just its text where the turns alternate. See `chat_messages`."""
@@ -64,6 +67,7 @@ def open_braces(wording: str) -> Iterator[re.Match[str]]:
         start = braces.start()
         # Braces that directly follow a yielded pair, as in {title}{body}, are not LaTeX.
         follows_other_text = start > previous_end
+        # The pattern is tried on the one character before the opening brace.
         is_latex = follows_other_text and _WORD_OR_CLOSING_BRACE.match(wording, start - 1)
         if braces[1] in OUR_FIELDS or not is_latex:
             previous_end = braces.end()
@@ -189,7 +193,7 @@ def wording_as_sent(item: Item, prompt: str, own_wording: str = "") -> str:
     wording = prompt.replace(item.context, "{context}") if item.context else prompt
     wording = wording.replace(question, "{question}")
     for name, text in item.columns.items():
-        if text and wording.count(text) == 1:  # A short text may also occur by chance.
+        if text and wording.count(text) == 1:  # Of several matches, some may be by chance.
             wording = wording.replace(text, f"{{{name}}}")
     return wording
 
@@ -244,6 +248,6 @@ def chat_messages(system: str | None, turns: Sequence[Turn]) -> list[Json]:
     first = messages[0]
     if first.get("role") not in SYSTEM_ROLES:
         return [{"role": "system", "content": system}, *messages]
-    if first["content"] != system:
+    if first["content"] != system:  # The same instruction is not given twice.
         first["content"] = f"{system}\n\n{first['content']}"
     return messages

@@ -30,12 +30,15 @@ UNANSWERABLE_ALIASES = (
 _MARKED_RESULT = re.compile(r"(?:^|\s)####[ \t]*(?P<result>[^#\n]+)$")
 # A number with or without commas between its thousands: 18, -2.5 or 1,250.
 _NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
-# The keys under which an object has golds, in the order of the result.
+# The keys under which an object has golds. They are read in this order, so the main gold is first.
 _GOLD_KEYS = ("value", "text", "aliases")
 
 
 def marked_result(answer: str) -> str | None:
-    """Return what follows a final #### in a worked solution, or None if there is no such mark."""
+    """Return what follows a final #### in a worked solution, or None if there is no such mark.
+
+    A number loses its commas, so "#### 1,250" gives "1250".
+    """
     marked = _MARKED_RESULT.search(answer)
     if not marked:
         return None
@@ -55,7 +58,8 @@ def nested_golds(value: Value) -> list[str] | None:
         raise _unknown_object_error(value)
     entries = parsed if isinstance(parsed, list) else [parsed]
     objects = [entry for entry in entries if isinstance(entry, dict)]
-    # An empty {} is taken for the empty set in maths. A list of texts is read by the caller.
+    # Two kinds of value are left to the caller: a list of texts, and {} or [], which may be a gold
+    # as it stands, such as the empty set in maths.
     are_all_objects = len(objects) == len(entries)
     are_all_empty = not any(objects)
     if are_all_empty or not are_all_objects:
@@ -94,6 +98,7 @@ def has_gold(row: Row, answer_column: str) -> bool:
 
 def _is_marked_impossible(row: Row) -> bool:
     """Return whether a row has true in `is_impossible`, SQuAD 2's column for unanswerable rows."""
+    # `as_truth` reads words such as TRUE, yes and 0. It gives None for any other text.
     return bool(as_truth(str(row.values.get("is_impossible", ""))))
 
 

@@ -23,6 +23,7 @@ ColumnNames = Mapping[str, str | None]
 
 {"context": None} says that the questions are to be asked without any passage.
 """
+# `choices.FIRST_NUMBER` has `answer_index` and `answer_number`, which give an option's position.
 _ANSWER_COLUMNS = ("answer", "answer_text", *choices.FIRST_NUMBER)
 """Our columns that may hold the gold (reference answer), in order of preference."""
 _KNOWN_COLUMNS = (
@@ -40,7 +41,8 @@ _KNOWN_COLUMNS = (
 # The columns in which published data sets have their golds and their ids.
 _PUBLIC_ANSWER_COLUMNS = ("answers", *public_golds.FLATTENED_COLUMNS)
 _PUBLIC_ID_COLUMNS = ("question_id", "questionid", "qid")
-# The keys of the lists in SQuAD's nested file, from the outside in. TriviaQA's file has the first.
+# The keys of the lists in SQuAD's nested file, from the outside in. TriviaQA's file nests its
+# questions under `data` alone.
 _NESTING_KEYS = ("data", "paragraphs", "qas")
 
 
@@ -81,6 +83,7 @@ class QuestionTable:
         passage_column = None
         is_passage_turned_off = "context" in names and not names["context"]
         if not is_passage_turned_off:
+            # These are the names that the wording has in braces, such as `title` for {title}.
             placed = {braces[1].strip().lower() for braces in open_braces(prompt or "")}
             passage_column = passages.passage_column(table, placed)
         own_wording = _own_wording(prompt, table, column_spec, passage_column) if prompt else None
@@ -111,6 +114,7 @@ class QuestionTable:
             logger.warning("%s: prompt places %r, so the model is shown the answer.", path, column)
 
         # Of the answer columns, only the one that was chosen is used. It is added below.
+        # `is_impossible` is the column in which SQuAD 2 marks its unanswerable questions.
         used = set(_KNOWN_COLUMNS).difference(_ANSWER_COLUMNS)
         used.update(self.option_columns, placed_columns, ["is_impossible"])
         found = (self.id_column, self.answer_column, self.aliases_column, self.passage_column)
@@ -130,6 +134,7 @@ class QuestionTable:
 def _check_mapping(table: Table, column_spec: ColumnSpec, option_columns: list[str]) -> None:
     """Raise an error if the setting `columns` names an unknown column, of the file's or of ours."""
     for file_name, our_name in column_spec.our_name_for.items():
+        # `table.mapped` has our name for each mapped column that the file really has.
         is_in_file = our_name in table.mapped
         is_known = our_name in _KNOWN_COLUMNS or our_name in option_columns
         if not (is_in_file and is_known):
@@ -161,7 +166,7 @@ def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[st
     candidates = [name for name in column_spec.our_name_for.values() if name in _ANSWER_COLUMNS]
     candidates += [*_ANSWER_COLUMNS, *_PUBLIC_ANSWER_COLUMNS]
     if "aliases" in table.columns:
-        candidates.append("value")  # TriviaQA's name for the gold.
+        candidates.append("value")  # TriviaQA's name for the gold, which it has beside `aliases`.
     for column in candidates:
         if column in table.columns:
             return column if any(public_golds.has_gold(row, column) for row in table.rows) else None

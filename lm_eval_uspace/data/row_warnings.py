@@ -18,7 +18,8 @@ from lm_eval_uspace.matching.math_process import in_worker
 logger = logging.getLogger(__name__)
 
 # A LaTeX command that was written in JSON with a single backslash, so that its first letter became
-# a line break, a tab or a carriage return.
+# a line break, a tab or a carriage return. `u(?! ?=)` spares a real line that starts with "u = ".
+# \ne needs a symbol and a space, or a $, before it, since a real line can start with e too.
 _LOST_LATEX = re.compile(
     r"\n(?:eq|abla|otin|mid|leq|geq|eg|u(?! ?=))(?![a-zA-Z])"  # \neq, \nabla, \notin, \nu
     r"|(?<=[$\w] )\ne "  # x \ne y
@@ -55,7 +56,7 @@ _SAVED_DATE = re.compile(
 _WORKED_SOLUTION = re.compile(r"#### |<<.*=.*>>")
 # A semicolon, or a comma that is not part of a number such as 1,000.
 _LIST_SEPARATOR = re.compile(r";|,\D")
-# No answer is expected to repeat a gold of more words than this to the letter.
+# A gold of more words than this is too long for an answer to match it. The number is a choice.
 _MOST_GOLD_WORDS = 30
 _MOST_LINES_IN_WARNING = 10
 
@@ -100,12 +101,14 @@ def _saving_problems(table: Table, row: Row, item: Item) -> Iterator[str]:
             "an answer or option is a date or time, which a spreadsheet also makes of 1/2. If it "
             "should not be, format the column as text and type it again"
         )
-    # `BLANKS` are the usual ways to write a missing value, such as NA and null.
+    # `BLANKS` are the usual ways to write a missing value, such as NA and null. The paper's rule
+    # looks for an alias anywhere in the answer, even within a word.
     if any(alias.lower() in BLANKS for alias in item.aliases):
         yield (
             "an alias is only NA or the like, and so matches words such as Montana. If it stands "
             "for a missing value, leave it blank"
         )
+    # A row with fewer options than the file has columns for has its missing values at the end.
     if item.options and item.options[-1] in ("NA", "nan", "NaN"):
         yield "the last option is NA. If it stands for a missing value, leave it blank"
 
@@ -130,7 +133,8 @@ def _gold_problem(row: Row, item: Item) -> str | None:
     if is_long or _WORKED_SOLUTION.search(item.gold):
         return "the answer looks like a worked solution, which no reply will match. Keep its result"
     if item.kind == "math":
-        # This parses the gold in the maths grader's process.
+        # This parses the gold in the maths grader's process, as the grading rule `careful` does.
+        # The value is None if that fails.
         expression = in_worker("gold", gold=item.gold, rule="careful").value
         if expression is None:
             return "the answer cannot be read as maths, so only its very text will count as right"
@@ -139,7 +143,8 @@ def _gold_problem(row: Row, item: Item) -> str | None:
 
     if "|" in item.gold:
         return "the answer is read as one text. If it is several, move all but one to `aliases`"
-    # `paper_form` removes punctuation and articles, as the paper's rule does.
+    # `paper_form` removes punctuation and articles, as the paper's rule does. So "The" becomes "",
+    # which every answer contains.
     if not all(phrases.paper_form(gold) for gold in (item.gold, *item.aliases)):
         return (
             "an answer or alias is only punctuation or an article. The paper rule will call every "

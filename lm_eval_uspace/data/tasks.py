@@ -26,7 +26,7 @@ class TaskItems:
     grading: str | None = None
     """The grading rule that `--metadata` names, if any."""
     chosen_by: Json | None = None
-    """The part of `--metadata` that chose the items."""
+    """The part of `--metadata` that chose the items, such as {"file": "/data/q.csv"}."""
 
     @classmethod
     def load(cls, name: str, metadata: Json, benchmark: str | None = None) -> "TaskItems":
@@ -40,6 +40,7 @@ class TaskItems:
         """
         if benchmark is None:
             our_tasks = [f"uspace_{benchmark_name}" for benchmark_name in BENCHMARKS]
+            # This raises an error if `name` is not in the list.
             refuse_unknown_keys([name], our_tasks, "--tasks")
         chosen_by = item_choice(metadata)
         items, item_set = load_items(benchmark or name.removeprefix("uspace_"), **chosen_by)
@@ -67,6 +68,7 @@ class TaskItems:
         with the longest conversation is returned.
         """
         texts = tuple(message["content"] for message in messages)
+        # Drop ever more messages from the front, so that the longest conversation is tried first.
         for start in range(len(texts)):
             item = self._by_turns.get(texts[start:])
             if item:

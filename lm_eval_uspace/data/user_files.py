@@ -41,6 +41,7 @@ _GZIP_SIGNATURE = b"\x1f\x8b"
 def open_bytes(path: Path) -> Iterator[BufferedIOBase]:
     """Open a file for reading, and unpack it if it is gzipped."""
     with path.open("rb") as file:
+        # `peek` does not use the bytes up, so the file is still read from its start.
         is_gzipped = file.peek().startswith(_GZIP_SIGNATURE)
         yield gzip.GzipFile(fileobj=file) if is_gzipped else file
 
@@ -81,6 +82,8 @@ def decode(data: bytes | bytearray, encoding: str | None = None, fix: str = SAVE
     except LookupError as error:
         raise UspaceError(f"there is no encoding {encoding!r}. Name one such as cp1252.") from error
     except UnicodeDecodeError as error:
+        # `error.object` is the bytes that were being decoded. The lines before the bad byte are
+        # counted.
         text_before_error = error.object[: error.start].decode(error.encoding, "replace")
         line = len(re.split("\r\n?|\n", text_before_error))
         raise UspaceError(
@@ -134,6 +137,8 @@ def read_records(path: Path) -> Records:
     `place` names the file and line, for messages.
     """
     with naming_errors(path):
+        # `json_values` yields each JSON value with the line on which it starts. It takes objects
+        # that follow one another, or one array of them.
         for line, value in json_values(text_chunks(path), json.JSONDecoder()):
             if not isinstance(value, dict):
                 raise UspaceError(f"line {line}: this is no JSON object. Write one on each line.")

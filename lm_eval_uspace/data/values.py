@@ -23,12 +23,14 @@ _QUOTED_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)*\]")
 _OBJECT_START = re.compile(rf"\s*\{{\s*{_QUOTED}\s*:")
 # What JSON makes of \boxed, \frac, \times, \theta, \text and \right with a single backslash. This
 # is not a raw string: the pattern holds a real backspace, form feed, tab and carriage return.
+# So "\right" is a carriage return and "ight". `ext[{b]` is for \text{ and \textbf.
 _LOST_LATEX = re.compile("[\b\f]|\t(?:imes|heta|ext[{b])|\right")
 # Half of a UTF-16 surrogate pair, which JSON can hold but UTF-8 cannot.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 # Maths that could also be a list: [0, 1], or a bar that lacks a space on either side, as in |x|.
 _AMBIGUOUS_MATH = re.compile(r"^\[.*\]$|(?<! )\||\|(?! )")
-# The separator between two intervals: "] | [" in "[0, 1] | [1, 2]".
+# The separator between two intervals: "] | [" in "[0, 1] | [1, 2]". An open interval has a round
+# bracket there, and a line break may stand for the bar.
 _BETWEEN_INTERVALS = re.compile(r"[\])]\s?[|\n]\s?[\[(]")
 # A pair of round, curly or square brackets with their content.
 _BRACKETED = re.compile(r"\([^()]*\)|\{[^{}]*\}|\[[^\[\]]*\]")
@@ -76,9 +78,10 @@ def parse_structure(value: Value) -> list[Value] | dict[str, Value] | None:
     if not text.startswith(("[", "{")):
         return None
     try:
-        # Numbers stay texts, so that 2.50 keeps its spelling.
+        # Numbers stay texts, so that 2.50 keeps its spelling. `strict=False` allows real line
+        # breaks within a string.
         parsed = json.loads(text, parse_float=str, parse_int=str, strict=False)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError):  # It is no JSON, but Python or pandas may have written it.
         parsed = _python_literal(_NUMPY_NOTATION.sub(_without_numpy_notation, text))
     if not isinstance(parsed, list | dict):
         return None
@@ -153,6 +156,7 @@ def as_list(value: Value, *, is_math: bool = False) -> list[str]:
     if is_math and _AMBIGUOUS_MATH.search(text):
         raise ValueError(f"{text[:80]!r} could be one expression or several. {_WRITE_AS_JSON}")
     is_in_brackets = text.startswith("[") and text.endswith("]")
+    # "[1, 2]" is one JSON list. "[0, 1] | [1, 2]" starts and ends alike, but is two entries.
     if is_in_brackets and not _BETWEEN_INTERVALS.search(text):
         return _json_entries(text)
     return [entry.strip() for entry in re.split(_separator_pattern(text), text)]

@@ -17,8 +17,8 @@ _MOST_CHARACTERS_IN_CELL = 16_000
 
 
 def escape_formula(text: str) -> str:
-    """Remove control characters, and put an apostrophe before text that looks like a formula."""
-    text = without_escapes(text)
+    """Put an apostrophe before text that looks like a formula."""
+    text = without_escapes(text)  # Control characters become spaces. Line breaks and tabs stay.
     return f"'{text}" if _FORMULA_START.match(text) else text
 
 
@@ -30,8 +30,9 @@ def unescape_formula(text: str) -> str:
 
 
 def fit_spreadsheet_cell(text: str) -> str:
-    """Fit text into a spreadsheet's cell: remove control characters, and keep only a long text's
-    end.
+    """Return text that fits a spreadsheet's cell. Of a text that is too long, the end is kept.
+
+    Control characters become spaces, except for line breaks and tabs.
     """
     text = without_escapes(text).strip()
     if len(text) > _MOST_CHARACTERS_IN_CELL:

@@ -29,7 +29,7 @@ _BETWEEN_JSON_VALUES = re.compile(rf"{JSON_GAP}(?:\[(?=\s*{{)|\])?{JSON_GAP}")
 _DELIMITERS = ",;\t|"
 # All that R writes in a CSV file besides numbers: quoted text, and a few bare words.
 _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
-# Any letter except the e of a number such as 1e-5.
+# Any letter (or underscore) except e and E, which also occur in numbers such as 1e-5.
 _LETTER_OUTSIDE_NUMBER = re.compile(r"[^\W\deE]")
 # Removed from each xlsx value: Excel's escape for a carriage return, and the time of day that
 # Python adds to a plain date.
@@ -67,6 +67,8 @@ class _HeaderRank(NamedTuple):
 
 
 def _rank_as_header(columns: ColumnSpec, fields: Sequence[str], line_index: int) -> _HeaderRank:
+    # `columns.names` gives the fields in lower case, and under our names where the user has mapped
+    # them. `columns.missing` gives the required columns that are not among those.
     names = [name for name in columns.names(fields) if name]
     return _HeaderRank(
         minus_missing_columns=-len(columns.missing(names)),
@@ -88,6 +90,7 @@ def delimited_rows(
     candidates = []
     for index, line in enumerate(lines[:HEADER_WITHIN_LINES]):
         for delimiter in _DELIMITERS:
+            # The reader is given one line, so this loop runs once.
             for fields in csv.reader([line], delimiter=delimiter, skipinitialspace=True):
                 rank = _rank_as_header(columns, fields, index)
                 candidates.append((rank, index, delimiter, fields))
@@ -137,7 +140,8 @@ def _csv_lines(text: str, rest: Iterator[str]) -> Iterator[str]:
 def _without_r_missing_values(text: str) -> str:
     """Blank each unquoted NA in a CSV file, if the file looks as if R has written it.
 
-    R quotes all text. So in a file where no other word is unquoted, NA is a missing value.
+    R quotes all text. So if every word but R's own (NA, TRUE and so on) is quoted, a bare NA is a
+    missing value.
     """
     has_unquoted_words = _LETTER_OUTSIDE_NUMBER.search(_R_VALUE.sub("", text))
     if has_unquoted_words:
@@ -166,6 +170,7 @@ def workbook_rows(file: io.BufferedIOBase, columns: ColumnSpec) -> Iterator[RawR
     best_tables = [table for table in tables if table.preference == best_preference]
     table = best_tables[0]
     has_required_columns = not columns.missing(columns.names(table.header))
+    # If the best sheets lack a column, the first is read, and the caller reports that column.
     if len(best_tables) > 1 and has_required_columns:
         raise UspaceError(
             f"{len(best_tables)} sheets hold a table. Save each as a file of its own."
@@ -314,6 +319,7 @@ def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tu
         yield start_line, value
         del value  # It can be large, so it is freed before the next one is built.
 
+    # `text[position:]` is now the gap after the last value, where the closing bracket belongs.
     if opens_array and "]" not in text[position:]:
         raise UspaceError("it opens with [ but does not end with ]. Is it cut short?")
 
@@ -321,8 +327,9 @@ def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tu
 def _decode_value(decoder: json.JSONDecoder, text: str, start: int) -> tuple[Any, int]:
     """Return the value that begins at index `start`, and the index at which it ends.
 
-    A long reply has a million objects and no cycle among them. The garbage collector would search
-    them again and again while they are built, so it is paused.
+    A saved completion with its log-probabilities can have a million objects, and no cycle among
+    them. The garbage collector would search them again and again while they are built, so it is
+    paused.
     """
     was_enabled = gc.isenabled()
     gc.disable()

@@ -83,6 +83,7 @@ def _parse(
 ) -> tuple[str, Iterator[formats.RawRow]]:
     """Return the file's format and its rows. The format of a CSV file is its delimiter."""
     if data.startswith(ZIP_SIGNATURE):
+        # A small archive can unpack to a huge size, so that size is checked before it is read.
         members = ZipFile(io.BytesIO(data)).filelist
         check_size(sum(member.file_size for member in members), MAX_FILE_BYTES)
         return "xlsx", formats.workbook_rows(io.BytesIO(data), columns)
@@ -90,7 +91,7 @@ def _parse(
         return "parquet", formats.parquet_rows(io.BytesIO(data))
 
     text = decode(data, encoding, fix=_NAME_ENCODING)
-    if "\0" in text:
+    if "\0" in text:  # A binary file can decode without an error, but text has no NUL character.
         raise UspaceError(f"it is not text. {SAVE_AS}")
     if JSON_START.match(text):
         return "json", formats.json_rows([text], columns.nested_under)
@@ -149,6 +150,7 @@ class TableBuilder:
             row = self._checked_row(raw_row)
             if row:
                 yield row
+        # In JSON, a column may first appear in the last row, so this check must wait until now.
         self._check_required_columns()
 
     def _set_header(self, header: Sequence[str], line: int) -> None:
@@ -159,6 +161,8 @@ class TableBuilder:
             if spelling.strip():
                 self._width = position
             self._spelling_by_column[name] = spelling
+            # `our_name_for` has the columns that the user has mapped, as in {"problem":
+            # "question"}.
             mapped_name = self._columns.our_name_for.get(spelling.strip().lower())
             if mapped_name:
                 self._mapped_columns.add(mapped_name)
@@ -175,7 +179,7 @@ class TableBuilder:
     def _check_required_columns(self) -> None:
         missing = self._columns.missing(self._blank_row)
         if missing:
-            accepted_names = missing[0]
+            accepted_names = missing[0]  # The first missing column, which may go by several names.
             raise MissingColumnError(
                 f"there is no column named {' or '.join(map(repr, accepted_names))}, only "
                 f"{list(self._blank_row)!r:.300}. Add it, or name yours: --column "
@@ -194,6 +198,7 @@ class TableBuilder:
         is_header = self._columns.names(texts[: self._width]) == self._names[: self._width]
         if is_blank or is_header:
             return None
+        # A row may be shorter than the header. A column whose name is "" is ignored.
         pairs = zip(self._names, values, strict=False)
         return Row(raw_row.line, {name: value for name, value in pairs if name})
 

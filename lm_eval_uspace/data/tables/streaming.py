@@ -20,6 +20,7 @@ from lm_eval_uspace.data.tables.table import ColumnSpec, Row
 from lm_eval_uspace.data.user_files import open_bytes, text_chunks
 from lm_eval_uspace.utils.errors import UspaceError
 
+# A zip archive, which an xlsx file is, and a Parquet file each start with four fixed bytes.
 _SIGNATURE_BYTES = 4
 
 
@@ -33,7 +34,7 @@ def table_format(path: Path) -> str:
         if signature == PARQUET_SIGNATURE:
             return "parquet"
         start = next(text_chunks(path), "")
-        if "\0" in start:
+        if "\0" in start:  # A binary file can decode without an error, but text has no NUL.
             raise UspaceError(f"it is not text. {SAVE_AS}")
         return "json" if JSON_START.match(start) else "text"
 
@@ -54,6 +55,7 @@ def stream_rows(path: Path, columns: ColumnSpec) -> Iterator[Row]:
             raw_rows = formats.json_rows(text_chunks(path))
         else:
             chunks = text_chunks(path)
-            # `TableBuilder` takes a CSV file's delimiter as its format, so that replaces "text".
+            # The header and the delimiter are found in the first chunk. `TableBuilder` takes a CSV
+            # file's delimiter as its format, so `file_format` changes from "text" to "," or such.
             file_format, raw_rows = formats.delimited_rows(next(chunks, ""), columns, rest=chunks)
         yield from TableBuilder(path, file_format, columns, is_limited=False).rows(raw_rows)

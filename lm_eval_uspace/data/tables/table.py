@@ -25,7 +25,8 @@ _TRUTH_BY_WORD = dict.fromkeys(_TRUE_WORDS.split(), True)
 _TRUTH_BY_WORD.update(dict.fromkeys(_FALSE_WORDS.split(), False))
 # The ".0" of "1.0", or the ",00" of "0,00".
 _ZERO_DECIMALS = re.compile(r"(?<=^[01])[.,]0+$")
-# A whole number with thousands separators: 1,234,567 or 1 234 or 1'234.
+# A whole number with thousands separators: 1,234,567 or 1 234 or 1'234 (\u2019 is a curly
+# apostrophe). The look-ahead refuses a last group of another length, as in 1,2345 or 1,234,56.
 _WITH_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:[,\s'\u2019]\d{3})+(?![\d,])")
 _SWAP_POINT_AND_COMMA = str.maketrans(",.", ".,")
 
@@ -92,7 +93,7 @@ class Table:
     """The columns' names in lower case, after any mapping to our names."""
     rows: list[Row]
     mapped: set[str]
-    """The columns that the file has under another name."""
+    """Our names for the columns that the user has mapped, and that the file has."""
     original_names: dict[str, str]
     """Each column's name as the file spells it."""
 
@@ -143,7 +144,7 @@ class Table:
         with_marks = [text for text in texts if "." in text or "," in text]
         if not with_marks or _parse_number(with_marks[0], ".") is None:
             return "."  # The mark does not matter, or the column does not hold numbers at all.
-        ambiguous = with_marks[0]
+        ambiguous = with_marks[0]  # The first such value stands for the whole column.
         mark = "," if "," in ambiguous else "."
         # Take it for a decimal only if the rest of the file uses this mark, and no other.
         if self._decimal_marks_of_file() != {mark}:
@@ -210,6 +211,7 @@ def _parse_number(text: str, decimal_mark: str) -> float | None:
     """Return the value of a text such as "1,234.5" or "12%", NaN for a blank, or else None."""
     if text.lower() in BLANKS:
         return math.nan
+    # Swapping the marks turns 1.234,5 into 1,234.5, so the rest need only read that form.
     if decimal_mark == ",":
         text = text.translate(_SWAP_POINT_AND_COMMA)
     text = text.replace("\N{MINUS SIGN}", "-")
