@@ -16,8 +16,8 @@ from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.trace import Floats32
 from lm_eval_uspace.utils.files import Json, write_atomically
 
-# The names under which a safetensors file holds its array and, in its metadata, its key.
-# Existing files use these two names, so they must stay, whatever the array holds.
+# A safetensors file holds its array under the name "states", and its key in the metadata field
+# "trace". The names say nothing about the content. They must stay, since existing files use them.
 _ARRAY_NAME = "states"
 _KEY_FIELD = "trace"
 
@@ -39,7 +39,7 @@ class Artifact:
         try:
             record = json.loads(self.path.read_bytes())
             # `record_key` reads the key that the record was stored with. Release 0.1 stored only
-            # its first 13 digits, so it need only be the start of ours.
+            # a key's first 13 digits, so the test is `startswith` and not `==`.
             is_current = self.key.startswith(legacy.record_key(record))
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None

@@ -20,13 +20,16 @@ DEFAULT_TOP_LOGPROBS = 20
 
 SourceName = Annotated[
     str,
-    # One model under one sampling answers alike on any source, so a gate ignores the name.
+    # Users know this setting as "source". One model under one sampling answers alike on any
+    # source, so a gate ignores it.
     Setting(Affects.TOKENS, "source", Prominence.MAIN, GateCheck.NEVER, stores_default=True),
 ]
 # One model's name can be written in several ways, so a gate compares it separately.
 _ModelName = Annotated[str, Setting(Affects.TOKENS, gate=GateCheck.NEVER)]
 # A setting that changes no result, and so is neither stored nor compared.
 _Neutral = Annotated[Any, Setting(Affects.NOTHING)]
+# A setting that has its default is normally not stored. Earlier releases always stored these, and
+# leaving them out would change the fingerprints of existing runs.
 _STORED_EVEN_IF_UNSET = Setting(Affects.TOKENS, stores_default=True)
 
 
@@ -137,7 +140,11 @@ class ServerSettings(CompletionSettings):
     extra_body: Annotated[
         Json, Setting(Affects.TOKENS, is_secret=True, names_its_keys=True, stores_default=True)
     ] = {}
-    """Further fields for every request. A value of None removes a field."""
+    """Further fields for every request. A value of None removes a field.
+
+    An API key among them is stored as a placeholder (`is_secret`). If two runs differ here, the
+    message names the key, such as `top_k` (`names_its_keys`).
+    """
     top_logprobs: Annotated[
         int | None, Setting(Affects.SIGNALS, gate=GateCheck.NEVER, stores_default=True)
     ] = DEFAULT_TOP_LOGPROBS
@@ -152,6 +159,7 @@ class ServerSettings(CompletionSettings):
     @field_validator("top_logprobs", mode="before")
     @classmethod
     def _check_top_logprobs(cls, value: object) -> object:
+        # `isinstance` would also accept True and False.
         if value is not None and not (type(value) is int and value >= 0):
             raise ValueError("give 0 or more, or None")
         return value
@@ -162,4 +170,7 @@ class ImportSettings(CompletionSettings):
 
     name: SourceName = "import"
     of: Annotated[str, Setting(Affects.TOKENS, "format", gate=GateCheck.WITHIN_A_SOURCE)]
-    """The kind of file, such as "chat completions"."""
+    """The kind of file that this is an import of, such as "chat completions".
+
+    A gate compares it only with that of another import.
+    """

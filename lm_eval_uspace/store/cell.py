@@ -156,7 +156,7 @@ class Cell:
         path = self.path / "last-run.json"
         if path.is_file():
             return dict(read_json(path))
-        # Release 0.1 wrote no such file.
+        # Release 0.1 wrote no such file, so the date is that of the newest trace file.
         return legacy.last_run(self.path, self.items)
 
     def date(self) -> datetime:
@@ -165,6 +165,7 @@ class Cell:
 
     def file(self) -> Path:
         """Return the user's file that the questions came from, or an empty path."""
+        # For a user's questions, `source` is that prefix and the file's name, without its folder.
         if not self.items.source.startswith(OWN_FILE_PREFIX):
             return Path()
         metadata = self.last_run()["metadata"] or {}
@@ -190,7 +191,7 @@ class Cell:
         """
         files = [*self.path.glob("*.safetensors"), *self.path.glob("added/*/*/items/*.json")]
         stray_files = [path for path in files if not is_item_file(path)]
-        # A method's real name is always a Python identifier.
+        # Each method's folder has a `current.json`, and its real name is a Python identifier.
         method_folders = [path.parent for path in self.path.glob("added/*/current.json")]
         stray_folders = [folder for folder in method_folders if not folder.name.isidentifier()]
         return stray_files + stray_folders
@@ -249,7 +250,8 @@ class Cell:
         record: Json = {"id": item_id, "verdicts": verdicts}
         if predictions:
             record["predictions"] = predictions
-        # The records are compared as JSON text, in which NaN equals NaN.
+        # The records are compared as JSON text, in which NaN equals NaN. A stored record also has
+        # the `key` that `write` added.
         if json.dumps(artifact.read()) != json.dumps(record | {"key": artifact.key}):
             artifact.write(record)
 
@@ -278,6 +280,7 @@ class Cell:
 
     def _read_trace(self, path: Path) -> Trace:
         """Read a trace file, and mark its item if an old import lost its earlier messages."""
+        # `origin` is the run's model and settings, which the trace's file does not hold.
         trace = read_trace(path, self.run.origin)
         return replace(trace, item=legacy.imported_item(trace.item, self.task, self.run.manifest))
 

@@ -97,8 +97,8 @@ class Instructions(NamedTuple):
     possibilities: list[object]
     """The system instructions or wordings that this answer may have been asked under.
 
-    It is filled only for an import whose requests had several, and that did not keep which was
-    whose.
+    It is filled only for an import whose requests had several, if it is no longer known which of
+    them this answer's request had.
     """
 
 
@@ -106,6 +106,8 @@ def label_key(cell: Cell, trace: Trace) -> str:
     """Return the hash that answers share if they have the same text, and were asked alike."""
     item = trace.item
     instructions = instructions_of(cell, item)
+    # `identity` is a hash of the question with its options, passage and earlier messages. A system
+    # message is taken out first, since `instructions` has it.
     question = _without_system_message(item).identity
     parts: list[object] = [question, instructions, trace.answer.strip()]
     if cell.items.is_builtin:
@@ -115,7 +117,8 @@ def label_key(cell: Cell, trace: Trace) -> str:
         parts += [cell.task, cell.items.unworded_sha256 or item.prompt]
     is_partly_unknown = not item.question or item.has_lost_messages or instructions.possibilities
     if is_partly_unknown:
-        # An import did not keep all that was asked, so the label stays with this one answer.
+        # An import did not keep all that was asked: the question, its earlier messages, or which
+        # instructions it had. So the label stays with this one answer.
         parts += [cell.run.model, cell.task, cell.seed, item.id]
     return digest(parts)[:HASH_LENGTH]
 
@@ -153,13 +156,14 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
     if len(sent_systems) == 1:  # All requests had the same system message, or all had none.
         run_system = sent_systems[0] or run_system
     elif item.has_lost_messages or (has_task and not message_system):
-        # The item does not show which of them its own request had. An item of a task holds the
-        # task's messages, and not those that were sent.
+        # The item does not show which system message its own request had: its messages were lost,
+        # or they come from its task, and are not those that were sent.
         possibilities += sent_systems
     # The run and the conversation may hold the same text, which then counts once.
     systems = dict.fromkeys(text for text in (run_system, message_system) if text)
 
     wording = cell.items.wording
+    # Each entry is a pair of a kind of question and a wording that was used for that kind.
     sent_wordings = [text for kind, text in requests.get("wording", []) if kind == item.kind]
     # If the requests were worded otherwise than the task words them, their wording counts.
     if has_task and sent_wordings and not _are_tasks_wordings(sent_wordings, item, wording):
@@ -183,6 +187,7 @@ def _are_tasks_wordings(sent_wordings: list[str], item: Item, own_wording: str) 
     """
     wordings = [own_wording] if own_wording else [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
     wordings += [prompts.with_passage(wording) for wording in wordings]
+    # This is the wording in which the task asks this very item.
     items_wording = prompts.wording_of(item, own_wording)
     has_only_tasks_wordings = set(sent_wordings) <= {items_wording, *wordings}
     return items_wording in sent_wordings and has_only_tasks_wordings

@@ -51,7 +51,7 @@ class LabelFile:
         self._labels = dict(labels)
         self._location = digest(str(path.resolve()))[:HASH_LENGTH]
         versions = _stored_versions(store)
-        locations = (self._location, path.name)
+        locations = (self._location, path.name)  # An older release kept only the file's name.
         self._at_this_path = [version for version in versions if version.location in locations]
         self._original = _closest_original(labels, versions)
 
@@ -64,6 +64,7 @@ class LabelFile:
         earlier_labels = dict(self._original)
         for version in self._at_this_path:
             earlier_labels.update(version.labels)
+        # `&` keeps the pairs that are in both: the same answer with the same label.
         return {key for key, _ in self._labels.items() & earlier_labels.items()}
 
     def remember(self, runs: Iterable[Run]) -> None:
@@ -101,13 +102,14 @@ def _closest_original(labels: FileLabels, versions: list[_Version]) -> FileLabel
 def _stored_versions(store: VerdictStore) -> list[_Version]:
     """Return all files that were stored in the runs or the runs next to them, oldest first."""
     versions = []
-    # Older releases recorded no files. Theirs are rebuilt from the labels, whose `by` is the name
-    # of the file that they came from.
+    # Older releases did not record files. So their files are rebuilt from the labels that they
+    # stored (`migrated`). A label's `by` is the name of the file that it came from.
     for file_name, labels in group_by(store.labels.migrated, lambda label: label.by).items():
         by_date = sorted(labels, key=lambda label: label.date)
         file_labels = {label.key: label.correct for label in by_date}
         versions.append(_Version(date=by_date[-1].date, location=file_name, labels=file_labels))
     for folder in store.folders:
+        # The pattern takes only names of an id's length, and so skips a copy such as `<id> (1)`.
         for path in folder.glob(f"{LABELS}/files/{'?' * HASH_LENGTH}.json"):
             try:
                 versions.append(_Version(**json.loads(path.read_bytes())))

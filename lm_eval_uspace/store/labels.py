@@ -56,6 +56,7 @@ class LabelStore:
 
         migration = migrate_labels(folders)
         self.migrated = list(migration.holders)
+        # `holders` has the old labels whose answer is known, each with the folders that hold it.
         for label, holders in migration.holders.items():
             for folder in holders:
                 self._index(label, folder)
@@ -77,7 +78,8 @@ class LabelStore:
 
         - A rating from a log is weaker than a label from `uspace grade`.
         - A label that was given under another wording is weaker than one under this wording.
-        - If several requests got the same answer, the rating of this very request is the strongest.
+        - If several requests got the same answer, the rating of this very request is stronger than
+          the ratings of the others.
         """
         if not self._labels:
             return []
@@ -110,11 +112,14 @@ class LabelStore:
             # task, another prompt may be another instruction, and the label does not carry over.
             is_same_task = any(place.task == cell.task for place in label.given_for)
             if not (cell.items.is_builtin and is_same_task):
-                ids |= self._ids_by_key[label.key]
+                ids |= self._ids_by_key[label.key]  # With it come its corrections and withdrawals.
         return ids
 
     def other_holder(self, label: Label, cell: Cell) -> str | None:
-        """Return the name of a run folder that holds a label, or None if the cell's own does."""
+        """Return the name of a run folder that holds a label, or None if the cell's own does.
+
+        Of several folders, the first in sorted order is named.
+        """
         holders = self._holders[label.id]
         return None if self._folder_of(cell) in holders else min(holders).name
 
@@ -186,6 +191,7 @@ class LabelStore:
         )
         for cell, _ in answers:
             self._write(label, cell.run)
+        # The label also goes to each folder that holds one of those that it overrules.
         for earlier in earlier_labels:
             for folder in sorted(self._holders[earlier.id] - self._holders[label.id]):
                 self._write_into_sibling(label, folder)
@@ -210,7 +216,8 @@ class LabelStore:
         folder = self._own_folders.get(run.path, run.path)
         if folder in self._holders[label.id]:
             return
-        # An older release would miss this label. Raising the format stops it opening the folder.
+        # An older release would miss this label. So the manifest gets today's format number, which
+        # makes such a release refuse the folder.
         run.note({"format": FORMAT})
         path = folder / LABELS / f"{label.id}.json"
         write_atomically(path, json.dumps(label.to_json()).encode())
@@ -241,7 +248,7 @@ class LabelStore:
 
     def _is_settled(self, unsettled: UnsettledLabel) -> bool:
         """Return whether a person has since labelled one of the answers in question."""
-        for key in unsettled.keys:
+        for key in unsettled.keys:  # The `label_key` of each answer that it may be for.
             for label_id in self._ids_by_key.get(key, ()):
                 label = self._labels[label_id]
                 if not label.is_rating and label.date >= unsettled.date:

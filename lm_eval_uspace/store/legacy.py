@@ -71,7 +71,7 @@ def last_run(folder: Path, items: ItemSet) -> Json:
         The `date` of the newest trace file, and the `--metadata` that selects these items.
     """
     files = list(folder.glob(f"{_ITEM_STEM}.safetensors"))
-    if not files:
+    if not files:  # The cell has no trace yet.
         files = [folder / "cell.json"]
     date = datetime.fromtimestamp(max(path.stat().st_mtime for path in files), timezone.utc)
 
@@ -81,6 +81,7 @@ def last_run(folder: Path, items: ItemSet) -> Json:
     elif items.is_paper:  # The paper's selection of items is the default.
         metadata = {}
     else:
+        # The number that was drawn includes the rows that lacked a question or a gold.
         metadata = {"items": items.size + items.left_out}
     return {"date": date.isoformat(), "metadata": metadata}
 
@@ -95,6 +96,7 @@ def imported_item(item: Item, task: str, manifest: Json) -> Item:
     """
     # Only folders that were created in format 4 or later have a `first_format`.
     is_old_import = "first_format" not in manifest and task == "imported"
+    # An item that has its messages lost none, and one without a prompt came with no request.
     if not is_old_import or item.messages or not item.prompt:
         return item
     requests = manifest.get("requests", {})
@@ -154,6 +156,7 @@ class CellVerdicts:
             # A damaged file is skipped, as it was by the release that wrote it.
             with suppress(OSError, ValueError, KeyError, TypeError):
                 record = json.loads(path.read_bytes())
+                # The path is <cell>/verdicts/judge/<file>.
                 verdict = _CellVerdict(cell_folder=path.parents[2], record=record)
                 self._verdicts_by_key.setdefault(record["key"], []).append(verdict)
 
@@ -181,6 +184,7 @@ def format_2_key(rule: str, trace: Trace) -> str:
     """Return the hash under which format 2 stored a rule's verdict on this answer."""
     if rule == "labels":
         return digest([_VERDICT_KEY_VERSION, trace.item.prompt, trace.answer])
+    # math-verify is the library that grades maths. Its version was hashed whatever the question.
     checker_version = library_version("math-verify")
     return digest([_VERDICT_KEY_VERSION, checker_version, trace.item.to_dict(), trace.answer])
 

@@ -37,6 +37,8 @@ from lm_eval_uspace.utils.grouping import group_by
 
 logger = logging.getLogger(__name__)
 
+# Glob patterns. In format 2 a file's name is a hash of the item's id. In format 3 it is a hash of
+# the texts (24 digits), and then one of the wording (12 digits).
 _STEM = "?" * 24
 _FORMAT_2_FILES = f"traces/*/*/seed-*/verdicts/labels/{_STEM}.json"
 _FORMAT_3_FILES = f"verdicts/labels/{_STEM}-????????????.json"
@@ -147,7 +149,7 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
         # trusted where no instruction can have changed what the question means.
         is_certain = len(keys) == 1 and candidates[0].is_plain
 
-    record = copies[0].record
+    record = copies[0].record  # The copies were grouped by these fields, so any of them will do.
     fields = {
         "correct": record["correct"],
         "date": copies[0].date,
@@ -235,6 +237,7 @@ def _format_2_files(folder: Path) -> list[_OldFile]:
     cells = {cell.path: cell for cell in run.cells()}
     files = []
     for path, record in records:
+        # The path is <cell>/verdicts/labels/<file>.
         cell = cells.get(path.parents[2])
         trace = cell.find(record.get("id", "")) if cell else None
         if cell and trace and record.get("key") == format_2_key("labels", trace):
@@ -261,10 +264,10 @@ def _format_3_files(folder: Path) -> list[_OldFile]:
         for trace in cell.traces():
             item = trace.item
             # Format 3 had no passages, further columns or earlier turns. An answer with any of
-            # those
-            # was added by a later release, and so after the label.
+            # those was added by a later release, and so after the label.
             is_newer = item.context or item.columns or item.has_earlier_turns
             file = files_by_stem.get(f"{_texts_hash(cell, trace)}-{wording_hash}")
+            # `fault` is set if the trace has no answer to grade, as when it is truncated.
             if file and not trace.fault and not is_newer:
                 file.answers.append(_answer(cell, trace, earliest_time))
     return list(files_by_stem.values())
@@ -290,6 +293,7 @@ def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
         gold_key=gold_key(cell, trace),
         place=Place.from_trace(cell, trace),
         golds_hash=digest(golds)[:12] if golds else "",
+        # `instructions_of` gives a tuple, whose fields are all empty by default.
         is_plain=not (trace.item.has_lost_messages or any(instructions_of(cell, trace.item))),
         earliest_time=earliest_time,
     )

@@ -45,6 +45,8 @@ class _NamedRun(SettingsModel):
     @classmethod
     def from_run(cls, run: Run, wording: str) -> "_NamedRun":
         """Describe a run. `wording` is the task's prompt template, or "" for the default."""
+        # A run on weights has a `marker` if its model thinks. For a server, trial requests found
+        # that out, and the manifest has their result.
         server_thinks = run.manifest.get("server", {}).get("traits", {}).get("thinks")
         return cls(
             settings=run.settings,
@@ -62,7 +64,8 @@ class _NamedRun(SettingsModel):
         """
         values_by_name: dict[str, list[Any]] = {}
         prominence_by_name: dict[str, Prominence] = {}
-        # The most prominent come first, so `setdefault` keeps the highest prominence of each name.
+        # `entries` has each single value by its path, such as ("generation", "top_p"). The most
+        # prominent come first, so `setdefault` keeps the highest prominence of each name.
         for path, entry in sorted(self.entries.items(), key=lambda pair: _rank(pair[1].setting)):
             prominence = prominence_by_name.setdefault(entry.name, entry.setting.prominence)
             if entry.setting.prominence is prominence:
@@ -70,7 +73,7 @@ class _NamedRun(SettingsModel):
 
         texts = {}
         for name, values in values_by_name.items():
-            if all(isinstance(value, int) for value in values):
+            if all(isinstance(value, int) for value in values):  # Budgets go from small to large.
                 values.sort()
             distinct_texts = dict.fromkeys(_text_or_off(value) for value in values)
             texts[name] = _shorten("/".join(distinct_texts))
@@ -90,6 +93,7 @@ def distinguishing_tags(runs: Sequence[tuple[Run, str]]) -> list[str]:
     for difference in sorted(diff(*named_runs), key=lambda difference: _rank(difference.setting)):
         name = difference.name
         values = [text_by_name.get(name, "off") for text_by_name in texts]
+        # Values that differ can still be shown as the same text, which would tell nothing apart.
         if name in listed_names or len(set(values)) == 1:
             continue
         longer_tags = [(*tag, f"{name}={value}") for tag, value in zip(tags, values, strict=True)]
@@ -126,7 +130,7 @@ def has_tag(run: Run, wording: str, tag: str) -> bool:
 
 def _rank(setting: Setting) -> int:
     """Return a sort key that puts the most prominent settings first."""
-    return setting.prominence.value
+    return setting.prominence.value  # `MAIN` is 1, `OTHER` is 2 and `DERIVED` is 3.
 
 
 def _shown_value(path: tuple[str, ...], value: Any) -> Any:

@@ -42,12 +42,15 @@ generation_config.json.
 MAX_REQUEST_VALUES = 4
 """The most distinct values that a setting of imported requests, such as the temperature, may have.
 
-A setting with more values varies freely, and so says nothing about how the run was made.
+A setting with more values is taken to vary freely, and so to say nothing about how the run was
+made. The number is a choice.
 """
 
 RequestValues = Mapping[str, list]
 """The distinct values that some requests had for each setting, by its stored key."""
 
+# A field that changes no result, and so is neither stored nor compared. It has no bearing on
+# `NEUTRAL`, whose fields do change the answer if they have other values.
 _Neutral = Annotated[Any, Setting(Affects.NOTHING)]
 _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
 
@@ -146,14 +149,14 @@ class RequestSettings(SettingsModel):
                 but `messages` is taken to be a log's excerpt, whose other fields are unknown.
         """
         request = ChatBody(**body)
-        earlier_messages = request.messages[:-1]
+        earlier_messages = request.messages[:-1]  # The last one is the question.
         instructions = [
             message["content"]
             for message in earlier_messages
             if message.get("role") in SYSTEM_ROLES
         ]
         known: Json = {
-            "system": instructions[0] if instructions else None,
+            "system": instructions[0] if instructions else None,  # Any further one is not kept.
             "has_history": len(earlier_messages) > len(instructions),
         }
         if isinstance(request.temperature, int | float):
@@ -204,7 +207,8 @@ def outside(allowed: RequestValues, actual: RequestValues) -> list[Difference]:
             if value in allowed[key]:
                 continue
             # `diff` compares whole models, so each value is wrapped in one that has only this key.
-            # It lists each differing key of a dict, so the fewest differences are the nearest.
+            # For a dict such as `further_fields`, it lists each key that differs. The allowed
+            # value with the fewest such keys is the nearest.
             request = RequestSettings.from_json({key: value})
             candidates = [RequestSettings.from_json({key: other}) for other in allowed[key]]
             nearest = min(candidates, key=lambda candidate: len(diff(candidate, request)))

@@ -83,9 +83,11 @@ class Run:
         """
         staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
         head = {"format": FORMAT, "model": model, "fingerprint": settings.fingerprint}
-        head["first_format"] = FORMAT  # Unlike `format`, this is never raised later.
+        # `format` is raised when a later release adds to the folder, and `first_format` is not.
+        head["first_format"] = FORMAT
         try:
             if basis is not None:
+                # safetensors needs an array that is laid out row by row, which is C order.
                 write_atomically(staged / BASIS, save({"basis": basis.copy(order="C")}))
             write_json(staged / MANIFEST, {**head, "settings": settings.to_json(), **more})
             staged.rename(path)
@@ -140,7 +142,8 @@ class Run:
         """The model and settings that produced this run's answers, for a gate to check."""
         served_model = self.manifest.get("server", {}).get("served_model", "")
         if self.settings.engine and self.settings.imported_from == COMPLETIONS:
-            # Imported chat completions have the server's name for the model in their settings.
+            # Imported chat completions have the server's name for the model in `engine`, which is
+            # the part of the settings that describes the source.
             served_model = self.settings.engine.options["model"]
         # `requests` lists the distinct values of each setting among imported requests. A setting
         # with very many values varies freely, and so is left out.
@@ -171,6 +174,7 @@ class Run:
 
     def require_weights(self) -> None:
         """Raise an `UspaceError` if the answers came from a server or a file without a replay."""
+        # `weights` has the hashes of the weights that read the answers, or is None if none did.
         if not self.settings.weights:
             argument = "pretrained=WEIGHTS" if self.settings.imported_from else "replay=WEIGHTS"
             raise UspaceError(
@@ -254,6 +258,8 @@ class Run:
 
     def _cell_folders(self) -> list[Path]:
         """Return the folders that look like cells or copies of cells, and hold a visible file."""
+        # The path is traces/<task>/<hash>/seed-<seed>. A copy may have text before or after that
+        # name, as in `Copy of seed-1`. `[!.]*` skips hidden files, such as `.DS_Store`.
         candidates = sorted(self.path.glob("traces/*/*/*seed-*"))
         return [path for path in candidates if any(path.glob("[!.]*"))]
 

@@ -184,15 +184,17 @@ class SettingsModel(BaseModel):
         """Replace a secret with a placeholder. A dict keeps the values that are not secret."""
         if value is None or not cls.is_secret(str(info.field_name)):
             return value
+        # `HIDDEN_PREFIX` is "[hidden", so the placeholder is "[hidden]".
         return hide_secrets(value) if isinstance(value, dict) else f"{HIDDEN_PREFIX}]"
 
     def with_changes(self, **changes: Any) -> "Self":
         """Return a copy with these fields changed."""
+        # `model_fields_set` has the fields that were given a value. The others stay unset.
         unchanged = {name: self._values()[name] for name in self.model_fields_set}
         return type(self)(**(unchanged | changes))
 
     def __eq__(self, other: object) -> bool:
-        """Return whether `diff` finds nothing, so that `==` is no second kind of comparison."""
+        """Return whether `diff` finds no difference, so that `==` and `diff` always agree."""
         return isinstance(other, type(self)) and not diff(self, other)
 
     def __hash__(self) -> int:
@@ -274,7 +276,8 @@ def diff(*models: SettingsModel) -> list[Difference]:
         if not all(_is_same(values[0], value) for value in values[1:]):
             differences.append(Difference(path, entry.name, entry.setting, tuple(values)))
 
-    # An empty dict against a filled one shows twice: as the dict, and as each key. Keep the keys.
+    # {} against {"a": 1} differs twice: at the dict's own path, since an empty dict is a single
+    # value, and at the path of "a". Only the second is kept.
     parents = {difference.path[:-1] for difference in differences}
     return [difference for difference in differences if difference.path not in parents]
 
@@ -328,4 +331,5 @@ def _is_same(left: Any, right: Any) -> bool:
     if left == right:
         return isinstance(left, bool) == isinstance(right, bool)
     # A tuple and a list with the same entries are unequal, but have the same hash as JSON.
+    # `ABSENT` is ruled out first, since it cannot be written as JSON.
     return isinstance(left, list | tuple) and right is not ABSENT and digest(left) == digest(right)

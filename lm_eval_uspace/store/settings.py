@@ -36,7 +36,8 @@ TEXTS = "texts"  # A table of answers that has neither log-probabilities nor cou
 TEXT_ONLY = (SAMPLES, TEXTS)
 """The kinds of file whose answers have their length in characters, unless they are replayed."""
 
-# The commonest declarations.
+# The commonest declarations. A `MAIN` setting is always named when runs differ in it. A `DERIVED`
+# one mostly follows from another setting, and so is named only if nothing else differs.
 _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
 _DERIVED = Setting(Affects.TOKENS, prominence=Prominence.DERIVED)
 
@@ -79,7 +80,10 @@ class GenerationSettings(SettingsModel):
     closing: Annotated[
         str | None, Setting(Affects.TOKENS, prominence=Prominence.DERIVED, is_limit=True)
     ] = None
-    """The forced marker with the model's usual white space around it. None if there is none."""
+    """The text that is forced at `think_budget`: the marker with its usual white space around it.
+
+    None if the marker is forced without any white space, or if nothing is forced.
+    """
     request_fields: Annotated[
         Json | None,
         Setting(
@@ -250,7 +254,10 @@ class RunSettings(SettingsModel):
     basis: Annotated[BasisSettings | None, Part(gate=GateCheck.IF_LENS_MATTERS)] = None
     reading: Annotated[ReadingSettings | None, Part(is_inline=True)] = None
     request: Annotated[RequestSettings | None, Part(gate=GateCheck.NEVER)] = None
-    """What the requests of imported answers have in common. A gate checks those one by one."""
+    """What the requests of imported answers have in common.
+
+    A gate does not compare this part, since it checks each answer's own request.
+    """
 
     @classmethod
     def from_json(cls, stored: Json) -> "RunSettings":
@@ -284,7 +291,10 @@ class RunSettings(SettingsModel):
 
     @property
     def source(self) -> str:
-        """The name of the source that the answers came from."""
+        """The name of the source that the answers came from.
+
+        A run that only ranks options has no `engine`, and counts as "hf" (local weights).
+        """
         return self.engine.name if self.engine else "hf"
 
     @property
@@ -332,7 +342,8 @@ class RunSettings(SettingsModel):
     def token_differences(self, other: "RunSettings") -> list[Difference]:
         """Return the differences that make two runs draw different tokens.
 
-        Runs without any can reuse each other's tokens, up to where a limit ends one of them.
+        A limit (`is_limit`), such as a budget, is not counted, since it only decides where the
+        tokens stop. So runs without any such difference can reuse each other's tokens up to there.
         """
         # Steering pushes along the basis. The block and the basis then change the tokens too.
         signals_matter = self.is_steered and other.is_steered

@@ -66,6 +66,8 @@ class Shard:
         for path in cell.path.glob(f"shard-*-of-{self.count}.json"):
             ids_by_file[path.name] = read_json(path)["ids"]
             sharded_ids += ids_by_file[path.name]
+        # `planned` gives the ids that any command has set out to answer in this cell. Lists are
+        # compared, and not sets, so that an id in two shards also leads to a new division.
         shards_cover_cell = sorted(sharded_ids) == sorted(cell.planned())
         if shards_cover_cell:
             return set(ids_by_file.get(self._file_name, ()))
@@ -79,8 +81,8 @@ class Shard:
 def sharded_item_count(cells: Sequence[Cell]) -> int:
     """Return how many items all shards of a task have together, or 0 if it was not sharded.
 
-    `cells` hold one task and seed, in the run folders of one or more shards. Each shard's file has
-    the total. If the files disagree, the largest total is returned.
+    `cells` hold one task and seed. There are several if the shards wrote to separate run folders.
+    Each shard's file has the total, under `whole`. If the files disagree, the largest is returned.
     """
     total = 0
     for cell in cells:

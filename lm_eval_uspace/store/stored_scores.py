@@ -42,14 +42,18 @@ class StoredScore:
 
     @property
     def artifact_kind(self) -> str:
-        """The folder for these settings, relative to the cell."""
+        """The folder for these settings, relative to the cell: `added/p_true/<hash>`, for example.
+
+        `Cell` calls the subfolder that holds some artifacts their *kind*.
+        """
         return f"{self.root}/{self.method}/{digest(self.settings)[:12]}"
 
     @property
     def formula_version(self) -> str | None:
         """The version of a user's own score function, or None for any other method.
 
-        Releases before 0.4 stored a hash of the function's file in its place.
+        The version is a hash of the function's code. Releases before 0.4 stored `file_sha256`
+        instead, a hash of its whole file, and that is then returned.
         """
         if "function" not in self.settings:  # Only a user's own score names its Python function.
             return None
@@ -85,5 +89,6 @@ def stored_scores(cell: Cell, root: str = ADDED) -> list[StoredScore]:
     for path in sorted(cell.path.glob(f"{root}/*/current.json")):
         method = path.parent.name
         if method.isidentifier():  # This skips a user's copies, such as `p_true (copy)`.
+            # The file has `scores`, `settings` and `cost`, as `StoredScore.start` wrote them.
             methods.append(StoredScore(cell, method, root=root, **read_json(path)))
     return methods

@@ -169,7 +169,7 @@ class Trace:
         """
         chosen = np.ones(len(self.logprob), bool)
         chosen[self.forced.start : self.forced.stop] = False
-        # The padding for unlisted tokens is at the end.
+        # The padding for unlisted tokens is at the end. If there are none, the slice is empty.
         chosen[len(chosen) - self.unlisted :] = False
         chosen.flags.writeable = False  # Every score reads this one array.
         return chosen
@@ -208,7 +208,7 @@ class Trace:
             return "no_answer"
         if self.finish == "length":
             return "truncated"
-        if self.finish != "stop":
+        if self.finish != "stop":  # The only other value is "non_finite".
             return "non_finite"
         if self.thinking and self.markers != 1:
             return "multi_marker" if self.markers else "no_marker"
@@ -216,8 +216,9 @@ class Trace:
             return "no_answer"
 
         # A generation of one token is normally just the stop token. But some servers do not count
-        # the stop token, and then one token can be a whole answer.
-        # Our own decode loop gives token ids and the whole distribution, and no `top_entropy`.
+        # the stop token, and then one token can be a whole answer. Each of the three signs below
+        # rules out our own decode loop, which never tokenises an answer's text, gives no
+        # `top_entropy`, and always has the whole distribution.
         from_server_or_file = (
             self.retokenised or self.has("top_entropy") or not self.has("distribution")
         )
@@ -259,12 +260,16 @@ def _activations(coordinates: ArrayLike) -> NDArray[np.float64]:
     """
     values = np.asarray(coordinates, dtype=np.float64)
     with np.errstate(invalid="ignore"):
+        # This is each vector's length. Softplus is log(1 + exp(x)).
         norms = np.sqrt(np.einsum("...k,...k->...", values, values))[..., None]
         return np.log1p(np.exp(2 * values / norms))
 
 
 def cone_norm(coordinates: ArrayLike) -> NDArray[np.float64]:
-    """Compute A-cone, ‖softplus(2z)‖, from coordinates [..., 4]. It lies in [0.627, 2.627]."""
+    """Compute A-cone, ‖softplus(2z)‖, where z is the coordinates [..., 4] at unit length.
+
+    It ranges from 0.627, if all four are equal and negative, to 2.627, if equal and positive.
+    """
     return np.linalg.norm(_activations(coordinates), axis=-1)
 
 

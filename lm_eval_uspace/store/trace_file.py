@@ -21,7 +21,8 @@ from lm_eval_uspace.utils.files import write_atomically
 
 INT_ARRAYS = ("prompt_ids", "token_ids", "text_ends")
 FLOAT_ARRAYS = ("logprob", "entropy", "mean_logprob", "top_logprob", "coordinates", "state")
-# Only a trace from a server has these.
+# Only a trace from a server is stored with these. They describe each token's 20 likeliest
+# candidates.
 SERVER_ARRAYS = {"top_entropy": np.float32, "topk_logprobs": np.float32, "topk_ids": np.int32}
 # The plain values that every file has in its `fields`.
 FIELDS = ("task", "seed", "finish", "thinking", "markers", "readout", "text", "vocab_size")
@@ -44,7 +45,8 @@ def write_trace(path: Path, trace: Trace) -> None:
         if getattr(trace, name) is not None:
             arrays[name] = np.ascontiguousarray(getattr(trace, name), dtype)
     if "topk_ids" in arrays and (arrays["topk_ids"] == UNKNOWN_ID).all():
-        del arrays["topk_ids"]  # Most servers give no ids. Reading puts the placeholders back.
+        # Most servers give no ids, so each is -1. `read_trace` makes that array again.
+        del arrays["topk_ids"]
 
     # "surrogatepass" keeps half of a UTF-16 pair, which a server's JSON can contain.
     text = json.dumps(_json_fields(trace), ensure_ascii=False)
@@ -58,9 +60,9 @@ def _json_fields(trace: Trace) -> dict[str, Any]:
     fields = {name: getattr(trace, name) for name in FIELDS}
     fields["item"] = trace.item.to_dict()
     fields["answer"] = trace.answer
-    if trace.forced:
+    if trace.forced:  # The range of the tokens that we put in at `think_budget`.
         fields["forced"] = [trace.forced.start, trace.forced.stop]
-    if trace.lacks:
+    if trace.lacks:  # The signals that the source did not give, each with the reason.
         fields["lacks"] = dict(trace.lacks)
     for name in RARE_FIELDS:
         if getattr(trace, name):
@@ -69,7 +71,10 @@ def _json_fields(trace: Trace) -> dict[str, Any]:
 
 
 def read_trace(path: Path, origin: AnswerOrigin | None = None) -> Trace:
-    """Read the trace at `path`, and attach `origin`, which the file does not hold.
+    """Read the trace at `path`.
+
+    `origin` is the model and settings that produced it. The file does not hold those, so the caller
+    gives them, to be attached to the trace.
 
     Raises:
         DamagedTraceError: If the file cannot be parsed, or fails its checksum.

@@ -39,7 +39,7 @@ class VerdictStore:
         self._resolved_paths = {run.path: run.path.resolve() for run in runs}
         self.folders = _with_sibling_runs(self._resolved_paths.values())
         self.labels = LabelStore(self.folders, self._resolved_paths)
-        # Format 2 kept verdicts inside each cell.
+        # Run folders of format 2, from an older release, kept a judge's verdicts inside each cell.
         self._legacy = CellVerdicts(self.folders)
         # The verdicts' files, by rule and file name.
         self._files: dict[tuple[str, str], set[Path]] = defaultdict(set)
@@ -84,6 +84,7 @@ class VerdictStore:
         and seed. It is False for a label that only came over from an equal answer elsewhere.
         """
         history = self.labels.history(cell, trace)
+        # The last label overrules those before it. Its `correct` is None if it is a withdrawal.
         if not history or history[-1].correct is None:
             return None
         label = history[-1]
@@ -108,6 +109,7 @@ class VerdictStore:
         for path in sorted(self._files.get((rule, _file_name(cell, trace)), ())):
             record = _read_record(path)
             if record:
+                # The path is <run folder>/verdicts/<rule>/<file>.
                 candidates.append(StoredVerdict(run_folder=path.parents[2], record=record))
         cell_folder = self._resolved_paths[cell.run.path] / cell.path.relative_to(cell.run.path)
         return candidates + self._legacy.find(rule, cell_folder, trace)
@@ -116,7 +118,8 @@ class VerdictStore:
         """Store a rule's verdict in the cell's run. It is dated now, unless it has a `date`."""
         run_folder = self._resolved_paths[cell.run.path]
         path = run_folder / "verdicts" / rule / _file_name(cell, trace)
-        # An older release would miss this verdict. Raising the format stops it opening the folder.
+        # An older release would miss this verdict. So the manifest gets today's format number,
+        # which makes such a release refuse the folder.
         cell.run.note({"format": FORMAT})
         now = datetime.now(timezone.utc).isoformat()
         write_atomically(path, json.dumps({"date": now, **record}).encode())
@@ -156,6 +159,7 @@ def _with_sibling_runs(run_folders: Iterable[Path]) -> list[Path]:
     """Return these run folders and all others that share a parent with one of them, sorted."""
     folders = set(run_folders)
     for root in {folder.parent for folder in folders}:
+        # `[!.]*` skips hidden folders, such as a run folder that is still being created.
         folders.update(manifest.parent for manifest in root.glob(f"[!.]*/{MANIFEST}"))
     return sorted(folders)
 
@@ -167,7 +171,8 @@ def _file_name(cell: Cell, trace: Trace) -> str:
     reads the run's system instruction or wording, so runs that differ in those share verdicts.
     """
     item = trace.item
-    # An imported answer may come without its question, and is then known by model, seed and id.
+    # `identity` is a hash of the question with its options, passage and messages. An imported
+    # answer may come without its question, and is then known by model, seed and id.
     question = item.identity if item.question else [cell.run.model, cell.seed, item.id]
     answer_hash = digest([question, trace.answer.strip()])[:24]
     gold_hash = digest([item.kind, item.golds, cell.items.is_builtin])[:12]
