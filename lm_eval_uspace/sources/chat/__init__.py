@@ -1,4 +1,4 @@
-"""Asking OpenAI-style chat servers, and reading their completions. Only `replay` needs torch.
+"""Asking OpenAI-style chat servers, and reading their completions. Only a replay needs torch.
 
 A server's JSON passes through `streaming` (if it came in chunks), `endpoints` and `dialects` (one
 shape for all servers), `consistency` and `completion` (checked numbers), and then `reading` or

@@ -62,14 +62,17 @@ class ServerChecks:
     def __init__(self, probe: ServerProbe, thinking: bool | None) -> None:
         self._probe = probe
         self._traits = probe.traits
+        # The fields of the run's own requests, but with a fixed seed.
         self._fields = merged_fields(
             self._traits.request_fields(thinking) or {}, probe.common, {"seed": 1}
         )
+        # Callers use these two, which remember their result for each argument.
         self.why_not_raw = cache(self._why_not_raw)
         self.window = cache(self._window)
 
     def _why_not_raw(self, sampling: Sampling) -> str | None:
         """Return why the log-probabilities under this sampling are not raw, or None if they are."""
+        # There is nothing to check if the run asks for no values, or cannot set a temperature.
         if "logprobs" not in self._fields or "temperature" in self._traits.refused:
             return None
         # Even a server that scales may leave the values alone at temperature 0, and most do at 1.
@@ -84,8 +87,9 @@ class ServerChecks:
             as_sampled = self._open_answer(sampling).first_top
         except RefusedError:
             return None if may_be_raw else UNTRIED
-        # The values at temperature 1 are the model's own. See whether the run's sampling gives
-        # them.
+        # The server scales, and the run's temperature is 0 or 1. The values in `at_one` are the
+        # model's own, since scaling by 1 changes nothing. See whether the run's sampling gives the
+        # same.
         likeliest = _likeliest(at_one, among=at_one)
         gap = max(abs(at_one[token] - as_sampled.get(token, -math.inf)) for token in likeliest)
         return SCALED if gap > ROUNDING else None
@@ -97,6 +101,7 @@ class ServerChecks:
         They do if the run asks for no top lists, and the server gives real values on a question
         that has many likely answers.
         """
+        # `acceptable` drops the fields that the server refuses, and leaves what is really sent.
         if self._traits.acceptable(self._fields).get("top_logprobs"):
             return False
         try:
@@ -112,7 +117,8 @@ class ServerChecks:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or None,
-            # Ask for two tokens if the run asks for none: their difference shows the scale best.
+            # Ask for a top list of two if the run asks for none: the difference between two values
+            # shows the scale best.
             "top_logprobs": self._fields.get("top_logprobs") or 2,
         }
         fields = merged_fields(self._fields, sampling_fields)
@@ -126,10 +132,11 @@ class ServerChecks:
         Other servers refuse a prompt that does not fit. Ollama cuts it to one token less than its
         context, and so a long prompt's token count reveals the context length.
         """
+        # The probe records this set of ignored fields only for Ollama.
         is_ollama = all(name in self._traits.ignored for name in OLLAMA_IGNORES)
         if not is_ollama:
             return None
-        tokens_sent = PROMPT_TOKENS + budget
+        tokens_sent = PROMPT_TOKENS + budget  # Each `FILLER` is one token.
         try:
             completion = self._probe.send(FILLER * tokens_sent, budget=1, fields={})
         except RefusedError:
@@ -141,7 +148,8 @@ class ServerChecks:
     def can_continue(self) -> bool:
         """Whether the server goes on from the start of an answer if it gets `CONTINUE`'s fields.
 
-        Many servers accept those fields and ignore them, so this takes a sign that they work.
+        Those fields say to continue the last message, and to open no new turn. Many servers accept
+        and ignore them, so True needs a sign that they work.
         """
         continued = self._continued
         if continued is None:

@@ -38,6 +38,7 @@ API_KEY_VARIABLE = "OPENAI_API_KEY"
 SERVER_ARGS = ("base_url", "model", "num_concurrent", "timeout", "max_retries", "extra_body")
 """The model arguments that go to `ChatClient`."""
 # After this many failures in a row, plus the number of parallel requests, the server is at fault.
+# That number is added since one short outage can fail all requests in flight.
 MAX_FAILURES = 8
 # A larger `num_concurrent` or `max_retries` is taken to be a typing mistake.
 _MAX_COUNT = 4096
@@ -92,6 +93,7 @@ class ChatClient:
             raise UspaceError("Name the server's model: add model=NAME beside base_url.")
         _check_count("num_concurrent", num_concurrent, minimum=1)
         _check_count("max_retries", max_retries, minimum=0)
+        # `type` also rejects True and False, and `not timeout > 0` also rejects NaN.
         if type(timeout) not in (int, float) or not timeout > 0:
             raise UspaceError(f"timeout={timeout} is not valid: give a number of seconds.")
         if not isinstance(extra_body, dict | None) or set(extra_body or ()) & set(_OUR_FIELDS):
@@ -123,6 +125,7 @@ class ChatClient:
         if own_sampling:
             for name in (*SAMPLING_KEYS, "seed"):
                 if merged.get(name) is not None:  # A field that `extra_body` removed stays out.
+                    # If only `extra_body` has the field, this gives None, which is dropped below.
                     merged[name] = fields.get(name)
         return {name: value for name, value in merged.items() if value is not None}
 
@@ -139,6 +142,7 @@ class ChatClient:
         """
         with suppress(EmptyCompletionError):
             completion = self._complete_once(body, echo)
+            # The first try. An empty completion or a refusal goes on to the second.
             if completion.finish != "refused":
                 return completion
         with suppress(EmptyCompletionError):  # The second try, whose refusal is final.
@@ -185,6 +189,7 @@ class ChatClient:
         """
         import openai
 
+        # The library sends its `extra_body` unchecked, so all other fields go there.
         extra = {name: value for name, value in body.items() if name not in ("model", "messages")}
         try:
             # The library is not told of the stream. So it reads the response to its end, and

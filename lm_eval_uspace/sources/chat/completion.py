@@ -80,7 +80,7 @@ class Completion:
 
     Run folders store these fields, so their names must not change. The per-token lists have a
     value for each token that the server listed. The listed tokens spell the whole text, but can be
-    a few fewer than `length`.
+    a few fewer than `length`, as when a server counts its stop token and does not list it.
     """
 
     content: str
@@ -135,6 +135,7 @@ class Completion:
         if is_filter_error(error):
             return cls("", "refused", 0)
         if is_budget_error(error):
+            # `reasoning=""` says that there was thinking, and that it is hidden.
             truncated = cls("", "length", request_budget(request) or 0, reasoning="")
             return truncated.without_numbers("the budget ended before the server sent any token")
         return None
@@ -296,14 +297,15 @@ def _from_raw(raw: RawCompletion) -> Completion:
     if reason in FAILURES:
         raise FailedRequestError(f"its finish_reason is {reason!r}, so the answer is not whole")
     length, why_unusable = check_token_count(raw, pieces)
-    finish = FINISHES.get(reason)
+    finish = FINISHES.get(reason)  # "stop", "length" or "refused". None for an unknown reason.
     if finish != "refused" and not (length or raw.content or raw.reasoning):
         raise EmptyCompletionError("the reply is empty, and has no tokens")
 
     problem = None
     if not finish:
         problem = f"the finish_reason {reason!r:.40} does not say that it ended"
-    # With several choices and hidden thinking, nothing tells how long this one's thinking was.
+    # `shares_count` means that the server gave one token count for several choices together. If
+    # their thinking is hidden too, nothing tells how long this one's was.
     if raw.shares_count and raw.counted_thinking and not raw.reasoning:
         problem = "its hidden thinking is counted only for all choices together"
     reasoning = raw.reasoning
@@ -355,6 +357,7 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     )
     if "top_logprob" in lacks:
         return completion
+    # `softmax` rescales each top list to a total probability of 1, and `entr` is -p log p.
     entropies = entr(softmax(top, axis=1)).sum(axis=1)
     ids = top_ids(entries)
     return replace(

@@ -67,6 +67,8 @@ class CompletionStore:
             try:
                 completion = send(body)
             except BadCompletionError:
+                # An existing file may hold a completion of another request, such as one under
+                # another budget. That was paid for, so the mark must not replace it.
                 if artifact and not artifact.path.exists():
                     artifact.write({"failed": True})
                 raise
@@ -110,6 +112,7 @@ class CompletionStore:
             return None
         budget = request_budget(body)
         if record["budget"] != budget:
+            # A length of 0 means unknown. A request without a budget reuses nothing here.
             ended_in_time = completion.finish == "stop" and 0 < completion.length <= (budget or 0)
             if not (is_greedy and ended_in_time):
                 return None
@@ -122,8 +125,9 @@ class CompletionStore:
         if not completion.model:  # A blocked prompt, for example, names no model.
             return True
         with self._lock:
-            # An author that was recorded without a provider gains the first one that is named.
-            is_author_open = self.author in ("", completion.model)  # Unset, or without a provider.
+            # The run's author can still be set if it is empty, or names this model without a
+            # provider. So "my-model" becomes "my-model (Acme)" once a completion names Acme.
+            is_author_open = self.author in ("", completion.model)
             if is_author_open and self.author != completion.author:
                 self._claim_authorship(completion)
             return completion.author == self.author
@@ -173,7 +177,9 @@ def _lock_for(artifact: Artifact | None) -> AbstractContextManager[object]:
 
 
 def _request_key(body: Json) -> str:
-    """Return a hash of a request, without its budget and anything else that changes no token.
+    """Return a hash of a request, without its budget and `return_token_ids`.
+
+    `_read` compares the budget itself, and asking for ids changes no token.
 
     Secrets are left out, so that a new key finds the old completions. The model and the messages
     are hashed as they are, even if they look like secrets.

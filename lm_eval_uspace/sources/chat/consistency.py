@@ -18,7 +18,8 @@ OLLAMA = "fp_ollama"
 
 # The plain words that chat formats write around the thinking, as in "analysisassistantfinal".
 _FORMAT_WORDS = re.compile("(analysis|assistant|final|thought)*")
-# The ways in which servers spell a token of raw bytes: `bytes:\xe2` or `<0xE2>`.
+# The ways in which servers spell a token of raw bytes: `bytes:\xe2`, `\xe2` or `<0xE2>`. The prefix
+# `bytes:` and each byte are matched separately.
 _BYTE_TOKEN = re.compile(r"bytes:|\\x[0-9a-f]{2}|<0x[0-9A-F]{2}>")
 # Any character other than visible ASCII.
 _NOT_VISIBLE_ASCII = re.compile("[^!-~]")
@@ -58,7 +59,7 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
     listed = len(raw.entries)
     counted = max(raw.counted, len(raw.token_ids or ()))
     word_count = len(f"{raw.reasoning or ''} {raw.content}".split())
-    # A count far below the number of words cannot include the thinking.
+    # A count far below the number of words has left out part of the text, such as the thinking.
     is_plausible = word_count <= _MAX_WORDS_PER_TOKEN * counted + _SLACK_WORDS
     length = counted if is_plausible else 0
 
@@ -76,6 +77,7 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
     # The listed text beyond the known thinking and answer. Hidden thinking would show up here.
     extra_characters = len(listed_text) - len(thinking) - len(answer)
     omits_shown_thinking = thinking not in listed_text or extra_characters < 0
+    # `counted_thinking` is how many of the counted tokens the server says are thinking.
     has_hidden_thinking = raw.counted_thinking and not raw.reasoning
     omits_hidden_thinking = has_hidden_thinking and extra_characters <= 0 and listed < counted
     if omits_shown_thinking or omits_hidden_thinking:
@@ -137,7 +139,9 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
     markers = 2 if raw.reasoning and not lists_markers else 0  # One opens, and one closes.
     # Every byte of a character but its last can be a token that ends within the character.
     within_characters = len(listed_text.encode(errors="replace")) - len(listed_text)
-    if raw.denies_thinking and not raw.reasoning:  # Then the unlisted tokens hide no thinking.
+    # If `usage` states that no token is thinking, the unlisted ones cannot hide any. They are then
+    # taken for the few tokens that OpenAI counts around a message.
+    if raw.denies_thinking and not raw.reasoning:
         return FRAMING_TOKENS + within_characters
     return unlisted_at_end + markers + within_characters
 
@@ -161,7 +165,7 @@ def why_context_dropped(
         window: The server's context length, if that has been measured.
     """
     prompt_tokens = prompt_length or 0
-    # A prompt has at least as many tokens as words.
+    # A prompt has at least as many tokens as words, so a smaller count shows that it was cut.
     is_too_short = _SMALLEST_WINDOW <= prompt_tokens < len(prompt.split())
     # A count that equals a usual window may be chance, so it takes a second sign: the server is
     # Ollama, which is known to cut prompts, or the text is too long for that many tokens.

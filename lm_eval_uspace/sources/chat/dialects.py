@@ -29,14 +29,16 @@ FINISHES: dict[str, Finish] = {
 }
 FAILURES = ("abort", "error", "insufficient_system_resource", "failed", "cancelled")
 """The finish reasons of a request that broke off, and may well succeed the next time."""
-# Matches the error of a content filter. Most servers give a code, as in `"code": "content_filter"`.
-# DeepSeek, OpenAI's reasoning models and OpenRouter say it only in words.
+# Matches the error of a content filter. Most servers give a code, as in `"code": "content_filter"`,
+# which has single quotes if a dict was turned into text. DeepSeek, OpenAI's reasoning models and
+# OpenRouter say it only in words.
 _FILTER_ERROR = re.compile(
     r"""code["']: *["'](content_filter|content_policy_violation|data_inspection_failed)"""
     r"|content exists risk|your (prompt|input) was flagged",
     re.IGNORECASE,
 )
-# Matches the error with which OpenAI's reasoning models report that the budget has run out.
+# Matches the error with which OpenAI's reasoning models report that the budget has run out. It
+# names the budget's field, such as `max_tokens` or `max_completion_tokens`.
 _BUDGET_ERROR = re.compile(r"max_\w*tokens or model output limit was reached", re.IGNORECASE)
 # The two names under which chat servers take the budget.
 BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")
@@ -137,7 +139,8 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
     """
     listed_counts = [max(len(choice.entries), len(choice.token_ids or ())) for choice in choices]
     has_stopped = [FINISHES.get(choice.finish_reason) == "stop" for choice in choices]
-    # The surplus is 0 also if there is no `usage`, or if that counts only one of the choices.
+    # Each choice still has the whole response's counts, so the first stands for all. The surplus is
+    # 0 also if there is no `usage`, or if that counts only one of the choices.
     surplus = max(0, choices[0].counted - sum(listed_counts))
     unlisted_each, remainder = divmod(surplus, max(1, sum(has_stopped)))
 
@@ -150,6 +153,7 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
 
     divided = []
     for choice, listed, stopped in zip(choices, listed_counts, has_stopped, strict=True):
+        # A choice that lists no token keeps the count 0, which means unknown.
         counted = listed + unlisted_each if listed and stopped else listed
         divided.append(replace(choice, counted=counted, counted_thinking=0))
     return divided
@@ -191,7 +195,7 @@ def _content_and_thinking(message: Json) -> tuple[str, str | None]:
             thinking.append("".join(thoughts))
         content = [part for part in content if "thinking" not in part]
     text = joined_text(content) or joined_text(message.get("refusal"))
-    # A server can fill several of the fields, or leave one of them empty.
+    # A server can fill several of the thinking's fields, or leave one empty, so take the longest.
     return text, max(thinking, key=len, default=None)
 
 
@@ -214,8 +218,8 @@ def _token_entries(logprobs: Json) -> list[Json]:
         answer_entries = logprobs.get("content") or ()
         return [*thinking_entries, *answer_entries]
 
-    # Together and /v1/completions send one list of tokens, one of log-probabilities and one of
-    # {token: value}.
+    # The host Together and /v1/completions send three parallel lists: the tokens, their
+    # log-probabilities, and for each step the likeliest candidates as {token: value}.
     tokens = logprobs["tokens"]
     top_lists = logprobs.get("top_logprobs") or [None] * len(tokens)
     entries = []

@@ -30,6 +30,7 @@ def _with_message(choice: Json, usage: Json) -> Json:
     prompt_length = usage.get("prompt_tokens") or 0
     starts_with_prompt = bool(values) and values[0] is None
     if starts_with_prompt and prompt_length > 0 and len(values) > prompt_length:
+        # Each value of `logprobs` is a list with an entry for each token, or is empty or null.
         logprobs = {name: column[prompt_length:] for name, column in logprobs.items() if column}
         text = "".join(logprobs["tokens"])
     return {**choice, "message": {"content": text}, "logprobs": logprobs}
@@ -50,6 +51,7 @@ def _from_responses_api(response: Json) -> Json:
     for part in answer_parts:
         entries += part.get("logprobs") or []
     message = {
+        # A chat message's content may be a list of parts too. `read_dialect` joins their texts.
         "content": answer_parts,
         "reasoning": "".join(thinking_texts) or None,
         "refusal": "".join(refusals),
@@ -78,7 +80,8 @@ def _finish_reason(response: Json) -> str | None:
     why_incomplete = (response.get("incomplete_details") or {}).get("reason")
     if why_incomplete:
         return str(why_incomplete)
-    # A response that ends by calling a tool is `completed`, though its answer is yet to come.
+    # A response that ends by calling a tool, as with the type `function_call`, is `completed`,
+    # though its answer is yet to come.
     output = response["output"]
     if output and str(output[-1].get("type")).endswith("_call"):
         return "tool_calls"

@@ -28,6 +28,7 @@ def is_completion(value: object) -> bool:
     for name in ("choices", "output"):  # The Responses API has `output`.
         parts = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
         if isinstance(parts, list):
+            # A response's list holds dicts or objects. A row's holds option texts or scores.
             return not any(isinstance(part, str | float) for part in parts)
     return False
 
@@ -77,11 +78,14 @@ def live_traces(
     traces = []
     for outcome in outcomes:
         if isinstance(outcome, Completion):
-            # The messages are unknown, but the token counts alone can show a dropped context.
+            # `checked_against` marks a completion whose prompt the server has cut. The messages are
+            # unknown here, but a token count that just fills Ollama's context shows that by itself.
             completion = outcome.checked_against(messages=[])
             if trusts_zeros:
                 completion = completion.with_zeros_trusted()
         else:
+            # `outcome` is the error of a choice that broke off. A `problem` gives the status
+            # `missing`, whatever `finish` says.
             completion = Completion(content="", finish="stop", length=0, problem=str(outcome))
         traces.append(reader.trace(completion, task="", seed=0, item=_UNKNOWN_ITEM, stops=stops))
     return traces

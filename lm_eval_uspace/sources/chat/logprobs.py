@@ -20,7 +20,7 @@ TOP = 20
 # A log-probability below this is a placeholder. OpenAI writes -9999 for a token outside its top
 # list, and other servers write the lowest float.
 PLACEHOLDER_BELOW = -9000
-# A log-probability within this of 0 may be a rounded 0.
+# A log-probability within this of 0, on either side, is taken to be 0 but for rounding.
 _NEAR_ZERO = 1e-3
 # A token is all but certain only if the runner-up's log-probability is below this.
 _UNLIKELY = -5
@@ -90,23 +90,25 @@ def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarr
     # runner-up is far behind, or so far that the server lists none.
     is_zero = chosen == 0
     has_no_rival = top[:, 1] < _UNLIKELY
-    # A list of one token also means that there is no rival. That is not believed if the completion
-    # has other signs of made-up values: a long run of zeros, or a placeholder (NaN).
+    # A list of one token also means that there is no rival, but only in a completion without other
+    # signs of made-up values: many tokens that are all 0, or a placeholder (NaN).
     is_long_run_of_zeros = is_zero.all() and len(chosen) > _MAX_CERTAIN_TOKENS
     if not is_long_run_of_zeros and not np.isnan(chosen).any():
         has_no_rival |= list_lengths == 1
     is_certain = (top[:, 0] > -_NEAR_ZERO) & has_no_rival
     is_suspect_zero = is_zero & ~is_certain
 
+    # Any of three patterns gives the server away. First, every value is a suspect 0 or is missing.
     has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()
+    # Second, every value is 0, and at least one is not backed by its top list.
     has_only_zeros = is_zero.all() and is_suspect_zero.any()
-    # Under speculative decoding, servers give the drafted tokens a 0 and no top list, while the
-    # other tokens have one.
+    # Third, some tokens have a 0 and no top list, while others have a list. Under speculative
+    # decoding, servers do that to the tokens that a smaller model drafted.
     has_bare_zeros = list_lengths.any() and (is_suspect_zero & (list_lengths == 0)).any()
     return bool(has_no_real_value or has_only_zeros or has_bare_zeros)
 
 
 def as_logprobs(values: Any) -> np.ndarray:
-    """Convert to an array, with NaN for None, for a placeholder and for a positive number."""
+    """Convert to an array, with NaN for None, a placeholder, or a number clearly above 0."""
     numbers = np.array(values, np.float64)
     return np.where((numbers > PLACEHOLDER_BELOW) & (numbers < _NEAR_ZERO), numbers, np.nan)

@@ -11,6 +11,7 @@ def as_json(value: Any) -> Any:
     """
     if _is_pydantic(value):
         return {name: as_json(field) for name, field in _fields(value).items()}
+    # The library's lists hold one type of element, so the first stands for all.
     if isinstance(value, list) and value and _is_pydantic(value[0]):
         if hasattr(value[0], "top_logprobs"):  # This is the long list with an entry for each token.
             return [_token_entry_as_json(entry) for entry in value]
@@ -25,6 +26,7 @@ def _token_entry_as_json(entry: Any) -> dict[str, Any]:
 
 
 def _is_pydantic(value: object) -> bool:
+    # Every pydantic object has this attribute, which holds the fields that its class lacks.
     return hasattr(value, "model_extra")
 
 

@@ -97,10 +97,13 @@ class ServerProbe:
         except RefusedError:
             return ServerTraits(thinks=bool(thinking))
 
+        # `lacks` maps each missing signal to the reason: `logprob` for the generated tokens' own
+        # values, and `top_logprob` for those of the likeliest alternatives.
         why_no_logprobs = completion.lacks.get("logprob") or completion.lacks.get("top_logprob")
         if self.traits.max_top_logprobs and "logprob" not in completion.lacks:
             # The tokens' own values are there, but the host lists fewer alternatives than we need.
             why_no_logprobs = f"with only the {self.traits.max_top_logprobs} most likely tokens"
+        # `fingerprint` is the server's `system_fingerprint`, by which Ollama names itself.
         ignored = list(OLLAMA_IGNORES) if completion.fingerprint == OLLAMA else []
         with suppress(RefusedError):
             if "temperature" not in self.traits.refused and not self._repeats_at_zero(thinking):
@@ -139,18 +142,23 @@ class ServerProbe:
         for name, switch in SWITCHES.items():
             result = self._try_switch(switch[thinking], thinking, marker)
             if result is None:  # The server refuses this switch.
+                # The thinking is as wanted without a switch, so try no further ones.
                 if needs_no_switch:
                     break
                 continue
             results[name] = result
-            # With the thinking on, a server may refuse our fields under every switch.
+            # Stop at the first switch that works and keeps our fields. If thinking is wanted,
+            # working is enough, since a server may then refuse our fields under every switch.
             if result.has_effect and (result.keeps_fields or thinking):
                 break
         best_switch = max(results, key=lambda name: results[name], default=None)
         self.traits = replace(self.traits, switch=best_switch)
 
     def _try_switch(self, switch: Json, thinking: bool, marker: str | None) -> _SwitchResult | None:
-        """Ask the easy question under a switch. Return None if the server refuses the switch."""
+        """Ask the easy question under a switch, first with our fields, and if refused without.
+
+        Return None if the server refuses the switch even alone.
+        """
         names = ("logprobs", "chat_template_kwargs")
         fields = {name: self.common[name] for name in names if name in self.common}
         with_fields = merged_fields(switch, fields, {"temperature": 0.0})
@@ -170,7 +178,8 @@ class ServerProbe:
         """
         neutral = dict(NEUTRAL)
         if any(name.startswith(_OTHER_SAMPLERS) for name in self.server.extra_body):
-            del neutral["samplers"]  # Our list would turn off the samplers that the user asks for.
+            # `samplers` lists the sampling steps that llama.cpp runs. Ours lacks the user's.
+            del neutral["samplers"]
         wanted = {**self.common, "temperature": 0.0, "top_p": 1.0, "seed": 1, **neutral}
 
         # Most servers take all the fields, and then one request is enough.
@@ -304,7 +313,8 @@ def _shows_thinking(completion: Completion, marker: str | None) -> bool:
         return True
     if completion.reasoning and completion.reasoning.strip():
         return True
-    # Hidden thinking shows as more tokens than the content can account for.
+    # `reasoning` is "" if the server may have hidden the thinking. That shows as more tokens than
+    # the content can account for.
     max_visible_tokens = len(completion.content.encode()) + _SPECIAL_TOKENS
     if completion.reasoning == "" and completion.length > max_visible_tokens:
         return True

@@ -33,7 +33,8 @@ UNKNOWN_LENGTH = (
     "Name the weights, whose tokenizer can count them"
 )
 # gpt-oss writes in the Harmony format. With its special tokens stripped, the text reads like
-# "analysisThe user asks...assistantfinalParis". This matches that first word.
+# "analysisThe user asks...assistantfinalParis". This matches that first word if a capital follows
+# at once, or if "assistantfinal" comes later. So a plain answer "analysis shows..." is not matched.
 _BARE_HARMONY = re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)", re.DOTALL)
 
 
@@ -72,9 +73,9 @@ class CompletionReader:
         if self.thinking is False or completion.reasoning or self._has_marker(content):
             return content
 
-        # The listed tokens may still have the markers. Any other special token is left out,
-        # unless the content has it too. `THINKING_TOKENS_TEXT` is a text of all known thinking
-        # tokens.
+        # The listed tokens may still have the markers, so rebuild the text from them. A special
+        # token is kept only if it occurs in the content, in the user's marker or in
+        # `THINKING_TOKENS_TEXT`, a text of all known tokens that open or end thinking.
         allowed = content + THINKING_TOKENS_TEXT + (self.marker or "")
         from_tokens = "".join(
             piece
@@ -87,6 +88,8 @@ class CompletionReader:
         bare_opener = _BARE_HARMONY.match(content)
         if bare_opener:
             rest = content[bare_opener.end() :]
+            # `HARMONY` is that format's marker, and `OPENERS` gives the text that opens its
+            # thinking.
             return OPENERS[HARMONY] + rest.replace("assistantfinal", HARMONY)
         return content
 
@@ -105,7 +108,8 @@ class CompletionReader:
         inline_markers = content.count(marker) if marker else 0
 
         if completion.reasoning is not None:
-            # A blank `reasoning` means hidden thinking, unless the thinking is in the content.
+            # The server sent the thinking separately, or hid it and left `reasoning` blank. A blank
+            # one is disregarded only if the thinking turns out to be in the content.
             thinks_inline = inline_markers or marker_of_any_thinking(content)
             if completion.reasoning.strip() or not thinks_inline:
                 # The server removed the first marker. Without content, the thinking never ended.
@@ -145,14 +149,15 @@ class CompletionReader:
                 count = int(np.searchsorted(text_ends, answer_start + stop.end)) + 1
 
         if markers:
-            # The read-out is the marker's last token. White space after it belongs to the answer.
-            # So find the last visible character before the answer, and then the token that holds
-            # it.
+            # The read-out is the marker's last token, and white space after it belongs to the
+            # answer. So find the token that holds the last visible character before the answer.
             thinking_end = len(text[: max(0, answer_start)].rstrip())
             readout = int(np.searchsorted(text_ends, thinking_end))
         else:
             readout = count - 2  # The last token before the stop token.
 
+        # Why each missing signal is missing. `distribution` stands for those that need the
+        # probabilities of the whole vocabulary, such as the entropy.
         lacks: dict[Need, str] = {"distribution": NO_WEIGHTS, "coordinates": NO_WEIGHTS}
         lacks.update(completion.lacks.items())
         if completion.is_void:
@@ -187,6 +192,7 @@ class CompletionReader:
             top_entropy=np.array(top_entropy[:count], np.float32) if top_entropy else None,
             topk_ids=topk_ids,
             topk_logprobs=topk_logprobs,
+            # How many tokens the server counted, and gave no log-probability for.
             unlisted=max(0, count - len(completion.logprob or pieces)),
             problem=completion.problem,
             origin=completion.origin,

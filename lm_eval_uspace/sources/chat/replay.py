@@ -116,6 +116,7 @@ class Replayer:
         replayed = {job: answer_by_job[job] for job in self.recorder.replay(answer_by_job)}
         self._check_match(replayed)
 
+        # `_check_match` has just added this group's gaps to those of the earlier groups.
         logprobs_match = bool(self._gaps) and np.concatenate(self._gaps).mean() <= MAX_ROUNDING_GAP
         for job, answer in replayed.items():
             request = request_by_job[job]
@@ -138,8 +139,10 @@ class Replayer:
             origin=completion.origin,
             top_entropy=top_entropy,
         )
-        # A built-in task's log has the prompt's whole text, so no template is applied to it.
+        # `is_raw` means that a built-in task wrote the prompt's whole text, so we apply no template
+        # that could be wrong.
         has_prompt_text = self.prompt_encoder.is_raw and not answer.messages
+        # If the source gave the prompt's ids, `_prompt_ids` has checked them.
         is_prompt_confirmed = bool(completion.prompt_ids) or has_prompt_text or logprobs_match
         if is_prompt_confirmed or self.trust_template:
             return trace
@@ -156,6 +159,7 @@ class Replayer:
         """
         completion = answer.completion
         model = self.prompt_encoder.spec.name
+        # `reasoning` is "" if the server hid the thinking.
         has_visible_thinking = self.reader.split(completion).thinks and completion.reasoning != ""
         if has_visible_thinking and not self.prompt_encoder.marker:
             raise UspaceError(
@@ -186,8 +190,8 @@ class Replayer:
         if source_ids is None or list(source_ids) == replay_ids:
             return replay_ids
         source_text = self.rules.decode(self._validated_ids(source_ids, answer))
-        # Some templates write today's date, for which we use a fixed one, so the ids must differ.
-        # The source's ids are then used, provided that they hold the item's question.
+        # Some templates write today's date (`is_dated`). We write a fixed one, so the ids must
+        # differ. The source's ids are then used, provided that they hold the item's question.
         if self.prompt_encoder.chat.is_dated and answer.item.question.strip() in source_text:
             return list(source_ids)
         start = _first_difference(source_ids, replay_ids)
@@ -257,6 +261,8 @@ class Replayer:
         if not thinking and marker.text in written:  # The thinking is inside the content.
             return written
 
+        # `missing_opener` gives the text that opens the thinking, such as `<think>`, or "" if the
+        # prompt writes it. `closing_text` gives the marker with its usual white space.
         chat = self.prompt_encoder.chat
         if not completion.content:  # The thinking never ended.
             return missing_opener(chat, marker) + thinking
@@ -316,7 +322,8 @@ class Replayer:
         # Another prompt length is no proof of another prompt, since some proxies estimate it. So
         # it only tightens the limit.
         group_limit = MAX_ROUNDING_GAP if length_mismatch else MAX_GROUP_GAP
-        # The larger divisor keeps a very short answer from ranking worst by chance.
+        # Rank the answers by their mean gap, but divide by at least `MIN_ANSWER_TOKENS`, so that a
+        # very short answer does not rank worst by chance.
         worst = max(gaps, key=lambda job: gaps[job].sum() / max(len(gaps[job]), MIN_ANSWER_TOKENS))
         worst_gap = gaps[worst].mean()
         has_outlier = worst_gap > MAX_ANSWER_GAP and len(gaps[worst]) >= MIN_ANSWER_TOKENS

@@ -25,7 +25,7 @@ class ReplayedSource(WeightsSource):
         self.backend = backend
         self.recorder = recorder
         self.model = recorder.spec.name
-        self.engine = backend.engine
+        self.engine = backend.engine  # The back end's name and options, for the run's settings.
         self.budget = backend.budget
 
     def use_root(self, root: Path) -> None:
@@ -54,6 +54,7 @@ class ReplayedSource(WeightsSource):
     def replayer(self, setup: Setup) -> Replayer:
         """Return a new replayer for answers under this setup."""
         reader = self.backend.reader_for(setup)
+        # With `trust_template`, the user vouches that our chat template is the original one.
         return Replayer(self.recorder, setup, reader, self.backend.engine.trust_template)
 
     @property

@@ -67,7 +67,7 @@ class RequestBuilder:
         if self.requests_token_ids:
             extra["return_token_ids"] = True
         if _ends_with_answer_start(setup, request):
-            extra |= CONTINUE
+            extra |= CONTINUE  # The fields that ask the server to go on from that start.
         budget = setup.generation.budgets[request.item.kind]
         fields = self.traits.fields(setup.generation, budget, extra)
         messages = conversation(setup, request) or chat_messages(
@@ -91,6 +91,7 @@ class RequestBuilder:
                         "Use a server that follows it, such as vLLM, or use uspace-hf. Without "
                         "--apply_chat_template, that start is sent as the end of the user's text."
                     )
+            # These two remember their results, and are called here only for that.
             self.checks.why_not_raw(setup.generation.sampling)
             self._context_length(setup)
 
@@ -100,11 +101,14 @@ class RequestBuilder:
         The completion gets a `problem` if the server dropped context. It loses its
         log-probabilities if the server scales them by the temperature.
         """
+        # Some servers repeat the start of the answer that they continue. `complete` removes it.
         echo = ""
         if body.get("continue_final_message") and self.checks.echoes_answer_start:
             echo = body["messages"][-1]["content"]
         completion = self.server.complete(body, echo)
         completion = completion.checked_against(body["messages"], self._context_length(setup))
+        # Log-probabilities that are all 0, with no alternatives listed, may be placeholders. They
+        # are kept if a trial shows that this server gives real values.
         if completion.has_bare_zeros and self.checks.trusts_bare_zeros:
             completion = completion.with_zeros_trusted()
         if completion.logprob:
@@ -123,6 +127,7 @@ class RequestBuilder:
             there is no number: the model began to think, or `word` is not among the likeliest
             tokens that the server lists.
         """
+        # *Raw* log-probabilities are the model's own, and not scaled by the temperature.
         why_not_raw = self.checks.why_not_raw(Sampling(temperature=1.0))
         if why_not_raw:
             raise UspaceError(f"This needs log-probabilities, but {why_not_raw}.")
@@ -132,7 +137,7 @@ class RequestBuilder:
             completion = self._follow_up(
                 setup, [questions[index]], budget=ONE_WORD_BUDGET, temperature=1.0, switch=switch
             )
-            logprobs = completion.first_top
+            logprobs = completion.first_top  # The likeliest first tokens, by their text.
             likeliest = max(logprobs, key=lambda token: logprobs[token], default="")
             if thinks and likeliest.strip().lower() not in ("true", "false"):
                 return "thinks_first"

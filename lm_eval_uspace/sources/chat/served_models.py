@@ -55,9 +55,11 @@ def _authors(cells: Iterable[Cell]) -> dict[str, Path]:
 def _one_completion_of_each_job(cell: Cell) -> Iterator[Completion]:
     """Yield a completion that names its model, for each job that has filled the cell.
 
-    One is enough, since a job admits only one model. The manifest would not do: if shards' folders
-    are copied together, only one of their manifests is left.
+    A job here is one command, such as a shard. One completion is enough, since a job admits only
+    one model. The manifest would not do: if shards' folders are copied together, only one of their
+    manifests is left.
     """
+    # `plans` gives one list of item ids for each command or shard that added to the cell.
     for item_ids in cell.plans():
         for item_id in item_ids:
             completion = stored_completion(cell, item_id)

@@ -79,6 +79,7 @@ class CompletionSource(Source):
 
     def reader_for(self, setup: Setup) -> CompletionReader:
         """Return the reader for this setup's answers."""
-        # A built-in task's filters expect the answer with its surrounding white space.
+        # Only our own tasks have the `form` "user". A built-in task's filters expect the answer
+        # `verbatim`, with its surrounding white space.
         is_builtin_task = setup.form != "user"
         return replace(self.reader, verbatim=is_builtin_task)

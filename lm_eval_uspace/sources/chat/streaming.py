@@ -37,7 +37,8 @@ def join_chunks(chunks: Iterable[Any]) -> Json:
                 f"Cannot join a {type(sent_chunk).__name__}. Pass the list of all chunks of a chat "
                 "completion, and not their texts."
             )
-        # Some servers repeat `usage` in each chunk, and then the last has the totals.
+        # Of a field such as `model` or `usage`, the last value that is not empty wins. Some servers
+        # repeat `usage` in each chunk, and then the last has the totals.
         completion.update({name: value for name, value in chunk.items() if value})
         for part in chunk.get("choices") or ():
             index = part.get("index") or 0
@@ -59,6 +60,7 @@ def read_event_stream(body: bytes) -> Json:
     """
     data_lines = [line for line in body.splitlines() if line.startswith(b"data:")]
     payloads = [line.removeprefix(b"data:") for line in data_lines]
+    # The line `data: [DONE]` marks the end of the stream, and is not JSON.
     chunks = (json.loads(payload) for payload in payloads if payload.strip() != b"[DONE]")
     try:
         return join_chunks(chunks)
@@ -77,6 +79,7 @@ def _add_part(choice: Json, part: Json) -> None:
         if value is None:
             continue
         if name == "delta":
+            # `role` is no piece of a text, and the message already has it.
             new_texts = {key: text for key, text in value.items() if key != "role"}
             _append_fields(choice["message"], new_texts)
         elif name == "logprobs":
@@ -91,6 +94,8 @@ def _append_fields(whole: Json, pieces: Json) -> None:
     """Append each text or list in `pieces` to the one of the same name in `whole`, in place."""
     for name, piece in pieces.items():
         earlier = whole.get(name)
+        # A field may be a text in one chunk and a list of parts in another. It is then kept as a
+        # list.
         if isinstance(piece, list):
             if not isinstance(earlier, list):
                 whole[name] = _as_parts(earlier)

@@ -27,6 +27,7 @@ SWITCHES: dict[str, dict[bool, Json]] = {
 """The ways in which servers switch thinking, each with its fields for on (True) and off (False)."""
 CONTINUE: Json = {"continue_final_message": True, "add_generation_prompt": False}
 """The fields that ask vLLM and others to go on from the last message, which is the model's own."""
+# The options that keep the unlikely tokens from being sampled.
 _CUT_OFFS = ("top_p", "top_k", "min_p")
 _PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 
@@ -76,7 +77,8 @@ class ServerTraits:
         These are the options that it refuses or ignores. None if there are none.
         """
         uncontrolled = set(self.refused) | set(self.ignored)
-        # The repetition penalty has two names, and one that works is enough.
+        # llama.cpp calls the repetition penalty `repeat_penalty`. If the server follows that name,
+        # it does not matter whether it follows the other.
         if "repeat_penalty" not in uncontrolled:
             uncontrolled.discard("repetition_penalty")
         is_greedy = not sampling.temperature and "temperature" not in uncontrolled
@@ -127,7 +129,8 @@ def find_usable_run(root: Path | None, engine: ServerSettings) -> Run | None:
         stored = run.settings.engine
         if not isinstance(stored, ServerSettings):
             continue
-        # `trust_template` concerns only the replay.
+        # `diff` lists the options that differ. `trust_template` concerns only the replay, so it is
+        # made equal first. A trace has a `fault` if it holds no answer to grade.
         is_asked_alike = not diff(engine, stored.with_changes(trust_template=engine.trust_template))
         if is_asked_alike and any(not trace.fault for trace in run.traces()):
             return run
