@@ -33,6 +33,7 @@ _MIN_ITEMS_TO_BE_WIDELY_SHARED = 20
 
 _MAX_WIDELY_SHARED_VALUES = 20
 """More values than this are taken for passages even if widely shared: few people try so many."""
+# The key under which a request's stored settings hold its further fields.
 _FIELDS_KEY = "further fields"
 _QUESTION_KEYS = ("wording", "earlier turns")
 """The keys of a request's stored settings that follow from its question, and so name no run."""
@@ -66,6 +67,7 @@ def split_by_request(
     for index, group in enumerate(groups):
         for spooled in group.answers:
             group_for(index, spooled).answers.append(spooled)
+        # `failed` holds the requests that have no answer in the files.
         for spooled in group.failed:
             group_for(index, spooled).failed.append(spooled)
     return list(split_groups.values())
@@ -98,6 +100,7 @@ def _read_request(group: SavedAnswers, spooled: SpooledAnswer) -> _Request:
     answer = spooled.stored.read()
     assert answer.request
     instruction = None
+    # Without a task there are no items, and so no known passage to look for.
     if group.task.items and answer.request.system is not None:
         instruction = instruction_around(answer.item, answer.request.system)
     return _Request(group.file, spooled.item_id, answer.request, instruction)
@@ -135,9 +138,10 @@ class _ValueUsage:
         # An item that was sent with two values is in two of the counts.
         has_item_with_two_values = sum(counts) > n_items
 
-        # A handful of values are settings, such as two instructions that are being compared. That
-        # takes one more sign, since three questions with a passage each also have few values:
-        # either every value serves several items, or one item was asked again under another value.
+        # A handful of values (up to `MAX_REQUEST_VALUES`) are settings, such as two instructions
+        # that are being compared. That takes one more sign, since three questions with a passage
+        # each also have few values: either every value serves several items, or one item was asked
+        # again under another value.
         looks_like_comparison = items_of_rarest_value > 1 or has_item_with_two_values
         if n_values <= MAX_REQUEST_VALUES and looks_like_comparison:
             return set(self._ids_by_value)
@@ -205,6 +209,8 @@ class _RequestSorter:
         happen to share a passage. The sign is that the message fits that run's frame.
         """
         for name in stored_systems:
+            # A run with passages stores its frame's name as its `system` setting. This is None for
+            # any other run, or if the message does not have that frame.
             frame = Frame.from_name(name, message)
             if not frame:
                 continue
@@ -244,6 +250,7 @@ class _RequestSorter:
 
         That message is either the run's instruction, or belongs to the question.
         """
+        # `known_values` is a dict of the settings that the saved request shows.
         values = shared_values(request.settings.known_values())
         if _FIELDS_KEY in values:
             fields = values[_FIELDS_KEY].items()

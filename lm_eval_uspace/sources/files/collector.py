@@ -104,6 +104,8 @@ class AnswerCollector:
         item = _item_without_task(line) if self._task is NO_TASK else self._item_of_task(line)
         settings = None
         if line.request:
+            # The request's sampling, system message and wording. `item_set.wording` is the task's
+            # custom wording, if it has one.
             settings = how_asked(item, line.request.body, self._task.item_set.wording)
         # `checked_against` detects a prompt that the server cut short, by comparing its token count
         # with the text that was sent. If the request was not saved, the question stands in for it.
@@ -114,6 +116,7 @@ class AnswerCollector:
             answer = ItemCompletion(item, completion, line.where, line.messages, request=settings)
             spooled = replace(
                 SpooledAnswer.from_answer(answer, self._spool),
+                # An id that is the user's or the task's must be unique. A server's need not be.
                 has_chosen_id=bool(line.item_id) or self._task is not NO_TASK,
                 has_raw_prompt=bool(line.request and line.request.has_raw_prompt),
                 label=line.label,
@@ -127,6 +130,7 @@ class AnswerCollector:
     def _group(self, line: SavedLine, sample: int) -> SavedAnswers:
         """Return the group of one of a line's choices."""
         has_text = any(choice and not choice.is_blank for choice in line.choices)
+        # A failed or blocked request names no model and has no text, so it gets the model "".
         model = line.model or (self.file.name if has_text else "")
         seed = self._seed if line.seed is None else line.seed
         key = (model, seed, sample)
@@ -171,6 +175,7 @@ def _item_without_task(line: SavedLine) -> Item:
     # The line has no id, so one is made from its content. Importing it again then gives the same
     # id, and two different answers to one question get different ids.
     first_choice = line.choices[0]
+    # A system message alone does not count as earlier turns, and stays out of the hash.
     history = item.history if item.has_earlier_turns else ()
     hashed = [*history, item.prompt, first_choice.content if first_choice else line.where]
     return replace(item, id=digest(hashed)[:_MADE_UP_ID_DIGITS])
@@ -187,6 +192,7 @@ def _check_match(item: Item, prompt: str, task: TaskItems, where: str, *, has_an
     parts = (item.question, *item.options) if ids_are_row_numbers else (item.question,)
     if prompt and not all(part.strip() in prompt for part in parts):
         raise UspaceError(f"{where} was asked another question than item {item.id} of {task.name}.")
+    # A failed request is graded against no gold, so it needs no prompt.
     if ids_are_row_numbers and has_answer and not prompt:
         raise UspaceError(
             f"{where} names row {item.id} of a file of questions that has no column `id`, and "

@@ -33,6 +33,7 @@ def continued_run(root: Path, settings: RunSettings, groups: Sequence[SavedAnswe
     """
     for run in runs_in(root):
         stored_request = run.settings.request
+        # Skip a run that differs in anything besides the request settings.
         if run.differences(settings.with_changes(request=stored_request)):
             continue
         if settings.request is None and stored_request is not None:
@@ -66,13 +67,14 @@ def _was_asked_alike(run: Run, request: RequestSettings, groups: Sequence[SavedA
     # The run's requests had exactly these settings, and no others.
     if manifest_values == {key: [value] for key, value in values.items()}:
         return True
+    # The groups have the same settings, so the first stands for all.
     if groups[0].system_use.is_per_question:
         del values[SYSTEM_KEY]  # It holds each question's passage, so it cannot be compared.
     for key, value in values.items():
         earlier_values = manifest_values.get(key, [])
         varies_freely = len(earlier_values) > MAX_REQUEST_VALUES
         is_new_value = value not in earlier_values and not varies_freely
-        if manifest_values and is_new_value:  # An empty manifest contradicts nothing.
+        if manifest_values and is_new_value:  # A run that lists no requests contradicts nothing.
             return False
     return _has_some_of(run, groups)
 
@@ -87,10 +89,12 @@ def _has_some_of(run: Run, groups: Sequence[SavedAnswers]) -> bool:
     n_answers = 0
     n_retried = 0
     for group in groups:
+        # The grading rule does not decide which folder a cell is, so none is given.
         cell = run.cell(group.task.name, group.cell_seed, group.task.item_set, grading="")
-        failed_ids = cell.failed()
+        failed_ids = cell.failed()  # The items whose request has ever failed.
         for spooled in group.answers:
             n_answers += 1
+            # This record can be read only if the very same answer was imported into the cell.
             record = cell.artifact(IMPORTED, spooled.item_id, answer_key(group.read(spooled)))
             if record.read():
                 n_imported_before += 1

@@ -30,7 +30,8 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.spool import Spool
 
-# Matches names such as `out.jsonl` and `a.json.gz`, but not hidden files or `*.meta.json`.
+# Matches names such as `out.jsonl` and `a.json.gz`. `[^.]` excludes hidden files, and `(?<!\.meta)`
+# the `*.meta.json` that describes each of the authors' trace files.
 _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
 
 _FileKind = Literal["empty", "batch input", "traces", "table", "replies"]
@@ -116,6 +117,7 @@ def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list
     # A request of a batch's input that no output mentions has failed.
     collectors = {file: new_collector(file) for file in kinds if kinds[file] == "batch input"}
     for file, request_id, request in batch_inputs.unanswered():
+        # With a task, a request whose id is no item of it has no place in the cell, and is skipped.
         if not options.task or request_id in load_task(options.task).by_id:
             where = f"request {request_id} of the batch's input"
             line = SavedLine(where, [None], item_id=request_id, request=request, is_batch=True)
@@ -129,6 +131,7 @@ def _file_kind(file: Path) -> _FileKind:
     """Return what a file holds, as its first record shows. Refuse the logs of some other tools."""
     if file.suffix == ".eval":  # It is a zip archive, and would be taken for a workbook.
         raise UspaceError(f"{file} is a log of inspect_ai, which is not read. {FORMATS}")
+    # `table_format` goes by the content. A file is read as JSON if its content or its name says so.
     if table_format(file) != "json" and not _JSON_FILE.fullmatch(file.name):
         return "table"
     _, record = next(read_records(file), ("", None))
@@ -145,7 +148,8 @@ def _file_kind(file: Path) -> _FileKind:
 def _is_table_row(record: Json) -> bool:
     """Return whether a JSON file's first record is part of a table, and not a server's reply."""
     columns = {name.strip().lower(): value for name, value in record.items()}
-    # Both have a `response`. Only a batch's output has `custom_id`, and only a log has errors.
+    # A table's row has a `response`, and a saved reply may have one too. But only a batch's output
+    # has `custom_id`, and only a service's log has an `error`.
     if "response" not in columns or "custom_id" in columns or columns.get("error"):
         return False
     response = columns["response"]
@@ -153,6 +157,7 @@ def _is_table_row(record: Json) -> bool:
         # This is a server's reply, unless pandas wrote the file. By default it saves each column
         # as one object, as in {"id": {"0": ...}, "response": {"0": ...}}.
         return isinstance(columns.get("id"), dict)
+    # After a time-out, a service's log has the request and a null `response`.
     is_logged_timeout = response is None and "request" in columns
     return not is_logged_timeout
 

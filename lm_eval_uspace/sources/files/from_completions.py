@@ -42,6 +42,7 @@ def read_completions(
             item_id=item_id,
             server_id=server_id,
             request=request,
+            # `author` is the model's name, with its provider if any. All choices have the same one.
             model=next((choice.author for choice in choices if choice), ""),
             is_batch="custom_id" in record,
             label=ratings.label(record, where),
@@ -56,8 +57,10 @@ def _choices(
     """Return the completion of each choice in a record, or None for one that failed."""
     server_error = record.get("error") or reply.get("error")
     if server_error:
+        # A blocked prompt or a used-up budget counts as a completion. Any other error gives None.
         return [Completion.from_error(server_error, request.body if request else {})]
-    if request and record.get("response", {}) is None:  # A service logs this after a time-out.
+    # After a time-out, a service logs `"response": null`. A record without the key is not that.
+    if request and record.get("response", {}) is None:
         return [None]
     try:
         outcomes = read_choices(reply)
@@ -68,7 +71,11 @@ def _choices(
 
 
 def _unwrap(record: Json) -> Json:
-    """Return the reply in a record, which may lie under `response`, `completion` and `body`."""
+    """Return the reply in a record, or the record itself if it is a bare reply.
+
+    The reply may lie under `response`, `completion` or `body`, or under several of them in that
+    order, as in a batch's `response.body`.
+    """
     for key in ("response", "completion", "body"):
         if isinstance(record.get(key), dict) and "choices" not in record:
             record = record[key]

@@ -59,9 +59,12 @@ def _sample_groups(
 ) -> list[SavedAnswers]:
     """Convert one log into a group of answers for each sample."""
     first_item = next(iter(log.items.values()))
-    gen_kwargs = first_item.read_texts().gen_kwargs  # All items of a task have the same ones.
+    # `read_texts` fetches an item's texts and `gen_kwargs` from the spool. All items of a task have
+    # the same `gen_kwargs`, so the first stands for all.
+    gen_kwargs = first_item.read_texts().gen_kwargs
     if not isinstance(gen_kwargs, dict):
         raise UspaceError(f"{log.path} does not say how it was generated. Copy it again.")
+    # The task gets no items, since each answer carries its own.
     task = TaskItems(log.task, (), _item_set(log))
     groups = [
         SavedAnswers(
@@ -86,7 +89,9 @@ def _sample_groups(
 
 def _item_set(log: SampleLog) -> ItemSet:
     """Describe the set of items in a log."""
+    # All answers to an item carry the same `item`, so the first is enough.
     items = (_item_completions(log, item_id)[0].item for item_id in log.items)
+    # The number of items in the whole task, before any `--limit`. 0 if the results lack it.
     task_size = log.results.get("n-samples", {}).get(log.task, {}).get("original", 0)
     return ItemSet(
         source=f"{BUILTIN_TASK_PREFIX}{log.task}, from its logged samples",

@@ -38,9 +38,12 @@ _OTHER_SPELLINGS = {
 """Maps other spellings to our column names. A misspelt optional column would just be ignored."""
 _COLUMNS = ColumnSpec(required=[("id",), ("response",)], our_name_for=_OTHER_SPELLINGS)
 # What stands between and around the numbers of a list that Python, NumPy, JSON or R has written
-# into a cell, as in "[np.float64(-0.1), -0.2]" and "c(-0.1, -0.2)".
+# into a cell, as in "[np.float64(-0.1), -0.2]" and "c(-0.1, -0.2)". Spaces, `;` and `|` separate
+# numbers too, and quotes around them are dropped.
 _LIST_PUNCTUATION = re.compile(r"""(?:np\.float\d+\(|^c\(|[\s,;|()\[\]"'])+""")
-# A whole number, which a data frame with blanks in the column saves as "7.0".
+# A whole number. A data frame with blanks in the column saves 7 as "7.0", and a spreadsheet may
+# write "7,0" or "7.00". "7.000" is not matched, as it could mean 7000. Up to 18 digits fit in 64
+# bits.
 _WHOLE_NUMBER = re.compile(r"(\d{1,18})(?:[.,]00?)?")
 _UNNAMED_TOKEN = "token_id:unknown"
 """The text that each token gets, as a table has none. The prefix `token_id:` means "no text"."""
@@ -105,7 +108,7 @@ def _completion(values: dict[str, Value]) -> Completion | None:
     }
     n_tokens = _whole_number(values, "length") or len(logprobs)
     (outcome,) = read_choices({"choices": [choice], "usage": {"completion_tokens": n_tokens}})
-    if not isinstance(outcome, Completion):
+    if not isinstance(outcome, Completion):  # It is the error of an empty or broken answer.
         return None
     # `read_choices` sets the length to 0 if the text has far more words than the stated tokens.
     if n_tokens and not outcome.length:
@@ -133,6 +136,7 @@ def _with_table_reasons(completion: Completion) -> Completion:
 def _logprobs(cell: Value) -> list[float]:
     """Return the numbers in a list, or in a text that spells one. A missing one is NaN."""
     if isinstance(cell, str):
+        # `BLANKS` are the words for a missing value, such as "", "na" and "null".
         if cell.strip().lower() in BLANKS:
             return []
         cell = [word for word in _LIST_PUNCTUATION.split(cell) if word]

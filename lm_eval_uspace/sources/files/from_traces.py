@@ -24,7 +24,8 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.spool import Spool
 
-# Matches a name such as `triviaqa_s42.jsonl.gz`, in which `key` is the dataset.
+# Matches a name such as `triviaqa_s42.jsonl.gz`, with or without `.gz`. There `stem` is
+# `triviaqa_s42`, `key` is the dataset `triviaqa`, and `seed` is 42.
 _FILE_NAME = re.compile(r"(?P<stem>(?P<key>.+)_s(?P<seed>\d+))\.jsonl(\.gz)?")
 # Maps the authors' name for each dataset to our task.
 _TASKS = {benchmark.key: f"uspace_{name}" for name, benchmark in PAPER_BENCHMARKS.items()}
@@ -49,6 +50,7 @@ def read_traces(
     name = _FILE_NAME.fullmatch(path.name)
     if not name:
         raise UspaceError(f"{path} holds token ids. Name it <dataset>_s<seed>.jsonl.gz.")
+    # A dataset that is not one of the paper's takes its task from `--tasks`.
     task = _TASKS.get(name["key"]) or only
     contradicts_flag = only is not None and only != task
     if not task or contradicts_flag:
@@ -98,8 +100,10 @@ def _model_args(meta: Json, path: Path) -> Json:
         "chat_template_args": meta.get("chat_kwargs") or None,
     }
     model_folder = path.absolute().parent
+    # From `traces/<model>/` up two folders, and then to `uspace/<model>.npz`.
     basis_file = model_folder.parent.parent / "uspace" / f"{model_folder.name}.npz"
     if basis_file.is_file():
+        # The option `lens` also takes a file with a finished basis.
         model_args["lens"] = str(basis_file)
     return model_args
 

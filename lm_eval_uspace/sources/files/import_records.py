@@ -21,8 +21,7 @@ from lm_eval_uspace.utils.files import Json
 
 
 class ImportRecords(ReusePolicy):
-    """The reuse policy for imports: a stored trace is reused only for the saved answer it came
-    from.
+    """The reuse policy for imports: a trace is reused only for the saved answer it came from.
 
     `saved` has the answers that are being imported. `read_answer` returns a request's saved answer,
     in the form that becomes its trace.
@@ -68,6 +67,8 @@ class ImportRecords(ReusePolicy):
                 _import_record(request.cell, answer).write(self._record_fields(answer.item.id))
             return True
         was_imported = record.path.exists()  # The file exists whichever answer it records.
+        # Only a real answer that was imported into this very cell is protected. Any other trace is
+        # just not reused, and the saved answer is imported anew.
         if is_target_cell and was_imported and not trace.is_void:
             raise UspaceError(
                 f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
@@ -85,8 +86,9 @@ class ImportRecords(ReusePolicy):
     def _record_fields(self, item_id: str) -> Json:
         """Return the contents of an item's import record.
 
-        For a log they include the question, so that a report can find repeated questions. The
-        item's prompt would not show a repeat, since it also holds the few-shot examples.
+        For one of lm-eval's logs they include a hash of the question, so that a report can find
+        repeated questions. The item's prompt would not show a repeat, since it also holds the
+        few-shot examples.
         """
         fields: Json = {"id": item_id}
         logged = self.saved.logged.get(item_id)

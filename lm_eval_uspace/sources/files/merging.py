@@ -27,9 +27,11 @@ def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
     for same_run in group_by(groups_with_model, _run_key).values():
         if not any(group.answers for group in same_run):
             continue
+        # These groups share their model, task, seed and settings, so the first stands for all.
         first = same_run[0]
         unnamed_groups = [group for group in outcomes_without_model if _may_belong_to(group, first)]
-        # Every item that the files mention. The task's other items may have been lost by a batch.
+        # Every item that the files mention, answered or failed. With this, the caller can tell
+        # which of the task's items a provider's batch job may have lost.
         batch_ids: set[str] = set()
         for group in same_run + unnamed_groups:
             batch_ids.update(spooled.item_id for spooled in group.answers + group.failed)
@@ -61,6 +63,7 @@ def _run_key(group: SavedAnswers) -> str:
 
 def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
     """Return whether some failed or blocked requests may have been sent along with a group's."""
+    # Only saved replies and tables, which are these two kinds, can hold failed requests.
     if group.kind not in (COMPLETIONS, TEXTS) or without_model.seed != group.seed:
         return False
     if without_model.request is None or group.request is None:
@@ -94,6 +97,7 @@ def _one_for_each_item(answers: list[SpooledAnswer]) -> dict[str, SpooledAnswer]
     # The sort is stable, and puts the real answers first.
     for answer in sorted(answers, key=lambda answer: answer.is_void):
         earlier = kept.get(answer.item_id)
+        # `has_chosen_id` is False if the id is the server's, and not the user's or the task's.
         if earlier and earlier.content_hash != answer.content_hash and not answer.has_chosen_id:
             # These are two different requests that the server gave one id, so the later one is
             # renamed. Ollama, for one, draws its ids from only a thousand.
@@ -104,7 +108,9 @@ def _one_for_each_item(answers: list[SpooledAnswer]) -> dict[str, SpooledAnswer]
         if earlier is None:
             kept[answer.item_id] = answer
         elif earlier.content_hash == answer.content_hash:
-            # A log can have an answer twice, with and without its rating. A bad rating wins.
+            # A log can have an answer twice, with and without its rating. `label` is True for a
+            # good rating, False for a bad one and None for none. Bad wins over good, and either
+            # over none.
             if answer.label is not None and earlier.label is not False:
                 kept[answer.item_id] = replace(earlier, label=answer.label)
         elif not answer.is_void:

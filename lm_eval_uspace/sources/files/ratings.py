@@ -21,7 +21,7 @@ class RatingReader:
 
     def __init__(self, field: str | None) -> None:
         self.field = field
-        self._where_by_word: dict[str, str] = {}  # The first file and line of each rating.
+        self._where_by_word: dict[str, str] = {}  # Where each rating's word first occurred.
 
     def label(self, record: Json, where: str) -> bool | None:
         """Return whether a record's rating calls its answer right, or None if it has no rating."""
@@ -32,8 +32,10 @@ class RatingReader:
         word = str(rating).strip().lower().removesuffix(".0")
         if word.startswith("thumb"):
             word = word.removeprefix("thumb").lstrip("s_- ")
+        # `BLANKS` are the words for a missing value, such as "" and "none", which None has become.
         if word in BLANKS:
             return None
+        # `as_truth` reads words such as true, no, 1 and 0, and gives None for any other.
         label = _LABEL_BY_WORD.get(word, as_truth(word))
         if label is None:
             raise UspaceError(

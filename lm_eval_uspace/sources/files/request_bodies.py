@@ -25,7 +25,8 @@ _NOT_IN_CHAT = {"input", "instructions", "prompt", "include", "echo", "backgroun
 """The other endpoints' fields that become messages, or that change no answer."""
 _HISTORY_FIELDS = ("previous_response_id", "conversation")
 """The fields by which a request to /v1/responses names earlier turns that the server keeps."""
-# A word or a number in a file's name. "batchA_2.jsonl" has "batch", "A", "2" and "jsonl".
+# A word, a run of capitals or a number in a file's name. "batchA_2.jsonl" has "batch", "A", "2" and
+# "jsonl".
 _NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
 
 
@@ -41,6 +42,7 @@ def request_in(record: Json, where: str) -> SavedRequest | None:
     """Return the request that a record has under `request`, or its bare `messages`, or None."""
     request = record.get("request")
     if isinstance(request, dict) and request:
+        # A line of a batch's input has the request's fields one level down, under `body`.
         body = request.get("body")
         return _as_chat_request(body if isinstance(body, dict) else request, where)
     return _as_chat_request({"messages": record.get("messages")}, where)
@@ -85,7 +87,8 @@ def _from_responses_api(body: Json, fields: Json) -> Json:
     if isinstance(body["input"], str):
         messages.append({"role": "user", "content": body["input"]})
     else:
-        # An entry without a role is a tool's call or result, or earlier thinking.
+        # An entry without a role is a tool's call or result, or earlier thinking. It gets the role
+        # "tool", and any other entry keeps its own.
         messages += [{"role": "tool", **entry} for entry in body["input"]]
     if "max_output_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_output_tokens")
@@ -154,6 +157,7 @@ class BatchInputs:
                 f"and either could be the input of {output}. Import each output together with its "
                 "own input, in a command of its own. Nothing was imported."
             )
+        # If a choice had to be made among input files, say so, once for each pair of files.
         if len(nearest) < len(files) and (output, nearest[0]) not in self._logged_pairs:
             self._logged_pairs.add((output, nearest[0]))
             logger.info("Taking %s as the input of %s, by their names.", nearest[0], output)

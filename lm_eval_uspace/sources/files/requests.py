@@ -21,6 +21,7 @@ def how_asked(item: Item, request: Json, own_wording: str) -> RequestSettings:
     task's custom wording, or "" if it uses the default.
     """
     wording = wording_as_sent(item, request["messages"][-1]["content"], own_wording)
+    # The kind is stored with the wording, since each kind of question has its own.
     return RequestSettings.from_body(request).with_changes(wording=[item.kind, wording])
 
 
@@ -32,8 +33,10 @@ def note_requests(run: Run, requests: Iterable[RequestSettings]) -> None:
             another.
     """
     earlier = run.manifest.get("requests", {})
+    # Like `earlier`, this maps each setting to the list of its different values.
     new = distinct_values(requests)
-    # `outside` lists the settings whose new value is not among the earlier ones.
+    # `outside` lists the settings whose new value is not among the earlier ones. Each conflict has
+    # the setting's `name`, and its two values as texts in `shown_values`.
     conflicts = outside(_constant(earlier), _constant(new))
     if conflicts:
         earlier_value, new_value = conflicts[0].shown_values

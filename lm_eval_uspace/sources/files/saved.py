@@ -115,7 +115,7 @@ class SavedAnswers:
 
     @property
     def cell_seed(self) -> int:
-        """The seed that the answers are stored under."""
+        """The seed that the answers are stored under. Each sample has its own: 7, 70001, 70002."""
         return sample_seed(self.seed, self.sample)
 
     def read(self, spooled: SpooledAnswer) -> ItemCompletion:
@@ -125,6 +125,7 @@ class SavedAnswers:
         answer = replace(answer, item=replace(answer.item, id=spooled.item_id))
         if self.trusts_zeros:
             answer = replace(answer, completion=answer.completion.with_zeros_trusted())
+        # The system message ends up either in the item or in the request's settings.
         return place_system_message(answer, self.system_use, has_task=bool(self.task.items))
 
     def item_batches(self, answers: Iterable[SpooledAnswer]) -> Iterator[list[Item]]:
@@ -146,9 +147,10 @@ def answer_key(answer: ItemCompletion) -> str:
     """Return a hash that tells two answers to one item apart. Run folders store it."""
     completion = answer.completion
     token_ids = list(completion.token_ids or ())
-    # Log-probabilities that are all 0, with no other candidate token listed, may be placeholders.
-    # Whether we keep them depends on the other answers in the files, and on the release. They are
-    # left out of the hash, so that the same answer always has the same hash.
+    # Log-probabilities that are all 0, with no other candidate listed for the first token
+    # (`first_top`), may be placeholders. Whether we keep them depends on the other answers in the
+    # files, and on the release. So they are hashed as None, just like absent ones, and the same
+    # answer always has the same hash.
     has_only_lone_zeros = not any(completion.logprob or ()) and len(completion.first_top) <= 1
     parts = [
         completion.content,

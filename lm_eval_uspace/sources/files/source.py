@@ -59,11 +59,12 @@ class FileSource(CompletionSource):
     def __init__(self, saved: SavedAnswers, options: ModelOptions, *, trust_template: bool) -> None:
         self.saved = saved
         self.model = saved.model
-        self._stops = stop_strings(None)
+        self._stops = stop_strings(None)  # An empty list for each kind, until `choose_stops`.
         # The answers whose requests are yet to be recorded in the manifest.
         self._unnoted = [spooled for spooled in saved.answers if spooled.has_request]
         self.answers = {spooled.item_id: spooled for spooled in saved.answers}
 
+        # The source's part of the run's settings. `of` is the kind of file that was read.
         self.engine = ImportSettings.from_json(
             {"of": saved.kind, "model": saved.model, "trust_template": trust_template}
         )
@@ -79,8 +80,8 @@ class FileSource(CompletionSource):
         generation = GenerationSettings(
             temperature=0, top_p=1, top_k=0, budgets={}, stop_strings=stops, stop_tokens=[]
         )
-        # In lm-eval's logs (`SAMPLES`), the task wrote the whole prompt. Otherwise it is a user
-        # turn.
+        # In lm-eval's logs (`SAMPLES`), the task wrote the whole prompt. In other files, an item's
+        # prompt is one user turn of a chat.
         return Setup(generation, form="task" if self.saved.kind == SAMPLES else "user")
 
     def choose_stops(self, gen_kwargs: Json) -> dict[str, list[str]]:
@@ -99,6 +100,7 @@ class FileSource(CompletionSource):
     def resume(self, run: Run, setup: Setup) -> None:
         """Prepare to add to this run, and record the answers' requests in its manifest."""
         task = self.saved.task
+        # The grading rule does not decide which folder a cell is, so none is given.
         cell = run.cell(task.name, self.saved.cell_seed, task.item_set, grading="")
         is_repeat = all(cell.trace_path(spooled.item_id).exists() for spooled in self._unnoted)
         if is_repeat and "requests" in run.manifest:
@@ -143,6 +145,7 @@ class FileSource(CompletionSource):
         )
         for request, trace in make_traces(answers):
             assert request.cell
+            # Only an answer from lm-eval's logs has such an entry, with the task's own verdicts.
             logged = self.saved.logged.get(trace.item_id)
             if logged and logged.verdicts:
                 request.cell.save_task_verdicts(
@@ -158,6 +161,7 @@ class FileSource(CompletionSource):
 
     def _count_characters(self, setup: Setup, answer: ItemCompletion) -> ItemCompletion:
         """Give a bare text its length in characters, since its tokens are unknown."""
+        # `TEXTS` is a table without token counts. A log's answers have such a length already.
         if self.saved.kind != TEXTS:
             return answer
         completion = replace(answer.completion, length=len(answer.completion.content))

@@ -18,9 +18,11 @@ from lm_eval_uspace.utils.files import digest
 
 SYSTEM_KEY = "prompt.system"
 """The key of the system message in a request's stored settings."""
-# The end of a line or a sentence, or the colon after a heading such as "Passage".
+# The end of a line or a sentence, or the colon after a heading such as "Passage". The last two
+# characters are the full stop and the colon of Chinese and Japanese, which no space follows.
 _BOUNDARY = re.compile(r"\n|[.:!?] |[\u3002\uff1a]")
-# A frame's name, such as "per question (37+0, a1b2c3)".
+# A frame's name, such as "per question (37+0, a1b2c3)": 37 characters before the passage, 0 after
+# it, and a hash of both texts.
 _FRAME_NAME = re.compile(r"per question \((?P<before>\d+)\+(?P<after>\d+), \w+\)")
 
 
@@ -35,10 +37,10 @@ class Frame(NamedTuple):
 
     @classmethod
     def from_name(cls, name: str, message: str) -> "Frame | None":
-        """Recover a frame from its stored `name` and a message. Return None if the message lacks
-        it.
+        """Recover a frame from its stored `name` and a message.
 
         The name gives the two lengths at which to cut the message, and a hash to check the result.
+        Return None if `name` is not a frame's, or if the message does not have that frame.
         """
         lengths = _FRAME_NAME.fullmatch(name)
         if not lengths:
@@ -121,6 +123,8 @@ def place_system_message(
             item = conversation_item(item.id, messages)
         return replace(answer, item=item)
 
+    # The message belongs to the question. A task's item without a passage gets the one that was
+    # sent. An item that was built from the messages holds it already.
     if use.frame and has_task and not item.context:
         passage = message.removeprefix(use.frame.before).removesuffix(use.frame.after)
         item = replace(item, context=passage)

@@ -55,6 +55,7 @@ class ReplayedFiles(ReplayedSource):
 
     def _make_replayable(self, setup: Setup, answer: ItemCompletion) -> ItemCompletion:
         """Prepare a saved answer for the replay. The `FileSource` calls this as it reads each."""
+        # A raw prompt is one that went to /v1/completions, and got no chat template.
         if self.answers[answer.item.id].has_raw_prompt:
             answer = with_raw_prompt(answer, self.recorder.spec)
         return replayable(answer, self.saved, self.recorder.spec, setup)
@@ -91,11 +92,13 @@ def replay_setup(
 
     # lm-eval logs its model arguments as a text or as a dict, and `str` covers both.
     logged_model_args = str(saved.results.get("config", {}).get("model_args"))
+    # With that argument, lm-eval logs only the text after the thinking.
     if "think_end_token" in logged_model_args:
         raise UspaceError(
             f"think_end_token took the thinking out of the log of {saved.task.name}, so its "
             "answers cannot be replayed. Import it without pretrained, or run it with record=True."
         )
+    # All prompts of a log have the same format, so the first stands for all.
     first = saved.read(saved.answers[0])
     templated = bool(saved.results.get("chat_template") or first.messages)
     system = system or saved.results.get("system_instruction")
@@ -113,6 +116,7 @@ def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
     assert answer.messages
     prompt = answer.messages[-1]["content"]
     bos_token = spec.tokenizer.bos_token
+    # If the text already begins with the beginning-of-sequence token, no second one is added.
     has_bos = bool(bos_token) and prompt.startswith(bos_token)
     prompt_ids = answer.completion.prompt_ids
     if prompt_ids is None:
