@@ -39,11 +39,13 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
     has_results = any((earlier.path / name).is_dir() for name in ("added", "samples", "features"))
     if not has_results or earlier.run.differences(cell.run.settings, tokens_only=True):
         return {}
-    # A server's baselines also depend on options that change no token, such as `top_logprobs`.
+    # `engine` holds the source's name and options. A server's baselines also depend on options that
+    # change no token, such as `top_logprobs`, which the check above lets pass.
     if earlier.run.settings.engine != cell.run.settings.engine:
         return {}
 
-    stem = file_stem(trace.item_id)
+    stem = file_stem(trace.item_id)  # The id as it is written in file names.
+    # Each sample is one file, whose name ends in its number: `<stem>-0.json`, `<stem>-1.json`.
     samples = list(earlier.path.glob(f"samples/*/{stem}-*.json"))
     valid_paths = [
         path
@@ -61,6 +63,7 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
                 continue
             valid_paths.append(path)
             # `current.json` marks a method as present in a cell, and `start` writes it.
+            # `method.method` is the method's name.
             if not (cell.path / "added" / method.method / "current.json").exists():
                 replace(method, cell=cell).start()
         valid_paths += earlier.path.glob(f"features/*/{stem}.*")
@@ -80,12 +83,14 @@ def _is_same_answer(old: Trace, new: Trace) -> bool:
 def _valid_methods(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Iterator[StoredScore]:
     """Yield the earlier cell's methods whose score for an unchanged answer is still valid.
 
-    A method's declared cost shows what it depends on besides the answer's own tokens.
+    A method's `cost` says whether it needs verdicts (`labels`), further answers (`samples`) or
+    further `passes` of the model. That shows what it depends on besides the answer's own tokens.
     """
     same_generation = earlier.run.settings.generation == cell.run.settings.generation
     for method in stored_scores(earlier):
         if method.formula_version:
-            # A user's score may read any signal, including one that has changed.
+            # Only a user's formula has a version. It may read any signal, including one that has
+            # changed.
             is_valid = False
         elif method.cost["labels"]:  # The method needs verdicts to be fitted on.
             # A supervised method was fitted on the other traces, which must be unchanged too.
@@ -94,7 +99,9 @@ def _valid_methods(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Ite
             has_samples = (earlier.path / "samples").is_dir()
             is_valid = same_generation or (has_samples and all_samples_valid)
         else:
-            is_valid = bool(method.cost["passes"])  # Further passes read only the tokens.
+            # Further passes read only the tokens, which are unchanged. A method without any
+            # reads the stored signals, which may have changed.
+            is_valid = bool(method.cost["passes"])
         if is_valid:
             yield method
 

@@ -113,6 +113,7 @@ class _RunWriter:
             The requests that the source must answer. Some have a `reuse` plan to start from.
         """
         unanswered = self._unanswered_requests(cell, items)
+        # Record the wanted ids in the cell, so that a report can tell that a run is unfinished.
         cell.plan(item.id for item in items)
         candidates = self._cells_like(cell)
 
@@ -152,6 +153,7 @@ class _RunWriter:
             # The cell's own trace was replayed. Its tokens are the same, so its scores stay.
             write_trace(path, trace)
         elif request in self.outdated or not self._is_stored_by_other_job(request, cell, trace):
+            # Any earlier trace of the item moves to the cell's folder `set-aside/`.
             cell.set_aside(trace.item_id)
             derived = derived_files(reused_cell, cell, trace) if reused_cell else None
             cell.write(trace, derived)
@@ -199,8 +201,9 @@ class _RunWriter:
         if not trace:
             cell.set_aside(request.item.id)  # If there is a file, it is damaged.
             return False
-        # An older release imported some items without their earlier messages, so they never equal
-        # the request's item. Such a trace is kept, as replacing it would lose the user's labels.
+        # An older release imported some items without their earlier messages (`has_lost_messages`),
+        # so they never equal the request's item. Such a trace is kept, as replacing it would lose
+        # the user's labels.
         is_same_item = trace.item == request.item or trace.item.has_lost_messages
         if not is_same_item or not self.policy.accepts(self.setup, request, cell, trace):
             return False
@@ -219,6 +222,7 @@ class _RunWriter:
             if cell.run is not self.run:
                 continue
             trace = cell.find(item.id)
+            # The kind decides the budget and the stop strings, so it must be the same too.
             if not trace or trace.item.kind != item.kind:
                 continue
             if self.policy.accepts(self.setup, request, cell, trace):
@@ -233,6 +237,7 @@ def lacks_coordinates(trace: Trace) -> bool:
     trace was copied from a run with another basis. Only the read-out's hidden state is stored, so
     only its coordinates could be computed again.
     """
+    # No replay helps a trace that ended on non-finite logits, or whose run has no basis.
     could_have = trace.finish != "non_finite" and trace.has("coordinates")
     return could_have and bool(np.isnan(trace.coordinates).any())
 

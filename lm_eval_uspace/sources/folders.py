@@ -55,7 +55,8 @@ def _create_run(path: Path, source: Source, settings: RunSettings) -> Run:
         settings=settings,
         basis=contents.basis,
         provenance=_provenance() | contents.provenance,
-        # Every manifest has the key `lens`. It stays None unless the source has made a basis.
+        # Every manifest has the key `lens`, which describes how the basis was made. It is None
+        # unless `contents.manifest` sets it.
         **({"lens": None} | contents.manifest),
     )
 
@@ -65,13 +66,15 @@ def _explain_new_run(path: Path, settings: RunSettings) -> None:
     for other in runs_in(path.parent):
         if _model_name(other.path) != _model_name(path):
             continue
+        # Only settings that change the tokens are named. Another basis, for example, is not, since
+        # the model need not answer again for it.
         differing = other.differences(settings, tokens_only=True)
         if differing:
             logger.info("Not adding to %s: it differs in %s.", other.path, ", ".join(differing))
 
 
 def _model_name(run_folder: Path) -> str:
-    """Return the first part of a run folder's name, which is `<model>-<fingerprint>`."""
+    """Return `<model>` from a run folder's name, `<model>-<fingerprint>`."""
     return run_folder.name.rpartition("-")[0]
 
 

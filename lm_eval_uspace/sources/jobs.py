@@ -10,13 +10,14 @@ from lm_eval_uspace.store.settings import Setup
 
 
 def encode_prompt(recorder: Recorder, setup: Setup, request: AnswerRequest) -> list[int]:
-    """Return the token ids of the request's prompt."""
+    """Return the token ids of the request's prompt: any that it brings, or else newly encoded."""
     prompt_encoder = recorder.prompt_encoder(setup)
     return request.prompt_ids or prompt_encoder.encode(request.item, request.messages)
 
 
 def new_job(recorder: Recorder, setup: Setup, request: AnswerRequest) -> Job:
     """Build a job for the request, with no tokens generated yet."""
+    # These say which tokens end the answer, and which end the thinking.
     stop_rules = recorder.prompt_encoder(setup).rules
     budget = setup.generation.budgets[request.item.kind]
     stop_strings = setup.generation.stop_strings[request.item.kind]
@@ -26,5 +27,7 @@ def new_job(recorder: Recorder, setup: Setup, request: AnswerRequest) -> Job:
     )
     job.task = request.task
     # The stash is the file that keeps the generated tokens until they are part of a trace.
+    # `job.key` is a hash of the prompt, seed and budget, so that no other job's tokens are read
+    # from it.
     job.stash = request.artifact("generated", job.key)
     return job

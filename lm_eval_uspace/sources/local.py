@@ -56,6 +56,8 @@ class LocalSource(WeightsSource):
         assert isinstance(stored.prompt, PromptSettings)
 
         backend_args = run.manifest.get(f"{cls.engine.name}_args") or {}  # Such as `vllm_args`.
+        # `changes` may also hold a server's arguments, such as `base_url`, which weights do not
+        # take.
         local_changes = {name: value for name, value in changes.items() if name not in SERVER_ARGS}
         args = run.manifest["model_args"] | backend_args | local_changes
         source = cls(**args)
@@ -87,16 +89,18 @@ class LocalSource(WeightsSource):
         If the result differs from the stored settings, the loaded model is not the run's.
         """
         prompt_encoder = self.recorder.prompt_encoder(setup)
-        # A run that came from a server or a file may be reopened on local weights. Its source then
-        # differs from ours on purpose, and is not compared. But steering, which adds a vector to
-        # the hidden state, changes the model, so it must always show up as a difference.
+        # A run that came from a server or a file may be reopened on local weights. Its `engine`
+        # (the source's name and options) then differs from ours on purpose, and is not compared.
+        # But `engine` also records steering, which changes the model, so with steering it is always
+        # compared.
         compare_engine = stored.source == self.engine.name or self.recorder.steer
         return stored.with_changes(
             engine=self.engine if compare_engine else stored.engine,
             weights=self.recorder.spec.identity,
             prompt=prompt_encoder.chat.settings(),
             marker=prompt_encoder.marker,
-            # The run's basis is valid only at its own block, and the lens must not be turned off.
+            # The run's basis is valid only at its own block, so another block is a difference. So
+            # is `lens=off`, if the run has a basis.
             block=self.recorder.spec.block,
             basis=stored.basis if self.recorder.has_lens else NO_BASIS,
         )
@@ -152,7 +156,7 @@ class LocalSource(WeightsSource):
         for job in self.recorder.replay(chain(generated, already_ended)):
             request = request_by_job.pop(job)
             yield request, self.recorder.trace(job, request)
-            job.release()
+            job.release()  # The caller has saved the trace, so the job's memory and stash can go.
 
     def generate(
         self, jobs: Sequence[Job], sampling: Sampling, monitor: GenerationMonitor
@@ -162,7 +166,9 @@ class LocalSource(WeightsSource):
         The caller must replay any job that is not `recorded`, since that one lacks signals.
         """
         runner = self.recorder.runner
-        # Two self-tests find how this model can be batched, and whether its cache can be paged.
+        # Two self-tests find how this model can be batched, and whether its key-value cache can be
+        # kept in pages of `page` tokens (0 if not). With `padded_first`, decoding moves to pages
+        # only once padding wastes too much.
         choose_mode(runner)
         page = choose_page_size(runner, jobs)
         decoder = Decoder(runner, jobs, sampling, monitor.add_tokens, page=page, padded_first=True)
@@ -180,5 +186,6 @@ def report_generation(transcript: Transcript, monitor: GenerationMonitor) -> Non
     rules = transcript.rules
     # Decoding a long generation is slow, so it is done only if the monitor looks at the text.
     text = rules.decode(transcript.tokens) if monitor.no_thinking else ""
+    # `rules.marker` is None if the model does not think. `markers` counts those that it wrote.
     lacks_marker = bool(rules.marker) and not transcript.markers
     monitor.see(transcript.finish, lacks_marker=lacks_marker, text=text)

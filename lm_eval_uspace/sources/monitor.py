@@ -73,10 +73,11 @@ class GenerationMonitor(Progress):
     def see(self, finish: Finish | None, *, lacks_marker: bool, text: str = "") -> None:
         """Count an answer that was just generated, and warn if the first ones share a fault.
 
-        Under vLLM this is long before the answer becomes a trace. `finish` is None if a later
-        round will continue the answer.
+        Under vLLM this is long before the answer becomes a trace. `finish` is None if vLLM has
+        stopped at `think_budget`, and will continue the answer later. `text` is needed only with
+        `no_thinking`.
         """
-        self.finish_one()
+        self.finish_one()  # Advance the bar.
         self._refuse_thinking(text)
         if not self._left_to_check or not finish:
             return
@@ -108,6 +109,8 @@ class GenerationMonitor(Progress):
         if not trace.fault:
             self.has_usable = True
             return
+        # `fault` is the status of an answer that cannot be graded. It is a key of `FAULTS`, unless
+        # `problem` is set, which says in words why the answer is incomplete.
         self._unusable_reasons.append(trace.problem or f"they {FAULTS[trace.fault]}")
         reasons = self._unusable_reasons.copy()  # Other threads may append meanwhile.
         if not self.has_usable and len(reasons) >= MAX_UNUSABLE_FROM_SERVER:
@@ -124,6 +127,7 @@ class GenerationMonitor(Progress):
             self.has_usable = True
         if trace.problem:
             self.problems[trace.problem] += 1
+        # `sentences` gives one warning for each kind of leak that has been seen.
         warnings_before = len(self.leaks.sentences())
         self.leaks.see(trace)
         # A long run warns as soon as there is a new kind of leak. A short one waits for `conclude`.

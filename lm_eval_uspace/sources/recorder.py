@@ -70,12 +70,13 @@ class Recorder:
     ) -> None:
         _check_argument_names(pretrained, args)
         self._args = args
+        # What is known of the model without its weights: its config, tokenizer and options.
         self.spec = ModelSpec(pretrained, **args)
         steer = self.spec.options.steer
         if steer and not can_steer:
             raise UspaceError(NO_STEERING)
         self.steer = SteerOption.from_text(steer) if steer else None
-        self.rows = RowLimit.from_args(self.spec.load_args)
+        self.rows = RowLimit.from_args(self.spec.load_args)  # The user's limit on a batch's size.
         self.device = choose_device(requested_device(self.spec.load_args))
         self._prompt_encoder: PromptEncoder | None = None
 
@@ -116,7 +117,8 @@ class Recorder:
 
     def settings(self, setup: Setup, engine: BackendInfo) -> RunSettings:
         """Return the settings of a run in which `engine` generates with this model and setup."""
-        # The basis comes first, so that a bad lens is refused before the weights are downloaded.
+        # The basis comes first, so that a bad lens is refused before `spec.identity` downloads the
+        # weights. The `recipe` says how the basis is made, and loads no weights.
         basis = BasisSettings(**self.basis_maker.recipe) if self.has_lens else NO_BASIS
         block = self.spec.block
         encoder = self.prompt_encoder(setup)
@@ -198,7 +200,8 @@ class Recorder:
 
     @cached_property
     def _runner(self) -> ModelRunner:
-        # The engine's self-tests put their questions in the format that this run uses.
+        # The engine's self-tests put their questions in the format that this run uses. Before there
+        # is a run, they use the default one: `spec.chat()` gives its formatter and its marker.
         chat = self._prompt_encoder.chat if self._prompt_encoder else self.spec.chat()[0]
         return ModelRunner(self.loaded.model, self.spec.options, self.rows, chat.encode)
 
@@ -226,7 +229,7 @@ class Recorder:
             tokenizer=setup_rules.tokenizer,
             stop_tokens=list(setup_rules.stop_tokens),
             marker=setup_rules.marker,
-            verbatim=setup_rules.verbatim,
+            verbatim=setup_rules.verbatim,  # Whether white space around the answer stays.
         )
         ample_budget = len(tokens) + 1  # A job that reaches its budget would count as truncated.
         job = Job(prompt, rules, ample_budget)
@@ -270,7 +273,8 @@ class Recorder:
         return job.trace(request.task, request.seed, request.item, architecture, self.has_lens)
 
     # Follow-up questions, such as "Is this answer true?", which some baselines ask. These methods
-    # share an interface with a server's. They ignore `thinks`, as the chat template shows that.
+    # share an interface with a server's. `thinks` says whether the model normally thinks. They
+    # ignore it, since the chat template already shows that.
 
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool

@@ -38,7 +38,8 @@ from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX
 
 # The model arguments that are defaults for `--gen_kwargs`, such as `temperature`.
 _DEFAULT_ARGS = set(GEN_KWARGS_KEYS) & set(OPTION_NAMES)
-# Every model argument that a server takes. `ServerSettings.name` is fixed, so it is not one.
+# Every model argument that a server takes. `name` is left out, since that field of `ServerSettings`
+# is the source's own name, which no user sets.
 _ALL_SERVER_ARGS = {*SERVER_ARGS, *ServerSettings.model_fields, *_DEFAULT_ARGS} - {"name"}
 # lm-eval adds these arguments for every model, so they are accepted even without a replay.
 _FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
@@ -104,6 +105,7 @@ class ServerSource(CompletionSource):
         stored = run.settings
         server_info = run.manifest["server"]
         if "base_url" not in changes:
+            # A server's run has `weights` only if it was replayed. The base class loads them.
             if stored.weights:
                 return super().reopen(run, changes)
             raise UspaceError(
@@ -120,6 +122,7 @@ class ServerSource(CompletionSource):
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
                 "same extra_body again, with all of --model_args as one JSON object."
             )
+        # The traits come from the manifest, in whichever release's format, and are not probed.
         source.traits = ServerTraits(**legacy.server_traits(run.manifest, source.options.thinking))
         if source.engine != stored.engine:
             raise UspaceError(
@@ -161,6 +164,7 @@ class ServerSource(CompletionSource):
         traits = self.traits
         thinking = "yes" if traits.thinks else "no"
         if traits.switch:
+            # The request fields that turn the thinking on (True), such as `reasoning_effort`.
             switch_fields = SWITCHES[traits.switch][True]
             thinking += f", asked for with {', '.join(switch_fields)}"
 
@@ -175,7 +179,8 @@ class ServerSource(CompletionSource):
             thinking = f"taken as {thinking}, but not tried"
             logprobs = "not tried"
 
-        # These fields turn off the server's own sampling defaults, as a penalty of 0 does.
+        # A *neutral* value turns off one of the server's own sampling defaults, as a penalty of 0
+        # does.
         neutral = ", ".join(traits.neutral or ())
         budgets = [f"{tokens} tokens on {kind}" for kind, tokens in generation.budgets.items()]
         return {
@@ -250,6 +255,7 @@ class ServerSource(CompletionSource):
     def _common_fields(self) -> Json:
         """Return the fields that every request has."""
         fields: Json = {}
+        # None asks for no log-probabilities, and 0 only for those of the generated tokens.
         if self.engine.top_logprobs is not None:
             fields["logprobs"] = True
         if self.engine.top_logprobs:

@@ -62,7 +62,7 @@ class ServerAnswers:
         """Get each request's completion, from the store or the server, and yield its trace."""
 
         def failed_before(request: AnswerRequest) -> bool:
-            if request.reuse:
+            if request.reuse:  # Its completion is stored, so it will not be sent.
                 return False
             return self.store.has_failed(request, self.builder.body(setup, request))
 
@@ -87,11 +87,12 @@ class ServerAnswers:
             return
 
         self.builder.prepare(setup, to_send)
-        # Stopping at unusable answers saves money only if some requests are still unsent. And it
-        # is only for a run's own answers: `ask` stores nothing, and would lose what it has.
+        # The early stop at unusable answers is only for a run's own answers. It is not for a
+        # baseline's samples, nor for `ask`, which has no cell and would lose what it has. All
+        # requests of one call are alike in this, so the first stands for all.
         fills_a_run = to_send[0].cell is not None and to_send[0].sample is None
-        # By the time that enough unusable answers have arrived, `num_concurrent` more are in
-        # flight.
+        # Stopping saves money only if some requests are still unsent. By the time that enough
+        # unusable answers have arrived, `num_concurrent` more are in flight.
         has_unsent = len(to_send) >= MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
         may_stop_early = fills_a_run and has_unsent
 
@@ -101,6 +102,7 @@ class ServerAnswers:
                 self._check_usable(monitor, setup, request, completion)
             return completion
 
+        # `is_fresh=False` turns off the monitor's check of local answers. `send` has its own.
         with monitor.over(len(to_send), is_fresh=False):
             for request, completion in self.builder.server.each(to_send, send):
                 monitor.add_tokens(completion.length)
@@ -151,6 +153,7 @@ class ServerAnswers:
         if completion.is_void:
             return
         consequence = "The replay gives them" if self.is_replayed else "Those scores are left out"
+        # `lacks` maps each missing signal to the reason. The log shows each message only once.
         for reason in set(completion.lacks.values()):
             self.log.warning(f"Some scores cannot come from a reply: {reason}. {consequence}.")
 
@@ -183,7 +186,7 @@ class CompletionReuse(ReusePolicy):
         self.answers = answers
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Return whether the trace answers the request. An incomplete answer is asked again."""
+        """Return whether the trace answers the request. One with a `problem` is asked again."""
         return not trace.problem and super().accepts(setup, request, cell, trace)
 
     def can_reuse(self, run: Run, other: Run) -> bool:

@@ -24,7 +24,7 @@ def check_arguments(gen_kwargs: Json, options: ModelOptions) -> None:
     if "think_budget" in gen_kwargs or options.think_budget:
         raise UspaceError("A server cannot be made to end its thinking. Drop think_budget.")
     # The next three calls are made only for the errors that they raise. Whether the model thinks is
-    # not yet known, so True is passed for that.
+    # not yet known, so both calls that need it get True.
     stop_strings(gen_kwargs.get("until"))
     # A server has no generation config ({}), and its context length is unknown (None).
     choose_sampling(gen_kwargs, options, {}, thinks=True)
@@ -48,7 +48,9 @@ def choose_server_generation(
     sampling = choose_sampling(gen_kwargs, options, {}, thinks)
     budgets = choose_budgets(gen_kwargs, options, thinks, None)
 
-    # A run whose server was never probed keeps its settings as they were first stored.
+    # A server counts as not probed if it refused every probe, or if its run is from a release
+    # without probing. The corrections below are then skipped, so that the settings stay as first
+    # stored, and still name the same run.
     if traits.was_probed:
         # `extra_body` overrides our fields in each request, so its values are the ones to
         # record. A null there removes the field, so that the server's own value applies.
@@ -59,6 +61,7 @@ def choose_server_generation(
         budget = extra_body.get("max_completion_tokens") or extra_body.get("max_tokens")
         if budget:
             budgets = {kind: int(budget) for kind in budgets}
+        # A field that is never sent has no effect, just like one that the server ignores.
         removed = [name for name, value in extra_body.items() if value is None]
         traits = replace(traits, ignored=traits.ignored + removed)
 
@@ -67,6 +70,7 @@ def choose_server_generation(
         budgets=budgets,
         stop_strings=stop_strings(gen_kwargs.get("until")),
         stop_tokens=[],  # Only the server knows them.
+        # The fields that switch the thinking, and that turn off the server's own penalties.
         request_fields=traits.request_fields(options.thinking),
         # The sampling options that we cannot set, so that the server's own values apply.
         servers_own=traits.servers_own(sampling),

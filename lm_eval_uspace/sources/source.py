@@ -64,7 +64,10 @@ class AnswerRequest:
     sample: int | None = None
     """For a baseline that draws several answers to an item, which of them this is."""
     artifact_kind: str = ""
-    """For a baseline's sample, a prefix that puts its files in a subfolder of the cell. Else ""."""
+    """For a baseline's sample, a subfolder of the cell that `artifact` puts before `kind`.
+
+    It is "" for a run's own answer.
+    """
     messages: list[Json] | None = None
     """The whole conversation, where it is more than the item's prompt."""
     prompt_ids: list[int] | None = None
@@ -80,6 +83,7 @@ class AnswerRequest:
     @property
     def stream(self) -> int:
         """The seed of this answer's own random numbers."""
+        # A sample gets another seed than the run's own answer to the item, which is marked by 0.
         purpose = 0 if self.sample is None else f"sample-{self.sample}"
         return stream_seed(self.seed, self.task, self.item.id, purpose)
 
@@ -108,7 +112,7 @@ class ReusePolicy:
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace, from a cell of this same run, answers the request."""
-        return trace.item.is_asked_like(request.item)
+        return trace.item.is_asked_like(request.item)  # The same prompt and earlier messages.
 
     def can_reuse(self, run: Run, other: Run) -> bool:
         """Return whether `other` draws the same tokens as `run`, so that `run` can reuse them."""
@@ -123,7 +127,7 @@ class ReusePolicy:
 
 
 class FollowUps(Protocol):
-    """Answers the short questions that baselines ask about an answer: weights, or a server."""
+    """Whatever answers the baselines' short questions about an answer: weights, or a server."""
 
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
@@ -143,8 +147,8 @@ class FollowUps(Protocol):
     ) -> list[str | None]:
         """Return the model's greedy answer to each conversation, with its thinking turned off.
 
-        A conversation is in the form that `chat_messages` takes. `thinks` says whether the model
-        normally thinks.
+        A conversation lists the user's and the model's turns, alternating. `thinks` says whether
+        the model normally thinks.
 
         Returns:
             Each answer, cut to the whole words that fit in `budget` tokens, so possibly empty.

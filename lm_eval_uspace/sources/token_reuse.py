@@ -42,7 +42,8 @@ class TokenReuse(ReusePolicy):
         """Return a plan to start from the best cell that holds tokens for the request, if any."""
         assert request.cell
         job = new_job(self.recorder, setup, request)
-        # The job is only a trial, to see how far each cell's tokens would take it.
+        # The job is only a trial, to see how far the tokens would take it. It stays empty until a
+        # cell holds some, and that cell is then used.
         for cell in _rank_cells(cells, request.cell.run, request.item):
             if not self.give_tokens(job, request, cell):
                 continue
@@ -116,6 +117,7 @@ def _reuse_tokens(job: Job, item: Item, cell: Cell, run: Run, *, reread: bool) -
     if stored.think_budget is not None and stored.forcing != run.settings.forcing:
         return False
     key = stash_key(job.prompt_ids, job.stream, stored.budget(item.kind))
+    # This reads nothing unless the stash was written for this prompt, seed and budget.
     stash = cell.artifact("generated", item.id, key).read()
     if not stash:
         return False
@@ -155,6 +157,7 @@ def _copy_signals(
     If they are not, the job gets none, and is replayed later.
     """
     count = len(job.tokens)
+    # The four signals of each token, in the order in which `set_signals` takes them.
     columns = (trace.logprob, trace.entropy, trace.mean_logprob, trace.top_logprob)
     signals = np.stack(columns, axis=1)[:count]  # [tokens, 4]
     coordinates = trace.coordinates[:count].copy()  # [tokens, 4]
@@ -164,11 +167,14 @@ def _copy_signals(
     if basis is None:
         coordinates[:] = 0  # A run without a basis stores none, so none count as missing.
     elif trace_basis is None or not np.array_equal(basis, trace_basis):
+        # The stored coordinates are along another basis. Only the read-out's can be computed again,
+        # from its hidden state.
         coordinates[:] = np.nan
         if state is not None and count:
             coordinates[trace.readout] = state @ basis
 
-    # A replay could not repair a generation that ended on non-finite logits.
+    # Each `return` below leaves the job without signals, so that it is replayed. That is pointless
+    # for a generation that ended on non-finite logits, which a replay could not repair.
     if job.finish != "non_finite":
         if not np.isfinite(signals).all():
             return

@@ -69,9 +69,10 @@ class VllmSource(LocalSource):
         self._run: Run | None = None
         self.has_max_model_len = bool(vllm_args.get("max_model_len"))
         if self.has_max_model_len:
-            replay_args["max_length"] = vllm_args["max_model_len"]
+            replay_args["max_length"] = vllm_args["max_model_len"]  # The replay's name for it.
         if vllm_args.get("quantization"):
             logger.warning("vLLM quantises the model, but signals come from its weights as stored.")
+        # A model that vLLM spreads over several GPUs may not fit on one for the replay either.
         if gpu_count(vllm_args) > 1 and torch.cuda.device_count() > 1:
             replay_args.setdefault("parallelize", True)
         super().__init__(pretrained, **replay_args)
@@ -94,6 +95,7 @@ class VllmSource(LocalSource):
         if not self.has_max_model_len:
             return reduced
         spec = self.recorder.spec
+        # The model's own context length, whatever `max_model_len` says. It may be unknown.
         model_context = spec.config_context or sys.maxsize
         full = choose_setup(spec, gen_kwargs, system, model_context)
         # A run that was begun under the reduced budget resumes under it.
@@ -145,9 +147,10 @@ class VllmSource(LocalSource):
             is_fresh = not any(request["tokens"] for request in requests.values())
             monitor.over(len(requests), is_fresh=is_fresh)
             failed = set(self._run_child(requests, sampling, monitor))
+            # The jobs that stopped at `think_budget` go into another round. Failed ones do not.
             requests = next_requests([job for job in requests if job not in failed])
         for job in jobs:
-            transcript = stashed_transcript(job)
+            transcript = stashed_transcript(job)  # All its tokens so far, and whether they end.
             if transcript.finish:
                 job.push_all(transcript.tokens[len(job.tokens) :])
                 job.finish = transcript.finish

@@ -61,7 +61,7 @@ def split_args(args: Json) -> tuple[Json, Json]:
     if vllm_args:  # Importing vLLM is slow, so it is skipped if there is nothing to check.
         refuse_unknown_keys(vllm_args, _vllm_names() | replay_names, "--model_args")
 
-    max_batch_size = RowLimit.from_args(args).most
+    max_batch_size = RowLimit.from_args(args).most  # From lm-eval's batch arguments, or None.
     if max_batch_size:
         vllm_args.setdefault("max_num_seqs", max_batch_size)
     if vllm_args.get("data_parallel_size", 1) != 1:
@@ -82,8 +82,9 @@ def engine_defaults(spec: ModelSpec, args: Json, jobs: Sequence[Job]) -> Json:
 
     The caller lets the user's own `args` override them.
     """
-    # vLLM requires max_num_seqs <= max_num_batched_tokens, so each default yields to the
-    # user's value for the other.
+    # vLLM requires max_num_seqs <= max_num_batched_tokens, so each default yields to the user's
+    # value for the other. If the user gave none, the value after `or` leaves the `min` or `max`
+    # below without effect.
     user_batched_tokens = args.get("max_num_batched_tokens") or MAX_SEQUENCES
     user_sequences = args.get("max_num_seqs") or 0
     defaults = {
@@ -92,6 +93,7 @@ def engine_defaults(spec: ModelSpec, args: Json, jobs: Sequence[Job]) -> Json:
         "generation_config": "vllm",  # Ignore the checkpoint's own sampling defaults.
         "max_model_len": max(len(job.prompt_ids) + job.budget for job in jobs),
         "max_num_seqs": min(MAX_SEQUENCES, user_batched_tokens),
+        # Of a multimodal model, load only the part for text.
         "language_model_only": True,
         **{name: spec.load_args[name] for name in SHARED_ARGS if name in spec.load_args},
         "tokenizer_revision": spec.tokenizer_revision,
@@ -113,7 +115,7 @@ def checked_seed(seed: object) -> int | None:
     """Validate the model argument `seed`, and return it, or None if `--seed` should decide.
 
     In lm-eval's own `vllm` model this argument seeds the sampling, so we use it as the run's seed.
-    Its default value there counts as not given.
+    lm-eval's default, `DEFAULT_SEED`, counts as not given.
     """
     if seed is None or seed == DEFAULT_SEED:
         return None
@@ -135,6 +137,7 @@ def visible_devices(device: str | None, args: Json) -> dict[str, str]:
     if kind == "cuda" and index.isdigit() and gpu_count(args) == 1:
         # `cuda:1` means the second of the GPUs that are visible to this process.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        # Without the variable the list is [""], and the index is the GPU's own number.
         gpu = visible[int(index)] if int(index) < len(visible) else index
         return {"CUDA_VISIBLE_DEVICES": gpu}
     logger.warning(

@@ -3,10 +3,12 @@
 `VllmSource` starts this module, and sends it a plan as JSON on the standard input:
 
     parent         the parent's process id
+    environment    variables that the parent has already set for this process
     engine         the arguments of `vllm.LLM`
     sampling       the sampling parameters that all requests share
     requests       for each: `prompt_ids`, the `tokens` generated so far, its own `sampling`,
-                   and the path (`stash`) and `key` of the file for its result
+                   the path of the file for its result (`stash`), and a hash of the request
+                   (`key`) that is stored there, by which the parent recognises the result
     finished_log   a file to which each finished request's index is appended
 """
 
@@ -65,6 +67,7 @@ def _exit_with_parent(parent: int) -> None:
     """
     while os.getppid() == parent:
         threading.Event().wait(1)  # Sleep for a second.
+    # This process was started as its group's leader, so its own id is the group's.
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

@@ -83,8 +83,9 @@ def next_requests(jobs: Sequence[Job]) -> dict[Job, Json]:
         if transcript.first_marker is None and job.rules.think_budget:
             limit = job.rules.think_budget
         # vLLM cannot resume a stream of random numbers, and the same seed would repeat its first
-        # numbers. So a continuation gets a new seed, made from the job's own (`job.stream`) and the
-        # number of tokens so far.
+        # numbers. So a continuation gets a new seed. `stream_seed` hashes its arguments: the job's
+        # own seed (`job.stream`), two fixed texts in place of a task and an item, and the number of
+        # tokens so far.
         seed = stream_seed(job.stream, "continued", "", generated) if generated else job.stream
         requests[job] = {
             "prompt_ids": job.prompt_ids,
@@ -114,6 +115,7 @@ def _follow_child(
             child.wait(POLL_SECONDS)
         is_running = child.poll() is None
         if is_running:
+            # `read` goes on from where it last stopped, so it gives only the new indexes.
             to_check = [int(index) for index in finished_log.read().split()]
         else:  # The child may have died between saving an answer and logging it.
             to_check = list(pending)
@@ -130,7 +132,8 @@ def _report_if_answered(job: Job, request: Json, monitor: GenerationMonitor) -> 
     if not stash:
         return False
     new_tokens = len(stash["tokens"]) - len(request["tokens"])
-    # A continuation's stash may still be the previous round's. A fresh answer may be empty.
+    # If the request continues earlier tokens and the stash has none beyond them, the stash is still
+    # the previous round's. A request from the start may really get an empty answer.
     if request["tokens"] and new_tokens <= 0:
         return False
     monitor.add_tokens(new_tokens)
@@ -153,6 +156,7 @@ def _child(plan: Json) -> Iterator["subprocess.Popen[bytes]"]:
     )
     try:
         assert child.stdin is not None
+        # If the child dies at once, `run_child` reports its exit status.
         with suppress(BrokenPipeError), child.stdin:
             child.stdin.write(json.dumps(plan).encode())
         yield child

@@ -32,6 +32,7 @@ class WeightsSource(Source):
         return NewRunContents(
             basis=basis.matrix.numpy() if basis else None,
             provenance=self.recorder.provenance(),
+            # `about` describes how the basis was made.
             manifest={"lens": basis.about if basis else None, **self.saved_args()},
         )
 
@@ -40,9 +41,7 @@ class WeightsSource(Source):
         return {"model_args": self.recorder.spec.saved_args()}
 
     def resume(self, run: Run, setup: Setup) -> None:
-        """Use the run's stored basis from now on, so that new traces are measured like the old
-        ones.
-        """
+        """Use the run's stored basis from now on, so that all its traces are measured alike."""
         self.recorder.basis = run.basis
 
     def refresh(self) -> None:
