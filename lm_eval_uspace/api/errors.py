@@ -14,6 +14,7 @@ _PYTHON_WORDS_FOR_FLAGS = {
     "--system_instruction": "the system message",
     # "--device" becomes "device".
     r"--(?=(device|batch_size|max_batch_size|seed)\b)": "",
+    # "--model uspace-hf" becomes "the source uspace-hf".
     "--model uspace-": "the source uspace-",
 }
 """Regular expressions and their replacements, applied in this order to an error's message."""
@@ -21,7 +22,7 @@ _PYTHON_WORDS_FOR_FLAGS = {
 
 @contextmanager
 def errors_in_python_terms() -> Iterator[None]:
-    """Reword a `UspaceError` for a Python caller. It is used as a decorator.
+    """Reword a `UspaceError` for a Python caller. Use this as a decorator.
 
     The same checks serve the commands, so their messages name command-line flags.
     """

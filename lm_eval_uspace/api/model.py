@@ -71,6 +71,7 @@ class Model:
 
         # asyncio's own pool would cap the requests in flight by the number of cores. This one
         # starts no thread before `aask` is called.
+        # Calls on weights take turns, so one thread is enough for them.
         n_threads = 1
         if isinstance(source, ServerSource):
             n_threads = source.server.num_concurrent
@@ -210,11 +211,14 @@ class Model:
         `fields` are further fields for each request to a server.
         """
         source = self.source
+        # Raise for any prompt that the source cannot take, before anything is generated.
         source.check(setup, requests)
         settings = settings_with_fields(source.settings(setup), fields)
         if fields:
             usual_fields = setup.generation.request_fields or {}
             setup = setup.with_generation(request_fields=usual_fields | fields)
+        # `no_thinking` is True if the model is only assumed not to think. An answer that does have
+        # thinking then stops the call with an error.
         monitor = GenerationMonitor(
             "Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup)
         )
@@ -232,6 +236,7 @@ class Model:
                 traces[request] = replace(trace, origin=origin)
         except (MissingAnswersError, ServerError) as error:
             failure = error
+        # Log a summary of any problems with the answers.
         monitor.conclude()
         return _as_replies(self._recorder, traces), failure
 
@@ -308,6 +313,7 @@ class Model:
         with self._setup_lock:
             setup = self.source.setup(gen_kwargs, system)
         recorder = self._recorder
+        # The format "plain" means that there is no chat template.
         if recorder and recorder.prompt_encoder(setup).chat.format == "plain":
             return setup
         budgets = setup.generation.budgets
@@ -351,7 +357,7 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
 def _group_by_system(
     system_by_request: dict[AnswerRequest, str | None],
 ) -> dict[str | None, list[AnswerRequest]]:
-    """Group requests by system message. Each needs its own setup, as it can turn thinking off."""
+    """Group requests by system message. A message can turn thinking off, so each gets a setup."""
     return group_by(system_by_request, lambda request: system_by_request[request])
 
 
@@ -389,6 +395,7 @@ def _read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) -
             request_by_job[job] = request
         for job in recorder.replay(request_by_job, quiet_seconds=QUIET_SECONDS):
             request = request_by_job[job]
+            # `retokenised` says that the tokens were made from a text, and not generated.
             traces[request] = replace(recorder.trace(job, request), retokenised=True, origin=origin)
     if len(traces) < len(prompts):  # The replay leaves out a job that does not fit in memory.
         raise UspaceError("Out of memory on one text alone. Free some, or read a shorter one.")

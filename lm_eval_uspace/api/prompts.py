@@ -47,6 +47,7 @@ def make_requests(prompts: Sequence[Prompt], seed: int) -> dict[AnswerRequest, s
         occurrences[prompt_hash] += 1
         item_id = f"{prompt_hash}-{occurrences[prompt_hash]}"
         question = messages[-1]["content"]
+        # An item must have a kind and a gold. Nothing is graded here, so both are placeholders.
         item = Item(id=item_id, kind="short", question=question, prompt=question, gold="")
 
         roles = [message["role"] for message in messages]

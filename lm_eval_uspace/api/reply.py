@@ -39,9 +39,10 @@ class Reply:
         # A signal that the trace lacks is NaN, and is shown as 0.
         entropies = np.nan_to_num(self.trace.entropy).tolist()
         # How much of each token's hidden state points along each of the basis's four kinds of
-        # doubt.
+        # doubt. `CATEGORIES` has their names, in the same order.
         shares = np.nan_to_num(category_shares(self.trace.coordinates))  # [tokens, kinds of doubt]
         strongest_doubts = [CATEGORIES[index] for index in shares.argmax(axis=-1)]
+        # `pieces` gives the text of each token.
         tokens = "".join(map(_token_html, self.trace.pieces(), entropies, strongest_doubts))
         scores = ", ".join(
             f"{name} {self.scores[name]:.5g}" for name in SHOWN_SCORES if name in self.scores

@@ -10,7 +10,7 @@ from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-# What every model gives anyway.
+# The format that every model gives anyway, so asking for it adds nothing to a request.
 _PLAIN_TEXT = {"type": "text"}
 
 
@@ -25,6 +25,7 @@ def response_format_fields(source: Source, response_format: object) -> Json:
             '{"name": "answer", "schema": SCHEMA}}.'
         )
     is_plain_text = response_format == _PLAIN_TEXT
+    # `engine` holds the source's options. Only a server's are `ServerSettings`.
     engine = source.engine
     if not isinstance(engine, ServerSettings):
         if is_plain_text:
