@@ -38,10 +38,12 @@ def rank_options(
         For each request in order, the option's log-likelihood, and whether greedy decoding would
         have generated that option.
     """
+    # Store the ids of the items that are asked for, so that a report can tell an unfinished run.
     cell.plan(task.requests)
     artifacts = {}
     records = {}
     for item_id, requests in task.requests.items():
+        # A request's `args` are its prompt and the option's text.
         requests_hash = digest([request.args for request in requests])
         artifacts[item_id] = cell.artifact(CHOICES_ARTIFACT_KIND, item_id, requests_hash)
         record = _find_record(artifacts[item_id], cell)

@@ -79,6 +79,7 @@ def evaluate_recording(
         metric_names += recording.metric_names()
     for task in tasks:
         metadata = task.config.metadata or {}
+        # `RULES` has our own grading rules by name, such as "paper".
         check_grading(metadata.get("grading"), [*metric_names, *RULES])
 
     with ExitStack() as stack:
@@ -102,15 +103,17 @@ def evaluate_recording(
 
 def _task_metrics(recording: BuiltinTaskRecording, item_ids: set[str]) -> Metrics:
     """Return our metrics on these items of a task, computed as the report would."""
+    # There is a sample for each of the task's `repeats`, usually one. All are in the same run.
     store = VerdictStore([recording.samples[0].cell.run])
     metrics_by_sample: list[Metrics] = []
     for sample in recording.samples:
         grader = Grader([sample.cell], store, recording.grading)
         # Grade and score the answers. `keep=True` stores the verdicts in the run folder.
         table = build_table([read_cell([sample.cell], grader, item_ids, keep=True)])
-        # The table has one cell. `facts.absent` gives the reason for each score that it lacks.
+        # `recorded` pairs each cell, here only one, with the facts from its run folder.
+        # `facts.absent` maps each score that the cell lacks to the reason.
         ((cell, facts),) = table.recorded()
-        if not metrics_by_sample:
+        if not metrics_by_sample:  # Log only for the first sample.
             _log_grading(recording, cell, facts.absent, grader)
         metrics_by_sample.append(_status_shares(cell) | _ranking_metrics(cell))
     if len(metrics_by_sample) == 1:
@@ -147,6 +150,7 @@ def _log_grading(
     for sentence in absence_sentences(absent):
         logger.info("%s: %s", name, sentence)
 
+    # The rule without any "+labels", as "judge" in "judge+labels". None if no rule is named.
     chosen_rule = split_grading(recording.grading)[0]
     # The user named one of the task's metrics, but the grader could not use it.
     if chosen_rule not in (None, *RULES, grader.rule):
@@ -170,7 +174,7 @@ def _is_usable_rule(rule: str | None) -> bool:
 def _status_shares(cell: ScoredCell) -> Metrics:
     """Return the share of answers with each unscored status that occurs, and its standard error.
 
-    The share of truncated answers is given even if it is zero, unless nothing was generated.
+    The share of truncated answers is given even if it is zero, except where the task ranks options.
     """
     questions = cell.rows[QUESTION].tolist()
     aggregations = Aggregations(cell.task).by_metric()

@@ -51,6 +51,7 @@ def identify_items(task: Task, build_options: Json) -> ItemSet:
     hash_without_samples = ""  # The same whichever items `--samples` picks.
     if n_shots:
         hash_without_draw = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
+        # The examples are drawn by the task's sampler if it has one, and else by the task itself.
         sampler = getattr(task, "sampler", None)
         generator = sampler.rnd if sampler else task.fewshot_rnd
         hashed_parts += [generator.getstate(), _hash_values(task.fewshot_docs())]
@@ -60,6 +61,8 @@ def identify_items(task: Task, build_options: Json) -> ItemSet:
         hashed_parts += [build_options.get("world_size"), build_options.get("samples")]
 
     size = len(task.eval_docs)
+    # `left_out` counts rows that were dropped for lacking a question or gold, and we drop none. An
+    # item's id is its index.
     return ItemSet(
         source=f"{BUILTIN_TASK_PREFIX}{task.task_name}, {n_shots}-shot",
         size=size,

@@ -134,6 +134,7 @@ class BuiltinTaskRecording:
     def metric_names(self) -> list[str]:
         """Return each "metric,filter" that could grade the task, as far as known before it runs."""
         names = []
+        # `aggregation()` is a dict whose keys are the names of the task's metrics.
         for task_filter in getattr(self.task, "_filters", ()):
             names += [f"{metric},{task_filter.name}" for metric in self.task.aggregation()]
         return names
@@ -158,7 +159,7 @@ class BuiltinTaskRecording:
         )
 
     def _question(self, request: Instance) -> str:
-        """Return an item's question without few-shot examples, or else its whole prompt."""
+        """Return an item's question without few-shot examples, or its prompt if that is unclear."""
         prompt: str = request.args[0]
         # A description that is a Jinja template holds a part of the question, such as its passage.
         if "{{" in str(self.task.config.description):
@@ -200,6 +201,7 @@ class BuiltinTaskRecording:
         # lm-eval does not tell `process_results` which filter and item a call is for. But it takes
         # one filter after the other, and under each it goes through the items in order.
         call_order = []
+        # Every request has gone through the same filters, so the first one gives their names.
         for filter_name in self.task.instances[0].filtered_resps:
             call_order += [(filter_name, item_id) for item_id in self.requests]
         if len(call_order) != len(self._item_metrics):
@@ -212,7 +214,7 @@ class BuiltinTaskRecording:
             verdicts = task_verdicts(metrics, filter_name, aggregations, higher_is_better)
             verdicts_by_item[item_id].update(verdicts)
 
-        ((cell, responses),) = self.samples
+        ((cell, responses),) = self.samples  # Without repeats, there is just one sample.
         for item_id, verdicts in verdicts_by_item.items():
             predictions = self._predictions(item_id, responses[item_id])
             cell.save_task_verdicts(item_id, responses[item_id], verdicts, predictions)
@@ -311,6 +313,7 @@ class BuiltinTaskRecording:
 
         if request_types != {"generate_until"} or has_several_per_item:
             return "it asks for more than one answer to an item"
+        # The `args` of such a request start with its prompt and its generation settings.
         first_gen_kwargs = self.task.instances[0].args[1]
         for request in self.task.instances:
             prompt, gen_kwargs = request.args[:2]

@@ -43,6 +43,7 @@ def apply_chat_template(spec: ModelSpec, messages: list[Json], add_generation_pr
 
     If the template writes today's date, it gets a fixed one, so that a run can resume tomorrow.
     """
+    # `chat` holds the model's chat template, and the arguments that `hf` would give that template.
     chat = task_chat(spec)
     template_args = {**chat.template_args, "chat_template": with_fixed_date(chat.template)}
     # The method reads only these two attributes of `self`. A real `HFLM` would load the weights.
@@ -57,6 +58,7 @@ def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
         spec: The model. Its checkpoint has default generation settings, which `hf` applies too.
         gen_kwargs: The task's generation settings.
     """
+    # This gives the settings lm-eval's standard names, and always sets `do_sample`.
     task_settings = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
     if task_settings["do_sample"] and not task_settings.get("temperature"):
         return "it samples without a temperature"

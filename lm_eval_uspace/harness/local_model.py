@@ -37,7 +37,7 @@ ENOUGH_TO_THINK = 2048
 Such models take a few hundred tokens on the easiest questions, and thousands on most.
 """
 PROCESS_TIMEOUT = timedelta(weeks=52)
-"""How long a process waits for the others. The one with the longest traces can take days more."""
+"""How long a process waits for the others. In effect for ever, as one can need days more."""
 
 
 class UspaceHF(UspaceLM):
@@ -72,7 +72,7 @@ class UspaceHF(UspaceLM):
     @property
     def hf_model(self) -> HFLM:
         """lm-eval's own `hf` model around our weights. The first use loads the weights."""
-        if self.recorder.steer:
+        if self.recorder.steer:  # The model argument `steer` asks for steering.
             raise UspaceError(
                 "steer applies only to answers that we generate: our tasks, and generative "
                 "built-in tasks with record=True. Drop it for this task."
@@ -98,6 +98,7 @@ class UspaceHF(UspaceLM):
         spec = self.recorder.spec
         prompt, gen_kwargs = task.first_request.args
         templated = bool(task.build_options.get("apply_chat_template"))
+        # The marker is None if the model does not think on this task.
         marker = hf_compat.task_marker(
             spec,
             prompt,
@@ -220,8 +221,10 @@ def _warn_of_small_thinking_budget(task: BuiltinTaskRecording, setup: Setup) -> 
 
 def _warn_of_long_prompts(task: BuiltinTaskRecording, setup: Setup, spec: ModelSpec) -> None:
     """Warn if some prompts will be cut to fit the model's context."""
+    # The format "task" is for a prompt that the task has already written in full.
     formatter = ChatFormatter(spec.tokenizer, "task", setup.template_args)
     max_prompt_tokens = hf_compat.prompt_room(spec, setup)
+    # Each item has one request, whose first argument is the prompt.
     prompts = [requests[0].args[0] for requests in task.requests.values()]
     n_too_long = sum(len(formatter.encode(prompt)) > max_prompt_tokens for prompt in prompts)
     if n_too_long:

@@ -69,13 +69,14 @@ class ScoreFilter(Filter):
             return []
         (cell,) = table_of(answers).cells
         values = cell.column(self.score).tolist()
-        is_measured = cell.measured
+        is_measured = cell.measured  # A mask of the finished answers that have a verdict.
         points: dict[str, ScorePoint] = {}
         for row, question in enumerate(cell.rows[columns.QUESTION]):
             wrong = bool(cell.wrong[row]) if is_measured[row] else None
             value = values[row] if math.isfinite(values[row]) else None
             points[cell.ids[row]] = wrong, value, float(cell.length[row]), question
         names = [*RANKING_METRICS, *map(_stderr_name, RANKING_METRICS)]
+        # A missing answer, such as one whose request failed, has no row in the cell.
         return [dict.fromkeys(names, points.get(answer.item_id, _NO_POINT)) for answer in answers]
 
 
@@ -114,6 +115,7 @@ class AnswerFilter(Filter):
             values["grader_failed"] = False
             if statuses[row] != MISSING:
                 verdict = cell.answers[row].verdicts[cell.info.rule_in_use]
+                # `problem` says why grading did not finish, such as a timeout. It is usually None.
                 values["grader_failed"] = bool(verdict.problem)
                 if cell.scored[row] and not cell.lacks_many:
                     values["acc"] = not cell.wrong[row]
@@ -139,6 +141,7 @@ def filter_list(*, is_benchmark: bool) -> list[Json]:
 def shown_scores(cell: ScoredCell) -> list[str]:
     """Return those of a cell's scores that get rows in lm-eval's table: ours, and then users'."""
     names = [name for name, score in all_scores().items() if score.in_table]
+    # `formulas` has the users' scores. One named like another row, such as "acc", is left out.
     names += [name for name in cell.info.formulas if name not in LM_EVAL_NAMES]
     return [name for name in dict.fromkeys(names) if name in cell.scores]
 
@@ -180,6 +183,8 @@ class Aggregations:
                 if bins_note:
                     self.log.warning(f"{self.task}: {bins_note}.")
         result = self._intervals[metric, scored]
+        # `missing` counts the answers that lack the score. `reason` says why the value is NaN or,
+        # if there is a value, why it has no interval.
         if result.missing:
             self.log.warning(
                 f"{self.task}: {result.missing:,} of {len(scored):,} scored answers lack a score, "
@@ -233,4 +238,5 @@ def _clustered_stderr(answers: list[tuple[bool | None, str]]) -> float:
     mean = sum(value for value, _ in known) / len(known)
     deviations = [sum(value - mean for value, _ in group) for group in by_question.values()]
     squares = sum(deviation**2 for deviation in deviations)
+    # With G questions, G / (G - 1) is the usual correction for a small sample.
     return math.sqrt(squares * len(by_question) / (len(by_question) - 1)) / len(known)

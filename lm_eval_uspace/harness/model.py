@@ -138,7 +138,7 @@ class UspaceLM(LM):
         if not self._is_recording:
             for grading in {request.task.grading for request in requests}:
                 check_grading(grading)
-        self.source.refresh()
+        self.source.refresh()  # The model may have been trained since the last evaluation.
         answers: dict[tuple[str, str], HarnessAnswer] = {}
         by_settings = group_by(
             requests, lambda request: digest([request.gen_kwargs, request.system])
@@ -238,6 +238,8 @@ class UspaceLM(LM):
         seeded_tasks = []
         for task in tasks:
             items = task.task_items()
+            # Each repeat gets its own seed, and so its own cell: under seed 7, these are 7, 70001,
+            # ...
             seeded_tasks += [(items, sample_seed(self.seed, n)) for n in range(task.repeats)]
         cells_by_task = group_by(self._fill_cells(setup, seeded_tasks), lambda cell: cell.task)
         for task in tasks:
@@ -248,11 +250,14 @@ class UspaceLM(LM):
     def builtin_setup(self, task: BuiltinTaskRecording) -> Setup:
         """Return the setup that follows a built-in task's generation settings."""
         _prompt, gen_kwargs = task.first_request.args
+        # `source.budget` is the model argument `max_gen_toks`, or None. It applies only if the task
+        # sets no budget.
         settings = normalize_gen_kwargs(gen_kwargs, self.source.budget or LM_EVAL_BUDGET)
         settings["until"] = [stop_string for stop_string in settings["until"] if stop_string]
         if not settings["do_sample"]:
             settings = {key: value for key, value in settings.items() if key not in SAMPLING_KEYS}
-        # With a chat template, each prompt is the JSON that `apply_chat_template` below returns.
+        # `form` tells the source how to read a prompt. With a chat template, that is the JSON of
+        # messages that `apply_chat_template` below returns. Otherwise it is the task's own text.
         is_chat = task.build_options.get("apply_chat_template")
         return replace(self.source.setup(settings), form="messages" if is_chat else "task")
 
@@ -355,7 +360,7 @@ class UspaceLM(LM):
         if self.rank == 0:
             logger.info("Detected:\n%s", format_facts(self.source.facts(setup)))
         # Check the prompts first, since opening the run may take long to fit a basis.
-        for task in dict(tasks):  # Each task once.
+        for task in dict(tasks):  # Each task once, though it may come with several seeds.
             self.source.check(setup, requests_for(task))
         run = self.open_run(self.source.settings(setup))
         items_by_cell = {}
@@ -379,9 +384,11 @@ class UspaceLM(LM):
         summary_ids = item_ids if self.world_size == 1 else None
         self._answered.append(AnsweredCell(cell, summary_ids, task.grading))
         if self.shard:
+            # `around_evaluation` arranges for these totals, so a lacking one means that it never
+            # ran.
             if cell.task not in self._total_items:
                 raise UspaceError(f"shard {_NEEDS_HOOK}")
-            cell.plan(item_ids)
+            cell.plan(item_ids)  # Store the ids, so that a report can tell an unfinished run.
             self.shard.note(cell, item_ids, self._total_items[cell.task])
         return cell
 

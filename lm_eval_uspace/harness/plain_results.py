@@ -29,7 +29,7 @@ def make_plain(results: Json, task_names: Iterable[str]) -> None:
         by_item = group_by(samples, lambda sample: sample["doc_id"])
         plain_samples = [_merge_filters(item_samples) for item_samples in by_item.values()]
         # Trackers make a column of each metric that the config lists, and look in every sample.
-        names: dict[str, None] = {}
+        names: dict[str, None] = {}  # A set that keeps its order.
         for sample in plain_samples:
             names.update(dict.fromkeys(sample["metrics"]))
         results["samples"][task_name] = [
@@ -47,6 +47,7 @@ def _merge_filters(samples: list[Json]) -> Json:
     """
     by_filter = {sample["filter"]: sample for sample in samples}
     answers_sample = by_filter.pop(ANSWERS_FILTER)
+    # The entry has True or False under each status's name, and at most one is True.
     statuses = [status for status in (*STATUSES, MISSING) if answers_sample.get(status)]
     values = {"status": statuses[0] if statuses else UNGRADED}
     values |= {name: answers_sample[name] for name in SHARES if name in answers_sample}
@@ -55,7 +56,8 @@ def _merge_filters(samples: list[Json]) -> Json:
         _wrong, value, _length, _question = sample[RANKING_METRICS[0]]
         values[score_name] = value
 
-    # The response is a subclass of `str` that leads to the whole run, and trackers would copy that.
+    # `resps` has one request with one response. That is a subclass of `str` whose attributes lead
+    # to the whole run, which trackers would copy. `str` leaves only the text.
     text = str(answers_sample["resps"][0][0])
     # Keep lm-eval's own fields, such as `doc` and `target`, and drop the filter's raw values.
     base_fields = {k: v for k, v in answers_sample.items() if k not in answers_sample["metrics"]}

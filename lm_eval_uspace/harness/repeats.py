@@ -75,6 +75,7 @@ def _gives_logged_verdicts(
     log: SampleLog, item: LoggedItem, filters: list[FilterEnsemble], metrics: Metrics
 ) -> bool:
     """Return whether grading all of an item's answers together gives the verdicts in the log."""
+    # `texts` has the item's `answers`, its `target` (the gold) and its data set row, `doc`.
     texts = item.read_texts()
     verdicts: dict[str, bool | None] = {}
     for task_filter in filters:
@@ -92,7 +93,8 @@ def _grade_samples(
     samples: list[dict[str, LoggedItem]] = [{} for _ in range(log.repeats)]
     for item_id, item in log.items.items():
         texts = item.read_texts()
-        # Further answers are lm-eval's padding, which evens out the work of several processes.
+        # Any answers beyond `repeats` are dropped. They are duplicates, with which lm-eval evens
+        # out the work of several processes.
         for sample, answer in zip(samples, texts.answers, strict=False):
             graded = _without_grades(item)
             for task_filter in filters:
@@ -124,6 +126,7 @@ def _build_filters(task_config: Json) -> list[FilterEnsemble]:
 def _possible_metrics(task_config: Json) -> Iterator[Metrics]:
     """Yield each way in which a task with this configuration may have computed its metrics."""
     source_code = task_config.get("process_results")
+    # Without a function of its own, a task uses lm-eval's metrics. We rebuild only `exact_match`.
     if not source_code:
         for entry in task_config.get("metric_list") or ():
             if entry["metric"] == "exact_match":
@@ -157,6 +160,7 @@ def _installed_functions(source_code: str) -> Iterator[Metrics]:
     A results file holds the source code of the task's `process_results`. That text comes from a
     file, so it is never run. It only serves to find the function in the installed lm-eval.
     """
+    # Take the function's name from a text that starts like "def process_results(".
     definition = re.match(r"def (\w+)\(", source_code)
     if not definition:
         return

@@ -67,7 +67,7 @@ class HarnessAnswer(str):
     item_id: str
     grader: Grader
     table: AnswerTable | None = None
-    """A cache for the table of all answers to the task. `metrics.table_of` sets it on the first."""
+    """The table of all answers to the task. `metrics.table_of` caches it on the first answer."""
 
     @classmethod
     def from_cell(cls, cell: Cell, item_id: str, grader: Grader) -> "HarnessAnswer":
@@ -81,4 +81,4 @@ class HarnessAnswer(str):
     def under(self, rule: str) -> Verdict:
         """Return and store the verdict of a named grading rule, whichever rule the task uses."""
         trace = self.cell.read(self.item_id)
-        return self.grader.under(rule, self.cell, trace, keep=True)
+        return self.grader.under(rule, self.cell, trace, keep=True)  # `keep` stores the verdict.

@@ -42,6 +42,8 @@ def sharded(task: Task, shard: Shard, total_items: dict[str, int]) -> Iterator[N
                 "fewer shards."
             )
         total_items[task.task_name] = len(all_ids)
+        # `instances` is the task's list of requests. It is a read-only property, so the list is
+        # changed in place.
         task.instances[:] = [request for request in task.instances if request.doc_id in shard_ids]
         # The iterator is replaced only now, because building the requests needed all documents.
         task.doc_iterator = iterate_shard_documents
@@ -55,6 +57,7 @@ def sharded(task: Task, shard: Shard, total_items: dict[str, int]) -> Iterator[N
     try:
         yield
     finally:
-        # Removing the object's own attributes brings back the methods of its class.
+        # Removing the object's own attributes brings back the methods of its class. There is no
+        # `doc_iterator` to remove if the requests were never built.
         vars(task).pop("build_all_requests", None)
         vars(task).pop("doc_iterator", None)

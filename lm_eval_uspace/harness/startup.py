@@ -5,7 +5,8 @@ that module and calls `watch` whenever Python starts. `watch` installs an import
 patches four modules of lm-eval just after each is imported. `_PATCHES` lists them.
 
 This code runs in every Python process of the environment, most of which never use lm-eval. That
-is why all its imports, even those from the standard library, are inside the functions.
+is why its imports, even those from the standard library, are inside the functions. The exception
+is `sys`, which Python has always loaded.
 """
 
 from __future__ import annotations
@@ -103,6 +104,8 @@ def _prepare_command(module: Any) -> None:
 
     @wraps(original)
     def process_tasks(config: Any, *args: Any, **kwargs: Any) -> Any:
+        # `extra_body` has further fields for a server's requests, which may include a key. The
+        # replacement is still a dict with the same values, and differs only when printed.
         if config.model == "uspace-api" and isinstance(config.model_args.get("extra_body"), dict):
             config.model_args["extra_body"] = PrintedWithoutSecrets(config.model_args["extra_body"])
         if _needs_only_our_tasks(config):
@@ -121,6 +124,7 @@ def _needs_only_our_tasks(config: Any) -> bool:
     requested_names = set()
     for entry in entries:
         requested_names.update(str(entry).split(","))
+    # Each of our task files is named after its task.
     our_names = {path.stem for path in bundled_folder("tasks").glob("*.yaml")}
     return requested_names.issubset(our_names) and not config.include_path
 

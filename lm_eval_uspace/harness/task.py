@@ -47,7 +47,10 @@ from lm_eval_uspace.utils.files import Json
 logger = logging.getLogger(__name__)
 
 MISSPELLING_SIMILARITY = 0.66
-"""An unknown `--metadata` key that is this similar to one of ours, from 0 to 1, is a typo."""
+"""An unknown `--metadata` key that is this similar to one of ours is taken for a typo.
+
+The measure is difflib's ratio, from 0 to 1, and the threshold is just a choice.
+"""
 
 
 class UspaceTask(ConfigurableTask):
@@ -67,7 +70,7 @@ class UspaceTask(ConfigurableTask):
         super().__init__(config={"filter_list": filter_list(is_benchmark=is_benchmark), **settings})
         self.aggregations = Aggregations(config["task"])
         self.system: str | None = None
-        self._answers_filter = self._filters[0]
+        self._answers_filter = self._filters[0]  # `filter_list` puts "answers" first.
         self._has_other_processes = False
 
     def download(self, dataset_kwargs: Any = None, **_unused: Any) -> None:
@@ -93,7 +96,7 @@ class UspaceTask(ConfigurableTask):
             samples: The positions of the items that `--samples` chose, if any.
             **options: lm-eval's other options, of which only those that select items are passed on.
         """
-        if not recording_models:
+        if not recording_models:  # None of our models exists, so lm-eval is using another.
             refuse_foreign_model()
         self._refuse_fewshot_and_repeats()
         if samples:
@@ -117,7 +120,7 @@ class UspaceTask(ConfigurableTask):
             request_type=REQUEST_TYPE,
             doc=doc,
             arguments=(ctx, dict(self.config.generation_kwargs)),
-            idx=0,
+            idx=0,  # The request's number within its item, which has only this one.
             metadata=options["metadata"],
         )
         request.item = item
@@ -150,7 +153,8 @@ class UspaceTask(ConfigurableTask):
         """
         if not self.instances:  # This process has no item.
             return
-        # The table has one cell. `facts.absent` gives the reason for each score that it lacks.
+        # `recorded` pairs each cell, here only one, with the facts from its run folder.
+        # `facts.absent` maps each score that some answer lacks to the reason.
         ((cell, facts),) = table_of([request.resps[0] for request in self.instances]).recorded()
         present_scores = set(cell.scores)
         reasons = facts.absent
@@ -206,7 +210,7 @@ class UspaceTask(ConfigurableTask):
         """
         n_items = len(self.task_items.items)
         for position in samples:
-            if type(position) is not int or not 0 <= position < n_items:
+            if type(position) is not int or not 0 <= position < n_items:  # True is refused too.
                 raise UspaceError(
                     f"--samples has {position!r} for {self.config.task}. "
                     f"Give positions from 0 to {n_items - 1}."
@@ -229,6 +233,7 @@ def _refuse_misspelt_keys(metadata: Json) -> None:
 
     Other unknown keys must pass: lm-eval mixes in the model's arguments and other tasks' keys.
     """
+    # `OUR_ARGS` and `SERVER_ARGS` are the valid keys of `--model_args`.
     for key in set(metadata).difference(METADATA_KEYS, OUR_ARGS, SERVER_ARGS):
         nearest = difflib.get_close_matches(
             key.lower(), METADATA_KEYS, n=1, cutoff=MISSPELLING_SIMILARITY

@@ -50,6 +50,7 @@ def close_with_summary(folders: Sequence[Path], answered: Sequence[AnsweredCell]
         return
     text = "\n\n".join([*_summary_tables(answered), next_step])
     # lm-eval prints its table after its last call to the model, so ours must wait for the exit.
+    # `without_escapes` keeps control characters, as in a task's name, from acting on the terminal.
     atexit.register(_print_after_stdout, without_escapes(text))
 
 
