@@ -33,6 +33,7 @@ def _why_no_rich_signal(trace: Trace, signal: RichSignal, score_name: str) -> st
     """Return why a trace does not hold the top 20 or the states, and how to get the score."""
     if signal in trace.lacks:
         return trace.lacks[signal]
+    # Local weights have read these tokens before, so a replay can give the signal.
     if trace.is_replayable:
         return (
             f"its signals are not stored. `uspace score FOLDER --add {score_name}` computes it by "

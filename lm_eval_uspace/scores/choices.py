@@ -79,7 +79,7 @@ def ranked_values(record: Json, metric: str | None) -> list[float] | None:
     values = []
     for logprob, text in zip(logprobs, record["texts"], strict=True):
         size = len(text.encode()) if metric_name == "acc_bytes" else len(text)
-        values.append(logprob / size if size > 0 else -math.inf)
+        values.append(logprob / size if size > 0 else -math.inf)  # An empty option ranks last.
     return values
 
 
@@ -87,9 +87,9 @@ def choice_outcome(logprobs: Sequence[float] | None) -> tuple[str | None, dict[s
     """Compute one item's scores from the values that `ranked_values` returned.
 
     Returns:
-        The status that says why there is no choice to grade, or None if there is one, and the
-        scores by name. `length` is always 1, since the model writes nothing. If `logprobs` is
-        None, the options cannot be ranked, and `length` is the only score.
+        A status and the scores by name. The status is "no_answer" or "non_finite" if the values
+        allow no choice, and otherwise None. `length` is always 1, since the model writes nothing.
+        If `logprobs` is None, the status is None too, and `length` is the only score.
     """
     scores = {"length": 1.0}
     if logprobs is None:
@@ -99,7 +99,8 @@ def choice_outcome(logprobs: Sequence[float] | None) -> tuple[str | None, dict[s
     undefined_scores = scores | dict.fromkeys(CHOICE_SCORES, np.nan)
     if len(rising) < 2:
         return "no_answer", undefined_scores
-    # NumPy sorts NaN last, so this also finds a NaN anywhere.
+    # Only the largest value must be finite, since minus infinity is just a probability of 0. NumPy
+    # sorts NaN last, so this also finds a NaN anywhere.
     if not np.isfinite(rising[-1]):
         return "non_finite", undefined_scores
 

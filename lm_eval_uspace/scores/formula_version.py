@@ -95,6 +95,7 @@ class FormulaHasher:
         """Describe a user's function by its code, its defaults and the variables that it reads."""
         code = function.__code__
         names, assigned_names = _names_in(code)
+        # The function reads globals, and the variables of any function that encloses it.
         variables = {name: function.__globals__[name] for name in names & set(function.__globals__)}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # A cell is empty until its variable has been assigned.
@@ -120,6 +121,7 @@ class FormulaHasher:
         if isinstance(value, dict):
             return self._describe(tuple(value.items()), parents)
         if isinstance(value, set | frozenset):
+            # Sorted, because the order of a set can differ between processes.
             return sorted(digest(self._describe(element, parents)) for element in value)
         if isinstance(value, re.Pattern):
             return [repr(value.pattern), value.flags]
@@ -134,6 +136,7 @@ class FormulaHasher:
             return self._describe((type(value), tuple(value.state_dict().items())), parents)
         if hasattr(value, "detach"):  # A torch tensor.
             value = value.detach().cpu().double().numpy()
+        # The bytes of an array of objects are memory addresses, which differ between processes.
         if isinstance(value, np.ndarray) and value.dtype != object:
             return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
 
@@ -167,6 +170,8 @@ class FormulaHasher:
 
 def _is_authored(member_name: str) -> bool:
     """Return whether a member of a class is likely to have been written by its author."""
+    # Of the names like `__init__`, only `__call__` counts. Python adds `_abc_impl` to abstract
+    # classes.
     return member_name == "__call__" or not member_name.startswith(("__", "_abc"))
 
 
@@ -178,6 +183,7 @@ def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
     for part in _with_inner_code(code):
         names.update(part.co_names)
         for instruction in dis.get_instructions(part):
+            # These assign to a global, and to a variable that is shared with another function.
             if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):
                 assigned_names.add(instruction.argval)
     return names, assigned_names
@@ -198,6 +204,8 @@ def _code_hash(code: CodeType) -> str:
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(code))).body
     except (OSError, SyntaxError, ValueError):
         definition = None
+    # For a lambda, the source that was found is its whole statement, so its bytecode is used
+    # instead.
     if isinstance(definition, ast.FunctionDef) and definition.name == code.co_name:
         body = definition.body[1:] if ast.get_docstring(definition) else definition.body
         parameters = [node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)]

@@ -28,6 +28,7 @@ _log_once = OnceLogger(__name__)
 
 ENTRY_POINT_GROUP = "lm_eval_uspace.scores"
 SCORES_VARIABLE = "USPACE_SCORES"
+# Files with these suffixes are no data files. ".typed" is for the marker file `py.typed`.
 _CODE_SUFFIXES = (".py", ".pyc", ".pyi", ".typed")
 
 is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
@@ -53,6 +54,7 @@ def installed_formulas() -> Iterator[UserFormula]:
         except UspaceError as error:
             _log_once.warning(f"A score in {SCORES_VARIABLE} is left out. {error}")
 
+    # They are sorted, so that the same plugin wins on every machine if two use one name.
     points = entry_points(group=ENTRY_POINT_GROUP)
     for point in sorted(points, key=lambda point: (_package_of(point), point.name)):
         yield from _formulas_of(point)
@@ -72,6 +74,7 @@ def _formulas_of(point: EntryPoint) -> Iterator[UserFormula]:
         )
         return
 
+    # An entry point "late-entropy" gives the score `late_entropy`.
     functions = {point.name.replace("-", "_"): target}
     if isinstance(target, ModuleType):
         members = vars(target).items()
@@ -125,12 +128,14 @@ def load_formula(reference: str) -> UserFormula:
             f"Cannot load {location or reference} ({type(error).__name__}: {error}). Give a score "
             "as path/to/file.py:function, or as module:function for an installed module."
         ) from error
+    # If there is no such function, `UserFormula` gets None, and raises the error that says so.
     return UserFormula(getattr(module, name, None), name, source=Path(location).name)
 
 
 def _run_file(location: str) -> ModuleType:
     """Run a `.py` file as a new module."""
     path = Path(location).expanduser().resolve()
+    # The hash of the path keeps two files with the same name apart.
     module = ModuleType(f"uspace_score_{digest(str(path))[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # Dataclasses look their module up there.

@@ -150,7 +150,9 @@ def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()
             raise UspaceError(
                 '@scorer goes above a function, and takes only keywords: @scorer(label="...").'
             )
+        # Leave the options on the function, where `UserFormula` reads them.
         vars(function)[MARK] = {"label": label, "needs": needs}
+        # A direct call on a trace that lacks a rich signal then gives a clear error.
         function = with_signal_check(function, needs)
         # If we are loading the function's module, the loader decides which functions to register.
         if not plugins.is_loading.get():
@@ -165,16 +167,15 @@ def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()
 def check_name_is_free(name: str) -> None:
     """Raise `UspaceError` unless a user's score may have this name.
 
-    A user's score may replace another user's score of just that name, but none of ours.
-    Names that differ only in case would clash,
-    since the columns of a table are matched in any case.
+    A user's score may replace another user's score of exactly that name, but none of ours. Names
+    that differ only in case clash, since a table's columns are matched without regard to case.
     """
     taken = set(RESERVED_NAMES)  # Names that tables use for other things.
     for definition in SCORES.values():
         may_be_replaced = definition.name == name and isinstance(definition.formula, UserFormula)
         if not may_be_replaced:
             taken.add(definition.name.lower())
-        if definition.method:
+        if definition.method:  # `--add` also takes a baseline's own name, such as "tokur".
             taken.add(definition.method.name)
     if name.lower() in taken:
         raise UspaceError(f"The name {name} is taken. Give your function another.")
@@ -304,6 +305,7 @@ def score(trace: Trace | Json | Any) -> Scores:
 
 def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
     """Compute the given scores of one trace. Those without a formula are passed over."""
+    # "non_finite" means that the model's outputs were NaN or infinite.
     has_signals = trace.finish != "non_finite" and len(trace.token_ids) > 0
     scores = Scores()
     absent = {}
@@ -330,6 +332,7 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
                 absent[name] = str(error)
                 _warn_of_failure(name, versions[name], error)
 
+    # `fault` is the status of a trace without an answer to grade, such as "truncated", or None.
     if trace.fault:
         scores.status = trace.fault
     elif trace.answer.strip():
@@ -337,6 +340,8 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
     else:
         scores.status = "no_answer"
     if trace.origin:
+        # A gate also checks whether this answer has thinking, and how its tokens end, since a
+        # server can change either with no change of settings.
         scores.origin = replace(trace.origin, thinks=trace.thinking, ending=ending_of(trace))
     scores.item = trace.item
     scores.absent = absent

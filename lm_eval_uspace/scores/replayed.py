@@ -37,9 +37,11 @@ def rich_needs(definitions: Iterable[Score]) -> set[RichSignal]:
 def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
     """Raise `UspaceError` if a replay on these weights would not give a trace's own signals."""
     steer = str(recorder.steer) if recorder.steer else None
+    # `identity` is all that decides the model's outputs, and a run stores it as `weights`.
     loaded_model = (recorder.spec.identity, recorder.spec.block, steer)
     for trace in traces:
-        # Skip a trace that will not be replayed, or that does not say which model made it.
+        # Skip a trace that will not be replayed, or that does not say which model made it. A trace
+        # is replayable if local weights have read its tokens before.
         if not (trace.is_replayable and trace.origin and trace.origin.settings):
             continue
         settings = trace.origin.settings
@@ -79,6 +81,7 @@ def with_rich_signals(
             again. The pairs are read only as they are needed.
         needs: The signals to add.
     """
+    # One trace may be given under several keys, and is replayed once for all of them in its window.
     window: dict[Trace, list[Key]] = {}
     n_tokens = 0
     for key, trace in traces:
@@ -106,6 +109,7 @@ def _replay(
 
     for trace, arrays in read_rich_signals(recorder.reader, list(keys_by_trace), needs):
         fields: dict[str, Any] = arrays
+        # `lacks` maps each absent signal to its reason, and `UNCONFIRMED` is one such reason.
         if trace.lacks.get("coordinates") == UNCONFIRMED:
             # This answer came from a server, whose chat template may differ from the replay's. The
             # hidden states depend on the template, so they are withheld, as the coordinates were.

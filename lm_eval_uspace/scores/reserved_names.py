@@ -1,7 +1,8 @@
 """The names that a user's score cannot take, because tables and logs use them for other things.
 
 Most are defined in parts of the package that `scores/` may not import, so they are repeated here.
-A test checks that the two agree. In the sets below, `*(...)` only keeps related names on one line.
+A test checks that these copies agree with the originals. In the sets below, `*(...)` only keeps
+related names on one line.
 """
 
 from lm_eval_uspace.store.trace import CATEGORIES, MISSING, STATUSES

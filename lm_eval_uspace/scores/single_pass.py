@@ -15,6 +15,10 @@ distribution over the vocabulary is p_t:
 
 `trace.chosen` is a mask of the tokens that the model chose itself, which leaves out forced ones.
 `trace.readout` is the index of the read-out token.
+
+In `needs`, "distribution" stands for `entropy` and `mean_logprob`, which take the whole of p_t.
+"first_logprob" is the first token's `logprob` alone, and "answer_start" means that it is known
+where the answer begins.
 """
 
 import math
@@ -41,8 +45,9 @@ def _mean(values: NDArray[np.floating]) -> float:
 @single_pass("Length", PAPER_BASELINE, needs=(), in_table=True)
 def length(trace: Trace) -> float:
     """How long the answer is, its thinking included."""
-    # A server can report only an error, which says that the answer reached its budget. If we do not
-    # know that budget, as for a saved file without its requests, the length is unknown.
+    # `finish` is "length" if the answer reached its budget. Some servers then send an error and no
+    # tokens. If the budget is unknown too, as in a saved file without its requests, so is the
+    # length.
     if trace.finish == "length" and not len(trace.token_ids):
         return math.nan
     return float(len(trace.token_ids))
@@ -122,6 +127,7 @@ def sum_nll(trace: Trace) -> float:
 @single_pass("Answer NLL", OURS, needs=("logprob", "answer_start"))
 def answer_nll(trace: Trace) -> float:
     """Mean NLL of the answer alone, without its thinking."""
+    # `answer_span` is the slice of tokens after the thinking. It is empty if that never ended.
     is_chosen = trace.chosen[trace.answer_span]
     logprobs = trace.logprob[trace.answer_span][is_chosen]
     return -_mean(logprobs) if len(logprobs) > 0 else math.nan
@@ -167,5 +173,7 @@ def deepconf_bottom10(trace: Trace) -> float:
 @single_pass("Top-20 entropy", OURS, needs=("top_logprob", "top_entropy"), in_table=True)
 def top_entropy(trace: Trace) -> float:
     """The mean entropy among the 20 likeliest tokens, for servers that give no more."""
+    # This signal is each token's entropy over its top 20, rescaled to sum to 1. `needs` ensures
+    # that it is there.
     assert trace.top_entropy is not None
     return _mean(trace.top_entropy)

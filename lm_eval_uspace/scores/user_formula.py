@@ -85,7 +85,7 @@ class UserFormula:
                 f"{source} has no function {name} that takes one trace. Define it as "
                 f"`def {name}(trace):`, returning a number."
             ) from error
-        options = getattr(function, MARK, {})
+        options = getattr(function, MARK, {})  # Empty for a function that is not under `@scorer`.
         self.function: Callable[[Trace], Any] = function
         self.name = name
         self.source = source
@@ -138,6 +138,7 @@ class UserFormula:
                 return None
             # NumPy's strings have `__float__` too, and must not be taken for numbers.
             is_number = hasattr(value, "__float__") and not isinstance(value, str)
+            # An array or a tensor will do if it holds exactly one element.
             if is_number and math.prod(np.shape(value)) == 1:
                 return float(value.item() if hasattr(value, "item") else value)
         except (Exception, SystemExit) as error:  # The user's code can fail in any way.
@@ -156,10 +157,13 @@ class UserFormula:
         forgot to declare one would work only while another score happens to need it.
         """
         arrays: dict[str, Any] = {}
+        # `RICH_FIELDS` maps each rich signal to its fields, as "topk" to `topk_ids` and
+        # `topk_logprobs`.
         for signal, names in RICH_FIELDS.items():
             if signal not in self.needs:
                 arrays.update(dict.fromkeys(names))  # This sets the signal's fields to None.
         for name, value in vars(trace).items():
+            # `vars` can also hold cached properties, which `replace` does not take.
             is_array_field = isinstance(value, np.ndarray) and name in trace.__dataclass_fields__
             if is_array_field and name not in arrays:
                 arrays[name] = value.copy()
@@ -170,8 +174,8 @@ def with_signal_check(function: Any, needs: Any) -> Any:
     """Return the function, wrapped so that a direct call explains a lacking rich signal.
 
     A stored trace has None in place of the top 20 and the states, so the function would fail with
-    an obscure error. One that needs neither is returned as it is. The wrapper does not count
-    towards a formula's version.
+    an obscure error. A function that needs neither signal is returned as it is. The wrapper does
+    not count towards a formula's version.
     """
     rich_needs = [signal for signal in RICH_FIELDS if signal in _as_tuple(needs)]
     if not rich_needs:

@@ -46,6 +46,7 @@ class Cocoa(SentenceSar):
 
     def settings(self, cell: Cell) -> Json:
         """Return how the samples are drawn, and which model compares them."""
+        # `identity` is the similarity model's name, version and dtype.
         return {**self.samples.settings(), "similarity": self.checkpoint.identity}
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
@@ -63,6 +64,7 @@ class Cocoa(SentenceSar):
         if not trace.has("logprob"):
             return MethodResult(counts={**counts, "undefined": 1})
 
+        # Each text is the question followed by an answer, since short answers are hard to compare.
         answer_text = with_question(trace_ref, trace.answer)
         sample_texts = [with_question(trace_ref, sample.answer) for sample in samples]
         # `n_cut` counts the inputs that were cut short to fit the similarity model.

@@ -46,6 +46,8 @@ class ScoringContext:
         for cell in cells:
             # `planned` gives the ids of all items that any command has asked of the cell.
             other_ids = cell.planned() - self.shard.ids_in(cell) if self.shard else set()
+            # `--limit` applies before the other shards' items are taken out, so all shards together
+            # score the same traces as one job would.
             chosen = choose_traces(cell, options.limit)
             self.other_shards_ids[cell] = other_ids
             self.refs_by_cell[cell] = [ref for ref in chosen if ref.item.id not in other_ids]
@@ -73,7 +75,7 @@ class ScoringContext:
 
     @property
     def recorder(self) -> "Recorder":
-        """The run's recorder, for a method that needs the weights. Raises if the run had none."""
+        """The run's recorder, for a method that needs the weights. Raises without weights."""
         self.run.require_weights()
         source, _ = self.open_source()
         assert isinstance(source, WeightsSource)

@@ -94,6 +94,7 @@ class FeatureGaps(ScoringMethod):
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe the replays that are still needed."""
         need_gaps, need_ordinary = self._missing_states(trace_refs)
+        # The gaps take `PASSES` replays, one for each instruction. The ordinary state takes one.
         n_passes = PASSES * len(need_gaps) + len(need_ordinary)
         n_tokens = PASSES * total_tokens(need_gaps) + total_tokens(need_ordinary)
         return f"{n_passes:,} passes, about {n_tokens:,} tokens read"
@@ -153,6 +154,7 @@ class FeatureGaps(ScoringMethod):
         # A trace whose state is not finite keeps this result. The others' are replaced below.
         results = dict.fromkeys(replayed, MethodResult(counts={"non_finite": 1}))
         for trace_ref, value in self._fit_and_predict(usable_training, to_score).items():
+            # This trace has a verdict, but its gaps were lacking or not finite.
             was_dropped = trace_ref in training and trace_ref not in usable_training
             results[trace_ref] = MethodResult([value], {"not_trained_on": int(was_dropped)})
         return results
@@ -214,6 +216,7 @@ class FeatureGaps(ScoringMethod):
         training = {}
         for trace_ref in self.refs_by_cell[training_cell]:
             correct = grader.verdict(training_cell, trace_ref.trace()).correct
+            # `correct` is None for an answer that could not be graded.
             if correct is not None and _question_text(trace_ref) not in excluded_questions:
                 training[trace_ref] = not correct
         return training
@@ -265,8 +268,8 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
         return [Split(train=np.arange(len(training)), test=np.arange(len(to_score)))]
 
     # Repeats of a question must share a fold, or a fit would train on a question that it scores.
-    # So they form a group, which gets the fold of its first trace. An item without a question's
-    # text cannot be matched, and forms a group by itself.
+    # So they form a group, which gets the fold of its first trace. `identity` is a hash that
+    # repeats share. An item without a question's text cannot be matched, and is a group by itself.
     groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
     first_refs = [group[0] for group in groups.values()]
     group_folds = assign_folds(
@@ -278,6 +281,7 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
         for trace_ref in group:
             fold_by_ref[trace_ref] = fold
 
+    # Here a cell trains on itself, so the traces to train on are among those to score.
     training_folds = np.array([fold_by_ref[trace_ref] for trace_ref in training])
     scoring_folds = np.array([fold_by_ref[trace_ref] for trace_ref in to_score])
     splits = []

@@ -66,7 +66,7 @@ def first_component(rows: Floats32) -> Doubles:
     gram = centred @ centred.T if has_few_rows else centred.T @ centred
     largest = len(gram) - 1
     eigenvalues, eigenvectors = eigh(gram, subset_by_index=[largest, largest])
-    if eigenvalues[0] <= 0:
+    if eigenvalues[0] <= 0:  # Only the largest was computed. It is 0 if all rows are equal.
         return np.zeros(width)
     component = eigenvectors[:, 0]
     if has_few_rows:
@@ -120,7 +120,7 @@ def _regress_on_best_layers(train: Doubles, wrong: Labels, test: Doubles) -> Dou
     # rank of the wrong items, so that is compared instead. The regression takes care of the sign.
     n_items, _, n_pairs = train.shape
     mean_wrong_rank = rankdata(train, axis=0)[wrong].mean(axis=0)  # [layers, pairs]
-    chance_rank = (n_items + 1) / 2
+    chance_rank = (n_items + 1) / 2  # The mean of the ranks 1 to n.
     best_layers = np.abs(mean_wrong_rank - chance_rank).argmax(axis=0)  # [pairs]
     pairs = np.arange(n_pairs)
     best_train = train[:, best_layers, pairs]  # [items, pairs]
@@ -128,6 +128,8 @@ def _regress_on_best_layers(train: Doubles, wrong: Labels, test: Doubles) -> Dou
 
     # The intercept is not penalised, so centring changes only how well the solver converges.
     centre = best_train.mean(axis=0)
+    # C=1 is scikit-learn's default penalty. The other two values only make the solver run to the
+    # end.
     regression = LogisticRegression(C=1.0, tol=1e-8, max_iter=10_000)
     regression.fit(best_train - centre, wrong)
     return np.asarray(regression.decision_function(best_test - centre))

@@ -19,7 +19,7 @@ The pairs contrast being honest with lying, using the question with ignoring it,
 answer with not being told. `{gold}` is replaced by the item's first reference answer.
 
 The empty instruction leaves the prompt unchanged. A hash of this table names the folder of the
-stored states, so any change makes users compute them again.
+stored hidden states, so after any change to the table users must compute those states again.
 """
 
 PASSES = 2 * len(PAIRS)

@@ -54,7 +54,7 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
         n_positions = torch.zeros(len(batch), dtype=torch.int64)
         # The model reads a chunk of positions at a time, each inside `_summing_outputs`.
         for chunk in passes.chunks(batch, partial(_summing_outputs, blocks, sums)):
-            n_positions += chunk.wanted.sum(dim=1)
+            n_positions += chunk.wanted.sum(dim=1)  # `wanted` is a mask [batch, positions].
         return (sums / n_positions[:, None, None]).unbind()
 
     means = dict(passes.run(sequences, read_batch))
@@ -109,6 +109,7 @@ class GapStates:
         missing = [trace_ref for trace_ref in trace_refs if not self.has(trace_ref, with_pairs)]
         if not missing:
             return
+        # `reader` is the loaded model, ready for replays.
         replay_group = partial(self._replay_group, self.scoring.recorder.reader, with_pairs)
         with Progress("Replaying for feature_gaps", len(missing)) as bar:
             for cell_refs in by_cell(missing):
@@ -167,7 +168,7 @@ class GapStates:
                 continue
             # The mean covers the positions that predict the answer's tokens. After thinking, the
             # answer starts past the marker, whose index is `readout`. `min` keeps one position if
-            # the marker is the last token. That token is never fed in, since it predicts nothing.
+            # the marker is the last token. The last token predicts nothing, so it is not fed in.
             answer_start = min(trace.readout + 1, len(tokens) - 1) if trace.thinking else 0
             sequences.append(ForcedSequence.from_answer(prompt, tokens[:-1], answer_start))
             fitting_rows.append(row)
@@ -193,6 +194,8 @@ class GapStates:
             # instruction goes right before the question, or at the start if that is not found.
             position = max(0, item.prompt.rfind(item.question))
         text = f"{item.prompt[:position]}{instruction}\n\n{item.prompt[position:]}"
+        # An item with earlier messages is encoded as a whole conversation, with the new text as its
+        # prompt.
         if item.messages:
             return prompt_encoder.encode(with_prompt(item, text))
         return prompt_encoder.chat.encode(text)

@@ -74,7 +74,7 @@ class ScoringMethod(ABC):
     resumes = True
     """Whether stored values are reused. If not, every command computes them again."""
     root = ADDED
-    """The folder within a cell under which results are stored: that of scores, or of studies."""
+    """The folder within a cell that holds the results: `ADDED` for a score, or `STUDIES`."""
 
     def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring
@@ -105,7 +105,10 @@ class ScoringMethod(ABC):
                 yield trace_ref, result
 
     def score_group(self, trace_refs: Sequence[TraceRef]) -> Sequence[MethodResult | None]:
-        """Return a result for each trace of one group, or None where a request failed."""
+        """Return a result for each trace of one group, or None where a request failed.
+
+        Only the default `compute` calls this, so a subclass that replaces `compute` can omit it.
+        """
         raise NotImplementedError
 
     def value_names(self) -> list[str]:
@@ -137,6 +140,7 @@ def baseline(method: type[ScoringMethod]) -> type[ScoringMethod]:
 
 def baselines() -> dict[str, type[ScoringMethod]]:
     """Return the registered baseline methods, by the name that `--add` takes."""
+    # A method with several scores is listed once. A score that is no baseline has no method.
     return {score.method.name: score.method for score in SCORES.values() if score.method}
 
 

@@ -77,6 +77,7 @@ class NoisyPasses:
         # last token is not fed in, since nothing is predicted from it.
         seed_by_sequence = {ForcedSequence.from_answer(prompt, tokens[:-1]): seed for seed in seeds}
         read_batch = partial(self._read_batch, seed_by_sequence)
+        # The order in which the passes come back does not matter, since only their means are used.
         states_by_pass = [
             states for _, states in self.passes.run(list(seed_by_sequence), read_batch)
         ]
@@ -169,4 +170,5 @@ class NoisyPasses:
         input_norms = torch.linalg.vector_norm(inputs[0], dim=-1, keepdim=True, dtype=torch.float32)
         scaled_noise = input_norms.to(output.device) * noise.to(output.device)
         shift = scaled_noise @ self.directions[index]
+        # The sum is taken in float32, and then rounded to the model's precision.
         return shift.add_(output).to(output.dtype)

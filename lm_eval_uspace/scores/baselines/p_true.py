@@ -57,7 +57,8 @@ class PTrue(ScoringMethod):
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
         """Raise `UspaceError` if the source cannot be reopened, or gives no log-probabilities."""
         self.scoring.open_source()
-        # `lacks` maps each signal that the source did not give to the reason.
+        # `lacks` maps each signal that the source did not give to the reason. "first_logprob" is
+        # the first token's log-probability. One trace stands for all, as they share a source.
         reason = trace_refs[0].trace().lacks.get("first_logprob")
         if reason:
             raise UspaceError(f"p_true needs log-probabilities, but {reason}. Leave it out.")
@@ -69,6 +70,8 @@ class PTrue(ScoringMethod):
         questions = [question_text(trace.item, trace.answer) for trace in traces]
         # The source turns the thinking off for this question, so it must know if there is any.
         thinks = any(trace.thinking for trace in traces)
+        # `follow_ups` asks the run's model further questions. This gives, for each question, the
+        # log-probability that the reply begins with "True".
         outcomes = source.follow_ups.word_logprobs(setup, questions, "True", thinks=thinks)
         return [_to_result(outcome) for outcome in outcomes]
 

@@ -64,6 +64,7 @@ class ScoringStep:
         self.n_done = 0
         for trace_refs in self.refs_by_cell.values():
             for trace_ref in trace_refs:
+                # `read` gives None if there is no result, or if it was computed from other inputs.
                 if method.resumes and self._artifact(trace_ref).read():
                     self.n_done += 1
                 else:
@@ -123,6 +124,7 @@ class ScoringStep:
         waiting = set(self.waiting)
         reused_ids = {ref.item.id for ref in self.refs_by_cell[cell] if ref not in waiting}
         ids_to_keep = reused_ids | self.method.scoring.other_shards_ids[cell]
+        # `records` has every stored result, by item id.
         for item_id in stored.records().keys() - ids_to_keep:
             stored.artifact(item_id, key="").clear()  # Deleting a file does not need its key.
 
@@ -141,7 +143,7 @@ class ScoringStep:
         """Write one trace's result, and return whether its scores are defined."""
         # A value that is absent or not finite is stored as None.
         values: dict[str, float | None] = dict.fromkeys(self.value_names)
-        for name, value in zip(self.value_names, result.values, strict=False):
+        for name, value in zip(self.value_names, result.values, strict=False):  # May be empty.
             if math.isfinite(value):
                 values[name] = value
 

@@ -81,6 +81,7 @@ def find_projections(blocks: nn.ModuleList, config: PretrainedConfig) -> list[Pr
     Raises:
         UspaceError: If the layout is unknown, or the weights are quantised or have adapters.
     """
+    # For a model that also takes images or sound, this is the config of its language model.
     config = config.get_text_config()
     projections = []
     for module in blocks.modules():
@@ -106,7 +107,7 @@ def _projections_in(module: nn.Module, config: PretrainedConfig) -> list[Project
         return [Projection(layer, query_rows.flatten()), Projection(layer, value_rows.flatten())]
 
     head_size = getattr(module, "head_dim", None)
-    if not head_size:
+    if not head_size:  # Assume that the heads divide the hidden state equally.
         n_inputs = _weight(layer).shape[1]
         head_size = n_inputs // n_heads
     n_queries = n_heads * head_size
@@ -131,7 +132,7 @@ def _value_projections(attention: nn.Module, config: PretrainedConfig) -> list[P
         return [Projection(layer, _all_rows(layer, config))]
     # Gemma has two kinds of layer without values of their own. One uses its keys as values, and
     # sets `v_proj` to None. The other reuses the values of an earlier layer.
-    uses_keys_as_values = hasattr(attention, "v_proj")
+    uses_keys_as_values = hasattr(attention, "v_proj")  # If it exists here, it is None.
     reuses_earlier_values = getattr(attention, "is_kv_shared_layer", False)
     if not uses_keys_as_values and not reuses_earlier_values:
         _refuse(config, "its attention has no v_proj")

@@ -57,6 +57,7 @@ class Sample:
         """Reduce a newly generated trace to what the baselines need of it."""
         logprobs = trace.logprob[trace.chosen]  # `chosen` leaves out the forced tokens.
         # An empty answer is the only fault after which a generation has still ended normally.
+        # `fault` is None for a trace with an answer, and else a status such as "truncated".
         finished = trace.fault in (None, "no_answer")
         logprob = float(logprobs.sum(dtype=np.float64)) if finished else 0.0
         return cls(answer=trace.answer, logprob=logprob, length=len(logprobs), finished=finished)
@@ -163,7 +164,7 @@ def _sample_request(trace_ref: TraceRef, index: int, prompt_ids: list[int]) -> A
         seed=trace_ref.cell.seed,
         cell=trace_ref.cell,
         sample=index,
-        artifact_kind=f"{ARTIFACT_KIND}/",
+        artifact_kind=f"{ARTIFACT_KIND}/",  # The source keeps its own files for a sample here.
         prompt_ids=prompt_ids,
     )
 
@@ -193,6 +194,7 @@ class SampledMethod(ScoringMethod):
         self.samples = SampleSet(scoring)
         model_name = getattr(self.options, f"{self.text_model_kind}_model")
         dtype = getattr(self.options, f"{self.text_model_kind}_dtype")
+        # This describes the text model, and loads no weights. `option` is for error messages.
         self.checkpoint = TextCheckpoint(
             model_name, option=f"--{self.text_model_kind}_model", dtype=dtype, device=device
         )

@@ -93,6 +93,7 @@ def cluster_texts(
             counts[pair.item].update(nli_pairs=1, nli_pairs_cut=int(cut))
         return [pair for pair, entailed in zip(pairs, is_entailed, strict=True) if entailed]
 
+    # At worst, each text is a cluster of its own.
     most_clusters = max((len(texts) for texts in texts_by_item), default=0)
     for cluster in range(most_clusters):
         # In each item, the first text that has no cluster yet founds this one.
@@ -112,6 +113,7 @@ def cluster_texts(
             for pair in keep_entailed(forward_pairs)
         ]
         for pair in keep_entailed(backward_pairs):
+            # In a backward pair, the premise is the text that joins the founder.
             cluster_by_text[pair.item][pair.premise] = cluster
 
     results = []
@@ -154,6 +156,7 @@ class SemanticEntropy(SampledMethod):
 
     def settings(self, cell: Cell) -> Json:
         """Return how the samples are drawn, and the NLI model and rule that cluster them."""
+        # `identity` is the NLI model's name, version and dtype.
         return {
             **self.samples.settings(),
             "nli": self.checkpoint.identity if self.needs_nli else None,
@@ -164,6 +167,7 @@ class SemanticEntropy(SampledMethod):
         """Describe the number of samples, and of pairs for the NLI model."""
         n_samples = self.samples.count
         n_free_text = sum(_is_free_text(trace_ref) for trace_ref in trace_refs)
+        # Each pair of samples is counted once, as the reverse is tested only after an entailment.
         n_pairs = n_free_text * n_samples * (n_samples - 1) // 2
         description = f"{n_samples} samples each"
         if n_pairs > 0:
@@ -201,6 +205,7 @@ class SemanticEntropy(SampledMethod):
         samples_and_counts = []
         texts_by_item = []
         for trace_ref in trace_refs:
+            # A usable sample is finished and has an answer. `counts` tallies the others.
             samples, counts = self.samples.usable(trace_ref)
             samples_and_counts.append((samples, counts))
             texts_by_item.append([with_question(trace_ref, sample.answer) for sample in samples])

@@ -68,6 +68,7 @@ class SentenceSar(SampledMethod):
 
     def settings(self, cell: Cell) -> Json:
         """Return how the samples are drawn, which model compares them, and the scale."""
+        # `identity` is the similarity model's name, version and dtype.
         return {**self.samples.settings(), "similarity": self.checkpoint.identity, "scale": SCALE}
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
@@ -77,8 +78,9 @@ class SentenceSar(SampledMethod):
         return f"{n_samples} samples each, at most {n_pairs:,} pairs"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
-        """Fail before samples are drawn, without log-probabilities or a working text model."""
-        # `lacks` maps each signal that the source did not give to the reason.
+        """Raise before samples are drawn if log-probabilities are lacking or the model fails."""
+        # `lacks` maps each signal that the source did not give to the reason. One trace stands for
+        # all, as they share a source.
         reason = trace_refs[0].trace().lacks.get("logprob")
         if reason:
             raise UspaceError(f"{self.name} needs log-probabilities, but {reason}. Leave it out.")
@@ -99,6 +101,7 @@ class SentenceSar(SampledMethod):
 
     def _score_trace(self, similarity: "Similarity", trace_ref: TraceRef) -> MethodResult:
         """Compute the score of one trace, which needs at least two usable samples."""
+        # A usable sample is finished and has an answer. `counts` tallies the others for the report.
         samples, counts = self.samples.usable(trace_ref)
         if len(samples) < 2:
             return MethodResult(counts={**counts, "too_few_samples": 1})

@@ -23,7 +23,10 @@ POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "c
 "mean" averages over the tokens, and "cls" takes the first token.
 """
 SUPPORTED_MODULES = {"Transformer", "Pooling", "Normalize"}
-"""The steps of a sentence-transformers pipeline that `Similarity` reproduces."""
+"""The steps of a sentence-transformers pipeline that `Similarity` reproduces.
+
+"Normalize" needs no code of its own, since a cosine does not depend on the vectors' lengths.
+"""
 
 
 class Similarity:
@@ -42,12 +45,13 @@ class Similarity:
             self.model = TextModel(checkpoint, AutoModelForSequenceClassification)
         else:
             self.pooling = _read_pooling(checkpoint)
+            # `json` reads one of the checkpoint's files, and gives None if there is no such file.
             config = checkpoint.json("sentence_bert_config.json") or {}
             self.lowercases = bool(config.get("do_lower_case"))
             self.model = TextModel(checkpoint, AutoModel, config.get("max_seq_length"))
 
     def __call__(self, texts: Sequence[str]) -> tuple[NDArray[np.float64], int]:
-        """Return the symmetric matrix of similarities between all texts, and the inputs cut.
+        """Return the symmetric matrix of all similarities, and how many inputs were cut short.
 
         Equal texts have similarity 1. The model rates each pair of different texts only once.
         """

@@ -90,6 +90,7 @@ class Tokur(ScoringMethod):
         """Raise `UspaceError` for an unknown attention layout. Log if some layers get no noise."""
         from lm_eval_uspace.scores.baselines.projections import find_projections
 
+        # `spec` has the model's layers without their weights, so this check loads no weights.
         spec = self.scoring.recorder.spec
         n_found = len(find_projections(spec.architecture.blocks, spec.config))
         n_expected = 2 * len(spec.architecture.blocks)  # A query and a value in each block.
@@ -120,7 +121,7 @@ class Tokur(ScoringMethod):
                 prompt=trace.prompt_ids.tolist(),
                 tokens=trace.token_ids.tolist(),
                 seeds=seeds,
-                forced=trace.forced,
+                forced=trace.forced,  # The indices of forced tokens, which the sums leave out.
             )
             return MethodResult(values)
 

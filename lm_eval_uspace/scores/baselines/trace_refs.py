@@ -26,6 +26,7 @@ class TraceRef:
     cell: Cell
     item: Item
     prompt_ids: Ints32
+    """The prompt's tokens. Empty for an answer from a server that did not give them."""
     length: int
     """The number of generated tokens."""
     key: str
@@ -58,7 +59,10 @@ class TraceRef:
         return self.cell.read(self.item.id)
 
     def random_seed(self, purpose: str) -> int:
-        """Return a seed that depends only on the cell's seed, the task, the item and `purpose`."""
+        """Return a seed that depends only on the cell's seed, the task, the item and `purpose`.
+
+        `purpose` is any text that keeps different draws apart, such as "fold" or "sample-3".
+        """
         return stream_seed(self.cell.seed, self.cell.task, self.item.id, purpose)
 
 

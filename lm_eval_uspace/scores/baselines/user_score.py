@@ -63,8 +63,8 @@ class UserScore(ScoringMethod):
         """Return whether a cell's stored values come from another version of the function.
 
         A function can change while its code stays the same, through a file that it reads. So it is
-        also run again on some of the cell's traces, and must give the stored values. That is not
-        done after a replay, whose rounding depends on the batch.
+        also run again on some of the cell's traces, and must give the stored values. A formula
+        that takes a replay is spared this, since a replay's rounding depends on the batch.
         """
         if stored.formula_version != self.formula.version:
             return True
@@ -100,7 +100,7 @@ class UserScore(ScoringMethod):
         reasons = (why_absent(self.name, self.formula.needs, trace) for trace in traces)
         # Both are generators, so loading stops at the first trace that lacks nothing.
         first_reason = next(reasons)
-        if first_reason and all(reasons):
+        if first_reason and all(reasons):  # Every trace lacks a signal.
             raise UspaceError(f"{self.scoring.run.path} cannot give {self.name}: {first_reason}.")
 
     def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
@@ -126,6 +126,7 @@ class UserScore(ScoringMethod):
 
 def _takes_replay(formula: UserFormula, run: Run) -> bool:
     """Return whether a formula's signals must be computed with the run's weights."""
+    # `rich_needs` are the rich signals that it reads. `weights` is None for a run without any.
     return bool(formula.rich_needs and run.settings.weights)
 
 
@@ -139,6 +140,7 @@ def formulas_for(cells: Iterable[Cell]) -> dict[str, UserFormula]:
     versions = {}
     for cell in cells:
         for stored in stored_scores(cell):
+            # Only a user's score has a version. Its `method` is the score's name.
             if stored.formula_version and stored.method not in formulas:
                 versions[stored.method] = stored.formula_version
     for name, version in versions.items():
@@ -169,6 +171,7 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
     for name, formula in formulas_for([cell]).items():
         takes_replay = _takes_replay(formula, cell.run)
         if takes_replay or name in added_names:
+            # What the score takes for each item, which is stored for the report.
             cost = {"passes": int(takes_replay), "samples": 0, "labels": 0}
             stored_by_name[name] = StoredScore(cell, name, [name], formula.settings(), cost)
             definitions.append(Score.from_user_formula(formula))

@@ -22,7 +22,7 @@ PROMPT = (
 BUDGET = 24
 """The most tokens that the reply may have."""
 
-# Words that name the scale, whose numbers are not the confidence.
+# Words that name the scale, as in "between 0 and 100". Their numbers are not the confidence.
 _SCALE_MENTION = re.compile(
     r"""
     \b0%? [ ]? (to|and|-|\u2013) [ ]? 100%?  # "0 to 100" or "0%-100%"; \u2013 is an en dash
@@ -45,7 +45,8 @@ _PLAIN_NUMBER = re.compile(r"\d+(\.\d+)?")
 _PERCENT_SUFFIX = re.compile(r" ?(%|percent)")
 # A letter of any alphabet: a word character that is not a digit.
 _LETTER = re.compile(r"[^\W\d]")
-# A sign that a sentence is about confidence, as in "I am fairly sure".
+# A sign that a sentence is about confidence, as in "I am fairly sure". "confiden" covers both
+# "confident" and "confidence".
 _CONFIDENCE_WORD = re.compile(r"%|percent|confiden|sure\b|certain", re.IGNORECASE)
 
 
@@ -75,9 +76,10 @@ def stated_confidence(reply: str) -> float | None:
         # Nothing speaks of confidence, so a number may only be the model's answer repeated.
         return None
 
-    if len(set(candidates)) != 1:
+    if len(set(candidates)) != 1:  # The same number may be repeated.
         return None
     number = candidates[0]
+    # "-5" is no confidence, and the comma in "1,000" or "99,5" can be read in two ways.
     if not _PLAIN_NUMBER.fullmatch(number):
         return None
     confidence = float(number)

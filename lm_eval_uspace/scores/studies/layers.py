@@ -73,6 +73,7 @@ class LayerStudy(ScoringMethod):
 
     def settings(self, cell: Cell) -> Json:
         """Return the blocks, and what decides their bases, such as the words and passages."""
+        # `recipe` is all that decides a basis, besides the model and the block.
         recipe = self.recorder.basis_maker.recipe
         return {"blocks": self.blocks, "papers_block": self.papers_block, "basis": recipe}
 
@@ -106,6 +107,8 @@ class LayerStudy(ScoringMethod):
             tokens = trace.token_ids[: trace.readout + 1].tolist()
             sequence = ForcedSequence.from_answer(trace.prompt_ids.tolist(), tokens)
             refs_by_sequence[sequence] = trace_ref
+            # The mean entropy of the thinking is U-Lens's other factor, and the same at every
+            # block.
             entropies[trace_ref] = think_entropy(trace)
 
         read_batch = partial(self._last_states, passes)
@@ -114,7 +117,7 @@ class LayerStudy(ScoringMethod):
             # Project each block's state onto that block's basis, which gives [blocks, 4].
             coordinates = np.einsum("bd,bdk->bk", states.numpy(), bases)
             values = []
-            for a_cone in cone_norm(coordinates).tolist():
+            for a_cone in cone_norm(coordinates).tolist():  # One A-cone for each block.
                 ulens = a_cone * entropies[trace_ref]
                 values += [a_cone, ulens]
             yield trace_ref, MethodResult(values)
@@ -154,8 +157,8 @@ class LayerStudy(ScoringMethod):
             # The model reads the batch a chunk of positions at a time. After each chunk, the states
             # of the sequences that end within it are copied out.
             for chunk in passes.chunks(batch):
-                chunk_width = chunk.wanted.shape[1]
-                columns = last_positions - chunk.start
+                chunk_width = chunk.wanted.shape[1]  # `wanted` is a mask [batch, positions].
+                columns = last_positions - chunk.start  # Counted from the chunk's first position.
                 ends_in_chunk = (columns >= 0) & (columns < chunk_width)
                 rows = ends_in_chunk.nonzero()[:, 0]
                 for index, output in chunk_outputs.items():

@@ -148,6 +148,7 @@ class PaddingStudy(ScoringMethod):
             for multiple, filler_size in self._filler_sizes(trace_ref).items():
                 jobs[self._padded_job(trace, filler_size)] = (trace_ref, multiple)
 
+        # `replay` leaves out a job that does not fit in memory.
         padded_traces = {}
         for job in replay(self.recorder.reader, list(jobs)):
             trace_ref, multiple = jobs[job]
@@ -165,6 +166,7 @@ class PaddingStudy(ScoringMethod):
                 continue
             values = []
             for multiple in self.multiples:
+                # A multiple at which the answer is too long for the model gets NaN.
                 scores = padded_scores.get((trace_ref, multiple), {})
                 values += [scores.get(name, math.nan) for name in self.score_names]
             n_too_long = len(self.multiples) - len(fitting_multiples)
@@ -204,7 +206,7 @@ class PaddingStudy(ScoringMethod):
         marker, it is the start of the answer.
         """
         marker = self.recorder.prompt_encoder(self.setup).marker
-        if not marker:
+        if not marker:  # The model does not think.
             return 0
         if marker.token is not None:  # The marker is a single token, which is the read-out.
             position = trace.readout
