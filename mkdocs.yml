@@ -47,35 +47,38 @@ nav:
   - index.md
   - tutorial.md
   - Guides:
-      - guides/running.md
-      - guides/models.md
-      - guides/budgets.md
-      - guides/own-questions.md
-      - guides/passages.md
-      - guides/any-task.md
-      - guides/server.md
-      - guides/importing.md
-      - guides/other-tools.md
-      - guides/python.md
-      - guides/analyze.md
-      - guides/cluster.md
-      - guides/replication.md
-      # Judging the answers, and deciding.
-      - guides/grading.md
-      - guides/labels.md
-      - guides/baselines.md
-      - guides/own-scores.md
-      - guides/notebook.md
-      - guides/score-table.md
-      - guides/comparing.md
-      - guides/voting.md
-      - guides/controls.md
-      - guides/studies.md
-      - guides/make-a-gate.md
-      - guides/gate-in-a-service.md
-      - guides/gate-for-streams.md
-      - guides/gate-from-a-log.md
-      - guides/cascade.md
+      - Get answers:
+          - guides/running.md
+          - guides/models.md
+          - guides/budgets.md
+          - guides/own-questions.md
+          - guides/passages.md
+          - guides/any-task.md
+          - guides/server.md
+          - guides/importing.md
+          - guides/other-tools.md
+          - guides/python.md
+          - guides/cluster.md
+          - guides/replication.md
+      - Grade them:
+          - guides/grading.md
+          - guides/labels.md
+      - Test scores:
+          - guides/analyze.md
+          - guides/baselines.md
+          - guides/own-scores.md
+          - guides/notebook.md
+          - guides/score-table.md
+          - guides/comparing.md
+          - guides/voting.md
+          - guides/controls.md
+          - guides/studies.md
+      - Put a score to work:
+          - guides/make-a-gate.md
+          - guides/gate-in-a-service.md
+          - guides/gate-for-streams.md
+          - guides/gate-from-a-log.md
+          - guides/cascade.md
   - Concepts:
       - concepts/length-control.md
       - concepts/lens.md
@@ -97,7 +100,6 @@ nav:
       - reference/controls.md
       - reference/cascade.md
       - reference/studies.md
-      # Running and storing.
       - reference/running.md
       - reference/models.md
       - reference/budgets.md
