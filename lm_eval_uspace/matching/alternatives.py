@@ -19,6 +19,7 @@ _OR = (
     r"|[와과](?= [^?]* 중)|と(?=.*どちら)|[和与](?=.*[哪谁])"
 )
 # What else separates the entries of a list: a comma, a line break, or a marker such as "(b)".
+# A comma, colon or slash before a digit is part of a number, as in 1,000, 10:30 and 1/2.
 _SEPARATOR = r"[;?\n、\uff0c]|[,:/](?!\d)|\(?\b[a-e1-5][).](?= )"
 # Anything between two entries. The group `word` is set if that is an "or", and not a separator.
 _JOINER = re.compile(rf"(?P<word>(?:, ?)?(?:{_OR}))|{_SEPARATOR}", re.IGNORECASE)
@@ -36,6 +37,7 @@ _SMALL_WORDS = frozenset(_SMALL_WORD_LIST.split())
 # One word: a run of katakana, one character of a script that has no spaces, or a run of letters and
 # digits with any inner punctuation, as in O'Neill and 1,000.
 _WORD = re.compile(
+    # `words.UNSPACED` holds the character ranges of Thai, Japanese and Chinese.
     rf"[\u30a1-\u30fc]+|[{words.UNSPACED}]|[^\W{words.UNSPACED}]+(?:['.-]\w+|[,:/]\d+)*"
 )
 # More words than this between two commas are a clause, and not an entry of a list.
@@ -59,6 +61,7 @@ def rival_names(golds: Sequence[str], question: str) -> list[str]:
     if not golds_in_question:
         return []
     names = []
+    # The first gold is passed only as a guide to how many words an entry has.
     for entry in _alternatives(question, golds_in_question[0]):
         if not any(_overlap(entry, gold) for gold in golds_in_question):
             names.append(entry)
@@ -140,6 +143,7 @@ def _first_entry(piece: list[str], gold_length: int, skipped: frozenset[str]) ->
 
     The entry has `gold_length` words, or more if it starts with a longer capitalised name.
     """
+    # If every word is a skipped one, all of them are kept.
     content = list(dropwhile(lambda word: word.lower() in skipped, piece)) or piece
     name = list(takewhile(lambda word: word[0].isupper(), content))
     entry = content[: max(len(name), gold_length)]

@@ -29,6 +29,7 @@ _TRANSLATIONS = [
     (rf"(?:不是|不选|不選|排除) ?{_LETTER}", r" not (\1), "),
     # A가 아니라, A是错的, Aではなく ("not A", "A is wrong") -> not (A)
     (
+        # The first line is Korean, and the second is Chinese and then Japanese.
         rf"{_LETTER} ?(?:[이가은는]? ?(?:정?답이 )?(?:아[니닙닌]|틀[렸린립]|오답|[옳맞]지 않)"
         r"|是?(?:错|錯|不对|不正确|不是)|ではな|ではあり|じゃな|は(?:誤|間違|不正解|正しくな))",
         r" not (\1), ",
@@ -45,6 +46,8 @@ _TRANSLATIONS = [
         r"(?:(?<!오)답|(?<!错误)答案|答え|(?<!不)正解|解答|正确的?选项)"
         r"(?:应该?|應該?)?(?:[是为為は은:]|(?= ?\(?[A-Z]))"
         r"|(?:正确|对)的是|正しいのは|(?:옳은|맞는) 것은"
+        # 选 ("choose") counts only at a clause's start, or after a word such as 故 ("so")
+        # or 我 ("I").
         r"|(?:^|[故应應以此我案,。])[选選][择擇]?(?= ?\(?[A-Z])",
         " The answer is ",
     ),

@@ -41,6 +41,8 @@ _NUMBER_WITH_COUNTER = re.compile(rf"(\d[\d,.]*) ?(?:{_COUNTER.pattern})")
 _DIGITS = r"\d+(?:,\d{3})*(?:\.\d+)?"
 _SCALE = f"[{''.join(_SMALL_SCALES)}{''.join(_MYRIADS)}]"
 # A number that mixes digits and scales. The comments show the parts of 1억 2천만 5000.
+# A space may precede the first scale, as in "3 万". In Korean a counter must then
+# follow, as in "3 만 원". The last digits may be set off by a space only after 만 or 억.
 _SCALED_NUMBER = re.compile(
     rf"""
     (?<![\d.제第])                      # 제3조 is "Article 3".
@@ -65,6 +67,7 @@ _SPELT_NUMBER = re.compile(
 _NATIVE_NUMBER = re.compile(
     rf"\b(?:{'|'.join(_NATIVE_VALUES)})(?= (?:{_KOREAN_COUNTER})|[개명살]|입니다|(?<![네한세])\W*$)"
 )
+# One step of reading a number: a run of digits, or a single numeral or scale.
 _NUMBER_PART = re.compile(rf"{_DIGITS}|\S")
 # The denominator comes first: 3분의 1 and 3分之1 are a third.
 _FRACTION = re.compile(r"(\d+) ?(?:분의|分之|分の) ?(\d+)")
@@ -121,4 +124,5 @@ def _in_digits(match: re.Match[str]) -> str:
             units = 10 * units + _DIGIT_VALUES[part]  # A year is spelt digit by digit: 一九八八.
         else:
             units = Decimal(part.replace(",", ""))
+    # `normalize` drops the zeros after the point, and the format "f" prevents an exponent.
     return f"{(total + group + units).normalize():f}"

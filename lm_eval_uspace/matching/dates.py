@@ -18,9 +18,9 @@ _MONTH = rf"(?P<month>{'|'.join([*_MONTHS, *_MONTH_BY_ABBREVIATION, 'sept'])})\b
 # 4, 04, 4th, fourth or twenty-fourth.
 _DAY = rf"(?P<day>[0-3]?\d(?:st|nd|rd|th)?|(?:(?:twenty|thirty)[ -])?{names.ORDINAL})"
 _DATE_PATTERNS = [
-    # 14th of July
+    # 14th of July or 14-Jul. The day must not be the end of a longer number, as in 3.14.
     rf"(?<![\w.,:/-]){_DAY}(?: of |[ -]){_MONTH}",
-    # July 14, Jul. 14th or July the fourteenth.
+    # July 14, Jul. 14th or July the fourteenth, but not the time in "July 10:30".
     rf"\b{_MONTH}\.? (?:the )?{_DAY}\b(?![.,:]\d)",
     # 1789-07-14
     r"\b(?P<year>\d{4})[-/.](?P<month>[01]?\d)[-/.](?P<day>[0-3]?\d)\b",
@@ -53,6 +53,7 @@ def _plain_date(match: re.Match[str]) -> str:
         month = _MONTHS[int(match["month"]) - 1]
     else:
         return match[0]  # There is no such month, so this is not a date.
+    # `number_value` reads "04", "4th" and "fourth" alike as 4.
     day_and_month = f"{names.number_value(match['day'])} {month}"
     year = match.groupdict().get("year")
     return f"{day_and_month} {year}" if year else day_and_month

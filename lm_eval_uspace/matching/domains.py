@@ -35,6 +35,7 @@ _IN_SET = (
 )
 # ", where " or " (for some "
 _CLAUSE_START = r"(?:[ ,;(]|(?:where|with|for|some|any|and)\b)*"
+# A clause must end at a space, a punctuation mark or the text's end, and not within a word.
 _CLAUSE_END = r"(?=$|[ ,;)])[ .)]*"
 # A clause is one condition, with the linking words and punctuation around it.
 _CLAUSES = [
@@ -50,6 +51,7 @@ _CLAUSES = [
 _SET_BY_WORD = {"integer": "Z", "natural": "N", "rational": "Q", "complex": "C", "real": "R"}
 # The four bounds that compare with 0. Each pattern finds its bound in words, such as "positive", or
 # in the restriction of a set, such as the ^+ of R^+.
+# Likewise, N_0 is non-negative, R^* and R \setminus \{0\} are non-zero, and R^- is negative.
 _PATTERN_BY_BOUND = {
     r"\ge0": r"non-?negative|\\ge0|_0",
     r"\ne0": r"non-?zero|\*|setminus|backslash|\\ne0",
@@ -222,5 +224,6 @@ def _is_variable(name: str, formula: str) -> bool:
     left_side, equals_sign, _ = formula.partition("=")
     if not equals_sign:
         return False
+    # A subscript is only an index, so the n of "a_n = ..." is not taken for a variable.
     without_subscripts = re.sub(r"_\{?\w+\}?", "", left_side)
     return _occurs_in(name, without_subscripts)

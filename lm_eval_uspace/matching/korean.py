@@ -42,7 +42,9 @@ _ENDING = re.compile(
 
 # Several particles have one form after a consonant and another after a vowel. The wrong form shows
 # that the syllable is part of a longer noun: 사과 (apple) is not 사 with the particle 과.
+# 이 needs a consonant only when it is the whole ending, since it also starts the copula.
 _ONLY_AFTER_CONSONANT = re.compile("[은을과으]|이$")
+# The particle 가 needs a vowel, but the suffix 가량 ("about") can follow any noun.
 _ONLY_AFTER_VOWEL = re.compile("[는를와랑나야며고자지죠니면던란라다요예였여]|가(?!량)")
 # Unicode lists the syllables in runs of 28 that differ only in their final consonant. The first of
 # each run has none, and so ends in a vowel. The very first syllable is 가.

@@ -28,6 +28,7 @@ _VERB = re.compile(r"\b(?:is|are|equals?(?: to)?|be)\b:?\s*")
 # A word of prose, as opposed to a LaTeX command or a function such as sin(x).
 _PROSE_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}(?![A-Za-z(])")
 # A mere name, such as b_4, f(n) or \alpha. In "$f(n)$ is 5", the value is 5 and not f(n).
+# \pi and \infty are values, and so are excluded.
 _NAME = re.compile(r"\s*(?:[A-Za-z]+|\\(?!pi|infty)[a-z]+)(?:_\{?\w+\}?)?(?:\([\w, ]+\))?\s*")
 # White space, delimiters, braces and spacing commands.
 _TYPESETTING = re.compile(r"\\(?:text|q?quad|[()\[\],; ])|[\s${}]")
@@ -132,7 +133,7 @@ def join_with_condition(text: str, formula: Span, condition: Span) -> str | None
     if not _CONDITION_JOINER.fullmatch(text[formula.end : condition.start]):
         return None
     joined = f"{formula.content.strip()}, {condition.content.strip()}"
-    # `domains.split` shortens the text only if it understands the condition.
+    # `domains.split` takes the condition off the formula's `text` only if it understands it.
     return joined if domains.split(joined).text != joined else None
 
 

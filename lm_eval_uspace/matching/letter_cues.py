@@ -29,6 +29,7 @@ _GAP = r"[\s:=,.>\"'\u201c\u2013\u2014-]{0,8}"
 # What may stand between a verb and the letter: ", therefore, option " in "is, therefore, option B".
 _FILLER = rf"{_GAP}(?:{_ADVERB}{_GAP}){{0,3}}{OPTION_WORD}?"
 # "The answer is" in other languages: "respuesta correcta es la" or "Antwort:".
+# One word such as "correcta" may precede the verb, and an article such as "la" may follow it.
 _FOREIGN_STATEMENT = (
     r"\b(?:respuesta|resposta|risposta|réponse|antwort|antwoord|jawaban(?:nya)?|ответ)"
     r"(?: \w+)??(?: (?:es|é|è|est|ist|lautet|is|adalah)\b| ?[:\u2014-])(?: (?:la|a|l'option)(?= ))?"
@@ -88,7 +89,8 @@ _NEXT_WORD = re.compile(rf" (?!{_LINKING_WORD})[\w\\\"]")
 _JOINER = re.compile(
     rf"(?:,? (?:or|and|&) (?:maybe |possibly |perhaps )?| ?[,/] ?)(?i:{OPTION_WORD})?"
 )
-# The same where the first option's text comes between: " Paris and " in "(A) Paris and (B) Lyon".
+# A joiner that includes the first option's text: " Paris and " in "(A) Paris and (B) Lyon".
+# The second letter must look like an option's: "(B)", or "B." or "B)" before its text.
 _JOINER_AFTER_TEXT = re.compile(r"[.:]? [^.\n]{1,80}? (?:and|or) (?=\([A-Z]\)|[A-Z][.)] \w)")
 # Signs that the text between two letters is an explanation rather than an option's text.
 _EXPLANATION = re.compile(r"\b(?:not|because|since|as|than|while)\b|[(;]")
@@ -182,5 +184,6 @@ def _is_joined_to_another(text: str, letter_match: re.Match[str], item_letters: 
         return False
     first = letter_match["letter"]
     second = second_match["letter"]
+    # Options are lettered in one case, so the x of "(B), x" is no second option.
     have_same_case = first.isupper() == second.isupper()
     return first != second and have_same_case and second.upper() in item_letters

@@ -37,6 +37,8 @@ _UNIT_BEFORE = re.compile(
 _FINAL_PUNCTUATION = (".", ")", "!", '"', "。", "\u0964")
 # The end of a sentence or of the searched text. The full stop in "B. Paris" is not one.
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z])[.!?](?=\s|$)|[。\n]|$")
+# Words that rule out a letter in brackets count only up to here. So the "not" in "(B), since it is
+# not hot" leaves B standing.
 _CLAUSE_END = re.compile(r"[,;]| (?:since|because|as|but) ")
 # Words that make a sentence hypothetical, and words that introduce a conclusion.
 _SUPPOSING = re.compile(r"\b(?:if|had|were|unless|otherwise|without|suppose)\b", re.IGNORECASE)
@@ -134,6 +136,7 @@ def _stated_letters(text: str, item_letters: str) -> list[str]:
     The letter follows the cue directly, or is the only one in brackets in the rest of the
     sentence, as in "the answer is Paris (B)".
     """
+    # `letters_after` skips a cue that no letter follows directly, so not every cue has an entry.
     letter_by_cue_start = {
         cued.cue_start: cued.letter for cued in letters_after(STATEMENT, text, item_letters)
     }
@@ -233,6 +236,7 @@ def _abbreviates_noun(letter: str, text_before: str) -> bool:
 def _mentioned_letters(text: str, item_letters: str) -> set[str]:
     """Return the letters (or `SEVERAL`) that are mentioned as options and are not dismissed."""
     letters: set[str] = set()
+    # Three or more lines that each start with an option are taken for a list of the options.
     if len(_OPTION_LINE.findall(text)) > 2:
         return letters  # The answer goes through the options, and may have stopped at any of them.
     for mention in letters_after(MENTION, text, item_letters):
@@ -245,6 +249,7 @@ def _mentioned_letters(text: str, item_letters: str) -> set[str]:
 
 def _is_option(text: str, mention: CuedLetter) -> bool:
     """Return whether a mentioned letter is called an option, or is set off as in "(B)" or "B."."""
+    # This is the cue together with its letter, such as "option B" or "leaves (B)".
     mention_text = text[mention.cue_start : mention.end]
     if re.search(OPTION_WORD, mention_text, re.IGNORECASE):
         return True

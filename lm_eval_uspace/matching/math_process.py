@@ -52,6 +52,7 @@ class _Worker:
 
     def reset(self) -> None:
         """Drop the handle on any running process, without stopping that process."""
+        # The lock is new too: a forked child may have inherited one that another thread held.
         self.lock = threading.Lock()
         self.process: subprocess.Popen[bytes] | None = None
 
@@ -141,5 +142,6 @@ def in_worker(job: str, **arguments: str) -> WorkerResult:
         job: The function's name in `math_worker.JOBS`: `read`, `judge`, `same` or `gold`.
         **arguments: The function's arguments.
     """
+    # The job `judge` compares an answer with a gold, and has nothing to do with the judge model.
     request = {"job": job, "arguments": arguments, "seconds": CPU_SECONDS, "memory": MEMORY_BYTES}
     return _worker.call(request)

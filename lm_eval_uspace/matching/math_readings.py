@@ -27,8 +27,9 @@ _QUALIFIER = re.compile(
     r"|smaller|higher|lower|least|most|above|below|over|under|not|no|except|multiple|divis[a-z]+"
     r"|dozen|factorial|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
     r"|(?<={ )(?:squared|cubed)"  # Only as the first word: "3 squared", but not "3 cm squared".
+    # "Or more", "or less", "under" and "over" in Chinese, Japanese and Korean.
     rf"|{cjk_numbers.BOUND}"
-    r")(?=s?\b)"
+    r")(?=s?\b)"  # A plural's s may follow, and is left out so that "primes" equals "prime".
 )
 # What a number counts: "prime numbers" in "3 prime numbers".
 _COUNTED_THINGS = re.compile(r"(?:(?:odd|even|prime|composite|positive|negative) )+[a-z]+s\b")
@@ -50,6 +51,7 @@ def readings(latex: str, other: str) -> list[str]:
     """Return the expressions that `latex` may stand for, when it is compared with `other`."""
     if _LONG_RATIO.fullmatch(latex):
         # Read as divisions, 1:3:5 would equal 1:5:3. So it becomes the tuple (1/1, 3/1, 5/1).
+        # In "a:b:c = 1:3:5", only the right side is the ratio's value.
         terms = latex.split("=")[-1].split(":")
         quotients = [f"({term})/({terms[0]})" for term in terms]
         return [f"({', '.join(quotients)})"]
@@ -71,6 +73,7 @@ def readings(latex: str, other: str) -> list[str]:
     matrix = _MATRIX.fullmatch(latex)
     if matrix and "matrix" not in other:
         entries = matrix["entries"]
+        # LaTeX separates rows with two backslashes, and columns with &.
         has_rows_and_columns = "\\\\" in entries and "&" in entries
         if not has_rows_and_columns:
             listed_entries = re.sub(r"\\\\|&", ",", entries).strip(" ,")

@@ -110,11 +110,13 @@ def _have_same_value(gold: str, prediction: str) -> bool:
 @lru_cache(maxsize=16)
 def _parse_text(text: str) -> Parsed:
     """Let math-verify find an expression in a text and parse it, as the paper's rule does."""
+    # math-verify's time-outs are off throughout this module, since the worker has its own limit.
     return math_verify.parse(text, parsing_timeout=None, raise_on_error=True)
 
 
 def _parse_expression(source: str) -> Parsed:
     """Parse a result of `spelling.tidy` as one whole expression, and never just a part of it."""
+    # With `units`, math-verify drops a trailing unit. That is right for "5 m", but not for "2m".
     defaults = math_verify.LatexExtractionConfig().normalization_config
     config = math_verify.LatexExtractionConfig(
         boxed_match_priority=-1,  # A negative priority switches off the search for a box.
@@ -191,6 +193,7 @@ def _are_equal(gold: Parsed, prediction: Parsed) -> bool:
 
     math-verify rounds to a fixed number of decimal places, which makes all tiny values equal.
     """
+    # The option lets an inequality such as 1 < x < 2 equal the interval (1, 2).
     if not _verify(gold, prediction, allow_set_relation_comp=True):
         return False
     are_both_expressions = _has_expression(gold) and _has_expression(prediction)
@@ -203,6 +206,7 @@ def _are_equal(gold: Parsed, prediction: Parsed) -> bool:
         # The numbers cannot be paired, as with an inequality and an interval. So math-verify's
         # verdict stands.
         return True
+    # A set's members have no order, so each of the gold's values may match any of the others.
     for gold_value in gold_values:
         if all(_surely_differ(gold_value, value) for value in predicted_values):
             return False
@@ -240,6 +244,7 @@ def _surely_differ(a: sympy.Expr, b: sympy.Expr) -> bool:
         return False
     if not (gap.is_Number and gap.is_finite):  # For example, it still has a variable.
         return False
+    # The tolerance is relative to `a`, or absolute if `a` has a variable, as in x + 0.5.
     magnitude = abs(a.evalf()) if a.is_number else 1
     tolerance = _DECIMAL_TOLERANCE * magnitude if has_decimal else 0
     return bool(gap > tolerance)

@@ -70,6 +70,8 @@ def prepare_limits(memory: int) -> None:
     # the limit, so that the regular check normally acts first. Setting it can fail on macOS, or if
     # the hard limit is lower.
     with contextlib.suppress(ValueError, OSError):
+        # `vms` is the address space in use now. `rss`, which the regular check reads, is real
+        # memory.
         ceiling = psutil.Process().memory_info().vms + 2 * memory
         _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
         resource.setrlimit(resource.RLIMIT_AS, (ceiling, hard_limit))
@@ -90,6 +92,7 @@ def main() -> None:
     # Whatever a library prints goes to stderr, so that it cannot be mistaken for a result.
     results = sys.stdout
     sys.stdout = sys.stderr
+    # The parent reads stderr only to explain a failed start, so log messages would reach nobody.
     logging.disable()
     # A first comparison loads the parser outside any request's time, and shows that it works.
     if not math_rules.is_correct(r"$\boxed{\sqrt{8}}$", r"2\sqrt{2}", "paper"):

@@ -38,6 +38,7 @@ _IRREGULAR_ORDINALS = {
 ORDINAL = rf"(?:{'|'.join(_IRREGULAR_ORDINALS)}|{NUMBER_WORD}th|(?:twen|thir|for|fif)tieth)"
 """A pattern for an ordinal of one word, such as "eighth"."""
 # A word of three or more letters, followed by a number in one of three forms.
+# `NUMBER_WORD` is one word for a number below 100. `[a-z]{3,5}ty` is "twenty" to "ninety".
 _NAME_WITH_NUMBER = re.compile(
     r"\b(?P<name>[^\W\d_]{3,}) (?:"
     # Henry the 8th, John the Twenty-Third
@@ -59,6 +60,7 @@ _UNNUMBERED_WORDS |= {"malcolm", "generation", "planet", "vitamin", "chromosome"
 _CHARACTERS_AFTER_NUMBER = 30
 # What can follow a whole name such as "Henry the first": punctuation, a capital, a linking word or
 # a verb. Any other word may be a noun that the number counts.
+# `(?! [a-z])` covers the first two, and the list has the linking words and verbs.
 _AFTER_WHOLE_NAME = re.compile(
     r"(?! [a-z])| (?:of|in|on|at|by|to|from|with|as|and|or|but|who|whose|which|when|is|was|has"
     r"|had|did|took|became|won|lost|built|wrote|began|broke|made|gave|came|went|led|fought|sent|held"
@@ -168,6 +170,7 @@ def number_value(number_text: str) -> int | None:
             cardinals.append(_IRREGULAR_ORDINALS[word])
         else:  # "twentieth" becomes "twenty", and "sixth" becomes "six".
             cardinals.append(word.replace("ieth", "y").removesuffix("th"))
+    # `with_digits` turns ["twenty", "three"] into ["23"], and ["one", "two"] into ["1", "2"].
     digits = " ".join(with_digits(cardinals, convert_lone_one=True))
     return int(digits) if digits.isdigit() else None
 
@@ -189,4 +192,5 @@ def _joined_initials(match: re.Match[str]) -> str:
     text_after = match.string[match.end() : match.end() + 2]
     if ends_with_word and re.match(" [a-z]", text_after):
         return initials
+    # The space replaces the last full stop, so that "J.R.R.Tolkien" stays two words.
     return f"{letters} "

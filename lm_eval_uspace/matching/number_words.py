@@ -67,6 +67,8 @@ def _read_number(words: list[str], start: int) -> tuple[int, int]:
             group += _VALUES[word]
             # After "twenty", a word below ten may follow. After "six", only a scale may.
             next_value_limit = 10 if _VALUES[word] >= 20 else 0
+        # "Hundred" does not finish a group, since a larger scale may follow: "two hundred
+        # thousand".
         elif word == "hundred" and 0 < group < 100:
             group *= 100
             next_value_limit = 100

@@ -73,6 +73,7 @@ def shares(answer: str, golds: Sequence[str], question: str) -> dict[str, float]
     share_by_gold = {}
     for gold, gold_words in words_by_gold.items():
         missing_words = gold_words - matched_words
+        # This also covers a gold with no new words, whose total weight would be 0.
         has_no_word = missing_words == gold_words
         if has_no_word or _has_substitute(answer, gold, missing_words, extra_words):
             share_by_gold[gold] = 0.0
@@ -99,6 +100,7 @@ def may_be_synonym(answer: str, question: str) -> bool:
 def _content_words(text: str) -> list[str]:
     """Return the normalised words of a text, with numbers as digits and without stop words."""
     words = plain_words(names.with_plain_numbers(text))
+    # A lone "one" stays a word, since it is often a pronoun.
     words = with_digits(words, convert_lone_one=False)
     return [word for word in words if word not in _STOP_WORDS]
 
@@ -147,7 +149,10 @@ def _has_number(words: set[str]) -> bool:
 
 
 def _shares_stem(word: str, other_words: set[str]) -> bool:
-    """Return whether any of the other words is another form of this one."""
+    """Return whether any of the other words is another form of this one.
+
+    A word with a digit has no other forms: 19450 is not a form of 1945.
+    """
     if not word.isalpha():
         return False
     for other in other_words:

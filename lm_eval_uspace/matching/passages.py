@@ -26,8 +26,11 @@ _SENTENCE_BREAK = re.compile(
     re.VERBOSE,
 )
 # A sentence that ends in a question mark, or is labelled as the question.
+# The escapes are the full-width and the Arabic question mark. The last three labels are "question"
+# in Korean, Chinese and Japanese.
 _QUESTION = re.compile(r"[?\uff1f\u061f]\W*$|^\W*(?:Question|Q|질문|问题|質問) ?[:\uff1a]")
 # A question without a question mark: "Who won" or "When did it end", but not "When it ended, ...".
+# One word may precede the question word, as in "In which year".
 _UNMARKED_QUESTION = re.compile(
     r"(?:\w+ )?(?:what|which|whom?|whose|how (?:many|much))\b"
     r"|(?:(?:when|where|why|how) )?(?:is|are|was|were|do|does|did)\b",
@@ -71,6 +74,7 @@ def split_question(question: str, main_gold: str, context: str = "") -> Question
     passage is then `context` followed by those sentences. Otherwise the question is kept whole.
     """
     asking, other_text = _asking_and_other_text(question)
+    # `other_text` has one sentence on each line.
     has_several_sentences = "\n" in other_text
     looks_like_passage = has_several_sentences and is_as_long_as_passage(other_text)
     if looks_like_passage or phrases.contains(other_text, main_gold):

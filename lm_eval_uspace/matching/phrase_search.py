@@ -31,14 +31,17 @@ the first. "also within numbers" adds a reading in which 2.5 is two words.
 """
 
 _ARTICLES = ("a", "an", "the")
+# Two numbers with only a space between them, as in the gold "2 5".
 _TWO_NUMBERS = re.compile(r"\d \d")
 # A run of three or more letters at the start of a word.
 _LONG_WORD = re.compile(r"(?<![a-z\d])[a-z]{3,}")
 # Words of a gold that a matching text may lack or spell otherwise, as in "8" for "eighth".
 # `_required_letters` must not rely on these.
 _RESPELT_WORD = re.compile(
+    # Words of numbers, ordinals and Roman numerals, and "World War", which may be written WW.
     r"the|and|minus|hundred|thousand|[mb]illion|first|second|third|\w+th|[ivxl]+|wwi+|world|war"
     rf"|{NUMBER_WORD}"
+    # A month's name, whole or abbreviated.
     r"|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\w*(?:ry|ber)|ch|il|e|y|ust|t)?"
     r"|\w\ws"  # A word such as "gas" is too short to have a stem.
 )
@@ -72,7 +75,8 @@ class _Phrase:
         kept_words = [word for word in reading if word not in self.ignored_words]
         self.head = kept_words[:-1]
         self.last = kept_words[-1] if kept_words else ""
-        # If the last word is too short to have a stem, its first letter stands in.
+        # A stem is the start that a word shares with its singular and plural: "cit" for "city".
+        # If the last word is too short to have one, its first letter stands in.
         self.prefix = "".join(self.head) + (words.stem(self.last) or self.last[:1])
 
     def occurrences(self, text_words: list[str], text: "SearchableText") -> Iterator[Neighbours]:
@@ -142,6 +146,7 @@ class _PreparedGold:
     """
 
     def __init__(self, gold: str) -> None:
+        # `fold` removes case and accents.
         folded = words.fold(gold)
         gold_words = words.split(folded)
         self.is_only_articles = all(word in _ARTICLES for word in gold_words)
@@ -208,6 +213,7 @@ class SearchableText:
         # Without a surname, the text must have the capitals: U. S. is not "us", nor A. L. "Al".
         if " " not in joined_gold:
             text = self._with_joined_initials.text
+            # A gold such as "Al" is an ordinary name, and must not match the initials "A. L.".
             if joined_gold.istitle() or joined_gold.upper() not in text:
                 return False
         # With a surname, the text must not use the initials as a word: M. R. James is not Mr James.

@@ -41,6 +41,7 @@ def has_words(text: str) -> bool:
 
 def contains(text: str, gold: str) -> bool:
     """Return whether a text contains a gold in whole words, in any spelling."""
+    # `find` returns the set of the gold's occurrences.
     return bool(searchable(text).find(gold))
 
 

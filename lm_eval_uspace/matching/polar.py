@@ -38,6 +38,7 @@ _DISTANCING = re.compile(
 # How many characters before a yes or no are searched for `_DISTANCING`.
 _DISTANCING_REACH = 60
 # "Which band ...?" can have the gold Yes, and is no polar question.
+# The question word starts a line or a sentence, or is its second word, as in "In which year".
 _OPEN_QUESTION = re.compile(
     r"(?:^|\n|\. )(?:\w+ )?(?:what|which|whom?|whose|name)\b", re.IGNORECASE
 )
@@ -56,6 +57,7 @@ def expected_answer(main_gold: str, question: str) -> bool | None:
     """
     if _OPEN_QUESTION.search(question) and not _POLAR_QUESTION.search(question):
         return None
+    # `fold` makes the gold lower case. A gold that is neither a yes nor a no gives None.
     return _MEANS_YES.get(words.fold(main_gold).strip(" ."))
 
 

@@ -51,6 +51,7 @@ _LATEX_FOR_SYMBOL = str.maketrans(
 )
 
 # Scientific notation: 2.5e3, 1E-5 or 1e-05. "2e-1" is excluded, as it may use Euler's number.
+# So a lower-case e counts only after a decimal, or before an exponent such as -05 or +03.
 _SCIENTIFIC = re.compile(
     r"(?P<mantissa>-?\d+\.\d+(?=e)|-?[\d.]+(?=E|e[+-]0))[eE](?P<exponent>[+-]?\d+)"
 )
@@ -132,7 +133,7 @@ _REMOVE_TYPESETTING: list[_Step] = [
     (r"\\begin\{(aligned|align\*?|gathered|split)\}(?P<rows>.*?)\\end\{\1\}", _rows_as_list),
     # The same for an array of one column.
     (r"\\begin\{array\}\{[lcr]\}(?P<rows>.*?)\\end\{array\}", _rows_as_list),
-    # 1\,000 or 1{,}000 -> 1000
+    # 1\,000, 1{,}000 or 1,\!000 -> 1000. The mixed number "2 100/101" is left as it is.
     (rf"(?<![\d.,^_])\d{{1,3}}(?:(?:{_SPACE}|\{{,\}}|,\\!)\d{{3}})+(?![\d/])", _only_digits),
     # a \quad b -> a b
     (rf"(?<!\\)(?:\\[,;:]|\\q?quad\b|~){_SPACE}*", " "),
@@ -145,7 +146,7 @@ _REMOVE_TYPESETTING: list[_Step] = [
 _GROUP_ARGUMENTS: list[_Step] = [
     # \sqrt(x+1) -> \sqrt{x+1}
     (rf"{_ROOT_OR_POWER} ?{_IN_BRACKETS}", r"\1{\2}"),
-    # 2^10 -> 2^{10}
+    # 2^10 -> 2^{10}. In the tower 2^3^2, the 3 is not the whole exponent, and gets no braces.
     (rf"{_ROOT_OR_POWER} ?(-?\d+(?:\.\d+)?)(?![\d^])", r"\1{\2}"),
     # {n \choose k} -> \binom{n}{k}
     (r"\{([^{}]+?) ?\\choose ?([^{}]+)\}", r"\\binom{\1}{\2}"),
@@ -197,6 +198,8 @@ _CONVERT_WORDS: list[_Step] = [
 ]
 
 # These steps read numbers in Chinese, Japanese and Korean. 3만 원 is "30,000 won".
+# `LETTERS` holds the character ranges of these scripts, and `BOUND` their words for "or more", "or
+# less", "under" and "over".
 _CONVERT_CJK: list[_Step] = [
     # 3\,\text{만 원} -> 3만 원
     (rf"{_SPACE}*{TEXT_COMMAND}\{{ ?([{cjk_numbers.LETTERS}][{cjk_numbers.LETTERS} ]*)\}}", r"\1"),

@@ -36,17 +36,21 @@ class _Mention(NamedTuple):
 
 
 # The places where a mention can start or end: each word and punctuation mark is a token.
+# In the scripts without spaces (`UNSPACED`), a token is one character or a run of katakana.
 _TOKEN = re.compile(rf"[\u30a1-\u30fc]+|[^\W{words.UNSPACED}]+|\S")
 _MARKUP = re.compile(r"[*_`\"\u201c\u201d]")
 # How many characters on each side of a mention are looked at.
 _REACH = 200
 
 # Parts of the signs below.
+
+# A negative word. "Not only X" and "not least X" affirm X, and so are excluded.
 _NOT = r"(?:\b(?:not|never|cannot|neither|nor)\b|n['\u2019]t\b)(?! (?:only|just|merely|least)\b)"
 # An "or" that offers something else, unlike that of "1773 or earlier" and "tin or other metals".
 _OR = r"or\b(?! (?:so|more|less|earlier|later|other|thereabouts)\b)"
 _MAYBE = r"\b(?:maybe|perhaps|possibly|(?:could|might|may)(?: also)? (?:be|have been))\b"
 # What may stand between a sign and the gold: "in the ", or the "Jane " of the gold "Austen".
+# `(?-i:...)` makes case matter again, so that only capitalised words are skipped.
 _LEAD = r"(?:(?:in|on|at|by|from|to|of) )?(?:(?:the|an?) )?(?-i:[A-Z](?:\.|[\w'-]*) ){0,3}$"
 # What may stand between the gold and a later sign: the " Ocean" after the gold "Pacific".
 _TAIL = r"^(?-i: [A-Z][\w'-]*){0,3}"
@@ -62,7 +66,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 # gold. One named `..._AFTER` starts at the gold's end. In the examples, the gold is X.
 _DENIAL_BEFORE = _any_of(
     rf"(?:^|[,.]|\b(?:is|was|are|were|and|but|it['\u2019]s)) ?{_NOT} {_LEAD}",  # It is not X
-    "(?<!是)不是$",  # Chinese: "is not X"
+    "(?<!是)不是$",  # Chinese: "is not X", but not 是不是 ("whether it is X")
 )
 _DENIAL_AFTER = _any_of(
     "^[이가은는]? (?:아(?:니라|니고|닙니다|니다|니에요)|말고)",  # Korean: "not X, but"
@@ -80,6 +84,7 @@ _LOOSE_DENIAL_AFTER = _any_of(
     # X is not the capital
     rf"{_TAIL} (?:(?:is|was|are|were|does|did|has|could|would) ?{_NOT}|(?:cannot|never)\b)",
     rf"{_TAIL} (?:is|was|would be) (?:wrong|incorrect|false)\b",
+    # 아니면 means "or", and so is excluded.
     r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)|^不是",  # The same in Korean and Chinese.
 )
 _ALTERNATIVE_BEFORE = _any_of(
@@ -96,6 +101,7 @@ _ALTERNATIVE_AFTER = _any_of(
     rf"^(?:, \w+(?: \w+)?){{1,3}},? {_OR}",  # X, Y or Z
     rf"^[,;.] (?:but |and )?(?:it )?{_MAYBE} (?-i:[A-Z\d])",  # X, but it could also be Y
     # "X or Y" in Korean, Chinese and Japanese.
+    # The Japanese か is "or", but から is "from".
     r"^ (?:또는|혹은|아니면)|^(?:이?거나|인지|일 수도) |^(?:或|または|あるいは|か(?!ら))",
     r"^이?나 \w+(?:입니다|일 | 중 )|^(?:[와과] \w+)? 중 하나",  # Korean: "one of X and Y"
     r"^ ?/ ?\w+\.?$",  # X/Y
@@ -111,6 +117,7 @@ _DISTANCE_AFTER = _any_of(
     r"^\? \w",  # Is it X? No.
     r"^[^.]*[.,]+\s(?:no,? )?(?:wait|actually|sorry|I mean|correction)[,:]",  # X. No wait, Y.
 )
+# "More than X", "later than X" and "other than X" bound or exclude X, and are not matched.
 _COMPARISON_BEFORE = _any_of(
     rf"\b(?!more|less|fewer|other|later|earlier)\w+ than {_LEAD}",  # Y is larger than X
 )
@@ -160,6 +167,7 @@ def stance_on(golds: Sequence[str], text: str, question: str = "") -> Stance:
         return Stance.HEDGES
     if _DISTANCE_BEFORE.search(before) or _DISTANCE_AFTER.search(after):
         return Stance.DISTANCES
+    # If the question itself has "than", the answer's comparison may only repeat it.
     if _COMPARISON_BEFORE.search(before) and " than " not in question:
         return Stance.COMPARES
     return Stance.ASSERTS
@@ -177,6 +185,7 @@ def _has_alternative(before: str, after: str, golds: Sequence[str]) -> bool:
     if _ALTERNATIVE_BEFORE.search(before):
         return True
     added = _WORDS_AFTER_OR.match(after)
+    # What follows the "or" is another of the golds, so both name the same thing.
     if added and phrases.golds_in(added[1], golds):
         return False
     if _ALTERNATIVE_AFTER.search(after):

@@ -33,15 +33,18 @@ _BEFORE_NON_RESULT = re.compile(
     re.IGNORECASE,
 )
 # "Not" follows the value that it rejects in Korean and Japanese: 3이 아니라 or 3ではなく.
+# A short word for what is counted may come between, such as the 개 of 3개가 아니라.
 _AFTER_NON_RESULT = re.compile(r"\w{0,2}[이가] 아[니닙닌]|\w?では[なあ]")
 # How many characters before an expression are searched for `_BEFORE_NON_RESULT`.
 _NON_RESULT_REACH = 20
 _SENTENCE_BREAK = re.compile(r"[.!?]\s")
 _SINGLE_LETTER = re.compile(r"\s*[A-Za-z]\s*")
+# A comma, "and" or "or", in English, Korean, Chinese or Japanese.
 _LIST_JOINER = re.compile(r",? (?:and|or|또는) |, |[와과] | ?(?:或者?|和|、|と|または) ?")
 # Words after a number that change its value: "3 million", "5 or more" or the 만 of "$3$만".
 _MODIFIER = re.compile(
     r" (?:hundred|thousand|million|billion|trillion|or (?:more|less|fewer))\b"
+    # The characters multiply by 10,000 or 100,000,000. `BOUND` is "or more" and its like.
     rf"| ?(?:[万萬亿億]|\w? ?{cjk_numbers.BOUND})|[만억]"
 )
 
@@ -114,6 +117,7 @@ def _last_expression(text: str, expressions: list[Span]) -> str | None:
     if _GIVING_UP.search(start_of_sentence) or _GIVING_UP.search(text, last.end):
         return None
     if len(values) > 1:
+        # "$f(x) = cx$, where $c > 0$" gives "f(x) = cx, c > 0". Unrelated values give None.
         joined = join_with_condition(text, formula=values[-2], condition=last)
         if joined:
             return joined
@@ -183,6 +187,7 @@ def _continues(run: str, addition: str) -> bool:
     # Only a single space, perhaps after a comma, may come between.
     if not re.fullmatch(r",? \S+", addition):
         return False
+    # Within brackets every token continues the run, even after a comma, as in "(1, 2)".
     if _unclosed_brackets(run, opening="([{", closing=")]}") > 0:
         return True
     if addition.startswith(","):

@@ -31,6 +31,7 @@ _INITIALS_AN = re.compile(r"\bAN(?= [A-Z][a-z])")
 _FRACTION_CHARACTER = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 # What means a minus before a digit: the word, or a Unicode dash that starts a word. A dash after
 # another number is a range instead.
+# The dash may also follow "(", "*" or "=", as in "x=-3".
 _MINUS = re.compile(r"(?<![^\s(*=])(?<!\d )[\u2010-\u2013](?=\d)|\b[Mm]inus (?=\d)")
 # Unicode would decompose these two into a space and "TM", which would split or lengthen a word.
 _ACUTE_OR_TRADE_MARK = re.compile("[\N{ACUTE ACCENT}\N{TRADE MARK SIGN}]")
@@ -50,13 +51,14 @@ UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 # leaves out.
 _WORD_CHARACTER = rf"(?:[^\W{UNSPACED}{korean.SYLLABLES}]|[\u0900-\u0963\u0966-\u0dff])"
 _WORD = re.compile(
+    # A hyphen is a minus sign unless it follows a word, ".", ")" or "-". So 3-5 is 3 and 5.
     r"(?:(?<![\w.)-])-)?\d+(?:[.,/:]\d+)*(?:s\b)?"  # A number: -2.5, 1/2, 10:30 or 1960s.
     r"|[\u30a1-\u30fa\u30fc]+"  # A run of katakana is a word: パン is not in パンダ (panda).
     rf"|[{UNSPACED}]"  # Each other character of these scripts is taken for a word.
     rf"|[{korean.SYLLABLES}]+"  # Hangul is set apart from what it is attached to, as in DNA가.
     rf"|{_WORD_CHARACTER}+(?:[+#]+(?![\w+#]))?"  # A word. C++ and F# keep their signs.
 )
-# The same for ASCII text, at a third of the cost.
+# `_WORD` for ASCII text, at a third of the cost.
 _ASCII_WORD = re.compile(
     r"[a-z][a-z0-9]*(?:[+#]+(?![\w+#]))?"  # A word.
     r"|(?:-(?<![\w.)-]-))?\d+(?:[.,/:]\d+)*(?:s\b)?",  # A number.
@@ -76,6 +78,7 @@ def fold(text: str) -> str:
     """Return the text in lower case, without accents, and with "minus 3" and ".5" as -3 and 0.5."""
     if "AN " in text:
         text = _INITIALS_AN.sub("A N", text)
+    # A short cut: the steps below change nothing else in such a text.
     if text.isascii() and not _DIGIT.search(text):
         return text.lower().replace("_", " ")
 

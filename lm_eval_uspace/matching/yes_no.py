@@ -35,6 +35,7 @@ _CONCLUSION_REACH = 40
 
 # A verdict in other words than yes and no, such as "verdict: incorrect" or "decision = a match".
 _HEADING = r"\b(?:verdict|judge?ment|decision|conclusion)\s*[:=]\s*"
+# The verdict must end its clause, so "verdict: correct spelling aside" is no yes.
 _END_OF_VERDICT = r"(?=$|[\n.,;!]| [-(])"
 _NO_IN_OTHER_WORDS = re.compile(
     rf"{_HEADING}(?:false|incorrect|wrong|(?:mis|no |not a )match|not correct){_END_OF_VERDICT}"
@@ -59,6 +60,7 @@ _SAYS_WRONG = re.compile(
     r"|(?:not|doesnt|dont|isnt|arent) (?:match|give|the same|correct|right|equivalent))"
 )
 # A claim that the candidate is right. "Not the same" is not one.
+# The "nt " is the end of a word such as "isnt".
 _SAYS_RIGHT = re.compile(
     r"(?<!not )(?<!nt )\b(?:the same|equivalent|synonym|matches|(?:is|are) (?:correct|right))"
 )
@@ -80,6 +82,7 @@ def final_verdict(response: str) -> bool | None:
     A response is unclear if it says neither, says both with no final conclusion, hedges, takes
     its verdict back, or has not finished thinking.
     """
+    # A response without "</think>" is kept whole. A "<think>" that is left was never closed.
     after_thinking = response.lower().rpartition("</think>")[2]
     if "<think>" in after_thinking:
         return None
