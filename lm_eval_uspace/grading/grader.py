@@ -96,11 +96,13 @@ def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
     """
     is_builtin = task.item_set.is_builtin
     default_rule = FIRST_METRIC if is_builtin else DEFAULT_RULE
+    # `chosen_by` is the part of `--metadata` that chose the items, such as the file's path.
     cell = run.cell(task.name, seed, task.item_set, default_rule, metadata=task.chosen_by)
 
     named_rule, _ = split_grading(task.grading)
     if named_rule and _applies(named_rule, is_builtin=is_builtin):
         return replace(cell, grading=named_rule)
+    # This is the cell as an earlier command saved it, or None. A cell's `grading` is its rule.
     stored_cell = cell.stored()
     if stored_cell:
         return replace(cell, grading=stored_cell.grading)
@@ -138,6 +140,7 @@ class Grader:
     ) -> None:
         self.store = store
         named_rule, self.labels_count = split_grading(asked)
+        # The first cell stands for all: they are parts of one run, on the same task.
         recorded_rule = cells[0].grading
 
         self.metric: str | None
@@ -169,7 +172,7 @@ class Grader:
 
     def label(self, cell: Cell, trace: Trace) -> Verdict | None:
         """Return a person's verdict on the answer, or None if it has no label."""
-        if trace.fault:
+        if trace.fault:  # A status such as `truncated`: there is no answer to label.
             return None
         record = self.store.find(LABELS, cell, trace)
         return _stored_verdict(record) if record else None
@@ -210,7 +213,7 @@ class Grader:
             return Verdict.none(trace.fault)
         if self.metric:
             # This is a built-in task, whose rules are its metrics. The judge starts from the
-            # default metric, and reads only the answers that this does not accept.
+            # verdict of `self.metric`, and reads only the answers that the metric does not accept.
             metric = self.metric if rule == JUDGE else rule
             correct = cell.task_verdicts(trace.item_id, trace.answer).get(metric)
             needs_judge = rule == JUDGE and not correct and bool(self._gold(trace).answers)
@@ -226,7 +229,8 @@ class Grader:
         accepts_outdated = rule == JUDGE and judge is None
         if is_outdated and not accepts_outdated:
             return None
-        # `by` is empty for an answer that needed no model, so any judge would give that verdict.
+        # `by` names the model that judged. It is empty for an answer that needed no model, so any
+        # judge would give that verdict.
         if judge and record.get("by") not in ("", judge):
             return None
         return _stored_verdict(record)

@@ -93,6 +93,8 @@ def _is_entailed_anyway(careful_verdict: Verdict, gold: Gold) -> bool:
     copied passage that says so. If it accepts such an answer, that proves nothing, and the answer
     stays undecided. If it rejects one, that still counts.
     """
+    # The careful rule's reason starts with one of these texts, as in 'gives an alternative to
+    # "Canberra"'. `DISTANCES` is for an answer such as "Some say Canberra".
     reasons = (COPIED_PASSAGE_REASON, Stance.HEDGES.value, Stance.DISTANCES.value)
     return gold.match_suffices and careful_verdict.reason.startswith(reasons)
 
@@ -120,8 +122,11 @@ def _verdict_without_judge(careful_verdict: Verdict, gold: Gold) -> Verdict:
 
 def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> JudgeQuery | None:
     """Return what to ask the judge about an answer, or None if the string rule's verdict stands."""
+    # A short answer has no prediction only if it has no word at all.
     if gold.kind != "short" or careful_verdict.prediction is None:
         return None
+    # This parts the sentences that ask from the passage. `background` is all else that the model
+    # was shown, such as earlier messages.
     question = passages.split_question(gold.question, gold.answers[0], gold.background)
     if careful_verdict.is_undecided or not gold.match_suffices:
         # The judge is shown the gold that the answer contains, or else the first. The share of 1.0
@@ -130,6 +135,7 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
         return JudgeQuery(
             question.asking, text, {shown_golds[0]: 1.0}, matched=True, context=question.passage
         )
+    # An *echo* has the gold only because it repeats the question.
     if careful_verdict.reason in (NO_GOLD_REASON, ECHO_REASON):
         return _query_for_rejected(text, gold.answers, question)
     return None

@@ -40,6 +40,7 @@ class Judge(Protocol):
 
 def judge_prompt(query: JudgeQuery) -> str:
     """Return the prompt that asks a chat model whether an answer is right."""
+    # These are the dict's keys. A chat model is not shown the shares.
     golds = ", or ".join(query.golds)
     context = f"Context: {query.context}\n\n" if query.context else ""
     return (

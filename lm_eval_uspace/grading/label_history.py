@@ -34,6 +34,7 @@ def history_rows(cells: list[Cell], labels: LabelStore) -> Iterator[list[str]]:
         for trace in sorted(_labelled_traces(cell, labels), key=lambda trace: trace.item_id):
             for unsettled in labels.unsettled(cell, trace):
                 yield _row(cell, trace, unsettled, "unsettled")
+            # The last label of the history is the one in force.
             history = labels.history(cell, trace)
             for label in history:
                 yield _row(cell, trace, label, "counts" if label is history[-1] else "replaced")
@@ -59,8 +60,8 @@ def _row(cell: Cell, trace: Trace, label: Label | UnsettledLabel, state: str) ->
         WITHDRAW if label.correct is None else str(int(label.correct)),
         state,
         label.date,
-        label.reason,
-        trace.item.with_background,
+        label.reason,  # The column `source`: where the label came from.
+        trace.item.with_background,  # The question with its options, passage and earlier messages.
         trace.answer,
     ]
     return [escape_formula(fit_spreadsheet_cell(text)) for text in texts]

@@ -42,6 +42,8 @@ class NamedCell:
         parts = [run for run in runs if run.settings.fingerprint == fingerprint]
         self.model_names = [fit_spreadsheet_cell(run.model) for run in parts]
         self.names = {"model": self.model_names[0], "task": cell.task, "seed": str(cell.seed)}
+        # `planned` gives the ids of all items that the cell was to answer. The key is an id as a
+        # spreadsheet may save it, so "7" maps to both "7" and "007".
         self._ids_by_normalised_id = group_by(
             sorted(cell.planned()), lambda item_id: normalise_number(fit_spreadsheet_cell(item_id))
         )
@@ -68,6 +70,7 @@ class NamedCell:
         tag = value.removeprefix(f"{model_name} [").removesuffix("]")
         if value != add_tag(model_name, tag):
             return False
+        # `has_tag` checks a tag of settings, such as "temperature=0.7", against the run's own.
         return tag == run.fingerprint or has_tag(run, self.cell.items.wording, tag)
 
     def _fits_task(self, value: str) -> bool:
@@ -85,11 +88,13 @@ class NamedCell:
         # A cell with `part_of` holds only some of the task's questions. Its own hashes are then not
         # the ones in the tag, so the tag cannot be checked.
         if name_parts["tag"] and not item_set.part_of:
+            # The tag may come from either of the item set's two hashes.
             hashes = (item_set.questions_sha256, item_set.content_sha256)
             return any(sha256.startswith(name_parts["tag"]) for sha256 in hashes)
         # Where two versions of a file have the same path, a report writes "<hash>/<path>".
         hash_prefix = item_set.content_sha256[:8] + "/"
         path_ending = (name_parts["file"] or "").removeprefix(hash_prefix)
+        # `file` is the path of the file of questions. An empty ending fits any path.
         return self.cell.file().as_posix().endswith(path_ending)
 
     def traces(self, row_id: str) -> list[Trace]:
@@ -133,6 +138,7 @@ def find_answer(row: Mapping[str, str], cells: list[NamedCell]) -> list[StoredAn
     Raises:
         ValueError: If no answer fits, or several different ones do. The message is for the user.
     """
+    # A report puts an apostrophe before a text that looks like a formula, which this removes.
     row_id = unescape_formula(row.get("id", ""))
     candidates = []
     for named_cell in _fitting_cells(row, cells):

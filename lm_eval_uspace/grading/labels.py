@@ -101,18 +101,20 @@ def store_labels(
 
     file_labels = {key: row.correct for key, row in row_by_key.items() if row.is_edited}
     label_file = LabelFile(path, file_labels, store)
+    # The keys of the rows that this file already had when it was stored before.
     unchanged_keys = set() if force else label_file.unchanged_keys()
 
     counts = LabelCounts()
     labelled_runs: set[Run] = set()
     for key, row in row_by_key.items():
         copies = [(cell, cell.read(item_id)) for cell, item_id in row.locations]
+        # A trace with a `fault`, such as truncation, has no answer to label.
         answers = [(cell, trace) for cell, trace in copies if not trace.fault]
         if not answers:
             if row.is_edited:
                 counts.unfinished += 1
             continue
-        cell, trace = answers[0]
+        cell, trace = answers[0]  # Copies share their labels, so any one can stand for all.
         if row.is_edited:
             _store_row(row, answers, graders[cell], path, counts, is_repeat=key in unchanged_keys)
             labelled_runs.update(cell.run for cell, _ in answers)
@@ -144,6 +146,7 @@ def _store_row(
     labels = grader.store.labels
     cell, trace = answers[0]
     history = labels.history(cell, trace)
+    # The last label is the one in force. Its `correct` is None if it is a withdrawal.
     earlier_value = history[-1].correct if history else None
 
     is_contradicted_by_label = bool(history) and earlier_value != row.correct
@@ -164,6 +167,7 @@ def _store_row(
         counts.repeated += 1
         return
 
+    # The rule's own verdict, which ignores any label.
     rule_verdict = grader.under(grader.rule, cell, trace)
     labels.add(
         answers, row.correct, file_name=path.name, line=row.line, prediction=rule_verdict.prediction
@@ -172,6 +176,7 @@ def _store_row(
         counts.withdrawn += 1
         return
     counts.stored += 1
+    # Here and below, `not in (None, row.correct)` means "exists, and says the opposite".
     if earlier_value not in (None, row.correct):
         counts.reversed += 1
     if rule_verdict.correct not in (None, row.correct):

@@ -78,6 +78,7 @@ class EntailmentJudge:
             if threshold is None:
                 verdicts.append((False, f"has too little of {quoted_gold}, or names another"))
                 continue
+            # The probability of contradiction is only quoted in the reason, and decides nothing.
             entailed, denied = probabilities[claims(query, gold)]
             reason = f"{quoted_gold}: entailed {entailed:.3f}, denied {denied:.3f}"
             verdicts.append((entailed >= threshold, reason))
@@ -113,6 +114,7 @@ def _threshold(query: JudgeQuery, gold: str) -> float | None:
     contains_a_gold = query.matched
     if contains_a_gold or query.golds[gold] >= LEAST_SHARED:
         return LEAST_ENTAILED
+    # A possible synonym adds only a few words to the question, and no name or number.
     if may_be_synonym(query.answer, query.question):
         return LEAST_ENTAILED_SYNONYM
     return None
@@ -138,6 +140,7 @@ class ChatJudge:
     def loaded(self) -> tuple[Any, Any]:
         """The tokenizer and the loaded model."""
         tokenizer = self.checkpoint.fetch(AutoTokenizer)
+        # `open_judge` takes any model that is no classifier for a chat model, so check that here.
         if not tokenizer.chat_template:
             raise self.checkpoint.error("is neither an entailment model nor has a chat template")
         return tokenizer, self.checkpoint.load_model(AutoModelForCausalLM, dtype="auto")
@@ -146,6 +149,7 @@ class ChatJudge:
         """Ask the model about each answer in turn."""
         return [read_judge_response(self.reply(query)) for query in doubts]
 
+    # cuDNN's attention kernel is turned off, since it repeats a slow set-up at every step.
     @torch.inference_mode()
     @no_cudnn_attention()
     def reply(self, query: JudgeQuery) -> str:

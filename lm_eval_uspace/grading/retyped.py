@@ -45,6 +45,7 @@ def is_same_text(saved: str, original: str) -> bool:
         # A spreadsheet may save true as TRUE. `as_truth` reads any such spelling.
         if original.lower() in ("true", "false") and as_truth(text) == as_truth(original):
             return True
+        # Saving writes "?" for each character that the file's encoding lacks.
         if "?" in text and re.fullmatch(_pattern_allowing_lost_characters(original), text):
             return True
     return False

@@ -100,6 +100,7 @@ def grade(
             raise UspaceError(f"The answer, golds and question must be text, but one is {value!r}.")
     if judge and rule != JUDGE:
         raise UspaceError('judge= is for rule="judge". Drop it, or choose that rule.')
+    # The string rule reads the passage from `context`, and the judge from `background`.
     expected = Gold(
         kind=GRADED_AS[benchmark],
         answers=[value for value in golds if value],

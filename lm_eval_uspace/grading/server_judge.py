@@ -63,6 +63,7 @@ class ServerJudge:
 @cache
 def open_judge(judge_option: str) -> ServerJudge:
     """Return the judge for a `--judge` value such as "base_url=URL,model=NAME"."""
+    # `max_gen_toks` sets the judge's budget. The other keys are the client's, such as `base_url`.
     args = parse_args(judge_option)
     budget = args.pop("max_gen_toks", DEFAULT_BUDGET)
     refuse_unknown_keys(args, SERVER_ARGS, "--judge")

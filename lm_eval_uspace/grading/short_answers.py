@@ -57,6 +57,7 @@ def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision
     if not contained:
         return False, NO_GOLD_REASON
 
+    # `contained` keeps the order of `golds`, so the main gold comes first if it is there.
     has_main_gold = contained[0] == golds[0]
     contained = [gold for gold in contained if not _is_echo(text, gold, golds, question.asking)]
     if not contained:
@@ -66,6 +67,7 @@ def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision
             return None, "repeats the gold from a question that may hold its passage"
         return False, ECHO_REASON
 
+    # If the answer copies most of the passage, this removes the copied sentences.
     text = passages.without_copied_passage(text, question.passage)
     contained = phrases.golds_in(text, contained)
     if not contained:
@@ -78,6 +80,7 @@ def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision
         named_rivals = phrases.golds_in(text, alternatives.rival_names(golds, question.asking))
         if named_rivals:
             return _decide_against_rivals(text, contained, named_rivals, question)
+    # A stance's value is a verb, which gives a reason such as 'denies "Canberra"'.
     return _CORRECT_BY_STANCE.get(answer_stance), f'{answer_stance.value} "{contained[0]:.80}"'
 
 
@@ -116,6 +119,7 @@ def _decide_against_rivals(
         return True, f"contains {quoted_gold}, and denies the alternative"
     # In "A is larger than B" the order decides, unless a "not" may reverse it.
     if not stance.has_denial(text):
+        # This is None unless the answer compares the two in the question's own terms.
         gold_wins = alternatives.wins_comparison(text, contained, rival_names, question.asking)
         if gold_wins is not None:
             return gold_wins, f"ranks {quoted_gold} {'first' if gold_wins else 'second'}"

@@ -78,6 +78,7 @@ def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
         if first_problem is None:
             first_problem = comparison.problem
 
+    # An answer that could not be compared counts as wrong, and `problem` records why.
     relation = "could not be compared with" if first_problem else "differs from"
     reason = f"{prediction:.80} {relation} the gold"
     return Verdict(prediction, correct=False, problem=first_problem, reason=reason)

@@ -47,6 +47,8 @@ class Gold:
     def from_builtin_task(cls, item: Item) -> "Gold":
         """Return the gold of an item of a built-in task, whose `item.gold` is lm-eval's target."""
         answers = [gold.strip() for gold in _golds_in_target(item.gold) if gold.strip()]
+        # Whatever the task asks, its kind is "short", since only that kind goes to the judge's
+        # model.
         return cls("short", answers, n_options=None, question=item.question, match_suffices=False)
 
 
@@ -61,6 +63,7 @@ def _golds_in_target(target: str) -> list[str]:
             return [str(gold) for gold in ast.literal_eval(target)]
         except (ValueError, SyntaxError):
             pass  # The target only looks like a list.
+    # Without "#### ", this is the whole target.
     return [target.rpartition("#### ")[2]]
 
 
