@@ -32,6 +32,7 @@ def show_messages() -> None:
         handler = logging.StreamHandler()
         handler.setFormatter(_Formatter())
         logger.addHandler(handler)
+        # Otherwise a handler that is added to the root logger later would print each message again.
         logger.propagate = False
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
@@ -171,6 +172,7 @@ class Progress:
         was_redrawn = self.bar.update()
         # A whole batch of traces can end at once, and tqdm redraws only for the first of them. If
         # batches are slow, the bar would then show too low a count for a long time.
+        # `bar.n` is the number of traces that have finished.
         is_slow = self.bar.format_dict["elapsed"] > SLOW_TRACE_SECONDS * self.bar.n
         if is_slow and not was_redrawn:
             self.bar.refresh()

@@ -26,6 +26,7 @@ def refuse_unknown_keys(keys: Iterable[str], known: Iterable[str], where: str) -
     for key in keys:
         if key in known_keys:
             continue
+        # This list is empty if no known key is similar enough.
         nearest = difflib.get_close_matches(str(key), known_keys, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"Known keys: {', '.join(known_keys)}."
         raise UspaceError(f"Unknown key {key!r} in {where}. {hint}")

@@ -45,6 +45,7 @@ def file_digest(path: Path) -> str:
     stat = path.stat()
     cache_key = digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
     cache_file = cache_dir() / "checksums" / cache_key
+    # A file that has changed has another key, so its old hash is never found.
     if cache_file.is_file():
         return cache_file.read_text()
     checksum = hashlib.sha256()
@@ -115,6 +116,7 @@ def locked(path: Path, waiting_for: str = "") -> Iterator[None]:
             fitting the lens". With "", nothing is logged.
     """
     with ExitStack() as stack:
+        # Go on without a lock if the file cannot be made or locked, or `fcntl` is missing.
         with suppress(OSError, ImportError):
             path.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(path.open("ab"))

@@ -58,7 +58,7 @@ def percent(value: float, *, signed: bool = False) -> str:
     """Format a fraction in percent: 0.123 gives "12.3", or "+12.3" if `signed`. NaN gives "n/a".
 
     A signed value that would read as 0 gets further digits, as in "+0.03". Whether a difference or
-    the end of its interval is above 0 decides a verdict.
+    the end of its interval is above 0 decides what a report concludes, so its sign must show.
     """
     if math.isnan(value):
         return NOT_AVAILABLE
@@ -125,6 +125,7 @@ def flatten_settings(values: Mapping[str, Any], prefix: str = "") -> dict[str, s
     flat: dict[str, str] = {}
     for key, value in sorted(values.items()):
         name = f"{prefix}{key}"
+        # An empty mapping is written as "{}", so that its name does not vanish.
         if isinstance(value, Mapping) and value:
             flat |= flatten_settings(value, prefix=f"{name}.")
         else:

@@ -78,7 +78,7 @@ def _make_pool(jobs: Sequence[Callable[[], Any]]) -> ProcessPoolExecutor | None:
             max_workers=n_workers,
             mp_context=multiprocessing.get_context("fork"),
             initializer=_start_worker,
-            initargs=(jobs,),
+            initargs=(jobs,),  # A forked worker inherits these, so they are not pickled.
         )
     except (OSError, NotImplementedError):  # Some containers have no semaphores.
         return None

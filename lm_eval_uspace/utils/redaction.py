@@ -25,7 +25,7 @@ _SECRET_NAME = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-# An OpenAI key, the value of an Authorization header, or a JSON Web Token.
+# An OpenAI key (sk-), the value of an Authorization header (Bearer), or a JSON Web Token (eyJ).
 _SECRET_VALUE = re.compile(r"(sk-|Bearer |eyJ).+")
 # The weaker signs, which a harmless setting can have too.
 _POSSIBLE_SECRET_NAME = re.compile("key|token", re.IGNORECASE)
@@ -56,6 +56,7 @@ def hide_secrets(value: Any, path: str = "") -> Any:
         return {name: hide_secrets(child, f"{path} {name}") for name, child in value.items()}
     if isinstance(value, list):
         return [hide_secrets(child, path) for child in value]
+    # Only strings are hidden. A placeholder stays as it is, so that hiding twice changes nothing.
     if not isinstance(value, str) or value.startswith(HIDDEN_PREFIX):
         return value
     if _SECRET_NAME.search(path) or _SECRET_VALUE.fullmatch(value):

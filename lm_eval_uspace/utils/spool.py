@@ -29,6 +29,7 @@ class Spool:
         """Write a value to the file, and return the handle that reads it back."""
         data = pickle.dumps(value)
         try:
+            # Go back to the end, since `read` may have moved the position.
             self._file.seek(self._size)
             self._file.write(data)
             self._file.flush()

@@ -21,5 +21,6 @@ def child_command(module: str) -> list[str]:
 
 def child_environment() -> dict[str, str]:
     """Return an environment in which a child process imports the same libraries as this one."""
+    # Absolute paths stay right even if the child runs in another folder.
     import_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
     return {**os.environ, "PYTHONPATH": import_path}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from lm_eval_uspace.utils.errors import UspaceError
 
-# More than a report writes there, which is one small font.
+# The size of the trial file. A report needs less: its only temporary file is one small font.
 _TRIAL_BYTES = 100_000
 
 
