@@ -39,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(words)
     show_messages()
     try:
+        # `handler` is the subcommand's `run` function, which `_build_parser` has set.
         return int(args.handler(args))
     except UspaceError as error:
         print(f"uspace: error: {error}", file=sys.stderr)

@@ -70,6 +70,7 @@ def add_to_runs(
         if not selection.run.settings.is_multiple_choice_run
     ]
     store = VerdictStore(selection.run for selection in selections)
+    # This refuses a `--grading` that fits no cell, or that needs verdicts which are not stored.
     check_grading_is_stored(args.grading, all_cells(selections), store)
     for selection in selections:
         # This names any files in the run folder that we did not write.
@@ -90,6 +91,7 @@ def add_to_runs(
         plan.check()
     n_failed = 0
     for plan in plans:
+        # `run` computes and stores the values, and returns how many are still missing.
         n_failed += plan.run()
     if n_failed:
         logger.warning(
@@ -103,7 +105,8 @@ def add_to_runs(
 
 def _has_finished_traces(context: ScoringContext) -> bool:
     """Return whether a run has any trace to score, in this job's shard or in another."""
-    # `refs_by_cell` lists the finished traces that this job is to score.
+    # `refs_by_cell` lists the finished traces that this job is to score, and `other_shards_ids`
+    # the items that it leaves to other jobs.
     return any(context.refs_by_cell.values()) or any(context.other_shards_ids.values())
 
 

@@ -56,6 +56,7 @@ FAILED = 3
 # A number as a user may have typed it, such as `-1,5`, `2e-3` or `-inf`.
 # Such a value is written unchanged, although a spreadsheet's formula can start with "-" too.
 _NUMERAL = re.compile(r"[+-]?([\d.,]+([eE][+-]?\d+)?%?|inf)")
+# For a row that the gate never saw. It has no probability, and a reason to defer it.
 _FOR_MISSING_ANSWER = Decision(math.nan, "it is no finished answer: its status is missing")
 _MOST_REASONS = 5
 """How many different reasons for deferring an answer are printed."""
@@ -118,6 +119,8 @@ def _check_confidences(options: ReadingOptions, gate: Gate) -> None:
 
     Such a gate takes the score as a "doubt": higher means more likely wrong.
     """
+    # `gate.names` are the scores that the gate reads. `fields["confidence"]` lists those of them
+    # for which higher means more likely right.
     for name in gate.names:
         if name.lower() in _named_confidences(options) and name not in gate.fields["confidence"]:
             raise UspaceError(
@@ -150,10 +153,12 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
                 "round already. Apply the gate to your own table. If this one has the values as "
                 f"the gate's table had them, add --confidence {name}."
             )
+    # `mapped` has our names for the columns that were renamed.
     named = file_table.mapped | {name.lower() for name in gate.names}
     # Read only the columns that the gate or `--column` names. The 1 numbers this table among the
     # command's tables, of which there is only one.
     table = build_table(read_score_table(score_table, 1, named, notes=[], only_named=True))
+    # Restore each column's name as the user wrote it, without any byte order mark.
     header = [
         unescape_formula(file_table.original_names[name].lstrip("\ufeff"))
         for name in file_table.columns
@@ -171,6 +176,7 @@ def _open_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | 
     `--column` that it was made with, which applies to any other column that the table has.
     """
     remembered = gate.fields.get("columns", {})
+    # The first reading requires only a column of lengths, under our name or the remembered one.
     length_names = ("length", remembered.get("length", "length"))
     table = read_table(path, ColumnSpec.from_mapping([length_names], mapped), encoding)
     for our_name, their_name in mapped.items():
@@ -261,6 +267,8 @@ def _print_audit(gate: Gate, all_decisions: Decisions) -> bool:
         print_safely(wrapped(sentence))
 
     # The unchecked answers matter only if they could rescue the gate, by being kept and right.
+    # So `at_best` counts them as tested, and adds no errors. An audit `breaks` a risk if its whole
+    # interval for the share of wrong answers lies above that risk.
     at_best = replace(overall, tested=overall.tested + unchecked)
     # A kept reply without an answer is tested although it has no label, and is always wrong.
     has_verdicts = overall.tested or any(cell.n_scored for cell in cells)

@@ -52,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
     cells = _independent_cells(_generated_cells(_one_model(inputs.table.cells, args.model)))
     for note in inputs.notes:
         logger.info("%s", printable(note))
+    # `pending` counts the items from the first unfinished one on.
     if any(cell.info.pending for cell in cells):
         # A run takes its items in a shuffled order, but short answers finish first, so the
         # finished ones are a biased sample. `read_inputs` has therefore kept only an initial
@@ -110,6 +111,7 @@ def _independent_cells(cells: list[ScoredCell]) -> list[ScoredCell]:
     the same question, only the first seed is kept.
     """
     by_task = group_by(cells, lambda cell: cell.task)
+    # Each version of the file is a task of its own. This maps an outdated one to the latest.
     latest_by_outdated_task = earlier_versions(by_task)
     kept = []
     for task, seed_cells in by_task.items():

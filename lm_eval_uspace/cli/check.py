@@ -89,6 +89,8 @@ def _describe_basis(source: Source) -> None:
     maker = source.recorder.basis_maker
     if maker.ready_made:  # The user gave a finished basis.
         return
+    # `basis_facts` reads these keys: where the lens comes from, the anchors and poles that are
+    # used, and those that had to be dropped.
     description = {
         "lens": maker.recipe["source"],
         "words": maker.terms.used,
@@ -100,6 +102,8 @@ def _describe_basis(source: Source) -> None:
 def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
     """Check that the source accepts a task's prompts, then print its facts and first prompt."""
     source.check(setup, requests_for(task))
+    # Its `left_out` counts the rows without a question or a gold. `is_paper` says whether these are
+    # exactly the paper's items.
     item_set = task.item_set
     whose = "the paper's" if item_set.is_paper else "not the paper's"
     facts = {
@@ -113,6 +117,7 @@ def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
         longest = max(len(token_ids) for token_ids in prompts)
         budget = max(setup.generation.budgets[item.kind] for item in task.items)
         facts["longest prompt"] = f"{longest} tokens, and a budget of {budget}"
+        # `spec` describes the model. This is the memory for the longest prompt with a full budget.
         facts["memory"] = memory_text(encoder.spec, longest + budget)
         example = f"Its first prompt, as the model gets it:\n{encoder.rules.decode(prompts[0])}"
     else:
@@ -123,6 +128,7 @@ def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
 def _as_sent(task: TaskItems, setup: Setup) -> str:
     """Return all that a server is sent for a task's first item, with roles if there are several."""
     item = task.items[0]
+    # An item has `messages` only if it is a conversation.
     messages = chat_messages(setup.system, item.messages or [item.prompt])
     if len(messages) == 1:
         return item.prompt

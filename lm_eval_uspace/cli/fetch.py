@@ -58,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
     _fetch_items(flags)
     _fetch_model(flags)
     _fetch_helper_models(args)
+    # This is the rule without any "+labels": "judge+labels" gives "judge".
     grading_rule = split_grading(flags.metadata.get("grading"))[0]
     if args.judge or grading_rule == JUDGE:
         _fetch_judge(args.judge)
@@ -102,6 +103,8 @@ def _fetch_helper_models(args: argparse.Namespace) -> None:
     model_by_kind = {}
     for baseline_name in args.add:
         method = methods[baseline_name]
+        # Only a baseline that compares samples has a helper model. Its `text_model_kind` is a key
+        # of `HELPER_CLASSES`.
         if issubclass(method, SampledMethod):
             model_by_kind[method.text_model_kind] = method.default_text_model
     for kind in HELPER_CLASSES:
@@ -110,6 +113,7 @@ def _fetch_helper_models(args: argparse.Namespace) -> None:
             model_by_kind[kind] = chosen_model
 
     for kind, model_name in model_by_kind.items():
+        # The flag's name is only for error messages.
         checkpoint = TextCheckpoint(model_name, f"--{kind}_model", "float32", "cpu")
         HELPER_CLASSES[kind](checkpoint)  # Loading the model downloads it.
         print_safely(f"Fetched the helper model {model_name}.")

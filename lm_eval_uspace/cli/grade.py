@@ -148,6 +148,7 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
     outcomes: Counter[str] = Counter()
     pending_ids = []  # Only the ids, since a whole cell's traces can be too large for memory.
     for trace in cell.traces():
+        # A stored verdict of another judge model does not count as done. "" means no model.
         judge_model = judge_name(trace.item, judge) if rule == JUDGE else ""
         if trace.fault or not trace.item.golds:  # A fault is a status such as `truncated`.
             outcomes["without an answer or a gold"] += 1
@@ -208,6 +209,7 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
     A row counts as a label only if its `correct` differs from the report's verdict, which the
     column `REPORTED_COLUMN` holds, or if that column is empty.
     """
+    # `counts` has the number of rows with each outcome, such as `reversed` or `repeated`.
     sentences = [
         f"Stored {counted(counts.stored, 'label')}, of which {counts.contradicting:,} turn "
         "a verdict of the grading rule."
@@ -228,6 +230,7 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
 
     hint = f"To store a row as it stands, empty its cell in the column `{REPORTED_COLUMN}`."
     n_edited_rows = counts.stored + counts.withdrawn + counts.repeated + counts.outdated
+    # These rows still have the report's verdict, but an earlier label says the opposite.
     if counts.overruled:
         rows = counted(counts.overruled, "unchanged row")
         sentences.append(f"The labels that were stored before are kept against {rows}. {hint}")

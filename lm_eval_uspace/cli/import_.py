@@ -106,6 +106,7 @@ def run(args: argparse.Namespace) -> int:
     )
     # The spool is a temporary file that holds the answers, since they may not fit in memory.
     with Spool() as spool:
+        # A group has the saved answers of one model to one task under one seed.
         groups = find_answers(args.paths, options, spool, _grade_repeats)
         _check_grading(args.metadata.get("grading"), groups)
 
@@ -144,6 +145,7 @@ def _check_grading(grading: str | None, groups: Sequence[SavedAnswers]) -> None:
     """Raise an error unless `grading` names one of our rules, or a metric of a logged task."""
     known_names = dict.fromkeys(RULES)
     for saved in groups:
+        # `logged` is empty unless the files are lm-eval's samples. `verdicts` are keyed by metric.
         for logged_item in saved.logged.values():
             known_names.update(dict.fromkeys(logged_item.verdicts))
     check_grading(grading, known_names)
@@ -152,6 +154,7 @@ def _check_grading(grading: str | None, groups: Sequence[SavedAnswers]) -> None:
 def _new_settings(source: ImportSource, setup: Setup, system: str | None) -> RunSettings:
     """Return the settings of a new run of a source's answers. `system` is --system_instruction."""
     settings = source.settings(setup)
+    # The settings that the answers' requests share, or None if the files hold no requests.
     request = source.saved.request
     # With weights, the settings have the instruction already, as part of the replay's prompt.
     if system and request is None and settings.weights is None:
@@ -169,6 +172,7 @@ def _run_settings(
     """
     settings = {source: _new_settings(source, setup, system) for source, setup in setups.items()}
     for sources in group_by(settings, lambda source: settings[source].fingerprint).values():
+        # These sources have one fingerprint, and so go into one run. Any one's settings will do.
         new_settings = settings[sources[0]]
         groups = [source.saved for source in sources]
         # First look for a run that has these answers but other request settings, as when they were
@@ -180,6 +184,7 @@ def _run_settings(
             continue
 
         # Release 0.3 put requests with different settings, such as temperatures, into one run.
+        # `mixed` names the settings that differ within this run, if any do.
         mixed = mixed_settings(existing_run)
         if mixed and existing_run.settings.request is None:
             logger.warning(

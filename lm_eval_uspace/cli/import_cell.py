@@ -44,6 +44,8 @@ class CellImport:
         """
         saved = self.saved
         lost_items = self._items_lost_from_batch() if saved.is_batch and not is_subset else []
+        # Each entry is a handle on an answer in a temporary file. `saved.failed` has the requests
+        # that the files mention, but hold no answer for.
         file_ids = [spooled.item_id for spooled in saved.answers + saved.failed]
         shard_ids = self._plan(shuffled(file_ids + [item.id for item in lost_items]), shard)
 
@@ -76,6 +78,7 @@ class CellImport:
 
         A provider lists the requests that expired in a separate file, so the output lacks them.
         """
+        # `batch_ids` are the ids of all the items that the files mention.
         items = list(self.saved.task.items)
         absent = [
             item
@@ -96,6 +99,7 @@ class CellImport:
         shard_ids = shard.select(all_ids) if shard else all_ids
         self.cell.plan(shard_ids)
         if shard:
+            # Record this shard's items and the total, so that a missing shard can be noticed later.
             shard.note(self.cell, list(shard_ids), len(all_ids))
         return set(shard_ids)
 
@@ -126,7 +130,7 @@ class CellImport:
         counts: Counter[bool | None] = Counter()
         for spooled in rated:
             trace = self.cell.read(spooled.item_id)
-            if trace.fault:
+            if trace.fault:  # A status such as `truncated`.
                 counts[None] += 1
                 continue
             counts[spooled.label] += 1
@@ -145,6 +149,7 @@ class CellImport:
         n_retokenised = 0
         for item_id in item_ids:
             trace = self.cell.read(item_id)
+            # This maps each score that the trace cannot give to the reason.
             absence_reasons.update(absent_scores(trace))
             n_retokenised += trace.retokenised
         sentences = []

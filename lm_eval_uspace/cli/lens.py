@@ -29,11 +29,13 @@ def run(args: argparse.Namespace) -> int:
     model_args = {"pretrained": args.model}
     if args.corpus:
         model_args.update(lens="fit", corpus=args.corpus)
+    # This comes last, so that `--model_args` wins over what `--corpus` has set.
     model_args.update(parse_args(args.model_args))
     recorder = Recorder(**model_args)
 
     facts = model_facts(recorder.spec)
     basis = recorder.make_basis()
+    # `basis.about` is the record of how the basis was made. A user's own basis may lack one.
     print_safely(format_facts(facts | basis_facts(basis.about)))
     # Each kind of doubt has two lists of words: its anchors and its poles.
     for kind_of_doubt, word_lists in basis.about.get("words", {}).items():

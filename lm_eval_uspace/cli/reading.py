@@ -34,6 +34,7 @@ def add_option(parser: argparse.ArgumentParser, name: str) -> None:
     """Add the flag of one field of `ReportOptions`. If it is not given, its value is None."""
     # The field's metadata describes its flag. Its "kind" says how the value is parsed, and the
     # kinds in `SEVERAL` may be given more than once.
+    # `ReportOptions` has every field of `ReadingOptions` too, so it serves for both classes.
     (declared,) = [each.metadata for each in fields(ReportOptions) if each.name == name]
     parsers: dict[str, Callable[[str], Any]] = {"number": int, "names": _checked_comma_list}
     parser.add_argument(

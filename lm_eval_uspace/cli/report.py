@@ -19,8 +19,9 @@ def run(args: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
     options = parsed_options(args, ReportOptions)
     check_output_folder(options.out, args.paths)  # Before the slow reading begins.
-    check_temporary_space()
+    check_temporary_space()  # Writing the report needs a temporary file.
     report = Report(args.paths, options)
+    # `write` returns the path of the web page. As text, the report is its summary.
     page = report.write()
     print_safely(f"{report}\n\nThe whole report is {page}")
     return 0

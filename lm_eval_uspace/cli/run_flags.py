@@ -100,6 +100,7 @@ def _recover_model_name(args: argparse.Namespace) -> None:
     name if it is neither `key=value` nor the end of a JSON object.
     """
     for words in (args.model_args, args.gen_kwargs):
+        # A single word must be the flag's own value.
         if args.name or not words or len(words) == 1:
             continue
         if "=" not in words[-1] and "}" not in words[-1]:
@@ -120,6 +121,7 @@ def _model_args(source: str, settings: Json, args: argparse.Namespace) -> Json:
 
     flag_names = (*_MODEL_FLAGS, "trust_remote_code")
     from_flags = {name: settings[name] for name in flag_names if settings.get(name)}
+    # Where both have a key, `model_args` wins.
     return from_flags | model_args
 
 

@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     if args.remove:
         _remove_scores(args)
         return 0
-    names = list(dict.fromkeys(args.add))
+    names = list(dict.fromkeys(args.add))  # Without repeats, in order.
     baseline_names = [name for name in names if name in METHODS]
     formulas = _load_formulas([name for name in names if name not in METHODS])
     if args.train_task and "feature_gaps" not in args.add:  # That baseline declares this flag.
@@ -85,6 +85,7 @@ def run(args: argparse.Namespace) -> int:
 def _load_formulas(names: list[str]) -> dict[str, UserFormula]:
     """Load the user's score functions, each given by its installed name or as `file.py:name`."""
     installed = user_formulas()
+    # An installed score's name may be among the reserved ones, but must stay free for that score.
     taken_names = _reserved_names() - installed.keys()
     formulas = {}
     for name in names:
@@ -125,8 +126,9 @@ def _remove_scores(args: argparse.Namespace) -> None:
     for matches in matches_by_name.values():
         if not args.dry_run:
             for entry in matches:
-                entry.withdraw()
+                entry.withdraw()  # Reports no longer show it, but its values stay on disk.
         verb = "would be" if args.dry_run else "is"
+        # The matches are one method in several cells, so the first one's scores name it.
         print_safely(f"{', '.join(matches[0].scores)} {verb} taken out of {args.folder}.")
 
 
@@ -134,6 +136,7 @@ def _make_methods(
     context: ScoringContext, formulas: list[UserFormula], baseline_names: list[str]
 ) -> list[ScoringMethod]:
     """Build the methods for one run: the user's formulas first, and then the baselines."""
+    # A supervised baseline is trained on answers and their verdicts.
     supervised_names = [name for name in baseline_names if METHODS[name].supervised]
     if _covers_only_some_shards(context) and supervised_names:
         raise UspaceError(

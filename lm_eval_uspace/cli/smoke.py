@@ -36,6 +36,7 @@ CHECKED_SCORES = [
     if score.formula and score.in_table and name != "top_entropy"
 ]
 """The single-pass scores in lm-eval's table, except `top_entropy`, which only a server gives."""
+# The environment variables that say where we and our libraries write caches and temporary files.
 _CACHE_VARIABLES = (
     "USPACE_CACHE_DIR",
     "HF_HOME",
@@ -108,6 +109,7 @@ def _run_module(folder: Path, module: str, arguments: list[str]) -> None:
 def _build(folder: Path) -> None:
     """Write the tiny model and a file of multiple-choice questions."""
     _run_module(folder, "lm_eval_uspace.cli.smoke_model", ["model"])
+    # The model answers A or B at random, so about half of its answers are right.
     rows = [{"question": f"No. {n}?", "options": ["x", "y"], "answer": "A"} for n in range(N_ITEMS)]
     (folder / "q.jsonl").write_text("\n".join(json.dumps(row) for row in rows))
 
@@ -144,10 +146,12 @@ def _check_run(folder: Path) -> None:
         raise ValueError("The fitted basis is not orthonormal.")
     # The tiny model thinks for a random time, so a few answers run out of budget before the marker.
     # Far more than half should reach it.
+    # `trace.markers` counts how often the thinking was ended.
     n_with_marker = sum(trace.markers == 1 for trace in traces)
     if len(traces) != N_ITEMS or n_with_marker < N_ITEMS / 2:
         raise ValueError("Traces are missing, or the end of their thinking was not found.")
     # A trace has every token's coordinates in the basis, and the whole state at the read-out.
+    # `trace.readout` is the index of the read-out's token. The tolerance allows for rounding.
     for trace in traces:
         if not np.allclose(trace.coordinates[trace.readout], trace.state @ basis, atol=1e-2):
             raise ValueError("The stored states do not give the stored coordinates.")

@@ -49,6 +49,7 @@ def make_tokenizer() -> PreTrainedTokenizerFast:
     )
 
     new_tokens = ["<think>"]
+    # The kind "end" is left out, since `eos_token` has added its token already.
     for kind in ("thought", "marker", "answer"):
         new_tokens += TOKENS_BY_KIND[kind]
     # This file has, for each kind of doubt, a list of anchors and a list of poles.
@@ -105,6 +106,7 @@ def _set_transition_weights(model: LlamaForCausalLM, tokenizer: PreTrainedTokeni
         embedding[ids[kind], :n_kinds] = codes[dimension]
         head[:, dimension] = UNLIKELY_LOGIT / scale
         for next_kind, probability in next_kinds.items():
+            # The tokens of one kind share that kind's probability equally.
             token_probability = torch.tensor(probability / len(ids[next_kind]))
             head[ids[next_kind], dimension] = token_probability.log() / scale
 

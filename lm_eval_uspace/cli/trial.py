@@ -92,6 +92,7 @@ def trial_facts(
     if absence_reasons:
         facts["scores"] = " ".join(absence_sentences(absence_reasons))
 
+    # Unless our memory decides it below, the real run's batch is taken to equal the trial's.
     rows_in_real_run = len(traces)
     replay_seconds = 0.0
     if isinstance(source, WeightsSource):
@@ -160,6 +161,7 @@ def _run_trial(
 def _describe_statuses(result: TrialResult, setup: Setup) -> str:
     """Count the statuses, and the answers that the real run's `setup` would have let go on."""
     text = ", ".join(f"{count} {status}" for status, count in result.statuses.most_common())
+    # The `finish` "length" means that the answer reached its budget.
     truncated = [trace for trace in result.traces if trace.finish == "length"]
     n_cut_by_trial = sum(len(trace.token_ids) < _budget(setup, trace) for trace in truncated)
     if n_cut_by_trial:
@@ -192,6 +194,7 @@ def _batch_capacity(
     # model. It is None if that test has not run.
     if runner.mode not in (None, "batched"):
         return BatchCapacity(1, "1, as batched decoding does not work for this model")
+    # This is a function from a row's length in tokens to the number of such rows that fit.
     rows_at_length = rows_that_fit(runner.row_bytes)
     max_rows = max_batch_rows(runner)
     prompt_length = max(len(trace.prompt_ids) for trace in traces)
@@ -251,6 +254,7 @@ def _estimates(
         uses_our_loop: Whether our decode loop generates, so that the run needs no replay.
     """
     token_ratio = _tokens_in_real_run(setup, traces, task_sizes) / _count_tokens(traces)
+    # For [low, high]: a batch that is ten times larger takes a tenth of the time, or saves nothing.
     batching_factor = np.array([min(1, batch_share), 1])
     generation_time = generation_seconds * token_ratio * batching_factor
     replay_time = replay_seconds * token_ratio
@@ -272,6 +276,7 @@ def _estimates(
         if method.sampled:
             sampling_names.append(name)
         elif replay_seconds:
+            # `passes` is its number of forward passes for each item. Each counts as one replay.
             costs.append(f"{name} {_format_range(method.passes * replay_time)}")
     sampling_time = _format_range(DEFAULT_SAMPLES * run_time)
     costs.append(f"{sampling_time} for the samples that {join_with_and(sampling_names)} share")
