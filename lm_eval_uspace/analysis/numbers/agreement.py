@@ -87,6 +87,7 @@ def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[Sc
     """
     having = [cell for cell in cells if rule in rules_of([cell])]
     # The significance level of the test for biased labels, the same as when the table was built.
+    # It is shared out among all of the table's cells, and not only these.
     alpha = alpha_per_cell(cell.rows for cell in table.cells)
     regraded = [_regrade(rule, table, cell, alpha) for cell in having]
     changes_nothing = all(
@@ -117,8 +118,10 @@ def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> S
         columns.STATUS: columns.text_column(statuses, rows.index),
         columns.WHY_UNGRADED: columns.text_column(reasons + [""] * cell.n_missing, rows.index),
         columns.WRONG: [not verdict.correct for verdict in verdicts] + [True] * cell.n_missing,
+        # `WRONG` no longer holds a built-in task's verdict on any unscored answer.
         columns.TASK_JUDGED: False,
     }
+    # `label_origins` says which labels came from other runs or seeds.
     origins = table.runs[info.key].label_origins if uses_labels else None
     info, rows = classify_cell(info, rows.assign(**changes), origins, alpha)
     return ScoredCell(info, rows.iloc[: len(cell.rows)])

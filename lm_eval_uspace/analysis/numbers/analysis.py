@@ -75,6 +75,7 @@ class Analysis:
             sources, options, same_tasks=options.same_task, controls=options.control
         )
         table = self.inputs.table
+        # `cell.ids` has an id for each answer that was read.
         if not any(cell.ids for cell in table.cells):
             raise UspaceError(
                 f"None of the {sum(cell.n_asked for cell in table.cells):,} items asked for has a "
@@ -210,6 +211,7 @@ class Analysis:
         return list(dict.fromkeys(chosen))
 
     def _main_scopes(self, ranks_options: bool) -> list[Scope]:
+        # No scope mixes generated and multiple-choice tasks, so its first cell tells which it has.
         return [s for s in self.layout.main if s.cells[0].info.ranks_options == ranks_options]
 
     def _lay_out(self, selection: Selection) -> ScopeLayout:
@@ -219,6 +221,7 @@ class Analysis:
 
 def _with_every_score(cells: list[ScoredCell]) -> list[ScoredCell]:
     """Select the scored answers that have every score which needs no fit."""
+    # `covers` marks the scored answers that have all of the named scores.
     names = [name for name in unfitted_names(cells) if any(c.covers(name).any() for c in cells)]
     if all((cell.covers(*names) == cell.scored).all() for cell in cells):
         return []
@@ -238,6 +241,7 @@ def _with_task_verdicts(cells: list[ScoredCell]) -> list[ScoredCell]:
         return []
     selected = []
     for cell in cells:
+        # `judged` marks those failures, and `mask` gives the marked rows the class `SCORED`.
         classes = cell.rows[columns.COUNTS_AS].mask(cell.judged, counting.SCORED)
         selected.append(cell.with_rows(cell.rows.assign(**{columns.COUNTS_AS: classes})))
     return selected

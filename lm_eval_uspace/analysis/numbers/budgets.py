@@ -75,6 +75,7 @@ def _result_at(scope: Scope, budget: int | None) -> BudgetResult:
     return BudgetResult(
         budget=budget,
         n=sum(int(rows.sum()) for rows in kept.values()),
+        # `counted` marks the scored, failed and undecided answers.
         kept=float(np.mean([rows.sum() / cell.counted.sum() for cell, rows in kept.items()])),
         accuracy=float(np.mean([1 - cell.wrong[rows].mean() for cell, rows in kept.items()])),
         aurocs=dict(zip(names, aurocs.tolist(), strict=True)),
@@ -102,5 +103,6 @@ def _aurocs(cell: ScoredCell, rows: Bools, names: list[str]) -> Floats:
     wrong = cell.wrong[rows]
     if min(wrong.sum(), (~wrong).sum()) < FEWEST_OF_EACH:
         return np.full(len(names), np.nan)
+    # `covers` marks the scored answers that have the score. `measure` gives [scores, metrics].
     is_complete = [cell.covers(name)[rows].all() for name in names]
     return np.where(is_complete, cell.measure(names, ["auroc"], rows)[:, 0], np.nan)

@@ -98,6 +98,7 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
 
     accuracies = np.mean([accuracy_series(sample, resamples) for sample in samples], axis=0)
     costs = np.mean([relative_costs(sample, *plan.prices) for sample in samples], axis=0)
+    # Column 0 is the value itself. Ranking the scores needs no resamples.
     mean_accuracies = _mean_accuracies(samples, resamples=0)[:, 0]
     n = _count_questions(samples, [sample.positions for sample in samples])
     curves = {}
@@ -139,12 +140,14 @@ def _samples(
     for resampler in first:
         # `seed` is the bootstrap's seed here, and not the run's. It identifies the pool.
         in_pool = [other for other in second if other.seed == resampler.seed]
+        # If only some answers have labels, this makes all these cells count the same items.
         cell, *second_cells = on_shared_sample([each.cell for each in (resampler, *in_pool)])
         in_pool = [
             replace(other, cell=sampled)
             for other, sampled in zip(in_pool, second_cells, strict=True)
         ]
         second_right, second_length = _means_by_item(in_pool, resampler.size)
+        # `counted` marks the scored, failed and undecided answers.
         shared = cell.counted & ~np.isnan(second_right[resampler.positions])
         if not shared.any():
             continue
@@ -240,6 +243,8 @@ def _compare_in_every_way(
         resamples: The report's number. More are drawn if the level needs them.
     """
     level = bonferroni_level(comparisons)
+    # A corrected interval ends further out in the tails, which takes more resamples. Twice the
+    # report's number is a chosen minimum.
     resamples = enough_resamples(2 * resamples, comparisons)
 
     def compare(samples: list[CascadeSample]) -> dict[str, Comparison]:

@@ -65,6 +65,7 @@ def plan_cascade(
             f"--cascade needs the same questions of {first} and {second}, and they share none. "
             "Give a table the column `id` or `question`, or join two tasks with --same-task A=B."
         )
+    # The units of length, such as tokens or characters. "" stands for one that is not known.
     units = sorted({cell.info.unit for cell in cells if cell.task in tasks} - {""})
     if len(units) > 1 and len(prices) < 2:
         raise UspaceError(
@@ -78,7 +79,7 @@ def _read_prices(text: str, models: list[str], table: AnswerTable) -> dict[str, 
     """Return the prices in a text such as `A=4` or `A=4,B=32`, by the model's name.
 
     A model's name may itself hold commas. So the text is read whole, and also split in two at each
-    comma. Exactly one of these readings must give a price for another model in each of its parts.
+    comma. Exactly one of these readings must have a price in each part, with no model twice.
     """
     splits = [[text]]
     for position, character in enumerate(text):

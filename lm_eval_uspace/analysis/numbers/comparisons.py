@@ -135,6 +135,8 @@ def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreC
         return []
     count = family.chosen_from or len(family.pairs)
     level = bonferroni_level(count)
+    # A corrected interval ends further out in the tails, which takes more resamples. Twice the
+    # report's number is a chosen minimum.
     resamples = enough_resamples(2 * scopes[0].resamples, count)
     resamplers: dict[ScoredCell, Resampler] = {}
     for scope in scopes:
@@ -159,6 +161,7 @@ def lens_against_length(
     A report must not show two intervals for one difference. So a comparison that is among the
     `planned` ones is reused. Any other is made with the default comparisons' Bonferroni correction.
     """
+    # U-Lens minus length, in AUROC.
     pair = _DEFAULT_PAIRS[0]
     having = [scope for scope in scopes if "ulens" in scope.scores]
     by_scope = {comparison.scope: comparison for comparison in planned if comparison.pair == pair}
@@ -261,6 +264,7 @@ def _check_other_ways(
     for comparison in comparisons:
         pair, result = comparison.pair, comparison.result
         cells = comparison.scope.cells_for(pair.metric)
+        # `reason` is set only for a comparison without a verdict, which needs no second look.
         ways = [] if result.reason else other_ways(cells)
         rechecks_of[comparison] = [_Recheck(pair, result.verdict, way) for way in ways]
         for cell in cells if ways else ():
@@ -334,6 +338,8 @@ def _worst_case_values(cell: ScoredCell, joined: np.ndarray, recheck: _Recheck) 
     first, second = stand_ins.get(recheck.verdict, (np.nan, np.nan))
     pair_values = []
     for name, stand_in in ((recheck.pair.first, first), (recheck.pair.second, second)):
+        # A fitted score near chance is measured without the offsets between its cross-validation
+        # folds. `aligned` holds those values, and is None for any other score.
         aligned = cell.aligned_column(name, controlled=is_controlled(recheck.pair.metric))
         values = cell.scores[name] if aligned is None else aligned
         pair_values.append(np.where(joined & np.isnan(values), stand_in, values))

@@ -92,6 +92,7 @@ class Control:
     def _measure_cell(self, resampler: Resampler) -> dict[ResultKey, BootstrapSeries]:
         cell = resampler.cell
         control = self.values[cell.info.key]
+        # `measured` marks the scored answers, or none if the cell's labels are no fair sample.
         rows = cell.measured & ~np.isnan(control)
         scores = {name: cell.scores[name] for name in self._other_scores([cell])}
         scores[self.name] = control
@@ -100,6 +101,7 @@ class Control:
         controlled = resampler.series(
             list(values), CONTROLLED_METRICS, self.resamples, control=_finite(control)
         )
+        # The raw AUROC uses no bins, so zeros stand in for the lengths.
         raw = measure(Observations(cell.wrong, np.zeros(len(rows)), values), ["auroc"])[:, 0]
         # A series is a value followed by its resamples. The raw AUROC has NaN in place of those.
         no_resamples = np.full(self.resamples, np.nan)
@@ -154,6 +156,7 @@ def make_controls(
     for name in dict.fromkeys([*names, *default_names]):
         resamplers = layout.estimates.resamplers
         values = _column(name, layout)
+        # A table's own column of that name is used in place of the computed difficulty.
         if name == DIFFICULTY and not values:
             values = difficulty(resamplers, weights_of=weights_of)
         if values:

@@ -44,6 +44,7 @@ def _kept_shares(cells: list[ScoredCell], score: str) -> list[float]:
     Answers count as they would for a gate. A gate never keeps an unfinished answer, such as a
     truncated one. It can keep any other, which then counts as wrong unless it was graded right.
     """
+    # `counted` marks the scored, failed and undecided answers, and `can_be_kept` the finished ones.
     keepable = {cell: cell.counted & cell.can_be_kept for cell in cells}
     wrong = np.concatenate([cell.wrong[rows] for cell, rows in keepable.items()])
     values = np.concatenate([cell.scores[score][rows] for cell, rows in keepable.items()])
@@ -56,7 +57,8 @@ def _reliability(cells: list[ScoredCell]) -> Reliability | None:
         return None
     wrong = np.concatenate([cell.wrong[cell.covers(COMBINED)] for cell in cells])
     chance = np.concatenate([cell.scores[COMBINED][cell.covers(COMBINED)] for cell in cells])
-    # The values may come from an items.csv that was edited.
+    # An earlier report's items.csv can supply these values. If it was edited, they may lie
+    # outside 0 to 1.
     if len(chance) == 0 or not ((chance >= 0) & (chance <= 1)).all():
         return None
     return Reliability.from_chances(wrong, chance)

@@ -157,6 +157,7 @@ def accuracy_bounds(cells: Sequence[ScoredCell], metric: str = "acc") -> tuple[f
     for cell in cells:
         known = cell.scored if metric == "acc" else cell.scored | cell.failed
         right = (known & ~cell.wrong).sum()
+        # `shortfall.size` is the number of lacking answers.
         unknown = cell.info.shortfall.size + cell.undecided.sum()
         bounds[cell] = np.array([right, right + unknown]) / max(known.sum() + unknown, 1)
     low, high = average(bounds).tolist()
@@ -181,6 +182,7 @@ def spread(values: Mapping[ScoredCell, Floats]) -> float:
     """Return the sample s.d. of the models' means or, for a single model, of its seeds' means."""
     groups = group_by(values, lambda cell: cell.model)
     has_equal_seeds = len(set(seeds_by_task(list(values)).values())) == 1
+    # If one model's tasks have different seeds, it stays a single group, which has no s.d.
     if len(groups) == 1 and has_equal_seeds:
         groups = group_by(values, lambda cell: cell.seed)
     if len(groups) < 2:
@@ -226,6 +228,7 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
     right = (~cell.wrong).astype(np.float64)
     accuracy = resampler.mean_series(np.where(cell.scored, right, np.nan), resamples)
     results[ANSWERS, "acc"] = BootstrapSeries(accuracy, cell.n_scored)
+    # Results over all answers are undefined if any answer awaits a verdict, or many are undecided.
     if not cell.has_results_on_all:
         undefined = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
         results[ANSWERS, "acc_all"] = undefined
@@ -256,6 +259,7 @@ def _score_results(
     """
     cell = resampler.cell
     names = _measured_scores(cell)
+    # `measured` marks the scored answers, or none if the cell's labels are no fair sample.
     all_series = resampler.score_series(names, cell.measured, metrics, resamples)
     results = {}
     for name, score_series in zip(names, all_series, strict=True):

@@ -161,6 +161,8 @@ def checked_choice(
         return None
     spellings = {name.lower(): name for name in unfitted_names(cells)}
     supervised = fitted_names(cells)
+    # `facts.added` has the methods that `uspace score` added to a cell of a run folder. Their
+    # `cost["labels"]` is 1 if they were fitted on verdicts.
     for _, facts in table.recorded(cells):
         for method in facts.added:
             if method.stored.cost["labels"]:
@@ -264,6 +266,8 @@ def _combined_recipe(cells: list[ScoredCell], chosen: Sequence[str] | None) -> _
 
 def _probe_recipe(cells: list[ScoredCell]) -> _Recipe | None:
     """Return how to fit the probe, or None unless all cells have states of one width."""
+    # `info.states` holds the read-out states, as [answers, width]. `cell.states`, below, picks from
+    # it those of the cell's rows.
     widths = {0 if cell.info.states is None else cell.info.states.shape[1] for cell in cells}
     if len(widths) > 1 or 0 in widths:
         return None
@@ -303,5 +307,6 @@ def _training_data(recipe: _Recipe, cells: list[ScoredCell]) -> _TrainingData:
     return _TrainingData(
         features=np.concatenate([recipe.features(cell) for cell in cells]),
         wrong=np.concatenate([cell.wrong for cell in cells]),
+        # `measured` marks the scored answers, or none if the cell's labels are no fair sample.
         labelled=np.concatenate([cell.measured for cell in cells]),
     )

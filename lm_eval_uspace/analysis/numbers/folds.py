@@ -55,6 +55,7 @@ def aligned_columns(cells: Sequence[ScoredCell], score: str) -> dict[ScoredCell,
     chance = np.concatenate([cell.column(score) for cell in cells])
     wrong = np.concatenate([cell.wrong for cell in cells])
     length = np.concatenate([cell.length for cell in cells])
+    # The scored answers that have a value of this score.
     measured = np.concatenate([cell.covers(score) for cell in cells])
     if not measured.any():
         return {}
@@ -72,6 +73,7 @@ def aligned_columns(cells: Sequence[ScoredCell], score: str) -> dict[ScoredCell,
         # A raw metric needs the folds level on average, and a controlled one at every length.
         compares_by_length = controlled and not is_one_bin(data.wrong, data.length)
         basis = _length_basis(length) if compares_by_length else np.ones((len(length), 1))
+        # Hashing the ids in this way gives each row the fold that it had in the fit.
         values = _align(logits, basis, hash_buckets(ids.tolist(), FOLDS, "fold"), measured)
         column = columns.aligned_column(score, controlled=controlled)
         for cell, cell_values in zip(cells, np.split(values, cell_ends), strict=True):
@@ -91,6 +93,7 @@ def _clear_auroc(wrong: Bools, questions: int) -> float:
 def _length_basis(length: Floats) -> Floats:
     """Return [rows, 3] the functions of length that `combined` can fit: 1, its rank, the square."""
     ranks = pd.Series(np.nan_to_num(length)).rank().to_numpy()
+    # `ndtri` is the normal quantile function, so the ranks become normally distributed.
     normal = ndtri(ranks / (len(ranks) + 1))
     return np.column_stack([np.ones(len(ranks)), normal, normal**2])
 

@@ -69,6 +69,7 @@ def rank_scores(
     """
     names = {scope: _rankable_scores(scope) for scope in scopes}
     shared = {scope: _on_shared_answers(scope, names[scope]) for scope in scopes if names[scope]}
+    # A scope that has lost no answer is the same object as before, and keeps its resamples.
     new_estimates = [shared[scope].estimates for scope in shared if shared[scope] is not scope]
     if new_estimates:
         resample_aurocs(new_estimates, scopes[0].resamples)
@@ -98,9 +99,11 @@ def _rankable_scores(scope: Scope) -> list[str]:
     """Return the scores that cover enough answers. A scope that lacks many answers has none."""
     if scope.lacks_many:
         return []
+    # `scope.rivals` are the scores other than length that are neither fitted nor constant.
     coverage = {
         name: sum(int(cell.covers(name).sum()) for cell in scope.cells) for name in scope.rivals
     }
+    # At least 1, so that a score without any value is never ranked.
     enough = max(ENOUGH_COVERAGE * max(coverage.values(), default=0), 1)
     return [name for name, count in coverage.items() if count >= enough]
 
@@ -165,4 +168,5 @@ def _winner(scope: Scope, way: Way, ranked: list[str], metric: str) -> str:
     if ranked[0] not in names:
         return ranked[0]
     means = average({cell: cell.measure(names, [metric], rows[cell])[:, 0] for cell in cells})
+    # `means[0]` belongs to the best score so far, which keeps its place in a tie.
     return names[int(np.argmax(means))] if means.max() > means[0] + _ROUNDING else ranked[0]

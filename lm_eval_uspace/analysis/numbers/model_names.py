@@ -48,7 +48,10 @@ def _aliases(table: AnswerTable) -> dict[str, set[str]]:
     for model in dict.fromkeys(cell.model for cell in table.cells if cell.ids):
         tag = model.removeprefix(remove_tag(model)).strip(" []")
         aliases[model] = {PurePosixPath(model).name, tag, *tag.split(", ")}
+    # `recorded` gives the cells from run folders. A cell has several `parts` if it was merged from
+    # several folders, such as shards.
     for cell, facts in table.recorded():
+        # A model without any answer has no entry above.
         if cell.ids:
             aliases[cell.model].update(part.run.path.name for part in facts.parts)
     return aliases
@@ -61,6 +64,7 @@ def _find_model(typed: str, aliases: dict[str, set[str]]) -> str | None:
     """
     if not typed:
         return None
+    # A run folder can be typed as a path, whose last part is its name.
     spellings = {typed, PurePosixPath(typed).name}
     by_name = [model for model in aliases if model == typed]
     by_alias = [model for model in aliases if spellings & aliases[model]]

@@ -212,6 +212,7 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
             first=[cut(cell, second_group[0]) for cell in first_group],
             second=[cut(cell, first_group[0]) for cell in second_group],
         )
+        # All cells of these pairs have the same items, so the first tells whether any is shared.
         if pairs.first[0].ids:
             all_pairs.append(pairs)
     return all_pairs
@@ -270,7 +271,9 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     if has_undecided:
         finished = cell.rows[_BOTH_FINISHED]
         values[UNDECIDED_WRONG] = np.where(finished, right, np.nan)
+        # `right` is 0 for an undecided answer, so the sum is never above 1.
         values[UNDECIDED_RIGHT] = np.where(finished, right + cell.undecided, np.nan)
+    # Only a run's generated answers have a text to count words in.
     if cell.answers:
         values[ANCHOR_RATE] = np.array([anchor_rate(each.trace().text) for each in cell.answers])
     return values
@@ -280,6 +283,8 @@ def _result_keys(cells: list[ScoredCell], *, has_one_unit: bool) -> list[ResultK
     """Return what is compared, in order. Lengths in different units are not."""
     keys = [(ANSWERS, metric) for metric in (*_ALL_ACCURACIES, MEAN_LENGTH, ANCHOR_RATE)]
     keys += [(name, metric) for name in score_names(cells) for metric in METRICS]
+    # "length" is the metric in the key of the mean length, and the score in those of its AUROC and
+    # the like.
     return [key for key in keys if has_one_unit or "length" not in key]
 
 

@@ -94,6 +94,7 @@ class Resampler:
         # Items that the cell has no answer to have NaN scores, so their verdicts and lengths are
         # never used.
         data = Observations(
+            # `_in_pool_order` gives floats, and `== 1` turns them back into booleans.
             self._in_pool_order(self.cell.wrong) == 1,
             np.nan_to_num(self._in_pool_order(self.cell.length if control is None else control)),
             np.array([self._in_pool_order(values) for values in scores]),
@@ -134,6 +135,7 @@ def make_resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
             seed = zlib.crc32(f"{number} {task}".encode(errors="replace"))
             question_of: dict[str, str] = {}
             for cell in pool.cells:
+                # `cell.questions` is None if the source does not tell the questions.
                 question_of.update(zip(cell.matched_ids, cell.questions or (), strict=False))
             # An item whose question is not known counts as a question of its own.
             questions = number_questions([question_of.get(item, f"id {item}") for item in places])

@@ -36,6 +36,7 @@ def random_bases(width: int) -> Floats:
 
 def random_metrics(cell: ScoredCell) -> Floats:
     """Return [BASES, METRICS] A-cone's metrics under each random basis. The cell needs states."""
+    # The scored answers, or none if the cell's labels are no fair sample.
     rows = cell.measured
     states = np.asarray(cell.states)[rows]
     bases = random_bases(states.shape[1])
@@ -51,6 +52,8 @@ def among_random(table: AnswerTable, layout: ScopeLayout) -> dict[Scope, dict[st
 
     The cells are averaged as they are for the scope's own results.
     """
+    # Only cells from run folders (`recorded`) can have read-out states. `facts.absent` names the
+    # scores that a run could not give for some or all answers.
     jobs = {
         cell: partial(random_metrics, cell)
         for cell, facts in table.recorded(layout.cells)

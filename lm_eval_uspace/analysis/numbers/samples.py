@@ -88,6 +88,7 @@ def within_questions(scope: Scope) -> dict[str, Interval]:
 
     The result is empty if no item has both a right and a wrong answer.
     """
+    # `are_samples`: there are several seeds, none is greedy, and their items can be matched.
     if scope.lacks_many or not are_samples(scope.cells):
         return {}
     rows = _sample_rows(scope.cells)
@@ -104,6 +105,7 @@ def within_questions(scope: Scope) -> dict[str, Interval]:
 
 def votes(scope: Scope) -> VoteResults | None:
     """Return the accuracy of each way to choose among an item's answers, or None without votes."""
+    # `can_vote`: the seeds are independent, and nearly all right answers have a prediction.
     if scope.lacks_many or not can_vote(scope.cells):
         return None
     rows = _sample_rows(on_shared_sample(scope.cells))
@@ -182,6 +184,7 @@ def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
 
 def _count_votes(scope: Scope, samples: _Samples, counts: Ints) -> VoteResults:
     """Hold the votes among the first `counts` answers to each item. Undecided ones are wrong."""
+    # 1, 2, 4 and so on, up to the most answers that any item has.
     sizes = [2**power for power in range(int(counts.max()).bit_length())]
     by_size = {k: _accuracy_by_method(samples, counts, k) for k in sizes}
     by_item = {(method, k): values for k in sizes for method, values in by_size[k].items()}
@@ -189,6 +192,7 @@ def _count_votes(scope: Scope, samples: _Samples, counts: Ints) -> VoteResults:
     accuracy = dict(zip(by_item, intervals, strict=True))
 
     half_of_the_items = np.count_nonzero(counts) / 2
+    # The size 2 always qualifies, since a group of one offers no choice.
     k = max(size for size in sizes if size == 2 or (counts >= size).sum() >= half_of_the_items)
     methods = [method for method in by_size[k] if method != MAJORITY]
     if len(samples.scores) > 1:

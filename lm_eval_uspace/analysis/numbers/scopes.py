@@ -242,6 +242,7 @@ def earlier_versions(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
     files = {}
     for task, cells in by_task.items():
         item_set = cells[0].info.item_set
+        # `item_set` says which questions a task served, and is None for a score table.
         if item_set and item_set.source.startswith(OWN_FILE_PREFIX):
             files[task] = remove_tag(task), item_set.source
     earlier: dict[str, str] = {}
@@ -280,6 +281,7 @@ def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
 def _why_no_control(cells: list[ScoredCell]) -> str | None:
     """Return why one of a task's cells has no length-controlled AUROC, or None if all have one."""
     for cell in cells:
+        # `usable_share` is the share of the scored answers in length bins that can be measured.
         if not cell.usable_share > 0:  # Written so that NaN, for no scored answer, counts too.
             where = f"with seed {cell.seed}, " if len(cells) > 1 else ""
             return where + why_undefined(cell.wrong[cell.scored], "auroc_lc")
@@ -291,7 +293,10 @@ def _has_both_verdicts(cell: ScoredCell) -> bool:
 
 
 def _is_constant(score: str, cells: list[ScoredCell]) -> bool:
-    """Return whether a score never varies within a cell, though some cell has several answers."""
+    """Return whether a score never varies within any one cell.
+
+    One answer cannot vary, so the cells must have more than one scored answer on average.
+    """
     having = [cell for cell in cells if score in cell.scores]
     most_values = max(len(np.unique(cell.scores[score][cell.covers(score)])) for cell in having)
     return most_values == 1 and sum(cell.n_scored for cell in cells) > len(cells)
@@ -359,6 +364,7 @@ def _across_models(means: list[Scope], name: str) -> list[Scope]:
     for model, settings in group_by(means, lambda scope: remove_tag(scope.model)).items():
         if len(settings) > 1:
             remarks.append(f"{counted(len(settings), 'setting')} of {model} count as a model each.")
+    # A mean over a single task is named after that task.
     task = name if len(shared) > 1 else shared.pop()
     scope = Scope(ALL_MODELS, task, cells, means[0].estimates, means[0].table, show=means[0].show)
     return [replace(scope, remarks=remarks + _remarks_on_small_tasks(scope))]

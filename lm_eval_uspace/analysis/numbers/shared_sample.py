@@ -63,11 +63,13 @@ def counted_in_proportion(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Bools
     by_task = group_by(cells, lambda cell: cell.task)
     shares = {task: _sampled_share(task_cells) for task, task_cells in by_task.items()}
     smallest_share = min(shares.values(), default=1.0)
+    # `counted` marks the scored, failed and undecided answers.
     rows = {cell: cell.counted for cell in cells}
     for cell in cells:
         if shares[cell.task] > smallest_share:
             names = [(cell.task, item) for item in cell.matched_ids]
             draws = hash_buckets(names, _DRAW_RANGE, "task share") / _DRAW_RANGE
+            # A row stays with the chance `smallest_share / shares[cell.task]`.
             rows[cell] = cell.counted & (draws * shares[cell.task] < smallest_share)
     return rows
 
@@ -104,6 +106,8 @@ def _chances_of_being_complete(needs_label: Bools, has_label: Bools) -> Floats:
 
 def _counting_only(cell: ScoredCell, in_sample: Bools) -> ScoredCell:
     """Return the cell with just these rows counted, its failures among them."""
+    # A failure outside the cell's own sample gets back its class `FAILED`. Then every row outside
+    # the shared sample becomes `UNSAMPLED`.
     classes = cell.rows[columns.COUNTS_AS].mask(_is_failure(cell), counting.FAILED)
     classes = classes.where(in_sample, counting.UNSAMPLED)
     return cell.with_rows(cell.rows.assign(**{columns.COUNTS_AS: classes}))

@@ -134,6 +134,7 @@ def _studied_names(cell: ScoredCell, settings: Json) -> dict[str, str]:
     studied_versions = settings.get("formulas", {})
     names = {}
     for name in cell.scores:
+        # Only a user's score has a formula on record.
         formula = cell.info.formulas.get(name)
         if formula is None:
             names[name] = name
@@ -146,7 +147,9 @@ def kinds(scope: Scope) -> DoubtShares | None:
     """Compare the kinds of doubt in right and wrong answers, or return None without a lens."""
     if any(cell.info.shares_by_tenth is None for cell in scope.cells):
         return None
+    # `measured` marks the scored answers, or none if a cell's labels are no fair sample.
     cells = [cell.with_rows(cell.rows[cell.measured]) for cell in scope.cells]
+    # The shapes are [answers, tenths, kinds] for `by_tenth`, and [kinds, answers] for `at_readout`.
     by_tenth = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])
     at_readout = np.concatenate([cell.rows[list(SHARES)].to_numpy() for cell in cells]).T
     wrong = np.concatenate([cell.wrong for cell in cells])
@@ -185,6 +188,7 @@ def _stored(scope: Scope, study: str) -> Iterator[_Studied]:
     A cell that is merged from several folders can have been studied under different settings. Each
     setting is yielded separately, and an answer has values only under the first that covers it.
     """
+    # `recorded` has the cells from run folders, and `facts.parts` a cell's part in each folder.
     for cell, facts in scope.recorded:
         stored = [each for part in facts.parts for each in stored_scores(part, STUDIES)]
         of_study = [each for each in stored if each.method == study]

@@ -100,9 +100,11 @@ def why_too_few(cells: Sequence[ScoredCell], scores: Sequence[str]) -> str | Non
     for kind, is_wrong in (("wrong", True), ("right", False)):
         distinct = set()
         for cell in cells:
+            # Where the questions are not known, each item counts as one.
             questions = cell.questions or cell.matched_ids
             for row in np.flatnonzero(cell.covers(*scores) & (cell.wrong == is_wrong)):
                 values = [cell.scores[name][row] for name in ("length", *scores)]
+                # Answers to one question count as copies if their length and scores are equal too.
                 distinct.add((cell.task, questions[row], *values))
                 if len(distinct) >= FEWEST_FOR_VERDICT:
                     break
@@ -127,6 +129,7 @@ def with_sign_test(gap: Interval, question_gaps: Floats, level: float) -> Interv
     differing = higher + lower
     # `bdtr` is the binomial distribution function. Twice its value is the two-sided p-value.
     passes = differing > 0 and 2 * bdtr(against, differing, 0.5) <= 1 - level
+    # A gap without an interval has none to extend.
     if passes or np.isnan(gap.low):
         return gap
     return replace(gap, low=min(gap.low, 0.0), high=max(gap.high, 0.0))
