@@ -39,6 +39,7 @@ def analyze(data: Any, **options: Any) -> "Report":
     Raises:
         UspaceError: If the data cannot be read, or an option is unknown or wrong.
     """
+    # Lets the package's log messages reach the user, as they do on the command line.
     show_messages()
     sources: list[Path | pd.DataFrame] = []
     # An empty list is passed on whole, so that `as_paths` refuses it with its message.
@@ -61,6 +62,7 @@ class Report:
         self._views = Views(self._analysis)
 
     def __getattr__(self, name: str) -> pd.DataFrame:
+        # A *view* is one of the report's tables, such as `metrics`.
         if name not in view_names():
             raise AttributeError(
                 f"A report has no {name!r}. Its tables: {', '.join(view_names())}."

@@ -28,6 +28,7 @@ class GlossaryTerm(NamedTuple):
     """Other ways in which the report writes the title. The page links them to the definition."""
 
 
+# Two values of `direction` that several metrics share.
 _HIGHER = "Higher is better."
 _CHANCE = "Higher is better, and 50 is chance."
 # By the metric's name in the CSV files.
@@ -142,6 +143,8 @@ def score_title(name: str) -> str:
     A user's score has the title that its `label` gives, or else its name. If another score has the
     same title, the user's gets its name added, as in "Entropy (my_entropy)".
     """
+    # `stored_labels` has the titles that were read from run folders, for scores that need not be
+    # registered in this process.
     titles = stored_labels | {score.name: score.title for score in SCORES.values()}
     title = titles.get(name, name)
     is_shared = list(titles.values()).count(title) > 1

@@ -65,6 +65,7 @@ def _answer_rows(analysis: Analysis) -> Rows:
     """
     yield [*_ANSWER_NAMES, *TEXT_COLUMNS, "correct", REPORTED_COLUMN]
     for cell in analysis.inputs.table.cells:
+        # `cell.answers` is empty for a score table. `cell.info.key` is (model, task, seed).
         for row, answer in enumerate(cell.answers):
             correct = int(not cell.wrong[row]) if cell.has_verdict[row] else None
             yield [*cell.info.key, answer.item.id, *answer.texts, correct, correct]
@@ -74,6 +75,7 @@ def _rows_to_label(analysis: Analysis) -> Rows:
     """Yield a random sample of each cell's unlabelled answers, in the form of answers.csv."""
     yield [*_ANSWER_NAMES, *TEXT_COLUMNS, "correct", REPORTED_COLUMN]
     for cell in analysis.inputs.table.cells:
+        # The column `STORED` holds a run's answer with its texts.
         sample = counting.rows_to_label(cell.rows)
         for item_id, answer in zip(sample[columns.ID], sample[columns.STORED], strict=True):
             texts = answer.texts if answer else (None, None, None)  # A score table has none.

@@ -1,4 +1,4 @@
 """Turn the numbers of an `Analysis` into a `Document` of sentences, tables and plots.
 
-Start at `sections.document`, which puts the parts in order.
+Start at `sections.build_document`, which puts the parts in order.
 """

@@ -36,6 +36,7 @@ SHORTEST_LIMIT = 100
 MOST_ALIASES = 50
 # An alias's typical length. Where texts are cut short, a question lists only as many as would fit.
 _CHARACTERS_PER_ALIAS = 20
+# Stands in for infinity, which JSON lacks.
 _LARGEST_FLOAT = 1e308
 _VERDICT_WORDS = {True: "right", False: "wrong", None: "no verdict"}
 
@@ -153,6 +154,7 @@ def _basic_fields(
     for row, values in zip(rows, score_values, strict=True):
         correct = int(not cell.wrong[row]) if cell.has_verdict[row] else None
         scores = [_json_number(value) for value in values]
+        # A run's answers get their whole text later. A score table has only a prediction to show.
         prediction = "" if cell.answers else shortened(predictions[row], SHORTEST_LIMIT)
         fields.append([cell_index, cell.ids[row], str(statuses[row]), correct, scores, prediction])
     return fields
@@ -196,6 +198,7 @@ def _explain_verdict(cell: ScoredCell, answer: StoredAnswer) -> str:
     sentences = []
     for rule, verdict in verdicts.items():
         details = []
+        # The prediction is quoted only for a choice or a formula, and not for a short answer.
         if verdict.prediction and answer.item.kind != "short":
             details.append(f'read as "{shortened(verdict.prediction, 60)}"')
         if verdict.reason not in ("", rule):  # A reason that only names the rule adds nothing.

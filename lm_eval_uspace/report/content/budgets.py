@@ -79,6 +79,7 @@ def _sentences(scope: Scope, curve: list[BudgetResult]) -> Iterator[str]:
     as_run = curve[-1]
     candidates = _with_auroc(curve[:-1])
     if not candidates:
+        # The largest of the smaller budgets. Its `shortage` reads like "it keeps 3 wrong answers".
         largest = curve[-2]
         yield (
             f"That cannot be said: even under a budget of {largest.budget:,}, {largest.shortage}, "
@@ -125,6 +126,7 @@ def _tables(scope: Scope, curve: list[BudgetResult]) -> Iterator[ReportTable]:
         ["Accuracy"] + [percent(point.accuracy) for point in curve],
     ]
     incomplete = []
+    # Every point has the same scores. `as_chosen` keeps those of `--show`, or all without it.
     for name in as_chosen(scope.show, curve[0].aurocs):
         aurocs = [point.aurocs[name] for point in curve]
         if any(math.isnan(point.aurocs[name]) for point in _with_auroc(curve)):
@@ -156,6 +158,7 @@ def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
     points = _with_auroc(curve)
     if len(points) < 2:
         return
+    # The scores to draw are chosen by their AUROC at the last point, where NaN counts as 0.
     last_aurocs = {name: np.nan_to_num(auroc) for name, auroc in points[-1].aurocs.items()}
     names = drawn_scores(scope, last_aurocs)
     if not names:

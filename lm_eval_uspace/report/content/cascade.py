@@ -53,6 +53,7 @@ def _section(analysis: Analysis) -> Section:
     parts = []
     for number, cascade in enumerate(analysis.cascades):
         scores = as_chosen(analysis.show, _ranked_scores(cascade))
+        # Drawing is slow, so only the first `MOST_ILLUSTRATED` tasks get a plot.
         is_drawn = bool(cascade.curves) and number < MOST_ILLUSTRATED
         part = Section(
             cascade.task,
@@ -135,12 +136,14 @@ def _verdict_sentences(cascade: Cascade, best: str) -> Iterator[str]:
 
 def _example_sentence(plan: CascadePlan, cascade: Cascade, best: str) -> str:
     """Describe the best score at one share, and the nulls at the same cost."""
+    # A curve has a point for each of `SHARES`: 0, 0.05 and so on up to 1.
     point = SHARES.index(_QUOTED_SHARE)
     cost = cascade.curves[best].costs[point]
     accuracy = cascade.curves[best].accuracies[point]
     of_nulls = []
     for null in NULLS:
         curve = cascade.curves[null]
+        # The same share costs another amount under a null, so its curve is read at this cost.
         value = np.interp(cost, curve.costs, [interval.value for interval in curve.accuracies])
         of_nulls.append(f"{_NULL_TITLES[null]} gives {percent(float(value))}")
     return (
@@ -184,6 +187,7 @@ def _table(cascade: Cascade, scores: list[str]) -> ReportTable:
 def _plot(plan: CascadePlan, cascade: Cascade, scores: list[str]) -> Plot:
     """Plot accuracy against cost for the nulls, and for as many of the first scores as fit."""
     curves = cascade.curves
+    # There are four line styles, which leaves two for the scores.
     length_style, *score_styles, random_style = LINES
     styles = dict(zip(scores, score_styles, strict=False))
     styles |= {"length": length_style, RANDOM: random_style}

@@ -87,6 +87,7 @@ def chart_figure(chart: Chart) -> "Figure":
     n_keys = len(chart.keys)
     labels = [_short_label(row.label) for row in chart.rows]
     rows_inches = n_rows * max(_LOWEST_ROW_INCHES, n_keys * _MARK_INCHES)
+    # The legend has two keys in each row, and a small margin.
     legend_inches = 0.08 + _LEGEND_ROW_INCHES * math.ceil(n_keys / 2)
     height = _AXIS_INCHES + rows_inches + legend_inches
     figure = column_figure(height)
@@ -112,6 +113,7 @@ def chart_figure(chart: Chart) -> "Figure":
             label=textwrap.fill(_short_label(key), _LEGEND_WIDTH),
         )
     axes.set_yticks(range(n_rows), labels)
+    # At most four gaps between ticks, which fall on round numbers.
     axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
     axes.set(xlabel="AUROC (%)", ylim=(n_rows - 0.5, -0.5))  # The first row is at the top.
     axes.axvline(50, color=GREY, linestyle=":", linewidth=1)

@@ -126,6 +126,7 @@ def _section_by_scope(
         text = [*text, f"Left out for want of these scores: {how_many(lacking, scopes)}."]
     summary = None
     if len(parts) > 1:
+        # `scopes` lacks the mean across models, which must not be counted as one more model.
         summary = list(_summary([each for each in possible if each.scope in scopes]))
     return section_from_parts(title, text, parts, summary, named=len(analysis.layout.main) > 1)
 
@@ -196,6 +197,7 @@ def _ways_of(comparisons: Sequence[ScoreComparison]) -> list[Way]:
 def _table_row(comparison: ScoreComparison, ways: list[Way]) -> list[TableEntry]:
     pair = comparison.pair
     result = comparison.result
+    # A way that does not apply to a comparison leaves its result as it is.
     other_results = [comparison.other_results.get(way, result) for way in ways]
     return [
         TableEntry(_pair_title(comparison)),
@@ -208,6 +210,7 @@ def _table_row(comparison: ScoreComparison, ways: list[Way]) -> list[TableEntry]
 
 def _result_rows(comparisons: Sequence[ScoreComparison]) -> Rows:
     """Yield a row for each comparison. Only undecided answers add the `undecided` columns."""
+    # Despite their name, these columns count all of the model's failures, not only truncation.
     ways = {"with_truncated": WITH_FAILURES}
     if UNDECIDED_RIGHT in _ways_of(comparisons):
         ways |= {"undecided_right": UNDECIDED_RIGHT, "undecided_wrong": UNDECIDED_WRONG}

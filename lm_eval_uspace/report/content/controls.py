@@ -112,6 +112,7 @@ def _measured_scores(control: Control, scope: Scope) -> list[str]:
 def _scope_sentence(control: Control, scope: Scope) -> str:
     """Say what the control does to the leading scores of one model and task."""
     title = score_title(control.name)
+    # `scores` is empty if any of the scope's cells lacks the control's column.
     if not control.scores(scope):
         return f"These answers have no {title}."
     if scope.lacks_many:
@@ -171,6 +172,7 @@ def _table(control: Control, scope: Scope) -> ReportTable:
 def _entries(control: Control, scope: Scope, score: str) -> list[TableEntry]:
     """Return a score's raw, binned and balanced AUROC, and the number of its answers."""
     raw = control.estimate(scope, score, "auroc")
+    # Under a control, `auroc_lc` is the AUROC within bins of that control, and not of length.
     binned = control.estimate(scope, score, "auroc_lc")
     balanced = control.estimate(scope, score, BALANCED)
     # The control's own binned AUROC gets no interval. It only shows how much of the control is left
@@ -190,6 +192,7 @@ def _result_rows(analysis: Analysis) -> Rows:
     controls = dict(analysis.controls)
     if analysis.entropy_control:
         controls.setdefault(ENTROPY, analysis.entropy_control)
+    # These are the usual scopes without the fitted scores, so this table waits for no fit.
     for scope in analysis.unfitted_layout.tasks:
         for control in controls.values():
             for score in control.scores(scope):

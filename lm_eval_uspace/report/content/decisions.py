@@ -79,6 +79,7 @@ def _tables(scope: Scope, result: HindsightResult) -> Iterator[ReportTable]:
     """Yield the table of kept shares and the table of calibration, where they have content."""
     if not _keeps_nothing(result):
         header = ["Score"] + [f"Risk {confidence_level(risk)}" for risk in RISKS]
+        # The scores that were fitted on verdicts, such as `combined`.
         fitted = fitted_names(scope.cells)
         rows = []
         for name in as_chosen(scope.show, result.kept):
@@ -106,6 +107,7 @@ def _plots(_scope: Scope, result: HindsightResult) -> Iterator[Plot]:
         return
     figure, axes = small_figure()
     axes.plot([0, 100], [0, 100], ":", color=GREY, label="perfect")
+    # For each bin of `combined`: its mean chance of being wrong, and the share that is wrong.
     stated = 100 * reliability.stated
     observed = 100 * reliability.observed
     axes.plot(stated, observed, color=BLUE, label="Combined")

@@ -18,7 +18,7 @@ from lm_eval_uspace.utils.formatting import interval_bounds, percent
 if TYPE_CHECKING:  # Not at run time, so that printing a table does not load matplotlib.
     from matplotlib.figure import Figure
 
-# A section's answer has a paragraph for up to this many scopes.
+# A section's answer has a paragraph for up to this many scopes, or for one more if that is all.
 MOST_PARAGRAPHS = 4
 # The page folds a table with more rows than this.
 _MOST_OPEN_ROWS = 30
@@ -188,6 +188,7 @@ class Document:
 def interval_entry(result: Interval | Comparison, *, signed: bool = False) -> TableEntry:
     """Format a result in percent, with its interval and any standard deviation."""
     text = percent(result.value, signed=signed)
+    # Only an `Estimate`, which is a mean over cells, has an s.d. over seeds or models.
     if isinstance(result, Estimate) and not math.isnan(result.sd):
         text += f" ±{percent(result.sd)}"
     return TableEntry(text, interval_bounds(result.low, result.high, signed=signed))

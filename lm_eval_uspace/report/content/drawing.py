@@ -118,10 +118,12 @@ def format_count_axis(axes: Axes, low: float, high: float, *, logarithmic: bool)
             multiples = [1, 3]
         else:
             multiples = [1, 2, 5]
+        # With the multiples 1 and 3, the ticks are at 10, 30, 100, 300 and so on.
         axes.xaxis.set_major_locator(LogLocator(subs=multiples, numticks=7))
         axes.xaxis.set_minor_locator(NullLocator())
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    # `EngFormatter` writes 20000 as "20k".
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if high >= 1000 else "{x:g}")
 
 

@@ -93,6 +93,7 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     total = sum(cell.n_asked for cell in scope.cells)
     accuracy = scope.estimate(ANSWERS, "acc").value
     opening = f"{scope.n_scored:,} of {total:,} answers were scored"
+    # `pending` counts the items from the first unfinished one on, which do not count yet.
     if any(cell.info.pending for cell in scope.cells):
         opening = f"The run is unfinished. In a fair beginning of its shuffled order, {opening}"
     if scope.lacks_many:
@@ -119,6 +120,8 @@ def accuracy_range(scope: Scope) -> str:
     sentence = f"No finding can be stated, since {why_unfair(scope.cells)}."
     if not scope.n_scored:  # The range would say nothing.
         return sentence
+    # These are no bootstrap interval here. They are the accuracy if all lacking and undecided
+    # answers are wrong, and if all are right.
     bounds = f"{percent(accuracy.low)}% and {percent(accuracy.high)}%"
     return f"{sentence} The accuracy lies between {bounds}."
 
@@ -214,12 +217,15 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
         yield f"Constant, and so not ranked: {list_titles(scope.constant)}."
     raw = {name: scope.estimate(name, "auroc") for name in scope.rivals}
     below_chance = [name for name in raw if raw[name].high < _CHANCE]
+    # Whether there are enough right and wrong answers for a verdict.
     has_enough = not why_too_few(scope.cells, ["length"])
     if below_chance and has_enough:
         yield f"Below chance, with higher values on right answers: {list_titles(below_chance)}."
     complete = [name for name in raw if raw[name].n == scope.n_scored]
     if not complete:
         return
+    # Length control cannot rank the scores if the lengths tie into one bin (`uncontrolled`), or if
+    # some tasks are too small for it.
     if scope.uncontrolled or scope.has_small_tasks:
         best = max(complete, key=lambda name: raw[name].value)
         yield f"Without control {score_title(best)} comes highest, at {with_interval(raw[best])}."
@@ -253,6 +259,7 @@ def _fitted_sentences(scope: Scope) -> Iterator[str]:
     for name in fitted_names(scope.cells):
         raw = scope.estimate(name, "auroc")
         controlled = scope.estimate(name, "auroc_lc")
+        # `raw.cells` is the number of cells that have the score.
         if raw.cells == len(scope.cells) and not math.isnan(raw.value):
             values = f"{percent(raw.value)} / {percent(controlled.value)}"
             clauses.append(f"{score_title(name)} has {values}")

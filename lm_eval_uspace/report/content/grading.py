@@ -111,9 +111,11 @@ def _under_other_rules(lead: ScoreComparison, analysis: Analysis) -> tuple[bool,
 
 def grading_notes(analysis: Analysis) -> Iterator[str]:
     """Yield the report's notes on who gave the verdicts, and on which verdicts are missing."""
+    # The cells from run folders, each with the facts about its run. `facts.cell` is its folder.
     facts_of = dict(analysis.table.recorded())
     run_cells = list(facts_of)
     of_our_tasks = [cell for cell in run_cells if not facts_of[cell].cell.items.is_builtin]
+    # A rule that is none of our `RULES` is a built-in task's own metric.
     graded_by_task = {cell: facts_of[cell] for cell in run_cells if cell.info.rule not in RULES}
     grading = analysis.inputs.grading
     if grading:  # A phrase such as "the careful rule, as the runs recorded".
@@ -142,6 +144,7 @@ def _all_answers(cells: list[ScoredCell]) -> Iterator[StoredAnswer]:
 def _ungraded_notes(cell: ScoredCell) -> Iterator[str]:
     """Say how many answers wait for a label or for the judge, and how many are undecided."""
     reasons = Counter(cell.rows[WHY_UNGRADED])
+    # Both reasons mean that only a label could grade the answer.
     n_without_gold = reasons[counting.NO_LABEL] + reasons[counting.BIASED_LABELS]
     n_unjudged = reasons[counting.NO_JUDGE_VERDICT]
     if n_undecided := reasons[counting.UNDECIDED]:
@@ -211,6 +214,7 @@ def _judge_notes(cells: list[ScoredCell]) -> Iterator[str]:
     judges: Counter[str] = Counter()
     for answer in _all_answers(cells):
         verdict = answer.verdicts.get(JUDGE)
+        # `by` names the judge model that gave the verdict.
         if verdict and verdict.by:
             judges[verdict.by] += 1
     if judges:

@@ -186,6 +186,7 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
         ]
         if best.low > 0.5:
             sentences.append(f"The highest of {len(ranking.ranked)} scores can reach that by luck.")
+    # The other scores whose values lie within the best one's interval.
     close = [name for name in other_names if scope.estimate(name, metric).value >= best.low]
     if len(close) == 1:
         sentences.append(f"{score_title(close[0])} is within that interval.")
@@ -284,6 +285,7 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     empty = [cell.name for cell in analysis.cells if cell.model in models and not cell.ids]
     if empty:
         yield f"The results leave out {'; '.join(empty)}, for want of any answer."
+    # `pending` counts the items that do not count yet, and `damaged` lists unreadable traces.
     if any(cell.info.pending or cell.info.damaged for cell in cells):
         yield "It is unfinished or has damaged files, so the results rest on a fair part of it."
     if any(cell.info.of_other_shards for cell in cells):
@@ -293,6 +295,7 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     if lead and lead.depends_on:
         yield f"Its finding {lead.result.verdict}."
         yield from undecided_sentences(scope)
+    # The worst cell's share. Answers outside a labelled sample are left out of both counts.
     unscored_share = max(1 - cell.n_scored / (~cell.unsampled).sum() for cell in cells)
     if unscored_share >= MANY_TRUNCATED:
         prefix = "Up to " if len(cells) > 1 else ""
@@ -300,6 +303,8 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
             f"{prefix}{percent(unscored_share)}% of the answers are unfinished or ungraded, "
             "and left out."
         )
+    # `usable_share` is the share of the scored answers in length bins that can be measured.
+    # `uncontrolled` means that the lengths tie into one bin.
     bins_hold_enough = all(cell.usable_share >= LOW_USABLE_SHARE for cell in cells)
     has_weak_control = scope.uncontrolled or not bins_hold_enough
     if has_weak_control and not scope.is_equally_long:

@@ -127,12 +127,14 @@ def _length_table(cells: list[ScoredCell], estimates: Estimates) -> ReportTable:
 def _median_entry(lengths: Floats) -> TableEntry:
     if len(lengths) == 0:
         return TableEntry(NOT_AVAILABLE)
+    # `.10g` writes 1,234 or 1,234.5, without an exponent or a trailing ".0".
     return TableEntry(f"{np.median(lengths):,.10g}")
 
 
 def _added_score_tables(table: AnswerTable) -> list[ReportTable]:
     """Return a table of the methods that `uspace score` added, or no table if there are none."""
     rows = []
+    # `recorded` gives the cells from run folders, each with the facts about its run.
     for cell, facts in table.recorded():
         for added, _score_names, counts in facts.added:
             settings = format_assignments(added.settings)
@@ -151,6 +153,7 @@ def _run_tables(table: AnswerTable) -> list[ReportTable]:
     facts_by_cell = dict(table.recorded())
     tables = []
     for run_cells in group_by(facts_by_cell, lambda cell: facts_by_cell[cell].run.path).values():
+        # These cells are of one run, so any of them gives its settings.
         facts = facts_by_cell[run_cells[0]]
         fields = {"folder": facts.run.path.resolve().name}
         fields |= flatten_settings(facts.run.settings.to_json())

@@ -78,6 +78,8 @@ def _matching_scopes(builtin: LeaderboardResult, scopes: list[Scope]) -> list[Sc
 
     If the report has only one model, its name need not match. `_accuracy_rows` points that out.
     """
+    # `report_names` are the names that this benchmark can have in a report. `remove_tag` takes off
+    # an ending such as " [1a2b3c4d]".
     same_task = [scope for scope in scopes if remove_tag(scope.task) in builtin.task.report_names]
     if len({scope.model for scope in scopes}) == 1:
         return same_task
@@ -177,6 +179,7 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
 
     our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
     if scope.recorded:  # A score table has no record of these.
+        # The first seed from a run folder stands for all seeds of this model and task.
         cell, facts = scope.recorded[0]
         our_shots = "0"
         our_prompt = "the paper's"

@@ -28,8 +28,10 @@ from lm_eval_uspace.utils.formatting import (
     with_interval,
 )
 
+# Two short answers of the first screen. `UNDECIDED` has nothing to do with undecided answers.
 UNDECIDED = "Cannot be said"
 NO_WARNING = "No warning sign"
+# By verdict, a clause in which {} stands for the second score's title.
 _OUTCOMES = {
     "better": "beats {}",
     "worse": "is worse than {}",
@@ -82,6 +84,8 @@ def how_to_read(analysis: Analysis) -> str:
         lead = leading_comparison(scope, analysis)
         deciding.update(lead.depends_on if lead else ())
     text = " ".join([text, *define_statuses(deciding)])
+    # `against_length` has an entry for each main scope with U-Lens. If all have it, or `--compare`
+    # names the scores, the question itself says which score is tested.
     if analysis.options.compare or len(analysis.against_length) == len(analysis.layout.main):
         return text
     if analysis.against_length:
@@ -168,6 +172,7 @@ def leading_scores(scope: Scope) -> list[str]:
             auroc = scope.estimate(name, "auroc").value
         if math.isnan(auroc):
             auroc = 0
+        # False sorts before True.
         return name not in ("length", "ulens"), is_builtin(name), is_sparse(scope, name), -auroc
 
     chosen = sorted(candidates, key=sort_key)[:MOST_SCORES]

@@ -74,6 +74,7 @@ def ranked_scores(scopes: Sequence[Scope]) -> list[str]:
     """
     having: dict[str, list[Scope]] = {}
     for scope in scopes:
+        # `rivals` are the scores other than length that are neither fitted nor constant.
         for name in scope.rivals:
             having.setdefault(name, []).append(scope)
 
@@ -100,6 +101,7 @@ def _measures(analysis: Analysis) -> dict[str, Measure]:
     for name, control in analysis.controls.items():
         if name != "length":
             title = "Difficulty" if name == DIFFICULTY else score_title(name)
+            # Under a control, `auroc_lc` is the AUROC within bins of that control.
             measures[f"{title}-controlled"] = partial(control.estimate, metric="auroc_lc")
     return measures
 
@@ -140,6 +142,7 @@ def _table(
 ) -> ReportTable:
     """Return a table of each score's median AUROC over the scopes that have it, with the range."""
     candidates, _ = shown_side_by_side(scopes)
+    # `show` holds the scores of `--show`, and is the same in every scope.
     if scopes[0].show is None:
         candidates = [name for name in ("length", *names) if name in candidates]
     shown = candidates[:MOST_SCORES]

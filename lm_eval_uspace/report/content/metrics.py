@@ -103,6 +103,7 @@ def _length_summary(scopes: list[Scope]) -> Iterator[str]:
 
 def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
     """Draw a scope's plots. A mean over tasks or models gets only that of AUROC."""
+    # If the labels are no fair sample, no score is measured, so there is nothing to plot.
     if scope.has_biased_labels:
         return []
     plots = [auroc_plot(scope)]
@@ -192,6 +193,8 @@ def _scope_rows(group_column: str, groups: dict[str, list[Scope]]) -> Rows:
     """Yield every metric of some groups of scopes, with the group's name in `group_column`."""
     header = f"model,task,{group_column},score,metric,value,low,high,sd,n,cells,note,n_in_bins"
     yield header.split(",")
+    # After the usual metrics: a random score's controlled AUPRC, each raw metric minus its
+    # controlled form, and the AUROC with the model's failures counted as wrong.
     metrics = (*METRICS, RANDOM_AUPRC, *DROPS, AUROC_ALL)
     for group, scopes in groups.items():
         for scope in scopes:

@@ -116,6 +116,7 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     """Say how A and B differ on one task in accuracy, length, words of doubt and U-Lens."""
     gaps = comparison.gaps[task]
     on_scored = gaps[ANSWERS, "acc"]
+    # `acc_all` also counts the model's failures, such as truncated answers, as wrong.
     on_all = gaps[ANSWERS, "acc_all"]
     # The gaps with undecided answers as right and as wrong exist only if there are such answers.
     as_right = gaps.get((ANSWERS, UNDECIDED_RIGHT), on_scored)
@@ -174,6 +175,7 @@ def _relation(gap: Interval) -> str:
 
 def _as_fraction(value: float, scale: float) -> float:
     """Convert a value so that formatting it as a percentage shows `value * scale`."""
+    # `percent` multiplies by 100, which this division undoes.
     return value * scale / 100
 
 
@@ -208,6 +210,7 @@ def _answers_table(comparison: ModelComparison, task: str) -> ReportTable:
 def _scores_table(comparison: ModelComparison, task: str, show: list[str] | None) -> ReportTable:
     """Return a table of A minus B in each score's AUROC."""
     gaps = comparison.gaps[task]
+    # `as_chosen` keeps the scores of `--show`, or all without it.
     names = as_chosen(show, [name for name, metric in gaps if metric == "auroc"])
     rows = []
     for name in names:

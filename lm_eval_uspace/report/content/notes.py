@@ -75,6 +75,7 @@ def _set_similar_apart(all_notes: list[str], models: set[str]) -> tuple[list[str
     """
     # The longest names are tried first, so that `qwen-8b` is not matched as just `qwen`.
     longest_first = sorted(models, key=len, reverse=True)
+    # A number can hold commas and points, as in "1,200" or "3.5".
     name_or_number = re.compile("|".join([*map(re.escape, longest_first), r"\d[\d,.]*"]))
     main_notes = []
     similar_notes = []
@@ -138,6 +139,7 @@ def _incomplete_answers(run_cells: RunCells) -> Iterator[str]:
                 "tokenised again. The model may have written other tokens, so their scores are "
                 "close to the true ones but not the same."
             )
+        # `unlisted` has a count of tokens for each answer in which the server left some out.
         if facts.unlisted:
             yield (
                 f"{cell.name}: the server counted {counted(sum(facts.unlisted), 'token')} in "
@@ -166,6 +168,7 @@ def _server_defaults(run_cells: RunCells) -> Iterator[str]:
         generation = run.settings.generation
         if run.settings.source != "api" or not generation:
             continue
+        # The names of the settings for which the server used its own values.
         left_to_server = generation.servers_own
         # Our requests usually turn off penalties and cut-offs, such as top-k, by extra fields. A
         # run without any such fields has left all of them to the server.
@@ -385,9 +388,11 @@ def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iter
 
     `fit_on` names the scores that the user chose for it, and is None for the default ones.
     """
+    # `measured` marks the scored answers, or none if the cell's labels are no fair sample.
     scored_cells = [cell for cell in cells if cell.measured.any()]
     unfitted = []
     for name, group in group_by(scored_cells, lambda cell: f"{cell.model}, {cell.task}").items():
+        # The first seed stands for all seeds of this model and task.
         if COMBINED in group[0].info.fitted:
             for sentence in unused_sentences(group, fit_on):
                 yield f"{name}, {score_title(COMBINED)}: {sentence}"

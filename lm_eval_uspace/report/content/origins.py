@@ -21,6 +21,7 @@ _GENERATING_SOURCES = {
 def sources(table: AnswerTable) -> list[str]:
     """Say how each model's answers were made, scored and graded. Equal descriptions are joined."""
     models_by_origin: dict[str, list[str]] = {}
+    # The cells from run folders, each with the facts about its run. Any other is from a file.
     facts_of = dict(table.recorded())
     for model, model_cells in group_by(table.cells, lambda cell: cell.model).items():
         descriptions = [
@@ -89,10 +90,12 @@ def terms(analysis: Analysis) -> dict[str, GlossaryTerm]:
 def _user_score_term(name: str, analysis: Analysis) -> GlossaryTerm:
     """Define a score that the user supplied, by where it came from."""
     cells = [cell for cell in analysis.cells if name in cell.scores]
+    # `table.runs` has the cells from run folders, which get such a score from `uspace score`.
     origins = dict.fromkeys(
         "`uspace score`" if cell.info.key in analysis.table.runs else cell.info.source.name
         for cell in cells
     )
+    # `negated` names the columns in which higher meant surer, and whose sign was turned on reading.
     if name.lower() in analysis.inputs.negated:
         meaning = "A confidence of your own, with its sign turned."
     else:

@@ -77,6 +77,8 @@ def _footnote_marks(scope: Scope, name: str) -> str:
         marks += " *"
     if name in fitted_names(scope.cells):
         marks += " †"
+    # `disagreement` compares several answers to a question. `costly` names the scores that need
+    # further passes or samples.
     if name == DISAGREEMENT and name in scope.cells[0].info.costly:
         marks += " ‡"
     return marks
@@ -93,6 +95,7 @@ def length_plot(scope: Scope) -> Plot | None:
     shortest = length.min()
     longest = length.max()
     # A wide range gets a logarithmic axis, but not below 10, where most of its bars would be empty.
+    # The limits 10 and 30 are only choices.
     logarithmic = shortest >= 10 and longest > 30 * shortest
     format_count_axis(axes, shortest, longest, logarithmic=logarithmic)
     edges = _histogram_edges(length, logarithmic=logarithmic)
@@ -122,6 +125,7 @@ def _histogram_edges(length: Floats, *, logarithmic: bool) -> Floats:
         return np.histogram_bin_edges(length, 24)
     # The width is a whole number, or some bars would hold one more length than their neighbours.
     width = np.ceil((longest - shortest + 1) / 30)
+    # The edges lie halfway between whole numbers, so that no length falls on one.
     return np.arange(shortest - 0.5, longest + width, width)
 
 

@@ -122,6 +122,7 @@ def _vote_tables(scope: Scope, results: VoteResults) -> Iterator[ReportTable]:
     for method in methods:
         accuracies = [interval_entry(results.accuracy[method, k]) for k in group_sizes]
         rows.append([_method_name(method), *accuracies])
+    # The gains start at k = 2, so their row has a blank under k = 1.
     gains = [interval_entry(gain, signed=True) for gain in results.gains.values()]
     rows.insert(1, ["Majority's gain over one answer", "", *gains])  # The majority's row is first.
     costs = [f"{results.tokens[k]:,.0f}" for k in group_sizes]
@@ -171,6 +172,8 @@ def _vote_rows(results: VoteResults) -> Rows:
 def _within_sentences(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[str]:
     """Give the AUROC within a question of length, and of the best score on the same questions."""
     subjects = {"length": score_title("length")}
+    # `rivals` are the scores other than length that are neither fitted nor constant. `n` is the
+    # number of items that a score was measured on.
     comparable = [name for name in scope.rivals if aurocs[name].n == aurocs["length"].n]
     if comparable:
         best = max(comparable, key=lambda name: aurocs[name].value)

@@ -65,6 +65,7 @@ class _ColumnBuilder:
     def titles(self) -> _Column:
         """Return the first column: each score's title, with a remark if it is a special case."""
         remarks = {}  # A later remark on a score replaces an earlier one.
+        # `twins` maps a score to an earlier one that it equals on every scored answer.
         for name, earlier_name in self.scope.twins.items():
             remarks[name] = f"(equals {score_title(earlier_name)})"
         for name in fitted_names(self.scope.cells):
@@ -95,6 +96,7 @@ class _ColumnBuilder:
         If the usable length bins leave out some answers, a column says how many they hold.
         """
         columns = self.raw_and_controlled(metric)
+        # A bin is usable if it has 20 answers or more, both right and wrong.
         counts = [estimate.in_bins or 0 for estimate in self._estimates(f"{metric}_lc")]
         if any(0 < count < self.scope.n_scored for count in counts):
             entries = [TableEntry(f"{count:,}") for count in counts]
@@ -118,6 +120,8 @@ class _ColumnBuilder:
     def cost(self) -> list[_Column]:
         """Return a column of what the scores from `uspace score` cost, if there are any."""
         costs: dict[str, set[str]] = defaultdict(set)
+        # `recorded` has the cells from run folders, and `facts.added` the methods of `uspace
+        # score`.
         for _, facts in self.scope.recorded:
             for method in facts.added:
                 for name in method.scores:

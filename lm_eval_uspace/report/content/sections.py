@@ -56,11 +56,13 @@ def build_document(analysis: Analysis, *, with_sections: bool = True) -> Documen
 
     Without its sections, that is the first screen and the comparisons that the user has asked for.
     """
+    # Each model's mean, the tasks that are in no mean, and the mean across models.
     main_scopes = analysis.layout.main
     topics = TOPICS
     if not with_sections:
         topics = [comparison_tables.COMPARISONS] if analysis.options.compare else []
     sections = [topic.section(analysis) for topic in topics]
+    # With a single scope, the page shows a chart in place of the overview table.
     chart = None
     if len(main_scopes) == 1:
         chart = auroc_chart(main_scopes[0], leading_scores(main_scopes[0]))

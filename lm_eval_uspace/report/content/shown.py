@@ -38,6 +38,7 @@ def shown_side_by_side(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
     cells = []
     for scope in scopes:
         cells += scope.cells
+    # `show` holds the scores of `--show`, and is the same in every scope.
     names = as_chosen(scopes[0].show, score_names(cells))
     repeats = {}
     for name in names:
@@ -86,4 +87,5 @@ def _repeats(scope: Scope) -> dict[str, str]:
     """
     if scope.show is not None:
         return {}
+    # `twins` maps a score to an earlier one that it equals on every scored answer.
     return {name: original for name, original in scope.twins.items() if name != "ulens"}

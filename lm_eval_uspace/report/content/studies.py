@@ -178,6 +178,7 @@ def _layers_sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
             f"This is on {sweep.n:,} answers. {sweep.left_out:,} others were studied with other "
             "blocks or bases: run one study on all."
         )
+    # All blocks are measured on the same answers, so the first tells whether AUROC is defined.
     if math.isnan(aurocs[sweep.blocks[0]].value):
         yield "That cannot be said: AUROC needs both right and wrong answers."
         return
@@ -255,6 +256,7 @@ def _padding_tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTab
     for name in names:
         aurocs = [entries.get((tokens, name), TableEntry("")) for tokens in amounts]
         rows.append([score_title(name), *aurocs])
+    # Every padded answer has a length, so that score's count is the number of answers.
     rows.append(["Answers"] + [f"{effects[tokens, 'length'].n:,}" for tokens in amounts])
     header = ["Score"] + [f"{tokens:,} tokens" for tokens in amounts]
     caption = "In percent, with 95% intervals. An answer that would pass the context is left out."
@@ -287,6 +289,7 @@ def _padding_sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
     yield f"These fall: {listed.get(_FALLS, 'none')}."
     yield f"These stay, with no clear change: {listed.get(_STAYS, 'none')}."
     studied = {name for _, name in effects}
+    # `formulas` has the user's own scores. The study lacks one that was added or changed since.
     left_out = [
         name
         for name in scope.scores

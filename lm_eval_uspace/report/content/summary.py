@@ -29,6 +29,7 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
     Each table's caption says whether U-Lens beats length, and what undecided answers leave open.
     """
     scopes = []
+    # `main` has each model's mean, the tasks that are in no mean, and the mean across models.
     for scope in lay_out(table, RESAMPLES).main:
         if all(cell.n_scored for cell in scope.cells):
             scopes.append(scope)
@@ -56,6 +57,7 @@ def _rows(scope: Scope) -> list[list[str]]:
         shown.update(cell.info.formulas)  # The user's own scores are always shown.
     names = [name for name in scope.scores if name in shown]
     metrics = ["auroc", "auroc_lc"]
+    # If the labels are no fair sample, no score can be measured.
     if scope.has_biased_labels:
         return []
     by_cell = {cell: cell.measure(names, metrics, cell.scored) for cell in scope.cells}

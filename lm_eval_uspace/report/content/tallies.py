@@ -31,6 +31,7 @@ def tally(outcomes: Mapping[Scope, str]) -> Iterator[str]:
 
 def how_many(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
     """Count `some` out of `all_scopes`, as in "all 6 models" or "2 of 6 models (a and b)"."""
+    # A single scope is named, since "1 of 1 models" would say less.
     if len(all_scopes) == 1:
         return next(iter(all_scopes)).name
     total = count_scopes(all_scopes)

@@ -78,6 +78,7 @@ def per_task_topic(
     """
 
     def section(analysis: Analysis) -> Section:
+        # The result for each model and task that has one. It is computed once, and then kept.
         measured = analysis.by_task(measure)
         with_plots = illustrated(analysis, list(measured))
         parts = []
@@ -98,6 +99,7 @@ def per_task_topic(
         if len(parts) > MOST_PARAGRAPHS and not overall:
             pointer = f"Each of the {count_scopes(measured)} has its own answer below."
             built = replace(built, answer=[pointer])
+        # With the default of 0, no section that has a result is printed.
         return replace(built, in_terminal=len(measured) <= most_in_terminal)
 
     def rows(table: TaskResults[Result], analysis: Analysis) -> Rows:

@@ -82,6 +82,7 @@ def _continue_command(cell: ScoredCell, facts: RunFacts) -> str:
         return ""
     settings = facts.run.settings.to_json()
     engine = settings["engine"]["name"]
+    # An engine's own arguments are recorded apart, such as under `vllm_args`.
     model_args = manifest["model_args"] | (manifest.get(f"{engine}_args") or {})
     for name in _DROPPED_MODEL_ARGS:
         model_args.pop(name, None)
@@ -102,6 +103,7 @@ def _continue_command(cell: ScoredCell, facts: RunFacts) -> str:
     metadata = _metadata(facts)
     if metadata:
         flags["--metadata"] = json.dumps(metadata)
+    # `--limit` counts the items of all shards together.
     n_asked = cell.n_asked + cell.info.of_other_shards
     if n_asked < facts.cell.items.size:
         flags["--limit"] = str(n_asked)
@@ -111,6 +113,7 @@ def _continue_command(cell: ScoredCell, facts: RunFacts) -> str:
         if value:
             words += [flag, value]
     command = shlex.join(words)
+    # A line break or a control character would not survive being printed and pasted.
     return command if command.isprintable() else ""
 
 

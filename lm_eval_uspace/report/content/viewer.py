@@ -58,6 +58,7 @@ def shown_traces(scopes: list[Scope]) -> tuple[dict[str, list[AnswerKey]], dict[
     keys: list[AnswerKey] = []
     if sum(cell.length.sum() for cell in cells) <= ALL_UP_TO:
         for cell in cells:
+            # An answer of length 0 has no token to show.
             keys += [(cell, int(row)) for row in np.flatnonzero(cell.length)]
     else:
         for picked in picks.values():
@@ -122,10 +123,12 @@ def _pack_trace(trace: Trace) -> Json:
     pieces = trace.pieces()
     stretches = _shown_stretches(trace)
     positions = np.concatenate([np.arange(start, end) for start, end in stretches])
+    # `trace.lacks` names the signals that were not recorded.
     has_lens = "coordinates" not in trace.lacks
     remarks = []
     if trace.forced:
         remarks.append(f"Its thinking was ended for it after {trace.forced.start:,} tokens.")
+    # Some traces have coordinates only at the read-out, and NaN at the other tokens.
     if has_lens and np.isnan(trace.coordinates).any():
         remarks.append("Only the read-out has an A-cone: run with reread=True for the others.")
     return {

@@ -69,7 +69,9 @@ def _column_values(frame: pd.DataFrame, name: str) -> list[Any]:
 
 def _format_column(values: list[Any]) -> list[str]:
     """Format a column's values. In a column of plain texts, each distinct one is guarded once."""
+    # The exact type is tested, since `Verbatim` is a `str` that must not be guarded.
     if set(map(type, values)) == {str}:
+        # `escape_formula` keeps a spreadsheet from running a text such as "=1+1".
         fields = {text: escape_formula(text) for text in set(values)}
         return [fields[text] for text in values]
     return list(map(_format_field, values))

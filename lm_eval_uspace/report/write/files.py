@@ -24,6 +24,7 @@ from lm_eval_uspace.utils.parallel import in_parallel
 
 def write_report(out: Path, analysis: Analysis, views: Views) -> Document:
     """Write the page, the tables, the plots and the CSV files. Return the report's content."""
+    # Registers a cut-down font, which makes the PDF files faster to write.
     add_small_font()
     # The content comes first. It computes the results, which the forked processes then inherit.
     with rc_context(STYLE):
@@ -40,6 +41,7 @@ def write_report(out: Path, analysis: Analysis, views: Views) -> Document:
     texts["tables.md"] = markdown_report(content)
     texts["report.html"] = html_page(content, answers, plot_files)
     texts["tables.tex"] = latex_tables(content.printable_tables)
+    # A text can hold a lone surrogate, which UTF-8 cannot encode. It is written as an escape.
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
     write_folder(out, files | plot_folder_files(content, plot_files))
     return content

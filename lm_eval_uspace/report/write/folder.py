@@ -56,6 +56,7 @@ def write_folder(out: Path, files: Files) -> None:
     """
     files = dict(files)
     for name in LABEL_FILES:
+        # By this hash, the next report can tell whether the user has edited the file.
         files[_hash_file_name(name)] = hashlib.sha256(files[name]).hexdigest().encode()
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -139,6 +140,7 @@ def _names_for_edited_files(out: Path) -> dict[str, str]:
         if path.is_file():
             current_hash = file_digest(path)
             hash_file = out / _hash_file_name(name)
+            # A file without a stored hash counts as edited, since nothing shows that it is not.
             if not (hash_file.is_file() and hash_file.read_text() == current_hash):
                 kept_names[name] = f"{path.stem}-edited-{current_hash[:8]}.csv"
     return kept_names

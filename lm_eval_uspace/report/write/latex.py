@@ -72,6 +72,7 @@ def latex_tables(tables: Sequence[ReportTable]) -> str:
 
 def _escape(text: str) -> str:
     """Escape text for LaTeX, in ASCII only, so that every engine and font accepts it."""
+    # NFC joins a letter and its accent into one character, so that the two are escaped together.
     composed = unicodedata.normalize("NFC", printable(text))
     escaped = "".join(_escape_character(character) for character in composed)
     return _HYPHEN_BEFORE_HYPHEN.sub("-{}", escaped)
@@ -83,6 +84,7 @@ def _escape_character(character: str) -> str:
         return _REPLACEMENTS[character]
     if character.isascii():
         return character
+    # NFD splits a character such as "é" into its letter and its accent.
     decomposed = unicodedata.normalize("NFD", character)
     letter = decomposed[0]
     accent = decomposed[1:]

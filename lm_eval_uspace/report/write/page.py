@@ -66,6 +66,7 @@ class _TermLinker:
         # A user's score may be called "a" or "score", so only our own terms are linked within a
         # longer text. The user's are linked where they are the whole text.
         inline_names = []
+        # A term's number is its place in `terms`, and gives the id of its definition on the page.
         for number, term in enumerate(terms.values()):
             for name in (term.title, *term.aliases):
                 self.term_numbers[name] = number

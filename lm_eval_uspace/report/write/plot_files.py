@@ -46,6 +46,7 @@ def add_small_font() -> None:
     """
     small_name, full_name = FONTS[:2]
     font = TTFont(font_manager.findfont(full_name), recalcTimestamp=False)
+    # No layout features, such as ligatures, are kept. The plain table of kerning is.
     subsetter = subset.Subsetter(subset.Options(layout_features=[], legacy_kern=True))
     subsetter.options.drop_tables += _UNUSED_FONT_TABLES
     subsetter.populate(unicodes=_CODE_POINTS)
@@ -79,6 +80,7 @@ def render_plot(plot: Plot) -> dict[str, bytes]:
         The files' contents by extension: `pdf` and `png` for the report's folder, and `svg` and
         `dark.svg` for its page. A plot that the page lays out as a chart has no SVG.
     """
+    # A chart that only the page shows has no figure, and is never passed here.
     assert plot.figure
     options_by_format: dict[str, dict[str, Any]] = {
         "pdf": {"metadata": {"CreationDate": None}},

@@ -123,6 +123,7 @@ def _markdown_section(section: Section, level: int) -> Iterator[str]:
 def _markdown_table(table: ReportTable) -> str:
     rows = [
         [_escape(heading) for heading in table.header],
+        # In Markdown, "--:" aligns a column to the right.
         ["---" if index < table.text_columns else "--:" for index in range(len(table.header))],
     ]
     for row in table.rows:
@@ -180,6 +181,7 @@ def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
     names_by_warning: dict[str, list[str]] = {}
     for headline in headlines:
         trust = headline.key_questions[-1]
+        # Any other short answer comes with sentences, of which the first is the most serious.
         if trust.short_answer != NO_WARNING:
             warning = f"{trust.short_answer}. {trust.sentences[0]}"
             names_by_warning.setdefault(warning, []).append(headline.scope_name)
