@@ -269,8 +269,11 @@ class ScoredCell:
 
     @property
     def measured(self) -> Bools:
-        """The rows that scores are measured on: the scored ones, or none if labels are biased."""
-        return np.zeros_like(self.scored) if self.info.shortfall.label_bias else self.scored
+        """The rows that scores are measured on: the scored ones, or none.
+
+        There are none if the labels are biased and many answers lack one.
+        """
+        return np.zeros_like(self.scored) if self.info.shortfall.rules_out_scores else self.scored
 
     @cached_property
     def failed(self) -> Bools:

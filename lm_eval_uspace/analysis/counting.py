@@ -53,6 +53,9 @@ TO_LABEL_FILE = "to_label.csv"
 OFFERED_LABELS = 500
 """How many answers of a cell are offered at a time. That gives accuracy to about 4 points."""
 
+# With biased labels, scores are still measured if at most this share of the answers is lacking.
+# Published tables often have a few percent of blank verdicts. The exact share is a choice.
+_MOST_UNLABELLED_SHARE = 0.25
 # A score whose AUROC for having a label lies this close to 0.5 does not make a sample unfair.
 _HARMLESS_AUROC_GAP = 0.05
 # If the labels as a whole are biased, the answers before the first unlabelled one in the shuffled
@@ -103,6 +106,15 @@ class Shortfall:
     def is_large(self) -> bool:
         """Whether so many answers are lacking that the rest allow no verdict."""
         return self.size > MAX_MISSING_SHARE * self.total
+
+    @property
+    def rules_out_scores(self) -> bool:
+        """Whether the labels are biased, and so sparse that no score is measured on them.
+
+        A smaller gap in the labels is treated like missing answers: the scores are measured on the
+        labelled answers, but no comparison gets a verdict.
+        """
+        return bool(self.label_bias) and self.size > _MOST_UNLABELLED_SHARE * self.total
 
 
 class LabelOrigins(NamedTuple):

@@ -185,6 +185,20 @@ def test_random_blanks_in_many_cells_raise_no_false_alarm():
     assert not any(cell.lacks_many for cell in cells)
 
 
+@pytest.mark.parametrize(("blanks", "is_measured"), [(60, True), (200, False)])
+def test_biased_labels_give_no_verdict_and_if_sparse_no_auroc(blanks, is_measured):
+    frame = made_answers(600).drop(columns="status")
+    frame.loc[frame.length.nlargest(blanks).index, "correct"] = np.nan
+    result = analyze(frame, resamples=100)
+    auroc = row_of(result.metrics, metric="auroc", score="length").value
+
+    labelled = frame.dropna(subset="correct")
+    expected = roc_auc_score(1 - labelled.correct, labelled.length) if is_measured else np.nan
+    assert auroc == pytest.approx(expected, nan_ok=True)
+    assert not result.comparisons.verdict.isin(["better", "worse"]).any()
+    assert not result.best.verdict.isin(["better", "worse"]).any()
+
+
 @pytest.mark.parametrize("blanks", [1, 30])
 def test_a_blank_verdict_is_not_wrong(blanks):
     frame = made_answers(300).drop(columns="status")

@@ -135,8 +135,8 @@ class Scope:
 
     @property
     def has_biased_labels(self) -> bool:
-        """Whether any cell's labels are no fair sample, so that its scores cannot be measured."""
-        return any(cell.info.shortfall.label_bias for cell in self.cells)
+        """Whether any cell's labels are so biased and sparse that no score is measured."""
+        return any(cell.info.shortfall.rules_out_scores for cell in self.cells)
 
     @property
     def is_equally_long(self) -> bool:
