@@ -62,7 +62,8 @@ _SAYS_WRONG = re.compile(
 # A claim that the candidate is right. "Not the same" is not one.
 # The "nt " is the end of a word such as "isnt".
 _SAYS_RIGHT = re.compile(
-    r"(?<!not )(?<!nt )\b(?:the same|equivalent|synonym|matches|(?:is|are) (?:correct|right))"
+    r"(?<!not )(?<!isnt )(?<!arent )(?<!wasnt )(?<!werent )"
+    r"\b(?:the same|equivalent|synonym|matches|(?:is|are) (?:correct|right))"
 )
 
 

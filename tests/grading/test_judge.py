@@ -128,6 +128,11 @@ def test_a_reply_gives_its_last_clear_verdict_or_none(reply, verdict):
     assert judge_protocol.read_judge_response(reply)[0] is verdict
 
 
+def test_a_no_that_calls_the_statement_correct_is_no_verdict():
+    assert judge_protocol.read_judge_response("No. The statement is correct.")[0] is None
+    assert judge_protocol.read_judge_response("No. It isn't the same.")[0] is False
+
+
 @pytest.fixture
 def entailment(monkeypatch):
     """Stands in for the model, which finds every pair entailed with the same `chance`."""
