@@ -19,7 +19,8 @@ from lm_eval_uspace.utils.formatting import add_tag
 # Values of different formulas under one name are told apart by a *tag*, as in `mine [1a2b3c4d]`.
 # It is the beginning of the formula's hash.
 _TAG_DIGITS = 8
-# These settings follow from a cell's task or rule, so they can differ under one formula.
+# A method's settings that follow from a cell's task or rule. They can differ under one formula, so
+# they are left out of its tag.
 _SETTINGS_OF_THE_CELL = ("grading", "prediction_rule", "nli", "limit")
 
 stored_labels: dict[str, str] = {}
@@ -37,6 +38,7 @@ def note_labels(cells: Iterable[Cell]) -> None:
             record = FormulaRecord.from_stored(stored)
             if not record:  # It is a baseline, and no user's formula.
                 continue
+            # A name that the table uses for another column, such as `status`, gets `_score` added.
             name = safe_score_name(record.name)
             tag = record.version[:_TAG_DIGITS]
             stored_labels[name] = record.label
@@ -57,6 +59,7 @@ def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
     ambiguous = set()
     for name, tags in formulas.items():
         if name in registered:
+            # The registered formula keeps the plain name. Only the others need a tag.
             tags.discard(registered[name].version[:_TAG_DIGITS])
         tagged_names = ", ".join(add_tag(name, tag) for tag in sorted(tags))
         if name in registered and tags:
@@ -93,6 +96,7 @@ def read_added_scores(
         # their stored values fill the gaps in those computed from the traces.
         taken = (set(free_scores()) & set(scores)) - registered.keys()
         for stored in stored_scores(part):
+            # By item id, the method's `values` by score name, and its `counts` of events.
             records = stored.records()
             item_values: list[Json] = [
                 records[item_id]["values"] if item_id in records else {} for item_id in ids
@@ -113,6 +117,7 @@ def read_added_scores(
                     table_name = add_tag(table_name, _formula_tag(stored))
                 table_names.append(table_name)
                 values = np.array([entry.get(name) for entry in item_values], dtype=np.float64)
+                # Values that are already there, from the traces or an earlier part, are kept.
                 earlier = scores.get(table_name, values)
                 scores[table_name] = np.where(np.isnan(earlier), values, earlier)
             counts = Counter[str]()
@@ -137,6 +142,7 @@ def formula_records(
 
 def _formula_tag(stored: StoredScore) -> str:
     """Return a short hash of the method and of the settings that define its formula."""
+    # Only a user's formula has a version, which is already a hash of its code.
     if stored.formula_version:
         return stored.formula_version[:_TAG_DIGITS]
     settings = {k: v for k, v in stored.settings.items() if k not in _SETTINGS_OF_THE_CELL}

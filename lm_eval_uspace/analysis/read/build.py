@@ -37,10 +37,13 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
     # Seed 2 comes before seed 10.
     cells.sort(key=lambda c: (c.info.model, c.info.task, len(c.info.seed), c.info.seed))
     matchers: dict[tuple[str, str], ItemMatcher] = defaultdict(ItemMatcher)
+    # Each partly labelled cell is tested for biased labels, at this significance level.
     alpha = alpha_per_cell(cell.rows for cell in cells)
     frames = []
     infos = []
     for number, cell in enumerate(cells):
+        # Versions of one task, such as `task [1a2b3c4d]`, share a matcher. But question keys of
+        # different forms, such as hashes and texts, cannot be compared.
         matcher = matchers[remove_tag(cell.info.task), cell.info.question_form]
         rows = _with_matched_ids(cell, matcher)
         origins = cell.facts.label_origins if cell.facts else None
@@ -48,6 +51,8 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
         frames.append(rows.assign(**{columns.CELL: number}))
         infos.append(info)
     runs = {cell.info.key: cell.facts for cell in cells if cell.facts}
+    # This spells equal predictions alike and adds the score `disagreement`. It is the last step
+    # that needs the column `PREDICTION_KEY`.
     table = with_agreement(AnswerTable(pd.concat(frames, ignore_index=True), infos, runs), notes)
     return replace(table, rows=table.rows.drop(columns=PREDICTION_KEY))
 
@@ -58,6 +63,7 @@ def classify_cell(
     """Return a cell's info with its shortfall, and its rows with each answer's class."""
     # `classify` uses the scores to test the labels for bias. Scores that a report computes itself
     # are left out, or reading its items.csv again could give other classes than the run did.
+    # A `disagreement` that the report computed is marked as `costly`.
     derived = info.fitted | (info.costly & {DISAGREEMENT})
     tested_scores = [name for name in info.scores if name not in derived]
     rows, shortfall = classify(rows, tested_scores, origins, alpha)
@@ -121,6 +127,7 @@ def _join_parts(first: RawCell, second: RawCell) -> RawCell:
     if are_tables and set(first.info.scores) == set(second.info.scores):
         present = pd.concat([_present(first), _present(second)])
         present = present.drop_duplicates([columns.ID, *_compared_columns(first)])
+        # An id that is still there twice is an answer on which the parts disagree.
         if present[columns.ID].is_unique:
             both = pd.concat([first.rows, second.rows])
             missing = both[~both[columns.ID].isin(present[columns.ID])].drop_duplicates(columns.ID)

@@ -26,6 +26,7 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
     metric = metric or ""
     verdicts, item_scores = zip(*(_grade_and_score(item, metric) for item in items), strict=True)
     # Of a generated answer, `response` keeps only the length. Else it has the options' likelihoods.
+    # A task makes the same kind of request for all its items, so the first one tells.
     is_generated = isinstance(items[0].response, int)
     info = CellInfo(
         model=log.model,
@@ -72,6 +73,7 @@ def _describe(log: SampleLog, info: CellInfo) -> list[str]:
     else:
         notes = [f"{info.name} has no AUROC: {NO_VERDICT}"]
     size = len(log.items)
+    # `results` is lm-eval's results file, in which "effective" is the number of items that ran.
     expected = log.results.get("n-samples", {}).get(log.task, {}).get("effective", size)
     if expected != size:
         notes.append(f"{log.path.name} holds {size:,} items, where its results count {expected:,}.")

@@ -22,7 +22,8 @@ from lm_eval_uspace.utils.grouping import group_by
 
 # A cell's folder, such as `omni_math_s41`.
 _CELL_FOLDER = re.compile(r"(?P<task>.+)_s(?P<seed>\d+)")
-# Score files in a cell's folder, in a model's folder, and in the folder `scores`.
+# The score files, as seen from a cell's folder, from a model's folder and from the folder `scores`.
+# `[!.]` skips hidden files, whose names begin with a dot.
 _FILE_PATTERNS = ("[!.]*.npz", "*/[!.]*.npz", "*/*/[!.]*.npz")
 _ARRAY_NAMES = "id, error, gen_length, score"
 _READ_ERRORS = (OSError, EOFError, KeyError, TypeError, ValueError, BadZipFile, zlib.error)
@@ -73,6 +74,7 @@ def _read_cell(folder: Path, files: list[Path]) -> RawCell:
         if file.stem in ("length", "gen_length") and np.array_equal(content.score, content.length):
             continue  # This file's score is the length itself, which `scores` has already.
         values = dict(zip(content.ids, content.score, strict=True))
+        # A name that the table uses for another column, such as `status`, gets `_score` added.
         scores[safe_score_name(file.stem)] = [values.get(item_id, np.nan) for item_id in ids]
     return RawCell.from_columns(
         CellInfo(model=folder.parent.name, task=names["task"], seed=names["seed"], source=folder),

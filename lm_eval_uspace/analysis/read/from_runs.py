@@ -70,9 +70,10 @@ class _StoredItems:
 
 def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> list[RawCell]:
     """Read stored cells, on several cores, under the names that a report gives them."""
-    refuse_mixed_models(cells)
+    refuse_mixed_models(cells)  # A server can give different models under the same settings.
+    # The names under which these cells hold added scores from more than one formula.
     ambiguous = find_ambiguous_scores(cells, notes)
-    note_labels(cells)
+    note_labels(cells)  # These "labels" are the display names of users' scores.
 
     def read(parts: list[Cell], needs_judge: bool = False) -> RawCell:
         return read_cell(parts, rules.grader(parts), ambiguous=ambiguous, needs_judge=needs_judge)
@@ -181,6 +182,8 @@ def read_cell(
         states=_stack(records, stored_answers.STATE),
         shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
     )
+    # `by_task` is a built-in task's own verdict on an answer that we do not score, such as a
+    # truncated one. It is None for every other answer.
     wrong = [
         not (verdict.correct or by_task)
         for verdict, by_task in zip(verdicts, task_verdicts, strict=True)
@@ -204,6 +207,7 @@ def _group_parts(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
     """
 
     def whole(cell: Cell) -> tuple[str, str, int, str]:
+        # `part_of` is a hash that all parts of one set of items share. A whole set has none.
         items = cell.items.part_of or cell.items.content_sha256
         return cell.run.settings.fingerprint, cell.task, cell.seed, items
 
@@ -257,6 +261,7 @@ def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> t
     """
     all_verdicts = _gather(records, stored_answers.VERDICTS)
     has_labels = any(LABELS in verdicts for verdicts in all_verdicts)
+    # `by` names the judge's model. It is empty if the judge itself did not give the verdict.
     judge_has_read = any(JUDGE in verdicts and verdicts[JUDGE].by for verdicts in all_verdicts)
     # A built-in task that the judge has not read keeps its own metric.
     rule = grader.rule
@@ -354,6 +359,7 @@ def _label_origins(
     A label holds wherever the same answer turns up. `counting.py` uses these two columns to test
     whether the labels of a partly labelled cell are biased by that.
     """
+    # The missing answers have rows too, which come last and keep the zeros.
     size = len(answers) + len(missing_ids)
     origins = LabelOrigins(from_other_run=np.zeros(size, bool), repeats=np.zeros(size, np.intp))
     other_seeds = {

@@ -33,9 +33,9 @@ from lm_eval_uspace.store.trace import MISSING
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 
-# The names under which pandas saves its index, such as `Unnamed: 0`.
+# The names under which pandas saves its index: `Unnamed: 0`, `index` or `__index_level_0__`.
 _ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__", re.IGNORECASE)
-# A question key that a report wrote for a run or a log.
+# A question key that a report wrote for a run or a log: a hash of 24 hexadecimal digits.
 _HASHED_QUESTION = re.compile("[0-9a-f]{24}")
 # A question this short, such as "17", is taken for a name that is unique only within its task. Its
 # key therefore begins with the task's name.
@@ -103,6 +103,7 @@ def read_score_table(
         _check_distinct(table, rows, ids)
         is_missing = status[rows] == MISSING
         present = rows[~is_missing]
+        # Beside `length`, a cell gets only the scores that at least one of its answers has.
         cell_scores = {
             name: values[present]
             for name, values in scores.items()
@@ -122,6 +123,7 @@ def read_score_table(
             costly=_costly_scores(table, cell_scores, has_predictions),
             unit=units[rows[0]].lower(),
             question_form=_question_form(keys),
+            # A cell that has all the multiple-choice scores is taken to have ranked options.
             ranks_options=set(CHOICE_SCORES) <= set(cell_scores),
             **of_all_cells,
         )
@@ -209,6 +211,7 @@ def _question_form(keys: Sequence[str]) -> QuestionForm:
     rows are matched by their ids. That includes the hashes in a report's items.csv, since those can
     depend on the wording of their run.
     """
+    # A cell's keys are assumed to be of one form, so only the first is looked at.
     if not keys or _HASHED_QUESTION.fullmatch(keys[0]):
         return "prompt"
     return "identity" if keys[0].startswith(columns.IDENTITY_PREFIX) else "text"
@@ -230,6 +233,8 @@ def _costly_scores(
     """
     costly = {DISAGREEMENT} if has_predictions else set()
     if table.is_from_report:
+        # In the registry, only a baseline has a `method`. `remove_tag` drops a formula's hash, as
+        # in `name [1a2b3c4d]`.
         baselines = {name for name, score in SCORES.items() if score.method}
         costly |= {name for name in scores if remove_tag(name) in baselines}
     return frozenset(costly).intersection(scores)
@@ -260,6 +265,8 @@ def _scores(
     """Return `length`, and those of the candidate columns that hold numbers."""
     length = table.numbers("length")
     scores = {"length": length}
+    # `unescape_formula` below removes the `'` that keeps a spreadsheet from running a name like
+    # `-x`.
     ignored = []
     for column in candidates:
         if column in (*columns.NOT_SCORES, "length"):
@@ -316,6 +323,8 @@ def _names(table: ScoreTable, column: str, default: str) -> list[str]:
     names = _filled_texts(table, column) or [default] * table.size
     first_spellings: dict[str, str] = {}
     for name in dict.fromkeys(names):
+        # Spellings count as one name if they differ only in case, spacing, a final full stop or
+        # Unicode form, as "GPT 4" and "gpt  4." do.
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
         first = first_spellings.setdefault(plain, name)
         if first != name:

@@ -19,7 +19,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 NO_VALUE = ("", "NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
 """How tools write a missing gold or prediction. "None" is not among them: it may be an answer."""
 
-# An option's letter with its usual punctuation, such as `(b)` or `b.`.
+# An option's letter in lower case, bare or with its usual punctuation: `b`, `(b)`, `b)` or `b.`.
 _OPTION_LETTER = re.compile(r"\(?([a-z])[.)]?")
 # `_check_same_kind` needs this many rows. In a smaller table, every prediction may well be wrong.
 _FEWEST_TO_COMPARE_KINDS = 10
@@ -61,7 +61,7 @@ def _accepted_answers(gold: str) -> list[str]:
     """Return the entries of a gold that is a list of texts, together with the gold as it stands."""
     try:
         return [gold, *(quoted_list(gold) or [])]
-    except ValueError:
+    except ValueError:  # It only looks like a list.
         return [gold]
 
 
@@ -70,6 +70,7 @@ def _comparable(answer: str) -> Decimal | str:
     text = " ".join(unicodedata.normalize("NFC", answer).casefold().split())
     text = text.replace("\N{MINUS SIGN}", "-")
     letter = _OPTION_LETTER.fullmatch(text)
+    # `as_number` gives equal numbers for "1,000" and "1000.0", and returns other text unchanged.
     return letter[1] if letter else as_number(text)
 
 

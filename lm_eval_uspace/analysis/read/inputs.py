@@ -105,11 +105,14 @@ def read_inputs(
     if options.grading and cells:
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
     store = VerdictStore(sorted_inputs.runs)
+    # An unsettled label counts for no answer, since the older release that stored it did not note
+    # which conversation or instruction it was given for.
     store.labels.warn_of_unsettled()
     unsettled_note = store.labels.describe_unsettled()
     if unsettled_note:
         notes.append(unsettled_note)
     stored_cells = _stored_cells(sorted_inputs.runs, notes)
+    # A metric is usable as a grading rule if it is 0 or 1 on every item.
     logged_metrics = [name for log in logs for name in usable_metrics(log.metrics)]
     check_grading_is_stored(options.grading, stored_cells, store, logged_metrics)
     rules = choose_rules(stored_cells, logs, store, options.grading, gate_rules, notes)
@@ -172,6 +175,7 @@ def _sort_inputs(inputs: Sequence[Path | pd.DataFrame]) -> _SortedInputs:
         elif not path.exists():
             raise UspaceError(f"There is no {path}. Pass a run folder or a table of scores.")
         elif (path / MANIFEST).is_file() or any(path.glob(f"*/{MANIFEST}")):
+            # It is a run folder, or the folder above some.
             by_kind.runs += load_runs(path)
         elif files := npz_files(path):
             by_kind.npz_files += files
@@ -207,6 +211,7 @@ def _read_tables(
     unused_names = dict(mapped)
     for number, source in sources.items():
         table = _open_table(source, mapped, encoding)
+        # `table.mapped` holds our names for the columns that `--column` renamed in this table.
         cells += read_score_table(table, number, table.mapped | named, notes)
         for name in table.mapped:
             unused_names.pop(name, None)
@@ -265,6 +270,7 @@ def _stored_cells(runs: list[Run], notes: list[str]) -> list[Cell]:
     for run, *repeats in group_by(runs, lambda run: run.path.resolve()).values():
         if repeats:
             notes.append(f"{run.path} was given twice, and counts once.")
+        # Stray files are copies and foreign files in the run folder, which are not read.
         stray_files_note = run.describe_stray_files()
         if stray_files_note:
             notes.append(stray_files_note)

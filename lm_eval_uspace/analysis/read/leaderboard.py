@@ -11,6 +11,7 @@ from lm_eval_uspace.data.logs import read_log
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
+# lm-eval splits `mmlu_pro` into one task for each of these subjects.
 _SUBJECTS = (
     "biology", "business", "chemistry", "computer_science", "economics", "engineering", "health",
     "history", "law", "math", "other", "philosophy", "physics", "psychology",
@@ -89,10 +90,12 @@ def read_leaderboard(path: Path) -> list[LeaderboardResult]:
     """Read a results file of lm-eval, or all such files at any depth in a folder."""
     if not path.exists():
         raise UspaceError(f"There is no {path}. Give --leaderboard the --output_path of lm_eval.")
-    # An --output_path that ends in .json gives <its stem>_<date>.json.
+    # lm-eval writes results_<date>.json, or <stem>_<date>.json for an --output_path that ends in
+    # .json. A date is like 2025-01-31T12-00-00. `[!.]` skips hidden files.
     patterns = ("results*.json", "[!.]*_????-??-??T*.json")
     files = {path} if path.is_file() else set()
     for pattern in patterns:
+        # Logged samples have a date in their names too, but are no results.
         files.update(file for file in path.rglob(pattern) if not file.match("samples_*"))
     results = []
     for file in sorted(files):
@@ -123,6 +126,7 @@ def _read_results(file: Path) -> list[LeaderboardResult]:
 def _result(file: Path, data: Json, task: LeaderboardTask) -> LeaderboardResult:
     """Return one task's result. Its accuracy is the mean over its parts, weighted by size."""
     parts = [name for name in task.parts if name in data["results"]]
+    # "effective" is the number of items that ran, after any --limit.
     sizes = {name: int(data["n-samples"][name]["effective"]) for name in parts}
     key = f"{task.metric},{task.filter}"
     right = sum(float(data["results"][name][key]) * size for name, size in sizes.items())
@@ -135,6 +139,7 @@ def _result(file: Path, data: Json, task: LeaderboardTask) -> LeaderboardResult:
         parts=parts,
         shots=sorted({int(data["n-shot"][name] or 0) for name in parts}),
         chat_template=bool(data.get("chat_template")),
+        # The parts are made from one template, so the first stands for all.
         generation=data["configs"][parts[0]].get("generation_kwargs") or {},
         right=_samples(file, task, sizes),
     )

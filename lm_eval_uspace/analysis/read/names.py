@@ -39,6 +39,7 @@ def with_names(cells: list[RawCell]) -> list[RawCell]:
 
 
 def _stored(cell: RawCell) -> Cell:
+    """Return the cell as its run folder stores it. Of several merged parts, this is the first."""
     assert cell.facts
     return cell.facts.cell
 
@@ -56,6 +57,7 @@ def _model_names(cells: list[RawCell]) -> dict[_Setting, str]:
         if _differ_only_by_task([cells_under[setting] for setting in settings]):
             names |= dict.fromkeys(settings, model)
             continue
+        # Each tag names what sets one run apart from the others, such as `block=25`.
         tags = distinguishing_tags([(runs[setting], setting.wording) for setting in settings])
         for setting, tag in zip(settings, tags, strict=True):
             names[setting] = add_tag(model, tag) if tag else model
@@ -81,6 +83,7 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
     has_our_task = [any(not cell.items.is_builtin for cell in cells) for cells in stored]
     if sum(has_our_task) > 1:
         return False
+    # The cells of a group have the same settings, so its first cell stands for all.
     settings = [cells[0].run.settings for cells in stored]
     generating = [
         (each.engine, each.basis, each.block)
@@ -132,6 +135,7 @@ def _content_hashes(cells: list[RawCell]) -> dict[RawCell, str]:
     draws under one seed are two tasks, and then the hash includes the examples.
     """
     hashes = {}
+    # `questions_sha256` leaves out the few-shot examples, and `content_sha256` includes them.
     by_questions = group_by(cells, lambda cell: _stored(cell).items.questions_sha256)
     for questions_hash, alike in by_questions.items():
         one_draw_per_seed = len({(_setting(cell), cell.info.seed) for cell in alike}) == len(alike)

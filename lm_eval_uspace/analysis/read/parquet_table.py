@@ -48,6 +48,7 @@ class ParquetTable(ScoreTable):
         if is_blank.any():
             data = data.filter(pa.array(~is_blank))
         self._lines = np.flatnonzero(~is_blank) + 1
+        # `original_names` gives the file's own spelling of each column's name.
         self._values = {name: data[beginning.original_names[name]] for name in self.columns}
         self.size = len(self._lines)
 
@@ -81,6 +82,8 @@ class ParquetTable(ScoreTable):
         if pa.types.is_dictionary(values.type):  # That is how pandas saves a categorical column.
             values = values.cast(values.type.value_type)
         try:
+            # Arrow lists each value once, null included, and gives each row an index into that
+            # list.
             encoded = values.dictionary_encode(null_encoding="encode").combine_chunks()
             distinct_values = encoded.dictionary.to_pylist()
             codes = encoded.indices.to_numpy()

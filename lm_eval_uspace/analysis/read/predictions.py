@@ -35,7 +35,8 @@ register(
 # The largest share of right answers that may lack a prediction. A vote counts such answers as
 # wrong, so with more of them its accuracy would be too low.
 _MOST_WITHOUT_PREDICTION = 0.05
-# A number as people write it, such as `1000`, `-0.50` or `$1,000.` at the end of a sentence.
+# A number as people write it, such as `1000`, `-0.50` or `$1,000.` at the end of a sentence. The
+# last branch of `whole` lets that part be empty if a fraction follows, as in `.5`.
 _WRITTEN_NUMBER = re.compile(
     r"""
     (?P<sign> [+-]? ) \$?
@@ -49,6 +50,7 @@ _WRITTEN_NUMBER = re.compile(
 
 def are_samples(cells: Sequence[ScoredCell]) -> bool:
     """Return whether the cells of one model and task are independent answers to known items."""
+    # Under greedy decoding, every seed gives the same answers.
     is_greedy = any(cell.info.is_greedy for cell in cells)
     return len(cells) > 1 and all(cell.can_be_matched for cell in cells) and not is_greedy
 
@@ -103,6 +105,8 @@ def _spell_alike(rows: pd.DataFrame) -> list[str]:
     predicting = [row for row, prediction in enumerate(predictions) if prediction]
     for item_rows in group_by(predicting, matched_ids.__getitem__).values():
         texts = [predictions[row] for row in item_rows]
+        # The record of a generated answer in a run folder, and None for a score table or a log. It
+        # is needed only for the item's kind, which all these rows share.
         answer = stored[item_rows[0]]
         # Predictions with equal keys mean the same. Maths is compared as the grader compares it, a
         # built-in task's predictions as its metric does, and anything else as text or number.

@@ -17,6 +17,7 @@ from lm_eval_uspace.store.trace import MISSING
 PREDICTION_KEY = "prediction_key"
 """A column that only raw cells have: the prediction as a built-in task's metric compares it."""
 
+# Optional columns that every cell gets anyway, filled with "" or with False.
 _TEXT_COLUMNS = (columns.QUESTION, columns.WHY_UNGRADED, columns.PREDICTION, PREDICTION_KEY)
 _FLAG_COLUMNS = (columns.FORCED, columns.TASK_JUDGED)
 
@@ -62,6 +63,7 @@ class RawCell:
         rows = _build_rows(ids, status, wrong, scores, optional or {})
         if missing_ids:
             count = len(missing_ids)
+            # Like any answer without a verdict, a missing one has True in the column `wrong`.
             missing = _build_rows(missing_ids, [MISSING] * count, [True] * count, {}, {})
             rows = pd.concat([rows, missing], ignore_index=True)
         return cls(replace(info, scores=tuple(scores)), rows, facts)
@@ -87,6 +89,7 @@ def _build_rows(
         columns.LIVE_STATUS: columns.text_column(optional.get(columns.LIVE_STATUS, status)),
         columns.WRONG: np.asarray(wrong, dtype=bool),
         columns.STORED: pd.Series(optional.get(columns.STORED, [None] * size), dtype=object),
+        # Each answer's row in the arrays of `CellInfo`. It stays valid when rows are selected.
         columns.ARRAY_ROW: np.arange(size),
     }
     for name in _TEXT_COLUMNS:

@@ -63,6 +63,7 @@ def choose_rules(
         notes: Gets a sentence for each built-in task whose runs recorded different metrics.
     """
     named, _ = split_grading(asked)  # The rule's name, without any "+labels".
+    # `cell.grading` is the rule that was recorded when the cell was run.
     recorded = {cell.grading for cell in cells if not cell.items.is_builtin}
     of_gate = [rule for rule in gate_rules if rule in RULES]
     if named in RULES:
@@ -80,6 +81,8 @@ def choose_rules(
     usable: dict[str, list[list[str]]] = defaultdict(list)
     preferred: dict[str, set[str]] = defaultdict(set)
     for cell in cells:
+        # `grader.rules` lists the metrics that can grade this cell, and `grader.rule` is the one in
+        # use.
         if cell.items.is_builtin and (grader := Grader([cell], store)).rules:
             usable[cell.task].append(grader.rules)
             preferred[cell.task].add(grader.rule)
@@ -94,6 +97,7 @@ def choose_rules(
     for task, metric_lists in usable.items():
         shared = [name for name in metric_lists[0] if all(name in each for each in metric_lists)]
         wishes = [rule for rule in (named, *gate_rules) if rule in shared]
+        # The judge is no metric of a task, so it is not among the `shared` ones.
         if JUDGE in gate_rules:
             wishes.append(JUDGE)
         if wishes:

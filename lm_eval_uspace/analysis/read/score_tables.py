@@ -23,7 +23,8 @@ REQUIRED_COLUMNS = [("correct", "error", columns.GOLD), ("length",)]
 
 # The first columns of a report's items.csv, by which such a table is recognised.
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
-# A text that is meant as one number, such as `-1,5`, `$3` or `2e-3 %`. A list or a date is none.
+# A text that is meant as one number, such as `-1,5`, `$3`, `1'000` or `2e-3 %`. A list or a date is
+# none. The pattern's last two lines take the decimals, an exponent, and a symbol such as `%`.
 _LIKE_A_NUMBER = re.compile(
     r"""
     [^\w\[{]*                   # a sign or a currency, but no bracket that opens a list
@@ -112,6 +113,7 @@ class FileTable(ScoreTable):
     def texts(self, column: str) -> list[str]:
         if column not in self.columns:
             return [""] * self.size
+        # A report writes `'=x` for `=x`, so that no spreadsheet runs it. This takes the `'` off.
         return [unescape_formula(text) for text in self.table.texts(column)]
 
     def numbers(self, column: str) -> Floats:
@@ -154,6 +156,7 @@ class FrameTable(ScoreTable):
             is_ours = name in our_names or name in self.mapped
             self._series[name if is_ours else spellings[position]] = frame.iloc[:, position]
         self.columns = list(self._series)
+        # `missing` lists the tuples of `REQUIRED_COLUMNS` of which the frame has no column.
         if missing := spec.missing(self.columns):
             choices = missing[0]
             raise UspaceError(

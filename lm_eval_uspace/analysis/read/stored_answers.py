@@ -90,6 +90,7 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
         record[columns.PREDICTION] = fit_spreadsheet_cell(prediction)
         # The task also grades an answer in which the model failed, such as a truncated one. After
         # NaN or infinite logits the text means nothing, so that verdict is not used.
+        # `fault` is the status that says how the answer failed, or None if it did not.
         if trace.fault not in (None, "non_finite"):
             record[TASK_VERDICT] = cell.task_verdicts(item.id, trace.answer).get(grader.metric)
     elif item.kind != "short":  # A free sentence has no prediction.
@@ -146,7 +147,9 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
 
 def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str, Verdict]:
     """Return an answer's verdict under each rule that applies, and its label if it has one."""
+    # A built-in task has its one metric. Our own tasks get a verdict from each string rule.
     rules = [grader.metric] if grader.metric else list(grader.rules)
+    # `store.rules` names the rules that have stored verdicts.
     uses_judge = grader.rule == JUDGE or JUDGE in grader.store.rules
     if uses_judge:
         rules.append(JUDGE)
@@ -167,6 +170,7 @@ def _doubt_shares(trace: Trace) -> Record:
     if not (trace.has("coordinates") and len(trace.token_ids)):
         return {}
     shares = category_shares(trace.coordinates[: trace.readout + 1])  # [tokens, kinds]
+    # The tenth, from 0 to 9, in which each token lies.
     tenths = np.arange(len(shares)) * columns.TENTHS // len(shares)
     sums = np.column_stack(
         [np.bincount(tenths, weights=of_kind, minlength=columns.TENTHS) for of_kind in shares.T]

@@ -11,6 +11,8 @@ from lm_eval_uspace.analysis.read.score_tables import ScoreTable
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.utils.formatting import join_with_and, shortened
 
+# The thresholds below are rules of thumb.
+
 # With fewer rows, a true score could look like a label or a row number by chance.
 _FEWEST_ROWS = 10
 # A column names tasks or models only if each of its texts has this many rows on average.
@@ -31,6 +33,7 @@ _STEPS_BELOW = 5
 _BUDGET_SCATTER = 0.02
 # With fewer different lengths, many answers have the longest one in any case.
 _FEWEST_LENGTHS = 10
+# A word character that is no digit: a letter of any script, or an underscore.
 _A_LETTER = re.compile(r"[^\W\d]")
 
 
@@ -54,6 +57,7 @@ def why_no_score(
     if copies_verdicts:
         return "equals the label"
     is_whole = (values[known] == values[known].round()).all()
+    # Row numbers rise by 1, either through the whole table or anew in each cell.
     counts_up = _counts_up(values) or all(_counts_up(values[rows]) for rows in cells)
     if is_whole and (counts_up or _LIKE_AN_ID.fullmatch(name)):
         return "only numbers the rows"
@@ -77,6 +81,8 @@ def pooling_notes(table: ScoreTable, unused: Iterable[str]) -> Iterator[str]:
         has_few_groups = 1 < len(texts) <= _MOST_GROUPS
         has_large_groups = table.size >= _FEWEST_ROWS_PER_GROUP * len(texts)
         if has_few_groups and has_large_groups and any(map(_is_a_name, texts)):
+            # A column such as `model_name` is taken to name models. Any other is taken to name
+            # tasks, unless the table has a column `task` already.
             meaning = "model" if "model" in column and "model" in absent else absent[0]
             yield (
                 f"The rows of {table.path.name} are pooled, though its column {column} holds "

@@ -39,6 +39,8 @@ def read_verdicts(
         needs_labels: Whether it is an error if the table cannot give the verdicts.
     """
     predictions = table.converted_texts(columns.PREDICTION, _clean_prediction)
+    # Golds without a column `prediction` make `grade_by_gold` raise an error. So where labels are
+    # optional, such a table goes to the other branch, and gets no verdicts.
     if is_graded_by_gold(table) and (needs_labels or columns.PREDICTION in table.columns):
         right = grade_by_gold(table, predictions.tolist())
         unanswered = predictions == ""
@@ -58,6 +60,7 @@ def read_verdicts(
 
 
 def _clean_prediction(text: str) -> str:
+    """Turn a mark for "no value", such as `NA`, into an empty text, and `70.0` into `70`."""
     return "" if text in NO_VALUE else without_zero_decimals(text)
 
 
