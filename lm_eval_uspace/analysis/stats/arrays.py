@@ -30,7 +30,8 @@ METRICS = (*RAW_METRICS, "auroc_lc", "auprc_lc", "aurc_lc", BALANCED, "prr")
 IN_BINS = tuple(f"{metric}_in_bins" for metric in RAW_METRICS)
 """The raw metrics, computed on only the items in length bins that are large enough to be used.
 
-These are the items that the length-controlled versions cover, so the two can be subtracted.
+The length-controlled versions cover the same items. So `auroc_in_bins` minus `auroc_lc` shows the
+effect of the control alone.
 """
 
 
@@ -65,6 +66,7 @@ class Observations:
         """
         lacks_a_score = np.isnan(self.scores).any(axis=0)
         kept = self.take(np.flatnonzero(~lacks_a_score))
+        # Without repeated questions, that key is a constant and has no effect on the order.
         questions = np.zeros(len(kept.wrong)) if kept.questions is None else kept.questions
         sort_keys = (questions, kept.length, kept.wrong, *kept.scores)
         return kept.take(np.lexsort(sort_keys))

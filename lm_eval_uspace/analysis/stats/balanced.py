@@ -62,6 +62,7 @@ def balance_kinds(leads: Floats, n_pairs: Floats) -> Floats:
     Equally long pairs keep their share of the weight, and the other two kinds get half of the rest
     each. If one of those two kinds has no pair, only the equally long pairs count.
     """
+    # `ratio` divides, with NaN for a kind that has no pair. The last line relies on that NaN.
     mean_lead = ratio(leads, np.broadcast_to(n_pairs[:, None], leads.shape))
     equal_share = ratio(n_pairs[EQUAL], n_pairs.sum(axis=0))
     equal_part = equal_share * np.nan_to_num(mean_lead[EQUAL])

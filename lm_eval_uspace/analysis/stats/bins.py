@@ -22,7 +22,7 @@ from lm_eval_uspace.analysis.stats.ranking import ratio
 
 BINS = 10
 MIN_BIN_SIZE = 20
-"""The fewest items that a bin must hold to be used."""
+"""The fewest items that a bin must hold to be *usable*. `usable_bins` has the other conditions."""
 LOW_USABLE_SHARE = 0.75
 """The report warns its reader if a smaller share of the items than this lies in usable bins."""
 
@@ -67,6 +67,7 @@ def bin_boundaries(length: Floats, counts: Ints) -> Ints:
     """
     n_items, n_resamples = counts.shape
     boundaries = np.zeros((BINS + 1, n_resamples), np.intp)
+    # The search stops before the lengths that equal an edge, so those go to the upper bin.
     boundaries[1:-1] = np.searchsorted(length, _inner_edges(length, counts))
     boundaries[-1] = n_items
     return boundaries
@@ -113,6 +114,7 @@ def mean_over_bins(bin_values: Sequence[Floats] | Floats, sizes: Ints) -> Floats
     values = np.array(bin_values)  # [bins, k, R]
     large_enough_sizes = np.where(sizes >= MIN_BIN_SIZE, sizes, 0)
     weights = large_enough_sizes[:, None] * ~np.isnan(values)
+    # `ratio` divides, with NaN where the weights sum to 0.
     shares = ratio(weights, weights.sum(axis=0))
     return (np.nan_to_num(values) * shares).sum(axis=0)
 

@@ -218,6 +218,7 @@ def _choose_evaluator(
     wrong = data.wrong[items]
     length = data.length[items]
     scores = data.scores[rows][:, items]
+    # Where no question is repeated, each item's own index serves as its question's number.
     questions = items if data.questions is None else data.questions[items]
     if approximate and is_large_sample(wrong, questions):
         return LinearisedSample(wrong, length, scores, questions, metrics).evaluate
@@ -238,6 +239,7 @@ def _evaluate_sorted_items(
     }
     if raw_metrics:
         results.update(ranking_metrics(wrong, scores, counts, raw_metrics))
+    # The raw metrics need no length bins.
     if all(metric in WITHOUT_LENGTH for metric in metrics):
         return results
 
@@ -255,7 +257,7 @@ def _evaluate_sorted_items(
             results[f"{metric}_lc"] = mean_over_bins(bin_values, sizes)
 
     if BALANCED in metrics:
-        # A lead is an AUROC on a scale from -1 to 1.
+        # A lead is 2 * AUROC - 1, so the bins' mean lead is turned back into an AUROC below.
         leads = [
             balanced_lead(wrong[items], length[items], scores[:, items], bin_counts)
             for items, bin_counts in bins

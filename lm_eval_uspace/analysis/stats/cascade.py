@@ -72,6 +72,7 @@ def relative_costs(sample: CascadeSample, first_price: float, second_price: floa
         _sums_at_shares(sample.second_length, _TieGroups(score), every_question_once)[:, 0]
         for score in sample.scores
     ]
+    # The first model answers every question, so its whole cost is always paid.
     costs = first_price * sample.first_length.sum() + second_price * np.array(handed_tokens)
     return ratio(costs, np.asarray(second_price * sample.second_length.sum()))
 
@@ -112,6 +113,7 @@ def _series(
 
 def _accuracy(sample: CascadeSample, groups: _TieGroups, counts: Floats) -> Floats:
     """Compute one score's accuracy [S, R]."""
+    # Handing a question on gains 1 if only the second model is right, and -1 if only the first is.
     gained = _sums_at_shares(sample.second_right - sample.first_right, groups, counts)
     return ratio(sample.first_right @ counts + gained, counts.sum(axis=0))
 

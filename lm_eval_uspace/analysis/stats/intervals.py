@@ -34,7 +34,8 @@ FEWEST_FOR_VERDICT = 20
 ALPHA = 0.05
 """The allowed probability that any of a family of comparisons shows a difference by chance."""
 
-# Beyond this share of undefined resamples, the rest say too little about the spread.
+# A resample is undefined if its metric is NaN, as AUROC is when no wrong answer was drawn. Beyond
+# this share of them, the rest say too little about the spread.
 _MAX_UNDEFINED_SHARE = 0.1
 # A comparison draws enough resamples for this many to lie beyond each end of its interval.
 _RESAMPLES_PER_TAIL = 10
@@ -171,6 +172,7 @@ def _bootstrap_interval(
     observations: Observations, metric: str, *, resamples: int, level: float, seed: int
 ) -> Interval:
     """Compute the interval of one score's metric or, with two scores, of first minus second."""
+    # Only the items that have every score are used, so that two scores are compared on the same.
     scored = observations.fully_scored()
     n_scored = len(scored.wrong)
     n_missing = len(observations.wrong) - n_scored

@@ -41,6 +41,7 @@ def ranking_metrics_without_each(wrong: Bools, scores: Floats) -> dict[str, Floa
             items = np.flatnonzero(wrong == is_wrong)
             group_sums = groups.sums_without_one(is_wrong)  # [3, G]
             sums[:, row, items] = group_sums[:, groups.group_of_item[items]]
+    # Entry i describes the sample without item i, which has one wrong answer fewer if i is wrong.
     n_answers = np.full(n_items, n_items - 1)
     return metrics_from_sums(sums, n_answers=n_answers, n_wrong=wrong.sum() - wrong)
 
@@ -79,6 +80,9 @@ class _TieGroups:
         precision = n_wrong_no_lower / n_no_lower
         precision_after_loss = (n_wrong_no_lower - lost_wrong) / np.maximum(n_no_lower - 1, 1)
 
+        # A loss in a lower group lowers this group's ranks by 1, and leaves its precision as it is.
+        # A loss in a higher group changes only the precision. A loss in the group itself changes
+        # both.
         if_lost_below = _terms(self.n_wrong, self.n_lower - 1, self.n_no_higher - 1, precision)
         if_lost_here = _terms(
             self.n_wrong - lost_wrong, self.n_lower, self.n_no_higher - 1, precision_after_loss
@@ -160,6 +164,7 @@ def _item_leads_by_listing(wrong: Bools, length: Floats, scores: Floats) -> Floa
     leads = np.zeros((3, *scores.shape))
     for kind, sign in ((LONGER, 1), (SHORTER, -1), (EQUAL, 0)):
         kind_outcomes = outcomes * (length_signs == sign)
+        # An item is in fewer than `_MOST_BY_LISTING` pairs, so its sum fits in int16.
         leads[kind][:, wrong] = kind_outcomes.sum(axis=2, dtype=np.int16)
         leads[kind][:, ~wrong] = kind_outcomes.sum(axis=1, dtype=np.int16)
     return leads

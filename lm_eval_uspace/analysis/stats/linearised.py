@@ -64,6 +64,7 @@ def is_large_sample(wrong: Bools, questions: Ints) -> bool:
     """
     if len(np.unique(questions)) < MIN_QUESTIONS:
         return False
+    # That is enough for each length bin to reach `MIN_PER_VERDICT` on average.
     return _n_with_rarer_verdict(wrong, questions) >= BINS * MIN_PER_VERDICT
 
 
@@ -204,6 +205,7 @@ class LinearisedSample:
         for index, metric in enumerate(self._bin_metrics):
             mean = mean_over_bins(bins.values[:, index], bins.sizes)
             if metric == _LEAD:
+                # A lead is 2 * AUROC - 1.
                 results[BALANCED] = 0.5 + mean / 2
             else:
                 results[f"{metric}_lc"] = mean
@@ -212,6 +214,7 @@ class LinearisedSample:
         for metric in set(self._metrics).intersection(IN_BINS):
             raw_metric = metric.removesuffix("_in_bins")
             results[metric] = results[raw_metric].copy()
+            # A bin is lost if it is too small, or lacks the verdicts that the metric needs.
             is_lost = ~usable_bins(bins.sizes, bins.errors, raw_metric)
             for is_kept, resamples in _kept_items(boundaries, is_lost):
                 recomputed = self._raw_metrics(is_kept, counts[:, resamples])
@@ -282,6 +285,7 @@ def _kept_items(boundaries: Ints, is_lost: Bools) -> Iterator[tuple[Bools, Bools
     Yields:
         A mask [n] of the items in the remaining bins, and an index that selects the resamples.
     """
+    # In every resample, the last bin stops after the last item.
     n_items = boundaries[-1, 0]
     # The bins that remain are set to the empty range from 0 to 0, so their edges do not count.
     lost_starts = boundaries[:-1] * is_lost

@@ -90,6 +90,7 @@ class Logistic:
         knots = None
         if on_ranks:
             n_knots = min(n_answers, MAX_KNOTS)
+            # The knots are the training values at evenly spaced ranks, from lowest to highest.
             knot_ranks = np.linspace(0, n_answers - 1, n_knots).round().astype(np.intp)
             knots = np.sort(features.T)[:, knot_ranks].astype(np.float64)
             n_weights_with_squares = 2 * n_features
@@ -118,6 +119,7 @@ class Logistic:
             # A fit with squares has two weights for each feature.
             with_squares = len(self.weights) > len(self.knots)
             inputs = _normal_scores(features, self.knots, with_squares=with_squares)
+        # An infinite feature can make NumPy warn here. Its answer gets NaN in any case.
         with np.errstate(invalid="ignore"):
             standardised = (inputs - self.mean) / self.scale
             logits = (standardised * self.weights).sum(axis=-1) + self.intercept

@@ -90,14 +90,14 @@ def length_controlled(
             `auroc_bal`, under which length itself has exactly 0.5. It exists for AUROC only.
 
     Returns:
-        The average, or NaN if no bin has 20 items and a defined metric. It therefore takes about
-        200 items.
+        The average over the bins that have at least 20 items and a defined metric, or NaN if there
+        is none. So ten bins need about 200 items.
     """
     if balanced and not metric.startswith("auroc"):
         raise UspaceError(f"Only AUROC has a balanced control. Drop metric={metric!r} or balanced.")
     if balanced:
         controlled_metric = BALANCED
-    elif metric in WITHOUT_LENGTH:
+    elif metric in WITHOUT_LENGTH:  # A raw metric's controlled version has `_lc` after its name.
         controlled_metric = f"{metric}_lc"
     else:
         # The name is already that of a controlled metric. An unknown one is refused later.

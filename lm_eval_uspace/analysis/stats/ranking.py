@@ -68,6 +68,7 @@ def metrics_from_sums(sums: Floats, *, n_answers: Ints, n_wrong: Ints) -> dict[s
     """
     rank_sums, precision_sums, harmonic_sums = sums
     n_right = n_answers - n_wrong
+    # `bit_length` picks a table that is just long enough: t goes up to the next power of two.
     harmonic = harmonic_tables(int(n_answers.max()).bit_length()).harmonic
 
     # This is the Mann-Whitney formula. The rank sum counts every answer below a wrong one twice,
@@ -84,6 +85,8 @@ def metrics_from_sums(sums: Floats, *, n_answers: Ints, n_wrong: Ints) -> dict[s
     # A gain is how far an AURC lies below that of a random order, which is the error rate. The best
     # order puts every wrong answer last. Both gains are multiplied by n_answers.
     gain = n_wrong - n_answers * aurc
+    # In the best order, the lowest t answers have the error rate (t - n_right) / t for each t above
+    # n_right. Summing that and subtracting it from n_wrong gives this.
     best_gain = n_right * (harmonic[n_answers] - harmonic[n_right])
     prr = ratio(gain, best_gain)
 

@@ -108,6 +108,7 @@ def highest_passing_threshold(
     alpha = 0.0
     last_passed = None
     for index, p_value in enumerate(threshold_p_values):
+        # Before the first start, and after a failure until the next, alpha is 0 and nothing passes.
         alpha += starts.count(index) * (1 - level) / len(starts)
         if alpha > 0 and p_value <= alpha:
             last_passed = index
@@ -160,6 +161,7 @@ class Reliability:
             stated=np.bincount(bins, weights=chance)[is_filled] / sizes,
             observed=np.bincount(bins, weights=wrong)[is_filled] / sizes,
             brier=np.mean((chance - wrong) ** 2).item(),
+            # The mean squared distance from the error rate is the variance of the outcomes.
             constant_brier=wrong.var().item(),
         )
 

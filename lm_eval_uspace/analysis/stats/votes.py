@@ -43,6 +43,8 @@ class Ballots:
             voters = self.takes_part
         agreeing_voters = (self._agree & voters[:, None, :]).sum(axis=-1)
         votes = np.where(voters, agreeing_voters, 0)  # [groups, k]
+        # Tied predictions have equally many answers, so the share of right ones among all those
+        # answers is the chance under a random tie-break.
         has_most_votes = votes == votes.max(axis=1, keepdims=True)
         return self._share_right(voters & has_most_votes)
 
@@ -60,6 +62,7 @@ class Ballots:
         """
         score = self._missing_last(score)
         n_voters = (self.takes_part.sum(axis=1) + 1) // 2
+        # The place of the cutoff among the sorted scores. It is 0 for a group without voters.
         last_voter = np.maximum(n_voters - 1, 0)
         cutoff = np.take_along_axis(np.sort(score), last_voter[:, None], axis=1)
         below_cutoff = self.takes_part & (score < cutoff)
