@@ -57,9 +57,12 @@ class GateAudit:
         """Count a gate's errors. A question's answers are not independent, so one is drawn."""
         drawn: dict[QuestionName, _Candidate] = {}
         cells = _testable_cells(decisions)
+        # For each cell, a mask of the rows that count. Where tasks are labelled to different
+        # degrees, it is thinned out so that each task keeps its weight.
         counted_rows = counted_in_proportion(cells)
         for cell, questions in question_names(cells).items():
             names = [(cell.model, cell.seed, item_id) for item_id in cell.ids]
+            # A repeatable random number for each answer, made by hashing its name.
             draws = hash_buckets(names, DRAW_RANGE, "audit").tolist()
             for row in np.flatnonzero(counted_rows[cell]):
                 candidate = _Candidate(draws[row], decisions[cell][row].is_kept, cell.wrong[row])
@@ -79,6 +82,7 @@ class GateAudit:
         """Clopper and Pearson's exact interval of the share of kept answers that is wrong."""
         right = self.tested - self.errors
         tail = (1 - LEVEL) / 2
+        # `betaincinv` gives a quantile of the beta distribution.
         low = betaincinv(self.errors, right + 1, tail) if self.errors else 0
         high = betaincinv(self.errors + 1, right, 1 - tail) if right else 1
         return float(low), float(high)
@@ -110,10 +114,12 @@ def count_unchecked(decisions: Decisions) -> int:
 
 
 def _decide_cell(gate: Gate, cell: ScoredCell, facts: RunFacts | None) -> list[Decision]:
+    """Decide on each row of a cell. `facts` is None unless the cell comes from a run folder."""
     read_by_gate = {name.lower() for name in (*gate.names, "length")}
     names = [name for name in cell.scores if name.lower() in read_by_gate]
     versions = {name: formula.version for name, formula in cell.info.formulas.items()}
     decisions = []
+    # The live status is the one that an answer has in service, before any grader has read it.
     for row, status in enumerate(cell.rows[columns.LIVE_STATUS]):
         values = {name: float(cell.scores[name][row]) for name in names}
         if facts:
@@ -123,12 +129,14 @@ def _decide_cell(gate: Gate, cell: ScoredCell, facts: RunFacts | None) -> list[D
             scores.status = status
             scores.versions = versions
             scores.origin = facts.run.origin
+            # `answers` is empty if the run only ranked options, and generated no text.
             if cell.answers:
                 scores.item = cell.answers[row].item
                 answer = cell.answers[row]
                 scores.origin = replace(scores.origin, thinks=answer.thinks, ending=answer.ending)
             decisions.append(gate.decide(scores))
         else:
+            # Any other row goes in as a plain dict. None marks what its source does not state.
             described: Json = {
                 "model": cell.model if cell.info.is_named else None,
                 columns.STATUS: status if cell.info.has_statuses else None,

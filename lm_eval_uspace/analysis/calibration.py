@@ -152,13 +152,16 @@ def make_gate(
         level: The confidence with which that must hold.
         fit_on: The names of the scores to fit on, from `--scores`. None for the default choice.
     """
+    # The cells that come from run folders, each with the facts about its run.
     recorded = inputs.table.recorded(cells)
     _check_cells(cells, recorded)
+    # `fit_on` is checked, and spelt as the cells spell it. None stays None.
     chosen = checked_choice(inputs.table, cells, fit_on)
     names = feature_names(cells, chosen)
     calibration = calibrate(calibration_data(cells, names), risk, level)
     conditions = _conditions(cells, recorded)
     budgets = _budgets(cells)
+    # `can_be_kept` is a mask of the answers that look finished to a gate in service.
     finished_lengths = np.concatenate([cell.length[cell.can_be_kept] for cell in cells])
     longest_finished = int(np.nanmax(finished_lengths, initial=0))
     fit = {name: value for name, value in vars(calibration.fit).items() if value is not None}
@@ -167,6 +170,7 @@ def make_gate(
         "level": level,
         "holds_for": asdict(conditions),
         "scores": names,
+        # The scores in which higher means surer, so that the gate must negate them.
         "confidence": [name for name in names if name.lower() in inputs.negated],
         "columns": inputs.columns,
         "fit": {name: np.asarray(value).tolist() for name, value in fit.items()},
@@ -215,6 +219,7 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     features, wrong = [], []
     items: list[tuple[str, str]] = []
     seeds = []
+    # For each cell, a mask of the rows that count, thinned out to the same share in every task.
     counted_rows = counted_in_proportion(cells)
     for cell, questions in question_names(cells).items():
         cell_features = np.where(cell.can_be_kept[:, None], features_of(cell, names), np.nan)
@@ -298,6 +303,7 @@ def _conditions(cells: list[ScoredCell], recorded: list[RecordedCell]) -> GateCo
         served_model=origin.served_model,
         requests=labelled_values(origin, items),
         varying_fields=varying_fields(run),
+        # Each of these three is a condition only if the answers agree on it.
         thinks=thinks.pop() if len(thinks) == 1 else None,
         is_json=are_json.pop() if len(are_json) == 1 else None,
         scores_stop_token=score_stop_token.pop() if len(score_stop_token) == 1 else None,
@@ -394,6 +400,7 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
         # There are two sequences of tests, so each may err with a chance of (1 - level) / 2. With
         # n kept answers and no error, the p-value is (1 - risk)^n, which must be below that.
         fewest_kept = math.ceil(math.log((1 - level) / 2) / math.log(1 - risk))
+        # Only PARTS - 1 of every PARTS questions go to the test.
         fewest_labels = max(math.ceil(fewest_kept * PARTS / (PARTS - 1)), labelled + 1)
         return (
             "There are too few labels. Even with no error among them, the test needs "
@@ -404,6 +411,7 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     labels_needed = {}
     for place, rate in error_rates.items():
         if needed := kept_needed(rate, risk, level):
+            # Scale the labels up by the factor by which the kept answers must grow.
             labels_needed[place] = needed * labelled / kept[place]
     if not labels_needed:
         return (

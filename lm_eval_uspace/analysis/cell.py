@@ -122,7 +122,7 @@ class CellInfo:
     of_other_shards: int = 0
     """Items of the run that belong to shards which were not read."""
     states: NDArray[np.float32] | None = None
-    """[answers, d] The read-out states, where a run has stored them."""
+    """[answers, d] The read-out states, if stored. `ScoredCell.states` picks its rows from them."""
     shares_by_tenth: Floats | None = None
     """[answers, 10, 4] Each kind of doubt's share in each tenth of the thinking."""
 
@@ -164,6 +164,7 @@ class ScoredCell:
         new_columns = {columns.score_column(name): values for name, values in scores.items()}
         rows = pd.concat([kept, pd.DataFrame(new_columns, index=kept.index)], axis=1)
         # The table can have an empty column of such a name, for the sake of another cell.
+        # Of two columns with one name, the new one is kept.
         rows = rows.loc[:, ~rows.columns.duplicated(keep="last")]
         return self.with_rows(rows, scores=tuple(scores))
 
@@ -207,7 +208,7 @@ class ScoredCell:
 
     @cached_property
     def has_verdict(self) -> Bools:
-        """The rows that were graded. Outside a labelled sample, such a row still does not count."""
+        """The rows that were graded. Unlike `scored`, this includes unsampled ones."""
         return self.status == columns.SCORED
 
     @cached_property
@@ -261,7 +262,7 @@ class ScoredCell:
             return None
         return np.where(np.isnan(self.column(score)), np.nan, self.rows[column].to_numpy())
 
-    # Which rows count. `counting.py` explains the classes.
+    # Which rows count, as masks. `counting.py` explains the classes.
 
     @cached_property
     def scored(self) -> Bools:
@@ -344,7 +345,7 @@ class ScoredCell:
 
         An answer without a verdict is not wrong, so it makes them undefined. The exception is a few
         undecided answers, which a string rule leaves in nearly every large run. Those are left out,
-        up to the share that also holds for missing answers.
+        as long as they are at most `MAX_MISSING_SHARE` (1%) of the rows.
         """
         awaits_verdict = (self.status == UNGRADED) & ~self.undecided
         has_few_undecided = self.undecided.sum() <= MAX_MISSING_SHARE * len(self.rows)
@@ -358,7 +359,10 @@ class ScoredCell:
 
     @cached_property
     def usable_share(self) -> float:
-        """The share of the scored answers that lie in the bins of length-controlled AUROC."""
+        """The share of the scored answers in length bins that can give an AUROC.
+
+        Such a bin has at least 20 answers, with both right and wrong ones among them.
+        """
         return usable_share(self.wrong[self.scored], self.length[self.scored])
 
     def measure(self, scores: Sequence[str], metrics: Sequence[str], rows: Bools) -> Floats:

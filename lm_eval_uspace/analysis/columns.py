@@ -8,12 +8,13 @@ import pandas as pd
 from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.store.trace import CATEGORIES, MISSING, STATUSES
 
+# Values of the column `STATUS`.
 SCORED = "scored"
 TRUNCATED = "truncated"
 FAILURES = STATUSES[1:]  # All but the first, which is `scored`.
 """The statuses of an answer in which the model failed, such as `truncated` or `no_marker`."""
 FINISHED = (SCORED, UNGRADED)
-"""The statuses of an answer that has a prediction, whether or not it has a verdict."""
+"""The statuses of a complete answer: `scored` with a verdict, and `ungraded` without one."""
 ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
 
 # The columns of `AnswerTable.rows`. Each score has one more, which `score_column` names.
@@ -33,7 +34,7 @@ WHY_UNGRADED = "why_ungraded"
 COUNTS_AS = "counts_as"
 """The answer's class, which decides how it enters every result. See `counting.py`."""
 WRONG = "wrong"
-"""Whether the answer is wrong. True without a verdict, unless a built-in task has judged it."""
+"""Whether the answer is wrong. Without a verdict it is True, unless `TASK_JUDGED` is set."""
 TASK_JUDGED = "task_judged"
 """Whether `WRONG` holds a built-in task's own verdict on an answer that is not scored."""
 FORCED = "forced"

@@ -61,8 +61,8 @@ _HARMLESS_AUROC_GAP = 0.05
 # If the labels as a whole are biased, the answers before the first unlabelled one in the shuffled
 # order can still be a random sample. They must include at least this many labelled answers.
 _FEWEST_IN_SAMPLE = 100
-# Those answers must also have been labelled on purpose. If labels are so dense elsewhere that an
-# unbroken stretch of that size has more than this chance, it may be part of the biased labels.
+# Those answers must also have been labelled on purpose. If 99% of the other answers have a label,
+# 100 in a row can have one by luck. The chance of such luck must be at most this.
 _MOST_LUCK = 0.001
 
 _LACKING_PHRASES = {
@@ -165,6 +165,8 @@ def classify(
     classes[reasons == UNDECIDED] = UNDECIDED
 
     unlabelled = rows[columns.WHY_UNGRADED].isin(UNLABELLED).to_numpy()
+    # Here "labelled" covers every answer that was graded, by a person or by a rule, even if the
+    # rule could not decide.
     labelled = (classes == SCORED) | (classes == UNDECIDED)
     lacks_many = (classes == LACKING).sum() > MAX_MISSING_SHARE * len(rows)
     label_bias = ""
@@ -180,6 +182,7 @@ def classify(
 
     # A lacking answer is either ungraded, for the reason that its row gives, or missing.
     lacking_reasons = np.where(status == UNGRADED, reasons, MISSING)[classes == LACKING]
+    # Both reasons have the same remedy, more labels, so they are counted as one.
     counts = Counter(NO_LABEL if why == BIASED_LABELS else why for why in lacking_reasons)
     decided = {
         columns.COUNTS_AS: columns.text_column(classes, rows.index),
@@ -221,6 +224,7 @@ def describe_shortfall(shortfalls: Sequence[Shortfall]) -> str:
 def describe_remedy(shortfalls: Sequence[Shortfall]) -> str:
     """Return the sentences that tell the user how to supply the lacking answers."""
     large = [shortfall for shortfall in shortfalls if shortfall.is_large]
+    # If some cells lack too many answers, only their remedies are given.
     reasons = {reason for shortfall in large or shortfalls for reason in shortfall.counts}
     return " ".join(remedy for reason, remedy in _REMEDIES.items() if reason in reasons)
 
@@ -308,6 +312,7 @@ def _first_telling_sign(
             if standard_error > 0:  # A constant column tells nothing, and is no further test.
                 gaps[sign] = gap, standard_error
     for sign, (gap, standard_error) in gaps.items():
+        # `ndtri` is the quantile function of the standard normal. The test is two-sided.
         half_width = ndtri(1 - alpha / len(gaps) / 2) * standard_error
         if abs(gap) > max(_HARMLESS_AUROC_GAP, half_width):
             return sign
@@ -324,6 +329,8 @@ def _auroc_gap(values: Floats, is_positive: Bools) -> tuple[float, float]:
     size = len(ranks)
     positives = int(is_positive.sum())
     negatives = size - positives
+    # By the Mann-Whitney formula, the positives' mean rank exceeds the mean of all ranks by (AUROC
+    # - 0.5) * negatives.
     gap = (ranks[is_positive].mean() - ranks.mean()) / negatives
     variance = ranks.var() / (positives * negatives * (size - 1))
     return float(gap), math.sqrt(variance)

@@ -52,11 +52,13 @@ def load_answers(
         frame["length"] = frame["length"].astype(np.int64)
 
     rows = table.rows
+    # For each row, the record of its generated answer in a run folder, or None if it has none.
     stored = rows[columns.STORED].tolist()
     if any(stored):
         texts = [answer.texts if answer else (None, None, None) for answer in stored]
         frame[list(TEXT_COLUMNS)] = pd.DataFrame(texts, dtype=object)
     for cell in table.cells:
+        # A score table has no stored answers, but its question keys hold the questions' texts.
         if cell.info.question_form == "text" and cell.questions:
             frame.loc[cell.rows.index, columns.QUESTION] = _question_texts(
                 cell.task, cell.questions
@@ -93,6 +95,7 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
     exported |= {name: rows[name] for name in columns.SHARES if name in rows}
     if rows[columns.FORCED].any():
         exported[columns.FORCED] = rows[columns.FORCED].astype(float).where(is_present)
+    # A built-in task can also judge an answer that we do not score, such as a truncated one.
     if rows[columns.TASK_JUDGED].any():
         exported[columns.TASK_CORRECT] = correct.where(has_verdict | rows[columns.TASK_JUDGED])
     return pd.DataFrame(exported | _decision_columns(table))
@@ -130,6 +133,7 @@ def _question_keys(table: AnswerTable) -> pd.Series:
     """Return the column `question_key`, which marks the keys that can be compared across runs."""
     keys = table.rows[columns.QUESTION]
     forms = _per_row(table, [info.question_form for info in table.infos])
+    # An "identity" key is a hash of the question itself, without the wording of any run.
     return keys.mask((forms == "identity") & (keys != ""), columns.IDENTITY_PREFIX + keys)
 
 

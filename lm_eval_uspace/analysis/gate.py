@@ -92,6 +92,7 @@ class Gate:
         """The `version` and `source` of the formula behind each user's score that it reads."""
         # The basis and block must match the labelled run's only if a score depends on them. We
         # cannot tell that of a user's score or of an unknown one, so we assume that it does.
+        # `SCORES` is the registry, in which each score lists the signals that it `needs`.
         self._reads_lens = bool(self._formulas) or any(
             name not in SCORES or "coordinates" in SCORES[name].needs for name in self.names
         )
@@ -238,14 +239,17 @@ class Gate:
         """Decide on each choice of a chat completion."""
         if request is None:
             self._log.warning(_NO_REQUEST)
+        # The completion must be split into thinking and answer just as the labelled ones were.
         reader, stop_strings = self.promise.reading()
-        # Some servers send log-probabilities of 0 as placeholders. This one gave real ones when
-        # the gate was made, so zeros mean that the model was certain. That is assumed only if the
-        # request is known, and asked for no alternative tokens that could show it.
+        # Some servers send log-probabilities of 0 as placeholders. This server gave real ones when
+        # the gate was made, so zeros can mean that the model was certain. They are trusted only if
+        # the request is known and has no `top_logprobs`, which would tell the two cases apart.
         trusts_zeros = isinstance(request, Mapping) and not request.get("top_logprobs")
         decisions = []
         for trace in live_traces(completion, reader, stop_strings, trusts_zeros=trusts_zeros):
             decision = self.decide(trace, request)
+            # Without the request, the text is the only clue to how it was asked for: an answer in
+            # JSON is deferred if the labelled ones were plain text, and the other way round.
             if request is None and not math.isnan(decision.probability):
                 reason = self.promise.why_not_without_request(trace.answer)
                 if reason:
@@ -258,6 +262,7 @@ class Gate:
             return score(answer)
         if isinstance(answer, Reply):
             return answer.scores
+        # Anything with `items` serves as a dict, such as a row of a DataFrame.
         if not hasattr(answer, "items"):
             raise UspaceError(f"{_ACCEPTED_FORMS}, and not a {type(answer).__name__}.")
         return answer
@@ -287,7 +292,9 @@ class Gate:
             # A malformed request raises, even if the answer is deferred anyway.
             request_reason = self.promise.why_not_request(request)
             reason = reason or request_reason
-        if origin and not reason:  # This comes late, as another request can explain another ending.
+        # The ending is whether the stop token has a log-probability. It is checked after the
+        # request, since a different request can be the cause, and is then the better reason.
+        if origin and not reason:
             reason = self.promise.why_not_ending(origin.ending)
         gate_unit = self.fields.get("length_unit")
         both_units_known = bool(gate_unit) and isinstance(unit, str) and unit != ""
@@ -352,6 +359,7 @@ def load_gate(path: str | PathLike[str]) -> Gate:
         if not is_newer:
             if fields["sha256"] != _checksum(fields):
                 raise ValueError("what it decides by has changed, so its risk would not hold")
+            # `gate_fields` brings the fields of an older format up to date.
             return Gate(legacy.gate_fields(fields))
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error

@@ -127,6 +127,7 @@ class GateConditions:
         if ending is None or self.scores_stop_token is None:
             return None
         scores_stop_token = ending.scores_stop_token(all_stop_strings(self.run_settings))
+        # None means that a stop string ended the answer, so no stop token was due.
         if scores_stop_token in (None, self.scores_stop_token):
             return None
         return (
@@ -143,7 +144,7 @@ class GateConditions:
         """
         settings = self.run_settings
         thinking = marker = None
-        if settings.reading:
+        if settings.reading:  # The run was imported, and noted how its answers were split.
             thinking, marker = settings.reading.thinking
         elif isinstance(settings.engine, ServerSettings):
             thinking, marker = settings.engine.thinking, settings.engine.think_end_token
@@ -199,7 +200,8 @@ class GateConditions:
             actual: The request settings of the new answer.
             run_differences: Further differences, already found between the two runs' settings.
         """
-        # `with_frames` makes system messages that differ only in their passage compare as equal.
+        # `outside` lists the actual values that no labelled request had. `with_frames` makes system
+        # messages that differ only in their passage compare as equal.
         differences = outside(labelled, gate_requests.with_frames(actual, labelled))
         differences += run_differences
         differences = [
@@ -222,6 +224,7 @@ class GateConditions:
     ) -> list[Difference]:
         """Return the differences from the labelled run's settings that the gate cannot accept."""
         labelled = self.run_settings
+        # Without generation settings on both sides, as for a score table, nothing can be compared.
         if not (labelled.generation and settings and settings.generation):
             return []
         is_same_source = labelled.source == settings.source
@@ -240,6 +243,7 @@ class GateConditions:
         differences = []
         for difference in diff(labelled, settings):
             is_recorded = difference.path[0] not in self.unknown
+            # A setting that one run omits and the other leaves empty is no real difference.
             is_set = any(value not in (ABSENT, None, {}) for value in difference.values)
             if difference.setting.gate in checks and is_recorded and is_set:
                 differences.append(difference)
@@ -293,6 +297,7 @@ def _with_system_of(labelled: RunSettings, settings: RunSettings) -> RunSettings
         return settings
     if labelled.system == settings.system:
         return settings
+    # `example_sha256` is the hash of an example prompt, which changes with the instruction.
     prompt = settings.prompt.with_changes(
         system=labelled.system, example_sha256=labelled.prompt.example_sha256
     )

@@ -40,6 +40,7 @@ def why_not_formula(
             f"{wanted['source']}, and the formula here is version {version}. Restore that "
             "formula, or calibrate again"
         )
+    # `absent` maps each score that could not be computed for this answer to the reason.
     if not is_given and isinstance(scores, Scores) and name in scores.absent:
         return f"it has no usable {name}: {scores.absent[name]}"
     return None

@@ -35,6 +35,7 @@ from lm_eval_uspace.store.trace import AnswerOrigin
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
+# Keys of `RequestValues`. Under `HISTORY`, True means that a request had earlier turns.
 SYSTEM = RequestSettings.key("system")
 HISTORY = RequestSettings.key("has_history")
 _TEMPERATURE = RequestSettings.key("temperature")
@@ -53,6 +54,7 @@ def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
     if settings.imported_from or not generation:
         return _imported_system(settings) | dict(saved)
 
+    # A `top_k` of 0 is off, and so is treated like one that was not sent.
     fields = (generation.request_fields or {}) | {"top_k": generation.top_k or None}
     if isinstance(settings.engine, ServerSettings):
         template_args = {"chat_template_kwargs": settings.engine.chat_template_args or None}
@@ -90,6 +92,7 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
 def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, list]:
     """Return what a new gate stores about its answers' requests, beyond their run's settings."""
     values = dict(origin.requests)
+    # What all saved requests of an imported run have in common. None for any other run.
     shared = origin.settings.request if origin.settings else None
     if shared and shared.further_fields is not None:
         values[_FURTHER_FIELDS] = [shared.further_fields]
@@ -117,6 +120,8 @@ def varying_fields(run: Run) -> list[str]:
     if not shared or shared.further_fields is None:
         return []
     names: set[str] = set()
+    # The manifest lists the requests' further fields. Those outside `shared` are the ones that
+    # vary.
     for fields in run.manifest.get("requests", {}).get(_FURTHER_FIELDS, ()):
         names.update(fields)
     return sorted(names - shared.further_fields.keys())
@@ -164,6 +169,7 @@ def live_values(body: Json) -> dict[str, list]:
     # This body is complete, which the key `model` signals.
     request = RequestSettings.from_body({"model": None} | body)
     values = distinct_values([request])
+    # The last message is the question itself.
     values[SYSTEM] = [_system_text(body["messages"][:-1])]
     return _with_omitted_sampling(values)
 

@@ -32,6 +32,7 @@ from lm_eval_uspace.utils.formatting import join_with_and
 Wordings = Sequence[Sequence[str]]
 """Pairs of a kind of question and a wording."""
 
+# Our own wordings. Each has a second form, with the field {context} for a passage.
 _WITHOUT_PASSAGES = (*WORDINGS.values(), YES_NO_WORDING, UNANSWERABLE_WORDING)
 _DEFAULT_WORDINGS = (*_WITHOUT_PASSAGES, *map(with_passage, _WITHOUT_PASSAGES))
 
@@ -47,6 +48,7 @@ def has_wording(item: Item, wordings: Collection[str]) -> bool:
         return max(fitting, key=len, default=None) in wordings
 
     for wording in wordings:
+        # An item with a passage cannot have been asked in a wording that has no place for one.
         if item.context and "{context}" not in wording:
             continue
         if wording in _DEFAULT_WORDINGS:
@@ -89,6 +91,8 @@ def worded_prompt(
     (wording,) = candidates
 
     text_by_field = {field_name(column): str(value).strip() for column, value in columns.items()}
+    # The wording's fields for a user's columns, such as {title}. `OUR_FIELDS` are those that we
+    # fill ourselves, such as {question}.
     placed = set(field_names(wording)).difference(OUR_FIELDS)
     is_missing = not placed.issubset(text_by_field) and not is_imported
     has_unknown = not placed.issuperset(text_by_field)
@@ -119,6 +123,7 @@ def _of_kind(wordings: Wordings, kind: str, options: Sequence[str]) -> set[str]:
     else:
         kinds = ["choice"] if len(options) else ["short", "math"]
     candidates = {wording for its_kind, wording in wordings if its_kind in kinds}
+    # A single text as `options` is a mistake: each of its characters would become an option.
     if not candidates or isinstance(options, str) or (kind == "choice" and not len(options)):
         raise _other_kind_error(wordings)
     return candidates

@@ -18,6 +18,7 @@ OptionKind = Literal["text", "number", "path", "texts", "paths", "names"]
 """What an option holds. `names` is like `texts`, but its values are also split at commas."""
 SEVERAL: tuple[OptionKind, ...] = ("texts", "paths", "names")
 """The kinds of option that hold a list of values."""
+# Lets `from_keywords` return the class that it was called on.
 Options = TypeVar("Options", bound="ReadingOptions")
 
 
@@ -160,6 +161,7 @@ def _convert(name: str, kind: OptionKind, value: Any) -> Any:
     entries = [_convert_one(name, kind, entry) for entry in value]
     if kind != "names":
         return entries
+    # For example, ["msp, ulens", "length"] gives three names.
     names = [word.strip() for word in ",".join(map(str, entries)).split(",") if word.strip()]
     if not names:
         raise UspaceError(f"{name} is empty. Give one name, or several with commas between.")

@@ -39,7 +39,8 @@ class ItemMatcher:
 
     def match(self, ids: Sequence[str], questions: Sequence[str]) -> list[str]:
         """Return the matched id of each row of one cell. No two rows get the same."""
-        # Rows whose id already names their question come first, so that no other row takes it.
+        # First, a row keeps its id if the known item with that id asks the same question. Otherwise
+        # an earlier row with that question could take the id from it.
         matched = {
             row: item_id
             for row, item_id in enumerate(ids)
@@ -81,8 +82,11 @@ def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[Questio
     item_names = {}
     first_asking: dict[str, QuestionName] = {}
     for cell in cells:
+        # Versions of one task, such as `task [1a2b3c4d]`, count as that one task here.
         task = remove_tag(cell.task)
         item_names[cell] = [QuestionName(task, matched_id) for matched_id in cell.matched_ids]
+        # `cell.questions` has a key for each row, equal for equal questions. It is None where the
+        # questions are unknown, and each item then counts as a question of its own.
         for name, question in zip(item_names[cell], cell.questions or (), strict=False):
             if question not in first_asking or name < first_asking[question]:
                 first_asking[question] = name

@@ -20,6 +20,7 @@ def score_names(cells: Iterable[ScoredCell]) -> list[str]:
     which the cells list them, and the fitted ones come last.
     """
     present = dict.fromkeys(name for cell in cells for name in cell.info.scores)
+    # These are "free" in that they cost no further pass. They include the multiple-choice scores.
     single_pass = free_scores()
     others = [name for name in present if name not in single_pass and name not in FITTED]
     return [name for name in (*single_pass, *others, *FITTED) if name in present]
@@ -27,11 +28,12 @@ def score_names(cells: Iterable[ScoredCell]) -> list[str]:
 
 def fitted_names(cells: Sequence[ScoredCell]) -> list[str]:
     """Return the scores that a report has fitted in any of these cells."""
+    # The name alone does not tell, since a user's own score can be called `combined` too.
     return [name for name in FITTED if any(name in cell.info.fitted for cell in cells)]
 
 
 def unfitted_names(cells: Sequence[ScoredCell]) -> list[str]:
-    """Return the scores that need no labels."""
+    """Return all the cells' scores but those that a report has fitted on their verdicts."""
     fitted = fitted_names(cells)
     return [name for name in score_names(cells) if name not in fitted]
 

@@ -55,7 +55,7 @@ class RunFacts:
     retokenised: int
     """How many answers came as text, and had to be tokenised again."""
     unlisted: list[int]
-    """Per answer, how many tokens the server counted but gave no log-probability for. No zeros."""
+    """How many tokens the server counted but gave no log-probability for, per affected answer."""
     problems: Counter[str]
     """How many stored replies count as missing, such as those that broke off, by the reason."""
     absent: dict[str, str]
@@ -95,6 +95,7 @@ class AnswerTable:
     def cells(self) -> list[ScoredCell]:
         """The table, sliced into its cells."""
         numbers = self.rows[columns.CELL].to_numpy()
+        # The rows are sorted by their cell's number, so cell i runs from edges[i] to edges[i + 1].
         edges = np.searchsorted(numbers, np.arange(len(self.infos) + 1))
         cells = []
         for info, start, stop in zip(self.infos, edges[:-1], edges[1:], strict=True):
@@ -148,6 +149,7 @@ class AnswerTable:
         infos = []
         for cell in self.cells:
             dropped = cell.info.fitted & names
+            # All cells share a score's column, so it stays, and only this cell's values go.
             blank = np.full(len(cell.rows), np.nan)
             blanks[cell] = {columns.score_column(name): blank for name in dropped}
             scores = tuple(name for name in cell.info.scores if name not in dropped)
