@@ -277,7 +277,8 @@ class Gate:
             entries: The same values, under names in lower case.
             request: The chat request that it answers, if the user gave it.
         """
-        origin = getattr(scores, "origin", None)
+        origin = scores.origin if isinstance(scores, Scores) else None
+        item = scores.item if isinstance(scores, Scores) else None
         if origin is not None:
             unit: object = _length_unit(origin)
         else:  # A table's row can state its unit and its model in columns.
@@ -286,7 +287,6 @@ class Gate:
                 origin = AnswerOrigin(entries["model"])
         reason = None
         if origin:
-            item = getattr(scores, "item", None)
             reason = self.promise.why_not(origin, item, reads_lens=self._reads_lens)
         if request is not None:
             # A malformed request raises, even if the answer is deferred anyway.
