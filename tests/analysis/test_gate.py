@@ -168,9 +168,13 @@ def test_the_true_risk_is_missed_no_more_often_than_the_level_allows(seeds):
     assert misses <= 20
 
 
-def test_on_real_answers_it_keeps_half_and_holds_its_risk():
+def test_on_real_answers_it_keeps_half_and_holds_its_risk(tmp_path):
     script = TESTS.parent / "benchmarks" / "gate.py"
-    table = reference_file("qwen3_mmlu_pro/Qwen3-8B-think.csv.gz")
+    published = pd.read_csv(reference_file("qwen3_mmlu_pro/Qwen3-8B-think.csv.gz"))
+    # In this file, a blank verdict stands for a reply without a final answer.
+    published["status"] = np.where(published.correct.isna(), "no_answer", "scored")
+    table = tmp_path / "answers.csv"
+    published.to_csv(table, index=False)
     said = run_process(sys.executable, script, table, "--column", "length=token_length").stdout
     _, _, kept, _, misses, _ = said.splitlines()[-1].split("|")
     assert float(kept.split()[0]) >= 50
@@ -266,7 +270,7 @@ def test_a_gate_that_keeps_nothing_says_what_is_needed(n, risk, need, tmp_path, 
         (lambda text: text.replace('"threshold": 0.', '"threshold": 0.9'), "has changed"),
         (lambda text: text.replace('"weights"', '"w"'), "has changed"),
         (lambda text: text.replace('"fit"', '"f"'), "has no 'fit'"),
-        (lambda text: text.replace('"format": 2', '"format": 3'), "Upgrade"),
+        (lambda text: text.replace('"format": 3', '"format": 4'), "Upgrade"),
     ],
 )
 def test_a_damaged_gate_is_a_clear_error(damage, cause, table, tmp_path):
