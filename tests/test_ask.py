@@ -119,3 +119,10 @@ def test_a_reply_shows_its_tokens_as_text_shaded_by_doubt(model):
     styles = [attributes["style"] for tag, attributes in tags if tag == "span"]
     shades = [float(style.rpartition(",")[2].removesuffix(")")) for style in styles]
     assert shades == pytest.approx(0.7 * reply.trace.entropy / 4, abs=0.006)
+
+
+@pytest.mark.slow
+def test_a_reply_without_a_lens_names_no_kind_of_doubt(thinker):
+    shown = load_model(thinker, lens="off").ask("Who?", max_gen_toks=8)._repr_html_()
+    assert "entropy" in shown
+    assert "leans to" not in shown

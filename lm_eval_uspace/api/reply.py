@@ -36,12 +36,15 @@ class Reply:
 
     def _repr_html_(self) -> str:
         """Return HTML for Jupyter: the whole text, with each token shaded by its entropy."""
-        # A signal that the trace lacks is NaN, and is shown as 0.
+        # An entropy that the trace lacks is NaN, and is shown as 0.
         entropies = np.nan_to_num(self.trace.entropy).tolist()
         # How much of each token's hidden state points along each of the basis's four kinds of
         # doubt. `CATEGORIES` has their names, in the same order.
-        shares = np.nan_to_num(category_shares(self.trace.coordinates))  # [tokens, kinds of doubt]
-        strongest_doubts = [CATEGORIES[index] for index in shares.argmax(axis=-1)]
+        shares = category_shares(self.trace.coordinates)  # [tokens, kinds of doubt]
+        # Without a lens the shares are NaN, and no kind of doubt is named.
+        strongest_doubts = [
+            None if np.isnan(row).any() else CATEGORIES[row.argmax()] for row in shares
+        ]
         # `pieces` gives the text of each token.
         tokens = "".join(map(_token_html, self.trace.pieces(), entropies, strongest_doubts))
         scores = ", ".join(
@@ -56,9 +59,11 @@ class Reply:
         )
 
 
-def _token_html(text: str, entropy: float, kind_of_doubt: str) -> str:
+def _token_html(text: str, entropy: float, kind_of_doubt: str | None) -> str:
     """Return one token's text on an orange background, with its values in a tooltip."""
     opacity = DARKEST_OPACITY * min(1, entropy / DARKEST_ENTROPY)
-    tooltip = f"entropy {entropy:.2f}; leans to {kind_of_doubt.replace('_', ' ')}"
+    tooltip = f"entropy {entropy:.2f}"
+    if kind_of_doubt:
+        tooltip += f"; leans to {kind_of_doubt.replace('_', ' ')}"
     style = f"background:rgba(213,94,0,{opacity:.2f})"
     return f'<span title="{tooltip}" style="{style}">{html.escape(text)}</span>'
