@@ -32,7 +32,7 @@ class WeightsSource(Source):
         return NewRunContents(
             basis=basis.matrix.numpy() if basis else None,
             provenance=self.recorder.provenance(),
-            # `about` describes how the basis was made.
+            # The key "lens" records how the basis was made from the lens.
             manifest={"lens": basis.about if basis else None, **self.saved_args()},
         )
 
@@ -45,10 +45,13 @@ class WeightsSource(Source):
         self.recorder.basis = run.basis
 
     def refresh(self) -> None:
-        """Start afresh if the weights have been trained or overwritten."""
+        """Drop the loaded weights and their basis if the model has been trained or overwritten."""
         self.recorder.refresh()
 
     @property
     def follow_ups(self) -> FollowUps:
-        """The weights, which answer follow-up questions whichever source gave the answers."""
+        """What answers the baselines' further prompts, such as "Is this answer true?".
+
+        That is always the local weights, even if the run's own answers came from vLLM or a server.
+        """
         return self.recorder
