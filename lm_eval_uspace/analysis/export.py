@@ -2,6 +2,13 @@
 
 Both can be read again as a score table, and then give the same results. So beside each answer's
 verdict and scores, they say which rows ask the same question, and why an answer has no verdict.
+
+A *question key* is a string that is equal for rows that ask the same question, or "" if the
+question is unknown. All keys of a cell have one form, its `question_form`:
+
+- "text": the question's own text, from a score table.
+- "identity": a hash of the question without any run's wording, so it matches across runs.
+- "prompt": a hash that can include the run's wording, so it matches only within the cell.
 """
 
 import re
@@ -45,7 +52,8 @@ def load_answers(
     show_messages()
     options = ReadingOptions.from_keywords({"grading": grading})
     table = read_inputs(as_paths(paths), options).table.without_fitted(FITTED)
-    # In items.csv, `question` holds keys. Here it gets the texts, and the keys get `question_key`.
+    # In items.csv and in `table.rows`, the column `question` holds the question keys. This frame
+    # has the readable texts there, and the keys in `question_key`. Both are filled in below.
     frame = items_frame(table).drop(columns=columns.QUESTION, errors="ignore")
     frame["seed"] = seeds_as_numbers(frame["seed"])
     if frame["length"].notna().all() and (frame["length"] % 1 == 0).all():
@@ -58,7 +66,8 @@ def load_answers(
         texts = [answer.texts if answer else (None, None, None) for answer in stored]
         frame[list(TEXT_COLUMNS)] = pd.DataFrame(texts, dtype=object)
     for cell in table.cells:
-        # A score table has no stored answers, but its question keys hold the questions' texts.
+        # A score table has no stored answers to take the texts from. But its keys, which
+        # `cell.questions` lists row by row, are the texts if their form is "text".
         if cell.info.question_form == "text" and cell.questions:
             frame.loc[cell.rows.index, columns.QUESTION] = _question_texts(
                 cell.task, cell.questions
@@ -104,9 +113,12 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
 def _decision_columns(table: AnswerTable) -> dict[str, pd.Series]:
     """Return the further columns that items.csv needs to give the same results when read again.
 
-    Each is left out if reading would assume its values anyway: that every row of a cell asks
-    another question, that ids match items, that an ungraded answer only lacks a label, and that
-    all lengths have one unit.
+    Each is there only if the reader would assume something false without it:
+
+    - `question`, if two rows of one cell ask the same question.
+    - `matched_id`, if some row's matched id differs from its id.
+    - `why_ungraded`, if some answer is ungraded for another reason than a missing label.
+    - `length_unit`, if some cells count lengths in tokens and others in characters.
     """
     rows = table.rows
     exported = {}
@@ -130,17 +142,20 @@ def _per_row(table: AnswerTable, cell_values: Sequence[str]) -> pd.Series:
 
 
 def _question_keys(table: AnswerTable) -> pd.Series:
-    """Return the column `question_key`, which marks the keys that can be compared across runs."""
+    """Return each row's question key, with "identity:" in front of the keys of that form.
+
+    When the frame is read again, the prefix tells them from "prompt" keys, which are hashes too.
+    """
     keys = table.rows[columns.QUESTION]
     forms = _per_row(table, [info.question_form for info in table.infos])
-    # An "identity" key is a hash of the question itself, without the wording of any run.
     return keys.mask((forms == "identity") & (keys != ""), columns.IDENTITY_PREFIX + keys)
 
 
 def _question_texts(task: str, keys: Sequence[str]) -> list[str]:
-    """Return a score table's questions from their keys.
+    """Return a score table's questions from their keys, which have the form "text".
 
-    A key is the question's text. A very short one, such as "17", has the task's name in front.
+    A very short question, such as "17", may be a name that is unique only within its task. So its
+    key has the task's name in front, as in "quiz 17", and that is removed here.
     """
     return [key.removeprefix(f"{task} ") for key in keys]
 

@@ -39,8 +39,8 @@ class ItemMatcher:
 
     def match(self, ids: Sequence[str], questions: Sequence[str]) -> list[str]:
         """Return the matched id of each row of one cell. No two rows get the same."""
-        # First, a row keeps its id if the known item with that id asks the same question. Otherwise
-        # an earlier row with that question could take the id from it.
+        # A row keeps its id if the known item with that id asks the same question. Such rows are
+        # matched first, so that the loop below cannot give their ids to other rows that ask it too.
         matched = {
             row: item_id
             for row, item_id in enumerate(ids)
@@ -98,10 +98,13 @@ def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[Questio
 
 def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
     """Return one sentence if some items ask the same question, and else none."""
-    # A shortcut: without known questions, no item of a single task can repeat another.
+    # A shortcut: without known questions, no item of a single task can repeat another. With two
+    # versions of a task, such as `quiz` and `quiz [1a2b3c4d]`, items with the same id still do.
     is_one_task = len({cell.task for cell in cells}) == 1
     if is_one_task and not any(cell.questions for cell in cells):
         return []
+    # An item is named by its task with the tag, and a question by the task without it. So an item
+    # that is in two versions of a task counts as two items and one question.
     items: set[tuple[str, str]] = set()
     questions = set()
     for cell, names in question_names(cells).items():

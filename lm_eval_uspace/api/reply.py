@@ -21,9 +21,10 @@ class Reply:
     """One answer, with its uncertainty scores. A higher score means more likely wrong."""
 
     answer: str
-    """The text without its thinking."""
+    """The text after the thinking. If it is truncated, this is the part that was written, or ""
+    if the thinking never ended."""
     status: str
-    """`scored` for a finished answer. Otherwise why there is none, such as `truncated`."""
+    """`scored` for a finished answer. Otherwise what went wrong, such as `truncated`."""
     scores: dict[str, float]
     """The single-pass scores, by name."""
     trace: Trace = field(repr=False)

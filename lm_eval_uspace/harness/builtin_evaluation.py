@@ -132,8 +132,10 @@ def _sample_means(samples: list[Metrics]) -> Metrics:
         if "_stderr," in key:
             means[key] = math.nan
             continue
-        # A sample in which every answer was scored lacks some keys. Its share of a status such as
-        # `no_answer` is then 0, and its `auroc_all` equals its `auroc`.
+        # A sample can lack a key that another has. What stands in for it depends on the key:
+        # - for `auroc_all`, the sample's `auroc`, which is the same if every answer was scored;
+        # - for any other AUROC, NaN, which leaves the sample out of the mean;
+        # - for the share of a status such as `no_answer`, 0, since no answer had that status.
         default_key = key.replace("auroc_all", "auroc")
         default = math.nan if key.startswith("auroc") else 0.0
         values = [metrics.get(key, metrics.get(default_key, default)) for metrics in samples]
@@ -194,11 +196,14 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
     if not _is_usable_rule(cell.info.rule_in_use):
         return {}
     # For each metric, a boolean mask of the answers that it is computed on. `measured` marks the
-    # finished answers that have a verdict, and `counted` adds failed and undecided ones.
+    # finished answers that have a verdict.
     masks = dict.fromkeys(RANKING_METRICS, cell.measured)
     if np.isin(cell.status, UNSCORED_STATUSES).any():
-        # A built-in task grades truncated answers too, and `auroc_all` includes those.
-        # It is undefined, as in the report, while any finished answer lacks a verdict.
+        # `auroc_all` also includes failed answers, such as truncated ones. The mask `counted` has
+        # the scored, the failed and the undecided answers, and the undecided are left out here.
+        # `has_results_on_all` is one boolean for the whole cell. It is False if over 1% of the
+        # answers are undecided, or if any other finished answer lacks a verdict. The mask is then
+        # empty, so `auroc_all` is undefined, as in the report.
         masks["auroc_all"] = cell.counted & ~cell.undecided & cell.has_results_on_all
 
     aggregations = Aggregations(cell.task).by_metric()

@@ -37,8 +37,9 @@ class GenerationMonitor(Progress):
     Args:
         label: The text in front of the bar.
         delay: The seconds to wait before showing the bar.
-        no_thinking: Whether the model is assumed not to think. An answer that does think then
-            stops the run.
+        no_thinking: Whether we only assume that the model does not think, since its chat template
+            shows no thinking. An answer that does think then stops the run. It is False if the
+            user has set `thinking=False`, which is a choice and no assumption.
 
     Attributes:
         leaks: Counts *leaks*: text in an answer that is no part of it, such as special tokens.
@@ -109,8 +110,8 @@ class GenerationMonitor(Progress):
         if not trace.fault:
             self.has_usable = True
             return
-        # `fault` is the status of an answer that cannot be graded. It is a key of `FAULTS`, unless
-        # `problem` is set, which says in words why the answer is incomplete.
+        # If the server did not deliver the model's whole answer, `problem` says why, in words.
+        # For any other unusable answer, `problem` is None and `fault` is a key of `FAULTS`.
         self._unusable_reasons.append(trace.problem or f"they {FAULTS[trace.fault]}")
         reasons = self._unusable_reasons.copy()  # Other threads may append meanwhile.
         if not self.has_usable and len(reasons) >= MAX_UNUSABLE_FROM_SERVER:
@@ -121,7 +122,11 @@ class GenerationMonitor(Progress):
             )
 
     def inspect(self, trace: Trace) -> None:
-        """Check a trace for text that would be graded as its answer, but is not part of one."""
+        """Check a trace for thinking and leaks, and update `has_usable` and `problems`.
+
+        Stored traces come here too. So one usable answer from an earlier attempt at this run keeps
+        `check_server_answer` from stopping it.
+        """
         self._refuse_thinking(trace.text)
         if not trace.fault:
             self.has_usable = True
@@ -149,6 +154,8 @@ class GenerationMonitor(Progress):
             return
         marker = marker_of_any_thinking(text)
         if marker:
+            # The message offers two remedies: to name the marker, or to set `thinking=False`. The
+            # second turns `no_thinking` off, and with it this check.
             raise UspaceError(
                 f"This model thinks, though its chat template does not say so: it wrote "
                 f"{text!r:.80}. Its thinking would be graded as the answer. "

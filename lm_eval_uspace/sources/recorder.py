@@ -272,9 +272,13 @@ class Recorder:
         architecture = self.spec.architecture
         return job.trace(request.task, request.seed, request.item, architecture, self.has_lens)
 
-    # Follow-up questions, such as "Is this answer true?", which some baselines ask. These methods
-    # share an interface with a server's. `thinks` says whether the model normally thinks. They
-    # ignore it, since the chat template already shows that.
+    # Follow-up questions, such as "Is this answer true?", which some baselines ask.
+    #
+    # The next two methods have the same signatures as a server's, and two parts of those matter
+    # only there. The argument `thinks`, whether the model normally thinks, is unused here, since
+    # the marker already shows that. And None, the result of a failed request, never occurs here.
+    #
+    # Inside both methods, `short_replies` is the imported module, and not the method of that name.
 
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
@@ -308,12 +312,14 @@ class Recorder:
         for turns in conversations:
             prompt, _ = short_replies.encode(chat, marker, turns)
             jobs.append(Job(prompt, rules, budget))
+        # A job that does not fit is never run. It keeps no tokens, so its answer below is "".
         fitting_jobs = [job for job in jobs if self.fits(len(job.prompt_ids) + budget)]
         if fitting_jobs:
             runner = self.runner
             choose_mode(runner)  # A self-test chooses how this model can be decoded in batches.
             greedy = Sampling(temperature=0.0)
-            list(Decoder(runner, fitting_jobs, greedy).run())  # This fills in the jobs' tokens.
+            # `run` is a generator. Exhausting it writes the generated tokens into each job.
+            list(Decoder(runner, fitting_jobs, greedy).run())
         return [drop_cut_word(job.answer(), is_cut=job.finish != "stop") for job in jobs]
 
     def _follow_up_chat(self, setup: Setup) -> tuple[ChatFormatter, ThinkingMarker | None]:

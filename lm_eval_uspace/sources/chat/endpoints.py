@@ -47,7 +47,7 @@ def _from_responses_api(response: Json) -> Json:
     thinking_texts = [part["text"] for part in parts if part["type"] == "reasoning_text"]
     refusals = [part["refusal"] for part in parts if part["type"] == "refusal"]
 
-    entries: list[Json] = []
+    entries: list[Json] = []  # One for each token of the answer, with its log-probability.
     for part in answer_parts:
         entries += part.get("logprobs") or []
     message = {
@@ -80,8 +80,8 @@ def _finish_reason(response: Json) -> str | None:
     why_incomplete = (response.get("incomplete_details") or {}).get("reason")
     if why_incomplete:
         return str(why_incomplete)
-    # A response that ends by calling a tool, as with the type `function_call`, is `completed`,
-    # though its answer is yet to come.
+    # If the last entry of `output` has a type such as `function_call`, the model has called a tool
+    # and has not answered yet. The API still gives the status `completed`, so we override that.
     output = response["output"]
     if output and str(output[-1].get("type")).endswith("_call"):
         return "tool_calls"

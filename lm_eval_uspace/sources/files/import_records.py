@@ -51,11 +51,14 @@ class ImportRecords(ReusePolicy):
             UspaceError: If importing the answer would replace a different one.
         """
         has_same_prompt = super().accepts(setup, request, cell, trace)
-        # The request failed or was refused in these files, but another import has answered it.
+        # An import asks for the items that its files answer, and for those whose request failed or
+        # got lost. Only the first kind is in `saved_by_id`. For the second there is nothing to
+        # import, so an earlier import's trace serves if it has the same prompt.
         if request.item.id not in self.saved_by_id:
             return has_same_prompt
         answer = self.read_answer(setup, request)
-        # A "void" answer is a refusal or a broken one. It never replaces a real answer.
+        # A "void" answer is a refusal or a broken one. A real answer to the same prompt stands for
+        # it. A real answer to another prompt is not reused, and raises no error either.
         if answer.completion.is_void and not trace.is_void:
             return has_same_prompt
 

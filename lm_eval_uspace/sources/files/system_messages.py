@@ -84,14 +84,16 @@ class SystemMessageUse(NamedTuple):
     is_per_question: bool = False
     """Whether they belong to the questions. Otherwise they are all the run's one instruction."""
     frame: Frame | None = None
-    """The text around each passage. None without passages, or if the task's items have them."""
+    """The fixed text around the passage in each message. None if the messages are the run's
+    instruction, or if the task's items already show which part belongs to the question."""
 
 
 def instruction_around(item: Item, message: str) -> str | None:
-    """Return the part of a system message that is an instruction, and not text of the item.
+    """Return the instruction that is left of a system message without the item's own text.
 
-    That is the message with `{context}` in place of the item's passage. It is "" if the whole
-    message is one of the item's earlier messages. It is None if the message has neither.
+    - If the whole message is one of the item's earlier messages, nothing is left: "".
+    - If the message contains the item's passage, that becomes `{context}`: "Use this: {context}".
+    - Otherwise None: the item does not show whether the message is an instruction.
     """
     if any(earlier["content"] == message for earlier in item.history):
         return ""
@@ -128,6 +130,8 @@ def place_system_message(
     if use.frame and has_task and not item.context:
         passage = message.removeprefix(use.frame.before).removesuffix(use.frame.after)
         item = replace(item, context=passage)
-    settings = answer.request.known_values()
+    # Take the message out of this one request's settings. The run's settings are made in
+    # `batches.py`, which puts the frame's name or the instruction in the message's place.
+    settings = answer.request.known_values()  # A dict of the settings that the request shows.
     del settings[SYSTEM_KEY]
     return replace(answer, item=item, request=RequestSettings.from_json(settings))
