@@ -172,3 +172,18 @@ def test_a_failed_request_is_missing_only_in_its_own_run(tmp_path):
     runs = load_runs(tmp_path / "runs")
     failed = {run.settings.request.temperature: run.cells()[0].failed() for run in runs}
     assert failed == {0: {ITEMS[0].id}, 1: set()}
+
+
+def test_a_refusal_of_another_question_never_replaces_an_answer_with_its_id(tmp_path, capsys):
+    answered = line(ITEMS[0])
+    refused = line(ITEMS[1]) | {"id": ITEMS[0].id}
+    refused["response"]["choices"][0]["finish_reason"] = "content_filter"
+    runs = tmp_path / "runs"
+    run_import(runs, write_lines(tmp_path / "first.jsonl", [answered]))
+    before = snapshot(runs)
+
+    second_file = write_lines(tmp_path / "second.jsonl", [refused])
+    assert run_import(runs, second_file) != 0
+
+    assert "has another answer" in capsys.readouterr().err
+    assert snapshot(runs) == before

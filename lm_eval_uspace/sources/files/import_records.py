@@ -58,9 +58,9 @@ class ImportRecords(ReusePolicy):
             return has_same_prompt
         answer = self.read_answer(setup, request)
         # A "void" answer is a refusal or a broken one. A real answer to the same prompt stands for
-        # it. A real answer to another prompt is not reused, and raises no error either.
-        if answer.completion.is_void and not trace.is_void:
-            return has_same_prompt
+        # it. A real answer to another prompt is a conflict, like any other below.
+        if answer.completion.is_void and not trace.is_void and has_same_prompt:
+            return True
 
         record = _import_record(cell, answer)
         is_target_cell = request.cell is not None and cell.path == request.cell.path
