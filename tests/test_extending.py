@@ -24,6 +24,7 @@ from lm_eval_uspace.store.backends import BackendInfo
 from lm_eval_uspace.store.settings import GenerationSettings, Setup
 
 
+@pytest.mark.slow
 def test_the_score_in_the_docs_reaches_the_table_the_report_and_its_glossary(
     thinker, tmp_path, monkeypatch
 ):

@@ -4,6 +4,7 @@ import ast
 from importlib.metadata import entry_points
 from pathlib import Path
 
+import pytest
 from places import TESTS
 
 import lm_eval_uspace
@@ -55,6 +56,7 @@ def test_no_part_imports_a_later_one():
     assert not upward
 
 
+@pytest.mark.slow
 def test_what_reads_and_reports_names_no_model_library():
     light = ("matching", "data", "store", "grading", "analysis", "report", "model.engine.scheduler")
     for module, names in imports_by_module():

@@ -15,6 +15,8 @@ from places import TESTS
 
 from lm_eval_uspace import load_answers
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOK = TESTS.parent / "examples" / "new_score.ipynb"
 NEW_SCORES = {"negated_confidence_gain", "entropy_centroid"}
 
@@ -53,7 +55,6 @@ def test_the_notebook_is_valid_and_stores_no_output():
     assert not any(cell.get("outputs") for cell in notebook.cells)
 
 
-@pytest.mark.slow
 def test_the_notebook_goes_from_two_formulas_to_a_table_and_a_gate(folder):
     execute(nbformat.read(NOTEBOOK, as_version=4), folder)
 
@@ -81,7 +82,6 @@ def test_the_notebook_goes_from_two_formulas_to_a_table_and_a_gate(folder):
         assert answer.entropy_centroid == pytest.approx(moment / sum(entropy) / length, abs=1e-5)
 
 
-@pytest.mark.slow
 def test_the_guides_score_with_needs_gets_a_column_though_a_row_has_no_trace(folder, monkeypatch):
     monkeypatch.chdir(folder)
     answers = load_answers("uspace_runs", traces=True).query("status == 'scored'").iloc[::-9].copy()

@@ -46,6 +46,7 @@ def test_results_keep_their_keys_and_errors_their_message():
     assert "taskset" in killed
 
 
+@pytest.mark.slow
 def test_no_process_outlives_a_parent_that_is_killed():
     program = """
         def wait():
@@ -60,6 +61,7 @@ def test_no_process_outlives_a_parent_that_is_killed():
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
 
 
+@pytest.mark.slow
 def test_a_report_is_the_same_on_one_core_and_on_several(tmp_path):
     run = make_run(tmp_path / "runs")
     make_cell(run, 60, truncated=3, task="short")

@@ -45,6 +45,7 @@ def made(seed, n=None):
     return wrong, score, length
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 @pytest.mark.parametrize("most", [2**16, 4])
 def test_it_equals_a_loop_over_pairs(seed, most, monkeypatch):
@@ -64,6 +65,7 @@ def test_each_resample_equals_the_loop_on_its_items(seed, monkeypatch):
     assert actual == pytest.approx(expected, abs=1e-12, nan_ok=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [400, 100_000])
 @pytest.mark.parametrize("function", [np.log, np.negative, np.square])
 def test_any_strictly_monotone_function_of_length_has_exactly_one_half(n, function):

@@ -127,6 +127,7 @@ def test_difficulty_needs_five_other_models():
         analyze(answers, control="difficulty")
 
 
+@pytest.mark.slow
 def test_a_tables_own_difficulty_is_used():
     answers = simulate(0)
     expected = controls_of(answers, control="level").loc["a", "level", "doubt"]

@@ -24,6 +24,8 @@ from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.report.content.summary import summary_tables
 from lm_eval_uspace.store.verdicts import VerdictStore
 
+pytestmark = pytest.mark.slow
+
 
 def uspace(*words):
     return main([str(word) for word in words])
@@ -85,7 +87,6 @@ def store_labels(runs, rows):
     assert uspace("grade", runs, "--labels", write_table(runs.parent / "l.csv", columns)) == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("other", ["model", "seed"])
 def test_labels_that_only_came_over_give_no_result_until_a_sample_is_labelled(
     other, tmp_path, capsys, monkeypatch
@@ -122,7 +123,6 @@ def test_labels_that_only_came_over_give_no_result_until_a_sample_is_labelled(
     assert 100 <= labelled.number("metrics", "n", seed="2", metric="acc") < 200
 
 
-@pytest.mark.slow
 def test_labels_on_the_surest_answers_make_no_gate_but_the_offered_sample_does(tmp_path, capsys):
     truth = made_answers(4000)
     frame = unlabelled(truth, truth.doubt > truth.doubt.quantile(0.4))
@@ -145,7 +145,6 @@ def test_labels_on_the_surest_answers_make_no_gate_but_the_offered_sample_does(t
     assert 1 - truth.correct[kept].mean() <= 0.15
 
 
-@pytest.mark.slow
 def test_a_random_tenth_stands_for_all_with_the_failures_in_proportion(tmp_path, capsys):
     rng = np.random.default_rng(1)
     truth = made_answers(12_000)
@@ -241,7 +240,6 @@ def with_entropy(trace, entropy):
     return replace(trace, entropy=np.full_like(trace.entropy, entropy))
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("hesitant_rule")
 @pytest.mark.parametrize(
     ("undecided", "verdict"), [(3, "better"), (90, "depends on the undecided")]
@@ -326,7 +324,6 @@ def decisions(path):
         return {row["id"]: row["defer"] == "1" for row in csv.DictReader(file)}
 
 
-@pytest.mark.slow
 def test_apply_decides_as_the_live_gate_does_and_under_the_gates_rule(tmp_path, capsys):
     gate_file, out = tmp_path / "gate.json", tmp_path / "decisions.csv"
     write_cell(make_run(tmp_path / "runs"), choice_traces(0))
@@ -428,7 +425,6 @@ def lm_eval_results(cell, ids):
     }
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("hesitant_rule")
 @pytest.mark.parametrize(
     ("seed", "missing", "without_gold"), [(0, 0, 0), (1, 2, 1), (2, 1, 100), (3, 12, 2)]

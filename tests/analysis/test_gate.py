@@ -27,6 +27,8 @@ from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.analysis.stats import logistic, risk
 from lm_eval_uspace.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 def seeds_of_one_task(seed=0, *, seeds="123", own_ids=False, has_ids=True, reversed_item=None):
     """Labels are coin flips, but an item has the same label and features under each seed.
@@ -57,7 +59,6 @@ def fitted_aurocs(table):
     ]
 
 
-@pytest.mark.slow
 def test_shuffled_labels_are_at_chance_and_a_leak_across_seeds_would_show():
     """One cross-fitted AUROC of 300 items has an s.d. of about 0.05, so ten are averaged."""
 

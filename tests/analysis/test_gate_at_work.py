@@ -26,6 +26,8 @@ from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.data.prompts import fill_wording
 from lm_eval_uspace.store.trace import AnswerOrigin
 
+pytestmark = pytest.mark.slow
+
 
 def uspace(*words):
     return main([*map(str, words)])
@@ -96,7 +98,6 @@ def test_the_documented_service_with_its_own_client_runs(service, capsys):
         assert printed in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_the_documented_streaming_service_runs(service, capsys, tmp_path, monkeypatch):
     section = service[2].partition("# Use a gate on streamed answers")[2]
     commands = re.search(r"```sh\n(.*?)```", section, re.S)[1].replace("\\\n", "")

@@ -12,6 +12,8 @@ from stub_server import Stub, completion, entry
 from lm_eval_uspace import UspaceError, load_gate, load_model, load_runs
 from lm_eval_uspace.cli import main
 
+pytestmark = pytest.mark.slow
+
 JSON_FORMAT = {"type": "json_object"}
 TOOLS = [{"type": "function", "function": {"name": "search"}}]
 EARLIER_TURNS = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Yes?"}]

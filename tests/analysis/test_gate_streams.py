@@ -54,6 +54,7 @@ def without_token(tmp_path_factory):
     return make_gate(tmp_path_factory.mktemp("without"), stop_token=[])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_usage", [True, False])
 def test_a_stream_without_the_stop_token_is_deferred(with_token, with_usage):
     gate = load_gate(with_token / "gate.json")
@@ -64,6 +65,7 @@ def test_a_stream_without_the_stop_token_is_deferred(with_token, with_usage):
     assert REMEDY in gate.reason(score(reply))
 
 
+@pytest.mark.slow
 def test_a_gate_from_such_streams_takes_them_and_defers_a_whole_completion(without_token):
     gate = load_gate(without_token / "gate.json")
     assert not gate.defers(streamed(answer(UNLISTED)))

@@ -15,6 +15,8 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import ItemSet
 from lm_eval_uspace.data.logs import task_predictions
 
+pytestmark = pytest.mark.slow
+
 BUILTIN_ITEMS = ItemSet("lm-eval task sums, 0-shot", 60, 0, "ids", "content", is_paper=False)
 STRICT, FLEXIBLE = "exact_match,strict", "exact_match,flexible"
 GSM8K_METRICS = [
@@ -182,7 +184,6 @@ def test_questions_and_not_row_numbers_tell_which_answers_belong_together(ids, t
     assert gaps[["value", "low", "high", "n"]].to_numpy().tolist() == [[0, 0, 0, 200]]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("distinct_lengths", [1, 3])
 def test_combined_is_at_chance_on_noise_and_its_intervals_hold(distinct_lengths):
     """With the folds simply pooled, the means are 0.44 to 0.48, and a third of intervals miss."""
@@ -235,7 +236,6 @@ def test_one_threshold_serves_all_seeds_in_the_kept_shares():
         assert kept == (np.flatnonzero(error_rates <= risk).max(initial=-1) + 1) / 480
 
 
-@pytest.mark.slow
 def test_two_formulas_under_one_name_are_kept_apart(tmp_path):
     def add(model, sign):
         (tmp_path / "mine.py").write_text(f"def mine(t):\n    return {sign} * t.entropy.mean()")
@@ -282,7 +282,6 @@ def test_among_small_tasks_a_large_one_gives_the_controlled_means_and_a_flawless
     assert by_key.value["mean over tasks", "auroc_lc"] == by_key.value["large", "auroc_lc"]
 
 
-@pytest.mark.slow
 def test_one_command_with_generated_and_multiple_choice_tasks_is_one_model(thinker, tmp_path):
     from harness.test_stock_tasks import PICK, SAMPLED, SAY, Bench
 

@@ -49,6 +49,7 @@ def assert_follows(approximated, full, min_correlation):
         assert linear.std() == pytest.approx(exact.std(), rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("metric", [auroc, auprc, aurc, prr])
 def test_the_jackknife_equals_deleting_each_item(metric, seed):
@@ -142,6 +143,7 @@ def test_the_balanced_interval_of_length_is_exactly_one_half():
     assert (result.low, result.high) == (0.5, 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS)
 def test_scores_with_the_same_order_are_not_distinguishable(metric):
     data = large_sample(MIN_QUESTIONS)

@@ -22,6 +22,7 @@ from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.cli import main
 
 
+@pytest.mark.slow
 def test_the_paired_interval_covers_a_known_difference_at_about_its_level():
     """The two models share each item's difficulty and noise, so unpaired intervals cover always."""
     rng, n, covered = np.random.default_rng(0), 150, []
@@ -71,6 +72,7 @@ def test_differences_are_on_the_items_that_both_have(tmp_path, capsys):
     assert len(said.splitlines()) < 45
 
 
+@pytest.mark.slow
 def test_a_run_and_a_table_are_paired_once_the_user_says_their_tasks_are_one(tmp_path):
     make_cell(make_run(tmp_path / "runs"), 60)
     table = write_table(tmp_path / "t.csv", make_columns([("theirs", "triviaqa", 1)], n=80))
@@ -84,6 +86,7 @@ def test_a_run_and_a_table_are_paired_once_the_user_says_their_tasks_are_one(tmp
     assert report.number("models", "n", metric="acc") == 60
 
 
+@pytest.mark.slow
 def test_runs_of_one_model_are_named_by_what_differs_and_take_their_own_labels(thinker, tmp_path):
     for args, metadata in (({}, {}), ({"block": 1}, {}), ({}, {"prompt": "Say, now: {question}"})):
         evaluate(
@@ -144,6 +147,7 @@ def test_a_seed_on_a_few_hard_items_makes_no_difference_between_equal_runs(tmp_p
     assert "a, t, seed 2 has under 30" in report.text
 
 
+@pytest.mark.slow
 def test_other_seeds_on_the_same_items_give_the_difference_of_the_means(tmp_path):
     cells = [("a", "t", 1), ("a", "t", 2), ("a", "t", 3), ("b", "t", 3), ("b", "t", 4)]
     table = write_table(tmp_path / "t.csv", make_columns(cells))
@@ -207,6 +211,7 @@ def test_a_score_on_few_answers_is_marked_beside_the_others(tmp_path, capsys):
     assert line.count("(on 10)") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blank", ["correct", "length", "question"])
 def test_what_one_of_two_equal_runs_leaves_blank_makes_no_difference(blank, tmp_path):
     first = make_columns([("a", "t", 1)], n=200)

@@ -58,6 +58,7 @@ def test_parts_of_a_table_merge(tmp_path):
         Report(tmp_path / "out", *parts)
 
 
+@pytest.mark.slow
 def test_samples_of_a_few_shot_task_merge_unless_they_overlap(tmp_path, server):
     bench = Bench(tmp_path)
     flags = ["--include_path", tmp_path, "--tasks", bench.task("say", **SAY), "--num_fewshot", 1]
@@ -71,6 +72,7 @@ def test_samples_of_a_few_shot_task_merge_unless_they_overlap(tmp_path, server):
     assert len({row["task"] for row in rows}) == 2
 
 
+@pytest.mark.slow
 def test_files_of_one_name_are_two_tasks_and_a_moved_and_grown_one_is_a_version(tmp_path, server):
     runs = tmp_path / "runs"
     for topic in ("biology", "law"):
@@ -99,6 +101,7 @@ def test_files_of_one_name_are_two_tasks_and_a_moved_and_grown_one_is_a_version(
     assert {one["correct"] for one in made.rows("answers", question=row["question"])} == {"1"}
 
 
+@pytest.mark.slow
 def test_a_few_questions_of_each_do_not_make_two_files_one(tmp_path, server):
     runs = tmp_path / "runs"
     for topic in ("biology", "law"):
@@ -110,6 +113,7 @@ def test_a_few_questions_of_each_do_not_make_two_files_one(tmp_path, server):
     assert {row["task"] for row in Report(tmp_path / "out", runs).rows("items")} == names
 
 
+@pytest.mark.slow
 def test_seeds_of_a_few_shot_task_are_one_task_whatever_examples_they_draw(tmp_path, server):
     flags = ["--include_path", tmp_path, "--tasks", Bench(tmp_path).task("say", **SAY)]
     flags += ["--num_fewshot", 2, "--gen_kwargs", "do_sample=True,temperature=1"]
@@ -168,6 +172,7 @@ def test_the_terminal_says_when_runs_recorded_different_rules(tmp_path, capsys):
     assert "all are graded by careful here" in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.slow
 def test_parts_that_had_a_copy_of_the_model_each_take_their_reports_labels(thinker, tmp_path):
     copy = str(shutil.copytree(thinker, tmp_path / "copy"))
     folders = [str(tmp_path / name) for name in "ab"]
@@ -180,6 +185,7 @@ def test_parts_that_had_a_copy_of_the_model_each_take_their_reports_labels(think
     assert Report(tmp_path / "out", *folders).number("metrics", metric="acc") == 1
 
 
+@pytest.mark.slow
 def test_a_label_follows_another_instruction_only_if_the_gold_is_the_same(tmp_path):
     """Each task asks about the same texts, and gets the same answers."""
     bench = Bench(tmp_path)

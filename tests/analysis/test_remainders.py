@@ -68,6 +68,7 @@ def assert_only_a_range(report, path):
     assert not makes_gate(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expired", [range(80, 100), ()], ids=["listed", "in another file"])
 def test_expired_requests_are_missing_until_they_are_imported(expired, tmp_path, metadata):
     report = import_batch(tmp_path, metadata, range(80), expired)
@@ -81,6 +82,7 @@ def test_expired_requests_are_missing_until_they_are_imported(expired, tmp_path,
     assert import_batch(tmp_path, metadata, range(80), expired).rows("items") == whole.rows("items")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("answered", "flags"), [(range(99), ()), (range(80), ("--subset",))])
 def test_one_in_a_hundred_or_a_chosen_subset_leaves_the_figures(
     answered, flags, tmp_path, metadata
@@ -89,6 +91,7 @@ def test_one_in_a_hundred_or_a_chosen_subset_leaves_the_figures(
     assert report.number("metrics", metric="acc") == pytest.approx(60 / len(answered))
 
 
+@pytest.mark.slow
 def test_a_servers_failed_requests_are_missing(tmp_path, metadata, monkeypatch):
     def answer(body):
         number = int(body["messages"][0]["content"].split("No. ")[1].split("?")[0])
@@ -122,6 +125,7 @@ def table_with_truncated(path, truncated, their_score):
     return write_table(path, columns)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("truncated", "their_score", "verdict"),
     [
@@ -145,6 +149,7 @@ def test_a_verdict_is_plain_only_if_it_holds_both_ways(truncated, their_score, v
     assert verdict == "better" or "larger budget" in report.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lacking", "best", "n"), [(15, "costly", 385), (90, "good", 400)])
 def test_the_best_score_and_its_test_use_the_same_answers_for_all(lacking, best, n, tmp_path):
     columns = make_columns([("m", "t", 1)], 400)
@@ -180,6 +185,7 @@ def test_a_constant_score_is_named_and_not_ranked(tmp_path):
     assert report.number("best", "level") == pytest.approx(1 - 0.05 / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [300, 1000])
 def test_random_auprc_is_what_random_scores_get_in_the_same_bins(n):
     rng = np.random.default_rng(n)
@@ -194,6 +200,7 @@ def test_random_auprc_is_what_random_scores_get_in_the_same_bins(n):
     assert random_auprc(wrong, length) > wrong.mean() + 0.02
 
 
+@pytest.mark.slow
 def test_the_report_sets_each_figure_beside_what_it_must_be_read_against(tmp_path):
     cell = make_cell(make_run(tmp_path / "runs"), 260, grading="careful")
     report = Report(tmp_path / "out", tmp_path / "runs")
@@ -223,6 +230,7 @@ def test_a_score_that_is_constant_for_one_model_is_not_ranked_for_all(tmp_path):
     assert [row["first"] for row in report.rows("best")] == ["noise", "good", "noise"]
 
 
+@pytest.mark.slow
 def test_a_request_of_the_input_file_without_an_output_is_missing(tmp_path, metadata):
     lines = (
         {"custom_id": n, "body": {"messages": [{"role": "user", "content": f"No. {n}?"}]}}

@@ -49,6 +49,7 @@ def test_copies_change_no_standard_error_in_lm_evals_table():
     )
 
 
+@pytest.mark.slow
 def test_three_copies_give_the_figures_of_one_also_from_items_csv(tmp_path):
     cell = make_cell(make_run(tmp_path / "runs"), 240)
     once = Report(tmp_path / "once", tmp_path / "runs", "--resamples", 400)
@@ -75,6 +76,7 @@ def test_three_copies_give_the_figures_of_one_also_from_items_csv(tmp_path):
     assert evidence["fitted_on"] + evidence["tested_on"] == 240
 
 
+@pytest.mark.slow
 def test_with_every_question_five_times_gates_miss_no_more_often_than_their_level():
     """The true risk is taken on a large new sample. By id alone, a fifth of these gates miss."""
     rng = np.random.default_rng(0)
@@ -99,6 +101,7 @@ def test_with_every_question_five_times_gates_miss_no_more_often_than_their_leve
     assert kept_any > 100
 
 
+@pytest.mark.slow
 def test_seeds_without_ids_get_an_interval_that_is_wide_enough(tmp_path):
     columns = make_columns([("m", "t", 1)])
     seeds = {name: [*values] * 4 for name, values in columns.items() if name != "id"}

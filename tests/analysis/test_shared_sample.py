@@ -33,6 +33,7 @@ def label_masks(rng, layout):
     return {"same": (first, first), "apart": (first, second), "one": (~NOWHERE, second)}[layout]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["same", "apart", "one"])
 def test_two_models_are_compared_with_their_failures_in_proportion(layout):
     rng = np.random.default_rng(0)
@@ -48,6 +49,7 @@ def test_two_models_are_compared_with_their_failures_in_proportion(layout):
     assert first_alone.mean() == pytest.approx(0.6 * 0.7, abs=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["same", "apart", "one"])
 @pytest.mark.parametrize("fail_together", [True, False])
 def test_votes_have_the_failures_in_proportion(layout, fail_together):
@@ -63,6 +65,7 @@ def test_votes_have_the_failures_in_proportion(layout, fail_together):
     assert one_answer == pytest.approx(0.7 * 0.7, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_gate_weighs_its_tasks_by_their_answers_and_not_by_their_labels(tmp_path):
     """One task is never wrong and fully labelled. Of the other, a tenth is labelled."""
     rng = np.random.default_rng(0)

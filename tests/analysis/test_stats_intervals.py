@@ -43,6 +43,7 @@ def test_equal_lengths_make_the_control_a_no_op(raw):
     assert controlled == interval(wrong, score, metric=raw.__name__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("metric", "n"), [("auroc", 200), ("auroc_lc", 400)])
 def test_paired_intervals_cover_the_truth_at_about_their_level(metric, n):
     """Both scores are normal with unit variance, so AUROC is Φ(shift / √2) in every bin."""

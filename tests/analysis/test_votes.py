@@ -49,6 +49,7 @@ def slow_vote(method, group):
     return mean(map(slow_majority, choices))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_votes_within_and_disagreement_equal_slow_versions(seed, tmp_path):
     rows = made_rows(seed)
@@ -87,6 +88,7 @@ def test_votes_within_and_disagreement_equal_slow_versions(seed, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_the_check_figures_of_real_samples(tmp_path):
     with gzip.open(reference_file("samples/gpqa_diamond.csv.gz"), "rt", newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["model"] == "gpt-oss-20b"]
@@ -123,6 +125,7 @@ def maths_run(root, temperature):
     return Report(root / "out", root)
 
 
+@pytest.mark.slow
 def test_maths_is_equal_as_the_grader_sees_it_also_after_a_round_trip(tmp_path):
     report = maths_run(tmp_path / "sampled", 0.6)
     for one in (report, Report(tmp_path / "again", report.out / "items.csv")):
@@ -144,6 +147,7 @@ def test_a_stock_tasks_prediction_is_what_its_filter_found():
     assert as_prediction("Paris", " Paris") == "Paris"
 
 
+@pytest.mark.slow
 def test_one_answer_and_a_majority_are_compared_on_the_same_items(tmp_path):
     """Only the easy items have several seeds, and an item's answers are all the same."""
     rows = [

@@ -30,6 +30,8 @@ from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import open_source
 from lm_eval_uspace.store.settings import GenerationSettings, Setup
 
+pytestmark = pytest.mark.slow
+
 
 def slurm_scripts():
     page = (TESTS.parent / "docs/guides/cluster.md").read_text(encoding="utf-8")

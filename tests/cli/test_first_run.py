@@ -34,6 +34,7 @@ def refuse(*_args, **_options):
     pytest.fail("this work was not needed")
 
 
+@pytest.mark.slow
 def test_lens_off_needs_no_basis_and_a_lens_can_follow(thinker, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     runs = tmp_path / "runs"
@@ -70,6 +71,7 @@ def test_a_profile_may_say_lens_off_as_yaml_reads_it(thinker, tmp_path):
     assert ModelSpec(thinker, profile=str(tmp_path / "p.yaml")).options.lens == "off"
 
 
+@pytest.mark.slow
 def test_check_run_tries_a_few_items_and_leaves_nothing(thinker, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
@@ -95,6 +97,7 @@ def on_hub(cache, name, folder, commit, branch="main"):
     (root / "refs" / branch).write_text(commit)
 
 
+@pytest.mark.slow
 def test_a_profiles_revision_pins_only_the_base_model(random_thinker, tmp_path, monkeypatch):
     hub = tmp_path / "hub"
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(hub))
@@ -162,6 +165,7 @@ def test_without_mistral_common_the_error_names_the_extra(kind, tmp_path, monkey
         ModelSpec(str(tmp_path)).chat()
 
 
+@pytest.mark.slow
 def test_mistral3_runs_as_its_text_model(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "head_dim": 8}
     config = hf.Mistral3Config(
@@ -183,6 +187,7 @@ def test_an_internal_of_lm_eval_that_is_gone_is_named(monkeypatch):
         internals.require(internals.NEEDED_FOR_TASKS)
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_passes_its_checks_on_a_cpu():
     script = TESTS.parent / "benchmarks" / "gpu.py"
     output = run_forked(script, "--shape", "small")

@@ -32,6 +32,8 @@ from lm_eval_uspace.store.cell import file_stem
 from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.store.stored_scores import stored_scores
 
+pytestmark = pytest.mark.slow
+
 ALL = ",".join(METHODS)
 FEW = ("--samples", 4, "--tokur_passes", 3)
 

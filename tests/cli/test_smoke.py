@@ -2,9 +2,12 @@
 
 import shutil
 
+import pytest
+
 from lm_eval_uspace.cli import main, smoke
 
 
+@pytest.mark.slow
 def test_it_fails_without_the_registration_and_leaves_nothing(
     thinker, tmp_path, monkeypatch, capsys
 ):

@@ -191,6 +191,7 @@ def test_labels_and_row_numbers_are_named_and_not_ranked(tmp_path):
         assert text in report.text
 
 
+@pytest.mark.slow
 def test_pooled_tasks_are_named_and_can_be_told_apart(tmp_path):
     text = Report(tmp_path, AWKWARD / "dataset.csv").text
     assert "pooled" in text
@@ -228,6 +229,7 @@ def test_the_drop_is_taken_on_the_items_that_both_figures_cover(tmp_path):
     assert "Items in its bins" in report.text
 
 
+@pytest.mark.slow
 def test_columns_are_mapped_and_confidences_negated(tmp_path):
     columns = make_columns([("m", "t", 41)])
     expected = Report(tmp_path / "a", write_table(tmp_path / "a.csv", columns)).rows("items")

@@ -57,6 +57,7 @@ def load(tmp_path):
     return load
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "items", "size", "expected"),
     [

@@ -17,6 +17,8 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.cli.score import METHODS
 from lm_eval_uspace.store.stored_scores import STUDIES, stored_scores
 
+pytestmark = pytest.mark.slow
+
 # A random model ends its answer within a few tokens if a sixth of its vocabulary stops it.
 STOP_TOKENS = list(range(300, 364))
 # Feature-Gaps trains on right and wrong answers, and a random model is never right.

@@ -19,6 +19,8 @@ from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page_size, choose_reading
 from lm_eval_uspace.store.settings import Sampling
 
+pytestmark = pytest.mark.slow
+
 SAMPLING = Sampling(1.0, 0.95, 20)
 PAGE = 4
 LONG_JOBS = [Job([1, 2], RULES, 600)]

@@ -28,6 +28,7 @@ def matches(text, gold, rule="careful"):
     return grade("triviaqa", text, gold=gold, rule=rule).correct
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "rule"),
     [

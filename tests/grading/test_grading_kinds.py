@@ -12,6 +12,7 @@ def maths(text, gold):
     return grade("omni_math", text, gold=gold, rule="careful").correct
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("boxed", "right", "wrong"),
     [

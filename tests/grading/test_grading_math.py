@@ -107,6 +107,7 @@ def test_threads_get_their_own_verdicts():
     assert verdicts == [Verdict(str(n), n == 7) for n in range(16)]
 
 
+@pytest.mark.slow
 def test_a_tower_of_powers_times_out_and_grading_goes_on(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(math_process, "CPU_SECONDS", 0.5)
@@ -137,6 +138,7 @@ def test_a_worker_that_cannot_start_is_an_error_and_no_verdict(monkeypatch, tmp_
         judged("1", "1")
 
 
+@pytest.mark.slow
 def test_a_worker_killed_from_outside_costs_no_verdict():
     judged("1", "1")
     math_process._worker.process.kill()

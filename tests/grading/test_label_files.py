@@ -16,6 +16,8 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.grading.verdict import Gold
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def runs(tmp_path):

@@ -19,6 +19,8 @@ from lm_eval_uspace.grading import judge
 from lm_eval_uspace.grading import model_judges as judges
 from lm_eval_uspace.grading.judge_protocol import JudgeQuery
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = ["=1+1", "007", "2.50", "true", 'Łódź; "Oman"\r\n\tor 東京 🙂', "'quoted", "x" * 40_000]
 
 

@@ -16,6 +16,7 @@ from lm_eval_uspace import grade
 from lm_eval_uspace.utils.files import bundled_folder
 
 
+@pytest.mark.slow
 def test_careful_decides_and_a_benchmark_has_the_papers_accuracy_beside_it(tmp_path):
     assert not grade("triviaqa", "It is in Romania.", gold="Oman").correct
     assert yaml.safe_load((bundled_folder("configs") / "paper.yaml").read_text())["metadata"] == {
@@ -39,6 +40,7 @@ def test_careful_decides_and_a_benchmark_has_the_papers_accuracy_beside_it(tmp_p
         assert accuracies() == (1, 1, 1)
 
 
+@pytest.mark.slow
 def test_the_first_listed_metric_decides_and_the_scores_describe_its_option(
     random_thinker, tmp_path, monkeypatch
 ):

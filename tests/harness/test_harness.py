@@ -25,6 +25,8 @@ from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.store.trace import STATUSES
 from lm_eval_uspace.utils.files import bundled_folder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(thinker, tmp_path):

@@ -26,6 +26,8 @@ from lm_eval_uspace.model.lens.basis import Basis
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.store.stored_scores import stored_scores
 
+pytestmark = pytest.mark.slow
+
 METRIC = {"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}
 FIRST_WORD = [{"function": "regex", "regex_pattern": r"(\w+)"}, {"function": "take_first"}]
 SAY = {
@@ -132,7 +134,6 @@ def test_the_task_stays_the_task(bench, random_thinker, flags, args):
         plain.assert_trace_matches(trace, tiny.random_model(), run.block, run.basis)
 
 
-@pytest.mark.slow
 def test_a_users_score_reaches_a_recorded_task(bench, random_thinker):
     @scorer(needs=("topk",))
     def from_top(trace):

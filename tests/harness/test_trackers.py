@@ -11,6 +11,7 @@ from places import TESTS
 from lm_eval_uspace import load_answers, score
 
 
+@pytest.mark.slow
 def test_each_answer_is_logged_once_with_plain_named_values(thinker, tmp_path):
     results = evaluate(thinker, tmp_path, limit=40, log_samples=True)
     samples = results["samples"]["uspace_demo"]

@@ -44,6 +44,7 @@ def added_values(run):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config", [lora(target_modules="all-linear"), lora(modules_to_save=["lm_head"])]
 )
@@ -55,6 +56,7 @@ def test_an_adapter_equals_its_merged_model(config, random_thinker, tmp_path):
     np.testing.assert_allclose(adapted.basis, merged.basis, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_added_scores_use_the_runs_adapter(thinker, tmp_path):
     model = adapt(thinker, lora(target_modules=["up_proj"]), tmp_path / "adapter")
     runs = (
@@ -68,6 +70,7 @@ def test_added_scores_use_the_runs_adapter(thinker, tmp_path):
     assert adapted == pytest.approx(merged, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "message"),
     [

@@ -46,6 +46,7 @@ def test_no_model_that_we_load_gets_hub_kernels(random_thinker, switches):
     assert switches == [False, False, False]
 
 
+@pytest.mark.slow
 def test_answers_with_hub_kernels_get_a_folder_that_says_so(random_thinker, switches, tmp_path):
     for extra in ({}, {"use_kernels": True}):
         model_args = {"lens": "off", "max_gen_toks": 2, **extra}

@@ -52,6 +52,7 @@ def test_untouched_weights_keep_the_hash_of_release_0_1(thinker):
     assert ModelSpec(thinker).identity.weights_sha256 == then
 
 
+@pytest.mark.slow
 def test_an_adapter_saved_into_the_models_folder_is_another_model(random_thinker, args, tmp_path):
     folder = shutil.copytree(random_thinker, tmp_path / "model").as_posix()
     base = run_of(UspaceHF(folder, **args))
@@ -73,6 +74,7 @@ def test_an_overwritten_file_in_the_hubs_cache_has_another_hash(tmp_path):
     assert file_digest(blob) == hashlib.sha256(b"trained").hexdigest()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_memory", [True, False])
 def test_one_object_that_is_evaluated_again_after_training(in_memory, args, tmp_path):
     model = tiny.random_model()
@@ -96,6 +98,7 @@ def test_ask_follows_a_model_that_is_trained_between_two_calls(args):
     assert not np.allclose(model.basis, before, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_adapter_that_is_switched_off_in_memory_is_another_model(random_thinker, args, tmp_path):
     model = adapt(random_thinker, lora(target_modules="all-linear"), tmp_path / "adapter")
     lm = UspaceHF(model, tokenizer=random_thinker, **args)
@@ -116,6 +119,7 @@ def test_weights_that_change_between_hashing_and_loading_are_refused(tmp_path):
         _ = recorder.loaded
 
 
+@pytest.mark.slow
 def test_an_edit_of_a_models_own_code_is_another_model(args, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
@@ -130,6 +134,7 @@ def test_an_edit_of_a_models_own_code_is_another_model(args, tmp_path, monkeypat
     assert paths[0] == paths[1] == paths[3] != paths[2]
 
 
+@pytest.mark.slow
 def test_an_adapter_under_the_base_models_lens_gets_a_warning(random_thinker, tmp_path, caplog):
     adapt(random_thinker, lora(), tmp_path / "adapter")
     torch.save({"J": {2: torch.eye(32)}}, tmp_path / "lens.pt")

@@ -48,6 +48,7 @@ def test_only_a_block_with_text_in_it_is_thinking(text, opened, any_thinking):
     assert bool(marker_of_any_thinking(text)) == any_thinking
 
 
+@pytest.mark.slow
 def test_the_run_stops_at_once_and_the_named_arguments_mend_it(quiet_thinker, tmp_path):
     with pytest.raises(
         UspaceError, match="thinking=True,think_end_token='</think>'.*thinking=False"
@@ -63,6 +64,7 @@ def test_the_run_stops_at_once_and_the_named_arguments_mend_it(quiet_thinker, tm
     assert not any(word in answer for answer in answers for word in tiny.THOUGHTS)
 
 
+@pytest.mark.slow
 def test_an_explicit_no_warns_and_counts_and_the_stored_run_is_not_passed(
     quiet_thinker, tmp_path, caplog
 ):
@@ -73,6 +75,7 @@ def test_an_explicit_no_warns_and_counts_and_the_stored_run_is_not_passed(
         evaluate(quiet_thinker, tmp_path / "runs", limit=5)
 
 
+@pytest.mark.slow
 def test_an_unknown_special_token_within_answers_is_named(tmp_path, caplog):
     """The end of its thinking is a special token that no list of ours holds."""
     words = tiny.tokenizer(tiny.PLAIN_TEMPLATE, added=("<think>",))

@@ -18,6 +18,7 @@ def devices_of(recorder):
     return {str(parameter.device) for parameter in recorder.loaded.model.parameters()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "expected"),
     [
@@ -40,6 +41,7 @@ def test_the_weights_go_where_the_arguments_say(args, expected, random_thinker):
     assert gpus.faults == []
 
 
+@pytest.mark.slow
 def test_a_spread_model_gives_the_same_answers_in_a_folder_of_the_same_name(thinker, tmp_path):
     def run(name, **args):
         evaluate(thinker, tmp_path / name, limit=2, model_args={"lens": "off", **args})

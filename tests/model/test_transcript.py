@@ -170,6 +170,7 @@ def test_a_closing_is_the_marker_and_white_space_only(closing):
         StopRules(WORDS, [], THINK, closing=closing)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_at_once", [1, 8])
 def test_the_engine_writes_the_whole_closing_and_reads_the_state_at_the_marker(steps_at_once):
     model, rules = tiny.random_model(), StopRules(WORDS, [], THINK, 3, closing=CLOSING)

@@ -68,6 +68,7 @@ def test_a_missing_expert_is_refused(part, tmp_path):
         _ = Recorder(folder).loaded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_beside_the_weights", [False, True])
 @pytest.mark.parametrize("fault", ["base", "missing", "mismatched"])
 def test_an_adapter_and_its_base_are_both_checked(is_beside_the_weights, fault, folder, tmp_path):
@@ -91,6 +92,7 @@ def test_a_tied_head_need_not_be_stored(tmp_path):
     assert torch.equal(Recorder(folder).loaded.model.lm_head.weight, model.lm_head.weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "mistral3", "qwen3.5"])
 def test_a_multimodal_checkpoint_loads_with_or_without_its_image_encoder(family, tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "image_size": 28, "patch_size": 14}

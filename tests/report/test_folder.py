@@ -17,6 +17,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "after"),
     [(os, "fsync", 0), (os, "fsync", 12), (Path, "replace", 20), (Path, "replace", 40)],

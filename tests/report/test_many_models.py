@@ -74,6 +74,7 @@ def test_the_comparison_that_was_asked_for_leads(tmp_path, capsys):
     assert "Does U-Lens beat length?" in report.text
 
 
+@pytest.mark.slow
 def test_the_highest_of_many_useless_scores_is_not_called_the_best(tmp_path):
     columns = models_columns(1, n=400)
     del columns["good"]

@@ -25,6 +25,8 @@ from lm_eval_uspace.scores.choices import CHOICE_SCORES
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.trace import category_shares
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '</script><marquee onstart="x()">*a* | [b](c) $\\frac{$ {{ 7 * 7 }} <!-- \x1b[2J 中'
 
 

@@ -15,6 +15,8 @@ from lm_eval_uspace import UspaceError, analyze, load_answers, score, scorer
 from lm_eval_uspace.report.content import topic
 from lm_eval_uspace.report.views import view_names
 
+pytestmark = pytest.mark.slow
+
 FITTED = ["combined", "probe"]
 
 
@@ -68,7 +70,6 @@ def test_the_rule_can_be_chosen(tmp_path):
     assert load_answers(tmp_path, grading="paper").correct.tolist() == [1]
 
 
-@pytest.mark.slow
 def test_each_table_is_its_csv_file_and_writing_gives_the_same_files(
     runs, written, tmp_path, monkeypatch
 ):
@@ -165,7 +166,6 @@ def test_the_summary_shows_names_as_text(frame):
     assert "<b>" not in report._repr_html_()
 
 
-@pytest.mark.slow
 def test_nothing_is_fitted_until_it_is_needed_and_nothing_drawn_until_it_is_written(runs):
     code = (
         "import sys; from lm_eval_uspace import analyze; "
@@ -176,7 +176,6 @@ def test_nothing_is_fitted_until_it_is_needed_and_nothing_drawn_until_it_is_writ
     assert not {"matplotlib", "torch", "lm_eval"} & set(loaded)
 
 
-@pytest.mark.slow
 def test_the_documented_examples_run(runs, monkeypatch):
     monkeypatch.chdir(runs.parent)
     monkeypatch.setattr(topic, "MOST_ILLUSTRATED", 0)

@@ -22,6 +22,8 @@ from lm_eval_uspace.grading.rules import RULES, GradingRule, Verdict
 from lm_eval_uspace.store.stored_scores import StoredScore
 from lm_eval_uspace.store.trace import cone_norm
 
+pytestmark = pytest.mark.slow
+
 COST = {"passes": 0, "samples": 10, "labels": 0}
 
 

@@ -107,6 +107,7 @@ def test_models_side_by_side_lose_a_row_only_if_it_equals_another_in_each(tmp_pa
     assert "in\\_a" in side_by_side
 
 
+@pytest.mark.slow
 def test_the_printed_comparisons_leave_the_other_ways_of_counting_to_the_page(tmp_path):
     make_cell(make_run(tmp_path / "runs"), 100, truncated=10)
     report = Report(tmp_path / "out", tmp_path / "runs", "--compare", "ulens:length")

@@ -43,6 +43,7 @@ def test_real_scores_give_the_expected_table(tmp_path):
         assert actual == pytest.approx(values, abs=5e-5)
 
 
+@pytest.mark.slow
 def test_the_authors_own_scores_give_their_published_aurocs(tmp_path):
     report = Report(tmp_path, reference_file("paper_qwen27b_scores.csv"))
     rows = report.rows("metrics", score="ulens", metric="auroc")
@@ -50,6 +51,7 @@ def test_the_authors_own_scores_give_their_published_aurocs(tmp_path):
     assert {row["task"]: float(row["value"]) for row in rows} == pytest.approx(published, abs=5e-4)
 
 
+@pytest.mark.slow
 def test_the_budget_curve_of_the_authors_scores(tmp_path):
     report = Report(tmp_path, reference_file("paper_qwen27b_scores.csv"))
     for budget, kept, ulens, length in (("16384", 0.21, 0.633, 0.766), ("", 1, 0.675, 0.672)):
@@ -80,6 +82,7 @@ def test_the_budget_curve_equals_a_plain_filter(tmp_path):
     assert "lm_eval " not in report.text
 
 
+@pytest.mark.slow
 def test_averages_go_over_tasks_then_seeds_then_models(tmp_path):
     columns = make_columns([(m, t, s) for m in "ab" for t in "xy" for s in (41, 42, 43)])
     report, cells = report_on(tmp_path, columns), per_cell(columns)
@@ -97,6 +100,7 @@ def test_averages_go_over_tasks_then_seeds_then_models(tmp_path):
     assert "Before you quote" not in report.text
 
 
+@pytest.mark.slow
 def test_seeds_share_their_draws_and_tasks_do_not(tmp_path):
     """A copy under another seed adds no evidence. Under another task it is taken as new items."""
     base = pd.DataFrame(make_columns(ONE))
@@ -164,6 +168,7 @@ def test_missing_scores_and_verdicts_are_counted_and_never_ranked(tmp_path):
     assert "| m | t | 41 | 300 | 290 | 10 |" in report.text
 
 
+@pytest.mark.slow
 def test_tables_as_people_save_them_give_the_same_numbers(tmp_path):
     columns = make_columns(ONE)
     expected, frame = report_on(tmp_path, columns).rows("metrics"), pd.DataFrame(columns)
@@ -231,6 +236,7 @@ def test_a_mistaken_command_is_refused_with_the_fix(tmp_path, monkeypatch, argum
         Report("out", write_table(tmp_path / "items.csv", make_columns(ONE, 8)), *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("correct", [[1] * 30, [0] * 30, [""] * 30, [1]])
 def test_a_table_without_both_kinds_of_answer_gives_no_auroc(tmp_path, correct):
     columns = {"correct": correct, "length": range(len(correct)), "s": range(len(correct))}
@@ -247,6 +253,7 @@ def save_method(folder, name, columns, rows=slice(None), **changes):
     np.savez(folder / f"{name}.npz", **{key: np.array(v)[rows] for key, v in arrays.items()})
 
 
+@pytest.mark.slow
 def test_the_authors_tree_is_joined_by_id_and_gives_the_tables_numbers(tmp_path):
     columns, cell = make_columns([("m", "omni_s_math", 41)]), tmp_path / "scores/m/omni_s_math_s41"
     save_method(cell, "good", columns)

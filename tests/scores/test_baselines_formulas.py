@@ -125,6 +125,7 @@ def test_feature_gaps_equals_a_plain_version_from_scikit_learn(width):
     np.testing.assert_allclose(actual, regression.decision_function(features[test]), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_feature_gaps_finds_a_planted_signal_and_is_at_chance_on_shuffled_labels():
     states, wrong = made_states(150, 12)
     assert roc_auc_score(wrong, cross_fitted(states, wrong)) > 0.9

@@ -99,6 +99,7 @@ def plain_tokur(family, model):
     return [total, aleatoric, total - aleatoric]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3.5", "gemma4", "gpt-oss", "gpt2", *FUSED])
 def test_tokur_equals_a_plain_version_and_leaves_the_model_as_it_was(family):
     passes = passes_of(family)
@@ -119,11 +120,13 @@ def test_without_noise_tokur_is_the_summed_entropy_with_no_epistemic_part():
     assert tokur(passes, sigma=0) == pytest.approx([total, total, 0], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [{"batch_size": 2}, {"mode": "uncached"}])
 def test_tokur_does_not_depend_on_how_the_passes_are_batched(how):
     assert tokur(passes_of("llama", **how)) == pytest.approx(tokur(passes_of("llama")), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_tokur_goes_on_with_fewer_rows_when_memory_runs_out():
     passes = passes_of("llama")
     expected = tokur(passes)
@@ -173,6 +176,7 @@ WAYS = [("gemma3", "batched"), ("qwen3.5", "batched"), ("gpt2", "batched"), ("ll
 ROWS = [IDS[:10] + IDS[start : start + size] for start, size in ((20, 40), (70, 37), (120, 3))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "mode"), WAYS)
 def test_a_replys_log_probability_equals_a_plain_pass(family, mode):
     passes = passes_of(family, mode)
@@ -184,6 +188,7 @@ def test_a_replys_log_probability_equals_a_plain_pass(family, mode):
     assert short_replies.reply_logprobs(passes.runner, asked) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "mode"), WAYS)
 def test_mean_states_equal_a_plain_pass(family, mode):
     passes = passes_of(family, mode)

@@ -141,6 +141,7 @@ def test_an_added_score_is_in_lm_evals_table_and_the_padding_study(thinker, tmp_
     assert "no values of the present formula of twice_length" in report.text
 
 
+@pytest.mark.slow
 def test_stored_values_of_another_formula_stay_apart_from_the_registered_one(tmp_path):
     make_cell(make_run(tmp_path / "runs"), 30)
     (tmp_path / "mine.py").write_text(GOOD)
@@ -173,6 +174,7 @@ def test_a_label_never_passes_for_another_scores(tmp_path):
     assert "U-Lens (variant)" in Report(tmp_path / "out", tmp_path / "runs").text
 
 
+@pytest.mark.slow
 def test_a_gate_says_which_formula_it_lacks(tmp_path, monkeypatch, capsys, caplog):
     runs, gate_file = tmp_path / "runs", tmp_path / "gate.json"
     trace = make_cell(make_run(runs), 300, task="quiz").read("q0")

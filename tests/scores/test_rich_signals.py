@@ -58,6 +58,7 @@ def plain_values(model, block, trace):
     return {"margin": (best[:, 1] - best[:, 0]).mean(), "drift": abs(states[-1] - states[0]).mean()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5", "gpt2"])
 def test_both_signals_equal_a_plain_pass(family, monkeypatch):
     small_chunks(monkeypatch, 8)

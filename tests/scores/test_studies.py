@@ -19,6 +19,8 @@ from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.store.stored_scores import STUDIES, stored_scores
 from lm_eval_uspace.store.trace import CATEGORIES
 
+pytestmark = pytest.mark.slow
+
 WORDS = tiny.tokenizer()
 MARKER = WORDS.convert_tokens_to_ids("</think>")
 QUESTIONS = [f"What is no. {i}?" + " Say." * (i % 3) for i in range(10)]

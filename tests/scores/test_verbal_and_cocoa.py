@@ -74,6 +74,7 @@ def test_a_short_reply_on_weights_is_greedy_and_comes_after_closed_thinking(rand
     assert words.decode(tokens, skip_special_tokens=True).strip().startswith(reply)
 
 
+@pytest.mark.slow
 def test_cocoa_is_mean_nll_times_the_distance_to_the_samples(thinker, tmp_path):
     alone = save_judge(tmp_path / "judge", ["score"], most=512)
     evaluate(thinker, tmp_path / "runs", limit=8, bootstrap_iters=0)

@@ -22,6 +22,8 @@ from lm_eval_uspace.sources.local import LocalSource
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
 
+pytestmark = pytest.mark.slow
+
 SIZE = 12
 BUDGET = 60  # Every answer here ends within it.
 

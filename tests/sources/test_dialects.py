@@ -48,6 +48,7 @@ def field_run(kind, way, folder):
         command("--model", "uspace-api", "--model_args", args, *task)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["imported", "live"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_field_replies(kind, way, tmp_path):
@@ -181,6 +182,7 @@ def in_dialect(name, truth):
     return reply, None if name in ("first_half", "twice", "other_text") else listed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dialect",
     [

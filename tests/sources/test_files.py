@@ -22,6 +22,8 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.sources.chat import replay
 
+pytestmark = pytest.mark.slow
+
 ITEMS = load_items("demo")[0]
 
 
@@ -200,7 +202,6 @@ def test_completions_are_replayed_and_marked_as_tokenised_again(
     assert "4 answers came as text" in Report(tmp_path / "out", run.path).text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("is_templated", [True, False])
 def test_a_raw_prompt_is_replayed_only_as_it_was_sent(is_templated, original, tmp_path, capsys):
     model, run = original

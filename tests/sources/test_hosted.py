@@ -57,6 +57,7 @@ def reasoning_model(answer=plain_answer, *, max_top=5, thinking_tokens=100, defa
     return respond
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("max_top", "thinking_tokens"),
     [(5, 100), (1, 100), (19, 2000), (0, 100), (5, 0)],  # With 0, no easy question is thought on.

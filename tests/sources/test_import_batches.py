@@ -37,6 +37,7 @@ def manifests(run_dir):
     return "".join(path.read_text() for path in run_dir.glob("*/manifest.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [TASK, ()], ids=["task", "no task"])
 @pytest.mark.parametrize("way", ["one file", "one command", "two commands"])
 @pytest.mark.parametrize("overlap", [True, False], ids=["same questions", "other questions"])

@@ -15,6 +15,8 @@ from lm_eval_uspace import load_runs
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.sources.recorder import Recorder
 
+pytestmark = pytest.mark.slow
+
 KILLABLE = TESTS / "killable.py"
 LIMIT = 41
 

@@ -26,6 +26,8 @@ from lm_eval_uspace.sources.local import LocalSource
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.store.stored_scores import stored_scores
 
+pytestmark = pytest.mark.slow
+
 LIMIT = 24
 
 

@@ -32,6 +32,7 @@ def shards(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_shards_of_one_model_merge(shards):
     assert len(load_answers(shards / "first", shards / "same")) == 6
 

@@ -134,6 +134,7 @@ def ask(stub, folder, limit=6, gen_kwargs=None, **args):
     return command(*words, *more, limit=limit)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_never_pays_twice(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     monkeypatch.setenv("OPENAI_BASE_URL", "not an address")
@@ -183,6 +184,7 @@ def test_requests_are_in_flight_together(tmp_path):
     assert len(traces_by_id(tmp_path)) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [429, 503, "slow"])
 def test_passing_faults_are_retried(fault, tmp_path):
     def answer(body):
@@ -195,6 +197,7 @@ def test_passing_faults_are_retried(fault, tmp_path):
     assert len(traces_by_id(tmp_path)) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault", [(500, {}), (400, {}), (200, b"<html>"), completion(finish="abort")]
 )
@@ -209,6 +212,7 @@ def test_an_item_that_keeps_failing_is_left_for_the_next_run(fault, tmp_path):
     assert len(traces_by_id(tmp_path)) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "fix"),
     [(401, "Check OPENAI_API_KEY"), (404, "Check model"), (307, "redirect"), (400, "in a row")],
@@ -243,6 +247,7 @@ def test_bad_arguments_are_refused_before_any_request(args, fix, tmp_path):
     assert not stub.bodies
 
 
+@pytest.mark.slow
 def test_ctrl_c_loses_only_what_is_in_flight_and_no_model_library_is_ours(tmp_path):
     hanging, over = threading.Semaphore(0), threading.Event()
 
@@ -320,6 +325,7 @@ def served(model, ids="id", system=(), noise=0, miscount=0):
     return answer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ids", ["id", "token_ids", None])
 def test_a_replay_adds_the_rest_to_replies_that_are_paid_for(ids, random_thinker, tmp_path):
     model = tiny.random_model()
@@ -341,6 +347,7 @@ def test_a_replay_adds_the_rest_to_replies_that_are_paid_for(ids, random_thinker
     assert main(["score", str(run.path), "--add", "p_true", "--limit", "2"]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [

@@ -139,6 +139,7 @@ def test_another_model_or_provider_stops_the_run(change, tmp_path):
     assert len(traces_by_id(tmp_path)) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "blocked",
     [
@@ -199,6 +200,7 @@ def test_an_answer_from_a_cut_context_is_kept_but_not_scored(words, generated, t
     assert len(stub.bodies) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ids", "noise", "has_lens"),
     [("id", 0.01, True), ("id", 0.04, False), ("token_ids", 0.04, True)],
@@ -241,6 +243,7 @@ def test_lm_eval_does_not_print_a_key(tmp_path, caplog, capsys):
     assert "hunter2" not in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "values", "runs"),
     [
@@ -276,6 +279,7 @@ def test_a_temperature_in_extra_body_reaches_no_probe_and_no_baseline(tmp_path):
     assert generation(tmp_path).servers_own is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(4))
 def test_a_probe_that_fails_is_no_finding(first, tmp_path):
     """The server is down from its `first` probe on."""

@@ -120,6 +120,7 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
     assert any(record["values"]["semantic_entropy"] for record in records)
 
 
+@pytest.mark.slow
 def test_forcing_takes_two_rounds_and_goes_on_from_the_stash(thinker, tmp_path, monkeypatch):
     """A stand-in for the child process, which thinks until it is stopped and then answers."""
     words, plans = tiny.tokenizer(), []
@@ -268,6 +269,7 @@ def test_only_finished_files_are_opened_and_a_kill_loses_none(
     assert [len(plan["requests"]) for plan in plans] == [3]
 
 
+@pytest.mark.slow
 def test_vllm_loads_the_hashed_weights_and_not_mistrals_own_files(thinker, tmp_path, plans):
     run = run_of(thinker, tmp_path)
     assert plans[0]["engine"]["load_format"] == "hf"
@@ -299,6 +301,7 @@ def test_max_model_len_cuts_the_budget_only_if_it_must(thinker, tmp_path, plans,
     assert "cut to half" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_that_was_begun_under_the_cut_budget_resumes_under_it(thinker, tmp_path, plans):
     old = run_of(thinker, tmp_path, max_gen_toks=1500)
     assert run_of(thinker, tmp_path, limit=3, max_model_len=3000).path == old.path
@@ -308,6 +311,7 @@ def test_a_run_that_was_begun_under_the_cut_budget_resumes_under_it(thinker, tmp
     assert fresh.fingerprint == run_of(thinker, tmp_path / "new").fingerprint != old.fingerprint
 
 
+@pytest.mark.slow
 def test_seed_in_the_models_arguments_is_the_runs_seed(thinker, tmp_path, plans):
     for seed in (7, 1234, 0):
         run = run_of(thinker, tmp_path, seed=seed)

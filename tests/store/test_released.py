@@ -26,6 +26,8 @@ from safetensors.numpy import load_file
 
 from lm_eval_uspace import load_gate, load_model, load_runs, score
 
+pytestmark = pytest.mark.slow
+
 # In format-3, the run folders that were asked to "Be wrong." and were not labelled. Each has a
 # labelled sibling that was asked to "Be right." and gave the same answers.
 UNLABELLED_SIBLING = {
@@ -277,7 +279,6 @@ def test_scoring_studying_and_grading_again_changes_no_result(release, run_name,
     assert_same_reports(release, run_name)
 
 
-@pytest.mark.slow
 @for_releases(FORMAT_3)
 def test_a_users_score_that_is_added_again_joins_the_padding_study(release):
     for command in release.later_commands["local"]:

@@ -45,6 +45,7 @@ def make_trace(count, text="x", item_id="1", seed=0):
     )  # fmt: skip
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(st.integers(0, 300), st.text(st.characters()), st.text(), st.integers(0, 2**32), st.data())
 def test_a_trace_comes_back_whole_or_not_at_all(tmp_path_factory, count, text, id_, seed, data):
@@ -170,6 +171,7 @@ def test_a_newer_format_is_refused(tmp_path):
         load_runs(tmp_path / "runs")
 
 
+@pytest.mark.slow
 def test_reading_and_reporting_import_neither_torch_nor_lm_eval(tmp_path):
     program = (
         "import sys; from lm_eval_uspace.cli import main; main(['report', *sys.argv[1:]]);"

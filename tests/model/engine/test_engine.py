@@ -25,6 +25,8 @@ from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Sampling
 
+pytestmark = pytest.mark.slow
+
 RULES = StopRules(tiny.tokenizer(), [], None)
 
 

@@ -16,6 +16,8 @@ from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.self_test import choose_page_size
 from lm_eval_uspace.store.settings import Sampling
 
+pytestmark = pytest.mark.slow
+
 LONG = [Job([1, 2], RULES, 600)]
 WITHOUT_PAGES = ("mistral", "gpt-oss")  # Only sliding windows; sinks.
 

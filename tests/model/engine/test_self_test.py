@@ -16,6 +16,7 @@ LONG_JOBS = [Job([1, 2], self_test.NEVER_STOP, 600)]
 in_both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_rounding_in_bfloat16_is_no_reason_to_fall_back(family):
     runner = make_runner(tiny.random_model(family).bfloat16())
@@ -46,6 +47,7 @@ def count_padding_as_positions(inputs):
     inputs["position_ids"] = inputs["position_ids"].max().expand_as(inputs["position_ids"])
 
 
+@pytest.mark.slow
 @in_both_precisions
 @pytest.mark.parametrize("fault", [attend_to_padding, count_padding_as_positions])
 def test_a_fault_in_padded_decoding_is_caught(fault, dtype, monkeypatch, caplog):
@@ -61,6 +63,7 @@ def test_a_fault_in_padded_decoding_is_caught(fault, dtype, monkeypatch, caplog)
     assert "from rounding alone" in caplog.text
 
 
+@pytest.mark.slow
 @in_both_precisions
 def test_a_fault_in_pages_is_caught(dtype, monkeypatch):
     model = tiny.random_model().to(dtype)
@@ -74,6 +77,7 @@ def test_a_fault_in_pages_is_caught(dtype, monkeypatch):
     assert self_test.choose_page_size(make_runner(model), LONG_JOBS) == 0
 
 
+@pytest.mark.slow
 @in_both_precisions
 def test_a_fault_in_batched_reading_is_caught(dtype, monkeypatch, caplog):
     copies = SharedPrefix.copies

@@ -46,6 +46,7 @@ def scale_gradient(module, factor):
     return module.register_forward_hook(hook)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *MIXTURES, "thinker"])
 def test_a_sound_model_passes_and_any_one_detached_sublayer_is_named(family):
     for dtype in DTYPES:

@@ -77,6 +77,7 @@ def cosines(basis, expected):
     return (basis.matrix.numpy() * np.asarray(expected)).sum(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "offset"), [("llama", 0), ("gemma3", 1)])
 def test_the_fit_equals_the_basis_of_the_full_jacobian(family, offset, corpus):
     model = tiny.random_model(family)
@@ -87,6 +88,7 @@ def test_the_fit_equals_the_basis_of_the_full_jacobian(family, offset, corpus):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
+@pytest.mark.slow
 def test_the_fit_works_in_bfloat16_and_with_blocks_and_head_elsewhere(corpus, tmp_path):
     expected = basis_of(tiny.random_model(), corpus=corpus).matrix
     assert cosines(basis_of(tiny.random_model().bfloat16(), corpus=corpus), expected).min() > 0.995
@@ -101,6 +103,7 @@ def test_the_fit_works_in_bfloat16_and_with_blocks_and_head_elsewhere(corpus, tm
     assert cosines(maker.make(lambda: spread), expected).min() > 0.99999
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("place", "factor"), [(0, 100), (4, 100), (1, float("nan"))])
 def test_a_passage_that_would_dominate_is_skipped_and_named(place, factor, tmp_path, monkeypatch):
     model, real_pullback = tiny.random_model(), pullback.pullback
@@ -121,6 +124,7 @@ def test_a_passage_that_would_dominate_is_skipped_and_named(place, factor, tmp_p
     torch.testing.assert_close(basis.matrix, expected)
 
 
+@pytest.mark.slow
 def test_a_basis_is_cached_by_model_settings_and_corpus(corpus, tmp_path):
     (other := tmp_path / "other").write_text(TEXTS[0])
     fits = []
@@ -142,6 +146,7 @@ def write_lens(path, content):
 J = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)).half()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content"),
     [
