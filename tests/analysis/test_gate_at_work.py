@@ -83,7 +83,9 @@ def test_the_documented_service_runs_without_torch_and_writes_nothing(service):
     code += "print(answer('No. 3?'))\nimport sys\nprint('torch' in sys.modules)"
     before = sorted(folder.rglob("*"))
     said = run_process(sys.executable, "-c", code, cwd=folder).stdout.splitlines()
-    assert said[0] == "It is Paris" and "over the threshold" in said[1] and said[2] == "False"
+    assert said[0] == "It is Paris"
+    assert "over the threshold" in said[1]
+    assert said[2] == "False"
     assert sorted(folder.rglob("*")) == before
     assert stub.bodies[0]["messages"][0]["content"].startswith("Answer briefly: Where is")
     assert stub.bodies[-1]["messages"] == [{"role": "user", "content": "Answer briefly: No. 3?"}]
@@ -181,7 +183,8 @@ def test_a_completion_outside_the_promise_is_deferred(change, why, service):
     gate, reply = load_gate(service[0] / "gate.json"), reply_to(1)
     assert gate.reason(reply) is None
     change(reply)
-    assert why in gate.reason(reply) and math.isnan(gate.probability(reply))
+    assert why in gate.reason(reply)
+    assert math.isnan(gate.probability(reply))
 
 
 def test_what_is_no_whole_completion_is_an_error():
@@ -194,7 +197,8 @@ def test_a_reply_under_other_settings_or_another_wording_is_deferred(service):
     gate, url = load_gate(service[0] / "gate.json"), service[1].url
     model, prompt = load_model(base_url=url, model="m"), gate.prompt("No. 1?")
     kept = model.ask(prompt)
-    assert not gate.defers(kept) and not gate.defers(kept.scores | {"mine": 1})
+    assert not gate.defers(kept)
+    assert not gate.defers(kept.scores | {"mine": 1})
     user, system = {"role": "user", "content": prompt}, {"role": "system", "content": "Lie."}
     penalised = load_model(base_url=url, model="m", extra_body={"presence_penalty": 1})
     for reply, why in (
@@ -207,7 +211,8 @@ def test_a_reply_under_other_settings_or_another_wording_is_deferred(service):
         for given in (reply, reply.trace, reply.scores, reply.scores.copy() | {"mine": 1}):
             assert why in gate.reason(given)
     as_long_as_the_budget = {**kept.scores, "length": gate.fields["longest"]}
-    assert "truncated" in gate.reason(as_long_as_the_budget) and not gate.defers({**kept.scores})
+    assert "truncated" in gate.reason(as_long_as_the_budget)
+    assert not gate.defers({**kept.scores})
 
 
 def test_a_runs_traces_are_checked_by_their_weights_and_wording(thinker, random_thinker, tmp_path):
