@@ -117,8 +117,13 @@ class QuestionTable:
         # `is_impossible` is the column in which SQuAD 2 marks its unanswerable questions.
         used = set(_KNOWN_COLUMNS).difference(_ANSWER_COLUMNS)
         used.update(self.option_columns, placed_columns, ["is_impossible"])
-        found = (self.id_column, self.answer_column, self.aliases_column, self.passage_column)
-        used.update(column for column in found if column)
+        known_columns = (
+            self.id_column,
+            self.answer_column,
+            self.aliases_column,
+            self.passage_column,
+        )
+        used.update(column for column in known_columns if column)
         unused = [column for column in self.table.columns if column not in used]
         if unused:
             logger.warning(
