@@ -87,7 +87,7 @@ class _Recheck(NamedTuple):
 
     pair: ScorePair
     verdict: str
-    """Its verdict on the scored answers."""
+    """The comparison's verdict when only the scored answers count."""
     way: Way
 
 

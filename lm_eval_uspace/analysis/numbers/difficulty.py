@@ -22,7 +22,10 @@ from lm_eval_uspace.utils.grouping import group_by
 
 DIFFICULTY = "difficulty"
 FEWEST_OTHER_MODELS = 5
-"""With fewer other models, the share that got a question wrong is too coarse and too noisy."""
+"""How many other models a question's difficulty needs.
+
+With fewer, the share that got the question wrong is too coarse and too noisy.
+"""
 # Sums of thirds can differ in their last digits, which would break ties between equal shares.
 _DECIMALS = 12
 

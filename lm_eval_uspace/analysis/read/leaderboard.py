@@ -27,7 +27,7 @@ class LeaderboardTask:
     """The tasks in lm-eval's results that make it up."""
     metric: str
     filter: str
-    """With `metric`, this names the accuracy in lm-eval's results."""
+    """The name of lm-eval's filter. With `metric`, it names the accuracy in the results."""
     report_names: tuple[str, ...]
     """The names under which the same benchmark can appear in a report."""
     grading: str

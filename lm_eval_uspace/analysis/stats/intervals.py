@@ -30,7 +30,10 @@ RESAMPLES = 1000
 """The default number of resamples."""
 MIN_RESAMPLES = 100
 FEWEST_FOR_VERDICT = 20
-"""With fewer wrong or right answers, intervals are too narrow for a comparison to get a verdict."""
+"""How many wrong answers, and how many right ones, a comparison needs for a verdict.
+
+With fewer, the intervals are too narrow.
+"""
 ALPHA = 0.05
 """The allowed probability that any of a family of comparisons shows a difference by chance."""
 

@@ -61,9 +61,9 @@ class _HeaderRank(NamedTuple):
     names_up_to_two: int
     """A title has only one field, so a line with at least two is better."""
     minus_line_index: int
-    """Of otherwise equal lines, the earlier one is better."""
+    """The line's index, negated, so that the earlier of two otherwise equal lines is better."""
     names: int
-    """Of two delimiters for the same line, the one that gives more names is better."""
+    """How many names the line has. The delimiter that gives more of them is better."""
 
 
 def _rank_as_header(columns: ColumnSpec, fields: Sequence[str], line_index: int) -> _HeaderRank:
