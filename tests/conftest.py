@@ -27,11 +27,9 @@ def messages_reach_caplog():
 @pytest.fixture(autouse=True)
 def users_scores_end_with_their_test():
     yield
-    from lm_eval_uspace.analysis.read.added_scores import stored_labels
     from lm_eval_uspace.scores.registry import SCORES
     from lm_eval_uspace.scores.user_formula import UserFormula
 
-    stored_labels.clear()
     for name, score in list(SCORES.items()):
         if isinstance(getattr(score, "formula", None), UserFormula):
             del SCORES[name]

@@ -14,6 +14,7 @@ from lm_eval_uspace.analysis.options import ReportOptions
 from lm_eval_uspace.analysis.read.inputs import as_paths
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.content.sections import build_document
+from lm_eval_uspace.report.glossary import using_titles_of
 from lm_eval_uspace.report.views import Views, view_names
 from lm_eval_uspace.report.write.text import terminal_report
 from lm_eval_uspace.utils.console import show_messages
@@ -95,7 +96,8 @@ class Report:
         out = self._analysis.options.out if folder is None else Path(folder).expanduser()
         check_output_folder(out, self._input_files)
         # This replaces the cached property, so that printing the report now shows its sections too.
-        self._content = write_report(out, self._analysis, self._views)
+        with using_titles_of(self._analysis.inputs.table):
+            self._content = write_report(out, self._analysis, self._views)
         return out / "report.html"
 
     def __repr__(self) -> str:
@@ -108,7 +110,8 @@ class Report:
     @cached_property
     def _content(self) -> Document:
         """What the summary shows: the first screen or, once it is written, the whole report."""
-        return build_document(self._analysis, with_sections=False)
+        with using_titles_of(self._analysis.inputs.table):
+            return build_document(self._analysis, with_sections=False)
 
 
 def check_output_folder(out: Path, input_files: list[Path]) -> None:

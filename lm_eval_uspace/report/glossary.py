@@ -3,15 +3,19 @@
 The metrics and the kinds are defined here. Each score is defined in `scores.registry`.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
-from lm_eval_uspace.analysis.read.added_scores import stored_labels
+from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.scores.registry import OURS, PAPER, SCORES
 from lm_eval_uspace.scores.user_formula import UserFormula
-from lm_eval_uspace.utils.formatting import join_with_and
+from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 
 MORE_DOUBT = "Higher means more doubt."
+_table_titles: ContextVar[dict[str, str]] = ContextVar("table_titles")
+"""The titles of the users' scores in the table that is being reported on, by the score's name."""
 
 
 class GlossaryTerm(NamedTuple):
@@ -137,15 +141,31 @@ def define_statuses(statuses: Collection[str]) -> list[str]:
     return [f'"{name}" means {text}.' for name, text in _STATUSES.items() if name in statuses]
 
 
+@contextmanager
+def using_titles_of(table: AnswerTable) -> Iterator[None]:
+    """Within the block, let `score_title` give the titles that were read with a table's answers.
+
+    A run folder stores the title of each user's score, so its formula need not be registered.
+    """
+    titles = {}
+    for info in table.infos:
+        for name, formula in info.formulas.items():
+            tag = name.removeprefix(remove_tag(name))  # Such as " [1a2b3c4d]", or "".
+            titles[name] = formula.label + tag
+    token = _table_titles.set(titles)
+    try:
+        yield
+    finally:
+        _table_titles.reset(token)
+
+
 def score_title(name: str) -> str:
     """Return a score's title for display, such as "U-Lens".
 
     A user's score has the title that its `label` gives, or else its name. If another score has the
     same title, the user's gets its name added, as in "Entropy (my_entropy)".
     """
-    # `stored_labels` has the titles that were read from run folders, for scores that need not be
-    # registered in this process.
-    titles = stored_labels | {score.name: score.title for score in SCORES.values()}
+    titles = _table_titles.get({}) | {score.name: score.title for score in SCORES.values()}
     title = titles.get(name, name)
     is_shared = list(titles.values()).count(title) > 1
     if is_shared and not is_builtin(name) and title != name:

@@ -10,12 +10,13 @@ from driving import evaluate, traces_by_id
 from made_runs import Report, make_cell, make_run, write_table
 from sklearn.metrics import roc_auc_score
 
-from lm_eval_uspace import UspaceError, load_answers, load_gate, load_model, score, scorer
+from lm_eval_uspace import UspaceError, analyze, load_answers, load_gate, load_model, score, scorer
 from lm_eval_uspace.analysis.columns import FORCED, NOT_SCORES, TASK_CORRECT
 from lm_eval_uspace.analysis.export import TEXT_COLUMNS
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.harness.metrics import SHARES
+from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.scores.reserved_names import LM_EVAL_NAMES, RESERVED_NAMES
 from lm_eval_uspace.sources.recorder import Recorder
 
@@ -213,3 +214,19 @@ def test_every_other_use_of_a_name_is_reserved():
     columns = {*NOT_SCORES, FORCED, TASK_CORRECT, *TEXT_COLUMNS, *FITTED, DISAGREEMENT}
     assert columns <= RESERVED_NAMES
     assert set(SHARES) <= LM_EVAL_NAMES
+
+
+def test_a_stored_label_is_shown_only_in_the_report_on_its_run(tmp_path):
+    runs, file = tmp_path / "runs", tmp_path / "mine.py"
+    make_cell(make_run(runs), 30)
+    file.write_text(GOOD)
+    uspace("score", runs, "--add", f"{file}:mine")
+    SCORES.pop("mine", None)  # Only the run folder knows the label now.
+    unrelated = load_answers(runs)[["correct", "length", "msp"]].rename(columns={"msp": "mine"})
+
+    # A report's text is made when it is first shown, so both are read before either is shown.
+    of_run = analyze(runs, resamples=100)
+    of_frame = analyze(unrelated, resamples=100)
+    assert "My label" in repr(of_run)
+    assert "My label" not in repr(of_frame)
+    assert re.search("^mine  ", repr(of_frame), re.MULTILINE)

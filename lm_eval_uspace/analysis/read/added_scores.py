@@ -23,27 +23,6 @@ _TAG_DIGITS = 8
 # they are left out of its tag.
 _SETTINGS_OF_THE_CELL = ("grading", "prediction_rule", "nli", "limit")
 
-stored_labels: dict[str, str] = {}
-"""The display name of each user's score in the runs that this process has read, by column name.
-
-"Label" means a display name in this module, and no verdict. With these, a report can name a stored
-score properly even where its formula is not registered.
-"""
-
-
-def note_labels(cells: Iterable[Cell]) -> None:
-    """Put the display names of these cells' scores into `stored_labels`, with and without a tag."""
-    for cell in cells:
-        for stored in stored_scores(cell):
-            record = FormulaRecord.from_stored(stored)
-            if not record:  # It is a baseline, and no user's formula.
-                continue
-            # A name that the table uses for another column, such as `status`, gets `_score` added.
-            name = safe_score_name(record.name)
-            tag = record.version[:_TAG_DIGITS]
-            stored_labels[name] = record.label
-            stored_labels[add_tag(name, tag)] = add_tag(record.label, tag)
-
 
 def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
     """Return the unregistered names under which these cells hold more than one formula's values.

@@ -18,7 +18,6 @@ from lm_eval_uspace.analysis.read import stored_answers
 from lm_eval_uspace.analysis.read.added_scores import (
     find_ambiguous_scores,
     formula_records,
-    note_labels,
     read_added_scores,
 )
 from lm_eval_uspace.analysis.read.names import with_names
@@ -73,7 +72,6 @@ def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> lis
     refuse_mixed_models(cells)  # A server can give different models under the same settings.
     # The names under which these cells hold added scores from more than one formula.
     ambiguous = find_ambiguous_scores(cells, notes)
-    note_labels(cells)  # These "labels" are the display names of users' scores.
 
     def read(parts: list[Cell], needs_judge: bool = False) -> RawCell:
         return read_cell(parts, rules.grader(parts), ambiguous=ambiguous, needs_judge=needs_judge)

@@ -15,7 +15,7 @@ from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.report.content.document import ReportTable
 from lm_eval_uspace.report.content.findings import undecided_sentences
 from lm_eval_uspace.report.content.leads import gap_text, short_verdict
-from lm_eval_uspace.report.glossary import score_title
+from lm_eval_uspace.report.glossary import score_title, using_titles_of
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.utils.formatting import percent
 
@@ -46,7 +46,9 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
             verdict = short_verdict(comparison)
             finding = f"Does U-Lens beat length? {verdict}: {gap_text(comparison)}."
         caption = " ".join([finding, *undecided_sentences(scope)]).strip()
-        tables.append(ReportTable(_title(scope), header, _rows(scope), caption=caption))
+        with using_titles_of(table):
+            rows = _rows(scope)
+        tables.append(ReportTable(_title(scope), header, rows, caption=caption))
     return tables
 
 
