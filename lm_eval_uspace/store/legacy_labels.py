@@ -20,14 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.label import (
-    HASH_LENGTH,
-    Label,
-    Place,
-    gold_key,
-    instructions_of,
-    label_key,
-)
+from lm_eval_uspace.store.label import HASH_LENGTH, Label, Place, instructions_of, label_key
 from lm_eval_uspace.store.legacy import format_2_key
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
@@ -74,8 +67,6 @@ class _Answer(NamedTuple):
     folder: Path
     key: str
     """Its `label_key`: today's hash of the question, the instructions and the answer."""
-    gold_key: str
-    """A similar hash that has the golds in place of the wording."""
     place: Place
     golds_hash: str
     """A hash of the golds as format 3 stored it with a label, or "" if there are none."""
@@ -166,7 +157,6 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
             id=digest([key, fields])[:HASH_LENGTH],
             key=key,
             given_for=tuple(answer.place for answer in labelled),
-            gold_key=labelled[0].gold_key if labelled else "",
             prediction=record.get("prediction"),
             **fields,
         )
@@ -290,7 +280,6 @@ def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
     return _Answer(
         folder=cell.run.path,
         key=label_key(cell, trace),
-        gold_key=gold_key(cell, trace),
         place=Place.from_trace(cell, trace),
         golds_hash=digest(golds)[:12] if golds else "",
         # `instructions_of` gives a tuple, whose fields are all empty by default.
