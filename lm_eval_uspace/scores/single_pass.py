@@ -44,7 +44,7 @@ def _mean(values: NDArray[np.floating]) -> float:
 
 @single_pass("Length", PAPER_BASELINE, needs=(), in_table=True)
 def length(trace: Trace) -> float:
-    """How long the answer is, its thinking included."""
+    """The length of everything that the model wrote, including its thinking."""
     # `finish` is "length" if the answer reached its budget. Some servers then send an error and no
     # tokens. If the budget is unknown too, as in a saved file without its requests, so is the
     # length.
@@ -55,31 +55,33 @@ def length(trace: Trace) -> float:
 
 @single_pass("MSP", PAPER_BASELINE, needs=("first_logprob",), in_table=True)
 def msp(trace: Trace) -> float:
-    """Maximum sequence probability, here minus the probability of the first token."""
+    """The probability of the first generated token, negated. The name is short for maximum sequence
+    probability."""
     return -math.exp(trace.logprob[0])
 
 
 @single_pass("Max entropy", PAPER_BASELINE, needs=("distribution",), in_table=True)
 def max_entropy(trace: Trace) -> float:
-    """The model's entropy at the token where it was least sure."""
+    """The highest entropy of the model's next-token distribution at any generated token."""
     return float(trace.entropy[trace.chosen].max())
 
 
 @single_pass("Mean NLL", PAPER_BASELINE, needs=("logprob",), in_table=True)
 def mean_nll(trace: Trace) -> float:
-    """Minus the mean log-probability of the tokens that the model wrote."""
+    """The negative log-likelihood (NLL) of the generated tokens, averaged over those tokens."""
     return -_mean(trace.logprob[trace.chosen])
 
 
 @single_pass("Predictive entropy", PAPER_BASELINE, needs=("distribution",), in_table=True)
 def predictive_entropy(trace: Trace) -> float:
-    """The model's entropy, averaged over all tokens."""
+    """The entropy of the model's next-token distribution, averaged over the generated tokens."""
     return _mean(trace.entropy[trace.chosen])
 
 
 @single_pass("Self-Certainty", PAPER_BASELINE, needs=("distribution",), in_table=True)
 def self_certainty(trace: Trace) -> float:
-    """How far the model's distributions are from an even one, with its sign turned.
+    """How close the model's next-token distributions are to uniform, on average. This is the
+    published Self-Certainty, negated.
 
     Minus the mean KL divergence of the uniform distribution from p_t.
     """
@@ -89,27 +91,30 @@ def self_certainty(trace: Trace) -> float:
 
 @single_pass("DeepConf", DEEPCONF_PAPER, needs=("top_logprob",), in_table=True)
 def deepconf(trace: Trace) -> float:
-    """The mean log-probability of the 20 likeliest tokens at each step, which is DeepConf's
-    confidence with its sign turned."""
+    """The mean log-probability of the 20 likeliest candidates for a token, averaged over the
+    generated tokens. This is DeepConf's confidence, negated."""
     return _mean(trace.top_logprob[trace.chosen])
 
 
 @single_pass("A-cone", PAPER, needs=("coordinates",), in_table=True)
 def a_cone(trace: Trace) -> float:
-    """How far the hidden state at the end of the thinking leans towards words of doubt."""
+    """How strongly the hidden state points towards words of doubt. It is read at the end of the
+    thinking, or of the answer if there is no thinking."""
     # With z the coordinates scaled to length 1, `cone_norm` is the norm of softplus(2 z).
     return float(cone_norm(trace.coordinates[trace.readout]))
 
 
 @single_pass("U-Lens", PAPER, needs=("coordinates", "distribution"), in_table=True)
 def ulens(trace: Trace) -> float:
-    """A-cone times the mean entropy of the thinking."""
+    """A-cone multiplied by Thinking entropy. It combines the doubt in the hidden state with the
+    model's uncertainty about its tokens."""
     return a_cone(trace) * think_entropy(trace)
 
 
 @single_pass("Thinking entropy", OURS, needs=("distribution",))
 def think_entropy(trace: Trace) -> float:
-    """The mean entropy up to the end of the thinking, which is U-Lens without its lens.
+    """The entropy of the model's next-token distribution, averaged over the thinking, or over the
+    answer if there is no thinking.
 
     The read-out token is included.
     """
@@ -120,13 +125,14 @@ def think_entropy(trace: Trace) -> float:
 
 @single_pass("Sum NLL", "As in LM-Polygraph", needs=("logprob",))
 def sum_nll(trace: Trace) -> float:
-    """Length times Mean NLL. It is what LM-Polygraph calls MSP, which the paper's MSP is not."""
+    """Mean NLL multiplied by the length. LM-Polygraph calls this score MSP, but it differs from the
+    MSP here."""
     return length(trace) * mean_nll(trace)
 
 
 @single_pass("Answer NLL", OURS, needs=("logprob", "answer_start"))
 def answer_nll(trace: Trace) -> float:
-    """Mean NLL of the answer alone, without its thinking."""
+    """Mean NLL over the tokens of the final answer, leaving out the thinking."""
     # `answer_span` is the slice of tokens after the thinking. It is empty if that never ended.
     is_chosen = trace.chosen[trace.answer_span]
     logprobs = trace.logprob[trace.answer_span][is_chosen]
@@ -148,13 +154,13 @@ def _window_means(trace: Trace) -> NDArray[np.float64]:
 
 @single_pass("DeepConf tail", DEEPCONF_PAPER, needs=("top_logprob",))
 def deepconf_tail(trace: Trace) -> float:
-    """DeepConf over the last 2,048 tokens."""
+    """The DeepConf score of the last 2,048 tokens."""
     return float(_window_means(trace)[-1])
 
 
 @single_pass("DeepConf lowest", DEEPCONF_PAPER, needs=("top_logprob",))
 def deepconf_lowest(trace: Trace) -> float:
-    """DeepConf over the least confident window of 2,048 tokens.
+    """The DeepConf score of the 2,048 consecutive tokens in which the model was least confident.
 
     Confidence is minus this score, so that window has the largest.
     """
@@ -163,7 +169,8 @@ def deepconf_lowest(trace: Trace) -> float:
 
 @single_pass("DeepConf bottom 10%", DEEPCONF_PAPER, needs=("top_logprob",))
 def deepconf_bottom10(trace: Trace) -> float:
-    """DeepConf over the least confident tenth of the windows of 2,048 tokens."""
+    """The DeepConf score of each window of 2,048 tokens, averaged over the 10% of windows in which
+    the model was least confident."""
     # The least confident windows have the highest values.
     rising_means = np.sort(_window_means(trace))
     n_windows = max(1, len(rising_means) // 10)
@@ -172,7 +179,8 @@ def deepconf_bottom10(trace: Trace) -> float:
 
 @single_pass("Top-20 entropy", OURS, needs=("top_logprob", "top_entropy"), in_table=True)
 def top_entropy(trace: Trace) -> float:
-    """The mean entropy among the 20 likeliest tokens, for servers that give no more."""
+    """The entropy of the 20 likeliest candidates for a token, averaged over the generated tokens.
+    It is for servers, which do not give the whole distribution."""
     # This signal is each token's entropy over its top 20, rescaled to sum to 1. `needs` ensures
     # that it is there.
     assert trace.top_entropy is not None

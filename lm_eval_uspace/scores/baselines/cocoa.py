@@ -34,7 +34,8 @@ class Cocoa(SentenceSar):
         Score(
             name="cocoa",
             title="CoCoA",
-            meaning="Mean NLL, times how unlike the answer further sampled answers are.",
+            meaning="Mean NLL multiplied by the answer's average dissimilarity to other answers "
+            "sampled for the same question.",
             source="After Vashurin et al. 2025",
         ),
     )

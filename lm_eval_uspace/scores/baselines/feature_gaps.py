@@ -51,7 +51,8 @@ class FeatureGaps(ScoringMethod):
         Score(
             name="feature_gaps",
             title="Feature-Gaps",
-            meaning="A fit on three directions in the hidden states, which needs labels.",
+            meaning="A classifier's log-odds that the answer is wrong. It reads three features "
+            "of the hidden states, and is trained on other graded answers.",
             source="Bakman et al. 2025",
         ),
     )

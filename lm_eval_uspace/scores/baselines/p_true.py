@@ -38,8 +38,8 @@ class PTrue(ScoringMethod):
         Score(
             name="p_true",
             title="P(True)",
-            meaning='Minus the log-probability of "True" when the model is asked whether its '
-            "answer is true.",
+            meaning="The model is asked whether its own answer is true. The score is the "
+            'negative log-probability that it replies "True".',
             source="Kadavath et al. 2022",
         ),
     )

@@ -132,14 +132,15 @@ class SemanticEntropy(SampledMethod):
         Score(
             name="semantic_entropy",
             title="Semantic Entropy",
-            meaning="The entropy over the meanings of several sampled answers, weighted by their "
-            "probability.",
+            meaning="Several answers are sampled and grouped by meaning. The score is the "
+            "entropy over those groups, with each answer weighted by its probability.",
             source="Farquhar et al. 2024",
         ),
         Score(
             name="semantic_entropy_discrete",
             title="Discrete Semantic Entropy",
-            meaning="Semantic Entropy with equal weights for the samples.",
+            meaning="The same as Semantic Entropy, except that every sampled answer has the "
+            "same weight.",
             source="Farquhar et al. 2024",
         ),
     )

@@ -58,8 +58,9 @@ class SentenceSar(SampledMethod):
         Score(
             name="sentence_sar",
             title="SentenceSAR",
-            meaning="How unlikely several sampled answers are, once similar ones support each "
-            "other.",
+            meaning="The mean negative log-probability of several sampled answers. Each "
+            "answer's probability is first raised by those of the answers that are "
+            "similar to it.",
             source="Duan et al. 2024",
         ),
     )

@@ -41,19 +41,22 @@ class Tokur(ScoringMethod):
         Score(
             name="tokur_total",
             title="TokUR total",
-            meaning="The entropy of the mean prediction under noisy weights, summed over tokens.",
+            meaning="The model rereads its answer several times with noise in its weights. The "
+            "score is the entropy of its average prediction, summed over the tokens.",
             source="TokUR, 2025",
         ),
         Score(
             name="tokur_aleatoric",
             title="TokUR aleatoric",
-            meaning="The mean entropy under noisy weights, summed over tokens.",
+            meaning="The model rereads its answer several times with noise in its weights. The "
+            "score is the average entropy of its predictions, summed over the tokens.",
             source="TokUR, 2025",
         ),
         Score(
             name="tokur_epistemic",
             title="TokUR epistemic",
-            meaning="How far predictions under noisy weights disagree, summed over tokens.",
+            meaning="How much the model's predictions change when noise is added to its "
+            "weights. It is TokUR total minus TokUR aleatoric.",
             source="TokUR, 2025",
         ),
     )

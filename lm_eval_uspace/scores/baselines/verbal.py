@@ -99,7 +99,8 @@ class VerbalConfidence(ScoringMethod):
         Score(
             name="verbal",
             title="Verbal confidence",
-            meaning="Minus the confidence that the model states when it is asked about its answer.",
+            meaning="The model is asked how confident it is in its answer. The score is that "
+            "confidence, from 0 to 1, negated.",
             source="After Tian et al. 2023",
         ),
     )
