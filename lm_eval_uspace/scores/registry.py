@@ -13,7 +13,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.scores import plugins
@@ -37,9 +37,6 @@ from lm_eval_uspace.store.trace import (
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
-
-if TYPE_CHECKING:  # Only for an annotation: that module imports this one.
-    from lm_eval_uspace.scores.baselines.method import ScoringMethod
 
 # The usual values of `Score.source`: the U-Space paper, and this project.
 PAPER = "Braun et al. 2026"
@@ -69,8 +66,8 @@ class Score:
     """The function that computes a single-pass score. Other scores have None."""
     needs: tuple[Need, ...] = ()
     """The signals that the formula reads. A trace that lacks one of them has no such score."""
-    method: "type[ScoringMethod] | None" = None
-    """The class that `uspace score` runs to compute a baseline. Other scores have None."""
+    method: str | None = None
+    """For a baseline's score, the method's name in `uspace score --add`. Others have None."""
     in_table: bool = False
     """Whether lm-eval's table has rows for the score. The report has every score."""
 
@@ -176,7 +173,7 @@ def check_name_is_free(name: str) -> None:
         if not may_be_replaced:
             taken.add(definition.name.lower())
         if definition.method:  # `--add` also takes a baseline's own name, such as "tokur".
-            taken.add(definition.method.name)
+            taken.add(definition.method)
     if name.lower() in taken:
         raise UspaceError(f"The name {name} is taken. Give your function another.")
 

@@ -131,17 +131,22 @@ class ScoringMethod(ABC):
         return trace_ref.key
 
 
+_BASELINE_CLASSES: dict[str, type[ScoringMethod]] = {}
+
+
 def baseline(method: type[ScoringMethod]) -> type[ScoringMethod]:
     """Register a method's scores, so that `uspace score` offers it. This is a class decorator."""
+    _BASELINE_CLASSES[method.name] = method
     for score in method.scores:
-        register(replace(score, method=method))
+        register(replace(score, method=method.name))
     return method
 
 
 def baselines() -> dict[str, type[ScoringMethod]]:
     """Return the registered baseline methods, by the name that `--add` takes."""
     # A method with several scores is listed once. A score that is no baseline has no method.
-    return {score.method.name: score.method for score in SCORES.values() if score.method}
+    names = [score.method for score in SCORES.values() if score.method]
+    return {name: _BASELINE_CLASSES[name] for name in names}
 
 
 def in_groups(
