@@ -49,7 +49,7 @@ _MODULE_BY_NAME = {
     "load_runs": "store.run",
     "prr": "analysis.stats",
     "register": "harness.startup",
-    "score": "scores.registry",
+    "score": "scores.compute",
     "scorer": "scores.registry",
 }
 
@@ -69,7 +69,8 @@ if TYPE_CHECKING:
     from lm_eval_uspace.grading.rules import grade
     from lm_eval_uspace.harness.startup import register
     from lm_eval_uspace.report.api import analyze
-    from lm_eval_uspace.scores.registry import score, scorer
+    from lm_eval_uspace.scores.compute import score
+    from lm_eval_uspace.scores.registry import scorer
     from lm_eval_uspace.sources.chat.streaming import join_chunks
     from lm_eval_uspace.store.run import load_runs
     from lm_eval_uspace.utils.errors import UspaceError

@@ -18,7 +18,7 @@ from lm_eval_uspace.analysis.numbers.shared_sample import counted_in_proportion
 from lm_eval_uspace.analysis.questions import QuestionName, question_names
 from lm_eval_uspace.analysis.stats.logistic import hash_buckets
 from lm_eval_uspace.analysis.table import AnswerTable, RunFacts
-from lm_eval_uspace.scores.registry import Scores
+from lm_eval_uspace.scores.compute import Scores
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.grouping import group_by
 

@@ -25,7 +25,8 @@ from lm_eval_uspace.analysis.gate_formulas import why_not_formula
 from lm_eval_uspace.analysis.gate_wordings import worded_prompt
 from lm_eval_uspace.analysis.stats.logistic import Logistic, with_log_length
 from lm_eval_uspace.api.reply import Reply
-from lm_eval_uspace.scores.registry import SCORES, Scores, score
+from lm_eval_uspace.scores.compute import Scores, score
+from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.sources.chat.live import is_completion, live_traces
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.trace import MISSING, STATUSES, AnswerOrigin, Trace

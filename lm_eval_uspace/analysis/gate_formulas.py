@@ -7,7 +7,8 @@ its `source`, such as a package. It defers any answer for which `why_not_formula
 from collections.abc import Mapping
 from typing import Any
 
-from lm_eval_uspace.scores.registry import Scores, user_formulas
+from lm_eval_uspace.scores.compute import Scores
+from lm_eval_uspace.scores.registry import user_formulas
 from lm_eval_uspace.utils.files import Json
 
 

@@ -27,7 +27,8 @@ from lm_eval_uspace.api.prompts import (
 )
 from lm_eval_uspace.api.reply import Reply
 from lm_eval_uspace.api.response_format import response_format_fields, settings_with_fields
-from lm_eval_uspace.scores.registry import Scores, all_scores, score
+from lm_eval_uspace.scores.compute import Scores, score
+from lm_eval_uspace.scores.registry import all_scores
 from lm_eval_uspace.scores.replayed import check_same_model, score_all
 from lm_eval_uspace.sources.chat.client import ServerError
 from lm_eval_uspace.sources.chat.completion import Completion

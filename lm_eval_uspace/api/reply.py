@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lm_eval_uspace.scores.registry import Scores
+from lm_eval_uspace.scores.compute import Scores
 from lm_eval_uspace.store.trace import CATEGORIES, Trace, category_shares
 
 DARKEST_ENTROPY = 4.0

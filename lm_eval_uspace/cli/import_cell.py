@@ -8,7 +8,7 @@ from pathlib import Path
 from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.grading.grader import open_cell
-from lm_eval_uspace.scores.registry import absence_sentences, absent_scores
+from lm_eval_uspace.scores.compute import absence_sentences, absent_scores
 from lm_eval_uspace.sources.files.collector import NO_TASK
 from lm_eval_uspace.sources.files.saved import SpooledAnswer
 from lm_eval_uspace.sources.files.source import ImportSource

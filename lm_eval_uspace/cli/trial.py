@@ -29,7 +29,7 @@ from lm_eval_uspace.model.kernels import missing_kernels
 from lm_eval_uspace.model.memory import rows_that_fit
 from lm_eval_uspace.scores.baselines.method import baselines
 from lm_eval_uspace.scores.baselines.samples import DEFAULT_SAMPLES
-from lm_eval_uspace.scores.registry import absence_sentences, absent_scores
+from lm_eval_uspace.scores.compute import absence_sentences, absent_scores
 from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.recorder import Recorder

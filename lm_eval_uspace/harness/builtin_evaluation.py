@@ -32,7 +32,7 @@ from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
 from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, shown_scores
 from lm_eval_uspace.harness.task import UspaceTask
-from lm_eval_uspace.scores.registry import absence_sentences
+from lm_eval_uspace.scores.compute import absence_sentences
 from lm_eval_uspace.store.trace import STATUSES
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError

@@ -38,7 +38,8 @@ from lm_eval_uspace.harness.request import (
     refuse_foreign_model,
 )
 from lm_eval_uspace.model.options import OUR_ARGS
-from lm_eval_uspace.scores.registry import absence_sentences, user_formulas
+from lm_eval_uspace.scores.compute import absence_sentences
+from lm_eval_uspace.scores.registry import user_formulas
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS
 from lm_eval_uspace.utils.console import show_messages
 from lm_eval_uspace.utils.errors import UspaceError

@@ -1,9 +1,10 @@
 """The uncertainty scores. A higher score always means that the answer is more likely wrong.
 
-`registry.py` holds the table of scores. `single_pass.py` and `choices.py` define those that come
-with every run, and `baselines/` those that `uspace score` adds. `studies/` holds the experiments
-of `uspace study`. Users' own scores come in through `user_formula.py` and `plugins.py`, and
-`replayed.py` computes those that need each token's 20 likeliest candidates or its hidden state.
+`registry.py` holds the table of scores, and `compute.py` applies it to an answer. `single_pass.py`
+and `choices.py` define the scores that come with every run, and `baselines/` those that `uspace
+score` adds. `studies/` holds the experiments of `uspace study`. Users' own scores come in through
+`user_formula.py` and `plugins.py`, and `replayed.py` computes those that need each token's 20
+likeliest candidates or its hidden state.
 
 A module registers its scores when it is imported, so this package imports all such modules.
 """

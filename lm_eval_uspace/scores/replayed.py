@@ -11,7 +11,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lm_eval_uspace.scores.registry import Score, Scores, compute_scores
+from lm_eval_uspace.scores.compute import Scores, compute_scores
+from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.trace import RICH_FIELDS, RichSignal, Trace
 from lm_eval_uspace.utils.errors import UspaceError
 

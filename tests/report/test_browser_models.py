@@ -23,7 +23,7 @@ from report.browsing import (  # noqa: F401
     search,
 )
 
-from lm_eval_uspace.scores.registry import score
+from lm_eval_uspace.scores.compute import score
 from lm_eval_uspace.store.stored_scores import STUDIES, StoredScore
 
 pytestmark = on_request

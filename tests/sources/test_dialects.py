@@ -16,7 +16,7 @@ from stub_server import Stub, completion, entry
 from lm_eval_uspace import score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
-from lm_eval_uspace.scores.registry import absent_scores
+from lm_eval_uspace.scores.compute import absent_scores
 
 FIELD = TESTS / "fixtures" / "field"
 NLL = [0.15, 0.125, 0.1625, 0.15]

@@ -14,7 +14,7 @@ from stub_server import Stub, chunks_of, completion, entry, event_stream
 
 from lm_eval_uspace import UspaceError, join_chunks, load_gate, load_model, load_runs, score
 from lm_eval_uspace.cli import main
-from lm_eval_uspace.scores.registry import absent_scores
+from lm_eval_uspace.scores.compute import absent_scores
 from lm_eval_uspace.sources.server import ServerSource
 
 OUT_OF_BUDGET = {

@@ -23,7 +23,7 @@ from stub_server import Stub, completion, entropy, entry
 from lm_eval_uspace import UspaceError, grade, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.scores.registry import absent_scores
+from lm_eval_uspace.scores.compute import absent_scores
 from lm_eval_uspace.sources.chat.completion import read_completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.store.request_settings import NEUTRAL

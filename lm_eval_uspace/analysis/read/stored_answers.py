@@ -22,7 +22,7 @@ from lm_eval_uspace.scores.choices import (
     choice_outcome,
     ranked_values,
 )
-from lm_eval_uspace.scores.registry import score
+from lm_eval_uspace.scores.compute import score
 from lm_eval_uspace.sources.chat.ending import ending_of
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace, category_shares

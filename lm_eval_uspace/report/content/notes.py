@@ -19,7 +19,7 @@ from lm_eval_uspace.analysis.stats.logistic import MIN_PER_CLASS
 from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.report.content.grading import grading_notes
 from lm_eval_uspace.report.glossary import list_titles, score_title
-from lm_eval_uspace.scores.registry import absence_sentences
+from lm_eval_uspace.scores.compute import absence_sentences
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.schema import diff
 from lm_eval_uspace.utils.formatting import (

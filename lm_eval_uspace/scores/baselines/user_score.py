@@ -16,7 +16,8 @@ from lm_eval_uspace.scores.absence import why_absent
 from lm_eval_uspace.scores.baselines.context import ScoringContext
 from lm_eval_uspace.scores.baselines.method import MethodResult, Results, ScoringMethod
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, choose_traces, total_tokens
-from lm_eval_uspace.scores.registry import Score, compute_scores, user_formulas
+from lm_eval_uspace.scores.compute import compute_scores
+from lm_eval_uspace.scores.registry import Score, user_formulas
 from lm_eval_uspace.scores.replayed import rich_needs, with_rich_signals
 from lm_eval_uspace.scores.user_formula import FormulaError, UserFormula
 from lm_eval_uspace.store.cell import Cell

@@ -1,0 +1,148 @@
+"""Compute the single-pass scores of one answer, and say why any of them is absent.
+
+`score` applies the formulas in `registry.py` to a trace. It returns `Scores`, in the plural, which
+holds the values for that answer. A `Score`, in the singular, is the definition of one of them.
+"""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.scores.absence import why_absent
+from lm_eval_uspace.scores.registry import Score, all_scores
+from lm_eval_uspace.scores.user_formula import (
+    FormulaError,
+    UserFormula,
+)
+from lm_eval_uspace.sources.chat.ending import ending_of
+from lm_eval_uspace.sources.chat.live import live_trace
+from lm_eval_uspace.store.trace import (
+    AnswerOrigin,
+    Trace,
+)
+from lm_eval_uspace.utils.files import Json
+
+logger = logging.getLogger(__name__)
+
+
+class Scores(dict[str, float]):
+    """One answer's scores by name, with the facts about the answer that a gate checks.
+
+    `scores.copy()` and `scores | {"mine": 0.3}` keep those facts. `dict(scores)` has only the
+    numbers.
+    """
+
+    status = "scored"
+    """The answer's status: `scored`, or why it cannot be graded."""
+    origin: AnswerOrigin | None = None
+    """The model and settings that produced the answer, if known."""
+    item: Item | None = None
+    """The item that was answered."""
+    absent: Mapping[str, str] = {}
+    """The registered scores that the answer does not have, each with the reason."""
+    versions: Mapping[str, str] = {}
+    """For each user's score among the values, the version of the formula that computed it."""
+
+    def copy(self) -> "Scores":
+        """Return a copy with the same scores and the same attributes."""
+        copied = Scores(self)
+        vars(copied).update(vars(self))
+        return copied
+
+    def __or__(self, other: Any) -> Any:
+        merged = self.copy()
+        merged.update(other)
+        return merged
+
+
+def score(trace: Trace | Json | Any) -> Scores:
+    """Compute every score of one answer that needs no further forward pass.
+
+    Args:
+        trace: A trace, from a run's `traces()` or a reply's `trace`. It can also be a server's chat
+            completion, as a dict or as the `openai` library's object.
+
+    Returns:
+        The scores by name. All but `length` are NaN without usable signals. A score that
+        the answer's source cannot give, such as `ulens` under `lens=off`, is not among them.
+        Nor is a user's score whose formula fails. `scores.absent` has the reasons.
+    """
+    if not isinstance(trace, Trace):
+        trace = live_trace(trace)
+    return compute_scores(trace, all_scores().values())
+
+
+def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
+    """Compute the given scores of one trace. Those without a formula are passed over."""
+    # "non_finite" means that the model's outputs were NaN or infinite.
+    has_signals = trace.finish != "non_finite" and len(trace.token_ids) > 0
+    scores = Scores()
+    absent = {}
+    versions = {}
+    for definition in definitions:
+        name, formula = definition.name, definition.formula
+        if formula is None:
+            continue
+        if not all(trace.has(signal) for signal in definition.needs):
+            reason = why_absent(name, definition.needs, trace)
+            if reason:
+                absent[name] = reason
+            continue
+        if isinstance(formula, UserFormula):
+            if trace.is_void:  # There is no answer for it to read.
+                continue
+            versions[name] = formula.version
+        try:
+            is_computable = has_signals or name == "length"  # The length needs no signals.
+            scores[name] = formula(trace) if is_computable else math.nan
+        except FormulaError as error:
+            # A formula need not cope with an unfinished answer, which is never graded.
+            if not trace.fault:
+                absent[name] = str(error)
+                _warn_of_failure(name, versions[name], error)
+
+    # `fault` is the status of a trace without an answer to grade, such as "truncated", or None.
+    if trace.fault:
+        scores.status = trace.fault
+    elif trace.answer.strip():
+        scores.status = "scored"
+    else:
+        scores.status = "no_answer"
+    if trace.origin:
+        # A gate also checks whether this answer has thinking, and how its tokens end, since a
+        # server can change either with no change of settings.
+        scores.origin = replace(trace.origin, thinks=trace.thinking, ending=ending_of(trace))
+    scores.item = trace.item
+    scores.absent = absent
+    scores.versions = versions
+    return scores
+
+
+_reported_failures: set[tuple[str, str, type]] = set()
+
+
+def _warn_of_failure(name: str, version: str, error: FormulaError) -> None:
+    """Warn once for each formula and type of error. Its text could differ for every answer."""
+    failure = (name, version, type(error.__cause__))
+    if failure not in _reported_failures:
+        _reported_failures.add(failure)
+        logger.warning("The score %s has no value where its formula fails: %s.", name, error)
+
+
+def absent_scores(trace: Trace) -> dict[str, str]:
+    """Return the scores that lack a signal in this trace, as a dict from name to reason."""
+    reasons = {name: why_absent(name, score.needs, trace) for name, score in all_scores().items()}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def absence_sentences(absent: Mapping[str, str]) -> list[str]:
+    """Describe the result of `absent_scores` to a user, in one sentence for each reason."""
+    names_by_reason: dict[str, list[str]] = {}
+    for name, reason in absent.items():
+        names_by_reason.setdefault(reason, []).append(name)
+    return [
+        f"There is no {', '.join(names)}: {reason}." for reason, names in names_by_reason.items()
+    ]
