@@ -136,7 +136,10 @@ class Cell:
 
     def planned(self) -> set[str]:
         """Return the ids that any command has asked for."""
-        return set().union(*self.plans())
+        item_ids: set[str] = set()
+        for plan in self.plans():
+            item_ids.update(plan)
+        return item_ids
 
     def plans(self) -> list[list[str]]:
         """Return the ids of each job that added items to the cell, such as each shard."""
