@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from lm_eval_uspace.data.item import Item, ItemSet
+from lm_eval_uspace.data.item import OWN_FILE_PREFIX, Item, ItemSet
 from lm_eval_uspace.data.loading import BENCHMARKS, METADATA_KEYS, item_choice, load_items
 from lm_eval_uspace.data.question_columns import QuestionTable
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
@@ -78,7 +78,7 @@ class TaskItems:
     @cached_property
     def has_row_number_ids(self) -> bool:
         """Whether the ids are only row numbers, as in a user's file that has no `id` column."""
-        if self.name != "uspace_custom":
+        if not self.item_set.source.startswith(OWN_FILE_PREFIX):
             return False
         # The items do not record where their ids came from, so the file is opened again.
         settings = self.chosen_by or {}

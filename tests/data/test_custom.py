@@ -5,6 +5,7 @@ from verdicts import graded
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.data.loading import load_items
+from lm_eval_uspace.data.tasks import TaskItems
 
 
 @pytest.fixture
@@ -144,3 +145,18 @@ def test_a_number_of_items_draws_from_the_file(load):
 def test_the_task_without_a_file_says_how_to_give_one():
     with pytest.raises(UspaceError, match="--metadata"):
         load_items("custom")
+
+
+@pytest.mark.parametrize("name", ["uspace_custom", "my_exam"])
+@pytest.mark.parametrize(("first_column", "expected"), [("id", False), ("topic", True)])
+def test_row_numbers_are_known_as_such_under_any_task_name(tmp_path, name, first_column, expected):
+    path = tmp_path / "q.csv"
+    path.write_text(f"{first_column},question,answer\n1,Who?,Twain\n")
+    task = TaskItems.load(name, {"file": str(path)}, benchmark="custom")
+    assert task.has_row_number_ids is expected
+
+
+def test_another_tasks_file_does_not_make_the_demos_ids_row_numbers(tmp_path):
+    path = tmp_path / "q.csv"
+    path.write_text("question,answer\nWho?,Twain\n")
+    assert not TaskItems.load("uspace_demo", {"file": str(path)}).has_row_number_ids
