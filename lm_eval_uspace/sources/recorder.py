@@ -16,7 +16,7 @@ import torch
 from transformers import PreTrainedModel
 
 from lm_eval_uspace.data.prompts import Turn
-from lm_eval_uspace.model import short_replies
+from lm_eval_uspace.model import follow_up_questions
 from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
@@ -277,8 +277,6 @@ class Recorder:
     # The next two methods have the same signatures as a server's, and two parts of those matter
     # only there. The argument `thinks`, whether the model normally thinks, is unused here, since
     # the marker already shows that. And None, the result of a failed request, never occurs here.
-    #
-    # Inside both methods, `short_replies` is the imported module, and not the method of that name.
 
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
@@ -290,10 +288,10 @@ class Recorder:
         chat, marker = self._follow_up_chat(setup)
         fitting = {}  # The tokens of the prompt and of the word, by the question's index.
         for index, question in enumerate(questions):
-            prompt, word_tokens = short_replies.encode(chat, marker, [question], word)
+            prompt, word_tokens = follow_up_questions.encode(chat, marker, [question], word)
             if self.fits(len(prompt) + len(word_tokens)):
                 fitting[index] = (prompt, word_tokens)
-        logprobs = short_replies.reply_logprobs(self.reader, list(fitting.values()))
+        logprobs = follow_up_questions.reply_logprobs(self.reader, list(fitting.values()))
         logprob_by_index = dict(zip(fitting, logprobs, strict=True))
         return [logprob_by_index.get(index, "too_long") for index in range(len(questions))]
 
@@ -310,7 +308,7 @@ class Recorder:
         rules = StopRules(chat.tokenizer, stop_tokens, marker=None)
         jobs = []
         for turns in conversations:
-            prompt, _ = short_replies.encode(chat, marker, turns)
+            prompt, _ = follow_up_questions.encode(chat, marker, turns)
             jobs.append(Job(prompt, rules, budget))
         # A job that does not fit is never run. It keeps no tokens, so its answer below is "".
         fitting_jobs = [job for job in jobs if self.fits(len(job.prompt_ids) + budget)]

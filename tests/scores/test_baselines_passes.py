@@ -11,7 +11,7 @@ import transformers as hf
 from engines import make_runner, small_chunks
 
 from lm_eval_uspace.data.prompts import choice_item
-from lm_eval_uspace.model import short_replies
+from lm_eval_uspace.model import follow_up_questions
 from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.engine.forced import ForcedPasses, ForcedSequence
 from lm_eval_uspace.model.leaks import HARMONY
@@ -185,7 +185,9 @@ def test_a_replys_log_probability_equals_a_plain_pass(family, mode):
     for prompt, reply in asked:
         logprobs = plain_logprobs(passes.runner.model, prompt + reply)[len(prompt) - 1 :]
         expected.append(sum(float(logprobs[t, token]) for t, token in enumerate(reply)))
-    assert short_replies.reply_logprobs(passes.runner, asked) == pytest.approx(expected, abs=1e-4)
+    assert follow_up_questions.reply_logprobs(passes.runner, asked) == pytest.approx(
+        expected, abs=1e-4
+    )
 
 
 @pytest.mark.slow
@@ -217,7 +219,7 @@ def test_mean_states_equal_a_plain_pass(family, mode):
 )
 def test_p_true_asks_after_a_closed_thinking_block(template, marker, ending):
     words = tiny.tokenizer(template)
-    prompt, reply = short_replies.encode(
+    prompt, reply = follow_up_questions.encode(
         ChatFormatter(words, "template"),
         marker and ThinkingMarker(text=marker, token=None),
         ["Q"],
@@ -230,7 +232,7 @@ def test_p_true_asks_after_a_closed_thinking_block(template, marker, ending):
 def test_p_true_cues_a_base_model_and_shows_the_options():
     words = tiny.tokenizer(None)
     item = choice_item("1", "Which {x}?", "A", ["Sun", "Moon"], "")
-    prompt, reply = short_replies.encode(
+    prompt, reply = follow_up_questions.encode(
         ChatFormatter(words, "plain"), None, [p_true.question_text(item, "(B)")], "True"
     )
     assert words.decode(prompt + reply) == (

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from lm_eval_uspace.model.short_replies import _marker_tokens
+from lm_eval_uspace.model.follow_up_questions import _marker_tokens
 from lm_eval_uspace.scores.studies import padding
 from lm_eval_uspace.store.settings import ThinkingMarker
 
