@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.logs import TaskVerdicts
+from lm_eval_uspace.data.task_results import TaskVerdicts
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.grading.judge import judge_all, open_judge
 from lm_eval_uspace.grading.rules import DEFAULT_RULE, JUDGE, RULES, apply_rule

@@ -24,7 +24,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
 
 from lm_eval_uspace.data.item import Item, ItemSet
-from lm_eval_uspace.data.logs import task_predictions, task_verdicts
+from lm_eval_uspace.data.task_results import task_predictions, task_verdicts
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.harness.builtin_item_set import identify_items
 from lm_eval_uspace.harness.repeats import apply_filter

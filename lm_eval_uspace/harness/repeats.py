@@ -22,7 +22,8 @@ from lm_eval.api.metrics import exact_match_fn
 from lm_eval.filters import build_filter_ensemble
 from lm_eval.filters.selection import TakeKFilter
 
-from lm_eval_uspace.data.logs import LoggedItem, LoggedTexts, SampleLog, task_predictions
+from lm_eval_uspace.data.logs import LoggedItem, LoggedTexts, SampleLog
+from lm_eval_uspace.data.task_results import task_predictions
 from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)

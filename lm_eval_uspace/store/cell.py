@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX, ItemSet
-from lm_eval_uspace.data.logs import TaskVerdicts
+from lm_eval_uspace.data.task_results import TaskVerdicts
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.trace import Trace

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from lm_eval_uspace import UspaceError, analyze, compare, load_answers, load_gate
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import ItemSet
-from lm_eval_uspace.data.logs import task_predictions
+from lm_eval_uspace.data.task_results import task_predictions
 
 pytestmark = pytest.mark.slow
 

@@ -15,8 +15,8 @@ from made_runs import Report, make_run, make_trace, write_table
 from reference_data import reference_file
 
 from lm_eval_uspace.data.item import ItemSet
-from lm_eval_uspace.data.logs import as_prediction
 from lm_eval_uspace.data.prompts import math_item
+from lm_eval_uspace.data.task_results import as_prediction
 
 COLUMNS = ("id", "seed", "prediction", "correct", "length", "doubt")
 
