@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from io import BufferedIOBase, TextIOWrapper
 from pathlib import Path
 
-from lm_eval_uspace.data.tables.formats import json_values
+from lm_eval_uspace.data.tables.json_format import json_values
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 

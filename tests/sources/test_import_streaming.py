@@ -12,7 +12,7 @@ from stub_server import completion
 from lm_eval_uspace import UspaceError, score
 from lm_eval_uspace.data import user_files
 from lm_eval_uspace.data.tables import reading
-from lm_eval_uspace.data.tables.formats import json_values
+from lm_eval_uspace.data.tables.json_format import json_values
 from lm_eval_uspace.sources.files import saved
 
 RECORDS = [{"a": [-1.5e-3, True, None, float("-inf")], "b": 'é\n"]😀', "n": n} for n in range(4)]

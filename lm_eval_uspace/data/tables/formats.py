@@ -1,14 +1,13 @@
-"""Parsers for the formats that a user's table may have: CSV and its kin, xlsx, Parquet and JSON.
+"""Parsers for the formats that a user's table may have: CSV and its kin, xlsx and Parquet.
 
 Each parser yields `RawRow`s, with names and values as the file has them. `reading.py` chooses the
 parser, and checks the rows and builds a `Table` from them. In a CSV or xlsx file, titles may stand
 above the header, so the parser looks for the line that best fits the columns in a `ColumnSpec`.
+The parser for JSON is in `json_format.py`.
 """
 
 import csv
-import gc
 import io
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -19,13 +18,6 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 HEADER_WITHIN_LINES = 100
 """How many lines at the top of a file are searched for the header."""
-JSON_GAP = r"(?:[\s,\ufeff]|(?:#|//|```).*(?:\n|$))*"
-"""A pattern for what is skipped between JSON values.
-
-That is white space, commas, byte order marks, comment lines and the code fences of a chat reply.
-"""
-# The same gap, which may also hold the "[" that opens an array of objects or the "]" that ends it.
-_BETWEEN_JSON_VALUES = re.compile(rf"{JSON_GAP}(?:\[(?=\s*{{)|\])?{JSON_GAP}")
 _DELIMITERS = ",;\t|"
 # All that R writes in a CSV file besides numbers: quoted text, and a few bare words.
 _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
@@ -37,10 +29,6 @@ _XLSX_NOISE = re.compile("_x000D_| 00:00:00$")
 # Both are small, since one row can hold a very long answer.
 _PARQUET_BATCH_ROWS = 16
 _PARQUET_BUFFER_BYTES = 2**20
-_LONGEST_JSON_WORD = len("-Infinity")
-"""A parser's error within this many characters of a chunk's end may be due to a word cut in two."""
-_JsonObject = tuple[tuple[str, Any], ...]
-"""A JSON object as `json_rows` decodes it: its keys and values in pairs."""
 
 
 class RawRow(NamedTuple):
@@ -223,147 +211,3 @@ def parquet_rows(file: io.BufferedIOBase) -> Iterator[RawRow]:
         for row in batch.to_pylist():
             row_number += 1
             yield RawRow(row_number, list(row), list(row.values()))
-
-
-def json_rows(chunks: Iterable[str], nested_under: Sequence[str] = ()) -> Iterator[RawRow]:
-    """Yield the rows of a JSON or JSONL file, given its text in one or more chunks.
-
-    The rows are objects, one to a line or all in one array. The file may instead be one object of
-    whole columns, as pandas saves by default: {"question": {"0": "Who?", "1": "When?"}, ...}.
-
-    An object that has a list of objects under one of the keys `nested_under` holds its rows there.
-    Such a file is often a single line, so a row's number then stands in for its line.
-    """
-    # Numbers stay text, so that 1.50 does not become 1.5. An object is decoded as a tuple of
-    # (key, value) pairs, since a dictionary would hide a key that appears twice.
-    decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=tuple)
-    n_nested_rows = 0
-    for line, pairs in json_values(chunks, decoder):
-        if not isinstance(pairs, tuple):
-            raise UspaceError(f'line {line}: a row must be an object, {{"name": value}}.')
-        if _nesting_key(pairs, nested_under):
-            for row in _nested_rows(pairs, nested_under):
-                n_nested_rows += 1
-                yield RawRow(n_nested_rows, list(row), list(row.values()))
-            continue
-        names = [name for name, _ in pairs]
-        values = [value for _, value in pairs]
-        holds_whole_columns = bool(values) and all(isinstance(value, tuple) for value in values)
-        if holds_whole_columns:
-            columns = [dict(value) for value in values]
-            for row_key in columns[0]:
-                yield RawRow(line, names, [column.get(row_key) for column in columns])
-        else:
-            yield RawRow(line, names, values)
-
-
-def _nesting_key(pairs: _JsonObject, nested_under: Sequence[str]) -> str | None:
-    """Return the key under which an object holds a list of rows, or None if it is a row itself."""
-    # An object with a question is a row, even if it also holds a list of objects.
-    if any(key.lower() == "question" for key, _ in pairs):
-        return None
-    for key, value in pairs:
-        is_list = key.lower() in nested_under and isinstance(value, list)
-        if is_list and all(isinstance(entry, tuple) for entry in value):
-            return key
-    return None
-
-
-def _nested_rows(pairs: _JsonObject, nested_under: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Yield the innermost objects, each with the values of the objects around it.
-
-    In SQuAD's file, each of the `qas` so gets its paragraph's `context` and its article's `title`.
-    """
-    values = dict(pairs)
-    key = _nesting_key(pairs, nested_under)
-    if key is None:
-        yield values
-        return
-    inner_objects = values.pop(key)
-    if key.lower() == "data":
-        values = {}  # What stands beside the data describes the file, as its `version` does.
-    for inner_object in inner_objects:
-        for row in _nested_rows(inner_object, nested_under):
-            yield values | row
-
-
-def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
-    """Yield `(line, value)` for JSON values that follow one another or form an array of objects.
-
-    The text comes in chunks, which may end anywhere. Only what is not yet parsed stays in memory.
-    """
-    unread = iter(chunks)
-    text = next(unread, "")
-    opens_array = re.match(rf"{JSON_GAP}\[", text)
-    position = 0  # Where the previous value ends in `text`.
-    line = 1  # The line of `position`.
-    while True:
-        gap = _BETWEEN_JSON_VALUES.match(text, position)
-        assert gap  # The pattern also matches an empty gap.
-        start_line = line + text.count("\n", position, gap.end())
-        try:
-            value, end = _decode_value(decoder, text, gap.end())
-        except (json.JSONDecodeError, RecursionError) as error:
-            # The value may go on in the next chunk, so read more and parse it again. Doubling the
-            # unparsed text each time keeps the number of retries small for a very long value.
-            more = _read_at_least(unread, len(text) - position) if _is_cut_off(error) else ""
-            if more:
-                text = text[position:] + more
-                position = 0
-                continue
-            if gap.end() == len(text):  # Nothing but a gap was left, so the file has ended.
-                break
-            raise _invalid_json(error, start_line, gap.end()) from error
-        line = start_line + text.count("\n", gap.end(), end)
-        position = end
-        yield start_line, value
-        del value  # It can be large, so it is freed before the next one is built.
-
-    # `text[position:]` is now the gap after the last value, where the closing bracket belongs.
-    if opens_array and "]" not in text[position:]:
-        raise UspaceError("it opens with [ but does not end with ]. Is it cut short?")
-
-
-def _decode_value(decoder: json.JSONDecoder, text: str, start: int) -> tuple[Any, int]:
-    """Return the value that begins at index `start`, and the index at which it ends.
-
-    A saved completion with its log-probabilities can have a million objects, and no cycle among
-    them. The garbage collector would search them again and again while they are built, so it is
-    paused.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return decoder.raw_decode(text, start)
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _is_cut_off(error: Exception) -> bool:
-    """Return whether a parser's error may be due only to the text ending too soon."""
-    if not isinstance(error, json.JSONDecodeError):
-        return False
-    is_at_end = len(error.doc) - error.pos <= _LONGEST_JSON_WORD
-    return is_at_end or error.msg.startswith("Unterminated string")
-
-
-def _read_at_least(chunks: Iterator[str], n_characters: int) -> str:
-    """Join the next chunks until they have more than this many characters, or none is left."""
-    parts = []
-    for chunk in chunks:
-        parts.append(chunk)
-        n_characters -= len(chunk)
-        if n_characters < 0:
-            break
-    return "".join(parts)
-
-
-def _invalid_json(error: Exception, line: int, start: int) -> UspaceError:
-    """Return the error for a value that begins on this line, at index `start` of the text."""
-    cause = str(error)
-    if isinstance(error, json.JSONDecodeError):  # Its own line number counts only the chunk.
-        error_line = line + error.doc.count("\n", start, error.pos)
-        cause = f"{error.msg}: line {error_line} column {error.colno}"
-    fix = "Write one object per line, with double quotation marks and backslashes doubled"
-    return UspaceError(f"line {line}: this is not valid JSON ({cause}). {fix}.")

@@ -1,6 +1,6 @@
 """Read a user's table from a file of any supported format, within limits on its size.
 
-`read_table` tells the format from the content, and calls that format's parser in `formats.py`.
+`read_table` tells the format from the content, and calls that format's parser.
 `TableBuilder` checks the parsed rows and collects them into a `Table`. The errors raised here
 call the file "it" or start with a line number, and `naming_table_errors` adds the path.
 """
@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from zipfile import ZipFile
 
-from lm_eval_uspace.data.tables import formats
+from lm_eval_uspace.data.tables import formats, json_format
 from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table, Value, as_value
 from lm_eval_uspace.data.user_files import check_size, decode, read_bytes
 from lm_eval_uspace.utils.errors import UspaceError
@@ -32,7 +32,7 @@ _NAME_ENCODING = (
 ZIP_SIGNATURE = b"PK\3\4"  # An xlsx file is a zip archive.
 PARQUET_SIGNATURE = b"PAR1"
 # The start of a JSON table: "{" or "[{", perhaps after comments.
-JSON_START = re.compile(formats.JSON_GAP + r"(\[\s*)?\{")
+JSON_START = re.compile(json_format.JSON_GAP + r"(\[\s*)?\{")
 
 
 class MissingColumnError(UspaceError):
@@ -94,7 +94,7 @@ def _parse(
     if "\0" in text:  # A binary file can decode without an error, but text has no NUL character.
         raise UspaceError(f"it is not text. {SAVE_AS}")
     if JSON_START.match(text):
-        return "json", formats.json_rows([text], columns.nested_under)
+        return "json", json_format.json_rows([text], columns.nested_under)
     return formats.delimited_rows(text, columns)
 
 

@@ -7,7 +7,7 @@ those of `read_table`, but no row is kept, and so there is no limit on the size.
 from collections.abc import Iterator
 from pathlib import Path
 
-from lm_eval_uspace.data.tables import formats
+from lm_eval_uspace.data.tables import formats, json_format
 from lm_eval_uspace.data.tables.reading import (
     JSON_START,
     PARQUET_SIGNATURE,
@@ -52,7 +52,7 @@ def stream_rows(path: Path, columns: ColumnSpec) -> Iterator[Row]:
         elif file_format == "parquet":
             raw_rows = formats.parquet_rows(file)
         elif file_format == "json":
-            raw_rows = formats.json_rows(text_chunks(path))
+            raw_rows = json_format.json_rows(text_chunks(path))
         else:
             chunks = text_chunks(path)
             # The header and the delimiter are found in the first chunk. `TableBuilder` takes a CSV
