@@ -5,7 +5,7 @@ The table is read column by column, and then cut into cells by its `model`, `tas
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
-from lm_eval_uspace.analysis.cell import CellInfo, CellKey, QuestionForm
+from lm_eval_uspace.analysis.cell import CellInfo, CellKey
 from lm_eval_uspace.analysis.counting import UNGRADED_REASONS
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.analysis.read.score_tables import ScoreTable, is_among, without_zero_decimals
@@ -22,10 +22,10 @@ from lm_eval_uspace.analysis.read.suspect_columns import (
     truncation_notes,
     why_no_score,
 )
+from lm_eval_uspace.analysis.read.table_questions import QuestionKeys, question_form
 from lm_eval_uspace.analysis.read.table_verdicts import read_verdicts
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
-from lm_eval_uspace.data.passages import PASSAGE_COLUMNS
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.scores.choices import CHOICE_SCORES
 from lm_eval_uspace.scores.registry import SCORES
@@ -35,11 +35,6 @@ from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 
 # The names under which pandas saves its index: `Unnamed: 0`, `index` or `__index_level_0__`.
 _ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__", re.IGNORECASE)
-# A question key that a report wrote for a run or a log: a hash of 24 hexadecimal digits.
-_HASHED_QUESTION = re.compile("[0-9a-f]{24}")
-# A question this short, such as "17", is taken for a name that is unique only within its task. Its
-# key therefore begins with the task's name.
-_LONGEST_QUESTION_LABEL = 12
 
 
 def read_score_table(
@@ -85,7 +80,7 @@ def read_score_table(
     optional = _optional_columns(table, status, ids)
     optional[columns.PREDICTION] = predictions
     optional |= {columns.FORCED: forced, columns.TASK_JUDGED: task_judged}
-    questions = _QuestionColumn(table, ids, rows_by_cell.values())
+    questions = QuestionKeys(table, ids, rows_by_cell.values())
     units = table.texts(columns.LENGTH_UNIT)
     of_all_cells: dict[str, Any] = {
         "source": table.path,
@@ -122,7 +117,7 @@ def read_score_table(
             fitted=_fitted_scores(table, cell_scores),
             costly=_costly_scores(table, cell_scores, has_predictions),
             unit=units[rows[0]].lower(),
-            question_form=_question_form(keys),
+            question_form=question_form(keys),
             # A cell that has all the multiple-choice scores is taken to have ranked options.
             ranks_options=set(CHOICE_SCORES) <= set(cell_scores),
             **of_all_cells,
@@ -148,73 +143,6 @@ def row_names(table: ScoreTable, number: int) -> list[tuple[CellKey, str]]:
     """Return for each row the cell and the id under which `read_score_table` has it."""
     cell_of = {row: key for key, rows in _rows_by_cell(table).items() for row in rows}
     return [(cell_of[row], item_id) for row, item_id in enumerate(_ids(table, number))]
-
-
-class _QuestionColumn:
-    """Makes question keys from a table's columns `question` and `options`, and its passages."""
-
-    def __init__(self, table: ScoreTable, ids: NDArray, cell_rows: Iterable[Ints]) -> None:
-        self._ids = ids
-        self._questions = _questions_with_passages(table, cell_rows)
-        self._options = table.texts("options")
-        self._given_keys = table.texts(columns.QUESTION_KEY)
-
-    def keys(self, task: str, rows: Sequence[int]) -> list[str]:
-        """Return a key for each row of one cell, or nothing if its questions are not known."""
-        if all(self._given_keys[row] for row in rows):
-            return [self._given_keys[row] for row in rows]
-        if not any(self._questions[row] for row in rows):
-            return []
-        keys = []
-        for row in rows:
-            text = " ".join(f"{self._questions[row]} {self._options[row]}".split())
-            if not text:  # A blank equals no other question, so it gets the key `task ['id']`.
-                keys.append(f"{task} {[self._ids[row]]}")
-            else:
-                keys.append(text if len(text) > _LONGEST_QUESTION_LABEL else f"{task} {text}")
-        # One value on every row is a placeholder, and names no question.
-        return keys if len(set(keys)) > 1 else []
-
-
-def _questions_with_passages(table: ScoreTable, cell_rows: Iterable[Ints]) -> list[str]:
-    """Return each row's question, followed by its passage if the question alone is ambiguous.
-
-    A question such as "What is the main idea?" is ambiguous if one cell asks it about several
-    passages. Any other stays as it is, so that it pairs models that retrieved different passages.
-    """
-    questions = table.texts(columns.QUESTION)
-    # A column such as `context` holds passages, unless it holds numbers and so is a score.
-    passage_columns = [
-        table.texts(name)
-        for name in table.columns
-        if name.lower() in PASSAGE_COLUMNS and table.numbers_unless_text(name) is None
-    ]
-    if not passage_columns:
-        return questions
-    passages = [" ".join(texts) for texts in zip(*passage_columns, strict=True)]
-    ambiguous = set()
-    for rows in cell_rows:
-        first_passage: dict[str, str] = {}
-        for row in rows:
-            if first_passage.setdefault(questions[row], passages[row]) != passages[row]:
-                ambiguous.add(questions[row])
-    return [
-        f"{question} {passage}" if question and question in ambiguous else question
-        for question, passage in zip(questions, passages, strict=True)
-    ]
-
-
-def _question_form(keys: Sequence[str]) -> QuestionForm:
-    """Return what a cell's keys are made of, which decides if they match rows across cells.
-
-    Texts do, and so do the hashes that `load_answers` has marked as identities. Under "prompt",
-    rows are matched by their ids. That includes the hashes in a report's items.csv, since those can
-    depend on the wording of their run.
-    """
-    # A cell's keys are assumed to be of one form, so only the first is looked at.
-    if not keys or _HASHED_QUESTION.fullmatch(keys[0]):
-        return "prompt"
-    return "identity" if keys[0].startswith(columns.IDENTITY_PREFIX) else "text"
 
 
 def _fitted_scores(table: ScoreTable, scores: Collection[str]) -> frozenset[str]:
