@@ -20,7 +20,7 @@ from lm_eval.api.group import Group
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.columns import QUESTION
 from lm_eval_uspace.analysis.read.build import build_table
-from lm_eval_uspace.analysis.read.from_runs import read_cell
+from lm_eval_uspace.analysis.read.run_cell import read_cell
 from lm_eval_uspace.grading.grader import (
     FIRST_METRIC,
     NO_VERDICT,

@@ -17,7 +17,7 @@ from lm_eval.api.filter import Filter
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.read.build import build_table
-from lm_eval_uspace.analysis.read.from_runs import read_cell
+from lm_eval_uspace.analysis.read.run_cell import read_cell
 from lm_eval_uspace.analysis.stats import Interval, interval
 from lm_eval_uspace.analysis.stats.bins import collapsed_bins_note
 from lm_eval_uspace.analysis.table import AnswerTable

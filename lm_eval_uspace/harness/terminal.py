@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm_eval_uspace.analysis.read.build import build_table
-from lm_eval_uspace.analysis.read.from_runs import read_cell
+from lm_eval_uspace.analysis.read.run_cell import read_cell
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.report.content.summary import summary_tables
 from lm_eval_uspace.report.write.text import terminal_table

@@ -1,0 +1,342 @@
+"""Read one cell of a run folder: grade and score each stored answer, and merge the cell's parts.
+
+A cell holds the answers of one run to one task under one seed. Its *parts*, such as shards, can lie
+in several run folders.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import dropwhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.cell import CellInfo, StoredAnswer
+from lm_eval_uspace.analysis.counting import LabelOrigins
+from lm_eval_uspace.analysis.read import stored_answers
+from lm_eval_uspace.analysis.read.added_scores import (
+    formula_records,
+    read_added_scores,
+)
+from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY, RawCell
+from lm_eval_uspace.analysis.read.stored_answers import Record
+from lm_eval_uspace.analysis.table import AddedMethod, RunFacts
+from lm_eval_uspace.data.draw import shuffled
+from lm_eval_uspace.grading.grader import Grader
+from lm_eval_uspace.grading.rules import JUDGE
+from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
+from lm_eval_uspace.model.leaks import LeakCounter
+from lm_eval_uspace.scores.choices import CHOICES_ARTIFACT_KIND
+from lm_eval_uspace.scores.registry import free_scores, user_formulas
+from lm_eval_uspace.sources.files.saved import IMPORTED
+from lm_eval_uspace.store.cell import Cell, file_stem
+from lm_eval_uspace.store.settings import COMPLETIONS, SAMPLES, TEXTS, RunSettings
+from lm_eval_uspace.store.shard import sharded_item_count
+from lm_eval_uspace.store.verdicts import LABELS
+from lm_eval_uspace.utils.errors import UspaceError
+
+
+@dataclass
+class _StoredItems:
+    """What was found on disk for the items of one cell."""
+
+    records: dict[str, Record] = field(default_factory=dict)
+    """The answers, by item id."""
+    problems: dict[str, str] = field(default_factory=dict)
+    """By item id, why a stored reply is not the model's whole answer."""
+    damaged: list[Path] = field(default_factory=list)
+    leaks: LeakCounter = field(default_factory=LeakCounter)
+
+    def add(self, record: Record) -> None:
+        """Add an answer. One that another part has given already must be the same."""
+        item_id = record[columns.ID]
+        first = self.records.setdefault(item_id, record)
+        if first[stored_answers.CONTENT] != record[stored_answers.CONTENT]:
+            first_cell, cell = first[stored_answers.FOLDER], record[stored_answers.FOLDER]
+            raise UspaceError(
+                f"{first_cell.run.path} and {cell.run.path} hold different answers to item "
+                f"{item_id} of {cell.name}, so they are not parts of one run. Pass only one."
+            )
+
+
+def read_cell(
+    parts: Sequence[Cell],
+    grader: Grader,
+    only: Collection[str] | None = None,
+    *,
+    keep: bool = False,
+    ambiguous: Collection[str] = (),
+    needs_judge: bool = False,
+) -> RawCell:
+    """Read the answers of one stored cell.
+
+    Args:
+        parts: The cell, or its parts in several run folders.
+        grader: Gives the verdicts.
+        only: The ids of the items to read. By default, all that were asked for.
+        keep: Whether to store new verdicts, and to ask the judge for them.
+        ambiguous: The names of added scores that different formulas share. Each gets its formula's
+            hash as a tag, as in `mine [1a2b3c4d]`.
+        needs_judge: Whether a built-in task's rule is the judge even if the judge has read none of
+            its answers. By default, such a cell falls back to the task's own metric.
+    """
+    planned = set().union(*(part.planned() for part in parts)) if only is None else set(only)
+    stored = _read_items(parts, grader, only, keep)
+
+    # Each planned item is answered, failed, damaged or unfinished.
+    unanswered = planned - stored.records.keys()
+    failed = unanswered & set(stored.problems).union(*(part.failed() for part in parts))
+    damaged_files = {path.stem: path for path in stored.damaged}
+    damaged = {item_id for item_id in unanswered if file_stem(item_id) in damaged_files}
+    pending = _not_yet_counted(planned, ended={*stored.records, *failed, *damaged})
+    ids = sorted(stored.records.keys() - pending)
+    records = [stored.records[item_id] for item_id in ids]
+
+    rule, uses_labels = _settle_rules(records, grader, needs_judge)
+    deciding_rule = LABELS if uses_labels else rule
+    verdicts = [record[stored_answers.VERDICTS][deciding_rule] for record in records]
+    task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
+    status = [verdict.status for verdict in verdicts]
+    answers = _gather(records, columns.STORED)
+    missing_ids = sorted(failed - pending)
+
+    scores = _single_pass_scores(records)
+    added = read_added_scores(parts, ids, scores, ambiguous)
+    formulas = formula_records(scores, added)
+    labels = [record[stored_answers.VERDICTS].get(LABELS) for record in records]
+    is_partly_labelled = any(label and label.status == UNGRADED for label in labels)
+    facts = RunFacts(
+        parts=parts,
+        date=max(part.date() for part in parts),
+        added=added,
+        leaks=stored.leaks,
+        retokenised=sum(_gather(records, stored_answers.RETOKENISED, False)),
+        unlisted=[count for count in _gather(records, stored_answers.UNLISTED) if count],
+        problems=Counter(why for item_id, why in stored.problems.items() if item_id in failed),
+        absent=_absent_scores(records, added, formulas),
+        label_origins=_label_origins(answers, grader, missing_ids) if is_partly_labelled else None,
+    )
+
+    first, settings = parts[0], parts[0].run.settings
+    has_questions = all(answer and answer.item.question for answer in answers)
+    info = CellInfo(
+        model=first.run.model,
+        task=first.task,
+        seed=str(first.seed),
+        source=first.run.path,
+        costly=frozenset(scores) - set(free_scores()),
+        formulas=formulas,
+        unit=settings.length_unit,
+        rule=rule,
+        uses_labels=uses_labels,
+        # Only our own tasks know a question apart from its prompt, and can match it across runs.
+        question_form="identity" if has_questions and not first.items.is_builtin else "prompt",
+        is_greedy=_is_greedy(settings),
+        ranks_options=settings.is_multiple_choice_run,
+        item_set=first.items,
+        date=facts.date,
+        pending=len(pending - damaged),
+        damaged=[damaged_files[file_stem(item_id)] for item_id in sorted(damaged)],
+        of_other_shards=max(0, sharded_item_count(parts) - len(planned)),
+        states=_stack(records, stored_answers.STATE),
+        shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
+    )
+    # `by_task` is a built-in task's own verdict on an answer that we do not score, such as a
+    # truncated one. It is None for every other answer.
+    wrong = [
+        not (verdict.correct or by_task)
+        for verdict, by_task in zip(verdicts, task_verdicts, strict=True)
+    ]
+    return RawCell.from_columns(
+        info,
+        ids=ids,
+        status=status,
+        wrong=wrong,
+        scores=scores,
+        optional=_optional_columns(info, parts, records, verdicts),
+        missing_ids=missing_ids,
+        facts=facts,
+    )
+
+
+def _read_items(
+    parts: Sequence[Cell], grader: Grader, only: Collection[str] | None, keep: bool
+) -> _StoredItems:
+    stored = _StoredItems()
+    for part in parts:
+        if part.run.settings.is_multiple_choice_run:
+            for item_id, choice in part.records(CHOICES_ARTIFACT_KIND).items():
+                if only is None or item_id in only:
+                    stored.add(stored_answers.choice_record(part, choice, str(grader.metric)))
+            continue
+        # `part.traces` calls its argument with the path of each file that it cannot read.
+        traces = part.traces(stored.damaged.append) if only is None else map(part.read, only)
+        for trace in traces:
+            if trace.problem:
+                stored.problems[trace.item_id] = trace.problem
+                continue
+            if trace.item_id not in stored.records:
+                stored.leaks.see(trace)
+            stored.add(stored_answers.trace_record(part, trace, grader, keep=keep))
+    return stored
+
+
+def _not_yet_counted(planned: set[str], ended: set[str]) -> set[str]:
+    """Return the first item in the shuffled order that has not ended, and all after it.
+
+    Short answers end first, and are more often right. So counting every item that has ended would
+    flatter the model. The items before the first gap in the shuffled order are a random sample.
+    """
+    return set(dropwhile(ended.__contains__, shuffled(planned)))
+
+
+def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> tuple[str, bool]:
+    """Return the rule for answers without a label, and whether any label counts.
+
+    The records are changed so that all have verdicts of the same rules.
+    """
+    all_verdicts = _gather(records, stored_answers.VERDICTS)
+    has_labels = any(LABELS in verdicts for verdicts in all_verdicts)
+    # `by` names the judge's model. It is empty if the judge itself did not give the verdict.
+    judge_has_read = any(JUDGE in verdicts and verdicts[JUDGE].by for verdicts in all_verdicts)
+    # A built-in task that the judge has not read keeps its own metric.
+    rule = grader.rule
+    if grader.metric and not (judge_has_read or needs_judge):
+        rule = grader.metric
+    for verdicts in all_verdicts:
+        if not judge_has_read and rule != JUDGE:
+            verdicts.pop(JUDGE, None)
+        if has_labels:
+            verdicts.setdefault(LABELS, verdicts[rule])
+    return rule, has_labels and grader.labels_count
+
+
+def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
+    """Return the scores that any answer has, in their usual order.
+
+    A user's formula that has failed, and has given no number at all, gets no column.
+    """
+    all_scores = _gather(records, stored_answers.SCORES)
+    present = {"length"}.union(*all_scores)
+    failed = user_formulas().keys() & set().union(*_gather(records, stored_answers.ABSENT))
+    score_columns = {}
+    for name in free_scores():
+        if name in present:
+            values = np.array([scores.get(name, np.nan) for scores in all_scores])
+            if name not in failed or not np.isnan(values).all():
+                score_columns[name] = values
+    return score_columns
+
+
+def _absent_scores(
+    records: list[Record], added: Sequence[AddedMethod], users_scores: Collection[str]
+) -> dict[str, str]:
+    """Return the scores that some or all finished answers lack, each with a reason.
+
+    An unfinished answer enters no score's results, so what it lacks matters only if no answer
+    has finished.
+    """
+    finished = [record for record in records if record[columns.LIVE_STATUS] in columns.FINISHED]
+    absent: dict[str, str] = {}
+    for record in finished or records:
+        absent |= record[stored_answers.ABSENT]
+    for method in added:
+        for name in method.scores:  # A trace cannot give it, but its values are stored.
+            absent.pop(name, None)
+    for name in absent.keys() & users_scores:
+        absent[name] = f"for some of the answers, {absent[name]}"
+    return absent
+
+
+def _optional_columns(
+    info: CellInfo, parts: Sequence[Cell], records: list[Record], verdicts: list[Verdict]
+) -> dict[str, list[Any]]:
+    """Return the further columns of the `AnswerTable` that a run folder gives."""
+    answers = _gather(records, columns.STORED)
+    task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
+    optional = {
+        columns.QUESTION: _question_keys(parts, records),
+        columns.WHY_UNGRADED: [
+            stored_answers.why_ungraded(info.rule, verdict, answer)
+            for verdict, answer in zip(verdicts, answers, strict=True)
+        ],
+        columns.LIVE_STATUS: _gather(records, columns.LIVE_STATUS),
+        columns.FORCED: _gather(records, columns.FORCED, False),
+        columns.TASK_JUDGED: [verdict is not None for verdict in task_verdicts],
+        columns.PREDICTION: _gather(records, columns.PREDICTION, ""),
+        PREDICTION_KEY: _gather(records, PREDICTION_KEY, ""),
+        columns.STORED: answers,
+    }
+    if info.shares_by_tenth is not None:
+        optional |= {name: _gather(records, name, np.nan) for name in columns.SHARES}
+    return optional
+
+
+def _question_keys(parts: Sequence[Cell], records: list[Record]) -> list[str]:
+    """Return for each answer the key that is equal for equal questions.
+
+    A run that was imported from an lm-eval log uses the keys that were saved from that log.
+    """
+    imported: dict[str, Any] = {}
+    for part in parts:
+        if part.run.settings.imported_from == SAMPLES:
+            imported |= part.records(IMPORTED)
+    return [
+        imported.get(record[columns.ID], {}).get("question", record[columns.QUESTION])
+        for record in records
+    ]
+
+
+def _label_origins(
+    answers: Sequence[StoredAnswer], grader: Grader, missing_ids: Sequence[str]
+) -> LabelOrigins:
+    """Find for each answer whether its label was given elsewhere, and how many seeds repeat it.
+
+    A label holds wherever the same answer turns up. `counting.py` uses these two columns to test
+    whether the labels of a partly labelled cell are biased by that.
+    """
+    # The missing answers have rows too, which come last and keep the zeros.
+    size = len(answers) + len(missing_ids)
+    origins = LabelOrigins(from_other_run=np.zeros(size, bool), repeats=np.zeros(size, np.intp))
+    other_seeds = {
+        part: [
+            cell for cell in part.run.cells() if cell.task == part.task and cell.seed != part.seed
+        ]
+        for part in {answer.cell for answer in answers}
+    }
+    for row, answer in enumerate(answers):
+        trace = answer.trace()
+        label = grader.store.find(LABELS, answer.cell, trace)
+        origins.from_other_run[row] = label is not None and not label["given_here"]
+        for cell in other_seeds[answer.cell]:
+            other = cell.find(trace.item_id)
+            if other and other.answer.strip() == trace.answer.strip():
+                origins.repeats[row] += 1
+    return origins
+
+
+def _is_greedy(settings: RunSettings) -> bool:
+    """Return whether a run is known to be greedy. Imported completions do not show that."""
+    if settings.imported_from in (COMPLETIONS, TEXTS) or settings.generation is None:
+        return False
+    return settings.generation.is_greedy
+
+
+def _gather(records: list[Record], name: str, default: Any = None) -> list[Any]:
+    """Return one entry of every record."""
+    return [record.get(name, default) for record in records]
+
+
+def _stack(records: list[Record], name: str) -> NDArray | None:
+    """Stack the records' arrays under `name`, with a row of NaN for a record that has none.
+
+    Return None if no record has such an array, or if the arrays differ in shape.
+    """
+    arrays = [record[name] for record in records if name in record]
+    if len({array.shape for array in arrays}) != 1:
+        return None
+    return np.array(_gather(records, name, np.full_like(arrays[0], np.nan)))
