@@ -67,8 +67,10 @@ def _group_parts(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
     for parts in group_by(by_content, whole).values():
         # Each part of a few-shot task draws its own examples, and so has its own content.
         draws = group_by(parts, lambda cell: cell.items.content_sha256).values()
-        asked = [set().union(*(cell.planned() for cell in draw)) for draw in draws]
-        are_disjoint = sum(map(len, asked)) == len(set().union(*asked))
+        asked_ids: list[str] = []
+        for draw in draws:
+            asked_ids += {item_id for cell in draw for item_id in cell.planned()}
+        are_disjoint = len(asked_ids) == len(set(asked_ids))
         if are_disjoint:
             yield parts
         else:  # Two draws that share an item are two runs of the task.

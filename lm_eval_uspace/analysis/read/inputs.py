@@ -248,7 +248,8 @@ def _negate(cells: list[RawCell], names: frozenset[str], notes: list[str]) -> li
     if not names:
         return cells
     known = sorted({name.lower() for cell in cells for name in cell.info.scores} - {"length"})
-    if unknown := names.difference(known):
+    unknown = names.difference(known)
+    if unknown:
         raise UspaceError(
             f"--confidence names {min(unknown)!r}, which is no score of a table here. Choose "
             f"from: {', '.join(known) or 'none'}."

@@ -75,10 +75,12 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
         groups: The cells of each setting.
     """
     stored = [[_stored(cell) for cell in group] for group in groups]
-    task_sets = [{cell.task for cell in cells} for cells in stored]
-    share_a_task = sum(map(len, task_sets)) > len(set().union(*task_sets))
-    if share_a_task:
-        return False
+    seen_tasks: set[str] = set()
+    for cells in stored:
+        tasks = {cell.task for cell in cells}
+        if tasks & seen_tasks:
+            return False
+        seen_tasks |= tasks
     # One command runs all of our own tasks under a single setting.
     has_our_task = [any(not cell.items.is_builtin for cell in cells) for cells in stored]
     if sum(has_our_task) > 1:
@@ -104,7 +106,7 @@ def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
     contents = _content_hashes(cells)
     # A family holds the versions of one file. A version that is related to several joins them.
     families: list[list[Version]] = []
-    for version in group_by(cells, contents.__getitem__).values():
+    for version in group_by(cells, lambda cell: contents[cell]).values():
         related = [
             family for family in families if any(_is_related(version, other) for other in family)
         ]
@@ -164,7 +166,7 @@ def _is_related(first: Version, second: Version) -> bool:
 
 
 def _questions(version: Version) -> set[str]:
-    return set().union(*(cell.rows[columns.QUESTION] for cell in version)) - {""}
+    return {key for cell in version for key in cell.rows[columns.QUESTION] if key != ""}
 
 
 def _short_paths(files: list[Path]) -> list[str]:

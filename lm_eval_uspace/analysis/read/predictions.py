@@ -103,7 +103,7 @@ def _spell_alike(rows: pd.DataFrame) -> list[str]:
     is_right = (~rows[columns.WRONG]).tolist()
     is_graded = (rows[columns.STATUS] == columns.SCORED).tolist()
     predicting = [row for row, prediction in enumerate(predictions) if prediction]
-    for item_rows in group_by(predicting, matched_ids.__getitem__).values():
+    for item_rows in group_by(predicting, lambda row: matched_ids[row]).values():
         texts = [predictions[row] for row in item_rows]
         # The record of a generated answer in a run folder, and None for a score table or a log. It
         # is needed only for the item's kind, which all these rows share.

@@ -81,13 +81,17 @@ def choose_rules(
     usable: dict[str, list[list[str]]] = defaultdict(list)
     preferred: dict[str, set[str]] = defaultdict(set)
     for cell in cells:
+        if not cell.items.is_builtin:
+            continue
+        grader = Grader([cell], store)
         # `grader.rules` lists the metrics that can grade this cell, and `grader.rule` is the one in
         # use.
-        if cell.items.is_builtin and (grader := Grader([cell], store)).rules:
+        if grader.rules:
             usable[cell.task].append(grader.rules)
             preferred[cell.task].add(grader.rule)
     for log in logs:
-        if metrics := usable_metrics(log.metrics):
+        metrics = usable_metrics(log.metrics)
+        if metrics:
             usable[log.task].append(metrics)
             preferred[log.task].add(metrics[0])
 

@@ -84,12 +84,16 @@ def read_cell(
         needs_judge: Whether a built-in task's rule is the judge even if the judge has read none of
             its answers. By default, such a cell falls back to the task's own metric.
     """
-    planned = set().union(*(part.planned() for part in parts)) if only is None else set(only)
+    if only is None:
+        planned = {item_id for part in parts for item_id in part.planned()}
+    else:
+        planned = set(only)
     stored = _read_items(parts, grader, only, keep)
 
     # Each planned item is answered, failed, damaged or unfinished.
     unanswered = planned - stored.records.keys()
-    failed = unanswered & set(stored.problems).union(*(part.failed() for part in parts))
+    failed_requests = {item_id for part in parts for item_id in part.failed()}
+    failed = unanswered & (failed_requests | stored.problems.keys())
     damaged_files = {path.stem: path for path in stored.damaged}
     damaged = {item_id for item_id in unanswered if file_stem(item_id) in damaged_files}
     pending = _not_yet_counted(planned, ended={*stored.records, *failed, *damaged})
@@ -191,7 +195,7 @@ def _not_yet_counted(planned: set[str], ended: set[str]) -> set[str]:
     Short answers end first, and are more often right. So counting every item that has ended would
     flatter the model. The items before the first gap in the shuffled order are a random sample.
     """
-    return set(dropwhile(ended.__contains__, shuffled(planned)))
+    return set(dropwhile(lambda item_id: item_id in ended, shuffled(planned)))
 
 
 def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> tuple[str, bool]:
@@ -221,8 +225,12 @@ def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
     A user's formula that has failed, and has given no number at all, gets no column.
     """
     all_scores = _gather(records, stored_answers.SCORES)
-    present = {"length"}.union(*all_scores)
-    failed = user_formulas().keys() & set().union(*_gather(records, stored_answers.ABSENT))
+    present = {"length"}
+    absent: set[str] = set()
+    for record in records:
+        present.update(record[stored_answers.SCORES])
+        absent.update(record[stored_answers.ABSENT])
+    failed = absent & user_formulas().keys()
     score_columns = {}
     for name in free_scores():
         if name in present:

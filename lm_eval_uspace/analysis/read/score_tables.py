@@ -157,7 +157,8 @@ class FrameTable(ScoreTable):
             self._series[name if is_ours else spellings[position]] = frame.iloc[:, position]
         self.columns = list(self._series)
         # `missing` lists the tuples of `REQUIRED_COLUMNS` of which the frame has no column.
-        if missing := spec.missing(self.columns):
+        missing = spec.missing(self.columns)
+        if missing:
             choices = missing[0]
             raise UspaceError(
                 f"The DataFrame has no column {' or '.join(map(repr, choices))}. Add it, or name "
