@@ -12,9 +12,9 @@ from lm_eval_uspace.data import values
 from lm_eval_uspace.data.tables.table import Row, Table
 from lm_eval_uspace.matching.letters import LETTERS
 
-FIRST_NUMBER = {"answer_index": 0, "answer_number": 1}
+FIRST_NUMBER_BY_COLUMN = {"answer_index": 0, "answer_number": 1}
 """The columns that give the right option by its position, each with the first option's number."""
-HOW_TO_CHOOSE = (
+AMBIGUITY_ADVICE = (
     'Say what the column holds in --metadata: {"columns": {"answer_index": "answer"}} if it counts '
     "options from 0, answer_number if from 1, or answer_text if it has the option's own text"
 )
@@ -87,7 +87,7 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
             position, and `answer_text` an option's text. Any other holds an option's label,
             its text, or both, as in "B. Paris".
     """
-    if column in FIRST_NUMBER:
+    if column in FIRST_NUMBER_BY_COLUMN:
         return _letter_at_position(answer, len(options), column)
 
     fitting_labels = _labels_with_text(answer, options)
@@ -109,7 +109,7 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
         if _as_position(answer) is None:
             fix = f"Write a letter from A to {max(letter_by_label.values())}, or an option's text"
         else:
-            fix = HOW_TO_CHOOSE
+            fix = AMBIGUITY_ADVICE
         raise ValueError(f"the answer {answer!r} is not among the {len(options)} options. {fix}")
     return letter_by_label[fitting_labels.pop()]
 
@@ -117,11 +117,11 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
 def _letter_at_position(answer: str, n_options: int, column: str) -> str:
     """Return the letter of the option whose position is `answer`, counted as `column` counts."""
     position = _as_position(answer)
-    first_number = FIRST_NUMBER[column]
+    first_number = FIRST_NUMBER_BY_COLUMN[column]
     if position is None or position - first_number not in range(n_options):
         raise ValueError(
             f"{answer!r} is none of the {n_options} options, which {column} counts from "
-            f"{first_number}. {HOW_TO_CHOOSE}"
+            f"{first_number}. {AMBIGUITY_ADVICE}"
         )
     return LETTERS[position - first_number]
 
@@ -149,7 +149,7 @@ def first_ambiguous_answer(rows: Sequence[tuple[str, Sequence[str]]]) -> int | N
     Returns:
         The index of the first row on which the two readings differ, or None if there is no doubt.
     """
-    for first_number in FIRST_NUMBER.values():
+    for first_number in FIRST_NUMBER_BY_COLUMN.values():
         options_meant = [_option_at(answer, options, first_number) for answer, options in rows]
         if None in options_meant:  # Some answer is no position when counted from this number.
             continue

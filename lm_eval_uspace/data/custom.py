@@ -70,7 +70,7 @@ def read_questions(questions: QuestionTable) -> list[PoolEntry]:
         row = row_by_id[item.id]
         with _naming_line(table, row):
             subject = values.as_text(row.values.get("subject", "")) if item.options else ""
-        item_by_id[item.id] = chooser.worded(item, _kind_name(row), subject)
+        item_by_id[item.id] = chooser.with_default_prompt(item, _kind_name(row), subject)
         rows_with_items.append((row, item))
     _check_file(questions, rows_with_items)
     # A stratum is a group to draw from in proportion. A user's rows are all in one.
@@ -96,7 +96,7 @@ def _check_file(questions: QuestionTable, rows_with_items: list[tuple[Row, Item]
         return
     _refuse_letters_without_options(table, rows_with_items)
     # `answer_text`, `answer_index` and `answer_number` say by their names what they hold.
-    is_unambiguous = questions.answer_column in ("answer_text", *choices.FIRST_NUMBER)
+    is_unambiguous = questions.answer_column in ("answer_text", *choices.FIRST_NUMBER_BY_COLUMN)
     if not is_unambiguous:
         _refuse_possible_positions(table, questions.answer_column, rows_with_items)
     warn_about_rows(questions, rows_with_items)
@@ -131,7 +131,8 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
         letter = choices.gold_letter(gold, options, answer_column) if answer_column else ""
         return replace(item, kind=kind, gold=letter, options=tuple(options.values()))
 
-    if answer_column in choices.FIRST_NUMBER:  # That is `answer_index` or `answer_number`.
+    # Those columns are `answer_index` and `answer_number`.
+    if answer_column in choices.FIRST_NUMBER_BY_COLUMN:
         raise ValueError(f"{answer_column} names an option, but the row has none. Add them")
     # A worked solution as in GSM8K ends in "#### 18", and only that result is the gold.
     result = public_golds.marked_result(gold)
@@ -273,5 +274,5 @@ def _refuse_possible_positions(
         answer, _ = answers_with_options[index]
         raise UspaceError(
             f"{table.path}, line {lines[index]}: the answer {answer} could be an option's index or "
-            f"its text. {choices.HOW_TO_CHOOSE}."
+            f"its text. {choices.AMBIGUITY_ADVICE}."
         )

@@ -79,7 +79,7 @@ class WordingChooser:
         self._is_all_yes_no = golds == {"yes", "no"} or is_like_boolq
         self._has_third_answer = any(_plain_gold(item) in _THIRD_ANSWERS for item in yes_no_like)
 
-    def worded(self, item: Item, kind_name: str, subject: str) -> Item:
+    def with_default_prompt(self, item: Item, kind_name: str, subject: str) -> Item:
         """Return the item with its prompt.
 
         Args:

@@ -105,7 +105,7 @@ def _content_sha256(items: list[Item]) -> str:
     return digest([item.to_dict() for item in items])
 
 
-def item_choice(metadata: Json) -> Json:
+def item_settings(metadata: Json) -> Json:
     """Return the part of `--metadata` that chooses a task's items, with absolute paths.
 
     That is all our keys but `grading`, which only says how the answers are graded.

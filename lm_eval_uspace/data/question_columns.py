@@ -23,8 +23,8 @@ ColumnNames = Mapping[str, str | None]
 
 {"context": None} says that the questions are to be asked without any passage.
 """
-# `choices.FIRST_NUMBER` has `answer_index` and `answer_number`, which give an option's position.
-_ANSWER_COLUMNS = ("answer", "answer_text", *choices.FIRST_NUMBER)
+# Among them are `answer_index` and `answer_number`, which give an option's position.
+_ANSWER_COLUMNS = ("answer", "answer_text", *choices.FIRST_NUMBER_BY_COLUMN)
 """Our columns that may hold the gold (reference answer), in order of preference."""
 _KNOWN_COLUMNS = (
     "id",

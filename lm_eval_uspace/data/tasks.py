@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX, Item, ItemSet
-from lm_eval_uspace.data.loading import BENCHMARKS, METADATA_KEYS, item_choice, load_items
+from lm_eval_uspace.data.loading import BENCHMARKS, METADATA_KEYS, item_settings, load_items
 from lm_eval_uspace.data.question_columns import QuestionTable
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
@@ -42,7 +42,7 @@ class TaskItems:
             our_tasks = [f"uspace_{benchmark_name}" for benchmark_name in BENCHMARKS]
             # This raises an error if `name` is not in the list.
             refuse_unknown_keys([name], our_tasks, "--tasks")
-        chosen_by = item_choice(metadata)
+        chosen_by = item_settings(metadata)
         items, item_set = load_items(benchmark or name.removeprefix("uspace_"), **chosen_by)
         return cls(name, items, item_set, grading=metadata.get("grading"), chosen_by=chosen_by)
 

@@ -37,8 +37,8 @@ _SMALL_WORDS = frozenset(_SMALL_WORD_LIST.split())
 # One word: a run of katakana, one character of a script that has no spaces, or a run of letters and
 # digits with any inner punctuation, as in O'Neill and 1,000.
 _WORD = re.compile(
-    # `words.UNSPACED` holds the character ranges of Thai, Japanese and Chinese.
-    rf"[\u30a1-\u30fc]+|[{words.UNSPACED}]|[^\W{words.UNSPACED}]+(?:['.-]\w+|[,:/]\d+)*"
+    # `words.UNSPACED_RANGES` holds the character ranges of Thai, Japanese and Chinese.
+    rf"[\u30a1-\u30fc]+|[{words.UNSPACED_RANGES}]|[^\W{words.UNSPACED_RANGES}]+(?:['.-]\w+|[,:/]\d+)*"
 )
 # More words than this between two commas are a clause, and not an entry of a list.
 _MOST_WORDS_IN_ENTRY = 4

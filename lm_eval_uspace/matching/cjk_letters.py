@@ -1,8 +1,8 @@
 """Translate the Chinese, Japanese and Korean (CJK) phrases that choose an option's letter.
 
-`letters.py` reads English cues, such as "the answer is (B)" and "not (A)". `in_english` rewrites
-the CJK phrases around a letter into those cues, and leaves the rest of the text as it is. So
-`letters.py` needs no rules of its own for these languages.
+`letters.py` reads English cues, such as "the answer is (B)" and "not (A)". `with_english_cues`
+rewrites the CJK phrases around a letter into those cues, and leaves the rest of the text as it is.
+So `letters.py` needs no rules of its own for these languages.
 """
 
 import re
@@ -62,7 +62,7 @@ _TRANSLATIONS = [
 _COMPILED_TRANSLATIONS = [(re.compile(phrase), english) for phrase, english in _TRANSLATIONS]
 
 
-def in_english(text: str) -> str:
+def with_english_cues(text: str) -> str:
     """Rewrite each CJK phrase that chooses or rejects a letter as its English cue."""
     if text.isascii():
         return text

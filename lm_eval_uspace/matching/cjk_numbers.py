@@ -13,7 +13,7 @@ from decimal import Decimal
 
 from lm_eval_uspace.matching import korean
 
-LETTERS = f"\u3041-\u30ff\u3400-\u9fff{korean.SYLLABLES}"
+CJK_RANGES = f"\u3041-\u30ff\u3400-\u9fff{korean.SYLLABLE_RANGE}"
 """The ranges of Japanese kana, Chinese (Han) characters and Korean Hangul, for use within []."""
 BOUND = "(?:이상|이하|미만|초과|以上|以下|未満)"
 """A pattern for "or more", "or less", "under" and "over", which follow a number."""

@@ -1,9 +1,9 @@
 r"""Separate a formula from the conditions on its parameters, as in "f(x) = cx, where c > 0".
 
-The maths parser cannot read such conditions, and there are many ways to word them. `split` turns
-them into data, so that `math_rules.py` can compare the formulas with the parser and the conditions
-with `Formula.is_met_by`. A condition gives a parameter's number set ("c \in \mathbb{Z}", "c is an
-integer"), a bound ("c > 0", "c positive real"), or both.
+The maths parser cannot read such conditions, and there are many ways to word them. This module
+turns them into data, so that `math_rules.py` can compare the formulas with the parser and the
+conditions with `Formula.is_met_by`. A condition gives a parameter's number set
+("c \in \mathbb{Z}", "c is an integer"), a bound ("c > 0", "c positive real"), or both.
 
 The input is LaTeX that has been through `spelling.tidy`.
 """
@@ -67,7 +67,7 @@ _TRAILING_SEPARATORS = re.compile(r"(?:[,;\\ ]|\\cdot)+$")
 _TYPESETTING = re.compile(r"\\(?:text[a-z]*|mbox) ?\{([^{}]*)\}|\\left|\\right|\\ ")
 # An inequality or a membership. An equals sign is not included, since a formula may have one.
 _RELATION = re.compile(r"[<>]|\\(?:[gl]eq?|neq?|in)(?![a-z])")
-# A longer expression is not split. `split` tries every possible cut, which would be too slow.
+# A longer expression is not split. Trying every possible cut of it would be too slow.
 _MOST_CHARACTERS = 400
 
 
@@ -101,7 +101,7 @@ class Formula(NamedTuple):
         return answer_bounds == self.bounds
 
 
-def split(latex: str) -> Formula:
+def split_conditions(latex: str) -> Formula:
     """Split an expression into a formula and its conditions.
 
     The expression is kept whole, with no conditions, unless all that follows the formula is
@@ -163,7 +163,7 @@ def _with_further_solutions(first: Formula, tail: str) -> Formula | None:
     is_equation_with_conditions = bool(equals_sign and first.constrained_names)
     if not is_equation_with_conditions or not tail.startswith(","):
         return None
-    rest = split(tail.lstrip(", "))
+    rest = split_conditions(tail.lstrip(", "))
     # A parameter that occurs in both would wrongly keep the first solution's conditions.
     if any(_occurs_in(name, rest.text) for name in first.constrained_names):
         return None

@@ -10,7 +10,7 @@ therefore lets a gold's last word be followed by such an ending, and by nothing 
 
 import re
 
-SYLLABLES = "가-힣"
+SYLLABLE_RANGE = "가-힣"
 """The range of all syllables of Hangul, the Korean script, for use within a pattern's []."""
 
 # What may stand between a noun and its particles: a plural, a title, "and so on" or "about".
@@ -49,7 +49,7 @@ _ONLY_AFTER_VOWEL = re.compile("[는를와랑나야며고자지죠니면던란�
 # Unicode lists the syllables in runs of 28 that differ only in their final consonant. The first of
 # each run has none, and so ends in a vowel. The very first syllable is 가.
 _SYLLABLES_PER_RUN = 28
-_SYLLABLE = re.compile(f"[{SYLLABLES}]")
+_SYLLABLE = re.compile(f"[{SYLLABLE_RANGE}]")
 
 
 def is_syllable(character: str) -> bool:

@@ -134,7 +134,7 @@ def join_with_condition(text: str, formula: Span, condition: Span) -> str | None
         return None
     joined = f"{formula.content.strip()}, {condition.content.strip()}"
     # `domains.split` takes the condition off the formula's `text` only if it understands it.
-    return joined if domains.split(joined).text != joined else None
+    return joined if domains.split_conditions(joined).text != joined else None
 
 
 def _outermost_boxes(text: str) -> list[Span]:

@@ -1,8 +1,8 @@
 """Find option letters that follow a cue, such as the B in "the answer is (B)".
 
 A *cue* is a pattern that ends where a chosen letter is expected. There are three, from the
-strongest to the weakest: `STATEMENT`, `PRAISE` and `MENTION`. `letters_after` yields the letter
-after each match of a cue, unless that letter is really a word, a symbol or a list's marker.
+strongest to the weakest: `STATEMENT_CUE`, `PRAISE_CUE` and `MENTION_CUE`. `letters_after` yields
+the letter after each match of a cue, unless it is really a word, a symbol or a list's marker.
 `letters.py` decides from these letters which option the answer chooses.
 
 The text must already be free of markup. `item_letters` are the item's options, such as "ABCD".
@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-SEVERAL = "several"
+SEVERAL_LETTERS = "several"
 """What stands in place of a letter when the text chooses more than one, as in "(B) or (E)"."""
 
 # Parts of the cues.
@@ -35,7 +35,7 @@ _FOREIGN_STATEMENT = (
     r"(?: \w+)??(?: (?:es|é|è|est|ist|lautet|is|adalah)\b| ?[:\u2014-])(?: (?:la|a|l'option)(?= ))?"
 )
 
-STATEMENT = re.compile(
+STATEMENT_CUE = re.compile(
     # "answer" or "best option", but not "wrong answer", followed by a verb, a mark or a bracket.
     rf"(?<!wrong )(?<!incorrect )\b(?:answers?|{_CORRECT} (?:option|choice|one|letter))"
     rf"(?:(?: to (?:\w+ ){{1,3}}?| here |,? therefore,? | ){_IS}"  # " to this question is"
@@ -49,7 +49,7 @@ STATEMENT = re.compile(
 )
 """The cue of an explicit statement, such as "the answer is" or "I choose"."""
 
-PRAISE = re.compile(
+PRAISE_CUE = re.compile(
     r"(?<![^\s])"  # At the start of a word, look ahead for the letter and its praise.
     rf"(?=\(?[A-Z]\)? (?:is|seems) (?:the )?{_CORRECT}(?: answer| option| choice| one|\.|$))"
 )
@@ -58,7 +58,7 @@ PRAISE = re.compile(
 Here the telling words follow the letter. So the match is empty, and lies just before the letter.
 """
 
-MENTION = re.compile(
+MENTION_CUE = re.compile(
     rf"\b{OPTION_WORD}"  # "option B"
     r"|(?:\b(?:is|be|it's|so|thus|hence|therefore|leaves|matches|to)|[:,.]) (?=\()"  # "leaves (B)"
     r"|^[ #>-]{0,4}",  # The start of a line, after any marks of a heading or a list.
@@ -110,7 +110,7 @@ class CuedLetter(NamedTuple):
     """A letter that follows a cue."""
 
     letter: str
-    """The letter in upper case, or `SEVERAL`."""
+    """The letter in upper case, or `SEVERAL_LETTERS`."""
     cue_start: int
     """The position at which the cue begins."""
     end: int
@@ -132,7 +132,7 @@ def letters_after(
         if letter not in item_letters or _heads_a_list(text, letter_match):
             continue
         if _is_joined_to_another(text, letter_match, item_letters):
-            letter = SEVERAL
+            letter = SEVERAL_LETTERS
         yield CuedLetter(letter, cue_start=cue_match.start(), end=letter_match.end())
 
 

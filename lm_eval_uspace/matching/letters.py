@@ -11,11 +11,11 @@ import unicodedata
 
 from lm_eval_uspace.matching import cjk_letters
 from lm_eval_uspace.matching.letter_cues import (
-    MENTION,
+    MENTION_CUE,
     OPTION_WORD,
-    PRAISE,
-    SEVERAL,
-    STATEMENT,
+    PRAISE_CUE,
+    SEVERAL_LETTERS,
+    STATEMENT_CUE,
     CuedLetter,
     letters_after,
 )
@@ -105,9 +105,9 @@ def careful_letter(text: str, item_letters: str) -> str | None:
     text = _without_markup(text)
     stated = _stated_letters(text, item_letters)
     if not stated:
-        stated = [praised.letter for praised in letters_after(PRAISE, text, item_letters)]
+        stated = [praised.letter for praised in letters_after(PRAISE_CUE, text, item_letters)]
     if stated:
-        return None if stated[-1] == SEVERAL else stated[-1]
+        return None if stated[-1] == SEVERAL_LETTERS else stated[-1]
 
     last_line = text.rpartition("\n")[2]
     if _LONE_LETTER.fullmatch(last_line):
@@ -116,7 +116,7 @@ def careful_letter(text: str, item_letters: str) -> str | None:
             return letter
 
     suggested = _suggested_letters(text, item_letters)
-    if len(suggested) == 1 and SEVERAL not in suggested:
+    if len(suggested) == 1 and SEVERAL_LETTERS not in suggested:
         return suggested.pop()
     return None
 
@@ -126,22 +126,22 @@ def _without_markup(text: str) -> str:
     text = unicodedata.normalize("NFKC", text)
     for pattern, replacement in _MARKUP_REPLACEMENTS:
         text = pattern.sub(replacement, text)
-    lines = [" ".join(cjk_letters.in_english(line).split()) for line in text.splitlines()]
+    lines = [" ".join(cjk_letters.with_english_cues(line).split()) for line in text.splitlines()]
     return "\n".join(line for line in lines if line)
 
 
 def _stated_letters(text: str, item_letters: str) -> list[str]:
-    """Return the letter (or `SEVERAL`) that each statement of an answer chooses, in order.
+    """Return the letter (or `SEVERAL_LETTERS`) that each statement of an answer chooses, in order.
 
     The letter follows the cue directly, or is the only one in brackets in the rest of the
     sentence, as in "the answer is Paris (B)".
     """
     # `letters_after` skips a cue that no letter follows directly, so not every cue has an entry.
     letter_by_cue_start = {
-        cued.cue_start: cued.letter for cued in letters_after(STATEMENT, text, item_letters)
+        cued.cue_start: cued.letter for cued in letters_after(STATEMENT_CUE, text, item_letters)
     }
     stated: list[str] = []
-    for cue in STATEMENT.finditer(text):
+    for cue in STATEMENT_CUE.finditer(text):
         rest = _rest_of_sentence(text, cue.end())
         if stated and "would" in cue[0]:
             # "If it were hot, the answer would be (C)" does not replace an earlier statement.
@@ -190,7 +190,7 @@ def _suggested_letters(text: str, item_letters: str) -> set[str]:
         return letters
 
     # 3. A statement whose letter might be part of a name: "The answer is B cells."
-    statements = letters_after(STATEMENT, text, item_letters, may_precede_word=True)
+    statements = letters_after(STATEMENT_CUE, text, item_letters, may_precede_word=True)
     letters = {statement.letter for statement in statements}
     if letters:
         return letters
@@ -234,14 +234,14 @@ def _abbreviates_noun(letter: str, text_before: str) -> bool:
 
 
 def _mentioned_letters(text: str, item_letters: str) -> set[str]:
-    """Return the letters (or `SEVERAL`) that are mentioned as options and are not dismissed."""
+    """Return the letters (or `SEVERAL_LETTERS`) that are mentioned as options and not dismissed."""
     letters: set[str] = set()
     # Three or more lines that each start with an option are taken for a list of the options.
     if len(_OPTION_LINE.findall(text)) > 2:
         return letters  # The answer goes through the options, and may have stopped at any of them.
-    for mention in letters_after(MENTION, text, item_letters):
-        if mention.letter == SEVERAL:
-            letters.add(SEVERAL)
+    for mention in letters_after(MENTION_CUE, text, item_letters):
+        if mention.letter == SEVERAL_LETTERS:
+            letters.add(SEVERAL_LETTERS)
         elif _is_option(text, mention) and not _is_dismissed(text, mention):
             letters.add(mention.letter)
     return letters

@@ -2,7 +2,7 @@
 
 The parser reads each expression in only one way, and drops whatever it takes for a unit. So before
 `math_rules.py` compares two expressions, it asks here for their other `readings`, and whether they
-`contradict` each other in a part that would be dropped. The input is LaTeX from `spelling.tidy`.
+`differ_in_dropped_parts`. The input is LaTeX from `spelling.tidy`.
 """
 
 import re
@@ -81,7 +81,7 @@ def readings(latex: str, other: str) -> list[str]:
     return candidates
 
 
-def contradict(first: str, second: str) -> bool:
+def differ_in_dropped_parts(first: str, second: str) -> bool:
     """Return whether two expressions differ in something that the parser would drop."""
     for pattern in _DROPPED_DETAILS:
         first_details = _details(pattern, first)

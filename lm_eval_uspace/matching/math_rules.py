@@ -85,8 +85,8 @@ def _without_spaces(text: str) -> str:
 
 def _matches(gold: str, prediction: str) -> bool:
     """Return whether two results of `spelling.tidy` agree in their value and their conditions."""
-    gold_formula = domains.split(gold)
-    predicted_formula = domains.split(prediction)
+    gold_formula = domains.split_conditions(gold)
+    predicted_formula = domains.split_conditions(prediction)
     if not gold_formula.is_met_by(predicted_formula):
         return False
     return _have_same_value(gold_formula.text, predicted_formula.text)
@@ -97,7 +97,7 @@ def _have_same_value(gold: str, prediction: str) -> bool:
 
     A *reading* is one thing that an expression may stand for: "50%" may be 0.5 or 50.
     """
-    if math_readings.contradict(gold, prediction):
+    if math_readings.differ_in_dropped_parts(gold, prediction):
         return False
     gold_readings = math_readings.readings(gold, other=prediction)
     predicted_readings = math_readings.readings(prediction, other=gold)

@@ -198,20 +198,23 @@ _CONVERT_WORDS: list[_Step] = [
 ]
 
 # These steps read numbers in Chinese, Japanese and Korean. 3만 원 is "30,000 won".
-# `LETTERS` holds the character ranges of these scripts, and `BOUND` their words for "or more", "or
-# less", "under" and "over".
+# `CJK_RANGES` holds the character ranges of these scripts, and `BOUND` their words for "or more",
+# "or less", "under" and "over".
 _CONVERT_CJK: list[_Step] = [
     # 3\,\text{만 원} -> 3만 원
-    (rf"{_SPACE}*{TEXT_COMMAND}\{{ ?([{cjk_numbers.LETTERS}][{cjk_numbers.LETTERS} ]*)\}}", r"\1"),
+    (
+        rf"{_SPACE}*{TEXT_COMMAND}\{{ ?([{cjk_numbers.CJK_RANGES}][{cjk_numbers.CJK_RANGES} ]*)\}}",
+        r"\1",
+    ),
     # 3만 원 -> 30000 원. The pattern hands the whole expression to the function.
     (".+", _with_cjk_numbers_as_digits),
     # 1 또는 2 ("1 or 2") -> 1, 2
     (r" ?(?:또는|或者?|または) ?", ", "),
     # 9개 이상 ("9 things or more") -> 9\text{이상}
-    (rf"(?<=\d) ?[{cjk_numbers.LETTERS}]? ?({cjk_numbers.BOUND}).*", r"\\text{\1}"),
+    (rf"(?<=\d) ?[{cjk_numbers.CJK_RANGES}]? ?({cjk_numbers.BOUND}).*", r"\\text{\1}"),
     # 9개 ("9 things") -> 9. Such a word for what is counted, or a unit, is dropped only where it
     # ends the expression or a list's entry.
-    (rf"(?<=[\d}}]) ?[{cjk_numbers.LETTERS}][{cjk_numbers.LETTERS} ]*(?=$|,|\.$)", ""),
+    (rf"(?<=[\d}}]) ?[{cjk_numbers.CJK_RANGES}][{cjk_numbers.CJK_RANGES} ]*(?=$|,|\.$)", ""),
 ]
 
 _STEPS = [

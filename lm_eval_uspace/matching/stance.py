@@ -36,8 +36,8 @@ class _Mention(NamedTuple):
 
 
 # The places where a mention can start or end: each word and punctuation mark is a token.
-# In the scripts without spaces (`UNSPACED`), a token is one character or a run of katakana.
-_TOKEN = re.compile(rf"[\u30a1-\u30fc]+|[^\W{words.UNSPACED}]+|\S")
+# In the scripts without spaces (`UNSPACED_RANGES`), a token is one character or a run of katakana.
+_TOKEN = re.compile(rf"[\u30a1-\u30fc]+|[^\W{words.UNSPACED_RANGES}]+|\S")
 _MARKUP = re.compile(r"[*_`\"\u201c\u201d]")
 # How many characters on each side of a mention are looked at.
 _REACH = 200
@@ -129,7 +129,7 @@ _PART_OF_ANY_SIGN = _any_of(
     r"\b(?:wrongly|mistakenly|incorrectly|misconception|myth|maybe|perhaps|possibly|whether)\b",
     r"\b(?:could|might|may|some|many|others|most|often|commonly)\b",
     r"\b(?:wait|actually|sorry|mean|correction)\b",
-    rf"n['\u2019]t\b|[/?{cjk_numbers.LETTERS}]",
+    rf"n['\u2019]t\b|[/?{cjk_numbers.CJK_RANGES}]",
 )
 
 # After these words, "or" joins two names of one thing: "It is called the perigee or low point."

@@ -45,17 +45,17 @@ _LEADING_DECIMAL_POINT = re.compile(r"\.(?<![\w.]\.)(?=\d)")
 # a letter.
 _INNER_PUNCTUATION = re.compile(r"[^\w\s](?:(?<=[^\W\d].)(?=\w)|(?<=\d.)(?=[^\W\d]))")
 
-UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+UNSPACED_RANGES = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 """The ranges of Thai, Japanese kana and Chinese characters, which put no spaces between words."""
 # Any other letter or digit. The ranges of Indian scripts are added for their vowel signs, which \w
 # leaves out.
-_WORD_CHARACTER = rf"(?:[^\W{UNSPACED}{korean.SYLLABLES}]|[\u0900-\u0963\u0966-\u0dff])"
+_WORD_CHARACTER = rf"(?:[^\W{UNSPACED_RANGES}{korean.SYLLABLE_RANGE}]|[\u0900-\u0963\u0966-\u0dff])"
 _WORD = re.compile(
     # A hyphen is a minus sign unless it follows a word, ".", ")" or "-". So 3-5 is 3 and 5.
     r"(?:(?<![\w.)-])-)?\d+(?:[.,/:]\d+)*(?:s\b)?"  # A number: -2.5, 1/2, 10:30 or 1960s.
     r"|[\u30a1-\u30fa\u30fc]+"  # A run of katakana is a word: パン is not in パンダ (panda).
-    rf"|[{UNSPACED}]"  # Each other character of these scripts is taken for a word.
-    rf"|[{korean.SYLLABLES}]+"  # Hangul is set apart from what it is attached to, as in DNA가.
+    rf"|[{UNSPACED_RANGES}]"  # Each other character of these scripts is taken for a word.
+    rf"|[{korean.SYLLABLE_RANGE}]+"  # Hangul is set apart from what it is attached to, as in DNA가.
     rf"|{_WORD_CHARACTER}+(?:[+#]+(?![\w+#]))?"  # A word. C++ and F# keep their signs.
 )
 # `_WORD` for ASCII text, at a third of the cost.

@@ -9,7 +9,7 @@ from functools import partial
 from lm_eval_uspace.analysis.read.added_scores import (
     find_ambiguous_scores,
 )
-from lm_eval_uspace.analysis.read.names import with_names
+from lm_eval_uspace.analysis.read.names import with_report_names
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.analysis.read.rules import RuleChoice
 from lm_eval_uspace.analysis.read.run_cell import read_cell
@@ -41,7 +41,7 @@ def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> lis
         if is_left_out and rules.grader(all_parts[number]).rule == JUDGE:
             raw_cells[number] = read(all_parts[number], needs_judge=True)
 
-    named_cells = with_names(list(raw_cells.values()))
+    named_cells = with_report_names(list(raw_cells.values()))
     for cell, parts in zip(named_cells, all_parts, strict=True):
         if len(parts) > 1:
             paths = join_with_and(dict.fromkeys(str(part.run.path) for part in parts))

@@ -29,7 +29,7 @@ class _Setting(NamedTuple):
     wording: str
 
 
-def with_names(cells: list[RawCell]) -> list[RawCell]:
+def with_report_names(cells: list[RawCell]) -> list[RawCell]:
     """Return the cells of run folders, in the same order, under their names in a report."""
     models = _model_names(cells)
     tasks: dict[RawCell, str] = {}

@@ -55,8 +55,8 @@ class _StoredItems:
         """Add an answer. One that another part has given already must be the same."""
         item_id = record[columns.ID]
         first = self.records.setdefault(item_id, record)
-        if first[stored_answers.CONTENT] != record[stored_answers.CONTENT]:
-            first_cell, cell = first[stored_answers.FOLDER], record[stored_answers.FOLDER]
+        if first[stored_answers.CONTENT_HASH] != record[stored_answers.CONTENT_HASH]:
+            first_cell, cell = first[stored_answers.STORED_CELL], record[stored_answers.STORED_CELL]
             raise UspaceError(
                 f"{first_cell.run.path} and {cell.run.path} hold different answers to item "
                 f"{item_id} of {cell.name}, so they are not parts of one run. Pass only one."
@@ -119,7 +119,7 @@ def read_cell(
         added=added,
         leaks=stored.leaks,
         retokenised=sum(_gather(records, stored_answers.RETOKENISED, False)),
-        unlisted=[count for count in _gather(records, stored_answers.UNLISTED) if count],
+        unlisted=[count for count in _gather(records, stored_answers.UNLISTED_TOKENS) if count],
         problems=Counter(why for item_id, why in stored.problems.items() if item_id in failed),
         absent=_absent_scores(records, added, formulas),
         label_origins=_label_origins(answers, grader, missing_ids) if is_partly_labelled else None,
@@ -146,7 +146,7 @@ def read_cell(
         pending=len(pending - damaged),
         damaged=[damaged_files[file_stem(item_id)] for item_id in sorted(damaged)],
         of_other_shards=max(0, sharded_item_count(parts) - len(planned)),
-        states=_stack(records, stored_answers.STATE),
+        states=_stack(records, stored_answers.HIDDEN_STATE),
         shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
     )
     # `by_task` is a built-in task's own verdict on an answer that we do not score, such as a
@@ -229,7 +229,7 @@ def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
     absent: set[str] = set()
     for record in records:
         present.update(record[stored_answers.SCORES])
-        absent.update(record[stored_answers.ABSENT])
+        absent.update(record[stored_answers.ABSENT_SCORES])
     failed = absent & user_formulas().keys()
     score_columns = {}
     for name in free_scores():
@@ -251,7 +251,7 @@ def _absent_scores(
     finished = [record for record in records if record[columns.LIVE_STATUS] in columns.FINISHED]
     absent: dict[str, str] = {}
     for record in finished or records:
-        absent |= record[stored_answers.ABSENT]
+        absent |= record[stored_answers.ABSENT_SCORES]
     for method in added:
         for name in method.scores:  # A trace cannot give it, but its values are stored.
             absent.pop(name, None)

@@ -32,24 +32,24 @@ from lm_eval_uspace.utils.files import Json, digest
 Record = dict[str, Any]
 """One answer's entries, under the names in `columns.py` and those below. Some can be absent."""
 
-FOLDER = "folder"
+STORED_CELL = "folder"
 """The stored `Cell` that holds the answer."""
-CONTENT = "content"
+CONTENT_HASH = "content"
 """A hash of what the model gave, to tell a copy from another answer to the same item."""
 SCORES = "scores"
-ABSENT = "absent"
+ABSENT_SCORES = "absent"
 """The scores that the answer's source cannot give, each with the reason."""
 VERDICTS = "verdicts"
 """The verdict of each rule that applies, and under `labels` a person's."""
 TASK_VERDICT = "task_verdict"
 """A built-in task's own verdict on an answer in which the model failed."""
-STATE = "state"
+HIDDEN_STATE = "state"
 """The hidden state at the read-out."""
 SHARES_BY_TENTH = "shares_by_tenth"
 """[tenths, kinds] Each kind of doubt's mean share in each tenth of the thinking."""
 RETOKENISED = "retokenised"
 """Whether the answer came as text, and had to be tokenised again."""
-UNLISTED = "unlisted"
+UNLISTED_TOKENS = "unlisted"
 """How many of the answer's tokens the server counted, but gave no log-probability for."""
 
 
@@ -72,17 +72,17 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
         columns.LIVE_STATUS: scores.status,
         columns.FORCED: bool(trace.forced),
         columns.STORED: answer,
-        FOLDER: cell,
-        CONTENT: digest([trace.text, len(trace.token_ids), trace.finish]),
+        STORED_CELL: cell,
+        CONTENT_HASH: digest([trace.text, len(trace.token_ids), trace.finish]),
         SCORES: dict(scores),
-        ABSENT: scores.absent,
+        ABSENT_SCORES: scores.absent,
         VERDICTS: verdicts,
         RETOKENISED: trace.retokenised,
-        UNLISTED: trace.unlisted,
+        UNLISTED_TOKENS: trace.unlisted,
         **_doubt_shares(trace),
     }
     if len(trace.state):  # An answer that was never replayed has none.
-        record[STATE] = trace.state
+        record[HIDDEN_STATE] = trace.state
     if grader.metric:  # Only a built-in task has a metric.
         prediction, record[PREDICTION_KEY] = cell.task_prediction(
             item.id, trace.answer, grader.metric
@@ -109,12 +109,12 @@ def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
         columns.QUESTION: stored.get("question") or stored["key"],
         columns.LIVE_STATUS: failure or columns.SCORED,
         columns.PREDICTION: str(np.argmax(values)) if values else "",
-        FOLDER: cell,
+        STORED_CELL: cell,
         # Only the chosen option identifies the answer, since log-likelihoods vary slightly with
         # the batch. Entries after the first `options` are not the options' own likelihoods.
-        CONTENT: str(np.argmax(logprobs[: stored["options"]])),
+        CONTENT_HASH: str(np.argmax(logprobs[: stored["options"]])),
         SCORES: scores,
-        ABSENT: {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
+        ABSENT_SCORES: {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
         VERDICTS: {metric: Verdict.none(failure) if failure else Verdict.from_task_metric(correct)},
     }
 

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 MAX_FILE_BYTES = 256 * 2**20
 MAX_VALUE_CHARACTERS = 1_000_000
 MAX_COLUMNS = 1000
-SAVE_AS = 'Save it as "CSV UTF-8", TSV, JSONL, xlsx or Parquet.'
+SAVE_AS_ADVICE = 'Save it as "CSV UTF-8", TSV, JSONL, xlsx or Parquet.'
 _NAME_ENCODING = (
     'Save it as "CSV UTF-8", or name its encoding, such as cp1252 for Western Windows: '
     "`encoding` in --metadata for questions, and --encoding for scores and labels"
@@ -73,7 +73,9 @@ def naming_table_errors(path: Path) -> Iterator[None]:
     except UspaceError as error:
         raise type(error)(f"{path}, {error}") from error
     except Exception as error:  # Each format's library has errors of its own.
-        raise UspaceError(f"Cannot read {path} ({error}). Check the path. {SAVE_AS}") from error
+        raise UspaceError(
+            f"Cannot read {path} ({error}). Check the path. {SAVE_AS_ADVICE}"
+        ) from error
     finally:
         csv.field_size_limit(previous_limit)
 
@@ -92,7 +94,7 @@ def _parse(
 
     text = decode(data, encoding, fix=_NAME_ENCODING)
     if "\0" in text:  # A binary file can decode without an error, but text has no NUL character.
-        raise UspaceError(f"it is not text. {SAVE_AS}")
+        raise UspaceError(f"it is not text. {SAVE_AS_ADVICE}")
     if JSON_START.match(text):
         return "json", json_format.json_rows([text], columns.nested_under)
     return formats.delimited_rows(text, columns)

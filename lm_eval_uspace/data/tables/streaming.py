@@ -11,7 +11,7 @@ from lm_eval_uspace.data.tables import formats, json_format
 from lm_eval_uspace.data.tables.reading import (
     JSON_START,
     PARQUET_SIGNATURE,
-    SAVE_AS,
+    SAVE_AS_ADVICE,
     ZIP_SIGNATURE,
     TableBuilder,
     naming_table_errors,
@@ -35,7 +35,7 @@ def table_format(path: Path) -> str:
             return "parquet"
         start = next(text_chunks(path), "")
         if "\0" in start:  # A binary file can decode without an error, but text has no NUL.
-            raise UspaceError(f"it is not text. {SAVE_AS}")
+            raise UspaceError(f"it is not text. {SAVE_AS_ADVICE}")
         return "json" if JSON_START.match(start) else "text"
 
 
