@@ -60,7 +60,7 @@ def _row(cell: Cell, trace: Trace, label: Label | UnsettledLabel, state: str) ->
         WITHDRAW if label.correct is None else str(int(label.correct)),
         state,
         label.date,
-        label.reason,  # The column `source`: where the label came from.
+        label.source,
         trace.item.with_background,  # The question with its options, passage and earlier messages.
         trace.answer,
     ]

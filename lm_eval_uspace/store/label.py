@@ -20,6 +20,8 @@ from lm_eval_uspace.utils.files import Json, digest
 
 HASH_LENGTH = 24
 """The number of hexadecimal digits in a label's key and in its id."""
+_STORED_NAMES = {"file_name": "by", "source": "reason"}
+"""The fields of `Label` that have another name in its file."""
 _NO_TASK = "imported"
 """The task name of answers that were imported without a task."""
 
@@ -62,9 +64,9 @@ class Label:
     """Whether the answer is right. None withdraws the earlier labels."""
     date: str
     """When it was stored, in ISO format and UTC. Empty if the release did not record that."""
-    by: str
+    file_name: str
     """The name of the file that it came from."""
-    reason: str
+    source: str
     """Where it stood in that file, such as "line 7 of answers.csv"."""
     given_for: tuple[Place, ...]
     """The answers that the person was looking at. Empty if that is no longer known."""
@@ -79,11 +81,15 @@ class Label:
         places = tuple(Place(**place) for place in stored["given_for"])
         fields = {**stored, "given_for": places}
         fields.pop("gold_key", None)  # Some files of format 4 have this hash, which nothing uses.
+        for name, stored_name in _STORED_NAMES.items():
+            fields[name] = fields.pop(stored_name)
         return cls(**fields)
 
     def to_json(self) -> Json:
         """Return the contents of the label's file."""
-        return {**asdict(self), "given_for": [place._asdict() for place in self.given_for]}
+        stored = {_STORED_NAMES.get(name, name): value for name, value in asdict(self).items()}
+        stored["given_for"] = [place._asdict() for place in self.given_for]
+        return stored
 
 
 class Instructions(NamedTuple):

@@ -123,7 +123,7 @@ class LabelStore:
         ]
         if not labels:
             return None
-        file_names = ", ".join(sorted({label.by for label in labels}))
+        file_names = ", ".join(sorted({label.file_name for label in labels}))
         return (
             f"Kept, but counted for no answer: {counted(len(labels), 'label')} from {file_names}. "
             "An earlier release did not store which conversation or instruction each was given "
@@ -165,8 +165,8 @@ class LabelStore:
             key=label_key(*answers[0]),
             correct=correct,
             date=_date_after(earlier_labels),
-            by=file_name,
-            reason=f"line {line} of {file_name}" if line else f"a rating in {file_name}",
+            file_name=file_name,
+            source=f"line {line} of {file_name}" if line else f"a rating in {file_name}",
             given_for=tuple(Place.from_trace(cell, trace) for cell, trace in answers),
             prediction=prediction,
             is_rating=is_rating,

@@ -48,8 +48,8 @@ class UnsettledLabel(NamedTuple):
     """The run folders of those answers."""
     correct: bool
     date: str
-    by: str
-    reason: str
+    file_name: str
+    source: str
 
 
 @dataclass
@@ -144,17 +144,24 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
     fields = {
         "correct": record["correct"],
         "date": copies[0].date,
-        "by": record.get("by", ""),
-        "reason": record.get("reason", ""),
+        "file_name": record.get("by", ""),
+        "source": record.get("reason", ""),
     }
     if not is_certain:
         folders = frozenset(answer.folder for answer in candidates)
         migration.unsettled.append(UnsettledLabel(keys=keys, folders=folders, **fields))
         return
+    # The id hashes the fields under their stored names, since copies of the label have that id.
+    hashed = {
+        "correct": fields["correct"],
+        "date": fields["date"],
+        "by": fields["file_name"],
+        "reason": fields["source"],
+    }
     for key in sorted(keys):
         labelled = [answer for answer in originals if answer.key == key]
         label = Label(
-            id=digest([key, fields])[:HASH_LENGTH],
+            id=digest([key, hashed])[:HASH_LENGTH],
             key=key,
             given_for=tuple(answer.place for answer in labelled),
             prediction=record.get("prediction"),

@@ -94,8 +94,8 @@ class VerdictStore:
         record: Json = {
             "prediction": label.prediction,
             "correct": label.correct,
-            "reason": label.reason,
-            "by": label.by,
+            "reason": label.source,
+            "by": label.file_name,
             "given_here": (cell.run.fingerprint, cell.seed) in labelled_cells,
         }
         other_folder = self.labels.other_holder(label, cell)
