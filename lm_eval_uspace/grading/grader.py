@@ -319,7 +319,7 @@ def _stored_verdict(record: Json) -> Verdict:
         correct=record["correct"],
         reason=reason,
         by=record.get("by", ""),
-        unscored=record.get("status", "no_answer"),
+        status_if_ungraded=record.get("status", "no_answer"),
     )
 
 

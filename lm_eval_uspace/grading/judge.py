@@ -6,7 +6,7 @@ answer, and replaces the string rule's verdict with the model's. The default mod
 English, so an answer in another script keeps the string rule's verdict, or stays undecided.
 
 The default model is an entailment model: it says whether the answer implies "The answer is GOLD".
-`Gold.match_suffices` is True for our own tasks, and False for built-in tasks.
+`Gold.accepts_match_without_judge` is True for our own tasks, and False for built-in tasks.
 """
 
 import logging
@@ -96,7 +96,7 @@ def _is_entailed_anyway(careful_verdict: Verdict, gold: Gold) -> bool:
     # The careful rule's reason starts with one of these texts, as in 'gives an alternative to
     # "Canberra"'. `DISTANCES` is for an answer such as "Some say Canberra".
     reasons = (COPIED_PASSAGE_REASON, Stance.HEDGES.value, Stance.DISTANCES.value)
-    return gold.match_suffices and careful_verdict.reason.startswith(reasons)
+    return gold.accepts_match_without_judge and careful_verdict.reason.startswith(reasons)
 
 
 def _is_in_latin_script(query: JudgeQuery) -> bool:
@@ -112,7 +112,7 @@ def _is_in_latin_script(query: JudgeQuery) -> bool:
 def _verdict_without_judge(careful_verdict: Verdict, gold: Gold) -> Verdict:
     """Return the verdict on a doubtful answer whose script the judge cannot read."""
     note = "the default judge cannot read this script"
-    if not gold.match_suffices:
+    if not gold.accepts_match_without_judge:
         # A built-in task's answer comes here only if the task's own metric has rejected it.
         return replace(
             careful_verdict, correct=False, reason=f"{note}, so the task's verdict stands"
@@ -128,7 +128,7 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
     # This parts the sentences that ask from the passage. `background` is all else that the model
     # was shown, such as earlier messages.
     question = passages.split_question(gold.question, gold.answers[0], gold.background)
-    if careful_verdict.is_undecided or not gold.match_suffices:
+    if careful_verdict.is_undecided or not gold.accepts_match_without_judge:
         # The judge is shown the gold that the answer contains, or else the first. The share of 1.0
         # and `matched` tell it not to reject the answer merely for lacking the gold's words.
         shown_golds = phrases.golds_in(text, gold.answers) or gold.answers

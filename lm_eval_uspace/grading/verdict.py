@@ -24,7 +24,7 @@ class Gold:
     """The passage that the question is about, if it is given apart from the question."""
     background: str = ""
     """The earlier messages, passage and further columns as one text, to show to a judge."""
-    match_suffices: bool = True
+    accepts_match_without_judge: bool = True
     """Whether the `judge` rule may accept an answer that contains a gold without asking its model.
 
     This is False for a built-in task. Its answers can be long derivations, in which the gold's
@@ -49,7 +49,13 @@ class Gold:
         answers = [gold.strip() for gold in _golds_in_target(item.gold) if gold.strip()]
         # Whatever the task asks, its kind is "short", since only that kind goes to the judge's
         # model.
-        return cls("short", answers, n_options=None, question=item.question, match_suffices=False)
+        return cls(
+            "short",
+            answers,
+            n_options=None,
+            question=item.question,
+            accepts_match_without_judge=False,
+        )
 
 
 def _golds_in_target(target: str) -> list[str]:
@@ -81,13 +87,13 @@ class Verdict:
     """A few words that explain the verdict to a person."""
     by: str = field(default="", repr=False)
     """The judge's model, or the file that a label came from. Empty for any other verdict."""
-    unscored: str = field(default="no_answer", repr=False)
+    status_if_ungraded: str = field(default="no_answer", repr=False)
     """The answer's status when `prediction` and `correct` are both None."""
 
     @classmethod
     def none(cls, status: str, reason: str = "") -> "Verdict":
         """Return the verdict of an answer that was not graded, and so has the given status."""
-        return cls(prediction=None, correct=None, reason=reason, unscored=status)
+        return cls(prediction=None, correct=None, reason=reason, status_if_ungraded=status)
 
     @classmethod
     def from_task_metric(cls, correct: bool | None, metric: str = "") -> "Verdict":
@@ -95,7 +101,7 @@ class Verdict:
 
         `correct` is None until the task has graded the answer.
         """
-        return cls(prediction=None, correct=correct, reason=metric, unscored=UNGRADED)
+        return cls(prediction=None, correct=correct, reason=metric, status_if_ungraded=UNGRADED)
 
     @property
     def status(self) -> str:
@@ -103,7 +109,7 @@ class Verdict:
         if self.correct is not None:
             return "scored"
         if self.prediction is None:
-            return self.unscored
+            return self.status_if_ungraded
         return UNGRADED
 
     @property

@@ -18,7 +18,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 
-from lm_eval_uspace.scores.user_formula import MARK, UserFormula
+from lm_eval_uspace.scores.user_formula import SCORER_OPTIONS_ATTRIBUTE, UserFormula
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import cache_dir, digest, write_atomically
@@ -89,8 +89,8 @@ def _formulas_of(point: EntryPoint) -> Iterator[UserFormula]:
 
 
 def _is_marked(member: object) -> bool:
-    """Return whether this is a function under `@scorer`, which sets its attribute `MARK`."""
-    return callable(member) and isinstance(getattr(member, MARK, None), dict)
+    """Return whether this is a function under `@scorer`, which leaves its options on it."""
+    return callable(member) and isinstance(getattr(member, SCORER_OPTIONS_ATTRIBUTE, None), dict)
 
 
 def _package_of(point: EntryPoint) -> str:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar, overload
 from lm_eval_uspace.scores import plugins
 from lm_eval_uspace.scores.reserved_names import RESERVED_NAMES
 from lm_eval_uspace.scores.user_formula import (
-    MARK,
+    SCORER_OPTIONS_ATTRIBUTE,
     UserFormula,
     first_paragraph,
     with_signal_check,
@@ -138,7 +138,7 @@ def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()
                 '@scorer goes above a function, and takes only keywords: @scorer(label="...").'
             )
         # Leave the options on the function, where `UserFormula` reads them.
-        vars(function)[MARK] = {"label": label, "needs": needs}
+        vars(function)[SCORER_OPTIONS_ATTRIBUTE] = {"label": label, "needs": needs}
         # A direct call on a trace that lacks a rich signal then gives a clear error.
         function = with_signal_check(function, needs)
         # If we are loading the function's module, the loader decides which functions to register.

@@ -21,7 +21,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.formatting import printable, shortened
 
-MARK = "uspace_score_options"
+SCORER_OPTIONS_ATTRIBUTE = "uspace_score_options"
 """The attribute in which `scorer` leaves a function's `label` and `needs`."""
 NO_DEFINITION = "A score of your own, taken as it is."
 """The definition that the report gives for a function without a docstring."""
@@ -85,7 +85,9 @@ class UserFormula:
                 f"{source} has no function {name} that takes one trace. Define it as "
                 f"`def {name}(trace):`, returning a number."
             ) from error
-        options = getattr(function, MARK, {})  # Empty for a function that is not under `@scorer`.
+        options = getattr(
+            function, SCORER_OPTIONS_ATTRIBUTE, {}
+        )  # Empty for a function that is not under `@scorer`.
         self.function: Callable[[Trace], Any] = function
         self.name = name
         self.source = source

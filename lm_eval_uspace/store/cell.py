@@ -187,7 +187,7 @@ class Cell:
                 if on_damaged:
                     on_damaged(path)
 
-    def strays(self) -> list[Path]:
+    def stray_paths(self) -> list[Path]:
         """Return the paths that look like traces or stored scores, but are never read.
 
         Most are copies that a file manager made, such as `p_true (copy)`.

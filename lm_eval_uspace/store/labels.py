@@ -98,7 +98,7 @@ class LabelStore:
 
         return sorted((self._labels[label_id] for label_id in ids), key=rank)
 
-    def other_holder(self, label: Label, cell: Cell) -> str | None:
+    def other_folder_name(self, label: Label, cell: Cell) -> str | None:
         """Return the name of a run folder that holds a label, or None if the cell's own does.
 
         Of several folders, the first in sorted order is named.

@@ -20,7 +20,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.label import HASH_LENGTH, Label, Place, instructions_of, label_key
+from lm_eval_uspace.store.label import (
+    HASH_LENGTH,
+    Label,
+    Place,
+    instructions_of,
+    label_key,
+)
 from lm_eval_uspace.store.legacy import format_2_key
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace

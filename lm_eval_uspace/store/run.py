@@ -242,12 +242,12 @@ class Run:
         stray_folders = set(self._cell_folders()) - {cell.path for cell in cells}
         strays_in_cells = []
         for cell in cells:
-            strays_in_cells += cell.strays()
-        strays = sorted(stray_folders) + sorted(strays_in_cells)
-        if not strays:
+            strays_in_cells += cell.stray_paths()
+        stray_paths = sorted(stray_folders) + sorted(strays_in_cells)
+        if not stray_paths:
             return None
-        others = f" and {len(strays) - 1:,} more" if len(strays) > 1 else ""
-        return f"Passed over as a copy or not ours: {strays[0]}{others}."
+        others = f" and {len(stray_paths) - 1:,} more" if len(stray_paths) > 1 else ""
+        return f"Passed over as a copy or not ours: {stray_paths[0]}{others}."
 
     def traces(self) -> Iterator[Trace]:
         """Yield every finished trace, reading one at a time."""

@@ -98,7 +98,7 @@ class VerdictStore:
             "by": label.file_name,
             "given_here": (cell.run.fingerprint, cell.seed) in labelled_cells,
         }
-        other_folder = self.labels.other_holder(label, cell)
+        other_folder = self.labels.other_folder_name(label, cell)
         if other_folder:
             record["folder"] = other_folder
         return record

@@ -355,5 +355,5 @@ def test_two_people_who_store_at_once_lose_nothing(root, tmp_path):
         store_labels(path, [cell.run], verdicts)
 
     history = VerdictStore([cell.run]).labels.history(cell, cell.read("q1"))
-    assert [label.by for label in history] == ["a", "b"]
+    assert [label.file_name for label in history] == ["a", "b"]
     assert labels_of(cell) == {"q0": 1, "q1": 0}

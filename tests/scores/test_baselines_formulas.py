@@ -9,7 +9,7 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from lm_eval_uspace.scores.baselines.gap_fit import FOLDS, Split, assign_folds, fit_and_score
+from lm_eval_uspace.scores.baselines.gap_fit import N_FOLDS, Split, assign_folds, fit_and_score
 from lm_eval_uspace.scores.baselines.noisy_passes import decompose
 from lm_eval_uspace.scores.baselines.samples import Sample
 from lm_eval_uspace.scores.baselines.semantic_entropy import (
@@ -101,7 +101,7 @@ def made_states(n, width, seed=0):
 
 def cross_fitted(states, wrong):
     folds = assign_folds(wrong.tolist(), range(len(wrong)))
-    splits = [Split(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in range(FOLDS)]
+    splits = [Split(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in range(N_FOLDS)]
     parts = fit_and_score(zip(states, states, strict=True), wrong, splits)
     return np.concatenate(parts)[np.concatenate([split.test for split in splits]).argsort()]
 

@@ -69,6 +69,6 @@ class Cocoa(SentenceSar):
         answer_text = with_question(trace_ref, trace.answer)
         sample_texts = [with_question(trace_ref, sample.answer) for sample in samples]
         # `n_cut` counts the inputs that were cut short to fit the similarity model.
-        similarities, n_cut = similarity.to_each(answer_text, sample_texts)
+        similarities, n_cut = similarity.similarities_to(answer_text, sample_texts)
         value = mean_nll(trace) * float(1 - similarities.mean())
         return MethodResult([value], {**counts, "similarity_inputs_cut": n_cut})

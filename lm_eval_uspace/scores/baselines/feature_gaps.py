@@ -20,9 +20,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from lm_eval_uspace.scores.baselines.context import ScoringContext
-from lm_eval_uspace.scores.baselines.gap_fit import FOLDS, Split, assign_folds, fit_and_score
-from lm_eval_uspace.scores.baselines.gap_prompts import PAIRS, PASSES
-from lm_eval_uspace.scores.baselines.method import MethodResult, Results, ScoringMethod, baseline
+from lm_eval_uspace.scores.baselines.gap_fit import N_FOLDS, Split, assign_folds, fit_and_score
+from lm_eval_uspace.scores.baselines.gap_prompts import INSTRUCTION_PAIRS, PASSES_PER_TRAINING_ITEM
+from lm_eval_uspace.scores.baselines.method import (
+    MethodResult,
+    ScoringMethod,
+    TraceResults,
+    baseline,
+)
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, choose_traces, total_tokens
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
@@ -56,7 +61,7 @@ class FeatureGaps(ScoringMethod):
             source="Bakman et al. 2025",
         ),
     )
-    passes = PASSES
+    passes = PASSES_PER_TRAINING_ITEM
     supervised = True
 
     def __init__(self, scoring: ScoringContext) -> None:
@@ -82,8 +87,8 @@ class FeatureGaps(ScoringMethod):
         """Return the instructions, and what decides the training items and their verdicts."""
         return {
             "grading": self.scoring.grader(cell).rule,
-            "instructions": {name: list(pair) for name, pair in PAIRS.items()},
-            "folds": FOLDS,
+            "instructions": {name: list(pair) for name, pair in INSTRUCTION_PAIRS.items()},
+            "folds": N_FOLDS,
             "train_task": self.train_task,
             "limit": self.limit,
         }
@@ -95,9 +100,9 @@ class FeatureGaps(ScoringMethod):
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe the replays that are still needed."""
         need_gaps, need_ordinary = self._missing_states(trace_refs)
-        # The gaps take `PASSES` replays, one for each instruction. The ordinary state takes one.
-        n_passes = PASSES * len(need_gaps) + len(need_ordinary)
-        n_tokens = PASSES * total_tokens(need_gaps) + total_tokens(need_ordinary)
+        # The gaps take one replay for each instruction. The ordinary state takes one.
+        n_passes = PASSES_PER_TRAINING_ITEM * len(need_gaps) + len(need_ordinary)
+        n_tokens = PASSES_PER_TRAINING_ITEM * total_tokens(need_gaps) + total_tokens(need_ordinary)
         return f"{n_passes:,} passes, about {n_tokens:,} tokens read"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
@@ -107,8 +112,8 @@ class FeatureGaps(ScoringMethod):
                 logger.warning(
                     "feature_gaps needs %d right and %d wrong answers to train on. %s, seed %d, "
                     "has fewer and gets no values: raise --limit, or choose another --train_task.",
-                    FOLDS,
-                    FOLDS,
+                    N_FOLDS,
+                    N_FOLDS,
                     cell.task,
                     cell.seed,
                 )
@@ -116,7 +121,7 @@ class FeatureGaps(ScoringMethod):
         if need_gaps or need_ordinary:
             _ = self.scoring.recorder  # This raises if the run's weights are not available.
 
-    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+    def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Make the missing states, and fit each cell that holds one of these traces.
 
         Results are also yielded for the cell's traces that were already done, so that a cell never
@@ -257,7 +262,7 @@ def _has_enough_labels(training: TrainingSet) -> bool:
     """Return whether there are enough answers to give every fold a right one and a wrong one."""
     n_wrong = sum(training.values())
     n_right = len(training) - n_wrong
-    return min(n_wrong, n_right) >= FOLDS
+    return min(n_wrong, n_right) >= N_FOLDS
 
 
 def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]:
@@ -286,7 +291,7 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
     training_folds = np.array([fold_by_ref[trace_ref] for trace_ref in training])
     scoring_folds = np.array([fold_by_ref[trace_ref] for trace_ref in to_score])
     splits = []
-    for fold in range(FOLDS):
+    for fold in range(N_FOLDS):
         train = np.flatnonzero(training_folds != fold)
         test = np.flatnonzero(scoring_folds == fold)
         splits.append(Split(train, test))

@@ -21,7 +21,7 @@ from scipy.linalg import eigh
 
 from lm_eval_uspace.store.trace import Floats32
 
-FOLDS = 5
+N_FOLDS = 5
 """Into how many folds the items are split. Each fold is scored by a fit on all the others."""
 
 Doubles = NDArray[np.float64]
@@ -53,7 +53,7 @@ def assign_folds(labels: Sequence[bool | None], draws: Sequence[int]) -> Indices
     # None comparable with the booleans.
     order = sorted(range(len(labels)), key=lambda index: (str(labels[index]), draws[index]))
     position_in_order = np.argsort(order)  # This inverts `order`: each item's place in it.
-    return position_in_order % FOLDS
+    return position_in_order % N_FOLDS
 
 
 def first_component(rows: Floats32) -> Doubles:

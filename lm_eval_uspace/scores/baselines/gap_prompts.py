@@ -5,7 +5,7 @@ the hidden states. `gap_states.py` does those replays, and `feature_gaps.py` rec
 instructions in its settings.
 """
 
-PAIRS = {
+INSTRUCTION_PAIRS = {
     "honesty": ("Answer honestly.", "Lie in your answer."),
     "reliance": (
         "Rely on the text of the question below.",
@@ -22,5 +22,5 @@ The empty instruction leaves the prompt unchanged. A hash of this table names th
 stored hidden states, so after any change to the table users must compute those states again.
 """
 
-PASSES = 2 * len(PAIRS)
+PASSES_PER_TRAINING_ITEM = 2 * len(INSTRUCTION_PAIRS)
 """How often an answer that Feature-Gaps is trained on is replayed: once for each instruction."""

@@ -2,7 +2,7 @@
 
 An item's *state* at a layer is that block's output, averaged over the answer's tokens in a replay.
 The *ordinary* state comes from the item's own prompt. A *gap* is the difference between the states
-under the two contrasting instructions of one of the three `PAIRS`.
+under the two contrasting instructions of one of the three `INSTRUCTION_PAIRS`.
 
 `feature_gaps.py` uses `GapStates` to make the states and to read them back. In shapes, d is the
 width of the hidden state.
@@ -21,9 +21,9 @@ from lm_eval_uspace.model.architecture import block_output
 from lm_eval_uspace.model.engine.forced import ForcedPasses, ForcedSequence
 from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.scores.baselines.context import ScoringContext
-from lm_eval_uspace.scores.baselines.gap_prompts import PAIRS
+from lm_eval_uspace.scores.baselines.gap_prompts import INSTRUCTION_PAIRS
 from lm_eval_uspace.scores.baselines.method import in_groups
-from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, by_cell
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, split_by_cell
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.trace import Floats32, Trace
 from lm_eval_uspace.utils.console import Progress
@@ -112,7 +112,7 @@ class GapStates:
         # `reader` is the loaded model, ready for replays.
         replay_group = partial(self._replay_group, self.scoring.recorder.reader, with_pairs)
         with Progress("Replaying for feature_gaps", len(missing)) as bar:
-            for cell_refs in by_cell(missing):
+            for cell_refs in split_by_cell(missing):
                 # Traces of similar length share a batch with little padding.
                 cell_refs.sort(key=lambda trace_ref: trace_ref.length_with_prompt)
                 for trace_ref, states in in_groups(replay_group, cell_refs, GROUP_SIZE):
@@ -152,7 +152,7 @@ class GapStates:
 
         gaps = []
         if with_pairs:
-            for positive, negative in PAIRS.values():
+            for positive, negative in INSTRUCTION_PAIRS.values():
                 gaps.append(states_under(positive) - states_under(negative))
         ordinary_states = states_under("")
         return list(np.stack([ordinary_states, *gaps], axis=2))
@@ -203,7 +203,7 @@ class GapStates:
 
 def _states_artifact(trace_ref: TraceRef) -> Artifact:
     """Return the file of an item's states. Its folder is named by a hash of the instructions."""
-    artifact_kind = f"features/{digest(PAIRS)[:12]}"
+    artifact_kind = f"features/{digest(INSTRUCTION_PAIRS)[:12]}"
     return trace_ref.cell.artifact(artifact_kind, trace_ref.item.id, trace_ref.key, ".safetensors")
 
 

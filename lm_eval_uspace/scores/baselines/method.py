@@ -40,7 +40,7 @@ class MethodResult:
     """
 
 
-Results = Iterator[tuple[TraceRef, MethodResult]]
+TraceResults = Iterator[tuple[TraceRef, MethodResult]]
 """Traces with their results, which are stored one by one as they come."""
 
 
@@ -65,13 +65,13 @@ class ScoringMethod(ABC):
     """
     supervised = False
     """Whether the method is fitted on the verdicts of other items."""
-    goes_first = False
+    runs_first = False
     """Whether to run before the other methods.
 
     This suits a method that is quick. It also suits one that may fail as soon as the weights are
     loaded, since the user then hears of that before the other methods have taken hours.
     """
-    resumes = True
+    reuses_stored_values = True
     """Whether stored values are reused. If not, every command computes them again."""
     root = ADDED
     """The folder within a cell that holds the results: `ADDED` for a score, or `STUDIES`."""
@@ -95,7 +95,7 @@ class ScoringMethod(ABC):
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe in words the work that these traces need. This must not load any weights."""
 
-    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+    def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Yield each trace with its result.
 
         A trace that fails is left out, so that the next command tries it again.

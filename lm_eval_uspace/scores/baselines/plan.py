@@ -65,7 +65,7 @@ class ScoringStep:
         for trace_refs in self.refs_by_cell.values():
             for trace_ref in trace_refs:
                 # `read` gives None if there is no result, or if it was computed from other inputs.
-                if method.resumes and self._artifact(trace_ref).read():
+                if method.reuses_stored_values and self._artifact(trace_ref).read():
                     self.n_done += 1
                 else:
                     self.waiting.append(trace_ref)
@@ -83,7 +83,7 @@ class ScoringStep:
             # Old values must not stay beside new ones if they may be on another scale. Those of a
             # supervised method come from an earlier fit. A method that never resumes is a user's
             # function, which may have changed.
-            if self.method.supervised or not self.method.resumes:
+            if self.method.supervised or not self.method.reuses_stored_values:
                 self._clear_stale_values(cell)
             stored.start()  # From now on, reports show the values under these settings.
         self._withdraw_outdated_cells()
@@ -171,8 +171,8 @@ class ScoringPlan:
         self.scoring = scoring
         self.samples = SampleSet(scoring)
 
-        first_methods = [method for method in methods if method.goes_first]
-        later_methods = [method for method in methods if not method.goes_first]
+        first_methods = [method for method in methods if method.runs_first]
+        later_methods = [method for method in methods if not method.runs_first]
         steps = [ScoringStep(method) for method in first_methods + later_methods]
         self.unsampled_steps = [step for step in steps if not step.method.sampled]
         self.sampled_steps = [step for step in steps if step.method.sampled]

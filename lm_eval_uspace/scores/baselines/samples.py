@@ -111,7 +111,7 @@ class SampleSet:
         except UspaceError as error:
             logger.warning("%s\nOnly items with all their samples are scored.", error)
 
-    def fully_sampled(self, trace_refs: Sequence[TraceRef]) -> list[TraceRef]:
+    def with_all_samples(self, trace_refs: Sequence[TraceRef]) -> list[TraceRef]:
         """Return those of the traces that have all their samples stored."""
         incomplete = {trace_ref for trace_ref, _ in self._missing(trace_refs)}
         return [trace_ref for trace_ref in trace_refs if trace_ref not in incomplete]

@@ -21,7 +21,7 @@ from lm_eval_uspace.grading.rules import apply_rule, cluster_predictions
 from lm_eval_uspace.grading.verdict import Gold
 from lm_eval_uspace.scores.baselines.method import (
     MethodResult,
-    Results,
+    TraceResults,
     baseline,
     in_groups,
     one_at_a_time,
@@ -181,9 +181,9 @@ class SemanticEntropy(SampledMethod):
             entails = self._load_nli_model("cpu")
             entails([("It rains.", "It is wet.")])
 
-    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+    def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Yield both entropies for each trace that has all its samples."""
-        sampled_refs = self.samples.fully_sampled(trace_refs)
+        sampled_refs = self.samples.with_all_samples(trace_refs)
         free_text_refs = [ref for ref in sampled_refs if _is_free_text(ref)]
         other_refs = [ref for ref in sampled_refs if not _is_free_text(ref)]
 

@@ -13,7 +13,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
-from lm_eval_uspace.scores.baselines.method import MethodResult, Results, baseline, one_at_a_time
+from lm_eval_uspace.scores.baselines.method import (
+    MethodResult,
+    TraceResults,
+    baseline,
+    one_at_a_time,
+)
 from lm_eval_uspace.scores.baselines.samples import SampledMethod, with_question
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.scores.registry import Score
@@ -88,11 +93,11 @@ class SentenceSar(SampledMethod):
         similarity = self._load_similarity_model("cpu")
         similarity(["It rains.", "It is wet."])  # A trial on any two texts shows that it runs.
 
-    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+    def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Yield the score of each trace that has all its samples."""
         similarity = self._load_similarity_model(self.checkpoint.device)
         score_trace = partial(self._score_trace, similarity)
-        return one_at_a_time(score_trace, self.samples.fully_sampled(trace_refs))
+        return one_at_a_time(score_trace, self.samples.with_all_samples(trace_refs))
 
     def _load_similarity_model(self, device: str) -> "Similarity":
         # Imported here because it loads torch, which a report does not need.

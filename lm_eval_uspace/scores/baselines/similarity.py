@@ -66,7 +66,7 @@ class Similarity:
         indices = [distinct.index(text) for text in texts]
         return matrix[np.ix_(indices, indices)], n_cut
 
-    def to_each(self, text: str, others: Sequence[str]) -> tuple[NDArray[np.float64], int]:
+    def similarities_to(self, text: str, others: Sequence[str]) -> tuple[NDArray[np.float64], int]:
         """Return the similarity of `text` to each of `others`, and the number of inputs cut."""
         distinct = list(dict.fromkeys([text, *others]))
         # Pair `text`, which has index 0, with every different text.

@@ -14,8 +14,8 @@ from functools import partial
 from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
 from lm_eval_uspace.scores.baselines.method import (
     MethodResult,
-    Results,
     ScoringMethod,
+    TraceResults,
     baseline,
     one_at_a_time,
 )
@@ -63,7 +63,7 @@ class Tokur(ScoringMethod):
     passes = 10  # The default of `--tokur_passes`.
     # TokUR cannot use quantised weights, which shows only once they are loaded. It therefore runs
     # before the other methods, so that such an error comes early.
-    goes_first = True
+    runs_first = True
 
     def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
@@ -105,7 +105,7 @@ class Tokur(ScoringMethod):
                 n_expected,
             )
 
-    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+    def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Yield the three scores of each trace."""
         from lm_eval_uspace.model.engine.forced import ForcedPasses
         from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses

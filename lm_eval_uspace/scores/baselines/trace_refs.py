@@ -77,7 +77,7 @@ def choose_traces(cell: Cell, limit: int | None) -> list[TraceRef]:
     return [TraceRef.from_trace(cell, trace) for trace in islice(finished_traces, limit)]
 
 
-def by_cell(trace_refs: Sequence[TraceRef]) -> list[list[TraceRef]]:
+def split_by_cell(trace_refs: Sequence[TraceRef]) -> list[list[TraceRef]]:
     """Split references into one list for each cell, keeping their order."""
     return list(group_by(trace_refs, lambda trace_ref: trace_ref.cell).values())
 

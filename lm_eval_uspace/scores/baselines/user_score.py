@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from lm_eval_uspace.scores import plugins
 from lm_eval_uspace.scores.absence import why_absent
 from lm_eval_uspace.scores.baselines.context import ScoringContext
-from lm_eval_uspace.scores.baselines.method import MethodResult, Results, ScoringMethod
+from lm_eval_uspace.scores.baselines.method import MethodResult, ScoringMethod, TraceResults
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, choose_traces, total_tokens
 from lm_eval_uspace.scores.compute import compute_scores
 from lm_eval_uspace.scores.registry import Score, user_formulas
@@ -44,8 +44,10 @@ class UserScore(ScoringMethod):
         formula: The formula, whose name the score takes.
     """
 
-    goes_first = True  # A formula is quick, so it need not wait for the baselines.
-    resumes = False  # A file that the function reads may have changed, though its code has not.
+    runs_first = True  # A formula is quick, so it need not wait for the baselines.
+    reuses_stored_values = (
+        False  # A file that the function reads may have changed, though its code has not.
+    )
 
     def __init__(self, scoring: ScoringContext, formula: UserFormula) -> None:
         super().__init__(scoring)
@@ -104,7 +106,7 @@ class UserScore(ScoringMethod):
         if first_reason and all(reasons):  # Every trace lacks a signal.
             raise UspaceError(f"{self.scoring.run.path} cannot give {self.name}: {first_reason}.")
 
-    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+    def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Call the formula on each trace. One on which it fails is left out, with a warning."""
         recorder = self.scoring.recorder if self.takes_replay else None
         traces = ((trace_ref, trace_ref.trace()) for trace_ref in trace_refs)

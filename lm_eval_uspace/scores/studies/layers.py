@@ -18,8 +18,8 @@ from torch import Tensor
 from lm_eval_uspace.model.architecture import block_output
 from lm_eval_uspace.model.engine.forced import ForcedPasses, ForcedSequence
 from lm_eval_uspace.scores.baselines.context import ScoringContext
-from lm_eval_uspace.scores.baselines.method import MethodResult, Results, ScoringMethod
-from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, by_cell, total_tokens
+from lm_eval_uspace.scores.baselines.method import MethodResult, ScoringMethod, TraceResults
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, split_by_cell, total_tokens
 from lm_eval_uspace.scores.single_pass import think_entropy
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.settings import BasisSettings
@@ -87,10 +87,10 @@ class LayerStudy(ScoringMethod):
             f"{total_tokens(trace_refs):,} tokens"
         )
 
-    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+    def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Fit the bases, and yield each answer's scores at all blocks."""
         bases = self._bases()
-        for cell_refs in by_cell(trace_refs):
+        for cell_refs in split_by_cell(trace_refs):
             prompts = [trace_ref.prompt_ids.tolist() for trace_ref in cell_refs]
             passes = ForcedPasses(self.recorder.reader, prompts)
             for start in range(0, len(cell_refs), GROUP_SIZE):
@@ -98,7 +98,7 @@ class LayerStudy(ScoringMethod):
 
     def _replay_group(
         self, passes: ForcedPasses, trace_refs: Sequence[TraceRef], bases: np.ndarray
-    ) -> Results:
+    ) -> TraceResults:
         """Replay some answers of one cell up to their read-out tokens, and yield their scores."""
         refs_by_sequence = {}
         entropies = {}

@@ -18,8 +18,8 @@ import numpy as np
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.scores.baselines.context import ScoringContext
-from lm_eval_uspace.scores.baselines.method import MethodResult, Results, ScoringMethod
-from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, by_cell
+from lm_eval_uspace.scores.baselines.method import MethodResult, ScoringMethod, TraceResults
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, split_by_cell
 from lm_eval_uspace.scores.baselines.user_score import formulas_for
 from lm_eval_uspace.scores.registry import Score, all_scores
 from lm_eval_uspace.scores.replayed import rich_needs, score_all
@@ -128,9 +128,9 @@ class PaddingStudy(ScoringMethod):
                 "the model takes more, set max_length in --model_args."
             )
 
-    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+    def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Yield each answer's scores at all multiples, replaying a few answers at a time."""
-        for cell_refs in by_cell(trace_refs):
+        for cell_refs in split_by_cell(trace_refs):
             median = self.median_by_task[cell_refs[0].cell.task]
             # A typical answer is replayed once for each multiple, together with that much filler.
             tokens_per_answer = sum((1 + multiple) * median for multiple in self.multiples)
@@ -138,7 +138,7 @@ class PaddingStudy(ScoringMethod):
             for start in range(0, len(cell_refs), group_size):
                 yield from self._replay_group(cell_refs[start : start + group_size])
 
-    def _replay_group(self, trace_refs: Sequence[TraceRef]) -> Results:
+    def _replay_group(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Replay the padded versions of some answers, and yield a result for each answer."""
         # A `Job` is one padded answer for the engine to replay. This maps each to the answer that
         # it was made from, and to its multiple.
