@@ -16,7 +16,6 @@ vocabulary and d is the width of the hidden state.
 import copy
 from collections.abc import Sequence
 from functools import partial
-from os.path import commonprefix
 
 import torch
 from torch import Tensor
@@ -27,6 +26,7 @@ from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.pages import PagedLayer, Pages
 from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS, ModelRunner, generated_positions
 from lm_eval_uspace.model.memory import send_to_device
+from lm_eval_uspace.utils.sequences import common_prefix_length
 
 # The fewest tokens worth sharing. A shorter prefix saves less than its own forward pass costs.
 SHORTEST_PREFIX = 8
@@ -43,9 +43,10 @@ class SharedPrefix:
 
     def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> None:
         self.runner = runner
-        # A prompt's last token is never shared, since a prefill must feed it to get its logits.
-        # `commonprefix` is meant for paths, but works on any lists.
-        shared = commonprefix([list(prompt[:-1]) for prompt in prompts])
+        shared = prompts[0] if prompts else []
+        for prompt in prompts:
+            # A prompt's last token is never shared, since a prefill must feed it to get its logits.
+            shared = shared[: common_prefix_length(shared, prompt[:-1])]
         is_worth_sharing = len(prompts) > 1 and len(shared) >= SHORTEST_PREFIX
         self.ids = list(shared) if is_worth_sharing else []
         self._cache: Cache = None
@@ -67,7 +68,8 @@ class SharedPrefix:
         # Two rows are the same only if their prompts end at the same place, because of steering.
         keys = [(tuple(row), length) for row, length in zip(rows, prompt_lengths, strict=True)]
         distinct = list(dict.fromkeys(keys))
-        distinct_rows, distinct_lengths = zip(*distinct, strict=True)
+        distinct_rows = [row for row, _length in distinct]
+        distinct_lengths = [length for _row, length in distinct]
         cache = self.copies(len(distinct), chunk)
         logits = self._feed(
             cache,
