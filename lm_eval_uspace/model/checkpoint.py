@@ -8,6 +8,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
@@ -123,3 +124,24 @@ class Checkpoint:
                 raise UspaceError(f"{self.name} lacks {name}. Download the model again.")
             paths.append(path)
         return paths
+
+
+def from_pretrained(auto_class: Any, files: Checkpoint, load_args: Json, /, **options: Any) -> Any:
+    """Load a config or a tokenizer of the model that `--model_args` names.
+
+    Args:
+        auto_class: The transformers class whose `from_pretrained` is called, such as `AutoConfig`.
+        files: Where to load from.
+        load_args: The model's loading arguments, for `gguf_file` and `trust_remote_code`.
+        **options: Further arguments for the class's `from_pretrained`.
+    """
+    args = {**files.hub_args, **options}
+    if load_args.get("gguf_file"):
+        args["gguf_file"] = load_args["gguf_file"]
+    trust = bool(load_args.get("trust_remote_code"))
+    try:
+        return auto_class.from_pretrained(files.name, trust_remote_code=trust, **args)
+    except (OSError, ValueError, ImportError) as error:
+        raise UspaceError(
+            f"Cannot load {files.name}: {error}\nCheck pretrained and revision in --model_args."
+        ) from error

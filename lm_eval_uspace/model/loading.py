@@ -12,7 +12,7 @@ from lm_eval.models.huggingface import HFLM
 from transformers import AutoConfig
 
 from lm_eval_uspace.data.loading import METADATA_KEYS
-from lm_eval_uspace.model.checkpoint import ADAPTER_FILES, WEIGHT_FILES
+from lm_eval_uspace.model.checkpoint import ADAPTER_FILES, WEIGHT_FILES, from_pretrained
 from lm_eval_uspace.model.identity import adapter_checkpoint
 from lm_eval_uspace.model.internals import NEEDED_FOR_LOADING, require
 from lm_eval_uspace.model.kernels import DEQUANTISED_FORMATS, dequantise_on_loading
@@ -77,12 +77,12 @@ class PinnedHFLM(HFLM):
     def _get_config(self, *_args: object, **_options: object) -> None:
         # `HFLM`'s constructor calls this method and the next. The config is loaded anew, since
         # dequantising changes it.
-        self._config = self.spec.fetch(AutoConfig)
+        self._config = from_pretrained(AutoConfig, self.spec.checkpoint, self.spec.load_args)
         if not self.spec.uses_hub_kernels:
             dequantise_on_loading(self._config)
 
     def _create_tokenizer(self, *_args: object, **_options: object) -> None:
-        self.tokenizer = self.spec.load_tokenizer()
+        self.tokenizer = self.spec.tokenizer_loader.load()
 
 
 def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,21 +18,20 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoTokenizer,
     PretrainedConfig,
     PreTrainedModel,
-    PreTrainedTokenizerFast,
 )
-from transformers.utils import ENV_VARS_TRUE_VALUES, is_mistral_common_available
+from transformers.utils import ENV_VARS_TRUE_VALUES
 
 from lm_eval_uspace.model.architecture import Architecture, find_architecture
 from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer
-from lm_eval_uspace.model.checkpoint import HUB_ARGS, Checkpoint
+from lm_eval_uspace.model.checkpoint import HUB_ARGS, Checkpoint, from_pretrained
 from lm_eval_uspace.model.identity import LiveWeights, StoredWeights
 from lm_eval_uspace.model.kernels import no_hub_kernels
 from lm_eval_uspace.model.options import OPTION_NAMES, PATH_OPTIONS, find_profile, merge_options
 from lm_eval_uspace.model.placement import single_device
-from lm_eval_uspace.model.thinking import PROBE, detect_thinking
+from lm_eval_uspace.model.thinking import detect_thinking
+from lm_eval_uspace.model.tokenizer import TokenizerLoader, choose_chat_formatter
 from lm_eval_uspace.store.settings import ThinkingMarker, WeightsIdentity
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
@@ -107,28 +106,9 @@ class ModelSpec:
             self.load_args.setdefault("adapter_revision", "main" if is_commit else revision)
         hub_args = {name: self.load_args[name] for name in HUB_ARGS if self.load_args.get(name)}
         self.checkpoint = Checkpoint(self.name, hub_args)
+        self.tokenizer_loader = TokenizerLoader(self.checkpoint, self.load_args)
         # A quick checksum of the weights, from `stamp_weights`. None until that has been called.
         self._stamp: object = None
-
-    def fetch(self, auto_class: Any, files: Checkpoint | None = None, **options: Any) -> Any:
-        """Load a config or a tokenizer with a transformers class, such as `AutoConfig`.
-
-        Args:
-            auto_class: The class whose `from_pretrained` is called.
-            files: Where to load from. The default is the model's own checkpoint.
-            **options: Further arguments for `from_pretrained`.
-        """
-        files = files or self.checkpoint
-        args = {**files.hub_args, **options}
-        if self.load_args.get("gguf_file"):
-            args["gguf_file"] = self.load_args["gguf_file"]
-        trust = bool(self.load_args.get("trust_remote_code"))
-        try:
-            return auto_class.from_pretrained(files.name, trust_remote_code=trust, **args)
-        except (OSError, ValueError, ImportError) as error:
-            raise UspaceError(
-                f"Cannot load {files.name}: {error}\nCheck pretrained and revision in --model_args."
-            ) from error
 
     # The config
 
@@ -137,7 +117,7 @@ class ModelSpec:
         """The model's config, with any values that the arguments override."""
         if self.in_memory:
             return self.pretrained.config
-        return self.fetch(AutoConfig, **self._overrides)
+        return from_pretrained(AutoConfig, self.checkpoint, self.load_args, **self._overrides)
 
     @property
     def _overrides(self) -> Json:
@@ -194,66 +174,12 @@ class ModelSpec:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer for our own prompts, whose decoding leaves white space as it is."""
-        tokenizer = self.load_tokenizer(clean_up_tokenization_spaces=False)
-        if (
-            _is_mistral_common(tokenizer)
-            and self.options.prompt_format == "auto"
-            and self._tokenizer_has_file("tokenizer.json")
-        ):
-            # Mistral's class reads no chat template, and never turns text into control tokens.
-            # The standard class does both, so we prefer it if the checkpoint has a template.
-            standard = self.load_tokenizer(
-                PreTrainedTokenizerFast, clean_up_tokenization_spaces=False
-            )
-            if standard.chat_template:
-                return standard
-        return tokenizer
-
-    def load_tokenizer(self, tokenizer_class: Any = AutoTokenizer, **options: Any) -> Tokenizer:
-        """Load a new tokenizer, or return the one that the user passed as an object."""
-        if self._is_tokenizer_in_memory:
-            return self.load_args["tokenizer"]
-        if self.load_args.get("add_bos_token") is not None:
-            options["add_bos_token"] = self.load_args["add_bos_token"]
-        try:
-            return self.fetch(tokenizer_class, self._tokenizer_files, **options)
-        except (UspaceError, TypeError) as error:
-            # tekken.json is Mistral's own tokenizer file. Without the package mistral-common, it
-            # fails with any of the three errors below. `fetch` wraps two of them in a UspaceError.
-            cause = error.__cause__ or error
-            if (
-                isinstance(cause, ImportError | TypeError | ValueError)
-                and not is_mistral_common_available()
-                and self._tokenizer_has_file("tekken.json")
-            ):
-                raise UspaceError(
-                    f"The tokenizer of {self.name} needs a recent mistral-common. Install this "
-                    "package with its extra, as in pip install '.[mistral]'."
-                ) from error
-            raise
+        return self.tokenizer_loader.load_for_our_prompts(self.options.prompt_format)
 
     @property
     def tokenizer_revision(self) -> str:
-        """The tokenizer's revision. The model's revision holds only for the model's repository."""
-        is_with_model = self.load_args.get("tokenizer") in (None, self.name)
-        default = self.options.revision if is_with_model else "main"
-        return str(self.load_args.get("tokenizer_revision") or default)
-
-    @property
-    def _is_tokenizer_in_memory(self) -> bool:
-        # The argument is a name, is absent, or else is a tokenizer object.
-        return not isinstance(self.load_args.get("tokenizer"), str | None)
-
-    @property
-    def _tokenizer_files(self) -> Checkpoint:
-        name = self.load_args.get("tokenizer") or self.name
-        hub_args = {**self.checkpoint.hub_args, "revision": self.tokenizer_revision}
-        if name != self.name:
-            hub_args.pop("subfolder", None)
-        return Checkpoint(name, hub_args)
-
-    def _tokenizer_has_file(self, name: str) -> bool:
-        return not self._is_tokenizer_in_memory and self._tokenizer_files.file(name) is not None
+        """The tokenizer's branch or commit on the hub."""
+        return self.tokenizer_loader.revision
 
     def chat(self, system: str | None = None) -> tuple[ChatFormatter, ThinkingMarker | None]:
         """Return the formatter for our own prompts, and the marker if the model thinks.
@@ -261,41 +187,8 @@ class ModelSpec:
         Args:
             system: The system instruction, if there is one.
         """
-        prompt_format = self.options.prompt_format
-        if prompt_format == "auto":
-            prompt_format = self._detect_prompt_format()
-        if prompt_format == "magistral" and system is None:
-            system = self._magistral_system_prompt()
-        template_args = dict(self.options.chat_template_args or {})
-        chat = ChatFormatter(self.tokenizer, prompt_format, template_args, system)
-        if system and prompt_format == "template":
-            without_system = replace(chat, system=None)
-            # `PROBE` is a placeholder for the user's text.
-            if chat.render(PROBE) == without_system.render(PROBE):
-                raise UspaceError(
-                    "This model's chat template drops --system_instruction. Remove it."
-                )
+        chat = choose_chat_formatter(self.tokenizer, self.checkpoint, self.options, system)
         return detect_thinking(chat, self.options)
-
-    def _detect_prompt_format(self) -> str:
-        if getattr(self.tokenizer, "chat_template", None):
-            return "template"
-        if _is_mistral_common(self.tokenizer):
-            raise UspaceError(
-                "This Mistral tokenizer comes with no chat template. Set prompt_format=magistral "
-                "for a reasoning model, prompt_format=plain for a base model, or tokenizer=NAME "
-                "to one with a template."
-            )
-        return "plain"
-
-    def _magistral_system_prompt(self) -> str:
-        path = self.checkpoint.file("SYSTEM_PROMPT.txt")
-        if path is None:
-            raise UspaceError(
-                f"prompt_format=magistral needs SYSTEM_PROMPT.txt, which {self.name} lacks. "
-                "Pass the text with --system_instruction."
-            )
-        return path.read_text(encoding="utf-8")
 
     # The model's modules
 
@@ -412,8 +305,3 @@ class ModelSpec:
         # This drops arguments that are None, and Python objects such as a loaded tokenizer.
         json_types = (str, int, float, list, dict)
         return {name: value for name, value in args.items() if isinstance(value, json_types)}
-
-
-def _is_mistral_common(tokenizer: Tokenizer) -> bool:
-    """Return whether the tokenizer is transformers' wrapper around the mistral-common package."""
-    return "MistralCommon" in type(tokenizer).__name__

@@ -21,7 +21,7 @@ from places import TESTS
 from lm_eval_uspace import UspaceError, load_model, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.model import internals
-from lm_eval_uspace.model import spec as specs
+from lm_eval_uspace.model import tokenizer as tokenizer_module
 from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.lens.basis import BasisMaker
 from lm_eval_uspace.model.spec import ModelSpec
@@ -159,8 +159,8 @@ def test_without_mistral_common_the_error_names_the_extra(kind, tmp_path, monkey
 
     tiny.random_model("mistral").save_pretrained(tmp_path)
     write_tekken(tmp_path)
-    monkeypatch.setattr(specs, "is_mistral_common_available", lambda: False)
-    monkeypatch.setattr(specs.AutoTokenizer, "from_pretrained", fail)
+    monkeypatch.setattr(tokenizer_module, "is_mistral_common_available", lambda: False)
+    monkeypatch.setattr(tokenizer_module.AutoTokenizer, "from_pretrained", fail)
     with pytest.raises(UspaceError, match=r"mistral-common.*\[mistral\]"):
         ModelSpec(str(tmp_path)).chat()
 

@@ -1,0 +1,142 @@
+"""Load a model's tokenizer, and choose the format of its prompts.
+
+Mistral's models are the special case in both. transformers may load their tokenizer as a wrapper
+around the package mistral-common, which has no chat template.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.utils import is_mistral_common_available
+
+from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer
+from lm_eval_uspace.model.checkpoint import Checkpoint, from_pretrained
+from lm_eval_uspace.model.options import ModelOptions
+from lm_eval_uspace.model.thinking import PROBE
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+
+
+@dataclass(frozen=True)
+class TokenizerLoader:
+    """Loads the tokenizer that a model's arguments ask for."""
+
+    model: Checkpoint
+    """The model's files, which hold the tokenizer unless the argument `tokenizer` names another."""
+    load_args: Json
+    """The model's loading arguments, as in `ModelSpec.load_args`."""
+
+    def load(self, tokenizer_class: Any = AutoTokenizer, **options: Any) -> Tokenizer:
+        """Load a new tokenizer, or return the one that the user passed as an object."""
+        if self._is_in_memory:
+            return self.load_args["tokenizer"]
+        if self.load_args.get("add_bos_token") is not None:
+            options["add_bos_token"] = self.load_args["add_bos_token"]
+        try:
+            return from_pretrained(tokenizer_class, self._files, self.load_args, **options)
+        except (UspaceError, TypeError) as error:
+            # tekken.json is Mistral's own tokenizer file. Without the package mistral-common, it
+            # fails with any of the three errors below. Two of them arrive inside a UspaceError.
+            cause = error.__cause__ or error
+            if (
+                isinstance(cause, ImportError | TypeError | ValueError)
+                and not is_mistral_common_available()
+                and self._has_file("tekken.json")
+            ):
+                raise UspaceError(
+                    f"The tokenizer of {self.model.name} needs a recent mistral-common. Install "
+                    "this package with its extra, as in pip install '.[mistral]'."
+                ) from error
+            raise
+
+    def load_for_our_prompts(self, prompt_format: str) -> Tokenizer:
+        """Load a tokenizer that suits the option `prompt_format`, and decodes white space as is."""
+        tokenizer = self.load(clean_up_tokenization_spaces=False)
+        if (
+            _is_mistral_common(tokenizer)
+            and prompt_format == "auto"
+            and self._has_file("tokenizer.json")
+        ):
+            # Mistral's class reads no chat template, and never turns text into control tokens.
+            # The standard class does both, so we prefer it if the checkpoint has a template.
+            standard = self.load(PreTrainedTokenizerFast, clean_up_tokenization_spaces=False)
+            if standard.chat_template:
+                return standard
+        return tokenizer
+
+    @property
+    def revision(self) -> str:
+        """The tokenizer's revision. The model's revision holds only for the model's repository."""
+        is_with_model = self.load_args.get("tokenizer") in (None, self.model.name)
+        default = self.load_args["revision"] if is_with_model else "main"
+        return str(self.load_args.get("tokenizer_revision") or default)
+
+    @property
+    def _is_in_memory(self) -> bool:
+        # The argument is a name, is absent, or else is a tokenizer object.
+        return not isinstance(self.load_args.get("tokenizer"), str | None)
+
+    @property
+    def _files(self) -> Checkpoint:
+        name = self.load_args.get("tokenizer") or self.model.name
+        hub_args = {**self.model.hub_args, "revision": self.revision}
+        if name != self.model.name:
+            hub_args.pop("subfolder", None)
+        return Checkpoint(name, hub_args)
+
+    def _has_file(self, name: str) -> bool:
+        return not self._is_in_memory and self._files.file(name) is not None
+
+
+def choose_chat_formatter(
+    tokenizer: Tokenizer, model: Checkpoint, options: ModelOptions, system: str | None
+) -> ChatFormatter:
+    """Return the formatter for our own prompts, before thinking is switched on or off in it.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        model: The model's files, among which Magistral has its default system prompt.
+        options: The user's options, for `prompt_format` and `chat_template_args`.
+        system: The system instruction, if there is one.
+    """
+    prompt_format = options.prompt_format
+    if prompt_format == "auto":
+        prompt_format = _detect_prompt_format(tokenizer)
+    if prompt_format == "magistral" and system is None:
+        system = _magistral_system_prompt(model)
+    template_args = dict(options.chat_template_args or {})
+    chat = ChatFormatter(tokenizer, prompt_format, template_args, system)
+    if system and prompt_format == "template":
+        without_system = replace(chat, system=None)
+        # `PROBE` is a placeholder for the user's text.
+        if chat.render(PROBE) == without_system.render(PROBE):
+            raise UspaceError("This model's chat template drops --system_instruction. Remove it.")
+    return chat
+
+
+def _detect_prompt_format(tokenizer: Tokenizer) -> str:
+    if getattr(tokenizer, "chat_template", None):
+        return "template"
+    if _is_mistral_common(tokenizer):
+        raise UspaceError(
+            "This Mistral tokenizer comes with no chat template. Set prompt_format=magistral "
+            "for a reasoning model, prompt_format=plain for a base model, or tokenizer=NAME "
+            "to one with a template."
+        )
+    return "plain"
+
+
+def _magistral_system_prompt(model: Checkpoint) -> str:
+    path = model.file("SYSTEM_PROMPT.txt")
+    if path is None:
+        raise UspaceError(
+            f"prompt_format=magistral needs SYSTEM_PROMPT.txt, which {model.name} lacks. "
+            "Pass the text with --system_instruction."
+        )
+    return path.read_text(encoding="utf-8")
+
+
+def _is_mistral_common(tokenizer: Tokenizer) -> bool:
+    """Return whether the tokenizer is transformers' wrapper around the mistral-common package."""
+    return "MistralCommon" in type(tokenizer).__name__
