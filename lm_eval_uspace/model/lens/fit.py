@@ -26,8 +26,9 @@ from torch import Tensor
 
 from lm_eval_uspace.data.user_files import read_text
 from lm_eval_uspace.model.chat import Tokenizer
+from lm_eval_uspace.model.lens.backward import ready_for_backward
 from lm_eval_uspace.model.lens.gradient_check import check_gradients
-from lm_eval_uspace.model.lens.pullback import FIRST_POSITION, Pullbacks, ready_for_backward
+from lm_eval_uspace.model.lens.pullback import FIRST_POSITION, Pullbacks
 from lm_eval_uspace.utils.errors import UspaceError
 
 PASSAGE_TOKENS = 128

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from lm_eval_uspace.model.architecture import Architecture, block_output, input_device
 from lm_eval_uspace.model.kernels import no_cudnn_attention
-from lm_eval_uspace.model.lens.pullback import OUT_OF_MEMORY, WITHOUT_A_FIT, backward
+from lm_eval_uspace.model.lens.backward import OUT_OF_MEMORY, WITHOUT_A_FIT, backward
 from lm_eval_uspace.model.memory import is_out_of_memory
 from lm_eval_uspace.utils.errors import UspaceError
 

@@ -10,45 +10,30 @@ each backward pass as it ends, so that an interrupted fit can resume.
 """
 
 import hashlib
-import logging
 import shutil
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 from lm_eval_uspace.model.architecture import Architecture, block_output, input_device
-from lm_eval_uspace.model.kernels import has_bfloat16_kernels, no_cudnn_attention
-from lm_eval_uspace.model.memory import free_bytes, free_unused, is_out_of_memory
+from lm_eval_uspace.model.kernels import no_cudnn_attention
+from lm_eval_uspace.model.lens.backward import OUT_OF_MEMORY, backward
+from lm_eval_uspace.model.memory import free_unused, is_out_of_memory
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.utils.console import progress_bar
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import digest
 
-logger = logging.getLogger(__name__)
-
 FIRST_POSITION = 16
 """By its definition, the lens leaves out a passage's tokens before this position, and its last."""
 BATCH_SIZE = 8
 """The passages in one pass. On a model of 30B parameters their activations take about 5 GB."""
-OUT_OF_MEMORY = (
-    "Out of memory in the lens fit, with a single passage. Spread the model with "
-    "parallelize=True, or run with lens=off and add the lens later."
-)
-WITHOUT_A_FIT = (
-    "Fit on the full weights with `uspace lens MODEL --out FILE` and pass lens=FILE, pass a "
-    "published lens as lens=hf://repo@revision/file, or run with lens=off."
-)
-# fla is the package flash-linear-attention, whose kernels run some models' recurrent layers.
-WITHOUT_FLA = (
-    "Or run `uspace lens MODEL --out FILE` in an environment without fla, and pass lens=FILE."
-)
 
 Pull = Callable[[Tensor, list[int]], Tensor]
 """A function that runs one backward pass over a batch of passages.
@@ -114,45 +99,6 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
         return torch.stack(by_block)
 
     return pull
-
-
-def backward(
-    output: Tensor, inputs: list[Tensor], cotangent: Tensor, *, allow_unused: bool = False
-) -> tuple[Tensor, ...]:
-    """Return the gradient of `(output * cotangent).sum()` for each input, and keep the graph.
-
-    With `allow_unused`, an input that the graph does not reach gets None.
-
-    Raises:
-        UspaceError: If the model has no backward pass. An out-of-memory error is passed on.
-    """
-    try:
-        with no_cudnn_attention():
-            return torch.autograd.grad(
-                output, inputs, cotangent, retain_graph=True, allow_unused=allow_unused
-            )
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        raise UspaceError(
-            f"The backward pass of the fit failed: {error}\n{_cause_and_remedy(error)}"
-        ) from error
-
-
-def _cause_and_remedy(error: RuntimeError) -> str:
-    """Explain a failed backward pass, by its message and by the package that raised it."""
-    # Triton compiles fla's kernels, and Hopper is a generation of NVIDIA's GPUs.
-    if "Triton" in str(error) and "Hopper" in str(error):
-        return (
-            "fla (flash-linear-attention) refuses this pass on a Hopper GPU, such as an H100, "
-            "since Triton 3.4 to 3.7.0 computes it wrongly. Install tilelang, or upgrade to Triton "
-            f"3.7.1 and the latest fla. {WITHOUT_FLA}"
-        )
-    for frame, _line in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__", "").startswith("fla."):
-            return f"The error is from fla (flash-linear-attention). Upgrade it. {WITHOUT_FLA}"
-    # "none" refers to the backward pass, which the caller's part of the message names.
-    return f"Quantised models often have none. {WITHOUT_A_FIT}"
 
 
 class Pullbacks:
@@ -301,43 +247,3 @@ class Pullbacks:
         rows_sha256 = hashlib.sha256(request.rows.contiguous().numpy().data).hexdigest()
         key = digest([batch, request.blocks, rows_sha256])
         return Artifact(self.folder / f"{key[:24]}.safetensors", key)
-
-
-@contextmanager
-def ready_for_backward(module: nn.Module) -> Iterator[None]:
-    """Freeze a model's weights within `with`, and convert them to float32 where that is faster.
-
-    With trainable weights, autograd would keep the activations of every block.
-    """
-    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    originals = [(tensor, tensor.data) for tensor in _tensors_to_widen(module)]
-    try:
-        module.requires_grad_(False)
-        for tensor, original_data in originals:
-            tensor.data = original_data.float()
-        yield
-    finally:
-        for tensor, original_data in originals:
-            tensor.data = original_data
-        for parameter in trainable:
-            parameter.requires_grad_()
-
-
-def _tensors_to_widen(module: nn.Module) -> list[Tensor]:
-    """Return the model's bfloat16 tensors if the fit should run on float32 copies of them.
-
-    A CPU without bfloat16 kernels takes three times as long in that dtype as in float32.
-    """
-    tensors = [*module.parameters(), *module.buffers()]
-    in_bfloat16 = [tensor for tensor in tensors if tensor.dtype == torch.bfloat16]
-    all_on_cpu = all(tensor.is_cpu for tensor in tensors)
-    # Quantised weights are subclasses of these types, whose data cannot simply be replaced.
-    all_plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
-    if not (in_bfloat16 and all_on_cpu and all_plain) or has_bfloat16_kernels():
-        return []
-    # The float32 copies take twice the bytes of the originals. We allow once more for activations.
-    needed_bytes = 3 * sum(tensor.nbytes for tensor in in_bfloat16)
-    if needed_bytes > free_bytes(torch.device("cpu")):
-        logger.info("The fit stays in bfloat16, which is slow here: no float32 copy fits.")
-        return []
-    return in_bfloat16

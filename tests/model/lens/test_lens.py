@@ -9,7 +9,7 @@ from accelerate import dispatch_model
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.cli import main
-from lm_eval_uspace.model.lens import fit, pullback
+from lm_eval_uspace.model.lens import backward, fit, pullback
 from lm_eval_uspace.model.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.store.trace import CATEGORIES, category_shares, cone_norm
@@ -304,11 +304,11 @@ def test_without_bfloat16_kernels_only_the_fit_is_in_float32(corpus, monkeypatch
     model, seen = tiny.random_model().bfloat16(), set()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     model.model.layers[-1].register_forward_hook(lambda *call: seen.add(call[2].dtype))
-    monkeypatch.setattr(pullback, "has_bfloat16_kernels", lambda: False)
+    monkeypatch.setattr(backward, "has_bfloat16_kernels", lambda: False)
     basis = basis_of(model, corpus=corpus)
     assert seen == {torch.float32}
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    monkeypatch.setattr(pullback, "has_bfloat16_kernels", lambda: True)
+    monkeypatch.setattr(backward, "has_bfloat16_kernels", lambda: True)
     assert torch.equal(basis_of(model, corpus=corpus).matrix, basis.matrix)
     assert len(seen) == 1
 
