@@ -4,7 +4,8 @@ vLLM runs in a child process (`vllm_child`), which saves each finished answer's 
 *stash*, a file in the cell. When the child has exited and freed the GPU, `LocalSource` replays the
 tokens to compute their signals. Either half resumes from the files after an interruption.
 
-`vllm_arguments` divides the model arguments between the two, and `vllm_process` runs the child.
+`vllm_arguments` divides the model arguments between the two, `vllm_files` keeps them to the same
+files, and `vllm_process` runs the child.
 """
 
 import logging
@@ -31,6 +32,7 @@ from lm_eval_uspace.sources.vllm_arguments import (
     split_args,
     visible_devices,
 )
+from lm_eval_uspace.sources.vllm_files import file_formats, refuse_unhashed_files
 from lm_eval_uspace.sources.vllm_process import next_requests, run_child, stashed_transcript
 from lm_eval_uspace.store.backends import VllmSettings
 from lm_eval_uspace.store.run import Run, find_run
@@ -83,6 +85,14 @@ class VllmSource(LocalSource):
             )
         self.args = vllm_args
         self.engine = VllmSettings.from_json(vllm_args)
+
+    def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
+        """Return the setup, after checking that vLLM would load the hashed files.
+
+        The constructor does not check that, so that any stored run can be reopened for a replay.
+        """
+        refuse_unhashed_files(self.recorder.spec.checkpoint, self.args)
+        return super().setup(gen_kwargs, system)
 
     def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
         """Return the setup, with the default budgets reduced only if these items need that.
@@ -172,12 +182,14 @@ class VllmSource(LocalSource):
 
     def _plan(self, requests: dict[Job, Json], sampling: Sampling) -> Json:
         """Return the instructions for the child process. `vllm_child` describes their fields."""
+        spec = self.recorder.spec
+        refuse_unhashed_files(spec.checkpoint, self.args)  # A reopened run has skipped `setup`.
         jobs = list(requests)
         stop_tokens = sorted(jobs[0].rules.stop_tokens)  # All jobs have the same ones.
         return {
             "parent": os.getpid(),
             "environment": self.child_env,
-            "engine": engine_defaults(self.recorder.spec, self.args, jobs) | self.args,
+            "engine": engine_defaults(spec, self.args, jobs) | self.args | file_formats(self.args),
             "sampling": {**asdict(sampling), "stop_token_ids": stop_tokens},
             "requests": list(requests.values()),
         }

@@ -36,12 +36,6 @@ HUB_NAMES = {
     "tokenizer_revision": "tokenizer_revision",
 }
 """Maps vLLM's argument names to transformers', so that the replay finds the same files."""
-TRANSFORMERS_FORMAT = {"load_format": "hf", "config_format": "hf"}
-"""Makes vLLM load the files that the run's hash covers and that the replay reads.
-
-By default it prefers Mistral's `consolidated*.safetensors` and `params.json`. The two formats
-must match, so a user who sets either one gets neither of these.
-"""
 # Our defaults for vLLM's batch limits. With its own, larger ones, a model of 30B parameters is
 # reported not to start on one H100.
 MAX_SEQUENCES = 256
@@ -98,8 +92,6 @@ def engine_defaults(spec: ModelSpec, args: Json, jobs: Sequence[Job]) -> Json:
         **{name: spec.load_args[name] for name in SHARED_ARGS if name in spec.load_args},
         "tokenizer_revision": spec.tokenizer_revision,
     }
-    if not any(name in args for name in TRANSFORMERS_FORMAT):
-        defaults |= TRANSFORMERS_FORMAT
     # Without chunked prefill a batch must hold a whole sequence, so we set no limit then.
     if args.get("enable_chunked_prefill") is not False:
         defaults["max_num_batched_tokens"] = max(MAX_BATCHED_TOKENS, user_sequences)
