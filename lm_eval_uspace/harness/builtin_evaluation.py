@@ -18,7 +18,7 @@ import numpy as np
 from lm_eval.api.group import Group
 
 from lm_eval_uspace.analysis.cell import ScoredCell
-from lm_eval_uspace.analysis.columns import QUESTION
+from lm_eval_uspace.analysis.columns import FAILURES, QUESTION
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.run_cell import read_cell
 from lm_eval_uspace.grading.grader import (
@@ -29,11 +29,11 @@ from lm_eval_uspace.grading.grader import (
     split_grading,
 )
 from lm_eval_uspace.grading.rules import RULES
+from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
 from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, shown_scores
 from lm_eval_uspace.harness.task import UspaceTask
 from lm_eval_uspace.scores.compute import absence_sentences
-from lm_eval_uspace.store.trace import STATUSES
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -42,7 +42,6 @@ logger = logging.getLogger(__name__)
 
 Metrics = dict[str, float]
 """One task's or group's results, by keys such as "auroc,mean_nll"."""
-UNSCORED_STATUSES = tuple(status for status in STATUSES if status != "scored")
 
 
 def evaluate_recording(
@@ -182,7 +181,7 @@ def _status_shares(cell: ScoredCell) -> Metrics:
     aggregations = Aggregations(cell.task).by_metric()
     generates = not cell.info.ranks_options
     shares = {}
-    for status in UNSCORED_STATUSES:
+    for status in (*FAILURES, UNGRADED):
         has_status = (cell.status == status).tolist()
         if any(has_status) or (status == "truncated" and generates):
             with_questions = list(zip(has_status, questions, strict=True))
@@ -198,7 +197,7 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
     # For each metric, a boolean mask of the answers that it is computed on. `measured` marks the
     # finished answers that have a verdict.
     masks = dict.fromkeys(RANKING_METRICS, cell.measured)
-    if np.isin(cell.status, UNSCORED_STATUSES).any():
+    if np.isin(cell.status, FAILURES).any():
         # `auroc_all` also includes failed answers, such as truncated ones. The mask `counted` has
         # the scored, the failed and the undecided answers, and the undecided are left out here.
         # `has_results_on_all` is one boolean for the whole cell. It is False if over 1% of the

@@ -22,6 +22,7 @@ from lm_eval_uspace.analysis.stats import Interval, interval
 from lm_eval_uspace.analysis.stats.bins import collapsed_bins_note
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.grading.rules import PAPER_RULE
+from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.harness.request import HarnessAnswer
 from lm_eval_uspace.scores.registry import all_scores
 from lm_eval_uspace.scores.reserved_names import LM_EVAL_NAMES
@@ -33,7 +34,7 @@ from lm_eval_uspace.utils.grouping import group_by
 ANSWERS_FILTER = "answers"
 """The name of the filter that gives the accuracy and the statuses."""
 RANKING_METRICS = ("auroc", "auroc_lc", "auroc_bal")
-SHARES = ("acc", "acc_paper", "acc_all", *STATUSES, MISSING, "grader_failed", "forced")
+SHARES = ("acc", "acc_paper", "acc_all", *columns.ALL_STATUSES, "grader_failed", "forced")
 """The results that are a share of the answers. Each gives True or False, or None if left out.
 
 `acc` is the accuracy among scored answers, `acc_paper` that under the paper's grading rule, and
@@ -104,7 +105,7 @@ class AnswerFilter(Filter):
         for answer in answers:
             row = row_of[answer.item_id]
             values: dict[str, bool | None] = {"acc": None, "acc_all": None}
-            values |= {status: statuses[row] == status for status in STATUSES}
+            values |= {status: statuses[row] == status for status in (*STATUSES, UNGRADED)}
             if cell.n_missing:
                 values[MISSING] = statuses[row] == MISSING
             if answer.cell.run.settings.think_budget:

@@ -8,9 +8,8 @@ or sent to a tracker such as Weights & Biases.
 
 from collections.abc import Iterable
 
-from lm_eval_uspace.grading.verdict import UNGRADED
+from lm_eval_uspace.analysis.columns import ALL_STATUSES
 from lm_eval_uspace.harness.metrics import ANSWERS_FILTER, RANKING_METRICS, SHARES
-from lm_eval_uspace.store.trace import MISSING, STATUSES
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -47,9 +46,9 @@ def _merge_filters(samples: list[Json]) -> Json:
     """
     by_filter = {sample["filter"]: sample for sample in samples}
     answers_sample = by_filter.pop(ANSWERS_FILTER)
-    # The entry has True or False under each status's name, and at most one is True.
-    statuses = [status for status in (*STATUSES, MISSING) if answers_sample.get(status)]
-    values = {"status": statuses[0] if statuses else UNGRADED}
+    # The entry has True or False under each status's name, and exactly one is True.
+    (status,) = [name for name in ALL_STATUSES if answers_sample.get(name)]
+    values: Json = {"status": status}
     values |= {name: answers_sample[name] for name in SHARES if name in answers_sample}
     for score_name, sample in by_filter.items():
         # A score's filter gives the same tuple under every metric, so any of them will do.

@@ -10,7 +10,7 @@ from lm_eval_uspace.store.trace import CATEGORIES, MISSING, STATUSES
 LM_EVAL_NAMES = {
     # The rows that our tasks add to lm-eval's table, and the statuses that an answer can have.
     *("answers", "status", "acc", "acc_paper", "acc_all", "forced", "grader_failed"),
-    *(MISSING, *STATUSES),
+    *(MISSING, "ungraded", *STATUSES),
     # The keys of a sample that lm-eval logs under --log_samples.
     *("doc", "doc_id", "doc_hash", "target", "target_hash", "prompt_hash", "arguments"),
     *("resps", "filtered_resps", "filter", "metrics"),

@@ -13,6 +13,7 @@ from scipy.special import softmax
 from stub_server import Stub, completion
 
 from lm_eval_uspace import grade
+from lm_eval_uspace.analysis.columns import ALL_STATUSES
 from lm_eval_uspace.utils.files import bundled_folder
 
 
@@ -38,6 +39,20 @@ def test_careful_decides_and_a_benchmark_has_the_papers_accuracy_beside_it(tmp_p
         assert accuracies() == (0, 1, 0)
         assert accuracies(grading="paper") == (1, 1, 1)
         assert accuracies() == (1, 1, 1)
+
+
+@pytest.mark.slow
+def test_undecided_answers_have_a_row_so_that_the_shares_add_up(tmp_path):
+    golds = ["Canberra", "Canberra", "Canberra", "Oman"]
+    rows = [{"question": f"No. {n}?", "answer": gold} for n, gold in enumerate(golds)]
+    (tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with Stub(lambda _: completion(["Canberra or Sydney", ""])) as stub:
+        words = ["--model_args", f"base_url={stub.url},model=m,run_dir={tmp_path / 'runs'}"]
+        words += ["--metadata", json.dumps({"file": str(tmp_path / "q.jsonl")})]
+        results = command("--model", "uspace-api", "--tasks", "uspace_custom", *words)
+    table = results["results"]["uspace_custom"]
+    assert table["ungraded,answers"] == 0.75
+    assert sum(table.get(f"{status},answers", 0) for status in ALL_STATUSES) == 1
 
 
 @pytest.mark.slow

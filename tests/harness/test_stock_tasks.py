@@ -21,6 +21,7 @@ from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError, load_answers, load_runs, scorer
+from lm_eval_uspace.analysis.columns import ALL_STATUSES
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.lens.basis import Basis
 from lm_eval_uspace.sources.recorder import Recorder
@@ -340,6 +341,9 @@ def test_a_task_without_a_verdict_is_recorded_and_can_be_labelled(bench, thinker
     table = bench(thinker, task, *SAMPLED, "--apply_chat_template", limit=30)["results"]["say"]
     report = Report(bench.folder / "out", bench.runs)
     assert not any("auroc" in key for key in table)
+    shares = [table.get(f"{status},answers", 0) for status in ALL_STATUSES]
+    assert table["ungraded,answers"] > 0
+    assert sum(shares) == pytest.approx(1)
     for text in (caplog.text, report.text):
         assert "has no AUROC" in text
         assert "To supply labels" in text
