@@ -5,7 +5,6 @@ for each question into the system message. That is part of the question, and sta
 manifest. `batches.py` decides which is the case, and `place_system_message` applies the decision.
 """
 
-import os
 import re
 from dataclasses import replace
 from typing import NamedTuple
@@ -60,8 +59,8 @@ class Frame(NamedTuple):
 
     def shared_with(self, message: str) -> "Frame":
         """Return the part of this frame that a further message has too."""
-        before = os.path.commonprefix([self.before, message])
-        reversed_after = os.path.commonprefix([self.after[::-1], message[::-1]])
+        before = _common_prefix(self.before, message)
+        reversed_after = _common_prefix(self.after[::-1], message[::-1])
         return Frame(before, reversed_after[::-1])
 
     def in_whole_sentences(self) -> "Frame":
@@ -135,3 +134,13 @@ def place_system_message(
     settings = answer.request.known_values()  # A dict of the settings that the request shows.
     del settings[SYSTEM_KEY]
     return replace(answer, item=item, request=RequestSettings.from_json(settings))
+
+
+def _common_prefix(first: str, second: str) -> str:
+    """Return the longest text with which both texts begin."""
+    if second.startswith(first):  # The usual case for a frame, which this finds without a loop.
+        return first
+    for index, (left, right) in enumerate(zip(first, second, strict=False)):
+        if left != right:
+            return first[:index]
+    return second  # It is the shorter text, and begins the other.
