@@ -30,8 +30,8 @@ from lm_eval_uspace.sources.files.existing_runs import (
     stored_system_settings,
 )
 from lm_eval_uspace.sources.files.finding import ImportOptions, find_answers
+from lm_eval_uspace.sources.files.opening import ImportSource, open_files
 from lm_eval_uspace.sources.files.saved import SavedAnswers
-from lm_eval_uspace.sources.files.source import ImportSource, open_files
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import requests_for
 from lm_eval_uspace.sources.weights_source import WeightsSource

@@ -10,8 +10,8 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.grading.grader import open_cell
 from lm_eval_uspace.scores.compute import absence_sentences, absent_scores
 from lm_eval_uspace.sources.files.collector import NO_TASK
+from lm_eval_uspace.sources.files.opening import ImportSource
 from lm_eval_uspace.sources.files.saved import SpooledAnswer
-from lm_eval_uspace.sources.files.source import ImportSource
 from lm_eval_uspace.sources.fill import MissingAnswersError, fill
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Setup

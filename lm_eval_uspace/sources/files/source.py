@@ -1,14 +1,13 @@
 """The source behind `uspace import`, which gives a run the answers that were read from files.
 
 By itself it gives a trace only the signals that the file held. With the model's weights,
-`open_files` wraps it in a replay, which gives every score.
+`opening.open_files` wraps it in a replay, which gives every score.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
 
-from lm_eval_uspace.model.options import NO_STEERING, ModelOptions
+from lm_eval_uspace.model.options import ModelOptions
 from lm_eval_uspace.model.sampling import stop_strings
 from lm_eval_uspace.sources.chat.reading import UNKNOWN_LENGTH, CompletionReader
 from lm_eval_uspace.sources.chat.source import CompletionSource, ItemCompletion, TraceMaker
@@ -24,7 +23,6 @@ from lm_eval_uspace.store.settings import (
     SAMPLES,
     TEXT_ONLY,
     TEXTS,
-    TRACES,
     GenerationSettings,
     ReadingSettings,
     RunSettings,
@@ -33,13 +31,7 @@ from lm_eval_uspace.store.settings import (
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 
-if TYPE_CHECKING:  # It loads torch, so `open_files` imports it only if there are weights.
-    from lm_eval_uspace.sources.files.with_weights import ReplayedFiles
-
-_CANNOT_FORCE = "Finished answers cannot be forced to end. Drop think_budget."
-_THINKING_ARGS = ("thinking", "think_end_token")
-ImportSource: TypeAlias = "FileSource | ReplayedFiles"
-"""Saved answers, with or without a replay."""
+CANNOT_FORCE = "Finished answers cannot be forced to end. Drop think_budget."
 
 
 class FileSource(CompletionSource):
@@ -87,7 +79,7 @@ class FileSource(CompletionSource):
     def choose_stops(self, gen_kwargs: Json) -> dict[str, list[str]]:
         """Return the stop strings in `gen_kwargs`, and cut every answer at them from now on."""
         if "think_budget" in gen_kwargs:
-            raise UspaceError(_CANNOT_FORCE)
+            raise UspaceError(CANNOT_FORCE)
         self._stops = stop_strings(gen_kwargs.get("until"))
         return self._stops
 
@@ -166,31 +158,3 @@ class FileSource(CompletionSource):
             return answer
         completion = replace(answer.completion, length=len(answer.completion.content))
         return replace(answer, completion=completion)
-
-
-def open_files(saved: SavedAnswers, model_args: Json, recorders: dict[str, Any]) -> ImportSource:
-    """Return the source of some saved answers, wrapped in a replay if there are weights for it.
-
-    Args:
-        saved: The answers, as read from their files.
-        model_args: The user's `--model_args`. `pretrained` names the weights.
-        recorders: A cache that one command's sources share, so that a model is loaded only once.
-    """
-    if "think_budget" in model_args:
-        raise UspaceError(_CANNOT_FORCE)
-    if "steer" in model_args:
-        raise UspaceError(NO_STEERING)
-    if "replay" in model_args:
-        raise UspaceError("replay= is for a server. Name the weights with pretrained=.")
-    other_args = dict(model_args)
-    trust_template = other_args.pop("trust_template", False)
-    thinking_args = {name: model_args[name] for name in _THINKING_ARGS if name in model_args}
-    source = FileSource(saved, ModelOptions(**thinking_args), trust_template=trust_template)
-
-    # The authors' trace files hold only token ids, and name their weights themselves.
-    if "pretrained" not in model_args and saved.kind != TRACES:
-        refuse_unknown_keys(other_args, (*_THINKING_ARGS, "pretrained", "run_dir"), "--model_args")
-        return source
-    from lm_eval_uspace.sources.files.with_weights import ReplayedFiles, shared_recorder
-
-    return ReplayedFiles(source, shared_recorder(saved, other_args, recorders))

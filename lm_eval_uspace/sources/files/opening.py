@@ -1,0 +1,45 @@
+"""Choose the source for some saved answers: the files alone, or the files with a replay."""
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from lm_eval_uspace.model.options import NO_STEERING, ModelOptions
+from lm_eval_uspace.sources.files.saved import SavedAnswers
+from lm_eval_uspace.sources.files.source import CANNOT_FORCE, FileSource
+from lm_eval_uspace.store.settings import TRACES
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
+from lm_eval_uspace.utils.files import Json
+
+if TYPE_CHECKING:  # It loads torch, so `open_files` imports it only if there are weights.
+    from lm_eval_uspace.sources.files.with_weights import ReplayedFiles
+
+_THINKING_ARGS = ("thinking", "think_end_token")
+ImportSource: TypeAlias = "FileSource | ReplayedFiles"
+"""Saved answers, with or without a replay."""
+
+
+def open_files(saved: SavedAnswers, model_args: Json, recorders: dict[str, Any]) -> ImportSource:
+    """Return the source of some saved answers, wrapped in a replay if there are weights for it.
+
+    Args:
+        saved: The answers, as read from their files.
+        model_args: The user's `--model_args`. `pretrained` names the weights.
+        recorders: A cache that one command's sources share, so that a model is loaded only once.
+    """
+    if "think_budget" in model_args:
+        raise UspaceError(CANNOT_FORCE)
+    if "steer" in model_args:
+        raise UspaceError(NO_STEERING)
+    if "replay" in model_args:
+        raise UspaceError("replay= is for a server. Name the weights with pretrained=.")
+    other_args = dict(model_args)
+    trust_template = other_args.pop("trust_template", False)
+    thinking_args = {name: model_args[name] for name in _THINKING_ARGS if name in model_args}
+    source = FileSource(saved, ModelOptions(**thinking_args), trust_template=trust_template)
+
+    # The authors' trace files hold only token ids, and name their weights themselves.
+    if "pretrained" not in model_args and saved.kind != TRACES:
+        refuse_unknown_keys(other_args, (*_THINKING_ARGS, "pretrained", "run_dir"), "--model_args")
+        return source
+    from lm_eval_uspace.sources.files.with_weights import ReplayedFiles, shared_recorder
+
+    return ReplayedFiles(source, shared_recorder(saved, other_args, recorders))
