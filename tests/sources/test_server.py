@@ -24,7 +24,7 @@ from lm_eval_uspace import UspaceError, grade, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.scores.compute import absent_scores
-from lm_eval_uspace.sources.chat.completion import read_completion
+from lm_eval_uspace.sources.chat.parsing import read_completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.store.request_settings import NEUTRAL
 from lm_eval_uspace.store.stored_scores import stored_scores

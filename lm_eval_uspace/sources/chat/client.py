@@ -23,8 +23,8 @@ from lm_eval_uspace.sources.chat.completion import (
     Completion,
     EmptyCompletionError,
     FailedRequestError,
-    read_completion,
 )
+from lm_eval_uspace.sources.chat.parsing import read_completion
 from lm_eval_uspace.sources.chat.streaming import read_event_stream
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json

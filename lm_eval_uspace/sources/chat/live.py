@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.sources.chat.completion import BadCompletionError, Completion, read_choices
+from lm_eval_uspace.sources.chat.completion import BadCompletionError, Completion
 from lm_eval_uspace.sources.chat.openai_objects import as_json
+from lm_eval_uspace.sources.chat.parsing import read_choices
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError

@@ -9,7 +9,8 @@ one of three shapes:
 """
 
 from lm_eval_uspace.data.user_files import read_records
-from lm_eval_uspace.sources.chat.completion import BadCompletionError, Completion, read_choices
+from lm_eval_uspace.sources.chat.completion import BadCompletionError, Completion
+from lm_eval_uspace.sources.chat.parsing import read_choices
 from lm_eval_uspace.sources.files.collector import AnswerCollector, SavedLine
 from lm_eval_uspace.sources.files.ratings import RatingReader
 from lm_eval_uspace.sources.files.request_bodies import BatchInputs, SavedRequest, request_in

@@ -21,8 +21,9 @@ from dataclasses import replace
 from lm_eval_uspace.data.tables.reading import MissingColumnError
 from lm_eval_uspace.data.tables.streaming import stream_rows
 from lm_eval_uspace.data.tables.table import BLANKS, ColumnSpec, Row, Value
-from lm_eval_uspace.sources.chat.completion import Completion, read_choices
+from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.logprobs import TOP
+from lm_eval_uspace.sources.chat.parsing import read_choices
 from lm_eval_uspace.sources.files.collector import AnswerCollector, SavedLine
 from lm_eval_uspace.sources.files.ratings import RatingReader
 from lm_eval_uspace.sources.files.saved import FORMATS, SavedAnswers
