@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 from lm_eval_uspace import load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
-from lm_eval_uspace.sources.chat import replay
+from lm_eval_uspace.sources.chat import replay_jobs
 
 pytestmark = pytest.mark.slow
 
@@ -283,7 +283,7 @@ GARBLED = ["x" * 40, "</think>", "Dvo", "\ufffd", "\ufffd", "ak", ""]
 def test_a_replay_reads_the_text_as_the_model_wrote_it(
     reply, ending, random_thinker, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(replay, "closing_text", lambda *_: "\n</think>\n\n")  # As Qwen3's.
+    monkeypatch.setattr(replay_jobs, "closing_text", lambda *_: "\n</think>\n\n")  # As Qwen3's.
     for listed in (reply["choices"][0]["logprobs"] or {}).get("content", ()):
         listed |= {"bytes": None, "logprob": -9999, "top_logprobs": []}
     path = write_lines(tmp_path / "out.jsonl", [batch_line(ITEMS[0].id, reply)])

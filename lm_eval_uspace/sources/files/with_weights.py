@@ -46,7 +46,7 @@ class ReplayedFiles(ReplayedSource):
         for request in requests:
             answer = self.backend.read_answer(setup, request)
             if not answer.completion.is_void:
-                replayer.job(answer)  # Building the job validates the answer.
+                replayer.job_builder.build(answer)  # Building the job validates the answer.
 
     @property
     def reuse_policy(self) -> ImportRecords:

@@ -1,0 +1,144 @@
+"""Check that a replay has the same weights and prompts as the source of its answers.
+
+The evidence is whatever came with the answers: the prompt's token count, and the first tokens'
+log-probabilities. A *gap* is the absolute difference between the source's log-probability for a
+token and the replay's. `pieces` are the texts of the tokens that the source listed.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.prompt_encoder import PromptEncoder
+from lm_eval_uspace.sources.chat.completion import Completion
+from lm_eval_uspace.sources.chat.replay_jobs import TEMPLATE_ADVICE
+from lm_eval_uspace.sources.chat.source import ItemCompletion
+from lm_eval_uspace.store.trace import Floats32
+from lm_eval_uspace.utils.console import OnceLogger
+from lm_eval_uspace.utils.errors import UspaceError
+
+# How many of an answer's tokens are compared. Another template shows most in the first tokens, and
+# would be lost in the mean of thousands.
+COMPARED_TOKENS = 32
+# The limits on the mean gap of a group, and of a single answer. docs/reference/servers.md has
+# the gaps that were measured for sound and unsound replays.
+MAX_GROUP_GAP = 0.08
+MAX_ANSWER_GAP = 0.5
+# The mean of a single answer is trusted only if it rests on this many tokens.
+MIN_ANSWER_TOKENS = 8
+# Rounding alone stays below this mean gap. Another system prompt gives only a little more.
+MAX_ROUNDING_GAP = 0.02
+# Some chat templates write today's date. Two dates can differ in length by this many tokens.
+DATE_TOKENS = 3
+
+
+class ReplayChecker:
+    """Compares each group of replayed answers with what their source gave."""
+
+    def __init__(self, prompt_encoder: PromptEncoder) -> None:
+        self.prompt_encoder = prompt_encoder
+        self.log = OnceLogger(__name__)
+        # The gaps of all answers so far.
+        self._gaps: list[Floats32] = []
+
+    def logprobs_match(self) -> bool:
+        """Return whether the gaps of all groups so far are no larger than rounding explains."""
+        if not self._gaps:
+            return False
+        return bool(np.concatenate(self._gaps).mean() <= MAX_ROUNDING_GAP)
+
+    def check_group(self, answers: dict[Job, ItemCompletion]) -> None:
+        """Raise an error if the replayed jobs contradict their source, and warn if in doubt."""
+        gaps_by_job = {}
+        for job, answer in answers.items():
+            gaps = _logprob_gaps(job, answer.completion)
+            if len(gaps):
+                gaps_by_job[job] = gaps
+        self._gaps.extend(gaps_by_job.values())
+
+        length_mismatch = self._describe_length_mismatch(answers)
+        if gaps_by_job:
+            self._check_gaps(gaps_by_job, answers, length_mismatch)
+        elif not all(answer.completion.prompt_ids for answer in answers.values()):
+            self.log.warning(
+                "No log-probabilities came with these answers, so nothing shows whether the "
+                "weights and template of the replay are the right ones."
+            )
+        if length_mismatch:
+            self.log.warning(
+                "The server counts other numbers of tokens in the prompts than the replay. Unless "
+                "it only estimates them, it has another chat template. Compare its prompt with "
+                "that of `uspace check`."
+            )
+
+    def _check_gaps(
+        self, gaps: dict[Job, Floats32], answers: dict[Job, ItemCompletion], length_mismatch: str
+    ) -> None:
+        """Raise an error if the group's mean gap, or its worst answer's, is too large."""
+        group_gap = np.concatenate(list(gaps.values())).mean()
+        # Another prompt length is no proof of another prompt, since some proxies estimate it. So
+        # it only tightens the limit.
+        group_limit = MAX_ROUNDING_GAP if length_mismatch else MAX_GROUP_GAP
+        # Rank the answers by their mean gap, but divide by at least `MIN_ANSWER_TOKENS`, so that a
+        # very short answer does not rank worst by chance.
+        worst = max(gaps, key=lambda job: gaps[job].sum() / max(len(gaps[job]), MIN_ANSWER_TOKENS))
+        worst_gap = gaps[worst].mean()
+        has_outlier = worst_gap > MAX_ANSWER_GAP and len(gaps[worst]) >= MIN_ANSWER_TOKENS
+        if group_gap > group_limit or has_outlier:
+            raise UspaceError(
+                f"The replay on {self.prompt_encoder.spec.name} does not give the server's "
+                f"log-probabilities: they differ by {group_gap:.2f} on average, and by "
+                f"{worst_gap:.2f} on {answers[worst].where}. {length_mismatch}So the server has "
+                "other or quantised weights, has another chat template, or scales its values by "
+                f"the temperature. {TEMPLATE_ADVICE}, or go without the replay. No reply is lost."
+            )
+
+    def _describe_length_mismatch(self, answers: dict[Job, ItemCompletion]) -> str:
+        """Return an example sentence if most prompts' lengths differ from the server's, or ""."""
+        slack = DATE_TOKENS if self.prompt_encoder.chat.is_dated else 0
+        mismatches = []
+        for job, answer in answers.items():
+            server_length = answer.completion.prompt_length
+            # A prompt that came with its ids has already been compared token by token.
+            if not server_length or answer.completion.prompt_ids:
+                continue
+            if abs(server_length - len(job.prompt_ids)) > slack:
+                mismatches.append(
+                    f"The server counts {server_length} tokens in the prompt of {answer.where}, "
+                    f"and the replay {len(job.prompt_ids)}. "
+                )
+        return mismatches[0] if len(mismatches) > len(answers) / 2 else ""
+
+
+def _logprob_gaps(job: Job, completion: Completion) -> Floats32:
+    """Return the gaps on those of the first tokens for which both sides have a log-probability."""
+    source = np.array(completion.logprob or (), np.float32)
+    replayed = job.logprob[:COMPARED_TOKENS]
+    if completion.token_ids is None and completion.pieces and len(source):
+        # We tokenised the text again, and may have divided it differently. So a token is compared
+        # only with a source token that has the same text at the same offset.
+        source_by_place = dict(zip(_with_offsets(completion.pieces), source, strict=True))
+        replayed_pieces = [job.rules.piece(token) for token in job.tokens[: len(replayed)]]
+        aligned = []
+        for offset, piece in _with_offsets(replayed_pieces):
+            # A piece that is not all ASCII may stand for several tokens, with the last one's value.
+            is_comparable = piece.isascii() and (offset, piece) in source_by_place
+            aligned.append(source_by_place[offset, piece] if is_comparable else np.nan)
+        source = np.array(aligned, np.float32)
+    count = min(len(source), len(replayed))
+    gaps = np.abs(source[:count] - replayed[:count])
+    return gaps[~np.isnan(gaps)]
+
+
+def _with_offsets(pieces: Sequence[str]) -> list[tuple[int, str]]:
+    """Pair each token's text with the number of ASCII characters before it.
+
+    Only ASCII is counted, so that a character which is split over tokens shifts no offset.
+    """
+    pairs = []
+    offset = 0
+    for piece in pieces:
+        pairs.append((offset, piece))
+        offset += sum(character.isascii() for character in piece)
+    return pairs

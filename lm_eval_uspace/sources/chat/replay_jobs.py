@@ -1,0 +1,193 @@
+"""Recover the tokens of an answer from a server or a file, as a job that the engine can replay.
+
+A source gives the token ids, the tokens' texts or only the whole text, and the most exact of these
+is used. The *listed* tokens are those that a server sent with a log-probability, and `pieces` are
+their texts.
+"""
+
+from collections.abc import Sequence
+
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.prompt_encoder import PromptEncoder
+from lm_eval_uspace.model.thinking import closing_text, missing_opener
+from lm_eval_uspace.sources.chat.completion import Completion
+from lm_eval_uspace.sources.chat.reading import CompletionReader
+from lm_eval_uspace.sources.chat.source import ItemCompletion
+from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.utils.errors import UspaceError
+
+# The most tokens that an empty block of thinking and the stop token take.
+MARKER_TOKENS = 12
+# A model can spell a text with up to this many times the tokens that our tokenizer uses.
+RETOKENISING_SLACK = 1.1
+# How many tokens of two differing prompts an error message shows.
+_SHOWN_TOKENS = 16
+TEMPLATE_ADVICE = (
+    "Give the weights, thinking, chat_template_args and --system_instruction that it was "
+    "generated with"
+)
+
+
+class ReplayJobBuilder:
+    """Builds the replay jobs for answers that were asked under one setup.
+
+    Args:
+        recorder: The weights.
+        prompt_encoder: Encodes prompts under that setup.
+        reader: Splits a completion into its thinking and its answer.
+    """
+
+    def __init__(
+        self, recorder: Recorder, prompt_encoder: PromptEncoder, reader: CompletionReader
+    ) -> None:
+        self.recorder = recorder
+        self.prompt_encoder = prompt_encoder
+        self.reader = reader
+        self.rules = prompt_encoder.rules
+
+    def build(self, answer: ItemCompletion) -> Job:
+        """Build a replay job for a finished answer, so that its signals can be computed.
+
+        Raises:
+            UspaceError: If the answer cannot be replayed on these weights.
+        """
+        completion = answer.completion
+        model = self.prompt_encoder.spec.name
+        # `reasoning` is "" if the server hid the thinking.
+        has_visible_thinking = self.reader.split(completion).thinks and completion.reasoning != ""
+        if has_visible_thinking and not self.prompt_encoder.marker:
+            raise UspaceError(
+                f"{answer.where} has thinking, but {model} is replayed as a model without any. "
+                "Add thinking=True,think_end_token=TEXT to --model_args."
+            )
+        prompt = self._prompt_ids(answer)
+        tokens = self._generated_ids(answer)
+        if not self.recorder.fits(len(prompt) + len(tokens)):
+            raise UspaceError(
+                f"{answer.where} has {len(prompt) + len(tokens):,} tokens, which pass the context "
+                f"of {model}. If the server had a longer one, set max_length."
+            )
+
+        # A job counts as truncated when it reaches its budget, so any other gets a token to spare.
+        budget = len(tokens) if completion.finish == "length" else len(tokens) + 1
+        job = Job(prompt, self.rules, budget, answer.stops)
+        job.push_all(tokens)
+        job.lacks_stop_token = not job.finish
+        if job.lacks_stop_token:  # The source says that it ended, though its tokens do not show it.
+            job.finish = "stop"
+        return job
+
+    def _prompt_ids(self, answer: ItemCompletion) -> list[int]:
+        """Return the prompt's token ids, after checking ours against any that the source gave."""
+        source_ids = answer.completion.prompt_ids
+        replay_ids = self.prompt_encoder.encode(answer.item, answer.messages)
+        if source_ids is None or list(source_ids) == replay_ids:
+            return replay_ids
+        source_text = self.rules.decode(self._validated_ids(source_ids, answer))
+        # Some templates write today's date (`is_dated`). We write a fixed one, so the ids must
+        # differ. The source's ids are then used, provided that they hold the item's question.
+        if self.prompt_encoder.chat.is_dated and answer.item.question.strip() in source_text:
+            return list(source_ids)
+        start = _first_difference(source_ids, replay_ids)
+        source_part = self.rules.decode(source_ids[start : start + _SHOWN_TOKENS])
+        replay_part = self.rules.decode(replay_ids[start : start + _SHOWN_TOKENS])
+        raise UspaceError(
+            f"{answer.where} answers another prompt, or one under another template: it has "
+            f"{source_part!r} where the task has {replay_part!r}. {TEMPLATE_ADVICE}."
+        )
+
+    def _generated_ids(self, answer: ItemCompletion) -> list[int]:
+        """Return the generated tokens: from the source's ids, its listed tokens or its text."""
+        completion = answer.completion
+        if completion.token_ids is not None:
+            return self._validated_ids(completion.token_ids, answer)
+
+        pieces = completion.pieces
+        if pieces and self._pieces_are_complete(completion, pieces):
+            # The server's own division is the true one, so each piece is encoded by itself.
+            tokens = []
+            for piece in pieces:
+                tokens += self._encode(piece)
+            # Some tokenizers add a space to each piece. Then the whole text is encoded at once.
+            if self.rules.decode(tokens) != "".join(pieces):
+                tokens = self._encode("".join(pieces))
+            # A server lists its stop token as an empty text, or only counts it.
+            omits_stop_token = not pieces[-1] or len(pieces) < completion.length
+        else:
+            tokens = self._encode(self._generated_text(answer))
+            # A built-in task's answer may have ended at a stop string, and so have no stop token.
+            omits_stop_token = not self.prompt_encoder.is_raw
+
+        ends_with_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
+        if completion.finish == "stop" and omits_stop_token and not ends_with_stop_token:
+            tokens.append(self.prompt_encoder.stop_token)
+        return tokens
+
+    def _pieces_are_complete(self, completion: Completion, pieces: list[str]) -> bool:
+        """Return whether the listed tokens' texts spell all that the model wrote."""
+        listed_text = "".join(pieces)
+        marker = self.prompt_encoder.marker
+        has_ended_thinking = completion.reasoning and completion.content
+        if has_ended_thinking and marker and marker.text not in listed_text:
+            return False
+        # If the server sent no bytes, a character that spans several tokens is garbled in them.
+        text = completion.content + (completion.reasoning or "")
+        non_ascii = {character for character in text if not character.isascii()}
+        return non_ascii <= set(listed_text)
+
+    def _generated_text(self, answer: ItemCompletion) -> str:
+        """Reconstruct the text as the model wrote it, with its thinking and markers."""
+        completion = answer.completion
+        marker = self.prompt_encoder.marker
+        visible_tokens = len(self._encode(completion.content))
+        max_without_thinking = RETOKENISING_SLACK * visible_tokens + MARKER_TOKENS
+        # `reasoning` is "" if the server hid the thinking. Far more counted tokens than the visible
+        # text needs show that there was some.
+        if completion.reasoning == "" and completion.length > max_without_thinking:
+            raise UspaceError(
+                f"{answer.where} came without its thinking, so it cannot be replayed. Have the "
+                "server return the thinking, or go without the weights."
+            )
+        written = self.reader.text_with_markers(completion)
+        thinking = completion.reasoning
+        if thinking is None or not marker:
+            return written
+        if not thinking and marker.text in written:  # The thinking is inside the content.
+            return written
+
+        # `missing_opener` gives the text that opens the thinking, such as `<think>`, or "" if the
+        # prompt writes it. `closing_text` gives the marker with its usual white space.
+        chat = self.prompt_encoder.chat
+        if not completion.content:  # The thinking never ended.
+            return missing_opener(chat, marker) + thinking
+        # Servers usually strip the white space around the marker. Put it back where they did.
+        space_before, _, space_after = closing_text(chat, marker).partition(marker.text)
+        if thinking != thinking.rstrip():
+            space_before = ""
+        if completion.content != completion.content.lstrip():
+            space_after = ""
+        closing = space_before + marker.text + space_after
+        return missing_opener(chat, marker) + thinking + closing + completion.content
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.rules.tokenizer.encode(text, add_special_tokens=False))
+
+    def _validated_ids(self, ids: Sequence[int], answer: ItemCompletion) -> list[int]:
+        """Return the ids as a list, or raise an error if one is not in the model's vocabulary."""
+        spec = self.prompt_encoder.spec
+        size = spec.architecture.vocab_size
+        for token in ids:
+            if type(token) is not int or not 0 <= token < size:
+                raise UspaceError(
+                    f"{answer.where} has the token id {token!r:.20}, but the vocabulary of "
+                    f"{spec.name} ends at {size - 1}. Name the weights that generated it."
+                )
+        return list(ids)
+
+
+def _first_difference(left: Sequence[int], right: Sequence[int]) -> int:
+    """Return the first index at which two sequences differ, or 0 if one begins the other."""
+    for index in range(min(len(left), len(right))):
+        if left[index] != right[index]:
+            return index
+    return 0
