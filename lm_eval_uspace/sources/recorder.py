@@ -8,21 +8,17 @@ A `Job` is one generation in the engine: its prompt, its tokens and, once record
 """
 
 import platform
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from lm_eval_uspace.data.prompts import Turn
-from lm_eval_uspace.model import follow_up_questions
-from lm_eval_uspace.model.chat import ChatFormatter
-from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.runner import ModelRunner
-from lm_eval_uspace.model.engine.self_test import choose_mode, choose_reading
+from lm_eval_uspace.model.engine.self_test import choose_reading
 from lm_eval_uspace.model.engine.steering import Steering
 from lm_eval_uspace.model.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.model.loading import LOADING_ARGS, PinnedHFLM, load_weights, refuse_unsupported
@@ -39,15 +35,12 @@ from lm_eval_uspace.store.settings import (
     BasisSettings,
     ChoiceSettings,
     RunSettings,
-    Sampling,
     Setup,
-    ThinkingMarker,
 )
 from lm_eval_uspace.store.trace import Floats32, Trace
 from lm_eval_uspace.utils.console import Progress
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.formatting import drop_cut_word
 
 REPLAY_WINDOW = 2**21
 """How many tokens are collected for one replay: enough to form good batches, and about 100 MB."""
@@ -271,62 +264,6 @@ class Recorder:
         """Return the trace to store for a job that has its signals."""
         architecture = self.spec.architecture
         return job.trace(request.task, request.seed, request.item, architecture, self.has_lens)
-
-    # Follow-up questions, such as "Is this answer true?", which some baselines ask.
-    #
-    # The next two methods have the same signatures as a server's, and two parts of those matter
-    # only there. The argument `thinks`, whether the model normally thinks, is unused here, since
-    # the marker already shows that. And None, the result of a failed request, never occurs here.
-
-    def word_logprobs(
-        self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
-    ) -> list[float | str | None]:
-        """Return, for each question, the log-probability that the response begins with `word`.
-
-        A question that does not fit the model's context gets "too_long" in place of a number.
-        """
-        chat, marker = self._follow_up_chat(setup)
-        fitting = {}  # The tokens of the prompt and of the word, by the question's index.
-        for index, question in enumerate(questions):
-            prompt, word_tokens = follow_up_questions.encode(chat, marker, [question], word)
-            if self.fits(len(prompt) + len(word_tokens)):
-                fitting[index] = (prompt, word_tokens)
-        logprobs = follow_up_questions.reply_logprobs(self.reader, list(fitting.values()))
-        logprob_by_index = dict(zip(fitting, logprobs, strict=True))
-        return [logprob_by_index.get(index, "too_long") for index in range(len(questions))]
-
-    def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
-    ) -> list[str | None]:
-        """Return the model's greedy response to each conversation, without thinking.
-
-        A conversation lists the user's and the model's turns, alternating. A response that reaches
-        `budget` loses its unfinished last word. One that would not fit the context is empty.
-        """
-        chat, marker = self._follow_up_chat(setup)
-        stop_tokens = self.prompt_encoder(setup).generation.stop_tokens
-        rules = StopRules(chat.tokenizer, stop_tokens, marker=None)
-        jobs = []
-        for turns in conversations:
-            prompt, _ = follow_up_questions.encode(chat, marker, turns)
-            jobs.append(Job(prompt, rules, budget))
-        # A job that does not fit is never run. It keeps no tokens, so its answer below is "".
-        fitting_jobs = [job for job in jobs if self.fits(len(job.prompt_ids) + budget)]
-        if fitting_jobs:
-            runner = self.runner
-            choose_mode(runner)  # A self-test chooses how this model can be decoded in batches.
-            greedy = Sampling(temperature=0.0)
-            # `run` is a generator. Exhausting it writes the generated tokens into each job.
-            list(Decoder(runner, fitting_jobs, greedy).run())
-        return [drop_cut_word(job.answer(), is_cut=job.finish != "stop") for job in jobs]
-
-    def _follow_up_chat(self, setup: Setup) -> tuple[ChatFormatter, ThinkingMarker | None]:
-        """Return the formatter and the marker with which to ask a follow-up question."""
-        encoder = self.prompt_encoder(setup)
-        if encoder.is_raw:
-            # A built-in task writes its own prompts, and has no format for any other question.
-            return self.spec.chat()
-        return encoder.chat, encoder.marker
 
 
 def _check_argument_names(pretrained: str | PreTrainedModel, args: Json) -> None:

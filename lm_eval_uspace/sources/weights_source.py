@@ -54,4 +54,6 @@ class WeightsSource(Source):
 
         That is always the local weights, even if the run's own answers came from vLLM or a server.
         """
-        return self.recorder
+        from lm_eval_uspace.sources.local_follow_ups import LocalFollowUps  # It loads torch.
+
+        return LocalFollowUps(self.recorder)

@@ -1,0 +1,80 @@
+"""Ask local weights the baselines' follow-up questions, such as "Is this answer true?"."""
+
+from collections.abc import Sequence
+
+from lm_eval_uspace.data.prompts import Turn
+from lm_eval_uspace.model.chat import ChatFormatter
+from lm_eval_uspace.model.engine.decode import Decoder
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.engine.self_test import choose_mode
+from lm_eval_uspace.model.follow_up_questions import encode, reply_logprobs
+from lm_eval_uspace.model.transcript import StopRules
+from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.store.settings import (
+    Sampling,
+    Setup,
+    ThinkingMarker,
+)
+from lm_eval_uspace.utils.formatting import drop_cut_word
+
+
+class LocalFollowUps:
+    """The `FollowUps` of a source with local weights.
+
+    Its methods have the same signatures as a server's, and two parts of those matter only there.
+    The argument `thinks`, whether the model normally thinks, is unused here, since the marker
+    already shows that. And None, the result of a failed request, never occurs here.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def word_logprobs(
+        self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
+    ) -> list[float | str | None]:
+        """Return, for each question, the log-probability that the response begins with `word`.
+
+        A question that does not fit the model's context gets "too_long" in place of a number.
+        """
+        chat, marker = self._chat(setup)
+        fitting = {}  # The tokens of the prompt and of the word, by the question's index.
+        for index, question in enumerate(questions):
+            prompt, word_tokens = encode(chat, marker, [question], word)
+            if self.recorder.fits(len(prompt) + len(word_tokens)):
+                fitting[index] = (prompt, word_tokens)
+        logprobs = reply_logprobs(self.recorder.reader, list(fitting.values()))
+        logprob_by_index = dict(zip(fitting, logprobs, strict=True))
+        return [logprob_by_index.get(index, "too_long") for index in range(len(questions))]
+
+    def short_replies(
+        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
+    ) -> list[str | None]:
+        """Return the model's greedy response to each conversation, without thinking.
+
+        A conversation lists the user's and the model's turns, alternating. A response that reaches
+        `budget` loses its unfinished last word. One that would not fit the context is empty.
+        """
+        chat, marker = self._chat(setup)
+        stop_tokens = self.recorder.prompt_encoder(setup).generation.stop_tokens
+        rules = StopRules(chat.tokenizer, stop_tokens, marker=None)
+        jobs = []
+        for turns in conversations:
+            prompt, _ = encode(chat, marker, turns)
+            jobs.append(Job(prompt, rules, budget))
+        # A job that does not fit is never run. It keeps no tokens, so its answer below is "".
+        fitting_jobs = [job for job in jobs if self.recorder.fits(len(job.prompt_ids) + budget)]
+        if fitting_jobs:
+            runner = self.recorder.runner
+            choose_mode(runner)  # A self-test chooses how this model can be decoded in batches.
+            greedy = Sampling(temperature=0.0)
+            # `run` is a generator. Exhausting it writes the generated tokens into each job.
+            list(Decoder(runner, fitting_jobs, greedy).run())
+        return [drop_cut_word(job.answer(), is_cut=job.finish != "stop") for job in jobs]
+
+    def _chat(self, setup: Setup) -> tuple[ChatFormatter, ThinkingMarker | None]:
+        """Return the formatter and the marker with which to ask a follow-up question."""
+        encoder = self.recorder.prompt_encoder(setup)
+        if encoder.is_raw:
+            # A built-in task writes its own prompts, and has no format for any other question.
+            return self.recorder.spec.chat()
+        return encoder.chat, encoder.marker
