@@ -15,24 +15,28 @@ from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from os import PathLike, fspath
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 from lm_eval_uspace.api.errors import errors_in_python_terms
+from lm_eval_uspace.api.making_replies import (
+    QUIET_SECONDS,
+    missing_reply,
+    read_texts,
+    scored_replies,
+)
 from lm_eval_uspace.api.prompts import (
-    TASK,
     Prompt,
+    group_by_system,
     is_single_prompt,
     make_requests,
     prompts_and_texts,
 )
 from lm_eval_uspace.api.reply import Reply
 from lm_eval_uspace.api.response_format import response_format_fields, settings_with_fields
-from lm_eval_uspace.scores.compute import Scores, score
+from lm_eval_uspace.scores.compute import Scores
 from lm_eval_uspace.scores.registry import all_scores
 from lm_eval_uspace.scores.replayed import check_same_model, score_all
 from lm_eval_uspace.sources.chat.client import ServerError
-from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.fill import MissingAnswersError, answer_all
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server import ServerSource
@@ -43,16 +47,8 @@ from lm_eval_uspace.store.trace import AnswerOrigin, Floats32, Trace
 from lm_eval_uspace.utils.console import show_messages
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.grouping import group_by
-
-if TYPE_CHECKING:  # These modules import torch, which the user of a server should not wait for.
-    from lm_eval_uspace.model.engine.job import Job
-    from lm_eval_uspace.sources.recorder import Recorder
 
 logger = logging.getLogger(__name__)
-
-QUIET_SECONDS = 5
-"""How long to wait before a progress bar appears. A quick answer in a notebook needs none."""
 
 
 class Model:
@@ -139,7 +135,7 @@ class Model:
         failures: list[UspaceError] = []
         with self._weights_lock:
             self._refresh_weights()
-            for system, requests in _group_by_system(system_by_request).items():
+            for system, requests in group_by_system(system_by_request).items():
                 setup = self._setup(gen_kwargs, system)
                 new_replies, failure = self._answer(setup, requests, fields)
                 replies.update(new_replies)
@@ -156,7 +152,7 @@ class Model:
             )
         for request in system_by_request:
             if request not in replies:
-                replies[request] = _missing_reply(request, failures[0])
+                replies[request] = missing_reply(request, failures[0])
         in_order = [replies[request] for request in system_by_request]
         return in_order[0] if is_single else in_order
 
@@ -239,7 +235,7 @@ class Model:
             failure = error
         # Log a summary of any problems with the answers.
         monitor.conclude()
-        return _as_replies(self._recorder, traces), failure
+        return scored_replies(self._recorder, traces), failure
 
     @overload
     def read(self, prompt: Prompt, text: str) -> Reply: ...  # type: ignore[overload-overlap]
@@ -265,7 +261,7 @@ class Model:
         prompts, texts = prompts_and_texts(prompt, text)
         with self._weights_lock:
             self._refresh_weights()
-            replies = _read_texts(recorder, prompts, texts)
+            replies = read_texts(recorder, prompts, texts)
         return replies[0] if isinstance(text, str) else replies
 
     @overload
@@ -353,68 +349,3 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
         _ = recorder.basis
         _ = recorder.runner
     return Model(source)
-
-
-def _group_by_system(
-    system_by_request: dict[AnswerRequest, str | None],
-) -> dict[str | None, list[AnswerRequest]]:
-    """Group requests by system message. A message can turn thinking off, so each gets a setup."""
-    return group_by(system_by_request, lambda request: system_by_request[request])
-
-
-def _missing_reply(request: AnswerRequest, failure: UspaceError) -> Reply:
-    """Return an empty reply with the status `missing`, made like that of a failed completion."""
-    completion = Completion(content="", finish="stop", length=0, problem=str(failure))
-    trace = CompletionReader().trace(completion, TASK, request.seed, request.item)
-    return Reply.from_scores(trace, score(trace))
-
-
-def _as_replies(
-    recorder: "Recorder | None", traces: dict[AnswerRequest, Trace]
-) -> dict[AnswerRequest, Reply]:
-    """Score the traces, with a replay if a user's score needs one, and wrap each as a reply."""
-    all_values = score_all(recorder, list(traces.values()), all_scores().values())
-    replies = {}
-    for (request, trace), scores in zip(traces.items(), all_values, strict=True):
-        replies[request] = Reply.from_scores(trace, scores)
-    return replies
-
-
-def _read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) -> list[Reply]:
-    """Replay each text as the answer to its prompt, and return the replies in order."""
-    system_by_request = make_requests(prompts, DEFAULT_SEED)
-    text_by_request = dict(zip(system_by_request, texts, strict=True))
-    # No gate holds for a text that the model did not write. This name matches no gate's model.
-    origin = AnswerOrigin(model="a text that was read")
-
-    traces = {}
-    for system, requests in _group_by_system(system_by_request).items():
-        setup = recorder.default_setup(system)
-        request_by_job = {}
-        for request in requests:
-            job = _make_replay_job(recorder, setup, request, text_by_request[request])
-            request_by_job[job] = request
-        for job in recorder.replay(request_by_job, quiet_seconds=QUIET_SECONDS):
-            request = request_by_job[job]
-            # `retokenised` says that the tokens were made from a text, and not generated.
-            traces[request] = replace(recorder.trace(job, request), retokenised=True, origin=origin)
-    if len(traces) < len(prompts):  # The replay leaves out a job that does not fit in memory.
-        raise UspaceError("Out of memory on one text alone. Free some, or read a shorter one.")
-    replies = _as_replies(recorder, traces)
-    return [replies[request] for request in system_by_request]
-
-
-def _make_replay_job(
-    recorder: "Recorder", setup: Setup, request: AnswerRequest, text: str
-) -> "Job":
-    """Tokenise a prompt and a given answer, and return the job that replays them."""
-    encoder = recorder.prompt_encoder(setup)
-    prompt_ids = encoder.encode(request.item, request.messages)
-    answer_ids = encoder.encode_finished_answer(text)
-    n_tokens = len(prompt_ids) + len(answer_ids)
-    if not recorder.fits(n_tokens):
-        raise UspaceError(
-            f"The prompt and the text {text!r:.40} have {n_tokens:,} tokens, and "
-            f"the model's context is {recorder.spec.context:,}. Read a shorter text."
-        )
-    return recorder.finished_job(setup, prompt_ids, answer_ids)

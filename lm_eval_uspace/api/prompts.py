@@ -12,6 +12,7 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.source import AnswerRequest
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.grouping import group_by
 
 Prompt = str | Sequence[Mapping[str, str]]
 """A user's text, or chat messages that each have a `role` and a `content`."""
@@ -112,3 +113,10 @@ def _wrong_form_error() -> UspaceError:
         "read takes a prompt and a text, a list of texts with one prompt or as many, or a list "
         "of (prompt, text) pairs."
     )
+
+
+def group_by_system(
+    system_by_request: dict[AnswerRequest, str | None],
+) -> dict[str | None, list[AnswerRequest]]:
+    """Group requests by system message. A message can turn thinking off, so each gets a setup."""
+    return group_by(system_by_request, lambda request: system_by_request[request])

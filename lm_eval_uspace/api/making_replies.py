@@ -1,0 +1,87 @@
+"""Make the `Reply` objects that a `Model` returns: of traces, failures, or texts to be read."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from lm_eval_uspace.api.prompts import (
+    TASK,
+    Prompt,
+    group_by_system,
+    make_requests,
+)
+from lm_eval_uspace.api.reply import Reply
+from lm_eval_uspace.scores.compute import score
+from lm_eval_uspace.scores.registry import all_scores
+from lm_eval_uspace.scores.replayed import score_all
+from lm_eval_uspace.sources.chat.completion import Completion
+from lm_eval_uspace.sources.chat.reading import CompletionReader
+from lm_eval_uspace.sources.source import DEFAULT_SEED, AnswerRequest
+from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.store.trace import AnswerOrigin, Trace
+from lm_eval_uspace.utils.errors import UspaceError
+
+if TYPE_CHECKING:  # These modules import torch, which the user of a server should not wait for.
+    from lm_eval_uspace.model.engine.job import Job
+    from lm_eval_uspace.sources.recorder import Recorder
+
+
+QUIET_SECONDS = 5
+"""How long to wait before a progress bar appears. A quick answer in a notebook needs none."""
+
+
+def missing_reply(request: AnswerRequest, failure: UspaceError) -> Reply:
+    """Return an empty reply with the status `missing`, made like that of a failed completion."""
+    completion = Completion(content="", finish="stop", length=0, problem=str(failure))
+    trace = CompletionReader().trace(completion, TASK, request.seed, request.item)
+    return Reply.from_scores(trace, score(trace))
+
+
+def scored_replies(
+    recorder: "Recorder | None", traces: dict[AnswerRequest, Trace]
+) -> dict[AnswerRequest, Reply]:
+    """Score the traces, with a replay if a user's score needs one, and wrap each as a reply."""
+    all_values = score_all(recorder, list(traces.values()), all_scores().values())
+    replies = {}
+    for (request, trace), scores in zip(traces.items(), all_values, strict=True):
+        replies[request] = Reply.from_scores(trace, scores)
+    return replies
+
+
+def read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) -> list[Reply]:
+    """Replay each text as the answer to its prompt, and return the replies in order."""
+    system_by_request = make_requests(prompts, DEFAULT_SEED)
+    text_by_request = dict(zip(system_by_request, texts, strict=True))
+    # No gate holds for a text that the model did not write. This name matches no gate's model.
+    origin = AnswerOrigin(model="a text that was read")
+
+    traces = {}
+    for system, requests in group_by_system(system_by_request).items():
+        setup = recorder.default_setup(system)
+        request_by_job = {}
+        for request in requests:
+            job = _make_replay_job(recorder, setup, request, text_by_request[request])
+            request_by_job[job] = request
+        for job in recorder.replay(request_by_job, quiet_seconds=QUIET_SECONDS):
+            request = request_by_job[job]
+            # `retokenised` says that the tokens were made from a text, and not generated.
+            traces[request] = replace(recorder.trace(job, request), retokenised=True, origin=origin)
+    if len(traces) < len(prompts):  # The replay leaves out a job that does not fit in memory.
+        raise UspaceError("Out of memory on one text alone. Free some, or read a shorter one.")
+    replies = scored_replies(recorder, traces)
+    return [replies[request] for request in system_by_request]
+
+
+def _make_replay_job(
+    recorder: "Recorder", setup: Setup, request: AnswerRequest, text: str
+) -> "Job":
+    """Tokenise a prompt and a given answer, and return the job that replays them."""
+    encoder = recorder.prompt_encoder(setup)
+    prompt_ids = encoder.encode(request.item, request.messages)
+    answer_ids = encoder.encode_finished_answer(text)
+    n_tokens = len(prompt_ids) + len(answer_ids)
+    if not recorder.fits(n_tokens):
+        raise UspaceError(
+            f"The prompt and the text {text!r:.40} have {n_tokens:,} tokens, and "
+            f"the model's context is {recorder.spec.context:,}. Read a shorter text."
+        )
+    return recorder.finished_job(setup, prompt_ids, answer_ids)
