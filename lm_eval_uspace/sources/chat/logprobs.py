@@ -33,7 +33,8 @@ def top_matrix(top_lists: list[list[Any]]) -> np.ndarray:
 
     A server can add the sampled token as one more entry. That is then the smallest, and is cut.
     """
-    width = max(TOP, *(len(values) for values in top_lists))
+    longest = max(len(values) for values in top_lists)
+    width = max(TOP, longest)
     padded = [values + [None] * (width - len(values)) for values in top_lists]
     # Sorting the negated values gives a descending order that still has NaN last.
     descending = -np.sort(-as_logprobs(padded))

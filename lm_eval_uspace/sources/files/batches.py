@@ -132,7 +132,10 @@ class _ValueUsage:
     def settings(self) -> set[str]:
         """Return the hashes of the values that are settings, and not part of single questions."""
         counts = self.counts
-        n_items = len(set().union(*self._ids_by_value.values()))
+        all_ids: set[str] = set()
+        for ids in self._ids_by_value.values():
+            all_ids |= ids
+        n_items = len(all_ids)
         n_values = len(counts)
         items_of_rarest_value = min(counts, default=0)
         # An item that was sent with two values is in two of the counts.
