@@ -214,10 +214,10 @@ class Model:
         if fields:
             usual_fields = setup.generation.request_fields or {}
             setup = setup.with_generation(request_fields=usual_fields | fields)
-        # `no_thinking` is True if the model is only assumed not to think. An answer that does have
-        # thinking then stops the call with an error.
+        # `assumes_no_thinking` is True if the model is only assumed not to think. An answer that
+        # does have thinking then stops the call with an error.
         monitor = GenerationMonitor(
-            "Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup)
+            "Answering", QUIET_SECONDS, assumes_no_thinking=source.refuses_thinking(setup)
         )
         traces = {}
         failure: UspaceError | None = None
@@ -234,7 +234,7 @@ class Model:
         except (MissingAnswersError, ServerError) as error:
             failure = error
         # Log a summary of any problems with the answers.
-        monitor.conclude()
+        monitor.log_summary()
         return scored_replies(self._recorder, traces), failure
 
     @overload

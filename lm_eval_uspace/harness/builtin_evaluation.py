@@ -179,11 +179,11 @@ def _status_shares(cell: ScoredCell) -> Metrics:
     """
     questions = cell.rows[QUESTION].tolist()
     aggregations = Aggregations(cell.task).by_metric()
-    generates = not cell.info.ranks_options
+    generates_answers = not cell.info.ranks_options
     shares = {}
     for status in (*FAILURES, UNGRADED):
         has_status = (cell.status == status).tolist()
-        if any(has_status) or (status == "truncated" and generates):
+        if any(has_status) or (status == "truncated" and generates_answers):
             with_questions = list(zip(has_status, questions, strict=True))
             shares[f"{status},answers"] = aggregations[status](has_status)
             shares[f"{status}_stderr,answers"] = aggregations[f"{status}_stderr"](with_questions)

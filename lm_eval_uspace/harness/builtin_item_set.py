@@ -28,7 +28,7 @@ PROMPT_OPTIONS = ("system_instruction", "apply_chat_template", "fewshot_as_multi
 """The options of lm-eval that change every prompt."""
 
 
-def identify_items(task: Task, build_options: Json) -> ItemSet:
+def identify_items(task: Task, request_build_options: Json) -> ItemSet:
     """Return the `ItemSet` of a built-in task: its size, a description and its hashes.
 
     Call this before the task builds its requests, because drawing few-shot examples changes the
@@ -42,7 +42,7 @@ def identify_items(task: Task, build_options: Json) -> ItemSet:
     config = {
         key: value for key, value in vars(task.config).items() if key not in IGNORED_CONFIG_KEYS
     }
-    prompt_options = [build_options.get(name) for name in PROMPT_OPTIONS]
+    prompt_options = [request_build_options.get(name) for name in PROMPT_OPTIONS]
     hashed_parts: list[object] = [config, prompt_options, _hash_values(task.eval_docs)]
 
     # A few-shot task gets two coarser hashes. A report uses them to recognise the same task under
@@ -55,10 +55,13 @@ def identify_items(task: Task, build_options: Json) -> ItemSet:
         sampler = getattr(task, "sampler", None)
         generator = sampler.rnd if sampler else task.fewshot_rnd
         hashed_parts += [generator.getstate(), _hash_values(task.fewshot_docs())]
-        if build_options.get("samples"):
+        if request_build_options.get("samples"):
             hash_without_samples = _hash_values(hashed_parts)
         # Examples are drawn item by item, so they also depend on which items a process has.
-        hashed_parts += [build_options.get("world_size"), build_options.get("samples")]
+        hashed_parts += [
+            request_build_options.get("world_size"),
+            request_build_options.get("samples"),
+        ]
 
     size = len(task.eval_docs)
     # `left_out` counts rows that were dropped for lacking a question or gold, and we drop none. An

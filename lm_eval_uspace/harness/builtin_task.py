@@ -75,13 +75,13 @@ class BuiltinTaskRecording:
         self.task = task
         self.check_settings = check_settings
         self.name: str = task.task_name
-        self.generates = task.OUTPUT_TYPE == "generate_until"
+        self.generates_answers = task.OUTPUT_TYPE == "generate_until"
         """Whether the model writes answers. If not, it ranks the options of each item."""
         self.grading: str | None = (task.config.metadata or {}).get("grading")
         """The grading rule that the user chose, or None for the default."""
         self.requests: dict[str, list[Instance]] = {}
         """The requests by item id. This stays empty if the task cannot be recorded."""
-        self.build_options: Json = {}
+        self.request_build_options: Json = {}
         """The keywords with which lm-eval built the requests, such as `apply_chat_template`."""
         self.repeats: int = task.config.repeats
         """How many answers the task wants for each item."""
@@ -98,7 +98,7 @@ class BuiltinTaskRecording:
         process_results = task.process_results
 
         def build_and_redirect(**options: Any) -> None:
-            self.build_options = options
+            self.request_build_options = options
             if not self._problem_with_task():
                 self.item_set = identify_items(task, options)
                 # Cached requests would bring back the prompts of other data or another seed.
@@ -221,7 +221,7 @@ class BuiltinTaskRecording:
 
     def _predictions(self, item_id: str, response: object) -> dict[str, str]:
         """Return what each filter extracted from an item's answer, by the filter's name."""
-        if not self.generates:
+        if not self.generates_answers:
             return {}
         (request,) = self.requests[item_id]
         metric_list = self.task.config.metric_list
@@ -274,7 +274,7 @@ class BuiltinTaskRecording:
     def _redirect_requests(self) -> None:
         """Send the task's requests to `record_builtin`, or log why they cannot be recorded."""
         # Under --samples, lm-eval numbers the chosen documents from 0, in the data set's order.
-        sample_indexes = sorted(set(self.build_options.get("samples") or ()))
+        sample_indexes = sorted(set(self.request_build_options.get("samples") or ()))
         requests_by_item = defaultdict(list)
         for request in self.task.instances:
             index = sample_indexes[request.doc_id] if sample_indexes else request.doc_id
@@ -298,7 +298,7 @@ class BuiltinTaskRecording:
             return "it has images or sound"
         if self.task.OUTPUT_TYPE not in ("generate_until", "multiple_choice"):
             return f"it asks for {self.task.OUTPUT_TYPE}, and so for no answer or choice"
-        if self.repeats != 1 and not self.generates:
+        if self.repeats != 1 and not self.generates_answers:
             return f"it has repeats: {self.repeats}, but ranking options draws no samples"
         return None
 
@@ -306,7 +306,7 @@ class BuiltinTaskRecording:
         """Return why the requests that the task built cannot be recorded, or None."""
         request_types = {request.request_type for request in self.task.instances}
         has_several_per_item = any(len(requests) > 1 for requests in requests_by_item)
-        if not self.generates:
+        if not self.generates_answers:
             if request_types == {"loglikelihood"} and has_several_per_item:
                 return None
             return "it does not rank several options for each item"

@@ -97,13 +97,13 @@ class UspaceHF(UspaceLM):
         """
         spec = self.recorder.spec
         prompt, gen_kwargs = task.first_request.args
-        templated = bool(task.build_options.get("apply_chat_template"))
+        templated = bool(task.request_build_options.get("apply_chat_template"))
         # The marker is None if the model does not think on this task.
         marker = hf_compat.task_marker(
             spec,
             prompt,
             templated=templated,
-            system=task.build_options.get("system_instruction"),
+            system=task.request_build_options.get("system_instruction"),
             begun=bool(task.task.config.gen_prefix),  # The task writes the answer's first words.
         )
         setup = hf_compat.task_setup(spec, gen_kwargs, marker, templated=templated)

@@ -46,7 +46,7 @@ ScorePoint = tuple[bool | None, float | None, float, str]
 _NO_POINT: ScorePoint = (None, None, 0.0, "")
 
 
-def table_of(answers: Sequence[HarnessAnswer]) -> AnswerTable:
+def answer_table_of(answers: Sequence[HarnessAnswer]) -> AnswerTable:
     """Grade and score this process's answers to one task, and store the verdicts.
 
     Every filter needs the same table, so it is built once and cached on the first answer.
@@ -68,7 +68,7 @@ class ScoreFilter(Filter):
         answers = [responses[0] for responses in resps]
         if not answers:
             return []
-        (cell,) = table_of(answers).cells
+        (cell,) = answer_table_of(answers).cells
         values = cell.column(self.score).tolist()
         is_measured = cell.measured  # A mask of the finished answers that have a verdict.
         points: dict[str, ScorePoint] = {}
@@ -94,7 +94,7 @@ class AnswerFilter(Filter):
         answers = [responses[0] for responses in resps]
         if not answers:
             return []
-        table = table_of(answers)
+        table = answer_table_of(answers)
         (cell,) = table.cells
         # The cell's rows come first in the table, and those of missing answers follow.
         row_of = {item_id: row for row, item_id in enumerate(table.rows[columns.ID])}
@@ -112,7 +112,9 @@ class AnswerFilter(Filter):
                 values["forced"] = forced[row]
             # `lacks_many` means that so many answers are missing that any accuracy would be biased.
             if self.is_benchmark:
-                values["acc_paper"] = None if cell.lacks_many else answer.under(PAPER_RULE).correct
+                values["acc_paper"] = (
+                    None if cell.lacks_many else answer.verdict_under(PAPER_RULE).correct
+                )
             values["grader_failed"] = False
             if statuses[row] != MISSING:
                 verdict = cell.answers[row].verdicts[cell.info.rule_in_use]

@@ -27,11 +27,11 @@ from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.grading.grader import Grader, check_grading, open_cell
 from lm_eval_uspace.harness.builtin_evaluation import evaluate_recording
 from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording, RecordedSample
-from lm_eval_uspace.harness.plain_results import make_plain
+from lm_eval_uspace.harness.plain_results import make_results_plain
 from lm_eval_uspace.harness.request import HarnessAnswer, HarnessRequest, recording_models
 from lm_eval_uspace.harness.sharding import sharded
 from lm_eval_uspace.harness.task import UspaceTask
-from lm_eval_uspace.harness.terminal import AnsweredCell, close_with_summary
+from lm_eval_uspace.harness.terminal import AnsweredCell, print_summary_after_table
 from lm_eval_uspace.model.sampling import BUDGET_KEYS, SAMPLING_KEYS
 from lm_eval_uspace.scores.baselines.user_score import store_user_scores
 from lm_eval_uspace.sources import SOURCES
@@ -94,7 +94,7 @@ class UspaceLM(LM):
         show_messages()
         self.source = open_source(self.source_name, **source_args)
         self.run_dir = Path(str(run_dir)).expanduser()
-        self.source.use_root(self.run_dir)
+        self.source.set_runs_folder(self.run_dir)
         self.runs: dict[Path, Run] = {}
         """The runs that the current evaluation has opened, by folder."""
 
@@ -189,7 +189,9 @@ class UspaceLM(LM):
             results = self._evaluate_recording(evaluate, task_dict) if self.record else evaluate()
         if results:  # Of several processes, only the first has any.
             tasks = task_dict.get("tasks", {})
-            make_plain(results, [name for name in tasks if isinstance(tasks[name], UspaceTask)])
+            make_results_plain(
+                results, [name for name in tasks if isinstance(tasks[name], UspaceTask)]
+            )
         return results
 
     def _evaluate_recording(
@@ -220,14 +222,14 @@ class UspaceLM(LM):
         tasks: list[BuiltinTaskRecording] = list(
             dict.fromkeys(request.recording for request in requests)
         )
-        setups = {task: self.builtin_setup(task) for task in tasks if task.generates}
+        setups = {task: self.builtin_setup(task) for task in tasks if task.generates_answers}
         # A setup cannot be a dict's key, so its `repr` stands for it.
         for same_setup in group_by(setups, lambda task: repr(setups[task])).values():
             self._record_samples(setups[same_setup[0]], same_setup)
 
         responses: list[object] = []
         for task in tasks:
-            if task.generates:
+            if task.generates_answers:
                 responses += task.answers_in_request_order()
             else:
                 responses += self.rank_options(task)
@@ -258,7 +260,7 @@ class UspaceLM(LM):
             settings = {key: value for key, value in settings.items() if key not in SAMPLING_KEYS}
         # `form` tells the source how to read a prompt. With a chat template, that is the JSON of
         # messages that `apply_chat_template` below returns. Otherwise it is the task's own text.
-        is_chat = task.build_options.get("apply_chat_template")
+        is_chat = task.request_build_options.get("apply_chat_template")
         return replace(self.source.setup(settings), form="messages" if is_chat else "task")
 
     def why_not_recordable(self, gen_kwargs: Json) -> str | None:
@@ -323,7 +325,7 @@ class UspaceLM(LM):
 
         This is lm-eval's last call to the model, made once the results are in.
         """
-        close_with_summary([path.resolve() for path in self.runs], self._answered)
+        print_summary_after_table([path.resolve() for path in self.runs], self._answered)
         run_records = [
             {"folder": str(path.resolve()), **run.settings.to_json()}
             for path, run in self.runs.items()

@@ -2,8 +2,8 @@
 
 An AUROC is no mean over answers, so our filters hand lm-eval a tuple for each answer, and ask for
 standard errors as if they were metrics (`metrics.py`). lm-eval would log all that as it is, once
-for each filter. Our model calls `make_plain` at the end of an evaluation, before anything is saved
-or sent to a tracker such as Weights & Biases.
+for each filter. Our model calls `make_results_plain` at the end of an evaluation, before anything
+is saved or sent to a tracker such as Weights & Biases.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.grouping import group_by
 
 
-def make_plain(results: Json, task_names: Iterable[str]) -> None:
+def make_results_plain(results: Json, task_names: Iterable[str]) -> None:
     """Change these tasks' results and logged samples in place."""
     for task_name in task_names:
         metrics = results["results"].get(task_name, {})

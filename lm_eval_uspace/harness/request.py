@@ -78,7 +78,7 @@ class HarnessAnswer(str):
         answer.grader = grader
         return answer
 
-    def under(self, rule: str) -> Verdict:
+    def verdict_under(self, rule: str) -> Verdict:
         """Return and store the verdict of a named grading rule, whichever rule the task uses."""
         trace = self.cell.read(self.item_id)
         return self.grader.under(rule, self.cell, trace, keep=True)  # `keep` stores the verdict.

@@ -27,9 +27,9 @@ from lm_eval_uspace.harness.metrics import (
     RANKING_METRICS,
     Aggregations,
     ScoreFilter,
+    answer_table_of,
     filter_list,
     shown_scores,
-    table_of,
 )
 from lm_eval_uspace.harness.request import (
     REQUEST_TYPE,
@@ -156,7 +156,9 @@ class UspaceTask(ConfigurableTask):
             return
         # `recorded` pairs each cell, here only one, with the facts from its run folder.
         # `facts.absent` maps each score that some answer lacks to the reason.
-        ((cell, facts),) = table_of([request.resps[0] for request in self.instances]).recorded()
+        ((cell, facts),) = answer_table_of(
+            [request.resps[0] for request in self.instances]
+        ).recorded()
         present_scores = set(cell.scores)
         reasons = facts.absent
         absent_from_all = {name: why for name, why in reasons.items() if name not in present_scores}

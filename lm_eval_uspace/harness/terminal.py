@@ -1,7 +1,7 @@
 """The closing lines of an evaluation: a summary of the results, and the command for the report.
 
-Our model calls `close_with_summary` once lm-eval has its results. The summary is printed only
-under the `lm_eval` command. A program that calls lm-eval gets a short log message instead.
+Our model calls `print_summary_after_table` once lm-eval has its results. The summary is printed
+only under the `lm_eval` command. A program that calls lm-eval gets a short log message instead.
 """
 
 import atexit
@@ -34,7 +34,7 @@ class AnsweredCell(NamedTuple):
     """The grading rule that the user chose, or None for the default."""
 
 
-def close_with_summary(folders: Sequence[Path], answered: Sequence[AnsweredCell]) -> None:
+def print_summary_after_table(folders: Sequence[Path], answered: Sequence[AnsweredCell]) -> None:
     """Arrange for the main results and the next command to be printed after lm-eval's table.
 
     Args:

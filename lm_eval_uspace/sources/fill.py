@@ -66,7 +66,7 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
             "None of them is graded. The rest are kept, and the same command tries those alone."
         )
         raise MissingAnswersError(f"{error} {advice}", error.requests) from None
-    writer.monitor.conclude()
+    writer.monitor.log_summary()
 
 
 def answer_all(
@@ -81,7 +81,7 @@ def answer_all(
         return
     missing = dict.fromkeys(requests)  # A dict serves as a set that keeps its order.
     for request, trace in source.answer(setup, requests, monitor):
-        monitor.inspect(trace)
+        monitor.check_trace(trace)
         del missing[request]
         yield request, trace
     if missing:
@@ -102,7 +102,7 @@ class _RunWriter:
         self.verdicts = VerdictStore([run])
         self.verb = "import" if source.is_import else "generate"
         label = "Importing" if source.is_import else "Generating"
-        self.monitor = GenerationMonitor(label, no_thinking=source.stops_at_thinking(setup))
+        self.monitor = GenerationMonitor(label, assumes_no_thinking=source.refuses_thinking(setup))
         # The requests whose stored trace must be replaced, even by one with the same text.
         self.outdated: set[AnswerRequest] = set()
 
@@ -133,7 +133,7 @@ class _RunWriter:
                     counts["generate"] += 1
             request.reuse = plan
             if plan and plan.trace:  # The trace is complete, so the source is not needed.
-                self.monitor.inspect(plan.trace)
+                self.monitor.check_trace(plan.trace)
                 self.save(request, plan.trace)
                 if lacks_coordinates(plan.trace):
                     counts["copied_to_new_basis"] += 1
@@ -207,7 +207,7 @@ class _RunWriter:
         is_same_item = trace.item == request.item or trace.item.has_lost_messages
         if not is_same_item or not self.policy.accepts(self.setup, request, cell, trace):
             return False
-        self.monitor.inspect(trace)
+        self.monitor.check_trace(trace)
         self.verdicts.copy_into(cell, trace)
         return True
 

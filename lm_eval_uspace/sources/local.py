@@ -119,7 +119,7 @@ class LocalSource(WeightsSource):
         items = [request.item for request in requests]
         self.recorder.prompt_encoder(setup).check_fit(requests[0].task, items, prompts)
 
-    def stops_at_thinking(self, setup: Setup) -> bool:
+    def refuses_thinking(self, setup: Setup) -> bool:
         """Return whether the model is only assumed not to think, as its template does not say."""
         return self.recorder.prompt_encoder(setup).assumes_no_thinking
 
@@ -173,7 +173,7 @@ class LocalSource(WeightsSource):
         page = choose_page_size(runner, jobs)
         decoder = Decoder(runner, jobs, sampling, monitor.add_tokens, page=page, padded_first=True)
         is_fresh = not any(job.tokens for job in jobs)
-        with monitor.over(len(jobs), is_fresh=is_fresh):
+        with monitor.progress_bar(len(jobs), is_fresh=is_fresh):
             for job in decoder.run():
                 report_generation(job, monitor)
                 if job.stash and not job.recorded:  # It was continued, and waits for a replay.
@@ -185,7 +185,7 @@ def report_generation(transcript: Transcript, monitor: GenerationMonitor) -> Non
     """Report a finished generation to the monitor."""
     rules = transcript.rules
     # Decoding a long generation is slow, so it is done only if the monitor looks at the text.
-    text = rules.decode(transcript.tokens) if monitor.no_thinking else ""
+    text = rules.decode(transcript.tokens) if monitor.assumes_no_thinking else ""
     # `rules.marker` is None if the model does not think. `markers` counts those that it wrote.
     lacks_marker = bool(rules.marker) and not transcript.markers
     monitor.see(transcript.finish, lacks_marker=lacks_marker, text=text)

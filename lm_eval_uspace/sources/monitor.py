@@ -1,7 +1,7 @@
 """A progress bar that also checks the answers, so that a bad setup shows before GPU-days are spent.
 
 Sources report to it in three ways. Local generation calls `see` as each answer ends. A server's
-threads call `check_server_answer`. And every trace, new or stored, passes through `inspect`.
+threads call `check_server_answer`. And every trace, new or stored, passes through `check_trace`.
 """
 
 import logging
@@ -37,9 +37,9 @@ class GenerationMonitor(Progress):
     Args:
         label: The text in front of the bar.
         delay: The seconds to wait before showing the bar.
-        no_thinking: Whether we only assume that the model does not think, since its chat template
-            shows no thinking. An answer that does think then stops the run. It is False if the
-            user has set `thinking=False`, which is a choice and no assumption.
+        assumes_no_thinking: Whether we only assume that the model does not think, since its chat
+            template shows no thinking. An answer that does think then stops the run. It is False if
+            the user has set `thinking=False`, which is a choice and no assumption.
 
     Attributes:
         leaks: Counts *leaks*: text in an answer that is no part of it, such as special tokens.
@@ -47,18 +47,18 @@ class GenerationMonitor(Progress):
         has_usable: Whether any answer so far could be graded.
     """
 
-    def __init__(self, label: str, delay: float = 0, *, no_thinking: bool = False) -> None:
+    def __init__(self, label: str, delay: float = 0, *, assumes_no_thinking: bool = False) -> None:
         super().__init__(label, total=0, delay=delay)
-        self.no_thinking = no_thinking
+        self.assumes_no_thinking = assumes_no_thinking
         self.leaks = LeakCounter()
         self.problems: Counter[str] = Counter()
-        self.has_usable = False
+        self.has_usable_answer = False
         # How many of the first answers `see` has yet to check, and the faults that all share.
         self._left_to_check = 0
         self._shared_faults = set(FAULTS)
         self._unusable_reasons: list[str] = []
 
-    def over(self, total: int, *, is_fresh: bool = True) -> "GenerationMonitor":
+    def progress_bar(self, total: int, *, is_fresh: bool = True) -> "GenerationMonitor":
         """Prepare the bar for `total` answers, and return it for use in a `with` block.
 
         The first answers are checked only if there are enough, and all are fresh (generated from
@@ -76,7 +76,7 @@ class GenerationMonitor(Progress):
 
         Under vLLM this is long before the answer becomes a trace. `finish` is None if vLLM has
         stopped at `think_budget`, and will continue the answer later. `text` is needed only with
-        `no_thinking`.
+        `assumes_no_thinking`.
         """
         self.finish_one()  # Advance the bar.
         self._refuse_thinking(text)
@@ -108,38 +108,39 @@ class GenerationMonitor(Progress):
         Several threads may call this at once.
         """
         if not trace.fault:
-            self.has_usable = True
+            self.has_usable_answer = True
             return
         # If the server did not deliver the model's whole answer, `problem` says why, in words.
         # For any other unusable answer, `problem` is None and `fault` is a key of `FAULTS`.
         self._unusable_reasons.append(trace.problem or f"they {FAULTS[trace.fault]}")
         reasons = self._unusable_reasons.copy()  # Other threads may append meanwhile.
-        if not self.has_usable and len(reasons) >= MAX_UNUSABLE_FROM_SERVER:
+        if not self.has_usable_answer and len(reasons) >= MAX_UNUSABLE_FROM_SERVER:
             commonest_reason, _ = Counter(reasons).most_common(1)[0]
             raise UspaceError(
                 f"The first {MAX_UNUSABLE_FROM_SERVER} answers are all unusable, so no more are "
                 f"paid for: {commonest_reason}. The replies are kept."
             )
 
-    def inspect(self, trace: Trace) -> None:
-        """Check a trace for thinking and leaks, and update `has_usable` and `problems`.
+    def check_trace(self, trace: Trace) -> None:
+        """Check a trace for thinking and leaks, and update `has_usable_answer` and `problems`.
 
         Stored traces come here too. So one usable answer from an earlier attempt at this run keeps
         `check_server_answer` from stopping it.
         """
         self._refuse_thinking(trace.text)
         if not trace.fault:
-            self.has_usable = True
+            self.has_usable_answer = True
         if trace.problem:
             self.problems[trace.problem] += 1
         # `sentences` gives one warning for each kind of leak that has been seen.
         warnings_before = len(self.leaks.sentences())
         self.leaks.see(trace)
-        # A long run warns as soon as there is a new kind of leak. A short one waits for `conclude`.
+        # A long run warns as soon as there is a new kind of leak. A short one waits for
+        # `log_summary`.
         if self.total > ANSWERS_BEFORE_WARNING and len(self.leaks.sentences()) > warnings_before:
             logger.warning("So far %s", " ".join(self.leaks.sentences()))
 
-    def conclude(self) -> None:
+    def log_summary(self) -> None:
         """Log a summary of the problems and leaks, at the end of a run."""
         for reason, count in self.problems.items():
             logger.warning(
@@ -150,12 +151,12 @@ class GenerationMonitor(Progress):
 
     def _refuse_thinking(self, text: str) -> None:
         """Raise an error if a model that is assumed not to think has written a marker."""
-        if not self.no_thinking:
+        if not self.assumes_no_thinking:
             return
         marker = marker_of_any_thinking(text)
         if marker:
             # The message offers two remedies: to name the marker, or to set `thinking=False`. The
-            # second turns `no_thinking` off, and with it this check.
+            # second turns `assumes_no_thinking` off, and with it this check.
             raise UspaceError(
                 f"This model thinks, though its chat template does not say so: it wrote "
                 f"{text!r:.80}. Its thinking would be graded as the answer. "

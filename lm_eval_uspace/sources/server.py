@@ -15,13 +15,13 @@ from typing import Any
 from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, ModelOptions
 from lm_eval_uspace.model.sampling import GEN_KWARGS_KEYS
 from lm_eval_uspace.sources.chat.client import API_KEY_VARIABLE, SERVER_ARGS, ChatClient
-from lm_eval_uspace.sources.chat.completion_store import CompletionStore, note_server
+from lm_eval_uspace.sources.chat.completion_store import CompletionStore, record_server_in_manifest
 from lm_eval_uspace.sources.chat.probe import ServerProbe
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.request_builder import RequestBuilder
 from lm_eval_uspace.sources.chat.served_models import refuse_mixed_models
 from lm_eval_uspace.sources.chat.source import CompletionSource, TraceMaker
-from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, find_usable_run
+from lm_eval_uspace.sources.chat.traits import THINKING_SWITCHES, ServerTraits, find_usable_run
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server_answers import CompletionReuse, ServerAnswers
 from lm_eval_uspace.sources.server_setup import check_arguments, choose_server_generation
@@ -165,7 +165,7 @@ class ServerSource(CompletionSource):
         thinking = "yes" if traits.thinks else "no"
         if traits.switch:
             # The request fields that turn the thinking on (True), such as `reasoning_effort`.
-            switch_fields = SWITCHES[traits.switch][True]
+            switch_fields = THINKING_SWITCHES[traits.switch][True]
             thinking += f", asked for with {', '.join(switch_fields)}"
 
         logprobs = (
@@ -174,7 +174,7 @@ class ServerSource(CompletionSource):
         # Finding out whether the server scales its log-probabilities by the temperature costs
         # requests. Only `uspace check`, which has no `root`, does it here. A run does it later.
         if self.root is None:
-            logprobs = self._requests.checks.why_not_raw(generation.sampling) or logprobs
+            logprobs = self._requests.checks.why_logprobs_not_raw(generation.sampling) or logprobs
         if not traits.was_probed:
             thinking = f"taken as {thinking}, but not tried"
             logprobs = "not tried"
@@ -210,7 +210,7 @@ class ServerSource(CompletionSource):
             "form": setup.form,
             "traits": asdict(self.traits),
         }
-        note_server(run, current)
+        record_server_in_manifest(run, current)
         self._answers.store = CompletionStore(run)
 
     @property
@@ -218,7 +218,7 @@ class ServerSource(CompletionSource):
         """The policy that takes completions from any run that sent the same request."""
         return CompletionReuse(self._answers)
 
-    def answer_with(
+    def answer_from_completions(
         self,
         make_traces: TraceMaker,
         setup: Setup,

@@ -98,12 +98,12 @@ class ServerAnswers:
 
         def send(request: AnswerRequest) -> Completion:
             completion = self._get_completion(setup, request)
-            if may_stop_early and not monitor.has_usable:
+            if may_stop_early and not monitor.has_usable_answer:
                 self._check_usable(monitor, setup, request, completion)
             return completion
 
         # `is_fresh=False` turns off the monitor's check of local answers. `send` has its own.
-        with monitor.over(len(to_send), is_fresh=False):
+        with monitor.progress_bar(len(to_send), is_fresh=False):
             for request, completion in self.builder.server.each(to_send, send):
                 monitor.add_tokens(completion.length)
                 monitor.finish_one()

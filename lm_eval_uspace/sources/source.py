@@ -196,7 +196,7 @@ class Source(ABC):
         """Build the source. Override this if some arguments call for a wrapper around it."""
         return cls(**model_args)
 
-    def use_root(self, root: Path) -> None:
+    def set_runs_folder(self, root: Path) -> None:
         """Tell the source which folder holds its runs."""
         self.root = root
 
@@ -251,7 +251,7 @@ class Source(ABC):
         """Return what was detected about the model, as labelled lines for the terminal."""
         return {"model": self.model, "sampling": setup.generation.sampling_text()}
 
-    def stops_at_thinking(self, setup: Setup) -> bool:
+    def refuses_thinking(self, setup: Setup) -> bool:
         """Return whether the run must stop with an error if an answer turns out to have thinking.
 
         That is so if the model was only assumed not to think.

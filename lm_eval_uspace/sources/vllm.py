@@ -155,7 +155,7 @@ class VllmSource(LocalSource):
         while requests:
             self.recorder.unload()
             is_fresh = not any(request["tokens"] for request in requests.values())
-            monitor.over(len(requests), is_fresh=is_fresh)
+            monitor.progress_bar(len(requests), is_fresh=is_fresh)
             failed = set(self._run_child(requests, sampling, monitor))
             # The jobs that stopped at `think_budget` go into another round. Failed ones do not.
             requests = next_requests([job for job in requests if job not in failed])

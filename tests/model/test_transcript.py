@@ -89,7 +89,7 @@ def test_pieces_join_to_the_text_whatever_the_bytes():
 def test_a_run_that_goes_nowhere_is_reported_after_its_first_traces(text, marker, message, caplog):
     bad, sound = transcribe(text, marker, budget=4), transcribe("</think> A<eos>")
     for first, warned in ((sound, False), (bad, True)):
-        with GenerationMonitor("").over(1000) as watch:
+        with GenerationMonitor("").progress_bar(1000) as watch:
             for transcript in [first] + [bad] * (ANSWERS_BEFORE_WARNING - 1):
                 assert not caplog.text
                 report_generation(transcript, watch)

@@ -24,7 +24,7 @@ from lm_eval_uspace.sources.chat.probe import (
     RefusedError,
     ServerProbe,
 )
-from lm_eval_uspace.sources.chat.traits import CONTINUE, merged_fields
+from lm_eval_uspace.sources.chat.traits import CONTINUE_MESSAGE_FIELDS, merged_fields
 from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.utils.files import Json
 
@@ -64,13 +64,13 @@ class ServerChecks:
         self._traits = probe.traits
         # The fields of the run's own requests, but with a fixed seed.
         self._fields = merged_fields(
-            self._traits.request_fields(thinking) or {}, probe.common, {"seed": 1}
+            self._traits.request_fields(thinking) or {}, probe.common_fields, {"seed": 1}
         )
         # Callers use these two, which remember their result for each argument.
-        self.why_not_raw = cache(self._why_not_raw)
-        self.window = cache(self._window)
+        self.why_logprobs_not_raw = cache(self._why_logprobs_not_raw)
+        self.context_window = cache(self._context_window)
 
-    def _why_not_raw(self, sampling: Sampling) -> str | None:
+    def _why_logprobs_not_raw(self, sampling: Sampling) -> str | None:
         """Return why the log-probabilities under this sampling are not raw, or None if they are."""
         # There is nothing to check if the run asks for no values, or cannot set a temperature.
         if "logprobs" not in self._fields or "temperature" in self._traits.refused:
@@ -101,8 +101,9 @@ class ServerChecks:
         They do if the run asks for no top lists, and the server gives real values on a question
         that has many likely answers.
         """
-        # `acceptable` drops the fields that the server refuses, and leaves what is really sent.
-        if self._traits.acceptable(self._fields).get("top_logprobs"):
+        # `without_refused` drops the fields that the server refuses, and leaves what is really
+        # sent.
+        if self._traits.without_refused(self._fields).get("top_logprobs"):
             return False
         try:
             logprobs = self._open_answer(Sampling(temperature=1.0)).logprob or []
@@ -126,7 +127,7 @@ class ServerChecks:
             return self._probe.send_until_text(OPEN_PROMPT, ONE_WORD_BUDGET, fields)
         return self._probe.send(OPEN_PROMPT, SHORT_BUDGET, fields)
 
-    def _window(self, budget: int) -> int | None:
+    def _context_window(self, budget: int) -> int | None:
         """Return Ollama's context length if a run with this budget could exceed it, or else None.
 
         Other servers refuse a prompt that does not fit. Ollama cuts it to one token less than its
@@ -146,7 +147,7 @@ class ServerChecks:
 
     @cached_property
     def can_continue(self) -> bool:
-        """Whether the server goes on from the start of an answer if it gets `CONTINUE`'s fields.
+        """Whether the server goes on from the start of an answer given `CONTINUE_MESSAGE_FIELDS`.
 
         Those fields say to continue the last message, and to open no new turn. Many servers accept
         and ignore them, so True needs a sign that they work.
@@ -156,7 +157,7 @@ class ServerChecks:
             return False
 
         # The first sign: the prompt is shorter than one in which the model's turn is ended.
-        not_continuing = CONTINUE | {"continue_final_message": False}
+        not_continuing = CONTINUE_MESSAGE_FIELDS | {"continue_final_message": False}
         closed = self._try_answer_start(not_continuing)
         prompt_length = continued.prompt_length or 0
         if closed and 0 < prompt_length < (closed.prompt_length or 0):
@@ -164,7 +165,10 @@ class ServerChecks:
 
         # llama.cpp continues whatever the fields say. Like vLLM, it shows that it knows them by
         # refusing a request both to continue the turn and to open a new one.
-        if self._try_answer_start(CONTINUE | {"add_generation_prompt": True}) is None:
+        if (
+            self._try_answer_start(CONTINUE_MESSAGE_FIELDS | {"add_generation_prompt": True})
+            is None
+        ):
             return True
 
         # Otherwise, see how many tokens the answer's start has added to the prompt. Several mean
@@ -178,7 +182,7 @@ class ServerChecks:
         # changes the answer, and not by chance, as each request gives its answer a second time.
         if continued.content == closed.content:
             return False
-        for first, fields in ((continued, CONTINUE), (closed, not_continuing)):
+        for first, fields in ((continued, CONTINUE_MESSAGE_FIELDS), (closed, not_continuing)):
             second = self._try_answer_start(fields)
             if second is None or second.content != first.content:
                 return False
@@ -192,7 +196,7 @@ class ServerChecks:
     @cached_property
     def _continued(self) -> Completion | None:
         """What the server makes of a request to continue an answer. None if it refuses that."""
-        return self._try_answer_start(CONTINUE)
+        return self._try_answer_start(CONTINUE_MESSAGE_FIELDS)
 
     def _try_answer_start(self, continuation_fields: Json) -> Completion | None:
         """Send the easy question with the start of an answer. Return None if that is refused."""

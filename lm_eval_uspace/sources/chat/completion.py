@@ -102,7 +102,7 @@ class Completion:
     @classmethod
     def from_text(cls, text: str, finish: Finish, length: int, why: str) -> "Completion":
         """Build a completion that has only text. `why` says why it has no log-probabilities."""
-        return cls(text, finish, length).without_numbers(why)
+        return cls(text, finish, length).without_logprobs(why)
 
     @classmethod
     def from_error(cls, error: object, request: Json) -> "Completion | None":
@@ -120,7 +120,7 @@ class Completion:
         if is_budget_error(error):
             # `reasoning=""` says that there was thinking, and that it is hidden.
             truncated = cls("", "length", request_budget(request) or 0, reasoning="")
-            return truncated.without_numbers("the budget ended before the server sent any token")
+            return truncated.without_logprobs("the budget ended before the server sent any token")
         return None
 
     @property
@@ -143,7 +143,7 @@ class Completion:
         """Whether it holds no answer, so that any later completion of its request replaces it."""
         return self.finish == "refused" or bool(self.problem)
 
-    def without_numbers(self, why: str) -> "Completion":
+    def without_logprobs(self, why: str) -> "Completion":
         """Return a copy without log-probabilities, which records `why` as the reason."""
         lacks = dict.fromkeys(_SERVER_SIGNALS, why)
         return replace(
@@ -212,7 +212,9 @@ class Completion:
             },
         )
 
-    def checked_against(self, messages: Sequence[Json], window: int | None = None) -> "Completion":
+    def with_context_checked(
+        self, messages: Sequence[Json], context_window: int | None = None
+    ) -> "Completion":
         """Return a copy that has a `problem` if the server dropped part of the conversation.
 
         Args:
@@ -220,5 +222,7 @@ class Completion:
             window: The server's context length in tokens, if that has been measured.
         """
         prompt = "\n".join(message["content"] for message in messages)
-        why = why_context_dropped(prompt, self.prompt_length, self.length, self.fingerprint, window)
+        why = why_context_dropped(
+            prompt, self.prompt_length, self.length, self.fingerprint, context_window
+        )
         return replace(self, problem=self.problem or why)

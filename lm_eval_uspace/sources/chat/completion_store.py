@@ -145,7 +145,7 @@ class CompletionStore:
         """Record another author in the manifest, and return the error that stops the run."""
         assert self._run
         with self._lock:
-            note_server(self._run, {"refused_replies_of": completion.author})
+            record_server_in_manifest(self._run, {"refused_replies_of": completion.author})
         return UspaceError(
             f"The earlier replies were of {self.author}, but now one is of {completion.author}. A "
             "run must not mix them, so it stops, and keeps every reply. Serve the first again and "
@@ -154,7 +154,7 @@ class CompletionStore:
         )
 
 
-def note_server(run: Run, fields: Json) -> None:
+def record_server_in_manifest(run: Run, fields: Json) -> None:
     """Add fields to the manifest's `server` section, and keep those that other jobs have added."""
     with run.latest_manifest() as manifest:
         run.note({"server": manifest.get("server", {}) | fields})

@@ -10,10 +10,10 @@ import re
 from typing import NamedTuple
 
 from lm_eval_uspace.model.leaks import SPECIAL_TOKEN
-from lm_eval_uspace.sources.chat.dialects import FINISHES, FRAMING_TOKENS, RawCompletion
+from lm_eval_uspace.sources.chat.dialects import FINISH_BY_REASON, FRAMING_TOKENS, RawCompletion
 from lm_eval_uspace.sources.chat.ending import is_stop_token
 
-OLLAMA = "fp_ollama"
+OLLAMA_FINGERPRINT = "fp_ollama"
 """The `system_fingerprint` by which Ollama identifies itself."""
 
 # The plain words that chat formats write around the thinking, as in "analysisassistantfinal".
@@ -54,10 +54,10 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
         raw: What the server sent.
         pieces: The listed tokens' texts, or None if the server gave only their ids.
     """
-    if raw.shares_count:
+    if raw.is_usage_shared:
         return TokenCount(0, "the server counts the tokens of all choices together")
     listed = len(raw.entries)
-    counted = max(raw.counted, len(raw.token_ids or ()))
+    counted = max(raw.usage_tokens, len(raw.token_ids or ()))
     word_count = len(f"{raw.reasoning or ''} {raw.content}".split())
     # A count far below the number of words has left out part of the text, such as the thinking.
     is_plausible = word_count <= _MAX_WORDS_PER_TOKEN * counted + _SLACK_WORDS
@@ -77,8 +77,8 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
     # The listed text beyond the known thinking and answer. Hidden thinking would show up here.
     extra_characters = len(listed_text) - len(thinking) - len(answer)
     omits_shown_thinking = thinking not in listed_text or extra_characters < 0
-    # `counted_thinking` is how many of the counted tokens the server says are thinking.
-    has_hidden_thinking = raw.counted_thinking and not raw.reasoning
+    # `usage_thinking_tokens` is how many of the counted tokens the server says are thinking.
+    has_hidden_thinking = raw.usage_thinking_tokens and not raw.reasoning
     omits_hidden_thinking = has_hidden_thinking and extra_characters <= 0 and listed < counted
     if omits_shown_thinking or omits_hidden_thinking:
         # If the count is no larger than the list, it leaves out the thinking too.
@@ -129,7 +129,7 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
     if _count_non_ascii(listed_text) < _count_non_ascii(raw.content + (raw.reasoning or "")):
         return 0  # Whole characters are missing from the list, which none of those explains.
 
-    if FINISHES.get(raw.finish_reason) == "stop":
+    if FINISH_BY_REASON.get(raw.finish_reason) == "stop":
         unlisted_at_end = 0 if is_stop_token(pieces[-1], raw.content) else 1
     else:
         # The budget can end an answer within a character, whose first bytes are then in no text.
@@ -141,7 +141,7 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
     within_characters = len(listed_text.encode(errors="replace")) - len(listed_text)
     # If `usage` states that no token is thinking, the unlisted ones cannot hide any. They are then
     # taken for the few tokens that OpenAI counts around a message.
-    if raw.denies_thinking and not raw.reasoning:
+    if raw.reports_no_thinking and not raw.reasoning:
         return FRAMING_TOKENS + within_characters
     return unlisted_at_end + markers + within_characters
 
@@ -170,7 +170,7 @@ def why_context_dropped(
     # A count that equals a usual window may be chance, so it takes a second sign: the server is
     # Ollama, which is known to cut prompts, or the text is too long for that many tokens.
     has_second_sign = (
-        fingerprint == OLLAMA or len(prompt) > _MAX_CHARACTERS_PER_TOKEN * prompt_tokens
+        fingerprint == OLLAMA_FINGERPRINT or len(prompt) > _MAX_CHARACTERS_PER_TOKEN * prompt_tokens
     )
     was_cut_to_window = _fills_a_usual_window(prompt_tokens) and has_second_sign
     exceeds_window = window and prompt_tokens + length > window

@@ -20,14 +20,14 @@ from lm_eval_uspace.store.trace import Finish
 from lm_eval_uspace.utils.files import Json
 
 # Maps each server's `finish_reason` to ours.
-FINISHES: dict[str, Finish] = {
+FINISH_BY_REASON: dict[str, Finish] = {
     **dict.fromkeys(("stop", "end", "eos", "eos_token", "stop_sequence", "end_turn"), "stop"),
     **dict.fromkeys(("complete", "completed"), "stop"),
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "model_length"), "length"),
     **dict.fromkeys(("content_filter", "content_filtered", "refusal", "safety"), "refused"),
     **dict.fromkeys(("recitation", "prohibited_content", "blocklist", "spii"), "refused"),
 }
-FAILURES = ("abort", "error", "insufficient_system_resource", "failed", "cancelled")
+FAILED_FINISH_REASONS = ("abort", "error", "insufficient_system_resource", "failed", "cancelled")
 """The finish reasons of a request that broke off, and may well succeed the next time."""
 # Matches the error of a content filter. Most servers give a code, as in `"code": "content_filter"`,
 # which has single quotes if a dict was turned into text. DeepSeek, OpenAI's reasoning models and
@@ -62,19 +62,19 @@ class RawCompletion:
     entries: list[Json]
     """For each listed token, OpenAI's `token`, `logprob`, `bytes` and `top_logprobs`."""
     token_ids: list[int] | None
-    counted: int
+    usage_tokens: int
     """The number of generated tokens in `usage`, the thinking included. 0 without `usage`."""
-    counted_thinking: int
+    usage_thinking_tokens: int
     """How many of the counted tokens are known to be thinking."""
     prompt_ids: list[int] | None
     prompt_length: int | None
     model: str
     provider: str
     fingerprint: str
-    denies_thinking: bool = False
+    reports_no_thinking: bool = False
     """Whether `usage` states that none of the counted tokens are thinking."""
-    shares_count: bool = False
-    """Whether `counted` is the sum over several choices, with no way to tell this one's part."""
+    is_usage_shared: bool = False
+    """Whether `usage_tokens` is the sum over several choices, and this one's part is unknown."""
 
     @property
     def pieces(self) -> list[str] | None:
@@ -111,7 +111,7 @@ def _read_choice(choice: Json, response: Json) -> RawCompletion:
     message = (choice.get("message") or {}) if _is_refused(choice) else choice["message"]
     content, reasoning = _content_and_thinking(message)
     entries = _token_entries(choice.get("logprobs") or {})
-    counted, counted_thinking = _token_counts(usage)
+    usage_tokens, usage_thinking_tokens = _token_counts(usage)
     stated_thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
     return RawCompletion(
         content=content,
@@ -119,14 +119,14 @@ def _read_choice(choice: Json, response: Json) -> RawCompletion:
         finish_reason="refusal" if message.get("refusal") else _finish_reason(choice),
         entries=entries,
         token_ids=_token_ids(choice, entries),
-        counted=counted,
-        counted_thinking=counted_thinking,
+        usage_tokens=usage_tokens,
+        usage_thinking_tokens=usage_thinking_tokens,
         prompt_ids=response.get("prompt_token_ids") or choice.get("prompt_token_ids"),
         prompt_length=int(usage.get("prompt_tokens") or 0) or None,
         model=str(response.get("model") or ""),
         provider=str(response.get("provider") or ""),
         fingerprint=str(response.get("system_fingerprint") or ""),
-        denies_thinking=stated_thinking == 0 and not counted_thinking,
+        reports_no_thinking=stated_thinking == 0 and not usage_thinking_tokens,
     )
 
 
@@ -138,24 +138,24 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
     stopped. If it cannot be explained so, no choice's length is known.
     """
     listed_counts = [max(len(choice.entries), len(choice.token_ids or ())) for choice in choices]
-    has_stopped = [FINISHES.get(choice.finish_reason) == "stop" for choice in choices]
+    has_stopped = [FINISH_BY_REASON.get(choice.finish_reason) == "stop" for choice in choices]
     # Each choice still has the whole response's counts, so the first stands for all. The surplus is
     # 0 also if there is no `usage`, or if that counts only one of the choices.
-    surplus = max(0, choices[0].counted - sum(listed_counts))
+    surplus = max(0, choices[0].usage_tokens - sum(listed_counts))
     unlisted_each, remainder = divmod(surplus, max(1, sum(has_stopped)))
 
-    max_unlisted = FRAMING_TOKENS if choices[0].denies_thinking else 1
-    may_be_thinking = surplus > 0 and choices[0].counted_thinking > 0
+    max_unlisted = FRAMING_TOKENS if choices[0].reports_no_thinking else 1
+    may_be_thinking = surplus > 0 and choices[0].usage_thinking_tokens > 0
     # The surplus cannot be explained if it does not divide equally, is more than the stop token (or
     # the few tokens that OpenAI puts around a message), or may be hidden thinking.
     if remainder or unlisted_each > max_unlisted or may_be_thinking:
-        return [replace(choice, shares_count=True) for choice in choices]
+        return [replace(choice, is_usage_shared=True) for choice in choices]
 
     divided = []
     for choice, listed, stopped in zip(choices, listed_counts, has_stopped, strict=True):
         # A choice that lists no token keeps the count 0, which means unknown.
-        counted = listed + unlisted_each if listed and stopped else listed
-        divided.append(replace(choice, counted=counted, counted_thinking=0))
+        usage_tokens = listed + unlisted_each if listed and stopped else listed
+        divided.append(replace(choice, usage_tokens=usage_tokens, usage_thinking_tokens=0))
     return divided
 
 
@@ -182,7 +182,7 @@ def _finish_reason(choice: Json) -> str:
 
 
 def _is_refused(choice: Json) -> bool:
-    return FINISHES.get(_finish_reason(choice)) == "refused"
+    return FINISH_BY_REASON.get(_finish_reason(choice)) == "refused"
 
 
 def _content_and_thinking(message: Json) -> tuple[str, str | None]:

@@ -79,9 +79,10 @@ def live_traces(
     traces = []
     for outcome in outcomes:
         if isinstance(outcome, Completion):
-            # `checked_against` marks a completion whose prompt the server has cut. The messages are
-            # unknown here, but a token count that just fills Ollama's context shows that by itself.
-            completion = outcome.checked_against(messages=[])
+            # `with_context_checked` marks a completion whose prompt the server has cut. The
+            # messages are unknown here, but a token count that just fills Ollama's context shows
+            # that by itself.
+            completion = outcome.with_context_checked(messages=[])
             if trusts_zeros:
                 completion = completion.with_zeros_trusted()
         else:

@@ -25,8 +25,8 @@ from lm_eval_uspace.sources.chat.completion import (
 )
 from lm_eval_uspace.sources.chat.consistency import check_token_count
 from lm_eval_uspace.sources.chat.dialects import (
-    FAILURES,
-    FINISHES,
+    FAILED_FINISH_REASONS,
+    FINISH_BY_REASON,
     RawCompletion,
     read_dialect,
 )
@@ -102,22 +102,24 @@ def _from_raw(raw: RawCompletion) -> Completion:
     """Check what a server sent, and build a completion from the parts that pass."""
     reason = raw.finish_reason
     pieces = raw.pieces
-    if reason in FAILURES:
+    if reason in FAILED_FINISH_REASONS:
         raise FailedRequestError(f"its finish_reason is {reason!r}, so the answer is not whole")
     length, why_unusable = check_token_count(raw, pieces)
-    finish = FINISHES.get(reason)  # "stop", "length" or "refused". None for an unknown reason.
+    finish = FINISH_BY_REASON.get(
+        reason
+    )  # "stop", "length" or "refused". None for an unknown reason.
     if finish != "refused" and not (length or raw.content or raw.reasoning):
         raise EmptyCompletionError("the reply is empty, and has no tokens")
 
     problem = None
     if not finish:
         problem = f"the finish_reason {reason!r:.40} does not say that it ended"
-    # `shares_count` means that the server gave one token count for several choices together. If
+    # `is_usage_shared` means that the server gave one token count for several choices together. If
     # their thinking is hidden too, nothing tells how long this one's was.
-    if raw.shares_count and raw.counted_thinking and not raw.reasoning:
+    if raw.is_usage_shared and raw.usage_thinking_tokens and not raw.reasoning:
         problem = "its hidden thinking is counted only for all choices together"
     reasoning = raw.reasoning
-    if reasoning is None and raw.counted_thinking:
+    if reasoning is None and raw.usage_thinking_tokens:
         reasoning = ""  # The model thought, but the server hides the text.
     has_all_ids = raw.token_ids and len(raw.token_ids) == length
     completion = Completion(
@@ -135,7 +137,7 @@ def _from_raw(raw: RawCompletion) -> Completion:
         problem=problem,
     )
     if why_unusable:
-        return completion.without_numbers(why_unusable)
+        return completion.without_logprobs(why_unusable)
     return _with_logprobs(completion, raw.entries)
 
 
@@ -151,7 +153,7 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     if are_placeholders(chosen, top, list_lengths):
         is_short = len(completion.content.split()) <= _MAX_CERTAIN_WORDS
         may_be_certain = is_short and (chosen == 0).all() and not list_lengths.any()
-        return completion.without_numbers(WHY_BARE_ZEROS if may_be_certain else WHY_PLACEHOLDERS)
+        return completion.without_logprobs(WHY_BARE_ZEROS if may_be_certain else WHY_PLACEHOLDERS)
 
     lacks: dict[Signal, str] = {}
     if np.isnan(chosen).any():

@@ -20,9 +20,9 @@ from lm_eval_uspace.sources.chat.completion import (
     EmptyCompletionError,
     FailedRequestError,
 )
-from lm_eval_uspace.sources.chat.consistency import OLLAMA
+from lm_eval_uspace.sources.chat.consistency import OLLAMA_FINGERPRINT
 from lm_eval_uspace.sources.chat.reading import CompletionReader
-from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, merged_fields
+from lm_eval_uspace.sources.chat.traits import THINKING_SWITCHES, ServerTraits, merged_fields
 from lm_eval_uspace.store.request_settings import NEUTRAL
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -74,10 +74,10 @@ class ServerProbe:
     """
 
     def __init__(
-        self, server: ChatClient, common: Json, traits: ServerTraits | None = None
+        self, server: ChatClient, common_fields: Json, traits: ServerTraits | None = None
     ) -> None:
         self.server = server
-        self.common = common
+        self.common_fields = common_fields
         self.traits = traits or ServerTraits()
         self._thinking_budget = THINKING_BUDGET
 
@@ -104,7 +104,7 @@ class ServerProbe:
             # The tokens' own values are there, but the host lists fewer alternatives than we need.
             why_no_logprobs = f"with only the {self.traits.max_top_logprobs} most likely tokens"
         # `fingerprint` is the server's `system_fingerprint`, by which Ollama names itself.
-        ignored = list(OLLAMA_IGNORES) if completion.fingerprint == OLLAMA else []
+        ignored = list(OLLAMA_IGNORES) if completion.fingerprint == OLLAMA_FINGERPRINT else []
         with suppress(RefusedError):
             if "temperature" not in self.traits.refused and not self._repeats_at_zero(thinking):
                 ignored.append("temperature")
@@ -120,7 +120,7 @@ class ServerProbe:
         return self.traits
 
     def find_switch(self, thinking: bool, marker: str | None = None) -> None:
-        """Record in `traits` which of `SWITCHES` turns the thinking on or off as the user wants.
+        """Record in `traits` which of `THINKING_SWITCHES` sets the thinking as the user wants.
 
         That is the first switch that has the effect and lets the server take our fields. Failing
         that, it is the first that has the effect, or else the first that the server accepts.
@@ -139,7 +139,7 @@ class ServerProbe:
         needs_no_switch = is_already_as_wanted and (thinking or takes_our_fields)
 
         results = {}
-        for name, switch in SWITCHES.items():
+        for name, switch in THINKING_SWITCHES.items():
             result = self._try_switch(switch[thinking], thinking, marker)
             if result is None:  # The server refuses this switch.
                 # The thinking is as wanted without a switch, so try no further ones.
@@ -160,7 +160,7 @@ class ServerProbe:
         Return None if the server refuses the switch even alone.
         """
         names = ("logprobs", "chat_template_kwargs")
-        fields = {name: self.common[name] for name in names if name in self.common}
+        fields = {name: self.common_fields[name] for name in names if name in self.common_fields}
         with_fields = merged_fields(switch, fields, {"temperature": 0.0})
         completion = self.try_easy(self._thinking_budget, with_fields)
         keeps_fields = completion is not None
@@ -180,7 +180,7 @@ class ServerProbe:
         if any(name.startswith(_OTHER_SAMPLERS) for name in self.server.extra_body):
             # `samplers` lists the sampling steps that llama.cpp runs. Ours lacks the user's.
             del neutral["samplers"]
-        wanted = {**self.common, "temperature": 0.0, "top_p": 1.0, "seed": 1, **neutral}
+        wanted = {**self.common_fields, "temperature": 0.0, "top_p": 1.0, "seed": 1, **neutral}
 
         # Most servers take all the fields, and then one request is enough.
         completion = self.try_easy(self._thinking_budget, merged_fields(switch, wanted))
@@ -231,7 +231,7 @@ class ServerProbe:
     def _repeats_at_zero(self, thinking: bool | None) -> bool:
         """Return whether two seeds give the same text at temperature 0, as greedy decoding must."""
         fields = merged_fields(
-            self.traits.request_fields(thinking) or {}, self.common, {"temperature": 0.0}
+            self.traits.request_fields(thinking) or {}, self.common_fields, {"temperature": 0.0}
         )
         texts = []
         for seed in (1, 2):
@@ -278,7 +278,7 @@ class ServerProbe:
         messages = [{"role": "user", "content": prompt}]
         if answer_start:
             messages.append({"role": "assistant", "content": answer_start})
-        sent = {self.traits.budget_field: budget, **self.traits.acceptable(fields)}
+        sent = {self.traits.budget_field: budget, **self.traits.without_refused(fields)}
         body = self.server.body(messages, sent, own_sampling=True)
         for _ in range(TRIES):
             try:

@@ -28,7 +28,7 @@ from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.store.trace import CATEGORIES, Floats32, Need, Signal, Trace
 
 NO_WEIGHTS = "that takes a replay on the model's weights"
-UNKNOWN_LENGTH = (
+WHY_LENGTH_UNKNOWN = (
     "neither its usage nor its log-probabilities count all its tokens, so its length is unknown. "
     "Name the weights, whose tokenizer can count them"
 )
@@ -211,7 +211,7 @@ def _with_usable_length(completion: Completion) -> Completion:
     """Mark a text of unknown length as a problem, and give a void completion at least one token."""
     has_text = bool(completion.content or completion.reasoning)
     if has_text and not completion.length and not completion.is_void:
-        completion = replace(completion, problem=UNKNOWN_LENGTH)
+        completion = replace(completion, problem=WHY_LENGTH_UNKNOWN)
     if completion.is_void:
         completion = replace(completion, length=max(1, completion.length), pieces=None)
     return completion

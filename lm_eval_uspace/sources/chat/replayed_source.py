@@ -28,9 +28,9 @@ class ReplayedSource(WeightsSource):
         self.engine = backend.engine  # The back end's name and options, for the run's settings.
         self.budget = backend.budget
 
-    def use_root(self, root: Path) -> None:
+    def set_runs_folder(self, root: Path) -> None:
         """Tell the back end where its runs are."""
-        self.backend.use_root(root)
+        self.backend.set_runs_folder(root)
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         """Return the back end's setup with the stop tokens, which only the weights' files know."""
@@ -49,7 +49,7 @@ class ReplayedSource(WeightsSource):
         def replay(completions: RequestCompletions) -> Answers:
             return self.replayer(setup).traces(completions)
 
-        return self.backend.answer_with(replay, setup, requests, monitor)
+        return self.backend.answer_from_completions(replay, setup, requests, monitor)
 
     def replayer(self, setup: Setup) -> Replayer:
         """Return a new replayer for answers under this setup."""

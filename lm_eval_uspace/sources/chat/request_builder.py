@@ -17,7 +17,12 @@ from lm_eval_uspace.sources.chat.client import ChatClient
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.probe import ONE_WORD_BUDGET, RefusedError, ServerProbe
 from lm_eval_uspace.sources.chat.reading import CompletionReader
-from lm_eval_uspace.sources.chat.traits import CONTINUE, SWITCHES, ServerTraits, merged_fields
+from lm_eval_uspace.sources.chat.traits import (
+    CONTINUE_MESSAGE_FIELDS,
+    THINKING_SWITCHES,
+    ServerTraits,
+    merged_fields,
+)
 from lm_eval_uspace.sources.source import AnswerRequest
 from lm_eval_uspace.store.settings import Sampling, Setup
 from lm_eval_uspace.utils.errors import UspaceError
@@ -42,19 +47,19 @@ class RequestBuilder:
     def __init__(
         self,
         server: ChatClient,
-        common: Json,
+        common_fields: Json,
         traits: ServerTraits,
         *,
         thinking: bool | None,
         has_replay: bool,
     ) -> None:
         self.server = server
-        self.common = common
+        self.common_fields = common_fields
         self.traits = traits
         # Whether to send `return_token_ids`. A server that was never probed may refuse that field,
         # so it is then sent only for a replay, which gains most from the ids.
         self.requests_token_ids = traits.was_probed or has_replay
-        self.checks = ServerChecks(ServerProbe(server, common, traits), thinking)
+        self.checks = ServerChecks(ServerProbe(server, common_fields, traits), thinking)
         self._checking = threading.Lock()
 
     def body(self, setup: Setup, request: AnswerRequest) -> Json:
@@ -63,11 +68,13 @@ class RequestBuilder:
         Stop strings are not sent, since a server would also stop at one within the thinking.
         """
         # `request.stream` is a number made from the run's seed and the item, so it is repeatable.
-        extra = self.common | {"seed": request.stream % _SEED_LIMIT}
+        extra = self.common_fields | {"seed": request.stream % _SEED_LIMIT}
         if self.requests_token_ids:
             extra["return_token_ids"] = True
         if _ends_with_answer_start(setup, request):
-            extra |= CONTINUE  # The fields that ask the server to go on from that start.
+            extra |= (
+                CONTINUE_MESSAGE_FIELDS  # The fields that ask the server to go on from that start.
+            )
         budget = setup.generation.budgets[request.item.kind]
         fields = self.traits.fields(setup.generation, budget, extra)
         messages = conversation(setup, request) or chat_messages(
@@ -92,7 +99,7 @@ class RequestBuilder:
                         "--apply_chat_template, that start is sent as the end of the user's text."
                     )
             # These two remember their results, and are called here only for that.
-            self.checks.why_not_raw(setup.generation.sampling)
+            self.checks.why_logprobs_not_raw(setup.generation.sampling)
             self._context_length(setup)
 
     def checked_completion(self, setup: Setup, body: Json) -> Completion:
@@ -106,15 +113,15 @@ class RequestBuilder:
         if body.get("continue_final_message") and self.checks.echoes_answer_start:
             echo = body["messages"][-1]["content"]
         completion = self.server.complete(body, echo)
-        completion = completion.checked_against(body["messages"], self._context_length(setup))
+        completion = completion.with_context_checked(body["messages"], self._context_length(setup))
         # Log-probabilities that are all 0, with no alternatives listed, may be placeholders. They
         # are kept if a trial shows that this server gives real values.
         if completion.has_bare_zeros and self.checks.trusts_bare_zeros:
             completion = completion.with_zeros_trusted()
         if completion.logprob:
-            why_not_raw = self.checks.why_not_raw(setup.generation.sampling)
-            if why_not_raw:
-                return completion.without_numbers(why_not_raw)
+            why_logprobs_not_raw = self.checks.why_logprobs_not_raw(setup.generation.sampling)
+            if why_logprobs_not_raw:
+                return completion.without_logprobs(why_logprobs_not_raw)
         return completion
 
     def word_logprobs(
@@ -128,9 +135,9 @@ class RequestBuilder:
             tokens that the server lists.
         """
         # *Raw* log-probabilities are the model's own, and not scaled by the temperature.
-        why_not_raw = self.checks.why_not_raw(Sampling(temperature=1.0))
-        if why_not_raw:
-            raise UspaceError(f"This needs log-probabilities, but {why_not_raw}.")
+        why_logprobs_not_raw = self.checks.why_logprobs_not_raw(Sampling(temperature=1.0))
+        if why_logprobs_not_raw:
+            raise UspaceError(f"This needs log-probabilities, but {why_logprobs_not_raw}.")
         switch = self._thinking_off if thinks else {}
 
         def ask(index: int) -> float | str:
@@ -169,8 +176,8 @@ class RequestBuilder:
     def _thinking_off(self) -> Json:
         """The fields that turn the thinking off for a follow-up, or {} if the server takes none."""
         if self.traits.switch:
-            return SWITCHES[self.traits.switch][False]
-        probe = ServerProbe(self.server, self.common, self.traits)
+            return THINKING_SWITCHES[self.traits.switch][False]
+        probe = ServerProbe(self.server, self.common_fields, self.traits)
         with suppress(RefusedError):
             probe.find_switch(thinking=False)
         return probe.traits.switch_fields(thinking=False)
@@ -181,13 +188,13 @@ class RequestBuilder:
         """Send a follow-up. `switch` has the fields that turn the thinking off, if it needs any."""
         # A plain `Sampling` also turns top-p and top-k off.
         generation = setup.generation.with_changes(**asdict(Sampling(temperature)))
-        fields = self.traits.fields(generation, budget, merged_fields(self.common, switch))
+        fields = self.traits.fields(generation, budget, merged_fields(self.common_fields, switch))
         messages = chat_messages(setup.system, turns)
         return self.server.complete(self.server.body(messages, fields, own_sampling=True))
 
     def _context_length(self, setup: Setup) -> int | None:
         """Return the server's context length, if this run could silently exceed it."""
-        return self.checks.window(max(setup.generation.budgets.values()))
+        return self.checks.context_window(max(setup.generation.budgets.values()))
 
 
 def conversation(setup: Setup, request: AnswerRequest) -> list[Json] | None:

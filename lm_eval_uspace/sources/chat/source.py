@@ -49,7 +49,7 @@ class CompletionSource(Source):
     """Splits a completion into its thinking and its answer."""
 
     @abstractmethod
-    def answer_with(
+    def answer_from_completions(
         self,
         make_traces: TraceMaker,
         setup: Setup,
@@ -75,7 +75,7 @@ class CompletionSource(Source):
                 )
                 yield request, trace
 
-        return self.answer_with(read, setup, requests, monitor)
+        return self.answer_from_completions(read, setup, requests, monitor)
 
     def reader_for(self, setup: Setup) -> CompletionReader:
         """Return the reader for this setup's answers."""

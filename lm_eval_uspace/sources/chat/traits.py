@@ -13,7 +13,7 @@ from lm_eval_uspace.store.schema import diff
 from lm_eval_uspace.store.settings import GenerationSettings, Sampling
 from lm_eval_uspace.utils.files import Json
 
-SWITCHES: dict[str, dict[bool, Json]] = {
+THINKING_SWITCHES: dict[str, dict[bool, Json]] = {
     "template": {
         True: {"chat_template_kwargs": {"enable_thinking": True, "thinking": True}},
         False: {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}},
@@ -25,7 +25,7 @@ SWITCHES: dict[str, dict[bool, Json]] = {
     },
 }
 """The ways in which servers switch thinking, each with its fields for on (True) and off (False)."""
-CONTINUE: Json = {"continue_final_message": True, "add_generation_prompt": False}
+CONTINUE_MESSAGE_FIELDS: Json = {"continue_final_message": True, "add_generation_prompt": False}
 """The fields that ask vLLM and others to go on from the last message, which is the model's own."""
 # The options that keep the unlikely tokens from being sampled.
 _CUT_OFFS = ("top_p", "top_k", "min_p")
@@ -50,7 +50,7 @@ class ServerTraits:
     ignored: list[str] = field(default_factory=list)
     """The fields that it takes, but does not follow."""
     switch: str | None = None
-    """Which of `SWITCHES` it takes, where the user asked for thinking or for none."""
+    """Which of `THINKING_SWITCHES` it takes, where the user asked for thinking or for none."""
     why_no_logprobs: str | None = None
     """Why its log-probabilities are missing or incomplete, if they are."""
     max_top_logprobs: int | None = None
@@ -69,7 +69,7 @@ class ServerTraits:
 
     def switch_fields(self, thinking: bool | None) -> Json:
         """Return the fields that turn the thinking on or off, or {} if no switch was found."""
-        return SWITCHES[self.switch][bool(thinking)] if self.switch else {}
+        return THINKING_SWITCHES[self.switch][bool(thinking)] if self.switch else {}
 
     def servers_own(self, sampling: Sampling) -> list[str] | None:
         """Return the sampling options for which the server uses its own value, and not ours.
@@ -95,9 +95,9 @@ class ServerTraits:
         merged = merged_fields(
             {self.budget_field: budget}, generation.request_fields or {}, sampling, more
         )
-        return self.acceptable(merged)
+        return self.without_refused(merged)
 
-    def acceptable(self, fields: Json) -> Json:
+    def without_refused(self, fields: Json) -> Json:
         """Return the fields without any that the server refuses, and within its limit."""
         accepted = {name: value for name, value in fields.items() if name not in self.refused}
         if self.max_top_logprobs and "top_logprobs" in accepted:

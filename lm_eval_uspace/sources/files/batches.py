@@ -54,13 +54,13 @@ def split_by_request(
     def group_for(index: int, spooled: SpooledAnswer) -> SavedAnswers:
         """Return the part of `groups[index]` that one of its answers belongs to."""
         group = groups[index]
-        request, system_use = None, SystemMessageUse()
+        request, system_message_use = None, SystemMessageUse()
         if spooled.has_request:
-            request, system_use = sorter.run_settings(_read_request(group, spooled))
-        key = (index, digest([request.to_json() if request else None, system_use]))
+            request, system_message_use = sorter.run_settings(_read_request(group, spooled))
+        key = (index, digest([request.to_json() if request else None, system_message_use]))
         if key not in split_groups:
             split_groups[key] = replace(
-                group, answers=[], failed=[], request=request, system_use=system_use
+                group, answers=[], failed=[], request=request, system_message_use=system_message_use
             )
         return split_groups[key]
 

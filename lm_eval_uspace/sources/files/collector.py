@@ -15,7 +15,7 @@ from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.files.request_bodies import SavedRequest
-from lm_eval_uspace.sources.files.requests import how_asked
+from lm_eval_uspace.sources.files.requests import request_settings_of
 from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
 from lm_eval_uspace.store.settings import COMPLETIONS
 from lm_eval_uspace.utils.errors import UspaceError
@@ -106,13 +106,14 @@ class AnswerCollector:
         if line.request:
             # The request's sampling, system message and wording. `item_set.wording` is the task's
             # custom wording, if it has one.
-            settings = how_asked(item, line.request.body, self._task.item_set.wording)
-        # `checked_against` detects a prompt that the server cut short, by comparing its token count
-        # with the text that was sent. If the request was not saved, the question stands in for it.
+            settings = request_settings_of(item, line.request.body, self._task.item_set.wording)
+        # `with_context_checked` detects a prompt that the server cut short, by comparing its token
+        # count with the text that was sent. If the request was not saved, the question stands in
+        # for it.
         sent_messages = line.messages or [{"content": item.with_options}]
 
         for sample, choice in enumerate(line.choices):
-            completion = choice.checked_against(sent_messages) if choice else _FAILED
+            completion = choice.with_context_checked(sent_messages) if choice else _FAILED
             answer = ItemCompletion(item, completion, line.where, line.messages, request=settings)
             spooled = replace(
                 SpooledAnswer.from_answer(answer, self._spool),

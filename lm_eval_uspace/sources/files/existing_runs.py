@@ -68,7 +68,7 @@ def _was_asked_alike(run: Run, request: RequestSettings, groups: Sequence[SavedA
     if manifest_values == {key: [value] for key, value in values.items()}:
         return True
     # The groups have the same settings, so the first stands for all.
-    if groups[0].system_use.is_per_question:
+    if groups[0].system_message_use.is_per_question:
         del values[SYSTEM_KEY]  # It holds each question's passage, so it cannot be compared.
     for key, value in values.items():
         earlier_values = manifest_values.get(key, [])

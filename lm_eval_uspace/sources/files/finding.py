@@ -25,7 +25,7 @@ from lm_eval_uspace.sources.files.from_traces import read_traces
 from lm_eval_uspace.sources.files.merging import merge_groups
 from lm_eval_uspace.sources.files.ratings import RatingReader
 from lm_eval_uspace.sources.files.request_bodies import BatchInputs, is_batch_input
-from lm_eval_uspace.sources.files.saved import FORMATS, SavedAnswers
+from lm_eval_uspace.sources.files.saved import SUPPORTED_FORMATS_HINT, SavedAnswers
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.spool import Spool
@@ -84,7 +84,8 @@ def find_answers(
     merged = merge_groups(split_by_request(groups, options.stored_systems))
     if not merged:
         raise UspaceError(
-            f"There is no answer to import in {', '.join(map(str, paths))}. {FORMATS}"
+            f"There is no answer to import in {', '.join(map(str, paths))}. "
+            f"{SUPPORTED_FORMATS_HINT}"
         )
     for group in merged:
         group.task = replace(group.task, grading=options.metadata.get("grading"))
@@ -130,14 +131,16 @@ def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list
 def _file_kind(file: Path) -> _FileKind:
     """Return what a file holds, as its first record shows. Refuse the logs of some other tools."""
     if file.suffix == ".eval":  # It is a zip archive, and would be taken for a workbook.
-        raise UspaceError(f"{file} is a log of inspect_ai, which is not read. {FORMATS}")
+        raise UspaceError(
+            f"{file} is a log of inspect_ai, which is not read. {SUPPORTED_FORMATS_HINT}"
+        )
     # `table_format` goes by the content. A file is read as JSON if its content or its name says so.
     if table_format(file) != "json" and not _JSON_FILE.fullmatch(file.name):
         return "table"
     _, record = next(read_records(file), ("", None))
     if record is None:
         return "empty"
-    refuse_other_logs(file, record, FORMATS)
+    refuse_other_logs(file, record, SUPPORTED_FORMATS_HINT)
     if is_batch_input(record):
         return "batch input"
     if "gen_ids" in record:  # The generated token ids, as the U-Space authors' code names them.

@@ -14,7 +14,7 @@ from lm_eval_uspace.sources.chat.parsing import read_choices
 from lm_eval_uspace.sources.files.collector import AnswerCollector, SavedLine
 from lm_eval_uspace.sources.files.ratings import RatingReader
 from lm_eval_uspace.sources.files.request_bodies import BatchInputs, SavedRequest, request_in
-from lm_eval_uspace.sources.files.saved import FORMATS
+from lm_eval_uspace.sources.files.saved import SUPPORTED_FORMATS_HINT
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
@@ -66,7 +66,9 @@ def _choices(
     try:
         outcomes = read_choices(reply)
     except BadCompletionError as error:
-        raise UspaceError(f"{where}: {error!s:.300}. Nothing was imported. {FORMATS}") from error
+        raise UspaceError(
+            f"{where}: {error!s:.300}. Nothing was imported. {SUPPORTED_FORMATS_HINT}"
+        ) from error
     choices = [outcome if isinstance(outcome, Completion) else None for outcome in outcomes]
     return choices or [None]  # A reply without any choice counts as one failed request.
 

@@ -26,7 +26,7 @@ from lm_eval_uspace.sources.chat.logprobs import TOP
 from lm_eval_uspace.sources.chat.parsing import read_choices
 from lm_eval_uspace.sources.files.collector import AnswerCollector, SavedLine
 from lm_eval_uspace.sources.files.ratings import RatingReader
-from lm_eval_uspace.sources.files.saved import FORMATS, SavedAnswers
+from lm_eval_uspace.sources.files.saved import SUPPORTED_FORMATS_HINT, SavedAnswers
 from lm_eval_uspace.store.settings import TEXTS
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -64,7 +64,7 @@ def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list
     except MissingColumnError as error:
         raise UspaceError(
             f"{path} is in no format that is read, and is no table with the columns `id` and "
-            f"`response`. {FORMATS}"
+            f"`response`. {SUPPORTED_FORMATS_HINT}"
         ) from error
     if counts_tokens:
         return collector.groups
@@ -118,9 +118,9 @@ def _completion(values: dict[str, Value]) -> Completion | None:
             "cover all that the model wrote, with the thinking"
         )
     if not logprobs:
-        return outcome.without_numbers("the table has no `logprobs` for the answer")
+        return outcome.without_logprobs("the table has no `logprobs` for the answer")
     if n_tokens != len(logprobs):
-        return outcome.without_numbers("the answer's `length` is not the number of its `logprobs`")
+        return outcome.without_logprobs("the answer's `length` is not the number of its `logprobs`")
     return _with_table_reasons(outcome)
 
 

@@ -57,7 +57,7 @@ def _run_key(group: SavedAnswers) -> str:
     """Return a hash that is the same for all samples of one run, task and seed."""
     names = [group.kind, group.model, group.task.name, group.seed]
     request = group.request.to_json() if group.request else None
-    settings = [group.gen_kwargs, group.model_args, request, group.system_use]
+    settings = [group.gen_kwargs, group.model_args, request, group.system_message_use]
     return digest([names, astuple(group.task.item_set), settings])
 
 

@@ -14,7 +14,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 
-def how_asked(item: Item, request: Json, own_wording: str) -> RequestSettings:
+def request_settings_of(item: Item, request: Json, own_wording: str) -> RequestSettings:
     """Return one request's settings, with its wording.
 
     The wording is the prompt with `{question}` in place of the question. `own_wording` is the
@@ -25,7 +25,7 @@ def how_asked(item: Item, request: Json, own_wording: str) -> RequestSettings:
     return RequestSettings.from_body(request).with_changes(wording=[item.kind, wording])
 
 
-def note_requests(run: Run, requests: Iterable[RequestSettings]) -> None:
+def record_requests_in_manifest(run: Run, requests: Iterable[RequestSettings]) -> None:
     """Add the requests' values to the run's manifest.
 
     Raises:

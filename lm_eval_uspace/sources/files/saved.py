@@ -20,7 +20,7 @@ from lm_eval_uspace.utils.spool import Spool, Spooled
 
 IMPORTED = "imported"
 """The kind of artifact in which a cell records which saved answer each trace was made from."""
-FORMATS = (
+SUPPORTED_FORMATS_HINT = (
     "`uspace import` reads replies of /v1/chat/completions, /v1/completions and /v1/responses, a "
     "batch's output, the samples_*.jsonl of lm-eval's --log_samples, and the U-Space authors' "
     "trace files. From any other tool, make a table with the columns `id`, `response` and "
@@ -100,7 +100,7 @@ class SavedAnswers:
     """The items that the files mention in any sample of this run and seed."""
     request: RequestSettings | None = None
     """The settings that all their requests share, or None if the files hold no requests."""
-    system_use: SystemMessageUse = SystemMessageUse()
+    system_message_use: SystemMessageUse = SystemMessageUse()
     """Whether their system messages are the run's instruction, or hold each question's passage."""
     trusts_zeros: bool = False
     """Whether to believe log-probabilities that are all 0. Some servers send 0 as a placeholder."""
@@ -126,7 +126,7 @@ class SavedAnswers:
         if self.trusts_zeros:
             answer = replace(answer, completion=answer.completion.with_zeros_trusted())
         # The system message ends up either in the item or in the request's settings.
-        return place_system_message(answer, self.system_use, has_task=bool(self.task.items))
+        return place_system_message(answer, self.system_message_use, has_task=bool(self.task.items))
 
     def item_batches(self, answers: Iterable[SpooledAnswer]) -> Iterator[list[Item]]:
         """Yield the items of these answers, in lists that each fit in memory."""

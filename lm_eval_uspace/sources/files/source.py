@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from lm_eval_uspace.model.options import ModelOptions
 from lm_eval_uspace.model.sampling import stop_strings
-from lm_eval_uspace.sources.chat.reading import UNKNOWN_LENGTH, CompletionReader
+from lm_eval_uspace.sources.chat.reading import WHY_LENGTH_UNKNOWN, CompletionReader
 from lm_eval_uspace.sources.chat.source import CompletionSource, ItemCompletion, TraceMaker
 from lm_eval_uspace.sources.files.import_records import ImportRecords
-from lm_eval_uspace.sources.files.requests import note_requests
+from lm_eval_uspace.sources.files.requests import record_requests_in_manifest
 from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.source import AnswerRequest, Answers
@@ -51,7 +51,7 @@ class FileSource(CompletionSource):
     def __init__(self, saved: SavedAnswers, options: ModelOptions, *, trust_template: bool) -> None:
         self.saved = saved
         self.model = saved.model
-        self._stops = stop_strings(None)  # An empty list for each kind, until `choose_stops`.
+        self._stops = stop_strings(None)  # An empty list for each kind, until `set_stop_strings`.
         # The answers whose requests are yet to be recorded in the manifest.
         self._unnoted = [spooled for spooled in saved.answers if spooled.has_request]
         self.answers = {spooled.item_id: spooled for spooled in saved.answers}
@@ -61,12 +61,14 @@ class FileSource(CompletionSource):
             {"of": saved.kind, "model": saved.model, "trust_template": trust_template}
         )
         self.reader = CompletionReader.from_options(options.thinking, options.think_end_token)
-        self.prepare: Callable[[Setup, ItemCompletion], ItemCompletion] = self._count_characters
+        self.prepare_answer: Callable[[Setup, ItemCompletion], ItemCompletion] = (
+            self._count_characters
+        )
         self._records = ImportRecords(saved, self.read_answer)
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         """Return how the answers were prompted and stopped, as far as the files and user say."""
-        stops = self.choose_stops(gen_kwargs)
+        stops = self.set_stop_strings(gen_kwargs)
         refuse_unknown_keys(gen_kwargs, ["until"], "--gen_kwargs, without weights")
         # Only the stop strings are known. The other values are placeholders, and are not stored.
         generation = GenerationSettings(
@@ -76,7 +78,7 @@ class FileSource(CompletionSource):
         # prompt is one user turn of a chat.
         return Setup(generation, form="task" if self.saved.kind == SAMPLES else "user")
 
-    def choose_stops(self, gen_kwargs: Json) -> dict[str, list[str]]:
+    def set_stop_strings(self, gen_kwargs: Json) -> dict[str, list[str]]:
         """Return the stop strings in `gen_kwargs`, and cut every answer at them from now on."""
         if "think_budget" in gen_kwargs:
             raise UspaceError(CANNOT_FORCE)
@@ -100,7 +102,7 @@ class FileSource(CompletionSource):
             # another form, which would now look like a conflict.
             return
         answers = (self.saved.read(spooled) for spooled in self._unnoted)
-        note_requests(run, (answer.request for answer in answers if answer.request))
+        record_requests_in_manifest(run, (answer.request for answer in answers if answer.request))
         self._unnoted = []
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
@@ -113,7 +115,7 @@ class FileSource(CompletionSource):
             needs_length = not (completion.is_void or completion.is_blank)
             if needs_length and not completion.length:  # 0 means that the length is unknown.
                 raise UspaceError(
-                    f"{answer.where}: {UNKNOWN_LENGTH}, with --model_args pretrained=WEIGHTS. "
+                    f"{answer.where}: {WHY_LENGTH_UNKNOWN}, with --model_args pretrained=WEIGHTS. "
                     "Nothing was imported."
                 )
 
@@ -122,7 +124,7 @@ class FileSource(CompletionSource):
         """The policy that refuses to replace an imported answer with a different one."""
         return self._records
 
-    def answer_with(
+    def answer_from_completions(
         self,
         make_traces: TraceMaker,
         setup: Setup,
@@ -149,7 +151,7 @@ class FileSource(CompletionSource):
     def read_answer(self, setup: Setup, request: AnswerRequest) -> ItemCompletion:
         """Return the saved answer to a request, in the form that becomes its trace."""
         answer = self.saved.read(self.answers[request.item.id])
-        return self.prepare(setup, replace(answer, stops=self._stops[answer.item.kind]))
+        return self.prepare_answer(setup, replace(answer, stops=self._stops[answer.item.kind]))
 
     def _count_characters(self, setup: Setup, answer: ItemCompletion) -> ItemCompletion:
         """Give a bare text its length in characters, since its tokens are unknown."""

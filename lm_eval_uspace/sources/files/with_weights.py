@@ -33,11 +33,11 @@ class ReplayedFiles(ReplayedSource):
         super().__init__(backend, recorder)
         self.saved = backend.saved
         self.answers = backend.answers
-        backend.prepare = self._make_replayable
+        backend.prepare_answer = self._make_replayable
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         """Return how the answers were prompted and stopped, with the weights' defaults."""
-        self.backend.choose_stops(gen_kwargs)
+        self.backend.set_stop_strings(gen_kwargs)
         return replay_setup(self.saved, self.recorder.spec, gen_kwargs, system)
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
