@@ -103,8 +103,8 @@ def _stored_versions(store: VerdictStore) -> list[_Version]:
     """Return all files that were stored in the runs or the runs next to them, oldest first."""
     versions = []
     # Older releases did not record files. So their files are rebuilt from the labels that they
-    # stored (`migrated`). A label's `by` is the name of the file that it came from.
-    for file_name, labels in group_by(store.labels.migrated, lambda label: label.by).items():
+    # stored (`migrated`).
+    for file_name, labels in group_by(store.labels.migrated, lambda label: label.file_name).items():
         by_date = sorted(labels, key=lambda label: label.date)
         file_labels = {label.key: label.correct for label in by_date}
         versions.append(_Version(date=by_date[-1].date, location=file_name, labels=file_labels))
