@@ -39,7 +39,7 @@ The gain is the factor by which a norm multiplies each dimension after normalisi
 class Architecture:
     """The parts of one model that U-Space is defined on."""
 
-    stack: nn.Module
+    backbone: nn.Module
     """The text model without its head: it takes `input_ids` and runs the blocks."""
     blocks: nn.ModuleList
     norm: nn.Module
@@ -141,7 +141,7 @@ def find_architecture(model: PreTrainedModel, options: ModelOptions) -> Architec
     # With the user's `blocks_path`, the blocks may lie outside what transformers calls the decoder.
     decoder_runs_blocks = any(module is blocks for module in decoder.modules())
     return Architecture(
-        stack=decoder if decoder_runs_blocks else base,
+        backbone=decoder if decoder_runs_blocks else base,
         blocks=blocks,
         norm=norm,
         head=head,
@@ -202,7 +202,7 @@ def base_model(model: PreTrainedModel) -> PreTrainedModel:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def is_adapted(module: nn.Module) -> bool:
+def is_adapter_layer(module: nn.Module) -> bool:
     """Return whether a module is a PEFT adapter's layer. This works without peft installed."""
     return type(module).__module__.startswith("peft.")
 
@@ -239,7 +239,7 @@ def _find_norm_path(model: PreTrainedModel, blocks_path: str) -> str:
     norm_names = []
     for name, module in model.get_submodule(parent_path).named_children():
         # An adapter hides the class of the norm that it wraps. `_check_adapter` then refuses it.
-        if "norm" in type(module).__name__.lower() or is_adapted(module):
+        if "norm" in type(module).__name__.lower() or is_adapter_layer(module):
             norm_names.append(name)
     for name in FINAL_NORM_NAMES:
         if name in norm_names:
@@ -294,11 +294,15 @@ def _check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | No
                 "This adapter adds virtual tokens or acts only after certain tokens, which is "
                 "not supported. Use one that can be merged into the weights, such as LoRA."
             )
-    if is_adapted(norm):
+    if is_adapter_layer(norm):
         _refuse_adapter("final norm")
     # A `ModulesToSaveWrapper` stores a whole new head, and its `weight` is that head's. Under any
     # other kind of adapter, `weight` is still the base model's, and would give a wrong basis.
-    if head is not None and is_adapted(head) and type(head).__name__ != "ModulesToSaveWrapper":
+    if (
+        head is not None
+        and is_adapter_layer(head)
+        and type(head).__name__ != "ModulesToSaveWrapper"
+    ):
         _refuse_adapter("output head")
 
 

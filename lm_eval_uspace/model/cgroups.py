@@ -38,7 +38,7 @@ VERSIONS = (
 )
 
 
-def room_under_limits() -> list[int]:
+def free_bytes_under_limits() -> list[int]:
     """Return the bytes that are still free under each memory limit that applies to this process."""
     rooms = []
     for version in VERSIONS:

@@ -9,7 +9,7 @@ from typing import Any
 from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer, token_id
 from lm_eval_uspace.model.options import ModelOptions
 from lm_eval_uspace.model.sampling import choose_budgets, choose_sampling, stop_strings
-from lm_eval_uspace.model.thinking import PROBE, closing_text
+from lm_eval_uspace.model.thinking import PLACEHOLDER_TEXT, closing_text
 from lm_eval_uspace.store.settings import GenerationSettings, ThinkingMarker
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -119,8 +119,8 @@ def _end_of_turn_token(chat: ChatFormatter) -> int | None:
     """
     if chat.format != "template":
         return None
-    exchange = chat.render("?", reply=PROBE)  # PROBE is a placeholder that is easy to find again.
-    _, _, after_reply = exchange.rpartition(PROBE)
+    exchange = chat.render("?", reply=PLACEHOLDER_TEXT)
+    _, _, after_reply = exchange.rpartition(PLACEHOLDER_TEXT)
     tokens = chat.tokenizer.encode(after_reply.strip(), add_special_tokens=False)
     if not tokens:
         return None

@@ -21,7 +21,7 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import is_peft_available
 
-from lm_eval_uspace.model.architecture import is_adapted
+from lm_eval_uspace.model.architecture import is_adapter_layer
 from lm_eval_uspace.model.checkpoint import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES, Checkpoint
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, file_digest
@@ -120,7 +120,7 @@ class LiveWeights:
     @property
     def adapted(self) -> bool:
         """Whether any of the model's layers has a PEFT adapter."""
-        return any(is_adapted(module) for module in self.model.modules())
+        return any(is_adapter_layer(module) for module in self.model.modules())
 
     def sha256(self) -> str:
         """Hash the config, and the name and bytes of every tensor."""
@@ -134,7 +134,7 @@ class LiveWeights:
         """Hash which adapters are switched on and how strongly, or return None without any."""
         switches = []
         for module in self.model.modules():
-            if is_adapted(module):
+            if is_adapter_layer(module):
                 switches += [repr(getattr(module, name, None)) for name in ADAPTER_SWITCHES]
         return digest(switches) if switches else None
 

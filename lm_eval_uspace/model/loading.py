@@ -112,7 +112,7 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
         raise _too_large_error(spec, args)
     # The weights were hashed when the run began. With vLLM, they are loaded here only hours later,
     # for the replay. A training job may have overwritten them since.
-    if spec.is_hashed and spec.identity.weights_sha256 != spec.weights.sha256():
+    if spec.has_computed_identity and spec.identity.weights_sha256 != spec.weights.sha256():
         raise UspaceError(
             f"The weights of {spec.name} changed during this command. Nothing was mixed: put "
             "the earlier ones back to go on, or run it again for a new run on these."

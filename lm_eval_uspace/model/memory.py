@@ -12,7 +12,7 @@ from functools import cache
 import psutil
 import torch
 
-from lm_eval_uspace.model.cgroups import room_under_limits
+from lm_eval_uspace.model.cgroups import free_bytes_under_limits
 
 USABLE_SHARE = 0.7
 """The share of free memory that the rows may fill.
@@ -67,8 +67,8 @@ def free_bytes(device: torch.device) -> int:
         free, _total = backend.mem_get_info(device)
         return int(free)
     # A container or a cluster job is killed at its own limit, whatever the host has free.
-    # `room_under_limits` lists the free bytes under each such limit, and may be empty.
-    free = min([psutil.virtual_memory().available, *room_under_limits()])
+    # `free_bytes_under_limits` lists the free bytes under each such limit, and may be empty.
+    free = min([psutil.virtual_memory().available, *free_bytes_under_limits()])
     if device.type == "mps":
         # An Apple GPU shares the host's memory, but Metal lets a process use only a part of that.
         torch.mps.empty_cache()

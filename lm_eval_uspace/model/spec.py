@@ -274,7 +274,7 @@ class ModelSpec:
         )
 
     @property
-    def is_hashed(self) -> bool:
+    def has_computed_identity(self) -> bool:
         """Whether `identity` has been computed yet."""
         return "identity" in vars(self)  # A cached property keeps its value there.
 

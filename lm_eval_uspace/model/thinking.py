@@ -24,7 +24,7 @@ SWITCHES: dict[str, dict[bool, bool | str]] = {
 """The switches that templates use, each with its value for on (True) and for off (False)."""
 
 # Placeholders, which are easy to find again in a rendered template.
-PROBE = "uspace-probe"
+PLACEHOLDER_TEXT = "uspace-probe"
 QUESTION = "uspace-question"
 THOUGHT = "uspace-thought"
 ANSWER = "uspace-answer"
@@ -172,8 +172,8 @@ def _is_switch(chat: ChatFormatter, variable: str) -> bool:
     if chat.format != "template":
         return False
     try:
-        prompt_on = with_switch(chat, variable, on=True).render(PROBE)
-        prompt_off = with_switch(chat, variable, on=False).render(PROBE)
+        prompt_on = with_switch(chat, variable, on=True).render(PLACEHOLDER_TEXT)
+        prompt_off = with_switch(chat, variable, on=False).render(PLACEHOLDER_TEXT)
     except UspaceError:  # A template that raises when thinking is turned off always thinks.
         return False
     if variable != "reasoning_effort":
@@ -182,7 +182,7 @@ def _is_switch(chat: ChatFormatter, variable: str) -> bool:
     # if "none" is the template's own default, and appears in the prompt. That shows that the
     # template knows this value, and does not just copy whatever it is given.
     other_args = {name: value for name, value in chat.template_args.items() if name != variable}
-    default_prompt = replace(chat, template_args=other_args).render(PROBE)
+    default_prompt = replace(chat, template_args=other_args).render(PLACEHOLDER_TEXT)
     return default_prompt == prompt_off and prompt_off.count("none") > prompt_on.count("none")
 
 
@@ -200,7 +200,7 @@ def _parse_marker(chat: ChatFormatter, text_or_id: str | int) -> ThinkingMarker:
 
 def _marker_in_template(chat: ChatFormatter) -> ThinkingMarker | None:
     """Search the template and a sample prompt for known markers and openers. Return the marker."""
-    text = chat.template + chat.render(PROBE)
+    text = chat.template + chat.render(PLACEHOLDER_TEXT)
     markers = [marker for marker, opener in OPENERS.items() if marker in text or opener in text]
     if not markers:
         return None
@@ -217,7 +217,7 @@ def _block_state(chat: ChatFormatter, marker: ThinkingMarker | None) -> BlockSta
     if marker is None:
         return "untouched"
     # A system prompt may mention the marker, so only what follows the user's text counts.
-    _, _, prompt_end = chat.render(PROBE).rpartition(PROBE)
+    _, _, prompt_end = chat.render(PLACEHOLDER_TEXT).rpartition(PLACEHOLDER_TEXT)
     if ends_in_thinking(prompt_end, marker):
         return "open"
     return "closed" if marker.text in prompt_end else "untouched"

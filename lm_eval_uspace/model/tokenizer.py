@@ -13,7 +13,7 @@ from transformers.utils import is_mistral_common_available
 from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer
 from lm_eval_uspace.model.checkpoint import Checkpoint, from_pretrained
 from lm_eval_uspace.model.options import ModelOptions
-from lm_eval_uspace.model.thinking import PROBE
+from lm_eval_uspace.model.thinking import PLACEHOLDER_TEXT
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
@@ -109,8 +109,7 @@ def choose_chat_formatter(
     chat = ChatFormatter(tokenizer, prompt_format, template_args, system)
     if system and prompt_format == "template":
         without_system = replace(chat, system=None)
-        # `PROBE` is a placeholder for the user's text.
-        if chat.render(PROBE) == without_system.render(PROBE):
+        if chat.render(PLACEHOLDER_TEXT) == without_system.render(PLACEHOLDER_TEXT):
             raise UspaceError("This model's chat template drops --system_instruction. Remove it.")
     return chat
 

@@ -183,7 +183,7 @@ class Transcript:
                 self.push(token)
 
     @property
-    def steps_ahead(self) -> int:
+    def max_steps_ahead(self) -> int:
         """How many steps the decode loop may run before it has to push their tokens.
 
         On a GPU, the loop runs several steps before it looks at their tokens. It must not run past

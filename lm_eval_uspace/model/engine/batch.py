@@ -70,7 +70,7 @@ class SharedPrefix:
         distinct = list(dict.fromkeys(keys))
         distinct_rows = [row for row, _length in distinct]
         distinct_lengths = [length for _row, length in distinct]
-        cache = self.copies(len(distinct), chunk)
+        cache = self.new_cache(len(distinct), chunk)
         logits = self._feed(
             cache,
             torch.tensor(distinct_rows),
@@ -85,7 +85,7 @@ class SharedPrefix:
             logits = logits[source_rows.to(logits.device)]
         return cache, logits
 
-    def copies(self, rows: int, chunk: int) -> Cache:
+    def new_cache(self, rows: int, chunk: int) -> Cache:
         """Return a new cache in which each of `rows` rows holds the prefix."""
         if not self.ids:
             return self.runner.new_cache()
@@ -137,14 +137,14 @@ class PaddedBatch:
         Args:
             capacity: The number of rows to keep space for, so that later ones join without a copy.
         """
-        # A job's `context` is its prompt and all but the latest token that it has generated. The
+        # A job's `cached_ids` is its prompt and all but the latest token that it has generated. The
         # next step feeds that one.
         lengths = [job.context_length for job in jobs]
         width = max(lengths)
         rows = []
         for job in jobs:
-            context = job.context
-            rows.append(context + [context[-1]] * (width - len(context)))
+            cached_ids = job.cached_ids
+            rows.append(cached_ids + [cached_ids[-1]] * (width - len(cached_ids)))
         prompt_lengths = [len(job.prompt_ids) for job in jobs]
         cache, logits = prefix.prefill(rows, prompt_lengths, CHUNK_TOKENS)
         self._join(cache, lengths, capacity)
@@ -160,7 +160,9 @@ class PaddedBatch:
             # A full layer keeps every token. A `GrowingLayer` does so with spare room for new ones.
             caches.replace_full_layers(prefilled, partial(caches.GrowingLayer, capacity=capacity))
         else:
-            caches.join(self.cache, prefilled, width=max(self.lengths + lengths), capacity=capacity)
+            caches.join_rows(
+                self.cache, prefilled, width=max(self.lengths + lengths), capacity=capacity
+            )
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Feed a token to each row. Return the logits [rows, V] and read-out states [rows, d]."""
@@ -190,7 +192,7 @@ class PaddedBatch:
         old_width = max(self.lengths)
         self.lengths = [self.lengths[row] for row in order]
         width = max(self.lengths)
-        caches.keep(self.cache, order, trim=old_width - width, width=width)
+        caches.keep_rows(self.cache, order, trim=old_width - width, width=width)
 
 
 class PagedBatch(PaddedBatch):
@@ -222,7 +224,9 @@ class PagedBatch(PaddedBatch):
             make_layer = partial(PagedLayer, pages=self.pages)
             self.pages.layers = caches.replace_full_layers(prefilled, make_layer)
         else:  # This joins the layers that are not paged.
-            caches.join(self.cache, prefilled, width=max(self.lengths + lengths), capacity=capacity)
+            caches.join_rows(
+                self.cache, prefilled, width=max(self.lengths + lengths), capacity=capacity
+            )
         self.pages.add(sources, lengths, first_row=len(self.lengths))
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -255,7 +259,7 @@ class SingleRowBatch:
     def add(self, jobs: Sequence[Job], prefix: SharedPrefix, capacity: int) -> Tensor:
         (job,) = jobs
         self.prompt_length = len(job.prompt_ids)
-        logits, _states = self._feed(job.context)
+        logits, _states = self._feed(job.cached_ids)
         return logits
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:

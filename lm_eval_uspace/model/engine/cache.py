@@ -127,12 +127,12 @@ class GrowingLayer(DynamicLayer):
         self.values = value_buffer[: self.rows, :, self.start : self.end]
 
 
-def can_join(cache: Cache) -> bool:
+def can_join_rows(cache: Cache) -> bool:
     """Return whether all layers are of known kinds, so that rows can join and leave."""
     return all(type(layer).__name__ in KIND_OF_CLASS for layer in cache.layers)
 
 
-def is_all_full(cache: Cache) -> bool:
+def has_only_full_layers(cache: Cache) -> bool:
     """Return whether no layer is sliding or recurrent. The cache need not be filled yet.
 
     Only then can rows be padded on the right for a *prefill*, the pass that fills the cache from a
@@ -173,7 +173,7 @@ def move_padding_to_the_left(cache: Cache, lengths: list[int]) -> None:
         layer.values = layer.values.take_along_dim(index, dim=2)
 
 
-def join(cache: Cache, other: Cache, *, width: int, capacity: int) -> None:
+def join_rows(cache: Cache, other: Cache, *, width: int, capacity: int) -> None:
     """Append the rows of `other` to a cache whose full layers are `GrowingLayer`s.
 
     Args:
@@ -193,7 +193,7 @@ def join(cache: Cache, other: Cache, *, width: int, capacity: int) -> None:
         _set_width(layer, width)
 
 
-def keep(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
+def keep_rows(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
     """Keep only the rows that `order` lists, in that order.
 
     Args:
@@ -215,7 +215,7 @@ def keep(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
         _set_width(layer, width)
 
 
-def token_bytes(cache: Cache) -> dict[tuple[torch.device, float], int]:
+def bytes_per_token(cache: Cache) -> dict[tuple[torch.device, float], int]:
     """Measure the bytes that one token of one row takes in a prefilled cache.
 
     Returns:

@@ -23,11 +23,11 @@ import torch
 from torch import Tensor
 
 from lm_eval_uspace.model.engine.batch import PaddedBatch, PagedBatch, SharedPrefix, SingleRowBatch
-from lm_eval_uspace.model.engine.cache import is_all_full
+from lm_eval_uspace.model.engine.cache import has_only_full_layers
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.scheduler import MemoryShare, Scheduler
-from lm_eval_uspace.model.engine.signals import NOT_DICTATED, choose_tokens
+from lm_eval_uspace.model.engine.signals import NOT_FORCED, choose_tokens
 from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, memory_share, send_to_device
 from lm_eval_uspace.store.settings import Sampling
 
@@ -163,7 +163,8 @@ class Decoder:
         lengths = [job.context_length for job in self.scheduler.running]
         width = max(lengths, default=0)
         has_much_padding = sum(lengths) < (1 - MAX_PADDING) * width * len(lengths)
-        return (width > LONGEST_PADDED and has_much_padding) or self.scheduler.lacks_memory()
+        is_wasteful = width > LONGEST_PADDED and has_much_padding
+        return is_wasteful or self.scheduler.is_limited_by_memory()
 
     def _start_paging(self) -> None:
         """Move to pages. Rows are prefilled again, since memory may not hold their cache twice."""
@@ -186,14 +187,13 @@ class Decoder:
         try:
             for group, capacity in scheduler.admit():
                 self._prefill(group, capacity)
-            # `release` takes out the jobs that are done, and `make_room` those that no longer fit
-            # in memory. Both return the rows that stay. A job can be done right after its prefill,
-            # if its signals are not finite.
-            self.batch.keep(scheduler.release())
+            # `remove_decoded` and `evict_until_fit` both return the rows that stay. A job can be
+            # done right after its prefill, if its signals are not finite.
+            self.batch.keep(scheduler.remove_decoded())
             if scheduler.running:
                 self._advance(scheduler.running)
-                self.batch.keep(scheduler.release())
-                self.batch.keep(scheduler.make_room())
+                self.batch.keep(scheduler.remove_decoded())
+                self.batch.keep(scheduler.evict_until_fit())
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -215,8 +215,8 @@ class Decoder:
 
         The host reads from the device three times, and once more if any job reached its read-out.
         """
-        # `steps_ahead` is how far a job may run before it meets its budget or its `think_budget`.
-        step_count = min(self.steps_at_once, min(job.steps_ahead for job in jobs))
+        # No job may run past its budget or its `think_budget`.
+        step_count = min(self.steps_at_once, min(job.max_steps_ahead for job in jobs))
         steps = self.run_ahead(jobs, step_count)
         # Each list is indexed by step, then by row.
         tokens = torch.stack([step.tokens for step in steps]).tolist()
@@ -226,7 +226,7 @@ class Decoder:
         for index, step in enumerate(steps):
             self.on_tokens(sum(job.finish is None for job in jobs))
             for row, job in enumerate(jobs):
-                if job.done:
+                if job.is_decoded:
                     continue
                 fed_position = len(job.tokens) - 1
                 _record_step(job, tokens[index][row], signals[index][row], coordinates[index][row])
@@ -261,9 +261,9 @@ class Decoder:
                 self.uniform_streams[job] = UniformStream(job.stream)
             uniforms.append(self.uniform_streams[job].at(len(job.tokens) + ahead))
             # `job.dictated` lists the forced tokens that are still to come, and is usually empty.
-            dictated.append(job.dictated[ahead] if ahead < len(job.dictated) else NOT_DICTATED)
+            dictated.append(job.dictated[ahead] if ahead < len(job.dictated) else NOT_FORCED)
         dictated_on_device = None
-        if any(token != NOT_DICTATED for token in dictated):
+        if any(token != NOT_FORCED for token in dictated):
             dictated_on_device = send_to_device(torch.tensor(dictated), logits.device)
         uniforms_on_device = send_to_device(torch.tensor(uniforms), logits.device)
         return choose_tokens(logits, uniforms_on_device, self.sampling, dictated_on_device)
@@ -276,7 +276,7 @@ def _record_step(job: Job, token: int, signals: list[float], coordinates: list[f
         job.finish = "non_finite"
     # `finish` says why the answer ended. If it is set, the token just fed was the last.
     if job.finish:
-        job.done = True
+        job.is_decoded = True
     else:
         _append_token(job, token, signals)
 
@@ -288,7 +288,7 @@ def _append_token(job: Job, token: int, signals: list[float]) -> None:
         job.signals.extend(signals)
     else:
         job.finish = "non_finite"
-        job.done = True
+        job.is_decoded = True
 
 
 def max_batch_rows(runner: ModelRunner) -> int:
@@ -304,7 +304,7 @@ def _make_scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:
         max_rows=max_batch_rows(runner),
         padded_share=None if runner.rows.fixed else memory_share(runner.row_bytes),
         # A prefill can pad its rows only if no layer has a sliding window or a recurrent state.
-        may_pad=is_all_full(runner.new_cache()),
+        may_pad=has_only_full_layers(runner.new_cache()),
     )
 
 

@@ -212,7 +212,7 @@ class ForcedPasses:
             prompt_lengths = [sequence.prompt_length for sequence in batch]
             cache, _logits = self.prefix.prefill(starts, prompt_lengths, self.chunk)
             return cache, first_wanted
-        return self.prefix.copies(len(batch), self.chunk), len(self.prefix.ids)
+        return self.prefix.new_cache(len(batch), self.chunk), len(self.prefix.ids)
 
     def _feed(
         self, cache: Cache, ids: Tensor, start: int, prompt_lengths: list[int]

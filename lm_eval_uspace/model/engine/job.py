@@ -65,7 +65,7 @@ class Job(Transcript):
         """The name of its task. Jobs of one task are likely to share the start of their prompts."""
         self.stash: Artifact | None = None
         """A file in which a source may keep the tokens until the job's trace is saved."""
-        self.done = False
+        self.is_decoded = False
         """Whether the decoder is through with the job.
 
         That is one step after `finish` is set, since the last token must still be fed to the model
@@ -124,13 +124,13 @@ class Job(Transcript):
         return np.array(self.signals[::SIGNALS_PER_TOKEN], np.float32)
 
     @property
-    def context(self) -> list[int]:
+    def cached_ids(self) -> list[int]:
         """The tokens in the job's cache between steps: all but the latest that it generated."""
         return self.prompt_ids + self.tokens[:-1]
 
     @property
     def context_length(self) -> int:
-        """The length of `context`."""
+        """The length of `cached_ids`."""
         return len(self.prompt_ids) + max(0, len(self.tokens) - 1)
 
     def set_signals(self, signals: Floats32, coordinates: Floats32, state: Floats32 | None) -> None:

@@ -236,7 +236,7 @@ class ModelRunner:
         """
         cache = self.new_cache()
         self.extend(cache, torch.tensor([[1, 2]]), start=0, keep=1)
-        return caches.token_bytes(cache)
+        return caches.bytes_per_token(cache)
 
     @cached_property
     def _logit_function(self) -> Callable[[Tensor], Tensor]:

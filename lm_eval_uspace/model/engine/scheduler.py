@@ -1,8 +1,9 @@
 """The scheduler, which decides which jobs are in the decoder's batch and which wait.
 
 This is continuous batching: when a job finishes, a waiting one takes its row. In each turn the
-`Decoder` calls `admit` to start jobs, runs the model, and calls `release` and `make_room` to take
-jobs out. The scheduler touches no tensor. It tells the decoder which rows of the cache to keep.
+`Decoder` calls `admit` to start jobs, runs the model, and calls `remove_decoded` and
+`evict_until_fit` to take jobs out. The scheduler touches no tensor. It tells the decoder which rows
+of the cache to keep.
 
 A job that is sent back to wait keeps its tokens. When it starts again, its cache is recomputed from
 them by a prefill, which is the pass that reads a row's tokens so far. `Job.context_length` is the
@@ -99,17 +100,17 @@ class Scheduler:
             yield group, self.reserved_rows
         self.reserved_rows = 0
 
-    def release(self) -> list[int]:
+    def remove_decoded(self) -> list[int]:
         """Move jobs that are done to `finished`. Return the rows that stay, in new order."""
-        done = [job for job in self.running if job.done]
-        self.finished += done
-        self.finishes_until_growth -= len(done)
+        decoded = [job for job in self.running if job.is_decoded]
+        self.finished += decoded
+        self.finishes_until_growth -= len(decoded)
         if self.row_limit < self.max_rows and self.finishes_until_growth <= 0:
             self.row_limit = min(self.max_rows, self.row_limit + _eighth(self.row_limit))
             self.finishes_until_growth = self.growth_interval
-        return self._remove(done)
+        return self._remove(decoded)
 
-    def make_room(self) -> list[int]:
+    def evict_until_fit(self) -> list[int]:
         """Send the shortest jobs back to wait if the batch has outgrown the memory.
 
         Returns:
@@ -136,7 +137,7 @@ class Scheduler:
         # The batch size that failed. During a prefill, it includes the rows kept free for others.
         failed_rows = min(self.row_limit, max(self.reserved_rows, len(self.running)))
         # Jobs that are done must not be sent back to wait.
-        self.release()
+        self.remove_decoded()
         self.row_limit = max(1, failed_rows * 2 // 3)
         # A failure is costly, since every row's cache must be computed again. So the number of jobs
         # to finish before the limit grows doubles each time, from one batch up to four full ones.
@@ -153,7 +154,7 @@ class Scheduler:
         self.waiting.extendleft(sorted(self.running, key=lambda job: job.context_length))
         self.running = []
 
-    def lacks_memory(self) -> bool:
+    def is_limited_by_memory(self) -> bool:
         """Return whether more jobs would run if there were more memory."""
         return self._planned_capacity() < self.row_limit
 

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from lm_eval_uspace.model.architecture import block_output
-from lm_eval_uspace.model.engine.cache import can_join
+from lm_eval_uspace.model.engine.cache import can_join_rows
 from lm_eval_uspace.model.engine.decode import LONGEST_PADDED, Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.pages import PAGE_TOKENS
@@ -224,7 +224,7 @@ def _find_problem(runner: ModelRunner, trial: Trial, *, batched: bool) -> str | 
     runner.steering = None  # The plain pass has none.
     try:
         # `cache_name` is the model's argument that takes a cache, or None if it has none we know.
-        if batched and not (runner.cache_name and can_join(runner.new_cache())):
+        if batched and not (runner.cache_name and can_join_rows(runner.new_cache())):
             return "its cache is of an unknown kind"
         jobs = trial(runner)
         if any(job.finish == "non_finite" for job in jobs):
@@ -270,9 +270,9 @@ def _gap(first: list[Floats32], second: list[Floats32]) -> float:
 @torch.inference_mode()
 def _plain_signals(runner: ModelRunner, job: Job) -> Floats32:
     """Compute a job's [tokens, 4] signals by one forward pass with no cache and no mask."""
-    # `context` is the prompt and all but the last token. Each position predicts the next token, so
-    # its last positions predict all of `job.tokens`.
-    ids = torch.tensor([job.context])
+    # `cached_ids` is the prompt and all but the last token. Each position predicts the next token,
+    # so its last positions predict all of `job.tokens`.
+    ids = torch.tensor([job.cached_ids])
     logits = runner.forward(ids, keep=len(job.tokens), use_cache=False).logits
     tokens = torch.tensor(job.tokens, device=logits.device)
     return token_signals(logits[0], tokens).cpu().numpy()

@@ -27,7 +27,7 @@ GROUP_SIZE = 64
 # The logits that a CPU works on at a time: few enough to stay in its cache.
 CPU_BLOCK_VALUES = 2**19
 # Stands for "no forced token" in the `dictated` argument of `choose_tokens`.
-NOT_DICTATED = -1
+NOT_FORCED = -1
 
 
 def token_signals(logits: Tensor, tokens: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def choose_tokens(
         logits: [rows, V]
         uniforms: [rows] A random number in [0, 1) for each row, which alone decides its draw.
         sampling: The temperature, top-k and top-p.
-        dictated: [rows] A forced token that a row takes instead, or `NOT_DICTATED`.
+        dictated: [rows] A forced token that a row takes instead, or `NOT_FORCED`.
 
     Returns:
         The tokens [rows] and their signals [rows, 4].
@@ -79,7 +79,7 @@ def choose_tokens(
         top_logprobs, top_ids = fast_topk(logprobs, top_count)
         chosen = _sample(logprobs, top_logprobs, top_ids, uniforms[rows, None], sampling)
         if dictated is not None:
-            chosen = torch.where(dictated[rows] == NOT_DICTATED, chosen, dictated[rows])
+            chosen = torch.where(dictated[rows] == NOT_FORCED, chosen, dictated[rows])
         tokens.append(chosen)
         signals.append(_signals(logprobs, top_logprobs, chosen))
     return torch.cat(tokens), torch.cat(signals)

@@ -18,16 +18,16 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 
-OUT_OF_MEMORY = (
+OUT_OF_MEMORY_MESSAGE = (
     "Out of memory in the lens fit, with a single passage. Spread the model with "
     "parallelize=True, or run with lens=off and add the lens later."
 )
-WITHOUT_A_FIT = (
+WITHOUT_A_FIT_ADVICE = (
     "Fit on the full weights with `uspace lens MODEL --out FILE` and pass lens=FILE, pass a "
     "published lens as lens=hf://repo@revision/file, or run with lens=off."
 )
 # fla is the package flash-linear-attention, whose kernels run some models' recurrent layers.
-WITHOUT_FLA = (
+WITHOUT_FLA_ADVICE = (
     "Or run `uspace lens MODEL --out FILE` in an environment without fla, and pass lens=FILE."
 )
 
@@ -62,13 +62,15 @@ def _cause_and_remedy(error: RuntimeError) -> str:
         return (
             "fla (flash-linear-attention) refuses this pass on a Hopper GPU, such as an H100, "
             "since Triton 3.4 to 3.7.0 computes it wrongly. Install tilelang, or upgrade to Triton "
-            f"3.7.1 and the latest fla. {WITHOUT_FLA}"
+            f"3.7.1 and the latest fla. {WITHOUT_FLA_ADVICE}"
         )
     for frame, _line in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").startswith("fla."):
-            return f"The error is from fla (flash-linear-attention). Upgrade it. {WITHOUT_FLA}"
+            return (
+                f"The error is from fla (flash-linear-attention). Upgrade it. {WITHOUT_FLA_ADVICE}"
+            )
     # "none" refers to the backward pass, which the caller's part of the message names.
-    return f"Quantised models often have none. {WITHOUT_A_FIT}"
+    return f"Quantised models often have none. {WITHOUT_A_FIT_ADVICE}"
 
 
 @contextmanager

@@ -113,8 +113,8 @@ def fit_bases(
     too_short = {number: "too short" for number, ids in numbered.items() if len(ids) < LEAST_TOKENS}
     skipped = {block: dict(too_short) for block in blocks}
     fits: dict[int, BasisFit] = {}
-    # This freezes the weights of `stack`, which is the model without its head.
-    with ready_for_backward(pullbacks.architecture.stack):
+    # This freezes the weights of `backbone`, which is the model without its head.
+    with ready_for_backward(pullbacks.architecture.backbone):
         # This checks every block after the lowest read-out block, and so serves all of them. The
         # longest passage is sure to be long enough.
         check_gradients(pullbacks.architecture, min(blocks), max(passages, key=len))
@@ -149,8 +149,8 @@ def _attempt_fit(
     """Compute the contrasts on each of the numbered passages at each block, and find outliers."""
     norm_numbers = list(passages)[:NORM_PASSAGES]
     norm_passages = [passages[number] for number in norm_numbers]
-    # `shared` computes `row @ J` for the same rows at every block. `per_block`, below, takes other
-    # rows for each block. Their last argument is the label of a progress bar.
+    # `shared` computes `row @ J` for the same rows at every block. Its last argument is the label
+    # of a progress bar.
     words_by_block = pullbacks.shared(rows, blocks, norm_passages, "Lens, word norms")
     attempts = {}
     contrast_rows = {}
@@ -166,7 +166,7 @@ def _attempt_fit(
         contrast_rows[block] = normalise_rows(weights @ scaled_rows)
     if not contrast_rows:
         return attempts
-    contrasts_by_block = pullbacks.per_block(
+    contrasts_by_block = pullbacks.pull_rows_per_block(
         contrast_rows, list(passages.values()), "Lens, contrasts"
     )
     for block, block_contrasts in zip(contrast_rows, contrasts_by_block, strict=True):

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from lm_eval_uspace.model.architecture import Architecture, block_output, input_device
 from lm_eval_uspace.model.kernels import no_cudnn_attention
-from lm_eval_uspace.model.lens.backward import OUT_OF_MEMORY, WITHOUT_A_FIT, backward
+from lm_eval_uspace.model.lens.backward import OUT_OF_MEMORY_MESSAGE, WITHOUT_A_FIT_ADVICE, backward
 from lm_eval_uspace.model.memory import is_out_of_memory
 from lm_eval_uspace.utils.errors import UspaceError
 
@@ -124,12 +124,12 @@ def check_gradients(architecture: Architecture, block: int, ids: list[int]) -> N
                     raise UspaceError(
                         f"The lens cannot be fitted on this model: {fault}, so the basis would be "
                         "wrong. The usual cause is a quantised or fused kernel that has no "
-                        f"backward pass, such as gpt-oss's MXFP4 experts. {WITHOUT_A_FIT}"
+                        f"backward pass, such as gpt-oss's MXFP4 experts. {WITHOUT_A_FIT_ADVICE}"
                     )
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise UspaceError(OUT_OF_MEMORY) from error
+        raise UspaceError(OUT_OF_MEMORY_MESSAGE) from error
 
 
 def _record_block_calls(architecture: Architecture, block: int, ids: list[int]) -> list[BlockCall]:
@@ -147,8 +147,8 @@ def _record_block_calls(architecture: Architecture, block: int, ids: list[int]) 
         return states
 
     with _intercept_inputs(path_by_block.keys(), record):
-        input_ids = torch.tensor([ids], device=input_device(architecture.stack))
-        architecture.stack(input_ids=input_ids, use_cache=False)
+        input_ids = torch.tensor([ids], device=input_device(architecture.backbone))
+        architecture.backbone(input_ids=input_ids, use_cache=False)
     return calls
 
 

@@ -23,7 +23,7 @@ from tqdm import tqdm
 
 from lm_eval_uspace.model.architecture import Architecture, block_output, input_device
 from lm_eval_uspace.model.kernels import no_cudnn_attention
-from lm_eval_uspace.model.lens.backward import OUT_OF_MEMORY, backward
+from lm_eval_uspace.model.lens.backward import OUT_OF_MEMORY_MESSAGE, backward
 from lm_eval_uspace.model.memory import free_unused, is_out_of_memory
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.utils.console import progress_bar
@@ -79,7 +79,9 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
             hook = partial(keep_block_states, block)
             hooks.enter_context(architecture.blocks[block].register_forward_hook(hook))
         hooks.enter_context(architecture.blocks[-1].register_forward_hook(keep_final_states))
-        architecture.stack(input_ids=padded.to(input_device(architecture.stack)), use_cache=False)
+        architecture.backbone(
+            input_ids=padded.to(input_device(architecture.backbone)), use_cache=False
+        )
     # The last block's output, from which every backward pass starts.
     target = final_states[-1]  # [passages, length, d]
     spans = [slice(FIRST_POSITION, len(ids) - 1) for ids in batch]
@@ -138,7 +140,7 @@ class Pullbacks:
             work = partial(self._batch_by_rows, request, passages)
         return self._run_within_memory(work, label)
 
-    def per_block(
+    def pull_rows_per_block(
         self, rows_by_block: dict[int, Tensor], passages: list[list[int]], label: str
     ) -> Tensor:
         """Pull each block's own rows back to it. The blocks share only the forward passes.
@@ -164,7 +166,7 @@ class Pullbacks:
                 if not is_out_of_memory(error):
                     raise
             if self.batch_size == 1:
-                raise UspaceError(OUT_OF_MEMORY)
+                raise UspaceError(OUT_OF_MEMORY_MESSAGE)
             self.batch_size //= 2
             free_unused()
 

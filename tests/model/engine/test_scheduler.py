@@ -24,8 +24,8 @@ def step(scheduler):
     rows = list(scheduler.running)
     for job in rows:
         job.push(1)
-        job.done = job.finish is not None
-    for change in (scheduler.release, scheduler.make_room):
+        job.is_decoded = job.finish is not None
+    for change in (scheduler.remove_decoded, scheduler.evict_until_fit):
         before = list(scheduler.running)
         order = change()
         assert scheduler.running == [before[row] for row in order]
@@ -48,7 +48,7 @@ def test_most_of_what_has_ended_is_a_beginning_of_the_order():
     for ended in (250, 500, 750):
         while len(scheduler.finished) < ended:
             step(scheduler)
-        assert [job.done for job in jobs].index(False) > 0.6 * ended
+        assert [job.is_decoded for job in jobs].index(False) > 0.6 * ended
 
 
 def test_a_finished_rows_place_is_filled():
@@ -62,7 +62,7 @@ def test_the_youngest_wait_when_rows_outgrow_the_memory():
     scheduler = Scheduler([old, young], 2, lambda _: 1 / room[0])
     step(scheduler)
     room[0] = 1
-    scheduler.make_room()
+    scheduler.evict_until_fit()
     assert scheduler.running == [old]
     assert list(scheduler.waiting) == [young]
     assert young.tokens == [1]

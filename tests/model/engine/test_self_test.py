@@ -80,14 +80,14 @@ def test_a_fault_in_pages_is_caught(dtype, monkeypatch):
 @pytest.mark.slow
 @in_both_precisions
 def test_a_fault_in_batched_reading_is_caught(dtype, monkeypatch, caplog):
-    copies = SharedPrefix.copies
+    new_cache = SharedPrefix.new_cache
 
-    def copies_without_values(prefix, *args, **options):
-        cache = copies(prefix, *args, **options)
+    def cache_without_values(prefix, *args, **options):
+        cache = new_cache(prefix, *args, **options)
         cache.layers[0].values.zero_()
         return cache
 
-    monkeypatch.setattr(SharedPrefix, "copies", copies_without_values)
+    monkeypatch.setattr(SharedPrefix, "new_cache", cache_without_values)
     assert not make_runner(tiny.random_model().to(dtype)).reads_in_batches
     assert "cannot be read in batches (log-probabilities differ" in caplog.text
 
