@@ -14,6 +14,7 @@ from lm_eval_uspace.data.prompts import conversation_item
 from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.store.request_settings import RequestSettings
 from lm_eval_uspace.utils.files import digest
+from lm_eval_uspace.utils.sequences import common_prefix_length
 
 SYSTEM_KEY = "prompt.system"
 """The key of the system message in a request's stored settings."""
@@ -59,9 +60,9 @@ class Frame(NamedTuple):
 
     def shared_with(self, message: str) -> "Frame":
         """Return the part of this frame that a further message has too."""
-        before = _common_prefix(self.before, message)
-        reversed_after = _common_prefix(self.after[::-1], message[::-1])
-        return Frame(before, reversed_after[::-1])
+        prefix_length = common_prefix_length(self.before, message)
+        suffix_length = common_prefix_length(self.after[::-1], message[::-1])
+        return Frame(self.before[:prefix_length], self.after[len(self.after) - suffix_length :])
 
     def in_whole_sentences(self) -> "Frame":
         """Return the frame cut back to sentence boundaries.
@@ -134,13 +135,3 @@ def place_system_message(
     settings = answer.request.known_values()  # A dict of the settings that the request shows.
     del settings[SYSTEM_KEY]
     return replace(answer, item=item, request=RequestSettings.from_json(settings))
-
-
-def _common_prefix(first: str, second: str) -> str:
-    """Return the longest text with which both texts begin."""
-    if second.startswith(first):  # The usual case for a frame, which this finds without a loop.
-        return first
-    for index, (left, right) in enumerate(zip(first, second, strict=False)):
-        if left != right:
-            return first[:index]
-    return second  # It is the shorter text, and begins the other.
