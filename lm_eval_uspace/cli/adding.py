@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from lm_eval_uspace.analysis.read.training_sample import training_sample
 from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.grading.grader import check_grading_is_stored
 from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
@@ -78,7 +79,7 @@ def add_to_runs(
         if warning:
             logger.warning("%s", warning)
 
-    contexts = [ScoringContext(run, cells, args) for run, cells in selections]
+    contexts = [ScoringContext(run, cells, args, training_sample) for run, cells in selections]
     plans = [ScoringPlan(context, make_methods(context)) for context in contexts]
     for plan in plans:
         print_safely(plan.describe())

@@ -5,8 +5,8 @@
 """
 
 from argparse import ArgumentTypeError, Namespace
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.model.options import parse_args
@@ -23,6 +23,18 @@ if TYPE_CHECKING:  # Importing the recorder would load torch.
     from lm_eval_uspace.sources.recorder import Recorder
 
 
+class TrainingSample(NamedTuple):
+    """The answers of one cell that a supervised method may be trained on."""
+
+    item_ids: frozenset[str]
+    label_bias: str = ""
+    """Why the cell's labels are no fair sample, which leaves no ids. Empty if they are one."""
+
+
+FindTrainingSample = Callable[[Cell, Callable[[Cell], Grader]], TrainingSample]
+"""Finds a cell's training sample, given a function that returns each cell's grader."""
+
+
 class ScoringContext:
     """The traces to score, the command's options, and the run's model if a method asks for it.
 
@@ -35,7 +47,13 @@ class ScoringContext:
         refs_by_cell: For each cell, the traces that this job scores.
     """
 
-    def __init__(self, run: Run, cells: Sequence[Cell], options: Namespace) -> None:
+    def __init__(
+        self,
+        run: Run,
+        cells: Sequence[Cell],
+        options: Namespace,
+        find_training_sample: FindTrainingSample,
+    ) -> None:
         self.run = run
         self.options = options
         self.model_args = parse_args(options.model_args)
@@ -54,6 +72,8 @@ class ScoringContext:
 
         self._verdicts = VerdictStore([run])
         self._graders: dict[Cell, Grader] = {}
+        self._find_training_sample = find_training_sample
+        self._training_samples: dict[Cell, TrainingSample] = {}
         self._source_and_setup: tuple[Source, Setup] | None = None
 
     def open_source(self) -> tuple[Source, Setup]:
@@ -86,6 +106,12 @@ class ScoringContext:
         if cell not in self._graders:
             self._graders[cell] = Grader([cell], self._verdicts, self.options.grading)
         return self._graders[cell]
+
+    def training_sample(self, cell: Cell) -> TrainingSample:
+        """Return the answers of a cell that may be trained on: those that a report counts."""
+        if cell not in self._training_samples:
+            self._training_samples[cell] = self._find_training_sample(cell, self.grader)
+        return self._training_samples[cell]
 
     def unload(self) -> None:
         """Free the model's weights, if they were loaded."""

@@ -7,7 +7,7 @@ from one replay under its own prompt. `gap_states.py` makes the states, and `gap
 This module decides which items each fit trains on. No item is scored by a fit that saw it. By
 default, a cell's items are dealt into five folds, and each fold is scored by a fit on the other
 four. With `--train_task`, the other tasks' cells are scored by one fit on that task's cell with the
-same seed.
+same seed. Only answers that a report counts are trained on, so biased labels give no values.
 
 In calls to `GapStates`, `with_pairs=True` means the ordinary state and the gaps, and
 `with_pairs=False` the ordinary state alone.
@@ -108,7 +108,16 @@ class FeatureGaps(ScoringMethod):
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
         """Warn of cells with too little to train on, and raise if the replays cannot be made."""
         for cell in _distinct_cells(trace_refs):
-            if not _has_enough_labels(self.training[cell]):
+            label_bias = self._label_bias(cell)
+            if label_bias:
+                logger.warning(
+                    "feature_gaps gives no values for %s, since the labelled answers that it would "
+                    "train on are no fair sample: %s. Label the random sample that `uspace report` "
+                    "writes to to_label.csv, store it with `uspace grade`, and run this again.",
+                    cell.name,
+                    label_bias,
+                )
+            elif not _has_enough_labels(self.training[cell]):
                 logger.warning(
                     "feature_gaps needs %d right and %d wrong answers to train on. %s, seed %d, "
                     "has fewer and gets no values: raise --limit, or choose another --train_task.",
@@ -137,6 +146,8 @@ class FeatureGaps(ScoringMethod):
         """Return the results of a cell's traces. Those whose replay failed get none."""
         trace_refs = self.refs_by_cell[cell]
         training = self.training[cell]
+        if self._label_bias(cell):
+            return dict.fromkeys(trace_refs, MethodResult(counts={"biased_labels": 1}))
         too_few_labels = MethodResult(counts={"too_few_labels": 1})
         if not _has_enough_labels(training):
             return dict.fromkeys(trace_refs, too_few_labels)
@@ -219,13 +230,20 @@ class FeatureGaps(ScoringMethod):
             excluded_questions = {_question_text(ref) for ref in self.refs_by_cell[cell]}
 
         grader = self.scoring.grader(training_cell)
+        sample_ids = self.scoring.training_sample(training_cell).item_ids
         training = {}
         for trace_ref in self.refs_by_cell[training_cell]:
+            if trace_ref.item.id not in sample_ids:
+                continue
             correct = grader.verdict(training_cell, trace_ref.trace()).correct
             # `correct` is None for an answer that could not be graded.
             if correct is not None and _question_text(trace_ref) not in excluded_questions:
                 training[trace_ref] = not correct
         return training
+
+    def _label_bias(self, cell: Cell) -> str:
+        """Return why the labels that a cell's fits would train on are no fair sample, if so."""
+        return self.scoring.training_sample(self._training_cell(cell)).label_bias
 
     def _training_cell(self, cell: Cell) -> Cell:
         """Return the cell to train on: `cell` itself, or that of `--train_task` with its seed."""
@@ -250,7 +268,10 @@ class FeatureGaps(ScoringMethod):
         """Hash the traces that a cell's fits score, and those they train on with their verdicts."""
         scored_keys = [trace_ref.key for trace_ref in self.refs_by_cell[cell]]
         training_keys = [(trace_ref.key, wrong) for trace_ref, wrong in self.training[cell].items()]
-        return digest([scored_keys, training_keys])
+        hashed: list[object] = [scored_keys, training_keys]
+        if self._label_bias(cell):  # This tells it from a cell that has no labels yet.
+            hashed.append("biased_labels")
+        return digest(hashed)
 
 
 def _distinct_cells(trace_refs: Sequence[TraceRef]) -> list[Cell]:
