@@ -29,7 +29,7 @@ from lm_eval_uspace.store.request_settings import (
     RequestValues,
     distinct_values,
 )
-from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.run_folder import RunFolder
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import AnswerOrigin
 from lm_eval_uspace.utils.errors import UspaceError
@@ -114,7 +114,7 @@ def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, li
     return values
 
 
-def varying_fields(run: Run) -> list[str]:
+def varying_fields(run: RunFolder) -> list[str]:
     """Return the further fields that changed from one saved request to the next, such as an id."""
     shared = run.settings.request
     if not shared or shared.further_fields is None:

@@ -25,7 +25,7 @@ from lm_eval_uspace.analysis.counting import LabelOrigins
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.model.leaks import LeakCounter
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.run_folder import RunFolder
 from lm_eval_uspace.store.stored_scores import StoredScore
 from lm_eval_uspace.store.trace import MISSING
 
@@ -69,7 +69,7 @@ class RunFacts:
         return self.parts[0]
 
     @property
-    def run(self) -> Run:
+    def run(self) -> RunFolder:
         return self.cell.run
 
 

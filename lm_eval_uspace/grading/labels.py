@@ -24,6 +24,7 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.label import Place, label_key
 from lm_eval_uspace.store.label_files import LabelFile
 from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.run_folder import RunFolder
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
@@ -105,7 +106,7 @@ def store_labels(
     unchanged_keys = set() if force else label_file.unchanged_keys()
 
     counts = LabelCounts()
-    labelled_runs: set[Run] = set()
+    labelled_runs: set[RunFolder] = set()
     for key, row in row_by_key.items():
         copies = [(cell, cell.read(item_id)) for cell, item_id in row.locations]
         # A trace with a `fault`, such as truncation, has no answer to label.

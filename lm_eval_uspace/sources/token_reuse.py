@@ -20,7 +20,7 @@ from lm_eval_uspace.sources.jobs import encode_prompt, new_job
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.sources.source import AnswerRequest, ReusePlan, ReusePolicy
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.run_folder import RunFolder
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Floats32, Trace
 
@@ -59,7 +59,7 @@ class TokenReuse(ReusePolicy):
         return _reuse_tokens(job, request.item, cell, request.cell.run, reread=reread)
 
 
-def _rank_cells(cells: Sequence[Cell], run: Run, item: Item) -> list[Cell]:
+def _rank_cells(cells: Sequence[Cell], run: RunFolder, item: Item) -> list[Cell]:
     """Sort cells by how much `run` can reuse from them for this item, best first.
 
     The run's own cells come first. Next come those with the same budgets, which hold the very
@@ -90,7 +90,7 @@ def _rank_cells(cells: Sequence[Cell], run: Run, item: Item) -> list[Cell]:
     return sorted(cells, key=priority, reverse=True)
 
 
-def _reuse_tokens(job: Job, item: Item, cell: Cell, run: Run, *, reread: bool) -> bool:
+def _reuse_tokens(job: Job, item: Item, cell: Cell, run: RunFolder, *, reread: bool) -> bool:
     """Give the job the cell's tokens that it would have generated itself, and their signals.
 
     Args:

@@ -22,19 +22,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX, ItemSet
 from lm_eval_uspace.data.task_results import TaskVerdicts
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.artifact import Artifact
+from lm_eval_uspace.store.cell_folders import cell_folders, cell_path
+from lm_eval_uspace.store.run_folder import RunFolder, read_json
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.trace_file import DamagedTraceError, read_trace, write_trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, write_atomically, write_json
-
-if TYPE_CHECKING:  # A run creates its cells, and each cell refers back to its run.
-    from lm_eval_uspace.store.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -42,17 +40,6 @@ TASK_VERDICTS = "verdicts/task"
 """The kind of artifact that holds a built-in task's own verdicts."""
 # Matches the 12-digit hash in the name of a list of planned ids.
 _PLANNED_GLOB = "planned-????????????.json"
-
-
-def read_json(path: Path) -> Any:
-    """Read a JSON file of a run folder, or raise an `UspaceError` that says how to restore it."""
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UspaceError(
-            f"Cannot read {path} ({error}). Restore it from a copy, or delete it and run the "
-            "command that made it again: finished traces are kept."
-        ) from error
 
 
 def file_stem(item_id: str) -> str:
@@ -75,7 +62,7 @@ class Cell:
     The cell's folder within the run is `traces/<task>/<items' content hash>/seed-<seed>`.
     """
 
-    run: "Run" = field(compare=False, repr=False)
+    run: RunFolder = field(compare=False, repr=False)
     path: Path
     task: str
     seed: int
@@ -87,11 +74,30 @@ class Cell:
     """The running command's `--metadata` for these items. None for a cell that was read back."""
 
     @classmethod
-    def open(cls, run: "Run", path: Path) -> "Cell":
+    def open(cls, run: RunFolder, path: Path) -> "Cell":
         """Open the cell in the folder `path` from its `cell.json`."""
         fields = legacy.cell_fields(read_json(path / "cell.json"))
         fields["items"] = ItemSet(**fields["items"])
         return cls(run, path, **fields)
+
+    @classmethod
+    def all_in(cls, run: RunFolder) -> list["Cell"]:
+        """Return a run's stored cells, sorted by their paths.
+
+        If a cell's folder has been copied, as to `seed-1 (copy)`, the cell is listed once. The
+        folder at the proper path wins over its copies.
+        """
+        by_proper_path: dict[Path, Cell] = {}
+        for path in cell_folders(run.path):
+            # A folder named like `seed-1` that lacks its `cell.json` is damaged, and `Cell.open`
+            # raises an error for it. Any other folder without that file is ignored.
+            if not (path / "cell.json").exists() and not re.fullmatch(r"seed-\d+", path.name):
+                continue
+            cell = cls.open(run, path)
+            proper_path = cell_path(run.path, cell.task, cell.items, cell.seed)
+            if path == proper_path or proper_path not in by_proper_path:
+                by_proper_path[proper_path] = cell
+        return [by_proper_path[path] for path in sorted(by_proper_path)]
 
     @property
     def name(self) -> str:
@@ -130,7 +136,7 @@ class Cell:
         Each version of a user's question file has its own cells. The report takes the version
         that was run last, so going back to an earlier one must renew its date.
         """
-        same_task = [cell for cell in self.run.cells() if cell.task == self.task]
+        same_task = [cell for cell in Cell.all_in(self.run) if cell.task == self.task]
         latest = max(same_task, key=Cell.date)
         return latest.items == self.items
 

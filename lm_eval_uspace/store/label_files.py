@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from lm_eval_uspace.store.label import HASH_LENGTH
 from lm_eval_uspace.store.labels import LABELS
-from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.run_folder import RunFolder
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.files import digest, write_atomically
 from lm_eval_uspace.utils.grouping import group_by
@@ -67,7 +67,7 @@ class LabelFile:
         # `&` keeps the pairs that are in both: the same answer with the same label.
         return {key for key, _ in self._labels.items() & earlier_labels.items()}
 
-    def remember(self, runs: Iterable[Run]) -> None:
+    def remember(self, runs: Iterable[RunFolder]) -> None:
         """Record the file in these runs, unless it says the same as last time."""
         if self._at_this_path and self._at_this_path[-1].labels == self._labels:
             return

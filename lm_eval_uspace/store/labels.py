@@ -20,7 +20,7 @@ from pathlib import Path
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.label import HASH_LENGTH, Label, Place, label_key
 from lm_eval_uspace.store.legacy_labels import UnsettledLabel, migrate_labels
-from lm_eval_uspace.store.run import FORMAT, Run
+from lm_eval_uspace.store.run_folder import FORMAT, RunFolder
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import write_atomically
@@ -189,11 +189,11 @@ class LabelStore:
         Otherwise the earlier label would count again if that folder were moved elsewhere.
         """
         try:
-            self._write(label, Run.open(folder))
+            self._write(label, RunFolder.open(folder))
         except UspaceError as error:
             logger.warning("%s The new label counts there only while it lies here.", error)
 
-    def _write(self, label: Label, run: Run) -> None:
+    def _write(self, label: Label, run: RunFolder) -> None:
         """Write a label into a run folder, unless that holds it already."""
         folder = self._own_folders.get(run.path, run.path)
         if folder in self._holders[label.id]:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.run_folder import RunFolder
 from lm_eval_uspace.store.schema import (
     Affects,
     Part,
@@ -43,7 +43,7 @@ class _NamedRun(SettingsModel):
     """The fingerprint, as a last resort."""
 
     @classmethod
-    def from_run(cls, run: Run, wording: str) -> "_NamedRun":
+    def from_run(cls, run: RunFolder, wording: str) -> "_NamedRun":
         """Describe a run. `wording` is the task's prompt template, or "" for the default."""
         # A run on weights has a `marker` if its model thinks. For a server, trial requests found
         # that out, and the manifest has their result.
@@ -80,7 +80,7 @@ class _NamedRun(SettingsModel):
         return texts
 
 
-def distinguishing_tags(runs: Sequence[tuple[Run, str]]) -> list[str]:
+def distinguishing_tags(runs: Sequence[tuple[RunFolder, str]]) -> list[str]:
     """Return a distinct tag, such as `block=25`, for each pair of a run and its wording.
 
     Every main setting that differs is listed. Any other is added only if it separates further
@@ -108,7 +108,7 @@ def distinguishing_tags(runs: Sequence[tuple[Run, str]]) -> list[str]:
     return [", ".join(tag) for tag in tags]
 
 
-def has_tag(run: Run, wording: str, tag: str) -> bool:
+def has_tag(run: RunFolder, wording: str, tag: str) -> bool:
     """Return whether a report could have given the run this tag.
 
     A setting may also be named by its path in the manifest, such as `generation.temperature`, as

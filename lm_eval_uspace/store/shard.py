@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from lm_eval_uspace.data.draw import shuffled
-from lm_eval_uspace.store.cell import Cell, read_json
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.run_folder import read_json
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import write_json
 

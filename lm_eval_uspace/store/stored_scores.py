@@ -10,7 +10,8 @@ A method is a baseline, a study or a user's own score. Its files within the cell
 from dataclasses import dataclass
 
 from lm_eval_uspace.store.artifact import Artifact
-from lm_eval_uspace.store.cell import Cell, read_json
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.run_folder import read_json
 from lm_eval_uspace.utils.files import Json, digest, write_json
 
 # The two root folders: one for scores, and one for the results of studies.

@@ -18,7 +18,7 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.label import Place
 from lm_eval_uspace.store.labels import LABELS, LabelStore
 from lm_eval_uspace.store.legacy import CellVerdicts, StoredVerdict
-from lm_eval_uspace.store.run import FORMAT, MANIFEST, Run
+from lm_eval_uspace.store.run_folder import FORMAT, MANIFEST, RunFolder
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import Json, digest, write_atomically
 
@@ -35,7 +35,7 @@ class VerdictStore:
         labels: The labels in them.
     """
 
-    def __init__(self, runs: Iterable[Run]) -> None:
+    def __init__(self, runs: Iterable[RunFolder]) -> None:
         self._resolved_paths = {run.path: run.path.resolve() for run in runs}
         self.folders = _with_sibling_runs(self._resolved_paths.values())
         self.labels = LabelStore(self.folders, self._resolved_paths)

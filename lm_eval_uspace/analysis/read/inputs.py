@@ -30,7 +30,8 @@ from lm_eval_uspace.data.tables.table import ColumnSpec
 from lm_eval_uspace.data.user_files import read_records
 from lm_eval_uspace.grading.grader import check_grading_is_stored, usable_metrics
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.run import MANIFEST, Run, load_runs
+from lm_eval_uspace.store.run import Run, load_runs
+from lm_eval_uspace.store.run_folder import MANIFEST
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json

@@ -312,7 +312,9 @@ def _label_origins(
     origins = LabelOrigins(from_other_run=np.zeros(size, bool), repeats=np.zeros(size, np.intp))
     other_seeds = {
         part: [
-            cell for cell in part.run.cells() if cell.task == part.task and cell.seed != part.seed
+            cell
+            for cell in Cell.all_in(part.run)
+            if cell.task == part.task and cell.seed != part.seed
         ]
         for part in {answer.cell for answer in answers}
     }

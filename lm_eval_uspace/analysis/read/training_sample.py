@@ -30,7 +30,7 @@ def training_sample(cell: Cell, grader_of: Callable[[Cell], Grader]) -> Training
     # report on this run. A fully graded cell is not tested, so the others need not be read.
     rows_by_cell = [raw_cell.rows]
     if raw_cell.rows[columns.WHY_UNGRADED].isin(UNLABELLED).any():
-        for other in cell.run.cells():
+        for other in Cell.all_in(cell.run):
             if other != cell:
                 rows_by_cell.append(read_cell([other], grader_of(other)).rows)
 

@@ -20,7 +20,7 @@ from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.report.content.grading import grading_notes
 from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.scores.compute import absence_sentences
-from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.run_folder import RunFolder
 from lm_eval_uspace.store.schema import diff
 from lm_eval_uspace.utils.formatting import (
     counted,
@@ -156,7 +156,7 @@ def _incomplete_answers(run_cells: RunCells) -> Iterator[str]:
             yield f"{path} is damaged and left out. The same lm_eval command generates it again."
 
 
-def _distinct_runs(run_cells: RunCells) -> list[Run]:
+def _distinct_runs(run_cells: RunCells) -> list[RunFolder]:
     """Return one run for each set of settings. The shards of a run share their settings."""
     runs = {facts.run.settings.fingerprint: facts.run for facts in run_cells.values()}
     return list(runs.values())

@@ -21,7 +21,7 @@ from lm_eval_uspace.scores.registry import Score, user_formulas
 from lm_eval_uspace.scores.replayed import rich_needs, with_rich_signals
 from lm_eval_uspace.scores.user_formula import FormulaError, UserFormula
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.run_folder import RunFolder
 from lm_eval_uspace.store.stored_scores import StoredScore, stored_scores
 from lm_eval_uspace.utils.console import OnceLogger, Progress
 from lm_eval_uspace.utils.errors import UspaceError
@@ -127,7 +127,7 @@ class UserScore(ScoringMethod):
                 yield trace_ref, MethodResult([value])
 
 
-def _takes_replay(formula: UserFormula, run: Run) -> bool:
+def _takes_replay(formula: UserFormula, run: RunFolder) -> bool:
     """Return whether a formula's signals must be computed with the run's weights."""
     # `rich_needs` are the rich signals that it reads. `weights` is None for a run without any.
     return bool(formula.rich_needs and run.settings.weights)
