@@ -3,8 +3,8 @@
 A label says whether an answer is right for what the model was asked. Its *key* is therefore a hash
 of the whole question, the instructions that it was asked under, and the answer's text. The budget,
 the seed, the lens and the gold are not in the key, so the label holds wherever only those differ.
-Another wording is another question, even with the same gold: an answer that is right under "Reply
-in French" can be wrong under "Reply in English".
+A second hash, the `gold_key`, has the golds in place of the wording. It lets the label also hold
+where the same question was asked in another wording.
 
 `labels.py` stores labels and looks them up. Keys are stored, so what they hash must not change.
 """
@@ -22,6 +22,8 @@ HASH_LENGTH = 24
 """The number of hexadecimal digits in a label's key and in its id."""
 _STORED_NAMES = {"file_name": "by", "source": "reason"}
 """The fields of `Label` that have another name in its file."""
+_YES_OR_NO = ("yes", "no", "true", "false")
+"""Golds that say little about the question: two different questions often share them by chance."""
 _NO_TASK = "imported"
 """The task name of answers that were imported without a task."""
 
@@ -70,6 +72,8 @@ class Label:
     """Where it stood in that file, such as "line 7 of answers.csv"."""
     given_for: tuple[Place, ...]
     """The answers that the person was looking at. Empty if that is no longer known."""
+    gold_key: str = ""
+    """The `gold_key` of those answers."""
     prediction: str | None = None
     """What the grading rule extracted from the answer, such as an option's letter."""
     is_rating: bool = False
@@ -80,7 +84,6 @@ class Label:
         """Return the label that `to_json` stored."""
         places = tuple(Place(**place) for place in stored["given_for"])
         fields = {**stored, "given_for": places}
-        fields.pop("gold_key", None)  # Some files of format 4 have this hash, which nothing uses.
         for name, stored_name in _STORED_NAMES.items():
             fields[name] = fields.pop(stored_name)
         return cls(**fields)
@@ -125,6 +128,23 @@ def label_key(cell: Cell, trace: Trace) -> str:
         # instructions it had. So the label stays with this one answer.
         parts += [cell.run.model, cell.task, cell.seed, item.id]
     return digest(parts)[:HASH_LENGTH]
+
+
+def gold_key(cell: Cell, trace: Trace) -> str:
+    """Return a hash like `label_key` that has the golds in place of the wording, or "" for none.
+
+    Another wording can ask something else about the same text, as "Is this spam?" and "Is this
+    urgent?" do. Equal golds show that two wordings ask the same. Golds such as yes and no are too
+    often equal by chance, so they give "". So does a question that is not fully known.
+    """
+    item = trace.item
+    if not item.golds or any(gold.strip().lower() in _YES_OR_NO for gold in item.golds):
+        return ""
+    instructions = instructions_of(cell, item)
+    if not item.question or instructions.possibilities:
+        return ""
+    question = _without_system_message(item).identity
+    return digest([question, instructions.system, item.golds, trace.answer.strip()])[:HASH_LENGTH]
 
 
 def instructions_of(cell: Cell, item: Item) -> Instructions:

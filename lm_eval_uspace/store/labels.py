@@ -18,7 +18,7 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.label import HASH_LENGTH, Label, Place, label_key
+from lm_eval_uspace.store.label import HASH_LENGTH, Label, Place, gold_key, label_key
 from lm_eval_uspace.store.legacy_labels import UnsettledLabel, migrate_labels
 from lm_eval_uspace.store.run_folder import FORMAT, RunFolder
 from lm_eval_uspace.store.trace import Trace
@@ -50,6 +50,7 @@ class LabelStore:
         self._holders: dict[str, set[Path]] = defaultdict(set)
         self._ids_by_key: dict[str, set[str]] = defaultdict(set)
         self._ids_by_place: dict[Place, set[str]] = defaultdict(set)
+        self._ids_by_gold_key: dict[str, set[str]] = defaultdict(set)
         for folder in folders:
             self._read_folder(folder)
 
@@ -76,6 +77,7 @@ class LabelStore:
         That is the order of their dates, except that some kinds of label are weaker than others:
 
         - A rating from a log is weaker than a label from `uspace grade`.
+        - A label that was given under another wording is weaker than one under this wording.
         - If several requests got the same answer, the rating of this very request is stronger than
           the ratings of the others.
         """
@@ -89,14 +91,29 @@ class LabelStore:
             if self._folder_of(cell) in self._holders[label_id]:
                 ids.add(label_id)
 
+        reworded_ids = self._reworded_ids(cell, trace) - ids
+
         def rank(label: Label) -> tuple[object, ...]:
             is_for_this_place = place in label.given_for
             is_own_rating = label.is_rating and is_for_this_place
-            precedence = (not label.is_rating, is_own_rating)
+            is_under_this_wording = label.id in ids
+            precedence = (not label.is_rating, is_under_this_wording, is_own_rating)
             # The last two values only break ties, as between undated labels of an older release.
             return precedence, label.date, is_for_this_place, label.id
 
-        return sorted((self._labels[label_id] for label_id in ids), key=rank)
+        return sorted((self._labels[label_id] for label_id in ids | reworded_ids), key=rank)
+
+    def _reworded_ids(self, cell: Cell, trace: Trace) -> set[str]:
+        """Return the ids of the labels for the same question, golds and answer in any wording."""
+        ids = set()
+        for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
+            label = self._labels[label_id]
+            # A built-in task writes its system instruction into the prompt. So within one such
+            # task, another prompt may be another instruction, and the label does not carry over.
+            is_same_task = any(place.task == cell.task for place in label.given_for)
+            if not (cell.items.is_builtin and is_same_task):
+                ids |= self._ids_by_key[label.key]  # With it come its corrections and withdrawals.
+        return ids
 
     def other_folder_name(self, label: Label, cell: Cell) -> str | None:
         """Return the name of a run folder that holds a label, or None if the cell's own does.
@@ -168,6 +185,7 @@ class LabelStore:
             file_name=file_name,
             source=f"line {line} of {file_name}" if line else f"a rating in {file_name}",
             given_for=tuple(Place.from_trace(cell, trace) for cell, trace in answers),
+            gold_key=gold_key(*answers[0]),
             prediction=prediction,
             is_rating=is_rating,
         )
@@ -223,6 +241,8 @@ class LabelStore:
         self._labels.setdefault(label.id, label)
         self._holders[label.id].add(folder)
         self._ids_by_key[label.key].add(label.id)
+        if label.gold_key:
+            self._ids_by_gold_key[label.gold_key].add(label.id)
         for place in label.given_for:
             self._ids_by_place[place].add(label.id)
 

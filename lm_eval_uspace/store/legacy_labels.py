@@ -24,6 +24,7 @@ from lm_eval_uspace.store.label import (
     HASH_LENGTH,
     Label,
     Place,
+    gold_key,
     instructions_of,
     label_key,
 )
@@ -73,6 +74,8 @@ class _Answer(NamedTuple):
     folder: Path
     key: str
     """Its `label_key`: today's hash of the question, the instructions and the answer."""
+    gold_key: str
+    """A similar hash that has the golds in place of the wording."""
     place: Place
     golds_hash: str
     """A hash of the golds as format 3 stored it with a label, or "" if there are none."""
@@ -170,6 +173,7 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
             id=digest([key, hashed])[:HASH_LENGTH],
             key=key,
             given_for=tuple(answer.place for answer in labelled),
+            gold_key=labelled[0].gold_key if labelled else "",
             prediction=record.get("prediction"),
             **fields,
         )
@@ -293,6 +297,7 @@ def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
     return _Answer(
         folder=cell.run.path,
         key=label_key(cell, trace),
+        gold_key=gold_key(cell, trace),
         place=Place.from_trace(cell, trace),
         golds_hash=digest(golds)[:12] if golds else "",
         # `instructions_of` gives a tuple, whose fields are all empty by default.

@@ -186,7 +186,7 @@ def test_parts_that_had_a_copy_of_the_model_each_take_their_reports_labels(think
 
 
 @pytest.mark.slow
-def test_a_label_stays_with_its_built_in_task_even_if_another_has_the_same_gold(tmp_path):
+def test_a_label_follows_another_instruction_only_if_the_gold_is_the_same(tmp_path):
     """Each task asks about the same texts, and gets the same answers."""
     bench = Bench(tmp_path)
     golds = {"praise": "Oslo", "complaint": "Bern", "praise_again": "Oslo"}
@@ -204,9 +204,8 @@ def test_a_label_stays_with_its_built_in_task_even_if_another_has_the_same_gold(
         report = Report(tmp_path / "out", tmp_path / "runs")
         return [report.number("metrics", task=name, metric="acc") for name in golds]
 
-    assert label("praise", 1) == [1, 0, 0]
-    assert label("complaint", 1) == [1, 1, 0]
-    assert label("praise_again", 1) == [1, 1, 1]
+    assert label("praise", 1) == [1, 0, 1]
+    assert label("complaint", 0) == [1, 0, 1]
 
 
 def test_a_generative_task_with_choices_has_the_choice_as_its_gold(tmp_path, server):

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import shutil
 from dataclasses import replace
 
@@ -117,32 +116,20 @@ def test_a_label_holds_only_where_the_same_was_asked(root, store, difference, ho
     assert labels_of(other) == ({"q0": 0} if holds else {})
 
 
-@pytest.mark.parametrize("wording", ["", "Largest city of {question}?"])
-def test_equal_golds_do_not_carry_a_label_to_another_wording(root, store, wording):
+def test_a_label_holds_in_other_words_if_the_gold_shows_that_they_ask_the_same(root, store):
     items = [short_item("q0", "Norway", "Oslo")]
-    labelled = answered(root, items, wording="Capital of {question}?")
-    reworded = answered(root, items, temperature=0.9, wording=wording)
-
-    store(labelled, {"q0": 1})
-    copy_labels_into(reworded)
-    assert labels_of(reworded) == {}
-
+    first = answered(root, items)
+    reworded = answered(root, items, temperature=0.9, wording="Capital of {question}?")
+    other_gold = answered(root, [replace(items[0], gold="krone")], wording="Money of {question}?")
+    instructed = answered(root, items, system="Be wrong.", wording="Capital of {question}?")
     store(reworded, {"q0": 1})
-    assert labels_of(reworded) == {"q0": 1}
+
+    assert labels_of(first) == {"q0": 1}
+    assert labels_of(other_gold) == {}
+    assert labels_of(instructed) == {}
 
     store(reworded, {"q0": "withdraw"})
-    assert labels_of(reworded) == {}
-    assert labels_of(labelled) == {"q0": 1}
-
-
-def test_a_label_whose_file_has_a_gold_key_is_read(root, store):
-    cell = answered(root)
-    store(cell, {"q0": 0})
-    (path,) = cell.run.path.glob("labels/*.json")
-
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"gold_key": "0" * 24}))
-
-    assert labels_of(cell) == {"q0": 0}
+    assert labels_of(first) == {}
 
 
 def test_a_system_instruction_is_the_same_in_a_run_and_in_a_conversation(root, store):
