@@ -114,3 +114,18 @@ def test_the_printed_comparisons_leave_the_other_ways_of_counting_to_the_page(tm
     latex = (report.out / "tables.tex").read_text(encoding="utf-8")
     assert "Comparison & Metric & Verdict & Difference (95\\% interval) & Items" in latex
     assert "With truncated as wrong" in report.text
+
+
+@pytest.mark.parametrize("models", ["a", "ab", "abcde"])
+@pytest.mark.parametrize("name", ["noise", "again"])
+def test_the_summary_has_a_row_for_a_compared_score(name, models):
+    """Eight scores rank above `noise`, and `again` equals another."""
+    frame = pd.DataFrame(make_columns([(model, "t", 1) for model in models], n=60))
+    frame["again"] = frame.good
+    for number in range(1, 9):
+        frame[f"mix{number}"] = frame.good + number / 10 * frame.noise
+    summary = repr(analyze(frame, compare=f"{name}:length", resamples=100))
+    rows = re.findall(r"^(Length|good|again|noise|mix\d) .* \d", summary, re.MULTILINE)
+    assert name in rows
+    assert "Length" in rows
+    assert len(rows) == 8

@@ -36,11 +36,12 @@ from lm_eval_uspace.report.content.findings import (
 from lm_eval_uspace.report.content.grading import repeat_under_other_rules
 from lm_eval_uspace.report.content.leads import (
     MOST_MODELS,
-    MOST_SCORES,
     NO_WARNING,
     UNDECIDED,
     beats_chance,
+    compared_scores,
     entry_id,
+    first_screen_rows,
     gap_text,
     leading_comparison,
     leading_scores,
@@ -82,7 +83,7 @@ def overview(analysis: Analysis) -> ReportTable | None:
     ]
     if not scopes or len(analysis.layout.by_model) > MOST_MODELS:
         return None
-    names = _overview_scores(scopes)
+    names = _overview_scores(scopes, compared_scores(analysis))
     all_names: set[str] = set()
     for scope in scopes:
         all_names.update(scope.scores)
@@ -96,13 +97,17 @@ def overview(analysis: Analysis) -> ReportTable | None:
     return replace(side_by_side(scopes, names, ["auroc", "auroc_lc"]), caption=caption)
 
 
-def _overview_scores(scopes: list[Scope]) -> list[str]:
+def _overview_scores(scopes: list[Scope], compared: list[str]) -> list[str]:
     """Return the scores of `--show`, or else the leading ones of the first scope with U-Lens."""
     if scopes[0].show is not None:
         names, _ = shown_side_by_side(scopes)
-        return names[:MOST_SCORES]
+        return first_screen_rows(names, compared)
     with_lens = [scope for scope in scopes if "ulens" in scope.scores]
-    return leading_scores(with_lens[0] if with_lens else scopes[0])
+    names = leading_scores(with_lens[0] if with_lens else scopes[0], compared)
+    for name in compared:  # Only another scope may have it.
+        if name not in names and any(name in scope.scores for scope in scopes):
+            names.append(name)
+    return first_screen_rows(names, compared)
 
 
 def headline(scope: Scope, analysis: Analysis) -> Headline:

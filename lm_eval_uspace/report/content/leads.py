@@ -155,15 +155,34 @@ def gap_text(comparison: ScoreComparison) -> str:
     return with_interval(comparison.result, signed=True)
 
 
-def leading_scores(scope: Scope) -> list[str]:
-    """Return the scores of the first screen, up to `MOST_SCORES`, in table order.
+def compared_scores(analysis: Analysis) -> list[str]:
+    """Return the scores that `--compare` names, in its order. Without that flag there are none."""
+    names: list[str] = []
+    if analysis.options.compare:
+        for comparison in analysis.comparisons:
+            names += comparison.pair.names
+    return list(dict.fromkeys(names))
 
-    They are the first that `--show` names. By default they are length, U-Lens, the user's own
-    scores, however low they rank, and then the highest others.
+
+def first_screen_rows(names: Sequence[str], compared: Sequence[str]) -> list[str]:
+    """Cut a list of scores to `MOST_SCORES` from its end, but never drop a `compared` one."""
+    wanted = [name for name in names if name in compared]
+    others = [name for name in names if name not in compared]
+    kept = wanted + others[: max(MOST_SCORES - len(wanted), 0)]
+    return [name for name in names if name in kept]
+
+
+def leading_scores(scope: Scope, compared: Sequence[str]) -> list[str]:
+    """Return the scores of the first screen, in table order.
+
+    They are the first that `--show` names. By default they are the `compared` scores, length,
+    U-Lens, the user's own scores, however low they rank, and then the highest others.
     """
-    candidates = shown_scores(scope)
+    shown = shown_scores(scope)
     if scope.show is not None:
-        return candidates[:MOST_SCORES]
+        return first_screen_rows(shown, compared)
+    # A compared score gets its row even if it equals another.
+    candidates = [name for name in scope.scores if name in shown or name in compared]
 
     def sort_key(name: str) -> tuple[bool, bool, bool, float]:
         """Put length and U-Lens first, then users' scores. Sparse scores go last in each."""
@@ -175,7 +194,7 @@ def leading_scores(scope: Scope) -> list[str]:
         # False sorts before True.
         return name not in ("length", "ulens"), is_builtin(name), is_sparse(scope, name), -auroc
 
-    chosen = sorted(candidates, key=sort_key)[:MOST_SCORES]
+    chosen = first_screen_rows(sorted(candidates, key=sort_key), compared)
     return [name for name in scope.scores if name in chosen]
 
 

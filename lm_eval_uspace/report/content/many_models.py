@@ -20,8 +20,9 @@ from lm_eval_uspace.report.content.charts import NO_VALUE, Chart, ChartRow, char
 from lm_eval_uspace.report.content.document import Plot, ReportTable, Section, TableEntry
 from lm_eval_uspace.report.content.leads import (
     MOST_MODELS,
-    MOST_SCORES,
+    compared_scores,
     entry_id,
+    first_screen_rows,
     is_sparse,
     leading_comparison,
     outcome_clause,
@@ -60,7 +61,8 @@ def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
         return Section(TITLE, answer=answer)
     measures = _measures(analysis)
     names = ranked_scores(measured)
-    plotted = as_chosen(analysis.show, names)
+    # The plot is about the score that the report's main question asks about, if a model has it.
+    plotted = as_chosen(analysis.show, [*compared_scores(analysis)[:1], *names])
     plot = _plot(analysis, scopes, plotted, measures, with_figure=with_figure)
     table = _table(analysis, measured, names, measures)
     return Section(TITLE, answer=answer, tables=[table], plots=[plot])
@@ -142,10 +144,15 @@ def _table(
 ) -> ReportTable:
     """Return a table of each score's median AUROC over the scopes that have it, with the range."""
     candidates, _ = shown_side_by_side(scopes)
+    compared = [
+        name for name in compared_scores(analysis) if any(name in scope.scores for scope in scopes)
+    ]
+    # A compared score can be a fitted or a constant one, which `names` lacks.
+    all_names = list(dict.fromkeys(["length", *names, *compared]))
     # `show` holds the scores of `--show`, and is the same in every scope.
     if scopes[0].show is None:
-        candidates = [name for name in ("length", *names) if name in candidates]
-    shown = candidates[:MOST_SCORES]
+        candidates = [name for name in all_names if name in candidates or name in compared]
+    shown = first_screen_rows(candidates, compared)
     rows = []
     for name in shown:
         having = [scope for scope in scopes if name in scope.scores]
@@ -162,7 +169,7 @@ def _table(
     is_built_in = DIFFICULTY not in unfitted_names(analysis.cells)  # A table can have its own.
     if DIFFICULTY in analysis.controls and is_built_in:
         caption += " Difficulty is the share of the other models that got the question wrong."
-    n_hidden = len(names) + 1 - len(shown)  # The 1 is length, which is not among `names`.
+    n_hidden = len(all_names) - len(shown)
     if n_hidden > 0:
         caption += f" The report has {counted(n_hidden, 'more score')}."
     noun = scope_noun(analysis.layout.by_model)

@@ -18,7 +18,12 @@ from lm_eval_uspace.report.content import (
 )
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.content.headline import headline, overview
-from lm_eval_uspace.report.content.leads import how_to_read, leading_scores, main_question
+from lm_eval_uspace.report.content.leads import (
+    compared_scores,
+    how_to_read,
+    leading_scores,
+    main_question,
+)
 from lm_eval_uspace.report.content.many_models import across_models
 from lm_eval_uspace.report.content.notes import notes
 from lm_eval_uspace.report.content.origins import sources, terms
@@ -65,7 +70,8 @@ def build_document(analysis: Analysis, *, with_sections: bool = True) -> Documen
     # With a single scope, the page shows a chart in place of the overview table.
     chart = None
     if len(main_scopes) == 1:
-        chart = auroc_chart(main_scopes[0], leading_scores(main_scopes[0]))
+        names = leading_scores(main_scopes[0], compared_scores(analysis))
+        chart = auroc_chart(main_scopes[0], names)
     main_notes, similar_notes = notes(analysis)
     return Document(
         question=main_question(analysis),
