@@ -6,10 +6,11 @@ import random
 import re
 from collections import Counter
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 from statistics import mean
 
 import numpy as np
+import pandas as pd
 import pytest
 from made_runs import Report, make_run, make_trace, write_table
 from reference_data import reference_file
@@ -174,3 +175,19 @@ def test_an_unlabelled_answer_still_counts_in_the_others_disagreement(tmp_path):
     report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
     assert {(r["prediction"], float(r["disagreement"])) for r in report.rows("items")} == {("A", 0)}
     assert "on the 29 items" in report.text
+
+
+def test_the_summary_over_models_says_that_a_vote_depends_on_undecided_answers(tmp_path):
+    """The lowest `doubt` always picks an undecided answer, and the majority is right on half."""
+    rows = []
+    for model, item, seed in product("ab", range(40), range(4)):
+        row = {"model": model, "id": item, "seed": seed, "length": 5, "doubt": seed}
+        if seed == 0:
+            row |= {"prediction": "B", "status": "ungraded", "why_ungraded": "undecided"}
+        else:
+            row |= {"prediction": "A", "status": "scored", "correct": item % 2}
+        rows.append(row)
+    pd.DataFrame(rows).to_csv(tmp_path / "t.csv", index=False)
+    text = Report(tmp_path / "out", tmp_path / "t.csv").text
+    assert "Whether it beats the majority depends on the undecided answers" in text
+    assert "beats the majority depends on the undecided answers in both models." in text

@@ -54,7 +54,13 @@ _WITHIN_INTRODUCTION = (
 )
 # A summary over several models has a sentence on length, and on this many other scores.
 _MOST_SUMMARISED = 2
-_VERBS = {"better": "beats", "worse": "loses to"}
+# By verdict. The only other kind of verdict reads "depends on the undecided answers".
+_VERBS = {
+    "better": "beats",
+    "worse": "loses to",
+    "not distinguishable here": "cannot be told from",
+    "undefined": "cannot be compared with",
+}
 
 
 def _method_name(method: str) -> str:
@@ -89,11 +95,18 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
     yield f"Of the ways to choose by a score, {_method_name(results.best)} is highest, at {best}%."
     for method, gap in results.against.items():
         rival = "the majority" if method == MAJORITY else "the shortest answer"
-        if gap.verdict.startswith("depends"):  # "depends on the undecided answers"
-            yield f"Whether it beats {rival} {gap.verdict}. {HOW_TO_DECIDE}"
-            continue
-        verb = _VERBS.get(gap.verdict, "cannot be told from")
-        yield f"It {verb} {rival}: {with_interval(gap, signed=True)}."
+        outcome = _outcome("it", gap.verdict, rival)
+        if gap.verdict in _VERBS:
+            yield f"{outcome}: {with_interval(gap, signed=True)}."
+        else:
+            yield f"{outcome}. {HOW_TO_DECIDE}"
+
+
+def _outcome(subject: str, verdict: str, rival: str) -> str:
+    """Word a verdict as a sentence without its full stop, such as "It beats the majority"."""
+    if verdict in _VERBS:
+        return f"{subject.capitalize()} {_VERBS[verdict]} {rival}"
+    return f"Whether {subject} beats {rival} {verdict}"
 
 
 def _vote_summary(all_results: Mapping[Scope, VoteResults]) -> Iterator[str]:
@@ -102,8 +115,8 @@ def _vote_summary(all_results: Mapping[Scope, VoteResults]) -> Iterator[str]:
     against_majority = {}
     for scope, results in all_results.items():
         gains[scope] = (results.like_for_like or results).gains[results.k]
-        verb = _VERBS.get(results.against[MAJORITY].verdict, "cannot be told from")
-        against_majority[scope] = f"The highest way to choose by a score {verb} the majority"
+        verdict = results.against[MAJORITY].verdict
+        against_majority[scope] = _outcome("the best choice by a score", verdict, "the majority")
     middle = median_and_range([gain.value for gain in gains.values()], signed=True)
     yield f"Over {count_scopes(gains)}, a majority gains a median of {middle} points on one answer."
     outcomes = {
