@@ -27,12 +27,12 @@ from lm_eval_uspace.report.content.controls import entropy_tables
 from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
 from lm_eval_uspace.report.content.findings import (
     comparison_sentences,
-    describe_way,
     lens_sentences,
 )
 from lm_eval_uspace.report.content.leads import outcome_clause
 from lm_eval_uspace.report.content.tallies import how_many, tally
 from lm_eval_uspace.report.content.topic import Rows, Topic, as_paragraph, section_from_parts
+from lm_eval_uspace.report.content.unscored import describe_way, verdict_text
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import (
     confidence_level,
@@ -202,7 +202,7 @@ def _table_row(comparison: ScoreComparison, ways: list[Way]) -> list[TableEntry]
     return [
         TableEntry(_pair_title(comparison)),
         TableEntry(metric_name(pair.metric)),
-        TableEntry(result.verdict),
+        TableEntry(verdict_text(comparison)),
         *(interval_entry(each, signed=True) for each in (result, *other_results)),
         TableEntry(part_of_total(result.n, result.n + result.missing)),
     ]

@@ -20,11 +20,12 @@ from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, AUROC_ALL, accuracy_bounds
 from lm_eval_uspace.analysis.numbers.random_bases import percentile
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.numbers.verdicts import Way, failure_statuses, why_too_few
+from lm_eval_uspace.analysis.numbers.verdicts import why_too_few
 from lm_eval_uspace.analysis.score_names import fitted_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.report.content.controls import entropy_sentences
 from lm_eval_uspace.report.content.truncation import truncation_warning
+from lm_eval_uspace.report.content.unscored import describe_gap_change, verdict_text
 from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     confidence_level,
@@ -288,8 +289,8 @@ def _verdict_sentence(comparison: ScoreComparison) -> str:
     first = score_title(comparison.pair.first)
     second = score_title(comparison.pair.second)
     if comparison.depends_on:
-        gaps = gap_each_way(comparison)
-        return f"On {metric}, whether {first} beats {second} {result.verdict}. {gaps}"
+        gaps = describe_gap_change(comparison)
+        return f"On {metric}, whether {first} beats {second} {verdict_text(comparison)}. {gaps}"
     shared = f", on the {result.n:,} items that have both" if result.missing else ""
     return (
         f"On {metric}, {first} {_VERBS[result.verdict]} {second}: "
@@ -297,26 +298,6 @@ def _verdict_sentence(comparison: ScoreComparison) -> str:
         f"{confidence_level(result.level)} interval of "
         f"{interval_bounds(result.low, result.high, signed=True)}{shared}."
     )
-
-
-def gap_each_way(comparison: ScoreComparison) -> str:
-    """Give a comparison's gap without the answers that it depends on, and with them."""
-    clauses = [f"{with_interval(comparison.result, signed=True)} without them"]
-    for way, result in comparison.other_results.items():
-        is_plain_case = len(comparison.other_results) == 1
-        how = "them counted as wrong" if is_plain_case else describe_way(way, comparison.scope)
-        clauses.append(f"{with_interval(result, signed=True)} with {how}")
-    return f"The gap is {', '.join(clauses[:-1])}, and {clauses[-1]}."
-
-
-def describe_way(way: Way, scope: Scope) -> str:
-    """Name a way of counting answers, as in "truncated answers as wrong"."""
-    parts = []
-    if way.failures:
-        parts.append(f"{join_with_and(failure_statuses(scope.cells))} answers as wrong")
-    if way.undecided_right is not None:
-        parts.append(f"undecided answers as {'right' if way.undecided_right else 'wrong'}")
-    return " and ".join(parts)
 
 
 def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:

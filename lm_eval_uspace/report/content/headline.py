@@ -27,9 +27,7 @@ from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.document import Headline, KeyQuestion, ReportTable
 from lm_eval_uspace.report.content.findings import (
     accuracy_range,
-    describe_way,
     findings,
-    gap_each_way,
     sample_sentences,
     undecided_sentences,
 )
@@ -52,6 +50,7 @@ from lm_eval_uspace.report.content.leads import (
 from lm_eval_uspace.report.content.score_tables import leading_table
 from lm_eval_uspace.report.content.shown import shown_side_by_side
 from lm_eval_uspace.report.content.truncation import MANY_TRUNCATED
+from lm_eval_uspace.report.content.unscored import describe_gap_change, describe_way, verdict_text
 from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     counted,
@@ -199,7 +198,7 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
         others = counted(len(close) - 1, "other")
         sentences.append(f"{score_title(close[0])} and {others} are within that interval.")
     for way, winner in ranking.other_winners.items():
-        sentences.append(f"With {describe_way(way, scope)}, {score_title(winner)} comes first.")
+        sentences.append(f"Counting {describe_way(way, scope)}, {score_title(winner)} comes first.")
     if scope.n_scored < n_scored:
         sentences.append(
             f"All are compared on the {scope.n_scored:,} answers that have each score."
@@ -226,7 +225,7 @@ def _beats_length_question(comparison: ScoreComparison) -> KeyQuestion:
     length_auroc = percent(scope.estimate("length", "auroc").value)
     sentences = [f"Its AUROC is {auroc}, and Length alone has {length_auroc}."]
     if comparison.depends_on:
-        sentences.append(gap_each_way(comparison))
+        sentences.append(describe_gap_change(comparison))
     elif comparison.result.reason is None:
         sentences.append(f"The gap is {gap_text(comparison)}.")
     balanced = scope.estimate(name, "auroc_bal")
@@ -298,7 +297,7 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     yield from sample_sentences(scope)
     lead = leading_comparison(scope, analysis)
     if lead and lead.depends_on:
-        yield f"Its finding {lead.result.verdict}."
+        yield f"Its finding {verdict_text(lead)}."
         yield from undecided_sentences(scope)
     # The worst cell's share. Answers outside a labelled sample are left out of both counts.
     unscored_share = max(1 - cell.n_scored / (~cell.unsampled).sum() for cell in cells)

@@ -19,6 +19,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import ALPHA, Interval
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.content.shown import shown_scores
+from lm_eval_uspace.report.content.unscored import named_kinds, verdict_text
 from lm_eval_uspace.report.glossary import define_statuses, is_builtin, score_title
 from lm_eval_uspace.utils.formatting import (
     interval_bounds,
@@ -82,7 +83,7 @@ def how_to_read(analysis: Analysis) -> str:
     deciding: set[str] = set()
     for scope in analysis.layout.main:
         lead = leading_comparison(scope, analysis)
-        deciding.update(lead.depends_on if lead else ())
+        deciding.update(named_kinds(lead) if lead else ())
     text = " ".join([text, *define_statuses(deciding)])
     # `against_length` has an entry for each main scope with U-Lens. If all have it, or `--compare`
     # names the scores, the question itself says which score is tested.
@@ -112,7 +113,7 @@ def named_verdict(comparison: ScoreComparison) -> str:
     """Answer whether the comparison's first score beats its second, and name the first."""
     title = score_title(comparison.pair.first)
     if comparison.depends_on:
-        return f"For {title} it {comparison.result.verdict}"
+        return f"For {title} it {verdict_text(comparison)}"
     if comparison.result.verdict == "worse":
         return f"No for {title}, which is worse"
     verdict = f"{short_verdict(comparison)} for {title}"
@@ -144,7 +145,7 @@ def _wins_at_chance(comparison: ScoreComparison) -> bool:
 def short_verdict(comparison: ScoreComparison) -> str:
     """Answer in a few words whether the comparison's first score beats its second."""
     if comparison.depends_on:
-        return f"It {comparison.result.verdict}"
+        return f"It {verdict_text(comparison)}"
     return _SHORT_VERDICTS.get(comparison.result.verdict, UNDECIDED)
 
 

@@ -29,6 +29,7 @@ from lm_eval_uspace.report.content.document import (
     paragraphs_by_scope,
 )
 from lm_eval_uspace.report.content.leads import MOST_MODELS, side_by_side
+from lm_eval_uspace.report.content.score_tables import all_answers_title
 from lm_eval_uspace.report.content.shown import as_chosen, shown_side_by_side
 from lm_eval_uspace.report.content.topic import Rows, Topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
@@ -51,7 +52,7 @@ _PER_THOUSAND = 1000
 # The anchor rate is the share of words that express doubt.
 _ANSWER_METRICS = {
     "acc": ("Accuracy (%)", _PERCENT),
-    "acc_all": ("Accuracy, unscored as wrong (%)", _PERCENT),
+    "acc_all": ("Accuracy, {all_answers} (%)", _PERCENT),
     UNDECIDED_RIGHT: ("Accuracy, undecided as right (%)", _PERCENT),
     UNDECIDED_WRONG: ("Accuracy, undecided as wrong (%)", _PERCENT),
     MEAN_LENGTH: ("Mean length", 1),
@@ -92,9 +93,10 @@ def _paired_section(analysis: Analysis) -> Section:
     comparison = analysis.paired
     if comparison is None:
         return Section("")
+    cells = [cell for cell in analysis.cells if cell.model in (comparison.first, comparison.second)]
     tables = []
     for task in comparison.gaps:
-        tables.append(_answers_table(comparison, task))
+        tables.append(_answers_table(comparison, task, all_answers_title(cells)))
         tables.append(_scores_table(comparison, task, analysis.show))
     # The mean over the tasks, where there is one, is the last key, and should be read first.
     sentences = {task: _sentences(comparison, task) for task in reversed(comparison.gaps)}
@@ -116,7 +118,7 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     """Say how A and B differ on one task in accuracy, length, words of doubt and U-Lens."""
     gaps = comparison.gaps[task]
     on_scored = gaps[ANSWERS, "acc"]
-    # `acc_all` also counts the model's failures, such as truncated answers, as wrong.
+    # `acc_all` also counts the model's failures: as wrong, or as a built-in task grades them.
     on_all = gaps[ANSWERS, "acc_all"]
     # The gaps with undecided answers as right and as wrong exist only if there are such answers.
     as_right = gaps.get((ANSWERS, UNDECIDED_RIGHT), on_scored)
@@ -130,7 +132,7 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
         yield (
             "Whether A is more accurate depends on the unfinished answers: the gap is "
             f"{_gap_entry(on_scored, _PERCENT)} points without them, and "
-            f"{_gap_entry(on_all, _PERCENT)} with them as wrong."
+            f"{_gap_entry(on_all, _PERCENT)} with them."
         )
     elif any(_relation(gap) != _relation(on_scored) for gap in (as_right, as_wrong)):
         yield (
@@ -191,14 +193,17 @@ def _paired_caption(comparison: ModelComparison) -> str:
     return f"{_name_sides(comparison)} Paired 95% intervals."
 
 
-def _answers_table(comparison: ModelComparison, task: str) -> ReportTable:
-    """Return a table of A, B and their difference, for each of `_ANSWER_METRICS`."""
+def _answers_table(comparison: ModelComparison, task: str, all_answers: str) -> ReportTable:
+    """Return a table of A, B and their difference, for each of `_ANSWER_METRICS`.
+
+    `all_answers` says how the unscored answers count, as in "Unscored as wrong".
+    """
     gaps = comparison.gaps[task]
     rows = []
     for metric, (label, scale) in _ANSWER_METRICS.items():
         if (ANSWERS, metric) not in gaps:
             continue
-        row = [TableEntry(label)]
+        row = [TableEntry(label.format(all_answers=all_answers.lower()))]
         for value in comparison.sides[task][ANSWERS, metric]:
             row.append(TableEntry(percent(_as_fraction(value, scale))))
         row.append(_gap_entry(gaps[ANSWERS, metric], scale))
