@@ -23,7 +23,9 @@ COMMANDS = {
     "study": "read a run's answers again: at other blocks, or with padding",
     "grade": "have a judge grade a run, or store your own labels",
     "report": "turn runs or score tables into tables and a web page",
-    "calibrate": "make a gate that keeps answers at a stated risk, and hands the rest to a person",
+    "calibrate": (
+        "make a gate: a threshold that keeps answers at a stated risk, and defers the rest"
+    ),
     "apply": "let a gate decide on a run or a table, and check that its risk still holds",
     "smoke": "test the installation offline, on a tiny model, in under a minute",
 }

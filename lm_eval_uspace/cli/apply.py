@@ -78,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_paths_argument(parser, count=1)
     add_options(parser, ReadingOptions)
     added = join_with_and(ADDED_COLUMNS)
-    about = f"a CSV file for the rows with {added} (default: only print the figures)"
+    about = f"a CSV file for the rows with {added} (default: only print the results)"
     parser.add_argument("--out", type=path_of, metavar="FILE", help=about)
 
 
@@ -124,8 +124,8 @@ def _check_confidences(options: ReadingOptions, gate: Gate) -> None:
     for name in gate.names:
         if name.lower() in _named_confidences(options) and name not in gate.fields["confidence"]:
             raise UspaceError(
-                f"The gate was made with {name} as a doubt, and takes values as its table had "
-                "them. Drop --confidence, or calibrate again with it."
+                f"The gate was made without --confidence {name}, so it takes higher values to mean "
+                "more likely wrong. Drop --confidence, or calibrate again with it."
             )
 
 
@@ -149,9 +149,9 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
     for name in gate.fields["confidence"]:
         if score_table.is_from_report and name.lower() not in _named_confidences(options):
             raise UspaceError(
-                f"{path} looks like a report's items.csv, where --confidence has turned {name} "
-                "round already. Apply the gate to your own table. If this one has the values as "
-                f"the gate's table had them, add --confidence {name}."
+                f"{path} looks like a report's items.csv, where --confidence has negated {name} "
+                "already. Apply the gate to your own table. If this one has the values as the "
+                f"gate's table had them, add --confidence {name}."
             )
     # `mapped` has our names for the columns that were renamed.
     named = file_table.mapped | {name.lower() for name in gate.names}
@@ -304,8 +304,8 @@ def _audit_table(audits: dict[str, GateAudit], is_representative: bool) -> Repor
         kept = percent(audit.kept / max(audit.answers, 1))
         rows.append([task, f"{audit.answers:,}", kept, f"{audit.tested:,}", wrong])
     caption = (
-        "Tested are the kept answers that have a label: one for each question or, in a table "
-        "without ids, those of one seed."
+        "The risk is tested on the kept answers that are graded, with one answer for each "
+        "question. In a table without ids, only one seed is used."
     )
     return ReportTable("The gate's decisions", header, rows, caption)
 
@@ -328,4 +328,7 @@ def _risk_sentences(
         yield f"These labels do not contradict the risk of {stated_risk}: {evidence}."
     if broken := [task for task, audit in by_task.items() if audit.breaks(risk)]:
         tasks = join_with_and(broken)
-        yield f"That is for the tasks' mixture. The share is above the risk on {tasks}."
+        yield (
+            f"That is for all tasks together. On {tasks}, the share of wrong answers is above the "
+            "risk."
+        )

@@ -99,7 +99,9 @@ def _generated_cells(cells: list[ScoredCell]) -> list[ScoredCell]:
     if not generated:
         return cells
     if choice_tasks := dict.fromkeys(cell.task for cell in cells if cell.info.ranks_options):
-        logger.info("Passed over, since nothing is generated: %s.", join_with_and(choice_tasks))
+        logger.info(
+            "Passed over, since these tasks only rank options: %s.", join_with_and(choice_tasks)
+        )
     return generated
 
 

@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
     if args.judge or grading_rule == JUDGE:
         _fetch_judge(args.judge)
     print_safely(
-        f"All is in the hub's cache and in {cache_dir()}. Where both are shared, set "
-        "HF_HUB_OFFLINE=1 and run as usual."
+        f"Everything is in the Hugging Face cache and in {cache_dir()}. On a machine that can read "
+        "both, set HF_HUB_OFFLINE=1 and run as usual."
     )
     return 0
 

@@ -151,7 +151,7 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
         # A stored verdict of another judge model does not count as done. "" means no model.
         judge_model = judge_name(trace.item, judge) if rule == JUDGE else ""
         if trace.fault or not trace.item.golds:  # A fault is a status such as `truncated`.
-            outcomes["without an answer or a gold"] += 1
+            outcomes["without an answer or a reference answer"] += 1
         elif grader.known(rule, cell, trace, judge_model):
             # The verdict may be stored in another of the runs, so give this one a copy.
             grader.store.copy_into(cell, trace)
@@ -211,8 +211,8 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
     """
     # `counts` has the number of rows with each outcome, such as `reversed` or `repeated`.
     sentences = [
-        f"Stored {counted(counts.stored, 'label')}, of which {counts.contradicting:,} turn "
-        "a verdict of the grading rule."
+        f"Stored {counted(counts.stored, 'label')}, of which {counts.contradicting:,} disagree "
+        "with the grading rule."
     ]
     if counts.reversed:
         sentences.append(f"This file reversed {counted(counts.reversed, 'earlier label')}.")
@@ -225,7 +225,7 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
     if counts.outdated:
         sentences.append(
             f"Not stored again: {counted(counts.outdated, 'label')} that this file had before, and "
-            "that a later file changed or withdrew. To go back to this file's, add --force."
+            "that a later file changed or withdrew. To go back to this file's labels, add --force."
         )
 
     hint = f"To store a row as it stands, empty its cell in the column `{REPORTED_COLUMN}`."
@@ -233,9 +233,12 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
     # These rows still have the report's verdict, but an earlier label says the opposite.
     if counts.overruled:
         rows = counted(counts.overruled, "unchanged row")
-        sentences.append(f"The labels that were stored before are kept against {rows}. {hint}")
+        sentences.append(
+            f"In {rows}, the report's verdict differs from a stored label, and the label is kept. "
+            f"{hint}"
+        )
     elif not n_edited_rows:
-        sentences.append(f"A row that still has the report's verdict is no label. {hint}")
+        sentences.append(f"Only rows whose `correct` you changed are stored as labels. {hint}")
     return sentences
 
 

@@ -65,7 +65,7 @@ class CellImport:
         sentences += self._store_labels(answered)
         if missing_ids:
             sentences.append(
-                f"{len(missing_ids):,} requests have no whole answer, such as {missing_ids[0]}, "
+                f"{len(missing_ids):,} requests have no complete answer, such as {missing_ids[0]}, "
                 "and count as missing until you send them again and import the replies."
             )
         if lost_items:
@@ -155,7 +155,8 @@ class CellImport:
         sentences = []
         if n_retokenised:
             sentences.append(
-                f"{n_retokenised:,} came as text and were tokenised again, and are marked so."
+                f"{n_retokenised:,} came as text and were tokenised again, so their scores are "
+                "approximate."
             )
         return sentences + absence_sentences(absence_reasons)
 

@@ -50,7 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=partial(whole_number, 2),  # At least 2.
         default=DEFAULT_SAMPLES,
         metavar="M",
-        help="default: %(default)s",
+        help=(
+            "further answers to each question, for the baselines that sample (default: %(default)s)"
+        ),
     )
     parser.add_argument(
         "--grading",
@@ -119,7 +121,7 @@ def _remove_scores(args: argparse.Namespace) -> None:
             removable = ", ".join(sorted({entry.method for entry in stored}))
             raise UspaceError(
                 f"No score named {name!r} was added here, and the single-pass scores always stay. "
-                f"Those that can go: {removable or 'none'}."
+                f"These can be removed: {removable or 'none'}."
             )
         matches_by_name[name] = matches
 

@@ -166,8 +166,8 @@ def _describe_statuses(result: TrialResult, setup: Setup) -> str:
     n_cut_by_trial = sum(len(trace.token_ids) < _budget(setup, trace) for trace in truncated)
     if n_cut_by_trial:
         text += (
-            f". {n_cut_by_trial} only reached this trial's budget; --gen_kwargs max_gen_toks=N "
-            "sets another"
+            f". {n_cut_by_trial} were cut off by this trial's shorter budget; --gen_kwargs "
+            "max_gen_toks=N sets another"
         )
     return text
 
@@ -263,7 +263,9 @@ def _estimates(
     n_items = sum(task_sizes.values())
     facts = {"whole run": f"{_format_range(run_time)} for {n_items:,} items and one seed"}
     if batch_share < 1:
-        facts["whole run"] += ". A GPU is nearer the first, as further rows cost it little"
+        facts["whole run"] += (
+            ". On a GPU expect the shorter time, as a larger batch costs it little"
+        )
     if replay_seconds and uses_our_loop:
         facts["replay"] = f"none is needed; one would take {_format_range(replay_time)}"
     elif replay_seconds:

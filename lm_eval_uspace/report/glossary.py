@@ -65,8 +65,10 @@ METRICS = {
     ),
     "auroc_bal": GlossaryTerm(
         title="Balanced AUROC",
-        meaning="Length-controlled AUROC in which pairs count alike whichever answer is "
-        "the longer, so that length itself has exactly 50.",
+        meaning=(
+            "Length-controlled AUROC that gives equal weight to pairs in which the wrong answer is "
+            "the longer and the shorter one, so that length itself has exactly 50."
+        ),
         source=OURS,
         direction=_CHANCE,
         aliases=("balanced AUROC", "Balanced"),
@@ -92,8 +94,10 @@ METRICS = {
     ),
     "prr": GlossaryTerm(
         title="PRR",
-        meaning="The prediction-rejection ratio: how far AURC lies from a random order's "
-        "towards the best order's.",
+        meaning=(
+            "The prediction-rejection ratio: how much of the way AURC goes from that of a random "
+            "score to that of a perfect one."
+        ),
         source="As in LM-Polygraph",
         direction="Higher is better: 0 is chance, and 100 the best.",
     ),
@@ -126,7 +130,7 @@ _STATUSES = {
 KINDS = {
     "ambiguity": "that the question can be read in several ways",
     "incompleteness": "that something needed is missing",
-    "conflicting_evidence": "that the grounds point different ways",
+    "conflicting_evidence": "that the evidence points in different directions",
     "general_uncertainty": "plain unsureness, with no cause named",
 }
 

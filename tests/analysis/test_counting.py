@@ -221,7 +221,7 @@ def test_a_finding_that_the_models_failures_would_turn_depends_on_them(status, t
     gap -= roc_auc_score(1 - counted.correct, counted.length)
     assert float(row["difference_with_truncated"]) == pytest.approx(gap)
     assert "Yes for doubt" not in report.text
-    assert "A verdict depends on" in report.text
+    assert "A finding depends on" in report.text
 
 
 def hesitant(text, _gold):
@@ -373,7 +373,7 @@ def test_the_closing_summary_says_what_undecided_answers_leave_open():
     table = read_inputs([unlabelled(frame, frame.id >= 40)]).table
     (summary,) = summary_tables(table)
     assert "could not decide 60 answers" in summary.caption
-    assert "the accuracy is 20.0%, and with all right 80.0%" in summary.caption
+    assert "is 20.0% if all of those are wrong, and 80.0% if all are right" in summary.caption
 
 
 # Each kind of answer in the property test: its chance, its text, how its trace differs, its status,

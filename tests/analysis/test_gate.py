@@ -101,7 +101,7 @@ def test_combined_is_scikit_learns_pipeline_on_ranks_within_and_across_tasks(tmp
         found = np.array([float(row[name]) for row in rows])[tested]
         assert found == pytest.approx(fit.predict_proba(normal[tested])[:, 1], abs=1e-6)
     assert "needs labels" in report.text
-    assert "take the fit as given" in report.text
+    assert "do not include how the fit would vary" in report.text
     assert {row["first"] for row in report.rows("comparisons")} == {"good", "noise"}
     again = Report(tmp_path / "again", tmp_path / "out" / "items.csv")
     assert again.rows("items") == rows

@@ -422,7 +422,7 @@ def test_seeds_without_ids_are_not_tested_as_more_questions(table_gate, tmp_path
 def test_a_confidence_is_not_turned_round_twice(table_gate, tmp_path, capsys):
     report = Report(tmp_path / "out", tmp_path / "t.csv", "--confidence", "good")
     assert uspace("apply", table_gate[1], report.out / "items.csv") == 1
-    assert "turned good round already" in capsys.readouterr().err
+    assert "negated good already" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("missing", "status"), [(30, 3), (1400, 0)])

@@ -78,7 +78,7 @@ def test_check_run_tries_a_few_items_and_leaves_nothing(thinker, tmp_path, monke
     monkeypatch.setattr("lm_eval_uspace.cli.trial.TRIAL_BUDGET", 6)
     assert main(["check", thinker, "--run", "--limit", "12"]) == 0
     output = capsys.readouterr().out.partition("\nTrial\n")[2]
-    for part in ("truncated", "this trial's budget", "on 12 answers", "GB", "at most 128", "none"):
+    for part in ("truncated", "shorter budget", "on 12 answers", "GB", "at most 128", "none"):
         assert part in output
     assert "; tokur " in output
     assert "305 items" in output

@@ -58,7 +58,7 @@ def test_rows_that_were_not_changed_replace_no_label(runs, without, capsys):
     by_rule = report(runs, "--grading", "paper")
     assert accuracy(by_rule) == before
     store(runs, corrected(by_rule, 40, 45), without)
-    assert "are kept against 40 unchanged rows" in capsys.readouterr().out
+    assert "In 40 unchanged rows, the report's verdict differs" in capsys.readouterr().out
     after = report(runs)
     assert accuracy(after) == pytest.approx(before + 45 / 300)
     assert "45 of 300 answers have a person's label" in after.text

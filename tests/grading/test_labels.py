@@ -120,7 +120,7 @@ def test_turning_every_verdict_turns_the_report_and_touches_no_trace(tmp_path, c
     assert verdicts(after) == expected
     assert after.number("metrics", score="ulens", metric="auroc") == pytest.approx(1 - auroc)
     assert after.number("rules", rule="paper", score="ulens", metric="auroc") == auroc
-    assert "87 of 90 answers have a person's label, and 87 of those turn a verdict" in after.text
+    assert "87 of 90 answers have a person's label, and 87 of those labels disagree" in after.text
     assert traces == {path: path.read_bytes() for path in traces}
 
 

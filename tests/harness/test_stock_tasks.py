@@ -264,7 +264,7 @@ def test_a_task_that_ends_at_its_budget_is_not_emptied(bench, random_thinker):
     assert math.isnan(table["auroc,msp"])
     actual = report.number("averages", items="with_truncated", score="msp", metric="auroc")
     assert actual == pytest.approx(table["auroc_all,msp"])
-    assert "as the task judges them" in report.text
+    assert "as the task grades them, the accuracy" in report.text
 
 
 def test_multiple_choice_resumes_and_its_logs_give_the_same_report(

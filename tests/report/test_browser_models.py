@@ -170,7 +170,7 @@ def test_no_row_says_undefined(page, report):
     assert report.rows("comparisons", verdict="undefined")
     open_everything(page)
     assert not page.locator("tr", has_text="undefined").count()
-    assert "Left out for want of these scores: 5 of 7 models" in page.inner_text("main")
+    assert "Left out, since they lack these scores: 5 of 7 models" in page.inner_text("main")
 
 
 def test_the_models_stand_side_by_side_with_intervals(page, report):

@@ -67,7 +67,7 @@ def test_a_model_without_a_shown_score_says_so(tmp_path):
     side_by_side, _, of_first_model, *_ = latex_rows(report.out)
     assert side_by_side == ["Accuracy", "only\\_a"]
     assert of_first_model == ["only\\_a"]
-    assert "There is no row for only_a, for want of values here." in report.text
+    assert "There is no row for only_a, since these answers have no such values." in report.text
 
 
 @pytest.mark.parametrize(

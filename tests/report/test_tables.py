@@ -140,7 +140,7 @@ def test_a_task_with_too_few_items_is_set_apart_from_averages_and_comparisons(tm
     report = report_on(tmp_path, {name: [*large[name], *small[name]] for name in large})
     actual = report.number("averages", task="mean over tasks", score="good", metric="auroc")
     assert actual == pytest.approx(per_cell(large).mean())
-    assert "z is set apart from the averages: length control needs about 200" in report.text
+    assert "z is left out of the averages: length control needs about 200" in report.text
     compared = {row["task"]: row["n"] for row in report.rows("comparisons", first="good")}
     assert compared == {"mean over tasks": "500", "z": "60"}
 
@@ -153,7 +153,7 @@ def test_chosen_comparisons_get_bonferronis_level_and_a_plain_verdict(tmp_path):
     rows = report.rows("comparisons")
     assert [row["verdict"] for row in rows] == ["better", "not distinguishable here", "worse"]
     assert float(rows[0]["level"]) == pytest.approx(1 - 0.05 / 3)
-    assert "good is not distinguishable here from twin" in report.text
+    assert "good cannot be told apart from twin" in report.text
     assert "equal" not in report.text
 
 

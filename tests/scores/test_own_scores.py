@@ -139,7 +139,7 @@ def test_an_added_score_is_in_lm_evals_table_and_the_padding_study(thinker, tmp_
     uspace("score", runs, "--add", f"{file}:twice_length")
     report = Report(tmp_path / "out", runs)
     assert not report.rows("padding", score="twice_length")
-    assert "no values of the present formula of twice_length" in report.text
+    assert "lacks the current version of twice_length" in report.text
 
 
 @pytest.mark.slow

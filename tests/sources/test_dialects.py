@@ -61,7 +61,7 @@ def test_field_replies(kind, way, tmp_path):
     if kind == "split_character_merged":
         assert all(row["mean_nll"] and row["deepconf"] for row in rows)
         assert float(rows[1]["mean_nll"]) == pytest.approx(0.1862, abs=1e-4)
-        assert "counted 4 tokens in 2 answers but left them unlisted" in report.text
+        assert "counted 4 tokens in 2 answers but did not return them" in report.text
     if kind == "zero_and_stand_in":
         assert "zeros or -9999" in report.text
     if kind == "finish_reason_spelling":

@@ -170,7 +170,7 @@ def test_saved_completions_find_their_items(form, tmp_path, capsys):
         )
     assert imported(path, tmp_path / "runs", "--tasks", "uspace_demo") == 0
     assert {t.item for t in traces_by_id(tmp_path / "runs").values()} == set(ITEMS[:3])
-    assert "1 requests have no whole answer" in capsys.readouterr().out
+    assert "1 requests have no complete answer" in capsys.readouterr().out
     before = snapshot(tmp_path / "runs")
     other = write_lines(tmp_path / "other.jsonl", [batch_line(ITEMS[0].id, completion())])
     assert imported(other, tmp_path / "runs", "--tasks", "uspace_demo") == 1

@@ -106,7 +106,7 @@ def _summary(curves: Mapping[Scope, list[BudgetResult]]) -> Iterator[str]:
         if gaps:
             outcomes[scope] = _CHANGES if gaps.reversed_at else _HOLDS
         else:
-            outcomes[scope] = "No score can be set against Length under a smaller budget"
+            outcomes[scope] = "No score can be compared with Length under a smaller budget"
     return tally(outcomes)
 
 
@@ -147,7 +147,8 @@ def _why_undefined(curve: list[BudgetResult], incomplete: list[str]) -> Iterator
     if shortages:
         yield (
             f"An AUROC is measured in each seed, and needs {FEWEST_OF_EACH} right and "
-            f"{FEWEST_OF_EACH} wrong answers there. It is n/a since, {'; '.join(shortages)}."
+            f"{FEWEST_OF_EACH} wrong answers there. It is n/a where there are fewer: "
+            f"{'; '.join(shortages)}."
         )
     if incomplete:
         yield f"There is none for {list_titles(incomplete)} where a kept answer lacks the score."
@@ -197,8 +198,8 @@ BUDGET_CURVE = per_task_topic(
         "The budget is the most tokens that a model may generate, and the paper's protocol leaves "
         "out each answer that hits it. These are the results that a smaller budget would have "
         "given. For a table of scores, a budget is in the unit of its length column.",
-        "The finding here is which comes first: Length, or the leading score. These gaps have no "
-        "interval, so a small one may be chance.",
+        "The finding here is which has the higher AUROC: Length, or the leading score. These gaps "
+        "have no interval, so a small one may be chance.",
     ],
     measure=budget_curve,
     sentences=_sentences,

@@ -41,7 +41,7 @@ _NULL_TITLES = {"length": "length", RANDOM: "random choice"}
 _VERDICT_PHRASES = {
     "better": "beats",
     "worse": "is worse than",
-    "not distinguishable here": "cannot be told from",
+    "not distinguishable here": "cannot be told apart from",
     "undefined": "cannot be compared with",
 }
 
@@ -73,12 +73,12 @@ def _section(analysis: Analysis) -> Section:
 def _introduction(plan: CascadePlan) -> str:
     first_price, second_price = plan.prices
     return (
-        f"{plan.first} answers every question. Those with the highest score are asked again of "
-        f"{plan.second}, starting with the unscored answers, which count as wrong. A unit of "
-        f"length costs {first_price:g} with the first and {second_price:g} with the second. Scores "
-        "are compared at equal cost, by their mean accuracy over all budgets. The best is picked "
-        "after looking, so its intervals allow for the number of scores. This part is ours, and "
-        "not the paper's."
+        f"{plan.first} answers every question. The questions with the highest scores are then "
+        f"handed on to {plan.second}. Unscored answers count as wrong, and are handed on first. A "
+        f"unit of length costs {first_price:g} with the first and {second_price:g} with the "
+        "second. Scores are compared at equal cost, by their mean accuracy over the whole range of "
+        "costs. The best is picked on these same results, so its intervals are widened for the "
+        "number of scores. This analysis is not in the U-Space paper."
     )
 
 
@@ -131,7 +131,7 @@ def _verdict_sentences(cascade: Cascade, best: str) -> Iterator[str]:
             clauses.append(f"has a result against {title} that {comparison.verdict}")
         gaps.append(f"{with_interval(comparison, signed=True)} against {title}")
     yield f"At equal cost, the best score, {score_title(best)}, {join_with_and(clauses)}."
-    yield f"Over all budgets, its accuracy is on average {join_with_and(gaps)}."
+    yield f"Averaged over all costs, its accuracy differs by {join_with_and(gaps)}."
 
 
 def _example_sentence(plan: CascadePlan, cascade: Cascade, best: str) -> str:
@@ -178,8 +178,8 @@ def _table(cascade: Cascade, scores: list[str]) -> ReportTable:
             ]
         rows.append(row)
     caption = (
-        "By the share of questions that is handed on. The cost is in percent of that of the second "
-        "model alone, and the mean is over all budgets."
+        "The columns are for different shares of questions handed on. The cost is in percent of "
+        "that of the second model alone, and the mean is over all costs."
     )
     return ReportTable(f"Cascade: {cascade.task}", header, rows, caption)
 

@@ -59,10 +59,10 @@ def _comparisons_section(analysis: Analysis) -> Section:
     if comparisons:
         family = comparisons[0].family
         text.append(
-            f"{family.about} Items are resampled within each task, in the same way for both "
-            "scores and every seed. The intervals are widened for the "
-            f"{counted(len(family.pairs), 'comparison')} in a table (Bonferroni). Only one that "
-            "excludes 0 is a difference; one that holds 0 leaves the question open."
+            f"{family.about} Items are resampled within each task, in the same way for both scores "
+            "and every seed. The intervals are widened for the "
+            f"{counted(len(family.pairs), 'comparison')} in a table (Bonferroni). An interval that "
+            "excludes 0 shows a difference. One that includes 0 leaves the question open."
         )
     section = _section_by_scope(
         "Is the difference real?",
@@ -123,7 +123,7 @@ def _section_by_scope(
     compared = {comparison.scope for comparison in possible}
     lacking = [scope for scope in scopes if scope not in compared]
     if lacking and parts:
-        text = [*text, f"Left out for want of these scores: {how_many(lacking, scopes)}."]
+        text = [*text, f"Left out, since they lack these scores: {how_many(lacking, scopes)}."]
     summary = None
     if len(parts) > 1:
         # `scopes` lacks the mean across models, which must not be counted as one more model.
@@ -262,8 +262,9 @@ def _random_bases_tables(among_random: dict[Scope, dict[str, Floats]]) -> list[R
         return []
     header = ["Answers of", "Metric", "A-cone", "Random bases: median (middle 95%)", "Percentile"]
     caption = (
-        f"The stored hidden states under {BASES} random orthonormal bases. A percentile near 50 "
-        "means that four random directions do as well as the U-Space basis."
+        f"A-cone is computed again from the stored hidden states, with {BASES} random sets of four "
+        "directions. A percentile near 50 means that four random directions do as well as the "
+        "U-Space basis."
     )
     return [ReportTable("A-cone among random bases", header, rows, caption, text_columns=2)]
 

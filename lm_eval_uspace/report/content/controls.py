@@ -33,14 +33,15 @@ from lm_eval_uspace.utils.formatting import (
 )
 
 _INTRODUCTION = (
-    "A control compares only answers that are alike in one column, as the length control does with "
-    "length. A score that stays above 50 knows something that this column does not tell. Unless "
-    "the table has its own, difficulty is the share of the other models that got the question "
-    "wrong. --control names any other column. This part is ours, and not the paper's."
+    "To control for a column, such as difficulty, answers are compared only with others that have "
+    "a similar value in it. A score that stays above 50 knows something that this column does not "
+    "tell. Difficulty is the share of the other models that got the question wrong, unless your "
+    "table has a column of that name. --control names any other column. This analysis is not in "
+    "the U-Space paper."
 )
 _CAPTION = (
-    "The last row is the control itself, and shows how much of it the bins leave behind. The "
-    "balanced control removes that too."
+    "The last row uses the control itself as a score. Its AUROC within the bins shows how much of "
+    "its effect they leave. The balanced AUROC removes that too."
 )
 # The sentences name at most this many scores, the highest first.
 _MOST_QUOTED = 4
@@ -116,7 +117,7 @@ def _scope_sentence(control: Control, scope: Scope) -> str:
     if not control.scores(scope):
         return f"These answers have no {title}."
     if scope.lacks_many:
-        return f"Too many answers are lacking for a finding on {title}."
+        return f"Too many answers are missing or ungraded for a finding on {title}."
     clauses = []
     for name in _measured_scores(control, scope)[:_MOST_QUOTED]:
         raw = percent(control.estimate(scope, name, "auroc").value)

@@ -22,9 +22,10 @@ from lm_eval_uspace.utils.formatting import confidence_level, percent
 
 _INTRODUCTION = (
     "Keep the answers with the lowest scores, and hand the rest to a person. The risk is the share "
-    "of wrong answers among those kept. These shares are hindsight on the same labels, so they "
-    "flatter every score and promise nothing. `uspace calibrate PATH --risk 0.1` finds a threshold "
-    "whose risk holds on new answers. This part is ours, and not the paper's."
+    "of wrong answers among those kept. The thresholds here are chosen in hindsight, on the same "
+    "answers, so they flatter every score and promise nothing for new ones. `uspace calibrate PATH "
+    "--risk 0.1` finds a threshold whose risk holds on new answers. This analysis is not in the "
+    "U-Space paper."
 )
 # The remark that tables put after the name of a fitted score.
 NEEDS_LABELS = "(needs labels)"
@@ -40,8 +41,8 @@ def _sentences(scope: Scope, result: HindsightResult) -> Iterator[str]:
     if _keeps_nothing(result):
         error_rate = np.mean([cell.wrong[cell.scored].mean() for cell in scope.cells])
         yield (
-            f"Next to none. {percent(error_rate)}% of the answers are wrong, and no score sets "
-            f"apart even {confidence_level(_NEXT_TO_NOTHING)} of them with at most "
+            f"Next to none. {percent(error_rate)}% of the answers are wrong, and no score could "
+            f"keep even {confidence_level(_NEXT_TO_NOTHING)} of all answers with at most "
             f"{confidence_level(RISKS[-1])} wrong."
         )
         return
@@ -115,7 +116,10 @@ def _plots(_scope: Scope, result: HindsightResult) -> Iterator[Plot]:
     axes.scatter(stated, observed, s=dot_areas, c=BLUE)
     axes.set(xlabel="Stated chance of being wrong (%)", ylabel="Wrong (%)")
     figure.legend(loc="upper center", ncols=2)
-    caption = "How true the chances of Combined are. A larger dot stands for more answers."
+    caption = (
+        "The chance of being wrong that Combined states, against the share that is wrong. A larger "
+        "dot stands for more answers."
+    )
     yield Plot("reliability", caption, figure)
 
 

@@ -41,10 +41,10 @@ from lm_eval_uspace.utils.formatting import (
 _VERBS = {
     "better": "is better than",
     "worse": "is worse than",
-    "not distinguishable here": "is not distinguishable here from",
+    "not distinguishable here": "cannot be told apart from",
 }
 _CHECK_THE_MARKER = (
-    "A verdict depends on answers whose thinking did not end exactly once. Check think_end_token "
+    "A finding depends on answers whose thinking did not end exactly once. Check think_end_token "
     "and the chat template, or end the thinking with think_budget."
 )
 # What to do about each kind of answer that a verdict can depend on. For truncated answers,
@@ -53,10 +53,10 @@ _REMEDIES = {
     "no_marker": _CHECK_THE_MARKER,
     "multi_marker": _CHECK_THE_MARKER,
     "no_answer": (
-        "A verdict depends on replies in which no answer was found. Read them in answers.csv, and "
-        "label them or ask in a way that the model follows."
+        "A finding depends on replies in which no answer was found. Read them in answers.csv. Then "
+        "label them, or change the prompt so that the model answers in the expected form."
     ),
-    "non_finite": "A verdict depends on answers with NaN or infinite logits. Try a wider dtype.",
+    "non_finite": "A finding depends on answers with NaN or infinite logits. Try a wider dtype.",
     UNDECIDED: HOW_TO_DECIDE,
 }
 # The findings put at most this many comparisons into words.
@@ -96,7 +96,7 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     opening = f"{scope.n_scored:,} of {total:,} answers were scored"
     # `pending` counts the items from the first unfinished one on, which do not count yet.
     if any(cell.info.pending for cell in scope.cells):
-        opening = f"The run is unfinished. In a fair beginning of its shuffled order, {opening}"
+        opening = f"The run is unfinished, so this is a random sample of its questions. {opening}"
     if scope.lacks_many:
         return [f"{opening}. {accuracy_range(scope)}", how_to_complete(scope.cells)]
     if math.isnan(accuracy):
@@ -133,8 +133,9 @@ def sample_sentences(scope: Scope) -> Iterator[str]:
     if n_unsampled:
         n_counted = sum(int(cell.counted.sum()) for cell in scope.cells)
         yield (
-            f"Not all answers have a label, so the results are of a fair sample of {n_counted:,}, "
-            "with the model's failures in proportion."
+            "Not all answers have a label, so the results are for a random sample of "
+            f"{n_counted:,}. It includes its share of the answers that failed, such as truncated "
+            "ones."
         )
 
 
@@ -144,8 +145,8 @@ def undecided_sentences(scope: Scope) -> Iterator[str]:
     if n_undecided:
         low, high = accuracy_bounds(scope.cells)
         yield (
-            f"The rule could not decide {counted(n_undecided, 'answer')}. With all of those wrong "
-            f"the accuracy is {percent(low)}%, and with all right {percent(high)}%."
+            f"The grading rule could not decide {counted(n_undecided, 'answer')}. The accuracy is "
+            f"{percent(low)}% if all of those are wrong, and {percent(high)}% if all are right."
         )
 
 
@@ -154,8 +155,8 @@ def _forced_sentences(scope: Scope) -> Iterator[str]:
     n_forced = sum(int(cell.forced[cell.scored].sum()) for cell in scope.cells)
     if n_forced:
         yield (
-            f"{n_forced:,} of the scored answers were forced when their thinking reached "
-            'think_budget. They count here. "Without forced answers" has the rest alone.'
+            f"{n_forced:,} of the scored answers were forced: their thinking was cut off at "
+            'think_budget. They count here. "Without forced answers" leaves them out.'
         )
 
 
@@ -171,11 +172,11 @@ def _with_truncated_sentences(scope: Scope) -> Iterator[str]:
         if auroc.n == n_answers and not math.isnan(auroc.value):
             aurocs[name] = auroc
     accuracy = percent(scope.estimate(ANSWERS, "acc_all").value)
-    sentence = f"With truncated answers, as the task judges them, the accuracy is {accuracy}%."
+    sentence = f"Counting truncated answers as the task grades them, the accuracy is {accuracy}%."
     if aurocs:
         best = max(aurocs, key=lambda name: aurocs[name].value)
         sentence += (
-            f" There {score_title(best)} has the highest AUROC, {with_interval(aurocs[best])}."
+            f" Then {score_title(best)} has the highest AUROC, {with_interval(aurocs[best])}."
         )
     yield sentence
 
@@ -204,7 +205,7 @@ def _length_alone_sentence(scope: Scope) -> str:
     if scope.is_equally_long:
         return "All answers are equally long, so length control has nothing to control here."
     if scope.uncontrolled:
-        return f"{cannot_say}: tied lengths collapse the ten bins to one."
+        return f"{cannot_say}: too many answers have the same length to sort them into bins."
     remark = ", which is the number to beat" if controlled.value > _CHANCE else ""
     return f"{opening} Under length control it has {with_interval(controlled)}{remark}."
 
@@ -229,7 +230,10 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
     # some tasks are too small for it.
     if scope.uncontrolled or scope.has_small_tasks:
         best = max(complete, key=lambda name: raw[name].value)
-        yield f"Without control {score_title(best)} comes highest, at {with_interval(raw[best])}."
+        yield (
+            f"Without length control {score_title(best)} comes highest, at "
+            f"{with_interval(raw[best])}."
+        )
         return
     controlled = {name: scope.estimate(name, "auroc_lc") for name in complete}
     if math.isnan(controlled[complete[0]].value):
@@ -246,10 +250,10 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
         after = controlled[biggest_loser].value
         where = ""
         if drop.in_bins != scope.n_scored:
-            where = f", on the {drop.in_bins:,} items in usable bins"
+            where = f", on the {drop.in_bins:,} items in usable length bins"
         yield (
-            f"Length aside, {score_title(biggest_loser)} loses most to the control: from "
-            f"{percent(after + drop.value)} to {percent(after)}, a drop of "
+            f"Other than Length, {score_title(biggest_loser)} loses most under length control: "
+            f"from {percent(after + drop.value)} to {percent(after)}, a drop of "
             f"{with_interval(drop)}{where}."
         )
 
@@ -266,8 +270,8 @@ def _fitted_sentences(scope: Scope) -> Iterator[str]:
             clauses.append(f"{score_title(name)} has {values}")
     if clauses:
         yield (
-            f"Fitted on the labels of other items, {join_with_and(clauses)} (AUROC, raw / "
-            "controlled)."
+            f"Trained on which other answers are right, {join_with_and(clauses)} (AUROC, raw / "
+            "length-controlled)."
         )
 
 

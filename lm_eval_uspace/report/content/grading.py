@@ -48,7 +48,7 @@ _VERDICT_WORDS = {True: "right", False: "wrong", None: "none"}
 def rule_definitions(cells: list[ScoredCell]) -> list[str]:
     """Return a line that defines each grading rule of these cells."""
     meanings = {name: rule.meaning for name, rule in RULES.items()}
-    meanings[LABELS] = "Your own verdicts. An answer without one keeps the rule's."
+    meanings[LABELS] = "Your own labels. An answer without one is graded by the rule."
     task_metric = "A metric of the task itself, with its filter."
     return [f"{rule}: {meanings.get(rule, task_metric)}" for rule in rules_of(cells)]
 
@@ -69,7 +69,7 @@ def other_rules_answers(analysis: Analysis) -> Section:
             parts.append(Section(scope.name, answer=as_paragraph(sentences)))
             outcomes[scope] = _HOLDS if holds else _CHANGES
     if not parts:
-        return Section("", answer=["There is no finding to hold against another rule."])
+        return Section("", answer=["There is no finding to check under another rule."])
     summary = list(tally(outcomes)) if len(parts) > 1 else None
     return section_from_parts("", [], parts, summary, named=len(analysis.layout.by_model) > 1)
 
@@ -102,7 +102,7 @@ def _under_other_rules(lead: ScoreComparison, analysis: Analysis) -> tuple[bool,
             f"{short_verdict(comparison).lower()}."
         )
     if not sentences:
-        return True, ["Yes. No other rule changes a verdict."]
+        return True, ["Yes. The other rules grade every answer in the same way."]
     subject = f"Whether {score_title(lead.pair.first)} beats {score_title(lead.pair.second)}"
     if same_verdict:
         return True, [f"Yes. {subject} is the same under each rule.", *sentences]
@@ -150,8 +150,8 @@ def _ungraded_notes(cell: ScoredCell) -> Iterator[str]:
     if n_undecided := reasons[counting.UNDECIDED]:
         yield (
             f"{cell.name}: the {cell.info.rule} rule cannot decide "
-            f"{counted(n_undecided, 'answer')}. Each finding is tried with them as right and as "
-            f"wrong. {counting.HOW_TO_DECIDE}"
+            f"{counted(n_undecided, 'answer')}. Each finding is checked with them counted as "
+            f"right, and as wrong. {counting.HOW_TO_DECIDE}"
         )
     if n_without_gold:
         answers = counted(n_without_gold, "answer")
@@ -205,7 +205,8 @@ def _echo_notes(cells: list[ScoredCell]) -> Iterator[str]:
         yield (
             f"{cells[0].model}, {cells[0].task}: {echoes:,} of the {len(accepted):,} answers that "
             f"the paper rule accepts ({percent(echoes / len(accepted))}%) are echoes: they only "
-            "repeat an alias that stands in the question. The careful rule rejects them."
+            "repeat an accepted answer that the question itself contains. The careful rule rejects "
+            "them."
         )
 
 
@@ -248,12 +249,12 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
                 n_reversed += 1
         note = (
             f"{cell.name}: {n_labelled:,} of {counted(len(cell.answers), 'answer')} have a "
-            f"person's label, and {n_reversed:,} of those turn a verdict."
+            f"person's label, and {n_reversed:,} of those labels disagree with the grading rule."
         )
         if base_rule != FIRST_METRIC:
-            note += f" Any others keep the verdict of {base_rule}."
+            note += f" Answers without a label are graded by {base_rule}."
         if not cell.info.uses_labels:
-            note += " The main tables leave them out, as --grading asks."
+            note += " The main tables ignore the labels, as --grading asks."
         yield note
 
 
@@ -274,8 +275,9 @@ def _task_verdict_notes(run_cells: dict[ScoredCell, RunFacts]) -> Iterator[str]:
             yield f"{cell.name} has no AUROC: {NO_VERDICT}"
         elif n_ungraded:
             yield (
-                f"{cell.name}: {counted(n_ungraded, 'answer')} have no verdict, which the task "
-                "gives only as lm_eval ends. Run the same command again, without --predict_only."
+                f"{cell.name}: {counted(n_ungraded, 'answer')} have no verdict, since the task "
+                "grades them only when lm_eval ends. Run the same command again, without "
+                "--predict_only."
             )
 
 

@@ -157,7 +157,10 @@ def _why_no_ranking(scope: Scope) -> str:
     if scope.rivals:  # There are scores besides length.
         return f"AUROC is undefined: {scope.apart or 'no score covers these answers'}."
     if scope.constant:
-        return f"Length is the only score here, but for the constant {list_titles(scope.constant)}."
+        return (
+            "Length is the only score here, apart from constant ones: "
+            f"{list_titles(scope.constant)}."
+        )
     if len({cell.model for cell in scope.cells}) > 1:
         return "Length is the only score that all models have."
     return "Length is the only score here."
@@ -213,7 +216,9 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     if better_fitted:
         best_fitted = max(better_fitted, key=lambda name: better_fitted[name])
         value = percent(better_fitted[best_fitted])
-        sentences.append(f"With labels to fit on, {score_title(best_fitted)} has {value}.")
+        sentences.append(
+            f"{score_title(best_fitted)} reaches {value}, but must be trained on graded answers."
+        )
     return KeyQuestion(BEST_QUESTION, short_answer, sentences)
 
 
@@ -230,7 +235,9 @@ def _beats_length_question(comparison: ScoreComparison) -> KeyQuestion:
         sentences.append(f"The gap is {gap_text(comparison)}.")
     balanced = scope.estimate(name, "auroc_bal")
     if not math.isnan(balanced.value):
-        sentences.append(f"With length taken out, its balanced AUROC is {with_interval(balanced)}.")
+        sentences.append(
+            f"With the effect of length removed, its balanced AUROC is {with_interval(balanced)}."
+        )
     question = f"Does {score_title(name)} beat length?"
     return KeyQuestion(question, short_verdict(comparison), sentences)
 
@@ -248,7 +255,9 @@ def _trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
     if minor:
         return KeyQuestion(TRUST_QUESTION, "With care", sentences)
     if len(scope.recorded) < len(scope.cells):  # Some cells are from no run folder.
-        sentences.append("A table does not show how its verdicts were made, or what it leaves out.")
+        sentences.append(
+            "A table does not show how its answers were graded, or which were left out."
+        )
     return KeyQuestion(TRUST_QUESTION, NO_WARNING, sentences)
 
 
@@ -268,18 +277,24 @@ def _serious_warnings(scope: Scope) -> Iterator[str]:
     # A leak is thinking, or a special token, that has ended up in the text that was graded.
     leaks = [facts.leaks for _, facts in scope.recorded]
     if any(leak.answers_with_tokens for leak in leaks):
-        yield "Text on both sides of an unknown special token was graded."
+        yield "Some graded answers contain an unknown special token, so they may include thinking."
     if any(leak.thinking for leak in leaks):
         yield "Thinking was graded as if it were the answer."
     if scope.has_small_tasks:
         # In a mean over many small tasks, no single task has enough answers. Their total counts.
         if sum(map(_rarer_class_size, scope.cells)) < _FEWEST_OF_EACH:
-            yield f"It has under {_FEWEST_OF_EACH} right or wrong answers, which is too few."
+            yield (
+                f"It has under {_FEWEST_OF_EACH} right answers or under {_FEWEST_OF_EACH} wrong "
+                "ones, which is too few."
+            )
         return
     weakest_cell = min(scope.cells, key=_rarer_class_size)
     if _rarer_class_size(weakest_cell) < _FEWEST_OF_EACH:
         subject = weakest_cell.name if len(scope.cells) > 1 else "It"
-        yield f"{subject} has under {_FEWEST_OF_EACH} right or wrong answers, which is too few."
+        yield (
+            f"{subject} has under {_FEWEST_OF_EACH} right answers or under {_FEWEST_OF_EACH} wrong "
+            "ones, which is too few."
+        )
 
 
 def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
@@ -288,10 +303,13 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     models = {cell.model for cell in cells}
     empty = [cell.name for cell in analysis.cells if cell.model in models and not cell.ids]
     if empty:
-        yield f"The results leave out {'; '.join(empty)}, for want of any answer."
+        yield f"The results leave out {'; '.join(empty)}, where there is no answer yet."
     # `pending` counts the items that do not count yet, and `damaged` lists unreadable traces.
     if any(cell.info.pending or cell.info.damaged for cell in cells):
-        yield "It is unfinished or has damaged files, so the results rest on a fair part of it."
+        yield (
+            "It is unfinished or has damaged files, so the results are for a sample of its "
+            "questions."
+        )
     if any(cell.info.of_other_shards for cell in cells):
         yield "It is only a part: some of its shards are not here."
     yield from sample_sentences(scope)
@@ -317,7 +335,7 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
         yield from _rule_dependence_warnings(lead, analysis)
     yield from _dispute_warnings(cells)
     if any(facts.retokenised for _, facts in scope.recorded):
-        yield "Some answers came as text and were tokenised again."
+        yield "Some answers came without their tokens, so their scores are approximate."
 
 
 def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iterator[str]:

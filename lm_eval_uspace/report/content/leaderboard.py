@@ -32,8 +32,8 @@ from lm_eval_uspace.utils.formatting import (
 
 _HEADER = ["Ours", "Built-in task", "Items", "Built-in", "Ours, all", "Ours, scored", "Difference"]
 _CAPTION = (
-    "Accuracy in percent. The built-in lm-eval tasks exclude nothing, so the number to set beside "
-    "theirs is ours over all items, with the unscored ones counted as wrong."
+    "Accuracy in percent. The built-in lm-eval tasks exclude nothing, so the number to compare "
+    "with theirs is ours over all items, with the unscored ones counted as wrong."
 )
 _NOT_RECORDED = "not recorded in a score table"
 

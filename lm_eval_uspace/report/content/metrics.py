@@ -58,8 +58,8 @@ def _scores_section(analysis: Analysis) -> Section:
     if any(cell.info.rule_in_use == PAPER_RULE for cell in analysis.cells):
         text.append(
             "Under --grading paper the tables also have the paper's AUROC, raw / controlled. That "
-            "is its mean over three large models, four tasks and three seeds, and no result to "
-            "expect of yours."
+            "is its mean over three large models, four tasks and three seeds, so do not expect the "
+            "same numbers from your run."
         )
     with_plots = topic.illustrated(analysis, scopes)
     if len(with_plots) < len(scopes):
@@ -133,9 +133,10 @@ def _repeated_tables(title: str, layout: ScopeLayout) -> list[ReportTable]:
 def _other_rules_section(analysis: Analysis) -> Section:
     """Build the section that repeats the main tables under the other grading rules."""
     introduction = (
-        "Every result is measured against verdicts, and those can err. The main table is given "
-        "again under each other rule that changes a verdict. A rule's reasons call the reference "
-        'answer "the gold".'
+        "Every result depends on which answers are graded as right, and grading rules make "
+        "mistakes. The main table is repeated under each other rule that grades some answer "
+        "differently. In a rule's reasons, "
+        '"the gold" is the reference answer.'
     )
     answers = grading.other_rules_answers(analysis)
     parts = list(answers.parts)
@@ -145,7 +146,7 @@ def _other_rules_section(analysis: Analysis) -> Section:
         if tables:
             parts.append(Section(title, tables=tables, folded=True))
     return Section(
-        "Does the finding survive the labels?",
+        "Does the finding hold under other grading rules?",
         text=[introduction, *grading.rule_definitions(analysis.cells)],
         tables=grading.agreement_tables(analysis.cells) + grading.dispute_tables(analysis.cells),
         parts=parts,
@@ -212,7 +213,8 @@ SCORES_AND_LENGTH = Topic(
 LIKE_FOR_LIKE = _subset_topic(
     "like_for_like",
     "Like for like",
-    "Some scores cover only some items. Here every score is on the items that all cover.",
+    "Some scores exist for only some of the answers. Here all are measured on the answers that "
+    "have every score.",
 )
 WITHOUT_FORCED = _subset_topic(
     "unforced",
@@ -224,7 +226,7 @@ WITH_TRUNCATED = _subset_topic(
     "with_truncated",
     "With truncated answers",
     "The paper's protocol leaves out unfinished answers, but a built-in lm-eval task judges them "
-    "like any other, and some tasks are meant to end at their token budget. Here they count, by "
-    "the task's verdict.",
+    "like any other, and some tasks are meant to end at their token budget. Here they count, as "
+    "the task grades them.",
 )
 OTHER_RULES = Topic(_other_rules_section, results={"rules": _rule_rows})

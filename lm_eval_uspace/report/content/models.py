@@ -43,8 +43,8 @@ _CAPTION = (
 _PAIRED_INTRODUCTION = (
     "Both are measured on the items that both have, and resampled together. Accuracy and the "
     "scores are on the answers that are scored in both. The intervals are at 95% each, so among "
-    "many some exclude 0 by chance. An interval of accuracy reaches 0 unless the difference also "
-    "passes the exact sign test. This part is ours, and not the paper's."
+    "many some exclude 0 by chance. A difference in accuracy must also pass an exact sign test, or "
+    "its interval is extended to include 0. This analysis is not in the U-Space paper."
 )
 _PERCENT = 100
 _PER_THOUSAND = 1000
@@ -148,7 +148,10 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     yield _length_sentence(comparison, task)
     anchor_gap = gaps.get((ANSWERS, ANCHOR_RATE))
     if anchor_gap and not math.isnan(anchor_gap.value):
-        yield f"In words of doubt it is {_gap_entry(anchor_gap, _PER_THOUSAND)} in 1,000 words."
+        yield (
+            f"In words that express doubt, it is {_gap_entry(anchor_gap, _PER_THOUSAND)} per 1,000 "
+            "words."
+        )
     ulens_gap = gaps.get(("ulens", "auroc"))
     if ulens_gap and not math.isnan(ulens_gap.value):
         yield f"In the AUROC of U-Lens it is {_gap_entry(ulens_gap, _PERCENT)}."
@@ -172,7 +175,7 @@ def _relation(gap: Interval) -> str:
         return "is higher than"
     if gap.high < 0:
         return "is lower than"
-    return "cannot be told from"
+    return "cannot be told apart from"
 
 
 def _as_fraction(value: float, scale: float) -> float:

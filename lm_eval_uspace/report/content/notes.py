@@ -123,8 +123,8 @@ def _incomplete_answers(run_cells: RunCells) -> Iterator[str]:
             share = percent(len(cell.ids) / cell.n_asked)
             yield (
                 f"{cell.name} is unfinished: {len(cell.ids):,} of {cell.n_asked:,} items "
-                f"({share}%) count. They are the longest beginning "
-                "of its shuffled order in which all have ended, since short answers end first. Run "
+                f"({share}%) count. Questions are asked in a random order, and only those before "
+                "the first unfinished one count, since the others would favour short answers. Run "
                 "the same command again to finish it."
             )
         if cell.info.of_other_shards:
@@ -143,9 +143,9 @@ def _incomplete_answers(run_cells: RunCells) -> Iterator[str]:
         if facts.unlisted:
             yield (
                 f"{cell.name}: the server counted {counted(sum(facts.unlisted), 'token')} in "
-                f"{counted(len(facts.unlisted), 'answer')} but left them unlisted, as it can with "
-                "a stop token or part of a character. They count in length; the other scores come "
-                "from the listed tokens, which spell the whole text."
+                f"{counted(len(facts.unlisted), 'answer')} but did not return them, which can "
+                "happen with a stop token or part of a character. They count in length; the other "
+                "scores come from the returned tokens, which hold the whole text."
             )
         for reason, count in facts.problems.items():
             yield (
@@ -228,12 +228,12 @@ def _unusual_item_sets(run_cells: RunCells) -> Iterator[str]:
         verb = "are" if len(custom_tasks) > 1 else "is"
         yield (
             f"{join_with_and(custom_tasks)} {verb} not the paper's set of items, so "
-            "the results cannot be set against the paper's."
+            "the results cannot be compared with the paper's."
         )
     for task, items in item_sets.items():
         if items.left_out:
             rows = counted(items.left_out, "row")
-            yield f"{task} lacks {rows} with no question or reference answer."
+            yield f"{task} skips {rows} with no question or reference answer."
 
 
 def _limited_runs(run_cells: RunCells) -> Iterator[str]:
@@ -258,7 +258,7 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
     layout = analysis.layout
     for scope in layout.all_scopes:
         if scope.apart:
-            yield f"{scope.name} is set apart from the averages: {scope.apart}."
+            yield f"{scope.name} is left out of the averages: {scope.apart}."
         for remark in scope.remarks:
             yield f"{scope.name}: {remark}"
         by_task = group_by(scope.cells, lambda cell: cell.task)
@@ -274,8 +274,8 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
     omitted = sorted({cell.model for cell in analysis.cells} - averaged_models)
     if layout.across_models and omitted:
         yield (
-            f"The mean across models leaves out {join_with_and(omitted)}, "
-            "for want of a usable task."
+            f"The mean across models leaves out {join_with_and(omitted)}, where no task can be "
+            "averaged."
         )
 
 
@@ -400,7 +400,7 @@ def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iter
             unfitted.append(name)
     if unfitted:
         yield (
-            f"Nothing was fitted for {shortened('; '.join(unfitted))}. Each of the five fits "
-            f"of Combined needs {MIN_PER_CLASS} right and {MIN_PER_CLASS} wrong answers that "
-            "have every score."
+            f"Nothing was fitted for {shortened('; '.join(unfitted))}. The score Combined is "
+            f"trained by five-fold cross-validation, and each training set needs {MIN_PER_CLASS} "
+            f"right and {MIN_PER_CLASS} wrong answers that have every score."
         )

@@ -46,15 +46,15 @@ def _describe_run(cell: ScoredCell, facts: RunFacts) -> str:
         origin = "answered by a server"
         if settings.imported_from:
             origin = f"imported from {settings.imported_from}"
-        scorer = "a replay on its weights" if settings.weights else "what came with the answers"
-        method = f"{origin}, and scored by {scorer}"
+        how = "by a replay on its weights" if settings.weights else "without its weights"
+        method = f"{origin}, and scored {how}"
 
     if cell.info.rule in RULES:
         grader = f"the {cell.info.rule} rule"
     else:
         grader = f"the task's {cell.info.rule}"
     if cell.info.uses_labels:
-        grader = f"a person's labels, and else by {grader}"
+        grader = f"a person's labels where there are any, and otherwise by {grader}"
     return f"{method}, graded by {grader} (run folder {facts.run.path.resolve().name})"
 
 
@@ -97,7 +97,7 @@ def _user_score_term(name: str, analysis: Analysis) -> GlossaryTerm:
     )
     # `negated` names the columns in which higher meant surer, and whose sign was turned on reading.
     if name.lower() in analysis.inputs.negated:
-        meaning = "A confidence of your own, with its sign turned."
+        meaning = "A confidence of your own, negated so that higher means more doubt."
     else:
         meaning = "A score of your own, taken as it is."
     source = f"From {shortened(join_with_and(origins))}"

@@ -27,7 +27,7 @@ from lm_eval_uspace.report.glossary import list_titles, score_title
 # The marks that can follow a score's label, and what the caption says of each.
 _FOOTNOTES = {
     "*": "On fewer answers.",
-    "†": "Needs labels to be fitted on.",
+    "†": "Must be trained on graded answers.",
     "‡": "Needs further samples.",
 }
 # The x axis of the deferral plot: the share of answers handed to a person, in steps of 1%.
@@ -57,7 +57,7 @@ def auroc_chart(scope: Scope, names: list[str]) -> Plot | None:
         return None
     caption = (
         "AUROC, raw and length-controlled, with 95% intervals. The dotted line is chance. Two "
-        "scores can differ here by chance: only a paired test tells."
+        "scores can differ here by chance: --compare A:B tests that."
     )
     for mark, meaning in _FOOTNOTES.items():
         if mark in used_marks:

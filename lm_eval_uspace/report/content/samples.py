@@ -45,12 +45,13 @@ _VOTES_INTRODUCTION = (
     "one prediction from a group. Majority takes the commonest. Lowest takes the answer with the "
     "lowest score. Filtered takes the majority of the half with the lower scores. An answer "
     "without a prediction takes no part, a group with none is wrong, and a tie counts as the mean "
-    "of the tied choices. This part is ours, and not the paper's."
+    "of the tied choices. This analysis is not in the U-Space paper."
 )
 _WITHIN_INTRODUCTION = (
-    "Length control leaves a question's difficulty in: a score can look good just by being higher "
-    "on hard questions. Here only answers to the same question are compared, on the questions that "
-    "have both right and wrong ones. This part is ours, and not the paper's."
+    "Length control does not remove the effect of a question's difficulty: a score can look good "
+    "just by being higher on hard questions. Here only answers to the same question are compared, "
+    "on the questions that have both right and wrong ones. This analysis is not in the U-Space "
+    "paper."
 )
 # A summary over several models has a sentence on length, and on this many other scores.
 _MOST_SUMMARISED = 2
@@ -58,7 +59,7 @@ _MOST_SUMMARISED = 2
 _VERBS = {
     "better": "beats",
     "worse": "loses to",
-    "not distinguishable here": "cannot be told from",
+    "not distinguishable here": "cannot be told apart from",
     "undefined": "cannot be compared with",
 }
 
@@ -118,7 +119,10 @@ def _vote_summary(all_results: Mapping[Scope, VoteResults]) -> Iterator[str]:
         verdict = results.against[MAJORITY].verdict
         against_majority[scope] = _outcome("the best choice by a score", verdict, "the majority")
     middle = median_and_range([gain.value for gain in gains.values()], signed=True)
-    yield f"Over {count_scopes(gains)}, a majority gains a median of {middle} points on one answer."
+    yield (
+        f"Over {count_scopes(gains)}, a majority vote gains a median of {middle} points over a "
+        "single answer."
+    )
     outcomes = {
         scope: "The gain is clear" if gain.low > 0 else "There is no clear gain"
         for scope, gain in gains.items()
@@ -190,7 +194,7 @@ def _within_sentences(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[str
     comparable = [name for name in scope.rivals if aurocs[name].n == aurocs["length"].n]
     if comparable:
         best = max(comparable, key=lambda name: aurocs[name].value)
-        subjects[best] = f"{score_title(best)}, the highest there,"
+        subjects[best] = f"{score_title(best)}, the best score by this measure,"
     for name, subject in subjects.items():
         yield (
             f"{subject} has an AUROC of {with_interval(aurocs[name])} within a question, and "

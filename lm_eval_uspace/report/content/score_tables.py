@@ -42,7 +42,7 @@ PAPER_MEANS = {
 }
 _AUPRC_CAPTION = (
     "A lower AURC is better. Read controlled AUPRC against what a random score gets in the same "
-    "bins, which is higher the smaller they are."
+    "bins, which is higher for smaller bins."
 )
 
 
@@ -234,24 +234,27 @@ def _caption(scope: Scope) -> str:
         has_several_models = len({cell.model for cell in scope.cells}) > 1
         spread_over = "models" if has_several_models else "seeds"
         sentences.append(
-            "Each model, task and seed is measured apart, and this is the mean of "
+            "Each model, task and seed is measured separately, and this is the mean of "
             f"{len(scope.cells)}. Any ± is the standard deviation over {spread_over}."
         )
     if scope.uncontrolled:
-        sentences.append("Tied lengths leave one bin, in which the controlled number is the raw.")
+        sentences.append(
+            "So many answers have the same length that there is only one bin, and length control "
+            "changes nothing."
+        )
     omitted = [name for name in score_names(scope.cells) if name not in scope.scores]
     if omitted and scope.show is None:
         sentences.append(f"Not every model and task has {list_titles(omitted)}.")
     if scope.lacks_many:
-        sentences.append(f"These results are no fair sample: {why_unfair(scope.cells)}.")
+        sentences.append(f"These results may be biased: {why_unfair(scope.cells)}.")
     fitted = as_chosen(scope.show, fitted_names(scope.cells))
     if fitted:
         sentences.append(
-            f"Fitted on labels, and ours: {list_titles(fitted)}. Such intervals take the "
-            "fit as given, and so leave out how it would vary with other labelled items."
+            f"Fitted on labels, and not in the U-Space paper: {list_titles(fitted)}. Their "
+            "intervals do not include how the fit would vary with other training answers."
         )
     if scope.apart:
-        sentences.append(f"Set apart from the averages: {scope.apart}.")
+        sentences.append(f"Left out of the averages: {scope.apart}.")
     sentences += scope.remarks
     sentences += omission_sentences(scope)
     return " ".join(sentences)

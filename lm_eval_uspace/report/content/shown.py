@@ -66,7 +66,7 @@ def omission_sentences(scope: Scope) -> Iterator[str]:
     """Yield a caption's sentences on the rows that a reader might expect, but that are left out."""
     absent = [name for name in scope.show or () if name not in scope.scores]
     if absent:
-        yield f"There is no row for {list_titles(absent)}, for want of values here."
+        yield f"There is no row for {list_titles(absent)}, since these answers have no such values."
     yield from _repeat_sentences(_repeats(scope))
 
 

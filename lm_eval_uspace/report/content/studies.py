@@ -54,17 +54,16 @@ from lm_eval_uspace.utils.formatting import (
 )
 from lm_eval_uspace.utils.grouping import group_by
 
-_DISCLAIMER = "The protocol is ours, and not the paper's."
+_DISCLAIMER = "This protocol is not in the U-Space paper."
 _KINDS_INTRODUCTION = (
     "The lens splits each token's doubt into four kinds, whose shares sum to 100%. A share says "
     "which words the hidden state leans towards, which need not be why an answer is wrong. The "
     "read-out is the token whose hidden state gives A-cone, at the end of the thinking or answer."
 )
 _LAYERS_INTRODUCTION = (
-    "A block is one layer of the model, counted from 0. "
-    "The same answers are read at several blocks, each with a basis fitted there. The highest "
-    "block is picked after looking, so it gets no verdict: try it on other questions. "
-    f"{_DISCLAIMER}"
+    "A block is one layer of the model, counted from 0. The same answers are read at several "
+    "blocks, each with a basis fitted there. The best block is picked on these same answers, which "
+    f"flatters it: confirm it on other questions. {_DISCLAIMER}"
 )
 _PADDING_INTRODUCTION = (
     'Padding is filler text, here counting ("1, 2, 3, ..."). It is put into each answer, before '
@@ -92,7 +91,7 @@ def _kinds_tables(scope: Scope, shares: DoubtShares) -> Iterator[ReportTable]:
         for kind, gap in shares.at_readout.items()
     ]
     header = ["Kind", "Wrong minus right"]
-    caption = "In points. The intervals allow for the four comparisons."
+    caption = "In points. The intervals are widened for the four comparisons."
     yield ReportTable(f"At the read-out: {scope.name}", header, rows, caption)
 
 
@@ -187,8 +186,8 @@ def _layers_sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
         auroc = with_interval(aurocs[sweep.papers_block])
         yield f"At the paper's block, {sweep.papers_block}, A-cone has an AUROC of {auroc}."
     yield (
-        f"A-cone's AUROC is highest at block {best}, with {with_interval(aurocs[best])}. That is "
-        f"the pick of {len(aurocs)} after looking, and no finding."
+        f"A-cone's AUROC is highest at block {best}, with {with_interval(aurocs[best])}. The best "
+        f"of {len(aurocs)} blocks can be high by luck, so confirm it on other questions."
     )
 
 
@@ -202,8 +201,8 @@ def _layers_summary(sweeps: Mapping[Scope, BlockSweep]) -> Iterator[str]:
         if sweep.papers_block in aurocs:
             at_papers_block.append(aurocs[sweep.papers_block])
     yield (
-        f"Over {count_scopes(sweeps)}, A-cone's median AUROC is {median_and_range(highest)} at "
-        "the block where it is highest. That block is picked after looking, and no finding."
+        f"Over {count_scopes(sweeps)}, A-cone's median AUROC is {median_and_range(highest)} at the "
+        "block where it is highest. That block is picked on the same answers, which flatters it."
     )
     if at_papers_block:
         yield f"At the paper's block it is {median_and_range(at_papers_block)}."
@@ -259,7 +258,10 @@ def _padding_tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTab
     # Every padded answer has a length, so that score's count is the number of answers.
     rows.append(["Answers"] + [f"{effects[tokens, 'length'].n:,}" for tokens in amounts])
     header = ["Score"] + [f"{tokens:,} tokens" for tokens in amounts]
-    caption = "In percent, with 95% intervals. An answer that would pass the context is left out."
+    caption = (
+        "In percent, with 95% intervals. An answer that would no longer fit the model's context is "
+        "left out."
+    )
     yield ReportTable(f"Padded against unpadded: {scope.name}", header, rows, caption)
 
 
@@ -297,8 +299,8 @@ def _padding_sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
     ]
     if left_out:
         yield (
-            f"The study has no values of the present formula of {list_titles(left_out)}. Run "
-            "`uspace study padding` again to include that."
+            f"The study lacks the current version of {list_titles(left_out)}. Run `uspace study "
+            "padding` again to include it."
         )
 
 

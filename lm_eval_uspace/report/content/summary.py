@@ -82,5 +82,5 @@ def _title(scope: Scope) -> str:
     by_cell = {cell: np.array([1 - cell.wrong[cell.scored].mean()]) for cell in scope.cells}
     accuracy = percent(average(by_cell)[0])
     if len(scope.cells) > 1:
-        return f"{title}, {accuracy}% right as the tasks' mean"
+        return f"{title}, {accuracy}% right on average over the tasks"
     return f"{title}, {accuracy}% of those right"

@@ -127,7 +127,9 @@ def _pack_trace(trace: Trace) -> Json:
     has_lens = "coordinates" not in trace.lacks
     remarks = []
     if trace.forced:
-        remarks.append(f"Its thinking was ended for it after {trace.forced.start:,} tokens.")
+        remarks.append(
+            f"Its thinking was cut off by think_budget after {trace.forced.start:,} tokens."
+        )
     # Some traces have coordinates only at the read-out, and NaN at the other tokens.
     if has_lens and np.isnan(trace.coordinates).any():
         remarks.append("Only the read-out has an A-cone: run with reread=True for the others.")
