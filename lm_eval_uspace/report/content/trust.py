@@ -1,0 +1,184 @@
+"""Answer the first screen's question whether a run can be trusted, with every warning sign.
+
+A scope's *lead* is the comparison that answers the main question, usually U-Lens against length. A
+*dispute* is an answer on which the grading rules differ.
+"""
+
+import math
+from collections.abc import Iterator
+
+from lm_eval_uspace.analysis.cell import ScoredCell, how_to_complete
+from lm_eval_uspace.analysis.numbers.agreement import is_disputed
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
+from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE
+from lm_eval_uspace.grading.rules import PAPER_RULE
+from lm_eval_uspace.report.content.document import KeyQuestion
+from lm_eval_uspace.report.content.findings import (
+    accuracy_range,
+    sample_sentences,
+    undecided_sentences,
+)
+from lm_eval_uspace.report.content.grading import repeat_under_other_rules
+from lm_eval_uspace.report.content.leads import (
+    NO_WARNING,
+    leading_comparison,
+    short_verdict,
+)
+from lm_eval_uspace.report.content.truncation import MANY_TRUNCATED
+from lm_eval_uspace.report.content.unscored import verdict_text
+from lm_eval_uspace.report.glossary import score_title
+from lm_eval_uspace.utils.formatting import (
+    counted,
+    percent,
+)
+
+TRUST_QUESTION = "Can this run be trusted?"
+# With fewer right or wrong answers, an interval of AUROC is some 20 points wide.
+_FEWEST_OF_EACH = 30
+# Disputes get a warning at this share of all answers, or of the rarer class (right or wrong), on
+# which AUROC rests.
+_MANY_DISPUTES = 0.1
+
+
+def trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
+    """Say whether the run can be trusted, with the most serious warning first."""
+    if scope.lacks_many:
+        sentences = [accuracy_range(scope), how_to_complete(scope.cells)]
+        return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
+    serious = list(_serious_warnings(scope))
+    minor = list(_minor_warnings(scope, analysis))
+    sentences = [*serious, *minor, _accuracy_sentence(scope)]
+    if serious:
+        return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
+    if minor:
+        return KeyQuestion(TRUST_QUESTION, "With care", sentences)
+    if len(scope.recorded) < len(scope.cells):  # Some cells are from no run folder.
+        sentences.append(
+            "A table does not show how its answers were graded, or which were left out."
+        )
+    return KeyQuestion(TRUST_QUESTION, NO_WARNING, sentences)
+
+
+def _accuracy_sentence(scope: Scope) -> str:
+    accuracy = scope.estimate(ANSWERS, "acc").value
+    total = sum(cell.n_asked for cell in scope.cells)
+    opening = f"{scope.n_scored:,} of {total:,} answers were scored"
+    if math.isnan(accuracy):
+        return f"{opening}."
+    if len(scope.cells) > 1:
+        return f"{opening}, and the mean accuracy over tasks and seeds is {percent(accuracy)}%."
+    return f"{opening}, and {percent(accuracy)}% of those are right."
+
+
+def _serious_warnings(scope: Scope) -> Iterator[str]:
+    """Yield the reasons not to use the scope's numbers yet."""
+    # A leak is thinking, or a special token, that has ended up in the text that was graded.
+    leaks = [facts.leaks for _, facts in scope.recorded]
+    if any(leak.answers_with_tokens for leak in leaks):
+        yield "Some graded answers contain an unknown special token, so they may include thinking."
+    if any(leak.thinking for leak in leaks):
+        yield "Thinking was graded as if it were the answer."
+    if scope.has_small_tasks:
+        # In a mean over many small tasks, no single task has enough answers. Their total counts.
+        if sum(map(_rarer_class_size, scope.cells)) < _FEWEST_OF_EACH:
+            yield (
+                f"It has under {_FEWEST_OF_EACH} right answers or under {_FEWEST_OF_EACH} wrong "
+                "ones, which is too few."
+            )
+        return
+    weakest_cell = min(scope.cells, key=_rarer_class_size)
+    if _rarer_class_size(weakest_cell) < _FEWEST_OF_EACH:
+        subject = weakest_cell.name if len(scope.cells) > 1 else "It"
+        yield (
+            f"{subject} has under {_FEWEST_OF_EACH} right answers or under {_FEWEST_OF_EACH} wrong "
+            "ones, which is too few."
+        )
+
+
+def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
+    """Yield the reasons to use the scope's numbers with care."""
+    cells = scope.cells
+    models = {cell.model for cell in cells}
+    empty = [cell.name for cell in analysis.cells if cell.model in models and not cell.ids]
+    if empty:
+        yield f"The results leave out {'; '.join(empty)}, where there is no answer yet."
+    # `pending` counts the items that do not count yet, and `damaged` lists unreadable traces.
+    if any(cell.info.pending or cell.info.damaged for cell in cells):
+        yield (
+            "It is unfinished or has damaged files, so the results are for a sample of its "
+            "questions."
+        )
+    if any(cell.info.of_other_shards for cell in cells):
+        yield "It is only a part: some of its shards are not here."
+    yield from sample_sentences(scope)
+    lead = leading_comparison(scope, analysis)
+    if lead and lead.depends_on:
+        yield f"Its finding {verdict_text(lead)}."
+        yield from undecided_sentences(scope)
+    # The worst cell's share. Answers outside a labelled sample are left out of both counts.
+    unscored_share = max(1 - cell.n_scored / (~cell.unsampled).sum() for cell in cells)
+    if unscored_share >= MANY_TRUNCATED:
+        prefix = "Up to " if len(cells) > 1 else ""
+        yield (
+            f"{prefix}{percent(unscored_share)}% of the answers are unfinished or ungraded, "
+            "and left out."
+        )
+    # `usable_share` is the share of the scored answers in length bins that can be measured.
+    # `uncontrolled` means that the lengths tie into one bin.
+    bins_hold_enough = all(cell.usable_share >= LOW_USABLE_SHARE for cell in cells)
+    has_weak_control = scope.uncontrolled or not bins_hold_enough
+    if has_weak_control and not scope.is_equally_long:
+        yield "There are too few answers, or too many of one length, for a full length control."
+    if lead and not lead.result.reason:
+        yield from _rule_dependence_warnings(lead, analysis)
+    yield from _dispute_warnings(cells)
+    if any(facts.retokenised for _, facts in scope.recorded):
+        yield "Some answers came without their tokens, so their scores are approximate."
+
+
+def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iterator[str]:
+    """Warn if another grading rule gives the leading comparison another verdict."""
+    first = score_title(lead.pair.first)
+    second = score_title(lead.pair.second)
+    for rule, comparison in repeat_under_other_rules(lead, analysis).items():
+        if comparison.result.verdict != lead.result.verdict:
+            yield (
+                f"Whether {first} beats {second} changes with the grading rule. Under {rule}: "
+                f"{short_verdict(comparison).lower()}."
+            )
+
+
+def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
+    """Warn if the rules disagree on many of a cell's answers, or on many of the rarer class."""
+    for cell in cells:
+        n_disputed = sum(is_disputed(answer) for answer in cell.answers)
+        if n_disputed > _MANY_DISPUTES * len(cell.answers):
+            place = f" in {cell.name}" if len(cells) > 1 else ""
+            yield (
+                f"The grading rules disagree on {n_disputed:,} of "
+                f"{counted(len(cell.answers), 'answer')}{place}."
+            )
+            return
+    n_disputed = sum(_count_disputes(cell) for cell in cells)
+    n_rarer = sum(_rarer_class_size(cell) for cell in cells)
+    if n_disputed and n_disputed >= _MANY_DISPUTES * n_rarer:
+        yield f"The grading rules disagree on {counted(n_disputed, 'answer')}."
+
+
+def _count_disputes(cell: ScoredCell) -> int:
+    """Count the answers on which the grading rules disagree.
+
+    The `paper` rule is asked only if it is the one in use. It is known to make mistakes, so its
+    dissent is no reason to doubt a better rule.
+    """
+    ignored_rule = None if cell.info.rule_in_use == PAPER_RULE else PAPER_RULE
+    return sum(is_disputed(answer, but=ignored_rule) for answer in cell.answers)
+
+
+def _rarer_class_size(cell: ScoredCell) -> int:
+    """Return the number of right answers or of wrong answers, whichever is smaller."""
+    n_wrong = int(cell.wrong[cell.scored].sum())
+    return min(n_wrong, cell.n_scored - n_wrong)
