@@ -9,12 +9,14 @@ from lm_eval_uspace.report.content import (
     comparison_tables,
     controls,
     decisions,
+    doubt_kinds,
     item_tables,
+    layer_study,
     leaderboard,
     metrics,
     models,
+    padding_study,
     samples,
-    studies,
 )
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.content.headline import headline, overview
@@ -44,9 +46,9 @@ TOPICS: Sequence[Topic] = (
     decisions.KEPT_ANSWERS,
     samples.WITHIN_QUESTION,
     samples.VOTES,
-    studies.KINDS_OF_DOUBT,
-    studies.LAYER_STUDY,
-    studies.PADDING_STUDY,
+    doubt_kinds.KINDS_OF_DOUBT,
+    layer_study.LAYER_STUDY,
+    padding_study.PADDING_STUDY,
     budgets.BUDGET_CURVE,
     metrics.OTHER_RULES,
     item_tables.LEFT_OUT,

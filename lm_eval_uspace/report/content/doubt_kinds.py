@@ -1,0 +1,124 @@
+"""The report's section on how the doubt divides among the basis's four directions.
+
+In its `DoubtShares`, `at_readout[kind]` is the share in wrong answers minus that in right ones.
+`along[kind, verdict, tenth]` is the share in each tenth of the thinking, where `verdict` is "right"
+or "wrong".
+"""
+
+from collections.abc import Iterator, Mapping
+
+from lm_eval_uspace.analysis.columns import TENTHS
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.numbers.studies import (
+    DoubtShares,
+    kinds,
+)
+from lm_eval_uspace.report.content.document import (
+    Plot,
+    ReportTable,
+    interval_entry,
+)
+from lm_eval_uspace.report.content.drawing import (
+    VERDICT_LINES,
+    column_figure,
+    draw_intervals,
+)
+from lm_eval_uspace.report.content.tallies import tally
+from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
+from lm_eval_uspace.report.glossary import KINDS
+from lm_eval_uspace.utils.formatting import (
+    interval_bounds,
+    percent,
+)
+
+_INTRODUCTION = (
+    "The lens splits each token's doubt into four kinds, whose shares sum to 100%. A share says "
+    "which words the hidden state leans towards, which need not be why an answer is wrong. The "
+    "read-out is the token whose hidden state gives A-cone, at the end of the thinking or answer."
+)
+
+
+def _kind_title(kind: str) -> str:
+    return kind.replace("_", " ").capitalize()
+
+
+def _tables(scope: Scope, shares: DoubtShares) -> Iterator[ReportTable]:
+    rows = [
+        (_kind_title(kind), interval_entry(gap, signed=True))
+        for kind, gap in shares.at_readout.items()
+    ]
+    header = ["Kind", "Wrong minus right"]
+    caption = "In points. The intervals are widened for the four comparisons."
+    yield ReportTable(f"At the read-out: {scope.name}", header, rows, caption)
+
+
+def _sentences(_scope: Scope, shares: DoubtShares) -> Iterator[str]:
+    """Name the kinds of doubt whose share differs between wrong and right answers."""
+    clauses = []
+    for kind, gap in shares.at_readout.items():
+        if gap.low > 0 or gap.high < 0:
+            direction = "more" if gap.value > 0 else "less"
+            size = percent(gap.value, signed=True)
+            bounds = interval_bounds(gap.low, gap.high, signed=True)
+            clauses.append(f"{direction} {_kind_title(kind).lower()}, by {size} points {bounds}")
+    if clauses:
+        yield f"At the read-out, wrong answers show {'; '.join(clauses)}."
+    else:
+        yield "At the read-out, no kind's share tells wrong answers from right ones here."
+
+
+def _summary(all_shares: Mapping[Scope, DoubtShares]) -> Iterator[str]:
+    """Say for each kind of doubt in how many models wrong answers have more or less of it."""
+    for kind in KINDS:
+        outcomes = {}
+        for scope, shares in all_shares.items():
+            gap = shares.at_readout[kind]
+            amount = "no clear difference in"
+            if gap.low > 0:
+                amount = "more"
+            elif gap.high < 0:
+                amount = "less"
+            outcomes[scope] = f"Wrong answers show {amount} {_kind_title(kind).lower()}"
+        yield " ".join(tally(outcomes))
+
+
+def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
+    """Yield a plot with a panel for each kind of doubt, showing its share along the thinking."""
+    tenths = range(1, TENTHS + 1)
+    figure = column_figure(3.4)
+    panels = figure.subplots(2, 2, sharex=True)
+    figure.subplots_adjust(left=0.18, bottom=0.14, right=0.98, top=0.85, wspace=0.45, hspace=0.35)
+    lines = {}  # For the legend. The lines look the same in every panel.
+    for axes, kind in zip(panels.flat, KINDS, strict=True):
+        for verdict, style in VERDICT_LINES.items():
+            intervals = [shares.along[kind, verdict, tenth] for tenth in tenths]
+            lines[verdict] = draw_intervals(axes, tenths, intervals, style)
+        axes.set_title(_kind_title(kind), fontsize=8)
+        axes.set_xticks([1, 5, 10])
+        axes.locator_params("y", nbins=3, integer=True, steps=None)
+    figure.supxlabel("Tenth of the thinking", fontsize=8.5)
+    figure.supylabel("Share (%)", fontsize=8.5)
+    figure.legend(list(lines.values()), list(lines), loc="upper center", ncols=2)
+    caption = (
+        "Each kind's share along the thinking (or the answer, if there is none), for right and "
+        "wrong answers, with 95% intervals."
+    )
+    yield Plot("kinds", caption, figure)
+
+
+def _csv_rows(shares: DoubtShares) -> Rows:
+    for (kind, verdict, tenth), share in shares.along.items():
+        yield [kind, verdict, tenth, *value_and_bounds(share), share.n]
+
+
+_KIND_DEFINITIONS = " ".join(f"{_kind_title(kind)} is {text}." for kind, text in KINDS.items())
+KINDS_OF_DOUBT = per_task_topic(
+    question="What kind of doubt is it?",
+    text=[_INTRODUCTION, _KIND_DEFINITIONS],
+    measure=kinds,
+    sentences=_sentences,
+    summary=_summary,
+    tables=_tables,
+    results={"kinds": TaskResults("kind,answers,tenth,value,low,high,n", _csv_rows)},
+    plots=_plots,
+)

@@ -1,0 +1,148 @@
+"""The report's section on `uspace study layers`: the lens's scores at several blocks.
+
+In its `BlockSweep`, `estimates[block, score, metric]` is a value with its interval.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import product
+
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.numbers.studies import (
+    LENS_SCORES,
+    BlockSweep,
+    layers,
+)
+from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.report.content.document import (
+    Plot,
+    ReportTable,
+    TableEntry,
+    interval_entry,
+)
+from lm_eval_uspace.report.content.drawing import (
+    GREY,
+    LINES,
+    draw_intervals,
+    draw_legend,
+    small_figure,
+)
+from lm_eval_uspace.report.content.tallies import count_scopes, median_and_range
+from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
+from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.utils.formatting import (
+    metric_name,
+    with_interval,
+)
+
+_INTRODUCTION = (
+    "A block is one layer of the model, counted from 0. The same answers are read at several "
+    "blocks, each with a basis fitted there. The best block is picked on these same answers, which "
+    "flatters it: confirm it on other questions. This protocol is not in the U-Space paper."
+)
+# The layer study's table has the main metrics. Its plots have the others too.
+_MAIN_METRICS = ("auroc", "auroc_lc", BALANCED)
+_OTHER_METRICS = ("auprc", "auprc_lc", "aurc", "aurc_lc", "prr")
+
+
+def _tables(scope: Scope, sweep: BlockSweep) -> Iterator[ReportTable]:
+    """Yield a table with a row for each block, and a column for each score and metric."""
+    columns = list(product(LENS_SCORES, _MAIN_METRICS))
+    header = ["Block"]
+    header += [f"{score_title(score)}, {metric_name(metric)}" for score, metric in columns]
+    rows = []
+    for block in sweep.blocks:
+        remark = "(the paper's)" if block == sweep.papers_block else ""
+        entries = [
+            interval_entry(sweep.estimates[block, score, metric]) for score, metric in columns
+        ]
+        rows.append([TableEntry(str(block), remark), *entries])
+    yield ReportTable(f"By block: {scope.name}", header, rows, f"{sweep.n:,} scored answers.")
+
+
+def _sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
+    """Give A-cone's AUROC at the paper's block, and at the block where it is highest."""
+    aurocs = {block: sweep.estimates[block, "a_cone", "auroc"] for block in sweep.blocks}
+    if sweep.left_out:
+        yield (
+            f"This is on {sweep.n:,} answers. {sweep.left_out:,} others were studied with other "
+            "blocks or bases: run one study on all."
+        )
+    # All blocks are measured on the same answers, so the first tells whether AUROC is defined.
+    if math.isnan(aurocs[sweep.blocks[0]].value):
+        yield "That cannot be said: AUROC needs both right and wrong answers."
+        return
+    best = max(aurocs, key=lambda block: aurocs[block].value)
+    if sweep.papers_block in aurocs:
+        auroc = with_interval(aurocs[sweep.papers_block])
+        yield f"At the paper's block, {sweep.papers_block}, A-cone has an AUROC of {auroc}."
+    yield (
+        f"A-cone's AUROC is highest at block {best}, with {with_interval(aurocs[best])}. The best "
+        f"of {len(aurocs)} blocks can be high by luck, so confirm it on other questions."
+    )
+
+
+def _summary(sweeps: Mapping[Scope, BlockSweep]) -> Iterator[str]:
+    """Give A-cone's median AUROC at each model's highest block, and at the paper's."""
+    highest = []
+    at_papers_block = []
+    for sweep in sweeps.values():
+        aurocs = {block: sweep.estimates[block, "a_cone", "auroc"].value for block in sweep.blocks}
+        highest.append(max(aurocs.values()))
+        if sweep.papers_block in aurocs:
+            at_papers_block.append(aurocs[sweep.papers_block])
+    yield (
+        f"Over {count_scopes(sweeps)}, A-cone's median AUROC is {median_and_range(highest)} at the "
+        "block where it is highest. That block is picked on the same answers, which flatters it."
+    )
+    if at_papers_block:
+        yield f"At the paper's block it is {median_and_range(at_papers_block)}."
+
+
+def _plots(_scope: Scope, sweep: BlockSweep) -> Iterator[Plot]:
+    """Yield a plot for each metric that is defined for some score at some block."""
+    for metric in (*_MAIN_METRICS, *_OTHER_METRICS):
+        values = [
+            sweep.estimates[block, score, metric].value
+            for block, score in product(sweep.blocks, LENS_SCORES)
+        ]
+        if not all(math.isnan(value) for value in values):
+            yield _metric_by_block_plot(sweep, metric)
+
+
+def _metric_by_block_plot(sweep: BlockSweep, metric: str) -> Plot:
+    figure, axes = small_figure()
+    lines = []
+    # The first style is skipped, since it is grey and dotted like the line at the paper's block.
+    for score, style in zip(LENS_SCORES, LINES[1:], strict=False):
+        intervals = [sweep.estimates[block, score, metric] for block in sweep.blocks]
+        lines.append(draw_intervals(axes, sweep.blocks, intervals, style))
+    axes.axvline(sweep.papers_block, color=GREY, linestyle=":", linewidth=1)
+    axes.locator_params("x", nbins=6, integer=True, steps=None)
+    name = metric_name(metric)
+    name = name[0].upper() + name[1:]  # `capitalize` would put "AUROC" in lower case.
+    axes.set(xlabel="Block", ylabel=f"{name} (%)")
+    draw_legend(figure, lines, LENS_SCORES)
+    caption = (
+        f"{name} of {list_titles(LENS_SCORES)} by block, with 95% intervals. The "
+        "dotted line is the paper's block."
+    )
+    return Plot(f"layers-{metric.replace('_', '-')}", caption, figure)
+
+
+def _csv_rows(sweep: BlockSweep) -> Rows:
+    for (block, score, metric), interval in sweep.estimates.items():
+        yield [block, score, metric, *value_and_bounds(interval)]
+
+
+LAYER_STUDY = per_task_topic(
+    question="At which block does the doubt show?",
+    text=[_INTRODUCTION],
+    measure=layers,
+    sentences=_sentences,
+    summary=_summary,
+    tables=_tables,
+    results={"layers": TaskResults("block,score,metric,value,low,high", _csv_rows)},
+    plots=_plots,
+    most_in_terminal=math.inf,
+)

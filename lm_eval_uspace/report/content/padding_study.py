@@ -1,0 +1,146 @@
+"""The report's section on `uspace study padding`: how scores react to filler text.
+
+In its `PaddingEffects`, `effects[tokens, score]` is the AUROC of padded against unpadded answers.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.numbers.studies import (
+    LENS_SCORES,
+    PaddingEffects,
+    padding,
+)
+from lm_eval_uspace.report.content.charts import NO_VALUE, Chart, ChartRow, chart_figure
+from lm_eval_uspace.report.content.document import (
+    Plot,
+    ReportTable,
+    TableEntry,
+    interval_entry,
+)
+from lm_eval_uspace.report.content.shown import as_chosen
+from lm_eval_uspace.report.content.tallies import tally
+from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
+from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.utils.grouping import group_by
+
+_INTRODUCTION = (
+    'Padding is filler text, here counting ("1, 2, 3, ..."). It is put into each answer, before '
+    "the end of its thinking or else at its start, and the answer is scored again. Each number is "
+    "the AUROC of padded against unpadded answers. At 50 the score is blind to padding, above that "
+    "padding raises it, and below that padding lowers it. A score that is a mean over tokens moves "
+    "towards its value on the counting, which can be higher or lower. This protocol is not in the "
+    "U-Space paper."
+)
+_RISES = "rises"
+_FALLS = "falls"
+_STAYS = "shows no clear change"
+_CHANCE = 0.5
+
+
+def _tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
+    """Yield a table with a row for each score, and a column for each amount of padding."""
+    amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
+    # Other tables leave out a score that equals another. This one keeps it, since two scores that
+    # are equal on the original answers can differ on the padded ones.
+    names = as_chosen(scope.show, dict.fromkeys(name for _, name in effects))
+    entries = {key: interval_entry(auroc) for key, auroc in effects.items()}
+    rows: list[Sequence[TableEntry | str]] = []
+    for name in names:
+        aurocs = [entries.get((tokens, name), TableEntry("")) for tokens in amounts]
+        rows.append([score_title(name), *aurocs])
+    # Every padded answer has a length, so that score's count is the number of answers.
+    rows.append(["Answers"] + [f"{effects[tokens, 'length'].n:,}" for tokens in amounts])
+    header = ["Score"] + [f"{tokens:,} tokens" for tokens in amounts]
+    caption = (
+        "In percent, with 95% intervals. An answer that would no longer fit the model's context is "
+        "left out."
+    )
+    yield ReportTable(f"Padded against unpadded: {scope.name}", header, rows, caption)
+
+
+def _directions(effects: PaddingEffects) -> dict[str, str]:
+    """Say of each score whether it rises, falls or stays under the largest amount of padding."""
+    largest = max(tokens for tokens, _ in effects)
+    directions = {}
+    for (tokens, name), auroc in effects.items():
+        if tokens != largest:
+            continue
+        if auroc.low > _CHANCE:
+            directions[name] = _RISES
+        elif auroc.high < _CHANCE:
+            directions[name] = _FALLS
+        else:
+            directions[name] = _STAYS
+    return directions
+
+
+def _sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
+    """Say which scores the largest amount of padding raises, which it lowers, and which stay."""
+    largest = max(tokens for tokens, _ in effects)
+    directions = _directions(effects)
+    names = group_by(directions, lambda name: directions[name])
+    listed = {direction: list_titles(alike) for direction, alike in names.items()}
+    yield f"With {largest:,} tokens of padding, these scores rise: {listed.get(_RISES, 'none')}."
+    yield f"These fall: {listed.get(_FALLS, 'none')}."
+    yield f"These stay, with no clear change: {listed.get(_STAYS, 'none')}."
+    studied = {name for _, name in effects}
+    # `formulas` has the user's own scores. The study lacks one that was added or changed since.
+    left_out = [
+        name
+        for name in scope.scores
+        if name not in studied and any(name in cell.info.formulas for cell in scope.cells)
+    ]
+    if left_out:
+        yield (
+            f"The study lacks the current version of {list_titles(left_out)}. Run `uspace study "
+            "padding` again to include it."
+        )
+
+
+def _summary(all_effects: Mapping[Scope, PaddingEffects]) -> Iterator[str]:
+    """Say for a few well-known scores in how many models padding raises or lowers them."""
+    by_scope = {scope: _directions(effects) for scope, effects in all_effects.items()}
+    for name in (*LENS_SCORES, "mean_nll", "msp"):
+        outcomes = {}
+        for scope, directions in by_scope.items():
+            if name in directions:
+                outcomes[scope] = f"With padding, {score_title(name)} {directions[name]}"
+        if outcomes:
+            yield " ".join(tally(outcomes))
+
+
+def _plots(scope: Scope, effects: PaddingEffects) -> Iterator[Plot]:
+    """Yield a plot with a row for each score, and a mark for each amount of padding."""
+    amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
+    rows = []
+    for name in as_chosen(scope.show, dict.fromkeys(name for _, name in effects)):
+        aurocs = [effects.get((tokens, name), NO_VALUE) for tokens in amounts]
+        rows.append(ChartRow(score_title(name), aurocs))
+    if not rows:
+        return
+    chart = Chart([f"{tokens:,} tokens" for tokens in amounts], rows)
+    caption = (
+        "AUROC of padded against unpadded answers, with 95% intervals. Padding raises a score to "
+        "the right of the dotted line, and lowers one to its left."
+    )
+    yield Plot("padding", caption, chart_figure(chart), chart)
+
+
+def _csv_rows(effects: PaddingEffects) -> Rows:
+    for (tokens, score), auroc in effects.items():
+        yield [tokens, score, *value_and_bounds(auroc)]
+
+
+PADDING_STUDY = per_task_topic(
+    question="How far does each score move when only the length changes?",
+    text=[_INTRODUCTION],
+    measure=padding,
+    sentences=_sentences,
+    summary=_summary,
+    plots=_plots,
+    tables=_tables,
+    results={"padding": TaskResults("tokens,score,value,low,high", _csv_rows)},
+    most_in_terminal=math.inf,
+)
