@@ -7,14 +7,13 @@ rule that the gate was made with, the command then tests whether the risk still 
 import argparse
 import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lm_eval_uspace.analysis.audit import Decisions, GateAudit, count_unchecked, decisions_on
-from lm_eval_uspace.analysis.cell import CellKey, how_to_complete, why_unfair
+from lm_eval_uspace.analysis.audit import Decisions, decisions_on
+from lm_eval_uspace.analysis.cell import CellKey
 from lm_eval_uspace.analysis.columns import PREDICTION
 from lm_eval_uspace.analysis.export import items_frame
 from lm_eval_uspace.analysis.gate import Decision, Gate, load_gate
@@ -31,21 +30,17 @@ from lm_eval_uspace.analysis.read.inputs import (
 from lm_eval_uspace.analysis.read.score_tables import FileTable
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT
 from lm_eval_uspace.analysis.table import AnswerTable
+from lm_eval_uspace.cli.apply_audit import print_audit
 from lm_eval_uspace.cli.reading import add_options, add_paths_argument, parsed_options, path_of
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import ColumnSpec, Table
-from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.write.csv_files import Verbatim, csv_text, frame_rows
-from lm_eval_uspace.report.write.text import terminal_table, wrapped
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import write_atomically
 from lm_eval_uspace.utils.formatting import (
-    confidence_level,
-    interval_bounds,
     join_with_and,
-    percent,
 )
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -58,8 +53,6 @@ FAILED = 3
 _NUMERAL = re.compile(r"[+-]?([\d.,]+([eE][+-]?\d+)?%?|inf)")
 # For a row that the gate never saw. It has no probability, and a reason to defer it.
 _FOR_MISSING_ANSWER = Decision(math.nan, "it is no finished answer: its status is missing")
-_MOST_REASONS = 5
-"""How many different reasons for deferring an answer are printed."""
 
 
 class _Input(NamedTuple):
@@ -95,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     decisions = decisions_on(gate, answers.table)
     if args.out:
         _write_decisions(args.out, answers, decisions)
-    has_failed = _print_audit(gate, _without_earlier_versions(decisions))
+    has_failed = print_audit(gate, _without_earlier_versions(decisions))
     if args.out:
         print_safely(f"The decisions are in {args.out}.")
     return FAILED if has_failed else 0
@@ -231,104 +224,3 @@ def _without_earlier_versions(decisions: Decisions) -> Decisions:
         earlier = earlier_versions(group_by(cells, lambda cell: cell.task))
         current |= {cell: decisions[cell] for cell in cells if cell.task not in earlier}
     return current
-
-
-def _of_the_gates_model(decisions: Decisions) -> Decisions:
-    """Keep the models to which the gate applies, or all models if it applies to none.
-
-    The gate defers every answer of another model, without a probability. Counting those answers
-    would understate the share that it keeps.
-    """
-    judged_models = set()
-    for cell, cell_decisions in decisions.items():
-        if any(not math.isnan(decision.probability) for decision in cell_decisions):
-            judged_models.add(cell.model)
-    selected = {cell: decisions[cell] for cell in decisions if cell.model in judged_models}
-    return selected or decisions
-
-
-def _print_audit(gate: Gate, all_decisions: Decisions) -> bool:
-    """Print how the gate did. Return whether its risk is broken, or it keeps nothing."""
-    risk = gate.fields["risk"]
-    decisions = _of_the_gates_model(all_decisions)
-    cells = list(decisions)
-    overall = GateAudit.from_decisions(decisions)
-    by_task = {
-        task: GateAudit.from_decisions({cell: decisions[cell] for cell in task_cells})
-        for task, task_cells in group_by(cells, lambda cell: cell.task).items()
-    }
-    # Unchecked answers are those that the gate keeps, or might keep, but that lack a verdict. If
-    # many answers are lacking, the checked ones may not be representative.
-    unchecked = count_unchecked(decisions)
-    is_representative = not (unchecked and any(cell.lacks_many for cell in cells))
-    audits = {**by_task, "all": overall} if len(by_task) > 1 else by_task
-    print_safely(terminal_table(_audit_table(audits, is_representative)))
-    for sentence in _reason_sentences(all_decisions):
-        print_safely(wrapped(sentence))
-
-    # The unchecked answers matter only if they could rescue the gate, by being kept and right.
-    # So `at_best` counts them as tested, and adds no errors. An audit `breaks` a risk if its whole
-    # interval for the share of wrong answers lies above that risk.
-    at_best = replace(overall, tested=overall.tested + unchecked)
-    # A kept reply without an answer is tested although it has no label, and is always wrong.
-    has_verdicts = overall.tested or any(cell.n_scored for cell in cells)
-    if not overall.kept:
-        sentences = ["The gate keeps none of these answers, so it has failed."]
-    elif has_verdicts and not (is_representative or at_best.breaks(risk)):
-        why = f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}"
-        print_safely(wrapped(why))
-        return False
-    else:
-        sentences = list(_risk_sentences(overall, by_task, risk))
-    for sentence in sentences:
-        print_safely(wrapped(sentence))
-    return not overall.kept or overall.breaks(risk)
-
-
-def _reason_sentences(decisions: Decisions) -> Iterator[str]:
-    """Yield the commonest reasons for which answers were deferred without a probability."""
-    reasons = Counter[str | None]()
-    for cell_decisions in decisions.values():
-        reasons.update(each.reason for each in cell_decisions if math.isnan(each.probability))
-    for reason, count in reasons.most_common(_MOST_REASONS):
-        yield f"{count:,} deferred without a probability: {reason}."
-
-
-def _audit_table(audits: dict[str, GateAudit], is_representative: bool) -> ReportTable:
-    header = ["Task", "Answers", "Kept (%)", "Tested", "Wrong among kept (%, 95% interval)"]
-    rows: list[list[TableEntry | str]] = []
-    for task, audit in audits.items():
-        wrong = TableEntry(percent(math.nan))
-        if audit.tested and is_representative:
-            wrong = TableEntry(percent(audit.errors / audit.tested), interval_bounds(*audit.bounds))
-        kept = percent(audit.kept / max(audit.answers, 1))
-        rows.append([task, f"{audit.answers:,}", kept, f"{audit.tested:,}", wrong])
-    caption = (
-        "The risk is tested on the kept answers that are graded, with one answer for each "
-        "question. In a table without ids, only one seed is used."
-    )
-    return ReportTable("The gate's decisions", header, rows, caption)
-
-
-def _risk_sentences(
-    overall: GateAudit, by_task: dict[str, GateAudit], risk: float
-) -> Iterator[str]:
-    if not overall.tested:
-        yield "No kept answer has a label, so the risk is not checked."
-        return
-    stated_risk = confidence_level(risk)
-    evidence = f"{overall.errors:,} of {overall.tested:,} kept answers are wrong"
-    if overall.breaks(risk):
-        yield f"The risk of {stated_risk} is broken: {evidence}. Calibrate again on such questions."
-        return
-    _, highest_error_rate = overall.bounds
-    if highest_error_rate <= risk:
-        yield f"The risk of {stated_risk} holds here: {evidence}."
-    else:
-        yield f"These labels do not contradict the risk of {stated_risk}: {evidence}."
-    if broken := [task for task, audit in by_task.items() if audit.breaks(risk)]:
-        tasks = join_with_and(broken)
-        yield (
-            f"That is for all tasks together. On {tasks}, the share of wrong answers is above the "
-            "risk."
-        )
