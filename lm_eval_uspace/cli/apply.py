@@ -31,7 +31,7 @@ from lm_eval_uspace.analysis.read.score_tables import FileTable
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.cli.apply_audit import print_audit
-from lm_eval_uspace.cli.reading import add_options, add_paths_argument, parsed_options, path_of
+from lm_eval_uspace.cli.reading import add_options, add_paths_argument, parse_path, parsed_options
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import ColumnSpec, Table
@@ -67,12 +67,14 @@ class _Input(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's arguments."""
-    parser.add_argument("gate", type=path_of, metavar="GATE", help="what `uspace calibrate` wrote")
+    parser.add_argument(
+        "gate", type=parse_path, metavar="GATE", help="what `uspace calibrate` wrote"
+    )
     add_paths_argument(parser, count=1)
     add_options(parser, ReadingOptions)
     added = join_with_and(ADDED_COLUMNS)
     about = f"a CSV file for the rows with {added} (default: only print the results)"
-    parser.add_argument("--out", type=path_of, metavar="FILE", help=about)
+    parser.add_argument("--out", type=parse_path, metavar="FILE", help=about)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -9,7 +9,7 @@ from lm_eval_uspace.analysis.audit import Decisions, GateAudit, count_unchecked
 from lm_eval_uspace.analysis.cell import how_to_complete, why_unfair
 from lm_eval_uspace.analysis.gate import Gate
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
-from lm_eval_uspace.report.write.text import terminal_table, wrapped
+from lm_eval_uspace.report.write.text import terminal_table, wrap_for_terminal
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.formatting import (
     confidence_level,
@@ -54,7 +54,7 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
     audits = {**by_task, "all": overall} if len(by_task) > 1 else by_task
     print_safely(terminal_table(_audit_table(audits, is_representative)))
     for sentence in _reason_sentences(all_decisions):
-        print_safely(wrapped(sentence))
+        print_safely(wrap_for_terminal(sentence))
 
     # The unchecked answers matter only if they could rescue the gate, by being kept and right.
     # So `at_best` counts them as tested, and adds no errors. An audit `breaks` a risk if its whole
@@ -66,12 +66,12 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
         sentences = ["The gate keeps none of these answers, so it has failed."]
     elif has_verdicts and not (is_representative or at_best.breaks(risk)):
         why = f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}"
-        print_safely(wrapped(why))
+        print_safely(wrap_for_terminal(why))
         return False
     else:
         sentences = list(_risk_sentences(overall, by_task, risk))
     for sentence in sentences:
-        print_safely(wrapped(sentence))
+        print_safely(wrap_for_terminal(sentence))
     return not overall.kept or overall.breaks(risk)
 
 

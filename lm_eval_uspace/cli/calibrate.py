@@ -16,10 +16,10 @@ from lm_eval_uspace.cli.reading import (
     add_option,
     add_options,
     add_paths_argument,
+    parse_path,
     parsed_options,
-    path_of,
 )
-from lm_eval_uspace.report.write.text import wrapped
+from lm_eval_uspace.report.write.text import wrap_for_terminal
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import join_with_and, printable
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "the confidence with which that must hold (default: 0.9)"
     parser.add_argument("--level", type=float, default=0.9, metavar="L", help=about)
     about = "where to write the gate (default: gate.json)"
-    parser.add_argument("--out", type=path_of, default="gate.json", metavar="FILE", help=about)
+    parser.add_argument("--out", type=parse_path, default="gate.json", metavar="FILE", help=about)
     parser.add_argument("--model", metavar="NAME", help="which model, where PATH has several")
 
 
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     gate.save(args.out)
     next_step = f"The gate is {args.out}. Open it with load_gate, or try it with `uspace apply`."
     for sentence in (*sentences, next_step):
-        print_safely(wrapped(sentence))
+        print_safely(wrap_for_terminal(sentence))
     return 0
 
 

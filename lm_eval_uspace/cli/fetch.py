@@ -7,7 +7,7 @@ them are fetched by opening them as a run would, which fills the caches.
 
 import argparse
 
-from lm_eval_uspace.cli.reading import comma_list
+from lm_eval_uspace.cli.reading import parse_comma_list
 from lm_eval_uspace.cli.run_flags import RunFlags, add_run_flags
 from lm_eval_uspace.data.tasks import TaskItems, check_metadata
 from lm_eval_uspace.grading.grader import split_grading
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", help="as for lm_eval; all items are fetched either way")
     parser.add_argument(
         "--add",
-        type=comma_list,
+        type=parse_comma_list,
         action="extend",
         default=[],
         metavar="NAME,...",

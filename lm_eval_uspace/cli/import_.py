@@ -17,8 +17,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lm_eval_uspace.cli.import_cell import CellImport
-from lm_eval_uspace.cli.reading import path_of
+from lm_eval_uspace.cli.import_cell import CellImporter
+from lm_eval_uspace.cli.reading import parse_path
 from lm_eval_uspace.data.logs import LoggedItem, SampleLog
 from lm_eval_uspace.data.tasks import check_metadata
 from lm_eval_uspace.grading.grader import check_grading, open_cell
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths",
         nargs="+",
-        type=path_of,
+        type=parse_path,
         metavar="PATH",
         help="saved replies, a table of answers, logged samples or trace files; or their folder",
     )
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
         raise UspaceError(f"--seed {args.seed} is not valid: give a whole number below 2**32.")
     check_metadata(args.metadata)
     model_args = parse_args(args.model_args)
-    run_dir = path_of(str(model_args.pop("run_dir", "uspace_runs")))
+    run_dir = parse_path(str(model_args.pop("run_dir", "uspace_runs")))
     shard = Shard.parse(model_args.pop("shard", None))
     options = ImportOptions(
         task=args.tasks,
@@ -127,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
                 if recorder is not needed_recorder:
                     recorder.unload()
             target_run = open_run(run_dir, source, settings[source])
-            CellImport(source, setup, target_run).store(shard, is_subset=args.subset)
+            CellImporter(source, setup, target_run).store(shard, is_subset=args.subset)
             if str(target_run.path) not in folders:
                 folders.append(str(target_run.path))
     print_safely(f"Next: {shlex.join(['uspace', 'report', *folders])}")

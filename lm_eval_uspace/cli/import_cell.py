@@ -21,7 +21,7 @@ from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.formatting import printable
 
 
-class CellImport:
+class CellImporter:
     """Stores one group of saved answers in its cell of a run.
 
     A *batch* is a job of a provider's batch API. An item is *lost* if the task has it, but the

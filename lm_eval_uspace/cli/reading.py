@@ -17,7 +17,7 @@ def add_paths_argument(parser: argparse.ArgumentParser, count: int | str = "+") 
     parser.add_argument(
         "paths",
         nargs=count,
-        type=path_of,
+        type=parse_path,
         metavar="PATH",
         help="a run folder or the folder above several; logged samples; a table with correct "
         "(or gold and prediction), length and score columns; or the authors' scores/ tree",
@@ -57,12 +57,12 @@ def parsed_options(args: argparse.Namespace, options: type[Options]) -> Options:
     return options.from_keywords({name: getattr(args, name) for name in names})
 
 
-def path_of(text: str) -> Path:
+def parse_path(text: str) -> Path:
     """Parse a path on the command line, in which `~` stands for the home folder."""
     return Path(text).expanduser()
 
 
-def comma_list(text: str) -> list[str]:
+def parse_comma_list(text: str) -> list[str]:
     """Parse a flag's value such as `a,b` into its words."""
     words = [word.strip() for word in text.split(",") if word.strip()]
     if not words:
@@ -75,4 +75,4 @@ def _checked_comma_list(text: str) -> str:
 
     It stays text because `ReportOptions` splits it into names later.
     """
-    return ",".join(comma_list(text))
+    return ",".join(parse_comma_list(text))

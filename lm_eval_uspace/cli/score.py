@@ -1,15 +1,20 @@
 """`uspace score FOLDER`: add baselines or the user's own scores to stored runs, or remove them.
 
-This module checks the names and builds a scoring method for each. adding.py then prints the cost
-and runs them. One method can give several scores.
+This module checks the names and builds a scoring method for each. scoring_steps.py then prints
+the cost and runs them. One method can give several scores.
 """
 
 import argparse
 from functools import partial
 
 from lm_eval_uspace.analysis.columns import NOT_SCORES
-from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments, all_cells, choose_cells
-from lm_eval_uspace.cli.reading import comma_list
+from lm_eval_uspace.cli.reading import parse_comma_list
+from lm_eval_uspace.cli.scoring_steps import (
+    add_trace_arguments,
+    all_cells,
+    choose_cells,
+    run_scoring_methods,
+)
 from lm_eval_uspace.scores import plugins
 from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
 from lm_eval_uspace.scores.baselines.method import ScoringMethod, baselines
@@ -32,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_or_remove = parser.add_mutually_exclusive_group(required=True)
     add_or_remove.add_argument(
         "--add",
-        type=comma_list,
+        type=parse_comma_list,
         action="extend",
         metavar="NAME,...",
         help=f"any of {', '.join(METHODS)}; an installed score; or your own, as file.py:function "
@@ -40,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_or_remove.add_argument(
         "--remove",
-        type=comma_list,
+        type=parse_comma_list,
         action="extend",
         metavar="NAME,...",
         help="take added scores out of the run; --add brings a baseline back at no cost",
@@ -81,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     make_methods = partial(
         _make_methods, formulas=list(formulas.values()), baseline_names=baseline_names
     )
-    return add_to_runs(args, make_methods)
+    return run_scoring_methods(args, make_methods)
 
 
 def _load_formulas(names: list[str]) -> dict[str, UserFormula]:

@@ -1,14 +1,14 @@
 """`uspace study layers FOLDER` and `uspace study padding FOLDER`: experiments on stored answers.
 
 The layer study takes the read-out at several blocks. The padding study lengthens each answer, to
-see how a score moves with length alone. Both are run in the same way as a baseline, by adding.py.
+see how a score moves with length alone. Both are run as a baseline is, by scoring_steps.py.
 """
 
 import argparse
 from functools import partial
 
-from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments
-from lm_eval_uspace.cli.reading import comma_list
+from lm_eval_uspace.cli.reading import parse_comma_list
+from lm_eval_uspace.cli.scoring_steps import add_trace_arguments, run_scoring_methods
 from lm_eval_uspace.scores.baselines.context import whole_number
 from lm_eval_uspace.scores.studies.layers import DEFAULT_BLOCK_COUNT, LayerStudy
 from lm_eval_uspace.scores.studies.padding import PaddingStudy
@@ -41,9 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Run the chosen study on each run, and return the exit status."""
-    return add_to_runs(args, make_methods=lambda context: [args.study(context)])
+    return run_scoring_methods(args, make_methods=lambda context: [args.study(context)])
 
 
 def _whole_numbers(text: str, *, minimum: int) -> list[int]:
     """Parse a flag's value such as "1,4,16"."""
-    return [whole_number(minimum, word) for word in comma_list(text)]
+    return [whole_number(minimum, word) for word in parse_comma_list(text)]

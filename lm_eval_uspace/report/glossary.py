@@ -36,7 +36,7 @@ class GlossaryTerm(NamedTuple):
 _HIGHER = "Higher is better."
 _CHANCE = "Higher is better, and 50 is chance."
 # By the metric's name in the CSV files.
-METRICS = {
+METRIC_TERMS = {
     "auroc": GlossaryTerm(
         title="AUROC",
         meaning="How often a wrong answer has a higher score than a right one.",
@@ -127,7 +127,7 @@ _STATUSES = {
 }
 
 # What each of the four kinds of doubt is. Each text completes a sentence such as "Ambiguity is".
-KINDS = {
+DOUBT_KINDS = {
     "ambiguity": "that the question can be read in several ways",
     "incompleteness": "that something needed is missing",
     "conflicting_evidence": "that the evidence points in different directions",
@@ -135,7 +135,7 @@ KINDS = {
 }
 
 
-def is_builtin(name: str) -> bool:
+def is_shipped_score(name: str) -> bool:
     """Return whether a score is one that we ship, and not a user's formula or column."""
     return name in SCORES and not isinstance(SCORES[name].formula, UserFormula)
 
@@ -172,12 +172,12 @@ def score_title(name: str) -> str:
     titles = _table_titles.get({}) | {score.name: score.title for score in SCORES.values()}
     title = titles.get(name, name)
     is_shared = list(titles.values()).count(title) > 1
-    if is_shared and not is_builtin(name) and title != name:
+    if is_shared and not is_shipped_score(name) and title != name:
         return f"{title} ({name})"
     return title
 
 
-def list_titles(names: Iterable[str]) -> str:
+def join_titles(names: Iterable[str]) -> str:
     """Return the titles of some scores as a phrase, such as "Length, U-Lens and A-cone"."""
     return join_with_and(score_title(name) for name in names)
 

@@ -14,12 +14,12 @@ from lm_eval_uspace.analysis.numbers.budgets import FEWEST_OF_EACH, BudgetResult
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import FEWEST_FOR_VERDICT
 from lm_eval_uspace.report.content.document import Plot, ReportTable
-from lm_eval_uspace.report.content.drawing import LINES, draw_legend, small_figure
+from lm_eval_uspace.report.content.drawing import LINE_STYLES, draw_legend, small_figure
 from lm_eval_uspace.report.content.many_models import ranked_scores
-from lm_eval_uspace.report.content.shown import as_chosen, drawn_scores
-from lm_eval_uspace.report.content.tallies import tally
-from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic
-from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.report.content.shown import filter_by_show, scores_to_plot
+from lm_eval_uspace.report.content.tallies import outcome_sentences
+from lm_eval_uspace.report.content.topic import PerTaskCsv, Rows, per_task_topic
+from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.formatting import percent
 
 _HOLDS = "The finding holds under smaller budgets"
@@ -107,7 +107,7 @@ def _summary(curves: Mapping[Scope, list[BudgetResult]]) -> Iterator[str]:
             outcomes[scope] = _CHANGES if gaps.reversed_at else _HOLDS
         else:
             outcomes[scope] = "No score can be compared with Length under a smaller budget"
-    return tally(outcomes)
+    return outcome_sentences(outcomes)
 
 
 def _with_auroc(curve: list[BudgetResult]) -> list[BudgetResult]:
@@ -126,8 +126,8 @@ def _tables(scope: Scope, curve: list[BudgetResult]) -> Iterator[ReportTable]:
         ["Accuracy"] + [percent(point.accuracy) for point in curve],
     ]
     incomplete = []
-    # Every point has the same scores. `as_chosen` keeps those of `--show`, or all without it.
-    for name in as_chosen(scope.show, curve[0].aurocs):
+    # Every point has the same scores. `filter_by_show` keeps those of `--show`, or all without it.
+    for name in filter_by_show(scope.show, curve[0].aurocs):
         aurocs = [point.aurocs[name] for point in curve]
         if any(math.isnan(point.aurocs[name]) for point in _with_auroc(curve)):
             incomplete.append(name)
@@ -151,7 +151,7 @@ def _why_undefined(curve: list[BudgetResult], incomplete: list[str]) -> Iterator
             f"{'; '.join(shortages)}."
         )
     if incomplete:
-        yield f"There is none for {list_titles(incomplete)} where a kept answer lacks the score."
+        yield f"There is none for {join_titles(incomplete)} where a kept answer lacks the score."
 
 
 def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
@@ -161,12 +161,12 @@ def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
         return
     # The scores to draw are chosen by their AUROC at the last point, where NaN counts as 0.
     last_aurocs = {name: np.nan_to_num(auroc) for name, auroc in points[-1].aurocs.items()}
-    names = drawn_scores(scope, last_aurocs)
+    names = scores_to_plot(scope, last_aurocs)
     if not names:
         return
     figure, axes = small_figure()
     lines = []
-    for name, style in zip(names, LINES, strict=False):
+    for name, style in zip(names, LINE_STYLES, strict=False):
         values = [100 * point.aurocs[name] for point in points]
         lines += axes.plot(
             values, style.dashes, marker=style.marker, markersize=3.5, color=style.colour
@@ -174,7 +174,7 @@ def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
     axes.set_xticks(range(len(points)), [_tick_label(point.budget) for point in points])
     axes.set(xlabel="Budget", ylabel="AUROC (%)")
     draw_legend(figure, lines, names)
-    caption = f"AUROC on what each budget keeps, of {list_titles(names)}."
+    caption = f"AUROC on what each budget keeps, of {join_titles(names)}."
     yield Plot("budgets", caption, figure)
 
 
@@ -205,6 +205,6 @@ BUDGET_CURVE = per_task_topic(
     sentences=_sentences,
     summary=_summary,
     tables=_tables,
-    results={"budgets": TaskResults("budget,n,kept,accuracy,score,auroc", _csv_rows)},
+    results={"budgets": PerTaskCsv("budget,n,kept,accuracy,score,auroc", _csv_rows)},
     plots=_plots,
 )

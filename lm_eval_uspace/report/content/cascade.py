@@ -21,8 +21,13 @@ from lm_eval_uspace.report.content.document import (
     TableEntry,
     interval_entry,
 )
-from lm_eval_uspace.report.content.drawing import LINES, draw_intervals, draw_legend, small_figure
-from lm_eval_uspace.report.content.shown import as_chosen
+from lm_eval_uspace.report.content.drawing import (
+    LINE_STYLES,
+    draw_intervals,
+    draw_legend,
+    small_figure,
+)
+from lm_eval_uspace.report.content.shown import filter_by_show
 from lm_eval_uspace.report.content.topic import (
     MOST_ILLUSTRATED,
     Rows,
@@ -52,7 +57,7 @@ def _section(analysis: Analysis) -> Section:
         return Section("What does a cascade save?")
     parts = []
     for number, cascade in enumerate(analysis.cascades):
-        scores = as_chosen(analysis.show, _ranked_scores(cascade))
+        scores = filter_by_show(analysis.show, _ranked_scores(cascade))
         # Drawing is slow, so only the first `MOST_ILLUSTRATED` tasks get a plot.
         is_drawn = bool(cascade.curves) and number < MOST_ILLUSTRATED
         part = Section(
@@ -188,7 +193,7 @@ def _plot(plan: CascadePlan, cascade: Cascade, scores: list[str]) -> Plot:
     """Plot accuracy against cost for the nulls, and for as many of the first scores as fit."""
     curves = cascade.curves
     # There are four line styles, which leaves two for the scores.
-    length_style, *score_styles, random_style = LINES
+    length_style, *score_styles, random_style = LINE_STYLES
     styles = dict(zip(scores, score_styles, strict=False))
     styles |= {"length": length_style, RANDOM: random_style}
 

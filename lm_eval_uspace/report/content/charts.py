@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from lm_eval_uspace.analysis.stats.intervals import Interval
-from lm_eval_uspace.report.content.drawing import GREY, LINES, column_figure, percent_arrays
+from lm_eval_uspace.report.content.drawing import GREY, LINE_STYLES, column_figure, percent_arrays
 from lm_eval_uspace.utils.formatting import printable
 
 if TYPE_CHECKING:  # Not at run time, so that printing a table does not load Matplotlib.
@@ -95,7 +95,7 @@ def chart_figure(chart: Chart) -> "Figure":
     left = min(0.62, 0.05 + 0.021 * max(map(len, labels)))
     axes = figure.add_axes((left, _AXIS_INCHES / height, 0.96 - left, rows_inches / height))
 
-    for index, (key, style) in enumerate(zip(chart.keys, cycle(LINES))):
+    for index, (key, style) in enumerate(zip(chart.keys, cycle(LINE_STYLES))):
         values, lows, highs = percent_arrays([row.intervals[index] for row in chart.rows])
         if np.isnan(values).all():
             continue

@@ -30,7 +30,7 @@ from lm_eval_uspace.report.content.findings import (
     lens_sentences,
 )
 from lm_eval_uspace.report.content.leads import outcome_clause
-from lm_eval_uspace.report.content.tallies import how_many, tally
+from lm_eval_uspace.report.content.tallies import count_out_of, outcome_sentences
 from lm_eval_uspace.report.content.topic import Rows, Topic, as_paragraph, section_from_parts
 from lm_eval_uspace.report.content.unscored import describe_way, verdict_text
 from lm_eval_uspace.report.glossary import score_title
@@ -76,7 +76,7 @@ def _comparisons_section(analysis: Analysis) -> Section:
     for part in section.parts:
         tables += map(_printable, part.tables)
     # A single comparison that the user chose is on the first screen already.
-    return replace(section, printable=tables, in_terminal=len(analysis.options.compare) > 1)
+    return replace(section, tex_tables=tables, in_terminal=len(analysis.options.compare) > 1)
 
 
 def _lens_section(analysis: Analysis) -> Section:
@@ -123,7 +123,7 @@ def _section_by_scope(
     compared = {comparison.scope for comparison in possible}
     lacking = [scope for scope in scopes if scope not in compared]
     if lacking and parts:
-        text = [*text, f"Left out, since they lack these scores: {how_many(lacking, scopes)}."]
+        text = [*text, f"Left out, since they lack these scores: {count_out_of(lacking, scopes)}."]
     summary = None
     if len(parts) > 1:
         # `scopes` lacks the mean across models, which must not be counted as one more model.
@@ -138,7 +138,7 @@ def _summary(comparisons: list[ScoreComparison]) -> Iterator[str]:
     for pair, of_pair in by_pair[:_MOST_SUMMARISED]:
         opening = f"On {metric_name(pair.metric)}, {score_title(pair.first)}"
         outcomes = {each.scope: f"{opening} {outcome_clause(each)}" for each in of_pair}
-        yield " ".join(tally(outcomes))
+        yield " ".join(outcome_sentences(outcomes))
     if len(by_pair) > _MOST_SUMMARISED:
         yield f"The tables have all {len(by_pair)} comparisons."
     if not decided:

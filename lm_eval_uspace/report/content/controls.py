@@ -21,7 +21,7 @@ from lm_eval_uspace.report.content.document import (
     interval_entry,
     paragraphs_by_scope,
 )
-from lm_eval_uspace.report.content.shown import as_chosen
+from lm_eval_uspace.report.content.shown import filter_by_show
 from lm_eval_uspace.report.content.topic import Rows, Topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import (
@@ -164,7 +164,7 @@ def _table(control: Control, scope: Scope) -> ReportTable:
     rows = []
     other_names = [name for name in control.scores(scope) if name != control.name]
     control_row = [name for name in control.scores(scope) if name == control.name]
-    for name in as_chosen(scope.show, other_names) + control_row:
+    for name in filter_by_show(scope.show, other_names) + control_row:
         rows.append([TableEntry(score_title(name)), *_entries(control, scope, name)])
     title = f"Control for {score_title(control.name)}: {scope.name}"
     return ReportTable(title, _header("Score", control), rows, _CAPTION)

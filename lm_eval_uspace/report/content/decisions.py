@@ -14,9 +14,9 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.score_names import COMBINED, fitted_names
 from lm_eval_uspace.report.content.document import Plot, ReportTable, TableEntry
 from lm_eval_uspace.report.content.drawing import BLUE, GREY, small_figure
-from lm_eval_uspace.report.content.shown import as_chosen
-from lm_eval_uspace.report.content.tallies import count_scopes, how_many, median_and_range
-from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic
+from lm_eval_uspace.report.content.shown import filter_by_show
+from lm_eval_uspace.report.content.tallies import count_out_of, count_with_noun, median_and_range
+from lm_eval_uspace.report.content.topic import PerTaskCsv, Rows, per_task_topic
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import confidence_level, percent
 
@@ -64,11 +64,11 @@ def _summary(results: Mapping[Scope, HindsightResult]) -> Iterator[str]:
     yield (
         f"At a risk of {confidence_level(RISKS[_QUOTED_RISK])}, the score that keeps most could "
         f"keep a median of {median_and_range(most_kept.values())} percent of the answers, over "
-        f"{count_scopes(results)} and in hindsight."
+        f"{count_with_noun(results)} and in hindsight."
     )
     hopeless = [scope for scope, share in most_kept.items() if share < _NEXT_TO_NOTHING]
     if hopeless:
-        yield f"Next to none could be kept at that risk in {how_many(hopeless, results)}."
+        yield f"Next to none could be kept at that risk in {count_out_of(hopeless, results)}."
 
 
 def _keeps_nothing(result: HindsightResult) -> bool:
@@ -83,7 +83,7 @@ def _tables(scope: Scope, result: HindsightResult) -> Iterator[ReportTable]:
         # The scores that were fitted on verdicts, such as `combined`.
         fitted = fitted_names(scope.cells)
         rows = []
-        for name in as_chosen(scope.show, result.kept):
+        for name in filter_by_show(scope.show, result.kept):
             shares = result.kept[name]
             label = TableEntry(score_title(name), NEEDS_LABELS if name in fitted else "")
             rows.append([label] + [TableEntry(percent(share)) for share in shares])
@@ -146,8 +146,8 @@ KEPT_ANSWERS = per_task_topic(
     summary=_summary,
     tables=_tables,
     results={
-        "risks": TaskResults("score,risk,kept", _risk_rows),
-        "calibration": TaskResults("n,stated,observed,brier,calibration_error", _calibration_rows),
+        "risks": PerTaskCsv("score,risk,kept", _risk_rows),
+        "calibration": PerTaskCsv("n,stated,observed,brier,calibration_error", _calibration_rows),
     },
     plots=_plots,
 )

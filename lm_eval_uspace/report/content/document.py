@@ -100,7 +100,7 @@ class Section:
     """Paragraphs that answer the question in the title. They are shown first."""
     in_terminal: bool = False
     """Whether the terminal prints the answer too, because the user asked for this section."""
-    printable: Sequence[ReportTable] = ()
+    tex_tables: Sequence[ReportTable] = ()
     """The section's tables for tables.tex, which must be narrow enough to print."""
     needs_table: bool = True
     """False for a section that is shown for its text alone, even if it has no table."""

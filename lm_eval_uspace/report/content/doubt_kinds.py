@@ -19,13 +19,13 @@ from lm_eval_uspace.report.content.document import (
     interval_entry,
 )
 from lm_eval_uspace.report.content.drawing import (
-    VERDICT_LINES,
+    RIGHT_WRONG_STYLES,
     column_figure,
     draw_intervals,
 )
-from lm_eval_uspace.report.content.tallies import tally
-from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
-from lm_eval_uspace.report.glossary import KINDS
+from lm_eval_uspace.report.content.tallies import outcome_sentences
+from lm_eval_uspace.report.content.topic import PerTaskCsv, Rows, per_task_topic, value_and_bounds
+from lm_eval_uspace.report.glossary import DOUBT_KINDS
 from lm_eval_uspace.utils.formatting import (
     interval_bounds,
     percent,
@@ -69,7 +69,7 @@ def _sentences(_scope: Scope, shares: DoubtShares) -> Iterator[str]:
 
 def _summary(all_shares: Mapping[Scope, DoubtShares]) -> Iterator[str]:
     """Say for each kind of doubt in how many models wrong answers have more or less of it."""
-    for kind in KINDS:
+    for kind in DOUBT_KINDS:
         outcomes = {}
         for scope, shares in all_shares.items():
             gap = shares.at_readout[kind]
@@ -79,7 +79,7 @@ def _summary(all_shares: Mapping[Scope, DoubtShares]) -> Iterator[str]:
             elif gap.high < 0:
                 amount = "less"
             outcomes[scope] = f"Wrong answers show {amount} {_kind_title(kind).lower()}"
-        yield " ".join(tally(outcomes))
+        yield " ".join(outcome_sentences(outcomes))
 
 
 def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
@@ -89,8 +89,8 @@ def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
     panels = figure.subplots(2, 2, sharex=True)
     figure.subplots_adjust(left=0.18, bottom=0.14, right=0.98, top=0.85, wspace=0.45, hspace=0.35)
     lines = {}  # For the legend. The lines look the same in every panel.
-    for axes, kind in zip(panels.flat, KINDS, strict=True):
-        for verdict, style in VERDICT_LINES.items():
+    for axes, kind in zip(panels.flat, DOUBT_KINDS, strict=True):
+        for verdict, style in RIGHT_WRONG_STYLES.items():
             intervals = [shares.along[kind, verdict, tenth] for tenth in tenths]
             lines[verdict] = draw_intervals(axes, tenths, intervals, style)
         axes.set_title(_kind_title(kind), fontsize=8)
@@ -111,7 +111,9 @@ def _csv_rows(shares: DoubtShares) -> Rows:
         yield [kind, verdict, tenth, *value_and_bounds(share), share.n]
 
 
-_KIND_DEFINITIONS = " ".join(f"{_kind_title(kind)} is {text}." for kind, text in KINDS.items())
+_KIND_DEFINITIONS = " ".join(
+    f"{_kind_title(kind)} is {text}." for kind, text in DOUBT_KINDS.items()
+)
 KINDS_OF_DOUBT = per_task_topic(
     question="What kind of doubt is it?",
     text=[_INTRODUCTION, _KIND_DEFINITIONS],
@@ -119,6 +121,6 @@ KINDS_OF_DOUBT = per_task_topic(
     sentences=_sentences,
     summary=_summary,
     tables=_tables,
-    results={"kinds": TaskResults("kind,answers,tenth,value,low,high,n", _csv_rows)},
+    results={"kinds": PerTaskCsv("kind,answers,tenth,value,low,high,n", _csv_rows)},
     plots=_plots,
 )

@@ -41,25 +41,25 @@ BLUE = "#0072b2"
 ORANGE = "#d55e00"
 GREEN = "#009e73"
 # What replaces each colour when the page is in dark mode.
-ON_DARK = {
+DARK_MODE_COLOURS = {
     INK: "#e4e8ec",
     BLUE: "#56b4e9",
     ORANGE: "#f0a04b",
     GREEN: "#3ccba2",
     GREY: "#9aa5b1",
 }
-LINES = [
+LINE_STYLES = [
     LineStyle(GREY, ":", "o"),
     LineStyle(BLUE, "-", "s"),
     LineStyle(ORANGE, "--", "D"),
     LineStyle(GREEN, "-.", "^"),
 ]
 # The styles for right and wrong answers, in plots that show both.
-VERDICT_LINES = {"right": LINES[1], "wrong": LINES[2]}
+RIGHT_WRONG_STYLES = {"right": LINE_STYLES[1], "wrong": LINE_STYLES[2]}
 # In order of preference. UspaceSans is DejaVu Sans cut down to its Latin letters, and is made by
 # `add_small_font` when plots are written.
 FONTS = ["UspaceSans", "DejaVu Sans", "sans-serif"]
-STYLE: dict[Any, Any] = {
+MATPLOTLIB_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # Text stays text, for the browser to draw.
     "svg.hashsalt": "uspace",  # With a fixed salt, the same input gives the same file.
     "pdf.fonttype": 42,  # TrueType. Many venues refuse matplotlib's default, Type 3.

@@ -26,7 +26,7 @@ from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.report.content.controls import entropy_sentences
 from lm_eval_uspace.report.content.truncation import truncation_warning
 from lm_eval_uspace.report.content.unscored import describe_gap_change, verdict_text
-from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     confidence_level,
     counted,
@@ -98,13 +98,13 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     if any(cell.info.pending for cell in scope.cells):
         opening = f"The run is unfinished, so this is a random sample of its questions. {opening}"
     if scope.lacks_many:
-        return [f"{opening}. {accuracy_range(scope)}", how_to_complete(scope.cells)]
+        return [f"{opening}. {why_no_finding(scope)}", how_to_complete(scope.cells)]
     if math.isnan(accuracy):
         return [f"{opening}. The status table says why.", *_with_truncated_sentences(scope)]
     article = "a mean" if len(scope.cells) > 1 else "an"
     return [
         f"{opening}, with {article} accuracy of {percent(accuracy)}%.",
-        *sample_sentences(scope),
+        *labelled_sample_sentences(scope),
         *undecided_sentences(scope),
         *_forced_sentences(scope),
         *length_sentences(scope),
@@ -115,7 +115,7 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     ]
 
 
-def accuracy_range(scope: Scope) -> str:
+def why_no_finding(scope: Scope) -> str:
     """Say why a scope that lacks many answers has no finding, and what its accuracy could be."""
     accuracy = scope.estimate(ANSWERS, "acc")
     sentence = f"No finding can be stated, since {why_unfair(scope.cells)}."
@@ -127,7 +127,7 @@ def accuracy_range(scope: Scope) -> str:
     return f"{sentence} The accuracy lies between {bounds}."
 
 
-def sample_sentences(scope: Scope) -> Iterator[str]:
+def labelled_sample_sentences(scope: Scope) -> Iterator[str]:
     """Say that the results are those of a labelled sample, if they are."""
     n_unsampled = sum(int(cell.unsampled.sum()) for cell in scope.cells)
     if n_unsampled:
@@ -216,13 +216,13 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
     Only scores that cover every scored item can be ranked against each other.
     """
     if scope.constant:
-        yield f"Constant, and so not ranked: {list_titles(scope.constant)}."
+        yield f"Constant, and so not ranked: {join_titles(scope.constant)}."
     raw = {name: scope.estimate(name, "auroc") for name in scope.rivals}
     below_chance = [name for name in raw if raw[name].high < _CHANCE]
     # Whether there are enough right and wrong answers for a verdict.
     has_enough = not why_too_few(scope.cells, ["length"])
     if below_chance and has_enough:
-        yield f"Below chance, with higher values on right answers: {list_titles(below_chance)}."
+        yield f"Below chance, with higher values on right answers: {join_titles(below_chance)}."
     complete = [name for name in raw if raw[name].n == scope.n_scored]
     if not complete:
         return

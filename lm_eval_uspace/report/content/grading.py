@@ -27,7 +27,7 @@ from lm_eval_uspace.grading.short_answers import ECHO_REASON
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry
 from lm_eval_uspace.report.content.leads import gap_text, leading_comparison, short_verdict
-from lm_eval_uspace.report.content.tallies import tally
+from lm_eval_uspace.report.content.tallies import outcome_sentences
 from lm_eval_uspace.report.content.topic import as_paragraph, section_from_parts
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.store.cell import TASK_VERDICTS
@@ -53,7 +53,7 @@ def rule_definitions(cells: list[ScoredCell]) -> list[str]:
     return [f"{rule}: {meanings.get(rule, task_metric)}" for rule in rules_of(cells)]
 
 
-def other_rules_answers(analysis: Analysis) -> Section:
+def findings_under_other_rules(analysis: Analysis) -> Section:
     """Say whether the leading comparison holds under the other rules too.
 
     Returns:
@@ -70,7 +70,7 @@ def other_rules_answers(analysis: Analysis) -> Section:
             outcomes[scope] = _HOLDS if holds else _CHANGES
     if not parts:
         return Section("", answer=["There is no finding to check under another rule."])
-    summary = list(tally(outcomes)) if len(parts) > 1 else None
+    summary = list(outcome_sentences(outcomes)) if len(parts) > 1 else None
     return section_from_parts("", [], parts, summary, named=len(analysis.layout.by_model) > 1)
 
 

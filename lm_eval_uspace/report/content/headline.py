@@ -23,24 +23,24 @@ from lm_eval_uspace.report.content.findings import (
     findings,
 )
 from lm_eval_uspace.report.content.leads import (
-    MOST_MODELS,
-    UNDECIDED,
+    CANNOT_BE_SAID,
+    MOST_SIDE_BY_SIDE,
     beats_chance,
     compared_scores,
-    entry_id,
-    first_screen_rows,
+    cut_to_first_screen,
+    first_screen_scores,
     gap_text,
     leading_comparison,
-    leading_scores,
     named_verdict,
+    page_anchor,
     short_verdict,
-    side_by_side,
+    side_by_side_table,
 )
-from lm_eval_uspace.report.content.score_tables import leading_table
-from lm_eval_uspace.report.content.shown import shown_side_by_side
+from lm_eval_uspace.report.content.score_tables import terminal_auroc_table
+from lm_eval_uspace.report.content.shown import side_by_side_rows
 from lm_eval_uspace.report.content.trust import trust_question
 from lm_eval_uspace.report.content.unscored import describe_gap_change, describe_way
-from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     counted,
     metric_name,
@@ -63,7 +63,7 @@ def overview(analysis: Analysis) -> ReportTable | None:
         for scope in analysis.layout.by_model
         if not math.isnan(scope.estimate("length", "auroc").value)
     ]
-    if not scopes or len(analysis.layout.by_model) > MOST_MODELS:
+    if not scopes or len(analysis.layout.by_model) > MOST_SIDE_BY_SIDE:
         return None
     names = _overview_scores(scopes, compared_scores(analysis))
     all_names: set[str] = set()
@@ -74,22 +74,22 @@ def overview(analysis: Analysis) -> ReportTable | None:
     if len(scopes) == 1:
         caption = f"In percent, with 95% intervals; 50 is chance.{more}"
         title = scopes[0].name if len(analysis.layout.by_model) > 1 else ""
-        return replace(leading_table(scopes[0], names), title=title, caption=caption)
+        return replace(terminal_auroc_table(scopes[0], names), title=title, caption=caption)
     caption = f"AUROC in percent, raw / length-controlled; 50 is chance.{more}"
-    return replace(side_by_side(scopes, names, ["auroc", "auroc_lc"]), caption=caption)
+    return replace(side_by_side_table(scopes, names, ["auroc", "auroc_lc"]), caption=caption)
 
 
 def _overview_scores(scopes: list[Scope], compared: list[str]) -> list[str]:
     """Return the scores of `--show`, or else the leading ones of the first scope with U-Lens."""
     if scopes[0].show is not None:
-        names, _ = shown_side_by_side(scopes)
-        return first_screen_rows(names, compared)
+        names, _ = side_by_side_rows(scopes)
+        return cut_to_first_screen(names, compared)
     with_lens = [scope for scope in scopes if "ulens" in scope.scores]
-    names = leading_scores(with_lens[0] if with_lens else scopes[0], compared)
+    names = first_screen_scores(with_lens[0] if with_lens else scopes[0], compared)
     for name in compared:  # Only another scope may have it.
         if name not in names and any(name in scope.scores for scope in scopes):
             names.append(name)
-    return first_screen_rows(names, compared)
+    return cut_to_first_screen(names, compared)
 
 
 def headline(scope: Scope, analysis: Analysis) -> Headline:
@@ -99,7 +99,7 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     if ranking:
         questions = [_best_score_question(ranking, scope.n_scored)]
     else:
-        questions = [KeyQuestion(BEST_QUESTION, UNDECIDED, [_why_no_ranking(scope)])]
+        questions = [KeyQuestion(BEST_QUESTION, CANNOT_BE_SAID, [_why_no_ranking(scope)])]
     lens = analysis.against_length.get(scope)
     if lens and lens is not lead:  # `--compare` has put another comparison first.
         questions.append(_beats_length_question(lens))
@@ -108,14 +108,14 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     questions.append(trust_question(scope, analysis))
 
     if lead is None:
-        verdict = UNDECIDED
+        verdict = CANNOT_BE_SAID
         gap = _why_no_ranking(scope).removesuffix(".")
     else:
         verdict = named_verdict(lead)
         absent = [name for name in lead.pair.names if name not in scope.scores]
         is_one_model = scope not in analysis.layout.across_models
         if absent and is_one_model:
-            gap = f"this model lacks {list_titles(absent)}"
+            gap = f"this model lacks {join_titles(absent)}"
         else:
             gap = gap_text(lead)
     sentences, commands = findings(scope, analysis)
@@ -124,7 +124,7 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
         is_listed = lead is not None and not lead.result.reason
     return Headline(
         scope_name=scope.name,
-        entry_id=entry_id(scope, analysis),
+        entry_id=page_anchor(scope, analysis),
         is_listed=is_listed,
         verdict=verdict,
         gap=gap,
@@ -142,7 +142,7 @@ def _why_no_ranking(scope: Scope) -> str:
     if scope.constant:
         return (
             "Length is the only score here, apart from constant ones: "
-            f"{list_titles(scope.constant)}."
+            f"{join_titles(scope.constant)}."
         )
     if len({cell.model for cell in scope.cells}) > 1:
         return "Length is the only score that all models have."
@@ -164,7 +164,9 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     best_name, *other_names = ranking.ranked
     too_few = why_too_few(scope.cells, [best_name])
     if too_few:
-        return KeyQuestion(BEST_QUESTION, UNDECIDED, [f"There are too few answers: {too_few}."])
+        return KeyQuestion(
+            BEST_QUESTION, CANNOT_BE_SAID, [f"There are too few answers: {too_few}."]
+        )
     best = scope.estimate(best_name, metric)
     sentences = [f"Its {metric_name(metric)} is {with_interval(best)}, where 50 is chance."]
     short_answer = score_title(best_name)
@@ -190,7 +192,7 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
             f"All are compared on the {scope.n_scored:,} answers that have each score."
         )
     if ranking.sparse:
-        sentences.append(f"Too many answers lack {list_titles(ranking.sparse)} to rank it here.")
+        sentences.append(f"Too many answers lack {join_titles(ranking.sparse)} to rank it here.")
     better_fitted = {}
     for name in fitted_names(scope.cells):
         fitted = scope.estimate(name, metric)

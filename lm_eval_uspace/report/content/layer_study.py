@@ -22,14 +22,14 @@ from lm_eval_uspace.report.content.document import (
 )
 from lm_eval_uspace.report.content.drawing import (
     GREY,
-    LINES,
+    LINE_STYLES,
     draw_intervals,
     draw_legend,
     small_figure,
 )
-from lm_eval_uspace.report.content.tallies import count_scopes, median_and_range
-from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
-from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.report.content.tallies import count_with_noun, median_and_range
+from lm_eval_uspace.report.content.topic import PerTaskCsv, Rows, per_task_topic, value_and_bounds
+from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     metric_name,
     with_interval,
@@ -92,8 +92,9 @@ def _summary(sweeps: Mapping[Scope, BlockSweep]) -> Iterator[str]:
         if sweep.papers_block in aurocs:
             at_papers_block.append(aurocs[sweep.papers_block])
     yield (
-        f"Over {count_scopes(sweeps)}, A-cone's median AUROC is {median_and_range(highest)} at the "
-        "block where it is highest. That block is picked on the same answers, which flatters it."
+        f"Over {count_with_noun(sweeps)}, A-cone's median AUROC is {median_and_range(highest)} at "
+        "the block where it is highest. That block is picked on the same answers, which flatters "
+        "it."
     )
     if at_papers_block:
         yield f"At the paper's block it is {median_and_range(at_papers_block)}."
@@ -114,7 +115,7 @@ def _metric_by_block_plot(sweep: BlockSweep, metric: str) -> Plot:
     figure, axes = small_figure()
     lines = []
     # The first style is skipped, since it is grey and dotted like the line at the paper's block.
-    for score, style in zip(LENS_SCORES, LINES[1:], strict=False):
+    for score, style in zip(LENS_SCORES, LINE_STYLES[1:], strict=False):
         intervals = [sweep.estimates[block, score, metric] for block in sweep.blocks]
         lines.append(draw_intervals(axes, sweep.blocks, intervals, style))
     axes.axvline(sweep.papers_block, color=GREY, linestyle=":", linewidth=1)
@@ -124,7 +125,7 @@ def _metric_by_block_plot(sweep: BlockSweep, metric: str) -> Plot:
     axes.set(xlabel="Block", ylabel=f"{name} (%)")
     draw_legend(figure, lines, LENS_SCORES)
     caption = (
-        f"{name} of {list_titles(LENS_SCORES)} by block, with 95% intervals. The "
+        f"{name} of {join_titles(LENS_SCORES)} by block, with 95% intervals. The "
         "dotted line is the paper's block."
     )
     return Plot(f"layers-{metric.replace('_', '-')}", caption, figure)
@@ -142,7 +143,7 @@ LAYER_STUDY = per_task_topic(
     sentences=_sentences,
     summary=_summary,
     tables=_tables,
-    results={"layers": TaskResults("block,score,metric,value,low,high", _csv_rows)},
+    results={"layers": PerTaskCsv("block,score,metric,value,low,high", _csv_rows)},
     plots=_plots,
     most_in_terminal=math.inf,
 )

@@ -20,7 +20,7 @@ from lm_eval_uspace.analysis.stats.intervals import ALPHA, Interval
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.content.shown import shown_scores
 from lm_eval_uspace.report.content.unscored import named_kinds, verdict_text
-from lm_eval_uspace.report.glossary import define_statuses, is_builtin, score_title
+from lm_eval_uspace.report.glossary import define_statuses, is_shipped_score, score_title
 from lm_eval_uspace.utils.formatting import (
     interval_bounds,
     metric_name,
@@ -29,8 +29,8 @@ from lm_eval_uspace.utils.formatting import (
     with_interval,
 )
 
-# Two short answers of the first screen. `UNDECIDED` has nothing to do with undecided answers.
-UNDECIDED = "Cannot be said"
+# Two short answers of the first screen.
+CANNOT_BE_SAID = "Cannot be said"
 NO_WARNING = "No warning sign"
 # By verdict, a clause in which {} stands for the second score's title.
 _OUTCOMES = {
@@ -46,7 +46,7 @@ _SHORT_VERDICTS = {
 }
 # The most rows and columns of an overview table, which must fit a terminal.
 MOST_SCORES = 8
-MOST_MODELS = 4
+MOST_SIDE_BY_SIDE = 4
 
 
 def leading_comparison(scope: Scope, analysis: Analysis) -> ScoreComparison | None:
@@ -94,7 +94,7 @@ def how_to_read(analysis: Analysis) -> str:
     return f"In each model, its highest-ranked score is tested. {text}"
 
 
-def entry_id(scope: Scope, analysis: Analysis) -> str:
+def page_anchor(scope: Scope, analysis: Analysis) -> str:
     """Return the id of a main scope's own entry on the page."""
     return f"model-{analysis.layout.main.index(scope) + 1}"
 
@@ -146,7 +146,7 @@ def short_verdict(comparison: ScoreComparison) -> str:
     """Answer in a few words whether the comparison's first score beats its second."""
     if comparison.depends_on:
         return f"It {verdict_text(comparison)}"
-    return _SHORT_VERDICTS.get(comparison.result.verdict, UNDECIDED)
+    return _SHORT_VERDICTS.get(comparison.result.verdict, CANNOT_BE_SAID)
 
 
 def gap_text(comparison: ScoreComparison) -> str:
@@ -165,7 +165,7 @@ def compared_scores(analysis: Analysis) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def first_screen_rows(names: Sequence[str], compared: Sequence[str]) -> list[str]:
+def cut_to_first_screen(names: Sequence[str], compared: Sequence[str]) -> list[str]:
     """Cut a list of scores to `MOST_SCORES` from its end, but never drop a `compared` one."""
     wanted = [name for name in names if name in compared]
     others = [name for name in names if name not in compared]
@@ -173,7 +173,7 @@ def first_screen_rows(names: Sequence[str], compared: Sequence[str]) -> list[str
     return [name for name in names if name in kept]
 
 
-def leading_scores(scope: Scope, compared: Sequence[str]) -> list[str]:
+def first_screen_scores(scope: Scope, compared: Sequence[str]) -> list[str]:
     """Return the scores of the first screen, in table order.
 
     They are the first that `--show` names. By default they are the `compared` scores, length,
@@ -181,7 +181,7 @@ def leading_scores(scope: Scope, compared: Sequence[str]) -> list[str]:
     """
     shown = shown_scores(scope)
     if scope.show is not None:
-        return first_screen_rows(shown, compared)
+        return cut_to_first_screen(shown, compared)
     # A compared score gets its row even if it equals another.
     candidates = [name for name in scope.scores if name in shown or name in compared]
 
@@ -193,13 +193,18 @@ def leading_scores(scope: Scope, compared: Sequence[str]) -> list[str]:
         if math.isnan(auroc):
             auroc = 0
         # False sorts before True.
-        return name not in ("length", "ulens"), is_builtin(name), is_sparse(scope, name), -auroc
+        return (
+            name not in ("length", "ulens"),
+            is_shipped_score(name),
+            many_answers_lack(scope, name),
+            -auroc,
+        )
 
-    chosen = first_screen_rows(sorted(candidates, key=sort_key), compared)
+    chosen = cut_to_first_screen(sorted(candidates, key=sort_key), compared)
     return [name for name in scope.scores if name in chosen]
 
 
-def side_by_side(
+def side_by_side_table(
     scopes: Sequence[Scope], names: Sequence[str], metrics: Sequence[str]
 ) -> ReportTable:
     """Return a table with a column for each scope: its accuracy, and each named score's metrics."""
@@ -216,7 +221,7 @@ def _score_entry(scope: Scope, name: str, metrics: Sequence[str]) -> TableEntry:
     if name not in scope.scores:
         return TableEntry("")
     estimates = [scope.estimate(name, metric) for metric in metrics]
-    remark = f" (on {estimates[0].n:,})" if is_sparse(scope, name) else ""
+    remark = f" (on {estimates[0].n:,})" if many_answers_lack(scope, name) else ""
     return _entry(estimates, remark)
 
 
@@ -227,7 +232,7 @@ def _entry(estimates: Sequence[Interval], remark: str = "") -> TableEntry:
     return TableEntry(values + remark, " / ".join(filter(None, bounds)))
 
 
-def is_sparse(scope: Scope, name: str) -> bool:
+def many_answers_lack(scope: Scope, name: str) -> bool:
     """Return whether too few answers have this score to rank it against the others."""
     if scope.has_biased_labels:  # Then no score is measured at all.
         return False

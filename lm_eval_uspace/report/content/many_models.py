@@ -19,24 +19,24 @@ from lm_eval_uspace.report.content import topic
 from lm_eval_uspace.report.content.charts import NO_VALUE, Chart, ChartRow, chart_figure
 from lm_eval_uspace.report.content.document import Plot, ReportTable, Section, TableEntry
 from lm_eval_uspace.report.content.leads import (
-    MOST_MODELS,
+    MOST_SIDE_BY_SIDE,
     compared_scores,
-    entry_id,
-    first_screen_rows,
-    is_sparse,
+    cut_to_first_screen,
     leading_comparison,
+    many_answers_lack,
     outcome_clause,
+    page_anchor,
 )
-from lm_eval_uspace.report.content.shown import as_chosen, shown_side_by_side
+from lm_eval_uspace.report.content.shown import filter_by_show, side_by_side_rows
 from lm_eval_uspace.report.content.tallies import (
-    count_scopes,
-    how_many,
-    median,
+    count_out_of,
+    count_with_noun,
+    median_ignoring_nan,
     scope_noun,
     short_names,
     value_range,
 )
-from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.formatting import counted, join_with_and, percent
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -53,7 +53,7 @@ _SPARSE_MARK = " *"
 def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
     """Build the summary, or return None if the models are few enough to stand side by side."""
     scopes = analysis.layout.by_model
-    if len(scopes) <= MOST_MODELS:
+    if len(scopes) <= MOST_SIDE_BY_SIDE:
         return None
     measured = [scope for scope in scopes if not math.isnan(_raw(scope, "length").value)]
     answer = list(_verdict_sentences(scopes, analysis))
@@ -62,7 +62,7 @@ def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
     measures = _measures(analysis)
     names = ranked_scores(measured)
     # The plot is about the score that the report's main question asks about, if a model has it.
-    plotted = as_chosen(analysis.show, [*compared_scores(analysis)[:1], *names])
+    plotted = filter_by_show(analysis.show, [*compared_scores(analysis)[:1], *names])
     plot = _plot(analysis, scopes, plotted, measures, with_figure=with_figure)
     table = _table(analysis, measured, names, measures)
     return Section(TITLE, answer=answer, tables=[table], plots=[plot])
@@ -81,9 +81,9 @@ def ranked_scores(scopes: Sequence[Scope]) -> list[str]:
             having.setdefault(name, []).append(scope)
 
     def sort_key(name: str) -> tuple[bool, int, float]:
-        auroc = median(_length_controlled(scope, name).value for scope in having[name])
+        auroc = median_ignoring_nan(_length_controlled(scope, name).value for scope in having[name])
         if math.isnan(auroc):
-            auroc = median(_raw(scope, name).value for scope in having[name])
+            auroc = median_ignoring_nan(_raw(scope, name).value for scope in having[name])
         return name != "ulens", -len(having[name]), 0 if math.isnan(auroc) else -auroc
 
     return sorted(having, key=sort_key)
@@ -127,23 +127,23 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
     for subject, group in zip(subjects, groups, strict=True):
         by_outcome = Counter(map(outcome_clause, group))
         clauses = [f"{outcome} in {count:,}" for outcome, count in by_outcome.most_common()]
-        judged = f"{len(group):,} of {count_scopes(scopes)}"
+        judged = f"{len(group):,} of {count_with_noun(scopes)}"
         if len(group) == len(scopes):
-            judged = f"all {count_scopes(scopes)}"
+            judged = f"all {count_with_noun(scopes)}"
         if len(by_outcome) == 1:
             (outcome,) = by_outcome
             yield f"{subject} is the score tested in {judged}, and {outcome} there."
         else:
             yield f"{subject} is the score tested in {judged}. It {join_with_and(clauses)}."
     if undecided:
-        yield f"There is no verdict for {how_many(undecided, scopes)}."
+        yield f"There is no verdict for {count_out_of(undecided, scopes)}."
 
 
 def _table(
     analysis: Analysis, scopes: list[Scope], names: list[str], measures: dict[str, Measure]
 ) -> ReportTable:
     """Return a table of each score's median AUROC over the scopes that have it, with the range."""
-    candidates, _ = shown_side_by_side(scopes)
+    candidates, _ = side_by_side_rows(scopes)
     compared = [
         name for name in compared_scores(analysis) if any(name in scope.scores for scope in scopes)
     ]
@@ -152,7 +152,7 @@ def _table(
     # `show` holds the scores of `--show`, and is the same in every scope.
     if scopes[0].show is None:
         candidates = [name for name in all_names if name in candidates or name in compared]
-    shown = first_screen_rows(candidates, compared)
+    shown = cut_to_first_screen(candidates, compared)
     rows = []
     for name in shown:
         having = [scope for scope in scopes if name in scope.scores]
@@ -160,7 +160,9 @@ def _table(
         for measure in measures.values():
             values = [measure(scope, name).value for scope in having]
             spread = value_range(values)
-            row.append(TableEntry(percent(median(values)), f"({spread})" if spread else ""))
+            row.append(
+                TableEntry(percent(median_ignoring_nan(values)), f"({spread})" if spread else "")
+            )
         rows.append([*row, TableEntry(f"{len(having):,}")])
     caption = (
         "In percent, with the lowest and the highest value in parentheses. 50 is chance. A "
@@ -203,16 +205,16 @@ def _plot(
             intervals.append(NO_VALUE if name == "length" else _raw(scope, "length"))
             if len(plotted) > 1:
                 label += f": {score_title(name)}"
-            if is_sparse(scope, name):
+            if many_answers_lack(scope, name):
                 label += _SPARSE_MARK
         else:
             label += " (no result)"
             intervals = [NO_VALUE] * (len(measures) + 1)
-        rows.append(ChartRow(label, intervals, link=entry_id(scope, analysis)))
+        rows.append(ChartRow(label, intervals, link=page_anchor(scope, analysis)))
     rows.sort(key=_highest_first)
     chart = Chart([*measures, "AUROC of length alone"], rows)
 
-    subject = list_titles(plotted) if len(plotted) == 1 else "the named score"
+    subject = join_titles(plotted) if len(plotted) == 1 else "the named score"
     caption = (
         f"The AUROC of {subject} in each model, with 95% intervals, beside the AUROC of the "
         "answer's length alone. The dotted line is chance."

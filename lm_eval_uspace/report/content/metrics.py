@@ -30,8 +30,12 @@ from lm_eval_uspace.report.content.document import Plot, ReportTable, Section
 from lm_eval_uspace.report.content.findings import length_sentences
 from lm_eval_uspace.report.content.many_models import ranked_scores
 from lm_eval_uspace.report.content.plots import auroc_plot, deferral_plot, length_plot
-from lm_eval_uspace.report.content.score_tables import paper_tables, score_tables
-from lm_eval_uspace.report.content.tallies import count_scopes, median, median_and_range
+from lm_eval_uspace.report.content.score_tables import printable_score_tables, score_tables
+from lm_eval_uspace.report.content.tallies import (
+    count_with_noun,
+    median_and_range,
+    median_ignoring_nan,
+)
 from lm_eval_uspace.report.content.topic import (
     Rows,
     Topic,
@@ -61,19 +65,19 @@ def _scores_section(analysis: Analysis) -> Section:
             "is its mean over three large models, four tasks and three seeds, so do not expect the "
             "same numbers from your run."
         )
-    with_plots = topic.illustrated(analysis, scopes)
+    with_plots = topic.scopes_with_plots(analysis, scopes)
     if len(with_plots) < len(scopes):
         text.append(
             f"Plots for each model are drawn for at most {topic.MOST_ILLUSTRATED_MODELS} models "
             f"and {topic.MOST_ILLUSTRATED} tables. Report on fewer to get all of them."
         )
     parts = []
-    printable = []
+    tex_tables = []
     for scope in scopes:
         plots = _scope_plots(scope, layout) if scope in with_plots else []
         answer = as_paragraph(length_sentences(scope)) if scope in layout.main else []
         parts.append(Section(scope.name, tables=score_tables(scope), plots=plots, answer=answer))
-        printable += paper_tables(scope)
+        tex_tables += printable_score_tables(scope)
     is_several = len(layout.main) > 1
     summary = list(_length_summary(layout.by_model)) if is_several else None
     title = "How much of each score is length?"
@@ -81,7 +85,7 @@ def _scores_section(analysis: Analysis) -> Section:
     if not is_several:  # The one main scope stays open above the tasks that it averages.
         first_part, *other_parts = section.parts
         section = replace(section, parts=[replace(first_part, folded=False), *other_parts])
-    return replace(section, printable=printable)
+    return replace(section, tex_tables=tex_tables)
 
 
 def _length_summary(scopes: list[Scope]) -> Iterator[str]:
@@ -95,8 +99,8 @@ def _length_summary(scopes: list[Scope]) -> Iterator[str]:
             continue
         raw = median_and_range([scope.estimate(name, "auroc").value for scope in having])
         controlled = [scope.estimate(name, "auroc_lc").value for scope in having]
-        sentence = f"{score_title(name)} has a median AUROC of {raw} over {count_scopes(having)}"
-        if not math.isnan(median(controlled)):
+        sentence = f"{score_title(name)} has a median AUROC of {raw} over {count_with_noun(having)}"
+        if not math.isnan(median_ignoring_nan(controlled)):
             sentence += f", and of {median_and_range(controlled)} under length control"
         yield f"{sentence}."
 
@@ -138,7 +142,7 @@ def _other_rules_section(analysis: Analysis) -> Section:
         "differently. In a rule's reasons, "
         '"the gold" is the reference answer.'
     )
-    answers = grading.other_rules_answers(analysis)
+    answers = grading.findings_under_other_rules(analysis)
     parts = list(answers.parts)
     for rule, regraded in analysis.by_rule.items():
         title = f"Graded by {rule}"

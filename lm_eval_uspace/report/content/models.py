@@ -28,9 +28,9 @@ from lm_eval_uspace.report.content.document import (
     interval_entry,
     paragraphs_by_scope,
 )
-from lm_eval_uspace.report.content.leads import MOST_MODELS, side_by_side
+from lm_eval_uspace.report.content.leads import MOST_SIDE_BY_SIDE, side_by_side_table
 from lm_eval_uspace.report.content.score_tables import all_answers_title
-from lm_eval_uspace.report.content.shown import as_chosen, shown_side_by_side
+from lm_eval_uspace.report.content.shown import filter_by_show, side_by_side_rows
 from lm_eval_uspace.report.content.topic import Rows, Topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import counted, interval_bounds, metric_name, percent
@@ -69,16 +69,16 @@ def _side_by_side_section(analysis: Analysis) -> Section:
     for task, scopes in group_by(analysis.layout.tasks, lambda scope: scope.task).items():
         if len(scopes) < 2:
             continue
-        names, omissions = shown_side_by_side(scopes)
+        names, omissions = side_by_side_rows(scopes)
         for metric in ("auroc", "auroc_lc"):
-            table = side_by_side(scopes, names, [metric])
+            table = side_by_side_table(scopes, names, [metric])
             # Many models and few scores fit a page only with a row for each model.
-            if len(scopes) > max(MOST_MODELS, len(names)):
+            if len(scopes) > max(MOST_SIDE_BY_SIDE, len(names)):
                 table = _transposed(table)
             title = f"Models side by side: {task}, {metric_name(metric)}"
             caption = " ".join([_CAPTION.format(metric=metric_name(metric)), *omissions])
             tables.append(replace(table, title=title, caption=caption))
-    return Section("The models side by side", tables=tables, printable=tables)
+    return Section("The models side by side", tables=tables, tex_tables=tables)
 
 
 def _transposed(table: ReportTable) -> ReportTable:
@@ -104,7 +104,7 @@ def _paired_section(analysis: Analysis) -> Section:
         "How do the two runs differ?",
         text=[_PAIRED_INTRODUCTION],
         tables=tables,
-        printable=tables,
+        tex_tables=tables,
         answer=[_name_sides(comparison), *paragraphs_by_scope(sentences, named=True)],
         in_terminal=True,
     )
@@ -218,8 +218,8 @@ def _answers_table(comparison: ModelComparison, task: str, all_answers: str) -> 
 def _scores_table(comparison: ModelComparison, task: str, show: list[str] | None) -> ReportTable:
     """Return a table of A minus B in each score's AUROC."""
     gaps = comparison.gaps[task]
-    # `as_chosen` keeps the scores of `--show`, or all without it.
-    names = as_chosen(show, [name for name, metric in gaps if metric == "auroc"])
+    # `filter_by_show` keeps the scores of `--show`, or all without it.
+    names = filter_by_show(show, [name for name, metric in gaps if metric == "auroc"])
     rows = []
     for name in names:
         entries = [interval_entry(gaps[name, metric], signed=True) for metric in _SCORE_METRICS]

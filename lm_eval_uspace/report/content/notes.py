@@ -17,7 +17,7 @@ from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapsed_bins_
 from lm_eval_uspace.analysis.stats.logistic import MIN_PER_CLASS
 from lm_eval_uspace.report.content import run_notes
 from lm_eval_uspace.report.content.grading import grading_notes
-from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     join_with_and,
     percent,
@@ -175,7 +175,7 @@ def _partial_coverage(analysis: Analysis) -> Iterator[str]:
             if count < total:
                 yield (
                     f"{model}: only {count:,} of the {total:,} scored items have "
-                    f"{list_titles(names)}. Results on different items cannot be ranked: see the "
+                    f"{join_titles(names)}. Results on different items cannot be ranked: see the "
                     "paired comparisons and the like-for-like table."
                 )
     for model in analysis.subsets["unforced"].unscored_models:

@@ -18,7 +18,7 @@ _GENERATING_SOURCES = {
 }
 
 
-def sources(table: AnswerTable) -> list[str]:
+def source_sentences(table: AnswerTable) -> list[str]:
     """Say how each model's answers were made, scored and graded. Equal descriptions are joined."""
     models_by_origin: dict[str, list[str]] = {}
     # The cells from run folders, each with the facts about its run. Any other is from a file.
@@ -64,7 +64,7 @@ def _describe_file(cell: ScoredCell) -> str:
     return f"scores and verdicts as {name} gives them, which were not computed here"
 
 
-def terms(analysis: Analysis) -> dict[str, GlossaryTerm]:
+def glossary_terms(analysis: Analysis) -> dict[str, GlossaryTerm]:
     """Return the definitions of this report's scores, and then of the metrics, by name."""
     registered = glossary.score_terms()
     formulas: dict[str, FormulaRecord] = {}
@@ -82,7 +82,7 @@ def terms(analysis: Analysis) -> dict[str, GlossaryTerm]:
             definitions[name] = registered[name]
         else:
             definitions[name] = _user_score_term(name, analysis)
-    for name, term in glossary.METRICS.items():
+    for name, term in glossary.METRIC_TERMS.items():
         definitions.setdefault(name, term)
     return definitions
 

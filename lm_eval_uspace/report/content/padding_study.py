@@ -19,10 +19,10 @@ from lm_eval_uspace.report.content.document import (
     TableEntry,
     interval_entry,
 )
-from lm_eval_uspace.report.content.shown import as_chosen
-from lm_eval_uspace.report.content.tallies import tally
-from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
-from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.report.content.shown import filter_by_show
+from lm_eval_uspace.report.content.tallies import outcome_sentences
+from lm_eval_uspace.report.content.topic import PerTaskCsv, Rows, per_task_topic, value_and_bounds
+from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.grouping import group_by
 
 _INTRODUCTION = (
@@ -44,7 +44,7 @@ def _tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
     amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
     # Other tables leave out a score that equals another. This one keeps it, since two scores that
     # are equal on the original answers can differ on the padded ones.
-    names = as_chosen(scope.show, dict.fromkeys(name for _, name in effects))
+    names = filter_by_show(scope.show, dict.fromkeys(name for _, name in effects))
     entries = {key: interval_entry(auroc) for key, auroc in effects.items()}
     rows: list[Sequence[TableEntry | str]] = []
     for name in names:
@@ -81,7 +81,7 @@ def _sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
     largest = max(tokens for tokens, _ in effects)
     directions = _directions(effects)
     names = group_by(directions, lambda name: directions[name])
-    listed = {direction: list_titles(alike) for direction, alike in names.items()}
+    listed = {direction: join_titles(alike) for direction, alike in names.items()}
     yield f"With {largest:,} tokens of padding, these scores rise: {listed.get(_RISES, 'none')}."
     yield f"These fall: {listed.get(_FALLS, 'none')}."
     yield f"These stay, with no clear change: {listed.get(_STAYS, 'none')}."
@@ -94,7 +94,7 @@ def _sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
     ]
     if left_out:
         yield (
-            f"The study lacks the current version of {list_titles(left_out)}. Run `uspace study "
+            f"The study lacks the current version of {join_titles(left_out)}. Run `uspace study "
             "padding` again to include it."
         )
 
@@ -108,14 +108,14 @@ def _summary(all_effects: Mapping[Scope, PaddingEffects]) -> Iterator[str]:
             if name in directions:
                 outcomes[scope] = f"With padding, {score_title(name)} {directions[name]}"
         if outcomes:
-            yield " ".join(tally(outcomes))
+            yield " ".join(outcome_sentences(outcomes))
 
 
 def _plots(scope: Scope, effects: PaddingEffects) -> Iterator[Plot]:
     """Yield a plot with a row for each score, and a mark for each amount of padding."""
     amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
     rows = []
-    for name in as_chosen(scope.show, dict.fromkeys(name for _, name in effects)):
+    for name in filter_by_show(scope.show, dict.fromkeys(name for _, name in effects)):
         aurocs = [effects.get((tokens, name), NO_VALUE) for tokens in amounts]
         rows.append(ChartRow(score_title(name), aurocs))
     if not rows:
@@ -141,6 +141,6 @@ PADDING_STUDY = per_task_topic(
     summary=_summary,
     plots=_plots,
     tables=_tables,
-    results={"padding": TaskResults("tokens,score,value,low,high", _csv_rows)},
+    results={"padding": PerTaskCsv("tokens,score,value,low,high", _csv_rows)},
     most_in_terminal=math.inf,
 )

@@ -15,14 +15,14 @@ from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.report.content.charts import Chart, ChartRow, chart_figure
 from lm_eval_uspace.report.content.document import Plot
 from lm_eval_uspace.report.content.drawing import (
-    LINES,
-    VERDICT_LINES,
+    LINE_STYLES,
+    RIGHT_WRONG_STYLES,
     draw_legend,
     format_count_axis,
     small_figure,
 )
-from lm_eval_uspace.report.content.shown import drawn_scores, omission_sentences, shown_scores
-from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.report.content.shown import omitted_row_sentences, scores_to_plot, shown_scores
+from lm_eval_uspace.report.glossary import join_titles, score_title
 
 # The marks that can follow a score's label, and what the caption says of each.
 _FOOTNOTES = {
@@ -39,7 +39,7 @@ def auroc_plot(scope: Scope) -> Plot | None:
     plot = auroc_chart(scope, shown_scores(scope))
     if not (plot and plot.chart):
         return None
-    caption = " ".join([plot.caption, *omission_sentences(scope)])
+    caption = " ".join([plot.caption, *omitted_row_sentences(scope)])
     return replace(plot, caption=caption, figure=chart_figure(plot.chart))
 
 
@@ -104,7 +104,7 @@ def length_plot(scope: Scope) -> Plot | None:
             continue
         counts, _ = np.histogram(lengths, edges)
         shares = 100 * counts / len(lengths)
-        style = VERDICT_LINES[verdict]
+        style = RIGHT_WRONG_STYLES[verdict]
         label = f"{verdict} ({len(lengths):,})"
         axes.stairs(shares, edges, fill=True, color=style.colour, alpha=0.15)
         axes.stairs(shares, edges, color=style.colour, linestyle=style.dashes, label=label)
@@ -138,12 +138,12 @@ def deferral_plot(scope: Scope) -> Plot | None:
         aurc = scope.estimate(name, "aurc")
         if aurc.n == scope.n_scored:  # Every scored answer has this score.
             merits[name] = -aurc.value  # A lower AURC is better.
-    names = drawn_scores(scope, merits)
+    names = scores_to_plot(scope, merits)
     if not names:
         return None
     figure, axes = small_figure()
     lines = []
-    for name, style in zip(names, LINES, strict=False):
+    for name, style in zip(names, LINE_STYLES, strict=False):
         curves = [
             kept_accuracy(cell.wrong[cell.scored], cell.scores[name][cell.scored])
             for cell in scope.cells
@@ -152,7 +152,7 @@ def deferral_plot(scope: Scope) -> Plot | None:
         lines += axes.plot(100 * _DEFERRED_SHARES, 100 * accuracy, style.dashes, color=style.colour)
     axes.set(xlabel="Answers handed to a person (%)", ylabel="Accuracy of the rest (%)")
     draw_legend(figure, lines, names)
-    caption = f"Accuracy when the most doubtful answers go to a person, by {list_titles(names)}."
+    caption = f"Accuracy when the most doubtful answers go to a person, by {join_titles(names)}."
     return Plot("handing-over", caption, figure)
 
 

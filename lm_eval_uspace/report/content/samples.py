@@ -28,15 +28,19 @@ from lm_eval_uspace.report.content.document import (
     interval_entry,
 )
 from lm_eval_uspace.report.content.drawing import (
-    LINES,
+    LINE_STYLES,
     draw_intervals,
     format_count_axis,
     small_figure,
 )
 from lm_eval_uspace.report.content.many_models import ranked_scores
-from lm_eval_uspace.report.content.shown import as_chosen
-from lm_eval_uspace.report.content.tallies import count_scopes, median_and_range, tally
-from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
+from lm_eval_uspace.report.content.shown import filter_by_show
+from lm_eval_uspace.report.content.tallies import (
+    count_with_noun,
+    median_and_range,
+    outcome_sentences,
+)
+from lm_eval_uspace.report.content.topic import PerTaskCsv, Rows, per_task_topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import percent, printable, shortened, with_interval
 
@@ -120,15 +124,15 @@ def _vote_summary(all_results: Mapping[Scope, VoteResults]) -> Iterator[str]:
         against_majority[scope] = _outcome("the best choice by a score", verdict, "the majority")
     middle = median_and_range([gain.value for gain in gains.values()], signed=True)
     yield (
-        f"Over {count_scopes(gains)}, a majority vote gains a median of {middle} points over a "
+        f"Over {count_with_noun(gains)}, a majority vote gains a median of {middle} points over a "
         "single answer."
     )
     outcomes = {
         scope: "The gain is clear" if gain.low > 0 else "There is no clear gain"
         for scope, gain in gains.items()
     }
-    yield " ".join(tally(outcomes))
-    yield " ".join(tally(against_majority))
+    yield " ".join(outcome_sentences(outcomes))
+    yield " ".join(outcome_sentences(against_majority))
 
 
 def _vote_tables(scope: Scope, results: VoteResults) -> Iterator[ReportTable]:
@@ -166,7 +170,7 @@ def _vote_plots(scope: Scope, results: VoteResults) -> Iterator[Plot]:
     on_same_items = results.like_for_like or results
     costs = list(on_same_items.tokens.values())
     lines = []
-    for method, style in zip(methods, LINES, strict=False):
+    for method, style in zip(methods, LINE_STYLES, strict=False):
         accuracies = [on_same_items.accuracy[method, k] for k in on_same_items.tokens]
         lines.append(draw_intervals(axes, costs, accuracies, style))
     logarithmic = min(costs) > 0 and max(costs) > 4 * min(costs)
@@ -209,7 +213,7 @@ def _within_summary(all_aurocs: Mapping[Scope, dict[str, Interval]]) -> Iterator
         within = median_and_range([all_aurocs[scope][name].value for scope in having])
         across = median_and_range([scope.estimate(name, "auroc").value for scope in having])
         yield (
-            f"Over {count_scopes(having)}, {score_title(name)} has a median AUROC of {within} "
+            f"Over {count_with_noun(having)}, {score_title(name)} has a median AUROC of {within} "
             f"within a question, and of {across} across questions."
         )
 
@@ -217,7 +221,7 @@ def _within_summary(all_aurocs: Mapping[Scope, dict[str, Interval]]) -> Iterator
 def _within_tables(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[ReportTable]:
     """Yield a table of each score's AUROC across questions and within a question."""
     rows: list[list[TableEntry | str]] = []
-    for name in as_chosen(scope.show, aurocs):
+    for name in filter_by_show(scope.show, aurocs):
         within = aurocs[name]
         across = scope.estimate(name, "auroc")
         rows.append(
@@ -239,7 +243,7 @@ VOTES = per_task_topic(
     sentences=_vote_sentences,
     summary=_vote_summary,
     tables=_vote_tables,
-    results={"votes": TaskResults("method,k,value,low,high,tokens", _vote_rows)},
+    results={"votes": PerTaskCsv("method,k,value,low,high,tokens", _vote_rows)},
     plots=_vote_plots,
     most_in_terminal=2,
 )
@@ -250,5 +254,5 @@ WITHIN_QUESTION = per_task_topic(
     sentences=_within_sentences,
     summary=_within_summary,
     tables=_within_tables,
-    results={"within": TaskResults("score,value,low,high,n", _within_rows)},
+    results={"within": PerTaskCsv("score,value,low,high,n", _within_rows)},
 )

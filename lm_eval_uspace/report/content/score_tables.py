@@ -1,8 +1,9 @@
 """The report's main tables: a row for each score, with its raw and length-controlled metrics.
 
-There are three layouts of the same numbers: `leading_table` for the terminal, `score_tables` for
-the page and Markdown, and `paper_tables` for LaTeX. Each is put together from columns.
-A metric's name with `_lc` is its length-controlled form, and with `_drop` is raw minus controlled.
+There are three layouts of the same numbers: `terminal_auroc_table` for the terminal,
+`score_tables` for the page and Markdown, and `printable_score_tables` for LaTeX. Each is put
+together from columns. A metric's name with `_lc` is its length-controlled form, and with `_drop` is
+raw minus controlled.
 """
 
 from collections import defaultdict
@@ -18,8 +19,8 @@ from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.decisions import NEEDS_LABELS
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry, interval_entry
-from lm_eval_uspace.report.content.shown import as_chosen, omission_sentences, shown_scores
-from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.report.content.shown import filter_by_show, omitted_row_sentences, shown_scores
+from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.store.stored_scores import StoredScore
 from lm_eval_uspace.utils.formatting import part_of_total
 
@@ -145,7 +146,7 @@ class _ColumnBuilder:
         return [self.scope.estimate(name, metric) for name in self.names]
 
 
-def leading_table(scope: Scope, names: list[str]) -> ReportTable:
+def terminal_auroc_table(scope: Scope, names: list[str]) -> ReportTable:
     """Return the AUROC of the named scores, in a table that is narrow enough for the terminal."""
     build = _ColumnBuilder(scope, names)
     columns = [
@@ -173,12 +174,12 @@ def score_tables(scope: Scope) -> list[ReportTable]:
         *build.coverage(),
     ]
     auroc_table = _from_columns(f"AUROC: {scope.name}", auroc_columns, _caption(scope))
-    other_caption = " ".join([_AUPRC_CAPTION, *omission_sentences(scope)])
+    other_caption = " ".join([_AUPRC_CAPTION, *omitted_row_sentences(scope)])
     other_table = _from_columns(f"AUPRC and AURC: {scope.name}", other_columns, other_caption)
     return [auroc_table, replace(other_table, folded=True)]
 
 
-def paper_tables(scope: Scope) -> list[ReportTable]:
+def printable_score_tables(scope: Scope) -> list[ReportTable]:
     """Return a scope's metrics in three tables that are narrow enough to print."""
     build = _ColumnBuilder(scope, shown_scores(scope))
     titles = build.titles()
@@ -244,17 +245,17 @@ def _caption(scope: Scope) -> str:
         )
     omitted = [name for name in score_names(scope.cells) if name not in scope.scores]
     if omitted and scope.show is None:
-        sentences.append(f"Not every model and task has {list_titles(omitted)}.")
+        sentences.append(f"Not every model and task has {join_titles(omitted)}.")
     if scope.lacks_many:
         sentences.append(f"These results may be biased: {why_unfair(scope.cells)}.")
-    fitted = as_chosen(scope.show, fitted_names(scope.cells))
+    fitted = filter_by_show(scope.show, fitted_names(scope.cells))
     if fitted:
         sentences.append(
-            f"Fitted on labels, and not in the U-Space paper: {list_titles(fitted)}. Their "
+            f"Fitted on labels, and not in the U-Space paper: {join_titles(fitted)}. Their "
             "intervals do not include how the fit would vary with other training answers."
         )
     if scope.apart:
         sentences.append(f"Left out of the averages: {scope.apart}.")
     sentences += scope.remarks
-    sentences += omission_sentences(scope)
+    sentences += omitted_row_sentences(scope)
     return " ".join(sentences)

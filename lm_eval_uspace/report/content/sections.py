@@ -22,13 +22,13 @@ from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.content.headline import headline, overview
 from lm_eval_uspace.report.content.leads import (
     compared_scores,
+    first_screen_scores,
     how_to_read,
-    leading_scores,
     main_question,
 )
 from lm_eval_uspace.report.content.many_models import across_models
 from lm_eval_uspace.report.content.notes import notes
-from lm_eval_uspace.report.content.origins import sources, terms
+from lm_eval_uspace.report.content.origins import glossary_terms, source_sentences
 from lm_eval_uspace.report.content.plots import auroc_chart
 from lm_eval_uspace.report.content.topic import Topic
 
@@ -72,7 +72,7 @@ def build_document(analysis: Analysis, *, with_sections: bool = True) -> Documen
     # With a single scope, the page shows a chart in place of the overview table.
     chart = None
     if len(main_scopes) == 1:
-        names = leading_scores(main_scopes[0], compared_scores(analysis))
+        names = first_screen_scores(main_scopes[0], compared_scores(analysis))
         chart = auroc_chart(main_scopes[0], names)
     main_notes, similar_notes = notes(analysis)
     return Document(
@@ -82,9 +82,9 @@ def build_document(analysis: Analysis, *, with_sections: bool = True) -> Documen
         across_models=across_models(analysis, with_figure=with_sections),
         overview=overview(analysis),
         chart=chart,
-        sources=sources(analysis.table),
-        terms=terms(analysis),
-        printable_tables=[table for section in sections for table in section.printable],
+        sources=source_sentences(analysis.table),
+        terms=glossary_terms(analysis),
+        printable_tables=[table for section in sections for table in section.tex_tables],
         notes=main_notes,
         similar_notes=similar_notes,
         sections=[section for section in sections if not section.is_empty],

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.score_names import score_names
-from lm_eval_uspace.report.content.drawing import LINES
-from lm_eval_uspace.report.glossary import list_titles, score_title
+from lm_eval_uspace.report.content.drawing import LINE_STYLES
+from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.scores.single_pass import DEEPCONF_WINDOW
 from lm_eval_uspace.utils.grouping import group_by
 
 
-def as_chosen(show: Sequence[str] | None, names: Iterable[str]) -> list[str]:
+def filter_by_show(show: Sequence[str] | None, names: Iterable[str]) -> list[str]:
     """Return the `names` that are in `show`, in the order of `show`. If it is None, return all."""
     available = list(names)
     if show is None:
@@ -26,11 +26,11 @@ def as_chosen(show: Sequence[str] | None, names: Iterable[str]) -> list[str]:
 def shown_scores(scope: Scope, names: Iterable[str] | None = None) -> list[str]:
     """Return the rows of a table or plot of a scope's answers, out of `names` or of all scores."""
     repeats = _repeats(scope)
-    chosen = as_chosen(scope.show, scope.scores if names is None else names)
+    chosen = filter_by_show(scope.show, scope.scores if names is None else names)
     return [name for name in chosen if name not in repeats]
 
 
-def shown_side_by_side(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
+def side_by_side_rows(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
     """Return the rows of a table of several scopes, and the caption's sentences on those left out.
 
     A score is left out only if it equals the same other score in every scope that has it.
@@ -39,7 +39,7 @@ def shown_side_by_side(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
     for scope in scopes:
         cells += scope.cells
     # `show` holds the scores of `--show`, and is the same in every scope.
-    names = as_chosen(scopes[0].show, score_names(cells))
+    names = filter_by_show(scopes[0].show, score_names(cells))
     repeats = {}
     for name in names:
         # For each scope, the score that this one equals there, or "" if it equals none.
@@ -49,7 +49,7 @@ def shown_side_by_side(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
     return [name for name in names if name not in repeats], list(_repeat_sentences(repeats))
 
 
-def drawn_scores(scope: Scope, merits: Mapping[str, float]) -> list[str]:
+def scores_to_plot(scope: Scope, merits: Mapping[str, float]) -> list[str]:
     """Choose the scores of a line plot, which has room for one in each line style.
 
     The candidates are the keys of `merits`, whose values rate them, such as by AUROC. The first
@@ -59,21 +59,21 @@ def drawn_scores(scope: Scope, merits: Mapping[str, float]) -> list[str]:
     if scope.show is None:
         # False sorts before True.
         names.sort(key=lambda name: (name != "length", name != "ulens", -merits[name]))
-    return names[: len(LINES)]
+    return names[: len(LINE_STYLES)]
 
 
-def omission_sentences(scope: Scope) -> Iterator[str]:
+def omitted_row_sentences(scope: Scope) -> Iterator[str]:
     """Yield a caption's sentences on the rows that a reader might expect, but that are left out."""
     absent = [name for name in scope.show or () if name not in scope.scores]
     if absent:
-        yield f"There is no row for {list_titles(absent)}, since these answers have no such values."
+        yield f"There is no row for {join_titles(absent)}, since these answers have no such values."
     yield from _repeat_sentences(_repeats(scope))
 
 
 def _repeat_sentences(repeats: Mapping[str, str]) -> Iterator[str]:
     """Name the scores that are left out, given for each the score that it equals."""
     for original, names in group_by(repeats, repeats.__getitem__).items():
-        sentence = f"Left out for being equal to {score_title(original)}: {list_titles(names)}"
+        sentence = f"Left out for being equal to {score_title(original)}: {join_titles(names)}"
         # DeepConf's variants use a sliding window of tokens, and so equal it on short answers.
         if original == "deepconf" and all(name.startswith("deepconf_") for name in names):
             sentence += f" (no answer is longer than their window of {DEEPCONF_WINDOW:,} tokens)"

@@ -17,7 +17,7 @@ from lm_eval_uspace.utils.grouping import group_by
 _MOST_NAMED = 3
 
 
-def tally(outcomes: Mapping[Scope, str]) -> Iterator[str]:
+def outcome_sentences(outcomes: Mapping[Scope, str]) -> Iterator[str]:
     """Yield a sentence for each distinct outcome, the commonest first.
 
     Args:
@@ -26,15 +26,15 @@ def tally(outcomes: Mapping[Scope, str]) -> Iterator[str]:
     """
     groups = group_by(outcomes, lambda scope: outcomes[scope])
     for outcome in sorted(groups, key=lambda outcome: -len(groups[outcome])):
-        yield f"{outcome} in {how_many(groups[outcome], outcomes)}."
+        yield f"{outcome} in {count_out_of(groups[outcome], outcomes)}."
 
 
-def how_many(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
+def count_out_of(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
     """Count `some` out of `all_scopes`, as in "all 6 models" or "2 of 6 models (a and b)"."""
     # A single scope is named, since "1 of 1 models" would say less.
     if len(all_scopes) == 1:
         return next(iter(all_scopes)).name
-    total = count_scopes(all_scopes)
+    total = count_with_noun(all_scopes)
     if len(some) == len(all_scopes):
         # "2 models" becomes "both models".
         return f"all {total}" if len(some) > 2 else total.replace("2", "both", 1)
@@ -44,7 +44,7 @@ def how_many(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
     return f"{len(some)} of {total} ({join_with_and(names[scope] for scope in some)})"
 
 
-def count_scopes(scopes: Collection[Scope]) -> str:
+def count_with_noun(scopes: Collection[Scope]) -> str:
     """Count some scopes, as in "6 models" or "4 tasks"."""
     return f"{len(scopes):,} {scope_noun(scopes)}"
 
@@ -67,7 +67,7 @@ def short_names(scopes: Collection[Scope]) -> dict[Scope, str]:
     return {scope: scope.name for scope in scopes}
 
 
-def median(values: Iterable[float]) -> float:
+def median_ignoring_nan(values: Iterable[float]) -> float:
     """Return the median of the values that are not NaN, or NaN if there are none."""
     known = _known(values)
     return float(np.median(known)) if known else math.nan
@@ -86,7 +86,7 @@ def value_range(values: Iterable[float], *, signed: bool = False) -> str:
 
 def median_and_range(values: Collection[float], *, signed: bool = False) -> str:
     """Format the median of some fractions and their range, as in "64.0 (range 50.1 to 77.0)"."""
-    middle = percent(median(values), signed=signed)
+    middle = percent(median_ignoring_nan(values), signed=signed)
     spread = value_range(values, signed=signed)
     return f"{middle} (range {spread})" if spread else middle
 

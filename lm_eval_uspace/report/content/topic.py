@@ -20,7 +20,7 @@ from lm_eval_uspace.report.content.document import (
     Section,
     paragraphs_by_scope,
 )
-from lm_eval_uspace.report.content.tallies import count_scopes
+from lm_eval_uspace.report.content.tallies import count_with_noun
 
 # Drawing is slow and the page must stay small, so only this many scopes of a section get plots.
 MOST_ILLUSTRATED = 24
@@ -42,7 +42,7 @@ class Topic:
 
 
 @dataclass(frozen=True)
-class TaskResults(Generic[Result]):
+class PerTaskCsv(Generic[Result]):
     """One CSV table of a `per_task_topic`, which puts the columns `model` and `task` in front."""
 
     columns: str
@@ -58,7 +58,7 @@ def per_task_topic(
     measure: Callable[[Scope], Result | None],
     sentences: Callable[[Scope, Result], Iterable[str]],
     tables: Callable[[Scope, Result], Iterable[ReportTable]],
-    results: Mapping[str, TaskResults[Result]],
+    results: Mapping[str, PerTaskCsv[Result]],
     plots: Callable[[Scope, Result], Iterable[Plot]] | None = None,
     summary: Callable[[Mapping[Scope, Result]], Iterable[str]] | None = None,
     most_in_terminal: float = 0,
@@ -80,7 +80,7 @@ def per_task_topic(
     def section(analysis: Analysis) -> Section:
         # The result for each model and task that has one. It is computed once, and then kept.
         measured = analysis.by_task(measure)
-        with_plots = illustrated(analysis, list(measured))
+        with_plots = scopes_with_plots(analysis, list(measured))
         parts = []
         for scope, result in measured.items():
             part = Section(
@@ -97,12 +97,12 @@ def per_task_topic(
             question, text, parts, overall, named=len(analysis.layout.tasks) > 1
         )
         if len(parts) > MOST_PARAGRAPHS and not overall:
-            pointer = f"Each of the {count_scopes(measured)} has its own answer below."
+            pointer = f"Each of the {count_with_noun(measured)} has its own answer below."
             built = replace(built, answer=[pointer])
         # With the default of 0, no section that has a result is printed.
         return replace(built, in_terminal=len(measured) <= most_in_terminal)
 
-    def rows(table: TaskResults[Result], analysis: Analysis) -> Rows:
+    def rows(table: PerTaskCsv[Result], analysis: Analysis) -> Rows:
         yield ["model", "task", *table.columns.split(",")]
         for scope, result in analysis.by_task(measure).items():
             for row in table.rows(result):
@@ -145,7 +145,7 @@ def as_paragraph(sentences: Iterable[str]) -> list[str]:
     return [text] if text else []
 
 
-def illustrated(analysis: Analysis, scopes: Sequence[Scope]) -> Sequence[Scope]:
+def scopes_with_plots(analysis: Analysis, scopes: Sequence[Scope]) -> Sequence[Scope]:
     """Return those of a section's scopes that get drawn plots."""
     n_models = len({scope.model for scope in analysis.layout.tasks})
     return scopes[:MOST_ILLUSTRATED] if n_models <= MOST_ILLUSTRATED_MODELS else []

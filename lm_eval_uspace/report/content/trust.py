@@ -17,9 +17,9 @@ from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.document import KeyQuestion
 from lm_eval_uspace.report.content.findings import (
-    accuracy_range,
-    sample_sentences,
+    labelled_sample_sentences,
     undecided_sentences,
+    why_no_finding,
 )
 from lm_eval_uspace.report.content.grading import repeat_under_other_rules
 from lm_eval_uspace.report.content.leads import (
@@ -46,7 +46,7 @@ _MANY_DISPUTES = 0.1
 def trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
     """Say whether the run can be trusted, with the most serious warning first."""
     if scope.lacks_many:
-        sentences = [accuracy_range(scope), how_to_complete(scope.cells)]
+        sentences = [why_no_finding(scope), how_to_complete(scope.cells)]
         return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
     serious = list(_serious_warnings(scope))
     minor = list(_minor_warnings(scope, analysis))
@@ -113,7 +113,7 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
         )
     if any(cell.info.of_other_shards for cell in cells):
         yield "It is only a part: some of its shards are not here."
-    yield from sample_sentences(scope)
+    yield from labelled_sample_sentences(scope)
     lead = leading_comparison(scope, analysis)
     if lead and lead.depends_on:
         yield f"Its finding {verdict_text(lead)}."

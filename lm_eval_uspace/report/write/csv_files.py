@@ -31,7 +31,7 @@ class Verbatim(str):
     """
 
 
-def csv_file(name: str, frame: pd.DataFrame) -> str:
+def report_csv_text(name: str, frame: pd.DataFrame) -> str:
     """Return the text of one of a report's CSV files."""
     buffer = io.StringIO()
     writer = csv.writer(buffer)

@@ -10,10 +10,10 @@ from matplotlib import rc_context
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.report.content.answers import answer_table
 from lm_eval_uspace.report.content.document import Document
-from lm_eval_uspace.report.content.drawing import STYLE
+from lm_eval_uspace.report.content.drawing import MATPLOTLIB_STYLE
 from lm_eval_uspace.report.content.sections import build_document
 from lm_eval_uspace.report.views import Views, view_names
-from lm_eval_uspace.report.write.csv_files import csv_file
+from lm_eval_uspace.report.write.csv_files import report_csv_text
 from lm_eval_uspace.report.write.folder import plot_folder_files, write_folder
 from lm_eval_uspace.report.write.latex import latex_tables
 from lm_eval_uspace.report.write.page import html_page
@@ -27,7 +27,7 @@ def write_report(out: Path, analysis: Analysis, views: Views) -> Document:
     # Registers a cut-down font, which makes the PDF files faster to write.
     add_small_font()
     # The content comes first. It computes the results, which the forked processes then inherit.
-    with rc_context(STYLE):
+    with rc_context(MATPLOTLIB_STYLE):
         content = build_document(analysis)
     csv_jobs = {f"{name}.csv": partial(_csv_text, views, name) for name in view_names()}
     texts = in_parallel("Tables", csv_jobs)
@@ -48,4 +48,4 @@ def write_report(out: Path, analysis: Analysis, views: Views) -> Document:
 
 
 def _csv_text(views: Views, name: str) -> str:
-    return csv_file(f"{name}.csv", views[name])
+    return report_csv_text(f"{name}.csv", views[name])

@@ -61,7 +61,7 @@ class _TermLinker:
     """A Jinja filter that escapes text, and turns each glossary term in it into a button."""
 
     def __init__(self, terms: Mapping[str, GlossaryTerm]) -> None:
-        standard_terms = set(glossary.score_terms().values()) | set(glossary.METRICS.values())
+        standard_terms = set(glossary.score_terms().values()) | set(glossary.METRIC_TERMS.values())
         self.term_numbers: dict[str, int] = {}
         # A user's score may be called "a" or "score", so only our own terms are linked within a
         # longer text. The user's are linked where they are the whole text.

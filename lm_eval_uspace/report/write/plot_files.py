@@ -14,7 +14,7 @@ from fontTools.ttLib import TTFont
 from matplotlib import font_manager, rc_context
 
 from lm_eval_uspace.report.content.document import Plot
-from lm_eval_uspace.report.content.drawing import FONTS, ON_DARK, STYLE
+from lm_eval_uspace.report.content.drawing import DARK_MODE_COLOURS, FONTS, MATPLOTLIB_STYLE
 from lm_eval_uspace.utils.temporary import writing_temporary_files
 
 PlotFiles = dict[Plot, dict[str, bytes]]
@@ -72,7 +72,7 @@ def add_small_font() -> None:
     font_manager.fontManager.addfont(path)
 
 
-@rc_context(STYLE)
+@rc_context(MATPLOTLIB_STYLE)
 def render_plot(plot: Plot) -> dict[str, bytes]:
     """Render a plot in each format. The files hold no date, so equal input gives equal bytes.
 
@@ -103,6 +103,6 @@ def render_plot(plot: Plot) -> dict[str, bytes]:
 
 def _for_dark_mode(svg: bytes) -> bytes:
     """Replace the colours in an SVG's styles, such as "stroke: #0072b2", with lighter ones."""
-    for colour, dark_mode_colour in ON_DARK.items():
+    for colour, dark_mode_colour in DARK_MODE_COLOURS.items():
         svg = svg.replace(f": {colour}".encode(), f": {dark_mode_colour}".encode())
     return svg

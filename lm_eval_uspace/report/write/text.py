@@ -1,7 +1,7 @@
 """Render a report's `Document` as plain text: whole as Markdown, and in short for the terminal.
 
-Other commands use `terminal_table` and `wrapped` for their own output. All text goes through
-`printable`, since names and answers can hold control characters.
+Other commands use `terminal_table` and `wrap_for_terminal` for their own output. All text goes
+through `printable`, since names and answers can hold control characters.
 """
 
 import re
@@ -142,7 +142,7 @@ def terminal_report(document: Document) -> str:
         paragraphs += summary.answer
     paragraphs += [_verdict_line(headline) for headline in listed]
     paragraphs.append(document.how_to_read)
-    lines = [printable(document.question)] + [wrapped(text, "  ") for text in paragraphs]
+    lines = [printable(document.question)] + [wrap_for_terminal(text, "  ") for text in paragraphs]
     blocks = ["\n".join(lines)]
     if summary:
         blocks += [terminal_table(table) for table in summary.tables]
@@ -162,7 +162,7 @@ def _terminal_section(section: Section) -> str:
     """Return a section's title, its answer or else its introduction, and its terminal tables."""
     paragraphs = section.answer or section.text
     lines = [printable(section.title)]
-    lines += [wrapped(paragraph, "  ") for paragraph in paragraphs]
+    lines += [wrap_for_terminal(paragraph, "  ") for paragraph in paragraphs]
     lines += [terminal_table(table) for table in section.tables if table.in_terminal]
     return "\n".join(lines)
 
@@ -174,8 +174,8 @@ def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
     """
     if len(headlines) == 1:
         questions = headlines[0].key_questions
-        yield wrapped(_question_line(questions[0], most_sentences=1))
-        yield wrapped(_question_line(questions[-1]))
+        yield wrap_for_terminal(_question_line(questions[0], most_sentences=1))
+        yield wrap_for_terminal(_question_line(questions[-1]))
         return
     # Scopes with the same first warning share a line.
     names_by_warning: dict[str, list[str]] = {}
@@ -187,7 +187,7 @@ def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
             names_by_warning.setdefault(warning, []).append(headline.scope_name)
     for warning, names in list(names_by_warning.items())[:_MOST_WARNINGS]:
         subject = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
-        yield wrapped(f"Trust {subject}? {warning}")
+        yield wrap_for_terminal(f"Trust {subject}? {warning}")
     n_hidden = sum(len(names) for names in list(names_by_warning.values())[_MOST_WARNINGS:])
     if n_hidden:
         yield f"The report has a warning on {n_hidden:,} more."
@@ -209,7 +209,7 @@ def _note_lines(document: Document) -> list[str]:
     shown: list[str] = []
     n_lines = 0
     for note in notes:
-        bullet = wrapped(note, "- ")
+        bullet = wrap_for_terminal(note, "- ")
         n_lines += bullet.count("\n") + 1
         if shown and n_lines > _MOST_NOTE_LINES:
             break
@@ -227,7 +227,7 @@ def terminal_table(table: ReportTable) -> str:
     lines = _aligned_lines(table, with_details=True)
     if max(map(len, lines)) > _WIDEST_TABLE and table.text_columns == 1:
         lines = _aligned_lines(table, with_details=False)
-    return "\n".join([printable(table.title), *lines, wrapped(table.caption)]).strip("\n")
+    return "\n".join([printable(table.title), *lines, wrap_for_terminal(table.caption)]).strip("\n")
 
 
 def _aligned_lines(table: ReportTable, *, with_details: bool) -> list[str]:
@@ -251,7 +251,7 @@ def _aligned_lines(table: ReportTable, *, with_details: bool) -> list[str]:
     return ["  ".join(pieces).rstrip() for pieces in zip(*columns, strict=True)]
 
 
-def wrapped(text: str, bullet: str = "") -> str:
+def wrap_for_terminal(text: str, bullet: str = "") -> str:
     """Wrap text for the terminal, with `bullet` before its first line and the others indented."""
     return textwrap.fill(
         printable(text),

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm_eval_uspace.analysis.read.training_sample import training_sample
-from lm_eval_uspace.cli.reading import comma_list
+from lm_eval_uspace.cli.reading import parse_comma_list
 from lm_eval_uspace.grading.grader import check_grading_is_stored
 from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
 from lm_eval_uspace.scores.baselines.method import ScoringMethod
@@ -44,8 +44,12 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="N items of each task and seed",
     )
-    parser.add_argument("--tasks", type=comma_list, metavar="TASK,...", help="only these tasks")
-    parser.add_argument("--seeds", type=comma_list, metavar="SEED,...", help="only these seeds")
+    parser.add_argument(
+        "--tasks", type=parse_comma_list, metavar="TASK,...", help="only these tasks"
+    )
+    parser.add_argument(
+        "--seeds", type=parse_comma_list, metavar="SEED,...", help="only these seeds"
+    )
     parser.add_argument(
         "--model_args",
         default="",
@@ -55,7 +59,7 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry_run", action="store_true", help="print the cost, and change nothing")
 
 
-def add_to_runs(
+def run_scoring_methods(
     args: argparse.Namespace, make_methods: Callable[[ScoringContext], list[ScoringMethod]]
 ) -> int:
     """Print the cost of some scoring methods, apply them to the runs, and return the exit status.
