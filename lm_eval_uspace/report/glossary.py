@@ -66,8 +66,8 @@ METRIC_TERMS = {
     "auroc_bal": GlossaryTerm(
         title="Balanced AUROC",
         meaning=(
-            "Length-controlled AUROC that gives equal weight to pairs in which the wrong answer is "
-            "the longer and the shorter one, so that length itself has exactly 50."
+            "Length-controlled AUROC that gives the same weight to pairs in which the wrong answer "
+            "is the longer and the shorter one, so that length itself has exactly 50."
         ),
         source=OURS,
         direction=_CHANCE,

@@ -242,7 +242,7 @@ def test_a_table_without_both_kinds_of_answer_gives_no_auroc(tmp_path, correct):
     columns = {"correct": correct, "length": range(len(correct)), "s": range(len(correct))}
     report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns), figures=1)
     assert math.isnan(report.number("metrics", score="s", metric="auroc"))
-    assert "set apart" in report.text
+    assert "is left out of the averages" in report.text
     assert "nan" not in report.text
 
 
