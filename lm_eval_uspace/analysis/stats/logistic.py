@@ -65,7 +65,7 @@ class Logistic:
         Args:
             features: [n, d] The answers' features, all finite.
             wrong: [n] Whether each answer is wrong.
-            strength: The strength of the L2 penalty, which is 1 / C in scikit-learn.
+            strength: The strength of the L2 penalty, which is scikit-learn's `alpha`, or 1 / C.
             on_ranks: Whether to use only the features' ranks, so that a score gives the same fit on
                 any monotone scale. With enough labels, squares are then added as well. They let the
                 fit bend, since the very surest answers can be repetition loops, and wrong.
@@ -102,7 +102,12 @@ class Logistic:
         is_constant = np.ptp(inputs, axis=0) == 0
         scale[is_constant] = 1
 
-        regression = LogisticRegression(C=1 / strength, max_iter=1000)
+        regression = LogisticRegression(solver="lbfgs", max_iter=1000)
+        # scikit-learn 1.10 replaces `C` with its inverse, `alpha`.
+        if "alpha" in regression.get_params():
+            regression.set_params(alpha=strength)
+        else:
+            regression.set_params(C=1 / strength)
         regression.fit((inputs - mean) / scale, wrong)
         return cls(
             mean=mean,

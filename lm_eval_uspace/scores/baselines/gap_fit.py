@@ -128,8 +128,7 @@ def _regress_on_best_layers(train: Doubles, wrong: Labels, test: Doubles) -> Dou
 
     # The intercept is not penalised, so centring changes only how well the solver converges.
     centre = best_train.mean(axis=0)
-    # C=1 is scikit-learn's default penalty. The other two values only make the solver run to the
-    # end.
-    regression = LogisticRegression(C=1.0, tol=1e-8, max_iter=10_000)
+    # The penalty is scikit-learn's default, C=1. These two values make the solver run to the end.
+    regression = LogisticRegression(tol=1e-8, max_iter=10_000)
     regression.fit(best_train - centre, wrong)
     return np.asarray(regression.decision_function(best_test - centre))
