@@ -41,6 +41,7 @@ from lm_eval_uspace.analysis.stats.intervals import (
     enough_resamples,
     summarise,
     to_comparison,
+    without_zero_width,
 )
 from lm_eval_uspace.analysis.stats.ranking import ratio
 
@@ -103,7 +104,9 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
     n = _count_questions(samples, [sample.positions for sample in samples])
     curves = {}
     for number, name in enumerate(scores):
-        intervals = [summarise(series, LEVEL, n) for series in accuracies[number]]
+        intervals = [
+            without_zero_width(summarise(series, LEVEL, n)) for series in accuracies[number]
+        ]
         curves[name] = Curve(intervals, costs[number], float(mean_accuracies[number]))
     costly = [name for name in scores if any(scores[name] in c.info.costly for c in first_cells)]
     cascade = Cascade(task, n, curves, costly=costly)

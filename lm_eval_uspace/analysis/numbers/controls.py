@@ -26,6 +26,7 @@ from lm_eval_uspace.analysis.numbers.estimates import (
 )
 from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each
 from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
+from lm_eval_uspace.analysis.numbers.verdicts import without_zero_width_on_few_answers
 from lm_eval_uspace.analysis.score_names import unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED, Floats, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import measure
@@ -77,7 +78,9 @@ class Control:
                 results = self._results[cell.info.key]
                 if (score, metric) in results:
                     series[cell] = results[score, metric]
-        return combine(series, LEVEL)
+        # The control itself need not be among the cells' scores.
+        scores = [] if score == self.name else [score]
+        return without_zero_width_on_few_answers(combine(series, LEVEL), list(series), scores)
 
     @cached_property
     def _results(self) -> dict[CellKey, dict[ResultKey, BootstrapSeries]]:

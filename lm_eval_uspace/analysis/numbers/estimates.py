@@ -15,9 +15,10 @@ import numpy as np
 
 from lm_eval_uspace.analysis.cell import ScoredCell, why_unfair
 from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each, make_resamplers
+from lm_eval_uspace.analysis.numbers.verdicts import without_zero_width_on_few_answers
 from lm_eval_uspace.analysis.stats.arrays import BALANCED, IN_BINS, METRICS, RAW_METRICS, Floats
-from lm_eval_uspace.analysis.stats.bins import bin_sizes, random_auprc
-from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
+from lm_eval_uspace.analysis.stats.bins import bin_sizes, is_one_bin, random_auprc
+from lm_eval_uspace.analysis.stats.intervals import Interval, summarise, without_zero_width
 from lm_eval_uspace.utils.grouping import group_by
 
 LEVEL = 0.95
@@ -107,6 +108,10 @@ class Estimates:
                 low, high = accuracy_bounds(cells, metric)
                 reason = why_unfair(cells)
                 estimate = Estimate(np.nan, low, high, np.nan, estimate.n, reason, cells=len(cells))
+            elif score == ANSWERS:
+                estimate = without_zero_width(estimate)
+            elif not (metric in DROPS and _has_single_bins(list(series), score)):
+                estimate = without_zero_width_on_few_answers(estimate, list(series), [score])
             self._averages[request] = estimate
         return self._averages[request]
 
@@ -195,6 +200,15 @@ def seeds_by_task(cells: Sequence[ScoredCell]) -> dict[str, tuple[str, ...]]:
     """Return the sorted seeds of each task."""
     by_task = group_by(cells, lambda cell: cell.task)
     return {task: tuple(sorted(cell.seed for cell in by_task[task])) for task in by_task}
+
+
+def _has_single_bins(cells: Sequence[ScoredCell], score: str) -> bool:
+    """Return whether each cell has just one length bin, so that a score's drop is exactly 0."""
+    for cell in cells:
+        rows = cell.covers(score)
+        if not is_one_bin(cell.wrong[rows], cell.length[rows]):
+            return False
+    return True
 
 
 def _mean(arrays: list[Floats]) -> Floats:

@@ -32,7 +32,11 @@ from lm_eval_uspace.analysis.numbers.estimates import (
 )
 from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, Scope, ScopeLayout
 from lm_eval_uspace.analysis.numbers.shared_sample import on_shared_sample
-from lm_eval_uspace.analysis.numbers.verdicts import why_too_few, with_sign_test
+from lm_eval_uspace.analysis.numbers.verdicts import (
+    why_too_few,
+    with_sign_test,
+    without_zero_width_on_few_items,
+)
 from lm_eval_uspace.analysis.score_names import score_names
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
@@ -107,6 +111,7 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
     for task, task_pairs in averaged_tasks.items():
         cells = _cells_of(task_pairs)
         units = {cell.info.unit for cell in cells}
+        are_copies = all(_are_copies(pairs) for pairs in chain.from_iterable(task_pairs))
         gaps, sides = {}, {}
         for key in _result_keys(cells, has_one_unit=len(units - {""}) <= 1):
             if not all(key in series[cell] for cell in cells):
@@ -114,7 +119,8 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
             by_cell = {cell: series[cell][key] for cell in cells}
             first, second = np.mean([_weighted(pairs, by_cell) for pairs in task_pairs], axis=0)
             gap = summarise(first - second, LEVEL, _count_items(cells, key, row_values))
-            gaps[key] = _checked(gap, key, task_pairs, row_values)
+            gap = _checked(gap, key, task_pairs, row_values)
+            gaps[key] = gap if are_copies else without_zero_width_on_few_items(gap)
             sides[key] = float(first[0]), float(second[0])
         comparison.gaps[task] = gaps
         comparison.sides[task] = sides
@@ -258,6 +264,18 @@ def _cells_of(task_pairs: Sequence[Sequence[_Pairs]]) -> list[ScoredCell]:
     for pairs in chain.from_iterable(task_pairs):
         cells += pairs.first + pairs.second
     return list(dict.fromkeys(cells))
+
+
+def _are_copies(pairs: _Pairs) -> bool:
+    """Return whether all cells have the same verdicts and scores, so that each gap is exactly 0."""
+    first, *others = pairs.first + pairs.second
+    for other in others:
+        if not np.array_equal(first.wrong, other.wrong):
+            return False
+        for name, values in first.scores.items():
+            if not np.array_equal(values, other.column(name), equal_nan=True):
+                return False
+    return True
 
 
 def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:

@@ -22,7 +22,11 @@ from lm_eval_uspace.analysis.numbers.estimates import LEVEL
 from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.shared_sample import on_shared_sample
-from lm_eval_uspace.analysis.numbers.verdicts import depends_on, with_sign_test
+from lm_eval_uspace.analysis.numbers.verdicts import (
+    depends_on,
+    with_sign_test,
+    without_zero_width_on_few_items,
+)
 from lm_eval_uspace.analysis.read.predictions import are_samples, can_vote
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints, number_questions
@@ -34,6 +38,7 @@ from lm_eval_uspace.analysis.stats.intervals import (
     enough_resamples,
     summarise,
     to_comparison,
+    without_zero_width,
 )
 from lm_eval_uspace.analysis.stats.ranking import ratio
 from lm_eval_uspace.analysis.stats.votes import Ballots, within_auroc
@@ -99,7 +104,7 @@ def within_questions(scope: Scope) -> dict[str, Interval]:
         values = rows[columns.score_column(name)].where(is_scored)
         aurocs.append(within_auroc(wrong, _pivot(rows, values, blank=np.nan)))
     intervals = _mean_intervals(scope, aurocs, _question_numbers(rows))
-    results = dict(zip(scope.scores, intervals, strict=True))
+    results = dict(zip(scope.scores, map(without_zero_width, intervals), strict=True))
     return results if results["length"].n else {}
 
 
@@ -189,7 +194,7 @@ def _count_votes(scope: Scope, samples: _Samples, counts: Ints) -> VoteResults:
     by_size = {k: _accuracy_by_method(samples, counts, k) for k in sizes}
     by_item = {(method, k): values for k in sizes for method, values in by_size[k].items()}
     intervals = _mean_intervals(scope, list(by_item.values()), samples.questions)
-    accuracy = dict(zip(by_item, intervals, strict=True))
+    accuracy = dict(zip(by_item, map(without_zero_width, intervals), strict=True))
 
     half_of_the_items = np.count_nonzero(counts) / 2
     # The size 2 always qualifies, since a group of one offers no choice.
@@ -221,7 +226,8 @@ def _majority_gains(
     intervals = _mean_intervals(scope, list(item_gains.values()), samples.questions)
     gains = {}
     for (k, values), interval in zip(item_gains.items(), intervals, strict=True):
-        gains[k] = with_sign_test(interval, _by_question(values, samples), LEVEL)
+        tested = with_sign_test(interval, _by_question(values, samples), LEVEL)
+        gains[k] = without_zero_width_on_few_items(tested)
     return gains
 
 
@@ -247,7 +253,7 @@ def _test_best(
     for other, gaps, series in zip(others, item_gaps, all_series, strict=True):
         interval = summarise(series, level, int((~np.isnan(gaps)).sum()))
         tested = with_sign_test(interval, _by_question(gaps, samples), level)
-        results[other] = to_comparison(tested, "acc", level)
+        results[other] = to_comparison(without_zero_width_on_few_items(tested), "acc", level)
     return results
 
 

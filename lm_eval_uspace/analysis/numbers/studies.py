@@ -20,6 +20,7 @@ from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.columns import SHARES, TENTHS
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL, Estimate, Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.numbers.verdicts import without_zero_width_on_few_items
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Observations, number_questions
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, metric_series
 from lm_eval_uspace.analysis.stats.intervals import Interval, bonferroni_level, summarise
@@ -227,11 +228,15 @@ def _padding_aurocs(scope: Scope, studied: list[_Studied]) -> dict[str, Interval
     data = Observations(is_copy, np.zeros(len(is_copy)), np.hstack(halves), question_numbers)
     aurocs = metric_series(data, ["auroc"], scope.resamples, scope.seed)[:, 0]
     counts = has_both.sum(axis=1).tolist()
-    return {
-        name: summarise(auroc, LEVEL, count)
-        for name, auroc, count in zip(names, aurocs, counts, strict=True)
-        if count
-    }
+    effects = {}
+    for row, name in enumerate(names):
+        if not counts[row]:
+            continue
+        effect = summarise(aurocs[row], LEVEL, counts[row])
+        # A score that the padding leaves as it is has an AUROC of exactly 0.5.
+        is_unchanged = (plain[row] == padded[row])[has_both[row]].all()
+        effects[name] = effect if is_unchanged else without_zero_width_on_few_items(effect)
+    return effects
 
 
 def _count(values: Floats) -> int:

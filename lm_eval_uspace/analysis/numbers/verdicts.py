@@ -16,7 +16,13 @@ from scipy.special import bdtr
 from lm_eval_uspace.analysis import columns, counting
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats
-from lm_eval_uspace.analysis.stats.intervals import FEWEST_FOR_VERDICT, Interval, why_no_verdict
+from lm_eval_uspace.analysis.stats.intervals import (
+    FEWEST_FOR_VERDICT,
+    Interval,
+    IntervalType,
+    why_no_verdict,
+    without_zero_width,
+)
 from lm_eval_uspace.utils.formatting import join_with_and
 
 
@@ -111,6 +117,26 @@ def why_too_few(cells: Sequence[ScoredCell], scores: Sequence[str]) -> str | Non
         if len(distinct) < FEWEST_FOR_VERDICT:
             return why_no_verdict(kind, len(distinct))
     return None
+
+
+def without_zero_width_on_few_answers(
+    result: IntervalType, cells: Sequence[ScoredCell], scores: Sequence[str]
+) -> IntervalType:
+    """Remove a metric's interval if it has zero width, and the answers are too few for a verdict.
+
+    With enough answers it stays, since it shows that a perfect score is above chance.
+    """
+    if result.has_zero_width and why_too_few(cells, scores):
+        return without_zero_width(result)
+    return result
+
+
+def without_zero_width_on_few_items(effect: Interval) -> Interval:
+    """Remove a paired effect's interval if it has zero width, and rests on few items.
+
+    With enough items it stays, since it shows that the effect is the same on all of them.
+    """
+    return without_zero_width(effect) if effect.n < FEWEST_FOR_VERDICT else effect
 
 
 def with_sign_test(gap: Interval, question_gaps: Floats, level: float) -> Interval:

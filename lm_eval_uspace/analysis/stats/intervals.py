@@ -10,6 +10,7 @@ grading an answer.
 
 import math
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -42,6 +43,10 @@ ALPHA = 0.05
 _MAX_UNDEFINED_SHARE = 0.1
 # A comparison draws enough resamples for this many to lie beyond each end of its interval.
 _RESAMPLES_PER_TAIL = 10
+# Resamples that are equal in exact arithmetic can differ by this much.
+_ROUNDING = 1e-12
+
+IntervalType = TypeVar("IntervalType", bound="Interval")
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,11 @@ class Interval:
     """Why the value is NaN or, where there is a value, why its interval is."""
     missing: int = 0
     """The number of items that were left out because they lack the score."""
+
+    @property
+    def has_zero_width(self) -> bool:
+        """Whether both bounds are the same number. False if there is no interval."""
+        return self.high - self.low <= _ROUNDING
 
 
 @dataclass(frozen=True)
@@ -193,7 +203,18 @@ def _bootstrap_interval(
     # Each score has a row, with the metric's value followed by its resamples.
     rows = metric_series(scored, [metric], resamples, seed)[:, 0]
     values = rows[0] if len(rows) == 1 else rows[0] - rows[1]
-    return replace(summarise(values, level, n_scored), missing=n_missing)
+    result = replace(summarise(values, level, n_scored), missing=n_missing)
+    # A difference on few answers loses its interval in `compare`, whatever its width.
+    if len(rows) == 1 and _count_rarer_verdict(scored) < FEWEST_FOR_VERDICT:
+        return without_zero_width(result)
+    return result
+
+
+def _count_rarer_verdict(observations: Observations) -> int:
+    """Count the questions with a wrong answer and those with a right one, and return the lesser."""
+    wrong = observations.wrong
+    questions = np.arange(len(wrong)) if observations.questions is None else observations.questions
+    return min(len(np.unique(questions[wrong])), len(np.unique(questions[~wrong])))
 
 
 def bonferroni_level(comparisons: int) -> float:
@@ -239,6 +260,18 @@ def summarise(values: Floats, level: float, n: int) -> Interval:
     low, high = np.quantile(defined, [(1 - level) / 2, (1 + level) / 2])
     stderr = defined.std(ddof=1)
     return Interval(value, low=float(low), high=float(high), stderr=float(stderr), n=n)
+
+
+def without_zero_width(result: IntervalType) -> IntervalType:
+    """Remove an interval of zero width, and give the reason. Any other result is unchanged.
+
+    If five answers are all right, so is every resample of them. That shows only that resampling
+    cannot estimate the uncertainty, and not that there is none.
+    """
+    if not result.has_zero_width:
+        return result
+    reason = "too few items for an interval: the resamples do not vary"
+    return replace(result, low=math.nan, high=math.nan, stderr=math.nan, reason=reason)
 
 
 def to_comparison(difference: Interval, metric: str, level: float) -> Comparison:
