@@ -280,7 +280,10 @@ def is_json(answer: str) -> bool:
 
 def all_stop_strings(settings: RunSettings) -> set[str]:
     """Return the strings at which a run's answers end, for any kind of question."""
-    return set().union(*_stop_strings_by_kind(settings).values())
+    stop_strings: set[str] = set()
+    for kind_strings in _stop_strings_by_kind(settings).values():
+        stop_strings.update(kind_strings)
+    return stop_strings
 
 
 def _stop_strings_by_kind(settings: RunSettings) -> Mapping[str, list[str]]:

@@ -30,7 +30,7 @@ class CascadePlan:
         shared = []
         for task in dict.fromkeys(cell.task for cell in self.cells):
             first_cells, second_cells = self.cells_of(task)
-            first_items = set().union(*(cell.matched_ids for cell in first_cells))
+            first_items = {item for cell in first_cells for item in cell.matched_ids}
             if any(first_items.intersection(cell.matched_ids) for cell in second_cells):
                 shared.append(task)
         return shared

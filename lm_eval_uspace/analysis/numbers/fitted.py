@@ -293,7 +293,7 @@ def _fit_on_others(
     """Fit on the other tasks' answers to other questions. Return values as `_fit_within` does."""
     others = [cell for cell in all_cells if cell not in targets]
     questions = question_names(all_cells)
-    asked = set().union(*(questions[cell] for cell in targets))
+    asked = {name for cell in targets for name in questions[cell]}
     is_other_question = [name not in asked for cell in others for name in questions[cell]]
     data = _training_data(recipe, others)
     training = data.labelled & np.array(is_other_question) & is_finite(data.features)

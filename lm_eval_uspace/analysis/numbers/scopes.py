@@ -153,8 +153,11 @@ class Scope:
     @cached_property
     def _small_cells(self) -> set[ScoredCell]:
         """The cells of the tasks in which some model or seed has no length-controlled AUROC."""
-        by_task = group_by(self.cells, lambda cell: cell.task).values()
-        return set().union(*(cells for cells in by_task if _why_no_control(cells)))
+        small_cells = set()
+        for task_cells in group_by(self.cells, lambda cell: cell.task).values():
+            if _why_no_control(task_cells):
+                small_cells.update(task_cells)
+        return small_cells
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def on_shared_sample(cells: Sequence[ScoredCell]) -> list[ScoredCell]:
     """
     if not any(cell.unsampled.any() for cell in cells):
         return list(cells)
-    items = sorted(set().union(*(cell.matched_ids for cell in cells)))
+    items = sorted({item for cell in cells for item in cell.matched_ids})
     place_of = {item: place for place, item in enumerate(items)}
     places = {cell: [place_of[item] for item in cell.matched_ids] for cell in cells}
 

@@ -89,7 +89,7 @@ def deciding_answers(
 
 def failure_statuses(cells: Sequence[ScoredCell]) -> list[str]:
     """Return the statuses that the model's failures have in these cells."""
-    present = set().union(*(cell.status[cell.failed] for cell in cells))
+    present = {status for cell in cells for status in cell.status[cell.failed]}
     return [status for status in columns.FAILURES if status in present]
 
 
