@@ -13,8 +13,9 @@ import sys
 import numpy as np
 from markdown_table import print_header, print_row
 
-from lm_eval_uspace.analysis.calibration import CalibrationData, calibrate, calibration_data
+from lm_eval_uspace.analysis.calibration import calibration_data
 from lm_eval_uspace.analysis.cell import ScoredCell, why_unfair
+from lm_eval_uspace.analysis.gate_threshold import CalibrationData, calibrate
 from lm_eval_uspace.analysis.numbers.fitted import feature_names
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.inputs import read_inputs

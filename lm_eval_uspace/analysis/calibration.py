@@ -1,25 +1,26 @@
 """Make a gate from labelled answers, and say what it does.
 
-The questions are split in two. On a third of them, a logistic regression is fitted from an answer's
-scores to its chance of being wrong. On the others, each candidate threshold on that chance gets an
-exact binomial test of whether the share of wrong answers among those kept is within the risk. The
-highest threshold that passes is taken. This is Learn then Test (Angelopoulos et al. 2021).
-
-Below, "the fit" and "the test" are these two steps. `gate.py` applies the result.
+This module gathers the answers, and the conditions under which the gate holds. `gate_threshold.py`
+fits the chance of being wrong and tests thresholds on it, and `gate_description.py` puts the result
+into words. `gate.py` applies the gate.
 """
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 from itertools import compress
 
 import numpy as np
 
-from lm_eval_uspace.analysis.audit import DRAW_RANGE
 from lm_eval_uspace.analysis.cell import ScoredCell, StoredAnswer, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.gate import Gate
 from lm_eval_uspace.analysis.gate_conditions import GateConditions, all_stop_strings, is_json
+from lm_eval_uspace.analysis.gate_description import (
+    condition_sentences,
+    counting_sentences,
+    result_sentences,
+)
 from lm_eval_uspace.analysis.gate_requests import labelled_values, varying_fields
+from lm_eval_uspace.analysis.gate_threshold import CalibrationData, calibrate
 from lm_eval_uspace.analysis.numbers.fitted import (
     checked_choice,
     feature_names,
@@ -29,110 +30,12 @@ from lm_eval_uspace.analysis.numbers.fitted import (
 from lm_eval_uspace.analysis.numbers.shared_sample import counted_in_proportion
 from lm_eval_uspace.analysis.questions import question_names, repeat_sentences
 from lm_eval_uspace.analysis.read.inputs import ReportInputs
-from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
-from lm_eval_uspace.analysis.stats.logistic import Logistic, hash_buckets, is_finite
-from lm_eval_uspace.analysis.stats.risk import (
-    candidate_thresholds,
-    highest_passing_threshold,
-    kept_and_errors,
-    kept_needed,
-    p_values,
-)
 from lm_eval_uspace.analysis.table import RecordedCell
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX
 from lm_eval_uspace.data.prompts import wording_of
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.formatting import confidence_level, counted, join_with_and, percent
-from lm_eval_uspace.utils.grouping import group_by
-
-PARTS = 3
-"""One question in this many goes to the fit, which has few weights. The test needs the rest."""
-# When no threshold passes, the advice quotes the best error rate. It ignores thresholds that keep
-# fewer answers than this, whose rate is mostly noise.
-_FEWEST_TO_JUDGE = 30
-
-
-@dataclass(frozen=True, eq=False)
-class CalibrationData:
-    """The answers that a gate is made from. Each field has one entry per answer."""
-
-    features: Floats
-    """[answers, features] NaN for an answer that the gate would hand over as unfinished."""
-    wrong: Bools
-    items: Sequence[tuple[str, str]]
-    """The name of the answer's question. All answers to one question have the same name."""
-    seeds: Sequence[str]
-    """The answer's seed, followed by its id if its question repeats that of another item."""
-
-
-@dataclass(frozen=True, eq=False)
-class Calibration:
-    """A fit and its threshold, with the answers that the threshold was tested on."""
-
-    fit: Logistic
-    threshold: float | None
-    """The highest chance of being wrong that is kept. None if no threshold passed its test."""
-    fitted_on: int
-    """The number of questions in the fit, each with all its answers."""
-    wrong: Bools
-    """For each question of the test, whether its one answer is wrong."""
-    chance: Floats
-    """The fitted chance for each of those answers. NaN for one that is unfinished."""
-    thresholds: Floats
-    """All thresholds that could have been tested."""
-
-    @property
-    def kept(self) -> Bools:
-        """The answers of the test that the threshold keeps."""
-        if self.threshold is None:
-            return np.zeros(len(self.chance), bool)
-        return self.chance <= self.threshold
-
-    def evidence(self) -> dict[str, int]:
-        """Return the counts that a gate file stores under `evidence`."""
-        return {
-            "fitted_on": self.fitted_on,
-            "tested_on": len(self.wrong),
-            "kept": int(self.kept.sum()),
-            "wrong_among_kept": int(self.wrong[self.kept].sum()),
-        }
-
-
-def calibrate(data: CalibrationData, risk: float, level: float) -> Calibration:
-    """Fit the chance of being wrong, and find the most generous threshold that holds a risk.
-
-    The test's questions influence neither the fit nor the order in which thresholds are tested.
-
-    Args:
-        data: The labelled answers.
-        risk: The largest share of wrong answers to allow among those kept.
-        level: The confidence with which that must hold, such as 0.95.
-    """
-    # `hash_buckets` gives each name a repeatable random number below its second argument.
-    is_for_fit = hash_buckets(data.items, PARTS, "gate") == 0
-    training = is_for_fit & is_finite(data.features)
-    fit = Logistic.fit(data.features[training], data.wrong[training])
-    training_chance = fit.probability(data.features[training])
-    # `starts` are the positions in `thresholds` at which a sequence of tests begins.
-    thresholds, starts = candidate_thresholds(data.wrong[training], training_chance, risk)
-
-    # A question's answers are not independent, so the test takes only the one with the lowest
-    # random draw, whether it is finished or not.
-    draws = hash_buckets(list(zip(data.items, data.seeds, strict=True)), DRAW_RANGE, "answer")
-    by_question = group_by(np.flatnonzero(~is_for_fit).tolist(), data.items.__getitem__)
-    tested = np.array([min(rows, key=draws.__getitem__) for rows in by_question.values()], np.intp)
-    chance = fit.probability(data.features[tested])
-    kept, errors = kept_and_errors(data.wrong[tested], chance, thresholds)
-    passing = highest_passing_threshold(p_values(kept, errors, risk), starts, level)
-    return Calibration(
-        fit=fit,
-        threshold=None if passing is None else float(thresholds[passing]),
-        fitted_on=len(set(data.items)) - len(tested),
-        wrong=data.wrong[tested],
-        chance=chance,
-        thresholds=thresholds,
-    )
+from lm_eval_uspace.utils.formatting import join_with_and
 
 
 def make_gate(
@@ -186,8 +89,8 @@ def make_gate(
     if formulas:
         fields["formulas"] = formulas
     sentences = [
-        *_result_sentences(calibration, risk, level),
-        *_counting_sentences(cells),
+        *result_sentences(calibration, risk, level),
+        *counting_sentences(cells),
         *repeat_sentences(cells),
         f"It reads {join_with_and([*names, 'length'])}.",
         *(
@@ -195,7 +98,7 @@ def make_gate(
             for name, formula in formulas.items()
         ),
         *unused_sentences(cells, chosen),
-        *_condition_sentences(conditions),
+        *condition_sentences(conditions),
     ]
     return Gate(fields), sentences
 
@@ -342,104 +245,3 @@ def _budgets(cells: list[ScoredCell]) -> list[int]:
         budgets.add(int(np.nanmax(cell.length[cell.truncated], initial=0)))
         budgets.update(each.cell.run.settings.budget(each.item.kind) for each in cell.answers)
     return sorted(budgets - {0})
-
-
-def _result_sentences(calibration: Calibration, risk: float, level: float) -> Iterator[str]:
-    """Say what the gate keeps, and what stands behind that."""
-    fitted = calibration.fitted_on
-    tested = len(calibration.wrong)
-    kept = int(calibration.kept.sum())
-    errors = int(calibration.wrong[calibration.kept].sum())
-    if calibration.threshold is None:
-        yield (
-            f"This gate keeps nothing: no threshold shows, with {confidence_level(level)} "
-            f"confidence, that at most {confidence_level(risk)} of the kept answers are wrong."
-        )
-        yield _what_is_needed(calibration, risk, level)
-    else:
-        yield (
-            f"This gate keeps {percent(kept / tested)}% of the answers, and hands the rest to a "
-            f"person. With {confidence_level(level)} confidence, at most {confidence_level(risk)} "
-            "of the answers that it keeps are wrong."
-        )
-        yield (
-            f"In the test it kept {kept:,} of {tested:,} answers, and {errors:,} of those were "
-            f"wrong ({percent(errors / kept)}%). Of all {tested:,}, "
-            f"{percent(calibration.wrong.mean())}% were wrong or unfinished."
-        )
-    yield (
-        f"{counted(fitted + tested, 'labelled item')} stand behind it: {fitted:,} to fit the "
-        f"chance of being wrong, and {tested:,} others to test the threshold."
-    )
-    if deferred := int(np.isnan(calibration.chance).sum()):
-        yield f"{deferred:,} of those {tested:,} were handed over as unfinished or lacking a score."
-
-
-def _counting_sentences(cells: list[ScoredCell]) -> Iterator[str]:
-    """Say how answers without a verdict were counted."""
-    if any(cell.unsampled.any() for cell in cells):
-        yield (
-            "Not all answers have a label. The labelled ones are taken as a fair sample, with the "
-            "model's failures in proportion."
-        )
-        if len({cell.task for cell in cells}) > 1:
-            yield "So that each task keeps its weight, the same share of each is used."
-    if undecided := sum(int(cell.undecided.sum()) for cell in cells):
-        yield (
-            f"The rule could not decide {counted(undecided, 'answer')}, which count as wrong. With "
-            "verdicts on those from the judge or from labels, the gate may keep more."
-        )
-
-
-def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
-    """Say what a gate that keeps nothing would need: more labels, or a better model."""
-    kept, errors = kept_and_errors(calibration.wrong, calibration.chance, calibration.thresholds)
-    labelled = len(calibration.wrong) + calibration.fitted_on
-    large_enough = np.flatnonzero(kept >= _FEWEST_TO_JUDGE)
-    if not len(large_enough):
-        # There are two sequences of tests, so each may err with a chance of (1 - level) / 2. With
-        # n kept answers and no error, the p-value is (1 - risk)^n, which must be below that.
-        fewest_kept = math.ceil(math.log((1 - level) / 2) / math.log(1 - risk))
-        # Only PARTS - 1 of every PARTS questions go to the test.
-        fewest_labels = max(math.ceil(fewest_kept * PARTS / (PARTS - 1)), labelled + 1)
-        return (
-            "There are too few labels. Even with no error among them, the test needs "
-            f"{fewest_kept:,} kept answers, and so at least {fewest_labels:,} labelled items. Most "
-            "models need several times that."
-        )
-    error_rates = {place: errors[place] / kept[place] for place in large_enough}
-    labels_needed = {}
-    for place, rate in error_rates.items():
-        if needed := kept_needed(rate, risk, level):
-            # Scale the labels up by the factor by which the kept answers must grow.
-            labels_needed[place] = needed * labelled / kept[place]
-    if not labels_needed:
-        return (
-            "The model is too weak for this risk, or its scores are: at the best threshold, "
-            f"{percent(min(error_rates.values()))}% of the kept answers were wrong. More labels "
-            "are unlikely to help. That needs a --risk well above this rate, a better model or "
-            "better scores."
-        )
-    best = min(labels_needed, key=labels_needed.__getitem__)
-    # The estimate is rough, and the present labels were too few. So advise at least twice as many.
-    labels_advised = max(math.ceil(labels_needed[best]), 2 * labelled)
-    return (
-        f"There are too few labels. One threshold kept {kept[best]:,} answers with "
-        f"{percent(error_rates[best])}% wrong. If that rate holds, about "
-        f"{labels_advised:,} labelled items would show it. Or "
-        "raise --risk."
-    )
-
-
-def _condition_sentences(conditions: GateConditions) -> Iterator[str]:
-    yield (
-        f"It holds for {conditions.model} under the same settings, on questions like those of "
-        f"{join_with_and(conditions.tasks)}, and is only as good as the labels "
-        f"({conditions.labels})."
-    )
-    if len(conditions.tasks) > 1:
-        yield "The risk is that of the tasks' mixture. On one of them alone it can be higher."
-    if conditions.wordings:
-        yield "Ask in the run's wording, which gate.prompt(question) gives."
-    else:
-        yield "It does not know the wording: ask just as the labelled questions were asked."

@@ -19,8 +19,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from lm_eval_uspace import UspaceError, auroc, load_gate
-from lm_eval_uspace.analysis.calibration import CalibrationData, calibrate
 from lm_eval_uspace.analysis.cell import CellInfo
+from lm_eval_uspace.analysis.gate_threshold import CalibrationData, calibrate
 from lm_eval_uspace.analysis.numbers.fitted import with_fitted
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.raw_cell import RawCell

@@ -1,7 +1,7 @@
 """The statistics behind gates: choosing a threshold, and checking predicted probabilities.
 
 A threshold *keeps* the answers whose score is at most the threshold. Its risk is the share of the
-kept answers that is wrong. `analysis/calibration.py` chooses a gate's threshold in three steps:
+kept answers that is wrong. `gate_threshold.py` chooses a gate's threshold in three steps:
 
 1. `candidate_thresholds` proposes thresholds, from one part of the labelled answers.
 2. `kept_and_errors` and `p_values` test each threshold on the other part.
