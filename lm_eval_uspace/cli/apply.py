@@ -17,7 +17,7 @@ from lm_eval_uspace.analysis.cell import CellKey
 from lm_eval_uspace.analysis.columns import PREDICTION
 from lm_eval_uspace.analysis.export import items_frame
 from lm_eval_uspace.analysis.gate import Decision, Gate, load_gate
-from lm_eval_uspace.analysis.numbers.scopes import earlier_versions
+from lm_eval_uspace.analysis.numbers.layout import earlier_versions
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.from_table import read_score_table, row_names

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lm_eval_uspace.analysis.calibration import make_gate
 from lm_eval_uspace.analysis.cell import ScoredCell
-from lm_eval_uspace.analysis.numbers.scopes import earlier_versions
+from lm_eval_uspace.analysis.numbers.layout import earlier_versions
 from lm_eval_uspace.analysis.options import ReadingOptions, ReportOptions
 from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.cli.reading import (

@@ -15,8 +15,8 @@ from sklearn.metrics import roc_auc_score
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.analysis.cell import CellInfo
 from lm_eval_uspace.analysis.numbers import paired
+from lm_eval_uspace.analysis.numbers.layout import lay_out
 from lm_eval_uspace.analysis.numbers.paired import anchor_rate, compare_models
-from lm_eval_uspace.analysis.numbers.scopes import lay_out
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.cli import main

@@ -33,10 +33,11 @@ from lm_eval_uspace.analysis.numbers.controls import (
 )
 from lm_eval_uspace.analysis.numbers.fitted import checked_choice, with_fitted
 from lm_eval_uspace.analysis.numbers.headline import ScoreRanking, rank_scores
+from lm_eval_uspace.analysis.numbers.layout import lay_out
 from lm_eval_uspace.analysis.numbers.model_names import find_two_models
 from lm_eval_uspace.analysis.numbers.paired import ModelComparison, compare_models
 from lm_eval_uspace.analysis.numbers.random_bases import among_random
-from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout, lay_out
+from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
 from lm_eval_uspace.analysis.options import ReportOptions
 from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult, read_leaderboard

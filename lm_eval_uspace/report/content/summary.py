@@ -9,7 +9,8 @@ import numpy as np
 from lm_eval_uspace.analysis.cell import why_unfair
 from lm_eval_uspace.analysis.numbers.comparisons import lens_against_length
 from lm_eval_uspace.analysis.numbers.estimates import average
-from lm_eval_uspace.analysis.numbers.scopes import Scope, lay_out
+from lm_eval_uspace.analysis.numbers.layout import lay_out
+from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.report.content.document import ReportTable
