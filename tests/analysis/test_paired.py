@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.analysis.cell import CellInfo
-from lm_eval_uspace.analysis.numbers import paired
+from lm_eval_uspace.analysis.numbers import cell_pairs
 from lm_eval_uspace.analysis.numbers.layout import lay_out
 from lm_eval_uspace.analysis.numbers.paired import anchor_rate, compare_models
 from lm_eval_uspace.analysis.read.build import build_table
@@ -177,8 +177,8 @@ def test_other_seeds_give_the_mean_over_all_pairs_without_cutting_each_pair(monk
                 scores={"length": np.ones(n), "doubt": doubt},
             )
             cells.append(cell)
-    cut = Mock(wraps=paired._cut_to_shared)
-    monkeypatch.setattr(paired, "_cut_to_shared", cut)
+    cut = Mock(wraps=cell_pairs._cut_to_shared)
+    monkeypatch.setattr(cell_pairs, "_cut_to_shared", cut)
 
     gaps = compare_models(("a", "b"), lay_out(build_table(cells), 100)).gaps["t"]
 

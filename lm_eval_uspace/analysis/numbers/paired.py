@@ -1,28 +1,29 @@
 """`--compare-models A:B`: compare two models on the items that both have, under the same resamples.
 
-Each cell of A is paired with a cell of B, and both are cut to their shared items. The results of
-the cut cells are then averaged over the pairs and tasks, and subtracted.
+Each cell of A is paired with a cell of B, and both are cut to their shared items (`cell_pairs.py`).
+The results of the cut cells are then averaged over the pairs and tasks, and subtracted.
 
 That difference is called a *gap*. A *series* is a value followed by its values in the resamples.
-
-If two seeds of one model have the same answers scored, the other model's cell is cut in the same
-way for both. To save time, such seeds are paired as a group, and not one by one.
 """
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
-from itertools import chain, compress, product
-from typing import NamedTuple
+from itertools import chain, compress
 
 import numpy as np
 
-from lm_eval_uspace.analysis import columns, counting
 from lm_eval_uspace.analysis.cell import ScoredCell, how_to_complete, why_unfair
+from lm_eval_uspace.analysis.numbers.cell_pairs import (
+    ANY_UNDECIDED,
+    BOTH_FINISHED,
+    CellPairs,
+    pair_cells_by_task,
+)
 from lm_eval_uspace.analysis.numbers.estimates import (
     ACCURACIES,
     ANSWERS,
@@ -30,8 +31,7 @@ from lm_eval_uspace.analysis.numbers.estimates import (
     Estimates,
     ResultKey,
 )
-from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, Scope, ScopeLayout
-from lm_eval_uspace.analysis.numbers.shared_sample import on_shared_sample
+from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, ScopeLayout
 from lm_eval_uspace.analysis.numbers.verdicts import (
     why_too_few,
     with_sign_test,
@@ -41,8 +41,6 @@ from lm_eval_uspace.analysis.score_names import score_names
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.formatting import remove_tag
-from lm_eval_uspace.utils.grouping import group_by
 
 MEAN_LENGTH = "length"
 ANCHOR_RATE = "anchor_rate"
@@ -53,10 +51,6 @@ UNDECIDED_WRONG = "acc_undecided_wrong"
 _ALL_ACCURACIES = (*ACCURACIES, UNDECIDED_RIGHT, UNDECIDED_WRONG)
 # A word, with any apostrophes and hyphens within it, such as `isn't` or `ill-defined`.
 _WORD = re.compile(r"\w+(?:['-]\w+)*")
-# Two columns that `_cut_to_shared` adds: whether the answers of both models are finished, and
-# whether either of them is undecided.
-_BOTH_FINISHED = "both_finished"
-_ANY_UNDECIDED = "any_undecided"
 
 
 @dataclass(frozen=True)
@@ -73,13 +67,6 @@ class ModelComparison:
     """By task, the units of its lengths. An empty text stands for one that is not known."""
 
 
-class _Pairs(NamedTuple):
-    """Cells of both models, all with the same items. Each first one pairs with each second."""
-
-    first: list[ScoredCell]
-    second: list[ScoredCell]
-
-
 def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparison:
     """Compare two models on each task that they share, and on the mean over those.
 
@@ -92,10 +79,10 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
             f"Cannot compare {names[0]} and {names[1]} yet: {why_unfair(unfair)}. "
             f"{how_to_complete(unfair)}"
         )
-    pairs_by_task = _shared_tasks(names, layout)
+    pairs_by_task = pair_cells_by_task(names, layout)
     all_cells = _cells_of(list(pairs_by_task.values()))
     estimates = Estimates(all_cells, layout.estimates.resamples)
-    has_undecided = any(cell.rows[_ANY_UNDECIDED].any() for cell in all_cells)
+    has_undecided = any(cell.rows[ANY_UNDECIDED].any() for cell in all_cells)
     row_values = {cell: _row_values(cell, has_undecided) for cell in all_cells}
     series: dict[ScoredCell, dict[ResultKey, Floats]] = {}
     for cell in all_cells:
@@ -140,125 +127,7 @@ def _anchors() -> frozenset[str]:
     return frozenset(word.lower() for kind in terms.values() for word in kind["anchors"])
 
 
-def _shared_tasks(names: tuple[str, str], layout: ScopeLayout) -> dict[str, list[_Pairs]]:
-    """Return the pairs of cells for each task that both models have.
-
-    The models may have been run on different versions of a task's items, whose names differ by a
-    tag, as in `task [1a2b3c4d]`. Then the two versions that fit best are paired.
-    """
-    first_scopes = [scope for scope in layout.tasks if scope.model == names[0]]
-    second_scopes = [scope for scope in layout.tasks if scope.model == names[1]]
-    second_by_task = group_by(second_scopes, lambda scope: remove_tag(scope.task))
-    pairs_by_task = {}
-    for task, item_sets in group_by(first_scopes, lambda scope: remove_tag(scope.task)).items():
-        candidates = [(a, b) for a in item_sets for b in second_by_task.get(task, ())]
-        if candidates:
-            first, second = min(candidates, key=_mismatch)
-            _check_same_rule(first, second)
-            name = first.task if first.task == second.task else task
-            if pairs := _pair_cells(first.cells, second.cells, name):
-                pairs_by_task[name] = pairs
-    if not pairs_by_task:
-        listed = "; ".join(f"{s.model} has {s.task}" for s in first_scopes + second_scopes)
-        raise UspaceError(
-            f"{names[0]} and {names[1]} share no item: {listed}. Items are paired by task, and by "
-            "their question or else their id, so a table needs a column `id` or `question`. If two "
-            "tasks are one, add --same-task A=B."
-        )
-    return pairs_by_task
-
-
-def _mismatch(scopes: tuple[Scope, Scope]) -> tuple[bool, bool]:
-    """Return a sort key for a pair of one task's versions. The lowest key is the best pair.
-
-    Identical versions come first, and then versions that are not left out of their model's mean.
-    """
-    first, second = scopes
-    return first.task != second.task, bool(first.apart or second.apart)
-
-
-def _check_same_rule(first: Scope, second: Scope) -> None:
-    """Refuse two runs of a built-in task that have no metric in common."""
-    cells = first.cells + second.cells
-    metrics = {cell.info.rule for cell in cells if "," in cell.info.rule}  # As in `acc,none`.
-    if len(metrics) > 1:
-        raise UspaceError(
-            f"{first.name} and {second.name} are graded by different metrics, "
-            f"{' and '.join(sorted(metrics))}, so they cannot be compared. Name one that both have "
-            "with --grading, or run both with the same version of the task."
-        )
-
-
-def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) -> list[_Pairs]:
-    """Pair cells seed by seed if both models have the same seeds, and else each with each."""
-    has_same_seeds = {cell.seed for cell in first} == {cell.seed for cell in second}
-    first = [cell for cell in first if cell.can_be_matched]
-    second = [cell for cell in second if cell.can_be_matched]
-    if has_same_seeds:
-        second_by_seed = group_by(second, lambda cell: cell.seed)
-        groups = [([a], second_by_seed[a.seed]) for a in first if a.seed in second_by_seed]
-    else:
-        first_groups = group_by(first, _answer_pattern).values()
-        second_groups = group_by(second, _answer_pattern).values()
-        groups = list(product(first_groups, second_groups))
-
-    known_cuts: dict[tuple[ScoredCell, bytes], ScoredCell] = {}
-
-    def cut(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
-        """Cut a cell. One that comes out the same beside several others is resampled only once."""
-        cell, other = on_shared_sample([cell, other])
-        shared = _cut_to_shared(cell, other, task)
-        flags = shared.rows[[_BOTH_FINISHED, _ANY_UNDECIDED]].to_numpy()
-        arrays = [shared.rows.index.to_numpy(), flags, np.isnan(list(shared.scores.values()))]
-        return known_cuts.setdefault((cell, b"".join(array.tobytes() for array in arrays)), shared)
-
-    all_pairs = []
-    for first_group, second_group in groups:
-        pairs = _Pairs(
-            first=[cut(cell, second_group[0]) for cell in first_group],
-            second=[cut(cell, first_group[0]) for cell in second_group],
-        )
-        # All cells of these pairs have the same items, so the first tells whether any is shared.
-        if pairs.first[0].ids:
-            all_pairs.append(pairs)
-    return all_pairs
-
-
-def _answer_pattern(cell: ScoredCell) -> Hashable:
-    """Return a key that is equal for cells in which the same items count and have the same scores.
-
-    `_cut_to_shared` cuts the other model's cell in the same way for all such cells.
-    """
-    is_failure = cell.rows[columns.STATUS].isin(columns.FAILURES).to_numpy()  # Even if unsampled.
-    masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled, is_failure]
-    masks += map(np.isnan, cell.scores.values())
-    items = (tuple(cell.matched_ids), tuple(cell.questions or ()))
-    return items, tuple(cell.scores), np.array(masks).tobytes()
-
-
-def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell:
-    """Return a cell with just the items that count in both cells.
-
-    An answer counts as scored only if the other cell's answer to that item is scored too. Likewise,
-    it keeps a score only if the other has it. So both models are measured on the same items.
-    """
-    other_row_of = {other.matched_ids[row]: row for row in np.flatnonzero(other.counted)}
-    is_shared = cell.counted & np.array([item in other_row_of for item in cell.matched_ids])
-    other_rows = [other_row_of[item] for item in compress(cell.matched_ids, is_shared)]
-    rows = cell.rows[is_shared]
-    loses_partner = cell.scored[is_shared] & ~other.scored[other_rows]
-    changes = {
-        columns.COUNTS_AS: rows[columns.COUNTS_AS].mask(loses_partner, counting.FAILED),
-        _BOTH_FINISHED: ~cell.failed[is_shared] & ~other.failed[other_rows],
-        _ANY_UNDECIDED: cell.undecided[is_shared] | other.undecided[other_rows],
-    }
-    for name, values in cell.scores.items():
-        other_lacks = np.isnan(other.column(name)[other_rows])
-        changes[columns.score_column(name)] = np.where(other_lacks, np.nan, values[is_shared])
-    return cell.with_rows(rows.assign(**changes), task=task)
-
-
-def _cells_of(task_pairs: Sequence[Sequence[_Pairs]]) -> list[ScoredCell]:
+def _cells_of(task_pairs: Sequence[Sequence[CellPairs]]) -> list[ScoredCell]:
     """Return each cell that is in any pair, once."""
     cells = []
     for pairs in chain.from_iterable(task_pairs):
@@ -266,7 +135,7 @@ def _cells_of(task_pairs: Sequence[Sequence[_Pairs]]) -> list[ScoredCell]:
     return list(dict.fromkeys(cells))
 
 
-def _are_copies(pairs: _Pairs) -> bool:
+def _are_copies(pairs: CellPairs) -> bool:
     """Return whether all cells have the same verdicts and scores, so that each gap is exactly 0."""
     first, *others = pairs.first + pairs.second
     for other in others:
@@ -283,11 +152,11 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     right = (~cell.wrong).astype(np.float64)
     values = {
         "acc": np.where(cell.scored, right, np.nan),
-        "acc_all": np.where(cell.rows[_ANY_UNDECIDED], np.nan, right),
+        "acc_all": np.where(cell.rows[ANY_UNDECIDED], np.nan, right),
         MEAN_LENGTH: cell.length,
     }
     if has_undecided:
-        finished = cell.rows[_BOTH_FINISHED]
+        finished = cell.rows[BOTH_FINISHED]
         values[UNDECIDED_WRONG] = np.where(finished, right, np.nan)
         # `right` is 0 for an undecided answer, so the sum is never above 1.
         values[UNDECIDED_RIGHT] = np.where(finished, right + cell.undecided, np.nan)
@@ -306,7 +175,7 @@ def _result_keys(cells: list[ScoredCell], *, has_one_unit: bool) -> list[ResultK
     return [key for key in keys if has_one_unit or "length" not in key]
 
 
-def _weighted(all_pairs: list[_Pairs], series: dict[ScoredCell, Floats]) -> Floats:
+def _weighted(all_pairs: list[CellPairs], series: dict[ScoredCell, Floats]) -> Floats:
     """Return [2, 1 + resamples] each model's mean over the pairs, which count by their items."""
     means = []
     weights = []
@@ -337,7 +206,7 @@ def _count_items(
 def _checked(
     gap: Interval,
     key: ResultKey,
-    task_pairs: list[list[_Pairs]],
+    task_pairs: list[list[CellPairs]],
     row_values: dict[ScoredCell, dict[str, Floats]],
 ) -> Interval:
     """Return the gap, with its interval changed if too few answers support a difference.
