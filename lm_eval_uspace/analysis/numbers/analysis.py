@@ -19,10 +19,7 @@ from lm_eval_uspace.analysis.numbers.cascade_plan import plan_cascade
 from lm_eval_uspace.analysis.numbers.comparisons import (
     ScoreComparison,
     compare_scopes,
-    known_name,
     lens_against_length,
-    lens_family,
-    main_family,
 )
 from lm_eval_uspace.analysis.numbers.controls import (
     ENTROPY,
@@ -31,6 +28,7 @@ from lm_eval_uspace.analysis.numbers.controls import (
     entropy_control,
     make_controls,
 )
+from lm_eval_uspace.analysis.numbers.families import known_name, lens_family, main_family
 from lm_eval_uspace.analysis.numbers.fitted import checked_choice, with_fitted
 from lm_eval_uspace.analysis.numbers.headline import ScoreRanking, rank_scores
 from lm_eval_uspace.analysis.numbers.layout import lay_out

@@ -13,13 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.comparisons import (
-    ComparisonFamily,
-    ScoreComparison,
-    ScorePair,
-    compare_scopes,
-)
+from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison, compare_scopes
 from lm_eval_uspace.analysis.numbers.estimates import Estimates, average, resample_aurocs
+from lm_eval_uspace.analysis.numbers.families import ComparisonFamily, ScorePair
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import Way, other_ways
 from lm_eval_uspace.utils.grouping import group_by

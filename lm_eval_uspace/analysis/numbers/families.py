@@ -1,0 +1,101 @@
+"""Choose which scores a report compares: those that `--compare` names, or the default pairs.
+
+A *family* is the comparisons that share one Bonferroni correction. `comparisons.py` computes them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lm_eval_uspace.analysis.stats.arrays import METRICS
+from lm_eval_uspace.utils.errors import UspaceError
+
+
+@dataclass(frozen=True)
+class ScorePair:
+    """What one comparison asks: the first score's metric minus the second's."""
+
+    first: str
+    second: str
+    metric: str
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return self.first, self.second
+
+
+@dataclass(frozen=True)
+class ComparisonFamily:
+    """Comparisons that share one Bonferroni correction."""
+
+    name: str
+    pairs: Sequence[ScorePair]
+    about: str
+    """A sentence on why these pairs are compared."""
+    chosen_from: int = 0
+    """The number of comparisons to correct for, or 0 for the number of `pairs`.
+
+    A pair that was picked for its good result is corrected for all pairs that it was picked from.
+    """
+
+
+# These follow a public replication on Qwen3.5-4B. The authors' code has no test or interval.
+DEFAULT_PAIRS = (
+    ScorePair("ulens", "length", "auroc"),
+    ScorePair("ulens", "msp", "auroc"),
+    ScorePair("ulens", "mean_nll", "auroc_lc"),
+)
+_LENS_PAIRS = (
+    ScorePair("ulens", "think_entropy", "auroc"),
+    ScorePair("ulens", "think_entropy", "auroc_lc"),
+)
+
+
+def main_family(asked: Sequence[str], scores: list[str], fitted: list[str]) -> ComparisonFamily:
+    """Return the comparisons that `--compare` asks for, or else the default for these scores."""
+    if asked:
+        pairs = list(dict.fromkeys(_parse_pair(text, scores) for text in asked))
+        about = "These are the comparisons that --compare asks for."
+        return ComparisonFamily("chosen", pairs, about)
+    if all(pair.first in scores and pair.second in scores for pair in DEFAULT_PAIRS):
+        about = "These three comparisons are our default, and not the paper's."
+        return ComparisonFamily("default", DEFAULT_PAIRS, about)
+    return ComparisonFamily(
+        "against_length",
+        [ScorePair(name, "length", "auroc") for name in scores if name not in ("length", *fitted)],
+        "The three default comparisons need U-Lens, MSP and Mean NLL, so each score is compared "
+        "with length instead. --compare chooses others.",
+    )
+
+
+def lens_family(scores: list[str]) -> ComparisonFamily:
+    """Return the comparisons of U-Lens with its own entropy factor, if both are scores here."""
+    return ComparisonFamily(
+        "lens",
+        _LENS_PAIRS if {"ulens", "think_entropy"} <= set(scores) else (),
+        "U-Lens is A-cone times Thinking entropy, so this difference is what the lens contributes.",
+    )
+
+
+def _parse_pair(text: str, scores: list[str]) -> ScorePair:
+    """Read one value of `--compare`, such as `ulens:msp:auroc_lc`."""
+    parts = [part.strip() for part in text.split(":")]
+    if len(parts) not in (2, 3) or parts[0].lower() == parts[1].lower():
+        raise UspaceError(
+            f"Cannot read --compare {text}. Write two different scores and optionally a metric, "
+            "as in ulens:msp or ulens:msp:auroc_lc."
+        )
+    return ScorePair(
+        first=known_name(parts[0], scores, "score"),
+        second=known_name(parts[1], scores, "score"),
+        metric=known_name(parts[2], METRICS, "metric") if len(parts) == 3 else "auroc",
+    )
+
+
+def known_name(typed: str, names: Sequence[str], kind: str, flag: str = "--compare") -> str:
+    """Return a name that was typed after a flag as `names` spells it, or refuse an unknown one."""
+    if typed in names:
+        return typed
+    for name in names:
+        if name.lower() == typed.lower():
+            return name
+    raise UspaceError(f"{flag} names the {kind} {typed!r}. Choose from {', '.join(names)}.")
