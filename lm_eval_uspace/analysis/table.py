@@ -21,7 +21,7 @@ import pandas as pd
 
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import CellInfo, CellKey, ScoredCell
-from lm_eval_uspace.analysis.counting import LabelOrigins
+from lm_eval_uspace.analysis.label_bias import LabelOrigins
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.model.leaks import LeakCounter
 from lm_eval_uspace.store.cell import Cell

@@ -14,7 +14,7 @@ from scipy.stats import mannwhitneyu
 from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError, analyze, load_answers, load_gate
-from lm_eval_uspace.analysis import counting
+from lm_eval_uspace.analysis import counting, label_bias
 from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import Item, ItemSet
@@ -170,7 +170,7 @@ def test_the_test_for_biased_labels_is_mann_and_whitneys():
     rng = np.random.default_rng(0)
     values = rng.integers(6, size=200).astype(float)
     labelled = rng.random(200) < 0.3 + 0.03 * values
-    gap, standard_error = counting._auroc_gap(values, labelled)
+    gap, standard_error = label_bias._auroc_gap(values, labelled)
     expected = mannwhitneyu(values[labelled], values[~labelled], use_continuity=False)
     assert gap == pytest.approx(roc_auc_score(labelled, values) - 0.5)
     assert math.erfc(abs(gap) / standard_error / 2**0.5) == pytest.approx(expected.pvalue)

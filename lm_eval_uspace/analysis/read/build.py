@@ -13,7 +13,8 @@ import pandas as pd
 
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import CellInfo
-from lm_eval_uspace.analysis.counting import LabelOrigins, alpha_per_cell, classify
+from lm_eval_uspace.analysis.counting import alpha_per_cell, classify
+from lm_eval_uspace.analysis.label_bias import LabelOrigins
 from lm_eval_uspace.analysis.questions import ItemMatcher
 from lm_eval_uspace.analysis.read.predictions import with_agreement
 from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY, RawCell

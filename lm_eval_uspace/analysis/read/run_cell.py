@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import CellInfo, StoredAnswer
-from lm_eval_uspace.analysis.counting import LabelOrigins
+from lm_eval_uspace.analysis.label_bias import LabelOrigins
 from lm_eval_uspace.analysis.read import stored_answers
 from lm_eval_uspace.analysis.read.added_scores import (
     formula_records,
