@@ -100,11 +100,16 @@ def within_questions(scope: Scope) -> dict[str, Interval]:
     wrong = _pivot(rows, rows[columns.WRONG], blank=False)
     is_scored = rows[columns.COUNTS_AS] == counting.SCORED
     aurocs = []
+    varies_within_items = {}
     for name in scope.scores:
         values = rows[columns.score_column(name)].where(is_scored)
         aurocs.append(within_auroc(wrong, _pivot(rows, values, blank=np.nan)))
+        varies_within_items[name] = (values.groupby(rows[_ITEM].to_numpy()).nunique() > 1).any()
     intervals = _mean_intervals(scope, aurocs, _question_numbers(rows))
-    results = dict(zip(scope.scores, map(without_zero_width, intervals), strict=True))
+    results = {}
+    for name, interval in zip(scope.scores, intervals, strict=True):
+        # A score that is the same for all answers to an item has an AUROC of exactly 0.5.
+        results[name] = without_zero_width(interval) if varies_within_items[name] else interval
     return results if results["length"].n else {}
 
 
