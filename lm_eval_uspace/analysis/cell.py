@@ -138,7 +138,7 @@ class CellInfo:
     @property
     def name(self) -> str:
         """The cell's name in a message."""
-        name = f"{self.model}, {self.task}"
+        name = model_and_task(self.model, self.task)
         return f"{name}, seed {self.seed}" if self.seed else name
 
 
@@ -375,6 +375,11 @@ class ScoredCell:
 
     def _array_rows(self, array: NDArray | None) -> NDArray | None:
         return None if array is None else array[self.rows[columns.ARRAY_ROW].to_numpy()]
+
+
+def model_and_task(model: str, task: str) -> str:
+    """Name a model's answers to a task. A table that names no task goes by its model alone."""
+    return model if task == columns.UNNAMED_TASK else f"{model}, {task}"
 
 
 def comparable_groups(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:

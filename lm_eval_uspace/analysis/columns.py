@@ -95,3 +95,7 @@ def text_column(texts: Iterable[str], index: pd.Index | None = None) -> pd.Serie
     shared: dict[str, str] = {}
     values = [shared.setdefault(text, text) for text in texts]
     return pd.Series(np.array(values, dtype=object), index=index, dtype=object)
+
+
+UNNAMED_TASK = "items"
+"""The task of the rows of a score table that names none."""

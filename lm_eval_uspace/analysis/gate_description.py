@@ -16,7 +16,8 @@ from lm_eval_uspace.analysis.stats.risk import (
     kept_and_errors,
     kept_needed,
 )
-from lm_eval_uspace.utils.formatting import confidence_level, counted, join_with_and, percent
+from lm_eval_uspace.store.labels import LABELS
+from lm_eval_uspace.utils.formatting import confidence_level, counted, percent
 
 # When no threshold passes, the advice quotes the best error rate. It ignores thresholds that keep
 # fewer answers than this, whose rate is mostly noise.
@@ -111,10 +112,11 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
 
 
 def condition_sentences(conditions: GateConditions) -> Iterator[str]:
+    # The gate's file says "labels, and else careful" if labels overrule the rule `careful`.
+    graders = conditions.labels.replace(f"{LABELS}, and else ", "your labels, or without one by ")
     yield (
-        f"It holds for {conditions.model} under the same settings, on questions like those of "
-        f"{join_with_and(conditions.tasks)}, and is only as good as the labels "
-        f"({conditions.labels})."
+        f"It holds for {conditions.model} under the same settings, on questions like the ones that "
+        f"it was made from. It is only as good as the grading of their answers (by {graders})."
     )
     if len(conditions.tasks) > 1:
         yield "The risk is that of the tasks' mixture. On one of them alone it can be higher."

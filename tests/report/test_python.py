@@ -184,3 +184,10 @@ def test_the_documented_examples_run(runs, monkeypatch):
     exec("\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL)), names)
     assert "last_entropy" in set(names["report"].metrics.score)
     assert (runs.parent / "my_report" / "report.html").is_file()
+
+
+def test_a_table_that_names_no_task_goes_by_its_model_alone():
+    frame = pd.DataFrame(make_columns([("m", "t", 1)], n=60)).drop(columns="task")
+    result = analyze(frame, resamples=100)
+    assert repr(result).splitlines()[1].startswith("  m: ")
+    assert set(result.metrics.task) == {"items"}

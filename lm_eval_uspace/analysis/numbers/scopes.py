@@ -14,7 +14,7 @@ from itertools import combinations
 
 import numpy as np
 
-from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.cell import ScoredCell, model_and_task
 from lm_eval_uspace.analysis.numbers.estimates import Estimate, Estimates
 from lm_eval_uspace.analysis.score_names import fitted_names, score_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
@@ -48,7 +48,7 @@ class Scope:
 
     @property
     def name(self) -> str:
-        return f"{self.model}, {self.task}"
+        return model_and_task(self.model, self.task)
 
     @property
     def n_scored(self) -> int:

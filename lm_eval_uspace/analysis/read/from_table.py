@@ -265,7 +265,7 @@ def _names(table: ScoreTable, column: str, default: str) -> list[str]:
 def _rows_by_cell(table: ScoreTable) -> dict[CellKey, Ints]:
     """Return the positions of each cell's rows, in the table's order."""
     models = _names(table, "model", default=Path(table.path.name.removesuffix(".gz")).stem)
-    tasks = _names(table, "task", default="items")
+    tasks = _names(table, "task", default=columns.UNNAMED_TASK)
     seeds = table.converted_texts("seed", without_zero_decimals)
     # Number the cells as they first appear, sort the rows by that number, and cut between cells.
     numbers: dict[tuple[str, str, str], int] = {}

@@ -8,7 +8,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from lm_eval_uspace.analysis.cell import ScoredCell, comparable_groups, how_to_complete, why_unfair
+from lm_eval_uspace.analysis.cell import (
+    ScoredCell,
+    comparable_groups,
+    how_to_complete,
+    model_and_task,
+    why_unfair,
+)
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_sentences
 from lm_eval_uspace.analysis.questions import repeat_sentences
@@ -192,7 +198,8 @@ def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iter
     # `measured` marks the scored answers, or none if the cell's labels are no fair sample.
     scored_cells = [cell for cell in cells if cell.measured.any()]
     unfitted = []
-    for name, group in group_by(scored_cells, lambda cell: f"{cell.model}, {cell.task}").items():
+    groups = group_by(scored_cells, lambda cell: model_and_task(cell.model, cell.task))
+    for name, group in groups.items():
         # The first seed stands for all seeds of this model and task.
         if COMBINED in group[0].info.fitted:
             for sentence in unused_sentences(group, fit_on):
