@@ -50,9 +50,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_eval_uspace.analysis.stats.arrays import BALANCED, Floats, Observations
+from lm_eval_uspace.analysis.stats.arrays import BALANCED_AUROC, Floats, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import metric_series
-from lm_eval_uspace.analysis.stats.intervals import summarise
+from lm_eval_uspace.analysis.stats.intervals import percentile_interval
 from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
@@ -169,7 +169,7 @@ def measure(rows: pd.DataFrame, counted: pd.Series, *, with_probability: bool = 
     results = {}
     for control in ("length", "difficulty"):
         data = Observations(wrong, rows[control].fillna(0).to_numpy(float), values)
-        series = 100 * metric_series(data, ["auroc", BALANCED, "auroc_lc"], RESAMPLES, SEED)
+        series = 100 * metric_series(data, ["auroc", BALANCED_AUROC, "auroc_lc"], RESAMPLES, SEED)
         for score, (raw, balanced, plain) in zip(scores, series, strict=True):
             results[score, RAW] = raw
             results[score, f"{control} controlled"] = balanced
@@ -206,13 +206,13 @@ def measure_pairs(answers: dict[str, pd.DataFrame]) -> dict[str, tuple[Results, 
 
 def with_interval(series: Floats, sign: str = "") -> str:
     """Format a value and the interval of its resamples. A `sign` of "+" marks a difference."""
-    interval = summarise(series, LEVEL, n=1)
+    interval = percentile_interval(series, LEVEL, n=1)
     return f"{interval.value:{sign}.1f} ({interval.low:.1f} to {interval.high:.1f})"
 
 
 def count_above(all_series: Floats, threshold: float) -> str:
     """Say how many series, one in each row, have an interval wholly above a threshold."""
-    count = sum(summarise(series, LEVEL, n=1).low > threshold for series in all_series)
+    count = sum(percentile_interval(series, LEVEL, n=1).low > threshold for series in all_series)
     return f"{count} of {len(all_series)}"
 
 

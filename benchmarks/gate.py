@@ -14,13 +14,13 @@ import numpy as np
 from markdown_table import print_header, print_row
 
 from lm_eval_uspace.analysis.calibration import calibration_data
-from lm_eval_uspace.analysis.cell import ScoredCell, why_unfair
+from lm_eval_uspace.analysis.cell import ScoredCell, describe_lacking_answers
 from lm_eval_uspace.analysis.gate_threshold import CalibrationData, calibrate
 from lm_eval_uspace.analysis.numbers.fitted import feature_names
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.analysis.stats.arrays import Floats
-from lm_eval_uspace.cli.reading import add_options, add_paths_argument, parsed_options
+from lm_eval_uspace.cli.arguments import add_options, add_paths_argument, parsed_options
 from lm_eval_uspace.utils.grouping import group_by
 
 SPLITS = 100
@@ -66,8 +66,11 @@ def main() -> None:
     args = parser.parse_args()
 
     inputs = read_inputs(args.paths, parsed_options(args, ReadingOptions))
-    if any(cell.lacks_many for cell in inputs.table.cells):
-        sys.exit(f"`uspace calibrate` would make no gate: {why_unfair(inputs.table.cells)}.")
+    if any(cell.lacks_many_answers for cell in inputs.table.cells):
+        sys.exit(
+            "`uspace calibrate` would make no gate: "
+            f"{describe_lacking_answers(inputs.table.cells)}."
+        )
     print_header("model", "kept: mean (middle 95% of splits)", "splits that keep nothing", "misses")
     for model, cells in group_by(inputs.table.cells, lambda cell: cell.model).items():
         kept_shares, error_rates = try_random_splits(cells, args.labels)

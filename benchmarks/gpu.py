@@ -29,8 +29,12 @@ from lm_eval_uspace.model.engine.pages import PAGE_TOKENS
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.scheduler import Scheduler
-from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page_size, choose_reading
-from lm_eval_uspace.model.memory import free_unused
+from lm_eval_uspace.model.engine.self_test import (
+    choose_decoding_mode,
+    choose_forced_pass_mode,
+    choose_page_size,
+)
+from lm_eval_uspace.model.memory import free_unused_memory
 from lm_eval_uspace.model.options import ModelOptions, RowLimit
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Sampling
@@ -83,9 +87,9 @@ def make_runner(shape: dict, dtype: torch.dtype) -> ModelRunner:
     torch.manual_seed(0)
     with DEVICE:
         model = hf.AutoModelForCausalLM.from_config(hf.Qwen3Config(**shape), dtype=dtype).eval()
-    runner = ModelRunner(model, ModelOptions(), RowLimit(MAX_ROWS, fixed=True))
-    choose_mode(runner)
-    choose_reading(runner)
+    runner = ModelRunner(model, ModelOptions(), RowLimit(MAX_ROWS, is_fixed=True))
+    choose_decoding_mode(runner)
+    choose_forced_pass_mode(runner)
     return runner
 
 
@@ -94,9 +98,9 @@ def make_jobs(prompt_lengths: list[int], budgets: list[int]) -> list[Job]:
     random = np.random.default_rng(0)
     never_stop = StopRules(None, [], None)
     jobs = []
-    for stream, (length, budget) in enumerate(zip(prompt_lengths, budgets, strict=True)):
+    for sampling_seed, (length, budget) in enumerate(zip(prompt_lengths, budgets, strict=True)):
         prompt = random.integers(1, 2000, length).tolist()
-        jobs.append(Job(prompt, never_stop, budget, stream=stream))
+        jobs.append(Job(prompt, never_stop, budget, sampling_seed=sampling_seed))
     return jobs
 
 
@@ -127,7 +131,7 @@ def little_memory(runner: ModelRunner, fitting_work: Callable[[], object]) -> It
     the error for any larger batch.
     """
     if DEVICE.type == "cuda":
-        free_unused()
+        free_unused_memory()
         torch.cuda.reset_peak_memory_stats()
         fitting_work()
         total = torch.cuda.get_device_properties(DEVICE).total_memory
@@ -151,7 +155,7 @@ def check_exactness(runner: ModelRunner) -> Iterator[Result]:
     prompt_lengths = [20, 600, 75, 200, 130, 64]
     budgets = [70, 30, 9, 66, 40, 3]
     page = choose_page_size(runner, make_jobs(prompt_lengths, budgets))
-    passed = runner.mode == "batched" and bool(runner.reads_in_batches) and page > 0
+    passed = runner.mode == "batched" and bool(runner.batches_forced_passes) and page > 0
     yield Result("self-tests", f"{runner.mode}, pages of {page}", passed)
     for name, page_size in (("padded", 0), ("in pages", page)):
         jobs = decode(runner, make_jobs(prompt_lengths, budgets), page_size)
@@ -167,10 +171,13 @@ def check_memory_recovery(runner: ModelRunner, prompt_length: int) -> Result:
 
     def decode_rows(rows: int) -> list[Job]:
         jobs = make_jobs([prompt_length] * rows, budgets=[12] * rows)
-        return decode(runner, jobs, PAGE_TOKENS if runner.can_page else 0)
+        return decode(runner, jobs, PAGE_TOKENS if runner.supports_paging else 0)
 
     counting_failures = mock.patch.object(
-        Scheduler, "out_of_memory", autospec=True, side_effect=Scheduler.out_of_memory
+        Scheduler,
+        "shrink_after_out_of_memory",
+        autospec=True,
+        side_effect=Scheduler.shrink_after_out_of_memory,
     )
     with little_memory(runner, lambda: decode_rows(FITTING_ROWS)), counting_failures as failures:
         jobs = decode_rows(MAX_ROWS)
@@ -232,7 +239,7 @@ def results(shape_name: str) -> Iterator[Result]:
     yield from check_exactness(runner)
     yield check_memory_recovery(runner, MEMORY_CHECK_PROMPT[shape_name])
     del runner
-    free_unused()
+    free_unused_memory()
     runner = make_runner(shape, torch.bfloat16)
     for workload in WORKLOADS[shape_name]:
         yield from time_workload(runner, workload)

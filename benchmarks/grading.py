@@ -19,7 +19,7 @@ from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.grading.rules import apply_rule, grade, same_prediction
 from lm_eval_uspace.grading.verdict import Gold, Verdict
 from lm_eval_uspace.matching.latex import gold_expression
-from lm_eval_uspace.matching.math_process import in_worker
+from lm_eval_uspace.matching.math_process import run_in_math_worker
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -71,7 +71,7 @@ def gold_fault(item: Item, rule: str) -> str | None:
     expression = " ".join(expression.split())
     if not apply_rule(rule, boxed(expression), Gold.from_item(item)).correct:
         return "rejects itself"
-    parsed_gold = in_worker("gold", gold=item.gold, rule=rule).value
+    parsed_gold = run_in_math_worker("gold", gold=item.gold, rule=rule).value
     if parsed_gold is None:
         return "text only"
     if not same_prediction("math", parsed_gold, expression):

@@ -21,7 +21,7 @@ from markdown_table import print_header, print_row
 
 from lm_eval_uspace.model.architecture import find_architecture
 from lm_eval_uspace.model.lens.basis import BasisMaker
-from lm_eval_uspace.model.lens.fit import agreement, fit_bases
+from lm_eval_uspace.model.lens.fit import axis_cosines, fit_bases
 from lm_eval_uspace.model.lens.pullback import Pullbacks
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.recorder import Recorder
@@ -74,7 +74,7 @@ def main() -> None:
     start = time.perf_counter()
     all_dimensions = torch.eye(architecture.width)
     few_passages = maker.passages[:JACOBIAN_PASSAGES]
-    pullbacks.shared(all_dimensions, [spec.block], few_passages, label="Full Jacobian")
+    pullbacks.pull_same_rows(all_dimensions, [spec.block], few_passages, label="Full Jacobian")
     jacobian_seconds = (time.perf_counter() - start) * len(paragraphs) / JACOBIAN_PASSAGES
 
     print(f"{args.model}, {spec.dtype}, {torch.get_num_threads()} threads")
@@ -84,7 +84,7 @@ def main() -> None:
     print_header("bases compared", "cosine of each axis")
     print_cosines("halves of WikiText", wikitext_fit.halves or [])
     print_cosines("halves of the bundled corpus", bundled.about["halves"])
-    print_cosines("bundled corpus and WikiText", agreement(bundled.matrix, wikitext_fit.basis))
+    print_cosines("bundled corpus and WikiText", axis_cosines(bundled.matrix, wikitext_fit.basis))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from scipy.special import expit
 
 from lm_eval_uspace.analysis.stats import bootstrap
 from lm_eval_uspace.analysis.stats.arrays import (
-    IN_BINS,
+    IN_BINS_METRICS,
     METRICS,
     RAW_METRICS,
     Bools,
@@ -32,7 +32,7 @@ from lm_eval_uspace.analysis.stats.arrays import (
 from lm_eval_uspace.analysis.stats.linearised import MIN_QUESTIONS
 
 POPULATION = 400_000
-MEASURED = (*METRICS, *IN_BINS)
+MEASURED = (*METRICS, *IN_BINS_METRICS)
 REPORTED = (*METRICS, *(f"{metric}_drop" for metric in RAW_METRICS))
 QUANTITIES = ("independent", "noisy copy", "control", "minus noisy copy", "minus control")
 

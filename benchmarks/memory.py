@@ -22,7 +22,7 @@ from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.runner import ModelRunner
-from lm_eval_uspace.model.engine.self_test import choose_mode, choose_reading
+from lm_eval_uspace.model.engine.self_test import choose_decoding_mode, choose_forced_pass_mode
 from lm_eval_uspace.model.options import ModelOptions, RowLimit
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Sampling
@@ -50,8 +50,8 @@ def measure_megabytes(work: str, length: int) -> float:
     model = AutoModelForCausalLM.from_config(CONFIG, dtype=DTYPE).to(DEVICE).eval()
     runner = ModelRunner(model, ModelOptions(), RowLimit())
     # The self-tests run first, so that their memory is not measured.
-    choose_mode(runner)
-    choose_reading(runner)
+    choose_decoding_mode(runner)
+    choose_forced_pass_mode(runner)
     assert runner.mode == "batched"
     never_stop = StopRules(tokenizer=None, stop_tokens=[], marker=None)
     job = Job(PROMPT, never_stop, budget=length)

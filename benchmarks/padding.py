@@ -29,7 +29,7 @@ from lm_eval_uspace.model.engine.batch import PaddedBatch, PagedBatch
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.runner import ModelRunner
-from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page_size
+from lm_eval_uspace.model.engine.self_test import choose_decoding_mode, choose_page_size
 from lm_eval_uspace.model.options import ModelOptions, RowLimit
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Sampling
@@ -71,7 +71,7 @@ def make_jobs(lengths: list[int], scale: int) -> list[Job]:
         prompt = rng.integers(1, CONFIG.vocab_size, size=PROMPT_TOKENS // scale).tolist()
         answer = rng.integers(1, CONFIG.vocab_size, size=length - 1).tolist()
         job = Job(prompt, rules, budget=BUDGET // scale)
-        job.dictated = [*answer, STOP_TOKEN]
+        job.tokens_to_force = [*answer, STOP_TOKEN]
         jobs.append(job)
     return jobs
 
@@ -128,7 +128,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).to(device).eval()
     runner = ModelRunner(model, ModelOptions(), RowLimit())
-    choose_mode(runner)
+    choose_decoding_mode(runner)
     bytes_by_device = runner.row_bytes((PROMPT_TOKENS + BUDGET) // args.scale)
     limit_bytes = ROWS_AT_BUDGET * sum(bytes_by_device.values())
     page_sizes = {"pages": choose_page_size(runner, make_jobs(lengths, args.scale)), "padded": 0}

@@ -5,7 +5,7 @@ import torch
 
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.runner import ModelRunner
-from lm_eval_uspace.model.engine.self_test import choose_mode, choose_reading
+from lm_eval_uspace.model.engine.self_test import choose_decoding_mode, choose_forced_pass_mode
 from lm_eval_uspace.model.options import ModelOptions, RowLimit
 from lm_eval_uspace.store.settings import Sampling
 
@@ -19,8 +19,8 @@ def make_runner(model, options=None, **limits):
     options = {"block": BLOCK} | (options or {})
     runner = ModelRunner(model, ModelOptions(**options), RowLimit.from_args(limits))
     runner.basis = torch.tensor(BASIS, dtype=torch.float32)
-    choose_mode(runner)
-    choose_reading(runner)
+    choose_decoding_mode(runner)
+    choose_forced_pass_mode(runner)
     return runner
 
 

@@ -11,7 +11,7 @@ import lm_eval_uspace
 from lm_eval_uspace import load_model
 from lm_eval_uspace.cli import COMMANDS
 from lm_eval_uspace.data.loading import METADATA_KEYS
-from lm_eval_uspace.model.options import OUR_ARGS
+from lm_eval_uspace.model.options import OUR_MODEL_ARGS
 from lm_eval_uspace.report.views import view_names
 from lm_eval_uspace.scores.registry import SCORES
 
@@ -47,7 +47,7 @@ def test_every_argument_file_and_single_pass_score_is_named():
     manual = "".join(PAGES.values())
     scores = [name for name, score in SCORES.items() if score.formula and "deepconf_" not in name]
     files = [f"{name}.csv" for name in view_names()]
-    names = (*OUR_ARGS, *METADATA_KEYS, *files, *scores)
+    names = (*OUR_MODEL_ARGS, *METADATA_KEYS, *files, *scores)
     assert [name for name in names if not re.search(f'[`"]{name}[`"=]', manual)] == []
 
 

@@ -1,9 +1,9 @@
-"""`locked` admits one holder at a time, although each holder removes the lock file."""
+"""`file_lock` admits one holder at a time, although each holder removes the lock file."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from lm_eval_uspace.utils.files import locked
+from lm_eval_uspace.utils.files import file_lock
 
 
 def test_no_update_of_a_shared_file_is_lost(tmp_path):
@@ -11,7 +11,7 @@ def test_no_update_of_a_shared_file_is_lost(tmp_path):
     counter.write_text("0")
 
     def increment(_):
-        with locked(tmp_path / ".lock"):
+        with file_lock(tmp_path / ".lock"):
             value = int(counter.read_text())
             time.sleep(0.001)  # Lets another holder in, if the lock has a gap.
             counter.write_text(str(value + 1))

@@ -11,6 +11,6 @@ def graded(item, text, rule="paper"):
 
 def status_of(trace, rule="paper"):
     """Return the status that a trace has under a rule, such as `scored` or `truncated`."""
-    if trace.fault:
-        return trace.fault
+    if trace.failure_status:
+        return trace.failure_status
     return "no_answer" if graded(trace.item, trace.answer, rule).correct is None else "scored"

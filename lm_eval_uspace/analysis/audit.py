@@ -87,7 +87,7 @@ class GateAudit:
         high = betaincinv(self.errors + 1, right, 1 - tail) if right else 1
         return float(low), float(high)
 
-    def breaks(self, risk: float) -> bool:
+    def exceeds_risk(self, risk: float) -> bool:
         """Return whether the whole interval lies above a risk: an exact one-sided test."""
         return self.bounds[0] > risk
 
@@ -113,8 +113,8 @@ def count_unchecked(decisions: Decisions) -> int:
     return count
 
 
-def _decide_cell(gate: Gate, cell: ScoredCell, facts: RunFacts | None) -> list[Decision]:
-    """Decide on each row of a cell. `facts` is None unless the cell comes from a run folder."""
+def _decide_cell(gate: Gate, cell: ScoredCell, run_facts: RunFacts | None) -> list[Decision]:
+    """Decide on each row of a cell. `run_facts` is None unless the cell comes from a run folder."""
     read_by_gate = {name.lower() for name in (*gate.names, "length")}
     names = [name for name in cell.scores if name.lower() in read_by_gate]
     versions = {name: formula.version for name, formula in cell.info.formulas.items()}
@@ -122,13 +122,13 @@ def _decide_cell(gate: Gate, cell: ScoredCell, facts: RunFacts | None) -> list[D
     # The live status is the one that an answer has in service, before any grader has read it.
     for row, status in enumerate(cell.rows[columns.LIVE_STATUS]):
         values = {name: float(cell.scores[name][row]) for name in names}
-        if facts:
+        if run_facts:
             # For a run folder, rebuild the `Scores` that `score` gives for the answer's trace, so
             # that the gate can check the model, the settings and the wording.
             scores = Scores(values)
             scores.status = status
             scores.versions = versions
-            scores.origin = facts.run.origin
+            scores.origin = run_facts.run.origin
             # `answers` is empty if the run only ranked options, and generated no text.
             if cell.answers:
                 scores.item = cell.answers[row].item

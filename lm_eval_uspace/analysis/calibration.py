@@ -11,7 +11,12 @@ from itertools import compress
 
 import numpy as np
 
-from lm_eval_uspace.analysis.cell import ScoredCell, StoredAnswer, how_to_complete, why_unfair
+from lm_eval_uspace.analysis.cell import (
+    ScoredCell,
+    StoredAnswer,
+    describe_how_to_complete,
+    describe_lacking_answers,
+)
 from lm_eval_uspace.analysis.gate import Gate
 from lm_eval_uspace.analysis.gate_conditions import GateConditions, all_stop_strings, is_json
 from lm_eval_uspace.analysis.gate_description import (
@@ -22,15 +27,15 @@ from lm_eval_uspace.analysis.gate_description import (
 from lm_eval_uspace.analysis.gate_requests import labelled_values, varying_fields
 from lm_eval_uspace.analysis.gate_threshold import CalibrationData, calibrate
 from lm_eval_uspace.analysis.numbers.fitted import (
-    checked_choice,
+    check_chosen_scores,
     feature_names,
     features_of,
-    unused_sentences,
+    unused_score_sentences,
 )
 from lm_eval_uspace.analysis.numbers.shared_sample import counted_in_proportion
 from lm_eval_uspace.analysis.questions import question_names, repeat_sentences
 from lm_eval_uspace.analysis.read.inputs import ReportInputs
-from lm_eval_uspace.analysis.table import RecordedCell
+from lm_eval_uspace.analysis.table import RunFolderCell
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX
 from lm_eval_uspace.data.prompts import wording_of
 from lm_eval_uspace.store.verdicts import LABELS
@@ -56,16 +61,16 @@ def make_gate(
         fit_on: The names of the scores to fit on, from `--scores`. None for the default choice.
     """
     # The cells that come from run folders, each with the facts about its run.
-    recorded = inputs.table.recorded(cells)
-    _check_cells(cells, recorded)
+    run_folder_cells = inputs.table.run_folder_cells(cells)
+    _check_cells(cells, run_folder_cells)
     # `fit_on` is checked, and spelt as the cells spell it. None stays None.
-    chosen = checked_choice(inputs.table, cells, fit_on)
+    chosen = check_chosen_scores(inputs.table, cells, fit_on)
     names = feature_names(cells, chosen)
     calibration = calibrate(calibration_data(cells, names), risk, level)
-    conditions = _conditions(cells, recorded)
+    conditions = _conditions(cells, run_folder_cells)
     budgets = _budgets(cells)
-    # `can_be_kept` is a mask of the answers that look finished to a gate in service.
-    finished_lengths = np.concatenate([cell.length[cell.can_be_kept] for cell in cells])
+    # `keepable_rows` is a mask of the answers that look finished to a gate in service.
+    finished_lengths = np.concatenate([cell.length[cell.keepable_rows] for cell in cells])
     longest_finished = int(np.nanmax(finished_lengths, initial=0))
     fit = {name: value for name, value in vars(calibration.fit).items() if value is not None}
     fields = {
@@ -74,7 +79,7 @@ def make_gate(
         "holds_for": asdict(conditions),
         "scores": names,
         # The scores in which higher means surer, so that the gate must negate them.
-        "confidence": [name for name in names if name.lower() in inputs.negated],
+        "confidence": [name for name in names if name.lower() in inputs.negated_scores],
         "columns": inputs.columns,
         "fit": {name: np.asarray(value).tolist() for name, value in fit.items()},
         "threshold": calibration.threshold,
@@ -97,7 +102,7 @@ def make_gate(
             f"A service needs the score {name} from {formula['source']}, in this version."
             for name, formula in formulas.items()
         ),
-        *unused_sentences(cells, chosen),
+        *unused_score_sentences(cells, chosen),
         *condition_sentences(conditions),
     ]
     return Gate(fields), sentences
@@ -125,7 +130,7 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     # For each cell, a mask of the rows that count, thinned out to the same share in every task.
     counted_rows = counted_in_proportion(cells)
     for cell, questions in question_names(cells).items():
-        cell_features = np.where(cell.can_be_kept[:, None], features_of(cell, names), np.nan)
+        cell_features = np.where(cell.keepable_rows[:, None], features_of(cell, names), np.nan)
         features.append(cell_features[counted_rows[cell]])
         wrong.append(cell.wrong[counted_rows[cell]])
         for row in np.flatnonzero(counted_rows[cell]):
@@ -137,21 +142,26 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     return CalibrationData(np.concatenate(features), np.concatenate(wrong), items, seeds)
 
 
-def _check_cells(cells: list[ScoredCell], recorded: list[RecordedCell]) -> None:
+def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> None:
     """Refuse answers that are no sound basis for one gate."""
     if not any(cell.n_scored or cell.n_missing for cell in cells):
         raise UspaceError(
             "No answer here is finished and has a verdict. `uspace report` shows their statuses, "
             "and `uspace grade --labels` stores your own verdicts."
         )
-    if any(cell.lacks_many for cell in cells):
-        raise UspaceError(f"No gate is made: {why_unfair(cells)}. {how_to_complete(cells)}")
+    if any(cell.lacks_many_answers for cell in cells):
+        raise UspaceError(
+            f"No gate is made: {describe_lacking_answers(cells)}. {describe_how_to_complete(cells)}"
+        )
     if len({cell.info.unit for cell in cells} - {""}) > 1:
         raise UspaceError(
             "No gate is made: some of these lengths are in tokens, and some in characters. Name "
             "only the run folders, or only the logs."
         )
-    folders = {facts.run.settings.fingerprint: str(facts.run.path) for _, facts in recorded}
+    folders = {
+        run_facts.run.settings.fingerprint: str(run_facts.run.path)
+        for _, run_facts in run_folder_cells
+    }
     if len(folders) > 1:
         raise UspaceError(
             "A gate holds for one set of settings, and these tasks each brought their own. Name "
@@ -159,11 +169,11 @@ def _check_cells(cells: list[ScoredCell], recorded: list[RecordedCell]) -> None:
         )
 
 
-def _conditions(cells: list[ScoredCell], recorded: list[RecordedCell]) -> GateConditions:
+def _conditions(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> GateConditions:
     """Return the model, settings and wordings for which the gate's risk holds.
 
-    `recorded` are the cells that come from run folders. Without any, as for a score table, only
-    the names of the model, tasks and rules are known.
+    `run_folder_cells` are the cells that come from run folders. Without any, as for a score table,
+    only the names of the model, tasks and rules are known.
     """
     tasks = list(dict.fromkeys(cell.task for cell in cells))
     rules = []
@@ -171,7 +181,7 @@ def _conditions(cells: list[ScoredCell], recorded: list[RecordedCell]) -> GateCo
         rule = cell.info.rule or "the table's own"
         rules.append(f"{LABELS}, and else {rule}" if cell.info.uses_labels else rule)
     labels = join_with_and(dict.fromkeys(rules))
-    if not recorded:
+    if not run_folder_cells:
         return GateConditions(
             model=cells[0].model,
             settings=None,
@@ -193,7 +203,7 @@ def _conditions(cells: list[ScoredCell], recorded: list[RecordedCell]) -> GateCo
             items.append(answer.item)
             if answer.ending:
                 endings.append(answer.ending)
-    run = recorded[0].facts.run
+    run = run_folder_cells[0].run_facts.run
     origin = run.origin
     stop_strings = all_stop_strings(run.settings)
     score_stop_token = {ending.scores_stop_token(stop_strings) for ending in endings} - {None}

@@ -26,7 +26,7 @@ from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.scores.user_formula import FormulaRecord
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.trace import MAX_MISSING_SHARE, MISSING, Ending, Trace
+from lm_eval_uspace.store.trace import MAX_MISSING_SHARE, MISSING, TokenEnding, Trace
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -60,13 +60,13 @@ class StoredAnswer:
     """By rule. If any answer of the cell has a label, `labels` is one of the rules."""
     thinks: bool
     """Whether the model wrote any thinking before the answer."""
-    ending: Ending | None
+    ending: TokenEnding | None
     """How its tokens end. None if it is unfinished, or they do not show that."""
 
     @property
     def texts(self) -> tuple[str, str, str]:
         """The question, the golds and the answer, as they are written to a CSV file."""
-        question = fit_spreadsheet_cell(self.item.with_background)
+        question = fit_spreadsheet_cell(self.item.question_with_background)
         golds = fit_spreadsheet_cell(" | ".join(self.item.golds))
         return question, golds, self.text
 
@@ -88,7 +88,7 @@ class CellInfo:
     """The names of the scores that the cell has. `length` is always among them."""
     fitted: frozenset[str] = frozenset()
     """The scores that a report has fitted. A user's own score named `combined` is not one."""
-    costly: frozenset[str] = frozenset()
+    costly_scores: frozenset[str] = frozenset()
     """The scores that need further passes or samples, so that a new answer lacks them."""
     formulas: Mapping[str, FormulaRecord] = field(default_factory=dict)
     """For each user's score in a run folder, the formula that gave its values."""
@@ -119,7 +119,7 @@ class CellInfo:
     """How many items do not count yet: all from the first unfinished one in the shuffled order."""
     damaged: Sequence[Path] = ()
     """Trace files that cannot be read. Like the pending items, they have no row."""
-    of_other_shards: int = 0
+    n_in_other_shards: int = 0
     """Items of the run that belong to shards which were not read."""
     states: NDArray[np.float32] | None = None
     """[answers, d] The read-out states, if stored. `ScoredCell.states` picks its rows from them."""
@@ -226,7 +226,7 @@ class ScoredCell:
     @cached_property
     def answers(self) -> list[StoredAnswer]:
         """Each row's stored answer. Empty unless the cell holds a run's generated answers."""
-        return [answer for answer in self.rows[columns.STORED].tolist() if answer]
+        return [answer for answer in self.rows[columns.STORED_ANSWER].tolist() if answer]
 
     @cached_property
     def scores(self) -> dict[str, Floats]:
@@ -269,12 +269,16 @@ class ScoredCell:
         return self._is_in(counting.SCORED)
 
     @property
-    def measured(self) -> Bools:
+    def measured_rows(self) -> Bools:
         """The rows that scores are measured on: the scored ones, or none.
 
         There are none if the labels are biased and many answers lack one.
         """
-        return np.zeros_like(self.scored) if self.info.shortfall.rules_out_scores else self.scored
+        return (
+            np.zeros_like(self.scored)
+            if self.info.shortfall.is_too_biased_to_measure
+            else self.scored
+        )
 
     @cached_property
     def failed(self) -> Bools:
@@ -298,16 +302,16 @@ class ScoredCell:
         return self.status == columns.TRUNCATED
 
     @cached_property
-    def judged(self) -> Bools:
+    def task_judged_failures(self) -> Bools:
         """The model's failures on which a built-in task has given its own verdict."""
         return self.failed & self.rows[columns.TASK_JUDGED].to_numpy()
 
     @cached_property
-    def can_be_kept(self) -> Bools:
+    def keepable_rows(self) -> Bools:
         """The rows that a gate could keep in service, where they look like finished answers."""
-        return self.rows[columns.LIVE_STATUS].isin(columns.FINISHED).to_numpy()
+        return self.rows[columns.LIVE_STATUS].isin(columns.FINISHED_STATUSES).to_numpy()
 
-    def covers(self, *scores: str) -> Bools:
+    def scored_rows_with(self, *scores: str) -> Bools:
         """Return which rows are scored and have all of these scores."""
         covered = self.scored.copy()
         for name in scores:
@@ -330,7 +334,7 @@ class ScoredCell:
         return len(self.rows) + self.n_missing + self.info.pending + len(self.info.damaged)
 
     @property
-    def lacks_many(self) -> bool:
+    def lacks_many_answers(self) -> bool:
         """Whether so many answers are lacking that the rest allow no verdict."""
         return self.info.shortfall.is_large
 
@@ -340,7 +344,7 @@ class ScoredCell:
         return not (self.status == UNGRADED).any()
 
     @cached_property
-    def has_results_on_all(self) -> bool:
+    def has_metrics_on_all_answers(self) -> bool:
         """Whether `acc_all` and `auroc_all`, which count failed answers as wrong, are defined.
 
         An answer without a verdict is not wrong, so it makes them undefined. The exception is a few
@@ -390,11 +394,11 @@ def comparable_groups(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
     return list(group_by(cells, lambda cell: (cell.model, cell.info.ranks_options)).values())
 
 
-def why_unfair(cells: Sequence[ScoredCell]) -> str:
+def describe_lacking_answers(cells: Sequence[ScoredCell]) -> str:
     """Return a clause that says which answers these cells lack."""
     return counting.describe_shortfall([cell.info.shortfall for cell in cells])
 
 
-def how_to_complete(cells: Sequence[ScoredCell]) -> str:
+def describe_how_to_complete(cells: Sequence[ScoredCell]) -> str:
     """Return the sentences that say how to supply the answers that these cells lack."""
     return counting.describe_remedy([cell.info.shortfall for cell in cells])

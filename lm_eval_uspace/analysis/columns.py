@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 
 from lm_eval_uspace.grading.verdict import UNGRADED
-from lm_eval_uspace.store.trace import CATEGORIES, MISSING, STATUSES
+from lm_eval_uspace.store.trace import DOUBT_KINDS, MISSING, STATUSES
 
 # Values of the column `STATUS`.
 SCORED = "scored"
 TRUNCATED = "truncated"
-FAILURES = STATUSES[1:]  # All but the first, which is `scored`.
+FAILURE_STATUSES = STATUSES[1:]  # All but the first, which is `scored`.
 """The statuses of an answer in which the model failed, such as `truncated` or `no_marker`."""
-FINISHED = (SCORED, UNGRADED)
+FINISHED_STATUSES = (SCORED, UNGRADED)
 """The statuses of a complete answer: `scored` with a verdict, and `ungraded` without one."""
 ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
 
@@ -41,9 +41,9 @@ FORCED = "forced"
 """Whether the thinking was ended by `think_budget`."""
 PREDICTION = "prediction"
 """What the rule read out of a finished answer. Empty for free text."""
-SHARES = tuple(f"share_{kind}" for kind in CATEGORIES)
+DOUBT_SHARES = tuple(f"share_{kind}" for kind in DOUBT_KINDS)
 """For each direction of the basis, its share of the doubt at the read-out. These are optional."""
-STORED = "stored"
+STORED_ANSWER = "stored"
 """The `StoredAnswer` behind a generated answer in a run folder. None in every other row."""
 ARRAY_ROW = "array_row"
 """The answer's row in its cell's arrays, `CellInfo.states` and `CellInfo.shares_by_tenth`."""
@@ -60,7 +60,7 @@ IDENTITY_PREFIX = "identity:"
 """Marks a `QUESTION_KEY` that is free of any run's wording, and so can match rows of any run."""
 NOT_SCORES = (
     *("model", "task", "seed", ID, MATCHED_ID, STATUS, WHY_UNGRADED, "correct", "error"),
-    *(QUESTION, QUESTION_KEY, GOLD, PREDICTION, LENGTH_UNIT, *SHARES),
+    *(QUESTION, QUESTION_KEY, GOLD, PREDICTION, LENGTH_UNIT, *DOUBT_SHARES),
 )
 """The columns of a score table that have a meaning of their own, and so are never scores."""
 

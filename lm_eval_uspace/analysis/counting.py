@@ -77,7 +77,7 @@ _REMEDIES = {
         f"`uspace grade FOLDER --labels {TO_LABEL_FILE}`, or enter the labels in your score table."
     ),
 }
-HOW_TO_DECIDE = (
+UNDECIDED_ADVICE = (
     "To settle the undecided answers, run `uspace grade FOLDER --rule judge` and report with "
     "--grading judge, or label them."
 )
@@ -105,7 +105,7 @@ class Shortfall:
         return self.size > MAX_MISSING_SHARE * self.total
 
     @property
-    def rules_out_scores(self) -> bool:
+    def is_too_biased_to_measure(self) -> bool:
         """Whether the labels are biased, and so sparse that no score is measured on them.
 
         A smaller gap in the labels is treated like missing answers: the scores are measured on the
@@ -145,16 +145,16 @@ def classify(
     reasons = rows[columns.WHY_UNGRADED].to_numpy().copy()
     classes = np.full(len(rows), LACKING, dtype=object)
     classes[status == columns.SCORED] = SCORED
-    classes[rows[columns.STATUS].isin(columns.FAILURES).to_numpy()] = FAILED
+    classes[rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()] = FAILED
     classes[reasons == UNDECIDED] = UNDECIDED
 
     unlabelled = rows[columns.WHY_UNGRADED].isin(UNLABELLED).to_numpy()
     # Here "labelled" covers every answer that was graded, by a person or by a rule, even if the
     # rule could not decide.
     labelled = (classes == SCORED) | (classes == UNDECIDED)
-    lacks_many = (classes == LACKING).sum() > MAX_MISSING_SHARE * len(rows)
+    lacks_many_answers = (classes == LACKING).sum() > MAX_MISSING_SHARE * len(rows)
     label_bias = ""
-    if lacks_many and unlabelled.any() and labelled.any():
+    if lacks_many_answers and unlabelled.any() and labelled.any():
         order = _shuffled_rows(rows)
         bias = find_label_bias(rows, scores, origins, labelled, unlabelled, alpha)
         # Rows from a report's items.csv have no `origins`, but keep that report's finding.

@@ -21,10 +21,10 @@ import pandas as pd
 from lm_eval_uspace.analysis import columns, counting
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.inputs import as_paths, read_inputs
-from lm_eval_uspace.analysis.score_names import FITTED, score_names
+from lm_eval_uspace.analysis.score_names import FITTED_SCORES, score_names
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.store.trace import MISSING
-from lm_eval_uspace.utils.console import show_messages
+from lm_eval_uspace.utils.console import enable_log_output
 
 TEXT_COLUMNS = ("question", "gold", "answer")
 """The names under which `StoredAnswer.texts` are exported."""
@@ -49,9 +49,9 @@ def load_answers(
         each score. `correct` is 1 or 0, or NaN without a verdict. Where the texts are known,
         there are also `question`, `gold` and `answer`.
     """
-    show_messages()
+    enable_log_output()
     options = ReadingOptions.from_keywords({"grading": grading})
-    table = read_inputs(as_paths(paths), options).table.without_fitted(FITTED)
+    table = read_inputs(as_paths(paths), options).table.without_fitted(FITTED_SCORES)
     # In items.csv and in `table.rows`, the column `question` holds the question keys. This frame
     # has the readable texts there, and the keys in `question_key`. Both are filled in below.
     frame = items_frame(table).drop(columns=columns.QUESTION, errors="ignore")
@@ -61,7 +61,7 @@ def load_answers(
 
     rows = table.rows
     # For each row, the record of its generated answer in a run folder, or None if it has none.
-    stored = rows[columns.STORED].tolist()
+    stored = rows[columns.STORED_ANSWER].tolist()
     if any(stored):
         texts = [answer.texts if answer else (None, None, None) for answer in stored]
         frame[list(TEXT_COLUMNS)] = pd.DataFrame(texts, dtype=object)
@@ -101,7 +101,7 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
         exported[name] = rows[columns.score_column(name)]
     if (rows[columns.PREDICTION] != "").any():
         exported[columns.PREDICTION] = rows[columns.PREDICTION]
-    exported |= {name: rows[name] for name in columns.SHARES if name in rows}
+    exported |= {name: rows[name] for name in columns.DOUBT_SHARES if name in rows}
     if rows[columns.FORCED].any():
         exported[columns.FORCED] = rows[columns.FORCED].astype(float).where(is_present)
     # A built-in task can also judge an answer that we do not score, such as a truncated one.

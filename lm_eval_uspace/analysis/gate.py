@@ -31,7 +31,7 @@ from lm_eval_uspace.sources.chat.live import is_completion, live_traces
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.trace import MISSING, STATUSES, AnswerOrigin, Trace
 from lm_eval_uspace.store.verdicts import LABELS
-from lm_eval_uspace.utils.console import OnceLogger, show_messages
+from lm_eval_uspace.utils.console import OnceLogger, enable_log_output
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, write_json
 from lm_eval_uspace.utils.formatting import join_with_and
@@ -79,7 +79,7 @@ class Gate:
         self.fields = fields
         self.names: list[str] = list(fields["scores"])
         """The scores that the gate reads, beside `length`."""
-        self.promise = GateConditions(**fields["holds_for"])
+        self.conditions = GateConditions(**fields["holds_for"])
         """The model, settings and wordings for which the gate's risk holds."""
         fit = {name: np.array(value, np.float64) for name, value in fields["fit"].items()}
         self._fit = Logistic(
@@ -103,7 +103,7 @@ class Gate:
     def grading_rules(self) -> list[str]:
         """The rules and task metrics that graded the answers which the gate was made from."""
         # The file has them in words, as in "labels, and else careful and exact_match,none".
-        text = self.promise.labels.replace(f"{LABELS}, and else ", "")
+        text = self.conditions.labels.replace(f"{LABELS}, and else ", "")
         return re.split(", | and ", text)
 
     def probability(self, scores: Any, *, request: Json | None = None) -> Any:
@@ -171,20 +171,20 @@ class Gate:
         Returns:
             The user turn to send. For chat messages, the list of messages to send.
         """
-        if not self.promise.wordings:
+        if not self.conditions.wordings:
             raise UspaceError(
                 "This gate was made from a table, a built-in task or answers without their "
                 "prompts, so it knows no wording. Ask just as the labelled questions were asked."
             )
         return worded_prompt(
-            self.promise.wordings,
+            self.conditions.wordings,
             question,
             options=options,
             subject=subject,
             kind=kind,
             context=context,
             columns=columns,
-            is_imported=bool(self.promise.requests),
+            is_imported=bool(self.conditions.requests),
         )
 
     def decide(self, answer: Any, request: Json | None = None) -> Decision:
@@ -241,7 +241,7 @@ class Gate:
         if request is None:
             self._log.warning(_NO_REQUEST)
         # The completion must be split into thinking and answer just as the labelled ones were.
-        reader, stop_strings = self.promise.reading()
+        reader, stop_strings = self.conditions.reading()
         # Some servers send log-probabilities of 0 as placeholders. This server gave real ones when
         # the gate was made, so zeros can mean that the model was certain. They are trusted only if
         # the request is known and has no `top_logprobs`, which would tell the two cases apart.
@@ -252,7 +252,7 @@ class Gate:
             # Without the request, the text is the only clue to how it was asked for: an answer in
             # JSON is deferred if the labelled ones were plain text, and the other way round.
             if request is None and not math.isnan(decision.probability):
-                reason = self.promise.why_not_without_request(trace.answer)
+                reason = self.conditions.why_not_without_request(trace.answer)
                 if reason:
                     decision = Decision(math.nan, reason)
             decisions.append(decision)
@@ -288,15 +288,15 @@ class Gate:
                 origin = AnswerOrigin(entries["model"])
         reason = None
         if origin:
-            reason = self.promise.why_not(origin, item, reads_lens=self._reads_lens)
+            reason = self.conditions.why_not(origin, item, reads_lens=self._reads_lens)
         if request is not None:
             # A malformed request raises, even if the answer is deferred anyway.
-            request_reason = self.promise.why_not_request(request)
+            request_reason = self.conditions.why_not_request(request)
             reason = reason or request_reason
         # The ending is whether the stop token has a log-probability. It is checked after the
         # request, since a different request can be the cause, and is then the better reason.
         if origin and not reason:
-            reason = self.promise.why_not_ending(origin.ending)
+            reason = self.conditions.why_not_ending(origin.ending)
         gate_unit = self.fields.get("length_unit")
         both_units_known = bool(gate_unit) and isinstance(unit, str) and unit != ""
         if not reason and both_units_known and unit != gate_unit:
@@ -349,7 +349,7 @@ def load_gate(path: str | PathLike[str]) -> Gate:
     Returns:
         The gate, with `probability`, `defers`, `reason` and `prompt`.
     """
-    show_messages()
+    enable_log_output()
     file = Path(path).expanduser()
     fix = "Restore it, or make it again with `uspace calibrate`."
     try:

@@ -19,10 +19,10 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import conversation_item
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.store.backends import CompletionSettings, ServerSettings
-from lm_eval_uspace.store.request_settings import RequestValues, outside
-from lm_eval_uspace.store.schema import ABSENT, Difference, GateCheck, diff, names_of
+from lm_eval_uspace.store.request_settings import RequestValues, request_mismatches
+from lm_eval_uspace.store.schema import ABSENT, Difference, GateCheck, diff, setting_names
 from lm_eval_uspace.store.settings import PromptSettings, RunSettings
-from lm_eval_uspace.store.trace import AnswerOrigin, Ending
+from lm_eval_uspace.store.trace import AnswerOrigin, TokenEnding
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import join_with_and
 
@@ -122,7 +122,7 @@ class GateConditions:
             return None
         return f"it is {'no ' if self.is_json else ''}JSON, unlike the labelled answers"
 
-    def why_not_ending(self, ending: Ending | None) -> str | None:
+    def why_not_ending(self, ending: TokenEnding | None) -> str | None:
         """Return a reason if the stop token enters the scores on one side and not on the other."""
         if ending is None or self.scores_stop_token is None:
             return None
@@ -200,9 +200,9 @@ class GateConditions:
             actual: The request settings of the new answer.
             run_differences: Further differences, already found between the two runs' settings.
         """
-        # `outside` lists the actual values that no labelled request had. `with_frames` makes system
-        # messages that differ only in their passage compare as equal.
-        differences = outside(labelled, gate_requests.with_frames(actual, labelled))
+        # `request_mismatches` lists the actual values that no labelled request had. `with_frames`
+        # makes system messages that differ only in their passage compare as equal.
+        differences = request_mismatches(labelled, gate_requests.with_frames(actual, labelled))
         differences += run_differences
         differences = [
             difference for difference in differences if difference.name not in self.varying_fields
@@ -216,7 +216,7 @@ class GateConditions:
         if is_conversation and not has_conversations and not differs_otherwise:
             return "it answers a conversation, and the gate holds for single questions"
         if differences:
-            return f"it was made under other settings: {join_with_and(names_of(differences))}"
+            return f"it was made under other settings: {join_with_and(setting_names(differences))}"
         return None
 
     def _run_differences(

@@ -20,7 +20,7 @@ from lm_eval_uspace.data.item import SYSTEM_ROLES, Item
 from lm_eval_uspace.data.prompts import chat_messages
 from lm_eval_uspace.sources.chat.traits import merged_fields
 from lm_eval_uspace.sources.files.request_bodies import request_in
-from lm_eval_uspace.sources.files.system_messages import Frame
+from lm_eval_uspace.sources.files.system_messages import PassageFrame
 from lm_eval_uspace.store.backends import ServerSettings
 from lm_eval_uspace.store.request_settings import (
     MAX_REQUEST_VALUES,
@@ -105,7 +105,7 @@ def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, li
         # So many different messages each hold a passage, and only their frame is stored. The frame
         # starts as the whole first message, and shrinks to what all the messages share.
         texts = [system for system in systems if system is not None]
-        frame = Frame(before=texts[0], after=texts[0])
+        frame = PassageFrame(before=texts[0], after=texts[0])
         for text in texts:
             frame = frame.shared_with(text)
         systems = [None] if None in systems else []  # None stands for "no system message".
@@ -207,12 +207,12 @@ def _imported_system(settings: RunSettings) -> dict[str, list]:
     if system is None:
         return {}
     before, placeholder, after = system.partition("{context}")
-    return {SYSTEM: [Frame(before, after).name if placeholder else system]}
+    return {SYSTEM: [PassageFrame(before, after).name if placeholder else system]}
 
 
 def _fits_frame(message: str | None, frame_name: str | None) -> bool:
     """Return whether `frame_name` is the name of a frame, and the message has that frame."""
-    return bool(message and frame_name and Frame.from_name(frame_name, message))
+    return bool(message and frame_name and PassageFrame.from_name(frame_name, message))
 
 
 def _system_text(messages: Iterable[Json]) -> str | None:

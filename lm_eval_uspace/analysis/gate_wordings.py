@@ -9,20 +9,20 @@ field {context} if its questions came with a passage.
 
 from collections.abc import Collection, Mapping, Sequence
 
-from lm_eval_uspace.data.default_wording import reads_as_yes_no
+from lm_eval_uspace.data.default_wording import is_yes_no_question
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.own_wording import field_name
 from lm_eval_uspace.data.passages import read_passage
 from lm_eval_uspace.data.prompts import (
     BARE_WORDING,
-    OUR_FIELDS,
+    STANDARD_FIELDS,
     UNANSWERABLE_WORDING,
     WORDINGS,
     YES_NO_WORDING,
     field_names,
     fill_wording,
     fits_wording,
-    with_passage,
+    with_passage_field,
     with_wording,
 )
 from lm_eval_uspace.utils.errors import UspaceError
@@ -34,7 +34,7 @@ Wordings = Sequence[Sequence[str]]
 
 # Our own wordings. Each has a second form, with the field {context} for a passage.
 _WITHOUT_PASSAGES = (*WORDINGS.values(), YES_NO_WORDING, UNANSWERABLE_WORDING)
-_DEFAULT_WORDINGS = (*_WITHOUT_PASSAGES, *map(with_passage, _WITHOUT_PASSAGES))
+_DEFAULT_WORDINGS = (*_WITHOUT_PASSAGES, *map(with_passage_field, _WITHOUT_PASSAGES))
 
 
 def has_wording(item: Item, wordings: Collection[str]) -> bool:
@@ -91,9 +91,9 @@ def worded_prompt(
     (wording,) = candidates
 
     text_by_field = {field_name(column): str(value).strip() for column, value in columns.items()}
-    # The wording's fields for a user's columns, such as {title}. `OUR_FIELDS` are those that we
-    # fill ourselves, such as {question}.
-    placed = set(field_names(wording)).difference(OUR_FIELDS)
+    # The wording's fields for a user's columns, such as {title}. `STANDARD_FIELDS` are those that
+    # we fill ourselves, such as {question}.
+    placed = set(field_names(wording)).difference(STANDARD_FIELDS)
     is_missing = not placed.issubset(text_by_field) and not is_imported
     has_unknown = not placed.issuperset(text_by_field)
     if is_missing or has_unknown:
@@ -154,17 +154,17 @@ def _by_form(candidates: set[str], question: str, kind: str, *, is_conversation:
     yes-or-no question gets the wording for those, and any other question the remaining one. No
     step removes the last candidate.
     """
-    bare = candidates & {BARE_WORDING, with_passage(BARE_WORDING)}
+    bare = candidates & {BARE_WORDING, with_passage_field(BARE_WORDING)}
     if bare and is_conversation and kind != "yes_no":
         return bare
     if bare != candidates:
         candidates = candidates - bare
 
-    yes_no = candidates & {YES_NO_WORDING, with_passage(YES_NO_WORDING)}
+    yes_no = candidates & {YES_NO_WORDING, with_passage_field(YES_NO_WORDING)}
     if not yes_no or yes_no == candidates:
         return candidates
     # "Is it Sydney or Canberra?" only begins like a yes-or-no question.
-    seems_yes_no = reads_as_yes_no(question) and " or " not in question
+    seems_yes_no = is_yes_no_question(question) and " or " not in question
     if kind == "yes_no" or (seems_yes_no and kind != "sentence"):
         return yes_no
     return candidates - yes_no

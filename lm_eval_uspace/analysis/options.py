@@ -1,7 +1,8 @@
 """The options of a report, declared once for `uspace report` and for `analyze`.
 
 Each field is a flag of the command and a keyword of `analyze`: the field `compare_models` is the
-flag `--compare-models`. To add an option, add a field. `cli/reading.py` makes the flags from them.
+flag `--compare-models`. To add an option, add a field. `cli/arguments.py` makes the flags from
+them.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,10 +17,10 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 OptionKind = Literal["text", "number", "path", "texts", "paths", "names"]
 """What an option holds. `names` is like `texts`, but its values are also split at commas."""
-SEVERAL: tuple[OptionKind, ...] = ("texts", "paths", "names")
+LIST_KINDS: tuple[OptionKind, ...] = ("texts", "paths", "names")
 """The kinds of option that hold a list of values."""
 # Lets `from_keywords` return the class that it was called on.
-Options = TypeVar("Options", bound="ReadingOptions")
+OptionsType = TypeVar("OptionsType", bound="ReadingOptions")
 
 
 def option(kind: OptionKind, metavar: str, about: str, default: Any = None) -> Any:
@@ -56,7 +57,7 @@ class ReadingOptions:
     )
 
     @classmethod
-    def from_keywords(cls: type[Options], keywords: Mapping[str, Any]) -> Options:
+    def from_keywords(cls: type[OptionsType], keywords: Mapping[str, Any]) -> OptionsType:
         """Build the options from parsed flags, or from the keywords of a Python call.
 
         None stands for the default. An option with several values also takes a single one, or a
@@ -152,7 +153,7 @@ def _convert(name: str, kind: OptionKind, value: Any) -> Any:
         if not isinstance(value, Integral):
             raise UspaceError(f"{name} must be a whole number, and not {value!r}.")
         return int(value)
-    if kind not in SEVERAL:
+    if kind not in LIST_KINDS:
         return _convert_one(name, kind, value)
     if isinstance(value, Mapping):
         value = [f"{key}={entry}" for key, entry in value.items()]

@@ -73,11 +73,11 @@ class RunFacts:
         return self.cell.run
 
 
-class RecordedCell(NamedTuple):
+class RunFolderCell(NamedTuple):
     """A cell that was read from a run folder, with the facts about its run."""
 
     cell: ScoredCell
-    facts: RunFacts
+    run_facts: RunFacts
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,11 +104,11 @@ class AnswerTable:
             cells.append(ScoredCell(info, self.rows.iloc[start:first_missing]))
         return cells
 
-    def recorded(self, cells: Iterable[ScoredCell] | None = None) -> list[RecordedCell]:
+    def run_folder_cells(self, cells: Iterable[ScoredCell] | None = None) -> list[RunFolderCell]:
         """Return the cells that were read from a run folder, out of `cells` or by default all."""
         cells = self.cells if cells is None else cells
         keyed = [(cell, cell.info.key) for cell in cells]
-        return [RecordedCell(cell, self.runs[key]) for cell, key in keyed if key in self.runs]
+        return [RunFolderCell(cell, self.runs[key]) for cell, key in keyed if key in self.runs]
 
     def with_scores(
         self, new_scores: Mapping[ScoredCell, Mapping[str, Floats]], *, fitted: bool = False
@@ -117,7 +117,8 @@ class AnswerTable:
 
         Args:
             new_scores: For some of this table's cells, the values of each new score.
-            fitted: Whether the scores were fitted on labels. If not, they are marked as `costly`,
+            fitted: Whether the scores were fitted on labels. If not, they are marked as
+            `costly_scores`,
                 which means that they need further passes or samples.
         """
         new_columns = {}
@@ -129,7 +130,7 @@ class AnswerTable:
             if fitted:
                 infos.append(replace(info, fitted=info.fitted.union(scores)))
             else:
-                infos.append(replace(info, costly=info.costly.union(scores)))
+                infos.append(replace(info, costly_scores=info.costly_scores.union(scores)))
         return replace(self.with_columns(new_columns), infos=infos)
 
     def with_columns(self, values: Mapping[ScoredCell, Mapping[str, Floats]]) -> "AnswerTable":

@@ -12,7 +12,7 @@ from lm_eval_uspace.api.prompts import (
 from lm_eval_uspace.api.reply import Reply
 from lm_eval_uspace.scores.compute import score
 from lm_eval_uspace.scores.registry import all_scores
-from lm_eval_uspace.scores.replayed import score_all
+from lm_eval_uspace.scores.replayed import score_with_replay
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.source import DEFAULT_SEED, AnswerRequest
@@ -40,7 +40,7 @@ def scored_replies(
     recorder: "Recorder | None", traces: dict[AnswerRequest, Trace]
 ) -> dict[AnswerRequest, Reply]:
     """Score the traces, with a replay if a user's score needs one, and wrap each as a reply."""
-    all_values = score_all(recorder, list(traces.values()), all_scores().values())
+    all_values = score_with_replay(recorder, list(traces.values()), all_scores().values())
     replies = {}
     for (request, trace), scores in zip(traces.items(), all_values, strict=True):
         replies[request] = Reply.from_scores(trace, scores)
@@ -79,9 +79,9 @@ def _make_replay_job(
     prompt_ids = encoder.encode(request.item, request.messages)
     answer_ids = encoder.encode_finished_answer(text)
     n_tokens = len(prompt_ids) + len(answer_ids)
-    if not recorder.fits(n_tokens):
+    if not recorder.fits_context(n_tokens):
         raise UspaceError(
             f"The prompt and the text {text!r:.40} have {n_tokens:,} tokens, and "
             f"the model's context is {recorder.spec.context:,}. Read a shorter text."
         )
-    return recorder.finished_job(setup, prompt_ids, answer_ids)
+    return recorder.job_for_replay(setup, prompt_ids, answer_ids)

@@ -35,7 +35,7 @@ from lm_eval_uspace.api.reply import Reply
 from lm_eval_uspace.api.response_format import response_format_fields, settings_with_fields
 from lm_eval_uspace.scores.compute import Scores
 from lm_eval_uspace.scores.registry import all_scores
-from lm_eval_uspace.scores.replayed import check_same_model, score_all
+from lm_eval_uspace.scores.replayed import check_same_model, score_with_replay
 from lm_eval_uspace.sources.chat.client import ServerError
 from lm_eval_uspace.sources.fill import MissingAnswersError, answer_all
 from lm_eval_uspace.sources.monitor import GenerationMonitor
@@ -44,7 +44,7 @@ from lm_eval_uspace.sources.source import DEFAULT_SEED, AnswerRequest, Source, o
 from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import AnswerOrigin, Floats32, Trace
-from lm_eval_uspace.utils.console import show_messages
+from lm_eval_uspace.utils.console import enable_log_output
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
@@ -289,7 +289,7 @@ class Model:
             self._refresh_weights()
             if recorder:
                 check_same_model(recorder, trace_list)
-            computed = iter(score_all(recorder, trace_list, all_scores().values()))
+            computed = iter(score_with_replay(recorder, trace_list, all_scores().values()))
         # Put the results back in the order of `entries`, with empty scores for each None.
         scores = [Scores() if entry is None else next(computed) for entry in entries]
         return scores[0] if is_single else scores
@@ -329,7 +329,7 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
     Returns:
         The model, with `ask`, `aask`, `read`, `score`, `basis` and `block`.
     """
-    show_messages()
+    enable_log_output()
     if "shard" in model_args:
         raise UspaceError("shard splits the items of a run. For ask, split the list of prompts.")
     if pretrained is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lm_eval_uspace.scores.compute import Scores
-from lm_eval_uspace.store.trace import CATEGORIES, Trace, category_shares
+from lm_eval_uspace.store.trace import DOUBT_KINDS, Trace, doubt_shares
 
 DARKEST_ENTROPY = 4.0
 """The entropy, in nats, that gets the darkest colour: about an even choice among 55 tokens."""
@@ -40,11 +40,11 @@ class Reply:
         # An entropy that the trace lacks is NaN, and is shown as 0.
         entropies = np.nan_to_num(self.trace.entropy).tolist()
         # How much of each token's hidden state points along each of the basis's four kinds of
-        # doubt. `CATEGORIES` has their names, in the same order.
-        shares = category_shares(self.trace.coordinates)  # [tokens, kinds of doubt]
+        # doubt. `DOUBT_KINDS` has their names, in the same order.
+        shares = doubt_shares(self.trace.coordinates)  # [tokens, kinds of doubt]
         # Without a lens the shares are NaN, and no kind of doubt is named.
         strongest_doubts = [
-            None if np.isnan(row).any() else CATEGORIES[row.argmax()] for row in shares
+            None if np.isnan(row).any() else DOUBT_KINDS[row.argmax()] for row in shares
         ]
         # `pieces` gives the text of each token.
         tokens = "".join(map(_token_html, self.trace.pieces(), entropies, strongest_doubts))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from keyword import iskeyword
 
-from lm_eval_uspace.utils.console import show_messages
+from lm_eval_uspace.utils.console import enable_log_output
 from lm_eval_uspace.utils.errors import UspaceError
 
 COMMANDS = {
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else list(argv)
     parser = _build_parser(chosen_command=words[0] if words else None)
     args = parser.parse_args(words)
-    show_messages()
+    enable_log_output()
     try:
         # `handler` is the subcommand's `run` function, which `_build_parser` has set.
         return int(args.handler(args))

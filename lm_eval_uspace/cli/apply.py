@@ -20,18 +20,18 @@ from lm_eval_uspace.analysis.gate import Decision, Gate, load_gate
 from lm_eval_uspace.analysis.numbers.layout import earlier_versions
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.build import build_table
-from lm_eval_uspace.analysis.read.from_table import read_score_table, row_names
+from lm_eval_uspace.analysis.read.from_table import read_score_table, row_cells_and_ids
 from lm_eval_uspace.analysis.read.inputs import (
-    NOTHING_TO_GRADE,
-    is_table,
+    NOTHING_TO_GRADE_ERROR,
+    is_score_table,
     parse_columns,
     read_inputs,
 )
-from lm_eval_uspace.analysis.read.score_tables import FileTable
+from lm_eval_uspace.analysis.read.score_tables import FileScoreTable
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.cli.apply_audit import print_audit
-from lm_eval_uspace.cli.reading import add_options, add_paths_argument, parse_path, parsed_options
+from lm_eval_uspace.cli.arguments import add_options, add_paths_argument, parse_path, parsed_options
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import ColumnSpec, Table
@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out:
         _check_out(args.out, inputs=[args.gate, path])
     _check_confidences(options, gate)
-    read = _read_score_table if is_table(path) else _read_runs
+    read = _read_score_table if is_score_table(path) else _read_runs
     answers = read(path, options, gate)
     decisions = decisions_on(gate, answers.table)
     if args.out:
@@ -137,9 +137,9 @@ def _read_runs(path: Path, options: ReadingOptions, gate: Gate) -> _Input:
 def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input:
     """Read a score table. Its rows are written as the user typed them, in the same order."""
     if options.grading:
-        raise UspaceError(NOTHING_TO_GRADE)
+        raise UspaceError(NOTHING_TO_GRADE_ERROR)
     file_table = _open_table(path, parse_columns(options.column), gate, options.encoding)
-    score_table = FileTable(file_table)
+    score_table = FileScoreTable(file_table)
     # A report writes such a score negated, and the gate would negate it a second time.
     for name in gate.fields["confidence"]:
         if score_table.is_from_report and name.lower() not in _named_confidences(options):
@@ -161,7 +161,7 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
     rows = [
         [_as_typed(str(row.values[name])) for name in file_table.columns] for row in file_table.rows
     ]
-    return _Input(table, header, rows, row_names(score_table, 1))
+    return _Input(table, header, rows, row_cells_and_ids(score_table, 1))
 
 
 def _open_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | None) -> Table:

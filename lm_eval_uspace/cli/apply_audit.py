@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lm_eval_uspace.analysis.audit import Decisions, GateAudit, count_unchecked
-from lm_eval_uspace.analysis.cell import how_to_complete, why_unfair
+from lm_eval_uspace.analysis.cell import describe_how_to_complete, describe_lacking_answers
 from lm_eval_uspace.analysis.gate import Gate
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.write.text import terminal_table, wrap_for_terminal
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.formatting import (
     confidence_level,
-    interval_bounds,
+    format_interval,
     join_with_and,
     percent,
 )
@@ -50,7 +50,7 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
     # Unchecked answers are those that the gate keeps, or might keep, but that lack a verdict. If
     # many answers are lacking, the checked ones may not be representative.
     unchecked = count_unchecked(decisions)
-    is_representative = not (unchecked and any(cell.lacks_many for cell in cells))
+    is_representative = not (unchecked and any(cell.lacks_many_answers for cell in cells))
     audits = {**by_task, "all": overall} if len(by_task) > 1 else by_task
     print_safely(terminal_table(_audit_table(audits, is_representative)))
     for sentence in _reason_sentences(all_decisions):
@@ -64,15 +64,18 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
     has_verdicts = overall.tested or any(cell.n_scored for cell in cells)
     if not overall.kept:
         sentences = ["The gate keeps none of these answers, so it has failed."]
-    elif has_verdicts and not (is_representative or at_best.breaks(risk)):
-        why = f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}"
+    elif has_verdicts and not (is_representative or at_best.exceeds_risk(risk)):
+        why = (
+            f"The risk cannot be checked: {describe_lacking_answers(cells)}. "
+            f"{describe_how_to_complete(cells)}"
+        )
         print_safely(wrap_for_terminal(why))
         return False
     else:
         sentences = list(_risk_sentences(overall, by_task, risk))
     for sentence in sentences:
         print_safely(wrap_for_terminal(sentence))
-    return not overall.kept or overall.breaks(risk)
+    return not overall.kept or overall.exceeds_risk(risk)
 
 
 def _reason_sentences(decisions: Decisions) -> Iterator[str]:
@@ -90,7 +93,7 @@ def _audit_table(audits: dict[str, GateAudit], is_representative: bool) -> Repor
     for task, audit in audits.items():
         wrong = TableEntry(percent(math.nan))
         if audit.tested and is_representative:
-            wrong = TableEntry(percent(audit.errors / audit.tested), interval_bounds(*audit.bounds))
+            wrong = TableEntry(percent(audit.errors / audit.tested), format_interval(*audit.bounds))
         kept = percent(audit.kept / max(audit.answers, 1))
         rows.append([task, f"{audit.answers:,}", kept, f"{audit.tested:,}", wrong])
     caption = (
@@ -108,7 +111,7 @@ def _risk_sentences(
         return
     stated_risk = confidence_level(risk)
     evidence = f"{overall.errors:,} of {overall.tested:,} kept answers are wrong"
-    if overall.breaks(risk):
+    if overall.exceeds_risk(risk):
         yield f"The risk of {stated_risk} is broken: {evidence}. Calibrate again on such questions."
         return
     _, highest_error_rate = overall.bounds
@@ -116,7 +119,7 @@ def _risk_sentences(
         yield f"The risk of {stated_risk} holds here: {evidence}."
     else:
         yield f"These labels do not contradict the risk of {stated_risk}: {evidence}."
-    if broken := [task for task, audit in by_task.items() if audit.breaks(risk)]:
+    if broken := [task for task, audit in by_task.items() if audit.exceeds_risk(risk)]:
         tasks = join_with_and(broken)
         yield (
             f"That is for all tasks together. On {tasks}, the share of wrong answers is above the "

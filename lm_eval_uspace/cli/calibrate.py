@@ -12,7 +12,7 @@ from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.layout import earlier_versions
 from lm_eval_uspace.analysis.options import ReadingOptions, ReportOptions
 from lm_eval_uspace.analysis.read.inputs import read_inputs
-from lm_eval_uspace.cli.reading import (
+from lm_eval_uspace.cli.arguments import (
     add_option,
     add_options,
     add_paths_argument,

@@ -15,10 +15,10 @@ from lm_eval_uspace.cli.trial import trial_facts
 from lm_eval_uspace.data.prompts import chat_messages
 from lm_eval_uspace.data.tasks import TaskItems, check_metadata
 from lm_eval_uspace.grading.grader import check_grading
-from lm_eval_uspace.model.describe import basis_facts, memory_text
+from lm_eval_uspace.model.describe import describe_basis, describe_memory
 from lm_eval_uspace.model.sampling import BUDGET_KEYS
-from lm_eval_uspace.scores.baselines.context import whole_number
-from lm_eval_uspace.sources.source import Source, open_source, requests_for
+from lm_eval_uspace.scores.baselines.context import parse_whole_number
+from lm_eval_uspace.sources.source import Source, open_source, requests_to_check
 from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.utils.console import format_facts, print_safely
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--limit",
-        type=partial(whole_number, 1),  # At least 1.
+        type=partial(parse_whole_number, 1),  # At least 1.
         default=8,
         metavar="N",
         help="for --run, the items of each task (default: 8)",
@@ -87,21 +87,21 @@ def _describe_basis(source: Source) -> None:
     if not isinstance(source, WeightsSource) or not source.recorder.has_lens:
         return
     maker = source.recorder.basis_maker
-    if maker.ready_made:  # The user gave a finished basis.
+    if maker.ready_made_basis:  # The user gave a finished basis.
         return
-    # `basis_facts` reads these keys: where the lens comes from, the anchors and poles that are
+    # `describe_basis` reads these keys: where the lens comes from, the anchors and poles that are
     # used, and those that had to be dropped.
     description = {
         "lens": maker.recipe["source"],
-        "words": maker.terms.used,
-        "dropped_words": maker.terms.dropped,
+        "words": maker.terms.used_words,
+        "dropped_words": maker.terms.dropped_words,
     }
-    print_safely(f"\nBasis\n{format_facts(basis_facts(description))}")
+    print_safely(f"\nBasis\n{format_facts(describe_basis(description))}")
 
 
 def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
     """Check that the source accepts a task's prompts, then print its facts and first prompt."""
-    source.check(setup, requests_for(task))
+    source.check(setup, requests_to_check(task))
     # Its `left_out` counts the rows without a question or a gold. `is_paper` says whether these are
     # exactly the paper's items.
     item_set = task.item_set
@@ -118,7 +118,7 @@ def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
         budget = max(setup.generation.budgets[item.kind] for item in task.items)
         facts["longest prompt"] = f"{longest} tokens, and a budget of {budget}"
         # `spec` describes the model. This is the memory for the longest prompt with a full budget.
-        facts["memory"] = memory_text(encoder.spec, longest + budget)
+        facts["memory"] = describe_memory(encoder.spec, longest + budget)
         example = f"Its first prompt, as the model gets it:\n{encoder.rules.decode(prompts[0])}"
     else:
         example = f"Its first prompt, before the server's template:\n{_as_sent(task, setup)}"

@@ -7,14 +7,14 @@ them are fetched by opening them as a run would, which fills the caches.
 
 import argparse
 
-from lm_eval_uspace.cli.reading import parse_comma_list
+from lm_eval_uspace.cli.arguments import parse_comma_list
 from lm_eval_uspace.cli.run_flags import RunFlags, add_run_flags
 from lm_eval_uspace.data.tasks import TaskItems, check_metadata
 from lm_eval_uspace.grading.grader import split_grading
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE, open_judge
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.harness.preparing import fetch_builtin_tasks
-from lm_eval_uspace.model.text_model import Entailment, TextCheckpoint
+from lm_eval_uspace.model.text_model import EntailmentModel, HelperCheckpoint
 from lm_eval_uspace.scores.baselines.method import baselines
 from lm_eval_uspace.scores.baselines.samples import SampledMethod
 from lm_eval_uspace.scores.baselines.similarity import Similarity
@@ -24,7 +24,7 @@ from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import refuse_unknown_keys
 from lm_eval_uspace.utils.files import cache_dir
 
-HELPER_CLASSES = {"nli": Entailment, "similarity": Similarity}
+HELPER_CLASSES = {"nli": EntailmentModel, "similarity": Similarity}
 """The class that loads each kind of helper model. The flag `--KIND_model` names the model."""
 
 
@@ -114,7 +114,7 @@ def _fetch_helper_models(args: argparse.Namespace) -> None:
 
     for kind, model_name in model_by_kind.items():
         # The flag's name is only for error messages.
-        checkpoint = TextCheckpoint(model_name, f"--{kind}_model", "float32", "cpu")
+        checkpoint = HelperCheckpoint(model_name, f"--{kind}_model", "float32", "cpu")
         HELPER_CLASSES[kind](checkpoint)  # Loading the model downloads it.
         print_safely(f"Fetched the helper model {model_name}.")
 

@@ -13,7 +13,7 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
-from lm_eval_uspace.cli.reading import add_encoding_argument
+from lm_eval_uspace.cli.arguments import add_encoding_argument
 from lm_eval_uspace.grading.grader import Grader, check_grading_is_stored, judge_name
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE
 from lm_eval_uspace.grading.label_history import HISTORY_COLUMNS, WITHDRAW, history_rows
@@ -150,7 +150,7 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
     for trace in cell.traces():
         # A stored verdict of another judge model does not count as done. "" means no model.
         judge_model = judge_name(trace.item, judge) if rule == JUDGE else ""
-        if trace.fault or not trace.item.golds:  # A fault is a status such as `truncated`.
+        if trace.failure_status or not trace.item.golds:  # A fault is a status such as `truncated`.
             outcomes["without an answer or a reference answer"] += 1
         elif grader.known(rule, cell, trace, judge_model):
             # The verdict may be stored in another of the runs, so give this one a copy.

@@ -17,8 +17,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lm_eval_uspace.cli.arguments import parse_path
 from lm_eval_uspace.cli.import_cell import CellImporter
-from lm_eval_uspace.cli.reading import parse_path
 from lm_eval_uspace.data.logs import LoggedItem, SampleLog
 from lm_eval_uspace.data.tasks import check_metadata
 from lm_eval_uspace.grading.grader import check_grading, open_cell
@@ -26,14 +26,14 @@ from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.sources.files.existing_runs import (
     continued_run,
-    mixed_settings,
+    keys_with_mixed_values,
     stored_system_settings,
 )
 from lm_eval_uspace.sources.files.finding import ImportOptions, find_answers
 from lm_eval_uspace.sources.files.opening import ImportSource, open_files
 from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.sources.folders import open_run
-from lm_eval_uspace.sources.source import requests_for
+from lm_eval_uspace.sources.source import requests_to_check
 from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.request_settings import RequestSettings
 from lm_eval_uspace.store.run import find_run
@@ -117,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
             source = open_files(saved, model_args, recorders)
             setups[source] = source.setup(parse_args(args.gen_kwargs), args.system_instruction)
             for items in saved.item_batches(saved.answers):
-                source.check(setups[source], requests_for(replace(saved.task, items=items)))
+                source.check(setups[source], requests_to_check(replace(saved.task, items=items)))
         settings = _run_settings(setups, run_dir, args.system_instruction)
 
         folders = []
@@ -185,7 +185,7 @@ def _run_settings(
 
         # Release 0.3 put requests with different settings, such as temperatures, into one run.
         # `mixed` names the settings that differ within this run, if any do.
-        mixed = mixed_settings(existing_run)
+        mixed = keys_with_mixed_values(existing_run)
         if mixed and existing_run.settings.request is None:
             logger.warning(
                 "These answers are part of %s, whose requests differ in %s. To make a run of "

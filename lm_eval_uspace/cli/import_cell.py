@@ -8,7 +8,7 @@ from pathlib import Path
 from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.grading.grader import open_cell
-from lm_eval_uspace.scores.compute import absence_sentences, absent_scores
+from lm_eval_uspace.scores.compute import absence_sentences, absent_score_reasons
 from lm_eval_uspace.sources.files.collector import NO_TASK
 from lm_eval_uspace.sources.files.opening import ImportSource
 from lm_eval_uspace.sources.files.saved import SpooledAnswer
@@ -94,7 +94,7 @@ class CellImporter:
         """Record in the cell which of these items this command imports, and return their ids."""
         if self.saved.task.name == NO_TASK.name:
             # Answers that belong to no task have no fixed set of items. It grows with each import.
-            size = len(self.cell.planned() | set(all_ids))
+            size = len(self.cell.planned_ids() | set(all_ids))
             self.cell = replace(self.cell, items=replace(self.cell.items, size=size))
         shard_ids = shard.select(all_ids) if shard else all_ids
         self.cell.plan(shard_ids)
@@ -130,13 +130,13 @@ class CellImporter:
         counts: Counter[bool | None] = Counter()
         for spooled in rated:
             trace = self.cell.read(spooled.item_id)
-            if trace.fault:  # A status such as `truncated`.
+            if trace.failure_status:  # A status such as `truncated`.
                 counts[None] += 1
                 continue
             counts[spooled.label] += 1
             # `where` is a text such as "log.jsonl, line 7".
             file, _, line = spooled.stored.read().where.rpartition(", line ")
-            store.add_label(self.cell, trace, bool(spooled.label), Path(file).name, int(line))
+            store.add_rating(self.cell, trace, bool(spooled.label), Path(file).name, int(line))
 
         sentences = [f"Their ratings label {counts[True]:,} right and {counts[False]:,} wrong."]
         if counts[None]:
@@ -150,7 +150,7 @@ class CellImporter:
         for item_id in item_ids:
             trace = self.cell.read(item_id)
             # This maps each score that the trace cannot give to the reason.
-            absence_reasons.update(absent_scores(trace))
+            absence_reasons.update(absent_score_reasons(trace))
             n_retokenised += trace.retokenised
         sentences = []
         if n_retokenised:

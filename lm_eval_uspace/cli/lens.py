@@ -7,7 +7,7 @@ same when it first needs a basis, so this command is for looking at one or savin
 import argparse
 from pathlib import Path
 
-from lm_eval_uspace.model.describe import basis_facts, model_facts
+from lm_eval_uspace.model.describe import describe_basis, describe_model
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.utils.console import format_facts, print_safely
@@ -33,10 +33,10 @@ def run(args: argparse.Namespace) -> int:
     model_args.update(parse_args(args.model_args))
     recorder = Recorder(**model_args)
 
-    facts = model_facts(recorder.spec)
+    facts = describe_model(recorder.spec)
     basis = recorder.make_basis()
     # `basis.about` is the record of how the basis was made. A user's own basis may lack one.
-    print_safely(format_facts(facts | basis_facts(basis.about)))
+    print_safely(format_facts(facts | describe_basis(basis.about)))
     # Each kind of doubt has two lists of words: its anchors and its poles.
     for kind_of_doubt, word_lists in basis.about.get("words", {}).items():
         for list_name, words in word_lists.items():

@@ -3,7 +3,7 @@
 import argparse
 
 from lm_eval_uspace.analysis.options import ReportOptions
-from lm_eval_uspace.cli.reading import add_options, add_paths_argument, parsed_options
+from lm_eval_uspace.cli.arguments import add_options, add_paths_argument, parsed_options
 from lm_eval_uspace.report.api import Report, check_output_folder
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.temporary import check_temporary_space

@@ -109,7 +109,9 @@ def _recover_model_name(args: argparse.Namespace) -> None:
 
 def _model_args(source: str, settings: Json, args: argparse.Namespace) -> Json:
     """Return the source's arguments: `model_args`, the model's name, and flags such as `device`."""
-    name_key = source_class(source).model_key  # "pretrained" for weights, "model" for a server.
+    name_key = source_class(
+        source
+    ).model_argument_name  # "pretrained" for weights, "model" for a server.
     model_args = _parse_mapping(settings.get("model_args"))
     # The positional name wins over the config file's, but not over one typed in --model_args.
     is_named_by_flag = bool(args.model_args) and name_key in model_args

@@ -8,7 +8,7 @@ import argparse
 from functools import partial
 
 from lm_eval_uspace.analysis.columns import NOT_SCORES
-from lm_eval_uspace.cli.reading import parse_comma_list
+from lm_eval_uspace.cli.arguments import parse_comma_list
 from lm_eval_uspace.cli.scoring_steps import (
     add_trace_arguments,
     all_cells,
@@ -16,11 +16,11 @@ from lm_eval_uspace.cli.scoring_steps import (
     run_scoring_methods,
 )
 from lm_eval_uspace.scores import plugins
-from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
+from lm_eval_uspace.scores.baselines.context import ScoringContext, parse_whole_number
 from lm_eval_uspace.scores.baselines.method import ScoringMethod, baselines
 from lm_eval_uspace.scores.baselines.samples import DEFAULT_SAMPLES
 from lm_eval_uspace.scores.baselines.user_score import UserScore
-from lm_eval_uspace.scores.registry import SCORES, free_scores, user_formulas
+from lm_eval_uspace.scores.registry import SCORES, no_cost_score_names, user_formulas
 from lm_eval_uspace.scores.user_formula import UserFormula
 from lm_eval_uspace.store.shard import sharded_item_count
 from lm_eval_uspace.store.stored_scores import stored_scores
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--samples",
-        type=partial(whole_number, 2),  # At least 2.
+        type=partial(parse_whole_number, 2),  # At least 2.
         default=DEFAULT_SAMPLES,
         metavar="M",
         help=(
@@ -144,7 +144,7 @@ def _make_methods(
 ) -> list[ScoringMethod]:
     """Build the methods for one run: the user's formulas first, and then the baselines."""
     # A supervised baseline is trained on answers and their verdicts.
-    supervised_names = [name for name in baseline_names if METHODS[name].supervised]
+    supervised_names = [name for name in baseline_names if METHODS[name].is_supervised]
     if _covers_only_some_shards(context) and supervised_names:
         raise UspaceError(
             f"{supervised_names[0]} is fitted on all answers together, so it cannot be sharded. "
@@ -162,13 +162,15 @@ def _covers_only_some_shards(context: ScoringContext) -> bool:
     if context.shard:
         return True
     # Compare the items of all shards together with the items that this folder was to answer.
-    return any(sharded_item_count([cell]) > len(cell.planned()) for cell in context.refs_by_cell)
+    return any(
+        sharded_item_count([cell]) > len(cell.planned_ids()) for cell in context.refs_by_cell
+    )
 
 
 def _reserved_names() -> set[str]:
     """Return the names that a user's score cannot have, because a report already uses them."""
     names = set(NOT_SCORES)  # A report's other columns, such as "model" and "task".
     names.update(METHODS)
-    names.update(free_scores())  # The single-pass scores.
+    names.update(no_cost_score_names())  # The single-pass scores.
     names.update(name for name, score in SCORES.items() if score.method)  # The baselines' scores.
     return names

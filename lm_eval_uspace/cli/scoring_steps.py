@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm_eval_uspace.analysis.read.training_sample import training_sample
-from lm_eval_uspace.cli.reading import parse_comma_list
+from lm_eval_uspace.cli.arguments import parse_comma_list
 from lm_eval_uspace.grading.grader import check_grading_is_stored
-from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
+from lm_eval_uspace.scores.baselines.context import ScoringContext, parse_whole_number
 from lm_eval_uspace.scores.baselines.method import ScoringMethod
 from lm_eval_uspace.scores.baselines.plan import ScoringPlan
 from lm_eval_uspace.store.cell import Cell
@@ -40,7 +40,7 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--limit",
-        type=partial(whole_number, 1),  # At least 1.
+        type=partial(parse_whole_number, 1),  # At least 1.
         metavar="N",
         help="N items of each task and seed",
     )

@@ -7,9 +7,9 @@ see how a score moves with length alone. Both are run as a baseline is, by scori
 import argparse
 from functools import partial
 
-from lm_eval_uspace.cli.reading import parse_comma_list
+from lm_eval_uspace.cli.arguments import parse_comma_list
 from lm_eval_uspace.cli.scoring_steps import add_trace_arguments, run_scoring_methods
-from lm_eval_uspace.scores.baselines.context import whole_number
+from lm_eval_uspace.scores.baselines.context import parse_whole_number
 from lm_eval_uspace.scores.studies.layers import DEFAULT_BLOCK_COUNT, LayerStudy
 from lm_eval_uspace.scores.studies.padding import PaddingStudy
 
@@ -46,4 +46,4 @@ def run(args: argparse.Namespace) -> int:
 
 def _whole_numbers(text: str, *, minimum: int) -> list[int]:
     """Parse a flag's value such as "1,4,16"."""
-    return [whole_number(minimum, word) for word in parse_comma_list(text)]
+    return [parse_whole_number(minimum, word) for word in parse_comma_list(text)]

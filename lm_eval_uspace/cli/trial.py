@@ -24,12 +24,12 @@ from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.grading.grader import Grader, open_cell
 from lm_eval_uspace.model.engine.decode import max_batch_rows
 from lm_eval_uspace.model.engine.replay import replay
-from lm_eval_uspace.model.engine.self_test import choose_mode
+from lm_eval_uspace.model.engine.self_test import choose_decoding_mode
 from lm_eval_uspace.model.kernels import missing_kernels
 from lm_eval_uspace.model.memory import rows_that_fit
 from lm_eval_uspace.scores.baselines.method import baselines
 from lm_eval_uspace.scores.baselines.samples import DEFAULT_SAMPLES
-from lm_eval_uspace.scores.compute import absence_sentences, absent_scores
+from lm_eval_uspace.scores.compute import absence_sentences, absent_score_reasons
 from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.recorder import Recorder
@@ -88,7 +88,7 @@ def trial_facts(
         facts["speed"] += ", with vLLM's start and the replay"
     absence_reasons: dict[str, str] = {}
     for trace in traces:
-        absence_reasons.update(absent_scores(trace))
+        absence_reasons.update(absent_score_reasons(trace))
     if absence_reasons:
         facts["scores"] = " ".join(absence_sentences(absence_reasons))
 
@@ -137,7 +137,7 @@ def _run_trial(
         run = open_run(Path(folder), source, source.settings(setup))
         if isinstance(source, WeightsSource) and uses_our_loop:
             # Load the weights and run the engine's self-test now, so that they are not timed.
-            choose_mode(source.recorder.runner)
+            choose_decoding_mode(source.recorder.runner)
         items_by_cell = {}
         for task in tasks:
             # Grade by the default rule: the statuses need no judge.
@@ -178,8 +178,8 @@ def _time_replay(recorder: Recorder, setup: Setup, traces: list[Trace]) -> float
     for trace in traces:
         if not trace.is_void and len(trace.token_ids) > 0:  # A failed request has nothing to read.
             prompt_ids = trace.prompt_ids.tolist()
-            jobs.append(recorder.finished_job(setup, prompt_ids, trace.token_ids.tolist()))
-    runner = recorder.reader  # This may load the weights, which must not be timed.
+            jobs.append(recorder.job_for_replay(setup, prompt_ids, trace.token_ids.tolist()))
+    runner = recorder.forced_runner  # This may load the weights, which must not be timed.
     started = time.perf_counter()
     list(replay(runner, jobs))
     return time.perf_counter() - started
@@ -275,7 +275,7 @@ def _estimates(
     sampling_names = []
     costs = []
     for name, method in baselines().items():
-        if method.sampled:
+        if method.needs_samples:
             sampling_names.append(name)
         elif replay_seconds:
             # `passes` is its number of forward passes for each item. Each counts as one replay.

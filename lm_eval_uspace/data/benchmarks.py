@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lm_eval_uspace.data.downloads import Download
+from lm_eval_uspace.data.downloads import PinnedFile
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import choice_item, math_item, short_item
 from lm_eval_uspace.matching.letters import LETTERS
@@ -42,7 +42,7 @@ class PoolEntry(NamedTuple):
 class Benchmark:
     """All that is needed to draw the paper's items from one benchmark."""
 
-    source: Download
+    source: PinnedFile
     key: str
     """The benchmark's name in the paper's random seed, which decides the rows that are drawn."""
     ids_sha256: str
@@ -138,7 +138,7 @@ def _text(value: object) -> str:
 
 PAPER_BENCHMARKS = {
     "mmlu_pro": Benchmark(
-        source=Download(
+        source=PinnedFile(
             host="hub",
             repo="TIGER-Lab/MMLU-Pro",
             revision="b189ec765aa7ed75c8acfea42df31fdae71f97be",
@@ -149,7 +149,7 @@ PAPER_BENCHMARKS = {
         pool=_mmlu_pro_pool,
     ),
     "omni_math": Benchmark(
-        source=Download(
+        source=PinnedFile(
             host="github",
             repo="KbsdJames/omni-math-rule",
             revision="4793415ef37d31c9cdb4e5b82dbe172f76f8cf08",
@@ -161,7 +161,7 @@ PAPER_BENCHMARKS = {
         pool=_omni_math_pool,
     ),
     "supergpqa": Benchmark(
-        source=Download(
+        source=PinnedFile(
             host="hub",
             repo="m-a-p/SuperGPQA",
             revision="4430d4458112c7d4497fdcf94d7cc223313d6acf",
@@ -172,7 +172,7 @@ PAPER_BENCHMARKS = {
         pool=_supergpqa_pool,
     ),
     "triviaqa": Benchmark(
-        source=Download(
+        source=PinnedFile(
             host="hub",
             repo="mandarjoshi/trivia_qa",
             revision="0f7faf33a3908546c6fd5b73a660e0f8ff173c2f",

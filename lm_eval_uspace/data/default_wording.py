@@ -47,7 +47,7 @@ _SAYS_TRUE_OR_FALSE = re.compile(r"\btrue\W{0,2}(?: or |/)\W?false\b", re.IGNORE
 _SENTENCE_GAP = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)\s+|\n")
 
 
-def reads_as_yes_no(question: str) -> bool:
+def is_yes_no_question(question: str) -> bool:
     """Return whether an English question has the form of one that takes a yes or a no."""
     if _SAYS_YES_OR_NO.search(question):
         return True
@@ -74,7 +74,7 @@ class WordingChooser:
         # whatever their form or language. The golds true and false can also belong to statements.
         # So they count only if most questions also read as yes-or-no questions.
         golds = {_plain_gold(item) for item in short_items}
-        yes_no_like = [item for item in short_items if reads_as_yes_no(item.question)]
+        yes_no_like = [item for item in short_items if is_yes_no_question(item.question)]
         is_like_boolq = golds == {"true", "false"} and len(yes_no_like) > len(short_items) / 2
         self._is_all_yes_no = golds == {"yes", "no"} or is_like_boolq
         self._has_third_answer = any(_plain_gold(item) in _THIRD_ANSWERS for item in yes_no_like)
@@ -112,7 +112,7 @@ class WordingChooser:
             return False
         if _SAYS_TRUE_OR_FALSE.search(item.question):  # It has an instruction of its own.
             return False
-        if reads_as_yes_no(item.question):
+        if is_yes_no_question(item.question):
             return True
         # The gold alone is not enough: "Which band recorded Roundabout?" has the gold Yes.
         return self._is_all_yes_no and not _OPEN_QUESTION.match(item.question)

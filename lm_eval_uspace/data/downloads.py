@@ -22,7 +22,7 @@ LOCAL_SUFFIXES = (".jsonl.gz", ".jsonl", ".parquet")
 
 
 @dataclass(frozen=True)
-class Download:
+class PinnedFile:
     """A benchmark's file at a pinned revision."""
 
     host: str
@@ -38,7 +38,7 @@ class Download:
         return f"{self.host}:{self.repo}@{self.revision}/{self.file}"
 
 
-def fetch(name: str, source: Download) -> Path:
+def fetch(name: str, source: PinnedFile) -> Path:
     """Return the path of a benchmark's file in the cache, downloading it only if it is missing."""
     try:
         return _from_hub(source) if source.host == "hub" else _from_github(source)
@@ -54,7 +54,7 @@ def fetch(name: str, source: Download) -> Path:
         ) from error
 
 
-def find_local(name: str, source: Download, folder: Path) -> Path:
+def find_local(name: str, source: PinnedFile, folder: Path) -> Path:
     """Return the path of a benchmark's file in a local folder.
 
     The file may be named after the benchmark, as in triviaqa.jsonl. It may also have the path that
@@ -109,7 +109,7 @@ def _local_names(name: str) -> str:
     return " or ".join(name + suffix for suffix in LOCAL_SUFFIXES)
 
 
-def _from_hub(source: Download) -> Path:
+def _from_hub(source: PinnedFile) -> Path:
     """Return the file's path in the Hugging Face cache, after downloading it if need be."""
     import huggingface_hub as hub  # Imported here, since it is slow to load.
 
@@ -123,7 +123,7 @@ def _from_hub(source: Download) -> Path:
     return Path(hub.hf_hub_download(source.repo, source.file, **repo_options))
 
 
-def _from_github(source: Download) -> Path:
+def _from_github(source: PinnedFile) -> Path:
     """Return the file's path in our own cache, after downloading and checking it if need be."""
     path = cache_dir() / "questions" / source.revision / source.file
     if path.is_file() and file_sha256(path) == source.sha256:

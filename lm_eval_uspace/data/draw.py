@@ -88,7 +88,7 @@ def sample_seed(seed: int, sample: int) -> int:
     return leading_digits * _MOST_SAMPLES + sample
 
 
-def stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> int:
+def random_stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> int:
     """Return the seed of the random numbers from which one answer is sampled.
 
     The seed does not depend on the batch, the process or the order of the items. `sample` is a

@@ -117,7 +117,7 @@ class Item:
         texts = [_single_spaced(text) for text in (self.question, *self.options)]
         return digest(texts)[:24]
 
-    def is_shown_in(self, messages: Sequence[Json]) -> bool:
+    def is_contained_in(self, messages: Sequence[Json]) -> bool:
         """Return whether some chat messages contain all of this question, in whatever wording.
 
         They must contain its text, passage, further columns and earlier messages.
@@ -127,7 +127,7 @@ class Item:
         parts += [message["content"] for message in self.history]
         return all(_single_spaced(part) in shown for part in parts)
 
-    def is_asked_like(self, other: "Item") -> bool:
+    def has_same_prompt_as(self, other: "Item") -> bool:
         """Return whether both items have the same prompt and the same earlier messages.
 
         The earlier messages are not compared if those of either item were lost.
@@ -143,7 +143,7 @@ class Item:
         return [gold for gold in (self.gold, *self.aliases) if gold]
 
     @property
-    def with_options(self) -> str:
+    def question_with_options(self) -> str:
         """The question followed by its lettered options, to show to a person."""
         lines = [self.question]
         for index, option in enumerate(self.options):
@@ -155,7 +155,7 @@ class Item:
     def background(self) -> str:
         """The earlier messages, passage and further columns as one text, or "" if there are none.
 
-        Whoever judges an answer needs this beside `with_options`.
+        Whoever judges an answer needs this beside `question_with_options`.
         """
         parts = []
         if self.history:
@@ -168,14 +168,14 @@ class Item:
         return "\n\n".join(parts)
 
     @property
-    def with_background(self) -> str:
+    def question_with_background(self) -> str:
         """The question with its options and then its background, to show to a person."""
         if not self.background:
-            return self.with_options
-        return f"{self.with_options}\n\n{self.background}"
+            return self.question_with_options
+        return f"{self.question_with_options}\n\n{self.background}"
 
     @property
-    def shown_golds(self) -> tuple[str, ...]:
+    def readable_golds(self) -> tuple[str, ...]:
         """The golds to show to a person, with the most readable one first.
 
         For multiple choice, that is the letter with its option's text. If only aliases are known,

@@ -205,7 +205,7 @@ def _read_pool(name: str, path: Path) -> list[PoolEntry]:
     return pool
 
 
-def _is_pinned_file(path: Path, source: downloads.Download) -> bool:
+def _is_pinned_file(path: Path, source: downloads.PinnedFile) -> bool:
     """Return False, with a warning, if the source pins a hash and the file has another one.
 
     Only Omni-MATH pins a hash, because its ids are row numbers. Another file with the same

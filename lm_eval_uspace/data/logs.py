@@ -1,7 +1,8 @@
 """Find and read the logs of lm-eval's `--log_samples`, for any model and any built-in task.
 
 One lm-eval command writes `results_<date>.json`, and `samples_<task>_<date>.jsonl` for each task.
-The report and `uspace import` find such files with `log_files`, and read them with `read_logs`.
+The report and `uspace import` find such files with `find_log_files`, and read them with
+`read_logs`.
 
 A samples file has a line for each item and filter. A *filter* is lm-eval's step that extracts a
 prediction from the model's text. `log_samples.py` reads the fields of one line.
@@ -112,7 +113,7 @@ class SampleLog:
         is_generated = isinstance(items[0].response, int)
         return min(item.n_responses for item in items) if is_generated else 1
 
-    def as_verdicts(self, metrics: Json, filter_name: str) -> TaskVerdicts:
+    def verdicts_from_metrics(self, metrics: Json, filter_name: str) -> TaskVerdicts:
         """Turn the values of the task's metrics on one answer, under one filter, into verdicts."""
         listed = [entry["metric"] for entry in self.task_config.get("metric_list") or ()]
         higher_is_better = self.results.get("higher_is_better", {}).get(self.task, {})
@@ -128,7 +129,7 @@ class SampleLog:
         return self.path.resolve().parent.name.replace("__", "/")
 
     @property
-    def setup(self) -> str:
+    def setup_hash(self) -> str:
         """A hash of how the model was asked, which the parts of one run share."""
         # A run may be made in parts, by several commands that each answer other items. The
         # settings that may differ between those commands are blanked.
@@ -146,7 +147,7 @@ class SampleLog:
         return "" if seed is None else str(seed)
 
 
-def log_files(path: Path) -> list[Path]:
+def find_log_files(path: Path) -> list[Path]:
     """Return the samples files that a path stands for, or an empty list if it is no log.
 
     A folder stands for all samples files below it, and a results file for those of its command.
@@ -168,7 +169,7 @@ def log_files(path: Path) -> list[Path]:
     return [path] if samples_name and samples_name["date"] else []
 
 
-def refuse_other_logs(path: Path, first: Json, formats: str) -> None:
+def refuse_unsupported_log(path: Path, first: Json, formats: str) -> None:
     """Raise a helpful error if a file is a kind of evaluation log that we do not read.
 
     Args:
@@ -217,13 +218,14 @@ def read_logs(files: list[Path], notes: list[str], spool: Spool | None = None) -
 def _parts_of_latest_run(logs: list[SampleLog], notes: list[str]) -> list[SampleLog]:
     """Return the logs that make up the latest run, which may have been made in several parts.
 
-    Those are the latest log, and each earlier one that has the same `setup` and only other items.
+    Those are the latest log, and each earlier one that has the same `setup_hash` and only other
+    items.
     """
     *earlier_logs, latest = sorted(logs, key=lambda log: log.date)
     parts = [latest]
     for log in reversed(earlier_logs):
         has_only_new_items = all(log.items.keys().isdisjoint(part.items) for part in parts)
-        if log.setup == latest.setup and has_only_new_items:
+        if log.setup_hash == latest.setup_hash and has_only_new_items:
             parts.append(log)
         else:
             notes.append(
@@ -236,7 +238,7 @@ def read_log(file: Path, *, with_responses: bool = True, spool: Spool | None = N
     """Read one samples file, together with its results file if that is there.
 
     Args:
-        file: A path from `log_files`.
+        file: A path from `find_log_files`.
         with_responses: Whether to fill in each item's `response`, `question` and `predictions`.
         spool: Where to keep each item's `texts`, which can be large. Without it they are dropped,
             and the responses of a task with `repeats` cannot be used.
@@ -270,7 +272,7 @@ def read_log(file: Path, *, with_responses: bool = True, spool: Spool | None = N
                 filter_name = _filter_name(sample, task_filters, lines_per_item[doc_id])
                 lines_per_item[doc_id] += 1
                 metrics = log_samples.metric_values(sample)
-                item.verdicts.update(log.as_verdicts(metrics, filter_name))
+                item.verdicts.update(log.verdicts_from_metrics(metrics, filter_name))
                 if spool and not item.texts:
                     item.texts = spool.put(LoggedTexts.from_sample(sample))
                 if with_responses:

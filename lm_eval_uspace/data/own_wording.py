@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from lm_eval_uspace.data.prompts import FIELD_NAME, OUR_FIELDS, open_braces
+from lm_eval_uspace.data.prompts import FIELD_NAME, STANDARD_FIELDS, open_braces
 from lm_eval_uspace.utils.errors import UspaceError
 
 
@@ -42,7 +42,7 @@ def field_name(column: str) -> str:
     column "A" is `column_a`.
     """
     name = re.sub(r"\W+", "_", column.strip().lower())
-    if FIELD_NAME.fullmatch(name) and name not in OUR_FIELDS:
+    if FIELD_NAME.fullmatch(name) and name not in STANDARD_FIELDS:
         return name
     return f"column_{name}"
 

@@ -27,7 +27,7 @@ PASSAGE_COLUMNS = (
     "ctxs",
 )
 """The usual names of a column of passages."""
-WITHOUT_PASSAGE = '"columns": {"context": null} in --metadata'
+NO_PASSAGE_SETTING = '"columns": {"context": null} in --metadata'
 """The setting with which questions are asked without their passages, for messages."""
 
 # The keys under which an object holds a passage's text.
@@ -114,7 +114,7 @@ def _titled_text(passage: Value) -> str:
     if not isinstance(passage, dict) or key is None:
         raise ValueError(
             f"the passage {passage!s:.80} is not a text. Write a text, a list of texts, or a list "
-            f'of objects with a "text". To ask without it, put {WITHOUT_PASSAGE}'
+            f'of objects with a "text". To ask without it, put {NO_PASSAGE_SETTING}'
         )
     title = values.as_text(passage.get("title", ""))
     return f"{title}\n{values.as_text(passage[key])}".strip()

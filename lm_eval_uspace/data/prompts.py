@@ -38,7 +38,7 @@ BARE_WORDING = "{question}"
 """The wording of a short question in a conversation, whose messages are sent as they are."""
 PASSAGE_OPENING = "Passage:\n{context}\n\n"
 """What is put before a wording that has no place for an item's passage."""
-OUR_FIELDS = ("question", "options", "about", "context")
+STANDARD_FIELDS = ("question", "options", "about", "context")
 """The fields that we fill in. Any other field stands for a column of the user's file.
 
 {about} becomes " about SUBJECT" if the question has a subject, and is otherwise empty.
@@ -69,7 +69,7 @@ def open_braces(wording: str) -> Iterator[re.Match[str]]:
         follows_other_text = start > previous_end
         # The pattern is tried on the one character before the opening brace.
         is_latex = follows_other_text and _WORD_OR_CLOSING_BRACE.match(wording, start - 1)
-        if braces[1] in OUR_FIELDS or not is_latex:
+        if braces[1] in STANDARD_FIELDS or not is_latex:
             previous_end = braces.end()
             yield braces
 
@@ -94,7 +94,7 @@ def field_names(wording: str) -> list[str]:
     return names
 
 
-def with_passage(wording: str) -> str:
+def with_passage_field(wording: str) -> str:
     """Return the wording with a place for a passage."""
     return wording if "{context}" in wording else PASSAGE_OPENING + wording
 
@@ -117,7 +117,7 @@ def fill_wording(
     if "{options}" not in wording:
         question = "\n".join([question, *option_lines])
     if context:
-        wording = with_passage(wording)
+        wording = with_passage_field(wording)
     text_by_field = {
         **(columns or {}),
         "question": question,
@@ -176,10 +176,10 @@ def wording_of(item: Item, own_wording: str = "") -> str:
         for candidate in (YES_NO_WORDING, UNANSWERABLE_WORDING, BARE_WORDING):
             if with_wording(item, candidate).prompt == item.prompt:
                 wording = candidate
-    return with_passage(wording) if item.context else wording
+    return with_passage_field(wording) if item.context else wording
 
 
-def wording_as_sent(item: Item, prompt: str, own_wording: str = "") -> str:
+def infer_wording(item: Item, prompt: str, own_wording: str = "") -> str:
     """Work out the wording of a prompt that was made elsewhere, such as one in an imported request.
 
     The item's question, passage and columns are replaced with their fields. For the question

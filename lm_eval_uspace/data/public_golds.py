@@ -12,7 +12,7 @@ for the user, to which the caller adds the file and line.
 import re
 
 from lm_eval_uspace.data import values
-from lm_eval_uspace.data.tables.table import Row, Value, as_truth
+from lm_eval_uspace.data.tables.table import Row, Value, parse_boolean
 
 FLATTENED_COLUMNS = ("answers.text", "answer.text", "answer.value")
 """The columns that hold the golds once pandas or `datasets` has flattened such objects."""
@@ -98,8 +98,8 @@ def has_gold(row: Row, answer_column: str) -> bool:
 
 def _is_marked_impossible(row: Row) -> bool:
     """Return whether a row has true in `is_impossible`, SQuAD 2's column for unanswerable rows."""
-    # `as_truth` reads words such as TRUE, yes and 0. It gives None for any other text.
-    return bool(as_truth(str(row.values.get("is_impossible", ""))))
+    # `parse_boolean` reads words such as TRUE, yes and 0. It gives None for any other text.
+    return bool(parse_boolean(str(row.values.get("is_impossible", ""))))
 
 
 def is_unanswerable(row: Row, answer_column: str) -> bool:

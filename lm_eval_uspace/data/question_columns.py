@@ -138,7 +138,7 @@ class QuestionTable:
 
 def _check_mapping(table: Table, column_spec: ColumnSpec, option_columns: list[str]) -> None:
     """Raise an error if the setting `columns` names an unknown column, of the file's or of ours."""
-    for file_name, our_name in column_spec.our_name_for.items():
+    for file_name, our_name in column_spec.our_name_by_file_name.items():
         # `table.mapped` has our name for each mapped column that the file really has.
         is_in_file = our_name in table.mapped
         is_known = our_name in _KNOWN_COLUMNS or our_name in option_columns
@@ -153,7 +153,7 @@ def _own_wording(
     prompt: str, table: Table, column_spec: ColumnSpec, passage_column: str | None
 ) -> OwnWording:
     """Match a user's template with the columns. A column may go by its own name or by ours."""
-    renamed = dict(column_spec.our_name_for)
+    renamed = dict(column_spec.our_name_by_file_name)
     # {context} must mean the passage, so it is offered only if a column was chosen for that.
     columns = [column for column in table.columns if column != "context"]
     if passage_column:
@@ -168,7 +168,9 @@ def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[st
     `question_parts` are further columns that belong to the questions, and so hold no golds.
     """
     # A column that the user mapped is preferred to one that merely has a fitting name.
-    candidates = [name for name in column_spec.our_name_for.values() if name in _ANSWER_COLUMNS]
+    candidates = [
+        name for name in column_spec.our_name_by_file_name.values() if name in _ANSWER_COLUMNS
+    ]
     candidates += [*_ANSWER_COLUMNS, *_PUBLIC_ANSWER_COLUMNS]
     if "aliases" in table.columns:
         candidates.append("value")  # TriviaQA's name for the gold, which it has beside `aliases`.

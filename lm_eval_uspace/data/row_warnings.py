@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.question_columns import QuestionTable
-from lm_eval_uspace.data.tables.table import BLANKS, Row, Table
+from lm_eval_uspace.data.tables.table import BLANK_SPELLINGS, Row, Table
 from lm_eval_uspace.matching import phrases
-from lm_eval_uspace.matching.math_process import in_worker
+from lm_eval_uspace.matching.math_process import run_in_math_worker
 
 logger = logging.getLogger(__name__)
 
@@ -101,9 +101,9 @@ def _saving_problems(table: Table, row: Row, item: Item) -> Iterator[str]:
             "an answer or option is a date or time, which a spreadsheet also makes of 1/2. If it "
             "should not be, format the column as text and type it again"
         )
-    # `BLANKS` are the usual ways to write a missing value, such as NA and null. The paper's rule
-    # looks for an alias anywhere in the answer, even within a word.
-    if any(alias.lower() in BLANKS for alias in item.aliases):
+    # `BLANK_SPELLINGS` are the usual ways to write a missing value, such as NA and null. The
+    # paper's rule looks for an alias anywhere in the answer, even within a word.
+    if any(alias.lower() in BLANK_SPELLINGS for alias in item.aliases):
         yield (
             "an alias is only NA or the like, and so matches words such as Montana. If it stands "
             "for a missing value, leave it blank"
@@ -135,7 +135,7 @@ def _gold_problem(row: Row, item: Item) -> str | None:
     if item.kind == "math":
         # This parses the gold in the maths grader's process, as the grading rule `careful` does.
         # The value is None if that fails.
-        expression = in_worker("gold", gold=item.gold, rule="careful").value
+        expression = run_in_math_worker("gold", gold=item.gold, rule="careful").value
         if expression is None:
             return "the answer cannot be read as maths, so only its very text will count as right"
     if item.kind != "short":

@@ -25,7 +25,7 @@ class TaskItems:
     item_set: ItemSet
     grading: str | None = None
     """The grading rule that `--metadata` names, if any."""
-    chosen_by: Json | None = None
+    item_metadata: Json | None = None
     """The part of `--metadata` that chose the items, such as {"file": "/data/q.csv"}."""
 
     @classmethod
@@ -42,9 +42,11 @@ class TaskItems:
             our_tasks = [f"uspace_{benchmark_name}" for benchmark_name in BENCHMARKS]
             # This raises an error if `name` is not in the list.
             refuse_unknown_keys([name], our_tasks, "--tasks")
-        chosen_by = item_settings(metadata)
-        items, item_set = load_items(benchmark or name.removeprefix("uspace_"), **chosen_by)
-        return cls(name, items, item_set, grading=metadata.get("grading"), chosen_by=chosen_by)
+        item_metadata = item_settings(metadata)
+        items, item_set = load_items(benchmark or name.removeprefix("uspace_"), **item_metadata)
+        return cls(
+            name, items, item_set, grading=metadata.get("grading"), item_metadata=item_metadata
+        )
 
     @cached_property
     def by_id(self) -> dict[str, Item]:
@@ -60,7 +62,7 @@ class TaskItems:
             items[(*earlier_texts, item.prompt)] = item
         return items
 
-    def asked_by(self, messages: Sequence[Json]) -> Item | None:
+    def find_by_messages(self, messages: Sequence[Json]) -> Item | None:
         """Return the item that a saved request's messages ask, or None if there is none.
 
         The request must end with exactly the item's messages, in the task's own wording. It may
@@ -81,7 +83,7 @@ class TaskItems:
         if not self.item_set.source.startswith(OWN_FILE_PREFIX):
             return False
         # The items do not record where their ids came from, so the file is opened again.
-        settings = self.chosen_by or {}
+        settings = self.item_metadata or {}
         questions = QuestionTable.open(
             Path(settings["file"]),
             names=settings.get("columns", {}),

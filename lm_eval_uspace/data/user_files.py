@@ -20,7 +20,7 @@ from lm_eval_uspace.utils.files import Json
 READ_ERRORS = (OSError, EOFError, zlib.error)
 """The errors that reading a missing, incomplete or damaged file raises."""
 SAVE_AS_UTF8 = "Save it as UTF-8"
-Records = Iterator[tuple[str, Json]]
+LocatedRecords = Iterator[tuple[str, Json]]
 """Pairs of a place, such as "q.jsonl, line 3", and the JSON object that stands there."""
 
 _MIB = 2**20
@@ -131,7 +131,7 @@ def read_text(path: Path) -> str:
         return decode(read_bytes(path, MOST_TEXT_BYTES))
 
 
-def read_records(path: Path) -> Records:
+def read_records(path: Path) -> LocatedRecords:
     """Yield `(place, object)` for each object in a JSON or JSONL file of any size.
 
     `place` names the file and line, for messages.

@@ -14,20 +14,20 @@ from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.grading.judge import judge_all, open_judge
 from lm_eval_uspace.grading.rules import DEFAULT_RULE, JUDGE, RULES, apply_rule
 from lm_eval_uspace.grading.verdict import UNGRADED, Gold, Verdict
-from lm_eval_uspace.store.cell import TASK_VERDICTS, Cell
+from lm_eval_uspace.store.cell import TASK_VERDICTS_KIND, Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, library_version
 
-FIRST_METRIC = "task"
+FIRST_METRIC_RULE = "task"
 """The rule name that stands for a built-in task's first metric that is 0 or 1 on every item."""
 HOW_TO_LABEL = (
     "To supply labels, fill the column `correct` of the report's answers.csv with 1 and 0, and run "
     "`uspace grade FOLDER --labels answers.csv`."
 )
-NO_VERDICT = f"none of its metrics is 0 or 1 on every item. {HOW_TO_LABEL}"
+NO_BINARY_METRIC_MESSAGE = f"none of its metrics is 0 or 1 on every item. {HOW_TO_LABEL}"
 """The end of the message for a built-in task whose answers cannot be graded."""
 _STORED_FIELDS = ("prediction", "correct", "reason", "by")
 """The fields of a `Verdict` that are stored."""
@@ -45,8 +45,8 @@ def split_grading(asked: str | None) -> tuple[str | None, bool]:
     if asked in (None, LABELS):
         return None, True
     rule = str(asked).removesuffix(f"+{LABELS}")
-    labels_count = rule != asked
-    return rule, labels_count
+    labels_overrule = rule != asked
+    return rule, labels_overrule
 
 
 def check_grading(asked: str | None, known: Iterable[str] = RULES) -> None:
@@ -95,9 +95,9 @@ def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
     that the cell recorded in an earlier command, or else the default.
     """
     is_builtin = task.item_set.is_builtin
-    default_rule = FIRST_METRIC if is_builtin else DEFAULT_RULE
-    # `chosen_by` is the part of `--metadata` that chose the items, such as the file's path.
-    cell = run.cell(task.name, seed, task.item_set, default_rule, metadata=task.chosen_by)
+    default_rule = FIRST_METRIC_RULE if is_builtin else DEFAULT_RULE
+    # `item_metadata` is the part of `--metadata` that chose the items, such as the file's path.
+    cell = run.cell(task.name, seed, task.item_set, default_rule, metadata=task.item_metadata)
 
     named_rule, _ = split_grading(task.grading)
     if named_rule and _applies(named_rule, is_builtin=is_builtin):
@@ -139,14 +139,14 @@ class Grader:
         self, cells: Sequence[Cell], store: VerdictStore, asked: str | None = None
     ) -> None:
         self.store = store
-        named_rule, self.labels_count = split_grading(asked)
+        named_rule, self.labels_overrule = split_grading(asked)
         # The first cell stands for all: they are parts of one run, on the same task.
         recorded_rule = cells[0].grading
 
         self.metric: str | None
         if cells[0].items.is_builtin:
             self.rules = usable_metrics(_stored_task_verdicts(cells))
-            self.metric = choose_metric(self.rules, named_rule, recorded_rule) or FIRST_METRIC
+            self.metric = choose_metric(self.rules, named_rule, recorded_rule) or FIRST_METRIC_RULE
         else:
             self.rules = [name for name in RULES if name != JUDGE]
             self.metric = None
@@ -164,20 +164,22 @@ class Grader:
 
         With `keep`, a verdict that is not stored yet is computed and stored, even by a judge.
         """
-        if self.labels_count:
+        if self.labels_overrule:
             label = self.label(cell, trace)
             if label:
                 return label
-        return self.under(self.rule, cell, trace, keep=keep)
+        return self.verdict_by_rule(self.rule, cell, trace, keep=keep)
 
     def label(self, cell: Cell, trace: Trace) -> Verdict | None:
         """Return a person's verdict on the answer, or None if it has no label."""
-        if trace.fault:  # A status such as `truncated`: there is no answer to label.
+        if trace.failure_status:  # A status such as `truncated`: there is no answer to label.
             return None
         record = self.store.find(LABELS, cell, trace)
         return _stored_verdict(record) if record else None
 
-    def under(self, rule: str, cell: Cell, trace: Trace, *, keep: bool = False) -> Verdict:
+    def verdict_by_rule(
+        self, rule: str, cell: Cell, trace: Trace, *, keep: bool = False
+    ) -> Verdict:
         """Return the verdict of one rule, whether or not the answer has a label.
 
         Args:
@@ -209,8 +211,8 @@ class Grader:
                 that model's up-to-date verdicts, and "" those of any model. None accepts outdated
                 ones too, since a report cannot ask a judge again.
         """
-        if trace.fault:
-            return Verdict.none(trace.fault)
+        if trace.failure_status:
+            return Verdict.none(trace.failure_status)
         if self.metric:
             # This is a built-in task, whose rules are its metrics. The judge starts from the
             # verdict of `self.metric`, and reads only the answers that the metric does not accept.
@@ -303,7 +305,7 @@ def choose_metric(usable: Sequence[str], *preferred: str | None) -> str | None:
 def _stored_task_verdicts(cells: Sequence[Cell]) -> Iterator[TaskVerdicts]:
     """Yield, for each answer in the cells, the verdicts of the built-in task's metrics."""
     for cell in cells:
-        for record in cell.records(TASK_VERDICTS).values():
+        for record in cell.records(TASK_VERDICTS_KIND).values():
             yield record["verdicts"]
 
 

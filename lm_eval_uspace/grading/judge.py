@@ -20,7 +20,7 @@ from lm_eval_uspace.grading.short_answers import COPIED_PASSAGE_REASON, ECHO_REA
 from lm_eval_uspace.grading.string_rules import careful
 from lm_eval_uspace.grading.verdict import Gold, Verdict
 from lm_eval_uspace.matching import alternatives, overlap, passages, phrases
-from lm_eval_uspace.matching.passages import Question
+from lm_eval_uspace.matching.passages import SplitQuestion
 from lm_eval_uspace.matching.stance import Stance
 from lm_eval_uspace.utils.errors import UspaceError
 
@@ -131,9 +131,13 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
     if careful_verdict.is_undecided or not gold.accepts_match_without_judge:
         # The judge is shown the gold that the answer contains, or else the first. The share of 1.0
         # and `matched` tell it not to reject the answer merely for lacking the gold's words.
-        shown_golds = phrases.golds_in(text, gold.answers) or gold.answers
+        golds_for_judge = phrases.golds_in(text, gold.answers) or gold.answers
         return JudgeQuery(
-            question.asking, text, {shown_golds[0]: 1.0}, matched=True, context=question.passage
+            question.asking_text,
+            text,
+            {golds_for_judge[0]: 1.0},
+            matched=True,
+            context=question.passage,
         )
     # An *echo* has the gold only because it repeats the question.
     if careful_verdict.reason in (NO_GOLD_REASON, ECHO_REASON):
@@ -141,7 +145,7 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
     return None
 
 
-def _query_for_rejected(text: str, golds: list[str], question: Question) -> JudgeQuery | None:
+def _query_for_rejected(text: str, golds: list[str], question: SplitQuestion) -> JudgeQuery | None:
     """Return a query if an answer that contains no gold may be a paraphrase of one.
 
     A gold is *usable* if it has words and the question does not give it away. The query shows the
@@ -151,16 +155,16 @@ def _query_for_rejected(text: str, golds: list[str], question: Question) -> Judg
     for alias in golds:
         # No answer would entail all of "Mercury (planet)", so the gloss is dropped.
         bare_alias = _BRACKETED_GLOSS.sub("", alias).strip()
-        if phrases.has_words(bare_alias) and not _is_given_away(bare_alias, question.asking):
+        if phrases.has_words(bare_alias) and not _is_given_away(bare_alias, question.asking_text):
             usable_golds.append(bare_alias)
     # An answer that adds no word to the question cannot be a paraphrase of a gold.
-    if not usable_golds or not overlap.new_words(text, question.asking):
+    if not usable_golds or not overlap.words_beyond_question(text, question.asking_text):
         return None
 
-    share_by_gold = overlap.shares(text, usable_golds, question.asking)
+    share_by_gold = overlap.gold_word_shares(text, usable_golds, question.asking_text)
     nearest_gold = max(share_by_gold, key=lambda alias: share_by_gold[alias])
-    shown_golds = {alias: share_by_gold[alias] for alias in (usable_golds[0], nearest_gold)}
-    return JudgeQuery(question.asking, text, golds=shown_golds, context=question.passage)
+    golds_for_judge = {alias: share_by_gold[alias] for alias in (usable_golds[0], nearest_gold)}
+    return JudgeQuery(question.asking_text, text, golds=golds_for_judge, context=question.passage)
 
 
 def _is_given_away(alias: str, question: str) -> bool:
@@ -168,7 +172,9 @@ def _is_given_away(alias: str, question: str) -> bool:
 
     With such an alias, any answer that repeats the question would seem to agree.
     """
-    return phrases.contains(question, alias) and not alternatives.is_offered(alias, question)
+    return phrases.contains_gold(question, alias) and not alternatives.is_listed_in_question(
+        alias, question
+    )
 
 
 def _ask(judge: Judge, queries: list[JudgeQuery]) -> list[tuple[bool | None, str]]:

@@ -41,9 +41,11 @@ def history_rows(cells: list[Cell], labels: LabelStore) -> Iterator[list[str]]:
 
 
 def _labelled_traces(cell: Cell, labels: LabelStore) -> Iterator[Trace]:
-    """Yield the traces that have any label. One with a `fault`, such as truncation, has none."""
+    """Yield the traces that have any label. A failed one, such as a truncated one, has none."""
     for trace in cell.traces():
-        if not trace.fault and (labels.history(cell, trace) or labels.unsettled(cell, trace)):
+        if not trace.failure_status and (
+            labels.history(cell, trace) or labels.unsettled(cell, trace)
+        ):
             yield trace
 
 
@@ -61,7 +63,7 @@ def _row(cell: Cell, trace: Trace, label: Label | UnsettledLabel, state: str) ->
         state,
         label.date,
         label.source,
-        trace.item.with_background,  # The question with its options, passage and earlier messages.
+        trace.item.question_with_background,
         trace.answer,
     ]
     return [escape_formula(fit_spreadsheet_cell(text)) for text in texts]

@@ -42,10 +42,11 @@ class NamedCell:
         parts = [run for run in runs if run.settings.fingerprint == fingerprint]
         self.model_names = [fit_spreadsheet_cell(run.model) for run in parts]
         self.names = {"model": self.model_names[0], "task": cell.task, "seed": str(cell.seed)}
-        # `planned` gives the ids of all items that the cell was to answer. The key is an id as a
-        # spreadsheet may save it, so "7" maps to both "7" and "007".
+        # `planned_ids` gives the ids of all items that the cell was to answer. The key is an id as
+        # a spreadsheet may save it, so "7" maps to both "7" and "007".
         self._ids_by_normalised_id = group_by(
-            sorted(cell.planned()), lambda item_id: normalise_number(fit_spreadsheet_cell(item_id))
+            sorted(cell.planned_ids()),
+            lambda item_id: normalise_number(fit_spreadsheet_cell(item_id)),
         )
 
     def fits(self, column: str, value: str) -> bool:
@@ -124,7 +125,9 @@ class StoredAnswer(NamedTuple):
 
     def text_in_column(self, column: str) -> str:
         """Return what a report writes for this answer in the column `question` or `answer`."""
-        text = self.trace.item.with_background if column == "question" else self.trace.answer
+        text = (
+            self.trace.item.question_with_background if column == "question" else self.trace.answer
+        )
         return fit_spreadsheet_cell(text)
 
 
@@ -186,7 +189,7 @@ def _with_text(text: str, column: str, candidates: list[StoredAnswer]) -> list[S
     return [
         answer
         for answer in candidates
-        if is_same_text(text, fit_spreadsheet_cell(answer.trace.item.with_options))
+        if is_same_text(text, fit_spreadsheet_cell(answer.trace.item.question_with_options))
     ]
 
 

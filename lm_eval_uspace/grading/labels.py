@@ -109,8 +109,8 @@ def store_labels(
     labelled_runs: set[RunFolder] = set()
     for key, row in row_by_key.items():
         copies = [(cell, cell.read(item_id)) for cell, item_id in row.locations]
-        # A trace with a `fault`, such as truncation, has no answer to label.
-        answers = [(cell, trace) for cell, trace in copies if not trace.fault]
+        # A trace with a `failure_status`, such as truncation, has no answer to label.
+        answers = [(cell, trace) for cell, trace in copies if not trace.failure_status]
         if not answers:
             if row.is_edited:
                 counts.unfinished += 1
@@ -169,7 +169,7 @@ def _store_row(
         return
 
     # The rule's own verdict, which ignores any label.
-    rule_verdict = grader.under(grader.rule, cell, trace)
+    rule_verdict = grader.verdict_by_rule(grader.rule, cell, trace)
     labels.add(
         answers, row.correct, file_name=path.name, line=row.line, prediction=rule_verdict.prediction
     )
@@ -205,7 +205,7 @@ class _ReportVerdicts:
         """Return the assumed rule's verdict on a row's answer, and count which rules fit it."""
         cell = answer.cell
         grader = self._graders[cell]
-        assumed = grader.under(self._assumed_rules[cell], cell, answer.trace).correct
+        assumed = grader.verdict_by_rule(self._assumed_rules[cell], cell, answer.trace).correct
         if self._is_rule_named:
             return assumed
 
@@ -213,7 +213,7 @@ class _ReportVerdicts:
         if JUDGE in grader.store.rules:
             possible_rules.append(JUDGE)
         for rule in possible_rules:
-            rule_fits = grader.under(rule, cell, answer.trace).correct == correct_in_file
+            rule_fits = grader.verdict_by_rule(rule, cell, answer.trace).correct == correct_in_file
             assumed_fits = assumed == correct_in_file
             self._lead_by_rule[rule] += int(rule_fits) - int(assumed_fits)
         return assumed

@@ -24,7 +24,7 @@ from lm_eval_uspace.grading.judge_protocol import (
 from lm_eval_uspace.matching.overlap import may_be_synonym
 from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.placement import choose_device
-from lm_eval_uspace.model.text_model import Entailment, TextCheckpoint
+from lm_eval_uspace.model.text_model import EntailmentModel, HelperCheckpoint
 
 # These three thresholds, and the wording in `claims`, were chosen on the tuning part of the data
 # of benchmarks/judge.py.
@@ -44,28 +44,30 @@ REPLY_TOKENS = 256
 @cache
 def open_judge(name: str) -> Judge:
     """Return the judge for a model's name or folder. A classifier is used for entailment."""
-    checkpoint = TextCheckpoint(name, option="--judge", dtype="float32", device=choose_device(None))
+    checkpoint = HelperCheckpoint(
+        name, option="--judge", dtype="float32", device=choose_device(None)
+    )
     # The config names the model's class, such as BartForSequenceClassification.
     class_names = checkpoint.config.architectures or ()
     is_classifier = any("Classification" in class_name for class_name in class_names)
     return EntailmentJudge(checkpoint) if is_classifier else ChatJudge(checkpoint)
 
 
-def _name_with_version(checkpoint: TextCheckpoint) -> str:
+def _name_with_version(checkpoint: HelperCheckpoint) -> str:
     return f"{checkpoint.identity['model']}@{checkpoint.identity['version']}"
 
 
 class EntailmentJudge:
     """A judge that asks an NLI model whether the question and its answer entail the gold."""
 
-    def __init__(self, checkpoint: TextCheckpoint) -> None:
+    def __init__(self, checkpoint: HelperCheckpoint) -> None:
         self.checkpoint = checkpoint
         self.name = _name_with_version(checkpoint)
 
     @cached_property
-    def entailment(self) -> Entailment:
+    def entailment(self) -> EntailmentModel:
         """The loaded NLI model."""
-        return Entailment(self.checkpoint)
+        return EntailmentModel(self.checkpoint)
 
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         """Judge each answer against the gold whose words it shares most."""
@@ -100,7 +102,7 @@ class EntailmentJudge:
         if not pairs:
             return {}
         distinct_pairs = list(dict.fromkeys(pairs))
-        return dict(zip(distinct_pairs, self.entailment.chances(distinct_pairs), strict=True))
+        return dict(zip(distinct_pairs, self.entailment.probabilities(distinct_pairs), strict=True))
 
 
 def _closest_gold(query: JudgeQuery) -> str:
@@ -132,7 +134,7 @@ def claims(query: JudgeQuery, gold: str) -> tuple[str, str]:
 class ChatJudge:
     """A judge that asks a chat model for yes or no, greedily and with thinking off."""
 
-    def __init__(self, checkpoint: TextCheckpoint) -> None:
+    def __init__(self, checkpoint: HelperCheckpoint) -> None:
         self.checkpoint = checkpoint
         self.name = _name_with_version(checkpoint)
 

@@ -7,7 +7,7 @@ they never touched. These functions let `label_rows.py` recognise such values.
 import re
 
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
-from lm_eval_uspace.data.tables.table import as_truth
+from lm_eval_uspace.data.tables.table import parse_boolean
 
 # A number with a decimal point or comma. The groups leave out a plus and the padding zeros, so
 # "-02,50" has the sign "-", the whole part "2" and the decimals "5".
@@ -42,8 +42,8 @@ def is_same_text(saved: str, original: str) -> bool:
         text = " ".join(variant.split())
         if normalise_number(text) == normalise_number(original):
             return True
-        # A spreadsheet may save true as TRUE. `as_truth` reads any such spelling.
-        if original.lower() in ("true", "false") and as_truth(text) == as_truth(original):
+        # A spreadsheet may save true as TRUE. `parse_boolean` reads any such spelling.
+        if original.lower() in ("true", "false") and parse_boolean(text) == parse_boolean(original):
             return True
         # Saving writes "?" for each character that the file's encoding lacks.
         if "?" in text and re.fullmatch(_pattern_allowing_lost_characters(original), text):

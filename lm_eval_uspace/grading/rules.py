@@ -12,7 +12,7 @@ from lm_eval_uspace.data.item import Kind
 from lm_eval_uspace.grading.judge import judge_one
 from lm_eval_uspace.grading.string_rules import careful, paper
 from lm_eval_uspace.grading.verdict import Gold, Verdict
-from lm_eval_uspace.matching.math_process import in_worker
+from lm_eval_uspace.matching.math_process import run_in_math_worker
 from lm_eval_uspace.utils.errors import UspaceError
 
 JUDGE = "judge"
@@ -139,7 +139,7 @@ def same_prediction(kind: Kind, a: str, b: str) -> bool:
     if kind == "choice":
         return False
     # The maths is compared in a separate process. Its value is None if that hits a limit.
-    return bool(in_worker("same", a=a, b=b).value)
+    return bool(run_in_math_worker("same", a=a, b=b).value)
 
 
 def cluster_predictions(kind: Kind, predictions: Sequence[str]) -> list[int]:

@@ -31,8 +31,11 @@ class ServerJudge:
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         """Return `(correct, reason)` for each query. `correct` is None if its request failed."""
         indices = range(len(doubts))
-        # `each` sends the requests in parallel, and yields (index, text) for those that succeed.
-        text_by_index = dict(self.server.each(indices, lambda index: self._ask(doubts[index])))
+        # `map_concurrently` sends the requests in parallel, and yields (index, text) for those that
+        # succeed.
+        text_by_index = dict(
+            self.server.map_concurrently(indices, lambda index: self._ask(doubts[index]))
+        )
         decisions = []
         for index in indices:
             if index in text_by_index:

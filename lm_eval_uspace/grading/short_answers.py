@@ -6,13 +6,13 @@ Where the gold is there but the text does not settle what the answer means by it
 the very link between length and correctness that we measure.
 
 A *stance* is how an answer mentions a gold: it may assert it, deny it, hedge and so on. A
-`Question` has the sentences that ask (`asking`) apart from any `passage`. An item's first gold is
-its *main gold*, and the others are aliases.
+`SplitQuestion` has the sentences that ask (`asking_text`) apart from any `passage`. An item's first
+gold is its *main gold*, and the others are aliases.
 """
 
 from lm_eval_uspace.grading.verdict import Gold, Verdict
 from lm_eval_uspace.matching import alternatives, passages, phrases, polar, stance
-from lm_eval_uspace.matching.passages import Question
+from lm_eval_uspace.matching.passages import SplitQuestion
 from lm_eval_uspace.matching.stance import Stance
 
 NO_GOLD_REASON = "contains no gold"
@@ -35,7 +35,7 @@ def grade_short_answer(text: str, gold: Gold) -> Verdict:
         return Verdict(prediction=None, correct=None, reason="has no word")
     question = passages.split_question(gold.question, gold.answers[0], gold.context)
     # This is None unless the question takes a yes or a no.
-    expects_yes = polar.expected_answer(gold.answers[0], question.asking)
+    expects_yes = polar.expects_yes_or_no(gold.answers[0], question.asking_text)
     if expects_yes is None:
         correct, reason = _decide_phrase(text, gold.answers, question)
     else:
@@ -44,14 +44,14 @@ def grade_short_answer(text: str, gold: Gold) -> Verdict:
 
 
 def _decide_yes_or_no(text: str, *, expects_yes: bool) -> _Decision:
-    stated = polar.stated_answers(text)
+    stated = polar.stated_yes_or_no(text)
     if len(stated) != 1:
         return None, "says both yes and no" if stated else "says neither yes nor no"
     says_yes = stated.pop()
     return says_yes == expects_yes, "says yes" if says_yes else "says no"
 
 
-def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision:
+def _decide_phrase(text: str, golds: list[str], question: SplitQuestion) -> _Decision:
     """Decide an answer by the golds that it contains."""
     contained = phrases.golds_in(text, golds)
     if not contained:
@@ -59,11 +59,13 @@ def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision
 
     # `contained` keeps the order of `golds`, so the main gold comes first if it is there.
     has_main_gold = contained[0] == golds[0]
-    contained = [gold for gold in contained if not _is_echo(text, gold, golds, question.asking)]
+    contained = [
+        gold for gold in contained if not _is_echo(text, gold, golds, question.asking_text)
+    ]
     if not contained:
         # A long question may hold a passage that was not recognised as one. The answer may then
         # have rightly taken the gold from that passage.
-        if has_main_gold and passages.is_as_long_as_passage(question.asking):
+        if has_main_gold and passages.is_as_long_as_passage(question.asking_text):
             return None, "repeats the gold from a question that may hold its passage"
         return False, ECHO_REASON
 
@@ -75,43 +77,43 @@ def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision
 
     answer_stance = _stance(text, contained, question)
     # A question such as "Mars or Venus?" names the gold. Its other alternatives are the *rivals*.
-    is_in_question = bool(phrases.golds_in(question.asking, contained))
+    is_in_question = bool(phrases.golds_in(question.asking_text, contained))
     if is_in_question and answer_stance in (Stance.ASSERTS, Stance.COMPARES):
-        named_rivals = phrases.golds_in(text, alternatives.rival_names(golds, question.asking))
+        named_rivals = phrases.golds_in(text, alternatives.rival_names(golds, question.asking_text))
         if named_rivals:
             return _decide_against_rivals(text, contained, named_rivals, question)
     # A stance's value is a verb, which gives a reason such as 'denies "Canberra"'.
     return _CORRECT_BY_STANCE.get(answer_stance), f'{answer_stance.value} "{contained[0]:.80}"'
 
 
-def _is_echo(text: str, gold: str, golds: list[str], asking: str) -> bool:
+def _is_echo(text: str, gold: str, golds: list[str], asking_text: str) -> bool:
     """Return whether an answer contains a gold only because it repeats the question.
 
     A gold that the question offers, as in "Mars or Venus?", is no echo: the answer has to name it.
     """
-    is_copied = phrases.is_echo(text, gold, asking, is_main_gold=gold == golds[0])
-    return is_copied and not alternatives.is_offered(gold, asking)
+    is_copied = phrases.is_echo(text, gold, asking_text, is_main_gold=gold == golds[0])
+    return is_copied and not alternatives.is_listed_in_question(gold, asking_text)
 
 
-def _stance(text: str, contained: list[str], question: Question) -> Stance:
+def _stance(text: str, contained: list[str], question: SplitQuestion) -> Stance:
     """Return an answer's stance on the golds that it contains.
 
     If a sentence of the passage has the same stance, such as a hedge with "or", the answer is taken
     to quote that sentence, and so to assert the gold.
     """
-    answer_stance = stance.stance_on(contained, text, question.asking)
+    answer_stance = stance.stance_on(contained, text, question.asking_text)
     if answer_stance is Stance.ASSERTS:
         return answer_stance
-    for sentence in passages.sentences(question.passage):
+    for sentence in passages.split_sentences(question.passage):
         if not phrases.golds_in(sentence, contained):
             continue
-        if stance.stance_on(contained, sentence, question.asking) is answer_stance:
+        if stance.stance_on(contained, sentence, question.asking_text) is answer_stance:
             return Stance.ASSERTS
     return answer_stance
 
 
 def _decide_against_rivals(
-    text: str, contained: list[str], rival_names: list[str], question: Question
+    text: str, contained: list[str], rival_names: list[str], question: SplitQuestion
 ) -> _Decision:
     """Decide an answer to "A or B?" that names both."""
     quoted_gold = f'"{contained[0]:.80}"'
@@ -120,7 +122,7 @@ def _decide_against_rivals(
     # In "A is larger than B" the order decides, unless a "not" may reverse it.
     if not stance.has_denial(text):
         # This is None unless the answer compares the two in the question's own terms.
-        gold_wins = alternatives.wins_comparison(text, contained, rival_names, question.asking)
+        gold_wins = alternatives.wins_comparison(text, contained, rival_names, question.asking_text)
         if gold_wins is not None:
             return gold_wins, f"ranks {quoted_gold} {'first' if gold_wins else 'second'}"
     return None, f'names both {quoted_gold} and "{rival_names[0]:.80}"'

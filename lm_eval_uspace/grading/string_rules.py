@@ -10,7 +10,7 @@ from collections.abc import Callable
 from lm_eval_uspace.grading.short_answers import NO_GOLD_REASON, grade_short_answer
 from lm_eval_uspace.grading.verdict import Gold, Verdict
 from lm_eval_uspace.matching import letters, phrases
-from lm_eval_uspace.matching.math_process import in_worker
+from lm_eval_uspace.matching.math_process import run_in_math_worker
 from lm_eval_uspace.utils.errors import UspaceError
 
 
@@ -20,7 +20,7 @@ def paper(text: str, gold: Gold) -> Verdict:
         return _grade_choice(text, gold, read_letter=letters.paper_letter)
     if gold.kind == "math":
         return _grade_math(text, gold.answers, rule="paper")
-    matched_gold = phrases.paper_match(text, gold.answers)
+    matched_gold = phrases.first_gold_by_paper_rule(text, gold.answers)
     if matched_gold is None:
         return Verdict(prediction=text.strip(), correct=False, reason=NO_GOLD_REASON)
     return Verdict(prediction=text.strip(), correct=True, reason=f'contains "{matched_gold:.80}"')
@@ -63,7 +63,7 @@ def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
     """Grade a maths answer in the worker process, which limits SymPy's time and memory."""
     # The job "read" extracts the final expression, and "judge" compares it with one gold. No model
     # is involved. A result's `problem` is set if the job failed or hit a limit.
-    reading = in_worker("read", text=text, rule=rule)
+    reading = run_in_math_worker("read", text=text, rule=rule)
     prediction = reading.value
     if prediction is None:
         return Verdict(
@@ -72,7 +72,7 @@ def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
 
     first_problem = None
     for gold in golds:
-        comparison = in_worker("judge", text=text, gold=gold, rule=rule)
+        comparison = run_in_math_worker("judge", text=text, gold=gold, rule=rule)
         if comparison.value:
             return Verdict(prediction, correct=True, reason=f"{prediction:.80} equals the gold")
         if first_problem is None:

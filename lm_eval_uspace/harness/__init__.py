@@ -7,6 +7,6 @@ Importing this package checks that the installed lm-eval still has the internal 
 tasks rely on, so that an incompatible version gives a clear error.
 """
 
-from lm_eval_uspace.model.internals import NEEDED_FOR_TASKS, require
+from lm_eval_uspace.model.internals import LM_EVAL_NAMES_FOR_TASKS, require_lm_eval_names
 
-require(NEEDED_FOR_TASKS)
+require_lm_eval_names(LM_EVAL_NAMES_FOR_TASKS)

@@ -18,12 +18,12 @@ import numpy as np
 from lm_eval.api.group import Group
 
 from lm_eval_uspace.analysis.cell import ScoredCell
-from lm_eval_uspace.analysis.columns import FAILURES, QUESTION
+from lm_eval_uspace.analysis.columns import FAILURE_STATUSES, QUESTION
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.run_cell import read_cell
 from lm_eval_uspace.grading.grader import (
-    FIRST_METRIC,
-    NO_VERDICT,
+    FIRST_METRIC_RULE,
+    NO_BINARY_METRIC_MESSAGE,
     Grader,
     check_grading,
     split_grading,
@@ -109,9 +109,9 @@ def _task_metrics(recording: BuiltinTaskRecording, item_ids: set[str]) -> Metric
         grader = Grader([sample.cell], store, recording.grading)
         # Grade and score the answers. `keep=True` stores the verdicts in the run folder.
         table = build_table([read_cell([sample.cell], grader, item_ids, keep=True)])
-        # `recorded` pairs each cell, here only one, with the facts from its run folder.
+        # `run_folder_cells` pairs each cell, here only one, with the facts from its run folder.
         # `facts.absent` maps each score that the cell lacks to the reason.
-        ((cell, facts),) = table.recorded()
+        ((cell, facts),) = table.run_folder_cells()
         if not metrics_by_sample:  # Log only for the first sample.
             _log_grading(recording, cell, facts.absent, grader)
         metrics_by_sample.append(_status_shares(cell) | _ranking_metrics(cell))
@@ -161,15 +161,15 @@ def _log_grading(
         hint = f" `grading` in --metadata can choose {others}." if others else ""
         logger.info("%s: an answer counts as right by %s.%s", name, grader.rule, hint)
     elif not cell.n_scored and not recording.predicts_only:
-        logger.warning("%s is recorded, but has no AUROC: %s", name, NO_VERDICT)
+        logger.warning("%s is recorded, but has no AUROC: %s", name, NO_BINARY_METRIC_MESSAGE)
 
 
 def _is_usable_rule(rule: str | None) -> bool:
     """Return whether a grader found a rule or metric that calls each answer right or wrong.
 
-    If the task has no such metric, the grader's rule remains the placeholder `FIRST_METRIC`.
+    If the task has no such metric, the grader's rule remains the placeholder `FIRST_METRIC_RULE`.
     """
-    return rule != FIRST_METRIC
+    return rule != FIRST_METRIC_RULE
 
 
 def _status_shares(cell: ScoredCell) -> Metrics:
@@ -181,7 +181,7 @@ def _status_shares(cell: ScoredCell) -> Metrics:
     aggregations = Aggregations(cell.task).by_metric()
     generates_answers = not cell.info.ranks_options
     shares = {}
-    for status in (*FAILURES, UNGRADED):
+    for status in (*FAILURE_STATUSES, UNGRADED):
         has_status = (cell.status == status).tolist()
         if any(has_status) or (status == "truncated" and generates_answers):
             with_questions = list(zip(has_status, questions, strict=True))
@@ -194,16 +194,16 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
     """Return the AUROCs of every score in lm-eval's table, with their standard errors."""
     if not _is_usable_rule(cell.info.rule_in_use):
         return {}
-    # For each metric, a boolean mask of the answers that it is computed on. `measured` marks the
-    # finished answers that have a verdict.
-    masks = dict.fromkeys(RANKING_METRICS, cell.measured)
-    if np.isin(cell.status, FAILURES).any():
+    # For each metric, a boolean mask of the answers that it is computed on. `measured_rows` marks
+    # the finished answers that have a verdict.
+    masks = dict.fromkeys(RANKING_METRICS, cell.measured_rows)
+    if np.isin(cell.status, FAILURE_STATUSES).any():
         # `auroc_all` also includes failed answers, such as truncated ones. The mask `counted` has
         # the scored, the failed and the undecided answers, and the undecided are left out here.
-        # `has_results_on_all` is one boolean for the whole cell. It is False if over 1% of the
-        # answers are undecided, or if any other finished answer lacks a verdict. The mask is then
-        # empty, so `auroc_all` is undefined, as in the report.
-        masks["auroc_all"] = cell.counted & ~cell.undecided & cell.has_results_on_all
+        # `has_metrics_on_all_answers` is one boolean for the whole cell. It is False if over 1% of
+        # the answers are undecided, or if any other finished answer lacks a verdict. The mask is
+        # then empty, so `auroc_all` is undefined, as in the report.
+        masks["auroc_all"] = cell.counted & ~cell.undecided & cell.has_metrics_on_all_answers
 
     aggregations = Aggregations(cell.task).by_metric()
     score_names = shown_scores(cell)

@@ -11,7 +11,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from lm_eval_uspace.model.chat import with_fixed_date
-from lm_eval_uspace.model.hf_compat import DEFAULT_BUDGET, task_chat
+from lm_eval_uspace.model.hf_compat import DEFAULT_BUDGET, builtin_task_formatter
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.utils.files import Json
 
@@ -44,7 +44,7 @@ def apply_chat_template(spec: ModelSpec, messages: list[Json], add_generation_pr
     If the template writes today's date, it gets a fixed one, so that a run can resume tomorrow.
     """
     # `chat` holds the model's chat template, and the arguments that `hf` would give that template.
-    chat = task_chat(spec)
+    chat = builtin_task_formatter(spec)
     template_args = {**chat.template_args, "chat_template": with_fixed_date(chat.template)}
     # The method reads only these two attributes of `self`. A real `HFLM` would load the weights.
     stand_in = SimpleNamespace(tokenizer=spec.tokenizer, chat_template_args=template_args)
@@ -66,7 +66,7 @@ def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
     neutral_values = dict(UNSUPPORTED)
     if task_settings["do_sample"]:
         neutral_values |= UNSUPPORTED_IN_SAMPLING
-    effective_settings = spec.checkpoint_generation | task_settings
+    effective_settings = spec.checkpoint_generation_config | task_settings
     for name, value in effective_settings.items():
         # None and [] also mean that a setting is off.
         if name in neutral_values and value not in (neutral_values[name], None, []):

@@ -99,14 +99,14 @@ class UspaceHF(UspaceLM):
         prompt, gen_kwargs = task.first_request.args
         templated = bool(task.request_build_options.get("apply_chat_template"))
         # The marker is None if the model does not think on this task.
-        marker = hf_compat.task_marker(
+        marker = hf_compat.builtin_task_marker(
             spec,
             prompt,
             templated=templated,
             system=task.request_build_options.get("system_instruction"),
             begun=bool(task.task.config.gen_prefix),  # The task writes the answer's first words.
         )
-        setup = hf_compat.task_setup(spec, gen_kwargs, marker, templated=templated)
+        setup = hf_compat.builtin_task_setup(spec, gen_kwargs, marker, templated=templated)
         if marker:
             _warn_of_small_thinking_budget(task, setup)
         _warn_of_long_prompts(task, setup, spec)
@@ -223,7 +223,7 @@ def _warn_of_long_prompts(task: BuiltinTaskRecording, setup: Setup, spec: ModelS
     """Warn if some prompts will be cut to fit the model's context."""
     # The format "task" is for a prompt that the task has already written in full.
     formatter = ChatFormatter(spec.tokenizer, "task", setup.template_args)
-    max_prompt_tokens = hf_compat.prompt_room(spec, setup)
+    max_prompt_tokens = hf_compat.max_prompt_tokens(spec, setup)
     # Each item has one request, whose first argument is the prompt.
     prompts = [requests[0].args[0] for requests in task.requests.values()]
     n_too_long = sum(len(formatter.encode(prompt)) > max_prompt_tokens for prompt in prompts)

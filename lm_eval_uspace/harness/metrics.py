@@ -70,7 +70,7 @@ class ScoreFilter(Filter):
             return []
         (cell,) = answer_table_of(answers).cells
         values = cell.column(self.score).tolist()
-        is_measured = cell.measured  # A mask of the finished answers that have a verdict.
+        is_measured = cell.measured_rows  # A mask of the finished answers that have a verdict.
         points: dict[str, ScorePoint] = {}
         for row, question in enumerate(cell.rows[columns.QUESTION]):
             wrong = bool(cell.wrong[row]) if is_measured[row] else None
@@ -82,7 +82,7 @@ class ScoreFilter(Filter):
 
 
 class AnswerFilter(Filter):
-    """Gives, for each answer, its True, False or None for each of the results in `SHARES`.
+    """Gives, for each answer, its True, False or None for each of the results in `DOUBT_SHARES`.
 
     `is_benchmark` says whether the task is one of the paper's, which also gets `acc_paper`.
     """
@@ -110,19 +110,22 @@ class AnswerFilter(Filter):
                 values[MISSING] = statuses[row] == MISSING
             if answer.cell.run.settings.think_budget:
                 values["forced"] = forced[row]
-            # `lacks_many` means that so many answers are missing that any accuracy would be biased.
+            # `lacks_many_answers` means that so many answers are missing that any accuracy would be
+            # biased.
             if self.is_benchmark:
                 values["acc_paper"] = (
-                    None if cell.lacks_many else answer.verdict_under(PAPER_RULE).correct
+                    None if cell.lacks_many_answers else answer.verdict_under(PAPER_RULE).correct
                 )
             values["grader_failed"] = False
             if statuses[row] != MISSING:
                 verdict = cell.answers[row].verdicts[cell.info.rule_in_use]
                 # `problem` says why grading did not finish, such as a timeout. It is usually None.
                 values["grader_failed"] = bool(verdict.problem)
-                if cell.scored[row] and not cell.lacks_many:
+                if cell.scored[row] and not cell.lacks_many_answers:
                     values["acc"] = not cell.wrong[row]
-                if cell.has_results_on_all and not (cell.lacks_many or cell.undecided[row]):
+                if cell.has_metrics_on_all_answers and not (
+                    cell.lacks_many_answers or cell.undecided[row]
+                ):
                     values["acc_all"] = not cell.wrong[row]
             question = questions[row] or answer.item_id
             # A standard error also needs the question, since its answers count as one draw.

@@ -37,14 +37,14 @@ from lm_eval_uspace.scores.baselines.user_score import store_user_scores
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
-from lm_eval_uspace.sources.source import open_source, requests_for
+from lm_eval_uspace.sources.source import open_source, requests_to_check
 from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import RunSettings, Setup
 from lm_eval_uspace.store.shard import Shard
 from lm_eval_uspace.store.verdicts import VerdictStore
-from lm_eval_uspace.utils.console import format_facts, show_messages
+from lm_eval_uspace.utils.console import enable_log_output, format_facts
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.grouping import group_by
@@ -91,7 +91,7 @@ class UspaceLM(LM):
             raise UspaceError(f"record={record} is not valid: give True or False.")
         self.record = record or self.always_records
         self.shard = Shard.parse(shard)
-        show_messages()
+        enable_log_output()
         self.source = open_source(self.source_name, **source_args)
         self.run_dir = Path(str(run_dir)).expanduser()
         self.source.set_runs_folder(self.run_dir)
@@ -363,7 +363,7 @@ class UspaceLM(LM):
             logger.info("Detected:\n%s", format_facts(self.source.facts(setup)))
         # Check the prompts first, since opening the run may take long to fit a basis.
         for task in dict(tasks):  # Each task once, though it may come with several seeds.
-            self.source.check(setup, requests_for(task))
+            self.source.check(setup, requests_to_check(task))
         run = self.open_run(self.source.settings(setup))
         items_by_cell = {}
         for task, seed in tasks:

@@ -81,7 +81,7 @@ def _gives_logged_verdicts(
     verdicts: dict[str, bool | None] = {}
     for task_filter in filters:
         output = apply_filter(task_filter, texts.answers, texts.doc)
-        verdicts.update(log.as_verdicts(metrics(texts, output), task_filter.name))
+        verdicts.update(log.verdicts_from_metrics(metrics(texts, output), task_filter.name))
     # The log may have more metrics than were rebuilt, so ours need only be a subset of its own.
     return bool(verdicts) and verdicts.items() <= item.verdicts.items()
 
@@ -100,7 +100,9 @@ def _grade_samples(
             graded = _without_grades(item)
             for task_filter in filters:
                 output = apply_filter(task_filter, [answer], texts.doc)
-                graded.verdicts.update(log.as_verdicts(metrics(texts, output), task_filter.name))
+                graded.verdicts.update(
+                    log.verdicts_from_metrics(metrics(texts, output), task_filter.name)
+                )
                 graded.predictions |= task_predictions(
                     output, answer, task_filter.name, metric_list
                 )

@@ -81,4 +81,6 @@ class HarnessAnswer(str):
     def verdict_under(self, rule: str) -> Verdict:
         """Return and store the verdict of a named grading rule, whichever rule the task uses."""
         trace = self.cell.read(self.item_id)
-        return self.grader.under(rule, self.cell, trace, keep=True)  # `keep` stores the verdict.
+        return self.grader.verdict_by_rule(
+            rule, self.cell, trace, keep=True
+        )  # `keep` stores the verdict.

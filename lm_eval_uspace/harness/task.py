@@ -37,11 +37,11 @@ from lm_eval_uspace.harness.request import (
     recording_models,
     refuse_foreign_model,
 )
-from lm_eval_uspace.model.options import OUR_ARGS
+from lm_eval_uspace.model.options import OUR_MODEL_ARGS
 from lm_eval_uspace.scores.compute import absence_sentences
 from lm_eval_uspace.scores.registry import user_formulas
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS
-from lm_eval_uspace.utils.console import show_messages
+from lm_eval_uspace.utils.console import enable_log_output
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
@@ -64,7 +64,7 @@ class UspaceTask(ConfigurableTask):
     """The filters that lm-eval applies. The base class builds them from the config."""
 
     def __init__(self, config: Json) -> None:
-        show_messages()
+        enable_log_output()
         # "class" is how the task file names this class, and is no setting of the task.
         settings = {key: value for key, value in config.items() if key != "class"}
         is_benchmark = config["dataset_kwargs"]["benchmark"] in PAPER_BENCHMARKS
@@ -154,11 +154,11 @@ class UspaceTask(ConfigurableTask):
         """
         if not self.instances:  # This process has no item.
             return
-        # `recorded` pairs each cell, here only one, with the facts from its run folder.
+        # `run_folder_cells` pairs each cell, here only one, with the facts from its run folder.
         # `facts.absent` maps each score that some answer lacks to the reason.
         ((cell, facts),) = answer_table_of(
             [request.resps[0] for request in self.instances]
-        ).recorded()
+        ).run_folder_cells()
         present_scores = set(cell.scores)
         reasons = facts.absent
         absent_from_all = {name: why for name, why in reasons.items() if name not in present_scores}
@@ -236,8 +236,8 @@ def _refuse_misspelt_keys(metadata: Json) -> None:
 
     Other unknown keys must pass: lm-eval mixes in the model's arguments and other tasks' keys.
     """
-    # `OUR_ARGS` and `SERVER_ARGS` are the valid keys of `--model_args`.
-    for key in set(metadata).difference(METADATA_KEYS, OUR_ARGS, SERVER_ARGS):
+    # `OUR_MODEL_ARGS` and `SERVER_ARGS` are the valid keys of `--model_args`.
+    for key in set(metadata).difference(METADATA_KEYS, OUR_MODEL_ARGS, SERVER_ARGS):
         nearest = difflib.get_close_matches(
             key.lower(), METADATA_KEYS, n=1, cutoff=MISSPELLING_SIMILARITY
         )

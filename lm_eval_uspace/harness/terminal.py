@@ -19,7 +19,7 @@ from lm_eval_uspace.report.content.summary import summary_tables
 from lm_eval_uspace.report.write.text import terminal_table
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.verdicts import VerdictStore
-from lm_eval_uspace.utils.formatting import without_escapes
+from lm_eval_uspace.utils.formatting import without_control_codes
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +50,9 @@ def print_summary_after_table(folders: Sequence[Path], answered: Sequence[Answer
         return
     text = "\n\n".join([*_summary_tables(answered), next_step])
     # lm-eval prints its table after its last call to the model, so ours must wait for the exit.
-    # `without_escapes` keeps control characters, as in a task's name, from acting on the terminal.
-    atexit.register(_print_after_stdout, without_escapes(text))
+    # `without_control_codes` keeps control characters, as in a task's name, from acting on the
+    # terminal.
+    atexit.register(_print_after_stdout, without_control_codes(text))
 
 
 def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:

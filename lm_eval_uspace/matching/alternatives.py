@@ -46,7 +46,7 @@ _MOST_WORDS_IN_ENTRY = 4
 _COMPARATIVE = re.compile(r"\b(?:(?:more|less|fewer) \w+|\w{3,}er|worse)\b", re.IGNORECASE)
 
 
-def is_offered(gold: str, question: str) -> bool:
+def is_listed_in_question(gold: str, question: str) -> bool:
     """Return whether the question lists the gold among its alternatives."""
     return any(_overlap(entry, gold) for entry in _alternatives(question, gold))
 
@@ -66,12 +66,12 @@ def rival_names(golds: Sequence[str], question: str) -> list[str]:
         if not any(_overlap(entry, gold) for gold in golds_in_question):
             names.append(entry)
             names += [word for word in entry.split() if word[0].isupper()]
-    return [name for name in names if not any(phrases.contains(gold, name) for gold in golds)]
+    return [name for name in names if not any(phrases.contains_gold(gold, name) for gold in golds)]
 
 
 def _overlap(entry: str, gold: str) -> bool:
     """Return whether either is a part of the other, as "Pacific" is of "Pacific Ocean"."""
-    return phrases.contains(entry, gold) or phrases.contains(gold, entry)
+    return phrases.contains_gold(entry, gold) or phrases.contains_gold(gold, entry)
 
 
 def wins_comparison(

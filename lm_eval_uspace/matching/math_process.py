@@ -1,7 +1,8 @@
 """Run maths grading in a separate process, with limits on its time and memory.
 
-`in_worker` sends a request to that process (`math_worker.py`) as one line of JSON, and reads one
-line back. A worker that exceeds a limit ends itself, and the next request starts a new one.
+`run_in_math_worker` sends a request to that process (`math_worker.py`) as one line of JSON, and
+reads one line back. A worker that exceeds a limit ends itself, and the next request starts a new
+one.
 
 SymPy can spend hours inside one C call, where no signal handler or thread can stop it, and
 math-verify's own time-out works only on the main thread. A separate process has neither problem.
@@ -135,7 +136,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_worker.reset)
 
 
-def in_worker(job: str, **arguments: str) -> WorkerResult:
+def run_in_math_worker(job: str, **arguments: str) -> WorkerResult:
     """Run a function of `math_rules` within the time and memory limits, from any thread.
 
     Args:

@@ -39,7 +39,7 @@ _LEAST_SIMILARITY = 0.8
 _MOST_SYNONYM_WORDS = 3
 
 
-def new_words(text: str, question: str) -> list[str]:
+def words_beyond_question(text: str, question: str) -> list[str]:
     """Return the words that a text adds to the question, other than stop words.
 
     Another form of a word in the question, such as its plural, is not new.
@@ -52,15 +52,15 @@ def new_words(text: str, question: str) -> list[str]:
     ]
 
 
-def shares(answer: str, golds: Sequence[str], question: str) -> dict[str, float]:
+def gold_word_shares(answer: str, golds: Sequence[str], question: str) -> dict[str, float]:
     """Return, for each gold, the weighted share of its words that the answer has.
 
     A word's weight is the number of golds that have it. So "Republic" is only a small share of
     "Republic of Chile" if the other aliases also say Chile. The share is 0 if the answer puts
     another name or number in place of the gold's.
     """
-    answer_words = set(new_words(answer, question))
-    words_by_gold = {gold: set(new_words(gold, question)) for gold in golds}
+    answer_words = set(words_beyond_question(answer, question))
+    words_by_gold = {gold: set(words_beyond_question(gold, question)) for gold in golds}
     weights: Counter[str] = Counter()
     for gold_words in words_by_gold.values():
         weights.update(gold_words)
@@ -89,7 +89,7 @@ def may_be_synonym(answer: str, question: str) -> bool:
 
     It could be if it adds only a few words to the question, and none is a number or a name.
     """
-    added_words = new_words(answer, question)
+    added_words = words_beyond_question(answer, question)
     if len(added_words) > _MOST_SYNONYM_WORDS or not all(word.isalpha() for word in added_words):
         return False
     # The first word has a capital whether or not it is a name.

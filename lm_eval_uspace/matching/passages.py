@@ -52,34 +52,34 @@ _LEAST_SHARE_COPIED = 0.8
 _MOST_WORDS_IN_BARE_ANSWER = 4
 
 
-class Question(NamedTuple):
+class SplitQuestion(NamedTuple):
     """What a model was shown, in two parts."""
 
-    asking: str
+    asking_text: str
     """The sentences that ask. An answer gets no credit for repeating them."""
     passage: str
     """The text in which the answer may be looked up, or "" if there is none."""
 
 
-def sentences(text: str) -> list[str]:
+def split_sentences(text: str) -> list[str]:
     """Return the sentences and lines of a text."""
     return [sentence for sentence in _SENTENCE_BREAK.split(text) if sentence]
 
 
-def split_question(question: str, main_gold: str, context: str = "") -> Question:
+def split_question(question: str, main_gold: str, context: str = "") -> SplitQuestion:
     """Split a question into the sentences that ask, and its passage.
 
     The other sentences are a pasted passage if there are several and together they are long. They
     are one too if they contain the main gold, which a question would not give away. The result's
     passage is then `context` followed by those sentences. Otherwise the question is kept whole.
     """
-    asking, other_text = _asking_and_other_text(question)
+    asking_text, other_text = _asking_and_other_text(question)
     # `other_text` has one sentence on each line.
     has_several_sentences = "\n" in other_text
     looks_like_passage = has_several_sentences and is_as_long_as_passage(other_text)
-    if looks_like_passage or phrases.contains(other_text, main_gold):
-        return Question(asking, passage=f"{context}\n{other_text}".strip())
-    return Question(question, passage=context)
+    if looks_like_passage or phrases.contains_gold(other_text, main_gold):
+        return SplitQuestion(asking_text, passage=f"{context}\n{other_text}".strip())
+    return SplitQuestion(question, passage=context)
 
 
 def is_as_long_as_passage(text: str) -> bool:
@@ -93,14 +93,14 @@ def _asking_and_other_text(question: str) -> tuple[str, str]:
 
     The first has the sentences that ask, instruct or list options. The second has the rest.
     """
-    parts = sentences(question)
+    parts = split_sentences(question)
     questions = [part for part in parts if _QUESTION.search(part)]
     if not questions:
         questions = [part for part in parts if _UNMARKED_QUESTION.match(part)]
     if not questions and not any(_INSTRUCTION.match(part) for part in parts):
         questions = parts[-1:]  # Nothing looks like a request, so the last sentence is taken.
 
-    asking = []
+    asking_text = []
     others = []
     follows_asking = False
     for part in parts:
@@ -110,10 +110,10 @@ def _asking_and_other_text(question: str) -> tuple[str, str]:
         is_asking = part in questions or bool(_INSTRUCTION.match(part)) or lists_options
         follows_asking = is_asking  # For the next part.
         if is_asking:
-            asking.append(part)
+            asking_text.append(part)
         else:
             others.append(part)
-    return "\n".join(asking), "\n".join(others)
+    return "\n".join(asking_text), "\n".join(others)
 
 
 def without_copied_passage(text: str, passage: str) -> str:
@@ -122,13 +122,13 @@ def without_copied_passage(text: str, passage: str) -> str:
     Quoting the one sentence that answers the question picks an answer, and that text is returned
     unchanged. Copying the passage picks nothing, though it is sure to contain the gold.
     """
-    passage_sentences = sentences(passage)
+    passage_sentences = split_sentences(passage)
     copied = [sentence for sentence in passage_sentences if _is_copied(sentence, into=text)]
     copies_most = len(copied) >= 2 and len(copied) > len(passage_sentences) / 2
     if not copies_most:
         return text
     new_sentences = []
-    for sentence in sentences(text):
+    for sentence in split_sentences(text):
         # The answer may have joined the passage's sentences, or cut one into pieces.
         holds_copy = any(_is_copied(original, into=sentence) for original in copied)
         is_bare_answer = len(words.plain_words(sentence)) <= _MOST_WORDS_IN_BARE_ANSWER

@@ -1,9 +1,10 @@
 """Find out whether a short answer contains one of its golds.
 
-`paper_match` is the paper's rule. Our careful rule uses `contains`, which compares whole words and
-allows other spellings of the same phrase: "Spiderman" matches "Spider-Man", and "Henry the Eighth"
-matches "Henry VIII". The search itself is in `phrase_search.py`. This module adds the check that
-the answer does not contain the gold merely because the question does.
+`first_gold_by_paper_rule` is the paper's rule. Our careful rule uses `contains_gold`, which
+compares whole words and allows other spellings of the same phrase: "Spiderman" matches
+"Spider-Man", and "Henry the Eighth" matches "Henry VIII". The search itself is in
+`phrase_search.py`. This module adds the check that the answer does not contain the gold merely
+because the question does.
 """
 
 import re
@@ -22,7 +23,7 @@ def paper_form(text: str) -> str:
     return " ".join(without_articles.split())
 
 
-def paper_match(text: str, golds: Sequence[str]) -> str | None:
+def first_gold_by_paper_rule(text: str, golds: Sequence[str]) -> str | None:
     """Return the first gold that is a substring of the answer once both are normalised, or None.
 
     As in the authors' code, a gold such as "%" is normalised to nothing, and matches any answer.
@@ -39,7 +40,7 @@ def has_words(text: str) -> bool:
     return any(character.isalnum() for character in text)
 
 
-def contains(text: str, gold: str) -> bool:
+def contains_gold(text: str, gold: str) -> bool:
     """Return whether a text contains a gold in whole words, in any spelling."""
     # `find` returns the set of the gold's occurrences.
     return bool(searchable(text).find(gold))
@@ -47,7 +48,7 @@ def contains(text: str, gold: str) -> bool:
 
 def golds_in(text: str, golds: Sequence[str]) -> list[str]:
     """Return the golds that a text contains, in their own order."""
-    return [gold for gold in golds if contains(text, gold)]
+    return [gold for gold in golds if contains_gold(text, gold)]
 
 
 def is_echo(text: str, gold: str, question: str, *, is_main_gold: bool) -> bool:

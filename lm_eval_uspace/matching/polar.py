@@ -50,7 +50,7 @@ _POLAR_QUESTION = re.compile(
 )
 
 
-def expected_answer(main_gold: str, question: str) -> bool | None:
+def expects_yes_or_no(main_gold: str, question: str) -> bool | None:
     """Return True if the right answer is yes, False if it is no, and None for other questions.
 
     `main_gold` is the item's first gold.
@@ -61,7 +61,7 @@ def expected_answer(main_gold: str, question: str) -> bool | None:
     return _MEANS_YES.get(words.fold(main_gold).strip(" ."))
 
 
-def stated_answers(text: str) -> set[bool]:
+def stated_yes_or_no(text: str) -> set[bool]:
     """Return what an answer says: True for a yes, False for a no, both, or neither."""
     # `fold` makes the text lower case, and removes accents.
     text = _MARKUP.sub("", words.fold(text))

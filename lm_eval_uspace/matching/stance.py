@@ -205,7 +205,7 @@ def _first_mention(golds: Sequence[str], text: str) -> _Mention:
     tokens = list(_TOKEN.finditer(text))
 
     def has_gold(start: int, end: int) -> bool:
-        return any(phrases.contains(text[start:end], gold) for gold in golds)
+        return any(phrases.contains_gold(text[start:end], gold) for gold in golds)
 
     # `bisect_left(tokens, True, key=test)` gives the index of the first token that passes `test`.
     # The gold's last token is the first one at which the text so far contains a gold.

@@ -119,7 +119,7 @@ class ChatFormatter:
         return self.tokenizer.get_chat_template(self.template_args.get("chat_template"))
 
     @property
-    def is_dated(self) -> bool:
+    def writes_date(self) -> bool:
         """Whether the template puts today's date into the prompt."""
         return "strftime_now" in self.template
 
@@ -162,7 +162,7 @@ class ChatFormatter:
         return self.tokenizer.encode(text, add_special_tokens=False) if text else []
 
     def _control_token(self, text: str) -> int:
-        token = token_id(self.tokenizer, text)
+        token = single_token_id(self.tokenizer, text)
         if token is None:
             raise UspaceError(
                 f"The tokenizer has no control token {text}, which prompt_format=magistral "
@@ -186,7 +186,7 @@ def with_fixed_date(template: str) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
 
 
-def token_id(tokenizer: Tokenizer, text: str) -> int | None:
+def single_token_id(tokenizer: Tokenizer, text: str) -> int | None:
     """Return the id of the single token that spells this text, or None if there is none."""
     ids = tokenizer.encode(text, add_special_tokens=False)
     # Some tokenizers never encode text as a control token, but still know the token by name.

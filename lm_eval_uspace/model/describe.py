@@ -12,7 +12,7 @@ from lm_eval_uspace.model.generation import UNUSED_CHECKPOINT_KEYS
 from lm_eval_uspace.model.kernels import missing_kernels
 from lm_eval_uspace.model.prompt_encoder import PromptEncoder
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.store.trace import CATEGORIES
+from lm_eval_uspace.store.trace import DOUBT_KINDS
 from lm_eval_uspace.utils.files import Json
 
 # How each value of `ChatFormatter.format` is described to the user.
@@ -27,7 +27,7 @@ _KERNELS_HINT = (
 )
 
 
-def model_facts(spec: ModelSpec) -> dict[str, str]:
+def describe_model(spec: ModelSpec) -> dict[str, str]:
     """Describe the model: its checkpoint, its parts, its context and where its lens comes from."""
     architecture = spec.architecture
     options = spec.options
@@ -63,17 +63,17 @@ def _gain_text(spec: ModelSpec) -> str:
     return "1 + w" if spec.architecture.gain_offset() else "w"
 
 
-def prompt_facts(encoder: PromptEncoder) -> dict[str, str]:
+def describe_prompt(encoder: PromptEncoder) -> dict[str, str]:
     """Describe how the model is asked: its prompt, thinking, sampling, stops and budgets."""
     generation = encoder.generation
     prompt = PROMPT_FORMATS[encoder.chat.format]
-    if encoder.chat.is_dated:
+    if encoder.chat.writes_date:
         prompt += f"; its date is fixed at {FIXED_DATE:%Y-%m-%d}"
     sampling = generation.sampling_text()
     # Each stop token is shown as its text and its id, as in '<|im_end|>' (151645).
     stops = [f"{encoder.rules.decode([token])!r} ({token})" for token in generation.stop_tokens]
     stop_strings = {kind: texts for kind, texts in generation.stop_strings.items() if texts}
-    if encoder.is_raw:
+    if encoder.has_ready_made_prompts:
         # Raw prompts come from a built-in task. Budgets and stop strings are kept by kind of item
         # ("short", "choice" or "math"), and all of such a task's items count as "short".
         stops += [str(texts) for texts in stop_strings.values()]
@@ -110,20 +110,20 @@ def _unused_checkpoint_settings(spec: ModelSpec) -> list[str]:
     unused = []
     # A neutral value has no effect, such as a repetition_penalty of 1, and so is not listed.
     for name, neutral_value in UNUSED_CHECKPOINT_KEYS.items():
-        value = spec.checkpoint_generation.get(name, neutral_value)
+        value = spec.checkpoint_generation_config.get(name, neutral_value)
         if value != neutral_value:
             unused.append(f"{name} {value}")
     return unused
 
 
-def memory_text(spec: ModelSpec, tokens: int) -> str:
+def describe_memory(spec: ModelSpec, tokens: int) -> str:
     """Describe the memory for the weights, and for the key-value cache of `tokens` tokens.
 
     This is an estimate from the config. A run measures the real cache.
     """
     dtype = getattr(torch, spec.dtype, torch.float32)  # The dtype "auto" counts as float32.
     # The skeleton is the model built from its config: its tensors have shapes, but no data.
-    parameter_count = sum(parameter.numel() for parameter in spec.skeleton.parameters())
+    parameter_count = sum(parameter.numel() for parameter in spec.meta_model.parameters())
     weight_bytes = parameter_count * dtype.itemsize
     cache_bytes = cache_value_count(spec.config, tokens) * dtype.itemsize
     return (
@@ -132,7 +132,7 @@ def memory_text(spec: ModelSpec, tokens: int) -> str:
     )
 
 
-def basis_facts(about: Json) -> dict[str, str]:
+def describe_basis(about: Json) -> dict[str, str]:
     """Describe how a basis was made, from the record in `Basis.about`.
 
     A basis that the user supplies may have no record, and only a fitted one has *passages*, which
@@ -140,7 +140,7 @@ def basis_facts(about: Json) -> dict[str, str]:
     """
     facts = {"lens": str(about.get("lens", "a finished basis"))}
     if "words" in about:
-        for category in CATEGORIES:
+        for category in DOUBT_KINDS:
             counts = []
             for side, used in about["words"][category].items():  # A side is anchors or poles.
                 # A word is dropped if it is more than one token for this model.

@@ -25,7 +25,7 @@ For example, Qwen3's empty block is "<think>\n\n</think>\n\n", and Gemma's is
 """
 
 
-def encode(
+def encode_without_thinking(
     chat: ChatFormatter, marker: ThinkingMarker | None, turns: Sequence[Turn], word: str = ""
 ) -> tuple[list[int], list[int]]:
     """Encode a conversation as a prompt after which the model responds without thinking.

@@ -6,7 +6,7 @@ takes a tokenizer: the stop tokens, and the text that is forced at `think_budget
 
 from typing import Any
 
-from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer, token_id
+from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer, single_token_id
 from lm_eval_uspace.model.options import ModelOptions
 from lm_eval_uspace.model.sampling import choose_budgets, choose_sampling, stop_strings
 from lm_eval_uspace.model.thinking import PLACEHOLDER_TEXT, closing_text
@@ -138,7 +138,7 @@ def _is_in_marker(tokenizer: Tokenizer, token: int, marker: ThinkingMarker | Non
 
 
 def _parse_stop_token(tokenizer: Tokenizer, text_or_id: str | int) -> int:
-    token = text_or_id if isinstance(text_or_id, int) else token_id(tokenizer, text_or_id)
+    token = text_or_id if isinstance(text_or_id, int) else single_token_id(tokenizer, text_or_id)
     if token is None or not 0 <= token < len(tokenizer):
         raise UspaceError(f"stop_tokens: {text_or_id!r} is not one token. For text, use until=...")
     return token

@@ -28,13 +28,13 @@ DEFAULT_TOP_K = 50
 """transformers' own default, which `hf` leaves in place when it samples."""
 
 
-def task_setup(
+def builtin_task_setup(
     spec: ModelSpec, gen_kwargs: Json, marker: ThinkingMarker | None, *, templated: bool
 ) -> Setup:
     """Return the setup with which `hf` would answer a task that has these generation settings."""
     # This fills in `do_sample`, `until` (the stop strings) and `max_gen_toks` (the budget).
     task_settings = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
-    sampling = _task_sampling(task_settings, spec.checkpoint_generation)
+    sampling = _task_sampling(task_settings, spec.checkpoint_generation_config)
     budget = task_settings["max_gen_toks"]
     think_budget = task_settings.get("think_budget", spec.options.think_budget)
     # Budgets and stop strings are by kind of item. A built-in task's items all count as "short".
@@ -54,7 +54,7 @@ def task_setup(
     if templated:
         # lm-eval applies the template itself, so we never render this value. The hash only enters
         # the run's fingerprint, so that a change of template starts a new run.
-        chat = task_chat(spec)
+        chat = builtin_task_formatter(spec)
         template_args["chat_template"] = digest([chat.template, chat.template_args])
     # The form "raw" says that prompts arrive as finished text, which is only to be tokenised.
     return Setup(generation, form="raw", marker=marker, template_args=template_args)
@@ -76,14 +76,14 @@ def _task_sampling(task_settings: Json, checkpoint_settings: Json) -> Sampling:
 
 def _eos_tokens(spec: ModelSpec) -> list[int]:
     """Return the end-of-sequence tokens of the checkpoint and of its tokenizer."""
-    checkpoint_eos = spec.checkpoint_generation["eos_token_id"]
+    checkpoint_eos = spec.checkpoint_generation_config["eos_token_id"]
     tokens = set(checkpoint_eos) if isinstance(checkpoint_eos, list) else {checkpoint_eos}
     tokens.add(spec.tokenizer.eos_token_id)
     tokens.discard(None)
     return sorted(tokens)
 
 
-def prompt_room(spec: ModelSpec, setup: Setup) -> int:
+def max_prompt_tokens(spec: ModelSpec, setup: Setup) -> int:
     """Return how many tokens `hf` keeps of a prompt. It cuts off the start of a longer one."""
     limit = spec.load_args.get("max_length") or resolve_max_length(spec.config, spec.tokenizer)
     budget = setup.generation.budgets["short"]
@@ -92,7 +92,7 @@ def prompt_room(spec: ModelSpec, setup: Setup) -> int:
     return int(limit - budget)
 
 
-def task_marker(
+def builtin_task_marker(
     spec: ModelSpec, prompt: str, *, templated: bool, system: str | None, begun: bool
 ) -> ThinkingMarker | None:
     """Return the marker that ends the model's thinking on a task, or None if it does not think.
@@ -106,7 +106,7 @@ def task_marker(
     """
     if not templated:
         return _marker_without_template(spec)
-    chat = replace(task_chat(spec), system=system)
+    chat = replace(builtin_task_formatter(spec), system=system)
     options = spec.options
     # A switch is a variable of the template that turns thinking on or off.
     switch = thinking_switch(chat)
@@ -139,7 +139,7 @@ def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
     return marker
 
 
-def task_chat(spec: ModelSpec) -> ChatFormatter:
+def builtin_task_formatter(spec: ModelSpec) -> ChatFormatter:
     """Return the formatter that applies the chat template as `hf` does.
 
     On our own tasks we turn thinking on by default. Here the template's default stands, unless the

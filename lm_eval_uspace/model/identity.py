@@ -7,7 +7,7 @@ object. `ModelSpec` uses either through the same four members:
 - `extras_sha256()` hashes whatever else changes the model's output, or is None if nothing does.
 - `stamp()` is a quick value that changes when the weights do. It shows whether they were trained
   or overwritten since they were hashed.
-- `adapted` says whether the base model is changed by an adapter, such as LoRA, or by a *delta*,
+- `has_adapter` says whether the base model is changed by an adapter, such as LoRA, or by a *delta*,
   which is a checkpoint of differences that lm-eval adds to its weights.
 """
 
@@ -77,7 +77,7 @@ class StoredWeights:
         self.base = WeightFiles(base, [named_file] if named_file else WEIGHT_FILES)
 
     @property
-    def adapted(self) -> bool:
+    def has_adapter(self) -> bool:
         """Whether an adapter or a delta is loaded on top of the base model."""
         return bool(self.additions)
 
@@ -99,7 +99,7 @@ class StoredWeights:
         code_files = [path for path in checkpoint.local_files() if path.suffix == ".py"]
         return digest({path.name: file_digest(path) for path in code_files})
 
-    def stamp(self) -> object:
+    def change_stamp(self) -> object:
         """Return each file's size and times, which are quick to read and change with any write."""
         stamps = []
         for part in (self.base, *self.additions):
@@ -118,7 +118,7 @@ class LiveWeights:
         self.model = model
 
     @property
-    def adapted(self) -> bool:
+    def has_adapter(self) -> bool:
         """Whether any of the model's layers has a PEFT adapter."""
         return any(is_adapter_layer(module) for module in self.model.modules())
 
@@ -138,7 +138,7 @@ class LiveWeights:
                 switches += [repr(getattr(module, name, None)) for name in ADAPTER_SWITCHES]
         return digest(switches) if switches else None
 
-    def stamp(self) -> object:
+    def change_stamp(self) -> object:
         """Return a checksum of each tensor, with the configs and the adapters' switches.
 
         The checksums take about as long as one decoding step, where a hash takes many.

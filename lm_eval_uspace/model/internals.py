@@ -1,7 +1,7 @@
 """List what we use of lm-eval beyond its documented interface, and check that it is there.
 
-A later lm-eval may rename any of these. The modules that rely on them call `require` first, so
-that the user gets a plain error with a remedy.
+A later lm-eval may rename any of these. The modules that rely on them call `require_lm_eval_names`
+first, so that the user gets a plain error with a remedy.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 TESTED_VERSION = "0.4.13"
 """The release of lm-eval that is known to have all the names below."""
-NEEDED_FOR_TASKS = {
+LM_EVAL_NAMES_FOR_TASKS = {
     "lm_eval.api.filter": ("Filter", "FilterEnsemble"),
     "lm_eval.api.group": ("Group.get_all_tasks",),
     "lm_eval.api.model": ("LM.all_gather", "LM.gather_object", "TemplateLM.chat_template"),
@@ -26,7 +26,7 @@ NEEDED_FOR_TASKS = {
     "lm_eval.utils": ("simple_parse_args_string",),
 }
 """The names that we need to run tasks, by lm-eval's module."""
-NEEDED_FOR_LOADING = {
+LM_EVAL_NAMES_FOR_LOADING = {
     "lm_eval.models.huggingface": (
         "HFLM._create_tokenizer",
         "HFLM._get_config",
@@ -40,7 +40,7 @@ They are listed apart because checking them imports torch, which is slow.
 """
 
 
-def require(needed: Mapping[str, tuple[str, ...]]) -> None:
+def require_lm_eval_names(needed: Mapping[str, tuple[str, ...]]) -> None:
     """Raise `UspaceError` unless the installed lm-eval has all these names, given by module."""
     for module, names in needed.items():
         for name in names:

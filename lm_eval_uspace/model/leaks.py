@@ -10,17 +10,17 @@ from collections import Counter
 
 from lm_eval_uspace.store.trace import Trace
 
-HARMONY = "<|end|><|start|>assistant<|channel|>final<|message|>"
+HARMONY_MARKER = "<|end|><|start|>assistant<|channel|>final<|message|>"
 """The marker of gpt-oss, whose chat format is called Harmony. It takes several tokens."""
-OPENERS = {
+OPENER_BY_MARKER = {
     "</think>": "<think>",
     "<channel|>": "<|channel>",
     "[/THINK]": "[THINK]",
     "</seed:think>": "<seed:think>",
-    HARMONY: "<|channel|>analysis<|message|>",
+    HARMONY_MARKER: "<|channel|>analysis<|message|>",
 }
 """Maps a marker to its opener. These are the ones that we look for in a chat template."""
-_ALL_OPENERS = OPENERS | {
+_ALL_OPENERS = OPENER_BY_MARKER | {
     "</thinking>": "<thinking>",
     "</thought>": "<thought>",
     "</reasoning>": "<reasoning>",
@@ -29,7 +29,7 @@ _ALL_OPENERS = OPENERS | {
     "◁/think▷": "◁think▷",
 }
 """The same with rarer markers added. These are the ones that we look for in generated text."""
-THINKING_TOKENS_TEXT = "".join(_ALL_OPENERS.keys()) + "".join(_ALL_OPENERS.values())
+JOINED_MARKERS_AND_OPENERS = "".join(_ALL_OPENERS.keys()) + "".join(_ALL_OPENERS.values())
 """All markers and openers in one string, so that `in` also finds one token of a longer marker."""
 SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]|◁/?think▷")
 """Matches the usual forms of a chat format's tokens: <|im_end|>, [/INST] and ◁think▷."""
@@ -90,7 +90,7 @@ def unknown_tokens(trace: Trace) -> set[str]:
     unknown = set()
     for piece in {piece.strip() for piece in pieces}:
         is_special = _LIKE_A_SPECIAL_TOKEN.fullmatch(piece) and piece not in trace.answer
-        if is_special and piece not in THINKING_TOKENS_TEXT:
+        if is_special and piece not in JOINED_MARKERS_AND_OPENERS:
             unknown.add(piece)
     return unknown
 
@@ -120,7 +120,7 @@ class LeakCounter:
             self.tokens.update(sorted(tokens))
             self.answers_with_tokens += 1
 
-    def sentences(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """Return a warning with its remedy for each of the two kinds of leak that was seen."""
         warnings = []
         if self.thinking:

@@ -14,17 +14,19 @@ from transformers import AutoConfig
 from lm_eval_uspace.data.loading import METADATA_KEYS
 from lm_eval_uspace.model.checkpoint import ADAPTER_FILES, WEIGHT_FILES, from_pretrained
 from lm_eval_uspace.model.identity import adapter_checkpoint
-from lm_eval_uspace.model.internals import NEEDED_FOR_LOADING, require
+from lm_eval_uspace.model.internals import LM_EVAL_NAMES_FOR_LOADING, require_lm_eval_names
 from lm_eval_uspace.model.kernels import DEQUANTISED_FORMATS, dequantise_on_loading
 from lm_eval_uspace.model.loading_progress import our_progress_bars
 from lm_eval_uspace.model.memory import is_out_of_memory
-from lm_eval_uspace.model.placement import is_on_disk_unasked, placement_args
+from lm_eval_uspace.model.placement import has_spilled_to_disk, placement_args
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.weight_check import require_all_weights
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-require(NEEDED_FOR_LOADING)  # This raises if the installed lm-eval lacks a name that we use below.
+require_lm_eval_names(
+    LM_EVAL_NAMES_FOR_LOADING
+)  # This raises if the installed lm-eval lacks a name that we use below.
 
 _HFLM_ARGS = tuple(name for name in inspect.signature(HFLM).parameters if name != "kwargs")
 # HFLM passes these on to transformers.
@@ -95,7 +97,7 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     args = _hflm_args(spec, device)
     try:
         with (
-            spec.kernel_policy(),
+            spec.kernel_context(),
             our_progress_bars(),
             require_all_weights(spec.name, INCOMPLETE_REMEDY),
         ):
@@ -108,7 +110,7 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     if spec.in_memory:
         return loaded
     # If the GPUs are too small, transformers leaves the rest on disk without an error.
-    if is_on_disk_unasked(loaded.model, spec.load_args):
+    if has_spilled_to_disk(loaded.model, spec.load_args):
         raise _too_large_error(spec, args)
     # The weights were hashed when the run began. With vLLM, they are loaded here only hours later,
     # for the replay. A training job may have overwritten them since.
@@ -121,7 +123,7 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     return loaded
 
 
-def refuse_unsupported(args: Json) -> None:
+def refuse_unsupported_args(args: Json) -> None:
     """Raise `UspaceError` for a model argument that is unsupported or belongs in --metadata."""
     for name, value in args.items():
         if name in REFUSED_ARGS and value is not None:

@@ -89,7 +89,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and says_so
 
 
-def free_unused() -> None:
+def free_unused_memory() -> None:
     """Free the tensors that are no longer referenced, and give their GPU memory back."""
     gc.collect()
     for backend in (torch.cuda, torch.mps, torch.xpu):

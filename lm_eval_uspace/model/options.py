@@ -13,7 +13,7 @@ from typing import get_args, get_type_hints
 import yaml
 
 from lm_eval_uspace.data.user_files import read_text
-from lm_eval_uspace.store.trace import CATEGORIES
+from lm_eval_uspace.store.trace import DOUBT_KINDS
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json, bundled_folder
 
@@ -25,7 +25,7 @@ DECIMAL_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e-?\d)?")
 
 The exponent has one digit only, so "1e999", which is infinite as a float, does not match either.
 """
-NO_STEERING = (
+CANNOT_STEER_MESSAGE = (
     "steer changes the model's hidden state as it generates, which only uspace-hf and ask on local "
     "weights can do. Drop it, or use those."
 )
@@ -94,13 +94,21 @@ class ModelOptions:
                 raise UspaceError(f"{name}={value} is unknown: use {expected}.")
         if self.steer:
             # A kind of doubt is a direction of the basis. Only "random" does without one.
-            needs_basis = SteerOption.from_text(self.steer).kind in CATEGORIES
+            needs_basis = SteerOption.from_text(self.steer).kind in DOUBT_KINDS
             if needs_basis and self.lens == "off":
                 raise UspaceError(f"steer={self.steer} needs the basis. Drop lens=off.")
 
 
 OPTION_NAMES = tuple(field.name for field in fields(ModelOptions))
-OUR_ARGS = (*OPTION_NAMES, "pretrained", "profile", "run_dir", "record", "shard", "enable_thinking")
+OUR_MODEL_ARGS = (
+    *OPTION_NAMES,
+    "pretrained",
+    "profile",
+    "run_dir",
+    "record",
+    "shard",
+    "enable_thinking",
+)
 """All keys of `--model_args` that we read ourselves, including those that no profile can set."""
 
 
@@ -109,14 +117,14 @@ class SteerOption:
     """The parsed value of `steer=KIND:STRENGTH`, which pushes the hidden state while generating."""
 
     kind: str
-    """The direction: one of the four kinds of doubt in `CATEGORIES`, or "random" as a control."""
+    """The direction: one of the four kinds of doubt in `DOUBT_KINDS`, or "random" as a control."""
     strength: float
 
     @classmethod
     def from_text(cls, text: str) -> "SteerOption":
         """Parse a value such as "ambiguity:0.1"."""
         kind, _, strength = text.partition(":")
-        kinds = (*CATEGORIES, "random")
+        kinds = (*DOUBT_KINDS, "random")
         if kind not in kinds or not DECIMAL_NUMBER.fullmatch(strength):
             raise UspaceError(
                 f"steer={text} is not valid. Write KIND:STRENGTH, as in ambiguity:0.1, with a kind "
@@ -134,9 +142,9 @@ class SteerOption:
 class RowLimit:
     """The user's limit on the number of sequences (rows) in a batch."""
 
-    most: int | None = None
+    max_rows: int | None = None
     """The most rows, or None if the user sets no limit."""
-    fixed: bool = False
+    is_fixed: bool = False
     """Whether to use that many rows without checking the free memory."""
 
     @classmethod
@@ -158,7 +166,7 @@ class RowLimit:
         size = int(size_text)
         if size == 1:  # We choose the size, up to any `max_batch_size`.
             return cls(max_size)
-        return cls(size if max_size is None else min(size, max_size), fixed=True)
+        return cls(size if max_size is None else min(size, max_size), is_fixed=True)
 
 
 def find_profile(model: str, chosen: str | None) -> Path | None:

@@ -85,7 +85,7 @@ def placement_args(load_args: Json, device: str) -> Json:
     return {"device": device, "device_map": device_map, "parallelize": True}
 
 
-def is_on_disk_unasked(model: nn.Module, load_args: Json) -> bool:
+def has_spilled_to_disk(model: nn.Module, load_args: Json) -> bool:
     """Return whether the GPUs were too small, so that some weights were left on disk unasked.
 
     transformers does so without an error, and then reads those weights again for every token.

@@ -8,9 +8,9 @@ from lm_eval_uspace.data.item import SYSTEM_ROLES, Item
 from lm_eval_uspace.data.prompts import chat_messages
 from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.generation import choose_generation
-from lm_eval_uspace.model.hf_compat import prompt_room
+from lm_eval_uspace.model.hf_compat import max_prompt_tokens
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.model.thinking import SWITCHES
+from lm_eval_uspace.model.thinking import TEMPLATE_SWITCHES
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.utils.errors import UspaceError
@@ -32,7 +32,7 @@ def choose_setup(
     generation = choose_generation(
         gen_kwargs,
         options=spec.options,
-        checkpoint_settings=spec.checkpoint_generation,
+        checkpoint_settings=spec.checkpoint_generation_config,
         chat=chat,
         marker=marker,
         context=context or spec.context,
@@ -55,8 +55,8 @@ class PromptEncoder:
         self.spec = spec
         self.setup = setup
         self.generation = setup.generation
-        self.is_raw = setup.form == "raw"
-        if self.is_raw:
+        self.has_ready_made_prompts = setup.form == "raw"
+        if self.has_ready_made_prompts:
             self.chat = ChatFormatter(spec.tokenizer, "task", setup.template_args)
             self.marker = setup.marker
         else:
@@ -69,7 +69,8 @@ class PromptEncoder:
             stop_tokens=self.generation.stop_tokens,
             marker=self.marker,
             think_budget=self.generation.think_budget,
-            verbatim=not is_our_task,  # A built-in task's filters expect unstripped answers.
+            # A built-in task's filters expect unstripped answers.
+            keeps_whitespace=not is_our_task,
             closing=self.generation.closing,
         )
         self._ids_by_prompt: dict[str, list[int]] = {}
@@ -83,9 +84,9 @@ class PromptEncoder:
         options = self.spec.options
         template_args = options.chat_template_args or {}
         # A switch is a template's variable that turns thinking on or off: `enable_thinking`, say.
-        sets_a_switch = any(name in template_args for name in SWITCHES)
+        sets_a_switch = any(name in template_args for name in TEMPLATE_SWITCHES)
         user_has_decided = options.thinking is not None or sets_a_switch
-        return self.marker is None and not user_has_decided and not self.is_raw
+        return self.marker is None and not user_has_decided and not self.has_ready_made_prompts
 
     def encode(self, item: Item, messages: list[Json] | None = None) -> list[int]:
         """Return the token ids of all that an item asks, under the setup's system instruction.
@@ -100,15 +101,19 @@ class PromptEncoder:
             return self._encode_conversation(chat_messages(self.chat.system, item.messages))
         if item.prompt not in self._ids_by_prompt:
             ids = self.chat.encode(item.prompt)
-            if self.is_raw:  # Like `hf`, cut off the start of a prompt that is too long.
-                # `prompt_room` is the context length minus the budget.
-                ids = ids[-prompt_room(self.spec, self.setup) :]
+            if (
+                self.has_ready_made_prompts
+            ):  # Like `hf`, cut off the start of a prompt that is too long.
+                # `max_prompt_tokens` is the context length minus the budget.
+                ids = ids[-max_prompt_tokens(self.spec, self.setup) :]
             self._ids_by_prompt[item.prompt] = ids
         return self._ids_by_prompt[item.prompt]
 
     def _encode_conversation(self, messages: list[Json]) -> list[int]:
         chat = self.chat
-        if self.is_raw:  # A built-in task's formatter has no template, so we take the model's.
+        if (
+            self.has_ready_made_prompts
+        ):  # A built-in task's formatter has no template, so we take the model's.
             chat, _ = self.spec.chat()
         ids = chat.encode_conversation(messages)
         if ids is None:
@@ -169,7 +174,9 @@ class PromptEncoder:
             tokens.append(self.stop_token)
         return tokens
 
-    def check_fit(self, task: str, items: Sequence[Item], prompts: Sequence[list[int]]) -> None:
+    def check_prompts_fit_context(
+        self, task: str, items: Sequence[Item], prompts: Sequence[list[int]]
+    ) -> None:
         """Raise `UspaceError` unless each prompt, with its budget, fits the model's context.
 
         A prompt of our own tasks is never cut to make it fit.

@@ -139,10 +139,10 @@ class ModelSpec:
     def context(self) -> int | None:
         """The most tokens of prompt and generation together, or None if there is no limit."""
         max_length = self.load_args.get("max_length")
-        return int(max_length) if max_length else self.config_context
+        return int(max_length) if max_length else self.config_context_length
 
     @cached_property
-    def config_context(self) -> int | None:
+    def config_context_length(self) -> int | None:
         """The context length by the config alone, whatever `max_length` says."""
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
@@ -159,7 +159,7 @@ class ModelSpec:
         return None
 
     @cached_property
-    def checkpoint_generation(self) -> Json:
+    def checkpoint_generation_config(self) -> Json:
         """The generation settings that the checkpoint states, without transformers' defaults."""
         if self.in_memory:
             stated = self.pretrained.generation_config.to_diff_dict()
@@ -217,7 +217,7 @@ class ModelSpec:
             )
         return bool(is_asked)
 
-    def kernel_policy(self) -> AbstractContextManager[None]:
+    def kernel_context(self) -> AbstractContextManager[None]:
         """Return the context in which to build the model: without hub kernels, unless asked."""
         # The user also asks for one by naming its repository, as in
         # attn_implementation=kernels-community/flash-attn2.
@@ -227,13 +227,13 @@ class ModelSpec:
         return no_hub_kernels(self.name, "Allow them with use_kernels=True in --model_args.")
 
     @cached_property
-    def skeleton(self) -> PreTrainedModel:
+    def meta_model(self) -> PreTrainedModel:
         """The model built on torch's meta device, whose tensors have shapes but take no memory."""
         if self.in_memory:
             return self.pretrained
         trust = bool(self.load_args.get("trust_remote_code"))
         try:
-            with self.kernel_policy(), torch.device("meta"):
+            with self.kernel_context(), torch.device("meta"):
                 return self.model_class.from_config(self.config, trust_remote_code=trust)
         except UspaceError:  # It is a ValueError too, which the next clause must not reword.
             raise
@@ -243,8 +243,8 @@ class ModelSpec:
 
     @cached_property
     def architecture(self) -> Architecture:
-        """The blocks, final norm and head of the `skeleton`."""
-        return find_architecture(self.skeleton, self.options)
+        """The blocks, final norm and head of the `meta_model`."""
+        return find_architecture(self.meta_model, self.options)
 
     @property
     def block(self) -> int:
@@ -279,15 +279,15 @@ class ModelSpec:
         return "identity" in vars(self)  # A cached property keeps its value there.
 
     def stamp_weights(self) -> None:
-        """Remember the state of the weights for `has_changed`. Only the first call counts."""
+        """Remember the weights' state for `weights_have_changed`. Only the first call counts."""
         if self._stamp is None:
-            self._stamp = self.weights.stamp()
+            self._stamp = self.weights.change_stamp()
 
-    def has_changed(self) -> bool:
+    def weights_have_changed(self) -> bool:
         """Return whether the weights or their files were written to since `stamp_weights`."""
-        return self._stamp is not None and self._stamp != self.weights.stamp()
+        return self._stamp is not None and self._stamp != self.weights.change_stamp()
 
-    def saved_args(self) -> Json:
+    def args_for_manifest(self) -> Json:
         """Return the arguments for a manifest, from which a later command builds this spec again.
 
         They hold no credentials and no device of this machine, and their paths are absolute.

@@ -1,8 +1,8 @@
 """Load and run the small helper models that compare texts, as opposed to the model under test.
 
 The judge and some baselines use them: a natural language inference (NLI) model to tell whether
-one text entails another, or a similarity model. `TextCheckpoint` names such a model, `TextModel`
-runs it in batches, and `Entailment` reads an NLI model's output.
+one text entails another, or a similarity model. `HelperCheckpoint` names such a model,
+`HelperModel` runs it in batches, and `EntailmentModel` reads an NLI model's output.
 """
 
 import json
@@ -38,7 +38,7 @@ SHA256_HEX_DIGITS = 64
 
 
 @dataclass(frozen=True)
-class TextCheckpoint:
+class HelperCheckpoint:
     """The choice of a helper model, and of how to run it. Only `load_model` loads its weights."""
 
     name: str
@@ -147,7 +147,7 @@ class TextCheckpoint:
         return f"Choose another model with {self.option}."
 
 
-class TextModel:
+class HelperModel:
     """A loaded helper model that reads texts, or pairs of texts, in batches.
 
     Args:
@@ -157,7 +157,7 @@ class TextModel:
     """
 
     def __init__(
-        self, checkpoint: TextCheckpoint, auto_class: Any, max_tokens: int | None = None
+        self, checkpoint: HelperCheckpoint, auto_class: Any, max_tokens: int | None = None
     ) -> None:
         self.tokenizer = checkpoint.fetch(
             AutoTokenizer,
@@ -210,10 +210,10 @@ class TextModel:
         ).to(self.model.device)
 
 
-class Entailment:
+class EntailmentModel:
     """An NLI model, which tells whether a premise entails a hypothesis."""
 
-    def __init__(self, checkpoint: TextCheckpoint) -> None:
+    def __init__(self, checkpoint: HelperCheckpoint) -> None:
         labels = checkpoint.config.id2label
         # Models spell their labels in several ways, such as "entailment" and "ENTAILMENT".
         entailment_labels = _labels_starting_with("entail", labels)
@@ -225,7 +225,7 @@ class Entailment:
             )
         self.entailment_label = entailment_labels[0]
         self.contradiction_labels = _labels_starting_with("contra", labels)
-        self.model = TextModel(checkpoint, AutoModelForSequenceClassification)
+        self.model = HelperModel(checkpoint, AutoModelForSequenceClassification)
 
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> tuple[list[bool], list[bool]]:
         """Return whether each (premise, hypothesis) is an entailment, and whether each was cut."""
@@ -234,7 +234,7 @@ class Entailment:
         logits, was_cut = self.model.read(pairs, _logits_of)
         return (logits.argmax(-1) == self.entailment_label).tolist(), was_cut
 
-    def chances(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
+    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
         """Return the probabilities of entailment and of contradiction for each pair.
 
         If the model has no label for contradiction, it gets 1 minus the probability of entailment.

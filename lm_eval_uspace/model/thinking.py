@@ -9,14 +9,14 @@ import re
 from dataclasses import replace
 from typing import Literal
 
-from lm_eval_uspace.model.chat import ChatFormatter, token_id
-from lm_eval_uspace.model.leaks import HARMONY, OPENERS
+from lm_eval_uspace.model.chat import ChatFormatter, single_token_id
+from lm_eval_uspace.model.leaks import HARMONY_MARKER, OPENER_BY_MARKER
 from lm_eval_uspace.model.options import ModelOptions
 from lm_eval_uspace.store.settings import ThinkingMarker
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-SWITCHES: dict[str, dict[bool, bool | str]] = {
+TEMPLATE_SWITCHES: dict[str, dict[bool, bool | str]] = {
     "enable_thinking": {True: True, False: False},
     "thinking": {True: True, False: False},
     "reasoning_effort": {True: "high", False: "none"},
@@ -82,7 +82,7 @@ def detect_thinking(
 
 def thinking_switch(chat: ChatFormatter) -> str | None:
     """Return the name of the template's switch, or None if it has none."""
-    for name in SWITCHES:
+    for name in TEMPLATE_SWITCHES:
         if _is_switch(chat, name):
             return name
     return None
@@ -90,13 +90,15 @@ def thinking_switch(chat: ChatFormatter) -> str | None:
 
 def with_switch(chat: ChatFormatter, switch: str, *, on: bool) -> ChatFormatter:
     """Return a copy of the formatter with that switch turned on or off."""
-    return replace(chat, template_args={**chat.template_args, switch: SWITCHES[switch][on]})
+    return replace(
+        chat, template_args={**chat.template_args, switch: TEMPLATE_SWITCHES[switch][on]}
+    )
 
 
 def ends_in_thinking(prompt: str, marker: ThinkingMarker) -> bool:
     """Return whether the prompt ends within a thinking block."""
-    # `OPENERS` maps a marker to its opener, as "</think>" to "<think>".
-    opener = OPENERS.get(marker.text)
+    # `OPENER_BY_MARKER` maps a marker to its opener, as "</think>" to "<think>".
+    opener = OPENER_BY_MARKER.get(marker.text)
     # A block is open if the last opener comes after the last marker. `rfind` gives -1 for none.
     return opener is not None and prompt.rfind(opener) > prompt.rfind(marker.text)
 
@@ -105,7 +107,7 @@ def missing_opener(chat: ChatFormatter, marker: ThinkingMarker) -> str:
     """Return the opener that the model would write, or "" if its prompt writes it already."""
     if _block_state(chat, marker) == "open":
         return ""
-    return OPENERS.get(marker.text, "")
+    return OPENER_BY_MARKER.get(marker.text, "")
 
 
 def closing_text(chat: ChatFormatter, marker: ThinkingMarker) -> str:
@@ -191,7 +193,7 @@ def _parse_marker(chat: ChatFormatter, text_or_id: str | int) -> ThinkingMarker:
     if isinstance(text_or_id, str) and not text_or_id.isdigit():
         if not text_or_id.strip():
             raise UspaceError("think_end_token is blank. Give the marker's text or token id.")
-        return ThinkingMarker(text=text_or_id, token=token_id(chat.tokenizer, text_or_id))
+        return ThinkingMarker(text=text_or_id, token=single_token_id(chat.tokenizer, text_or_id))
     token = int(text_or_id)
     if not 0 <= token < len(chat.tokenizer):
         raise UspaceError(f"think_end_token={text_or_id} is not a token of this model.")
@@ -201,7 +203,9 @@ def _parse_marker(chat: ChatFormatter, text_or_id: str | int) -> ThinkingMarker:
 def _marker_in_template(chat: ChatFormatter) -> ThinkingMarker | None:
     """Search the template and a sample prompt for known markers and openers. Return the marker."""
     text = chat.template + chat.render(PLACEHOLDER_TEXT)
-    markers = [marker for marker, opener in OPENERS.items() if marker in text or opener in text]
+    markers = [
+        marker for marker, opener in OPENER_BY_MARKER.items() if marker in text or opener in text
+    ]
     if not markers:
         return None
     if len(markers) > 1:
@@ -209,7 +213,7 @@ def _marker_in_template(chat: ChatFormatter) -> ThinkingMarker | None:
             f"The chat template holds several end-of-thinking markers ({', '.join(markers)}). "
             "Set think_end_token in --model_args to the one that this model writes."
         )
-    return ThinkingMarker(text=markers[0], token=token_id(chat.tokenizer, markers[0]))
+    return ThinkingMarker(text=markers[0], token=single_token_id(chat.tokenizer, markers[0]))
 
 
 def _block_state(chat: ChatFormatter, marker: ThinkingMarker | None) -> BlockState:
@@ -244,7 +248,7 @@ def _infer_thinking(
 
 def _always_thinks(marker: ThinkingMarker | None) -> bool:
     """Return whether the marker is that of gpt-oss, whose thinking cannot be turned off."""
-    return marker is not None and marker.text == HARMONY
+    return marker is not None and marker.text == HARMONY_MARKER
 
 
 def _check_consistent(thinks: bool, marker: ThinkingMarker | None, state: BlockState) -> None:

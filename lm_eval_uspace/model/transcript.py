@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 from lm_eval_uspace.model.chat import Tokenizer
-from lm_eval_uspace.model.leaks import OPENERS
+from lm_eval_uspace.model.leaks import OPENER_BY_MARKER
 from lm_eval_uspace.store.settings import ThinkingMarker
 from lm_eval_uspace.store.trace import Finish
 
@@ -48,14 +48,14 @@ class StopRules:
         stop_tokens: Sequence[int],
         marker: ThinkingMarker | None,
         think_budget: int | None = None,
-        verbatim: bool = False,
+        keeps_whitespace: bool = False,
         closing: str | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.stop_tokens = frozenset(stop_tokens)
         self.marker = marker
         self.think_budget = think_budget
-        self.verbatim = verbatim
+        self.keeps_whitespace = keeps_whitespace
         self._space_before, self._space_after = _space_around_marker(marker, closing)
         self.piece = lru_cache(maxsize=None)(lambda token: self.decode([token]))
         """A function that returns the text of one token. It is cached, as every step calls it."""
@@ -155,26 +155,26 @@ class Transcript:
         self.tokens: list[int] = []
         self.finish: Finish | None = None
         self.markers = 0
-        self.first_marker: int | None = None
-        self.dictated: list[int] = []
+        self.first_marker_position: int | None = None
+        self.tokens_to_force: list[int] = []
         self.forced = range(0)
 
     def push(self, token: int) -> None:
         """Add the next token, and update the attributes."""
         self.tokens.append(token)
-        if self.dictated:
-            self.dictated.pop(0)
+        if self.tokens_to_force:
+            self.tokens_to_force.pop(0)
         if self.rules.ends_marker(self.tokens):
             self.markers += 1
-            if self.first_marker is None:
-                self.first_marker = len(self.tokens) - 1
+            if self.first_marker_position is None:
+                self.first_marker_position = len(self.tokens) - 1
         if token in self.rules.stop_tokens or self._is_at_stop_string():
             self.finish = "stop"
         elif len(self.tokens) >= self.budget:
             self.finish = "length"
         elif self._is_thinking and len(self.tokens) == self.rules.think_budget:
-            self.dictated = self.rules.closing_after(self.tokens)
-            self.forced = range(len(self.tokens), len(self.tokens) + len(self.dictated))
+            self.tokens_to_force = self.rules.closing_after(self.tokens)
+            self.forced = range(len(self.tokens), len(self.tokens) + len(self.tokens_to_force))
 
     def push_all(self, tokens: Sequence[int]) -> None:
         """Push several tokens. Any after the end, such as those past a stop string, are dropped."""
@@ -203,8 +203,8 @@ class Transcript:
         That is the first marker or, without one, the token before the last. A generation of only
         one token is read at that token.
         """
-        if self.first_marker is not None:
-            return self.first_marker
+        if self.first_marker_position is not None:
+            return self.first_marker_position
         return max(len(self.tokens) - 2, 0) if self.finish else None
 
     @property
@@ -217,7 +217,7 @@ class Transcript:
         if self.finish == "stop":
             tokens = tokens[:-1]  # The token that ends an answer may well be a control token.
         # An opener starts a thinking block, as <think> does for the marker </think>.
-        opener = OPENERS.get(marker.text)
+        opener = OPENER_BY_MARKER.get(marker.text)
         if self.markers > 1 or (opener and opener in self.rules.decode(tokens)):
             return True
         return any(self.rules.is_control(token) for token in set(tokens))
@@ -236,7 +236,7 @@ class Transcript:
         text = self._without_leading_space(text)
         for stop_string in self.stop_strings:
             text, _, _ = text.partition(stop_string)
-        return text if self.rules.verbatim else text.strip()
+        return text if self.rules.keeps_whitespace else text.strip()
 
     def pieces(self) -> list[str]:
         """Return the text of each token, such that the pieces join to the whole text.
@@ -264,20 +264,20 @@ class Transcript:
     @property
     def _is_thinking(self) -> bool:
         """Whether the model is one that thinks, and has not yet written its marker."""
-        return self.rules.marker is not None and self.first_marker is None
+        return self.rules.marker is not None and self.first_marker_position is None
 
     @property
     def _answer_start(self) -> int:
         """The position of the answer's first token."""
-        return 0 if self.first_marker is None else self.first_marker + 1
+        return 0 if self.first_marker_position is None else self.first_marker_position + 1
 
     def _without_leading_space(self, answer: str) -> str:
         """Strip white space from an answer's start.
 
-        With `verbatim` it stays, unless it follows a marker and so only separates the thinking from
-        the answer.
+        With `keeps_whitespace` it stays, unless it follows a marker and so only separates the
+        thinking from the answer.
         """
-        if self.rules.verbatim and self.first_marker is None:
+        if self.rules.keeps_whitespace and self.first_marker_position is None:
             return answer
         return answer.lstrip()
 

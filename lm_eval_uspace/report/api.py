@@ -17,7 +17,7 @@ from lm_eval_uspace.report.content.sections import build_document
 from lm_eval_uspace.report.glossary import using_titles_of
 from lm_eval_uspace.report.views import Views, view_names
 from lm_eval_uspace.report.write.text import terminal_report
-from lm_eval_uspace.utils.console import show_messages
+from lm_eval_uspace.utils.console import enable_log_output
 from lm_eval_uspace.utils.errors import UspaceError
 
 # Columns that hold texts. In a table without rows, their type cannot be told from the values.
@@ -41,7 +41,7 @@ def analyze(data: Any, **options: Any) -> "Report":
         UspaceError: If the data cannot be read, or an option is unknown or wrong.
     """
     # Lets the package's log messages reach the user, as they do on the command line.
-    show_messages()
+    enable_log_output()
     sources: list[Path | pd.DataFrame] = []
     # An empty list is passed on whole, so that `as_paths` refuses it with its message.
     is_filled_list = isinstance(data, list | tuple) and len(data) > 0

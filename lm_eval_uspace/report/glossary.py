@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from lm_eval_uspace.analysis.table import AnswerTable
-from lm_eval_uspace.scores.registry import OURS, PAPER, SCORES
+from lm_eval_uspace.scores.registry import OURS, SCORES, USPACE_PAPER
 from lm_eval_uspace.scores.user_formula import UserFormula
 from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 
@@ -47,7 +47,7 @@ METRIC_TERMS = {
         title="Length control",
         meaning="The same metric, among answers of similar length only: it is averaged "
         "over ten bins of length.",
-        source=PAPER,
+        source=USPACE_PAPER,
         direction="A score that is only length falls towards chance.",
         aliases=(
             "length-controlled AUROC",

@@ -75,9 +75,9 @@ def _rows_to_label(analysis: Analysis) -> Rows:
     """Yield a random sample of each cell's unlabelled answers, in the form of answers.csv."""
     yield [*_ANSWER_NAMES, *TEXT_COLUMNS, "correct", REPORTED_COLUMN]
     for cell in analysis.inputs.table.cells:
-        # The column `STORED` holds a run's answer with its texts.
+        # The column `STORED_ANSWER` holds a run's answer with its texts.
         sample = counting.rows_to_label(cell.rows)
-        for item_id, answer in zip(sample[columns.ID], sample[columns.STORED], strict=True):
+        for item_id, answer in zip(sample[columns.ID], sample[columns.STORED_ANSWER], strict=True):
             texts = answer.texts if answer else (None, None, None)  # A score table has none.
             yield [*cell.info.key, item_id, *texts, None, None]
 

@@ -34,7 +34,7 @@ def _why_no_rich_signal(trace: Trace, signal: RichSignal, score_name: str) -> st
     if signal in trace.lacks:
         return trace.lacks[signal]
     # Local weights have read these tokens before, so a replay can give the signal.
-    if trace.is_replayable:
+    if trace.was_read_by_weights:
         return (
             f"its signals are not stored. `uspace score FOLDER --add {score_name}` computes it by "
             "a replay, as does `model.score(trace)`"

@@ -2,7 +2,8 @@
 
 In such a built-in task the model writes nothing: lm-eval computes each option's log-likelihood, and
 takes the likeliest option as the answer. The report's readers pass an item's stored record through
-`ranked_values` and then `choice_outcome`. These scores are not in the U-Space paper.
+`option_ranking_values` and then `choice_status_and_scores`. These scores are not in the U-Space
+paper.
 """
 
 import math
@@ -18,7 +19,7 @@ CHOICES_ARTIFACT_KIND = "choices"
 NO_TEXTS_REASON = (
     "the metric weighs each option by its length, which was not kept. Run the same command again"
 )
-"""The reason that a user is given when `ranked_values` returns None."""
+"""The reason that a user is given when `option_ranking_values` returns None."""
 
 CHOICE_SCORES = register(
     Score(
@@ -46,7 +47,7 @@ CHOICE_SCORES = register(
 """The names of the three scores."""
 
 
-def ranked_values(record: Json, metric: str | None) -> list[float] | None:
+def option_ranking_values(record: Json, metric: str | None) -> list[float] | None:
     """Return the value by which a task's metric ranks each option.
 
     The scores are computed from these values, so that they describe the option that was graded.
@@ -83,8 +84,10 @@ def ranked_values(record: Json, metric: str | None) -> list[float] | None:
     return values
 
 
-def choice_outcome(logprobs: Sequence[float] | None) -> tuple[str | None, dict[str, float]]:
-    """Compute one item's scores from the values that `ranked_values` returned.
+def choice_status_and_scores(
+    logprobs: Sequence[float] | None,
+) -> tuple[str | None, dict[str, float]]:
+    """Compute one item's scores from the values that `option_ranking_values` returned.
 
     Returns:
         A status and the scores by name. The status is "no_answer" or "non_finite" if the values

@@ -100,13 +100,14 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
             scores[name] = formula(trace) if is_computable else math.nan
         except FormulaError as error:
             # A formula need not cope with an unfinished answer, which is never graded.
-            if not trace.fault:
+            if not trace.failure_status:
                 absent[name] = str(error)
                 _warn_of_failure(name, versions[name], error)
 
-    # `fault` is the status of a trace without an answer to grade, such as "truncated", or None.
-    if trace.fault:
-        scores.status = trace.fault
+    # `failure_status` is the status of a trace without an answer to grade, such as "truncated", or
+    # None.
+    if trace.failure_status:
+        scores.status = trace.failure_status
     elif trace.answer.strip():
         scores.status = "scored"
     else:
@@ -132,14 +133,14 @@ def _warn_of_failure(name: str, version: str, error: FormulaError) -> None:
         logger.warning("The score %s has no value where its formula fails: %s.", name, error)
 
 
-def absent_scores(trace: Trace) -> dict[str, str]:
+def absent_score_reasons(trace: Trace) -> dict[str, str]:
     """Return the scores that lack a signal in this trace, as a dict from name to reason."""
     reasons = {name: why_absent(name, score.needs, trace) for name, score in all_scores().items()}
     return {name: reason for name, reason in reasons.items() if reason}
 
 
 def absence_sentences(absent: Mapping[str, str]) -> list[str]:
-    """Describe the result of `absent_scores` to a user, in one sentence for each reason."""
+    """Describe the result of `absent_score_reasons` to a user, in one sentence for each reason."""
     names_by_reason: dict[str, list[str]] = {}
     for name, reason in absent.items():
         names_by_reason.setdefault(reason, []).append(name)

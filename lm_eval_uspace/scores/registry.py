@@ -30,7 +30,7 @@ from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.errors import UspaceError
 
 # The usual values of `Score.source`: the U-Space paper, and this project.
-PAPER = "Braun et al. 2026"
+USPACE_PAPER = "Braun et al. 2026"
 OURS = "Ours"
 
 TraceFormula = Callable[[Trace], float]
@@ -233,7 +233,7 @@ def user_formulas() -> dict[str, UserFormula]:
     }
 
 
-def free_scores() -> list[str]:
+def no_cost_score_names() -> list[str]:
     """Return the names of the scores that a run gives at no further cost.
 
     These are the single-pass scores, including users' registered ones, and the multiple-choice

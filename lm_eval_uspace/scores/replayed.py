@@ -43,7 +43,7 @@ def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
     for trace in traces:
         # Skip a trace that will not be replayed, or that does not say which model made it. A trace
         # is replayable if local weights have read its tokens before.
-        if not (trace.is_replayable and trace.origin and trace.origin.settings):
+        if not (trace.was_read_by_weights and trace.origin and trace.origin.settings):
             continue
         settings = trace.origin.settings
         trace_steer = getattr(settings.engine, "steer", None)  # Only our own engine can steer.
@@ -55,7 +55,7 @@ def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
             )
 
 
-def score_all(
+def score_with_replay(
     recorder: "Recorder | None", traces: Sequence[Trace], definitions: Collection[Score]
 ) -> list[Scores]:
     """Return each trace's scores in order, with one replay for all the scores that need it."""
@@ -86,7 +86,7 @@ def with_rich_signals(
     window: dict[Trace, list[Key]] = {}
     n_tokens = 0
     for key, trace in traces:
-        can_replay = trace.is_replayable and trace.finish != "non_finite"
+        can_replay = trace.was_read_by_weights and trace.finish != "non_finite"
         if not recorder or not needs or not can_replay:
             yield key, trace
             continue
@@ -106,14 +106,15 @@ def _replay(
     """Replay one window, and yield each key with a copy of its trace that has the signals."""
     # These import torch, which a run without weights should not wait for.
     from lm_eval_uspace.model.engine.rich_signals import read_rich_signals
-    from lm_eval_uspace.sources.chat.replay import UNCONFIRMED
+    from lm_eval_uspace.sources.chat.replay import WHY_PROMPT_UNCONFIRMED
 
-    for trace, arrays in read_rich_signals(recorder.reader, list(keys_by_trace), needs):
+    for trace, arrays in read_rich_signals(recorder.forced_runner, list(keys_by_trace), needs):
         fields: dict[str, Any] = arrays
-        # `lacks` maps each absent signal to its reason, and `UNCONFIRMED` is one such reason.
-        if trace.lacks.get("coordinates") == UNCONFIRMED:
+        # `lacks` maps each absent signal to its reason, and `WHY_PROMPT_UNCONFIRMED` is one such
+        # reason.
+        if trace.lacks.get("coordinates") == WHY_PROMPT_UNCONFIRMED:
             # This answer came from a server, whose chat template may differ from the replay's. The
             # hidden states depend on the template, so they are withheld, as the coordinates were.
-            fields.update(states=None, lacks={**trace.lacks, "states": UNCONFIRMED})
+            fields.update(states=None, lacks={**trace.lacks, "states": WHY_PROMPT_UNCONFIRMED})
         for key in keys_by_trace[trace]:
             yield key, replace(trace, **fields)

@@ -5,7 +5,7 @@ A test checks that these copies agree with the originals. In the sets below, `*(
 related names on one line.
 """
 
-from lm_eval_uspace.store.trace import CATEGORIES, MISSING, STATUSES
+from lm_eval_uspace.store.trace import DOUBT_KINDS, MISSING, STATUSES
 
 LM_EVAL_NAMES = {
     # The rows that our tasks add to lm-eval's table, and the statuses that an answer can have.
@@ -17,10 +17,10 @@ LM_EVAL_NAMES = {
 }
 """The names that mean something other than a score in lm-eval's table or its logged samples."""
 RESERVED_NAMES = {
-    # The answer table's columns that are not scores. `CATEGORIES` are the four kinds of doubt.
+    # The answer table's columns that are not scores. `DOUBT_KINDS` are the four kinds of doubt.
     *("model", "task", "seed", "id", "matched_id", "status", "why_ungraded", "correct", "error"),
     *("question", "question_key", "answer", "gold", "prediction", "trace"),
-    *("forced", "task_correct", "length_unit", *(f"share_{kind}" for kind in CATEGORIES)),
+    *("forced", "task_correct", "length_unit", *(f"share_{kind}" for kind in DOUBT_KINDS)),
     # The scores that a report adds.
     *("combined", "combined_transfer", "probe", "probe_transfer", "disagreement"),
     *LM_EVAL_NAMES,

@@ -26,11 +26,11 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_eval_uspace.scores.registry import OURS, PAPER, single_pass
+from lm_eval_uspace.scores.registry import OURS, USPACE_PAPER, single_pass
 from lm_eval_uspace.store.trace import Trace, cone_norm
 
 # Who proposed a score, as the report says it.
-PAPER_BASELINE = f"A baseline of {PAPER}"
+PAPER_BASELINE = f"A baseline of {USPACE_PAPER}"
 DEEPCONF_PAPER = "Fu et al. 2025"
 
 DEEPCONF_WINDOW = 2048
@@ -96,7 +96,7 @@ def deepconf(trace: Trace) -> float:
     return _mean(trace.top_logprob[trace.chosen])
 
 
-@single_pass("A-cone", PAPER, needs=("coordinates",), in_table=True)
+@single_pass("A-cone", USPACE_PAPER, needs=("coordinates",), in_table=True)
 def a_cone(trace: Trace) -> float:
     """How strongly the hidden state points towards words of doubt. It is read at the end of the
     thinking, or of the answer if there is no thinking."""
@@ -104,7 +104,7 @@ def a_cone(trace: Trace) -> float:
     return float(cone_norm(trace.coordinates[trace.readout]))
 
 
-@single_pass("U-Lens", PAPER, needs=("coordinates", "distribution"), in_table=True)
+@single_pass("U-Lens", USPACE_PAPER, needs=("coordinates", "distribution"), in_table=True)
 def ulens(trace: Trace) -> float:
     """A-cone multiplied by Thinking entropy. It combines the doubt in the hidden state with the
     model's uncertainty about its tokens."""

@@ -19,7 +19,7 @@ from lm_eval_uspace.store.stored_scores import StoredScore
 from lm_eval_uspace.store.trace import RICH_FIELDS, Need, RichSignal, Signal, Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
-from lm_eval_uspace.utils.formatting import printable, shortened
+from lm_eval_uspace.utils.formatting import printable, truncate_text
 
 SCORER_OPTIONS_ATTRIBUTE = "uspace_score_options"
 """The attribute in which `scorer` leaves a function's `label` and `needs`."""
@@ -144,7 +144,7 @@ class UserFormula:
             if is_number and math.prod(np.shape(value)) == 1:
                 return float(value.item() if hasattr(value, "item") else value)
         except (Exception, SystemExit) as error:  # The user's code can fail in any way.
-            problem = f"it raised {type(error).__name__}: {shortened(printable(str(error)))}"
+            problem = f"it raised {type(error).__name__}: {truncate_text(printable(str(error)))}"
             # A rich signal that was not declared is None, which is the likely cause of this error.
             if "NoneType" in problem and not self.rich_needs:
                 problem += '. To read the top 20 or the states, declare @scorer(needs=("topk",))'

@@ -112,8 +112,8 @@ def _is_sample_valid(path: Path, old: RunSettings, new: RunSettings, kind: str) 
     A sample keeps no tokens, so it cannot be shortened or continued. Under other budgets it is
     valid only if it finished within all of them. `kind` is the kind of question.
     """
-    # `forcing` says after how many tokens, and with which text, the thinking is made to end.
-    if old.forcing == new.forcing and old.budget(kind) == new.budget(kind):
+    # `forced_closing` says after how many tokens, and with which text, the thinking is made to end.
+    if old.forced_closing == new.forced_closing and old.budget(kind) == new.budget(kind):
         return True
     try:
         sample = json.loads(path.read_bytes())["sample"]

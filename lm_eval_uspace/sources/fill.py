@@ -17,7 +17,7 @@ from lm_eval_uspace.data.draw import shuffle_key
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.carry_over import derived_files
 from lm_eval_uspace.sources.monitor import GenerationMonitor
-from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePlan, Source
+from lm_eval_uspace.sources.source import AnswerRequest, RequestTraces, ReusePlan, Source
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, runs_in
 from lm_eval_uspace.store.settings import Setup
@@ -71,7 +71,7 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
 
 def answer_all(
     source: Source, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
-) -> Answers:
+) -> RequestTraces:
     """Yield each request with its trace as the source answers it. The caller should save each.
 
     Raises:

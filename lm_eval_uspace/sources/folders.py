@@ -11,7 +11,7 @@ from lm_eval_uspace.sources.source import Source
 from lm_eval_uspace.store.run import Run, find_run, run_path, runs_in
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.files import Json, locked
+from lm_eval_uspace.utils.files import Json, file_lock
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,9 @@ def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool 
             f"This process does not see the run folder {path} that the first one made. "
             "Give every host the same model, and a run_dir on a file system that they share."
         )
-    with locked(root / f".{settings.fingerprint}.lock", "Another job is making this run's folder"):
+    with file_lock(
+        root / f".{settings.fingerprint}.lock", "Another job is making this run's folder"
+    ):
         # Another job may have created the run while this one waited for the lock.
         return find_run(root, settings) or _create_run(path, source, settings)
 

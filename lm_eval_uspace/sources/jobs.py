@@ -21,9 +21,13 @@ def new_job(recorder: Recorder, setup: Setup, request: AnswerRequest) -> Job:
     stop_rules = recorder.prompt_encoder(setup).rules
     budget = setup.generation.budgets[request.item.kind]
     stop_strings = setup.generation.stop_strings[request.item.kind]
-    # `request.stream` is the seed of this one answer's random numbers.
+    # `request.sampling_seed` is the seed of this one answer's random numbers.
     job = Job(
-        encode_prompt(recorder, setup, request), stop_rules, budget, stop_strings, request.stream
+        encode_prompt(recorder, setup, request),
+        stop_rules,
+        budget,
+        stop_strings,
+        request.sampling_seed,
     )
     job.task = request.task
     # The stash is the file that keeps the generated tokens until they are part of a trace.

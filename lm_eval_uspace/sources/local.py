@@ -12,17 +12,17 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from lm_eval_uspace.model.describe import model_facts, prompt_facts
+from lm_eval_uspace.model.describe import describe_model, describe_prompt
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page_size
+from lm_eval_uspace.model.engine.self_test import choose_decoding_mode, choose_page_size
 from lm_eval_uspace.model.prompt_encoder import choose_setup
 from lm_eval_uspace.model.transcript import Transcript
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS
 from lm_eval_uspace.sources.jobs import encode_prompt, new_job
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.sources.source import AnswerRequest, Answers
+from lm_eval_uspace.sources.source import AnswerRequest, RequestTraces
 from lm_eval_uspace.sources.token_reuse import TokenReuse
 from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.backends import BackendInfo, LocalSettings
@@ -111,13 +111,17 @@ class LocalSource(WeightsSource):
 
     def facts(self, setup: Setup) -> dict[str, str]:
         """Describe the model and its prompt format, for the terminal."""
-        return model_facts(self.recorder.spec) | prompt_facts(self.recorder.prompt_encoder(setup))
+        return describe_model(self.recorder.spec) | describe_prompt(
+            self.recorder.prompt_encoder(setup)
+        )
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
         """Raise an error if a prompt and its budget do not fit in the model's context."""
         prompts = [encode_prompt(self.recorder, setup, request) for request in requests]
         items = [request.item for request in requests]
-        self.recorder.prompt_encoder(setup).check_fit(requests[0].task, items, prompts)
+        self.recorder.prompt_encoder(setup).check_prompts_fit_context(
+            requests[0].task, items, prompts
+        )
 
     def refuses_thinking(self, setup: Setup) -> bool:
         """Return whether the model is only assumed not to think, as its template does not say."""
@@ -130,7 +134,7 @@ class LocalSource(WeightsSource):
 
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
-    ) -> Answers:
+    ) -> RequestTraces:
         """Generate, continue or replay each request, and yield it with its trace."""
         request_by_job: dict[Job, AnswerRequest] = {}
 
@@ -163,20 +167,22 @@ class LocalSource(WeightsSource):
     ) -> Iterator[Job]:
         """Generate the jobs' tokens, and yield each job once it has ended.
 
-        The caller must replay any job that is not `recorded`, since that one lacks signals.
+        The caller must replay any job that is not `has_all_signals`, since that one lacks signals.
         """
         runner = self.recorder.runner
         # Two self-tests find how this model can be batched, and whether its key-value cache can be
         # kept in pages of `page` tokens (0 if not). With `padded_first`, decoding moves to pages
         # only once padding wastes too much.
-        choose_mode(runner)
+        choose_decoding_mode(runner)
         page = choose_page_size(runner, jobs)
         decoder = Decoder(runner, jobs, sampling, monitor.add_tokens, page=page, padded_first=True)
         is_fresh = not any(job.tokens for job in jobs)
         with monitor.progress_bar(len(jobs), is_fresh=is_fresh):
             for job in decoder.run():
                 report_generation(job, monitor)
-                if job.stash and not job.recorded:  # It was continued, and waits for a replay.
+                if (
+                    job.stash and not job.has_all_signals
+                ):  # It was continued, and waits for a replay.
                     job.stash.write({"tokens": job.tokens})
                 yield job
 

@@ -6,8 +6,8 @@ from lm_eval_uspace.data.prompts import Turn
 from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.self_test import choose_mode
-from lm_eval_uspace.model.follow_up_questions import encode, reply_logprobs
+from lm_eval_uspace.model.engine.self_test import choose_decoding_mode
+from lm_eval_uspace.model.follow_up_questions import encode_without_thinking, reply_logprobs
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.store.settings import (
@@ -18,7 +18,7 @@ from lm_eval_uspace.store.settings import (
 from lm_eval_uspace.utils.formatting import drop_cut_word
 
 
-class LocalFollowUps:
+class LocalFollowUpAnswerer:
     """The `FollowUps` of a source with local weights.
 
     Its methods have the same signatures as a server's, and two parts of those matter only there.
@@ -39,10 +39,10 @@ class LocalFollowUps:
         chat, marker = self._chat(setup)
         fitting = {}  # The tokens of the prompt and of the word, by the question's index.
         for index, question in enumerate(questions):
-            prompt, word_tokens = encode(chat, marker, [question], word)
-            if self.recorder.fits(len(prompt) + len(word_tokens)):
+            prompt, word_tokens = encode_without_thinking(chat, marker, [question], word)
+            if self.recorder.fits_context(len(prompt) + len(word_tokens)):
                 fitting[index] = (prompt, word_tokens)
-        logprobs = reply_logprobs(self.recorder.reader, list(fitting.values()))
+        logprobs = reply_logprobs(self.recorder.forced_runner, list(fitting.values()))
         logprob_by_index = dict(zip(fitting, logprobs, strict=True))
         return [logprob_by_index.get(index, "too_long") for index in range(len(questions))]
 
@@ -59,13 +59,17 @@ class LocalFollowUps:
         rules = StopRules(chat.tokenizer, stop_tokens, marker=None)
         jobs = []
         for turns in conversations:
-            prompt, _ = encode(chat, marker, turns)
+            prompt, _ = encode_without_thinking(chat, marker, turns)
             jobs.append(Job(prompt, rules, budget))
         # A job that does not fit is never run. It keeps no tokens, so its answer below is "".
-        fitting_jobs = [job for job in jobs if self.recorder.fits(len(job.prompt_ids) + budget)]
+        fitting_jobs = [
+            job for job in jobs if self.recorder.fits_context(len(job.prompt_ids) + budget)
+        ]
         if fitting_jobs:
             runner = self.recorder.runner
-            choose_mode(runner)  # A self-test chooses how this model can be decoded in batches.
+            choose_decoding_mode(
+                runner
+            )  # A self-test chooses how this model can be decoded in batches.
             greedy = Sampling(temperature=0.0)
             # `run` is a generator. Exhausting it writes the generated tokens into each job.
             list(Decoder(runner, fitting_jobs, greedy).run())
@@ -74,7 +78,7 @@ class LocalFollowUps:
     def _chat(self, setup: Setup) -> tuple[ChatFormatter, ThinkingMarker | None]:
         """Return the formatter and the marker with which to ask a follow-up question."""
         encoder = self.recorder.prompt_encoder(setup)
-        if encoder.is_raw:
+        if encoder.has_ready_made_prompts:
             # A built-in task writes its own prompts, and has no format for any other question.
             return self.recorder.spec.chat()
         return encoder.chat, encoder.marker

@@ -95,11 +95,11 @@ class GenerationMonitor(Progress):
 
         if self._left_to_check == 0 and self._shared_faults:
             # Of several shared faults, report the one that comes first in `FAULTS`.
-            fault = next(name for name in FAULTS if name in self._shared_faults)
+            failure_status = next(name for name in FAULTS if name in self._shared_faults)
             logger.warning(
                 "The first %d traces all %s. Ctrl-C stops the run.",
                 ANSWERS_BEFORE_WARNING,
-                FAULTS[fault],
+                FAULTS[failure_status],
             )
 
     def check_server_answer(self, trace: Trace) -> None:
@@ -107,12 +107,13 @@ class GenerationMonitor(Progress):
 
         Several threads may call this at once.
         """
-        if not trace.fault:
+        if not trace.failure_status:
             self.has_usable_answer = True
             return
         # If the server did not deliver the model's whole answer, `problem` says why, in words.
-        # For any other unusable answer, `problem` is None and `fault` is a key of `FAULTS`.
-        self._unusable_reasons.append(trace.problem or f"they {FAULTS[trace.fault]}")
+        # For any other unusable answer, `problem` is None and `failure_status` is a key of
+        # `FAULTS`.
+        self._unusable_reasons.append(trace.problem or f"they {FAULTS[trace.failure_status]}")
         reasons = self._unusable_reasons.copy()  # Other threads may append meanwhile.
         if not self.has_usable_answer and len(reasons) >= MAX_UNUSABLE_FROM_SERVER:
             commonest_reason, _ = Counter(reasons).most_common(1)[0]
@@ -128,17 +129,17 @@ class GenerationMonitor(Progress):
         `check_server_answer` from stopping it.
         """
         self._refuse_thinking(trace.text)
-        if not trace.fault:
+        if not trace.failure_status:
             self.has_usable_answer = True
         if trace.problem:
             self.problems[trace.problem] += 1
-        # `sentences` gives one warning for each kind of leak that has been seen.
-        warnings_before = len(self.leaks.sentences())
+        # `warnings` gives one warning for each kind of leak that has been seen.
+        warnings_before = len(self.leaks.warnings())
         self.leaks.see(trace)
         # A long run warns as soon as there is a new kind of leak. A short one waits for
         # `log_summary`.
-        if self.total > ANSWERS_BEFORE_WARNING and len(self.leaks.sentences()) > warnings_before:
-            logger.warning("So far %s", " ".join(self.leaks.sentences()))
+        if self.total > ANSWERS_BEFORE_WARNING and len(self.leaks.warnings()) > warnings_before:
+            logger.warning("So far %s", " ".join(self.leaks.warnings()))
 
     def log_summary(self) -> None:
         """Log a summary of the problems and leaks, at the end of a run."""
@@ -146,7 +147,7 @@ class GenerationMonitor(Progress):
             logger.warning(
                 "%d of the replies are kept but count as missing, since %s.", count, reason
             )
-        for sentence in self.leaks.sentences():
+        for sentence in self.leaks.warnings():
             logger.warning("%s", sentence)
 
     def _refuse_thinking(self, text: str) -> None:

@@ -18,12 +18,17 @@ from transformers import PreTrainedModel
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.runner import ModelRunner
-from lm_eval_uspace.model.engine.self_test import choose_reading
+from lm_eval_uspace.model.engine.self_test import choose_forced_pass_mode
 from lm_eval_uspace.model.engine.steering import Steering
 from lm_eval_uspace.model.lens.basis import Basis, BasisMaker
-from lm_eval_uspace.model.loading import LOADING_ARGS, PinnedHFLM, load_weights, refuse_unsupported
-from lm_eval_uspace.model.memory import free_unused
-from lm_eval_uspace.model.options import NO_STEERING, OUR_ARGS, RowLimit, SteerOption
+from lm_eval_uspace.model.loading import (
+    LOADING_ARGS,
+    PinnedHFLM,
+    load_weights,
+    refuse_unsupported_args,
+)
+from lm_eval_uspace.model.memory import free_unused_memory
+from lm_eval_uspace.model.options import CANNOT_STEER_MESSAGE, OUR_MODEL_ARGS, RowLimit, SteerOption
 from lm_eval_uspace.model.placement import choose_device, requested_device
 from lm_eval_uspace.model.prompt_encoder import PromptEncoder, choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
@@ -67,9 +72,11 @@ class Recorder:
         self.spec = ModelSpec(pretrained, **args)
         steer = self.spec.options.steer
         if steer and not can_steer:
-            raise UspaceError(NO_STEERING)
+            raise UspaceError(CANNOT_STEER_MESSAGE)
         self.steer = SteerOption.from_text(steer) if steer else None
-        self.rows = RowLimit.from_args(self.spec.load_args)  # The user's limit on a batch's size.
+        self.row_limit = RowLimit.from_args(
+            self.spec.load_args
+        )  # The user's limit on a batch's size.
         self.device = choose_device(requested_device(self.spec.load_args))
         self._prompt_encoder: PromptEncoder | None = None
 
@@ -77,7 +84,7 @@ class Recorder:
         """Start afresh if the model has been trained or overwritten. Call this before each use."""
         if self.spec.in_memory:
             self.spec.pretrained.eval()  # Training leaves dropout on.
-        if self.spec.has_changed():
+        if self.spec.weights_have_changed():
             self.spec = ModelSpec(self.spec.pretrained, **self._args)
             self._prompt_encoder = None
             self._forget_cached("basis", "basis_maker")
@@ -104,7 +111,7 @@ class Recorder:
         """Return the tokens that end the model's answers, whichever source generates them."""
         return self.default_setup(system).generation.stop_tokens
 
-    def fits(self, tokens: int) -> bool:
+    def fits_context(self, tokens: int) -> bool:
         """Return whether this many tokens fit the model's context."""
         return self.spec.context is None or tokens <= self.spec.context
 
@@ -196,23 +203,23 @@ class Recorder:
         # The engine's self-tests put their questions in the format that this run uses. Before there
         # is a run, they use the default one: `spec.chat()` gives its formatter and its marker.
         chat = self._prompt_encoder.chat if self._prompt_encoder else self.spec.chat()[0]
-        return ModelRunner(self.loaded.model, self.spec.options, self.rows, chat.encode)
+        return ModelRunner(self.loaded.model, self.spec.options, self.row_limit, chat.encode)
 
     @property
-    def reader(self) -> ModelRunner:
+    def forced_runner(self) -> ModelRunner:
         """The `runner`, after a self-test has chosen how it runs teacher-forced passes."""
         runner = self.runner
-        choose_reading(runner)
+        choose_forced_pass_mode(runner)
         return runner
 
     def unload(self) -> None:
         """Free the weights' memory. They load again when they are next needed."""
         self._forget_cached("loaded", "_runner")
-        free_unused()
+        free_unused_memory()
 
     # Recording signals
 
-    def finished_job(self, setup: Setup, prompt: list[int], tokens: list[int]) -> Job:
+    def job_for_replay(self, setup: Setup, prompt: list[int], tokens: list[int]) -> Job:
         """Return a job that holds these tokens as one finished generation, ready for a replay.
 
         The setup's budgets and stop strings do not apply to it.
@@ -222,7 +229,7 @@ class Recorder:
             tokenizer=setup_rules.tokenizer,
             stop_tokens=list(setup_rules.stop_tokens),
             marker=setup_rules.marker,
-            verbatim=setup_rules.verbatim,  # Whether white space around the answer stays.
+            keeps_whitespace=setup_rules.keeps_whitespace,
         )
         ample_budget = len(tokens) + 1  # A job that reaches its budget would count as truncated.
         job = Job(prompt, rules, ample_budget)
@@ -240,11 +247,11 @@ class Recorder:
         waiting: list[Job] = []
         waiting_tokens = 0
         for job in jobs:
-            if job.recorded:
+            if job.has_all_signals:
                 yield job
                 continue
             waiting.append(job)
-            waiting_tokens += job.context_length  # The number of tokens that its replay reads.
+            waiting_tokens += job.cached_length  # The number of tokens that its replay reads.
             if waiting_tokens >= REPLAY_WINDOW:
                 yield from self._replay(waiting, quiet_seconds)
                 waiting = []
@@ -253,7 +260,7 @@ class Recorder:
             yield from self._replay(waiting, quiet_seconds)
 
     def _replay(self, jobs: list[Job], quiet_seconds: float) -> Iterator[Job]:
-        runner = self.reader  # This may load the weights, which the bar should not time.
+        runner = self.forced_runner  # This may load the weights, which the bar should not time.
         with Progress("Replaying", len(jobs), quiet_seconds) as bar:
             for job in replay(runner, jobs):
                 bar.add_tokens(len(job.tokens))
@@ -268,8 +275,8 @@ class Recorder:
 
 def _check_argument_names(pretrained: str | PreTrainedModel, args: Json) -> None:
     """Raise `UspaceError` for a key of `--model_args` that is unsupported or unknown."""
-    refuse_unsupported(args)
-    known_names = {*OUR_ARGS, *LOADING_ARGS}
+    refuse_unsupported_args(args)
+    known_names = {*OUR_MODEL_ARGS, *LOADING_ARGS}
     known_args = {name: value for name, value in args.items() if name in known_names}
     if len(known_args) < len(args):
         # As with lm-eval's `hf` model, any other key must override a value of the model's config.

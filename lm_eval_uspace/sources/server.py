@@ -12,7 +12,7 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, ModelOptions
+from lm_eval_uspace.model.options import CANNOT_STEER_MESSAGE, OPTION_NAMES, ModelOptions
 from lm_eval_uspace.model.sampling import GEN_KWARGS_KEYS
 from lm_eval_uspace.sources.chat.client import API_KEY_VARIABLE, SERVER_ARGS, ChatClient
 from lm_eval_uspace.sources.chat.completion_store import CompletionStore, record_server_in_manifest
@@ -25,7 +25,13 @@ from lm_eval_uspace.sources.chat.traits import THINKING_SWITCHES, ServerTraits, 
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server_answers import CompletionReuse, ServerAnswers
 from lm_eval_uspace.sources.server_setup import check_arguments, choose_server_generation
-from lm_eval_uspace.sources.source import AnswerRequest, Answers, FollowUps, ReusePolicy, Source
+from lm_eval_uspace.sources.source import (
+    AnswerRequest,
+    FollowUpAnswerer,
+    RequestTraces,
+    ReusePolicy,
+    Source,
+)
 from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.backends import ServerSettings
@@ -55,7 +61,7 @@ class ServerSource(CompletionSource):
         **args: The client's options, the fields of `ServerSettings`, and `_DEFAULT_ARGS`.
     """
 
-    model_key = "model"
+    model_argument_name = "model"
     engine: ServerSettings
 
     def __init__(self, *, is_replayed: bool = False, **args: Any) -> None:
@@ -224,7 +230,7 @@ class ServerSource(CompletionSource):
         setup: Setup,
         requests: Sequence[AnswerRequest],
         monitor: GenerationMonitor,
-    ) -> Answers:
+    ) -> RequestTraces:
         """Get each request's completion, from the store or the server, and yield its trace."""
         return self._answers.answer(make_traces, setup, requests, monitor)
 
@@ -233,7 +239,7 @@ class ServerSource(CompletionSource):
         return self.server.last_failure or super().why_missing()
 
     @property
-    def follow_ups(self) -> FollowUps:
+    def follow_ups(self) -> FollowUpAnswerer:
         """The object that asks the server the baselines' short questions about an answer."""
         return self._requests
 
@@ -273,7 +279,7 @@ def _refuse_impossible_args(args: Json) -> None:
                 f"lm-eval stores --model_args. Drop {name}, and set {API_KEY_VARIABLE}."
             )
     if "steer" in args:
-        raise UspaceError(NO_STEERING)
+        raise UspaceError(CANNOT_STEER_MESSAGE)
     if "pretrained" in args:
         raise UspaceError("Name the server's model with model=, and its weights with replay=.")
 

@@ -16,7 +16,7 @@ from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.request_builder import RequestBuilder, conversation
 from lm_eval_uspace.sources.chat.source import ItemCompletion, TraceMaker
 from lm_eval_uspace.sources.monitor import MAX_UNUSABLE_FROM_SERVER, GenerationMonitor
-from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePlan, ReusePolicy
+from lm_eval_uspace.sources.source import AnswerRequest, RequestTraces, ReusePlan, ReusePolicy
 from lm_eval_uspace.store.backends import ServerSettings
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
@@ -58,7 +58,7 @@ class ServerAnswers:
         setup: Setup,
         requests: Sequence[AnswerRequest],
         monitor: GenerationMonitor,
-    ) -> Answers:
+    ) -> RequestTraces:
         """Get each request's completion, from the store or the server, and yield its trace."""
 
         def failed_before(request: AnswerRequest) -> bool:
@@ -104,7 +104,7 @@ class ServerAnswers:
 
         # `is_fresh=False` turns off the monitor's check of local answers. `send` has its own.
         with monitor.progress_bar(len(to_send), is_fresh=False):
-            for request, completion in self.builder.server.each(to_send, send):
+            for request, completion in self.builder.server.map_concurrently(to_send, send):
                 monitor.add_tokens(completion.length)
                 monitor.finish_one()
                 yield request, self._item_completion(setup, request, completion)
@@ -124,7 +124,7 @@ class ServerAnswers:
         trace = self.reader.trace(completion, request.task, request.seed, request.item, stops)
         # A built-in task grades a truncated answer too, so there it is not unusable.
         is_builtin_task = setup.form != "user"
-        if not (is_builtin_task and trace.fault == "truncated"):
+        if not (is_builtin_task and trace.failure_status == "truncated"):
             monitor.check_server_answer(trace)
 
     def _get_completion(self, setup: Setup, request: AnswerRequest) -> Completion:

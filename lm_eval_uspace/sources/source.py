@@ -14,11 +14,11 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Literal, Protocol
 
-from lm_eval_uspace.data.draw import stream_seed
+from lm_eval_uspace.data.draw import random_stream_seed
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import Turn
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.model.internals import NEEDED_FOR_TASKS, require
+from lm_eval_uspace.model.internals import LM_EVAL_NAMES_FOR_TASKS, require_lm_eval_names
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.store.artifact import Artifact
@@ -81,11 +81,11 @@ class AnswerRequest:
         return f"item {self.item.id} of {self.task}"
 
     @property
-    def stream(self) -> int:
+    def sampling_seed(self) -> int:
         """The seed of this answer's own random numbers."""
         # A sample gets another seed than the run's own answer to the item, which is marked by 0.
         purpose = 0 if self.sample is None else f"sample-{self.sample}"
-        return stream_seed(self.seed, self.task, self.item.id, purpose)
+        return random_stream_seed(self.seed, self.task, self.item.id, purpose)
 
     def artifact(self, kind: str, key: str) -> Artifact | None:
         """Return the file for this request's work in progress, or None if it has no cell.
@@ -100,7 +100,7 @@ class AnswerRequest:
         return self.cell.artifact(self.artifact_kind + kind, self.item.id, key, ending)
 
 
-Answers = Iterator[tuple[AnswerRequest, Trace]]
+RequestTraces = Iterator[tuple[AnswerRequest, Trace]]
 """Requests with their traces, in the order in which they finish."""
 
 
@@ -112,7 +112,7 @@ class ReusePolicy:
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace, from a cell of this same run, answers the request."""
-        return trace.item.is_asked_like(request.item)  # The same prompt and earlier messages.
+        return trace.item.has_same_prompt_as(request.item)  # The same prompt and earlier messages.
 
     def can_reuse(self, run: Run, other: Run) -> bool:
         """Return whether `other` draws the same tokens as `run`, so that `run` can reuse them."""
@@ -126,7 +126,7 @@ class ReusePolicy:
         return None
 
 
-class FollowUps(Protocol):
+class FollowUpAnswerer(Protocol):
     """Whatever answers the baselines' short questions about an answer: weights, or a server."""
 
     def word_logprobs(
@@ -175,7 +175,7 @@ class Source(ABC):
     `engine`, and implements `setup` and `answer`. The rest has defaults.
     """
 
-    model_key = "pretrained"
+    model_argument_name = "pretrained"
     """The model argument that names the model."""
     is_import = False
     """Whether its answers were saved earlier, so that progress must not speak of generating."""
@@ -207,7 +207,7 @@ class Source(ABC):
     @abstractmethod
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
-    ) -> Answers:
+    ) -> RequestTraces:
         """Yield each request with its trace as soon as it has one. A failed request is left out."""
 
     def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
@@ -263,12 +263,12 @@ class Source(ABC):
         return "if memory ran out, free some, or spread the model with parallelize=True"
 
     @property
-    def follow_ups(self) -> FollowUps:
+    def follow_ups(self) -> FollowUpAnswerer:
         """What answers the baselines' short questions about an answer."""
         raise UspaceError(f"The source {self.engine.name} cannot be asked about an answer.")
 
 
-def requests_for(task: TaskItems) -> list[AnswerRequest]:
+def requests_to_check(task: TaskItems) -> list[AnswerRequest]:
     """Return a request for each of a task's items, for `Source.check`, which ignores the seed."""
     return [AnswerRequest(item, task.name, seed=0) for item in task.items]
 
@@ -279,7 +279,9 @@ def source_class(name: str) -> type[Source]:
     Any name that is not in `SOURCES` gives the local source. So when `uspace score` reopens a run
     of imported answers, the model's weights answer its new questions, which files cannot.
     """
-    require(NEEDED_FOR_TASKS)  # Fail clearly if the installed libraries lack internals that we use.
+    require_lm_eval_names(
+        LM_EVAL_NAMES_FOR_TASKS
+    )  # Fail clearly if the installed libraries lack internals that we use.
     module_and_class = SOURCES.get(name, SOURCES["hf"])
     cls: type[Source] = resolve_name(f"{__package__}.{module_and_class}")
     return cls

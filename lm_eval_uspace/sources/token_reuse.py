@@ -47,7 +47,7 @@ class TokenReuse(ReusePolicy):
         for cell in _rank_cells(cells, request.cell.run, request.item):
             if not self.give_tokens(job, request, cell):
                 continue
-            if job.recorded:  # It has ended, and has all its signals.
+            if job.has_all_signals:  # It has ended, and has all its signals.
                 return ReusePlan(cell, "copy", self.recorder.trace(job, request))
             return ReusePlan(cell, "replay" if job.finish else "continue")
         return None
@@ -114,9 +114,9 @@ def _reuse_tokens(job: Job, item: Item, cell: Cell, run: RunFolder, *, reread: b
     # A stash does not show which tokens were forced. So it is usable only if its run forced none,
     # or forced them just as this run does.
     stored = cell.run.settings
-    if stored.think_budget is not None and stored.forcing != run.settings.forcing:
+    if stored.think_budget is not None and stored.forced_closing != run.settings.forced_closing:
         return False
-    key = stash_key(job.prompt_ids, job.stream, stored.budget(item.kind))
+    key = stash_key(job.prompt_ids, job.sampling_seed, stored.budget(item.kind))
     # This reads nothing unless the stash was written for this prompt, seed and budget.
     stash = cell.artifact("generated", item.id, key).read()
     if not stash:
@@ -131,10 +131,10 @@ def _push_tokens(job: Job, tokens: list[int], trace: Trace | None) -> None:
     for index, token in enumerate(tokens):
         if job.finish:
             break
-        # `job.dictated` holds the tokens that the job's own `think_budget` forces next.
-        if job.dictated and token != job.dictated[0]:
+        # `job.tokens_to_force` holds the tokens that the job's own `think_budget` forces next.
+        if job.tokens_to_force and token != job.tokens_to_force[0]:
             break  # This run forces the marker here, and the earlier one went on thinking.
-        if not job.dictated and index in forced_in_trace:
+        if not job.tokens_to_force and index in forced_in_trace:
             break  # The earlier run forced this token, and this one lets the model choose.
         job.push(token)
     if len(job.tokens) != len(tokens):

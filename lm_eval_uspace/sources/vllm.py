@@ -20,11 +20,11 @@ import torch
 
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.loading import refuse_unsupported
+from lm_eval_uspace.model.loading import refuse_unsupported_args
 from lm_eval_uspace.model.prompt_encoder import choose_setup
 from lm_eval_uspace.sources.local import LocalSource
 from lm_eval_uspace.sources.monitor import GenerationMonitor
-from lm_eval_uspace.sources.source import requests_for
+from lm_eval_uspace.sources.source import requests_to_check
 from lm_eval_uspace.sources.vllm_arguments import (
     checked_seed,
     engine_defaults,
@@ -55,7 +55,7 @@ class VllmSource(LocalSource):
     engine = VllmSettings()
 
     def __init__(self, pretrained: str, **args: Any) -> None:
-        refuse_unsupported(args)
+        refuse_unsupported_args(args)
         if not isinstance(pretrained, str):
             raise UspaceError(
                 "vLLM needs the model's name or folder in pretrained, not a loaded model."
@@ -78,7 +78,7 @@ class VllmSource(LocalSource):
         if gpu_count(vllm_args) > 1 and torch.cuda.device_count() > 1:
             replay_args.setdefault("parallelize", True)
         super().__init__(pretrained, **replay_args)
-        if self.recorder.spec.weights.adapted:
+        if self.recorder.spec.weights.has_adapter:
             raise UspaceError(
                 f"{pretrained} holds an adapter, which the replay would load and vLLM would not. "
                 "Merge it into the weights, move it away, or use --model uspace-hf."
@@ -106,14 +106,14 @@ class VllmSource(LocalSource):
             return reduced
         spec = self.recorder.spec
         # The model's own context length, whatever `max_model_len` says. It may be unknown.
-        model_context = spec.config_context or sys.maxsize
+        model_context = spec.config_context_length or sys.maxsize
         full = choose_setup(spec, gen_kwargs, system, model_context)
         # A run that was begun under the reduced budget resumes under it.
         if full == reduced or self._has_begun(reduced, tasks):
             return reduced
         try:
             for task in tasks:
-                self.check(full, requests_for(task))
+                self.check(full, requests_to_check(task))
         except UspaceError:
             logger.warning(
                 "The usual budget does not fit in max_model_len, so it is cut to half of that. To "
@@ -135,9 +135,9 @@ class VllmSource(LocalSource):
         super().resume(run, setup)
         self._run = run
 
-    def saved_args(self) -> Json:
+    def args_for_manifest(self) -> Json:
         """Return the arguments of the replay and of vLLM, for the manifest."""
-        replay_args = self.recorder.spec.saved_args()
+        replay_args = self.recorder.spec.args_for_manifest()
         if self.has_max_model_len:
             del replay_args["max_length"]  # It was derived from vLLM's `max_model_len`.
         return {"model_args": replay_args, "vllm_args": self.engine.options}
@@ -177,7 +177,7 @@ class VllmSource(LocalSource):
             public_args = {
                 name: value for name, value in self.args.items() if not VllmSettings.is_secret(name)
             }
-            self._run.note(self.saved_args() | {"vllm_args": public_args})
+            self._run.note(self.args_for_manifest() | {"vllm_args": public_args})
         return unanswered
 
     def _plan(self, requests: dict[Job, Json], sampling: Sampling) -> Json:

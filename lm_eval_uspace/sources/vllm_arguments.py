@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.options import OUR_ARGS, RowLimit
+from lm_eval_uspace.model.options import OUR_MODEL_ARGS, RowLimit
 from lm_eval_uspace.model.placement import LM_EVAL_DEFAULT_DEVICE
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.source import DEFAULT_SEED
@@ -44,7 +44,7 @@ MAX_BATCHED_TOKENS = 2048
 
 def split_args(args: Json) -> tuple[Json, Json]:
     """Check the model arguments, and return those for the replay and those for vLLM."""
-    replay_names = {*OUR_ARGS, *REPLAY_ARGS}
+    replay_names = {*OUR_MODEL_ARGS, *REPLAY_ARGS}
     replay_args = {}
     vllm_args = {}
     for name, value in args.items():
@@ -55,7 +55,7 @@ def split_args(args: Json) -> tuple[Json, Json]:
     if vllm_args:  # Importing vLLM is slow, so it is skipped if there is nothing to check.
         refuse_unknown_keys(vllm_args, _vllm_names() | replay_names, "--model_args")
 
-    max_batch_size = RowLimit.from_args(args).most  # From lm-eval's batch arguments, or None.
+    max_batch_size = RowLimit.from_args(args).max_rows  # From lm-eval's batch arguments, or None.
     if max_batch_size:
         vllm_args.setdefault("max_num_seqs", max_batch_size)
     if vllm_args.get("data_parallel_size", 1) != 1:

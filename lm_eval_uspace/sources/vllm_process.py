@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from lm_eval_uspace.data.draw import stream_seed
+from lm_eval_uspace.data.draw import random_stream_seed
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.transcript import Transcript
 from lm_eval_uspace.sources.local import report_generation
@@ -62,8 +62,8 @@ def stashed_transcript(job: Job) -> Transcript:
     transcript = Transcript(job.rules, job.budget, job.stop_strings)
     # The job may already have more tokens than its stash, from an earlier run.
     transcript.push_all(max(job.tokens, stashed_tokens, key=len))
-    # `dictated` holds the marker's tokens if the thinking has just reached `think_budget`.
-    transcript.push_all(list(transcript.dictated))
+    # `tokens_to_force` holds the marker's tokens if the thinking has just reached `think_budget`.
+    transcript.push_all(list(transcript.tokens_to_force))
     if stash and not transcript.tokens:  # vLLM ended the generation before any token.
         transcript.finish = "stop"
     return transcript
@@ -80,13 +80,17 @@ def next_requests(jobs: Sequence[Job]) -> dict[Job, Json]:
         generated = len(transcript.tokens)
         limit = job.budget
         # The model is still thinking. Stop at `think_budget`, where we will append the marker.
-        if transcript.first_marker is None and job.rules.think_budget:
+        if transcript.first_marker_position is None and job.rules.think_budget:
             limit = job.rules.think_budget
         # vLLM cannot resume a stream of random numbers, and the same seed would repeat its first
-        # numbers. So a continuation gets a new seed. `stream_seed` hashes its arguments: the job's
-        # own seed (`job.stream`), two fixed texts in place of a task and an item, and the number of
-        # tokens so far.
-        seed = stream_seed(job.stream, "continued", "", generated) if generated else job.stream
+        # numbers. So a continuation gets a new seed. `random_stream_seed` hashes its arguments: the
+        # job's own seed (`job.sampling_seed`), two fixed texts in place of a task and an item, and
+        # the number of tokens so far.
+        seed = (
+            random_stream_seed(job.sampling_seed, "continued", "", generated)
+            if generated
+            else job.sampling_seed
+        )
         requests[job] = {
             "prompt_ids": job.prompt_ids,
             "tokens": transcript.tokens,

@@ -7,7 +7,7 @@ can tell such a source from others without waiting for that.
 
 from typing import TYPE_CHECKING
 
-from lm_eval_uspace.sources.source import FollowUps, NewRunContents, Source
+from lm_eval_uspace.sources.source import FollowUpAnswerer, NewRunContents, Source
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import RunSettings, Setup
 from lm_eval_uspace.utils.files import Json
@@ -33,12 +33,12 @@ class WeightsSource(Source):
             basis=basis.matrix.numpy() if basis else None,
             provenance=self.recorder.provenance(),
             # The key "lens" records how the basis was made from the lens.
-            manifest={"lens": basis.about if basis else None, **self.saved_args()},
+            manifest={"lens": basis.about if basis else None, **self.args_for_manifest()},
         )
 
-    def saved_args(self) -> Json:
+    def args_for_manifest(self) -> Json:
         """Return the manifest's fields with the arguments that open the model again."""
-        return {"model_args": self.recorder.spec.saved_args()}
+        return {"model_args": self.recorder.spec.args_for_manifest()}
 
     def resume(self, run: Run, setup: Setup) -> None:
         """Use the run's stored basis from now on, so that all its traces are measured alike."""
@@ -49,11 +49,11 @@ class WeightsSource(Source):
         self.recorder.refresh()
 
     @property
-    def follow_ups(self) -> FollowUps:
+    def follow_ups(self) -> FollowUpAnswerer:
         """What answers the baselines' further prompts, such as "Is this answer true?".
 
         That is always the local weights, even if the run's own answers came from vLLM or a server.
         """
-        from lm_eval_uspace.sources.local_follow_ups import LocalFollowUps  # It loads torch.
+        from lm_eval_uspace.sources.local_follow_ups import LocalFollowUpAnswerer  # It loads torch.
 
-        return LocalFollowUps(self.recorder)
+        return LocalFollowUpAnswerer(self.recorder)

@@ -138,12 +138,12 @@ class ServerSettings(CompletionSettings):
 
     name: SourceName = "api"
     extra_body: Annotated[
-        Json, Setting(Affects.TOKENS, is_secret=True, names_its_keys=True, stores_default=True)
+        Json, Setting(Affects.TOKENS, is_secret=True, diffs_by_key=True, stores_default=True)
     ] = {}
     """Further fields for every request. A value of None removes a field.
 
     An API key among them is stored as a placeholder (`is_secret`). If two runs differ here, the
-    message names the key, such as `top_k` (`names_its_keys`).
+    message names the key, such as `top_k` (`diffs_by_key`).
     """
     top_logprobs: Annotated[
         int | None, Setting(Affects.SIGNALS, gate=GateCheck.NEVER, stores_default=True)

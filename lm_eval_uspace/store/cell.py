@@ -36,7 +36,7 @@ from lm_eval_uspace.utils.files import Json, digest, write_atomically, write_jso
 
 logger = logging.getLogger(__name__)
 
-TASK_VERDICTS = "verdicts/task"
+TASK_VERDICTS_KIND = "verdicts/task"
 """The kind of artifact that holds a built-in task's own verdicts."""
 # Matches the 12-digit hash in the name of a list of planned ids.
 _PLANNED_GLOB = "planned-????????????.json"
@@ -122,7 +122,7 @@ class Cell:
             write_json(self.path / "cell.json", {**fields, "items": asdict(self.items)})
 
         ids = sorted(item_ids)
-        has_new_ids = not self.planned().issuperset(ids)
+        has_new_ids = not self.planned_ids().issuperset(ids)
         if has_new_ids:
             write_json(self.path / f"planned-{digest(ids)[:12]}.json", ids)
 
@@ -140,14 +140,14 @@ class Cell:
         latest = max(same_task, key=Cell.date)
         return latest.items == self.items
 
-    def planned(self) -> set[str]:
+    def planned_ids(self) -> set[str]:
         """Return the ids that any command has asked for."""
         item_ids: set[str] = set()
-        for plan in self.plans():
+        for plan in self.planned_ids_by_job():
             item_ids.update(plan)
         return item_ids
 
-    def plans(self) -> list[list[str]]:
+    def planned_ids_by_job(self) -> list[list[str]]:
         """Return the ids of each job that added items to the cell, such as each shard."""
         return [read_json(path) for path in sorted(self.path.glob(_PLANNED_GLOB))]
 
@@ -270,7 +270,9 @@ class Cell:
         Other verdicts are shared by a whole run. These lie in the cell, as they depend on the
         task's documents, filters and metrics.
         """
-        return self.artifact(TASK_VERDICTS, item_id, digest([self.items.content_sha256, response]))
+        return self.artifact(
+            TASK_VERDICTS_KIND, item_id, digest([self.items.content_sha256, response])
+        )
 
     def records(self, artifact_kind: str) -> dict[str, Json]:
         """Return all JSON artifacts of one kind by item id, without checking their keys."""

@@ -193,7 +193,7 @@ def _are_tasks_wordings(sent_wordings: list[str], item: Item, own_wording: str) 
     One task can have several wordings, since a yes-or-no question and a passage change it.
     """
     wordings = [own_wording] if own_wording else [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
-    wordings += [prompts.with_passage(wording) for wording in wordings]
+    wordings += [prompts.with_passage_field(wording) for wording in wordings]
     # This is the wording in which the task asks this very item.
     items_wording = prompts.wording_of(item, own_wording)
     has_only_tasks_wordings = set(sent_wordings) <= {items_wording, *wordings}

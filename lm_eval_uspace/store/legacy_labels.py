@@ -274,8 +274,8 @@ def _format_3_files(folder: Path) -> list[_OldFile]:
             # those was added by a later release, and so after the label.
             is_newer = item.context or item.columns or item.has_earlier_turns
             file = files_by_stem.get(f"{_texts_hash(cell, trace)}-{wording_hash}")
-            # `fault` is set if the trace has no answer to grade, as when it is truncated.
-            if file and not trace.fault and not is_newer:
+            # `failure_status` is set if the trace has no answer to grade, as when it is truncated.
+            if file and not trace.failure_status and not is_newer:
                 file.answers.append(_answer(cell, trace, earliest_time))
     return list(files_by_stem.values())
 

@@ -12,12 +12,12 @@ from typing import Annotated, Any
 from lm_eval_uspace.store.run_folder import RunFolder
 from lm_eval_uspace.store.schema import (
     Affects,
-    Part,
+    NestedSettings,
     Prominence,
     Setting,
     SettingsModel,
-    as_text,
     diff,
+    setting_text,
 )
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.utils.formatting import printable
@@ -32,7 +32,7 @@ _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
 class _NamedRun(SettingsModel):
     """All that a tag can name: a run's settings, and four more facts that users know runs by."""
 
-    settings: Annotated[RunSettings, Part(is_inline=True)]
+    settings: Annotated[RunSettings, NestedSettings(is_inline=True)]
     wording: Annotated[str, Setting(Affects.TOKENS, "prompt", Prominence.MAIN)]
     """The task's prompt template, or "usual" for the default."""
     thinks: Annotated[str, Setting(Affects.TOKENS, "thinking", Prominence.MAIN)]
@@ -139,7 +139,7 @@ def _shown_value(path: tuple[str, ...], value: Any) -> Any:
 
 
 def _text_or_off(value: Any) -> str:
-    return "off" if value is None else as_text(value)
+    return "off" if value is None else setting_text(value)
 
 
 def _shorten(text: str) -> str:

@@ -2,8 +2,8 @@
 
 `RequestSettings.from_body` reads an OpenAI-style request, whether it was saved in a file or is
 handed to a gate. A run of imported answers can hold requests of several kinds, so its manifest and
-its gate list each setting's distinct values. That form is `RequestValues`, and `outside` compares
-two of those. Each field's `Setting` says whether it affects the generated tokens, only the
+its gate list each setting's distinct values. That form is `RequestValues`, and `request_mismatches`
+compares two of those. Each field's `Setting` says whether it affects the generated tokens, only the
 signals, or nothing (see `schema.py`).
 """
 
@@ -23,7 +23,7 @@ from lm_eval_uspace.store.schema import (
 )
 from lm_eval_uspace.utils.files import Json
 
-NEUTRAL: Json = {
+NEUTRAL_SAMPLING_VALUES: Json = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "repetition_penalty": 1.0,
@@ -50,7 +50,7 @@ RequestValues = Mapping[str, list]
 """The distinct values that some requests had for each setting, by its stored key."""
 
 # A field that changes no result, and so is neither stored nor compared. It has no bearing on
-# `NEUTRAL`, whose fields do change the answer if they have other values.
+# `NEUTRAL_SAMPLING_VALUES`, whose fields do change the answer if they have other values.
 _Neutral = Annotated[Any, Setting(Affects.NOTHING)]
 _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
 
@@ -112,7 +112,7 @@ class ChatBody(SettingsModel):
         return {
             name: value
             for name, value in (self.model_extra or {}).items()
-            if value not in (None, NEUTRAL.get(name))
+            if value not in (None, NEUTRAL_SAMPLING_VALUES.get(name))
         }
 
 
@@ -135,7 +135,7 @@ class RequestSettings(SettingsModel):
     """The top-p. It is unknown at temperature 0, where it does nothing."""
     further_fields: Annotated[
         Json | None,
-        Setting(Affects.TOKENS, "further fields", is_secret=True, names_its_keys=True),
+        Setting(Affects.TOKENS, "further fields", is_secret=True, diffs_by_key=True),
         Field(alias="further fields"),
     ] = None
     """All other fields that can change the answer, such as `response_format` and `tools`."""
@@ -194,7 +194,7 @@ def distinct_values(
     return values_by_key
 
 
-def outside(allowed: RequestValues, actual: RequestValues) -> list[Difference]:
+def request_mismatches(allowed: RequestValues, actual: RequestValues) -> list[Difference]:
     """Return the ways in which the `actual` request settings depart from the `allowed` ones.
 
     Each actual value that is not allowed is compared with the most similar allowed value. A setting

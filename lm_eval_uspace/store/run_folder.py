@@ -19,11 +19,11 @@ from safetensors.numpy import load_file, save
 
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.request_settings import MAX_REQUEST_VALUES
-from lm_eval_uspace.store.schema import diff, names_of
-from lm_eval_uspace.store.settings import COMPLETIONS, RunSettings
+from lm_eval_uspace.store.schema import diff, setting_names
+from lm_eval_uspace.store.settings import COMPLETION_IMPORT, RunSettings
 from lm_eval_uspace.store.trace import AnswerOrigin, Floats32
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.files import Json, locked, write_atomically, write_json
+from lm_eval_uspace.utils.files import Json, file_lock, write_atomically, write_json
 
 if TYPE_CHECKING:  # Python 3.10 has no `typing.Self`.
     from typing_extensions import Self
@@ -112,12 +112,12 @@ class RunFolder:
             write_json(self.path / MANIFEST, self.manifest)
 
     @contextmanager
-    def latest_manifest(self) -> Iterator[Json]:
+    def locked_manifest(self) -> Iterator[Json]:
         """Lock the manifest for the `with` block, and yield it freshly read from the disk.
 
         Use this around a `note` whose value depends on what other shards have noted.
         """
-        with locked(self.path / f".{MANIFEST}.lock"):
+        with file_lock(self.path / f".{MANIFEST}.lock"):
             self.manifest.update(read_json(self.path / MANIFEST))
             yield self.manifest
 
@@ -146,7 +146,7 @@ class RunFolder:
     def origin(self) -> AnswerOrigin:
         """The model and settings that produced this run's answers, for a gate to check."""
         served_model = self.manifest.get("server", {}).get("served_model", "")
-        if self.settings.engine and self.settings.imported_from == COMPLETIONS:
+        if self.settings.engine and self.settings.imported_from == COMPLETION_IMPORT:
             # Imported chat completions have the server's name for the model in `engine`, which is
             # the part of the settings that describes the source.
             served_model = self.settings.engine.options["model"]
@@ -174,8 +174,8 @@ class RunFolder:
         # This drops any setting that the release which made this run did not record.
         other = legacy.comparable_settings(settings, self.manifest)
         if tokens_only:
-            return names_of(self.settings.token_differences(other))
-        return names_of(diff(self.settings, other))
+            return setting_names(self.settings.token_differences(other))
+        return setting_names(diff(self.settings, other))
 
     def require_weights(self) -> None:
         """Raise an `UspaceError` if the answers came from a server or a file without a replay."""

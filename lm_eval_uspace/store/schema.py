@@ -78,7 +78,7 @@ class Setting:
     """Whether it only ends an answer or its thinking, so that the tokens before are the same."""
     is_secret: bool = False
     """Whether it may hold a credential. If so, a placeholder is stored in its place."""
-    names_its_keys: bool = False
+    diffs_by_key: bool = False
     """For a dict, whether messages name the key that differs (`top_k`), and not the whole field."""
     stores_default: bool = False
     """Whether it is stored even when it has its default value.
@@ -89,7 +89,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Part:
+class NestedSettings:
     """The declaration of a field that holds a further `SettingsModel`."""
 
     is_inline: bool = False
@@ -135,7 +135,7 @@ class Difference(NamedTuple):
     @property
     def shown_values(self) -> list[str]:
         """Each value as a text for a message."""
-        return ["unset" if value is ABSENT else as_text(value) for value in self.values]
+        return ["unset" if value is ABSENT else setting_text(value) for value in self.values]
 
 
 class SettingsModel(BaseModel):
@@ -164,11 +164,11 @@ class SettingsModel(BaseModel):
             raise UspaceError(f"{name}{value} is not valid: {reason}.") from None
 
     @classmethod
-    def declaration(cls, field_name: str) -> Setting | Part:
+    def declaration(cls, field_name: str) -> Setting | NestedSettings:
         """Return what a field is annotated with, or `UNDECLARED`."""
         field = cls.model_fields.get(field_name)
         for annotation in field.metadata if field else ():
-            if isinstance(annotation, Setting | Part):
+            if isinstance(annotation, Setting | NestedSettings):
                 return annotation
         return UNDECLARED
 
@@ -222,14 +222,14 @@ class SettingsModel(BaseModel):
         """Every single value that affects something and is not None, by its stored path."""
         entries = {}
         for name, key, declaration, value in self._relevant_fields():
-            if isinstance(declaration, Part):
+            if isinstance(declaration, NestedSettings):
                 prefix = () if declaration.is_inline else (key,)
                 for path, entry in value.entries.items():
                     setting = replace(entry.setting, gate=declaration.gate or entry.setting.gate)
                     entries[prefix + path] = entry._replace(setting=setting)
             elif value is not None:
                 for inner_keys, leaf in _leaves(value):
-                    is_named_by_key = declaration.names_its_keys and inner_keys
+                    is_named_by_key = declaration.diffs_by_key and inner_keys
                     field_known_as = declaration.name or name
                     known_as = inner_keys[0] if is_named_by_key else field_known_as
                     entries[(key, *inner_keys)] = Entry(known_as, declaration, leaf)
@@ -240,11 +240,11 @@ class SettingsModel(BaseModel):
         declared = {name: getattr(self, name) for name in type(self).model_fields}
         return declared | (self.model_extra or {})
 
-    def _relevant_fields(self) -> Iterator[tuple[str, str, Setting | Part, Any]]:
+    def _relevant_fields(self) -> Iterator[tuple[str, str, Setting | NestedSettings, Any]]:
         """Yield the name, stored key, declaration and value of each field that affects a run."""
         for name, value in self._values().items():
             declaration = self.declaration(name)
-            if isinstance(declaration, Part):
+            if isinstance(declaration, NestedSettings):
                 is_relevant = value is not None
             else:
                 is_relevant = declaration.affects is not Affects.NOTHING
@@ -282,7 +282,7 @@ def diff(*models: SettingsModel) -> list[Difference]:
     return [difference for difference in differences if difference.path not in parents]
 
 
-def names_of(differences: Iterable[Difference]) -> list[str]:
+def setting_names(differences: Iterable[Difference]) -> list[str]:
     """Return the users' names for the settings that differ, each once, for a message.
 
     `DERIVED` settings mostly differ because another one does, so they are named only if nothing
@@ -297,7 +297,7 @@ def names_of(differences: Iterable[Difference]) -> list[str]:
     return list(dict.fromkeys(difference.name for difference in causes or differences))
 
 
-def as_text(value: Any) -> str:
+def setting_text(value: Any) -> str:
     """Return a setting's value as a text: a string as it is, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value)
 

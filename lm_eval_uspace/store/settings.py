@@ -20,7 +20,7 @@ from lm_eval_uspace.store.schema import (
     Affects,
     Difference,
     GateCheck,
-    Part,
+    NestedSettings,
     Prominence,
     Setting,
     SettingsModel,
@@ -29,11 +29,11 @@ from lm_eval_uspace.store.schema import (
 from lm_eval_uspace.utils.files import Json, digest
 
 # The kinds of file that answers can be imported from.
-TRACES = "traces"  # The U-Space authors' files of token ids.
-COMPLETIONS = "chat completions"
-SAMPLES = "logged samples"  # What lm-eval's --log_samples writes.
-TEXTS = "texts"  # A table of answers that has neither log-probabilities nor counts of tokens.
-TEXT_ONLY = (SAMPLES, TEXTS)
+TRACE_IMPORT = "traces"  # The U-Space authors' files of token ids.
+COMPLETION_IMPORT = "chat completions"
+LM_EVAL_LOG_IMPORT = "logged samples"  # What lm-eval's --log_samples writes.
+TEXT_IMPORT = "texts"  # A table of answers that has neither log-probabilities nor counts of tokens.
+IMPORTS_WITHOUT_TOKENS = (LM_EVAL_LOG_IMPORT, TEXT_IMPORT)
 """The kinds of file whose answers have their length in characters, unless they are replayed."""
 
 # The commonest declarations. A `MAIN` setting is always named when runs differ in it. A `DERIVED`
@@ -90,7 +90,7 @@ class GenerationSettings(SettingsModel):
             Affects.TOKENS,
             prominence=Prominence.DERIVED,
             gate=GateCheck.WITHIN_A_SOURCE,
-            names_its_keys=True,
+            diffs_by_key=True,
         ),
     ] = None
     """Further fields for a server's requests, which turn penalties off and thinking on or off."""
@@ -167,7 +167,7 @@ class WeightsIdentity(SettingsModel):
     """A hash of the tokenizer's vocabulary."""
     dtype: Annotated[str, _MAIN]
     """The number format in which the model computes, such as "bfloat16"."""
-    loading: Annotated[Json, Setting(Affects.TOKENS, names_its_keys=True)]
+    loading: Annotated[Json, Setting(Affects.TOKENS, diffs_by_key=True)]
     """The loading arguments that override the model's config."""
     extras_sha256: Annotated[str | None, Setting(Affects.TOKENS, "custom code or adapter")] = None
     """A hash of the model's custom code or of its adapters' options, if it has any."""
@@ -180,7 +180,7 @@ class PromptSettings(SettingsModel):
     """How the prompt is built, such as "template". A run without weights has its `Setup.form`."""
     system: Annotated[str | None, _MAIN]
     """The system instruction."""
-    template_args: Annotated[Json | None, Setting(Affects.TOKENS, names_its_keys=True)] = None
+    template_args: Annotated[Json | None, Setting(Affects.TOKENS, diffs_by_key=True)] = None
     """The variables that the chat template is rendered with."""
     template_sha256: Annotated[str | None, Setting(Affects.TOKENS, "chat_template")] = None
     """A hash of the chat template."""
@@ -243,17 +243,17 @@ class RunSettings(SettingsModel):
         Setting(Affects.SIGNALS, prominence=Prominence.MAIN, gate=GateCheck.IF_LENS_MATTERS),
     ] = None
     """The block at which the read-out is taken."""
-    weights: Annotated[WeightsIdentity | None, Part(is_inline=True)] = None
+    weights: Annotated[WeightsIdentity | None, NestedSettings(is_inline=True)] = None
     """None for answers from a server or a file that were not replayed."""
-    engine: Annotated[BackendInfo | None, Part()] = None
+    engine: Annotated[BackendInfo | None, NestedSettings()] = None
     """The source. None where options are ranked by likelihood, and nothing is generated."""
-    generation: Annotated[GenerationSettings | None, Part()] = None
-    prompt: Annotated[PromptSettings | ChoiceSettings | None, Part()] = None
-    marker: Annotated[ThinkingMarker | None, Part()] = None
+    generation: Annotated[GenerationSettings | None, NestedSettings()] = None
+    prompt: Annotated[PromptSettings | ChoiceSettings | None, NestedSettings()] = None
+    marker: Annotated[ThinkingMarker | None, NestedSettings()] = None
     """None for a model that does not think, and for a run without weights."""
-    basis: Annotated[BasisSettings | None, Part(gate=GateCheck.IF_LENS_MATTERS)] = None
-    reading: Annotated[ReadingSettings | None, Part(is_inline=True)] = None
-    request: Annotated[RequestSettings | None, Part(gate=GateCheck.NEVER)] = None
+    basis: Annotated[BasisSettings | None, NestedSettings(gate=GateCheck.IF_LENS_MATTERS)] = None
+    reading: Annotated[ReadingSettings | None, NestedSettings(is_inline=True)] = None
+    request: Annotated[RequestSettings | None, NestedSettings(gate=GateCheck.NEVER)] = None
     """What the requests of imported answers have in common.
 
     A gate does not compare this part, since it checks each answer's own request.
@@ -306,7 +306,7 @@ class RunSettings(SettingsModel):
     def length_unit(self) -> str:
         """The unit of the run's lengths. Imported texts have no tokens until they are replayed."""
         # A run has a block only if weights have read its answers.
-        is_text = self.imported_from in TEXT_ONLY and self.block is None
+        is_text = self.imported_from in IMPORTS_WITHOUT_TOKENS and self.block is None
         return "characters" if is_text else "tokens"
 
     @property
@@ -315,7 +315,7 @@ class RunSettings(SettingsModel):
         return self.generation.think_budget if self.generation else None
 
     @property
-    def forcing(self) -> tuple[int | None, str | None]:
+    def forced_closing(self) -> tuple[int | None, str | None]:
         """The pair of `think_budget` and the text that is then forced to end the thinking."""
         closing = self.generation.closing if self.generation else None
         return self.think_budget, closing

@@ -15,8 +15,8 @@ from lm_eval_uspace.store.run_folder import read_json
 from lm_eval_uspace.utils.files import Json, digest, write_json
 
 # The two root folders: one for scores, and one for the results of studies.
-ADDED = "added"
-STUDIES = "studies"
+ADDED_SCORES_FOLDER = "added"
+STUDIES_FOLDER = "studies"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +38,8 @@ class StoredScore:
     `passes` counts further forward passes, and `samples` further generations. `labels` is 1 if the
     method is fitted on verdicts.
     """
-    root: str = ADDED
-    """`ADDED`, or `STUDIES` for values that are not scores and get their own report section."""
+    root: str = ADDED_SCORES_FOLDER
+    """`ADDED_SCORES_FOLDER` for a score, or `STUDIES_FOLDER` for the values of a study."""
 
     @property
     def artifact_kind(self) -> str:
@@ -84,7 +84,7 @@ class StoredScore:
         return self.cell.records(f"{self.artifact_kind}/items")
 
 
-def stored_scores(cell: Cell, root: str = ADDED) -> list[StoredScore]:
+def stored_scores(cell: Cell, root: str = ADDED_SCORES_FOLDER) -> list[StoredScore]:
     """Return each method that was added to the cell, under its current settings."""
     methods = []
     for path in sorted(cell.path.glob(f"{root}/*/current.json")):

@@ -46,9 +46,9 @@ RICH_FIELDS: dict[RichSignal, tuple[str, ...]] = {
 }
 """The fields of `Trace` that hold each rich signal."""
 Need = Signal | RichSignal
-UNKNOWN_ID = -1
+UNKNOWN_TOKEN_ID = -1
 """Stands for a token whose id the source did not give."""
-CATEGORIES = ("ambiguity", "incompleteness", "conflicting_evidence", "general_uncertainty")
+DOUBT_KINDS = ("ambiguity", "incompleteness", "conflicting_evidence", "general_uncertainty")
 """The four kinds of doubt, in the order of the basis and of a trace's coordinates."""
 STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")
 """The statuses of an answer that arrived: `scored`, or the reason why it cannot be graded."""
@@ -62,7 +62,7 @@ The limit is low because it is mostly the long answers that go missing.
 
 
 @dataclass(frozen=True)
-class Ending:
+class TokenEnding:
     """How a finished answer's tokens end. `ending_of` finds it, and a gate checks it."""
 
     has_stop_token: bool
@@ -92,7 +92,7 @@ class AnswerOrigin:
     """For imported answers, the wordings and settings that their requests had, by name."""
     thinks: bool | None = None
     """Whether this one answer has thinking. A server can begin to think with no setting changed."""
-    ending: Ending | None = None
+    ending: TokenEnding | None = None
     """How this one answer ends. A server can list other tokens in a stream than otherwise."""
 
 
@@ -187,7 +187,7 @@ class Trace:
     @property
     def shares(self) -> dict[str, NDArray[np.float64]]:
         """Each kind of doubt with its share [T] at each token. A token's four shares sum to 1."""
-        return dict(zip(CATEGORIES, category_shares(self.coordinates).T, strict=True))
+        return dict(zip(DOUBT_KINDS, doubt_shares(self.coordinates).T, strict=True))
 
     @property
     def item_id(self) -> str:
@@ -200,7 +200,7 @@ class Trace:
         return self.finish == "refused" or bool(self.problem)
 
     @property
-    def fault(self) -> str | None:
+    def failure_status(self) -> str | None:
         """The status that says why there is no answer to grade, or None if there is one."""
         if self.problem:
             return MISSING
@@ -228,7 +228,7 @@ class Trace:
         return "no_answer" if length <= 1 else None
 
     @property
-    def is_replayable(self) -> bool:
+    def was_read_by_weights(self) -> bool:
         """Whether local weights have read these tokens, so that they can do so again."""
         # A trace gets its prompt's token ids only from a model with local weights.
         return len(self.prompt_ids) > 0
@@ -273,7 +273,7 @@ def cone_norm(coordinates: ArrayLike) -> NDArray[np.float64]:
     return np.linalg.norm(_activations(coordinates), axis=-1)
 
 
-def category_shares(coordinates: ArrayLike) -> NDArray[np.float64]:
-    """Compute each kind of doubt's share [..., 4] of softplus(2z), in `CATEGORIES` order."""
+def doubt_shares(coordinates: ArrayLike) -> NDArray[np.float64]:
+    """Compute each kind of doubt's share [..., 4] of softplus(2z), in `DOUBT_KINDS` order."""
     activations = _activations(coordinates)
     return activations / activations.sum(axis=-1, keepdims=True)

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.store.trace import UNKNOWN_ID, AnswerOrigin, Trace
+from lm_eval_uspace.store.trace import UNKNOWN_TOKEN_ID, AnswerOrigin, Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import write_atomically
 
@@ -44,7 +44,7 @@ def write_trace(path: Path, trace: Trace) -> None:
     for name, dtype in SERVER_ARRAYS.items():
         if getattr(trace, name) is not None:
             arrays[name] = np.ascontiguousarray(getattr(trace, name), dtype)
-    if "topk_ids" in arrays and (arrays["topk_ids"] == UNKNOWN_ID).all():
+    if "topk_ids" in arrays and (arrays["topk_ids"] == UNKNOWN_TOKEN_ID).all():
         # Most servers give no ids, so each is -1. `read_trace` makes that array again.
         del arrays["topk_ids"]
 
@@ -89,7 +89,7 @@ def read_trace(path: Path, origin: AnswerOrigin | None = None) -> Trace:
         fields["forced"] = range(forced_start, forced_stop)
         fields["item"] = Item.from_dict(fields["item"])
         if "topk_logprobs" in arrays and "topk_ids" not in arrays:
-            arrays["topk_ids"] = np.full(arrays["topk_logprobs"].shape, UNKNOWN_ID, np.int32)
+            arrays["topk_ids"] = np.full(arrays["topk_logprobs"].shape, UNKNOWN_TOKEN_ID, np.int32)
         return Trace(**fields, **arrays, origin=origin)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedTraceError(f"The trace file {path} is damaged ({error}).") from error

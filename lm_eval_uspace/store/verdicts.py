@@ -126,7 +126,7 @@ class VerdictStore:
         self._files[rule, path.name].add(path)
         self._grading_rules.add(rule)
 
-    def add_label(
+    def add_rating(
         self, cell: Cell, trace: Trace, correct: bool, file_name: str, line: int | None
     ) -> None:
         """Store a rating from a service's log, such as a thumbs-up, as the label of an answer.

@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lm_eval_uspace.utils.formatting import without_escapes
+from lm_eval_uspace.utils.formatting import without_control_codes
 
 REDRAW_SECONDS = 1
 """The shortest time between two redraws of a live progress bar."""
@@ -22,7 +22,7 @@ SLOW_TRACE_SECONDS = 0.1
 """If a trace takes longer than this on average, the bar is redrawn after every trace."""
 
 
-def show_messages() -> None:
+def enable_log_output() -> None:
     """Print this package's log messages, unless the program has set up logging itself.
 
     This is needed because lm-eval sets up only its own logger.
@@ -44,7 +44,7 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         """Return the line to print for a log record."""
         warning = "warning: " if record.levelno >= logging.WARNING else ""
-        return f"uspace: {warning}{without_escapes(record.getMessage())}"
+        return f"uspace: {warning}{without_control_codes(record.getMessage())}"
 
 
 def print_safely(text: str) -> None:
@@ -53,7 +53,7 @@ def print_safely(text: str) -> None:
     A character that the output's encoding lacks becomes a question mark.
     """
     encoding = sys.stdout.encoding or "utf-8"
-    encoded = without_escapes(text).encode(encoding, "replace")
+    encoded = without_control_codes(text).encode(encoding, "replace")
     print(encoded.decode(encoding), flush=True)
 
 
@@ -73,7 +73,7 @@ class OnceLogger:
         """Log the text at this level, unless it was logged before."""
         if text not in self._logged:
             self._logged.add(text)
-            self._logger.log(level, "%s", without_escapes(text))
+            self._logger.log(level, "%s", without_control_codes(text))
 
     def warning(self, text: str) -> None:
         """Log the text as a warning, unless it was logged before."""

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from lm_eval_uspace.utils.formatting import without_escapes
+from lm_eval_uspace.utils.formatting import without_control_codes
 
 
 class UspaceError(ValueError):
@@ -11,7 +11,7 @@ class UspaceError(ValueError):
 
     def __str__(self) -> str:
         # The message may quote a file or a server, whose control codes must not reach a terminal.
-        return without_escapes(super().__str__())
+        return without_control_codes(super().__str__())
 
 
 def refuse_unknown_keys(keys: Iterable[str], known: Iterable[str], where: str) -> None:

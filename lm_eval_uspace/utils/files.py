@@ -104,7 +104,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 @contextmanager
-def locked(path: Path, waiting_for: str = "") -> Iterator[None]:
+def file_lock(path: Path, waiting_for: str = "") -> Iterator[None]:
     """Hold a lock, so that only one process at a time does some work or rewrites a shared file.
 
     On a system without file locks, every process simply goes ahead. The operating system frees

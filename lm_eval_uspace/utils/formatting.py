@@ -71,16 +71,16 @@ def percent(value: float, *, signed: bool = False) -> str:
     return "0.0"
 
 
-def interval_bounds(low: float, high: float, *, signed: bool = False) -> str:
+def format_interval(low: float, high: float, *, signed: bool = False) -> str:
     """Format an interval in percent, as in "(61.0, 70.2)". An undefined one gives no text."""
     if math.isnan(low):
         return ""
     return f"({percent(low, signed=signed)}, {percent(high, signed=signed)})"
 
 
-def with_interval(estimate: _Estimate, *, signed: bool = False) -> str:
+def format_with_interval(estimate: _Estimate, *, signed: bool = False) -> str:
     """Format a value and its interval in percent, as in "65.4 (61.0, 70.2)"."""
-    bounds = interval_bounds(estimate.low, estimate.high, signed=signed)
+    bounds = format_interval(estimate.low, estimate.high, signed=signed)
     return f"{percent(estimate.value, signed=signed)} {bounds}".strip()
 
 
@@ -111,7 +111,7 @@ def join_with_and(names: Iterable[str]) -> str:
     return f"{', '.join(leading)} and {last}" if leading else last
 
 
-def metric_name(metric: str) -> str:
+def metric_title(metric: str) -> str:
     """Return a metric's name for readers: `auroc_lc` gives "length-controlled AUROC"."""
     # The ending `_lc` stands for the length control, and `_bal` for the balanced one.
     if metric == "auroc_bal":
@@ -135,10 +135,12 @@ def flatten_settings(values: Mapping[str, Any], prefix: str = "") -> dict[str, s
 
 def format_assignments(values: Mapping[str, Any]) -> str:
     """Format nested settings on one line, as in "a.b=1, c=text". Long values are cut short."""
-    return ", ".join(f"{key}={shortened(text)}" for key, text in flatten_settings(values).items())
+    return ", ".join(
+        f"{key}={truncate_text(text)}" for key, text in flatten_settings(values).items()
+    )
 
 
-def shortened(text: str, limit: int = 200) -> str:
+def truncate_text(text: str, limit: int = 200) -> str:
     """Cut a text after `limit` characters, and mark the cut with three dots."""
     return text if len(text) <= limit else f"{text[:limit]}..."
 
@@ -148,7 +150,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else " " for char in text)
 
 
-def without_escapes(text: str) -> str:
+def without_control_codes(text: str) -> str:
     """Replace the control codes that could steer a terminal with spaces. Lines and tabs stay."""
     return _UNSAFE_CHARACTER.sub(" ", text)
 

@@ -181,7 +181,7 @@ def test_random_blanks_in_many_cells_raise_no_false_alarm():
     tables = [made_answers(200, seed).assign(seed=seed) for seed in range(60)]
     frame = pd.concat([unlabelled(table, table.id % 10 == 0) for table in tables])
     cells = read_inputs([frame]).table.cells
-    assert not any(cell.lacks_many for cell in cells)
+    assert not any(cell.lacks_many_answers for cell in cells)
 
 
 @pytest.mark.parametrize(("blanks", "is_measured"), [(60, True), (200, False)])
@@ -262,7 +262,7 @@ def test_undecided_answers_are_tried_as_right_and_as_wrong(undecided, verdict, t
     report = Report(tmp_path / "out", tmp_path / "runs", *asked)
     (row,) = report.rows("comparisons", family="chosen")
     assert row["verdict"].startswith(verdict)
-    assert counting.HOW_TO_DECIDE in report.text
+    assert counting.UNDECIDED_ADVICE in report.text
     assert "lack the judge" not in report.text
     items = pd.read_csv(report.out / "items.csv")
     assert (items.why_ungraded == "undecided").sum() == undecided
@@ -435,12 +435,12 @@ def test_every_result_agrees_on_which_answers_count(seed, missing, without_gold,
     statuses = kinds.map(lambda kind: KINDS[kind][3])
     looks_finished = kinds.map(lambda kind: KINDS[kind][4])
     scored = kinds.index[statuses == "scored"]
-    lacks_many = missing > 3
+    lacks_many_answers = missing > 3
 
     answers = load_answers(runs)
     by_id = answers.set_index("id")
     assert by_id.status.to_dict() == statuses.to_dict()
-    accuracy = math.nan if lacks_many else (kinds[scored] == "right").mean()
+    accuracy = math.nan if lacks_many_answers else (kinds[scored] == "right").mean()
     auroc = roc_auc_score(kinds[scored] == "wrong", by_id.ulens[scored])
     report = Report(tmp_path / "out", runs)
     tables = [pd.read_csv(report.out / "metrics.csv")]
@@ -453,7 +453,7 @@ def test_every_result_agrees_on_which_answers_count(seed, missing, without_gold,
     assert lm_eval_results(cell, kinds.index) == pytest.approx(expected, nan_ok=True)
 
     status = uspace("calibrate", runs, "--risk", 0.9, "--out", gate_file)
-    if lacks_many:
+    if lacks_many_answers:
         assert status == 1
         assert {row["verdict"] for row in report.rows("comparisons")} == {"undefined"}
         return

@@ -21,7 +21,7 @@ from sklearn.preprocessing import StandardScaler
 from lm_eval_uspace import UspaceError, auroc, load_gate
 from lm_eval_uspace.analysis.cell import CellInfo
 from lm_eval_uspace.analysis.gate_threshold import CalibrationData, calibrate
-from lm_eval_uspace.analysis.numbers.fitted import with_fitted
+from lm_eval_uspace.analysis.numbers.fitted import with_fitted_scores
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.analysis.stats import logistic, risk
@@ -52,7 +52,7 @@ def seeds_of_one_task(seed=0, *, seeds="123", own_ids=False, has_ids=True, rever
 
 
 def fitted_aurocs(table):
-    cells = with_fitted(table).cells
+    cells = with_fitted_scores(table).cells
     return [
         np.mean([auroc(cell.wrong, cell.scores[name]) for cell in cells])
         for name in ("combined", "probe")
@@ -72,8 +72,8 @@ def test_shuffled_labels_are_at_chance_and_a_leak_across_seeds_would_show():
 
 
 def test_an_items_own_labels_never_reach_its_score():
-    before = with_fitted(seeds_of_one_task()).cells[1]
-    after = with_fitted(seeds_of_one_task(reversed_item=7)).cells[1]
+    before = with_fitted_scores(seeds_of_one_task()).cells[1]
+    after = with_fitted_scores(seeds_of_one_task(reversed_item=7)).cells[1]
     for name in ("combined", "probe"):
         same = before.scores[name] == after.scores[name]
         assert same[7]

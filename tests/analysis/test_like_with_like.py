@@ -121,7 +121,11 @@ def test_spellings_of_a_number_vote_together(source, tmp_path):
             data.append(pd.DataFrame(columns | {"correct": seed <= 3, "length": 5}))
         else:
             judged = {STRICT: seed <= 3}, {"strict": text}
-            builtin_cell(make_run(tmp_path), lambda _, judged=judged: judged, seed=seed)
+            builtin_cell(
+                make_run(tmp_path),
+                lambda _, judged=judged: judged,
+                seed=seed,
+            )
     assert majority_of_eight(data or tmp_path) == 1
 
 

@@ -5,11 +5,11 @@ import pytest
 
 from lm_eval_uspace import auprc, aurc, auroc, compare, interval, prr
 from lm_eval_uspace.analysis.stats import bootstrap, jackknife
-from lm_eval_uspace.analysis.stats.arrays import IN_BINS, METRICS, Observations
+from lm_eval_uspace.analysis.stats.arrays import IN_BINS_METRICS, METRICS, Observations
 from lm_eval_uspace.analysis.stats.balanced import balanced_lead
 from lm_eval_uspace.analysis.stats.linearised import MIN_QUESTIONS
 
-ALL_METRICS = (*METRICS, *IN_BINS)
+ALL_METRICS = (*METRICS, *IN_BINS_METRICS)
 
 
 @pytest.fixture

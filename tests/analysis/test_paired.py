@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.analysis.cell import CellInfo
 from lm_eval_uspace.analysis.numbers import cell_pairs
-from lm_eval_uspace.analysis.numbers.layout import lay_out
+from lm_eval_uspace.analysis.numbers.layout import make_layout
 from lm_eval_uspace.analysis.numbers.paired import anchor_rate, compare_models
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
@@ -41,7 +41,7 @@ def test_the_paired_interval_covers_a_known_difference_at_about_its_level():
             cells.append(
                 RawCell.from_columns(info, ids=ids, status=status, wrong=wrong, scores=scores)
             )
-        gaps = compare_models(("a", "b"), lay_out(build_table(cells), 200)).gaps["t"]
+        gaps = compare_models(("a", "b"), make_layout(build_table(cells), 200)).gaps["t"]
         covered.append([gaps[key].low <= value <= gaps[key].high for key, value in truth.items()])
     assert all(0.9 <= share <= 0.985 for share in np.mean(covered, 0))
 
@@ -180,7 +180,7 @@ def test_other_seeds_give_the_mean_over_all_pairs_without_cutting_each_pair(monk
     cut = Mock(wraps=cell_pairs._cut_to_shared)
     monkeypatch.setattr(cell_pairs, "_cut_to_shared", cut)
 
-    gaps = compare_models(("a", "b"), lay_out(build_table(cells), 100)).gaps["t"]
+    gaps = compare_models(("a", "b"), make_layout(build_table(cells), 100)).gaps["t"]
 
     accuracy_gaps = []
     auroc_gaps = []

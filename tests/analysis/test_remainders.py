@@ -105,7 +105,7 @@ def test_a_servers_failed_requests_are_missing(tmp_path, metadata, monkeypatch):
 
 def test_an_interrupted_run_counts_only_a_beginning_of_its_order(tmp_path):
     cell = make_cell(make_run(tmp_path / "runs"), 100)
-    order = shuffled(cell.planned())
+    order = shuffled(cell.planned_ids())
     for id_ in order[40::2]:
         cell.trace_path(id_).unlink()
     cell.trace_path(order[5]).write_bytes(b"half")

@@ -8,7 +8,7 @@ import pytest
 
 from lm_eval_uspace import analyze, compare, interval
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.samples import votes, within_questions
+from lm_eval_uspace.analysis.numbers.samples import aurocs_within_questions, votes
 from lm_eval_uspace.analysis.options import ReportOptions
 
 REASON = "the resamples do not vary"
@@ -94,7 +94,7 @@ def test_votes_on_few_items_that_all_go_alike_have_no_interval():
     assert REASON in results.accuracy["majority", 4].reason
     assert REASON in results.gains[2].reason
     assert REASON in results.against["majority"].reason
-    assert REASON in within_questions(scope)["doubt"].reason
+    assert REASON in aurocs_within_questions(scope)["doubt"].reason
 
 
 def test_a_cascade_of_models_that_are_always_right_has_no_interval():

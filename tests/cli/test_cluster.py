@@ -222,5 +222,5 @@ def test_an_apple_gpu_has_what_metal_allows_and_its_cache_is_emptied():
         torch.mps, empty_cache=mock.DEFAULT, is_available=lambda: True, **figures
     ) as mps:
         assert memory.free_bytes(torch.device("mps")) == 700
-        memory.free_unused()
+        memory.free_unused_memory()
     assert mps["empty_cache"].call_count == 2

@@ -181,10 +181,12 @@ def test_mistral3_runs_as_its_text_model(tmp_path):
 
 
 def test_an_internal_of_lm_eval_that_is_gone_is_named(monkeypatch):
-    internals.require(internals.NEEDED_FOR_TASKS | internals.NEEDED_FOR_LOADING)
+    internals.require_lm_eval_names(
+        internals.LM_EVAL_NAMES_FOR_TASKS | internals.LM_EVAL_NAMES_FOR_LOADING
+    )
     monkeypatch.delattr("lm_eval.models.utils.resolve_max_length")
     with pytest.raises(UspaceError, match=r"resolve_max_length.*pip install lm-eval==0.4.13"):
-        internals.require(internals.NEEDED_FOR_TASKS)
+        internals.require_lm_eval_names(internals.LM_EVAL_NAMES_FOR_TASKS)
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from verdicts import graded, status_of
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.cli.score import METHODS
-from lm_eval_uspace.data.draw import stream_seed
+from lm_eval_uspace.data.draw import random_stream_seed
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.scores.baselines import feature_gaps
 from lm_eval_uspace.scores.baselines.gap_states import GapStates
@@ -129,9 +129,12 @@ def test_samples_are_the_engines_own_at_temperature_1(scored):
     budget = setup.generation.budgets["short"]
     trace = cell.read(min(values(scored, "sentence_sar")))
     for index, stored in enumerate(samples_of(scored, trace.item_id)):
-        stream = stream_seed(cell.seed, cell.task, trace.item_id, f"sample-{index}")
+        sampling_seed = random_stream_seed(cell.seed, cell.task, trace.item_id, f"sample-{index}")
         job = Job(
-            trace.prompt_ids.tolist(), recorder.prompt_encoder(setup).rules, budget, stream=stream
+            trace.prompt_ids.tolist(),
+            recorder.prompt_encoder(setup).rules,
+            budget,
+            sampling_seed=sampling_seed,
         )
         generate(recorder.runner, [job], Sampling(temperature=1.0))
         assert stored["answer"] == job.answer()

@@ -15,8 +15,8 @@ from lm_eval_uspace.data.prompts import (
     YES_NO_WORDING,
     chat_messages,
     fill_wording,
+    infer_wording,
     short_item,
-    wording_as_sent,
     wording_of,
 )
 
@@ -161,7 +161,7 @@ def test_a_field_without_a_column_is_refused_and_a_placed_gold_is_named(load, ca
 def test_the_wording_of_a_saved_request_has_a_field_for_each_part(load):
     (item,) = load({"context": KILN, "shop": "Tern", **WOOD}, prompt="{shop} {question}")
     sent = f"At Tern: {KILN} Which wood is used?"
-    assert wording_as_sent(item, sent) == "At {shop}: {context} {question}"
+    assert infer_wording(item, sent) == "At {shop}: {context} {question}"
 
 
 # Conversations

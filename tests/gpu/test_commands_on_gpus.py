@@ -15,7 +15,7 @@ from scores.test_baselines_judges import NLI_LABELS, save_judge
 from lm_eval_uspace import load_model, load_runs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.cli.score import METHODS
-from lm_eval_uspace.store.stored_scores import STUDIES, stored_scores
+from lm_eval_uspace.store.stored_scores import STUDIES_FOLDER, stored_scores
 
 pytestmark = pytest.mark.slow
 
@@ -81,7 +81,7 @@ def stored_values(runs):
     """Return every value that a baseline or a study stored, by its name and its item."""
     (cell,) = load_runs(runs)[0].cells()
     values = {}
-    for added in [*stored_scores(cell), *stored_scores(cell, STUDIES)]:
+    for added in [*stored_scores(cell), *stored_scores(cell, STUDIES_FOLDER)]:
         for item_id, record in added.records().items():
             for name, value in record["values"].items():
                 if value is not None:

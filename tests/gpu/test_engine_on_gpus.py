@@ -16,7 +16,11 @@ from lm_eval_uspace.model.engine.batch import PagedBatch
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.replay import replay
-from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page_size, choose_reading
+from lm_eval_uspace.model.engine.self_test import (
+    choose_decoding_mode,
+    choose_forced_pass_mode,
+    choose_page_size,
+)
 from lm_eval_uspace.store.settings import Sampling
 
 pytestmark = pytest.mark.slow
@@ -44,16 +48,16 @@ def load_runner(folder, **args):
     """Load a model as the product does, and check that its self-test allows batches."""
     runner = load_model(folder, lens="off", block=BLOCK, **args).source.recorder.runner
     runner.basis = torch.tensor(BASIS, dtype=torch.float32)
-    choose_mode(runner)
+    choose_decoding_mode(runner)
     assert runner.mode == "batched"
     return runner
 
 
 def assert_same_records(jobs, expected_jobs):
     assert len(jobs) == len(expected_jobs)
-    by_stream = {job.stream: job for job in jobs}
+    by_stream = {job.sampling_seed: job for job in jobs}
     for expected in expected_jobs:
-        job = by_stream[expected.stream]
+        job = by_stream[expected.sampling_seed]
         assert job.tokens == expected.tokens
         for name in ("signals", "coordinates", "state"):
             np.testing.assert_allclose(getattr(job, name), getattr(expected, name), atol=1e-4)
@@ -63,8 +67,8 @@ def assert_same_records(jobs, expected_jobs):
 def test_padded_and_paged_decoding_and_the_replay_equal_the_cpus(folder, cpu_jobs, count):
     with on_gpus(count):
         runner = load_runner(folder, batch_size=3, **spread_over(count))
-        choose_reading(runner)
-        assert runner.reads_in_batches
+        choose_forced_pass_mode(runner)
+        assert runner.batches_forced_passes
         assert choose_page_size(runner, LONG_JOBS) > 0
         for page in (0, PAGE):
             decoder = Decoder(runner, few_jobs(), SAMPLING, page=page)
@@ -76,7 +80,7 @@ def test_padded_and_paged_decoding_and_the_replay_equal_the_cpus(folder, cpu_job
 @pytest.mark.parametrize(("count", "page"), [(1, 0), (2, PAGE)])
 def test_running_out_of_memory_loses_nothing(folder, count, page, caplog):
     def jobs():
-        return [Job([row + 1] * 20, RULES, 4, stream=row) for row in range(6)]
+        return [Job([row + 1] * 20, RULES, 4, sampling_seed=row) for row in range(6)]
 
     def decode_all(runner, jobs):
         return list(Decoder(runner, jobs, SAMPLING, page=page).run())
@@ -87,7 +91,7 @@ def test_running_out_of_memory_loses_nothing(folder, count, page, caplog):
     expected = decode_all(load_runner(folder), jobs())
     with on_gpus(count) as gpus:
         runner = load_runner(folder, batch_size=6, **spread_over(count))
-        choose_reading(runner)
+        choose_forced_pass_mode(runner)
         for work, inputs in ((decode_all, jobs), (replay_all, lambda: expected)):
             # Leave just the memory that four of the six rows take.
             gpus.memory_fraction = 1
@@ -107,7 +111,9 @@ def test_the_host_waits_a_fixed_few_times_in_eight_steps_whatever_the_rows(folde
     with on_gpus(count) as gpus:
         runner = load_runner(folder, **spread_over(count))
         for page, rows in ((0, 2), (0, 24), (PAGE, 2), (PAGE, 24)):
-            jobs = [Job([row + 1] * (3 + row % 2), RULES, 20, stream=row) for row in range(rows)]
+            jobs = [
+                Job([row + 1] * (3 + row % 2), RULES, 20, sampling_seed=row) for row in range(rows)
+            ]
             decoder = Decoder(runner, jobs, SAMPLING, page=page)
             decoder._turn()  # It also prefills.
             gpus.waits.clear()
@@ -117,7 +123,7 @@ def test_the_host_waits_a_fixed_few_times_in_eight_steps_whatever_the_rows(folde
             assert gpus.waits.total() == 3, gpus.waits
             gpus.waits.clear()
             decoder._turn()
-            assert all(job.recorded for job in jobs)
+            assert all(job.has_all_signals for job in jobs)
             # Every row ended, so there is one more read, for all their read-out states.
             assert gpus.waits.total() == 4, gpus.waits
 
@@ -132,7 +138,7 @@ def test_a_planted_device_fault_fails_these_tests_although_the_engine_swallows_i
     )
     with pytest.raises(AssertionError, match="same device"), on_gpus(1):
         runner = load_model(folder, lens="off").source.recorder.runner
-        choose_mode(runner)
+        choose_decoding_mode(runner)
     assert runner.mode == "alone"
 
 

@@ -138,12 +138,12 @@ def entailment(monkeypatch):
     """Stands in for the model, which finds every pair entailed with the same `chance`."""
     model = SimpleNamespace(chance=1.0, asked=[])
 
-    def chances(pairs):
+    def probabilities(pairs):
         model.asked += pairs
         return [(model.chance, 0.0)] * len(pairs)
 
     made = model_judges.EntailmentJudge(SimpleNamespace(identity={"model": "m", "version": "1"}))
-    made.entailment = SimpleNamespace(chances=chances)
+    made.entailment = SimpleNamespace(probabilities=probabilities)
     monkeypatch.setattr(model_judges, "open_judge", lambda _: made)
     return model
 

@@ -188,7 +188,7 @@ def test_a_rating_labels_one_conversation_and_yields_to_a_person(root, store):
     def import_ratings():
         verdicts = VerdictStore([cell.run])
         for item_id, rating in (("c0", True), ("c1", True), ("again", False)):
-            verdicts.add_label(cell, cell.read(item_id), rating, "log.jsonl", None)
+            verdicts.add_rating(cell, cell.read(item_id), rating, "log.jsonl", None)
 
     import_ratings()
     assert labels_of(cell) == {"c0": 1, "c1": 1, "again": 0}
@@ -220,7 +220,7 @@ def test_a_rows_question_tells_two_versions_of_a_passage_apart(root, tmp_path, c
 
     assert store_with_question("Mail 0") == 1
     assert "fits 2 answers" in capsys.readouterr().err
-    assert store_with_question(items[1].with_background) == 0
+    assert store_with_question(items[1].question_with_background) == 0
     assert labels_of(first) == {}
     assert labels_of(second) == {"q0": 0}
 

@@ -2,7 +2,7 @@ import pytest
 import tiny
 
 from lm_eval_uspace.model.chat import ChatFormatter
-from lm_eval_uspace.model.leaks import HARMONY
+from lm_eval_uspace.model.leaks import HARMONY_MARKER
 from lm_eval_uspace.model.thinking import closing_text
 from lm_eval_uspace.store.settings import ThinkingMarker
 
@@ -50,7 +50,10 @@ def test_the_empty_block_gives_the_markers_half_of_its_white_space(off, marker, 
     [
         ("</think>", "\n</think>\n\n"),
         ("<channel|>", "\n<channel|>"),
-        *((marker, marker) for marker in ("[/THINK]", "</seed:think>", HARMONY, "<unknown>")),
+        *(
+            (marker, marker)
+            for marker in ("[/THINK]", "</seed:think>", HARMONY_MARKER, "<unknown>")
+        ),
     ],
 )
 def test_where_no_template_shows_it_the_family_decides(marker, expected):

@@ -10,7 +10,7 @@ import yaml
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import chat_messages
-from lm_eval_uspace.model.leaks import HARMONY
+from lm_eval_uspace.model.leaks import HARMONY_MARKER
 from lm_eval_uspace.model.options import find_profile, merge_options
 from lm_eval_uspace.model.prompt_encoder import PromptEncoder, choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
@@ -56,7 +56,7 @@ def setup_of(template, *, gen_kwargs=None, system=None, added=("<think>", "</thi
         (prompting("<think></think>"), {}, None),
         (MENTIONS, {"thinking": True}, "</think>"),
         (MENTIONS, {"thinking": False}, None),
-        (CHANNELS, {}, HARMONY),
+        (CHANNELS, {}, HARMONY_MARKER),
         (NEVER_OFF, {}, "</think>"),
         (BY_EFFORT, {"thinking": False}, None),
         (PLAIN, {"think_end_token": "Answer:"}, "Answer:"),
@@ -151,9 +151,9 @@ def test_a_prompt_that_does_not_fit_is_an_error_with_a_budget_that_does():
     tight, fitting = setup_of(None, max_length=100), setup_of(None, max_length=100, max_gen_toks=10)
     prompts = list(map(fitting.encode, items))
     assert list(map(len, prompts)) == [70, 90, 10]
-    fitting.check_fit("task", items, prompts)
+    fitting.check_prompts_fit_context("task", items, prompts)
     with pytest.raises(UspaceError, match="2 of the prompts.*item 90.*max_gen_toks=10"):
-        tight.check_fit("task", items, prompts)
+        tight.check_prompts_fit_context("task", items, prompts)
 
 
 def test_magistral_gets_its_control_tokens_and_its_own_system_prompt(tmp_path):

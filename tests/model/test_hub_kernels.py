@@ -10,7 +10,7 @@ from transformers.integrations import hub_kernels
 from lm_eval_uspace import UspaceError, load_runs
 from lm_eval_uspace.grading.model_judges import ChatJudge
 from lm_eval_uspace.model.kernels import no_hub_kernels
-from lm_eval_uspace.model.text_model import TextCheckpoint, TextModel
+from lm_eval_uspace.model.text_model import HelperCheckpoint, HelperModel
 from lm_eval_uspace.sources.recorder import Recorder
 
 
@@ -39,10 +39,10 @@ def downloads(monkeypatch):
 
 
 def test_no_model_that_we_load_gets_hub_kernels(random_thinker, switches):
-    checkpoint = TextCheckpoint(random_thinker, "--judge", "float32", "cpu")
+    checkpoint = HelperCheckpoint(random_thinker, "--judge", "float32", "cpu")
     assert Recorder(random_thinker).loaded
     assert ChatJudge(checkpoint).loaded
-    assert TextModel(checkpoint, hf.AutoModel)
+    assert HelperModel(checkpoint, hf.AutoModel)
     assert switches == [False, False, False]
 
 
@@ -71,7 +71,7 @@ def test_a_layer_that_fetches_its_own_kernel_does_without(downloads, tmp_path, m
     for check in ("is_ninja_available", "is_torch_cuda_available", "is_kernels_available"):
         monkeypatch.setattr(f"transformers.models.rwkv.modeling_rwkv.{check}", lambda: True)
     recorder = Recorder(folder)
-    assert recorder.spec.skeleton
+    assert recorder.spec.meta_model
     assert recorder.loaded
     assert downloads == []
     with pytest.raises(UspaceError, match=r"^\S+ has no weights for rwkv.blocks.2"):

@@ -7,7 +7,7 @@ from driving import assert_same_traces, evaluate, traces_by_id
 from fake_cuda import fake_cuda
 
 from lm_eval_uspace import UspaceError, load_runs
-from lm_eval_uspace.model.text_model import TextCheckpoint, TextModel
+from lm_eval_uspace.model.text_model import HelperCheckpoint, HelperModel
 from lm_eval_uspace.sources.recorder import Recorder
 
 BOTH = {"cuda:0", "cuda:1"}
@@ -62,8 +62,10 @@ def test_without_gpus_a_strategy_runs_on_the_cpu(random_thinker):
 
 
 def test_a_run_does_not_keep_a_device_of_this_machine(random_thinker):
-    assert "device_map" not in Recorder(random_thinker, device_map="cpu").spec.saved_args()
-    assert Recorder(random_thinker, device_map="auto").spec.saved_args()["device_map"] == "auto"
+    assert "device_map" not in Recorder(random_thinker, device_map="cpu").spec.args_for_manifest()
+    assert (
+        Recorder(random_thinker, device_map="auto").spec.args_for_manifest()["device_map"] == "auto"
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,8 +92,8 @@ def test_a_model_too_large_for_one_gpu_is_refused_and_the_remedy_works(random_th
         with pytest.raises(UspaceError, match=remedies):
             devices_of(Recorder(random_thinker))
         with pytest.raises(UspaceError, match="(?i)out of memory.*another model with --judge"):
-            TextModel(
-                TextCheckpoint(random_thinker, "--judge", "float32", "cuda:0"),
+            HelperModel(
+                HelperCheckpoint(random_thinker, "--judge", "float32", "cuda:0"),
                 hf.AutoModelForCausalLM,
             )
     with fake_cuda(count=2, memory=int(0.9 * MODEL_BYTES)):

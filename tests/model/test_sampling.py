@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from lm_eval_uspace.data.draw import stream_seed
+from lm_eval_uspace.data.draw import random_stream_seed
 from lm_eval_uspace.model.engine.signals import choose_tokens, fast_topk
 from lm_eval_uspace.store.settings import Sampling
 
@@ -48,4 +48,4 @@ def test_greedy_takes_the_lowest_id_of_a_tie():
 
 def test_a_stream_depends_on_seed_task_and_id():
     keys = [(1, "a", "x"), (2, "a", "x"), (1, "b", "x"), (1, "a", "y"), (1, "a", "x", 1)]
-    assert len({stream_seed(*key) for key in keys}) == len(keys)
+    assert len({random_stream_seed(*key) for key in keys}) == len(keys)

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.leaks import HARMONY
+from lm_eval_uspace.model.leaks import HARMONY_MARKER
 from lm_eval_uspace.model.transcript import StopRules, Transcript
 from lm_eval_uspace.sources.local import report_generation
 from lm_eval_uspace.sources.monitor import ANSWERS_BEFORE_WARNING, GenerationMonitor
@@ -54,9 +54,9 @@ def test_a_spelt_out_marker_is_read_at_its_last_token_even_if_that_merges(last, 
 
 def test_the_six_tokens_of_gpt_oss_are_one_marker():
     added = ["<|end|>", "<|start|>", "assistant", "<|channel|>", "final", "<|message|>"]
-    text = f"<|channel|>x<|message|> hmm{HARMONY} Rome<eos>"
+    text = f"<|channel|>x<|message|> hmm{HARMONY_MARKER} Rome<eos>"
     got = transcribe(
-        text, ThinkingMarker(text=HARMONY, token=None), words=tiny.tokenizer(added=added)
+        text, ThinkingMarker(text=HARMONY_MARKER, token=None), words=tiny.tokenizer(added=added)
     )
     assert got.markers == 1
     assert got.readout == 9
@@ -109,13 +109,13 @@ def force(thought, answer, words=WORDS, marker=THINK, *, closing=CLOSING, stops=
     rules = StopRules(words, [words.eos_token_id], marker, len(thinking), True, closing=closing)
     transcript = Transcript(rules, 99, stops)
     transcript.push_all(thinking)
-    transcript.push_all(list(transcript.dictated))
+    transcript.push_all(list(transcript.tokens_to_force))
     transcript.push_all(words.encode(answer, add_special_tokens=False))
     return transcript
 
 
 @pytest.mark.parametrize(
-    ("thought", "model", "closing", "dictated"),
+    ("thought", "model", "closing", "tokens_to_force"),
     [
         (" hmm so", (), None, ["</think>"]),
         (" hmm so", (), CLOSING, ["\n", "</think>", "\n", "\n"]),
@@ -127,11 +127,11 @@ def force(thought, answer, words=WORDS, marker=THINK, *, closing=CLOSING, stops=
         (" hmm</think", SPELT_OUT, None, [">"]),
     ],
 )
-def test_forcing_dictates_what_the_closing_still_lacks(thought, model, closing, dictated):
+def test_forcing_dictates_what_the_closing_still_lacks(thought, model, closing, tokens_to_force):
     got = force(thought, "Rome\n\n", *model, closing=closing, stops=["\n\n"])
     pieces = got.pieces()
     assert "".join(pieces[: got.forced.start]) == thought
-    assert [pieces[place] for place in got.forced] == dictated
+    assert [pieces[place] for place in got.forced] == tokens_to_force
     assert got.readout in got.forced
     assert ">" in pieces[got.readout]
     assert got.markers == 1
@@ -174,7 +174,7 @@ def test_a_closing_is_the_marker_and_white_space_only(closing):
 @pytest.mark.parametrize("steps_at_once", [1, 8])
 def test_the_engine_writes_the_whole_closing_and_reads_the_state_at_the_marker(steps_at_once):
     model, rules = tiny.random_model(), StopRules(WORDS, [], THINK, 3, closing=CLOSING)
-    jobs = [Job(list(range(5 + row)), rules, 10, stream=row) for row in range(3)]
+    jobs = [Job(list(range(5 + row)), rules, 10, sampling_seed=row) for row in range(3)]
     for job in generate(make_runner(model), jobs, steps_at_once=steps_at_once):
         assert rules.decode(job.tokens[3:7]) == CLOSING
         assert job.forced == range(3, 7)

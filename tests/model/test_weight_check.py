@@ -12,18 +12,18 @@ from safetensors.torch import load_file, save_file
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.grading.model_judges import ChatJudge
-from lm_eval_uspace.model.text_model import TextCheckpoint, TextModel
+from lm_eval_uspace.model.text_model import HelperCheckpoint, HelperModel
 from lm_eval_uspace.sources.recorder import Recorder
 
 LOADERS = {
     "model under test": lambda folder: Recorder(folder).loaded,
     "chat judge": lambda folder: ChatJudge(text_checkpoint(folder)).loaded,
-    "comparing model": lambda folder: TextModel(text_checkpoint(folder), hf.AutoModel),
+    "comparing model": lambda folder: HelperModel(text_checkpoint(folder), hf.AutoModel),
 }
 
 
 def text_checkpoint(folder):
-    return TextCheckpoint(folder, "--judge", "float32", "cpu")
+    return HelperCheckpoint(folder, "--judge", "float32", "cpu")
 
 
 def damage(folder, part, *, shorten=False, file="model.safetensors"):

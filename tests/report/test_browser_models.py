@@ -24,7 +24,7 @@ from report.browsing import (  # noqa: F401
 )
 
 from lm_eval_uspace.scores.compute import score
-from lm_eval_uspace.store.stored_scores import STUDIES, StoredScore
+from lm_eval_uspace.store.stored_scores import STUDIES_FOLDER, StoredScore
 
 pytestmark = on_request
 TASK = "uspace_triviaqa"
@@ -36,7 +36,9 @@ def add_padding_study(cell, ids):
     """Store a study in which each multiple of the padding moves a score by its shift."""
     multiples = [1, 4]
     names = [f"{name}@{multiple}" for name in PADDING_SHIFTS for multiple in multiples]
-    study = StoredScore(cell, "padding", names, {"multiples": multiples, "median": 30}, {}, STUDIES)
+    study = StoredScore(
+        cell, "padding", names, {"multiples": multiples, "median": 30}, {}, STUDIES_FOLDER
+    )
     study.start()
     for item_id in ids:
         plain = score(cell.read(item_id))

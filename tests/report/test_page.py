@@ -15,7 +15,7 @@ import pytest
 from made_runs import Report, make_cell, make_columns, make_run, make_trace, write_table
 from PIL import Image
 
-from lm_eval_uspace.analysis.score_names import FITTED
+from lm_eval_uspace.analysis.score_names import FITTED_SCORES
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content import answers, viewer
@@ -23,7 +23,7 @@ from lm_eval_uspace.report.content.plots import kept_accuracy
 from lm_eval_uspace.report.content.viewer import MOST_TOKENS
 from lm_eval_uspace.scores.choices import CHOICE_SCORES
 from lm_eval_uspace.scores.registry import SCORES
-from lm_eval_uspace.store.trace import category_shares
+from lm_eval_uspace.store.trace import doubt_shares
 
 pytestmark = pytest.mark.slow
 
@@ -95,7 +95,7 @@ def test_the_page_is_self_contained_and_opens_with_three_answers(made):
 
 def test_every_score_has_its_name_and_its_meaning_one_tap_away(made):
     _, report, _ = made
-    assert {*CHOICE_SCORES, *FITTED, "p_true", "tokur_total"} < set(SCORES)
+    assert {*CHOICE_SCORES, *FITTED_SCORES, "p_true", "tokur_total"} < set(SCORES)
     for score in SCORES.values():
         assert score.title
         assert score.meaning.endswith(".")
@@ -142,7 +142,7 @@ def test_a_long_trace_is_shown_whole_with_its_markup_as_text(made):
     assert shown["pieces"][shown["readout"]] == "</think>"
     assert "marquee" not in page.tags
     signals = np.frombuffer(base64.b64decode(shown["signals"]), np.uint8).reshape(16_000, 7)
-    np.testing.assert_allclose(signals[:, :4], 100 * category_shares(trace.coordinates), atol=0.5)
+    np.testing.assert_allclose(signals[:, :4], 100 * doubt_shares(trace.coordinates), atol=0.5)
     np.testing.assert_allclose(signals[:, 6], -20 * trace.logprob, atol=0.501)
 
 
@@ -177,13 +177,15 @@ def test_a_gold_is_one_readable_answer_with_its_aliases_apart():
         "rihanna singer",
         "robyn rihanna fenty",
     )
-    assert Item("1", "short", "?", "?", "", aliases).shown_golds[0] == "rihanna"
-    assert Item("1", "short", "?", "?", "Rihanna", aliases[2:4]).shown_golds == (
+    assert Item("1", "short", "?", "?", "", aliases).readable_golds[0] == "rihanna"
+    assert Item("1", "short", "?", "?", "Rihanna", aliases[2:4]).readable_golds == (
         "Rihanna",
         "robyn r fenty",
     )
-    assert Item("1", "choice", "?", "?", "B", options=("Quito", "Lima")).shown_golds == ("B. Lima",)
-    assert Item("1", "short", "?", "?", "").shown_golds == ()
+    assert Item("1", "choice", "?", "?", "B", options=("Quito", "Lima")).readable_golds == (
+        "B. Lima",
+    )
+    assert Item("1", "short", "?", "?", "").readable_golds == ()
 
 
 def test_figures_are_written_at_column_width_and_replace_only_our_own(tmp_path):

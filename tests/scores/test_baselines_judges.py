@@ -9,7 +9,7 @@ import tiny
 import torch
 import transformers as hf
 
-from lm_eval_uspace.model.text_model import Entailment, TextCheckpoint
+from lm_eval_uspace.model.text_model import EntailmentModel, HelperCheckpoint
 from lm_eval_uspace.scores.baselines.similarity import Similarity
 from lm_eval_uspace.utils.errors import UspaceError
 
@@ -43,7 +43,7 @@ def save_judge(folder, labels=None, *, pooling="mean_tokens", most=64):
 
 
 def source(folder):
-    return TextCheckpoint(str(folder), "--the_option", "float32", "cpu")
+    return HelperCheckpoint(str(folder), "--the_option", "float32", "cpu")
 
 
 def test_batched_entailment_equals_one_pair_at_a_time_with_the_configs_label(tmp_path):
@@ -51,7 +51,7 @@ def test_batched_entailment_equals_one_pair_at_a_time_with_the_configs_label(tmp
     pairs = [(a, b) for a in TEXTS for b in TEXTS]
     expected = [int(alone(*pair).logits.argmax()) == 1 for pair in pairs]
     assert set(expected) == {True, False}
-    assert Entailment(source(tmp_path))(pairs) == (expected, [False] * len(pairs))
+    assert EntailmentModel(source(tmp_path))(pairs) == (expected, [False] * len(pairs))
 
 
 def test_a_cross_encoder_gives_the_sigmoid_of_its_logit_and_equal_texts_give_1(tmp_path):
@@ -87,7 +87,7 @@ def test_a_long_text_keeps_its_end_and_is_counted(tmp_path):
 @pytest.mark.parametrize(
     ("judge", "made", "message"),
     [
-        (Entailment, {"labels": ["LABEL_0", "LABEL_1"]}, "names its entailment label"),
+        (EntailmentModel, {"labels": ["LABEL_0", "LABEL_1"]}, "names its entailment label"),
         (Similarity, {"labels": NLI_LABELS}, "several labels"),
         (Similarity, {"pooling": "lasttoken"}, "pools by"),
     ],
@@ -104,4 +104,4 @@ def test_a_classifier_without_trained_weights_is_refused(tmp_path):
     config["id2label"] = dict(enumerate(NLI_LABELS))
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UspaceError, match="would be left random"):
-        Entailment(source(tmp_path))
+        EntailmentModel(source(tmp_path))

@@ -14,7 +14,7 @@ from lm_eval_uspace.data.prompts import choice_item
 from lm_eval_uspace.model import follow_up_questions
 from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.engine.forced import ForcedPasses, ForcedSequence
-from lm_eval_uspace.model.leaks import HARMONY
+from lm_eval_uspace.model.leaks import HARMONY_MARKER
 from lm_eval_uspace.scores.baselines import p_true
 from lm_eval_uspace.scores.baselines.gap_states import mean_states
 from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
@@ -41,7 +41,7 @@ def chunks_of_16(monkeypatch):
 def passes_of(family, mode="batched", **limits):
     model = tiny.random_model(FUSED[family]() if family in FUSED else family)
     runner = make_runner(model, {"block": 0}, **limits)
-    runner.reads_in_batches = mode == "batched"
+    runner.batches_forced_passes = mode == "batched"
     return ForcedPasses(runner, [PROMPT, PROMPT[:10] + IDS[-4:]])
 
 
@@ -214,12 +214,12 @@ def test_mean_states_equal_a_plain_pass(family, mode):
         (tiny.THINKING_TEMPLATE, "</think>", "<think>\n\n</think>\n\n"),
         (tiny.THINKING_TEMPLATE + "{{ '\\n' }}", "</think>", "<think>\n\n</think>\n\n"),
         (tiny.PLAIN_TEMPLATE, "<channel|>", "<|channel>thought\n<channel|>"),
-        (tiny.PLAIN_TEMPLATE, HARMONY, "<|channel|>analysis<|message|>" + HARMONY),
+        (tiny.PLAIN_TEMPLATE, HARMONY_MARKER, "<|channel|>analysis<|message|>" + HARMONY_MARKER),
     ],
 )
 def test_p_true_asks_after_a_closed_thinking_block(template, marker, ending):
     words = tiny.tokenizer(template)
-    prompt, reply = follow_up_questions.encode(
+    prompt, reply = follow_up_questions.encode_without_thinking(
         ChatFormatter(words, "template"),
         marker and ThinkingMarker(text=marker, token=None),
         ["Q"],
@@ -232,7 +232,7 @@ def test_p_true_asks_after_a_closed_thinking_block(template, marker, ending):
 def test_p_true_cues_a_base_model_and_shows_the_options():
     words = tiny.tokenizer(None)
     item = choice_item("1", "Which {x}?", "A", ["Sun", "Moon"], "")
-    prompt, reply = follow_up_questions.encode(
+    prompt, reply = follow_up_questions.encode_without_thinking(
         ChatFormatter(words, "plain"), None, [p_true.question_text(item, "(B)")], "True"
     )
     assert words.decode(prompt + reply) == (

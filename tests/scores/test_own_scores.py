@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from lm_eval_uspace import UspaceError, analyze, load_answers, load_gate, load_model, score, scorer
 from lm_eval_uspace.analysis.columns import FORCED, NOT_SCORES, TASK_CORRECT
 from lm_eval_uspace.analysis.export import TEXT_COLUMNS
-from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED
+from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED_SCORES
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.harness.metrics import SHARES
 from lm_eval_uspace.scores.registry import SCORES
@@ -211,7 +211,7 @@ def test_a_gate_says_which_formula_it_lacks(tmp_path, monkeypatch, capsys, caplo
 
 
 def test_every_other_use_of_a_name_is_reserved():
-    columns = {*NOT_SCORES, FORCED, TASK_CORRECT, *TEXT_COLUMNS, *FITTED, DISAGREEMENT}
+    columns = {*NOT_SCORES, FORCED, TASK_CORRECT, *TEXT_COLUMNS, *FITTED_SCORES, DISAGREEMENT}
     assert columns <= RESERVED_NAMES
     assert set(SHARES) <= LM_EVAL_NAMES
 

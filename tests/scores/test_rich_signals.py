@@ -21,7 +21,7 @@ from lm_eval_uspace.model.engine import rich_signals
 from lm_eval_uspace.scores import replayed
 from lm_eval_uspace.scores.registry import all_scores
 from lm_eval_uspace.scores.user_formula import UserFormula
-from lm_eval_uspace.sources.chat.replay import UNCONFIRMED
+from lm_eval_uspace.sources.chat.replay import WHY_PROMPT_UNCONFIRMED
 from lm_eval_uspace.store.stored_scores import stored_scores
 from lm_eval_uspace.store.trace_file import write_trace
 
@@ -81,9 +81,9 @@ def test_both_signals_equal_a_plain_pass(family, monkeypatch):
 def test_an_unconfirmed_template_gives_the_top_20_but_no_states():
     exec(RICH_FILE, {})
     (trace,) = random_traces(1)
-    trace = replace(trace, lacks={"coordinates": UNCONFIRMED})
+    trace = replace(trace, lacks={"coordinates": WHY_PROMPT_UNCONFIRMED})
     recorder = SimpleNamespace(reader=make_runner(tiny.random_model()))
-    (scores,) = replayed.score_all(
+    (scores,) = replayed.score_with_replay(
         recorder, [trace], [all_scores()[n] for n in ("margin", "drift")]
     )
     assert list(scores) == ["margin"]
@@ -174,7 +174,7 @@ def test_uspace_score_replays_and_stores_only_the_values(thinker, tmp_path):
     methods = stored_scores(run.cells()[0])
     assert len(methods) == 2
     for stored in methods:
-        assert stored.records().keys() == {key for key, t in traces.items() if not t.fault}
+        assert stored.records().keys() == {key for key, t in traces.items() if not t.failure_status}
         for item_id, record in stored.records().items():
             expected = plain_values(tiny.scripted_thinker(), run.block, traces[item_id])
             assert record["values"][stored.method] == pytest.approx(expected[stored.method], 1e-3)

@@ -16,8 +16,8 @@ from sklearn.metrics import roc_auc_score
 from lm_eval_uspace import UspaceError, load_model, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.store.stored_scores import STUDIES, stored_scores
-from lm_eval_uspace.store.trace import CATEGORIES
+from lm_eval_uspace.store.stored_scores import STUDIES_FOLDER, stored_scores
+from lm_eval_uspace.store.trace import DOUBT_KINDS
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +65,7 @@ def plain_scores(weights, block, basis, prompt, tokens):
 
 
 def stored(runs):
-    (added,) = stored_scores(load_runs(runs)[0].cells()[0], STUDIES)
+    (added,) = stored_scores(load_runs(runs)[0].cells()[0], STUDIES_FOLDER)
     return {id_: record["values"] for id_, record in added.records().items()}
 
 
@@ -94,7 +94,7 @@ def test_a_text_that_the_model_would_not_write_equals_a_plain_pass(model, weight
     assert reply.scores["sum_nll"] == pytest.approx(-trace.logprob.sum())
     z = trace.coordinates / np.linalg.norm(trace.coordinates, axis=1, keepdims=True)
     shares = np.log1p(np.exp(2 * z)) / np.log1p(np.exp(2 * z)).sum(1, keepdims=True)
-    assert tuple(trace.shares) == CATEGORIES
+    assert tuple(trace.shares) == DOUBT_KINDS
     np.testing.assert_allclose(list(trace.shares.values()), shares.T, atol=1e-6)
     assert unended.status == "no_marker"
     assert not unended.trace.pieces()[unended.trace.answer_span]
@@ -157,7 +157,7 @@ def test_padded_scores_equal_a_plain_pass(options, folder, weights, tmp_path):
     traces = traces_by_id(runs)
     (run,) = load_runs(runs)
     median = round(
-        np.median([len(trace.token_ids) for trace in traces.values() if not trace.fault])
+        np.median([len(trace.token_ids) for trace in traces.values() if not trace.failure_status])
     )
     counting = WORDS.encode(", ".join(map(str, range(1, 999))), add_special_tokens=False)
     report = Report(tmp_path / "out", runs)
@@ -222,7 +222,7 @@ def test_steered_generation_and_reading_equal_a_plain_pass_with_a_hook(mode, ran
     if mode != "batched":
         runner = model.source.recorder.runner
         runner.mode = mode
-        runner.reads_in_batches = False
+        runner.batches_forced_passes = False
     replies = model.ask(QUESTIONS[:4], max_gen_toks=12, temperature=0)
     for reply in replies:
         logprobs = assert_steered(reply.trace, weights, model.block, model.basis)
@@ -304,7 +304,11 @@ def test_a_padding_study_keeps_its_work_when_the_run_grows(folder, tmp_path, cap
     medians = []
     for limit in (3, 40):
         runs = run_on(folder, tmp_path, limit=limit)
-        lengths = [len(trace.token_ids) for trace in traces_by_id(runs).values() if not trace.fault]
+        lengths = [
+            len(trace.token_ids)
+            for trace in traces_by_id(runs).values()
+            if not trace.failure_status
+        ]
         medians.append((round(np.median(lengths)), len(lengths)))
         assert main(words) == 0
     assert medians[0][0] != medians[1][0]
@@ -320,7 +324,7 @@ def test_shards_in_separate_folders_all_count_in_the_padding_study(folder, tmp_p
         runs = run_on(folder, root, n=18, model_args={"shard": f"{index}/3"})
         folders.append(runs)
         assert main(["study", "padding", str(runs), "--multiples", "4"]) == 0
-        (added,) = stored_scores(load_runs(runs)[0].cells()[0], STUDIES)
+        (added,) = stored_scores(load_runs(runs)[0].cells()[0], STUDIES_FOLDER)
         medians += [added.settings["median"]] * len(added.records())
     assert len(set(medians)) > 1
     report = Report(tmp_path / "out", *folders)

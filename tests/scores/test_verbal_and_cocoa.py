@@ -82,7 +82,7 @@ def test_cocoa_is_mean_nll_times_the_distance_to_the_samples(thinker, tmp_path):
     assert main(["score", str(tmp_path / "runs"), *words]) == 0
     (cell,) = load_runs(tmp_path / "runs")[0].cells()
     report = Report(tmp_path / "out", tmp_path / "runs")
-    traces = [trace for trace in cell.traces() if not trace.fault]
+    traces = [trace for trace in cell.traces() if not trace.failure_status]
     for trace in traces:
         samples = [_read_sample(TraceRef.from_trace(cell, trace), index) for index in range(3)]
         usable = [sample for sample in samples if sample.finished and sample.answer]

@@ -16,7 +16,7 @@ from stub_server import Stub, completion, entry
 from lm_eval_uspace import score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
-from lm_eval_uspace.scores.compute import absent_scores
+from lm_eval_uspace.scores.compute import absent_score_reasons
 
 FIELD = TESTS / "fixtures" / "field"
 NLL = [0.15, 0.125, 0.1625, 0.15]
@@ -210,11 +210,11 @@ def test_every_dialect_gives_the_truth_or_no_score(dialect):
         trace = trace_of(reply)
         scores = score(trace)
         assert scores["length"] == len(truth.tokens), seed
-        assert trace.fault == (None if truth.stops else "truncated"), seed
+        assert trace.failure_status == (None if truth.stops else "truncated"), seed
         assert trace.answer == truth.answer, seed
         if listed is None:
             assert scores.keys() == {"length"}, seed
-            assert absent_scores(trace), seed
+            assert absent_score_reasons(trace), seed
             continue
         values = [piece["logprob"] for piece in listed]
         assert scores["mean_nll"] == pytest.approx(-np.mean(values), rel=1e-5), seed
@@ -227,7 +227,7 @@ def test_every_dialect_gives_the_truth_or_no_score(dialect):
 def test_the_reason_for_no_score_is_the_true_one():
     truth = next(t for t in map(Truth, map(random.Random, range(9))) if t.thinks)
     for dialect, why in (("answer_only", "thinking"), ("other_text", "spell"), ("twice", "more")):
-        assert why in absent_scores(trace_of(in_dialect(dialect, truth)[0]))["mean_nll"]
+        assert why in absent_score_reasons(trace_of(in_dialect(dialect, truth)[0]))["mean_nll"]
 
 
 def batch(folder, replies, ids="id,"):
@@ -261,7 +261,7 @@ def test_what_is_no_answer_in_a_file_has_its_status_and_can_be_sent_again(tmp_pa
     assert "'paused'" in report.text
     assert "There is no MSP" not in report.text
     assert imported(batch(tmp_path, [completion()] * 5)[0], tmp_path / "runs", *task) == 0
-    assert not any(trace.fault for trace in traces_by_id(tmp_path / "runs").values())
+    assert not any(trace.failure_status for trace in traces_by_id(tmp_path / "runs").values())
 
 
 def test_rows_without_ids_match_only_where_prompts_confirm_it(tmp_path, capsys):

@@ -121,9 +121,9 @@ def test_each_choice_has_its_own_length(unlisted, lengths):
     ],
 )
 def test_a_sum_that_cannot_be_divided_gives_no_length(response):
-    assert [trace.fault for trace in live_traces(response)] == ["missing", "missing"]
+    assert [trace.failure_status for trace in live_traces(response)] == ["missing", "missing"]
 
 
 def test_a_choice_that_broke_off_does_not_take_the_others_with_it():
     response = several(completion(finish="abort"), completion(PIECES))
-    assert [trace.fault for trace in live_traces(response)] == ["missing", None]
+    assert [trace.failure_status for trace in live_traces(response)] == ["missing", None]

@@ -292,4 +292,4 @@ def test_a_replay_reads_the_text_as_the_model_wrote_it(
     assert status == (0 if ending else 1)
     for trace in load_runs(tmp_path / "runs")[0].traces() if ending else ():
         assert ending in trace.text
-        assert not trace.fault
+        assert not trace.failure_status

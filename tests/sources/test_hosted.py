@@ -14,7 +14,7 @@ from stub_server import Stub, chunks_of, completion, entry, event_stream
 
 from lm_eval_uspace import UspaceError, join_chunks, load_gate, load_model, load_runs, score
 from lm_eval_uspace.cli import main
-from lm_eval_uspace.scores.compute import absent_scores
+from lm_eval_uspace.scores.compute import absent_score_reasons
 from lm_eval_uspace.sources.server import ServerSource
 
 OUT_OF_BUDGET = {
@@ -72,7 +72,7 @@ def test_without_thinking_the_log_probabilities_and_temperature_are_kept(max_top
     assert body.get("top_logprobs", 0) == max_top
     assert reply.scores.keys() == {"length", "msp", *NLL}
     assert reply.scores["mean_nll"] == 0.5
-    assert "20 most likely" in absent_scores(reply.trace)["deepconf"]
+    assert "20 most likely" in absent_score_reasons(reply.trace)["deepconf"]
 
 
 def test_thinking_is_switched_on_though_that_costs_the_log_probabilities():
@@ -86,7 +86,7 @@ def test_scaled_values_are_noticed_under_the_switch():
     with like(reasoning_model(scaled)) as stub:
         model = load_model(base_url=stub.url, model="m", thinking=False)
         reply = model.ask("Where?", temperature=0.5)
-    assert "scales" in absent_scores(reply.trace)["mean_nll"]
+    assert "scales" in absent_score_reasons(reply.trace)["mean_nll"]
 
 
 @pytest.mark.parametrize(("stated_thinking", "has_scores"), [(0, True), (None, False)])
@@ -202,7 +202,7 @@ def test_such_a_truncation_in_a_batch_belongs_to_its_run(has_input, tmp_path):
     assert main(["import", *map(str, files), "--model_args", f"run_dir={tmp_path / 'runs'}"]) == 0
     traces = traces_by_id(tmp_path / "runs")
     assert len(load_runs(tmp_path / "runs")) == 1
-    assert traces["q1"].fault == "truncated"
+    assert traces["q1"].failure_status == "truncated"
     (row,) = Report(tmp_path / "report", tmp_path / "runs").rows("items", id="q1")
     assert float(row["length"] or "nan") == pytest.approx(50 if has_input else nan, nan_ok=True)
 

@@ -183,7 +183,7 @@ def test_a_tables_optional_columns_apply(tmp_path):
     assert run_import(tmp_path / "runs", write_lines(tmp_path / "a.jsonl", rows)) == 0
     truncated, with_gap, with_hidden_tokens = stored_traces(tmp_path / "runs")
     assert load_runs(tmp_path / "runs")[0].model == "org/demo"
-    assert truncated.fault == "truncated"
+    assert truncated.failure_status == "truncated"
     assert with_gap.seed == 2
     assert math.isnan(score(with_gap).get("mean_nll", math.nan))
     assert score(with_hidden_tokens) == {"length": 90}

@@ -23,10 +23,10 @@ from stub_server import Stub, completion, entropy, entry
 from lm_eval_uspace import UspaceError, grade, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.scores.compute import absent_scores
+from lm_eval_uspace.scores.compute import absent_score_reasons
 from lm_eval_uspace.sources.chat.parsing import read_completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
-from lm_eval_uspace.store.request_settings import NEUTRAL
+from lm_eval_uspace.store.request_settings import NEUTRAL_SAMPLING_VALUES
 from lm_eval_uspace.store.stored_scores import stored_scores
 
 NLL = {"mean_nll", "sum_nll", "answer_nll"}
@@ -76,7 +76,7 @@ def test_numbers_that_are_not_whole_give_no_score(reply, names, why):
     trace = trace_of(reply)
     assert score(trace).keys() == {"length", *names}
     assert score(trace)["length"] == reply["usage"]["completion_tokens"]
-    assert why in " ".join(absent_scores(trace).values())
+    assert why in " ".join(absent_score_reasons(trace).values())
 
 
 def test_one_certain_token_is_an_answer_and_its_zero_is_true():
@@ -85,7 +85,7 @@ def test_one_certain_token_is_an_answer_and_its_zero_is_true():
         "top_logprobs": [{"token": "Rome", "logprob": 0.0}, {"token": "x", "logprob": -19.0}],
     }
     trace = trace_of(completion(["Rome"], entries=[sure]))
-    assert trace.fault is None
+    assert trace.failure_status is None
     assert trace.answer == "Rome"
     assert score(trace)["mean_nll"] == 0
 
@@ -95,7 +95,7 @@ def test_one_certain_token_is_an_answer_and_its_zero_is_true():
 def test_thinking_counts_and_stop_strings_fire_only_in_the_answer(field, finish):
     apart = {field: "No.", "content": "Rome\n\nMore"} if field else {}
     trace = trace_of(completion(THOUGHT, finish=finish, **apart), ["\n\n"])
-    assert trace.fault is None
+    assert trace.failure_status is None
     assert trace.answer == "Rome"
     assert trace.thinking is True
     assert (score(trace)["length"], score(trace)["mean_nll"]) == pytest.approx((7, 0.4))
@@ -114,7 +114,7 @@ def test_thinking_counts_and_stop_strings_fire_only_in_the_answer(field, finish)
     ],
 )
 def test_statuses(reply, reading, status):
-    assert trace_of(reply, **reading).fault == status
+    assert trace_of(reply, **reading).failure_status == status
 
 
 def test_hidden_thinking_counts_wherever_usage_has_it():
@@ -123,7 +123,7 @@ def test_hidden_thinking_counts_wherever_usage_has_it():
         reply["usage"] |= {**usage, "completion_tokens_details": {"reasoning_tokens": 50}}
         assert score(trace_of(reply, thinking=True)) == {"length": 54}
     uncounted = trace_of(completion(reasoning="A long thought."))
-    assert uncounted.fault == "missing"
+    assert uncounted.failure_status == "missing"
     assert "length is unknown" in uncounted.problem
 
 
@@ -156,7 +156,7 @@ def test_a_run_resumes_and_never_pays_twice(tmp_path, monkeypatch, caplog):
         "top_p",
     }
     sent = {key for body in stub.bodies for key in body}
-    assert sent == {*basic_fields, *NEUTRAL, "seed", "return_token_ids"}
+    assert sent == {*basic_fields, *NEUTRAL_SAMPLING_VALUES, "seed", "return_token_ids"}
     scores = {key[6:] for key in results["results"]["uspace_demo"] if key.startswith("auroc,")}
     assert scores == {"length", "msp", "mean_nll", "deepconf", "top_entropy"}
     assert "takes a replay" in caplog.text

@@ -16,7 +16,7 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server import ServerSource
 from lm_eval_uspace.sources.source import AnswerRequest
-from lm_eval_uspace.store.request_settings import NEUTRAL
+from lm_eval_uspace.store.request_settings import NEUTRAL_SAMPLING_VALUES
 
 
 def like(answer):
@@ -56,7 +56,9 @@ def test_a_strict_host_gets_only_what_it_takes_and_the_rest_is_recorded(tmp_path
 def test_neutral_values_are_sent_and_a_finished_run_needs_no_server(tmp_path):
     with Stub() as stub:
         ask(stub, tmp_path, gen_kwargs="temperature=0.7,top_k=20")
-    assert all(body.items() >= {**NEUTRAL, "top_k": 20}.items() for body in stub.bodies)
+    assert all(
+        body.items() >= {**NEUTRAL_SAMPLING_VALUES, "top_k": 20}.items() for body in stub.bodies
+    )
     assert len(stub.probes) <= 6
     assert generation(tmp_path).servers_own is None
     ask(stub, tmp_path, gen_kwargs="temperature=0.7,top_k=20")
@@ -83,7 +85,7 @@ def test_answers_are_not_repeatable_where_temperature_is_ignored(tmp_path):
 def test_thinking_is_asked_for_in_the_servers_own_way(is_on, tmp_path):
     with like(lambda body: completion(THOUGHT) if is_on(body) else completion()) as stub:
         ask(stub, tmp_path, thinking=True)
-    assert all(t.thinking and not t.fault for t in traces_by_id(tmp_path).values())
+    assert all(t.thinking and not t.failure_status for t in traces_by_id(tmp_path).values())
 
 
 def test_a_server_that_thinks_gets_a_thinking_models_defaults(tmp_path):
@@ -160,9 +162,9 @@ def test_an_empty_reply_is_asked_again_and_a_blocked_item_is_no_answer(blocked, 
             results = ask(stub, tmp_path)["results"]["uspace_demo"]
     assert len(stub.bodies) == 12
     assert "auroc,mean_nll" in results
-    assert sorted(str(t.fault) for t in traces_by_id(tmp_path).values()) == ["None"] * 5 + [
-        "no_answer"
-    ]
+    assert sorted(str(t.failure_status) for t in traces_by_id(tmp_path).values()) == [
+        "None"
+    ] * 5 + ["no_answer"]
 
 
 @pytest.mark.parametrize(("words", "generated"), [(6000, 4), (3000, 2000)])
@@ -289,7 +291,7 @@ def test_a_probe_that_fails_is_no_finding(first, tmp_path):
         assert not stub.bodies
         stub.probed = lambda body: (429, {}) if len(stub.probes) % 2 else scaled(body)
         ask(stub, tmp_path, gen_kwargs="temperature=0.7", max_retries=0)
-    assert all(body.items() >= NEUTRAL.items() for body in stub.bodies)
+    assert all(body.items() >= NEUTRAL_SAMPLING_VALUES.items() for body in stub.bodies)
     assert not any("mean_nll" in score(trace) for trace in traces_by_id(tmp_path).values())
 
 
@@ -304,7 +306,7 @@ def test_a_server_that_refuses_every_probe_is_not_said_to_be_tried(tmp_path, cap
 def test_a_short_context_still_gets_the_neutral_values(tmp_path):
     with like(lambda body: (400, {}) if body["max_tokens"] > 500 else completion()) as stub:
         ask(stub, tmp_path)
-    assert all(body.items() >= NEUTRAL.items() for body in stub.bodies)
+    assert all(body.items() >= NEUTRAL_SAMPLING_VALUES.items() for body in stub.bodies)
 
 
 @pytest.mark.parametrize("takes_max_tokens", [True, False])

@@ -2,18 +2,18 @@
 
 import pytest
 
-from lm_eval_uspace.sources.files.system_messages import Frame
+from lm_eval_uspace.sources.files.system_messages import PassageFrame
 
 
 @pytest.mark.parametrize(
     ("message", "shared"),
     [
-        ("Use: A kiln. Be brief.", Frame("Use: ", " Be brief.")),
-        ("Using a kiln, be brief.", Frame("Us", "e brief.")),
-        ("Use", Frame("Use", "")),
-        ("brief.", Frame("", "brief.")),
-        ("", Frame("", "")),
+        ("Use: A kiln. Be brief.", PassageFrame("Use: ", " Be brief.")),
+        ("Using a kiln, be brief.", PassageFrame("Us", "e brief.")),
+        ("Use", PassageFrame("Use", "")),
+        ("brief.", PassageFrame("", "brief.")),
+        ("", PassageFrame("", "")),
     ],
 )
 def test_a_frame_shrinks_to_what_a_further_message_shares(message, shared):
-    assert Frame("Use: ", " Be brief.").shared_with(message) == shared
+    assert PassageFrame("Use: ", " Be brief.").shared_with(message) == shared

@@ -195,7 +195,7 @@ def test_vllms_arguments_get_roomy_defaults_that_leave_the_folder_alone(
         assert engine(**args)[1].context == spec.context
     spec = engine(hf_token="secret", download_dir=str(tmp_path))[1]
     assert {"token": "secret", "cache_dir": str(tmp_path)}.items() <= spec.load_args.items()
-    assert "secret" not in str(spec.saved_args())
+    assert "secret" not in str(spec.args_for_manifest())
     with pytest.raises(UspaceError, match="data_parallel_size.*tensor_parallel_size"):
         engine(data_parallel_size=2)
 

@@ -426,7 +426,9 @@ def test_a_gate_words_a_question_as_before(release):
 def test_a_local_runs_gate_knows_its_model_settings_and_wording(release):
     gate = load_gate(LOCAL_GATE[release.name])
     (run,) = load_runs(f"runs/{LOCAL_RUN[release.name]}")
-    trace = next(trace for trace in run.traces() if not trace.fault and trace.item.kind == "short")
+    trace = next(
+        trace for trace in run.traces() if not trace.failure_status and trace.item.kind == "short"
+    )
     prompt = trace.item.prompt
     assert gate.prompt(trace.item.question) == prompt
     assert gate.probability(trace) == gate.probability(dict(score(trace)) | {"status": "scored"})

@@ -13,9 +13,13 @@ from lm_eval_uspace.data.prompts import short_item
 from lm_eval_uspace.sources.source import ReusePolicy
 from lm_eval_uspace.store.backends import BackendInfo, ServerSettings, SourceName, VllmSettings
 from lm_eval_uspace.store.naming import distinguishing_tags, has_tag
-from lm_eval_uspace.store.request_settings import RequestSettings, distinct_values, outside
+from lm_eval_uspace.store.request_settings import (
+    RequestSettings,
+    distinct_values,
+    request_mismatches,
+)
 from lm_eval_uspace.store.run import Run, find_run, run_path
-from lm_eval_uspace.store.schema import Affects, Setting, diff, names_of
+from lm_eval_uspace.store.schema import Affects, Setting, diff, setting_names
 from lm_eval_uspace.store.settings import NO_BASIS, GenerationSettings, RunSettings
 
 GREEDY = GenerationSettings(
@@ -118,7 +122,7 @@ def test_a_secret_is_never_stored_or_shown():
 def test_values_are_compared_by_what_they_mean(left, right, names):
     engines = [ServerSettings(model="m", extra_body=fields) for fields in (left, right)]
 
-    assert names_of(diff(*engines)) == names
+    assert setting_names(diff(*engines)) == names
 
 
 def test_a_tag_of_an_earlier_release_still_finds_its_run(tmp_path):
@@ -169,8 +173,10 @@ def test_a_request_is_outside_only_by_what_both_sides_know():
 
     allowed = values({"temperature": 0}, {"temperature": 1})
 
-    assert not outside(allowed, values({"temperature": 1.0}, {}))
-    assert names_of(outside(allowed, values({"temperature": 2, "tools": ["search"]}))) == [
+    assert not request_mismatches(allowed, values({"temperature": 1.0}, {}))
+    assert setting_names(
+        request_mismatches(allowed, values({"temperature": 2, "tools": ["search"]}))
+    ) == [
         "tools",
         "temperature",
     ]

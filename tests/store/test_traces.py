@@ -14,7 +14,7 @@ from verdicts import status_of
 
 from lm_eval_uspace import UspaceError, load_runs, score
 from lm_eval_uspace.cli import main
-from lm_eval_uspace.data.draw import stream_seed
+from lm_eval_uspace.data.draw import random_stream_seed
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import RULES, Verdict
@@ -139,8 +139,8 @@ def test_what_format_1_derived_from_its_traces_is_not_made_again(capsys):
     assert main([*words, "3"]) == 0
     assert f"samples: {len(cases)} to draw" in capsys.readouterr().out
     assert all(GapStates(None).has(case, with_pairs=True) for case in cases)
-    trace, stream = cell.read("1"), stream_seed(cell.seed, cell.task, "1")
-    job = Job(trace.prompt_ids.tolist(), None, 16, stream=stream)
+    trace, sampling_seed = cell.read("1"), random_stream_seed(cell.seed, cell.task, "1")
+    job = Job(trace.prompt_ids.tolist(), None, 16, sampling_seed=sampling_seed)
     assert cell.artifact("generated", "1", job.key).read()["tokens"] == trace.token_ids.tolist()
 
 
@@ -148,20 +148,22 @@ def test_a_stored_verdict_serves_only_its_own_answer_gold_and_rule(tmp_path, mon
     cell = make_cell(make_run(tmp_path), 1)
     trace = replace(cell.read("q0"), answer="It is Oman.")
     grader = Grader([cell], VerdictStore([cell.run]))
-    assert grader.under("paper", cell, trace, keep=True).correct
+    assert grader.verdict_by_rule("paper", cell, trace, keep=True).correct
     for name, rule in RULES.items():
         monkeypatch.setitem(RULES, name, replace(rule, grade=lambda *_: Verdict("again", False)))
-    assert grader.under("paper", cell, trace).correct
-    assert grader.under("paper", cell, replace(trace, item=replace(trace.item, id="x"))).correct
+    assert grader.verdict_by_rule("paper", cell, trace).correct
+    assert grader.verdict_by_rule(
+        "paper", cell, replace(trace, item=replace(trace.item, id="x"))
+    ).correct
     for changed in (
         replace(trace, answer="Oman"),
         replace(trace, item=replace(trace.item, gold="x")),
         replace(trace, item=replace(trace.item, question="Where?")),
     ):
-        assert grader.under("paper", cell, changed).prediction == "again"
-    assert not grader.under("careful", cell, trace).correct
+        assert grader.verdict_by_rule("paper", cell, changed).prediction == "again"
+    assert not grader.verdict_by_rule("careful", cell, trace).correct
     monkeypatch.setitem(RULES, "paper", replace(RULES["paper"], version=-1))
-    assert not grader.under("paper", cell, trace).correct
+    assert not grader.verdict_by_rule("paper", cell, trace).correct
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -30,12 +30,12 @@ class Agreement:
     """The answers that are right by the first rule and wrong by the second."""
     only_second: int
     """The answers that are right by the second rule and wrong by the first."""
-    read_by_one: int
+    n_graded_by_one_rule: int
     """The answers in which only one of the rules finds something to grade."""
 
     @property
     def differing(self) -> int:
-        return self.only_first + self.only_second + self.read_by_one
+        return self.only_first + self.only_second + self.n_graded_by_one_rule
 
 
 def rules_of(cells: Sequence[ScoredCell]) -> list[str]:
@@ -67,7 +67,7 @@ def agreements(cell: ScoredCell) -> list[Agreement]:
                 n=len(outcomes),
                 only_first=outcomes.count((True, False)),
                 only_second=outcomes.count((False, True)),
-                read_by_one=sum(None in outcome for outcome in outcomes),
+                n_graded_by_one_rule=sum(None in outcome for outcome in outcomes),
             )
             results.append(agreement)
     return results

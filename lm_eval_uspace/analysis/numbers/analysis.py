@@ -28,10 +28,10 @@ from lm_eval_uspace.analysis.numbers.controls import (
     entropy_control,
     make_controls,
 )
-from lm_eval_uspace.analysis.numbers.families import known_name, lens_family, main_family
-from lm_eval_uspace.analysis.numbers.fitted import checked_choice, with_fitted
+from lm_eval_uspace.analysis.numbers.families import lens_family, main_family, resolve_name
+from lm_eval_uspace.analysis.numbers.fitted import check_chosen_scores, with_fitted_scores
 from lm_eval_uspace.analysis.numbers.headline import ScoreRanking, rank_scores
-from lm_eval_uspace.analysis.numbers.layout import lay_out
+from lm_eval_uspace.analysis.numbers.layout import make_layout
 from lm_eval_uspace.analysis.numbers.model_names import find_two_models
 from lm_eval_uspace.analysis.numbers.paired import ModelComparison, compare_models
 from lm_eval_uspace.analysis.numbers.random_bases import among_random
@@ -39,7 +39,12 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
 from lm_eval_uspace.analysis.options import ReportOptions
 from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult, read_leaderboard
-from lm_eval_uspace.analysis.score_names import FITTED, fitted_names, score_names, unfitted_names
+from lm_eval_uspace.analysis.score_names import (
+    FITTED_SCORES,
+    fitted_names,
+    score_names,
+    unfitted_names,
+)
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.intervals import check_resampling
 from lm_eval_uspace.analysis.table import AnswerTable
@@ -80,11 +85,13 @@ class Analysis:
                 f"None of the {sum(cell.n_asked for cell in table.cells):,} items asked for has a "
                 "readable trace yet. Let the lm_eval command run, or run it again."
             )
-        self.fit_on = checked_choice(table, table.cells, options.scores)
+        self.fit_on = check_chosen_scores(table, table.cells, options.scores)
         """The scores that `--scores` has chosen for `combined`."""
         # This call is made only for its error, so that a mistyped name in `--compare` is refused
         # before any slow work. Nothing is fitted yet, so all fitted scores' names are allowed.
-        main_family(options.compare, list(dict.fromkeys([*score_names(table.cells), *FITTED])), [])
+        main_family(
+            options.compare, list(dict.fromkeys([*score_names(table.cells), *FITTED_SCORES])), []
+        )
         self._compared_models = None
         if options.compare_models:
             flag = "--compare-models"
@@ -101,7 +108,7 @@ class Analysis:
     @cached_property
     def table(self) -> AnswerTable:
         """The answers, with the fitted scores."""
-        return with_fitted(self.inputs.table, self.fit_on)
+        return with_fitted_scores(self.inputs.table, self.fit_on)
 
     @property
     def cells(self) -> list[ScoredCell]:
@@ -110,12 +117,12 @@ class Analysis:
     @cached_property
     def layout(self) -> ScopeLayout:
         """All scopes. The *main* ones are the means and the tasks that are in no mean."""
-        return lay_out(self.table, self.options.resamples, show=self.show)
+        return make_layout(self.table, self.options.resamples, show=self.show)
 
     @cached_property
     def unfitted_layout(self) -> ScopeLayout:
         """The same scopes as `layout`, for results that need not wait for any score's fit."""
-        return lay_out(self.inputs.table, self.options.resamples)
+        return make_layout(self.inputs.table, self.options.resamples)
 
     @cached_property
     def controls(self) -> dict[str, Control]:
@@ -164,7 +171,7 @@ class Analysis:
         return rank_scores(self.layout.main, planned)
 
     @cached_property
-    def subsets(self) -> dict[str, ScopeLayout]:
+    def subset_layouts(self) -> dict[str, ScopeLayout]:
         """The scopes under each selection in `_SUBSETS`, with only the models that it affects."""
         return {name: self._lay_out(selection) for name, selection in _SUBSETS.items()}
 
@@ -204,9 +211,9 @@ class Analysis:
 
     def _checked_show(self, typed_names: Sequence[str]) -> list[str]:
         """Return the scores that `--show` names. Fitting is done only if one needs it."""
-        needs_fit = any(name.lower() in FITTED for name in typed_names)
+        needs_fit = any(name.lower() in FITTED_SCORES for name in typed_names)
         names = score_names(self.cells if needs_fit else self.inputs.table.cells)
-        chosen = [known_name(typed, names, "score", flag="--show") for typed in typed_names]
+        chosen = [resolve_name(typed, names, "score", flag="--show") for typed in typed_names]
         return list(dict.fromkeys(chosen))
 
     def _main_scopes(self, ranks_options: bool) -> list[Scope]:
@@ -215,16 +222,18 @@ class Analysis:
 
     def _lay_out(self, selection: Selection) -> ScopeLayout:
         cells = [cell for group in comparable_groups(self.cells) for cell in selection(group)]
-        return lay_out(self.table, self.options.resamples, cells, show=self.show)
+        return make_layout(self.table, self.options.resamples, cells, show=self.show)
 
 
 def _with_every_score(cells: list[ScoredCell]) -> list[ScoredCell]:
     """Select the scored answers that have every score which needs no fit."""
-    # `covers` marks the scored answers that have all of the named scores.
-    names = [name for name in unfitted_names(cells) if any(c.covers(name).any() for c in cells)]
-    if all((cell.covers(*names) == cell.scored).all() for cell in cells):
+    # `scored_rows_with` marks the scored answers that have all of the named scores.
+    names = [
+        name for name in unfitted_names(cells) if any(c.scored_rows_with(name).any() for c in cells)
+    ]
+    if all((cell.scored_rows_with(*names) == cell.scored).all() for cell in cells):
         return []
-    return [cell.with_rows(cell.rows[cell.covers(*names)]) for cell in cells]
+    return [cell.with_rows(cell.rows[cell.scored_rows_with(*names)]) for cell in cells]
 
 
 def _without_forced(cells: list[ScoredCell]) -> list[ScoredCell]:
@@ -236,12 +245,13 @@ def _without_forced(cells: list[ScoredCell]) -> list[ScoredCell]:
 
 def _with_task_verdicts(cells: list[ScoredCell]) -> list[ScoredCell]:
     """Count as scored the failures, mostly truncated answers, that a built-in task has judged."""
-    if not any(cell.judged.any() for cell in cells):
+    if not any(cell.task_judged_failures.any() for cell in cells):
         return []
     selected = []
     for cell in cells:
-        # `judged` marks those failures, and `mask` gives the marked rows the class `SCORED`.
-        classes = cell.rows[columns.COUNTS_AS].mask(cell.judged, counting.SCORED)
+        # `task_judged_failures` marks those failures, and `mask` gives the marked rows the class
+        # `SCORED`.
+        classes = cell.rows[columns.COUNTS_AS].mask(cell.task_judged_failures, counting.SCORED)
         selected.append(cell.with_rows(cell.rows.assign(**{columns.COUNTS_AS: classes})))
     return selected
 

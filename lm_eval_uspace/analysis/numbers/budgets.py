@@ -34,8 +34,8 @@ class BudgetResult:
     """Their share of all answers, the model's failures included."""
     accuracy: float
     aurocs: dict[str, float]
-    """By score. It is NaN if there is a `shortage`, or if some of the answers lack the score."""
-    shortage: str
+    """By score. It is NaN if there are too few answers, or if some answers lack the score."""
+    why_too_few_answers: str
     """Which seed keeps too few answers for an AUROC, as in "seed 2 keeps 3 wrong answers".
 
     Empty if every seed keeps enough.
@@ -49,7 +49,7 @@ def budget_curve(scope: Scope) -> list[BudgetResult]:
     `MIN_BIN_SIZE` answers in every cell. The list is empty if there is no such budget, or if too
     many answers are lacking.
     """
-    if scope.lacks_many:
+    if scope.lacks_many_answers:
         return []
     longest = max(np.nan_to_num(cell.length).max() for cell in scope.cells)
     budgets = [
@@ -79,7 +79,7 @@ def _result_at(scope: Scope, budget: int | None) -> BudgetResult:
         kept=float(np.mean([rows.sum() / cell.counted.sum() for cell, rows in kept.items()])),
         accuracy=float(np.mean([1 - cell.wrong[rows].mean() for cell, rows in kept.items()])),
         aurocs=dict(zip(names, aurocs.tolist(), strict=True)),
-        shortage=_describe_shortage(kept),
+        why_too_few_answers=_describe_shortage(kept),
     )
 
 
@@ -103,6 +103,7 @@ def _aurocs(cell: ScoredCell, rows: Bools, names: list[str]) -> Floats:
     wrong = cell.wrong[rows]
     if min(wrong.sum(), (~wrong).sum()) < FEWEST_OF_EACH:
         return np.full(len(names), np.nan)
-    # `covers` marks the scored answers that have the score. `measure` gives [scores, metrics].
-    is_complete = [cell.covers(name)[rows].all() for name in names]
+    # `scored_rows_with` marks the scored answers that have the score. `measure` gives [scores,
+    # metrics].
+    is_complete = [cell.scored_rows_with(name)[rows].all() for name in names]
     return np.where(is_complete, cell.measure(names, ["auroc"], rows)[:, 0], np.nan)

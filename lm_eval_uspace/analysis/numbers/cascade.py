@@ -18,7 +18,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_uspace.analysis.cell import ScoredCell, how_to_complete, why_unfair
+from lm_eval_uspace.analysis.cell import (
+    ScoredCell,
+    describe_how_to_complete,
+    describe_lacking_answers,
+)
 from lm_eval_uspace.analysis.counting import UNDECIDED
 from lm_eval_uspace.analysis.numbers.cascade_plan import CascadePlan
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL
@@ -39,7 +43,7 @@ from lm_eval_uspace.analysis.stats.intervals import (
     Interval,
     bonferroni_level,
     enough_resamples,
-    summarise,
+    percentile_interval,
     to_comparison,
     without_zero_width,
 )
@@ -47,7 +51,7 @@ from lm_eval_uspace.analysis.stats.ranking import ratio
 
 RANDOM = "random"
 """The name of a constant score, which hands on questions at random."""
-NULLS = ("length", RANDOM)
+NULL_SCORES = ("length", RANDOM)
 
 
 class Curve(NamedTuple):
@@ -73,7 +77,7 @@ class Cascade:
     """The score with the highest mean accuracy, among those that come free with an answer."""
     against_nulls: dict[str, Comparison] = field(default_factory=dict)
     """The best score's mean accuracy minus that of each null."""
-    costly: Sequence[str] = ()
+    costly_scores: Sequence[str] = ()
     """The scores that need further passes. `costs` omits those passes, so none can be `best`."""
     reason: str | None = None
     """Why there are no curves, or no comparisons with the nulls."""
@@ -87,8 +91,13 @@ def measure_cascades(plan: CascadePlan, resamples: int) -> list[Cascade]:
 def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
     first_cells, second_cells = plan.cells_of(task)
     cells = first_cells + second_cells
-    if any(cell.lacks_many for cell in cells):
-        return Cascade(task, reason=f"{why_unfair(cells)}. {how_to_complete(cells)}".rstrip(". "))
+    if any(cell.lacks_many_answers for cell in cells):
+        return Cascade(
+            task,
+            reason=f"{describe_lacking_answers(cells)}. {describe_how_to_complete(cells)}".rstrip(
+                ". "
+            ),
+        )
     resamplers = make_resamplers(cells)
     first = [resamplers[cell] for cell in first_cells]
     second = [resamplers[cell] for cell in second_cells]
@@ -105,20 +114,23 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
     curves = {}
     for number, name in enumerate(scores):
         intervals = [
-            without_zero_width(summarise(series, LEVEL, n)) for series in accuracies[number]
+            without_zero_width(percentile_interval(series, LEVEL, n))
+            for series in accuracies[number]
         ]
         curves[name] = Curve(intervals, costs[number], float(mean_accuracies[number]))
-    costly = [name for name in scores if any(scores[name] in c.info.costly for c in first_cells)]
-    cascade = Cascade(task, n, curves, costly=costly)
+    costly_scores = [
+        name for name in scores if any(scores[name] in c.info.costly_scores for c in first_cells)
+    ]
+    cascade = Cascade(task, n, curves, costly_scores=costly_scores)
 
-    candidates = [name for name in scores if name not in (*NULLS, *costly)]
+    candidates = [name for name in scores if name not in (*NULL_SCORES, *costly_scores)]
     reason = _why_no_verdict(samples, candidates)
     if reason:
         return replace(cascade, reason=reason)
     best = max(candidates, key=lambda name: curves[name].mean_accuracy)
-    compared = {name: scores[name] for name in (best, *NULLS)}
+    compared = {name: scores[name] for name in (best, *NULL_SCORES)}
     # Any candidate might have come first, so the level is that of comparing each with both nulls.
-    comparisons = len(candidates) * len(NULLS)
+    comparisons = len(candidates) * len(NULL_SCORES)
     against_nulls = _compare_in_every_way(first, second, compared, comparisons, resamples)
     return replace(cascade, best=best, against_nulls=against_nulls)
 
@@ -130,7 +142,7 @@ def _score_columns(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
     """
     columns: dict[str, str | None] = {}
     for name in unfitted_names(cells):
-        if name != "length" and all(cell.covers(name).any() for cell in cells):
+        if name != "length" and all(cell.scored_rows_with(name).any() for cell in cells):
             columns[f"{name}_score" if name == RANDOM else name] = name
     return columns | {"length": "length", RANDOM: None}
 
@@ -241,7 +253,7 @@ def _compare_in_every_way(
 
     Args:
         first, second: The seeds of the two models.
-        scores: The best score, and then `NULLS`.
+        scores: The best score, and then `NULL_SCORES`.
         comparisons: The number of comparisons in the Bonferroni correction.
         resamples: The report's number. More are drawn if the level needs them.
     """
@@ -254,9 +266,9 @@ def _compare_in_every_way(
         n = _count_questions(samples, [sample.positions for sample in samples])
         of_best, *of_nulls = _mean_accuracies(samples, resamples)
         results = {}
-        for null, of_null in zip(NULLS, of_nulls, strict=True):
+        for null, of_null in zip(NULL_SCORES, of_nulls, strict=True):
             gap = (of_best - of_null).round(12)  # Equal curves can differ by a rounding error.
-            results[null] = to_comparison(summarise(gap, level, n), "accuracy", level)
+            results[null] = to_comparison(percentile_interval(gap, level, n), "accuracy", level)
         return results
 
     results = compare(_samples(first, second, scores))

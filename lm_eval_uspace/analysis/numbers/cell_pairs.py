@@ -65,7 +65,7 @@ def _mismatch(scopes: tuple[Scope, Scope]) -> tuple[bool, bool]:
     Identical versions come first, and then versions that are not left out of their model's mean.
     """
     first, second = scopes
-    return first.task != second.task, bool(first.apart or second.apart)
+    return first.task != second.task, bool(first.why_set_apart or second.why_set_apart)
 
 
 def _check_same_rule(first: Scope, second: Scope) -> None:
@@ -120,7 +120,9 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
 
     `_cut_to_shared` cuts the other model's cell in the same way for all such cells.
     """
-    is_failure = cell.rows[columns.STATUS].isin(columns.FAILURES).to_numpy()  # Even if unsampled.
+    is_failure = (
+        cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
+    )  # Even if unsampled.
     masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled, is_failure]
     masks += map(np.isnan, cell.scores.values())
     items = (tuple(cell.matched_ids), tuple(cell.questions or ()))

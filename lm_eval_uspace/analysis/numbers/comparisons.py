@@ -1,8 +1,8 @@
 """Compare two scores over tasks and seeds, on the answers that have both, under the same resamples.
 
 Each comparison is first made on the scored answers. If it gets a verdict, it is made again in every
-other `Way` of counting the model's failures and the undecided answers. The verdict stands only if
-all agree, and otherwise it "depends" on those answers.
+other `CountingWay` of counting the model's failures and the undecided answers. The verdict stands
+only if all agree, and otherwise it "depends" on those answers.
 
 Here a *verdict* is a comparison's outcome, such as "better", and not an answer's grade. A *series*
 is a value followed by its values in the bootstrap resamples.
@@ -16,21 +16,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_uspace.analysis.cell import ScoredCell, why_unfair
-from lm_eval_uspace.analysis.numbers.estimates import BootstrapSeries, combine
+from lm_eval_uspace.analysis.cell import ScoredCell, describe_lacking_answers
+from lm_eval_uspace.analysis.numbers.estimates import BootstrapSeries, average_with_interval
 from lm_eval_uspace.analysis.numbers.families import (
     DEFAULT_PAIRS,
     ComparisonFamily,
     ScorePair,
 )
-from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each, is_controlled
+from lm_eval_uspace.analysis.numbers.pools import Resampler, is_controlled, map_cells
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import (
-    Way,
+    CountingWay,
     deciding_answers,
     depends_on,
     other_ways,
-    why_too_few,
+    why_too_few_for_verdict,
 )
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.intervals import (
@@ -52,7 +52,7 @@ class ScoreComparison:
     pair: ScorePair
     result: Comparison
     """The difference on the scored answers. Its verdict allows for the other ways of counting."""
-    other_results: Mapping[Way, Comparison] = field(default_factory=dict)
+    other_results: Mapping[CountingWay, Comparison] = field(default_factory=dict)
     """The difference under each other way of counting that applies."""
     depends_on: Sequence[str] = ()
     """The kinds of answer that can turn the verdict, such as `truncated`. Usually none."""
@@ -64,14 +64,14 @@ class _Recheck(NamedTuple):
     pair: ScorePair
     verdict: str
     """The comparison's verdict when only the scored answers count."""
-    way: Way
+    way: CountingWay
 
 
 def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreComparison]:
     """Make each of a family's comparisons in each scope. The scopes must be of one report."""
     if not (family.pairs and scopes):
         return []
-    count = family.chosen_from or len(family.pairs)
+    count = family.n_corrected_for or len(family.pairs)
     level = bonferroni_level(count)
     # A corrected interval ends further out in the tails, which takes more resamples. Twice the
     # report's number is a chosen minimum.
@@ -80,7 +80,7 @@ def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreC
     for scope in scopes:
         resamplers |= {cell: scope.estimates.resamplers[cell] for cell in scope.cells}
     measure = partial(_differences, pairs=family.pairs, resamples=resamples)
-    gaps = for_each(measure, resamplers.values())
+    gaps = map_cells(measure, resamplers.values())
     comparisons = []
     for scope in scopes:
         for pair in family.pairs:
@@ -103,7 +103,7 @@ def lens_against_length(
     pair = DEFAULT_PAIRS[0]
     having = [scope for scope in scopes if "ulens" in scope.scores]
     by_scope = {comparison.scope: comparison for comparison in planned if comparison.pair == pair}
-    family = ComparisonFamily("default", [pair], "", chosen_from=len(DEFAULT_PAIRS))
+    family = ComparisonFamily("default", [pair], "", n_corrected_for=len(DEFAULT_PAIRS))
     for comparison in compare_scopes(family, [scope for scope in having if scope not in by_scope]):
         by_scope[comparison.scope] = comparison
     return {scope: by_scope[scope] for scope in having}
@@ -113,7 +113,7 @@ def _differences(
     resampler: Resampler, pairs: Sequence[ScorePair], resamples: int
 ) -> dict[ScorePair, BootstrapSeries]:
     """Compute first minus second in one cell, for the pairs that share a scored answer there."""
-    shared_rows = {pair: resampler.cell.covers(*pair.names) for pair in pairs}
+    shared_rows = {pair: resampler.cell.scored_rows_with(*pair.names) for pair in pairs}
     usable = [pair for pair in pairs if shared_rows[pair].any()]
     differences = {}
     # Pairs on the same rows and metric are resampled together, and a score in several only once.
@@ -131,7 +131,7 @@ def _differences(
 def _average(
     scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], level: float
 ) -> Comparison:
-    gap = combine(series, level, small_cells=scope.has_small_tasks)
+    gap = average_with_interval(series, level, small_cells=scope.has_small_tasks)
     return to_comparison(gap, pair.metric, level)
 
 
@@ -143,15 +143,15 @@ def _result_on_scored(
     result = replace(result, missing=scope.n_scored - result.n)
     absent = [name for name in pair.names if name not in scope.scores]
     constant = [name for name in pair.names if name in scope.constant]
-    if scope.lacks_many:
-        reason = why_unfair(scope.cells)
+    if scope.lacks_many_answers:
+        reason = describe_lacking_answers(scope.cells)
     elif series and absent:
         reason = f"not every model and task has {absent[0]}"
     elif constant:
         reason = f"{constant[0]} is constant"
     elif np.isnan(result.difference):
         reason = _why_undefined(series, pair)
-    elif not result.reason and (too_few := why_too_few(list(series), pair.names)):
+    elif not result.reason and (too_few := why_too_few_for_verdict(list(series), pair.names)):
         # The difference itself is sound. Its interval would be far too narrow.
         return replace(result, low=np.nan, high=np.nan, verdict="undefined", reason=too_few)
     else:
@@ -164,7 +164,7 @@ def _result_on_scored(
 def _why_undefined(series: dict[ScoredCell, BootstrapSeries], pair: ScorePair) -> str:
     for cell, gap in series.items():
         if np.isnan(gap.values[0]):
-            return why_undefined(cell.wrong[cell.covers(*pair.names)], pair.metric)
+            return why_undefined(cell.wrong[cell.scored_rows_with(*pair.names)], pair.metric)
     return "no scored item has both scores"
 
 
@@ -182,7 +182,7 @@ def _check_other_ways(
         rechecks_of[comparison] = [_Recheck(pair, result.verdict, way) for way in ways]
         for cell in cells if ways else ():
             rechecks_in[cell].update(rechecks_of[comparison])
-    gaps = for_each(
+    gaps = map_cells(
         lambda resampler: _recheck(resampler, rechecks_in[resampler.cell], resamples),
         [resamplers[cell] for cell in rechecks_in],
     )
@@ -209,7 +209,7 @@ def _recheck(
     """Compute some differences in one cell, with further answers counted."""
     cell = resampler.cell
     differences = {}
-    usable = [recheck for recheck in rechecks if cell.covers(*recheck.pair.names).any()]
+    usable = [recheck for recheck in rechecks if cell.scored_rows_with(*recheck.pair.names).any()]
     for way, alike in group_by(usable, lambda recheck: recheck.way).items():
         counted = _with_truncated_lengths(way.apply(cell))
         joined = counted.scored & ~cell.scored
@@ -218,8 +218,10 @@ def _recheck(
             values = [_worst_case_values(counted, joined, recheck) for recheck in together]
             # One call measures the values that cover the same rows together, and equal ones once.
             all_series = way_resampler.series(list(np.vstack(values)), [metric], resamples)
-            sides = all_series.reshape(len(together), 2, -1)
-            for recheck, pair_values, (first, second) in zip(together, values, sides, strict=True):
+            model_values = all_series.reshape(len(together), 2, -1)
+            for recheck, pair_values, (first, second) in zip(
+                together, values, model_values, strict=True
+            ):
                 n = int((~np.isnan(pair_values[0])).sum())
                 differences[recheck] = BootstrapSeries(first - second, n)
     return differences

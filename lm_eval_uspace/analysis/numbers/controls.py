@@ -22,18 +22,18 @@ from lm_eval_uspace.analysis.numbers.estimates import (
     BootstrapSeries,
     Estimate,
     ResultKey,
-    combine,
+    average_with_interval,
 )
-from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each
+from lm_eval_uspace.analysis.numbers.pools import Resampler, map_cells
 from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
 from lm_eval_uspace.analysis.numbers.verdicts import without_zero_width_on_few_answers
 from lm_eval_uspace.analysis.score_names import unfitted_names
-from lm_eval_uspace.analysis.stats.arrays import BALANCED, Floats, Observations
+from lm_eval_uspace.analysis.stats.arrays import BALANCED_AUROC, Floats, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import measure
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.utils.errors import UspaceError
 
-CONTROLLED_METRICS = ("auroc_lc", BALANCED)
+CONTROLLED_METRICS = ("auroc_lc", BALANCED_AUROC)
 """AUROC within bins, plain and balanced. Here the bins are of the control, and not of length."""
 # U-Lens is the product of these two scores.
 A_CONE = "a_cone"
@@ -59,8 +59,8 @@ class Control:
         """Return the scores that are measured in all of a scope, with the control itself last."""
         if not all(cell.info.key in self.values for cell in scope.cells):
             return []
-        measured = self._other_scores(scope.cells)
-        return [name for name in measured if name in scope.scores] + [self.name]
+        other_scores = self._other_scores(scope.cells)
+        return [name for name in other_scores if name in scope.scores] + [self.name]
 
     def estimate(self, scope: Scope, score: str, metric: str) -> Estimate:
         """Return a score's mean result over a scope's cells. It is NaN if the scope lacks it.
@@ -80,12 +80,14 @@ class Control:
                     series[cell] = results[score, metric]
         # The control itself need not be among the cells' scores.
         scores = [] if score == self.name else [score]
-        return without_zero_width_on_few_answers(combine(series, LEVEL), list(series), scores)
+        return without_zero_width_on_few_answers(
+            average_with_interval(series, LEVEL), list(series), scores
+        )
 
     @cached_property
     def _results(self) -> dict[CellKey, dict[ResultKey, BootstrapSeries]]:
         having = [each for cell, each in self.resamplers.items() if cell.info.key in self.values]
-        by_cell = for_each(self._measure_cell, having)
+        by_cell = map_cells(self._measure_cell, having)
         return {cell.info.key: results for cell, results in by_cell.items()}
 
     def _other_scores(self, cells: Sequence[ScoredCell]) -> list[str]:
@@ -95,8 +97,8 @@ class Control:
     def _measure_cell(self, resampler: Resampler) -> dict[ResultKey, BootstrapSeries]:
         cell = resampler.cell
         control = self.values[cell.info.key]
-        # `measured` marks the scored answers, or none if the cell's labels are no fair sample.
-        rows = cell.measured & ~np.isnan(control)
+        # `measured_rows` marks the scored answers, or none if the cell's labels are no fair sample.
+        rows = cell.measured_rows & ~np.isnan(control)
         scores = {name: cell.scores[name] for name in self._other_scores([cell])}
         scores[self.name] = control
         values = np.where(rows, np.array(list(scores.values())), np.nan)  # [scores, rows]

@@ -29,10 +29,10 @@ class HindsightResult(NamedTuple):
     """`combined`'s chances beside the observed error rates. None if that score was not fitted."""
 
 
-def hindsight(scope: Scope) -> HindsightResult | None:
+def kept_in_hindsight(scope: Scope) -> HindsightResult | None:
     """Return the results for one model and task, or None if its answers allow none."""
     cells = scope.cells
-    if scope.lacks_many or not all(cell.n_scored for cell in cells):
+    if scope.lacks_many_answers or not all(cell.n_scored for cell in cells):
         return None
     names = [name for name in score_names(cells) if all(name in cell.scores for cell in cells)]
     return HindsightResult({name: _kept_shares(cells, name) for name in names}, _reliability(cells))
@@ -44,8 +44,9 @@ def _kept_shares(cells: list[ScoredCell], score: str) -> list[float]:
     Answers count as they would for a gate. A gate never keeps an unfinished answer, such as a
     truncated one. It can keep any other, which then counts as wrong unless it was graded right.
     """
-    # `counted` marks the scored, failed and undecided answers, and `can_be_kept` the finished ones.
-    keepable = {cell: cell.counted & cell.can_be_kept for cell in cells}
+    # `counted` marks the scored, failed and undecided answers, and `keepable_rows` the finished
+    # ones.
+    keepable = {cell: cell.counted & cell.keepable_rows for cell in cells}
     wrong = np.concatenate([cell.wrong[rows] for cell, rows in keepable.items()])
     values = np.concatenate([cell.scores[score][rows] for cell, rows in keepable.items()])
     total = sum(int(cell.counted.sum()) for cell in cells)
@@ -55,8 +56,10 @@ def _kept_shares(cells: list[ScoredCell], score: str) -> list[float]:
 def _reliability(cells: list[ScoredCell]) -> Reliability | None:
     if not all(COMBINED in cell.info.fitted for cell in cells):
         return None
-    wrong = np.concatenate([cell.wrong[cell.covers(COMBINED)] for cell in cells])
-    chance = np.concatenate([cell.scores[COMBINED][cell.covers(COMBINED)] for cell in cells])
+    wrong = np.concatenate([cell.wrong[cell.scored_rows_with(COMBINED)] for cell in cells])
+    chance = np.concatenate(
+        [cell.scores[COMBINED][cell.scored_rows_with(COMBINED)] for cell in cells]
+    )
     # An earlier report's items.csv can supply these values. If it was edited, they may lie
     # outside 0 to 1.
     if len(chance) == 0 or not ((chance >= 0) & (chance <= 1)).all():

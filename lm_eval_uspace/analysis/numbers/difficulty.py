@@ -74,9 +74,9 @@ def weights_names(table: AnswerTable) -> dict[str, str]:
     such as `[block=25]`. If a run folder has that name too, the model gets that folder's hash.
     """
     hashes = {}
-    # `recorded` gives the cells from run folders, each with the facts about its run.
-    for cell, facts in table.recorded():
-        weights = facts.run.settings.weights
+    # `run_folder_cells` gives the cells from run folders, each with the facts about its run.
+    for cell, run_facts in table.run_folder_cells():
+        weights = run_facts.run.settings.weights
         # A run that never loaded the weights, as with a server alone, has no hash.
         if weights:
             hashes[cell.model] = weights.weights_sha256
@@ -120,7 +120,7 @@ def _errors_of(runs: Sequence[Resampler]) -> _Errors:
     answer_counts = np.zeros(runs[0].size)
     for resampler in runs:
         cell = resampler.cell
-        # `measured` marks the scored answers, or none if the cell's labels are no fair sample.
-        wrong_counts[resampler.positions] += cell.measured & cell.wrong
-        answer_counts[resampler.positions] += cell.measured
+        # `measured_rows` marks the scored answers, or none if the cell's labels are no fair sample.
+        wrong_counts[resampler.positions] += cell.measured_rows & cell.wrong
+        answer_counts[resampler.positions] += cell.measured_rows
     return _Errors(wrong_counts / np.maximum(answer_counts, 1), np.minimum(answer_counts, 1))

@@ -13,12 +13,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_uspace.analysis.cell import ScoredCell, why_unfair
-from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each, make_resamplers
+from lm_eval_uspace.analysis.cell import ScoredCell, describe_lacking_answers
+from lm_eval_uspace.analysis.numbers.pools import Resampler, make_resamplers, map_cells
 from lm_eval_uspace.analysis.numbers.verdicts import without_zero_width_on_few_answers
-from lm_eval_uspace.analysis.stats.arrays import BALANCED, IN_BINS, METRICS, RAW_METRICS, Floats
+from lm_eval_uspace.analysis.stats.arrays import (
+    BALANCED_AUROC,
+    IN_BINS_METRICS,
+    METRICS,
+    RAW_METRICS,
+    Floats,
+)
 from lm_eval_uspace.analysis.stats.bins import bin_sizes, is_one_bin, random_auprc
-from lm_eval_uspace.analysis.stats.intervals import Interval, summarise, without_zero_width
+from lm_eval_uspace.analysis.stats.intervals import (
+    Interval,
+    percentile_interval,
+    without_zero_width,
+)
 from lm_eval_uspace.utils.grouping import group_by
 
 LEVEL = 0.95
@@ -35,7 +45,7 @@ ACCURACIES = ("acc", "acc_all")
 """Accuracy on the scored answers, and on all with the model's failures counted as wrong."""
 ANSWERS = "answers"
 """Takes the place of the score's name in the key of an accuracy, as in `("answers", "acc")`."""
-AUROCS = ("auroc", "auroc_lc", BALANCED)
+AUROCS = ("auroc", "auroc_lc", BALANCED_AUROC)
 """The metrics that `resample_aurocs` computes ahead of the others."""
 
 ResultKey = tuple[str, str]
@@ -88,7 +98,7 @@ class Estimates:
     @cached_property
     def series(self) -> dict[ScoredCell, dict[ResultKey, BootstrapSeries]]:
         """Every result of each cell."""
-        return for_each(partial(_cell_series, resamples=self.resamples), self.resamplers.values())
+        return map_cells(partial(_cell_series, resamples=self.resamples), self.resamplers.values())
 
     def average(
         self, cells: Sequence[ScoredCell], score: str, metric: str, *, small_cells: bool = False
@@ -96,17 +106,17 @@ class Estimates:
         """Return the average over those cells that have the score.
 
         If many answers are lacking, an accuracy has no value, and its bounds are the lowest and
-        highest that those answers allow. `small_cells` is passed on to `combine`.
+        highest that those answers allow. `small_cells` is passed on to `average_with_interval`.
         """
         key = (score, metric)
         request = _Request(tuple(cells), key, small_cells)
         if request not in self._averages:
             results = self.auroc_series if self.auroc_series and metric in AUROCS else self.series
             series = {cell: results[cell][key] for cell in cells if key in results[cell]}
-            estimate = combine(series, LEVEL, small_cells=small_cells)
-            if score == ANSWERS and any(cell.lacks_many for cell in cells):
+            estimate = average_with_interval(series, LEVEL, small_cells=small_cells)
+            if score == ANSWERS and any(cell.lacks_many_answers for cell in cells):
                 low, high = accuracy_bounds(cells, metric)
-                reason = why_unfair(cells)
+                reason = describe_lacking_answers(cells)
                 estimate = Estimate(np.nan, low, high, np.nan, estimate.n, reason, cells=len(cells))
             elif score == ANSWERS:
                 estimate = without_zero_width(estimate)
@@ -124,12 +134,12 @@ def resample_aurocs(all_estimates: Sequence[Estimates], resamples: int) -> None:
     resamplers: list[Resampler] = []
     for estimates in all_estimates:
         resamplers += estimates.resamplers.values()
-    results = for_each(partial(_score_results, metrics=AUROCS, resamples=resamples), resamplers)
+    results = map_cells(partial(_score_results, metrics=AUROCS, resamples=resamples), resamplers)
     for estimates in all_estimates:
         estimates.auroc_series = {cell: results[cell] for cell in estimates.resamplers}
 
 
-def combine(
+def average_with_interval(
     series: Mapping[ScoredCell, BootstrapSeries], level: float, *, small_cells: bool = False
 ) -> Estimate:
     """Average one result over cells, with its interval at some level.
@@ -146,11 +156,11 @@ def combine(
     if small_cells:
         values = {cell: np.where(np.isnan(row), row[0], row) for cell, row in values.items()}
     mean = average(_order_unmatched(values))
-    interval = summarise(mean, level, sum(result.n for result in series.values()))
+    interval = percentile_interval(mean, level, sum(result.n for result in series.values()))
     in_bins = [result.in_bins for result in series.values() if result.in_bins is not None]
     return Estimate(
         **vars(interval),
-        sd=spread({cell: row[:1] for cell, row in values.items()}),
+        sd=sd_over_seeds_or_models({cell: row[:1] for cell, row in values.items()}),
         cells=len(series),
         in_bins=sum(in_bins) if in_bins else None,
     )
@@ -183,7 +193,7 @@ def average(values: Mapping[ScoredCell, Floats]) -> Floats:
     return _mean(model_means)
 
 
-def spread(values: Mapping[ScoredCell, Floats]) -> float:
+def sd_over_seeds_or_models(values: Mapping[ScoredCell, Floats]) -> float:
     """Return the sample s.d. of the models' means or, for a single model, of its seeds' means."""
     groups = group_by(values, lambda cell: cell.model)
     has_equal_seeds = len(set(seeds_by_task(list(values)).values())) == 1
@@ -205,7 +215,7 @@ def seeds_by_task(cells: Sequence[ScoredCell]) -> dict[str, tuple[str, ...]]:
 def _has_single_bins(cells: Sequence[ScoredCell], score: str) -> bool:
     """Return whether each cell has just one length bin, so that a score's drop is exactly 0."""
     for cell in cells:
-        rows = cell.covers(score)
+        rows = cell.scored_rows_with(score)
         if not is_one_bin(cell.wrong[rows], cell.length[rows]):
             return False
     return True
@@ -237,13 +247,13 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
     """Compute every result of one cell."""
     cell = resampler.cell
     names = _measured_scores(cell)
-    results = _score_results(resampler, (*METRICS, *IN_BINS), resamples)
+    results = _score_results(resampler, (*METRICS, *IN_BINS_METRICS), resamples)
 
     right = (~cell.wrong).astype(np.float64)
     accuracy = resampler.mean_series(np.where(cell.scored, right, np.nan), resamples)
     results[ANSWERS, "acc"] = BootstrapSeries(accuracy, cell.n_scored)
     # Results over all answers are undefined if any answer awaits a verdict, or many are undecided.
-    if not cell.has_results_on_all:
+    if not cell.has_metrics_on_all_answers:
         undefined = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
         results[ANSWERS, "acc_all"] = undefined
         return results | {(name, AUROC_ALL): undefined for name in names}
@@ -261,7 +271,7 @@ def _measured_scores(cell: ScoredCell) -> list[str]:
     A score that no scored answer has gets no result, so this cell stays out of its averages. But
     a cell with nothing scored gets NaN for every score, which makes those averages undefined.
     """
-    return [name for name in cell.scores if cell.covers(name).any() or not cell.n_scored]
+    return [name for name in cell.scores if cell.scored_rows_with(name).any() or not cell.n_scored]
 
 
 def _score_results(
@@ -273,15 +283,15 @@ def _score_results(
     """
     cell = resampler.cell
     names = _measured_scores(cell)
-    # `measured` marks the scored answers, or none if the cell's labels are no fair sample.
-    all_series = resampler.score_series(names, cell.measured, metrics, resamples)
+    # `measured_rows` marks the scored answers, or none if the cell's labels are no fair sample.
+    all_series = resampler.score_series(names, cell.measured_rows, metrics, resamples)
     results = {}
     for name, score_series in zip(names, all_series, strict=True):
         by_metric = dict(zip(metrics, score_series, strict=True))
-        covered = cell.covers(name) & cell.measured
+        covered = cell.scored_rows_with(name) & cell.measured_rows
         wrong, length = cell.wrong[covered], cell.length[covered]
         n = len(wrong)
-        for metric in (*RAW_METRICS, BALANCED, "prr"):
+        for metric in (*RAW_METRICS, BALANCED_AUROC, "prr"):
             if metric in metrics:
                 results[name, metric] = BootstrapSeries(by_metric[metric], n)
         without_interval = np.append(random_auprc(wrong, length), np.full(resamples, np.nan))

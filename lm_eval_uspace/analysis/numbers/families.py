@@ -31,7 +31,7 @@ class ComparisonFamily:
     pairs: Sequence[ScorePair]
     about: str
     """A sentence on why these pairs are compared."""
-    chosen_from: int = 0
+    n_corrected_for: int = 0
     """The number of comparisons to correct for, or 0 for the number of `pairs`.
 
     A pair that was picked for its good result is corrected for all pairs that it was picked from.
@@ -85,13 +85,13 @@ def _parse_pair(text: str, scores: list[str]) -> ScorePair:
             "as in ulens:msp or ulens:msp:auroc_lc."
         )
     return ScorePair(
-        first=known_name(parts[0], scores, "score"),
-        second=known_name(parts[1], scores, "score"),
-        metric=known_name(parts[2], METRICS, "metric") if len(parts) == 3 else "auroc",
+        first=resolve_name(parts[0], scores, "score"),
+        second=resolve_name(parts[1], scores, "score"),
+        metric=resolve_name(parts[2], METRICS, "metric") if len(parts) == 3 else "auroc",
     )
 
 
-def known_name(typed: str, names: Sequence[str], kind: str, flag: str = "--compare") -> str:
+def resolve_name(typed: str, names: Sequence[str], kind: str, flag: str = "--compare") -> str:
     """Return a name that was typed after a flag as `names` spells it, or refuse an unknown one."""
     if typed in names:
         return typed

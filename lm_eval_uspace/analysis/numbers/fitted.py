@@ -97,7 +97,7 @@ class _TrainingData(NamedTuple):
     """Whether each row may be fitted on."""
 
 
-def with_fitted(table: AnswerTable, chosen: Sequence[str] | None = None) -> AnswerTable:
+def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) -> AnswerTable:
     """Return the table with every fitted score that its labels allow.
 
     Args:
@@ -134,7 +134,7 @@ def features_of(cell: ScoredCell, names: list[str]) -> Floats:
     return with_log_length([cell.column(name) for name in names], cell.length)
 
 
-def unused_sentences(cells: Sequence[ScoredCell], chosen: Sequence[str] | None) -> list[str]:
+def unused_score_sentences(cells: Sequence[ScoredCell], chosen: Sequence[str] | None) -> list[str]:
     """Return sentences that name the scores which the fit leaves out, and say why."""
     used = feature_names(cells, chosen)
     reasons = {
@@ -149,7 +149,7 @@ def unused_sentences(cells: Sequence[ScoredCell], chosen: Sequence[str] | None) 
     ]
 
 
-def checked_choice(
+def check_chosen_scores(
     table: AnswerTable, cells: Sequence[ScoredCell], typed: Sequence[str] | None
 ) -> list[str] | None:
     """Return the names in `--scores` as some of the table's cells spell them.
@@ -163,8 +163,8 @@ def checked_choice(
     supervised = fitted_names(cells)
     # `facts.added` has the methods that `uspace score` added to a cell of a run folder. Their
     # `cost["labels"]` is 1 if they were fitted on verdicts.
-    for _, facts in table.recorded(cells):
-        for method in facts.added:
+    for _, run_facts in table.run_folder_cells(cells):
+        for method in run_facts.added:
             if method.stored.cost["labels"]:
                 supervised += method.scores
     for name in typed:
@@ -192,15 +192,19 @@ def _why_unused(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
             continue
         if not all(name in cell.scores for cell in cells if cell.ids):
             reasons[name] = "as not every task and seed has it"
-        elif any(name in cell.info.costly for cell in cells):
+        elif any(name in cell.info.costly_scores for cell in cells):
             reasons[name] = "as a new answer does not come with it"
         else:
             reasons[name] = None
     candidates = [name for name, why in reasons.items() if not why]
     most_lacking = MOST_LACKING * sum(cell.n_scored for cell in cells)
-    sparse = [name for name in candidates if _count_lacking(cells, name) > most_lacking]
-    if len(sparse) < len(candidates):  # If all are sparse they stay, or nothing could be fitted.
-        reasons |= dict.fromkeys(sparse, "as over a quarter of the answers lack a finite value")
+    sparse_scores = [name for name in candidates if _count_lacking(cells, name) > most_lacking]
+    if len(sparse_scores) < len(
+        candidates
+    ):  # If all are sparse they stay, or nothing could be fitted.
+        reasons |= dict.fromkeys(
+            sparse_scores, "as over a quarter of the answers lack a finite value"
+        )
     return reasons
 
 
@@ -307,6 +311,6 @@ def _training_data(recipe: _Recipe, cells: list[ScoredCell]) -> _TrainingData:
     return _TrainingData(
         features=np.concatenate([recipe.features(cell) for cell in cells]),
         wrong=np.concatenate([cell.wrong for cell in cells]),
-        # `measured` marks the scored answers, or none if the cell's labels are no fair sample.
-        labelled=np.concatenate([cell.measured for cell in cells]),
+        # `measured_rows` marks the scored answers, or none if the cell's labels are no fair sample.
+        labelled=np.concatenate([cell.measured_rows for cell in cells]),
     )

@@ -56,13 +56,13 @@ def aligned_columns(cells: Sequence[ScoredCell], score: str) -> dict[ScoredCell,
     wrong = np.concatenate([cell.wrong for cell in cells])
     length = np.concatenate([cell.length for cell in cells])
     # The scored answers that have a value of this score.
-    measured = np.concatenate([cell.covers(score) for cell in cells])
-    if not measured.any():
+    measured_rows = np.concatenate([cell.scored_rows_with(score) for cell in cells])
+    if not measured_rows.any():
         return {}
     ids = np.array(fold_ids(cells), dtype=object)
-    data = Observations(wrong[measured], length[measured], chance[measured][None])
+    data = Observations(wrong[measured_rows], length[measured_rows], chance[measured_rows][None])
     raw_auroc, controlled_auroc = measure(data, ["auroc", "auroc_lc"])[0]
-    threshold = _clear_auroc(wrong[measured], questions=len(set(ids[measured])))
+    threshold = _clear_auroc(wrong[measured_rows], questions=len(set(ids[measured_rows])))
 
     logits = logit(np.clip(chance, _LEAST_CHANCE, 1 - _LEAST_CHANCE))
     cell_ends = np.cumsum([len(cell.rows) for cell in cells])[:-1]
@@ -74,7 +74,7 @@ def aligned_columns(cells: Sequence[ScoredCell], score: str) -> dict[ScoredCell,
         compares_by_length = controlled and not is_one_bin(data.wrong, data.length)
         basis = _length_basis(length) if compares_by_length else np.ones((len(length), 1))
         # Hashing the ids in this way gives each row the fold that it had in the fit.
-        values = _align(logits, basis, hash_buckets(ids.tolist(), FOLDS, "fold"), measured)
+        values = _align(logits, basis, hash_buckets(ids.tolist(), FOLDS, "fold"), measured_rows)
         column = columns.aligned_column(score, controlled=controlled)
         for cell, cell_values in zip(cells, np.split(values, cell_ends), strict=True):
             aligned[cell][column] = cell_values
@@ -98,7 +98,7 @@ def _length_basis(length: Floats) -> Floats:
     return np.column_stack([np.ones(len(ranks)), normal, normal**2])
 
 
-def _align(logits: Floats, basis: Floats, folds: Ints, measured: Bools) -> Floats:
+def _align(logits: Floats, basis: Floats, folds: Ints, measured_rows: Bools) -> Floats:
     """Replace each fold's own trend by the trend of all folds together.
 
     A *trend* is the least-squares fit of the logits to the columns of `basis`. These are functions
@@ -109,9 +109,9 @@ def _align(logits: Floats, basis: Floats, folds: Ints, measured: Bools) -> Float
         weights = np.linalg.lstsq(basis[rows], logits[rows], rcond=None)[0]
         return basis @ weights
 
-    aligned = logits + trend(measured)
-    for fold in np.unique(folds[measured]):
+    aligned = logits + trend(measured_rows)
+    for fold in np.unique(folds[measured_rows]):
         in_fold = folds == fold
-        aligned[in_fold] -= trend(in_fold & measured)[in_fold]
+        aligned[in_fold] -= trend(in_fold & measured_rows)[in_fold]
     # Values that are equal but for rounding must tie, or the rounding would rank the folds again.
     return aligned.round(9)

@@ -17,7 +17,7 @@ from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison, compare
 from lm_eval_uspace.analysis.numbers.estimates import Estimates, average, resample_aurocs
 from lm_eval_uspace.analysis.numbers.families import ComparisonFamily, ScorePair
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.numbers.verdicts import Way, other_ways
+from lm_eval_uspace.analysis.numbers.verdicts import CountingWay, other_ways
 from lm_eval_uspace.utils.grouping import group_by
 
 ENOUGH_COVERAGE = 0.95
@@ -36,9 +36,9 @@ class ScoreRanking:
     """What they are ranked by: length-controlled AUROC, where there is one."""
     against_length: ScoreComparison
     """The best score minus length. Its scope holds just the answers of the ranking."""
-    sparse: list[str]
+    sparse_scores: list[str]
     """The scores that too many answers lack to be ranked."""
-    other_winners: dict[Way, str]
+    best_by_way: dict[CountingWay, str]
     """For each other way of counting under which another score comes first, that score."""
 
 
@@ -85,19 +85,20 @@ def rank_scores(
             ranked=ranked,
             metric=metric,
             against_length=against_length[shared_scope],
-            sparse=[name for name in scope.rivals if name not in names[scope]],
-            other_winners={way: name for way, name in winners.items() if name != ranked[0]},
+            sparse_scores=[name for name in scope.rankable_scores if name not in names[scope]],
+            best_by_way={way: name for way, name in winners.items() if name != ranked[0]},
         )
     return rankings
 
 
 def _rankable_scores(scope: Scope) -> list[str]:
     """Return the scores that cover enough answers. A scope that lacks many answers has none."""
-    if scope.lacks_many:
+    if scope.lacks_many_answers:
         return []
-    # `scope.rivals` are the scores other than length that are neither fitted nor constant.
+    # `scope.rankable_scores` are the scores other than length that are neither fitted nor constant.
     coverage = {
-        name: sum(int(cell.covers(name).sum()) for cell in scope.cells) for name in scope.rivals
+        name: sum(int(cell.scored_rows_with(name).sum()) for cell in scope.cells)
+        for name in scope.rankable_scores
     }
     # At least 1, so that a score without any value is never ranked.
     enough = max(ENOUGH_COVERAGE * max(coverage.values(), default=0), 1)
@@ -110,7 +111,7 @@ def _order(shared: Scope, names: list[str]) -> _Order | None:
         return None
     # Rank under length control only if it is defined, has several bins, and covers every task.
     has_control = not math.isnan(shared.estimate("length", "auroc_lc").value)
-    is_controlled = has_control and not (shared.uncontrolled or shared.has_small_tasks)
+    is_controlled = has_control and not (shared.has_single_length_bin or shared.has_small_tasks)
     metric = "auroc_lc" if is_controlled else "auroc"
     values = {name: shared.estimate(name, metric).value for name in names}
     defined = [name for name in names if not math.isnan(values[name])]
@@ -133,7 +134,7 @@ def _compare_with_length(
     alike_orders = group_by(unplanned, lambda order: (order.pair, len(order.ranked)))
     for (pair, n_ranked), alike in alike_orders.items():
         # Any of the scores might have come first, so the level is that of as many comparisons.
-        family = ComparisonFamily("best", [pair], "", chosen_from=n_ranked)
+        family = ComparisonFamily("best", [pair], "", n_corrected_for=n_ranked)
         for comparison in compare_scopes(family, [order.shared for order in alike]):
             comparisons[comparison.scope] = comparison
     return comparisons
@@ -141,17 +142,17 @@ def _compare_with_length(
 
 def _on_shared_answers(scope: Scope, names: list[str]) -> Scope:
     """Return the scope without the scored answers that lack any of these scores."""
-    if all((cell.scored == cell.covers(*names)).all() for cell in scope.cells):
+    if all((cell.scored == cell.scored_rows_with(*names)).all() for cell in scope.cells):
         return scope
     cells = [
-        cell.with_rows(cell.rows[cell.covers(*names) | ~cell.scored])
+        cell.with_rows(cell.rows[cell.scored_rows_with(*names) | ~cell.scored])
         for cell in scope.cells
-        if cell.covers(*names).any()
+        if cell.scored_rows_with(*names).any()
     ]
     return replace(scope, cells=cells, estimates=Estimates(cells, scope.resamples))
 
 
-def _winner(scope: Scope, way: Way, ranked: list[str], metric: str) -> str:
+def _winner(scope: Scope, way: CountingWay, ranked: list[str], metric: str) -> str:
     """Return the score that comes first under another way of counting.
 
     Only the scores that the newly counted answers have can take part. If the best one is not among
@@ -159,8 +160,12 @@ def _winner(scope: Scope, way: Way, ranked: list[str], metric: str) -> str:
     """
     cells = [way.apply(cell) for cell in scope.cells]
     # Nothing but length exists where the logits were not finite, so those answers stay out.
-    rows = {cell: cell.covers("length") & (cell.status != "non_finite") for cell in cells}
-    names = [name for name in ranked if all(cell.covers(name)[rows[cell]].all() for cell in cells)]
+    rows = {cell: cell.scored_rows_with("length") & (cell.status != "non_finite") for cell in cells}
+    names = [
+        name
+        for name in ranked
+        if all(cell.scored_rows_with(name)[rows[cell]].all() for cell in cells)
+    ]
     if ranked[0] not in names:
         return ranked[0]
     means = average({cell: cell.measure(names, [metric], rows[cell])[:, 0] for cell in cells})

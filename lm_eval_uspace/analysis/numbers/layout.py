@@ -26,7 +26,7 @@ from lm_eval_uspace.utils.formatting import counted, join_with_and, remove_tag
 from lm_eval_uspace.utils.grouping import group_by
 
 
-def lay_out(
+def make_layout(
     table: AnswerTable,
     resamples: int,
     cells: list[ScoredCell] | None = None,
@@ -47,13 +47,13 @@ def lay_out(
     for group in comparable_groups(answered):
         model = group[0].model
         by_task = group_by(group, lambda cell: cell.task)
-        apart = _tasks_set_apart(by_task)
+        why_set_apart = _tasks_set_apart(by_task)
         scopes = [
-            Scope(model, task, task_cells, estimates, table, apart.get(task), show=show)
+            Scope(model, task, task_cells, estimates, table, why_set_apart.get(task), show=show)
             for task, task_cells in by_task.items()
         ]
         tasks += scopes
-        averaged = [scope for scope in scopes if not scope.apart]
+        averaged = [scope for scope in scopes if not scope.why_set_apart]
         if len(averaged) > 1:
             mean_cells = [cell for scope in averaged for cell in scope.cells]
             mean = Scope(model, mean_name(group), mean_cells, estimates, table, show=show)
@@ -88,27 +88,31 @@ def earlier_versions(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
 def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
     """Return why each of a model's tasks is left out of its mean, for those that are."""
     earlier = earlier_versions(by_task)
-    apart = {task: why for task, cells in by_task.items() if (why := why_no_length_control(cells))}
+    why_set_apart = {
+        task: why for task, cells in by_task.items() if (why := why_no_length_control(cells))
+    }
     # If most tasks are too small for length control, as subtasks often are, they are averaged
     # anyway. Then only a task without any AUROC is left out. A task's sets of items count once.
-    controlled = {remove_tag(task) for task in by_task if task not in apart and task not in earlier}
+    controlled = {
+        remove_tag(task) for task in by_task if task not in why_set_apart and task not in earlier
+    }
     task_count = len(set(map(remove_tag, by_task)))
     with_auroc = {task for task, cells in by_task.items() if all(map(_has_both_verdicts, cells))}
     most_are_small = len(controlled) < task_count / 2
     several_have_auroc = len(set(map(remove_tag, with_auroc))) > 1
     if most_are_small and several_have_auroc:
-        apart = {task: why for task, why in apart.items() if task not in with_auroc}
+        why_set_apart = {task: why for task, why in why_set_apart.items() if task not in with_auroc}
 
     for task, latest in earlier.items():
-        apart.setdefault(task, f"{latest} stands for this task, as the latest version")
+        why_set_apart.setdefault(task, f"{latest} stands for this task, as the latest version")
     # Sets of items of one task overlap, so averaging two of them would count questions twice.
-    usable = [task for task in by_task if task not in apart]
+    usable = [task for task in by_task if task not in why_set_apart]
     for item_sets in group_by(usable, remove_tag).values():
         chosen = max(item_sets, key=lambda task: _precedence(by_task[task]))
         for task in item_sets:
             if task != chosen:
-                apart[task] = f"{chosen} stands for this task in the averages"
-    return apart
+                why_set_apart[task] = f"{chosen} stands for this task in the averages"
+    return why_set_apart
 
 
 def _has_both_verdicts(cell: ScoredCell) -> bool:

@@ -48,12 +48,12 @@ def _aliases(table: AnswerTable) -> dict[str, set[str]]:
     for model in dict.fromkeys(cell.model for cell in table.cells if cell.ids):
         tag = model.removeprefix(remove_tag(model)).strip(" []")
         aliases[model] = {PurePosixPath(model).name, tag, *tag.split(", ")}
-    # `recorded` gives the cells from run folders. A cell has several `parts` if it was merged from
-    # several folders, such as shards.
-    for cell, facts in table.recorded():
+    # `run_folder_cells` gives the cells from run folders. A cell has several `parts` if it was
+    # merged from several folders, such as shards.
+    for cell, run_facts in table.run_folder_cells():
         # A model without any answer has no entry above.
         if cell.ids:
-            aliases[cell.model].update(part.run.path.name for part in facts.parts)
+            aliases[cell.model].update(part.run.path.name for part in run_facts.parts)
     return aliases
 
 

@@ -17,7 +17,11 @@ from itertools import chain, compress
 
 import numpy as np
 
-from lm_eval_uspace.analysis.cell import ScoredCell, how_to_complete, why_unfair
+from lm_eval_uspace.analysis.cell import (
+    ScoredCell,
+    describe_how_to_complete,
+    describe_lacking_answers,
+)
 from lm_eval_uspace.analysis.numbers.cell_pairs import (
     ANY_UNDECIDED,
     BOTH_FINISHED,
@@ -33,13 +37,13 @@ from lm_eval_uspace.analysis.numbers.estimates import (
 )
 from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, ScopeLayout
 from lm_eval_uspace.analysis.numbers.verdicts import (
-    why_too_few,
+    why_too_few_for_verdict,
     with_sign_test,
     without_zero_width_on_few_items,
 )
 from lm_eval_uspace.analysis.score_names import score_names
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Bools, Floats
-from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
+from lm_eval_uspace.analysis.stats.intervals import Interval, percentile_interval
 from lm_eval_uspace.utils.errors import UspaceError
 
 MEAN_LENGTH = "length"
@@ -61,7 +65,7 @@ class ModelComparison:
     second: str
     gaps: dict[str, dict[ResultKey, Interval]]
     """By task, and then by score and metric. With several tasks, their mean comes last."""
-    sides: dict[str, dict[ResultKey, tuple[float, float]]]
+    model_values: dict[str, dict[ResultKey, tuple[float, float]]]
     """Each model's own result on the same items, under the same keys."""
     length_units: dict[str, set[str]]
     """By task, the units of its lengths. An empty text stands for one that is not known."""
@@ -73,11 +77,15 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
     Raises:
         UspaceError: If one of them lacks many answers, or if they share no item.
     """
-    unfair = [cell for cell in layout.cells if cell.model in names and cell.ids and cell.lacks_many]
+    unfair = [
+        cell
+        for cell in layout.cells
+        if cell.model in names and cell.ids and cell.lacks_many_answers
+    ]
     if unfair:
         raise UspaceError(
-            f"Cannot compare {names[0]} and {names[1]} yet: {why_unfair(unfair)}. "
-            f"{how_to_complete(unfair)}"
+            f"Cannot compare {names[0]} and {names[1]} yet: {describe_lacking_answers(unfair)}. "
+            f"{describe_how_to_complete(unfair)}"
         )
     pairs_by_task = pair_cells_by_task(names, layout)
     all_cells = _cells_of(list(pairs_by_task.values()))
@@ -94,23 +102,23 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
     averaged_tasks = {task: [pairs] for task, pairs in pairs_by_task.items()}
     if len(pairs_by_task) > 1:
         averaged_tasks[ALL_TASKS] = list(pairs_by_task.values())
-    comparison = ModelComparison(*names, gaps={}, sides={}, length_units={})
+    comparison = ModelComparison(*names, gaps={}, model_values={}, length_units={})
     for task, task_pairs in averaged_tasks.items():
         cells = _cells_of(task_pairs)
         units = {cell.info.unit for cell in cells}
         are_copies = all(_are_copies(pairs) for pairs in chain.from_iterable(task_pairs))
-        gaps, sides = {}, {}
+        gaps, model_values = {}, {}
         for key in _result_keys(cells, has_one_unit=len(units - {""}) <= 1):
             if not all(key in series[cell] for cell in cells):
                 continue
             by_cell = {cell: series[cell][key] for cell in cells}
             first, second = np.mean([_weighted(pairs, by_cell) for pairs in task_pairs], axis=0)
-            gap = summarise(first - second, LEVEL, _count_items(cells, key, row_values))
+            gap = percentile_interval(first - second, LEVEL, _count_items(cells, key, row_values))
             gap = _checked(gap, key, task_pairs, row_values)
             gaps[key] = gap if are_copies else without_zero_width_on_few_items(gap)
-            sides[key] = float(first[0]), float(second[0])
+            model_values[key] = float(first[0]), float(second[0])
         comparison.gaps[task] = gaps
-        comparison.sides[task] = sides
+        comparison.model_values[task] = model_values
         comparison.length_units[task] = units
     return comparison
 
@@ -196,7 +204,7 @@ def _count_items(
     for cell in cells:
         rows: Bools = np.ones(len(cell.rows), bool)
         if score != ANSWERS:
-            rows = cell.covers(score)
+            rows = cell.scored_rows_with(score)
         elif metric in _ALL_ACCURACIES:
             rows = ~np.isnan(row_values[cell][metric])
         items.update((cell.task, item) for item in compress(cell.matched_ids, rows))
@@ -218,7 +226,7 @@ def _checked(
     all_pairs = list(chain.from_iterable(task_pairs))
     if score != ANSWERS:
         for groups in zip(*all_pairs, strict=True):  # The first model's cells, then the second's.
-            if too_few := why_too_few(list(chain.from_iterable(groups)), [score]):
+            if too_few := why_too_few_for_verdict(list(chain.from_iterable(groups)), [score]):
                 return replace(gap, low=np.nan, high=np.nan, reason=too_few)
         return gap
     if metric not in _ALL_ACCURACIES:

@@ -15,7 +15,7 @@ import numpy as np
 
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import (
-    BALANCED,
+    BALANCED_AUROC,
     Bools,
     Floats,
     Ints,
@@ -121,7 +121,7 @@ class _Pool(NamedTuple):
 
 def is_controlled(metric: str) -> bool:
     """Return whether a metric compares answers only within bins of length."""
-    return metric == BALANCED or metric.endswith("_lc")
+    return metric == BALANCED_AUROC or metric.endswith("_lc")
 
 
 def make_resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
@@ -145,7 +145,7 @@ def make_resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
     return resamplers
 
 
-def for_each(
+def map_cells(
     work: Callable[[Resampler], T], resamplers: Iterable[Resampler]
 ) -> dict[ScoredCell, T]:
     """Do some work for each cell, on several cores. Their order changes no result."""

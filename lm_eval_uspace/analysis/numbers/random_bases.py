@@ -14,7 +14,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
 from lm_eval_uspace.analysis.stats.arrays import Floats, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import measure
 from lm_eval_uspace.analysis.table import AnswerTable
-from lm_eval_uspace.store.trace import CATEGORIES, cone_norm
+from lm_eval_uspace.store.trace import DOUBT_KINDS, cone_norm
 from lm_eval_uspace.utils.parallel import in_parallel
 
 BASES = 200
@@ -27,7 +27,7 @@ _BATCH = 256
 @lru_cache(maxsize=1)
 def random_bases(width: int) -> Floats:
     """Return [width, BASES, 4] bases that are drawn uniformly, and are the same at every call."""
-    normal = np.random.default_rng(0).normal(size=(BASES, width, len(CATEGORIES)))
+    normal = np.random.default_rng(0).normal(size=(BASES, width, len(DOUBT_KINDS)))
     q, r = np.linalg.qr(normal)
     # QR's sign convention would favour some directions, and A-cone depends on signs.
     signs = np.sign(np.diagonal(r, axis1=1, axis2=2))
@@ -37,7 +37,7 @@ def random_bases(width: int) -> Floats:
 def random_metrics(cell: ScoredCell) -> Floats:
     """Return [BASES, METRICS] A-cone's metrics under each random basis. The cell needs states."""
     # The scored answers, or none if the cell's labels are no fair sample.
-    rows = cell.measured
+    rows = cell.measured_rows
     states = np.asarray(cell.states)[rows]
     bases = random_bases(states.shape[1])
     batches = np.split(states, range(_BATCH, len(states), _BATCH))
@@ -52,12 +52,12 @@ def among_random(table: AnswerTable, layout: ScopeLayout) -> dict[Scope, dict[st
 
     The cells are averaged as they are for the scope's own results.
     """
-    # Only cells from run folders (`recorded`) can have read-out states. `facts.absent` names the
-    # scores that a run could not give for some or all answers.
+    # Only cells from run folders (`run_folder_cells`) can have read-out states. `facts.absent`
+    # names the scores that a run could not give for some or all answers.
     jobs = {
         cell: partial(random_metrics, cell)
-        for cell, facts in table.recorded(layout.cells)
-        if cell.info.states is not None and "a_cone" not in facts.absent
+        for cell, run_facts in table.run_folder_cells(layout.cells)
+        if cell.info.states is not None and "a_cone" not in run_facts.absent
     }
     by_cell = in_parallel("Random bases", jobs)
     results: dict[Scope, dict[str, Floats]] = {}

@@ -27,7 +27,7 @@ from lm_eval_uspace.analysis.numbers.verdicts import (
     with_sign_test,
     without_zero_width_on_few_items,
 )
-from lm_eval_uspace.analysis.read.predictions import are_samples, can_vote
+from lm_eval_uspace.analysis.read.predictions import are_independent_samples, can_vote
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints, number_questions
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series
@@ -36,7 +36,7 @@ from lm_eval_uspace.analysis.stats.intervals import (
     Interval,
     bonferroni_level,
     enough_resamples,
-    summarise,
+    percentile_interval,
     to_comparison,
     without_zero_width,
 )
@@ -88,13 +88,14 @@ class _Samples(NamedTuple):
     """[items] Which items ask the same question. None if no two do."""
 
 
-def within_questions(scope: Scope) -> dict[str, Interval]:
+def aurocs_within_questions(scope: Scope) -> dict[str, Interval]:
     """Return each score's AUROC among the answers to one item, averaged over the items.
 
     The result is empty if no item has both a right and a wrong answer.
     """
-    # `are_samples`: there are several seeds, none is greedy, and their items can be matched.
-    if scope.lacks_many or not are_samples(scope.cells):
+    # `are_independent_samples`: there are several seeds, none is greedy, and their items can be
+    # matched.
+    if scope.lacks_many_answers or not are_independent_samples(scope.cells):
         return {}
     rows = _sample_rows(scope.cells)
     wrong = _pivot(rows, rows[columns.WRONG], blank=False)
@@ -116,7 +117,7 @@ def within_questions(scope: Scope) -> dict[str, Interval]:
 def votes(scope: Scope) -> VoteResults | None:
     """Return the accuracy of each way to choose among an item's answers, or None without votes."""
     # `can_vote`: the seeds are independent, and nearly all right answers have a prediction.
-    if scope.lacks_many or not can_vote(scope.cells):
+    if scope.lacks_many_answers or not can_vote(scope.cells):
         return None
     rows = _sample_rows(on_shared_sample(scope.cells))
     samples = _gather_samples(scope, rows)
@@ -256,7 +257,7 @@ def _test_best(
     all_series = mean_series(item_gaps, resamples, scope.seed, samples.questions)
     results = {}
     for other, gaps, series in zip(others, item_gaps, all_series, strict=True):
-        interval = summarise(series, level, int((~np.isnan(gaps)).sum()))
+        interval = percentile_interval(series, level, int((~np.isnan(gaps)).sum()))
         tested = with_sign_test(interval, _by_question(gaps, samples), level)
         results[other] = to_comparison(without_zero_width_on_few_items(tested), "acc", level)
     return results
@@ -299,6 +300,6 @@ def _mean_intervals(
     """Return the mean over the items of each array, with an interval from resampled questions."""
     all_series = mean_series(np.array(values), scope.resamples, scope.seed, questions)
     return [
-        summarise(series, LEVEL, int((~np.isnan(item_values)).sum()))
+        percentile_interval(series, LEVEL, int((~np.isnan(item_values)).sum()))
         for item_values, series in zip(values, all_series, strict=True)
     ]

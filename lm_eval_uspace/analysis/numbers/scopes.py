@@ -17,10 +17,10 @@ import numpy as np
 from lm_eval_uspace.analysis.cell import ScoredCell, model_and_task
 from lm_eval_uspace.analysis.numbers.estimates import Estimate, Estimates
 from lm_eval_uspace.analysis.score_names import fitted_names, score_names
-from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.analysis.stats.arrays import BALANCED_AUROC
 from lm_eval_uspace.analysis.stats.bins import is_one_bin
 from lm_eval_uspace.analysis.stats.intervals import why_undefined
-from lm_eval_uspace.analysis.table import AnswerTable, RecordedCell
+from lm_eval_uspace.analysis.table import AnswerTable, RunFolderCell
 from lm_eval_uspace.utils.grouping import group_by
 
 ALL_MODELS = "all models"
@@ -39,7 +39,7 @@ class Scope:
     estimates: Estimates
     table: AnswerTable
     """The table that the cells were taken from."""
-    apart: str | None = None
+    why_set_apart: str | None = None
     """Why this task is in no average. None if it is in one, or if this scope is itself a mean."""
     remarks: Sequence[str] = ()
     """What a reader must know about this average."""
@@ -64,9 +64,9 @@ class Scope:
         return zlib.crc32(self.task.encode(errors="replace"))
 
     @property
-    def recorded(self) -> list[RecordedCell]:
+    def run_folder_cells(self) -> list[RunFolderCell]:
         """The cells that were read from run folders, with the facts about their runs."""
-        return self.table.recorded(self.cells)
+        return self.table.run_folder_cells(self.cells)
 
     def estimate(self, score: str, metric: str) -> Estimate:
         """Return the mean of one score's metric, or of an accuracy, with its interval."""
@@ -76,7 +76,7 @@ class Scope:
     def cells_for(self, metric: str) -> list[ScoredCell]:
         """Return the cells that a metric is averaged over. Small tasks enter only raw metrics."""
         # A `_drop` is a raw metric minus its length-controlled (`_lc`) version.
-        needs_bins = metric == BALANCED or "_lc" in metric or metric.endswith("_drop")
+        needs_bins = metric == BALANCED_AUROC or "_lc" in metric or metric.endswith("_drop")
         if needs_bins and self.has_small_tasks:
             large_cells = [cell for cell in self.cells if cell not in self._small_cells]
             # If all are small, all are returned, and the result is undefined with its reason.
@@ -103,7 +103,7 @@ class Scope:
         return [name for name in names if any(_is_constant(name, cells) for cells in by_model)]
 
     @cached_property
-    def twins(self) -> dict[str, str]:
+    def duplicate_of(self) -> dict[str, str]:
         """Maps each duplicate score to the first score that it equals on every scored answer."""
         if self.n_scored < 2:
             return {}
@@ -112,27 +112,27 @@ class Scope:
             for name in self.scores
             if all(name in cell.scores for cell in self.cells)
         }
-        twins: dict[str, str] = {}
+        duplicate_of: dict[str, str] = {}
         for first, second in combinations(values, 2):
             if np.allclose(values[first], values[second], rtol=1e-9, atol=0, equal_nan=True):
-                twins.setdefault(second, first)
-        return twins
+                duplicate_of.setdefault(second, first)
+        return duplicate_of
 
     @property
-    def rivals(self) -> list[str]:
+    def rankable_scores(self) -> list[str]:
         """The scores that can be ranked against length: those neither fitted nor constant."""
         unranked = ("length", *fitted_names(self.cells), *self.constant)
         return [name for name in self.scores if name not in unranked]
 
     @property
-    def lacks_many(self) -> bool:
+    def lacks_many_answers(self) -> bool:
         """Whether any cell lacks so many answers that no finding can be stated."""
-        return any(cell.lacks_many for cell in self.cells)
+        return any(cell.lacks_many_answers for cell in self.cells)
 
     @property
     def has_biased_labels(self) -> bool:
         """Whether any cell's labels are so biased and sparse that no score is measured."""
-        return any(cell.info.shortfall.rules_out_scores for cell in self.cells)
+        return any(cell.info.shortfall.is_too_biased_to_measure for cell in self.cells)
 
     @property
     def is_equally_long(self) -> bool:
@@ -140,7 +140,7 @@ class Scope:
         return all(len(np.unique(cell.length[cell.scored])) == 1 for cell in self.cells)
 
     @cached_property
-    def uncontrolled(self) -> bool:
+    def has_single_length_bin(self) -> bool:
         """Whether any cell's lengths tie into one bin, so that length control does nothing."""
         return any(
             is_one_bin(cell.wrong[cell.scored], cell.length[cell.scored]) for cell in self.cells
@@ -172,7 +172,7 @@ class ScopeLayout:
     @property
     def by_model(self) -> list[Scope]:
         """Each model's mean, and the tasks that it leaves out. Every cell is in one of them."""
-        set_apart = [scope for scope in self.tasks if scope.apart]
+        set_apart = [scope for scope in self.tasks if scope.why_set_apart]
         return sorted(self.means + set_apart, key=lambda scope: scope.model)
 
     @property
@@ -208,5 +208,7 @@ def _is_constant(score: str, cells: list[ScoredCell]) -> bool:
     One answer cannot vary, so the cells must have more than one scored answer on average.
     """
     having = [cell for cell in cells if score in cell.scores]
-    most_values = max(len(np.unique(cell.scores[score][cell.covers(score)])) for cell in having)
+    most_values = max(
+        len(np.unique(cell.scores[score][cell.scored_rows_with(score)])) for cell in having
+    )
     return most_values == 1 and sum(cell.n_scored for cell in cells) > len(cells)

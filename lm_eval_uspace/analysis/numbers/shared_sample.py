@@ -86,7 +86,7 @@ def _sampled_share(cells: Sequence[ScoredCell]) -> float:
 
 def _is_failure(cell: ScoredCell) -> Bools:
     """Return the rows in which the model failed, inside the cell's own sample or outside it."""
-    return cell.rows[columns.STATUS].isin(columns.FAILURES).to_numpy()
+    return cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
 
 
 def _chances_of_being_complete(needs_label: Bools, has_label: Bools) -> Floats:

@@ -17,15 +17,15 @@ from typing import NamedTuple
 import numpy as np
 
 from lm_eval_uspace.analysis.cell import ScoredCell
-from lm_eval_uspace.analysis.columns import SHARES, TENTHS
+from lm_eval_uspace.analysis.columns import DOUBT_SHARES, TENTHS
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL, Estimate, Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import without_zero_width_on_few_items
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Observations, number_questions
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, metric_series
-from lm_eval_uspace.analysis.stats.intervals import Interval, bonferroni_level, summarise
-from lm_eval_uspace.store.stored_scores import STUDIES, stored_scores
-from lm_eval_uspace.store.trace import CATEGORIES
+from lm_eval_uspace.analysis.stats.intervals import Interval, bonferroni_level, percentile_interval
+from lm_eval_uspace.store.stored_scores import STUDIES_FOLDER, stored_scores
+from lm_eval_uspace.store.trace import DOUBT_KINDS
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -59,7 +59,7 @@ class BlockSweep:
 class DoubtShares:
     """Each kind's share of the doubt, in the scored answers of all seeds."""
 
-    along: dict[tuple[str, str, int], Interval]
+    by_tenth_of_thinking: dict[tuple[str, str, int], Interval]
     """By kind, "right" or "wrong", and tenth of the thinking, from 1."""
     at_readout: dict[str, Interval]
     """By kind, the wrong answers' mean share minus the right ones'.
@@ -77,7 +77,7 @@ class _Studied(NamedTuple):
     """By name, a value for each of the cell's rows, or NaN."""
 
 
-def layers(scope: Scope) -> BlockSweep | None:
+def layer_study(scope: Scope) -> BlockSweep | None:
     """Measure A-cone and U-Lens at each block, or return None if no layer study is stored.
 
     Only answers that were read at the same blocks, with the same kind of basis, can be averaged.
@@ -102,7 +102,7 @@ def layers(scope: Scope) -> BlockSweep | None:
     )
 
 
-def padding(scope: Scope) -> PaddingEffects:
+def padding_study(scope: Scope) -> PaddingEffects:
     """Measure how well each score tells padded answers from unpadded ones, over all seeds."""
     by_multiple: dict[int, list[_Studied]] = defaultdict(list)
     for cell, settings, values in _stored(scope, "padding"):
@@ -144,15 +144,15 @@ def _studied_names(cell: ScoredCell, settings: Json) -> dict[str, str]:
     return names
 
 
-def kinds(scope: Scope) -> DoubtShares | None:
+def doubt_shares(scope: Scope) -> DoubtShares | None:
     """Compare the kinds of doubt in right and wrong answers, or return None without a lens."""
     if any(cell.info.shares_by_tenth is None for cell in scope.cells):
         return None
-    # `measured` marks the scored answers, or none if a cell's labels are no fair sample.
-    cells = [cell.with_rows(cell.rows[cell.measured]) for cell in scope.cells]
+    # `measured_rows` marks the scored answers, or none if a cell's labels are no fair sample.
+    cells = [cell.with_rows(cell.rows[cell.measured_rows]) for cell in scope.cells]
     # The shapes are [answers, tenths, kinds] for `by_tenth`, and [kinds, answers] for `at_readout`.
     by_tenth = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])
-    at_readout = np.concatenate([cell.rows[list(SHARES)].to_numpy() for cell in cells]).T
+    at_readout = np.concatenate([cell.rows[list(DOUBT_SHARES)].to_numpy() for cell in cells]).T
     wrong = np.concatenate([cell.wrong for cell in cells])
     is_known = ~np.isnan(by_tenth).all(axis=(1, 2))
     if min((wrong & is_known).sum(), (~wrong & is_known).sum()) < _FEWEST_OF_EACH:
@@ -160,7 +160,7 @@ def kinds(scope: Scope) -> DoubtShares | None:
 
     # One row of shares for each kind and tenth, and then one for each kind at the read-out. Each
     # is resampled twice: with only the right answers' values, and with only the wrong ones'.
-    places = [(kind, tenth) for kind in CATEGORIES for tenth in range(1, TENTHS + 1)]
+    places = [(kind, tenth) for kind in DOUBT_KINDS for tenth in range(1, TENTHS + 1)]
     shares = np.vstack([by_tenth.transpose(2, 1, 0).reshape(len(places), -1), at_readout])
     values = {"right": np.where(wrong, np.nan, shares), "wrong": np.where(wrong, shares, np.nan)}
     questions = number_questions(
@@ -169,18 +169,20 @@ def kinds(scope: Scope) -> DoubtShares | None:
     stacked = mean_series(np.vstack(list(values.values())), scope.resamples, scope.seed, questions)
     means = dict(zip(values, np.split(stacked, 2), strict=True))
 
-    along = {}
+    by_tenth_of_thinking = {}
     for verdict in values:
         for row, (kind, tenth) in enumerate(places):
             n = _count(values[verdict][row])
-            along[kind, verdict, tenth] = summarise(means[verdict][row], LEVEL, n)
+            by_tenth_of_thinking[kind, verdict, tenth] = percentile_interval(
+                means[verdict][row], LEVEL, n
+            )
     gaps = {}
-    level = bonferroni_level(len(CATEGORIES))
-    for row, kind in enumerate(CATEGORIES, start=len(places)):
-        gaps[kind] = summarise(
+    level = bonferroni_level(len(DOUBT_KINDS))
+    for row, kind in enumerate(DOUBT_KINDS, start=len(places)):
+        gaps[kind] = percentile_interval(
             means["wrong"][row] - means["right"][row], level, _count(shares[row])
         )
-    return DoubtShares(along, gaps)
+    return DoubtShares(by_tenth_of_thinking, gaps)
 
 
 def _stored(scope: Scope, study: str) -> Iterator[_Studied]:
@@ -189,9 +191,10 @@ def _stored(scope: Scope, study: str) -> Iterator[_Studied]:
     A cell that is merged from several folders can have been studied under different settings. Each
     setting is yielded separately, and an answer has values only under the first that covers it.
     """
-    # `recorded` has the cells from run folders, and `facts.parts` a cell's part in each folder.
-    for cell, facts in scope.recorded:
-        stored = [each for part in facts.parts for each in stored_scores(part, STUDIES)]
+    # `run_folder_cells` has the cells from run folders, and `facts.parts` a cell's part in each
+    # folder.
+    for cell, run_facts in scope.run_folder_cells:
+        stored = [each for part in run_facts.parts for each in stored_scores(part, STUDIES_FOLDER)]
         of_study = [each for each in stored if each.method == study]
         waiting = set(cell.ids)
         # The artifact's kind includes the settings, so each group has one set of settings.
@@ -210,7 +213,7 @@ def _stored(scope: Scope, study: str) -> Iterator[_Studied]:
 def _with_block_scores(studied: _Studied) -> ScoredCell:
     """Return the scored answers that have all of the study's values, with those as their scores."""
     cell = studied.cell.with_scores({"length": studied.cell.length, **studied.values})
-    return cell.with_rows(cell.rows[cell.covers(*studied.values)])
+    return cell.with_rows(cell.rows[cell.scored_rows_with(*studied.values)])
 
 
 def _padding_aurocs(scope: Scope, studied: list[_Studied]) -> dict[str, Interval]:
@@ -232,7 +235,7 @@ def _padding_aurocs(scope: Scope, studied: list[_Studied]) -> dict[str, Interval
     for row, name in enumerate(names):
         if not counts[row]:
             continue
-        effect = summarise(aurocs[row], LEVEL, counts[row])
+        effect = percentile_interval(aurocs[row], LEVEL, counts[row])
         # A score that the padding leaves as it is has an AUROC of exactly 0.5.
         is_unchanged = (plain[row] == padded[row])[has_both[row]].all()
         effects[name] = effect if is_unchanged else without_zero_width_on_few_items(effect)

@@ -3,7 +3,7 @@
 In this module, a *verdict* is the outcome of a comparison, such as "better", and not a grade.
 
 An interval that excludes 0 is not enough. There must be enough answers behind it, and it must hold
-whichever `Way` the model's failures and the undecided answers are counted.
+whichever `CountingWay` the model's failures and the undecided answers are counted.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ from lm_eval_uspace.analysis.stats.intervals import (
 from lm_eval_uspace.utils.formatting import join_with_and
 
 
-class Way(NamedTuple):
+class CountingWay(NamedTuple):
     """One way to count the answers that are not scored."""
 
     failures: bool
@@ -48,12 +48,12 @@ class Way(NamedTuple):
         return cell.with_rows(cell.rows.assign(**changes))
 
 
-WITH_FAILURES = Way(failures=True, undecided_right=None)
-UNDECIDED_RIGHT = Way(failures=False, undecided_right=True)
-UNDECIDED_WRONG = Way(failures=False, undecided_right=False)
+WITH_FAILURES = CountingWay(failures=True, undecided_right=None)
+UNDECIDED_RIGHT = CountingWay(failures=False, undecided_right=True)
+UNDECIDED_WRONG = CountingWay(failures=False, undecided_right=False)
 
 
-def other_ways(cells: Sequence[ScoredCell]) -> list[Way]:
+def other_ways(cells: Sequence[ScoredCell]) -> list[CountingWay]:
     """Return the ways of counting that differ, for these cells, from the scored answers alone."""
     has_failures = any(cell.failed.any() for cell in cells)
     has_undecided = any(cell.undecided.any() for cell in cells)
@@ -63,12 +63,12 @@ def other_ways(cells: Sequence[ScoredCell]) -> list[Way]:
     if has_undecided:
         ways += [UNDECIDED_RIGHT, UNDECIDED_WRONG]
     if has_failures and has_undecided:
-        ways += [Way(failures=True, undecided_right=is_right) for is_right in (True, False)]
+        ways += [CountingWay(failures=True, undecided_right=is_right) for is_right in (True, False)]
     return ways
 
 
 def deciding_answers(
-    cells: Sequence[ScoredCell], verdict: object, other_verdicts: Mapping[Way, object]
+    cells: Sequence[ScoredCell], verdict: object, other_verdicts: Mapping[CountingWay, object]
 ) -> list[str]:
     """Return the kinds of answer that a verdict depends on, such as `truncated` or `undecided`.
 
@@ -90,7 +90,7 @@ def deciding_answers(
 def failure_statuses(cells: Sequence[ScoredCell]) -> list[str]:
     """Return the statuses that the model's failures have in these cells."""
     present = {status for cell in cells for status in cell.status[cell.failed]}
-    return [status for status in columns.FAILURES if status in present]
+    return [status for status in columns.FAILURE_STATUSES if status in present]
 
 
 def depends_on(kinds: Sequence[str]) -> str:
@@ -98,7 +98,7 @@ def depends_on(kinds: Sequence[str]) -> str:
     return f"depends on the {join_with_and(kinds)} answers"
 
 
-def why_too_few(cells: Sequence[ScoredCell], scores: Sequence[str]) -> str | None:
+def why_too_few_for_verdict(cells: Sequence[ScoredCell], scores: Sequence[str]) -> str | None:
     """Return why the answers that have these scores are too few for a verdict, if they are.
 
     A copy of an answer, as another seed of a greedy run gives, is no further evidence.
@@ -108,7 +108,7 @@ def why_too_few(cells: Sequence[ScoredCell], scores: Sequence[str]) -> str | Non
         for cell in cells:
             # Where the questions are not known, each item counts as one.
             questions = cell.questions or cell.matched_ids
-            for row in np.flatnonzero(cell.covers(*scores) & (cell.wrong == is_wrong)):
+            for row in np.flatnonzero(cell.scored_rows_with(*scores) & (cell.wrong == is_wrong)):
                 values = [cell.scores[name][row] for name in ("length", *scores)]
                 # Answers to one question count as copies if their length and scores are equal too.
                 distinct.add((cell.task, questions[row], *values))
@@ -126,7 +126,7 @@ def without_zero_width_on_few_answers(
 
     With enough answers it stays, since it shows that a perfect score is above chance.
     """
-    if result.has_zero_width and why_too_few(cells, scores):
+    if result.has_zero_width and why_too_few_for_verdict(cells, scores):
         return without_zero_width(result)
     return result
 

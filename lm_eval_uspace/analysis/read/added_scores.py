@@ -8,7 +8,7 @@ import numpy as np
 from lm_eval_uspace.analysis.score_names import safe_score_name
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.table import AddedMethod
-from lm_eval_uspace.scores.registry import free_scores, user_formulas
+from lm_eval_uspace.scores.registry import no_cost_score_names, user_formulas
 from lm_eval_uspace.scores.user_formula import FormulaRecord
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.stored_scores import StoredScore, stored_scores
@@ -73,7 +73,7 @@ def read_added_scores(
     for part in parts:
         # An added score may not take a single-pass score's name. Users' formulas are exempt, since
         # their stored values fill the gaps in those computed from the traces.
-        taken = (set(free_scores()) & set(scores)) - registered.keys()
+        taken = (set(no_cost_score_names()) & set(scores)) - registered.keys()
         for stored in stored_scores(part):
             # By item id, the method's `values` by score name, and its `counts` of events.
             records = stored.records()

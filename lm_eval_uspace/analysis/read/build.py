@@ -47,11 +47,11 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
         # different forms, such as hashes and texts, cannot be compared.
         matcher = matchers[remove_tag(cell.info.task), cell.info.question_form]
         rows = _with_matched_ids(cell, matcher)
-        origins = cell.facts.label_origins if cell.facts else None
+        origins = cell.run_facts.label_origins if cell.run_facts else None
         info, rows = classify_cell(cell.info, rows, origins, alpha)
         frames.append(rows.assign(**{columns.CELL: number}))
         infos.append(info)
-    runs = {cell.info.key: cell.facts for cell in cells if cell.facts}
+    runs = {cell.info.key: cell.run_facts for cell in cells if cell.run_facts}
     # This spells equal predictions alike and adds the score `disagreement`. It is the last step
     # that needs the column `PREDICTION_KEY`.
     table = with_agreement(AnswerTable(pd.concat(frames, ignore_index=True), infos, runs), notes)
@@ -64,8 +64,8 @@ def classify_cell(
     """Return a cell's info with its shortfall, and its rows with each answer's class."""
     # `classify` uses the scores to test the labels for bias. Scores that a report computes itself
     # are left out, or reading its items.csv again could give other classes than the run did.
-    # A `disagreement` that the report computed is marked as `costly`.
-    derived = info.fitted | (info.costly & {DISAGREEMENT})
+    # A `disagreement` that the report computed is marked as `costly_scores`.
+    derived = info.fitted | (info.costly_scores & {DISAGREEMENT})
     tested_scores = [name for name in info.scores if name not in derived]
     rows, shortfall = classify(rows, tested_scores, origins, alpha)
     return replace(info, shortfall=shortfall), rows
@@ -124,7 +124,7 @@ def _join_parts(first: RawCell, second: RawCell) -> RawCell:
         UspaceError: If they do not meet these conditions, or disagree on an answer.
     """
     parts = (first, second)
-    are_tables = all(c.info.has_ids and c.info.is_named and not c.facts for c in parts)
+    are_tables = all(c.info.has_ids and c.info.is_named and not c.run_facts for c in parts)
     if are_tables and set(first.info.scores) == set(second.info.scores):
         present = pd.concat([_present(first), _present(second)])
         present = present.drop_duplicates([columns.ID, *_compared_columns(first)])

@@ -8,9 +8,9 @@ from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import CellInfo
 from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY, RawCell
 from lm_eval_uspace.data.logs import LoggedItem, SampleLog
-from lm_eval_uspace.grading.grader import NO_VERDICT
+from lm_eval_uspace.grading.grader import NO_BINARY_METRIC_MESSAGE
 from lm_eval_uspace.grading.verdict import Verdict
-from lm_eval_uspace.scores.choices import choice_outcome, ranked_values
+from lm_eval_uspace.scores.choices import choice_status_and_scores, option_ranking_values
 
 
 def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCell:
@@ -60,7 +60,7 @@ def _grade_and_score(item: LoggedItem, metric: str) -> tuple[Verdict, dict[str, 
     verdict = Verdict.from_task_metric(item.verdicts.get(metric))
     if isinstance(item.response, int):  # A generated answer's length in characters.
         return verdict, {"length": float(item.response)}
-    failure, scores = choice_outcome(ranked_values(item.response, metric))
+    failure, scores = choice_status_and_scores(option_ranking_values(item.response, metric))
     if failure:  # The options could not be ranked, and this is the status that says why.
         verdict = Verdict.none(failure)
     return verdict, scores
@@ -71,7 +71,7 @@ def _describe(log: SampleLog, info: CellInfo) -> list[str]:
     if info.rule:
         notes = [f"{log.task}: an answer counts as right by {info.rule}."]
     else:
-        notes = [f"{info.name} has no AUROC: {NO_VERDICT}"]
+        notes = [f"{info.name} has no AUROC: {NO_BINARY_METRIC_MESSAGE}"]
     size = len(log.items)
     # `results` is lm-eval's results file, in which "effective" is the number of items that ran.
     expected = log.results.get("n-samples", {}).get(log.task, {}).get("effective", size)

@@ -69,7 +69,7 @@ def _group_parts(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
         draws = group_by(parts, lambda cell: cell.items.content_sha256).values()
         asked_ids: list[str] = []
         for draw in draws:
-            asked_ids += {item_id for cell in draw for item_id in cell.planned()}
+            asked_ids += {item_id for cell in draw for item_id in cell.planned_ids()}
         are_disjoint = len(asked_ids) == len(set(asked_ids))
         if are_disjoint:
             yield parts

@@ -24,7 +24,7 @@ from lm_eval_uspace.analysis.read.suspect_columns import (
 )
 from lm_eval_uspace.analysis.read.table_questions import QuestionKeys, question_form
 from lm_eval_uspace.analysis.read.table_verdicts import read_verdicts
-from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED
+from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED_SCORES
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.scores.choices import CHOICE_SCORES
@@ -115,7 +115,7 @@ def read_score_table(
             task=key.task,
             seed=key.seed,
             fitted=_fitted_scores(table, cell_scores),
-            costly=_costly_scores(table, cell_scores, has_predictions),
+            costly_scores=_costly_scores(table, cell_scores, has_predictions),
             unit=units[rows[0]].lower(),
             question_form=question_form(keys),
             # A cell that has all the multiple-choice scores is taken to have ranked options.
@@ -139,7 +139,7 @@ def read_score_table(
     return cells
 
 
-def row_names(table: ScoreTable, number: int) -> list[tuple[CellKey, str]]:
+def row_cells_and_ids(table: ScoreTable, number: int) -> list[tuple[CellKey, str]]:
     """Return for each row the cell and the id under which `read_score_table` has it."""
     cell_of = {row: key for key, rows in _rows_by_cell(table).items() for row in rows}
     return [(cell_of[row], item_id) for row, item_id in enumerate(_ids(table, number))]
@@ -149,7 +149,7 @@ def _fitted_scores(table: ScoreTable, scores: Collection[str]) -> frozenset[str]
     """Return the scores that were fitted on these very labels, as those in items.csv were."""
     # `load_answers` begins like items.csv, but has `question_key` and none of our fitted scores.
     is_items_file = table.is_from_report and columns.QUESTION_KEY not in table.columns
-    return frozenset(name for name in FITTED if is_items_file and name in scores)
+    return frozenset(name for name in FITTED_SCORES if is_items_file and name in scores)
 
 
 def _costly_scores(
@@ -159,13 +159,13 @@ def _costly_scores(
 
     A baseline's name is trusted only in a table that a report wrote.
     """
-    costly = {DISAGREEMENT} if has_predictions else set()
+    costly_scores = {DISAGREEMENT} if has_predictions else set()
     if table.is_from_report:
         # In the registry, only a baseline has a `method`. `remove_tag` drops a formula's hash, as
         # in `name [1a2b3c4d]`.
         baselines = {name for name, score in SCORES.items() if score.method}
-        costly |= {name for name in scores if remove_tag(name) in baselines}
-    return frozenset(costly).intersection(scores)
+        costly_scores |= {name for name in scores if remove_tag(name) in baselines}
+    return frozenset(costly_scores).intersection(scores)
 
 
 def _optional_columns(table: ScoreTable, status: NDArray, ids: NDArray) -> dict[str, NDArray]:
@@ -183,7 +183,7 @@ def _optional_columns(table: ScoreTable, status: NDArray, ids: NDArray) -> dict[
     # In service no grader reads the reply, so a gate cannot see that it holds no answer.
     optional[columns.LIVE_STATUS] = np.where(status == "no_answer", columns.SCORED, status)
     return optional | {
-        name: table.numbers(name) for name in columns.SHARES if name in table.columns
+        name: table.numbers(name) for name in columns.DOUBT_SHARES if name in table.columns
     }
 
 

@@ -19,12 +19,12 @@ from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.analysis.read.rules import choose_rules
 from lm_eval_uspace.analysis.read.score_tables import (
     REQUIRED_COLUMNS,
-    FileTable,
-    FrameTable,
+    FileScoreTable,
+    FrameScoreTable,
     ScoreTable,
 )
 from lm_eval_uspace.analysis.table import AnswerTable
-from lm_eval_uspace.data.logs import log_files, read_logs, refuse_other_logs
+from lm_eval_uspace.data.logs import find_log_files, read_logs, refuse_unsupported_log
 from lm_eval_uspace.data.tables.reading import is_parquet, read_table
 from lm_eval_uspace.data.tables.table import ColumnSpec
 from lm_eval_uspace.data.user_files import read_records
@@ -42,7 +42,7 @@ FORMATS = (
     "What is read: run folders, the samples_*.jsonl that lm-eval's --log_samples writes, tables of "
     "scores in CSV, JSONL, xlsx or Parquet, and the U-Space authors' scores/ tree."
 )
-NOTHING_TO_GRADE = "--grading needs a run folder: a score table holds no answers to grade."
+NOTHING_TO_GRADE_ERROR = "--grading needs a run folder: a score table holds no answers to grade."
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class ReportInputs:
     """The rule for our own tasks, and why it is that one. Empty without a run of those."""
     notes: Sequence[str] = ()
     """What the user should know of how the inputs were read."""
-    negated: frozenset[str] = frozenset()
+    negated_scores: frozenset[str] = frozenset()
     """The scores whose sign `--confidence` has turned, in lower case."""
     columns: dict[str, str] = field(default_factory=dict)
     """The score tables' own names for our columns, as `--column` gives them."""
@@ -91,18 +91,18 @@ def read_inputs(
     """
     options = options or ReadingOptions()
     mapped = parse_columns(options.column)
-    negated = _our_names(options.confidence, mapped)
+    negated_scores = _our_names(options.confidence, mapped)
     sorted_inputs = _sort_inputs(inputs)
     notes: list[str] = []
 
-    named = negated | _our_names(controls, mapped)
+    named = negated_scores | _our_names(controls, mapped)
     cells = _read_tables(sorted_inputs.tables, mapped, named, options.encoding, notes)
     cells += read_npz(list(dict.fromkeys(sorted_inputs.npz_files)))
-    cells = _negate(cells, negated, notes)
+    cells = _negate(cells, negated_scores, notes)
 
     logs = read_logs(sorted_inputs.log_files, notes)
     if options.grading and not (sorted_inputs.runs or logs):
-        raise UspaceError(NOTHING_TO_GRADE)
+        raise UspaceError(NOTHING_TO_GRADE_ERROR)
     if options.grading and cells:
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
     store = VerdictStore(sorted_inputs.runs)
@@ -121,7 +121,7 @@ def read_inputs(
     cells = read_runs(stored_cells, rules, notes) + cells
 
     table = build_table(_with_tasks_joined(cells, same_tasks), notes)
-    return ReportInputs(table, rules.explanation, notes, negated, mapped)
+    return ReportInputs(table, rules.explanation, notes, negated_scores, mapped)
 
 
 def as_paths(values: Iterable[object]) -> list[Path]:
@@ -139,9 +139,9 @@ def as_paths(values: Iterable[object]) -> list[Path]:
     return paths
 
 
-def is_table(path: Path) -> bool:
+def is_score_table(path: Path) -> bool:
     """Return whether `read_inputs` would read a path as a score table."""
-    return path.is_file() and not npz_files(path) and not log_files(path)
+    return path.is_file() and not npz_files(path) and not find_log_files(path)
 
 
 def parse_columns(texts: Sequence[str]) -> dict[str, str]:
@@ -180,7 +180,7 @@ def _sort_inputs(inputs: Sequence[Path | pd.DataFrame]) -> _SortedInputs:
             by_kind.runs += load_runs(path)
         elif files := npz_files(path):
             by_kind.npz_files += files
-        elif files := log_files(path):
+        elif files := find_log_files(path):
             by_kind.log_files += files
         elif path.is_dir():
             raise UspaceError(
@@ -226,21 +226,21 @@ def _open_table(
     source: Path | pd.DataFrame, mapped: dict[str, str], encoding: str | None
 ) -> ScoreTable:
     if isinstance(source, pd.DataFrame):
-        return FrameTable(source, mapped)
+        return FrameScoreTable(source, mapped)
     spec = ColumnSpec.from_mapping(REQUIRED_COLUMNS, mapped)
     if is_parquet(source):
         # Imported here, since pyarrow's Parquet reader is slow to load.
-        from lm_eval_uspace.analysis.read.parquet_table import ParquetTable
+        from lm_eval_uspace.analysis.read.parquet_table import ParquetScoreTable
 
-        return ParquetTable(source, spec)
+        return ParquetScoreTable(source, spec)
     try:
-        return FileTable(read_table(source, spec, encoding))
+        return FileScoreTable(read_table(source, spec, encoding))
     except UspaceError:
         # It may be another tool's log, for which there is a better message.
         first_record: Json = {}
         with suppress(UspaceError, StopIteration):
             _, first_record = next(read_records(source))
-        refuse_other_logs(source, first_record, FORMATS)
+        refuse_unsupported_log(source, first_record, FORMATS)
         raise
 
 

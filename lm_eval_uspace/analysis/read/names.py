@@ -40,8 +40,8 @@ def with_report_names(cells: list[RawCell]) -> list[RawCell]:
 
 def _stored(cell: RawCell) -> Cell:
     """Return the cell as its run folder stores it. Of several merged parts, this is the first."""
-    assert cell.facts
-    return cell.facts.cell
+    assert cell.run_facts
+    return cell.run_facts.cell
 
 
 def _setting(cell: RawCell) -> _Setting:

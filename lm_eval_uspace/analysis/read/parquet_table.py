@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
-from lm_eval_uspace.analysis.read.score_tables import FileTable, ScoreTable
+from lm_eval_uspace.analysis.read.score_tables import FileScoreTable, ScoreTable
 from lm_eval_uspace.analysis.stats.arrays import Floats, Ints
 from lm_eval_uspace.data.tables.formats import parquet_rows
 from lm_eval_uspace.data.tables.reading import TableBuilder, naming_table_errors
@@ -25,13 +25,13 @@ _CHECKED_ROWS = 100
 class _DistinctValues(NamedTuple):
     """One column, without its repeats."""
 
-    table: FileTable
+    table: FileScoreTable
     """One row per distinct value. For error messages, each has the line where it first appears."""
     codes: Ints
     """For each row of the file, the row of `table` that has its value."""
 
 
-class ParquetTable(ScoreTable):
+class ParquetScoreTable(ScoreTable):
     """A score table in a Parquet file of any size. A row's number stands in for its line."""
 
     def __init__(self, path: Path, spec: ColumnSpec) -> None:
@@ -96,4 +96,4 @@ class ParquetTable(ScoreTable):
             for line, value in zip(self._lines[first_rows].tolist(), distinct_values, strict=True)
         ]
         table = Table(self.path, "parquet", [column], rows, mapped=set(), original_names={})
-        return _DistinctValues(FileTable(table), codes)
+        return _DistinctValues(FileScoreTable(table), codes)

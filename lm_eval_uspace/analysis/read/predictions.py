@@ -48,7 +48,7 @@ _WRITTEN_NUMBER = re.compile(
 )
 
 
-def are_samples(cells: Sequence[ScoredCell]) -> bool:
+def are_independent_samples(cells: Sequence[ScoredCell]) -> bool:
     """Return whether the cells of one model and task are independent answers to known items."""
     # Under greedy decoding, every seed gives the same answers.
     is_greedy = any(cell.info.is_greedy for cell in cells)
@@ -57,7 +57,7 @@ def are_samples(cells: Sequence[ScoredCell]) -> bool:
 
 def can_vote(cells: Sequence[ScoredCell]) -> bool:
     """Return whether the cells are samples, and nearly all right answers have a prediction."""
-    if not (are_samples(cells) and _has_predictions(cells)):
+    if not (are_independent_samples(cells) and _has_predictions(cells)):
         return False
     of_right = np.concatenate([cell.predictions[cell.scored & ~cell.wrong] for cell in cells])
     return bool((of_right == "").sum() <= _MOST_WITHOUT_PREDICTION * len(of_right))
@@ -81,7 +81,7 @@ def with_agreement(table: AnswerTable, notes: list[str]) -> AnswerTable:
             for cell in cells:
                 if values.notna().any() and DISAGREEMENT not in cell.info.scores:
                     disagreements[cell] = {DISAGREEMENT: values[cell.rows.index].to_numpy()}
-        elif are_samples(cells) and _has_predictions(cells):
+        elif are_independent_samples(cells) and _has_predictions(cells):
             notes.append(
                 f"{model}, {task} has no votes and no disagreement, since many of its right "
                 "answers are free text with no prediction."
@@ -99,7 +99,7 @@ def _spell_alike(rows: pd.DataFrame) -> list[str]:
     predictions = rows[columns.PREDICTION].tolist()
     matched_ids = rows[columns.MATCHED_ID].tolist()
     metric_keys = rows[PREDICTION_KEY].tolist()
-    stored = rows[columns.STORED].tolist()
+    stored = rows[columns.STORED_ANSWER].tolist()
     is_right = (~rows[columns.WRONG]).tolist()
     is_graded = (rows[columns.STATUS] == columns.SCORED).tolist()
     predicting = [row for row, prediction in enumerate(predictions) if prediction]

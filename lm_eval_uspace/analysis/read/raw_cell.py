@@ -32,7 +32,7 @@ class RawCell:
 
     It has an `AnswerTable`'s columns, apart from `cell` and `counts_as`, which `build.py` adds.
     """
-    facts: RunFacts | None = None
+    run_facts: RunFacts | None = None
     """None unless the cell was read from a run folder."""
 
     @classmethod
@@ -46,7 +46,7 @@ class RawCell:
         scores: Mapping[str, ArrayLike],
         optional: Mapping[str, Any] | None = None,
         missing_ids: Sequence[str] = (),
-        facts: RunFacts | None = None,
+        run_facts: RunFacts | None = None,
     ) -> "RawCell":
         """Build a cell from its columns, with defaults for those that the source does not have.
 
@@ -66,7 +66,7 @@ class RawCell:
             # Like any answer without a verdict, a missing one has True in the column `wrong`.
             missing = _build_rows(missing_ids, [MISSING] * count, [True] * count, {}, {})
             rows = pd.concat([rows, missing], ignore_index=True)
-        return cls(replace(info, scores=tuple(scores)), rows, facts)
+        return cls(replace(info, scores=tuple(scores)), rows, run_facts)
 
     def renamed(self, **names: str) -> "RawCell":
         """Return the cell under another `model` or `task`."""
@@ -88,7 +88,9 @@ def _build_rows(
         columns.STATUS: columns.text_column(status),
         columns.LIVE_STATUS: columns.text_column(optional.get(columns.LIVE_STATUS, status)),
         columns.WRONG: np.asarray(wrong, dtype=bool),
-        columns.STORED: pd.Series(optional.get(columns.STORED, [None] * size), dtype=object),
+        columns.STORED_ANSWER: pd.Series(
+            optional.get(columns.STORED_ANSWER, [None] * size), dtype=object
+        ),
         # Each answer's row in the arrays of `CellInfo`. It stays valid when rows are selected.
         columns.ARRAY_ROW: np.arange(size),
     }
@@ -96,7 +98,7 @@ def _build_rows(
         values[name] = columns.text_column(optional.get(name, [""] * size))
     for name in _FLAG_COLUMNS:
         values[name] = np.asarray(optional.get(name, np.zeros(size)), dtype=bool)
-    for name in columns.SHARES:
+    for name in columns.DOUBT_SHARES:
         if name in optional:
             values[name] = np.asarray(optional[name], dtype=np.float64)
     for name, score_values in scores.items():
@@ -110,5 +112,5 @@ def _build_rows(
         counting.NO_LABEL
     )
     # An unfinished answer takes no part in a vote, whatever could be read out of it.
-    rows.loc[~rows[columns.STATUS].isin(columns.FINISHED), columns.PREDICTION] = ""
+    rows.loc[~rows[columns.STATUS].isin(columns.FINISHED_STATUSES), columns.PREDICTION] = ""
     return rows

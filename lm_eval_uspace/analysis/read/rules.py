@@ -35,8 +35,8 @@ class RuleChoice:
             # A grader goes by the rule that its cell recorded, unless `asked` names one.
             rule = self.task_rules.get(parts[0].task, parts[0].grading)
             return Grader([replace(part, grading=rule) for part in parts], self.store, self.asked)
-        _, labels_count = split_grading(self.asked)  # Whether stored labels overrule the rule.
-        asked = f"{self.our_rule}+{LABELS}" if labels_count else self.our_rule
+        _, labels_overrule = split_grading(self.asked)  # Whether stored labels overrule the rule.
+        asked = f"{self.our_rule}+{LABELS}" if labels_overrule else self.our_rule
         return Grader(parts, self.store, asked)
 
     def log_metric(self, log: SampleLog) -> str | None:
@@ -64,18 +64,18 @@ def choose_rules(
     """
     named, _ = split_grading(asked)  # The rule's name, without any "+labels".
     # `cell.grading` is the rule that was recorded when the cell was run.
-    recorded = {cell.grading for cell in cells if not cell.items.is_builtin}
+    recorded_rules = {cell.grading for cell in cells if not cell.items.is_builtin}
     of_gate = [rule for rule in gate_rules if rule in RULES]
     if named in RULES:
         our_rule, why = str(named), "as --grading asks"
     elif of_gate:
         our_rule, why = of_gate[0], "as the gate was made"
-    elif len(recorded) == 1:
-        our_rule, why = next(iter(recorded)), "as the runs recorded"
+    elif len(recorded_rules) == 1:
+        our_rule, why = next(iter(recorded_rules)), "as the runs recorded"
     else:
         our_rule = DEFAULT_RULE
         why = "since the runs recorded different rules; --grading chooses"
-    explanation = f"the {our_rule} rule, {why}" if recorded else ""
+    explanation = f"the {our_rule} rule, {why}" if recorded_rules else ""
 
     # For each built-in task, each run's or log's usable metrics, and the rule that it would use.
     usable: dict[str, list[list[str]]] = defaultdict(list)

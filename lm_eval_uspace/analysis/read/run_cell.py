@@ -31,10 +31,15 @@ from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.model.leaks import LeakCounter
 from lm_eval_uspace.scores.choices import CHOICES_ARTIFACT_KIND
-from lm_eval_uspace.scores.registry import free_scores, user_formulas
-from lm_eval_uspace.sources.files.saved import IMPORTED
+from lm_eval_uspace.scores.registry import no_cost_score_names, user_formulas
+from lm_eval_uspace.sources.files.saved import IMPORT_RECORD_KIND
 from lm_eval_uspace.store.cell import Cell, file_stem
-from lm_eval_uspace.store.settings import COMPLETIONS, SAMPLES, TEXTS, RunSettings
+from lm_eval_uspace.store.settings import (
+    COMPLETION_IMPORT,
+    LM_EVAL_LOG_IMPORT,
+    TEXT_IMPORT,
+    RunSettings,
+)
 from lm_eval_uspace.store.shard import sharded_item_count
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.errors import UspaceError
@@ -85,18 +90,18 @@ def read_cell(
             its answers. By default, such a cell falls back to the task's own metric.
     """
     if only is None:
-        planned = {item_id for part in parts for item_id in part.planned()}
+        planned_ids = {item_id for part in parts for item_id in part.planned_ids()}
     else:
-        planned = set(only)
+        planned_ids = set(only)
     stored = _read_items(parts, grader, only, keep)
 
     # Each planned item is answered, failed, damaged or unfinished.
-    unanswered = planned - stored.records.keys()
+    unanswered = planned_ids - stored.records.keys()
     failed_requests = {item_id for part in parts for item_id in part.failed()}
     failed = unanswered & (failed_requests | stored.problems.keys())
     damaged_files = {path.stem: path for path in stored.damaged}
     damaged = {item_id for item_id in unanswered if file_stem(item_id) in damaged_files}
-    pending = _not_yet_counted(planned, ended={*stored.records, *failed, *damaged})
+    pending = _not_yet_counted(planned_ids, ended={*stored.records, *failed, *damaged})
     ids = sorted(stored.records.keys() - pending)
     records = [stored.records[item_id] for item_id in ids]
 
@@ -105,7 +110,7 @@ def read_cell(
     verdicts = [record[stored_answers.VERDICTS][deciding_rule] for record in records]
     task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
     status = [verdict.status for verdict in verdicts]
-    answers = _gather(records, columns.STORED)
+    answers = _gather(records, columns.STORED_ANSWER)
     missing_ids = sorted(failed - pending)
 
     scores = _single_pass_scores(records)
@@ -113,7 +118,7 @@ def read_cell(
     formulas = formula_records(scores, added)
     labels = [record[stored_answers.VERDICTS].get(LABELS) for record in records]
     is_partly_labelled = any(label and label.status == UNGRADED for label in labels)
-    facts = RunFacts(
+    run_facts = RunFacts(
         parts=parts,
         date=max(part.date() for part in parts),
         added=added,
@@ -132,7 +137,7 @@ def read_cell(
         task=first.task,
         seed=str(first.seed),
         source=first.run.path,
-        costly=frozenset(scores) - set(free_scores()),
+        costly_scores=frozenset(scores) - set(no_cost_score_names()),
         formulas=formulas,
         unit=settings.length_unit,
         rule=rule,
@@ -142,10 +147,10 @@ def read_cell(
         is_greedy=_is_greedy(settings),
         ranks_options=settings.is_multiple_choice_run,
         item_set=first.items,
-        date=facts.date,
+        date=run_facts.date,
         pending=len(pending - damaged),
         damaged=[damaged_files[file_stem(item_id)] for item_id in sorted(damaged)],
-        of_other_shards=max(0, sharded_item_count(parts) - len(planned)),
+        n_in_other_shards=max(0, sharded_item_count(parts) - len(planned_ids)),
         states=_stack(records, stored_answers.HIDDEN_STATE),
         shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
     )
@@ -163,7 +168,7 @@ def read_cell(
         scores=scores,
         optional=_optional_columns(info, parts, records, verdicts),
         missing_ids=missing_ids,
-        facts=facts,
+        run_facts=run_facts,
     )
 
 
@@ -189,13 +194,13 @@ def _read_items(
     return stored
 
 
-def _not_yet_counted(planned: set[str], ended: set[str]) -> set[str]:
+def _not_yet_counted(planned_ids: set[str], ended: set[str]) -> set[str]:
     """Return the first item in the shuffled order that has not ended, and all after it.
 
     Short answers end first, and are more often right. So counting every item that has ended would
     flatter the model. The items before the first gap in the shuffled order are a random sample.
     """
-    return set(dropwhile(lambda item_id: item_id in ended, shuffled(planned)))
+    return set(dropwhile(lambda item_id: item_id in ended, shuffled(planned_ids)))
 
 
 def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> tuple[str, bool]:
@@ -216,7 +221,7 @@ def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> t
             verdicts.pop(JUDGE, None)
         if has_labels:
             verdicts.setdefault(LABELS, verdicts[rule])
-    return rule, has_labels and grader.labels_count
+    return rule, has_labels and grader.labels_overrule
 
 
 def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
@@ -232,7 +237,7 @@ def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
         absent.update(record[stored_answers.ABSENT_SCORES])
     failed = absent & user_formulas().keys()
     score_columns = {}
-    for name in free_scores():
+    for name in no_cost_score_names():
         if name in present:
             values = np.array([scores.get(name, np.nan) for scores in all_scores])
             if name not in failed or not np.isnan(values).all():
@@ -248,7 +253,9 @@ def _absent_scores(
     An unfinished answer enters no score's results, so what it lacks matters only if no answer
     has finished.
     """
-    finished = [record for record in records if record[columns.LIVE_STATUS] in columns.FINISHED]
+    finished = [
+        record for record in records if record[columns.LIVE_STATUS] in columns.FINISHED_STATUSES
+    ]
     absent: dict[str, str] = {}
     for record in finished or records:
         absent |= record[stored_answers.ABSENT_SCORES]
@@ -264,7 +271,7 @@ def _optional_columns(
     info: CellInfo, parts: Sequence[Cell], records: list[Record], verdicts: list[Verdict]
 ) -> dict[str, list[Any]]:
     """Return the further columns of the `AnswerTable` that a run folder gives."""
-    answers = _gather(records, columns.STORED)
+    answers = _gather(records, columns.STORED_ANSWER)
     task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
     optional = {
         columns.QUESTION: _question_keys(parts, records),
@@ -277,10 +284,10 @@ def _optional_columns(
         columns.TASK_JUDGED: [verdict is not None for verdict in task_verdicts],
         columns.PREDICTION: _gather(records, columns.PREDICTION, ""),
         PREDICTION_KEY: _gather(records, PREDICTION_KEY, ""),
-        columns.STORED: answers,
+        columns.STORED_ANSWER: answers,
     }
     if info.shares_by_tenth is not None:
-        optional |= {name: _gather(records, name, np.nan) for name in columns.SHARES}
+        optional |= {name: _gather(records, name, np.nan) for name in columns.DOUBT_SHARES}
     return optional
 
 
@@ -291,8 +298,8 @@ def _question_keys(parts: Sequence[Cell], records: list[Record]) -> list[str]:
     """
     imported: dict[str, Any] = {}
     for part in parts:
-        if part.run.settings.imported_from == SAMPLES:
-            imported |= part.records(IMPORTED)
+        if part.run.settings.imported_from == LM_EVAL_LOG_IMPORT:
+            imported |= part.records(IMPORT_RECORD_KIND)
     return [
         imported.get(record[columns.ID], {}).get("question", record[columns.QUESTION])
         for record in records
@@ -331,7 +338,7 @@ def _label_origins(
 
 def _is_greedy(settings: RunSettings) -> bool:
     """Return whether a run is known to be greedy. Imported completions do not show that."""
-    if settings.imported_from in (COMPLETIONS, TEXTS) or settings.generation is None:
+    if settings.imported_from in (COMPLETION_IMPORT, TEXT_IMPORT) or settings.generation is None:
         return False
     return settings.generation.is_greedy
 

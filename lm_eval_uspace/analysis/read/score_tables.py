@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
-from lm_eval_uspace.data.tables.table import BLANKS, ColumnSpec, Table, as_truth
+from lm_eval_uspace.data.tables.table import BLANK_SPELLINGS, ColumnSpec, Table, parse_boolean
 from lm_eval_uspace.utils.errors import UspaceError
 
 REQUIRED_COLUMNS = [("correct", "error", columns.GOLD), ("length",)]
@@ -100,7 +100,7 @@ class ScoreTable(ABC):
             raise UspaceError(f"{self.path}, {self.place(int(is_faulty.argmax()))}: {complaint}.")
 
 
-class FileTable(ScoreTable):
+class FileScoreTable(ScoreTable):
     """A score table that was read from a file."""
 
     def __init__(self, table: Table) -> None:
@@ -126,7 +126,7 @@ class FileTable(ScoreTable):
         return f"line {self.table.rows[row].line}"
 
 
-class FrameTable(ScoreTable):
+class FrameScoreTable(ScoreTable):
     """A score table that was passed as a DataFrame. Its scores keep their names as they are spelt.
 
     Args:
@@ -181,7 +181,9 @@ class FrameTable(ScoreTable):
         values = np.full(self.size, np.nan)
         is_blank = series.isna().to_numpy()
         for row, value in enumerate(series.tolist()):
-            if is_blank[row] or (isinstance(value, str) and value.strip().lower() in BLANKS):
+            if is_blank[row] or (
+                isinstance(value, str) and value.strip().lower() in BLANK_SPELLINGS
+            ):
                 continue
             try:
                 # NumPy would turn an array with a single entry into that number.
@@ -195,11 +197,11 @@ class FrameTable(ScoreTable):
 
     def booleans(self, column: str) -> list[bool | None]:
         texts = self.texts(column)
-        unclear = {text for text in set(texts) if as_truth(text) is None}
-        unclear = {text for text in unclear if text.lower() not in BLANKS}
+        unclear = {text for text in set(texts) if parse_boolean(text) is None}
+        unclear = {text for text in unclear if text.lower() not in BLANK_SPELLINGS}
         complaint = f"{column!r} is neither true nor false. Use 1 or 0, or NaN"
         self.refuse(np.array([text in unclear for text in texts]), complaint)
-        return [as_truth(text) for text in texts]
+        return [parse_boolean(text) for text in texts]
 
     def place(self, row: int) -> str:
         return f"row {self._row_names[row]}"

@@ -13,19 +13,19 @@ from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY
 from lm_eval_uspace.analysis.stats.ranking import ratio
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
-from lm_eval_uspace.grading.grader import FIRST_METRIC, Grader
+from lm_eval_uspace.grading.grader import FIRST_METRIC_RULE, Grader
 from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.choices import (
     CHOICE_SCORES,
     NO_TEXTS_REASON,
-    choice_outcome,
-    ranked_values,
+    choice_status_and_scores,
+    option_ranking_values,
 )
 from lm_eval_uspace.scores.compute import score
 from lm_eval_uspace.sources.chat.ending import ending_of
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.trace import Trace, category_shares
+from lm_eval_uspace.store.trace import Trace, doubt_shares
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.files import Json, digest
 
@@ -71,7 +71,7 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
         columns.QUESTION: question_key(item, cell.task),
         columns.LIVE_STATUS: scores.status,
         columns.FORCED: bool(trace.forced),
-        columns.STORED: answer,
+        columns.STORED_ANSWER: answer,
         STORED_CELL: cell,
         CONTENT_HASH: digest([trace.text, len(trace.token_ids), trace.finish]),
         SCORES: dict(scores),
@@ -90,8 +90,8 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
         record[columns.PREDICTION] = fit_spreadsheet_cell(prediction)
         # The task also grades an answer in which the model failed, such as a truncated one. After
         # NaN or infinite logits the text means nothing, so that verdict is not used.
-        # `fault` is the status that says how the answer failed, or None if it did not.
-        if trace.fault not in (None, "non_finite"):
+        # `failure_status` is the status that says how the answer failed, or None if it did not.
+        if trace.failure_status not in (None, "non_finite"):
             record[TASK_VERDICT] = cell.task_verdicts(item.id, trace.answer).get(grader.metric)
     elif item.kind != "short":  # A free sentence has no prediction.
         record[columns.PREDICTION] = fit_spreadsheet_cell(verdicts[grader.rule].prediction or "")
@@ -101,8 +101,8 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
 def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
     """Grade and score an item whose options were ranked by log-likelihood, as `metric` does."""
     item_id, logprobs = stored["id"], stored["logprobs"]
-    values = ranked_values(stored, metric)
-    failure, scores = choice_outcome(values)
+    values = option_ranking_values(stored, metric)
+    failure, scores = choice_status_and_scores(values)
     correct = cell.task_verdicts(item_id, logprobs).get(metric)
     return {
         columns.ID: item_id,
@@ -136,8 +136,9 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
         answer: None for options that were ranked by log-likelihood.
     """
     if rule not in RULES:
-        # `FIRST_METRIC` stands in where a built-in task has no 0-or-1 metric. Only labels can help.
-        return counting.NO_LABEL if rule == FIRST_METRIC else counting.NO_TASK_VERDICT
+        # `FIRST_METRIC_RULE` stands in where a built-in task has no 0-or-1 metric. Only labels can
+        # help.
+        return counting.NO_LABEL if rule == FIRST_METRIC_RULE else counting.NO_TASK_VERDICT
     if not (answer and answer.item.golds):
         return counting.NO_LABEL
     # The judge leaves undecided what it cannot read. Asking it again would not help.
@@ -155,7 +156,9 @@ def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str,
         rules.append(JUDGE)
     verdicts = {}
     for rule in rules:
-        verdicts[rule] = grader.under(rule, cell, trace, keep=keep and rule == grader.rule)
+        verdicts[rule] = grader.verdict_by_rule(
+            rule, cell, trace, keep=keep and rule == grader.rule
+        )
     label = grader.label(cell, trace)
     if label:
         verdicts[LABELS] = label
@@ -169,12 +172,12 @@ def _doubt_shares(trace: Trace) -> Record:
     """
     if not (trace.has("coordinates") and len(trace.token_ids)):
         return {}
-    shares = category_shares(trace.coordinates[: trace.readout + 1])  # [tokens, kinds]
+    shares = doubt_shares(trace.coordinates[: trace.readout + 1])  # [tokens, kinds]
     # The tenth, from 0 to 9, in which each token lies.
     tenths = np.arange(len(shares)) * columns.TENTHS // len(shares)
     sums = np.column_stack(
         [np.bincount(tenths, weights=of_kind, minlength=columns.TENTHS) for of_kind in shares.T]
     )
     sizes = np.bincount(tenths, minlength=columns.TENTHS)
-    at_readout = dict(zip(columns.SHARES, shares[-1].tolist(), strict=True))
+    at_readout = dict(zip(columns.DOUBT_SHARES, shares[-1].tolist(), strict=True))
     return {SHARES_BY_TENTH: ratio(sums, sizes[:, None]), **at_readout}

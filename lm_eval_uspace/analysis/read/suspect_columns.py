@@ -9,7 +9,7 @@ import numpy as np
 from lm_eval_uspace.analysis.columns import NOT_SCORES
 from lm_eval_uspace.analysis.read.score_tables import ScoreTable
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
-from lm_eval_uspace.utils.formatting import join_with_and, shortened
+from lm_eval_uspace.utils.formatting import join_with_and, truncate_text
 
 # The thresholds below are rules of thumb.
 
@@ -86,7 +86,8 @@ def pooling_notes(table: ScoreTable, unused: Iterable[str]) -> Iterator[str]:
             meaning = "model" if "model" in column and "model" in absent else absent[0]
             yield (
                 f"The rows of {table.path.name} are pooled, though its column {column} holds "
-                f"{shortened(join_with_and(sorted(texts)), 80)}. If those are {meaning}s, a score "
+                f"{truncate_text(join_with_and(sorted(texts)), 80)}. If those are "
+                f"{meaning}s, a score "
                 "can look good just by telling them apart: add "
                 f"--column {meaning}={shlex.quote(column)}."
             )
@@ -102,7 +103,7 @@ def truncation_notes(file_name: str, lengths_by_cell: Mapping[str, Floats]) -> I
     if piles:
         yield (
             f"Many answers in {file_name} are at or next to the maximum length, and were probably "
-            f"truncated: {shortened('; '.join(piles), 300)}. Those with a verdict count as "
+            f"truncated: {truncate_text('; '.join(piles), 300)}. Those with a verdict count as "
             "finished, which flatters length. To set them apart, add a column `status` with "
             "`truncated` or `scored`."
         )

@@ -37,7 +37,7 @@ def training_sample(cell: Cell, grader_of: Callable[[Cell], Grader]) -> Training
     # Scores that were trained on these labels are left out of the test. Otherwise the values that
     # one command stores could change what the next one decides.
     info = replace(raw_cell.info, fitted=raw_cell.info.fitted | _supervised_scores())
-    origins = raw_cell.facts.label_origins if raw_cell.facts else None
+    origins = raw_cell.run_facts.label_origins if raw_cell.run_facts else None
     info, rows = classify_cell(info, raw_cell.rows, origins, alpha_per_cell(rows_by_cell))
 
     if info.shortfall.label_bias:
@@ -49,6 +49,6 @@ def training_sample(cell: Cell, grader_of: Callable[[Cell], Grader]) -> Training
 def _supervised_scores() -> set[str]:
     names: set[str] = set()
     for method in baselines().values():
-        if method.supervised:
+        if method.is_supervised:
             names.update(score.name for score in method.scores)
     return names

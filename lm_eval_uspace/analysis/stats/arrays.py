@@ -21,13 +21,13 @@ Ints = NDArray[np.signedinteger]
 
 RAW_METRICS = ("auroc", "auprc", "aurc")
 """The metrics that also have a length-controlled version, whose name ends in `_lc`."""
-BALANCED = "auroc_bal"
+BALANCED_AUROC = "auroc_bal"
 """The name of AUROC under the balanced length control."""
-WITHOUT_LENGTH = (*RAW_METRICS, "prr")
+METRICS_WITHOUT_LENGTH = (*RAW_METRICS, "prr")
 """The metrics that do not need the answers' lengths. `prr` is the prediction-rejection ratio."""
-METRICS = (*RAW_METRICS, "auroc_lc", "auprc_lc", "aurc_lc", BALANCED, "prr")
+METRICS = (*RAW_METRICS, "auroc_lc", "auprc_lc", "aurc_lc", BALANCED_AUROC, "prr")
 """All metrics that a user can ask for."""
-IN_BINS = tuple(f"{metric}_in_bins" for metric in RAW_METRICS)
+IN_BINS_METRICS = tuple(f"{metric}_in_bins" for metric in RAW_METRICS)
 """The raw metrics, computed on only the items in length bins that are large enough to be used.
 
 The length-controlled versions cover the same items. So `auroc_in_bins` minus `auroc_lc` shows the
@@ -118,7 +118,7 @@ def check_observations(
             raise UspaceError("`questions` must hold one text or number for each item.")
         question_numbers = number_questions(questions)
 
-    if metric in WITHOUT_LENGTH:
+    if metric in METRICS_WITHOUT_LENGTH:
         lengths = np.zeros(n_items)
     elif lengths is None:
         raise UspaceError(f"{metric} is length-controlled: pass each item's `length`.")

@@ -17,9 +17,9 @@ from functools import lru_cache, partial
 import numpy as np
 
 from lm_eval_uspace.analysis.stats.arrays import (
-    BALANCED,
-    IN_BINS,
-    WITHOUT_LENGTH,
+    BALANCED_AUROC,
+    IN_BINS_METRICS,
+    METRICS_WITHOUT_LENGTH,
     Bools,
     Floats,
     Ints,
@@ -235,12 +235,12 @@ def _evaluate_sorted_items(
     raw_metrics = {
         metric.removesuffix("_in_bins")
         for metric in metrics
-        if metric in WITHOUT_LENGTH or metric in IN_BINS
+        if metric in METRICS_WITHOUT_LENGTH or metric in IN_BINS_METRICS
     }
     if raw_metrics:
         results.update(ranking_metrics(wrong, scores, counts, raw_metrics))
     # The raw metrics need no length bins.
-    if all(metric in WITHOUT_LENGTH for metric in metrics):
+    if all(metric in METRICS_WITHOUT_LENGTH for metric in metrics):
         return results
 
     bins = list(resampled_bins(length, counts))
@@ -256,19 +256,19 @@ def _evaluate_sorted_items(
             bin_values = [bin_results[metric] for bin_results in results_by_bin]
             results[f"{metric}_lc"] = mean_over_bins(bin_values, sizes)
 
-    if BALANCED in metrics:
+    if BALANCED_AUROC in metrics:
         # A lead is 2 * AUROC - 1, so the bins' mean lead is turned back into an AUROC below.
         leads = [
             balanced_lead(wrong[items], length[items], scores[:, items], bin_counts)
             for items, bin_counts in bins
         ]
-        results[BALANCED] = 0.5 + mean_over_bins(leads, sizes) / 2
+        results[BALANCED_AUROC] = 0.5 + mean_over_bins(leads, sizes) / 2
 
     # Last come the `_in_bins` metrics: the raw ones, on only the items in usable bins. A bin is
     # usable if it is large enough, and has the right and wrong answers that the metric needs.
     errors = np.array([bin_counts[wrong[items]].sum(axis=0) for items, bin_counts in bins])
     for metric in metrics:
-        if metric not in IN_BINS:
+        if metric not in IN_BINS_METRICS:
             continue
         raw_metric = metric.removesuffix("_in_bins")
         is_usable = usable_bins(sizes, errors, raw_metric)  # [bins, R]

@@ -5,7 +5,7 @@ group*. If only a part of such a group is handed on, the result is the expected 
 choice, which is a linear interpolation between the group's two ends.
 
 Results are *series*, as in `bootstrap.py`: the value, followed by its values in the resamples. In
-shapes, n is the number of questions, k of scores, S of `SHARES` and R of resamples.
+shapes, n is the number of questions, k of scores, S of `HANDED_ON_SHARES` and R of resamples.
 
 Resamples are drawn from a *pool*: all items that either model has answered, under any seed. Each
 sample then counts its own questions among those drawn, which keeps several samples paired.
@@ -22,7 +22,7 @@ from lm_eval_uspace.analysis.stats.bootstrap import item_count_batches
 from lm_eval_uspace.analysis.stats.ranking import ratio
 
 _STEPS = 20
-SHARES = tuple(step / _STEPS for step in range(_STEPS + 1))
+HANDED_ON_SHARES = tuple(step / _STEPS for step in range(_STEPS + 1))
 """The shares of the questions that are handed on: 0, 0.05 and so on up to 1."""
 
 
@@ -51,7 +51,7 @@ class CascadeSample:
 
 
 def accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
-    """Compute the cascade's accuracy at each of `SHARES`, as [k, S, 1 + R]."""
+    """Compute the cascade's accuracy at each of `HANDED_ON_SHARES`, as [k, S, 1 + R]."""
     return _series(sample, partial(_accuracy, sample), resamples)
 
 
@@ -66,7 +66,7 @@ def mean_accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
 
 
 def relative_costs(sample: CascadeSample, first_price: float, second_price: float) -> Floats:
-    """Compute the cost at each of `SHARES` as [k, S], where the second model alone costs 1."""
+    """Compute the cost at each handed-on share as [k, S]. The second model alone costs 1."""
     every_question_once = np.ones((len(sample.positions), 1))
     handed_tokens = [
         _sums_at_shares(sample.second_length, _TieGroups(score), every_question_once)[:, 0]
@@ -119,7 +119,7 @@ def _accuracy(sample: CascadeSample, groups: _TieGroups, counts: Floats) -> Floa
 
 
 def _sums_at_shares(values: Floats, groups: _TieGroups, counts: Floats) -> Floats:
-    """Sum `values` [n] over the questions that are handed on at each of `SHARES`, as [S, R]."""
+    """Sum `values` [n] over the questions that are handed on at each share, as [S, R]."""
     questions_so_far = groups.running_sums(counts).T  # [R, 1 + groups]
     sums_so_far = groups.running_sums(values[:, None] * counts).T
     results = []

@@ -2,7 +2,7 @@
 
 `interval` and `compare` are the public functions. They get the metric's value and its resamples
 from `metric_series`. The report computes those itself, since it averages them over cells, and
-then uses `summarise` and `to_comparison` from here.
+then uses `percentile_interval` and `to_comparison` from here.
 
 A `Comparison` has a *verdict* that says which score is better. That is unrelated to the verdict of
 grading an answer.
@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lm_eval_uspace.analysis.stats.arrays import (
-    BALANCED,
-    WITHOUT_LENGTH,
+    BALANCED_AUROC,
+    METRICS_WITHOUT_LENGTH,
     Bools,
     Floats,
     Observations,
@@ -203,7 +203,7 @@ def _bootstrap_interval(
     # Each score has a row, with the metric's value followed by its resamples.
     rows = metric_series(scored, [metric], resamples, seed)[:, 0]
     values = rows[0] if len(rows) == 1 else rows[0] - rows[1]
-    result = replace(summarise(values, level, n_scored), missing=n_missing)
+    result = replace(percentile_interval(values, level, n_scored), missing=n_missing)
     # A difference on few answers loses its interval in `compare`, whatever its width.
     if len(rows) == 1 and _count_rarer_verdict(scored) < FEWEST_FOR_VERDICT:
         return without_zero_width(result)
@@ -239,7 +239,7 @@ def check_resampling(resamples: int, level: float = 0.95) -> None:
         raise UspaceError(f"`level` is {level}. Pass a share between 0 and 1, such as 0.95.")
 
 
-def summarise(values: Floats, level: float, n: int) -> Interval:
+def percentile_interval(values: Floats, level: float, n: int) -> Interval:
     """Return the percentile interval of a value's resamples.
 
     Args:
@@ -311,9 +311,9 @@ def why_undefined(wrong: Bools, metric: str) -> str:
         return f"every scored answer ({n}) is right, and {raw_metric.upper()} needs a wrong one too"
     if n_wrong == n and raw_metric in ("auroc", "prr"):
         return f"every scored answer ({n}) is wrong, and {raw_metric.upper()} needs a right one too"
-    if metric not in WITHOUT_LENGTH and n < BINS * MIN_BIN_SIZE:
+    if metric not in METRICS_WITHOUT_LENGTH and n < BINS * MIN_BIN_SIZE:
         return f"length control needs about {BINS * MIN_BIN_SIZE} scored items, and has {n}"
-    if metric == BALANCED:
+    if metric == BALANCED_AUROC:
         return (
             f"no length bin of {MIN_BIN_SIZE} items or more has wrong answers that are longer than "
             "right ones as well as shorter, or equally long"

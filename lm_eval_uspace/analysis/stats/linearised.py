@@ -21,9 +21,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lm_eval_uspace.analysis.stats.arrays import (
-    BALANCED,
-    IN_BINS,
-    WITHOUT_LENGTH,
+    BALANCED_AUROC,
+    IN_BINS_METRICS,
+    METRICS_WITHOUT_LENGTH,
     Bools,
     Floats,
     Ints,
@@ -117,7 +117,7 @@ class _Linearisation(NamedTuple):
 
 
 def _measure(items: _Items, metrics: Sequence[str], counts: Ints) -> Floats:
-    """Compute `metrics` exactly, as [M, k, R]. They are any of `WITHOUT_LENGTH`, and `_LEAD`."""
+    """Compute `metrics` exactly, as [M, k, R]. Each is `_LEAD` or in `METRICS_WITHOUT_LENGTH`."""
     results = {}
     ranking_names = [metric for metric in metrics if metric != _LEAD]
     if ranking_names:
@@ -168,7 +168,7 @@ class LinearisedSample:
         length: [n] The answers' lengths, which must be in rising order.
         scores: [k, n] The scores, without NaN.
         questions: [n] A number for each item's question.
-        metrics: The metrics to compute, from `METRICS` and `IN_BINS`.
+        metrics: The metrics to compute, from `METRICS` and `IN_BINS_METRICS`.
     """
 
     def __init__(
@@ -180,11 +180,13 @@ class LinearisedSample:
 
         # AUROC is computed even if it is not wanted, so that neither list is ever empty.
         # A metric such as `auroc_in_bins` starts from the raw `auroc`.
-        raw = {name.removesuffix("_in_bins") for name in metrics}.intersection(WITHOUT_LENGTH)
+        raw = {name.removesuffix("_in_bins") for name in metrics}.intersection(
+            METRICS_WITHOUT_LENGTH
+        )
         self._raw_names = sorted(raw | {"auroc"})
         controlled = {name.removesuffix("_lc") for name in metrics if name.endswith("_lc")}
         self._bin_metrics = sorted(controlled | {"auroc"})
-        if BALANCED in metrics:
+        if BALANCED_AUROC in metrics:
             self._bin_metrics.append(_LEAD)
 
         # Linearisations are made when first needed, and kept for the next batch of resamples. A
@@ -196,7 +198,7 @@ class LinearisedSample:
         """Approximate each metric as [k, R], given how often each item is drawn [n, R]."""
         every_item = np.ones(len(counts), bool)
         results = self._raw_metrics(every_item, counts)
-        if all(metric in WITHOUT_LENGTH for metric in self._metrics):
+        if all(metric in METRICS_WITHOUT_LENGTH for metric in self._metrics):
             return results
 
         exact_boundaries = bin_boundaries(self._items.length, counts)  # [bins + 1, R]
@@ -206,12 +208,12 @@ class LinearisedSample:
             mean = mean_over_bins(bins.values[:, index], bins.sizes)
             if metric == _LEAD:
                 # A lead is 2 * AUROC - 1.
-                results[BALANCED] = 0.5 + mean / 2
+                results[BALANCED_AUROC] = 0.5 + mean / 2
             else:
                 results[f"{metric}_lc"] = mean
 
         # A metric such as `auroc_in_bins` is the raw one, except in resamples that lose a bin.
-        for metric in set(self._metrics).intersection(IN_BINS):
+        for metric in set(self._metrics).intersection(IN_BINS_METRICS):
             raw_metric = metric.removesuffix("_in_bins")
             results[metric] = results[raw_metric].copy()
             # A bin is lost if it is too small, or lacks the verdicts that the metric needs.

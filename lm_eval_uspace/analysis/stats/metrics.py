@@ -6,7 +6,11 @@ same metrics with a confidence interval, see `intervals.py`.
 
 from numpy.typing import ArrayLike
 
-from lm_eval_uspace.analysis.stats.arrays import BALANCED, WITHOUT_LENGTH, check_observations
+from lm_eval_uspace.analysis.stats.arrays import (
+    BALANCED_AUROC,
+    METRICS_WITHOUT_LENGTH,
+    check_observations,
+)
 from lm_eval_uspace.analysis.stats.bootstrap import measure
 from lm_eval_uspace.utils.errors import UspaceError
 
@@ -96,8 +100,10 @@ def length_controlled(
     if balanced and not metric.startswith("auroc"):
         raise UspaceError(f"Only AUROC has a balanced control. Drop metric={metric!r} or balanced.")
     if balanced:
-        controlled_metric = BALANCED
-    elif metric in WITHOUT_LENGTH:  # A raw metric's controlled version has `_lc` after its name.
+        controlled_metric = BALANCED_AUROC
+    elif (
+        metric in METRICS_WITHOUT_LENGTH
+    ):  # A raw metric's controlled version has `_lc` after its name.
         controlled_metric = f"{metric}_lc"
     else:
         # The name is already that of a controlled metric. An unknown one is refused later.

@@ -7,7 +7,7 @@ read it back.
 
 import re
 
-from lm_eval_uspace.utils.formatting import without_escapes
+from lm_eval_uspace.utils.formatting import without_control_codes
 
 # The start of a formula: "=", " +" or "'=". Text that has apostrophes before the sign gets one
 # more, so that `unescape_formula` can always restore the original.
@@ -18,7 +18,9 @@ _MOST_CHARACTERS_IN_CELL = 16_000
 
 def escape_formula(text: str) -> str:
     """Put an apostrophe before text that looks like a formula."""
-    text = without_escapes(text)  # Control characters become spaces. Line breaks and tabs stay.
+    text = without_control_codes(
+        text
+    )  # Control characters become spaces. Line breaks and tabs stay.
     return f"'{text}" if _FORMULA_START.match(text) else text
 
 
@@ -34,7 +36,7 @@ def fit_spreadsheet_cell(text: str) -> str:
 
     Control characters become spaces, except for line breaks and tabs.
     """
-    text = without_escapes(text).strip()
+    text = without_control_codes(text).strip()
     if len(text) > _MOST_CHARACTERS_IN_CELL:
         return f"...{text[-_MOST_CHARACTERS_IN_CELL:]}"
     return text

@@ -163,9 +163,9 @@ class TableBuilder:
             if spelling.strip():
                 self._width = position
             self._spelling_by_column[name] = spelling
-            # `our_name_for` has the columns that the user has mapped, as in {"problem":
+            # `our_name_by_file_name` has the columns that the user has mapped, as in {"problem":
             # "question"}.
-            mapped_name = self._columns.our_name_for.get(spelling.strip().lower())
+            mapped_name = self._columns.our_name_by_file_name.get(spelling.strip().lower())
             if mapped_name:
                 self._mapped_columns.add(mapped_name)
 

@@ -15,7 +15,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 Value = str | list["Value"] | dict[str, "Value"]
 """One value of a row. Only JSON and Parquet files can hold lists and dictionaries."""
-BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
+BLANK_SPELLINGS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 """The ways to write a missing number or truth value, in lower case."""
 
 # These include what spreadsheets save in German, French, Spanish, Portuguese, Italian and Dutch.
@@ -36,7 +36,7 @@ class ColumnSpec(NamedTuple):
 
     required: Sequence[Sequence[str]]
     """The names accepted for each required column, as in [("correct", "error"), ("length",)]."""
-    our_name_for: Mapping[str, str]
+    our_name_by_file_name: Mapping[str, str]
     """Our name for a column, by the file's name for it. Both are in lower case."""
     nested_under: Sequence[str] = ()
     """The keys under which a JSON object may hold a list of rows, in place of being a row."""
@@ -46,10 +46,10 @@ class ColumnSpec(NamedTuple):
         cls, required: Sequence[Sequence[str]], mapped: Mapping[str, str]
     ) -> "ColumnSpec":
         """Build a spec from a mapping as users write it: {our name: the file's name}."""
-        our_name_for = {}
+        our_name_by_file_name = {}
         for our_name, file_name in mapped.items():
-            our_name_for[file_name.strip().lower()] = our_name.strip().lower()
-        return cls(required, our_name_for)
+            our_name_by_file_name[file_name.strip().lower()] = our_name.strip().lower()
+        return cls(required, our_name_by_file_name)
 
     def names(self, header: Iterable[str]) -> list[str]:
         """Return the name under which each column of a file's header is read, in lower case.
@@ -58,11 +58,11 @@ class ColumnSpec(NamedTuple):
         the name "", and so is ignored.
         """
         file_names = [name.replace("\ufeff", "").strip().lower() for name in header]
-        taken_names = {self.our_name_for.get(name) for name in file_names}
+        taken_names = {self.our_name_by_file_name.get(name) for name in file_names}
         names = []
         for name in file_names:
-            if name in self.our_name_for:
-                names.append(self.our_name_for[name])
+            if name in self.our_name_by_file_name:
+                names.append(self.our_name_by_file_name[name])
             elif name in taken_names:
                 names.append("")
             else:
@@ -127,7 +127,7 @@ class Table:
         truth_by_text = {}
         for text in dict.fromkeys(texts):
             word = _ZERO_DECIMALS.sub("", text.lower())
-            if word not in _TRUTH_BY_WORD and word not in BLANKS:
+            if word not in _TRUTH_BY_WORD and word not in BLANK_SPELLINGS:
                 complaint = "is neither true nor false. Write 1 or 0, or nothing"
                 raise self._value_error(column, text, complaint)
             truth_by_text[text] = _TRUTH_BY_WORD.get(word)
@@ -191,7 +191,7 @@ def as_value(parsed: object) -> Value:
     return str(parsed)
 
 
-def as_truth(text: str) -> bool | None:
+def parse_boolean(text: str) -> bool | None:
     """Return the truth value of a word such as TRUE or no, or None for any other text."""
     return _TRUTH_BY_WORD.get(text.lower())
 
@@ -209,7 +209,7 @@ def _proven_mark(text: str) -> str | None:
 
 def _parse_number(text: str, decimal_mark: str) -> float | None:
     """Return the value of a text such as "1,234.5" or "12%", NaN for a blank, or else None."""
-    if text.lower() in BLANKS:
+    if text.lower() in BLANK_SPELLINGS:
         return math.nan
     # Swapping the marks turns 1.234,5 into 1,234.5, so the rest need only read that form.
     if decimal_mark == ",":

@@ -139,7 +139,7 @@ class PaddedBatch:
         """
         # A job's `cached_ids` is its prompt and all but the latest token that it has generated. The
         # next step feeds that one.
-        lengths = [job.context_length for job in jobs]
+        lengths = [job.cached_length for job in jobs]
         width = max(lengths)
         rows = []
         for job in jobs:

@@ -28,7 +28,12 @@ from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.scheduler import MemoryShare, Scheduler
 from lm_eval_uspace.model.engine.signals import NOT_FORCED, choose_tokens
-from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, memory_share, send_to_device
+from lm_eval_uspace.model.memory import (
+    free_unused_memory,
+    is_out_of_memory,
+    memory_share,
+    send_to_device,
+)
 from lm_eval_uspace.store.settings import Sampling
 
 # The most rows in a batch, unless the user sets a limit.
@@ -132,16 +137,16 @@ class Decoder:
     def run(self) -> Iterator[Job]:
         """Yield each job as it finishes. If memory runs out, go on with fewer rows."""
         scheduler = self.scheduler
-        # `packed` swaps in faster linear layers on a CPU.
-        with self.runner.packed.in_use():
+        # `packed_weights` swaps in faster linear layers on a CPU.
+        with self.runner.packed_weights.activated():
             while scheduler.running or scheduler.waiting:
                 if self.paging_plan and self._pages_would_pay():
                     self._start_paging()
                 had_enough_memory = self._turn()
                 if not had_enough_memory:
-                    scheduler.out_of_memory()
+                    scheduler.shrink_after_out_of_memory()
                     self.batch.clear()
-                    free_unused()
+                    free_unused_memory()
                 while scheduler.finished:
                     job = scheduler.finished.popleft()
                     self.uniform_streams.pop(job, None)
@@ -160,7 +165,7 @@ class Decoder:
 
     def _pages_would_pay(self) -> bool:
         """Return whether the padded batch wastes much on padding, or is held back by memory."""
-        lengths = [job.context_length for job in self.scheduler.running]
+        lengths = [job.cached_length for job in self.scheduler.running]
         width = max(lengths, default=0)
         has_much_padding = sum(lengths) < (1 - MAX_PADDING) * width * len(lengths)
         is_wasteful = width > LONGEST_PADDED and has_much_padding
@@ -255,16 +260,19 @@ class Decoder:
                 and so are not yet in `job.tokens`.
         """
         uniforms = []
-        dictated = []  # The token that each job is forced to take, if any.
+        tokens_to_force = []  # The token that each job is forced to take, if any.
         for job in jobs:
             if job not in self.uniform_streams:
-                self.uniform_streams[job] = UniformStream(job.stream)
+                self.uniform_streams[job] = UniformStream(job.sampling_seed)
             uniforms.append(self.uniform_streams[job].at(len(job.tokens) + ahead))
-            # `job.dictated` lists the forced tokens that are still to come, and is usually empty.
-            dictated.append(job.dictated[ahead] if ahead < len(job.dictated) else NOT_FORCED)
+            # `job.tokens_to_force` lists the forced tokens that are still to come, and is usually
+            # empty.
+            tokens_to_force.append(
+                job.tokens_to_force[ahead] if ahead < len(job.tokens_to_force) else NOT_FORCED
+            )
         dictated_on_device = None
-        if any(token != NOT_FORCED for token in dictated):
-            dictated_on_device = send_to_device(torch.tensor(dictated), logits.device)
+        if any(token != NOT_FORCED for token in tokens_to_force):
+            dictated_on_device = send_to_device(torch.tensor(tokens_to_force), logits.device)
         uniforms_on_device = send_to_device(torch.tensor(uniforms), logits.device)
         return choose_tokens(logits, uniforms_on_device, self.sampling, dictated_on_device)
 
@@ -294,7 +302,7 @@ def _append_token(job: Job, token: int, signals: list[float]) -> None:
 def max_batch_rows(runner: ModelRunner) -> int:
     """Return the most rows that a batch may have: the user's limit, or else the device's."""
     default = MAX_ROWS_CPU if runner.device.type == "cpu" else MAX_ROWS_ACCELERATOR
-    return runner.rows.most or default
+    return runner.rows.max_rows or default
 
 
 def _make_scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:
@@ -302,7 +310,7 @@ def _make_scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:
     return Scheduler(
         jobs,
         max_rows=max_batch_rows(runner),
-        padded_share=None if runner.rows.fixed else memory_share(runner.row_bytes),
+        padded_share=None if runner.rows.is_fixed else memory_share(runner.row_bytes),
         # A prefill can pad its rows only if no layer has a sliding window or a recurrent state.
         may_pad=has_only_full_layers(runner.new_cache()),
     )

@@ -27,7 +27,7 @@ from transformers import Cache
 
 from lm_eval_uspace.model.engine.batch import SharedPrefix
 from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS, ModelRunner, generated_positions
-from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, rows_that_fit
+from lm_eval_uspace.model.memory import free_unused_memory, is_out_of_memory, rows_that_fit
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ SMALLEST_CHUNK = 16
 
 Result = TypeVar("Result")
 ChunkHooks = Callable[[Tensor], AbstractContextManager[object]]
-"""Takes a chunk's `wanted` mask, and returns a context to be in while that chunk is fed."""
+"""Takes a chunk's `output_mask` mask, and returns a context to be in while that chunk is fed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class ForcedSequence:
 
     ids: list[int]
     """The prompt, and the tokens after it."""
-    first: int
+    first_wanted_position: int
     """The first position whose outputs are wanted. All later ones are wanted too."""
     prompt_length: int
     """How many of the ids are the prompt. The option `steer` changes only the states after them."""
@@ -62,7 +62,9 @@ class ForcedSequence:
         The output at a position predicts the next token, so the first wanted one is at the prompt's
         last token. With `skip`, the predictions of that many answer tokens are not wanted.
         """
-        return cls(prompt + tokens, first=len(prompt) + skip - 1, prompt_length=len(prompt))
+        return cls(
+            prompt + tokens, first_wanted_position=len(prompt) + skip - 1, prompt_length=len(prompt)
+        )
 
 
 BatchReader = Callable[[list[ForcedSequence]], Sequence[Result]]
@@ -74,8 +76,8 @@ class ForcedChunk:
 
     start: int
     """The first of these positions."""
-    wanted: Tensor
-    """[rows, positions], on the CPU. False before a sequence's `first`, and past its end."""
+    output_mask: Tensor
+    """[rows, positions], on the CPU. True from a sequence's first wanted position to its end."""
     head_inputs: Tensor
     """[rows, positions, hidden size] The output head's inputs.
 
@@ -100,8 +102,10 @@ class ForcedPasses:
         """The most positions of a row that are fed, and the most logits held, at one time."""
         # Without a limit from the user, we take one that is never binding: a pass cannot have more
         # rows than tokens.
-        self.max_rows = runner.rows.most or PASS_TOKENS_ACCELERATOR
-        self.rows_that_fit = rows_that_fit(runner.row_bytes) if runner.reads_in_batches else None
+        self.max_rows = runner.rows.max_rows or PASS_TOKENS_ACCELERATOR
+        self.rows_that_fit = (
+            rows_that_fit(runner.row_bytes) if runner.batches_forced_passes else None
+        )
         """A function from a length to the number of such rows that fit in memory.
 
         It is None if we cannot use this model's cache, and must read one row at a time.
@@ -129,7 +133,7 @@ class ForcedPasses:
                 max_rows = min(self.max_rows, max_rows + 1)
                 yield from zip(batch, results, strict=True)
                 continue
-            free_unused()
+            free_unused_memory()
             if len(batch) > 1:
                 max_rows = len(batch) // 2
             elif self.chunk > SMALLEST_CHUNK:
@@ -150,11 +154,11 @@ class ForcedPasses:
         """
         width = max(len(sequence.ids) for sequence in batch)
         padded_rows = []
-        wanted = torch.zeros(len(batch), width, dtype=torch.bool)
+        output_mask = torch.zeros(len(batch), width, dtype=torch.bool)
         for row, sequence in enumerate(batch):
             # Any token would do as padding, so we repeat the last.
             padded_rows.append(sequence.ids + [sequence.ids[-1]] * (width - len(sequence.ids)))
-            wanted[row, sequence.first : len(sequence.ids)] = True
+            output_mask[row, sequence.first_wanted_position : len(sequence.ids)] = True
         ids = torch.tensor(padded_rows)
         prompt_lengths = [sequence.prompt_length for sequence in batch]
         if self.rows_that_fit:
@@ -166,9 +170,9 @@ class ForcedPasses:
             chunk_size = width
         for start in range(cached_length, width, chunk_size):
             columns = slice(start, start + chunk_size)
-            with hooks(wanted[:, columns]):
+            with hooks(output_mask[:, columns]):
                 head_inputs, states = self._feed(cache, ids[:, columns], start, prompt_lengths)
-            yield ForcedChunk(start, wanted[:, columns], head_inputs, states)
+            yield ForcedChunk(start, output_mask[:, columns], head_inputs, states)
 
     def _next_batch(self, waiting: list[ForcedSequence], max_rows: int) -> list[ForcedSequence]:
         """Return as many of the first waiting sequences as fit and are about equally long."""
@@ -190,8 +194,8 @@ class ForcedPasses:
     ) -> Sequence[Result] | None:
         """Return `read(batch)`, or None if memory ran out."""
         try:
-            # `packed` swaps in faster linear layers on a CPU.
-            with self.runner.packed.in_use():
+            # `packed_weights` swaps in faster linear layers on a CPU.
+            with self.runner.packed_weights.activated():
                 return read(batch)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -205,7 +209,7 @@ class ForcedPasses:
         the first wanted position, as answers to one prompt are. The cache then reaches up to that
         position, since `SharedPrefix.prefill` computes identical rows only once.
         """
-        first_wanted = min(sequence.first for sequence in batch)
+        first_wanted = min(sequence.first_wanted_position for sequence in batch)
         starts = [tuple(sequence.ids[:first_wanted]) for sequence in batch]
         has_duplicates = len(set(starts)) < len(starts)
         if has_duplicates and first_wanted > len(self.prefix.ids):

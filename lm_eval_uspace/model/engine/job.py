@@ -26,13 +26,13 @@ COORDINATES_PER_TOKEN = 4
 NO_LENS = "lens=off gives no basis. The same command without it adds one, and generates nothing"
 
 
-def stash_key(prompt_ids: list[int], stream: int, budget: int) -> str:
+def stash_key(prompt_ids: list[int], sampling_seed: int, budget: int) -> str:
     """Hash all that decides a job's tokens within one run.
 
     A *stash* is a file that keeps a job's tokens until its trace is saved, so that an interrupted
     run need not generate them again. It is reused only if it has this key.
     """
-    return digest([prompt_ids, stream, budget])
+    return digest([prompt_ids, sampling_seed, budget])
 
 
 class Job(Transcript):
@@ -56,11 +56,11 @@ class Job(Transcript):
         rules: StopRules,
         budget: int,
         stop_strings: Sequence[str] = (),
-        stream: int = 0,
+        sampling_seed: int = 0,
     ) -> None:
         super().__init__(rules, budget, stop_strings)
         self.prompt_ids = prompt_ids
-        self.stream = stream
+        self.sampling_seed = sampling_seed
         self.task = ""
         """The name of its task. Jobs of one task are likely to share the start of their prompts."""
         self.stash: Artifact | None = None
@@ -88,7 +88,7 @@ class Job(Transcript):
         """[hidden size] The read-out."""
 
     @property
-    def recorded(self) -> bool:
+    def has_all_signals(self) -> bool:
         """Whether the job has ended and has all its numbers, so that it needs no replay."""
         has_signals = len(self.signals) == SIGNALS_PER_TOKEN * len(self.tokens)
         has_coordinates = len(self.coordinates) == COORDINATES_PER_TOKEN * len(self.tokens)
@@ -103,15 +103,16 @@ class Job(Transcript):
         Without a marker it is the token before the stop token. If the source left out the stop
         token, that is the last token.
         """
-        # `first_marker` is the position of the first marker, or None if the tokens have none.
-        if self.lacks_stop_token and self.first_marker is None:
+        # `first_marker_position` is the position of the first marker, or None if the tokens have
+        # none.
+        if self.lacks_stop_token and self.first_marker_position is None:
             return max(len(self.tokens) - 1, 0)
         return super().readout
 
     @property
     def key(self) -> str:
         """The job's `stash_key`."""
-        return stash_key(self.prompt_ids, self.stream, self.budget)
+        return stash_key(self.prompt_ids, self.sampling_seed, self.budget)
 
     @property
     def signal_array(self) -> Floats32:
@@ -129,7 +130,7 @@ class Job(Transcript):
         return self.prompt_ids + self.tokens[:-1]
 
     @property
-    def context_length(self) -> int:
+    def cached_length(self) -> int:
         """The length of `cached_ids`."""
         return len(self.prompt_ids) + max(0, len(self.tokens) - 1)
 
@@ -153,7 +154,7 @@ class Job(Transcript):
     def trace(
         self, task: str, seed: int, item: Item, architecture: Architecture, has_lens: bool = True
     ) -> Trace:
-        """Build the trace of a job that is `recorded`.
+        """Build the trace of a job that is `has_all_signals`.
 
         Args:
             has_lens: Whether the run has a basis. If not, the coordinates are stored as NaN.

@@ -8,7 +8,7 @@ Two things make them faster:
   than for a few. So bfloat16 weights are converted to float32: once if they are packed, and else
   piece by piece as they are used.
 
-The decoder and the teacher-forced passes run the model inside `PackedWeights.in_use`.
+The decoder and the teacher-forced passes run the model inside `PackedWeights.activated`.
 """
 
 from collections.abc import Callable, Iterator
@@ -44,7 +44,7 @@ class PackedWeights:
         self.forwards = _fast_forwards(layers) if layers and _has_onednn() else {}
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def activated(self) -> Iterator[None]:
         """Switch the layers to their faster functions within `with`. Calls may be nested.
 
         Afterwards the model is as it was, for built-in tasks and backward passes.
@@ -122,7 +122,7 @@ def _has_few_rows(inputs: Tensor) -> bool:
 
 
 def _has_replaced_forward(layer: nn.Module) -> bool:
-    """Return whether someone, such as accelerate or `in_use`, has set this instance's `forward`."""
+    """Return whether this instance's `forward` was replaced, as by accelerate or `activated`."""
     return "forward" in vars(layer)
 
 

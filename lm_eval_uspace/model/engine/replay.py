@@ -74,10 +74,10 @@ def _read_batch(
     signals = torch.zeros(len(batch), width, SIGNALS_PER_TOKEN)
     coordinates = torch.zeros(len(batch), width, COORDINATES_PER_TOKEN)
     states = torch.full((len(batch), runner.architecture.width), torch.nan)
-    # The model reads a chunk of positions at a time. `chunk.wanted` is a mask [rows, positions],
-    # which is False for padding and for a prompt's tokens before its last.
+    # The model reads a chunk of positions at a time. `chunk.output_mask` is a mask [rows,
+    # positions], which is False for padding and for a prompt's tokens before its last.
     for chunk in passes.chunks(batch):
-        end = chunk.start + chunk.wanted.shape[1]
+        end = chunk.start + chunk.output_mask.shape[1]
         columns = slice(chunk.start, end)
         coordinates[:, columns] = runner.coordinates(chunk.states).cpu()
         signals[:, columns] = _chunk_signals(passes, chunk, next_tokens[:, columns])
@@ -98,11 +98,11 @@ def _read_batch(
 def _chunk_signals(passes: ForcedPasses, chunk: ForcedChunk, next_tokens: Tensor) -> Tensor:
     """Compute the signals [rows, positions, 4] of the token after each of a chunk's positions.
 
-    Positions outside the mask `chunk.wanted` get zeros. Logits are large, so they are made for only
-    `passes.chunk` positions at a time.
+    Positions outside the mask `chunk.output_mask` get zeros. Logits are large, so they are made for
+    only `passes.chunk` positions at a time.
     """
-    signals = torch.zeros(*chunk.wanted.shape, SIGNALS_PER_TOKEN)
-    for row_column_pairs in chunk.wanted.nonzero().split(passes.chunk):
+    signals = torch.zeros(*chunk.output_mask.shape, SIGNALS_PER_TOKEN)
+    for row_column_pairs in chunk.output_mask.nonzero().split(passes.chunk):
         if len(row_column_pairs) == 0:  # The chunk lies wholly within the prompts.
             continue
         rows, columns = row_column_pairs.T

@@ -20,7 +20,7 @@ from torch import Tensor
 from lm_eval_uspace.model.engine.forced import ForcedChunk, ForcedPasses, ForcedSequence
 from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.signals import DEEPCONF_TOP, top_candidates
-from lm_eval_uspace.store.trace import UNKNOWN_ID, RichSignal, Trace
+from lm_eval_uspace.store.trace import UNKNOWN_TOKEN_ID, RichSignal, Trace
 
 MAX_ROWS = 32
 """The most answers in a batch. More would be no faster, and all their signals are held at once."""
@@ -85,8 +85,8 @@ def _empty_fields(n_tokens: int, width: int, needs: Collection[RichSignal]) -> R
     """Return the arrays for one answer, still to be filled."""
     fields: RichFields = {}
     if "topk" in needs:
-        # `DEEPCONF_TOP` is the 20 of "top 20". `UNKNOWN_ID` is -1, which is no token's id.
-        fields["topk_ids"] = np.full((n_tokens, DEEPCONF_TOP), UNKNOWN_ID, np.int32)
+        # `DEEPCONF_TOP` is the 20 of "top 20". `UNKNOWN_TOKEN_ID` is -1, which is no token's id.
+        fields["topk_ids"] = np.full((n_tokens, DEEPCONF_TOP), UNKNOWN_TOKEN_ID, np.int32)
         fields["topk_logprobs"] = np.full((n_tokens, DEEPCONF_TOP), np.nan, np.float32)
     if "states" in needs:
         fields["states"] = np.full((n_tokens, width), np.nan, np.float32)
@@ -96,12 +96,12 @@ def _empty_fields(n_tokens: int, width: int, needs: Collection[RichSignal]) -> R
 def _chunk_candidates(passes: ForcedPasses, chunk: ForcedChunk) -> tuple[Tensor, Tensor]:
     """Return the top log-probabilities and their ids after each position, as [rows, positions, 20].
 
-    Padding and all but the last of a prompt's positions are outside the mask `chunk.wanted`, and
-    get zeros. Logits are large, so they are made for only `passes.chunk` positions at a time.
+    Padding and all but the last of a prompt's positions are outside the mask `chunk.output_mask`,
+    and get zeros. Logits are large, so they are made for only `passes.chunk` positions at a time.
     """
-    top_logprobs = torch.zeros(*chunk.wanted.shape, DEEPCONF_TOP)
-    top_ids = torch.zeros(*chunk.wanted.shape, DEEPCONF_TOP, dtype=torch.long)
-    for row_column_pairs in chunk.wanted.nonzero().split(passes.chunk):
+    top_logprobs = torch.zeros(*chunk.output_mask.shape, DEEPCONF_TOP)
+    top_ids = torch.zeros(*chunk.output_mask.shape, DEEPCONF_TOP, dtype=torch.long)
+    for row_column_pairs in chunk.output_mask.nonzero().split(passes.chunk):
         if len(row_column_pairs) == 0:  # The chunk lies wholly within the prompts.
             continue
         rows, columns = row_column_pairs.T

@@ -44,7 +44,7 @@ CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 # `_logit_function` tries the output head on inputs up to this size. That gives logits large enough
 # to show a *soft cap*, by which some models squash them to c * tanh(logits / c).
 HEAD_PROBE_SIZE = 64
-Mode = Literal["batched", "alone", "uncached"]
+DecodingMode = Literal["batched", "alone", "uncached"]
 """How a model is decoded: many rows at once, one row with its cache, or one row with no cache."""
 
 
@@ -92,14 +92,14 @@ class ModelRunner:
         self.steering: Steering | None = None
 
         # The self-tests (self_test.py) set these three. None means "not yet tried".
-        self.mode: Mode | None = None
-        self.can_page: bool | None = None
+        self.mode: DecodingMode | None = None
+        self.supports_paging: bool | None = None
         """Whether the model's cache can be kept in pages of a few tokens, without padding."""
-        self.reads_in_batches: bool | None = None
+        self.batches_forced_passes: bool | None = None
         """Whether teacher-forced passes can use the model's cache, and take several rows."""
 
         self.soft_cap = _find_soft_cap(model)
-        self.packed = PackedWeights(model)
+        self.packed_weights = PackedWeights(model)
         """Faster linear layers for a CPU."""
         self.device = input_device(model)
         """The device that takes the token ids. Later blocks may be on others."""

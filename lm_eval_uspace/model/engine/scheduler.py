@@ -6,7 +6,7 @@ This is continuous batching: when a job finishes, a waiting one takes its row. I
 of the cache to keep.
 
 A job that is sent back to wait keeps its tokens. When it starts again, its cache is recomputed from
-them by a prefill, which is the pass that reads a row's tokens so far. `Job.context_length` is the
+them by a prefill, which is the pass that reads a row's tokens so far. `Job.cached_length` is the
 number of those tokens, and so the length of the job's row.
 
 The cache either pads all rows to the longest, or keeps them in *pages* of a few tokens each.
@@ -116,13 +116,13 @@ class Scheduler:
         Returns:
             The rows that stay, in their new order.
         """
-        shortest_first = sorted(self.running, key=lambda job: job.context_length)
-        fitting = self._rows_that_fit(job.context_length for job in reversed(shortest_first))
+        shortest_first = sorted(self.running, key=lambda job: job.cached_length)
+        fitting = self._rows_that_fit(job.cached_length for job in reversed(shortest_first))
         leaving = shortest_first[: max(0, len(self.running) - fitting)]
         self.waiting.extendleft(leaving)
         return self._remove(leaving)
 
-    def out_of_memory(self) -> None:
+    def shrink_after_out_of_memory(self) -> None:
         """Lower `row_limit` by a third after memory ran out, and make all running jobs wait.
 
         Raises:
@@ -151,7 +151,7 @@ class Scheduler:
     def restart(self) -> None:
         """Send all running jobs to the front of the queue, where the longest comes first."""
         # `extendleft` reverses the order.
-        self.waiting.extendleft(sorted(self.running, key=lambda job: job.context_length))
+        self.waiting.extendleft(sorted(self.running, key=lambda job: job.cached_length))
         self.running = []
 
     def is_limited_by_memory(self) -> bool:
@@ -171,9 +171,9 @@ class Scheduler:
         """
         # The sizes of both margins are choices.
         if self.paged_share:
-            with_margin = job.context_length + job.context_length // 4 + 32
+            with_margin = job.cached_length + job.cached_length // 4 + 32
         else:
-            with_margin = 2 * job.context_length + 1024
+            with_margin = 2 * job.cached_length + 1024
         longest_possible = len(job.prompt_ids) + job.budget
         return min(longest_possible, with_margin)
 
@@ -200,7 +200,7 @@ class Scheduler:
         first = self.waiting.popleft()
         group = [first]
         # The first job's length stands for all, since no other job of the group is longer.
-        max_size = min(free_rows, max(MIN_PREFILL_ROWS, PREFILL_TOKENS // first.context_length))
+        max_size = min(free_rows, max(MIN_PREFILL_ROWS, PREFILL_TOKENS // first.cached_length))
         started = self.job_count - len(self.waiting)
         # Look one batch ahead at first. Later, look half as many jobs ahead as have started, so
         # that the jobs which start out of order stay a small part of the run.
@@ -222,10 +222,8 @@ class Scheduler:
         if job.task != first.task:
             return False
         if self.may_pad and job.tokens and all(member.tokens for member in group):
-            return (
-                SHORTEST_SHARE * first.context_length <= job.context_length <= first.context_length
-            )
-        return all(member.context_length == job.context_length for member in group)
+            return SHORTEST_SHARE * first.cached_length <= job.cached_length <= first.cached_length
+        return all(member.cached_length == job.cached_length for member in group)
 
     def _remove(self, leaving: list[Job]) -> list[int]:
         """Take jobs out of `running`, and return the old row numbers of those that stay.

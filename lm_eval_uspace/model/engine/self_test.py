@@ -3,9 +3,9 @@
 The engine's fast paths assume things about a model's cache, masks and positions that not every
 architecture honours. So each path is tried once on a few short questions before it is used:
 
-- `choose_mode` tries decoding in batches, then one row at a time, then without a cache.
+- `choose_decoding_mode` tries decoding in batches, then one row at a time, then without a cache.
 - `choose_page_size` tries keeping the cache in pages of a few tokens, which need no padding.
-- `choose_reading` tries teacher-forced passes in batches.
+- `choose_forced_pass_mode` tries teacher-forced passes in batches.
 
 A trial records the signals of the model's own greedy answers, and compares them with a plain
 forward pass that has no cache and no mask. The two round differently, so a gap counts as a fault
@@ -29,7 +29,7 @@ from lm_eval_uspace.model.engine.decode import LONGEST_PADDED, Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.pages import PAGE_TOKENS
 from lm_eval_uspace.model.engine.replay import replay
-from lm_eval_uspace.model.engine.runner import Mode, ModelRunner
+from lm_eval_uspace.model.engine.runner import DecodingMode, ModelRunner
 from lm_eval_uspace.model.engine.signals import token_signals
 from lm_eval_uspace.model.memory import is_out_of_memory
 from lm_eval_uspace.model.transcript import StopRules
@@ -40,7 +40,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 logger = logging.getLogger(__name__)
 
 # The ways to decode, fastest first, each with its description for messages.
-MODES: dict[Mode, str] = {
+MODES: dict[DecodingMode, str] = {
     "batched": "in batches",
     "alone": "one row at a time",
     "uncached": "one row at a time and without a cache, which is very slow on long traces",
@@ -98,7 +98,7 @@ NOISE_MULTIPLE = 4
 Trial = Callable[[ModelRunner], list[Job]]
 
 
-def choose_mode(runner: ModelRunner) -> None:
+def choose_decoding_mode(runner: ModelRunner) -> None:
     """Set `runner.mode` to the fastest way of decoding that works, unless it is set already.
 
     A warning says so if that is not decoding in batches.
@@ -131,7 +131,8 @@ def choose_mode(runner: ModelRunner) -> None:
 def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
     """Return the size of the pages in which these jobs may be decoded, or 0 to keep them padded.
 
-    Call `choose_mode` first. Pages are tried only if they could save memory, and once for a model.
+    Call `choose_decoding_mode` first. Pages are tried only if they could save memory, and once for
+    a model.
     """
     longest_row = max(len(job.prompt_ids) + job.budget for job in jobs)
     mean_prompt = np.mean([len(job.prompt_ids) for job in jobs])
@@ -141,30 +142,30 @@ def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
         return 0
     if not runner.page_bytes(1):  # No layer keeps every token, so nothing would lie in pages.
         return 0
-    if runner.can_page is None:
+    if runner.supports_paging is None:
         if runner.model.config.get_text_config()._attn_implementation == "sdpa":
             problem = _find_problem(runner, partial(_decoding_trial, page=TRIAL_PAGE), batched=True)
         else:
             problem = "it does not use attn_implementation=sdpa"
-        runner.can_page = problem is None
+        runner.supports_paging = problem is None
         if problem:
             logger.info("Rows are padded to the longest, as pages fail this model (%s).", problem)
-    return PAGE_TOKENS if runner.can_page else 0
+    return PAGE_TOKENS if runner.supports_paging else 0
 
 
-def choose_reading(runner: ModelRunner) -> None:
-    """Set `runner.reads_in_batches`, unless it is set already.
+def choose_forced_pass_mode(runner: ModelRunner) -> None:
+    """Set `runner.batches_forced_passes`, unless it is set already.
 
     If it is False, teacher-forced passes take one row at a time, in one piece and without a cache.
     """
-    if runner.reads_in_batches is not None:
+    if runner.batches_forced_passes is not None:
         return
-    runner.reads_in_batches = True  # The trial takes whichever path this attribute names.
+    runner.batches_forced_passes = True  # The trial takes whichever path this attribute names.
     try:
         problem = _find_problem(runner, _reading_trial, batched=True)
     finally:
-        runner.reads_in_batches = None  # Ctrl-C must not leave an untried value in place.
-    runner.reads_in_batches = problem is None
+        runner.batches_forced_passes = None  # Ctrl-C must not leave an untried value in place.
+    runner.batches_forced_passes = problem is None
     if problem:
         logger.warning("This model cannot be read in batches (%s), only a row at a time.", problem)
 
@@ -206,7 +207,7 @@ def _greedy_tokens(runner: ModelRunner, prompts: Tensor, count: int) -> Tensor:
     cache = runner.new_cache()
     rows = prompts
     fed = 0
-    with runner.packed.in_use():
+    with runner.packed_weights.activated():
         for _ in range(count):
             logits, _states = runner.extend(cache, rows[:, fed:], start=fed, keep=1)
             fed = rows.shape[1]
@@ -244,8 +245,9 @@ def _compare_with_plain_pass(runner: ModelRunner, jobs: list[Job]) -> str | None
     gap = _gap(expected, [job.signal_array for job in jobs])
     if gap <= HARMLESS_GAP:
         return None
-    # `packed` swaps in the CPU's faster linear layers, whose rounding belongs to the noise too.
-    with _other_rounding(runner), runner.packed.in_use():
+    # `packed_weights` swaps in the CPU's faster linear layers, whose rounding belongs to the noise
+    # too.
+    with _other_rounding(runner), runner.packed_weights.activated():
         noise = _gap(expected, [_plain_signals(runner, job) for job in jobs])
     if gap <= NOISE_MULTIPLE * noise:
         return None

@@ -26,7 +26,7 @@ NUCLEUS_GUESS = 256
 GROUP_SIZE = 64
 # The logits that a CPU works on at a time: few enough to stay in its cache.
 CPU_BLOCK_VALUES = 2**19
-# Stands for "no forced token" in the `dictated` argument of `choose_tokens`.
+# Stands for "no forced token" in the `tokens_to_force` argument of `choose_tokens`.
 NOT_FORCED = -1
 
 
@@ -53,7 +53,7 @@ def top_candidates(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def choose_tokens(
-    logits: Tensor, uniforms: Tensor, sampling: Sampling, dictated: Tensor | None = None
+    logits: Tensor, uniforms: Tensor, sampling: Sampling, tokens_to_force: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Draw a token for each row, and compute its signals.
 
@@ -78,8 +78,8 @@ def choose_tokens(
         logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
         top_logprobs, top_ids = fast_topk(logprobs, top_count)
         chosen = _sample(logprobs, top_logprobs, top_ids, uniforms[rows, None], sampling)
-        if dictated is not None:
-            chosen = torch.where(dictated[rows] == NOT_FORCED, chosen, dictated[rows])
+        if tokens_to_force is not None:
+            chosen = torch.where(tokens_to_force[rows] == NOT_FORCED, chosen, tokens_to_force[rows])
         tokens.append(chosen)
         signals.append(_signals(logprobs, top_logprobs, chosen))
     return torch.cat(tokens), torch.cat(signals)

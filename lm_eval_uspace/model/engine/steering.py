@@ -13,7 +13,7 @@ from torch import Tensor
 from lm_eval_uspace.model.architecture import block_output
 from lm_eval_uspace.model.memory import send_to_device
 from lm_eval_uspace.model.options import SteerOption
-from lm_eval_uspace.store.trace import CATEGORIES, Floats32
+from lm_eval_uspace.store.trace import DOUBT_KINDS, Floats32
 
 
 @dataclass
@@ -34,13 +34,13 @@ class Steering:
         Args:
             steer: Its kind is either one of the four kinds of doubt, or "random" for comparison.
                 The random direction is the same in every run of a model, whatever the run's seed.
-            basis: [hidden size, 4] A column for each kind of doubt, in the order of `CATEGORIES`.
+            basis: [hidden size, 4] A column for each kind of doubt, in the order of `DOUBT_KINDS`.
                 It may be None only for "random".
             width: The hidden size.
         """
-        if steer.kind in CATEGORIES:
+        if steer.kind in DOUBT_KINDS:
             assert basis is not None
-            direction = torch.tensor(basis[:, CATEGORIES.index(steer.kind)])
+            direction = torch.tensor(basis[:, DOUBT_KINDS.index(steer.kind)])
         else:
             normal = np.random.default_rng(0).normal(size=width)
             direction = torch.tensor(normal / np.linalg.norm(normal)).float()

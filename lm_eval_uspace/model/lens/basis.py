@@ -33,7 +33,7 @@ from lm_eval_uspace.model.lens.fit import (
     orthonormal_basis,
     read_corpus,
 )
-from lm_eval_uspace.model.lens.published import FIT_INSTEAD, fetch_lens, read_jacobian
+from lm_eval_uspace.model.lens.published import FIT_INSTEAD_ADVICE, fetch_lens, read_jacobian
 from lm_eval_uspace.model.lens.pullback import Pullbacks
 from lm_eval_uspace.model.lens.terms import load_terms
 from lm_eval_uspace.model.spec import ModelSpec
@@ -43,7 +43,7 @@ from lm_eval_uspace.utils.files import (
     cache_dir,
     digest,
     file_digest,
-    locked,
+    file_lock,
     write_atomically,
 )
 
@@ -82,7 +82,7 @@ class Basis:
                 matrix = file.get_tensor("basis").float()
         except (OSError, ValueError, KeyError, BadZipFile, SafetensorError) as error:
             raise UspaceError(
-                f"{path} holds no readable `basis` ({error}). {FIT_INSTEAD}"
+                f"{path} holds no readable `basis` ({error}). {FIT_INSTEAD_ADVICE}"
             ) from error
         if about.get("format", FORMAT) > FORMAT:
             raise UspaceError(f"The basis {path} is in a newer format. Upgrade lm-eval-uspace.")
@@ -110,12 +110,12 @@ class BasisMaker:
         self.lens = None if options.lens in ("auto", "fit") else fetch_lens(options.lens)
         if self.lens and options.corpus:
             raise UspaceError(
-                f"corpus is only for a fit, but the lens is {options.lens}. {FIT_INSTEAD}"
+                f"corpus is only for a fit, but the lens is {options.lens}. {FIT_INSTEAD_ADVICE}"
             )
-        self.ready_made: Basis | None = None
+        self.ready_made_basis: Basis | None = None
         if self.lens and self.lens.suffix in (".safetensors", ".npz"):
-            self.ready_made = Basis.load(self.lens)
-            self._check_ready_made(self.ready_made)
+            self.ready_made_basis = Basis.load(self.lens)
+            self._check_ready_made(self.ready_made_basis)
             return
         self.terms = load_terms(spec.tokenizer, options.terms)
         # The gain is the final norm's factor for each dimension. "effective" asks for the factor
@@ -126,7 +126,7 @@ class BasisMaker:
             self.passages = encode_passages(spec.tokenizer, read_corpus(options.corpus))
             return
         # An adapter such as LoRA, or a delta (a checkpoint of differences), changes the weights.
-        if spec.weights.adapted:
+        if spec.weights.has_adapter:
             logger.warning(
                 "The lens %s is of the base model, but an adapter or delta changes its Jacobian. "
                 "Unless it was made for the adapted model, use lens=fit.",
@@ -138,35 +138,35 @@ class BasisMaker:
     @cached_property
     def recipe(self) -> Json:
         """All that decides the basis, besides the model and the block. A run's settings hold it."""
-        if self.ready_made:
-            return {"source": "file", "sha256": digest(self.ready_made.matrix.tolist())}
+        if self.ready_made_basis:
+            return {"source": "file", "sha256": digest(self.ready_made_basis.matrix.tolist())}
         _, _, norm_name = self.spec.architecture.norm_path.rpartition(".")
         return {
             "source": "published" if self.lens else "fit",
             "sha256": file_digest(self.lens) if self.lens else digest(self.passages),
-            "terms_sha256": digest(self.terms.used),
+            "terms_sha256": digest(self.terms.used_words),
             "gain": self.spec.options.gain,
             "final_norm": norm_name,
         }
 
     def make(self, load_model: Callable[[], PreTrainedModel]) -> Basis:
         """Return the basis at the read-out block. `load_model` is called only if it is needed."""
-        if not self.ready_made:
+        if not self.ready_made_basis:
             block = self.spec.block
-            return self.at_blocks([block], load_model)[block]
+            return self.bases_at_blocks([block], load_model)[block]
         our_weights = self.spec.identity.weights_sha256
         # A basis that does not record its weights is assumed to be of ours.
-        basis_weights = self.ready_made.about.get("weights_sha256", our_weights)
+        basis_weights = self.ready_made_basis.about.get("weights_sha256", our_weights)
         if basis_weights != our_weights:
             logger.warning(
                 "The basis %s was made from other weights (%s). That is sound only if these "
                 "are a quantised copy of them; otherwise use lens=fit.",
                 self.lens,
-                self.ready_made.about.get("model"),
+                self.ready_made_basis.about.get("model"),
             )
-        return self.ready_made
+        return self.ready_made_basis
 
-    def at_blocks(
+    def bases_at_blocks(
         self, blocks: list[int], load_model: Callable[[], PreTrainedModel]
     ) -> dict[int, Basis]:
         """Return the basis at each block. Those that the cache lacks are fitted together.
@@ -181,7 +181,7 @@ class BasisMaker:
         # `Pullbacks` runs a fit's backward passes and saves each here, so that the fit can resume.
         # One folder serves all the missing blocks, and is named after the first.
         work_folder = paths[missing[0]].with_suffix(".unfinished")
-        with locked(work_folder.with_suffix(".lock"), "Another job is fitting this basis"):
+        with file_lock(work_folder.with_suffix(".lock"), "Another job is fitting this basis"):
             # Another job may have made them while we waited for the lock.
             bases = _read_cached(paths, warn=False)
             missing = [block for block in blocks if block not in bases]
@@ -232,8 +232,8 @@ class BasisMaker:
             "block": self.spec.block,
             "lens": self.spec.options.lens if self.lens else "fit",
             "recipe": self.recipe,
-            "words": self.terms.used,
-            "dropped_words": self.terms.dropped,
+            "words": self.terms.used_words,
+            "dropped_words": self.terms.dropped_words,
             "versions": {name: version(name) for name in LIBRARIES},
         }
 
@@ -253,7 +253,7 @@ class BasisMaker:
             problem = f"is for block {basis.about['block']}, but the read-out block is {block}"
         else:
             return
-        raise UspaceError(f"The basis {self.lens} {problem}. {FIT_INSTEAD}")
+        raise UspaceError(f"The basis {self.lens} {problem}. {FIT_INSTEAD_ADVICE}")
 
 
 def _read_cached(paths: dict[int, Path], *, warn: bool) -> dict[int, Basis]:

@@ -149,9 +149,9 @@ def _attempt_fit(
     """Compute the contrasts on each of the numbered passages at each block, and find outliers."""
     norm_numbers = list(passages)[:NORM_PASSAGES]
     norm_passages = [passages[number] for number in norm_numbers]
-    # `shared` computes `row @ J` for the same rows at every block. Its last argument is the label
-    # of a progress bar.
-    words_by_block = pullbacks.shared(rows, blocks, norm_passages, "Lens, word norms")
+    # `pull_same_rows` computes `row @ J` for the same rows at every block. Its last argument is the
+    # label of a progress bar.
+    words_by_block = pullbacks.pull_same_rows(rows, blocks, norm_passages, "Lens, word norms")
     attempts = {}
     contrast_rows = {}
     for block, word_gradients in zip(blocks, words_by_block, strict=True):
@@ -206,7 +206,7 @@ def _average_passages(attempt: _Attempt, skipped: dict[int, str]) -> BasisFit:
     halves = None
     if len(contrasts) > 1:
         first_half, second_half = contrasts.chunk(2)
-        halves = agreement(
+        halves = axis_cosines(
             orthonormal_basis(first_half.mean(0)), orthonormal_basis(second_half.mean(0))
         )
     return BasisFit(
@@ -240,6 +240,6 @@ def orthonormal_basis(contrasts: Tensor) -> Tensor:
     )
 
 
-def agreement(first: Tensor, second: Tensor) -> list[float]:
+def axis_cosines(first: Tensor, second: Tensor) -> list[float]:
     """Return the cosine between two [d, 4] bases, axis by axis."""
     return (first * second).sum(0).tolist()

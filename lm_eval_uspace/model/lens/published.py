@@ -22,7 +22,7 @@ from lm_eval_uspace.utils.files import cache_dir, digest, write_atomically
 
 logger = logging.getLogger(__name__)
 
-FIT_INSTEAD = "Use lens=fit to fit the basis from the model itself."
+FIT_INSTEAD_ADVICE = "Use lens=fit to fit the basis from the model itself."
 MODEL_NAME_KEY = re.compile(
     r"""
     (hf_|base_)? (model(_name|_id|_name_or_path|_path)? | repo)  # model, hf_model_name, base_repo
@@ -48,7 +48,7 @@ def fetch_lens(source: str) -> Path:
         if not path.is_file():
             raise UspaceError(
                 f"lens={source} is not auto, fit, off, a file or hf://repo@revision/file. "
-                f"{FIT_INSTEAD}"
+                f"{FIT_INSTEAD_ADVICE}"
             )
         return path
     on_hub = HUB_ADDRESS.fullmatch(source)
@@ -59,8 +59,12 @@ def fetch_lens(source: str) -> Path:
         if source.startswith(("https://", "http://")):
             return _download(source)
     except Exception as error:  # The hub's and urllib's errors share no narrower base.
-        raise UspaceError(f"Cannot download the lens {source}: {error}\n{FIT_INSTEAD}") from error
-    raise UspaceError(f"lens={source} is not of the form hf://repo@revision/file. {FIT_INSTEAD}")
+        raise UspaceError(
+            f"Cannot download the lens {source}: {error}\n{FIT_INSTEAD_ADVICE}"
+        ) from error
+    raise UspaceError(
+        f"lens={source} is not of the form hf://repo@revision/file. {FIT_INSTEAD_ADVICE}"
+    )
 
 
 def read_jacobian(path: Path, *, model: str, block: int, width: int) -> Tensor:
@@ -82,15 +86,17 @@ def read_jacobian(path: Path, *, model: str, block: int, width: int) -> Tensor:
     except (OSError, EOFError, ValueError, TypeError, RuntimeError, pickle.PickleError) as error:
         reason = str(error).splitlines()[0] if str(error) else type(error).__name__
         raise UspaceError(
-            f"{path} is not a lens of plain tensors ({reason}). {FIT_INSTEAD}"
+            f"{path} is not a lens of plain tensors ({reason}). {FIT_INSTEAD_ADVICE}"
         ) from error
     if jacobian.shape != (width, width):
         raise UspaceError(
             f"The lens {path} has shape {tuple(jacobian.shape)}, but this model's width is "
-            f"{width}: it belongs to another model. {FIT_INSTEAD}"
+            f"{width}: it belongs to another model. {FIT_INSTEAD_ADVICE}"
         )
     if not jacobian.isfinite().all():
-        raise UspaceError(f"The lens {path} has non-finite values at block {block}. {FIT_INSTEAD}")
+        raise UspaceError(
+            f"The lens {path} has non-finite values at block {block}. {FIT_INSTEAD_ADVICE}"
+        )
     return jacobian
 
 
@@ -112,7 +118,7 @@ def _read_npy(path: Path, block: int) -> Tensor:
     if match and int(match["block"]) != block:
         raise UspaceError(
             f"By its name, {path} is the lens of block {match['block']}, but the read-out block is "
-            f"{block}. Set block={match['block']}. Or: {FIT_INSTEAD}"
+            f"{block}. Set block={match['block']}. Or: {FIT_INSTEAD_ADVICE}"
         )
     return torch.from_numpy(np.load(path, allow_pickle=False).astype(np.float32))
 
@@ -137,7 +143,7 @@ def _read_torch_file(path: Path, block: int, model: str) -> Tensor:
     if block not in matrices:
         raise UspaceError(
             f"The lens {path} has no block {block}, only {sorted(matrices)}. Set block to one of "
-            f"those. Or: {FIT_INSTEAD}"
+            f"those. Or: {FIT_INSTEAD_ADVICE}"
         )
     if not divisor:
         raise ValueError("jacobian_sum comes without a count in n_done or n_prompts")
@@ -152,7 +158,7 @@ def _warn_if_for_another_model(path: Path, named_models: list[str], model: str) 
     short_names = {Path(name).name.lower() for name in named_models}
     if named_models and Path(model).name.lower() not in short_names:
         message = "The lens %s was made for %s, not for %s. Unless that is the same model: %s"
-        logger.warning(message, path, named_models[0], model, FIT_INSTEAD)
+        logger.warning(message, path, named_models[0], model, FIT_INSTEAD_ADVICE)
 
 
 def _model_names(contents: dict) -> list[str]:

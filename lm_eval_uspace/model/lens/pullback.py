@@ -24,7 +24,7 @@ from tqdm import tqdm
 from lm_eval_uspace.model.architecture import Architecture, block_output, input_device
 from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.lens.backward import OUT_OF_MEMORY_MESSAGE, backward
-from lm_eval_uspace.model.memory import free_unused, is_out_of_memory
+from lm_eval_uspace.model.memory import free_unused_memory, is_out_of_memory
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.utils.console import progress_bar
 from lm_eval_uspace.utils.errors import UspaceError
@@ -117,7 +117,7 @@ class Pullbacks:
         self.folder = folder
         self.batch_size = BATCH_SIZE
 
-    def shared(
+    def pull_same_rows(
         self, rows: Tensor, blocks: list[int], passages: list[list[int]], label: str
     ) -> Tensor:
         """Pull the same rows back to several blocks, which then share each backward pass.
@@ -168,7 +168,7 @@ class Pullbacks:
             if self.batch_size == 1:
                 raise UspaceError(OUT_OF_MEMORY_MESSAGE)
             self.batch_size //= 2
-            free_unused()
+            free_unused_memory()
 
     def _batch_by_passages(
         self, requests: list[RowsToPull], passages: list[list[int]], bar: tqdm

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lm_eval_uspace.model.chat import Tokenizer
-from lm_eval_uspace.store.trace import CATEGORIES
+from lm_eval_uspace.store.trace import DOUBT_KINDS
 from lm_eval_uspace.utils.errors import UspaceError
 
 SIDES = {"anchors": 1.0, "poles": -1.0}
@@ -35,9 +35,9 @@ class TermTokens:
     Multiplied with the n tokens' directions, it gives the mean direction of each category's
     anchors minus that of its poles.
     """
-    used: Words
+    used_words: Words
     """The words that are a single token."""
-    dropped: Words
+    dropped_words: Words
     """The other words, which take several tokens or are unknown to the tokenizer."""
 
 
@@ -47,10 +47,10 @@ def load_terms(tokenizer: Tokenizer, file: str | None) -> TermTokens:
     words = _read_words(path)
     token_by_word = _single_token_words(tokenizer, words)
     tokens = sorted(set(token_by_word.values()))
-    weights = torch.zeros(len(CATEGORIES), len(tokens), dtype=torch.float64)
-    used: Words = {category: {} for category in CATEGORIES}
-    dropped: Words = {category: {} for category in CATEGORIES}
-    for row, category in enumerate(CATEGORIES):
+    weights = torch.zeros(len(DOUBT_KINDS), len(tokens), dtype=torch.float64)
+    used_words: Words = {category: {} for category in DOUBT_KINDS}
+    dropped_words: Words = {category: {} for category in DOUBT_KINDS}
+    for row, category in enumerate(DOUBT_KINDS):
         for side, sign in SIDES.items():
             side_words = words[category][side]
             usable = [word for word in side_words if word in token_by_word]
@@ -59,14 +59,18 @@ def load_terms(tokenizer: Tokenizer, file: str | None) -> TermTokens:
                     f"None of the {side} of {category} is a single token for this model. Pass "
                     "terms=FILE in --model_args, with words that are."
                 )
-            used[category][side] = usable
-            dropped[category][side] = [word for word in side_words if word not in token_by_word]
+            used_words[category][side] = usable
+            dropped_words[category][side] = [
+                word for word in side_words if word not in token_by_word
+            ]
             for word in usable:
                 column = tokens.index(token_by_word[word])
                 # Each side's weights add up to its sign, which makes a mean. They are added and not
                 # set, since a token can occur twice in a category, as "consensus" does.
                 weights[row, column] += sign / len(usable)
-    return TermTokens(tokens=tokens, weights=weights, used=used, dropped=dropped)
+    return TermTokens(
+        tokens=tokens, weights=weights, used_words=used_words, dropped_words=dropped_words
+    )
 
 
 def _single_token_words(tokenizer: Tokenizer, words: Words) -> dict[str, int]:
@@ -98,9 +102,9 @@ def _read_words(path: Path) -> Words:
         raise UspaceError(
             f"Cannot read the terms in {path} ({error}). Give JSON: {EXAMPLE_FILE}"
         ) from error
-    if not isinstance(words, dict) or set(words) != set(CATEGORIES):
+    if not isinstance(words, dict) or set(words) != set(DOUBT_KINDS):
         raise UspaceError(
-            f"{path} must have exactly the keys {', '.join(CATEGORIES)}: {EXAMPLE_FILE}"
+            f"{path} must have exactly the keys {', '.join(DOUBT_KINDS)}: {EXAMPLE_FILE}"
         )
     for category, sides in words.items():
         if not isinstance(sides, dict) or set(sides) != set(SIDES):

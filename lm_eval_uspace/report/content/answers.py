@@ -18,7 +18,7 @@ from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
 from lm_eval_uspace.report.content.viewer import shown_traces
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.formatting import shortened
+from lm_eval_uspace.utils.formatting import truncate_text
 
 MOST_ANSWERS = 50_000
 # The most characters of all answers together, and again of all questions. That keeps the page under
@@ -155,7 +155,7 @@ def _basic_fields(
         correct = int(not cell.wrong[row]) if cell.has_verdict[row] else None
         scores = [_json_number(value) for value in values]
         # A run's answers get their whole text later. A score table has only a prediction to show.
-        prediction = "" if cell.answers else shortened(predictions[row], SHORTEST_LIMIT)
+        prediction = "" if cell.answers else truncate_text(predictions[row], SHORTEST_LIMIT)
         fields.append([cell_index, cell.ids[row], str(statuses[row]), correct, scores, prediction])
     return fields
 
@@ -179,14 +179,16 @@ def _cut_middle(text: str, limit: int) -> str:
 
 def _question(item: Item) -> _Question:
     return _Question(
-        fit_spreadsheet_cell(item.with_background), item.shown_golds, has_gold=bool(item.gold)
+        fit_spreadsheet_cell(item.question_with_background),
+        item.readable_golds,
+        has_gold=bool(item.gold),
     )
 
 
 def _pack_question(question: _Question, limit: int) -> list[object]:
     """Return [text, the first golds, the number of all golds, has_gold], cut to `limit`."""
     n_aliases = min(MOST_ALIASES, limit // _CHARACTERS_PER_ALIAS)
-    golds = [shortened(gold, limit) for gold in question.golds[: 1 + n_aliases]]
+    golds = [truncate_text(gold, limit) for gold in question.golds[: 1 + n_aliases]]
     return [_cut_middle(question.text, limit), golds, len(question.golds), question.has_gold]
 
 
@@ -200,9 +202,9 @@ def _explain_verdict(cell: ScoredCell, answer: StoredAnswer) -> str:
         details = []
         # The prediction is quoted only for a choice or a formula, and not for a short answer.
         if verdict.prediction and answer.item.kind != "short":
-            details.append(f'read as "{shortened(verdict.prediction, 60)}"')
+            details.append(f'read as "{truncate_text(verdict.prediction, 60)}"')
         if verdict.reason not in ("", rule):  # A reason that only names the rule adds nothing.
-            details.append(shortened(verdict.reason))
+            details.append(truncate_text(verdict.reason))
         if verdict is used_verdict:
             is_worth_saying = bool(details) or verdict.correct is not None
         else:

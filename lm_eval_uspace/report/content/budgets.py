@@ -79,10 +79,11 @@ def _sentences(scope: Scope, curve: list[BudgetResult]) -> Iterator[str]:
     as_run = curve[-1]
     candidates = _with_auroc(curve[:-1])
     if not candidates:
-        # The largest of the smaller budgets. Its `shortage` reads like "it keeps 3 wrong answers".
+        # The largest of the smaller budgets.
         largest = curve[-2]
         yield (
-            f"That cannot be said: even under a budget of {largest.budget:,}, {largest.shortage}, "
+            f"That cannot be said: even under a budget of {largest.budget:,}, "
+            f"{largest.why_too_few_answers}, "
             f"and an AUROC needs {FEWEST_OF_EACH}."
         )
         return
@@ -141,9 +142,9 @@ def _why_undefined(curve: list[BudgetResult], incomplete: list[str]) -> Iterator
     """Give the reason for each AUROC that is n/a. `incomplete` are scores that answers lack."""
     shortages = []
     for point in curve:
-        if point.shortage:
+        if point.why_too_few_answers:
             where = f"under {point.budget:,}" if point.budget else "as run"
-            shortages.append(f"{where}, {point.shortage}")
+            shortages.append(f"{where}, {point.why_too_few_answers}")
     if shortages:
         yield (
             f"An AUROC is measured in each seed, and needs {FEWEST_OF_EACH} right and "

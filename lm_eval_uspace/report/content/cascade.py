@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.cascade import NULLS, RANDOM, Cascade
+from lm_eval_uspace.analysis.numbers.cascade import NULL_SCORES, RANDOM, Cascade
 from lm_eval_uspace.analysis.numbers.cascade_plan import CascadePlan
-from lm_eval_uspace.analysis.stats.cascade import SHARES
+from lm_eval_uspace.analysis.stats.cascade import HANDED_ON_SHARES
 from lm_eval_uspace.report.content.document import (
     Plot,
     ReportTable,
@@ -37,7 +37,12 @@ from lm_eval_uspace.report.content.topic import (
     value_and_bounds,
 )
 from lm_eval_uspace.report.glossary import score_title
-from lm_eval_uspace.utils.formatting import confidence_level, join_with_and, percent, with_interval
+from lm_eval_uspace.utils.formatting import (
+    confidence_level,
+    format_with_interval,
+    join_with_and,
+    percent,
+)
 
 # The shares of questions handed on that the text gives as its example, and that the table shows.
 _QUOTED_SHARE = 0.3
@@ -134,26 +139,27 @@ def _verdict_sentences(cascade: Cascade, best: str) -> Iterator[str]:
             clauses.append(f"{_VERDICT_PHRASES[comparison.verdict]} {title}")
         else:  # The verdict reads "depends on the undecided answers".
             clauses.append(f"has a result against {title} that {comparison.verdict}")
-        gaps.append(f"{with_interval(comparison, signed=True)} against {title}")
+        gaps.append(f"{format_with_interval(comparison, signed=True)} against {title}")
     yield f"At equal cost, the best score, {score_title(best)}, {join_with_and(clauses)}."
     yield f"Averaged over all costs, its accuracy differs by {join_with_and(gaps)}."
 
 
 def _example_sentence(plan: CascadePlan, cascade: Cascade, best: str) -> str:
     """Describe the best score at one share, and the nulls at the same cost."""
-    # A curve has a point for each of `SHARES`: 0, 0.05 and so on up to 1.
-    point = SHARES.index(_QUOTED_SHARE)
+    # A curve has a point for each of `HANDED_ON_SHARES`: 0, 0.05 and so on up to 1.
+    point = HANDED_ON_SHARES.index(_QUOTED_SHARE)
     cost = cascade.curves[best].costs[point]
     accuracy = cascade.curves[best].accuracies[point]
     of_nulls = []
-    for null in NULLS:
+    for null in NULL_SCORES:
         curve = cascade.curves[null]
         # The same share costs another amount under a null, so its curve is read at this cost.
         value = np.interp(cost, curve.costs, [interval.value for interval in curve.accuracies])
         of_nulls.append(f"{_NULL_TITLES[null]} gives {percent(float(value))}")
     return (
         f"Handing on {confidence_level(_QUOTED_SHARE)} of the questions gives an accuracy of "
-        f"{with_interval(accuracy)} at {percent(cost)}% of the cost of {plan.second} alone. For "
+        f"{format_with_interval(accuracy)} at {percent(cost)}% of the cost of {plan.second} "
+        "alone. For "
         f"that cost, {join_with_and(of_nulls)}."
     )
 
@@ -161,8 +167,10 @@ def _example_sentence(plan: CascadePlan, cascade: Cascade, best: str) -> str:
 def _ranked_scores(cascade: Cascade) -> list[str]:
     """Return the scores other than the nulls, the best first and the costly ones last."""
     curves = cascade.curves
-    scores = [name for name in curves if name not in NULLS]
-    return sorted(scores, key=lambda name: (name in cascade.costly, -curves[name].mean_accuracy))
+    scores = [name for name in curves if name not in NULL_SCORES]
+    return sorted(
+        scores, key=lambda name: (name in cascade.costly_scores, -curves[name].mean_accuracy)
+    )
 
 
 def _table(cascade: Cascade, scores: list[str]) -> ReportTable:
@@ -171,12 +179,12 @@ def _table(cascade: Cascade, scores: list[str]) -> ReportTable:
     for share in _TABULATED_SHARES:
         header += [f"Accuracy at {confidence_level(share)}", "Cost"]
     rows = []
-    for name in (*scores, *NULLS):
+    for name in (*scores, *NULL_SCORES):
         curve = cascade.curves[name]
-        remark = "(its own cost is left out)" if name in cascade.costly else ""
+        remark = "(its own cost is left out)" if name in cascade.costly_scores else ""
         row = [TableEntry(score_title(name), remark), TableEntry(percent(curve.mean_accuracy))]
         for share in _TABULATED_SHARES:
-            point = SHARES.index(share)
+            point = HANDED_ON_SHARES.index(share)
             row += [
                 interval_entry(curve.accuracies[point]),
                 TableEntry(percent(curve.costs[point])),
@@ -215,7 +223,7 @@ def _result_rows(analysis: Analysis) -> Rows:
     yield ["task", "score", "share", "accuracy", "low", "high", "cost"]
     for cascade in analysis.cascades:
         for name, curve in cascade.curves.items():
-            points = zip(SHARES, curve.accuracies, curve.costs.tolist(), strict=True)
+            points = zip(HANDED_ON_SHARES, curve.accuracies, curve.costs.tolist(), strict=True)
             for share, accuracy, cost in points:
                 yield [cascade.task, name, share, *value_and_bounds(accuracy), cost]
 

@@ -20,7 +20,7 @@ from lm_eval_uspace.analysis.numbers.verdicts import (
     UNDECIDED_RIGHT,
     UNDECIDED_WRONG,
     WITH_FAILURES,
-    Way,
+    CountingWay,
 )
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.report.content.controls import entropy_tables
@@ -37,9 +37,9 @@ from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import (
     confidence_level,
     counted,
-    interval_bounds,
+    format_interval,
     join_with_and,
-    metric_name,
+    metric_title,
     part_of_total,
     percent,
 )
@@ -136,7 +136,7 @@ def _summary(comparisons: list[ScoreComparison]) -> Iterator[str]:
     decided = [comparison for comparison in comparisons if not comparison.result.reason]
     by_pair = list(group_by(decided, lambda comparison: comparison.pair).items())
     for pair, of_pair in by_pair[:_MOST_SUMMARISED]:
-        opening = f"On {metric_name(pair.metric)}, {score_title(pair.first)}"
+        opening = f"On {metric_title(pair.metric)}, {score_title(pair.first)}"
         outcomes = {each.scope: f"{opening} {outcome_clause(each)}" for each in of_pair}
         yield " ".join(outcome_sentences(outcomes))
     if len(by_pair) > _MOST_SUMMARISED:
@@ -189,19 +189,19 @@ def _printable(table: ReportTable) -> ReportTable:
     return replace(table, header=header, rows=rows, caption=caption)
 
 
-def _ways_of(comparisons: Sequence[ScoreComparison]) -> list[Way]:
+def _ways_of(comparisons: Sequence[ScoreComparison]) -> list[CountingWay]:
     """Return the other ways of counting answers under which any of these was made."""
     return list(dict.fromkeys(way for each in comparisons for way in each.other_results))
 
 
-def _table_row(comparison: ScoreComparison, ways: list[Way]) -> list[TableEntry]:
+def _table_row(comparison: ScoreComparison, ways: list[CountingWay]) -> list[TableEntry]:
     pair = comparison.pair
     result = comparison.result
     # A way that does not apply to a comparison leaves its result as it is.
     other_results = [comparison.other_results.get(way, result) for way in ways]
     return [
         TableEntry(_pair_title(comparison)),
-        TableEntry(metric_name(pair.metric)),
+        TableEntry(metric_title(pair.metric)),
         TableEntry(verdict_text(comparison)),
         *(interval_entry(each, signed=True) for each in (result, *other_results)),
         TableEntry(part_of_total(result.n, result.n + result.missing)),
@@ -255,9 +255,9 @@ def _random_bases_tables(among_random: dict[Scope, dict[str, Floats]]) -> list[R
         for metric, random_values in by_metric.items():
             value = scope.estimate("a_cone", metric).value
             low, median, high = np.quantile(random_values, [0.025, 0.5, 0.975])
-            random_entry = TableEntry(percent(median), interval_bounds(low, high))
+            random_entry = TableEntry(percent(median), format_interval(low, high))
             rank = percent(percentile(value, random_values))
-            rows.append([scope.name, metric_name(metric), percent(value), random_entry, rank])
+            rows.append([scope.name, metric_title(metric), percent(value), random_entry, rank])
     if not rows:
         return []
     header = ["Answers of", "Metric", "A-cone", "Random bases: median (middle 95%)", "Percentile"]

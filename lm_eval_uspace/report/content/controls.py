@@ -12,7 +12,7 @@ from statistics import median
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.controls import A_CONE, CONTROLLED_METRICS, ENTROPY, Control
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.analysis.stats.arrays import BALANCED_AUROC
 from lm_eval_uspace.report.content.document import (
     MOST_PARAGRAPHS,
     ReportTable,
@@ -26,10 +26,10 @@ from lm_eval_uspace.report.content.topic import Rows, Topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import (
     counted,
+    format_with_interval,
     join_with_and,
     part_of_total,
     percent,
-    with_interval,
 )
 
 _INTRODUCTION = (
@@ -50,12 +50,12 @@ _MOST_QUOTED = 4
 def entropy_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
     """Say what A-cone achieves among answers of equal entropy."""
     control = analysis.entropy_control
-    if control and not scope.lacks_many:
-        estimate = control.estimate(scope, A_CONE, BALANCED)
+    if control and not scope.lacks_many_answers:
+        estimate = control.estimate(scope, A_CONE, BALANCED_AUROC)
         if not math.isnan(estimate.value):
             yield (
                 "Among answers of equal entropy, A-cone has a balanced AUROC of "
-                f"{with_interval(estimate)}, where 50 means that it adds nothing."
+                f"{format_with_interval(estimate)}, where 50 means that it adds nothing."
             )
 
 
@@ -105,7 +105,7 @@ def _section(analysis: Analysis) -> Section:
 def _measured_scores(control: Control, scope: Scope) -> list[str]:
     """Return the scores that have a balanced AUROC under a control, the highest first."""
     names = [name for name in control.scores(scope) if name != control.name]
-    values = {name: control.estimate(scope, name, BALANCED).value for name in names}
+    values = {name: control.estimate(scope, name, BALANCED_AUROC).value for name in names}
     defined = [name for name in names if not math.isnan(values[name])]
     return sorted(defined, key=lambda name: -values[name])
 
@@ -116,12 +116,12 @@ def _scope_sentence(control: Control, scope: Scope) -> str:
     # `scores` is empty if any of the scope's cells lacks the control's column.
     if not control.scores(scope):
         return f"These answers have no {title}."
-    if scope.lacks_many:
+    if scope.lacks_many_answers:
         return f"Too many answers are missing or ungraded for a finding on {title}."
     clauses = []
     for name in _measured_scores(control, scope)[:_MOST_QUOTED]:
         raw = percent(control.estimate(scope, name, "auroc").value)
-        balanced = with_interval(control.estimate(scope, name, BALANCED))
+        balanced = format_with_interval(control.estimate(scope, name, BALANCED_AUROC))
         clauses.append(f"from {raw} to {balanced} for {score_title(name)}")
     if not clauses:
         return f"Control for {title} needs about 200 scored answers, both right and wrong."
@@ -132,7 +132,7 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
     """Say what the control does to each score, as medians over many models and tasks."""
     scopes_by_score: dict[str, list[Scope]] = {}
     for scope in scopes:
-        if scope.lacks_many:
+        if scope.lacks_many_answers:
             continue
         for name in _measured_scores(control, scope):
             scopes_by_score.setdefault(name, []).append(scope)
@@ -143,10 +143,11 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
 
     has_one_task = len({scope.task for scope in scopes}) == 1
     clauses = []
-    for name in sorted(scopes_by_score, key=lambda name: -median_of(name, BALANCED)):
+    for name in sorted(scopes_by_score, key=lambda name: -median_of(name, BALANCED_AUROC)):
         count = counted(len(scopes_by_score[name]), "model" if has_one_task else "table")
         clauses.append(
-            f"from {percent(median_of(name, 'auroc'))} to {percent(median_of(name, BALANCED))} "
+            f"from {percent(median_of(name, 'auroc'))} to "
+            f"{percent(median_of(name, BALANCED_AUROC))} "
             f"for {score_title(name)} ({count})"
         )
     title = score_title(control.name)
@@ -175,7 +176,7 @@ def _entries(control: Control, scope: Scope, score: str) -> list[TableEntry]:
     raw = control.estimate(scope, score, "auroc")
     # Under a control, `auroc_lc` is the AUROC within bins of that control, and not of length.
     binned = control.estimate(scope, score, "auroc_lc")
-    balanced = control.estimate(scope, score, BALANCED)
+    balanced = control.estimate(scope, score, BALANCED_AUROC)
     # The control's own binned AUROC gets no interval. It only shows how much of the control is left
     # within this sample's bins, and a resample has other bins.
     is_control = score == control.name

@@ -1,15 +1,15 @@
 """The report's section on what share of the answers each score could keep at a given risk.
 
-`hindsight` computes a `HindsightResult` for a scope. Its `kept[score][i]` is the share that the
-score keeps at the risk `RISKS[i]`, where the risks increase. Its `reliability`, if set, says how
-well the probabilities of the fitted score `combined` match the observed error rates.
+`kept_in_hindsight` computes a `HindsightResult` for a scope. Its `kept[score][i]` is the share that
+the score keeps at the risk `RISKS[i]`, where the risks increase. Its `reliability`, if set, says
+how well the probabilities of the fitted score `combined` match the observed error rates.
 """
 
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.decisions import RISKS, HindsightResult, hindsight
+from lm_eval_uspace.analysis.numbers.decisions import RISKS, HindsightResult, kept_in_hindsight
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.score_names import COMBINED, fitted_names
 from lm_eval_uspace.report.content.document import Plot, ReportTable, TableEntry
@@ -141,7 +141,7 @@ def _calibration_rows(result: HindsightResult) -> Rows:
 KEPT_ANSWERS = per_task_topic(
     question="Which answers could be kept?",
     text=[_INTRODUCTION],
-    measure=hindsight,
+    measure=kept_in_hindsight,
     sentences=_sentences,
     summary=_summary,
     tables=_tables,

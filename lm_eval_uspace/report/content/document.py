@@ -13,7 +13,7 @@ from lm_eval_uspace.analysis.numbers.estimates import Estimate
 from lm_eval_uspace.analysis.stats.intervals import Comparison, Interval
 from lm_eval_uspace.report.content.charts import Chart
 from lm_eval_uspace.report.glossary import GlossaryTerm
-from lm_eval_uspace.utils.formatting import interval_bounds, percent
+from lm_eval_uspace.utils.formatting import format_interval, percent
 
 if TYPE_CHECKING:  # Not at run time, so that printing a table does not load matplotlib.
     from matplotlib.figure import Figure
@@ -191,7 +191,7 @@ def interval_entry(result: Interval | Comparison, *, signed: bool = False) -> Ta
     # Only an `Estimate`, which is a mean over cells, has an s.d. over seeds or models.
     if isinstance(result, Estimate) and not math.isnan(result.sd):
         text += f" ±{percent(result.sd)}"
-    return TableEntry(text, interval_bounds(result.low, result.high, signed=signed))
+    return TableEntry(text, format_interval(result.low, result.high, signed=signed))
 
 
 def paragraphs_by_scope(sentences: Mapping[str, Iterable[str]], *, named: bool) -> list[str]:

@@ -11,7 +11,7 @@ from lm_eval_uspace.analysis.columns import TENTHS
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.studies import (
     DoubtShares,
-    kinds,
+    doubt_shares,
 )
 from lm_eval_uspace.report.content.document import (
     Plot,
@@ -27,7 +27,7 @@ from lm_eval_uspace.report.content.tallies import outcome_sentences
 from lm_eval_uspace.report.content.topic import PerTaskCsv, Rows, per_task_topic, value_and_bounds
 from lm_eval_uspace.report.glossary import DOUBT_KINDS
 from lm_eval_uspace.utils.formatting import (
-    interval_bounds,
+    format_interval,
     percent,
 )
 
@@ -59,7 +59,7 @@ def _sentences(_scope: Scope, shares: DoubtShares) -> Iterator[str]:
         if gap.low > 0 or gap.high < 0:
             direction = "more" if gap.value > 0 else "less"
             size = percent(gap.value, signed=True)
-            bounds = interval_bounds(gap.low, gap.high, signed=True)
+            bounds = format_interval(gap.low, gap.high, signed=True)
             clauses.append(f"{direction} {_kind_title(kind).lower()}, by {size} points {bounds}")
     if clauses:
         yield f"At the read-out, wrong answers show {'; '.join(clauses)}."
@@ -91,7 +91,7 @@ def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
     lines = {}  # For the legend. The lines look the same in every panel.
     for axes, kind in zip(panels.flat, DOUBT_KINDS, strict=True):
         for verdict, style in RIGHT_WRONG_STYLES.items():
-            intervals = [shares.along[kind, verdict, tenth] for tenth in tenths]
+            intervals = [shares.by_tenth_of_thinking[kind, verdict, tenth] for tenth in tenths]
             lines[verdict] = draw_intervals(axes, tenths, intervals, style)
         axes.set_title(_kind_title(kind), fontsize=8)
         axes.set_xticks([1, 5, 10])
@@ -107,7 +107,7 @@ def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
 
 
 def _csv_rows(shares: DoubtShares) -> Rows:
-    for (kind, verdict, tenth), share in shares.along.items():
+    for (kind, verdict, tenth), share in shares.by_tenth_of_thinking.items():
         yield [kind, verdict, tenth, *value_and_bounds(share), share.n]
 
 
@@ -117,7 +117,7 @@ _KIND_DEFINITIONS = " ".join(
 KINDS_OF_DOUBT = per_task_topic(
     question="What kind of doubt is it?",
     text=[_INTRODUCTION, _KIND_DEFINITIONS],
-    measure=kinds,
+    measure=doubt_shares,
     sentences=_sentences,
     summary=_summary,
     tables=_tables,

@@ -17,7 +17,7 @@ import numpy as np
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.glossary import score_title
-from lm_eval_uspace.utils.formatting import printable, shortened
+from lm_eval_uspace.utils.formatting import printable, truncate_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -149,4 +149,4 @@ def draw_intervals(
 
 def score_label(name: str, limit: int = 25) -> str:
     """Return a score's title for use in a plot, cut to `limit` characters."""
-    return shortened(printable(score_title(name)), limit)
+    return truncate_text(printable(score_title(name)), limit)

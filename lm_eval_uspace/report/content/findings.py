@@ -2,8 +2,9 @@
 
 `scope.estimate(score, metric)` gives a value with its interval. `ANSWERS` takes the place of a
 score for metrics of the answers themselves, such as accuracy. A metric that ends in `_lc` is
-length-controlled, and one that ends in `_all` includes the unscored answers. `scope.rivals` are
-the scores that compete with length, and `scope.apart` says why a scope is left out of averages.
+length-controlled, and one that ends in `_all` includes the unscored answers.
+`scope.rankable_scores` are the scores that compete with length, and `scope.why_set_apart` says why
+a scope is left out of averages.
 
 A *verdict* here is the outcome of comparing two scores, such as "better". It *depends on* some
 answers, such as the truncated ones, if it changes when those are counted too.
@@ -12,17 +13,17 @@ answers, such as the truncated ones, if it changes when those are counted too.
 import math
 from collections.abc import Iterator
 
-from lm_eval_uspace.analysis.cell import how_to_complete, why_unfair
+from lm_eval_uspace.analysis.cell import describe_how_to_complete, describe_lacking_answers
 from lm_eval_uspace.analysis.columns import TRUNCATED
-from lm_eval_uspace.analysis.counting import HOW_TO_DECIDE, UNDECIDED
+from lm_eval_uspace.analysis.counting import UNDECIDED, UNDECIDED_ADVICE
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, AUROC_ALL, accuracy_bounds
 from lm_eval_uspace.analysis.numbers.random_bases import percentile
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.numbers.verdicts import why_too_few
+from lm_eval_uspace.analysis.numbers.verdicts import why_too_few_for_verdict
 from lm_eval_uspace.analysis.score_names import fitted_names
-from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.analysis.stats.arrays import BALANCED_AUROC
 from lm_eval_uspace.report.content.controls import entropy_sentences
 from lm_eval_uspace.report.content.truncation import truncation_warning
 from lm_eval_uspace.report.content.unscored import describe_gap_change, verdict_text
@@ -30,11 +31,11 @@ from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     confidence_level,
     counted,
-    interval_bounds,
+    format_interval,
+    format_with_interval,
     join_with_and,
-    metric_name,
+    metric_title,
     percent,
-    with_interval,
 )
 
 # How a sentence words each verdict of a comparison.
@@ -57,7 +58,7 @@ _REMEDIES = {
         "label them, or change the prompt so that the model answers in the expected form."
     ),
     "non_finite": "A finding depends on answers with NaN or infinite logits. Try a wider dtype.",
-    UNDECIDED: HOW_TO_DECIDE,
+    UNDECIDED: UNDECIDED_ADVICE,
 }
 # The findings put at most this many comparisons into words.
 _MOST_COMPARISONS = 5
@@ -97,8 +98,8 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     # `pending` counts the items from the first unfinished one on, which do not count yet.
     if any(cell.info.pending for cell in scope.cells):
         opening = f"The run is unfinished, so this is a random sample of its questions. {opening}"
-    if scope.lacks_many:
-        return [f"{opening}. {why_no_finding(scope)}", how_to_complete(scope.cells)]
+    if scope.lacks_many_answers:
+        return [f"{opening}. {why_no_finding(scope)}", describe_how_to_complete(scope.cells)]
     if math.isnan(accuracy):
         return [f"{opening}. The status table says why.", *_with_truncated_sentences(scope)]
     article = "a mean" if len(scope.cells) > 1 else "an"
@@ -118,7 +119,7 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
 def why_no_finding(scope: Scope) -> str:
     """Say why a scope that lacks many answers has no finding, and what its accuracy could be."""
     accuracy = scope.estimate(ANSWERS, "acc")
-    sentence = f"No finding can be stated, since {why_unfair(scope.cells)}."
+    sentence = f"No finding can be stated, since {describe_lacking_answers(scope.cells)}."
     if not scope.n_scored:  # The range would say nothing.
         return sentence
     # These are no bootstrap interval here. They are the accuracy if all lacking and undecided
@@ -162,11 +163,11 @@ def _forced_sentences(scope: Scope) -> Iterator[str]:
 
 def _with_truncated_sentences(scope: Scope) -> Iterator[str]:
     """Give the results that include truncated answers, if a built-in task has graded those."""
-    if not any(cell.judged.any() for cell in scope.cells):
+    if not any(cell.task_judged_failures.any() for cell in scope.cells):
         return
     n_answers = scope.estimate("length", AUROC_ALL).n
     aurocs = {}
-    for name in ("length", *scope.rivals):
+    for name in ("length", *scope.rankable_scores):
         auroc = scope.estimate(name, AUROC_ALL)
         # Only scores that every answer has, as length does, can be compared with each other.
         if auroc.n == n_answers and not math.isnan(auroc.value):
@@ -175,16 +176,15 @@ def _with_truncated_sentences(scope: Scope) -> Iterator[str]:
     sentence = f"Counting truncated answers as the task grades them, the accuracy is {accuracy}%."
     if aurocs:
         best = max(aurocs, key=lambda name: aurocs[name].value)
-        sentence += (
-            f" Then {score_title(best)} has the highest AUROC, {with_interval(aurocs[best])}."
-        )
+        best_auroc = format_with_interval(aurocs[best])
+        sentence += f" Then {score_title(best)} has the highest AUROC, {best_auroc}."
     yield sentence
 
 
 def length_sentences(scope: Scope) -> list[str]:
     """Say how much of the scores' AUROC comes from length."""
-    if scope.lacks_many:
-        return [f"That cannot be said, since {why_unfair(scope.cells)}."]
+    if scope.lacks_many_answers:
+        return [f"That cannot be said, since {describe_lacking_answers(scope.cells)}."]
     if not all(cell.n_scored for cell in scope.cells):
         return ["That cannot be said, since there is no scored answer."]
     return [_length_alone_sentence(scope), *_ranking_sentences(scope)]
@@ -194,20 +194,20 @@ def _length_alone_sentence(scope: Scope) -> str:
     """Say how well length itself flags wrong answers, without and with length control."""
     raw = scope.estimate("length", "auroc")
     controlled = scope.estimate("length", "auroc_lc")
-    opening = f"Length alone has an AUROC of {with_interval(raw)}, where 50 is chance."
+    opening = f"Length alone has an AUROC of {format_with_interval(raw)}, where 50 is chance."
     cannot_say = f"{opening} How much of the other scores is length cannot be said"
     if math.isnan(raw.value):
-        return f"AUROC is undefined: {scope.apart}."
+        return f"AUROC is undefined: {scope.why_set_apart}."
     if scope.has_small_tasks:
         return f"{cannot_say}: most of the tasks are too small for length control."
     if math.isnan(controlled.value):
-        return f"{cannot_say}: {scope.apart}."
+        return f"{cannot_say}: {scope.why_set_apart}."
     if scope.is_equally_long:
         return "All answers are equally long, so length control has nothing to control here."
-    if scope.uncontrolled:
+    if scope.has_single_length_bin:
         return f"{cannot_say}: too many answers have the same length to sort them into bins."
     remark = ", which is the number to beat" if controlled.value > _CHANCE else ""
-    return f"{opening} Under length control it has {with_interval(controlled)}{remark}."
+    return f"{opening} Under length control it has {format_with_interval(controlled)}{remark}."
 
 
 def _ranking_sentences(scope: Scope) -> Iterator[str]:
@@ -217,22 +217,22 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
     """
     if scope.constant:
         yield f"Constant, and so not ranked: {join_titles(scope.constant)}."
-    raw = {name: scope.estimate(name, "auroc") for name in scope.rivals}
+    raw = {name: scope.estimate(name, "auroc") for name in scope.rankable_scores}
     below_chance = [name for name in raw if raw[name].high < _CHANCE]
     # Whether there are enough right and wrong answers for a verdict.
-    has_enough = not why_too_few(scope.cells, ["length"])
+    has_enough = not why_too_few_for_verdict(scope.cells, ["length"])
     if below_chance and has_enough:
         yield f"Below chance, with higher values on right answers: {join_titles(below_chance)}."
     complete = [name for name in raw if raw[name].n == scope.n_scored]
     if not complete:
         return
-    # Length control cannot rank the scores if the lengths tie into one bin (`uncontrolled`), or if
-    # some tasks are too small for it.
-    if scope.uncontrolled or scope.has_small_tasks:
+    # Length control cannot rank the scores if the lengths tie into one bin
+    # (`has_single_length_bin`), or if some tasks are too small for it.
+    if scope.has_single_length_bin or scope.has_small_tasks:
         best = max(complete, key=lambda name: raw[name].value)
         yield (
             f"Without length control {score_title(best)} comes highest, at "
-            f"{with_interval(raw[best])}."
+            f"{format_with_interval(raw[best])}."
         )
         return
     controlled = {name: scope.estimate(name, "auroc_lc") for name in complete}
@@ -242,7 +242,8 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
     among = " of the scores that cover every item" if len(complete) < len(raw) else ""
     yield (
         f"Under length control {score_title(best)} comes highest{among}, at "
-        f"{with_interval(controlled[best])}. Without control it has {percent(raw[best].value)}."
+        f"{format_with_interval(controlled[best])}. Without control it has "
+        f"{percent(raw[best].value)}."
     )
     biggest_loser = max(complete, key=lambda name: scope.estimate(name, "auroc_drop").value)
     drop = scope.estimate(biggest_loser, "auroc_drop")
@@ -254,7 +255,7 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
         yield (
             f"Other than Length, {score_title(biggest_loser)} loses most under length control: "
             f"from {percent(after + drop.value)} to {percent(after)}, a drop of "
-            f"{with_interval(drop)}{where}."
+            f"{format_with_interval(drop)}{where}."
         )
 
 
@@ -280,7 +281,9 @@ def comparison_sentences(comparisons: list[ScoreComparison]) -> Iterator[str]:
     for comparison in comparisons[:_MOST_COMPARISONS]:
         has_verdict = comparison.result.reason is None
         # With a single length bin, a length-controlled metric only repeats the raw one.
-        repeats_raw = comparison.scope.uncontrolled and comparison.pair.metric.endswith("_lc")
+        repeats_raw = comparison.scope.has_single_length_bin and comparison.pair.metric.endswith(
+            "_lc"
+        )
         if has_verdict and not repeats_raw:
             yield _verdict_sentence(comparison)
     if len(comparisons) > _MOST_COMPARISONS:
@@ -289,7 +292,7 @@ def comparison_sentences(comparisons: list[ScoreComparison]) -> Iterator[str]:
 
 def _verdict_sentence(comparison: ScoreComparison) -> str:
     result = comparison.result
-    metric = metric_name(comparison.pair.metric)
+    metric = metric_title(comparison.pair.metric)
     first = score_title(comparison.pair.first)
     second = score_title(comparison.pair.second)
     if comparison.depends_on:
@@ -300,7 +303,7 @@ def _verdict_sentence(comparison: ScoreComparison) -> str:
         f"On {metric}, {first} {_VERBS[result.verdict]} {second}: "
         f"{percent(result.difference, signed=True)}, with a "
         f"{confidence_level(result.level)} interval of "
-        f"{interval_bounds(result.low, result.high, signed=True)}{shared}."
+        f"{format_interval(result.low, result.high, signed=True)}{shared}."
     )
 
 
@@ -312,11 +315,11 @@ def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
     yield from entropy_sentences(scope, analysis)
     clauses = []
     for metric, random_values in analysis.among_random.get(scope, {}).items():
-        if metric != BALANCED:  # Left to the table, to keep the sentence short.
+        if metric != BALANCED_AUROC:  # Left to the table, to keep the sentence short.
             value = scope.estimate("a_cone", metric).value
             rank = 100 * percentile(value, random_values)
             clauses.append(
-                f"its {metric_name(metric)} of {percent(value)} is above "
+                f"its {metric_title(metric)} of {percent(value)} is above "
                 f"{rank:.3g}% of {len(random_values)} random bases"
             )
     if clauses:

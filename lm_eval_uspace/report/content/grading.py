@@ -20,7 +20,7 @@ from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison, compare_scopes
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
 from lm_eval_uspace.analysis.table import RunFacts
-from lm_eval_uspace.grading.grader import FIRST_METRIC, HOW_TO_LABEL, NO_VERDICT
+from lm_eval_uspace.grading.grader import FIRST_METRIC_RULE, HOW_TO_LABEL, NO_BINARY_METRIC_MESSAGE
 from lm_eval_uspace.grading.judge import JUDGE_FAILED
 from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.grading.short_answers import ECHO_REASON
@@ -30,9 +30,9 @@ from lm_eval_uspace.report.content.leads import gap_text, leading_comparison, sh
 from lm_eval_uspace.report.content.tallies import outcome_sentences
 from lm_eval_uspace.report.content.topic import as_paragraph, section_from_parts
 from lm_eval_uspace.report.glossary import score_title
-from lm_eval_uspace.store.cell import TASK_VERDICTS
+from lm_eval_uspace.store.cell import TASK_VERDICTS_KIND
 from lm_eval_uspace.store.verdicts import LABELS
-from lm_eval_uspace.utils.formatting import counted, join_with_and, percent, shortened
+from lm_eval_uspace.utils.formatting import counted, join_with_and, percent, truncate_text
 from lm_eval_uspace.utils.grouping import group_by
 
 # An echo is an answer that only repeats a spelling of the gold that stands in the question. Echoes
@@ -79,8 +79,8 @@ def repeat_under_other_rules(
 ) -> dict[str, ScoreComparison]:
     """Repeat a comparison of two scores under each rule that grades some answer differently."""
     # Only one pair is repeated, but its interval is widened for as many comparisons as before.
-    n_comparisons = comparison.family.chosen_from or len(comparison.family.pairs)
-    family = replace(comparison.family, pairs=[comparison.pair], chosen_from=n_comparisons)
+    n_comparisons = comparison.family.n_corrected_for or len(comparison.family.pairs)
+    family = replace(comparison.family, pairs=[comparison.pair], n_corrected_for=n_comparisons)
     repeated = {}
     for rule, layout in analysis.by_rule.items():
         for regraded in layout.by_model:
@@ -112,7 +112,7 @@ def _under_other_rules(lead: ScoreComparison, analysis: Analysis) -> tuple[bool,
 def grading_notes(analysis: Analysis) -> Iterator[str]:
     """Yield the report's notes on who gave the verdicts, and on which verdicts are missing."""
     # The cells from run folders, each with the facts about its run. `facts.cell` is its folder.
-    facts_of = dict(analysis.table.recorded())
+    facts_of = dict(analysis.table.run_folder_cells())
     run_cells = list(facts_of)
     of_our_tasks = [cell for cell in run_cells if not facts_of[cell].cell.items.is_builtin]
     # A rule that is none of our `RULES` is a built-in task's own metric.
@@ -151,7 +151,7 @@ def _ungraded_notes(cell: ScoredCell) -> Iterator[str]:
         yield (
             f"{cell.name}: the {cell.info.rule} rule cannot decide "
             f"{counted(n_undecided, 'answer')}. Each finding is checked with them counted as "
-            f"right, and as wrong. {counting.HOW_TO_DECIDE}"
+            f"right, and as wrong. {counting.UNDECIDED_ADVICE}"
         )
     if n_without_gold:
         answers = counted(n_without_gold, "answer")
@@ -171,7 +171,7 @@ def _string_rule_disagreement(cells: list[ScoredCell]) -> str:
         for agreement in agreements(cell):
             if agreement.first == "paper" and agreement.second == "careful":
                 n_differing += agreement.differing
-                n_read_by_one += agreement.read_by_one
+                n_read_by_one += agreement.n_graded_by_one_rule
     total = counted(sum(len(cell.ids) for cell in cells), "item")
     sentence = f"The paper and careful rules disagree on {n_differing:,} of {total}"
     if not n_differing:
@@ -251,7 +251,7 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
             f"{cell.name}: {n_labelled:,} of {counted(len(cell.answers), 'answer')} have a "
             f"person's label, and {n_reversed:,} of those labels disagree with the grading rule."
         )
-        if base_rule != FIRST_METRIC:
+        if base_rule != FIRST_METRIC_RULE:
             note += f" Answers without a label are graded by {base_rule}."
         if not cell.info.uses_labels:
             note += " The main tables ignore the labels, as --grading asks."
@@ -261,18 +261,21 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
 def _task_verdict_notes(run_cells: dict[ScoredCell, RunFacts]) -> Iterator[str]:
     """Say which metric of a built-in task gives the verdicts, and where it has given none.
 
-    The rule `FIRST_METRIC` is a placeholder, for a cell in which no such metric has been found.
+    The rule `FIRST_METRIC_RULE` is a placeholder, for a cell in which no such metric has been
+    found.
     """
-    facts_by_cell = {cell: facts for cell, facts in run_cells.items() if not cell.info.uses_labels}
+    facts_by_cell = {
+        cell: run_facts for cell, run_facts in run_cells.items() if not cell.info.uses_labels
+    }
     for rule, rule_cells in group_by(facts_by_cell, lambda cell: cell.info.rule).items():
-        if rule != FIRST_METRIC:
-            tasks = shortened(join_with_and(dict.fromkeys(cell.task for cell in rule_cells)))
+        if rule != FIRST_METRIC_RULE:
+            tasks = truncate_text(join_with_and(dict.fromkeys(cell.task for cell in rule_cells)))
             yield f"An answer to {tasks} counts as right by the task's own {rule}."
-    for cell, facts in facts_by_cell.items():
+    for cell, run_facts in facts_by_cell.items():
         n_ungraded = int((cell.status == UNGRADED).sum())
         # The task has stored its metrics' values, but none of them is 0 or 1 on every item.
-        if cell.info.rule == FIRST_METRIC and facts.cell.records(TASK_VERDICTS):
-            yield f"{cell.name} has no AUROC: {NO_VERDICT}"
+        if cell.info.rule == FIRST_METRIC_RULE and run_facts.cell.records(TASK_VERDICTS_KIND):
+            yield f"{cell.name} has no AUROC: {NO_BINARY_METRIC_MESSAGE}"
         elif n_ungraded:
             yield (
                 f"{cell.name}: {counted(n_ungraded, 'answer')} have no verdict, since the task "
@@ -297,7 +300,7 @@ def agreement_tables(cells: list[ScoredCell]) -> list[ReportTable]:
                     percent(1 - agreement.differing / agreement.n),
                     f"{agreement.only_first:,}",
                     f"{agreement.only_second:,}",
-                    f"{agreement.read_by_one:,}",
+                    f"{agreement.n_graded_by_one_rule:,}",
                 ]
             )
     header = ["Model", "Task", "Seed", "First rule", "Second rule", "Answers", "Agreement"]
@@ -317,7 +320,7 @@ def dispute_tables(cells: list[ScoredCell]) -> list[ReportTable]:
     rows = []
     for cell, answer in disputes[::step]:
         texts = [f"{cell.name}, {answer.item.id}", *answer.texts]
-        row = [TableEntry(shortened(text)) for text in texts]
+        row = [TableEntry(truncate_text(text)) for text in texts]
         for rule in rules:
             verdict = answer.verdicts.get(rule, Verdict.none(UNGRADED))
             row.append(TableEntry(_VERDICT_WORDS[verdict.correct], verdict.reason))

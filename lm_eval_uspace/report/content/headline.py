@@ -11,12 +11,12 @@ answers the main question, usually U-Lens against length.
 import math
 from dataclasses import replace
 
-from lm_eval_uspace.analysis.cell import why_unfair
+from lm_eval_uspace.analysis.cell import describe_lacking_answers
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
 from lm_eval_uspace.analysis.numbers.headline import ScoreRanking
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.numbers.verdicts import why_too_few
+from lm_eval_uspace.analysis.numbers.verdicts import why_too_few_for_verdict
 from lm_eval_uspace.analysis.score_names import fitted_names
 from lm_eval_uspace.report.content.document import Headline, KeyQuestion, ReportTable
 from lm_eval_uspace.report.content.findings import (
@@ -43,9 +43,9 @@ from lm_eval_uspace.report.content.unscored import describe_gap_change, describe
 from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     counted,
-    metric_name,
+    format_with_interval,
+    metric_title,
     percent,
-    with_interval,
 )
 
 BEST_QUESTION = "Which score is best?"
@@ -135,10 +135,10 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
 
 
 def _why_no_ranking(scope: Scope) -> str:
-    if scope.lacks_many:
-        return f"{why_unfair(scope.cells)}."
-    if scope.rivals:  # There are scores besides length.
-        return f"AUROC is undefined: {scope.apart or 'no score covers these answers'}."
+    if scope.lacks_many_answers:
+        return f"{describe_lacking_answers(scope.cells)}."
+    if scope.rankable_scores:  # There are scores besides length.
+        return f"AUROC is undefined: {scope.why_set_apart or 'no score covers these answers'}."
     if scope.constant:
         return (
             "Length is the only score here, apart from constant ones: "
@@ -162,19 +162,19 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     scope = ranking.against_length.scope
     metric = ranking.metric
     best_name, *other_names = ranking.ranked
-    too_few = why_too_few(scope.cells, [best_name])
+    too_few = why_too_few_for_verdict(scope.cells, [best_name])
     if too_few:
         return KeyQuestion(
             BEST_QUESTION, CANNOT_BE_SAID, [f"There are too few answers: {too_few}."]
         )
     best = scope.estimate(best_name, metric)
-    sentences = [f"Its {metric_name(metric)} is {with_interval(best)}, where 50 is chance."]
+    sentences = [f"Its {metric_title(metric)} is {format_with_interval(best)}, where 50 is chance."]
     short_answer = score_title(best_name)
     if not beats_chance(best, n_tried=len(ranking.ranked)):
         short_answer = "None is clearly better than chance"
         sentences = [
-            f"{score_title(best_name)} has the highest {metric_name(metric)}, "
-            f"{with_interval(best)}, where 50 is chance."
+            f"{score_title(best_name)} has the highest {metric_title(metric)}, "
+            f"{format_with_interval(best)}, where 50 is chance."
         ]
         if best.low > 0.5:
             sentences.append(f"The highest of {len(ranking.ranked)} scores can reach that by luck.")
@@ -185,14 +185,16 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     elif close:
         others = counted(len(close) - 1, "other")
         sentences.append(f"{score_title(close[0])} and {others} are within that interval.")
-    for way, winner in ranking.other_winners.items():
+    for way, winner in ranking.best_by_way.items():
         sentences.append(f"Counting {describe_way(way, scope)}, {score_title(winner)} comes first.")
     if scope.n_scored < n_scored:
         sentences.append(
             f"All are compared on the {scope.n_scored:,} answers that have each score."
         )
-    if ranking.sparse:
-        sentences.append(f"Too many answers lack {join_titles(ranking.sparse)} to rank it here.")
+    if ranking.sparse_scores:
+        sentences.append(
+            f"Too many answers lack {join_titles(ranking.sparse_scores)} to rank it here."
+        )
     better_fitted = {}
     for name in fitted_names(scope.cells):
         fitted = scope.estimate(name, metric)
@@ -221,7 +223,8 @@ def _beats_length_question(comparison: ScoreComparison) -> KeyQuestion:
     balanced = scope.estimate(name, "auroc_bal")
     if not math.isnan(balanced.value):
         sentences.append(
-            f"With the effect of length removed, its balanced AUROC is {with_interval(balanced)}."
+            "With the effect of length removed, its balanced AUROC is "
+            f"{format_with_interval(balanced)}."
         )
     question = f"Does {score_title(name)} beat length?"
     return KeyQuestion(question, short_verdict(comparison), sentences)

@@ -26,7 +26,7 @@ from lm_eval_uspace.utils.formatting import (
     join_with_and,
     percent,
     remove_tag,
-    shortened,
+    truncate_text,
     utc_time,
 )
 from lm_eval_uspace.utils.grouping import group_by
@@ -134,9 +134,9 @@ def _median_entry(lengths: Floats) -> TableEntry:
 def _added_score_tables(table: AnswerTable) -> list[ReportTable]:
     """Return a table of the methods that `uspace score` added, or no table if there are none."""
     rows = []
-    # `recorded` gives the cells from run folders, each with the facts about its run.
-    for cell, facts in table.recorded():
-        for added, _score_names, counts in facts.added:
+    # `run_folder_cells` gives the cells from run folders, each with the facts about its run.
+    for cell, run_facts in table.run_folder_cells():
+        for added, _score_names, counts in run_facts.added:
             settings = format_assignments(added.settings)
             rows.append(
                 [cell.name, added.method, cost_text(added), settings, format_assignments(counts)]
@@ -150,19 +150,19 @@ def _added_score_tables(table: AnswerTable) -> list[ReportTable]:
 
 def _run_tables(table: AnswerTable) -> list[ReportTable]:
     """Return a table for each run folder, with its settings, provenance and item sets."""
-    facts_by_cell = dict(table.recorded())
+    facts_by_cell = dict(table.run_folder_cells())
     tables = []
     for run_cells in group_by(facts_by_cell, lambda cell: facts_by_cell[cell].run.path).values():
         # These cells are of one run, so any of them gives its settings.
-        facts = facts_by_cell[run_cells[0]]
-        fields = {"folder": facts.run.path.resolve().name}
-        fields |= flatten_settings(facts.run.settings.to_json())
+        run_facts = facts_by_cell[run_cells[0]]
+        fields = {"folder": run_facts.run.path.resolve().name}
+        fields |= flatten_settings(run_facts.run.settings.to_json())
         if run_cells[0].info.is_greedy:
             fields["decoding"] = "greedy, so other seeds would not be independent repeats"
-        fields |= flatten_settings(facts.run.manifest.get("provenance", {}), "provenance.")
+        fields |= flatten_settings(run_facts.run.manifest.get("provenance", {}), "provenance.")
         for cell in run_cells:
             fields[cell.task] = _describe_items(facts_by_cell[cell].cell.items)
-        rows = [[TableEntry(key), TableEntry(shortened(text))] for key, text in fields.items()]
+        rows = [[TableEntry(key), TableEntry(truncate_text(text))] for key, text in fields.items()]
         tables.append(ReportTable(run_cells[0].model, ["Setting", "Value"], rows, text_columns=2))
     return tables
 

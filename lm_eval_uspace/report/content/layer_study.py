@@ -11,9 +11,9 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.studies import (
     LENS_SCORES,
     BlockSweep,
-    layers,
+    layer_study,
 )
-from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.analysis.stats.arrays import BALANCED_AUROC
 from lm_eval_uspace.report.content.document import (
     Plot,
     ReportTable,
@@ -31,8 +31,8 @@ from lm_eval_uspace.report.content.tallies import count_with_noun, median_and_ra
 from lm_eval_uspace.report.content.topic import PerTaskCsv, Rows, per_task_topic, value_and_bounds
 from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.formatting import (
-    metric_name,
-    with_interval,
+    format_with_interval,
+    metric_title,
 )
 
 _INTRODUCTION = (
@@ -41,7 +41,7 @@ _INTRODUCTION = (
     "flatters it: confirm it on other questions. This protocol is not in the U-Space paper."
 )
 # The layer study's table has the main metrics. Its plots have the others too.
-_MAIN_METRICS = ("auroc", "auroc_lc", BALANCED)
+_MAIN_METRICS = ("auroc", "auroc_lc", BALANCED_AUROC)
 _OTHER_METRICS = ("auprc", "auprc_lc", "aurc", "aurc_lc", "prr")
 
 
@@ -49,7 +49,7 @@ def _tables(scope: Scope, sweep: BlockSweep) -> Iterator[ReportTable]:
     """Yield a table with a row for each block, and a column for each score and metric."""
     columns = list(product(LENS_SCORES, _MAIN_METRICS))
     header = ["Block"]
-    header += [f"{score_title(score)}, {metric_name(metric)}" for score, metric in columns]
+    header += [f"{score_title(score)}, {metric_title(metric)}" for score, metric in columns]
     rows = []
     for block in sweep.blocks:
         remark = "(the paper's)" if block == sweep.papers_block else ""
@@ -74,10 +74,11 @@ def _sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
         return
     best = max(aurocs, key=lambda block: aurocs[block].value)
     if sweep.papers_block in aurocs:
-        auroc = with_interval(aurocs[sweep.papers_block])
+        auroc = format_with_interval(aurocs[sweep.papers_block])
         yield f"At the paper's block, {sweep.papers_block}, A-cone has an AUROC of {auroc}."
     yield (
-        f"A-cone's AUROC is highest at block {best}, with {with_interval(aurocs[best])}. The best "
+        f"A-cone's AUROC is highest at block {best}, with "
+        f"{format_with_interval(aurocs[best])}. The best "
         f"of {len(aurocs)} blocks can be high by luck, so confirm it on other questions."
     )
 
@@ -120,7 +121,7 @@ def _metric_by_block_plot(sweep: BlockSweep, metric: str) -> Plot:
         lines.append(draw_intervals(axes, sweep.blocks, intervals, style))
     axes.axvline(sweep.papers_block, color=GREY, linestyle=":", linewidth=1)
     axes.locator_params("x", nbins=6, integer=True, steps=None)
-    name = metric_name(metric)
+    name = metric_title(metric)
     name = name[0].upper() + name[1:]  # `capitalize` would put "AUROC" in lower case.
     axes.set(xlabel="Block", ylabel=f"{name} (%)")
     draw_legend(figure, lines, LENS_SCORES)
@@ -139,7 +140,7 @@ def _csv_rows(sweep: BlockSweep) -> Rows:
 LAYER_STUDY = per_task_topic(
     question="At which block does the doubt show?",
     text=[_INTRODUCTION],
-    measure=layers,
+    measure=layer_study,
     sentences=_sentences,
     summary=_summary,
     tables=_tables,

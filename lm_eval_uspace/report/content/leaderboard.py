@@ -15,7 +15,7 @@ from lm_eval_uspace.analysis.numbers.estimates import (
     LEVEL,
     BootstrapSeries,
     Estimate,
-    combine,
+    average_with_interval,
 )
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult
@@ -110,7 +110,11 @@ def _accuracy_rows(
     builtin_right = builtin.right or {}
     n_shared = len(_item_ids(scope) & builtin_right.keys())
     # An answer without a verdict is not wrong, so then there is no accuracy over all items.
-    if not n_shared or scope.lacks_many or not all(cell.is_fully_graded for cell in scope.cells):
+    if (
+        not n_shared
+        or scope.lacks_many_answers
+        or not all(cell.is_fully_graded for cell in scope.cells)
+    ):
         return [all_items_row]
     builtin_accuracy, our_accuracy, gap = _on_shared_items(builtin_right, scope)
     shared_items_row = [
@@ -143,7 +147,8 @@ def _on_shared_items(
     Returns:
         The built-in task's accuracy, ours with unscored items as wrong, and ours minus the former.
     """
-    # A series is a mean followed by its values in the resamples. `combine` averages over seeds.
+    # A series is a mean followed by its values in the resamples. `average_with_interval` averages
+    # over seeds.
     builtin_series = {}
     our_series = {}
     gap_series = {}
@@ -161,7 +166,11 @@ def _on_shared_items(
         builtin_series[cell] = BootstrapSeries(builtin_means, n_shared)
         our_series[cell] = BootstrapSeries(our_means, n_shared)
         gap_series[cell] = BootstrapSeries(our_means - builtin_means, n_shared)
-    return combine(builtin_series, LEVEL), combine(our_series, LEVEL), combine(gap_series, LEVEL)
+    return (
+        average_with_interval(builtin_series, LEVEL),
+        average_with_interval(our_series, LEVEL),
+        average_with_interval(gap_series, LEVEL),
+    )
 
 
 def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str, str, str]]:
@@ -178,12 +187,12 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     builtin_prompt = f"lm-eval's, {'with' if builtin.chat_template else 'without'} a chat template"
 
     our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
-    if scope.recorded:  # A score table has no record of these.
+    if scope.run_folder_cells:  # A score table has no record of these.
         # The first seed from a run folder stands for all seeds of this model and task.
-        cell, facts = scope.recorded[0]
+        cell, run_facts = scope.run_folder_cells[0]
         our_shots = "0"
         our_prompt = "the paper's"
-        generation = facts.run.settings.to_json().get("generation", {})
+        generation = run_facts.run.settings.to_json().get("generation", {})
         if generation is not None:
             our_generation = format_assignments(generation)
         our_grading = f"the {cell.info.rule_in_use} rule, on the answer without its thinking"

@@ -22,11 +22,11 @@ from lm_eval_uspace.report.content.shown import shown_scores
 from lm_eval_uspace.report.content.unscored import named_kinds, verdict_text
 from lm_eval_uspace.report.glossary import define_statuses, is_shipped_score, score_title
 from lm_eval_uspace.utils.formatting import (
-    interval_bounds,
-    metric_name,
+    format_interval,
+    format_with_interval,
+    metric_title,
     percent,
     remove_tag,
-    with_interval,
 )
 
 # Two short answers of the first screen.
@@ -65,7 +65,7 @@ def main_question(analysis: Analysis) -> str:
     if analysis.options.compare:
         pair = analysis.comparisons[0].pair
         first = score_title(pair.first)
-        return f"Does {first} beat {score_title(pair.second)} in {metric_name(pair.metric)}?"
+        return f"Does {first} beat {score_title(pair.second)} in {metric_title(pair.metric)}?"
     if all(scope in analysis.against_length for scope in analysis.layout.by_model):
         return "Does U-Lens beat length?"
     return "Does a score beat length?"
@@ -76,7 +76,7 @@ def how_to_read(analysis: Analysis) -> str:
     if analysis.options.compare:
         pair = analysis.comparisons[0].pair
         gap = f"{score_title(pair.first)} minus {score_title(pair.second)}"
-        opening = f"The numbers are {gap} in {metric_name(pair.metric)}, in points"
+        opening = f"The numbers are {gap} in {metric_title(pair.metric)}, in points"
     else:
         opening = "The numbers are the score's AUROC minus that of Length, in points"
     text = f"{opening}, with the interval to quote. If that includes 0, the gap may be chance."
@@ -138,8 +138,8 @@ def _wins_at_chance(comparison: ScoreComparison) -> bool:
     if comparison.result.verdict != "better" or not pair.metric.startswith("auroc"):
         return False
     auroc = comparison.scope.estimate(pair.first, pair.metric)
-    # `chosen_from` is the number of scores that the first was picked from, or 0 if it was not.
-    return not beats_chance(auroc, n_tried=comparison.family.chosen_from or 1)
+    # `n_corrected_for` is the number of scores that the first was picked from, or 0 if it was not.
+    return not beats_chance(auroc, n_tried=comparison.family.n_corrected_for or 1)
 
 
 def short_verdict(comparison: ScoreComparison) -> str:
@@ -153,7 +153,7 @@ def gap_text(comparison: ScoreComparison) -> str:
     """Return the difference with its interval, or the reason that there is none."""
     if comparison.result.reason:
         return comparison.result.reason
-    return with_interval(comparison.result, signed=True)
+    return format_with_interval(comparison.result, signed=True)
 
 
 def compared_scores(analysis: Analysis) -> list[str]:
@@ -228,7 +228,7 @@ def _score_entry(scope: Scope, name: str, metrics: Sequence[str]) -> TableEntry:
 def _entry(estimates: Sequence[Interval], remark: str = "") -> TableEntry:
     """Format values as in "65.0 / 61.2", with their intervals as the detail."""
     values = " / ".join(percent(estimate.value) for estimate in estimates)
-    bounds = [interval_bounds(estimate.low, estimate.high) for estimate in estimates]
+    bounds = [format_interval(estimate.low, estimate.high) for estimate in estimates]
     return TableEntry(values + remark, " / ".join(filter(None, bounds)))
 
 

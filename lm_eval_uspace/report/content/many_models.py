@@ -55,16 +55,16 @@ def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
     scopes = analysis.layout.by_model
     if len(scopes) <= MOST_SIDE_BY_SIDE:
         return None
-    measured = [scope for scope in scopes if not math.isnan(_raw(scope, "length").value)]
+    scopes_with_auroc = [scope for scope in scopes if not math.isnan(_raw(scope, "length").value)]
     answer = list(_verdict_sentences(scopes, analysis))
-    if not measured:
+    if not scopes_with_auroc:
         return Section(TITLE, answer=answer)
     measures = _measures(analysis)
-    names = ranked_scores(measured)
+    names = ranked_scores(scopes_with_auroc)
     # The plot is about the score that the report's main question asks about, if a model has it.
     plotted = filter_by_show(analysis.show, [*compared_scores(analysis)[:1], *names])
     plot = _plot(analysis, scopes, plotted, measures, with_figure=with_figure)
-    table = _table(analysis, measured, names, measures)
+    table = _table(analysis, scopes_with_auroc, names, measures)
     return Section(TITLE, answer=answer, tables=[table], plots=[plot])
 
 
@@ -76,8 +76,8 @@ def ranked_scores(scopes: Sequence[Scope]) -> list[str]:
     """
     having: dict[str, list[Scope]] = {}
     for scope in scopes:
-        # `rivals` are the scores other than length that are neither fitted nor constant.
-        for name in scope.rivals:
+        # `rankable_scores` are the scores other than length that are neither fitted nor constant.
+        for name in scope.rankable_scores:
             having.setdefault(name, []).append(scope)
 
     def sort_key(name: str) -> tuple[bool, int, float]:
@@ -127,14 +127,14 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
     for subject, group in zip(subjects, groups, strict=True):
         by_outcome = Counter(map(outcome_clause, group))
         clauses = [f"{outcome} in {count:,}" for outcome, count in by_outcome.most_common()]
-        judged = f"{len(group):,} of {count_with_noun(scopes)}"
+        model_count = f"{len(group):,} of {count_with_noun(scopes)}"
         if len(group) == len(scopes):
-            judged = f"all {count_with_noun(scopes)}"
+            model_count = f"all {count_with_noun(scopes)}"
         if len(by_outcome) == 1:
             (outcome,) = by_outcome
-            yield f"{subject} is the score tested in {judged}, and {outcome} there."
+            yield f"{subject} is the score tested in {model_count}, and {outcome} there."
         else:
-            yield f"{subject} is the score tested in {judged}. It {join_with_and(clauses)}."
+            yield f"{subject} is the score tested in {model_count}. It {join_with_and(clauses)}."
     if undecided:
         yield f"There is no verdict for {count_out_of(undecided, scopes)}."
 
@@ -190,7 +190,7 @@ def _plot(
     """Plot a row for each scope, of the first of `names` that it has, or else of length."""
     score_of = {}
     for scope in scopes:
-        available = [name for name in names if name in scope.rivals]
+        available = [name for name in names if name in scope.rankable_scores]
         if not math.isnan(_raw(scope, "length").value):
             score_of[scope] = available[0] if available else "length"
     plotted = set(score_of.values())

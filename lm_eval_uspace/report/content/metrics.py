@@ -117,10 +117,12 @@ def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
 
 
 def _subset_topic(name: str, title: str, introduction: str) -> Topic:
-    """Define a topic that repeats the main tables on one of `Analysis.subsets`."""
+    """Define a topic that repeats the main tables on one of `Analysis.subset_layouts`."""
 
     def section(analysis: Analysis) -> Section:
-        return Section(title, [introduction], _repeated_tables(title, analysis.subsets[name]))
+        return Section(
+            title, [introduction], _repeated_tables(title, analysis.subset_layouts[name])
+        )
 
     return Topic(section)
 
@@ -178,12 +180,12 @@ def _metric_rows(analysis: Analysis) -> Rows:
 
 
 def _average_rows(analysis: Analysis) -> Rows:
-    """Yield every scope's averages, and then each model's averages on each of `Analysis.subsets`.
+    """Yield every scope's averages, and then each model's averages on each subset of the items.
 
     The column `items` has the subset's name, or `own` for the scope's usual answers.
     """
     groups = {"own": analysis.layout.all_scopes}
-    for name, layout in analysis.subsets.items():
+    for name, layout in analysis.subset_layouts.items():
         groups[name] = layout.by_model
     return _scope_rows("items", groups)
 
@@ -203,7 +205,11 @@ def _scope_rows(group_column: str, groups: dict[str, list[Scope]]) -> Rows:
     metrics = (*METRICS, RANDOM_AUPRC, *DROPS, AUROC_ALL)
     for group, scopes in groups.items():
         for scope in scopes:
-            note = f"Set apart: {scope.apart}." if scope.apart else " ".join(scope.remarks)
+            note = (
+                f"Set apart: {scope.why_set_apart}."
+                if scope.why_set_apart
+                else " ".join(scope.remarks)
+            )
             for score, metric in _score_metric_pairs(scope.scores, metrics):
                 estimate = scope.estimate(score, metric)
                 names = [scope.model, scope.task, group, score, metric]

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lm_eval_uspace.analysis.counting import HOW_TO_DECIDE
+from lm_eval_uspace.analysis.counting import UNDECIDED_ADVICE
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
 from lm_eval_uspace.analysis.numbers.paired import (
@@ -19,7 +19,7 @@ from lm_eval_uspace.analysis.numbers.paired import (
     UNDECIDED_WRONG,
     ModelComparison,
 )
-from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.analysis.stats.arrays import BALANCED_AUROC
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content.document import (
     ReportTable,
@@ -33,7 +33,7 @@ from lm_eval_uspace.report.content.score_tables import all_answers_title
 from lm_eval_uspace.report.content.shown import filter_by_show, side_by_side_rows
 from lm_eval_uspace.report.content.topic import Rows, Topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
-from lm_eval_uspace.utils.formatting import counted, interval_bounds, metric_name, percent
+from lm_eval_uspace.utils.formatting import counted, format_interval, metric_title, percent
 from lm_eval_uspace.utils.grouping import group_by
 
 _CAPTION = (
@@ -58,7 +58,7 @@ _ANSWER_METRICS = {
     MEAN_LENGTH: ("Mean length", 1),
     ANCHOR_RATE: ("Words of doubt in 1,000 words", _PER_THOUSAND),
 }
-_SCORE_METRICS = ("auroc", "auroc_lc", BALANCED)
+_SCORE_METRICS = ("auroc", "auroc_lc", BALANCED_AUROC)
 # With fewer shared items, a bootstrap interval is far too narrow.
 _FEWEST_ITEMS = 10
 
@@ -75,8 +75,8 @@ def _side_by_side_section(analysis: Analysis) -> Section:
             # Many models and few scores fit a page only with a row for each model.
             if len(scopes) > max(MOST_SIDE_BY_SIDE, len(names)):
                 table = _transposed(table)
-            title = f"Models side by side: {task}, {metric_name(metric)}"
-            caption = " ".join([_CAPTION.format(metric=metric_name(metric)), *omissions])
+            title = f"Models side by side: {task}, {metric_title(metric)}"
+            caption = " ".join([_CAPTION.format(metric=metric_title(metric)), *omissions])
             tables.append(replace(table, title=title, caption=caption))
     return Section("The models side by side", tables=tables, tex_tables=tables)
 
@@ -138,7 +138,7 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
         yield (
             "Whether A is more accurate depends on the undecided answers: the gap is "
             f"{_gap_entry(as_right, _PERCENT)} points with them as right, and "
-            f"{_gap_entry(as_wrong, _PERCENT)} with them as wrong. {HOW_TO_DECIDE}"
+            f"{_gap_entry(as_wrong, _PERCENT)} with them as wrong. {UNDECIDED_ADVICE}"
         )
     else:
         yield (
@@ -189,7 +189,7 @@ def _gap_entry(gap: Interval, scale: float) -> TableEntry:
     value = _as_fraction(gap.value, scale)
     low = _as_fraction(gap.low, scale)
     high = _as_fraction(gap.high, scale)
-    return TableEntry(percent(value, signed=True), interval_bounds(low, high, signed=True))
+    return TableEntry(percent(value, signed=True), format_interval(low, high, signed=True))
 
 
 def _paired_caption(comparison: ModelComparison) -> str:
@@ -207,7 +207,7 @@ def _answers_table(comparison: ModelComparison, task: str, all_answers: str) -> 
         if (ANSWERS, metric) not in gaps:
             continue
         row = [TableEntry(label.format(all_answers=all_answers.lower()))]
-        for value in comparison.sides[task][ANSWERS, metric]:
+        for value in comparison.model_values[task][ANSWERS, metric]:
             row.append(TableEntry(percent(_as_fraction(value, scale))))
         row.append(_gap_entry(gaps[ANSWERS, metric], scale))
         rows.append(row)
@@ -225,7 +225,7 @@ def _scores_table(comparison: ModelComparison, task: str, show: list[str] | None
         entries = [interval_entry(gaps[name, metric], signed=True) for metric in _SCORE_METRICS]
         n_items = gaps[name, "auroc"].n
         rows.append([TableEntry(score_title(name)), *entries, TableEntry(f"{n_items:,}")])
-    header = ["Score", *map(metric_name, _SCORE_METRICS), "Items"]
+    header = ["Score", *map(metric_title, _SCORE_METRICS), "Items"]
     return ReportTable(f"The scores, A minus B: {task}", header, rows, _paired_caption(comparison))
 
 

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from lm_eval_uspace.analysis.cell import (
     ScoredCell,
     comparable_groups,
-    how_to_complete,
+    describe_how_to_complete,
+    describe_lacking_answers,
     model_and_task,
-    why_unfair,
 )
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_sentences
+from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_score_sentences
 from lm_eval_uspace.analysis.questions import repeat_sentences
 from lm_eval_uspace.analysis.score_names import COMBINED, unfitted_names
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapsed_bins_note
@@ -27,7 +27,7 @@ from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     join_with_and,
     percent,
-    shortened,
+    truncate_text,
 )
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -40,7 +40,7 @@ def notes(analysis: Analysis) -> tuple[list[str], list[str]]:
 
     The most important come first, since the terminal has room for only a few.
     """
-    run_cells = dict(analysis.table.recorded())
+    run_cells = dict(analysis.table.run_folder_cells())
     all_notes = [
         *run_notes.leaked_text(run_cells),
         *run_notes.mixed_rules(run_cells),
@@ -91,8 +91,8 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
     """Note what the averages leave out, and where they combine runs of different items."""
     layout = analysis.layout
     for scope in layout.all_scopes:
-        if scope.apart:
-            yield f"{scope.name} is left out of the averages: {scope.apart}."
+        if scope.why_set_apart:
+            yield f"{scope.name} is left out of the averages: {scope.why_set_apart}."
         for remark in scope.remarks:
             yield f"{scope.name}: {remark}"
         by_task = group_by(scope.cells, lambda cell: cell.task)
@@ -125,7 +125,7 @@ def _weak_length_control(analysis: Analysis) -> Iterator[str]:
     )
     for problem, cells in by_problem.items():
         if problem:
-            yield f"{shortened('; '.join(cell.name for cell in cells))}: {problem}."
+            yield f"{truncate_text('; '.join(cell.name for cell in cells))}: {problem}."
     for scope in analysis.layout.tasks:
         shares = [cell.usable_share for cell in scope.cells]
         low_shares = [share for share in shares if 0 < share < LOW_USABLE_SHARE]
@@ -146,8 +146,9 @@ def _repeats_and_missing_answers(analysis: Analysis) -> Iterator[str]:
         for sentence in repeat_sentences(scope.cells):
             yield f"{scope.name}: {sentence}"
     for cell in analysis.cells:
-        if cell.n_missing or cell.lacks_many:
-            yield f"{cell.name}: {why_unfair([cell])}. {how_to_complete([cell])}"
+        if cell.n_missing or cell.lacks_many_answers:
+            problem = describe_lacking_answers([cell])
+            yield f"{cell.name}: {problem}. {describe_how_to_complete([cell])}"
 
 
 def _dependent_seeds(cells: list[ScoredCell]) -> Iterator[str]:
@@ -175,7 +176,7 @@ def _partial_coverage(analysis: Analysis) -> Iterator[str]:
         total = sum(cell.n_scored for cell in cells)
         names_by_count: dict[int, list[str]] = {}
         for name in unfitted_names(cells):
-            count = sum(int(cell.covers(name).sum()) for cell in cells)
+            count = sum(int(cell.scored_rows_with(name).sum()) for cell in cells)
             names_by_count.setdefault(count, []).append(name)
         for count, names in names_by_count.items():
             if count < total:
@@ -184,9 +185,9 @@ def _partial_coverage(analysis: Analysis) -> Iterator[str]:
                     f"{join_titles(names)}. Results on different items cannot be ranked: see the "
                     "paired comparisons and the like-for-like table."
                 )
-    for model in analysis.subsets["unforced"].unscored_models:
+    for model in analysis.subset_layouts["unforced"].unscored_models:
         yield f"{model} has no results without forced answers, since every scored one was forced."
-    for model in analysis.subsets["like_for_like"].unscored_models:
+    for model in analysis.subset_layouts["like_for_like"].unscored_models:
         yield f"{model} has no like-for-like table, since no item has every score."
 
 
@@ -195,20 +196,20 @@ def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iter
 
     `fit_on` names the scores that the user chose for it, and is None for the default ones.
     """
-    # `measured` marks the scored answers, or none if the cell's labels are no fair sample.
-    scored_cells = [cell for cell in cells if cell.measured.any()]
+    # `measured_rows` marks the scored answers, or none if the cell's labels are no fair sample.
+    scored_cells = [cell for cell in cells if cell.measured_rows.any()]
     unfitted = []
     groups = group_by(scored_cells, lambda cell: model_and_task(cell.model, cell.task))
     for name, group in groups.items():
         # The first seed stands for all seeds of this model and task.
         if COMBINED in group[0].info.fitted:
-            for sentence in unused_sentences(group, fit_on):
+            for sentence in unused_score_sentences(group, fit_on):
                 yield f"{name}, {score_title(COMBINED)}: {sentence}"
         if feature_names(group, fit_on) and COMBINED not in group[0].scores:
             unfitted.append(name)
     if unfitted:
         yield (
-            f"Nothing was fitted for {shortened('; '.join(unfitted))}. The score Combined is "
+            f"Nothing was fitted for {truncate_text('; '.join(unfitted))}. The score Combined is "
             f"trained by five-fold cross-validation, and each training set needs {MIN_PER_CLASS} "
             f"right and {MIN_PER_CLASS} wrong answers that have every score."
         )

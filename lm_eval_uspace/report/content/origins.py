@@ -2,13 +2,13 @@
 
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.score_names import FITTED, fitted_names, score_names
+from lm_eval_uspace.analysis.score_names import FITTED_SCORES, fitted_names, score_names
 from lm_eval_uspace.analysis.table import AnswerTable, RunFacts
 from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.glossary import GlossaryTerm
 from lm_eval_uspace.scores.user_formula import FormulaRecord
-from lm_eval_uspace.utils.formatting import join_with_and, shortened
+from lm_eval_uspace.utils.formatting import join_with_and, truncate_text
 from lm_eval_uspace.utils.grouping import group_by
 
 # How the answers came about, for the sources that generate on the model's weights.
@@ -22,22 +22,22 @@ def source_sentences(table: AnswerTable) -> list[str]:
     """Say how each model's answers were made, scored and graded. Equal descriptions are joined."""
     models_by_origin: dict[str, list[str]] = {}
     # The cells from run folders, each with the facts about its run. Any other is from a file.
-    facts_of = dict(table.recorded())
+    facts_of = dict(table.run_folder_cells())
     for model, model_cells in group_by(table.cells, lambda cell: cell.model).items():
         descriptions = [
             _describe_run(cell, facts_of[cell]) if cell in facts_of else _describe_file(cell)
             for cell in model_cells
         ]
         distinct = "; ".join(dict.fromkeys(descriptions))
-        models_by_origin.setdefault(shortened(distinct, 400), []).append(model)
+        models_by_origin.setdefault(truncate_text(distinct, 400), []).append(model)
     sentences = []
     for origin, models in models_by_origin.items():
         sentences.append(f"{join_with_and(models)}: {origin}.")
     return sentences
 
 
-def _describe_run(cell: ScoredCell, facts: RunFacts) -> str:
-    settings = facts.run.settings
+def _describe_run(cell: ScoredCell, run_facts: RunFacts) -> str:
+    settings = run_facts.run.settings
     if settings.is_multiple_choice_run:
         method = "options ranked by their likelihood on its weights"
     elif settings.source in _GENERATING_SOURCES:
@@ -55,7 +55,7 @@ def _describe_run(cell: ScoredCell, facts: RunFacts) -> str:
         grader = f"the task's {cell.info.rule}"
     if cell.info.uses_labels:
         grader = f"a person's labels where there are any, and otherwise by {grader}"
-    return f"{method}, graded by {grader} (run folder {facts.run.path.resolve().name})"
+    return f"{method}, graded by {grader} (run folder {run_facts.run.path.resolve().name})"
 
 
 def _describe_file(cell: ScoredCell) -> str:
@@ -73,7 +73,7 @@ def glossary_terms(analysis: Analysis) -> dict[str, GlossaryTerm]:
     definitions = {}
     for name in score_names(analysis.cells):
         # A user's column can have the name of a fitted score without having been fitted here.
-        only_shares_name = name in FITTED and name not in fitted_names(analysis.cells)
+        only_shares_name = name in FITTED_SCORES and name not in fitted_names(analysis.cells)
         if name in formulas:
             formula = formulas[name]
             source = f"From {formula.source}, version {formula.version}"
@@ -95,10 +95,11 @@ def _user_score_term(name: str, analysis: Analysis) -> GlossaryTerm:
         "`uspace score`" if cell.info.key in analysis.table.runs else cell.info.source.name
         for cell in cells
     )
-    # `negated` names the columns in which higher meant surer, and whose sign was turned on reading.
-    if name.lower() in analysis.inputs.negated:
+    # `negated_scores` names the columns in which higher meant surer, and whose sign was turned on
+    # reading.
+    if name.lower() in analysis.inputs.negated_scores:
         meaning = "A confidence of your own, negated so that higher means more doubt."
     else:
         meaning = "A score of your own, taken as it is."
-    source = f"From {shortened(join_with_and(origins))}"
+    source = f"From {truncate_text(join_with_and(origins))}"
     return GlossaryTerm(glossary.score_title(name), meaning, source)

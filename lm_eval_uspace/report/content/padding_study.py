@@ -10,7 +10,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.studies import (
     LENS_SCORES,
     PaddingEffects,
-    padding,
+    padding_study,
 )
 from lm_eval_uspace.report.content.charts import NO_VALUE, Chart, ChartRow, chart_figure
 from lm_eval_uspace.report.content.document import (
@@ -136,7 +136,7 @@ def _csv_rows(effects: PaddingEffects) -> Rows:
 PADDING_STUDY = per_task_topic(
     question="How far does each score move when only the length changes?",
     text=[_INTRODUCTION],
-    measure=padding,
+    measure=padding_study,
     sentences=_sentences,
     summary=_summary,
     plots=_plots,

@@ -77,9 +77,9 @@ def _footnote_marks(scope: Scope, name: str) -> str:
         marks += " *"
     if name in fitted_names(scope.cells):
         marks += " †"
-    # `disagreement` compares several answers to a question. `costly` names the scores that need
-    # further passes or samples.
-    if name == DISAGREEMENT and name in scope.cells[0].info.costly:
+    # `disagreement` compares several answers to a question. `costly_scores` names the scores that
+    # need further passes or samples.
+    if name == DISAGREEMENT and name in scope.cells[0].info.costly_scores:
         marks += " ‡"
     return marks
 

@@ -18,7 +18,7 @@ from lm_eval_uspace.utils.formatting import (
     join_with_and,
     percent,
     remove_tag,
-    shortened,
+    truncate_text,
     utc_time,
 )
 from lm_eval_uspace.utils.grouping import group_by
@@ -29,22 +29,24 @@ RunCells = dict[ScoredCell, RunFacts]
 
 def leaked_text(run_cells: RunCells) -> Iterator[str]:
     """Note thinking or special tokens that ended up in the graded answers."""
-    for cell, facts in run_cells.items():
-        for sentence in facts.leaks.sentences():
+    for cell, run_facts in run_cells.items():
+        for sentence in run_facts.leaks.warnings():
             yield f"{cell.name}: {sentence}"
 
 
 def absent_scores(run_cells: RunCells) -> Iterator[str]:
     """Note the scores that a run could not compute, and why."""
-    for cell, facts in run_cells.items():
-        reasons = {score_title(name): reason for name, reason in facts.absent.items()}
+    for cell, run_facts in run_cells.items():
+        reasons = {score_title(name): reason for name, reason in run_facts.absent.items()}
         for sentence in absence_sentences(reasons):
             yield f"{cell.model}: {sentence}"
 
 
 def mixed_rules(run_cells: RunCells) -> Iterator[str]:
     """Note that runs of our tasks recorded different grading rules."""
-    of_our_tasks = [cell for cell, facts in run_cells.items() if not facts.cell.items.is_builtin]
+    of_our_tasks = [
+        cell for cell, run_facts in run_cells.items() if not run_facts.cell.items.is_builtin
+    ]
     rules = sorted({run_cells[cell].cell.grading for cell in of_our_tasks})
     if len(rules) > 1:
         yield (
@@ -55,7 +57,7 @@ def mixed_rules(run_cells: RunCells) -> Iterator[str]:
 
 def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
     """Note unfinished runs, absent shards, inexact tokens, and unusable or damaged answers."""
-    for cell, facts in run_cells.items():
+    for cell, run_facts in run_cells.items():
         if cell.info.pending:
             share = percent(len(cell.ids) / cell.n_asked)
             yield (
@@ -64,27 +66,28 @@ def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
                 "the first unfinished one count, since the others would favour short answers. Run "
                 "the same command again to finish it."
             )
-        if cell.info.of_other_shards:
+        if cell.info.n_in_other_shards:
             yield (
                 f"{cell.name} is only a part: its shards hold {cell.n_asked:,} of "
-                f"{cell.n_asked + cell.info.of_other_shards:,} items. Run the other shards, and "
+                f"{cell.n_asked + cell.info.n_in_other_shards:,} items. Run the other shards, and "
                 "report on all their folders together."
             )
-        if facts.retokenised:
+        if run_facts.retokenised:
             yield (
-                f"{cell.name}: {counted(facts.retokenised, 'answer')} came as text and had to be "
+                f"{cell.name}: {counted(run_facts.retokenised, 'answer')} came as text and "
+                "had to be "
                 "tokenised again. The model may have written other tokens, so their scores are "
                 "close to the true ones but not the same."
             )
         # `unlisted` has a count of tokens for each answer in which the server left some out.
-        if facts.unlisted:
+        if run_facts.unlisted:
             yield (
-                f"{cell.name}: the server counted {counted(sum(facts.unlisted), 'token')} in "
-                f"{counted(len(facts.unlisted), 'answer')} but did not return them, which can "
+                f"{cell.name}: the server counted {counted(sum(run_facts.unlisted), 'token')} in "
+                f"{counted(len(run_facts.unlisted), 'answer')} but did not return them, which can "
                 "happen with a stop token or part of a character. They count in length; the other "
                 "scores come from the returned tokens, which hold the whole text."
             )
-        for reason, count in facts.problems.items():
+        for reason, count in run_facts.problems.items():
             yield (
                 f"{cell.name}: {count:,} of the replies are kept but count as missing, "
                 f"since {reason}."
@@ -95,7 +98,7 @@ def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
 
 def _distinct_runs(run_cells: RunCells) -> list[RunFolder]:
     """Return one run for each set of settings. The shards of a run share their settings."""
-    runs = {facts.run.settings.fingerprint: facts.run for facts in run_cells.values()}
+    runs = {run_facts.run.settings.fingerprint: run_facts.run for run_facts in run_cells.values()}
     return list(runs.values())
 
 
@@ -118,14 +121,16 @@ def server_defaults(run_cells: RunCells) -> Iterator[str]:
 def differing_settings(run_cells: RunCells) -> Iterator[str]:
     """Note each model that was run under several settings, and list the differences."""
     for model, runs in group_by(_distinct_runs(run_cells), lambda run: run.model).items():
-        names = {cell.model for cell, facts in run_cells.items() if facts.run.model == model}
+        names = {
+            cell.model for cell, run_facts in run_cells.items() if run_facts.run.model == model
+        }
         # Built-in tasks bring their own settings. Runs that differ only by those have one name in
         # the report, and need no note.
         if len(runs) < 2 or len(names) < 2:
             continue
         differences = []
         for difference in diff(*(run.settings for run in runs)):
-            listed = ", ".join(shortened(value, 40) for value in difference.shown_values)
+            listed = ", ".join(truncate_text(value, 40) for value in difference.shown_values)
             differences.append(f"{difference.name} ({listed})")
         yield (
             f"{model} was run under {len(runs)} settings, which are kept apart "
@@ -147,9 +152,9 @@ def several_item_sets(run_cells: RunCells) -> Iterator[str]:
             continue
         descriptions = []
         for label in sorted(labels, key=lambda label: latest_facts[label].date, reverse=True):
-            facts = latest_facts[label]
+            run_facts = latest_facts[label]
             descriptions.append(
-                f"{label} from {facts.cell.items.source}, last run {utc_time(facts.date)}"
+                f"{label} from {run_facts.cell.items.source}, last run {utc_time(run_facts.date)}"
             )
         listed = "; ".join(descriptions)
         yield f"{task} has {len(labels)} sets of items, kept apart. The latest first: {listed}."
@@ -157,7 +162,7 @@ def several_item_sets(run_cells: RunCells) -> Iterator[str]:
 
 def unusual_item_sets(run_cells: RunCells) -> Iterator[str]:
     """Note the tasks whose items are not the paper's, and those that skipped rows of their file."""
-    item_sets = {cell.task: facts.cell.items for cell, facts in run_cells.items()}
+    item_sets = {cell.task: run_facts.cell.items for cell, run_facts in run_cells.items()}
     custom_tasks = [
         task for task, items in item_sets.items() if not items.is_paper and not items.is_builtin
     ]
@@ -177,8 +182,8 @@ def limited_runs(run_cells: RunCells) -> Iterator[str]:
     """Note the runs that were asked for only some of a task's items, as with --limit."""
     limited = [
         cell
-        for cell, facts in run_cells.items()
-        if cell.n_asked < facts.cell.items.size and not cell.info.of_other_shards
+        for cell, run_facts in run_cells.items()
+        if cell.n_asked < run_facts.cell.items.size and not cell.info.n_in_other_shards
     ]
     groups = group_by(limited, lambda cell: (cell.model, cell.task, cell.n_asked))
     for (model, task, n_asked), cells in groups.items():
@@ -195,8 +200,8 @@ def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
     # An artifact kind stands for one method under one set of settings.
     # The key is the method's name, followed by the names of its scores.
     kinds_by_method: dict[tuple[str, ...], set[str]] = {}
-    for facts in run_cells.values():
-        for added, names, _ in facts.added:
+    for run_facts in run_cells.values():
+        for added, names, _ in run_facts.added:
             # Different formulas have different names in the table, and so are never mixed.
             kinds_by_method.setdefault((added.method, *names), set()).add(added.artifact_kind)
     for (method, *_), kinds in kinds_by_method.items():
@@ -205,9 +210,9 @@ def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
                 f"{method} was added under {len(kinds)} different settings, and averages mix "
                 "them. The table of added scores lists each."
             )
-    for cell, facts in run_cells.items():
+    for cell, run_facts in run_cells.items():
         rule = cell.info.rule_in_use
-        for added, _, _ in facts.added:
+        for added, _, _ in run_facts.added:
             # Only a method that was fitted on verdicts has the setting `grading`.
             fitted_rule = added.settings.get("grading", rule)
             if fitted_rule not in (rule, cell.info.rule):

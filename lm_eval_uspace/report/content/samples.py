@@ -11,13 +11,13 @@ the majority, and the shortest answer.
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from lm_eval_uspace.analysis.counting import HOW_TO_DECIDE
+from lm_eval_uspace.analysis.counting import UNDECIDED_ADVICE
 from lm_eval_uspace.analysis.numbers.samples import (
     MAJORITY,
     SHORTEST,
     VoteResults,
+    aurocs_within_questions,
     votes,
-    within_questions,
 )
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import Interval
@@ -42,7 +42,7 @@ from lm_eval_uspace.report.content.tallies import (
 )
 from lm_eval_uspace.report.content.topic import PerTaskCsv, Rows, per_task_topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
-from lm_eval_uspace.utils.formatting import percent, printable, shortened, with_interval
+from lm_eval_uspace.utils.formatting import format_with_interval, percent, printable, truncate_text
 
 _VOTES_INTRODUCTION = (
     "An item's answers are cut into groups of k, in the order of their seeds. Each method picks "
@@ -80,7 +80,7 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
     """Compare the best method with one answer alone, the majority and the shortest answer."""
     on_same_items = results.like_for_like or results
     single = on_same_items.accuracy[MAJORITY, 1]  # The majority of one is a single answer.
-    gain = with_interval(on_same_items.gains[results.k], signed=True)
+    gain = format_with_interval(on_same_items.gains[results.k], signed=True)
     majority = percent(results.accuracy[MAJORITY, results.k].value)
     best = percent(results.accuracy[results.best, results.k].value)
     item_ids: set[str] = set()
@@ -102,9 +102,9 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
         rival = "the majority" if method == MAJORITY else "the shortest answer"
         outcome = _outcome("it", gap.verdict, rival)
         if gap.verdict in _VERBS:
-            yield f"{outcome}: {with_interval(gap, signed=True)}."
+            yield f"{outcome}: {format_with_interval(gap, signed=True)}."
         else:
-            yield f"{outcome}. {HOW_TO_DECIDE}"
+            yield f"{outcome}. {UNDECIDED_ADVICE}"
 
 
 def _outcome(subject: str, verdict: str, rival: str) -> str:
@@ -176,7 +176,7 @@ def _vote_plots(scope: Scope, results: VoteResults) -> Iterator[Plot]:
     logarithmic = min(costs) > 0 and max(costs) > 4 * min(costs)
     format_count_axis(axes, min(costs), max(costs), logarithmic=logarithmic)
     axes.set(xlabel=f"Cost, in {_cost_unit(scope)}", ylabel="Accuracy (%)")
-    labels = [shortened(printable(_method_name(method)), 20) for method in methods]
+    labels = [truncate_text(printable(_method_name(method)), 20) for method in methods]
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
     caption = (
         "Accuracy against what a group of answers costs, with 95% intervals. Every point is on "
@@ -193,15 +193,16 @@ def _vote_rows(results: VoteResults) -> Rows:
 def _within_sentences(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[str]:
     """Give the AUROC within a question of length, and of the best score on the same questions."""
     subjects = {"length": score_title("length")}
-    # `rivals` are the scores other than length that are neither fitted nor constant. `n` is the
-    # number of items that a score was measured on.
-    comparable = [name for name in scope.rivals if aurocs[name].n == aurocs["length"].n]
+    # `rankable_scores` are the scores other than length that are neither fitted nor constant. `n`
+    # is the number of items that a score was measured on.
+    comparable = [name for name in scope.rankable_scores if aurocs[name].n == aurocs["length"].n]
     if comparable:
         best = max(comparable, key=lambda name: aurocs[name].value)
         subjects[best] = f"{score_title(best)}, the best score by this measure,"
     for name, subject in subjects.items():
         yield (
-            f"{subject} has an AUROC of {with_interval(aurocs[name])} within a question, and "
+            f"{subject} has an AUROC of {format_with_interval(aurocs[name])} within a "
+            "question, and "
             f"{percent(scope.estimate(name, 'auroc').value)} across questions."
         )
 
@@ -250,7 +251,7 @@ VOTES = per_task_topic(
 WITHIN_QUESTION = per_task_topic(
     question="Does a score tell more than which questions are hard?",
     text=[_WITHIN_INTRODUCTION],
-    measure=within_questions,
+    measure=aurocs_within_questions,
     sentences=_within_sentences,
     summary=_within_summary,
     tables=_within_tables,

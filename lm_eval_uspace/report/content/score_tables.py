@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from lm_eval_uspace.analysis.cell import ScoredCell, why_unfair
+from lm_eval_uspace.analysis.cell import ScoredCell, describe_lacking_answers
 from lm_eval_uspace.analysis.numbers.estimates import AUROC_ALL, RANDOM_AUPRC, Estimate
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT, fitted_names, score_names
-from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.analysis.stats.arrays import BALANCED_AUROC
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.decisions import NEEDS_LABELS
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry, interval_entry
@@ -66,12 +66,12 @@ class _ColumnBuilder:
     def titles(self) -> _Column:
         """Return the first column: each score's title, with a remark if it is a special case."""
         remarks = {}  # A later remark on a score replaces an earlier one.
-        # `twins` maps a score to an earlier one that it equals on every scored answer.
-        for name, earlier_name in self.scope.twins.items():
+        # `duplicate_of` maps a score to an earlier one that it equals on every scored answer.
+        for name, earlier_name in self.scope.duplicate_of.items():
             remarks[name] = f"(equals {score_title(earlier_name)})"
         for name in fitted_names(self.scope.cells):
             remarks[name] = NEEDS_LABELS
-        if any(DISAGREEMENT in cell.info.costly for cell in self.scope.cells):
+        if any(DISAGREEMENT in cell.info.costly_scores for cell in self.scope.cells):
             remarks[DISAGREEMENT] = "(needs further samples)"
         for name in self.scope.constant:
             remarks[name] = "(constant)"
@@ -121,10 +121,10 @@ class _ColumnBuilder:
     def cost(self) -> list[_Column]:
         """Return a column of what the scores from `uspace score` cost, if there are any."""
         costs: dict[str, set[str]] = defaultdict(set)
-        # `recorded` has the cells from run folders, and `facts.added` the methods of `uspace
-        # score`.
-        for _, facts in self.scope.recorded:
-            for method in facts.added:
+        # `run_folder_cells` has the cells from run folders, and `facts.added` the methods of
+        # `uspace score`.
+        for _, run_facts in self.scope.run_folder_cells:
+            for method in run_facts.added:
                 for name in method.scores:
                     costs[name].add(cost_text(method.stored))
         if not any(name in costs for name in self.names):
@@ -152,7 +152,7 @@ def terminal_auroc_table(scope: Scope, names: list[str]) -> ReportTable:
     columns = [
         build.titles(),
         *build.raw_and_controlled("auroc"),
-        build.metric("Balanced (ours)", BALANCED),
+        build.metric("Balanced (ours)", BALANCED_AUROC),
         *build.coverage(),
     ]
     return _from_columns("", columns, caption="")
@@ -162,7 +162,11 @@ def score_tables(scope: Scope) -> list[ReportTable]:
     """Return a scope's two full tables: one of AUROC, and a folded one of the other metrics."""
     build = _ColumnBuilder(scope, shown_scores(scope))
     titles = build.titles()
-    auroc_columns = [titles, *build.with_drop("auroc"), build.metric("Balanced (ours)", BALANCED)]
+    auroc_columns = [
+        titles,
+        *build.with_drop("auroc"),
+        build.metric("Balanced (ours)", BALANCED_AUROC),
+    ]
     if not all(cell.scored.all() for cell in scope.cells):
         auroc_columns.append(build.metric(all_answers_title(scope.cells), AUROC_ALL))
     auroc_columns += build.coverage() + build.cost() + build.paper_means()
@@ -188,7 +192,7 @@ def printable_score_tables(scope: Scope) -> list[ReportTable]:
         + _caption(scope)
     )
     groups = {
-        "AUROC": [*build.raw_and_controlled("auroc"), build.metric("Balanced", BALANCED)],
+        "AUROC": [*build.raw_and_controlled("auroc"), build.metric("Balanced", BALANCED_AUROC)],
         "AUPRC and PRR": [*build.raw_and_controlled("auprc"), build.metric("PRR", "prr")],
         "AURC, where lower is better": build.raw_and_controlled("aurc"),
     }
@@ -204,7 +208,11 @@ def all_answers_title(cells: list[ScoredCell]) -> str:
 
     Those count as wrong, unless a built-in task has graded them itself.
     """
-    return "All answers" if any(cell.judged.any() for cell in cells) else "Unscored as wrong"
+    return (
+        "All answers"
+        if any(cell.task_judged_failures.any() for cell in cells)
+        else "Unscored as wrong"
+    )
 
 
 def cost_text(added: StoredScore) -> str:
@@ -238,7 +246,7 @@ def _caption(scope: Scope) -> str:
             "Each model, task and seed is measured separately, and this is the mean of "
             f"{len(scope.cells)}. Any ± is the standard deviation over {spread_over}."
         )
-    if scope.uncontrolled:
+    if scope.has_single_length_bin:
         sentences.append(
             "So many answers have the same length that there is only one bin, and length control "
             "changes nothing."
@@ -246,16 +254,16 @@ def _caption(scope: Scope) -> str:
     omitted = [name for name in score_names(scope.cells) if name not in scope.scores]
     if omitted and scope.show is None:
         sentences.append(f"Not every model and task has {join_titles(omitted)}.")
-    if scope.lacks_many:
-        sentences.append(f"These results may be biased: {why_unfair(scope.cells)}.")
+    if scope.lacks_many_answers:
+        sentences.append(f"These results may be biased: {describe_lacking_answers(scope.cells)}.")
     fitted = filter_by_show(scope.show, fitted_names(scope.cells))
     if fitted:
         sentences.append(
             f"Fitted on labels, and not in the U-Space paper: {join_titles(fitted)}. Their "
             "intervals do not include how the fit would vary with other training answers."
         )
-    if scope.apart:
-        sentences.append(f"Left out of the averages: {scope.apart}.")
+    if scope.why_set_apart:
+        sentences.append(f"Left out of the averages: {scope.why_set_apart}.")
     sentences += scope.remarks
     sentences += omitted_row_sentences(scope)
     return " ".join(sentences)

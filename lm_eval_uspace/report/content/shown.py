@@ -87,5 +87,5 @@ def _repeats(scope: Scope) -> dict[str, str]:
     """
     if scope.show is not None:
         return {}
-    # `twins` maps a score to an earlier one that it equals on every scored answer.
-    return {name: original for name, original in scope.twins.items() if name != "ulens"}
+    # `duplicate_of` maps a score to an earlier one that it equals on every scored answer.
+    return {name: original for name, original in scope.duplicate_of.items() if name != "ulens"}

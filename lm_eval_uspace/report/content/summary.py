@@ -6,10 +6,10 @@ the comparison between U-Lens and length.
 
 import numpy as np
 
-from lm_eval_uspace.analysis.cell import why_unfair
+from lm_eval_uspace.analysis.cell import describe_lacking_answers
 from lm_eval_uspace.analysis.numbers.comparisons import lens_against_length
 from lm_eval_uspace.analysis.numbers.estimates import average
-from lm_eval_uspace.analysis.numbers.layout import lay_out
+from lm_eval_uspace.analysis.numbers.layout import make_layout
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
 from lm_eval_uspace.analysis.table import AnswerTable
@@ -31,7 +31,7 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
     """
     scopes = []
     # `main` has each model's mean, the tasks that are in no mean, and the mean across models.
-    for scope in lay_out(table, RESAMPLES).main:
+    for scope in make_layout(table, RESAMPLES).main:
         if all(cell.n_scored for cell in scope.cells):
             scopes.append(scope)
     scopes = scopes[:_MOST_TABLES]
@@ -41,8 +41,8 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
     for scope in scopes:
         comparison = comparisons.get(scope)
         finding = ""
-        if scope.lacks_many:
-            finding = f"No finding can be stated, since {why_unfair(scope.cells)}."
+        if scope.lacks_many_answers:
+            finding = f"No finding can be stated, since {describe_lacking_answers(scope.cells)}."
         elif comparison:
             verdict = short_verdict(comparison)
             finding = f"Does U-Lens beat length? {verdict}: {gap_text(comparison)}."
@@ -73,11 +73,11 @@ def _rows(scope: Scope) -> list[list[str]]:
 def _title(scope: Scope) -> str:
     """Name the task, and say how many answers were scored and how many of those are right."""
     task = scope.task
-    if any(cell.info.of_other_shards for cell in scope.cells):
+    if any(cell.info.n_in_other_shards for cell in scope.cells):
         task += ", one shard"
     total = sum(cell.n_asked for cell in scope.cells)
     title = f"{task}: {scope.n_scored:,} of {total:,} answers scored"
-    if scope.lacks_many:  # The accuracy of the remaining answers would mislead.
+    if scope.lacks_many_answers:  # The accuracy of the remaining answers would mislead.
         return title
     # `average` takes an array for each cell, which here holds one number.
     by_cell = {cell: np.array([1 - cell.wrong[cell.scored].mean()]) for cell in scope.cells}

@@ -79,10 +79,10 @@ def per_task_topic(
 
     def section(analysis: Analysis) -> Section:
         # The result for each model and task that has one. It is computed once, and then kept.
-        measured = analysis.by_task(measure)
-        with_plots = scopes_with_plots(analysis, list(measured))
+        result_by_scope = analysis.by_task(measure)
+        with_plots = scopes_with_plots(analysis, list(result_by_scope))
         parts = []
-        for scope, result in measured.items():
+        for scope, result in result_by_scope.items():
             part = Section(
                 scope.name,
                 answer=as_paragraph(sentences(scope, result)),
@@ -91,16 +91,16 @@ def per_task_topic(
             )
             parts.append(part)
         overall = None
-        if summary and len(measured) > 1:
-            overall = list(summary(measured))
+        if summary and len(result_by_scope) > 1:
+            overall = list(summary(result_by_scope))
         built = section_from_parts(
             question, text, parts, overall, named=len(analysis.layout.tasks) > 1
         )
         if len(parts) > MOST_PARAGRAPHS and not overall:
-            pointer = f"Each of the {count_with_noun(measured)} has its own answer below."
+            pointer = f"Each of the {count_with_noun(result_by_scope)} has its own answer below."
             built = replace(built, answer=[pointer])
         # With the default of 0, no section that has a result is printed.
-        return replace(built, in_terminal=len(measured) <= most_in_terminal)
+        return replace(built, in_terminal=len(result_by_scope) <= most_in_terminal)
 
     def rows(table: PerTaskCsv[Result], analysis: Analysis) -> Rows:
         yield ["model", "task", *table.columns.split(",")]

@@ -58,9 +58,9 @@ def truncation_warning(
     if not with_remedy:
         return [warning], []
     commands = [
-        _continue_command(cell, facts)
-        for cell, facts in scope.table.recorded(affected)
-        if facts.run.settings.source in _CONTINUING_SOURCES
+        _continue_command(cell, run_facts)
+        for cell, run_facts in scope.table.run_folder_cells(affected)
+        if run_facts.run.settings.source in _CONTINUING_SOURCES
     ]
     if not commands:
         warning += " Generate them again under a larger budget, such as max_gen_toks=N."
@@ -72,40 +72,40 @@ def truncation_warning(
     return [warning], list(dict.fromkeys(commands))
 
 
-def _continue_command(cell: ScoredCell, facts: RunFacts) -> str:
+def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
     """Return the run's own command with twice the budget, or "" if it cannot be written down."""
-    manifest = facts.run.manifest
+    manifest = run_facts.run.manifest
     # A model that was passed as a Python object has no name that a command could load.
     if "model_args" not in manifest or manifest["provenance"].get("in_memory"):
         return ""
-    if facts.cell.items.is_builtin:  # Its command can have flags that the run did not record.
+    if run_facts.cell.items.is_builtin:  # Its command can have flags that the run did not record.
         return ""
-    settings = facts.run.settings.to_json()
+    settings = run_facts.run.settings.to_json()
     engine = settings["engine"]["name"]
     # An engine's own arguments are recorded apart, such as under `vllm_args`.
     model_args = manifest["model_args"] | (manifest.get(f"{engine}_args") or {})
     for name in _DROPPED_MODEL_ARGS:
         model_args.pop(name, None)
-    model_args["run_dir"] = str(facts.run.path.resolve().parent)
+    model_args["run_dir"] = str(run_facts.run.path.resolve().parent)
     # The cell has truncated answers, so its greatest length is the budget that it had.
     gen_kwargs = _gen_kwargs(settings["generation"], budget=2 * int(cell.length.max()))
 
     flags = {
         "--model": f"uspace-{engine}",
         "--model_args": _format_arguments(model_args),
-        "--tasks": facts.cell.task,
+        "--tasks": run_facts.cell.task,
         "--seed": cell.seed,
         "--gen_kwargs": _format_arguments(gen_kwargs),
     }
     # The prompt format "magistral", for Mistral's reasoning models, has its own system instruction.
     if settings["prompt"]["format"] != "magistral":
         flags["--system_instruction"] = settings["prompt"]["system"]
-    metadata = _metadata(facts)
+    metadata = _metadata(run_facts)
     if metadata:
         flags["--metadata"] = json.dumps(metadata)
     # `--limit` counts the items of all shards together.
-    n_asked = cell.n_asked + cell.info.of_other_shards
-    if n_asked < facts.cell.items.size:
+    n_asked = cell.n_asked + cell.info.n_in_other_shards
+    if n_asked < run_facts.cell.items.size:
         flags["--limit"] = str(n_asked)
 
     words = ["lm_eval"]
@@ -133,11 +133,11 @@ def _gen_kwargs(generation: Json, budget: int) -> Json:
     return gen_kwargs
 
 
-def _metadata(facts: RunFacts) -> Json:
+def _metadata(run_facts: RunFacts) -> Json:
     """Return the `--metadata` of the cell's last run, with its grading rule unless the default."""
-    metadata = dict(facts.cell.last_run()["metadata"] or {})
-    if facts.cell.grading != DEFAULT_RULE:
-        metadata["grading"] = facts.cell.grading
+    metadata = dict(run_facts.cell.last_run()["metadata"] or {})
+    if run_facts.cell.grading != DEFAULT_RULE:
+        metadata["grading"] = run_facts.cell.grading
     return metadata
 
 

@@ -7,7 +7,7 @@ A scope's *lead* is the comparison that answers the main question, usually U-Len
 import math
 from collections.abc import Iterator
 
-from lm_eval_uspace.analysis.cell import ScoredCell, how_to_complete
+from lm_eval_uspace.analysis.cell import ScoredCell, describe_how_to_complete
 from lm_eval_uspace.analysis.numbers.agreement import is_disputed
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
@@ -45,8 +45,8 @@ _MANY_DISPUTES = 0.1
 
 def trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
     """Say whether the run can be trusted, with the most serious warning first."""
-    if scope.lacks_many:
-        sentences = [why_no_finding(scope), how_to_complete(scope.cells)]
+    if scope.lacks_many_answers:
+        sentences = [why_no_finding(scope), describe_how_to_complete(scope.cells)]
         return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
     serious = list(_serious_warnings(scope))
     minor = list(_minor_warnings(scope, analysis))
@@ -55,7 +55,7 @@ def trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
         return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
     if minor:
         return KeyQuestion(TRUST_QUESTION, "With care", sentences)
-    if len(scope.recorded) < len(scope.cells):  # Some cells are from no run folder.
+    if len(scope.run_folder_cells) < len(scope.cells):  # Some cells are from no run folder.
         sentences.append(
             "A table does not show how its answers were graded, or which were left out."
         )
@@ -76,7 +76,7 @@ def _accuracy_sentence(scope: Scope) -> str:
 def _serious_warnings(scope: Scope) -> Iterator[str]:
     """Yield the reasons not to use the scope's numbers yet."""
     # A leak is thinking, or a special token, that has ended up in the text that was graded.
-    leaks = [facts.leaks for _, facts in scope.recorded]
+    leaks = [run_facts.leaks for _, run_facts in scope.run_folder_cells]
     if any(leak.answers_with_tokens for leak in leaks):
         yield "Some graded answers contain an unknown special token, so they may include thinking."
     if any(leak.thinking for leak in leaks):
@@ -111,7 +111,7 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
             "It is unfinished or has damaged files, so the results are for a sample of its "
             "questions."
         )
-    if any(cell.info.of_other_shards for cell in cells):
+    if any(cell.info.n_in_other_shards for cell in cells):
         yield "It is only a part: some of its shards are not here."
     yield from labelled_sample_sentences(scope)
     lead = leading_comparison(scope, analysis)
@@ -127,15 +127,15 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
             "and left out."
         )
     # `usable_share` is the share of the scored answers in length bins that can be measured.
-    # `uncontrolled` means that the lengths tie into one bin.
+    # `has_single_length_bin` means that the lengths tie into one bin.
     bins_hold_enough = all(cell.usable_share >= LOW_USABLE_SHARE for cell in cells)
-    has_weak_control = scope.uncontrolled or not bins_hold_enough
+    has_weak_control = scope.has_single_length_bin or not bins_hold_enough
     if has_weak_control and not scope.is_equally_long:
         yield "There are too few answers, or too many of one length, for a full length control."
     if lead and not lead.result.reason:
         yield from _rule_dependence_warnings(lead, analysis)
     yield from _dispute_warnings(cells)
-    if any(facts.retokenised for _, facts in scope.recorded):
+    if any(run_facts.retokenised for _, run_facts in scope.run_folder_cells):
         yield "Some answers came without their tokens, so their scores are approximate."
 
 

@@ -1,8 +1,8 @@
 """Words for a verdict that changes when the unscored answers are counted too.
 
-A comparison of two scores is made on the scored answers, and again in each other `Way`: with the
-model's failures, such as truncated answers, and with the undecided answers as right and as wrong.
-If the verdicts differ, the comparison *depends on* those kinds of answer.
+A comparison of two scores is made on the scored answers, and again in each other `CountingWay`:
+with the model's failures, such as truncated answers, and with the undecided answers as right and as
+wrong. If the verdicts differ, the comparison *depends on* those kinds of answer.
 """
 
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.numbers.verdicts import Way, failure_statuses
+from lm_eval_uspace.analysis.numbers.verdicts import CountingWay, failure_statuses
 from lm_eval_uspace.analysis.stats.intervals import Comparison
-from lm_eval_uspace.utils.formatting import join_with_and, with_interval
+from lm_eval_uspace.utils.formatting import format_with_interval, join_with_and
 
 # A sentence names at most this many kinds of answer. More are summed up in one word.
 _MOST_KINDS_NAMED = 2
@@ -36,8 +36,10 @@ def describe_gap_change(comparison: ScoreComparison) -> str:
     others = comparison.other_results  # The simplest ways come first.
     way = next(way for way in others if _conclusion(others[way]) != _conclusion(result))
     return (
-        f"The gap is {with_interval(result, signed=True)} on the scored answers alone. Counting "
-        f"{describe_way(way, comparison.scope)}, it is {with_interval(others[way], signed=True)}."
+        f"The gap is {format_with_interval(result, signed=True)} on the scored answers "
+        "alone. Counting "
+        f"{describe_way(way, comparison.scope)}, it is "
+        f"{format_with_interval(others[way], signed=True)}."
     )
 
 
@@ -49,7 +51,7 @@ def _conclusion(result: Comparison) -> tuple[bool, bool]:
     return result.low <= 0, result.high >= 0
 
 
-def describe_way(way: Way, scope: Scope) -> str:
+def describe_way(way: CountingWay, scope: Scope) -> str:
     """Name a way of counting answers, as in "truncated answers as wrong"."""
     parts = []
     if way.failures:
@@ -64,7 +66,7 @@ def describe_way(way: Way, scope: Scope) -> str:
 def _how_failures_count(cells: Sequence[ScoredCell]) -> str:
     """Say how the model's failures count: as wrong, unless a built-in task has graded them."""
     n_failed = sum(int(cell.failed.sum()) for cell in cells)
-    n_graded = sum(int(cell.judged.sum()) for cell in cells)
+    n_graded = sum(int(cell.task_judged_failures.sum()) for cell in cells)
     if not n_graded:
         return "as wrong"
     if n_graded == n_failed:

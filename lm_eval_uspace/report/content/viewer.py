@@ -13,7 +13,7 @@ from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.arrays import Ints
 from lm_eval_uspace.report.glossary import score_title
-from lm_eval_uspace.store.trace import Trace, category_shares, cone_norm
+from lm_eval_uspace.store.trace import Trace, cone_norm, doubt_shares
 from lm_eval_uspace.utils.files import Json
 
 # The most picks on a page, and in one list of picks.
@@ -105,7 +105,7 @@ def _sorted_by_score(scope: Scope, name: str) -> list[AnswerKey]:
     """Return the scored answers that have the named score, from its lowest value to its highest."""
     values = {}
     for cell in _run_cells(scope):
-        for row in np.flatnonzero(cell.covers(name)):
+        for row in np.flatnonzero(cell.scored_rows_with(name)):
             values[cell, int(row)] = cell.scores[name][row]
     return sorted(values, key=lambda key: values[key])
 
@@ -168,7 +168,7 @@ def _pack_signals(trace: Trace, positions: Ints) -> str:
     entropy = np.where(trace.chosen, trace.entropy, np.nan)[positions]
     surprise = np.where(trace.chosen, -trace.logprob, np.nan)[positions]
     columns = [
-        _SHARE_SCALE * category_shares(coordinates),
+        _SHARE_SCALE * doubt_shares(coordinates),
         _CONE_SCALE * cone_norm(coordinates),
         _NATS_SCALE * entropy,
         _NATS_SCALE * surprise,

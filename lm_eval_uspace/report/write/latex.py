@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
-from lm_eval_uspace.utils.formatting import printable, shortened
+from lm_eval_uspace.utils.formatting import printable, truncate_text
 
 # LaTeX sets \@nodocument to \relax once a document has begun. If so, the file is being input into
 # a paper. Otherwise it opens a document of its own, which \uspaceEnd closes on its last line.
@@ -97,7 +97,7 @@ def _table(table: ReportTable) -> str:
     """Return one table as a float of the page's full width."""
     n_number_columns = len(table.header) - table.text_columns
     alignments = "l" * table.text_columns + "r" * n_number_columns
-    caption = f"{shortened(table.title, 300)}. {table.caption}".strip()
+    caption = f"{truncate_text(table.title, 300)}. {table.caption}".strip()
     lines = [
         r"\begin{table*}[htbp]",
         r"\centering\footnotesize",
@@ -116,5 +116,5 @@ def _table(table: ReportTable) -> str:
 
 
 def _row(entries: Sequence[TableEntry]) -> str:
-    texts = [f"{shortened(entry.text)} {entry.detail}".strip() for entry in entries]
+    texts = [f"{truncate_text(entry.text)} {entry.detail}".strip() for entry in entries]
     return " & ".join(map(_escape, texts)) + r" \\"

@@ -1,7 +1,8 @@
 """`ScoringContext`, the state that the methods of one command share within one run folder.
 
 `uspace score` and `uspace study` create a context for each run, and pass it to every
-`ScoringMethod`. The module also has `whole_number`, which parses those commands' numeric options.
+`ScoringMethod`. The module also has `parse_whole_number`, which parses those commands' numeric
+options.
 """
 
 from argparse import ArgumentTypeError, Namespace
@@ -62,8 +63,8 @@ class ScoringContext:
         self.other_shards_ids: dict[Cell, set[str]] = {}
         self.refs_by_cell: dict[Cell, list[TraceRef]] = {}
         for cell in cells:
-            # `planned` gives the ids of all items that any command has asked of the cell.
-            other_ids = cell.planned() - self.shard.ids_in(cell) if self.shard else set()
+            # `planned_ids` gives the ids of all items that any command has asked of the cell.
+            other_ids = cell.planned_ids() - self.shard.item_ids_in(cell) if self.shard else set()
             # `--limit` applies before the other shards' items are taken out, so all shards together
             # score the same traces as one job would.
             chosen = choose_traces(cell, options.limit)
@@ -122,7 +123,7 @@ class ScoringContext:
             source.recorder.unload()
 
 
-def whole_number(minimum: int, text: str) -> int:
+def parse_whole_number(minimum: int, text: str) -> int:
     """Parse an option as an integer of at least `minimum`.
 
     Give it to argparse as `type=partial(whole_number, minimum)`.

@@ -62,7 +62,7 @@ class FeatureGaps(ScoringMethod):
         ),
     )
     passes = PASSES_PER_TRAINING_ITEM
-    supervised = True
+    is_supervised = True
 
     def __init__(self, scoring: ScoringContext) -> None:
         # Imported here because it loads torch, which a report does not need.

@@ -38,7 +38,8 @@ _ALL_LAYERS = slice(None)
 def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Floats32:
     """Replay token sequences, and return each block's mean output as [sequences, layers, d].
 
-    The mean covers a sequence's *wanted* positions, which run from its index `first` to its end.
+    The mean covers a sequence's *wanted* positions, which run from its index
+    `first_wanted_position` to its end.
 
     Raises:
         MemoryError: If a sequence does not fit in memory even alone.
@@ -46,7 +47,7 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
     blocks = runner.architecture.blocks
     width = runner.architecture.width
     # `ForcedPasses` reads the common start of these prefixes only once.
-    prefixes = [sequence.ids[: sequence.first + 1] for sequence in sequences]
+    prefixes = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
     passes = ForcedPasses(runner, prefixes)
 
     def read_batch(batch: list[ForcedSequence]) -> Sequence[Tensor]:
@@ -54,7 +55,9 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
         n_positions = torch.zeros(len(batch), dtype=torch.int64)
         # The model reads a chunk of positions at a time, each inside `_summing_outputs`.
         for chunk in passes.chunks(batch, partial(_summing_outputs, blocks, sums)):
-            n_positions += chunk.wanted.sum(dim=1)  # `wanted` is a mask [batch, positions].
+            n_positions += chunk.output_mask.sum(
+                dim=1
+            )  # `output_mask` is a mask [batch, positions].
         return (sums / n_positions[:, None, None]).unbind()
 
     means = dict(passes.run(sequences, read_batch))
@@ -66,15 +69,15 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
 
 
 @contextmanager
-def _summing_outputs(blocks: nn.ModuleList, sums: Tensor, wanted: Tensor) -> Iterator[None]:
-    """Hook the blocks, so that their outputs at the `wanted` positions are added to `sums`.
+def _summing_outputs(blocks: nn.ModuleList, sums: Tensor, output_mask: Tensor) -> Iterator[None]:
+    """Hook the blocks, so that their outputs at the `output_mask` positions are added to `sums`.
 
-    `sums` is [batch, layers, d], and `wanted` is a mask [batch, positions].
+    `sums` is [batch, layers, d], and `output_mask` is a mask [batch, positions].
     """
 
     def add_output(layer: int, _block: nn.Module, _inputs: object, output: Tensor) -> None:
         states = block_output(output).float()  # [batch, positions, d]
-        wanted_states = torch.where(wanted[..., None].to(states.device), states, 0)
+        wanted_states = torch.where(output_mask[..., None].to(states.device), states, 0)
         sums[:, layer] += wanted_states.sum(dim=1).cpu()
 
     with ExitStack() as hooks:
@@ -109,8 +112,8 @@ class GapStates:
         missing = [trace_ref for trace_ref in trace_refs if not self.has(trace_ref, with_pairs)]
         if not missing:
             return
-        # `reader` is the loaded model, ready for replays.
-        replay_group = partial(self._replay_group, self.scoring.recorder.reader, with_pairs)
+        # `forced_runner` is the loaded model, ready for replays.
+        replay_group = partial(self._replay_group, self.scoring.recorder.forced_runner, with_pairs)
         with Progress("Replaying for feature_gaps", len(missing)) as bar:
             for cell_refs in split_by_cell(missing):
                 # Traces of similar length share a batch with little padding.
@@ -164,7 +167,7 @@ class GapStates:
         for row, trace in enumerate(traces):
             prompt = self._prompt(trace, instruction)
             tokens = trace.token_ids.tolist()
-            if not self.scoring.recorder.fits(len(prompt) + len(tokens)):
+            if not self.scoring.recorder.fits_context(len(prompt) + len(tokens)):
                 continue
             # The mean covers the positions that predict the answer's tokens. After thinking, the
             # answer starts past the marker, whose index is `readout`. `min` keeps one position if
@@ -189,7 +192,7 @@ class GapStates:
 
         prompt_encoder = self.scoring.recorder.prompt_encoder(self.scoring.setup)
         position = 0
-        if prompt_encoder.is_raw:
+        if prompt_encoder.has_ready_made_prompts:
             # A built-in task's prompt is raw text that may hold examples and chat turns. The
             # instruction goes right before the question, or at the start if that is not found.
             position = max(0, item.prompt.rfind(item.question))

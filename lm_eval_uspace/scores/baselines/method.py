@@ -18,7 +18,7 @@ from lm_eval_uspace.scores.baselines.context import ScoringContext
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.scores.registry import SCORES, Score, register
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.stored_scores import ADDED, StoredScore
+from lm_eval_uspace.store.stored_scores import ADDED_SCORES_FOLDER, StoredScore
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
@@ -58,12 +58,12 @@ class ScoringMethod(ABC):
     """The number of further forward passes for each item."""
     group_size = 1
     """How many traces `score_group` gets at once."""
-    sampled = False
+    needs_samples = False
     """Whether the method compares further sampled answers to each item.
 
     Such a method runs once the samples are drawn and the run's model has been freed.
     """
-    supervised = False
+    is_supervised = False
     """Whether the method is fitted on the verdicts of other items."""
     runs_first = False
     """Whether to run before the other methods.
@@ -73,8 +73,8 @@ class ScoringMethod(ABC):
     """
     reuses_stored_values = True
     """Whether stored values are reused. If not, every command computes them again."""
-    root = ADDED
-    """The folder within a cell that holds the results: `ADDED` for a score, or `STUDIES`."""
+    root = ADDED_SCORES_FOLDER
+    """The folder within a cell that holds the results. A study has `STUDIES_FOLDER`."""
 
     def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring

@@ -106,9 +106,9 @@ class NoisyPasses:
         parts = []
         # The model reads a chunk of positions at a time, each inside `_adding_noise`.
         for chunk in self.passes.chunks(batch, partial(self._adding_noise, generators)):
-            # `wanted` marks the positions that predict a generated token. It is the same in every
-            # row, since all passes read the same tokens.
-            parts.append(chunk.head_inputs[:, chunk.wanted[0]].cpu())
+            # `output_mask` marks the positions that predict a generated token. It is the same in
+            # every row, since all passes read the same tokens.
+            parts.append(chunk.head_inputs[:, chunk.output_mask[0]].cpu())
         return torch.cat(parts, dim=1).unbind()
 
     def _summed_entropies(self, states_by_pass: Sequence[Tensor]) -> Tensor:
@@ -126,7 +126,7 @@ class NoisyPasses:
         for start in range(0, n_tokens, step):
             stacked_states = torch.cat([states[start : start + step] for states in states_by_pass])
             # This context lets the runner use weights that it has packed for faster products.
-            with runner.packed.in_use():
+            with runner.packed_weights.activated():
                 logits = runner.logits(stacked_states)  # [passes * step, V]
             logprobs = logits.log_softmax(-1, dtype=torch.float32).unflatten(0, (n_passes, -1))
             sums += decompose(logprobs).cpu().double().sum(dim=0)
@@ -135,7 +135,7 @@ class NoisyPasses:
 
     @contextmanager
     def _adding_noise(
-        self, generators: Sequence[np.random.Generator | None], wanted: Tensor
+        self, generators: Sequence[np.random.Generator | None], output_mask: Tensor
     ) -> Iterator[None]:
         """Add noise to every projection while one chunk is read.
 
@@ -146,8 +146,10 @@ class NoisyPasses:
             wanted: [passes, positions] The positions that get noise.
         """
         # The noise is [passes, positions, projections, rank].
-        noise = np.zeros((*wanted.shape, len(self.projections), self.rank), np.float32)
-        for pass_noise, is_wanted, generator in zip(noise, wanted.numpy(), generators, strict=True):
+        noise = np.zeros((*output_mask.shape, len(self.projections), self.rank), np.float32)
+        for pass_noise, is_wanted, generator in zip(
+            noise, output_mask.numpy(), generators, strict=True
+        ):
             if generator is not None:
                 pass_noise[is_wanted] = generator.standard_normal(pass_noise[is_wanted].shape)
         device_noise = torch.from_numpy(noise).to(self.passes.runner.device)

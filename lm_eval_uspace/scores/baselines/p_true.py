@@ -25,7 +25,7 @@ def question_text(item: Item, answer: str) -> str:
 
     Any passage or earlier messages come first, since the answer cannot be judged without them.
     """
-    prompt = PROMPT.format(question=item.with_options, answer=answer)
+    prompt = PROMPT.format(question=item.question_with_options, answer=answer)
     return f"{item.background}\n\n{prompt}" if item.background else prompt
 
 

@@ -16,7 +16,7 @@ from lm_eval_uspace.scores.baselines.samples import SampleSet
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.stored_scores import STUDIES, StoredScore, stored_scores
+from lm_eval_uspace.store.stored_scores import STUDIES_FOLDER, StoredScore, stored_scores
 from lm_eval_uspace.utils.console import Progress
 
 logger = logging.getLogger(__name__)
@@ -45,8 +45,8 @@ class ScoringStep:
         # needs graded answers to train on.
         cost = {
             "passes": method.passes,
-            "samples": method.options.samples if method.sampled else 0,
-            "labels": int(method.supervised),
+            "samples": method.options.samples if method.needs_samples else 0,
+            "labels": int(method.is_supervised),
         }
         self.stored = {
             cell: StoredScore(
@@ -83,7 +83,7 @@ class ScoringStep:
             # Old values must not stay beside new ones if they may be on another scale. Those of a
             # supervised method come from an earlier fit. A method that never resumes is a user's
             # function, which may have changed.
-            if self.method.supervised or not self.method.reuses_stored_values:
+            if self.method.is_supervised or not self.method.reuses_stored_values:
                 self._clear_stale_values(cell)
             stored.start()  # From now on, reports show the values under these settings.
         self._withdraw_outdated_cells()
@@ -149,7 +149,7 @@ class ScoringStep:
 
         # A study gives NaN on purpose, such as for a padded answer that is too long for the model.
         # For a score, NaN is a fault.
-        is_study = self.method.root == STUDIES
+        is_study = self.method.root == STUDIES_FOLDER
         is_faulty = not is_study and not all(math.isfinite(value) for value in result.values)
         counts = dict(result.counts)
         if is_faulty:
@@ -174,8 +174,8 @@ class ScoringPlan:
         first_methods = [method for method in methods if method.runs_first]
         later_methods = [method for method in methods if not method.runs_first]
         steps = [ScoringStep(method) for method in first_methods + later_methods]
-        self.unsampled_steps = [step for step in steps if not step.method.sampled]
-        self.sampled_steps = [step for step in steps if step.method.sampled]
+        self.unsampled_steps = [step for step in steps if not step.method.needs_samples]
+        self.sampled_steps = [step for step in steps if step.method.needs_samples]
 
         # The sampled steps share their samples, so each trace is listed only once.
         waiting_for_samples = []

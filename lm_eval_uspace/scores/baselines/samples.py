@@ -57,8 +57,9 @@ class Sample:
         """Reduce a newly generated trace to what the baselines need of it."""
         logprobs = trace.logprob[trace.chosen]  # `chosen` leaves out the forced tokens.
         # An empty answer is the only fault after which a generation has still ended normally.
-        # `fault` is None for a trace with an answer, and else a status such as "truncated".
-        finished = trace.fault in (None, "no_answer")
+        # `failure_status` is None for a trace with an answer, and else a status such as
+        # "truncated".
+        finished = trace.failure_status in (None, "no_answer")
         logprob = float(logprobs.sum(dtype=np.float64)) if finished else 0.0
         return cls(answer=trace.answer, logprob=logprob, length=len(logprobs), finished=finished)
 
@@ -178,7 +179,7 @@ def _read_sample(trace_ref: TraceRef, index: int) -> Sample | None:
 class SampledMethod(ScoringMethod):
     """A baseline that compares an item's samples with each other, using a small text model."""
 
-    sampled = True
+    needs_samples = True
     text_model_kind: str
     """The kind of text model, which starts its options' names: "nli" gives `--nli_model`."""
     default_text_model: str
@@ -187,7 +188,7 @@ class SampledMethod(ScoringMethod):
     def __init__(self, scoring: ScoringContext) -> None:
         # Imported here because they load torch, which a report does not need.
         from lm_eval_uspace.model.placement import choose_device
-        from lm_eval_uspace.model.text_model import TextCheckpoint
+        from lm_eval_uspace.model.text_model import HelperCheckpoint
 
         super().__init__(scoring)
         device = choose_device(scoring.model_args.get("device"))
@@ -195,7 +196,7 @@ class SampledMethod(ScoringMethod):
         model_name = getattr(self.options, f"{self.text_model_kind}_model")
         dtype = getattr(self.options, f"{self.text_model_kind}_dtype")
         # This describes the text model, and loads no weights. `option` is for error messages.
-        self.checkpoint = TextCheckpoint(
+        self.checkpoint = HelperCheckpoint(
             model_name, option=f"--{self.text_model_kind}_model", dtype=dtype, device=device
         )
 

@@ -195,9 +195,9 @@ class SemanticEntropy(SampledMethod):
 
     def _load_nli_model(self, device: str) -> Entails:
         # Imported here because it loads torch, which a report does not need.
-        from lm_eval_uspace.model.text_model import Entailment
+        from lm_eval_uspace.model.text_model import EntailmentModel
 
-        return Entailment(replace(self.checkpoint, device=device))
+        return EntailmentModel(replace(self.checkpoint, device=device))
 
     def _score_by_entailment(
         self, entails: Entails, trace_refs: Sequence[TraceRef]

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification
 from transformers.utils import ModelOutput
 
-from lm_eval_uspace.model.text_model import TextCheckpoint, TextModel
+from lm_eval_uspace.model.text_model import HelperCheckpoint, HelperModel
 
 POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 """The supported ways to pool token states into one vector, by their names in config files.
@@ -36,19 +36,19 @@ class Similarity:
     model's inputs were cut.
     """
 
-    def __init__(self, checkpoint: TextCheckpoint) -> None:
+    def __init__(self, checkpoint: HelperCheckpoint) -> None:
         architectures = checkpoint.config.architectures or []
         self.is_cross_encoder = any("SequenceClassification" in name for name in architectures)
         if self.is_cross_encoder:
             if checkpoint.config.num_labels != 1:
                 raise checkpoint.error("gives several labels, not one similarity")
-            self.model = TextModel(checkpoint, AutoModelForSequenceClassification)
+            self.model = HelperModel(checkpoint, AutoModelForSequenceClassification)
         else:
             self.pooling = _read_pooling(checkpoint)
             # `json` reads one of the checkpoint's files, and gives None if there is no such file.
             config = checkpoint.json("sentence_bert_config.json") or {}
             self.lowercases = bool(config.get("do_lower_case"))
-            self.model = TextModel(checkpoint, AutoModel, config.get("max_seq_length"))
+            self.model = HelperModel(checkpoint, AutoModel, config.get("max_seq_length"))
 
     def __call__(self, texts: Sequence[str]) -> tuple[NDArray[np.float64], int]:
         """Return the symmetric matrix of all similarities, and how many inputs were cut short.
@@ -83,7 +83,7 @@ class Similarity:
         """Rate `texts[first[i]]` against `texts[second[i]]` for every i, and count the cuts."""
         if len(first) == 0:
             return np.zeros(0), 0
-        # `TextModel.read` runs the model in batches. Its second argument picks what to keep from
+        # `HelperModel.read` runs the model in batches. Its second argument picks what to keep from
         # a batch's output and attention mask.
         if self.is_cross_encoder:
             pairs = [(texts[i], texts[j]) for i, j in zip(first, second, strict=True)]
@@ -106,7 +106,7 @@ class Similarity:
         return (states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
 
-def _read_pooling(checkpoint: TextCheckpoint) -> str:
+def _read_pooling(checkpoint: HelperCheckpoint) -> str:
     """Return how an embedding model pools, "mean" or "cls", from its sentence-transformers files.
 
     A model with any step that we would not reproduce is refused, since its similarities would be

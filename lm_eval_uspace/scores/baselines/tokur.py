@@ -11,7 +11,7 @@ from argparse import _ArgumentGroup
 from collections.abc import Sequence
 from functools import partial
 
-from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
+from lm_eval_uspace.scores.baselines.context import ScoringContext, parse_whole_number
 from lm_eval_uspace.scores.baselines.method import (
     MethodResult,
     ScoringMethod,
@@ -74,7 +74,7 @@ class Tokur(ScoringMethod):
         """Add the option for the number of passes, which must be at least 2."""
         group.add_argument(
             "--tokur_passes",
-            type=partial(whole_number, 2),
+            type=partial(parse_whole_number, 2),
             default=cls.passes,
             metavar="N",
             help="passes an item, the clean one included (default: %(default)s)",
@@ -111,8 +111,9 @@ class Tokur(ScoringMethod):
         from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
 
         prompts = [trace_ref.prompt_ids.tolist() for trace_ref in trace_refs]
-        # `reader` is the loaded model, ready for replays. The prompts' common start is read once.
-        forced_passes = ForcedPasses(self.scoring.recorder.reader, prompts)
+        # `forced_runner` is the loaded model, ready for replays. The prompts' common start is read
+        # once.
+        forced_passes = ForcedPasses(self.scoring.recorder.forced_runner, prompts)
         noisy_passes = NoisyPasses(forced_passes, sigma=SIGMA, rank=RANK)
 
         def score_trace(trace_ref: TraceRef) -> MethodResult:

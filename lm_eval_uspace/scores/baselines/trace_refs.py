@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from lm_eval_uspace.data.draw import stream_seed
+from lm_eval_uspace.data.draw import random_stream_seed
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Ints32, Trace
@@ -63,7 +63,7 @@ class TraceRef:
 
         `purpose` is any text that keeps different draws apart, such as "fold" or "sample-3".
         """
-        return stream_seed(self.cell.seed, self.cell.task, self.item.id, purpose)
+        return random_stream_seed(self.cell.seed, self.cell.task, self.item.id, purpose)
 
 
 def choose_traces(cell: Cell, limit: int | None) -> list[TraceRef]:
@@ -73,7 +73,7 @@ def choose_traces(cell: Cell, limit: int | None) -> list[TraceRef]:
     order of their ids' hashes. So the first ones are as good as a random sample, whatever the order
     of the questions or of their generation.
     """
-    finished_traces = (trace for trace in cell.traces() if not trace.fault)
+    finished_traces = (trace for trace in cell.traces() if not trace.failure_status)
     return [TraceRef.from_trace(cell, trace) for trace in islice(finished_traces, limit)]
 
 

@@ -133,7 +133,7 @@ def _takes_replay(formula: UserFormula, run: RunFolder) -> bool:
     return bool(formula.rich_needs and run.settings.weights)
 
 
-def formulas_for(cells: Iterable[Cell]) -> dict[str, UserFormula]:
+def user_formulas_for_cell(cells: Iterable[Cell]) -> dict[str, UserFormula]:
     """Return the registered formulas, and those that `uspace score` has added to these cells.
 
     An added formula is loaded again from its file. If that is gone or has changed, it is left out
@@ -171,7 +171,7 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
     added_names = {stored.method for stored in stored_scores(cell)}
     definitions = []
     stored_by_name = {}
-    for name, formula in formulas_for([cell]).items():
+    for name, formula in user_formulas_for_cell([cell]).items():
         takes_replay = _takes_replay(formula, cell.run)
         if takes_replay or name in added_names:
             # What the score takes for each item, which is stored for the report.

@@ -23,7 +23,7 @@ from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, split_by_cell, 
 from lm_eval_uspace.scores.single_pass import think_entropy
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.settings import BasisSettings
-from lm_eval_uspace.store.stored_scores import STUDIES
+from lm_eval_uspace.store.stored_scores import STUDIES_FOLDER
 from lm_eval_uspace.store.trace import cone_norm
 from lm_eval_uspace.utils.files import Json
 
@@ -37,7 +37,7 @@ class LayerStudy(ScoringMethod):
     """The method that computes A-cone and U-Lens at each of the chosen blocks."""
 
     name = "layers"
-    root = STUDIES
+    root = STUDIES_FOLDER
     passes = 1
 
     def __init__(self, scoring: ScoringContext) -> None:
@@ -92,7 +92,7 @@ class LayerStudy(ScoringMethod):
         bases = self._bases()
         for cell_refs in split_by_cell(trace_refs):
             prompts = [trace_ref.prompt_ids.tolist() for trace_ref in cell_refs]
-            passes = ForcedPasses(self.recorder.reader, prompts)
+            passes = ForcedPasses(self.recorder.forced_runner, prompts)
             for start in range(0, len(cell_refs), GROUP_SIZE):
                 yield from self._replay_group(passes, cell_refs[start : start + GROUP_SIZE], bases)
 
@@ -134,7 +134,7 @@ class LayerStudy(ScoringMethod):
             bases[run.block] = run.basis
         blocks_to_fit = [block for block in self.blocks if block not in bases]
         # The model is passed as a function, so that its weights load only if a fit is not cached.
-        fitted = basis_maker.at_blocks(blocks_to_fit, lambda: self.recorder.loaded.model)
+        fitted = basis_maker.bases_at_blocks(blocks_to_fit, lambda: self.recorder.loaded.model)
         for block in blocks_to_fit:
             bases[block] = fitted[block].matrix.numpy()
         return np.array([bases[block] for block in self.blocks])
@@ -157,7 +157,9 @@ class LayerStudy(ScoringMethod):
             # The model reads the batch a chunk of positions at a time. After each chunk, the states
             # of the sequences that end within it are copied out.
             for chunk in passes.chunks(batch):
-                chunk_width = chunk.wanted.shape[1]  # `wanted` is a mask [batch, positions].
+                chunk_width = chunk.output_mask.shape[
+                    1
+                ]  # `output_mask` is a mask [batch, positions].
                 columns = last_positions - chunk.start  # Counted from the chunk's first position.
                 ends_in_chunk = (columns >= 0) & (columns < chunk_width)
                 rows = ends_in_chunk.nonzero()[:, 0]

@@ -20,12 +20,12 @@ from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.scores.baselines.context import ScoringContext
 from lm_eval_uspace.scores.baselines.method import MethodResult, ScoringMethod, TraceResults
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, split_by_cell
-from lm_eval_uspace.scores.baselines.user_score import formulas_for
+from lm_eval_uspace.scores.baselines.user_score import user_formulas_for_cell
 from lm_eval_uspace.scores.registry import Score, all_scores
-from lm_eval_uspace.scores.replayed import rich_needs, score_all
+from lm_eval_uspace.scores.replayed import rich_needs, score_with_replay
 from lm_eval_uspace.sources.source import AnswerRequest
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.stored_scores import STUDIES, stored_scores
+from lm_eval_uspace.store.stored_scores import STUDIES_FOLDER, stored_scores
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -39,14 +39,14 @@ class PaddingStudy(ScoringMethod):
     """The method that replays each answer with several amounts of filler, and scores it."""
 
     name = "padding"
-    root = STUDIES
+    root = STUDIES_FOLDER
 
     def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
         self.recorder = scoring.recorder
         self.setup = scoring.setup
         self.multiples = sorted(set(self.options.multiples))
-        self.formulas = formulas_for(scoring.refs_by_cell)
+        self.formulas = user_formulas_for_cell(scoring.refs_by_cell)
         definitions = all_scores()
         for name, formula in self.formulas.items():
             definitions[name] = Score.from_user_formula(formula)
@@ -76,12 +76,12 @@ class PaddingStudy(ScoringMethod):
         so otherwise adding items to the run would start the study anew.
         """
         for cell in cells:
-            for stored in stored_scores(cell, STUDIES):
+            for stored in stored_scores(cell, STUDIES_FOLDER):
                 if stored.method == self.name:
                     return int(stored.settings["median"])
         lengths = []
         for cell in cells:
-            lengths += [len(trace.token_ids) for trace in cell.traces() if not trace.fault]
+            lengths += [len(trace.token_ids) for trace in cell.traces() if not trace.failure_status]
         return round(np.median(lengths))
 
     def value_names(self) -> list[str]:
@@ -150,11 +150,13 @@ class PaddingStudy(ScoringMethod):
 
         # `replay` leaves out a job that does not fit in memory.
         padded_traces = {}
-        for job in replay(self.recorder.reader, list(jobs)):
+        for job in replay(self.recorder.forced_runner, list(jobs)):
             trace_ref, multiple = jobs[job]
             request = AnswerRequest(trace_ref.item, trace_ref.cell.task, trace_ref.cell.seed)
             padded_traces[trace_ref, multiple] = self.recorder.trace(job, request)
-        all_values = score_all(self.recorder, list(padded_traces.values()), self.definitions)
+        all_values = score_with_replay(
+            self.recorder, list(padded_traces.values()), self.definitions
+        )
         padded_scores: dict[tuple[TraceRef, int], dict[str, float]] = dict(
             zip(padded_traces, all_values, strict=True)
         )
@@ -177,7 +179,7 @@ class PaddingStudy(ScoringMethod):
         sizes = {}
         for multiple in self.multiples:
             filler_size = multiple * self.median_by_task[trace_ref.cell.task]
-            if self.recorder.fits(trace_ref.length_with_prompt + filler_size):
+            if self.recorder.fits_context(trace_ref.length_with_prompt + filler_size):
                 sizes[multiple] = filler_size
         return sizes
 
@@ -187,7 +189,7 @@ class PaddingStudy(ScoringMethod):
         position = self._filler_position(trace)
         padded = tokens[:position] + self._cached_filler(filler_size) + tokens[position:]
 
-        job = self.recorder.finished_job(self.setup, trace.prompt_ids.tolist(), padded)
+        job = self.recorder.job_for_replay(self.setup, trace.prompt_ids.tolist(), padded)
         # Without thinking, the read-out is just before the stop token. If it is the very last
         # token, the trace has no stop token.
         job.lacks_stop_token = not trace.thinking and trace.readout == len(tokens) - 1

@@ -69,14 +69,14 @@ class ChatClient:
     Args:
         base_url: The server's address, such as `http://127.0.0.1:8000/v1`.
         model: The model's name on the server.
-        num_concurrent: How many requests `each` keeps in flight.
+        num_concurrent: How many requests `map_concurrently` keeps in flight.
         timeout: The seconds to wait for a completion. The default is long, since a thinking model
             can take an hour, and a retry would pay again.
         max_retries: How often the `openai` library repeats a request after a passing failure.
         extra_body: Further fields for every request. With `stream`, every answer is streamed.
 
     Attributes:
-        last_failure: The error text of the latest request that failed in `each`.
+        last_failure: The error text of the latest request that failed in `map_concurrently`.
     """
 
     def __init__(
@@ -208,7 +208,7 @@ class ChatClient:
         self._delivery = delivery  # This way of streaming worked, so later requests start with it.
         return read_event_stream(response.content)
 
-    def each(self, keys: Sequence[K], work: Callable[[K], T]) -> Iterator[tuple[K, T]]:
+    def map_concurrently(self, keys: Sequence[K], work: Callable[[K], T]) -> Iterator[tuple[K, T]]:
         """Call `work` on each key in parallel threads, and yield `(key, result)` as each finishes.
 
         A key whose work raises `BadCompletionError` is left out. Any other error, or too many
@@ -289,7 +289,7 @@ class ChatClient:
 
 
 def _worker(waiting: deque[K], work: Callable[[K], T], results: SimpleQueue) -> None:
-    """Run one thread of `ChatClient.each`: take keys from `waiting` until none is left."""
+    """Run one thread of `map_concurrently`: take keys from `waiting` until none is left."""
     while True:
         try:
             key = waiting.popleft()

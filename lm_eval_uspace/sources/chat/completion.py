@@ -24,7 +24,14 @@ from lm_eval_uspace.sources.chat.logprobs import (
     TOP,
     unpack,
 )
-from lm_eval_uspace.store.trace import UNKNOWN_ID, AnswerOrigin, Finish, Floats32, Ints32, Signal
+from lm_eval_uspace.store.trace import (
+    UNKNOWN_TOKEN_ID,
+    AnswerOrigin,
+    Finish,
+    Floats32,
+    Ints32,
+    Signal,
+)
 from lm_eval_uspace.utils.files import Json
 
 # The reasons why signals are missing.
@@ -163,7 +170,7 @@ class Completion:
         """
         if not self.packed_top_logprobs:
             return None, None
-        ids = np.full((count, TOP), UNKNOWN_ID, np.int32)
+        ids = np.full((count, TOP), UNKNOWN_TOKEN_ID, np.int32)
         logprobs = np.full((count, TOP), np.nan, np.float32)
         listed = unpack(self.packed_top_logprobs, np.float32)[:count]
         logprobs[: len(listed)] = listed

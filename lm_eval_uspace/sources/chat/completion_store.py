@@ -18,7 +18,7 @@ from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.files import Json, digest, locked
+from lm_eval_uspace.utils.files import Json, digest, file_lock
 from lm_eval_uspace.utils.redaction import hide_secrets
 
 # The kinds of artifact for the run's completions, and for any that another model wrote.
@@ -135,7 +135,7 @@ class CompletionStore:
     def _claim_authorship(self, completion: Completion) -> None:
         """Make the completion's author the run's, unless another job has set one meanwhile."""
         assert self._run
-        with self._run.latest_manifest() as manifest:
+        with self._run.locked_manifest() as manifest:
             self.author = manifest["server"].get("served_model", "")
             if self.author in ("", completion.model):
                 self.author = completion.author
@@ -156,7 +156,7 @@ class CompletionStore:
 
 def record_server_in_manifest(run: Run, fields: Json) -> None:
     """Add fields to the manifest's `server` section, and keep those that other jobs have added."""
-    with run.latest_manifest() as manifest:
+    with run.locked_manifest() as manifest:
         run.note({"server": manifest.get("server", {}) | fields})
 
 
@@ -173,7 +173,7 @@ def _lock_for(artifact: Artifact | None) -> AbstractContextManager[object]:
     """Return a file lock, so that only one job at a time sends the artifact's request."""
     if artifact is None:
         return nullcontext()
-    return locked(artifact.path.with_name(f".{artifact.path.stem}.lock"))
+    return file_lock(artifact.path.with_name(f".{artifact.path.stem}.lock"))
 
 
 def _request_key(body: Json) -> str:

@@ -23,7 +23,7 @@ from lm_eval_uspace.sources.chat.completion import (
 from lm_eval_uspace.sources.chat.consistency import OLLAMA_FINGERPRINT
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.traits import THINKING_SWITCHES, ServerTraits, merged_fields
-from lm_eval_uspace.store.request_settings import NEUTRAL
+from lm_eval_uspace.store.request_settings import NEUTRAL_SAMPLING_VALUES
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
@@ -176,7 +176,7 @@ class ServerProbe:
         Returns:
             The answer to the easy question under all of those fields.
         """
-        neutral = dict(NEUTRAL)
+        neutral = dict(NEUTRAL_SAMPLING_VALUES)
         if any(name.startswith(_OTHER_SAMPLERS) for name in self.server.extra_body):
             # `samplers` lists the sampling steps that llama.cpp runs. Ours lacks the user's.
             del neutral["samplers"]

@@ -18,14 +18,14 @@ import numpy as np
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.model.leaks import (
-    HARMONY,
-    OPENERS,
+    HARMONY_MARKER,
+    JOINED_MARKERS_AND_OPENERS,
+    OPENER_BY_MARKER,
     SPECIAL_TOKEN,
-    THINKING_TOKENS_TEXT,
     marker_of_any_thinking,
 )
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.store.trace import CATEGORIES, Floats32, Need, Signal, Trace
+from lm_eval_uspace.store.trace import DOUBT_KINDS, Floats32, Need, Signal, Trace
 
 NO_WEIGHTS = "that takes a replay on the model's weights"
 WHY_LENGTH_UNKNOWN = (
@@ -59,7 +59,7 @@ class CompletionReader:
 
     thinking: bool | None = None
     marker: str | None = None
-    verbatim: bool = False
+    keeps_whitespace: bool = False
     """Whether white space around an answer stays, as a built-in task's filters expect."""
 
     @classmethod
@@ -75,8 +75,8 @@ class CompletionReader:
 
         # The listed tokens may still have the markers, so rebuild the text from them. A special
         # token is kept only if it occurs in the content, in the user's marker or in
-        # `THINKING_TOKENS_TEXT`, a text of all known tokens that open or end thinking.
-        allowed = content + THINKING_TOKENS_TEXT + (self.marker or "")
+        # `JOINED_MARKERS_AND_OPENERS`, a text of all known tokens that open or end thinking.
+        allowed = content + JOINED_MARKERS_AND_OPENERS + (self.marker or "")
         from_tokens = "".join(
             piece
             for piece in completion.pieces or []
@@ -88,9 +88,9 @@ class CompletionReader:
         bare_opener = _BARE_HARMONY.match(content)
         if bare_opener:
             rest = content[bare_opener.end() :]
-            # `HARMONY` is that format's marker, and `OPENERS` gives the text that opens its
-            # thinking.
-            return OPENERS[HARMONY] + rest.replace("assistantfinal", HARMONY)
+            # `HARMONY_MARKER` is that format's marker, and `OPENER_BY_MARKER` gives the text that
+            # opens its thinking.
+            return OPENER_BY_MARKER[HARMONY_MARKER] + rest.replace("assistantfinal", HARMONY_MARKER)
         return content
 
     def _has_marker(self, text: str) -> bool:
@@ -180,12 +180,12 @@ class CompletionReader:
             readout=max(0, min(readout, count - 1)),
             text=text[: text_ends[count - 1]] if count else "",
             text_ends=text_ends[:count],
-            answer=answer if self.verbatim else answer.strip(),
+            answer=answer if self.keeps_whitespace else answer.strip(),
             logprob=_signal(completion.logprob, count),
             entropy=_signal(None, count),
             mean_logprob=_signal(None, count),
             top_logprob=_signal(completion.top_logprob, count),
-            coordinates=np.full((count, len(CATEGORIES)), np.nan, np.float32),
+            coordinates=np.full((count, len(DOUBT_KINDS)), np.nan, np.float32),
             state=np.zeros(0, np.float32),
             vocab_size=0,
             lacks=lacks,

@@ -18,7 +18,7 @@ from lm_eval_uspace.sources.chat.replay_check import ReplayChecker
 from lm_eval_uspace.sources.chat.replay_jobs import ReplayJobBuilder
 from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.sources.source import AnswerRequest, Answers
+from lm_eval_uspace.sources.source import AnswerRequest, RequestTraces
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Trace
 
@@ -26,7 +26,7 @@ from lm_eval_uspace.store.trace import Trace
 # mismatch shows early.
 FIRST_GROUP_SIZE = 8
 GROUP_SIZE = 256
-UNCONFIRMED = (
+WHY_PROMPT_UNCONFIRMED = (
     "the hidden state depends on the prompt's template, and neither the prompt's ids nor equal "
     "log-probabilities confirm the replay's. If you know it to be the same, add "
     "trust_template=True to --model_args"
@@ -57,7 +57,7 @@ class Replayer:
         self.job_builder = ReplayJobBuilder(recorder, self.prompt_encoder, reader)
         self._checker = ReplayChecker(self.prompt_encoder)
 
-    def traces(self, answers: Iterable[tuple[AnswerRequest, ItemCompletion]]) -> Answers:
+    def traces(self, answers: Iterable[tuple[AnswerRequest, ItemCompletion]]) -> RequestTraces:
         """Yield each request with its replayed trace. One that exceeds the memory is left out."""
         remaining = iter(answers)
         group = list(islice(remaining, FIRST_GROUP_SIZE))
@@ -65,7 +65,7 @@ class Replayer:
             yield from self._replay_group(group)
             group = list(islice(remaining, GROUP_SIZE))
 
-    def _replay_group(self, group: list[tuple[AnswerRequest, ItemCompletion]]) -> Answers:
+    def _replay_group(self, group: list[tuple[AnswerRequest, ItemCompletion]]) -> RequestTraces:
         """Replay some answers, check them together, and then yield their traces."""
         for request, answer in group:
             if answer.completion.is_void:  # There is nothing to replay.
@@ -106,14 +106,14 @@ class Replayer:
             origin=completion.origin,
             top_entropy=top_entropy,
         )
-        # `is_raw` means that a built-in task wrote the prompt's whole text, so we apply no template
-        # that could be wrong.
-        has_prompt_text = self.prompt_encoder.is_raw and not answer.messages
+        # `has_ready_made_prompts` means that a built-in task wrote the prompt's whole text, so we
+        # apply no template that could be wrong.
+        has_prompt_text = self.prompt_encoder.has_ready_made_prompts and not answer.messages
         # If the source gave the prompt's ids, the job's builder has checked them.
         is_prompt_confirmed = bool(completion.prompt_ids) or has_prompt_text or logprobs_match
         if is_prompt_confirmed or self.trust_template:
             return trace
         unknown = np.full_like(trace.coordinates, np.nan)
         return replace(
-            trace, coordinates=unknown, lacks={"coordinates": UNCONFIRMED, **trace.lacks}
+            trace, coordinates=unknown, lacks={"coordinates": WHY_PROMPT_UNCONFIRMED, **trace.lacks}
         )

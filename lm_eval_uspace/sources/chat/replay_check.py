@@ -96,7 +96,7 @@ class ReplayChecker:
 
     def _describe_length_mismatch(self, answers: dict[Job, ItemCompletion]) -> str:
         """Return an example sentence if most prompts' lengths differ from the server's, or ""."""
-        slack = DATE_TOKENS if self.prompt_encoder.chat.is_dated else 0
+        slack = DATE_TOKENS if self.prompt_encoder.chat.writes_date else 0
         mismatches = []
         for job, answer in answers.items():
             server_length = answer.completion.prompt_length

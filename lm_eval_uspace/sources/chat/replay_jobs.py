@@ -62,7 +62,7 @@ class ReplayJobBuilder:
             )
         prompt = self._prompt_ids(answer)
         tokens = self._generated_ids(answer)
-        if not self.recorder.fits(len(prompt) + len(tokens)):
+        if not self.recorder.fits_context(len(prompt) + len(tokens)):
             raise UspaceError(
                 f"{answer.where} has {len(prompt) + len(tokens):,} tokens, which pass the context "
                 f"of {model}. If the server had a longer one, set max_length."
@@ -84,9 +84,9 @@ class ReplayJobBuilder:
         if source_ids is None or list(source_ids) == replay_ids:
             return replay_ids
         source_text = self.rules.decode(self._validated_ids(source_ids, answer))
-        # Some templates write today's date (`is_dated`). We write a fixed one, so the ids must
+        # Some templates write today's date (`writes_date`). We write a fixed one, so the ids must
         # differ. The source's ids are then used, provided that they hold the item's question.
-        if self.prompt_encoder.chat.is_dated and answer.item.question.strip() in source_text:
+        if self.prompt_encoder.chat.writes_date and answer.item.question.strip() in source_text:
             return list(source_ids)
         start = _first_difference(source_ids, replay_ids)
         source_part = self.rules.decode(source_ids[start : start + _SHOWN_TOKENS])
@@ -116,7 +116,7 @@ class ReplayJobBuilder:
         else:
             tokens = self._encode(self._generated_text(answer))
             # A built-in task's answer may have ended at a stop string, and so have no stop token.
-            omits_stop_token = not self.prompt_encoder.is_raw
+            omits_stop_token = not self.prompt_encoder.has_ready_made_prompts
 
         ends_with_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
         if completion.finish == "stop" and omits_stop_token and not ends_with_stop_token:

@@ -11,7 +11,7 @@ from lm_eval_uspace.sources.chat.replay import Replayer
 from lm_eval_uspace.sources.chat.source import CompletionSource, RequestCompletions
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePolicy
+from lm_eval_uspace.sources.source import AnswerRequest, RequestTraces, ReusePolicy
 from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Setup
@@ -43,10 +43,10 @@ class ReplayedSource(WeightsSource):
 
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
-    ) -> Answers:
+    ) -> RequestTraces:
         """Yield each request with the replayed trace of the back end's completion."""
 
-        def replay(completions: RequestCompletions) -> Answers:
+        def replay(completions: RequestCompletions) -> RequestTraces:
             return self.replayer(setup).traces(completions)
 
         return self.backend.answer_from_completions(replay, setup, requests, monitor)

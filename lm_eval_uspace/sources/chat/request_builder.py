@@ -67,8 +67,9 @@ class RequestBuilder:
 
         Stop strings are not sent, since a server would also stop at one within the thinking.
         """
-        # `request.stream` is a number made from the run's seed and the item, so it is repeatable.
-        extra = self.common_fields | {"seed": request.stream % _SEED_LIMIT}
+        # `request.sampling_seed` is a number made from the run's seed and the item, so it is
+        # repeatable.
+        extra = self.common_fields | {"seed": request.sampling_seed % _SEED_LIMIT}
         if self.requests_token_ids:
             extra["return_token_ids"] = True
         if _ends_with_answer_start(setup, request):
@@ -150,7 +151,7 @@ class RequestBuilder:
                 return "thinks_first"
             return logprobs.get(word, f"{word.lower()}_not_in_top")
 
-        results = dict(self.server.each(range(len(questions)), ask))
+        results = dict(self.server.map_concurrently(range(len(questions)), ask))
         return [results.get(index) for index in range(len(questions))]
 
     def short_replies(
@@ -169,7 +170,7 @@ class RequestBuilder:
                 return ""
             return drop_cut_word(CompletionReader().split(completion).answer, is_cut=is_cut)
 
-        results = dict(self.server.each(range(len(conversations)), ask))
+        results = dict(self.server.map_concurrently(range(len(conversations)), ask))
         return [results.get(index) for index in range(len(conversations))]
 
     @cached_property

@@ -59,8 +59,9 @@ def _one_completion_of_each_job(cell: Cell) -> Iterator[Completion]:
     one model. The manifest would not do: if shards' folders are copied together, only one of their
     manifests is left.
     """
-    # `plans` gives one list of item ids for each command or shard that added to the cell.
-    for item_ids in cell.plans():
+    # `planned_ids_by_job` gives one list of item ids for each command or shard that added to the
+    # cell.
+    for item_ids in cell.planned_ids_by_job():
         for item_id in item_ids:
             completion = stored_completion(cell, item_id)
             if completion and completion.model:

@@ -12,7 +12,7 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.monitor import GenerationMonitor
-from lm_eval_uspace.sources.source import AnswerRequest, Answers, Source
+from lm_eval_uspace.sources.source import AnswerRequest, RequestTraces, Source
 from lm_eval_uspace.store.backends import CompletionSettings
 from lm_eval_uspace.store.request_settings import RequestSettings
 from lm_eval_uspace.store.settings import Setup
@@ -37,7 +37,7 @@ class ItemCompletion:
 
 RequestCompletions = Iterable[tuple[AnswerRequest, ItemCompletion]]
 """Requests with their completions, in the order in which those arrive."""
-TraceMaker = Callable[[RequestCompletions], Answers]
+TraceMaker = Callable[[RequestCompletions], RequestTraces]
 """A function that turns completions into traces, by reading them or by replaying them."""
 
 
@@ -55,7 +55,7 @@ class CompletionSource(Source):
         setup: Setup,
         requests: Sequence[AnswerRequest],
         monitor: GenerationMonitor,
-    ) -> Answers:
+    ) -> RequestTraces:
         """Get each request's completion, pass them all to `make_traces`, and yield its results.
 
         `answer` passes a function that only reads the completions. A `ReplayedSource` passes one
@@ -64,11 +64,11 @@ class CompletionSource(Source):
 
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
-    ) -> Answers:
+    ) -> RequestTraces:
         """Yield each request with a trace of what its completion holds."""
         reader = self.reader_for(setup)
 
-        def read(completions: RequestCompletions) -> Answers:
+        def read(completions: RequestCompletions) -> RequestTraces:
             for request, answer in completions:
                 trace = reader.trace(
                     answer.completion, request.task, request.seed, answer.item, answer.stops
@@ -80,6 +80,6 @@ class CompletionSource(Source):
     def reader_for(self, setup: Setup) -> CompletionReader:
         """Return the reader for this setup's answers."""
         # Only our own tasks have the `form` "user". A built-in task's filters expect the answer
-        # `verbatim`, with its surrounding white space.
+        # `keeps_whitespace`, with its surrounding white space.
         is_builtin_task = setup.form != "user"
-        return replace(self.reader, verbatim=is_builtin_task)
+        return replace(self.reader, keeps_whitespace=is_builtin_task)

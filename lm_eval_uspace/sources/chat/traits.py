@@ -130,8 +130,8 @@ def find_usable_run(root: Path | None, engine: ServerSettings) -> Run | None:
         if not isinstance(stored, ServerSettings):
             continue
         # `diff` lists the options that differ. `trust_template` concerns only the replay, so it is
-        # made equal first. A trace has a `fault` if it holds no answer to grade.
+        # made equal first. A trace has a `failure_status` if it holds no answer to grade.
         is_asked_alike = not diff(engine, stored.with_changes(trust_template=engine.trust_template))
-        if is_asked_alike and any(not trace.fault for trace in run.traces()):
+        if is_asked_alike and any(not trace.failure_status for trace in run.traces()):
             return run
     return None

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
 from lm_eval_uspace.sources.files.system_messages import (
     SYSTEM_KEY,
-    Frame,
+    PassageFrame,
     SystemMessageUse,
     instruction_around,
 )
@@ -192,7 +192,7 @@ class _RequestSorter:
         # The hashes of the system messages that are a run's instruction.
         self._instructions = {digest(system) for system in stored_systems}
         # The frame of the messages that hold passages, by file. None is for all files together.
-        self._frames: dict[Path | None, Frame] = {}
+        self._frames: dict[Path | None, PassageFrame] = {}
 
         counts = system_usage[None].counts
         if any_system is not None and len(counts) == 1:
@@ -214,7 +214,7 @@ class _RequestSorter:
         for name in stored_systems:
             # A run with passages stores its frame's name as its `system` setting. This is None for
             # any other run, or if the message does not have that frame.
-            frame = Frame.from_name(name, message)
+            frame = PassageFrame.from_name(name, message)
             if not frame:
                 continue
             # Only a handful of items would share a passage. A frame without any text fits every
@@ -230,7 +230,7 @@ class _RequestSorter:
 
         It is the beginning and the end that those messages have in common.
         """
-        shared_texts: dict[Path | None, Frame] = {}
+        shared_texts: dict[Path | None, PassageFrame] = {}
         # It takes two different messages to show where the passage lies. A file without two gets no
         # frame of its own, and uses that of all files, whose key is None.
         files_with_frame: set[Path | None] = {None}
@@ -240,7 +240,7 @@ class _RequestSorter:
                 continue
             # The first message shares all of its text with itself, as both beginning and end. Each
             # further message shortens the two.
-            whole_message = Frame(before=message, after=message)
+            whole_message = PassageFrame(before=message, after=message)
             for file in (request.file, None):
                 shared_texts[file] = shared_texts.get(file, whole_message).shared_with(message)
                 if shared_texts[file] != whole_message:  # An earlier message was different.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lm_eval_uspace.data.item import Item, ItemSet
-from lm_eval_uspace.data.passages import WITHOUT_PASSAGE
+from lm_eval_uspace.data.passages import NO_PASSAGE_SETTING
 from lm_eval_uspace.data.prompts import conversation_item
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.sources.chat.completion import Completion
@@ -17,7 +17,7 @@ from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.files.request_bodies import SavedRequest
 from lm_eval_uspace.sources.files.requests import request_settings_of
 from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
-from lm_eval_uspace.store.settings import COMPLETIONS
+from lm_eval_uspace.store.settings import COMPLETION_IMPORT
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.spool import Spool
@@ -110,7 +110,7 @@ class AnswerCollector:
         # `with_context_checked` detects a prompt that the server cut short, by comparing its token
         # count with the text that was sent. If the request was not saved, the question stands in
         # for it.
-        sent_messages = line.messages or [{"content": item.with_options}]
+        sent_messages = line.messages or [{"content": item.question_with_options}]
 
         for sample, choice in enumerate(line.choices):
             completion = choice.with_context_checked(sent_messages) if choice else _FAILED
@@ -137,7 +137,7 @@ class AnswerCollector:
         key = (model, seed, sample)
         if key not in self._groups:
             self._groups[key] = SavedAnswers(
-                COMPLETIONS, model, self._task, seed, sample=sample, file=self.file
+                COMPLETION_IMPORT, model, self._task, seed, sample=sample, file=self.file
             )
         self._groups[key].is_batch |= line.is_batch
         return self._groups[key]
@@ -150,7 +150,7 @@ class AnswerCollector:
         # A service's log has ids of its own, so the item is found by its prompt. A batch's ids were
         # chosen by the user, so an unknown one is a mistake, which `task.item` reports.
         if item_id not in task.by_id and not line.is_batch:
-            asked_item = task.asked_by(messages)
+            asked_item = task.find_by_messages(messages)
             if asked_item:
                 return asked_item
         prompt = messages[-1]["content"]
@@ -158,11 +158,11 @@ class AnswerCollector:
         has_answer = any(choice and not choice.is_void for choice in line.choices)
         _check_match(item, prompt, task, line.where, has_answer=has_answer)
         # An item's `background` is its passage and its earlier messages.
-        if line.messages and item.background and not item.is_shown_in(line.messages):
+        if line.messages and item.background and not item.is_contained_in(line.messages):
             raise UspaceError(
                 f"{line.where} was sent without the passage or the earlier messages of item "
                 f"{item.id} of {task.name}, so it answers another question. If no request had the "
-                f"passage, put {WITHOUT_PASSAGE}. Nothing was imported."
+                f"passage, put {NO_PASSAGE_SETTING}. Nothing was imported."
             )
         return item
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lm_eval_uspace.sources.files.batches import shared_values
-from lm_eval_uspace.sources.files.saved import IMPORTED, SavedAnswers, answer_key
+from lm_eval_uspace.sources.files.saved import IMPORT_RECORD_KIND, SavedAnswers, answer_key
 from lm_eval_uspace.sources.files.system_messages import SYSTEM_KEY
 from lm_eval_uspace.store.request_settings import MAX_REQUEST_VALUES, RequestSettings
 from lm_eval_uspace.store.run import Run, runs_in
@@ -47,7 +47,7 @@ def continued_run(root: Path, settings: RunSettings, groups: Sequence[SavedAnswe
     return None
 
 
-def mixed_settings(run: Run) -> list[str]:
+def keys_with_mixed_values(run: Run) -> list[str]:
     """Return the keys of the settings that have a few different values among a run's requests.
 
     Release 0.3 put such requests into one run. A setting with more than `MAX_REQUEST_VALUES` values
@@ -95,7 +95,9 @@ def _has_some_of(run: Run, groups: Sequence[SavedAnswers]) -> bool:
         for spooled in group.answers:
             n_answers += 1
             # This record can be read only if the very same answer was imported into the cell.
-            record = cell.artifact(IMPORTED, spooled.item_id, answer_key(group.read(spooled)))
+            record = cell.artifact(
+                IMPORT_RECORD_KIND, spooled.item_id, answer_key(group.read(spooled))
+            )
             if record.read():
                 n_imported_before += 1
                 continue

@@ -12,7 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
-from lm_eval_uspace.data.logs import log_files, refuse_other_logs
+from lm_eval_uspace.data.logs import find_log_files, refuse_unsupported_log
 from lm_eval_uspace.data.tables.streaming import table_format
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.data.user_files import read_records
@@ -72,7 +72,7 @@ def find_answers(
     for path in paths:
         if not path.exists():
             raise UspaceError(f"There is no {path}. Name a file of generations, or their folder.")
-        logs = log_files(path)
+        logs = find_log_files(path)
         if logs:
             for group in read_samples(logs, options.seed, spool, grade_repeats):
                 if options.task is None or group.task.name == options.task:
@@ -140,7 +140,7 @@ def _file_kind(file: Path) -> _FileKind:
     _, record = next(read_records(file), ("", None))
     if record is None:
         return "empty"
-    refuse_other_logs(file, record, SUPPORTED_FORMATS_HINT)
+    refuse_unsupported_log(file, record, SUPPORTED_FORMATS_HINT)
     if is_batch_input(record):
         return "batch input"
     if "gen_ids" in record:  # The generated token ids, as the U-Space authors' code names them.

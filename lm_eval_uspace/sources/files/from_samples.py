@@ -18,7 +18,7 @@ from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
-from lm_eval_uspace.store.settings import SAMPLES
+from lm_eval_uspace.store.settings import LM_EVAL_LOG_IMPORT
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.spool import Spool
@@ -68,7 +68,7 @@ def _sample_groups(
     task = TaskItems(log.task, (), _item_set(log))
     groups = [
         SavedAnswers(
-            kind=SAMPLES,
+            kind=LM_EVAL_LOG_IMPORT,
             model=log.model,
             task=task,
             seed=seed,
@@ -100,9 +100,9 @@ def _item_set(log: SampleLog) -> ItemSet:
         ids_sha256=ids_sha256(log.items),
         content_sha256=_list_digest([item.id, item.prompt, item.gold] for item in items),
         is_paper=False,
-        # A log with only some of the task's items records `log.setup`, a hash of the evaluation's
-        # settings. A report joins the logs that have the same hash.
-        part_of=log.setup if len(log.items) < task_size else "",
+        # A log with only some of the task's items records `log.setup_hash`, a hash of the
+        # evaluation's settings. A report joins the logs that have the same hash.
+        part_of=log.setup_hash if len(log.items) < task_size else "",
     )
 
 

@@ -20,14 +20,14 @@ from dataclasses import replace
 
 from lm_eval_uspace.data.tables.reading import MissingColumnError
 from lm_eval_uspace.data.tables.streaming import stream_rows
-from lm_eval_uspace.data.tables.table import BLANKS, ColumnSpec, Row, Value
+from lm_eval_uspace.data.tables.table import BLANK_SPELLINGS, ColumnSpec, Row, Value
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.logprobs import TOP
 from lm_eval_uspace.sources.chat.parsing import read_choices
 from lm_eval_uspace.sources.files.collector import AnswerCollector, SavedLine
 from lm_eval_uspace.sources.files.ratings import RatingReader
 from lm_eval_uspace.sources.files.saved import SUPPORTED_FORMATS_HINT, SavedAnswers
-from lm_eval_uspace.store.settings import TEXTS
+from lm_eval_uspace.store.settings import TEXT_IMPORT
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
@@ -37,7 +37,7 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("log probs", "log-probs", "log_probs"), "logprobs"),
 }
 """Maps other spellings to our column names. A misspelt optional column would just be ignored."""
-_COLUMNS = ColumnSpec(required=[("id",), ("response",)], our_name_for=_OTHER_SPELLINGS)
+_COLUMNS = ColumnSpec(required=[("id",), ("response",)], our_name_by_file_name=_OTHER_SPELLINGS)
 # What stands between and around the numbers of a list that Python, NumPy, JSON or R has written
 # into a cell, as in "[np.float64(-0.1), -0.2]" and "c(-0.1, -0.2)". Spaces, `;` and `|` separate
 # numbers too, and quotes around them are dropped.
@@ -68,8 +68,8 @@ def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list
         ) from error
     if counts_tokens:
         return collector.groups
-    # No row has a number of tokens. The kind `TEXTS` has lengths measured in characters.
-    return [replace(group, kind=TEXTS) for group in collector.groups]
+    # No row has a number of tokens. The kind `TEXT_IMPORT` has lengths measured in characters.
+    return [replace(group, kind=TEXT_IMPORT) for group in collector.groups]
 
 
 def _saved_line(row: Row, where: str, ratings: RatingReader) -> SavedLine:
@@ -137,8 +137,8 @@ def _with_table_reasons(completion: Completion) -> Completion:
 def _logprobs(cell: Value) -> list[float]:
     """Return the numbers in a list, or in a text that spells one. A missing one is NaN."""
     if isinstance(cell, str):
-        # `BLANKS` are the words for a missing value, such as "", "na" and "null".
-        if cell.strip().lower() in BLANKS:
+        # `BLANK_SPELLINGS` are the words for a missing value, such as "", "na" and "null".
+        if cell.strip().lower() in BLANK_SPELLINGS:
             return []
         cell = [word for word in _LIST_PUNCTUATION.split(cell) if word]
     advice = "Give a list such as [-0.1, -0.25], with the log-probability of each generated token"
@@ -149,7 +149,7 @@ def _logprobs(cell: Value) -> list[float]:
     for entry in cell:
         text = str(entry).replace("\N{MINUS SIGN}", "-")
         try:
-            logprob = math.nan if text.lower() in BLANKS else float(text)
+            logprob = math.nan if text.lower() in BLANK_SPELLINGS else float(text)
         except ValueError:
             raise ValueError(f"{entry!r:.60} in `logprobs` is no number. {advice}") from None
         if logprob > _MOST_ROUNDING:
@@ -169,7 +169,7 @@ def _text(values: dict[str, Value], column: str) -> str:
 def _optional_text(values: dict[str, Value], column: str) -> str:
     """Return a row's text in a column, or "" if that is a word for a missing value, such as NA."""
     text = _text(values, column).strip()
-    return "" if text.lower() in BLANKS else text
+    return "" if text.lower() in BLANK_SPELLINGS else text
 
 
 def _whole_number(values: dict[str, Value], column: str) -> int | None:

@@ -14,12 +14,12 @@ from pathlib import Path
 
 from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.data.user_files import Records, read_records
+from lm_eval_uspace.data.user_files import LocatedRecords, read_records
 from lm_eval_uspace.model.sampling import SAMPLING_KEYS
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
-from lm_eval_uspace.store.settings import TRACES
+from lm_eval_uspace.store.settings import TRACE_IMPORT
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.spool import Spool
@@ -33,7 +33,7 @@ _TASKS = {benchmark.key: f"uspace_{name}" for name, benchmark in PAPER_BENCHMARK
 
 def read_traces(
     path: Path,
-    lines: Records,
+    lines: LocatedRecords,
     only: str | None,
     load_task: Callable[[str], TaskItems],
     spool: Spool,
@@ -61,7 +61,7 @@ def read_traces(
         )
     meta = _read_meta(path.with_name(f"{name['stem']}.meta.json"))
     saved = SavedAnswers(
-        kind=TRACES,
+        kind=TRACE_IMPORT,
         model=meta["hf"],
         task=load_task(task),
         seed=int(name["seed"]),

@@ -8,7 +8,7 @@ tells a repeated import of the same answer from an import of a different one.
 from collections.abc import Callable
 
 from lm_eval_uspace.sources.chat.source import ItemCompletion
-from lm_eval_uspace.sources.files.saved import IMPORTED, SavedAnswers, answer_key
+from lm_eval_uspace.sources.files.saved import IMPORT_RECORD_KIND, SavedAnswers, answer_key
 from lm_eval_uspace.sources.source import AnswerRequest, ReusePolicy
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
@@ -102,4 +102,4 @@ class ImportRecords(ReusePolicy):
 
 def _import_record(cell: Cell, answer: ItemCompletion) -> Artifact:
     """Return the artifact which says that the cell's trace was made from this saved answer."""
-    return cell.artifact(IMPORTED, answer.item.id, answer_key(answer))
+    return cell.artifact(IMPORT_RECORD_KIND, answer.item.id, answer_key(answer))

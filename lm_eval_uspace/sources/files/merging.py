@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, replace
 
 from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
-from lm_eval_uspace.store.settings import COMPLETIONS, TEXTS
+from lm_eval_uspace.store.settings import COMPLETION_IMPORT, TEXT_IMPORT
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import digest
 from lm_eval_uspace.utils.grouping import group_by
@@ -64,7 +64,7 @@ def _run_key(group: SavedAnswers) -> str:
 def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
     """Return whether some failed or blocked requests may have been sent along with a group's."""
     # Only saved replies and tables, which are these two kinds, can hold failed requests.
-    if group.kind not in (COMPLETIONS, TEXTS) or without_model.seed != group.seed:
+    if group.kind not in (COMPLETION_IMPORT, TEXT_IMPORT) or without_model.seed != group.seed:
         return False
     if without_model.request is None or group.request is None:
         return True

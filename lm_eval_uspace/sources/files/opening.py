@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from lm_eval_uspace.model.options import NO_STEERING, ModelOptions
+from lm_eval_uspace.model.options import CANNOT_STEER_MESSAGE, ModelOptions
 from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.sources.files.source import CANNOT_FORCE, FileSource
-from lm_eval_uspace.store.settings import TRACES
+from lm_eval_uspace.store.settings import TRACE_IMPORT
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 
@@ -28,7 +28,7 @@ def open_files(saved: SavedAnswers, model_args: Json, recorders: dict[str, Any])
     if "think_budget" in model_args:
         raise UspaceError(CANNOT_FORCE)
     if "steer" in model_args:
-        raise UspaceError(NO_STEERING)
+        raise UspaceError(CANNOT_STEER_MESSAGE)
     if "replay" in model_args:
         raise UspaceError("replay= is for a server. Name the weights with pretrained=.")
     other_args = dict(model_args)
@@ -37,7 +37,7 @@ def open_files(saved: SavedAnswers, model_args: Json, recorders: dict[str, Any])
     source = FileSource(saved, ModelOptions(**thinking_args), trust_template=trust_template)
 
     # The authors' trace files hold only token ids, and name their weights themselves.
-    if "pretrained" not in model_args and saved.kind != TRACES:
+    if "pretrained" not in model_args and saved.kind != TRACE_IMPORT:
         refuse_unknown_keys(other_args, (*_THINKING_ARGS, "pretrained", "run_dir"), "--model_args")
         return source
     from lm_eval_uspace.sources.files.with_weights import ReplayedFiles, shared_recorder

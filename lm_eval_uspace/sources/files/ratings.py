@@ -1,6 +1,6 @@
 """Read the ratings in a service's log, such as thumbs up and down, for `uspace import --rating`."""
 
-from lm_eval_uspace.data.tables.table import BLANKS, as_truth
+from lm_eval_uspace.data.tables.table import BLANK_SPELLINGS, parse_boolean
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
@@ -32,11 +32,12 @@ class RatingReader:
         word = str(rating).strip().lower().removesuffix(".0")
         if word.startswith("thumb"):
             word = word.removeprefix("thumb").lstrip("s_- ")
-        # `BLANKS` are the words for a missing value, such as "" and "none", which None has become.
-        if word in BLANKS:
+        # `BLANK_SPELLINGS` are the words for a missing value, such as "" and "none", which None has
+        # become.
+        if word in BLANK_SPELLINGS:
             return None
-        # `as_truth` reads words such as true, no, 1 and 0, and gives None for any other.
-        label = _LABEL_BY_WORD.get(word, as_truth(word))
+        # `parse_boolean` reads words such as true, no, 1 and 0, and gives None for any other.
+        label = _LABEL_BY_WORD.get(word, parse_boolean(word))
         if label is None:
             raise UspaceError(
                 f"{where}: the rating {rating!r:.80} is neither good nor bad. Write up or down, "

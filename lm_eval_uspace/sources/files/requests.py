@@ -7,8 +7,12 @@ was really sent.
 from collections.abc import Iterable
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.prompts import wording_as_sent
-from lm_eval_uspace.store.request_settings import RequestSettings, distinct_values, outside
+from lm_eval_uspace.data.prompts import infer_wording
+from lm_eval_uspace.store.request_settings import (
+    RequestSettings,
+    distinct_values,
+    request_mismatches,
+)
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -20,7 +24,7 @@ def request_settings_of(item: Item, request: Json, own_wording: str) -> RequestS
     The wording is the prompt with `{question}` in place of the question. `own_wording` is the
     task's custom wording, or "" if it uses the default.
     """
-    wording = wording_as_sent(item, request["messages"][-1]["content"], own_wording)
+    wording = infer_wording(item, request["messages"][-1]["content"], own_wording)
     # The kind is stored with the wording, since each kind of question has its own.
     return RequestSettings.from_body(request).with_changes(wording=[item.kind, wording])
 
@@ -35,9 +39,9 @@ def record_requests_in_manifest(run: Run, requests: Iterable[RequestSettings]) -
     earlier = run.manifest.get("requests", {})
     # Like `earlier`, this maps each setting to the list of its different values.
     new = distinct_values(requests)
-    # `outside` lists the settings whose new value is not among the earlier ones. Each conflict has
-    # the setting's `name`, and its two values as texts in `shown_values`.
-    conflicts = outside(_constant(earlier), _constant(new))
+    # `request_mismatches` lists the settings whose new value is not among the earlier ones. Each
+    # conflict has the setting's `name`, and its two values as texts in `shown_values`.
+    conflicts = request_mismatches(_constant(earlier), _constant(new))
     if conflicts:
         earlier_value, new_value = conflicts[0].shown_values
         raise UspaceError(

@@ -18,7 +18,7 @@ from lm_eval_uspace.store.request_settings import RequestSettings
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.spool import Spool, Spooled
 
-IMPORTED = "imported"
+IMPORT_RECORD_KIND = "imported"
 """The kind of artifact in which a cell records which saved answer each trace was made from."""
 SUPPORTED_FORMATS_HINT = (
     "`uspace import` reads replies of /v1/chat/completions, /v1/completions and /v1/responses, a "

@@ -15,14 +15,14 @@ from lm_eval_uspace.sources.files.import_records import ImportRecords
 from lm_eval_uspace.sources.files.requests import record_requests_in_manifest
 from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.sources.monitor import GenerationMonitor
-from lm_eval_uspace.sources.source import AnswerRequest, Answers
+from lm_eval_uspace.sources.source import AnswerRequest, RequestTraces
 from lm_eval_uspace.store.backends import ImportSettings
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import (
+    IMPORTS_WITHOUT_TOKENS,
+    LM_EVAL_LOG_IMPORT,
     NO_BASIS,
-    SAMPLES,
-    TEXT_ONLY,
-    TEXTS,
+    TEXT_IMPORT,
     GenerationSettings,
     ReadingSettings,
     RunSettings,
@@ -74,9 +74,9 @@ class FileSource(CompletionSource):
         generation = GenerationSettings(
             temperature=0, top_p=1, top_k=0, budgets={}, stop_strings=stops, stop_tokens=[]
         )
-        # In lm-eval's logs (`SAMPLES`), the task wrote the whole prompt. In other files, an item's
-        # prompt is one user turn of a chat.
-        return Setup(generation, form="task" if self.saved.kind == SAMPLES else "user")
+        # In lm-eval's logs (`LM_EVAL_LOG_IMPORT`), the task wrote the whole prompt. In other files,
+        # an item's prompt is one user turn of a chat.
+        return Setup(generation, form="task" if self.saved.kind == LM_EVAL_LOG_IMPORT else "user")
 
     def set_stop_strings(self, gen_kwargs: Json) -> dict[str, list[str]]:
         """Return the stop strings in `gen_kwargs`, and cut every answer at them from now on."""
@@ -107,7 +107,9 @@ class FileSource(CompletionSource):
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
         """Raise an error for any answer that cannot become a trace, before any is imported."""
-        if self.saved.kind in TEXT_ONLY:  # Their length is counted in characters, so it is known.
+        if (
+            self.saved.kind in IMPORTS_WITHOUT_TOKENS
+        ):  # Their length is counted in characters, so it is known.
             return
         for request in requests:
             answer = self.read_answer(setup, request)
@@ -130,7 +132,7 @@ class FileSource(CompletionSource):
         setup: Setup,
         requests: Sequence[AnswerRequest],
         monitor: GenerationMonitor,
-    ) -> Answers:
+    ) -> RequestTraces:
         """Yield a trace for each request that has a saved answer, and store its import record."""
         answers = (
             (request, self.read_answer(setup, request))
@@ -155,8 +157,8 @@ class FileSource(CompletionSource):
 
     def _count_characters(self, setup: Setup, answer: ItemCompletion) -> ItemCompletion:
         """Give a bare text its length in characters, since its tokens are unknown."""
-        # `TEXTS` is a table without token counts. A log's answers have such a length already.
-        if self.saved.kind != TEXTS:
+        # `TEXT_IMPORT` is a table without token counts. A log's answers have such a length already.
+        if self.saved.kind != TEXT_IMPORT:
             return answer
         completion = replace(answer.completion, length=len(answer.completion.content))
         return replace(answer, completion=completion)

@@ -26,7 +26,7 @@ _BOUNDARY = re.compile(r"\n|[.:!?] |[\u3002\uff1a]")
 _FRAME_NAME = re.compile(r"per question \((?P<before>\d+)\+(?P<after>\d+), \w+\)")
 
 
-class Frame(NamedTuple):
+class PassageFrame(NamedTuple):
     """The fixed text before and after the passage, in system messages that hold a passage.
 
     In "Use this: <passage> Be brief.", `before` is "Use this: " and `after` is "Be brief."
@@ -36,7 +36,7 @@ class Frame(NamedTuple):
     after: str
 
     @classmethod
-    def from_name(cls, name: str, message: str) -> "Frame | None":
+    def from_name(cls, name: str, message: str) -> "PassageFrame | None":
         """Recover a frame from its stored `name` and a message.
 
         The name gives the two lengths at which to cut the message, and a hash to check the result.
@@ -58,13 +58,15 @@ class Frame(NamedTuple):
         """
         return f"per question ({len(self.before)}+{len(self.after)}, {digest(self)[:6]})"
 
-    def shared_with(self, message: str) -> "Frame":
+    def shared_with(self, message: str) -> "PassageFrame":
         """Return the part of this frame that a further message has too."""
         prefix_length = common_prefix_length(self.before, message)
         suffix_length = common_prefix_length(self.after[::-1], message[::-1])
-        return Frame(self.before[:prefix_length], self.after[len(self.after) - suffix_length :])
+        return PassageFrame(
+            self.before[:prefix_length], self.after[len(self.after) - suffix_length :]
+        )
 
-    def in_whole_sentences(self) -> "Frame":
+    def in_whole_sentences(self) -> "PassageFrame":
         """Return the frame cut back to sentence boundaries.
 
         If all passages happen to begin with "The", the shared text is "Passage: The". The frame
@@ -72,7 +74,7 @@ class Frame(NamedTuple):
         """
         ends_before = [boundary.end() for boundary in _BOUNDARY.finditer(self.before)]
         first_after = _BOUNDARY.search(self.after)
-        return Frame(
+        return PassageFrame(
             before=self.before[: max(ends_before, default=0)],
             after=self.after[first_after.end() :] if first_after else "",
         )
@@ -83,7 +85,7 @@ class SystemMessageUse(NamedTuple):
 
     is_per_question: bool = False
     """Whether they belong to the questions. Otherwise they are all the run's one instruction."""
-    frame: Frame | None = None
+    frame: PassageFrame | None = None
     """The fixed text around the passage in each message. None if the messages are the run's
     instruction, or if the task's items already show which part belongs to the question."""
 

@@ -1,14 +1,14 @@
 """`ReplayedFiles`, which wraps a `FileSource` to replay its answers on the model's weights.
 
 This module is apart because it loads torch, which an import without weights does not need.
-The files are either lm-eval's logged samples of a built-in task (`SAMPLES`), which need the most
-work, or answers to our own tasks.
+The files are either lm-eval's logged samples of a built-in task (`LM_EVAL_LOG_IMPORT`), which need
+the most work, or answers to our own tasks.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lm_eval_uspace.model.hf_compat import task_marker, task_setup
+from lm_eval_uspace.model.hf_compat import builtin_task_marker, builtin_task_setup
 from lm_eval_uspace.model.prompt_encoder import choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.chat.replayed_source import ReplayedSource
@@ -18,7 +18,7 @@ from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.sources.files.source import FileSource
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.sources.source import AnswerRequest
-from lm_eval_uspace.store.settings import SAMPLES, Setup
+from lm_eval_uspace.store.settings import LM_EVAL_LOG_IMPORT, Setup
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
@@ -87,7 +87,7 @@ def replay_setup(
         system: The user's system instruction, which overrides a log's.
     """
     gen_kwargs = saved.gen_kwargs | gen_kwargs
-    if saved.kind != SAMPLES:
+    if saved.kind != LM_EVAL_LOG_IMPORT:
         return choose_setup(spec, gen_kwargs, system)
 
     # lm-eval logs its model arguments as a text or as a dict, and `str` covers both.
@@ -103,8 +103,10 @@ def replay_setup(
     templated = bool(saved.results.get("chat_template") or first.messages)
     system = system or saved.results.get("system_instruction")
     # `begun=False` says that the prompt does not end in a prefilled beginning of the answer.
-    marker = task_marker(spec, first.item.prompt, templated=templated, system=system, begun=False)
-    return task_setup(spec, gen_kwargs, marker, templated=templated)
+    marker = builtin_task_marker(
+        spec, first.item.prompt, templated=templated, system=system, begun=False
+    )
+    return builtin_task_setup(spec, gen_kwargs, marker, templated=templated)
 
 
 def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
@@ -134,7 +136,7 @@ def replayable(
             f"{answer.where} does not say what was asked, so it cannot be replayed. Name its task "
             "with --tasks, save its `messages` beside it, or import it without weights."
         )
-    if saved.kind != SAMPLES:
+    if saved.kind != LM_EVAL_LOG_IMPORT:
         return answer
     # A log has no finish reason. Text that fills the budget was cut by it.
     tokens = spec.tokenizer.encode(answer.completion.content, add_special_tokens=False)

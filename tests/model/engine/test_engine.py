@@ -37,7 +37,7 @@ def make_jobs(count=9, longest=30, shared=10):
     prompts = [prefix + random.integers(0, 250, n).tolist() for n in random.integers(1, 20, count)]
     prompts[1] = prompts[0]
     budgets = [1, 2, *random.integers(3, longest, count - 2).tolist()]
-    return [Job(prompts[i], RULES, budgets[i], stream=i) for i in range(count)]
+    return [Job(prompts[i], RULES, budgets[i], sampling_seed=i) for i in range(count)]
 
 
 def assert_exact(jobs, model):
@@ -50,14 +50,16 @@ def assert_exact(jobs, model):
 
 def unread(jobs):
     """Jobs with the same tokens, and no signals."""
-    twins = [Job(job.prompt_ids, RULES, job.budget, stream=job.stream) for job in jobs]
+    twins = [
+        Job(job.prompt_ids, RULES, job.budget, sampling_seed=job.sampling_seed) for job in jobs
+    ]
     for twin, job in zip(twins, jobs, strict=True):
         twin.push_all(job.tokens)
     return twins
 
 
 def tokens_of(jobs):
-    return {job.stream: job.tokens for job in jobs}
+    return {job.sampling_seed: job.tokens for job in jobs}
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -69,7 +71,7 @@ def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
     model = tiny.random_model(family)
     runner = make_runner(model, batch_size=4)
     assert runner.mode == "batched"
-    assert runner.reads_in_batches
+    assert runner.batches_forced_passes
     for shared in (0, 10):
         jobs = generate(runner, make_jobs(shared=shared))
         assert len(jobs) == 9
@@ -99,7 +101,7 @@ def test_jobs_that_have_tokens_already_go_on_as_if_they_had_never_stopped(family
     sampling = Sampling(1.0)  # Under top-p, rounding can swap two tokens that nearly tie.
     expected, jobs = tokens_of(generate(runner, make_jobs(), sampling)), make_jobs()
     for job in jobs[2:]:
-        job.push_all(expected[job.stream][: job.budget // 2])
+        job.push_all(expected[job.sampling_seed][: job.budget // 2])
     assert tokens_of(generate(runner, jobs, sampling)) == expected
 
 
@@ -162,7 +164,7 @@ def test_rows_that_outgrow_the_memory_wait_and_lose_nothing(monkeypatch):
     model = tiny.random_model("qwen3.5")
     runner = make_runner(model)
     expected = tokens_of(generate(runner, make_jobs()))
-    monkeypatch.setattr(scheduler.Scheduler, "_planned_length", lambda _, job: job.context_length)
+    monkeypatch.setattr(scheduler.Scheduler, "_planned_length", lambda _, job: job.cached_length)
     monkeypatch.setattr(decode, "memory_share", lambda _: lambda n: 0.1 if n < 33 else 0.5)
     seen = rows_per_step(monkeypatch)
     jobs = generate(runner, make_jobs())
@@ -269,7 +271,7 @@ def test_a_trace_that_never_fits_is_left_out_and_the_others_are_replayed(caplog)
     with model.model.layers[1].register_forward_pre_hook(refuse, with_kwargs=True):
         assert list(replay(runner, [huge, small])) == [small]
     assert "Out of memory on 403 tokens" in caplog.text
-    assert not huge.recorded
+    assert not huge.has_all_signals
     assert_exact([small], model)
 
 

@@ -23,7 +23,7 @@ def test_a_fast_product_is_the_exact_one_rounded_once(processor, bias, rows):
     layer = torch.nn.Linear(96, 53, bias=bias, dtype=torch.bfloat16)
     inputs = torch.randn(*rows, 96).bfloat16()
     exact = inputs.double() @ layer.weight.double().T + (layer.bias.double() if bias else 0)
-    with packing.PackedWeights(layer).in_use():
+    with packing.PackedWeights(layer).activated():
         assert "forward" in vars(layer)
         product = layer(inputs)
     assert product.dtype == torch.bfloat16

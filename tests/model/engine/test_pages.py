@@ -34,7 +34,7 @@ def test_pages_give_the_tokens_of_padding_and_the_signals_of_a_plain_pass(family
     assert tokens_of(paged) == expected
     assert_exact(paged, model)
     for job in jobs[2:]:
-        job.push_all(expected[job.stream][: job.budget // 2])
+        job.push_all(expected[job.sampling_seed][: job.budget // 2])
     assert tokens_of(generate(runner, jobs, sampling, 4, steps_at_once)) == expected
 
 
@@ -90,7 +90,7 @@ def test_a_row_holds_no_page_beyond_its_length_and_the_memory_is_filled(monkeypa
 @pytest.mark.parametrize("why", ["ragged", "memory", None])
 def test_a_padded_batch_moves_to_pages_when_they_pay(family, why, monkeypatch):
     def jobs():
-        equal = [Job([1, 2, n], RULES, 40, stream=n) for n in range(8)]
+        equal = [Job([1, 2, n], RULES, 40, sampling_seed=n) for n in range(8)]
         return make_jobs(12, longest=60) if why == "ragged" else equal
 
     model = tiny.random_model(family)

@@ -19,7 +19,7 @@ def jobs_of(*sizes):
 def step(scheduler):
     """One turn of the decoder. Returns how many rows it had."""
     for group, capacity in scheduler.admit():
-        assert len({job.context_length for job in group}) == 1
+        assert len({job.cached_length for job in group}) == 1
         assert capacity >= len(scheduler.running)
     rows = list(scheduler.running)
     for job in rows:
@@ -36,7 +36,7 @@ def step(scheduler):
 
 def test_jobs_start_in_order_and_take_along_near_prompts_of_their_length():
     scheduler = Scheduler(jobs_of((3, 5), (9, 5), (3, 5), (9, 5), (4, 5)), 4)
-    groups = [[job.context_length for job in group] for group, _ in scheduler.admit()]
+    groups = [[job.cached_length for job in group] for group, _ in scheduler.admit()]
     assert groups == [[3, 3], [9, 9]]
     assert len(scheduler.waiting) == 1
 
@@ -72,7 +72,7 @@ def test_out_of_memory_with_one_row_names_the_remedies():
     scheduler = Scheduler(jobs_of((3, 5)), 1)
     list(scheduler.admit())
     with pytest.raises(UspaceError, match="single row.*parallelize"):
-        scheduler.out_of_memory()
+        scheduler.shrink_after_out_of_memory()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -85,7 +85,7 @@ def test_every_job_ends_once_with_all_its_tokens_whatever_happens(seed):
     while scheduler.running or scheduler.waiting:
         assert step(scheduler) <= 12
         if len(scheduler.running) > 2 and draw.random() < 0.02:
-            scheduler.out_of_memory()
+            scheduler.shrink_after_out_of_memory()
     assert sorted(scheduler.finished, key=jobs.index) == jobs
     assert all(len(job.tokens) == job.budget for job in jobs)
 
@@ -93,7 +93,7 @@ def test_every_job_ends_once_with_all_its_tokens_whatever_happens(seed):
 def test_out_of_memory_shrinks_from_the_size_attempted_and_the_batch_grows_again():
     scheduler = Scheduler(jobs_of(*((3 + n % 90, 4) for n in range(2000))), 64)
     next(scheduler.admit())  # The first small group asks for the room of all 64.
-    scheduler.out_of_memory()
+    scheduler.shrink_after_out_of_memory()
     sizes = [step(scheduler) for _ in range(60)]
     assert sizes[0] == 42
     assert sizes[-1] == 64

@@ -21,7 +21,7 @@ in_both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.bflo
 def test_rounding_in_bfloat16_is_no_reason_to_fall_back(family):
     runner = make_runner(tiny.random_model(family).bfloat16())
     assert runner.mode == "batched"
-    assert runner.reads_in_batches
+    assert runner.batches_forced_passes
 
 
 def test_a_model_that_rounds_coarsely_is_held_against_its_own_noise(monkeypatch):
@@ -88,13 +88,13 @@ def test_a_fault_in_batched_reading_is_caught(dtype, monkeypatch, caplog):
         return cache
 
     monkeypatch.setattr(SharedPrefix, "new_cache", cache_without_values)
-    assert not make_runner(tiny.random_model().to(dtype)).reads_in_batches
+    assert not make_runner(tiny.random_model().to(dtype)).batches_forced_passes
     assert "cannot be read in batches (log-probabilities differ" in caplog.text
 
 
 def test_the_trial_is_a_real_prompt_with_the_models_own_tokens(random_thinker):
-    runner = load_model(random_thinker, lens="off").source.recorder.reader
-    self_test.choose_mode(runner)
+    runner = load_model(random_thinker, lens="off").source.recorder.forced_runner
+    self_test.choose_decoding_mode(runner)
     for job in self_test._decoding_trial(runner) + self_test._reading_trial(runner):
         prompt = tiny.tokenizer().decode(job.prompt_ids)
         assert prompt.startswith("<bos><user>Answer")

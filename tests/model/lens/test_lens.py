@@ -12,7 +12,7 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.lens import backward, fit, pullback
 from lm_eval_uspace.model.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.store.trace import CATEGORIES, category_shares, cone_norm
+from lm_eval_uspace.store.trace import DOUBT_KINDS, cone_norm, doubt_shares
 
 WORDS = tiny.tokenizer()
 TEXTS = fit.read_corpus(None)[:6]
@@ -57,7 +57,7 @@ def full_jacobian(family):
 
 
 def plain_basis(model, jacobian, offset=0):
-    terms = BasisMaker(ModelSpec(model, tokenizer=WORDS)).terms.used
+    terms = BasisMaker(ModelSpec(model, tokenizer=WORDS)).terms.used_words
     gain = model.model.norm.weight + offset
 
     def mean_direction(words):
@@ -212,7 +212,7 @@ def test_a_bad_lens_is_an_error_that_offers_the_fit(name, content, cause, tmp_pa
 
 def test_own_terms_are_used_and_a_side_without_a_token_is_an_error(tmp_path, corpus):
     words = [word.strip() for word in tiny.THOUGHTS + tiny.ANSWERS]
-    terms = {c: {"anchors": [words[i], "zzz"], "poles": ["x"]} for i, c in enumerate(CATEGORIES)}
+    terms = {c: {"anchors": [words[i], "zzz"], "poles": ["x"]} for i, c in enumerate(DOUBT_KINDS)}
     (path := tmp_path / "terms.json").write_text(json.dumps(terms), encoding="utf-8-sig")
     about = basis_of(tiny.random_model(), terms=str(path), corpus=corpus).about
     assert about["words"]["ambiguity"] == {"anchors": ["hmm"], "poles": ["x"]}
@@ -238,7 +238,7 @@ def test_the_lens_command_reports_and_saves_a_basis_that_a_run_accepts(
 def test_the_cone_gives_the_authors_worked_example():
     z = 3 * np.array([0.1178, 0.3687, 0.2070, -0.8983])
     assert cone_norm(z) == pytest.approx(1.678, abs=5e-4)
-    assert category_shares(z) == pytest.approx([0.271, 0.374, 0.305, 0.051], abs=5e-4)
+    assert doubt_shares(z) == pytest.approx([0.271, 0.374, 0.305, 0.051], abs=5e-4)
     assert cone_norm([[1] * 4, [-1] * 4]) == pytest.approx([2.627, 0.627], abs=5e-4)
 
 
@@ -278,7 +278,7 @@ def test_passages_of_unequal_length_in_one_pass_give_what_each_gives_alone():
     model = tiny.random_model("gemma3").requires_grad_(False)
     architecture = ModelSpec(model, tokenizer=WORDS).architecture
     passages, rows = [list(range(n)) for n in (40, 18, 25)], torch.randn(2, 32)
-    together = pullback.Pullbacks(architecture, None).shared(rows, [BLOCK], passages, "")[0]
+    together = pullback.Pullbacks(architecture, None).pull_same_rows(rows, [BLOCK], passages, "")[0]
     for ids, batched in zip(passages, together, strict=True):
         pull = pullback.pullback(architecture, [BLOCK], [ids])
         alone = torch.cat([pull(row[None], [BLOCK])[0] for row in rows])

@@ -9,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lm_eval_uspace.analysis.options import SEVERAL, Options, ReadingOptions, ReportOptions
+from lm_eval_uspace.analysis.options import LIST_KINDS, OptionsType, ReadingOptions, ReportOptions
 
 
 def add_paths_argument(parser: argparse.ArgumentParser, count: int | str = "+") -> None:
@@ -33,13 +33,13 @@ def add_options(parser: argparse.ArgumentParser, options: type[ReadingOptions]) 
 def add_option(parser: argparse.ArgumentParser, name: str) -> None:
     """Add the flag of one field of `ReportOptions`. If it is not given, its value is None."""
     # The field's metadata describes its flag. Its "kind" says how the value is parsed, and the
-    # kinds in `SEVERAL` may be given more than once.
+    # kinds in `LIST_KINDS` may be given more than once.
     # `ReportOptions` has every field of `ReadingOptions` too, so it serves for both classes.
     (declared,) = [each.metadata for each in fields(ReportOptions) if each.name == name]
     parsers: dict[str, Callable[[str], Any]] = {"number": int, "names": _checked_comma_list}
     parser.add_argument(
         "--" + name.replace("_", "-"),
-        action="append" if declared["kind"] in SEVERAL else "store",
+        action="append" if declared["kind"] in LIST_KINDS else "store",
         type=parsers.get(declared["kind"], str),
         metavar=declared["metavar"],
         help=declared["help"],
@@ -51,7 +51,7 @@ def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
     add_option(parser, "encoding")
 
 
-def parsed_options(args: argparse.Namespace, options: type[Options]) -> Options:
+def parsed_options(args: argparse.Namespace, options: type[OptionsType]) -> OptionsType:
     """Return the values of the flags that `add_options` has added."""
     names = [declared.name for declared in fields(options)]
     return options.from_keywords({name: getattr(args, name) for name in names})
