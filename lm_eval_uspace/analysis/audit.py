@@ -1,7 +1,10 @@
-"""Let a gate decide on stored answers, and test whether its risk holds on those that count.
+"""Apply a gate to stored answers, and test whether its error rate exceeds its risk.
 
-`uspace apply` uses this. Each answer reaches the gate as it would in service, where no grader has
-read it. So a reply that names no option can be kept, and it then counts as wrong.
+`uspace apply` uses this. The gate sees each answer as it would in production, before any grading.
+For example, it may keep a multiple-choice answer that names no option, which is then an error.
+
+The test uses only *counted* answers: those of the classes scored, failed and undecided. A *missing*
+answer is one that a run should have but does not, as when its request broke off.
 """
 
 from dataclasses import dataclass, replace
@@ -24,15 +27,15 @@ from lm_eval_uspace.utils.grouping import group_by
 
 LEVEL = 0.95
 """The confidence level of `GateAudit.bounds`."""
-# The range of the seeded numbers that pick one answer for each question. Ties are then negligible.
 DRAW_RANGE = 2**40
+"""Random integers below this pick one answer for each question. It is large to make ties rare."""
 
 Decisions = dict[ScoredCell, list[Decision]]
 """The gate's decision on each row of each cell."""
 
 
 class _Candidate(NamedTuple):
-    """One answer to a question. Of a question's answers, that with the lowest `draw` is tested."""
+    """One answer to a question. Candidates compare by `draw` first, and the lowest is picked."""
 
     draw: int
     is_kept: bool
@@ -48,22 +51,26 @@ class GateAudit:
     kept: int
     """The answers that the gate keeps."""
     tested: int
-    """The kept answers that count, with only one answer drawn for each question."""
+    """The counted answers that the gate keeps, after one answer is picked for each question."""
     errors: int
-    """The wrong ones among those."""
+    """The tested answers that are wrong."""
 
     @classmethod
     def from_decisions(cls, decisions: Decisions) -> "GateAudit":
-        """Count a gate's errors. A question's answers are not independent, so one is drawn."""
+        """Count a gate's errors.
+
+        The test needs independent answers, and several answers to one question are not independent.
+        So one answer to each question is picked at random.
+        """
         drawn: dict[QuestionName, _Candidate] = {}
         cells = _testable_cells(decisions)
-        # For each cell, a mask of the rows that count. Where tasks are labelled to different
-        # degrees, it is thinned out so that each task keeps its weight.
+        # A mask of each cell's counted rows, subsampled so that no task is overrepresented. If 50%
+        # of one task is labelled and 10% of another, only a fifth of the first task's rows remain.
         counted_rows = counted_in_proportion(cells)
         for cell, questions in question_names(cells).items():
-            names = [(cell.model, cell.seed, item_id) for item_id in cell.ids]
-            # A repeatable random number for each answer, made by hashing its name.
-            draws = hash_buckets(names, DRAW_RANGE, "audit").tolist()
+            answer_keys = [(cell.model, cell.seed, item_id) for item_id in cell.ids]
+            # Hashing its key gives each answer a repeatable random number.
+            draws = hash_buckets(answer_keys, DRAW_RANGE, purpose="audit").tolist()
             for row in np.flatnonzero(counted_rows[cell]):
                 candidate = _Candidate(draws[row], decisions[cell][row].is_kept, cell.wrong[row])
                 question = questions[row]
@@ -79,7 +86,7 @@ class GateAudit:
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """Clopper and Pearson's exact interval of the share of kept answers that is wrong."""
+        """The exact (Clopper-Pearson) confidence interval for the error rate of kept answers."""
         right = self.tested - self.errors
         tail = (1 - LEVEL) / 2
         # `betaincinv` gives a quantile of the beta distribution.
@@ -88,22 +95,24 @@ class GateAudit:
         return float(low), float(high)
 
     def exceeds_risk(self, risk: float) -> bool:
-        """Return whether the whole interval lies above a risk: an exact one-sided test."""
+        """Return whether the error rate is significantly above `risk`, by a one-sided test."""
         return self.bounds[0] > risk
 
 
 def decisions_on(gate: Gate, table: AnswerTable) -> Decisions:
     """Return a gate's decision on every answer.
 
-    The table must have been read without `--confidence`, since the gate negates such scores itself.
+    The flag `--confidence` names scores for which higher means more likely right, and reading a
+    table negates them. The gate negates them too, so `table` must have been read without the flag.
     """
     return {cell: _decide_cell(gate, cell, table.runs.get(cell.info.key)) for cell in table.cells}
 
 
 def count_unchecked(decisions: Decisions) -> int:
-    """Count the answers that the audit cannot check: kept ones that are lacking, and missing ones.
+    """Count the answers that the gate keeps or might keep, and that the audit cannot check.
 
-    A missing answer counts since the gate might keep it once it is there.
+    These are the kept answers of the class `lacking`, which have no verdict yet, and all missing
+    answers, which the gate might keep once they are generated.
     """
     count = 0
     for cell, cell_decisions in decisions.items():
@@ -115,44 +124,50 @@ def count_unchecked(decisions: Decisions) -> int:
 
 def _decide_cell(gate: Gate, cell: ScoredCell, run_facts: RunFacts | None) -> list[Decision]:
     """Decide on each row of a cell. `run_facts` is None unless the cell comes from a run folder."""
+    # A gate reads its own scores and the answer's length, and ignores the case of their names.
     read_by_gate = {name.lower() for name in (*gate.names, "length")}
     names = [name for name in cell.scores if name.lower() in read_by_gate]
     versions = {name: formula.version for name, formula in cell.info.formulas.items()}
     decisions = []
-    # The live status is the one that an answer has in service, before any grader has read it.
+    # The live status is the status that an answer has before it is graded.
     for row, status in enumerate(cell.rows[columns.LIVE_STATUS]):
         values = {name: float(cell.scores[name][row]) for name in names}
         if run_facts:
-            # For a run folder, rebuild the `Scores` that `score` gives for the answer's trace, so
-            # that the gate can check the model, the settings and the wording.
+            # Build the `Scores` object that the gate would get in production. The gate checks that
+            # its model, settings and wording match those that the gate was made for.
             scores = Scores(values)
             scores.status = status
             scores.versions = versions
             scores.origin = run_facts.run.origin
-            # `answers` is empty if the run only ranked options, and generated no text.
+            # `cell.answers` is empty if the run only ranked options, and generated no text.
             if cell.answers:
-                scores.item = cell.answers[row].item
                 answer = cell.answers[row]
+                scores.item = answer.item
+                # The gate also checks whether the answer has thinking, and how it ends, such as
+                # whether its scores include the stop token.
                 scores.origin = replace(scores.origin, thinks=answer.thinks, ending=answer.ending)
             decisions.append(gate.decide(scores))
         else:
-            # Any other row goes in as a plain dict. None marks what its source does not state.
-            described: Json = {
+            # Other rows, such as those of a score table, are passed as a plain dict. The model or
+            # the status is None if the table does not give it.
+            metadata: Json = {
                 "model": cell.model if cell.info.is_named else None,
                 columns.STATUS: status if cell.info.has_statuses else None,
                 columns.LENGTH_UNIT: cell.info.unit,
             }
-            decisions.append(gate.decide(values | described))
+            decisions.append(gate.decide(values | metadata))
     return decisions
 
 
 def _testable_cells(decisions: Decisions) -> list[ScoredCell]:
     """Return the cells to test on.
 
-    Only one answer to each question may be tested. In cells with neither ids nor questions, we
-    cannot tell which answers of two seeds are to the same question. So of such cells, only each
-    task's first seed is returned.
+    Only one answer to each question may be tested. If cells have neither item ids nor questions, we
+    cannot tell which of their answers belong to the same question. So only the first such cell of
+    each task is returned, along with all other cells.
     """
-    unmatched = [cell for cell in decisions if not (cell.info.has_ids or cell.questions)]
-    first_seeds = [cells[0] for cells in group_by(unmatched, lambda cell: cell.task).values()]
-    return [cell for cell in decisions if cell not in unmatched or cell in first_seeds]
+    without_ids = [cell for cell in decisions if not (cell.info.has_ids or cell.questions)]
+    left_out: list[ScoredCell] = []
+    for task_cells in group_by(without_ids, lambda cell: cell.task).values():
+        left_out += task_cells[1:]
+    return [cell for cell in decisions if cell not in left_out]

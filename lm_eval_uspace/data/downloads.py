@@ -32,7 +32,7 @@ class PinnedFile:
     file: str
     """The file's path within the repository."""
     sha256: str | None = None
-    """The hash of the file's content. A source on GitHub needs one, as its download is checked."""
+    """The hash that a download from GitHub must have. A file on the Hub does not need one."""
 
     def __str__(self) -> str:
         return f"{self.host}:{self.repo}@{self.revision}/{self.file}"
@@ -44,7 +44,7 @@ def fetch(name: str, source: PinnedFile) -> Path:
         return _from_hub(source) if source.host == "hub" else _from_github(source)
     except UspaceError:  # It already has a message for the user.
         raise
-    except Exception as error:  # The Hub's client raises the errors of its own HTTP library.
+    except Exception as error:  # The Hub's client can raise any error of its HTTP library.
         first_line = str(error).strip().partition("\n")[0]
         cause = first_line if first_line else type(error).__name__
         raise UspaceError(
@@ -57,9 +57,14 @@ def fetch(name: str, source: PinnedFile) -> Path:
 def find_local(name: str, source: PinnedFile, folder: Path) -> Path:
     """Return the path of a benchmark's file in a local folder.
 
-    The file may be named after the benchmark, as in triviaqa.jsonl. It may also have the path that
-    it has in its repository, with or without the repository's name before it, or lie in the
-    folder itself under its original file name.
+    For the benchmark `name` with the file data/test.parquet in the repository owner/repo, these
+    paths within the folder are tried in order:
+
+    - name.jsonl.gz, name.jsonl and name.parquet
+    - data/test.parquet
+    - repo/data/test.parquet
+    - owner/repo/data/test.parquet
+    - test.parquet
     """
     repo = Path(source.repo)
     candidates = [folder / f"{name}{suffix}" for suffix in LOCAL_SUFFIXES]
@@ -117,7 +122,8 @@ def _from_hub(source: PinnedFile) -> Path:
     cached = hub.try_to_load_from_cache(source.repo, source.file, **repo_options)
     if isinstance(cached, str):  # Any other result means that the file is not cached.
         return Path(cached)
-    # The download would retry an unreachable host for a long time. This request fails at once.
+    # `hf_hub_download` retries an unreachable host for a long time. So first request the file's
+    # metadata, only to fail quickly if the host cannot be reached.
     url = hub.hf_hub_url(source.repo, source.file, **repo_options)
     hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
     return Path(hub.hf_hub_download(source.repo, source.file, **repo_options))
@@ -128,7 +134,8 @@ def _from_github(source: PinnedFile) -> Path:
     path = cache_dir() / "questions" / source.revision / source.file
     if path.is_file() and file_sha256(path) == source.sha256:
         return path
-    # The Hub's switch for working offline is obeyed for GitHub too. `fetch` reports the error.
+    # HF_HUB_OFFLINE forbids downloads from the Hub, and we apply it to GitHub too. `fetch` turns
+    # the errors that are raised below into a message for the user.
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         raise http.client.NotConnected("HF_HUB_OFFLINE is set")
     url = f"{GITHUB}/{source.repo}/{source.revision}/{source.file}"

@@ -1,8 +1,9 @@
 """`UspaceLM`, the lm-eval model that gets its answers from one of our sources.
 
-lm-eval calls the method that a request's type names. Our own tasks' requests go to
-`record_traces`, and those of recorded built-in tasks go to `record_builtin`. Both store the
-answers in run folders, and generate only those that are not stored yet.
+lm-eval passes each request to the model's method that has the name of the request's type. The
+requests of our own tasks go to `record_traces`. Those of built-in tasks go to `record_builtin` if
+the tasks are *recorded*, which means that their answers are stored in run folders as ours are.
+Both methods generate only the answers that are not stored yet.
 
 This class is all that a chat server needs (`--model uspace-api`), and it does not import torch.
 Its subclasses in local_model.py add what only local weights can do.
@@ -77,7 +78,10 @@ class UspaceLM(LM):
     source_name: str
     """The source's name in `SOURCES`, such as "api". Each subclass sets it."""
     always_records = True
-    """Whether `record` is ignored, because recording is the only way to run a built-in task."""
+    """Whether built-in tasks are recorded even with `record=False`.
+
+    A server can run them in no other way. Subclasses with local weights can set this to False.
+    """
 
     def __init__(
         self,
@@ -99,18 +103,19 @@ class UspaceLM(LM):
         """The runs that the current evaluation has opened, by folder."""
 
         self._model_args = {**source_args, "run_dir": run_dir}
+        """The arguments that `get_model_info` reports in results.json if it must hide secrets."""
         if shard:
             self._model_args["shard"] = shard
         self._total_items: dict[str, int] = {}
-        """Under `shard`, each task's number of items in all shards together."""
+        """Each task's number of items in all shards together. Empty unless `shard` is given."""
         self._answered: list[AnsweredCell] = []
-        """What the current evaluation has asked for, for its closing summary."""
+        """The cells and items of the current evaluation, for the summary printed at its end."""
         self._has_named_template = False
         """Whether `--apply_chat_template` was given a template's name."""
         self._is_recording = False
         """Whether an evaluation that records built-in tasks is under way."""
 
-        # Our tasks look in this set, so that they can fail early if none of our models exists.
+        # Our tasks fail early if this set is empty, since lm-eval is then using another model.
         recording_models.add(self)
         # `accelerate launch` and `torchrun` set WORLD_SIZE to the number of their processes.
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -119,7 +124,7 @@ class UspaceLM(LM):
             self.join_other_processes()
 
     def join_other_processes(self) -> None:
-        """Connect to the other processes of this launch. A server gains nothing, so this raises."""
+        """Connect to the other processes. Only subclasses with local weights support this."""
         raise UspaceError("One process is enough for a server. Raise num_concurrent instead.")
 
     # Our own tasks
@@ -134,7 +139,8 @@ class UspaceLM(LM):
                 "--apply_chat_template NAME does not reach the uspace tasks. Drop the name, and "
                 "give chat_template_args: {chat_template: NAME} in a profile."
             )
-        # When recording, `evaluate_recording` has checked this, and allows built-in metrics too.
+        # While recording, `evaluate_recording` has already checked the names of the grading rules.
+        # Its check also accepts the metrics of built-in tasks, which this check would reject.
         if not self._is_recording:
             for grading in {request.task.grading for request in requests}:
                 check_grading(grading)
@@ -153,6 +159,7 @@ class UspaceLM(LM):
         """Answer requests that have the same settings. Return the answers by task and item id."""
         tasks = []
         for task_requests in group_by(requests, lambda request: request.task_name).values():
+            # Copy the task with only the requested items, which `--limit` may have made fewer.
             requested_items = [request.item for request in task_requests]
             tasks.append(replace(task_requests[0].task, items=requested_items))
         setup = self.source.setup_for(tasks, requests[0].gen_kwargs, requests[0].system)
@@ -173,8 +180,13 @@ class UspaceLM(LM):
     ) -> Json | None:
         """Run an evaluation, with its tasks sharded and recorded if the arguments ask for that.
 
-        lm-eval shows a model only requests, never tasks. So our start-up hook wraps lm-eval's
-        `evaluate`, and calls this method with the real function and the tasks.
+        lm-eval shows a model only requests, never tasks. So our package installs a start-up hook:
+        a wrapper around lm-eval's `evaluate` that calls this method.
+
+        Args:
+            evaluate: Runs lm-eval's real `evaluate`. With several processes, it returns the results
+                in the first process, and None in the others.
+            task_dict: lm-eval's loaded tasks. Its entry "tasks" maps their names to the tasks.
         """
         self._answered = []
         with ExitStack() as stack:
@@ -187,11 +199,11 @@ class UspaceLM(LM):
                         )
                     stack.enter_context(sharded(task, self.shard, self._total_items))
             results = self._evaluate_recording(evaluate, task_dict) if self.record else evaluate()
-        if results:  # Of several processes, only the first has any.
+        if results:
             tasks = task_dict.get("tasks", {})
-            make_results_plain(
-                results, [name for name in tasks if isinstance(tasks[name], UspaceTask)]
-            )
+            our_task_names = [name for name in tasks if isinstance(tasks[name], UspaceTask)]
+            # Convert the results to plain values that trackers such as Weights & Biases can log.
+            make_results_plain(results, our_task_names)
         return results
 
     def _evaluate_recording(
@@ -207,23 +219,24 @@ class UspaceLM(LM):
         finally:
             self._is_recording = False
         if results:
-            # lm-eval copies the model's arguments into each task's metadata.
+            # lm-eval copies the model's arguments, with any secrets, into each task's metadata.
             for config in results.get("configs", {}).values():
                 if config.get("metadata"):
                     config["metadata"] = without_secrets(config["metadata"])
         return results
 
     def record_builtin(self, requests: list[Instance]) -> list[object]:
-        """Answer the requests of recorded built-in tasks, which arrive one task after the other.
+        """Answer the requests of recorded built-in tasks, and return the responses in their order.
 
-        Tasks with the same settings share a run folder, and are generated together.
+        lm-eval lists all requests of one task before those of the next. Tasks with the same
+        settings share a run folder, and are generated together.
         """
-        # Each request points to its task's recording. This lists each recording once, in order.
+        # A request's `recording` represents its task. `dict.fromkeys` drops the repeats in order.
         tasks: list[BuiltinTaskRecording] = list(
             dict.fromkeys(request.recording for request in requests)
         )
         setups = {task: self.builtin_setup(task) for task in tasks if task.generates_answers}
-        # A setup cannot be a dict's key, so its `repr` stands for it.
+        # A `Setup` is not hashable, so the tasks are grouped by its `repr`.
         for same_setup in group_by(setups, lambda task: repr(setups[task])).values():
             self._record_samples(setups[same_setup[0]], same_setup)
 
@@ -231,7 +244,7 @@ class UspaceLM(LM):
         for task in tasks:
             if task.generates_answers:
                 responses += task.answers_in_request_order()
-            else:
+            else:  # A multiple-choice task, which asks for the log-likelihood of each option.
                 responses += self.rank_options(task)
         return responses
 
@@ -240,8 +253,8 @@ class UspaceLM(LM):
         seeded_tasks = []
         for task in tasks:
             items = task.task_items()
-            # Each repeat gets its own seed, and so its own cell: under seed 7, these are 7, 70001,
-            # ...
+            # Each repeat needs its own cell, and so its own seed. If the run's seed is 7, the
+            # repeats get the seeds 7, 70001, 70002 and so on.
             seeded_tasks += [(items, sample_seed(self.seed, n)) for n in range(task.repeats)]
         cells_by_task = group_by(self._fill_cells(setup, seeded_tasks), lambda cell: cell.task)
         for task in tasks:
@@ -256,17 +269,18 @@ class UspaceLM(LM):
         # sets no budget.
         settings = normalize_gen_kwargs(gen_kwargs, self.source.budget or LM_EVAL_BUDGET)
         settings["until"] = [stop_string for stop_string in settings["until"] if stop_string]
-        if not settings["do_sample"]:
+        if not settings["do_sample"]:  # Greedy decoding does not use settings such as `top_p`.
             settings = {key: value for key, value in settings.items() if key not in SAMPLING_KEYS}
-        # `form` tells the source how to read a prompt. With a chat template, that is the JSON of
-        # messages that `apply_chat_template` below returns. Otherwise it is the task's own text.
+        # `form` tells the source what a prompt holds. "messages" means the JSON that
+        # `apply_chat_template` below returns, and "task" means plain text that the task wrote.
         is_chat = task.request_build_options.get("apply_chat_template")
         return replace(self.source.setup(settings), form="messages" if is_chat else "task")
 
     def why_not_recordable(self, gen_kwargs: Json) -> str | None:
         """Return why a built-in task with these settings must run unrecorded, or None.
 
-        A server cannot run a task unrecorded, so this version raises an error instead.
+        Only a subclass with local weights returns a reason. A server cannot run a task unrecorded,
+        so this method raises an error if the task has a setting that is not supported.
         """
         settings = normalize_gen_kwargs(gen_kwargs, LM_EVAL_BUDGET)
         unsupported = set(settings) - set(SUPPORTED_SETTINGS)
@@ -285,6 +299,7 @@ class UspaceLM(LM):
             "text. Run this task with uspace-hf, or choose its generative version."
         )
 
+    # The subclasses with local weights override these four methods.
     rank_options = _refuse_requests
     loglikelihood = _refuse_requests
     loglikelihood_rolling = _refuse_requests
@@ -295,15 +310,16 @@ class UspaceLM(LM):
         if self.record and not self._is_recording:
             raise UspaceError(f"record=True {_NEEDS_HOOK}")
 
-    # What else lm-eval asks of a model
+    # Other methods that lm-eval calls
 
     def apply_chat_template(
         self, chat_history: list[Json], add_generation_prompt: bool = True
     ) -> str:
         """Return the chat messages as JSON, since the server applies the real template.
 
-        `add_generation_prompt` is False where a task's `gen_prefix` begins the answer. The last
-        message is then the model's, and from that the source knows to have it continued.
+        `add_generation_prompt` is ignored. lm-eval sets it to False if a task supplies the start of
+        the answer (`gen_prefix`). The last message then has the role "assistant", which is enough
+        to tell the source that the server must continue that message.
         """
         return json.dumps(chat_history, ensure_ascii=False)
 
@@ -330,11 +346,13 @@ class UspaceLM(LM):
             {"folder": str(path.resolve()), **run.settings.to_json()}
             for path, run in self.runs.items()
         ]
-        self.runs = {}  # The next evaluation may be of other weights.
+        self.runs = {}  # Each evaluation reports only the runs that it has opened.
         info: Json = {"uspace_runs": run_records}
+        # `without_secrets` changes only `extra_body`, the extra fields of each request to a server.
         redacted_args = without_secrets(self._model_args)
-        if redacted_args.get("extra_body") != self._model_args.get("extra_body"):
-            # This key replaces lm-eval's own record of the arguments, which has the secrets.
+        has_secrets = redacted_args.get("extra_body") != self._model_args.get("extra_body")
+        if has_secrets:
+            # This key replaces lm-eval's own record of the arguments, which is not redacted.
             info["model_args"] = redacted_args
         return info
 
@@ -357,40 +375,45 @@ class UspaceLM(LM):
         self.runs[run.path] = run
         return run
 
-    def _fill_cells(self, setup: Setup, tasks: Sequence[tuple[TaskItems, int]]) -> list[Cell]:
-        """Store a trace for every item of each pair of a task and a seed, and return its cell."""
+    def _fill_cells(
+        self, setup: Setup, seeded_tasks: Sequence[tuple[TaskItems, int]]
+    ) -> list[Cell]:
+        """Store a trace for every item of each (task, seed) pair, and return each pair's cell."""
         if self.rank == 0:
             logger.info("Detected:\n%s", format_facts(self.source.facts(setup)))
-        # Check the prompts first, since opening the run may take long to fit a basis.
-        for task in dict(tasks):  # Each task once, though it may come with several seeds.
+        # Check the prompts before opening the run, which is slow if it has to fit a basis.
+        distinct_tasks = dict.fromkeys(task for task, _seed in seeded_tasks)
+        for task in distinct_tasks:
             self.source.check(setup, requests_to_check(task))
         run = self.open_run(self.source.settings(setup))
         items_by_cell = {}
-        for task, seed in tasks:
+        for task, seed in seeded_tasks:
             cell = self.begin_cell(run, task, [item.id for item in task.items], seed)
             items_by_cell[cell] = task.items
         fill(self.source, setup, run, items_by_cell)
+        # Some of the user's own scores need a replay, and so the weights. A server has none.
         recorder = self.source.recorder if isinstance(self.source, WeightsSource) else None
         for cell, items in items_by_cell.items():
             store_user_scores(recorder, cell, [item.id for item in items])
         return list(items_by_cell)
 
     def begin_cell(self, run: Run, task: TaskItems, item_ids: Sequence[str], seed: int) -> Cell:
-        """Open a task's cell, and note which items this evaluation asks of it.
+        """Open a task's cell, and remember its items for the summary at the evaluation's end.
 
-        The note goes into the closing summary. Under `shard` it is also stored in the cell, so
-        that a report can tell which shards are missing.
+        If `shard` is given, the items' ids are also stored in the cell's folder.
         """
         cell = open_cell(run, task, seed)
-        # One of several processes knows only its own items, so its summary reads the whole cell.
+        # With several processes, `item_ids` is only this process's share. None makes the summary
+        # cover all answers in the cell.
         summary_ids = item_ids if self.world_size == 1 else None
         self._answered.append(AnsweredCell(cell, summary_ids, task.grading))
         if self.shard:
-            # `around_evaluation` arranges for these totals, so a lacking one means that it never
-            # ran.
+            # The task's total is missing only if the hook did not call `around_evaluation`.
             if cell.task not in self._total_items:
                 raise UspaceError(f"shard {_NEEDS_HOOK}")
-            cell.plan(item_ids)  # Store the ids, so that a report can tell an unfinished run.
+            # A report uses the first record to find unanswered items, and the second to find
+            # shards that are missing.
+            cell.plan(item_ids)
             self.shard.note(cell, item_ids, self._total_items[cell.task])
         return cell
 
@@ -398,8 +421,9 @@ class UspaceLM(LM):
     def seed(self) -> int:
         """The run's seed: the source's own if it has one, and otherwise that of `--seed`.
 
-        lm-eval does not pass `--seed` to a model. But it seeds torch with the flag's third value,
-        so we read that back. If nobody has seeded torch, its seed is a random 64-bit number.
+        lm-eval does not pass `--seed` to a model. The flag holds four seeds, and lm-eval gives the
+        third to torch, so we read it back from there. An unseeded torch has a random 64-bit seed,
+        so a value of 2**32 or more is taken to mean that no seed was given.
         """
         if self.source.seed is not None:
             return self.source.seed
@@ -415,8 +439,8 @@ class UspaceLM(LM):
 def __getattr__(name: str) -> type[UspaceLM]:
     """Make the model class for a source, when it is looked up as an attribute of this module.
 
-    For example, `uspace-api` is registered as "lm_eval_uspace.harness.model:api". This way a new
-    source needs no class of its own here.
+    For example, lm-eval loads `uspace-api` from "lm_eval_uspace.harness.model:api". It then gets a
+    new subclass `UspaceAPI` whose `source_name` is "api". So a new source needs no class here.
     """
     if name not in SOURCES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,9 +1,9 @@
 """Read the memory limits that Linux control groups (cgroups) put on this process.
 
-A container or a Slurm job is killed at its cgroup's limit, whatever the host has free. Cgroups
-are nested folders, and the limit of each one above the process applies. Slurm sets its limit on
-the job's folder, a few levels above that of the process. Both versions of cgroups are in use,
-and they name their files differently.
+A container or a Slurm job is killed when it reaches its cgroup's memory limit, even if the host has
+free memory. Cgroups appear as nested folders. A process is bound by the limit of its own cgroup and
+by the limits of all parent cgroups. Slurm, for example, sets its limit a few levels above the
+process's cgroup. Versions 1 and 2 of cgroups are both in use, and name their files differently.
 """
 
 from collections.abc import Iterator
@@ -15,10 +15,10 @@ PROC_SELF = Path("/proc/self")
 
 @dataclass(frozen=True)
 class CgroupVersion:
-    """Where one version of cgroups keeps what we read."""
+    """The names of the files and keys that give memory figures in one version of cgroups."""
 
     file_system: str
-    """The type of file system as which it is mounted."""
+    """The file system type that this version's mounts have in /proc/self/mountinfo."""
     controller: str
     """The name of the hierarchy (tree of cgroups) that limits memory.
 
@@ -26,7 +26,7 @@ class CgroupVersion:
     """
     limit_file: str
     usage_keys: tuple[str, ...]
-    """The lines of `memory.stat` that count bytes in use, by the cgroup and those below it.
+    """The keys in `memory.stat` whose sum is the bytes used by the cgroup and its descendants.
 
     Cached files are left out, since the kernel drops them before it kills a process.
     """
@@ -40,13 +40,13 @@ VERSIONS = (
 
 def free_bytes_under_limits() -> list[int]:
     """Return the bytes that are still free under each memory limit that applies to this process."""
-    rooms = []
+    free_bytes = []
     for version in VERSIONS:
         for folder in _enclosing_folders(version):
             limit = _read(folder / version.limit_file).strip()
             if limit.isdigit():  # Without a limit the file is absent, or says "max".
-                rooms.append(int(limit) - _bytes_in_use(folder, version))
-    return rooms
+                free_bytes.append(int(limit) - _bytes_in_use(folder, version))
+    return free_bytes
 
 
 def _enclosing_folders(version: CgroupVersion) -> Iterator[Path]:
@@ -57,8 +57,8 @@ def _enclosing_folders(version: CgroupVersion) -> Iterator[Path]:
     # A line is like "40 36 0:36 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory".
     for line in _read(PROC_SELF / "mountinfo").splitlines():
         mount, _, file_system = line.partition(" - ")
-        # In version 1 this also lets the mounts of other controllers through, such as "cpu". They
-        # have no file with a memory limit, so the caller skips their folders.
+        # In version 1, the mounts of other controllers such as "cpu" pass this test too. That is
+        # harmless: their folders have no memory limit file, so the caller skips them.
         if not file_system.startswith(f"{version.file_system} "):
             continue
         # A container may mount only its own part of the hierarchy, which starts at `top_cgroup`.
@@ -71,11 +71,11 @@ def _enclosing_folders(version: CgroupVersion) -> Iterator[Path]:
 
 
 def _cgroup_of_process(version: CgroupVersion) -> PurePosixPath | None:
-    """Return this process's place in the hierarchy that limits memory, if it has one."""
+    """Return the path of this process's memory cgroup, or None if this version is not in use."""
     # A line is like "4:memory:/slurm/job_7" in version 1, and "0::/slurm/job_7" in version 2.
     for line in _read(PROC_SELF / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        # In version 2 the controller is "", which matches the empty field.
+        # In version 2, `version.controller` and `controllers` are both "", so they match.
         if version.controller in controllers.split(","):
             return PurePosixPath(path)
     return None

@@ -9,10 +9,10 @@ def child_command(module: str) -> list[str]:
     """Return a command that runs a module as `python -m` does, but more safely.
 
     `python -m` looks for imports in the working folder first, where a user's file such as
-    random.py would shadow a library. This command does not look there.
+    random.py would shadow a library. This command does not add that folder to the import path.
     """
     program = (
-        # The empty entry of sys.path stands for the working folder.
+        # `python -c` adds "" to sys.path, which means the working folder. `filter` removes the "".
         "import sys; sys.path[:] = filter(None, sys.path); "
         f"import runpy; runpy.run_module({module!r}, run_name='__main__')"
     )
@@ -21,6 +21,7 @@ def child_command(module: str) -> list[str]:
 
 def child_environment() -> dict[str, str]:
     """Return an environment in which a child process imports the same libraries as this one."""
-    # Absolute paths stay right even if the child runs in another folder.
+    # The child gets this process's whole import path, even if that includes the working folder.
+    # The entries are made absolute, since the child may run in another folder.
     import_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
     return {**os.environ, "PYTHONPATH": import_path}

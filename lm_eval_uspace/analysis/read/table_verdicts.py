@@ -1,7 +1,8 @@
 """Read from a score table which answers are finished, and which of those are wrong.
 
-The verdicts are a column `correct` or `error`, or else follow from `gold` and `prediction`. A
-column `status` can mark answers as unfinished. `from_table.py` reads the rest of the table.
+The verdicts come from a column `correct` or `error`, or else from comparing `prediction` with
+`gold`. A column `status` can mark an answer as unfinished, as with the value `truncated`.
+`from_table.py` reads the rest of the table.
 """
 
 from collections.abc import Collection
@@ -22,9 +23,9 @@ class TableVerdicts(NamedTuple):
 
     status: NDArray
     wrong: Bools
-    """True also for a row that is not scored."""
+    """True if the answer is wrong, and also if its status is not `scored`."""
     predictions: NDArray
-    """Empty where there is none."""
+    """The predictions as strings, with "" for a row that has none."""
 
 
 def read_verdicts(
@@ -35,13 +36,15 @@ def read_verdicts(
     Args:
         table: The file or DataFrame.
         named: The columns that the user named in options such as `--column`, in lower case.
-        notes: Gets a sentence on how the table was graded, and on a column that is ignored.
-        needs_labels: Whether it is an error if the table cannot give the verdicts.
+        notes: Sentences for the user. This function appends one if it grades the table by its
+            golds, and one if it ignores the column `status`.
+        needs_labels: Whether the caller requires verdicts. If so, it is an error if a `scored` row
+            has no verdict, or if the table must be graded by its golds and has no predictions.
     """
     predictions = table.converted_texts(columns.PREDICTION, _clean_prediction)
-    # Golds without a column `prediction` make `grade_by_gold` raise an error. So where labels are
-    # optional, such a table goes to the other branch, and gets no verdicts.
-    if is_graded_by_gold(table) and (needs_labels or columns.PREDICTION in table.columns):
+    has_predictions = columns.PREDICTION in table.columns
+    # Without predictions, `grade_by_gold` raises an error, which is wanted only if `needs_labels`.
+    if is_graded_by_gold(table) and (has_predictions or needs_labels):
         right = grade_by_gold(table, predictions.tolist())
         unanswered = predictions == ""
         note = (
@@ -67,19 +70,23 @@ def _clean_prediction(text: str) -> str:
 def _stated_verdicts(table: ScoreTable, named: Collection[str]) -> list[bool | None]:
     """Return whether each row is right by its column `correct` or `error`, or None for a blank.
 
-    If the table has both columns, the one that the user named in `--column` is used. If neither
-    was named, they must be opposites.
+    If the table has both columns, the one that the user named in `--column` is used, and `error` is
+    used if both were named. If neither was named, the two columns must be opposites.
     """
     has_correct, has_error = "correct" in table.columns, "error" in table.columns
     if not (has_correct or has_error):
         return [None] * table.size
-    if not has_error or ("correct" in named and "error" not in named):
+    user_chose_error = "error" in named
+    user_chose_correct = "correct" in named and not user_chose_error
+    if user_chose_correct or not has_error:
         return table.booleans("correct")
-    right = [None if error is None else not error for error in table.booleans("error")]
-    if has_correct and "error" not in named:
-        clashes = np.array([a != b for a, b in zip(right, table.booleans("correct"), strict=True)])
+
+    right_by_error = [None if error is None else not error for error in table.booleans("error")]
+    if has_correct and not user_chose_error:
+        right_by_correct = table.booleans("correct")
+        clashes = np.array([a != b for a, b in zip(right_by_error, right_by_correct, strict=True)])
         table.refuse(clashes, "`correct` and `error` are not opposites. Keep one of the columns")
-    return right
+    return right_by_error
 
 
 def _statuses(
@@ -92,12 +99,13 @@ def _statuses(
 ) -> NDArray:
     """Return each row's status.
 
-    A column `status` is used if it holds our statuses. Otherwise every answer counts as finished.
-    A finished answer is `scored` if it has a verdict in `right`, and else `ungraded`.
+    The column `status` is used if any of its values is one of our statuses, and then all values
+    must be. Otherwise the column is ignored, and every answer counts as finished.
 
-    A row that is `unanswered` has no prediction to compare with its gold.
+    A finished answer gets the status `no_answer` if `unanswered` marks it as having no prediction.
+    Otherwise it is `scored` if it has a verdict in `right`, and `ungraded` if that verdict is None.
     """
-    has_label = np.array([is_right is not None for is_right in right])
+    has_verdict = np.array([is_right is not None for is_right in right])
     stated = table.converted_texts(columns.STATUS, str.lower)
     is_known = is_among(stated, columns.ALL_STATUSES)
     if is_known.any():
@@ -106,14 +114,14 @@ def _statuses(
         status = stated
         if needs_labels:
             complaint = "the row is scored but has no verdict. Add it, or say ungraded"
-            table.refuse((status == columns.SCORED) & ~has_label & ~unanswered, complaint)
+            table.refuse((status == columns.SCORED) & ~has_verdict & ~unanswered, complaint)
     else:
         if columns.STATUS in table.columns:
             notes.append(f"The status column of {table.path.name} is not ours, and is ignored.")
         status = np.full(table.size, UNGRADED, dtype=object)
-    # A label that the user has entered in an `ungraded` row counts.
+    # An `ungraded` row becomes `scored` if it has a verdict, which the user may have filled in.
     is_finished = (status == columns.SCORED) | (status == UNGRADED)
-    status[is_finished & has_label] = columns.SCORED
-    status[is_finished & ~has_label] = UNGRADED
+    status[is_finished & has_verdict] = columns.SCORED
+    status[is_finished & ~has_verdict] = UNGRADED
     status[is_finished & unanswered] = "no_answer"
     return status

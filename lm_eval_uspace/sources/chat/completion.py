@@ -1,8 +1,8 @@
 """The `Completion` class, which is the checked form of what a chat server returned.
 
 `parsing.py` builds it from JSON, whether that comes live from a server or from a saved file.
-Servers often send log-probabilities that are incomplete or made up. Only those that pass the checks
-are kept, and `Completion.lacks` says why any others are missing.
+Servers often send log-probabilities that are incomplete, or that are *placeholders*: a 0 or -9999
+in place of the real value. `parsing.py` drops such values, and `Completion.lacks` gives the reason.
 
 The *listed* tokens are those for which the server sent log-probabilities, and T is their number. A
 token's *top list* holds the likeliest candidates at its step. *Bare zeros* are log-probabilities of
@@ -43,7 +43,8 @@ WHY_BARE_ZEROS = (
     "or -9999 in place of log-probabilities"
 )
 WHY_SHORT_TOP_LISTS = f"the server did not give the {TOP} most likely tokens at each step"
-# The signals that a server can give.
+# The signals that a server can give: the log-probability of the first token, that of every token,
+# and the mean of every token's top list.
 _SERVER_SIGNALS: tuple[Signal, ...] = ("first_logprob", "logprob", "top_logprob")
 
 
@@ -52,7 +53,7 @@ class BadCompletionError(ValueError):
 
 
 class FailedRequestError(BadCompletionError):
-    """The request got no answer, and the same one may get it later."""
+    """The request got no answer, but may get one if it is sent again."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -76,9 +77,13 @@ class Completion:
     content: str
     finish: Finish
     length: int
-    """The number of generated tokens, the thinking included. 0 if only a tokenizer could tell."""
+    """The number of generated tokens, the thinking included. 0 if that number is unknown."""
     reasoning: str | None = None
-    """Thinking that was sent separately from `content`. "" if it is hidden, and None if absent."""
+    """Thinking that the server sent separately from `content`.
+
+    It is "" if the model thought but the server hides the text, and None if no separate thinking
+    was reported.
+    """
     model: str = ""
     pieces: list[str] | None = None
     """The text of each listed token."""
@@ -92,11 +97,11 @@ class Completion:
     top_entropy: list[float] | None = None
     """At each token, the entropy of the `TOP` likeliest tokens, renormalised."""
     packed_top_logprobs: str | None = field(default=None, repr=False)
-    """[T, TOP] The largest log-probabilities, as `pack` writes them."""
+    """Each token's `TOP` largest log-probabilities: an array [T, TOP], encoded in base64."""
     packed_top_ids: str | None = field(default=None, repr=False)
-    """[T, TOP] The ids of those tokens in the same form, if the server gives ids."""
+    """The token ids for `packed_top_logprobs`, in the same form. None if the server gave no ids."""
     first_top: dict[str, float] = field(default_factory=dict)
-    """The most likely first tokens, with their log-probabilities."""
+    """The first token's top list, as a log-probability for each candidate's text."""
     lacks: dict[Signal, str] = field(default_factory=dict)
     """The signals that are missing, each with the reason."""
     provider: str = ""
@@ -104,7 +109,7 @@ class Completion:
     fingerprint: str = ""
     """The server's `system_fingerprint`."""
     problem: str | None = None
-    """Why it is not the model's whole answer to the prompt, so that it must not be graded."""
+    """Why the completion must not be graded, as when the server cut the prompt. Normally None."""
 
     @classmethod
     def from_text(cls, text: str, finish: Finish, length: int, why: str) -> "Completion":
@@ -113,14 +118,15 @@ class Completion:
 
     @classmethod
     def from_error(cls, error: object, request: Json) -> "Completion | None":
-        """Build the completion that an error stands for, or return None for a mere failure.
+        """Convert a server's error to a completion, or return None if the request simply failed.
 
-        Servers report two outcomes as errors: a prompt that a content filter blocked, and a budget
-        that ended inside hidden thinking. Such a completion names no model.
+        Servers report two regular outcomes as errors: a content filter blocked the prompt, or the
+        budget ran out during hidden thinking. In both cases, the completion's `model` is empty.
 
         Args:
-            error: The error's body.
-            request: The request's body, whose budget is a truncated answer's length. {} if unknown.
+            error: The body of the error response.
+            request: The body of the request, or {} if it is unknown. If the budget ran out, the
+                request's budget is used as the completion's length.
         """
         if is_filter_error(error):
             return cls("", "refused", 0)
@@ -142,7 +148,7 @@ class Completion:
 
     @property
     def origin(self) -> AnswerOrigin:
-        """The model that wrote it, in the form that a gate checks."""
+        """The model that wrote the answer, for a gate to compare with the model it was made for."""
         return AnswerOrigin(self.model, served_model=self.author)
 
     @property
@@ -164,9 +170,10 @@ class Completion:
         )
 
     def top_candidates(self, count: int) -> tuple[Ints32, Floats32] | tuple[None, None]:
-        """Return the ids and log-probabilities [count, TOP] of the first tokens' top lists.
+        """Return the top lists of the first `count` tokens: ids and log-probabilities [count, TOP].
 
-        Rows past the listed tokens are NaN. Both are None if the server gave no full top lists.
+        If fewer tokens are listed, the remaining rows hold `UNKNOWN_TOKEN_ID` and NaN. Both results
+        are None if the server gave no full top lists.
         """
         if not self.packed_top_logprobs:
             return None, None
@@ -180,43 +187,52 @@ class Completion:
 
     @property
     def has_bare_zeros(self) -> bool:
-        """Whether it is a short answer whose log-probabilities were all 0, with no top lists.
+        """Whether the answer has only a few words, and all its log-probabilities are bare zeros.
 
-        The completion alone does not show if the model was certain or the server made them up.
-        It has no numbers until `with_zeros_trusted` restores them.
+        In a longer answer, bare zeros are always treated as placeholders. In a short answer they
+        may be real, but `logprob` stays None until `with_zeros_trusted` restores them.
         """
         return self.lacks.get("logprob") == WHY_BARE_ZEROS
 
     @property
     def vouches_for_zeros(self) -> bool | None:
-        """What this completion shows about the bare zeros in its server's other completions.
+        """Whether this completion is evidence that bare zeros from the same server are real.
 
-        True if it has real log-probabilities and no top lists, so that a bare 0 is real too. False
-        if it has placeholders. None if it shows neither.
+        Returns:
+            True if it has a negative log-probability and no top list. This shows that the server
+            sends real values even without top lists. False if it has placeholders. None if it
+            gives no evidence either way.
         """
         if self.lacks.get("logprob") == WHY_PLACEHOLDERS:
             return False
         has_real_value = any(value < 0 for value in self.logprob or ())
         # Without a top list, `first_top` holds only the generated token.
-        return True if has_real_value and len(self.first_top) == 1 else None
+        if has_real_value and len(self.first_top) == 1:
+            return True
+        return None
 
     def with_zeros_trusted(self) -> "Completion":
-        """Return the completion with its bare zeros, if it has them, as true log-probabilities.
+        """Return the completion with its bare zeros restored as real log-probabilities.
+
+        A completion without bare zeros is returned unchanged.
 
         Call this only for a server that gives real values on other answers, and was not asked for
         top lists.
         """
         if not self.has_bare_zeros:
             return self
-        pieces = self.pieces or [""] * self.length  # Tokens without texts are all listed.
-        why_no_top = self.lacks["top_logprob"]  # A table's reader has given a reason of its own.
+        # If the tokens' texts are unknown, use an empty text for each generated token.
+        pieces = self.pieces or [""] * self.length
+        # The top lists are still missing, but the zeros are no longer the reason. Any other reason
+        # is kept, such as that the answer was imported from a table, which holds no top lists.
+        why_no_top_lists = self.lacks["top_logprob"]
+        if why_no_top_lists == WHY_BARE_ZEROS:
+            why_no_top_lists = WHY_SHORT_TOP_LISTS
         return replace(
             self,
             logprob=[0.0] * len(pieces),
             first_top={pieces[0]: 0.0},
-            lacks={
-                "top_logprob": WHY_SHORT_TOP_LISTS if why_no_top == WHY_BARE_ZEROS else why_no_top
-            },
+            lacks={"top_logprob": why_no_top_lists},
         )
 
     def with_context_checked(
@@ -226,7 +242,7 @@ class Completion:
 
         Args:
             messages: The messages that were sent.
-            window: The server's context length in tokens, if that has been measured.
+            context_window: The server's context length in tokens, if that has been measured.
         """
         prompt = "\n".join(message["content"] for message in messages)
         why = why_context_dropped(
