@@ -1,11 +1,13 @@
 """A gate decides from one answer's scores whether to keep it, or to hand it to a person.
 
 `uspace calibrate` makes a gate (`calibration.py`), and a service opens it with `load_gate`. The
-gate computes an answer's chance of being wrong, and keeps it if that is at most the threshold.
+gate computes an answer's chance of being wrong, and keeps the answer if that chance is at most the
+threshold. The *labelled answers* are the graded answers that the gate was made from.
 
-Two kinds of answer are deferred at once, and their chance is NaN: one that is unfinished or lacks
-a score, and one from another model or other settings than the *labelled answers*, which are the
-graded answers that the gate was made from. The gate's risk says nothing about either.
+The gate's *promise* is that the share of wrong answers among the kept ones is at most its risk.
+The promise covers only answers from the same model and settings as the labelled answers. Any other
+answer is deferred, and its chance is NaN. The same goes for an answer that is unfinished or lacks
+a score.
 
 A service imports this module, so it must load neither torch nor pandas.
 """
@@ -39,7 +41,7 @@ from lm_eval_uspace.utils.formatting import join_with_and
 FORMAT = 3
 """The version of the gate file that this release writes. Older versions are read too."""
 MOST_BYTES = 2**26
-"""A larger file is no gate, and is not parsed."""
+"""The size limit for a gate's file, 64 MiB. A larger file is rejected without being parsed."""
 _ACCEPTED_FORMS = (
     "A gate takes one reply, trace or chat completion, one dict of scores, or a pandas DataFrame "
     "with a row for each answer"
@@ -48,14 +50,17 @@ _NO_REQUEST = (
     "A completion does not show how it was asked for, so the gate cannot tell if its risk holds "
     "for this one. Pass the body that you sent too, as in gate.defers(completion, request=body)."
 )
+# `MISSING` is the status of a request that has no whole answer yet, such as one that broke off.
 _UNFINISHED_STATUSES = (*(status for status in STATUSES if status != "scored"), MISSING)
+# An `ungraded` answer is complete, and only has no verdict.
+_FINISHED_STATUSES = ("scored", "ungraded")
 
 
 class Decision(NamedTuple):
-    """What a gate makes of one answer."""
+    """A gate's decision on one answer."""
 
     probability: float
-    """The chance that the answer is wrong. NaN if the gate cannot say."""
+    """The chance that the answer is wrong. NaN if the gate cannot compute a valid one."""
     reason: str | None
     """Why the answer is deferred. None if it is kept."""
 
@@ -65,14 +70,17 @@ class Decision(NamedTuple):
 
 
 class Gate:
-    """A threshold on an answer's chance of being wrong, with the fit that gives that chance.
+    """A threshold on an answer's chance of being wrong, and the logistic fit that computes it.
 
     Args:
         fields: The content of the file that `uspace calibrate` wrote. Among its keys are:
 
-            - `confidence`: the scores in which higher means surer, and which are negated;
+            - `confidence`: the names of the scores in which higher means more confident. The gate
+              negates these scores;
+            - `threshold`: the highest chance at which an answer is kept, or None if calibration
+              found no threshold that meets the risk;
             - `budgets`: the lengths at which the labelled answers were truncated;
-            - `longest`: the greatest length that the gate accepts, or None for any.
+            - `longest`: the greatest length that the gate accepts, or None if there is no limit.
     """
 
     def __init__(self, fields: Json) -> None:
@@ -80,7 +88,7 @@ class Gate:
         self.names: list[str] = list(fields["scores"])
         """The scores that the gate reads, beside `length`."""
         self.conditions = GateConditions(**fields["holds_for"])
-        """The model, settings and wordings for which the gate's risk holds."""
+        """The model, settings and wordings that the gate's promise covers."""
         fit = {name: np.array(value, np.float64) for name, value in fields["fit"].items()}
         self._fit = Logistic(
             mean=fit["mean"],
@@ -90,19 +98,17 @@ class Gate:
             knots=fit.get("knots"),
         )
         self._formulas: dict[str, Json] = fields.get("formulas", {})
-        """The `version` and `source` of the formula behind each user's score that it reads."""
-        # The basis and block must match the labelled run's only if a score depends on them. We
-        # cannot tell that of a user's score or of an unknown one, so we assume that it does.
-        # `SCORES` is the registry, in which each score lists the signals that it `needs`.
-        self._reads_lens = bool(self._formulas) or any(
-            name not in SCORES or "coordinates" in SCORES[name].needs for name in self.names
-        )
+        """The `version` and `source` (such as a package) of each user-defined score in `names`."""
+        # An answer must have the labelled run's basis and block only if a score depends on them.
+        # We cannot inspect a user-defined score, so we assume that it does.
+        self._reads_lens = bool(self._formulas) or any(map(_may_need_lens, self.names))
         self._log = OnceLogger(__name__)
 
     @property
     def grading_rules(self) -> list[str]:
         """The rules and task metrics that graded the answers which the gate was made from."""
-        # The file has them in words, as in "labels, and else careful and exact_match,none".
+        # The file stores a phrase, such as "labels, and else careful and exact_match,none". It
+        # means that a person's labels came first. The result is ["careful", "exact_match,none"].
         text = self.conditions.labels.replace(f"{LABELS}, and else ", "")
         return re.split(", | and ", text)
 
@@ -110,16 +116,20 @@ class Gate:
         """Return the chance that the answer is wrong.
 
         Args:
-            scores: A reply of `ask`, a trace, a chat completion, or what `score` gives for one. Or
-                a dict by name that includes `length`, with the values as the table had them. Or a
-                pandas DataFrame of such rows, for an array with a value for each. A completion
-                with several choices gives an array too.
+            scores: One answer or several, in any of these forms:
+
+                - a reply of `ask`, a trace or a chat completion;
+                - the result of `score` for one answer;
+                - a dict of scores by name, including `length`. Each value must have the same sign
+                  and scale as in the data that the gate was made from;
+                - a pandas DataFrame with one such row for each answer.
             request: The body of the chat request that was answered. Pass it with a completion,
-                which does not show how it was asked for.
+                since a completion does not include its prompt or its sampling settings.
 
         Returns:
-            From 0 to 1. NaN for an answer that is unfinished, lacks a score or lies outside the
-            gate's promise.
+            A number from 0 to 1, or an array of them for a DataFrame or for a completion with
+            several choices. The number is NaN if the answer is unfinished, lacks a score, or comes
+            from another model or other settings than the gate was made for.
         """
         return self._for_each(scores, request, lambda decision: decision.probability, float)
 
@@ -131,7 +141,8 @@ class Gate:
             request: As for `probability`.
 
         Returns:
-            True also wherever `probability` is NaN.
+            True if the chance of being wrong is over the threshold or is NaN. A gate that has no
+            threshold defers every answer.
         """
         return self._for_each(scores, request, lambda decision: not decision.is_kept, bool)
 
@@ -157,16 +168,18 @@ class Gate:
         context: str | Sequence[str] | None = None,
         **columns: object,
     ) -> Any:
-        """Return the question in the wording that the gate holds for.
+        """Return the question in the same wording as the labelled questions.
 
         Args:
             question: The user's text, or chat messages that end with the user's.
             options: The options of a multiple-choice question.
             subject: The subject that a multiple-choice prompt names.
-            kind: `short` or `math`, if the gate holds for both in different wordings. `yes_no` or
-                `sentence` says which a short question is, in place of a guess from its form.
+            kind: `short` or `math`. It is needed if the gate has a different wording for each.
+                A short question can instead be marked as `yes_no` (it asks for yes or no) or as
+                `sentence` (it does not). By default, this is guessed from the question's text.
             context: The passage, or a list of passages, if the labelled questions had one.
-            **columns: A value for each further column that the wording places.
+            **columns: A value for each other field of the wording, such as `title="Dune"` for
+                `{title}`.
 
         Returns:
             The user turn to send. For chat messages, the list of messages to send.
@@ -176,6 +189,8 @@ class Gate:
                 "This gate was made from a table, a built-in task or answers without their "
                 "prompts, so it knows no wording. Ask just as the labelled questions were asked."
             )
+        # A gate made from imported chat logs has `requests`. Braces in its wordings may be plain
+        # text, so `is_imported` makes `columns` optional.
         return worded_prompt(
             self.conditions.wordings,
             question,
@@ -188,21 +203,21 @@ class Gate:
         )
 
     def decide(self, answer: Any, request: Json | None = None) -> Decision:
-        """Decide on one answer, in any form that `probability` takes but a table or completion."""
+        """Decide on one answer, which is a reply, a trace or a mapping of scores by name."""
         scores = self._scores_of(answer)
-        # A table's row may spell its column names in any case, and may hold more than scores.
-        entries = {str(name).strip().lower(): value for name, value in scores.items()}
-        numbers = {name: _as_number(entries.get(name.lower())) for name in (*self.names, "length")}
-        reason = self._why_outside(scores, entries, request)
-        reason = reason or self._why_unusable(scores, entries, numbers)
+        # A table's row may use upper or lower case in its names, and may have other columns too.
+        columns = {str(name).strip().lower(): value for name, value in scores.items()}
+        numbers = {name: _as_number(columns.get(name.lower())) for name in (*self.names, "length")}
+        reason = self._why_outside_promise(scores, columns, request)
+        reason = reason or self._why_unusable(scores, columns, numbers)
         if reason:
             return Decision(math.nan, reason)
-        # Each score as an array of one answer, with the sign under which higher means wrong.
-        doubts = [
+        # The fit expects an array for each score, in which higher means more likely wrong.
+        uncertainties = [
             np.array([-numbers[name] if name in self.fields["confidence"] else numbers[name]])
             for name in self.names
         ]
-        features = with_log_length(doubts, np.array([numbers["length"]]))
+        features = with_log_length(uncertainties, np.array([numbers["length"]]))  # [1, scores + 1]
         chance = float(self._fit.probability(features)[0])
         threshold = self.fields["threshold"]
         if threshold is None:
@@ -214,17 +229,18 @@ class Gate:
         )
 
     def save(self, path: Path) -> None:
-        """Write the gate's file, with a checksum of all that it decides by."""
+        """Write the gate's file, with a checksum of the fields that affect its decisions."""
         fields = {**self.fields, "format": FORMAT}
         write_json(path, {**fields, "sha256": _checksum(fields)})
 
     def _for_each(
         self, answers: Any, request: Json | None, result: Callable[[Decision], Any], dtype: type
     ) -> Any:
-        """Return one result for one answer, or an array for several choices or rows."""
+        """Return `result(decision)` for one answer, or an array for several choices or rows."""
         if is_completion(answers):
             results = [result(decision) for decision in self._decide_completion(answers, request)]
             return results[0] if len(results) == 1 else np.array(results, dtype)
+        # `isinstance` would require importing pandas.
         is_frame = hasattr(answers, "columns") and hasattr(answers, "iterrows")
         if not is_frame:
             return result(self.decide(answers, request))
@@ -242,16 +258,18 @@ class Gate:
             self._log.warning(_NO_REQUEST)
         # The completion must be split into thinking and answer just as the labelled ones were.
         reader, stop_strings = self.conditions.reading()
-        # Some servers send log-probabilities of 0 as placeholders. This server gave real ones when
-        # the gate was made, so zeros can mean that the model was certain. They are trusted only if
-        # the request is known and has no `top_logprobs`, which would tell the two cases apart.
+        # Some servers send log-probabilities of 0 as placeholders. The gate's server sent real
+        # values for the labelled answers, so we take zeros to mean that the model was certain.
+        # We do so only if we know that the request did not ask for `top_logprobs`. If it did,
+        # zeros that arrive without those alternative tokens are placeholders.
         trusts_zeros = isinstance(request, Mapping) and not request.get("top_logprobs")
         decisions = []
         for trace in live_traces(completion, reader, stop_strings, trusts_zeros=trusts_zeros):
             decision = self.decide(trace, request)
-            # Without the request, the text is the only clue to how it was asked for: an answer in
+            # Without the request, only the answer's format can reveal other settings: an answer in
             # JSON is deferred if the labelled ones were plain text, and the other way round.
-            if request is None and not math.isnan(decision.probability):
+            passed_other_checks = not math.isnan(decision.probability)
+            if request is None and passed_other_checks:
                 reason = self.conditions.why_not_without_request(trace.answer)
                 if reason:
                     decision = Decision(math.nan, reason)
@@ -263,38 +281,41 @@ class Gate:
             return score(answer)
         if isinstance(answer, Reply):
             return answer.scores
-        # Anything with `items` serves as a dict, such as a row of a DataFrame.
+        # Any object with an `items` method is accepted, such as a row of a DataFrame.
         if not hasattr(answer, "items"):
             raise UspaceError(f"{_ACCEPTED_FORMS}, and not a {type(answer).__name__}.")
         return answer
 
-    def _why_outside(
-        self, scores: Mapping[str, Any], entries: Json, request: Json | None
+    def _why_outside_promise(
+        self, scores: Mapping[str, Any], columns: Json, request: Json | None
     ) -> str | None:
-        """Return why the risk does not hold for an answer, as far as the answer shows that.
+        """Return how the answer's model or settings differ from those of the labelled answers.
+
+        The result is None if they agree. Whatever is unknown about the answer is not checked.
 
         Args:
-            scores: Those from `score` or a reply know their origin. A plain dict does not.
-            entries: The same values, under names in lower case.
-            request: The chat request that it answers, if the user gave it.
+            scores: The answer's scores. A `Scores` object also records the answer's item, and its
+                `origin`: the model and settings that produced it. A plain dict does not.
+            columns: The same values, under names in lower case.
+            request: The chat request that was answered, if the user gave it.
         """
         origin = scores.origin if isinstance(scores, Scores) else None
         item = scores.item if isinstance(scores, Scores) else None
         if origin is not None:
             unit: object = _length_unit(origin)
-        else:  # A table's row can state its unit and its model in columns.
-            unit = entries.get("length_unit")
-            if isinstance(entries.get("model"), str):
-                origin = AnswerOrigin(entries["model"])
+        else:  # A table's row can state its length unit and its model in columns.
+            unit = columns.get("length_unit")
+            if isinstance(columns.get("model"), str):
+                origin = AnswerOrigin(columns["model"])
         reason = None
         if origin:
             reason = self.conditions.why_not(origin, item, reads_lens=self._reads_lens)
         if request is not None:
-            # A malformed request raises, even if the answer is deferred anyway.
+            # This runs even if there is a reason already, so that a malformed request raises.
             request_reason = self.conditions.why_not_request(request)
             reason = reason or request_reason
-        # The ending is whether the stop token has a log-probability. It is checked after the
-        # request, since a different request can be the cause, and is then the better reason.
+        # The scores must include the stop token if those of the labelled answers did, and not
+        # otherwise. A changed request can cause a mismatch here, so its reason takes precedence.
         if origin and not reason:
             reason = self.conditions.why_not_ending(origin.ending)
         gate_unit = self.fields.get("length_unit")
@@ -306,36 +327,39 @@ class Gate:
         return reason
 
     def _why_unusable(
-        self, scores: Mapping[str, Any], entries: Json, numbers: dict[str, float]
+        self, scores: Mapping[str, Any], columns: Json, numbers: dict[str, float]
     ) -> str | None:
         """Return why no chance can be computed: the answer is unfinished, or lacks a score.
 
         Args:
             scores: The answer's scores, as they were given.
-            entries: The same values, under names in lower case.
-            numbers: The scores that the gate reads, and `length`, with NaN where one is lacking.
+            columns: The same values, under names in lower case.
+            numbers: The scores that the gate reads, and `length`, with NaN for a missing value.
         """
-        # A row of a report's items.csv has one of our statuses. Another table may use a column
-        # `status` for something else, so a value that we do not know is ignored.
-        status = scores.status if isinstance(scores, Scores) else entries.get("status")
+        # A row from our report's items.csv has the answer's status in a column `status`. A user's
+        # table may use that column for something else, so an unknown value is ignored.
+        status = scores.status if isinstance(scores, Scores) else columns.get("status")
         status = status.strip().lower() if isinstance(status, str) else None
         if status in _UNFINISHED_STATUSES:
             return f"it is no finished answer: its status is {status}"
         for name, formula in self._formulas.items():
-            reason = why_not_formula(name, formula, scores, is_given=name.lower() in entries)
+            # A user-defined score must come from the same version of its formula as at calibration.
+            reason = why_not_formula(name, formula, scores, is_given=name.lower() in columns)
             if reason:
                 self._log.warning(f"An answer is deferred, as {reason}.")
                 return reason
-        if absent := [name for name in numbers if name.lower() not in entries]:
+        # An absent score is only logged here. It is NaN in `numbers`, so the next check defers.
+        if absent := [name for name in numbers if name.lower() not in columns]:
             self._log.warning(f"The gate defers for want of {', '.join(absent)}.")
         length = numbers["length"]
         unusable = [name for name, value in numbers.items() if not math.isfinite(value)]
-        if unusable or length < 0:
-            return f"it has no usable {join_with_and(unusable or ['length'])}"
+        if unusable:
+            return f"it has no usable {join_with_and(unusable)}"
+        if length < 0:
+            return "it has no usable length"
         if self.fields["longest"] and length > self.fields["longest"]:
             return "it is longer than the budget of the labelled answers"
-        is_known_to_be_finished = status in ("scored", "ungraded")
-        if length in self.fields["budgets"] and not is_known_to_be_finished:
+        if length in self.fields["budgets"] and status not in _FINISHED_STATUSES:
             return "it is as long as the budget, and so was probably truncated"
         return None
 
@@ -365,28 +389,33 @@ def load_gate(path: str | PathLike[str]) -> Gate:
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise UspaceError(f"Cannot read the gate {file}: {reason}. {fix}") from error
+    # This line is reached only if a newer release wrote the file.
     raise UspaceError(f"The gate {file} is in format {fields['format']}. Upgrade lm-eval-uspace.")
 
 
+def _may_need_lens(name: str) -> bool:
+    """Return whether a score is computed from coordinates. An unknown score is assumed to be."""
+    return name not in SCORES or "coordinates" in SCORES[name].needs
+
+
 def _length_unit(origin: AnswerOrigin) -> str:
-    """Return the unit of an answer's length. A completion from no run is counted in tokens."""
+    """Return the unit in which an answer's length is measured."""
+    # A completion that the caller got directly from a server has no run settings.
     return origin.settings.length_unit if origin.settings else "tokens"
 
 
 def _checksum(fields: Json) -> str:
-    """Return a hash of the fields that the gate decides by.
-
-    A gate of format 1 has no `budgets`, and only one that reads users' scores has `formulas`.
-    """
+    """Return a hash of the fields that affect the gate's decisions or state its promise."""
     names = ["scores", "confidence", "fit", "threshold", "longest", "risk", "level", "holds_for"]
+    # Format 1 had no `budgets`, and only a gate with user-defined scores has `formulas`.
     names += [name for name in ("budgets", "formulas") if name in fields]
     text = json.dumps([fields[name] for name in names])
-    # Other JSON tools write 1.0 as 1, which is no damage. So every number is hashed as a float.
+    # Every number is hashed as a float, so the hash survives a JSON tool that rewrites 1.0 as 1.
     return digest(json.loads(text, parse_int=float))
 
 
 def _as_number(value: Any) -> float:
-    """Return a score's value as a float, or NaN if it is none."""
+    """Return a score's value as a float, or NaN if it is missing or not a number."""
     if np.ndim(value):
         raise UspaceError(f"{_ACCEPTED_FORMS}, and not a dict of lists.")
     try:

@@ -1,8 +1,12 @@
 """Warn about rows in a user's file of questions that may not be read as the user meant them.
 
-`custom.py` calls this before anything is generated, while the file is still cheap to mend. The
-rows are still used. There are three kinds of warning: signs that saving the file damaged a value,
-rows that are read in a special way, and golds that the grading rules will handle badly.
+`custom.py`, which reads that file, calls `warn_about_rows` before anything is generated, so the
+user can fix the file without losing work. A row with a warning is still used. There are three
+kinds of warning: signs that saving the file damaged a value, rows that are read in a special way,
+and golds that the grading rules will handle badly.
+
+The messages use the words of the user's file: "the answer" is the gold, and a "reply" is the
+model's answer.
 """
 
 import logging
@@ -17,15 +21,16 @@ from lm_eval_uspace.matching.math_process import run_in_math_worker
 
 logger = logging.getLogger(__name__)
 
-# A LaTeX command that was written in JSON with a single backslash, so that its first letter became
-# a line break, a tab or a carriage return. `u(?! ?=)` spares a real line that starts with "u = ".
-# \ne needs a symbol and a space, or a $, before it, since a real line can start with e too.
+# A LaTeX command that was written in JSON with a single backslash. JSON reads "\neq" as a line
+# break followed by "eq". In the same way, \t becomes a tab and \r a carriage return.
 _LOST_LATEX = re.compile(
-    r"\n(?:eq|abla|otin|mid|leq|geq|eg|u(?! ?=))(?![a-zA-Z])"  # \neq, \nabla, \notin, \nu
+    # \neq, \nabla, \nu and others. A real line may start with "u =", so that is not taken as \nu.
+    r"\n(?:eq|abla|otin|mid|leq|geq|eg|u(?! ?=))(?![a-zA-Z])"
+    # A real line may also start with "e", so \ne is matched only within a formula.
     r"|(?<=[$\w] )\ne "  # x \ne y
     r"|(?<=\$)\n[eu]"  # $\ne, $\nu
-    r"|\t(?:anh?|au|o|op|ilde|riangle|frac|herefore)(?![a-zA-Z])"  # \tan, \tau, \to
-    r"|\r(?:ho|angle|ceil|floor|m\b)"  # \rho, \rangle, \rm
+    r"|\t(?:anh?|au|o|op|ilde|riangle|frac|herefore)(?![a-zA-Z])"  # \tan, \tau, \to and others
+    r"|\r(?:ho|angle|ceil|floor|m\b)"  # \rho, \rangle, \rm and others
 )
 # A date or time cell of an xlsx file, as our reader shows it: 2024-01-02 or 01:30:00.
 _DATE_CELL = re.compile(r"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d")
@@ -35,28 +40,32 @@ _MONTH = (
     r"(?:janv?|ene|gen|feb|f[eé]vr?|mars?|mär|mrz|mrt|apr|avr|abr|ma[yig]|mei|jun|juin|giu|jul"
     r"|juil|lug|aug|août|ago|sept?|set|o[ck]t|out|ott|nov|de[cz]|déc|dic)\.?"
 )
-# A number from 1 to 31, which may be a day or a month.
+# A day or a month as a number, from 1 to 31. Their order in a date depends on the country.
 _DAY = r"(?:0?[1-9]|[12]\d|3[01])"
-# What a spreadsheet saves as text when someone has typed 1/2, 1-2 or 1:30. It adds the present
-# year, so a date of an earlier century does not match. Nor do "2 Jan" and the version 1.2.10.
-_SAVED_DATE = re.compile(
-    rf"{_DAY}(?:[-/]|\. ?){_MONTH}(?:[-/ ](?:20)?\d\d)?"  # 2-Jan, 02. Jan 24
-    rf"|{_MONTH}(?:[-/]\d\d?| 0\d)"  # Jan-02
-    r"|(?:"
-    rf"{_DAY}(?:[-/]|\. ?){_DAY}(?:[-/]|\. ?)20\d\d"  # 1/2/2024
+# The separator between the parts of a date: a hyphen, a slash, or a dot with an optional space.
+_DATE_SEPARATOR = r"(?:[-/]|\. ?)"
+_NUMERIC_DATE = (
+    rf"{_DAY}{_DATE_SEPARATOR}{_DAY}{_DATE_SEPARATOR}20\d\d"  # 1/2/2024
     rf"|20\d\d[-/.]{_DAY}[-/.]{_DAY}"  # 2024-01-02
     rf"|{_DAY}/{_DAY}/\d\d"  # 1/2/24
-    r"|[0-3]\d[-.][01]\d[-.]\d\d"  # 01.02.24
-    r")(?:[ T]0?0:00(?::00)?)?"  # Those four may be followed by the time of midnight.
-    rf"|{_DAY}月{_DAY}日"  # 1月2日
-    r"|\d\d:\d\d:00|\d\d?:\d\d:00 [AP]M",  # 01:30:00, 1:30:00 AM
+    r"|[0-3]\d[-.][01]\d[-.]\d\d"  # 01.02.24, but not a version number such as 1.2.10
+)
+_MIDNIGHT = r"[ T]0?0:00(?::00)?"  # " 0:00" or "T00:00:00"
+# A spreadsheet turns an input such as 1/2, 1-2 or 1:30 into a date or a time, and saves it in one
+# of these forms. It fills in the current year, so a four-digit year must start with 20.
+_SAVED_DATE = re.compile(
+    rf"{_DAY}{_DATE_SEPARATOR}{_MONTH}(?:[-/ ](?:20)?\d\d)?"  # 2-Jan or 02. Jan 24, but not 2 Jan
+    rf"|{_MONTH}(?:[-/]\d\d?| 0\d)"  # Jan-02 or Jan 02
+    rf"|(?:{_NUMERIC_DATE})(?:{_MIDNIGHT})?"  # 1/2/2024 or 1/2/2024 0:00
+    rf"|{_DAY}月{_DAY}日"  # 1月2日, which is January 2 in Chinese and Japanese
+    r"|\d\d:\d\d:00|\d\d?:\d\d:00 [AP]M",  # 01:30:00 or 1:30:00 AM
     re.IGNORECASE,
 )
 # The marks of a worked solution in GSM8K's style: "#### 42" or "<<6*7=42>>".
 _WORKED_SOLUTION = re.compile(r"#### |<<.*=.*>>")
 # A semicolon, or a comma that is not part of a number such as 1,000.
 _LIST_SEPARATOR = re.compile(r";|,\D")
-# A gold of more words than this is too long for an answer to match it. The number is a choice.
+# A gold of more words than this is too long for an answer to match it. The limit is arbitrary.
 _MOST_GOLD_WORDS = 30
 _MOST_LINES_IN_WARNING = 10
 
@@ -82,10 +91,11 @@ def warn_about_rows(questions: QuestionTable, rows_with_items: list[tuple[Row, I
 
 
 def _reading_remarks(questions: QuestionTable, row: Row, item: Item) -> Iterator[str]:
-    """Yield a message for each way in which a row is read otherwise than the user may expect."""
+    """Yield a message for each way in which our reading of a row may surprise the user."""
     if questions.passage_column and not row.values[questions.passage_column]:
         yield "the passage is blank, so the question is asked without one"
-    # Without a `kind`, a row becomes maths only if its answer ends as in "#### 18".
+    # If a row has no `kind`, it is read as maths only if its gold is a worked solution that ends
+    # with a marked number, such as "#### 18".
     is_inferred_maths = item.kind == "math" and not row.values.get("kind")
     if is_inferred_maths:
         yield "the answer looks like a worked solution. Only what follows #### is graded, as maths"
@@ -102,18 +112,19 @@ def _saving_problems(table: Table, row: Row, item: Item) -> Iterator[str]:
             "should not be, format the column as text and type it again"
         )
     # `BLANK_SPELLINGS` are the usual ways to write a missing value, such as NA and null. The
-    # paper's rule looks for an alias anywhere in the answer, even within a word.
+    # paper's rule finds an alias even within a word, so the alias NA matches the end of "Montana".
     if any(alias.lower() in BLANK_SPELLINGS for alias in item.aliases):
         yield (
             "an alias is only NA or the like, and so matches words such as Montana. If it stands "
             "for a missing value, leave it blank"
         )
-    # A row with fewer options than the file has columns for has its missing values at the end.
+    # A row may leave its last option columns empty, and R or pandas may save those as NA or nan.
     if item.options and item.options[-1] in ("NA", "nan", "NaN"):
         yield "the last option is NA. If it stands for a missing value, leave it blank"
 
 
 def _has_lost_latex(row: Row) -> bool:
+    """Return whether a value of the row has a LaTeX command that JSON read as an escape."""
     for value in row.values.values():
         entries = value if isinstance(value, list) else [value]
         if any(_LOST_LATEX.search(str(entry)) for entry in entries):
@@ -128,13 +139,13 @@ def _looks_like_date(text: str, file_format: str) -> bool:
 
 
 def _gold_problem(row: Row, item: Item) -> str | None:
-    """Return a message about the first reason why the row's gold will be graded badly, if any."""
+    """Return a message about the first problem with the row's gold, or None if it has none."""
     is_long = item.kind == "short" and len(item.gold.split()) > _MOST_GOLD_WORDS
     if is_long or _WORKED_SOLUTION.search(item.gold):
         return "the answer looks like a worked solution, which no reply will match. Keep its result"
     if item.kind == "math":
-        # This parses the gold in the maths grader's process, as the grading rule `careful` does.
-        # The value is None if that fails.
+        # The job "gold" parses the gold in the same way as the grading rule `careful`. Its value is
+        # None if the gold cannot be parsed.
         expression = run_in_math_worker("gold", gold=item.gold, rule="careful").value
         if expression is None:
             return "the answer cannot be read as maths, so only its very text will count as right"
@@ -150,10 +161,12 @@ def _gold_problem(row: Row, item: Item) -> str | None:
             "an answer or alias is only punctuation or an article. The paper rule will call every "
             "reply right and the careful rule ignores it. Spell it out"
         )
+    # A gold such as "12.0" gets no warning if it has aliases, since one of them may be "12".
     if re.fullmatch(r"-?\d+\.0", item.gold) and not item.aliases:
         return "the paper rule will not match an answer such as 12.0 with 12. Drop the .0"
     aliases_value = row.values.get("aliases")
     if isinstance(aliases_value, str):
+        # A text is split into aliases at "|", so "Twain, Clemens" is read as a single alias.
         is_read_as_one = item.aliases == (aliases_value.strip(),)
         if is_read_as_one and _LIST_SEPARATOR.search(aliases_value):
             return "the aliases are read as one. If they are several, put | between them"

@@ -1,7 +1,8 @@
-"""Turn what a built-in task made of one answer into our verdicts and predictions.
+"""Convert a built-in task's results on one answer into our verdicts and predictions.
 
-A task's *filter* extracts a prediction from the model's text, and its metrics grade that. Their
-results are read in the same way from a running task and from its log.
+A task's *filter* extracts a prediction from the model's text, which lm-eval calls the *response*.
+The task's metrics then grade the prediction. These functions serve both a running task and the
+samples that lm-eval has logged.
 """
 
 import re
@@ -16,12 +17,12 @@ from lm_eval_uspace.utils.files import Json
 TaskVerdicts = Mapping[str, bool | None]
 """A built-in task's verdicts on one answer, each named as in lm-eval's results: `metric,filter`.
 
-None stands for a metric whose value is not 0 or 1.
+A verdict is None if the metric's value is neither 0 nor 1, such as an F1 score of 0.5.
 """
-# An unfiltered response of more words than this is free text rather than a prediction. The
-# number is a choice.
+# If a filter returns the whole response, and it has more words than this, we treat it as free text
+# and not as a prediction. The limit is arbitrary.
 _MOST_PREDICTION_WORDS = 8
-# The characters that two options of lm-eval's `exact_match` remove.
+# Two options of lm-eval's metric `exact_match`, with the characters that each one removes.
 _IGNORED_CHARACTERS = {"ignore_punctuation": string.punctuation, "ignore_numbers": string.digits}
 
 
@@ -33,9 +34,10 @@ def task_verdicts(
     Args:
         metrics: The metrics' values by name.
         filter_name: The filter under which they were computed.
-        listed: The metrics' names in the order of the task's configuration. The verdicts follow
-            this order rather than that of `metrics`, since the first one grades by default.
-        higher_is_better: For each metric, whether 1 means right. If it is not given, 1 does.
+        listed: The metrics' names in the order of the task's configuration. The verdicts keep this
+            order, because the first verdict is the one that is used for grading by default.
+        higher_is_better: Maps a metric's name to False if its value 0 means a right answer. For
+            every other metric, 1 means a right answer.
     """
     names = [name for name in listed if name in metrics]
     names += [name for name in metrics if name not in names]
@@ -53,11 +55,12 @@ def task_verdicts(
 def as_prediction(filtered: object, response: object) -> str:
     """Return the prediction that a built-in task's filter extracted from a response.
 
-    The result is "" if the filter found nothing, or only passed on a long response unchanged.
+    `filtered` is the filter's output. The result is "" if that is not a string, if the filter found
+    nothing, or if the filter returned a long response unchanged.
     """
     text = filtered.strip() if isinstance(filtered, str) else ""
     is_free_text = text == str(response).strip() and len(text.split()) > _MOST_PREDICTION_WORDS
-    if is_free_text or text == "[invalid]":  # lm-eval's filters give that if they find nothing.
+    if is_free_text or text == "[invalid]":  # A filter returns "[invalid]" if it finds nothing.
         return ""
     return text
 
@@ -65,32 +68,39 @@ def as_prediction(filtered: object, response: object) -> str:
 def task_predictions(
     filtered: object, response: object, filter_name: str, metric_list: Iterable[Json] | None
 ) -> dict[str, str]:
-    """Return a filter's prediction, in one or two forms.
+    """Return a filter's prediction, and its normalised form if the task defines one.
 
-    The prediction as it was extracted is under the filter's name. The metric `exact_match` can be
-    told to ignore parts of a text, so that for GSM8K `$1,000.` equals `1000`. A vote among samples
-    must treat those as equal too. So if the metric has such options, the prediction without the
-    ignored parts is added under `exact_match,<filter>`.
+    The metric `exact_match` can be told to ignore parts of a text, so that GSM8K treats `$1,000.`
+    and `1000` as equal. A majority vote among several answers to one item must treat them as equal
+    too, so it needs the prediction without the ignored parts.
 
     Args:
-        filtered: What the filter made of the response.
+        filtered: The filter's output for the response.
         response: The model's text.
         filter_name: The filter that gave `filtered`.
-        metric_list: The task's metrics with their options, from its configuration.
+        metric_list: The task's metrics with their options, or None if its configuration has none.
+
+    Returns:
+        The prediction under the key `<filter>`. If `exact_match` ignores anything, the key
+        `exact_match,<filter>` holds the normalised prediction.
     """
     prediction = as_prediction(filtered, response)
     predictions = {filter_name: prediction}
     for options in metric_list or ():
-        # The options in question are `regexes_to_ignore`, `ignore_case` and the like.
-        is_lenient = any(value for name, value in options.items() if "ignore" in name)
-        if options.get("metric") == "exact_match" and is_lenient:
-            compared = prediction
-            for pattern in options.get("regexes_to_ignore") or ():
-                compared = re.sub(pattern, "", compared)
-            if options.get("ignore_case"):
-                compared = compared.lower()
-            for option, ignored in _IGNORED_CHARACTERS.items():
-                if options.get(option):
-                    compared = compared.translate(str.maketrans("", "", ignored))
-            predictions[f"exact_match,{filter_name}"] = compared
+        # This finds `regexes_to_ignore`, `ignore_case`, `ignore_punctuation` and `ignore_numbers`.
+        ignores_something = any(value for name, value in options.items() if "ignore" in name)
+        if options.get("metric") == "exact_match" and ignores_something:
+            predictions[f"exact_match,{filter_name}"] = _without_ignored_parts(prediction, options)
     return predictions
+
+
+def _without_ignored_parts(text: str, options: Json) -> str:
+    """Normalise a text as lm-eval's `exact_match` does under these options."""
+    for pattern in options.get("regexes_to_ignore") or ():
+        text = re.sub(pattern, "", text)
+    if options.get("ignore_case"):
+        text = text.lower()
+    for option, ignored in _IGNORED_CHARACTERS.items():
+        if options.get(option):
+            text = text.translate(str.maketrans("", "", ignored))
+    return text

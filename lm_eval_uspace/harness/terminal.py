@@ -1,7 +1,8 @@
 """The closing lines of an evaluation: a summary of the results, and the command for the report.
 
-Our model calls `print_summary_after_table` once lm-eval has its results. The summary is printed
-only under the `lm_eval` command. A program that calls lm-eval gets a short log message instead.
+Our lm-eval model class (`model.py`) calls `print_summary_after_table` once lm-eval has its results.
+The summary is printed only if the user ran the `lm_eval` command. A Python program that calls
+lm-eval as a library gets a short log message instead.
 """
 
 import atexit
@@ -29,7 +30,10 @@ class AnsweredCell(NamedTuple):
 
     cell: Cell
     ids: Sequence[str] | None
-    """The ids of the items. None means all, for when other processes answered some of them."""
+    """The ids of the items that were asked for, or None to summarise the whole cell.
+
+    It is None if several processes share the evaluation, since each knows only its own items.
+    """
     grading: str | None
     """The grading rule that the user chose, or None for the default."""
 
@@ -49,10 +53,11 @@ def print_summary_after_table(folders: Sequence[Path], answered: Sequence[Answer
         logger.info("%s", next_step)
         return
     text = "\n\n".join([*_summary_tables(answered), next_step])
-    # lm-eval prints its table after its last call to the model, so ours must wait for the exit.
-    # `without_control_codes` keeps control characters, as in a task's name, from acting on the
-    # terminal.
-    atexit.register(_print_after_stdout, without_control_codes(text))
+    # Names from the user, such as a task's, may contain control codes that a terminal would obey.
+    text = without_control_codes(text)
+    # lm-eval prints its table after its last call to the model. To appear below that table, our
+    # text is printed when the process exits.
+    atexit.register(_print_after_stdout, text)
 
 
 def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:
@@ -60,17 +65,19 @@ def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:
     if not answered:
         return []
     store = VerdictStore(part.cell.run for part in answered)
-    # Warn of labels that an older release stored without enough detail to find their answers.
+    # A label is *unsettled* if an older release stored too little to identify the labelled answer.
     store.labels.warn_of_unsettled()
-    raw_cells = []
+    graded_cells = []
     for part in answered:
+        # Both calls take a list, since a report can merge one cell from several run folders.
         grader = Grader([part.cell], store, part.grading)
-        raw_cells.append(read_cell([part.cell], grader, part.ids))
-    return [terminal_table(table) for table in summary_tables(build_table(raw_cells))]
+        graded_cells.append(read_cell([part.cell], grader, only=part.ids))
+    answer_table = build_table(graded_cells)
+    return [terminal_table(table) for table in summary_tables(answer_table)]
 
 
 def _print_after_stdout(text: str) -> None:
-    """Print to stderr, after whatever still waits in the buffer of stdout."""
+    """Flush stdout, which may still hold lm-eval's table, and then print the text to stderr."""
     sys.stdout.flush()
     print(text, file=sys.stderr)
 

@@ -2,10 +2,12 @@
 
 These languages count in *myriads*, which are powers of 10,000: 万 or 만 is 10,000, and
 亿, 億 or 억 is 100,000,000. They also put a *counter* after a number, which says what is counted,
-as in 9개 (nine things) or 9人 (nine people). The careful rule respells both the answer and the gold
-with these functions, for short answers and for maths.
+as in 9개 (nine things) or 9人 (nine people). The grading rule `careful` uses these functions to
+rewrite the numbers of both the answer and the gold in digits, for short answers and for maths.
 
 A *scale* is a character that multiplies the digits before it: ten, hundred, thousand or a myriad.
+A *numeral* is a character or a word for a number, such as 三 or 삼 (three). Chinese and Japanese
+share the Han characters, and Korean is written in Hangul.
 """
 
 import re
@@ -21,51 +23,74 @@ BOUND = "(?:이상|이하|미만|초과|以上|以下|未満)"
 _SMALL_SCALES = {"十": 10, "百": 100, "千": 1000, "십": 10, "백": 100, "천": 1000}
 _MYRIADS = dict.fromkeys("万萬만", 10**4) | dict.fromkeys("亿億억", 10**8)
 _MYRIADS |= dict.fromkeys("兆조", 10**12)
+# The numerals for 0 to 9 in Han characters and in Hangul, and then other ways to write 0 and 2.
 _DIGIT_VALUES = {digit: value for value, digit in enumerate("零一二三四五六七八九")}
 _DIGIT_VALUES |= {digit: value for value, digit in enumerate("영일이삼사오육칠팔구")}
 _DIGIT_VALUES |= {"\N{IDEOGRAPHIC NUMBER ZERO}": 0, "两": 2, "兩": 2}
-# Korean's native numerals, which are used with most counters. One to four have a second, shorter
-# form that stands before a counter. 열 is ten, and also starts 11 to 19.
+# Korean has a second set of numerals, the *native* ones, which are used with most counters.
+# 1 to 4 and 20 also have a short form, which is used before a counter. 11 to 19 are 열 (ten)
+# followed by the word for 1 to 9.
 _NATIVE_VALUES = {"하나": 1, "한": 1, "둘": 2, "두": 2, "셋": 3, "세": 3, "넷": 4, "네": 4}
 _NATIVE_VALUES |= {"다섯": 5, "여섯": 6, "일곱": 7, "여덟": 8, "아홉": 9}
 _NATIVE_VALUES |= {f"열{word}": 10 + value for word, value in _NATIVE_VALUES.items()}
 _NATIVE_VALUES |= {"열": 10, "스물": 20, "스무": 20}
 
-# Common counters, such as those for things, people, years and money.
+# Common counters, such as those for things, people, years and money. `_COUNTER` adds the Chinese
+# and Japanese counters to the Korean ones.
 _KOREAN_COUNTER = "개월|가지|마리|시간|[개명권장대살세번회원년월일시분초층곳병잔배]"
 _COUNTER = re.compile(
     f"{_KOREAN_COUNTER}|[个個人名只隻本条條张張次回岁歲歳元円年月日天种種枚匹台冊件位倍つ]"
 )
 _NUMBER_WITH_COUNTER = re.compile(rf"(\d[\d,.]*) ?(?:{_COUNTER.pattern})")
 
+# A number in digits, such as 12, 1,000 or 2.5.
 _DIGITS = r"\d+(?:,\d{3})*(?:\.\d+)?"
 _SCALE = f"[{''.join(_SMALL_SCALES)}{''.join(_MYRIADS)}]"
-# A number that mixes digits and scales. The comments show the parts of 1억 2천만 5000.
-# A space may precede the first scale, as in "3 万". In Korean a counter must then
-# follow, as in "3 만 원". The last digits may be set off by a space only after 만 or 억.
+# The space in "3 万" or "3 만 원". Korean needs the counter for won, people or things after it.
+_SPACE_BEFORE_MYRIAD = r" (?=[万萬亿億]|[만억] ?[원명개])"
+# The digits after the last scale.
+_LAST_DIGITS = (
+    r"\d{1,4}(?![\d.,]\d)"  # The 5000 of 3만5000, but not the start of 2.5 or 1,000.
+    r"|(?<=[만억]) \d{3,4}(?!\d)"  # The 5000 of "3만 5000". Only 만 and 억 allow this space.
+)
+# A number that mixes digits and scales, such as 1억 2천만 5000.
 _SCALED_NUMBER = re.compile(
-    rf"""
-    (?<![\d.제第])                      # 제3조 is "Article 3".
-    {_DIGITS}(?:[ ](?=[万萬亿億]|[만억][ ]?[원명개]))?{_SCALE}+  # 1억
-    (?:[ ]?{_DIGITS}{_SCALE}+)*         # 2천만
-    (?:\d{{1,4}}(?![\d.,]\d)|(?<=[만억])[ ]\d{{3,4}}(?!\d))?  # 5000
-    (?![큼克米瓦卡分])                  # 3만큼 is "as much as 3", and 3千克 is "3 kilograms".
-    """,
-    re.VERBOSE,
+    # It cannot start within another number, or after the ordinal prefix: 제3조 is "Article 3".
+    r"(?<![\d.제第])"
+    rf"{_DIGITS}(?:{_SPACE_BEFORE_MYRIAD})?{_SCALE}+"  # 1억
+    rf"(?: ?{_DIGITS}{_SCALE}+)*"  # 2천만
+    rf"(?:{_LAST_DIGITS})?"  # 5000
+    # The scale must not be the start of a word: 만큼 (as much as), 千克 (kilogram),
+    # 千米 (kilometre), 千瓦 (kilowatt), 千卡 (kilocalorie) or 百分 (percent).
+    r"(?![큼克米瓦卡分])"
 )
-# A number without digits: first in Han characters, and then in Hangul.
-_SPELT_NUMBER = re.compile(
-    # 三万五千, 九个 or 九です, but not the 三 of 三国. A lone 一 is mostly the article "a".
-    r"(?<![\d第])(?!一\w)[一二两兩三四五六七八九十]"
-    r"[零一二两兩三四五六七八九十百千万萬亿億\u3007]*"
+# A number that is spelt out in Han characters, such as 三万五千 (35,000).
+_HAN_NUMBER = (
+    r"(?<![\d第])"  # It cannot follow a digit or the ordinal prefix: 第三 is "third".
+    r"(?!一\w)"  # 一 (one) before another character is mostly the article "a", as in 一个.
+    r"[一二两兩三四五六七八九十]"  # The first character is one of 1 to 10.
+    r"[零一二两兩三四五六七八九十百千万萬亿億\u3007]*"  # Numerals and scales. \u3007 is a zero.
+    # The word must end here, or continue with です ("is") or a counter. So 九です and 九个 are
+    # numbers, but the 三 of 三国 ("Three Kingdoms") is not.
     rf"(?=\W|$|で|{_COUNTER.pattern})"
-    # 삼만 원 or 삼만입니다. Without a scale or a clear end, these syllables are ordinary words.
-    r"|(?<!\S)(?:[일이삼사오육칠팔구]?[십백천만억])+[일이삼사오육칠팔구]?(?= ?[원년개명]|입니다)"
 )
-# A native numeral before a counter (아홉 개, "nine things"), before "is" (아홉입니다), or at the
-# end of the text. 네, 한 and 세 do not count at the end, since they are also ordinary words.
+# A number that is spelt out in Hangul, such as 삼만 (30,000). These syllables are also ordinary
+# words, so the pattern requires a scale and a clear end.
+_HANGUL_NUMBER = (
+    r"(?<!\S)"  # The start of a word.
+    r"(?:[일이삼사오육칠팔구]?[십백천만억])+"  # Scales, each with an optional numeral before it.
+    r"[일이삼사오육칠팔구]?"  # The numeral for the units.
+    r"(?= ?[원년개명]|입니다)"  # The counter for won, years, things or people, or 입니다 ("is").
+)
+_SPELT_NUMBER = re.compile(f"{_HAN_NUMBER}|{_HANGUL_NUMBER}")
+# A native Korean numeral, such as 아홉 (nine). One of four things must follow it.
 _NATIVE_NUMBER = re.compile(
-    rf"\b(?:{'|'.join(_NATIVE_VALUES)})(?= (?:{_KOREAN_COUNTER})|[개명살]|입니다|(?<![네한세])\W*$)"
+    rf"\b(?:{'|'.join(_NATIVE_VALUES)})"
+    rf"(?= (?:{_KOREAN_COUNTER})"  # A space and any counter: 아홉 개.
+    r"|[개명살]"  # The counter for things, people or age, without a space: 아홉개.
+    r"|입니다"  # "is": 아홉입니다.
+    # The end of the text, except after 네, 한 or 세, which are also ordinary words (네 is "yes").
+    r"|(?<![네한세])\W*$)"
 )
 # One step of reading a number: a run of digits, or a single numeral or scale.
 _NUMBER_PART = re.compile(rf"{_DIGITS}|\S")
@@ -80,7 +105,8 @@ def with_scales_as_digits(text: str) -> str:
     """
     if text.isascii():
         return text
-    return _FRACTION.sub(r"\2/\1", _SCALED_NUMBER.sub(_in_digits, text))
+    text = _SCALED_NUMBER.sub(_in_digits, text)
+    return _FRACTION.sub(r"\2/\1", text)
 
 
 def with_numerals_as_digits(text: str) -> str:
@@ -92,36 +118,40 @@ def with_numerals_as_digits(text: str) -> str:
 
 
 def without_counter(gold: str) -> str | None:
-    """Return the number of a gold such as 9개, or None if the gold is anything else."""
+    """Return "9" for the gold 9개, or None if the gold is not a number with a counter."""
     match = _NUMBER_WITH_COUNTER.fullmatch(gold.strip())
     return match[1] if match else None
 
 
 def starts_with_counter(word: str) -> bool:
-    """Return whether the word after a number says what is counted."""
+    """Return whether a word starts with a counter, such as 개 or 人."""
     return bool(_COUNTER.match(word))
 
 
 def _in_digits(match: re.Match[str]) -> str:
     """Return the value of a matched number, which may mix digits, numerals and scales."""
-    total = Decimal(0)  # The finished myriads, such as the 1억 of 1억 2천3백만.
-    group = Decimal(0)  # The thousands, hundreds and tens since then.
-    units = Decimal(0)  # The digits that no scale has followed yet.
+    # The examples show the values after reading 1억 2천3백45.
+    total = Decimal(0)  # The value up to the last myriad: 100,000,000.
+    group = Decimal(0)  # The thousands, hundreds and tens after that myriad: 2,300.
+    units = Decimal(0)  # The digits after the last scale: 45.
     for part in _NUMBER_PART.findall(match[0]):
         if part in _SMALL_SCALES:
-            factor = units if units else Decimal(1)  # A bare 十 is ten.
+            factor = units if units else Decimal(1)  # 十 without a number before it is 1 * 10.
             group += factor * _SMALL_SCALES[part]
             units = Decimal(0)
         elif part in _MYRIADS:
             count = group + units
             if count:
                 total += count * _MYRIADS[part]
-            else:  # A bare 만 is 10,000, and the 亿 of 3万亿 multiplies all that came before.
+            else:
+                # A myriad right after another one multiplies the total: 3万亿 is 30,000 * 亿.
+                # A myriad at the start of the number multiplies 1: 만 is 10,000.
                 total = max(total, Decimal(1)) * _MYRIADS[part]
             group = Decimal(0)
             units = Decimal(0)
         elif part in _DIGIT_VALUES:
-            units = 10 * units + _DIGIT_VALUES[part]  # A year is spelt digit by digit: 一九八八.
+            # Numerals in a row are decimal digits, as in the year 二零二四 (2024).
+            units = 10 * units + _DIGIT_VALUES[part]
         else:
             units = Decimal(part.replace(",", ""))
     # `normalize` drops the zeros after the point, and the format "f" prevents an exponent.

@@ -1,7 +1,7 @@
 """Run maths grading in a separate process, with limits on its time and memory.
 
 `run_in_math_worker` sends a request to that process (`math_worker.py`) as one line of JSON, and
-reads one line back. A worker that exceeds a limit ends itself, and the next request starts a new
+reads one line back. This *worker* exits if it exceeds a limit, and the next request starts a new
 one.
 
 SymPy can spend hours inside one C call, where no signal handler or thread can stop it, and
@@ -25,13 +25,14 @@ from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.subprocesses import child_command, child_environment
 
 CPU_SECONDS = 5.0
-"""The CPU time for one request. math-verify's own default is also 5 seconds, of wall-clock time."""
+"""The CPU time allowed for one request. The number follows math-verify's default time-out."""
 MEMORY_BYTES = 2**30
 """The most memory that the worker may use."""
 OUT_OF_MEMORY = 77
-"""The exit status of a worker that exceeded its memory limit."""
-# The exit status of a worker that ran out of time. SIGPROF ends it, and subprocess reports a signal
-# as a negative status. Windows has no SIGPROF, so there faulthandler ends it with status 1.
+"""The exit status of a worker that exceeded its memory limit. The number is arbitrary."""
+# The exit status of a worker that ran out of time. Its CPU timer kills it with SIGPROF, which
+# `subprocess` reports as the negative signal number. Windows has no SIGPROF, so there the worker
+# uses the timer of `faulthandler`, which exits with status 1.
 _OUT_OF_TIME = -signal.SIGPROF if hasattr(signal, "SIGPROF") else 1
 _PROBLEM_OF_STATUS = {_OUT_OF_TIME: "timeout", OUT_OF_MEMORY: "memory"}
 
@@ -46,7 +47,7 @@ class WorkerResult(NamedTuple):
 
 
 class _Worker:
-    """A handle on the worker process, which starts it on first use and again after it has ended."""
+    """Manages the worker process: starts it on first use, and restarts it after it has ended."""
 
     def __init__(self) -> None:
         self.reset()
@@ -63,11 +64,13 @@ class _Worker:
             try:
                 result = self._send(request)
                 if result is None:
-                    # The worker had quit to free its memory, or was killed from outside. That says
-                    # nothing about this request, which therefore gets a second try.
+                    # The worker exits between requests if its caches have grown too large, and it
+                    # can be killed from outside. Neither is this request's fault, so we retry once.
                     result = self._send(request)
             except BaseException:
-                self.stop()  # After Ctrl-C, a late result would pass for that of the next request.
+                # After Ctrl-C, a running worker would still send its result, and the next request
+                # would read it as its own.
+                self.stop()
                 raise
         return WorkerResult(None, "error") if result is None else result
 
@@ -75,7 +78,8 @@ class _Worker:
         """Return a request's result, or None if the worker ended without exceeding a limit."""
         process = self.process or self._start()
         assert process.stdin and process.stdout
-        with contextlib.suppress(OSError):  # If the worker has ended, reading will show that.
+        # Writing fails if the worker has ended. That case is handled after the read below.
+        with contextlib.suppress(OSError):
             process.stdin.write(json.dumps(request).encode() + b"\n")
             process.stdin.flush()
         line = process.stdout.readline()
@@ -97,16 +101,17 @@ class _Worker:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
-                    # SymPy iterates over sets, so a fixed hash seed keeps its results fixed.
+                    # SymPy iterates over sets, so it needs a fixed hash seed to be reproducible.
                     env={**child_environment(), "PYTHONHASHSEED": "0"},
                     start_new_session=True,  # Ctrl-C in the terminal then reaches only the parent.
                 )
                 self.process = process
                 assert process.stdout
-                # Start-up hooks of the user's environment may print before the worker does.
-                # So lines are skipped up to its "ready". If the output ends first, it has failed.
+                # The worker prints "ready" once it has started. Earlier lines are skipped, since
+                # the user's environment may print at start-up, for example from `sitecustomize`.
                 if any(line.strip() == b"ready" for line in process.stdout):
                     return process
+                # The output ended without "ready", so the worker has failed.
                 process.wait()
                 log.seek(0)
                 last_log_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
@@ -140,9 +145,10 @@ def run_in_math_worker(job: str, **arguments: str) -> WorkerResult:
     """Run a function of `math_rules` within the time and memory limits, from any thread.
 
     Args:
-        job: The function's name in `math_worker.JOBS`: `read`, `judge`, `same` or `gold`.
+        job: The function's name in `math_worker.JOBS`. `read` extracts an answer's prediction,
+            `gold` parses a gold, `same` compares two predictions, and `judge` compares an answer
+            with a gold (it does not use the judge model).
         **arguments: The function's arguments.
     """
-    # The job `judge` compares an answer with a gold, and has nothing to do with the judge model.
     request = {"job": job, "arguments": arguments, "seconds": CPU_SECONDS, "memory": MEMORY_BYTES}
     return _worker.call(request)

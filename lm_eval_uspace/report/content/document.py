@@ -2,6 +2,9 @@
 
 `sections.build_document` builds a `Document`, and the modules of `report.write` render it. All
 text here is plain: the terminal, Markdown, LaTeX and HTML each escape it in their own way.
+
+*The page* is the HTML report. It *folds* a table or a section by showing only the title until the
+reader opens it. The *first screen* is the summary at the top of the report.
 """
 
 import math
@@ -18,13 +21,13 @@ from lm_eval_uspace.utils.formatting import format_interval, percent
 if TYPE_CHECKING:  # Not at run time, so that printing a table does not load matplotlib.
     from matplotlib.figure import Figure
 
-# A section's answer has a paragraph for up to this many scopes, or for one more if that is all.
+# A section's answer has one paragraph for each scope, and is shortened to this many paragraphs.
 MOST_PARAGRAPHS = 4
 # The page folds a table with more rows than this.
 _MOST_OPEN_ROWS = 30
-# On a phone, a table with several columns of words takes a line for each entry. The page folds
-# such a table if it has more entries than this.
-_MOST_OPEN_ENTRIES = 40
+# On a phone, a table with several text columns puts each table cell on a separate line. So the page
+# folds such a table if it has more table cells than this.
+_MOST_OPEN_TABLE_CELLS = 40
 
 
 @dataclass(frozen=True)
@@ -50,15 +53,15 @@ class ReportTable:
     text_columns: int = 1
     """How many columns, from the left, hold words and not numbers."""
     in_terminal: bool = False
-    """Whether the terminal prints this table, if it prints the table's section."""
+    """Whether to include this table when its section is printed in the terminal."""
     folded: bool = False
     """Whether the page shows only the title until the reader opens it."""
 
     @property
     def is_long(self) -> bool:
-        """Whether the table would fill several screens, so that the page folds it in any case."""
+        """Whether the table would fill several screens. The page folds such a table."""
         if self.text_columns > 1:
-            return len(self.rows) * len(self.header) > _MOST_OPEN_ENTRIES
+            return len(self.rows) * len(self.header) > _MOST_OPEN_TABLE_CELLS
         return len(self.rows) > _MOST_OPEN_ROWS
 
     @property
@@ -75,12 +78,12 @@ class Plot:
     """A plot with its caption. Plots are compared by identity, so they can be dictionary keys."""
 
     name: str
-    """The start of the names of the plot's files."""
+    """The prefix of the file names under which the plot is saved."""
     caption: str
     figure: "Figure | None"
     """The matplotlib figure, or None for a chart that only the page shows."""
     chart: Chart | None = None
-    """If set, the page shows this in place of an image of the figure."""
+    """A version of the plot for the page. If set, it replaces the image of `figure` there."""
 
 
 @dataclass(frozen=True)
@@ -99,17 +102,18 @@ class Section:
     answer: Sequence[str] = ()
     """Paragraphs that answer the question in the title. They are shown first."""
     in_terminal: bool = False
-    """Whether the terminal prints the answer too, because the user asked for this section."""
+    """Whether the terminal prints this section. By default, only the report's files have it."""
     tex_tables: Sequence[ReportTable] = ()
     """The section's tables for tables.tex, which must be narrow enough to print."""
     needs_table: bool = True
-    """False for a section that is shown for its text alone, even if it has no table."""
+    """Whether the section is left out if it has text, but neither tables nor subsections."""
 
     @property
     def is_empty(self) -> bool:
         """Whether the section has nothing to show, and so is left out."""
-        has_own_text = bool(self.text) and not self.needs_table
-        return not (self.tables or self.parts or has_own_text)
+        if self.tables or self.parts:
+            return False
+        return self.needs_table or not self.text
 
     @property
     def shown_parts(self) -> list["Section"]:
@@ -129,22 +133,26 @@ class KeyQuestion:
 
 @dataclass(frozen=True)
 class Headline:
-    """The summary of one model, which starts with its answer to the report's main question."""
+    """The summary of one scope, usually a model. It answers the report's main question."""
 
     scope_name: str
     entry_id: str
-    """The id of the model's own entry on the page."""
+    """The HTML id of this summary on the page, such as `model-2`. Links point to it."""
     is_listed: bool
-    """Whether the first screen has a line for it. With many models, only their mean can."""
+    """Whether the first screen shows this summary as a line.
+
+    If there are too many models to list, at most the mean across models gets a line.
+    """
     verdict: str
-    """A few words on whether one score beats another, usually U-Lens against length."""
+    """A few words on whether one score beats another, usually whether U-Lens beats length."""
     gap: str
     """The difference between those two scores, with its interval, or why it is undefined."""
     key_questions: Sequence[KeyQuestion]
-    """The first asks which score is best, and the last whether the run can be trusted."""
+    """The first question is which score is best. The last is whether the run can be trusted."""
     findings: Sequence[str]
+    """Sentences that state the scope's results in full."""
     commands: Sequence[str]
-    """Shell commands that continue truncated answers. They must never be wrapped."""
+    """Shell commands that continue truncated answers. Each must stay on one line, to be copied."""
 
 
 @dataclass(frozen=True)
@@ -154,14 +162,14 @@ class Document:
     question: str
     """The report's main question, which each headline answers."""
     how_to_read: str
-    """What a headline's gap and interval are."""
+    """A text that explains a headline's `gap` and its interval to the reader."""
     headlines: Sequence[Headline]
     across_models: Section | None
-    """The summary over all models, if they are too many to stand side by side in `overview`."""
+    """The summary over all models. None if there are few enough to compare in `overview`."""
     overview: ReportTable | None
-    """The leading scores of each model, in few enough lines for the terminal."""
+    """Each model's leading scores. None if there are too many models, or if none has an AUROC."""
     chart: Plot | None
-    """What the page shows in place of `overview` if there is only one model."""
+    """A chart that replaces `overview` on the page. None unless there is just one headline."""
     sources: Sequence[str]
     """For each model, a sentence on where its numbers came from."""
     terms: Mapping[str, GlossaryTerm]
@@ -176,19 +184,20 @@ class Document:
 
     def titled_plots(self) -> Iterator[tuple[str, Plot]]:
         """Yield each plot that has a figure, as (title of its section or subsection, plot)."""
-        holders = [self.across_models] if self.across_models else []
+        all_sections = [self.across_models] if self.across_models else []
         for section in self.sections:
-            holders += [section, *section.parts]
-        for holder in holders:
-            for plot in holder.plots:
+            all_sections += [section, *section.parts]
+        for section in all_sections:
+            for plot in section.plots:
                 if plot.figure:
-                    yield holder.title, plot
+                    yield section.title, plot
 
 
 def interval_entry(result: Interval | Comparison, *, signed: bool = False) -> TableEntry:
     """Format a result in percent, with its interval and any standard deviation."""
     text = percent(result.value, signed=signed)
-    # Only an `Estimate`, which is a mean over cells, has an s.d. over seeds or models.
+    # An `Estimate` is an `Interval` for a mean over seeds or models. Its `sd` is NaN if there is
+    # only one seed or model.
     if isinstance(result, Estimate) and not math.isnan(result.sd):
         text += f" ±{percent(result.sd)}"
     return TableEntry(text, format_interval(result.low, result.high, signed=signed))
@@ -199,7 +208,7 @@ def paragraphs_by_scope(sentences: Mapping[str, Iterable[str]], *, named: bool) 
 
     Args:
         sentences: The sentences by scope name. A scope without any is skipped.
-        named: Whether to start each paragraph with the name, as a report on several scopes must.
+        named: Whether to start each paragraph with the name of its scope.
     """
     paragraphs = []
     for name, scope_sentences in sentences.items():
@@ -207,6 +216,7 @@ def paragraphs_by_scope(sentences: Mapping[str, Iterable[str]], *, named: bool) 
         if text:
             paragraphs.append(f"{name}: {text}" if named else text)
     n_extra = len(paragraphs) - MOST_PARAGRAPHS
-    if n_extra <= 1:  # A single extra paragraph takes no more room than the pointer to it.
+    # A single extra paragraph is kept, since replacing it with the sentence below saves no room.
+    if n_extra <= 1:
         return paragraphs
     return [*paragraphs[:MOST_PARAGRAPHS], f"The tables have the other {n_extra:,}."]
