@@ -244,8 +244,8 @@ class Gate:
         is_frame = hasattr(answers, "columns") and hasattr(answers, "iterrows")
         if not is_frame:
             return result(self.decide(answers, request))
-        columns = {str(name).strip().lower() for name in answers.columns}
-        if absent := [name for name in (*self.names, "length") if name.lower() not in columns]:
+        header = {str(name).strip().lower() for name in answers.columns}
+        if absent := [name for name in (*self.names, "length") if name.lower() not in header]:
             raise UspaceError(
                 f"The DataFrame has no column {join_with_and(absent)}. Add or rename it."
             )
