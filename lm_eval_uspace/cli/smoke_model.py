@@ -17,7 +17,8 @@ from lm_eval_uspace.utils.files import bundled_folder
 
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.content }}<end>{% endfor %}<think>"
 HIDDEN_SIZE = 32
-TOKENS_BY_KIND = {
+# The model's tokens fall into four groups, which are the states of the Markov chain.
+TOKENS_BY_GROUP = {
     "thought": [" hmm", " so"],
     "marker": ["</think>"],
     "answer": [" A", " B"],
@@ -28,17 +29,20 @@ TRANSITIONS = {
     "marker": {"answer": 1.0},
     "answer": {"end": 1.0},
 }
-"""After a token of each kind, the probability of each next kind. Other tokens act as thoughts."""
-KIND_MAGNITUDE = 30
-"""The value that flags a token's kind in its embedding. It dwarfs the random dimensions."""
+"""Maps the current token's group to the probabilities of the next token's group.
+
+Any token that is not in one of these three groups, such as a prompt's token, acts as a "thought".
+"""
+ONE_HOT_MAGNITUDE = 30
+"""The size of the one-hot entry in each embedding. It is far larger than the random entries."""
 UNLIKELY_LOGIT = -20
 """The logit of every token that `TRANSITIONS` does not allow next."""
 WORDS_PER_LIST = 3
-"""How many words of each list of anchors or poles become tokens, so that a basis can be made."""
+"""How many words of each list of anchors or poles get a token. The basis is built from them."""
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
-    """Build a tokenizer with a token for each byte, the model's words, and some of the basis's."""
+    """Build a tokenizer with tokens for bytes, the model's words, and some anchors and poles."""
     byte_symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {symbol: token_id for token_id, symbol in enumerate(byte_symbols)}
     backend = Tokenizer(models.BPE(vocab=vocabulary, merges=[]))
@@ -49,10 +53,10 @@ def make_tokenizer() -> PreTrainedTokenizerFast:
     )
 
     new_tokens = ["<think>"]
-    # The kind "end" is left out, since `eos_token` has added its token already.
-    for kind in ("thought", "marker", "answer"):
-        new_tokens += TOKENS_BY_KIND[kind]
-    # This file has, for each kind of doubt, a list of anchors and a list of poles.
+    # The group "end" is left out, since `eos_token` has added its token already.
+    for group in ("thought", "marker", "answer"):
+        new_tokens += TOKENS_BY_GROUP[group]
+    # terms.json maps each category of doubt to two lists of words: its anchors and its poles.
     terms = json.loads((bundled_folder("model") / "lens" / "terms.json").read_bytes())
     for word_lists in terms.values():
         for words in word_lists.values():
@@ -82,33 +86,37 @@ def make_model(tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
 
 @torch.no_grad()
 def _set_transition_weights(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast) -> None:
-    """Make the next token's distribution depend mainly on the kind of the current token.
+    """Make the next token's distribution depend mainly on the group of the current token.
 
-    The first hidden dimensions hold a one-hot code of the current token's kind, with one dimension
-    for each key of `TRANSITIONS`. The output head maps that code to the next token's logits.
+    The first hidden dimensions hold a one-hot vector for the current token's group, with one
+    dimension for each key of `TRANSITIONS`. The output head maps this vector to the next logits.
     """
-    n_kinds = len(TRANSITIONS)
-    ids = {kind: tokenizer.convert_tokens_to_ids(words) for kind, words in TOKENS_BY_KIND.items()}
+    n_groups = len(TRANSITIONS)
+    token_ids = {
+        group: tokenizer.convert_tokens_to_ids(words) for group, words in TOKENS_BY_GROUP.items()
+    }
     embedding = model.model.embed_tokens.weight  # [vocabulary, hidden size]
     head = model.lm_head.weight  # [vocabulary, hidden size]
 
-    # No block writes to the code's dimensions, so the code reaches the head unchanged.
+    # Stop the blocks from writing to the one-hot dimensions, so that those pass through unchanged.
     for block in model.model.layers:
-        block.self_attn.o_proj.weight[:n_kinds] = 0
-        block.mlp.down_proj.weight[:n_kinds] = 0
+        block.self_attn.o_proj.weight[:n_groups] = 0
+        block.mlp.down_proj.weight[:n_groups] = 0
 
-    codes = KIND_MAGNITUDE * torch.eye(n_kinds)
-    embedding[:, :n_kinds] = codes[0]  # Every token is a thought, unless the loop says otherwise.
-    # The final RMS norm turns the one large dimension into about sqrt(hidden size). Dividing the
-    # head's weights by that makes each logit the value that is written here.
+    one_hots = ONE_HOT_MAGNITUDE * torch.eye(n_groups)
+    # Row 0 is "thought", which is the default. The loop overwrites it for markers and answers.
+    embedding[:, :n_groups] = one_hots[0]
+    # The one-hot entry dominates the hidden state, so the final RMS norm rescales it to about
+    # sqrt(HIDDEN_SIZE). Each logit is then a weight of the head times `scale`, so the weight is set
+    # to the desired logit divided by `scale`.
     scale = HIDDEN_SIZE**0.5
-    for dimension, (kind, next_kinds) in enumerate(TRANSITIONS.items()):
-        embedding[ids[kind], :n_kinds] = codes[dimension]
+    for dimension, (group, next_groups) in enumerate(TRANSITIONS.items()):
+        embedding[token_ids[group], :n_groups] = one_hots[dimension]
         head[:, dimension] = UNLIKELY_LOGIT / scale
-        for next_kind, probability in next_kinds.items():
-            # The tokens of one kind share that kind's probability equally.
-            token_probability = torch.tensor(probability / len(ids[next_kind]))
-            head[ids[next_kind], dimension] = token_probability.log() / scale
+        for next_group, probability in next_groups.items():
+            # The tokens of one group share that group's probability equally.
+            token_probability = torch.tensor(probability / len(token_ids[next_group]))
+            head[token_ids[next_group], dimension] = token_probability.log() / scale
 
 
 def main() -> None:

@@ -1,8 +1,9 @@
 """Read a question that a user's file gives as a list of chat messages.
 
-The list is in the column `question` or `messages`. In a CSV file or a spreadsheet, it is written
-inside a text as JSON, or as Python prints it. `custom.py` calls `read_conversation` for each row. A
-`ValueError` carries a message for the user, to which the caller adds the file and line.
+The list is in the column `question` or `messages`. A CSV file or a spreadsheet holds the list as a
+string, in JSON or Python syntax. `custom.py` calls `read_conversation` for each row. Bad input
+raises a `ValueError` that is worded for the user, and the caller adds the file name and line. These
+errors quote the input in shortened form: `{value!s:.80}` is the first 80 characters of the value.
 """
 
 import re
@@ -12,21 +13,21 @@ from lm_eval_uspace.data.item import SYSTEM_ROLES
 from lm_eval_uspace.data.tables.table import Row, Value
 from lm_eval_uspace.utils.files import Json
 
-# `SYSTEM_ROLES` are "system" and "developer".
+# `SYSTEM_ROLES` are "system" and "developer", which is OpenAI's newer name for the same role.
 _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
-# What a model is shown of a message besides its role and content. Other keys are left out.
-_FURTHER_KEYS = ("name", "tool_calls", "tool_call_id")
-# The start of a list of messages that is written as text: [{"role": or [{'content':
-# Each `\W?` is the key's quotation mark, of either kind or left out.
+# A message keeps these keys in addition to `role` and `content`. All other keys are dropped.
+_OPTIONAL_KEYS = ("name", "tool_calls", "tool_call_id")
+# Matches the start of a string that holds a list of messages, such as `[{"role":` or
+# `[{'content':`. Each `\W?` matches an optional single or double quote around the key.
 _MESSAGES_START = re.compile(r"\s*\[\s*\{\s*\W?(?:role|content)\W?\s*:", re.IGNORECASE)
-_EXAMPLE = 'Write a JSON list such as [{"role": "user", "content": "Why?"}]'
+_FORMAT_HINT = 'Write a JSON list such as [{"role": "user", "content": "Why?"}]'
 
 
 def read_conversation(row: Row) -> list[Json]:
-    """Return a row's conversation, or [] if its question is a plain text or is blank.
+    """Return a row's conversation, or [] if neither `question` nor `messages` holds one.
 
-    If a row has both `messages` and a text in `question`, that text is the user's next turn,
-    unless the messages already end with it.
+    If a row has `messages` and also plain text in `question`, that text is appended as a user
+    message, unless the last message already contains it.
     """
     question = row.values.get("question", "")
     messages_value = row.values.get("messages", "")
@@ -51,11 +52,11 @@ def _is_list_of_messages(value: Value) -> bool:
 
 
 def _end_with_question(messages: list[Json], question: str) -> None:
-    """Add the question as the user's last turn, unless that turn already holds it."""
+    """Append the question as a user message, or check that a final user message contains it."""
     last = messages[-1]
     if last["role"] != "user":
         messages.append({"role": "user", "content": question})
-    elif question not in last["content"]:  # The turn may hold more, such as a passage.
+    elif question not in last["content"]:  # The message may also include a passage.
         raise ValueError("`messages` ends with another question than `question` has. Keep one")
 
 
@@ -75,10 +76,10 @@ def _check_order(messages: list[Json]) -> None:
 
 
 def _read_messages(value: Value) -> list[Json]:
-    # This gives a list or a dictionary, also from one written as text, and otherwise None.
-    entries = values.parse_structure(value)
+    """Return the checked messages of a list, or of a string that holds a list."""
+    entries = values.parse_structure(value)  # A list, a dict, or None if it cannot be parsed.
     if not isinstance(entries, list):
-        raise ValueError(f"{value!s:.80} is not a valid list of messages. {_EXAMPLE}")
+        raise ValueError(f"{value!s:.80} is not a valid list of messages. {_FORMAT_HINT}")
     return [_read_message(entry) for entry in entries]
 
 
@@ -88,13 +89,15 @@ def _read_message(entry: Value) -> Json:
     # A message in which the model only calls a tool needs no `content`.
     has_content = "content" in fields or "tool_calls" in fields
     if "role" not in fields or not has_content:
-        raise ValueError(f"{entry!s:.80} is not a message with a role and a content. {_EXAMPLE}")
+        raise ValueError(
+            f"{entry!s:.80} is not a message with a role and a content. {_FORMAT_HINT}"
+        )
     role = values.as_text(fields["role"]).lower()
     if role not in _ROLES:
         raise ValueError(f"there is no role {role!r}. Write one of {', '.join(_ROLES)}")
 
     message: Json = {"role": role, "content": _content_text(fields.get("content", ""))}
-    for key in _FURTHER_KEYS:
+    for key in _OPTIONAL_KEYS:
         if fields.get(key):
             message[key] = fields[key]
     return message

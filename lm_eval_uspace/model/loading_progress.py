@@ -13,7 +13,8 @@ from lm_eval_uspace.utils.console import progress_bar
 def our_progress_bars() -> Iterator[None]:
     """Make transformers use our `progress_bar` within the `with` statement.
 
-    transformers redraws its own bar ten times a second, which fills a log file during a long load.
+    The default bar is redrawn ten times a second, which fills a log file during a long load. Our
+    bar writes to a log file only about twice a minute.
     """
     previous_hook = transformers_logging.set_tqdm_hook(_make_bar)
     try:
@@ -22,11 +23,12 @@ def our_progress_bars() -> Iterator[None]:
         transformers_logging.set_tqdm_hook(previous_hook)
 
 
-def _make_bar(their_factory: Callable[..., Any], args: tuple, options: dict[str, Any]) -> Any:
-    """Make one bar. transformers calls this hook whenever it wants one.
+def _make_bar(default_factory: Callable[..., Any], args: tuple, options: dict[str, Any]) -> Any:
+    """Create a progress bar. transformers calls this hook each time it needs a bar.
 
-    `their_factory` is the function that it would have called, with `args` and `options`.
+    Without the hook, transformers would call `default_factory(*args, **options)`.
     """
     if not transformers_logging.is_progress_bar_enabled():
-        return their_factory(*args, **options)  # The user turned bars off, so this shows nothing.
+        # The user turned bars off. In that case, `default_factory` creates a silent dummy bar.
+        return default_factory(*args, **options)
     return progress_bar(*args, **options)

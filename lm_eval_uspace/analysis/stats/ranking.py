@@ -4,12 +4,13 @@ AURC is the area under the risk-coverage curve: the mean, over every t, of the e
 t answers with the lowest scores. PRR, the prediction-rejection ratio, rescales AURC so that a
 random order gets 0 and the best order gets 1.
 
-`bootstrap.py` calls `ranking_metrics`, for a whole sample or for one length bin. A resample only
-changes how often each item counts, so the items are sorted just once by each score. Every metric is
-then a sum over the wrong answers, of a term that depends on how many answers score lower.
+`bootstrap.py` calls `ranking_metrics`, for a whole sample or for one length bin. A resample holds
+zero or more copies of each item, and every copy is one answer. Resamples differ only in these
+counts, so the items are sorted just once by each score. Each metric is then computed from a sum
+with one term for each wrong answer. The term depends on how many answers have a lower score.
 
 In shapes, n is the number of items, w of wrong items, k of scores and R of resamples. H[t] is the
-harmonic number 1 + 1/2 + ... + 1/t.
+harmonic number 1 + 1/2 + ... + 1/t. The answer with the lowest score has *rank* 1.
 """
 
 from collections.abc import Collection
@@ -21,11 +22,12 @@ import numpy as np
 
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 
-# The work is done in chunks of about this many counts, which fit in a processor's cache.
+# A chunk's array of counts has about this many elements, so that it fits in a processor's cache.
 _COUNTS_PER_CHUNK = 250_000
 # A chunk has at least this many resamples, so that each NumPy call has enough to work on.
 _MIN_RESAMPLES_PER_CHUNK = 32
-# For resamples smaller than this, the sum of two ranks fits in int16, which is faster than int32.
+# `sum_over_wrong` adds two counts of answers. If a resample has fewer answers than this limit, the
+# result fits in int16, which is faster than int32.
 _INT16_SIZE_LIMIT = 2**14
 
 
@@ -66,27 +68,27 @@ def metrics_from_sums(sums: Floats, *, n_answers: Ints, n_wrong: Ints) -> dict[s
         n_answers: [R] The size of each resample.
         n_wrong: [R] The number of wrong answers in each resample.
     """
-    rank_sums, precision_sums, harmonic_sums = sums
+    auroc_sums, precision_sums, harmonic_sums = sums
     n_right = n_answers - n_wrong
-    # `bit_length` picks a table that is just long enough: t goes up to the next power of two.
-    harmonic = harmonic_tables(int(n_answers.max()).bit_length()).harmonic
+    harmonic = _harmonic_tables_up_to(int(n_answers.max())).harmonic
 
-    # This is the Mann-Whitney formula. The rank sum counts every answer below a wrong one twice,
-    # and every tied one once. The wrong answers account for n_wrong**2 of that among themselves.
-    auroc = ratio(rank_sums - n_wrong**2, 2 * n_wrong * n_right)
+    # This is the Mann-Whitney formula. `auroc_sums` pairs each wrong answer with every answer. A
+    # pair adds 2 if the wrong answer scores higher, and 1 for a tie. AUROC uses only the pairs of
+    # a wrong and a right answer, so subtract the wrong-wrong pairs, which add up to n_wrong**2.
+    auroc = ratio(auroc_sums - n_wrong**2, 2 * n_wrong * n_right)
 
     auprc = ratio(precision_sums, n_wrong)
 
-    # A wrong answer adds 1/t to the error rate of the lowest t answers, for every t from its rank
-    # on. In all it adds H[n_answers] - H[rank - 1]. Clipping only removes rounding errors.
+    # A wrong answer adds 1/t to the error rate of the lowest t answers, for t = rank, ...,
+    # n_answers. Its total is H[n_answers] - H[rank - 1]. Clipping only removes rounding errors.
     error_rate_sums = n_wrong * harmonic[n_answers] - harmonic_sums
     aurc = np.clip(ratio(error_rate_sums, n_answers), 0, 1)
 
-    # A gain is how far an AURC lies below that of a random order, which is the error rate. The best
-    # order puts every wrong answer last. Both gains are multiplied by n_answers.
+    # PRR is the gain of the score's order divided by the gain of the best order. A gain is
+    # n_answers * (random AURC - AURC), and a random order has the AURC n_wrong / n_answers.
     gain = n_wrong - n_answers * aurc
-    # In the best order, the lowest t answers have the error rate (t - n_right) / t for each t above
-    # n_right. Summing that and subtracting it from n_wrong gives this.
+    # The best order puts every wrong answer last. So its gain is n_wrong minus the sum of the error
+    # rates (t - n_right) / t for t = n_right + 1, ..., n_answers, which simplifies to:
     best_gain = n_right * (harmonic[n_answers] - harmonic[n_right])
     prr = ratio(gain, best_gain)
 
@@ -157,8 +159,9 @@ class _SortedItems:
         is_group_last = np.ones((n_scores, n_items), bool)
         is_group_last[:, :-1] = score_changes
 
-        # A running maximum carries the start of each group forward to all its items. A running
-        # minimum from the right carries its stop backward.
+        # A running maximum copies each group's start to all its items, and a running minimum from
+        # the right does the same for each group's stop. For example, the sorted scores [3, 5, 5, 8]
+        # give the starts [0, 1, 1, 3] and the stops [1, 3, 3, 4].
         positions = np.arange(n_items)
         start_marks = np.where(is_group_first, positions, 0)
         starts = np.maximum.accumulate(start_marks, axis=1)
@@ -193,10 +196,11 @@ class _SortedItems:
             metrics: The metrics that are wanted. A sum that none of them needs is left at 0.
 
         Returns:
-            [3, k, R] The sums of these three terms, in this order:
-            for AUROC, the number of answers that score lower plus the number that score no higher;
-            for AUPRC, the share of wrong answers among those that score at least as high;
-            for AURC and PRR, H[rank - 1], where the lowest score has rank 1.
+            [3, k, R] The sums of three terms, which are defined for each wrong answer:
+            0. For AUROC: twice the number of answers that score lower, plus the number of answers
+               with the same score (itself included).
+            1. For AUPRC: the share of wrong answers among the answers that score at least as high.
+            2. For AURC and PRR: H[rank - 1].
         """
         starts = self.group_starts[score_rows]
         stops = self.group_stops[score_rows]
@@ -208,34 +212,36 @@ class _SortedItems:
         weights = wrong_counts.astype(np.float64)
         prefix_sums = _PrefixSums(counts, self.items[score_rows])
         n_lower = prefix_sums.before(starts)
-        # Without ties, only an item's own copies have its score, which saves a look-up.
-        n_no_higher = prefix_sums.before(stops) if has_ties else n_lower + wrong_counts
+        # Without ties, each tie group is just the copies of one item, so no look-up is needed.
+        n_lower_or_tied = prefix_sums.before(stops) if has_ties else n_lower + wrong_counts
 
         sums = np.zeros((3, len(starts), counts.shape[1]))
         if "auroc" in metrics:
-            rank_terms = (n_lower + n_no_higher).astype(np.float64)
-            sums[0] = np.einsum("kwr,kwr->kr", weights, rank_terms)
+            auroc_terms = (n_lower + n_lower_or_tied).astype(np.float64)
+            sums[0] = np.einsum("kwr,kwr->kr", weights, auroc_terms)
 
         if "auprc" in metrics:
             wrong_prefix_sums = _PrefixSums(counts, wrong_items)
             n_wrong_lower = wrong_prefix_sums.before(self.wrong_before_group[score_rows])
-            # The totals are cast so that the large arrays keep their small integer type.
-            n_wrong_no_lower = n_wrong.astype(counts.dtype) - n_wrong_lower
-            n_no_lower = n_answers.astype(counts.dtype) - n_lower
-            precision = n_wrong_no_lower.astype(np.float64)
-            precision /= np.maximum(n_no_lower, 1)
+            # The casts from int64 keep the large [k, w, R] results in int16 or int32.
+            n_wrong_higher_or_tied = n_wrong.astype(counts.dtype) - n_wrong_lower
+            n_higher_or_tied = n_answers.astype(counts.dtype) - n_lower
+            precision = n_wrong_higher_or_tied.astype(np.float64)
+            # The divisor can be 0 only for an item that the resample lacks, whose weight is 0.
+            precision /= np.maximum(n_higher_or_tied, 1)
             sums[1] = np.einsum("kwr,kwr->kr", weights, precision)
 
         if "aurc" in metrics or "prr" in metrics:
-            # The difference of two cumulative sums is the sum of H[rank - 1] over all ranks of
-            # the tie group. No index is out of range; "clip" only spares NumPy the check.
-            cumulative = harmonic_tables(int(n_answers.max()).bit_length()).cumulative
-            harmonic_terms = cumulative.take(n_no_higher.astype(np.intp), mode="clip")
+            # A tie group has the ranks n_lower + 1, ..., n_lower_or_tied. `cumulative[t]` is
+            # H[0] + ... + H[t - 1], so the difference below sums H[rank - 1] over those ranks.
+            # All indices are in range. `mode="clip"` is there to skip NumPy's bounds check.
+            cumulative = _harmonic_tables_up_to(int(n_answers.max())).cumulative
+            harmonic_terms = cumulative.take(n_lower_or_tied.astype(np.intp), mode="clip")
             harmonic_terms -= cumulative.take(n_lower.astype(np.intp), mode="clip")
             if has_ties:
-                # Every order of tied answers is equally likely, so an item gets the part of the
-                # group's sum that its copies make up. Without ties, that part is the whole.
-                group_sizes = n_no_higher - n_lower
+                # Every order of tied answers is equally likely, so they share the group's sum
+                # equally. An item with 2 copies in a group of 5 answers gets 2/5 of the sum.
+                group_sizes = n_lower_or_tied - n_lower
                 harmonic_terms *= weights / np.maximum(group_sizes, 1)
             sums[2] = harmonic_terms.sum(axis=1)
         return sums
@@ -244,9 +250,10 @@ class _SortedItems:
 class _PrefixSums:
     """The running totals of the items' counts, along each of k orders of the items.
 
-    This gives what `np.cumsum` would, but faster, since `np.cumsum` works through one resample at
-    a time. It uses square-root decomposition. Each order is cut into about sqrt(m) blocks of about
-    sqrt(m) slots. One vectorised addition then advances all blocks, orders and resamples by a slot.
+    This gives the same totals as `np.cumsum`, which is slower because it handles one resample at a
+    time. Each order is laid out as a square grid: about sqrt(m) rows of about sqrt(m) columns. The
+    totals are first computed within the rows. That takes one vectorised addition for each column,
+    which covers all rows, orders and resamples. Then each row gets the total of the earlier rows.
 
     Args:
         counts: [n, R] How often each item is in each resample.
@@ -256,37 +263,36 @@ class _PrefixSums:
     def __init__(self, counts: Ints, orders: Ints) -> None:
         n_orders, n_items = orders.shape
         n_resamples = counts.shape[1]
-        block_size = isqrt(n_items) + 1
-        n_blocks = block_size
+        n_rows = n_columns = isqrt(n_items) + 1  # This gives at least n_items + 1 positions.
 
         # The items are shifted right by one, so that a running total at position p covers the items
         # before p. Position 0 and the unused positions at the end hold item 0 as a filler.
-        padded_orders = np.zeros((n_orders, n_blocks * block_size), orders.dtype)
+        padded_orders = np.zeros((n_orders, n_rows * n_columns), orders.dtype)
         padded_orders[:, 1 : n_items + 1] = orders
-        items_by_slot = padded_orders.reshape(n_orders, n_blocks, block_size).transpose(2, 0, 1)
-        totals = counts.take(items_by_slot, axis=0)  # [slot, k, block, R]
+        grid = padded_orders.reshape(n_orders, n_rows, n_columns)
+        totals = counts.take(grid.transpose(2, 0, 1), axis=0)  # [column, k, row, R]
         totals[0, :, 0] = 0  # The filler at position 0 must not count.
 
-        # First sum within each block.
-        for slot in range(1, block_size):
-            totals[slot] += totals[slot - 1]
+        # First sum within each row.
+        for column in range(1, n_columns):
+            totals[column] += totals[column - 1]
 
-        # Then add the total of all earlier blocks. A block's total is in its last slot.
-        earlier_blocks = np.zeros((n_blocks, n_orders, n_resamples), counts.dtype)
-        for block in range(1, n_blocks):
-            previous_total = totals[-1, :, block - 1]
-            np.add(earlier_blocks[block - 1], previous_total, out=earlier_blocks[block])
-        totals += np.ascontiguousarray(earlier_blocks.swapaxes(0, 1))
+        # Then add the total of all earlier rows. A row's total is in its last column.
+        earlier_rows = np.zeros((n_rows, n_orders, n_resamples), counts.dtype)
+        for row in range(1, n_rows):
+            previous_total = totals[-1, :, row - 1]
+            np.add(earlier_rows[row - 1], previous_total, out=earlier_rows[row])
+        totals += np.ascontiguousarray(earlier_rows.swapaxes(0, 1))  # [k, row, R] for each column
 
         self._totals = totals
 
     def before(self, positions: Ints) -> Ints:
         """Return the total count [k, w, R] of the items before each of `positions` [k, w]."""
-        block_size, n_orders, n_blocks, n_resamples = self._totals.shape
-        block, slot = np.divmod(positions, block_size)
-        order = np.arange(n_orders)[:, None]
-        # This is `self._totals[slot, order, block]`. One `take` of whole rows is faster.
-        flat_index = (slot * n_orders + order) * n_blocks + block
+        n_columns, n_orders, n_rows, n_resamples = self._totals.shape
+        row, column = np.divmod(positions, n_columns)
+        order = np.arange(n_orders)[:, None]  # [k, 1]
+        # This is `self._totals[column, order, row]`, but a `take` with one flat index is faster.
+        flat_index = (column * n_orders + order) * n_rows + row
         return self._totals.reshape(-1, n_resamples).take(flat_index, axis=0)
 
 
@@ -301,7 +307,15 @@ class HarmonicTables(NamedTuple):
 
 @lru_cache(maxsize=8)
 def harmonic_tables(bits: int) -> HarmonicTables:
-    """Build the tables for every t below 2**bits. With powers of two, few tables need caching."""
+    """Build the tables for every t below 2**bits.
+
+    The length is a power of two, so that samples of similar sizes share one cached result.
+    """
     t = np.arange(2**bits)
     harmonic = np.concatenate([[0.0], np.cumsum(1 / t[1:])])
     return HarmonicTables(harmonic=harmonic, cumulative=t * (harmonic - 1))
+
+
+def _harmonic_tables_up_to(largest_t: int) -> HarmonicTables:
+    """Return tables that are long enough to be indexed by `largest_t`."""
+    return harmonic_tables(largest_t.bit_length())

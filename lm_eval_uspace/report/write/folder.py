@@ -1,7 +1,7 @@
-"""Write a report's files into its folder. An earlier report there is replaced whole or not at all.
+"""Write a report's files into its folder, replacing an earlier report completely or not at all.
 
-Files that the user has put into the folder stay. So does a file for labels, such as answers.csv,
-that the user has edited: it is kept under a new name.
+Files that the user has added to the folder are left alone. The report's *label files*, answers.csv
+and to_label.csv, are where people enter labels. An edited label file is kept under a new name.
 """
 
 import hashlib
@@ -35,7 +35,7 @@ def plot_folder_files(document: Document, plot_files: PlotFiles) -> Files:
     times_used: Counter[str] = Counter()
     for title, plot in document.titled_plots():
         slug = re.sub("[^a-z0-9]+", "-", title.lower()).strip("-")
-        # A long title keeps its end, which tells it from similar ones.
+        # A long slug is cut at the front, because similar titles differ at the end.
         stem = f"{plot.name}-{slug[-_LONGEST_SLUG:]}"
         times_used[stem] += 1
         if times_used[stem] > 1:
@@ -56,7 +56,7 @@ def write_folder(out: Path, files: Files) -> None:
     """
     files = dict(files)
     for name in LABEL_FILES:
-        # By this hash, the next report can tell whether the user has edited the file.
+        # The next report compares the file with this hash to detect the user's edits.
         files[_hash_file_name(name)] = hashlib.sha256(files[name]).hexdigest().encode()
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -82,10 +82,16 @@ def _plan_moves(
 ) -> list[tuple[Path, Path]]:
     """Return the (source, target) of each move that replaces the old report with the new one.
 
-    All old files leave before a new one arrives, so that not even a killed process mixes them.
+    All old files are moved out before any new file is moved in. So the folder never holds files of
+    both reports, even if the process is killed.
+
+    Args:
+        out: The report's folder.
+        staging: The temporary folder. Its subfolder `new` holds the new files. The old files go
+            into its subfolder `old`, so that they can be moved back after an error.
+        new_names: The paths of the new report's files, relative to `out`.
+        kept_names: The new name of each edited label file. Such a file stays in `out`.
     """
-    # `kept_names` has the new name of each file that the user has edited. Any other old file goes
-    # into `staging`, from where it can be moved back after an error.
     moves = []
     for name in sorted(set(new_names + _old_plot_files(out))):
         if not (out / name).is_file():
@@ -114,7 +120,7 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
 
 
 def _old_plot_files(out: Path) -> list[str]:
-    """List the earlier report's plots. They must go, or they would pass for the new report's."""
+    """List the earlier report's plots, which would look current if they stayed in the folder."""
     path = out / CAPTIONS
     if not path.is_file():
         return []
@@ -130,9 +136,9 @@ def _hash_file_name(name: str) -> str:
 
 
 def _names_for_edited_files(out: Path) -> dict[str, str]:
-    """Return a name under which to keep each file for labels that the user has edited.
+    """Map the name of each edited label file to a new name, such as answers-edited-1a2b3c4d.csv.
 
-    People label such a file where it lies, and a new report must not undo an hour's work.
+    People enter labels directly in these files, and a new report must not overwrite that work.
     """
     kept_names = {}
     for name in LABEL_FILES:
@@ -140,7 +146,8 @@ def _names_for_edited_files(out: Path) -> dict[str, str]:
         if path.is_file():
             current_hash = file_digest(path)
             hash_file = out / _hash_file_name(name)
-            # A file without a stored hash counts as edited, since nothing shows that it is not.
-            if not (hash_file.is_file() and hash_file.read_text() == current_hash):
+            # To be safe, a file without a stored hash is treated as edited.
+            is_unchanged = hash_file.is_file() and hash_file.read_text() == current_hash
+            if not is_unchanged:
                 kept_names[name] = f"{path.stem}-edited-{current_hash[:8]}.csv"
     return kept_names

@@ -1,9 +1,10 @@
 """Compute and store the values of a user's formula.
 
 `uspace score --add` runs a `UserScore`. After an evaluation, `store_user_scores` stores the values
-that lm-eval's table and the report cannot compute from a stored trace by themselves.
+of the formulas that need a replay or were added with `--add`. lm-eval's results table and the
+report read those values, since they cannot compute them.
 
-Values are stored under the formula's version, so those of two formulas are never mixed.
+Each version of a formula has a separate folder, so values from two versions are never mixed.
 """
 
 import logging
@@ -40,22 +41,21 @@ class UserScore(ScoringMethod):
     """The method that runs a user's formula on the chosen traces.
 
     Args:
-        scoring: The context of the command.
-        formula: The formula, whose name the score takes.
+        scoring: The run, the options and the model that `uspace score` works with.
+        formula: The user's formula. The score is named after it.
     """
 
     runs_first = True  # A formula is quick, so it need not wait for the baselines.
-    reuses_stored_values = (
-        False  # A file that the function reads may have changed, though its code has not.
-    )
+    # A formula may read a data file, so its values can change while its version stays the same.
+    reuses_stored_values = False
 
     def __init__(self, scoring: ScoringContext, formula: UserFormula) -> None:
         super().__init__(scoring)
         self.formula = formula
         self.name = formula.name
         self.scores = (Score.from_user_formula(formula),)
-        self.takes_replay = _takes_replay(formula, scoring.run)
-        self.passes = 1 if self.takes_replay else 0
+        self.needs_replay = _needs_replay(formula, scoring.run)
+        self.passes = 1 if self.needs_replay else 0  # Extra forward passes for each item.
         self._log = OnceLogger(__name__)
 
     def settings(self, cell: Cell) -> Json:
@@ -63,15 +63,15 @@ class UserScore(ScoringMethod):
         return self.formula.settings()
 
     def is_outdated(self, stored: StoredScore) -> bool:
-        """Return whether a cell's stored values come from another version of the function.
+        """Return whether the formula would no longer give a cell's stored values.
 
-        A function can change while its code stays the same, through a file that it reads. So it is
-        also run again on some of the cell's traces, and must give the stored values. A formula
-        that takes a replay is spared this, since a replay's rounding depends on the batch.
+        Comparing versions is not enough, because a data file that the formula reads may have
+        changed. So the formula is also run again on some of the cell's traces. This second check is
+        skipped if the formula needs a replay, because a replay's rounding depends on the batch.
         """
         if stored.formula_version != self.formula.version:
             return True
-        if self.takes_replay:
+        if self.needs_replay:
             return False
         records = stored.records()
         chosen = choose_traces(stored.cell, TRACES_TO_RECHECK)
@@ -89,26 +89,31 @@ class UserScore(ScoringMethod):
         return current_values != stored_values
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
-        """Describe the replay, if the formula takes one."""
-        if self.takes_replay:
+        """Describe the cost of scoring these traces, for the user to read before the work."""
+        if self.needs_replay:
             return f"one replay of {total_tokens(trace_refs):,} tokens"
         return "no model needed"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
-        """Raise `UspaceError` if the weights are not at hand, or no trace has what is needed."""
-        if self.takes_replay:
+        """Raise `UspaceError` early if the formula cannot be computed for any of these traces."""
+        if self.needs_replay:
+            # This raises if the source of the weights no longer matches the run's manifest.
             self.scoring.open_source()
             return
-        traces = (trace_ref.trace() for trace_ref in trace_refs)
-        reasons = (why_absent(self.name, self.formula.needs, trace) for trace in traces)
-        # Both are generators, so loading stops at the first trace that lacks nothing.
-        first_reason = next(reasons)
-        if first_reason and all(reasons):  # Every trace lacks a signal.
-            raise UspaceError(f"{self.scoring.run.path} cannot give {self.name}: {first_reason}.")
+        reasons = []
+        for trace_ref in trace_refs:
+            reason = why_absent(self.name, self.formula.needs, trace_ref.trace())
+            if not reason:
+                return  # This trace has every signal that the formula needs.
+            reasons.append(reason)
+        raise UspaceError(f"{self.scoring.run.path} cannot give {self.name}: {reasons[0]}.")
 
     def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
-        """Call the formula on each trace. One on which it fails is left out, with a warning."""
-        recorder = self.scoring.recorder if self.takes_replay else None
+        """Call the formula on each trace. If the formula fails, warn and skip that trace.
+
+        A result without a value has `counts` that say why. The report sums them over the items.
+        """
+        recorder = self.scoring.recorder if self.needs_replay else None
         traces = ((trace_ref, trace_ref.trace()) for trace_ref in trace_refs)
         for trace_ref, trace in with_rich_signals(recorder, traces, rich_needs(self.scores)):
             reason = why_absent(self.name, self.formula.needs, trace)
@@ -127,23 +132,22 @@ class UserScore(ScoringMethod):
                 yield trace_ref, MethodResult([value])
 
 
-def _takes_replay(formula: UserFormula, run: RunFolder) -> bool:
-    """Return whether a formula's signals must be computed with the run's weights."""
-    # `rich_needs` are the rich signals that it reads. `weights` is None for a run without any.
+def _needs_replay(formula: UserFormula, run: RunFolder) -> bool:
+    """Return whether the formula reads rich signals and the run has weights to compute them."""
     return bool(formula.rich_needs and run.settings.weights)
 
 
 def user_formulas_for_cell(cells: Iterable[Cell]) -> dict[str, UserFormula]:
     """Return the registered formulas, and those that `uspace score` has added to these cells.
 
-    An added formula is loaded again from its file. If that is gone or has changed, it is left out
-    with a warning.
+    An added formula is loaded again from its Python file. If the file is gone or the code has
+    changed, the formula is left out with a warning.
     """
     formulas = user_formulas()
     versions = {}
     for cell in cells:
         for stored in stored_scores(cell):
-            # Only a user's score has a version. Its `method` is the score's name.
+            # `stored.method` is the score's name. `formula_version` is None for a baseline.
             if stored.formula_version and stored.method not in formulas:
                 versions[stored.method] = stored.formula_version
     for name, version in versions.items():
@@ -164,54 +168,62 @@ def user_formulas_for_cell(cells: Iterable[Cell]) -> dict[str, UserFormula]:
 def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collection[str]) -> None:
     """Compute and store users' scores for these items of a cell.
 
-    Two kinds of score are stored: those that take a replay, which they share, and those that
-    `uspace score` has added to the cell before. The report computes any other registered score from
-    the traces.
+    Two kinds of score are stored: scores that need a replay, and scores that `uspace score` has
+    added to the cell before. One replay of a trace serves all scores. Other registered scores are
+    not stored, because the report computes them from the traces.
+
+    `recorder` is None if the run has no weights.
     """
     added_names = {stored.method for stored in stored_scores(cell)}
     definitions = []
     stored_by_name = {}
     for name, formula in user_formulas_for_cell([cell]).items():
-        takes_replay = _takes_replay(formula, cell.run)
-        if takes_replay or name in added_names:
-            # What the score takes for each item, which is stored for the report.
-            cost = {"passes": int(takes_replay), "samples": 0, "labels": 0}
-            stored_by_name[name] = StoredScore(cell, name, [name], formula.settings(), cost)
+        needs_replay = _needs_replay(formula, cell.run)
+        if needs_replay or name in added_names:
+            # The report shows this cost: the extra forward passes and generations for each item,
+            # and whether the score is trained on labels.
+            cost = {"passes": int(needs_replay), "samples": 0, "labels": 0}
+            stored_by_name[name] = StoredScore(
+                cell, method=name, scores=[name], settings=formula.settings(), cost=cost
+            )
             definitions.append(Score.from_user_formula(formula))
     if not definitions:
         return
 
-    # Truncated answers get values too. A built-in task grades them, and its metric `auroc_all`
-    # counts them.
+    # Truncated answers get values too, because a built-in task grades them like any other answer
+    # and includes them in its metric `auroc_all`.
     trace_refs = [TraceRef.from_trace(cell, cell.read(item_id)) for item_id in item_ids]
-    waiting: dict[TraceRef, list[Score]] = {}
-    needs = set()
+    scores_to_compute: dict[TraceRef, list[Score]] = {}
+    signals_to_replay = set()
     for definition in definitions:
         stored = stored_by_name[definition.name]
+        needs_replay = stored.cost["passes"] > 0
         for trace_ref in trace_refs:
-            # Only a value that costs a replay is reused. Any other is cheap to compute again.
+            # Only a value that needs a replay is reused. Other values are cheap to compute again.
+            # `read` returns None unless the stored value was computed from this same trace.
             artifact = stored.artifact(trace_ref.item.id, trace_ref.key)
-            is_reused = stored.cost["passes"] and artifact.read()
+            is_reused = needs_replay and artifact.read()
             if not is_reused:
-                waiting.setdefault(trace_ref, []).append(definition)
-                needs.update(rich_needs([definition]))
+                scores_to_compute.setdefault(trace_ref, []).append(definition)
+                signals_to_replay.update(rich_needs([definition]))
 
-    if waiting:
-        traces = ((trace_ref, trace_ref.trace()) for trace_ref in waiting)
-        with Progress("Users' scores", len(waiting)) as bar:
-            for trace_ref, trace in with_rich_signals(recorder, traces, needs):
-                # A score that fails has no value here, and the next command tries it again.
-                for name, value in compute_scores(trace, waiting[trace_ref]).items():
+    if scores_to_compute:
+        traces = ((trace_ref, trace_ref.trace()) for trace_ref in scores_to_compute)
+        with Progress("Users' scores", len(scores_to_compute)) as bar:
+            for trace_ref, trace in with_rich_signals(recorder, traces, signals_to_replay):
+                # `compute_scores` omits a score that fails, so the next command tries it again.
+                for name, value in compute_scores(trace, scores_to_compute[trace_ref]).items():
                     _store_value(stored_by_name[name], trace_ref, value)
                 bar.finish_one()
     for stored in stored_by_name.values():
-        # `start` makes reports show the score. A new score must first have at least one value.
+        # `start` marks this version as the one that reports show. A score that is new to the cell
+        # stays hidden until at least one item has a stored result.
         if stored.method in added_names or stored.records():
             stored.start()
 
 
 def _store_value(stored: StoredScore, trace_ref: TraceRef, value: float) -> None:
-    """Write one item's value as `uspace score` would, unless its file already holds just that."""
+    """Write one item's value in the format of `uspace score`, unless the file would not change."""
     is_defined = math.isfinite(value)
     record = {
         "id": trace_ref.item.id,
@@ -219,6 +231,6 @@ def _store_value(stored: StoredScore, trace_ref: TraceRef, value: float) -> None
         "counts": {} if is_defined else {"undefined": 1},
     }
     artifact = stored.artifact(trace_ref.item.id, trace_ref.key)
-    record_as_stored = record | {"key": artifact.key}  # Writing adds the key.
+    record_as_stored = record | {"key": artifact.key}  # `write` adds this hash of the inputs.
     if artifact.read() != record_as_stored:
         artifact.write(record)

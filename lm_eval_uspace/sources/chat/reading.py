@@ -6,7 +6,8 @@ the thinking and the answer in each case, applies the stop strings, and fills th
 signals that the server gave. All other signals are NaN.
 
 The *listed* tokens are those that the server sent with a log-probability, and `pieces` are their
-texts. A completion is *void* if it holds no answer, because it was refused or broke off.
+texts. The server's token count, `length`, can be higher, for example if it includes a stop token
+that is not listed. A completion is *void* if the request was refused or if its `problem` is set.
 """
 
 import re
@@ -25,17 +26,18 @@ from lm_eval_uspace.model.leaks import (
     marker_of_any_thinking,
 )
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.store.trace import DOUBT_KINDS, Floats32, Need, Signal, Trace
+from lm_eval_uspace.store.trace import DOUBT_KINDS, UNKNOWN_TOKEN_ID, Floats32, Need, Signal, Trace
 
-NO_WEIGHTS = "that takes a replay on the model's weights"
+# These two reasons become part of messages about a missing score or an unusable completion.
+_WHY_NEEDS_WEIGHTS = "that takes a replay on the model's weights"
 WHY_LENGTH_UNKNOWN = (
     "neither its usage nor its log-probabilities count all its tokens, so its length is unknown. "
     "Name the weights, whose tokenizer can count them"
 )
-# gpt-oss writes in the Harmony format. With its special tokens stripped, the text reads like
-# "analysisThe user asks...assistantfinalParis". This matches that first word if a capital follows
-# at once, or if "assistantfinal" comes later. So a plain answer "analysis shows..." is not matched.
-_BARE_HARMONY = re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)", re.DOTALL)
+# gpt-oss uses a chat format called Harmony. With its special tokens stripped, the text reads like
+# "analysisThe user asks...assistantfinalParis". This matches the leading "analysis" if a capital
+# letter follows directly, or if "assistantfinal" comes later. It does not match "analysis shows".
+_STRIPPED_HARMONY_START = re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)", re.DOTALL)
 
 
 class SplitText(NamedTuple):
@@ -44,9 +46,9 @@ class SplitText(NamedTuple):
     thinks: bool
     """Whether the completion has thinking."""
     markers: int
-    """How often the thinking was ended. A well-formed completion with thinking has 1."""
+    """The number of markers. It is 1 if the thinking ended properly, and 0 if it never ended."""
     answer: str
-    """The text after the first marker. It is all the text if there is no thinking."""
+    """The text after the first marker, or the whole text if there is no thinking."""
 
 
 @dataclass(frozen=True)
@@ -60,65 +62,81 @@ class CompletionReader:
     thinking: bool | None = None
     marker: str | None = None
     keeps_whitespace: bool = False
-    """Whether white space around an answer stays, as a built-in task's filters expect."""
+    """Whether to leave the answer unstripped, which the filters of built-in tasks expect."""
 
     @classmethod
     def from_options(cls, thinking: bool | None, think_end_token: object) -> "CompletionReader":
-        """Build a reader from the model arguments. A token id is ignored, as it needs weights."""
+        """Build a reader from the options of the same names in `--model_args`.
+
+        `think_end_token` is the marker's text, its token id, or None. An id is ignored, because
+        there is no tokenizer here to decode it.
+        """
         return cls(thinking, think_end_token if isinstance(think_end_token, str) else None)
 
     def text_with_markers(self, completion: Completion) -> str:
         """Return the content, with the thinking's markers put back if the server stripped them."""
         content = completion.content
-        if self.thinking is False or completion.reasoning or self._has_marker(content):
+        if self.thinking is False or completion.reasoning or self._shows_thinking(content):
             return content
 
-        # The listed tokens may still have the markers, so rebuild the text from them. A special
-        # token is kept only if it occurs in the content, in the user's marker or in
-        # `JOINED_MARKERS_AND_OPENERS`, a text of all known tokens that open or end thinking.
-        allowed = content + JOINED_MARKERS_AND_OPENERS + (self.marker or "")
+        # The listed tokens may still have the markers, so rebuild the text from them.
         from_tokens = "".join(
             piece
             for piece in completion.pieces or []
-            if piece in allowed or not SPECIAL_TOKEN.fullmatch(piece)
+            if not self._is_unrelated_special_token(piece, content)
         )
-        if self._has_marker(from_tokens):
+        if self._shows_thinking(from_tokens):
             return from_tokens
 
-        bare_opener = _BARE_HARMONY.match(content)
-        if bare_opener:
-            rest = content[bare_opener.end() :]
-            # `HARMONY_MARKER` is that format's marker, and `OPENER_BY_MARKER` gives the text that
-            # opens its thinking.
-            return OPENER_BY_MARKER[HARMONY_MARKER] + rest.replace("assistantfinal", HARMONY_MARKER)
+        harmony_start = _STRIPPED_HARMONY_START.match(content)
+        if harmony_start:
+            # Restore the full opener and marker, of which only the plain words are left.
+            opener = OPENER_BY_MARKER[HARMONY_MARKER]
+            rest = content[harmony_start.end() :]
+            return opener + rest.replace("assistantfinal", HARMONY_MARKER)
         return content
 
-    def _has_marker(self, text: str) -> bool:
-        """Return whether the text has the user's marker, or a known sign of thinking."""
+    def _is_unrelated_special_token(self, piece: str, content: str) -> bool:
+        """Return whether a token is special, like <|im_end|>, and unrelated to text or thinking."""
+        # `JOINED_MARKERS_AND_OPENERS` is one string of all known markers and openers (<think>).
+        # The substring test also finds a single token of a marker that takes several tokens.
+        texts_to_keep = content + JOINED_MARKERS_AND_OPENERS + (self.marker or "")
+        return piece not in texts_to_keep and bool(SPECIAL_TOKEN.fullmatch(piece))
+
+    def _shows_thinking(self, text: str) -> bool:
+        """Return whether the text has the user's marker, or thinking in any known format."""
         if self.marker and self.marker in text:
             return True
         return bool(marker_of_any_thinking(text))
 
     def split(self, completion: Completion) -> SplitText:
-        """Find whether the completion thinks, how often it ends the thinking, and its answer."""
+        """Detect the completion's thinking, count its markers, and extract its answer."""
         content = self.text_with_markers(completion)
         marker = None
         if self.thinking is not False:
+            # If the content has an opener such as <think>, this gives the matching </think> even
+            # when the content lacks it. If the content has no thinking, the search gives None.
             marker = self.marker or marker_of_any_thinking(content)
         inline_markers = content.count(marker) if marker else 0
 
-        if completion.reasoning is not None:
-            # The server sent the thinking separately, or hid it and left `reasoning` blank. A blank
-            # one is disregarded only if the thinking turns out to be in the content.
+        if completion.reasoning is None:
+            thinks_separately = False
+        elif completion.reasoning.strip():
+            thinks_separately = True
+        else:
+            # A blank `reasoning` means that the server hid the thinking, unless the content has it.
             thinks_inline = inline_markers or marker_of_any_thinking(content)
-            if completion.reasoning.strip() or not thinks_inline:
-                # The server removed the first marker. Without content, the thinking never ended.
-                markers = 1 + inline_markers if content.strip() else 0
-                return SplitText(thinks=True, markers=markers, answer=content.lstrip())
+            thinks_separately = not thinks_inline
+
+        if thinks_separately:
+            # Add 1 for the marker that the server removed between `reasoning` and the content.
+            # Blank content means that the thinking never ended.
+            markers = 1 + inline_markers if content.strip() else 0
+            return SplitText(thinks=True, markers=markers, answer=content.lstrip())
         if marker and inline_markers:
             _, _, answer = content.partition(marker)
             return SplitText(thinks=True, markers=inline_markers, answer=answer.lstrip())
-        if marker or self.thinking:  # The thinking never ended.
+        if marker or self.thinking:  # A marker was expected, but the thinking never ended.
             return SplitText(thinks=True, markers=0, answer="")
         return SplitText(thinks=False, markers=0, answer=content)
 
@@ -133,39 +151,48 @@ class CompletionReader:
         listed = completion.pieces or self._placeholder_pieces(completion)
         pieces = listed + [""] * (completion.length - len(listed))
         text = "".join(pieces)
+        # For each token, the character offset in `text` at which it ends.
         text_ends = np.cumsum([len(piece) for piece in pieces], dtype=np.int32)
         answer_start = text.rfind(answer)  # -1 if the tokens do not spell the answer exactly.
-        is_aligned = bool(completion.pieces) and answer_start >= 0
+        tokens_spell_answer = bool(completion.pieces) and answer_start >= 0
 
         count = len(pieces)  # How many tokens the trace keeps. A stop string can lower it.
         finish = completion.finish
         stop = None if completion.is_void else _first_stop(answer, stops)
         if stop:
-            # The server went on past the stop string, and those tokens are no part of the answer.
+            # The server went on past the stop string, and the extra text is not part of the answer.
             answer = answer[: stop.start]
             finish = "stop"
-            if is_aligned:
+            if tokens_spell_answer:
                 # Keep the tokens up to the one that completes the stop string.
                 count = int(np.searchsorted(text_ends, answer_start + stop.end)) + 1
 
+        # `readout` is the index of the read-out token.
         if markers:
-            # The read-out is the marker's last token, and white space after it belongs to the
-            # answer. So find the token that holds the last visible character before the answer.
+            # The read-out token is the marker's last token. It holds the last character before the
+            # answer that is not white space. If the answer was not found in `text`, the index is 0.
             thinking_end = len(text[: max(0, answer_start)].rstrip())
             readout = int(np.searchsorted(text_ends, thinking_end))
         else:
             readout = count - 2  # The last token before the stop token.
+        readout = max(0, min(readout, count - 1))  # The trace may have fewer than two tokens.
 
-        # Why each missing signal is missing. `distribution` stands for those that need the
-        # probabilities of the whole vocabulary, such as the entropy.
-        lacks: dict[Need, str] = {"distribution": NO_WEIGHTS, "coordinates": NO_WEIGHTS}
+        # `lacks` maps each missing signal to the reason. The key "distribution" covers the signals
+        # that need the probabilities of the whole vocabulary, such as the entropy.
+        lacks: dict[Need, str] = {
+            "distribution": _WHY_NEEDS_WEIGHTS,
+            "coordinates": _WHY_NEEDS_WEIGHTS,
+        }
         lacks.update(completion.lacks.items())
         if completion.is_void:
-            lacks = dict.fromkeys(get_args(Signal), completion.problem or "it was refused")
-        elif markers and not is_aligned:
+            all_signals = get_args(Signal)
+            lacks = dict.fromkeys(all_signals, completion.problem or "it was refused")
+        elif markers and not tokens_spell_answer:
             lacks["answer_start"] = "the server's tokens do not show where the answer starts"
 
-        token_ids = completion.token_ids or [-1] * count  # -1 stands for an unknown id.
+        token_ids = completion.token_ids or [UNKNOWN_TOKEN_ID] * count
+        # The arrays are padded for the tokens that come after the last listed log-probability.
+        n_unlisted = max(0, count - len(completion.logprob)) if completion.logprob else 0
         top_entropy = completion.top_entropy
         topk_ids, topk_logprobs = completion.top_candidates(count)
         return Trace(
@@ -177,7 +204,7 @@ class CompletionReader:
             finish=finish,
             thinking=thinks,
             markers=markers,
-            readout=max(0, min(readout, count - 1)),
+            readout=readout,
             text=text[: text_ends[count - 1]] if count else "",
             text_ends=text_ends[:count],
             answer=answer if self.keeps_whitespace else answer.strip(),
@@ -192,14 +219,13 @@ class CompletionReader:
             top_entropy=np.array(top_entropy[:count], np.float32) if top_entropy else None,
             topk_ids=topk_ids,
             topk_logprobs=topk_logprobs,
-            # How many tokens the server counted, and gave no log-probability for.
-            unlisted=max(0, count - len(completion.logprob or pieces)),
+            unlisted=n_unlisted,
             problem=completion.problem,
             origin=completion.origin,
         )
 
     def _placeholder_pieces(self, completion: Completion) -> list[str]:
-        """Return token texts for a completion that lists none. The last one holds all the text."""
+        """Make up token texts for a completion without listed tokens, as in ["", "", "Paris"]."""
         if not completion.length:
             return []
         parts = [completion.reasoning, self.text_with_markers(completion)]
@@ -208,7 +234,12 @@ class CompletionReader:
 
 
 def _with_usable_length(completion: Completion) -> Completion:
-    """Mark a text of unknown length as a problem, and give a void completion at least one token."""
+    """Return the completion with a length from which a trace can be built.
+
+    A `length` of 0 despite some text means that the length is unknown. Setting `problem` then makes
+    the completion void. A void completion loses its listed tokens, and gets a length of at least 1
+    so that a placeholder token can hold its text.
+    """
     has_text = bool(completion.content or completion.reasoning)
     if has_text and not completion.length and not completion.is_void:
         completion = replace(completion, problem=WHY_LENGTH_UNKNOWN)
@@ -225,7 +256,7 @@ class _Span(NamedTuple):
 
 
 def _first_stop(text: str, stops: Sequence[str]) -> _Span | None:
-    """Return where the stop string that is completed first lies in the text, or None."""
+    """Return the span of the stop string that ends earliest in the text, or None if none occurs."""
     matches = [(text.index(stop) + len(stop), stop) for stop in stops if stop in text]
     if not matches:
         return None
