@@ -1,6 +1,8 @@
 """The flags that say which answers to read, for `uspace report`, `calibrate` and `apply`.
 
-The options themselves are declared in `analysis/options.py`, where `analyze` finds them too.
+Each option is declared as a dataclass field in `analysis/options.py`, so that the commands and the
+Python function `analyze` accept the same options. `ReadingOptions` has the options of all three
+commands. Its subclass `ReportOptions` adds the options of a report.
 """
 
 import argparse
@@ -26,23 +28,23 @@ def add_paths_argument(parser: argparse.ArgumentParser, count: int | str = "+") 
 
 def add_options(parser: argparse.ArgumentParser, options: type[ReadingOptions]) -> None:
     """Add a flag for each field of an options class."""
-    for declared in fields(options):
-        add_option(parser, declared.name)
+    for field in fields(options):
+        add_option(parser, field.name)
 
 
 def add_option(parser: argparse.ArgumentParser, name: str) -> None:
-    """Add the flag of one field of `ReportOptions`. If it is not given, its value is None."""
-    # The field's metadata describes its flag. Its "kind" says how the value is parsed, and the
-    # kinds in `LIST_KINDS` may be given more than once.
-    # `ReportOptions` has every field of `ReadingOptions` too, so it serves for both classes.
-    (declared,) = [each.metadata for each in fields(ReportOptions) if each.name == name]
-    parsers: dict[str, Callable[[str], Any]] = {"number": int, "names": _checked_comma_list}
+    """Add the flag for one field of `ReportOptions`. An omitted flag is parsed as None."""
+    (metadata,) = [field.metadata for field in fields(ReportOptions) if field.name == name]
+    value_kind = metadata["kind"]
+    # A "names" value looks like `a,b`. Every other kind, such as "text" or "path", stays a string.
+    converters: dict[str, Callable[[str], Any]] = {"number": int, "names": _checked_comma_list}
+    is_repeatable = value_kind in LIST_KINDS
     parser.add_argument(
         "--" + name.replace("_", "-"),
-        action="append" if declared["kind"] in LIST_KINDS else "store",
-        type=parsers.get(declared["kind"], str),
-        metavar=declared["metavar"],
-        help=declared["help"],
+        action="append" if is_repeatable else "store",
+        type=converters.get(value_kind, str),
+        metavar=metadata["metavar"],
+        help=metadata["help"],
     )
 
 
@@ -52,8 +54,8 @@ def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def parsed_options(args: argparse.Namespace, options: type[OptionsType]) -> OptionsType:
-    """Return the values of the flags that `add_options` has added."""
-    names = [declared.name for declared in fields(options)]
+    """Build an instance of the class `options` from the flags that `add_options` added for it."""
+    names = [field.name for field in fields(options)]
     return options.from_keywords({name: getattr(args, name) for name in names})
 
 
@@ -71,8 +73,8 @@ def parse_comma_list(text: str) -> list[str]:
 
 
 def _checked_comma_list(text: str) -> str:
-    """Check that a value such as `a,b` names something, and return it as text.
+    """Check that a value such as `a,b` has at least one name, and return it as a string.
 
-    It stays text because `ReportOptions` splits it into names later.
+    The result is not a list, because `ReportOptions.from_keywords` splits the string itself.
     """
     return ",".join(parse_comma_list(text))

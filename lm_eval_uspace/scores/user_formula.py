@@ -1,8 +1,12 @@
 """`UserFormula`, a score that a user wrote as a Python function from a trace to a number.
 
-A formula reaches us through the decorator `scorer`, a plugin package, or `uspace score --add`.
-Each of these makes a `UserFormula`, which checks the function, calls it safely, and knows its
-version.
+A user supplies a formula through the decorator `@scorer`, a plugin package, or the command
+`uspace score --add`. Each of these makes a `UserFormula`, which checks the function, calls it
+safely, and computes its version.
+
+`@scorer` takes two options. `label` is the score's title in the report. `needs` names the signals
+that the function reads, including the two rich signals: "topk" (each token's 20 likeliest
+alternatives) and "states" (each token's hidden state).
 """
 
 import inspect
@@ -22,7 +26,7 @@ from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.formatting import printable, truncate_text
 
 SCORER_OPTIONS_ATTRIBUTE = "uspace_score_options"
-"""The attribute in which `scorer` leaves a function's `label` and `needs`."""
+"""The name of the function attribute in which `@scorer` stores `label` and `needs`."""
 NO_DEFINITION = "A score of your own, taken as it is."
 """The definition that the report gives for a function without a docstring."""
 NEEDS = (*get_args(RichSignal), *get_args(Signal))
@@ -30,11 +34,11 @@ NEEDS = (*get_args(RichSignal), *get_args(Signal))
 
 
 class FormulaError(Exception):
-    """A user's formula raised an error on one trace, or returned something that is no number."""
+    """A user's formula raised an error on one trace, or returned something other than a number."""
 
 
 class FormulaRecord(NamedTuple):
-    """What a report or a gate knows of a formula. It is stored, so they need not load the code."""
+    """A formula's stored description, which a report or a gate can use without loading the code."""
 
     name: str
     version: str
@@ -44,10 +48,11 @@ class FormulaRecord(NamedTuple):
 
     @classmethod
     def from_stored(cls, stored: StoredScore) -> "FormulaRecord | None":
-        """Return the record that is stored with a user's score, or None for any other method."""
+        """Return the record of a stored score, or None if the score is not a user's formula."""
         if not stored.formula_version:
             return None
-        settings = stored.settings  # Releases before 0.4 stored no description.
+        settings = stored.settings
+        # The defaults apply to scores from releases before 0.4, which did not store these keys.
         return cls(
             name=stored.method,
             version=stored.formula_version,
@@ -63,8 +68,9 @@ class UserFormula:
     Args:
         function: Takes a trace, and returns a number, or None where the score is undefined.
         name: The score's key in CSV files and in lm-eval's results.
-        source: Where the function comes from, for the report. A package has its name and version.
-        data_hashes: The hashes of a package's data files, which count towards the version.
+        source: The function's origin as the report shows it, such as a file's name or a plugin's
+            name and version.
+        data_hashes: The hashes of a plugin's data files, which are part of the formula's version.
 
     Raises:
         UspaceError: If the function, its name, its label or its needs cannot be used.
@@ -79,15 +85,15 @@ class UserFormula:
                 "only ASCII letters, digits and underscores."
             )
         try:
-            inspect.signature(function).bind("a trace")  # This does not call the function.
+            # Check that the function accepts one argument, without calling it.
+            inspect.signature(function).bind("a trace")
         except (TypeError, ValueError) as error:
             raise UspaceError(
                 f"{source} has no function {name} that takes one trace. Define it as "
                 f"`def {name}(trace):`, returning a number."
             ) from error
-        options = getattr(
-            function, SCORER_OPTIONS_ATTRIBUTE, {}
-        )  # Empty for a function that is not under `@scorer`.
+        # A function without the decorator `@scorer` has no options.
+        options = getattr(function, SCORER_OPTIONS_ATTRIBUTE, {})
         self.function: Callable[[Trace], Any] = function
         self.name = name
         self.source = source
@@ -96,18 +102,19 @@ class UserFormula:
         self.definition = first_paragraph(function) or NO_DEFINITION
         self._data_hashes = sorted(data_hashes)
         self._hasher = FormulaHasher(function)
-        # The hasher remembers the lists and dicts that the function uses as it first sees them. It
-        # must see them now, before a call of the function can change them.
+        # The hash covers the lists and dicts that the function uses, with the contents that they
+        # have at the first call of `version`. Make that call now, before the function can run and
+        # change them, for example by filling a cache.
         self._hasher.version()
 
     @property
     def rich_needs(self) -> set[RichSignal]:
-        """The needs that a stored trace usually lacks, so that they take a replay."""
+        """The rich signals among `needs`. Computing them usually requires a replay."""
         return {signal for signal in get_args(RichSignal) if signal in self.needs}
 
     @property
     def version(self) -> str:
-        """A hash that changes whenever the code behind the values does."""
+        """A hash of the function's code and, for a plugin, of its data files."""
         code_version = self._hasher.version()
         if not self._data_hashes:
             return code_version
@@ -118,9 +125,9 @@ class UserFormula:
         return FormulaRecord(self.name, self.version, self.label, self.definition, self.source)
 
     def settings(self) -> Json:
-        """Return the record as the settings under which the formula's values are stored."""
+        """Return the record as a JSON object, which is stored with the formula's values."""
         settings = self.record()._asdict()
-        settings["function"] = settings.pop("name")  # The stored format has this key for it.
+        settings["function"] = settings.pop("name")  # Stored files call the name "function".
         return settings
 
     def __call__(self, trace: Trace) -> float:
@@ -129,7 +136,7 @@ class UserFormula:
         return value if value is not None and math.isfinite(value) else math.nan
 
     def evaluate(self, trace: Trace) -> float | None:
-        """Return what the function gives. Any type of number will do, such as a tensor.
+        """Call the function, and return its result as a float, or None if it returns None.
 
         Raises:
             FormulaError: If the function fails, or returns neither a number nor None.
@@ -140,12 +147,13 @@ class UserFormula:
                 return None
             # NumPy's strings have `__float__` too, and must not be taken for numbers.
             is_number = hasattr(value, "__float__") and not isinstance(value, str)
-            # An array or a tensor will do if it holds exactly one element.
+            # An array or a tensor is accepted if it holds exactly one element.
             if is_number and math.prod(np.shape(value)) == 1:
                 return float(value.item() if hasattr(value, "item") else value)
         except (Exception, SystemExit) as error:  # The user's code can fail in any way.
             problem = f"it raised {type(error).__name__}: {truncate_text(printable(str(error)))}"
-            # A rich signal that was not declared is None, which is the likely cause of this error.
+            # A rich signal that `needs` omits is None in the trace, so an error that mentions
+            # NoneType probably means that the user forgot to declare the signal.
             if "NoneType" in problem and not self.rich_needs:
                 problem += '. To read the top 20 or the states, declare @scorer(needs=("topk",))'
                 problem += ' or needs=("states",)'
@@ -155,29 +163,30 @@ class UserFormula:
     def _private_copy(self, trace: Trace) -> Trace:
         """Return a copy that the function may change in place, without harm to other scores.
 
-        The copy has no rich signal that the function did not ask for. Otherwise a function that
-        forgot to declare one would work only while another score happens to need it.
+        The copy has only the rich signals that `needs` declares. Otherwise a function that forgot
+        to declare a signal would work only when another score happens to need the same signal.
         """
-        arrays: dict[str, Any] = {}
-        # `RICH_FIELDS` maps each rich signal to its fields, as "topk" to `topk_ids` and
-        # `topk_logprobs`.
-        for signal, names in RICH_FIELDS.items():
+        new_fields: dict[str, Any] = {}
+        # `RICH_FIELDS` maps each rich signal to its fields in `Trace`. For example, "topk" has the
+        # fields `topk_ids` and `topk_logprobs`.
+        for signal, field_names in RICH_FIELDS.items():
             if signal not in self.needs:
-                arrays.update(dict.fromkeys(names))  # This sets the signal's fields to None.
+                for name in field_names:
+                    new_fields[name] = None
         for name, value in vars(trace).items():
-            # `vars` can also hold cached properties, which `replace` does not take.
+            # `vars` also lists cached properties, but `replace` accepts only dataclass fields.
             is_array_field = isinstance(value, np.ndarray) and name in trace.__dataclass_fields__
-            if is_array_field and name not in arrays:
-                arrays[name] = value.copy()
-        return replace(trace, **arrays)
+            if is_array_field and name not in new_fields:
+                new_fields[name] = value.copy()
+        return replace(trace, **new_fields)
 
 
 def with_signal_check(function: Any, needs: Any) -> Any:
-    """Return the function, wrapped so that a direct call explains a lacking rich signal.
+    """Wrap a function so that it raises a clear error if its trace lacks a needed rich signal.
 
-    A stored trace has None in place of the top 20 and the states, so the function would fail with
-    an obscure error. A function that needs neither signal is returned as it is. The wrapper does
-    not count towards a formula's version.
+    A user may call the function directly on a stored trace, whose rich signals are None. Without
+    this check, the call would fail with an obscure error. A function that needs no rich signal is
+    returned unchanged. Wrapping does not change the version, which hashes the inner function.
     """
     rich_needs = [signal for signal in RICH_FIELDS if signal in _as_tuple(needs)]
     if not rich_needs:
@@ -199,6 +208,7 @@ def with_signal_check(function: Any, needs: Any) -> Any:
 
 def first_paragraph(function: Any) -> str:
     """Return the first paragraph of a function's docstring on one line, or ""."""
+    # For another callable, such as a `functools.partial`, `getdoc` would describe its class.
     docstring = inspect.getdoc(function) if inspect.isroutine(function) else None
     paragraph, _, _ = (docstring or "").partition("\n\n")
     return " ".join(paragraph.split())
@@ -225,6 +235,9 @@ def _checked_needs(needs: Any, name: str) -> tuple[Need, ...]:
 
 
 def _as_tuple(needs: Any) -> tuple[Any, ...]:
-    """Return `needs` as a tuple. A single name will do, since `("topk")` is a common slip."""
+    """Return `needs` as a tuple.
+
+    A single name is accepted too, because users often write `("topk")` for `("topk",)`.
+    """
     is_collection = isinstance(needs, tuple | list | set | frozenset)
     return tuple(needs) if is_collection else (needs,)

@@ -2,7 +2,7 @@
 
 The model argument `extra_body` is a JSON object of extra fields for every request to a chat
 server, and users may put credentials in it. Those must be sent to the server, but never be
-printed or stored. A secret is recognised by its field's name or by the look of its value.
+printed or stored. A secret is recognised by its field's name or by its value's format.
 """
 
 import re
@@ -14,7 +14,10 @@ from lm_eval_uspace.utils.files import digest
 HIDDEN_PREFIX = "[hidden"
 """The start of both placeholders for a hidden value: "[hidden]" and "[hidden 0a1b2c3d]"."""
 
-# Searched for in a field's path: the nested fields' names, each with a space before it.
+# This pattern is searched for in a field's path. A path lists the names of the nested fields, each
+# after a space: the string in {"headers": {"api_key": "abc"}} has the path " headers api_key". So
+# `[ ]` marks the start or the end of a name. `.?` allows a separator such as "_" or "-". "jwt"
+# stands for JSON Web Token, and "hf" for Hugging Face.
 _SECRET_NAME = re.compile(
     r"""
       secret | passw | credential | signature | cookie | jwt
@@ -27,7 +30,8 @@ _SECRET_NAME = re.compile(
 )
 # An OpenAI key (sk-), the value of an Authorization header (Bearer), or a JSON Web Token (eyJ).
 _SECRET_VALUE = re.compile(r"(sk-|Bearer |eyJ).+")
-# The weaker signs, which a harmless setting can have too.
+# The next two patterns also match some harmless settings, such as a field named "stop_token". In
+# the second one, a "long word" may contain +, = and -, as base64 text and UUIDs do.
 _POSSIBLE_SECRET_NAME = re.compile("key|token", re.IGNORECASE)
 _POSSIBLE_SECRET_VALUE = re.compile(
     r"""
@@ -43,10 +47,10 @@ _POSSIBLE_SECRET_VALUE = re.compile(
 def hide_secrets(value: Any, path: str = "") -> Any:
     """Return a copy of a JSON value with a placeholder for each string that may be a secret.
 
-    The copy becomes part of a run's fingerprint. A sure secret becomes "[hidden]", so that a new
-    API key does not start a new run. A string that only looks like a secret may be a real setting,
-    such as an adapter's name. Its placeholder has a short hash, so that another value gives
-    another fingerprint.
+    The copy becomes part of a run's fingerprint. A string that is certainly a secret becomes
+    "[hidden]", so that changing an API key does not start a new run. A string that only might be a
+    secret could instead be a setting that changes the answers, such as a LoRA adapter's name. Its
+    placeholder includes a short hash of the string, so that a different setting starts a new run.
 
     Args:
         value: The JSON value.
@@ -79,6 +83,7 @@ def _changed_strings(original: Any, redacted: Any) -> Iterator[str]:
     elif isinstance(original, list):
         for child, redacted_child in zip(original, redacted, strict=True):
             yield from _changed_strings(child, redacted_child)
+    # Callers search text for the secrets, and an empty string would match everywhere.
     elif original and original != redacted:
         yield original
 

@@ -20,53 +20,71 @@ from lm_eval_uspace.utils.parallel import in_parallel
 BASES = 200
 """The number of random bases."""
 METRICS = ("auroc", "auroc_lc", "auroc_bal")
-# States that are projected at once, which bounds the memory.
-_BATCH = 256
+"""The raw AUROC, the length-controlled AUROC, and the AUROC under the balanced length control."""
+# The number of states that are projected at once. This limits the memory use.
+_BATCH_SIZE = 256
 
 
 @lru_cache(maxsize=1)
 def random_bases(width: int) -> Floats:
-    """Return [width, BASES, 4] bases that are drawn uniformly, and are the same at every call."""
-    normal = np.random.default_rng(0).normal(size=(BASES, width, len(DOUBT_KINDS)))
-    q, r = np.linalg.qr(normal)
-    # QR's sign convention would favour some directions, and A-cone depends on signs.
-    signs = np.sign(np.diagonal(r, axis1=1, axis2=2))
-    return np.ascontiguousarray((q * signs[:, None, :]).transpose(1, 0, 2))
+    """Return uniformly drawn orthonormal bases, with the shape [width, BASES, 4].
+
+    `width` is the size of the model's hidden state. The seed is fixed, so every call gives the same
+    bases.
+    """
+    n_directions = len(DOUBT_KINDS)  # 4, as in the real basis.
+    normal = np.random.default_rng(0).normal(size=(BASES, width, n_directions))
+    q, r = np.linalg.qr(normal)  # q is [BASES, width, 4], and r is [BASES, 4, 4].
+    # QR does not choose the signs of q's columns at random, and A-cone depends on those signs.
+    # Multiplying each column by the sign of its diagonal entry in r makes the bases uniform.
+    signs = np.sign(np.diagonal(r, axis1=1, axis2=2))  # [BASES, 4]
+    bases = q * signs[:, None, :]  # [BASES, width, 4]
+    return np.ascontiguousarray(bases.transpose(1, 0, 2))
 
 
 def random_metrics(cell: ScoredCell) -> Floats:
-    """Return [BASES, METRICS] A-cone's metrics under each random basis. The cell needs states."""
-    # The scored answers, or none if the cell's labels are no fair sample.
+    """Compute A-cone's metrics under each random basis, with the shape [BASES, len(METRICS)].
+
+    The cell must have stored read-out states.
+    """
+    # This mask selects the scored answers. It selects nothing if many answers lack a label and the
+    # labelled ones are a biased sample.
     rows = cell.measured_rows
-    states = np.asarray(cell.states)[rows]
+    states = np.asarray(cell.states)[rows]  # [answers, width]
     bases = random_bases(states.shape[1])
-    batches = np.split(states, range(_BATCH, len(states), _BATCH))
-    # The product gives coordinates [answers, BASES, 4], and `cone_norm` their A-cone values.
-    cones = [cone_norm(np.tensordot(batch.astype(float), bases, 1)) for batch in batches]
-    data = Observations(cell.wrong[rows], cell.length[rows], np.concatenate(cones).T)
-    return measure(data, METRICS)  # Each basis is measured like a score of its own.
+    split_points = range(_BATCH_SIZE, len(states), _BATCH_SIZE)
+    a_cone_batches = []
+    for batch in np.split(states, split_points):
+        coordinates = np.tensordot(batch.astype(float), bases, axes=1)  # [batch, BASES, 4]
+        a_cone_batches.append(cone_norm(coordinates))  # [batch, BASES]
+    # A-cone under each basis is measured as a separate score.
+    scores = np.concatenate(a_cone_batches).T  # [BASES, answers]
+    return measure(Observations(cell.wrong[rows], cell.length[rows], scores), METRICS)
 
 
 def among_random(table: AnswerTable, layout: ScopeLayout) -> dict[Scope, dict[str, Floats]]:
-    """Return, for each scope with a lens and by metric, A-cone's result under each random basis.
+    """Return A-cone's results under the random bases, averaged over the cells of each scope.
 
-    The cells are averaged as they are for the scope's own results.
+    `result[scope][metric]` has one value for each basis. A scope is omitted if any of its cells
+    lacks read-out states or A-cone. A metric is omitted if it is undefined for any basis.
     """
-    # Only cells from run folders (`run_folder_cells`) can have read-out states. `facts.absent`
-    # names the scores that a run could not give for some or all answers.
-    jobs = {
+    # Only cells that were read from run folders can have read-out states. `run_facts.absent` names
+    # the scores that the run could not compute for some or all answers.
+    calls = {
         cell: partial(random_metrics, cell)
         for cell, run_facts in table.run_folder_cells(layout.cells)
         if cell.info.states is not None and "a_cone" not in run_facts.absent
     }
-    by_cell = in_parallel("Random bases", jobs)
+    metrics_by_cell = in_parallel("Random bases", calls)
     results: dict[Scope, dict[str, Floats]] = {}
     for scope in layout.all_scopes:
-        if all(cell in by_cell for cell in scope.cells):
+        if all(cell in metrics_by_cell for cell in scope.cells):
             results[scope] = {}
             for column, metric in enumerate(METRICS):
+                # Average the same cells as for the real basis. A length-controlled metric skips
+                # the tasks that have too few answers for length bins.
                 cells = scope.cells_for(metric)
-                means = average({cell: by_cell[cell][:, column] for cell in cells})
+                means = average({cell: metrics_by_cell[cell][:, column] for cell in cells})
                 if not np.isnan(means).any():
                     results[scope][metric] = means
     return results

@@ -1,8 +1,12 @@
-"""The report's section on controls other than length, and the lens's results under equal entropy.
+"""The report's section on controls other than length, and A-cone's results under entropy control.
 
-Each result comes in two forms: measured within bins of the control, and *balanced*, which also
-removes the control's effect within a bin. The sentences quote the balanced form. A control such as
-difficulty has few distinct values, and then bins alone remove only a part of its effect.
+A controlled AUROC comes in two forms. The *binned* form is measured within bins of the control. The
+*balanced* form also removes the control's effect within each bin. The sentences quote the balanced
+form, because bins alone remove only part of the effect of a control such as difficulty.
+
+`control.scores(scope)` lists the scores that are measured under a control, followed by the control
+itself, which is measured as a score too. The list is empty if any cell of the scope lacks the
+control's column.
 """
 
 import math
@@ -49,7 +53,7 @@ _MOST_QUOTED = 4
 
 def entropy_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
     """Say what A-cone achieves among answers of equal entropy."""
-    control = analysis.entropy_control
+    control = analysis.entropy_control  # None if the answers lack A-cone or the entropy.
     if control and not scope.lacks_many_answers:
         estimate = control.estimate(scope, A_CONE, BALANCED_AUROC)
         if not math.isnan(estimate.value):
@@ -64,30 +68,37 @@ def entropy_tables(analysis: Analysis) -> list[ReportTable]:
     control = analysis.entropy_control
     if not control:
         return []
+    # The main scopes are the means over tasks or models, and the tasks that are in no mean.
     scopes = [scope for scope in analysis.layout.main if A_CONE in control.scores(scope)]
     rows = [[TableEntry(scope.name), *_entries(control, scope, A_CONE)] for scope in scopes]
-    header = _header("Answers of", control)
+    header = _header(first_column="Answers of", control=control)
     return [ReportTable("A-cone among answers of equal entropy", header, rows)] if rows else []
 
 
 def _section(analysis: Analysis) -> Section:
+    """Build the section, with a subsection of tables for each model and task.
+
+    A section's `answer` is its opening text, which answers the question in its title. With few
+    scopes, that text has a sentence on each scope. With many scopes, it is a summary, and each
+    scope's sentences move to the scope's subsection.
+    """
     controls = list(analysis.controls.values())
-    scopes = analysis.layout.tasks
-    parts = []
+    scopes = analysis.layout.tasks  # One scope for each model and task.
+    has_many_scopes = len(scopes) > MOST_PARAGRAPHS
+    subsections = []
     for scope in scopes:
         tables = [_table(control, scope) for control in controls if control.scores(scope)]
         if tables:
-            # With few scopes, their own sentences open the section instead.
-            is_summarised = len(scopes) > MOST_PARAGRAPHS
-            own_answer = []
-            if is_summarised:
-                own_answer = [_scope_sentence(control, scope) for control in controls]
-            folded = len(scopes) > 1
-            parts.append(Section(scope.name, tables=tables, folded=folded, answer=own_answer))
+            scope_answer = []
+            if has_many_scopes:
+                scope_answer = [_scope_sentence(control, scope) for control in controls]
+            subsections.append(
+                Section(scope.name, tables=tables, folded=len(scopes) > 1, answer=scope_answer)
+            )
 
     answer = []
     for control in controls:
-        if len(scopes) > MOST_PARAGRAPHS:
+        if has_many_scopes:
             answer.append(_summary_sentence(control, scopes))
         else:
             sentences = {scope.name: [_scope_sentence(control, scope)] for scope in scopes}
@@ -96,8 +107,9 @@ def _section(analysis: Analysis) -> Section:
     return Section(
         f"What does a score know beyond {subject}?",
         text=[_INTRODUCTION],
-        parts=parts,
+        parts=subsections,
         answer=answer,
+        # The terminal prints this section only if the user passed `--control`.
         in_terminal=bool(analysis.options.control),
     )
 
@@ -113,7 +125,6 @@ def _measured_scores(control: Control, scope: Scope) -> list[str]:
 def _scope_sentence(control: Control, scope: Scope) -> str:
     """Say what the control does to the leading scores of one model and task."""
     title = score_title(control.name)
-    # `scores` is empty if any of the scope's cells lacks the control's column.
     if not control.scores(scope):
         return f"These answers have no {title}."
     if scope.lacks_many_answers:
@@ -124,7 +135,7 @@ def _scope_sentence(control: Control, scope: Scope) -> str:
         balanced = format_with_interval(control.estimate(scope, name, BALANCED_AUROC))
         clauses.append(f"from {raw} to {balanced} for {score_title(name)}")
     if not clauses:
-        return f"Control for {title} needs about 200 scored answers, both right and wrong."
+        return _too_few_answers_sentence(title)
     return f"Under the balanced control for {title}, AUROC goes {join_with_and(clauses)}."
 
 
@@ -141,10 +152,13 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
         estimates = [control.estimate(scope, name, metric) for scope in scopes_by_score[name]]
         return median(estimate.value for estimate in estimates)
 
+    # The sentence says how many scopes each median covers, as "6 models" or "12 tables". Each scope
+    # has one table, and the scopes of a single task differ only in their model.
     has_one_task = len({scope.task for scope in scopes}) == 1
+    scope_noun = "model" if has_one_task else "table"
     clauses = []
     for name in sorted(scopes_by_score, key=lambda name: -median_of(name, BALANCED_AUROC)):
-        count = counted(len(scopes_by_score[name]), "model" if has_one_task else "table")
+        count = counted(len(scopes_by_score[name]), scope_noun)
         clauses.append(
             f"from {percent(median_of(name, 'auroc'))} to "
             f"{percent(median_of(name, BALANCED_AUROC))} "
@@ -152,9 +166,14 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
         )
     title = score_title(control.name)
     if not clauses:
-        return f"Control for {title} needs about 200 scored answers, both right and wrong."
+        return _too_few_answers_sentence(title)
     changes = join_with_and(clauses[:_MOST_QUOTED])
     return f"Under the balanced control for {title}, the median AUROC goes {changes}."
+
+
+def _too_few_answers_sentence(title: str) -> str:
+    # A control has ten bins, and a bin needs at least 20 answers.
+    return f"Control for {title} needs about 200 scored answers, both right and wrong."
 
 
 def _header(first_column: str, control: Control) -> list[str]:
@@ -162,10 +181,10 @@ def _header(first_column: str, control: Control) -> list[str]:
 
 
 def _table(control: Control, scope: Scope) -> ReportTable:
+    """Return a table with a row for each score that `--show` allows, and then the control's row."""
     rows = []
     other_names = [name for name in control.scores(scope) if name != control.name]
-    control_row = [name for name in control.scores(scope) if name == control.name]
-    for name in filter_by_show(scope.show, other_names) + control_row:
+    for name in [*filter_by_show(scope.show, other_names), control.name]:
         rows.append([TableEntry(score_title(name)), *_entries(control, scope, name)])
     title = f"Control for {score_title(control.name)}: {scope.name}"
     return ReportTable(title, _header("Score", control), rows, _CAPTION)
@@ -177,8 +196,8 @@ def _entries(control: Control, scope: Scope, score: str) -> list[TableEntry]:
     # Under a control, `auroc_lc` is the AUROC within bins of that control, and not of length.
     binned = control.estimate(scope, score, "auroc_lc")
     balanced = control.estimate(scope, score, BALANCED_AUROC)
-    # The control's own binned AUROC gets no interval. It only shows how much of the control is left
-    # within this sample's bins, and a resample has other bins.
+    # When the control is the score, its binned AUROC shows how much of its effect remains within
+    # this sample's bins. That value gets no interval, because each resample has different bins.
     is_control = score == control.name
     return [
         TableEntry(percent(raw.value)),
@@ -193,8 +212,10 @@ def _result_rows(analysis: Analysis) -> Rows:
     yield ["model", "task", "score", "control", "metric", "value", "low", "high", "n"]
     controls = dict(analysis.controls)
     if analysis.entropy_control:
+        # If the user passed `--control` for the entropy, that control is already listed.
         controls.setdefault(ENTROPY, analysis.entropy_control)
-    # These are the usual scopes without the fitted scores, so this table waits for no fit.
+    # Fitted scores are not measured under a control. `unfitted_layout` has the same scopes as
+    # `layout`, but avoids the time that fitting takes.
     for scope in analysis.unfitted_layout.tasks:
         for control in controls.values():
             for score in control.scores(scope):
@@ -204,4 +225,5 @@ def _result_rows(analysis: Analysis) -> Rows:
                     yield [*names, metric, *value_and_bounds(estimate), estimate.n]
 
 
+# Each key of `results` names a table of results, which is written as a CSV file.
 CONTROLS = Topic(_section, results={"controls": _result_rows})

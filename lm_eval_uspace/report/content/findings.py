@@ -1,13 +1,13 @@
-"""Put a scope's numbers into sentences, for the report's "Findings" and its sections' answers.
+"""Put a scope's numbers into sentences, for the report's "Findings" and its other sections.
 
-`scope.estimate(score, metric)` gives a value with its interval. `ANSWERS` takes the place of a
-score for metrics of the answers themselves, such as accuracy. A metric that ends in `_lc` is
-length-controlled, and one that ends in `_all` includes the unscored answers.
-`scope.rankable_scores` are the scores that compete with length, and `scope.why_set_apart` says why
-a scope is left out of averages.
+`scope.estimate(score, metric)` returns a `value`, its interval from `low` to `high`, and the number
+`n` of answers that were measured. Accuracy belongs to no score, so it is requested with the
+constant `ANSWERS` as the score's name. A metric that ends in `_lc` is length-controlled. A metric
+that ends in `_all` includes the failed answers.
 
-A *verdict* here is the outcome of comparing two scores, such as "better". It *depends on* some
-answers, such as the truncated ones, if it changes when those are counted too.
+A *verdict* here is the outcome of comparing two scores, such as "better". If a verdict changes when
+the truncated answers are counted too, it *depends on* them, and the comparison's `depends_on` lists
+"truncated". The same applies to the other kinds of unscored answer.
 """
 
 import math
@@ -38,7 +38,7 @@ from lm_eval_uspace.utils.formatting import (
     percent,
 )
 
-# How a sentence words each verdict of a comparison.
+# The phrase that expresses each verdict in a sentence.
 _VERBS = {
     "better": "is better than",
     "worse": "is worse than",
@@ -48,8 +48,8 @@ _CHECK_THE_MARKER = (
     "A finding depends on answers whose thinking did not end exactly once. Check think_end_token "
     "and the chat template, or end the thinking with think_budget."
 )
-# What to do about each kind of answer that a verdict can depend on. For truncated answers,
-# `truncation_warning` gives a command instead.
+# Advice for each kind of answer that a verdict can depend on. Truncated answers have no entry,
+# because `truncation_warning` gives the advice for them.
 _REMEDIES = {
     "no_marker": _CHECK_THE_MARKER,
     "multi_marker": _CHECK_THE_MARKER,
@@ -62,28 +62,36 @@ _REMEDIES = {
 }
 # The findings put at most this many comparisons into words.
 _MOST_COMPARISONS = 5
-_CHANCE = 0.5
+_CHANCE_AUROC = 0.5
 
 
 def findings(scope: Scope, analysis: Analysis) -> tuple[list[str], list[str]]:
     """Return the sentences of a scope's findings, and the shell commands that they refer to."""
+    deciding_kinds = _kinds_that_verdicts_depend_on(scope, analysis)
+    # The mean across models gives no advice, which would repeat that in each model's findings.
+    with_remedy = scope not in analysis.layout.across_models
+    warnings, commands = truncation_warning(
+        scope, with_remedy=with_remedy, changes_a_verdict=TRUNCATED in deciding_kinds
+    )
+    if with_remedy:
+        warnings += [remedy for kind, remedy in _REMEDIES.items() if kind in deciding_kinds]
+    distinct_warnings = list(dict.fromkeys(warnings))  # Two kinds can have the same remedy.
+    return distinct_warnings + _sentences(scope, analysis), commands
+
+
+def _kinds_that_verdicts_depend_on(scope: Scope, analysis: Analysis) -> set[str]:
+    """Return the kinds of answer, such as "truncated", that change any of a scope's verdicts."""
+    # `analysis.lens` holds the comparisons of U-Lens with the mean entropy.
     comparisons = _in_scope([*analysis.comparisons, *analysis.lens], scope)
-    ranking = analysis.best[scope]
+    ranking = analysis.best[scope]  # None if no score can be ranked.
     if ranking:
-        comparisons.append(ranking.against_length)
-    lead = analysis.lead(scope)  # U-Lens, or else the best score, against length.
+        comparisons.append(ranking.against_length)  # The best score, compared with length.
+    # The lead compares U-Lens with length. In a scope without U-Lens, it compares the best score
+    # with length, or is None if there is no ranking either.
+    lead = analysis.lead(scope)
     if lead:
         comparisons.append(lead)
-    changes_a_verdict = any(TRUNCATED in comparison.depends_on for comparison in comparisons)
-    # The mean across models leaves the commands to each model's own findings.
-    with_remedy = scope not in analysis.layout.across_models
-    warning, commands = truncation_warning(
-        scope, with_remedy=with_remedy, changes_a_verdict=changes_a_verdict
-    )
-    deciding = {kind for comparison in comparisons for kind in comparison.depends_on}
-    if with_remedy:
-        warning += [remedy for kind, remedy in _REMEDIES.items() if kind in deciding]
-    return list(dict.fromkeys(warning)) + _sentences(scope, analysis), commands
+    return {kind for comparison in comparisons for kind in comparison.depends_on}
 
 
 def _in_scope(comparisons: list[ScoreComparison], scope: Scope) -> list[ScoreComparison]:
@@ -91,16 +99,17 @@ def _in_scope(comparisons: list[ScoreComparison], scope: Scope) -> list[ScoreCom
 
 
 def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
-    """Return all of a scope's findings except the warning about truncated answers."""
+    """Return all of a scope's findings except the warnings and their remedies."""
     total = sum(cell.n_asked for cell in scope.cells)
     accuracy = scope.estimate(ANSWERS, "acc").value
     opening = f"{scope.n_scored:,} of {total:,} answers were scored"
-    # `pending` counts the items from the first unfinished one on, which do not count yet.
+    # An unfinished run is read up to its first unfinished item in the shuffled order, which gives
+    # a random sample. `pending` is the number of remaining items.
     if any(cell.info.pending for cell in scope.cells):
         opening = f"The run is unfinished, so this is a random sample of its questions. {opening}"
     if scope.lacks_many_answers:
         return [f"{opening}. {why_no_finding(scope)}", describe_how_to_complete(scope.cells)]
-    if math.isnan(accuracy):
+    if math.isnan(accuracy):  # Some cell has no scored answer.
         return [f"{opening}. The status table says why.", *_with_truncated_sentences(scope)]
     article = "a mean" if len(scope.cells) > 1 else "an"
     return [
@@ -120,18 +129,19 @@ def why_no_finding(scope: Scope) -> str:
     """Say why a scope that lacks many answers has no finding, and what its accuracy could be."""
     accuracy = scope.estimate(ANSWERS, "acc")
     sentence = f"No finding can be stated, since {describe_lacking_answers(scope.cells)}."
-    if not scope.n_scored:  # The range would say nothing.
+    if not scope.n_scored:  # The accuracy could be anything from 0% to 100%.
         return sentence
-    # These are no bootstrap interval here. They are the accuracy if all lacking and undecided
-    # answers are wrong, and if all are right.
+    # When many answers are lacking, `low` and `high` are not a bootstrap interval. `low` counts all
+    # lacking and undecided answers as wrong, and `high` counts them all as right.
     bounds = f"{percent(accuracy.low)}% and {percent(accuracy.high)}%"
     return f"{sentence} The accuracy lies between {bounds}."
 
 
 def labelled_sample_sentences(scope: Scope) -> Iterator[str]:
-    """Say that the results are those of a labelled sample, if they are."""
+    """Say how many answers the results use, if only a random sample of them was labelled."""
     n_unsampled = sum(int(cell.unsampled.sum()) for cell in scope.cells)
-    if n_unsampled:
+    if n_unsampled:  # Some answers are outside the labelled sample.
+        # `counted` marks the scored, failed and undecided answers in the sample.
         n_counted = sum(int(cell.counted.sum()) for cell in scope.cells)
         yield (
             "Not all answers have a label, so the results are for a random sample of "
@@ -141,7 +151,7 @@ def labelled_sample_sentences(scope: Scope) -> Iterator[str]:
 
 
 def undecided_sentences(scope: Scope) -> Iterator[str]:
-    """Say how many answers the rule could not decide, and what that leaves open."""
+    """Say how many answers the rule could not decide, and give bounds for the accuracy."""
     n_undecided = sum(int(cell.undecided.sum()) for cell in scope.cells)
     if n_undecided:
         low, high = accuracy_bounds(scope.cells)
@@ -162,14 +172,16 @@ def _forced_sentences(scope: Scope) -> Iterator[str]:
 
 
 def _with_truncated_sentences(scope: Scope) -> Iterator[str]:
-    """Give the results that include truncated answers, if a built-in task has graded those."""
+    """Give the results with truncated answers included, if a built-in task has graded them."""
+    # `task_judged_failures` marks the failed answers that a built-in task's own metric has graded.
     if not any(cell.task_judged_failures.any() for cell in scope.cells):
         return
     n_answers = scope.estimate("length", AUROC_ALL).n
     aurocs = {}
+    # `rankable_scores` lists all scores except length, the fitted scores and the constant ones.
     for name in ("length", *scope.rankable_scores):
         auroc = scope.estimate(name, AUROC_ALL)
-        # Only scores that every answer has, as length does, can be compared with each other.
+        # AUROCs are comparable only on the same answers, so skip a score that some answers lack.
         if auroc.n == n_answers and not math.isnan(auroc.value):
             aurocs[name] = auroc
     accuracy = percent(scope.estimate(ANSWERS, "acc_all").value)
@@ -196,9 +208,10 @@ def _length_alone_sentence(scope: Scope) -> str:
     controlled = scope.estimate("length", "auroc_lc")
     opening = f"Length alone has an AUROC of {format_with_interval(raw)}, where 50 is chance."
     cannot_say = f"{opening} How much of the other scores is length cannot be said"
+    # A task with an undefined AUROC is left out of the averages. `why_set_apart` gives the reason.
     if math.isnan(raw.value):
         return f"AUROC is undefined: {scope.why_set_apart}."
-    if scope.has_small_tasks:
+    if scope.has_small_tasks:  # The scope is a mean that includes tasks with too few answers.
         return f"{cannot_say}: most of the tasks are too small for length control."
     if math.isnan(controlled.value):
         return f"{cannot_say}: {scope.why_set_apart}."
@@ -206,7 +219,7 @@ def _length_alone_sentence(scope: Scope) -> str:
         return "All answers are equally long, so length control has nothing to control here."
     if scope.has_single_length_bin:
         return f"{cannot_say}: too many answers have the same length to sort them into bins."
-    remark = ", which is the number to beat" if controlled.value > _CHANCE else ""
+    remark = ", which is the number to beat" if controlled.value > _CHANCE_AUROC else ""
     return f"{opening} Under length control it has {format_with_interval(controlled)}{remark}."
 
 
@@ -215,46 +228,52 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
 
     Only scores that cover every scored item can be ranked against each other.
     """
-    if scope.constant:
-        yield f"Constant, and so not ranked: {join_titles(scope.constant)}."
+    constant_scores = scope.constant
+    if constant_scores:
+        yield f"Constant, and so not ranked: {join_titles(constant_scores)}."
     raw = {name: scope.estimate(name, "auroc") for name in scope.rankable_scores}
-    below_chance = [name for name in raw if raw[name].high < _CHANCE]
-    # Whether there are enough right and wrong answers for a verdict.
-    has_enough = not why_too_few_for_verdict(scope.cells, ["length"])
-    if below_chance and has_enough:
+    below_chance = [name for name in raw if raw[name].high < _CHANCE_AUROC]
+    # Every answer has a length, so this checks the numbers of all right and all wrong answers.
+    has_enough_answers = why_too_few_for_verdict(scope.cells, ["length"]) is None
+    if below_chance and has_enough_answers:
         yield f"Below chance, with higher values on right answers: {join_titles(below_chance)}."
-    complete = [name for name in raw if raw[name].n == scope.n_scored]
-    if not complete:
+    complete_scores = [name for name in raw if raw[name].n == scope.n_scored]
+    if not complete_scores:
         return
-    # Length control cannot rank the scores if the lengths tie into one bin
-    # (`has_single_length_bin`), or if some tasks are too small for it.
+    # Rank by the raw AUROC if tied lengths put all answers into one bin, or if some tasks have too
+    # few answers for length control.
     if scope.has_single_length_bin or scope.has_small_tasks:
-        best = max(complete, key=lambda name: raw[name].value)
+        best = max(complete_scores, key=lambda name: raw[name].value)
         yield (
             f"Without length control {score_title(best)} comes highest, at "
             f"{format_with_interval(raw[best])}."
         )
         return
-    controlled = {name: scope.estimate(name, "auroc_lc") for name in complete}
-    if math.isnan(controlled[complete[0]].value):
+    controlled = {name: scope.estimate(name, "auroc_lc") for name in complete_scores}
+    # These scores share their answers and bins, so if one result is undefined, all of them are.
+    if math.isnan(controlled[complete_scores[0]].value):
         return
-    best = max(complete, key=lambda name: controlled[name].value)
-    among = " of the scores that cover every item" if len(complete) < len(raw) else ""
+    best = max(complete_scores, key=lambda name: controlled[name].value)
+    among = " of the scores that cover every item" if len(complete_scores) < len(raw) else ""
     yield (
         f"Under length control {score_title(best)} comes highest{among}, at "
         f"{format_with_interval(controlled[best])}. Without control it has "
         f"{percent(raw[best].value)}."
     )
-    biggest_loser = max(complete, key=lambda name: scope.estimate(name, "auroc_drop").value)
+    # `auroc_drop` is the raw AUROC minus the length-controlled AUROC. Both are measured on the
+    # answers in usable bins, which are the length bins with at least 20 answers, right and wrong.
+    # `drop.in_bins` is the number of those answers.
+    biggest_loser = max(complete_scores, key=lambda name: scope.estimate(name, "auroc_drop").value)
     drop = scope.estimate(biggest_loser, "auroc_drop")
-    if drop.low > 0 and has_enough:
+    if drop.low > 0 and has_enough_answers:
         after = controlled[biggest_loser].value
+        before = after + drop.value
         where = ""
         if drop.in_bins != scope.n_scored:
             where = f", on the {drop.in_bins:,} items in usable length bins"
         yield (
             f"Other than Length, {score_title(biggest_loser)} loses most under length control: "
-            f"from {percent(after + drop.value)} to {percent(after)}, a drop of "
+            f"from {percent(before)} to {percent(after)}, a drop of "
             f"{format_with_interval(drop)}{where}."
         )
 
@@ -277,17 +296,19 @@ def _fitted_sentences(scope: Scope) -> Iterator[str]:
 
 
 def comparison_sentences(comparisons: list[ScoreComparison]) -> Iterator[str]:
-    """Give the verdicts of the first few comparisons, skipping those that say nothing."""
+    """Give the verdicts of the first few comparisons, except undefined or redundant ones."""
     for comparison in comparisons[:_MOST_COMPARISONS]:
-        has_verdict = comparison.result.reason is None
+        is_length_controlled = comparison.pair.metric.endswith("_lc")
         # With a single length bin, a length-controlled metric only repeats the raw one.
-        repeats_raw = comparison.scope.has_single_length_bin and comparison.pair.metric.endswith(
-            "_lc"
-        )
-        if has_verdict and not repeats_raw:
+        repeats_raw = comparison.scope.has_single_length_bin and is_length_controlled
+        if _has_verdict(comparison) and not repeats_raw:
             yield _verdict_sentence(comparison)
     if len(comparisons) > _MOST_COMPARISONS:
         yield f"The table of comparisons has all {len(comparisons)}."
+
+
+def _has_verdict(comparison: ScoreComparison) -> bool:
+    return comparison.result.reason is None  # `reason` says why a verdict is undefined.
 
 
 def _verdict_sentence(comparison: ScoreComparison) -> str:
@@ -296,8 +317,11 @@ def _verdict_sentence(comparison: ScoreComparison) -> str:
     first = score_title(comparison.pair.first)
     second = score_title(comparison.pair.second)
     if comparison.depends_on:
-        gaps = describe_gap_change(comparison)
-        return f"On {metric}, whether {first} beats {second} {verdict_text(comparison)}. {gaps}"
+        # `verdict_text` gives "depends on ...", and `change` says how the difference between the
+        # two scores changes when those answers are counted.
+        change = describe_gap_change(comparison)
+        return f"On {metric}, whether {first} beats {second} {verdict_text(comparison)}. {change}"
+    # `result.missing` counts the items that were left out because they lack one of the two scores.
     shared = f", on the {result.n:,} items that have both" if result.missing else ""
     return (
         f"On {metric}, {first} {_VERBS[result.verdict]} {second}: "
@@ -308,19 +332,21 @@ def _verdict_sentence(comparison: ScoreComparison) -> str:
 
 
 def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
-    """Say whether the lens improves the AUROC, and how A-cone ranks among random bases."""
+    """Say whether U-Lens beats the mean entropy, and how A-cone ranks among random bases."""
     for comparison in _in_scope(analysis.lens, scope):
-        if comparison.pair.metric == "auroc" and comparison.result.reason is None:
+        if comparison.pair.metric == "auroc" and _has_verdict(comparison):
             yield _verdict_sentence(comparison)
     yield from entropy_sentences(scope, analysis)
     clauses = []
+    # `among_random` has A-cone's results when random directions replace the basis. It has no entry
+    # for a scope without stored read-out states.
     for metric, random_values in analysis.among_random.get(scope, {}).items():
-        if metric != BALANCED_AUROC:  # Left to the table, to keep the sentence short.
+        if metric != BALANCED_AUROC:  # Only the report's table shows it, to keep this text short.
             value = scope.estimate("a_cone", metric).value
-            rank = 100 * percentile(value, random_values)
+            percent_below = 100 * percentile(value, random_values)
             clauses.append(
                 f"its {metric_title(metric)} of {percent(value)} is above "
-                f"{rank:.3g}% of {len(random_values)} random bases"
+                f"{percent_below:.3g}% of {len(random_values)} random bases"
             )
     if clauses:
         yield f"For A-cone, {join_with_and(clauses)}."

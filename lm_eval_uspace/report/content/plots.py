@@ -2,6 +2,9 @@
 
 They show each score's AUROC, the lengths of right and wrong answers, and the accuracy that is left
 when doubtful answers go to a person. Each function returns None if its scope has nothing to plot.
+
+A `Plot` can hold a *chart*, which is rows of values that the report's HTML page lays out itself,
+and a *figure*, which is drawn with matplotlib.
 """
 
 import math
@@ -24,7 +27,7 @@ from lm_eval_uspace.report.content.drawing import (
 from lm_eval_uspace.report.content.shown import omitted_row_sentences, scores_to_plot, shown_scores
 from lm_eval_uspace.report.glossary import join_titles, score_title
 
-# The marks that can follow a score's label, and what the caption says of each.
+# The footnote marks that can follow a score's label, with their explanations for the caption.
 _FOOTNOTES = {
     "*": "On fewer answers.",
     "†": "Must be trained on graded answers.",
@@ -32,19 +35,22 @@ _FOOTNOTES = {
 }
 # The x axis of the deferral plot: the share of answers handed to a person, in steps of 1%.
 _DEFERRED_SHARES = np.linspace(0, 0.9, 91)
+# The number of bars in a histogram of lengths. Both numbers are only choices.
+_N_BARS = 24
+_MOST_BARS_FOR_INTEGERS = 30
 
 
 def auroc_plot(scope: Scope) -> Plot | None:
     """Plot each score's raw and length-controlled AUROC, as both a chart and a figure."""
     plot = auroc_chart(scope, shown_scores(scope))
-    if not (plot and plot.chart):
+    if plot is None or plot.chart is None:
         return None
     caption = " ".join([plot.caption, *omitted_row_sentences(scope)])
     return replace(plot, caption=caption, figure=chart_figure(plot.chart))
 
 
 def auroc_chart(scope: Scope, names: list[str]) -> Plot | None:
-    """Return the AUROC plot of the named scores without a figure, for the page to lay out."""
+    """Return the AUROC plot of the named scores, with a chart but without a figure."""
     rows = []
     used_marks = ""
     for name in _with_auroc(scope, names):
@@ -77,8 +83,8 @@ def _footnote_marks(scope: Scope, name: str) -> str:
         marks += " *"
     if name in fitted_names(scope.cells):
         marks += " †"
-    # `disagreement` compares several answers to a question. `costly_scores` names the scores that
-    # need further passes or samples.
+    # The score `disagreement` compares several answers to one question, so it needs further
+    # samples and is listed in `costly_scores`. A user's column of the same name need not be listed.
     if name == DISAGREEMENT and name in scope.cells[0].info.costly_scores:
         marks += " ‡"
     return marks
@@ -88,14 +94,14 @@ def length_plot(scope: Scope) -> Plot | None:
     """Plot histograms of the lengths of right and of wrong answers."""
     length = np.concatenate([cell.length[cell.scored] for cell in scope.cells])
     wrong = np.concatenate([cell.wrong[cell.scored] for cell in scope.cells])
-    has_only_single_tokens = (length == 1).all()  # As in multiple choice. There is nothing to see.
+    has_only_single_tokens = (length == 1).all()  # This happens in multiple-choice tasks.
     if len(length) == 0 or has_only_single_tokens:
         return None
     figure, axes = small_figure()
     shortest = length.min()
     longest = length.max()
-    # A wide range gets a logarithmic axis, but not below 10, where most of its bars would be empty.
-    # The limits 10 and 30 are only choices.
+    # Use a logarithmic axis for a wide range of lengths. If it started below 10, its first bars
+    # would be narrower than one token, and many would be empty. 10 and 30 are only choices.
     logarithmic = shortest >= 10 and longest > 30 * shortest
     format_count_axis(axes, shortest, longest, logarithmic=logarithmic)
     edges = _histogram_edges(length, logarithmic=logarithmic)
@@ -108,24 +114,25 @@ def length_plot(scope: Scope) -> Plot | None:
         label = f"{verdict} ({len(lengths):,})"
         axes.stairs(shares, edges, fill=True, color=style.colour, alpha=0.15)
         axes.stairs(shares, edges, color=style.colour, linestyle=style.dashes, label=label)
-    unit = scope.cells[0].info.unit
+    unit = scope.cells[0].info.unit  # Such as "tokens", or empty if the unit is unknown.
     axes.set(xlabel=f"Length in {unit}" if unit else "Length", ylabel="Share of them (%)")
     figure.legend(loc="upper center", ncols=2)
     return Plot("lengths", "Length of right and wrong answers, over all seeds.", figure)
 
 
 def _histogram_edges(length: Floats, *, logarithmic: bool) -> Floats:
-    """Return the edges of 24 bars, or of up to 30 for whole lengths on a linear axis."""
+    """Return the edges of the bars of a histogram of these lengths."""
     shortest = length.min()
     longest = length.max()
     if logarithmic:
-        return np.geomspace(shortest, longest, 25)
-    has_fractions = (length % 1).any()
+        return np.geomspace(shortest, longest, _N_BARS + 1)
+    has_fractions = (length % 1).any()  # A score table can give lengths in any unit.
     if has_fractions:
-        return np.histogram_bin_edges(length, 24)
-    # The width is a whole number, or some bars would hold one more length than their neighbours.
-    width = np.ceil((longest - shortest + 1) / 30)
-    # The edges lie halfway between whole numbers, so that no length falls on one.
+        return np.histogram_bin_edges(length, _N_BARS)
+    # The width is an integer, so that every bar covers the same number of possible lengths.
+    n_possible_lengths = longest - shortest + 1
+    width = np.ceil(n_possible_lengths / _MOST_BARS_FOR_INTEGERS)
+    # The edges lie halfway between integers, so that no length falls on an edge.
     return np.arange(shortest - 0.5, longest + width, width)
 
 
@@ -133,9 +140,10 @@ def deferral_plot(scope: Scope) -> Plot | None:
     """Plot the accuracy of the kept answers against the share that is handed to a person."""
     if not all(cell.n_scored for cell in scope.cells):
         return None
+    # The plot has room for only a few scores. `scores_to_plot` prefers those with a higher merit.
     merits = {}
     for name in unfitted_names(scope.cells):
-        aurc = scope.estimate(name, "aurc")
+        aurc = scope.estimate(name, "aurc")  # The area under the risk-coverage curve.
         if aurc.n == scope.n_scored:  # Every scored answer has this score.
             merits[name] = -aurc.value  # A lower AURC is better.
     names = scores_to_plot(scope, merits)
@@ -143,6 +151,7 @@ def deferral_plot(scope: Scope) -> Plot | None:
         return None
     figure, axes = small_figure()
     lines = []
+    # There may be fewer scores than line styles.
     for name, style in zip(names, LINE_STYLES, strict=False):
         curves = [
             kept_accuracy(cell.wrong[cell.scored], cell.scores[name][cell.scored])
@@ -157,14 +166,18 @@ def deferral_plot(scope: Scope) -> Plot | None:
 
 
 def kept_accuracy(wrong: Bools, score: Floats) -> Floats:
-    """Compute the accuracy of the lowest-scoring answers, for each of `_DEFERRED_SHARES`.
+    """Compute the accuracy of the kept answers, for each of `_DEFERRED_SHARES`.
 
-    Answers with equal scores form a group. Where the cut falls within a group, the number of right
-    answers is interpolated linearly, which gives the mean over all orders of the tied answers.
+    The answers with the highest scores are deferred. Answers with equal scores form a group. If
+    only part of a group is kept, the number of right answers is interpolated linearly, which gives
+    the mean over all orders of the tied answers.
     """
+    # The groups are numbered from the lowest score to the highest.
     _, group_of_answer, group_sizes = np.unique(score, return_inverse=True, return_counts=True)
     right_per_group = np.bincount(group_of_answer, weights=~wrong)
+    # Entry i of these two arrays counts the answers, or the right answers, in the first i groups.
     cumulative_answers = np.append(0, group_sizes.cumsum())
     cumulative_right = np.append(0, right_per_group.cumsum())
     n_kept = (1 - _DEFERRED_SHARES) * len(wrong)
-    return np.interp(n_kept, cumulative_answers, cumulative_right) / n_kept
+    n_kept_right = np.interp(n_kept, cumulative_answers, cumulative_right)
+    return n_kept_right / n_kept
