@@ -1,8 +1,11 @@
 """One cell of an `AnswerTable`: the answers of one model to one task under one seed.
 
 Every statistic is computed cell by cell, and then averaged. A `ScoredCell` is a slice of the
-table's rows that offers its columns as NumPy arrays, and its `CellInfo` holds what is true of all
-those rows, whatever they were read from.
+table's rows that offers its columns as NumPy arrays. Its `CellInfo` holds the facts that apply to
+the whole cell, such as the model's name and the grading rule.
+
+An answer is *missing* if its request broke off, which is one way to be lacking. It is *unsampled*
+if only a random sample of the cell was labelled, and the answer is outside that sample.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,16 +34,19 @@ from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.grouping import group_by
 
 QuestionForm = Literal["identity", "text", "prompt"]
-"""What a cell's question keys are made of. Only keys of the same form can be compared.
+"""The form of a cell's question keys. Only keys of the same form can be compared.
 
-`identity` is `Item.identity`, and `text` is the text in a score table. `prompt` is a hash that can
-include one run's own wording, as for a built-in task, so it cannot match questions across cells.
-It still shows which rows of one cell repeat a question.
+A *question key* is a string that is equal for rows that ask the same question. Its forms are:
+
+- `identity`: a hash of the question's content, without the run's wording (`Item.identity`).
+- `text`: the question's text, as a score table gives it.
+- `prompt`: a hash that may include the run's wording, as for a built-in task. Such a key finds
+  repeated questions within one cell, but cannot match questions across cells.
 """
 
 
 class CellKey(NamedTuple):
-    """The names that tell one cell of a table from the others."""
+    """The names that identify a cell within an answer table."""
 
     model: str
     task: str
@@ -57,11 +63,14 @@ class StoredAnswer:
     text: str
     """The answer without its thinking, cut to what a spreadsheet's cell can hold."""
     verdicts: dict[str, Verdict]
-    """By rule. If any answer of the cell has a label, `labels` is one of the rules."""
+    """The verdicts by rule name. The key "labels" exists if any answer of the cell has a label."""
     thinks: bool
     """Whether the model wrote any thinking before the answer."""
     ending: TokenEnding | None
-    """How its tokens end. None if it is unfinished, or they do not show that."""
+    """Whether the trace includes the stop token, and which text follows the answer.
+
+    None if the answer failed, or if the trace has too little detail on its tokens.
+    """
 
     @property
     def texts(self) -> tuple[str, str, str]:
@@ -77,7 +86,7 @@ class StoredAnswer:
 
 @dataclass(frozen=True, eq=False)
 class CellInfo:
-    """What is true of all answers in one cell. A reader fills in what its source can tell."""
+    """The facts that apply to a whole cell. A fact that the input lacks keeps its default."""
 
     model: str
     task: str
@@ -87,15 +96,15 @@ class CellInfo:
     scores: tuple[str, ...] = ("length",)
     """The names of the scores that the cell has. `length` is always among them."""
     fitted: frozenset[str] = frozenset()
-    """The scores that a report has fitted. A user's own score named `combined` is not one."""
+    """The names of the fitted scores, excluding a user's score that is merely named `combined`."""
     costly_scores: frozenset[str] = frozenset()
-    """The scores that need further passes or samples, so that a new answer lacks them."""
+    """The scores that need further passes or samples, and so do not come free with an answer."""
     formulas: Mapping[str, FormulaRecord] = field(default_factory=dict)
     """For each user's score in a run folder, the formula that gave its values."""
     unit: str = ""
-    """The unit of `length`. Empty where it is not known."""
+    """The unit of `length`, such as "tokens". Empty where it is not known."""
     rule: str = ""
-    """The rule or metric that graded the answers without a label. Empty for a score table."""
+    """The grading rule, which decides wherever an answer has no label. Empty for a score table."""
     uses_labels: bool = False
     """Whether any answer has a label that overrules that rule."""
     question_form: QuestionForm = "prompt"
@@ -104,31 +113,38 @@ class CellInfo:
     has_statuses: bool = True
     """False for a score table that does not say which answers were finished."""
     is_named: bool = True
-    """False for a score table that names no model, so that its file's name stands in."""
+    """False for a score table that names no model. `model` is then taken from the file's name."""
     is_greedy: bool = False
-    """Whether other seeds would give the same answers."""
+    """Whether decoding was greedy, so that other seeds would give the same answers."""
     ranks_options: bool = False
     """Whether options were ranked by log-likelihood, so that nothing was generated."""
     item_set: ItemSet | None = None
-    """Which questions the task served. Only a run folder tells."""
+    """Which questions the task served. None unless the cell was read from a run folder."""
     date: datetime | None = None
-    """When the run last added to the cell."""
+    """When the run last added to the cell, or None if that is not known."""
     shortfall: Shortfall = field(default_factory=Shortfall)
-    """The lacking answers, as `counting.classify` found them."""
+    """How many answers are lacking, and for which reasons."""
     pending: int = 0
-    """How many items do not count yet: all from the first unfinished one in the shuffled order."""
+    """The number of items that are left out because the run is unfinished.
+
+    They are the first unfinished item in the shuffled order and all items after it. Leaving them
+    all out keeps the remaining items a random sample.
+    """
     damaged: Sequence[Path] = ()
     """Trace files that cannot be read. Like the pending items, they have no row."""
     n_in_other_shards: int = 0
-    """Items of the run that belong to shards which were not read."""
+    """The number of the run's items that belong to shards which were not read."""
     states: NDArray[np.float32] | None = None
-    """[answers, d] The read-out states, if stored. `ScoredCell.states` picks its rows from them."""
+    """[answers, hidden size] Each answer's read-out, or None if the run stored none."""
     shares_by_tenth: Floats | None = None
-    """[answers, 10, 4] Each kind of doubt's share in each tenth of the thinking."""
+    """[answers, 10, 4] The shares of the four categories of doubt in each tenth of the thinking.
+
+    None if the run has no lens.
+    """
 
     @property
     def rule_in_use(self) -> str:
-        """Whose verdicts the results rest on: `labels` if any label counts, and else `rule`."""
+        """The name of the verdicts that the results use: "labels" if `uses_labels`, else `rule`."""
         return LABELS if self.uses_labels else self.rule
 
     @property
@@ -151,20 +167,20 @@ class ScoredCell:
     """The cell's rows of the `AnswerTable`, without those of missing answers."""
 
     def with_rows(self, rows: pd.DataFrame, **info_changes: Any) -> "ScoredCell":
-        """Return a cell with other rows, such as a selection of these.
+        """Return a cell with other rows, such as a subset of this cell's rows.
 
-        The answers keep their classes, and the cell its shortfall: a selection cannot make up for
-        answers that are lacking.
+        The answers' classes and `info.shortfall` are not recomputed, so a subset of an incomplete
+        cell is still reported as incomplete.
         """
         return ScoredCell(replace(self.info, **info_changes), rows)
 
     def with_scores(self, scores: Mapping[str, Floats]) -> "ScoredCell":
-        """Return the same answers with these scores in place of their own."""
+        """Return a copy of the cell in which `scores` replaces all the current scores."""
         kept = self.rows.drop(columns=[columns.score_column(name) for name in self.info.scores])
         new_columns = {columns.score_column(name): values for name, values in scores.items()}
         rows = pd.concat([kept, pd.DataFrame(new_columns, index=kept.index)], axis=1)
-        # The table can have an empty column of such a name, for the sake of another cell.
-        # Of two columns with one name, the new one is kept.
+        # All cells of a table share its columns. If another cell has one of the new scores, `kept`
+        # already has an empty column for that score. Drop the empty column.
         rows = rows.loc[:, ~rows.columns.duplicated(keep="last")]
         return self.with_rows(rows, scores=tuple(scores))
 
@@ -198,7 +214,7 @@ class ScoredCell:
 
     @cached_property
     def questions(self) -> list[str] | None:
-        """Each row's question key, or None if the source does not tell the questions."""
+        """Each row's question key, or None if the input does not include the questions."""
         questions = self.rows[columns.QUESTION].tolist()
         return questions if any(questions) else None
 
@@ -225,7 +241,7 @@ class ScoredCell:
 
     @cached_property
     def answers(self) -> list[StoredAnswer]:
-        """Each row's stored answer. Empty unless the cell holds a run's generated answers."""
+        """Each row's stored answer. Empty unless the answers were generated into a run folder."""
         return [answer for answer in self.rows[columns.STORED_ANSWER].tolist() if answer]
 
     @cached_property
@@ -239,12 +255,12 @@ class ScoredCell:
 
     @property
     def states(self) -> NDArray[np.float32] | None:
-        """[rows, d] The read-out states, if the run has stored them."""
+        """[rows, hidden size] The part of `info.states` that belongs to this cell's rows."""
         return self._array_rows(self.info.states)
 
     @property
     def shares_by_tenth(self) -> Floats | None:
-        """[rows, 10, 4] The kinds of doubt along the thinking, if the run has a lens."""
+        """[rows, 10, 4] The part of `info.shares_by_tenth` that belongs to this cell's rows."""
         return self._array_rows(self.info.shares_by_tenth)
 
     def column(self, score: str) -> Floats:
@@ -254,13 +270,17 @@ class ScoredCell:
     def aligned_column(self, score: str, *, controlled: bool) -> Floats | None:
         """Return a fitted score's values without the offsets between its cross-validation folds.
 
-        These exist only for a fitted score that is near chance, whose metrics the offsets would
-        distort (`numbers/folds.py`). For any other score, the result is None.
+        Each fold is scored by a different fit, so one fold's values can be higher than another's
+        throughout. That distorts the metrics of a score whose AUROC is near 0.5. Only such a score
+        has *aligned* values, with the offsets removed. For any other score, the result is None.
+
+        `controlled` selects the values for length-controlled metrics, instead of for raw metrics.
         """
         column = columns.aligned_column(score, controlled=controlled)
         if column not in self.rows or self.rows[column].isna().all():
             return None
-        return np.where(np.isnan(self.column(score)), np.nan, self.rows[column].to_numpy())
+        lacks_score = np.isnan(self.column(score))
+        return np.where(lacks_score, np.nan, self.rows[column].to_numpy())
 
     # Which rows count, as masks. `counting.py` explains the classes.
 
@@ -270,15 +290,13 @@ class ScoredCell:
 
     @property
     def measured_rows(self) -> Bools:
-        """The rows that scores are measured on: the scored ones, or none.
+        """The rows on which metrics are computed, which are normally the scored rows.
 
-        There are none if the labels are biased and many answers lack one.
+        No row is selected if many answers lack a label and the labelled ones are a biased sample.
         """
-        return (
-            np.zeros_like(self.scored)
-            if self.info.shortfall.is_too_biased_to_measure
-            else self.scored
-        )
+        if self.info.shortfall.is_too_biased_to_measure:
+            return np.zeros_like(self.scored)
+        return self.scored
 
     @cached_property
     def failed(self) -> Bools:
@@ -294,7 +312,7 @@ class ScoredCell:
 
     @property
     def counted(self) -> Bools:
-        """The rows that stand for all of the model's answers: neither lacking nor unsampled."""
+        """The rows that enter the results, which are all but the lacking and unsampled ones."""
         return self.scored | self.failed | self.undecided
 
     @cached_property
@@ -303,12 +321,15 @@ class ScoredCell:
 
     @cached_property
     def task_judged_failures(self) -> Bools:
-        """The model's failures on which a built-in task has given its own verdict."""
+        """The failed answers, such as truncated ones, that a built-in task graded anyway."""
         return self.failed & self.rows[columns.TASK_JUDGED].to_numpy()
 
     @cached_property
     def keepable_rows(self) -> Bools:
-        """The rows that a gate could keep in service, where they look like finished answers."""
+        """The answers that a deployed gate could keep, because they look complete.
+
+        A deployed gate sees the `LIVE_STATUS`, which is an answer's status before any grading.
+        """
         return self.rows[columns.LIVE_STATUS].isin(columns.FINISHED_STATUSES).to_numpy()
 
     def scored_rows_with(self, *scores: str) -> Bools:
@@ -335,7 +356,7 @@ class ScoredCell:
 
     @property
     def lacks_many_answers(self) -> bool:
-        """Whether so many answers are lacking that the rest allow no verdict."""
+        """Whether so many answers are lacking that no comparison gets a verdict."""
         return self.info.shortfall.is_large
 
     @cached_property
@@ -347,9 +368,9 @@ class ScoredCell:
     def has_metrics_on_all_answers(self) -> bool:
         """Whether `acc_all` and `auroc_all`, which count failed answers as wrong, are defined.
 
-        An answer without a verdict is not wrong, so it makes them undefined. The exception is a few
-        undecided answers, which a string rule leaves in nearly every large run. Those are left out,
-        as long as they are at most `MAX_MISSING_SHARE` (1%) of the rows.
+        Both metrics need a verdict on every finished answer. But a string rule leaves a few answers
+        undecided in nearly every large run. So the metrics skip undecided answers, as long as these
+        make up at most `MAX_MISSING_SHARE` (1%) of the rows.
         """
         awaits_verdict = (self.status == UNGRADED) & ~self.undecided
         has_few_undecided = self.undecided.sum() <= MAX_MISSING_SHARE * len(self.rows)
@@ -357,7 +378,7 @@ class ScoredCell:
 
     @property
     def can_be_matched(self) -> bool:
-        """Whether ids or questions tell which answers of another cell are to the same items."""
+        """Whether the answers can be paired with another cell's, by id or by question text."""
         has_texts = self.info.question_form == "text" and self.questions is not None
         return self.info.has_ids or has_texts
 
@@ -378,18 +399,22 @@ class ScoredCell:
         return self.rows[columns.COUNTS_AS].to_numpy() == answer_class
 
     def _array_rows(self, array: NDArray | None) -> NDArray | None:
-        return None if array is None else array[self.rows[columns.ARRAY_ROW].to_numpy()]
+        """Select this cell's rows from one of the arrays in `info`, which cover all its answers."""
+        if array is None:
+            return None
+        positions = self.rows[columns.ARRAY_ROW].to_numpy()
+        return array[positions]
 
 
 def model_and_task(model: str, task: str) -> str:
-    """Name a model's answers to a task. A table that names no task goes by its model alone."""
+    """Return "model, task", or only the model's name for a score table that names no task."""
     return model if task == columns.UNNAMED_TASK else f"{model}, {task}"
 
 
 def comparable_groups(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
-    """Group cells by model, with a model's generated and multiple-choice tasks apart.
+    """Group cells by model, and by whether the model generated text or ranked options.
 
-    The two kinds of task have no score in common, so they are never averaged or fitted together.
+    Those two types of task have different scores, so they are never averaged or fitted together.
     """
     return list(group_by(cells, lambda cell: (cell.model, cell.info.ranks_options)).values())
 

@@ -1,7 +1,9 @@
-"""Support for `Model.ask(..., response_format=...)`, which has a server answer in JSON.
+"""Support for `Model.ask(..., response_format=...)`, which asks a server to answer in JSON.
 
-A format changes the answers and their scores, so a gate must be able to see it. A run sets one
-through the model argument `extra_body`, and a reply of `ask` records it in that same place.
+A response format changes the answers and their scores. So a gate must be able to check that a new
+answer has the same format as the run that the gate was calibrated on. A run sets its format in the
+model argument `extra_body`, a dict of fields that are added to every request. To make the two
+comparable, `ask` also records its format under `extra_body`, in the settings of each reply.
 """
 
 from lm_eval_uspace.sources.source import Source
@@ -10,7 +12,7 @@ from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-# The format that every model gives anyway, so asking for it adds nothing to a request.
+# Plain text is every model's default format, so it need not be sent in a request.
 _PLAIN_TEXT = {"type": "text"}
 
 
@@ -25,16 +27,16 @@ def response_format_fields(source: Source, response_format: object) -> Json:
             '{"name": "answer", "schema": SCHEMA}}.'
         )
     is_plain_text = response_format == _PLAIN_TEXT
-    # `engine` holds the source's options. Only a server's are `ServerSettings`.
-    engine = source.engine
-    if not isinstance(engine, ServerSettings):
+    source_settings = source.engine
+    if not isinstance(source_settings, ServerSettings):
         if is_plain_text:
             return {}
         raise UspaceError(
             "Only a server can enforce response_format. Serve the model and load it with "
             "base_url=, or ask for the format in the prompt."
         )
-    if "response_format" in engine.extra_body:
+    # This applies to plain text too, because the format in `extra_body` would still be sent.
+    if "response_format" in source_settings.extra_body:
         raise UspaceError(
             "extra_body sets response_format for every request. Drop it there, or in this call."
         )
@@ -42,8 +44,12 @@ def response_format_fields(source: Source, response_format: object) -> Json:
 
 
 def settings_with_fields(settings: RunSettings, fields: Json) -> RunSettings:
-    """Return the settings that a server's run would have with these fields in `extra_body`."""
-    engine = settings.engine
-    if not fields or not isinstance(engine, ServerSettings):
+    """Return the settings with the request `fields` added to the server's `extra_body`.
+
+    The settings are returned unchanged if the source is not a server.
+    """
+    source_settings = settings.engine  # Despite its name, `engine` can describe any source.
+    if not fields or not isinstance(source_settings, ServerSettings):
         return settings
-    return settings.with_changes(engine=engine.with_changes(extra_body=engine.extra_body | fields))
+    extra_body = source_settings.extra_body | fields
+    return settings.with_changes(engine=source_settings.with_changes(extra_body=extra_body))

@@ -1,7 +1,7 @@
 """A progress bar that also checks the answers, so that a bad setup shows before GPU-days are spent.
 
-Sources report to it in three ways. Local generation calls `see` as each answer ends. A server's
-threads call `check_server_answer`. And every trace, new or stored, passes through `check_trace`.
+Sources report to it in three ways. Local generation calls `see` as each answer ends. The threads
+that query a server call `check_server_answer`. Every trace, new or stored, goes to `check_trace`.
 """
 
 import logging
@@ -15,10 +15,11 @@ from lm_eval_uspace.utils.errors import UspaceError
 logger = logging.getLogger(__name__)
 
 ANSWERS_BEFORE_WARNING = 24
-"""A run on local weights warns if this many first answers all have the same fault."""
+"""A run on local weights warns if it begins with this many answers that have the same fault."""
 MAX_UNUSABLE_FROM_SERVER = 8
 """A run on a server stops if this many answers are unusable before any is usable."""
-# For each faulty status, the end of a sentence that begins "The answers ...", and the remedy.
+# A *fault* is the status of an unusable answer, which is one that cannot be graded. Each text
+# completes a sentence such as "The answers ...", and then gives the remedy.
 FAULTS = {
     "truncated": "hit the token budget. Raise it with --gen_kwargs max_gen_toks=N, or check "
     "stop_tokens with `uspace check`",
@@ -37,14 +38,14 @@ class GenerationMonitor(Progress):
     Args:
         label: The text in front of the bar.
         delay: The seconds to wait before showing the bar.
-        assumes_no_thinking: Whether we only assume that the model does not think, since its chat
-            template shows no thinking. An answer that does think then stops the run. It is False if
-            the user has set `thinking=False`, which is a choice and no assumption.
+        assumes_no_thinking: Whether we inferred from the chat template that the model does not
+            think. If so, an answer that contains thinking stops the run. This is False if the user
+            has set `thinking=False` explicitly.
 
     Attributes:
-        leaks: Counts *leaks*: text in an answer that is no part of it, such as special tokens.
-        problems: Counts the servers' incomplete answers, by the reason.
-        has_usable: Whether any answer so far could be graded.
+        leaks: Counts *leaks*, which are stray text in an answer, such as special tokens.
+        problems: Counts the answers that a server delivered incompletely, by reason.
+        has_usable_answer: Whether any answer so far could be graded.
     """
 
     def __init__(self, label: str, delay: float = 0, *, assumes_no_thinking: bool = False) -> None:
@@ -53,17 +54,19 @@ class GenerationMonitor(Progress):
         self.leaks = LeakCounter()
         self.problems: Counter[str] = Counter()
         self.has_usable_answer = False
-        # How many of the first answers `see` has yet to check, and the faults that all share.
+        # `see` checks only the first answers. This is the number that it has yet to check.
         self._left_to_check = 0
+        # The faults that every checked answer has. The set starts full, and can only shrink.
         self._shared_faults = set(FAULTS)
         self._unusable_reasons: list[str] = []
 
     def progress_bar(self, total: int, *, is_fresh: bool = True) -> "GenerationMonitor":
         """Prepare the bar for `total` answers, and return it for use in a `with` block.
 
-        The first answers are checked only if there are enough, and all are fresh (generated from
-        the start). Continued answers and the last few of a run are the long ones, so it is no
-        sign of a bad setup if they are all truncated.
+        `is_fresh` means that all answers are generated from their first token, and none continues
+        an earlier generation. `see` looks for a shared fault only if `is_fresh` is True and `total`
+        is large enough. Continued answers, and the last few answers of a run, tend to be long. They
+        may all be truncated even under a good setup.
         """
         self.total = total
         self._left_to_check = (
@@ -74,13 +77,17 @@ class GenerationMonitor(Progress):
     def see(self, finish: Finish | None, *, lacks_marker: bool, text: str = "") -> None:
         """Count an answer that was just generated, and warn if the first ones share a fault.
 
-        Under vLLM this is long before the answer becomes a trace. `finish` is None if vLLM has
-        stopped at `think_budget`, and will continue the answer later. `text` is needed only with
-        `assumes_no_thinking`.
+        This method takes no `Trace`, because with vLLM the traces are only built much later.
+
+        Args:
+            finish: Why generation ended, such as "length" at the budget. None if vLLM has paused
+                the answer at `think_budget`, and will continue it later.
+            lacks_marker: Whether the model should have written a marker, but did not.
+            text: The generated text. It is needed only if `assumes_no_thinking` is True.
         """
         self.finish_one()  # Advance the bar.
         self._refuse_thinking(text)
-        if not self._left_to_check or not finish:
+        if self._left_to_check == 0 or finish is None:
             return
 
         faults = set()
@@ -103,17 +110,17 @@ class GenerationMonitor(Progress):
             )
 
     def check_server_answer(self, trace: Trace) -> None:
-        """Raise an error once a server's first answers are all unusable, since each costs money.
+        """Raise an error if a server's first answers are all unusable, to avoid paying for more.
 
         Several threads may call this at once.
         """
         if not trace.failure_status:
             self.has_usable_answer = True
             return
-        # If the server did not deliver the model's whole answer, `problem` says why, in words.
-        # For any other unusable answer, `problem` is None and `failure_status` is a key of
-        # `FAULTS`.
-        self._unusable_reasons.append(trace.problem or f"they {FAULTS[trace.failure_status]}")
+        # `trace.problem` explains why a server delivered an incomplete answer. It is None for
+        # every other unusable answer, whose status is then a key of `FAULTS`.
+        reason = trace.problem or f"they {FAULTS[trace.failure_status]}"
+        self._unusable_reasons.append(reason)
         reasons = self._unusable_reasons.copy()  # Other threads may append meanwhile.
         if not self.has_usable_answer and len(reasons) >= MAX_UNUSABLE_FROM_SERVER:
             commonest_reason, _ = Counter(reasons).most_common(1)[0]
@@ -125,8 +132,8 @@ class GenerationMonitor(Progress):
     def check_trace(self, trace: Trace) -> None:
         """Check a trace for thinking and leaks, and update `has_usable_answer` and `problems`.
 
-        Stored traces come here too. So one usable answer from an earlier attempt at this run keeps
-        `check_server_answer` from stopping it.
+        This is also called for stored traces. So if a resumed run already has a usable answer,
+        `check_server_answer` never stops the run.
         """
         self._refuse_thinking(trace.text)
         if not trace.failure_status:
@@ -134,11 +141,12 @@ class GenerationMonitor(Progress):
         if trace.problem:
             self.problems[trace.problem] += 1
         # `warnings` gives one warning for each kind of leak that has been seen.
-        warnings_before = len(self.leaks.warnings())
+        n_leak_kinds_before = len(self.leaks.warnings())
         self.leaks.see(trace)
-        # A long run warns as soon as there is a new kind of leak. A short one waits for
-        # `log_summary`.
-        if self.total > ANSWERS_BEFORE_WARNING and len(self.leaks.warnings()) > warnings_before:
+        # A long run warns at once about a new kind of leak. A short run ends soon, so the warning
+        # in `log_summary` is enough.
+        is_long_run = self.total > ANSWERS_BEFORE_WARNING
+        if is_long_run and len(self.leaks.warnings()) > n_leak_kinds_before:
             logger.warning("So far %s", " ".join(self.leaks.warnings()))
 
     def log_summary(self) -> None:
@@ -156,8 +164,8 @@ class GenerationMonitor(Progress):
             return
         marker = marker_of_any_thinking(text)
         if marker:
-            # The message offers two remedies: to name the marker, or to set `thinking=False`. The
-            # second turns `assumes_no_thinking` off, and with it this check.
+            # `thinking=False` does not stop the model from thinking. It disables this check, by
+            # making `assumes_no_thinking` False.
             raise UspaceError(
                 f"This model thinks, though its chat template does not say so: it wrote "
                 f"{text!r:.80}. Its thinking would be graded as the answer. "

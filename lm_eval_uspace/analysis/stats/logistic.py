@@ -20,16 +20,16 @@ from lm_eval_uspace.utils.files import digest
 FOLDS = 5
 """The number of folds in cross-fitting."""
 MIN_PER_CLASS = 10
-"""The fewest right and the fewest wrong answers for a fit. With fewer, it follows single items."""
+"""A fit needs at least this many right answers and this many wrong ones, or it would overfit."""
 MAX_KNOTS = 1000
-"""The most training values of a feature that a fit keeps in order to rank new values."""
+"""The maximum number of *knots* per feature: training values that are kept to rank new values."""
 LABELS_PER_WEIGHT = 20
-"""How many answers of the rarer verdict each weight needs before squared features are added.
+"""Squared inputs are added only with this many right and this many wrong answers per weight.
 
-With fewer, the squares would fit noise.
+With fewer answers, the squares would fit noise.
 """
 
-# How many hexadecimal digits of a hash `hash_buckets` uses. Twelve give 48 bits.
+# `hash_buckets` uses this many hexadecimal digits of a hash, which is 48 bits.
 _HASH_DIGITS = 12
 
 Features = NDArray[np.floating]
@@ -39,8 +39,10 @@ Features = NDArray[np.floating]
 class Logistic:
     """A fitted logistic regression, which gives the probability that an answer is wrong.
 
-    The regression's *inputs* are either the features themselves or, in a fit on ranks, their normal
-    scores, which may be followed by their squares. The inputs are standardised before weighting.
+    In a plain fit, the regression's *inputs* are the features. In a *fit on ranks*, each value is
+    replaced by its *normal score*, the standard normal quantile of its rank. For example, a median
+    value becomes 0. The squares of the normal scores may be further inputs. In both types of fit,
+    the inputs are standardised before weighting.
     """
 
     mean: Floats
@@ -51,24 +53,25 @@ class Logistic:
     """The weight of each standardised input."""
     intercept: float
     knots: Floats | None = None
-    """[d, m] In a fit on ranks, m sorted training values of each feature, and otherwise None.
+    """[d, m] Each feature's m sorted training values, among which a new value is ranked.
 
-    A new value counts only through its rank among them.
+    None in a plain fit.
     """
 
     @classmethod
     def fit(
         cls, features: Features, wrong: Bools, strength: float = 1, *, on_ranks: bool = True
     ) -> "Logistic":
-        """Fit the regression. Without both right and wrong answers, it predicts a constant.
+        """Fit the regression. If all answers are right, or all wrong, it predicts a constant.
 
         Args:
             features: [n, d] The answers' features, all finite.
             wrong: [n] Whether each answer is wrong.
             strength: The strength of the L2 penalty, which is scikit-learn's `alpha`, or 1 / C.
-            on_ranks: Whether to use only the features' ranks, so that a score gives the same fit on
-                any monotone scale. With enough labels, squares are then added as well. They let the
-                fit bend, since the very surest answers can be repetition loops, and wrong.
+            on_ranks: Whether to use only the features' ranks, so that a monotone transform of a
+                score does not change the fit. With enough labels, squared inputs are added too.
+                The squares allow a U-shaped curve, which helps because a model that is stuck
+                repeating itself is very confident but wrong.
         """
         # Imported here because applying a stored fit does not need scikit-learn.
         from sklearn.linear_model import LogisticRegression
@@ -92,7 +95,8 @@ class Logistic:
             n_knots = min(n_answers, MAX_KNOTS)
             # The knots are the training values at evenly spaced ranks, from lowest to highest.
             knot_ranks = np.linspace(0, n_answers - 1, n_knots).round().astype(np.intp)
-            knots = np.sort(features.T)[:, knot_ranks].astype(np.float64)
+            sorted_values = np.sort(features.T)  # [d, n], with each feature's row sorted.
+            knots = sorted_values[:, knot_ranks].astype(np.float64)
             n_weights_with_squares = 2 * n_features
             with_squares = min(n_wrong, n_right) >= LABELS_PER_WEIGHT * n_weights_with_squares
             inputs = _normal_scores(features, knots, with_squares=with_squares)
@@ -122,7 +126,8 @@ class Logistic:
         inputs = features
         if self.knots is not None:
             # A fit with squares has two weights for each feature.
-            with_squares = len(self.weights) > len(self.knots)
+            n_features = len(self.knots)
+            with_squares = len(self.weights) > n_features
             inputs = _normal_scores(features, self.knots, with_squares=with_squares)
         # An infinite feature can make NumPy warn here. Its answer gets NaN in any case.
         with np.errstate(invalid="ignore"):
@@ -140,15 +145,16 @@ Fitter = Callable[[Features, Bools], Logistic]
 def _normal_scores(features: Features, knots: Floats, *, with_squares: bool) -> Floats:
     """Replace each value by the normal quantile of its rank among its feature's knots.
 
-    Tied values get the middle of their ranks. The result is [n, d], or [n, 2 d] with the squares.
+    A value's rank is the number of lower knots, plus half the number of equal knots. The result
+    has the shape [n, d], or [n, 2 * d] with the squares.
     """
     doubled_ranks = []
     for feature_knots, values in zip(knots, features.T, strict=True):
         n_lower = feature_knots.searchsorted(values, side="left")
-        n_no_higher = feature_knots.searchsorted(values, side="right")
-        doubled_ranks.append(n_lower + n_no_higher)
+        n_lower_or_equal = feature_knots.searchsorted(values, side="right")
+        doubled_ranks.append(n_lower + n_lower_or_equal)  # Twice the rank is a whole number.
 
-    # This is (rank + 1/2) / (knots + 1), which stays above 0 and below 1 for any value.
+    # A share is (rank + 1/2) / (n_knots + 1). It is never 0 or 1, whose quantiles are infinite.
     n_knots = knots.shape[1]
     shares = (np.column_stack(doubled_ranks) + 1) / (2 * n_knots + 2)
     normal_scores = ndtri(shares)  # `ndtri` is the quantile function of the standard normal.
@@ -180,7 +186,9 @@ def hash_buckets(names: Sequence[Hashable], parts: int, purpose: str) -> Ints:
     return np.array([_hash(purpose, name) % parts for name in names], np.int64)
 
 
-@lru_cache(maxsize=2**16, typed=True)  # Every model of a report asks for the same questions.
+# Cached because a report hashes the same item ids again for every model. `typed` gives the names
+# 1 and 1.0, whose digests differ, separate cache entries.
+@lru_cache(maxsize=2**16, typed=True)
 def _hash(purpose: str, name: Hashable) -> int:
     return int(digest([purpose, name])[:_HASH_DIGITS], 16)
 
@@ -198,7 +206,8 @@ def cross_fit(
     Args:
         features: [n, d] The answers' features.
         wrong: [n] Whether each answer is wrong.
-        labelled: [n] Whether each answer has a verdict. The others are scored, but not fitted on.
+        labelled: [n] Whether each answer has a verdict. An answer without one gets a probability
+            too, but is not used for training.
         ids: [n] The id of each answer's item. Answers with the same id share a fold.
         fit: The function that fits one regression.
 

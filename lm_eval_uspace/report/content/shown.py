@@ -1,8 +1,11 @@
 """Choose the scores that get a row in the report's tables and plots.
 
-`--show A,B` chooses and orders them. By default every score has a row, except one that merely
-equals another. The choice changes no result: the findings, such as which score is best, still
-consider every score, and the CSV files keep all of them.
+The option `--show A,B` selects the scores and their order. `Scope.show` holds those names, or None
+if the option was not given. By default every score has a row, except a *duplicate*: a score whose
+values equal those of an earlier score, its *original*.
+
+The selection changes no result. The findings, such as which score is best, still consider every
+score, and the CSV files contain all scores.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +19,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 
 def filter_by_show(show: Sequence[str] | None, names: Iterable[str]) -> list[str]:
-    """Return the `names` that are in `show`, in the order of `show`. If it is None, return all."""
+    """Return the `names` that are in `show`, in that order, or all `names` if `show` is None."""
     available = list(names)
     if show is None:
         return available
@@ -24,64 +27,79 @@ def filter_by_show(show: Sequence[str] | None, names: Iterable[str]) -> list[str
 
 
 def shown_scores(scope: Scope, names: Iterable[str] | None = None) -> list[str]:
-    """Return the rows of a table or plot of a scope's answers, out of `names` or of all scores."""
-    repeats = _repeats(scope)
+    """Return the scores that get a row in a table or plot of one scope.
+
+    The candidates are `names`, or all of the scope's scores if `names` is None.
+    """
+    duplicates = _omitted_duplicates(scope)
     chosen = filter_by_show(scope.show, scope.scores if names is None else names)
-    return [name for name in chosen if name not in repeats]
+    return [name for name in chosen if name not in duplicates]
 
 
 def side_by_side_rows(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
-    """Return the rows of a table of several scopes, and the caption's sentences on those left out.
+    """Choose the scores for a table that shows several scopes side by side.
 
-    A score is left out only if it equals the same other score in every scope that has it.
+    A score is left out only if it duplicates the same original in every scope that has the score.
+
+    Returns:
+        The scores that get a row, and sentences for the caption that name the omitted scores.
     """
     cells = []
     for scope in scopes:
         cells += scope.cells
-    # `show` holds the scores of `--show`, and is the same in every scope.
-    names = filter_by_show(scopes[0].show, score_names(cells))
-    repeats = {}
+    show = scopes[0].show  # It is the same in every scope.
+    names = filter_by_show(show, score_names(cells))
+    duplicates = {}
     for name in names:
-        # For each scope, the score that this one equals there, or "" if it equals none.
-        originals = {_repeats(scope).get(name, "") for scope in scopes if name in scope.scores}
-        if len(originals) == 1 and all(originals):
-            repeats[name] = originals.pop()
-    return [name for name in names if name not in repeats], list(_repeat_sentences(repeats))
+        scopes_with_score = [scope for scope in scopes if name in scope.scores]
+        # A scope in which the score is not a duplicate contributes None.
+        originals = {_omitted_duplicates(scope).get(name) for scope in scopes_with_score}
+        shared_original = originals.pop() if len(originals) == 1 else None
+        if shared_original:
+            duplicates[name] = shared_original
+    shown = [name for name in names if name not in duplicates]
+    return shown, list(_duplicate_sentences(duplicates))
 
 
 def scores_to_plot(scope: Scope, merits: Mapping[str, float]) -> list[str]:
-    """Choose the scores of a line plot, which has room for one in each line style.
+    """Choose the scores for a line plot, at most as many as there are line styles.
 
-    The candidates are the keys of `merits`, whose values rate them, such as by AUROC. The first
-    that `--show` names are taken. By default length comes first, then U-Lens, and then the best.
+    `merits` maps each candidate score to a number for which higher is better, such as its AUROC.
+    With `--show`, the scores are taken in the order of that option. Otherwise length comes first,
+    then U-Lens, and then the other scores from best to worst.
     """
-    names = shown_scores(scope, merits)
+    names = shown_scores(scope, merits.keys())
     if scope.show is None:
-        # False sorts before True.
+        # False sorts before True, so `name != "length"` moves length to the front.
         names.sort(key=lambda name: (name != "length", name != "ulens", -merits[name]))
     return names[: len(LINE_STYLES)]
 
 
 def omitted_row_sentences(scope: Scope) -> Iterator[str]:
-    """Yield a caption's sentences on the rows that a reader might expect, but that are left out."""
-    absent = [name for name in scope.show or () if name not in scope.scores]
+    """Yield sentences for a caption that explain why some scores have no row."""
+    requested = scope.show or ()
+    absent = [name for name in requested if name not in scope.scores]
     if absent:
         yield f"There is no row for {join_titles(absent)}, since these answers have no such values."
-    yield from _repeat_sentences(_repeats(scope))
+    yield from _duplicate_sentences(_omitted_duplicates(scope))
 
 
-def _repeat_sentences(repeats: Mapping[str, str]) -> Iterator[str]:
-    """Name the scores that are left out, given for each the score that it equals."""
-    for original, names in group_by(repeats, repeats.__getitem__).items():
+def _duplicate_sentences(original_by_duplicate: Mapping[str, str]) -> Iterator[str]:
+    """Yield one sentence for each original, which lists its omitted duplicates."""
+    duplicates_by_original = group_by(
+        original_by_duplicate.keys(), key=lambda name: original_by_duplicate[name]
+    )
+    for original, names in duplicates_by_original.items():
         sentence = f"Left out for being equal to {score_title(original)}: {join_titles(names)}"
-        # DeepConf's variants use a sliding window of tokens, and so equal it on short answers.
+        # The score `deepconf` averages over all tokens. Its variants, such as `deepconf_tail`,
+        # average over a window of tokens. They equal `deepconf` if an answer fits in one window.
         if original == "deepconf" and all(name.startswith("deepconf_") for name in names):
             sentence += f" (no answer is longer than their window of {DEEPCONF_WINDOW:,} tokens)"
         yield f"{sentence}."
 
 
-def _repeats(scope: Scope) -> dict[str, str]:
-    """Return the scores that are left out by default, each with the earlier score that it equals.
+def _omitted_duplicates(scope: Scope) -> dict[str, str]:
+    """Map each duplicate that gets no row to its original. With `--show`, none is omitted.
 
     U-Lens always keeps its row, since the report's main question is about it.
     """

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.utils.formatting import printable, truncate_text
 
-# LaTeX sets \@nodocument to \relax once a document has begun. If so, the file is being input into
-# a paper. Otherwise it opens a document of its own, which \uspaceEnd closes on its last line.
+# The \ifx tests whether the file is being input into a paper: LaTeX sets \@nodocument to \relax
+# once a document has begun. If none has begun, the file begins one. The file's last line is
+# \uspaceEnd, which ends that document, and does nothing inside a paper.
 _PREAMBLE = r"""% Compile this file alone, or \input it into a document that loads booktabs.
 \makeatletter
 \ifx\@nodocument\relax
@@ -23,10 +24,11 @@ _PREAMBLE = r"""% Compile this file alone, or \input it into a document that loa
 \fi
 \makeatother
 """
-# The LaTeX for each character that is special, or that has a command of its own.
+# The LaTeX code for characters that have a special meaning in LaTeX, or that need a command.
 _REPLACEMENTS = {
     **{sign: "\\" + sign for sign in "#$%&_{}"},
-    # At the start of a row, these three would be read as part of the line break before them.
+    # A table row ends with \\, and LaTeX reads \\[...] and \\* as variants of that command. The
+    # braces prevent this when the next row starts with a bracket or a star.
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
@@ -54,9 +56,11 @@ _ACCENT_COMMANDS = {
 }
 # A hyphen before another one, as in "--grading". LaTeX would join the two into a dash.
 _HYPHEN_BEFORE_HYPHEN = re.compile("-(?=-)")
-# LaTeX fails with "Too many unprocessed floats" if many tables wait for a page. A page break after
-# this many makes it place them.
+# LaTeX fails with "Too many unprocessed floats" if many tables wait for a page. A \clearpage after
+# this many tables forces LaTeX to place the waiting ones.
 _TABLES_BETWEEN_BREAKS = 12
+# A longer title is truncated in the caption. The exact limit is a choice.
+_MAX_TITLE_CHARACTERS = 300
 
 
 def latex_tables(tables: Sequence[ReportTable]) -> str:
@@ -71,15 +75,15 @@ def latex_tables(tables: Sequence[ReportTable]) -> str:
 
 
 def _escape(text: str) -> str:
-    """Escape text for LaTeX, in ASCII only, so that every engine and font accepts it."""
+    """Escape text for LaTeX, in ASCII only, so that every TeX compiler and font accepts it."""
     # NFC joins a letter and its accent into one character, so that the two are escaped together.
     composed = unicodedata.normalize("NFC", printable(text))
     escaped = "".join(_escape_character(character) for character in composed)
-    return _HYPHEN_BEFORE_HYPHEN.sub("-{}", escaped)
+    return _HYPHEN_BEFORE_HYPHEN.sub("-{}", escaped)  # "--" becomes "-{}-".
 
 
 def _escape_character(character: str) -> str:
-    """Return one character as LaTeX. One that has no ASCII form is shown as, say, [U+4E2D]."""
+    """Return one character as LaTeX. An unsupported one is shown by its code point: [U+4E2D]."""
     if character in _REPLACEMENTS:
         return _REPLACEMENTS[character]
     if character.isascii():
@@ -94,10 +98,11 @@ def _escape_character(character: str) -> str:
 
 
 def _table(table: ReportTable) -> str:
-    """Return one table as a float of the page's full width."""
-    n_number_columns = len(table.header) - table.text_columns
-    alignments = "l" * table.text_columns + "r" * n_number_columns
-    caption = f"{truncate_text(table.title, 300)}. {table.caption}".strip()
+    """Return one table as a `table*` environment, which spans the page's full width."""
+    n_text_columns = table.text_columns
+    n_number_columns = len(table.header) - n_text_columns
+    alignments = "l" * n_text_columns + "r" * n_number_columns
+    caption = f"{truncate_text(table.title, _MAX_TITLE_CHARACTERS)}. {table.caption}".strip()
     lines = [
         r"\begin{table*}[htbp]",
         r"\centering\footnotesize",
@@ -116,5 +121,6 @@ def _table(table: ReportTable) -> str:
 
 
 def _row(entries: Sequence[TableEntry]) -> str:
+    """Return one table row. An entry's `detail` is a confidence interval or a remark, or empty."""
     texts = [f"{truncate_text(entry.text)} {entry.detail}".strip() for entry in entries]
     return " & ".join(map(_escape, texts)) + r" \\"

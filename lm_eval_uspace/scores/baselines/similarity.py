@@ -1,4 +1,6 @@
-"""A model that rates how alike two texts are, from 0 to 1, for SentenceSAR and CoCoA.
+"""A model that rates how alike two texts are, from 0 to 1.
+
+The baselines SentenceSAR and CoCoA use it to compare sampled answers to the same question.
 
 Two kinds of checkpoint are supported. A *cross-encoder* reads both texts together and gives one
 logit, whose sigmoid is the similarity. An *embedding model* in the sentence-transformers format
@@ -32,8 +34,8 @@ SUPPORTED_MODULES = {"Transformer", "Pooling", "Normalize"}
 class Similarity:
     """A loaded similarity model. Creating it raises `UspaceError` for an unsupported checkpoint.
 
-    A text that is too long for the model is cut short. The methods also return how many of the
-    model's inputs were cut.
+    An *input* of the model is a pair of texts for a cross-encoder, and one text for an embedding
+    model. An input that is too long is cut short, and the methods return how many inputs were cut.
     """
 
     def __init__(self, checkpoint: HelperCheckpoint) -> None:
@@ -48,7 +50,8 @@ class Similarity:
             # `json` reads one of the checkpoint's files, and gives None if there is no such file.
             config = checkpoint.json("sentence_bert_config.json") or {}
             self.lowercases = bool(config.get("do_lower_case"))
-            self.model = HelperModel(checkpoint, AutoModel, config.get("max_seq_length"))
+            max_tokens = config.get("max_seq_length")  # None means the model's usual limit.
+            self.model = HelperModel(checkpoint, AutoModel, max_tokens)
 
     def __call__(self, texts: Sequence[str]) -> tuple[NDArray[np.float64], int]:
         """Return the symmetric matrix of all similarities, and how many inputs were cut short.
@@ -62,7 +65,8 @@ class Similarity:
         matrix[rows, columns] = similarities
         matrix[columns, rows] = similarities
 
-        # Expand the matrix, so that a repeated text gets its row and column each time.
+        # Expand the matrix from [distinct, distinct] to [texts, texts], by repeating rows and
+        # columns for the repeated texts.
         indices = [distinct.index(text) for text in texts]
         return matrix[np.ix_(indices, indices)], n_cut
 
@@ -80,14 +84,17 @@ class Similarity:
         return similarity_to_distinct[indices], n_cut
 
     def _rate_pairs(self, texts: list[str], first: NDArray, second: NDArray) -> tuple[NDArray, int]:
-        """Rate `texts[first[i]]` against `texts[second[i]]` for every i, and count the cuts."""
+        """Return the similarity of each pair of texts, and how many inputs were cut short.
+
+        Pair i consists of `texts[first[i]]` and `texts[second[i]]`.
+        """
         if len(first) == 0:
             return np.zeros(0), 0
-        # `HelperModel.read` runs the model in batches. Its second argument picks what to keep from
-        # a batch's output and attention mask.
+        # `HelperModel.read` runs the model in batches. It calls its second argument with each
+        # batch's output and attention mask, and concatenates the results.
         if self.is_cross_encoder:
             pairs = [(texts[i], texts[j]) for i, j in zip(first, second, strict=True)]
-            logits, was_cut = self.model.read(pairs, lambda output, _mask: output.logits[:, 0])
+            logits, was_cut = self.model.read(pairs, _only_logit)
             similarities = logits.sigmoid()
         else:
             if self.lowercases:
@@ -103,14 +110,21 @@ class Similarity:
         states = output.last_hidden_state.float()
         if self.pooling == "cls":
             return states[:, 0]
-        return (states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
+        state_sums = (states * mask[..., None]).sum(dim=1)  # [texts, width]
+        n_tokens = mask.sum(dim=1, keepdim=True)  # [texts, 1]
+        return state_sums / n_tokens
+
+
+def _only_logit(output: ModelOutput, _mask: Tensor) -> Tensor:
+    """Return a cross-encoder's logits with the shape [pairs], instead of [pairs, 1]."""
+    return output.logits[:, 0]
 
 
 def _read_pooling(checkpoint: HelperCheckpoint) -> str:
     """Return how an embedding model pools, "mean" or "cls", from its sentence-transformers files.
 
-    A model with any step that we would not reproduce is refused, since its similarities would be
-    silently wrong.
+    This raises an error if the model's pipeline has a step that `Similarity` does not implement,
+    since skipping the step would silently give wrong similarities.
     """
     modules = {}
     for module in checkpoint.json("modules.json") or []:
