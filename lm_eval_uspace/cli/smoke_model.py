@@ -98,7 +98,7 @@ def _set_transition_weights(model: LlamaForCausalLM, tokenizer: PreTrainedTokeni
     embedding = model.model.embed_tokens.weight  # [vocabulary, hidden size]
     head = model.lm_head.weight  # [vocabulary, hidden size]
 
-    # Stop the blocks from writing to the one-hot dimensions, so that those pass through unchanged.
+    # Stop the blocks from writing to the one-hot vector, so that it reaches the head unchanged.
     for block in model.model.layers:
         block.self_attn.o_proj.weight[:n_groups] = 0
         block.mlp.down_proj.weight[:n_groups] = 0

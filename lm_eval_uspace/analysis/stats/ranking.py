@@ -227,7 +227,7 @@ class _SortedItems:
             n_wrong_higher_or_tied = n_wrong.astype(counts.dtype) - n_wrong_lower
             n_higher_or_tied = n_answers.astype(counts.dtype) - n_lower
             precision = n_wrong_higher_or_tied.astype(np.float64)
-            # The divisor can be 0 only for an item that the resample lacks, whose weight is 0.
+            # The divisor can be 0 only for an item with no copies, and its weight is then 0.
             precision /= np.maximum(n_higher_or_tied, 1)
             sums[1] = np.einsum("kwr,kwr->kr", weights, precision)
 

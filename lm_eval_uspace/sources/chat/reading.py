@@ -8,6 +8,7 @@ signals that the server gave. All other signals are NaN.
 The *listed* tokens are those that the server sent with a log-probability, and `pieces` are their
 texts. The server's token count, `length`, can be higher, for example if it includes a stop token
 that is not listed. A completion is *void* if the request was refused or if its `problem` is set.
+An *opener* is the text that starts the thinking, such as <think>.
 """
 
 import re
@@ -97,11 +98,13 @@ class CompletionReader:
         return content
 
     def _is_unrelated_special_token(self, piece: str, content: str) -> bool:
-        """Return whether a token is special, like <|im_end|>, and unrelated to text or thinking."""
-        # `JOINED_MARKERS_AND_OPENERS` is one string of all known markers and openers (<think>).
+        """Return whether a special token, such as <|im_end|>, must stay out of the rebuilt text."""
+        if not SPECIAL_TOKEN.fullmatch(piece):
+            return False
+        # `JOINED_MARKERS_AND_OPENERS` is one string of all known markers and their openers.
         # The substring test also finds a single token of a marker that takes several tokens.
         texts_to_keep = content + JOINED_MARKERS_AND_OPENERS + (self.marker or "")
-        return piece not in texts_to_keep and bool(SPECIAL_TOKEN.fullmatch(piece))
+        return piece not in texts_to_keep
 
     def _shows_thinking(self, text: str) -> bool:
         """Return whether the text has the user's marker, or thinking in any known format."""
