@@ -1,6 +1,6 @@
 """`uspace calibrate PATH... --risk R --out gate.json`: make a gate from labelled answers.
 
-This module chooses which of the answers the gate is made from. `analysis/calibration.py` makes it.
+This module selects the answers to use, and `analysis/calibration.py` computes the gate from them.
 """
 
 import argparse
@@ -31,8 +31,8 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's arguments."""
     add_paths_argument(parser)
-    add_options(parser, ReadingOptions)
-    add_option(parser, "scores")
+    add_options(parser, ReadingOptions)  # The flags that say how to read the input files.
+    add_option(parser, "scores")  # `--scores` names the scores that the gate is fitted on.
     about = "the largest share of wrong answers to allow among those kept, such as 0.1"
     parser.add_argument("--risk", type=float, required=True, metavar="R", help=about)
     about = "the confidence with which that must hold (default: 0.9)"
@@ -49,19 +49,22 @@ def run(args: argparse.Namespace) -> int:
             raise UspaceError(f"--{name} must lie between 0 and 1, such as {example}.")
     _check_out(args.out, args.paths)
     inputs = read_inputs(args.paths, parsed_options(args, ReadingOptions))
-    cells = _independent_cells(_generated_cells(_one_model(inputs.table.cells, args.model)))
+    cells = _cells_of_one_model(inputs.table.cells, args.model)
+    cells = _prefer_generated_answers(cells)
+    cells = _without_repeated_questions(cells)
     for note in inputs.notes:
         logger.info("%s", printable(note))
-    # `pending` counts the items from the first unfinished one on.
-    if any(cell.info.pending for cell in cells):
-        # A run takes its items in a shuffled order, but short answers finish first, so the
-        # finished ones are a biased sample. `read_inputs` has therefore kept only an initial
-        # stretch of that order, which is a random sample.
+    is_unfinished = any(cell.info.pending for cell in cells)
+    if is_unfinished:
+        # Short answers finish first, so the finished answers would be a biased sample.
+        # `read_inputs` has therefore kept only the items that come before the first unfinished
+        # item in the shuffled order.
         logger.info(
             "The run is unfinished. Its questions are asked in a random order, and only those "
             "before the first unfinished one are used."
         )
     # `ReportOptions` is built only to parse `--scores` into names, exactly as the report does.
+    # Without `--scores` the result is None, and `make_gate` chooses the scores.
     score_names = ReportOptions.from_keywords({"scores": args.scores}).scores
     gate, sentences = make_gate(cells, inputs, risk=args.risk, level=args.level, fit_on=score_names)
     gate.save(args.out)
@@ -77,11 +80,11 @@ def _check_out(out: Path, paths: list[Path]) -> None:
         raise UspaceError(f"--out {out} is a folder or an input. Name a new file, as in gate.json.")
 
 
-def _one_model(cells: list[ScoredCell], chosen: str | None) -> list[ScoredCell]:
+def _cells_of_one_model(cells: list[ScoredCell], chosen: str | None) -> list[ScoredCell]:
     """Return the cells of the model that `--model` names, or of the only model."""
     by_model = group_by(cells, lambda cell: cell.model)
-    if chosen in by_model:
-        return by_model[str(chosen)]
+    if chosen is not None and chosen in by_model:
+        return by_model[chosen]
     if chosen or len(by_model) > 1:
         raise UspaceError(
             "A gate holds for one model under one set of settings. Name one run folder, or choose "
@@ -90,30 +93,36 @@ def _one_model(cells: list[ScoredCell], chosen: str | None) -> list[ScoredCell]:
     return cells
 
 
-def _generated_cells(cells: list[ScoredCell]) -> list[ScoredCell]:
+def _prefer_generated_answers(cells: list[ScoredCell]) -> list[ScoredCell]:
     """Leave out the tasks that only rank options, if other tasks have generated answers.
 
-    The two kinds have no score in common, so one gate cannot serve both.
+    A task *ranks options* if the model generates nothing, and its answer is the option with the
+    highest log-likelihood. Such answers have no score in common with generated answers, so one
+    gate cannot serve both.
     """
     generated = [cell for cell in cells if not cell.info.ranks_options]
     if not generated:
         return cells
-    if choice_tasks := dict.fromkeys(cell.task for cell in cells if cell.info.ranks_options):
+    # `dict.fromkeys` removes repeated names and keeps their order.
+    ranking_tasks = dict.fromkeys(cell.task for cell in cells if cell.info.ranks_options)
+    if ranking_tasks:
         logger.info(
-            "Passed over, since these tasks only rank options: %s.", join_with_and(choice_tasks)
+            "Passed over, since these tasks only rank options: %s.", join_with_and(ranking_tasks)
         )
     return generated
 
 
-def _independent_cells(cells: list[ScoredCell]) -> list[ScoredCell]:
+def _without_repeated_questions(cells: list[ScoredCell]) -> list[ScoredCell]:
     """Leave out the cells that would make one question count twice.
 
-    If a user's file of questions was edited and run again, only its latest version is kept. If a
-    task has several seeds, and neither ids nor question texts show which of their answers are to
-    the same question, only the first seed is kept.
+    There are two cases:
+
+    - A user's file of questions was edited and run again. Only its latest version is kept.
+    - A task has several seeds, but its answers cannot be matched across the seeds, because they
+      have neither ids nor question texts. Only the first seed is kept.
     """
     by_task = group_by(cells, lambda cell: cell.task)
-    # Each version of the file is a task of its own. This maps an outdated one to the latest.
+    # Each version of a question file has its own task name.
     latest_by_outdated_task = earlier_versions(by_task)
     kept = []
     for task, seed_cells in by_task.items():

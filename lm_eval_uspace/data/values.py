@@ -2,7 +2,7 @@
 
 A value is a string, or a list or dictionary if the file is JSON or Parquet. In a CSV file a list is
 written inside a string, and people do that in many ways. A `ValueError` tells the user what to
-mend, and the caller adds the file and line.
+fix, and the caller adds the file and line.
 """
 
 import ast
@@ -21,24 +21,34 @@ _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _QUOTED_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)*\]")
 # The start of an object that is written as text: {"A":
 _OBJECT_START = re.compile(rf"\s*\{{\s*{_QUOTED}\s*:")
-# What JSON makes of \boxed, \frac, \times, \theta, \text and \right with a single backslash. This
-# is not a raw string: the pattern holds a real backspace, form feed, tab and carriage return.
-# So "\right" is a carriage return and "ight". `ext[{b]` is for \text{ and \textbf.
-_LOST_LATEX = re.compile("[\b\f]|\t(?:imes|heta|ext[{b])|\right")
+# A LaTeX command that was damaged because its backslash was not doubled in a JSON file. JSON reads
+# \frac, for example, as a form feed (\f) followed by "rac". These strings are deliberately not raw,
+# so that they contain the control characters themselves.
+_DAMAGED_LATEX = re.compile(
+    "[\b\f]"  # A backspace or a form feed, as from \boxed or \frac.
+    "|\t(?:imes|heta|ext[{b])"  # A tab, and then the rest of \times, \theta, \text{ or \textbf.
+    "|\right"  # A carriage return, and then the rest of \right.
+)
 # Half of a UTF-16 surrogate pair, which JSON can hold but UTF-8 cannot.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-# Maths that could also be a list: [0, 1], or a bar that lacks a space on either side, as in |x|.
-_AMBIGUOUS_MATH = re.compile(r"^\[.*\]$|(?<! )\||\|(?! )")
-# The separator between two intervals: "] | [" in "[0, 1] | [1, 2]". An open interval has a round
-# bracket there, and a line break may stand for the bar.
+# Text that could be either one mathematical expression or a list of several.
+_AMBIGUOUS_MATH = re.compile(
+    r"^\[.*\]$"  # The whole text is in square brackets, as in [0, 1].
+    r"|(?<! )\|"  # A bar has no space before it, as in |x|.
+    r"|\|(?! )"  # A bar has no space after it.
+)
+# A closing bracket, a bar or a line break, and an opening bracket. This separates two intervals,
+# as in "[0, 1] | [1, 2]" or "[0, 1) | (1, 2]".
 _BETWEEN_INTERVALS = re.compile(r"[\])]\s?[|\n]\s?[\[(]")
 # A pair of round, curly or square brackets with their content.
 _BRACKETED = re.compile(r"\([^()]*\)|\{[^{}]*\}|\[[^\[\]]*\]")
-# What NumPy adds when pandas saves a nested value as text, as in array(['a'], dtype=object), and
-# the gap that it leaves between two objects in place of a comma. Quoted text is matched too, so
-# that nothing inside it is changed.
+# pandas saves a nested value as text in NumPy's notation, which is not a valid Python literal.
+# This pattern finds the parts that `_without_numpy_notation` must keep, remove or replace.
 _NUMPY_NOTATION = re.compile(
-    rf"(?P<quoted>{_QUOTED})|array(?=\()|,\s*dtype=[\w'<]+|(?P<gap>(?<=\}})\s+(?=\{{))"
+    rf"(?P<quoted>{_QUOTED})"  # A quoted string. Matching it whole protects its content.
+    r"|array(?=\()"  # The word "array" in array(['a'], dtype=object).
+    r"|,\s*dtype=[\w'<]+"  # An argument such as ", dtype=object" or ", dtype='<U3'".
+    r"|(?P<gap>(?<=\})\s+(?=\{))"  # The space in [{...} {...}], where Python needs a comma.
 )
 _WRITE_AS_JSON = 'Write a JSON list, as in ["first", "second"]'
 
@@ -51,7 +61,7 @@ def as_text(value: Value) -> str:
     if not isinstance(value, str):
         what = "a list" if isinstance(value, list) else "an object"
         raise ValueError(f"{value!s:.80} is {what} where one text is expected")
-    if _LOST_LATEX.search(value):
+    if _DAMAGED_LATEX.search(value):
         raise ValueError(
             f"{value[:80]!r} holds a control character. In JSON, double each backslash: \\\\frac"
         )
@@ -71,7 +81,10 @@ def quoted_list(value: Value) -> list[str] | None:
 
 
 def parse_structure(value: Value) -> list[Value] | dict[str, Value] | None:
-    """Return a list or an object, also one that JSON or Python wrote as text, or else None."""
+    """Return the list or dictionary that a value holds, or None if it holds neither.
+
+    A string is parsed as JSON, or else as a Python literal.
+    """
     if not isinstance(value, str):
         return value
     text = value.strip()
@@ -81,27 +94,29 @@ def parse_structure(value: Value) -> list[Value] | dict[str, Value] | None:
         # Numbers stay texts, so that 2.50 keeps its spelling. `strict=False` allows real line
         # breaks within a string.
         parsed = json.loads(text, parse_float=str, parse_int=str, strict=False)
-    except (ValueError, RecursionError):  # It is no JSON, but Python or pandas may have written it.
+    except (ValueError, RecursionError):  # Not JSON, but Python or pandas may have written it.
         parsed = _python_literal(_NUMPY_NOTATION.sub(_without_numpy_notation, text))
     if not isinstance(parsed, list | dict):
         return None
-    structure = as_value(parsed)  # This turns every number and the like within it into text.
+    structure = as_value(parsed)  # This turns nested numbers, booleans and None into strings.
     assert not isinstance(structure, str)
     return structure
 
 
 def _without_numpy_notation(match: re.Match[str]) -> str:
-    """Replace a match of `_NUMPY_NOTATION`: add the missing comma, keep a quote, drop the rest."""
+    """Return the Python text that replaces one match of `_NUMPY_NOTATION`."""
     if match["gap"]:
         return ", "
-    return match["quoted"] or ""
+    if match["quoted"]:
+        return match["quoted"]
+    return ""  # "array" and the dtype are removed. The remaining (['a']) is a valid list.
 
 
 def _python_literal(text: str) -> object:
-    """Return the value that a text spells in Python, or None if it is no valid literal."""
+    """Parse a text as a Python literal. Return None if it is not a valid one."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("error")  # Python only warns of an unknown escape such as \s.
+            warnings.simplefilter("error")  # Make an unknown escape such as \s an error.
             return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
@@ -116,7 +131,7 @@ def options_by_label(value: Value) -> dict[str, str]:
     """Return the options in an object by their labels, leaving out blank options.
 
     The object is {"A": "Sun", "B": "Moon"} or {"label": ["A", "B"], "text": ["Sun", "Moon"]}. Its
-    labels must be distinct letters or numbers. `is_object` must hold for the value.
+    labels must be distinct letters or numbers. Call this only if `is_object(value)` is True.
     """
     try:
         pairs = _label_text_pairs(value)
@@ -125,7 +140,7 @@ def options_by_label(value: Value) -> dict[str, str]:
         if are_distinct and all(re.fullmatch(r"[A-Z]|\d+", label) for label in options):
             return {label: option for label, option in options.items() if option}
     except (ValueError, SyntaxError, TypeError, RecursionError):
-        pass  # A malformed object gets the same message as one with other labels.
+        pass  # A malformed object gets the error below, as an object with invalid labels does.
     raise ValueError(f"{value!s:.80} is an object, but not of options by letter. {_WRITE_AS_JSON}")
 
 
@@ -156,7 +171,7 @@ def as_list(value: Value, *, is_math: bool = False) -> list[str]:
     if is_math and _AMBIGUOUS_MATH.search(text):
         raise ValueError(f"{text[:80]!r} could be one expression or several. {_WRITE_AS_JSON}")
     is_in_brackets = text.startswith("[") and text.endswith("]")
-    # "[1, 2]" is one JSON list. "[0, 1] | [1, 2]" starts and ends alike, but is two entries.
+    # "[1, 2]" is a JSON list. "[0, 1] | [1, 2]" is in brackets too, but is a list of two intervals.
     if is_in_brackets and not _BETWEEN_INTERVALS.search(text):
         return _json_entries(text)
     return [entry.strip() for entry in re.split(_separator_pattern(text), text)]
@@ -165,10 +180,11 @@ def as_list(value: Value, *, is_math: bool = False) -> list[str]:
 def without_letters(options: list[str]) -> list[str]:
     """Remove the "A) ", "B) " and so on that start the options, if all options have them.
 
-    The prompt adds the letters itself, so they would be doubled.
+    The prompt adds its own letters, and would otherwise show "A) A) Sun".
     """
     bare_options = []
     for letter, option in zip(LETTERS, options, strict=False):
+        # For the letter A, this matches "A) ", "(A) ", "A. " and "A: ", also in lower case.
         prefix = re.match(rf"\(?{letter}[.):]\s+", option, re.IGNORECASE)
         if prefix:
             bare_options.append(option[prefix.end() :])
@@ -186,11 +202,12 @@ def _separator_pattern(text: str) -> str:
 
     lines = text.split("\n")
     are_lines_lettered = without_letters(lines) != lines  # They start with "A) ", "B) " and so on.
-    outside_brackets = _BRACKETED.sub("", text)
+    outside_brackets = _BRACKETED.sub("", text)  # A bar within brackets belongs to an entry.
     if "|" not in outside_brackets or are_lines_lettered:
         return "\n"
-    if re.search(r"\s\|\s", outside_brackets):
-        return r"\s\|\s"
+    spaced_bar = r"\s\|\s"
+    if re.search(spaced_bar, outside_brackets):
+        return spaced_bar  # The line breaks then lie within the entries.
     # Bars that come in pairs on every line are absolute values.
     if all(line.count("|") % 2 == 0 for line in outside_brackets.split("\n")):
         return "\n"
@@ -209,12 +226,12 @@ def _json_entries(text: str) -> list[str]:
 
 
 def _unquote(entry: str) -> str:
-    """Return the content of a quoted string, by JSON's rules if double-quoted and else Python's."""
+    """Return the content of a quoted string. "a" is parsed as JSON, and 'a' as Python."""
     try:
         if entry.startswith('"'):
             return json.loads(entry, strict=False)
         with warnings.catch_warnings():
-            warnings.simplefilter("error")  # Python only warns of an unknown escape such as \s.
+            warnings.simplefilter("error")  # Make an unknown escape such as \s an error.
             return ast.literal_eval(entry)
     except (ValueError, SyntaxError):
         raise ValueError(f"{entry[:80]} is not valid in a list. Double each backslash") from None

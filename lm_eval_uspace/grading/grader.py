@@ -1,8 +1,12 @@
 """Look up the verdict of a stored answer, from a label, a judge, a string rule or a task's metric.
 
 lm-eval's table, the report and the gate all get their verdicts from `Grader`, so that they agree.
-A label comes first. Without one, a single rule decides: the one that `--grading` names, or else the
-one that the cell recorded when it ran. Verdicts are kept in a `VerdictStore` and reused.
+By default a label comes first. An answer without a label is graded by the rule that `--grading`
+names, or else by the rule that the cell recorded when it ran. Verdicts are kept in a `VerdictStore`
+and reused.
+
+In this module, a *metric* is one of a built-in task's lm-eval metrics, such as `exact_match`. Its
+name can be used as a grading rule if its value is 0 or 1 on every item.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,7 +26,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, library_version
 
 FIRST_METRIC_RULE = "task"
-"""The rule name that stands for a built-in task's first metric that is 0 or 1 on every item."""
+"""The default rule of a built-in task. It means: use the task's first metric that can grade."""
 HOW_TO_LABEL = (
     "To supply labels, fill the column `correct` of the report's answers.csv with 1 and 0, and run "
     "`uspace grade FOLDER --labels answers.csv`."
@@ -36,7 +40,7 @@ _ANY_CURRENT_JUDGE = ""
 
 
 def split_grading(asked: str | None) -> tuple[str | None, bool]:
-    """Split the value of `--grading` into the rule that it names, and whether labels count.
+    """Split the value of `--grading` into a rule's name, and whether labels overrule that rule.
 
     Examples:
         None or "labels" gives (None, True), "judge" gives ("judge", False), and "judge+labels"
@@ -54,7 +58,7 @@ def check_grading(asked: str | None, known: Iterable[str] = RULES) -> None:
 
     Args:
         asked: The value of `--grading`.
-        known: The rules and the built-in tasks' metrics that apply to any of the answers at hand.
+        known: The names that are allowed, which are rules and built-in tasks' metrics.
     """
     rule, _ = split_grading(asked)
     known_names = list(dict.fromkeys(known))  # Without repeats, in order.
@@ -71,11 +75,12 @@ def check_grading_is_stored(
     Args:
         asked: The value of `--grading`.
         cells: The stored cells.
-        store: Their stored verdicts. Asking for the judge or for labels needs some of that kind.
+        store: The cells' stored verdicts. `--grading judge` needs at least one verdict of a judge
+            here, and `--grading labels` needs at least one label.
         others: Further metrics that `--grading` may name, such as those of lm-eval's logs.
     """
     rule, _ = split_grading(asked)
-    requested = rule or asked  # A bare "labels" names no rule, but needs stored labels.
+    requested = LABELS if asked == LABELS else rule
     if requested in (JUDGE, LABELS) and requested not in store.rules:
         option = "--rule judge" if requested == JUDGE else "--labels FILE"
         raise UspaceError(
@@ -91,8 +96,9 @@ def check_grading_is_stored(
 def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
     """Return the cell for a task and a seed, with the rule that the running command grades by.
 
-    That is the rule named in `--metadata`, if it applies to this task. Otherwise it is the rule
-    that the cell recorded in an earlier command, or else the default.
+    The rule is stored in the cell's `grading`. It is the one that the user named with `grading` in
+    lm-eval's `--metadata`, if that applies to this task. Otherwise it is the rule that the cell
+    recorded in an earlier command, or else the default.
     """
     is_builtin = task.item_set.is_builtin
     default_rule = FIRST_METRIC_RULE if is_builtin else DEFAULT_RULE
@@ -102,8 +108,7 @@ def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
     named_rule, _ = split_grading(task.grading)
     if named_rule and _applies(named_rule, is_builtin=is_builtin):
         return replace(cell, grading=named_rule)
-    # This is the cell as an earlier command saved it, or None. A cell's `grading` is its rule.
-    stored_cell = cell.stored()
+    stored_cell = cell.stored()  # None unless an earlier command has saved this cell.
     if stored_cell:
         return replace(cell, grading=stored_cell.grading)
     return cell
@@ -114,7 +119,8 @@ def _applies(rule: str, *, is_builtin: bool) -> bool:
     if rule == JUDGE:
         return True
     if is_builtin:
-        return rule not in RULES  # Any other name is taken for one of the task's metrics.
+        # A name that is not one of our rules is assumed to be one of the task's metrics.
+        return rule not in RULES
     return rule in RULES
 
 
@@ -122,17 +128,19 @@ class Grader:
     """Gives the verdicts on the answers to one task under one seed.
 
     Args:
-        cells: The cell, or one cell for each part of a run that was made in parts.
+        cells: A list with the one cell, or with its parts (such as shards) if the cell is spread
+            over several run folders.
         store: Where labels and the rules' verdicts are looked up.
         asked: The value of `--grading`. If it names no rule that applies, the cell's recorded
             rule is used.
 
     Attributes:
-        rules: The rules that apply here and need no model. For a built-in task, its metrics.
+        rules: The rules that can grade this task, apart from the judge. These are the string rules
+            for our tasks, and the usable metrics for a built-in task.
         metric: The metric that grades a built-in task, or None for our tasks. Under the `judge`
             rule, the judge reads only the answers that this metric rejects.
         rule: The rule that grades an answer that has no label.
-        labels_count: Whether a label overrules that rule.
+        labels_overrule: Whether a label overrules that rule.
     """
 
     def __init__(
@@ -140,13 +148,15 @@ class Grader:
     ) -> None:
         self.store = store
         named_rule, self.labels_overrule = split_grading(asked)
-        # The first cell stands for all: they are parts of one run, on the same task.
+        # The cells are parts of one run on one task, so it is enough to look at the first.
         recorded_rule = cells[0].grading
 
         self.metric: str | None
         if cells[0].items.is_builtin:
             self.rules = usable_metrics(_stored_task_verdicts(cells))
-            self.metric = choose_metric(self.rules, named_rule, recorded_rule) or FIRST_METRIC_RULE
+            chosen_metric = choose_metric(self.rules, named_rule, recorded_rule)
+            # `chosen_metric` is None if no metric is usable. The answers then stay ungraded.
+            self.metric = chosen_metric or FIRST_METRIC_RULE
         else:
             self.rules = [name for name in RULES if name != JUDGE]
             self.metric = None
@@ -160,9 +170,9 @@ class Grader:
             self.rule = self.metric or DEFAULT_RULE
 
     def verdict(self, cell: Cell, trace: Trace, *, keep: bool = False) -> Verdict:
-        """Return the verdict that counts: the answer's label, or else the verdict of `self.rule`.
+        """Return the answer's final verdict: its label, or else the verdict of `self.rule`.
 
-        With `keep`, a verdict that is not stored yet is computed and stored, even by a judge.
+        With `keep`, a newly computed verdict is stored, and the judge's model is run if needed.
         """
         if self.labels_overrule:
             label = self.label(cell, trace)
@@ -186,14 +196,16 @@ class Grader:
             keep: Whether to store a verdict that had to be computed. The judge's model is asked
                 only if this is True.
         """
-        # With `keep`, a judge can be asked again, so its outdated verdicts are not accepted.
-        accepted_judge = _ANY_CURRENT_JUDGE if keep else None
-        known_verdict = self.known(rule, cell, trace, judge=accepted_judge)
+        if keep:
+            # The judge's model may be run, so its outdated verdicts are replaced by new ones.
+            known_verdict = self.known(rule, cell, trace, judge=_ANY_CURRENT_JUDGE)
+        else:
+            known_verdict = self.known(rule, cell, trace)
         if known_verdict:
             return known_verdict
         if keep:
             return self.grade(rule, cell, [trace])[0]
-        # Only short answers need the judge's model. Its rule grades the other kinds without one.
+        # The `judge` rule needs a model only for the kind "short", not for "choice" or "math".
         if rule == JUDGE and trace.item.kind == "short":
             return Verdict.none(UNGRADED, "the judge has not seen it")
         return apply_rule(rule, trace.answer, self._gold(trace))
@@ -203,20 +215,24 @@ class Grader:
     ) -> Verdict | None:
         """Return the verdict of one rule if it needs no grading, or None if it does.
 
-        No grading is needed if the trace has a fault (such as being truncated), if a built-in
-        task's metric decides, if there is no gold, or if a usable verdict is stored.
+        No grading is needed if the answer failed (for example, it is truncated), if a built-in
+        task's metric decides, if there is no gold, or if a usable verdict is stored. A stored
+        verdict is *outdated* if another version of the rule made it.
 
         Args:
-            judge: Which stored verdicts of the `judge` rule are usable. A model's name accepts
-                that model's up-to-date verdicts, and "" those of any model. None accepts outdated
-                ones too, since a report cannot ask a judge again.
+            judge: Which stored verdicts of the `judge` rule are usable.
+                - A model's name: only that model's verdicts, unless they are outdated.
+                - "": any model's verdicts, unless they are outdated.
+                - None: all verdicts, even outdated ones. This is for callers that never run the
+                  judge's model, such as the report.
         """
         if trace.failure_status:
             return Verdict.none(trace.failure_status)
         if self.metric:
-            # This is a built-in task, whose rules are its metrics. The judge starts from the
-            # verdict of `self.metric`, and reads only the answers that the metric does not accept.
+            # This is a built-in task, so `rule` is either a metric's name or the judge. The judge
+            # reads only the answers that `self.metric` does not accept.
             metric = self.metric if rule == JUDGE else rule
+            # `correct` is None if the task has not stored a 0 or 1 for this answer.
             correct = cell.task_verdicts(trace.item_id, trace.answer).get(metric)
             needs_judge = rule == JUDGE and not correct and bool(self._gold(trace).answers)
             if not needs_judge:
@@ -231,9 +247,10 @@ class Grader:
         accepts_outdated = rule == JUDGE and judge is None
         if is_outdated and not accepts_outdated:
             return None
-        # `by` names the model that judged. It is empty for an answer that needed no model, so any
-        # judge would give that verdict.
-        if judge and record.get("by") not in ("", judge):
+        # `by` names the model that judged. It is "" if the answer was graded without a model, and
+        # such a verdict is valid whichever judge is asked for.
+        is_by_another_model = record.get("by") not in ("", judge)
+        if judge and is_by_another_model:
             return None
         return _stored_verdict(record)
 
@@ -242,7 +259,8 @@ class Grader:
     ) -> list[Verdict]:
         """Grade finished answers that have a gold, store the verdicts and return them.
 
-        `judge` is the value of `--judge`, which chooses the model of the `judge` rule.
+        `judge` is the value of `--judge`, which chooses the model of the `judge` rule. None
+        chooses the default model.
         """
         answers = [(trace.answer, self._gold(trace)) for trace in traces]
         if rule == JUDGE:
@@ -273,7 +291,8 @@ class Grader:
 def judge_name(item: Item, judge: str | None) -> str:
     """Return the name of the model that the `judge` rule uses for an item, or "" for no model.
 
-    Only short answers go to a model.
+    Only items of the kind "short" need a model. `judge` is the value of `--judge`, or None for the
+    default model.
     """
     return open_judge(judge).name if item.kind == "short" else ""
 
@@ -284,7 +303,8 @@ def usable_metrics(answers: Iterable[TaskVerdicts]) -> list[str]:
     A metric can grade if it is 0 or 1 on every answer that has it.
 
     Args:
-        answers: For each answer, its verdicts by metric. None stands for a value other than 0 or 1.
+        answers: One dict for each answer, from a metric's name to its verdict. The verdict is None
+            if the metric's value was neither 0 nor 1.
     """
     is_usable: dict[str, bool] = {}
     for verdicts in answers:
@@ -312,19 +332,21 @@ def _stored_task_verdicts(cells: Sequence[Cell]) -> Iterator[TaskVerdicts]:
 def _stored_verdict(record: Json) -> Verdict:
     """Turn a record of the `VerdictStore` back into a verdict."""
     reason = record.get("reason", "")
-    # A record has a `folder` if it was found in another run's folder. That is worth saying only for
-    # a judge's verdict or a label, which are the records that have a `by`.
-    if record.get("folder") and record.get("by"):
+    is_from_another_run = bool(record.get("folder"))
+    is_from_judge_or_label = bool(record.get("by"))  # `by` is a judge's model or a label's file.
+    if is_from_another_run and is_from_judge_or_label:
         reason += f", as stored in {record['folder']}"
     return Verdict(
         prediction=record.get("prediction"),
         correct=record["correct"],
         reason=reason,
         by=record.get("by", ""),
+        # This status applies only if `prediction` and `correct` are both None.
         status_if_ungraded=record.get("status", "no_answer"),
     )
 
 
 def _rule_version(rule: str) -> str:
     """Return the version that is stored with a rule's verdicts, to tell when they are outdated."""
+    # The rules compare maths answers with the library math-verify, so its version matters too.
     return f"{RULES[rule].version}, math-verify {library_version('math-verify')}"

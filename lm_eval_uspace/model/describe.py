@@ -1,7 +1,7 @@
 """Put into words what was detected about a model, its prompt and its basis.
 
-`uspace check` and `uspace lens` print these facts, and so does every run as it starts. Each
-`..._facts` function returns the lines of a table, as a dict from a line's label to its text.
+`uspace check` and `uspace lens` print these facts, and so does every run as it starts. The
+functions that return a dict describe a table: the dict maps each line's label to its text.
 """
 
 import torch
@@ -28,7 +28,7 @@ _KERNELS_HINT = (
 
 
 def describe_model(spec: ModelSpec) -> dict[str, str]:
-    """Describe the model: its checkpoint, its parts, its context and where its lens comes from."""
+    """Describe the model: its checkpoint, its parts, its context length and its lens."""
     architecture = spec.architecture
     options = spec.options
     blocks = f"{len(architecture.blocks)} in {architecture.blocks_path}"
@@ -36,7 +36,7 @@ def describe_model(spec: ModelSpec) -> dict[str, str]:
     settings = [f"{name} {value}" for name, value in logit_settings(spec.config).items()]
     logit_changes = ", ".join(settings) if settings else "no capping or scaling"
     lens = options.lens
-    # Both values mean that we fit the lens. Any other is "off" or the place of a file.
+    # Any other value is shown as it is: "off", or the path or URL of a file.
     if lens in ("auto", "fit"):
         lens = f"fitted on {options.corpus or 'the bundled passages'}"
     facts = {
@@ -57,25 +57,31 @@ def describe_model(spec: ModelSpec) -> dict[str, str]:
 
 
 def _gain_text(spec: ModelSpec) -> str:
-    """Say what the basis takes as the final norm's factor, where w is the norm's weight."""
+    """Describe the *gain* that is used to build the basis.
+
+    The gain is the factor by which the model's final norm scales each dimension. Most norms
+    multiply by their weight w, but some, such as Gemma's, multiply by 1 + w. The option
+    `gain=effective` uses the factor that the norm really applies, and `gain=stored` always uses w.
+    """
     if spec.options.gain != "effective":
         return "its stored weight"
-    return "1 + w" if spec.architecture.gain_offset() else "w"
+    adds_one_to_weight = spec.architecture.gain_offset() == 1
+    return "1 + w" if adds_one_to_weight else "w"
 
 
 def describe_prompt(encoder: PromptEncoder) -> dict[str, str]:
     """Describe how the model is asked: its prompt, thinking, sampling, stops and budgets."""
     generation = encoder.generation
     prompt = PROMPT_FORMATS[encoder.chat.format]
-    if encoder.chat.writes_date:
+    if encoder.chat.writes_date:  # Some chat templates put today's date into the prompt.
         prompt += f"; its date is fixed at {FIXED_DATE:%Y-%m-%d}"
     sampling = generation.sampling_text()
     # Each stop token is shown as its text and its id, as in '<|im_end|>' (151645).
     stops = [f"{encoder.rules.decode([token])!r} ({token})" for token in generation.stop_tokens]
     stop_strings = {kind: texts for kind, texts in generation.stop_strings.items() if texts}
     if encoder.has_ready_made_prompts:
-        # Raw prompts come from a built-in task. Budgets and stop strings are kept by kind of item
-        # ("short", "choice" or "math"), and all of such a task's items count as "short".
+        # The prompts come from a built-in task. All of its items have the kind "short", so the
+        # kind is not mentioned.
         stops += [str(texts) for texts in stop_strings.values()]
         budget = f"{generation.budgets['short']} tokens"
     else:
@@ -98,6 +104,7 @@ def _thinking_text(encoder: PromptEncoder) -> str:
     marker = encoder.marker
     if not marker:
         return "no"
+    # `marker.token` is the marker's token id, or None if the marker is more than one token.
     tokens = "several tokens" if marker.token is None else f"token {marker.token}"
     text = f"yes, until {marker.text!r} ({tokens})"
     if encoder.generation.think_budget:
@@ -122,7 +129,7 @@ def describe_memory(spec: ModelSpec, tokens: int) -> str:
     This is an estimate from the config. A run measures the real cache.
     """
     dtype = getattr(torch, spec.dtype, torch.float32)  # The dtype "auto" counts as float32.
-    # The skeleton is the model built from its config: its tensors have shapes, but no data.
+    # `meta_model` is built on PyTorch's meta device: its tensors have shapes, but no data.
     parameter_count = sum(parameter.numel() for parameter in spec.meta_model.parameters())
     weight_bytes = parameter_count * dtype.itemsize
     cache_bytes = cache_value_count(spec.config, tokens) * dtype.itemsize
@@ -135,14 +142,18 @@ def describe_memory(spec: ModelSpec, tokens: int) -> str:
 def describe_basis(about: Json) -> dict[str, str]:
     """Describe how a basis was made, from the record in `Basis.about`.
 
-    A basis that the user supplies may have no record, and only a fitted one has *passages*, which
-    here are the texts that it was fitted on.
+    Args:
+        about: The record. It is empty if the user supplied a finished basis without one. Its keys:
+            - "lens": where the lens came from.
+            - "words" and "dropped_words": the words that were used and that were left out, by
+              category of doubt and then by side ("anchors" or "poles").
+            - "passages", "skipped" and "halves": present only if we fitted the lens ourselves.
     """
     facts = {"lens": str(about.get("lens", "a finished basis"))}
     if "words" in about:
         for category in DOUBT_KINDS:
             counts = []
-            for side, used in about["words"][category].items():  # A side is anchors or poles.
+            for side, used in about["words"][category].items():
                 # A word is dropped if it is more than one token for this model.
                 dropped = about["dropped_words"][category][side]
                 counts.append(f"{len(used)} of {len(used) + len(dropped)} {side}")
@@ -150,7 +161,8 @@ def describe_basis(about: Json) -> dict[str, str]:
     if "passages" in about:
         skipped = ", ".join(f"no. {number} ({why})" for number, why in about["skipped"].items())
         facts["passages"] = f"{about['passages']} used; skipped: {skipped or 'none'}"
-        # "halves" compares the bases from the first and the second half of the passages.
+        # Two more bases were fitted, one on each half of the passages. "halves" has the cosine
+        # between them for each of the four directions. It is None if there was only one passage.
         if about["halves"]:
             cosines = ", ".join(f"{cosine:.4f}" for cosine in about["halves"])
             facts["halves agree"] = f"{cosines} (cosine per axis)"

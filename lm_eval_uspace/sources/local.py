@@ -2,8 +2,9 @@
 
 Each request becomes a `Job`: the prompt's tokens, a budget, and the tokens and signals so far. The
 decode loop records signals as it generates. A job that starts from an earlier run's tokens may
-lack their signals, and is replayed once it has ended. Until then its tokens are saved in its
-*stash*, a file in the cell, so that an interruption does not lose them.
+lack the signals of those tokens, and is then replayed after it has ended. While it waits for the
+replay, its tokens are saved in a *stash* (a file in the cell), so that an interruption does not
+lose them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -40,24 +41,29 @@ class LocalSource(WeightsSource):
     """
 
     engine: BackendInfo = LocalSettings()
+    """The source's name ("hf" here, "vllm" in the subclass) and options that change the answers."""
 
     def __init__(self, pretrained: str | PreTrainedModel, **args: Any) -> None:
-        self.recorder = Recorder(pretrained, can_steer=self.engine.name == "hf", **args)
+        can_steer = self.engine.name == "hf"  # Our decode loop can steer, but vLLM cannot.
+        self.recorder = Recorder(pretrained, can_steer=can_steer, **args)
         if self.recorder.steer:
             self.engine = LocalSettings(steer=str(self.recorder.steer))
         self.model = self.recorder.spec.name
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple["LocalSource", Setup]:
-        """Load a stored run's model, and check that it is still the same model."""
+        """Load a stored run's model, and check that it is still the same model.
+
+        `changes` are the user's `--model_args`, which override the run's stored arguments.
+        """
         run.require_weights()
         stored = run.settings
+        # Only a run that generated answers, rather than ranking options, has these two settings.
         assert stored.generation
         assert isinstance(stored.prompt, PromptSettings)
 
         backend_args = run.manifest.get(f"{cls.engine.name}_args") or {}  # Such as `vllm_args`.
-        # `changes` may also hold a server's arguments, such as `base_url`, which weights do not
-        # take.
+        # Arguments for a server, such as `base_url`, do not apply to local weights.
         local_changes = {name: value for name, value in changes.items() if name not in SERVER_ARGS}
         args = run.manifest["model_args"] | backend_args | local_changes
         source = cls(**args)
@@ -65,7 +71,7 @@ class LocalSource(WeightsSource):
         if stored.prompt.format == "task":  # A built-in task wrote the whole prompt.
             setup = Setup(
                 stored.generation,
-                form="raw",
+                form="raw",  # No further chat template is applied.
                 marker=stored.marker,
                 template_args=stored.prompt.template_args or {},
             )
@@ -80,28 +86,28 @@ class LocalSource(WeightsSource):
                 "Drop what changes that from --model_args, or point to the same model with "
                 f"pretrained=...,revision={commit}."
             )
-        source.recorder.basis = run.basis
+        source.recorder.basis = run.basis  # Use the stored basis instead of making a new one.
         return source, setup
 
     def _reopened_settings(self, stored: RunSettings, setup: Setup) -> RunSettings:
-        """Return a run's stored settings, with the model's parts replaced by the loaded model's.
+        """Return a copy of a run's settings in which the model's fields describe the loaded model.
 
-        If the result differs from the stored settings, the loaded model is not the run's.
+        If the copy differs from `stored`, the loaded model is not the one that made the run.
         """
         prompt_encoder = self.recorder.prompt_encoder(setup)
-        # A run that came from a server or a file may be reopened on local weights. Its `engine`
-        # (the source's name and options) then differs from ours on purpose, and is not compared.
-        # But `engine` also records steering, which changes the model, so with steering it is always
-        # compared.
-        compare_engine = stored.source == self.engine.name or self.recorder.steer
+        # A run that came from a server or a file may be reopened on local weights. The change of
+        # `engine` is then intended, so the stored value is kept and no difference is reported.
+        # Steering is the exception: `engine` records it, and it does change the model.
+        is_same_source = stored.source == self.engine.name
+        engine = self.engine if is_same_source or self.recorder.steer else stored.engine
         return stored.with_changes(
-            engine=self.engine if compare_engine else stored.engine,
+            engine=engine,
             weights=self.recorder.spec.identity,
             prompt=prompt_encoder.chat.settings(),
             marker=prompt_encoder.marker,
-            # The run's basis is valid only at its own block, so another block is a difference. So
-            # is `lens=off`, if the run has a basis.
+            # The run's basis is valid only at the run's block, so the blocks must match.
             block=self.recorder.spec.block,
+            # The stored basis is reused, so this differs only if `lens=off` would discard it.
             basis=stored.basis if self.recorder.has_lens else NO_BASIS,
         )
 
@@ -111,25 +117,27 @@ class LocalSource(WeightsSource):
 
     def facts(self, setup: Setup) -> dict[str, str]:
         """Describe the model and its prompt format, for the terminal."""
-        return describe_model(self.recorder.spec) | describe_prompt(
-            self.recorder.prompt_encoder(setup)
-        )
+        prompt_encoder = self.recorder.prompt_encoder(setup)
+        return describe_model(self.recorder.spec) | describe_prompt(prompt_encoder)
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
         """Raise an error if a prompt and its budget do not fit in the model's context."""
         prompts = [encode_prompt(self.recorder, setup, request) for request in requests]
         items = [request.item for request in requests]
-        self.recorder.prompt_encoder(setup).check_prompts_fit_context(
-            requests[0].task, items, prompts
-        )
+        task = requests[0].task  # All the requests belong to one task.
+        self.recorder.prompt_encoder(setup).check_prompts_fit_context(task, items, prompts)
 
     def refuses_thinking(self, setup: Setup) -> bool:
-        """Return whether the model is only assumed not to think, as its template does not say."""
+        """Return whether the run must stop with an error if an answer contains thinking.
+
+        This is True if the chat template shows no sign of thinking and the user has not said
+        whether the model thinks. We then assume that it does not, and thinking proves us wrong.
+        """
         return self.recorder.prompt_encoder(setup).assumes_no_thinking
 
     @property
     def reuse_policy(self) -> TokenReuse:
-        """The policy that takes tokens from runs with another budget, block or basis."""
+        """The object that reuses the tokens of earlier runs with another budget, block or basis."""
         return TokenReuse(self.recorder)
 
     def answer(
@@ -141,22 +149,23 @@ class LocalSource(WeightsSource):
         def start_job(request: AnswerRequest) -> Job:
             job = new_job(self.recorder, setup, request)
             request_by_job[job] = request
-            if request.reuse:
+            if request.reuse:  # An earlier run has stored tokens for this request.
                 self.reuse_policy.give_tokens(job, request, request.reuse.cell)
             return job
 
-        to_replay = []
-        jobs = []
+        requests_to_replay = []  # Their stored tokens are complete, but lack signals.
+        jobs_to_generate = []
         for request in requests:
             if request.reuse and request.reuse.step == "replay":
-                to_replay.append(request)
+                requests_to_replay.append(request)
             else:
-                jobs.append(start_job(request))
+                jobs_to_generate.append(start_job(request))
 
-        generated = self.generate(jobs, setup.generation.sampling, monitor) if jobs else ()
+        sampling = setup.generation.sampling
+        generated = self.generate(jobs_to_generate, sampling, monitor) if jobs_to_generate else ()
         # These jobs are loaded lazily, as all their tokens together could fill the memory.
-        already_ended = (start_job(request) for request in to_replay)
-        # `replay` passes on unchanged any job that has its signals.
+        already_ended = (start_job(request) for request in requests_to_replay)
+        # `replay` computes missing signals. It yields a job that has all its signals unchanged.
         for job in self.recorder.replay(chain(generated, already_ended)):
             request = request_by_job.pop(job)
             yield request, self.recorder.trace(job, request)
@@ -167,31 +176,38 @@ class LocalSource(WeightsSource):
     ) -> Iterator[Job]:
         """Generate the jobs' tokens, and yield each job once it has ended.
 
-        The caller must replay any job that is not `has_all_signals`, since that one lacks signals.
+        A job that was continued from stored tokens may lack signals. The caller must replay it.
         """
-        runner = self.recorder.runner
-        # Two self-tests find how this model can be batched, and whether its key-value cache can be
-        # kept in pages of `page` tokens (0 if not). With `padded_first`, decoding moves to pages
-        # only once padding wastes too much.
+        runner = self.recorder.runner  # The object that runs the model's forward passes.
+        # This tests whether the model can decode in batches, and stores the result in `runner`.
         choose_decoding_mode(runner)
-        page = choose_page_size(runner, jobs)
-        decoder = Decoder(runner, jobs, sampling, monitor.add_tokens, page=page, padded_first=True)
-        is_fresh = not any(job.tokens for job in jobs)
-        with monitor.progress_bar(len(jobs), is_fresh=is_fresh):
+        # The key-value cache starts with every row padded to the longest (`padded_first`). If the
+        # padding wastes too much memory, the decoder moves the cache into pages of `page_size`
+        # tokens. A size of 0 means that the cache stays padded.
+        page_size = choose_page_size(runner, jobs)
+        decoder = Decoder(
+            runner, jobs, sampling, monitor.add_tokens, page=page_size, padded_first=True
+        )
+        all_start_empty = not any(job.tokens for job in jobs)
+        with monitor.progress_bar(len(jobs), is_fresh=all_start_empty):
             for job in decoder.run():
                 report_generation(job, monitor)
-                if (
-                    job.stash and not job.has_all_signals
-                ):  # It was continued, and waits for a replay.
+                # `job.stash` is None if the request has no cell in which to store the file.
+                if job.stash and not job.has_all_signals:
                     job.stash.write({"tokens": job.tokens})
                 yield job
 
 
 def report_generation(transcript: Transcript, monitor: GenerationMonitor) -> None:
-    """Report a finished generation to the monitor."""
-    rules = transcript.rules
-    # Decoding a long generation is slow, so it is done only if the monitor looks at the text.
+    """Report a finished generation to the monitor, which shows progress and warns of problems.
+
+    A `Transcript` holds the tokens of one generation. `Job` is a subclass of it.
+    """
+    rules = transcript.rules  # The model's marker and stop tokens, and how to decode its tokens.
+    # Turning many tokens into text is slow. The monitor needs the text only to look for thinking
+    # from a model that is assumed not to think.
     text = rules.decode(transcript.tokens) if monitor.assumes_no_thinking else ""
-    # `rules.marker` is None if the model does not think. `markers` counts those that it wrote.
-    lacks_marker = bool(rules.marker) and not transcript.markers
+    model_thinks = bool(rules.marker)
+    marker_count = transcript.markers
+    lacks_marker = model_thinks and not marker_count
     monitor.see(transcript.finish, lacks_marker=lacks_marker, text=text)

@@ -10,7 +10,8 @@ class UspaceError(ValueError):
     """An error in the user's input or settings. The message names the cause and the fix."""
 
     def __str__(self) -> str:
-        # The message may quote a file or a server, whose control codes must not reach a terminal.
+        # The message may quote text from a file or a server. Control characters in that text, such
+        # as ANSI escape codes, must not reach the user's terminal.
         return without_control_codes(super().__str__())
 
 
@@ -26,7 +27,8 @@ def refuse_unknown_keys(keys: Iterable[str], known: Iterable[str], where: str) -
     for key in keys:
         if key in known_keys:
             continue
-        # This list is empty if no known key is similar enough.
+        # `str` is needed because a key from a YAML file can be a number. The returned list is empty
+        # if no known key is similar enough.
         nearest = difflib.get_close_matches(str(key), known_keys, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"Known keys: {', '.join(known_keys)}."
         raise UspaceError(f"Unknown key {key!r} in {where}. {hint}")

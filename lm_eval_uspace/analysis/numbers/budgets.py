@@ -1,7 +1,7 @@
-"""The budget curve: what the paper's protocol would have kept and found under smaller budgets.
+"""The budget curve: the accuracy and the AUROCs that a run would have had with smaller budgets.
 
-That protocol leaves out every answer that hits the token budget. So a smaller budget can be tried
-on stored answers, by leaving out the longer ones.
+The paper leaves out every answer that reaches the token budget. Under that convention, a smaller
+budget can be simulated on stored answers by leaving out those that are longer than it.
 """
 
 from dataclasses import dataclass
@@ -18,23 +18,27 @@ from lm_eval_uspace.utils.formatting import counted
 MOST_BUDGETS = 7
 """How many smaller budgets are tried at most."""
 FEWEST_OF_EACH = 5
-"""The fewest right, and the fewest wrong, answers for an AUROC. With fewer it is mostly noise."""
+"""An AUROC needs this many right answers and this many wrong ones, or it is mostly noise."""
 _POWERS_OF_TWO = [2**power for power in range(1, 40)]
+"""The candidate budgets. The upper end is arbitrary, and far beyond any answer's length."""
 
 
 @dataclass(frozen=True)
 class BudgetResult:
-    """One model and task, on the scored answers within a budget. Means are over seeds."""
+    """The results of one model on one task, using only the scored answers within a budget.
+
+    `kept`, `accuracy` and `aurocs` are computed for each seed and then averaged.
+    """
 
     budget: int | None
     """The greatest length that is kept. None for the run as it is, with no further limit."""
     n: int
     """The number of scored answers within the budget, summed over the seeds."""
     kept: float
-    """Their share of all answers, the model's failures included."""
+    """The scored answers within the budget, as a share of all scored, failed and undecided ones."""
     accuracy: float
     aurocs: dict[str, float]
-    """By score. It is NaN if there are too few answers, or if some answers lack the score."""
+    """Each score's AUROC. It is NaN if there are too few answers, or if some lack that score."""
     why_too_few_answers: str
     """Which seed keeps too few answers for an AUROC, as in "seed 2 keeps 3 wrong answers".
 
@@ -45,12 +49,14 @@ class BudgetResult:
 def budget_curve(scope: Scope) -> list[BudgetResult]:
     """Return the results under a few smaller budgets, followed by those of the run as it is.
 
-    The budgets are the largest powers of two that cut off at least one answer, and still leave
-    `MIN_BIN_SIZE` answers in every cell. The list is empty if there is no such budget, or if too
-    many answers are lacking.
+    A budget is a power of two that cuts off at least one answer, and still leaves `MIN_BIN_SIZE`
+    scored answers (enough for one length bin) in every cell. Only the largest `MOST_BUDGETS` such
+    budgets are tried. The list is empty if there is no such budget, or if too many of the scope's
+    answers are lacking (not yet generated or graded).
     """
     if scope.lacks_many_answers:
         return []
+    # An unknown length is NaN, and counts as 0 here.
     longest = max(np.nan_to_num(cell.length).max() for cell in scope.cells)
     budgets = [
         budget
@@ -60,50 +66,57 @@ def budget_curve(scope: Scope) -> list[BudgetResult]:
     ]
     if not budgets:
         return []
-    return [_result_at(scope, budget) for budget in [*budgets[-MOST_BUDGETS:], None]]
+    largest_budgets = budgets[-MOST_BUDGETS:]
+    results = [_result_at(scope, budget) for budget in largest_budgets]
+    return [*results, _result_at(scope, budget=None)]
 
 
 def _within(cell: ScoredCell, budget: int | None) -> Bools:
-    """Return which rows are scored and no longer than the budget."""
+    """Return a mask of the rows that are scored and within the budget. None means no limit."""
     return cell.scored & (cell.length <= (budget or np.inf))
 
 
 def _result_at(scope: Scope, budget: int | None) -> BudgetResult:
-    names = unfitted_names(scope.cells)
-    kept = {cell: _within(cell, budget) for cell in scope.cells}
-    aurocs = np.mean([_aurocs(cell, rows, names) for cell, rows in kept.items()], axis=0)
+    """Compute the results under one budget. Each cell of the scope is one seed."""
+    names = unfitted_names(scope.cells)  # All score names except the fitted scores.
+    kept_rows = {cell: _within(cell, budget) for cell in scope.cells}
+    aurocs_by_seed = [_aurocs(cell, rows, names) for cell, rows in kept_rows.items()]
+    aurocs = np.mean(aurocs_by_seed, axis=0)  # [seeds, scores] -> [scores]
+    # `cell.counted` is a mask of the scored, failed and undecided answers.
+    kept_shares = [rows.sum() / cell.counted.sum() for cell, rows in kept_rows.items()]
+    accuracies = [1 - cell.wrong[rows].mean() for cell, rows in kept_rows.items()]
     return BudgetResult(
         budget=budget,
-        n=sum(int(rows.sum()) for rows in kept.values()),
-        # `counted` marks the scored, failed and undecided answers.
-        kept=float(np.mean([rows.sum() / cell.counted.sum() for cell, rows in kept.items()])),
-        accuracy=float(np.mean([1 - cell.wrong[rows].mean() for cell, rows in kept.items()])),
+        n=sum(int(rows.sum()) for rows in kept_rows.values()),
+        kept=float(np.mean(kept_shares)),
+        accuracy=float(np.mean(accuracies)),
         aurocs=dict(zip(names, aurocs.tolist(), strict=True)),
-        why_too_few_answers=_describe_shortage(kept),
+        why_too_few_answers=_describe_shortage(kept_rows),
     )
 
 
-def _describe_shortage(kept: dict[ScoredCell, Bools]) -> str:
+def _describe_shortage(kept_rows: dict[ScoredCell, Bools]) -> str:
     """Name the first cell that keeps too few right or wrong answers, or return "" if none does."""
-    for cell, rows in kept.items():
+    for cell, rows in kept_rows.items():
         wrong = cell.wrong[rows]
-        for kind, count in (("wrong", int(wrong.sum())), ("right", int((~wrong).sum()))):
+        for outcome, count in (("wrong", int(wrong.sum())), ("right", int((~wrong).sum()))):
             if count < FEWEST_OF_EACH:
-                subject = f"seed {cell.seed}" if len(kept) > 1 else "it"
-                return f"{subject} keeps {counted(count, f'{kind} answer')}"
+                # The report prints, for example, "under 256, it keeps 3 wrong answers".
+                subject = f"seed {cell.seed}" if len(kept_rows) > 1 else "it"
+                answers = counted(count, f"{outcome} answer")
+                return f"{subject} keeps {answers}"
     return ""
 
 
 def _aurocs(cell: ScoredCell, rows: Bools, names: list[str]) -> Floats:
-    """Return each score's AUROC on some rows.
+    """Return the AUROC of each named score on the rows that the mask `rows` selects.
 
-    It is NaN for a score that some of the rows lack. That score would be measured on other answers
-    than length is, and the two could not be compared.
+    A score gets NaN if any of these rows lacks it. Its AUROC would otherwise come from fewer
+    answers than the AUROC of answer length, with which it is compared.
     """
     wrong = cell.wrong[rows]
     if min(wrong.sum(), (~wrong).sum()) < FEWEST_OF_EACH:
         return np.full(len(names), np.nan)
-    # `scored_rows_with` marks the scored answers that have the score. `measure` gives [scores,
-    # metrics].
-    is_complete = [cell.scored_rows_with(name)[rows].all() for name in names]
-    return np.where(is_complete, cell.measure(names, ["auroc"], rows)[:, 0], np.nan)
+    all_rows_have_score = [cell.scored_rows_with(name)[rows].all() for name in names]
+    aurocs = cell.measure(names, ["auroc"], rows)[:, 0]  # [scores, 1 metric] -> [scores]
+    return np.where(all_rows_have_score, aurocs, np.nan)
