@@ -1,7 +1,12 @@
 """`uspace apply GATE PATH --out FILE`: let a gate decide on stored answers, and check its risk.
 
-The gate decides on each answer as it would in service. Where the answers have verdicts, under the
-rule that the gate was made with, the command then tests whether the risk still holds.
+The gate keeps or defers each answer, as it would in production. If the answers have verdicts, the
+command then tests whether the share of wrong answers among the kept ones exceeds the gate's risk.
+Runs are graded for this test by the rule that the gate was made with.
+
+A *confidence* is a score for which higher means more likely right. `--confidence NAME` declares a
+score to be one. The gate remembers its confidences, in `gate.fields["confidence"]`, and negates
+them before it decides. `gate.names` lists all the scores that the gate reads.
 """
 
 import argparse
@@ -39,20 +44,21 @@ from lm_eval_uspace.report.write.csv_files import Verbatim, csv_text, frame_rows
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import write_atomically
-from lm_eval_uspace.utils.formatting import (
-    join_with_and,
-)
+from lm_eval_uspace.utils.formatting import join_with_and
 from lm_eval_uspace.utils.grouping import group_by
 
 ADDED_COLUMNS = ("probability", "defer", "reason")
-"""The columns that `--out` adds to each row. `probability` is that of the answer being wrong."""
+"""The columns that `--out` adds to each row. `probability` is the chance of a wrong answer."""
 FAILED = 3
-"""The exit status if the risk is broken or nothing is kept. Bad input gives 1, and bad flags 2."""
-# A number as a user may have typed it, such as `-1,5`, `2e-3` or `-inf`.
-# Such a value is written unchanged, although a spreadsheet's formula can start with "-" too.
+"""The exit status if the gate exceeds its risk or keeps no answer.
+
+It differs from the statuses for bad input (1) and bad flags (2).
+"""
+# A number as a user may have typed it, such as `-1,5`, `2e-3`, `-5%` or `-inf`.
 _NUMERAL = re.compile(r"[+-]?([\d.,]+([eE][+-]?\d+)?%?|inf)")
-# For a row that the gate never saw. It has no probability, and a reason to defer it.
-_FOR_MISSING_ANSWER = Decision(math.nan, "it is no finished answer: its status is missing")
+# A row with the status `missing`, whose request broke off, is dropped before the gate sees it.
+# `--out` shows such a row as deferred, without a probability.
+_MISSING_ANSWER_DECISION = Decision(math.nan, "it is no finished answer: its status is missing")
 
 
 class _Input(NamedTuple):
@@ -61,7 +67,7 @@ class _Input(NamedTuple):
     table: AnswerTable
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
-    row_names: Sequence[tuple[CellKey, str]]
+    row_keys: Sequence[tuple[CellKey, str]]
     """The cell and the id of each row."""
 
 
@@ -105,17 +111,12 @@ def _check_out(out: Path, inputs: list[Path]) -> None:
 
 
 def _named_confidences(options: ReadingOptions) -> set[str]:
-    """Return the scores that `--confidence` names: those where higher means more likely right."""
+    """Return the scores that `--confidence` names, in lower case."""
     return {name.strip().lower() for name in options.confidence}
 
 
 def _check_confidences(options: ReadingOptions, gate: Gate) -> None:
-    """Refuse `--confidence NAME` if the gate was made without that flag for this score.
-
-    Such a gate takes the score as a "doubt": higher means more likely wrong.
-    """
-    # `gate.names` are the scores that the gate reads. `fields["confidence"]` lists those of them
-    # for which higher means more likely right.
+    """Refuse `--confidence NAME` if the gate was made without that flag for this score."""
     for name in gate.names:
         if name.lower() in _named_confidences(options) and name not in gate.fields["confidence"]:
             raise UspaceError(
@@ -125,8 +126,8 @@ def _check_confidences(options: ReadingOptions, gate: Gate) -> None:
 
 
 def _read_runs(path: Path, options: ReadingOptions, gate: Gate) -> _Input:
-    """Read anything but a score table. Its rows are written as in a report's items.csv."""
-    # Reading would negate the scores that `--confidence` names. The gate does that itself.
+    """Read any input other than a score table. `--out` gets the rows of a report's items.csv."""
+    # `read_inputs` would negate the confidences, and the gate would then negate them again.
     options = replace(options, confidence=())
     table = read_inputs([path], options, gate_rules=gate.grading_rules).table
     header, *rows = frame_rows(items_frame(table))
@@ -135,12 +136,13 @@ def _read_runs(path: Path, options: ReadingOptions, gate: Gate) -> _Input:
 
 
 def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input:
-    """Read a score table. Its rows are written as the user typed them, in the same order."""
+    """Read a score table. `--out` gets its rows as the user typed them, in the same order."""
     if options.grading:
         raise UspaceError(NOTHING_TO_GRADE_ERROR)
     file_table = _open_table(path, parse_columns(options.column), gate, options.encoding)
     score_table = FileScoreTable(file_table)
-    # A report writes such a score negated, and the gate would negate it a second time.
+    # In a report's items.csv the confidences are already negated, and the gate would negate them
+    # again. By passing `--confidence NAME`, the user states that the values are the original ones.
     for name in gate.fields["confidence"]:
         if score_table.is_from_report and name.lower() not in _named_confidences(options):
             raise UspaceError(
@@ -148,12 +150,14 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
                 "already. Apply the gate to your own table. If this one has the values as the "
                 f"gate's table had them, add --confidence {name}."
             )
-    # `mapped` has our names for the columns that were renamed.
+    # The scores to read are the gate's, and the columns that were renamed (`file_table.mapped`).
     named = file_table.mapped | {name.lower() for name in gate.names}
-    # Read only the columns that the gate or `--column` names. The 1 numbers this table among the
-    # command's tables, of which there is only one.
-    table = build_table(read_score_table(score_table, 1, named, notes=[], only_named=True))
+    table_number = 1  # Rows without an id get one that starts with "table1-".
+    table = build_table(
+        read_score_table(score_table, table_number, named, notes=[], only_named=True)
+    )
     # Restore each column's name as the user wrote it, without any byte order mark.
+    # `unescape_formula` removes the apostrophe of `'=A1`, which `csv_text` adds again on writing.
     header = [
         unescape_formula(file_table.original_names[name].lstrip("\ufeff"))
         for name in file_table.columns
@@ -161,17 +165,19 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
     rows = [
         [_as_typed(str(row.values[name])) for name in file_table.columns] for row in file_table.rows
     ]
-    return _Input(table, header, rows, row_cells_and_ids(score_table, 1))
+    return _Input(table, header, rows, row_cells_and_ids(score_table, table_number))
 
 
 def _open_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | None) -> Table:
     """Read a table, and rename its columns to our names.
 
-    `mapped` has the user's name for each of our columns, from `--column`. The gate remembers the
-    `--column` that it was made with, which applies to any other column that the table has.
+    `mapped` holds this command's `--column` options, as in {"length": "n_tokens"}. The gate also
+    remembers the `--column` options that it was made with. A remembered one is applied if the table
+    has that column, unless `mapped` overrides it.
     """
     remembered = gate.fields.get("columns", {})
-    # The first reading requires only a column of lengths, under our name or the remembered one.
+    # Read the table once to learn its columns. This requires only a column of lengths, under our
+    # name or the remembered one.
     length_names = ("length", remembered.get("length", "length"))
     table = read_table(path, ColumnSpec.from_mapping([length_names], mapped), encoding)
     for our_name, their_name in mapped.items():
@@ -188,7 +194,8 @@ def _open_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | 
         (name, PREDICTION) if name == DISAGREEMENT else (name.lower(),)
         for name in ("length", *gate.names)
     ]
-    if remembered_renames or ColumnSpec.from_mapping(needed, mapped).missing(table.columns):
+    missing_columns = ColumnSpec.from_mapping(needed, mapped).missing(table.columns)
+    if remembered_renames or missing_columns:
         # Read again, to apply the gate's renames, or to raise an error that names a missing column.
         return read_table(
             path, ColumnSpec.from_mapping(needed, mapped | remembered_renames), encoding
@@ -197,30 +204,39 @@ def _open_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | 
 
 
 def _as_typed(text: str) -> str:
-    """Prepare a user's value for writing. A negative number must not be escaped as a formula."""
+    """Prepare a value from the user's table, so that `csv_text` writes it as it was typed.
+
+    `csv_text` puts an apostrophe before text that a spreadsheet would run as a formula, such as
+    `=A1`. If the value already has that apostrophe, we remove it here so that it is not doubled. A
+    number such as `-1,5` can look like a formula too, and `Verbatim` turns the escaping off for it.
+    """
     return Verbatim(text) if _NUMERAL.fullmatch(text) else unescape_formula(text)
 
 
 def _write_decisions(out: Path, answers: _Input, decisions: Decisions) -> None:
-    by_name = {}
+    decision_by_row_key = {}
     for cell, cell_decisions in decisions.items():
         for item_id, decision in zip(cell.ids, cell_decisions, strict=True):
-            by_name[cell.info.key, item_id] = decision
+            decision_by_row_key[cell.info.key, item_id] = decision
     # If the input has a column with the name of an added one, it is kept as "NAME (input)".
     header = [
         f"{name} (input)" if name.lower() in ADDED_COLUMNS else name for name in answers.header
     ]
     lines: list[Sequence[Any]] = [[*header, *ADDED_COLUMNS]]
-    for name, row in zip(answers.row_names, answers.rows, strict=True):
-        decision = by_name.get(name, _FOR_MISSING_ANSWER)
-        lines.append([*row, decision.probability, int(not decision.is_kept), decision.reason])
+    for row_key, row in zip(answers.row_keys, answers.rows, strict=True):
+        decision = decision_by_row_key.get(row_key, _MISSING_ANSWER_DECISION)
+        defer = int(not decision.is_kept)
+        lines.append([*row, decision.probability, defer, decision.reason])
     text = csv_text(lines, "\t" if out.suffix == ".tsv" else ",")
     # Excel reads non-ASCII text correctly only after the byte order mark that utf-8-sig adds.
     write_atomically(out, text.encode("utf-8" if text.isascii() else "utf-8-sig"))
 
 
 def _without_earlier_versions(decisions: Decisions) -> Decisions:
-    """Leave out the answers to a file of questions that was later edited and run again."""
+    """Leave out the answers to outdated versions of a user's question file.
+
+    If the user edits the file and runs a model again, each version of the file is a separate task.
+    """
     current: Decisions = {}
     for cells in group_by(decisions, lambda cell: cell.model).values():
         earlier = earlier_versions(group_by(cells, lambda cell: cell.task))

@@ -1,13 +1,13 @@
 """The `careful` rule for short answers, which says right, wrong, or that it cannot tell.
 
-An answer is right if it contains a gold and puts it forward. One that contains no gold is wrong.
-Where the gold is there but the text does not settle what the answer means by it, the verdict is
-*undecided*. A guess would err more on long answers, which mention more things, and so would create
-the very link between length and correctness that we measure.
+An answer is right if it contains a gold and asserts it. An answer that contains no gold is wrong.
+If an answer contains a gold but does not clearly assert or deny it, the verdict is *undecided*.
+Guessing would misgrade long answers more often, because they mention more things. That would create
+a false link between length and correctness, and this link is what the project measures.
 
 A *stance* is how an answer mentions a gold: it may assert it, deny it, hedge and so on. A
-`SplitQuestion` has the sentences that ask (`asking_text`) apart from any `passage`. An item's first
-gold is its *main gold*, and the others are aliases.
+`SplitQuestion` holds a question in two parts: `asking_text`, which is the question itself, and
+`passage`, which is empty if the question has none.
 """
 
 from lm_eval_uspace.grading.verdict import Gold, Verdict
@@ -23,7 +23,7 @@ COPIED_PASSAGE_REASON = "copies most of the passage"
 """The reason given for a short answer that contains a gold only because the passage does."""
 
 _CORRECT_BY_STANCE = {Stance.ASSERTS: True, Stance.DENIES: False}
-"""The stances that settle an answer. Any other leaves it undecided."""
+"""The stances that make an answer right or wrong. Any other stance leaves it undecided."""
 
 _Decision = tuple[bool | None, str]
 """Whether an answer is right, or None if that is undecided, and the reason."""
@@ -33,9 +33,10 @@ def grade_short_answer(text: str, gold: Gold) -> Verdict:
     """Return the `careful` rule's verdict on a short answer."""
     if not phrases.has_words(text):
         return Verdict(prediction=None, correct=None, reason="has no word")
-    question = passages.split_question(gold.question, gold.answers[0], gold.context)
-    # This is None unless the question takes a yes or a no.
-    expects_yes = polar.expects_yes_or_no(gold.answers[0], question.asking_text)
+    main_gold = gold.answers[0]
+    question = passages.split_question(gold.question, main_gold, gold.context)
+    # True if the right answer is yes, False if it is no, and None for any other question.
+    expects_yes = polar.expects_yes_or_no(main_gold, question.asking_text)
     if expects_yes is None:
         correct, reason = _decide_phrase(text, gold.answers, question)
     else:
@@ -44,7 +45,7 @@ def grade_short_answer(text: str, gold: Gold) -> Verdict:
 
 
 def _decide_yes_or_no(text: str, *, expects_yes: bool) -> _Decision:
-    stated = polar.stated_yes_or_no(text)
+    stated = polar.stated_yes_or_no(text)  # A set, with True for "yes" and False for "no".
     if len(stated) != 1:
         return None, "says both yes and no" if stated else "says neither yes nor no"
     says_yes = stated.pop()
@@ -63,8 +64,8 @@ def _decide_phrase(text: str, golds: list[str], question: SplitQuestion) -> _Dec
         gold for gold in contained if not _is_echo(text, gold, golds, question.asking_text)
     ]
     if not contained:
-        # A long question may hold a passage that was not recognised as one. The answer may then
-        # have rightly taken the gold from that passage.
+        # The answer only repeats the question. But a long question may include a passage that
+        # `split_question` missed, and taking the main gold from a passage is a valid way to answer.
         if has_main_gold and passages.is_as_long_as_passage(question.asking_text):
             return None, "repeats the gold from a question that may hold its passage"
         return False, ECHO_REASON
@@ -77,19 +78,21 @@ def _decide_phrase(text: str, golds: list[str], question: SplitQuestion) -> _Dec
 
     answer_stance = _stance(text, contained, question)
     # A question such as "Mars or Venus?" names the gold. Its other alternatives are the *rivals*.
-    is_in_question = bool(phrases.golds_in(question.asking_text, contained))
-    if is_in_question and answer_stance in (Stance.ASSERTS, Stance.COMPARES):
-        named_rivals = phrases.golds_in(text, alternatives.rival_names(golds, question.asking_text))
+    # An answer that names a rival too, as in "Venus is larger than Mars", needs a closer look.
+    question_names_gold = bool(phrases.golds_in(question.asking_text, contained))
+    if question_names_gold and answer_stance in (Stance.ASSERTS, Stance.COMPARES):
+        rivals = alternatives.rival_names(golds, question.asking_text)
+        named_rivals = phrases.golds_in(text, rivals)  # `golds_in` can search for any phrases.
         if named_rivals:
             return _decide_against_rivals(text, contained, named_rivals, question)
     # A stance's value is a verb, which gives a reason such as 'denies "Canberra"'.
-    return _CORRECT_BY_STANCE.get(answer_stance), f'{answer_stance.value} "{contained[0]:.80}"'
+    return _CORRECT_BY_STANCE.get(answer_stance), f"{answer_stance.value} {_quoted(contained[0])}"
 
 
 def _is_echo(text: str, gold: str, golds: list[str], asking_text: str) -> bool:
     """Return whether an answer contains a gold only because it repeats the question.
 
-    A gold that the question offers, as in "Mars or Venus?", is no echo: the answer has to name it.
+    A gold that the question offers, as in "Mars or Venus?", is exempt: a right answer must name it.
     """
     is_copied = phrases.is_echo(text, gold, asking_text, is_main_gold=gold == golds[0])
     return is_copied and not alternatives.is_listed_in_question(gold, asking_text)
@@ -98,8 +101,9 @@ def _is_echo(text: str, gold: str, golds: list[str], asking_text: str) -> bool:
 def _stance(text: str, contained: list[str], question: SplitQuestion) -> Stance:
     """Return an answer's stance on the golds that it contains.
 
-    If a sentence of the passage has the same stance, such as a hedge with "or", the answer is taken
-    to quote that sentence, and so to assert the gold.
+    An answer may seem to hedge or deny only because it quotes the passage. Say the gold is "cats",
+    and both the passage and the answer say "cats or dogs". So if a sentence of the passage has the
+    same stance as the answer, the answer is treated as asserting the gold.
     """
     answer_stance = stance.stance_on(contained, text, question.asking_text)
     if answer_stance is Stance.ASSERTS:
@@ -116,13 +120,18 @@ def _decide_against_rivals(
     text: str, contained: list[str], rival_names: list[str], question: SplitQuestion
 ) -> _Decision:
     """Decide an answer to "A or B?" that names both."""
-    quoted_gold = f'"{contained[0]:.80}"'
+    quoted_gold = _quoted(contained[0])
     if all(stance.stance_on([name], text) is Stance.DENIES for name in rival_names):
         return True, f"contains {quoted_gold}, and denies the alternative"
-    # In "A is larger than B" the order decides, unless a "not" may reverse it.
+    # "A is larger than B" chooses A. A "not" could reverse that, so a denial leaves it undecided.
     if not stance.has_denial(text):
-        # This is None unless the answer compares the two in the question's own terms.
+        # This is None unless the answer uses the question's comparative, such as "larger".
         gold_wins = alternatives.wins_comparison(text, contained, rival_names, question.asking_text)
         if gold_wins is not None:
             return gold_wins, f"ranks {quoted_gold} {'first' if gold_wins else 'second'}"
-    return None, f'names both {quoted_gold} and "{rival_names[0]:.80}"'
+    return None, f"names both {quoted_gold} and {_quoted(rival_names[0])}"
+
+
+def _quoted(phrase: str) -> str:
+    """Return a phrase in quotation marks for a verdict's reason, cut to 80 characters."""
+    return f'"{phrase[:80]}"'

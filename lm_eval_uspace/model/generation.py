@@ -1,7 +1,8 @@
 """Choose how a local model samples and stops on our own tasks.
 
-`sampling.py` settles the sampling and the budgets, which a server needs too. This module adds what
-takes a tokenizer: the stop tokens, and the text that is forced at `think_budget`.
+`sampling.py` chooses the sampling settings and the budgets, for local models and servers alike.
+This module adds the settings that need a tokenizer: the stop tokens, and the text that is forced to
+end the thinking after `think_budget` tokens.
 """
 
 from typing import Any
@@ -17,10 +18,10 @@ from lm_eval_uspace.utils.files import Json
 BASE_MODEL_STOPS = {"short": ["\n"], "choice": ["\nQuestion:"], "math": ["\nQuestion:"]}
 """Stop strings for a model without a chat template, which would go on to invent the next question.
 
-They are by kind of item: a short answer, multiple choice or maths.
+The keys are the kinds of item.
 """
 UNUSED_CHECKPOINT_KEYS = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0}
-"""A checkpoint's generation settings that we do not apply, each with the value that means "off"."""
+"""Settings in a checkpoint's generation_config.json that we ignore, with their neutral values."""
 
 
 def choose_generation(
@@ -35,12 +36,12 @@ def choose_generation(
     """Return all the settings for generating with one model.
 
     Args:
-        gen_kwargs: The user's `--gen_kwargs`, which win over `options`.
-        options: Our model arguments, which win over `checkpoint_settings`.
-        checkpoint_settings: What the checkpoint states, as in its generation_config.json.
+        gen_kwargs: The user's `--gen_kwargs`, which override `options`.
+        options: Our options from `--model_args`, which override `checkpoint_settings`.
+        checkpoint_settings: The checkpoint's defaults, such as those in its generation_config.json.
         chat: The formatter of the model's prompts.
         marker: What ends the model's thinking, or None if it does not think.
-        context: The model's context length, which limits the default budgets.
+        context: The model's context length, which limits the default budgets, or None if unknown.
     """
     thinks = marker is not None
     sampling = choose_sampling(gen_kwargs, options, checkpoint_settings, thinks)
@@ -63,15 +64,15 @@ def choose_generation(
 def think_budget_fields(
     think_budget: int | None, chat: ChatFormatter, marker: ThinkingMarker | None
 ) -> Json:
-    """Return the fields of a `GenerationSettings` that end the thinking after so many tokens.
+    """Return the `GenerationSettings` fields that end the thinking after `think_budget` tokens.
 
-    They are `think_budget` and `closing`. The latter is the text to force, such as a line break,
-    the marker and a blank line. It is None if the bare marker is forced. Without a thinking budget,
-    the result is an empty dict.
+    The fields are `think_budget` and `closing`. `closing` is the text to force: the marker with the
+    white space that the model usually writes around it, or None to force the marker alone. If
+    `think_budget` is None, the result is an empty dict.
     """
     if think_budget is None:
         return {}
-    # isinstance would take True for an int.
+    # Compare the type exactly, because `isinstance(True, int)` is true.
     if type(think_budget) is not int or think_budget < 1:
         raise UspaceError(
             f"think_budget={think_budget} is not valid: give a number of tokens, 1 or more."
@@ -91,7 +92,7 @@ def _stop_tokens(
     chat: ChatFormatter,
     marker: ThinkingMarker | None,
 ) -> list[int]:
-    """Return the tokens that end an answer: the user's, or else all that the model states.
+    """Return the tokens that end an answer: those that the user gave, or else the model's own.
 
     No such token may be part of the marker, or generation would stop at the end of the thinking.
     """
@@ -119,8 +120,9 @@ def _end_of_turn_token(chat: ChatFormatter) -> int | None:
     """
     if chat.format != "template":
         return None
-    exchange = chat.render("?", reply=PLACEHOLDER_TEXT)
-    _, _, after_reply = exchange.rpartition(PLACEHOLDER_TEXT)
+    # Render a dummy question and reply, to see what the template writes after the reply.
+    conversation = chat.render("?", reply=PLACEHOLDER_TEXT)
+    _, _, after_reply = conversation.rpartition(PLACEHOLDER_TEXT)
     tokens = chat.tokenizer.encode(after_reply.strip(), add_special_tokens=False)
     if not tokens:
         return None
@@ -131,7 +133,10 @@ def _end_of_turn_token(chat: ChatFormatter) -> int | None:
 
 
 def _is_in_marker(tokenizer: Tokenizer, token: int, marker: ThinkingMarker | None) -> bool:
-    """Return whether a token's text is part of the marker, as <|end|> is of gpt-oss's."""
+    """Return whether a token's text occurs in the marker.
+
+    For example, the marker of gpt-oss has several tokens, one of which is `<|end|>`.
+    """
     text = tokenizer.decode([token])
     # The empty text is ruled out, since `in` would find it in any marker.
     return marker is not None and text != "" and text in marker.text

@@ -1,7 +1,7 @@
 """Measure the scores under a control other than length: any column, or the question's difficulty.
 
 The statistics are those of the length control. Only the column that the answers are binned by
-changes. The scores that a report fits are not measured here, so nothing needs to be fitted.
+changes. Fitted scores are not measured here.
 """
 
 from collections.abc import Mapping, Sequence
@@ -42,35 +42,42 @@ ENTROPY = "think_entropy"
 
 @dataclass(frozen=True, eq=False)
 class Control:
-    """One column, and the scores' results among answers that are alike in it.
+    """A control column, and the scores' metrics within bins of that column.
 
     The cells are resampled when the first result is asked for.
     """
 
     name: str
     values: Mapping[CellKey, Floats]
-    """The column, in the cells that have it. An answer with NaN takes no part."""
+    """The column's values in each cell that has it. An answer whose value is NaN is left out."""
     resamplers: Mapping[ScoredCell, Resampler]
+    """For each cell, the object that computes metrics on its bootstrap resamples."""
     resamples: int
     only_scores: Sequence[str] | None = None
-    """The scores to measure beside the control itself. None stands for all that need no fit."""
+    """The scores to measure, or None for all except the fitted scores.
+
+    The control column itself is always measured as a score too.
+    """
 
     def scores(self, scope: Scope) -> list[str]:
-        """Return the scores that are measured in all of a scope, with the control itself last."""
+        """Return the names of the scores that are measured in a scope, with the control last.
+
+        The list is empty if any cell of the scope lacks the control column.
+        """
         if not all(cell.info.key in self.values for cell in scope.cells):
             return []
         other_scores = self._other_scores(scope.cells)
         return [name for name in other_scores if name in scope.scores] + [self.name]
 
     def estimate(self, scope: Scope, score: str, metric: str) -> Estimate:
-        """Return a score's mean result over a scope's cells. It is NaN if the scope lacks it.
+        """Return a score's metric, averaged over a scope's cells, or NaN if it was not measured.
 
         Args:
-            scope: The cells to average. They are looked up by model, task and seed, so they may
-                come from the table with the fitted scores too.
+            scope: The cells to average. They are looked up by model, task and seed, so they need
+                not be the same objects as the keys of `resamplers`.
             score: One of the names that `scores` returns.
-            metric: One of `CONTROLLED_METRICS`, or `auroc` for the raw value on the same answers.
-                That one has no interval.
+            metric: One of `CONTROLLED_METRICS`, or `auroc` for the raw AUROC of the same answers,
+                without bins. The raw AUROC has no confidence interval.
         """
         series = {}
         if score in self.scores(scope):
@@ -78,16 +85,18 @@ class Control:
                 results = self._results[cell.info.key]
                 if (score, metric) in results:
                     series[cell] = results[score, metric]
-        # The control itself need not be among the cells' scores.
-        scores = [] if score == self.name else [score]
-        return without_zero_width_on_few_answers(
-            average_with_interval(series, LEVEL), list(series), scores
-        )
+        estimate = average_with_interval(series, LEVEL)
+        # An interval of zero width is dropped if too few answers have `required_scores`. The
+        # control is never required, since a computed difficulty is not in `cell.scores`.
+        required_scores = [] if score == self.name else [score]
+        return without_zero_width_on_few_answers(estimate, list(series), required_scores)
 
     @cached_property
     def _results(self) -> dict[CellKey, dict[ResultKey, BootstrapSeries]]:
-        having = [each for cell, each in self.resamplers.items() if cell.info.key in self.values]
-        by_cell = map_cells(self._measure_cell, having)
+        resamplers_with_control = [
+            resampler for cell, resampler in self.resamplers.items() if cell.info.key in self.values
+        ]
+        by_cell = map_cells(self._measure_cell, resamplers_with_control)
         return {cell.info.key: results for cell, results in by_cell.items()}
 
     def _other_scores(self, cells: Sequence[ScoredCell]) -> list[str]:
@@ -97,25 +106,29 @@ class Control:
     def _measure_cell(self, resampler: Resampler) -> dict[ResultKey, BootstrapSeries]:
         cell = resampler.cell
         control = self.values[cell.info.key]
-        # `measured_rows` marks the scored answers, or none if the cell's labels are no fair sample.
-        rows = cell.measured_rows & ~np.isnan(control)
+        # `measured_rows` marks the scored answers. It is all False if many answers lack a label
+        # and the labelled ones are a biased sample.
+        is_measured = cell.measured_rows & ~np.isnan(control)
         scores = {name: cell.scores[name] for name in self._other_scores([cell])}
         scores[self.name] = control
-        values = np.where(rows, np.array(list(scores.values())), np.nan)  # [scores, rows]
+        values = np.where(is_measured, np.array(list(scores.values())), np.nan)  # [scores, rows]
 
+        # [scores, metrics, 1 + resamples]
         controlled = resampler.series(
-            list(values), CONTROLLED_METRICS, self.resamples, control=_finite(control)
+            list(values), CONTROLLED_METRICS, self.resamples, control=_clip_infinities(control)
         )
-        # The raw AUROC uses no bins, so zeros stand in for the lengths.
-        raw = measure(Observations(cell.wrong, np.zeros(len(rows)), values), ["auroc"])[:, 0]
-        # A series is a value followed by its resamples. The raw AUROC has NaN in place of those.
+        unused_lengths = np.zeros(len(is_measured))  # The raw AUROC does not bin by length.
+        observations = Observations(cell.wrong, unused_lengths, values)
+        raw_aurocs = measure(observations, ["auroc"])[:, 0]  # [scores, 1 metric] -> [scores]
+        # The raw AUROC is not resampled, so its series is its value followed by NaNs.
         no_resamples = np.full(self.resamples, np.nan)
         results = {}
-        for number, name in enumerate(scores):
-            n = int((~np.isnan(values[number])).sum())
-            results[name, "auroc"] = BootstrapSeries(np.append(raw[number], no_resamples), n)
-            for metric, series in zip(CONTROLLED_METRICS, controlled[number], strict=True):
-                results[name, metric] = BootstrapSeries(series, n)
+        for index, name in enumerate(scores):
+            n_answers = int((~np.isnan(values[index])).sum())
+            raw_series = np.append(raw_aurocs[index], no_resamples)
+            results[name, "auroc"] = BootstrapSeries(raw_series, n_answers)
+            for metric, series in zip(CONTROLLED_METRICS, controlled[index], strict=True):
+                results[name, metric] = BootstrapSeries(series, n_answers)
         return results
 
 
@@ -123,11 +136,13 @@ def control_names(typed: Sequence[str], table: AnswerTable, mapped: Mapping[str,
     """Return the values of `--control` as the table spells them.
 
     Args:
-        typed: The names, in any case.
+        typed: The names as the user typed them, in upper or lower case.
         table: The answers, without fitted scores.
-        mapped: A score table's own name for each column that `--column` has renamed.
+        mapped: The `--column` options, as in {"length": "n_tokens"}. `--control` accepts either
+            name of such a column.
     """
     known = unfitted_names(table.cells)
+    # Maps each accepted name, in lower case, to the table's spelling.
     spellings = {DIFFICULTY: DIFFICULTY}
     spellings |= {name.lower(): name for name in known}
     for our_name, their_name in mapped.items():
@@ -154,19 +169,20 @@ def make_controls(
         UspaceError: If difficulty is asked for, and there are too few models for it.
     """
     weights_of = weights_names(table)  # Runs of the same weights count as one model.
-    has_many_models = len(set(weights_of.values())) > FEWEST_OTHER_MODELS
-    # A table's own column can be spelt `Difficulty`, so the name is looked up like a typed one.
-    default_names = control_names([DIFFICULTY], table, {}) if has_many_models else []
+    # A model's difficulties come from the other models' verdicts, so one more model is needed.
+    has_enough_models = len(set(weights_of.values())) >= FEWEST_OTHER_MODELS + 1
+    # `control_names` finds the user's column if the table has one that is spelt `Difficulty`.
+    default_names = control_names([DIFFICULTY], table, mapped={}) if has_enough_models else []
     controls = {}
     for name in dict.fromkeys([*names, *default_names]):
         resamplers = layout.estimates.resamplers
         values = _column(name, layout)
-        # A table's own column of that name is used in place of the computed difficulty.
+        # Compute the difficulty only if the table has no column of that name.
         if name == DIFFICULTY and not values:
             values = difficulty(resamplers, weights_of=weights_of)
         if values:
             controls[name] = Control(name, values, resamplers, layout.estimates.resamples)
-        elif name in names:
+        elif name in names:  # Only difficulty can lack values. Raise if the user asked for it.
             raise UspaceError(
                 f"--control {name} needs {FEWEST_OTHER_MODELS + 1} models with scored answers to "
                 "the same questions, which are matched by `id` or `question`. Runs of the same "
@@ -176,7 +192,7 @@ def make_controls(
 
 
 def entropy_control(layout: ScopeLayout) -> Control | None:
-    """Return the control that measures A-cone among answers of equal entropy, if both are there."""
+    """Return the control that measures A-cone within bins of entropy, or None if one is absent."""
     values = _column(ENTROPY, layout)
     if not (values and _column(A_CONE, layout)):
         return None
@@ -189,7 +205,8 @@ def _column(name: str, layout: ScopeLayout) -> dict[CellKey, Floats]:
     return {cell.info.key: cell.scores[name] for cell in layout.cells if name in cell.scores}
 
 
-def _finite(values: Floats) -> Floats:
-    """Move infinite values to just beyond the finite ones, so that bins can have edges."""
+def _clip_infinities(values: Floats) -> Floats:
+    """Replace infinite values by finite ones, so that the bins' edges can be computed."""
+    # Any bound above the largest finite magnitude would keep the order of the values.
     bound = 2 * np.abs(values[np.isfinite(values)]).max(initial=0) + 1
     return np.clip(values, -bound, bound)

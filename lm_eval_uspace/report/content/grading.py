@@ -1,10 +1,12 @@
 """The report's sentences and tables on how answers were graded, and where the rules differ.
 
-Each answer of a run has a verdict under several rules, in `answer.verdicts`. The main tables use
-`cell.info.rule_in_use`. If that is `LABELS`, answers without a label fall back on `cell.info.rule`.
+Each answer of a run has a verdict under several rules, in `answer.verdicts`. One of these rules is
+the cell's own, `cell.info.rule`. If people have labelled answers, there is a further rule, named
+`LABELS`: its verdict is the answer's label if there is one, and otherwise the verdict of the cell's
+rule. `cell.info.rule_in_use` says which of the two the report's main tables use.
 
 A comparison of two scores has a verdict too, `result.verdict`, such as "better". The *leading*
-comparison is the one on the report's first screen, usually U-Lens against length.
+comparison is the one that the report opens with, usually U-Lens against length.
 """
 
 import math
@@ -35,13 +37,13 @@ from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.formatting import counted, join_with_and, percent, truncate_text
 from lm_eval_uspace.utils.grouping import group_by
 
-# An echo is an answer that only repeats a spelling of the gold that stands in the question. Echoes
-# get a note once they are this share of the answers that the `paper` rule accepts.
+# An *echo* is an answer that contains a gold only because it repeats words of the question. The
+# report warns if at least this share of the answers that the `paper` rule accepts are echoes.
 MANY_ECHOES = 0.05
-# A dispute is an answer on which the rules differ. The page shows at most this many.
+# A dispute is an answer on which the rules differ. The report shows at most this many.
 MOST_DISPUTES = 50
-_HOLDS = "The finding is the same under each rule"
-_CHANGES = "The finding depends on the rule"
+_SAME_UNDER_EACH_RULE = "The finding is the same under each rule"
+_DEPENDS_ON_RULE = "The finding depends on the rule"
 _VERDICT_WORDS = {True: "right", False: "wrong", None: "none"}
 
 
@@ -54,43 +56,50 @@ def rule_definitions(cells: list[ScoredCell]) -> list[str]:
 
 
 def findings_under_other_rules(analysis: Analysis) -> Section:
-    """Say whether the leading comparison holds under the other rules too.
+    """Say whether the leading comparison has the same verdict under the other rules.
 
     Returns:
-        A section without a title. With several models, its answer is a summary, and each model's
-        own answer is a subsection.
+        A section without a title. A section's `answer` field holds its opening paragraphs. With
+        several models, these are a summary, and each model has a subsection.
     """
     parts = []
     outcomes = {}
     for scope in analysis.layout.by_model:
         lead = leading_comparison(scope, analysis)
+        # `result.reason` is set if the comparison has no verdict, and says why.
         if lead and not lead.result.reason and len(rules_of(scope.cells)) > 1:
-            holds, sentences = _under_other_rules(lead, analysis)
+            same_verdict, sentences = _check_under_other_rules(lead, analysis)
             parts.append(Section(scope.name, answer=as_paragraph(sentences)))
-            outcomes[scope] = _HOLDS if holds else _CHANGES
+            outcomes[scope] = _SAME_UNDER_EACH_RULE if same_verdict else _DEPENDS_ON_RULE
     if not parts:
         return Section("", answer=["There is no finding to check under another rule."])
     summary = list(outcome_sentences(outcomes)) if len(parts) > 1 else None
-    return section_from_parts("", [], parts, summary, named=len(analysis.layout.by_model) > 1)
+    show_model_names = len(analysis.layout.by_model) > 1
+    return section_from_parts(
+        title="", text=[], parts=parts, summary=summary, named=show_model_names
+    )
 
 
 def repeat_under_other_rules(
     comparison: ScoreComparison, analysis: Analysis
 ) -> dict[str, ScoreComparison]:
     """Repeat a comparison of two scores under each rule that grades some answer differently."""
-    # Only one pair is repeated, but its interval is widened for as many comparisons as before.
+    # A *family* is a set of comparisons that share one Bonferroni correction. We repeat only one of
+    # them, but keep the correction of the whole family. `n_corrected_for` is 0 by default, which
+    # means the number of pairs.
     n_comparisons = comparison.family.n_corrected_for or len(comparison.family.pairs)
     family = replace(comparison.family, pairs=[comparison.pair], n_corrected_for=n_comparisons)
     repeated = {}
+    # `by_rule` has a scope for each model whose verdicts the rule changes, graded by that rule.
     for rule, layout in analysis.by_rule.items():
-        for regraded in layout.by_model:
-            if regraded.name == comparison.scope.name:
-                (repeated[rule],) = compare_scopes(family, [regraded])
+        for regraded_scope in layout.by_model:
+            if regraded_scope.name == comparison.scope.name:
+                (repeated[rule],) = compare_scopes(family, [regraded_scope])
     return repeated
 
 
-def _under_other_rules(lead: ScoreComparison, analysis: Analysis) -> tuple[bool, list[str]]:
-    """Repeat a comparison under each other rule. Return whether it holds, and the sentences."""
+def _check_under_other_rules(lead: ScoreComparison, analysis: Analysis) -> tuple[bool, list[str]]:
+    """Return whether a comparison has the same verdict under each rule, and sentences on that."""
     sentences = []
     same_verdict = True
     for rule, comparison in repeat_under_other_rules(lead, analysis).items():
@@ -111,17 +120,21 @@ def _under_other_rules(lead: ScoreComparison, analysis: Analysis) -> tuple[bool,
 
 def grading_notes(analysis: Analysis) -> Iterator[str]:
     """Yield the report's notes on who gave the verdicts, and on which verdicts are missing."""
-    # The cells from run folders, each with the facts about its run. `facts.cell` is its folder.
-    facts_of = dict(analysis.table.run_folder_cells())
+    facts_of: dict[ScoredCell, RunFacts] = dict(analysis.table.run_folder_cells())
     run_cells = list(facts_of)
-    of_our_tasks = [cell for cell in run_cells if not facts_of[cell].cell.items.is_builtin]
-    # A rule that is none of our `RULES` is a built-in task's own metric.
+    our_task_cells = []
+    for cell, run_facts in facts_of.items():
+        stored_cell = run_facts.cell  # The same cell, as its run folder stores it.
+        if not stored_cell.items.is_builtin:
+            our_task_cells.append(cell)
+    # Any rule outside `RULES` is a built-in task's own metric.
     graded_by_task = {cell: facts_of[cell] for cell in run_cells if cell.info.rule not in RULES}
+    # A phrase such as "the careful rule, as the runs recorded". Empty if no run is of our tasks.
     grading = analysis.inputs.grading
-    if grading:  # A phrase such as "the careful rule, as the runs recorded".
-        yield f"Answers are graded by {grading}. {_string_rule_disagreement(of_our_tasks)}"
-    yield from _grader_problem_notes(of_our_tasks)
-    for task_cells in group_by(of_our_tasks, lambda cell: (cell.model, cell.task)).values():
+    if grading:
+        yield f"Answers are graded by {grading}. {_string_rule_disagreement(our_task_cells)}"
+    yield from _grader_problem_notes(our_task_cells)
+    for task_cells in group_by(our_task_cells, lambda cell: (cell.model, cell.task)).values():
         yield from _echo_notes(task_cells)
     yield from _judge_notes(run_cells)
     yield from _label_notes(run_cells)
@@ -144,7 +157,8 @@ def _all_answers(cells: list[ScoredCell]) -> Iterator[StoredAnswer]:
 def _ungraded_notes(cell: ScoredCell) -> Iterator[str]:
     """Say how many answers wait for a label or for the judge, and how many are undecided."""
     reasons = Counter(cell.rows[WHY_UNGRADED])
-    # Both reasons mean that only a label could grade the answer.
+    # An answer without a gold needs a label. If it has none, its reason is `NO_LABEL`, or
+    # `BIASED_LABELS` if the cell's labelled answers are not a representative sample.
     n_without_gold = reasons[counting.NO_LABEL] + reasons[counting.BIASED_LABELS]
     n_unjudged = reasons[counting.NO_JUDGE_VERDICT]
     if n_undecided := reasons[counting.UNDECIDED]:
@@ -166,24 +180,24 @@ def _ungraded_notes(cell: ScoredCell) -> Iterator[str]:
 def _string_rule_disagreement(cells: list[ScoredCell]) -> str:
     """Say on how many items the `paper` and `careful` rules disagree."""
     n_differing = 0
-    n_read_by_one = 0  # Items on which only one of the two rules finds an answer at all.
+    n_found_by_one_rule = 0  # Items on which only one of the two rules finds an answer at all.
     for cell in cells:
         for agreement in agreements(cell):
             if agreement.first == "paper" and agreement.second == "careful":
                 n_differing += agreement.differing
-                n_read_by_one += agreement.n_graded_by_one_rule
+                n_found_by_one_rule += agreement.n_graded_by_one_rule
     total = counted(sum(len(cell.ids) for cell in cells), "item")
     sentence = f"The paper and careful rules disagree on {n_differing:,} of {total}"
     if not n_differing:
         return f"{sentence}."
     return (
-        f"{sentence}: {n_differing - n_read_by_one:,} between right and wrong, "
-        f"{n_read_by_one:,} on whether there is an answer."
+        f"{sentence}: {n_differing - n_found_by_one_rule:,} between right and wrong, "
+        f"{n_found_by_one_rule:,} on whether there is an answer."
     )
 
 
 def _grader_problem_notes(cells: list[ScoredCell]) -> Iterator[str]:
-    """Count the items on which grading could not finish, except for failures of the judge."""
+    """Count the items on which grading broke off, as by a timeout. Judge failures are left out."""
     problems: Counter[str] = Counter()
     for cell in cells:
         for verdict in _used_verdicts(cell):
@@ -242,7 +256,9 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
         for answer in cell.answers:
             by_label = answer.verdicts[LABELS]
             by_rule = answer.verdicts[base_rule]
-            if by_label == by_rule:  # An answer without a label has the rule's verdict for both.
+            # A label's verdict records the file that it came from, so it never equals the rule's.
+            has_label = by_label != by_rule
+            if not has_label:
                 continue
             n_labelled += 1
             if by_rule.correct is not None and by_rule.correct != bool(by_label.correct):
@@ -251,30 +267,37 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
             f"{cell.name}: {n_labelled:,} of {counted(len(cell.answers), 'answer')} have a "
             f"person's label, and {n_reversed:,} of those labels disagree with the grading rule."
         )
-        if base_rule != FIRST_METRIC_RULE:
+        if _has_rule(cell):
             note += f" Answers without a label are graded by {base_rule}."
         if not cell.info.uses_labels:
             note += " The main tables ignore the labels, as --grading asks."
         yield note
 
 
-def _task_verdict_notes(run_cells: dict[ScoredCell, RunFacts]) -> Iterator[str]:
-    """Say which metric of a built-in task gives the verdicts, and where it has given none.
+def _has_rule(cell: ScoredCell) -> bool:
+    """Return whether there is a rule that grades the cell's answers.
 
-    The rule `FIRST_METRIC_RULE` is a placeholder, for a cell in which no such metric has been
-    found.
+    A built-in task is graded by its first metric that is 0 or 1 on every item. If no such metric
+    has been found, `cell.info.rule` is the placeholder `FIRST_METRIC_RULE`.
     """
-    facts_by_cell = {
-        cell: run_facts for cell, run_facts in run_cells.items() if not cell.info.uses_labels
-    }
-    for rule, rule_cells in group_by(facts_by_cell, lambda cell: cell.info.rule).items():
-        if rule != FIRST_METRIC_RULE:
-            tasks = truncate_text(join_with_and(dict.fromkeys(cell.task for cell in rule_cells)))
-            yield f"An answer to {tasks} counts as right by the task's own {rule}."
-    for cell, run_facts in facts_by_cell.items():
+    return cell.info.rule != FIRST_METRIC_RULE
+
+
+def _task_verdict_notes(facts_of: dict[ScoredCell, RunFacts]) -> Iterator[str]:
+    """Say which metric of a built-in task gives the verdicts, and which answers have no verdict.
+
+    Cells whose results use labels are skipped, since `_label_notes` describes them.
+    """
+    cells = [cell for cell in facts_of if not cell.info.uses_labels]
+    cells_with_rule = [cell for cell in cells if _has_rule(cell)]
+    for rule, rule_cells in group_by(cells_with_rule, lambda cell: cell.info.rule).items():
+        tasks = truncate_text(join_with_and(dict.fromkeys(cell.task for cell in rule_cells)))
+        yield f"An answer to {tasks} counts as right by the task's own {rule}."
+    for cell in cells:
         n_ungraded = int((cell.status == UNGRADED).sum())
-        # The task has stored its metrics' values, but none of them is 0 or 1 on every item.
-        if cell.info.rule == FIRST_METRIC_RULE and run_facts.cell.records(TASK_VERDICTS_KIND):
+        stored_cell = facts_of[cell].cell
+        # The task has stored its metrics' values, but no metric is 0 or 1 on every item.
+        if not _has_rule(cell) and stored_cell.records(TASK_VERDICTS_KIND):
             yield f"{cell.name} has no AUROC: {NO_BINARY_METRIC_MESSAGE}"
         elif n_ungraded:
             yield (
@@ -319,7 +342,8 @@ def dispute_tables(cells: list[ScoredCell]) -> list[ReportTable]:
     step = math.ceil(len(disputes) / MOST_DISPUTES)
     rows = []
     for cell, answer in disputes[::step]:
-        texts = [f"{cell.name}, {answer.item.id}", *answer.texts]
+        question, golds, answer_text = answer.texts
+        texts = [f"{cell.name}, {answer.item.id}", question, golds, answer_text]
         row = [TableEntry(truncate_text(text)) for text in texts]
         for rule in rules:
             verdict = answer.verdicts.get(rule, Verdict.none(UNGRADED))

@@ -1,7 +1,7 @@
 """`TraceRef`, a light reference to a stored trace, and the choice of which traces to score.
 
-All traces of a run do not fit in memory together. `uspace score` and `uspace study` therefore plan
-their work with references, and load each trace only when they score it.
+A run's traces may be too large to hold in memory all at once. `uspace score` and `uspace study`
+therefore plan their work with references, and load each trace only when they score it.
 """
 
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class TraceRef:
     length: int
     """The number of generated tokens."""
     key: str
-    """A hash of the item, the prompt and the generated tokens."""
+    """A hash of the item, the prompt and the generated tokens. It changes if any of them does."""
 
     @classmethod
     def from_trace(cls, cell: Cell, trace: Trace) -> "TraceRef":
@@ -69,9 +69,11 @@ class TraceRef:
 def choose_traces(cell: Cell, limit: int | None) -> list[TraceRef]:
     """Return references to a cell's finished traces, or to the first `limit` of them.
 
-    A trace with a fault, such as a truncated one, is not finished. A cell gives its traces in the
-    order of their ids' hashes. So the first ones are as good as a random sample, whatever the order
-    of the questions or of their generation.
+    A trace is finished if it has an answer to grade. Otherwise its `failure_status` says why not,
+    such as "truncated".
+
+    `cell.traces()` is sorted by a hash of the item's id. The first `limit` traces are therefore in
+    effect a random sample, regardless of the order in which the answers were generated.
     """
     finished_traces = (trace for trace in cell.traces() if not trace.failure_status)
     return [TraceRef.from_trace(cell, trace) for trace in islice(finished_traces, limit)]

@@ -1,6 +1,7 @@
 """Convert the responses of /v1/responses and /v1/completions to the shape of a chat completion.
 
-`read_dialect` calls `as_chat_completion` first, so that all later code knows only one shape:
+Every response passes through `as_chat_completion` before it is parsed, so the parser in
+`dialects.py` handles only the shape of /v1/chat/completions:
 
     {"choices": [{"message": ..., "logprobs": ..., "finish_reason": ...}], "usage": ...}
 """
@@ -10,7 +11,8 @@ from lm_eval_uspace.utils.files import Json
 
 def as_chat_completion(response: Json) -> Json:
     """Return a response of any of the three endpoints as a chat completion."""
-    if "choices" not in response and isinstance(response.get("output"), list):
+    is_responses_api = "choices" not in response and isinstance(response.get("output"), list)
+    if is_responses_api:
         return _from_responses_api(response)
     usage = response.get("usage") or {}
     choices = [_with_message(choice, usage) for choice in response["choices"]]
@@ -18,28 +20,33 @@ def as_chat_completion(response: Json) -> Json:
 
 
 def _with_message(choice: Json, usage: Json) -> Json:
-    """Return a choice with a `message`. A choice of /v1/completions has a `text` in its place."""
+    """Convert a choice of /v1/completions, which has a `text`, to one that has a `message`.
+
+    Any other choice is returned unchanged.
+    """
     if choice.get("message") or "text" not in choice:
         return choice
     text = choice["text"]
     logprobs = choice.get("logprobs") or {}
 
-    # With `echo=True`, the text and the lists begin with the prompt. The sign of that is a first
-    # token without a log-probability, as nothing came before it.
-    values = logprobs.get("token_logprobs") or []
-    prompt_length = usage.get("prompt_tokens") or 0
-    starts_with_prompt = bool(values) and values[0] is None
-    if starts_with_prompt and prompt_length > 0 and len(values) > prompt_length:
-        # Each value of `logprobs` is a list with an entry for each token, or is empty or null.
-        logprobs = {name: column[prompt_length:] for name, column in logprobs.items() if column}
+    # `logprobs` holds parallel lists with an entry for each token, such as `tokens` and
+    # `token_logprobs`. A list that the server did not fill is empty or null.
+    token_logprobs = logprobs.get("token_logprobs") or []
+    prompt_length = usage.get("prompt_tokens") or 0  # 0 if the server does not say.
+    # If the request had `echo=True`, the text and the lists begin with the prompt, which we remove.
+    # The first token then has no log-probability, because no token came before it.
+    starts_with_prompt = bool(token_logprobs) and token_logprobs[0] is None
+    if starts_with_prompt and 0 < prompt_length < len(token_logprobs):
+        logprobs = {name: values[prompt_length:] for name, values in logprobs.items() if values}
         text = "".join(logprobs["tokens"])
     return {**choice, "message": {"content": text}, "logprobs": logprobs}
 
 
 def _from_responses_api(response: Json) -> Json:
     """Convert a response of the Responses API, whose `output` lists thinking and messages."""
-    # The kinds of part are `output_text`, `refusal` and `reasoning_text`. A `summary` of the
-    # thinking is left out, since the model did not generate that text.
+    # Each entry of `output` may have a `content`: a list of *parts*, each with a type and a text.
+    # An entry may also have a `summary` of the thinking. We ignore the summary, because it is not
+    # the text that the model generated while it thought.
     parts: list[Json] = []
     for output_item in response["output"]:
         parts += output_item.get("content") or []
@@ -47,18 +54,18 @@ def _from_responses_api(response: Json) -> Json:
     thinking_texts = [part["text"] for part in parts if part["type"] == "reasoning_text"]
     refusals = [part["refusal"] for part in parts if part["type"] == "refusal"]
 
-    entries: list[Json] = []  # One for each token of the answer, with its log-probability.
+    logprob_entries: list[Json] = []  # One for each token of the answer.
     for part in answer_parts:
-        entries += part.get("logprobs") or []
+        logprob_entries += part.get("logprobs") or []
     message = {
-        # A chat message's content may be a list of parts too. `read_dialect` joins their texts.
+        # The parts need not be joined: a chat message's content may be a list of parts too.
         "content": answer_parts,
         "reasoning": "".join(thinking_texts) or None,
         "refusal": "".join(refusals),
     }
     choice = {
         "message": message,
-        "logprobs": {"content": entries},
+        "logprobs": {"content": logprob_entries},
         "finish_reason": _finish_reason(response),
     }
     usage = response.get("usage") or {}
