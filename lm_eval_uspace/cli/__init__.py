@@ -36,9 +36,9 @@ INTERRUPTED_STATUS = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. `argv` defaults to the process's arguments."""
-    words = sys.argv[1:] if argv is None else list(argv)
-    parser = _build_parser(chosen_command=words[0] if words else None)
-    args = parser.parse_args(words)
+    arguments = sys.argv[1:] if argv is None else list(argv)
+    parser = _build_parser(chosen_command=arguments[0] if arguments else None)
+    args = parser.parse_args(arguments)
     enable_log_output()
     try:
         # `handler` is the subcommand's `run` function, which `_build_parser` has set.
@@ -47,8 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"uspace: error: {error}", file=sys.stderr)
         return 1
     except BrokenPipeError:
-        # The reader has gone, as in `uspace report ... | head`. Point stdout to the null device,
-        # or Python would fail again when it flushes stdout at exit.
+        # The program that reads our output has exited, as `head` does in `uspace report | head`.
+        # Redirect stdout to the null device, or Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
@@ -59,7 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _build_parser(chosen_command: str | None) -> argparse.ArgumentParser:
     """Return a parser that lists every subcommand, but knows only the chosen one's flags.
 
-    Only that subcommand's module is imported, so that a report never waits for torch.
+    Only the chosen subcommand's module is imported. Some modules import torch, which is slow, and
+    commands such as `uspace report` do not need it.
     """
     parser = argparse.ArgumentParser(
         prog="uspace",
@@ -69,7 +70,8 @@ def _build_parser(chosen_command: str | None) -> argparse.ArgumentParser:
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary)
         if name == chosen_command:
-            module_name = f"{name}_" if iskeyword(name) else name  # `import` is in import_.py.
+            # `import` is a Python keyword, so the module for `uspace import` is named `import_`.
+            module_name = f"{name}_" if iskeyword(name) else name
             module = import_module(f"lm_eval_uspace.cli.{module_name}")
             module.add_arguments(subparser)
             subparser.set_defaults(handler=module.run)

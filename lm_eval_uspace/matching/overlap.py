@@ -1,9 +1,12 @@
 """Measure how much of a gold an answer contains, when it does not contain all of it.
 
-The `judge` rule uses this for answers that the string rule has rejected. It shows the judge the
-gold that is nearest to the answer, and the default judge accepts a paraphrase more readily if it
-shares more of that gold's words. Words that the question already has never count, since an answer
-can repeat those without knowing anything. Nor do *stop words*, such as "the" and "of".
+An answer that the string rule rejects can go to the judge. This module's measure then chooses which
+of the item's golds the judge is shown: the one that the answer overlaps most. The default judge
+also accepts a paraphrase more readily if the overlap is larger.
+
+Words that occur in the question are ignored, since an answer can repeat them without knowing
+anything. *Stop words*, such as "the" and "of", are ignored too. Words are compared in the
+*normalised* form that `plain_words` gives: in lower case, and without punctuation.
 """
 
 import re
@@ -17,7 +20,8 @@ from lm_eval_uspace.matching import names
 from lm_eval_uspace.matching.number_words import with_digits
 from lm_eval_uspace.matching.words import plain_words
 
-# The "s" and "t" are what splitting leaves of "it's" and "don't".
+# "s" and "t" are listed because "it's" and "don't" are split into words at the apostrophe.
+# "answer" is listed because of phrases such as "The answer is".
 _STOP_WORD_LIST = (
     "a an the of in on at by to for from with into as and or is are was were be it its his her "
     "their that this s t answer"
@@ -25,24 +29,27 @@ _STOP_WORD_LIST = (
 _TITLE_LIST = "sir dame lord lady king queen mr mrs ms dr st saint president"
 _STOP_WORDS = frozenset(_STOP_WORD_LIST.split())
 _TITLES = frozenset(_TITLE_LIST.split())
-# Any punctuation that ends a name. An apostrophe or a hyphen does not.
+# Matches punctuation that separates two names, such as a comma. Apostrophes (\u2019 is the curly
+# one) and hyphens are excluded, since they occur within names such as "O'Neill" and "Jean-Paul".
 _NAME_BREAK = re.compile(r"[^\w\s'\u2019-]")
 
-# Two words with this many letters in common at the start are taken for forms of one word.
+# Two words are treated as forms of one word if they start with the same 5 letters, as "invented"
+# and "inventor" do.
 _STEM_LETTERS = 5
-# In `_shares_stem`, a word of only this many letters also matches any word that starts with it.
-_LEAST_STEM_LETTERS = 4
-# Two words of at least this length and this similarity are taken for spellings of one word.
-_LEAST_LETTERS_FOR_SIMILARITY = 5
-_LEAST_SIMILARITY = 0.8
-# An answer that adds more words than this to the question is more than a synonym of the gold.
-_MOST_SYNONYM_WORDS = 3
+# `_shares_stem` also accepts a whole word of 4 letters as a stem: "play" matches "player".
+_SHORT_STEM_LETTERS = 4
+# Two words are treated as spellings of one word if both have at least this many letters, and
+# difflib's similarity ratio (0 to 1) is at least this high.
+_MIN_LETTERS_FOR_SIMILARITY = 5
+_MIN_SIMILARITY = 0.8
+# An answer can be a synonym of the gold only if it adds at most this many words to the question.
+_MAX_SYNONYM_WORDS = 3
 
 
 def words_beyond_question(text: str, question: str) -> list[str]:
     """Return the words that a text adds to the question, other than stop words.
 
-    Another form of a word in the question, such as its plural, is not new.
+    Another form of a word in the question, such as its plural, is left out too.
     """
     question_words = set(_content_words(question))
     return [
@@ -55,9 +62,9 @@ def words_beyond_question(text: str, question: str) -> list[str]:
 def gold_word_shares(answer: str, golds: Sequence[str], question: str) -> dict[str, float]:
     """Return, for each gold, the weighted share of its words that the answer has.
 
-    A word's weight is the number of golds that have it. So "Republic" is only a small share of
-    "Republic of Chile" if the other aliases also say Chile. The share is 0 if the answer puts
-    another name or number in place of the gold's.
+    A word's weight is the number of golds that have it. So the answer "Republic" has only a small
+    share of "Republic of Chile" if the other golds also contain "Chile". The share is 0 if the
+    answer replaces a name or number in the gold, as "Jack Charlton" does in "Bobby Charlton".
     """
     answer_words = set(words_beyond_question(answer, question))
     words_by_gold = {gold: set(words_beyond_question(gold, question)) for gold in golds}
@@ -73,9 +80,9 @@ def gold_word_shares(answer: str, golds: Sequence[str], question: str) -> dict[s
     share_by_gold = {}
     for gold, gold_words in words_by_gold.items():
         missing_words = gold_words - matched_words
-        # This also covers a gold with no new words, whose total weight would be 0.
-        has_no_word = missing_words == gold_words
-        if has_no_word or _has_substitute(answer, gold, missing_words, extra_words):
+        # This is also True if `gold_words` is empty, which prevents a division by 0 below.
+        misses_every_word = missing_words == gold_words
+        if misses_every_word or _has_substitute(answer, gold, missing_words, extra_words):
             share_by_gold[gold] = 0.0
         else:
             missing_weight = sum(weights[word] for word in missing_words)
@@ -90,7 +97,7 @@ def may_be_synonym(answer: str, question: str) -> bool:
     It could be if it adds only a few words to the question, and none is a number or a name.
     """
     added_words = words_beyond_question(answer, question)
-    if len(added_words) > _MOST_SYNONYM_WORDS or not all(word.isalpha() for word in added_words):
+    if len(added_words) > _MAX_SYNONYM_WORDS or not all(word.isalpha() for word in added_words):
         return False
     # The first word has a capital whether or not it is a name.
     _, _, after_first_word = answer.strip().partition(" ")
@@ -100,7 +107,7 @@ def may_be_synonym(answer: str, question: str) -> bool:
 def _content_words(text: str) -> list[str]:
     """Return the normalised words of a text, with numbers as digits and without stop words."""
     words = plain_words(names.with_plain_numbers(text))
-    # A lone "one" stays a word, since it is often a pronoun.
+    # "twenty one" becomes "21", but "one" alone is not converted, since it is often a pronoun.
     words = with_digits(words, convert_lone_one=False)
     return [word for word in words if word not in _STOP_WORDS]
 
@@ -123,7 +130,8 @@ def _has_substitute(answer: str, gold: str, missing_words: set[str], extra_words
     if _has_number(missing_words) and _has_number(extra_words):
         return True
 
-    # The gold's words that stand next to a missing one: "charlton" comes after "bobby".
+    # Collect the gold's words that are next to a missing word. If "bobby" is missing from "Bobby
+    # Charlton", then "charlton" goes into `after_missing`.
     before_missing = set()
     after_missing = set()
     for left, right in pairwise(plain_words(gold)):
@@ -132,7 +140,7 @@ def _has_substitute(answer: str, gold: str, missing_words: set[str], extra_words
         if left in missing_words and right not in _STOP_WORDS:
             after_missing.add(right)
 
-    # A substitute is a capitalised extra word that stands next to one of those words instead.
+    # Look in the answer for another name in the missing word's position: "Jack" before "Charlton".
     other_names = (extra_words & _capitalised_words(answer)) - _STOP_WORDS - _TITLES
     for phrase in _NAME_BREAK.split(answer):
         for left, right in pairwise(plain_words(phrase)):
@@ -144,7 +152,8 @@ def _has_substitute(answer: str, gold: str, missing_words: set[str], extra_words
 
 
 def _has_number(words: set[str]) -> bool:
-    # The last character is tested, since `_content_words` turns "Henry VIII" into "henry nr8".
+    # `_content_words` writes a number that is part of a name with the prefix "nr": "Henry VIII"
+    # becomes "henry nr8". Testing the last character finds both "8" and "nr8".
     return any(word[-1].isdigit() for word in words)
 
 
@@ -157,8 +166,8 @@ def _shares_stem(word: str, other_words: set[str]) -> bool:
         return False
     for other in other_words:
         shorter_length = min(len(word), len(other))
-        length = _STEM_LETTERS if shorter_length >= _STEM_LETTERS else _LEAST_STEM_LETTERS
-        if word[:length] == other[:length] or _singular(word) == _singular(other):
+        stem_length = _STEM_LETTERS if shorter_length >= _STEM_LETTERS else _SHORT_STEM_LETTERS
+        if word[:stem_length] == other[:stem_length] or _singular(word) == _singular(other):
             return True
     return False
 
@@ -175,15 +184,15 @@ def _is_like_any(word: str, other_words: set[str]) -> bool:
 
 @lru_cache(maxsize=2**16)
 def _are_alike(first: str, second: str) -> bool:
-    """Return whether two words differ only in an ending or a letter or so: Cesar, Caesar."""
+    """Return whether two words differ only in ending or in spelling, like "cesar", "caesar"."""
     if first == second:
         return True
     if not (first.isalpha() and second.isalpha()):
         return False
     if first[:_STEM_LETTERS] == second[:_STEM_LETTERS] or _singular(first) == _singular(second):
         return True
-    if min(len(first), len(second)) < _LEAST_LETTERS_FOR_SIMILARITY:
+    if min(len(first), len(second)) < _MIN_LETTERS_FOR_SIMILARITY:
         return False
     matcher = SequenceMatcher(None, first, second)
     # `quick_ratio` is a cheap upper bound on `ratio`.
-    return matcher.quick_ratio() >= _LEAST_SIMILARITY and matcher.ratio() >= _LEAST_SIMILARITY
+    return matcher.quick_ratio() >= _MIN_SIMILARITY and matcher.ratio() >= _MIN_SIMILARITY

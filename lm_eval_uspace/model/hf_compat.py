@@ -3,6 +3,8 @@
 With `record=True`, our engine answers a built-in task in place of `hf`, and must give the same
 tokens. These functions express `hf`'s behaviour as a `Setup` and a marker. Throughout, `templated`
 says whether lm-eval applies the chat template to the task's prompts (`--apply_chat_template`).
+
+A *switch* is a variable of a chat template that turns thinking on or off, like `enable_thinking`.
 """
 
 from dataclasses import replace
@@ -25,7 +27,7 @@ from lm_eval_uspace.utils.files import Json, digest
 DEFAULT_BUDGET = 256
 """The budget that `hf` uses for a task that sets none."""
 DEFAULT_TOP_K = 50
-"""transformers' own default, which `hf` leaves in place when it samples."""
+"""The default top-k of the transformers library, which `hf` does not override."""
 
 
 def builtin_task_setup(
@@ -37,7 +39,9 @@ def builtin_task_setup(
     sampling = _task_sampling(task_settings, spec.checkpoint_generation_config)
     budget = task_settings["max_gen_toks"]
     think_budget = task_settings.get("think_budget", spec.options.think_budget)
-    # Budgets and stop strings are by kind of item. A built-in task's items all count as "short".
+    # The format "task" means that the task has already formatted its prompts.
+    task_formatter = ChatFormatter(spec.tokenizer, format="task")
+    # Budgets and stop strings are keyed by the item's kind, which is "short" in any built-in task.
     generation = GenerationSettings(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
@@ -45,15 +49,18 @@ def builtin_task_setup(
         budgets={"short": budget},
         stop_strings={"short": [text for text in task_settings["until"] if text]},
         stop_tokens=_eos_tokens(spec),
-        # `think_budget` and the text to force at it, or no fields if there is no such budget.
-        **think_budget_fields(think_budget, ChatFormatter(spec.tokenizer, "task"), marker),
+        # This sets `think_budget` and the text that is forced when the thinking reaches that
+        # budget. It sets nothing if `think_budget` is None.
+        **think_budget_fields(think_budget, task_formatter, marker),
     )
     if sampling.temperature < 0 or not 0 < sampling.top_p <= 1 or budget < 1:
         raise UspaceError(f"The generation settings {gen_kwargs} are not valid.")
+    # Without a template to render, `template_args` only says whether tokenising a prompt adds the
+    # beginning-of-sequence token.
     template_args = {"add_bos_token": spec.load_args.get("add_bos_token")}
     if templated:
-        # lm-eval applies the template itself, so we never render this value. The hash only enters
-        # the run's fingerprint, so that a change of template starts a new run.
+        # lm-eval applies the template itself. We store the template's hash only for the run's
+        # fingerprint, so that a change of template starts a new run.
         chat = builtin_task_formatter(spec)
         template_args["chat_template"] = digest([chat.template, chat.template_args])
     # The form "raw" says that prompts arrive as finished text, which is only to be tokenised.
@@ -61,16 +68,16 @@ def builtin_task_setup(
 
 
 def _task_sampling(task_settings: Json, checkpoint_settings: Json) -> Sampling:
-    """Return the task's sampling. Where it sets no top-p or top-k, the checkpoint's applies."""
+    """Return the task's sampling settings, with the checkpoint's top-p and top-k as defaults."""
     if not task_settings["do_sample"]:
         return Sampling(temperature=0.0, top_p=1.0, top_k=0)
     merged = checkpoint_settings | task_settings
-    stated = {name: value for name, value in merged.items() if value is not None}
+    non_null_settings = {name: value for name, value in merged.items() if value is not None}
     return Sampling(
         temperature=float(task_settings["temperature"]),
-        top_p=float(stated.get("top_p", 1)),
+        top_p=float(non_null_settings.get("top_p", 1)),
         # A negative top-k means "off", which we write as 0.
-        top_k=max(0, int(stated.get("top_k", DEFAULT_TOP_K))),
+        top_k=max(0, int(non_null_settings.get("top_k", DEFAULT_TOP_K))),
     )
 
 
@@ -102,23 +109,26 @@ def builtin_task_marker(
         prompt: One of the task's prompts, as the model gets it.
         templated: Whether the chat template is applied.
         system: The system instruction, if there is one.
-        begun: Whether the task writes the start of the model's turn itself (its `gen_prefix`).
+        begun: Whether the prompt ends with the first words of the model's turn, such as
+            "The answer is". A task sets those words with lm-eval's `gen_prefix` option.
     """
     if not templated:
         return _marker_without_template(spec)
     chat = replace(builtin_task_formatter(spec), system=system)
     options = spec.options
-    # A switch is a variable of the template that turns thinking on or off.
     switch = thinking_switch(chat)
     if switch:
-        # The switch is on already if turning it on leaves a sample prompt the same.
+        # The switch is already on if turning it on does not change how a dummy question renders.
         is_switched_on = chat.render("?") == with_switch(chat, switch, on=True).render("?")
-        # With the switch off, the model does not think. With it on, a system instruction may still
-        # turn thinking off. So `thinking=None` leaves the decision to `detect_thinking`.
-        options = replace(options, thinking=None if is_switched_on else False)
+        if is_switched_on:
+            # A system instruction may still turn thinking off, so let `detect_thinking` decide.
+            options = replace(options, thinking=None)
+        else:
+            options = replace(options, thinking=False)
     _, marker = detect_thinking(chat, options)
     if marker and begun and not ends_in_thinking(prompt, marker):
-        return None  # The task has begun the answer, which leaves the model no place to think.
+        # The task's words are outside any thinking block, so the model goes straight to its answer.
+        return None
     return marker
 
 
@@ -129,12 +139,14 @@ def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
     """
     thinks = spec.requested_thinking
     if thinks is None:
-        # The user has not set `thinking`, so look for a marker among the arguments as given.
+        # The user has not set `thinking`, but naming a marker implies it. `builtin_task_args` has
+        # only what the user passed, without a profile's defaults.
         thinks = "think_end_token" in spec.builtin_task_args
     if not thinks:
         return None
-    # The template still shows which marker the model was trained with.
-    chat = ChatFormatter(spec.tokenizer, "template" if spec.tokenizer.chat_template else "plain")
+    # Although the template is not applied, it shows which marker the model was trained with.
+    prompt_format = "template" if spec.tokenizer.chat_template else "plain"
+    chat = ChatFormatter(spec.tokenizer, prompt_format)
     _, marker = detect_thinking(chat, replace(spec.options, thinking=True))
     return marker
 
@@ -142,13 +154,13 @@ def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
 def builtin_task_formatter(spec: ModelSpec) -> ChatFormatter:
     """Return the formatter that applies the chat template as `hf` does.
 
-    On our own tasks we turn thinking on by default. Here the template's default stands, unless the
-    user sets `thinking`.
+    On our own tasks we turn thinking on by default. On a built-in task, the template's default is
+    kept unless the user sets `thinking`.
     """
     template_args = dict(spec.builtin_task_args.get("chat_template_args", {}))
     chat = ChatFormatter(spec.tokenizer, "template", template_args)
     if spec.requested_thinking is None:
         return chat
-    # If the template shows no switch, we still pass `enable_thinking`, as `hf` does.
+    # If the template has no switch, we still pass `enable_thinking`, as `hf` does.
     switch = thinking_switch(chat) or "enable_thinking"
     return with_switch(chat, switch, on=spec.requested_thinking)

@@ -11,14 +11,19 @@ distribution over the vocabulary is p_t:
 - `entropy`: the entropy of p_t.
 - `mean_logprob`: the mean of log p_t over the vocabulary.
 - `top_logprob`: the mean of the 20 largest values of log p_t.
+- `top_entropy`: the entropy of the 20 largest probabilities, after rescaling them to sum to 1.
 - `coordinates`: the hidden state's four coordinates along the basis.
 
 `trace.chosen` is a mask of the tokens that the model chose itself, which leaves out forced ones.
 `trace.readout` is the index of the read-out token.
 
-In `needs`, "distribution" stands for `entropy` and `mean_logprob`, which take the whole of p_t.
-"first_logprob" is the first token's `logprob` alone, and "answer_start" means that it is known
-where the answer begins.
+Besides these signals, the decorator's `needs` argument can list:
+
+- "distribution": `entropy` and `mean_logprob`, which can only be computed from all of p_t.
+- "first_logprob": the `logprob` of the first token, even if the other tokens have none.
+- "answer_start": the position of the first token after the thinking.
+
+A score's function is called only on traces that have everything in `needs`.
 """
 
 import math
@@ -29,7 +34,7 @@ from numpy.typing import NDArray
 from lm_eval_uspace.scores.registry import OURS, USPACE_PAPER, single_pass
 from lm_eval_uspace.store.trace import Trace, cone_norm
 
-# Who proposed a score, as the report says it.
+# The report's text for who proposed a score. `OURS` is the text for this project's own scores.
 PAPER_BASELINE = f"A baseline of {USPACE_PAPER}"
 DEEPCONF_PAPER = "Fu et al. 2025"
 
@@ -38,17 +43,18 @@ DEEPCONF_WINDOW = 2048
 
 
 def _mean(values: NDArray[np.floating]) -> float:
-    """Return the mean in float64. `values.mean` takes three times as long on a short answer."""
+    """Return the mean in float64, three times as fast as `values.mean()` on a short array."""
     return float(np.add.reduce(values, dtype=np.float64) / len(values))
 
 
 @single_pass("Length", PAPER_BASELINE, needs=(), in_table=True)
 def length(trace: Trace) -> float:
     """The length of everything that the model wrote, including its thinking."""
-    # `finish` is "length" if the answer reached its budget. Some servers then send an error and no
-    # tokens. If the budget is unknown too, as in a saved file without its requests, so is the
-    # length.
-    if trace.finish == "length" and not len(trace.token_ids):
+    # Some servers send an error and no tokens when an answer reaches its budget. The trace is then
+    # padded to the budget. If the budget was not recorded, the trace stays empty and its length is
+    # unknown.
+    is_truncated = trace.finish == "length"
+    if is_truncated and len(trace.token_ids) == 0:
         return math.nan
     return float(len(trace.token_ids))
 
@@ -85,7 +91,7 @@ def self_certainty(trace: Trace) -> float:
 
     Minus the mean KL divergence of the uniform distribution from p_t.
     """
-    # With V tokens in the vocabulary, KL(uniform || p_t) = -log V - mean(log p_t).
+    # With V tokens in the vocabulary, -KL(uniform || p_t) = mean(log p_t) + log V.
     return _mean(trace.mean_logprob[trace.chosen]) + math.log(trace.vocab_size)
 
 
@@ -100,7 +106,8 @@ def deepconf(trace: Trace) -> float:
 def a_cone(trace: Trace) -> float:
     """How strongly the hidden state points towards words of doubt. It is read at the end of the
     thinking, or of the answer if there is no thinking."""
-    # With z the coordinates scaled to length 1, `cone_norm` is the norm of softplus(2 z).
+    # `cone_norm` is the paper's formula ||softplus(2 z)||, where z is the coordinates scaled to
+    # length 1.
     return float(cone_norm(trace.coordinates[trace.readout]))
 
 
@@ -133,7 +140,8 @@ def sum_nll(trace: Trace) -> float:
 @single_pass("Answer NLL", OURS, needs=("logprob", "answer_start"))
 def answer_nll(trace: Trace) -> float:
     """Mean NLL over the tokens of the final answer, leaving out the thinking."""
-    # `answer_span` is the slice of tokens after the thinking. It is empty if that never ended.
+    # `answer_span` is the slice of tokens after the thinking. It is empty if the model never
+    # finished thinking.
     is_chosen = trace.chosen[trace.answer_span]
     logprobs = trace.logprob[trace.answer_span][is_chosen]
     return -_mean(logprobs) if len(logprobs) > 0 else math.nan
@@ -148,8 +156,9 @@ def _window_means(trace: Trace) -> NDArray[np.float64]:
     if len(values) <= DEEPCONF_WINDOW:
         return np.array([_mean(values)])
     # A window's sum is the difference between the running sums at its two ends.
-    sums = np.concatenate([[0.0], np.cumsum(values, dtype=np.float64)])
-    return (sums[DEEPCONF_WINDOW:] - sums[:-DEEPCONF_WINDOW]) / DEEPCONF_WINDOW
+    running_sums = np.concatenate([[0.0], np.cumsum(values, dtype=np.float64)])
+    window_sums = running_sums[DEEPCONF_WINDOW:] - running_sums[:-DEEPCONF_WINDOW]
+    return window_sums / DEEPCONF_WINDOW
 
 
 @single_pass("DeepConf tail", DEEPCONF_PAPER, needs=("top_logprob",))
@@ -164,6 +173,7 @@ def deepconf_lowest(trace: Trace) -> float:
 
     Confidence is minus this score, so that window has the largest.
     """
+    # DeepConf's confidence is minus the window's mean, so the largest mean is the least confident.
     return float(_window_means(trace).max())
 
 
@@ -181,7 +191,6 @@ def deepconf_bottom10(trace: Trace) -> float:
 def top_entropy(trace: Trace) -> float:
     """The entropy of the 20 likeliest candidates for a token, averaged over the generated tokens.
     It is for servers, which do not give the whole distribution."""
-    # This signal is each token's entropy over its top 20, rescaled to sum to 1. `needs` ensures
-    # that it is there.
-    assert trace.top_entropy is not None
+    assert trace.top_entropy is not None  # `needs` guarantees this.
+    # Only a server gives this signal. We force no tokens there, so `trace.chosen` is not applied.
     return _mean(trace.top_entropy)

@@ -7,11 +7,16 @@ contains:
     planned-<hash>.json     the ids that a command set out to answer
     last-run.json           the date and `--metadata` of the latest command
     <stem>.safetensors      one item's trace; the stem is a hash of the item's id
-    <kind>/<stem>.json      artifacts, such as `failed/` or `added/<method>/<hash>/items/`
+    <folder>/<stem>.json    one item's artifact, in `failed/` or `verdicts/task/`, for example
+    added/<method>/         a method's scores, as `<hash of its settings>/items/<stem>.json`
+    studies/<method>/       a study's results, in the same layout
     set-aside/              trace files that were replaced
 
-A *method* is a baseline or a study whose results were added to the cell. Several processes can fill
-one cell at the same time.
+A *method* is a baseline, a user's score or a study whose results were added to the cell. An
+artifact's folder is called its *artifact kind*. A *response* is what a built-in task grades: an
+answer's text, or the log-likelihoods of a question's options.
+
+Several processes can fill one cell at the same time.
 """
 
 import json
@@ -51,7 +56,7 @@ def file_stem(item_id: str) -> str:
 
 
 def is_item_file(path: Path) -> bool:
-    """Return whether a file has a name from `file_stem`. A copy such as `<stem> (copy)` has not."""
+    """Return whether a file has a name that `file_stem` could give, unlike `<stem> (copy)`."""
     return bool(re.fullmatch("[0-9a-f]{24}", path.stem))
 
 
@@ -69,13 +74,14 @@ class Cell:
     items: ItemSet
     """A description of the set of items, with its source and hashes, but not the items."""
     grading: str
-    """The rule that judges an answer without a label. Traces do not depend on it."""
+    """The grading rule for answers that have no label. Traces do not depend on the rule."""
     metadata: Json | None = field(default=None, compare=False)
-    """The running command's `--metadata` for these items. None for a cell that was read back."""
+    """lm-eval's `--metadata` option, which selects the items. None in a cell from `Cell.open`."""
 
     @classmethod
     def open(cls, run: RunFolder, path: Path) -> "Cell":
         """Open the cell in the folder `path` from its `cell.json`."""
+        # `legacy` converts what earlier releases stored to today's format.
         fields = legacy.cell_fields(read_json(path / "cell.json"))
         fields["items"] = ItemSet(**fields["items"])
         return cls(run, path, **fields)
@@ -84,8 +90,8 @@ class Cell:
     def all_in(cls, run: RunFolder) -> list["Cell"]:
         """Return a run's stored cells, sorted by their paths.
 
-        If a cell's folder has been copied, as to `seed-1 (copy)`, the cell is listed once. The
-        folder at the proper path wins over its copies.
+        If a cell's folder has been copied, for example to `seed-1 (copy)`, the cell is listed once.
+        The folder at the *proper path*, which `cell_path` gives, is preferred to its copies.
         """
         by_proper_path: dict[Path, Cell] = {}
         for path in cell_folders(run.path):
@@ -108,16 +114,17 @@ class Cell:
         """Return the cell as its `cell.json` describes it, or None if that cannot be read."""
         try:
             return Cell.open(self.run, self.path)
-        except UspaceError:  # `plan` writes the description again.
+        except UspaceError:
             return None
 
     def plan(self, item_ids: Iterable[str]) -> None:
-        """Record which items are about to be generated, so a report can tell an unfinished run.
+        """Record which items are about to be generated, so a report can detect missing answers.
 
         Each process writes its own list, and the plan is their union, so no lock is needed.
         A command that changes nothing writes nothing.
         """
-        if self.stored() != self:  # `cell.json` is missing, or has another rule, for example.
+        # Write `cell.json` if it is missing, damaged or outdated, as after a change of `grading`.
+        if self.stored() != self:
             fields = {"task": self.task, "seed": self.seed, "grading": self.grading}
             write_json(self.path / "cell.json", {**fields, "items": asdict(self.items)})
 
@@ -133,8 +140,9 @@ class Cell:
     def _has_latest_items(self) -> bool:
         """Return whether the task was last run on this cell's set of items.
 
-        Each version of a user's question file has its own cells. The report takes the version
-        that was run last, so going back to an earlier one must renew its date.
+        Each version of a user's question file has its own cells, and the report shows the version
+        that was run last. So when a user goes back to an earlier version, `plan` must update that
+        cell's date even though no item is new.
         """
         same_task = [cell for cell in Cell.all_in(self.run) if cell.task == self.task]
         latest = max(same_task, key=Cell.date)
@@ -148,7 +156,7 @@ class Cell:
         return item_ids
 
     def planned_ids_by_job(self) -> list[list[str]]:
-        """Return the ids of each job that added items to the cell, such as each shard."""
+        """Return one list of ids for each command or shard that added items to the cell."""
         return [read_json(path) for path in sorted(self.path.glob(_PLANNED_GLOB))]
 
     def note_failure(self, item_id: str) -> None:
@@ -165,7 +173,7 @@ class Cell:
         path = self.path / "last-run.json"
         if path.is_file():
             return dict(read_json(path))
-        # Release 0.1 wrote no such file, so the date is that of the newest trace file.
+        # Release 0.1 wrote no `last-run.json`, so use the date of the newest trace file.
         return legacy.last_run(self.path, self.items)
 
     def date(self) -> datetime:
@@ -173,10 +181,10 @@ class Cell:
         return datetime.fromisoformat(self.last_run()["date"])
 
     def file(self) -> Path:
-        """Return the user's file that the questions came from, or an empty path."""
-        # For a user's questions, `source` is that prefix and the file's name, without its folder.
+        """Return the user's file that the questions came from, or `Path()` if there is none."""
         if not self.items.source.startswith(OWN_FILE_PREFIX):
             return Path()
+        # `source` has only the file's name, as in "own file quiz.csv". The metadata has its path.
         metadata = self.last_run()["metadata"] or {}
         return Path(metadata.get("file", ""))
 
@@ -200,8 +208,9 @@ class Cell:
         """
         files = [*self.path.glob("*.safetensors"), *self.path.glob("added/*/*/items/*.json")]
         stray_files = [path for path in files if not is_item_file(path)]
-        # Each method's folder has a `current.json`, and its real name is a Python identifier.
+        # A method's folder is recognised by `current.json`, which holds the method's settings.
         method_folders = [path.parent for path in self.path.glob("added/*/current.json")]
+        # Every method's name is a Python identifier, whereas `p_true (copy)` is not.
         stray_folders = [folder for folder in method_folders if not folder.name.isidentifier()]
         return stray_files + stray_folders
 
@@ -218,26 +227,29 @@ class Cell:
             artifact_kind: The subfolder of the cell that holds such artifacts.
             item_id: The item that the artifact belongs to.
             key: A hash of the inputs that the artifact is made from.
-            ending: What follows the item's stem in the file's name.
+            ending: The rest of the file's name after the item's stem.
         """
         return Artifact(self.path / artifact_kind / f"{file_stem(item_id)}{ending}", key)
 
     def task_verdicts(self, item_id: str, response: object) -> TaskVerdicts:
-        """Return a built-in task's verdicts on this exact response, or {} if it has given none."""
+        """Return a built-in task's verdicts on this exact response, or {} if none are stored.
+
+        An example is `{"exact_match,strict-match": True}`, where the key is `<metric>,<filter>`.
+        """
         record = self._task_verdicts_artifact(item_id, response).read()
         return dict(record["verdicts"]) if record else {}
 
     def task_prediction(self, item_id: str, response: object, metric: str) -> tuple[str, str]:
         """Return what a built-in task's filter extracted from this response, in two forms.
 
-        A *filter* is lm-eval's step that extracts a prediction from the model's text.
-
         Args:
-            item_id, response: The answer.
-            metric: In lm-eval's form `<metric>,<filter>`, such as `exact_match,strict-match`.
+            item_id: The item that was answered.
+            response: The model's response to the item.
+            metric: A metric and a filter, joined by a comma: `exact_match,strict-match`.
 
         Returns:
-            The extracted text, and that text as the metric compares it. Each is "" if not stored.
+            The extracted text, such as "$1,000", and the same text without the characters that the
+            metric ignores, such as "1000". Each is "" if it is not stored.
         """
         record = self._task_verdicts_artifact(item_id, response).read() or {}
         predictions = record.get("predictions", {})
@@ -253,29 +265,30 @@ class Cell:
     ) -> None:
         """Store a built-in task's verdicts on a response, unless the same are stored already.
 
-        `predictions` maps each filter's name to what it extracted from the response.
+        `predictions` has the two forms of text that `task_prediction` returns. The extracted text
+        is under the key `<filter>`, and the text that a metric compares under `<metric>,<filter>`.
         """
         artifact = self._task_verdicts_artifact(item_id, response)
         record: Json = {"id": item_id, "verdicts": verdicts}
         if predictions:
             record["predictions"] = predictions
-        # The records are compared as JSON text, in which NaN equals NaN. A stored record also has
-        # the `key` that `write` added.
-        if json.dumps(artifact.read()) != json.dumps(record | {"key": artifact.key}):
+        record_as_stored = record | {"key": artifact.key}  # `Artifact.write` adds the key.
+        # Compare JSON texts, since a record that contains NaN would never equal its stored copy.
+        if json.dumps(artifact.read()) != json.dumps(record_as_stored):
             artifact.write(record)
 
     def _task_verdicts_artifact(self, item_id: str, response: object) -> Artifact:
         """Return the artifact that holds a built-in task's verdicts on a response.
 
-        Other verdicts are shared by a whole run. These lie in the cell, as they depend on the
-        task's documents, filters and metrics.
+        The verdicts of other grading rules are shared by a whole run. A built-in task's verdicts
+        are stored in the cell, because they depend on the task's items, filters and metrics.
         """
         return self.artifact(
             TASK_VERDICTS_KIND, item_id, digest([self.items.content_sha256, response])
         )
 
     def records(self, artifact_kind: str) -> dict[str, Json]:
-        """Return all JSON artifacts of one kind by item id, without checking their keys."""
+        """Return all JSON artifacts of one kind by item id, even those with outdated inputs."""
         records = {}
         for path in filter(is_item_file, sorted((self.path / artifact_kind).glob("*.json"))):
             try:
@@ -290,10 +303,13 @@ class Cell:
         return self._read_trace(self.trace_path(item_id))
 
     def _read_trace(self, path: Path) -> Trace:
-        """Read a trace file, and mark its item if an old import lost its earlier messages."""
+        """Read a trace file, without checking that it belongs to this cell."""
         # `origin` is the run's model and settings, which the trace's file does not hold.
         trace = read_trace(path, self.run.origin)
-        return replace(trace, item=legacy.imported_item(trace.item, self.task, self.run.manifest))
+        # Up to release 0.3, `uspace import` could keep only the last message of a conversation.
+        # `imported_item` sets `has_lost_messages` on such an item, and leaves any other unchanged.
+        item = legacy.imported_item(trace.item, self.task, self.run.manifest)
+        return replace(trace, item=item)
 
     def write(self, trace: Trace, derived: Mapping[str, bytes] | None = None) -> None:
         """Store a trace, and delete the scores that were stored for the item's earlier trace.

@@ -1,15 +1,21 @@
 """Measure a weak fitted score without the bias that comes from pooling its folds.
 
-A fitted score's values come from five fits, each without the fold that it scores. A fold with many
-wrong answers is scored by a fit that saw few, and so gets low values throughout. The same holds at
-each length. Ranked together, the folds therefore point the wrong way: on pure noise, AUROC comes
-out well below 0.5. The folds also depend on each other, since each is training data for the rest.
-On noise that doubles the variance of a metric, which a bootstrap of the values does not see.
+A fitted score is cross-fitted: the questions are split into five folds, and each fold is scored by
+a model that was trained on the other four. This causes two problems:
 
-Both effects vanish beside a clear signal. So only a score that is not clearly above chance is
-treated here. It gets *aligned* values, from which the differences between the folds are taken out,
-and `Resampler.score_series` measures those and widens their intervals. No label enters the aligned
-values, and the score's own values stay as they were fitted.
+1. Bias. If one fold has many wrong answers, its model was trained on fewer of them, and predicts
+   low error probabilities for the whole fold. The same happens among the answers of any one length.
+   When all folds are ranked together, the AUROC of pure noise is therefore well below 0.5.
+2. Variance. The folds depend on each other, since each is training data for the others. On pure
+   noise this doubles a metric's variance, and a bootstrap of the values misses the increase.
+
+Both problems are negligible if the score is clearly better than chance. Any other score is *weak*,
+and this module computes its *aligned* values: its logits, with the systematic differences between
+the folds subtracted. The alignment uses no verdicts, and the original values are kept unchanged.
+The report computes a weak score's metrics from the aligned values, which addresses problem 1.
+`Resampler.score_series` widens the confidence intervals of those metrics to address problem 2.
+
+A *raw* metric is computed over all answers, and a *controlled* metric within bins of length.
 """
 
 import math
@@ -27,91 +33,116 @@ from lm_eval_uspace.analysis.stats.bins import is_one_bin
 from lm_eval_uspace.analysis.stats.bootstrap import measure
 from lm_eval_uspace.analysis.stats.logistic import FOLDS, hash_buckets
 
-# A signal is clear if AUROC lies this many of a random score's standard errors above 0.5. That is
-# nearly three of a fitted score's own, which noise reaches about once in 400 tries.
-_CLEAR_SIGNAL = 4
-# Keeps the logit of a chance of exactly 0 or 1 finite.
-_LEAST_CHANCE = 1e-12
+# A score is weak unless its AUROC exceeds 0.5 by this many standard errors of a random score. A
+# fitted score has twice the variance, so this is 4 / sqrt(2) = 2.8 of its standard errors. Pure
+# noise exceeds that about once in 400 times.
+_STANDARD_ERRORS_ABOVE_CHANCE = 4
+# Probabilities are kept this far from 0 and 1, so that their logits are finite.
+_PROBABILITY_MARGIN = 1e-12
 
 
 def fold_ids(cells: Sequence[ScoredCell]) -> list[str]:
-    """Return, for all rows of one task's cells in turn, the text that decides the row's fold."""
+    """Return the id that determines each row's fold, for the concatenated rows of one task's cells.
+
+    Rows that ask the same question get the same id, and therefore the same fold.
+    """
     ids = []
-    if any(cell.questions for cell in cells):
-        for names in question_names(cells).values():
-            ids += [name.matched_id for name in names]
-    else:  # Each item is a question of its own, so there is nothing to look up.
+    are_questions_known = any(cell.questions for cell in cells)
+    if are_questions_known:
+        # `question_names` names each row's question after the first item that asks it.
+        for row_names in question_names(cells).values():
+            ids += [name.matched_id for name in row_names]
+    else:  # Treat each item as a different question.
         for cell in cells:
             ids += cell.matched_ids
     return ids
 
 
 def aligned_columns(cells: Sequence[ScoredCell], score: str) -> dict[ScoredCell, dict[str, Floats]]:
-    """Return the aligned values of a score that was cross-fitted on these cells, where it is weak.
+    """Return the aligned values of a score that was cross-fitted on these cells, if it is weak.
 
     Returns:
-        For each cell, up to two columns: one for the raw metrics and one for the controlled ones.
+        Each cell's new columns, by name. There is a column for the raw metrics if the score is weak
+        by raw AUROC, and one for the controlled metrics if it is weak by controlled AUROC. The
+        result is empty if no scored answer has a value of this score.
     """
-    chance = np.concatenate([cell.column(score) for cell in cells])
+    # Each of these arrays has one entry for every row of every cell.
+    error_probability = np.concatenate([cell.column(score) for cell in cells])
     wrong = np.concatenate([cell.wrong for cell in cells])
     length = np.concatenate([cell.length for cell in cells])
-    # The scored answers that have a value of this score.
+    # A mask of the scored answers that have a value of this score.
     measured_rows = np.concatenate([cell.scored_rows_with(score) for cell in cells])
     if not measured_rows.any():
         return {}
     ids = np.array(fold_ids(cells), dtype=object)
-    data = Observations(wrong[measured_rows], length[measured_rows], chance[measured_rows][None])
+    data = Observations(
+        wrong=wrong[measured_rows],
+        length=length[measured_rows],
+        scores=error_probability[measured_rows][np.newaxis],  # [1 score, measured rows]
+    )
+    # `measure` returns [scores, metrics]. The suffix "lc" means length-controlled.
     raw_auroc, controlled_auroc = measure(data, ["auroc", "auroc_lc"])[0]
-    threshold = _clear_auroc(wrong[measured_rows], questions=len(set(ids[measured_rows])))
+    max_weak_auroc = _max_weak_auroc(data.wrong, n_questions=len(set(ids[measured_rows])))
 
-    logits = logit(np.clip(chance, _LEAST_CHANCE, 1 - _LEAST_CHANCE))
-    cell_ends = np.cumsum([len(cell.rows) for cell in cells])[:-1]
+    logits = logit(np.clip(error_probability, _PROBABILITY_MARGIN, 1 - _PROBABILITY_MARGIN))
+    cell_boundaries = np.cumsum([len(cell.rows) for cell in cells])[:-1]
     aligned: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in cells}
     for controlled, auroc in ((False, raw_auroc), (True, controlled_auroc)):
-        if not auroc <= threshold:  # The signal is clear, or the metric undefined.
+        is_weak = auroc <= max_weak_auroc  # False if the AUROC is undefined (NaN).
+        if not is_weak:
             continue
-        # A raw metric needs the folds level on average, and a controlled one at every length.
-        compares_by_length = controlled and not is_one_bin(data.wrong, data.length)
-        basis = _length_basis(length) if compares_by_length else np.ones((len(length), 1))
-        # Hashing the ids in this way gives each row the fold that it had in the fit.
-        values = _align(logits, basis, hash_buckets(ids.tolist(), FOLDS, "fold"), measured_rows)
+        # A controlled metric compares answers of similar length, so the folds must agree at every
+        # length. For a raw metric, or if all answers are in one bin, only their means must agree.
+        if controlled and not is_one_bin(data.wrong, data.length):
+            features = _length_features(length)
+        else:
+            features = np.ones((len(length), 1))
+        # The cross-fitting makes this same call, so each row gets the fold that it had there.
+        folds = hash_buckets(ids.tolist(), FOLDS, purpose="fold")
+        values = _align(logits, features, folds, measured_rows)
         column = columns.aligned_column(score, controlled=controlled)
-        for cell, cell_values in zip(cells, np.split(values, cell_ends), strict=True):
+        for cell, cell_values in zip(cells, np.split(values, cell_boundaries), strict=True):
             aligned[cell][column] = cell_values
     return aligned
 
 
-def _clear_auroc(wrong: Bools, questions: int) -> float:
-    """Return the AUROC above which a signal is clear, from the variance of Mann and Whitney's U."""
-    variance_of_label = float(wrong.var())
-    if not variance_of_label:
+def _max_weak_auroc(wrong: Bools, n_questions: int) -> float:
+    """Return the highest AUROC at which a score is still considered weak."""
+    # The AUROC of a random score has a variance of about 1 / (12 n p (1 - p)), for n questions and
+    # an error rate p. This follows from the variance of the Mann-Whitney U statistic.
+    verdict_variance = float(wrong.var())  # p (1 - p)
+    if verdict_variance == 0:  # All answers are right, or all are wrong.
         return math.inf
-    # A random score's AUROC has a variance of about 1 / (12 n p (1 - p)), for an error rate p.
-    return 0.5 + _CLEAR_SIGNAL / math.sqrt(12 * questions * variance_of_label)
+    return 0.5 + _STANDARD_ERRORS_ABOVE_CHANCE / math.sqrt(12 * n_questions * verdict_variance)
 
 
-def _length_basis(length: Floats) -> Floats:
-    """Return [rows, 3] the functions of length that `combined` can fit: 1, its rank, the square."""
+def _length_features(length: Floats) -> Floats:
+    """Return the features 1, z and z**2 as [rows, 3], where z is the rank-normalised length.
+
+    The fitted score `combined` can learn the same functions of length.
+    """
     ranks = pd.Series(np.nan_to_num(length)).rank().to_numpy()
-    # `ndtri` is the normal quantile function, so the ranks become normally distributed.
-    normal = ndtri(ranks / (len(ranks) + 1))
-    return np.column_stack([np.ones(len(ranks)), normal, normal**2])
+    # Dividing by n + 1 keeps the quantiles below 1. `ndtri` is the normal quantile function.
+    z = ndtri(ranks / (len(ranks) + 1))
+    return np.column_stack([np.ones(len(ranks)), z, z**2])
 
 
-def _align(logits: Floats, basis: Floats, folds: Ints, measured_rows: Bools) -> Floats:
+def _align(logits: Floats, features: Floats, folds: Ints, measured_rows: Bools) -> Floats:
     """Replace each fold's own trend by the trend of all folds together.
 
-    A *trend* is the least-squares fit of the logits to the columns of `basis`. These are functions
-    of length, or only a constant, and have nothing to do with the U-Space basis.
+    A *trend* is the least-squares fit of the logits [rows] to the features [rows, 1 or 3]. If the
+    only feature is the constant 1, the trend is the mean logit.
     """
 
     def trend(rows: Bools) -> Floats:
-        weights = np.linalg.lstsq(basis[rows], logits[rows], rcond=None)[0]
-        return basis @ weights
+        """Fit a trend on the selected rows, and return its value at every row."""
+        weights = np.linalg.lstsq(features[rows], logits[rows], rcond=None)[0]
+        return features @ weights
 
     aligned = logits + trend(measured_rows)
     for fold in np.unique(folds[measured_rows]):
         in_fold = folds == fold
         aligned[in_fold] -= trend(in_fold & measured_rows)[in_fold]
-    # Values that are equal but for rounding must tie, or the rounding would rank the folds again.
+    # Round to 9 decimals, so that values that differ only by floating-point error become ties.
+    # That error differs from fold to fold, so it would otherwise sort such values by their fold.
     return aligned.round(9)

@@ -1,4 +1,13 @@
-"""Read the scores that `uspace score` has added to a cell, and keep different formulas apart."""
+"""Read the scores that `uspace score` has added to a cell.
+
+A *method* is a baseline or a user's formula. It gives one or more named scores, and a `StoredScore`
+holds its results in one cell.
+
+Two cells can hold values under the same score name that were computed differently, because the user
+edited a formula or changed a baseline's settings. In this module, both cases are called different
+*formulas*. Their values must not be mixed, so the name gets a tag that identifies the formula, as
+in `my_score [1a2b3c4d]`.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -16,27 +25,31 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.formatting import add_tag
 
-# Values of different formulas under one name are told apart by a *tag*, as in `mine [1a2b3c4d]`.
-# It is the beginning of the formula's hash.
+# A tag is this many digits from the start of the formula's hash.
 _TAG_DIGITS = 8
-# A method's settings that follow from a cell's task or rule. They can differ under one formula, so
-# they are left out of its tag.
-_SETTINGS_OF_THE_CELL = ("grading", "prediction_rule", "nli", "limit")
+# These settings of a baseline can vary from cell to cell while the formula stays the same, so the
+# tag ignores them. "grading" and "prediction_rule" name the cell's grading rule, "nli" is the
+# entailment model (None if it is not needed), and "limit" is the `--limit` on the number of items.
+_SETTINGS_NOT_IN_TAG = ("grading", "prediction_rule", "nli", "limit")
 
 
 def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
-    """Return the unregistered names under which these cells hold more than one formula's values.
+    """Return the score names that have values from more than one formula in these cells.
 
-    Wherever formulas are kept apart, a sentence that says so is appended to `notes`.
+    Registered scores are not returned, because `read_added_scores` can compare their stored values'
+    version with the registered formula's version directly.
+
+    For each name whose values will be tagged, registered or not, a message for the user is appended
+    to `notes`.
     """
-    formulas = defaultdict(set)
+    tags_by_name = defaultdict(set)
     for cell in cells:
         for stored in stored_scores(cell):
             for name in stored.scores:
-                formulas[name].add(_formula_tag(stored))
+                tags_by_name[name].add(_formula_tag(stored))
     registered = user_formulas()
     ambiguous = set()
-    for name, tags in formulas.items():
+    for name, tags in tags_by_name.items():
         if name in registered:
             # The registered formula keeps the plain name. Only the others need a tag.
             tags.discard(registered[name].version[:_TAG_DIGITS])
@@ -59,42 +72,51 @@ def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
 def read_added_scores(
     parts: Sequence[Cell], ids: Sequence[str], scores: dict[str, Floats], ambiguous: Collection[str]
 ) -> list[AddedMethod]:
-    """Put a cell's added scores among `scores`, with NaN for the items that lack them.
+    """Insert a cell's added scores into `scores`, with NaN for the items that lack them.
 
     Args:
-        parts: The stored cell, or its parts. An item takes its value from the first that has one.
-        ids: The items, in the order of the rows.
-        scores: The cell's scores so far, by name.
-        ambiguous: The names that get a tag for their formula, as in `mine [1a2b3c4d]`. A
-            registered name gets one too, on the values of any formula but the registered one.
+        parts: The cell, as one `Cell` for each run folder that holds some of its answers, such as a
+            shard. If several parts have a value for an item, the first part's value is used.
+        ids: The items' ids, in the order of the answer table's rows.
+        scores: Each score's values for these items, by name. This dict is updated in place.
+        ambiguous: The names that need a tag, from `find_ambiguous_scores`.
+
+    Returns:
+        One entry for each method in each part.
     """
     registered = user_formulas()
     methods = []
     for part in parts:
-        # An added score may not take a single-pass score's name. Users' formulas are exempt, since
-        # their stored values fill the gaps in those computed from the traces.
-        taken = (set(no_cost_score_names()) & set(scores)) - registered.keys()
+        # An added score may not reuse the name of a score that the run itself gives, such as `msp`.
+        # A user's registered formula is the exception: it is computed from the traces, and its
+        # stored values fill in where that gave NaN.
+        scores_of_the_run = set(no_cost_score_names()) & set(scores)
+        taken_names = scores_of_the_run - registered.keys()
         for stored in stored_scores(part):
-            # By item id, the method's `values` by score name, and its `counts` of events.
+            # `records` maps an item's id to {"values": {score name: value}, "counts": {...}}. The
+            # counts are tallies that the method keeps for the report.
             records = stored.records()
             item_values: list[Json] = [
                 records[item_id]["values"] if item_id in records else {} for item_id in ids
             ]
             table_names = []
             for name in stored.scores:
+                # `table_name` is the score's column in the answer table. `safe_score_name` appends
+                # "_score" to a name that the table reserves, such as "length".
                 table_name = safe_score_name(name)
-                if table_name in taken:
+                if table_name in taken_names:
                     raise UspaceError(
                         f"Two methods give a score named {name} in {part.path}. Delete its folder "
                         f"added/{stored.method}, and add it again under another name."
                     )
-                taken.add(table_name)
-                is_replaced = (
+                taken_names.add(table_name)
+                is_outdated = (
                     name in registered and registered[name].version != stored.formula_version
                 )
-                if is_replaced or name in ambiguous:
+                if is_outdated or name in ambiguous:
                     table_name = add_tag(table_name, _formula_tag(stored))
                 table_names.append(table_name)
+                # A missing value is None, which NumPy converts to NaN.
                 values = np.array([entry.get(name) for entry in item_values], dtype=np.float64)
                 # Values that are already there, from the traces or an earlier part, are kept.
                 earlier = scores.get(table_name, values)
@@ -110,12 +132,20 @@ def read_added_scores(
 def formula_records(
     scores: Collection[str], added: Iterable[AddedMethod]
 ) -> dict[str, FormulaRecord]:
-    """Return the formula behind each user's score of a cell, by the score's name in the table."""
-    records = {name: each.record() for name, each in user_formulas().items() if name in scores}
+    """Return a description of each user's formula in a cell, by its score's name in the table.
+
+    Args:
+        scores: The names of the cell's scores.
+        added: The cell's added methods, from `read_added_scores`.
+    """
+    records = {
+        name: formula.record() for name, formula in user_formulas().items() if name in scores
+    }
     for method in added:
         record = FormulaRecord.from_stored(method.stored)
-        if record:  # A user's formula gives exactly one score.
-            records.setdefault(method.scores[0], record)
+        if record:  # It is None for a baseline.
+            score_name = method.scores[0]  # A user's formula gives exactly one score.
+            records.setdefault(score_name, record)
     return records
 
 
@@ -124,5 +154,5 @@ def _formula_tag(stored: StoredScore) -> str:
     # Only a user's formula has a version, which is already a hash of its code.
     if stored.formula_version:
         return stored.formula_version[:_TAG_DIGITS]
-    settings = {k: v for k, v in stored.settings.items() if k not in _SETTINGS_OF_THE_CELL}
+    settings = {k: v for k, v in stored.settings.items() if k not in _SETTINGS_NOT_IN_TAG}
     return digest([stored.method, settings])[:_TAG_DIGITS]
