@@ -1,11 +1,12 @@
-"""Choose a gate's threshold, so that the answers which it keeps are within a risk.
+"""Choose a gate's threshold, so that the error rate of the kept answers is at most a given risk.
 
-The questions are split in two. On a third of them, a logistic regression is fitted from an answer's
-scores to its chance of being wrong. On the others, each candidate threshold on that chance gets an
-exact binomial test of whether the share of wrong answers among those kept is within the risk. The
-highest threshold that passes is taken. This is Learn then Test (Angelopoulos et al. 2021).
+The method is Learn then Test (Angelopoulos et al. 2021). It has two steps:
 
-Below, "the fit" and "the test" are these two steps.
+1. *The fit* uses a third of the questions. It trains a logistic regression to predict an answer's
+   *chance*, the probability that the answer is wrong, from its scores.
+2. *The test* uses the other questions. A threshold keeps the answers whose chance is at most the
+   threshold. For each candidate threshold, an exact binomial test checks that the error rate of
+   the kept answers is at most the risk. The highest threshold that passes is chosen.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm_eval_uspace.analysis.audit import DRAW_RANGE
-from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.analysis.stats.logistic import Logistic, hash_buckets, is_finite
 from lm_eval_uspace.analysis.stats.risk import (
     candidate_thresholds,
@@ -25,7 +26,10 @@ from lm_eval_uspace.analysis.stats.risk import (
 from lm_eval_uspace.utils.grouping import group_by
 
 PARTS = 3
-"""One question in this many goes to the fit, which has few weights. The test needs the rest."""
+"""The questions are split into this many parts. The fit gets one, and the test gets the others.
+
+The fit needs less data than the test, because the regression has only a few weights.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +37,19 @@ class CalibrationData:
     """The answers that a gate is made from. Each field has one entry per answer."""
 
     features: Floats
-    """[answers, features] NaN for an answer that the gate would hand over as unfinished."""
+    """[answers, features] The row of an unfinished answer is NaN, so that the gate defers it."""
     wrong: Bools
     items: Sequence[tuple[str, str]]
-    """The name of the answer's question. All answers to one question have the same name."""
+    """The answer's question, as (task, matched id).
+
+    If several items ask the same question, the answers to all of them carry the same pair.
+    """
     seeds: Sequence[str]
-    """The answer's seed, followed by its id if its question repeats that of another item."""
+    """A text that tells the answers to one question apart. It is usually the seed, such as "0".
+
+    If the items q1 and q7 ask the same question, `items` names both q1. The answer to q7 then gets
+    its matched id appended, as in "0 q7".
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,17 +60,17 @@ class Calibration:
     threshold: float | None
     """The highest chance of being wrong that is kept. None if no threshold passed its test."""
     fitted_on: int
-    """The number of questions in the fit, each with all its answers."""
+    """The number of questions that were assigned to the fit."""
     wrong: Bools
-    """For each question of the test, whether its one answer is wrong."""
+    """Whether each tested answer is wrong. The test uses one answer per question."""
     chance: Floats
-    """The fitted chance for each of those answers. NaN for one that is unfinished."""
+    """Each tested answer's predicted chance of being wrong, or NaN if the answer is unfinished."""
     thresholds: Floats
-    """All thresholds that could have been tested."""
+    """All candidate thresholds, in rising order."""
 
     @property
     def kept(self) -> Bools:
-        """The answers of the test that the threshold keeps."""
+        """Whether the threshold keeps each tested answer."""
         if self.threshold is None:
             return np.zeros(len(self.chance), bool)
         return self.chance <= self.threshold
@@ -75,36 +86,47 @@ class Calibration:
 
 
 def calibrate(data: CalibrationData, risk: float, level: float) -> Calibration:
-    """Fit the chance of being wrong, and find the most generous threshold that holds a risk.
+    """Fit the chance of being wrong, and find the highest threshold that passes the test.
 
     The test's questions influence neither the fit nor the order in which thresholds are tested.
 
     Args:
         data: The labelled answers.
         risk: The largest share of wrong answers to allow among those kept.
-        level: The confidence with which that must hold, such as 0.95.
+        level: The confidence level of the test, such as 0.95.
     """
-    # `hash_buckets` gives each name a repeatable random number below its second argument.
-    is_for_fit = hash_buckets(data.items, PARTS, "gate") == 0
+    # Hashing assigns each question to a part from 0 to PARTS - 1. `purpose` salts the hash.
+    is_for_fit = hash_buckets(data.items, PARTS, purpose="gate") == 0
     training = is_for_fit & is_finite(data.features)
     fit = Logistic.fit(data.features[training], data.wrong[training])
     training_chance = fit.probability(data.features[training])
-    # `starts` are the positions in `thresholds` at which a sequence of tests begins.
+    # The lowest thresholds keep too few answers to pass. Testing therefore begins at each of the
+    # indices in `starts`, and moves on to higher thresholds until one fails.
     thresholds, starts = candidate_thresholds(data.wrong[training], training_chance, risk)
 
-    # A question's answers are not independent, so the test takes only the one with the lowest
-    # random draw, whether it is finished or not.
-    draws = hash_buckets(list(zip(data.items, data.seeds, strict=True)), DRAW_RANGE, "answer")
-    by_question = group_by(np.flatnonzero(~is_for_fit).tolist(), data.items.__getitem__)
-    tested = np.array([min(rows, key=draws.__getitem__) for rows in by_question.values()], np.intp)
+    tested = _one_answer_per_question(data, np.flatnonzero(~is_for_fit).tolist())
     chance = fit.probability(data.features[tested])
     kept, errors = kept_and_errors(data.wrong[tested], chance, thresholds)
-    passing = highest_passing_threshold(p_values(kept, errors, risk), starts, level)
+    passing_index = highest_passing_threshold(p_values(kept, errors, risk), starts, level)
     return Calibration(
         fit=fit,
-        threshold=None if passing is None else float(thresholds[passing]),
-        fitted_on=len(set(data.items)) - len(tested),
+        threshold=None if passing_index is None else float(thresholds[passing_index]),
+        fitted_on=len(set(data.items)) - len(tested),  # All questions, minus the tested ones.
         wrong=data.wrong[tested],
         chance=chance,
         thresholds=thresholds,
     )
+
+
+def _one_answer_per_question(data: CalibrationData, rows: list[int]) -> Ints:
+    """Pick one random answer to each question among these rows of `data`, and return their rows.
+
+    The binomial test needs independent answers, and the answers to one question are correlated.
+    An unfinished answer is as likely to be picked as any other.
+    """
+    answer_keys = list(zip(data.items, data.seeds, strict=True))
+    # Hashing its key gives each answer a repeatable random number below `DRAW_RANGE`.
+    draws = hash_buckets(answer_keys, DRAW_RANGE, purpose="answer")
+    rows_by_question = group_by(rows, lambda row: data.items[row])
+    picked = [min(group, key=lambda row: draws[row]) for group in rows_by_question.values()]
+    return np.array(picked, np.intp)

@@ -1,4 +1,4 @@
-"""Reword errors for the callers of `load_model`, `ask` and `read`, who use no command line."""
+"""Reword error messages for the Python API, whose callers pass keywords instead of CLI flags."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 _PYTHON_WORDS_FOR_FLAGS = {
     # "--gen_kwargs max_gen_toks=N" becomes "max_gen_toks=N".
     r"--(gen_kwargs|model_args) (?=\w+=)": "",
+    # Where no option such as "max_gen_toks=N" follows, the flag is replaced by a description.
     "--gen_kwargs": "the keywords of ask",
     "--model_args": "the keywords of load_model",
     "--system_instruction": "the system message",
@@ -22,9 +23,10 @@ _PYTHON_WORDS_FOR_FLAGS = {
 
 @contextmanager
 def errors_in_python_terms() -> Iterator[None]:
-    """Reword a `UspaceError` for a Python caller. Use this as a decorator.
+    """Replace the CLI flags in a `UspaceError`'s message with their Python equivalents.
 
-    The same checks serve the commands, so their messages name command-line flags.
+    The messages name flags because the Python API shares its validation code with the CLI. Apply
+    this context manager to an API function as the decorator `@errors_in_python_terms()`.
     """
     try:
         yield

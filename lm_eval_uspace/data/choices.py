@@ -1,7 +1,9 @@
-"""Read the options of a user's multiple-choice question, and find the one that its answer means.
+"""Read the options of a user's multiple-choice question, and find the letter of the right option.
 
-`custom.py` calls these functions for each row of the user's file. An option's *label* is what the
-file calls it, such as "B" or "2". Our prompts always letter the options A, B, C and so on.
+`custom.py` calls these functions for each row of the user's file. Here, *answer* means the row's
+reference answer. An option's *label* is what the file calls the option, such as "B" or "2". Its
+*letter* is what our prompt calls it, which is always A, B, C and so on.
+
 A `ValueError` carries a message for the user, to which the caller adds the file and line.
 """
 
@@ -19,9 +21,9 @@ AMBIGUITY_ADVICE = (
     "options from 0, answer_number if from 1, or answer_text if it has the option's own text"
 )
 
-# The name of a column that holds one option: "a", "option_a" or "choice a".
+# The lower-cased name of a column that holds one option: "a", "option_a" or "choice a".
 _OPTION_COLUMN = re.compile(r"(?:(?:option|choice)[ _-]?)?(?P<letter>[a-z])")
-# An answer that is a label, with or without the option's text: "B", "(2)" or "B. Paris".
+# An answer that is a label, with or without the option's text: "B", "(2)", "B. Paris" or "B: Rome".
 _LABELLED_ANSWER = re.compile(r"\(?(?P<label>[A-Za-z]|\d+)(?:[.):]\s*(?P<text>.*))?", re.DOTALL)
 # An option's position, such as "3". pandas writes "3.0" if the column has any missing value.
 _POSITION = re.compile(r"(?P<digits>[0-9]{1,2})(?:\.0)?")
@@ -30,8 +32,8 @@ _POSITION = re.compile(r"(?P<digits>[0-9]{1,2})(?:\.0)?")
 def option_columns(table: Table) -> list[str]:
     """Return the columns that hold one option each, such as A, B, C or option_a, option_b.
 
-    The letters must start at A, and the list ends at the first one missing. A single such column
-    is not taken for options.
+    The letters must run from A without a gap, so the columns A, B and D give only A and B. A
+    question needs at least two options, so the result is empty if only column A is found.
     """
     column_by_letter = {}
     for column in table.columns:
@@ -48,13 +50,13 @@ def option_columns(table: Table) -> list[str]:
 
 
 def read_options(row: Row, columns: list[str]) -> dict[str, str]:
-    """Return a row's options in order, by the file's own labels or else by their letters.
+    """Return a row's options as {label: text}. If the file has no labels, A, B, C... are used.
 
-    The options come from the column `options` or `choices`. If that is empty, they come from
+    The options come from the column `options` or `choices`. If both are empty, they come from
     `columns`, which hold one option each. The result is empty if the row has no options.
     """
     value = row.values.get("options") or row.values.get("choices", "")
-    # Only an object, such as {"A": "Sun", "B": "Moon"}, brings labels of its own.
+    # The file has labels only if the value is a JSON object, such as {"A": "Sun", "B": "Moon"}.
     option_by_label = values.options_by_label(value) if values.is_object(value) else {}
     options = list(option_by_label.values())
     if not options:
@@ -78,7 +80,7 @@ def read_options(row: Row, columns: list[str]) -> dict[str, str]:
 
 
 def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
-    """Return the letter, in our prompt, of the option that a row's answer means.
+    """Return the letter that our prompt gives to the option named by a row's answer.
 
     Args:
         answer: The row's answer.
@@ -94,10 +96,12 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
     labelled_answer = _LABELLED_ANSWER.fullmatch(answer)
     if column != "answer_text" and labelled_answer:
         label = labelled_answer["label"].upper()
-        # Any text after the label must be that option's text.
+        # Any text after the label must be that option's text. The "text" group is None for the
+        # answer "B", and "" for "B." or "(B)".
         if label in options and labelled_answer["text"] in (None, "", options[label]):
             fitting_labels.add(label)
 
+    # For example, with the options {"A": "B", "B": "C"}, the answer "B" is a text and a label.
     if len(fitting_labels) > 1:
         raise ValueError(
             f"the answer {answer!r} could mean option {' or '.join(sorted(fitting_labels))}. Write "
@@ -105,17 +109,16 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
         )
     letter_by_label = dict(zip(options, LETTERS, strict=False))
     if not fitting_labels:
-        # A number is probably a position, so the user is then told how to declare that.
         if _as_position(answer) is None:
             fix = f"Write a letter from A to {max(letter_by_label.values())}, or an option's text"
-        else:
+        else:  # The answer is a number, so the column probably holds positions.
             fix = AMBIGUITY_ADVICE
         raise ValueError(f"the answer {answer!r} is not among the {len(options)} options. {fix}")
     return letter_by_label[fitting_labels.pop()]
 
 
 def _letter_at_position(answer: str, n_options: int, column: str) -> str:
-    """Return the letter of the option whose position is `answer`, counted as `column` counts."""
+    """Return the letter of the option at position `answer`. `column` says if 0 or 1 is first."""
     position = _as_position(answer)
     first_number = FIRST_NUMBER_BY_COLUMN[column]
     if position is None or position - first_number not in range(n_options):
@@ -129,7 +132,7 @@ def _letter_at_position(answer: str, n_options: int, column: str) -> str:
 def _labels_with_text(answer: str, options: dict[str, str]) -> set[str]:
     """Return the labels of the options whose text is `answer`.
 
-    If no option has exactly that text, upper and lower case are taken for the same.
+    If no option has exactly that text, the texts are compared again, ignoring case.
     """
     exact_labels = {label for label, text in options.items() if text == answer}
     if exact_labels:
@@ -140,18 +143,19 @@ def _labels_with_text(answer: str, options: dict[str, str]) -> set[str]:
 def first_ambiguous_answer(rows: Sequence[tuple[str, Sequence[str]]]) -> int | None:
     """Find an answer that was read as an option's text, but may be another option's position.
 
-    With the options 4, 1, 2 and 3, the answer "2" could be a text or a position. That is a real
-    doubt only if every answer in the file is a valid position, counted from 0 or counted from 1.
+    With the options 4, 1, 2 and 3, the answer "2" could be a text or a position. The file is
+    ambiguous only if all its answers are valid positions, counted either from 0 or from 1.
 
     Args:
         rows: Each row's answer and options. Every answer is the text of one of its options.
 
     Returns:
-        The index of the first row on which the two readings differ, or None if there is no doubt.
+        The index of the first row whose answer names one option as a text and another option as a
+        position. None if the file is not ambiguous.
     """
     for first_number in FIRST_NUMBER_BY_COLUMN.values():
         options_meant = [_option_at(answer, options, first_number) for answer, options in rows]
-        if None in options_meant:  # Some answer is no position when counted from this number.
+        if None in options_meant:  # At least one answer is not a valid position.
             continue
         for index, (answer, _) in enumerate(rows):
             if options_meant[index] != answer:
@@ -160,7 +164,7 @@ def first_ambiguous_answer(rows: Sequence[tuple[str, Sequence[str]]]) -> int | N
 
 
 def _option_at(answer: str, options: Sequence[str], first_number: int) -> str | None:
-    """Return the option whose position is `answer`, or None if `answer` is no valid position."""
+    """Return the option whose position is `answer`, or None if there is no such option."""
     position = _as_position(answer)
     if position is None or position - first_number not in range(len(options)):
         return None

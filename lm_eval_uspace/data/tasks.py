@@ -23,10 +23,14 @@ class TaskItems:
     name: str
     items: Sequence[Item]
     item_set: ItemSet
+    """A summary of the items: where they came from, how many there are, and their hashes."""
     grading: str | None = None
     """The grading rule that `--metadata` names, if any."""
     item_metadata: Json | None = None
-    """The part of `--metadata` that chose the items, such as {"file": "/data/q.csv"}."""
+    """The part of `--metadata` that chose the items, such as {"file": "/data/q.csv"}.
+
+    It is None if the task was not made by `load`, as for a built-in task.
+    """
 
     @classmethod
     def load(cls, name: str, metadata: Json, benchmark: str | None = None) -> "TaskItems":
@@ -35,8 +39,9 @@ class TaskItems:
         Args:
             name: The task's name, such as `uspace_triviaqa`.
             metadata: The value of `--metadata`.
-            benchmark: The benchmark to serve, for a task that the user has named in a YAML file
-                of their own. By default it follows from `name`.
+            benchmark: The dataset to load, such as `triviaqa`. The default is `name` without
+                `uspace_`. The lm-eval plugin passes the dataset explicitly, because a user's
+                task YAML file can give the task any name.
         """
         if benchmark is None:
             our_tasks = [f"uspace_{benchmark_name}" for benchmark_name in BENCHMARKS]
@@ -54,8 +59,8 @@ class TaskItems:
         return {item.id: item for item in self.items}
 
     @cached_property
-    def _by_turns(self) -> dict[tuple[str, ...], Item]:
-        """The items by the texts of all their messages."""
+    def _by_message_texts(self) -> dict[tuple[str, ...], Item]:
+        """The items by the texts of their messages: any earlier chat turns, and then the prompt."""
         items = {}
         for item in self.items:
             earlier_texts = [message["content"] for message in item.history]
@@ -63,16 +68,16 @@ class TaskItems:
         return items
 
     def find_by_messages(self, messages: Sequence[Json]) -> Item | None:
-        """Return the item that a saved request's messages ask, or None if there is none.
+        """Return the item that matches the messages of a saved chat request, or None if none does.
 
-        The request must end with exactly the item's messages, in the task's own wording. It may
-        begin with others, such as a system instruction or examples. If several items fit, the one
-        with the longest conversation is returned.
+        The request must end with exactly the item's messages, in the task's wording. It may begin
+        with extra messages, such as a system instruction or few-shot examples. If several items
+        match, the one with the most messages is returned.
         """
         texts = tuple(message["content"] for message in messages)
-        # Drop ever more messages from the front, so that the longest conversation is tried first.
+        # Try all the messages first, then all but the first message, and so on.
         for start in range(len(texts)):
-            item = self._by_turns.get(texts[start:])
+            item = self._by_message_texts.get(texts[start:])
             if item:
                 return item
         return None
@@ -80,7 +85,8 @@ class TaskItems:
     @cached_property
     def has_row_number_ids(self) -> bool:
         """Whether the ids are only row numbers, as in a user's file that has no `id` column."""
-        if not self.item_set.source.startswith(OWN_FILE_PREFIX):
+        is_users_file = self.item_set.source.startswith(OWN_FILE_PREFIX)
+        if not is_users_file:
             return False
         # The items do not record where their ids came from, so the file is opened again.
         settings = self.item_metadata or {}
@@ -93,9 +99,10 @@ class TaskItems:
         return questions.id_column is None
 
     def item(self, item_id: str, where: str) -> Item:
-        """Return the item that an imported answer names, or raise an error if there is none.
+        """Return the item with this id, or raise an error if there is none.
 
-        `where` is the answer's file and line, for the error.
+        The id comes from a file of saved answers that is being imported. `where` names that file
+        and the line, for the error message.
         """
         if item_id not in self.by_id:
             raise UspaceError(

@@ -3,12 +3,21 @@
 A resample is stored as counts: how often each item was drawn. The sample itself is the resample in
 which every count is 1, so both go through the same code. This module draws the counts, and applies
 the length control. The metrics' formulas are in `ranking.py` and `balanced.py`. Measuring every
-resample is too slow for thousands of questions, so there `linearised.py` approximates them.
+resample of thousands of questions is too slow, so `linearised.py` approximates such resamples.
 
 `measure` gives the sample's values, `resample` those of the resamples, and `metric_series` both
 in one array, from which `intervals.py` and the report make intervals.
 
-In shapes, n is the number of items, k of scores, M of metrics and R of resamples.
+The *raw* metrics use no length control. They are `auroc`, `auprc`, `aurc` (the area under the
+risk-coverage curve) and `prr` (the prediction-rejection ratio). The others add a suffix:
+
+- `_lc`, as in `auroc_lc`: the metric within each length bin, averaged over the usable bins. A bin
+  is *usable* if it is large enough, and has the right and wrong answers that the metric needs.
+- `_bal`, only in `auroc_bal`: AUROC under the balanced length control.
+- `_in_bins`, as in `auroc_in_bins`: the raw metric, on only the items in usable bins.
+
+Here an *item* is one graded answer, so several items can belong to the same question. Array shapes
+are written with n items, k scores, M metrics and R resamples.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,15 +45,15 @@ from lm_eval_uspace.analysis.stats.linearised import LinearisedSample, is_large_
 from lm_eval_uspace.analysis.stats.ranking import ranking_metrics, ratio
 from lm_eval_uspace.utils.grouping import group_by
 
-# How many indices are drawn in one call of the random generator. This decides the draws, so a
-# change would move every interval.
+# How many indices are drawn in one call of the random generator. Changing this number can change
+# the resamples that a seed gives, and with them every confidence interval.
 _DRAWS_PER_CALL = 100_000
 # About how many counts are evaluated in one batch of resamples. This bounds the memory in use.
 _COUNTS_PER_BATCH = 2_000_000
-# Draws with up to these many counts are cached, since the next score, seed and model reuse them.
-# A count takes two bytes, so the caches of small and large draws hold at most 256 and 300 MB.
-_MAX_SMALL_DRAW = 8_000_000
-_MAX_LARGE_DRAW = 50_000_000
+# Drawn resamples are cached, since all cells of a task use the same ones. Two caches hold 16 small
+# and 3 large entries. These limits are the most counts (questions times resamples) in one entry.
+_MAX_SMALL_DRAW = 8_000_000  # 16 MB as int16.
+_MAX_LARGE_DRAW = 50_000_000  # 100 MB as int16.
 
 
 def measure(data: Observations, metrics: Sequence[str]) -> Floats:
@@ -56,9 +65,11 @@ def measure(data: Observations, metrics: Sequence[str]) -> Floats:
 def resample(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
     """Compute each metric of each score on bootstrap resamples, as [k, M, R].
 
-    Each resample gets length bins of its own. The draws depend on nothing but the seed and the
-    items' questions. Samples that list the same items in the same order are therefore paired by
-    giving them the same seed. In a large sample, the resamples' metrics are approximated.
+    The length bins are computed anew in each resample. In a large sample, the resamples' metrics
+    are approximated.
+
+    The draws depend only on the seed and the items' questions. For a paired bootstrap of two
+    samples, list the same items in the same order and pass the same seed.
     """
     batches = item_count_batches(len(data.wrong), data.questions, resamples, seed)
     return _evaluate(data, metrics, batches, approximate=True)
@@ -68,9 +79,10 @@ def metric_series(data: Observations, metrics: Sequence[str], resamples: int, se
     """Compute each metric's value, followed by its resamples, as [k, M, 1 + R].
 
     The resamples are corrected for bias. AUPRC and AURC depend on how many distinct items a bin
-    has, and a resample has fewer. That lifts length-controlled AUPRC by up to several points,
-    enough for an average over many cells to lie outside its own interval. So the resamples are
-    shifted until their mean is the value. AUROC has no such bias, and is not shifted.
+    has, and a resample has fewer than the sample. This raises length-controlled AUPRC by up to
+    several percentage points, so an average over many cells could lie outside its own confidence
+    interval. The resampled values are therefore shifted so that their mean equals the sample's
+    value. AUROC has no such bias, and is not shifted.
     """
     values = measure(data, metrics)[..., None]  # [k, M, 1]
     resampled = resample(data, metrics, resamples, seed)  # [k, M, R]
@@ -88,13 +100,13 @@ def metric_series(data: Observations, metrics: Sequence[str], resamples: int, se
 
 
 def mean_series(values: Floats, resamples: int, seed: int, questions: Ints | None = None) -> Floats:
-    """Compute each row's mean, followed by its means under the same draws as `resample` makes.
+    """Compute each row's mean in the sample, and then in each resample that `resample` would draw.
 
     Args:
-        values: [rows, n] A value for each item. NaN takes no part in a mean.
+        values: [rows, n] A value for each item. The means ignore NaN.
         resamples: The number of resamples, R.
         seed: The seed of the draws.
-        questions: [n] Each item's question, numbered from 0, if some questions are repeated.
+        questions: [n] Each item's question, numbered from 0. None if no question is repeated.
 
     Returns:
         [rows, 1 + R] The means.
@@ -115,7 +127,8 @@ def item_count_batches(
 ) -> Iterator[Ints]:
     """Yield how often each item is drawn, in batches of shape [n, some resamples].
 
-    This is a cluster bootstrap: what is drawn is a question, together with all its items.
+    This is a cluster bootstrap: it draws questions, and every item gets the count of its question.
+    `questions` [n] numbers each item's question from 0, and is None if no question is repeated.
     """
     n_questions = n_items if questions is None else int(questions.max()) + 1
     batches: Iterable[Ints]
@@ -130,8 +143,8 @@ def item_count_batches(
         if questions is None:
             yield question_counts
         elif n_questions == 1:
-            # Every resample would equal the sample, and the interval would be a point. Empty
-            # resamples leave the interval undefined instead.
+            # All items share one question, so every resample would equal the sample and the
+            # confidence interval would have no width. Counts of 0 make the interval NaN instead.
             yield np.zeros_like(question_counts[questions])
         else:
             yield question_counts[questions]
@@ -145,7 +158,8 @@ def _draw_count_batches(n_questions: int, resamples: int, seed: int) -> Iterator
     for n_done in range(0, resamples, resamples_per_call):
         n_new = min(resamples_per_call, resamples - n_done)
         draws = rng.integers(n_questions, size=(n_new, n_questions))
-        # Each resample is moved to a range of numbers of its own, so one `bincount` counts all.
+        # Add i * n_questions to resample i. No two resamples then share a number, so a single
+        # `bincount` counts each resample separately.
         draws += np.arange(n_new)[:, None] * n_questions
         counts = np.bincount(draws.ravel(), minlength=draws.size)
         pending.append(counts.astype(np.int16).reshape(draws.shape))
@@ -182,16 +196,16 @@ def _evaluate(
     items_by_length = np.argsort(data.length, kind="stable")
     is_missing = np.isnan(data.scores)  # [k, n]
 
-    # Some scores are identical, as the four DeepConf scores are on short answers. Only the first
-    # of each such group is measured, and its result is copied to the others at the end.
+    # Several scores can have identical values. To save time, only the first score of each such
+    # group is measured, and its result is copied to the others at the end.
     identical_groups = group_by(range(n_scores), lambda row: data.scores[row].tobytes()).values()
     distinct_rows = [group[0] for group in identical_groups]
 
     # Scores that cover the same items have the same bins, and are measured together.
     score_groups = []
     for rows in group_by(distinct_rows, lambda row: is_missing[row].tobytes()).values():
-        has_score = ~is_missing[rows[0]]
-        items = items_by_length[has_score[items_by_length]]
+        has_score = ~is_missing[rows[0], items_by_length]  # [n], in order of length.
+        items = items_by_length[has_score]
         if len(items) > 0:
             evaluator = _choose_evaluator(data, rows, items, metrics, approximate=approximate)
             score_groups.append((rows, items, evaluator))
@@ -218,7 +232,7 @@ def _choose_evaluator(
     wrong = data.wrong[items]
     length = data.length[items]
     scores = data.scores[rows][:, items]
-    # Where no question is repeated, each item's own index serves as its question's number.
+    # `data.questions` is None if no question is repeated. An item's index then names its question.
     questions = items if data.questions is None else data.questions[items]
     if approximate and is_large_sample(wrong, questions):
         return LinearisedSample(wrong, length, scores, questions, metrics).evaluate
@@ -231,7 +245,7 @@ def _evaluate_sorted_items(
     """Compute each metric as [k, R], for items that are sorted by length and have every score."""
     results: dict[str, Floats] = {}
 
-    # A metric such as `auroc_in_bins` starts from the raw `auroc`, so that is needed for it too.
+    # `auroc_in_bins` reuses the values of the raw `auroc` below, and likewise for other metrics.
     raw_metrics = {
         metric.removesuffix("_in_bins")
         for metric in metrics
@@ -257,21 +271,20 @@ def _evaluate_sorted_items(
             results[f"{metric}_lc"] = mean_over_bins(bin_values, sizes)
 
     if BALANCED_AUROC in metrics:
-        # A lead is 2 * AUROC - 1, so the bins' mean lead is turned back into an AUROC below.
+        # `balanced_lead` returns a bin's balanced AUROC as 2 * AUROC - 1, which is called a *lead*.
         leads = [
             balanced_lead(wrong[items], length[items], scores[:, items], bin_counts)
             for items, bin_counts in bins
         ]
         results[BALANCED_AUROC] = 0.5 + mean_over_bins(leads, sizes) / 2
 
-    # Last come the `_in_bins` metrics: the raw ones, on only the items in usable bins. A bin is
-    # usable if it is large enough, and has the right and wrong answers that the metric needs.
-    errors = np.array([bin_counts[wrong[items]].sum(axis=0) for items, bin_counts in bins])
+    # The rest computes the `_in_bins` metrics. `n_wrong` is [bins, R].
+    n_wrong = np.array([bin_counts[wrong[items]].sum(axis=0) for items, bin_counts in bins])
     for metric in metrics:
         if metric not in IN_BINS_METRICS:
             continue
         raw_metric = metric.removesuffix("_in_bins")
-        is_usable = usable_bins(sizes, errors, raw_metric)  # [bins, R]
+        is_usable = usable_bins(sizes, n_wrong, raw_metric)  # [bins, R]
         # In most resamples every bin is usable, and the result is the raw one. Only the other
         # resamples are computed again.
         values = results[raw_metric].copy()
@@ -293,5 +306,6 @@ def _counts_in_usable_bins(
     """
     kept_counts = np.zeros((n_items, is_selected.sum()), bins[0].counts.dtype)
     for (items, bin_counts), is_bin_usable in zip(bins, is_usable, strict=True):
+        # A bin's edges differ between resamples, so the `items` of neighbouring bins can overlap.
         kept_counts[items] += (bin_counts * is_bin_usable)[:, is_selected]
     return kept_counts

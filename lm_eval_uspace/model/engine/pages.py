@@ -1,19 +1,20 @@
-"""A key-value cache in pages of a few tokens, so that a row takes no more than its own length.
+"""A key-value cache that is split into small pages, so that short rows need little memory.
 
 This is paged attention in plain torch, and `PagedBatch` uses it. Three classes work together:
 
-- `PagedLayer` holds one layer's keys and values, in two pools of pages.
-- `Pages` records on the host which row owns which page. That is the same in every layer.
+- `PagedLayer` holds one layer's keys and values, in two *pools*. A pool is one tensor of pages.
+- `Pages` records on the CPU which row of the batch owns which page. All layers share this record.
 - `PageIndex` is that record as tensors on a device, for one step. It computes the attention.
 
-With pages of 4 tokens, a row 0 of 6 tokens and a row 1 of 3 tokens could lie like this:
+A *slot* is the space for one token in a page. If a page has 4 slots, row 0 has 6 tokens and row 1
+has 3 tokens, then the record could be:
 
     page             0  1  2
     owner            0  1  0
     first_position   0  0  4
 
-A step attends to every page in one product, and then merges each row's pages by their share of the
-softmax. So a step takes the same number of torch calls, whatever the rows and their lengths.
+A decoding step computes the attention within all pages at once, and then combines the results of
+each row's pages. So a step needs no Python loop over the rows.
 """
 
 import math
@@ -27,12 +28,12 @@ from transformers.cache_utils import DynamicLayer
 
 from lm_eval_uspace.model.memory import send_to_device
 
-# Tokens in a page. A row leaves half a page empty on average, but smaller pages are too slow.
+# The number of tokens in a page. Larger pages waste more memory, and smaller pages are slower.
 PAGE_TOKENS = 64
-# Free pages in a pool that has just been resized, as a share of those in use.
+# A resized pool gets this many spare pages for each page in use, so that resizing is rare.
 SPARE_SHARE = 1 / 16
-# Values that a CPU widens to float32 at a time, few enough to stay in its cache.
-WIDENED_AT_ONCE = 2**18
+# On a CPU, a pool is converted to float32 in chunks of this many numbers, which fit the CPU cache.
+_CPU_CHUNK_SIZE = 2**18
 
 
 class PagedLayer(DynamicLayer):
@@ -44,7 +45,10 @@ class PagedLayer(DynamicLayer):
     """
 
     def __init__(self, source: DynamicLayer, pages: "Pages") -> None:
-        """Take a prefilled layer's settings, with empty pools. `Pages.add` copies its tokens."""
+        """Copy the attributes of `source`, a cache layer that was filled by reading prompts.
+
+        The pools start empty. `Pages.add` later copies the keys and values of `source` into them.
+        """
         super().__init__()
         self.__dict__.update(source.__dict__)
         self.pages = pages
@@ -52,11 +56,12 @@ class PagedLayer(DynamicLayer):
         for tensor in (source.keys, source.values):
             _rows, heads, _tokens, head_size = tensor.shape
             self.pools.append(tensor.new_empty(0, heads, pages.page_size, head_size))
+        # The pools replace the base class's two tensors.
         self.keys = None
         self.values = None
 
     def get_seq_length(self) -> int:
-        """Return the longest row's length, so that the model makes masks as for left padding."""
+        """Return the longest row's length, from which the model sizes its attention mask."""
         return self.pages.width
 
     def update(
@@ -64,21 +69,23 @@ class PagedLayer(DynamicLayer):
     ) -> tuple[Tensor, Tensor]:
         """Store each row's one new token, and return the pages in use. The model calls this.
 
-        The model hands the result on to our attention function (attention.py). That recognises
-        pages by the attribute `page_index`, which is attached to the keys here.
+        The model passes the result to our attention function in attention.py. That function also
+        needs the `PageIndex`, so the returned keys carry it in an attribute named `page_index`.
         """
         index = self.pages.index_on(keys.device)
         for pool, new in zip(self.pools, (keys, values), strict=True):
+            # `new` is [rows, heads, 1, head size].
             pool[index.last_page, :, index.new_token_slot] = new[:, :, 0]
-        key_pages, value_pages = (pool[: len(index.owner)] for pool in self.pools)
-        # This sets an attribute on the tensor.
+        page_count = len(index.owner)
+        key_pages, value_pages = (pool[:page_count] for pool in self.pools)
+        # This means `key_pages.page_index = index`, which mypy would reject on a Tensor.
         vars(key_pages)["page_index"] = index
         return key_pages, value_pages
 
     def resize(self, kept: int, needed: int) -> None:
-        """Grow or shrink the pools to suit `needed` pages, of which the first `kept` hold data."""
-        # Resizing copies a pool, so it shrinks only once it has twice the usual spare pages.
-        # The 1 allows for `page_count` being rounded up.
+        """Grow or shrink the pools to fit `needed` pages, preserving the first `kept` pages."""
+        # Resizing costs a copy, so a pool shrinks only once it has twice the usual spare pages.
+        # The final `+ 1` is needed because `page_count` below is rounded up.
         largest_tolerated = needed * (1 + 2 * SPARE_SHARE) + 1
         if needed <= len(self.pools[0]) <= largest_tolerated:
             return
@@ -89,14 +96,14 @@ class PagedLayer(DynamicLayer):
 
 
 class Pages:
-    """The record of which row owns which page, which keeps all paged layers in step with it.
+    """The record of which row owns which page. Its methods also update every layer's pools.
 
     Attributes:
         page_size: The number of tokens in a page.
         layers: The layers whose pools this record describes.
         owner: [pages] The row that each page in use belongs to.
         first_position: [pages] The position in its row of each page's first token.
-        lengths: [rows] The tokens that each row had when the current step began.
+        lengths: [rows] The number of tokens that each row had when the current step began.
         width: The largest of `lengths`.
     """
 
@@ -118,14 +125,15 @@ class Pages:
             first_row: The number that the first new row gets in the batch.
         """
         page_starts = np.arange(0, max(lengths), self.page_size)
-        # For each page that holds a real token: its row, and its number within that row.
-        rows, page_numbers = np.nonzero(page_starts < np.array(lengths)[:, None])
+        needs_page = page_starts < np.array(lengths)[:, None]  # [new rows, pages of longest row]
+        rows, page_numbers = np.nonzero(needs_page)  # Both are [new pages].
         new_pages = self._append(rows + first_row, page_starts[page_numbers])
         padded_width = len(page_starts) * self.page_size
         for layer, source in zip(self.layers, sources, strict=True):
             for pool, tensor in zip(layer.pools, (source.keys, source.values), strict=True):
-                # Fill up the last page, and cut into [rows, heads, pages, page size, head size].
+                # `tensor` is [rows, heads, tokens, head size]. Pad its tokens to whole pages.
                 padded = pad(tensor, (0, 0, 0, padded_width - tensor.shape[2]))
+                # [rows, heads, pages, page size, head size]
                 in_pages = padded.unflatten(2, (-1, self.page_size))
                 pool[new_pages] = in_pages[rows, :, page_numbers]
 
@@ -139,8 +147,8 @@ class Pages:
         owner = new_row_number[self.owner]
         is_kept = owner >= 0
         kept_count = int(is_kept.sum())
-        # Of the first `kept_count` pages, those that are freed are the gaps. Just as many kept
-        # pages lie beyond them, and these move.
+        # A gap is a freed page before index `kept_count`. There is one kept page at or after that
+        # index for each gap, and it moves into the gap.
         gaps = np.flatnonzero(~is_kept[:kept_count])
         moving = kept_count + np.flatnonzero(is_kept[kept_count:])
         owner[gaps] = owner[moving]
@@ -153,7 +161,7 @@ class Pages:
             layer.resize(kept=kept_count, needed=kept_count)
 
     def begin_step(self, lengths: list[int]) -> None:
-        """Note the rows' lengths, and give a new page to each row that has filled its last."""
+        """Store the rows' lengths, and give a new page to each row whose last page is full."""
         self.lengths = np.array(lengths)
         self.width = max(lengths)
         self._indexes = {}
@@ -162,17 +170,18 @@ class Pages:
             new_pages = self._append(full_rows, self.lengths[full_rows])
             for layer in self.layers:
                 for pool in layer.pools:
-                    # An attention weight of 0 does not hide a NaN that was left there.
+                    # Uninitialised memory may hold NaN. Masking the empty slots would not remove
+                    # it from the output, since an attention weight of 0 times NaN is NaN.
                     pool[new_pages].zero_()
 
     def index_on(self, device: torch.device) -> "PageIndex":
-        """Return the current step's index on a device. All layers there share it."""
+        """Return the current step's `PageIndex`, which all layers on `device` share."""
         if device not in self._indexes:
             self._indexes[device] = PageIndex.from_pages(self, device)
         return self._indexes[device]
 
     def _append(self, owner: np.ndarray, first_position: np.ndarray) -> slice:
-        """Record new pages, make space for them in every pool, and return where they lie."""
+        """Record new pages, make space for them in every pool, and return their indices."""
         old_count = len(self.owner)
         self.owner = np.append(self.owner, owner)
         self.first_position = np.append(self.first_position, first_position)
@@ -194,19 +203,23 @@ class PageIndex:
     table: Tensor
     """[rows, most pages of a row] Each row's pages in order.
 
-    A shorter row's unused entries hold the number of pages, which is one past the last page.
+    Shorter rows are padded with the total number of pages, an index that no real page has. The
+    example at the top of this file has 3 pages, and its table is [[0, 2], [1, 3]].
     """
     pages_by_row: Tensor
-    """[pages] The used entries of `table`, one row after the other."""
+    """[pages] `table`, flattened and without its padding. In the example, this is [0, 2, 1]."""
     row_offsets: Tensor
     """[rows] Where each row's part of `pages_by_row` begins."""
     mask_columns: Tensor
-    """[pages, page size] The column in the model's mask of each *slot*, or place for a token.
+    """[pages, page size] For each slot, the matching column of the model's attention mask.
 
     The model makes its mask as if all rows were padded on the left to the longest.
     """
     width: int
-    """The new tokens' column in that mask. A slot with a higher column is still empty."""
+    """The longest row's length before this step, and thus the mask's column for the new tokens.
+
+    A slot with a higher column is still empty.
+    """
     # `_hidden_slots` keeps its latest argument and result here.
     _last_mask: Tensor | None = None
     _last_hidden_slots: Tensor | None = None
@@ -217,7 +230,7 @@ class PageIndex:
         lengths = pages.lengths
         page_size = pages.page_size
         page_count = len(pages.owner)
-        pages_per_row = lengths // page_size + 1  # With the new token.
+        pages_per_row = lengths // page_size + 1  # This includes the page of the new token.
         table = np.full((len(lengths), pages_per_row.max()), page_count)
         # A page's column in the table is its number within its row.
         table[pages.owner, pages.first_position // page_size] = np.arange(page_count)
@@ -243,13 +256,17 @@ class PageIndex:
     ) -> Tensor:
         """Compute each row's attention over its own pages.
 
-        As in flash attention, a softmax over a whole row equals a softmax within each page, times
-        that page's share of the row's sum of exponentials. The sums are kept as logarithms.
+        As in flash attention, the softmax is computed within each page, and then multiplied by
+
+            page share = (sum of exp(score) in the page) / (sum of exp(score) in the whole row).
+
+        That equals the softmax over the whole row. The sums are kept as logarithms.
 
         Args:
             query: [rows, heads, group, head size], where a group of query heads shares a key head.
             keys: [pages, heads, page size, head size], like `values`.
-            mask: The model's mask [rows or 1, 1, 1, width + 1], True where a row may look.
+            mask: The model's mask [rows or 1, 1, 1, width + 1], True for the tokens that a row may
+                attend to. None means that a row may attend to all its tokens.
             scale: The factor on the attention scores.
 
         Returns:
@@ -257,16 +274,17 @@ class PageIndex:
         """
         # [pages, heads, group, page size]
         scores = _float32_product(query[self.owner], keys.mT).mul_(scale)
-        # The lowest finite number, since with minus infinity a wholly hidden page would give NaN.
+        # Masking with minus infinity would give NaN in a page whose slots are all masked.
         scores.masked_fill_(self._hidden_slots(mask), torch.finfo(scores.dtype).min)
         page_log_sums = scores.logsumexp(-1)  # [pages, heads, group]
-        # Append a page whose sum is 0, which the unused entries of the table point to.
-        with_empty_page = pad(page_log_sums, (0, 0, 0, 0, 0, 1), value=-math.inf)
+        # The padding in `table` points one past the last page. Append a page there whose sum is 0.
+        one_more_page = (0, 0, 0, 0, 0, 1)  # `pad` takes (before, after) pairs, last axis first.
+        with_empty_page = pad(page_log_sums, one_more_page, value=-math.inf)
         row_log_sums = with_empty_page[self.table].logsumexp(1)  # [rows, heads, group]
         page_shares = (page_log_sums - row_log_sums[self.owner]).exp_()
         # [pages, heads, group, head size]
         page_outputs = _float32_product(scores.softmax(-1), values).mul_(page_shares[..., None])
-        # Add up each row's pages. Unlike index_add, this sums in a fixed order on a GPU.
+        # Add up each row's pages. Unlike `index_add`, `embedding_bag` is deterministic on a GPU.
         row_outputs = embedding_bag(
             self.pages_by_row, page_outputs.flatten(1), self.row_offsets, mode="sum"
         )
@@ -275,16 +293,17 @@ class PageIndex:
     def _hidden_slots(self, mask: Tensor | None) -> Tensor:
         """Return [pages, 1, 1, page size], True for slots that are empty or that the mask hides.
 
-        The model's own mask is obeyed, as it may hide more than padding. Layers usually share one
-        mask, so the result for the latest mask is kept.
+        Pages hold no left padding, but `mask` is still needed because it may also hide real tokens.
+        Layers usually share one mask, so the result for the latest mask is cached.
         """
         if self._last_hidden_slots is None or self._last_mask is not mask:
             hidden = self.mask_columns > self.width
             if mask is not None:
                 visible = mask[:, 0, 0].expand(len(self.table), -1)  # [rows, width + 1]
-                # The clamp only keeps the index in range. The slots that it affects are hidden
-                # already.
-                hidden |= ~visible[self.owner[:, None], self.mask_columns.clamp(max=self.width)]
+                # The columns of empty slots lie beyond the mask. Those slots are already hidden,
+                # so any valid column will do for them.
+                columns = self.mask_columns.clamp(max=self.width)
+                hidden |= ~visible[self.owner[:, None], columns]
             self._last_mask = mask
             self._last_hidden_slots = hidden[:, None, None]
         return self._last_hidden_slots
@@ -293,14 +312,14 @@ class PageIndex:
 def _float32_product(left: Tensor, pool: Tensor) -> Tensor:
     """Compute `left @ pool` for each page and head, with a result in float32.
 
-    Fused attention kernels do the same, since in bfloat16 a score near 100 can be off by 0.25.
+    bfloat16 is too coarse for the result: it rounds an attention score near 100 by up to 0.25.
     """
     if pool.dtype == torch.float32:
         return left @ pool
-    if pool.is_cuda and torch.__version__ >= "2.8":  # From then on, CUDA's bmm has `out_dtype`.
+    if pool.is_cuda and torch.__version__ >= "2.8":  # torch 2.8 added `out_dtype`, for CUDA only.
         left_matrices = left.to(pool.dtype).flatten(0, 1)
         product = torch.bmm(left_matrices, pool.flatten(0, 1), out_dtype=torch.float32)
         return product.unflatten(0, pool.shape[:2])
-    pages_at_once = max(1, WIDENED_AT_ONCE // pool[0].numel()) if pool.is_cpu else len(pool)
+    pages_at_once = max(1, _CPU_CHUNK_SIZE // pool[0].numel()) if pool.is_cpu else len(pool)
     pieces = zip(left.float().split(pages_at_once), pool.split(pages_at_once), strict=True)
     return torch.cat([left_piece @ pool_piece.float() for left_piece, pool_piece in pieces])

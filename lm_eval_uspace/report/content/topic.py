@@ -1,8 +1,11 @@
 """`Topic`: one section of the report, with the tables of results that belong to it.
 
-To add a section, define a `Topic` and list it in `sections.TOPICS`. Each of its `results` then is a
-CSV file of the report, and an attribute of what `analyze` returns. A section that asks one question
-of each model and task is easiest made with `per_task_topic`.
+To add a section, define a `Topic` and list it in `sections.TOPICS`. Each table in `Topic.results`
+becomes a CSV file, and an attribute of the object that the public function `analyze` returns.
+Use `per_task_topic` for a section that answers the same question for each model and task.
+
+In this file, a section's *question* is its title, and its *answer* is the opening paragraphs that
+state the finding. Neither word refers to what the evaluated model was asked or said.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,7 +25,7 @@ from lm_eval_uspace.report.content.document import (
 )
 from lm_eval_uspace.report.content.tallies import count_with_noun
 
-# Drawing is slow and the page must stay small, so only this many scopes of a section get plots.
+# Only this many scopes of a section get plots: drawing is slow, and plots enlarge the HTML page.
 MOST_ILLUSTRATED = 24
 # With more models than this, the plots for single models are left out altogether.
 MOST_ILLUSTRATED_MODELS = 8
@@ -38,17 +41,20 @@ class Topic:
     section: Callable[[Analysis], Section]
     """Builds the section, with its sentences, tables and plots. An empty one is not shown."""
     results: Mapping[str, Callable[[Analysis], Rows]] = field(default_factory=dict)
-    """By name, a function that yields a table's header and then its rows. It must draw nothing."""
+    """Maps each CSV table's name to a function that yields the header and then the rows.
+
+    These functions must not draw plots.
+    """
 
 
 @dataclass(frozen=True)
 class PerTaskCsv(Generic[Result]):
-    """One CSV table of a `per_task_topic`, which puts the columns `model` and `task` in front."""
+    """One CSV table of a topic. `per_task_topic` adds `model` and `task` as its first columns."""
 
     columns: str
     """The names of the other columns, separated by commas."""
     rows: Callable[[Result], Rows]
-    """Returns those columns' rows for one model and task."""
+    """Turns the result for one model and task into rows, each with a value for every column."""
 
 
 def per_task_topic(
@@ -63,22 +69,23 @@ def per_task_topic(
     summary: Callable[[Mapping[Scope, Result]], Iterable[str]] | None = None,
     most_in_terminal: float = 0,
 ) -> Topic:
-    """Define a topic by how the result for one model and task is computed and then presented.
+    """Make a topic from functions that compute and present the result for one model and task.
 
     Args:
         question: The section's title.
         text: The paragraphs that introduce the section.
         measure: Computes the result for one model and task, or None if the topic does not apply.
         sentences: Answers the question from a result.
-        tables: Makes a result's tables for the page.
-        results: The topic's tables of results, by name.
+        tables: Makes a result's tables for the HTML page.
+        results: The topic's CSV tables, by name.
         plots: Draws a result's plots.
         summary: Answers the question over the results of several models or tasks.
-        most_in_terminal: The terminal prints the answer too if there are at most this many results.
+        most_in_terminal: The section is also printed in the terminal if at most this many scopes
+            have a result. With the default of 0, it appears only in the report's files.
     """
 
     def section(analysis: Analysis) -> Section:
-        # The result for each model and task that has one. It is computed once, and then kept.
+        # `by_task` calls `measure` for each model and task, drops None, and caches the results.
         result_by_scope = analysis.by_task(measure)
         with_plots = scopes_with_plots(analysis, list(result_by_scope))
         parts = []
@@ -93,13 +100,13 @@ def per_task_topic(
         overall = None
         if summary and len(result_by_scope) > 1:
             overall = list(summary(result_by_scope))
-        built = section_from_parts(
-            question, text, parts, overall, named=len(analysis.layout.tasks) > 1
-        )
+        all_scopes = analysis.layout.tasks  # One scope for each model and task.
+        built = section_from_parts(question, text, parts, overall, named=len(all_scopes) > 1)
         if len(parts) > MOST_PARAGRAPHS and not overall:
+            # There are too many answers to open the section with. `count_with_noun` gives a
+            # phrase such as "6 models".
             pointer = f"Each of the {count_with_noun(result_by_scope)} has its own answer below."
             built = replace(built, answer=[pointer])
-        # With the default of 0, no section that has a result is printed.
         return replace(built, in_terminal=len(result_by_scope) <= most_in_terminal)
 
     def rows(table: PerTaskCsv[Result], analysis: Analysis) -> Rows:
@@ -121,15 +128,16 @@ def section_from_parts(
 ) -> Section:
     """Put a section together from a subsection for each scope.
 
-    With a summary, the section opens with that, and each subsection keeps its own answer. Without
-    one, the subsections' answers move up to open the section, if they are few.
+    If there is a summary, it opens the section, and each subsection keeps its own answer. If there
+    is none, and at most `MOST_PARAGRAPHS` subsections have an answer, those answers are moved to
+    the top of the section instead.
 
     Args:
         title: The section's title.
         text: The paragraphs that introduce the section.
-        parts: The subsections. If there are several, they are folded.
-        summary: The paragraphs that answer the question over all scopes.
-        named: Whether an answer that moves up must start with the name of its scope.
+        parts: The subsections. If there are several, the HTML page shows them collapsed.
+        summary: The paragraphs that answer the question over all scopes, if there are any.
+        named: Whether each answer that is moved to the top starts with the name of its scope.
     """
     parts = [replace(part, folded=len(parts) > 1) for part in parts]
     answers = {part.title: part.answer for part in parts if part.answer}
@@ -140,14 +148,15 @@ def section_from_parts(
 
 
 def as_paragraph(sentences: Iterable[str]) -> list[str]:
-    """Join sentences into a list of one paragraph, or of none if there is no sentence."""
+    """Join sentences into one paragraph. Return `[paragraph]`, or `[]` if there is no text."""
     text = " ".join(sentences)
     return [text] if text else []
 
 
 def scopes_with_plots(analysis: Analysis, scopes: Sequence[Scope]) -> Sequence[Scope]:
-    """Return those of a section's scopes that get drawn plots."""
-    n_models = len({scope.model for scope in analysis.layout.tasks})
+    """Choose the scopes of a section for which plots are drawn."""
+    all_scopes = analysis.layout.tasks  # One scope for each model and task.
+    n_models = len({scope.model for scope in all_scopes})
     return scopes[:MOST_ILLUSTRATED] if n_models <= MOST_ILLUSTRATED_MODELS else []
 
 
