@@ -3,7 +3,7 @@
 The names in `__all__` are the public interface. Submodules may change in any release.
 
 Each public name is imported on first use, so that a program that only reads a run folder never
-waits for torch or lm-eval. Editors and type checkers read the ordinary imports below instead.
+waits for torch or lm-eval. The imports under `TYPE_CHECKING` are for editors and type checkers.
 """
 
 from importlib import import_module
@@ -75,7 +75,8 @@ if TYPE_CHECKING:
     from lm_eval_uspace.store.run import load_runs
     from lm_eval_uspace.utils.errors import UspaceError
 else:
-    # A type checker that saw this function would accept any name, even a misspelt one.
+    # This function is hidden from type checkers. If they saw a module-level `__getattr__`, they
+    # would accept any attribute of the package, even a misspelt one.
     def __getattr__(name: str) -> object:
         """Import and return a public name. Python calls this for a name that the module lacks."""
         if name not in _MODULE_BY_NAME:

@@ -29,7 +29,7 @@ N_ITEMS = 240
 TIMEOUT_SECONDS = 600
 """The longest that one command may take."""
 ERROR_LINES = 12
-"""How many of its last lines are shown when a command fails."""
+"""How many lines from the end of a failed command's stderr are shown."""
 CHECKED_SCORES = [
     name
     for name, score in SCORES.items()
@@ -83,7 +83,8 @@ def _run_module(folder: Path, module: str, arguments: list[str]) -> None:
     cache = folder / "cache"
     cache.mkdir(exist_ok=True)
     environment = dict(os.environ)
-    environment.pop("WORLD_SIZE", None)  # With this set, it would wait for other processes.
+    # Distributed launchers set WORLD_SIZE, which would make the command wait for other processes.
+    environment.pop("WORLD_SIZE", None)
     environment.update(dict.fromkeys(_CACHE_VARIABLES, str(cache)))
     environment.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
     process = subprocess.run(
@@ -101,14 +102,14 @@ def _run_module(folder: Path, module: str, arguments: list[str]) -> None:
     is_plugin_missing = (
         "not found: uspace" in last_lines  # lm-eval's error for an unknown task.
         or "'uspace-hf'" in last_lines  # lm-eval's error for an unknown model.
-        or "cannot plug" in process.stderr  # Our start-up hook's error.
+        or "cannot plug" in process.stderr  # Our error if registering with lm-eval fails.
     )
     raise ValueError(f"{last_lines}\n{_PLUGIN_NOT_FOUND}" if is_plugin_missing else last_lines)
 
 
 def _build(folder: Path) -> None:
     """Write the tiny model and a file of multiple-choice questions."""
-    _run_module(folder, "lm_eval_uspace.cli.smoke_model", ["model"])
+    _run_module(folder, "lm_eval_uspace.cli.smoke_model", ["model"])  # Saves it to ./model.
     # The model answers A or B at random, so about half of its answers are right.
     rows = [{"question": f"No. {n}?", "options": ["x", "y"], "answer": "A"} for n in range(N_ITEMS)]
     (folder / "q.jsonl").write_text("\n".join(json.dumps(row) for row in rows))
@@ -140,18 +141,18 @@ def _read_lm_eval_results(folder: Path) -> dict[str, float]:
 def _check_run(folder: Path) -> None:
     """Check that the stored basis and traces are complete and agree with each other."""
     (stored_run,) = load_runs(folder / "uspace_runs")
-    basis = stored_run.basis  # [hidden size, 4], with one column for each kind of doubt.
+    basis = stored_run.basis  # [hidden size, 4], one column for each category of doubt.
     traces = list(stored_run.traces())
     if basis is None or not np.allclose(basis.T @ basis, np.eye(4), atol=1e-4):
         raise ValueError("The fitted basis is not orthonormal.")
-    # The tiny model thinks for a random time, so a few answers run out of budget before the marker.
-    # Far more than half should reach it.
-    # `trace.markers` counts how often the thinking was ended.
+    # `trace.markers` is the number of markers in the generated text, which should be 1. The tiny
+    # model thinks for a random number of tokens, so a few answers are truncated before the marker.
     n_with_marker = sum(trace.markers == 1 for trace in traces)
     if len(traces) != N_ITEMS or n_with_marker < N_ITEMS / 2:
         raise ValueError("Traces are missing, or the end of their thinking was not found.")
-    # A trace has every token's coordinates in the basis, and the whole state at the read-out.
-    # `trace.readout` is the index of the read-out's token. The tolerance allows for rounding.
+    # `trace.state` [hidden size] is the hidden state of the token at index `trace.readout`.
+    # Projecting it onto the basis must give that token's row of `trace.coordinates` [tokens, 4],
+    # up to rounding errors.
     for trace in traces:
         if not np.allclose(trace.coordinates[trace.readout], trace.state @ basis, atol=1e-2):
             raise ValueError("The stored states do not give the stored coordinates.")

@@ -1,7 +1,8 @@
 """The paper's four benchmarks: where each file comes from, and how its rows become items.
 
-A benchmark's *pool* is the list of its rows that may be drawn. `loading.py` reads the file, builds
-the pool with `Benchmark.pool`, and draws the task's items from it.
+A task uses a random sample of a benchmark's rows. In this module, the *pool* is the list of rows
+that are eligible for that sample. `loading.py` reads the file, builds the pool with
+`Benchmark.pool`, and draws the sample.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,10 +18,10 @@ from lm_eval_uspace.utils.files import Json
 PAPER_SIZE = 1000
 """The number of items that the paper draws from each benchmark."""
 
-# The paper uses only the harder Omni-MATH problems, and draws them by bands of difficulty. Each
-# band is given as its highest difficulty and its name. The numbers in a name are not the band's
-# limits: a difficulty of 4.25 is in "d4.5-5" too.
+# The paper uses only the harder Omni-MATH problems, and groups them into bands of difficulty.
 _LEAST_MATH_DIFFICULTY = 4.25
+# Each pair is (the band's highest difficulty, the band's name). The names are only labels and do
+# not state exact limits. Bands are sampled in the order of their names, so keep the names.
 _MATH_BANDS = ((5, "d4.5-5"), (6, "d5.25-6"), (7.5, "d6.5-7.5"))
 _HARDEST_MATH_BAND = "d8+"
 
@@ -44,7 +45,7 @@ class Benchmark:
 
     source: PinnedFile
     key: str
-    """The benchmark's name in the paper's random seed, which decides the rows that are drawn."""
+    """The paper's name for the benchmark. It is part of the random seed for drawing the rows."""
     ids_sha256: str
     """The hash of the ids that the paper used, against which our draw is checked."""
     pool: Callable[[list[Json]], Iterator[PoolEntry]]
@@ -76,7 +77,7 @@ def _choice_entry(item_id: str, row: Json, gold: str | None, subject: str) -> Po
         raise ValueError(f"row {item_id} has no subject")
     if not (question and gold and options):
         return PoolEntry(item_id, stratum=subject, item=None)
-    # `LETTERS` is the string "ABC...Z". It is made a list, or it would also contain the gold "AB".
+    # `LETTERS` is the string "ABC...Z". Without `list`, the `in` test would accept "AB" too.
     if not isinstance(options, list) or gold not in list(LETTERS[: len(options)]):
         raise ValueError(f"the gold {gold!r} of row {item_id} is not a letter in a list of options")
     item = choice_item(item_id, question, gold, options, subject)

@@ -37,10 +37,10 @@ DEQUANTISED_FORMATS = ("mxfp4", "fp8", "metal")
 def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
     """Make transformers' attempts to download a kernel fail while a model is built or loaded.
 
-    The argument `use_kernels=False` is not enough, and neither is USE_HUB_KERNELS=NO. Some layers
-    (RWKV's) and some quantised formats ignore both. So does transformers when it replaces a missing
-    flash-attn package by a hub kernel. When their download fails, those that have a plain torch
-    implementation fall back to it.
+    Neither `use_kernels=False` nor USE_HUB_KERNELS=NO stops every download. transformers still
+    fetches kernels for RWKV models, for some quantised formats, and as a substitute for a missing
+    flash-attn package. When a download fails, transformers uses a plain torch implementation of
+    the operation if it has one.
 
     Raises:
         UspaceError: If the model cannot do without such a kernel. The message ends with `remedy`.
@@ -49,7 +49,7 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
 
     def refuse_download(kernel_name: str, *_args: object, **_options: object) -> NoReturn:
         requested.append(kernel_name)
-        # This is the error by which transformers learns that a kernel has no build for a machine.
+        # transformers takes FileNotFoundError to mean that the kernel is not available here.
         raise FileNotFoundError(f"{kernel_name} is not downloaded, since hub kernels are off.")
 
     try:
@@ -57,7 +57,7 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
         # `kernels` is installed, which is why we pass `create=True`.
         with mock.patch.object(hub_kernels, "get_kernel_hub", refuse_download, create=True):
             yield
-    except UspaceError:  # It is a ValueError too, which the next clause must not reword.
+    except UspaceError:  # A subclass of ValueError, which the next clause must not catch.
         raise
     except (FileNotFoundError, ImportError, ValueError) as error:
         # If no kernel was asked for, the error has another cause and is passed on as it is.
@@ -95,8 +95,8 @@ def dequantise_on_loading(config: PretrainedConfig) -> None:
 def no_cudnn_attention() -> Iterator[None]:
     """Turn off cuDNN's attention kernel within the `with` statement.
 
-    That kernel does a slow set-up for each new length of the keys, which in decoding is at every
-    step. It has also given corrupt output (pytorch#193893).
+    That kernel repeats a slow set-up whenever the sequence length changes, and the length changes
+    at every decoding step. The kernel has also given corrupt output (pytorch#193893).
     """
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -118,6 +118,7 @@ def missing_kernels(config: PretrainedConfig) -> list[str]:
 
     Without them, transformers runs those layers in plain torch.
     """
+    # `layer_types` names the type of each block. Many configs do not have it.
     layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
     missing = []
     for layer_type, packages in FAST_KERNELS.items():

@@ -1,11 +1,12 @@
 """The sources of answers: our decode loop, vLLM, a chat server and saved files.
 
 Each is a subclass of `source.Source`. `folders.open_run` finds or creates a source's run folder,
-and `fill.fill` fills that with its answers.
+and `fill.fill` gets the answers from the source and stores them in that folder.
 """
 
 SOURCES = {"hf": "local:LocalSource", "vllm": "vllm:VllmSource", "api": "server:ServerSource"}
-"""The module and class of each source that can be asked, by the name after `--model uspace-`.
+"""The "module:class" of each source that generates answers. Saved files therefore have no entry.
 
-The classes are imported only on use, so that a server's user does not wait for PyTorch to load.
+The key is the end of the model's name in lm-eval: `--model uspace-hf` selects "hf". The classes are
+given as strings and imported on first use, so that using a server does not load PyTorch.
 """

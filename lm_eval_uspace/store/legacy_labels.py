@@ -1,13 +1,19 @@
-"""Find the answers that the labels in run folders of formats 2 and 3 were given for.
+"""Read the labels that older releases stored, and find the answer that each one was given for.
 
 `LabelStore` calls `migrate_labels` whenever it is opened. Nothing here writes a file.
 
-Format 2 kept a label in its cell under the item's id, so its answer is known. Format 3 (release
-0.3) kept it in the run folder, under a hash of only the question's last message and the answer's
-text. That release also copied the file into every *sibling* (a run folder next to it) that had the
-same texts, even under another system instruction. So the copies of each label are grouped, and
-dates show which folder held the original. If the answers that remain were not all asked alike, the
-label is *unsettled*: it counts for none of them, and the user is told.
+Users give labels in a table such as answers.csv, with one row for each answer. Older releases
+stored each label as a small JSON file, in one of two formats of the run folder:
+
+- Format 2 (release 0.2) stored the file in the answer's cell, under the item's id. The answer is
+  therefore known.
+- Format 3 (release 0.3) stored the file in the run folder. It identified the answer only by its
+  text, the question's last message and the wording, so one file can *match* several answers.
+  Release 0.3 also copied the file into every sibling run with a matching answer, even if that run
+  had another system instruction.
+
+We group the copies of each label, and use dates to find the original file. If we still cannot tell
+which answer was meant, the label is *unsettled*: it applies to no answer, and the report says so.
 """
 
 import json
@@ -37,26 +43,29 @@ from lm_eval_uspace.utils.grouping import group_by
 
 logger = logging.getLogger(__name__)
 
-# Glob patterns. In format 2 a file's name is a hash of the item's id. In format 3 it is a hash of
-# the texts (24 digits), and then one of the wording (12 digits).
-_STEM = "?" * 24
-_FORMAT_2_FILES = f"traces/*/*/seed-*/verdicts/labels/{_STEM}.json"
-_FORMAT_3_FILES = f"verdicts/labels/{_STEM}-????????????.json"
+# Glob patterns for the label files. In format 2, a file's name is a 24-digit hash of the item's id.
+# In format 3, it is the 24-digit `_texts_hash`, a hyphen, and a 12-digit hash of the wording.
+_24_DIGITS = "?" * 24
+_12_DIGITS = "?" * 12
+_FORMAT_2_FILES = f"traces/*/*/seed-*/verdicts/labels/{_24_DIGITS}.json"
+_FORMAT_3_FILES = f"verdicts/labels/{_24_DIGITS}-{_12_DIGITS}.json"
 _WRITING_SECONDS = 1.0
-"""The time that writing one small file may take. Two times so close count as the same moment."""
+"""The time that we allow for writing one small file. Closer timestamps count as simultaneous."""
 
 
 class UnsettledLabel(NamedTuple):
-    """An old label for which the stored data does not show the answer."""
+    """An old label whose answer cannot be identified."""
 
     keys: frozenset[str]
-    """The `label_key` of each answer that it may have been given for."""
+    """The `label_key` of each answer that the label may have been given for."""
     folders: frozenset[Path]
     """The run folders of those answers."""
     correct: bool
     date: str
     file_name: str
+    """The name of the user's table that the label came from."""
     source: str
+    """The label's position in that table, such as "line 7 of answers.csv"."""
 
 
 @dataclass
@@ -69,16 +78,17 @@ class Migration:
 
 
 class _Answer(NamedTuple):
-    """A stored answer that an old label's file fits."""
+    """A stored answer that an old label's file matches."""
 
     folder: Path
     key: str
     """Its `label_key`: today's hash of the question, the instructions and the answer."""
     gold_key: str
-    """A similar hash that has the golds in place of the wording."""
+    """A hash like `key` that includes the golds and omits the wording. It may be empty."""
     place: Place
+    """The run, cell and item under which the answer is stored."""
     golds_hash: str
-    """A hash of the golds as format 3 stored it with a label, or "" if there are none."""
+    """A hash of the golds alone, as in a label file of format 3. Empty if there are no golds."""
     is_plain: bool
     """Whether it was asked without earlier messages, a system instruction or a user's wording."""
     earliest_time: float
@@ -86,12 +96,13 @@ class _Answer(NamedTuple):
 
 
 class _OldFile(NamedTuple):
-    """One file of an old label, with the answers in its own run folder that it fits."""
+    """One file of an old label, with the matching answers in the same run folder."""
 
     path: Path
     record: Json
+    """The file's contents. Its key "by" names the user's table, and "reason" names the line."""
     texts_hash: str
-    """Format 3's hash of the question's and the answer's text, which starts the file's name."""
+    """The `_texts_hash` of the labelled answer."""
     answers: list[_Answer]
     is_format_2: bool = False
 
@@ -101,8 +112,8 @@ class _OldFile(NamedTuple):
         return str(self.record.get("date", ""))
 
     @property
-    def source(self) -> tuple[object, ...]:
-        """The row of the user's file that the label came from."""
+    def row_identity(self) -> tuple[object, ...]:
+        """The values that identify the row of the user's table that the label came from."""
         record = self.record
         return self.texts_hash, record.get("by"), record.get("reason"), record["correct"]
 
@@ -111,15 +122,15 @@ def migrate_labels(folders: Sequence[Path]) -> Migration:
     """Read the old labels in these run folders, and attach each to its answer."""
     files: list[_OldFile] = []
     for folder in folders:
-        # A sibling that cannot be opened is passed over. A report on it says what is wrong.
+        # Skip a run that cannot be opened. The user sees the error when reporting on that run.
         with suppress(UspaceError):
             files += _format_2_files(folder)
             files += _format_3_files(folder)
 
     # A copy has the date of its original, to the microsecond.
     files.sort(key=lambda file: file.date)
-    groups = list(group_by(files, lambda file: (file.date, file.source)).values())
-    doubtful_paths = _maybe_for_an_unedited_row([group[0] for group in groups])
+    groups = list(group_by(files, lambda file: (file.date, file.row_identity)).values())
+    doubtful_paths = _find_doubtful_paths([copies[0] for copies in groups])
     migration = Migration()
     for copies in groups:
         _migrate_label(copies, migration, is_doubtful=copies[0].path in doubtful_paths)
@@ -129,27 +140,27 @@ def migrate_labels(folders: Sequence[Path]) -> Migration:
 def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful: bool) -> None:
     """Add one label to the migration, as settled or as unsettled.
 
-    `copies` are all of its files. `is_doubtful` says that release 0.3 may have stored it by
-    mistake, for a row that the user did not edit.
+    `copies` are all files of the label, including the original. `is_doubtful` says that release
+    0.3 may have stored the label by mistake (see `_find_doubtful_paths`).
     """
-    fitting_answers: list[_Answer] = []
+    matching_answers: list[_Answer] = []
     for copy in copies:
-        fitting_answers += copy.answers
+        matching_answers += copy.answers
     originals = _possible_originals(copies)
-    candidates = originals or fitting_answers
-    if not candidates:  # No stored answer fits. The file stays, in case one does later.
+    candidates = originals or matching_answers
+    if not candidates:  # No stored answer matches the label, so it is ignored for now.
         return
     keys = frozenset(answer.key for answer in candidates)
     if any(copy.is_format_2 for copy in copies):
-        is_certain = True
+        is_certain = True  # Format 2 recorded the item, so every candidate really was labelled.
     elif originals:
         is_certain = len(keys) == 1 and not is_doubtful
     else:
-        # Only copies are left, as when the run with a smaller budget was deleted. They are
-        # trusted where no instruction can have changed what the question means.
+        # The original is gone, for example because the user deleted its run. We trust a copy only
+        # if no instruction or earlier message can have changed the meaning of the question.
         is_certain = len(keys) == 1 and candidates[0].is_plain
 
-    record = copies[0].record  # The copies were grouped by these fields, so any of them will do.
+    record = copies[0].record  # All copies have the same values for the fields below.
     fields = {
         "correct": record["correct"],
         "date": copies[0].date,
@@ -160,36 +171,38 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
         folders = frozenset(answer.folder for answer in candidates)
         migration.unsettled.append(UnsettledLabel(keys=keys, folders=folders, **fields))
         return
-    # The id hashes the fields under their stored names, since copies of the label have that id.
-    hashed = {
+    # The label's id is a hash of this dictionary. Do not rename its keys: run folders may already
+    # hold this label in today's format, and the id must be the same as the id stored there.
+    id_fields = {
         "correct": fields["correct"],
         "date": fields["date"],
         "by": fields["file_name"],
         "reason": fields["source"],
     }
     for key in sorted(keys):
+        # This list is empty if only copies of the label remain.
         labelled = [answer for answer in originals if answer.key == key]
         label = Label(
-            id=digest([key, hashed])[:HASH_LENGTH],
+            id=digest([key, id_fields])[:HASH_LENGTH],
             key=key,
             given_for=tuple(answer.place for answer in labelled),
             gold_key=labelled[0].gold_key if labelled else "",
             prediction=record.get("prediction"),
             **fields,
         )
-        holders = {answer.folder for answer in fitting_answers if answer.key == key}
+        holders = {answer.folder for answer in matching_answers if answer.key == key}
         migration.holders[label] = holders
 
 
 def _possible_originals(copies: list[_OldFile]) -> list[_Answer]:
-    """Return the answers that a label can have been given for, rather than copied to."""
-    # A label without a date comes from format 2, whose own files each fit exactly one answer.
+    """Return the answers that the user may have labelled. Answers that got a copy are omitted."""
+    # A label without a date comes from format 2, where each file matches exactly one answer.
     if not copies[0].date:
         return [copy.answers[0] for copy in copies if copy.is_format_2]
     given_at = _posix_time(copies[0].date)
 
-    # The original is the file that was written first. But copying a folder can renew its files'
-    # times, so they are trusted only if the earliest still agrees with the label's own date.
+    # The original is the file that was written first. But copying a folder can reset modification
+    # times, so we use them only if the earliest one agrees with the date stored in the label.
     written_at = {copy.path: copy.path.stat().st_mtime for copy in copies}
     first_written_at = min(written_at.values())
     if abs(first_written_at - given_at) < _WRITING_SECONDS:
@@ -204,31 +217,35 @@ def _possible_originals(copies: list[_OldFile]) -> list[_Answer]:
     return with_same_golds or answers
 
 
-def _maybe_for_an_unedited_row(files: list[_OldFile]) -> set[Path]:
-    """Return the files that release 0.3 may have written for a row that nobody had changed.
+def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
+    """Return the paths of the label files that a bug in release 0.3 may have written.
 
-    If rows of several runs in one answers.csv had the same texts, an edit of any of them was also
-    stored for the first such row. That shows as labels from one line, written one after another.
-    Only rows with a rule's verdict were affected, and so only questions with a gold.
+    A user labels an answer by editing its verdict in answers.csv. That table can cover several
+    runs, so several rows can have the same question and answer. When the user edited one of these
+    rows, release 0.3 also stored the label for the first of them. The bug therefore left several
+    labels that name the same line of the table and were written in quick succession.
 
     Args:
         files: One file of each label, in the order of their dates.
     """
-    batches: list[list[_OldFile]] = []
+    groups: list[list[_OldFile]] = []
     for file in files:
+        # The bug affected neither format 2, which has no dates, nor questions without a gold.
         if not file.date or not file.record.get("golds"):
             continue
-        if batches and _is_written_right_after(file, batches[-1][-1]):
-            batches[-1].append(file)
+        if groups and _is_written_right_after(file, previous=groups[-1][-1]):
+            groups[-1].append(file)
         else:
-            batches.append([file])
-    # A batch is the labels from one line. Its first is suspect if its last is for another question.
-    return {batch[0].path for batch in batches if _is_asked_differently(batch[0], batch[-1])}
+            groups.append([file])
+    # The first label of a group may be the mistaken one. The mistake is harmless if the first and
+    # the last label match answers that were asked in the same way.
+    return {group[0].path for group in groups if _is_asked_differently(group[0], group[-1])}
 
 
 def _is_written_right_after(file: _OldFile, previous: _OldFile) -> bool:
+    """Return whether both labels name the same row, and `file` was written just after the other."""
     seconds_between = _posix_time(file.date) - _posix_time(previous.date)
-    return file.source == previous.source and seconds_between < _WRITING_SECONDS
+    return file.row_identity == previous.row_identity and seconds_between < _WRITING_SECONDS
 
 
 def _is_asked_differently(file: _OldFile, other: _OldFile) -> bool:
@@ -236,7 +253,7 @@ def _is_asked_differently(file: _OldFile, other: _OldFile) -> bool:
 
 
 def _format_2_files(folder: Path) -> list[_OldFile]:
-    """Return a run folder's labels of format 2 whose answer is still the labelled one."""
+    """Return a run folder's labels of format 2, except those whose answer has since changed."""
     records = list(_records(folder, _FORMAT_2_FILES))
     if not records:
         return []
@@ -247,8 +264,9 @@ def _format_2_files(folder: Path) -> list[_OldFile]:
         # The path is <cell>/verdicts/labels/<file>.
         cell = cells.get(path.parents[2])
         trace = cell.find(record.get("id", "")) if cell else None
+        # The stored key is a hash of the prompt and the answer at the time of labelling.
         if cell and trace and record.get("key") == format_2_key("labels", trace):
-            answers = [_answer(cell, trace, earliest_time=0)]
+            answers = [_answer(cell, trace, earliest_time=0)]  # Format 2 does not use the time.
             files.append(
                 _OldFile(path, record, _texts_hash(cell, trace), answers, is_format_2=True)
             )
@@ -256,7 +274,7 @@ def _format_2_files(folder: Path) -> list[_OldFile]:
 
 
 def _format_3_files(folder: Path) -> list[_OldFile]:
-    """Return a run folder's labels of format 3. That reads its traces, if it has any such label."""
+    """Return a run folder's labels of format 3, each with the answers that it matches."""
     files_by_stem = {}
     for path, record in _records(folder, _FORMAT_3_FILES):
         texts_hash, _, _ = path.stem.partition("-")
@@ -266,12 +284,13 @@ def _format_3_files(folder: Path) -> list[_OldFile]:
 
     cells = Run.open(folder).cells()
     for cell in cells:
+        # A built-in task writes its own prompts, so format 3 used the task's name as the wording.
         wording_hash = digest(cell.task if cell.items.is_builtin else cell.items.wording)[:12]
         earliest_time = _earliest_time(cell, cells)
         for trace in cell.traces():
             item = trace.item
-            # Format 3 had no passages, further columns or earlier turns. An answer with any of
-            # those was added by a later release, and so after the label.
+            # Release 0.3 stored no passages, placed columns or earlier turns. So an item that has
+            # any of them was answered in a later release, after the label was given.
             is_newer = item.context or item.columns or item.has_earlier_turns
             file = files_by_stem.get(f"{_texts_hash(cell, trace)}-{wording_hash}")
             # `failure_status` is set if the trace has no answer to grade, as when it is truncated.
@@ -281,7 +300,7 @@ def _format_3_files(folder: Path) -> list[_OldFile]:
 
 
 def _records(folder: Path, pattern: str) -> Iterator[tuple[Path, Json]]:
-    """Yield the path and record of each label that matches, and warn of those that are damaged."""
+    """Yield the path and record of each label file under a glob. Warn of damaged files."""
     for path in sorted(folder.glob(pattern)):
         record = None
         with suppress(OSError, ValueError):
@@ -294,34 +313,41 @@ def _records(folder: Path, pattern: str) -> Iterator[tuple[Path, Json]]:
 
 def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
     golds = trace.item.golds
+    # `has_lost_messages` means that an older release may have dropped the item's earlier messages.
+    # `instructions_of` returns a tuple with the system instruction and the user's wording, if any.
+    is_plain = not trace.item.has_lost_messages and not any(instructions_of(cell, trace.item))
     return _Answer(
         folder=cell.run.path,
         key=label_key(cell, trace),
         gold_key=gold_key(cell, trace),
         place=Place.from_trace(cell, trace),
         golds_hash=digest(golds)[:12] if golds else "",
-        # `instructions_of` gives a tuple, whose fields are all empty by default.
-        is_plain=not (trace.item.has_lost_messages or any(instructions_of(cell, trace.item))),
+        is_plain=is_plain,
         earliest_time=earliest_time,
     )
 
 
 def _texts_hash(cell: Cell, trace: Trace) -> str:
-    """Return the hash by which format 3 knew a question and its answer."""
+    """Return the hash of the question's and the answer's text, as format 3 computed it."""
     item = trace.item
+    # `text_identity` is a hash of the question and its options. An imported answer may have no
+    # question text, and is then identified by its model, seed and id.
     question = item.text_identity if item.question else [cell.run.model, cell.seed, item.id]
     return digest([question, trace.answer.strip()])[:24]
 
 
 def _earliest_time(cell: Cell, cells_of_run: list[Cell]) -> float:
     """Return a POSIX time before which a cell surely had no answers, or 0 if none is known."""
-    # The date of a cell's last run is renewed when more ids are planned, and when a command
-    # returns to it from another set of items. Otherwise it is still the date of its first run.
-    is_planned_once = len(list(cell.path.glob("planned-*.json"))) == 1
+    # `cell.date()` reads the date in last-run.json. That date is written before the cell gets its
+    # first answer, but it is overwritten in two cases, which we must rule out:
+    # 1. A later command asks for more items. Each such command adds a planned-*.json file.
+    # 2. The user runs the task on another version of the questions, and then returns to this one.
+    has_one_plan = len(list(cell.path.glob("planned-*.json"))) == 1
     same_task = [other for other in cells_of_run if other.task == cell.task]
-    is_only_item_set = all(other.items == cell.items for other in same_task)
-    if is_planned_once and is_only_item_set and (cell.path / "last-run.json").is_file():
+    has_one_version = all(other.items == cell.items for other in same_task)
+    if has_one_plan and has_one_version and (cell.path / "last-run.json").is_file():
         return cell.date().timestamp()
+    # Otherwise, use the time at which the run folder was created.
     created = cell.run.manifest.get("provenance", {}).get("created")
     return _posix_time(created) if created else 0
 

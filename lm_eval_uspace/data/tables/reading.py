@@ -1,8 +1,10 @@
 """Read a user's table from a file of any supported format, within limits on its size.
 
-`read_table` tells the format from the content, and calls that format's parser.
-`TableBuilder` checks the parsed rows and collects them into a `Table`. The errors raised here
-call the file "it" or start with a line number, and `naming_table_errors` adds the path.
+`read_table` detects the format from the content, and calls that format's parser. `TableBuilder`
+checks the parsed rows and collects them into a `Table`.
+
+The error messages here are fragments, such as "it is empty." `naming_table_errors` puts the path in
+front, which gives "scores.csv, it is empty."
 """
 
 import csv
@@ -25,13 +27,13 @@ MAX_FILE_BYTES = 256 * 2**20
 MAX_VALUE_CHARACTERS = 1_000_000
 MAX_COLUMNS = 1000
 SAVE_AS_ADVICE = 'Save it as "CSV UTF-8", TSV, JSONL, xlsx or Parquet.'
-_NAME_ENCODING = (
+_ENCODING_ADVICE = (
     'Save it as "CSV UTF-8", or name its encoding, such as cp1252 for Western Windows: '
     "`encoding` in --metadata for questions, and --encoding for scores and labels"
 )
 ZIP_SIGNATURE = b"PK\3\4"  # An xlsx file is a zip archive.
 PARQUET_SIGNATURE = b"PAR1"
-# The start of a JSON table: "{" or "[{", perhaps after comments.
+# The start of a JSON table: "{" or "[{". `JSON_GAP` skips any white space and comments before it.
 JSON_START = re.compile(json_format.JSON_GAP + r"(\[\s*)?\{")
 
 
@@ -40,7 +42,7 @@ class MissingColumnError(UspaceError):
 
 
 def read_table(path: Path, columns: ColumnSpec, encoding: str | None = None) -> Table:
-    """Read a user's table. The format is told from the content, as file names often mislead.
+    """Read a user's table. The format is detected from the content, not from the file's name.
 
     Args:
         path: A CSV, TSV, JSON, JSONL, xlsx or Parquet file, which may be gzipped.
@@ -56,8 +58,8 @@ def read_table(path: Path, columns: ColumnSpec, encoding: str | None = None) -> 
 
 
 def is_parquet(path: Path) -> bool:
-    """Return whether a path is a Parquet file. A pipe is not opened, as that would use it up."""
-    if not path.is_file():
+    """Return whether a path is a Parquet file."""
+    if not path.is_file():  # Do not open a pipe, since its bytes can be read only once.
         return False
     with naming_table_errors(path), path.open("rb") as file:
         return file.read(len(PARQUET_SIGNATURE)) == PARQUET_SIGNATURE
@@ -83,7 +85,10 @@ def naming_table_errors(path: Path) -> Iterator[None]:
 def _parse(
     data: bytearray, columns: ColumnSpec, encoding: str | None
 ) -> tuple[str, Iterator[formats.RawRow]]:
-    """Return the file's format and its rows. The format of a CSV file is its delimiter."""
+    """Return the file's format and its rows.
+
+    The format is "xlsx", "parquet" or "json". For a CSV or TSV file it is the delimiter, like ",".
+    """
     if data.startswith(ZIP_SIGNATURE):
         # A small archive can unpack to a huge size, so that size is checked before it is read.
         members = ZipFile(io.BytesIO(data)).filelist
@@ -92,11 +97,12 @@ def _parse(
     if data.startswith(PARQUET_SIGNATURE):
         return "parquet", formats.parquet_rows(io.BytesIO(data))
 
-    text = decode(data, encoding, fix=_NAME_ENCODING)
+    text = decode(data, encoding, fix=_ENCODING_ADVICE)
     if "\0" in text:  # A binary file can decode without an error, but text has no NUL character.
         raise UspaceError(f"it is not text. {SAVE_AS_ADVICE}")
     if JSON_START.match(text):
-        return "json", json_format.json_rows([text], columns.nested_under)
+        # `nested_under` lists the keys that may hold the rows, as in {"key": [row, row]}.
+        return "json", json_format.json_rows(chunks=[text], nested_under=columns.nested_under)
     return formats.delimited_rows(text, columns)
 
 
@@ -104,8 +110,10 @@ class TableBuilder:
     """Checks the parsed rows of one file, and collects them into a `Table`.
 
     Most formats have one header. In JSON each row brings its own keys, so the header can change
-    from row to row, and the table gets the columns of all rows. `is_limited` says whether
-    the limits on the size apply, which only a table that is held in memory needs.
+    from row to row, and the table gets the columns of all rows.
+
+    `is_limited=False` turns off the limits on the size of the table and of each value. It is for
+    callers that stream the rows, and so never hold the whole table in memory.
     """
 
     def __init__(
@@ -119,14 +127,14 @@ class TableBuilder:
 
         # What has been collected so far.
         self._blank_row: dict[str, Value] = {}  # Every column, with an empty value.
-        self._spelling_by_column: dict[str, str] = {}
-        self._mapped_columns: set[str] = set()
+        self._spelling_by_column: dict[str, str] = {}  # Each column's name as the file spells it.
+        self._mapped_columns: set[str] = set()  # The columns that the user renamed with a mapping.
         self._total_characters = 0
 
-        # The current header: as the file spells it, in our names, and its number of columns.
-        self._header: Sequence[str] | None = None
-        self._names: list[str] = []
-        self._width = 0
+        # The current header.
+        self._header: Sequence[str] | None = None  # As the file spells it. None before any row.
+        self._names: list[str] = []  # In lower case, and after the user's mapping.
+        self._width = 0  # The number of columns, up to the last one that has a name.
 
     def build(self, raw_rows: Iterable[formats.RawRow]) -> Table:
         """Return the table, or raise an error if it lacks a required column or has no rows."""
@@ -158,21 +166,21 @@ class TableBuilder:
     def _set_header(self, header: Sequence[str], line: int) -> None:
         self._header = header
         self._names = self._columns.names(header)
-        self._width = 0  # Unnamed columns at the end do not count.
+        self._width = 0
         for position, (spelling, name) in enumerate(zip(header, self._names, strict=True), start=1):
             if spelling.strip():
                 self._width = position
             self._spelling_by_column[name] = spelling
-            # `our_name_by_file_name` has the columns that the user has mapped, as in {"problem":
-            # "question"}.
+            # This is the user's mapping of column names, such as {"problem": "question"}.
             mapped_name = self._columns.our_name_by_file_name.get(spelling.strip().lower())
             if mapped_name:
                 self._mapped_columns.add(mapped_name)
 
         named_columns = [name for name in self._names if name]
         self._blank_row.update(dict.fromkeys(named_columns, ""))
-        # `_blank_row` has the columns of all headers so far, and `named_columns` counts duplicates.
-        if max(len(self._blank_row), len(named_columns)) > MAX_COLUMNS:
+        n_in_table = len(self._blank_row)
+        n_in_header = len(named_columns)  # This can be larger, if the header repeats a name.
+        if max(n_in_table, n_in_header) > MAX_COLUMNS:
             raise UspaceError(f"it is over the limit of {MAX_COLUMNS:,} columns. Remove some.")
         for name in named_columns:
             if named_columns.count(name) > 1:
@@ -189,14 +197,14 @@ class TableBuilder:
             )
 
     def _checked_row(self, raw_row: formats.RawRow) -> Row | None:
-        """Check one row, and return it unless it is blank or is the header."""
+        """Check one row and return it. Return None if it is blank or is the header."""
         values = [as_value(value) for value in raw_row.values]
         texts = [str(value) for value in values]
         self._check_sizes(texts, raw_row.line)
         self._warn_of_joined_rows(texts, raw_row.line)
 
         is_blank = not "".join(texts).strip()
-        # The header is the first row of a CSV file, and comes again where two files were joined.
+        # The CSV and xlsx parsers yield the header as a row. It recurs in concatenated files.
         is_header = self._columns.names(texts[: self._width]) == self._names[: self._width]
         if is_blank or is_header:
             return None
@@ -212,6 +220,7 @@ class TableBuilder:
             check_size(self._total_characters, MAX_FILE_BYTES)
         if self._is_limited and max(lengths, default=0) > MAX_VALUE_CHARACTERS:
             raise UspaceError(f"line {line}: a value is over the limit of 1,000,000 characters.")
+        # A CSV row has surplus values if a value contains the delimiter and is not quoted.
         extra_text = "".join(texts[self._width :]).strip()
         if self._has_one_header and extra_text:
             fix = "Quote any value that holds the delimiter, or name the column"
