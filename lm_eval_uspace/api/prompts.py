@@ -17,7 +17,7 @@ from lm_eval_uspace.utils.grouping import group_by
 Prompt = str | Sequence[Mapping[str, str]]
 """A user's text, or chat messages that each have a `role` and a `content`."""
 TASK = "ask"
-"""The task's name in these requests and their traces, as they belong to no real task."""
+"""A placeholder task name for these requests and their traces, which belong to no real task."""
 _ALLOWED_FORMS = (
     'Pass a text, chat messages such as [{"role": "user", "content": "Why?"}], or a list of either.'
 )
@@ -27,7 +27,7 @@ def is_single_prompt(argument: object) -> bool:
     """Return True for one prompt and False for a collection of them. Raise for anything else."""
     if isinstance(argument, str):
         return True
-    # These three can be looped over, but are no ordered collection of prompts.
+    # A mapping, bytes and a set are iterable, but none of them is an ordered list of prompts.
     if isinstance(argument, Mapping | bytes | set) or not hasattr(argument, "__iter__"):
         raise UspaceError(f"Cannot ask a {type(argument).__name__}. {_ALLOWED_FORMS}")
     # A list that starts with a message is one conversation.
@@ -37,8 +37,9 @@ def is_single_prompt(argument: object) -> bool:
 def make_requests(prompts: Sequence[Prompt], seed: int) -> dict[AnswerRequest, str | None]:
     """Return a request for each prompt, in order, mapped to its system message or None.
 
-    An item's id decides its random draws. So the id is a hash of the prompt alone, and the rest of
-    the list changes no answer. A repeated prompt gets another id, and so another sample.
+    The random numbers that sample an answer depend on the item's id. The id is therefore made from
+    a hash of the prompt and not from its position, so that other prompts in the list do not change
+    its answer. The id ends in a count, so that a repeated prompt gets a new sample each time.
     """
     occurrences: Counter[str] = Counter()
     system_by_request = {}
@@ -52,7 +53,8 @@ def make_requests(prompts: Sequence[Prompt], seed: int) -> dict[AnswerRequest, s
         item = Item(id=item_id, kind="short", question=question, prompt=question, gold="")
 
         roles = [message["role"] for message in messages]
-        # A single turn needs no messages: the item has the user's text, and the setup the system's.
+        # A single turn needs no `messages`. The user's text is in the item, and the caller puts the
+        # system message into the setup.
         is_single_turn = roles in (["user"], ["system", "user"])
         request = AnswerRequest(item, TASK, seed, messages=None if is_single_turn else messages)
         system_by_request[request] = messages[0]["content"] if roles[0] == "system" else None
@@ -77,14 +79,20 @@ def _is_message(message: object) -> bool:
 
 
 def prompts_and_texts(prompt: Any, text: Any) -> tuple[list[Prompt], list[str]]:
-    """Return the arguments of `Model.read` as a list of prompts and a list of their texts."""
+    """Return the arguments of `Model.read` as two lists of equal length: prompts and texts.
+
+    `Model.read` scores an existing text as if the model had written it in reply to the prompt.
+    """
     prompts = []
     texts = []
     for pair in _as_pairs(prompt, text):
-        if len(pair) != 2 or not pair[0] or not isinstance(pair[1], str):
+        if len(pair) != 2:
             raise _wrong_form_error()
-        prompts.append(pair[0])
-        texts.append(pair[1])
+        each_prompt, each_text = pair
+        if not each_prompt or not isinstance(each_text, str):
+            raise _wrong_form_error()
+        prompts.append(each_prompt)
+        texts.append(each_text)
     return prompts, texts
 
 
@@ -95,17 +103,18 @@ def _as_pairs(prompt: Any, text: Any) -> list[tuple[Any, ...]]:
     if is_only_a_list and all(isinstance(entry, tuple | list) for entry in prompt):
         return [tuple(entry) for entry in prompt]
 
-    # read(prompt, text)
+    # read(prompt, text). A `text` such as None or 5 also ends up here, and the caller refuses it.
     if isinstance(text, str) or not isinstance(text, Iterable):
         if not is_single_prompt(prompt):
             raise _wrong_form_error()
-        return [(prompt, text)]  # If `text` is no string, the caller refuses it.
+        return [(prompt, text)]
 
     # read(prompt, [text, ...]) or read([prompt, ...], [text, ...])
     texts = list(text)
     if is_single_prompt(prompt):
         return [(prompt, each_text) for each_text in texts]
-    return list(zip_longest(prompt, texts))  # Unequal lengths leave a None, which is refused.
+    # If the lengths differ, the shorter list is padded with None, which the caller refuses.
+    return list(zip_longest(prompt, texts))
 
 
 def _wrong_form_error() -> UspaceError:
@@ -118,5 +127,8 @@ def _wrong_form_error() -> UspaceError:
 def group_by_system(
     system_by_request: dict[AnswerRequest, str | None],
 ) -> dict[str | None, list[AnswerRequest]]:
-    """Group requests by system message. A message can turn thinking off, so each gets a setup."""
+    """Group requests by their system message, so that the caller can make a setup for each group.
+
+    The groups cannot share a setup, because a system message can turn the model's thinking off.
+    """
     return group_by(system_by_request, lambda request: system_by_request[request])

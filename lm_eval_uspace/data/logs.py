@@ -6,6 +6,10 @@ The report and `uspace import` find such files with `find_log_files`, and read t
 
 A samples file has a line for each item and filter. A *filter* is lm-eval's step that extracts a
 prediction from the model's text. `log_samples.py` reads the fields of one line.
+
+A *request* is one call to the model. A generated answer takes one request, and multiple choice
+takes one for each option. A line's field `resps` holds a list of *responses* for each request. That
+list has one entry, unless the task's setting `repeats` asks for several samples.
 """
 
 import json
@@ -28,7 +32,7 @@ _MOST_REASONS_IN_ERROR = 5
 _DATE = r"(?P<date>\d{4}-\d\d-\d\dT[\d.-]+?)"
 # samples_gsm8k_<date>.jsonl. The date may be missing, and the file may be gzipped.
 _SAMPLES_FILE = re.compile(rf"samples_(?P<task>.+?)(?:_{_DATE})?\.jsonl(?:\.gz)?")
-# results_<date>.json. `--output_path NAME.json` gives the file another start.
+# results_<date>.json. With `--output_path NAME.json`, lm-eval writes NAME_<date>.json instead.
 _RESULTS_FILE = re.compile(rf".*_{_DATE}\.json(?:\.gz)?")
 
 
@@ -40,6 +44,7 @@ class LoggedTexts(NamedTuple):
     answers: list[Any]
     """The responses to the item's first request. There are several if the task has `repeats`."""
     target: str
+    """The item's gold."""
     doc: Any
     """The data set's row."""
 
@@ -56,19 +61,23 @@ class LoggedItem:
     """One item of a log: its question, the model's response and the task's verdicts."""
 
     line: int
-    """The first line of the file that is about this item."""
+    """The number of the first line in the file that is about this item."""
     question_id: str | None
     """The data set's own id, if it has one."""
     verdicts: dict[str, bool | None] = field(default_factory=dict)
-    """The `TaskVerdicts` of all filters."""
+    """The verdicts by "metric,filter". A verdict is None if the metric is neither 0 nor 1."""
     predictions: dict[str, str] = field(default_factory=dict)
     """The prediction of each filter, by the filter's name."""
     question: str = ""
-    """A hash of the question."""
+    """A hash of the question, or "" if the log was read without responses."""
     response: int | Json = 0
-    """A generated answer's length in characters, or the options and their log-likelihoods."""
+    """A summary of the response, or 0 if the log was read without responses.
+
+    A generated answer is summarised by its length in characters. Multiple choice is summarised by
+    a dictionary with the options and their log-likelihoods.
+    """
     n_responses: int = 1
-    """How many responses its first request has."""
+    """How many responses the item's first request has."""
     texts: Spooled[LoggedTexts] | None = None
     """A handle on its texts in a `Spool` (a temporary file), if the log was read with one."""
 
@@ -93,7 +102,7 @@ class SampleLog:
 
     @property
     def metrics(self) -> list[TaskVerdicts]:
-        """The verdicts of each item."""
+        """The results of the task's metrics on each item, as verdicts."""
         return [item.verdicts for item in self.items.values()]
 
     @property
@@ -109,7 +118,8 @@ class SampleLog:
         may repeat an item to give all of them equal work, and that item then has extra responses.
         """
         items = list(self.items.values())
-        # Multiple choice has a dictionary there. One item tells, as `read_log` refuses a mixture.
+        # Checking one item is enough, because `read_log` refuses a log that mixes generated answers
+        # with multiple choice.
         is_generated = isinstance(items[0].response, int)
         return min(item.n_responses for item in items) if is_generated else 1
 
@@ -130,9 +140,12 @@ class SampleLog:
 
     @property
     def setup_hash(self) -> str:
-        """A hash of how the model was asked, which the parts of one run share."""
-        # A run may be made in parts, by several commands that each answer other items. The
-        # settings that may differ between those commands are blanked.
+        """A hash of how the model was asked.
+
+        A run may be made in *parts*, by several commands that each answer different items. All
+        parts must get the same hash, so `run_dir` and `shard` are set to None before hashing. So is
+        the task's `metadata`, into which lm-eval copies the model's arguments.
+        """
         task_config = dict(self.task_config, metadata=None)
         model_args = self.results.get("config", {}).get("model_args")
         if isinstance(model_args, dict):
@@ -148,9 +161,10 @@ class SampleLog:
 
 
 def find_log_files(path: Path) -> list[Path]:
-    """Return the samples files that a path stands for, or an empty list if it is no log.
+    """Return the samples files for a path, or an empty list if the path is not an lm-eval log.
 
-    A folder stands for all samples files below it, and a results file for those of its command.
+    A folder gives all samples files below it. A results file gives the samples files that the same
+    command wrote. A samples file gives itself.
     """
     if path.is_dir():
         files = path.rglob("samples_*")
@@ -159,7 +173,7 @@ def find_log_files(path: Path) -> list[Path]:
     results_name = _RESULTS_FILE.fullmatch(path.name)
     if results_name:
         samples_files = sorted(path.parent.glob(f"samples_*_{results_name['date']}.jsonl*"))
-        # Under any other name, a dated JSON file without samples need not be from lm-eval.
+        # Other tools also write dated JSON files, so raise only if the name is lm-eval's default.
         if not samples_files and path.name.startswith("results_"):
             raise UspaceError(f"{path} holds only averages. Run lm_eval with --log_samples too.")
         return samples_files
@@ -218,8 +232,8 @@ def read_logs(files: list[Path], notes: list[str], spool: Spool | None = None) -
 def _parts_of_latest_run(logs: list[SampleLog], notes: list[str]) -> list[SampleLog]:
     """Return the logs that make up the latest run, which may have been made in several parts.
 
-    Those are the latest log, and each earlier one that has the same `setup_hash` and only other
-    items.
+    The latest log is always a part. An earlier log is a part too if it has the same `setup_hash`
+    and shares no item with the later parts. A note is added for each log that is left out.
     """
     *earlier_logs, latest = sorted(logs, key=lambda log: log.date)
     parts = [latest]
@@ -240,8 +254,9 @@ def read_log(file: Path, *, with_responses: bool = True, spool: Spool | None = N
     Args:
         file: A path from `find_log_files`.
         with_responses: Whether to fill in each item's `response`, `question` and `predictions`.
-        spool: Where to keep each item's `texts`, which can be large. Without it they are dropped,
-            and the responses of a task with `repeats` cannot be used.
+        spool: A temporary file for each item's `texts`, which can be large. If it is None, the
+            texts are dropped. A log with `repeats` is then refused if `with_responses` is True,
+            because grading each sample needs the texts.
 
     Raises:
         UspaceError: If the file cannot be used. The message calls the file "it", so the caller
@@ -301,14 +316,15 @@ def read_log(file: Path, *, with_responses: bool = True, spool: Spool | None = N
 def _filter_name(sample: Json, task_filters: list[str], earlier_lines: int) -> str:
     """Return the name of the filter that a line is about.
 
-    Older logs do not name it. They have an item's lines in the order of the task's filters, so the
-    number of earlier lines about the same item tells which filter this is.
+    Older logs do not name the filter, but list an item's lines in the order of the task's filters.
+    So `earlier_lines`, the number of earlier lines about the same item, is the filter's index.
     """
     if sample.get("filter"):
         return sample["filter"]
     names = task_filters if task_filters else ["none"]  # lm-eval calls its default filter "none".
     if earlier_lines < len(names):
         return names[earlier_lines]
+    # The name is unknown, as when the results file is missing. So make one up, such as "filter2".
     return f"filter{earlier_lines + 1}"
 
 
@@ -316,18 +332,22 @@ def _keep_response(item: LoggedItem, sample: Json, filter_name: str, task_config
     """Fill in an item's `response` and `question`, and its prediction under one filter."""
     delimiter = task_config.get("target_delimiter", " ")
     item.response = log_samples.response_summary(sample, delimiter)
-    item.n_responses = len(sample["resps"][0])
+    first_request_responses = sample["resps"][0]
+    item.n_responses = len(first_request_responses)
     item.question = log_samples.question_hash(sample, task_config)
-    # A generated answer has one request, so the first entry is the filter's result for it.
+    # `filtered_resps` has the filter's output for each request. A generated answer has only one.
     filtered_responses = sample.get("filtered_resps") or ()
     first_filtered = next(iter(filtered_responses), None)
-    response = sample["resps"][0][0]
+    response = first_request_responses[0]
     metric_list = task_config.get("metric_list")
     item.predictions |= task_predictions(first_filtered, response, filter_name, metric_list)
 
 
 def _read_results(samples_file: Path, date: str | None) -> Json:
-    """Return the results file with the same date in the same folder, or {} if there is none."""
+    """Return the results file with the same date in the same folder, or {} if there is none.
+
+    `date` is None if the samples file's name has no date. No results file is found in that case.
+    """
     # "[!.]" skips hidden files, such as the "._" copies that macOS leaves.
     for path in sorted(samples_file.parent.glob(f"[!.]*_{date}.json*")):
         if _RESULTS_FILE.fullmatch(path.name):

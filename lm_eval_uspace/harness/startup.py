@@ -1,8 +1,9 @@
 """Make lm-eval find our models and tasks, since lm-eval 0.4.13 has no plugin loader.
 
-The build copies this file to the top-level module `_lm_eval_uspace_startup`. A .pth file imports
-that module and calls `watch` whenever Python starts. `watch` installs an import hook, which
-patches four modules of lm-eval just after each is imported. `_PATCHES` lists them.
+`setup.py` installs a copy of this file as the top-level module `_lm_eval_uspace_startup`. It also
+installs a .pth file, which Python runs whenever it starts. The .pth file imports the copy and calls
+`watch`. `watch` installs an import hook, which patches each of the four lm-eval modules in
+`_PATCHES` just after that module is imported.
 
 This code runs in every Python process of the environment, most of which never use lm-eval. That
 is why its imports, even those from the standard library, are inside the functions. The exception
@@ -13,15 +14,12 @@ from __future__ import annotations
 
 import sys
 
-TYPE_CHECKING = False  # Stands in for typing.TYPE_CHECKING, so that `typing` is not imported.
+TYPE_CHECKING = False  # Replaces typing.TYPE_CHECKING, so that `typing` is not imported.
 if TYPE_CHECKING:
     from typing import Any
 
 LOCAL_MODELS = {"hf": "local_model:UspaceHF", "vllm": "local_model:UspaceVLLM"}
-"""The lm-eval model of each source that has local weights, as "module:class" in this package.
-
-Every other source gets a plain subclass of `UspaceLM`, which model.py makes on demand.
-"""
+"""The lm-eval model class of each source that has local weights, as "module:class" in harness/."""
 _PATCHED = "knows_uspace"
 """An attribute that marks our wrappers, so that no function of lm-eval is wrapped twice."""
 
@@ -40,7 +38,8 @@ def register() -> None:
 def watch() -> None:
     """Install the import hook that patches lm-eval once it is imported.
 
-    Our models cannot be registered sooner: lm-eval loads its own only if its registry is empty.
+    Our models must be registered after lm-eval's built-in models. lm-eval loads those only if its
+    model registry is empty, so registering ours first would hide them.
     """
     sys.meta_path.insert(0, _ImportHook())
 
@@ -54,6 +53,8 @@ def _add_models(_module: Any) -> None:
     for source_name in SOURCES:
         model_name = f"uspace-{source_name}"
         if model_name not in model_registry:
+            # Any other source gets a target such as "model:api". harness/model.py has a module
+            # `__getattr__`, which creates the model class when lm-eval looks up that name.
             target = LOCAL_MODELS.get(source_name, f"model:{source_name}")
             model_registry.register(model_name, target=f"lm_eval_uspace.harness.{target}")
 
@@ -78,11 +79,11 @@ def _add_tasks(module: Any) -> None:
         **kwargs: Any,
     ) -> None:
         user_paths = include_path if isinstance(include_path, (list, tuple)) else [include_path]
-        paths = [path for path in user_paths if path]
+        paths = [path for path in user_paths if path]  # This drops the default, None.
         if include_defaults:
             paths.insert(0, bundled_folder("tasks"))
         original(self, verbosity, paths, include_defaults, *args, **kwargs)
-        self.include_path = include_path  # The attribute shows only what the caller passed.
+        self.include_path = include_path  # `original` stored `paths`, which includes our folder.
 
     setattr(init_with_our_tasks, _PATCHED, True)
     module.TaskManager.__init__ = init_with_our_tasks
@@ -104,8 +105,8 @@ def _prepare_command(module: Any) -> None:
 
     @wraps(original)
     def process_tasks(config: Any, *args: Any, **kwargs: Any) -> Any:
-        # `extra_body` has further fields for a server's requests, which may include a key. The
-        # replacement is still a dict with the same values, and differs only when printed.
+        # `extra_body` holds extra fields to send to a server, which may include an API key.
+        # `PrintedWithoutSecrets` is a dict with the same values, which hides secrets when printed.
         if config.model == "uspace-api" and isinstance(config.model_args.get("extra_body"), dict):
             config.model_args["extra_body"] = PrintedWithoutSecrets(config.model_args["extra_body"])
         if _needs_only_our_tasks(config):
@@ -120,6 +121,7 @@ def _needs_only_our_tasks(config: Any) -> bool:
     """Return whether the command names only our tasks, and has no `--include_path`."""
     from lm_eval_uspace.utils.files import bundled_folder
 
+    # `config.tasks` is a string or a list, and each string may hold several names: "a,b".
     entries = [config.tasks] if isinstance(config.tasks, str) else config.tasks
     requested_names = set()
     for entry in entries:
@@ -156,8 +158,9 @@ def _call_without_builtin_tasks(function: Any) -> Any:
 def _show_tasks_to_model(module: Any) -> None:
     """Wrap lm-eval's `evaluate`, so that our models see the tasks and not only their requests.
 
-    `record=True` and `shard=I/N` need this. A model without the method `around_evaluation` is
-    evaluated as usual.
+    Our models need the tasks for two of their arguments: `record=True`, which stores the answers to
+    a built-in task in a run folder, and `shard=I/N`. They receive the tasks in their method
+    `around_evaluation`. A model without that method is evaluated as usual.
     """
     from functools import wraps
 
@@ -168,7 +171,8 @@ def _show_tasks_to_model(module: Any) -> None:
     @wraps(original)
     def evaluate(lm: Any, task_dict: Any, *args: Any, **kwargs: Any) -> Any:
         def run_evaluation() -> Any:
-            # lm-eval warns about positional arguments, so pass some only if our caller did.
+            # lm-eval warns about positional arguments, so `lm` and `task_dict` are passed by name.
+            # That is not possible if further positional arguments follow them.
             if args:
                 return original(lm, task_dict, *args, **kwargs)
             return original(lm=lm, task_dict=task_dict, **kwargs)

@@ -23,12 +23,13 @@ _TRUE_WORDS = "1 true t yes y wahr vrai verdadero verdadeiro vero waar"
 _FALSE_WORDS = "0 false f no n falsch faux falso onwaar"
 _TRUTH_BY_WORD = dict.fromkeys(_TRUE_WORDS.split(), True)
 _TRUTH_BY_WORD.update(dict.fromkeys(_FALSE_WORDS.split(), False))
-# The ".0" of "1.0", or the ",00" of "0,00".
+# Matches zero decimals after a leading 0 or 1: the ".0" of "1.0", or the ",00" of "0,00".
 _ZERO_DECIMALS = re.compile(r"(?<=^[01])[.,]0+$")
 # A whole number with thousands separators: 1,234,567 or 1 234 or 1'234 (\u2019 is a curly
 # apostrophe). The look-ahead refuses a last group of another length, as in 1,2345 or 1,234,56.
 _WITH_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:[,\s'\u2019]\d{3})+(?![\d,])")
 _SWAP_POINT_AND_COMMA = str.maketrans(",.", ".,")
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 class ColumnSpec(NamedTuple):
@@ -39,7 +40,7 @@ class ColumnSpec(NamedTuple):
     our_name_by_file_name: Mapping[str, str]
     """Our name for a column, by the file's name for it. Both are in lower case."""
     nested_under: Sequence[str] = ()
-    """The keys under which a JSON object may hold a list of rows, in place of being a row."""
+    """The JSON keys that may hold a list of rows, such as "data" in {"data": [row, row]}."""
 
     @classmethod
     def from_mapping(
@@ -54,11 +55,12 @@ class ColumnSpec(NamedTuple):
     def names(self, header: Iterable[str]) -> list[str]:
         """Return the name under which each column of a file's header is read, in lower case.
 
-        A mapped column gets our name. If the file also has a column of that name, that column gets
-        the name "", and so is ignored.
+        For example, if the user maps our "correct" to the file's "ok", the column "ok" is read as
+        "correct". If the file has its own column "correct" too, that one is named "" and ignored.
         """
-        file_names = [name.replace("\ufeff", "").strip().lower() for name in header]
-        taken_names = {self.our_name_by_file_name.get(name) for name in file_names}
+        file_names = [name.replace(_BYTE_ORDER_MARK, "").strip().lower() for name in header]
+        mapped_columns = [name for name in file_names if name in self.our_name_by_file_name]
+        taken_names = {self.our_name_by_file_name[name] for name in mapped_columns}
         names = []
         for name in file_names:
             if name in self.our_name_by_file_name:
@@ -134,19 +136,22 @@ class Table:
         return [truth_by_text[text] for text in texts]
 
     def _decimal_mark(self, column: str, texts: list[str]) -> str:
-        """Return the decimal mark of a column, as its values or the rest of the file show it."""
+        """Infer a column's decimal mark from its values, or else from the rest of the file."""
         for text in texts:
             mark = _proven_mark(text)
             if mark:
                 return mark
 
-        # No value proves a mark. So any number with a point or comma is ambiguous, like 1,234.
+        # No value proves a mark. So each value with a point or comma is either a number under both
+        # marks, like 1,234, or under neither. Only the first of these values is examined.
         with_marks = [text for text in texts if "." in text or "," in text]
-        if not with_marks or _parse_number(with_marks[0], ".") is None:
-            return "."  # The mark does not matter, or the column does not hold numbers at all.
-        ambiguous = with_marks[0]  # The first such value stands for the whole column.
+        if not with_marks:
+            return "."  # Either mark gives the same numbers.
+        ambiguous = with_marks[0]
+        if _parse_number(ambiguous, ".") is None:
+            return "."  # The caller then reports that the value is not a number.
         mark = "," if "," in ambiguous else "."
-        # Take it for a decimal only if the rest of the file uses this mark, and no other.
+        # Accept this as the decimal mark only if it is the file's only decimal mark.
         if self._decimal_marks_of_file() != {mark}:
             complaint = (
                 f"could be {ambiguous.replace(mark, '')} or a decimal. Drop thousands separators, "
@@ -165,8 +170,8 @@ class Table:
                 mark = _proven_mark(text)
                 if mark:
                     marks.add(mark)
-        # If no value settles it, the point is assumed. But spreadsheets separate with semicolons in
-        # the languages whose decimal mark is the comma, so for such a file it stays unknown.
+        # If no value proves a mark, assume the point. Assume nothing for a semicolon-delimited
+        # file, since spreadsheets write those in languages whose decimal mark is the comma.
         if not marks and self.file_format != ";":
             return {"."}
         return marks
@@ -181,7 +186,8 @@ def as_value(parsed: object) -> Value:
     """Turn a parsed value into text, or into lists and dictionaries of text. Null is blank."""
     if isinstance(parsed, list):
         return [as_value(entry) for entry in parsed]
-    if isinstance(parsed, dict | tuple):  # The JSON parser gives an object as a tuple of pairs.
+    # Our JSON reader returns each object as a tuple of (key, value) pairs.
+    if isinstance(parsed, dict | tuple):
         return {str(key): as_value(entry) for key, entry in dict(parsed).items()}
     is_nan = parsed != parsed  # Only NaN differs from itself.
     if parsed is None or is_nan:
@@ -211,7 +217,7 @@ def _parse_number(text: str, decimal_mark: str) -> float | None:
     """Return the value of a text such as "1,234.5" or "12%", NaN for a blank, or else None."""
     if text.lower() in BLANK_SPELLINGS:
         return math.nan
-    # Swapping the marks turns 1.234,5 into 1,234.5, so the rest need only read that form.
+    # Swapping the marks turns 1.234,5 into 1,234.5, so the code below handles only that form.
     if decimal_mark == ",":
         text = text.translate(_SWAP_POINT_AND_COMMA)
     text = text.replace("\N{MINUS SIGN}", "-")

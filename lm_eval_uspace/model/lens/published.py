@@ -1,8 +1,12 @@
-"""Fetch a published lens, and read one block's Jacobian from it without running any of its code.
+"""Fetch a published lens, and read one block's Jacobian from it.
 
 Lenses are published in two forms. A .npy file holds the Jacobian of one block. A torch file holds
-a dict with those of many blocks: under "J" their means over some prompts, or under "jacobian_sum"
-their sums, with the number of prompts beside them.
+the Jacobians of many blocks, as a dict in one of these layouts:
+
+- `{"J": {block: matrix}}`, where each matrix is the mean Jacobian over some prompts.
+- `{"jacobian_sum": {block: matrix}, "n_prompts": count}`, where each matrix is the sum.
+
+Both forms are loaded in a way that cannot run pickled code from the file.
 """
 
 import logging
@@ -30,11 +34,7 @@ MODEL_NAME_KEY = re.compile(
     """,
     re.VERBOSE,
 )
-"""Matches the keys under which publishers name a lens's model, since there is no standard key.
-
-Further examples are model_id, base_model_name_or_path and model_path. The keys hf, hf_id and
-pretrained take no prefix or suffix.
-"""
+"""Matches the keys that publishers use for the name of a lens's model. There is no standard key."""
 HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
 """Matches hf://lab/lenses@main/qwen/lens.pt, with or without the revision."""
 BLOCK_IN_FILE_NAME = re.compile(r"block_?(?P<block>\d+)")
@@ -103,8 +103,8 @@ def read_jacobian(path: Path, *, model: str, block: int, width: int) -> Tensor:
 def _download(address: str) -> Path:
     """Download a file into our cache, unless it is there already."""
     without_query, _, _ = address.partition("?")
-    # Each address gets its own folder. The file keeps its name, whose ending tells its form, and
-    # which may name its block.
+    # Each address gets its own folder. The file keeps its name, because `read_jacobian` checks the
+    # name for the suffix .npy and for a block number.
     path = cache_dir() / "lenses" / digest(address)[:16] / Path(without_query).name
     if not path.is_file():
         with urllib.request.urlopen(address, timeout=30) as response:
@@ -113,7 +113,7 @@ def _download(address: str) -> Path:
 
 
 def _read_npy(path: Path, block: int) -> Tensor:
-    """Read a bare matrix. Only the file's name can show that it belongs to another block."""
+    """Read a .npy matrix. It has no metadata, so `block` is checked against the file's name."""
     match = BLOCK_IN_FILE_NAME.search(path.stem)
     if match and int(match["block"]) != block:
         raise UspaceError(
@@ -128,18 +128,20 @@ def _read_torch_file(path: Path, block: int, model: str) -> Tensor:
     # The file is memory-mapped, since it holds every block and can reach several gigabytes.
     contents: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     if not isinstance(contents, dict):
-        contents = {}  # It is then refused below, like a dict that has neither key.
+        contents = {}  # This leads to the error "neither J nor jacobian_sum" below.
     if "J" in contents:
         by_block = contents["J"]
         divisor = 1
     else:
         by_block = contents.get("jacobian_sum")
-        # A fit that was cut short has summed fewer prompts (n_done) than it planned.
+        # `n_prompts` is the planned number of prompts, and `n_done` is the number actually summed.
+        # They differ if the publisher's fit was stopped early.
         divisor = contents.get("n_done", contents.get("n_prompts"))
     if not isinstance(by_block, dict):
         raise ValueError("it has neither J nor jacobian_sum, by block")
     _warn_if_for_another_model(path, _model_names(contents), model)
-    matrices = {int(index): matrix for index, matrix in by_block.items()}  # A key may be text.
+    # A block's number may be stored as 26 or as "26".
+    matrices = {int(index): matrix for index, matrix in by_block.items()}
     if block not in matrices:
         raise UspaceError(
             f"The lens {path} has no block {block}, only {sorted(matrices)}. Set block to one of "

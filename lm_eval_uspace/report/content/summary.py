@@ -20,17 +20,19 @@ from lm_eval_uspace.report.glossary import score_title, using_titles_of
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.utils.formatting import percent
 
-# More tables would push lm-eval's own off the screen. `uspace report` has them all.
+# More tables would push lm-eval's results table off the screen. `uspace report` shows every scope.
 _MOST_TABLES = 2
 
 
 def summary_tables(table: AnswerTable) -> list[ReportTable]:
-    """Return a table of raw and controlled AUROC for each of the first few scopes.
+    """Return a table of raw and length-controlled AUROC for each of the first few scopes.
 
-    Each table's caption says whether U-Lens beats length, and what undecided answers leave open.
+    Each table's caption says whether U-Lens beats length. If some answers are undecided, it also
+    gives the lowest and highest accuracy that they allow.
     """
     scopes = []
-    # `main` has each model's mean, the tasks that are in no mean, and the mean across models.
+    # The layout lists the report's scopes. Its `main` scopes are each model's mean over tasks, any
+    # task that is not part of such a mean, and the mean across models.
     for scope in make_layout(table, RESAMPLES).main:
         if all(cell.n_scored for cell in scope.cells):
             scopes.append(scope)
@@ -39,7 +41,7 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
     header = ["Score", "AUROC", "Controlled"]
     tables = []
     for scope in scopes:
-        comparison = comparisons.get(scope)
+        comparison = comparisons.get(scope)  # None if the scope has no U-Lens score.
         finding = ""
         if scope.lacks_many_answers:
             finding = f"No finding can be stated, since {describe_lacking_answers(scope.cells)}."
@@ -47,25 +49,30 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
             verdict = short_verdict(comparison)
             finding = f"Does U-Lens beat length? {verdict}: {gap_text(comparison)}."
         caption = " ".join([finding, *undecided_sentences(scope)]).strip()
-        with using_titles_of(table):
+        with using_titles_of(table):  # Lets `score_title` find the titles of the user's scores.
             rows = _rows(scope)
         tables.append(ReportTable(_title(scope), header, rows, caption=caption))
     return tables
 
 
 def _rows(scope: Scope) -> list[list[str]]:
-    """Return [title, AUROC, controlled AUROC] for each score that lm-eval's own table shows."""
+    """Return [title, AUROC, length-controlled AUROC] for each score to show.
+
+    The scores shown are those in lm-eval's results table, and all of the user's own scores.
+    """
     shown = {name for name, score in SCORES.items() if score.in_table}
     for cell in scope.cells:
-        shown.update(cell.info.formulas)  # The user's own scores are always shown.
+        shown.update(cell.info.formulas)
     names = [name for name in scope.scores if name in shown]
-    metrics = ["auroc", "auroc_lc"]
-    # If the labels are no fair sample, no score can be measured.
+    metrics = ["auroc", "auroc_lc"]  # "lc" means length-controlled.
+    # If many answers have no label, and the labelled answers are a biased sample, an AUROC would
+    # mislead.
     if scope.has_biased_labels:
         return []
     by_cell = {cell: cell.measure(names, metrics, cell.scored) for cell in scope.cells}
+    mean_aurocs = average(by_cell)  # [scores, metrics]
     rows = []
-    for name, (raw, controlled) in zip(names, average(by_cell), strict=True):
+    for name, (raw, controlled) in zip(names, mean_aurocs, strict=True):
         rows.append([score_title(name), percent(raw), percent(controlled)])
     return rows
 
@@ -79,9 +86,11 @@ def _title(scope: Scope) -> str:
     title = f"{task}: {scope.n_scored:,} of {total:,} answers scored"
     if scope.lacks_many_answers:  # The accuracy of the remaining answers would mislead.
         return title
-    # `average` takes an array for each cell, which here holds one number.
-    by_cell = {cell: np.array([1 - cell.wrong[cell.scored].mean()]) for cell in scope.cells}
-    accuracy = percent(average(by_cell)[0])
+    accuracy_by_cell = {}
+    for cell in scope.cells:
+        error_rate = cell.wrong[cell.scored].mean()
+        accuracy_by_cell[cell] = np.array([1 - error_rate])  # `average` takes and returns arrays.
+    accuracy = percent(average(accuracy_by_cell)[0])
     if len(scope.cells) > 1:
         return f"{title}, {accuracy}% right on average over the tasks"
     return f"{title}, {accuracy}% of those right"

@@ -7,29 +7,34 @@ def as_json(value: Any) -> Any:
     """Convert the `openai` library's pydantic objects to dicts, and leave anything else as it is.
 
     pydantic's own `model_dump` does the same, but is slow here: each generated token has a
-    *top list* of its 20 likeliest alternatives, and each of those is an object.
+    list `top_logprobs` of its 20 likeliest alternatives, and each alternative is an object.
     """
     if _is_pydantic(value):
         return {name: as_json(field) for name, field in _fields(value).items()}
-    # The library's lists hold one type of element, so the first stands for all.
+    # All elements of one of the library's lists have the same type, so checking one is enough.
     if isinstance(value, list) and value and _is_pydantic(value[0]):
-        if hasattr(value[0], "top_logprobs"):  # This is the long list with an entry for each token.
+        is_list_of_tokens = hasattr(value[0], "top_logprobs")
+        if is_list_of_tokens:
             return [_token_entry_as_json(entry) for entry in value]
         return [as_json(element) for element in value]
     return value
 
 
 def _token_entry_as_json(entry: Any) -> dict[str, Any]:
-    """Convert one token's entry, without recursing into the flat objects of its top list."""
-    candidates = [vars(candidate) for candidate in entry.top_logprobs or ()]
-    return _fields(entry) | {"top_logprobs": candidates}
+    """Convert the entry of one generated token, faster than `as_json` would.
+
+    An alternative contains no nested pydantic objects, so `vars` converts it without recursion.
+    """
+    alternatives = [vars(alternative) for alternative in entry.top_logprobs or ()]
+    return _fields(entry) | {"top_logprobs": alternatives}
 
 
 def _is_pydantic(value: object) -> bool:
-    # Every pydantic object has this attribute, which holds the fields that its class lacks.
+    # Every pydantic object has this attribute. It holds any fields that the server sent but the
+    # class does not declare.
     return hasattr(value, "model_extra")
 
 
 def _fields(model: Any) -> dict[str, Any]:
-    """Return a pydantic object's fields, with undeclared ones such as `reasoning_content`."""
+    """Return a pydantic object's fields, including undeclared ones like `reasoning_content`."""
     return vars(model) | (model.model_extra or {})
