@@ -1,4 +1,8 @@
-"""Make the `Reply` objects that a `Model` returns: of traces, failures, or texts to be read."""
+"""Make the `Reply` objects that a `Model` returns.
+
+A reply is made from a generated trace, from a request that failed, or from an answer text that the
+user supplies. To *read* such a text is to replay and score it as if the model had written it.
+"""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -30,7 +34,8 @@ QUIET_SECONDS = 5
 
 
 def missing_reply(request: AnswerRequest, failure: UspaceError) -> Reply:
-    """Return an empty reply with the status `missing`, made like that of a failed completion."""
+    """Return an empty reply with the status `missing`, for a request that failed."""
+    # A completion that has a `problem` gets the status `missing`, whatever its `finish` is.
     completion = Completion(content="", finish="stop", length=0, problem=str(failure))
     trace = CompletionReader().trace(completion, TASK, request.seed, request.item)
     return Reply.from_scores(trace, score(trace))
@@ -39,19 +44,25 @@ def missing_reply(request: AnswerRequest, failure: UspaceError) -> Reply:
 def scored_replies(
     recorder: "Recorder | None", traces: dict[AnswerRequest, Trace]
 ) -> dict[AnswerRequest, Reply]:
-    """Score the traces, with a replay if a user's score needs one, and wrap each as a reply."""
-    all_values = score_with_replay(recorder, list(traces.values()), all_scores().values())
+    """Score the traces, and wrap each as a reply.
+
+    `recorder` replays the traces if a user's score needs rich signals. It is None if there are no
+    local weights to replay them with.
+    """
+    scores_per_trace = score_with_replay(recorder, list(traces.values()), all_scores().values())
     replies = {}
-    for (request, trace), scores in zip(traces.items(), all_values, strict=True):
+    for (request, trace), scores in zip(traces.items(), scores_per_trace, strict=True):
         replies[request] = Reply.from_scores(trace, scores)
     return replies
 
 
 def read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) -> list[Reply]:
     """Replay each text as the answer to its prompt, and return the replies in order."""
+    # This maps each prompt's request to the prompt's system message, or to None if it has none.
     system_by_request = make_requests(prompts, DEFAULT_SEED)
     text_by_request = dict(zip(system_by_request, texts, strict=True))
-    # No gate holds for a text that the model did not write. This name matches no gate's model.
+    # A gate is valid only for answers that its model wrote. This made-up model name keeps every
+    # gate from matching the user's texts.
     origin = AnswerOrigin(model="a text that was read")
 
     traces = {}

@@ -17,7 +17,10 @@ from lm_eval_uspace.utils.files import Json, digest
 Tokenizer: TypeAlias = PreTrainedTokenizerBase
 
 FIXED_DATE = datetime(2026, 1, 1)
-"""The date that templates get as today's. With the real date, no run could resume tomorrow."""
+"""The date that chat templates are given as today's date.
+
+The real date would change the prompts every day, so a run could not be resumed on a later day.
+"""
 DATE_CODES = "aAbBcdeFHIjmMpSxXyYzZ"
 """The letters of the `strftime` codes that a template may use, such as Y for %Y."""
 MAGISTRAL_CONTROLS = re.compile(r"(\[/?(?:SYSTEM_PROMPT|INST|THINK)\])")
@@ -35,7 +38,7 @@ class ChatFormatter:
     - "template": by the model's chat template.
     - "plain": as the bare text, for a model without a template.
     - "magistral": with Magistral's control tokens, which we place ourselves.
-    - "task": not at all, since a built-in task has already made it. It is only tokenised.
+    - "task": by a built-in task, which gives us the finished prompt. We only tokenise it.
     """
     template_args: Json = field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`.
@@ -46,7 +49,7 @@ class ChatFormatter:
     """The system instruction."""
 
     def encode(self, user: str) -> list[int]:
-        """Return the token ids of the prompt that asks the user's text."""
+        """Return the token ids of the prompt for one user message, whose text is `user`."""
         if self.format == "magistral":
             return self._encode_magistral(user)
         if self.format == "task":
@@ -62,8 +65,8 @@ class ChatFormatter:
     def encode_conversation(self, messages: list[Json]) -> list[int] | None:
         """Return the token ids of a whole conversation, or None if this format cannot hold it.
 
-        The messages include any system message. Without a template, only a single question fits,
-        except that Magistral's format also takes earlier turns of the user and the model.
+        `messages` may start with a system message. After that, "plain" and "task" take only one
+        user message, and "magistral" takes any number of user and assistant messages.
         """
         if self.format == "template":
             return self.tokenizer.encode(self.apply_template(messages), add_special_tokens=False)
@@ -81,7 +84,7 @@ class ChatFormatter:
         return None
 
     def render(self, user: str, reply: str | None = None) -> str:
-        """Return the prompt as text or, with the model's `reply`, the finished exchange."""
+        """Return the prompt as text. If the model's `reply` is given, the text includes it."""
         if self.format == "magistral":
             return self.tokenizer.decode(self._encode_magistral(user)) + (reply or "")
         if self.format == "plain":
@@ -94,7 +97,7 @@ class ChatFormatter:
         return self.apply_template(messages, add_generation_prompt=reply is None)
 
     def apply_template(self, messages: list[Json], *, add_generation_prompt: bool = True) -> str:
-        """Return the text that the chat template makes of these messages, at `FIXED_DATE`."""
+        """Format the messages with the chat template, using `FIXED_DATE` as today's date."""
         args = {**self.template_args, "chat_template": with_fixed_date(self.template)}
         if add_generation_prompt and messages[-1]["role"] == "assistant":
             # The last message is the start of the model's turn, such as "The answer is". The model
@@ -124,13 +127,13 @@ class ChatFormatter:
         return "strftime_now" in self.template
 
     def settings(self) -> PromptSettings:
-        """Return all that decides the prompts, for a run's settings."""
+        """Return everything that affects the prompts, to be stored in a run's settings."""
         return PromptSettings(
             format=self.format,
             system=self.system,
             template_args=self.template_args,
             template_sha256=digest(self.template),
-            # A sample prompt's tokens also show changes outside the template, as in the tokenizer.
+            # Hashing the tokens of an example prompt also detects changes to the tokenizer.
             example_sha256=digest(self.encode("?")),
         )
 
@@ -139,12 +142,13 @@ class ChatFormatter:
 
         Mistral's tokenizers would encode a text such as "[INST]" as ordinary characters.
 
-        `history` has the user's and the model's messages before the last one, `user`.
+        `user` is the text of the last user message, and `history` holds the earlier messages.
         """
         ids = [self.tokenizer.bos_token_id]
         # Magistral's system prompt itself contains [THINK] and [/THINK].
         preamble = f"[SYSTEM_PROMPT]{self.system}[/SYSTEM_PROMPT]"
-        for part in MAGISTRAL_CONTROLS.split(preamble):  # The parts include the control tokens.
+        # The pattern has a capturing group, so `split` also returns the control tokens.
+        for part in MAGISTRAL_CONTROLS.split(preamble):
             if MAGISTRAL_CONTROLS.fullmatch(part):
                 ids.append(self._control_token(part))
             else:
@@ -174,12 +178,14 @@ class ChatFormatter:
 def with_fixed_date(template: str) -> str:
     """Return a chat template whose `strftime_now(format)` gives `FIXED_DATE`.
 
-    transformers lets us pass in no function of our own. So the template gets a Jinja macro of the
-    same name, which hides the real clock and replaces each code in the format with its fixed value.
+    transformers does not let us replace that function. So we prepend a Jinja macro that shadows it.
+    The macro replaces each code in the format with a fixed value, such as "%Y" with "2026".
     """
     if "strftime_now" not in template:
         return template
-    filters = "|replace('%-d', '1')"  # The day without a leading zero, which Windows cannot format.
+    # "%-d" is the day without a leading zero. `strftime` rejects this code on Windows, so the day
+    # of `FIXED_DATE` is written out here.
+    filters = "|replace('%-d', '1')"
     for letter in DATE_CODES:
         code = f"%{letter}"
         filters += f"|replace('{code}', '{FIXED_DATE.strftime(code)}')"
@@ -191,7 +197,7 @@ def single_token_id(tokenizer: Tokenizer, text: str) -> int | None:
     ids = tokenizer.encode(text, add_special_tokens=False)
     # Some tokenizers never encode text as a control token, but still know the token by name.
     token = ids[0] if len(ids) == 1 else tokenizer.convert_tokens_to_ids(text)
-    # Decoding exposes the "unknown" token, which is returned for a name that does not exist.
+    # A name that does not exist gives None or the "unknown" token, which decodes to another text.
     if token is None or tokenizer.decode([token]).strip() != text.strip():
         return None
     return int(token)

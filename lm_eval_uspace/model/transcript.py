@@ -4,7 +4,8 @@
 one of them. Our decode loop, vLLM and imported answers all push their tokens into a `Transcript`,
 so they all end by the same rules.
 
-A marker is either a single token, or is *spelt out* in several and then found by its text.
+A marker is either one token, or a text that is *spelt out* in several tokens. A spelt-out marker
+has `marker.token` set to None, and is found by decoding the latest tokens.
 """
 
 import re
@@ -21,7 +22,7 @@ DECODING_CONTEXT = 6
 INCOMPLETE_CHARACTER = "\ufffd"
 """What a tokenizer decodes when the tokens end in the middle of a character's bytes."""
 LONGEST_WAIT = 64
-"""The most tokens to wait for a character's remaining bytes, which may never come."""
+"""The most tokens that `Transcript.pieces` joins while it waits for the end of a character."""
 CONTROL_TOKEN = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 """Matches a token such as <|im_start|>, also with DeepSeek's full-width bars (U+FF5C).
 
@@ -37,9 +38,10 @@ class StopRules:
         stop_tokens: The tokens that end an answer.
         marker: What ends the thinking, or None if the model does not think.
         think_budget: The number of thinking tokens after which the marker is forced.
-        verbatim: Whether white space around an answer stays, as a built-in task's filters expect.
+        keeps_whitespace: Whether to keep the white space around an answer. The filters of a
+            built-in task expect it to be kept.
         closing: The text to force: the marker with the white space that the model puts around it.
-            None stands for the bare marker.
+            If None, only the marker is forced. The property `closing` has this text as tokens.
     """
 
     def __init__(
@@ -74,8 +76,9 @@ class StopRules:
 
     def completes(self, tokens: list[int], text: str, start: int = 0) -> bool:
         """Return whether the last token completes an occurrence of `text` in `tokens[start:]`."""
-        # A quick test first: the token must hold the text's last character. That test fails for a
-        # space, which a token may lose when decoded alone, and for a character of several bytes.
+        # To save decoding, first check that the last token contains the text's last character.
+        # This check is unreliable for a space, which a token may lose when it is decoded alone,
+        # and for a non-ASCII character, whose bytes may be split over several tokens.
         last_character = text[-1]
         can_test_quickly = last_character.isascii() and last_character != " "
         if can_test_quickly and last_character not in self.piece(tokens[-1]):
@@ -83,8 +86,9 @@ class StopRules:
         # A token has at least one byte, so the text spans no more tokens than it has bytes.
         tail_length = len(text.encode()) + DECODING_CONTEXT
         tail = tokens[max(start, len(tokens) - tail_length) :]
-        # The last token completes one if the tail has more occurrences with it than without it.
-        return self.decode(tail).count(text) > self.decode(tail[:-1]).count(text)
+        count_with_last_token = self.decode(tail).count(text)
+        count_without_last_token = self.decode(tail[:-1]).count(text)
+        return count_with_last_token > count_without_last_token
 
     def ends_marker(self, tokens: list[int]) -> bool:
         """Return whether the last token is the marker, or completes a spelt-out marker."""
@@ -100,29 +104,32 @@ class StopRules:
         return self._encode(self._space_before) + self._marker_and_space
 
     def closing_after(self, tokens: Sequence[int]) -> list[int]:
-        """Return the tokens to force after these thinking tokens.
+        r"""Return the tokens to force after these thinking tokens.
 
-        They are `closing`, without any start of it that the model has just written itself.
+        The result is `closing`, less any prefix that the model has just written. For example, if
+        the closing text is "\n</think>" and the thinking ends in "\n", only "</think>" is forced.
         """
         assert self.marker is not None
-        ending = self.decode(tokens[-(len(self.closing) + DECODING_CONTEXT) :])
+        tail_length = len(self.closing) + DECODING_CONTEXT
+        ending = self.decode(tokens[-tail_length:])
         if self.marker.token is None:
-            # The model may be partway through a spelt-out marker. Try the longest start first.
-            for written in reversed(range(1, len(self._marker_and_space))):
-                if ending.endswith(self.decode(self._marker_and_space[:written])):
-                    return self._marker_and_space[written:]
+            # The model may be partway through a spelt-out marker. Try the longest prefix first.
+            for n_tokens in reversed(range(1, len(self._marker_and_space))):
+                if ending.endswith(self.decode(self._marker_and_space[:n_tokens])):
+                    return self._marker_and_space[n_tokens:]
         # The model may have written some of the white space that comes before the marker.
         space = self._space_before
-        # This is the length of the longest start of `space` with which the text ends.
-        n_written = max(size for size in range(len(space) + 1) if ending.endswith(space[:size]))
-        return self._encode(space[n_written:]) + self._marker_and_space
+        written_space = space
+        while not ending.endswith(written_space):
+            written_space = written_space[:-1]
+        return self._encode(space.removeprefix(written_space)) + self._marker_and_space
 
     @cached_property
     def _marker_and_space(self) -> list[int]:
         """The tokens of the marker and of the white space after it."""
         assert self.marker is not None
         if self.marker.token is None:
-            # Encoded together, since the model too would write ">" and "\n" as one token.
+            # Encode both together, since the model itself may write ">" and "\n" as one token.
             return self._encode(self.marker.text + self._space_after)
         return [self.marker.token, *self._encode(self._space_after)]
 
@@ -142,9 +149,9 @@ class Transcript:
     Attributes:
         finish: Why the generation ended, such as "stop" or "length". None while it goes on.
         markers: How many markers the tokens hold.
-        first_marker: The position of the first marker's last token, once there is one.
-        dictated: The forced tokens that are still to come. Whoever generates must push these next,
-            whatever the model would choose.
+        first_marker_position: The position of the first marker's last token, once there is one.
+        tokens_to_force: The forced tokens that are still to come. The caller must push these next,
+            instead of the tokens that the model would choose.
         forced: The positions of all forced tokens. Empty unless `think_budget` was reached.
     """
 
@@ -177,7 +184,7 @@ class Transcript:
             self.forced = range(len(self.tokens), len(self.tokens) + len(self.tokens_to_force))
 
     def push_all(self, tokens: Sequence[int]) -> None:
-        """Push several tokens. Any after the end, such as those past a stop string, are dropped."""
+        """Push tokens until the generation ends, as at a stop string, and drop the rest."""
         for token in tokens:
             if self.finish is None:
                 self.push(token)
@@ -187,8 +194,8 @@ class Transcript:
         """How many steps the decode loop may run before it has to push their tokens.
 
         On a GPU, the loop runs several steps before it looks at their tokens. It must not run past
-        `think_budget`, where the marker is forced. It may run one step past the budget, since the
-        last token's hidden state needs a step of its own.
+        `think_budget`, where the marker is forced. It may run one step past `budget`, because the
+        last token must be fed back into the model to get that token's hidden state.
         """
         generated = len(self.tokens)
         think_budget = self.rules.think_budget or 0
@@ -198,10 +205,10 @@ class Transcript:
 
     @property
     def readout(self) -> int | None:
-        """The position of the read-out, or None while it is not yet known.
+        """The position of the read-out token, or None while it is not yet known.
 
-        That is the first marker or, without one, the token before the last. A generation of only
-        one token is read at that token.
+        This is the position of the first marker. If the generation ends without a marker, it is the
+        position of the second-to-last token, or 0 if there is only one token.
         """
         if self.first_marker_position is not None:
             return self.first_marker_position
@@ -209,14 +216,15 @@ class Transcript:
 
     @property
     def derailed(self) -> bool:
-        """Whether the model, after a forced marker, began a new chat turn or thought again."""
+        """Whether the model began a new chat turn, or more thinking, after a forced marker."""
         marker = self.rules.marker
         if not self.forced or marker is None or self._is_thinking:
             return False
         tokens = self.tokens[self._answer_start :]
         if self.finish == "stop":
             tokens = tokens[:-1]  # The token that ends an answer may well be a control token.
-        # An opener starts a thinking block, as <think> does for the marker </think>.
+        # The opener is the text that starts the thinking, such as <think> for the marker </think>.
+        # It is None for a marker that we do not know.
         opener = OPENER_BY_MARKER.get(marker.text)
         if self.markers > 1 or (opener and opener in self.rules.decode(tokens)):
             return True
@@ -241,7 +249,8 @@ class Transcript:
     def pieces(self) -> list[str]:
         """Return the text of each token, such that the pieces join to the whole text.
 
-        A token that ends within a character gets "", and its bytes go to the token that ends it.
+        One character can span several tokens, as an emoji may. The last of these tokens then gets
+        the whole character, and the earlier ones get "".
         """
         pieces = []
         start = 0  # The first token whose text is not yet in a piece.
@@ -274,17 +283,17 @@ class Transcript:
     def _without_leading_space(self, answer: str) -> str:
         """Strip white space from an answer's start.
 
-        With `keeps_whitespace` it stays, unless it follows a marker and so only separates the
-        thinking from the answer.
+        `keeps_whitespace` prevents this only if there is no marker. White space after a marker is
+        always stripped, because it merely separates the thinking from the answer.
         """
         if self.rules.keeps_whitespace and self.first_marker_position is None:
             return answer
         return answer.lstrip()
 
     def _rest_of_marker_token(self) -> str:
-        """Return any start of the answer that shares a token with the end of a spelt-out marker.
+        """Return the text that follows a spelt-out marker within the marker's last token.
 
-        If "</think>It is" has the token ">It", this is "It".
+        For example, if "</think>It is" is split into "</", "think", ">It" and " is", return "It".
         """
         marker = self.rules.marker
         if marker is None or marker.token is not None:
@@ -297,7 +306,8 @@ class Transcript:
     def _is_at_stop_string(self) -> bool:
         """Return whether the last token completes a stop string.
 
-        Stop strings count only in the answer: not in the thinking, nor in white space before it.
+        A stop string is ignored in the thinking, and in white space that is stripped from the
+        answer's start.
         """
         if self._is_thinking:
             return False

@@ -1,9 +1,9 @@
 """Uncertainty scores for multiple-choice tasks, computed from the options' log-likelihoods.
 
 In such a built-in task the model writes nothing: lm-eval computes each option's log-likelihood, and
-takes the likeliest option as the answer. The report's readers pass an item's stored record through
-`option_ranking_values` and then `choice_status_and_scores`. These scores are not in the U-Space
-paper.
+takes the likeliest option as the answer. To score an item, pass its stored record to
+`option_ranking_values`, and pass the result to `choice_status_and_scores`. These scores are not in
+the U-Space paper.
 """
 
 import math
@@ -21,6 +21,7 @@ NO_TEXTS_REASON = (
 )
 """The reason that a user is given when `option_ranking_values` returns None."""
 
+# `source` says who proposed a score, and `in_table` adds the score to lm-eval's results table.
 CHOICE_SCORES = register(
     Score(
         name="choice_prob",
@@ -53,9 +54,11 @@ def option_ranking_values(record: Json, metric: str | None) -> list[float] | Non
     The scores are computed from these values, so that they describe the option that was graded.
 
     Args:
-        record: One item's number of `options`, their `texts` if known, and their `logprobs`. Under
-            `acc_mutual_info`, `logprobs` then lists each option again, scored without the question.
-        metric: The lm-eval metric, which may be followed by a filter, as in "acc_norm,none".
+        record: One item's stored data. "options" is the number of options, "texts" holds their
+            texts if known, and "logprobs" holds their log-likelihoods. For `acc_mutual_info`,
+            "logprobs" has a second half: each option's log-likelihood without the question.
+        metric: The lm-eval metric, which may be followed by a filter, as in "acc_norm,none". If
+            None, the options are ranked by their log-likelihoods.
 
     Returns:
         A value for each option, or None if the metric needs the options' texts and they are not
@@ -85,29 +88,30 @@ def option_ranking_values(record: Json, metric: str | None) -> list[float] | Non
 
 
 def choice_status_and_scores(
-    logprobs: Sequence[float] | None,
+    ranking_values: Sequence[float] | None,
 ) -> tuple[str | None, dict[str, float]]:
     """Compute one item's scores from the values that `option_ranking_values` returned.
 
     Returns:
-        A status and the scores by name. The status is "no_answer" or "non_finite" if the values
-        allow no choice, and otherwise None. `length` is always 1, since the model writes nothing.
-        If `logprobs` is None, the status is None too, and `length` is the only score.
+        A status and the scores by name. The status is "no_answer" if there are fewer than two
+        options, "non_finite" if the largest value is NaN or infinite, and otherwise None.
+        `length` is the constant 1, since the model writes no text that could be measured. If
+        `ranking_values` is None, `length` is the only score.
     """
     scores = {"length": 1.0}
-    if logprobs is None:
+    if ranking_values is None:
         return None, scores
 
-    rising = np.sort(np.array(logprobs, np.float64))
+    ascending = np.sort(np.array(ranking_values, np.float64))
     undefined_scores = scores | dict.fromkeys(CHOICE_SCORES, np.nan)
-    if len(rising) < 2:
+    if len(ascending) < 2:
         return "no_answer", undefined_scores
     # Only the largest value must be finite, since minus infinity is just a probability of 0. NumPy
     # sorts NaN last, so this also finds a NaN anywhere.
-    if not np.isfinite(rising[-1]):
+    if not np.isfinite(ascending[-1]):
         return "non_finite", undefined_scores
 
-    probabilities = np.exp(rising - np.logaddexp.reduce(rising))  # The softmax over the options.
+    probabilities = np.exp(ascending - np.logaddexp.reduce(ascending))  # The softmax.
     likeliest = probabilities[-1]
     runner_up = probabilities[-2]
     scores["choice_prob"] = float(-likeliest)

@@ -66,9 +66,10 @@ def score(trace: Trace | Json | Any) -> Scores:
             completion, as a dict or as the `openai` library's object.
 
     Returns:
-        The scores by name. All but `length` are NaN without usable signals. A score that
-        the answer's source cannot give, such as `ulens` under `lens=off`, is not among them.
-        Nor is a user's score whose formula fails. `scores.absent` has the reasons.
+        The scores by name. If the answer has no tokens, or the model's outputs were not finite,
+        every score except `length` is NaN. A score is left out if the answer's source cannot give
+        it, such as `ulens` under `lens=off`, or if a user's formula for it fails. The result's
+        attribute `absent` has the reasons.
     """
     if not isinstance(trace, Trace):
         trace = live_trace(trace)
@@ -76,9 +77,11 @@ def score(trace: Trace | Json | Any) -> Scores:
 
 
 def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
-    """Compute the given scores of one trace. Those without a formula are passed over."""
+    """Compute the given scores of one trace. A score without a formula is skipped."""
     # "non_finite" means that the model's outputs were NaN or infinite.
     has_signals = trace.finish != "non_finite" and len(trace.token_ids) > 0
+    # `failure_status` says why there is no answer to grade, such as "truncated". Else it is None.
+    is_finished = not trace.failure_status
     scores = Scores()
     absent = {}
     versions = {}
@@ -88,24 +91,22 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
             continue
         if not all(trace.has(signal) for signal in definition.needs):
             reason = why_absent(name, definition.needs, trace)
-            if reason:
+            if reason:  # None if no reason is known, or if the trace is void.
                 absent[name] = reason
             continue
         if isinstance(formula, UserFormula):
-            if trace.is_void:  # There is no answer for it to read.
+            if trace.is_void:  # The trace has no answer for the formula to read.
                 continue
             versions[name] = formula.version
         try:
             is_computable = has_signals or name == "length"  # The length needs no signals.
             scores[name] = formula(trace) if is_computable else math.nan
-        except FormulaError as error:
+        except FormulaError as error:  # Only a user's formula raises this.
             # A formula need not cope with an unfinished answer, which is never graded.
-            if not trace.failure_status:
+            if is_finished:
                 absent[name] = str(error)
                 _warn_of_failure(name, versions[name], error)
 
-    # `failure_status` is the status of a trace without an answer to grade, such as "truncated", or
-    # None.
     if trace.failure_status:
         scores.status = trace.failure_status
     elif trace.answer.strip():
@@ -113,8 +114,9 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
     else:
         scores.status = "no_answer"
     if trace.origin:
-        # A gate also checks whether this answer has thinking, and how its tokens end, since a
-        # server can change either with no change of settings.
+        # A gate also checks whether the answer has thinking, and its `ending`: whether the signals
+        # include the stop token, and what text follows the answer. A server can change these even
+        # though our settings stay the same.
         scores.origin = replace(trace.origin, thinks=trace.thinking, ending=ending_of(trace))
     scores.item = trace.item
     scores.absent = absent
@@ -126,7 +128,7 @@ _reported_failures: set[tuple[str, str, type]] = set()
 
 
 def _warn_of_failure(name: str, version: str, error: FormulaError) -> None:
-    """Warn once for each formula and type of error. Its text could differ for every answer."""
+    """Warn only once for each formula and error type, even if the error messages differ."""
     failure = (name, version, type(error.__cause__))
     if failure not in _reported_failures:
         _reported_failures.add(failure)
@@ -134,7 +136,7 @@ def _warn_of_failure(name: str, version: str, error: FormulaError) -> None:
 
 
 def absent_score_reasons(trace: Trace) -> dict[str, str]:
-    """Return the scores that lack a signal in this trace, as a dict from name to reason."""
+    """Map the name of each score that needs a signal that this trace lacks to the reason."""
     reasons = {name: why_absent(name, score.needs, trace) for name, score in all_scores().items()}
     return {name: reason for name, reason in reasons.items() if reason}
 

@@ -19,29 +19,33 @@ from lm_eval_uspace.store.verdicts import LABELS
 
 @dataclass(frozen=True)
 class Agreement:
-    """How far two grading rules agree, on the answers of one cell that neither left `ungraded`."""
+    """How far two grading rules, named `first` and `second`, agree on the answers of one cell.
+
+    An answer is left out if either rule gave it the status `ungraded`, as when it awaits the judge.
+    """
 
     cell: ScoredCell
     first: str
     second: str
     n: int
-    """The answers in which at least one of the rules finds something to grade."""
+    """The number of answers in which at least one rule finds a prediction to grade."""
     only_first: int
-    """The answers that are right by the first rule and wrong by the second."""
+    """The number of answers that are right by the first rule and wrong by the second."""
     only_second: int
-    """The answers that are right by the second rule and wrong by the first."""
+    """The number of answers that are right by the second rule and wrong by the first."""
     n_graded_by_one_rule: int
-    """The answers in which only one of the rules finds something to grade."""
+    """The number of answers in which only one rule finds a prediction to grade."""
 
     @property
     def differing(self) -> int:
+        """The number of answers on which the two rules disagree."""
         return self.only_first + self.only_second + self.n_graded_by_one_rule
 
 
 def rules_of(cells: Sequence[ScoredCell]) -> list[str]:
     """Return the rules that have verdicts in any of these cells.
 
-    All answers of a cell have verdicts of the same rules, so only its first answer is looked at.
+    The same rules apply to every answer of a cell, so it is enough to check the first answer.
     """
     first_answers = [cell.answers[0] for cell in cells if cell.answers]
     return list(dict.fromkeys(rule for answer in first_answers for rule in answer.verdicts))
@@ -55,9 +59,10 @@ def agreements(cell: ScoredCell) -> list[Agreement]:
         for answer in cell.answers:
             verdicts = answer.verdicts[first], answer.verdicts[second]
             outcome = verdicts[0].correct, verdicts[1].correct
-            both_have_seen = all(verdict.status != UNGRADED for verdict in verdicts)
-            # `correct` is None where a rule finds nothing to grade in the answer.
-            if both_have_seen and outcome != (None, None):
+            if any(verdict.status == UNGRADED for verdict in verdicts):
+                continue
+            # `correct` is None where a rule finds no prediction in the answer.
+            if outcome != (None, None):
                 outcomes.append(outcome)
         if outcomes:
             agreement = Agreement(
@@ -83,17 +88,19 @@ def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[Sc
     """Grade one model's cells by another rule. Cells without that rule's verdicts are dropped.
 
     Returns:
-        The cells, or nothing if the rule would change no verdict or would score no answer.
+        The regraded cells. The list is empty if all verdicts stay the same, or if the rule leaves
+        every answer unscored.
     """
-    having = [cell for cell in cells if rule in rules_of([cell])]
-    # The significance level of the test for biased labels, the same as when the table was built.
-    # It is shared out among all of the table's cells, and not only these.
+    cells_with_rule = [cell for cell in cells if rule in rules_of([cell])]
+    # Classifying a partly labelled cell includes a test of whether its labelled answers are a
+    # random sample. `alpha` is that test's significance level. It is computed from all the table's
+    # cells, so that it is the same as when the table was built.
     alpha = alpha_per_cell(cell.rows for cell in table.cells)
-    regraded = [_regrade(rule, table, cell, alpha) for cell in having]
+    regraded = [_regrade(rule, table, cell, alpha) for cell in cells_with_rule]
     changes_nothing = all(
         np.array_equal(before.status, after.status)
         and np.array_equal(before.wrong[before.scored], after.wrong[before.scored])
-        for before, after in zip(having, regraded, strict=True)
+        for before, after in zip(cells_with_rule, regraded, strict=True)
     )
     if changes_nothing or not any(cell.n_scored for cell in regraded):
         return []
@@ -101,27 +108,34 @@ def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[Sc
 
 
 def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> ScoredCell:
-    """Return a cell with one rule's verdicts, and with its answers classified by those."""
-    # `labels` counts as a rule here. Under it, answers without a label keep the cell's own rule.
+    """Return a copy of the cell with `rule`'s verdicts, and each answer's class updated."""
+    # People's labels are stored like the verdicts of a rule named `LABELS`. An answer without a
+    # label is still graded by the cell's current rule, so `info.rule` stays the same in that case.
     uses_labels = rule == LABELS
     info = replace(cell.info, rule=cell.info.rule if uses_labels else rule, uses_labels=uses_labels)
     verdicts = [answer.verdicts[rule] for answer in cell.answers]
-    reasons = [
+    ungraded_reasons = [
         why_ungraded(info.rule, verdict, answer) if verdict.status == UNGRADED else ""
         for answer, verdict in zip(cell.answers, verdicts, strict=True)
     ]
-    # The missing answers, which follow the cell's rows in the table, are lacking under every rule.
-    start = cell.rows.index[0]
-    rows = table.rows.iloc[start : start + len(cell.rows) + cell.n_missing]
+    # An answer is missing if its request broke off. `cell.rows` omits such answers, but
+    # `classify_cell` needs them. In the table, their rows come right after the cell's other rows.
+    n_present = len(cell.rows)
+    first_row = cell.rows.index[0]
+    rows = table.rows.iloc[first_row : first_row + n_present + cell.n_missing]
     statuses = [verdict.status for verdict in verdicts] + [MISSING] * cell.n_missing
     changes = {
         columns.STATUS: columns.text_column(statuses, rows.index),
-        columns.WHY_UNGRADED: columns.text_column(reasons + [""] * cell.n_missing, rows.index),
+        columns.WHY_UNGRADED: columns.text_column(
+            ungraded_reasons + [""] * cell.n_missing, rows.index
+        ),
+        # By convention, `WRONG` is also True for an answer that has no verdict.
         columns.WRONG: [not verdict.correct for verdict in verdicts] + [True] * cell.n_missing,
-        # `WRONG` no longer holds a built-in task's verdict on any unscored answer.
+        # This flag marks an unscored answer whose `WRONG` came from a built-in task's metric.
+        # Every `WRONG` has just been overwritten, so the flag is cleared.
         columns.TASK_JUDGED: False,
     }
     # `label_origins` says which labels came from other runs or seeds.
     origins = table.runs[info.key].label_origins if uses_labels else None
     info, rows = classify_cell(info, rows.assign(**changes), origins, alpha)
-    return ScoredCell(info, rows.iloc[: len(cell.rows)])
+    return ScoredCell(info, rows.iloc[:n_present])

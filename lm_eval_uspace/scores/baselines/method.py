@@ -55,11 +55,11 @@ class ScoringMethod(ABC):
     scores: tuple[Score, ...] = ()
     """The scores that the method gives."""
     passes = 0
-    """The number of further forward passes for each item."""
+    """The number of extra forward passes that the method needs for each item."""
     group_size = 1
     """How many traces `score_group` gets at once."""
     needs_samples = False
-    """Whether the method compares further sampled answers to each item.
+    """Whether the method needs extra sampled answers for each item.
 
     Such a method runs once the samples are drawn and the run's model has been freed.
     """
@@ -68,13 +68,13 @@ class ScoringMethod(ABC):
     runs_first = False
     """Whether to run before the other methods.
 
-    This suits a method that is quick. It also suits one that may fail as soon as the weights are
-    loaded, since the user then hears of that before the other methods have taken hours.
+    Set this if the method is quick, or if it may fail as soon as the weights are loaded. The user
+    then sees the error at once, and not after the other methods have run for hours.
     """
     reuses_stored_values = True
     """Whether stored values are reused. If not, every command computes them again."""
     root = ADDED_SCORES_FOLDER
-    """The folder within a cell that holds the results. A study has `STUDIES_FOLDER`."""
+    """The subfolder of a cell that holds the results: "added", or "studies" for a study."""
 
     def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring
@@ -116,18 +116,21 @@ class ScoringMethod(ABC):
         return [score.name for score in self.scores]
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:  # noqa: B027
-        """Raise any error that `compute` can be foreseen to meet. This runs before any scoring."""
+        """Raise an error if `compute` is sure to fail. This runs before any scoring starts."""
 
     def is_outdated(self, stored: StoredScore) -> bool:
         """Return whether `stored` holds values that this method would no longer give.
 
-        This is asked of the cells that the command does not score, such as those of another task.
+        This is called for each cell that the command does not score, such as one of another task.
         Outdated values are hidden from reports, so that they never mix with the new ones.
         """
         return False
 
     def key(self, trace_ref: TraceRef) -> str:
-        """Return a hash of what a trace's result depends on. A result under this hash is reused."""
+        """Return a hash of a result's inputs. A stored result is reused if its hash is the same.
+
+        By default, the inputs are the trace's item, prompt and generated tokens.
+        """
         return trace_ref.key
 
 
@@ -144,7 +147,7 @@ def baseline(method: type[ScoringMethod]) -> type[ScoringMethod]:
 
 def baselines() -> dict[str, type[ScoringMethod]]:
     """Return the registered baseline methods, by the name that `--add` takes."""
-    # A method with several scores is listed once. A score that is no baseline has no method.
+    # `score.method` is None unless the score belongs to a baseline.
     names = [score.method for score in SCORES.values() if score.method]
     return {name: _BASELINE_CLASSES[name] for name in names}
 
@@ -163,14 +166,14 @@ def in_groups(
 def one_at_a_time(
     work: Callable[[TraceRef], T], trace_refs: Sequence[TraceRef]
 ) -> Iterator[tuple[TraceRef, T]]:
-    """Call `work` on each trace, and yield it with its result. One that fails is skipped."""
+    """Yield each trace with the result of `work`. A trace on which `work` fails is skipped."""
     return in_groups(lambda group: [work(trace_ref) for trace_ref in group], trace_refs, size=1)
 
 
 def _run_group(
     work: Callable[[Sequence[TraceRef]], Sequence[T]], trace_refs: Sequence[TraceRef]
 ) -> list[tuple[TraceRef, T]]:
-    """Call `work` on one group. If that fails, retry each trace alone, to lose as few as can be."""
+    """Call `work` on one group. If that fails, retry each trace alone and skip the failures."""
     try:
         return list(zip(trace_refs, work(trace_refs), strict=True))
     except UspaceError:
@@ -180,7 +183,8 @@ def _run_group(
             logger.warning("Skipping %s: %s: %s", trace_refs[0].name, type(error).__name__, error)
             return []
 
-    # The retries come after the handler, whose traceback would keep the group's tensors alive.
+    # Retry outside the `except` block. Inside it, the error's traceback would keep the group's
+    # tensors in memory.
     results = []
     for trace_ref in trace_refs:
         results += _run_group(work, [trace_ref])
