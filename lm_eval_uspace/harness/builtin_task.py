@@ -1,7 +1,7 @@
 """Record one built-in lm-eval task during an evaluation, for the model argument `record=True`.
 
 The task still builds its own prompts and grades its own answers. A `BuiltinTaskRecording` only
-steps in around those two steps:
+wraps those two steps:
 
 1. After the task has built its requests, the recording redirects them to our model's method
    `record_builtin`. That method stores the traces and sets the recording's `samples`.
@@ -11,7 +11,7 @@ steps in around those two steps:
 lm-eval calls an item a "document". Here an item's id is the index of its document, as text. A
 "filter" is lm-eval's step that extracts a prediction from an answer. A task can have several, and
 computes each of its metrics under each filter. A task with `repeats` asks for several answers to
-each item. Each of these "samples" goes into a cell of its own.
+each item. These answers are called "samples", and each repeat is stored in a separate cell.
 """
 
 import logging
@@ -37,11 +37,12 @@ logger = logging.getLogger(__name__)
 REQUEST_TYPE = "record_builtin"
 """The type that a recorded request gets. lm-eval calls the model's method of this name.
 
-A type of our own keeps `--use_cache` from answering the request in our place. It also keeps
-lm-eval from padding each process's requests with duplicates.
+lm-eval treats only its standard request types in two ways that would spoil a recording. With
+`--use_cache`, it answers them from its cache without calling the model. With several processes, it
+adds duplicate requests until every process has the same number.
 """
 QUESTION_HASH_LENGTH = 24
-"""The hexadecimal digits of a question's hash that a multiple-choice record stores."""
+"""How many hexadecimal digits of a multiple-choice question's hash are stored."""
 
 
 class RecordedSample(NamedTuple):
@@ -49,14 +50,16 @@ class RecordedSample(NamedTuple):
 
     cell: Cell
     responses: dict[str, Any]
-    """By item id, what the task grades: an answer's text, or the options' log-likelihoods."""
+    """Maps an item's id to its response: the answer's text, or the options' log-likelihoods."""
 
 
 class _Grade(NamedTuple):
-    """A task's verdicts on one answer by "metric,filter", and its predictions by filter."""
+    """The result of a task's grading of one answer."""
 
     verdicts: dict[str, bool | None]
+    """Maps "metric,filter" to whether the answer is right. None if the metric is not 0 or 1."""
     predictions: dict[str, str]
+    """The text that each filter extracted from the answer."""
 
 
 class BuiltinTaskRecording:
@@ -86,7 +89,7 @@ class BuiltinTaskRecording:
         self.repeats: int = task.config.repeats
         """How many answers the task wants for each item."""
         self.samples: list[RecordedSample] = []
-        """The responses, with an entry for each repeat. The model sets this."""
+        """The responses, with an entry for each repeat. The model's `record_builtin` sets this."""
         self._item_metrics: list[Json] = []
         """The result of each call of the task's `process_results`, in order."""
 
@@ -101,7 +104,8 @@ class BuiltinTaskRecording:
             self.request_build_options = options
             if not self._problem_with_task():
                 self.item_set = identify_items(task, options)
-                # Cached requests would bring back the prompts of other data or another seed.
+                # lm-eval's request cache could hold prompts that were built from other data, or
+                # with another few-shot seed. Those prompts would not match `item_set`.
                 options = {**options, "cache_requests": False}
             build_all_requests(**options)
             self._redirect_requests()
@@ -116,7 +120,7 @@ class BuiltinTaskRecording:
         try:
             yield
         finally:
-            # Removing the object's own attributes brings back the methods of its class.
+            # The wrappers are instance attributes, so deleting them restores the class's methods.
             del task.build_all_requests
             del task.process_results
 
@@ -132,10 +136,11 @@ class BuiltinTaskRecording:
         return "bypass" in self.task.aggregation()
 
     def metric_names(self) -> list[str]:
-        """Return each "metric,filter" that could grade the task, as far as known before it runs."""
+        """Return each pair of a metric and a filter, as in "exact_match,strict-match"."""
         names = []
-        # `aggregation()` is a dict whose keys are the names of the task's metrics.
-        for task_filter in getattr(self.task, "_filters", ()):
+        task_filters = getattr(self.task, "_filters", ())  # lm-eval allows a task to have none.
+        for task_filter in task_filters:
+            # `aggregation()` is a dict whose keys are the names of the task's metrics.
             names += [f"{metric},{task_filter.name}" for metric in self.task.aggregation()]
         return names
 
@@ -159,9 +164,13 @@ class BuiltinTaskRecording:
         )
 
     def _question(self, request: Instance) -> str:
-        """Return an item's question without few-shot examples, or its prompt if that is unclear."""
+        """Return an item's question without the few-shot examples.
+
+        The whole prompt is returned if `doc_to_text` does not give the complete question.
+        """
         prompt: str = request.args[0]
-        # A description that is a Jinja template holds a part of the question, such as its passage.
+        # lm-eval puts the task's `description` at the start of the prompt. If the description has
+        # a placeholder such as "{{passage}}", it contains a part of the question.
         if "{{" in str(self.task.config.description):
             return prompt
         question = self.task.doc_to_text(request.doc)
@@ -170,7 +179,8 @@ class BuiltinTaskRecording:
     def describe_options(self, item_id: str) -> Json:
         """Return the fields that describe a multiple-choice item in its stored record.
 
-        They are the number of `options`, their `texts`, and a hash of the `question` with them.
+        `options` is the number of options, and `texts` lists their texts. `question` is a hash of
+        the question and those texts.
         """
         requests = self.requests[item_id]
         n_options = len(requests)
@@ -181,7 +191,7 @@ class BuiltinTaskRecording:
         return {"options": n_options, "texts": texts, "question": question_hash}
 
     def answers_in_request_order(self) -> list[str]:
-        """Return the generated answers as lm-eval asked for them, an item's repeats together."""
+        """Return all answers to the first item, then all answers to the second, and so on."""
         answers = []
         for item_id in self.requests:
             answers += [sample.responses[item_id] for sample in self.samples]
@@ -231,14 +241,17 @@ class BuiltinTaskRecording:
         return predictions
 
     def _store_verdicts_of_repeats(self) -> None:
-        """Have the task grade each sample alone, since it has graded only their combination.
+        """Have the task grade each sample separately, and save the verdicts.
 
-        If the task cannot grade some sample alone, no sample gets a verdict. Those that it can
-        grade would be a biased selection.
+        During the evaluation, the task graded an item's samples together, as in a majority vote.
+
+        If grading fails for any sample, no verdict is saved at all, because the remaining samples
+        would be a biased selection.
         """
         try:
             grades_by_item = {item_id: self._grade_samples(item_id) for item_id in self.requests}
-        except Exception as error:  # A task's own code can raise anything, and its results stand.
+        except Exception as error:
+            # A task's code can raise any error, which must not abort the finished evaluation.
             logger.warning("%s cannot grade one sample alone (%.200r).", self.name, error)
             return
         for item_id, grades in grades_by_item.items():
@@ -253,7 +266,7 @@ class BuiltinTaskRecording:
         aggregations = self.task.aggregation()
         higher_is_better = self.task.higher_is_better()
         metric_list = self.task.config.metric_list
-        # Grading can be slow, as where it runs code, so equal predictions are graded once.
+        # Grading can be slow, for example if it runs code, so equal filter outputs are graded once.
         metrics_by_output: dict[str, Json] = {}
         grades = []
         for sample in self.samples:
@@ -273,11 +286,12 @@ class BuiltinTaskRecording:
 
     def _redirect_requests(self) -> None:
         """Send the task's requests to `record_builtin`, or log why they cannot be recorded."""
-        # Under --samples, lm-eval numbers the chosen documents from 0, in the data set's order.
-        sample_indexes = sorted(set(self.request_build_options.get("samples") or ()))
+        # lm-eval's flag `--samples` selects documents by index, and is unrelated to repeats. With
+        # the selection [7, 3], document 3 gets `doc_id` 0, and document 7 gets `doc_id` 1.
+        selected_indexes = sorted(set(self.request_build_options.get("samples") or ()))
         requests_by_item = defaultdict(list)
         for request in self.task.instances:
-            index = sample_indexes[request.doc_id] if sample_indexes else request.doc_id
+            index = selected_indexes[request.doc_id] if selected_indexes else request.doc_id
             requests_by_item[str(index)].append(request)
 
         problem = self._problem_with_task()
@@ -290,7 +304,7 @@ class BuiltinTaskRecording:
         self.requests = dict(requests_by_item)
         for request in self.task.instances:
             request.request_type = REQUEST_TYPE
-            request.recording = self
+            request.recording = self  # `record_builtin` finds the recording through this attribute.
 
     def _problem_with_task(self) -> str | None:
         """Return why a task with this config cannot be recorded, or None."""

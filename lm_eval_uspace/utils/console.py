@@ -1,7 +1,7 @@
 """What we print for the user: log messages, a command's output and progress bars.
 
-Messages and progress go to stderr, and a command's output goes to stdout. Text that comes from
-users or models is first cleared of control codes, so that it cannot steer the terminal.
+Messages and progress go to stderr, and a command's output goes to stdout. Control codes are
+removed from the text of users and models, since they could move the cursor or clear the terminal.
 """
 
 import logging
@@ -122,10 +122,11 @@ class _LogFileBar(tqdm):
         """Do nothing, since a line in a log cannot be erased."""
 
     def close(self) -> None:
-        """Print the final count, if any line was printed or tqdm would leave its bar showing."""
-        if self.disable:  # tqdm also sets this once a bar is closed.
+        """Print the final count if a line was printed before, or if a live bar would remain."""
+        if self.disable:  # The bar is switched off, or has been closed already.
             return
         has_printed = self._elapsed_at_last_line > 0
+        # A live tqdm bar appears after `delay` seconds, and stays on the screen if `leave` is set.
         is_past_delay = self.format_dict["elapsed"] >= self.delay
         if has_printed or (self.leave and is_past_delay):
             print(self, file=self.fp, flush=True)
@@ -155,25 +156,25 @@ class Progress:
         """Count newly generated tokens, and update the speed that the bar shows."""
         now = time.monotonic()
         if not self.tokens:
-            self._first_token_time = now  # The time that an engine takes to start does not count.
+            self._first_token_time = now  # The speed leaves out the engine's start-up time.
         self.tokens += count
         seconds = now - self._first_token_time
         is_due = now - self._speed_shown_time >= REDRAW_SECONDS
-        # Wait until there is enough to measure. Setting the text also draws the bar, which must not
-        # happen before its delay is over.
+        # The speed is shown only once it has been measured for `REDRAW_SECONDS`. It also waits for
+        # `delay`, because `set_postfix_str` would draw the bar even before the delay is over.
         if is_due and seconds >= max(REDRAW_SECONDS, self.delay):
             self._speed_shown_time = now
             self.bar.set_postfix_str(f"{self.tokens / seconds:,.0f} tokens/s")
 
     def finish_one(self) -> None:
         """Count one finished trace."""
-        if self.total <= 1:
+        if self.total <= 1:  # There is no progress to show.
             return
         was_redrawn = self.bar.update()
         # A whole batch of traces can end at once, and tqdm redraws only for the first of them. If
         # batches are slow, the bar would then show too low a count for a long time.
-        # `bar.n` is the number of traces that have finished.
-        is_slow = self.bar.format_dict["elapsed"] > SLOW_TRACE_SECONDS * self.bar.n
+        n_finished = self.bar.n
+        is_slow = self.bar.format_dict["elapsed"] > SLOW_TRACE_SECONDS * n_finished
         if is_slow and not was_redrawn:
             self.bar.refresh()
 

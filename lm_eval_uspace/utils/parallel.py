@@ -1,6 +1,7 @@
 """Run the jobs of a report on several cores, in forked processes.
 
-A report consists of small NumPy calls and Matplotlib plots, and each of those uses only one core.
+Making a report takes many small NumPy calls and Matplotlib plots, each of which uses only one core.
+A *job* here is any function without arguments.
 """
 
 import gc
@@ -39,12 +40,14 @@ def in_parallel(label: str, jobs: Mapping[K, Callable[[], T]]) -> dict[K, T]:
         jobs: Functions without arguments. A job must not change anything outside itself, since
             the parent process would not see the change.
     """
+    # `with_progress(iterable)` yields the same values, and shows a bar if that takes over a second.
     with_progress = partial(progress_bar, desc=label, total=len(jobs), leave=False, delay=1)
     pool = _make_pool(list(jobs.values()))
     if pool is None:
         return {key: job() for key, job in with_progress(jobs.items())}
-    # A forked worker shares the parent's memory until it writes to it. Freezing keeps its garbage
-    # collector from writing to every inherited object, which would copy all that memory.
+    # A forked worker shares the parent's memory, and a page is copied only when it is written to.
+    # The garbage collector writes to every object that it visits, so it would cause many copies.
+    # `gc.freeze` hides the existing objects from it. The workers are forked later, by `pool.map`.
     gc.freeze()
     try:
         # Without this limit, each small matrix product would start threads of its own.
@@ -78,9 +81,9 @@ def _make_pool(jobs: Sequence[Callable[[], Any]]) -> ProcessPoolExecutor | None:
             max_workers=n_workers,
             mp_context=multiprocessing.get_context("fork"),
             initializer=_start_worker,
-            initargs=(jobs,),  # A forked worker inherits these, so they are not pickled.
+            initargs=(jobs,),  # A forked worker inherits the jobs, so they are not pickled.
         )
-    except (OSError, NotImplementedError):  # Some containers have no semaphores.
+    except (OSError, NotImplementedError):  # A pool needs semaphores, which some containers lack.
         return None
 
 
@@ -95,7 +98,7 @@ def _start_worker(jobs: Sequence[Callable[[], Any]]) -> None:
 def _exit_when_parent_dies() -> None:
     """Wait for the parent process to end, then end this worker, so that it is not left behind."""
     parent = multiprocessing.parent_process()
-    assert parent
+    assert parent  # It is None only in the main process.
     parent.join()
     os._exit(1)
 

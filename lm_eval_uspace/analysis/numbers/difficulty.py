@@ -1,10 +1,11 @@
 """Compute `difficulty`: for each answer, the share of the other models that got its question wrong.
 
-This is the built-in control of `controls.py`. The work is linear in the number of answers: each
-item's errors are summed once over all models, and then each model's own part is taken out again.
+The report uses difficulty as a control: it computes metrics within bins of similar difficulty.
+To keep the work linear in the number of answers, each item's error rates are summed once over all
+models. The sum over the other models is then that total minus the model's own rate.
 
-A *pool* is the set of items that some cells of one task have in common. Each cell's `Resampler` is
-used here only for its `positions`, which give each answer's place among the pool's items.
+Nothing is resampled here. A cell's `Resampler` is used because it lines the cell up with its pool:
+`size` is the number of items in the pool, and `positions` gives each answer's index among them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,21 +23,21 @@ from lm_eval_uspace.utils.grouping import group_by
 
 DIFFICULTY = "difficulty"
 FEWEST_OTHER_MODELS = 5
-"""How many other models a question's difficulty needs.
+"""Difficulty is computed for a cell only if at least this many other models answered its task.
 
 With fewer, the share that got the question wrong is too coarse and too noisy.
 """
-# Sums of thirds can differ in their last digits, which would break ties between equal shares.
+# Difficulties are rounded, so that floating-point error cannot make two equal shares differ.
 _DECIMALS = 12
 
 
-class _Errors(NamedTuple):
+class _ModelErrors(NamedTuple):
     """How one model did on the items of a pool."""
 
     rates: Floats
-    """[items] The share of its scored answers that are wrong, or 0 where it has none."""
+    """[items] The share of the model's scored answers that are wrong, or 0 if there are none."""
     has_answer: Floats
-    """[items] 1 where it has a scored answer, and else 0."""
+    """[items] 1 if the model has a scored answer to the item, and otherwise 0."""
 
 
 def difficulty(
@@ -47,20 +48,21 @@ def difficulty(
 ) -> dict[CellKey, Floats]:
     """Return the difficulty of each answer, in the cells that have enough other models.
 
-    It is NaN for an answer to a question that no other model has a scored answer to.
+    A question's difficulty is NaN if no other model has a scored answer to it.
 
     Args:
-        resamplers: All cells, lined up by item.
-        weights_of: A name for each model's weights, as `weights_names` gives. Models with the same
-            weights count as one. By default each model has its own.
-        group_of: Each model's group, such as its family. The models of an answer's own group do not
-            count. By default a group is the runs of the same weights.
+        resamplers: The resampler of each cell.
+        weights_of: Maps a model to a name for its weights, as `weights_names` does. Models with the
+            same weights are averaged as one model. By default, all models are taken to differ.
+        group_of: Maps a model to its group, such as its model family. An answer's difficulty comes
+            only from the models of other groups. By default, models are grouped by their weights.
     """
     models = {cell.model for cell in resamplers}
     weights_of = weights_of or {model: model for model in models}
     group_of = group_of or weights_of
     values: dict[CellKey, Floats] = {}
-    # `resampler.seed` is the bootstrap's seed, and not the run's. Within a task it names the pool.
+    # A task has several pools if its cells fall into sets that share no item. Each pool has a
+    # different bootstrap seed, so `resampler.seed` tells the pools apart.
     pools = group_by(resamplers.values(), lambda resampler: (resampler.cell.task, resampler.seed))
     for pool in pools.values():
         values |= _difficulty_in_pool(pool, weights_of, group_of)
@@ -70,8 +72,11 @@ def difficulty(
 def weights_names(table: AnswerTable) -> dict[str, str]:
     """Return a name for each model's weights, which is the same for all runs of those weights.
 
-    A run folder records a hash of its weights. Any other model is known by its name, without a tag
-    such as `[block=25]`. If a run folder has that name too, the model gets that folder's hash.
+    The first of these that exists is used:
+
+    1. The hash of the weights that the model's run folder records.
+    2. The hash of another model that has the same name, apart from a tag such as `[block=25]`.
+    3. The model's name without its tag.
     """
     hashes = {}
     # `run_folder_cells` gives the cells from run folders, each with the facts about its run.
@@ -82,9 +87,13 @@ def weights_names(table: AnswerTable) -> dict[str, str]:
             hashes[cell.model] = weights.weights_sha256
     hash_by_name = {remove_tag(model): weights_hash for model, weights_hash in hashes.items()}
     names = {}
-    for info in table.infos:
-        name = remove_tag(info.model)
-        names[info.model] = hashes.get(info.model, hash_by_name.get(name, name))
+    for cell_info in table.infos:
+        model = cell_info.model
+        untagged_name = remove_tag(model)
+        if model in hashes:
+            names[model] = hashes[model]
+        else:
+            names[model] = hash_by_name.get(untagged_name, untagged_name)
     return names
 
 
@@ -93,34 +102,41 @@ def _difficulty_in_pool(
 ) -> dict[CellKey, Floats]:
     """Return the difficulty of each answer in one pool. The arguments are as for `difficulty`."""
     groups = group_by(pool, lambda resampler: group_of[resampler.cell.model])
-    errors_by_group = {}
+    models_by_group: dict[str, list[_ModelErrors]] = {}
     for group, members in groups.items():
         by_weights = group_by(members, lambda resampler: weights_of[resampler.cell.model])
-        errors = [_errors_of(runs) for runs in by_weights.values()]
-        errors_by_group[group] = [entry for entry in errors if entry.has_answer.any()]
+        models = [_errors_of(resamplers) for resamplers in by_weights.values()]
+        models_by_group[group] = [model for model in models if model.has_answer.any()]
 
-    all_errors = [entry for errors in errors_by_group.values() for entry in errors]
-    all_rates = sum(entry.rates for entry in all_errors)
-    all_answers = sum(entry.has_answer for entry in all_errors)
+    all_models = [model for models in models_by_group.values() for model in models]
+    rate_sum = sum(model.rates for model in all_models)  # [items]
+    n_answering = sum(model.has_answer for model in all_models)  # [items]
     values = {}
-    for group, errors in errors_by_group.items():
-        if len(all_errors) - len(errors) < FEWEST_OTHER_MODELS:
+    for group, group_models in models_by_group.items():
+        n_other_models = len(all_models) - len(group_models)
+        if n_other_models < FEWEST_OTHER_MODELS:
             continue
-        other_rates = all_rates - sum(entry.rates for entry in errors)
-        other_answers = all_answers - sum(entry.has_answer for entry in errors)
-        by_item = ratio(np.asarray(other_rates), np.asarray(other_answers)).round(_DECIMALS)
+        other_rate_sum = np.asarray(rate_sum - sum(model.rates for model in group_models))
+        n_others = np.asarray(n_answering - sum(model.has_answer for model in group_models))
+        # [items] The other models' mean error rate. `ratio` gives NaN where `n_others` is 0.
+        by_item = ratio(other_rate_sum, n_others).round(_DECIMALS)
         for resampler in groups[group]:
             values[resampler.cell.info.key] = by_item[resampler.positions]
     return values
 
 
-def _errors_of(runs: Sequence[Resampler]) -> _Errors:
+def _errors_of(resamplers: Sequence[Resampler]) -> _ModelErrors:
     """Average one model's errors on each item, over its seeds and runs."""
-    wrong_counts = np.zeros(runs[0].size)
-    answer_counts = np.zeros(runs[0].size)
-    for resampler in runs:
+    n_items = resamplers[0].size
+    wrong_counts = np.zeros(n_items)
+    answer_counts = np.zeros(n_items)
+    for resampler in resamplers:
         cell = resampler.cell
-        # `measured_rows` marks the scored answers, or none if the cell's labels are no fair sample.
+        # `measured_rows` is a boolean mask of the scored answers. It is all False if many answers
+        # lack a label and the labelled answers are a biased sample.
         wrong_counts[resampler.positions] += cell.measured_rows & cell.wrong
         answer_counts[resampler.positions] += cell.measured_rows
-    return _Errors(wrong_counts / np.maximum(answer_counts, 1), np.minimum(answer_counts, 1))
+    return _ModelErrors(
+        rates=wrong_counts / np.maximum(answer_counts, 1),
+        has_answer=np.minimum(answer_counts, 1),
+    )

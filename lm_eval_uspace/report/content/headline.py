@@ -1,11 +1,13 @@
 """Build the report's first screen, which answers three questions for each model.
 
-They are whether a score beats length, which score is best, and whether the run can be trusted.
-`scope.estimate(score, metric)` gives a value with its interval, and `ANSWERS` takes the place of a
-score for accuracy.
+Does a score beat length? Which score is best? Can the run be trusted?
 
-A *verdict* here is the outcome of comparing two scores. A scope's *lead* is the comparison that
-answers the main question, usually U-Lens against length.
+A *verdict* here is the outcome of comparing two scores, and the *gap* is the difference between
+their metrics. A scope's *lead* is its main comparison: the first one that the user asked for with
+`--compare`, or by default U-Lens against length. Without U-Lens, the best score takes its place.
+
+`scope.estimate(score, metric)` gives the metric's `value`, and the bounds `low` and `high` of its
+confidence interval.
 """
 
 import math
@@ -49,15 +51,17 @@ from lm_eval_uspace.utils.formatting import (
 )
 
 BEST_QUESTION = "Which score is best?"
-# With more models than this, the first screen has their summary in place of a line for each.
+# With more models than this, the first screen lists only the mean across models.
 MOST_LISTED = 8
 
 
 def overview(analysis: Analysis) -> ReportTable | None:
-    """Return a short table of the leading scores, or None if the models are too many.
+    """Return a short table with the AUROCs of the most important scores.
 
-    It is also None if no model has an AUROC.
+    The result is None if there are too many models to show side by side, or if no model has an
+    AUROC.
     """
+    # Length's AUROC is NaN if AUROC is undefined in a scope, as when all its answers are right.
     scopes = [
         scope
         for scope in analysis.layout.by_model
@@ -73,6 +77,7 @@ def overview(analysis: Analysis) -> ReportTable | None:
     more = f" The report has {counted(n_hidden, 'more score')}." if n_hidden else ""
     if len(scopes) == 1:
         caption = f"In percent, with 95% intervals; 50 is chance.{more}"
+        # If other scopes were left out, the title says which scope the table shows.
         title = scopes[0].name if len(analysis.layout.by_model) > 1 else ""
         return replace(terminal_auroc_table(scopes[0], names), title=title, caption=caption)
     caption = f"AUROC in percent, raw / length-controlled; 50 is chance.{more}"
@@ -80,13 +85,23 @@ def overview(analysis: Analysis) -> ReportTable | None:
 
 
 def _overview_scores(scopes: list[Scope], compared: list[str]) -> list[str]:
-    """Return the scores of `--show`, or else the leading ones of the first scope with U-Lens."""
-    if scopes[0].show is not None:
-        names, _ = side_by_side_rows(scopes)
+    """Choose the scores that get a row in the overview table.
+
+    The user can choose them with `--show`. Otherwise they are the most important scores of one
+    scope, preferably a scope with U-Lens. `cut_to_first_screen` limits the number of rows.
+
+    Args:
+        scopes: The scopes that the table shows.
+        compared: The scores that `--compare` names. The limit never removes them.
+    """
+    if scopes[0].show is not None:  # Every scope holds the same value of `--show`.
+        names, _caption_sentences = side_by_side_rows(scopes)
         return cut_to_first_screen(names, compared)
-    with_lens = [scope for scope in scopes if "ulens" in scope.scores]
-    names = first_screen_scores(with_lens[0] if with_lens else scopes[0], compared)
-    for name in compared:  # Only another scope may have it.
+    with_ulens = [scope for scope in scopes if "ulens" in scope.scores]
+    reference_scope = with_ulens[0] if with_ulens else scopes[0]
+    names = first_screen_scores(reference_scope, compared)
+    # Add the compared scores that the reference scope lacks, but another scope has.
+    for name in compared:
         if name not in names and any(name in scope.scores for scope in scopes):
             names.append(name)
     return cut_to_first_screen(names, compared)
@@ -94,20 +109,22 @@ def _overview_scores(scopes: list[Scope], compared: list[str]) -> list[str]:
 
 def headline(scope: Scope, analysis: Analysis) -> Headline:
     """Build the summary of one scope."""
-    ranking = analysis.best[scope]
+    ranking = analysis.best[scope]  # None if no score can be ranked.
     lead = leading_comparison(scope, analysis)
     if ranking:
         questions = [_best_score_question(ranking, scope.n_scored)]
     else:
         questions = [KeyQuestion(BEST_QUESTION, CANNOT_BE_SAID, [_why_no_ranking(scope)])]
-    lens = analysis.against_length.get(scope)
-    if lens and lens is not lead:  # `--compare` has put another comparison first.
-        questions.append(_beats_length_question(lens))
-    if ranking and ranking.against_length is not lens:  # The best score has its own comparison.
+    ulens_against_length = analysis.against_length.get(scope)  # None if the scope lacks U-Lens.
+    # The headline's verdict already reports the lead, so the lead is not repeated for U-Lens.
+    if ulens_against_length and ulens_against_length is not lead:
+        questions.append(_beats_length_question(ulens_against_length))
+    # Also compare the best score with length, unless that is the same comparison as for U-Lens.
+    if ranking and ranking.against_length is not ulens_against_length:
         questions.append(_beats_length_question(ranking.against_length))
     questions.append(trust_question(scope, analysis))
 
-    if lead is None:
+    if lead is None:  # There is no `--compare`, no U-Lens and no ranking.
         verdict = CANNOT_BE_SAID
         gap = _why_no_ranking(scope).removesuffix(".")
     else:
@@ -119,9 +136,11 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
         else:
             gap = gap_text(lead)
     sentences, commands = findings(scope, analysis)
-    is_listed = len(analysis.layout.by_model) <= MOST_LISTED
-    if scope in analysis.layout.across_models:  # The mean is listed only if it has a verdict.
+    if scope in analysis.layout.across_models:
+        # The mean is listed only if it has a verdict. `reason` is set if the verdict is undefined.
         is_listed = lead is not None and not lead.result.reason
+    else:
+        is_listed = len(analysis.layout.by_model) <= MOST_LISTED
     return Headline(
         scope_name=scope.name,
         entry_id=page_anchor(scope, analysis),
@@ -135,11 +154,13 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
 
 
 def _why_no_ranking(scope: Scope) -> str:
+    """Return a sentence that says why no score can be ranked in this scope."""
     if scope.lacks_many_answers:
         return f"{describe_lacking_answers(scope.cells)}."
-    if scope.rankable_scores:  # There are scores besides length.
+    if scope.rankable_scores:  # There are scores besides length, but none has an AUROC.
+        # `why_set_apart` is set if the scope is a task that is left out of the mean over tasks.
         return f"AUROC is undefined: {scope.why_set_apart or 'no score covers these answers'}."
-    if scope.constant:
+    if scope.constant:  # The names of the scores that give every answer the same value.
         return (
             "Length is the only score here, apart from constant ones: "
             f"{join_titles(scope.constant)}."
@@ -150,16 +171,17 @@ def _why_no_ranking(scope: Scope) -> str:
 
 
 def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
-    """Name the best score, with everything that qualifies its first place.
+    """Name the best score, and add any caveats.
 
     No score is called the best if it may be no better than chance, or if there are too few wrong
     or right answers for a verdict.
 
     Args:
-        ranking: The scores in order, on the answers that have all of them.
-        n_scored: The number of all scored answers, which can be larger.
+        ranking: The scores, best first. They were ranked on only those answers that have a value
+            for every ranked score.
+        n_scored: The number of scored answers, including those that the ranking left out.
     """
-    scope = ranking.against_length.scope
+    scope = ranking.against_length.scope  # This scope holds only the answers of the ranking.
     metric = ranking.metric
     best_name, *other_names = ranking.ranked
     too_few = why_too_few_for_verdict(scope.cells, [best_name])
@@ -176,6 +198,8 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
             f"{score_title(best_name)} has the highest {metric_title(metric)}, "
             f"{format_with_interval(best)}, where 50 is chance."
         ]
+        # The interval can lie above chance although `beats_chance` is false, because that test
+        # also corrects for the number of scores that were tried.
         if best.low > 0.5:
             sentences.append(f"The highest of {len(ranking.ranked)} scores can reach that by luck.")
     # The other scores whose values lie within the best one's interval.
@@ -185,6 +209,7 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     elif close:
         others = counted(len(close) - 1, "other")
         sentences.append(f"{score_title(close[0])} and {others} are within that interval.")
+    # `best_by_way` holds only the ways of counting under which a different score is the best.
     for way, winner in ranking.best_by_way.items():
         sentences.append(f"Counting {describe_way(way, scope)}, {score_title(winner)} comes first.")
     if scope.n_scored < n_scored:
@@ -195,10 +220,12 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
         sentences.append(
             f"Too many answers lack {join_titles(ranking.sparse_scores)} to rank it here."
         )
+    # Fitted scores are not ranked, but the highest is mentioned if it exceeds the best score.
     better_fitted = {}
     for name in fitted_names(scope.cells):
         fitted = scope.estimate(name, metric)
-        if fitted.value > best.value and fitted.cells == len(scope.cells):
+        covers_all_cells = fitted.cells == len(scope.cells)
+        if fitted.value > best.value and covers_all_cells:
             better_fitted[name] = fitted.value
     if better_fitted:
         best_fitted = max(better_fitted, key=lambda name: better_fitted[name])
@@ -216,9 +243,9 @@ def _beats_length_question(comparison: ScoreComparison) -> KeyQuestion:
     auroc = percent(scope.estimate(name, "auroc").value)
     length_auroc = percent(scope.estimate("length", "auroc").value)
     sentences = [f"Its AUROC is {auroc}, and Length alone has {length_auroc}."]
-    if comparison.depends_on:
+    if comparison.depends_on:  # The verdict changes if, say, the truncated answers are counted.
         sentences.append(describe_gap_change(comparison))
-    elif comparison.result.reason is None:
+    elif comparison.result.reason is None:  # The verdict is defined.
         sentences.append(f"The gap is {gap_text(comparison)}.")
     balanced = scope.estimate(name, "auroc_bal")
     if not math.isnan(balanced.value):

@@ -14,14 +14,15 @@ from lm_eval_uspace.grading.rules import DEFAULT_RULE
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import join_with_and, percent
 
-# From this share on, leaving the truncated answers out can move a metric by a point or more.
+# If at least this share is truncated, leaving those answers out can move a metric by 0.01 or more.
 MANY_TRUNCATED = 0.05
-# The sources that can go on from a truncated answer's last token.
+# The sources that can continue a truncated answer from its last token. "hf" is our engine.
 _CONTINUING_SOURCES = ("hf", "vllm")
-# Recorded model arguments that the new command leaves out. It sets its budget and seed by flags,
-# and `reread` would only compute the finished answers' signals again.
+# Recorded model arguments that the new command leaves out. The budget and the seed are passed as
+# `--gen_kwargs` and `--seed` instead. `reread=True` would needlessly replay the finished answers.
 _DROPPED_MODEL_ARGS = ("max_gen_toks", "reread", "seed")
 # Text that is safe as the value in key=value, such as "Qwen/Qwen3-8B", "cuda:0" or "</think>".
+# The first character is restricted so that lm-eval cannot read the text as a number, such as "-1".
 _PLAIN_VALUE = re.compile(r"[A-Za-z/<][\w./<>:@|-]*")
 # lm-eval would read these as a boolean, None or a number.
 _SPECIAL_VALUES = ("true", "false", "none", "nan", "inf")
@@ -30,21 +31,23 @@ _SPECIAL_VALUES = ("true", "false", "none", "nan", "inf")
 def truncation_warning(
     scope: Scope, *, with_remedy: bool, changes_a_verdict: bool
 ) -> tuple[list[str], list[str]]:
-    """Warn if many answers are truncated, or if they decide a comparison.
+    """Warn if many answers are truncated, or if counting them changes a comparison's verdict.
 
     Args:
         scope: The cells to warn about.
         with_remedy: Whether to say how to complete the answers.
         changes_a_verdict: Whether a comparison of two scores comes out differently once the
-            truncated answers count. Then even one of them gets a warning.
+            truncated answers are counted. If so, a single truncated answer causes a warning.
 
     Returns:
         A list with the warning, and a list of shell commands. Either can be empty.
     """
-    least_share = 0 if changes_a_verdict else MANY_TRUNCATED
-    affected = [
-        cell for cell in scope.cells if cell.truncated.sum() >= max(1, least_share * len(cell.ids))
-    ]
+    min_share = 0 if changes_a_verdict else MANY_TRUNCATED
+    affected = []
+    for cell in scope.cells:
+        n_truncated = cell.truncated.sum()
+        if n_truncated > 0 and n_truncated >= min_share * len(cell.ids):
+            affected.append(cell)
     if not affected:
         return [], []
     count = sum(int(cell.truncated.sum()) for cell in affected)
@@ -57,6 +60,7 @@ def truncation_warning(
     )
     if not with_remedy:
         return [warning], []
+    # Only a cell from a run folder can be continued. `run_facts` is what that folder records.
     commands = [
         _continue_command(cell, run_facts)
         for cell, run_facts in scope.table.run_folder_cells(affected)
@@ -65,7 +69,7 @@ def truncation_warning(
     if not commands:
         warning += " Generate them again under a larger budget, such as max_gen_toks=N."
         return [warning], []
-    if "" in commands:  # Some run can be continued, but its command cannot be written down.
+    if "" in commands:  # Some run can be continued, but its command cannot be rebuilt.
         warning += " Run it again with a larger max_gen_toks, which continues them."
         return [warning], []
     warning += " The command below continues them from their last token."
@@ -73,27 +77,29 @@ def truncation_warning(
 
 
 def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
-    """Return the run's own command with twice the budget, or "" if it cannot be written down."""
+    """Return the run's command with twice the budget, or "" if the command cannot be rebuilt."""
     manifest = run_facts.run.manifest
-    # A model that was passed as a Python object has no name that a command could load.
+    stored_cell = run_facts.cell  # The same cell as it is stored in the run folder.
+    # A command cannot load a model whose arguments are unknown, or that was a Python object.
     if "model_args" not in manifest or manifest["provenance"].get("in_memory"):
         return ""
-    if run_facts.cell.items.is_builtin:  # Its command can have flags that the run did not record.
+    # A built-in task may have been run with lm-eval flags that the run folder does not record.
+    if stored_cell.items.is_builtin:
         return ""
     settings = run_facts.run.settings.to_json()
-    engine = settings["engine"]["name"]
-    # An engine's own arguments are recorded apart, such as under `vllm_args`.
-    model_args = manifest["model_args"] | (manifest.get(f"{engine}_args") or {})
+    backend = settings["engine"]["name"]  # "hf" or "vllm"
+    backend_args = manifest.get(f"{backend}_args") or {}  # Only vLLM has such arguments.
+    model_args = manifest["model_args"] | backend_args
     for name in _DROPPED_MODEL_ARGS:
         model_args.pop(name, None)
     model_args["run_dir"] = str(run_facts.run.path.resolve().parent)
-    # The cell has truncated answers, so its greatest length is the budget that it had.
-    gen_kwargs = _gen_kwargs(settings["generation"], budget=2 * int(cell.length.max()))
+    old_budget = int(cell.length.max())  # A truncated answer is as long as the budget.
+    gen_kwargs = _gen_kwargs(settings["generation"], budget=2 * old_budget)
 
     flags = {
-        "--model": f"uspace-{engine}",
+        "--model": f"uspace-{backend}",
         "--model_args": _format_arguments(model_args),
-        "--tasks": run_facts.cell.task,
+        "--tasks": stored_cell.task,
         "--seed": cell.seed,
         "--gen_kwargs": _format_arguments(gen_kwargs),
     }
@@ -105,12 +111,13 @@ def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
         flags["--metadata"] = json.dumps(metadata)
     # `--limit` counts the items of all shards together.
     n_asked = cell.n_asked + cell.info.n_in_other_shards
-    if n_asked < run_facts.cell.items.size:
+    n_items_in_task = stored_cell.items.size
+    if n_asked < n_items_in_task:
         flags["--limit"] = str(n_asked)
 
     words = ["lm_eval"]
     for flag, value in flags.items():
-        if value:
+        if value:  # For example, a run may have no system instruction.
             words += [flag, value]
     command = shlex.join(words)
     # A line break or a control character would not survive being printed and pasted.
@@ -120,13 +127,13 @@ def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
 def _gen_kwargs(generation: Json, budget: int) -> Json:
     """Return the `--gen_kwargs` that repeat a run's generation settings under a new budget."""
     gen_kwargs = {"max_gen_toks": budget, "temperature": generation["temperature"]}
-    if generation["temperature"]:  # Greedy decoding ignores the other two.
+    if generation["temperature"]:  # Temperature 0 is greedy, and ignores `top_p` and `top_k`.
         gen_kwargs["top_p"] = generation["top_p"]
         gen_kwargs["top_k"] = generation["top_k"]
     if "think_budget" in generation:
         gen_kwargs["think_budget"] = generation["think_budget"]
     # The run records a list of stop strings for each kind of question. `until` sets one list for
-    # all kinds, so it is passed only if they are all the same.
+    # all kinds, so it is passed only if the lists are all the same.
     first_list, *other_lists = generation["stop_strings"].values()
     if first_list and all(other == first_list for other in other_lists):
         gen_kwargs["until"] = first_list
@@ -134,7 +141,10 @@ def _gen_kwargs(generation: Json, budget: int) -> Json:
 
 
 def _metadata(run_facts: RunFacts) -> Json:
-    """Return the `--metadata` of the cell's last run, with its grading rule unless the default."""
+    """Return the `--metadata` of the latest command that added answers to the cell.
+
+    The cell's grading rule is added if it differs from the default.
+    """
     metadata = dict(run_facts.cell.last_run()["metadata"] or {})
     if run_facts.cell.grading != DEFAULT_RULE:
         metadata["grading"] = run_facts.cell.grading

@@ -1,5 +1,8 @@
 """Write tables as CSV text, in full precision, with a blank where a number is undefined.
 
+Text is *escaped*: `escape_formula` puts an apostrophe before text such as "=1+1", which a
+spreadsheet would otherwise run as a formula.
+
 docs/reference/report.md describes the columns of a report's files.
 """
 
@@ -17,31 +20,32 @@ from lm_eval_uspace.data.tables.csv_text import escape_formula
 
 LABEL_FILES = ("answers.csv", TO_LABEL_FILE)
 """The files of a report in which people enter their labels."""
-# A DataFrame holds these columns as floats for the sake of their blanks. A file has 1 for 1.0.
+# These columns hold whole numbers, or 0 and 1 for no and yes. A DataFrame stores them as floats, so
+# that a missing value can be NaN. They are written as integers: 1.0 becomes "1".
 _WHOLE_NUMBERS = ("correct", "length", FORCED, TASK_CORRECT)
 _BYTE_ORDER_MARK = "\ufeff"
-# A large table is formatted in parts of this many rows, which bounds the memory for its fields.
+# A large table is formatted in parts of this many rows, to limit memory use.
 _ROWS_PER_PART = 50_000
 
 
 class Verbatim(str):
-    """Text that is written without the guard against spreadsheet formulas.
+    """Text that is written exactly as it is, without being escaped.
 
-    Use it for a number as the user typed it, whose leading minus does not make it a formula.
+    Use it for a number that the user typed, such as "-1,5", which would be mistaken for a formula.
     """
 
 
 def report_csv_text(name: str, frame: pd.DataFrame) -> str:
-    """Return the text of one of a report's CSV files."""
+    """Return the text of one of a report's CSV files. `name` is the file's name."""
     buffer = io.StringIO()
     writer = csv.writer(buffer)
     writer.writerow(map(_format_field, frame.columns))
     for start in range(0, len(frame), _ROWS_PER_PART):
         part = frame.iloc[start : start + _ROWS_PER_PART]
-        columns = [_format_column(_column_values(part, name)) for name in frame.columns]
+        columns = [_format_column(_column_values(part, column)) for column in frame.columns]
         writer.writerows(zip(*columns, strict=True))
     text = buffer.getvalue()
-    # People open these files in Excel, which without the mark reads them in a legacy encoding.
+    # People edit the label files in Excel, which needs a byte order mark to recognise UTF-8.
     if name in LABEL_FILES and not text.isascii():
         return _BYTE_ORDER_MARK + text
     return text
@@ -54,7 +58,7 @@ def frame_rows(frame: pd.DataFrame) -> Iterator[Sequence[Any]]:
 
 
 def csv_text(rows: Iterable[Sequence[Any]], delimiter: str = ",") -> str:
-    """Format rows as CSV, with text guarded so that a spreadsheet does not run it as a formula."""
+    """Format rows as CSV, and escape their text."""
     buffer = io.StringIO()
     writer = csv.writer(buffer, delimiter=delimiter)
     for row in rows:
@@ -68,12 +72,13 @@ def _column_values(frame: pd.DataFrame, name: str) -> list[Any]:
 
 
 def _format_column(values: list[Any]) -> list[str]:
-    """Format a column's values. In a column of plain texts, each distinct one is guarded once."""
-    # The exact type is tested, since `Verbatim` is a `str` that must not be guarded.
-    if set(map(type, values)) == {str}:
-        # `escape_formula` keeps a spreadsheet from running a text such as "=1+1".
-        fields = {text: escape_formula(text) for text in set(values)}
-        return [fields[text] for text in values]
+    """Return the CSV field for each value of a column."""
+    # `isinstance` would also accept a `Verbatim`, which must not be escaped.
+    is_all_text = {type(value) for value in values} == {str}
+    if is_all_text:
+        # Texts such as a model's name repeat often, so it is faster to escape each only once.
+        escaped = {text: escape_formula(text) for text in set(values)}
+        return [escaped[text] for text in values]
     return list(map(_format_field, values))
 
 
