@@ -52,24 +52,24 @@ logger = logging.getLogger(__name__)
 
 
 class Model:
-    """A model that can be asked, whether its weights are here or behind a server.
+    """A language model that runs on local weights or behind a server.
 
-    Several threads may use it at once. Their requests to a server are in flight together, while
-    calls that need the weights take turns.
+    Several threads may use one `Model` at once. Requests to a server then run concurrently, but
+    calls that use local weights run one at a time.
     """
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self._recorder = source.recorder if isinstance(source, WeightsSource) else None
-        """The weights, or None for a server without `replay=`."""
+        """The local weights. None for a server, unless the user named weights with `replay=`."""
         self._weights_lock = threading.Lock() if self._recorder else nullcontext()
-        # A server is probed in its first setup, and callers that come meanwhile wait for that.
+        # The first call of `source.setup` sends trial requests to a server to learn its traits.
+        # Other threads must wait until that call has finished.
         self._setup_lock = threading.Lock()
 
-        # asyncio's own pool would cap the requests in flight by the number of cores. This one
-        # starts no thread before `aask` is called.
-        # Calls on weights take turns, so one thread is enough for them.
-        n_threads = 1
+        # `aask` has its own thread pool, because the size of asyncio's default pool depends on the
+        # number of cores, and could limit the concurrent requests. Threads start on first use.
+        n_threads = 1  # Calls that use local weights run one at a time anyway.
         if isinstance(source, ServerSource):
             n_threads = source.server.num_concurrent
         self._threads = ThreadPoolExecutor(n_threads, thread_name_prefix="uspace-aask")
@@ -111,23 +111,24 @@ class Model:
         response_format: Json | None = None,
         **gen_kwargs: Any,
     ) -> Any:
-        """Answer and score, without a run folder.
+        """Generate and score an answer to each prompt. Nothing is stored.
 
         Args:
             prompt: The user's text, chat messages, or a list of either, which is batched.
             seed: With the same seed a prompt gets the same answer, whatever else is in the list.
             response_format: For a server, the request field of that name, such as
-                `{"type": "json_object"}`. A gate takes it as a setting of the reply.
-            **gen_kwargs: As `--gen_kwargs`, such as `max_gen_toks` and `temperature`.
+                `{"type": "json_object"}`. A gate checks it as one of the reply's settings.
+            **gen_kwargs: The options of `--gen_kwargs`, such as `max_gen_toks` and `temperature`.
 
         Returns:
-            A reply or, for a list, the replies in its order. If only some of the list fail, their
-            replies have the status `missing`.
+            One reply, or a list of replies in the order of the prompts. If some requests fail but
+            others succeed, the failed ones get replies with the status `missing`.
         """
         if not isinstance(seed, Integral):
             raise UspaceError(f"seed={seed!r} is not valid: give a whole number.")
         is_single = is_single_prompt(prompt)
         prompts = [prompt] if is_single else list(prompt)
+        # Each prompt becomes one request, which maps to the prompt's system message or to None.
         system_by_request = make_requests(prompts, int(seed))
         fields = response_format_fields(self.source, response_format)
 
@@ -142,7 +143,7 @@ class Model:
                 if failure:
                     failures.append(failure)
 
-        # Nothing is stored, so raising would lose the answers that did come.
+        # Raise only if every request failed. Otherwise the caller would lose the other answers.
         if failures and not replies:
             raise failures[0]
         if failures:
@@ -182,11 +183,11 @@ class Model:
         response_format: Json | None = None,
         **gen_kwargs: Any,
     ) -> Any:
-        """Answer and score as `ask` does, without blocking asyncio's event loop.
+        """Generate and score answers as `ask` does, without blocking asyncio's event loop.
 
-        On a server, up to `num_concurrent` calls run at once. With weights they take turns, so
-        pass a list to have its prompts batched. A call that is cancelled after it has begun still
-        runs to its end in the background.
+        On a server, up to `num_concurrent` calls run at once. On local weights, calls run one at a
+        time, so pass a list of prompts to have them batched. A call that is cancelled after it has
+        begun still runs to its end in the background.
 
         Args:
             prompt: As for `ask`.
@@ -205,25 +206,28 @@ class Model:
     ) -> tuple[dict[AnswerRequest, Reply], UspaceError | None]:
         """Answer requests under one setup. Return the replies, and the error if any failed.
 
-        `fields` are further fields for each request to a server.
+        `fields` are added to the body of each request to a server, such as "response_format".
         """
         source = self.source
         # Raise for any prompt that the source cannot take, before anything is generated.
         source.check(setup, requests)
+        # `fields` go both into the settings that each reply records, and into the requests.
         settings = settings_with_fields(source.settings(setup), fields)
         if fields:
             usual_fields = setup.generation.request_fields or {}
             setup = setup.with_generation(request_fields=usual_fields | fields)
-        # `assumes_no_thinking` is True if the model is only assumed not to think. An answer that
-        # does have thinking then stops the call with an error.
+        # If the chat template shows no sign of thinking, we assume that the model does not think.
+        # The monitor then raises an error if an answer contains thinking after all.
+        assumes_no_thinking = source.refuses_thinking(setup)
+        # The monitor also shows a progress bar, once the call has run for `QUIET_SECONDS`.
         monitor = GenerationMonitor(
-            "Answering", QUIET_SECONDS, assumes_no_thinking=source.refuses_thinking(setup)
+            "Answering", QUIET_SECONDS, assumes_no_thinking=assumes_no_thinking
         )
         traces = {}
         failure: UspaceError | None = None
         try:
             for request, trace in answer_all(source, setup, requests, monitor):
-                # A gate compares this with the model and settings that it was calibrated on.
+                # A gate checks that the origin has the model and settings of its calibration.
                 origin = AnswerOrigin(
                     model=source.model,
                     settings=settings,
@@ -248,12 +252,13 @@ class Model:
         """Score a text as if the model had written it in reply to the prompt.
 
         Args:
-            prompt: As for `ask`. With a list of texts: one prompt for all, or one for each.
-            text: All that follows the prompt, so for a thinking model the thinking, its marker and
-                the answer. A stop token is added. Leave it out to pass a list of pairs.
+            prompt: As for `ask`. If `text` is a list, give one prompt for all texts or one prompt
+                for each text. If `text` is omitted, give a list of (prompt, text) pairs.
+            text: The model's whole output, or a list of outputs. For a thinking model, include the
+                thinking, the marker and the answer. A stop token is appended.
 
         Returns:
-            A reply as `ask` gives or, for a list, the replies in its order.
+            One reply if `text` is a string, and otherwise a list with one reply for each text.
         """
         recorder = self._recorder
         if not recorder:
@@ -270,14 +275,18 @@ class Model:
     def score(self, traces: Iterable[Trace | None]) -> list[Scores]: ...
     @errors_in_python_terms()
     def score(self, traces: Any) -> Any:
-        """Score traces as the function `score` does, and replay them for scores that have `needs`.
+        """Compute the scores of traces, as `lm_eval_uspace.score` does.
+
+        This method can also compute scores that need rich signals, by replaying the traces on the
+        model's local weights.
 
         Args:
-            traces: One trace or several, from this model's replies or from a run of it. None among
-                them, as in a row of `load_answers` without a trace, gets no scores.
+            traces: One trace or several, from this model's replies or from a run of this model.
+                An entry may be None, as `load_answers` gives for an answer without a trace. Such
+                an entry gets empty scores.
 
         Returns:
-            The scores by name or, for several traces, a list of those in their order.
+            The scores by name. For several traces, a list with the scores of each trace.
         """
         is_single = isinstance(traces, Trace)
         entries = [traces] if is_single else list(traces)
@@ -295,7 +304,10 @@ class Model:
         return scores[0] if is_single else scores
 
     def _refresh_weights(self) -> None:
-        """Notice changes to a model that was passed as an object, which may have been trained."""
+        """Discard the cached basis if the user has trained the model since the last call.
+
+        This applies only if `load_model` was given a loaded transformers model (`in_memory`).
+        """
         recorder = self._recorder
         if recorder and recorder.spec.in_memory:
             recorder.refresh()
@@ -303,9 +315,9 @@ class Model:
     def _setup(self, gen_kwargs: Json, system: str | None) -> Setup:
         """Return the setup for `ask`.
 
-        A setup has a budget for each kind of question, and the kind of a free prompt is unknown.
-        A chat model ends its own answers, so it gets the largest budget. A model without a chat
-        template may never stop, so it keeps the budget for short answers.
+        A setup has one budget for each kind of question, but `ask` does not know a prompt's kind
+        and treats every prompt as `short`. A chat model stops by itself, so we raise all budgets to
+        the largest one. A model without a chat template may never stop, so its budgets stay.
         """
         with self._setup_lock:
             setup = self.source.setup(gen_kwargs, system)
@@ -323,8 +335,8 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
 
     Args:
         pretrained: A name on the hub, a folder, or a loaded transformers model.
-        **model_args: As `--model_args` of `uspace-hf`, such as `dtype`, `device` and `lens`. For a
-            server, leave `pretrained` out and give those of `uspace-api`: `base_url` and `model`.
+        **model_args: The `--model_args` of `uspace-hf`, such as `dtype`, `device` and `lens`. For a
+            server, omit `pretrained` and give `base_url` and `model`, as for `uspace-api`.
 
     Returns:
         The model, with `ask`, `aask`, `read`, `score`, `basis` and `block`.
@@ -344,7 +356,7 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
     if isinstance(source, WeightsSource):
         recorder = source.recorder
         recorder.spec.chat()  # Raises if the chat template is unusable, before the slow steps.
-        recorder.refresh()
+        recorder.refresh()  # This puts a model that was passed as an object into eval mode.
         # Reading these properties makes the basis and loads the weights, before the first `ask`.
         _ = recorder.basis
         _ = recorder.runner

@@ -26,31 +26,31 @@ _CELL_COLUMNS = ("model", "task", "seed")
 class NamedCell:
     """A cell, with every name that a report may have given it in answers.csv.
 
-    A report writes names through `fit_spreadsheet_cell`, which may alter a text so that a
-    spreadsheet can hold it. The names here go through it too, so that the two can be compared.
+    A report passes each name through `fit_spreadsheet_cell`, which removes control characters and
+    shortens a very long text. This class does the same, so that its names equal the report's.
 
     Attributes:
         model_names: The names that the cell's model may have in a report.
-        names: The cell's `model`, `task` and `seed`, without anything that a report may add.
+        names: The cell's `model`, `task` and `seed`, without a tag or file name from a report.
     """
 
     def __init__(self, cell: Cell, runs: list[Run]) -> None:
         self.cell = cell
-        # The parts of one run may each have loaded the model from another path, and so name it
-        # differently. A report uses one of those names for all parts.
+        # Run folders with the same fingerprint, such as shards, count as one run. Each may have
+        # loaded the model from a different path, and a report uses any one of the resulting names.
         fingerprint = cell.run.settings.fingerprint
-        parts = [run for run in runs if run.settings.fingerprint == fingerprint]
-        self.model_names = [fit_spreadsheet_cell(run.model) for run in parts]
+        same_runs = [run for run in runs if run.settings.fingerprint == fingerprint]
+        self.model_names = [fit_spreadsheet_cell(run.model) for run in same_runs]
         self.names = {"model": self.model_names[0], "task": cell.task, "seed": str(cell.seed)}
-        # `planned_ids` gives the ids of all items that the cell was to answer. The key is an id as
-        # a spreadsheet may save it, so "7" maps to both "7" and "007".
+        # A spreadsheet may save the id "007" as "7". So we group the ids of the cell's items by
+        # their saved form, as in {"7": ["007", "7"]}.
         self._ids_by_normalised_id = group_by(
             sorted(cell.planned_ids()),
             lambda item_id: normalise_number(fit_spreadsheet_cell(item_id)),
         )
 
     def fits(self, column: str, value: str) -> bool:
-        """Return whether a row's `model`, `task` or `seed` fits this cell. A blank value does."""
+        """Return whether a row's `model`, `task` or `seed` matches this cell or is blank."""
         if not value:
             return True
         if column == "seed":
@@ -63,22 +63,23 @@ class NamedCell:
         """Return whether `value` is the model's name, alone or with a tag that fits this run.
 
         A report tells runs of one model apart as "NAME [TAG]". The tag is the run's fingerprint,
-        or the settings in which it differs.
+        or the settings that differ between the runs.
         """
         if value == model_name:
             return True
         run = self.cell.run
         tag = value.removeprefix(f"{model_name} [").removesuffix("]")
-        if value != add_tag(model_name, tag):
+        if value != add_tag(model_name, tag):  # `value` does not have the form "NAME [TAG]".
             return False
-        # `has_tag` checks a tag of settings, such as "temperature=0.7", against the run's own.
+        # `has_tag` checks that the run has the settings in a tag such as "temperature=0.7".
         return tag == run.fingerprint or has_tag(run, self.cell.items.wording, tag)
 
     def _fits_task(self, value: str) -> bool:
-        """Return whether `value` is the task's name, alone or with additions that fit this cell.
+        """Return whether `value` is the task's name, and any file or tag in it matches this cell.
 
-        A report tells sets of questions of one task apart by adding the end of their file's path,
-        or a tag that is the start of their hash. `TASK_LABEL` splits such a name.
+        If a task was run on several sets of questions, a report writes names such as
+        "uspace_custom (exam.csv) [0a1b2c3d]". `TASK_LABEL` splits such a name into the `task`, the
+        `file` (the end of the question file's path) and the `tag` (the start of the set's hash).
         """
         if value == self.cell.task:
             return True
@@ -86,23 +87,23 @@ class NamedCell:
         if not name_parts or name_parts["task"] != self.cell.task:
             return False
         item_set = self.cell.items
-        # A cell with `part_of` holds only some of the task's questions. Its own hashes are then not
-        # the ones in the tag, so the tag cannot be checked.
+        # `part_of` is set if the cell holds only a subset of the questions. The subset's hashes
+        # differ from the hash in the tag, so we check the file instead.
         if name_parts["tag"] and not item_set.part_of:
-            # The tag may come from either of the item set's two hashes.
+            # A report takes the tag from either hash. The first omits any few-shot examples.
             hashes = (item_set.questions_sha256, item_set.content_sha256)
             return any(sha256.startswith(name_parts["tag"]) for sha256 in hashes)
-        # Where two versions of a file have the same path, a report writes "<hash>/<path>".
+        # If two different files have the same path, a report writes "<8 digits of hash>/<path>".
         hash_prefix = item_set.content_sha256[:8] + "/"
         path_ending = (name_parts["file"] or "").removeprefix(hash_prefix)
-        # `file` is the path of the file of questions. An empty ending fits any path.
+        # `cell.file()` is the question file's path. An empty `path_ending` matches any path.
         return self.cell.file().as_posix().endswith(path_ending)
 
     def traces(self, row_id: str) -> list[Trace]:
         """Return the stored traces that a row with this id may be about.
 
         A spreadsheet saves 007 as 7. If a task has both ids, a row with 7 may therefore be about
-        either, and its other columns must tell. A row with 007 can only be about 007.
+        either item, so both traces are returned. A row with 007 can only be about item 007.
         """
         normalised_id = normalise_number(row_id)
         item_ids = self._ids_by_normalised_id.get(normalised_id, [])
@@ -141,7 +142,7 @@ def find_answer(row: Mapping[str, str], cells: list[NamedCell]) -> list[StoredAn
     Raises:
         ValueError: If no answer fits, or several different ones do. The message is for the user.
     """
-    # A report puts an apostrophe before a text that looks like a formula, which this removes.
+    # A report writes "=1" as "'=1", so that spreadsheets do not evaluate it. Undo that here.
     row_id = unescape_formula(row.get("id", ""))
     candidates = []
     for named_cell in _fitting_cells(row, cells):
@@ -181,7 +182,7 @@ def _with_text(text: str, column: str, candidates: list[StoredAnswer]) -> list[S
     """Return the candidates that have this text in the column `question` or `answer`.
 
     A report writes a question together with its passage and earlier messages. If no candidate has
-    that whole text, the question alone will do.
+    that whole text, `text` is compared with only the question and its options.
     """
     matches = [answer for answer in candidates if is_same_text(text, answer.text_in_column(column))]
     if matches or column != "question":

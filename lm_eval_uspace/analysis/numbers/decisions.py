@@ -1,10 +1,10 @@
-"""Compute what share of the answers each score could keep at a risk, in hindsight.
+"""Compute, for each score, what share of the answers a threshold could keep at a given risk.
 
-The threshold is chosen on the very labels that it is judged by, so these shares are optimistic.
-For a threshold whose risk holds on new answers, `calibration.py` makes a gate.
+The threshold is chosen *in hindsight*: on the same answers on which it is evaluated. The shares are
+therefore optimistic. `calibration.py` makes a gate, whose risk is valid for new answers too.
 
-This module also checks the fitted score `combined`, whose values are chances of being wrong. It
-compares those chances with the error rates that were observed.
+This module also checks the fitted score `combined`, which predicts the probability that an answer
+is wrong. The check compares these probabilities with the observed error rates.
 """
 
 from typing import NamedTuple
@@ -26,11 +26,14 @@ class HindsightResult(NamedTuple):
     kept: dict[str, list[float]]
     """By score, the share of all answers that could be kept at each of `RISKS`."""
     reliability: Reliability | None
-    """`combined`'s chances beside the observed error rates. None if that score was not fitted."""
+    """The predicted and observed error rates of `combined`. None if that score was not fitted."""
 
 
 def kept_in_hindsight(scope: Scope) -> HindsightResult | None:
-    """Return the results for one model and task, or None if its answers allow none."""
+    """Return the results for one model and task.
+
+    Return None if many answers are lacking, or if any cell has no scored answer.
+    """
     cells = scope.cells
     if scope.lacks_many_answers or not all(cell.n_scored for cell in cells):
         return None
@@ -39,17 +42,18 @@ def kept_in_hindsight(scope: Scope) -> HindsightResult | None:
 
 
 def _kept_shares(cells: list[ScoredCell], score: str) -> list[float]:
-    """Return the share that one threshold for all seeds keeps at each risk.
+    """Return the largest share of answers that can be kept at each of `RISKS`.
 
-    Answers count as they would for a gate. A gate never keeps an unfinished answer, such as a
-    truncated one. It can keep any other, which then counts as wrong unless it was graded right.
+    One threshold applies to all seeds. Like a gate, it never keeps an unfinished answer, such as a
+    truncated one. A kept answer counts as wrong unless it was graded right.
     """
-    # `counted` marks the scored, failed and undecided answers, and `keepable_rows` the finished
-    # ones.
+    # Both are boolean masks. `counted` selects the scored, failed and undecided answers, and
+    # `keepable_rows` selects the finished answers.
     keepable = {cell: cell.counted & cell.keepable_rows for cell in cells}
     wrong = np.concatenate([cell.wrong[rows] for cell, rows in keepable.items()])
     values = np.concatenate([cell.scores[score][rows] for cell, rows in keepable.items()])
     total = sum(int(cell.counted.sum()) for cell in cells)
+    # `most_kept` returns the number of answers that the best threshold keeps.
     return [most_kept(wrong, values, risk) / total for risk in RISKS]
 
 
@@ -60,8 +64,8 @@ def _reliability(cells: list[ScoredCell]) -> Reliability | None:
     chance = np.concatenate(
         [cell.scores[COMBINED][cell.scored_rows_with(COMBINED)] for cell in cells]
     )
-    # An earlier report's items.csv can supply these values. If it was edited, they may lie
-    # outside 0 to 1.
+    # The values may have been read from an earlier report's items.csv. If the user edited that
+    # file, they may not be valid probabilities.
     if len(chance) == 0 or not ((chance >= 0) & (chance <= 1)).all():
         return None
     return Reliability.from_chances(wrong, chance)

@@ -2,8 +2,8 @@
 
 In this module, a *verdict* is the outcome of a comparison, such as "better", and not a grade.
 
-An interval that excludes 0 is not enough. There must be enough answers behind it, and it must hold
-whichever `CountingWay` the model's failures and the undecided answers are counted.
+A confidence interval that excludes 0 is not enough. The comparison must also have enough answers,
+and its verdict must stay the same however the failed and undecided answers are counted.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,20 +30,21 @@ class CountingWay(NamedTuple):
     """One way to count the answers that are not scored."""
 
     failures: bool
-    """Whether the model's failures count: as wrong, or as a built-in task has judged them."""
+    """Whether failed answers are included. They are wrong unless a built-in task accepted them."""
     undecided_right: bool | None
     """Whether the undecided answers count as right or as wrong. None leaves them out."""
 
     def apply(self, cell: ScoredCell) -> ScoredCell:
-        """Return the cell with the failed or undecided answers that this way counts as scored."""
-        joining = np.zeros(len(cell.rows), bool)
+        """Return a copy of the cell in which the answers that this way includes are scored."""
+        included = np.zeros(len(cell.rows), bool)
         wrong = cell.wrong
         if self.failures:
-            joining |= cell.failed
+            included |= cell.failed
         if self.undecided_right is not None:
-            joining |= cell.undecided
+            included |= cell.undecided
             wrong = np.where(cell.undecided, not self.undecided_right, wrong)
-        classes = cell.rows[columns.COUNTS_AS].mask(joining, counting.SCORED)
+        # `COUNTS_AS` holds each answer's class. `mask` sets it to `SCORED` in the included rows.
+        classes = cell.rows[columns.COUNTS_AS].mask(included, counting.SCORED)
         changes = {columns.COUNTS_AS: classes, columns.WRONG: wrong}
         return cell.with_rows(cell.rows.assign(**changes))
 
@@ -54,7 +55,7 @@ UNDECIDED_WRONG = CountingWay(failures=False, undecided_right=False)
 
 
 def other_ways(cells: Sequence[ScoredCell]) -> list[CountingWay]:
-    """Return the ways of counting that differ, for these cells, from the scored answers alone."""
+    """Return the ways of counting that would add answers to the scored ones in these cells."""
     has_failures = any(cell.failed.any() for cell in cells)
     has_undecided = any(cell.undecided.any() for cell in cells)
     ways = []
@@ -94,19 +95,20 @@ def failure_statuses(cells: Sequence[ScoredCell]) -> list[str]:
 
 
 def depends_on(kinds: Sequence[str]) -> str:
-    """Return the verdict on a difference that some kinds of answer can turn."""
+    """Return the verdict for a difference that changes with how these `kinds` are counted."""
     return f"depends on the {join_with_and(kinds)} answers"
 
 
 def why_too_few_for_verdict(cells: Sequence[ScoredCell], scores: Sequence[str]) -> str | None:
-    """Return why the answers that have these scores are too few for a verdict, if they are.
+    """Return a message if there are too few answers for a verdict, and otherwise None.
 
-    A copy of an answer, as another seed of a greedy run gives, is no further evidence.
+    A verdict needs `FEWEST_FOR_VERDICT` wrong answers, and as many right ones, that have all of
+    `scores`. Identical answers count once, since greedy decoding repeats them under every seed.
     """
     for kind, is_wrong in (("wrong", True), ("right", False)):
         distinct = set()
         for cell in cells:
-            # Where the questions are not known, each item counts as one.
+            # `cell.questions` is None if the input omits the questions. The ids then identify them.
             questions = cell.questions or cell.matched_ids
             for row in np.flatnonzero(cell.scored_rows_with(*scores) & (cell.wrong == is_wrong)):
                 values = [cell.scores[name][row] for name in ("length", *scores)]
@@ -124,7 +126,8 @@ def without_zero_width_on_few_answers(
 ) -> IntervalType:
     """Remove a metric's interval if it has zero width, and the answers are too few for a verdict.
 
-    With enough answers it stays, since it shows that a perfect score is above chance.
+    A score that ranks the answers perfectly has the same metric in every resample. With enough
+    answers the interval is kept, because it shows that such a score is better than chance.
     """
     if result.has_zero_width and why_too_few_for_verdict(cells, scores):
         return without_zero_width(result)
@@ -132,30 +135,30 @@ def without_zero_width_on_few_answers(
 
 
 def without_zero_width_on_few_items(effect: Interval) -> Interval:
-    """Remove a paired effect's interval if it has zero width, and rests on few items.
+    """Remove the interval of a mean difference if it has zero width, and there are few items.
 
-    With enough items it stays, since it shows that the effect is the same on all of them.
+    With enough items the interval is kept, because it shows that all items have that difference.
     """
     return without_zero_width(effect) if effect.n < FEWEST_FOR_VERDICT else effect
 
 
 def with_sign_test(gap: Interval, question_gaps: Floats, level: float) -> Interval:
-    """Extend the interval of a difference in accuracy to 0, unless it passes the exact sign test.
+    """Extend the interval of a difference in accuracy to 0, unless the sign test is significant.
 
     When only a few questions differ, a bootstrap interval excludes 0 far too easily.
 
     Args:
         gap: The difference, with its bootstrap interval.
-        question_gaps: The difference on each question. NaN and 0 take no part in the test.
-        level: The interval's confidence level, which the two-sided test uses too.
+        question_gaps: The difference on each question. The test ignores NaN and 0.
+        level: The interval's confidence level, which the exact, two-sided test uses too.
     """
-    rounded = question_gaps.round(12)  # A mean over ties can miss 0 by a rounding error.
+    rounded = question_gaps.round(12)  # Rounding errors must not turn a tie into a difference.
     higher, lower = int((rounded > 0).sum()), int((rounded < 0).sum())
-    against = lower if gap.value > 0 else higher  # The questions that point the other way.
+    against = lower if gap.value > 0 else higher  # Questions whose sign is opposite to the gap's.
     differing = higher + lower
     # `bdtr` is the binomial distribution function. Twice its value is the two-sided p-value.
     passes = differing > 0 and 2 * bdtr(against, differing, 0.5) <= 1 - level
-    # A gap without an interval has none to extend.
+    # `gap.low` is NaN if the gap has no interval.
     if passes or np.isnan(gap.low):
         return gap
     return replace(gap, low=min(gap.low, 0.0), high=max(gap.high, 0.0))

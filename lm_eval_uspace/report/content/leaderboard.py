@@ -1,8 +1,8 @@
 """The report's section that compares our accuracy with that of a built-in lm-eval task.
 
-`uspace report --leaderboard PATH` reads lm-eval's result files into `LeaderboardResult`s. Each is
-set beside our runs on the same benchmark, with a table of all that differs between the two
-protocols.
+`uspace report --leaderboard PATH` reads lm-eval's result files into `LeaderboardResult`s. This
+section compares each result with our runs on the same benchmark. It also lists how the two
+evaluations differ, for example in their prompts and their grading.
 """
 
 from pathlib import PurePosixPath
@@ -41,7 +41,7 @@ _NOT_RECORDED = "not recorded in a score table"
 def _section(analysis: Analysis) -> Section:
     """Build the section. It is empty unless `--leaderboard` has named some results."""
     results = analysis.leaderboard
-    scopes = analysis.layout.tasks
+    scopes = analysis.layout.tasks  # One scope for each model and task.
     text = []
     accuracy_rows = []
     tables = []
@@ -63,11 +63,12 @@ def _section(analysis: Analysis) -> Section:
             "Accuracy", _HEADER, accuracy_rows, _CAPTION, text_columns=3, in_terminal=True
         )
         tables.insert(0, accuracy_table)
+    # `needs_table=False` keeps the section in the report even if it has only text.
     return Section("Beside the leaderboard", text, tables, in_terminal=True, needs_table=False)
 
 
 def _is_same_model(builtin: LeaderboardResult, scope: Scope) -> bool:
-    """Compare the last parts of the two model names, since a local copy has only that part."""
+    """Compare the model names without their folders, so "./Qwen3-4B" equals "Qwen/Qwen3-4B"."""
     our_name = PurePosixPath(remove_tag(scope.model)).name
     builtin_name = PurePosixPath(builtin.model).name
     return our_name.lower() == builtin_name.lower()
@@ -76,7 +77,8 @@ def _is_same_model(builtin: LeaderboardResult, scope: Scope) -> bool:
 def _matching_scopes(builtin: LeaderboardResult, scopes: list[Scope]) -> list[Scope]:
     """Return our scopes of the same benchmark and model.
 
-    If the report has only one model, its name need not match. `_accuracy_rows` points that out.
+    If the report has only one model, that model is compared even if its name differs from the
+    built-in result's. `_accuracy_rows` then marks the result as coming from another model.
     """
     # `report_names` are the names that this benchmark can have in a report. `remove_tag` takes off
     # an ending such as " [1a2b3c4d]".
@@ -91,13 +93,15 @@ def _accuracy_rows(
 ) -> list[list[TableEntry]]:
     """Return the rows of the accuracy table for one built-in result and one of our scopes.
 
-    In the first row, each accuracy is on its own items. If both have items in common, a second row
-    compares them on just those.
+    The first row gives each evaluation's accuracy on all the items that it ran. If the two have
+    items in common, a second row compares the accuracies on only the shared items.
     """
     task = builtin.task.name
     if not _is_same_model(builtin, scope):
         task += f" of ANOTHER MODEL, {builtin.model}"
     names = [TableEntry(scope.name), TableEntry(task, builtin.path.stem if show_file else "")]
+    # `ANSWERS` selects the estimates that belong to no score. "acc_all" counts unscored answers as
+    # wrong, and "acc" leaves them out.
     all_items_row = [
         *names,
         TableEntry("each its own"),
@@ -109,12 +113,10 @@ def _accuracy_rows(
     # Verdicts by item id are known only if lm-eval ran with --log_samples.
     builtin_right = builtin.right or {}
     n_shared = len(_item_ids(scope) & builtin_right.keys())
-    # An answer without a verdict is not wrong, so then there is no accuracy over all items.
-    if (
-        not n_shared
-        or scope.lacks_many_answers
-        or not all(cell.is_fully_graded for cell in scope.cells)
-    ):
+    # The second row counts unscored answers as wrong. That would mislead if many of our answers
+    # are lacking, or if some have yet to be graded.
+    is_fully_graded = all(cell.is_fully_graded for cell in scope.cells)
+    if not n_shared or scope.lacks_many_answers or not is_fully_graded:
         return [all_items_row]
     builtin_accuracy, our_accuracy, gap = _on_shared_items(builtin_right, scope)
     shared_items_row = [
@@ -145,10 +147,10 @@ def _on_shared_items(
         scope: Our answers.
 
     Returns:
-        The built-in task's accuracy, ours with unscored items as wrong, and ours minus the former.
+        The built-in task's accuracy, our accuracy, and the difference (ours minus built-in). Our
+        unscored answers count as wrong.
     """
-    # A series is a mean followed by its values in the resamples. `average_with_interval` averages
-    # over seeds.
+    # These hold one series for each cell, and so for each seed.
     builtin_series = {}
     our_series = {}
     gap_series = {}
@@ -166,6 +168,7 @@ def _on_shared_items(
         builtin_series[cell] = BootstrapSeries(builtin_means, n_shared)
         our_series[cell] = BootstrapSeries(our_means, n_shared)
         gap_series[cell] = BootstrapSeries(our_means - builtin_means, n_shared)
+    # Average over the seeds. `LEVEL` is the confidence level of the intervals.
     return (
         average_with_interval(builtin_series, LEVEL),
         average_with_interval(our_series, LEVEL),
@@ -174,10 +177,11 @@ def _on_shared_items(
 
 
 def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str, str, str]]:
-    """Return (aspect, the built-in task's way, our way) for each aspect of the protocol."""
+    """Return a row (aspect, built-in task, ours) for each aspect of the two evaluations."""
     ids = _item_ids(scope)
     total = sum(len(cell.ids) for cell in scope.cells)
     builtin_items = f"{builtin.n:,}"
+    # A benchmark's `parts` are its lm-eval subtasks. The user may have run only some of them.
     if len(builtin.parts) < len(builtin.task.parts):
         builtin_items += f", from {len(builtin.parts)} of the {len(builtin.task.parts)} subjects"
     if builtin.right is None:
@@ -187,14 +191,13 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     builtin_prompt = f"lm-eval's, {'with' if builtin.chat_template else 'without'} a chat template"
 
     our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
-    if scope.run_folder_cells:  # A score table has no record of these.
-        # The first seed from a run folder stands for all seeds of this model and task.
+    if scope.run_folder_cells:  # This list is empty if our answers came from a score table.
+        # We show the settings of the first cell. The other cells are further seeds.
         cell, run_facts = scope.run_folder_cells[0]
         our_shots = "0"
         our_prompt = "the paper's"
         generation = run_facts.run.settings.to_json().get("generation", {})
-        if generation is not None:
-            our_generation = format_assignments(generation)
+        our_generation = format_assignments(generation)
         our_grading = f"the {cell.info.rule_in_use} rule, on the answer without its thinking"
     return [
         ("Model", builtin.model, scope.model),

@@ -1,9 +1,11 @@
 """Replay answers from a server or a file on local weights, to compute all their signals.
 
 `replay_jobs.py` recovers each answer's tokens, and `replay_check.py` raises an error if the replay
-clearly contradicts the source. If nothing confirms the prompt, the trace keeps its other signals
-but loses its *coordinates*, the hidden state's position along the basis, which depend most on the
-chat template.
+clearly contradicts the source.
+
+The replay builds each prompt with our chat template, which may differ from the source's template.
+If we cannot confirm that the two prompts are equal, the trace's coordinates are set to NaN, because
+they are the signal that depends most on the template. The other signals are kept.
 """
 
 from collections.abc import Iterable
@@ -58,7 +60,7 @@ class Replayer:
         self._checker = ReplayChecker(self.prompt_encoder)
 
     def traces(self, answers: Iterable[tuple[AnswerRequest, ItemCompletion]]) -> RequestTraces:
-        """Yield each request with its replayed trace. One that exceeds the memory is left out."""
+        """Yield each request with its replayed trace. Skip answers too long to fit in memory."""
         remaining = iter(answers)
         group = list(islice(remaining, FIRST_GROUP_SIZE))
         while group:
@@ -81,6 +83,7 @@ class Replayer:
                 job = self.job_builder.build(answer)
                 request_by_job[job] = request
                 answer_by_job[job] = answer
+        # `recorder.replay` yields each job once it has its signals, perhaps in another order.
         replayed = {job: answer_by_job[job] for job in self.recorder.replay(answer_by_job)}
         self._checker.check_group(replayed)
 
@@ -92,27 +95,31 @@ class Replayer:
     def _trace(
         self, job: Job, request: AnswerRequest, answer: ItemCompletion, *, logprobs_match: bool
     ) -> Trace:
-        """Build a replayed job's trace, without coordinates if nothing confirms its prompt.
+        """Build a replayed job's trace. Its coordinates are NaN if its prompt is not confirmed.
 
-        `logprobs_match` says that the gaps so far are no larger than rounding explains.
+        `logprobs_match` says that, over all answers so far, the replay's log-probabilities equal
+        the source's up to rounding errors. That is evidence that the prompts are equal too.
         """
         completion = answer.completion
+        # `top_entropy` is the source's entropy over the 20 likeliest candidates for each token. The
+        # slice drops any surplus values, since the replay may have fewer tokens than the source.
         top_entropy = None
         if completion.top_entropy:
             top_entropy = np.array(completion.top_entropy[: len(job.tokens)], np.float32)
         trace = replace(
             self.recorder.trace(job, request),
-            retokenised=completion.token_ids is None,
+            retokenised=completion.token_ids is None,  # We had to tokenise the source's text.
             origin=completion.origin,
             top_entropy=top_entropy,
         )
         # `has_ready_made_prompts` means that a built-in task wrote the prompt's whole text, so we
         # apply no template that could be wrong.
         has_prompt_text = self.prompt_encoder.has_ready_made_prompts and not answer.messages
-        # If the source gave the prompt's ids, the job's builder has checked them.
+        # If the source gave the prompt's token ids, `job_builder` has compared ours to them.
         is_prompt_confirmed = bool(completion.prompt_ids) or has_prompt_text or logprobs_match
         if is_prompt_confirmed or self.trust_template:
             return trace
+        # `lacks` maps each missing signal to the reason that the user is shown.
         unknown = np.full_like(trace.coordinates, np.nan)
         return replace(
             trace, coordinates=unknown, lacks={"coordinates": WHY_PROMPT_UNCONFIRMED, **trace.lacks}
