@@ -29,12 +29,12 @@ GRADED_AS: dict[str, Kind] = {
 
 @dataclass(frozen=True)
 class GradingRule:
-    """One way to tell from an answer and its gold whether it is right."""
+    """One way to decide whether an answer is right, given its gold."""
 
     grade: Callable[[str, Gold], Verdict]
     """The function that takes an answer and its gold, and returns the verdict."""
     version: int
-    """A number to raise whenever any verdict changes, so that stored verdicts are made again."""
+    """Increase this when a code change alters any verdict, so that stored ones are recomputed."""
     meaning: str = "A rule of your own."
     """The description of the rule that the report shows."""
 
@@ -80,11 +80,12 @@ def grade(
         text: The answer, without its thinking.
         gold: The right answer. For multiple choice, its letter.
         aliases: Other answers that count as right.
-        n_options: For multiple choice, the number of options. Later letters are ignored.
+        n_options: For multiple choice, the number of options. With 4, only A to D are accepted.
         rule: `careful`, `judge`, or `paper` for numbers to compare with the paper's.
-        question: Lets `careful` tell an echo from an answer, and the judge understand both.
+        question: The question's text. `careful` uses it to reject an answer that only repeats the
+            question, and the judge's model is shown it.
         context: The passage that the question is about, unless it is pasted into `question`.
-        judge: For the `judge` rule, another model than the default.
+        judge: The name of the model for the `judge` rule. None selects the default model.
 
     Returns:
         The verdict. Its `correct` is None if the rule finds no answer in `text`, with the status
@@ -94,13 +95,14 @@ def grade(
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(GRADED_AS)}.")
     if isinstance(aliases, str):
         raise UspaceError(f"aliases must be a list of texts. Write aliases=[{aliases!r}].")
+    # A gold that is None or "" is skipped, so that a caller can give only aliases.
     golds = [value for value in (gold, *aliases) if value is not None]
     for value in (text, *golds, question or "", context or ""):
         if not isinstance(value, str):
             raise UspaceError(f"The answer, golds and question must be text, but one is {value!r}.")
     if judge and rule != JUDGE:
         raise UspaceError('judge= is for rule="judge". Drop it, or choose that rule.')
-    # The string rule reads the passage from `context`, and the judge from `background`.
+    # The passage is given twice: `careful` reads `Gold.context`, and the judge `Gold.background`.
     expected = Gold(
         kind=GRADED_AS[benchmark],
         answers=[value for value in golds if value],
@@ -115,8 +117,8 @@ def grade(
 def apply_rule(rule: str, text: str, gold: Gold, judge: str | None = None) -> Verdict:
     """Grade an answer under the named rule.
 
-    `judge` names another model than the default for the `judge` rule. If it is given, that rule is
-    applied, whatever `rule` says.
+    The argument `judge` is the name of a model. If it is given, the "judge" rule is applied with
+    that model, whatever `rule` says.
     """
     if rule not in RULES:
         raise UspaceError(f"There is no grading rule {rule!r}. Choose from {', '.join(RULES)}.")
@@ -138,7 +140,7 @@ def same_prediction(kind: Kind, a: str, b: str) -> bool:
         return True
     if kind == "choice":
         return False
-    # The maths is compared in a separate process. Its value is None if that hits a limit.
+    # A separate process compares the expressions. `value` is None if that process hits a limit.
     return bool(run_in_math_worker("same", a=a, b=b).value)
 
 

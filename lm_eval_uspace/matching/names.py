@@ -1,8 +1,8 @@
 """Normalise the number and the initials in a name, which can each be spelt in several ways.
 
 The careful rule respells both the answer and the gold with these functions. "Henry the Eighth" then
-matches "Henry VIII", and "JRR Tolkien" matches "J. R. R. Tolkien". Most of the code tells such
-names from ordinary phrases that look like them, such as "scored two goals".
+matches "Henry VIII", and "JRR Tolkien" matches "J. R. R. Tolkien". Most of the code serves to
+distinguish such names from ordinary phrases that look similar, such as "scored two goals".
 """
 
 import re
@@ -43,7 +43,7 @@ _NAME_WITH_NUMBER = re.compile(
     r"\b(?P<name>[^\W\d_]{3,}) (?:"
     # Henry the 8th, John the Twenty-Third
     rf"(?:the )?(?P<ordinal>\d\d?(?:st|nd|rd|th)|(?:[a-z]{{3,5}}ty[ -])?{ORDINAL})"
-    # Apollo 13, Apollo Thirteen
+    # Apollo 13, Apollo Thirteen. No further number word may follow, as in "Apollo 13 two".
     rf"|(?P<cardinal>\d\d?|{NUMBER_WORD}(?:[ -]{NUMBER_WORD})?)(?! {NUMBER_WORD}\b)"
     # Henry VIII
     r"|(?P<roman>[ivxl]+)"
@@ -51,16 +51,17 @@ _NAME_WITH_NUMBER = re.compile(
     r")\b(?![.,/:]\d|[-%]| (?:hundred|thousand|million|billion))",
     re.IGNORECASE,
 )
-# Words that never form a name with a number. After those of the second line, an X or a V is a
-# letter, as in Malcolm X.
-_UNNUMBERED_WORDS = {"the", "and", "for", "was", "are"}
-_UNNUMBERED_WORDS |= {"malcolm", "generation", "planet", "vitamin", "chromosome", "model"}
+_FUNCTION_WORDS = {"the", "and", "for", "was", "are"}
+# After these words, an X or a V is a letter and not a Roman numeral, as in "Malcolm X".
+_WORDS_BEFORE_A_LETTER = {"malcolm", "generation", "planet", "vitamin", "chromosome", "model"}
+# Words that never form a name with a number.
+_UNNUMBERED_WORDS = _FUNCTION_WORDS | _WORDS_BEFORE_A_LETTER
 
 # The next four patterns are matched against this many characters after the number.
 _CHARACTERS_AFTER_NUMBER = 30
-# What can follow a whole name such as "Henry the first": punctuation, a capital, a linking word or
-# a verb. Any other word may be a noun that the number counts.
-# `(?! [a-z])` covers the first two, and the list has the linking words and verbs.
+# Shows that a name such as "Henry the first" ends at its number. Either no lower-case word follows,
+# which is `(?! [a-z])`, or the next word is a preposition, conjunction, relative pronoun or verb.
+# Any other word may be a noun that belongs to the number, as in "gave Henry the first prize".
 _AFTER_WHOLE_NAME = re.compile(
     r"(?! [a-z])| (?:of|in|on|at|by|to|from|with|as|and|or|but|who|whose|which|when|is|was|has"
     r"|had|did|took|became|won|lost|built|wrote|began|broke|made|gave|came|went|led|fought|sent|held"
@@ -82,7 +83,8 @@ _WORLD_WAR = re.compile(
 )
 # Two or more single letters of the same case: "J. R. R.", "J.-P." or "j r r".
 _INITIALS = re.compile(
-    r"(?<![\w'\u2019])"
+    r"(?<![\w'\u2019])"  # The first letter starts a word. U+2019 is the curly apostrophe.
+    # The letters are separated by ".", ". ", ".-" or a space. À-Þ are the accented capitals.
     r"(?:[A-ZÀ-Þ](?:(?:\.[ -]?| )[A-ZÀ-Þ]\b)+|[a-z](?:(?:\.[ -]?| )[a-z]\b)+)"
     r"(?!['\u2019](?!s\b))"  # The last letter may take 's, but is not the O of O'Neill.
     r"\.?"
@@ -92,9 +94,10 @@ _INITIALS = re.compile(
 def with_plain_numbers(text: str) -> str:
     """Respell the numbers in names: Henry VIII, Henry the Eighth and Henry 8 become "Henry nr8".
 
-    The mark "nr" keeps that 8 from matching one that follows the name by chance, as in "Henry, 8".
+    The prefix "nr" prevents a match with an unrelated number after the name, as in "Henry, 8".
     A text with no such name is returned unchanged.
     """
+    # NFKC turns a single-character Roman numeral, such as U+2167, into letters ("VIII").
     normalised = text if text.isascii() else unicodedata.normalize("NFKC", text)
     normalised = _WORLD_WAR.sub(_as_world_war_with_number, normalised)
 
@@ -108,7 +111,8 @@ def with_plain_numbers(text: str) -> str:
             copied_up_to = match.end()
             search_from = match.end()
         else:
-            # What looked like a number may itself be the next name, as in "the First Two".
+            # Search the rejected number again, as it may be the `name` of the next match. In
+            # "the First Two", "the First" is rejected, and "First Two" is tried next.
             search_from = match.end("name")
     if not parts:
         return text
@@ -131,7 +135,8 @@ def _number_of_name(match: re.Match[str]) -> int | None:
     number_text = match["ordinal"] or match["cardinal"]
     if _UNIT_OF_TIME.match(text_after):
         return None
-    # "Eighth" and "8" are taken for part of the name. "eighth" and "8th" may count something.
+    # "Eighth" and "8" are accepted as part of the name. "eighth" and "8th" often belong to the next
+    # word instead, as in "finished 8th overall", so the text after them is checked.
     is_ordinal_in_digits = bool(match["ordinal"]) and number_text[0].isdigit()
     if number_text[0].islower() or is_ordinal_in_digits:
         if not _AFTER_WHOLE_NAME.match(text_after):
@@ -187,10 +192,11 @@ def _joined_initials(match: re.Match[str]) -> str:
     # Matching ignores articles, so "AN Wilson" for A. N. Wilson would match any Wilson.
     if letters.lower() in ("an", "the"):
         return initials
-    # In "Elizabeth I. I hope", the last letter is a word that begins a sentence.
-    ends_with_word = initials[-1] in "AI" and " " in initials[-3:]
+    # A final "A" or "I" can be a word that begins a sentence, as in "Elizabeth I. I hope". It is
+    # read as a word if a space comes shortly before it and a lower-case word follows.
+    may_end_with_word = initials[-1] in "AI" and " " in initials[-3:]
     text_after = match.string[match.end() : match.end() + 2]
-    if ends_with_word and re.match(" [a-z]", text_after):
+    if may_end_with_word and re.match(" [a-z]", text_after):
         return initials
     # The space replaces the last full stop, so that "J.R.R.Tolkien" stays two words.
     return f"{letters} "

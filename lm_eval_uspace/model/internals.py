@@ -1,4 +1,4 @@
-"""List what we use of lm-eval beyond its documented interface, and check that it is there.
+"""List the undocumented lm-eval names that we use, and check that they exist.
 
 A later lm-eval may rename any of these. The modules that rely on them call `require_lm_eval_names`
 first, so that the user gets a plain error with a remedy.
@@ -25,7 +25,7 @@ LM_EVAL_NAMES_FOR_TASKS = {
     "lm_eval.models.utils": ("normalize_gen_kwargs", "resolve_max_length"),
     "lm_eval.utils": ("simple_parse_args_string",),
 }
-"""The names that we need to run tasks, by lm-eval's module."""
+"""The names that we need to run tasks. Each key is the lm-eval module that defines them."""
 LM_EVAL_NAMES_FOR_LOADING = {
     "lm_eval.models.huggingface": (
         "HFLM._create_tokenizer",
@@ -34,14 +34,14 @@ LM_EVAL_NAMES_FOR_LOADING = {
         "HFLM.apply_chat_template",
     ),
 }
-"""The names that we need to load weights, on `HFLM`, the class behind lm-eval's `--model hf`.
+"""The names that we need to load weights. `HFLM` is the class behind lm-eval's `--model hf`.
 
-They are listed apart because checking them imports torch, which is slow.
+They are listed separately because checking them imports torch, which is slow.
 """
 
 
 def require_lm_eval_names(needed: Mapping[str, tuple[str, ...]]) -> None:
-    """Raise `UspaceError` unless the installed lm-eval has all these names, given by module."""
+    """Raise `UspaceError` if the installed lm-eval lacks any of the `needed` names."""
     for module, names in needed.items():
         for name in names:
             try:

@@ -3,6 +3,9 @@
 Each cell is resampled once. A result is kept as a *series*: its value, and then its value in each
 resample. The series of an average is the average of the cells' series, so that any set of cells can
 be averaged without resampling again.
+
+In a metric's name, the suffix `_lc` means length-controlled, as in `auroc_lc`. The suffix
+`_in_bins` means the raw metric, computed on only the answers that the length control uses.
 """
 
 import math
@@ -40,16 +43,16 @@ Both are computed on the answers in usable bins, which are the length bins large
 AUROC_ALL = "auroc_all"
 """AUROC over all answers, with the model's failures counted as wrong."""
 RANDOM_AUPRC = "auprc_lc_random"
-"""What a random score gets as its length-controlled AUPRC, in a score's own bins."""
+"""The length-controlled AUPRC that a random score would get on the same answers and bins."""
 ACCURACIES = ("acc", "acc_all")
-"""Accuracy on the scored answers, and on all with the model's failures counted as wrong."""
+"""`acc` is the accuracy on the scored answers. `acc_all` also counts failed answers, as wrong."""
 ANSWERS = "answers"
 """Takes the place of the score's name in the key of an accuracy, as in `("answers", "acc")`."""
 AUROCS = ("auroc", "auroc_lc", BALANCED_AUROC)
 """The metrics that `resample_aurocs` computes ahead of the others."""
 
 ResultKey = tuple[str, str]
-"""A score, or `ANSWERS`, and a metric."""
+"""The pair (score, metric), such as `("length", "auroc")` or `(ANSWERS, "acc")`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +62,7 @@ class BootstrapSeries:
     values: Floats
     """[1 + resamples] The value, then its resamples."""
     n: int
-    """The number of answers that it rests on."""
+    """The number of answers that the value was computed from."""
     in_bins: int | None = None
     """For a controlled metric or a drop, how many of those answers are in usable bins."""
 
@@ -73,23 +76,26 @@ class Estimate(Interval):
     cells: int = 0
     """The number of cells that were averaged."""
     in_bins: int | None = None
+    """The sum of the cells' `BootstrapSeries.in_bins`. None for a metric that has no such count."""
 
 
-class _Request(NamedTuple):
+class _CacheKey(NamedTuple):
+    """The arguments of one call to `Estimates.average`."""
+
     cells: tuple[ScoredCell, ...]
     key: ResultKey
     small_cells: bool
 
 
 class Estimates:
-    """Resamples each of some cells once, on first use, and then averages over any of them."""
+    """Resamples the given cells once, on first use, and averages the results over any subset."""
 
     def __init__(self, cells: Sequence[ScoredCell], resamples: int) -> None:
         self.cells = cells
         self.resamples = resamples
         self.auroc_series: dict[ScoredCell, dict[ResultKey, BootstrapSeries]] = {}
         """The `AUROCS` of each cell, if `resample_aurocs` has computed them ahead of the rest."""
-        self._averages: dict[_Request, Estimate] = {}
+        self._averages: dict[_CacheKey, Estimate] = {}
 
     @cached_property
     def resamplers(self) -> dict[ScoredCell, Resampler]:
@@ -109,9 +115,10 @@ class Estimates:
         highest that those answers allow. `small_cells` is passed on to `average_with_interval`.
         """
         key = (score, metric)
-        request = _Request(tuple(cells), key, small_cells)
-        if request not in self._averages:
-            results = self.auroc_series if self.auroc_series and metric in AUROCS else self.series
+        cache_key = _CacheKey(tuple(cells), key, small_cells)
+        if cache_key not in self._averages:
+            is_precomputed = bool(self.auroc_series) and metric in AUROCS
+            results = self.auroc_series if is_precomputed else self.series
             series = {cell: results[cell][key] for cell in cells if key in results[cell]}
             estimate = average_with_interval(series, LEVEL, small_cells=small_cells)
             if score == ANSWERS and any(cell.lacks_many_answers for cell in cells):
@@ -119,11 +126,15 @@ class Estimates:
                 reason = describe_lacking_answers(cells)
                 estimate = Estimate(np.nan, low, high, np.nan, estimate.n, reason, cells=len(cells))
             elif score == ANSWERS:
+                # If all answers are right, so is every resample. The interval then has zero width,
+                # which would overstate the certainty, so it is removed.
                 estimate = without_zero_width(estimate)
-            elif not (metric in DROPS and _has_single_bins(list(series), score)):
+            elif metric in DROPS and _has_single_bins(list(series), score):
+                pass  # This drop is exactly 0, so its interval of zero width is correct.
+            else:
                 estimate = without_zero_width_on_few_answers(estimate, list(series), [score])
-            self._averages[request] = estimate
-        return self._averages[request]
+            self._averages[cache_key] = estimate
+        return self._averages[cache_key]
 
 
 def resample_aurocs(all_estimates: Sequence[Estimates], resamples: int) -> None:
@@ -146,43 +157,49 @@ def average_with_interval(
 
     Args:
         series: The result in each cell.
-        level: Of the interval, such as 0.95.
-        small_cells: Among many small tasks, nearly every resample leaves one without a wrong
-            answer. With this flag such a cell keeps its own value in that resample.
+        level: The interval's confidence level, such as 0.95.
+        small_cells: Whether to replace a cell's NaN resamples with its value on the full data.
+            A metric is NaN in a resample that draws no wrong answer. With many small tasks, nearly
+            every resample is NaN in some cell, and so the average would have no interval.
     """
     if not series:
         return Estimate(np.nan, np.nan, np.nan, np.nan, 0, "no item has it")
     values = {cell: result.values for cell, result in series.items()}
     if small_cells:
         values = {cell: np.where(np.isnan(row), row[0], row) for cell, row in values.items()}
-    mean = average(_order_unmatched(values))
+    mean = average(_correlate_unmatched_cells(values))
+    without_resamples = {cell: row[:1] for cell, row in values.items()}
     interval = percentile_interval(mean, level, sum(result.n for result in series.values()))
     in_bins = [result.in_bins for result in series.values() if result.in_bins is not None]
     return Estimate(
         **vars(interval),
-        sd=sd_over_seeds_or_models({cell: row[:1] for cell, row in values.items()}),
+        sd=sd_over_seeds_or_models(without_resamples),
         cells=len(series),
         in_bins=sum(in_bins) if in_bins else None,
     )
 
 
 def accuracy_bounds(cells: Sequence[ScoredCell], metric: str = "acc") -> tuple[float, float]:
-    """Return the mean accuracy if all lacking and undecided answers are wrong, and if all right."""
+    """Return the lowest and the highest possible mean accuracy.
+
+    The lowest counts all lacking and undecided answers as wrong, and the highest as right.
+    """
     bounds = {}
     for cell in cells:
         known = cell.scored if metric == "acc" else cell.scored | cell.failed
         right = (known & ~cell.wrong).sum()
-        # `shortfall.size` is the number of lacking answers.
-        unknown = cell.info.shortfall.size + cell.undecided.sum()
+        n_lacking = cell.info.shortfall.size
+        unknown = n_lacking + cell.undecided.sum()
         bounds[cell] = np.array([right, right + unknown]) / max(known.sum() + unknown, 1)
     low, high = average(bounds).tolist()
     return low, high
 
 
 def average(values: Mapping[ScoredCell, Floats]) -> Floats:
-    """Average arrays so that each model counts once, and within it each task. NaN spreads.
+    """Average the cells' arrays over seeds, then over tasks, and then over models.
 
-    With the same seeds in every task, this is the mean over tasks and then over seeds.
+    All models thus have equal weight, as do all tasks of a model. A NaN in any array gives a NaN
+    at that position of the result.
     """
     model_means = []
     for model_cells in group_by(values, lambda cell: cell.model).values():
@@ -226,17 +243,19 @@ def _mean(arrays: list[Floats]) -> Floats:
     return sum(arrays[1:], arrays[0]) / len(arrays)
 
 
-def _order_unmatched(values: dict[ScoredCell, Floats]) -> dict[ScoredCell, Floats]:
+def _correlate_unmatched_cells(values: dict[ScoredCell, Floats]) -> dict[ScoredCell, Floats]:
     """Reorder the resamples of cells whose items cannot be matched, so that they move together.
 
-    Without ids it is not known how far a task's seeds and models share their questions. Putting
-    their resamples in the same order of size gives the widest interval that their mean can have.
-    Each task gets another order, so that the tasks stay independent.
+    Without item ids, it is not known how many questions a task's cells share, and so how strongly
+    their results are correlated. Sorting each cell's resamples assumes the strongest correlation,
+    which gives their mean the widest interval. The sorted resamples are then shuffled, with one
+    permutation per task, so that different tasks stay independent.
     """
     ordered = dict(values)
-    for number, cells in enumerate(group_by(values, lambda cell: cell.task).values()):
+    for task_index, cells in enumerate(group_by(values, lambda cell: cell.task).values()):
         if len(cells) > 1 and not all(cell.can_be_matched for cell in cells):
-            order = np.random.default_rng(number).permutation(len(values[cells[0]]) - 1)
+            n_resamples = len(values[cells[0]]) - 1
+            order = np.random.default_rng(task_index).permutation(n_resamples)
             for cell in cells:
                 value, resamples = values[cell][0], values[cell][1:]
                 ordered[cell] = np.append(value, np.sort(resamples)[order])
@@ -260,7 +279,7 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
     decided = ~cell.undecided
     accuracy_of_all = resampler.mean_series(np.where(decided, right, np.nan), resamples)
     results[ANSWERS, "acc_all"] = BootstrapSeries(accuracy_of_all, int(decided.sum()))
-    if cell.scored[decided].all():
+    if cell.scored[decided].all():  # No answer failed, so `AUROC_ALL` equals the plain AUROC.
         return results | {(name, AUROC_ALL): results[name, "auroc"] for name in names}
     return results | _auroc_with_failures(resampler, names, resamples)
 
@@ -268,8 +287,9 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
 def _measured_scores(cell: ScoredCell) -> list[str]:
     """Return the scores for which a cell has results.
 
-    A score that no scored answer has gets no result, so this cell stays out of its averages. But
-    a cell with nothing scored gets NaN for every score, which makes those averages undefined.
+    A score is omitted if it is NaN for all scored answers, so that its averages skip this cell.
+    But if the cell has no scored answer at all, every score is listed. The results are then NaN,
+    and so is any average that includes the cell.
     """
     return [name for name in cell.scores if cell.scored_rows_with(name).any() or not cell.n_scored]
 
@@ -283,7 +303,8 @@ def _score_results(
     """
     cell = resampler.cell
     names = _measured_scores(cell)
-    # `measured_rows` marks the scored answers, or none if the cell's labels are no fair sample.
+    # `measured_rows` selects the scored answers. It selects no answer if many lack a label and the
+    # labelled ones are a biased sample.
     all_series = resampler.score_series(names, cell.measured_rows, metrics, resamples)
     results = {}
     for name, score_series in zip(names, all_series, strict=True):
@@ -291,9 +312,10 @@ def _score_results(
         covered = cell.scored_rows_with(name) & cell.measured_rows
         wrong, length = cell.wrong[covered], cell.length[covered]
         n = len(wrong)
-        for metric in (*RAW_METRICS, BALANCED_AUROC, "prr"):
+        for metric in (*RAW_METRICS, BALANCED_AUROC, "prr"):  # prr: prediction-rejection ratio
             if metric in metrics:
                 results[name, metric] = BootstrapSeries(by_metric[metric], n)
+        # The random score's AUPRC needs no interval, so its resamples are filled with NaN.
         without_interval = np.append(random_auprc(wrong, length), np.full(resamples, np.nan))
         results[name, RANDOM_AUPRC] = BootstrapSeries(without_interval, n)
         for metric in RAW_METRICS:
@@ -314,13 +336,14 @@ def _auroc_with_failures(
 ) -> dict[ResultKey, BootstrapSeries]:
     """Compute `AUROC_ALL`. It is undefined for a score that some of the failures lack."""
     cell = resampler.cell
-    # No score but length exists where the logits were not finite, so those answers are excused.
-    needed = cell.failed & (cell.status != "non_finite")
+    # An answer that failed with non-finite logits can have no score except its length.
+    must_have_score = cell.failed & (cell.status != "non_finite")
     undefined = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
     results = {(name, AUROC_ALL): undefined for name in names}
-    complete = [name for name in names if not np.isnan(cell.scores[name][needed]).any()]
+    complete = [name for name in names if not np.isnan(cell.scores[name][must_have_score]).any()]
     if complete:
         rows = cell.counted & ~cell.undecided
+        # The shape [scores, 1 metric, 1 + resamples] becomes [scores, 1 + resamples].
         all_series = resampler.score_series(complete, rows, ["auroc"], resamples)[:, 0]
         for name, values in zip(complete, all_series, strict=True):
             n = int((~np.isnan(cell.scores[name][~cell.undecided])).sum())

@@ -1,4 +1,4 @@
-"""Decide which run folders are one model, and which sets of items one task, and name them.
+"""Give each cell that was read from a run folder its model name and task name for the report.
 
 Different things must never share a name in a report. So a model that was run under several settings
 gets a tag for each, as in `model [block=25]`, and so does each version of a task's items.
@@ -19,11 +19,11 @@ from lm_eval_uspace.utils.grouping import group_by
 
 Version = list[RawCell]
 """The cells of one task that served the very same items."""
-_TAG_LENGTH = 8  # A version's tag is this many digits of its content hash.
+_TAG_LENGTH = 8  # A version's tag is this many hex digits of the hash of its questions.
 
 
 class _Setting(NamedTuple):
-    """How a model was asked. Cells that share this are of one model, whatever it was called."""
+    """A run's settings and a task's wording. Cells that share both get the same model name."""
 
     fingerprint: str
     wording: str
@@ -39,8 +39,11 @@ def with_report_names(cells: list[RawCell]) -> list[RawCell]:
 
 
 def _stored(cell: RawCell) -> Cell:
-    """Return the cell as its run folder stores it. Of several merged parts, this is the first."""
-    assert cell.run_facts
+    """Return the cell in the run folder that `cell` was read from.
+
+    If `cell` was merged from several stored cells, such as shards, the first one is returned.
+    """
+    assert cell.run_facts  # Only a cell that was not read from a run folder has none.
     return cell.run_facts.cell
 
 
@@ -49,12 +52,12 @@ def _setting(cell: RawCell) -> _Setting:
 
 
 def _model_names(cells: list[RawCell]) -> dict[_Setting, str]:
-    """Return the model's name for each setting, with a tag if it has to be told from another."""
-    cells_under = group_by(cells, _setting)
-    runs = {setting: _stored(its_cells[0]).run for setting, its_cells in cells_under.items()}
+    """Return the model's name for each setting, with a tag where two names would be equal."""
+    cells_by_setting = group_by(cells, _setting)
+    runs = {setting: _stored(group[0]).run for setting, group in cells_by_setting.items()}
     names: dict[_Setting, str] = {}
     for model, settings in group_by(sorted(runs), lambda setting: runs[setting].model).items():
-        if _differ_only_by_task([cells_under[setting] for setting in settings]):
+        if _differ_only_by_task([cells_by_setting[setting] for setting in settings]):
             names |= dict.fromkeys(settings, model)
             continue
         # Each tag names what sets one run apart from the others, such as `block=25`.
@@ -68,8 +71,8 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
     """Return whether several settings differ only because their tasks do, and so are one model.
 
     A built-in task brings its own prompt format, budget and stop strings, or generates nothing. So
-    one command can fill several run folders. Those have the same weights, source and lens, and no
-    task in common.
+    one command can fill several run folders. Such folders have the same weights, source, basis and
+    read-out block, and no task in common.
 
     Args:
         groups: The cells of each setting.
@@ -81,19 +84,22 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
         if tasks & seen_tasks:
             return False
         seen_tasks |= tasks
-    # One command runs all of our own tasks under a single setting.
+    # One command runs all `uspace_` tasks under a single setting. So two settings that both have
+    # such a task come from different commands.
     has_our_task = [any(not cell.items.is_builtin for cell in cells) for cells in stored]
     if sum(has_our_task) > 1:
         return False
-    # The cells of a group have the same settings, so its first cell stands for all.
+    # The cells of a group have the same settings, so they are read from its first cell.
     settings = [cells[0].run.settings for cells in stored]
-    generating = [
+    # `engine` describes the source. A multiple-choice run only ranks options by likelihood, so it
+    # has no source, basis or block to compare.
+    generation_setups = [
         (each.engine, each.basis, each.block)
         for each in settings
         if not each.is_multiple_choice_run
     ]
     same_weights = all(each.weights == settings[0].weights for each in settings)
-    return same_weights and all(each == generating[0] for each in generating)
+    return same_weights and all(each == generation_setups[0] for each in generation_setups)
 
 
 def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
@@ -103,10 +109,11 @@ def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
     runs. Different files give `task (a.csv)` and `task (b.csv)`. Versions of one file also get
     their hash as a tag, as in `task [1a2b3c4d]`.
     """
-    contents = _content_hashes(cells)
-    # A family holds the versions of one file. A version that is related to several joins them.
+    hashes = _content_hashes(cells)
+    # A *family* is a list of the versions of one file. If a version is related to several families,
+    # they are merged into one.
     families: list[list[Version]] = []
-    for version in group_by(cells, lambda cell: contents[cell]).values():
+    for version in group_by(cells, lambda cell: hashes[cell]).values():
         related = [
             family for family in families if any(_is_related(version, other) for other in family)
         ]
@@ -117,15 +124,18 @@ def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
     files = _short_paths([_stored(cell).file() for cell in latest_cells])
     names: dict[RawCell, str] = {}
     for family, file, latest in zip(families, files, latest_cells, strict=True):
-        if files.count(file) > 1:  # Two files of one name, in unknown folders. The hash differs.
-            file = f"{contents[latest][:_TAG_LENGTH]}/{file}"
+        # If two files have the same name and their folders are unknown, a hash distinguishes them,
+        # as in `1a2b3c4d/quiz.csv`.
+        if files.count(file) > 1:
+            file = f"{hashes[latest][:_TAG_LENGTH]}/{file}"
         name = f"{task} ({file})" if len(families) > 1 else task
         for cell in chain.from_iterable(family):
-            names[cell] = add_tag(name, contents[cell][:_TAG_LENGTH]) if len(family) > 1 else name
+            names[cell] = add_tag(name, hashes[cell][:_TAG_LENGTH]) if len(family) > 1 else name
     return names
 
 
 def _timestamp(cell: RawCell) -> float:
+    """Return the time at which the run last added to the cell."""
     assert cell.info.date
     return cell.info.date.timestamp()
 
@@ -133,18 +143,22 @@ def _timestamp(cell: RawCell) -> float:
 def _content_hashes(cells: list[RawCell]) -> dict[RawCell, str]:
     """Return a hash of each cell's questions.
 
-    `--seed` also draws a few-shot task's examples, and such runs are seeds of one task. Only two
-    draws under one seed are two tasks, and then the hash includes the examples.
+    The hash normally ignores few-shot examples. `--seed` also selects those examples, and runs
+    that differ only in their seed must remain one task. But if two cells have the same questions,
+    setting and seed, then their examples were chosen differently. The hash then includes the
+    examples, so that the cells become two versions of the task.
     """
     hashes = {}
     # `questions_sha256` leaves out the few-shot examples, and `content_sha256` includes them.
     by_questions = group_by(cells, lambda cell: _stored(cell).items.questions_sha256)
-    for questions_hash, alike in by_questions.items():
-        one_draw_per_seed = len({(_setting(cell), cell.info.seed) for cell in alike}) == len(alike)
-        for cell in alike:
-            hashes[cell] = (
-                questions_hash if one_draw_per_seed else _stored(cell).items.content_sha256
-            )
+    for questions_hash, group in by_questions.items():
+        settings_and_seeds = {(_setting(cell), cell.info.seed) for cell in group}
+        has_repeated_seed = len(settings_and_seeds) < len(group)
+        for cell in group:
+            if has_repeated_seed:
+                hashes[cell] = _stored(cell).items.content_sha256
+            else:
+                hashes[cell] = questions_hash
     return hashes
 
 
@@ -152,25 +166,29 @@ def _is_related(first: Version, second: Version) -> bool:
     """Return whether two versions come from one file, by its path or by their questions."""
     first_files = {_stored(cell).file() for cell in first}
     second_files = {_stored(cell).file() for cell in second}
-    # A task that reads no user's file has the empty path. All its versions are of one task.
+    # A task that reads no user's file has the empty path. All its versions are related.
     has_no_file = Path() in first_files | second_files
     # A relative path, such as a bare file name, could mean two different files.
     share_a_path = any(file.is_absolute() for file in first_files & second_files)
     if has_no_file or share_a_path:
         return True
     first_questions, second_questions = _questions(first), _questions(second)
-    # They must share over half of the larger version's questions. If the smaller one counted, a
-    # small excerpt from two unrelated files would link them.
+    # They must share over half of the larger version's questions. Half of the smaller version is
+    # not enough: a small file with questions from two unrelated files would then link those two.
     larger = max(len(first_questions), len(second_questions))
     return 2 * len(first_questions & second_questions) > larger
 
 
 def _questions(version: Version) -> set[str]:
+    """Return the keys that identify the version's questions. An unknown question has the key ""."""
     return {key for cell in version for key in cell.rows[columns.QUESTION] if key != ""}
 
 
 def _short_paths(files: list[Path]) -> list[str]:
-    """Return the paths without the folders that all have in common."""
+    """Return the paths without the folders that all have in common.
+
+    If a path is relative or on another drive (its `anchor`), only the file names are returned.
+    """
     if not all(file.is_absolute() and file.anchor == files[0].anchor for file in files):
         return [file.name for file in files]
     common = commonpath([file.parent for file in files])

@@ -1,4 +1,7 @@
-"""Assemble the report's `Document`: its first screen, and then a section for each of `TOPICS`."""
+"""Assemble the report's `Document`: its first screen, and then a section for each of `TOPICS`.
+
+The *first screen* is the summary at the top of the report.
+"""
 
 from collections.abc import Sequence
 
@@ -61,9 +64,11 @@ TOPICS: Sequence[Topic] = (
 def build_document(analysis: Analysis, *, with_sections: bool = True) -> Document:
     """Build the content of a report.
 
-    Without its sections, that is the first screen and the comparisons that the user has asked for.
+    With `with_sections=False`, the document has only the first screen, plus the section on
+    comparisons if the user passed `--compare`. That is enough for a printed summary.
     """
-    # Each model's mean, the tasks that are in no mean, and the mean across models.
+    # The main scopes are each model's mean over tasks, any task that is left out of such a mean,
+    # and the mean across models.
     main_scopes = analysis.layout.main
     topics = TOPICS
     if not with_sections:
@@ -72,8 +77,9 @@ def build_document(analysis: Analysis, *, with_sections: bool = True) -> Documen
     # With a single scope, the page shows a chart in place of the overview table.
     chart = None
     if len(main_scopes) == 1:
-        names = first_screen_scores(main_scopes[0], compared_scores(analysis))
-        chart = auroc_chart(main_scopes[0], names)
+        score_names = first_screen_scores(main_scopes[0], compared_scores(analysis))
+        chart = auroc_chart(main_scopes[0], score_names)
+    # Notes are warnings for the reader. A similar note repeats a main note for another model.
     main_notes, similar_notes = notes(analysis)
     return Document(
         question=main_question(analysis),

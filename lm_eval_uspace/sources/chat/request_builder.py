@@ -2,6 +2,9 @@
 
 `ServerSource` uses this once the server's traits (what it supports) are known. A follow-up is a
 short question about an answer, such as P(True)'s question whether that answer is true.
+
+The *probe* is the set of trial requests that finds the traits. Log-probabilities are *raw* if the
+server has not scaled them by the temperature.
 """
 
 import json
@@ -38,9 +41,9 @@ class RequestBuilder:
 
     Args:
         server: The server's client.
-        common: The fields that every request has, such as `logprobs`.
+        common_fields: The fields that every request has, such as `logprobs`.
         traits: What the server supports.
-        thinking: Whether the user wants thinking on or off. None leaves it as it is.
+        thinking: Whether the user wants thinking on or off. None keeps the server's default.
         has_replay: Whether the answers will be replayed on local weights.
     """
 
@@ -56,8 +59,9 @@ class RequestBuilder:
         self.server = server
         self.common_fields = common_fields
         self.traits = traits
-        # Whether to send `return_token_ids`. A server that was never probed may refuse that field,
-        # so it is then sent only for a replay, which gains most from the ids.
+        # Whether to send `return_token_ids`. If the probe saw the server refuse that field,
+        # `traits.fields` removes it. Without a probe, the field may make requests fail, so it is
+        # sent only if the answers will be replayed, which is where exact token ids matter most.
         self.requests_token_ids = traits.was_probed or has_replay
         self.checks = ServerChecks(ServerProbe(server, common_fields, traits), thinking)
         self._checking = threading.Lock()
@@ -67,20 +71,19 @@ class RequestBuilder:
 
         Stop strings are not sent, since a server would also stop at one within the thinking.
         """
-        # `request.sampling_seed` is a number made from the run's seed and the item, so it is
-        # repeatable.
         extra = self.common_fields | {"seed": request.sampling_seed % _SEED_LIMIT}
         if self.requests_token_ids:
             extra["return_token_ids"] = True
         if _ends_with_answer_start(setup, request):
-            extra |= (
-                CONTINUE_MESSAGE_FIELDS  # The fields that ask the server to go on from that start.
-            )
+            # Ask the server to continue the last message instead of starting a new one.
+            extra |= CONTINUE_MESSAGE_FIELDS
         budget = setup.generation.budgets[request.item.kind]
         fields = self.traits.fields(setup.generation, budget, extra)
         messages = conversation(setup, request) or chat_messages(
             setup.system, [request.item.prompt]
         )
+        # A baseline's extra samples need their sampling options and seed. `own_sampling` stops the
+        # user's `extra_body` option from overriding those fields.
         is_baseline_sample = request.sample is not None
         return self.server.body(messages, fields, own_sampling=is_baseline_sample)
 
@@ -88,7 +91,8 @@ class RequestBuilder:
         """Run the checks that these requests need, so that parallel threads do not repeat them.
 
         Raises:
-            UspaceError: If a task writes the start of the answer, and the server cannot go on.
+            UspaceError: If a task supplies the start of the answer, and the server cannot continue
+                from it.
         """
         with self._checking:
             for request in requests:
@@ -99,15 +103,15 @@ class RequestBuilder:
                         "Use a server that follows it, such as vLLM, or use uspace-hf. Without "
                         "--apply_chat_template, that start is sent as the end of the user's text."
                     )
-            # These two remember their results, and are called here only for that.
+            # These two checks cache their results. They are called here only to fill the caches.
             self.checks.why_logprobs_not_raw(setup.generation.sampling)
             self._context_length(setup)
 
     def checked_completion(self, setup: Setup, body: Json) -> Completion:
         """Send a request, and check its completion against what the probe found.
 
-        The completion gets a `problem` if the server dropped context. It loses its
-        log-probabilities if the server scales them by the temperature.
+        The completion's `problem` field is set if the server dropped part of the conversation to
+        fit its context length. The log-probabilities are removed if they are not raw.
         """
         # Some servers repeat the start of the answer that they continue. `complete` removes it.
         echo = ""
@@ -130,12 +134,17 @@ class RequestBuilder:
     ) -> list[float | str | None]:
         """Return for each true-or-false question the log-probability that `word` comes first.
 
+        Args:
+            setup: The run's setup.
+            questions: The follow-up questions.
+            word: The first token to look for, such as "True".
+            thinks: Whether the run's model writes thinking. If so, the requests try to turn it off.
+
         Returns:
             For each question a number, or None if its request failed, or a short name for why
             there is no number: the model began to think, or `word` is not among the likeliest
             tokens that the server lists.
         """
-        # *Raw* log-probabilities are the model's own, and not scaled by the temperature.
         why_logprobs_not_raw = self.checks.why_logprobs_not_raw(Sampling(temperature=1.0))
         if why_logprobs_not_raw:
             raise UspaceError(f"This needs log-probabilities, but {why_logprobs_not_raw}.")
@@ -157,7 +166,11 @@ class RequestBuilder:
     def short_replies(
         self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
     ) -> list[str | None]:
-        """Return each conversation's greedy answer in whole words, or None after a failure."""
+        """Return each conversation's greedy answer, or None where the request failed.
+
+        If the budget cuts an answer off, its incomplete last word is dropped. `thinks` is as in
+        `word_logprobs`.
+        """
         switch = self._thinking_off if thinks else {}
 
         def ask(index: int) -> str:
@@ -176,8 +189,11 @@ class RequestBuilder:
     @cached_property
     def _thinking_off(self) -> Json:
         """The fields that turn the thinking off for a follow-up, or {} if the server takes none."""
+        # A *switch* is one way to control the thinking, such as the field `reasoning_effort`.
         if self.traits.switch:
-            return THINKING_SWITCHES[self.traits.switch][False]
+            fields_by_thinking = THINKING_SWITCHES[self.traits.switch]
+            return fields_by_thinking[False]
+        # No switch is known yet, so search for one. The probe records the result in its traits.
         probe = ServerProbe(self.server, self.common_fields, self.traits)
         with suppress(RefusedError):
             probe.find_switch(thinking=False)
@@ -186,15 +202,15 @@ class RequestBuilder:
     def _follow_up(
         self, setup: Setup, turns: Sequence[Turn], *, budget: int, temperature: float, switch: Json
     ) -> Completion:
-        """Send a follow-up. `switch` has the fields that turn the thinking off, if it needs any."""
-        # A plain `Sampling` also turns top-p and top-k off.
+        """Send a follow-up. `switch` has the fields that turn the thinking off, and may be {}."""
+        # Replace all of the run's sampling. The defaults of `Sampling` turn top-p and top-k off.
         generation = setup.generation.with_changes(**asdict(Sampling(temperature)))
         fields = self.traits.fields(generation, budget, merged_fields(self.common_fields, switch))
         messages = chat_messages(setup.system, turns)
         return self.server.complete(self.server.body(messages, fields, own_sampling=True))
 
     def _context_length(self, setup: Setup) -> int | None:
-        """Return the server's context length, if this run could silently exceed it."""
+        """Return the server's context length, or None unless this run could silently exceed it."""
         return self.checks.context_window(max(setup.generation.budgets.values()))
 
 
@@ -202,12 +218,15 @@ def conversation(setup: Setup, request: AnswerRequest) -> list[Json] | None:
     """Return the request's chat messages, or None if its prompt is just one user turn."""
     if setup.form == "messages":  # A built-in task stores the conversation as JSON in the prompt.
         return list(json.loads(request.item.prompt))
-    if request.item.messages:
+    if request.item.messages:  # The item itself is a conversation.
         return chat_messages(setup.system, request.item.messages)
-    return request.messages
+    return request.messages  # A conversation that was passed to `ask`, or None.
 
 
 def _ends_with_answer_start(setup: Setup, request: AnswerRequest) -> bool:
-    """Return whether the last message is the model's own, as a task's `gen_prefix` makes it."""
+    """Return whether the last message is the start of an answer, for the model to continue.
+
+    A task supplies such a start with lm-eval's option `gen_prefix`, such as "The answer is".
+    """
     messages = conversation(setup, request)
     return messages is not None and messages[-1]["role"] == "assistant"
