@@ -1,6 +1,6 @@
 """Find a model's files, in a local folder or on the Hugging Face hub, and hash its weights.
 
-The hash is part of a run's fingerprint. It depends on the files' contents and not on their place,
+The hash is part of a run's fingerprint. It depends on the files' contents and not on their paths,
 so a run can resume with a copy of the model.
 """
 
@@ -16,8 +16,8 @@ from huggingface_hub.errors import EntryNotFoundError
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, file_digest
 
-# The file names are in the order in which transformers and peft look for them. An index lists
-# the files of a checkpoint that is split into several.
+# The file names are in the order in which transformers and peft look for them. If the weights are
+# split over several files, the `.index.json` file lists those files.
 WEIGHT_FILES = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
     "pytorch_model.bin.index.json",
@@ -44,7 +44,7 @@ class Checkpoint:
         return Path(self.name).is_dir()
 
     def file(self, name: str) -> Path | None:
-        """Return the local path of a file, downloading it if need be, or None if there is none."""
+        """Return a file's local path after any download, or None if the checkpoint lacks it."""
         if self.is_local:
             path = Path(self.name, self.hub_args.get("subfolder", ""), name)
             return path if path.is_file() else None
@@ -54,7 +54,7 @@ class Checkpoint:
             return None
 
     def commit(self) -> str | None:
-        """Return the hub commit that the revision stands for. A local folder has none."""
+        """Return the revision's commit hash on the hub, or None if local or without a config."""
         config = None if self.is_local else self.file(MODEL_CONFIG)
         if config is None:
             return None
@@ -70,7 +70,7 @@ class Checkpoint:
         Other files, such as a README, do not count.
 
         Args:
-            names: The names that the weights' file may have. The first that exists is used.
+            names: The possible names of the weights file. The first file that exists is used.
         """
         weights = self._first_existing(names)
         # A .json file holds no weights itself. It lists the files that do.
@@ -87,16 +87,16 @@ class Checkpoint:
         For a hub model, this is the folder of its revision in the hub's cache. It can be passed to
         a loader that takes no revision.
         """
-        self.sha256(names)  # This downloads the files.
-        # All these files lie in one folder, so any of them will do.
+        self.sha256(names)  # The hash is not needed, but computing it downloads the files.
+        # `local_files` lists a single folder, so every file has the same parent.
         return str(self.local_files()[0].parent)
 
     def local_files(self) -> list[Path]:
         """Return the files that are already on this machine. No weights are downloaded."""
         folder = Path(self.name, self.hub_args.get("subfolder", ""))
         if not folder.is_dir():
-            # `name` is a repository on the hub.
-            # The config's place shows which folder of the hub's cache belongs to this revision.
+            # `name` is a repository on the hub. The hub's cache has a folder for each revision,
+            # and downloading the small config file tells us which folder that is.
             config = self.file(MODEL_CONFIG) or self.file(ADAPTER_CONFIG)
             if config is None:
                 return []
@@ -115,7 +115,7 @@ class Checkpoint:
         )
 
     def _files_in_index(self, index: Path) -> list[Path]:
-        """Return the files among which a split checkpoint's weights are divided."""
+        """Return the weight files that an `.index.json` file lists."""
         file_by_weight = json.loads(index.read_bytes())["weight_map"]
         paths = []
         for name in sorted(set(file_by_weight.values())):
@@ -132,7 +132,7 @@ def from_pretrained(auto_class: Any, files: Checkpoint, load_args: Json, /, **op
     Args:
         auto_class: The transformers class whose `from_pretrained` is called, such as `AutoConfig`.
         files: Where to load from.
-        load_args: The model's loading arguments, for `gguf_file` and `trust_remote_code`.
+        load_args: The model's loading arguments. Only `gguf_file` and `trust_remote_code` are read.
         **options: Further arguments for the class's `from_pretrained`.
     """
     args = {**files.hub_args, **options}

@@ -20,6 +20,7 @@ TASK_LABEL = re.compile(
     re.VERBOSE,
 )
 """Matches a task's label in a report, such as "uspace_custom (exam.csv) [0a1b2c3d]"."""
+# In this pattern, `[^][]` matches any character except a square bracket.
 _TRAILING_TAG = re.compile(
     r"""
     [ ]\[
@@ -38,7 +39,7 @@ _UNSAFE_CHARACTER = re.compile(
     "\ud800-\udfff"  # Lone surrogates, which cannot be encoded.
     "]"
 )
-# A difference that is still 0 with this many decimals is a rounding error.
+# `percent` treats a value that still prints as 0 with this many decimals as exactly 0.
 _MOST_DECIMALS = 6
 _METRIC_NAMES = {"auroc": "AUROC", "auprc": "AUPRC", "aurc": "AURC", "prr": "PRR"}
 
@@ -57,8 +58,8 @@ class _Estimate(Protocol):
 def percent(value: float, *, signed: bool = False) -> str:
     """Format a fraction in percent: 0.123 gives "12.3", or "+12.3" if `signed`. NaN gives "n/a".
 
-    A signed value that would read as 0 gets further digits, as in "+0.03". Whether a difference or
-    the end of its interval is above 0 decides what a report concludes, so its sign must show.
+    A signed value that would round to "+0.0" gets more decimals, as in "+0.03". Signed values are
+    differences and their interval bounds, and a report's conclusions depend on their signs.
     """
     if math.isnan(value):
         return NOT_AVAILABLE
@@ -72,7 +73,7 @@ def percent(value: float, *, signed: bool = False) -> str:
 
 
 def format_interval(low: float, high: float, *, signed: bool = False) -> str:
-    """Format an interval in percent, as in "(61.0, 70.2)". An undefined one gives no text."""
+    """Format an interval in percent, as in "(61.0, 70.2)". A NaN interval gives ""."""
     if math.isnan(low):
         return ""
     return f"({percent(low, signed=signed)}, {percent(high, signed=signed)})"
@@ -151,7 +152,7 @@ def printable(text: str) -> str:
 
 
 def without_control_codes(text: str) -> str:
-    """Replace the control codes that could steer a terminal with spaces. Lines and tabs stay."""
+    """Replace characters that could disrupt a terminal with spaces. Newlines and tabs are kept."""
     return _UNSAFE_CHARACTER.sub(" ", text)
 
 
@@ -166,5 +167,8 @@ def remove_tag(label: str) -> str:
 
 
 def drop_cut_word(text: str, *, is_cut: bool) -> str:
-    """Drop the text's last word if `is_cut`, since a cut-off "9" may be the start of "95"."""
+    """Drop the last word of a generated text that was truncated (`is_cut`).
+
+    That word may be incomplete: "Confidence: 9" could be the start of "Confidence: 95".
+    """
     return re.sub(r"\S+$", "", text) if is_cut else text

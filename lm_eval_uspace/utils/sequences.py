@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Return the length of the longest start that two sequences share."""
-    shorter = min(len(first), len(second))
-    if first[:shorter] == second[:shorter]:  # The usual case, which this finds without a loop.
-        return shorter
-    for index in range(shorter):
+    """Return the length of the longest prefix that two sequences share."""
+    min_length = min(len(first), len(second))
+    # Fast path: one sequence is a prefix of the other.
+    if first[:min_length] == second[:min_length]:
+        return min_length
+    for index in range(min_length):
         if first[index] != second[index]:
             return index
-    return shorter  # Equal values in sequences of different types, such as a list and a tuple.
+    # The fast path misses equal elements in different types of sequence, since [1, 2] != (1, 2).
+    return min_length

@@ -6,13 +6,14 @@ from contextlib import contextmanager
 
 from lm_eval_uspace.utils.errors import UspaceError
 
-# The size of the trial file. A report needs less: its only temporary file is one small font.
-_TRIAL_BYTES = 100_000
+# The size of the test file that `check_temporary_space` writes. It is larger than the only
+# temporary file that `uspace report` needs, which is a small font.
+_TEST_FILE_BYTES = 100_000
 
 
 @contextmanager
 def writing_temporary_files() -> Iterator[None]:
-    """Raise an `UspaceError` that names the fix, in place of any `OSError` in the block."""
+    """Convert any `OSError` in the `with` body to an `UspaceError` that says how to fix it."""
     try:
         yield
     except OSError as error:
@@ -25,4 +26,4 @@ def writing_temporary_files() -> Iterator[None]:
 def check_temporary_space() -> None:
     """Write a small temporary file, so that a command fails before its slow work and not after."""
     with writing_temporary_files(), tempfile.TemporaryFile() as file:
-        file.write(bytes(_TRIAL_BYTES))
+        file.write(bytes(_TEST_FILE_BYTES))

@@ -1,4 +1,4 @@
-"""Tell what each input is, have it read, and build one `AnswerTable` from all of them."""
+"""Detect the format of each input, call its reader, and build one `AnswerTable` from them all."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -51,24 +51,29 @@ class ReportInputs:
 
     table: AnswerTable
     grading: str = ""
-    """The rule for our own tasks, and why it is that one. Empty without a run of those."""
+    """The grading rule of our own tasks and its reason: "the paper rule, as --grading asks".
+
+    Empty if no run has one of our tasks.
+    """
     notes: Sequence[str] = ()
-    """What the user should know of how the inputs were read."""
+    """Sentences that tell the user how the inputs were read."""
     negated_scores: frozenset[str] = frozenset()
-    """The scores whose sign `--confidence` has turned, in lower case."""
+    """The lower-case names of the scores that were negated because `--confidence` lists them."""
     columns: dict[str, str] = field(default_factory=dict)
-    """The score tables' own names for our columns, as `--column` gives them."""
+    """Maps our column names to the user's: `--column length=n` gives {"length": "n"}."""
 
 
 @dataclass
-class _SortedInputs:
-    """The inputs, by their kind."""
+class _GroupedInputs:
+    """The inputs, grouped by their format."""
 
     runs: list[Run] = field(default_factory=list)
     npz_files: list[Path] = field(default_factory=list)
+    """The score files that the paper's authors' code writes."""
     log_files: list[Path] = field(default_factory=list)
+    """The files that lm-eval's `--log_samples` writes."""
     tables: dict[int, Path | pd.DataFrame] = field(default_factory=dict)
-    """The score tables, by their place among the inputs, from 1."""
+    """The score tables. Each key is the position among all inputs, counted from 1."""
 
 
 def read_inputs(
@@ -85,35 +90,38 @@ def read_inputs(
         inputs: At least one path or DataFrame.
         options: How to read them.
         same_tasks: The values of `--same-task`. Each is `A=B`, and makes task B count as task A.
-        controls: The values of `--control`. A table's column of such a name is always read, even
-            if it looks like a row number or like the verdicts.
-        gate_rules: The rules that a gate was made under, to grade by in place of the recorded ones.
+        controls: The values of `--control`. These columns are always read, although the table
+            reader otherwise skips a column that seems to number the rows or to copy the verdicts.
+        gate_rules: The grading rules with which a stored gate was made, if there is a gate. They
+            take precedence over the rules that the runs recorded.
     """
     options = options or ReadingOptions()
-    mapped = parse_columns(options.column)
-    negated_scores = _our_names(options.confidence, mapped)
-    sorted_inputs = _sort_inputs(inputs)
+    column_mapping = parse_columns(options.column)
+    negated_scores = _our_names(options.confidence, column_mapping)
+    grouped = _group_by_format(inputs)
     notes: list[str] = []
 
-    named = negated_scores | _our_names(controls, mapped)
-    cells = _read_tables(sorted_inputs.tables, mapped, named, options.encoding, notes)
-    cells += read_npz(list(dict.fromkeys(sorted_inputs.npz_files)))
+    always_read = negated_scores | _our_names(controls, column_mapping)
+    cells = _read_tables(grouped.tables, column_mapping, always_read, options.encoding, notes)
+    unique_npz_files = list(dict.fromkeys(grouped.npz_files))
+    cells += read_npz(unique_npz_files)
+    # Only tables and npz files are negated. In a run, a higher score already means more doubt.
     cells = _negate(cells, negated_scores, notes)
 
-    logs = read_logs(sorted_inputs.log_files, notes)
-    if options.grading and not (sorted_inputs.runs or logs):
+    logs = read_logs(grouped.log_files, notes)
+    if options.grading and not (grouped.runs or logs):
         raise UspaceError(NOTHING_TO_GRADE_ERROR)
     if options.grading and cells:
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
-    store = VerdictStore(sorted_inputs.runs)
-    # An unsettled label counts for no answer, since the older release that stored it did not note
-    # which conversation or instruction it was given for.
+    store = VerdictStore(grouped.runs)
+    # A label is "unsettled" if it was stored in an old format that does not identify its answer
+    # exactly. Such labels are ignored, so the user is told both in the terminal and in the report.
     store.labels.warn_of_unsettled()
     unsettled_note = store.labels.describe_unsettled()
     if unsettled_note:
         notes.append(unsettled_note)
-    stored_cells = _stored_cells(sorted_inputs.runs, notes)
-    # A metric is usable as a grading rule if it is 0 or 1 on every item.
+    stored_cells = _stored_cells(grouped.runs, notes)
+    # An lm-eval metric, such as `exact_match`, can be a grading rule if it is 0 or 1 on every item.
     logged_metrics = [name for log in logs for name in usable_metrics(log.metrics)]
     check_grading_is_stored(options.grading, stored_cells, store, logged_metrics)
     rules = choose_rules(stored_cells, logs, store, options.grading, gate_rules, notes)
@@ -121,11 +129,11 @@ def read_inputs(
     cells = read_runs(stored_cells, rules, notes) + cells
 
     table = build_table(_with_tasks_joined(cells, same_tasks), notes)
-    return ReportInputs(table, rules.explanation, notes, negated_scores, mapped)
+    return ReportInputs(table, rules.explanation, notes, negated_scores, column_mapping)
 
 
 def as_paths(values: Iterable[object]) -> list[Path]:
-    """Return the paths that a Python caller has given, one by one or as a list."""
+    """Convert a Python caller's arguments to paths. Nested lists and tuples are flattened."""
     paths = []
     for value in values:
         if isinstance(value, list | tuple):
@@ -145,76 +153,80 @@ def is_score_table(path: Path) -> bool:
 
 
 def parse_columns(texts: Sequence[str]) -> dict[str, str]:
-    """Return the table's own name for each of our columns, from the values of `--column`."""
-    mapped: dict[str, str] = {}
+    """Parse the values of `--column`: ["length=n_tokens"] gives {"length": "n_tokens"}."""
+    column_mapping: dict[str, str] = {}
     for text in texts:
         our_name, _, their_name = (part.strip().lower() for part in text.partition("="))
-        if not (our_name and their_name) or our_name in mapped or their_name in mapped.values():
+        if (
+            not (our_name and their_name)
+            or our_name in column_mapping
+            or their_name in column_mapping.values()
+        ):
             raise UspaceError(
                 f"Cannot use --column {text}. Write our name and then yours, as in "
                 "length=n_tokens, and each name only once."
             )
-        mapped[our_name] = their_name
-    return mapped
+        column_mapping[our_name] = their_name
+    return column_mapping
 
 
-def _our_names(typed: Sequence[str], mapped: dict[str, str]) -> frozenset[str]:
+def _our_names(typed: Sequence[str], column_mapping: dict[str, str]) -> frozenset[str]:
     """Translate column names that the user typed into the names that we use.
 
     After `--column length=n_tokens`, both `n_tokens` and `length` give `length`.
     """
-    our_names = {their_name: our_name for our_name, their_name in mapped.items()}
+    our_names = {their_name: our_name for our_name, their_name in column_mapping.items()}
     names = [name.strip().lower() for name in typed]
     return frozenset(our_names.get(name, name) for name in names)
 
 
-def _sort_inputs(inputs: Sequence[Path | pd.DataFrame]) -> _SortedInputs:
-    by_kind = _SortedInputs()
+def _group_by_format(inputs: Sequence[Path | pd.DataFrame]) -> _GroupedInputs:
+    grouped = _GroupedInputs()
     for number, path in enumerate(inputs, 1):
         if isinstance(path, pd.DataFrame):
-            by_kind.tables[number] = path
+            grouped.tables[number] = path
         elif not path.exists():
             raise UspaceError(f"There is no {path}. Pass a run folder or a table of scores.")
         elif (path / MANIFEST).is_file() or any(path.glob(f"*/{MANIFEST}")):
-            # It is a run folder, or the folder above some.
-            by_kind.runs += load_runs(path)
+            # The path is a run folder, or the parent folder of run folders.
+            grouped.runs += load_runs(path)
         elif files := npz_files(path):
-            by_kind.npz_files += files
+            grouped.npz_files += files
         elif files := find_log_files(path):
-            by_kind.log_files += files
+            grouped.log_files += files
         elif path.is_dir():
             raise UspaceError(
                 f"There is no run in {path}. Pass the run folder that lm_eval named as it ended, "
                 f"or a table by its file name. {FORMATS}"
             )
         else:
-            by_kind.tables[number] = path
-    return by_kind
+            grouped.tables[number] = path
+    return grouped
 
 
 def _read_tables(
     sources: dict[int, Path | pd.DataFrame],
-    mapped: dict[str, str],
-    named: frozenset[str],
+    column_mapping: dict[str, str],
+    always_read: frozenset[str],
     encoding: str | None,
     notes: list[str],
 ) -> list[RawCell]:
     """Read the score tables, and check that each `--column` applies to at least one of them.
 
     Args:
-        sources: The tables, by their place among the inputs.
-        mapped: The tables' own name for each of our columns, from `--column`.
-        named: The columns that `--confidence` and `--control` name, which are always read.
+        sources: The tables, keyed by their position among the inputs.
+        column_mapping: Maps our column names to the user's, from `--column`.
+        always_read: The columns that the user listed in `--confidence` and `--control`.
         encoding: The value of `--encoding`.
-        notes: Gets the readers' sentences for the user.
+        notes: A list to which messages for the user are appended.
     """
     cells = []
-    unused_names = dict(mapped)
+    unused_names = dict(column_mapping)
     for number, source in sources.items():
-        table = _open_table(source, mapped, encoding)
-        # `table.mapped` holds our names for the columns that `--column` renamed in this table.
-        cells += read_score_table(table, number, table.mapped | named, notes)
-        for name in table.mapped:
+        table = _open_table(source, column_mapping, encoding)
+        renamed_columns = table.mapped  # Our names for the columns that `--column` matched here.
+        cells += read_score_table(table, number, renamed_columns | always_read, notes)
+        for name in renamed_columns:
             unused_names.pop(name, None)
     if unused_names:
         their_name = next(iter(unused_names.values()))
@@ -223,11 +235,11 @@ def _read_tables(
 
 
 def _open_table(
-    source: Path | pd.DataFrame, mapped: dict[str, str], encoding: str | None
+    source: Path | pd.DataFrame, column_mapping: dict[str, str], encoding: str | None
 ) -> ScoreTable:
     if isinstance(source, pd.DataFrame):
-        return FrameScoreTable(source, mapped)
-    spec = ColumnSpec.from_mapping(REQUIRED_COLUMNS, mapped)
+        return FrameScoreTable(source, column_mapping)
+    spec = ColumnSpec.from_mapping(REQUIRED_COLUMNS, column_mapping)
     if is_parquet(source):
         # Imported here, since pyarrow's Parquet reader is slow to load.
         from lm_eval_uspace.analysis.read.parquet_table import ParquetScoreTable
@@ -236,7 +248,8 @@ def _open_table(
     try:
         return FileScoreTable(read_table(source, spec, encoding))
     except UspaceError:
-        # It may be another tool's log, for which there is a better message.
+        # If the file is an evaluation log that we do not support, such as inspect_ai's, then
+        # `refuse_unsupported_log` raises a clearer error. Otherwise the first error is re-raised.
         first_record: Json = {}
         with suppress(UspaceError, StopIteration):
             _, first_record = next(read_records(source))
@@ -245,9 +258,10 @@ def _open_table(
 
 
 def _negate(cells: list[RawCell], names: frozenset[str], notes: list[str]) -> list[RawCell]:
-    """Turn the sign of the tables' confidences. A run's scores all point the right way already."""
+    """Negate the named scores, which are confidences, so that higher means more likely wrong."""
     if not names:
         return cells
+    # Every cell lists the answer length among its scores, but length is never a confidence.
     known = sorted({name.lower() for cell in cells for name in cell.info.scores} - {"length"})
     unknown = names.difference(known)
     if unknown:
@@ -260,8 +274,10 @@ def _negate(cells: list[RawCell], names: frozenset[str], notes: list[str]) -> li
     )
     negated_cells = []
     for cell in cells:
-        turned = [columns.score_column(name) for name in cell.info.scores if name.lower() in names]
-        rows = cell.rows.assign(**{column: -cell.rows[column] for column in turned})
+        confidence_columns = [
+            columns.score_column(name) for name in cell.info.scores if name.lower() in names
+        ]
+        rows = cell.rows.assign(**{column: -cell.rows[column] for column in confidence_columns})
         negated_cells.append(replace(cell, rows=rows))
     return negated_cells
 
@@ -272,7 +288,7 @@ def _stored_cells(runs: list[Run], notes: list[str]) -> list[Cell]:
     for run, *repeats in group_by(runs, lambda run: run.path.resolve()).values():
         if repeats:
             notes.append(f"{run.path} was given twice, and counts once.")
-        # Stray files are copies and foreign files in the run folder, which are not read.
+        # Stray files, such as a user's backup copies in the run folder, are not read.
         stray_files_note = run.describe_stray_files()
         if stray_files_note:
             notes.append(stray_files_note)
@@ -289,7 +305,8 @@ def _stored_cells(runs: list[Run], notes: list[str]) -> list[Cell]:
 def _with_tasks_joined(cells: list[RawCell], same_tasks: Sequence[str]) -> list[RawCell]:
     """Apply each `--same-task A=B`, which renames task B to A.
 
-    This is never done unasked, as only the user knows that both tasks' ids name the same questions.
+    Tasks are never joined automatically, because only the user knows whether an id refers to the
+    same question in both tasks.
     """
     for text in same_tasks:
         tasks = sorted({cell.info.task for cell in cells})
@@ -313,8 +330,9 @@ def _with_tasks_joined(cells: list[RawCell], same_tasks: Sequence[str]) -> list[
 def _as_task(cell: RawCell, task: str) -> RawCell:
     """Move a cell to another task.
 
-    A question such as "17" is unique only within its task, so its key begins with the task's name.
-    Those keys get the new name too.
+    The column `QUESTION` holds a key that is equal for answers to the same question. Most keys are
+    the question's text or a hash, and stay as they are. If the question is missing or very short,
+    its key begins with the task's name, and is renamed too: "old_task 17" becomes "new_task 17".
     """
     prefix = f"{cell.info.task} "
     keys = [

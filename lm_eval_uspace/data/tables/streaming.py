@@ -20,12 +20,12 @@ from lm_eval_uspace.data.tables.table import ColumnSpec, Row
 from lm_eval_uspace.data.user_files import open_bytes, text_chunks
 from lm_eval_uspace.utils.errors import UspaceError
 
-# A zip archive, which an xlsx file is, and a Parquet file each start with four fixed bytes.
+# Zip archives and Parquet files each start with four fixed bytes. An xlsx file is a zip archive.
 _SIGNATURE_BYTES = 4
 
 
 def table_format(path: Path) -> str:
-    """Return `xlsx`, `parquet`, `json` or `text`, as the start of a file's content shows."""
+    """Return `xlsx`, `parquet`, `json` or `text`, judging by the start of the file's content."""
     with naming_table_errors(path):
         with open_bytes(path) as file:
             signature = file.read(_SIGNATURE_BYTES)
@@ -35,15 +35,16 @@ def table_format(path: Path) -> str:
             return "parquet"
         start = next(text_chunks(path), "")
         if "\0" in start:  # A binary file can decode without an error, but text has no NUL.
+            # `naming_table_errors` puts the file's path in front of this message.
             raise UspaceError(f"it is not text. {SAVE_AS_ADVICE}")
         return "json" if JSON_START.match(start) else "text"
 
 
 def stream_rows(path: Path, columns: ColumnSpec) -> Iterator[Row]:
-    """Yield a table's rows. In JSON, a row has only the columns that the file gives it.
+    """Yield a table's rows. A JSON row has only its own keys, so the columns can vary by row.
 
     Raises:
-        UspaceError: If the file is malformed or lacks a required column. The message names it.
+        UspaceError: If the file is malformed or lacks a required column.
     """
     file_format = table_format(path)
     with naming_table_errors(path), open_bytes(path) as file:
@@ -55,7 +56,7 @@ def stream_rows(path: Path, columns: ColumnSpec) -> Iterator[Row]:
             raw_rows = json_format.json_rows(text_chunks(path))
         else:
             chunks = text_chunks(path)
-            # The header and the delimiter are found in the first chunk. `TableBuilder` takes a CSV
-            # file's delimiter as its format, so `file_format` changes from "text" to "," or such.
-            file_format, raw_rows = formats.delimited_rows(next(chunks, ""), columns, rest=chunks)
+            first_chunk = next(chunks, "")  # The header and the delimiter are detected in it.
+            delimiter, raw_rows = formats.delimited_rows(first_chunk, columns, rest=chunks)
+            file_format = delimiter  # `TableBuilder` names a CSV format by its delimiter, like ",".
         yield from TableBuilder(path, file_format, columns, is_limited=False).rows(raw_rows)

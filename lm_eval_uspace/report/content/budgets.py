@@ -1,7 +1,11 @@
-"""The report's section on what a smaller token budget would have kept and found.
+"""The report's section on how the results would change under a smaller token budget.
 
-`budget_curve` computes a list of `BudgetResult`s for a scope, by increasing budget. The last one
-is the run as it was, and has the budget None. This module words, tabulates and plots that list.
+A smaller budget is simulated by keeping only the answers that fit within it. `budget_curve` returns
+a *curve* for a scope: a list of `BudgetResult` points, by increasing budget. The last point is the
+result *as run*, with no simulated limit, and its budget is None. This module turns a curve into
+sentences, a table and a plot.
+
+The *finding* is whether the leading uncertainty score has a higher AUROC than answer length.
 """
 
 import math
@@ -27,7 +31,7 @@ _CHANGES = "The finding changes with the budget"
 
 
 class _Gaps(NamedTuple):
-    """One score's AUROC minus that of length, as run and under the smaller budgets."""
+    """One score's gaps. A gap is the score's AUROC minus the AUROC of answer length."""
 
     score: str
     as_run: float
@@ -35,15 +39,16 @@ class _Gaps(NamedTuple):
 
     @property
     def reversed_at(self) -> list[int]:
-        """The budgets under which the gap has the opposite sign to the one as run."""
+        """The budgets whose gap has the opposite sign to `as_run`."""
         return [budget for budget, gap in self.by_budget.items() if gap * self.as_run < 0]
 
 
 def _gaps_to_length(scope: Scope, curve: list[BudgetResult]) -> _Gaps | None:
     """Return the leading score's AUROC minus length's, as run and under each smaller budget.
 
-    The leading score is U-Lens, or else the highest-ranked one. A budget is skipped if it keeps too
-    few right or wrong answers. The result is None without such a score, or without any budget left.
+    The leading score is the first of `ranked_scores` that has an AUROC. That list starts with
+    U-Lens if the scope has it. A budget is skipped if it keeps too few right or wrong answers.
+    The result is None if no score has an AUROC, or if every budget is skipped.
     """
     as_run = curve[-1]
     names = [name for name in ranked_scores([scope]) if not math.isnan(as_run.aurocs[name])]
@@ -52,7 +57,8 @@ def _gaps_to_length(scope: Scope, curve: list[BudgetResult]) -> _Gaps | None:
     name = names[0]
     by_budget = {}
     for point in _with_auroc(curve):
-        # The number of right answers or of wrong ones, whichever is smaller.
+        # Comparing two AUROCs needs more answers (`FEWEST_FOR_VERDICT`) than computing one does
+        # (`FEWEST_OF_EACH`). `n_rarer` counts the right or the wrong answers, whichever are fewer.
         n_rarer = round(point.n * min(point.accuracy, 1 - point.accuracy))
         if point.budget and n_rarer >= FEWEST_FOR_VERDICT:
             by_budget[point.budget] = point.aurocs[name] - point.aurocs["length"]
@@ -62,7 +68,7 @@ def _gaps_to_length(scope: Scope, curve: list[BudgetResult]) -> _Gaps | None:
 
 
 def _finding_sentence(gaps: _Gaps) -> str:
-    """Say whether a smaller budget changes which of the score and length comes first."""
+    """Say whether a smaller budget changes the finding, and quote the gaps that show it."""
     title = score_title(gaps.score)
     as_run = f"{title}'s AUROC minus Length's is {percent(gaps.as_run, signed=True)} as run"
     if gaps.reversed_at:
@@ -75,12 +81,13 @@ def _finding_sentence(gaps: _Gaps) -> str:
 
 
 def _sentences(scope: Scope, curve: list[BudgetResult]) -> Iterator[str]:
-    """Say whether the finding changes, and describe the budget that keeps about half."""
+    """State the finding, and describe the budget that keeps about half of the answers."""
     as_run = curve[-1]
     candidates = _with_auroc(curve[:-1])
     if not candidates:
-        # The largest of the smaller budgets.
-        largest = curve[-2]
+        largest = curve[-2]  # The point with the largest simulated budget.
+        # This answers the section's title, "What if the budget were smaller?". The middle part
+        # reads like "seed 2 keeps 3 wrong answers".
         yield (
             f"That cannot be said: even under a budget of {largest.budget:,}, "
             f"{largest.why_too_few_answers}, "
@@ -126,20 +133,24 @@ def _tables(scope: Scope, curve: list[BudgetResult]) -> Iterator[ReportTable]:
         ["Share of all answers"] + [percent(point.kept) for point in curve],
         ["Accuracy"] + [percent(point.accuracy) for point in curve],
     ]
-    incomplete = []
-    # Every point has the same scores. `filter_by_show` keeps those of `--show`, or all without it.
+    incomplete_scores = []
+    # Every point has the same score names. If `--show` was given, only its scores get a row.
     for name in filter_by_show(scope.show, curve[0].aurocs):
         aurocs = [point.aurocs[name] for point in curve]
         if any(math.isnan(point.aurocs[name]) for point in _with_auroc(curve)):
-            incomplete.append(name)
+            incomplete_scores.append(name)
         if not np.isnan(aurocs).all():
             rows.append([f"AUROC of {score_title(name)}", *map(percent, aurocs)])
-    caption = " ".join(["In percent, without intervals.", *_why_undefined(curve, incomplete)])
+    reasons = _why_undefined(curve, incomplete_scores)
+    caption = " ".join(["In percent, without intervals.", *reasons])
     yield ReportTable(f"By budget: {scope.name}", header, rows, caption)
 
 
-def _why_undefined(curve: list[BudgetResult], incomplete: list[str]) -> Iterator[str]:
-    """Give the reason for each AUROC that is n/a. `incomplete` are scores that answers lack."""
+def _why_undefined(curve: list[BudgetResult], incomplete_scores: list[str]) -> Iterator[str]:
+    """Yield sentences that explain the table's "n/a" entries.
+
+    `incomplete_scores` names the scores that have no AUROC because some kept answers have no value.
+    """
     shortages = []
     for point in curve:
         if point.why_too_few_answers:
@@ -151,12 +162,13 @@ def _why_undefined(curve: list[BudgetResult], incomplete: list[str]) -> Iterator
             f"{FEWEST_OF_EACH} wrong answers there. It is n/a where there are fewer: "
             f"{'; '.join(shortages)}."
         )
-    if incomplete:
-        yield f"There is none for {join_titles(incomplete)} where a kept answer lacks the score."
+    if incomplete_scores:
+        titles = join_titles(incomplete_scores)
+        yield f"There is none for {titles} where a kept answer lacks the score."
 
 
 def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
-    """Yield a plot of the leading scores' AUROC against the budget, given two points or more."""
+    """Yield a plot of a few scores' AUROC against the budget, if there are two points or more."""
     points = _with_auroc(curve)
     if len(points) < 2:
         return

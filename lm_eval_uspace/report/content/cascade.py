@@ -1,8 +1,12 @@
 """The report's section on `--cascade A:B`: accuracy against cost, for each score of model A.
 
-Model A answers every question, and hands a *share* of them, those with the highest scores, on to
-model B. Each score is compared with two *nulls*, which need no score: handing on the longest
-answers, and handing on at random. A *costly* score needs further passes, which its cost omits.
+Model A answers every question. It then passes the questions with the highest uncertainty scores to
+model B, which the report calls *handing on*. The *share* is the fraction of questions handed on.
+
+The scores are compared with two *nulls*. These are simple reference strategies: handing on the
+questions with the longest answers, and handing on at random.
+
+A *costly* score needs extra model passes. The reported cost does not include those passes.
 """
 
 from collections.abc import Iterator
@@ -44,7 +48,8 @@ from lm_eval_uspace.utils.formatting import (
     percent,
 )
 
-# The shares of questions handed on that the text gives as its example, and that the table shows.
+# The shares that the example sentence and the table show. Each must be in `HANDED_ON_SHARES`, which
+# is 0, 0.05, ..., 1. A score's curve has one point for each value in that list.
 _QUOTED_SHARE = 0.3
 _TABULATED_SHARES = (0.1, 0.3, 0.5)
 _NULL_TITLES = {"length": "length", RANDOM: "random choice"}
@@ -58,22 +63,24 @@ _VERDICT_PHRASES = {
 
 def _section(analysis: Analysis) -> Section:
     plan = analysis.cascade_plan
-    if not plan:
+    if not plan:  # `--cascade` was not given, so the section is empty.
         return Section("What does a cascade save?")
     parts = []
     for number, cascade in enumerate(analysis.cascades):
         scores = filter_by_show(analysis.show, _ranked_scores(cascade))
+        is_measured = bool(cascade.curves)
         # Drawing is slow, so only the first `MOST_ILLUSTRATED` tasks get a plot.
-        is_drawn = bool(cascade.curves) and number < MOST_ILLUSTRATED
+        is_drawn = is_measured and number < MOST_ILLUSTRATED
         part = Section(
             cascade.task,
             answer=as_paragraph(_sentences(plan, cascade)),
-            tables=[_table(cascade, scores)] if cascade.curves else [],
+            tables=[_table(cascade, scores)] if is_measured else [],
             plots=[_plot(plan, cascade, scores)] if is_drawn else [],
         )
         parts.append(part)
     has_several = len(parts) > 1
     summary = [_summary(analysis.cascades)] if has_several else None
+    # With `named`, a paragraph about one task starts with that task's name.
     section = section_from_parts(
         "What does a cascade save?", [_introduction(plan)], parts, summary, named=has_several
     )
@@ -92,14 +99,14 @@ def _introduction(plan: CascadePlan) -> str:
     )
 
 
-def _beats_both(cascade: Cascade) -> bool:
+def _beats_both_nulls(cascade: Cascade) -> bool:
     verdicts = {comparison.verdict for comparison in cascade.against_nulls.values()}
     return verdicts == {"better"}
 
 
 def _summary(cascades: list[Cascade]) -> str:
     """Say on which of several tasks the best score beats both nulls."""
-    winning = [cascade.task for cascade in cascades if _beats_both(cascade)]
+    winning = [cascade.task for cascade in cascades if _beats_both_nulls(cascade)]
     names = f": {join_with_and(winning)}" if winning else ""
     return (
         "At equal cost, the best score is shown to beat both length and random choice on "
@@ -108,22 +115,23 @@ def _summary(cascades: list[Cascade]) -> str:
 
 
 def _sentences(plan: CascadePlan, cascade: Cascade) -> Iterator[str]:
-    """Say whether the best score beats the nulls, and what a typical share achieves."""
+    """Say whether the best score beats the nulls, and give an example of accuracy and cost."""
     if not cascade.curves:
         yield f"The cascade cannot be measured: {cascade.reason}."
         return
+    # `best` is None if no comparison is possible, for example if all scores are costly.
     if cascade.best:
         yield from _verdict_sentences(cascade, cascade.best)
         yield _example_sentence(plan, cascade, cascade.best)
     else:
         yield f"No score can be said to beat length or random choice: {cascade.reason}."
-    # Every curve starts at model A alone and ends at model B alone, so any one gives those two.
-    ends = cascade.curves[RANDOM]
-    first_accuracy = ends.accuracies[0].value
-    second_accuracy = ends.accuracies[-1].value
+    # On every curve, the first point has only model A's answers and the last has only model B's.
+    any_curve = cascade.curves[RANDOM]
+    first_accuracy = any_curve.accuracies[0].value
+    second_accuracy = any_curve.accuracies[-1].value
     yield (
         f"Alone, {plan.first} gets {percent(first_accuracy)}% of the {cascade.n:,} questions right "
-        f"at {percent(ends.costs[0])}% of the cost of {plan.second}, which gets "
+        f"at {percent(any_curve.costs[0])}% of the cost of {plan.second}, which gets "
         f"{percent(second_accuracy)}%."
     )
     if second_accuracy <= first_accuracy:
@@ -137,7 +145,7 @@ def _verdict_sentences(cascade: Cascade, best: str) -> Iterator[str]:
         title = _NULL_TITLES[null]
         if comparison.verdict in _VERDICT_PHRASES:
             clauses.append(f"{_VERDICT_PHRASES[comparison.verdict]} {title}")
-        else:  # The verdict reads "depends on the undecided answers".
+        else:  # The only other verdict is the text "depends on the undecided answers".
             clauses.append(f"has a result against {title} that {comparison.verdict}")
         gaps.append(f"{format_with_interval(comparison, signed=True)} against {title}")
     yield f"At equal cost, the best score, {score_title(best)}, {join_with_and(clauses)}."
@@ -146,22 +154,27 @@ def _verdict_sentences(cascade: Cascade, best: str) -> Iterator[str]:
 
 def _example_sentence(plan: CascadePlan, cascade: Cascade, best: str) -> str:
     """Describe the best score at one share, and the nulls at the same cost."""
-    # A curve has a point for each of `HANDED_ON_SHARES`: 0, 0.05 and so on up to 1.
     point = HANDED_ON_SHARES.index(_QUOTED_SHARE)
     cost = cascade.curves[best].costs[point]
     accuracy = cascade.curves[best].accuracies[point]
-    of_nulls = []
+    null_clauses = []
     for null in NULL_SCORES:
         curve = cascade.curves[null]
-        # The same share costs another amount under a null, so its curve is read at this cost.
-        value = np.interp(cost, curve.costs, [interval.value for interval in curve.accuracies])
-        of_nulls.append(f"{_NULL_TITLES[null]} gives {percent(float(value))}")
+        # A null hands on other questions, so the same share has a different cost. To compare at
+        # equal cost, the null's accuracy is interpolated at the best score's cost.
+        null_accuracies = [interval.value for interval in curve.accuracies]
+        null_accuracy = np.interp(cost, curve.costs, null_accuracies)
+        null_clauses.append(f"{_NULL_TITLES[null]} gives {percent(float(null_accuracy))}")
     return (
-        f"Handing on {confidence_level(_QUOTED_SHARE)} of the questions gives an accuracy of "
+        f"Handing on {_format_share(_QUOTED_SHARE)} of the questions gives an accuracy of "
         f"{format_with_interval(accuracy)} at {percent(cost)}% of the cost of {plan.second} "
-        "alone. For "
-        f"that cost, {join_with_and(of_nulls)}."
+        f"alone. For that cost, {join_with_and(null_clauses)}."
     )
+
+
+def _format_share(share: float) -> str:
+    """Format a share in the same way as a confidence level: 0.3 gives "30%"."""
+    return confidence_level(share)
 
 
 def _ranked_scores(cascade: Cascade) -> list[str]:
@@ -177,7 +190,7 @@ def _table(cascade: Cascade, scores: list[str]) -> ReportTable:
     """Tabulate some scores, and the nulls beneath them."""
     header = ["Score", "Mean accuracy"]
     for share in _TABULATED_SHARES:
-        header += [f"Accuracy at {confidence_level(share)}", "Cost"]
+        header += [f"Accuracy at {_format_share(share)}", "Cost"]
     rows = []
     for name in (*scores, *NULL_SCORES):
         curve = cascade.curves[name]
@@ -198,9 +211,9 @@ def _table(cascade: Cascade, scores: list[str]) -> ReportTable:
 
 
 def _plot(plan: CascadePlan, cascade: Cascade, scores: list[str]) -> Plot:
-    """Plot accuracy against cost for the nulls, and for as many of the first scores as fit."""
+    """Plot accuracy against cost for the first two of `scores` and for the two nulls."""
     curves = cascade.curves
-    # There are four line styles, which leaves two for the scores.
+    # The nulls take two of the four line styles. `zip` drops the scores that get no style.
     length_style, *score_styles, random_style = LINE_STYLES
     styles = dict(zip(scores, score_styles, strict=False))
     styles |= {"length": length_style, RANDOM: random_style}
