@@ -1,17 +1,21 @@
-"""Decide which answers count, and as what. No other code makes this decision.
+"""Decide how each answer enters the results. No other code makes this decision.
 
 Answers rarely go missing at random: long ones end late or hit the budget, and are more often wrong.
 So `classify` puts each answer of a cell in exactly one class, when the `AnswerTable` is built.
-Every table, vote, comparison and gate then treats a class in the same way:
+Every result then treats a class in the same way:
 
-- `SCORED` answers count.
-- `FAILED` answers are the model's own failures. A finding is made without them, and again with them
-  as wrong. A gate counts one as wrong if it would keep it in service.
-- `UNDECIDED` answers are those that a string rule could not settle. A finding is made with all of
-  them right, and again with all wrong. A gate counts them as wrong.
-- `LACKING` answers are missing, or have no verdict yet. Beyond 1% of them, accuracy is only a
-  range, no comparison gets a verdict, and no gate is made.
-- `UNSAMPLED` answers lie outside a fair sample of labelled answers, and enter no result.
+- `SCORED` answers have a verdict, and enter every result.
+- `FAILED` answers are the model's own failures. A comparison is computed twice: without them, and
+  with them counted as wrong. A gate counts a failed answer as wrong if the gate would keep it.
+- `UNDECIDED` answers are those that a string rule could not settle. A comparison is computed with
+  all of them right, and again with all of them wrong. A gate counts them as wrong.
+- `LACKING` answers are missing, or have no verdict yet. If over 1% of a cell's answers are lacking,
+  accuracy is given only as a range, no comparison gets a verdict, and no gate is made.
+- `UNSAMPLED` answers occur when only a random sample of a cell was labelled. They lie outside that
+  sample, and enter no result.
+
+Labels are *biased*, or "no fair sample" in messages, if the labelled answers differ systematically
+from the unlabelled ones. An example is a cell in which mostly the short answers were labelled.
 """
 
 from collections import Counter
@@ -37,30 +41,28 @@ UNDECIDED = "undecided"
 LACKING = "lacking"
 UNSAMPLED = "unsampled"
 
-# Why an answer is `ungraded`, beside `UNDECIDED`. items.csv can hold these, so they are a format.
+# The reasons why an answer has the status `ungraded`. `UNDECIDED`, above, is also such a reason.
+# A report saves these strings in its items.csv, which can be read back, so they must not change.
 NO_JUDGE_VERDICT = "no_judge_verdict"
 NO_TASK_VERDICT = "no_task_verdict"
-"""A built-in task gives its verdicts only as lm-eval ends, and has not judged this answer."""
+"""lm-eval grades a built-in task at the end of the run, and has not graded this answer."""
 NO_LABEL = "no_label"
 BIASED_LABELS = "biased_labels"
-"""The answer has no label, and the labels that its cell does have are no fair sample."""
+"""The answer has no label, and the existing labels of its cell are biased."""
 UNLABELLED = (NO_LABEL, BIASED_LABELS, NO_TASK_VERDICT)
 UNGRADED_REASONS = (UNDECIDED, NO_JUDGE_VERDICT, *UNLABELLED)
 
 TO_LABEL_FILE = "to_label.csv"
 """The file in which a report offers a random sample to label."""
 OFFERED_LABELS = 500
-"""How many answers of a cell are offered at a time. That gives accuracy to about 4 points."""
+"""How many answers of a cell go into that file. With 500, accuracy is known to about 4 points."""
 
 # With biased labels, scores are still measured if at most this share of the answers is lacking.
 # Published tables often have a few percent of blank verdicts. The exact share is a choice.
 _MOST_UNLABELLED_SHARE = 0.25
-# If the labels as a whole are biased, the answers before the first unlabelled one in the shuffled
-# order can still be a random sample. They must include at least this many labelled answers.
-_FEWEST_IN_SAMPLE = 100
-# Those answers must also have been labelled on purpose. If 99% of the other answers have a label,
-# 100 in a row can have one by luck. The chance of such luck must be at most this.
-_MOST_LUCK = 0.001
+# The limits for accepting a labelled prefix as a random sample. See `_keep_labelled_prefix`.
+_MIN_LABELS_IN_PREFIX = 100
+_MAX_CHANCE_OF_ACCIDENTAL_PREFIX = 0.001
 
 _LACKING_PHRASES = {
     MISSING: "are missing",
@@ -92,7 +94,7 @@ class Shortfall:
     total: int = 0
     """All of the cell's answers, the lacking ones included."""
     label_bias: str = ""
-    """Why the labelled answers are no fair sample. Empty unless that makes the others lacking."""
+    """Why the cell's labels are biased. Empty if they are unbiased, or a random sample is used."""
 
     @property
     def size(self) -> int:
@@ -101,15 +103,15 @@ class Shortfall:
 
     @property
     def is_large(self) -> bool:
-        """Whether so many answers are lacking that the rest allow no verdict."""
+        """Whether so many answers are lacking that no comparison gets a verdict."""
         return self.size > MAX_MISSING_SHARE * self.total
 
     @property
     def is_too_biased_to_measure(self) -> bool:
         """Whether the labels are biased, and so sparse that no score is measured on them.
 
-        A smaller gap in the labels is treated like missing answers: the scores are measured on the
-        labelled answers, but no comparison gets a verdict.
+        If fewer labels are lacking, the unlabelled answers are treated like missing ones: the
+        scores are measured on the labelled answers, but no comparison gets a verdict.
         """
         return bool(self.label_bias) and self.size > _MOST_UNLABELLED_SHARE * self.total
 
@@ -118,7 +120,7 @@ class Classification(NamedTuple):
     """What `classify` decides for one cell."""
 
     rows: pd.DataFrame
-    """The cell's rows, with the column `COUNTS_AS`."""
+    """The cell's rows, with each answer's class in the column `COUNTS_AS`."""
     shortfall: Shortfall
 
 
@@ -130,16 +132,19 @@ def classify(
 ) -> Classification:
     """Put each answer of one cell in its class.
 
-    Unlabelled answers are not lacking if the labelled ones are a fair sample, that is, as good as
-    a random one. All labelled answers are tried as that sample first. If they are biased, the
-    sample is the answers before the first unlabelled one in the shuffled order, if there are
-    enough. A user gets such a stretch by labelling the answers that `rows_to_label` offers.
+    Unlabelled answers are `LACKING` at first. If over 1% of the cell is lacking, we look for a
+    random sample among the labelled answers, and mark the answers outside it as `UNSAMPLED`:
+
+    1. If the labels show no bias, the sample is all labelled answers.
+    2. Otherwise, the sample is the answers that precede the first unlabelled one in the shuffled
+       order, if there are enough. Labelling the answers from `rows_to_label` gives such a prefix.
 
     Args:
         rows: The cell's rows, the missing answers included.
-        scores: The scores to test for bias. One that predicts which answers have a label shows it.
+        scores: The names of the scores for the bias test. The labels are biased if one of these
+            scores predicts which answers have a label.
         origins: Where the labels came from, if that is known.
-        alpha: The allowed chance of calling a random sample unfair. See `alpha_per_cell`.
+        alpha: The significance level of the bias test. See `alpha_per_cell`.
     """
     status = rows[columns.STATUS].to_numpy()
     reasons = rows[columns.WHY_UNGRADED].to_numpy().copy()
@@ -157,32 +162,35 @@ def classify(
     if lacks_many_answers and unlabelled.any() and labelled.any():
         order = _shuffled_rows(rows)
         bias = find_label_bias(rows, scores, origins, labelled, unlabelled, alpha)
-        # Rows from a report's items.csv have no `origins`, but keep that report's finding.
+        # Rows that are read back from an earlier report's items.csv have no `origins`, so the test
+        # can miss a bias. If that report found one, it marked the rows with `BIASED_LABELS`.
         if not bias and (rows[columns.WHY_UNGRADED] == BIASED_LABELS).any():
             bias = "the report that these rows come from found so"
         if not bias:
             _keep_labelled_sample(classes, order, labelled, unlabelled)
         else:
             reasons[reasons == NO_LABEL] = BIASED_LABELS
-            if not _keep_labelled_beginning(classes, order, labelled, unlabelled):
+            has_random_sample = _keep_labelled_prefix(classes, order, labelled, unlabelled)
+            if not has_random_sample:
                 label_bias = bias
 
     # A lacking answer is either ungraded, for the reason that its row gives, or missing.
     lacking_reasons = np.where(status == UNGRADED, reasons, MISSING)[classes == LACKING]
-    # Both reasons have the same remedy, more labels, so they are counted as one.
+    # `BIASED_LABELS` is counted as `NO_LABEL`, because the remedy for both is to add labels.
     counts = Counter(NO_LABEL if why == BIASED_LABELS else why for why in lacking_reasons)
-    decided = {
+    new_columns = {
         columns.COUNTS_AS: columns.text_column(classes, rows.index),
         columns.WHY_UNGRADED: columns.text_column(reasons, rows.index),
     }
-    return Classification(rows.assign(**decided), Shortfall(counts, len(rows), label_bias))
+    return Classification(rows.assign(**new_columns), Shortfall(counts, len(rows), label_bias))
 
 
 def alpha_per_cell(cell_rows: Iterable[pd.DataFrame]) -> float:
     """Return the `alpha` for `classify`, given the rows of each cell in a table.
 
-    One unfair cell leaves its whole model without a verdict. So the usual 5% are shared among the
-    cells with unlabelled answers, or a large report would nearly always have a false alarm.
+    If the bias test flags one cell, no comparison for that cell's model gets a verdict. A large
+    report would nearly always have such a false alarm at the usual level of 5%. So the level is
+    divided by the number of cells with unlabelled answers (a Bonferroni correction).
     """
     n_tested = sum(rows[columns.WHY_UNGRADED].isin(UNLABELLED).any() for rows in cell_rows)
     return ALPHA / max(int(n_tested), 1)
@@ -195,7 +203,7 @@ def rows_to_label(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def describe_shortfall(shortfalls: Sequence[Shortfall]) -> str:
-    """Return a clause that says which answers are lacking, and why the rest will not do."""
+    """Return a clause that says which answers are lacking, and why that biases the results."""
     counts = sum((shortfall.counts for shortfall in shortfalls), Counter[str]())
     total = sum(shortfall.total for shortfall in shortfalls)
     phrases = [phrase for reason, phrase in _LACKING_PHRASES.items() if counts[reason]]
@@ -211,15 +219,16 @@ def describe_shortfall(shortfalls: Sequence[Shortfall]) -> str:
 def describe_remedy(shortfalls: Sequence[Shortfall]) -> str:
     """Return the sentences that tell the user how to supply the lacking answers."""
     large = [shortfall for shortfall in shortfalls if shortfall.is_large]
-    # If some cells lack too many answers, only their remedies are given.
-    reasons = {reason for shortfall in large or shortfalls for reason in shortfall.counts}
+    to_remedy = large if large else shortfalls
+    reasons = {reason for shortfall in to_remedy for reason in shortfall.counts}
     return " ".join(remedy for reason, remedy in _REMEDIES.items() if reason in reasons)
 
 
 def _shuffled_rows(rows: pd.DataFrame) -> Ints:
     """Return the rows' positions in the shuffled order of their ids."""
-    places = [shuffle_key(item_id) for item_id in rows[columns.ID]]
-    return np.array(sorted(range(len(places)), key=places.__getitem__), dtype=np.intp)
+    sort_keys = [shuffle_key(item_id) for item_id in rows[columns.ID]]
+    positions = sorted(range(len(rows)), key=lambda position: sort_keys[position])
+    return np.array(positions, dtype=np.intp)
 
 
 def _keep_labelled_sample(
@@ -227,7 +236,10 @@ def _keep_labelled_sample(
 ) -> None:
     """Mark as `UNSAMPLED` the unlabelled answers, and the same share of the model's failures.
 
-    A failure needs no label. If all were kept, they would be too large a part of the sample.
+    A failed answer needs no label, so all failures are known. If only 10% of the other answers are
+    labelled, keeping all failures would overweight them tenfold. So the first 10% are kept.
+
+    `classes` is changed in place. `order` holds the rows' positions in the shuffled order.
     """
     labelled_share = labelled.sum() / (labelled.sum() + unlabelled.sum())
     failures = order[classes[order] == FAILED]
@@ -236,22 +248,26 @@ def _keep_labelled_sample(
     classes[unlabelled] = UNSAMPLED
 
 
-def _keep_labelled_beginning(
+def _keep_labelled_prefix(
     classes: NDArray, order: Ints, labelled: Bools, unlabelled: Bools
 ) -> bool:
-    """Mark as `UNSAMPLED` all from the first unlabelled answer on, in the shuffled order.
+    """Try to use the labelled prefix as the sample, and mark the later answers as `UNSAMPLED`.
+
+    The *prefix* is the answers that precede the first unlabelled one in the shuffled order. It is a
+    random sample if the user labelled it on purpose. But it can also arise by accident: if 99% of
+    all answers have a label, 100 in a row often do. Such a prefix is as biased as the other labels.
 
     Returns:
-        Whether the beginning is long enough to be a sample. If it is not, nothing is changed.
+        Whether the prefix is accepted as a sample. Only then is `classes` changed, in place.
     """
-    first_gap = int(unlabelled[order].argmax())
-    beginning, rest = order[:first_gap], order[first_gap:]
-    sample_size = int(labelled[beginning].sum())
+    first_unlabelled = int(unlabelled[order].argmax())
+    prefix, rest = order[:first_unlabelled], order[first_unlabelled:]
+    sample_size = int(labelled[prefix].sum())
     labelled_share_of_rest = labelled[rest].sum() / (labelled | unlabelled)[rest].sum()
-    chance_of_no_gap_by_luck = labelled_share_of_rest**sample_size
-    if sample_size < _FEWEST_IN_SAMPLE or chance_of_no_gap_by_luck > _MOST_LUCK:
+    chance_of_accident = labelled_share_of_rest**sample_size
+    if sample_size < _MIN_LABELS_IN_PREFIX or chance_of_accident > _MAX_CHANCE_OF_ACCIDENTAL_PREFIX:
         return False
-    # Missing answers, and those that await the judge, are lacking wherever they stand.
+    # An answer that is missing, or that awaits the judge, stays `LACKING` even after the prefix.
     stays_lacking = (classes[rest] == LACKING) & ~unlabelled[rest]
     classes[rest[~stays_lacking]] = UNSAMPLED
     return True

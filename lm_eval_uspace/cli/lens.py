@@ -1,7 +1,7 @@
 """`uspace lens`: make a model's basis, and print how it was made and from which words.
 
-The lens behind the basis is fitted or downloaded, as the model's arguments say. A run does the
-same when it first needs a basis, so this command is for looking at one or saving it to a file.
+The basis is computed from a lens, which is fitted or downloaded depending on `--model_args`. A run
+makes its basis automatically, so this command is needed only to inspect a basis or to save one.
 """
 
 import argparse
@@ -33,14 +33,15 @@ def run(args: argparse.Namespace) -> int:
     model_args.update(parse_args(args.model_args))
     recorder = Recorder(**model_args)
 
-    facts = describe_model(recorder.spec)
+    model_facts = describe_model(recorder.spec)  # `spec` describes the model without its weights.
     basis = recorder.make_basis()
-    # `basis.about` is the record of how the basis was made. A user's own basis may lack one.
-    print_safely(format_facts(facts | describe_basis(basis.about)))
-    # Each kind of doubt has two lists of words: its anchors and its poles.
-    for kind_of_doubt, word_lists in basis.about.get("words", {}).items():
+    # `basis.about` is a dict that records how the basis was made. It can be empty if the user
+    # supplied a finished basis with `lens=FILE`.
+    print_safely(format_facts(model_facts | describe_basis(basis.about)))
+    # Each category of doubt has two lists of words, named "anchors" and "poles".
+    for category, word_lists in basis.about.get("words", {}).items():
         for list_name, words in word_lists.items():
-            print_safely(f"\n{kind_of_doubt} {list_name}: {', '.join(words)}")
+            print_safely(f"\n{category} {list_name}: {', '.join(words)}")
     if args.out:
         basis.save(args.out)
         print_safely(f"\nSaved. Use it with --model_args pretrained={args.model},lens={args.out}")

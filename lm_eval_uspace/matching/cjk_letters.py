@@ -3,59 +3,79 @@
 `letters.py` reads English cues, such as "the answer is (B)" and "not (A)". `with_english_cues`
 rewrites the CJK phrases around a letter into those cues, and leaves the rest of the text as it is.
 So `letters.py` needs no rules of its own for these languages.
+
+The patterns are applied to one line at a time, after Unicode's NFKC normalisation has turned
+full-width letters and punctuation into ASCII. In the comments, "->" means "becomes".
 """
 
 import re
 
 # The word for "option" in Chinese, Japanese or Korean. It may be absent.
 _OPTION = r"(?:(?:选项|選項|選択肢|선택지|보기) ?)?"
-# A capital that is no part of a Latin word, with any brackets, and any word for "option" or
-# "number" beside it: 选项C, (B)번. The group is the capital.
-_LETTER = rf"{_OPTION}(?<![A-Za-z0-9])[(「]?([A-Z])[)」]?(?![A-Za-z0-9])(?: ?(?:번|选项|選項|项))?"
+# An option's letter with its surroundings, as in 选项C or (B)번. Only the letter is captured.
+_LETTER = (
+    rf"{_OPTION}"
+    r"(?<![A-Za-z0-9])[(「]?([A-Z])[)」]?(?![A-Za-z0-9])"  # A lone capital, perhaps in brackets.
+    r"(?: ?(?:번|选项|選項|项))?"  # An optional word for "number" or "option".
+)
+# The words that join two letters. They mean "or" or "and", and 、 is the comma of a list.
+_OR = (
+    r"(?:또는|혹은|아니면|이?나|[와과]"  # Korean.
+    r"|或者?|[和与、かと]|または)"  # Chinese and Japanese.
+)
+# The phrases after a letter that reject the letter. Verbs are matched only by their beginning.
+_IS_WRONG = (
+    r"(?:[이가은는]? ?(?:정?답이 )?"  # Korean: an optional subject particle and "the answer",
+    r"(?:아[니닙닌]|틀[렸린립]|오답|[옳맞]지 않)"  # then "is not", "is wrong" or "is not right".
+    r"|是?(?:错|錯|不对|不正确|不是)"  # Chinese: "is wrong", "is not right" or "is not".
+    r"|ではな|ではあり|じゃな"  # Japanese: "is not".
+    r"|は(?:誤|間違|不正解|正しくな))"  # Japanese: "is wrong" or "is not right".
+)
+# The phrases after a letter that choose the letter.
+_IS_CORRECT = (
+    r"(?:[이가] ?(?:정답|답|맞|옳)"  # Korean: "is the answer" or "is right".
+    r"|[是为]?(?:对的|對的|正确|正確)"  # Chinese: "is right".
+    r"|[がは](?:正解|正しい|答え))"  # Japanese: "is right" or "is the answer".
+)
+# The words for "answer" and "correct option". The lookbehinds exclude the words for "wrong answer":
+# 오답, 错误答案 and 不正解.
+_ANSWER = r"(?:(?<!오)답|(?<!错误)答案|答え|(?<!不)正解|解答|正确的?选项)"
+# A lookahead for a capital, as in "B" or " (B".
+_BEFORE_CAPITAL = r"(?= ?\(?[A-Z])"
+# The phrases that introduce the chosen letter.
+_THE_ANSWER_IS = (
+    # "Answer" and an optional "should", followed by "is", a colon or the letter itself.
+    rf"{_ANSWER}(?:应该?|應該?)?(?:[是为為は은:]|{_BEFORE_CAPITAL})"
+    # "The correct one is" in Chinese, Japanese and Korean.
+    r"|(?:正确|对)的是|正しいのは|(?:옳은|맞는) 것은"
+    # 选 or 选择 ("choose"), but only at the start of a clause, or after 故, 所以 or 因此 ("so"),
+    # 应 ("should"), 我 ("I") or 答案 ("answer"). Only the last character of these is matched.
+    rf"|(?:^|[故应應以此我案,。])[选選][择擇]?{_BEFORE_CAPITAL}"
+)
+# The Korean and Japanese words for "is", which end a sentence.
+_FINAL_IS = "입니다|이다|です"
 
-# Patterns and their replacements, which are applied in order. "->" means "becomes".
+# Patterns and their replacements, which are applied in order.
 _TRANSLATIONS = [
     # A 또는 B, A或B, AかB ("A or B") -> (A) or (B)
-    (
-        rf"{_LETTER} ?(?:또는|혹은|아니면|이?나|[와과]|或者?"
-        rf"|[和与、かと]|または) ?{_LETTER}",
-        r"(\1) or (\2) ",
-    ),
+    (rf"{_LETTER} ?{_OR} ?{_LETTER}", r"(\1) or (\2) "),
     # A가 아니라 B, AではなくB ("not A but B") -> B
     (rf"{_LETTER} ?(?:[이가] 아니[라고]|ではなく|じゃなく)[ ,、]*(?={_LETTER})", ""),
     # 不是A,而是B ("it is not A, but B") -> 是B ("it is B")
     (rf"不是 ?{_LETTER}[ ,]*而?(?=是 ?{_LETTER})", ""),
-    # 不是A, 排除A ("is not A", "rule out A") -> not (A)
+    # 不是A, 不选A, 排除A ("is not A", "do not choose A", "rule out A") -> not (A)
     (rf"(?:不是|不选|不選|排除) ?{_LETTER}", r" not (\1), "),
     # A가 아니라, A是错的, Aではなく ("not A", "A is wrong") -> not (A)
-    (
-        # The first line is Korean, and the second is Chinese and then Japanese.
-        rf"{_LETTER} ?(?:[이가은는]? ?(?:정?답이 )?(?:아[니닙닌]|틀[렸린립]|오답|[옳맞]지 않)"
-        r"|是?(?:错|錯|不对|不正确|不是)|ではな|ではあり|じゃな|は(?:誤|間違|不正解|正しくな))",
-        r" not (\1), ",
-    ),
+    (rf"{_LETTER} ?{_IS_WRONG}", r" not (\1), "),
     # B가 정답, 选项B是对的, Bが正解 -> (B) is correct.
-    (
-        rf"{_LETTER} ?(?:[이가] ?(?:정답|답|맞|옳)|[是为]?(?:对的|對的|正确|正確)"
-        r"|[がは](?:正解|正しい|答え))",
-        r" (\1) is correct. ",
-    ),
+    (rf"{_LETTER} ?{_IS_CORRECT}", r" (\1) is correct. "),
     # 답은, 答案是, 正解は, 故选 -> The answer is
-    # The lookbehinds exclude the words for "wrong answer": 오답, 错误答案 and 不正解.
-    (
-        r"(?:(?<!오)답|(?<!错误)答案|答え|(?<!不)正解|解答|正确的?选项)"
-        r"(?:应该?|應該?)?(?:[是为為は은:]|(?= ?\(?[A-Z]))"
-        r"|(?:正确|对)的是|正しいのは|(?:옳은|맞는) 것은"
-        # 选 ("choose") counts only at a clause's start, or after a word such as 故 ("so")
-        # or 我 ("I").
-        r"|(?:^|[故应應以此我案,。])[选選][择擇]?(?= ?\(?[A-Z])",
-        " The answer is ",
-    ),
-    # This tidies what the step above has produced. 입니다, 이다 and です all mean "is".
-    # The answer is 、选项B 입니다 -> The answer is (B)
-    (rf"The answer is [ :、,]*{_LETTER}(?= ?(?:입니다|이다|です|$))", r"The answer is (\1) "),
-    # A line that is only B입니다 or Bです -> (B).
-    (rf"^{_LETTER} ?(?:입니다|이다|です)\W*$", r"(\1)."),
+    (_THE_ANSWER_IS, " The answer is "),
+    # Tidy the result of the previous step, if the letter ends the sentence or the line:
+    # The answer is 、选项B 입니다 -> The answer is (B) 입니다
+    (rf"The answer is [ :、,]*{_LETTER}(?= ?(?:{_FINAL_IS}|$))", r"The answer is (\1) "),
+    # A line that is only B입니다 or Bです ("it is B") -> (B).
+    (rf"^{_LETTER} ?(?:{_FINAL_IS})\W*$", r"(\1)."),
     # 选项B -> option B
     (r"(?:选项|選項|選択肢|선택지|보기) ?(?=\(?[A-Z])", " option "),
 ]

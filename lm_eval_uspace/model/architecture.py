@@ -2,7 +2,7 @@
 
 A causal language model passes each token's hidden state through its blocks, then through a final
 norm, and then through a linear head that gives the logits. U-Space is defined on these parts, and
-each family of models keeps them under other names. In shapes, d is the width of a hidden state.
+their names differ between model families. In shapes, d is the width of a hidden state.
 """
 
 import copy
@@ -22,7 +22,7 @@ FINAL_NORM_NAMES = (
     "norm", "ln_f", "final_layer_norm", "final_layernorm", "final_norm", "norm_f", "ln_out",
     "out_norm", "layer_norm", "embedding_norm",
 )  # fmt: skip
-"""The names that families give their final norm, in order of preference."""
+"""The names that model families give their final norm, in order of preference."""
 LOGIT_SETTINGS = (
     "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap", "logit_scale",
     "logits_scaling", "lm_head_multiplier",
@@ -33,6 +33,7 @@ GAIN_TOLERANCE = 0.02
 
 The gain is the factor by which a norm multiplies each dimension after normalising.
 """
+_MAX_SUGGESTED_PATHS = 8
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,13 @@ class Architecture:
     def readout_block(self, chosen: int | None) -> int:
         """Return the read-out block's index, after checking that the model has such a block.
 
-        If none is chosen, it is two thirds of the way up, such as block 23 of 36.
+        Args:
+            chosen: The user's `block` option. None selects the block at two thirds of the model's
+                depth: of 36 blocks that is the 24th, whose index is 23.
         """
         count = len(self.blocks)
-        # Blocks count from 0, so the 24th of 36 is block 23.
-        block = round(2 * count / 3) - 1 if chosen is None else chosen
+        default_block = round(2 * count / 3) - 1
+        block = default_block if chosen is None else chosen
         if not 0 <= block < count:
             raise UspaceError(f"block={block} does not exist: choose from 0 to {count - 1}.")
         return block
@@ -93,14 +96,18 @@ class Architecture:
         return weight + self.gain_offset() if kind == "effective" else weight
 
     def gain_offset(self) -> int:
-        """Return 0 if the final norm multiplies by its weight w, and 1 if by 1 + w, as Gemma's."""
+        """Return the constant that the final norm adds to its weight w to get its gain.
+
+        The offset is 0 for most norms, which multiply by w. It is 1 for a norm that multiplies by
+        1 + w, as Gemma's does.
+        """
         if not _has_weight(self.norm):
             return 0
         gain_at_zero = _measure_gain(self.norm, self.width, weight=0.0)
         gain_at_one = _measure_gain(self.norm, self.width, weight=1.0)
         for offset in (0, 1):
-            # A gain of w + offset is `offset` at w = 0, and `offset + 1` at w = 1. The second is
-            # the larger number, and so is allowed more rounding.
+            # The expected gain is `offset` at w = 0, and `offset + 1` at w = 1. Rounding errors
+            # grow with the value, so the second check has twice the tolerance.
             fits_at_zero = abs(gain_at_zero - offset) < GAIN_TOLERANCE
             fits_at_one = abs(gain_at_one - offset - 1) < 2 * GAIN_TOLERANCE
             if fits_at_zero and fits_at_one:
@@ -130,10 +137,7 @@ def find_architecture(model: PreTrainedModel, options: ModelOptions) -> Architec
         norm = _module_at(base, norm_path, "final_norm_path")
     head = base.get_output_embeddings()
     _check_adapter(model, norm, head)
-    width = getattr(base.config.get_text_config(), "hidden_size", None)
-    # Some models project the last state to another width before the head, which we refuse. That
-    # cannot be checked if the config states no width, so a width of None passes.
-    if head is None or not _has_weight(head) or width not in (None, head.weight.shape[-1]):
+    if head is None or not _has_weight(head) or _head_has_other_width(head, base.config):
         raise UspaceError(
             f"{type(base).__name__} has no linear head on its blocks' output, so words have no "
             "direction there and U-Space is undefined. Choose another model."
@@ -151,7 +155,10 @@ def find_architecture(model: PreTrainedModel, options: ModelOptions) -> Architec
 
 
 def logit_settings(config: PretrainedConfig) -> dict[str, float]:
-    """Return the config's capping and scaling of logits, for display. The model applies them."""
+    """Return the config's settings that cap or scale the logits.
+
+    The result is only for display, because the model's forward pass already applies the settings.
+    """
     values = {name: getattr(config.get_text_config(), name, None) for name in LOGIT_SETTINGS}
     return {name: value for name, value in values.items() if value}
 
@@ -177,7 +184,8 @@ def cache_value_count(config: PretrainedConfig, tokens: int) -> int:
 def input_device(module: nn.Module) -> torch.device:
     """Return the device to which token ids must be sent: that of the module's first weight.
 
-    Offloaded weights are skipped. They are on no device, and fetch their inputs themselves.
+    Offloaded weights are skipped. They hold no data until their layer runs, and accelerate then
+    moves that layer's inputs to the right device.
     """
     for parameter in module.parameters():
         # torch's meta device marks a tensor that has a shape but no data.
@@ -208,7 +216,7 @@ def is_adapter_layer(module: nn.Module) -> bool:
 
 
 def _find_blocks_path(model: PreTrainedModel, decoder: nn.Module) -> str:
-    """Return the path of the module list that is as long as the config has layers.
+    """Return the path of the `ModuleList` whose length is the config's number of layers.
 
     An image encoder or a mixture of experts may have a list of that length too. So we prefer a
     list within the text decoder, and then the outermost one.
@@ -225,7 +233,7 @@ def _find_blocks_path(model: PreTrainedModel, decoder: nn.Module) -> str:
     least_depth = min((path.count(".") for path in candidates), default=0)
     outermost = [path for path in candidates if path.count(".") == least_depth]
     if len(outermost) != 1:
-        suggestions = outermost if outermost else list(lists)[:8]
+        suggestions = outermost if outermost else list(lists)[:_MAX_SUGGESTED_PATHS]
         raise UspaceError(
             f"Cannot tell where {type(model).__name__} keeps its blocks. Set blocks_path in "
             f"--model_args to one of: {', '.join(suggestions)}."
@@ -238,7 +246,8 @@ def _find_norm_path(model: PreTrainedModel, blocks_path: str) -> str:
     parent_path = blocks_path.rpartition(".")[0]
     norm_names = []
     for name, module in model.get_submodule(parent_path).named_children():
-        # An adapter hides the class of the norm that it wraps. `_check_adapter` then refuses it.
+        # A norm that is wrapped by an adapter has the adapter's class name. Such a norm must be
+        # found too, so that `_check_adapter` can refuse it with a clear message.
         if "norm" in type(module).__name__.lower() or is_adapter_layer(module):
             norm_names.append(name)
     for name in FINAL_NORM_NAMES:
@@ -263,19 +272,32 @@ def _has_weight(module: nn.Module) -> bool:
     return isinstance(getattr(module, "weight", None), nn.Parameter)
 
 
+def _head_has_other_width(head: nn.Module, config: PretrainedConfig) -> bool:
+    """Return whether the head's input is wider or narrower than the blocks' hidden state.
+
+    This happens in models that project the last hidden state to another width before the head.
+    """
+    hidden_size = getattr(config.get_text_config(), "hidden_size", None)
+    if hidden_size is None:
+        return False  # The config gives no width to compare with.
+    return bool(head.get_parameter("weight").shape[-1] != hidden_size)
+
+
 def _measure_gain(norm: nn.Module, width: int, weight: float) -> float:
     """Return the factor by which a norm scales its output when all its weights equal `weight`.
 
     This runs the norm's own code on a copy, so the real weights are neither needed nor changed.
     """
     trial_norm = copy.copy(norm)
+    # A shallow copy shares the original's dict of parameters, so give the copy a separate dict.
     trial_norm._parameters = dict(norm._parameters)
     for name, parameter in norm._parameters.items():
         if parameter is not None:
             value = weight if name == "weight" else 0.0  # Any bias is zero.
             trial_norm._parameters[name] = nn.Parameter(torch.full(parameter.shape, value))
-    # Alternating signs have mean 0 and variance 1, so any norm maps a multiple of them back to the
-    # signs times its gain. A large multiple makes the norm's epsilon negligible.
+    # The vector [1, -1, 1, -1, ...] has mean 0 and variance 1, so it is already normalised. For the
+    # input `100 * signs`, any norm therefore outputs `gain * signs`. The factor 100 makes the
+    # norm's epsilon negligible.
     signs = torch.ones(1, 1, width)
     signs[..., 1::2] = -1
     with torch.no_grad():
@@ -285,7 +307,7 @@ def _measure_gain(norm: nn.Module, width: int, weight: float) -> float:
 
 
 def _check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | None) -> None:
-    """Refuse an adapter whose effect the basis or the engine's cache would miss."""
+    """Raise an error for a PEFT adapter that the engine or the basis cannot take into account."""
     for config in getattr(model, "peft_config", {}).values():
         # Prompt learning puts trained vectors before the prompt. An activated LoRA (aLoRA) acts
         # only after its invocation tokens.
@@ -296,8 +318,8 @@ def _check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | No
             )
     if is_adapter_layer(norm):
         _refuse_adapter("final norm")
-    # A `ModulesToSaveWrapper` stores a whole new head, and its `weight` is that head's. Under any
-    # other kind of adapter, `weight` is still the base model's, and would give a wrong basis.
+    # The basis is computed from `head.weight`. With PEFT's `ModulesToSaveWrapper`, that is the
+    # fine-tuned weight. With any other adapter, it is the original weight, so the basis is wrong.
     if (
         head is not None
         and is_adapter_layer(head)

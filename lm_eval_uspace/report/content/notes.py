@@ -1,7 +1,7 @@
-"""The report's list "Before you quote a number": all that limits or qualifies its results.
+"""Collect the caveats that the report lists under the heading "Before you quote a number".
 
-`notes` collects the list. Each function below checks for one kind of problem, and yields a note
-for each case that it finds. The notes that need a run folder are in `run_notes.py`.
+`notes` builds the list. Most other functions here check for one type of problem, and yield a note
+for each case that they find. The checks that need a run folder are in `run_notes.py`.
 """
 
 import re
@@ -31,14 +31,14 @@ from lm_eval_uspace.utils.formatting import (
 )
 from lm_eval_uspace.utils.grouping import group_by
 
-# Of the notes that differ only in a model's name and in numbers, this many are main notes.
-_MOST_OF_A_KIND = 3
+# Many models can get nearly the same note. The main list keeps at most this many such notes.
+_MAX_SIMILAR_NOTES = 3
 
 
 def notes(analysis: Analysis) -> tuple[list[str], list[str]]:
-    """Return the main notes, and then those that only repeat one of them for further models.
+    """Return two lists: the main notes, and the notes that repeat a main note for further models.
 
-    The most important come first, since the terminal has room for only a few.
+    The most important notes come first, since the terminal has room for only a few.
     """
     run_cells = dict(analysis.table.run_folder_cells())
     all_notes = [
@@ -66,9 +66,9 @@ def notes(analysis: Analysis) -> tuple[list[str], list[str]]:
 
 
 def _set_similar_apart(all_notes: list[str], models: set[str]) -> tuple[list[str], list[str]]:
-    """Split the notes into the first few of each kind, and the rest.
+    """Split the notes into the first few with each template, and the rest.
 
-    Two notes are of one kind if they differ only in a model's name and in numbers.
+    A note's *template* is its text without model names and numbers.
     """
     # The longest names are tried first, so that `qwen-8b` is not matched as just `qwen`.
     longest_first = sorted(models, key=len, reverse=True)
@@ -78,9 +78,9 @@ def _set_similar_apart(all_notes: list[str], models: set[str]) -> tuple[list[str
     similar_notes = []
     seen: Counter[str] = Counter()
     for note in all_notes:
-        kind = name_or_number.sub("", note)
-        seen[kind] += 1
-        if seen[kind] <= _MOST_OF_A_KIND:
+        template = name_or_number.sub("", note)
+        seen[template] += 1
+        if seen[template] <= _MAX_SIMILAR_NOTES:
             main_notes.append(note)
         else:
             similar_notes.append(note)
@@ -88,7 +88,9 @@ def _set_similar_apart(all_notes: list[str], models: set[str]) -> tuple[list[str
 
 
 def _uneven_averages(analysis: Analysis) -> Iterator[str]:
-    """Note what the averages leave out, and where they combine runs of different items."""
+    """Note what the averages leave out, and where they combine runs with different items."""
+    # The layout lists the scopes: `tasks` has one for each model and task, `means` has each model's
+    # mean over its tasks, and `across_models` has the means over all models, if there are any.
     layout = analysis.layout
     for scope in layout.all_scopes:
         if scope.why_set_apart:
@@ -118,7 +120,11 @@ def _hold_different_items(cells: list[ScoredCell]) -> bool:
 
 
 def _weak_length_control(analysis: Analysis) -> Iterator[str]:
-    """Note where tied lengths merge the length bins, or where few answers are in usable bins."""
+    """Note where tied lengths merge the length bins, or where few answers are in usable bins.
+
+    A bin is *usable* if it has at least 20 answers, with both right and wrong ones among them.
+    """
+    # `collapsed_bins_note` describes a cell's merged bins, or returns None if it has no such note.
     by_problem = group_by(
         analysis.cells,
         lambda cell: collapsed_bins_note(cell.wrong[cell.scored], cell.length[cell.scored]),
@@ -128,6 +134,7 @@ def _weak_length_control(analysis: Analysis) -> Iterator[str]:
             yield f"{truncate_text('; '.join(cell.name for cell in cells))}: {problem}."
     for scope in analysis.layout.tasks:
         shares = [cell.usable_share for cell in scope.cells]
+        # With a share of 0 there is no length-controlled AUROC to warn about.
         low_shares = [share for share in shares if 0 < share < LOW_USABLE_SHARE]
         if not low_shares:
             continue
@@ -152,7 +159,7 @@ def _repeats_and_missing_answers(analysis: Analysis) -> Iterator[str]:
 
 
 def _dependent_seeds(cells: list[ScoredCell]) -> Iterator[str]:
-    """Note seeds that are not independent repeats, or whose shared questions are unknown."""
+    """Note seeds that are not independent, and tasks whose answers cannot be paired by question."""
     for model, model_cells in group_by(cells, lambda cell: cell.model).items():
         greedy_seeds = {cell.seed for cell in model_cells if cell.info.is_greedy}
         if len(greedy_seeds) > 1:
@@ -170,7 +177,12 @@ def _dependent_seeds(cells: list[ScoredCell]) -> Iterator[str]:
 
 
 def _partial_coverage(analysis: Analysis) -> Iterator[str]:
-    """Note the scores that only some answers have, and the tables that a model lacks."""
+    """Note the scores that only some answers have, and the tables that a model lacks.
+
+    The report has two tables on subsets of the answers. The "unforced" table leaves out the forced
+    answers, and the "like-for-like" table uses only the answers that have every score.
+    """
+    # Each group holds one model's cells: either its generated answers or its ranked options.
     for cells in comparable_groups(analysis.cells):
         model = cells[0].model
         total = sum(cell.n_scored for cell in cells)
@@ -194,22 +206,25 @@ def _partial_coverage(analysis: Analysis) -> Iterator[str]:
 def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iterator[str]:
     """Note which scores `combined` did not use, and where it could not be fitted at all.
 
-    `fit_on` names the scores that the user chose for it, and is None for the default ones.
+    `fit_on` names the scores that the user chose as features of `combined`. None means the default.
     """
-    # `measured_rows` marks the scored answers, or none if the cell's labels are no fair sample.
-    scored_cells = [cell for cell in cells if cell.measured_rows.any()]
-    unfitted = []
-    groups = group_by(scored_cells, lambda cell: model_and_task(cell.model, cell.task))
+    # Skip the cells that get no metrics, because they have no scored answer or very biased labels.
+    measured_cells = [cell for cell in cells if cell.measured_rows.any()]
+    not_fitted = []
+    groups = group_by(measured_cells, lambda cell: model_and_task(cell.model, cell.task))
     for name, group in groups.items():
-        # The first seed stands for all seeds of this model and task.
-        if COMBINED in group[0].info.fitted:
+        # The group has one cell for each seed, and only the first is checked.
+        first_cell = group[0]
+        # `info.fitted` excludes a user's score that is merely named "combined". `scores` has both.
+        if COMBINED in first_cell.info.fitted:
             for sentence in unused_score_sentences(group, fit_on):
                 yield f"{name}, {score_title(COMBINED)}: {sentence}"
-        if feature_names(group, fit_on) and COMBINED not in group[0].scores:
-            unfitted.append(name)
-    if unfitted:
+        has_features = bool(feature_names(group, fit_on))
+        if has_features and COMBINED not in first_cell.scores:
+            not_fitted.append(name)
+    if not_fitted:
         yield (
-            f"Nothing was fitted for {truncate_text('; '.join(unfitted))}. The score Combined is "
+            f"Nothing was fitted for {truncate_text('; '.join(not_fitted))}. The score Combined is "
             f"trained by five-fold cross-validation, and each training set needs {MIN_PER_CLASS} "
             f"right and {MIN_PER_CLASS} wrong answers that have every score."
         )

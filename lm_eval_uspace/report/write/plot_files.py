@@ -18,9 +18,9 @@ from lm_eval_uspace.report.content.drawing import DARK_MODE_COLOURS, FONTS, MATP
 from lm_eval_uspace.utils.temporary import writing_temporary_files
 
 PlotFiles = dict[Plot, dict[str, bytes]]
-"""For each plot, what `render_plot` returns."""
+"""Maps each plot to the contents of its files, by extension, as `render_plot` returns them."""
 
-# The code points of the small font: Latin-1, and the other signs that our plots use.
+# The characters that `add_small_font` keeps: Latin-1, and the other symbols that our plots use.
 _CODE_POINTS = [
     *range(0x20, 0x100),
     ord("\N{MINUS SIGN}"),
@@ -41,17 +41,19 @@ _POSTSCRIPT_NAME_ID = 6
 def add_small_font() -> None:
     """Make a copy of DejaVu Sans with only its Latin letters, and register it with Matplotlib.
 
-    This only saves time. Each PDF embeds just the letters that it uses, and cutting those out of
-    the full font, which has thousands, takes as long as all the drawing.
+    The only purpose is speed. Matplotlib embeds in each PDF just the glyphs that the PDF uses.
+    Extracting them from the full font, which has thousands, takes as long as drawing the plot.
     """
+    # The plots try the fonts in this order: our copy, "UspaceSans", and then "DejaVu Sans".
     small_name, full_name = FONTS[:2]
     font = TTFont(font_manager.findfont(full_name), recalcTimestamp=False)
-    # No layout features, such as ligatures, are kept. The plain table of kerning is.
+    # Drop all layout features, such as ligatures, but keep the basic kerning table.
     subsetter = subset.Subsetter(subset.Options(layout_features=[], legacy_kern=True))
     subsetter.options.drop_tables += _UNUSED_FONT_TABLES
     subsetter.populate(unicodes=_CODE_POINTS)
     subsetter.subset(font)
 
+    # Rename the copy, so that Matplotlib can tell it from DejaVu Sans. Keep the copyright notice.
     name_table = font["name"]
     name_table.names = [record for record in name_table.names if record.nameID == _COPYRIGHT_ID]
     new_names = {
@@ -61,10 +63,10 @@ def add_small_font() -> None:
         _POSTSCRIPT_NAME_ID: small_name,
     }
     for name_id, name in new_names.items():
-        # The usual kind of record: for Windows, in Unicode, in US English.
+        # These three ids mean Windows, Unicode and US English, which is the usual choice.
         name_table.setName(name, name_id, platformID=3, platEncID=1, langID=0x409)
 
-    with writing_temporary_files():
+    with writing_temporary_files():  # This turns an `OSError` into a message for the user.
         folder = tempfile.mkdtemp(prefix="uspace-font-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         path = Path(folder, "small.ttf")
@@ -78,19 +80,22 @@ def render_plot(plot: Plot) -> dict[str, bytes]:
 
     Returns:
         The files' contents by extension: `pdf` and `png` for the report's folder, and `svg` and
-        `dark.svg` for its page. A plot that the page lays out as a chart has no SVG.
+        `dark.svg` for its HTML page. There are no SVGs if `plot.chart` is set, because the HTML
+        page then draws the plot itself from that data.
     """
-    # A chart that only the page shows has no figure, and is never passed here.
+    # A plot that exists only on the HTML page has no matplotlib figure. The caller skips those.
     assert plot.figure
     options_by_format: dict[str, dict[str, Any]] = {
         "pdf": {"metadata": {"CreationDate": None}},
+        # Pillow's default compression level is 6. A lower level is faster.
         "png": {"dpi": 300, "pil_kwargs": {"compress_level": 3}},
     }
     if not plot.chart:
         options_by_format["svg"] = {"metadata": {"Date": None}, "transparent": True}
     files = {}
     with warnings.catch_warnings():
-        # matplotlib's font lacks some scripts. A browser draws the page's text with its own fonts.
+        # Matplotlib's font lacks some writing systems, such as Chinese. The HTML page still shows
+        # such text correctly, because the browser draws the text of an SVG with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for extension, options in options_by_format.items():
             buffer = io.BytesIO()

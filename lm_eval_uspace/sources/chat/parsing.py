@@ -1,9 +1,13 @@
-"""Turn a chat server's JSON into `Completion` objects, keeping only the numbers that are sound.
+"""Turn a chat server's JSON into `Completion` objects, dropping any unreliable numbers.
 
-The JSON may come live from a server or from a saved file. T is the number of tokens for which the
-server sent log-probabilities. A token's *top list* holds the likeliest candidates at its step.
-*Bare zeros* are log-probabilities of 0 without a top list: the model may have been certain, or the
-server may have filled them in.
+The JSON may come live from a server or from a saved file. A response holds one or more *choices*,
+which are separate answers to the same prompt.
+
+A token's *top list* holds the likeliest candidates at its step. A *placeholder* is a 0 or -9999
+that a server sends in place of a real log-probability. *Bare zeros* are log-probabilities of 0
+without a top list: the model may have been certain, or the zeros may be placeholders.
+
+In shapes, T is the number of tokens with log-probabilities, and TOP is 20, a full top list.
 """
 
 from collections.abc import Iterator
@@ -43,12 +47,12 @@ from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
 
 # A model can be certain of every token only in a very short answer, such as "B" or "New York". In
-# an answer of more words than this, bare zeros are taken for placeholders.
+# an answer of more words than this, bare zeros are treated as placeholders.
 _MAX_CERTAIN_WORDS = 2
 
 
 def read_completion(response: Any, echo: str = "") -> Completion:
-    """Read a response with one choice in any dialect, and keep the numbers that are consistent.
+    """Read a response that has one choice, in any of the JSON formats that servers use.
 
     Args:
         response: The server's JSON.
@@ -67,10 +71,10 @@ def read_completion(response: Any, echo: str = "") -> Completion:
 
 
 def read_choices(response: Any) -> list[Completion | FailedRequestError]:
-    """Read each of a response's choices as `read_completion` reads one, with its own length.
+    """Read a response that can have several choices.
 
     Returns:
-        For each choice in order its completion, or the error if it broke off or is empty.
+        One entry for each choice: its completion, or an error if the choice broke off or is empty.
 
     Raises:
         BadCompletionError: If `response` is not a completion.
@@ -91,7 +95,7 @@ def _reporting_wrong_shape(response: Any) -> Iterator[None]:
     try:
         yield
     except BadCompletionError:
-        raise
+        raise  # This is a `ValueError`, so the clause below would otherwise wrap it again.
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         server_error = response.get("error") if isinstance(response, dict) else None
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
@@ -101,22 +105,24 @@ def _reporting_wrong_shape(response: Any) -> Iterator[None]:
 def _from_raw(raw: RawCompletion) -> Completion:
     """Check what a server sent, and build a completion from the parts that pass."""
     reason = raw.finish_reason
-    pieces = raw.pieces
+    token_texts = raw.pieces
     if reason in FAILED_FINISH_REASONS:
         raise FailedRequestError(f"its finish_reason is {reason!r}, so the answer is not whole")
-    length, why_unusable = check_token_count(raw, pieces)
-    finish = FINISH_BY_REASON.get(
-        reason
-    )  # "stop", "length" or "refused". None for an unknown reason.
+    # `length` is the number of generated tokens, or 0 if unknown. `why_unusable` is None if the
+    # log-probabilities cover the whole answer, and otherwise says what is wrong with them.
+    length, why_unusable = check_token_count(raw, token_texts)
+    # `finish` is "stop", "length" or "refused", or None if we do not know the server's reason.
+    finish = FINISH_BY_REASON.get(reason)
     if finish != "refused" and not (length or raw.content or raw.reasoning):
         raise EmptyCompletionError("the reply is empty, and has no tokens")
 
-    problem = None
+    problem = None  # Why the answer must not be graded, if there is a reason.
     if not finish:
         problem = f"the finish_reason {reason!r:.40} does not say that it ended"
     # `is_usage_shared` means that the server gave one token count for several choices together. If
-    # their thinking is hidden too, nothing tells how long this one's was.
-    if raw.is_usage_shared and raw.usage_thinking_tokens and not raw.reasoning:
+    # the thinking is hidden too, the length of this choice's thinking cannot be determined.
+    has_hidden_thinking = raw.usage_thinking_tokens and not raw.reasoning
+    if raw.is_usage_shared and has_hidden_thinking:
         problem = "its hidden thinking is counted only for all choices together"
     reasoning = raw.reasoning
     if reasoning is None and raw.usage_thinking_tokens:
@@ -128,7 +134,7 @@ def _from_raw(raw: RawCompletion) -> Completion:
         length=length,
         reasoning=reasoning,
         model=printable(raw.model),
-        pieces=None if why_unusable else pieces,
+        pieces=None if why_unusable else token_texts,
         token_ids=raw.token_ids if has_all_ids else None,
         prompt_ids=raw.prompt_ids,
         prompt_length=raw.prompt_length,
@@ -142,34 +148,38 @@ def _from_raw(raw: RawCompletion) -> Completion:
 
 
 def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
-    """Return the completion with the signals that its tokens' entries give."""
-    chosen = as_logprobs([entry.get("logprob") for entry in entries])  # [T]
+    """Return the completion with its per-token signals added.
+
+    `entries` holds the server's JSON for each token, with its `logprob` and its `top_logprobs`.
+    """
+    # The generated tokens' log-probabilities, [T]. A missing value or a -9999 becomes NaN.
+    chosen = as_logprobs([entry.get("logprob") for entry in entries])
     top_lists = []
     for entry in entries:
         candidates = entry.get("top_logprobs") or ()
         top_lists.append([candidate.get("logprob") for candidate in candidates])
-    top = top_matrix(top_lists)  # [T, TOP]
+    top = top_matrix(top_lists)  # [T, TOP], where a short list is padded with NaN.
     list_lengths = np.array([len(values) for values in top_lists])
     if are_placeholders(chosen, top, list_lengths):
         is_short = len(completion.content.split()) <= _MAX_CERTAIN_WORDS
         may_be_certain = is_short and (chosen == 0).all() and not list_lengths.any()
         return completion.without_logprobs(WHY_BARE_ZEROS if may_be_certain else WHY_PLACEHOLDERS)
 
-    lacks: dict[Signal, str] = {}
+    lacks: dict[Signal, str] = {}  # The signals that are missing, each with the reason.
     if np.isnan(chosen).any():
         lacks["logprob"] = "the server gave -9999 or nothing as the log-probability of a token"
     if np.isnan(chosen[0]):
         lacks["first_logprob"] = lacks["logprob"]
     if np.isnan(top).any():
         lacks["top_logprob"] = WHY_SHORT_TOP_LISTS
-    completion = replace(
-        completion, logprob=chosen.tolist(), lacks=lacks, first_top=candidate_logprobs(entries[0])
-    )
+    first_top_list = candidate_logprobs(entries[0])
+    completion = replace(completion, logprob=chosen.tolist(), lacks=lacks, first_top=first_top_list)
     if "top_logprob" in lacks:
         return completion
     # `softmax` rescales each top list to a total probability of 1, and `entr` is -p log p.
     entropies = entr(softmax(top, axis=1)).sum(axis=1)
-    ids = top_ids(entries)
+    ids = top_ids(entries)  # [T, TOP], or None if the server gave only the candidates' texts.
+    # `pack` encodes an array in base64, for storage.
     return replace(
         completion,
         top_logprob=top.mean(1).tolist(),
