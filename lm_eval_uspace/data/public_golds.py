@@ -1,8 +1,8 @@
-"""Read the golds (reference answers) of well-known data sets in the forms that they are published.
+"""Read the golds (reference answers) of well-known data sets, in their published forms.
 
     GSM8K       a worked solution that ends in "#### 18"
     SQuAD       {"text": ["Nile", "the Nile"], ...}, or [{"text": "Nile", ...}, ...]
-    SQuAD 2     the same, with no text for a question that its passage does not answer
+    SQuAD 2     as SQuAD, but {"text": []} if the passage does not answer the question
     TriviaQA    {"value": "Nile", "aliases": ["River Nile", ...], ...}
 
 `custom.py` calls these functions for each row of a user's file. A `ValueError` carries a message
@@ -15,7 +15,7 @@ from lm_eval_uspace.data import values
 from lm_eval_uspace.data.tables.table import Row, Value, parse_boolean
 
 FLATTENED_COLUMNS = ("answers.text", "answer.text", "answer.value")
-"""The columns that hold the golds once pandas or `datasets` has flattened such objects."""
+"""The columns of golds after pandas or `datasets` has split the objects above into columns."""
 UNANSWERABLE_ALIASES = (
     "not answerable",
     "cannot be answered",
@@ -24,9 +24,9 @@ UNANSWERABLE_ALIASES = (
     "does not mention",
     "not mentioned",
 )
-"""Other ways in which a model says that a passage does not answer a question."""
+"""The aliases of the gold "unanswerable", for a question that its passage does not answer."""
 
-# The end of a worked solution: "#### 18".
+# The end of a worked solution: "#### 18". The mark must start the text or follow white space.
 _MARKED_RESULT = re.compile(r"(?:^|\s)####[ \t]*(?P<result>[^#\n]+)$")
 # A number with or without commas between its thousands: 18, -2.5 or 1,250.
 _NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
@@ -53,16 +53,15 @@ def is_number(text: str) -> bool:
 
 def nested_golds(value: Value) -> list[str] | None:
     """Return the distinct golds in an object or a list of objects, or None for any other value."""
+    # This gives a list or a dictionary, even if the value is written as text, and otherwise None.
     parsed = values.parse_structure(value)
     if parsed is None and values.is_object(value):  # It starts like an object, but is malformed.
         raise _unknown_object_error(value)
     entries = parsed if isinstance(parsed, list) else [parsed]
     objects = [entry for entry in entries if isinstance(entry, dict)]
-    # Two kinds of value are left to the caller: a list of texts, and {} or [], which may be a gold
-    # as it stands, such as the empty set in maths.
-    are_all_objects = len(objects) == len(entries)
-    are_all_empty = not any(objects)
-    if are_all_empty or not are_all_objects:
+    if len(objects) < len(entries):  # A plain text or a list of texts, which the caller reads.
+        return None
+    if not any(objects):  # {} or [] may itself be the gold, such as the empty set in maths.
         return None
 
     golds = []
@@ -80,17 +79,20 @@ def nested_golds(value: Value) -> list[str] | None:
 def has_gold(row: Row, answer_column: str) -> bool:
     """Return whether a row gives a gold, or is marked as unanswerable.
 
-    The test part of a published data set has no golds, but still has their empty lists.
+    The test split of a published data set often has an answer column with only empty lists. Such a
+    row gives no gold.
     """
     value = row.values[answer_column]
     try:
         golds = nested_golds(value)
-    except ValueError:  # It is reported, with its line, when the row is read.
+    except ValueError:
+        # Count a malformed gold as a gold, so that reading the row later reports the error.
         return True
     if golds is not None:
         gives_gold = bool(golds)
     else:
-        # In the column `answer`, the text [] can be a gold, as of a programming question.
+        # The text "[]" normally means an empty list of golds. In the column `answer`, however, it
+        # is itself a gold, as for a programming question whose result is an empty list.
         is_empty_list = value == [] or (value == "[]" and answer_column != "answer")
         gives_gold = not is_empty_list and bool(str(value).strip())
     return gives_gold or _is_marked_impossible(row)
@@ -105,8 +107,8 @@ def _is_marked_impossible(row: Row) -> bool:
 def is_unanswerable(row: Row, answer_column: str) -> bool:
     """Return whether a row states that it has no answer, as SQuAD 2 does.
 
-    It does so with `is_impossible`, or with an empty list of answer texts. A gold that is merely
-    blank states nothing.
+    Such a row has true in `is_impossible`, or an empty list of answer texts. A blank gold does not
+    make a row unanswerable.
     """
     if _is_marked_impossible(row):
         return True

@@ -26,7 +26,8 @@ def choose_setup(
         spec: The model.
         gen_kwargs: The user's `--gen_kwargs`.
         system: The system instruction, if there is one.
-        context: A context length in place of the model's. Default budgets take at most half.
+        context: The context length in tokens, or None to use the model's. A default budget is
+            at most half of the context length.
     """
     chat, marker = spec.chat(system)
     generation = choose_generation(
@@ -44,8 +45,8 @@ class PromptEncoder:
     """Turns items into token ids for one model under one setup. It loads no weights.
 
     Attributes:
-        is_raw: Whether the prompts come ready-made from a built-in task. They are then treated
-            as lm-eval's `hf` model would treat them.
+        has_ready_made_prompts: Whether a built-in task has written the full text of each prompt.
+            Such prompts are encoded as `hf`, lm-eval's Hugging Face backend, would encode them.
         chat: The formatter of the prompts.
         marker: What ends the model's thinking, or None if it does not think.
         rules: The rules by which a generation ends.
@@ -55,15 +56,16 @@ class PromptEncoder:
         self.spec = spec
         self.setup = setup
         self.generation = setup.generation
+        # `setup.form` is "user" for our tasks, whose prompts are one user message each. A built-in
+        # task has "raw" for a finished text, or one of two other forms if it is run on a server.
+        is_our_task = setup.form == "user"
         self.has_ready_made_prompts = setup.form == "raw"
         if self.has_ready_made_prompts:
+            # The format "task" only tokenises a prompt, and applies no chat template.
             self.chat = ChatFormatter(spec.tokenizer, "task", setup.template_args)
             self.marker = setup.marker
         else:
             self.chat, self.marker = spec.chat(setup.system)
-        # A setup's form says how its prompts arrive: "user" as one user message each, which is what
-        # our tasks give, and "raw" as a built-in task's finished text.
-        is_our_task = setup.form == "user"
         self.rules = StopRules(
             tokenizer=spec.tokenizer,
             stop_tokens=self.generation.stop_tokens,
@@ -77,9 +79,10 @@ class PromptEncoder:
 
     @property
     def assumes_no_thinking(self) -> bool:
-        """Whether we assume that the model does not think only because its template shows none.
+        """Whether the model is merely assumed to be a non-thinking model.
 
-        If such a model turns out to think after all, the run is stopped.
+        We assume this if the chat template shows no sign of thinking and the user has set no option
+        about thinking. If the model then thinks after all, the run is stopped.
         """
         options = self.spec.options
         template_args = options.chat_template_args or {}
@@ -89,9 +92,9 @@ class PromptEncoder:
         return self.marker is None and not user_has_decided and not self.has_ready_made_prompts
 
     def encode(self, item: Item, messages: list[Json] | None = None) -> list[int]:
-        """Return the token ids of all that an item asks, under the setup's system instruction.
+        """Return the token ids of an item's prompt, including the setup's system instruction.
 
-        If `messages` are given, they are encoded instead, just as they are.
+        If `messages` are given, they are encoded instead, and no system instruction is added.
         """
         if messages:
             return self._encode_conversation(messages)
@@ -101,19 +104,17 @@ class PromptEncoder:
             return self._encode_conversation(chat_messages(self.chat.system, item.messages))
         if item.prompt not in self._ids_by_prompt:
             ids = self.chat.encode(item.prompt)
-            if (
-                self.has_ready_made_prompts
-            ):  # Like `hf`, cut off the start of a prompt that is too long.
-                # `max_prompt_tokens` is the context length minus the budget.
-                ids = ids[-max_prompt_tokens(self.spec, self.setup) :]
+            if self.has_ready_made_prompts:
+                # Like `hf`, cut off the start of a prompt that leaves no room for the budget.
+                max_length = max_prompt_tokens(self.spec, self.setup)
+                ids = ids[-max_length:]
             self._ids_by_prompt[item.prompt] = ids
         return self._ids_by_prompt[item.prompt]
 
     def _encode_conversation(self, messages: list[Json]) -> list[int]:
         chat = self.chat
-        if (
-            self.has_ready_made_prompts
-        ):  # A built-in task's formatter has no template, so we take the model's.
+        if self.has_ready_made_prompts:
+            # `self.chat` applies no chat template here, but a conversation needs the model's.
             chat, _ = self.spec.chat()
         ids = chat.encode_conversation(messages)
         if ids is None:
@@ -140,7 +141,8 @@ class PromptEncoder:
     def stop_token(self) -> int:
         """The stop token with which the model would most likely end an answer.
 
-        That is the one which the template puts after the model's turn, or else the tokenizer's.
+        This is the stop token that the chat template puts after the model's turn, or else the
+        tokenizer's end-of-sequence token.
         """
         tokenizer = self.spec.tokenizer
         after_reply = ""
@@ -152,7 +154,7 @@ class PromptEncoder:
         for token in [*candidates, tokenizer.eos_token_id]:
             if token in self.rules.stop_tokens:
                 return int(token)
-        # None of those is among our stop tokens. The lowest id is an arbitrary but fixed choice.
+        # No candidate is a stop token. The lowest id is an arbitrary but fixed choice.
         return int(min(self.rules.stop_tokens))
 
     def encode_finished_answer(self, text: str) -> list[int]:
@@ -163,12 +165,13 @@ class PromptEncoder:
         tokens = list(self.spec.tokenizer.encode(text, add_special_tokens=False))
         early_stops = self.rules.stop_tokens.intersection(tokens[:-1])
         if early_stops:
+            stop_text = self.rules.piece(min(early_stops))  # Any of them would do for the message.
             raise UspaceError(
-                f"The text goes on after {self.rules.piece(min(early_stops))!r}, which ends an "
+                f"The text goes on after {stop_text!r}, which ends an "
                 "answer. Remove that, or read the parts apart."
             )
         ends_in_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
-        # Stop strings are by kind of item. This text has no item, so it counts as a short answer.
+        # Each kind of item has its stop strings. This text has no item, so we use the kind "short".
         ends_in_stop_string = text.endswith(tuple(self.generation.stop_strings["short"]))
         if not (ends_in_stop_token or ends_in_stop_string):
             tokens.append(self.stop_token)
@@ -185,7 +188,7 @@ class PromptEncoder:
         for kind in {item.kind for item in items}:
             self._check_room_to_answer(budgets[kind])
         context = self.spec.context
-        if not context:
+        if not context:  # The model's context length is unknown.
             return
         too_long = []
         for item, ids in zip(items, prompts, strict=True):

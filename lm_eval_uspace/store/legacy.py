@@ -20,34 +20,36 @@ from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import Json, digest, library_version
 
-# A glob pattern for the name of an item's file, which is a hash of 24 digits.
+# A glob pattern for the name of an item's file, which is a hash of 24 hexadecimal digits.
 _ITEM_STEM = "?" * 24
 # The version number that format 2 hashed into each verdict's key.
 _VERDICT_KEY_VERSION = 1
 # A field in a wording, such as `{question}`.
 _PLACEHOLDER = re.compile(r"{\w+}")
-# This many characters from its start are enough to recognise a default wording.
+# A default wording can be recognised by this many of its first characters.
 _WORDING_PREFIX_LENGTH = 40
 
 
 def read_settings(manifest: Json) -> RunSettings:
     """Return a manifest's settings, as this release would have written them."""
     stored = dict(manifest["settings"])
-    # Up to format 2, the hash of a model's custom code or adapters was usually stored beside the
-    # settings, and not among them.
+    # `extras_sha256` is the hash of a model's custom code or adapters. Up to format 2, it was
+    # usually stored at the manifest's top level, and not under `settings`.
     if manifest.get("extras_sha256"):
         stored["extras_sha256"] = manifest["extras_sha256"]
     # Release 0.1 stored vLLM's `language_model_only`, which changes no result. Release 0.2 stored
-    # API keys in `extra_body`. `from_json` ignores the first and hides the second.
+    # API keys in `extra_body`. `from_json` ignores that vLLM option and hides the API keys.
     return RunSettings.from_json(stored)
 
 
 def comparable_settings(settings: RunSettings, manifest: Json) -> RunSettings:
-    """Return `settings` without what the manifest's release did not record, to compare the two.
+    """Return `settings` in a form that can be compared with the settings in an older manifest.
 
-    The only such setting is `extras_sha256`, the hash of a model's custom code or adapters.
+    A manifest of format 1 may not have recorded `extras_sha256`, the hash of a model's custom code
+    or adapters. The hash is then removed from `settings` too.
     """
     records_extras = manifest["format"] > 1 or "extras_sha256" in manifest
+    # `weights` is None for answers from a server or a file that were not replayed.
     if records_extras or not settings.weights:
         return settings
     return settings.with_changes(weights=settings.weights.with_changes(extras_sha256=None))
@@ -56,8 +58,8 @@ def comparable_settings(settings: RunSettings, manifest: Json) -> RunSettings:
 def cell_fields(stored: Json) -> Json:
     """Return the contents of a `cell.json` in today's form.
 
-    Format 2 could record `labels` as the grading rule. That meant the rule `paper`, overruled by
-    any labels, and today labels overrule every rule.
+    Format 2 could record `labels` as the grading rule, which meant the rule `paper`, overruled by
+    any labels. Today labels overrule every rule, so plain `paper` has the same meaning.
     """
     if stored["grading"] == "labels":
         return {**stored, "grading": "paper"}
@@ -81,7 +83,8 @@ def last_run(folder: Path, items: ItemSet) -> Json:
     elif items.is_paper:  # The paper's selection of items is the default.
         metadata = {}
     else:
-        # The number that was drawn includes the rows that lacked a question or a gold.
+        # The option `items` is the number of rows to draw from the data set. It includes the
+        # `left_out` rows, which were drawn but had no question or no gold.
         metadata = {"items": items.size + items.left_out}
     return {"date": date.isoformat(), "metadata": metadata}
 
@@ -89,21 +92,25 @@ def last_run(folder: Path, items: ItemSet) -> Json:
 def imported_item(item: Item, task: str, manifest: Json) -> Item:
     """Return a stored item, marked if an old import may have dropped its earlier messages.
 
-    Up to format 3, an answer that was imported without a task kept only its last message. The
-    manifest lists the requests' system messages, and says whether any had earlier turns. One system
-    message for all is the run's instruction, and no part of the item. Anything more is lost, so the
-    item is marked, and its id then tells it from others that end alike.
+    Up to format 3, an answer that was imported without a task kept only the last message of its
+    request. If all requests had the same system message, that message was stored as the run's
+    instruction. But earlier turns, and system messages that differed between requests, were lost.
+    Two items that end in the same message may then be different conversations, so the mark
+    `has_lost_messages` makes other code compare the items' ids as well.
     """
-    # Only folders that were created in format 4 or later have a `first_format`.
+    # Only folders that were created in format 4 or later have a `first_format`. Answers that are
+    # imported without a task get the task name "imported".
     is_old_import = "first_format" not in manifest and task == "imported"
-    # An item that has its messages lost none, and one without a prompt came with no request.
+    # An item that has `messages` is complete. An item without a prompt was imported without its
+    # request, so it had no messages to lose.
     if not is_old_import or item.messages or not item.prompt:
         return item
+    # For each property of the imported requests, the manifest lists the distinct values that
+    # occurred, as in {"prompt.system": ["Be brief."], "earlier turns": [False, True]}.
     requests = manifest.get("requests", {})
-    system_messages = requests.get("prompt.system", [None])
-    # Each entry of `requests` lists the distinct values that the imported requests had.
+    system_messages_differ = len(requests.get("prompt.system", ())) > 1
     any_had_earlier_turns = True in requests.get("earlier turns", ())
-    if any_had_earlier_turns or len(system_messages) > 1:
+    if any_had_earlier_turns or system_messages_differ:
         return replace(item, has_lost_messages=True)
     return item
 
@@ -111,8 +118,8 @@ def imported_item(item: Item, task: str, manifest: Json) -> Item:
 def record_key(record: Json) -> str:
     """Return the key under which an artifact's JSON record was stored.
 
-    Release 0.1 kept a stored score's key among its values, as a number of 52 bits. That number
-    gives the first 13 hexadecimal digits of today's key.
+    The key is the hash of the artifact's inputs. Release 0.1 stored only the key's first 13
+    hexadecimal digits, as an integer in `values["_inputs"]`. Only those digits are then returned.
     """
     if record.get("key"):
         return str(record["key"])
@@ -136,11 +143,11 @@ class _CellVerdict(NamedTuple):
 class CellVerdicts:
     """An index of the judges' verdicts in run folders of format 2.
 
-    That format kept them in each cell, keyed by a hash of the item and the answer. The string
-    rules' verdicts there are ignored, since they are quick to compute again.
+    That format kept the verdicts in each cell's folder, keyed by a hash of the item and the answer.
+    It also kept the string rules' verdicts, but we ignore those, since they are quick to recompute.
 
     Attributes:
-        rules: `judge` if there is any such verdict, and otherwise nothing.
+        rules: The grading rules that have verdicts in the index: {"judge"}, or the empty set.
     """
 
     def __init__(self, runs: list[Path]) -> None:
@@ -163,8 +170,8 @@ class CellVerdicts:
     def find(self, rule: str, cell_folder: Path, trace: Trace) -> list[StoredVerdict]:
         """Return a rule's verdicts on a trace's answer.
 
-        If the trace's own cell has a verdict on this item, only that is returned. Otherwise the
-        verdicts on the same item and answer in any cell are.
+        If the trace's cell, in `cell_folder`, has a verdict on the same item and answer, only that
+        verdict is returned. Otherwise the matching verdicts of all other cells are returned.
         """
         if rule not in self.rules:
             return []
@@ -182,9 +189,9 @@ class CellVerdicts:
 
 def format_2_key(rule: str, trace: Trace) -> str:
     """Return the hash under which format 2 stored a rule's verdict on this answer."""
-    if rule == "labels":
+    if rule == "labels":  # Format 2 stored a person's labels as the verdicts of this rule.
         return digest([_VERDICT_KEY_VERSION, trace.item.prompt, trace.answer])
-    # math-verify is the library that grades maths. Its version was hashed whatever the question.
+    # math-verify grades maths answers. Its version was in the key for other kinds of item too.
     checker_version = library_version("math-verify")
     return digest([_VERDICT_KEY_VERSION, checker_version, trace.item.to_dict(), trace.answer])
 
@@ -192,19 +199,19 @@ def format_2_key(rule: str, trace: Trace) -> str:
 def gate_fields(stored: Json) -> Json:
     """Return the contents of a gate's file in today's form.
 
-    `holds_for` has the conditions under which the gate is valid. A gate of format 1 recorded
-    there only the text around its questions, where today's has whole wordings (prompt templates).
-    It also had no `budgets`, so these are taken from its run's settings.
+    The key `holds_for` has the conditions under which the gate is valid. They include `wordings`,
+    the prompt templates, but a gate of format 1 stored only the text before and after its
+    questions. Such a gate also had no `budgets`, so we take the budgets from its run's settings.
     """
     if stored["format"] > 1:
         return stored
     conditions = dict(stored["holds_for"])
     conditions["wordings"] = _recognise_wordings(conditions["wordings"])
     budgets = []
-    if conditions["settings"]:
-        # The conditions have the key `settings`, as a manifest does.
+    if conditions["settings"]:  # None for a gate that was made from a score table.
+        # `read_settings` takes a manifest, but any dictionary with the key `settings` works.
         settings = read_settings(conditions)
-        if settings.generation:
+        if settings.generation:  # None if the run ranked options and generated no text.
             budgets = list(settings.generation.budgets.values())
         conditions["settings"] = settings.to_json()
         conditions["unknown"] = ["extras_sha256"]  # The settings that format 1 did not record.
@@ -212,10 +219,10 @@ def gate_fields(stored: Json) -> Json:
 
 
 def _recognise_wordings(surroundings: list[list[str]]) -> list[list[str]]:
-    """Return `[kind of question, wording]` for each default wording that a gate's text shows.
+    """Return `[kind, wording]` for each default wording that occurs in the text that a gate stored.
 
-    Only the default wordings could be run at the time. Each is recognised by its longest fixed
-    part, or by its beginning.
+    The releases that wrote gates of format 1 supported only the default wordings. A wording is
+    recognised by its longest stretch of text without a placeholder, or by its first characters.
 
     Args:
         surroundings: Pairs of the text before a question and the text after it.
@@ -232,7 +239,8 @@ def _recognise_wordings(surroundings: list[list[str]]) -> list[list[str]]:
 def server_traits(manifest: Json, thinking: bool | None) -> Json:
     """Return what a manifest records about its server's behaviour.
 
-    Release 0.2 recorded nothing, and relied on the user's `thinking` argument.
+    Release 0.2 recorded no traits. The only known trait is then whether the model thinks, which
+    comes from the user's option `thinking`. That option is None if the user did not set it.
     """
     traits = manifest.get("server", {}).get("traits")
     if traits:

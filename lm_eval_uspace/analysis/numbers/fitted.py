@@ -1,12 +1,14 @@
 """Fit the scores `combined` and `probe`, which give an answer's chance of being wrong.
 
-They are fitted on graded answers, and "labels" means those verdicts here. An answer's value never
-comes from a fit that saw its own question: the questions are split into folds, and each fold is
-scored by a fit on the others (*cross-fitting*).
+Both scores are fitted on graded answers. In this file, "labels" has its machine-learning meaning:
+the training targets, which are the answers' verdicts. An answer's value never comes from a fit that
+saw the same question: the questions are split into folds, and each fold is scored by a fit on the
+other folds (*cross-fitting*).
 
-`combined` is a logistic regression on the other scores and length, and `probe` one on the read-out
-state. Their features and regularisation are fixed: nothing is chosen by how well it does. With
-several tasks, each also gets a `_transfer` version that is fitted only on the other tasks.
+`combined` is a logistic regression on the other scores and length. `probe` is a logistic regression
+on the read-out. Their features and regularisation are fixed in advance, and are not tuned. If there
+are several tasks, both scores also have a `_transfer` version, whose values for one task come from
+a fit on the other tasks.
 """
 
 from collections.abc import Callable, Sequence
@@ -66,10 +68,10 @@ register(
     ),
 )
 
-MOST_LACKING = 0.25
-"""The largest share of answers that may lack a score for it to be a feature of `combined`.
+_MAX_MISSING_SHARE = 0.25
+"""By default, `combined` leaves out a score that is missing for more than this share of answers.
 
-An answer that lacks any feature gets no fitted value.
+The reason is that an answer gets no fitted value if any of its features is missing.
 """
 
 
@@ -98,11 +100,12 @@ class _TrainingData(NamedTuple):
 
 
 def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) -> AnswerTable:
-    """Return the table with every fitted score that its labels allow.
+    """Return the table with every fitted score for which it has enough labels.
 
     Args:
-        table: The answers. If a model already has a score `combined` or `probe`, that is kept.
-        chosen: The scores to fit `combined` on. If given, they replace an earlier report's fit.
+        table: The answers. A model that already has a score `combined` or `probe` keeps it.
+        chosen: The scores to use as features of `combined`, or None for the default features. If
+            scores are given, any `combined` that an earlier report fitted is fitted again.
     """
     if chosen is not None:
         table = table.without_fitted([COMBINED, f"{COMBINED}_transfer"])
@@ -111,26 +114,26 @@ def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) 
         jobs |= _fitting_jobs(COMBINED, partial(_combined_recipe, chosen=chosen), cells)
         jobs |= _fitting_jobs(PROBE, _probe_recipe, cells)
     if jobs:
-        # This import is slow. Made before the workers are forked, it is not repeated in each.
+        # This import is slow, so do it once before forking, and not in every worker.
         import_module("sklearn.linear_model")
     new_scores: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
     for target, cell_values in in_parallel("Fitting", jobs).items():
         # `cell_values` is empty if the labels were too few for the fit.
         for cell, values in zip(target.cells, cell_values, strict=False):
-            if target.score not in cell.scores:
+            if target.score not in cell.scores:  # Keep an existing `_transfer` score too.
                 new_scores[cell][target.score] = values
     return _with_aligned_columns(table.with_scores(new_scores, fitted=True))
 
 
 def feature_names(cells: Sequence[ScoredCell], chosen: Sequence[str] | None = None) -> list[str]:
-    """Return the scores that are fitted beside length: the `chosen` ones, or else the default."""
+    """Return the features of `combined` other than length: `chosen`, or else the defaults."""
     if chosen is None:
         return [name for name, why in _why_unused(cells).items() if not why]
     return [name for name in chosen if name != "length"]
 
 
 def features_of(cell: ScoredCell, names: list[str]) -> Floats:
-    """Return [rows, scores + 1] the features of `combined`: these scores, and then length."""
+    """Return the features of `combined`, [rows, len(names) + 1]: the scores, then log length."""
     return with_log_length([cell.column(name) for name in names], cell.length)
 
 
@@ -143,16 +146,19 @@ def unused_score_sentences(cells: Sequence[ScoredCell], chosen: Sequence[str] | 
         if name not in used
     }
     hint = " --scores A,B chooses what is fitted." if chosen is None else ""
+    names_by_reason = group_by(reasons, lambda name: reasons[name])
     return [
         f"Not used in the fit, {why}: {join_with_and(names)}.{hint}"
-        for why, names in group_by(reasons, reasons.__getitem__).items()
+        for why, names in names_by_reason.items()
     ]
 
 
 def check_chosen_scores(
     table: AnswerTable, cells: Sequence[ScoredCell], typed: Sequence[str] | None
 ) -> list[str] | None:
-    """Return the names in `--scores` as some of the table's cells spell them.
+    """Check the names in `--scores`, ignoring case, and return them as `cells` spell them.
+
+    If the user did not pass `--scores`, then `typed` and the result are both None.
 
     Raises:
         UspaceError: If a name is unknown, or its score was itself fitted on these labels.
@@ -161,8 +167,8 @@ def check_chosen_scores(
         return None
     spellings = {name.lower(): name for name in unfitted_names(cells)}
     supervised = fitted_names(cells)
-    # `facts.added` has the methods that `uspace score` added to a cell of a run folder. Their
-    # `cost["labels"]` is 1 if they were fitted on verdicts.
+    # `run_facts.added` lists the methods, such as baselines, that `uspace score` added to a cell.
+    # A method's `cost["labels"]` is 1 if the method was fitted on verdicts, and otherwise 0.
     for _, run_facts in table.run_folder_cells(cells):
         for method in run_facts.added:
             if method.stored.cost["labels"]:
@@ -184,7 +190,7 @@ def check_chosen_scores(
 def _why_unused(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
     """Return for each score why a default fit leaves it out, or None if the fit uses it.
 
-    By default a fit takes a run's single-pass scores, or all of a table's own.
+    A default fit leaves out the *costly* scores, which need further passes or samples.
     """
     reasons: dict[str, str | None] = {}
     for name in unfitted_names(cells):
@@ -197,18 +203,16 @@ def _why_unused(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
         else:
             reasons[name] = None
     candidates = [name for name, why in reasons.items() if not why]
-    most_lacking = MOST_LACKING * sum(cell.n_scored for cell in cells)
-    sparse_scores = [name for name in candidates if _count_lacking(cells, name) > most_lacking]
-    if len(sparse_scores) < len(
-        candidates
-    ):  # If all are sparse they stay, or nothing could be fitted.
-        reasons |= dict.fromkeys(
-            sparse_scores, "as over a quarter of the answers lack a finite value"
-        )
+    max_missing = _MAX_MISSING_SHARE * sum(cell.n_scored for cell in cells)
+    sparse_scores = [name for name in candidates if _count_missing(cells, name) > max_missing]
+    # If every candidate is sparse, keep them all, since there would be no score left to fit on.
+    if len(sparse_scores) < len(candidates):
+        for name in sparse_scores:
+            reasons[name] = "as over a quarter of the answers lack a finite value"
     return reasons
 
 
-def _count_lacking(cells: Sequence[ScoredCell], score: str) -> int:
+def _count_missing(cells: Sequence[ScoredCell], score: str) -> int:
     """Count the scored answers that have no finite value of a score."""
     return sum(int((cell.scored & ~np.isfinite(cell.column(score))).sum()) for cell in cells)
 
@@ -216,7 +220,10 @@ def _count_lacking(cells: Sequence[ScoredCell], score: str) -> int:
 def _fitting_jobs(
     score: str, recipe_for: Callable[[list[ScoredCell]], _Recipe | None], cells: list[ScoredCell]
 ) -> dict[_Target, Callable[[], list[Floats]]]:
-    """Return the fits that give one model's cells a score and its transfer version."""
+    """Return the fits that give one model's cells a score and its transfer version.
+
+    `recipe_for` returns None if the score cannot be fitted on the cells that it is given.
+    """
     jobs: dict[_Target, Callable[[], list[Floats]]] = {}
     if any(score in cell.scores for cell in cells):
         return jobs
@@ -237,7 +244,8 @@ def _fitting_jobs(
 def _fitted_together(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
     """Group the cells that are cross-fitted together, which are the seeds of a model and task.
 
-    A seed without ids or questions is fitted alone, as its rows' folds could not be made to match.
+    A question must be in the same fold under every seed. So a cell is fitted alone if it has
+    neither ids nor question texts by which to match its rows to those of other seeds.
     """
 
     def group(cell: ScoredCell) -> tuple[str, str, str]:
@@ -247,9 +255,10 @@ def _fitted_together(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
 
 
 def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
-    """Add a column without the offsets between folds, for each fitted score that is near chance.
+    """Add *aligned* columns for each fitted score whose AUROC is near 0.5.
 
-    Those offsets would distort such a score's metrics. `folds.py` explains this in full.
+    Each fold is scored by a different fit, so one fold's values can be higher than another's
+    throughout. Such offsets distort a weak score's metrics, and the aligned columns remove them.
     """
     aligned: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
     for cells in _fitted_together([cell for cell in table.cells if cell.ids]):
@@ -262,27 +271,29 @@ def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
 
 def _combined_recipe(cells: list[ScoredCell], chosen: Sequence[str] | None) -> _Recipe | None:
     names = feature_names(cells, chosen)
-    # With no score beside length there is nothing to combine, unless `--scores length` asks for it.
-    if not (names or chosen):
+    # Length alone is fitted only if the user asks for that with `--scores length`.
+    if not names and not chosen:
         return None
     return _Recipe(partial(features_of, names=names), Logistic.fit)
 
 
 def _probe_recipe(cells: list[ScoredCell]) -> _Recipe | None:
-    """Return how to fit the probe, or None unless all cells have states of one width."""
-    # `info.states` holds the read-out states, as [answers, width]. `cell.states`, below, picks from
-    # it those of the cell's rows.
-    widths = {0 if cell.info.states is None else cell.info.states.shape[1] for cell in cells}
+    """Return how to fit the probe, or None unless all cells have read-outs of the same width."""
+    widths = set()
+    for cell in cells:
+        readouts = cell.info.states  # [answers, width], or None if the run stored no read-outs.
+        widths.add(0 if readouts is None else readouts.shape[1])
     if len(widths) > 1 or 0 in widths:
         return None
-    # The L2 penalty equals the state's width. That is a prior under which the logit has variance 1,
-    # so the probe is regularised alike in narrow and wide models.
+    # The L2 penalty equals the width. This corresponds to a prior under which the logit has
+    # variance 1, so the probe is regularised alike in narrow and wide models. Unlike `combined`,
+    # the probe is fitted on the features' values, and not on their ranks.
     fit = partial(Logistic.fit, strength=widths.pop(), on_ranks=False)
     return _Recipe(lambda cell: np.asarray(cell.states), fit)
 
 
 def _fit_within(recipe: _Recipe, cells: list[ScoredCell]) -> list[Floats]:
-    """Cross-fit on one task. Return each cell's values, or nothing if the labels are too few."""
+    """Cross-fit on one task, and return each cell's values, or [] if the labels are too few."""
     data = _training_data(recipe, cells)
     values = cross_fit(data.features, data.wrong, data.labelled, fold_ids(cells), recipe.fit)
     if values is None:
@@ -294,11 +305,17 @@ def _fit_within(recipe: _Recipe, cells: list[ScoredCell]) -> list[Floats]:
 def _fit_on_others(
     recipe: _Recipe, targets: list[ScoredCell], all_cells: list[ScoredCell]
 ) -> list[Floats]:
-    """Fit on the other tasks' answers to other questions. Return values as `_fit_within` does."""
+    """Fit on the other tasks, and return each target cell's values, or [] if labels are too few.
+
+    A question that also occurs in the target cells is left out of the training data.
+    """
     others = [cell for cell in all_cells if cell not in targets]
+    # Each row gets a name for its question. The same question has the same name in every task.
     questions = question_names(all_cells)
-    asked = {name for cell in targets for name in questions[cell]}
-    is_other_question = [name not in asked for cell in others for name in questions[cell]]
+    target_questions = {name for cell in targets for name in questions[cell]}
+    is_other_question = [
+        name not in target_questions for cell in others for name in questions[cell]
+    ]
     data = _training_data(recipe, others)
     training = data.labelled & np.array(is_other_question) & is_finite(data.features)
     if not has_enough_labels(data.wrong[training]):
@@ -311,6 +328,7 @@ def _training_data(recipe: _Recipe, cells: list[ScoredCell]) -> _TrainingData:
     return _TrainingData(
         features=np.concatenate([recipe.features(cell) for cell in cells]),
         wrong=np.concatenate([cell.wrong for cell in cells]),
-        # `measured_rows` marks the scored answers, or none if the cell's labels are no fair sample.
+        # `measured_rows` marks the scored answers. It is all False if many of the cell's answers
+        # have no label and the labelled ones are a biased sample.
         labelled=np.concatenate([cell.measured_rows for cell in cells]),
     )

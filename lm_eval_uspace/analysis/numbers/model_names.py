@@ -10,7 +10,8 @@ from lm_eval_uspace.utils.formatting import remove_tag
 def find_two_models(asked: str, table: AnswerTable, flag: str) -> tuple[str, str]:
     """Return the names that the report has for the two models in `A:B`.
 
-    A name may hold colons of its own, as in `steer=ambiguity:2`, so each colon is tried.
+    A model's name may contain a colon, as in `Qwen3-4B [steer=ambiguity:2]`, so we try to split
+    `asked` at each colon. `flag` is the option's name, for the error message.
 
     Raises:
         UspaceError: Unless exactly one way of splitting gives two different models.
@@ -33,7 +34,7 @@ def find_two_models(asked: str, table: AnswerTable, flag: str) -> tuple[str, str
 
 
 def find_one_of(typed: str, models: list[str], table: AnswerTable) -> str | None:
-    """Return which of some models a typed name stands for, or None unless it is exactly one."""
+    """Return the one of `models` that a typed name matches, or None if none or several match."""
     aliases = _aliases(table)
     return _find_model(typed, {model: aliases[model] for model in models})
 
@@ -41,24 +42,30 @@ def find_one_of(typed: str, models: list[str], table: AnswerTable) -> str | None
 def _aliases(table: AnswerTable) -> dict[str, set[str]]:
     """Return the short names by which a user can refer to each model.
 
-    For `Qwen/Qwen3-4B [block=25, top_p=0.9]`, they are the name without `Qwen/`, the tag in the
-    brackets, each setting in it such as `block=25`, and the names of the model's run folders.
+    For example, the model `Qwen/Qwen3-4B [block=25, top_p=0.9]` has these short names:
+
+    - `Qwen3-4B [block=25, top_p=0.9]`, which is the name without its organisation.
+    - `block=25, top_p=0.9`, which is the tag.
+    - `block=25` and `top_p=0.9`, which are the settings in the tag.
+    - The name of each of the model's run folders.
     """
     aliases = {}
-    for model in dict.fromkeys(cell.model for cell in table.cells if cell.ids):
-        tag = model.removeprefix(remove_tag(model)).strip(" []")
+    cells_with_answers = [cell for cell in table.cells if cell.ids]
+    for model in dict.fromkeys(cell.model for cell in cells_with_answers):
+        untagged_name = remove_tag(model)
+        tag = model.removeprefix(untagged_name).strip(" []")
         aliases[model] = {PurePosixPath(model).name, tag, *tag.split(", ")}
-    # `run_folder_cells` gives the cells from run folders. A cell has several `parts` if it was
-    # merged from several folders, such as shards.
+    # `run_folder_cells` skips the cells from score tables. `run_facts.parts` has an entry for each
+    # run folder that the cell was read from. A cell that was merged from shards has several.
     for cell, run_facts in table.run_folder_cells():
-        # A model without any answer has no entry above.
-        if cell.ids:
+        has_answers = bool(cell.ids)
+        if has_answers:
             aliases[cell.model].update(part.run.path.name for part in run_facts.parts)
     return aliases
 
 
 def _find_model(typed: str, aliases: dict[str, set[str]]) -> str | None:
-    """Return the model that a typed name stands for, or None unless there is exactly one.
+    """Return the model that a typed name matches, or None if none or several match.
 
     A full name is tried first, then a short name from `_aliases`, and last any part of a full name.
     """

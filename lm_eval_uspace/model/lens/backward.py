@@ -1,7 +1,7 @@
 """Run a backward pass through a model that was loaded for inference.
 
-`ready_for_backward` prepares the model's weights. `backward` runs one pass, and explains why it
-failed if it does. Both the fit of the lens and the check of its gradients use these passes.
+`ready_for_backward` prepares the model's weights. `backward` runs one pass, and turns a failure
+into an error that tells the user what to do. They are used to fit the lens and check its gradients.
 """
 
 import logging
@@ -40,7 +40,7 @@ def backward(
     With `allow_unused`, an input that the graph does not reach gets None.
 
     Raises:
-        UspaceError: If the model has no backward pass. An out-of-memory error is passed on.
+        UspaceError: If the backward pass fails. An out-of-memory error is re-raised unchanged.
     """
     try:
         with no_cudnn_attention():
@@ -69,18 +69,18 @@ def _cause_and_remedy(error: RuntimeError) -> str:
             return (
                 f"The error is from fla (flash-linear-attention). Upgrade it. {WITHOUT_FLA_ADVICE}"
             )
-    # "none" refers to the backward pass, which the caller's part of the message names.
+    # The user reads this after "The backward pass ... failed", so "none" means no backward pass.
     return f"Quantised models often have none. {WITHOUT_A_FIT_ADVICE}"
 
 
 @contextmanager
 def ready_for_backward(module: nn.Module) -> Iterator[None]:
-    """Freeze a model's weights within `with`, and convert them to float32 where that is faster.
+    """Temporarily freeze a model's weights, and convert them to float32 if that is faster.
 
-    With trainable weights, autograd would keep the activations of every block.
+    If the weights were trainable, autograd would keep the activations of every block in memory.
     """
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    originals = [(tensor, tensor.data) for tensor in _tensors_to_widen(module)]
+    originals = [(tensor, tensor.data) for tensor in _tensors_to_upcast(module)]
     try:
         module.requires_grad_(False)
         for tensor, original_data in originals:
@@ -93,19 +93,21 @@ def ready_for_backward(module: nn.Module) -> Iterator[None]:
             parameter.requires_grad_()
 
 
-def _tensors_to_widen(module: nn.Module) -> list[Tensor]:
-    """Return the model's bfloat16 tensors if the fit should run on float32 copies of them.
+def _tensors_to_upcast(module: nn.Module) -> list[Tensor]:
+    """Return the bfloat16 tensors to convert to float32 for the lens fit, or [] to convert none.
 
-    A CPU without bfloat16 kernels takes three times as long in that dtype as in float32.
+    Converting helps only on a CPU without bfloat16 kernels, where bfloat16 takes three times as
+    long as float32.
     """
     tensors = [*module.parameters(), *module.buffers()]
     in_bfloat16 = [tensor for tensor in tensors if tensor.dtype == torch.bfloat16]
     all_on_cpu = all(tensor.is_cpu for tensor in tensors)
-    # Quantised weights are subclasses of these types, whose data cannot simply be replaced.
+    # Quantised weights use subclasses of these types, and their `.data` cannot simply be replaced.
     all_plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
-    if not (in_bfloat16 and all_on_cpu and all_plain) or has_bfloat16_kernels():
+    can_upcast = bool(in_bfloat16) and all_on_cpu and all_plain
+    if not can_upcast or has_bfloat16_kernels():
         return []
-    # The float32 copies take twice the bytes of the originals. We allow once more for activations.
+    # Relative to the size of the originals, allow 2x for the float32 copies and 1x for activations.
     needed_bytes = 3 * sum(tensor.nbytes for tensor in in_bfloat16)
     if needed_bytes > free_bytes(torch.device("cpu")):
         logger.info("The fit stays in bfloat16, which is slow here: no float32 copy fits.")

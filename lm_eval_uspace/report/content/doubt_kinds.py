@@ -1,8 +1,13 @@
-"""The report's section on how the doubt divides among the basis's four directions.
+"""The report's section on which kinds of doubt the model shows in right and wrong answers.
 
-In its `DoubtShares`, `at_readout[kind]` is the share in wrong answers minus that in right ones.
-`along[kind, verdict, tenth]` is the share in each tenth of the thinking, where `verdict` is "right"
-or "wrong".
+In this file, a *kind* is one of the four categories of doubt, such as ambiguity. Each kind has a
+*share* of a token's doubt, and the four shares sum to 100%.
+
+The numbers come in a `DoubtShares`. Each is a value with the bounds of its confidence interval:
+
+- `at_readout[kind]` is the *gap*: the mean share in wrong answers minus that in right answers.
+- `by_tenth_of_thinking[kind, verdict, tenth]` is the mean share in one tenth of the thinking.
+  `verdict` is "right" or "wrong", and `tenth` is from 1 to 10.
 """
 
 from collections.abc import Iterator, Mapping
@@ -48,6 +53,7 @@ def _tables(scope: Scope, shares: DoubtShares) -> Iterator[ReportTable]:
         for kind, gap in shares.at_readout.items()
     ]
     header = ["Kind", "Wrong minus right"]
+    # "Points" are percentage points, and the widening is a Bonferroni correction for four kinds.
     caption = "In points. The intervals are widened for the four comparisons."
     yield ReportTable(f"At the read-out: {scope.name}", header, rows, caption)
 
@@ -56,7 +62,8 @@ def _sentences(_scope: Scope, shares: DoubtShares) -> Iterator[str]:
     """Name the kinds of doubt whose share differs between wrong and right answers."""
     clauses = []
     for kind, gap in shares.at_readout.items():
-        if gap.low > 0 or gap.high < 0:
+        interval_excludes_zero = gap.low > 0 or gap.high < 0
+        if interval_excludes_zero:
             direction = "more" if gap.value > 0 else "less"
             size = percent(gap.value, signed=True)
             bounds = format_interval(gap.low, gap.high, signed=True)
@@ -68,7 +75,7 @@ def _sentences(_scope: Scope, shares: DoubtShares) -> Iterator[str]:
 
 
 def _summary(all_shares: Mapping[Scope, DoubtShares]) -> Iterator[str]:
-    """Say for each kind of doubt in how many models wrong answers have more or less of it."""
+    """Say for each kind of doubt how many models show more, or less, of it in wrong answers."""
     for kind in DOUBT_KINDS:
         outcomes = {}
         for scope, shares in all_shares.items():
@@ -79,13 +86,14 @@ def _summary(all_shares: Mapping[Scope, DoubtShares]) -> Iterator[str]:
             elif gap.high < 0:
                 amount = "less"
             outcomes[scope] = f"Wrong answers show {amount} {_kind_title(kind).lower()}"
+        # Each distinct outcome becomes a sentence that ends like "in 2 of 6 models (a and b)."
         yield " ".join(outcome_sentences(outcomes))
 
 
 def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
     """Yield a plot with a panel for each kind of doubt, showing its share along the thinking."""
     tenths = range(1, TENTHS + 1)
-    figure = column_figure(3.4)
+    figure = column_figure(height=3.4)  # In inches.
     panels = figure.subplots(2, 2, sharex=True)
     figure.subplots_adjust(left=0.18, bottom=0.14, right=0.98, top=0.85, wspace=0.45, hspace=0.35)
     lines = {}  # For the legend. The lines look the same in every panel.
@@ -95,6 +103,7 @@ def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
             lines[verdict] = draw_intervals(axes, tenths, intervals, style)
         axes.set_title(_kind_title(kind), fontsize=8)
         axes.set_xticks([1, 5, 10])
+        # Use few y ticks, at whole numbers. `steps=None` allows more spacings, such as 3 or 4.
         axes.locator_params("y", nbins=3, integer=True, steps=None)
     figure.supxlabel("Tenth of the thinking", fontsize=8.5)
     figure.supylabel("Share (%)", fontsize=8.5)
