@@ -188,7 +188,7 @@ class PromptEncoder:
         for kind in {item.kind for item in items}:
             self._check_room_to_answer(budgets[kind])
         context = self.spec.context
-        if not context:  # The model's context length is unknown.
+        if not context:  # The model states no limit on its context length.
             return
         too_long = []
         for item, ids in zip(items, prompts, strict=True):

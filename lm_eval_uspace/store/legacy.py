@@ -211,7 +211,7 @@ def gate_fields(stored: Json) -> Json:
     if conditions["settings"]:  # None for a gate that was made from a score table.
         # `read_settings` takes a manifest, but any dictionary with the key `settings` works.
         settings = read_settings(conditions)
-        if settings.generation:  # None if the run ranked options and generated no text.
+        if settings.generation:  # None if the run generated nothing, as with imported answers.
             budgets = list(settings.generation.budgets.values())
         conditions["settings"] = settings.to_json()
         conditions["unknown"] = ["extras_sha256"]  # The settings that format 1 did not record.
