@@ -1,7 +1,8 @@
 """Open a user's file of questions, and work out which of its columns holds what.
 
 `custom.py` then turns the rows into items. A column is found by its usual name, or by the name
-that the user gives for it with `columns` in `--metadata`.
+that the user gives for it with `columns` in `--metadata`. *Our* name for a column is the standard
+one, such as `question`. A `Table` has already renamed the user's columns to our names.
 """
 
 import logging
@@ -23,9 +24,11 @@ ColumnNames = Mapping[str, str | None]
 
 {"context": None} says that the questions are to be asked without any passage.
 """
-# Among them are `answer_index` and `answer_number`, which give an option's position.
 _ANSWER_COLUMNS = ("answer", "answer_text", *choices.FIRST_NUMBER_BY_COLUMN)
-"""Our columns that may hold the gold (reference answer), in order of preference."""
+"""Our columns that may hold the gold (reference answer), in order of preference.
+
+The last two are `answer_index` and `answer_number`, which give the right option's position.
+"""
 _KNOWN_COLUMNS = (
     "id",
     "question",
@@ -38,7 +41,8 @@ _KNOWN_COLUMNS = (
     "kind",
     "subject",
 )
-# The columns in which published data sets have their golds and their ids.
+# The columns in which published data sets have their golds and their ids. A *flattened* column
+# comes from a nested object, and has a name such as `answers.text`.
 _PUBLIC_ANSWER_COLUMNS = ("answers", *public_golds.FLATTENED_COLUMNS)
 _PUBLIC_ID_COLUMNS = ("question_id", "questionid", "qid")
 # The keys of the lists in SQuAD's nested file, from the outside in. TriviaQA's file nests its
@@ -48,18 +52,19 @@ _NESTING_KEYS = ("data", "paragraphs", "qas")
 
 @dataclass(frozen=True)
 class QuestionTable:
-    """A file of questions, with the name of the column that holds each part, or None."""
+    """A file of questions, and the name of the column for each part. None marks an absent part."""
 
     table: Table
     id_column: str | None
     answer_column: str | None
-    """None also if the column is empty, so that the questions have no golds."""
+    """None if the questions have no golds, because the column is absent or empty."""
     aliases_column: str
+    """The column in which to look for aliases. The file need not have it."""
     option_columns: list[str]
     """The columns that hold one option each, such as A, B and C."""
     passage_column: str | None
     own_wording: OwnWording | None
-    """The user's template for the prompts, with the further columns that it has in braces."""
+    """The user's prompt template and its placed columns. None if the user gave no template."""
 
     @classmethod
     def open(
@@ -69,13 +74,13 @@ class QuestionTable:
 
         Args:
             path: The file.
-            names: The setting `columns`.
+            names: The value of `columns` in `--metadata`.
             encoding: The file's encoding, if that is not Unicode.
             prompt: The user's template for the prompts, if there is one.
         """
         mapped = {ours: theirs for ours, theirs in names.items() if theirs}
-        # The file must have one of these two columns.
-        column_spec = ColumnSpec.from_mapping([("question", "messages")], mapped)
+        required = [("question", "messages")]  # The file must have one of these two columns.
+        column_spec = ColumnSpec.from_mapping(required, mapped)
         table = read_table(path, column_spec._replace(nested_under=_NESTING_KEYS), encoding)
         option_columns = choices.option_columns(table)
         _check_mapping(table, column_spec, option_columns)
@@ -83,7 +88,8 @@ class QuestionTable:
         passage_column = None
         is_passage_turned_off = "context" in names and not names["context"]
         if not is_passage_turned_off:
-            # These are the names that the wording has in braces, such as `title` for {title}.
+            # `open_braces` yields a regex match for each field of the wording, such as {title}. Its
+            # group 1 is the name, "title".
             placed = {braces[1].strip().lower() for braces in open_braces(prompt or "")}
             passage_column = passages.passage_column(table, placed)
         own_wording = _own_wording(prompt, table, column_spec, passage_column) if prompt else None
@@ -103,7 +109,7 @@ class QuestionTable:
 
     @property
     def column_by_field(self) -> dict[str, str]:
-        """The column that fills each further field of the user's wording, such as {title}."""
+        """The placed columns, by their field in the user's wording, such as "title" for {title}."""
         return self.own_wording.column_by_field if self.own_wording else {}
 
     def warn_about_columns(self) -> None:
@@ -113,17 +119,17 @@ class QuestionTable:
         for column in sorted(placed_columns & {self.answer_column, self.aliases_column}):
             logger.warning("%s: prompt places %r, so the model is shown the answer.", path, column)
 
-        # Of the answer columns, only the one that was chosen is used. It is added below.
-        # `is_impossible` is the column in which SQuAD 2 marks its unanswerable questions.
+        # Only one answer column is read. All are removed here, and that one is added back below.
         used = set(_KNOWN_COLUMNS).difference(_ANSWER_COLUMNS)
+        # `is_impossible` is the column in which SQuAD 2 marks its unanswerable questions.
         used.update(self.option_columns, placed_columns, ["is_impossible"])
-        known_columns = (
+        chosen_columns = (
             self.id_column,
             self.answer_column,
             self.aliases_column,
             self.passage_column,
         )
-        used.update(column for column in known_columns if column)
+        used.update(column for column in chosen_columns if column)
         unused = [column for column in self.table.columns if column not in used]
         if unused:
             logger.warning(
@@ -137,7 +143,7 @@ class QuestionTable:
 
 
 def _check_mapping(table: Table, column_spec: ColumnSpec, option_columns: list[str]) -> None:
-    """Raise an error if the setting `columns` names an unknown column, of the file's or of ours."""
+    """Raise an error if `columns` has a name that the file lacks, or a name that is not ours."""
     for file_name, our_name in column_spec.our_name_by_file_name.items():
         # `table.mapped` has our name for each mapped column that the file really has.
         is_in_file = our_name in table.mapped
@@ -152,9 +158,10 @@ def _check_mapping(table: Table, column_spec: ColumnSpec, option_columns: list[s
 def _own_wording(
     prompt: str, table: Table, column_spec: ColumnSpec, passage_column: str | None
 ) -> OwnWording:
-    """Match a user's template with the columns. A column may go by its own name or by ours."""
+    """Find the column for each field of the user's template, by the file's name or by ours."""
     renamed = dict(column_spec.our_name_by_file_name)
-    # {context} must mean the passage, so it is offered only if a column was chosen for that.
+    # {context} always means the passage column, whatever its name. Without a passage column, the
+    # template cannot use {context}, even if the file has a column of that name.
     columns = [column for column in table.columns if column != "context"]
     if passage_column:
         renamed[passage_column] = "context"
@@ -165,7 +172,7 @@ def _own_wording(
 def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[str]) -> str | None:
     """Return the column that holds the golds, or None if the file has no golds.
 
-    `question_parts` are further columns that belong to the questions, and so hold no golds.
+    `question_parts` names the option, passage and placed columns, which cannot hold golds.
     """
     # A column that the user mapped is preferred to one that merely has a fitting name.
     candidates = [
@@ -194,14 +201,16 @@ def _id_column(table: Table, answer_column: str | None) -> str | None:
     """Return the column of the ids, or None if the rows are to be numbered.
 
     A column such as `question_id` is used only if its values are distinct, and the file looks like
-    a published data set: its golds are objects, or are in a column such as `answers`.
+    a published data set. It does if its golds are JSON objects, such as {"text": ["Paris"]}, or are
+    in one of `_PUBLIC_ANSWER_COLUMNS`.
     """
     if "id" in table.columns:
         return "id"
     if answer_column is None:
         return None
     has_objects = any(values.is_object(row.values[answer_column]) for row in table.rows)
-    if answer_column in _ANSWER_COLUMNS and not has_objects:
+    looks_published = has_objects or answer_column not in _ANSWER_COLUMNS
+    if not looks_published:
         return None
     for column in _PUBLIC_ID_COLUMNS:
         if column in table.columns and len(set(table.texts(column))) == len(table.rows):

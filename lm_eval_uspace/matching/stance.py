@@ -1,11 +1,11 @@
-"""Tell whether an answer puts a gold forward, or only mentions it.
+"""Decide whether an answer asserts a gold, or only mentions it.
 
 "It is not Canberra" and "Sydney or Canberra" both contain the gold Canberra. `stance_on` finds the
 gold's first mention, and looks at the words around it for a denial, an alternative, a comparison,
-or someone else's view. Each of those is a *sign*. Only a direct denial settles anything. The other
-signs only show that string matching cannot tell, and leave the answer to a judge or a person.
+or someone else's view. Such a phrase is called a *sign*. Only a direct denial shows that the answer
+is wrong. After any other sign, string matching cannot decide, so a judge or a person has to.
 
-Doubt alone is not such a sign. "Perhaps Canberra" gives one answer, and is right or wrong as that.
+Doubt alone is not a sign. "Perhaps Canberra" is graded like "Canberra".
 """
 
 import re
@@ -35,18 +35,20 @@ class _Mention(NamedTuple):
     after: str
 
 
-# The places where a mention can start or end: each word and punctuation mark is a token.
-# In the scripts without spaces (`UNSPACED_RANGES`), a token is one character or a run of katakana.
+# A mention starts and ends at the edge of a token. A token is a run of Japanese katakana, a word,
+# or any other single character. Each character of a script without spaces (`UNSPACED_RANGES`), such
+# as Chinese, is thus a token.
 _TOKEN = re.compile(rf"[\u30a1-\u30fc]+|[^\W{words.UNSPACED_RANGES}]+|\S")
+# Markdown's marks for emphasis and code, and straight or curly double quotes.
 _MARKUP = re.compile(r"[*_`\"\u201c\u201d]")
-# How many characters on each side of a mention are looked at.
-_REACH = 200
+# How many characters on each side of a mention are searched for signs.
+_CONTEXT_CHARACTERS = 200
 
 # Parts of the signs below.
 
 # A negative word. "Not only X" and "not least X" affirm X, and so are excluded.
 _NOT = r"(?:\b(?:not|never|cannot|neither|nor)\b|n['\u2019]t\b)(?! (?:only|just|merely|least)\b)"
-# An "or" that offers something else, unlike that of "1773 or earlier" and "tin or other metals".
+# An "or" that offers another answer. "1773 or earlier" and "tin or other metals" are excluded.
 _OR = r"or\b(?! (?:so|more|less|earlier|later|other|thereabouts)\b)"
 _MAYBE = r"\b(?:maybe|perhaps|possibly|(?:could|might|may)(?: also)? (?:be|have been))\b"
 # What may stand between a sign and the gold: "in the ", or the "Jane " of the gold "Austen".
@@ -75,6 +77,7 @@ _DENIAL_AFTER = _any_of(
 # A loose denial has a negative word near the gold, which may or may not be about the gold.
 _LOOSE_DENIAL_BEFORE = _any_of(
     rf"{_NOT}(?: (?!(?:but|until|and|is|was|are|were)\b)[\w']+){{0,3}} {_LEAD}",  # never went to X
+    # I do not think it is X
     rf"{_NOT} (?:think|believe|true|the case|know if)\b{_SAME_CLAUSE}",
     rf"\b(?:rather than|instead of|opposed to|unlike|except|any(?:one|thing) but) {_LEAD}",
     rf"\b(?:no longer|(?:is|was|has|had) no) {_LEAD}",
@@ -84,12 +87,12 @@ _LOOSE_DENIAL_AFTER = _any_of(
     # X is not the capital
     rf"{_TAIL} (?:(?:is|was|are|were|does|did|has|could|would) ?{_NOT}|(?:cannot|never)\b)",
     rf"{_TAIL} (?:is|was|would be) (?:wrong|incorrect|false)\b",
-    # 아니면 means "or", and so is excluded.
-    r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)|^不是",  # The same in Korean and Chinese.
+    # "X is not" in Korean and Chinese. The Korean 아니면 means "or", and so is excluded.
+    r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)|^不是",
 )
 _ALTERNATIVE_BEFORE = _any_of(
     rf"\b(?:either|torn between)\b{_SAME_CLAUSE}",
-    r"\bpossible answers\b[^.]*$|\bbetween \d+ and $",
+    r"\bpossible answers\b[^.]*$|\bbetween \d+ and $",  # Possible answers: X. Between 5 and X
     rf"\bor (?:(?:else|maybe|perhaps|possibly|it is|it was) )?{_LEAD}",  # Y or X
     rf"{_MAYBE}.*{_MAYBE}{_SAME_CLAUSE}",  # Maybe Y, maybe X
     # "Y or X" in Korean, Chinese and Japanese.
@@ -106,7 +109,7 @@ _ALTERNATIVE_AFTER = _any_of(
     r"^이?나 \w+(?:입니다|일 | 중 )|^(?:[와과] \w+)? 중 하나",  # Korean: "one of X and Y"
     r"^ ?/ ?\w+\.?$",  # X/Y
 )
-# The writer reports the gold without standing by it.
+# The writer reports the gold as someone else's view, questions it, or retracts it.
 _DISTANCE_BEFORE = _any_of(
     r"\b(?:some|many|others|most)(?: people| sources| would| might| may)* "
     rf"(?:say|think|believe|claim|assume|guess)\b{_SAME_CLAUSE}",  # Some say X
@@ -117,7 +120,8 @@ _DISTANCE_AFTER = _any_of(
     r"^\? \w",  # Is it X? No.
     r"^[^.]*[.,]+\s(?:no,? )?(?:wait|actually|sorry|I mean|correction)[,:]",  # X. No wait, Y.
 )
-# "More than X", "later than X" and "other than X" bound or exclude X, and are not matched.
+# X is only the object of a comparison. "More than X" and "later than X" give a limit, and "other
+# than X" an exception. They are not treated as comparisons.
 _COMPARISON_BEFORE = _any_of(
     rf"\b(?!more|less|fewer|other|later|earlier)\w+ than {_LEAD}",  # Y is larger than X
 )
@@ -137,22 +141,24 @@ _NAMING = re.compile(r"\b(?:called|(?:known|label+ed|referred to) as)(?! either)
 # The words that "or" adds to a gold: "Burma" in "Myanmar or Burma".
 _WORDS_AFTER_OR = re.compile(r",? \(?or((?: [\w'-]+){1,4})")
 _SENTENCE_END = re.compile(r"[.!?]\s|\n")
-# In a sentence of up to this many words besides the gold, any "or" is taken for a hedge.
+# In a sentence of up to this many words besides the gold, any "or" signals an alternative.
 _MOST_WORDS_IN_BRIEF_SENTENCE = 8
+# A negative word in English, Korean, Chinese or Japanese.
 _ANY_DENIAL = _any_of(_NOT, "아[니닌]|않|不是|ではな")
 
 
 def stance_on(golds: Sequence[str], text: str, question: str = "") -> Stance:
-    """Return how a text first mentions any of the golds, at least one of which it contains.
+    """Return the stance of the first mention of a gold. `text` must contain at least one gold.
 
-    A denial counts for less if the question has one too. To "Which bird cannot fly?", the answer
-    "The emu cannot fly" does not deny the emu.
+    If the question has a negative word, the answer may only be repeating that word. "The emu
+    cannot fly" does not deny the emu if the question is "Which bird cannot fly?". For such a
+    question, a direct denial gives only `MAY_DENY`, and a loose denial after the gold is ignored.
     """
     if not _PART_OF_ANY_SIGN.search(text):
         return Stance.ASSERTS
     mention = _first_mention(golds, text)
-    before = _MARKUP.sub("", mention.before[-_REACH:])
-    after = _MARKUP.sub("", mention.after[:_REACH])
+    before = _MARKUP.sub("", mention.before[-_CONTEXT_CHARACTERS:])
+    after = _MARKUP.sub("", mention.after[:_CONTEXT_CHARACTERS])
     question_denies = has_denial(question)
 
     if _DENIAL_BEFORE.search(before) or _DENIAL_AFTER.search(after):
@@ -179,7 +185,7 @@ def has_denial(text: str) -> bool:
 
 
 def _has_alternative(before: str, after: str, golds: Sequence[str]) -> bool:
-    """Return whether the text around a gold offers something else, and not another name for it."""
+    """Return whether the text around a gold offers a different answer. A synonym is not one."""
     if _NAMING.search(before):
         return False
     if _ALTERNATIVE_BEFORE.search(before):
@@ -190,7 +196,8 @@ def _has_alternative(before: str, after: str, golds: Sequence[str]) -> bool:
         return False
     if _ALTERNATIVE_AFTER.search(after):
         return True
-    # A brief sentence has nothing else for an "or" to join: "It is red or dark X."
+    # In a brief sentence, even an "or" that is not next to the gold probably offers an alternative
+    # to it: "It is red or dark X."
     rest_of_sentence = _SENTENCE_END.split(before)[-1] + _SENTENCE_END.split(after)[0]
     is_brief = len(rest_of_sentence.split()) <= _MOST_WORDS_IN_BRIEF_SENTENCE
     return is_brief and bool(re.search(rf"\b{_OR}", rest_of_sentence))
@@ -199,8 +206,9 @@ def _has_alternative(before: str, after: str, golds: Sequence[str]) -> bool:
 def _first_mention(golds: Sequence[str], text: str) -> _Mention:
     """Return the text on either side of the first gold in it.
 
-    The search for golds works on respelt words, and knows no positions. So two binary searches
-    find the shortest beginning of the text that contains a gold, and then that part's shortest end.
+    `phrases.contains_gold` compares normalised words, so it cannot report where a gold is. Two
+    binary searches locate the gold instead. The first finds the shortest prefix of the text that
+    contains a gold. The second finds the shortest suffix of that prefix that still contains it.
     """
     tokens = list(_TOKEN.finditer(text))
 
@@ -208,17 +216,19 @@ def _first_mention(golds: Sequence[str], text: str) -> _Mention:
         return any(phrases.contains_gold(text[start:end], gold) for gold in golds)
 
     # `bisect_left(tokens, True, key=test)` gives the index of the first token that passes `test`.
-    # The gold's last token is the first one at which the text so far contains a gold.
+    # The gold's last token is the first one at which the text so far contains a gold. `hi` keeps
+    # the result a valid index even if no token passes.
     last = bisect_left(tokens, True, hi=len(tokens) - 1, key=lambda token: has_gold(0, token.end()))
     end = tokens[last].end()
     # The gold's first token is the last one from which the text up to `end` still contains it.
+    # The search finds the token after that one, and `max` guards against an index of -1.
     after_first = bisect_left(
         tokens, True, hi=last + 1, key=lambda token: not has_gold(token.start(), end)
     )
     start = tokens[max(after_first - 1, 0)].start()
 
     # Korean attaches endings such as "is" to a noun. They belong to the text after the gold, so the
-    # last token is cut at the earliest place that keeps the gold whole.
+    # last token is cut at the earliest position at which the gold is still complete.
     if korean.is_syllable(text[end - 1]):
         ends = range(tokens[last].start() + 1, end)
         end = next((shorter for shorter in ends if has_gold(start, shorter)), end)

@@ -1,10 +1,11 @@
 """The uncertainty scores. A higher score always means that the answer is more likely wrong.
 
-`registry.py` holds the table of scores, and `compute.py` applies it to an answer. `single_pass.py`
-and `choices.py` define the scores that come with every run, and `baselines/` those that `uspace
-score` adds. `studies/` holds the experiments of `uspace study`. Users' own scores come in through
-`user_formula.py` and `plugins.py`, and `replayed.py` computes those that need each token's 20
-likeliest candidates or its hidden state.
+- `registry.py` holds the table of all scores, and `compute.py` computes scores for an answer.
+- `single_pass.py` and `choices.py` define the scores that come with every run.
+- `baselines/` defines the scores that `uspace score` adds.
+- `studies/` holds the experiments of `uspace study`.
+- `user_formula.py` and `plugins.py` load the scores that users write.
+- `replayed.py` computes the users' scores that need rich signals.
 
 A module registers its scores when it is imported, so this package imports all such modules.
 """
@@ -12,7 +13,7 @@ A module registers its scores when it is imported, so this package imports all s
 from importlib import import_module
 
 # The modules that register scores, in the order in which tables list their scores. None of them
-# may import torch at its top, since making a report must work without loading it.
+# may import torch at module level, since making a report must work without loading torch.
 MODULES = (
     "single_pass",
     "choices",

@@ -36,9 +36,10 @@ def rich_needs(definitions: Iterable[Score]) -> set[RichSignal]:
 
 
 def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
-    """Raise `UspaceError` if a replay on these weights would not give a trace's own signals."""
+    """Raise `UspaceError` if a trace was made with other weights, another block or steering."""
     steer = str(recorder.steer) if recorder.steer else None
-    # `identity` is all that decides the model's outputs, and a run stores it as `weights`.
+    # `spec.identity` holds the hashes and loading options that identify the weights. A run stores
+    # the same object as `settings.weights`, and its steering as a string.
     loaded_model = (recorder.spec.identity, recorder.spec.block, steer)
     for trace in traces:
         # Skip a trace that will not be replayed, or that does not say which model made it. A trace
@@ -46,7 +47,8 @@ def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
         if not (trace.was_read_by_weights and trace.origin and trace.origin.settings):
             continue
         settings = trace.origin.settings
-        trace_steer = getattr(settings.engine, "steer", None)  # Only our own engine can steer.
+        # `settings.engine` holds the source's options. Only our own engine's include `steer`.
+        trace_steer = getattr(settings.engine, "steer", None)
         if (settings.weights, settings.block, trace_steer) != loaded_model:
             raise UspaceError(
                 f"The trace of item {trace.item_id} comes from other weights, or another dtype, "
@@ -63,7 +65,7 @@ def score_with_replay(
     for index, trace in with_rich_signals(recorder, enumerate(traces), rich_needs(definitions)):
         scores_by_index[index] = compute_scores(trace, definitions)
     for index, trace in enumerate(traces):
-        if index not in scores_by_index:  # Its replay ran out of memory.
+        if index not in scores_by_index:  # Its replay ran out of memory, so it lacks rich signals.
             scores_by_index[index] = compute_scores(trace, definitions)
     return [scores_by_index[index] for index in range(len(traces))]
 
@@ -71,21 +73,22 @@ def score_with_replay(
 def with_rich_signals(
     recorder: "Recorder | None", traces: Iterable[tuple[Key, Trace]], needs: set[RichSignal]
 ) -> Iterator[tuple[Key, Trace]]:
-    """Yield each key with a copy of its trace that has the signals, in any order.
+    """Yield each key with a copy of its trace that has the rich signals, in any order.
 
-    A trace that cannot be replayed is yielded as it is. One that does not fit in memory is left
-    out. The weights load only if there is something to replay.
+    A trace that cannot be replayed is yielded unchanged. A trace whose replay runs out of memory is
+    not yielded at all. The weights load only if there is something to replay.
 
     Args:
-        recorder: The weights that made the traces' other signals, or None if there are none.
-        traces: Pairs of a key and a trace. The key is anything by which the caller knows the trace
-            again. The pairs are read only as they are needed.
+        recorder: Holds the weights that made the traces. None if there are no local weights.
+        traces: Pairs of a key and a trace. The key is any value that identifies the trace to the
+            caller, such as an index. The pairs are read only as they are needed.
         needs: The signals to add.
     """
     # One trace may be given under several keys, and is replayed once for all of them in its window.
     window: dict[Trace, list[Key]] = {}
     n_tokens = 0
     for key, trace in traces:
+        # "non_finite" means that the model's logits became NaN or infinite during this answer.
         can_replay = trace.was_read_by_weights and trace.finish != "non_finite"
         if not recorder or not needs or not can_replay:
             yield key, trace
@@ -108,10 +111,10 @@ def _replay(
     from lm_eval_uspace.model.engine.rich_signals import read_rich_signals
     from lm_eval_uspace.sources.chat.replay import WHY_PROMPT_UNCONFIRMED
 
-    for trace, arrays in read_rich_signals(recorder.forced_runner, list(keys_by_trace), needs):
-        fields: dict[str, Any] = arrays
-        # `lacks` maps each absent signal to its reason, and `WHY_PROMPT_UNCONFIRMED` is one such
-        # reason.
+    runner = recorder.forced_runner  # The model, set up for teacher-forced passes.
+    for trace, arrays in read_rich_signals(runner, list(keys_by_trace), needs):
+        fields: dict[str, Any] = arrays  # The new values, by the name of their `Trace` field.
+        # `trace.lacks` maps the name of each absent signal to the reason why it is absent.
         if trace.lacks.get("coordinates") == WHY_PROMPT_UNCONFIRMED:
             # This answer came from a server, whose chat template may differ from the replay's. The
             # hidden states depend on the template, so they are withheld, as the coordinates were.

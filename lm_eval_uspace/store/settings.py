@@ -1,12 +1,23 @@
 """The settings of a run, which are all the values that can change a trace.
 
-`RunSettings` is the whole, and the other models are its parts. A source builds it from its own
-arguments and a `Setup`. Manifests store the settings and run folders are named by their hash, so
-the fields' names and their stored form must not change.
+`RunSettings` is the top-level pydantic model, and the other `SettingsModel` classes are its parts.
+A source builds it from its arguments and a `Setup`. Manifests store the settings, and run folders
+are named by their hash, so the fields' names and their stored form must not change.
 
-Each field is annotated with a `Setting` (see `schema.py`). That says whether the field affects the
-tokens or only the signals, the name that users know it by, how readily it is named when runs differ
-(`Prominence`), and when a gate checks it (`GateCheck`).
+Each field is annotated with a `Setting` (see `schema.py`), whose arguments are, in order:
+
+- `affects`: whether the field changes the generated tokens, or only their signals.
+- `name`: the name that users know, if it differs from the field's name.
+- `prominence`: when the field is mentioned in a description of how two runs differ. `MAIN` means
+  always. `DERIVED` means only if nothing else differs, as the field mostly follows from another.
+- `gate`: when a gate requires a new answer to have the same value as the answers that it was
+  calibrated on. The default is always.
+- `is_limit`: the field only decides where an answer or its thinking ends.
+- `diffs_by_key`: the field is a dict, and messages name the key that differs.
+- `stores_default`: the field is stored even if it has its default value.
+
+A field that holds a part is annotated with `NestedSettings`. With `is_inline`, the part's fields
+are stored at the top level, and not under the field's name.
 """
 
 from dataclasses import dataclass, field, replace
@@ -34,10 +45,9 @@ COMPLETION_IMPORT = "chat completions"
 LM_EVAL_LOG_IMPORT = "logged samples"  # What lm-eval's --log_samples writes.
 TEXT_IMPORT = "texts"  # A table of answers that has neither log-probabilities nor counts of tokens.
 IMPORTS_WITHOUT_TOKENS = (LM_EVAL_LOG_IMPORT, TEXT_IMPORT)
-"""The kinds of file whose answers have their length in characters, unless they are replayed."""
+"""Answers from these kinds of file are measured in characters, unless they are replayed."""
 
-# The commonest declarations. A `MAIN` setting is always named when runs differ in it. A `DERIVED`
-# one mostly follows from another setting, and so is named only if nothing else differs.
+# Shorthands for two frequent annotations.
 _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
 _DERIVED = Setting(Affects.TOKENS, prominence=Prominence.DERIVED)
 
@@ -60,7 +70,7 @@ class GenerationSettings(SettingsModel):
     temperature: Annotated[int | float, _MAIN]
     """0 is greedy."""
     top_p: Annotated[int | float, _MAIN]
-    """Only the likeliest tokens with this much probability in all are drawn. 1 is off."""
+    """Only the likeliest tokens whose probabilities add up to this are drawn. 1 is off."""
     top_k: Annotated[int, _MAIN]
     """Only this many of the likeliest tokens are drawn. 0 is off."""
     budgets: Annotated[
@@ -76,7 +86,7 @@ class GenerationSettings(SettingsModel):
     think_budget: Annotated[
         int | None, Setting(Affects.TOKENS, prominence=Prominence.MAIN, is_limit=True)
     ] = None
-    """After this many tokens of thinking, the marker is written for the model."""
+    """After this many tokens of thinking, the marker is forced. None sets no such limit."""
     closing: Annotated[
         str | None, Setting(Affects.TOKENS, prominence=Prominence.DERIVED, is_limit=True)
     ] = None
@@ -96,11 +106,11 @@ class GenerationSettings(SettingsModel):
     """Further fields for a server's requests, which turn penalties off and thinking on or off."""
     servers_own: Annotated[
         list[str] | None,
-        # Trial requests find this, and the user does not set it. So a gate does not compare it
-        # between two servers, but only between a server and another kind of source.
+        # This list is detected by trial requests, and not set by the user. So a gate compares it
+        # only between a server and another kind of source, and not between two servers.
         Setting(Affects.TOKENS, "server's own sampling", gate=GateCheck.ACROSS_SOURCES),
     ] = None
-    """The settings that a server refuses or ignores, so that its own values apply."""
+    """The sampling options, such as "top_k", for which a server uses its value instead of ours."""
 
     @property
     def is_greedy(self) -> bool:
@@ -135,7 +145,7 @@ class ThinkingMarker(SettingsModel):
 
 @dataclass(frozen=True)
 class Setup:
-    """One way of asking a model, whatever its source: the part of the settings that a task sets."""
+    """How a model is asked. These are the settings that come from the task and not the source."""
 
     generation: GenerationSettings
     system: str | None = None
@@ -149,9 +159,9 @@ class Setup:
     - `raw`: text for local weights, which needs no further chat template.
     """
     marker: ThinkingMarker | None = None
-    """For a `raw` prompt, what ends the thinking. Otherwise the chat template tells."""
+    """The marker of a `raw` prompt. With the other forms, it is found from the chat template."""
     template_args: Json = field(default_factory=dict)
-    """For a `raw` prompt, what it was rendered and tokenised with."""
+    """The arguments with which a `raw` prompt was rendered and tokenised. Otherwise empty."""
 
     def with_generation(self, **changes: Any) -> "Setup":
         """Return a copy with these fields of `generation` changed."""
@@ -159,7 +169,7 @@ class Setup:
 
 
 class WeightsIdentity(SettingsModel):
-    """The hashes and loading options that identify a model, wherever its files lie."""
+    """The hashes and loading options that identify a model, regardless of where it is stored."""
 
     weights_sha256: Annotated[str, Setting(Affects.TOKENS, "weights")]
     """A hash of the weights' files."""
@@ -174,10 +184,13 @@ class WeightsIdentity(SettingsModel):
 
 
 class PromptSettings(SettingsModel):
-    """How an item's text becomes the model's prompt. The template is known only with weights."""
+    """How an item's text becomes the model's prompt.
+
+    The last three fields are None for a run without local weights, whose chat template is unknown.
+    """
 
     format: Annotated[str, Setting(Affects.TOKENS, "prompt_format")]
-    """How the prompt is built, such as "template". A run without weights has its `Setup.form`."""
+    """How the prompt is built, such as "template". Without local weights, it is `Setup.form`."""
     system: Annotated[str | None, _MAIN]
     """The system instruction."""
     template_args: Annotated[Json | None, Setting(Affects.TOKENS, diffs_by_key=True)] = None
@@ -187,13 +200,14 @@ class PromptSettings(SettingsModel):
     example_sha256: Annotated[
         str | None, Setting(Affects.TOKENS, "tokenised prompt", Prominence.DERIVED)
     ] = None
-    """A hash of one example prompt's tokens, which covers any that the tokenizer adds."""
+    """A hash of one example prompt's tokens, including special tokens that the tokenizer adds."""
 
 
 class ChoiceSettings(SettingsModel):
     """The prompt settings of a run that ranks options by log-likelihood, and generates nothing.
 
-    Its further fields are the loading arguments that can change a log-likelihood, as text.
+    It also takes undeclared fields (`extra="allow"`). They hold, as strings, the loading arguments
+    that can change a log-likelihood.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -204,21 +218,21 @@ class ChoiceSettings(SettingsModel):
 
 
 class BasisSettings(SettingsModel):
-    """How the basis is made. All but `source` are None where they do not apply."""
+    """How the basis is made. A field is None if it does not apply to the basis's `source`."""
 
     source: Annotated[str, Setting(Affects.SIGNALS, "lens", Prominence.MAIN)]
-    """Where it comes from: "fit", "published", "file", or "off" for a run without one."""
+    """The origin of the basis: "fit", "published", "file", or "off" for a run without a basis."""
     terms_sha256: Annotated[str | None, Setting(Affects.SIGNALS, "terms")] = None
     """A hash of the anchors and poles."""
     gain: Annotated[str | None, Setting(Affects.SIGNALS)] = None
-    """Which scale of the model's final norm is used: the factor that it applies, or its weight.
+    """How the final norm's scale is read: "effective" (the applied factor) or "stored" (weight).
 
     The two differ in models such as Gemma, whose norm multiplies by 1 + weight.
     """
     final_norm: Annotated[str | None, Setting(Affects.SIGNALS, "final_norm_path")] = None
     """The name of the norm after the last block."""
     sha256: Annotated[str | None, Setting(Affects.SIGNALS, "lens file or corpus")] = None
-    """A hash of the file that it was read from, or of the passages that it was fitted on."""
+    """A hash of the file that the lens or basis was read from, or of the passages for its fit."""
 
 
 # `model_construct` skips validation, which would make pydantic build the class at import time.
@@ -227,7 +241,7 @@ NO_BASIS = BasisSettings.model_construct(source="off")
 
 
 class ReadingSettings(SettingsModel):
-    """How imported text is split into thinking and answer, where there are no weights."""
+    """How imported text is split into thinking and answer, in a run without local weights."""
 
     thinking: Annotated[list[Any], Setting(Affects.TOKENS)]
     """The values of the model arguments `thinking` and `think_end_token`, as a list of two."""
@@ -246,7 +260,7 @@ class RunSettings(SettingsModel):
     weights: Annotated[WeightsIdentity | None, NestedSettings(is_inline=True)] = None
     """None for answers from a server or a file that were not replayed."""
     engine: Annotated[BackendInfo | None, NestedSettings()] = None
-    """The source. None where options are ranked by likelihood, and nothing is generated."""
+    """The source's options. None if options are ranked by likelihood, and nothing is generated."""
     generation: Annotated[GenerationSettings | None, NestedSettings()] = None
     prompt: Annotated[PromptSettings | ChoiceSettings | None, NestedSettings()] = None
     marker: Annotated[ThinkingMarker | None, NestedSettings()] = None
@@ -263,7 +277,7 @@ class RunSettings(SettingsModel):
     def from_json(cls, stored: Json) -> "RunSettings":
         """Build the settings from their form in a manifest, reversing `to_json`."""
         parts = dict(stored)
-        # The fields of these two parts are stored at the top level, and are gathered up again.
+        # The fields of these two parts are stored at the top level. Nest them again.
         for name, model in (("weights", WeightsIdentity), ("reading", ReadingSettings)):
             inline_values = {key: parts.pop(key) for key in model.model_fields if key in parts}
             parts[name] = inline_values or None
@@ -281,7 +295,7 @@ class RunSettings(SettingsModel):
 
     @property
     def fingerprint(self) -> str:
-        """A short hash of the settings."""
+        """The first 12 hex digits of the settings' hash."""
         return digest(self.to_json())[:12]
 
     @property
@@ -299,13 +313,13 @@ class RunSettings(SettingsModel):
 
     @property
     def imported_from(self) -> str | None:
-        """The kind of file that the answers were imported from, if they were."""
+        """The kind of file that the answers were imported from, such as `TEXT_IMPORT`, or None."""
         return self.engine.of if isinstance(self.engine, ImportSettings) else None
 
     @property
     def length_unit(self) -> str:
         """The unit of the run's lengths. Imported texts have no tokens until they are replayed."""
-        # A run has a block only if weights have read its answers.
+        # `block` is None unless the imported answers were replayed on local weights.
         is_text = self.imported_from in IMPORTS_WITHOUT_TOKENS and self.block is None
         return "characters" if is_text else "tokens"
 
@@ -326,7 +340,7 @@ class RunSettings(SettingsModel):
 
     @property
     def has_basis(self) -> bool:
-        """Whether the run has a basis, which is so if it has weights and no `lens=off`."""
+        """Whether the run has a basis, which it does if it has local weights and not `lens=off`."""
         return self.basis not in (None, NO_BASIS)
 
     @property
@@ -343,7 +357,7 @@ class RunSettings(SettingsModel):
         """Return the differences that make two runs draw different tokens.
 
         A limit (`is_limit`), such as a budget, is not counted, since it only decides where the
-        tokens stop. So runs without any such difference can reuse each other's tokens up to there.
+        tokens stop. If the list is empty, the runs can reuse each other's tokens up to the limit.
         """
         # Steering pushes along the basis. The block and the basis then change the tokens too.
         signals_matter = self.is_steered and other.is_steered

@@ -20,7 +20,10 @@ Bools = NDArray[np.bool_]
 Ints = NDArray[np.signedinteger]
 
 RAW_METRICS = ("auroc", "auprc", "aurc")
-"""The metrics that also have a length-controlled version, whose name ends in `_lc`."""
+"""The metrics that also have a length-controlled version, whose name ends in `_lc`.
+
+They are the areas under the ROC curve, the precision-recall curve and the risk-coverage curve.
+"""
 BALANCED_AUROC = "auroc_bal"
 """The name of AUROC under the balanced length control."""
 METRICS_WITHOUT_LENGTH = (*RAW_METRICS, "prr")
@@ -44,7 +47,7 @@ class Observations:
     length: Floats
     """[n] Each answer's length, in any unit."""
     scores: Floats
-    """[k, n] An item that lacks a score has NaN, and takes no part in that score's metrics."""
+    """[k, n] The scores. NaN marks a missing value, which is left out of that score's metrics."""
     questions: Ints | None = None
     """[n] Each item's question, numbered from 0. None if no two items share a question."""
 
@@ -59,21 +62,21 @@ class Observations:
         )
 
     def fully_scored(self) -> "Observations":
-        """Return the items that have every score, sorted by their values.
+        """Return the items that have every score, sorted by score, verdict, length and question.
 
         The bootstrap draws items by position. Sorting makes its result independent of the order
         in which the caller listed them.
         """
         lacks_a_score = np.isnan(self.scores).any(axis=0)
         kept = self.take(np.flatnonzero(~lacks_a_score))
-        # Without repeated questions, that key is a constant and has no effect on the order.
+        # If no question is repeated, zeros are used as a sort key that has no effect.
         questions = np.zeros(len(kept.wrong)) if kept.questions is None else kept.questions
         sort_keys = (questions, kept.length, kept.wrong, *kept.scores)
-        return kept.take(np.lexsort(sort_keys))
+        return kept.take(np.lexsort(sort_keys))  # `lexsort` sorts by the last key first.
 
 
 def number_questions(questions: ArrayLike) -> Ints | None:
-    """Return each item's question as a number from 0, or None if no question is repeated."""
+    """Number the distinct questions: ["b", "a", "b"] gives [1, 0, 1]. None if none repeats."""
     distinct, numbers = np.unique(np.asarray(questions), return_inverse=True)
     return numbers if len(distinct) < len(numbers) else None
 
@@ -132,7 +135,7 @@ def check_observations(
 
 
 def _float_column(name: str, values: ArrayLike, size: int | None = None) -> Floats:
-    """Convert the argument called `name` to a one-dimensional array, of `size` values if given."""
+    """Convert `values` to a 1-D array, and check its `size` if given. `name` is for messages."""
     try:
         column = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
