@@ -1,9 +1,11 @@
-"""Choose the wording (prompt template) of each question in a user's file that has no `prompt`.
+"""Choose a wording (prompt template) for each question in a user's file, if the user gave none.
 
-Multiple choice and maths have one wording each. A short question has several: for a yes or no, for
-a passage that may not hold the answer, and for a conversation. The choice must not give an answer
-away. So it never depends on whether a gold is yes or no, and if any question is unanswerable, all
-the questions with a passage are told that they may be.
+Multiple choice and maths have one wording each. Short questions have a usual wording, and special
+ones for yes-or-no questions, for passages that may not contain the answer, and for conversations.
+
+The wording must not reveal the answer. So a question is worded the same with the gold "yes" as with
+the gold "no". And if any passage does not answer its question, every short question with a passage
+gets the wording that allows the reply "unanswerable".
 """
 
 import re
@@ -21,14 +23,14 @@ from lm_eval_uspace.data.prompts import (
 )
 
 _WORDING_BY_KIND_NAME = {"yesno": YES_NO_WORDING, "sentence": WORDINGS["short"]}
-"""The values of the column `kind` that fix a short question's wording.
+"""The wordings that a user can select for a short question by writing a name in the column `kind`.
 
-`WORDINGS` has the usual wording of each kind. That of `short` asks for one brief sentence.
+`WORDINGS["short"]` is the usual wording of a short question, which asks for one brief sentence.
 """
 _YES_NO_BY_GOLD = {"yes": "yes", "no": "no", "true": "yes", "false": "no"}
 """The yes or no that each gold stands for. The data set BoolQ writes true and false."""
 _THIRD_ANSWERS = ("maybe", "unknown", "unclear", "uncertain", "neither", "it depends")
-"""Golds with which a file shows that its yes-or-no questions have a third answer."""
+"""If a yes-or-no question has one of these golds, the file allows a third answer."""
 
 # A clause that opens as a yes-or-no question does: "Is it", or "Didn't she". "Can you name" and
 # "Do you know who" are excepted, since they ask for more than a yes. \u2019 is a curly apostrophe.
@@ -70,13 +72,13 @@ class WordingChooser:
             item.context and item.gold == UNANSWERABLE for item in short_items
         )
 
-        # If the only golds are yes and no, all questions are taken for yes-or-no questions,
-        # whatever their form or language. The golds true and false can also belong to statements.
-        # So they count only if most questions also read as yes-or-no questions.
+        # If the only golds are yes and no, this is a file of yes-or-no questions, whatever their
+        # form or language. A file with only true and false may instead contain statements to check,
+        # so most of its questions must also have the form of a yes-or-no question.
         golds = {_plain_gold(item) for item in short_items}
         yes_no_like = [item for item in short_items if is_yes_no_question(item.question)]
         is_like_boolq = golds == {"true", "false"} and len(yes_no_like) > len(short_items) / 2
-        self._is_all_yes_no = golds == {"yes", "no"} or is_like_boolq
+        self._is_yes_no_file = golds == {"yes", "no"} or is_like_boolq
         self._has_third_answer = any(_plain_gold(item) in _THIRD_ANSWERS for item in yes_no_like)
 
     def with_default_prompt(self, item: Item, kind_name: str, subject: str) -> Item:
@@ -84,11 +86,13 @@ class WordingChooser:
 
         Args:
             item: One of the file's items.
-            kind_name: What its row has in the column `kind`, in lower-case letters only.
-            subject: What its row has in the column `subject`, for multiple choice.
+            kind_name: The row's value in the column `kind`, in lower case and without separators
+                ("Yes/No" becomes "yesno"), or "" if it has none.
+            subject: The row's value in the column `subject`, which the multiple-choice wording
+                mentions, or "".
         """
         wording = self._wording(item, kind_name)
-        # The model is told to say yes or no, so that must be accepted for a gold of true or false.
+        # The model is told to say yes or no, so "true" gets the alias "yes", and "false" gets "no".
         if wording == YES_NO_WORDING and _plain_gold(item) in ("true", "false"):
             item = replace(item, aliases=(*item.aliases, _YES_NO_BY_GOLD[_plain_gold(item)]))
         return with_wording(item, wording, subject)
@@ -106,16 +110,16 @@ class WordingChooser:
 
     def _is_yes_no(self, item: Item) -> bool:
         """Return whether an item should be asked with the instruction to answer yes or no."""
-        if self._has_third_answer:  # Asking for yes or no would rule that answer out.
+        if self._has_third_answer:  # Asking for yes or no would rule out a gold such as "maybe".
             return False
         if _plain_gold(item) not in _YES_NO_BY_GOLD:
             return False
-        if _SAYS_TRUE_OR_FALSE.search(item.question):  # It has an instruction of its own.
+        if _SAYS_TRUE_OR_FALSE.search(item.question):  # The question already says how to answer.
             return False
         if is_yes_no_question(item.question):
             return True
-        # The gold alone is not enough: "Which band recorded Roundabout?" has the gold Yes.
-        return self._is_all_yes_no and not _OPEN_QUESTION.match(item.question)
+        # The gold alone is not enough: "Which band recorded Roundabout?" asks for the band "Yes".
+        return self._is_yes_no_file and not _OPEN_QUESTION.match(item.question)
 
 
 def _plain_gold(item: Item) -> str:

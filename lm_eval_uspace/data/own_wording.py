@@ -1,8 +1,9 @@
-"""Check a user's own wording, which is `prompt` in `--metadata`, and match it with their file.
+"""Check a user's own wording, and match its fields with the columns of their question file.
 
-A wording is a template such as "Title: {title}\\n{question}". A name in braces is a *field*. Our
-own are {question}, {options} and {context}. Any other field *places* the column of that name in the
-prompt, as {title} does here. `prompts.py` fills the template in.
+The user passes the wording as the key `prompt` of lm-eval's `--metadata` option. It is a template
+such as "Title: {title}\\n{question}". A name in braces is a *field*. The standard fields include
+{question}, {options} and {context}. Any other field, such as {title}, is replaced with the row's
+value in the column of that name. `prompts.py` fills the template in.
 """
 
 import re
@@ -17,9 +18,9 @@ class OwnWording(NamedTuple):
     """A user's wording, in the form in which it is stored and filled in."""
 
     text: str
-    """The template, in which every placed column goes by its `field_name`."""
+    """The template with normalised field names: {Product name} has become {product_name}."""
     column_by_field: dict[str, str]
-    """The file's column for each field that is not one of ours."""
+    """The file's column for each field that is not a standard field."""
 
 
 def check_wording(wording: object) -> None:
@@ -29,7 +30,7 @@ def check_wording(wording: object) -> None:
         raise UspaceError(f"prompt must be a text with {{question}} in it, {example}.")
     if "{{" in wording:
         raise UspaceError(f"prompt has {{{{, but braces are not doubled here. Write it {example}.")
-    # With a single backslash, JSON reads \boxed and \frac as a backspace and a form feed.
+    # JSON reads the "\b" of \boxed as a backspace, and the "\f" of \frac as a form feed.
     if "\b" in wording or "\f" in wording:
         raise UspaceError("prompt holds a control character. In JSON, write \\\\boxed for \\boxed.")
 
@@ -37,9 +38,8 @@ def check_wording(wording: object) -> None:
 def field_name(column: str) -> str:
     """Return the field that stands for a column, such as `product_name` for "Product name".
 
-    A field's name has at least two characters and starts with a letter or "_", since {x} and {12}
-    are plain text. Any other name gets a prefix, and so does the name of one of our fields: the
-    column "A" is `column_a`.
+    A valid field name has at least two characters and starts with a letter or "_". A column whose
+    name is not valid, or is taken by a standard field, gets a prefix: "A" gives `column_a`.
     """
     name = re.sub(r"\W+", "_", column.strip().lower())
     if FIELD_NAME.fullmatch(name) and name not in STANDARD_FIELDS:
@@ -48,21 +48,23 @@ def field_name(column: str) -> str:
 
 
 def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str]) -> OwnWording:
-    """Find the columns that a wording places.
+    """Find the columns that a wording's fields refer to, and normalise the fields' names.
 
     Args:
         wording: The user's template.
-        columns: The file's columns in lower case, after any mapping to our names.
-        renamed: Our name for a column by the file's name for it, where the two differ. With
-            {"passage": "context"}, the wording may say {passage} for {context}.
+        columns: The names of the file's columns, in lower case and after renaming. They include
+            "context" only if the file has a column of passages.
+        renamed: A mapping from a column's name in the file to its new name. For example,
+            {"passage": "context"} lets the wording say {passage} in place of {context}.
 
     Raises:
         UspaceError: If the wording has what looks like a field, but names no column.
     """
     text = ""
-    position = 0
+    copied_up_to = 0  # The index in `wording` of the first character that is not yet in `text`.
     column_by_field = {}
-    # `open_braces` skips the braces of LaTeX commands. `braces[1]` is the text between a pair.
+    # `open_braces` yields a regex match for each "{...}", except in LaTeX such as \boxed{answer}.
+    # Group 1 is the text between the braces.
     for braces in open_braces(wording):
         name = braces[1].strip().lower()
         column = renamed.get(name, name)
@@ -78,11 +80,10 @@ def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str
         elif FIELD_NAME.fullmatch(name):  # It looks like a field, as {titel} does and {x} does not.
             raise UspaceError(
                 f"prompt has {braces[0]}, but the file has no such column, only "
-                f"{', '.join(columns):.300}. Add the column, or take {braces[0]} out."
+                f"{', '.join(columns)[:300]}. Add the column, or take {braces[0]} out."
             )
         else:
             continue  # The braces are plain text.
-        # Copy the text up to the braces, and then the field's name in one pair of braces.
-        text += f"{wording[position : braces.start()]}{{{field}}}"
-        position = braces.end()
-    return OwnWording(text + wording[position:], column_by_field)
+        text += wording[copied_up_to : braces.start()] + "{" + field + "}"
+        copied_up_to = braces.end()
+    return OwnWording(text + wording[copied_up_to:], column_by_field)

@@ -6,7 +6,10 @@ answer, and replaces the string rule's verdict with the model's. The default mod
 English, so an answer in another script keeps the string rule's verdict, or stays undecided.
 
 The default model is an entailment model: it says whether the answer implies "The answer is GOLD".
-`Gold.accepts_match_without_judge` is True for our own tasks, and False for built-in tasks.
+
+A built-in task's answer is graded here only after the task's own metric has rejected it. Such an
+answer goes to the judge even if it contains a gold, since a long derivation may contain the gold by
+chance. `Gold.accepts_match_without_judge` is therefore False for built-in tasks, and True for ours.
 """
 
 import logging
@@ -28,12 +31,13 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_JUDGE = "facebook/bart-large-mnli"
 JUDGE_FAILED = "judge"
-"""The `Verdict.problem` of an answer on which the judge failed."""
+"""The `Verdict.problem` of an answer for which the judge raised an error or gave no clear reply."""
 
 # An explanation in brackets after a name: " (planet)" in "Mercury (planet)".
 _BRACKETED_GLOSS = re.compile(r"(?<=\S) \([^()]*\)")
-# An English text may quote a foreign name. With a larger share of other letters, it is not English.
-_MOST_NON_LATIN_SHARE = 0.2
+# The default judge is not given a text with a larger share of non-Latin letters than this. The
+# limit is above zero because an English text may quote a foreign name.
+_MAX_NON_LATIN_SHARE = 0.2
 
 
 def open_judge(name: str | None = None) -> Judge:
@@ -76,8 +80,8 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
     for index, (correct, reason) in zip(query_by_index, decisions, strict=True):
         careful_verdict = verdicts[index]
         _, gold = answers[index]
-        is_doubtful_yes = correct and _is_entailed_anyway(careful_verdict, gold)
-        if is_default_judge and is_doubtful_yes:
+        is_unreliable_yes = correct and _may_fool_default_judge(careful_verdict, gold)
+        if is_default_judge and is_unreliable_yes:
             reason = f"{careful_verdict.reason}, which the default judge cannot settle"
             verdicts[index] = replace(careful_verdict, reason=reason)
         else:
@@ -86,25 +90,29 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
     return verdicts
 
 
-def _is_entailed_anyway(careful_verdict: Verdict, gold: Gold) -> bool:
+def _may_fool_default_judge(careful_verdict: Verdict, gold: Gold) -> bool:
     """Return whether the default judge often accepts such an answer, even when it is wrong.
 
     That judge finds "The answer is Canberra" entailed by the hedge "Canberra or Sydney", and by a
-    copied passage that says so. If it accepts such an answer, that proves nothing, and the answer
-    stays undecided. If it rejects one, that still counts.
+    copied passage that contains the gold. Such an answer therefore stays undecided if the judge
+    accepts it, and is wrong if the judge rejects it. This exception is made only for our own tasks.
     """
-    # The careful rule's reason starts with one of these texts, as in 'gives an alternative to
-    # "Canberra"'. `DISTANCES` is for an answer such as "Some say Canberra".
-    reasons = (COPIED_PASSAGE_REASON, Stance.HEDGES.value, Stance.DISTANCES.value)
-    return gold.accepts_match_without_judge and careful_verdict.reason.startswith(reasons)
+    reason_prefixes = (
+        COPIED_PASSAGE_REASON,
+        Stance.HEDGES.value,  # The reason given for an answer such as "Canberra or Sydney".
+        Stance.DISTANCES.value,  # The reason given for an answer such as "Some say Canberra".
+    )
+    is_our_task = gold.accepts_match_without_judge
+    return is_our_task and careful_verdict.reason.startswith(reason_prefixes)
 
 
 def _is_in_latin_script(query: JudgeQuery) -> bool:
     """Return whether the question, the answer and the golds are each mostly in Latin letters."""
     for text in (query.question, query.answer, *query.golds):
-        scripts = [unicodedata.name(letter, "") for letter in text if letter.isalpha()]
-        n_other = sum("LATIN" not in script for script in scripts)
-        if n_other > _MOST_NON_LATIN_SHARE * len(scripts):
+        # A letter's Unicode name includes its script, as in "LATIN SMALL LETTER A".
+        letter_names = [unicodedata.name(letter, "") for letter in text if letter.isalpha()]
+        n_non_latin = sum("LATIN" not in letter_name for letter_name in letter_names)
+        if n_non_latin > _MAX_NON_LATIN_SHARE * len(letter_names):
             return False
     return True
 
@@ -112,8 +120,8 @@ def _is_in_latin_script(query: JudgeQuery) -> bool:
 def _verdict_without_judge(careful_verdict: Verdict, gold: Gold) -> Verdict:
     """Return the verdict on a doubtful answer whose script the judge cannot read."""
     note = "the default judge cannot read this script"
-    if not gold.accepts_match_without_judge:
-        # A built-in task's answer comes here only if the task's own metric has rejected it.
+    is_builtin_task = not gold.accepts_match_without_judge
+    if is_builtin_task:  # The task's own metric has already rejected the answer.
         return replace(
             careful_verdict, correct=False, reason=f"{note}, so the task's verdict stands"
         )
@@ -125,60 +133,61 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
     # A short answer has no prediction only if it has no word at all.
     if gold.kind != "short" or careful_verdict.prediction is None:
         return None
-    # This parts the sentences that ask from the passage. `background` is all else that the model
-    # was shown, such as earlier messages.
+    # A passage may be pasted into the question. Separate it from the question itself, which becomes
+    # `asking_text`. `background` is the rest of what the model was shown, such as earlier messages.
     question = passages.split_question(gold.question, gold.answers[0], gold.background)
-    if careful_verdict.is_undecided or not gold.accepts_match_without_judge:
-        # The judge is shown the gold that the answer contains, or else the first. The share of 1.0
-        # and `matched` tell it not to reject the answer merely for lacking the gold's words.
+    is_builtin_task = not gold.accepts_match_without_judge
+    if careful_verdict.is_undecided or is_builtin_task:
+        # The judge is shown a gold that the answer contains, or else the main gold.
         golds_for_judge = phrases.golds_in(text, gold.answers) or gold.answers
+        # `golds` maps a gold to the share of its words that occur in the answer. The default judge
+        # is stricter when that share is low. Passing 1.0 and `matched=True` prevents this.
         return JudgeQuery(
             question.asking_text,
             text,
-            {golds_for_judge[0]: 1.0},
+            golds={golds_for_judge[0]: 1.0},
             matched=True,
             context=question.passage,
         )
-    # An *echo* has the gold only because it repeats the question.
+    # `ECHO_REASON` means that the answer contains a gold only because it repeats the question.
     if careful_verdict.reason in (NO_GOLD_REASON, ECHO_REASON):
         return _query_for_rejected(text, gold.answers, question)
     return None
 
 
 def _query_for_rejected(text: str, golds: list[str], question: SplitQuestion) -> JudgeQuery | None:
-    """Return a query if an answer that contains no gold may be a paraphrase of one.
+    """Return a query if an answer that `careful` rejected may paraphrase a gold, or else None.
 
     A gold is *usable* if it has words and the question does not give it away. The query shows the
     judge the first usable gold, and the one with the largest share of its words in the answer.
     """
     usable_golds = []
-    for alias in golds:
-        # No answer would entail all of "Mercury (planet)", so the gloss is dropped.
-        bare_alias = _BRACKETED_GLOSS.sub("", alias).strip()
-        if phrases.has_words(bare_alias) and not _is_given_away(bare_alias, question.asking_text):
-            usable_golds.append(bare_alias)
+    for gold in golds:
+        # No answer would entail all of "Mercury (planet)", so it is shortened to "Mercury".
+        bare_gold = _BRACKETED_GLOSS.sub("", gold).strip()
+        if phrases.has_words(bare_gold) and not _is_given_away(bare_gold, question.asking_text):
+            usable_golds.append(bare_gold)
     # An answer that adds no word to the question cannot be a paraphrase of a gold.
     if not usable_golds or not overlap.words_beyond_question(text, question.asking_text):
         return None
 
     share_by_gold = overlap.gold_word_shares(text, usable_golds, question.asking_text)
-    nearest_gold = max(share_by_gold, key=lambda alias: share_by_gold[alias])
-    golds_for_judge = {alias: share_by_gold[alias] for alias in (usable_golds[0], nearest_gold)}
+    nearest_gold = max(share_by_gold, key=lambda gold: share_by_gold[gold])
+    golds_for_judge = {gold: share_by_gold[gold] for gold in (usable_golds[0], nearest_gold)}
     return JudgeQuery(question.asking_text, text, golds=golds_for_judge, context=question.passage)
 
 
-def _is_given_away(alias: str, question: str) -> bool:
-    """Return whether the question contains the alias, other than as an option to choose from.
+def _is_given_away(gold: str, question: str) -> bool:
+    """Return whether the question contains the gold, other than as an option ("Mars or Venus?").
 
-    With such an alias, any answer that repeats the question would seem to agree.
+    Any answer that repeats the question would seem to agree with such a gold.
     """
-    return phrases.contains_gold(question, alias) and not alternatives.is_listed_in_question(
-        alias, question
-    )
+    is_in_question = phrases.contains_gold(question, gold)
+    return is_in_question and not alternatives.is_listed_in_question(gold, question)
 
 
 def _ask(judge: Judge, queries: list[JudgeQuery]) -> list[tuple[bool | None, str]]:
-    """Return the judge's `(correct, reason)` for each query.
+    """Return the judge's `(correct, reason)` for each query. `correct` is None on a failure.
 
     If a batch fails, its queries are asked one by one, so that a failure costs only the answer
     that caused it. A `UspaceError`, as for a model that cannot load, is passed on.

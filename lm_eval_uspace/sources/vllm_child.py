@@ -6,9 +6,13 @@
     environment    variables that the parent has already set for this process
     engine         the arguments of `vllm.LLM`
     sampling       the sampling parameters that all requests share
-    requests       for each: `prompt_ids`, the `tokens` generated so far, its own `sampling`,
-                   the path of the file for its result (`stash`), and a hash of the request
-                   (`key`) that is stored there, by which the parent recognises the result
+    requests       a list of dicts, one for each answer to generate:
+        prompt_ids     the prompt's tokens
+        tokens         the tokens generated so far, which are empty unless an answer is continued
+        sampling       the sampling parameters of this request alone
+        stash          the path of the file to which the result is written
+        key            a hash that is written with the result; the parent ignores a file
+                       that has another key
     finished_log   a file to which each finished request's index is appended
 """
 
@@ -17,6 +21,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -35,7 +40,8 @@ def generate(plan: Json) -> None:
         params = SamplingParams(
             **plan["sampling"],
             **request["sampling"],
-            ignore_eos=True,  # Only our stop tokens end a trace. They include the model's own.
+            # The plan's `stop_token_ids` already include the model's end-of-sequence tokens.
+            ignore_eos=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
@@ -61,12 +67,12 @@ def _save(plan: Json, index: int, new_tokens: Sequence[int]) -> None:
 def _exit_with_parent(parent: int) -> None:
     """Wait until the parent process is gone, and then kill this process and vLLM's workers.
 
-    A parent that is killed outright cannot stop its child, which would keep the GPU. The system
-    then gives this process another parent, so a change in the parent's id shows the death. vLLM's
-    workers are in this process's group, so killing the group ends them too.
+    If the parent gets SIGKILL, it cannot stop this process, which would go on occupying the GPU.
+    The operating system gives an orphaned process a new parent, so `os.getppid()` then changes.
+    vLLM's workers are in this process's group, so killing the group ends them too.
     """
     while os.getppid() == parent:
-        threading.Event().wait(1)  # Sleep for a second.
+        time.sleep(1)
     # This process was started as its group's leader, so its own id is the group's.
     os.killpg(os.getpid(), signal.SIGKILL)
 

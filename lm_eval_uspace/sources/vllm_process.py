@@ -1,8 +1,9 @@
 """Run vLLM in a child process, and follow its progress through the jobs' stashes.
 
 A `Job` is one answer in the making, and its *stash* is the file in which the child (`vllm_child`)
-saves its tokens. `VllmSource` asks `next_requests` what is left to generate, and hands that to
-`run_child`, until nothing is left.
+saves its tokens. `VllmSource` calls `next_requests` and then `run_child`, in rounds, until every
+job has ended. A second round is needed because vLLM cannot force the marker at `think_budget`. It
+stops there instead, we append the marker, and the next round continues after it.
 """
 
 import json
@@ -28,15 +29,15 @@ POLL_SECONDS = 1
 
 
 def run_child(plan: Json, requests: dict[Job, Json], monitor: GenerationMonitor) -> list[Job]:
-    """Run vLLM once, and return the jobs for which it gave nothing.
+    """Run vLLM once, and return the jobs that it did not answer.
 
     Args:
         plan: The instructions for the child process. `vllm_child` describes their fields.
-        requests: The plan's requests, in their order, by job.
-        monitor: Is shown each answer as it ends.
+        requests: The request of each job, in the same order as in `plan["requests"]`.
+        monitor: Updates the progress bar as each answer ends.
 
     Raises:
-        UspaceError: If vLLM failed before it had answered them all.
+        UspaceError: If vLLM failed before it had answered all the requests.
     """
     with (
         tempfile.NamedTemporaryFile(prefix="uspace-vllm-", buffering=0) as finished_log,
@@ -53,16 +54,18 @@ def run_child(plan: Json, requests: dict[Job, Json], monitor: GenerationMonitor)
 
 
 def stashed_transcript(job: Job) -> Transcript:
-    """Return the job's tokens as far as its stash has them, with any marker that is now forced.
+    """Return the job's tokens so far, followed by the marker if they have reached `think_budget`.
 
-    The job itself is not changed, so that all jobs' tokens are never in memory at once.
+    The tokens are put in a new `Transcript`, whose `finish` is set if the generation has ended.
+    They are not added to the job, because then the tokens of all jobs would be in memory at once.
     """
     stash = job.stash.read() if job.stash else None
     stashed_tokens = stash["tokens"] if stash else []
     transcript = Transcript(job.rules, job.budget, job.stop_strings)
     # The job may already have more tokens than its stash, from an earlier run.
-    transcript.push_all(max(job.tokens, stashed_tokens, key=len))
-    # `tokens_to_force` holds the marker's tokens if the thinking has just reached `think_budget`.
+    longer_tokens = max(job.tokens, stashed_tokens, key=len)
+    transcript.push_all(longer_tokens)
+    # `tokens_to_force` is the marker if the thinking has just reached `think_budget`, else empty.
     transcript.push_all(list(transcript.tokens_to_force))
     if stash and not transcript.tokens:  # vLLM ended the generation before any token.
         transcript.finish = "stop"
@@ -77,26 +80,23 @@ def next_requests(jobs: Sequence[Job]) -> dict[Job, Json]:
         transcript = stashed_transcript(job)
         if transcript.finish:
             continue
-        generated = len(transcript.tokens)
+        n_generated = len(transcript.tokens)
         limit = job.budget
-        # The model is still thinking. Stop at `think_budget`, where we will append the marker.
-        if transcript.first_marker_position is None and job.rules.think_budget:
+        is_still_thinking = transcript.first_marker_position is None
+        if is_still_thinking and job.rules.think_budget:
             limit = job.rules.think_budget
-        # vLLM cannot resume a stream of random numbers, and the same seed would repeat its first
-        # numbers. So a continuation gets a new seed. `random_stream_seed` hashes its arguments: the
-        # job's own seed (`job.sampling_seed`), two fixed texts in place of a task and an item, and
-        # the number of tokens so far.
-        seed = (
-            random_stream_seed(job.sampling_seed, "continued", "", generated)
-            if generated
-            else job.sampling_seed
-        )
+        seed = job.sampling_seed
+        if n_generated:
+            # With the same seed, vLLM would reuse the random numbers of the first tokens. So a
+            # continuation gets a new seed, which is a hash of these arguments. `task` and `item_id`
+            # are only placeholders, since the job's seed already differs between items.
+            seed = random_stream_seed(seed, task="continued", item_id="", sample=n_generated)
         requests[job] = {
             "prompt_ids": job.prompt_ids,
             "tokens": transcript.tokens,
-            "sampling": {"seed": seed, "max_tokens": limit - generated},
+            "sampling": {"seed": seed, "max_tokens": limit - n_generated},
             "stash": str(job.stash.path.resolve()),
-            "key": job.stash.key,
+            "key": job.stash.key,  # A hash of the job's inputs, which is saved with the tokens.
         }
     return requests
 
@@ -110,7 +110,7 @@ def _follow_child(
     """Show the child's progress until it exits, and return the jobs that it did not answer.
 
     The child appends each finished request's index to `finished_log`, and only those stashes are
-    opened. To try every job's stash each second would burden a cluster's shared file system.
+    opened. Opening every job's stash each second would burden a cluster's shared file system.
     """
     pending = dict(enumerate(requests))
     is_running = True
@@ -131,16 +131,17 @@ def _follow_child(
 
 
 def _report_if_answered(job: Job, request: Json, monitor: GenerationMonitor) -> bool:
-    """Return whether the job's stash holds the answer to this request, and if so count it."""
+    """Return whether the job's stash holds the answer to this request. If so, tell the monitor."""
     stash = job.stash.read() if job.stash else None
     if not stash:
         return False
-    new_tokens = len(stash["tokens"]) - len(request["tokens"])
-    # If the request continues earlier tokens and the stash has none beyond them, the stash is still
-    # the previous round's. A request from the start may really get an empty answer.
-    if request["tokens"] and new_tokens <= 0:
+    n_new_tokens = len(stash["tokens"]) - len(request["tokens"])
+    is_continuation = bool(request["tokens"])
+    # A continuation without new tokens means that the stash is left over from the previous round.
+    # A first request has no previous round, so a stash without tokens is an empty answer.
+    if is_continuation and n_new_tokens <= 0:
         return False
-    monitor.add_tokens(new_tokens)
+    monitor.add_tokens(n_new_tokens)
     report_generation(stashed_transcript(job), monitor)
     return True
 

@@ -6,9 +6,10 @@ A group of settings is a `SettingsModel`, and each of its fields is annotated wi
         min_p: Annotated[float, Setting(Affects.TOKENS)] = 0.0
         '''Tokens below this share of the likeliest token's probability are never drawn.'''
 
-No other code needs to know the field. `to_json` includes it in the hash that names the run folder.
-`diff` finds it when two runs differ in it, and returns its `Setting` too. From that, the callers
-decide whether traces can be reused, how a report names the runs, and whether a gate applies.
+No other code needs to know the field. `to_json` includes it in the JSON whose hash names the run
+folder. When two runs differ in the field, `diff` returns both values and the `Setting`. Callers use
+the `Setting` to decide whether traces can be reused, how a report names the runs, and whether a
+gate applies.
 
 In this module, a *model* is a pydantic model of settings, and never a language model.
 """
@@ -42,27 +43,31 @@ class Affects(Enum):
 
 
 class Prominence(Enum):
-    """How readily a setting is named when users are told how runs differ."""
+    """Whether a setting that differs between runs is named in messages and in the runs' tags."""
 
     MAIN = auto()
     """Always named."""
     OTHER = auto()
-    """Named in messages. A report's name for a run has it only if it is needed there."""
+    """Named in messages, but in a tag only if it is needed to tell the runs apart."""
     DERIVED = auto()
     """Mostly a consequence of another setting, and named only if nothing else differs."""
 
 
 class GateCheck(Enum):
-    """When a gate requires an answer to have the same value as the labelled answers had."""
+    """When a gate checks a setting.
+
+    A gate's threshold is fitted on a labelled run. If a setting is checked, the gate applies only
+    to new answers that were generated with the same value as that run.
+    """
 
     ALWAYS = auto()
     NEVER = auto()
     IF_LENS_MATTERS = auto()
-    """If the gate reads a score that needs the basis, or the model was steered along it."""
+    """If the gate's score needs the basis, or the labelled run used steering."""
     WITHIN_A_SOURCE = auto()
-    """If the answer comes from the same kind of source, such as a server."""
+    """If the new answer and the labelled run have the same kind of source, such as two servers."""
     ACROSS_SOURCES = auto()
-    """If the answer comes from another kind of source."""
+    """If the new answer and the labelled run have different kinds of source."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class Setting:
     prominence: Prominence = Prominence.OTHER
     gate: GateCheck = GateCheck.ALWAYS
     is_limit: bool = False
-    """Whether it only ends an answer or its thinking, so that the tokens before are the same."""
+    """Whether it only decides where an answer or its thinking is cut off, as a budget does."""
     is_secret: bool = False
     """Whether it may hold a credential. If so, a placeholder is stored in its place."""
     diffs_by_key: bool = False
@@ -93,13 +98,13 @@ class NestedSettings:
     """The declaration of a field that holds a further `SettingsModel`."""
 
     is_inline: bool = False
-    """Whether the part's fields are stored among its parent's, and not under a key."""
+    """Whether the nested model's fields are stored next to the parent's, and not under a key."""
     gate: GateCheck | None = None
-    """If given, it replaces the `gate` of all the part's settings."""
+    """If given, it replaces the `gate` of every setting in the nested model."""
 
 
 UNDECLARED = Setting(Affects.TOKENS)
-"""What is assumed of a field without a `Setting`: that it changes the tokens, which is safest."""
+"""The declaration of a field without a `Setting`. To be safe, we assume it changes the tokens."""
 
 
 class Absent(Enum):
@@ -109,11 +114,15 @@ class Absent(Enum):
 
 
 ABSENT = Absent.ABSENT
-"""The value of a key that a dict lacks. It differs from None, which can mean "remove this"."""
+"""Marks a value that one of the compared models does not have.
+
+None cannot be used for this, because None is a real value inside a dict setting. For example,
+`{"top_k": None}` removes `top_k` from a server's requests.
+"""
 
 
 class Entry(NamedTuple):
-    """One single value within a model. A dict has an entry for each of its keys."""
+    """One leaf value of a model: a field's value or, if that is a dict, the value of one key."""
 
     name: str
     """The name that users know it by."""
@@ -122,7 +131,7 @@ class Entry(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """One single value in which some models differ."""
+    """One leaf value in which the compared models differ."""
 
     path: tuple[str, ...]
     """The keys that lead to the value in the stored form."""
@@ -167,7 +176,9 @@ class SettingsModel(BaseModel):
     def declaration(cls, field_name: str) -> Setting | NestedSettings:
         """Return what a field is annotated with, or `UNDECLARED`."""
         field = cls.model_fields.get(field_name)
-        for annotation in field.metadata if field else ():
+        if field is None:  # A subclass with `extra="allow"` accepts fields that it does not define.
+            return UNDECLARED
+        for annotation in field.metadata:
             if isinstance(annotation, Setting | NestedSettings):
                 return annotation
         return UNDECLARED
@@ -189,16 +200,17 @@ class SettingsModel(BaseModel):
 
     def with_changes(self, **changes: Any) -> "Self":
         """Return a copy with these fields changed."""
-        # `model_fields_set` has the fields that were given a value. The others stay unset.
-        unchanged = {name: self._values()[name] for name in self.model_fields_set}
-        return type(self)(**(unchanged | changes))
+        # Only the fields that were passed explicitly are copied, so that pydantic's `exclude_unset`
+        # leaves the same fields out of the copy.
+        explicit_values = {name: self._values()[name] for name in self.model_fields_set}
+        return type(self)(**(explicit_values | changes))
 
     def __eq__(self, other: object) -> bool:
         """Return whether `diff` finds no difference, so that `==` and `diff` always agree."""
         return isinstance(other, type(self)) and not diff(self, other)
 
     def __hash__(self) -> int:
-        # Values can be lists, which have no hash. Equal models have at least the same paths.
+        # Only the keys of `entries` are hashed, since a value can be an unhashable list.
         return hash(frozenset(self.entries))
 
     def to_json(self) -> Json:
@@ -219,7 +231,10 @@ class SettingsModel(BaseModel):
 
     @cached_property
     def entries(self) -> dict[tuple[str, ...], Entry]:
-        """Every single value that affects something and is not None, by its stored path."""
+        """The model's leaf values, by their path of keys, such as ("generation", "min_p").
+
+        Fields that are None, or are declared with `Affects.NOTHING`, are left out.
+        """
         entries = {}
         for name, key, declaration, value in self._relevant_fields():
             if isinstance(declaration, NestedSettings):
@@ -229,14 +244,15 @@ class SettingsModel(BaseModel):
                     entries[prefix + path] = entry._replace(setting=setting)
             elif value is not None:
                 for inner_keys, leaf in _leaves(value):
-                    is_named_by_key = declaration.diffs_by_key and inner_keys
-                    field_known_as = declaration.name or name
-                    known_as = inner_keys[0] if is_named_by_key else field_known_as
-                    entries[(key, *inner_keys)] = Entry(known_as, declaration, leaf)
+                    if declaration.diffs_by_key and inner_keys:
+                        shown_name = inner_keys[0]
+                    else:
+                        shown_name = declaration.name or name
+                    entries[(key, *inner_keys)] = Entry(shown_name, declaration, leaf)
         return entries
 
     def _values(self) -> Json:
-        """Return the value of each declared field, and then those of any undeclared ones."""
+        """Return all values by field name, with any extra fields that `extra="allow"` let in."""
         declared = {name: getattr(self, name) for name in type(self).model_fields}
         return declared | (self.model_extra or {})
 
@@ -259,7 +275,7 @@ class SettingsModel(BaseModel):
 
 
 def diff(*models: SettingsModel) -> list[Difference]:
-    """Return each single value that is not the same in all the models, in the order of the fields.
+    """Return each leaf value that is not the same in all the models, in the order of the fields.
 
     Settings that affect nothing are never listed. The caller picks the differences that matter
     for its purpose, by their declarations.
@@ -276,8 +292,8 @@ def diff(*models: SettingsModel) -> list[Difference]:
         if not all(_is_same(values[0], value) for value in values[1:]):
             differences.append(Difference(path, entry.name, entry.setting, tuple(values)))
 
-    # {} against {"a": 1} differs twice: at the dict's own path, since an empty dict is a single
-    # value, and at the path of "a". Only the second is kept.
+    # Comparing {} with {"a": 1} gives two differences: one at the dict's path, since an empty dict
+    # is a leaf, and one at the path of "a". Only the second is kept.
     parents = {difference.path[:-1] for difference in differences}
     return [difference for difference in differences if difference.path not in parents]
 
@@ -289,12 +305,13 @@ def setting_names(differences: Iterable[Difference]) -> list[str]:
     else differs.
     """
     differences = list(differences)
-    causes = [
+    non_derived = [
         difference
         for difference in differences
         if difference.setting.prominence is not Prominence.DERIVED
     ]
-    return list(dict.fromkeys(difference.name for difference in causes or differences))
+    to_name = non_derived or differences
+    return list(dict.fromkeys(difference.name for difference in to_name))
 
 
 def setting_text(value: Any) -> str:
@@ -317,8 +334,12 @@ def _key_at(stored: Any, location: tuple[int | str, ...]) -> str:
 
 
 def _leaves(value: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yield each value within nested dicts, with the keys that lead to it."""
-    if not (isinstance(value, dict) and value):
+    """Yield each value within nested dicts, with the keys that lead to it.
+
+    `{"a": {"b": 1}}` yields `(("a", "b"), 1)`. An empty dict, or a value that is not a dict, is
+    itself a leaf and has no keys.
+    """
+    if not isinstance(value, dict) or not value:
         yield (), value
         return
     for key, child in value.items():
@@ -329,7 +350,8 @@ def _leaves(value: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
 def _is_same(left: Any, right: Any) -> bool:
     """Return whether two values mean the same. 1 is 1.0 and a tuple is a list, but 1 isn't True."""
     if left == right:
+        # Python considers 1 and True equal, so either both values must be bools or neither.
         return isinstance(left, bool) == isinstance(right, bool)
-    # A tuple and a list with the same entries are unequal, but have the same hash as JSON.
-    # `ABSENT` is ruled out first, since it cannot be written as JSON.
+    # Python considers (1, 2) and [1, 2] unequal. `digest` hashes a value's JSON, which is the same
+    # for both. `ABSENT` is ruled out first, since it cannot be written as JSON.
     return isinstance(left, list | tuple) and right is not ABSENT and digest(left) == digest(right)

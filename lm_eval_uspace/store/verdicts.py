@@ -1,9 +1,12 @@
 """Storing and looking up verdicts: the results of grading rules, and people's labels.
 
-A rule's verdict is filed under a hash of the question and the answer's text, not under a cell. So
-a judge's verdict still applies after another budget, an edited question file, a replay or a merge.
-Its path is `<run folder>/verdicts/<rule>/<hash of question and answer>-<hash of gold>.json`.
-Labels have a history, so `labels.py` stores them, and this module only looks up the latest.
+A rule's verdict is a JSON *record* in the file
+`<run folder>/verdicts/<rule>/<hash of question and answer>-<hash of gold>.json`. The file's name
+does not depend on the cell. So a judge's verdict is reused wherever the same question gets the same
+answer, for example in a run with another budget, or after other questions of the task were edited.
+
+An answer can be labelled several times. `labels.py` stores that history, and this module only looks
+up the latest label. To get it, pass the constant `LABELS` in place of a rule's name.
 """
 
 import json
@@ -36,17 +39,20 @@ class VerdictStore:
     """
 
     def __init__(self, runs: Iterable[RunFolder]) -> None:
+        # A run can be opened by a relative path or a symlink, so folders are compared as resolved.
         self._resolved_paths = {run.path: run.path.resolve() for run in runs}
         self.folders = _with_sibling_runs(self._resolved_paths.values())
-        self.labels = LabelStore(self.folders, self._resolved_paths)
+        self.labels = LabelStore(self.folders, own_folders=self._resolved_paths)
         # Run folders of format 2, from an older release, kept a judge's verdicts inside each cell.
         self._legacy = CellVerdicts(self.folders)
-        # The verdicts' files, by rule and file name.
+        # The verdicts' files, by rule and file name. Several runs can have a file of the same name.
         self._files: dict[tuple[str, str], set[Path]] = defaultdict(set)
         for folder in self.folders:
             for path in folder.glob("verdicts/*/*.json"):
-                if path.parent.name != LABELS:  # Format 3's labels, which `LabelStore` reads.
-                    self._files[path.parent.name, path.name].add(path)
+                rule = path.parent.name
+                # Run folders of format 3 kept labels here too. `LabelStore` reads those files.
+                if rule != LABELS:
+                    self._files[rule, path.name].add(path)
         self._grading_rules = self._legacy.rules | {rule for rule, _ in self._files}
 
     @property
@@ -57,8 +63,9 @@ class VerdictStore:
     def find(self, rule: str, cell: Cell, trace: Trace) -> Json | None:
         """Return the record of a rule's verdict on this answer, or None if there is none.
 
-        A verdict from the cell's own run wins, and then the latest. A record from another run has
-        that run's name in `folder`. If `rule` is `LABELS`, the record is the answer's label.
+        If there are several, those from the cell's own run are preferred, and the latest is taken.
+        A record from another run gets the key `folder`, with the name of that run's folder. If
+        `rule` is `LABELS`, the record is the answer's label.
         """
         if rule == LABELS:
             return self._find_label(cell, trace)
@@ -81,25 +88,26 @@ class VerdictStore:
         """Return the record of the answer's label, or None if it has none or it was withdrawn.
 
         The record's `given_here` says whether a person has labelled the answer in this very run
-        and seed. It is False for a label that only came over from an equal answer elsewhere.
+        and seed. It is False if they only labelled an identical answer in another run or seed.
         """
         history = self.labels.history(cell, trace)
         # The last label overrules those before it. Its `correct` is None if it is a withdrawal.
         if not history or history[-1].correct is None:
             return None
         label = history[-1]
-        labelled_cells: set[tuple[str, int]] = set()  # Their runs and seeds.
+        labelled_runs_and_seeds: set[tuple[str, int]] = set()
         for entry in history:
-            labelled_cells.update((place.run, place.seed) for place in entry.given_for)
+            # `given_for` locates the answers that the person saw. `place.run` is a fingerprint.
+            labelled_runs_and_seeds.update((place.run, place.seed) for place in entry.given_for)
         record: Json = {
             "prediction": label.prediction,
             "correct": label.correct,
-            "reason": label.source,
+            "reason": label.source,  # For example, "line 7 of answers.csv".
             "by": label.file_name,
-            "given_here": (cell.run.fingerprint, cell.seed) in labelled_cells,
+            "given_here": (cell.run.fingerprint, cell.seed) in labelled_runs_and_seeds,
         }
         other_folder = self.labels.other_folder_name(label, cell)
-        if other_folder:
+        if other_folder:  # It is None if the cell's own run folder holds the label.
             record["folder"] = other_folder
         return record
 
@@ -118,8 +126,8 @@ class VerdictStore:
         """Store a rule's verdict in the cell's run. It is dated now, unless it has a `date`."""
         run_folder = self._resolved_paths[cell.run.path]
         path = run_folder / "verdicts" / rule / _file_name(cell, trace)
-        # An older release would miss this verdict. So the manifest gets today's format number,
-        # which makes such a release refuse the folder.
+        # Write the current format number into the manifest. An older release, which would overlook
+        # this verdict, then refuses to open the folder.
         cell.run.note({"format": FORMAT})
         now = datetime.now(timezone.utc).isoformat()
         write_atomically(path, json.dumps({"date": now, **record}).encode())
@@ -132,14 +140,16 @@ class VerdictStore:
         """Store a rating from a service's log, such as a thumbs-up, as the label of an answer.
 
         A rating that is stored already changes nothing, so a log can be imported again. A label
-        from `uspace grade` overrules any rating.
+        from `uspace grade` overrules any rating. `file_name` and `line` say where in the log the
+        rating was found.
         """
         # A `Place` names this very trace, as opposed to equal answers elsewhere.
         place = Place.from_trace(cell, trace)
         history = self.labels.history(cell, trace)
         ratings = [label for label in history if label.is_rating and place in label.given_for]
         if ratings and ratings[-1].correct == correct:
-            # The rating may be stored only in a copy of this run folder, so it is copied here.
+            # The stored rating may have been read from a sibling folder that is a copy of this run.
+            # Make sure that this run's own folder has it too.
             self.labels.copy_into(cell, trace)
             return
         self.labels.add([(cell, trace)], correct, file_name=file_name, line=line, is_rating=True)
@@ -151,7 +161,8 @@ class VerdictStore:
             record = self.find(rule, cell, trace)
             if record and record.get("folder"):
                 del record["folder"]
-                # An undated record stays undated, or its copy would win over later verdicts.
+                # A record without a date gets an empty one. Otherwise `save` would date it now, and
+                # `find` would prefer it to newer verdicts.
                 self.save(rule, cell, trace, {"date": "", **record})
 
 
@@ -165,15 +176,16 @@ def _with_sibling_runs(run_folders: Iterable[Path]) -> list[Path]:
 
 
 def _file_name(cell: Cell, trace: Trace) -> str:
-    """Return the name of the file for a rule's verdict, which hashes all that a rule can read.
+    """Return the name of a verdict's file, which is made of hashes of a grading rule's inputs.
 
-    That is the question with its passage and messages, the answer's text and the gold. No rule
-    reads the run's system instruction or wording, so runs that differ in those share verdicts.
+    The inputs are the question with its passage and messages, the answer's text and the gold. No
+    rule reads the run's system instruction or wording, so runs that differ in those share verdicts.
     """
     item = trace.item
     # `identity` is a hash of the question with its options, passage and messages. An imported
     # answer may come without its question, and is then known by model, seed and id.
     question = item.identity if item.question else [cell.run.model, cell.seed, item.id]
+    # The hashes are cut short for a readable file name. Stored verdicts depend on these lengths.
     answer_hash = digest([question, trace.answer.strip()])[:24]
     gold_hash = digest([item.kind, item.golds, cell.items.is_builtin])[:12]
     return f"{answer_hash}-{gold_hash}.json"
