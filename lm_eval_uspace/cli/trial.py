@@ -4,7 +4,7 @@ The items go through the same code as in a real run, into a temporary folder. Th
 of facts to print: the answers' statuses, the speed, the memory, and how long the run would take.
 
 Our own decode loop computes the signals while it generates. With vLLM or a server, the signals
-come from a replay afterwards. A "row" is one answer in a batch.
+come from a replay afterwards. A *row* is one answer in a batch.
 """
 
 import sys
@@ -42,9 +42,9 @@ from lm_eval_uspace.utils.formatting import join_with_and
 from lm_eval_uspace.utils.grouping import group_by
 
 TRIAL_BUDGET = 2048
-"""The budget of a trial.
+"""The budget of a trial, in tokens.
 
-At 20 steps a second this takes under two minutes, where the paper's budget would take an hour.
+At 20 tokens a second, this many take under two minutes. The paper's budget would take an hour.
 """
 
 
@@ -67,7 +67,7 @@ class BatchCapacity(NamedTuple):
 def trial_facts(
     source: Source, setup: Setup, tasks: Sequence[TaskItems], limit: int, *, whole_budget: bool
 ) -> dict[str, str]:
-    """Answer `limit` items of each task, and return what that shows, as texts by their labels.
+    """Answer `limit` items of each task, and return the facts to print, as {label: text}.
 
     Args:
         source: What gives the answers.
@@ -77,14 +77,15 @@ def trial_facts(
         whole_budget: Whether to use the real run's budget, and not `TRIAL_BUDGET`.
     """
     trial_setup = setup if whole_budget else _with_trial_budget(setup)
-    uses_our_loop = source.engine.name == "hf"
+    source_name = source.engine.name  # "hf" for our decode loop, "vllm", or "api" for a server.
+    uses_our_loop = source_name == "hf"
     result = _run_trial(source, trial_setup, tasks, limit, uses_our_loop=uses_our_loop)
     traces = result.traces
 
     facts = {"statuses": _describe_statuses(result, setup)}
     speed = _count_tokens(traces) / result.seconds
     facts["speed"] = f"{speed:,.1f} tokens a second, on {len(traces)} answers at once"
-    if source.engine.name == "vllm":
+    if source_name == "vllm":
         facts["speed"] += ", with vLLM's start and the replay"
     absence_reasons: dict[str, str] = {}
     for trace in traces:
@@ -92,14 +93,14 @@ def trial_facts(
     if absence_reasons:
         facts["scores"] = " ".join(absence_sentences(absence_reasons))
 
-    # Unless our memory decides it below, the real run's batch is taken to equal the trial's.
+    # By default, assume that the real run has the same batch size as the trial.
     rows_in_real_run = len(traces)
     replay_seconds = 0.0
-    if isinstance(source, WeightsSource):
+    if isinstance(source, WeightsSource):  # The source has local weights, to generate or to replay.
         recorder = source.recorder
         facts["peak memory"] = _describe_peak_memory(recorder.device)
         facts["missing kernels"] = ", ".join(missing_kernels(recorder.spec.config)) or "none"
-        if source.engine.name != "api":  # A server's batches do not depend on our memory.
+        if source_name != "api":  # A server's batch size does not depend on this machine's memory.
             capacity = _batch_capacity(recorder, setup, traces, uses_our_loop=uses_our_loop)
             facts["rows that fit"] = capacity.description
             rows_in_real_run = capacity.rows
@@ -140,7 +141,8 @@ def _run_trial(
             choose_decoding_mode(source.recorder.runner)
         items_by_cell = {}
         for task in tasks:
-            # Grade by the default rule: the statuses need no judge.
+            # `grading=None` selects the default rule. The trial only counts statuses, so it does
+            # not need a judge, even if the real run uses one.
             cell = open_cell(run, replace(task, grading=None), DEFAULT_SEED)
             items_by_cell[cell] = task.items[:limit]
 
@@ -159,7 +161,10 @@ def _run_trial(
 
 
 def _describe_statuses(result: TrialResult, setup: Setup) -> str:
-    """Count the statuses, and the answers that the real run's `setup` would have let go on."""
+    """Describe how many answers have each status, and how many hit only the trial's lower budget.
+
+    `setup` is the setup of the real run.
+    """
     text = ", ".join(f"{count} {status}" for status, count in result.statuses.most_common())
     # The `finish` "length" means that the answer reached its budget.
     truncated = [trace for trace in result.traces if trace.finish == "length"]
@@ -179,7 +184,8 @@ def _time_replay(recorder: Recorder, setup: Setup, traces: list[Trace]) -> float
         if not trace.is_void and len(trace.token_ids) > 0:  # A failed request has nothing to read.
             prompt_ids = trace.prompt_ids.tolist()
             jobs.append(recorder.job_for_replay(setup, prompt_ids, trace.token_ids.tolist()))
-    runner = recorder.forced_runner  # This may load the weights, which must not be timed.
+    # Getting the runner for teacher-forced passes may load the weights, which must not be timed.
+    runner = recorder.forced_runner
     started = time.perf_counter()
     list(replay(runner, jobs))
     return time.perf_counter() - started
@@ -240,21 +246,24 @@ def _estimates(
 ) -> dict[str, str]:
     """Estimate the time of the whole run, of a replay and of each baseline, from the trial's times.
 
-    Each estimate is an array of [low, high] seconds. At the low end, an answer that the trial cut
-    off was about to end, and a full batch takes no longer than the trial's small one. At the high
-    end, such an answer runs to the real budget, and a larger batch gains nothing.
+    Each estimate is an array of [low, high] seconds, under two sets of assumptions:
+
+    - Low: each truncated answer was about to end, and a full batch takes no longer than the trial's
+      small batch.
+    - High: each truncated answer would reach the real run's budget, and a larger batch generates no
+      more tokens a second.
 
     Args:
         setup: The setup of the real run.
         traces: The trial's answers.
         task_sizes: The number of items in the real run, by task.
         generation_seconds: The time that the trial spent generating.
-        replay_seconds: The time of one replay of the trial's answers. It is 0 without weights.
-        batch_share: The trial's number of rows, divided by that of a real run's batch.
+        replay_seconds: The time of one replay of the trial's answers, or 0 without local weights.
+        batch_share: The trial's batch size, divided by the real run's batch size.
         uses_our_loop: Whether our decode loop generates, so that the run needs no replay.
     """
     token_ratio = _tokens_in_real_run(setup, traces, task_sizes) / _count_tokens(traces)
-    # For [low, high]: a batch that is ten times larger takes a tenth of the time, or saves nothing.
+    # If the real batch is ten times the trial's, the factors are [0.1, 1].
     batching_factor = np.array([min(1, batch_share), 1])
     generation_time = generation_seconds * token_ratio * batching_factor
     replay_time = replay_seconds * token_ratio
@@ -278,7 +287,7 @@ def _estimates(
         if method.needs_samples:
             sampling_names.append(name)
         elif replay_seconds:
-            # `passes` is its number of forward passes for each item. Each counts as one replay.
+            # `passes` is the number of forward passes per item. A pass takes as long as a replay.
             costs.append(f"{name} {_format_range(method.passes * replay_time)}")
     sampling_time = _format_range(DEFAULT_SAMPLES * run_time)
     costs.append(f"{sampling_time} for the samples that {join_with_and(sampling_names)} share")
@@ -296,10 +305,10 @@ def _tokens_in_real_run(
         budgets = np.array([_budget(setup, trace) for trace in task_traces])
         is_truncated = [trace.finish == "length" for trace in task_traces]
         longest_possible = np.where(is_truncated, budgets, lengths)
-        # A few answers give the mean length only to within about two standard errors.
+        # The mean of a few answers is noisy, so widen the range by two standard errors each way.
         margin = 2 * lengths.std() / np.sqrt(len(task_traces))
-        mean_length = [lengths.mean() - margin, longest_possible.mean() + margin]
-        total += task_sizes[task] * np.clip(mean_length, 1, budgets.max())
+        mean_length_range = [lengths.mean() - margin, longest_possible.mean() + margin]
+        total += task_sizes[task] * np.clip(mean_length_range, 1, budgets.max())
     return total
 
 
@@ -321,7 +330,7 @@ def _format_range(seconds: np.ndarray) -> str:
 
 
 def _format_duration(seconds: float) -> str:
-    """Format a time in the largest unit of which it has at least two."""
+    """Format a time in the largest unit that gives at least 2: "90 minutes", but "3 hours"."""
     for unit, unit_seconds in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * unit_seconds:
             return f"{seconds / unit_seconds:,.0f} {unit}"

@@ -5,24 +5,30 @@ turns them into data, so that `math_rules.py` can compare the formulas with the 
 conditions with `Formula.is_met_by`. A condition gives a parameter's number set
 ("c \in \mathbb{Z}", "c is an integer"), a bound ("c > 0", "c positive real"), or both.
 
-The input is LaTeX that has been through `spelling.tidy`.
+The input is LaTeX that `spelling.tidy` has normalised: it is on one line, with single spaces and
+without dollar signs.
 """
 
 import re
 from typing import NamedTuple
 
-# A parameter: c, \alpha or a_1. A letter that starts a word or a function call is not one.
-_NAME = r"(?:\\(?:alpha|beta|gamma|delta|lambda|mu|theta|ell)|[A-Za-z])(?:_\{?\w\}?)?(?![A-Za-z(])"
+# A parameter: c, \alpha or a_1.
+_NAME = (
+    r"(?:\\(?:alpha|beta|gamma|delta|lambda|mu|theta|ell)|[A-Za-z])"
+    r"(?:_\{?\w\}?)?"  # An optional subscript.
+    r"(?![A-Za-z(])"  # This excludes the first letter of a word, and the f of "f(x)".
+)
 _NAME_SEPARATOR = r" ?, ?| and "
 # "a, b and c"
 _NAMES = rf"(?P<names>{_NAME}(?:(?:{_NAME_SEPARATOR}){_NAME})*)"
-# "a positive real number"
 _ADJECTIVE = (
     r"(?:arbitrary|fixed|any|some|complex|natural|positive|negative|non-?(?:negative|zero))"
 )
+# "arbitrary" is here too, because a description can end with it, as in "c is arbitrary".
 _NOUN = r"(?:real|rational|integer|constant|number|parameter|arbitrary)s?"
+# "a positive real number"
 _DESCRIPTION = rf"(?P<description>(?:an? )?(?:(?:{_ADJECTIVE}|{_NOUN}) )*{_NOUN})"
-# "> 0" or "\geq -1"
+# A comparison with an integer: "> 0", "\geq -1", "\leqslant 2" or "\ne 0".
 _COMPARISON = r"(?:[<>]=?|\\(?:[gl]e|ne)q?(?:slant)?) ?-?\d+"
 _BOUND = rf"(?P<bound>{_COMPARISON})"
 # "\in \mathbb{R}", followed by any *restrictions*, which narrow that set.
@@ -49,21 +55,25 @@ _CLAUSES = [
 ]
 
 _SET_BY_WORD = {"integer": "Z", "natural": "N", "rational": "Q", "complex": "C", "real": "R"}
-# The four bounds that compare with 0. Each pattern finds its bound in words, such as "positive", or
-# in the restriction of a set, such as the ^+ of R^+.
-# Likewise, N_0 is non-negative, R^* and R \setminus \{0\} are non-zero, and R^- is negative.
+# Maps each of the four bounds that compare with 0 to a pattern that finds the bound, either in a
+# description ("positive") or in the restriction of a set (the ^+ of R^+).
 _PATTERN_BY_BOUND = {
+    # "non-negative", R_{\ge0} or N_0
     r"\ge0": r"non-?negative|\\ge0|_0",
+    # "non-zero", R^*, R \setminus \{0\} or R_{\ne0}
     r"\ne0": r"non-?zero|\*|setminus|backslash|\\ne0",
-    ">0": r"positive|(?<!_0\^)\+|>0",  # The + of R_0^+ is excluded, since that set has 0.
-    "<0": r"(?<![-n])negative|-$|<0",  # "non-negative" and "nonnegative" are excluded.
+    # "positive", R^+ or R_{>0}. The lookbehind excludes R_0^+, which contains 0.
+    ">0": r"positive|(?<!_0\^)\+|>0",
+    # "negative", R^- or R_{<0}. The lookbehind excludes "non-negative" and "nonnegative".
+    "<0": r"(?<![-n])negative|-$|<0",
 }
 
 # A place where the conditions may begin.
 _POSSIBLE_CUT = re.compile(r"[,; (]|\\text|\\left\(")
-# What may be left over at the end of a formula. `tidy` puts a \cdot before an opening bracket.
+# The separators that are stripped from the end of a formula after a cut. They include \cdot,
+# because `tidy` mistakes "cx+1 (c > 0)" for a product, and writes "cx+1 \cdot (c > 0)".
 _TRAILING_SEPARATORS = re.compile(r"(?:[,;\\ ]|\\cdot)+$")
-# LaTeX that only typesets the conditions. The group is the content of \text{...}.
+# LaTeX commands that affect only the appearance. The group captures the content of \text{...}.
 _TYPESETTING = re.compile(r"\\(?:text[a-z]*|mbox) ?\{([^{}]*)\}|\\left|\\right|\\ ")
 # An inequality or a membership. An equals sign is not included, since a formula may have one.
 _RELATION = re.compile(r"[<>]|\\(?:[gl]eq?|neq?|in)(?![a-z])")
@@ -89,9 +99,9 @@ class Formula(NamedTuple):
     def is_met_by(self, answer: "Formula") -> bool:
         """Return whether an answer's conditions agree with those of this formula, the gold.
 
-        The answer may leave out a number set, but may not change one, or drop or add a bound. It
-        may say anything about a parameter on which the gold is silent, since the question may
-        already imply that condition.
+        For each parameter that the gold constrains, the answer must give the same bounds. It must
+        also give the same number set, or none. Conditions on other parameters are ignored, since
+        the question may already imply them.
         """
         for name, number_set in self.sets.items():
             if name in answer.sets and answer.sets[name] != number_set:
@@ -104,8 +114,8 @@ class Formula(NamedTuple):
 def split_conditions(latex: str) -> Formula:
     """Split an expression into a formula and its conditions.
 
-    The expression is kept whole, with no conditions, unless all that follows the formula is
-    understood.
+    The expression is split only if everything after the formula can be read as conditions.
+    Otherwise the result is the whole expression, with no conditions.
     """
     if len(latex) <= _MOST_CHARACTERS:
         for cut in _POSSIBLE_CUT.finditer(latex):
@@ -118,7 +128,10 @@ def split_conditions(latex: str) -> Formula:
 
 
 def _is_complete_formula(latex: str) -> bool:
-    """Return whether a text could be a whole formula: more than a name, and with no condition."""
+    """Return whether a text could be a whole formula that contains no condition.
+
+    "f(x)=cx" is one. "c", "f(x)=", "f(x" and "cx, c > 0" are not.
+    """
     if not latex or latex.endswith(("=", "+", "-")) or re.fullmatch(_NAME, latex):
         return False
     opening_brackets = sum(latex.count(bracket) for bracket in "([{")
@@ -128,7 +141,8 @@ def _is_complete_formula(latex: str) -> bool:
 
 def _with_conditions(head: str, tail: str) -> Formula | None:
     """Read `tail` as conditions on the formula `head`. Return None if it holds anything else."""
-    tail = " ".join(_TYPESETTING.sub(r" \1 ", tail).split())
+    plain_tail = _TYPESETTING.sub(r" \1 ", tail)  # "\text{for} c" becomes " for  c".
+    tail = " ".join(plain_tail.split())
     formula = Formula(head, sets={}, bounds=set())
     while tail:
         clause = _longest_clause(tail)
@@ -139,7 +153,7 @@ def _with_conditions(head: str, tail: str) -> Formula | None:
             if not _occurs_in(name, head):
                 return None  # The clause is not about a parameter of this formula.
             if bounds and _is_variable(name, head):
-                return None  # "y = x, x > 0" is a ray, which is another answer than the line.
+                return None  # "y = x, x > 0" is a ray, so it must not match the line "y = x".
             if number_set:
                 formula.sets[name] = number_set
             formula.bounds.update((name, bound) for bound in bounds)
@@ -164,7 +178,8 @@ def _with_further_solutions(first: Formula, tail: str) -> Formula | None:
     if not is_equation_with_conditions or not tail.startswith(","):
         return None
     rest = split_conditions(tail.lstrip(", "))
-    # A parameter that occurs in both would wrongly keep the first solution's conditions.
+    # The joined formula has one set of conditions. If both solutions used c, the first solution's
+    # conditions on c would wrongly apply to the second too.
     if any(_occurs_in(name, rest.text) for name in first.constrained_names):
         return None
     has_same_left_side = rest.text.startswith(f"{left_side}=")
@@ -174,7 +189,10 @@ def _with_further_solutions(first: Formula, tail: str) -> Formula | None:
 
 
 def _read_condition(groups: dict[str, str]) -> tuple[str, set[str]]:
-    """Return the number set ("" for none) and the bounds, from the named groups of a clause."""
+    """Return the number set ("" for none) and the bounds that one clause states.
+
+    `groups` holds the named groups of a match of `_CLAUSES`. Each pattern has only some of them.
+    """
     description = groups.get("description", "")
     restriction = groups.get("restriction", "")
     number_set = groups.get("number_set") or _set_in_description(description)
@@ -186,8 +204,9 @@ def _read_condition(groups: dict[str, str]) -> tuple[str, set[str]]:
     for comparison in re.findall(_COMPARISON, groups.get("bound", "") + restriction):
         bounds.add(_normalise_bound(comparison))
 
-    # Equal conditions must give equal data. So "positive integer", "integer >= 1" and N all become
-    # N with no bound, and "non-negative integer" becomes N with the bound >= 0.
+    # Equivalent conditions must give the same result. Here N means the integers from 1, so
+    # "positive integer" and "integer >= 1" become N with no bound. The integers from 0, as in
+    # "non-negative integer" or N_0, are written as N with the bound >= 0.
     if number_set in ("Z", "N") and bounds & {">0", r"\ge1", r"\ge0"}:
         return "N", bounds - {">0", r"\ge1"}
     return number_set, bounds
@@ -202,6 +221,7 @@ def _set_in_description(description: str) -> str:
 
 def _normalise_bound(bound: str) -> str:
     r"""Return one spelling for a bound: "\geq 0", "\geqslant{0}" and ">= 0" all become "\ge0"."""
+    # Remove spaces and braces, and the "q" or "qslant" at the end of a command.
     bound = re.sub(r"[ {}]|q(?:slant)?", "", bound)
     return bound.replace(">=", r"\ge").replace("<=", r"\le")
 
@@ -224,6 +244,6 @@ def _is_variable(name: str, formula: str) -> bool:
     left_side, equals_sign, _ = formula.partition("=")
     if not equals_sign:
         return False
-    # A subscript is only an index, so the n of "a_n = ..." is not taken for a variable.
+    # A name in a subscript, such as the n of "a_n = 2^n", is treated as a parameter.
     without_subscripts = re.sub(r"_\{?\w+\}?", "", left_side)
     return _occurs_in(name, without_subscripts)

@@ -1,4 +1,4 @@
-"""Find and load users' formulas that lie in installed packages or in files.
+"""Find and load users' formulas from installed packages and from files.
 
 A *plugin* is a pip package with entry points in the group `lm_eval_uspace.scores`. A *reference*
 says where one function is, as `path/to/file.py:function` or `module:function`. Users give
@@ -28,7 +28,7 @@ _log_once = OnceLogger(__name__)
 
 ENTRY_POINT_GROUP = "lm_eval_uspace.scores"
 SCORES_VARIABLE = "USPACE_SCORES"
-# Files with these suffixes are no data files. ".typed" is for the marker file `py.typed`.
+# A plugin's files count as data unless they have one of these suffixes. ".typed" is for `py.typed`.
 _CODE_SUFFIXES = (".py", ".pyc", ".pyi", ".typed")
 
 is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
@@ -40,12 +40,15 @@ the function with an attribute. So loading one function of a file registers none
 
 
 def search_state() -> tuple[str, ...]:
-    """Return a value that changes whenever `installed_formulas` would look in other places."""
+    """Return the places in which `installed_formulas` searches: `USPACE_SCORES` and `sys.path`.
+
+    The registry searches again only when this value changes.
+    """
     return (os.environ.get(SCORES_VARIABLE, ""), *sys.path)
 
 
 def installed_formulas() -> Iterator[UserFormula]:
-    """Yield the formulas of `USPACE_SCORES` and of all plugins. Broken ones get a warning."""
+    """Yield the formulas of `USPACE_SCORES` and of all plugins. Warn of any that fail to load."""
     for reference in os.environ.get(SCORES_VARIABLE, "").split(","):
         if not reference.strip():
             continue
@@ -54,14 +57,17 @@ def installed_formulas() -> Iterator[UserFormula]:
         except UspaceError as error:
             _log_once.warning(f"A score in {SCORES_VARIABLE} is left out. {error}")
 
-    # They are sorted, so that the same plugin wins on every machine if two use one name.
+    # If two plugins use the same score name, sorting makes the same one win on every machine.
     points = entry_points(group=ENTRY_POINT_GROUP)
     for point in sorted(points, key=lambda point: (_package_of(point), point.name)):
         yield from _formulas_of(point)
 
 
 def _formulas_of(point: EntryPoint) -> Iterator[UserFormula]:
-    """Yield an entry point's function, or each function of its module that `scorer` has marked."""
+    """Yield the formulas of one entry point.
+
+    An entry point names either one function, or a module whose `@scorer` functions are all used.
+    """
     package = _package_of(point)
     left_out = f"The score {point.name} of the package {package} is left out"
     try:
@@ -89,7 +95,7 @@ def _formulas_of(point: EntryPoint) -> Iterator[UserFormula]:
 
 
 def _is_marked(member: object) -> bool:
-    """Return whether this is a function under `@scorer`, which leaves its options on it."""
+    """Return whether this is a function that `@scorer` has marked with its options attribute."""
     return callable(member) and isinstance(getattr(member, SCORER_OPTIONS_ATTRIBUTE, None), dict)
 
 
@@ -99,11 +105,11 @@ def _package_of(point: EntryPoint) -> str:
 
 
 def _data_hashes(point: EntryPoint) -> list[str]:
-    """Return the hashes that pip recorded of a plugin's data files, such as a classifier's weights.
+    """Return pip's recorded hashes of a plugin's data files, such as a classifier's weights.
 
-    They count towards the version of its formulas, whose values may depend on those files.
+    A formula's values may depend on these files, so the hashes are part of the formula's version.
     """
-    top_folder = point.module.partition(".")[0]
+    top_folder = point.module.partition(".")[0]  # "my_plugin" for the module "my_plugin.scores".
     files = point.dist.files if point.dist else None
     hashes = []
     for file in files or ():
@@ -138,7 +144,7 @@ def _run_file(location: str) -> ModuleType:
     # The hash of the path keeps two files with the same name apart.
     module = ModuleType(f"uspace_score_{digest(str(path))[:12]}")
     module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # Dataclasses look their module up there.
+    sys.modules[module.__name__] = module  # `@dataclass` needs to find the module here.
     # The file is run directly, since the import system's bytecode cache can miss a quick edit.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
@@ -155,29 +161,29 @@ def _loading() -> Iterator[None]:
 
 
 def remember(formula: UserFormula, reference: str) -> None:
-    """Note where a formula was loaded from, so that later commands can compute more of its values.
+    """Save where a formula was loaded from, so that later commands can compute it for new answers.
 
-    The note goes into the user's cache, and not into the run folder. So opening a run that someone
-    else made never runs code of their choice.
+    The reference is saved in the user's cache, and not in the run folder. Otherwise a run folder
+    from someone else could name any code, and opening the run would execute that code.
     """
     location, _, name = reference.rpartition(":")
     if location.endswith(".py"):
         reference = f"{Path(location).expanduser().resolve()}:{name}"
     try:
-        write_atomically(_note_path(formula.name, formula.version), os.fsencode(reference))
+        write_atomically(_reference_path(formula.name, formula.version), os.fsencode(reference))
     except (OSError, UspaceError) as error:
         logger.warning("Later commands will not find the function %s: %s", name, error)
 
 
 def recall(name: str, version: str) -> UserFormula | None:
-    """Load a formula that `remember` has noted, or return None if it is gone or has changed."""
+    """Load a formula that `remember` has saved, or return None if it is gone or has changed."""
     try:
-        formula = load_formula(os.fsdecode(_note_path(name, version).read_bytes()))
+        formula = load_formula(os.fsdecode(_reference_path(name, version).read_bytes()))
     except (OSError, UspaceError):
         return None
     return formula if formula.version == version else None
 
 
-def _note_path(name: str, version: str) -> Path:
-    """Return the file in which `remember` notes the reference of one version of a formula."""
+def _reference_path(name: str, version: str) -> Path:
+    """Return the file in which `remember` saves the reference of one version of a formula."""
     return cache_dir() / "scores" / digest([name, version])[:24]

@@ -1,8 +1,10 @@
 """Copy baseline results, such as samples and stored scores, from an earlier run into a new one.
 
-`fill` calls `derived_files` whenever a run reuses an earlier run's trace, as after a change of
-budget. A result is copied only if the settings that it depends on are unchanged. A cell keeps
-such results in three folders:
+`fill.py` calls `derived_files` whenever a run reuses an earlier run's trace, for example after the
+budget was changed. A result is copied only if the settings that it depends on are unchanged.
+
+A *method* is a baseline or a user's formula that `uspace score` has added to a cell. The cell keeps
+the methods' results in three folders:
 
     added/       each method's scores
     samples/     further answers to the same item, for the baselines that compare several
@@ -25,8 +27,8 @@ from lm_eval_uspace.store.trace import Trace
 def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
     """Collect the baseline results for one item that are still valid in a new cell.
 
-    As a side effect, a method whose score is copied becomes visible in the new cell's reports,
-    unless that cell already has the method.
+    Side effect: if the new cell does not have a method yet, and the method's score is copied, the
+    method is registered in the new cell, so that reports show it.
 
     Args:
         earlier: The cell whose trace was reused.
@@ -37,10 +39,13 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
         The files' contents, by their paths relative to a cell's folder.
     """
     has_results = any((earlier.path / name).is_dir() for name in ("added", "samples", "features"))
-    if not has_results or earlier.run.differences(cell.run.settings, tokens_only=True):
+    if not has_results:
         return {}
-    # `engine` holds the source's name and options. A server's baselines also depend on options that
-    # change no token, such as `top_logprobs`, which the check above lets pass.
+    # Nothing is valid if the runs differ in a setting that changes which tokens are generated.
+    if earlier.run.differences(cell.run.settings, tokens_only=True):
+        return {}
+    # `engine` holds the source's name and options. Some of these options, such as a server's
+    # `top_logprobs`, change no token but do change the baselines' results.
     if earlier.run.settings.engine != cell.run.settings.engine:
         return {}
 
@@ -58,14 +63,16 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
     earlier_trace = earlier.find(trace.item_id)
     if earlier_trace and _is_same_answer(earlier_trace, trace):
         for method in _valid_methods(earlier, cell, all_samples_valid=all_samples_valid):
-            path = method.artifact(trace.item_id, key="").path  # The path does not need a key.
+            # `key` is a hash of an artifact's inputs. It does not affect the path, so "" will do.
+            path = method.artifact(trace.item_id, key="").path
             if not path.is_file():
                 continue
             valid_paths.append(path)
-            # `current.json` marks a method as present in a cell, and `start` writes it.
-            # `method.method` is the method's name.
-            if not (cell.path / "added" / method.method / "current.json").exists():
-                replace(method, cell=cell).start()
+            # A method is registered in a cell if it has a `current.json`, which `start` writes.
+            method_name = method.method
+            if not (cell.path / "added" / method_name / "current.json").exists():
+                method_in_new_cell = replace(method, cell=cell)
+                method_in_new_cell.start()
         valid_paths += earlier.path.glob(f"features/*/{stem}.*")
     return {path.relative_to(earlier.path).as_posix(): path.read_bytes() for path in valid_paths}
 
@@ -83,25 +90,28 @@ def _is_same_answer(old: Trace, new: Trace) -> bool:
 def _valid_methods(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Iterator[StoredScore]:
     """Yield the earlier cell's methods whose score for an unchanged answer is still valid.
 
-    A method's `cost` says whether it needs verdicts (`labels`), further answers (`samples`) or
-    further `passes` of the model. That shows what it depends on besides the answer's own tokens.
+    A method's `cost` says what it needs besides the answer: verdicts to be fitted on (`labels`),
+    further answers (`samples`), or further forward passes (`passes`).
     """
+    # `generation` holds the settings for generating, including the budgets.
     same_generation = earlier.run.settings.generation == cell.run.settings.generation
     for method in stored_scores(earlier):
         if method.formula_version:
-            # Only a user's formula has a version. It may read any signal, including one that has
-            # changed.
+            # Only a user's formula has a version. Such a formula may read any signal, and the new
+            # run's signals can differ even for the same tokens, for example with another basis.
             is_valid = False
-        elif method.cost["labels"]:  # The method needs verdicts to be fitted on.
-            # A supervised method was fitted on the other traces, which must be unchanged too.
+        elif method.cost["labels"]:
+            # The method was fitted on the cell's other traces, which must be unchanged too.
             is_valid = same_generation and earlier.items == cell.items
         elif method.cost["samples"]:
+            # Under other budgets, the score is valid only if the stored samples are valid. Without
+            # a folder of samples, there is no way to check that.
             has_samples = (earlier.path / "samples").is_dir()
             is_valid = same_generation or (has_samples and all_samples_valid)
+        elif method.cost["passes"]:
+            is_valid = True  # The passes read only the tokens, which are unchanged.
         else:
-            # Further passes read only the tokens, which are unchanged. A method without any
-            # reads the stored signals, which may have changed.
-            is_valid = bool(method.cost["passes"])
+            is_valid = False  # The method reads the stored signals, which may have changed.
         if is_valid:
             yield method
 
@@ -109,8 +119,9 @@ def _valid_methods(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Ite
 def _is_sample_valid(path: Path, old: RunSettings, new: RunSettings, kind: str) -> bool:
     """Return whether the new settings would have drawn this same sample.
 
-    A sample keeps no tokens, so it cannot be shortened or continued. Under other budgets it is
-    valid only if it finished within all of them. `kind` is the kind of question.
+    A sample is stored without its tokens, so it cannot be shortened or continued. If the limits
+    have changed, the sample is valid only if it finished within the new budget, and within both the
+    old and the new `think_budget`. `kind` is the kind of question, which selects the budget.
     """
     # `forced_closing` says after how many tokens, and with which text, the thinking is made to end.
     if old.forced_closing == new.forced_closing and old.budget(kind) == new.budget(kind):
@@ -119,5 +130,6 @@ def _is_sample_valid(path: Path, old: RunSettings, new: RunSettings, kind: str) 
         sample = json.loads(path.read_bytes())["sample"]
     except (ValueError, KeyError):
         return False
+    # A limit that is unset or unknown is None or 0.
     limits = [limit for limit in (new.budget(kind), new.think_budget, old.think_budget) if limit]
     return bool(sample["finished"] and sample["length"] <= min(limits))

@@ -1,7 +1,9 @@
-"""Keep vLLM to the model's files that a run's fingerprint covers and that the replay reads.
+"""Make sure that vLLM loads the same model files as transformers does.
 
-Those are the files that transformers loads. If vLLM generated from any others, the scores could
-come from other weights than the answers, and a run could resume on changed weights unnoticed.
+vLLM generates the answers, and transformers then replays them to compute the scores. If vLLM loaded
+other files, the answers and the scores could come from different weights. Also, a run's fingerprint
+includes hashes of only the files that transformers loads, which are called the *hashed* files here.
+A change to any other file would go unnoticed when the run resumes.
 """
 
 from lm_eval_uspace.model.checkpoint import Checkpoint
@@ -16,7 +18,8 @@ HASHED_FORMATS = {
 }
 """For each of vLLM's format arguments, the values under which it reads the hashed files."""
 PATH_ARGS = ("model", "model_weights", "hf_config_path")
-"""vLLM's arguments that name another place for the weights or their config."""
+"""The arguments with which vLLM would load the weights or their config from another location."""
+# A checkpoint has its weights either in a single file, or in several that an index file lists.
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 
@@ -60,11 +63,11 @@ def _stray_weight_files(checkpoint: Checkpoint) -> list[str]:
     """Return the names of the files in a local folder that vLLM loads and transformers does not.
 
     vLLM loads the files that the index lists or, without an index, every .safetensors file.
-    transformers loads the single file if there is one, and only otherwise follows the index.
+    transformers loads `model.safetensors` if it exists, and otherwise the files in the index.
     """
     if not checkpoint.is_local:
         return []
     names = [path.name for path in checkpoint.local_files()]
     if _INDEX_FILE in names and _SINGLE_FILE not in names:
-        return []
+        return []  # Both libraries load the files that the index lists.
     return [name for name in names if name.endswith(".safetensors") and name != _SINGLE_FILE]

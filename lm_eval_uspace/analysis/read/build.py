@@ -2,6 +2,11 @@
 
 This is where cells that were read twice are merged, rows are matched across cells, and each answer
 gets its class.
+
+Rows are matched by their *question key*, a string in the column `QUESTION` that is equal for rows
+that ask the same question, and empty if unknown. A cell's `question_form` says what its keys are:
+a hash of the question ("identity"), the question's text ("text"), or a hash of the prompt
+("prompt").
 """
 
 from collections import defaultdict
@@ -30,12 +35,12 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
     """Build the table from at least one cell.
 
     Args:
-        raw_cells: In any order. Cells with the same model, task and seed become one.
-        notes: Gets a sentence on each thing that the user should know of what was done.
+        raw_cells: The cells, in any order. Cells with the same model, task and seed are merged.
+        notes: A list to which messages for the user are appended, such as which cells were merged.
     """
     notes = [] if notes is None else notes
     cells = _merge_duplicates(raw_cells, notes)
-    # Seed 2 comes before seed 10.
+    # Seeds are strings, so sorting by their length first puts "2" before "10".
     cells.sort(key=lambda c: (c.info.model, c.info.task, len(c.info.seed), c.info.seed))
     matchers: dict[tuple[str, str], ItemMatcher] = defaultdict(ItemMatcher)
     # Each partly labelled cell is tested for biased labels, at this significance level.
@@ -43,17 +48,18 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
     frames = []
     infos = []
     for number, cell in enumerate(cells):
-        # Versions of one task, such as `task [1a2b3c4d]`, share a matcher. But question keys of
-        # different forms, such as hashes and texts, cannot be compared.
+        # Versions of one task, such as `task` and `task [1a2b3c4d]`, share a matcher. Each form of
+        # question key needs a separate matcher, because a hash cannot be compared with a text.
         matcher = matchers[remove_tag(cell.info.task), cell.info.question_form]
         rows = _with_matched_ids(cell, matcher)
+        # Only a cell from a run folder has `run_facts`, which record where its labels came from.
         origins = cell.run_facts.label_origins if cell.run_facts else None
         info, rows = classify_cell(cell.info, rows, origins, alpha)
         frames.append(rows.assign(**{columns.CELL: number}))
         infos.append(info)
     runs = {cell.info.key: cell.run_facts for cell in cells if cell.run_facts}
-    # This spells equal predictions alike and adds the score `disagreement`. It is the last step
-    # that needs the column `PREDICTION_KEY`.
+    # `with_agreement` gives equivalent predictions one spelling, and adds the score `disagreement`,
+    # which compares an item's predictions across seeds. No later step needs `PREDICTION_KEY`.
     table = with_agreement(AnswerTable(pd.concat(frames, ignore_index=True), infos, runs), notes)
     return replace(table, rows=table.rows.drop(columns=PREDICTION_KEY))
 
@@ -61,12 +67,20 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
 def classify_cell(
     info: CellInfo, rows: pd.DataFrame, origins: LabelOrigins | None, alpha: float
 ) -> tuple[CellInfo, pd.DataFrame]:
-    """Return a cell's info with its shortfall, and its rows with each answer's class."""
-    # `classify` uses the scores to test the labels for bias. Scores that a report computes itself
-    # are left out, or reading its items.csv again could give other classes than the run did.
-    # A `disagreement` that the report computed is marked as `costly_scores`.
-    derived = info.fitted | (info.costly_scores & {DISAGREEMENT})
-    tested_scores = [name for name in info.scores if name not in derived]
+    """Classify a cell's answers.
+
+    Returns:
+        The info with its `shortfall` set, which counts the lacking answers, and the rows with a
+        column for each answer's class.
+    """
+    # `classify` uses the scores to test the labels for bias. A report's items.csv also holds scores
+    # that the report computed itself. Those are not tested, so that reading items.csv gives the
+    # same classes as reading the run folder.
+    computed_by_report = set(info.fitted)
+    # A report also computes `disagreement`, which is then listed in `costly_scores`.
+    if DISAGREEMENT in info.costly_scores:
+        computed_by_report.add(DISAGREEMENT)
+    tested_scores = [name for name in info.scores if name not in computed_by_report]
     rows, shortfall = classify(rows, tested_scores, origins, alpha)
     return replace(info, shortfall=shortfall), rows
 
@@ -80,10 +94,10 @@ def _with_matched_ids(cell: RawCell, matcher: ItemMatcher) -> pd.DataFrame:
     has_question = (cell.rows[columns.QUESTION] != "").to_numpy()
     if cell.info.question_form == "prompt" or not has_question.any():
         return cell.rows
-    asked = cell.rows[has_question]
+    keyed_rows = cell.rows[has_question]
     matched_ids = cell.rows[columns.MATCHED_ID].to_numpy(copy=True)
     matched_ids[has_question] = matcher.match(
-        asked[columns.MATCHED_ID].tolist(), asked[columns.QUESTION].tolist()
+        keyed_rows[columns.MATCHED_ID].tolist(), keyed_rows[columns.QUESTION].tolist()
     )
     return cell.rows.assign(**{columns.MATCHED_ID: columns.text_column(matched_ids)})
 
@@ -91,8 +105,9 @@ def _with_matched_ids(cell: RawCell, matcher: ItemMatcher) -> pd.DataFrame:
 def _merge_duplicates(cells: Sequence[RawCell], notes: list[str]) -> list[RawCell]:
     """Return one cell for each model, task and seed, so that no answer counts twice."""
     merged_cells = []
-    for merged, *others in group_by(cells, lambda cell: cell.info.key).values():
-        name, source = merged.info.name, merged.info.source
+    for first, *others in group_by(cells, lambda cell: cell.info.key).values():
+        name, source = first.info.name, first.info.source
+        merged = first
         for other in others:
             if _is_copy(merged, other):
                 notes.append(f"{other.info.source} repeats {name} from {source}: it counts once.")
@@ -124,14 +139,16 @@ def _join_parts(first: RawCell, second: RawCell) -> RawCell:
         UspaceError: If they do not meet these conditions, or disagree on an answer.
     """
     parts = (first, second)
-    are_tables = all(c.info.has_ids and c.info.is_named and not c.run_facts for c in parts)
-    if are_tables and set(first.info.scores) == set(second.info.scores):
+    are_tables = not any(part.run_facts for part in parts)  # Only run folders have `run_facts`.
+    have_ids_and_model = all(part.info.has_ids and part.info.is_named for part in parts)
+    if are_tables and have_ids_and_model and set(first.info.scores) == set(second.info.scores):
         present = pd.concat([_present(first), _present(second)])
         present = present.drop_duplicates([columns.ID, *_compared_columns(first)])
         # An id that is still there twice is an answer on which the parts disagree.
         if present[columns.ID].is_unique:
             both = pd.concat([first.rows, second.rows])
-            missing = both[~both[columns.ID].isin(present[columns.ID])].drop_duplicates(columns.ID)
+            has_answer = both[columns.ID].isin(present[columns.ID])
+            missing = both[~has_answer].drop_duplicates(columns.ID)
             rows = pd.concat([part.sort_values(columns.ID) for part in (present, missing)])
             return replace(first, rows=_with_a_key_in_every_row(rows.reset_index(drop=True)))
     raise UspaceError(
@@ -141,7 +158,10 @@ def _join_parts(first: RawCell, second: RawCell) -> RawCell:
 
 
 def _with_a_key_in_every_row(rows: pd.DataFrame) -> pd.DataFrame:
-    """If only some of the joined rows have a question key, give the others their id as the key."""
+    """If only some of the joined rows have a question key, give the others their id as the key.
+
+    The rows of missing answers are left as they are.
+    """
     questions = rows[columns.QUESTION]
     if (questions == "").all():
         return rows

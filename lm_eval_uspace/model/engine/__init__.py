@@ -9,7 +9,11 @@ which wraps the model, and a list of `Job`s (job.py), one for each answer.
 - `replay` (replay.py) computes the signals of tokens that exist already, by teacher-forced passes
   (forced.py). The baselines and studies use those passes too.
 
-signals.py turns logits into tokens and signals, and steering.py changes the hidden state on
-request. attention.py and packing.py make a forward pass faster. self_test.py checks each fast path
-against a plain forward pass before it is used.
+The other modules support these two entry points:
+
+- signals.py chooses each token from the logits, and computes its signals.
+- steering.py shifts the hidden state along a direction of the basis, if the run uses steering.
+- attention.py speeds up attention while decoding, and packing.py speeds up linear layers on a CPU.
+- self_test.py checks that optimisations such as batching and pages give the same numbers as a plain
+  forward pass, before the engine uses them on a model.
 """

@@ -1,9 +1,10 @@
-"""Refuse to treat the answers of two served models as one run.
+"""Check that all answers of a run on a server came from the same model.
 
-A run's settings hold the model that was asked for, such as `my-model`. A server names in each
-completion the model that really answered, such as `my-model-0613`, and that can differ between two
-servers or two days. `CompletionStore` keeps a second one out while a run is filled. But shards
-that ran in folders of their own never saw each other, so the check is repeated when runs are read.
+A run's settings hold the model name that was requested, such as `my-model`. Each completion names
+the model that really answered, such as `my-model-0613`, which can differ between servers or days.
+
+While a run is generating, `CompletionStore` rejects answers from a second model. But it cannot
+compare shards that write to separate folders. So this module repeats the check when runs are read.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,9 +19,11 @@ from lm_eval_uspace.utils.grouping import group_by
 
 def refuse_mixed_models(cells: Iterable[Cell]) -> None:
     """Raise an `UspaceError` if cells with the same settings were answered by different models."""
+    # Only the manifest of a run on a server has the key "server".
     served_cells = [cell for cell in cells if "server" in cell.run.manifest]
-    for alike in group_by(served_cells, lambda cell: cell.run.settings.fingerprint).values():
-        folder_by_author = _authors(alike)
+    cells_by_settings = group_by(served_cells, lambda cell: cell.run.settings.fingerprint)
+    for same_settings_cells in cells_by_settings.values():
+        folder_by_author = _authors(same_settings_cells)
         if len(folder_by_author) > 1:
             listed = " and ".join(
                 f"{author} (in {folder})" for author, folder in folder_by_author.items()
@@ -33,18 +36,19 @@ def refuse_mixed_models(cells: Iterable[Cell]) -> None:
 
 
 def _authors(cells: Iterable[Cell]) -> dict[str, Path]:
-    """Map each author of these cells' answers to one run folder that holds some of them.
+    """Map each author of these cells' answers to a run folder that holds answers by that author.
 
-    An author is a model's name, with the provider if a router names one, as in "my-model (Acme)".
+    An *author* is a model's name, such as "my-model". If a routing service such as OpenRouter also
+    reports which provider hosted the model, the author includes the provider: "my-model (Acme)".
     """
     folder_by_author: dict[str, Path] = {}
     models_with_provider = set()
     for cell in cells:
-        for completion in _one_completion_of_each_job(cell):
+        for completion in _one_completion_per_command(cell):
             folder_by_author.setdefault(completion.author, cell.run.path)
             if completion.provider:
                 models_with_provider.add(completion.model)
-    # "my-model" does not contradict "my-model (Acme)", so the bare name is dropped.
+    # "my-model" and "my-model (Acme)" may be the same author, so only the second is kept.
     return {
         author: folder
         for author, folder in folder_by_author.items()
@@ -52,16 +56,14 @@ def _authors(cells: Iterable[Cell]) -> dict[str, Path]:
     }
 
 
-def _one_completion_of_each_job(cell: Cell) -> Iterator[Completion]:
-    """Yield a completion that names its model, for each job that has filled the cell.
+def _one_completion_per_command(cell: Cell) -> Iterator[Completion]:
+    """Yield one completion that names its model, for each command that added answers to the cell.
 
-    A job here is one command, such as a shard. One completion is enough, since a job admits only
-    one model. The manifest would not do: if shards' folders are copied together, only one of their
-    manifests is left.
+    Each shard is a separate command. One completion is enough, because `CompletionStore` ensures
+    that all answers of a command come from one model. The manifest also names the model, but if the
+    shards' folders are copied into one, only one shard's manifest is left.
     """
-    # `planned_ids_by_job` gives one list of item ids for each command or shard that added to the
-    # cell.
-    for item_ids in cell.planned_ids_by_job():
+    for item_ids in cell.planned_ids_by_job():  # One list of item ids for each command.
         for item_id in item_ids:
             completion = stored_completion(cell, item_id)
             if completion and completion.model:
