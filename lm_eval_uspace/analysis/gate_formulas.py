@@ -1,7 +1,7 @@
-"""Check that a user's score reaches a gate from the formula that the gate was made with.
+"""Check that a user's score is computed by the same formula as when the gate was calibrated.
 
-A gate holds no code. For each user's score that it reads, its file has the formula's `version` and
-its `source`, such as a package. It defers any answer for which `why_not_formula` has a reason.
+A gate's file contains no code. For each user-defined score, it records the formula's `version` and
+its `source`, such as a package. The gate defers an answer if `why_not_formula` returns a reason.
 """
 
 from collections.abc import Mapping
@@ -15,16 +15,17 @@ from lm_eval_uspace.utils.files import Json
 def why_not_formula(
     name: str, wanted: Json, scores: Mapping[str, Any], *, is_given: bool
 ) -> str | None:
-    """Return why an answer lacks a value from the gate's version of a formula, or None.
+    """Return why the gate cannot use this score for an answer, or None if no problem is found.
 
-    A value in a plain dict carries no version. It is assumed to come from the formula that is
-    registered in this process. If none is, the caller has computed the value, and is trusted.
+    If `scores` does not record the formula's version, the version of the formula that is registered
+    in this process is used. If no formula is registered either, the version is not checked.
 
     Args:
         name: The score's name.
         wanted: The formula's `version` and `source`, as the gate's file has them.
-        scores: The answer's scores. Only a `Scores` knows their versions, and why some are absent.
-        is_given: Whether the answer has a value of this score.
+        scores: The answer's scores. A `Scores` object also records each formula's version, and why
+            a score is absent. A plain dict records neither.
+        is_given: Whether the answer has a value for this score.
     """
     registered = user_formulas().get(name)
     if not is_given and not registered:

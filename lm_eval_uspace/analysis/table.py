@@ -3,7 +3,7 @@
 lm-eval's table, the report, `analyze` and a gate all start from it. Four decisions are made while
 it is built (`read/build.py`), and no later code makes them again:
 
-- which answers count, and as what (`counting.py`);
+- the class of each answer, such as scored, failed or undecided (`counting.py`);
 - which rows are answers to the same question (`questions.py`);
 - which rows belong to the same model and task (`read/names.py`);
 - which rule graded each task (`read/rules.py`).
@@ -31,18 +31,18 @@ from lm_eval_uspace.store.trace import MISSING
 
 
 class AddedMethod(NamedTuple):
-    """One method that `uspace score` has added to a cell."""
+    """A baseline or a user's formula that `uspace score` has added to a cell."""
 
     stored: StoredScore
     scores: list[str]
     """The names of its scores in the table."""
     counts: Counter[str]
-    """The method's tallies of events, by name, each summed over the cell's items."""
+    """How often the method met each problem in the cell, such as `too_few_samples`."""
 
 
 @dataclass(frozen=True, eq=False)
 class RunFacts:
-    """What only a run folder can tell about a cell."""
+    """The facts about a cell that a run folder provides, but a score table or a log does not."""
 
     parts: Sequence[Cell]
     """The stored cell, or several whose answers are merged."""
@@ -55,9 +55,9 @@ class RunFacts:
     retokenised: int
     """How many answers came as text, and had to be tokenised again."""
     unlisted: list[int]
-    """How many tokens the server counted but gave no log-probability for, per affected answer."""
+    """For each answer in which the server omitted log-probabilities, how many were omitted."""
     problems: Counter[str]
-    """How many stored replies count as missing, such as those that broke off, by the reason."""
+    """The number of unusable stored replies for each reason, such as a broken-off request."""
     absent: dict[str, str]
     """The scores that the source could not give for some or all answers, each with the reason."""
     label_origins: LabelOrigins | None = None
@@ -65,7 +65,7 @@ class RunFacts:
 
     @property
     def cell(self) -> Cell:
-        """The first stored part, for what all parts have in common."""
+        """The first stored part. Use it to read what all parts share, such as the task."""
         return self.parts[0]
 
     @property
@@ -82,7 +82,10 @@ class RunFolderCell(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class AnswerTable:
-    """All answers, sorted by model, task, seed and id. A cell's missing answers come last in it."""
+    """All answers, sorted by model, task, seed and id.
+
+    An item whose request failed has a row with the status `MISSING`. Such rows come last in a cell.
+    """
 
     rows: pd.DataFrame
     """One row per answer, numbered from 0. `columns.py` describes the columns."""
@@ -100,12 +103,13 @@ class AnswerTable:
         cells = []
         for info, start, stop in zip(self.infos, edges[:-1], edges[1:], strict=True):
             # A `ScoredCell` leaves out the rows of missing answers, which come last.
-            first_missing = stop - info.shortfall.counts[MISSING]
+            n_missing = info.shortfall.counts[MISSING]
+            first_missing = stop - n_missing
             cells.append(ScoredCell(info, self.rows.iloc[start:first_missing]))
         return cells
 
     def run_folder_cells(self, cells: Iterable[ScoredCell] | None = None) -> list[RunFolderCell]:
-        """Return the cells that were read from a run folder, out of `cells` or by default all."""
+        """Return those of `cells` (by default, all cells) that were read from a run folder."""
         cells = self.cells if cells is None else cells
         keyed = [(cell, cell.info.key) for cell in cells]
         return [RunFolderCell(cell, self.runs[key]) for cell, key in keyed if key in self.runs]
@@ -117,16 +121,16 @@ class AnswerTable:
 
         Args:
             new_scores: For some of this table's cells, the values of each new score.
-            fitted: Whether the scores were fitted on labels. If not, they are marked as
-            `costly_scores`,
-                which means that they need further passes or samples.
+            fitted: Whether the scores were fitted on labels. If False, they are recorded as
+                `costly_scores`, which are the scores that need further passes or samples.
         """
         new_columns = {}
         infos = []
         for cell in self.cells:
             scores = new_scores.get(cell, {})
             new_columns[cell] = {columns.score_column(name): scores[name] for name in scores}
-            info = replace(cell.info, scores=tuple(dict.fromkeys([*cell.info.scores, *scores])))
+            unique_names = tuple(dict.fromkeys([*cell.info.scores, *scores]))
+            info = replace(cell.info, scores=unique_names)
             if fitted:
                 infos.append(replace(info, fitted=info.fitted.union(scores)))
             else:
@@ -134,7 +138,7 @@ class AnswerTable:
         return replace(self.with_columns(new_columns), infos=infos)
 
     def with_columns(self, values: Mapping[ScoredCell, Mapping[str, Floats]]) -> "AnswerTable":
-        """Return the table with numeric columns set in some cells. A new one is NaN elsewhere."""
+        """Return the table with new values in some cells. A new column is NaN in other cells."""
         changed: dict[str, Floats] = {}
         for cell, cell_columns in values.items():
             for column, cell_values in cell_columns.items():
@@ -144,13 +148,13 @@ class AnswerTable:
         return replace(self, rows=self.rows.assign(**changed))
 
     def without_fitted(self, names: Iterable[str]) -> "AnswerTable":
-        """Return the table without these scores, in the cells where a report has fitted them."""
+        """Return the table with the named scores removed from each cell that fitted them."""
         names = set(names)
         blanks = {}
         infos = []
         for cell in self.cells:
             dropped = cell.info.fitted & names
-            # All cells share a score's column, so it stays, and only this cell's values go.
+            # Other cells may use the same column, so this cell's values are only set to NaN.
             blank = np.full(len(cell.rows), np.nan)
             blanks[cell] = {columns.score_column(name): blank for name in dropped}
             scores = tuple(name for name in cell.info.scores if name not in dropped)
@@ -158,6 +162,7 @@ class AnswerTable:
         return replace(self.with_columns(blanks), infos=infos)
 
     def _copy_of(self, column: str) -> Floats:
+        """Return a writable copy of a column, or an array of NaN if the column is new."""
         if column in self.rows:
             return self.rows[column].to_numpy(copy=True)
         return np.full(len(self.rows), np.nan)

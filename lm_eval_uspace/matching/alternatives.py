@@ -12,19 +12,21 @@ from itertools import dropwhile, takewhile
 
 from lm_eval_uspace.matching import phrases, words
 
-# "Or" in English, German, Russian, Korean, Chinese and Japanese. The pattern's second line is "and"
-# in those last three, which counts only in a question like "of A and B, which ...?".
-_OR = (
-    r"\b(?:or|versus|vs|oder|или|또는|아니면)\b|还是|還是|それとも"
-    r"|[와과](?= [^?]* 중)|と(?=.*どちら)|[和与](?=.*[哪谁])"
-)
-# What else separates the entries of a list: a comma, a line break, or a marker such as "(b)".
-# A comma, colon or slash before a digit is part of a number, as in 1,000, 10:30 and 1/2.
+# "Or" in English, German, Russian, Korean, Chinese and Japanese.
+_OR_WORD = r"\b(?:or|versus|vs|oder|или|또는|아니면)\b|还是|還是|それとも"
+# Korean, Japanese and Chinese also offer a choice as "of A and B, which ...?". This matches their
+# "and" if "among" (중), "which" (どちら, 哪) or "who" (谁) follows later.
+_AND_IN_A_CHOICE = r"[와과](?= [^?]* 중)|と(?=.*どちら)|[和与](?=.*[哪谁])"
+_OR = f"{_OR_WORD}|{_AND_IN_A_CHOICE}"
+# The other separators between the entries of a list. The pattern has three branches:
+# - a semicolon, a question mark, a line break or a CJK comma (U+FF0C is the full-width comma);
+# - a comma, colon or slash, unless a digit follows, as in 1,000, 10:30 and 1/2;
+# - a list label before a space, such as "(b)", "b)" or "2.".
 _SEPARATOR = r"[;?\n、\uff0c]|[,:/](?!\d)|\(?\b[a-e1-5][).](?= )"
 # Anything between two entries. The group `word` is set if that is an "or", and not a separator.
 _JOINER = re.compile(rf"(?P<word>(?:, ?)?(?:{_OR}))|{_SEPARATOR}", re.IGNORECASE)
-# A question that asks for a choice without "or": "Which of these ..." or "Out of ...". There,
-# "and" joins the alternatives too.
+# A question that asks for a choice without needing "or". The three branches match, for example,
+# "Which of these ...", "Out of ..." and "Options: ...". In such a question, "and" is read as "or".
 _ASKS_TO_CHOOSE = re.compile(
     r"\b(?:which|who)\b.*(?:these|following|:)|^(?:of|between|out of)\b|\b(?:options|choices):",
     re.IGNORECASE,
@@ -34,15 +36,16 @@ _SMALL_WORD_LIST = (
     "a an the of in on at by to for from with as is are was were it he she they either"
 )
 _SMALL_WORDS = frozenset(_SMALL_WORD_LIST.split())
-# One word: a run of katakana, one character of a script that has no spaces, or a run of letters and
-# digits with any inner punctuation, as in O'Neill and 1,000.
+# One word. `words.UNSPACED_RANGES` holds the character ranges of Thai, Japanese and Chinese.
 _WORD = re.compile(
-    # `words.UNSPACED_RANGES` holds the character ranges of Thai, Japanese and Chinese.
-    rf"[\u30a1-\u30fc]+|[{words.UNSPACED_RANGES}]|[^\W{words.UNSPACED_RANGES}]+(?:['.-]\w+|[,:/]\d+)*"
+    r"[\u30a1-\u30fc]+"  # A run of katakana,
+    rf"|[{words.UNSPACED_RANGES}]"  # or one character of a script that has no spaces,
+    rf"|[^\W{words.UNSPACED_RANGES}]+"  # or a run of any other letters and digits,
+    r"(?:['.-]\w+|[,:/]\d+)*"  # with any inner punctuation, as in O'Neill and 1,000.
 )
 # More words than this between two commas are a clause, and not an entry of a list.
 _MOST_WORDS_IN_ENTRY = 4
-# "larger", "more people" or "less dense". A word such as "river" matches too, by mistake.
+# A comparative, such as "larger" or "more people". Other words in -er, such as "river", also match.
 _COMPARATIVE = re.compile(r"\b(?:(?:more|less|fewer) \w+|\w{3,}er|worse)\b", re.IGNORECASE)
 
 
@@ -70,7 +73,7 @@ def rival_names(golds: Sequence[str], question: str) -> list[str]:
 
 
 def _overlap(entry: str, gold: str) -> bool:
-    """Return whether either is a part of the other, as "Pacific" is of "Pacific Ocean"."""
+    """Return whether one text contains the other, as "Pacific Ocean" contains "Pacific"."""
     return phrases.contains_gold(entry, gold) or phrases.contains_gold(gold, entry)
 
 
@@ -89,35 +92,39 @@ def wins_comparison(
     winner, loser = sides
     in_answer = set(_COMPARATIVE.findall(winner.lower()))
     in_question = set(_COMPARATIVE.findall(question.lower()))
-    # A name such as Jupiter also ends in -er, but is not a comparative.
-    names = " ".join([*golds, *rivals]).lower()
-    shared_comparatives = [word for word in in_answer & in_question if word not in names]
+    # A name such as Jupiter also ends in -er, so words that occur in a gold or a rival are dropped.
+    names_text = " ".join([*golds, *rivals]).lower()
+    shared_comparatives = [word for word in in_answer & in_question if word not in names_text]
     if not shared_comparatives:
         return None
 
+    # `golds_in(text, names)` returns the names that the text contains, so it also finds rivals.
     gold_wins = bool(phrases.golds_in(winner, golds) and phrases.golds_in(loser, rivals))
     rival_wins = bool(phrases.golds_in(winner, rivals) and phrases.golds_in(loser, golds))
-    return None if gold_wins == rival_wins else gold_wins
+    if gold_wins == rival_wins:  # The text supports both readings, or neither.
+        return None
+    return gold_wins
 
 
 def _alternatives(question: str, gold: str) -> list[str]:
     """Return the alternatives that a question lists: "Is it tin or lead?" gives tin and lead.
 
     The question is cut at each "or" and separator, and the words next to each cut are taken. So the
-    result may also have words that only happen to stand near a comma. Where nothing shows how long
-    an entry is, it is taken to have as many words as the gold.
+    result may also have words that only happen to stand near a comma. If no punctuation or
+    capitalised name shows where an entry ends, it is given as many words as the gold has.
     """
     if _ASKS_TO_CHOOSE.search(question):
         question = re.sub(r"\band\b", "or", question)
     elif not re.search(_OR, question, re.IGNORECASE):
         return []
     gold_length = len(_WORD.findall(gold))
-    # A word that stands twice, like the "planet" of "the planet Mars or the planet Venus", does
-    # not tell the alternatives apart.
+    # A repeated word, such as "planet" in "the planet Mars or the planet Venus", does not
+    # distinguish the alternatives, so it is skipped.
     word_counts = Counter(_WORD.findall(question.lower()))
     skipped = _SMALL_WORDS | {word for word, count in word_counts.items() if count > 1}
     joiners = list(_JOINER.finditer(question))
-    pieces = _JOINER.split(question)[::2]  # `split` puts the pattern's group between the pieces.
+    # `split` returns [piece, group `word`, piece, ...], so every second element is a piece.
+    pieces = _JOINER.split(question)[::2]
 
     entries = []
     for index, joiner in enumerate(joiners):
@@ -131,8 +138,8 @@ def _alternatives(question: str, gold: str) -> list[str]:
             entries += [last_of_left, _first_entry(right, gold_length, skipped)]
         elif right_is_entry:
             entries.append(right)
-            # The words before the comma end in an entry in "Is it iron, tin or lead?", but not in
-            # "Which is bigger, Mars or Venus?".
+            # In "Is it iron, tin or lead?", the word before the comma is an alternative too. In
+            # "Which is bigger, Mars or Venus?" it is not, and the question word shows this.
             if not _QUESTION_WORD.search(" ".join(left)):
                 entries.append(last_of_left)
     return [" ".join(entry) for entry in entries if entry]
@@ -147,6 +154,8 @@ def _first_entry(piece: list[str], gold_length: int, skipped: frozenset[str]) ->
     content = list(dropwhile(lambda word: word.lower() in skipped, piece)) or piece
     name = list(takewhile(lambda word: word[0].isupper(), content))
     entry = content[: max(len(name), gold_length)]
-    while entry and entry[-1].lower() in _SMALL_WORDS:  # The "Is" of "Is Mars or ...".
+    # Drop small words at the end. For example, "Is Mars or ..." is read backwards from "or" as
+    # ["Mars", "Is"], and the capital letter makes "Is" look like part of the name.
+    while entry and entry[-1].lower() in _SMALL_WORDS:
         entry.pop()
     return entry

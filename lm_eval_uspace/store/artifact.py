@@ -17,7 +17,7 @@ from lm_eval_uspace.store.trace import Floats32
 from lm_eval_uspace.utils.files import Json, write_atomically
 
 # A safetensors file holds its array under the name "states", and its key in the metadata field
-# "trace". The names say nothing about the content. They must stay, since existing files use them.
+# "trace". Every artifact uses these names, whatever its content, and existing files rely on them.
 _ARRAY_NAME = "states"
 _KEY_FIELD = "trace"
 
@@ -38,10 +38,11 @@ class Artifact:
         """Return the stored record, or None if it is missing, damaged or has another key."""
         try:
             record = json.loads(self.path.read_bytes())
-            # `record_key` reads the key that the record was stored with. Release 0.1 stored only
-            # a key's first 13 digits, so the test is `startswith` and not `==`.
-            is_current = self.key.startswith(legacy.record_key(record))
+            stored_key = legacy.record_key(record)
+            # Files from release 0.1 have only the first 13 digits of the key, so `==` would fail.
+            is_current = self.key.startswith(stored_key)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            # The file is unreadable, is not JSON, or is not a JSON object with a key.
             return None
         return record if is_current else None
 

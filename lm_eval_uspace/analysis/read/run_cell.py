@@ -52,12 +52,14 @@ class _StoredItems:
     records: dict[str, Record] = field(default_factory=dict)
     """The answers, by item id."""
     problems: dict[str, str] = field(default_factory=dict)
-    """By item id, why a stored reply is not the model's whole answer."""
+    """The reason why a stored trace is unusable, such as a broken-off request, by item id."""
     damaged: list[Path] = field(default_factory=list)
+    """The trace files that cannot be read."""
     leaks: LeakCounter = field(default_factory=LeakCounter)
+    """Counts the answers whose text wrongly contains thinking or special tokens."""
 
     def add(self, record: Record) -> None:
-        """Add an answer. One that another part has given already must be the same."""
+        """Add an answer. Raise an error if another part has a different answer to its item."""
         item_id = record[columns.ID]
         first = self.records.setdefault(item_id, record)
         if first[stored_answers.CONTENT_HASH] != record[stored_answers.CONTENT_HASH]:
@@ -82,12 +84,12 @@ def read_cell(
     Args:
         parts: The cell, or its parts in several run folders.
         grader: Gives the verdicts.
-        only: The ids of the items to read. By default, all that were asked for.
-        keep: Whether to store new verdicts, and to ask the judge for them.
-        ambiguous: The names of added scores that different formulas share. Each gets its formula's
-            hash as a tag, as in `mine [1a2b3c4d]`.
-        needs_judge: Whether a built-in task's rule is the judge even if the judge has read none of
-            its answers. By default, such a cell falls back to the task's own metric.
+        only: The ids of the items to read. By default, all items that the run planned to answer.
+        keep: Whether to store newly computed verdicts. The judge is run only if this is True.
+        ambiguous: The score names under which `uspace score` has added different formulas. Such a
+            score is tagged with its formula's hash, as in `mine [1a2b3c4d]`.
+        needs_judge: Matters only for a built-in task whose rule is the judge, when the judge has
+            graded none of its answers. False falls back to the task's metric, and True does not.
     """
     if only is None:
         planned_ids = {item_id for part in parts for item_id in part.planned_ids()}
@@ -95,13 +97,14 @@ def read_cell(
         planned_ids = set(only)
     stored = _read_items(parts, grader, only, keep)
 
-    # Each planned item is answered, failed, damaged or unfinished.
+    # A planned item has no answer if its request failed, if its trace file is damaged, or if the
+    # run has not finished it yet.
     unanswered = planned_ids - stored.records.keys()
     failed_requests = {item_id for part in parts for item_id in part.failed()}
-    failed = unanswered & (failed_requests | stored.problems.keys())
+    request_failed = unanswered & (failed_requests | stored.problems.keys())
     damaged_files = {path.stem: path for path in stored.damaged}
     damaged = {item_id for item_id in unanswered if file_stem(item_id) in damaged_files}
-    pending = _not_yet_counted(planned_ids, ended={*stored.records, *failed, *damaged})
+    pending = _not_yet_counted(planned_ids, ended={*stored.records, *request_failed, *damaged})
     ids = sorted(stored.records.keys() - pending)
     records = [stored.records[item_id] for item_id in ids]
 
@@ -111,12 +114,14 @@ def read_cell(
     task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
     status = [verdict.status for verdict in verdicts]
     answers = _gather(records, columns.STORED_ANSWER)
-    missing_ids = sorted(failed - pending)
+    missing_ids = sorted(request_failed - pending)
 
     scores = _single_pass_scores(records)
     added = read_added_scores(parts, ids, scores, ambiguous)
     formulas = formula_records(scores, added)
     labels = [record[stored_answers.VERDICTS].get(LABELS) for record in records]
+    # If a cell has labels, an unlabelled answer has its rule's verdict under `LABELS`. That verdict
+    # is `UNGRADED` if the rule could not grade the answer either.
     is_partly_labelled = any(label and label.status == UNGRADED for label in labels)
     run_facts = RunFacts(
         parts=parts,
@@ -125,7 +130,9 @@ def read_cell(
         leaks=stored.leaks,
         retokenised=sum(_gather(records, stored_answers.RETOKENISED, False)),
         unlisted=[count for count in _gather(records, stored_answers.UNLISTED_TOKENS) if count],
-        problems=Counter(why for item_id, why in stored.problems.items() if item_id in failed),
+        problems=Counter(
+            why for item_id, why in stored.problems.items() if item_id in request_failed
+        ),
         absent=_absent_scores(records, added, formulas),
         label_origins=_label_origins(answers, grader, missing_ids) if is_partly_labelled else None,
     )
@@ -142,7 +149,8 @@ def read_cell(
         unit=settings.length_unit,
         rule=rule,
         uses_labels=uses_labels,
-        # Only our own tasks know a question apart from its prompt, and can match it across runs.
+        # "identity" matches questions across runs whatever their wording. It needs the bare
+        # question, which only our own tasks store. With "prompt", answers are matched by item id.
         question_form="identity" if has_questions and not first.items.is_builtin else "prompt",
         is_greedy=_is_greedy(settings),
         ranks_options=settings.is_multiple_choice_run,
@@ -154,11 +162,11 @@ def read_cell(
         states=_stack(records, stored_answers.HIDDEN_STATE),
         shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
     )
-    # `by_task` is a built-in task's own verdict on an answer that we do not score, such as a
-    # truncated one. It is None for every other answer.
+    # A built-in task also grades the answers that we do not score, such as truncated ones. For all
+    # other answers, `task_says_correct` is None.
     wrong = [
-        not (verdict.correct or by_task)
-        for verdict, by_task in zip(verdicts, task_verdicts, strict=True)
+        not (verdict.correct or task_says_correct)
+        for verdict, task_says_correct in zip(verdicts, task_verdicts, strict=True)
     ]
     return RawCell.from_columns(
         info,
@@ -188,31 +196,35 @@ def _read_items(
             if trace.problem:
                 stored.problems[trace.item_id] = trace.problem
                 continue
-            if trace.item_id not in stored.records:
+            if trace.item_id not in stored.records:  # Two parts can hold the same answer.
                 stored.leaks.see(trace)
             stored.add(stored_answers.trace_record(part, trace, grader, keep=keep))
     return stored
 
 
 def _not_yet_counted(planned_ids: set[str], ended: set[str]) -> set[str]:
-    """Return the first item in the shuffled order that has not ended, and all after it.
+    """Return the items that are left out because the run is unfinished.
 
-    Short answers end first, and are more often right. So counting every item that has ended would
-    flatter the model. The items before the first gap in the shuffled order are a random sample.
+    They are the first item in the shuffled order that has not ended, and all items after it. The
+    items before it are a random sample. Counting every item that has ended would overestimate the
+    accuracy, because short answers end first and are more often right.
     """
     return set(dropwhile(lambda item_id: item_id in ended, shuffled(planned_ids)))
 
 
 def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> tuple[str, bool]:
-    """Return the rule for answers without a label, and whether any label counts.
+    """Return the rule for answers without a label, and whether labels overrule it in this cell.
 
-    The records are changed so that all have verdicts of the same rules.
+    The records' verdicts are changed in place. If the judge is unused, its entries are
+    removed. If any answer has a label, the others get their rule's verdict under `LABELS`.
     """
     all_verdicts = _gather(records, stored_answers.VERDICTS)
     has_labels = any(LABELS in verdicts for verdicts in all_verdicts)
-    # `by` names the judge's model. It is empty if the judge itself did not give the verdict.
+    # A `JUDGE` verdict can exist without the judge's model having run, as for a truncated answer.
+    # `by` holds the name of that model only if it has run.
     judge_has_read = any(JUDGE in verdicts and verdicts[JUDGE].by for verdicts in all_verdicts)
-    # A built-in task that the judge has not read keeps its own metric.
+    # A built-in task falls back to its lm-eval metric if the judge has graded none of its answers.
+    # `grader.metric` is None for our own tasks.
     rule = grader.rule
     if grader.metric and not (judge_has_read or needs_judge):
         rule = grader.metric
@@ -225,9 +237,9 @@ def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> t
 
 
 def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
-    """Return the scores that any answer has, in their usual order.
+    """Return a column for each single-pass score that any answer has, in the registry's order.
 
-    A user's formula that has failed, and has given no number at all, gets no column.
+    A user's formula gets no column if it failed on some answer and gave a number for none.
     """
     all_scores = _gather(records, stored_answers.SCORES)
     present = {"length"}
@@ -235,12 +247,13 @@ def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
     for record in records:
         present.update(record[stored_answers.SCORES])
         absent.update(record[stored_answers.ABSENT_SCORES])
-    failed = absent & user_formulas().keys()
+    failed_formulas = absent & user_formulas().keys()
     score_columns = {}
     for name in no_cost_score_names():
         if name in present:
             values = np.array([scores.get(name, np.nan) for scores in all_scores])
-            if name not in failed or not np.isnan(values).all():
+            is_unusable = name in failed_formulas and np.isnan(values).all()
+            if not is_unusable:
                 score_columns[name] = values
     return score_columns
 
@@ -250,8 +263,7 @@ def _absent_scores(
 ) -> dict[str, str]:
     """Return the scores that some or all finished answers lack, each with a reason.
 
-    An unfinished answer enters no score's results, so what it lacks matters only if no answer
-    has finished.
+    Unfinished answers, such as truncated ones, are checked only if there is no finished answer.
     """
     finished = [
         record for record in records if record[columns.LIVE_STATUS] in columns.FINISHED_STATUSES
@@ -259,9 +271,11 @@ def _absent_scores(
     absent: dict[str, str] = {}
     for record in finished or records:
         absent |= record[stored_answers.ABSENT_SCORES]
+    # A score that `uspace score` has stored is not absent, even if the traces cannot provide it.
     for method in added:
-        for name in method.scores:  # A trace cannot give it, but its values are stored.
+        for name in method.scores:
             absent.pop(name, None)
+    # A user's formula may have failed on only a few answers, so its reason says so.
     for name in absent.keys() & users_scores:
         absent[name] = f"for some of the answers, {absent[name]}"
     return absent
@@ -270,7 +284,7 @@ def _absent_scores(
 def _optional_columns(
     info: CellInfo, parts: Sequence[Cell], records: list[Record], verdicts: list[Verdict]
 ) -> dict[str, list[Any]]:
-    """Return the further columns of the `AnswerTable` that a run folder gives."""
+    """Return the optional columns of the `AnswerTable` that a run folder can fill."""
     answers = _gather(records, columns.STORED_ANSWER)
     task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
     optional = {
@@ -286,6 +300,7 @@ def _optional_columns(
         PREDICTION_KEY: _gather(records, PREDICTION_KEY, ""),
         columns.STORED_ANSWER: answers,
     }
+    # Only a run with a lens measures how an answer's doubt divides among the four categories.
     if info.shares_by_tenth is not None:
         optional |= {name: _gather(records, name, np.nan) for name in columns.DOUBT_SHARES}
     return optional
@@ -300,19 +315,21 @@ def _question_keys(parts: Sequence[Cell], records: list[Record]) -> list[str]:
     for part in parts:
         if part.run.settings.imported_from == LM_EVAL_LOG_IMPORT:
             imported |= part.records(IMPORT_RECORD_KIND)
-    return [
-        imported.get(record[columns.ID], {}).get("question", record[columns.QUESTION])
-        for record in records
-    ]
+    keys = []
+    for record in records:
+        import_record = imported.get(record[columns.ID], {})
+        keys.append(import_record.get("question", record[columns.QUESTION]))
+    return keys
 
 
 def _label_origins(
     answers: Sequence[StoredAnswer], grader: Grader, missing_ids: Sequence[str]
 ) -> LabelOrigins:
-    """Find for each answer whether its label was given elsewhere, and how many seeds repeat it.
+    """Find which labels came from another run or seed, and how many seeds repeat each answer.
 
-    A label holds wherever the same answer turns up. `counting.py` uses these two columns to test
-    whether the labels of a partly labelled cell are biased by that.
+    A label also applies to identical answers in other runs and seeds. Repeated answers are mostly
+    right, so right answers are more likely to get a label in this way. The result is used to test a
+    partly labelled cell for that bias.
     """
     # The missing answers have rows too, which come last and keep the zeros.
     size = len(answers) + len(missing_ids)
@@ -337,14 +354,14 @@ def _label_origins(
 
 
 def _is_greedy(settings: RunSettings) -> bool:
-    """Return whether a run is known to be greedy. Imported completions do not show that."""
+    """Return whether a run is known to be greedy. That is unknown for imported replies or texts."""
     if settings.imported_from in (COMPLETION_IMPORT, TEXT_IMPORT) or settings.generation is None:
         return False
     return settings.generation.is_greedy
 
 
 def _gather(records: list[Record], name: str, default: Any = None) -> list[Any]:
-    """Return one entry of every record."""
+    """Return each record's value under `name`."""
     return [record.get(name, default) for record in records]
 
 

@@ -1,8 +1,9 @@
-"""Words for a verdict that changes when the unscored answers are counted too.
+"""Describe a comparison whose verdict changes when the unscored answers are counted too.
 
-A comparison of two scores is made on the scored answers, and again in each other `CountingWay`:
-with the model's failures, such as truncated answers, and with the undecided answers as right and as
-wrong. If the verdicts differ, the comparison *depends on* those kinds of answer.
+Two scores are first compared on the scored answers. The comparison is then repeated for each
+`CountingWay`, which includes the failed answers, or counts the undecided answers as right or as
+wrong, or does both. If the verdict changes, `depends_on` lists the kinds of answer that changed it,
+such as `truncated`. The *gap* is the difference between the two scores' metrics.
 """
 
 from collections.abc import Sequence
@@ -14,12 +15,13 @@ from lm_eval_uspace.analysis.numbers.verdicts import CountingWay, failure_status
 from lm_eval_uspace.analysis.stats.intervals import Comparison
 from lm_eval_uspace.utils.formatting import format_with_interval, join_with_and
 
-# A sentence names at most this many kinds of answer. More are summed up in one word.
+# A sentence names at most this many kinds of answer. If there are more, it says "unscored answers"
+# or "failed answers".
 _MOST_KINDS_NAMED = 2
 
 
 def named_kinds(comparison: ScoreComparison) -> Sequence[str]:
-    """Return the kinds of answer that `verdict_text` names, such as `truncated`."""
+    """Return the kinds of answer that the verdict depends on, or () if they are too many."""
     return comparison.depends_on if len(comparison.depends_on) <= _MOST_KINDS_NAMED else ()
 
 
@@ -31,22 +33,28 @@ def verdict_text(comparison: ScoreComparison) -> str:
 
 
 def describe_gap_change(comparison: ScoreComparison) -> str:
-    """Give the gap on the scored answers, and in the simplest way that changes its verdict."""
+    """State the gap on the scored answers, and under the first way that changes the verdict.
+
+    The comparison must have such a way.
+    """
     result = comparison.result
-    others = comparison.other_results  # The simplest ways come first.
-    way = next(way for way in others if _conclusion(others[way]) != _conclusion(result))
+    result_by_way = comparison.other_results  # The ways that are simplest to describe come first.
+    way = next(
+        way for way, other in result_by_way.items() if _conclusion(other) != _conclusion(result)
+    )
     return (
         f"The gap is {format_with_interval(result, signed=True)} on the scored answers "
         "alone. Counting "
         f"{describe_way(way, comparison.scope)}, it is "
-        f"{format_with_interval(others[way], signed=True)}."
+        f"{format_with_interval(result_by_way[way], signed=True)}."
     )
 
 
 def _conclusion(result: Comparison) -> tuple[bool, bool]:
-    """Return whether an interval reaches down to 0, and whether it reaches up to 0.
+    """Return a pair that encodes where the confidence interval lies relative to 0.
 
-    The two differ for any two verdicts. An undefined interval does neither.
+    Above 0 gives (False, True), below 0 gives (True, False), and containing 0 gives (True, True).
+    An undefined (NaN) interval gives (False, False).
     """
     return result.low <= 0, result.high >= 0
 
@@ -54,11 +62,11 @@ def _conclusion(result: Comparison) -> tuple[bool, bool]:
 def describe_way(way: CountingWay, scope: Scope) -> str:
     """Name a way of counting answers, as in "truncated answers as wrong"."""
     parts = []
-    if way.failures:
+    if way.failures:  # This way includes the failed answers.
         statuses = failure_statuses(scope.cells)
         kinds = join_with_and(statuses) if len(statuses) <= _MOST_KINDS_NAMED else "failed"
         parts.append(f"{kinds} answers {_how_failures_count(scope.cells)}")
-    if way.undecided_right is not None:
+    if way.undecided_right is not None:  # None means that undecided answers are left out.
         parts.append(f"undecided answers as {'right' if way.undecided_right else 'wrong'}")
     return " and ".join(parts)
 

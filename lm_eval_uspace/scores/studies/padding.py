@@ -6,7 +6,7 @@ the end of the thinking, or before the answer if the model does not think.
 
 The amount of filler is a *multiple* of the task's median answer length. Each padded answer is
 replayed, and its scores are stored under names such as `mean_nll@4`, for the multiple 4.
-Users' scores are among them, whether they are registered or were added to the run.
+The study also covers users' formulas, both registered ones and those that `uspace score` has added.
 """
 
 import math
@@ -51,7 +51,7 @@ class PaddingStudy(ScoringMethod):
         for name, formula in self.formulas.items():
             definitions[name] = Score.from_user_formula(formula)
         # The study takes all single-pass scores, except those that need the signal `top_entropy`.
-        # That comes only from servers, and the padded answers are replayed on local weights.
+        # Only servers provide that signal, and the padded answers are replayed on local weights.
         self.definitions = [
             definition
             for definition in definitions.values()
@@ -59,7 +59,7 @@ class PaddingStudy(ScoringMethod):
         ]
         self.score_names = [definition.name for definition in self.definitions]
         self.replays_twice = bool(rich_needs(self.definitions))
-        """Whether a user's score needs the top 20 or the states, which take a second replay."""
+        """Whether a user's score needs rich signals, which take a second replay."""
         self.passes = len(self.multiples) * (2 if self.replays_twice else 1)
         self._cached_filler = cache(self._filler_tokens)
 
@@ -72,8 +72,8 @@ class PaddingStudy(ScoringMethod):
     def _median_length(self, cells: list[Cell]) -> int:
         """Return the median number of tokens over all finished answers in one task's cells.
 
-        A study that was already begun keeps its stored median. The median is one of its settings,
-        so otherwise adding items to the run would start the study anew.
+        If the study already has stored results, their median is reused. The median is one of the
+        study's settings, so a new median after adding items would invalidate those results.
         """
         for cell in cells:
             for stored in stored_scores(cell, STUDIES_FOLDER):
@@ -96,7 +96,7 @@ class PaddingStudy(ScoringMethod):
         settings: Json = {
             "multiples": self.multiples,
             "median": self.median_by_task[cell.task],
-            "context": self.recorder.spec.context,
+            "context": self.recorder.spec.context,  # The context length in tokens.
         }
         if self.formulas:
             settings["formulas"] = {
@@ -140,8 +140,7 @@ class PaddingStudy(ScoringMethod):
 
     def _replay_group(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Replay the padded versions of some answers, and yield a result for each answer."""
-        # A `Job` is one padded answer for the engine to replay. This maps each to the answer that
-        # it was made from, and to its multiple.
+        # Maps the job for each padded answer to the original answer and the multiple.
         jobs: dict[Job, tuple[TraceRef, int]] = {}
         for trace_ref in trace_refs:
             trace = trace_ref.trace()
@@ -190,31 +189,33 @@ class PaddingStudy(ScoringMethod):
         padded = tokens[:position] + self._cached_filler(filler_size) + tokens[position:]
 
         job = self.recorder.job_for_replay(self.setup, trace.prompt_ids.tolist(), padded)
-        # Without thinking, the read-out is just before the stop token. If it is the very last
-        # token, the trace has no stop token.
+        # `trace.readout` is a token index. Without thinking, it is the token before the stop token,
+        # so it can be the last token only if the trace was stored without a stop token.
         job.lacks_stop_token = not trace.thinking and trace.readout == len(tokens) - 1
-        # The tokens' texts are slow to make, and only a user's formula might read them.
+        # Decoding each token is slow. Only a user's formula might read the texts, so otherwise the
+        # job is given empty texts.
         if not self.formulas:
             job.known_token_texts = [""] * len(padded)
         if trace.forced:
-            # The forced tokens come after the filler, so they have moved.
+            # `forced` is the range of the forced tokens' indices. The filler shifts them.
             job.forced = range(trace.forced.start + filler_size, trace.forced.stop + filler_size)
         return job
 
     def _filler_position(self, trace: Trace) -> int:
         """Return the index of the token before which the filler goes.
 
-        That is the start of the marker, or of the forced tokens that lead up to it. Without a
-        marker, it is the start of the answer.
+        The filler goes directly before the marker. If we forced the thinking to end, it goes before
+        all the forced tokens. If the model does not think, it goes at the start of the answer.
         """
         marker = self.recorder.prompt_encoder(self.setup).marker
         if not marker:  # The model does not think.
             return 0
-        if marker.token is not None:  # The marker is a single token, which is the read-out.
+        if marker.token is not None:  # The marker is a single token, at the read-out's index.
             position = trace.readout
         else:
-            # The marker ends at the read-out. Find its first character in the text, and then the
-            # token that holds it. `text_ends` gives the offset at which each token ends.
+            # The marker has several tokens, and its last token is at the read-out's index. Find the
+            # marker's first character in the text, and then the token that contains that character.
+            # `text_ends` holds the character offset at which each token ends.
             readout_end = int(trace.text_ends[trace.readout])
             marker_offset = trace.text.rfind(marker.text, 0, readout_end)
             position = int(np.searchsorted(trace.text_ends, marker_offset, side="right"))

@@ -1,4 +1,9 @@
-"""Merge the groups of answers that were read from several files, so that each fills one cell."""
+"""Merge the groups of answers that were read from several files, so that each fills one cell.
+
+A *group* is a `SavedAnswers`: one file's answers of one model to one task under one seed. If a
+request asked for several answers, each group holds one of them, and its `sample` says which one.
+A `SpooledAnswer` is a small handle to an answer that is kept in a temporary file.
+"""
 
 from collections.abc import Sequence
 from dataclasses import astuple, replace
@@ -14,43 +19,50 @@ _ID_SUFFIX_DIGITS = 8
 
 
 def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
-    """Join the groups that agree in all but their answers, and keep one answer for each item.
+    """Join the groups that belong to the same cell, and keep one answer for each item.
 
     Raises:
         UspaceError: If an item has two different answers in one cell.
     """
     # A request that failed, or that a content filter blocked, does not say which model it was for.
-    outcomes_without_model = [group for group in groups if not group.model]
+    groups_without_model = [group for group in groups if not group.model]
     groups_with_model = [group for group in groups if group.model]
 
     merged = []
     for same_run in group_by(groups_with_model, _run_key).values():
-        if not any(group.answers for group in same_run):
+        if not any(group.answers for group in same_run):  # Every request failed.
             continue
-        # These groups share their model, task, seed and settings, so the first stands for all.
+        # These groups share their model, task, seed and settings, so any one represents them.
         first = same_run[0]
-        unnamed_groups = [group for group in outcomes_without_model if _may_belong_to(group, first)]
+        adopted_groups = [group for group in groups_without_model if _may_belong_to(group, first)]
         # Every item that the files mention, answered or failed. With this, the caller can tell
         # which of the task's items a provider's batch job may have lost.
         batch_ids: set[str] = set()
-        for group in same_run + unnamed_groups:
+        for group in same_run + adopted_groups:
             batch_ids.update(spooled.item_id for spooled in group.answers + group.failed)
-        # Some servers send 0 in place of real log-probabilities. Each answer says True if it shows
-        # that its server sends real ones, False if it shows made-up ones, and otherwise None. Zeros
-        # are believed if some answer speaks for the server, and none against it.
-        evidence = {spooled.vouches_for_zeros for group in same_run for spooled in group.answers}
-        trusts_zeros = True in evidence and False not in evidence
+        trusts_zeros = _has_real_logprobs(same_run)
         for parts in group_by(same_run, lambda group: group.sample).values():
+            # `is_batch` marks the output of a provider's batch job.
             is_batch = any(group.is_batch for group in parts)
             merged.append(
                 replace(
-                    _joined(parts + unnamed_groups),
+                    _joined(parts + adopted_groups),
                     is_batch=is_batch,
                     batch_ids=batch_ids,
                     trusts_zeros=trusts_zeros,
                 )
             )
     return merged
+
+
+def _has_real_logprobs(groups: Sequence[SavedAnswers]) -> bool:
+    """Return whether log-probabilities of 0 can be trusted. Some servers send 0 as a placeholder.
+
+    An answer's `vouches_for_zeros` is True if the answer shows that the server sends real values,
+    False if it shows that the server sends placeholders, and None if it shows neither.
+    """
+    evidence = {spooled.vouches_for_zeros for group in groups for spooled in group.answers}
+    return True in evidence and False not in evidence
 
 
 def _run_key(group: SavedAnswers) -> str:
@@ -62,10 +74,11 @@ def _run_key(group: SavedAnswers) -> str:
 
 
 def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
-    """Return whether some failed or blocked requests may have been sent along with a group's."""
-    # Only saved replies and tables, which are these two kinds, can hold failed requests.
+    """Return whether the failed or blocked requests in `without_model` may belong to `group`."""
+    # `kind` is the file format here. Only server replies and tables can hold failed requests.
     if group.kind not in (COMPLETION_IMPORT, TEXT_IMPORT) or without_model.seed != group.seed:
         return False
+    # `request` holds the request settings. It is None if the files contain only the responses.
     if without_model.request is None or group.request is None:
         return True
     return without_model.request == group.request
@@ -85,7 +98,7 @@ def _joined(parts: Sequence[SavedAnswers]) -> SavedAnswers:
     failed_by_id = {spooled.item_id: spooled for spooled in failed}
     return replace(
         parts[0],
-        file=None,
+        file=None,  # The merged group no longer comes from a single file.
         answers=list(answer_by_id.values()),
         failed=[failed_by_id[item_id] for item_id in failed_by_id if item_id not in answer_by_id],
     )
@@ -100,7 +113,7 @@ def _one_for_each_item(answers: list[SpooledAnswer]) -> dict[str, SpooledAnswer]
         # `has_chosen_id` is False if the id is the server's, and not the user's or the task's.
         if earlier and earlier.content_hash != answer.content_hash and not answer.has_chosen_id:
             # These are two different requests that the server gave one id, so the later one is
-            # renamed. Ollama, for one, draws its ids from only a thousand.
+            # renamed. For example, Ollama has only about a thousand different ids.
             suffix = answer.content_hash[:_ID_SUFFIX_DIGITS]
             answer = replace(answer, item_id=f"{answer.item_id}-{suffix}")
             earlier = kept.get(answer.item_id)
@@ -109,8 +122,8 @@ def _one_for_each_item(answers: list[SpooledAnswer]) -> dict[str, SpooledAnswer]
             kept[answer.item_id] = answer
         elif earlier.content_hash == answer.content_hash:
             # A log can have an answer twice, with and without its rating. `label` is True for a
-            # good rating, False for a bad one and None for none. Bad wins over good, and either
-            # over none.
+            # good rating, False for a bad rating, and None if unrated. Any rating replaces None,
+            # and a bad rating is never replaced.
             if answer.label is not None and earlier.label is not False:
                 kept[answer.item_id] = replace(earlier, label=answer.label)
         elif not answer.is_void:
