@@ -100,11 +100,11 @@ def read_cell(
     # A planned item has no answer if its request failed, if its trace file is damaged, or if the
     # run has not finished it yet.
     unanswered = planned_ids - stored.records.keys()
-    failed_requests = {item_id for part in parts for item_id in part.failed()}
-    request_failed = unanswered & (failed_requests | stored.problems.keys())
+    logged_failures = {item_id for part in parts for item_id in part.failed()}
+    failed_requests = unanswered & (logged_failures | stored.problems.keys())
     damaged_files = {path.stem: path for path in stored.damaged}
     damaged = {item_id for item_id in unanswered if file_stem(item_id) in damaged_files}
-    pending = _not_yet_counted(planned_ids, ended={*stored.records, *request_failed, *damaged})
+    pending = _not_yet_counted(planned_ids, ended={*stored.records, *failed_requests, *damaged})
     ids = sorted(stored.records.keys() - pending)
     records = [stored.records[item_id] for item_id in ids]
 
@@ -114,7 +114,7 @@ def read_cell(
     task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
     status = [verdict.status for verdict in verdicts]
     answers = _gather(records, columns.STORED_ANSWER)
-    missing_ids = sorted(request_failed - pending)
+    missing_ids = sorted(failed_requests - pending)
 
     scores = _single_pass_scores(records)
     added = read_added_scores(parts, ids, scores, ambiguous)
@@ -131,7 +131,7 @@ def read_cell(
         retokenised=sum(_gather(records, stored_answers.RETOKENISED, False)),
         unlisted=[count for count in _gather(records, stored_answers.UNLISTED_TOKENS) if count],
         problems=Counter(
-            why for item_id, why in stored.problems.items() if item_id in request_failed
+            why for item_id, why in stored.problems.items() if item_id in failed_requests
         ),
         absent=_absent_scores(records, added, formulas),
         label_origins=_label_origins(answers, grader, missing_ids) if is_partly_labelled else None,
