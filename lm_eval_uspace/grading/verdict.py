@@ -11,7 +11,7 @@ UNGRADED = "ungraded"
 
 @dataclass(frozen=True)
 class Gold:
-    """The reference answers of one item, with what else a rule needs to grade an answer."""
+    """The reference answers of one item, and everything else that a rule needs for grading."""
 
     kind: Kind
     answers: list[str]
@@ -19,13 +19,13 @@ class Gold:
     n_options: int | None
     """The number of options. Only multiple choice uses it."""
     question: str = ""
-    """The question, into which a passage may be pasted."""
+    """The question's text. It may include a passage."""
     context: str = ""
     """The passage that the question is about, if it is given apart from the question."""
     background: str = ""
-    """The earlier messages, passage and further columns as one text, to show to a judge."""
+    """The earlier chat messages, the passage and the placed columns as one text, for the judge."""
     accepts_match_without_judge: bool = True
-    """Whether the `judge` rule may accept an answer that contains a gold without asking its model.
+    """Whether the `judge` rule may skip the judge, and accept an answer that contains a gold.
 
     This is False for a built-in task. Its answers can be long derivations, in which the gold's
     number or letter may appear by chance.
@@ -47,11 +47,10 @@ class Gold:
     def from_builtin_task(cls, item: Item) -> "Gold":
         """Return the gold of an item of a built-in task, whose `item.gold` is lm-eval's target."""
         answers = [gold.strip() for gold in _golds_in_target(item.gold) if gold.strip()]
-        # Whatever the task asks, its kind is "short", since only that kind goes to the judge's
-        # model.
+        # The kind is always "short", because the judge grades only answers of that kind.
         return cls(
-            "short",
-            answers,
+            kind="short",
+            answers=answers,
             n_options=None,
             question=item.question,
             accepts_match_without_judge=False,
@@ -61,16 +60,19 @@ class Gold:
 def _golds_in_target(target: str) -> list[str]:
     """Return the reference answers in a built-in task's target.
 
-    A target is a list written as Python, such as "['Paris', 'City of Light']", a worked solution
-    that ends in "#### 42" as in GSM8K, or just the answer.
+    A target has one of three forms:
+
+    - a list in Python syntax, such as "['Paris', 'City of Light']";
+    - a worked solution that ends in "#### 42", as in GSM8K;
+    - just the answer.
     """
     if target.startswith(("['", '["')):
         try:
             return [str(gold) for gold in ast.literal_eval(target)]
         except (ValueError, SyntaxError):
             pass  # The target only looks like a list.
-    # Without "#### ", this is the whole target.
-    return [target.rpartition("#### ")[2]]
+    _, _, answer = target.rpartition("#### ")  # Without "#### ", this gives the whole target.
+    return [answer]
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,8 @@ class Verdict:
     def from_task_metric(cls, correct: bool | None, metric: str = "") -> "Verdict":
         """Return the verdict of a built-in task's metric.
 
-        `correct` is None until the task has graded the answer.
+        `correct` is None until the task has graded the answer. The metric's name is shown as the
+        verdict's reason.
         """
         return cls(prediction=None, correct=correct, reason=metric, status_if_ungraded=UNGRADED)
 
@@ -110,7 +113,7 @@ class Verdict:
             return "scored"
         if self.prediction is None:
             return self.status_if_ungraded
-        return UNGRADED
+        return UNGRADED  # A prediction was found, but not whether it is right.
 
     @property
     def is_undecided(self) -> bool:

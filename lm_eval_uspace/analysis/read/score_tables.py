@@ -1,6 +1,8 @@
-"""A score table's columns as texts, numbers or truth values, from a file or from a DataFrame.
+"""Read a score table's columns as texts, numbers or truth values.
 
-`from_table.py` reads both through `ScoreTable`, so that they follow the same rules.
+The table is a file or a DataFrame. `from_table.py` reads both through `ScoreTable`, so that they
+follow the same rules. *Our columns* are those with a fixed meaning, such as `id`, `correct` and
+`length`. Any other column of numbers is a score.
 """
 
 import re
@@ -19,12 +21,13 @@ from lm_eval_uspace.data.tables.table import BLANK_SPELLINGS, ColumnSpec, Table,
 from lm_eval_uspace.utils.errors import UspaceError
 
 REQUIRED_COLUMNS = [("correct", "error", columns.GOLD), ("length",)]
-"""A score table must have at least one column from each tuple."""
+"""A score table must have at least one column from each tuple. `error` is `correct` negated."""
 
 # The first columns of a report's items.csv, by which such a table is recognised.
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
-# A text that is meant as one number, such as `-1,5`, `$3`, `1'000` or `2e-3 %`. A list or a date is
-# none. The pattern's last two lines take the decimals, an exponent, and a symbol such as `%`.
+# Matches a text that is meant as one number, such as `-1,5`, `$3`, `1'000` or `2e-3 %`, but not a
+# list or a date. In the pattern, U+2019 is a curly apostrophe. The third line matches optional
+# decimals and an optional exponent, and the last line matches a trailing symbol such as `%`.
 _LIKE_A_NUMBER = re.compile(
     r"""
     [^\w\[{]*                   # a sign or a currency, but no bracket that opens a list
@@ -34,27 +37,28 @@ _LIKE_A_NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
-# A whole number as pandas writes it once its column has a gap, such as `70.0`. It has at most two
-# zeros, since `70.000` may mean seventy thousand.
+# Matches `70.0`, which is how pandas writes 70 in a column that has missing values. At most two
+# zeros are allowed, since `70.000` may mean seventy thousand.
 _WHOLE_AS_FLOAT = re.compile(r"^(-?\d+)[.,]00?$")
-# The columns of `load_answers` that hold no score, even where an answer is a number.
-_FRAME_TEXTS = ("answer", "trace")
+# Our function `load_answers` returns a DataFrame with these columns. They are never scores, even if
+# every answer is a number.
+_IGNORED_FRAME_COLUMNS = ("answer", "trace")
 
 
 class ScoreTable(ABC):
-    """A user's table with a row for each answer. Our own columns have their names in lower case."""
+    """A user's table with a row for each answer. Our columns have lower-case names."""
 
     path: Path
     """The file. For a DataFrame it is only a name for messages."""
     columns: list[str]
     mapped: set[str]
-    """The columns that the table has under another name, as `--column` says."""
+    """The new names of the columns that the user renamed, such as `correct` for `correct=ok`."""
     size: int
     """The number of rows."""
 
     @abstractmethod
     def texts(self, column: str) -> list[str]:
-        """Return a column as texts. They are empty for a blank, and if there is no such column."""
+        """Return a column as texts, with "" for a blank. A missing column is all blanks."""
 
     @abstractmethod
     def numbers(self, column: str) -> Floats:
@@ -70,7 +74,7 @@ class ScoreTable(ABC):
 
     @property
     def is_from_report(self) -> bool:
-        """Whether the table begins as a report's items.csv and `load_answers` do."""
+        """Whether the table has the first columns of a report's items.csv or of `load_answers`."""
         return self.columns[: len(_ITEMS_HEAD)] == _ITEMS_HEAD
 
     def numbers_unless_text(self, column: str) -> Floats | None:
@@ -89,7 +93,7 @@ class ScoreTable(ABC):
             return None
 
     def converted_texts(self, column: str, convert: Callable[[str], str]) -> NDArray:
-        """Return a column's converted texts as an array. Each distinct one is converted once."""
+        """Apply `convert` to a column's texts, calling it only once for each distinct text."""
         texts = self.texts(column)
         conversions = {text: convert(text) for text in set(texts)}
         return np.array([conversions[text] for text in texts], dtype=object)
@@ -113,7 +117,7 @@ class FileScoreTable(ScoreTable):
     def texts(self, column: str) -> list[str]:
         if column not in self.columns:
             return [""] * self.size
-        # A report writes `'=x` for `=x`, so that no spreadsheet runs it. This takes the `'` off.
+        # A report writes `=x` as `'=x`, so that spreadsheets do not run it as a formula. Undo that.
         return [unescape_formula(text) for text in self.table.texts(column)]
 
     def numbers(self, column: str) -> Floats:
@@ -127,34 +131,37 @@ class FileScoreTable(ScoreTable):
 
 
 class FrameScoreTable(ScoreTable):
-    """A score table that was passed as a DataFrame. Its scores keep their names as they are spelt.
+    """A score table that was passed as a DataFrame. Score names keep their letter case.
 
     Args:
         frame: The answers, one in each row. The DataFrame is not changed.
-        mapped: The frame's own name for any of our columns, or for a score.
+        mapped: The columns to rename, as {new name: the frame's name}, such as {"correct": "ok"}.
     """
 
     def __init__(self, frame: pd.DataFrame, mapped: Mapping[str, str]) -> None:
         self.path = Path("DataFrame")
         self.size = len(frame)
         spec = ColumnSpec.from_mapping(REQUIRED_COLUMNS, mapped)
-        # An index such as `set_index("id")` makes is read like a column.
+        # A named index, as after `set_index("id")`, is read like a column.
         index_names = [name for name in frame.index.names if name and name not in frame.columns]
         self._row_names = frame.index
         if index_names:
             frame = frame.reset_index(index_names)
-        spellings = [str(name).strip() for name in frame.columns]
-        self.mapped = {name for name in mapped if mapped[name] in map(str.lower, spellings)}
+        frame_names = [str(name).strip() for name in frame.columns]
+        lower_case_names = {name.lower() for name in frame_names}
+        self.mapped = {name for name in mapped if mapped[name] in lower_case_names}
         our_names = {*columns.NOT_SCORES, columns.FORCED, columns.TASK_CORRECT, "length"}
         self._series: dict[str, pd.Series] = {}
-        # `spec.names` gives each name in lower case, and renamed as `mapped` says.
-        for position, name in enumerate(spec.names(spellings)):
-            if not name or name in _FRAME_TEXTS:
+        # `spec.names` lower-cases the names and applies `mapped`. It gives "" for a column whose
+        # name is taken over by a renamed column.
+        for position, name in enumerate(spec.names(frame_names)):
+            if not name or name in _IGNORED_FRAME_COLUMNS:
                 continue
             if name in map(str.lower, self._series):
                 raise UspaceError(f"The DataFrame has two columns named {name!r}. Rename one.")
-            is_ours = name in our_names or name in self.mapped
-            self._series[name if is_ours else spellings[position]] = frame.iloc[:, position]
+            is_ours_or_renamed = name in our_names or name in self.mapped
+            final_name = name if is_ours_or_renamed else frame_names[position]
+            self._series[final_name] = frame.iloc[:, position]
         self.columns = list(self._series)
         # `missing` lists the tuples of `REQUIRED_COLUMNS` of which the frame has no column.
         missing = spec.missing(self.columns)
@@ -181,12 +188,12 @@ class FrameScoreTable(ScoreTable):
         values = np.full(self.size, np.nan)
         is_blank = series.isna().to_numpy()
         for row, value in enumerate(series.tolist()):
-            if is_blank[row] or (
-                isinstance(value, str) and value.strip().lower() in BLANK_SPELLINGS
-            ):
+            is_blank_text = isinstance(value, str) and value.strip().lower() in BLANK_SPELLINGS
+            if is_blank[row] or is_blank_text:
                 continue
             try:
-                # NumPy would turn an array with a single entry into that number.
+                # `float` accepts an array with one entry, but rejects a list. An array is an error
+                # here, so it is converted to a list first.
                 values[row] = float(value.tolist() if isinstance(value, np.ndarray) else value)
             except (TypeError, ValueError) as error:
                 raise UspaceError(
@@ -197,10 +204,10 @@ class FrameScoreTable(ScoreTable):
 
     def booleans(self, column: str) -> list[bool | None]:
         texts = self.texts(column)
-        unclear = {text for text in set(texts) if parse_boolean(text) is None}
-        unclear = {text for text in unclear if text.lower() not in BLANK_SPELLINGS}
+        not_boolean = {text for text in set(texts) if parse_boolean(text) is None}
+        invalid = {text for text in not_boolean if text.lower() not in BLANK_SPELLINGS}
         complaint = f"{column!r} is neither true nor false. Use 1 or 0, or NaN"
-        self.refuse(np.array([text in unclear for text in texts]), complaint)
+        self.refuse(np.array([text in invalid for text in texts]), complaint)
         return [parse_boolean(text) for text in texts]
 
     def place(self, row: int) -> str:
@@ -218,7 +225,8 @@ def without_zero_decimals(text: str) -> str:
 
 
 def _as_text(value: object) -> str:
-    """Return a value as text. pandas turns 41 into 41.0 once a column has a gap."""
+    """Return a value as text, with 41.0 written as "41"."""
+    # pandas stores integers as floats if their column has missing values.
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return str(value).strip()

@@ -1,6 +1,7 @@
-"""Grade and score one stored answer, for `from_runs.py` to put in a cell's columns.
+"""Grade and score one stored answer, and return the results as a `Record`.
 
-Traces are read one at a time and let go, so that a run's tokens are never all in memory.
+`run_cell.py` turns the records into a cell's columns. A record does not keep its trace, so a run's
+tokens are never all in memory at once.
 """
 
 from typing import Any
@@ -30,23 +31,23 @@ from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.files import Json, digest
 
 Record = dict[str, Any]
-"""One answer's entries, under the names in `columns.py` and those below. Some can be absent."""
+"""One answer's data. The keys are the names in `columns.py` and below. Some keys are optional."""
 
 STORED_CELL = "folder"
 """The stored `Cell` that holds the answer."""
 CONTENT_HASH = "content"
-"""A hash of what the model gave, to tell a copy from another answer to the same item."""
+"""A hash of the model's output. Two answers to one item are copies if their hashes are equal."""
 SCORES = "scores"
 ABSENT_SCORES = "absent"
 """The scores that the answer's source cannot give, each with the reason."""
 VERDICTS = "verdicts"
-"""The verdict of each rule that applies, and under `labels` a person's."""
+"""The verdicts by rule name. A person's label, if there is one, is under the name `LABELS`."""
 TASK_VERDICT = "task_verdict"
-"""A built-in task's own verdict on an answer in which the model failed."""
+"""The verdict that a built-in task's metric gave on a failed answer, such as a truncated one."""
 HIDDEN_STATE = "state"
 """The hidden state at the read-out."""
 SHARES_BY_TENTH = "shares_by_tenth"
-"""[tenths, kinds] Each kind of doubt's mean share in each tenth of the thinking."""
+"""[10, 4] The mean share of each of the four categories of doubt in each tenth of the thinking."""
 RETOKENISED = "retokenised"
 """Whether the answer came as text, and had to be tokenised again."""
 UNLISTED_TOKENS = "unlisted"
@@ -54,7 +55,7 @@ UNLISTED_TOKENS = "unlisted"
 
 
 def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Record:
-    """Grade and score a generated answer. With `keep`, the main rule's verdict is saved."""
+    """Grade and score a generated answer. If `keep`, the verdict of `grader.rule` is saved."""
     item = trace.item
     verdicts = _verdicts(cell, trace, grader, keep)
     scores = score(trace)
@@ -69,7 +70,7 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
     record = {
         columns.ID: item.id,
         columns.QUESTION: question_key(item, cell.task),
-        columns.LIVE_STATUS: scores.status,
+        columns.LIVE_STATUS: scores.status,  # The status before any grading, as a gate sees it.
         columns.FORCED: bool(trace.forced),
         columns.STORED_ANSWER: answer,
         STORED_CELL: cell,
@@ -81,38 +82,47 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
         UNLISTED_TOKENS: trace.unlisted,
         **_doubt_shares(trace),
     }
-    if len(trace.state):  # An answer that was never replayed has none.
+    if len(trace.state):  # It is empty unless local weights generated or replayed the answer.
         record[HIDDEN_STATE] = trace.state
     if grader.metric:  # Only a built-in task has a metric.
-        prediction, record[PREDICTION_KEY] = cell.task_prediction(
-            item.id, trace.answer, grader.metric
-        )
+        # For example, the task's filter extracts "$1,000", which the metric compares as "1000".
+        prediction, compared_text = cell.task_prediction(item.id, trace.answer, grader.metric)
+        record[PREDICTION_KEY] = compared_text
         record[columns.PREDICTION] = fit_spreadsheet_cell(prediction)
-        # The task also grades an answer in which the model failed, such as a truncated one. After
-        # NaN or infinite logits the text means nothing, so that verdict is not used.
-        # `failure_status` is the status that says how the answer failed, or None if it did not.
-        if trace.failure_status not in (None, "non_finite"):
+        # The task also grades failed answers, such as truncated ones. We record that verdict unless
+        # the logits were NaN or infinite, which makes the text meaningless.
+        has_failed = trace.failure_status is not None
+        if has_failed and trace.failure_status != "non_finite":
             record[TASK_VERDICT] = cell.task_verdicts(item.id, trace.answer).get(grader.metric)
-    elif item.kind != "short":  # A free sentence has no prediction.
+    elif item.kind != "short":  # A short answer is free text, with no letter or formula to show.
         record[columns.PREDICTION] = fit_spreadsheet_cell(verdicts[grader.rule].prediction or "")
     return record
 
 
 def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
-    """Grade and score an item whose options were ranked by log-likelihood, as `metric` does."""
+    """Grade and score an item whose options were ranked by log-likelihood.
+
+    `stored` is the item's stored data, and `metric` is the lm-eval metric that ranks the options.
+    """
     item_id, logprobs = stored["id"], stored["logprobs"]
+    # `values` is None if the metric needs the options' texts and they were not stored.
     values = option_ranking_values(stored, metric)
+    # `failure` is a status such as "non_finite" if no option can be chosen, and otherwise None.
     failure, scores = choice_status_and_scores(values)
     correct = cell.task_verdicts(item_id, logprobs).get(metric)
+    # For the metric `acc_mutual_info`, `logprobs` continues with values without the question.
+    n_options = stored["options"]
+    option_logprobs = logprobs[:n_options]
     return {
         columns.ID: item_id,
+        # "question" is a hash of the question. Older data has only "key", a hash of the requests.
         columns.QUESTION: stored.get("question") or stored["key"],
         columns.LIVE_STATUS: failure or columns.SCORED,
         columns.PREDICTION: str(np.argmax(values)) if values else "",
         STORED_CELL: cell,
         # Only the chosen option identifies the answer, since log-likelihoods vary slightly with
-        # the batch. Entries after the first `options` are not the options' own likelihoods.
-        CONTENT_HASH: str(np.argmax(logprobs[: stored["options"]])),
+        # the batch.
+        CONTENT_HASH: str(np.argmax(option_logprobs)),
         SCORES: scores,
         ABSENT_SCORES: {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
         VERDICTS: {metric: Verdict.none(failure) if failure else Verdict.from_task_metric(correct)},
@@ -122,7 +132,7 @@ def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
 def question_key(item: Item, task: str) -> str:
     """Return a key that is equal for the items that ask the same question.
 
-    An imported answer can come without its question. Then only its task and id name it.
+    An imported answer can come without its question. Its key is then its task and id.
     """
     return item.identity if item.question else f"{task} {item.id}"
 
@@ -136,12 +146,13 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
         answer: None for options that were ranked by log-likelihood.
     """
     if rule not in RULES:
-        # `FIRST_METRIC_RULE` stands in where a built-in task has no 0-or-1 metric. Only labels can
-        # help.
+        # The rule is the placeholder `FIRST_METRIC_RULE` if none of the task's metrics gives 0 or
+        # 1. Only a person's label can then grade the answer.
         return counting.NO_LABEL if rule == FIRST_METRIC_RULE else counting.NO_TASK_VERDICT
     if not (answer and answer.item.golds):
         return counting.NO_LABEL
-    # The judge leaves undecided what it cannot read. Asking it again would not help.
+    # The judge's verdict is undecided if it cannot read the answer, such as one in a non-Latin
+    # script. Asking the judge again would not help.
     awaits_judge = rule == JUDGE and not verdict.is_undecided
     return counting.NO_JUDGE_VERDICT if awaits_judge else counting.UNDECIDED
 
@@ -166,18 +177,22 @@ def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str,
 
 
 def _doubt_shares(trace: Trace) -> Record:
-    """Return each kind of doubt's share at the read-out, and in each tenth of the thinking.
+    """Return each category of doubt's share at the read-out, and in each tenth of the thinking.
 
-    Without thinking, the tenths are of the answer. Without a lens, there are no entries.
+    A token's four shares are computed from its coordinates, and sum to 1. If the model does not
+    think, the answer is divided into tenths instead. A trace without coordinates gives `{}`.
     """
     if not (trace.has("coordinates") and len(trace.token_ids)):
         return {}
-    shares = doubt_shares(trace.coordinates[: trace.readout + 1])  # [tokens, kinds]
+    shares = doubt_shares(trace.coordinates[: trace.readout + 1])  # [tokens, 4]
     # The tenth, from 0 to 9, in which each token lies.
     tenths = np.arange(len(shares)) * columns.TENTHS // len(shares)
-    sums = np.column_stack(
-        [np.bincount(tenths, weights=of_kind, minlength=columns.TENTHS) for of_kind in shares.T]
-    )
-    sizes = np.bincount(tenths, minlength=columns.TENTHS)
+    sums_by_category = [
+        np.bincount(tenths, weights=category_shares, minlength=columns.TENTHS)
+        for category_shares in shares.T
+    ]
+    sums = np.column_stack(sums_by_category)  # [10, 4]
+    n_tokens = np.bincount(tenths, minlength=columns.TENTHS)  # [10]
+    means = ratio(sums, n_tokens[:, None])  # NaN for a tenth without tokens.
     at_readout = dict(zip(columns.DOUBT_SHARES, shares[-1].tolist(), strict=True))
-    return {SHARES_BY_TENTH: ratio(sums, sizes[:, None]), **at_readout}
+    return {SHARES_BY_TENTH: means, **at_readout}

@@ -1,8 +1,10 @@
 """The report's section on what share of the answers each score could keep at a given risk.
 
-`kept_in_hindsight` computes a `HindsightResult` for a scope. Its `kept[score][i]` is the share that
-the score keeps at the risk `RISKS[i]`, where the risks increase. Its `reliability`, if set, says
-how well the probabilities of the fitted score `combined` match the observed error rates.
+`kept_in_hindsight` computes a `HindsightResult` for a scope. `result.kept[score][i]` is the share
+of answers that the score keeps at the risk `RISKS[i]`. The risks are 2%, 5%, 10% and 20%.
+
+The fitted score `combined` is a probability of being wrong. `result.reliability` says how well
+these probabilities match the observed error rates. It is None if `combined` was not fitted.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,7 +20,8 @@ from lm_eval_uspace.report.content.shown import filter_by_show
 from lm_eval_uspace.report.content.tallies import count_out_of, count_with_noun, median_and_range
 from lm_eval_uspace.report.content.topic import PerTaskCsv, Rows, per_task_topic
 from lm_eval_uspace.report.glossary import score_title
-from lm_eval_uspace.utils.formatting import confidence_level, percent
+from lm_eval_uspace.utils.formatting import confidence_level as percent_with_symbol
+from lm_eval_uspace.utils.formatting import percent
 
 _INTRODUCTION = (
     "Keep the answers with the lowest scores, and hand the rest to a person. The risk is the share "
@@ -29,11 +32,11 @@ _INTRODUCTION = (
 )
 # The remark that tables put after the name of a fitted score.
 NEEDS_LABELS = "(needs labels)"
-# A smaller kept share is reported as none: it is only a few low-scoring answers, right by luck.
+# A kept share below this is reported as "next to none". So few answers can be right by luck.
 _NEXT_TO_NOTHING = 0.02
-# Indexes in `RISKS`. The text quotes the risk of 10%, or of 20% if 10% keeps next to nothing.
-_QUOTED_RISK = 2
-_FALLBACK_RISK = 3
+# The text quotes the result at a risk of 10%, or at 20% if next to nothing is kept at 10%.
+_QUOTED_INDEX = RISKS.index(0.1)
+_FALLBACK_INDEX = RISKS.index(0.2)
 
 
 def _sentences(scope: Scope, result: HindsightResult) -> Iterator[str]:
@@ -42,29 +45,29 @@ def _sentences(scope: Scope, result: HindsightResult) -> Iterator[str]:
         error_rate = np.mean([cell.wrong[cell.scored].mean() for cell in scope.cells])
         yield (
             f"Next to none. {percent(error_rate)}% of the answers are wrong, and no score could "
-            f"keep even {confidence_level(_NEXT_TO_NOTHING)} of all answers with at most "
-            f"{confidence_level(RISKS[-1])} wrong."
+            f"keep even {percent_with_symbol(_NEXT_TO_NOTHING)} of all answers with at most "
+            f"{percent_with_symbol(RISKS[-1])} wrong."
         )
         return
-    most_kept = max(shares[_QUOTED_RISK] for shares in result.kept.values())
-    risk_index = _QUOTED_RISK if most_kept >= _NEXT_TO_NOTHING else _FALLBACK_RISK
+    most_kept = max(shares[_QUOTED_INDEX] for shares in result.kept.values())
+    risk_index = _QUOTED_INDEX if most_kept >= _NEXT_TO_NOTHING else _FALLBACK_INDEX
     kept = {name: shares[risk_index] for name, shares in result.kept.items()}
     best = max(kept, key=lambda name: kept[name])
     yield (
-        f"At a risk of {confidence_level(RISKS[risk_index])}, {score_title(best)} could keep the "
-        f"most: {percent(kept[best])}% of the answers, in hindsight."
+        f"At a risk of {percent_with_symbol(RISKS[risk_index])}, {score_title(best)} could keep "
+        f"the most: {percent(kept[best])}% of the answers, in hindsight."
     )
 
 
 def _summary(results: Mapping[Scope, HindsightResult]) -> Iterator[str]:
-    """Say over all models how many answers could be kept, each by the score that keeps most."""
+    """Summarise the kept shares of all scopes, using each scope's best score."""
     most_kept = {}
     for scope, result in results.items():
-        most_kept[scope] = max(shares[_QUOTED_RISK] for shares in result.kept.values())
+        most_kept[scope] = max(shares[_QUOTED_INDEX] for shares in result.kept.values())
     yield (
-        f"At a risk of {confidence_level(RISKS[_QUOTED_RISK])}, the score that keeps most could "
-        f"keep a median of {median_and_range(most_kept.values())} percent of the answers, over "
-        f"{count_with_noun(results)} and in hindsight."
+        f"At a risk of {percent_with_symbol(RISKS[_QUOTED_INDEX])}, the score that keeps most "
+        f"could keep a median of {median_and_range(most_kept.values())} percent of the answers, "
+        f"over {count_with_noun(results)} and in hindsight."
     )
     hopeless = [scope for scope, share in most_kept.items() if share < _NEXT_TO_NOTHING]
     if hopeless:
@@ -77,12 +80,13 @@ def _keeps_nothing(result: HindsightResult) -> bool:
 
 
 def _tables(scope: Scope, result: HindsightResult) -> Iterator[ReportTable]:
-    """Yield the table of kept shares and the table of calibration, where they have content."""
+    """Yield the table of kept shares and the table of calibration, each only if it has content."""
     if not _keeps_nothing(result):
-        header = ["Score"] + [f"Risk {confidence_level(risk)}" for risk in RISKS]
+        header = ["Score"] + [f"Risk {percent_with_symbol(risk)}" for risk in RISKS]
         # The scores that were fitted on verdicts, such as `combined`.
         fitted = fitted_names(scope.cells)
         rows = []
+        # `scope.show` lists the scores that the user wants to see. None means all scores.
         for name in filter_by_show(scope.show, result.kept):
             shares = result.kept[name]
             label = TableEntry(score_title(name), NEEDS_LABELS if name in fitted else "")
@@ -108,11 +112,13 @@ def _plots(_scope: Scope, result: HindsightResult) -> Iterator[Plot]:
         return
     figure, axes = small_figure()
     axes.plot([0, 100], [0, 100], ":", color=GREY, label="perfect")
-    # For each bin of `combined`: its mean chance of being wrong, and the share that is wrong.
+    # The answers are binned by `combined`. For each bin, `stated` is the mean of `combined`,
+    # `observed` is the share of wrong answers, and `n` is the number of answers.
     stated = 100 * reliability.stated
     observed = 100 * reliability.observed
     axes.plot(stated, observed, color=BLUE, label="Combined")
-    dot_areas = 6 + 60 * reliability.n / reliability.n.max()  # In square points.
+    # The areas grow with the bin's size, from 6 to 66 square points.
+    dot_areas = 6 + 60 * reliability.n / reliability.n.max()
     axes.scatter(stated, observed, s=dot_areas, c=BLUE)
     axes.set(xlabel="Stated chance of being wrong (%)", ylabel="Wrong (%)")
     figure.legend(loc="upper center", ncols=2)
@@ -138,6 +144,7 @@ def _calibration_rows(result: HindsightResult) -> Rows:
         yield [count, stated, observed, reliability.brier, reliability.error]
 
 
+# `measure` runs once for each model and task, and the other functions present its results.
 KEPT_ANSWERS = per_task_topic(
     question="Which answers could be kept?",
     text=[_INTRODUCTION],

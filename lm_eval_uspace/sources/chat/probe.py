@@ -1,12 +1,12 @@
 """Find out how a server behaves from a few short requests, before a run pays for its answers.
 
-`ServerProbe.find_traits` learns how the server's thinking is switched, which request fields it
-takes, and whether it follows the temperature. A run stores those findings. The module `checks` has
-the further trials that each command repeats.
+`ServerProbe.find_traits` learns how to turn the model's thinking on or off, which request fields
+the server accepts, and whether it applies the temperature. A run stores these findings as the
+server's *traits*. Other test requests, which every command repeats, are in `checks.py`.
 
 A *neutral* value is one that turns a sampling option off, such as a penalty of 0. A *switch* is
-a set of request fields that turns the thinking on or off, such as `reasoning_effort`. The findings
-are called the server's *traits*.
+a set of request fields that turns the thinking on or off, such as `reasoning_effort`. A *bare*
+request has only a prompt and a budget.
 """
 
 from bisect import bisect_left
@@ -30,22 +30,23 @@ from lm_eval_uspace.utils.files import Json
 # The probing prompts. The first has a single short answer, and the second has many likely ones.
 EASY_PROMPT = "What is 17 plus 26? Answer with the number alone."
 OPEN_PROMPT = "Invent a name for a fishing village, and say in one sentence what happened there."
-# One token, which is repeated to make a prompt of a known length.
+# A text of one token. `checks.py` repeats it to make a prompt of a known length.
 FILLER = " a"
 # How often a probing request is sent before its failure stops the run.
 TRIES = 3
-# Enough to think about the easy question to the end. A model that does not think stops long before.
+# This many tokens let a model finish thinking about `EASY_PROMPT`.
 THINKING_BUDGET = 1024
-# The budget for a one-word answer. Some hosts refuse less, or spend tokens before the word.
+# The budget for a one-word answer. Some servers refuse a smaller one, or use up a few tokens before
+# the word.
 ONE_WORD_BUDGET = 16
-# Enough to see whether a request is accepted, and how its answer begins.
+# This many tokens show whether a request is accepted, and how its answer begins.
 SHORT_BUDGET = 48
 # A completion of N bytes has at most N tokens, plus this many special ones.
 _SPECIAL_TOKENS = 2
 # Ollama accepts these fields, but does not apply them.
 OLLAMA_IGNORES = ["top_k", "min_p", "repetition_penalty", "repeat_penalty"]
-# The beginnings of the fields for llama.cpp's further samplers.
-_OTHER_SAMPLERS = ("dry_", "xtc_", "typical_p", "top_n_sigma")
+# Prefixes of the request fields for those llama.cpp samplers that we never use ourselves.
+_OTHER_SAMPLER_PREFIXES = ("dry_", "xtc_", "typical_p", "top_n_sigma")
 
 
 class RefusedError(FailedRequestError):
@@ -53,23 +54,23 @@ class RefusedError(FailedRequestError):
 
 
 class _SwitchResult(NamedTuple):
-    """How well a server answered under one switch for thinking. The larger tuple is the better."""
+    """How well one switch worked. Results compare as tuples, so `has_effect` matters most."""
 
     has_effect: bool
-    """Whether the model thought, or did not, as the user wants."""
-    keeps_fields: bool
-    """Whether the server also took the temperature and the request for log-probabilities."""
+    """Whether the thinking was on or off as the user wants."""
+    accepts_fields: bool
+    """Whether the server accepted `temperature` and `logprobs` together with the switch."""
 
 
 class ServerProbe:
     """Sends probing requests to one server.
 
-    A refused request is a finding. Any other failure raises an `UspaceError`, since a run that
-    went on would be paid for under settings that nobody knows.
+    A refused request is expected, and shows what the server does not support. Any other failure
+    raises an `UspaceError`. Otherwise the user would pay for a run whose settings are unknown.
 
     Args:
         server: The server's client.
-        common: The fields that all of a run's requests have, such as `logprobs`.
+        common_fields: The fields that all of a run's requests have, such as `logprobs`.
         traits: What is already known of the server. The `find_` methods add to it.
     """
 
@@ -82,10 +83,10 @@ class ServerProbe:
         self._thinking_budget = THINKING_BUDGET
 
     def find_traits(self, thinking: bool | None, marker: str | None) -> ServerTraits:
-        """Probe for all of the server's traits. One that refuses every request gets the defaults.
+        """Probe for all of the server's traits. Return the defaults if it refuses every request.
 
         Args:
-            thinking: Whether the user wants thinking on or off. None leaves it as it is.
+            thinking: Whether the user wants thinking on or off. None keeps the server's default.
             marker: The text that ends the thinking, if the user named one.
         """
         try:
@@ -97,13 +98,13 @@ class ServerProbe:
         except RefusedError:
             return ServerTraits(thinks=bool(thinking))
 
-        # `lacks` maps each missing signal to the reason: `logprob` for the generated tokens' own
-        # values, and `top_logprob` for those of the likeliest alternatives.
+        # `lacks` maps each missing signal to the reason. The signal "logprob" is a generated
+        # token's log-probability, and "top_logprob" is computed from its likeliest alternatives.
         why_no_logprobs = completion.lacks.get("logprob") or completion.lacks.get("top_logprob")
         if self.traits.max_top_logprobs and "logprob" not in completion.lacks:
-            # The tokens' own values are there, but the host lists fewer alternatives than we need.
+            # The server gives log-probabilities, but for fewer alternatives than we need.
             why_no_logprobs = f"with only the {self.traits.max_top_logprobs} most likely tokens"
-        # `fingerprint` is the server's `system_fingerprint`, by which Ollama names itself.
+        # `fingerprint` is the server's `system_fingerprint`, which identifies Ollama.
         ignored = list(OLLAMA_IGNORES) if completion.fingerprint == OLLAMA_FINGERPRINT else []
         with suppress(RefusedError):
             if "temperature" not in self.traits.refused and not self._repeats_at_zero(thinking):
@@ -122,8 +123,8 @@ class ServerProbe:
     def find_switch(self, thinking: bool, marker: str | None = None) -> None:
         """Record in `traits` which of `THINKING_SWITCHES` sets the thinking as the user wants.
 
-        That is the first switch that has the effect and lets the server take our fields. Failing
-        that, it is the first that has the effect, or else the first that the server accepts.
+        A switch that has the wanted effect is preferred. Among those, one is preferred under which
+        the server accepts `temperature` and `logprobs`. Ties go to the switch that was tried first.
 
         Raises:
             RefusedError: If the server refuses even a bare request.
@@ -132,53 +133,56 @@ class ServerProbe:
         self._find_thinking_budget(fields={})
         unswitched = self._try_switch({}, thinking, marker)
         is_already_as_wanted = unswitched is not None and unswitched.has_effect
-        takes_our_fields = unswitched is not None and unswitched.keeps_fields
-        # If thinking is wanted and seen, no switch is needed. If it is not wanted, seeing none is
-        # not enough, since the model may think only on harder questions. Servers refuse
-        # `logprobs` and `temperature` for such a model, so the server must take those too.
-        needs_no_switch = is_already_as_wanted and (thinking or takes_our_fields)
+        accepts_fields = unswitched is not None and unswitched.accepts_fields
+        # A model that shows no thinking on the easy question may still think on harder ones.
+        # Servers refuse `logprobs` and `temperature` for such a model. So the thinking is taken to
+        # be off only if the server also accepted these two fields.
+        needs_no_switch = is_already_as_wanted and (thinking or accepts_fields)
 
         results = {}
         for name, switch in THINKING_SWITCHES.items():
             result = self._try_switch(switch[thinking], thinking, marker)
             if result is None:  # The server refuses this switch.
-                # The thinking is as wanted without a switch, so try no further ones.
                 if needs_no_switch:
                     break
                 continue
             results[name] = result
-            # Stop at the first switch that works and keeps our fields. If thinking is wanted,
-            # working is enough, since a server may then refuse our fields under every switch.
-            if result.has_effect and (result.keeps_fields or thinking):
+            # With thinking on, a server may refuse `logprobs` and `temperature` under every switch.
+            # So `accepts_fields` is required only when the thinking is to be off.
+            if result.has_effect and (result.accepts_fields or thinking):
                 break
         best_switch = max(results, key=lambda name: results[name], default=None)
         self.traits = replace(self.traits, switch=best_switch)
 
     def _try_switch(self, switch: Json, thinking: bool, marker: str | None) -> _SwitchResult | None:
-        """Ask the easy question under a switch, first with our fields, and if refused without.
+        """Ask the easy question under a switch. Return None if the server refuses the switch.
 
-        Return None if the server refuses the switch even alone.
+        The first request also has `temperature`, and the run's `logprobs` and template arguments.
+        If the server refuses that request, the switch is sent alone.
         """
         names = ("logprobs", "chat_template_kwargs")
         fields = {name: self.common_fields[name] for name in names if name in self.common_fields}
         with_fields = merged_fields(switch, fields, {"temperature": 0.0})
         completion = self.try_easy(self._thinking_budget, with_fields)
-        keeps_fields = completion is not None
+        accepts_fields = completion is not None
         if completion is None:
             completion = self.try_easy(self._thinking_budget, switch)
         if completion is None:
             return None
-        return _SwitchResult(_shows_thinking(completion, marker) == thinking, keeps_fields)
+        has_effect = _shows_thinking(completion, marker) == thinking
+        return _SwitchResult(has_effect, accepts_fields)
 
     def _find_fields(self, switch: Json) -> Completion:
-        """Record in `traits` which fields the server takes beside those of the thinking's `switch`.
+        """Record in `traits` which fields the server accepts together with `switch`.
 
         Returns:
-            The answer to the easy question under all of those fields.
+            The answer to the easy question, asked with all the accepted fields.
         """
         neutral = dict(NEUTRAL_SAMPLING_VALUES)
-        if any(name.startswith(_OTHER_SAMPLERS) for name in self.server.extra_body):
-            # `samplers` lists the sampling steps that llama.cpp runs. Ours lacks the user's.
+        # `extra_body` holds the fields that the user adds to every request.
+        if any(name.startswith(_OTHER_SAMPLER_PREFIXES) for name in self.server.extra_body):
+            # llama.cpp runs only the samplers that the field `samplers` lists. Our list would turn
+            # off the sampler that the user has configured.
             del neutral["samplers"]
         wanted = {**self.common_fields, "temperature": 0.0, "top_p": 1.0, "seed": 1, **neutral}
 
@@ -191,16 +195,17 @@ class ServerProbe:
             refused = [name for name in wanted if name not in accepted]
             self.traits = replace(self.traits, refused=refused)
             if accepted.get("top_logprobs") != wanted.get("top_logprobs"):
+                # The server has a lower limit. The limit is None if it refuses the field entirely.
                 self.traits = replace(self.traits, max_top_logprobs=accepted.get("top_logprobs"))
             completion = self._find_thinking_budget(merged_fields(switch, accepted))
         self.traits = replace(self.traits, neutral=neutral)
         return completion
 
     def _find_budget_field(self) -> None:
-        """Switch to the budget's other name if the server refuses even a bare request.
+        """Use `max_completion_tokens` instead of `max_tokens` if a bare request is refused.
 
         Raises:
-            RefusedError: If the other name does not help.
+            RefusedError: If the server refuses both names.
         """
         if not self.try_easy(SHORT_BUDGET, {}):
             self.traits = replace(self.traits, budget_field="max_completion_tokens")
@@ -217,15 +222,15 @@ class ServerProbe:
         for name, value in wanted.items():
             if takes(name, value):
                 accepted[name] = value
-            elif name == "top_k" and takes(name, 0):  # Some hosts turn it off with 0, not -1.
+            elif name == "top_k" and takes(name, 0):  # Some servers disable top-k with 0, not -1.
                 accepted[name] = 0
             elif name == "top_logprobs" and takes(name, 1):
-                # A binary search for the smallest value that the host refuses. The key is False
-                # for the values that it takes and True from there on, so find the first True.
-                too_many = bisect_left(
+                # The server accepts 1 and refuses `value`, so search between them for its limit.
+                # `bisect_left` finds the first number for which `key` gives True.
+                smallest_refused = bisect_left(
                     range(value), True, lo=2, key=lambda top: not takes("top_logprobs", top)
                 )
-                accepted[name] = too_many - 1
+                accepted[name] = smallest_refused - 1
         return accepted
 
     def _repeats_at_zero(self, thinking: bool | None) -> bool:
@@ -240,7 +245,10 @@ class ServerProbe:
         return texts[0] != "" and texts[0] == texts[1]
 
     def _find_thinking_budget(self, fields: Json) -> Completion:
-        """Ask the easy question, and shrink the budget until a short context can take it."""
+        """Shrink `_thinking_budget` until the easy question is accepted, and return the answer.
+
+        A server refuses a budget that does not fit in its model's context.
+        """
         while self._thinking_budget > SHORT_BUDGET:
             completion = self.try_easy(self._thinking_budget, fields)
             if completion:
@@ -256,7 +264,7 @@ class ServerProbe:
             return None
 
     def send_until_text(self, prompt: str, budget: int, fields: Json) -> Completion:
-        """Send a request, and again with more tokens if the budget ends inside hidden thinking."""
+        """Send a request. Retry with a larger budget if hidden thinking used up all the tokens."""
         completion = self.send(prompt, budget, fields)
         if completion.is_blank and completion.finish == "length":
             return self.send(prompt, self._thinking_budget, fields)
@@ -269,7 +277,7 @@ class ServerProbe:
             prompt: The user's message.
             budget: The most tokens to generate.
             fields: The request's other fields.
-            answer_start: If not empty, a last message of the model's with this text follows.
+            answer_start: The text of an assistant message to add after the prompt, or "" for none.
 
         Raises:
             RefusedError: If the server refuses the request.
@@ -279,6 +287,7 @@ class ServerProbe:
         if answer_start:
             messages.append({"role": "assistant", "content": answer_start})
         sent = {self.traits.budget_field: budget, **self.traits.without_refused(fields)}
+        # `own_sampling` keeps the user's `extra_body` from overriding our sampling and seed.
         body = self.server.body(messages, sent, own_sampling=True)
         for _ in range(TRIES):
             try:
@@ -299,24 +308,25 @@ class ServerProbe:
 
 def _is_refusal(error: FailedRequestError, fields: Json) -> bool:
     """Return whether a failure means that the server will never take this request."""
-    if isinstance(error, EmptyCompletionError):  # The client has already repeated it.
+    if isinstance(error, EmptyCompletionError):  # The client has already retried the request.
         return True
     if error.status == 500:  # llama.cpp refuses a field with this status, and names the field.
         return any(name in str(error) for name in fields)
-    return error.status in (400, 403, 422)
+    return error.status in (400, 403, 422)  # Bad Request, Forbidden, Unprocessable Content.
 
 
 def _shows_thinking(completion: Completion, marker: str | None) -> bool:
-    """Return whether a completion has thinking, in its content, separately or hidden."""
-    # A marker that the user names counts only if the model wrote it.
+    """Return whether the model thought. The thinking may be inline, separate or hidden."""
+    # If the user named a marker, look for it in the completion's whole text.
     if marker and marker in CompletionReader(marker=marker).text_with_markers(completion):
         return True
     if completion.reasoning and completion.reasoning.strip():
         return True
-    # `reasoning` is "" if the server may have hidden the thinking. That shows as more tokens than
-    # the content can account for.
+    # `reasoning` is "" if the server may have hidden the thinking. If it did, `length` counts more
+    # tokens than the visible content can have.
     max_visible_tokens = len(completion.content.encode()) + _SPECIAL_TOKENS
     if completion.reasoning == "" and completion.length > max_visible_tokens:
         return True
+    # Lastly, look for thinking within the content, such as a <think> block.
     content_only = replace(completion, reasoning=None)
     return CompletionReader().split(content_only).thinks

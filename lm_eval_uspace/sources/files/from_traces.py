@@ -1,6 +1,6 @@
 """Read the trace files that the U-Space authors' own code writes, for `uspace import`.
 
-These hold token ids but no signals, so they are always replayed. Their layout is:
+The files hold token ids but no signals, so the answers are always replayed. The layout is:
 
     traces/<model>/<dataset>_s<seed>.jsonl.gz     a record for each item
     traces/<model>/<dataset>_s<seed>.meta.json    the model, the budget and the sampling
@@ -24,9 +24,9 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.spool import Spool
 
-# Matches a name such as `triviaqa_s42.jsonl.gz`, with or without `.gz`. There `stem` is
-# `triviaqa_s42`, `key` is the dataset `triviaqa`, and `seed` is 42.
-_FILE_NAME = re.compile(r"(?P<stem>(?P<key>.+)_s(?P<seed>\d+))\.jsonl(\.gz)?")
+# Matches a name such as `triviaqa_s42.jsonl.gz`, with or without `.gz`. In this example, `stem` is
+# `triviaqa_s42`, `dataset` is `triviaqa`, and `seed` is 42.
+_FILE_NAME = re.compile(r"(?P<stem>(?P<dataset>.+)_s(?P<seed>\d+))\.jsonl(\.gz)?")
 # Maps the authors' name for each dataset to our task.
 _TASKS = {benchmark.key: f"uspace_{name}" for name, benchmark in PAPER_BENCHMARKS.items()}
 
@@ -34,7 +34,7 @@ _TASKS = {benchmark.key: f"uspace_{name}" for name, benchmark in PAPER_BENCHMARK
 def read_traces(
     path: Path,
     lines: LocatedRecords,
-    only: str | None,
+    requested_task: str | None,
     load_task: Callable[[str], TaskItems],
     spool: Spool,
 ) -> SavedAnswers:
@@ -43,34 +43,34 @@ def read_traces(
     Args:
         path: The file, whose name gives the task and the seed.
         lines: Its records, each with its location for error messages.
-        only: The task that `--tasks` names, if any. It must agree with the file's name.
+        requested_task: The task that `--tasks` names, if any. It must agree with the file's name.
         load_task: Loads a task's items by the task's name.
         spool: A temporary file that holds the answers, since they may not fit in memory.
     """
-    name = _FILE_NAME.fullmatch(path.name)
-    if not name:
+    name_parts = _FILE_NAME.fullmatch(path.name)
+    if not name_parts:
         raise UspaceError(f"{path} holds token ids. Name it <dataset>_s<seed>.jsonl.gz.")
     # A dataset that is not one of the paper's takes its task from `--tasks`.
-    task = _TASKS.get(name["key"]) or only
-    contradicts_flag = only is not None and only != task
-    if not task or contradicts_flag:
+    task = _TASKS.get(name_parts["dataset"]) or requested_task
+    is_other_task = requested_task is not None and requested_task != task
+    if not task or is_other_task:
         described = task or f"none of {', '.join(_TASKS)}"
         raise UspaceError(
             f"By its name {path} is of {described}. Give its task with --tasks, and import the "
             "files of other tasks apart."
         )
-    meta = _read_meta(path.with_name(f"{name['stem']}.meta.json"))
+    meta = _read_meta(path.with_name(f"{name_parts['stem']}.meta.json"))
     saved = SavedAnswers(
         kind=TRACE_IMPORT,
-        model=meta["hf"],
+        model=meta["hf"],  # The model's name on the Hugging Face hub.
         task=load_task(task),
-        seed=int(name["seed"]),
+        seed=int(name_parts["seed"]),
         model_args=_model_args(meta, path),
         gen_kwargs=_gen_kwargs(meta),
     )
     for where, record in lines:
         try:
-            # An array of C integers is compact, and rejects anything that is not an id.
+            # An array of C integers is compact, and rejects any value that is not an integer.
             prompt_ids = array("i", record["prompt_ids"])
             token_ids = array("i", record["gen_ids"])
             item_id = str(record["id"])
@@ -87,7 +87,8 @@ def read_traces(
             token_ids=token_ids,
             prompt_ids=prompt_ids,
         )
-        answer = ItemCompletion(saved.task.item(item_id, where), completion, where)
+        item = saved.task.item(item_id, where)
+        answer = ItemCompletion(item, completion, where)
         saved.answers.append(SpooledAnswer.from_answer(answer, spool))
     return saved
 
@@ -95,7 +96,7 @@ def read_traces(
 def _model_args(meta: Json, path: Path) -> Json:
     """Return the model arguments for the replay, with the authors' basis if its file exists."""
     model_args = {
-        "pretrained": meta["hf"],  # The model's name on the Hugging Face hub.
+        "pretrained": meta["hf"],
         "revision": meta.get("revision"),
         "chat_template_args": meta.get("chat_kwargs") or None,
     }
@@ -103,7 +104,7 @@ def _model_args(meta: Json, path: Path) -> Json:
     # From `traces/<model>/` up two folders, and then to `uspace/<model>.npz`.
     basis_file = model_folder.parent.parent / "uspace" / f"{model_folder.name}.npz"
     if basis_file.is_file():
-        # The option `lens` also takes a file with a finished basis.
+        # Despite its name, the option `lens` also accepts a file that holds a basis.
         model_args["lens"] = str(basis_file)
     return model_args
 
@@ -132,6 +133,7 @@ def _read_meta(path: Path) -> Json:
         "chat_kwargs": optional_dict,
     }
     for name, types in allowed_types.items():
+        # Unlike `isinstance`, comparing the exact type rejects True as a budget.
         if type(meta.get(name)) not in types:
             raise UspaceError(f"{path} has no valid `{name}`. {purpose}: copy it again.")
     return meta

@@ -1,7 +1,7 @@
-"""Record how imported chat completions were asked for, as far as their files hold the requests.
+"""Record the request settings of imported chat completions, if their files include the requests.
 
-The manifest lists the requests' distinct values under `requests`, so that a gate can check what
-was really sent.
+The manifest's field `requests` lists the distinct values of each setting, as in
+`{"temperature": [0.0, 0.7]}`. A gate can then check what was really sent.
 """
 
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ def request_settings_of(item: Item, request: Json, own_wording: str) -> RequestS
     task's custom wording, or "" if it uses the default.
     """
     wording = infer_wording(item, request["messages"][-1]["content"], own_wording)
-    # The kind is stored with the wording, since each kind of question has its own.
+    # Each kind of question has its own wording, so the two are stored as a pair.
     return RequestSettings.from_body(request).with_changes(wording=[item.kind, wording])
 
 
@@ -33,15 +33,15 @@ def record_requests_in_manifest(run: Run, requests: Iterable[RequestSettings]) -
     """Add the requests' values to the run's manifest.
 
     Raises:
-        UspaceError: If the run has a single value for a setting, and these requests all have
-            another.
+        UspaceError: If the run's earlier requests all have one value for a setting, and the new
+            requests all have a different one.
     """
     earlier = run.manifest.get("requests", {})
-    # Like `earlier`, this maps each setting to the list of its different values.
+    # Both `earlier` and `new` map each setting to the list of its distinct values.
     new = distinct_values(requests)
     # `request_mismatches` lists the settings whose new value is not among the earlier ones. Each
     # conflict has the setting's `name`, and its two values as texts in `shown_values`.
-    conflicts = request_mismatches(_constant(earlier), _constant(new))
+    conflicts = request_mismatches(_single_valued(earlier), _single_valued(new))
     if conflicts:
         earlier_value, new_value = conflicts[0].shown_values
         raise UspaceError(
@@ -49,15 +49,16 @@ def record_requests_in_manifest(run: Run, requests: Iterable[RequestSettings]) -
             f"{earlier_value:.80}, so they are not one run. Import them with another "
             "run_dir in --model_args, and report on each folder apart."
         )
-    # `distinct_values` merges requests into the earlier values, but the iterator `requests` is used
-    # up. So each new value is wrapped in a request that has only that one setting.
-    new_values = []
+    # `distinct_values` can add requests to `earlier`, but `requests` may be an iterator that is now
+    # exhausted. So rebuild requests from `new`, each with a single value of a single setting.
+    rebuilt_requests = []
     for key, values in new.items():
-        new_values += [RequestSettings.from_json({key: value}) for value in values]
-    if new_values:
-        run.note({"requests": distinct_values(new_values, earlier)})
+        rebuilt_requests += [RequestSettings.from_json({key: value}) for value in values]
+    if rebuilt_requests:
+        merged = distinct_values(rebuilt_requests, earlier)
+        run.note({"requests": merged})  # This saves the field in the manifest.
 
 
-def _constant(values_by_key: dict[str, list]) -> dict[str, list]:
+def _single_valued(values_by_key: dict[str, list]) -> dict[str, list]:
     """Return only the settings that have a single value."""
     return {key: values for key, values in values_by_key.items() if len(values) == 1}
