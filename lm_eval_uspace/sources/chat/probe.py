@@ -123,8 +123,8 @@ class ServerProbe:
     def find_switch(self, thinking: bool, marker: str | None = None) -> None:
         """Record in `traits` which of `THINKING_SWITCHES` sets the thinking as the user wants.
 
-        A switch that has the wanted effect is preferred. Among those, one is preferred under which
-        the server accepts `temperature` and `logprobs`. Ties go to the switch that was tried first.
+        The switches are tried in order until one is good enough. The one with the best
+        `_SwitchResult` is recorded, or None if the server refused every switch that was tried.
 
         Raises:
             RefusedError: If the server refuses even a bare request.
