@@ -1,13 +1,14 @@
 """Store a person's labels from a file, for `uspace grade FOLDER --labels FILE`.
 
 The file is usually a report's answers.csv, in which the person has changed the column `correct`.
-Only the rows that they changed become labels, since the others still hold a rule's verdict. The
-column `reported` keeps that verdict, to tell the two apart. In a file that a person wrote from
-scratch, every row is a label. The word "withdraw" in `correct` takes an answer's label away.
+Only the changed rows become labels, since the other rows still hold a rule's verdict. A row counts
+as changed if `correct` differs from the column `reported`, which keeps the report's verdict. In a
+file that a person wrote from scratch, every row is a label. The word "withdraw" in `correct`
+removes an answer's label.
 
-The whole file is checked before anything is stored. `label_rows.py` finds each row's answer, and
-`LabelFile` tells which rows were stored before. Labels are filed by `label_key`, a hash of the
-question and the answer. One answer can have *copies* in several runs, which share that key.
+The whole file is checked before anything is stored. The user may pass the same file again, and
+`LabelFile` then knows which of its rows were stored before. Labels are looked up by `label_key`, a
+hash of the question and the answer. One answer can have *copies* in several runs, with one key.
 """
 
 from collections import Counter
@@ -77,19 +78,19 @@ def store_labels(
     made_under: str | None = None,
     force: bool = False,
 ) -> LabelCounts:
-    """Store all the new labels in a file, or none if any row is at fault.
+    """Store all the new labels in a file, or store nothing if any row is invalid.
 
     Args:
         path: The file of labels.
         runs: The runs whose answers it labels.
         store: The verdicts of those runs.
-        encoding: The file's encoding, if that is not Unicode.
+        encoding: The file's text encoding, such as `cp1252`. A Unicode file needs none.
         made_under: The `--grading` of the report that wrote the file. It matters only if the file
             lacks the column `reported`.
         force: Whether to treat the file as new, even if it was stored before.
 
     Raises:
-        UspaceError: If a row fits no answer or contradicts another row. The error names its line.
+        UspaceError: If a row matches no answer, or contradicts another row.
     """
     graders: dict[Cell, Grader] = {}
     for run in runs:
@@ -97,6 +98,7 @@ def store_labels(
         if not run.settings.is_multiple_choice_run:
             for cell in run.cells():
                 graders[cell] = Grader([cell], store)
+    # A `NamedCell` adds the names of model, task and seed by which a row can refer to the cell.
     named_cells = [NamedCell(cell, runs) for cell in graders]
     row_by_key = _read_rows(path, encoding, named_cells, _ReportVerdicts(graders, made_under))
 
@@ -115,15 +117,15 @@ def store_labels(
             if row.is_edited:
                 counts.unfinished += 1
             continue
-        cell, trace = answers[0]  # Copies share their labels, so any one can stand for all.
+        cell, trace = answers[0]  # Copies share their labels, so the first copy is enough.
         if row.is_edited:
             _store_row(row, answers, graders[cell], path, counts, is_repeat=key in unchanged_keys)
-            labelled_runs.update(cell.run for cell, _ in answers)
+            labelled_runs.update(copy_cell.run for copy_cell, _ in answers)
         else:
             earlier_label = graders[cell].label(cell, trace)
             if earlier_label and earlier_label.correct != row.correct:
                 counts.overruled += 1
-    # This comes last, so that an interrupted command can simply be run again.
+    # Record the file as stored only now, so that an interrupted command can simply be run again.
     label_file.remember(labelled_runs)
     return counts
 
@@ -154,13 +156,14 @@ def _store_row(
     if is_repeat and is_contradicted_by_label:
         counts.outdated += 1
         return
-    # A `Place` is one copy of the answer. A repeated row is stored again if it now covers a copy
-    # that no label was given for, as in a new run. That is worth recording, since a report needs to
-    # know which answers a person chose to label in each run.
-    unlabelled_places = {Place.from_trace(*answer) for answer in answers}
+    # A `Place` identifies one copy of the answer, and a label records the places that it was given
+    # for. A repeated row is stored again if it covers a new place, such as a copy in a new run,
+    # because a report needs to know which answers a person chose to label in each run.
+    unlabelled_places = {Place.from_trace(*cell_and_trace) for cell_and_trace in answers}
     for label in history:
         unlabelled_places.difference_update(label.given_for)
-    # An unsettled label is one from an older release that may belong to this answer.
+    # An *unsettled* label was stored by an older release, and we cannot tell for certain whether it
+    # is about this answer. The user can withdraw such a label too.
     has_label = earlier_value is not None or bool(labels.unsettled(cell, trace))
     is_stored_already = is_repeat and not unlabelled_places
     withdraws_nothing = row.correct is None and not has_label
@@ -177,24 +180,24 @@ def _store_row(
         counts.withdrawn += 1
         return
     counts.stored += 1
-    # Here and below, `not in (None, row.correct)` means "exists, and says the opposite".
-    if earlier_value not in (None, row.correct):
+    if earlier_value is not None and earlier_value != row.correct:
         counts.reversed += 1
-    if rule_verdict.correct not in (None, row.correct):
+    if rule_verdict.correct is not None and rule_verdict.correct != row.correct:
         counts.contradicting += 1
 
 
 class _ReportVerdicts:
     """Works out what a report wrote in `correct`, for a report's file that lacks `reported`.
 
-    The report is assumed to have used the rule that `made_under` names, or else the run's own.
-    If it really used another rule, that rule's verdicts would be mistaken for a person's edits. So
-    when no rule was named, this class also counts how well each other rule explains the file.
+    We assume that the report used the rule that `made_under` names, or else the run's rule. If the
+    report really used another rule, that rule's verdicts would be mistaken for a person's edits. So
+    if the user named no rule, this class also counts how many rows agree with each other rule.
     """
 
     def __init__(self, graders: dict[Cell, Grader], made_under: str | None) -> None:
         self._graders = graders
         self._is_rule_named = bool(made_under)
+        # A grader's `rule` is `made_under` if that rule applies, and otherwise the cell's rule.
         self._assumed_rules = {
             cell: Grader([cell], grader.store, made_under).rule for cell, grader in graders.items()
         }
@@ -202,13 +205,14 @@ class _ReportVerdicts:
         self._lead_by_rule: Counter[str] = Counter()
 
     def reported(self, answer: StoredAnswer, correct_in_file: bool) -> bool | None:
-        """Return the assumed rule's verdict on a row's answer, and count which rules fit it."""
+        """Return the assumed rule's verdict, and count which rules agree with the file's row."""
         cell = answer.cell
         grader = self._graders[cell]
         assumed = grader.verdict_by_rule(self._assumed_rules[cell], cell, answer.trace).correct
         if self._is_rule_named:
             return assumed
 
+        # `grader.rules` never includes the judge, which is added if it has any stored verdict.
         possible_rules = list(grader.rules)
         if JUDGE in grader.store.rules:
             possible_rules.append(JUDGE)
@@ -259,6 +263,7 @@ def _read_rows(
     path: Path, encoding: str | None, cells: list[NamedCell], report_verdicts: _ReportVerdicts
 ) -> dict[str, LabelRow]:
     """Read and check the file, and return the rows whose `correct` is filled in, by `label_key`."""
+    # Each tuple lists the accepted names of one required column.
     required_columns = ColumnSpec.from_mapping(required=[("id",), ("correct",)], mapped={})
     table = read_table(path, required_columns, encoding)
     has_reported = REPORTED_COLUMN in table.columns
@@ -268,12 +273,13 @@ def _read_rows(
 
     merged = _MergedRows()
     for row, correct, reported in zip(table.rows, correct_values, reported_values, strict=True):
-        if correct is None and not _is_withdrawal(row):
+        if correct is None and not _is_withdrawal(row):  # `correct` was left blank.
             continue
         row_texts = {column: str(value).strip() for column, value in row.values.items()}
         try:
             copies = find_answer(row_texts, cells)
             answer = copies[0]
+            # If a report's file lacks the column `reported`, work out the value that it would have.
             if is_from_report and not has_reported and correct is not None:
                 reported = report_verdicts.reported(answer, correct)
             label_row = LabelRow(

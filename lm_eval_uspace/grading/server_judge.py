@@ -21,15 +21,20 @@ class ServerJudge:
         self.server = server
         self.budget = budget
         self.name = f"{server.model} on a server"
-        self.traits = ServerProbe(server, {}).find_fields()
-        """How this server wants to be asked, as found by trial requests.
+        self.traits = ServerProbe(server, common_fields={}).find_fields()
+        """Which request fields this server accepts, as found by trial requests.
 
-        `budget_field` is its name for the token limit, `refused` lists the fields that it rejects,
-        and `neutral` has the values that turn its further sampling options off.
+        - `budget_field` is the name of the field for the token limit, such as "max_tokens".
+        - `refused` lists the fields that the server rejects.
+        - `neutral` has the field values that turn sampling options off, such as a penalty of 0.
         """
 
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
-        """Return `(correct, reason)` for each query. `correct` is None if its request failed."""
+        """Return `(correct, reason)` for each query.
+
+        `doubts` has a query for each answer that a string rule is unsure of. `correct` is None if
+        the request failed, or if the judge said neither yes nor no.
+        """
         indices = range(len(doubts))
         # `map_concurrently` sends the requests in parallel, and yields (index, text) for those that
         # succeed.
@@ -55,8 +60,8 @@ class ServerJudge:
         }
         completion = self.server.complete(self.server.body(messages, accepted_fields))
         if completion.finish != "stop":
-            # Unfinished text may be thinking, which can well begin with "No" or "Yes".
-            # This placeholder has neither word, so the answer gets no verdict.
+            # The text was cut off, so it may be thinking that happens to begin with "No" or "Yes".
+            # Return a placeholder with neither word, so that the answer gets no verdict.
             return "(unfinished)"
         # `split` also finds whether and how the model thought, which is not needed here.
         _, _, answer = CompletionReader().split(completion)

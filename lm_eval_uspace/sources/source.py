@@ -1,8 +1,9 @@
 """The interface between a run and whatever gives its answers: our loop, vLLM, a server or a file.
 
 A command opens a `Source` with `open_source`, and asks it for a `Setup` and the run's settings.
-`fill` then makes an `AnswerRequest` for each item. The source's `ReusePolicy` looks for stored
-work to start from, which gives a `ReusePlan`, and the source answers the requests that remain.
+The function `fill`, in fill.py, then makes an `AnswerRequest` for each item. The source's
+`ReusePolicy` looks for *stored work* that can be reused, such as a sibling run's trace or the
+tokens of an interrupted answer, and describes it in a `ReusePlan`. The source does the rest.
 
 A source that has the model's weights at hand is a `WeightsSource` (see weights_source.py).
 """
@@ -32,19 +33,20 @@ from lm_eval_uspace.utils.files import Json
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_SEED = 1234  # The same as lm-eval's default.
-# These model arguments are about the run, and no source takes them.
+# These keys of `--model_args` configure the run, so they are not passed on to the source.
 _RUN_ARGS = ("run_dir", "record", "shard")
 
 
 @dataclass(frozen=True)
 class ReusePlan:
-    """Where an answer's stored work lies, and what is left to do with it.
+    """Which cell has stored work for an answer, and what is left to do.
 
     Attributes:
         cell: The cell that holds the work.
         step: `copy` if the trace is complete, `replay` if its tokens are complete but lack
             signals, and `continue` if more tokens must be generated.
-        trace: The finished trace, for `copy`. If it is None, the source builds it in `answer`.
+        trace: The finished trace for the step `copy`, or None if `Source.answer` must still build
+            the trace, as it must for the other steps and for a server's stored completion.
     """
 
     cell: Cell
@@ -60,13 +62,13 @@ class AnswerRequest:
     task: str
     seed: int
     cell: Cell | None = None
-    """Where a source may keep work in progress. `ask` has none."""
+    """Where a source may keep work in progress. None in the Python API's `ask`."""
     sample: int | None = None
-    """For a baseline that draws several answers to an item, which of them this is."""
+    """The sample's index if a baseline draws several answers, or None for the run's own answer."""
     artifact_kind: str = ""
-    """For a baseline's sample, a subfolder of the cell that `artifact` puts before `kind`.
+    """A prefix for the folders of this request's artifacts, within the cell's folder.
 
-    It is "" for a run's own answer.
+    It is a subfolder that ends in "/" for a baseline's sample, and "" for the run's own answer.
     """
     messages: list[Json] | None = None
     """The whole conversation, where it is more than the item's prompt."""
@@ -83,7 +85,7 @@ class AnswerRequest:
     @property
     def sampling_seed(self) -> int:
         """The seed of this answer's own random numbers."""
-        # A sample gets another seed than the run's own answer to the item, which is marked by 0.
+        # `purpose` is mixed into the seed, so that each sample differs from the run's own answer.
         purpose = 0 if self.sample is None else f"sample-{self.sample}"
         return random_stream_seed(self.seed, self.task, self.item.id, purpose)
 
@@ -91,7 +93,7 @@ class AnswerRequest:
         """Return the file for this request's work in progress, or None if it has no cell.
 
         Args:
-            kind: The kind of work, such as `generated` or `replies`.
+            kind: The subfolder's name, such as "generated" for tokens or "replies" for completions.
             key: A hash of the inputs that the work depends on.
         """
         if not self.cell:
@@ -105,17 +107,18 @@ RequestTraces = Iterator[tuple[AnswerRequest, Trace]]
 
 
 class ReusePolicy:
-    """Decides which stored work can stand for a new answer. `fill` asks it before the source.
+    """Decides which stored work can be reused, so that the source need not answer again.
 
     This base class accepts a run's own traces, and takes nothing from other runs.
     """
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace, from a cell of this same run, answers the request."""
-        return trace.item.has_same_prompt_as(request.item)  # The same prompt and earlier messages.
+        # This compares the earlier messages of a conversation too.
+        return trace.item.has_same_prompt_as(request.item)
 
     def can_reuse(self, run: Run, other: Run) -> bool:
-        """Return whether `other` draws the same tokens as `run`, so that `run` can reuse them."""
+        """Return whether the two runs agree in every setting that affects the generated tokens."""
         return not other.differences(run.settings, tokens_only=True)
 
     def plan(self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]) -> ReusePlan | None:
@@ -127,7 +130,10 @@ class ReusePolicy:
 
 
 class FollowUpAnswerer(Protocol):
-    """Whatever answers the baselines' short questions about an answer: weights, or a server."""
+    """Answers a baseline's follow-up questions, such as "Is this answer true?".
+
+    Local weights and servers both implement this protocol.
+    """
 
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
@@ -138,8 +144,8 @@ class FollowUpAnswerer(Protocol):
         a server can be told not to.
 
         Returns:
-            For each question a number, a short name for why there is none, or None if its
-            request failed.
+            For each question, the log-probability. If the model gave none, the entry is a short
+            string that names the reason. If the request failed, the entry is None.
         """
 
     def short_replies(
@@ -178,7 +184,7 @@ class Source(ABC):
     model_argument_name = "pretrained"
     """The model argument that names the model."""
     is_import = False
-    """Whether its answers were saved earlier, so that progress must not speak of generating."""
+    """Whether the answers come from saved files, so that progress messages say "Importing"."""
     model: str
     """The model's name."""
     engine: BackendInfo
@@ -188,12 +194,15 @@ class Source(ABC):
     budget: int | None = None
     """The model argument `max_gen_toks`, for a built-in task that sets no budget."""
     root: Path | None = None
-    """The folder that holds the run folders. A source looks there for what an earlier run chose,
-    such as its budget, so that it can resume that run with the same settings."""
+    """The folder that holds the run folders, or None until `set_runs_folder` is called.
+
+    A source looks there for what an earlier run chose, such as its budget, so that it can resume
+    that run with the same settings.
+    """
 
     @classmethod
     def from_args(cls, **model_args: Any) -> "Source":
-        """Build the source. Override this if some arguments call for a wrapper around it."""
+        """Build the source. A subclass can override this to return a wrapper around the source."""
         return cls(**model_args)
 
     def set_runs_folder(self, root: Path) -> None:
@@ -215,18 +224,18 @@ class Source(ABC):
         return self.setup(gen_kwargs, system)
 
     def settings(self, setup: Setup) -> RunSettings:
-        """Return the run's settings, which are all that tells one run from another."""
+        """Return the run's settings. Two runs with equal settings count as the same run."""
         prompt = PromptSettings(format=setup.form, system=setup.system)
         return RunSettings(
             engine=self.engine, prompt=prompt, generation=setup.generation, basis=NO_BASIS
         )
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:  # noqa: B027
-        """Raise any error that one task's requests show before any is answered or stored."""
+        """Validate one task's requests, so that errors are raised before any work is done."""
 
     @property
     def reuse_policy(self) -> ReusePolicy:
-        """What decides which stored work can stand for this source's answers."""
+        """The policy that decides which stored work this source can reuse."""
         return ReusePolicy()
 
     def new_run_contents(self, settings: RunSettings) -> NewRunContents:
@@ -237,13 +246,14 @@ class Source(ABC):
         """Prepare to add answers to this run, which may be new."""
 
     def refresh(self) -> None:  # noqa: B027
-        """Notice whether the model has changed since it was last used, as training changes it."""
+        """Drop what is cached about the model if its weights have changed, as after training."""
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple["Source", Setup]:
         """Return the source and setup of a stored run. By default its weights are loaded locally.
 
-        `changes` are model arguments. They may say where the model is now, but must not alter it.
+        `changes` are model arguments that override the stored ones. They may give the model's new
+        location, for example, but must not select a different model.
         """
         return source_class("hf").reopen(run, changes)
 
@@ -254,17 +264,17 @@ class Source(ABC):
     def refuses_thinking(self, setup: Setup) -> bool:
         """Return whether the run must stop with an error if an answer turns out to have thinking.
 
-        That is so if the model was only assumed not to think.
+        A subclass returns True if it has merely assumed that the model does not think.
         """
         return False
 
     def why_missing(self) -> str:
-        """Return the likely cause, and the fix, after `answer` has left requests out."""
+        """Return a hint on why `answer` gave no trace for some requests, and how to fix that."""
         return "if memory ran out, free some, or spread the model with parallelize=True"
 
     @property
     def follow_ups(self) -> FollowUpAnswerer:
-        """What answers the baselines' short questions about an answer."""
+        """The object that answers the baselines' follow-up questions about an answer."""
         raise UspaceError(f"The source {self.engine.name} cannot be asked about an answer.")
 
 
@@ -276,12 +286,12 @@ def requests_to_check(task: TaskItems) -> list[AnswerRequest]:
 def source_class(name: str) -> type[Source]:
     """Import and return the class of the source with this name.
 
-    Any name that is not in `SOURCES` gives the local source. So when `uspace score` reopens a run
-    of imported answers, the model's weights answer its new questions, which files cannot.
+    A name that is not in `SOURCES` gives "hf", the source with local weights. This is meant for
+    runs of imported answers: `uspace score` has new questions for the model, and saved files cannot
+    answer them.
     """
-    require_lm_eval_names(
-        LM_EVAL_NAMES_FOR_TASKS
-    )  # Fail clearly if the installed libraries lack internals that we use.
+    # Fail with a clear message if the installed lm-eval lacks any of the internals that we use.
+    require_lm_eval_names(LM_EVAL_NAMES_FOR_TASKS)
     module_and_class = SOURCES.get(name, SOURCES["hf"])
     cls: type[Source] = resolve_name(f"{__package__}.{module_and_class}")
     return cls

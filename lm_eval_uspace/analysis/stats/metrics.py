@@ -25,7 +25,7 @@ def auroc(wrong: ArrayLike, score: ArrayLike) -> float:
         score: Each answer's score. Higher means more likely wrong, and NaN leaves the answer out.
 
     Returns:
-        A share from 0 to 1, or NaN without both kinds of answer.
+        A number from 0 to 1, or NaN if the answers are all right or all wrong.
     """
     return _compute("auroc", wrong, score)
 
@@ -40,7 +40,7 @@ def auprc(wrong: ArrayLike, score: ArrayLike) -> float:
         score: Each answer's score. Higher means more likely wrong, and NaN leaves the answer out.
 
     Returns:
-        A share from 0 to 1, or NaN without a wrong answer.
+        A number from 0 to 1, or NaN if no answer is wrong.
     """
     return _compute("auprc", wrong, score)
 
@@ -48,14 +48,15 @@ def auprc(wrong: ArrayLike, score: ArrayLike) -> float:
 def aurc(wrong: ArrayLike, score: ArrayLike) -> float:
     """Compute the area under the risk-coverage curve. Lower is better.
 
-    This is the mean, over every t, of the error rate among the t answers with the lowest scores.
+    For each t from 1 to the number of answers, take the error rate among the t answers with the
+    lowest scores. The AURC is the mean of these error rates.
 
     Args:
         wrong: For each answer, whether it is wrong.
         score: Each answer's score. Higher means more likely wrong, and NaN leaves the answer out.
 
     Returns:
-        A share from 0 to 1. Tied scores give the expected value over their orders.
+        A number from 0 to 1. If scores are tied, it is the mean over all ways to order the ties.
     """
     return _compute("aurc", wrong, score)
 
@@ -63,14 +64,15 @@ def aurc(wrong: ArrayLike, score: ArrayLike) -> float:
 def prr(wrong: ArrayLike, score: ArrayLike) -> float:
     """Compute the prediction-rejection ratio.
 
-    This is how far the score's AURC lies on the way from a random order's AURC to the best one.
+    This is (random - AURC) / (random - best). Here `random` is the expected AURC of a random score,
+    and `best` is the AURC of a score that ranks every wrong answer above every right one.
 
     Args:
         wrong: For each answer, whether it is wrong.
         score: Each answer's score. Higher means more likely wrong, and NaN leaves the answer out.
 
     Returns:
-        1 for the best order, 0 for a random one, and NaN without both kinds of answer.
+        1 for a perfect score and 0 for a random one. NaN if the answers are all right or all wrong.
     """
     return _compute("prr", wrong, score)
 
@@ -83,30 +85,29 @@ def length_controlled(
     metric: str = "auroc",
     balanced: bool = False,
 ) -> float:
-    """Compute a metric within ten quantile bins of `length`, and average it by the bins' sizes.
+    """Compute a metric within ten quantile bins of `length`, and return its size-weighted mean.
 
     Args:
         wrong: For each answer, whether it is wrong.
         score: Each answer's score. Higher means more likely wrong, and NaN leaves the answer out.
         length: Each answer's length, in any unit.
         metric: `auroc`, `auprc` or `aurc`.
-        balanced: Whether to also remove the effect of length within each bin. This gives
-            `auroc_bal`, under which length itself has exactly 0.5. It exists for AUROC only.
+        balanced: Whether to also remove the effect of length within each bin. Only AUROC
+            supports this. Length itself, used as the score, then has an AUROC of exactly 0.5.
 
     Returns:
-        The average over the bins that have at least 20 items and a defined metric, or NaN if there
-        is none. So ten bins need about 200 items.
+        The mean over the bins that have at least 20 answers and a defined metric, or NaN if there
+        is no such bin. Ten bins therefore need about 200 answers.
     """
+    # `metric` may also be a controlled metric's name, such as "auroc_lc" or "auroc_bal".
     if balanced and not metric.startswith("auroc"):
         raise UspaceError(f"Only AUROC has a balanced control. Drop metric={metric!r} or balanced.")
     if balanced:
         controlled_metric = BALANCED_AUROC
-    elif (
-        metric in METRICS_WITHOUT_LENGTH
-    ):  # A raw metric's controlled version has `_lc` after its name.
-        controlled_metric = f"{metric}_lc"
+    elif metric in METRICS_WITHOUT_LENGTH:
+        controlled_metric = f"{metric}_lc"  # "lc" is short for "length-controlled".
     else:
-        # The name is already that of a controlled metric. An unknown one is refused later.
+        # The name is already that of a controlled metric, or it is unknown and `_compute` raises.
         controlled_metric = metric
     return _compute(controlled_metric, wrong, score, length)
 

@@ -6,7 +6,8 @@ distribution is the *total* uncertainty, and the mean of their entropies is the 
 The rest is the *epistemic* part, which measures how much the passes disagree.
 
 In shapes, T is the number of generated tokens, d the width of the hidden state, and V the size of
-the vocabulary.
+the vocabulary. A *pass* is one replay of an answer, under one draw of noise. *Head inputs* are the
+hidden states that the model's output head turns into logits.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,22 +33,22 @@ def decompose(logprobs: Tensor) -> Tensor:
 
 
 class NoisyPasses:
-    """Replays answers with noise. Hooks add it to the layers' outputs, so no weight is changed.
+    """Replays answers with noise, which hooks add to the layers' outputs. No weight is changed.
 
-    A projection with the weight W and the input x gives Wx + sigma * |x| * U e. The columns of U
-    are W's top left singular vectors, and e is standard normal noise that is new for each token.
+    A projection with the weight W and the input x gives Wx + sigma * |x| * U e, where |x| is the
+    Euclidean norm of x. The columns of U are W's top left singular vectors, and e is standard
+    normal noise that is drawn anew for each token.
 
     Args:
-        passes: The engine's `ForcedPasses`, which runs the model over given tokens. Elsewhere in
-            this module, a *pass* is one replay of an answer, under one draw of noise.
+        replayer: The part of the engine that runs the model over given tokens.
         sigma: The size of the noise.
         rank: The number of columns of U.
     """
 
-    def __init__(self, passes: ForcedPasses, sigma: float, rank: int) -> None:
-        self.passes = passes
+    def __init__(self, replayer: ForcedPasses, sigma: float, rank: int) -> None:
+        self.replayer = replayer
         self.rank = rank
-        runner = passes.runner
+        runner = replayer.runner
         self.projections = find_projections(runner.architecture.blocks, runner.model.config)
         # For each projection, sigma * U, transposed to [rank, outputs].
         self.directions = [
@@ -68,35 +69,34 @@ class NoisyPasses:
             prompt: The prompt's tokens.
             tokens: The generated tokens.
             seeds: The seed of each pass's noise, or None for a pass without noise.
-            forced: The indices of forced tokens. They are read, but left out of the sums.
+            forced: The indices of forced tokens. The model reads them, but the sums skip them.
 
         Raises:
             MemoryError: If the answer does not fit in memory even one pass at a time.
         """
-        # Each pass gets a sequence object of its own, and sequences are hashed by identity. The
-        # last token is not fed in, since nothing is predicted from it.
+        # Each pass gets its own `ForcedSequence`. These are hashed by identity, so equal tokens
+        # still give distinct keys. The last token is left out, as nothing is predicted from it.
         seed_by_sequence = {ForcedSequence.from_answer(prompt, tokens[:-1]): seed for seed in seeds}
         read_batch = partial(self._read_batch, seed_by_sequence)
         # The order in which the passes come back does not matter, since only their means are used.
-        states_by_pass = [
-            states for _, states in self.passes.run(list(seed_by_sequence), read_batch)
-        ]
-        # `run` leaves out a sequence that does not fit.
-        if len(states_by_pass) < len(seeds):
+        finished = self.replayer.run(list(seed_by_sequence), read_batch)
+        head_inputs_by_pass = [head_inputs for _sequence, head_inputs in finished]
+        # `run` leaves out a sequence that does not fit in memory.
+        if len(head_inputs_by_pass) < len(seeds):
             raise MemoryError("the trace does not fit")
 
-        chosen = [index for index in range(len(tokens)) if index not in forced]
-        chosen_states = [states[chosen] for states in states_by_pass]
-        total, aleatoric = self._summed_entropies(chosen_states).tolist()
+        unforced = [index for index in range(len(tokens)) if index not in forced]
+        unforced_inputs = [head_inputs[unforced] for head_inputs in head_inputs_by_pass]
+        total, aleatoric = self._summed_entropies(unforced_inputs).tolist()
         return [total, aleatoric, total - aleatoric]
 
     def _read_batch(
         self, seed_by_sequence: dict[ForcedSequence, int | None], batch: list[ForcedSequence]
     ) -> Sequence[Tensor]:
-        """Run a batch of passes, and return each one's inputs [T, d] to the model's output head.
+        """Run a batch of passes, and return each pass's head inputs [T, d].
 
-        These are far smaller than logits. They are kept on the CPU, so that a GPU with little free
-        memory can run the passes one after the other.
+        Head inputs are far smaller than logits. They are moved to the CPU, so that a GPU with
+        little free memory can run the passes one after the other.
         """
         generators = []
         for sequence in batch:
@@ -104,31 +104,34 @@ class NoisyPasses:
             generators.append(None if seed is None else np.random.default_rng(seed))
 
         parts = []
-        # The model reads a chunk of positions at a time, each inside `_adding_noise`.
-        for chunk in self.passes.chunks(batch, partial(self._adding_noise, generators)):
+        # The model reads a chunk of positions at a time. It reads each chunk inside the context
+        # manager `noise_context(output_mask)`.
+        noise_context = partial(self._adding_noise, generators)
+        for chunk in self.replayer.chunks(batch, noise_context):
             # `output_mask` marks the positions that predict a generated token. It is the same in
             # every row, since all passes read the same tokens.
             parts.append(chunk.head_inputs[:, chunk.output_mask[0]].cpu())
-        return torch.cat(parts, dim=1).unbind()
+        return torch.cat(parts, dim=1).unbind()  # [passes, T, d] becomes a tuple of [T, d].
 
-    def _summed_entropies(self, states_by_pass: Sequence[Tensor]) -> Tensor:
+    def _summed_entropies(self, head_inputs_by_pass: Sequence[Tensor]) -> Tensor:
         """Return the total and the aleatoric uncertainty [2], from each pass's head inputs [T, d].
 
         Logits are large, so they are made for only a few tokens at a time.
         """
-        runner = self.passes.runner
-        n_passes = len(states_by_pass)
-        n_tokens = len(states_by_pass[0])
-        # `chunk` is the most positions whose logits may be held at once, over all passes.
-        step = max(1, self.passes.chunk // n_passes)
+        runner = self.replayer.runner
+        n_passes = len(head_inputs_by_pass)
+        n_tokens = len(head_inputs_by_pass[0])
+        max_positions = self.replayer.chunk  # How many positions' logits may be held at once.
+        step = max(1, max_positions // n_passes)
 
         sums = torch.zeros(2, dtype=torch.float64)
         for start in range(0, n_tokens, step):
-            stacked_states = torch.cat([states[start : start + step] for states in states_by_pass])
-            # This context lets the runner use weights that it has packed for faster products.
+            stacked = torch.cat([inputs[start : start + step] for inputs in head_inputs_by_pass])
+            # On a CPU, this context switches the linear layers to faster implementations.
             with runner.packed_weights.activated():
-                logits = runner.logits(stacked_states)  # [passes * step, V]
-            logprobs = logits.log_softmax(-1, dtype=torch.float32).unflatten(0, (n_passes, -1))
+                logits = runner.logits(stacked)  # [passes * step, V]
+            logprobs = logits.log_softmax(-1, dtype=torch.float32)
+            logprobs = logprobs.unflatten(0, (n_passes, -1))  # [passes, step, V]
             sums += decompose(logprobs).cpu().double().sum(dim=0)
             del logits, logprobs  # Free them before the next ones are made.
         return sums
@@ -139,20 +142,20 @@ class NoisyPasses:
     ) -> Iterator[None]:
         """Add noise to every projection while one chunk is read.
 
-        Each pass draws its noise token by token, so neither chunks nor batches change it.
+        Each pass draws its noise from its own generator, in the order of its tokens. The noise
+        therefore does not depend on the chunk size or the batch size.
 
         Args:
             generators: Each pass's random generator, or None for a pass without noise.
-            wanted: [passes, positions] The positions that get noise.
+            output_mask: [passes, positions] The positions that predict a generated token. Only
+                these positions get noise.
         """
         # The noise is [passes, positions, projections, rank].
         noise = np.zeros((*output_mask.shape, len(self.projections), self.rank), np.float32)
-        for pass_noise, is_wanted, generator in zip(
-            noise, output_mask.numpy(), generators, strict=True
-        ):
+        for pass_noise, mask, generator in zip(noise, output_mask.numpy(), generators, strict=True):
             if generator is not None:
-                pass_noise[is_wanted] = generator.standard_normal(pass_noise[is_wanted].shape)
-        device_noise = torch.from_numpy(noise).to(self.passes.runner.device)
+                pass_noise[mask] = generator.standard_normal(pass_noise[mask].shape)
+        device_noise = torch.from_numpy(noise).to(self.replayer.runner.device)
 
         with ExitStack() as hooks:
             for index, projection in enumerate(self.projections):

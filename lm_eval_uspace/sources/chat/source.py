@@ -1,7 +1,7 @@
 """The base class of the two sources whose answers arrive as completions: a server and saved files.
 
-If the user names the weights too, such a source is wrapped in a `ReplayedSource`, which computes
-every signal.
+A completion contains few signals, if any. If the user also supplies the model's weights, the source
+is wrapped in a `ReplayedSource`, which replays each completion to compute all the signals.
 """
 
 from abc import abstractmethod
@@ -26,9 +26,9 @@ class ItemCompletion:
     item: Item
     completion: Completion
     where: str
-    """Its file and line, or its item's name, for error messages."""
+    """The completion's file and line, or else the item's name, for use in error messages."""
     messages: list[Json] | None = None
-    """What the model was asked, unless that is the item's prompt as one user turn."""
+    """The request's messages, or None if the only message was the item's prompt, from the user."""
     stops: Sequence[str] = ()
     """The stop strings at which the answer is cut."""
     request: RequestSettings | None = None
@@ -36,15 +36,16 @@ class ItemCompletion:
 
 
 RequestCompletions = Iterable[tuple[AnswerRequest, ItemCompletion]]
-"""Requests with their completions, in the order in which those arrive."""
+"""Requests with their completions, in the order in which the completions arrive."""
 TraceMaker = Callable[[RequestCompletions], RequestTraces]
-"""A function that turns completions into traces, by reading them or by replaying them."""
+"""A function that turns completions into traces, with or without a replay."""
 
 
 class CompletionSource(Source):
-    """A source of completions. By itself it gives only the signals that those hold."""
+    """A source of completions. Its traces have only the signals that the completions contain."""
 
     engine: CompletionSettings
+    """The source's name, and its options that change the answers. This is not our decode loop."""
     reader: CompletionReader
     """Splits a completion into its thinking and its answer."""
 
@@ -58,20 +59,20 @@ class CompletionSource(Source):
     ) -> RequestTraces:
         """Get each request's completion, pass them all to `make_traces`, and yield its results.
 
-        `answer` passes a function that only reads the completions. A `ReplayedSource` passes one
-        that replays them on the weights.
+        When `answer` calls this method, `make_traces` builds each trace from the completion alone.
+        When a `ReplayedSource` calls it, `make_traces` replays the completions on the weights.
         """
 
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
     ) -> RequestTraces:
-        """Yield each request with a trace of what its completion holds."""
+        """Yield each request with a trace that is built from its completion, without a replay."""
         reader = self.reader_for(setup)
 
         def read(completions: RequestCompletions) -> RequestTraces:
-            for request, answer in completions:
+            for request, received in completions:
                 trace = reader.trace(
-                    answer.completion, request.task, request.seed, answer.item, answer.stops
+                    received.completion, request.task, request.seed, received.item, received.stops
                 )
                 yield request, trace
 
@@ -79,7 +80,7 @@ class CompletionSource(Source):
 
     def reader_for(self, setup: Setup) -> CompletionReader:
         """Return the reader for this setup's answers."""
-        # Only our own tasks have the `form` "user". A built-in task's filters expect the answer
-        # `keeps_whitespace`, with its surrounding white space.
+        # Only our own tasks have the form "user". A built-in task's filters expect an answer that
+        # still has its leading and trailing white space.
         is_builtin_task = setup.form != "user"
         return replace(self.reader, keeps_whitespace=is_builtin_task)

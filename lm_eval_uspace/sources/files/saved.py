@@ -1,7 +1,7 @@
-"""`SavedAnswers`, the common result of the readers of the files that `uspace import` takes.
+"""`SavedAnswers`, which `uspace import` gets from reading a file of any supported format.
 
-The files can be larger than the memory. So the answers themselves wait in a temporary file, the
-*spool*, and a `SpooledAnswer` stands for each of them.
+The files can be too large for memory. So the answers are kept in a temporary file, the *spool*, and
+only a small `SpooledAnswer` for each answer stays in memory.
 """
 
 from collections.abc import Iterable, Iterator
@@ -29,7 +29,7 @@ SUPPORTED_FORMATS_HINT = (
 )
 """The end of an error message about a file that cannot be read."""
 ITEM_BYTES_AT_ONCE = 16 * 2**20
-"""About how much of the items' text is in memory at one time."""
+"""The approximate size of one list of items from `item_batches`."""
 _ITEM_OVERHEAD_BYTES = 1000
 """Roughly the memory that an item and its request take apart from their texts."""
 _CONTENT_HASH_DIGITS = 16
@@ -42,22 +42,25 @@ class SpooledAnswer:
     item_id: str
     stored: Spooled[ItemCompletion]
     content_hash: str
-    """A hash of the question and the answer, which tells a duplicate from a conflict."""
+    """A hash of the question and the answer. Two answers with the same hash are duplicates."""
     item_bytes: int
     """Roughly the memory that the answer's item takes."""
     is_void: bool
     """Whether it holds no answer, so that any other answer to its item replaces it."""
     has_request: bool
-    """Whether the files show how it was asked for."""
+    """Whether the files include the request that this answer replies to."""
     vouches_for_zeros: bool | None
-    """True if the answer shows that its server sends real log-probabilities, False if it shows
-    that the server sends zeros in their place, and None if it shows neither."""
+    """Evidence on whether log-probabilities of 0 from this answer's server can be believed.
+
+    True if the answer shows that the server sends real log-probabilities, False if it shows that
+    the server sends zeros as placeholders, and None if it shows neither.
+    """
     has_chosen_id: bool = True
-    """Whether the user chose the id. One that a server made up need not be unique."""
+    """Whether the id comes from the user or the task. An id from a server need not be unique."""
     has_raw_prompt: bool = False
-    """Whether its one message is the prompt of /v1/completions, which gets no chat template."""
+    """Whether the request went to /v1/completions, which applies no chat template to its prompt."""
     label: bool | None = None
-    """Whether the answer is right, by a rating in its file."""
+    """Whether the answer is right according to a rating in its file, or None if it has none."""
 
     @classmethod
     def from_answer(cls, answer: ItemCompletion, spool: Spool) -> "SpooledAnswer":
@@ -80,15 +83,20 @@ class SavedAnswers:
     """One model's answers to one task, which go into one cell of one run."""
 
     kind: str
-    """What they were read from: the U-Space authors' files (`TRACES`), replies or a table with
-    token counts (`COMPLETIONS`), a table without (`TEXTS`), or lm-eval's logs (`SAMPLES`)."""
+    """The kind of file that the answers were read from, as one of these constants:
+
+    - `TRACE_IMPORT`: the trace files of the U-Space authors.
+    - `COMPLETION_IMPORT`: a server's completions, or a table of answers with token counts.
+    - `TEXT_IMPORT`: a table of answers without token counts.
+    - `LM_EVAL_LOG_IMPORT`: the logs that lm-eval writes with `--log_samples`.
+    """
     model: str
-    """The model's name, or "" for requests whose outcome does not say which model they were for."""
+    """The model's name, or "" if the file does not name it, as for failed requests."""
     task: TaskItems
     """The task. Its `items` are loaded only for our own tasks, and are empty for any other."""
     seed: int
     sample: int = 0
-    """Where a question has several answers under one seed, which of them these are."""
+    """The index of these answers, if each question was answered several times under one seed."""
     file: Path | None = None
     """The file that the completions were read from. None once several files have been merged."""
     answers: list[SpooledAnswer] = field(default_factory=list)
@@ -97,7 +105,10 @@ class SavedAnswers:
     is_batch: bool = False
     """Whether they are the output of a batch API, whose failed requests may be in another file."""
     batch_ids: set[str] = field(default_factory=set)
-    """The items that the files mention in any sample of this run and seed."""
+    """The ids of all items that the files mention for this run and seed, in any sample.
+
+    An item of the task that is not among them may have been lost by the batch API.
+    """
     request: RequestSettings | None = None
     """The settings that all their requests share, or None if the files hold no requests."""
     system_message_use: SystemMessageUse = SystemMessageUse()
@@ -109,23 +120,28 @@ class SavedAnswers:
     gen_kwargs: Json = field(default_factory=dict)
     """The sampling, budget and stop strings that the files state."""
     results: Json = field(default_factory=dict)
-    """For logged samples, lm-eval's results file."""
+    """The contents of lm-eval's results file. Empty unless lm-eval's logs were read."""
     logged: dict[str, LoggedItem] = field(default_factory=dict)
-    """For logged samples, each item's log entry by its id. It has the task's own verdicts."""
+    """Each item's log entry by id, with the task's verdicts. Empty for other kinds of file."""
 
     @property
     def cell_seed(self) -> int:
-        """The seed that the answers are stored under. Each sample has its own: 7, 70001, 70002."""
+        """The seed that the answers are stored under, which differs for each sample.
+
+        With the seed 7, the samples 0, 1 and 2 are stored under the seeds 7, 70001 and 70002.
+        """
         return sample_seed(self.seed, self.sample)
 
     def read(self, spooled: SpooledAnswer) -> ItemCompletion:
         """Read one of the answers, or of the failed requests, back from the spool."""
         answer = spooled.stored.read()
-        # Merging renames an item whose id a server used twice, and does not rewrite the spool.
+        # If a server used an id twice, merging the files gave one of the items a new id. Only
+        # `spooled.item_id` has the new id, since the spool is not rewritten.
         answer = replace(answer, item=replace(answer.item, id=spooled.item_id))
         if self.trusts_zeros:
             answer = replace(answer, completion=answer.completion.with_zeros_trusted())
-        # The system message ends up either in the item or in the request's settings.
+        # A system message that holds a question's passage belongs in the item. One that is the
+        # run's instruction belongs in the request's settings.
         return place_system_message(answer, self.system_message_use, has_task=bool(self.task.items))
 
     def item_batches(self, answers: Iterable[SpooledAnswer]) -> Iterator[list[Item]]:
@@ -147,18 +163,19 @@ def answer_key(answer: ItemCompletion) -> str:
     """Return a hash that tells two answers to one item apart. Run folders store it."""
     completion = answer.completion
     token_ids = list(completion.token_ids or ())
-    # Log-probabilities that are all 0, with no other candidate listed for the first token
-    # (`first_top`), may be placeholders. Whether we keep them depends on the other answers in the
-    # files, and on the release. So they are hashed as None, just like absent ones, and the same
-    # answer always has the same hash.
-    has_only_lone_zeros = not any(completion.logprob or ()) and len(completion.first_top) <= 1
+    # Log-probabilities may be placeholders if they are all 0 and the server listed no alternative
+    # to the first token. Whether we keep such zeros depends on the other answers in the files, and
+    # on our release. So they are hashed as None, and the same answer always has the same hash.
+    are_zero_or_absent = not any(completion.logprob or ())
+    n_first_token_candidates = len(completion.first_top)
+    may_be_placeholders = are_zero_or_absent and n_first_token_candidates <= 1
     parts = [
         completion.content,
         completion.reasoning,
         completion.finish,
         token_ids,
-        None if has_only_lone_zeros else completion.logprob,
+        None if may_be_placeholders else completion.logprob,
     ]
-    if completion.problem:
+    if completion.problem:  # A reason not to grade the answer, such as a prompt that was cut.
         parts.append(completion.problem)
     return digest(parts)
