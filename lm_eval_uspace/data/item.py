@@ -20,14 +20,16 @@ BUILTIN_TASK_PREFIX = "lm-eval task "
 SYSTEM_ROLES = ("system", "developer")
 """The roles under which a chat message gives a system instruction."""
 _OPTIONAL_FIELDS = ("context", "messages", "columns")
-"""The fields of an item that are stored and hashed only where they are not empty."""
+"""The fields of an item that are stored and hashed only if they are not empty."""
+_IDENTITY_DIGITS = 24
+"""The length of an item's hashes. Do not change it: stored verdicts and labels use them as keys."""
 
 
 @dataclass(frozen=True)
 class Item:
     """One question, with all that is needed to generate an answer and to grade it.
 
-    The question is everything that the model is shown apart from the run's own wording: its text,
+    The question is everything that the model is shown apart from the prompt template: its text,
     its options, and any passage, earlier messages or further columns.
     """
 
@@ -85,7 +87,7 @@ class Item:
 
     @property
     def history(self) -> tuple[Json, ...]:
-        """The messages before the last one, with any system message of the question's own."""
+        """All `messages` but the last, which may include a system message."""
         return self.messages[:-1]
 
     @property
@@ -97,25 +99,25 @@ class Item:
     def identity(self) -> str:
         """A hash that two items share if they are the same question.
 
-        It covers the text, options, passage, earlier messages and further columns. It ignores white
-        space and the run's wording. It also ignores the id, since one question can have different
-        ids in different files. But if the earlier messages were lost, only the id can tell two
-        conversations apart, and so it is included.
+        The hash covers the text, options, passage, earlier messages and further columns. It ignores
+        white space and the run's wording. It also ignores the id, since one question can have
+        different ids in different files.
         """
         if self.has_lost_messages:
-            # Stored verdicts and labels are found by these hashes, so their 24 digits must stay.
-            return digest([self.text_identity, self.id])[:24]
+            # Two conversations can end in the same message, and then only their ids differ.
+            return digest([self.text_identity, self.id])[:_IDENTITY_DIGITS]
         if not (self.context or self.history or self.columns):
             return self.text_identity
         history = [_comparable_message(message) for message in self.history]
         columns = {name: _single_spaced(text) for name, text in self.columns.items()}
-        return digest([self.text_identity, _single_spaced(self.context), history, columns])[:24]
+        passage = _single_spaced(self.context)
+        return digest([self.text_identity, passage, history, columns])[:_IDENTITY_DIGITS]
 
     @property
     def text_identity(self) -> str:
         """A hash of the question's text and options alone, which ignores white space."""
         texts = [_single_spaced(text) for text in (self.question, *self.options)]
-        return digest(texts)[:24]
+        return digest(texts)[:_IDENTITY_DIGITS]
 
     def is_contained_in(self, messages: Sequence[Json]) -> bool:
         """Return whether some chat messages contain all of this question, in whatever wording.
@@ -155,7 +157,7 @@ class Item:
     def background(self) -> str:
         """The earlier messages, passage and further columns as one text, or "" if there are none.
 
-        Whoever judges an answer needs this beside `question_with_options`.
+        A judge or a person who grades an answer needs this text as well as the question.
         """
         parts = []
         if self.history:
@@ -181,7 +183,7 @@ class Item:
         For multiple choice, that is the letter with its option's text. If only aliases are known,
         the most typical alias comes first.
         """
-        if len(self.gold) == 1:
+        if len(self.gold) == 1:  # A single character may be an option's letter.
             option_index = ord(self.gold) - ord("A")
             if 0 <= option_index < len(self.options):
                 return (f"{self.gold}. {self.options[option_index]}",)
@@ -199,7 +201,7 @@ def _single_spaced(text: str) -> str:
 
 
 def _comparable_message(message: Json) -> Json:
-    """Return a message without what makes no difference to the question, such as empty fields."""
+    """Normalise a message for hashing: drop empty fields, and unify spacing and system roles."""
     comparable = {name: value for name, value in message.items() if value}
     comparable["content"] = _single_spaced(message["content"])
     if message.get("role") in SYSTEM_ROLES:
@@ -218,15 +220,15 @@ def _most_typical(aliases: tuple[str, ...]) -> str:
     alias_count_by_trigram: Counter[str] = Counter()
     for trigrams in trigrams_by_alias.values():
         alias_count_by_trigram.update(trigrams)
-    mean_size = alias_count_by_trigram.total() / len(trigrams_by_alias)
+    mean_trigram_count = alias_count_by_trigram.total() / len(trigrams_by_alias)
 
     def typicality(alias: str) -> float:
         trigrams = trigrams_by_alias[alias]
         # Each count includes this alias itself, so 1 is taken off.
         shared_with_others = sum(alias_count_by_trigram[trigram] - 1 for trigram in trigrams)
-        # Dividing by the alias's size keeps long aliases from always winning. Adding the mean size
-        # to the divisor keeps very short ones from doing so.
-        return shared_with_others / (len(trigrams) + mean_size)
+        # Without a divisor, long aliases would always win. With `len(trigrams)` alone as the
+        # divisor, very short aliases would win.
+        return shared_with_others / (len(trigrams) + mean_trigram_count)
 
     return max(trigrams_by_alias, key=typicality)
 
@@ -234,37 +236,38 @@ def _most_typical(aliases: tuple[str, ...]) -> str:
 def _trigrams(text: str) -> set[str]:
     """Return the runs of three characters, after adding a space at each end of the text."""
     padded = f" {text.lower()} "
-    return {padded[start : start + 3] for start in range(len(text))}
+    return {padded[start : start + 3] for start in range(len(text))}  # One for each character.
 
 
 @dataclass(frozen=True)
 class ItemSet:
-    """A record of which questions a task served, by which two runs can be compared."""
+    """A record of a task's questions, which shows whether two runs answered the same ones."""
 
     source: str
     """Where the questions came from, such as a pinned download or a user's file."""
     size: int
     """The number of items served, before any `--limit`."""
     left_out: int
-    """The number of drawn rows that had no question or no gold."""
+    """How many of the rows sampled from `source` were dropped for having no question or gold."""
     ids_sha256: str
-    """The hash of the drawn ids, sorted and joined with newlines, as the paper hashes them."""
+    """The hash of all sampled rows' ids, sorted and joined with newlines as in the paper."""
     content_sha256: str
     """The hash of every field of every item served."""
     is_paper: bool
     """Whether these are exactly the items that the paper used."""
     part_of: str = ""
-    """A hash that is shared by all parts of one set of questions, or "" if this set is whole.
+    """If these items are only part of an evaluation, a hash of the whole evaluation. Otherwise "".
 
-    A few-shot task that is run on chosen items (lm-eval's `--samples`) gives such a part, and so
-    can an imported log. Each part has a `content_sha256` of its own.
+    The parts differ in `content_sha256`, so a report uses this hash to join them. A part can be a
+    few-shot task that is run on chosen items (lm-eval's `--samples`), or an imported log that
+    covers only some of a task's items.
     """
     wording: str = ""
     """The user's own template for the prompts, if there is one."""
     unworded_sha256: str = ""
     """The hash of the questions with their `wording` or few-shot examples taken away.
 
-    It is "" if they have neither, since `content_sha256` then serves.
+    It is "" if there is nothing to take away. `questions_sha256` then uses `content_sha256`.
     """
 
     @property

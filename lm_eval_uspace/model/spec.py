@@ -1,7 +1,7 @@
 """Describe a model from its arguments, config and tokenizer, without loading its weights.
 
-Loading a large model takes minutes. Everything that can be checked beforehand, and everything that
-a finished run needs, therefore comes from a `ModelSpec`. `loading.py` loads the weights from one.
+Loading a large model takes minutes. A `ModelSpec` lets us check the user's arguments before that
+wait. It also has all that a finished run needs. `loading.py` loads the model that a spec describes.
 """
 
 import json
@@ -45,7 +45,8 @@ NEUTRAL_ARGS = {
 }  # fmt: skip
 """The loading arguments whose values are left out of a run's fingerprint.
 
-Each changes only where and how fast a model runs, or its effect is hashed in another way.
+Some, such as `device`, change only where and how fast a model runs. The others reach the
+fingerprint through their effect. For example, the adapter that `peft` names is hashed as weights.
 """
 BUILTIN_TASK_ARGS = ("think_end_token", "enable_thinking", "chat_template_args")
 """Our arguments that lm-eval's `hf` model has too. They are passed on to it for built-in tasks."""
@@ -68,13 +69,13 @@ class ModelSpec:
         load_args: All other arguments, which say how lm-eval and transformers load the model.
         builtin_task_args: Any of `BUILTIN_TASK_ARGS`, exactly as the user gave them.
         requested_thinking: The user's `thinking` argument, or None. Unlike `options.thinking` it
-            never comes from a profile, since a profile is written for our own prompts.
+            never comes from a profile. Built-in tasks use it, as profiles are meant for our tasks.
     """
 
     def __init__(
         self, pretrained: str | PreTrainedModel, *, profile: str | None = None, **args: Any
     ) -> None:
-        self.pretrained: PreTrainedModel = pretrained
+        self.pretrained: PreTrainedModel = pretrained  # Despite the type, a str unless `in_memory`.
         self.in_memory = not isinstance(pretrained, str)
         if isinstance(pretrained, str):
             self.name = pretrained
@@ -98,6 +99,7 @@ class ModelSpec:
 
         self.load_args = {name: value for name, value in args.items() if name not in OPTION_NAMES}
         self.load_args["revision"] = self.options.revision
+        # `peft` names an adapter, and `delta` names weights that are added to the base model's.
         if args.get("peft") or args.get("delta"):
             # As in lm-eval, a revision that names a branch applies to the adapter too. A commit
             # exists only in the base model's repository, so the adapter then takes "main".
@@ -107,7 +109,7 @@ class ModelSpec:
         hub_args = {name: self.load_args[name] for name in HUB_ARGS if self.load_args.get(name)}
         self.checkpoint = Checkpoint(self.name, hub_args)
         self.tokenizer_loader = TokenizerLoader(self.checkpoint, self.load_args)
-        # A quick checksum of the weights, from `stamp_weights`. None until that has been called.
+        # A value that changes whenever the weights do. It is None until `stamp_weights` sets it.
         self._stamp: object = None
 
     # The config
@@ -137,13 +139,13 @@ class ModelSpec:
 
     @cached_property
     def context(self) -> int | None:
-        """The most tokens of prompt and generation together, or None if there is no limit."""
+        """The context length in tokens (prompt plus generation), or None if there is no limit."""
         max_length = self.load_args.get("max_length")
         return int(max_length) if max_length else self.config_context_length
 
     @cached_property
     def config_context_length(self) -> int | None:
-        """The context length by the config alone, whatever `max_length` says."""
+        """The context length that the config states, if any. This ignores `max_length`."""
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         # RoPE (rotary position embedding) is how the model encodes positions.
@@ -153,7 +155,7 @@ class ModelSpec:
             return rope.get("original_max_position_embeddings")
         for key in CONTEXT_KEYS:
             length = getattr(config, key, None)
-            # A length of 0 or less states no limit.
+            # A length of 0 or less means that there is no limit.
             if length and length > 0:
                 return length
         return None
@@ -196,7 +198,8 @@ class ModelSpec:
     def model_class(self) -> Any:
         """The transformers class that builds this model."""
         if self.config.model_type == "mistral3":
-            # transformers has this type only together with its image encoder, which text bypasses.
+            # transformers builds Mistral 3 only as an image-and-text model. That works for us,
+            # because a prompt without images never enters the image encoder.
             return AutoModelForImageTextToText
         return AutoModelForCausalLM
 
@@ -205,21 +208,21 @@ class ModelSpec:
         """Whether transformers runs this model's layers on compiled code from the hub (kernels)."""
         if self.in_memory:
             return bool(getattr(self.pretrained, "use_kernels", False))
-        is_asked = self.load_args.get("use_kernels")
-        if not isinstance(is_asked, bool | None):
-            raise UspaceError(f"use_kernels={is_asked} is not valid: use True or False.")
-        switch = os.environ.get("USE_HUB_KERNELS", "YES")
-        if is_asked and switch.upper() not in ENV_VARS_TRUE_VALUES:
-            # transformers would go on without them, and the manifest would say that they were on.
+        use_kernels = self.load_args.get("use_kernels")
+        if not isinstance(use_kernels, bool | None):
+            raise UspaceError(f"use_kernels={use_kernels} is not valid: use True or False.")
+        env_value = os.environ.get("USE_HUB_KERNELS", "YES")
+        if use_kernels and env_value.upper() not in ENV_VARS_TRUE_VALUES:
+            # transformers would run without kernels, while the manifest would record their use.
             raise UspaceError(
-                f"use_kernels=True contradicts USE_HUB_KERNELS={switch} in the environment. "
+                f"use_kernels=True contradicts USE_HUB_KERNELS={env_value} in the environment. "
                 "Drop one of them."
             )
-        return bool(is_asked)
+        return bool(use_kernels)
 
     def kernel_context(self) -> AbstractContextManager[None]:
-        """Return the context in which to build the model: without hub kernels, unless asked."""
-        # The user also asks for one by naming its repository, as in
+        """Return a context manager that disables hub kernels, unless the user asked for them."""
+        # The user can also ask for a kernel by naming its repository, as in
         # attn_implementation=kernels-community/flash-attn2.
         names_a_kernel = "/" in str(self.load_args.get("attn_implementation"))
         if self.uses_hub_kernels or names_a_kernel:
@@ -228,14 +231,17 @@ class ModelSpec:
 
     @cached_property
     def meta_model(self) -> PreTrainedModel:
-        """The model built on torch's meta device, whose tensors have shapes but take no memory."""
+        """The model built on torch's meta device, whose tensors have shapes but take no memory.
+
+        A model that is already loaded is returned as it is.
+        """
         if self.in_memory:
             return self.pretrained
         trust = bool(self.load_args.get("trust_remote_code"))
         try:
             with self.kernel_context(), torch.device("meta"):
                 return self.model_class.from_config(self.config, trust_remote_code=trust)
-        except UspaceError:  # It is a ValueError too, which the next clause must not reword.
+        except UspaceError:  # This subclass of ValueError already has a clear message.
             raise
         except ValueError as error:
             reason = str(error).splitlines()[0]
@@ -262,9 +268,9 @@ class ModelSpec:
 
     @cached_property
     def identity(self) -> WeightsIdentity:
-        """All that decides the model's outputs. This downloads the weights, but loads none."""
+        """The hashes and settings that identify the model. This may download the weights."""
         weights_sha256 = self.weights.sha256()
-        self.stamp_weights()
+        self.stamp_weights()  # Lets `weights_have_changed` detect that the hash is out of date.
         return WeightsIdentity(
             weights_sha256=weights_sha256,
             vocabulary_sha256=digest(self.tokenizer.get_vocab()),
@@ -276,10 +282,10 @@ class ModelSpec:
     @property
     def has_computed_identity(self) -> bool:
         """Whether `identity` has been computed yet."""
-        return "identity" in vars(self)  # A cached property keeps its value there.
+        return "identity" in vars(self)  # `cached_property` stores its value in `vars(self)`.
 
     def stamp_weights(self) -> None:
-        """Remember the weights' state for `weights_have_changed`. Only the first call counts."""
+        """Remember the weights' state for `weights_have_changed`. Later calls do nothing."""
         if self._stamp is None:
             self._stamp = self.weights.change_stamp()
 
@@ -296,7 +302,7 @@ class ModelSpec:
         # `token` is the credential for the hub.
         for name in ("token", "device", "batch_size", "max_batch_size"):
             args.pop(name, None)
-        if single_device(args.get("device_map")):  # A map such as "cuda:1" names a device too.
+        if single_device(args.get("device_map")):  # For example, device_map="cuda:1".
             del args["device_map"]
         for name in ("pretrained", "tokenizer", "peft", "delta", *PATH_OPTIONS):
             if isinstance(args.get(name), str) and Path(args[name]).exists():

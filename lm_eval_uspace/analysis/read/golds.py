@@ -1,6 +1,6 @@
 """Grade a score table that has `gold` and `prediction` in place of `correct`.
 
-A prediction is a final answer that was already read out of the reply, such as a letter or a number.
+A prediction is the final answer that was extracted from the model's text, such as a letter.
 It is right if it equals the gold, apart from case, spacing and the way a number is written.
 """
 
@@ -21,12 +21,14 @@ BLANK_SPELLINGS = ("", "NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
 
 # An option's letter in lower case, bare or with its usual punctuation: `b`, `(b)`, `b)` or `b.`.
 _OPTION_LETTER = re.compile(r"\(?([a-z])[.)]?")
-# `_check_same_kind` needs this many rows. In a smaller table, every prediction may well be wrong.
-_FEWEST_TO_COMPARE_KINDS = 10
+# From this many rows on, a table in which no prediction equals any gold is refused. In a smaller
+# table, that can happen simply because every prediction is wrong.
+_MIN_ROWS_TO_EXPECT_MATCH = 10
 
 
 def is_graded_by_gold(table: ScoreTable) -> bool:
     """Return whether a table has golds, and no verdicts of its own."""
+    # The column `error` is the opposite of `correct`: it is true for a wrong answer.
     has_verdicts = "correct" in table.columns or "error" in table.columns
     return columns.GOLD in table.columns and not has_verdicts
 
@@ -35,6 +37,7 @@ def grade_by_gold(table: ScoreTable, predictions: Sequence[str]) -> list[bool | 
     """Return whether each row's prediction equals its gold, or None if either is missing.
 
     A gold can also be a list, such as `["Paris", "City of Light"]`, of which any entry is right.
+    The caller must already have replaced each missing prediction, such as "NA", with "".
 
     Raises:
         UspaceError: If there is no column of predictions, or it cannot be compared with the golds.
@@ -52,21 +55,23 @@ def grade_by_gold(table: ScoreTable, predictions: Sequence[str]) -> list[bool | 
             return None
         return _comparable(prediction) in map(_comparable, _accepted_answers(gold))
 
-    if table.size >= _FEWEST_TO_COMPARE_KINDS:
-        _check_same_kind(table, set(golds).difference(BLANK_SPELLINGS), set(predictions) - {""})
+    if table.size >= _MIN_ROWS_TO_EXPECT_MATCH:
+        distinct_golds = set(golds).difference(BLANK_SPELLINGS)
+        distinct_predictions = set(predictions) - {""}
+        _require_any_match(table, distinct_golds, distinct_predictions)
     return list(map(is_right, golds, predictions))
 
 
 def _accepted_answers(gold: str) -> list[str]:
-    """Return the entries of a gold that is a list of texts, together with the gold as it stands."""
+    """Return the gold itself, followed by its entries if it is a list such as `["a", "b"]`."""
     try:
         return [gold, *(quoted_list(gold) or [])]
-    except ValueError:  # It only looks like a list.
+    except ValueError:  # An entry cannot be parsed, for example because of a stray backslash.
         return [gold]
 
 
 def _comparable(answer: str) -> Decimal | str:
-    """Return a value that is equal for the spellings of one answer."""
+    """Normalise an answer, so that spellings such as "(B)" and "b" compare as equal."""
     text = " ".join(unicodedata.normalize("NFC", answer).casefold().split())
     text = text.replace("\N{MINUS SIGN}", "-")
     letter = _OPTION_LETTER.fullmatch(text)
@@ -74,13 +79,14 @@ def _comparable(answer: str) -> Decimal | str:
     return letter[1] if letter else as_number(text)
 
 
-def _check_same_kind(table: ScoreTable, golds: set[str], predictions: set[str]) -> None:
+def _require_any_match(table: ScoreTable, golds: set[str], predictions: set[str]) -> None:
     """Raise an error if no prediction equals any gold in the whole table.
 
     The two columns are then probably written differently, such as "B" in one and "1" in the other.
     """
     accepted = {_comparable(answer) for gold in golds for answer in _accepted_answers(gold)}
     if golds and predictions and accepted.isdisjoint(map(_comparable, predictions)):
+        # `min` picks the same example every time, and `!r:.40` cuts its repr to 40 characters.
         raise UspaceError(
             f"{table.path}: no prediction equals any gold, so they seem to be written differently, "
             f"as {min(predictions)!r:.40} and {min(golds)!r:.40} are. Write both alike, or add a "

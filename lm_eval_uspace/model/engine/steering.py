@@ -1,7 +1,8 @@
 """Steering, which pushes the read-out block's output along one direction as the model generates.
 
-The user asks for it with `steer=KIND:STRENGTH`. `ModelRunner.forward` applies it in a hook on that
-block, to generated tokens only, so the prompt is read as usual.
+The user asks for it with `steer=KIND:STRENGTH`, where KIND is a category of doubt or "random".
+`ModelRunner.forward` applies the steering in a forward hook on the read-out block. Only generated
+tokens are steered, so the prompt is read as usual.
 """
 
 from dataclasses import dataclass
@@ -32,18 +33,18 @@ class Steering:
         """Build the steering that the user asked for.
 
         Args:
-            steer: Its kind is either one of the four kinds of doubt, or "random" for comparison.
-                The random direction is the same in every run of a model, whatever the run's seed.
-            basis: [hidden size, 4] A column for each kind of doubt, in the order of `DOUBT_KINDS`.
-                It may be None only for "random".
+            steer: The user's KIND and STRENGTH. The kind "random" gives a direction to compare the
+                others with. That direction is fixed for a model, whatever the run's seed.
+            basis: [hidden size, 4] A column for each category of doubt, in the order of
+                `DOUBT_KINDS`. It may be None only if the kind is "random".
             width: The hidden size.
         """
         if steer.kind in DOUBT_KINDS:
             assert basis is not None
             direction = torch.tensor(basis[:, DOUBT_KINDS.index(steer.kind)])
         else:
-            normal = np.random.default_rng(0).normal(size=width)
-            direction = torch.tensor(normal / np.linalg.norm(normal)).float()
+            random_vector = np.random.default_rng(0).normal(size=width)
+            direction = torch.tensor(random_vector / np.linalg.norm(random_vector)).float()
         return cls(direction, steer.strength)
 
     def apply(self, output: Tensor, generated: Tensor | bool) -> object:
@@ -53,9 +54,9 @@ class Steering:
             output: The states [rows, positions, hidden size], or a tuple that begins with them.
             generated: A mask [rows, positions] of where to steer, or True for everywhere.
         """
-        # This takes the states out of the tuple, if there is one.
-        states = block_output(output)
+        states = block_output(output)  # The tensor itself, or the first entry of the tuple.
         self.direction = self.direction.to(states.device)
+        # How far each state moves: [rows, positions, 1].
         distance = self.strength * states.float().norm(dim=-1, keepdim=True)
         if isinstance(generated, Tensor):
             # The mask is False within a prompt, which makes the distance 0 there.

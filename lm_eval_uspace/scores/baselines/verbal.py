@@ -45,13 +45,13 @@ _PLAIN_NUMBER = re.compile(r"\d+(\.\d+)?")
 _PERCENT_SUFFIX = re.compile(r" ?(%|percent)")
 # A letter of any alphabet: a word character that is not a digit.
 _LETTER = re.compile(r"[^\W\d]")
-# A sign that a sentence is about confidence, as in "I am fairly sure". "confiden" covers both
-# "confident" and "confidence".
+# A word that shows a sentence to be about confidence, as in "I am fairly sure". "confiden" covers
+# both "confident" and "confidence".
 _CONFIDENCE_WORD = re.compile(r"%|percent|confiden|sure\b|certain", re.IGNORECASE)
 
 
 def stated_confidence(reply: str) -> float | None:
-    """Return the confidence from 0 to 100 that a reply states, or None unless exactly one is clear.
+    """Return the confidence from 0 to 100 that a reply states, or None if the reply is unclear.
 
     For example, "85" and "I am 85% sure that it was in 1969" give 85. "Between 60 and 70" and
     "The answer is 42" give None.
@@ -73,13 +73,13 @@ def stated_confidence(reply: str) -> float | None:
         # The reply is a sentence about confidence, so any number in it may be the confidence.
         candidates = _NUMBER.findall(text)
     else:
-        # Nothing speaks of confidence, so a number may only be the model's answer repeated.
+        # The reply does not mention confidence, so a number in it might just repeat the answer.
         return None
 
     if len(set(candidates)) != 1:  # The same number may be repeated.
         return None
     number = candidates[0]
-    # "-5" is no confidence, and the comma in "1,000" or "99,5" can be read in two ways.
+    # Reject a negative number. Also reject a comma, which can mark thousands or decimals ("99,5").
     if not _PLAIN_NUMBER.fullmatch(number):
         return None
     confidence = float(number)
@@ -123,17 +123,21 @@ class VerbalConfidence(ScoringMethod):
         """Ask the model for its confidence in each of these answers."""
         source, setup = self.scoring.open_source()
         traces = [trace_ref.trace() for trace_ref in trace_refs]
-        # `form` says how prompts arrive. It is "user" for our tasks, which give one user message.
+        # `form` is the format of the prompts. Our tasks use "user", and built-in tasks never do.
         is_builtin_task = setup.form != "user"
         conversations = [_conversation(trace, is_builtin_task=is_builtin_task) for trace in traces]
-        # The source turns the thinking off for this turn, so it must know if there is any.
+        # If the model normally thinks, `short_replies` turns the thinking off for this turn.
         thinks = any(trace.thinking for trace in traces)
         replies = source.follow_ups.short_replies(setup, conversations, BUDGET, thinks=thinks)
         return [_to_result(reply) for reply in replies]
 
 
 def _conversation(trace: Trace, *, is_builtin_task: bool) -> list[Turn]:
-    """Return any earlier messages, the question, the answer, and our request for a number."""
+    """Return any earlier messages, the question, the answer, and our request for a number.
+
+    The earlier messages are dicts with a role. The last three turns are plain strings, which the
+    source assigns to the user, the model and the user.
+    """
     # A built-in task's prompt may hold a chat template and examples, so only its question is used.
     question = trace.item.question if is_builtin_task else trace.item.prompt
     return [*trace.item.history, question, trace.answer.strip(), PROMPT]

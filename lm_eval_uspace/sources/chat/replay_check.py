@@ -2,7 +2,8 @@
 
 The evidence is whatever came with the answers: the prompt's token count, and the first tokens'
 log-probabilities. A *gap* is the absolute difference between the source's log-probability for a
-token and the replay's. `pieces` are the texts of the tokens that the source listed.
+token and the replay's. A *piece* is the text of one token. A *group* is a set of answers that are
+replayed together.
 """
 
 from collections.abc import Sequence
@@ -18,16 +19,16 @@ from lm_eval_uspace.store.trace import Floats32
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.errors import UspaceError
 
-# How many of an answer's tokens are compared. Another template shows most in the first tokens, and
-# would be lost in the mean of thousands.
+# How many of an answer's first tokens are compared. A wrong chat template mostly affects the first
+# tokens, and a mean over thousands of tokens would hide that effect.
 COMPARED_TOKENS = 32
-# The limits on the mean gap of a group, and of a single answer. docs/reference/servers.md has
-# the gaps that were measured for sound and unsound replays.
+# The limits on the mean gap of a group, and of a single answer. For scale, we measured about 0.01
+# with the right weights in bfloat16, and about 0.5 with other weights (docs/reference/servers.md).
 MAX_GROUP_GAP = 0.08
 MAX_ANSWER_GAP = 0.5
-# The mean of a single answer is trusted only if it rests on this many tokens.
+# `MAX_ANSWER_GAP` applies only to an answer with at least this many compared tokens.
 MIN_ANSWER_TOKENS = 8
-# Rounding alone stays below this mean gap. Another system prompt gives only a little more.
+# The largest mean gap that floating-point rounding explains. A wrong system prompt gave about 0.04.
 MAX_ROUNDING_GAP = 0.02
 # Some chat templates write today's date. Two dates can differ in length by this many tokens.
 DATE_TOKENS = 3
@@ -43,7 +44,7 @@ class ReplayChecker:
         self._gaps: list[Floats32] = []
 
     def logprobs_match(self) -> bool:
-        """Return whether the gaps of all groups so far are no larger than rounding explains."""
+        """Return whether any tokens were compared so far, and rounding explains their mean gap."""
         if not self._gaps:
             return False
         return bool(np.concatenate(self._gaps).mean() <= MAX_ROUNDING_GAP)
@@ -57,10 +58,12 @@ class ReplayChecker:
                 gaps_by_job[job] = gaps
         self._gaps.extend(gaps_by_job.values())
 
+        # If the source gave a prompt's token ids, they were already compared with the replay's.
+        are_prompts_verified = all(answer.completion.prompt_ids for answer in answers.values())
         length_mismatch = self._describe_length_mismatch(answers)
         if gaps_by_job:
             self._check_gaps(gaps_by_job, answers, length_mismatch)
-        elif not all(answer.completion.prompt_ids for answer in answers.values()):
+        elif not are_prompts_verified:
             self.log.warning(
                 "No log-probabilities came with these answers, so nothing shows whether the "
                 "weights and template of the replay are the right ones."
@@ -77,8 +80,8 @@ class ReplayChecker:
     ) -> None:
         """Raise an error if the group's mean gap, or its worst answer's, is too large."""
         group_gap = np.concatenate(list(gaps.values())).mean()
-        # Another prompt length is no proof of another prompt, since some proxies estimate it. So
-        # it only tightens the limit.
+        # Some proxy servers only estimate a prompt's length. A mismatch in length therefore does
+        # not prove that the prompts differ, and we only apply the stricter limit.
         group_limit = MAX_ROUNDING_GAP if length_mismatch else MAX_GROUP_GAP
         # Rank the answers by their mean gap, but divide by at least `MIN_ANSWER_TOKENS`, so that a
         # very short answer does not rank worst by chance.
@@ -95,7 +98,10 @@ class ReplayChecker:
             )
 
     def _describe_length_mismatch(self, answers: dict[Job, ItemCompletion]) -> str:
-        """Return an example sentence if most prompts' lengths differ from the server's, or ""."""
+        """Return a sentence about one prompt whose length differs from the server's count.
+
+        The result is "" unless more than half of the group's prompts have such a mismatch.
+        """
         slack = DATE_TOKENS if self.prompt_encoder.chat.writes_date else 0
         mismatches = []
         for job, answer in answers.items():
@@ -112,17 +118,18 @@ class ReplayChecker:
 
 
 def _logprob_gaps(job: Job, completion: Completion) -> Floats32:
-    """Return the gaps on those of the first tokens for which both sides have a log-probability."""
+    """Return the gaps of an answer's first tokens, skipping any that cannot be compared."""
     source = np.array(completion.logprob or (), np.float32)
     replayed = job.logprob[:COMPARED_TOKENS]
     if completion.token_ids is None and completion.pieces and len(source):
-        # We tokenised the text again, and may have divided it differently. So a token is compared
-        # only with a source token that has the same text at the same offset.
+        # The source gave no token ids, so we tokenised its text and may have split it differently.
+        # A token is compared only with a source token that has the same text at the same offset.
         source_by_place = dict(zip(_with_offsets(completion.pieces), source, strict=True))
         replayed_pieces = [job.rules.piece(token) for token in job.tokens[: len(replayed)]]
         aligned = []
         for offset, piece in _with_offsets(replayed_pieces):
-            # A piece that is not all ASCII may stand for several tokens, with the last one's value.
+            # A non-ASCII character may span several tokens. The source's piece for it then has the
+            # log-probability of only the last of these tokens, so we skip such pieces.
             is_comparable = piece.isascii() and (offset, piece) in source_by_place
             aligned.append(source_by_place[offset, piece] if is_comparable else np.nan)
         source = np.array(aligned, np.float32)
@@ -134,7 +141,8 @@ def _logprob_gaps(job: Job, completion: Completion) -> Floats32:
 def _with_offsets(pieces: Sequence[str]) -> list[tuple[int, str]]:
     """Pair each token's text with the number of ASCII characters before it.
 
-    Only ASCII is counted, so that a character which is split over tokens shifts no offset.
+    The source and the replay may decode a non-ASCII character differently if it spans several
+    tokens. Counting only ASCII characters keeps their offsets equal.
     """
     pairs = []
     offset = 0

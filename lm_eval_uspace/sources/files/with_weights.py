@@ -1,8 +1,8 @@
 """`ReplayedFiles`, which wraps a `FileSource` to replay its answers on the model's weights.
 
-This module is apart because it loads torch, which an import without weights does not need.
-The files are either lm-eval's logged samples of a built-in task (`LM_EVAL_LOG_IMPORT`), which need
-the most work, or answers to our own tasks.
+This is a separate module so that `uspace import` loads torch only when it uses a model's weights.
+The files hold either answers to our own tasks, or a *log*: the samples of a built-in task that
+lm-eval saved with `--log_samples`. The `SavedAnswers.kind` of a log is `LM_EVAL_LOG_IMPORT`.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from lm_eval_uspace.utils.files import Json, digest
 
 
 class ReplayedFiles(ReplayedSource):
-    """Saved answers together with the weights that wrote them. `Source` documents the methods."""
+    """Saved answers and the model that generated them. `Source` documents the methods."""
 
     is_import = True
     backend: FileSource
@@ -36,7 +36,7 @@ class ReplayedFiles(ReplayedSource):
         backend.prepare_answer = self._make_replayable
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
-        """Return how the answers were prompted and stopped, with the weights' defaults."""
+        """Return the answers' setup. Unspecified settings get the model's defaults."""
         self.backend.set_stop_strings(gen_kwargs)
         return replay_setup(self.saved, self.recorder.spec, gen_kwargs, system)
 
@@ -54,8 +54,8 @@ class ReplayedFiles(ReplayedSource):
         return self.backend.reuse_policy
 
     def _make_replayable(self, setup: Setup, answer: ItemCompletion) -> ItemCompletion:
-        """Prepare a saved answer for the replay. The `FileSource` calls this as it reads each."""
-        # A raw prompt is one that went to /v1/completions, and got no chat template.
+        """Prepare a saved answer for the replay. `FileSource` calls this on every answer."""
+        # A raw prompt was sent to a server's /v1/completions, which applies no chat template.
         if self.answers[answer.item.id].has_raw_prompt:
             answer = with_raw_prompt(answer, self.recorder.spec)
         return replayable(answer, self.saved, self.recorder.spec, setup)
@@ -64,10 +64,17 @@ class ReplayedFiles(ReplayedSource):
 def shared_recorder(
     saved: SavedAnswers, model_args: Json, recorders: dict[str, Recorder]
 ) -> Recorder:
-    """Return the recorder for the files' model arguments, overridden by the user's."""
+    """Return a recorder for the saved answers, and reuse one that has the same arguments.
+
+    Args:
+        saved: The answers, with the model arguments that their files state.
+        model_args: The user's `--model_args`, which override the arguments in the files.
+        recorders: The recorders made so far, by a hash of their arguments. A new one is added.
+    """
     file_args = {name: value for name, value in saved.model_args.items() if value is not None}
     if model_args.get("pretrained", saved.model) != saved.model:
-        file_args.pop("revision", None)  # It is a commit of the repository that the file names.
+        # The user named a different model, so the revision in the files does not apply.
+        file_args.pop("revision", None)
     args = file_args | model_args
     key = digest(args)
     if key not in recorders:
@@ -78,13 +85,13 @@ def shared_recorder(
 def replay_setup(
     saved: SavedAnswers, spec: ModelSpec, gen_kwargs: Json, system: str | None
 ) -> Setup:
-    """Return how the answers were prompted and stopped, as far as their files and the user say.
+    """Reconstruct the setup under which the saved answers were generated.
 
     Args:
         saved: The answers, with the settings that their files state.
         spec: The model that will replay them.
-        gen_kwargs: The user's `--gen_kwargs`, which override the files'.
-        system: The user's system instruction, which overrides a log's.
+        gen_kwargs: The user's `--gen_kwargs`, which override the settings in the files.
+        system: The user's system instruction, which overrides the one in a log.
     """
     gen_kwargs = saved.gen_kwargs | gen_kwargs
     if saved.kind != LM_EVAL_LOG_IMPORT:
@@ -92,13 +99,13 @@ def replay_setup(
 
     # lm-eval logs its model arguments as a text or as a dict, and `str` covers both.
     logged_model_args = str(saved.results.get("config", {}).get("model_args"))
-    # With that argument, lm-eval logs only the text after the thinking.
+    # If it is given `think_end_token`, lm-eval logs only the text after the thinking.
     if "think_end_token" in logged_model_args:
         raise UspaceError(
             f"think_end_token took the thinking out of the log of {saved.task.name}, so its "
             "answers cannot be replayed. Import it without pretrained, or run it with record=True."
         )
-    # All prompts of a log have the same format, so the first stands for all.
+    # All prompts of a log have the same format, so it is enough to look at the first.
     first = saved.read(saved.answers[0])
     templated = bool(saved.results.get("chat_template") or first.messages)
     system = system or saved.results.get("system_instruction")
@@ -113,9 +120,10 @@ def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
     """Return an answer of /v1/completions with the token ids of its prompt.
 
     That endpoint applies no chat template, so the saved text is exactly what the model read. The
-    replay compares these ids with the ids that it builds for the item, and refuses a mismatch.
+    result has no `messages`, so the replay builds its prompt from the item. The replay compares
+    that prompt's ids with the ids that are set here, and refuses a mismatch.
     """
-    assert answer.messages
+    assert answer.messages  # A raw prompt is stored as the content of a message.
     prompt = answer.messages[-1]["content"]
     bos_token = spec.tokenizer.bos_token
     # If the text already begins with the beginning-of-sequence token, no second one is added.
@@ -138,9 +146,9 @@ def replayable(
         )
     if saved.kind != LM_EVAL_LOG_IMPORT:
         return answer
-    # A log has no finish reason. Text that fills the budget was cut by it.
+    # A log has no finish reason. If the text is as long as the budget, we take it as truncated.
     tokens = spec.tokenizer.encode(answer.completion.content, add_special_tokens=False)
-    budget = setup.generation.budgets["short"]  # Every item of a built-in task is of this kind.
+    budget = setup.generation.budgets["short"]  # All items of built-in tasks have kind "short".
     is_truncated = len(tokens) >= budget
     completion = replace(answer.completion, finish="length" if is_truncated else "stop")
     return replace(answer, completion=completion)
