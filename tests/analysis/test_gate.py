@@ -324,7 +324,7 @@ def test_own_scores_are_named_or_chosen_and_can_be_removed(tmp_path, capsys):
     for words, cause in (
         (["calibrate", runs, "--risk", "0.1", "--scores", "mien"], "Choose from"),
         (["calibrate", again.out / "items.csv", "--risk", "0.1", "--scores", "probe"], "itself"),
-        (["score", runs, "--remove", "ulens"], "can go: mine"),
+        (["score", runs, "--remove", "ulens"], "can be removed: mine"),
     ):
         assert main([*map(str, words)]) == 1
         assert cause in capsys.readouterr().err

@@ -63,7 +63,7 @@ def plain_values(model, block, trace):
 def test_both_signals_equal_a_plain_pass(family, monkeypatch):
     small_chunks(monkeypatch, 8)
     model = tiny.random_model(family)
-    recorder = SimpleNamespace(reader=make_runner(model))
+    recorder = SimpleNamespace(forced_runner=make_runner(model))
     traces = [*random_traces(12, 16, 20), *random_traces(3, 1, 2)]
     results = dict(replayed.with_rich_signals(recorder, enumerate(traces), BOTH))
     assert len(results) == len(traces)
@@ -82,7 +82,7 @@ def test_an_unconfirmed_template_gives_the_top_20_but_no_states():
     exec(RICH_FILE, {})
     (trace,) = random_traces(1)
     trace = replace(trace, lacks={"coordinates": WHY_PROMPT_UNCONFIRMED})
-    recorder = SimpleNamespace(reader=make_runner(tiny.random_model()))
+    recorder = SimpleNamespace(forced_runner=make_runner(tiny.random_model()))
     (scores,) = replayed.score_with_replay(
         recorder, [trace], [all_scores()[n] for n in ("margin", "drift")]
     )
@@ -111,7 +111,7 @@ def test_memory_does_not_grow_with_the_number_of_answers(monkeypatch):
             yield trace.item_id, trace
 
     monkeypatch.setattr(rich_signals, "_empty_fields", watched_arrays)
-    recorder = SimpleNamespace(reader=make_runner(tiny.random_model()))
+    recorder = SimpleNamespace(forced_runner=make_runner(tiny.random_model()))
     n_yielded = sum(1 for _ in replayed.with_rich_signals(recorder, watched_traces(200), BOTH))
     most_arrays, most_traces = np.max(counts, axis=0)
     assert n_yielded == 200
