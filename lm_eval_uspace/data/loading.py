@@ -1,8 +1,11 @@
 """Load the items of one of our tasks: a benchmark of the paper, the demo, or a user's file.
 
-Each kind goes through the same steps. The file is read into a *pool* of rows, some of those are
-drawn, and the drawn rows that have both a question and a gold are *served*, which means that they
-become the task's items, in a fixed shuffled order. An `ItemSet` records which items those were.
+All three are loaded in the same steps:
+
+1. Read the rows that may be drawn from the file. In this module they are called the *pool*.
+2. Draw a random sample of the pool.
+3. Drop the rows that lack a question or a gold, and put the rest in a fixed shuffled order. These
+   are the task's items, and an `ItemSet` describes them by their source, number and hashes.
 """
 
 import logging
@@ -42,7 +45,7 @@ def load_items(
     encoding: str | None = None,
     prompt: str | None = None,
 ) -> tuple[list[Item], ItemSet]:
-    """Return a task's items in a fixed shuffled order, and the record of which they are.
+    """Return a task's items in a fixed shuffled order, and the `ItemSet` that describes them.
 
     One command can run several tasks with the same settings, so a setting that belongs to another
     kind of task is ignored.
@@ -53,15 +56,16 @@ def load_items(
         items: How many items to draw, or "all". By default, a benchmark of the paper gives the
             paper's items, checked against the paper's hash, and any other file gives all its rows.
         file: The user's file of questions, for `custom`.
-        columns: That file's own names for our columns, as in {"question": "problem"}.
-        encoding: That file's encoding, if it is not Unicode.
+        columns: Maps our column names to the names in that file, as in {"question": "problem"}.
+        encoding: That file's encoding, such as "cp1252". UTF-8, UTF-16 and UTF-32 are detected.
         prompt: A template that replaces our wording of the prompts, for `custom` and `demo`.
     """
     if benchmark not in BENCHMARKS:
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(BENCHMARKS)}.")
     _check_items(items)
     if benchmark in PAPER_BENCHMARKS:
-        # If `file` is set too, the same command also runs uspace_custom, and `prompt` is for that.
+        # A benchmark's wording is fixed. `prompt` is accepted only together with `file`, because
+        # both are then meant for the task uspace_custom in the same command.
         if prompt is not None and not file:
             raise UspaceError(
                 f"prompt is for your own questions: the wording of {benchmark} is part of that "
@@ -83,20 +87,20 @@ def load_items(
         questions = QuestionTable.open(path, names, str(encoding) if encoding else None, prompt)
         source = f"{OWN_FILE_PREFIX}{path.name}"
     pool = read_questions(questions)
-    drawn = _draw_entries(pool, size="all" if items is None else items, key=benchmark)
-    served, item_set = _serve(drawn, source, is_paper=False)
-    # `own_wording` is `prompt` after its names in braces were matched with the file's columns.
-    if questions.own_wording is None:
-        return served, item_set
+    drawn = _draw_entries(pool, size="all" if items is None else items, seed_key=benchmark)
+    task_items, item_set = _make_items(drawn, source, is_paper=False)
+    if questions.own_wording is None:  # The user gave no `prompt`.
+        return task_items, item_set
 
-    # The user's wording replaces ours. The hash under our wording is kept, so that runs with
-    # different wordings can be seen to have the same questions.
+    # This is `prompt` with normalised placeholders: {Product name} has become {product_name}.
     wording = questions.own_wording.text
-    served = [with_wording(item, wording) for item in served]
-    return served, replace(
+    reworded = [with_wording(item, wording) for item in task_items]
+    return reworded, replace(
         item_set,
-        content_sha256=_content_sha256(served),
+        content_sha256=_content_sha256(reworded),
         wording=wording,
+        # The hash of the items with our default wording. It shows whether two runs with different
+        # wordings asked the same questions.
         unworded_sha256=item_set.content_sha256,
     )
 
@@ -108,16 +112,16 @@ def _content_sha256(items: list[Item]) -> str:
 def item_settings(metadata: Json) -> Json:
     """Return the part of `--metadata` that chooses a task's items, with absolute paths.
 
-    That is all our keys but `grading`, which only says how the answers are graded.
+    The key `grading` is left out, because it does not affect the items.
     """
-    choice = {}
+    settings = {}
     for key in METADATA_KEYS:
         if key != "grading" and metadata.get(key) is not None:
-            choice[key] = metadata[key]
+            settings[key] = metadata[key]
     for key in ("file", "data_dir"):
-        if choice.get(key):
-            choice[key] = str(_as_path(key, choice[key]).absolute())
-    return choice
+        if settings.get(key):
+            settings[key] = str(_as_path(key, settings[key]).absolute())
+    return settings
 
 
 def _check_items(items: object) -> None:
@@ -171,9 +175,10 @@ def _load_benchmark(
         path = downloads.fetch(name, benchmark.source)
         source = str(benchmark.source)
     pool = _read_pool(name, path)
-    drawn = _draw_entries(pool, size=PAPER_SIZE if items is None else items, key=benchmark.key)
+    size = PAPER_SIZE if items is None else items
+    drawn = _draw_entries(pool, size, seed_key=benchmark.key)
     if items is not None:
-        return _serve(drawn, source, is_paper=False)
+        return _make_items(drawn, source, is_paper=False)
 
     drawn_sha256 = ids_sha256(entry.id for entry in drawn)
     if drawn_sha256 != benchmark.ids_sha256:
@@ -183,7 +188,7 @@ def _load_benchmark(
             f"Use a whole copy of {benchmark.source}, in its own order. Or make an own draw from "
             "this file, which is marked as not the paper's: --metadata '{\"items\": 100}'."
         )
-    return _serve(drawn, source, is_paper=_is_pinned_file(path, benchmark.source))
+    return _make_items(drawn, source, is_paper=_matches_expected_hash(path, benchmark.source))
 
 
 def _read_pool(name: str, path: Path) -> list[PoolEntry]:
@@ -205,11 +210,11 @@ def _read_pool(name: str, path: Path) -> list[PoolEntry]:
     return pool
 
 
-def _is_pinned_file(path: Path, source: downloads.PinnedFile) -> bool:
-    """Return False, with a warning, if the source pins a hash and the file has another one.
+def _matches_expected_hash(path: Path, source: downloads.PinnedFile) -> bool:
+    """Return whether the file has the hash `source.sha256`, if that is set, and warn if not.
 
-    Only Omni-MATH pins a hash, because its ids are row numbers. Another file with the same
-    difficulties would give the same ids, so checking the ids cannot show that it is the paper's.
+    Only Omni-MATH has such a hash. Its item ids are just row numbers, so a file with other
+    questions could give the paper's ids. Checking the ids is therefore not enough.
     """
     if source.sha256 is None:
         return True
@@ -226,16 +231,23 @@ def _is_pinned_file(path: Path, source: downloads.PinnedFile) -> bool:
     return False
 
 
-def _draw_entries(pool: list[PoolEntry], size: int | str, key: str) -> list[PoolEntry]:
-    """Return `size` entries (a number, or "all") in the pool's order. `key` seeds the draw."""
+def _draw_entries(pool: list[PoolEntry], size: int | str, seed_key: str) -> list[PoolEntry]:
+    """Draw `size` entries (a number, or "all"), and return them in the pool's order.
+
+    Each stratum, such as a subject, is drawn in proportion to its size. `seed_key` is the
+    benchmark's name, which is part of the random seed.
+    """
     count = len(pool) if size == "all" else int(size)
     stratum_by_id = {entry.id: entry.stratum for entry in pool}
-    drawn_ids = set(draw(stratum_by_id, count, key))
+    drawn_ids = set(draw(stratum_by_id, count, seed_key))
     return [entry for entry in pool if entry.id in drawn_ids]
 
 
-def _serve(drawn: list[PoolEntry], source: str, *, is_paper: bool) -> tuple[list[Item], ItemSet]:
+def _make_items(
+    drawn: list[PoolEntry], source: str, *, is_paper: bool
+) -> tuple[list[Item], ItemSet]:
     """Return the drawn items in shuffled order with their `ItemSet`, and warn of unusable rows."""
+    # `entry.item` is None if the row lacks a question or a gold.
     item_by_id = {entry.id: entry.item for entry in drawn if entry.item}
     if not item_by_id:
         raise UspaceError(f"No row drawn from {source} has both a question and its gold answer.")

@@ -16,12 +16,12 @@ from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import ThinkingMarker
 
 PLAIN_CUE = "\nReply:"
-"""Ends the prompt of a model without a chat template, to make it respond."""
+"""The text that is appended to the prompt of a model without a chat template, so it responds."""
 EMPTY_BLOCK = {"</think>": ("\n\n", "\n\n"), "<channel|>": ("thought\n", "")}
-r"""For each marker, the text that templates write inside an empty thinking block, and after it.
+r"""Maps a marker to two texts: the content of an empty thinking block, and what follows it.
 
 For example, Qwen3's empty block is "<think>\n\n</think>\n\n", and Gemma's is
-"<|channel>thought\n<channel|>". Other markers get no such text.
+"<|channel>thought\n<channel|>". For any other marker, both texts are empty.
 """
 
 
@@ -33,33 +33,34 @@ def encode_without_thinking(
     Args:
         chat: The formatter of the model's prompts.
         marker: What ends the model's thinking, or None if it does not think.
-        turns: The conversation's messages, in order. Without a chat template, their texts are
-            joined into one.
-        word: A response whose probability is wanted, such as "True".
+        turns: The conversation's messages, in order. For Magistral models and for models without
+            a chat template, their texts are joined into one user message.
+        word: A response whose probability is wanted, such as "True". Leave it empty if only the
+            prompt is needed.
 
     Returns:
         The tokens of the prompt, and those of `word` as it would follow the prompt.
     """
     tokenizer = chat.tokenizer
-    joined_turns = "\n".join(message["content"] for message in chat_messages(None, turns))
+    messages = chat_messages(system=None, turns=turns)  # `chat` adds the system instruction itself.
+    joined_turns = "\n".join(message["content"] for message in messages)
     # The prompt of Mistral's Magistral models always ends by opening a thinking block, so the
     # marker alone makes an empty one.
     if chat.format == "magistral":
         prompt = chat.encode(joined_turns) + _marker_tokens(tokenizer, marker)
         return prompt, tokenizer.encode(word, add_special_tokens=False)
 
-    # "plain" is the format without a chat template. There a space comes between cue and word.
-    is_plain = chat.format == "plain"
+    is_plain = chat.format == "plain"  # The model has no chat template.
     if is_plain:
         text = chat.render(joined_turns + PLAIN_CUE)
-        word = f" {word}"
+        word = f" {word}"  # As in "Reply: True".
     else:
         text = chat.apply_template(chat_messages(chat.system, turns))
     if marker:
         text = _with_empty_thinking(text, chat, marker)
-    # A word can have other tokens at the start of a text than within one, so we encode it in place.
-    # Only plain text gets special tokens added, since a template writes its own.
+    # A chat template has already written the special tokens, such as BOS, into the text.
     prompt = tokenizer.encode(text, add_special_tokens=is_plain)
+    # A word's tokens can depend on the text before it, so it is encoded together with the prompt.
     prompt_and_word = tokenizer.encode(text + word, add_special_tokens=is_plain)
     if prompt_and_word[: len(prompt)] == prompt:
         return prompt, prompt_and_word[len(prompt) :]
@@ -70,18 +71,18 @@ def encode_without_thinking(
 def _marker_tokens(tokenizer: Tokenizer, marker: ThinkingMarker | None) -> list[int]:
     if marker is None:
         return []
-    if marker.token is not None:
+    if marker.token is not None:  # The marker is a single token.
         return [marker.token]
     return tokenizer.encode(marker.text, add_special_tokens=False)
 
 
 def _with_empty_thinking(prompt: str, chat: ChatFormatter, marker: ThinkingMarker) -> str:
-    """Return the prompt followed by an empty thinking block, which it may have opened already."""
+    """Append an empty thinking block to the prompt, or complete the block that it has opened."""
     inside, after = EMPTY_BLOCK.get(marker.text, ("", ""))
     opened = prompt + missing_opener(chat, marker)  # Add <think> or the like, unless it is there.
     if inside:
-        # A template that opens the block may also have written all or part of `inside`. That is
-        # removed here, so that it does not appear twice.
+        # The template may already have written `inside`, or just a newline as in "<think>\n".
+        # Remove either, since `inside` is appended below.
         opened = opened.removesuffix(inside).rstrip("\n")
     return opened + inside + marker.text + after
 
@@ -97,7 +98,9 @@ def reply_logprobs(
     never_stop = StopRules(tokenizer=None, stop_tokens=[], marker=None)
     jobs = []
     for prompt, response in prompts_and_responses:
-        job = Job(prompt, never_stop, len(response))  # The budget ends it after the response.
+        # Build a finished job, as if the model had generated the response and used up its budget.
+        budget = len(response)
+        job = Job(prompt, never_stop, budget)
         job.push_all(response)
         jobs.append(job)
     # The replay fills in each job's log-probabilities, and skips a job that runs out of memory.

@@ -3,7 +3,8 @@
 `ServerSource` ties together several parts. `ServerProbe` finds out what the server supports (its
 *traits*), `server_setup` chooses the sampling from that, `RequestBuilder` builds and sends the
 requests, and `ServerAnswers` collects and stores the completions. With `replay=WEIGHTS`, the source
-is wrapped in a `ReplayedSource`.
+is wrapped in a `ReplayedSource`, which computes the signals by replaying the server's answers on a
+local copy of the model's weights.
 """
 
 import json
@@ -42,11 +43,12 @@ from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX
 
-# The model arguments that are defaults for `--gen_kwargs`, such as `temperature`.
-_DEFAULT_ARGS = set(GEN_KWARGS_KEYS) & set(OPTION_NAMES)
-# Every model argument that a server takes. `name` is left out, since that field of `ServerSettings`
-# is the source's own name, which no user sets.
-_ALL_SERVER_ARGS = {*SERVER_ARGS, *ServerSettings.model_fields, *_DEFAULT_ARGS} - {"name"}
+# Options such as `temperature` can be given in `--model_args` as well as in `--gen_kwargs`. The
+# value in `--model_args` is then the default.
+_GENERATION_ARGS = set(GEN_KWARGS_KEYS) & set(OPTION_NAMES)
+# Every model argument that a server takes. `SERVER_ARGS` are those of the HTTP client, such as
+# `base_url`. The field `name` of `ServerSettings` is always "api", so users cannot set it.
+_ALL_SERVER_ARGS = {*SERVER_ARGS, *ServerSettings.model_fields, *_GENERATION_ARGS} - {"name"}
 # lm-eval adds these arguments for every model, so they are accepted even without a replay.
 _FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 # The names under which lm-eval's own models take an API key.
@@ -58,11 +60,12 @@ class ServerSource(CompletionSource):
 
     Args:
         is_replayed: Whether a `ReplayedSource` wraps this one.
-        **args: The client's options, the fields of `ServerSettings`, and `_DEFAULT_ARGS`.
+        **args: The client's options, the fields of `ServerSettings`, and `_GENERATION_ARGS`.
     """
 
-    model_argument_name = "model"
+    model_argument_name = "model"  # Users write `--model_args model=NAME`.
     engine: ServerSettings
+    """The settings that shape the requests. Despite the name, our decode loop is not involved."""
 
     def __init__(self, *, is_replayed: bool = False, **args: Any) -> None:
         self.is_replayed = is_replayed
@@ -83,7 +86,7 @@ class ServerSource(CompletionSource):
     def from_args(cls, replay: Any = None, **args: Any) -> Source:
         """Build the source, wrapped in a replay if `replay` names the model's weights.
 
-        The arguments that the server does not take go to those weights.
+        Any argument that the server does not take, such as `dtype`, is used to load the weights.
         """
         _refuse_impossible_args(args)
         _expand_enable_thinking(args)
@@ -98,15 +101,17 @@ class ServerSource(CompletionSource):
         from lm_eval_uspace.sources.chat.replayed_source import ReplayedSource
         from lm_eval_uspace.sources.recorder import Recorder
 
-        # Settings such as `thinking` are options of the weights too.
+        # The server and the local weights both need some arguments, such as `thinking`.
         shared_args = _pick(args, ServerSettings.model_fields.keys() & OPTION_NAMES)
         return ReplayedSource(source, Recorder(replay, **other_args, **shared_args))
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple[Source, Setup]:
-        """Return a stored run's source: its server if `changes` names one, or else its weights.
+        """Return a stored run's source and setup, so that the model can be asked again.
 
-        The address is never taken from the run folder, which may come from someone else.
+        `changes` holds the `--model_args` that the user gives now. If they include `base_url`, the
+        source is that server. Otherwise it is the local weights that replayed the run. The server's
+        address is never taken from the run folder, because the folder may come from someone else.
         """
         stored = run.settings
         server_info = run.manifest["server"]
@@ -128,13 +133,15 @@ class ServerSource(CompletionSource):
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
                 "same extra_body again, with all of --model_args as one JSON object."
             )
-        # The traits come from the manifest, in whichever release's format, and are not probed.
+        # Setting `traits` prevents a new probe. `legacy` also reads the manifests of old releases.
         source.traits = ServerTraits(**legacy.server_traits(run.manifest, source.options.thinking))
+        # The settings differ if `changes` gives another `model` or `extra_body` than the run used.
         if source.engine != stored.engine:
             raise UspaceError(
                 f"{run.path} was answered by {stored.engine.model}, as it was asked then."
             )
-        setup = Setup(stored.generation, server_info["system"], server_info["form"])
+        prompt_form = server_info["form"]  # Such as "user" for one message, or "messages".
+        setup = Setup(stored.generation, server_info["system"], prompt_form)
         if not stored.weights:
             return source, setup
         from lm_eval_uspace.sources.chat.replayed_source import ReplayedSource  # It loads torch.
@@ -147,12 +154,13 @@ class ServerSource(CompletionSource):
     def traits(self) -> ServerTraits:
         """What the server supports, from a few probing requests.
 
-        If an earlier run got usable answers in the same way, its recorded traits are used
-        instead, so that it continues as it was begun.
+        If an earlier run with the same settings got a usable answer, its recorded traits are used
+        instead. A resumed run therefore sends the same requests as before.
         """
-        earlier_run = find_usable_run(self.root, self.engine)
+        earlier_run = find_usable_run(self.root, self.engine)  # `root` holds the run folders.
         if earlier_run:
             return ServerTraits(**legacy.server_traits(earlier_run.manifest, self.options.thinking))
+        # `return_token_ids` is included to find out whether the server refuses that field.
         probe = ServerProbe(self.server, self._common_fields() | {"return_token_ids": True})
         return probe.find_traits(self.reader.thinking, self.reader.marker)
 
@@ -177,16 +185,17 @@ class ServerSource(CompletionSource):
         logprobs = (
             "none" if self.engine.top_logprobs is None else "for every token, the thinking included"
         )
-        # Finding out whether the server scales its log-probabilities by the temperature costs
-        # requests. Only `uspace check`, which has no `root`, does it here. A run does it later.
-        if self.root is None:
+        # It takes extra requests to test whether the server scales its log-probabilities by the
+        # temperature. `uspace check` sends them here, whereas a run sends them later.
+        is_uspace_check = self.root is None  # That command has no folder for runs.
+        if is_uspace_check:
             logprobs = self._requests.checks.why_logprobs_not_raw(generation.sampling) or logprobs
-        if not traits.was_probed:
+        if not traits.was_probed:  # For example, the server refused every probing request.
             thinking = f"taken as {thinking}, but not tried"
             logprobs = "not tried"
 
-        # A *neutral* value turns off one of the server's own sampling defaults, as a penalty of 0
-        # does.
+        # A *neutral* value turns off one of the server's sampling defaults. An example is
+        # `presence_penalty=0`. `traits.neutral` is None if the server was not probed.
         neutral = ", ".join(traits.neutral or ())
         budgets = [f"{tokens} tokens on {kind}" for kind, tokens in generation.budgets.items()]
         return {
@@ -235,7 +244,11 @@ class ServerSource(CompletionSource):
         return self._answers.answer(make_traces, setup, requests, monitor)
 
     def why_missing(self) -> str:
-        """Return the server's latest error. If there was none, a replay left the answers out."""
+        """Return why some requests got no answer, which is usually the server's latest error.
+
+        If no request failed, the answers were lost in the replay. The base class's message then
+        suggests that memory ran out.
+        """
         return self.server.last_failure or super().why_missing()
 
     @property
@@ -261,7 +274,8 @@ class ServerSource(CompletionSource):
     def _common_fields(self) -> Json:
         """Return the fields that every request has."""
         fields: Json = {}
-        # None asks for no log-probabilities, and 0 only for those of the generated tokens.
+        # `top_logprobs=None` requests no log-probabilities. `top_logprobs=0` requests the
+        # log-probability of each generated token, but no alternative tokens.
         if self.engine.top_logprobs is not None:
             fields["logprobs"] = True
         if self.engine.top_logprobs:
@@ -303,6 +317,7 @@ def _refuse_weights_args(other_args: Json, engine: ServerSettings) -> None:
             raise UspaceError(f"{name} is for the weights. Add replay=WEIGHTS, or drop it.")
         known_names = (*_ALL_SERVER_ARGS, "replay", "run_dir", "shard")
         refuse_unknown_keys([name], known_names, "--model_args")
+    # Turning a token id into text takes the tokenizer, which comes with the weights.
     if isinstance(engine.think_end_token, int):
         raise UspaceError("Without replay=WEIGHTS, give think_end_token as text, not as an id.")
 

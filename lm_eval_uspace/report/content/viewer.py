@@ -1,8 +1,8 @@
 """Choose the traces that the page shows token by token, and pack them as JSON for viewer.js.
 
 A small run has all its traces on the page. A larger one has only the *picks*: the most doubtful
-answers and the most confident errors of each model and task. Only cells from run folders have
-traces.
+answers (highest score) and the most confident errors (wrong, with the lowest score) of each model
+and task. Only cells from run folders have traces.
 """
 
 import base64
@@ -25,15 +25,17 @@ _LISTS_PER_SCOPE = 2
 ALL_UP_TO = 250_000
 # The most tokens that are shown of one trace.
 MOST_TOKENS = 20_000
-# A longer trace keeps this many tokens at its start, and up to this many from the read-out on.
+# When a trace is too long to show in full, the page still shows this many tokens at its start, and
+# up to this many tokens after the read-out.
 _CONTEXT_TOKENS = 4000
 # Picks are ranked by the first of these scores that a scope has.
 _RANKED_BY = ("ulens", "mean_nll")
 
-# Each signal of a token is multiplied by its scale and stored in one byte. viewer.js divides again.
-_SHARE_SCALE = 100
-_CONE_SCALE = 90
-_NATS_SCALE = 20  # For the entropy and the surprise, which are in nats.
+# Each signal of a token is multiplied by its scale and stored in one byte. viewer.js divides the
+# byte by the same scale.
+_SHARE_SCALE = 100  # A share is at most 1.
+_CONE_SCALE = 90  # A-cone is at most 2.627.
+_NATS_SCALE = 20  # The entropy and the negative log-probability are clipped at 12.7 nats.
 # The byte that stands for NaN. Real values are clipped to stay below it.
 _NO_VALUE = 255
 
@@ -45,7 +47,8 @@ def shown_traces(scopes: list[Scope]) -> tuple[dict[str, list[AnswerKey]], dict[
     """Choose and pack the page's traces, given a scope for each model and task.
 
     Returns:
-        The lists of picks by their headings, and every packed trace by its answer.
+        Two dicts. The first maps each heading to its list of picks. The second maps each answer on
+        the page to its packed trace.
     """
     ranking_scores = {}
     cells = []
@@ -53,7 +56,7 @@ def shown_traces(scopes: list[Scope]) -> tuple[dict[str, list[AnswerKey]], dict[
         name = _ranking_score(scope)
         if name:
             ranking_scores[scope] = name
-            cells += _run_cells(scope)
+            cells += _cells_with_traces(scope)
     picks = _picks(ranking_scores)
     keys: list[AnswerKey] = []
     if sum(cell.length.sum() for cell in cells) <= ALL_UP_TO:
@@ -66,21 +69,24 @@ def shown_traces(scopes: list[Scope]) -> tuple[dict[str, list[AnswerKey]], dict[
     return picks, {(cell, row): _pack_trace(cell.answers[row].trace()) for cell, row in keys}
 
 
-def _run_cells(scope: Scope) -> list[ScoredCell]:
+def _cells_with_traces(scope: Scope) -> list[ScoredCell]:
+    """Return the cells that come from run folders. In any other cell, `answers` is empty."""
     return [cell for cell in scope.cells if cell.answers]
 
 
 def _ranking_score(scope: Scope) -> str | None:
-    """Return the score that ranks a scope's picks, or None if its tokens have no signals."""
+    """Return the score that ranks a scope's picks, or None if it has none of `_RANKED_BY`."""
     for name in _RANKED_BY:
-        if any(name in cell.scores for cell in _run_cells(scope)):
+        if any(name in cell.scores for cell in _cells_with_traces(scope)):
             return name
     return None
 
 
 def _picks(ranking_scores: dict[Scope, str]) -> dict[str, list[AnswerKey]]:
-    """Pick equally many answers from each of the first scopes, and `MOST_PICKS` at most."""
-    scopes = list(ranking_scores)[: MOST_PICKS // _LISTS_PER_SCOPE]
+    """Return each list of picks under its heading, with at most `MOST_PICKS` picks in all."""
+    # Every list needs room for at least one pick, so any further scopes are left out.
+    most_scopes = MOST_PICKS // _LISTS_PER_SCOPE
+    scopes = list(ranking_scores)[:most_scopes]
     if not scopes:
         return {}
     list_length = min(_MOST_PER_LIST, MOST_PICKS // (_LISTS_PER_SCOPE * len(scopes)))
@@ -104,14 +110,17 @@ def _picks(ranking_scores: dict[Scope, str]) -> dict[str, list[AnswerKey]]:
 def _sorted_by_score(scope: Scope, name: str) -> list[AnswerKey]:
     """Return the scored answers that have the named score, from its lowest value to its highest."""
     values = {}
-    for cell in _run_cells(scope):
+    for cell in _cells_with_traces(scope):
         for row in np.flatnonzero(cell.scored_rows_with(name)):
             values[cell, int(row)] = cell.scores[name][row]
     return sorted(values, key=lambda key: values[key])
 
 
 def _one_per_question(ranked: list[AnswerKey]) -> list[AnswerKey]:
-    """Keep the first answer to each question, or greedy seeds would fill a list with copies."""
+    """Keep only the first answer to each question.
+
+    Greedy decoding gives the same answer under every seed, which would fill a list with copies.
+    """
     first_answers: dict[str, AnswerKey] = {}
     for cell, row in ranked:
         first_answers.setdefault(cell.ids[row], (cell, row))
@@ -119,14 +128,14 @@ def _one_per_question(ranked: list[AnswerKey]) -> list[AnswerKey]:
 
 
 def _pack_trace(trace: Trace) -> Json:
-    """Return the text and the signals of a trace's shown tokens, in the form of viewer.js."""
-    pieces = trace.pieces()
+    """Return the text and the signals of a trace's shown tokens, as viewer.js expects them."""
+    pieces = trace.pieces()  # The text of each token.
     stretches = _shown_stretches(trace)
     positions = np.concatenate([np.arange(start, end) for start, end in stretches])
     # `trace.lacks` names the signals that were not recorded.
     has_lens = "coordinates" not in trace.lacks
     remarks = []
-    if trace.forced:
+    if trace.forced:  # The range of the forced tokens' positions, which is usually empty.
         remarks.append(
             f"Its thinking was cut off by think_budget after {trace.forced.start:,} tokens."
         )
@@ -146,8 +155,9 @@ def _pack_trace(trace: Trace) -> Json:
 def _shown_stretches(trace: Trace) -> list[tuple[int, int]]:
     """Return the (start, end) of the stretches of tokens to show, `MOST_TOKENS` in all at most.
 
-    That is one stretch from the start, if it reaches well past the read-out. Otherwise there are
-    two: the first tokens, and a longer stretch that ends shortly after the read-out.
+    The read-out and the `_CONTEXT_TOKENS` tokens after it must be shown. If they lie within the
+    first `MOST_TOKENS` tokens, one stretch is enough. Otherwise the middle is skipped: a trace of
+    50,000 tokens with its read-out at 40,000 gives [(0, 4000), (28000, 44000)].
     """
     total = len(trace.token_ids)
     end = min(total, trace.readout + _CONTEXT_TOKENS)
@@ -164,7 +174,7 @@ def _pack_signals(trace: Trace, positions: Ints) -> str:
     which is minus the log-probability.
     """
     coordinates = trace.coordinates[positions]  # [tokens, 4], along the basis's directions.
-    # The model did not choose a forced token, so its numbers say nothing of doubt.
+    # The model did not choose a forced token, so its entropy and surprise are left out.
     entropy = np.where(trace.chosen, trace.entropy, np.nan)[positions]
     surprise = np.where(trace.chosen, -trace.logprob, np.nan)[positions]
     columns = [

@@ -50,29 +50,31 @@ class Sample:
     length: int
     """The number of tokens that the model chose."""
     finished: bool
-    """Whether the generation ended normally. Its answer may still be empty."""
+    """Whether the generation ended normally. A finished sample may still have an empty answer."""
 
     @classmethod
     def from_trace(cls, trace: Trace) -> "Sample":
         """Reduce a newly generated trace to what the baselines need of it."""
         logprobs = trace.logprob[trace.chosen]  # `chosen` leaves out the forced tokens.
-        # An empty answer is the only fault after which a generation has still ended normally.
-        # `failure_status` is None for a trace with an answer, and else a status such as
-        # "truncated".
+        # `failure_status` is None if the trace has an answer, and "no_answer" if the answer is
+        # empty or was refused. Any other status, such as "truncated", makes the sample unfinished.
         finished = trace.failure_status in (None, "no_answer")
         logprob = float(logprobs.sum(dtype=np.float64)) if finished else 0.0
         return cls(answer=trace.answer, logprob=logprob, length=len(logprobs), finished=finished)
 
 
 class SampleSet:
-    """Draws and reads the samples of the chosen traces. Each trace gets `count` of them."""
+    """Draws and reads `count` samples for each trace that is being scored.
+
+    The methods take each trace as a `TraceRef`, a small reference to the stored trace.
+    """
 
     def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring
         self.count: int = scoring.options.samples
 
     def settings(self) -> Json:
-        """Return the number of samples and their sampling, which a method adds to its settings."""
+        """Return the sample count and sampling options, to be stored with a baseline's scores."""
         return {"samples": self.count, **asdict(SAMPLING)}
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
@@ -84,7 +86,7 @@ class SampleSet:
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
         """Raise `UspaceError` if samples are missing and the run's source cannot be reopened."""
         if self._missing(trace_refs):
-            self.scoring.open_source()
+            self.scoring.open_source()  # Called only for the error that it may raise.
 
     def draw(self, trace_refs: Sequence[TraceRef]) -> None:
         """Generate and store the missing samples. After a failure, those already drawn are kept.
@@ -147,14 +149,15 @@ def with_question(trace_ref: TraceRef, answer: str) -> str:
 def _sample_artifact(trace_ref: TraceRef, index: int) -> Artifact:
     """Return the file of one sample, keyed by a hash of what its generation depends on.
 
-    The key leaves out the budget and the stop strings, which follow from the run and from the
-    item's kind ("short", "choice" or "math").
+    The key need not include the budget or the stop strings, because the run's settings and the
+    item's kind ("short", "choice" or "math") determine both.
     """
-    # A trace from a server may lack the prompt's tokens. The prompt's text then stands in.
+    # A trace from a server may lack the prompt's tokens. The prompt's text is then hashed instead.
     has_prompt_ids = len(trace_ref.prompt_ids) > 0
     prompt = trace_ref.prompt_ids.tolist() if has_prompt_ids else trace_ref.item.prompt
-    key = digest([prompt, trace_ref.item.kind, trace_ref.random_seed(f"sample-{index}")])
-    return trace_ref.cell.artifact(ARTIFACT_KIND, trace_ref.item.id, key, f"-{index}.json")
+    sampling_seed = trace_ref.random_seed(f"sample-{index}")
+    key = digest([prompt, trace_ref.item.kind, sampling_seed])
+    return trace_ref.cell.artifact(ARTIFACT_KIND, trace_ref.item.id, key, ending=f"-{index}.json")
 
 
 def _sample_request(trace_ref: TraceRef, index: int, prompt_ids: list[int]) -> AnswerRequest:
@@ -165,7 +168,8 @@ def _sample_request(trace_ref: TraceRef, index: int, prompt_ids: list[int]) -> A
         seed=trace_ref.cell.seed,
         cell=trace_ref.cell,
         sample=index,
-        artifact_kind=f"{ARTIFACT_KIND}/",  # The source keeps its own files for a sample here.
+        # The folder under which the source saves its work in progress, such as a server's replies.
+        artifact_kind=f"{ARTIFACT_KIND}/",
         prompt_ids=prompt_ids,
     )
 
@@ -177,11 +181,14 @@ def _read_sample(trace_ref: TraceRef, index: int) -> Sample | None:
 
 
 class SampledMethod(ScoringMethod):
-    """A baseline that compares an item's samples with each other, using a small text model."""
+    """A baseline that compares an item's samples with each other, using a small text model.
+
+    An example is a natural language inference (NLI) model, which says whether two answers agree.
+    """
 
     needs_samples = True
     text_model_kind: str
-    """The kind of text model, which starts its options' names: "nli" gives `--nli_model`."""
+    """The prefix of the text model's options: "nli" gives `--nli_model` and `--nli_dtype`."""
     default_text_model: str
     """The hub name of the text model that is used by default."""
 
@@ -195,7 +202,7 @@ class SampledMethod(ScoringMethod):
         self.samples = SampleSet(scoring)
         model_name = getattr(self.options, f"{self.text_model_kind}_model")
         dtype = getattr(self.options, f"{self.text_model_kind}_dtype")
-        # This describes the text model, and loads no weights. `option` is for error messages.
+        # No weights are loaded yet. `option` is the flag that error messages tell the user to fix.
         self.checkpoint = HelperCheckpoint(
             model_name, option=f"--{self.text_model_kind}_model", dtype=dtype, device=device
         )

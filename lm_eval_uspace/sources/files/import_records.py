@@ -1,8 +1,9 @@
 """Keep `uspace import` from overwriting an answer, and from importing the same one twice.
 
-An imported answer cannot be generated again, so it must never be overwritten. For each trace the
-cell therefore keeps an *import record*: an artifact whose key is a hash of the saved answer. That
-tells a repeated import of the same answer from an import of a different one.
+A *saved answer* is an answer in the files that are being imported. We cannot generate it again, so
+once imported it must never be overwritten. For each trace the cell therefore keeps an *import
+record*: an artifact whose key is a hash of the saved answer. A later import compares this hash to
+find out whether it brings the same answer again or a different one.
 """
 
 from collections.abc import Callable
@@ -12,9 +13,7 @@ from lm_eval_uspace.sources.files.saved import IMPORT_RECORD_KIND, SavedAnswers,
 from lm_eval_uspace.sources.source import AnswerRequest, ReusePolicy
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.settings import (
-    Setup,
-)
+from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -23,56 +22,60 @@ from lm_eval_uspace.utils.files import Json
 class ImportRecords(ReusePolicy):
     """The reuse policy for imports: a trace is reused only for the saved answer it came from.
 
-    `saved` has the answers that are being imported. `read_answer` returns a request's saved answer,
-    in the form that becomes its trace.
+    Args:
+        saved: The answers that are being imported. `saved.answers` holds only a small handle for
+            each answer, and `saved.read(handle)` loads the answer from a temporary file.
+        read_answer: Returns the saved answer to a request, ready to be turned into a trace.
     """
 
     def __init__(
         self, saved: SavedAnswers, read_answer: Callable[[Setup, AnswerRequest], ItemCompletion]
     ) -> None:
         self.saved = saved
-        self.saved_by_id = {spooled.item_id: spooled for spooled in saved.answers}
+        self.handle_by_id = {handle.item_id: handle for handle in saved.answers}
         self.read_answer = read_answer
 
     def refuse_conflicts(self, setup: Setup, cell: Cell) -> None:
         """Raise an error if importing into this cell would replace an answer. Write nothing."""
-        for item_id, spooled in self.saved_by_id.items():
+        for item_id, handle in self.handle_by_id.items():
             trace = cell.find(item_id)
             if trace:
-                request = AnswerRequest(self.saved.read(spooled).item, cell.task, cell.seed, cell)
+                request = AnswerRequest(self.saved.read(handle).item, cell.task, cell.seed, cell)
                 self.accepts(setup, request, cell, trace)  # Called only for the error it may raise.
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Return whether a stored trace can stand for the saved answer to this request.
+        """Return whether a stored trace can be reused instead of importing the request's answer.
 
-        If it can, and it lies in another cell, the request's own cell gets the import record.
+        `cell` holds the trace, and `request.cell` is the target of the import. If the two differ
+        and the trace was made from the same saved answer, the caller will copy the trace. This
+        method then writes the import record to the target cell.
 
         Raises:
             UspaceError: If importing the answer would replace a different one.
         """
         has_same_prompt = super().accepts(setup, request, cell, trace)
-        # An import asks for the items that its files answer, and for those whose request failed or
-        # got lost. Only the first kind is in `saved_by_id`. For the second there is nothing to
-        # import, so an earlier import's trace serves if it has the same prompt.
-        if request.item.id not in self.saved_by_id:
+        # The files have no answer to an item if its request to the server failed or got lost. A
+        # trace from an earlier import is then reused, provided that it has the same prompt.
+        if request.item.id not in self.handle_by_id:
             return has_same_prompt
         answer = self.read_answer(setup, request)
-        # A "void" answer is a refusal or a broken one. A real answer to the same prompt stands for
-        # it. A real answer to another prompt is a conflict, like any other below.
-        if answer.completion.is_void and not trace.is_void and has_same_prompt:
+        # A void answer (refused or broken off) never replaces a real answer to the same prompt.
+        trace_has_answer = not trace.is_void
+        if answer.completion.is_void and trace_has_answer and has_same_prompt:
             return True
 
         record = _import_record(cell, answer)
         is_target_cell = request.cell is not None and cell.path == request.cell.path
-        is_same_answer = bool(record.read())  # A record of another answer has another key.
+        # `read` returns None if the record is missing or was written for a different answer.
+        is_same_answer = bool(record.read())
         if is_same_answer and has_same_prompt:
-            if request.cell and not is_target_cell:  # The trace is about to be copied.
+            if request.cell and not is_target_cell:
                 _import_record(request.cell, answer).write(self._record_fields(answer.item.id))
             return True
-        was_imported = record.path.exists()  # The file exists whichever answer it records.
-        # Only a real answer that was imported into this very cell is protected. Any other trace is
+        was_imported = record.path.exists()  # Unlike `read`, this does not compare the hashes.
+        # Only a real answer that was imported into the target cell is protected. Any other trace is
         # just not reused, and the saved answer is imported anew.
-        if is_target_cell and was_imported and not trace.is_void:
+        if is_target_cell and was_imported and trace_has_answer:
             raise UspaceError(
                 f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
                 "which is kept. Import this one with another --seed, or another run_dir in "
@@ -89,14 +92,14 @@ class ImportRecords(ReusePolicy):
     def _record_fields(self, item_id: str) -> Json:
         """Return the contents of an item's import record.
 
-        For one of lm-eval's logs they include a hash of the question, so that a report can find
-        repeated questions. The item's prompt would not show a repeat, since it also holds the
-        few-shot examples.
+        If the answer comes from lm-eval's `--log_samples`, the record includes a hash of the
+        question, so that a report can find repeated questions. Comparing prompts would miss them,
+        because a prompt also holds few-shot examples.
         """
         fields: Json = {"id": item_id}
-        logged = self.saved.logged.get(item_id)
-        if logged:
-            fields["question"] = logged.question
+        log_entry = self.saved.logged.get(item_id)  # None unless lm-eval's logs are imported.
+        if log_entry:
+            fields["question"] = log_entry.question  # This is already a hash.
         return fields
 
 
