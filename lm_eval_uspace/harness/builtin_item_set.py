@@ -21,8 +21,8 @@ from lm_eval_uspace.utils.files import Json
 IGNORED_CONFIG_KEYS = ("generation_kwargs", "metadata", "task_alias", "dataset_kwargs")
 """The parts of a task's config that are not hashed.
 
-The generation settings are part of the run's fingerprint instead. The others either change no
-prompt, or change the data, which is hashed itself.
+The generation settings are part of the run's fingerprint instead. The other keys affect the prompts
+only through the task's data, if at all, and the data is hashed separately.
 """
 PROMPT_OPTIONS = ("system_instruction", "apply_chat_template", "fewshot_as_multiturn")
 """The options of lm-eval that change every prompt."""
@@ -36,7 +36,7 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
 
     Args:
         task: The task.
-        build_options: The keywords with which lm-eval calls `task.build_all_requests`.
+        request_build_options: The keywords with which lm-eval calls `task.build_all_requests`.
     """
     n_shots = task.config.num_fewshot or 0
     config = {
@@ -45,36 +45,36 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
     prompt_options = [request_build_options.get(name) for name in PROMPT_OPTIONS]
     hashed_parts: list[object] = [config, prompt_options, _hash_values(task.eval_docs)]
 
-    # A few-shot task gets two coarser hashes. A report uses them to recognise the same task under
-    # other few-shot examples, which the full hash would treat as another task.
-    hash_without_draw = ""  # The same for every seed that the examples are drawn with.
-    hash_without_samples = ""  # The same whichever items `--samples` picks.
+    # The full hash of a few-shot task changes whenever other examples are drawn. So such a task
+    # gets two coarser hashes, by which a report can still recognise it. "" means "not needed".
+    hash_without_seed = ""  # Ignores the random seed with which the examples are drawn.
+    hash_without_samples = ""  # Ignores lm-eval's `--samples`, which selects the items to run.
     if n_shots:
-        hash_without_draw = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
+        hash_without_seed = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
         # The examples are drawn by the task's sampler if it has one, and else by the task itself.
         sampler = getattr(task, "sampler", None)
         generator = sampler.rnd if sampler else task.fewshot_rnd
         hashed_parts += [generator.getstate(), _hash_values(task.fewshot_docs())]
         if request_build_options.get("samples"):
             hash_without_samples = _hash_values(hashed_parts)
-        # Examples are drawn item by item, so they also depend on which items a process has.
+        # One random generator draws the examples for item after item. So an item's examples also
+        # depend on the number of processes (`world_size`), and on which items are selected.
         hashed_parts += [
             request_build_options.get("world_size"),
             request_build_options.get("samples"),
         ]
 
     size = len(task.eval_docs)
-    # `left_out` counts rows that were dropped for lacking a question or gold, and we drop none. An
-    # item's id is its index.
+    item_ids = (str(index) for index in range(size))
     return ItemSet(
         source=f"{BUILTIN_TASK_PREFIX}{task.task_name}, {n_shots}-shot",
         size=size,
-        left_out=0,
-        ids_sha256=ids_sha256(str(index) for index in range(size)),
+        left_out=0,  # We drop no rows from a built-in task.
+        ids_sha256=ids_sha256(item_ids),
         content_sha256=_hash_values(hashed_parts),
-        is_paper=False,
+        is_paper=False,  # These are not the items that the paper used.
         part_of=hash_without_samples,  # Cells with the same value are parts of one evaluation.
-        unworded_sha256=hash_without_draw,  # Cells with the same value have the same questions.
+        unworded_sha256=hash_without_seed,  # Cells with the same value have the same questions.
     )
 
 
@@ -89,8 +89,8 @@ def _hash_values(values: Iterable[object]) -> str:
 def _to_stable_json(value: object) -> object:
     """Convert a value that JSON cannot hold into one that is the same in every process.
 
-    A dataclass gives its fields, and a function or class gives its source code. Anything else
-    gives its `repr` without memory addresses, which differ between processes.
+    A dataclass instance becomes its fields, and a function or class its source code. Anything else
+    becomes its `repr` without memory addresses, which differ between processes.
     """
     if is_dataclass(value) and not isinstance(value, type):
         return vars(value)

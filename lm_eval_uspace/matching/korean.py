@@ -3,9 +3,11 @@
 An *ending* is made of particles, which do the job of English prepositions, or of the copula, which
 is the verb "to be".
 
-Korean writes it without a space: 서울입니다 is 서울 (Seoul) and 입니다 (is). `phrase_search.py`
-therefore lets a gold's last word be followed by such an ending, and by nothing else. So 인도
-(India) is found in 인도에서는, but not in 인도네시아 (Indonesia).
+Korean attaches an ending to its noun without a space: 서울입니다 is 서울 (Seoul) and 입니다 (is).
+When we search an answer for a gold, the gold's last word may therefore have an ending attached, but
+nothing else. So 인도 (India) is found in 인도에서는 (in India), but not in 인도네시아 (Indonesia).
+
+The patterns below are lists of common endings. Square brackets list alternatives of one syllable.
 """
 
 import re
@@ -17,21 +19,36 @@ SYLLABLE_RANGE = "가-힣"
 _SUFFIX = "(?:들|님|씨|등|쯤|경|째|뿐|가량|정도|이상|이하|동안|때문|때)"
 # Particles such as "from" or "only", which further particles may follow.
 _INNER_PARTICLE = (
-    "(?:[에와과만께]|에서|에게서?|한테서?|께서|으?로[서써]?|부터|까지|보다|처럼|같이|만큼|마다|마저"
-    "|조차|밖에|대로|하고)"
+    "(?:[에와과만께]"  # at, and (two forms), only, to
+    "|에서|에게서?|한테서?|께서"  # in, to or from a person (two forms), honorific subject
+    "|으?로[서써]?"  # toward, as, by means of
+    "|부터|까지|보다|처럼|같이|만큼|마다"  # from, until, than, like (two forms), as much as, every
+    "|마저|조차|밖에|대로|하고)"  # even (two forms), nothing but, according to, with
 )
-# Particles that always come last, such as the marks of the subject and the object.
-_LAST_PARTICLE = "(?:[이가은는을를의도]|이?(?:나|랑|든지?|야말로|라도))"
+# Particles that always come last.
+_LAST_PARTICLE = (
+    "(?:[이가은는을를의도]"  # subject, topic and object (two forms each), of, also
+    "|이?(?:나|랑|든지?|야말로|라도))"  # or, with, either, precisely, even
+)
 # The forms of "to be". After a vowel, their first syllable 이 may be left out.
 _COPULA = (
-    "(?:입니[다까]\\w*|이에요|예요|에요|[인일임]|인[데지가]요?|일[까지]요?|일것\\w*"
+    "(?:입니[다까]\\w*|이에요|예요|에요"  # The formal and the polite "is".
+    "|[인일임]"  # "that is", "that will be", "being"
+    "|인[데지가]요?|일[까지]요?|일것\\w*"  # "is, but", "whether it is", "would be"
+    # The plain "is", and forms that lead into another clause, such as 이지만 ("is, but").
     "|이?(?:다|다가|며|고|자|지|지만|죠|야|니|니까|므로|면|기도|기에|거나|던|란|랍니다)"
-    "|이?(?:고|지|네|군|구|거든|래)?요|이?라(?:고|고도|고는|고요|는|면|며|서)?"
-    "|(?:이었|였|이겠|이십|이셨|이시)\\w+|이어서|여서)"
+    "|이?(?:고|지|네|군|구|거든|래)?요"  # Conversational forms with the polite 요.
+    "|이?라(?:고|고도|고는|고요|는|면|며|서)?"  # Mostly quoting forms, such as 이라는 ("called").
+    "|(?:이었|였|이겠|이십|이셨|이시)\\w+"  # Past, future and honorific stems, with any rest.
+    "|이어서|여서)"  # "because it is"
 )
-# The forms of 하다 (do), 되다 (become) and their like, which make a verb of a noun: 발견했습니다.
+# The forms of 하다 (do), 되다 (become) and their like, which make a verb of a noun. For example,
+# 발견 (discovery) becomes 발견했습니다 (discovered).
 _VERB = (
-    "(?:[한할함해된될됨돼]|(?:합|됩)니다|[한된]다\\w*|(?:했|됐|하였|되었|시켰|당했|받았)\\w+"
+    "(?:[한할함해된될됨돼]"  # The forms of one syllable.
+    "|(?:합|됩)니다|[한된]다\\w*"  # The formal and the plain present tense.
+    "|(?:했|됐|하였|되었|시켰|당했|받았)\\w+"  # Past stems, with any rest.
+    # A stem, a verb ending such as 고 ("and"), and an optional particle.
     "|(?:하|되|시키|당하)(?:다|고|는|며|여|어|게|기|지|자|던|면서?)(?:[가도로를에서])?)"
 )
 # An optional suffix, and then either a verb, or up to two inner particles with an optional last
@@ -42,9 +59,12 @@ _ENDING = re.compile(
 
 # Several particles have one form after a consonant and another after a vowel. The wrong form shows
 # that the syllable is part of a longer noun: 사과 (apple) is not 사 with the particle 과.
-# 이 needs a consonant only when it is the whole ending, since it also starts the copula.
+# The two patterns below are matched against the start of an ending.
+#
+# 이 alone is the subject particle, which must follow a consonant. A longer ending that starts with
+# 이 may be the copula, which can follow any noun.
 _ONLY_AFTER_CONSONANT = re.compile("[은을과으]|이$")
-# The particle 가 needs a vowel, but the suffix 가량 ("about") can follow any noun.
+# The particle 가 must follow a vowel, but the suffix 가량 ("about") can follow any noun.
 _ONLY_AFTER_VOWEL = re.compile("[는를와랑나야며고자지죠니면던란라다요예였여]|가(?!량)")
 # Unicode lists the syllables in runs of 28 that differ only in their final consonant. The first of
 # each run has none, and so ends in a vowel. The very first syllable is 가.
@@ -63,7 +83,7 @@ def is_ending(text: str) -> bool:
 
 
 def is_form_of(word: str, noun: str) -> bool:
-    """Return whether `word` is `noun`, which ends in Hangul, with any ending or none."""
+    """Return whether `word` is `noun`, with or without an ending. `noun` must end in Hangul."""
     if not word.startswith(noun):
         return False
     ending = word.removeprefix(noun)

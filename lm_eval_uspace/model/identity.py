@@ -1,12 +1,12 @@
 """Hash a model's weights, so that a run holds the answers of one model and of no other.
 
 `StoredWeights` is for a model in files, and `LiveWeights` for one that was passed as a Python
-object. `ModelSpec` uses either through the same four members:
+object. Both classes have the same four members:
 
 - `sha256()` hashes the weights. It is part of a run's fingerprint.
 - `extras_sha256()` hashes whatever else changes the model's output, or is None if nothing does.
-- `stamp()` is a quick value that changes when the weights do. It shows whether they were trained
-  or overwritten since they were hashed.
+- `change_stamp()` returns a value that is quick to compute, and changes when the weights change. It
+  shows whether the weights were trained or overwritten since they were hashed.
 - `has_adapter` says whether the base model is changed by an adapter, such as LoRA, or by a *delta*,
   which is a checkpoint of differences that lm-eval adds to its weights.
 """
@@ -27,20 +27,20 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, file_digest
 
 ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
-"""The attributes of an adapter's layer that change its output, besides its weights.
-
-PEFT is the library that loads adapters.
-"""
+"""The attributes, besides the weights, that change the output of a PEFT adapter layer."""
 INT64_BYTES = 8
 
 
 def adapter_checkpoint(load_args: Json, argument: str) -> Checkpoint:
-    """Return the checkpoint that a model argument names. `argument` is "peft" or "delta"."""
+    """Return the checkpoint of an adapter (if `argument` is "peft") or of a delta (if "delta").
+
+    `load_args` holds the arguments with which the model is loaded, such as `peft=FOLDER`.
+    """
     return Checkpoint(load_args[argument], {"revision": load_args["adapter_revision"]})
 
 
 class WeightFiles(NamedTuple):
-    """One set of weights: its checkpoint, and the names that its file there may have."""
+    """A checkpoint (a folder or a hub repository), and the possible names of its weights file."""
 
     checkpoint: Checkpoint
     names: Sequence[str]
@@ -62,11 +62,13 @@ class StoredWeights:
         )
         self.additions: list[WeightFiles] = []
         base = checkpoint
-        # transformers loads an adapter that lies in the checkpoint, without being asked.
+        # If PEFT is installed and the checkpoint contains an adapter, transformers loads it.
         adapter_config = checkpoint.file(ADAPTER_CONFIG) if is_peft_available() else None
         if adapter_config:
             self.additions.append(WeightFiles(checkpoint, ADAPTER_FILES))
-            if not checkpoint.is_local:  # On the hub, the base model has another repository.
+            # A local folder holds the base model too. An adapter's repository on the hub does not,
+            # and the adapter's config names the base model's repository.
+            if not checkpoint.is_local:
                 base_name = json.loads(adapter_config.read_bytes())["base_model_name_or_path"]
                 base = Checkpoint(base_name, checkpoint.hub_args)
         for argument, names in (("peft", ADAPTER_FILES), ("delta", WEIGHT_FILES)):
@@ -91,11 +93,12 @@ class StoredWeights:
             return None
         checkpoint = self.base.checkpoint
         for class_path in self.config.auto_map.values():
-            # A path is "module.Class", or "repository--module.Class" for code that lies elsewhere.
-            # A tokenizer's entry is a list of paths, and is skipped too.
+            # Download the module of each "module.Class", so that `local_files` finds it below. We
+            # skip code in other repositories ("repository--module.Class"), and the tokenizer's
+            # entry, which is a list.
             if isinstance(class_path, str) and "--" not in class_path:
                 module = class_path.partition(".")[0]
-                checkpoint.file(f"{module}.py")  # This downloads it.
+                checkpoint.file(f"{module}.py")
         code_files = [path for path in checkpoint.local_files() if path.suffix == ".py"]
         return digest({path.name: file_digest(path) for path in code_files})
 
@@ -131,7 +134,7 @@ class LiveWeights:
         return digest([checksum.hexdigest()])
 
     def extras_sha256(self) -> str | None:
-        """Hash which adapters are switched on and how strongly, or return None without any."""
+        """Hash which adapters are on and how strongly. Return None if the model has no adapter."""
         switches = []
         for module in self.model.modules():
             if is_adapter_layer(module):
@@ -141,7 +144,7 @@ class LiveWeights:
     def change_stamp(self) -> object:
         """Return a checksum of each tensor, with the configs and the adapters' switches.
 
-        The checksums take about as long as one decoding step, where a hash takes many.
+        Computing the checksums takes about as long as generating one token. `sha256` is far slower.
         """
         checksums = [_quick_checksum(raw_bytes) for _, raw_bytes in self._tensors_as_bytes()]
         config = self.model.config.to_json_string()
@@ -151,7 +154,7 @@ class LiveWeights:
     def _tensors_as_bytes(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each tensor's name, and its contents as a flat tensor of bytes."""
         for name, tensor in self.model.state_dict().items():
-            if tensor.is_meta:
+            if tensor.is_meta:  # The tensor was offloaded, so it has a shape but no data here.
                 raise UspaceError("An offloaded model cannot be hashed. Pass its name or folder.")
             # Flatten the tensor, and then read the same memory as bytes. No value is converted.
             yield name, tensor.detach().contiguous().view(-1).view(torch.uint8)

@@ -1,8 +1,11 @@
 """Detect from its chat template whether a model thinks, and what ends its thinking.
 
-Templates have no standard way to say so. We render them with placeholder texts, and look at what
-they write around those. A *thinking block* is an opener such as <think>, the thinking, and the
-marker. A *switch* is a variable of the template that turns thinking on or off.
+Templates have no standard way to declare this. So we render a template with placeholder texts, and
+look at what it writes around the placeholders.
+
+A *thinking block* consists of an *opener* such as <think>, the thinking, and the marker. The
+*closing* is the marker with the white space around it. A *switch* is a variable of the template
+that turns thinking on or off.
 """
 
 import re
@@ -37,14 +40,14 @@ MENTIONS_THINKING = re.compile(r"reasoning_(content|effort)|\bthinking\b")
 Examples are `message.reasoning_content`, `reasoning_effort` and `message.thinking`.
 """
 USUAL_CLOSINGS = {
-    # DeepSeek-R1's form, which Qwen3 and OLMo-3 took over. SmolLM3's template shows its own.
+    # DeepSeek-R1, Qwen3 and OLMo-3.
     "</think>": "\n</think>\n\n",
-    # Gemma-4. Its first templates show this only in a turn that calls a tool.
+    # Gemma-4. Early versions of its template write this only in a turn that calls a tool.
     "<channel|>": "\n<channel|>",
 }
-"""Markers with their usual white space, for templates that do not show it.
+"""Maps a marker to the closing that is used if we cannot find one by rendering the template.
 
-Magistral, gpt-oss and Seed write their markers without any.
+The models Magistral, gpt-oss and Seed need no entry, since their markers have no white space.
 """
 BlockState = Literal["open", "closed", "untouched"]
 """How a prompt ends: in a thinking block (open), after an empty one (closed), or with neither."""
@@ -53,10 +56,10 @@ BlockState = Literal["open", "closed", "untouched"]
 def detect_thinking(
     chat: ChatFormatter, options: ModelOptions
 ) -> tuple[ChatFormatter, ThinkingMarker | None]:
-    """Decide whether the model thinks. One with a switch thinks, unless the user says no.
+    """Decide whether the model thinks. If its template has a switch, thinking is on by default.
 
     Returns:
-        The formatter with its switch set, and the marker, which is None if it does not think.
+        The formatter with its switch set, and the marker (None if the model does not think).
 
     Raises:
         UspaceError: If the template leaves this unclear, or contradicts the options.
@@ -67,7 +70,8 @@ def detect_thinking(
         if thinks is None and switch in chat.template_args:
             # The user set the switch directly. "none" is how `reasoning_effort` says off.
             thinks = chat.template_args[switch] not in (False, None, "none")
-        chat = with_switch(chat, switch, on=thinks is not False)  # Undecided counts as on.
+        is_turned_off = thinks is False  # If `thinks` is still None, the switch is turned on.
+        chat = with_switch(chat, switch, on=not is_turned_off)
     if options.think_end_token is None:
         marker = _marker_in_template(chat)
     else:
@@ -113,12 +117,13 @@ def missing_opener(chat: ChatFormatter, marker: ThinkingMarker) -> str:
 def closing_text(chat: ChatFormatter, marker: ThinkingMarker) -> str:
     """Return the marker with the white space that the model usually puts around it.
 
-    This text is forced at `think_budget`. Given the bare marker in mid-sentence, a model may take
-    that for the end of its turn and never answer. The white space is taken from the chat template
-    if that shows it, and otherwise from `USUAL_CLOSINGS`.
+    This text is forced at `think_budget`. If only the bare marker is inserted in mid-sentence, a
+    model may end its turn and never answer. The white space is taken from the rendered chat
+    template if possible, and otherwise from `USUAL_CLOSINGS`.
     """
     if chat.format != "template" and getattr(chat.tokenizer, "chat_template", None):
-        # The template tells how the model was trained, even where it does not make the prompts.
+        # This formatter builds prompts without the tokenizer's chat template (as plain text, for
+        # example). The template still shows which white space the model was trained with.
         chat = ChatFormatter(chat.tokenizer, "template")
     return (
         _closing_in_finished_turn(chat, marker)
@@ -142,14 +147,15 @@ def _closing_in_finished_turn(chat: ChatFormatter, marker: ThinkingMarker) -> st
 
 def _closing_in_empty_block(chat: ChatFormatter, marker: ThinkingMarker) -> str | None:
     """Return how the template closes the empty block that it writes when thinking is off."""
-    # If no switch was found, we try the usual name. Templates ignore variables that they lack.
+    # If no switch was found, we try the usual name. A template ignores an unknown variable.
     without_thinking = with_switch(chat, thinking_switch(chat) or "enable_thinking", on=False)
     # For "<think>\n\n</think>\n\n", both `inside` and `after` are "\n\n".
     ends_in_marker = rf"(?P<inside>\s*){re.escape(marker.text)}(?P<after>\s*)\Z"
     match = re.search(ends_in_marker, _text_after_question(without_thinking, []))
     if not match:
         return None
-    # In "<think>\n\n</think>", the first half of the white space belongs to the opener.
+    # The block is empty, so `inside` joins the white space that follows the opener and the white
+    # space that precedes the marker. We take the second half: "\n" out of "\n\n".
     inside = match["inside"]
     return inside[len(inside) // 2 :] + marker.text + match["after"]
 
@@ -157,16 +163,19 @@ def _closing_in_empty_block(chat: ChatFormatter, marker: ThinkingMarker) -> str 
 def _text_after_question(chat: ChatFormatter, turns: list[Json]) -> str:
     """Return what the template writes after a user's question, or "" if it cannot be rendered.
 
-    That is the text of `turns`. Without any, it is the text that starts the model's turn.
+    `turns` are the messages that follow the question. If there are none, the result is the text
+    that starts the model's turn.
     """
     if chat.format != "template":
         return ""
     messages = [{"role": "user", "content": QUESTION}, *turns]
     try:
         text = chat.apply_template(messages, add_generation_prompt=not turns)
-    except (UspaceError, TypeError):  # Some refuse thinking in a message, or thinking turned off.
+    except (UspaceError, TypeError):
+        # Some templates raise if a message contains thinking, or if thinking is turned off.
         return ""
-    return text.rpartition(QUESTION)[2]
+    _, _, after_question = text.rpartition(QUESTION)
+    return after_question
 
 
 def _is_switch(chat: ChatFormatter, variable: str) -> bool:
@@ -180,12 +189,14 @@ def _is_switch(chat: ChatFormatter, variable: str) -> bool:
         return False
     if variable != "reasoning_effort":
         return prompt_on != prompt_off
-    # In most templates the effort sets only how long a model thinks. So it counts as a switch only
-    # if "none" is the template's own default, and appears in the prompt. That shows that the
-    # template knows this value, and does not just copy whatever it is given.
+    # Most templates copy any `reasoning_effort` into the prompt, even a value that the model was
+    # never trained on. So the variable is a switch only if the template defaults to "none", and
+    # writes that word into the prompt. We then know that the model supports "none".
     other_args = {name: value for name, value in chat.template_args.items() if name != variable}
     default_prompt = replace(chat, template_args=other_args).render(PLACEHOLDER_TEXT)
-    return default_prompt == prompt_off and prompt_off.count("none") > prompt_on.count("none")
+    is_off_by_default = default_prompt == prompt_off
+    writes_none_when_off = prompt_off.count("none") > prompt_on.count("none")
+    return is_off_by_default and writes_none_when_off
 
 
 def _parse_marker(chat: ChatFormatter, text_or_id: str | int) -> ThinkingMarker:
@@ -217,7 +228,7 @@ def _marker_in_template(chat: ChatFormatter) -> ThinkingMarker | None:
 
 
 def _block_state(chat: ChatFormatter, marker: ThinkingMarker | None) -> BlockState:
-    """Return how the formatter's prompts leave the thinking block."""
+    """Return the state of the thinking block at the end of the formatter's prompts."""
     if marker is None:
         return "untouched"
     # A system prompt may mention the marker, so only what follows the user's text counts.

@@ -1,6 +1,7 @@
-"""Compute what several seeds allow: votes among an item's answers, and AUROC within a question.
+"""Compute the results that need several answers to each item: votes, and within-question AUROC.
 
-Both work on arrays of the shape [items, answers], which `_pivot` makes from a task's rows.
+Each seed gives one answer to each item. `_pivot` arranges a task's answers in arrays of the shape
+[items, answers], and both results are computed from such arrays.
 
 For a vote, each item's answers are cut into *groups* of k, and a *method* chooses one answer from
 each group. The methods are `majority`, `lowest:SCORE` for the answer with the lowest score, and
@@ -57,22 +58,22 @@ class VoteResults:
     """The votes of one model and task, in groups of k = 1, 2, 4, ... answers."""
 
     accuracy: dict[tuple[str, int], Interval]
-    """By method and k."""
+    """The accuracy for each (method, k)."""
     tokens: dict[int, float]
-    """By k, what a group costs, in the unit of `length`."""
+    """For each k, the mean total length of a group's answers, which is the cost of one vote."""
     k: int
-    """The size at which methods are compared: the largest that half of the items reach."""
+    """The group size at which methods are compared: the largest that half of the items reach."""
     best: str
-    """The best method that chooses by a score. Length counts only if it is the only score."""
+    """The most accurate method that uses a score. It uses length only if no other score exists."""
     against: dict[str, Comparison]
-    """The best method minus the majority, and minus the shortest answer."""
+    """The accuracy of `best` minus that of another method, keyed by `MAJORITY` or `SHORTEST`."""
     gains: dict[int, Interval]
-    """By k from 2 on, the majority's accuracy minus that of one answer, paired on each item."""
+    """For each k >= 2, the majority's accuracy minus a single answer's, on the same items."""
     like_for_like: "VoteResults | None" = None
     """The results for the sizes up to `k`, on just the items that reach `k`.
 
-    Otherwise the sizes would rest on different items, and could not be compared. None if all sizes
-    rest on the same items already.
+    If some items have fewer answers than others, the main results use different items for each
+    size, so the sizes cannot be compared there. This field is None if all sizes use the same items.
     """
 
 
@@ -85,7 +86,7 @@ class _Samples(NamedTuple):
     undecided: Bools
     scores: dict[str, Floats]
     questions: Ints | None
-    """[items] Which items ask the same question. None if no two do."""
+    """[items] A number that is shared by the items of one question. None if no question repeats."""
 
 
 def aurocs_within_questions(scope: Scope) -> dict[str, Interval]:
@@ -109,8 +110,10 @@ def aurocs_within_questions(scope: Scope) -> dict[str, Interval]:
     intervals = _mean_intervals(scope, aurocs, _question_numbers(rows))
     results = {}
     for name, interval in zip(scope.scores, intervals, strict=True):
-        # A score that is the same for all answers to an item has an AUROC of exactly 0.5.
+        # An interval of zero width usually means that there are too few items, and is removed. But
+        # if a score never varies within an item, its AUROC is exactly 0.5, so the interval is kept.
         results[name] = without_zero_width(interval) if varies_within_items[name] else interval
+    # Length is always among the scores, so its `n` is the number of items that have an AUROC.
     return results if results["length"].n else {}
 
 
@@ -119,6 +122,8 @@ def votes(scope: Scope) -> VoteResults | None:
     # `can_vote`: the seeds are independent, and nearly all right answers have a prediction.
     if scope.lacks_many_answers or not can_vote(scope.cells):
         return None
+    # If only some answers are labelled, `on_shared_sample` picks one random sample of items for all
+    # seeds. It gives the answers to all other items the class `UNSAMPLED`.
     rows = _sample_rows(on_shared_sample(scope.cells))
     samples = _gather_samples(scope, rows)
     counts = _usable_answers(rows)
@@ -127,23 +132,23 @@ def votes(scope: Scope) -> VoteResults | None:
     results = _count_votes(scope, samples, counts)
     # For the like-for-like results, items that do not reach k are dropped. The others keep at most
     # 2k - 1 answers, which gives exactly one group of k, and none of any larger size.
-    even_counts = np.where(counts >= results.k, np.minimum(counts, 2 * results.k - 1), 0)
-    all_items_reach_k = np.count_nonzero(even_counts) == np.count_nonzero(counts)
+    capped_counts = np.where(counts >= results.k, np.minimum(counts, 2 * results.k - 1), 0)
+    all_items_reach_k = np.count_nonzero(capped_counts) == np.count_nonzero(counts)
     largest_size = max(results.tokens.keys())
     if all_items_reach_k and results.k == largest_size:
         return results
-    return replace(results, like_for_like=_count_votes(scope, samples, even_counts))
+    return replace(results, like_for_like=_count_votes(scope, samples, capped_counts))
 
 
 def _sample_rows(cells: Sequence[ScoredCell]) -> pd.DataFrame:
     """Return the rows of all seeds in turn, each with its place in an [items, answers] array."""
     rows = pd.concat([cell.rows for cell in cells])
-    items = np.unique(rows[columns.MATCHED_ID].to_numpy(), return_inverse=True)[1]
-    return rows.assign(**{_ITEM: items, _ANSWER: rows.groupby(items).cumcount()})
+    _, item_numbers = np.unique(rows[columns.MATCHED_ID].to_numpy(), return_inverse=True)
+    return rows.assign(**{_ITEM: item_numbers, _ANSWER: rows.groupby(item_numbers).cumcount()})
 
 
 def _pivot(rows: pd.DataFrame, values: pd.Series | NDArray, blank: object) -> NDArray:
-    """Arrange one value for each row as [items, answers], with `blank` after an item's last."""
+    """Arrange `values`, one for each row, as [items, answers]. Unused places hold `blank`."""
     items, answers = rows[_ITEM].to_numpy(), rows[_ANSWER].to_numpy()
     values = np.asarray(values)
     array = np.full((items.max() + 1, answers.max() + 1), blank, dtype=values.dtype)
@@ -152,17 +157,18 @@ def _pivot(rows: pd.DataFrame, values: pd.Series | NDArray, blank: object) -> ND
 
 
 def _question_numbers(rows: pd.DataFrame) -> Ints | None:
-    """Return [items] numbers that are equal for the items of one question, or None if none are."""
-    last_rows = rows.drop_duplicates(_ITEM, keep="last").sort_values(_ITEM)
-    pairs = zip(last_rows[columns.QUESTION], last_rows[columns.MATCHED_ID], strict=True)
+    """Return [items] the number of each item's question, or None if no question repeats."""
+    row_per_item = rows.drop_duplicates(_ITEM, keep="last").sort_values(_ITEM)
+    pairs = zip(row_per_item[columns.QUESTION], row_per_item[columns.MATCHED_ID], strict=True)
+    # `question` is "" if it is not known. The item is then treated as a separate question.
     return number_questions([question or matched_id for question, matched_id in pairs])
 
 
 def _usable_answers(rows: pd.DataFrame) -> Ints:
-    """Return [items] how many answers each item has for a vote, or 0 if it can take no part.
+    """Return [items] how many answers each item has for a vote, or 0 if the item is excluded.
 
-    An answer without a label would pass for a wrong one, so its whole item stays out. So does an
-    item that lies wholly outside a labelled sample.
+    An item is excluded if any of its answers awaits a label or a judge, because a vote would count
+    that answer as wrong. It is also excluded if all its answers are outside the labelled sample.
     """
     classes = rows[columns.COUNTS_AS]
     lacks_verdict = (rows[columns.STATUS] == UNGRADED) & (classes != counting.UNDECIDED)
@@ -172,16 +178,22 @@ def _usable_answers(rows: pd.DataFrame) -> Ints:
 
 
 def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
-    numbers = {"": _NO_PREDICTION}
-    codes = np.array([numbers.setdefault(text, len(numbers)) for text in rows[columns.PREDICTION]])
-    takes_part = codes != _NO_PREDICTION
+    """Build the arrays for a vote, with only those scores that a method may choose by."""
+    code_by_prediction = {"": _NO_PREDICTION}
+    for prediction in rows[columns.PREDICTION]:
+        if prediction not in code_by_prediction:
+            code_by_prediction[prediction] = len(code_by_prediction)
+    codes = np.array([code_by_prediction[prediction] for prediction in rows[columns.PREDICTION]])
+    has_prediction = codes != _NO_PREDICTION
     scores = {}
     for name in scope.scores:
         values = rows[columns.score_column(name)].to_numpy()
-        is_covered = (~np.isnan(values[takes_part])).sum() >= ENOUGH_COVERAGE * takes_part.sum()
+        n_with_value = (~np.isnan(values[has_prediction])).sum()
+        has_enough_values = n_with_value >= ENOUGH_COVERAGE * has_prediction.sum()
+        is_constant = name in scope.constant
         # `disagreement` is computed from all of an item's answers. Choosing by it would use more
         # answers than the k that a group pays for.
-        if is_covered and name != DISAGREEMENT and name not in scope.constant:
+        if has_enough_values and not is_constant and name != DISAGREEMENT:
             scores[name] = _pivot(rows, values, blank=np.nan)
     is_right = (rows[columns.STATUS] == columns.SCORED) & ~rows[columns.WRONG]
     return _Samples(
@@ -194,24 +206,30 @@ def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
 
 
 def _count_votes(scope: Scope, samples: _Samples, counts: Ints) -> VoteResults:
-    """Hold the votes among the first `counts` answers to each item. Undecided ones are wrong."""
+    """Compute the vote results from the first `counts[i]` answers to each item i.
+
+    Undecided answers are counted as wrong.
+    """
     # 1, 2, 4 and so on, up to the most answers that any item has.
     sizes = [2**power for power in range(int(counts.max()).bit_length())]
     by_size = {k: _accuracy_by_method(samples, counts, k) for k in sizes}
-    by_item = {(method, k): values for k in sizes for method, values in by_size[k].items()}
-    intervals = _mean_intervals(scope, list(by_item.values()), samples.questions)
-    accuracy = dict(zip(by_item, map(without_zero_width, intervals), strict=True))
+    item_accuracies = {(method, k): values for k in sizes for method, values in by_size[k].items()}
+    intervals = _mean_intervals(scope, list(item_accuracies.values()), samples.questions)
+    accuracy = dict(zip(item_accuracies, map(without_zero_width, intervals), strict=True))
 
     half_of_the_items = np.count_nonzero(counts) / 2
-    # The size 2 always qualifies, since a group of one offers no choice.
+    # k is at least 2, however few items reach it, because all methods agree on a group of one.
     k = max(size for size in sizes if size == 2 or (counts >= size).sum() >= half_of_the_items)
     methods = [method for method in by_size[k] if method != MAJORITY]
-    if len(samples.scores) > 1:
+    has_score_besides_length = len(samples.scores) > 1
+    if has_score_besides_length:
         methods = [method for method in methods if not method.endswith(":length")]
     best = max(methods, key=lambda method: accuracy[method, k].value)
 
     against = _test_best(scope, samples, by_size[k], best, len(methods))
     if samples.undecided.any():
+        # Repeat the tests with undecided answers counted as right. If that changes a verdict, the
+        # verdict becomes "depends on the undecided answers".
         as_right = samples._replace(right=samples.right | samples.undecided)
         values = _accuracy_by_method(as_right, counts, k)
         for other, result in _test_best(scope, samples, values, best, len(methods)).items():
@@ -227,31 +245,35 @@ def _count_votes(scope: Scope, samples: _Samples, counts: Ints) -> VoteResults:
 def _majority_gains(
     scope: Scope, samples: _Samples, majority: dict[int, Floats]
 ) -> dict[int, Interval]:
-    """Compare the majority of each k with one answer, given [items] its accuracy for each k."""
+    """Return, for each k >= 2, how much more accurate a majority of k is than a single answer.
+
+    `majority` maps each k to an [items] array with the majority's accuracy on each item.
+    """
     item_gains = {k: values - majority[1] for k, values in majority.items() if k > 1}
     intervals = _mean_intervals(scope, list(item_gains.values()), samples.questions)
     gains = {}
     for (k, values), interval in zip(item_gains.items(), intervals, strict=True):
+        # `with_sign_test` widens the interval to include 0, unless a sign test is significant.
         tested = with_sign_test(interval, _by_question(values, samples), LEVEL)
         gains[k] = without_zero_width_on_few_items(tested)
     return gains
 
 
 def _by_question(item_gaps: Floats, samples: _Samples) -> Floats:
-    """Sum the gaps of the items that ask the same question, which a sign test counts once."""
+    """Sum the accuracy differences within each question, so that a sign test counts it once."""
     if samples.questions is None:
         return item_gaps
-    return np.bincount(samples.questions, np.nan_to_num(item_gaps)).astype(np.float64)
+    return np.bincount(samples.questions, weights=np.nan_to_num(item_gaps)).astype(np.float64)
 
 
 def _test_best(
-    scope: Scope, samples: _Samples, by_method: dict[str, Floats], best: str, tried: int
+    scope: Scope, samples: _Samples, by_method: dict[str, Floats], best: str, n_methods: int
 ) -> dict[str, Comparison]:
-    """Compare the best of the methods tried with the majority and the shortest answer."""
+    """Compare the method `best`, one of `n_methods`, with the majority and the shortest answer."""
     # Any of the methods might have been the best, and each would have had two comparisons. So the
     # Bonferroni correction is for twice the number of methods.
-    level = bonferroni_level(2 * tried)
-    resamples = enough_resamples(scope.resamples, 2 * tried)
+    level = bonferroni_level(2 * n_methods)
+    resamples = enough_resamples(scope.resamples, 2 * n_methods)
     others = [other for other in (MAJORITY, SHORTEST) if other != best]
     item_gaps = np.array([by_method[best] - by_method[other] for other in others])
     all_series = mean_series(item_gaps, resamples, scope.seed, samples.questions)
@@ -259,7 +281,8 @@ def _test_best(
     for other, gaps, series in zip(others, item_gaps, all_series, strict=True):
         interval = percentile_interval(series, level, int((~np.isnan(gaps)).sum()))
         tested = with_sign_test(interval, _by_question(gaps, samples), level)
-        results[other] = to_comparison(without_zero_width_on_few_items(tested), "acc", level)
+        difference = without_zero_width_on_few_items(tested)
+        results[other] = to_comparison(difference, metric="acc", level=level)
     return results
 
 
@@ -275,23 +298,31 @@ def _accuracy_by_method(samples: _Samples, counts: Ints, k: int) -> dict[str, Fl
 
 
 def _group_cost(samples: _Samples, counts: Ints, k: int) -> float:
-    """Return the mean length of a group of k answers, within each item and then over them."""
+    """Return the total length of a group of k, averaged within each item and then over items."""
     lengths = _groups(samples.scores["length"], counts, k).sum(axis=1)
     return float(np.nanmean(_item_means(lengths, counts, k)))
 
 
 def _groups(values: NDArray, counts: Ints, k: int) -> NDArray:
-    """Cut each item's first `counts` answers into [groups, k], and drop those left over."""
+    """Cut the first `counts[i]` answers to each item i into groups of k, and drop any remainder.
+
+    `values` is [items, answers]. The result is [groups, k], with the first item's groups first.
+    """
     most_groups = values.shape[1] // k
-    is_whole = np.arange(most_groups) < (counts // k)[:, None]
-    return values[:, : most_groups * k].reshape(len(values), most_groups, k)[is_whole]
+    padded_groups = values[:, : most_groups * k].reshape(len(values), most_groups, k)
+    is_full_group = np.arange(most_groups) < (counts // k)[:, None]  # [items, most_groups]
+    return padded_groups[is_full_group]
 
 
 def _item_means(group_values: Floats, counts: Ints, k: int) -> Floats:
-    """Average values in the order of `_groups` within each item. It is NaN without a group."""
+    """Return [items] the mean over each item's groups, or NaN for an item without a group.
+
+    `group_values` has one value for each group, in the order in which `_groups` returns them.
+    """
     group_counts = counts // k
-    items = np.repeat(np.arange(len(counts)), group_counts)
-    return ratio(np.bincount(items, group_values, len(counts)), group_counts)
+    item_of_group = np.repeat(np.arange(len(counts)), group_counts)
+    item_sums = np.bincount(item_of_group, weights=group_values, minlength=len(counts))
+    return ratio(item_sums, group_counts)
 
 
 def _mean_intervals(

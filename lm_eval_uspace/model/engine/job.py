@@ -1,8 +1,8 @@
 """A job: one answer that is being generated or replayed, with all that is recorded of it.
 
-A source makes a `Job` for each request. The decoder, vLLM or a stored answer gives it its tokens,
-and the decoder or the replay gives it their signals. `Job.trace` then turns it into the `Trace`
-that is stored.
+A source makes a `Job` for each request. The job's tokens come from our engine, from vLLM or from a
+stored answer. Their signals are recorded while our engine generates, or else in a replay.
+`Job.trace` then turns the job into the `Trace` that is stored.
 """
 
 from array import array
@@ -22,15 +22,16 @@ from lm_eval_uspace.utils.files import digest
 SIGNALS_PER_TOKEN = 4
 # A token's coordinates are its hidden state's projections on the four directions of the basis.
 COORDINATES_PER_TOKEN = 4
-# The reason that a trace gives for having no coordinates.
+# The user sees this message if a run with `lens=off` has no coordinates. Running the command again
+# without that option computes them from the stored tokens.
 NO_LENS = "lens=off gives no basis. The same command without it adds one, and generates nothing"
 
 
 def stash_key(prompt_ids: list[int], sampling_seed: int, budget: int) -> str:
-    """Hash all that decides a job's tokens within one run.
+    """Hash the inputs that determine a job's tokens within one run.
 
     A *stash* is a file that keeps a job's tokens until its trace is saved, so that an interrupted
-    run need not generate them again. It is reused only if it has this key.
+    run need not generate them again. A stash is reused only if it was saved with the same key.
     """
     return digest([prompt_ids, sampling_seed, budget])
 
@@ -39,15 +40,15 @@ class Job(Transcript):
     """One answer on its way to becoming a trace.
 
     The base class holds the generated `tokens`, finds the marker, and sets `finish` to the reason
-    why the answer ended. This class adds the prompt and the recorded numbers. It holds no tensor,
-    so it can lose its place in a batch at any time and go on later.
+    why the answer ended. This class adds the prompt and the recorded numbers. A job holds no
+    tensor, so the engine can remove it from a batch at any time and resume it later.
 
     Args:
         prompt_ids: The prompt's tokens.
         rules: Which tokens end the thinking and the answer.
         budget: The most tokens to generate.
         stop_strings: Texts that end the answer.
-        stream: The seed of the job's own random numbers.
+        sampling_seed: The seed of the random numbers with which this job's tokens are sampled.
     """
 
     def __init__(
@@ -66,13 +67,13 @@ class Job(Transcript):
         self.stash: Artifact | None = None
         """A file in which a source may keep the tokens until the job's trace is saved."""
         self.is_decoded = False
-        """Whether the decoder is through with the job.
+        """Whether the engine has finished decoding this job.
 
-        That is one step after `finish` is set, since the last token must still be fed to the model
-        to get its coordinates.
+        This happens one step after `finish` is set, since the last token must still be fed to the
+        model to get its coordinates.
         """
         self.known_token_texts: list[str] | None = None
-        """The text of each token, if an earlier trace has it. It is slow to work out."""
+        """Each token's text, if an earlier trace has it. Reusing the texts saves slow decoding."""
         self.lacks_stop_token = False
         """Whether the answer ended, but its source left out the stop token."""
         self.forget_signals()
@@ -85,7 +86,7 @@ class Job(Transcript):
         self.coordinates = array("f")
         """The coordinates, in the same layout. While decoding, the latest token has none yet."""
         self.state: Floats32 | None = None
-        """[hidden size] The read-out."""
+        """[hidden size] The read-out, or None until the read-out token has been processed."""
 
     @property
     def has_all_signals(self) -> bool:
@@ -93,18 +94,17 @@ class Job(Transcript):
         has_signals = len(self.signals) == SIGNALS_PER_TOKEN * len(self.tokens)
         has_coordinates = len(self.coordinates) == COORDINATES_PER_TOKEN * len(self.tokens)
         # A job whose numbers became NaN or infinite may never have reached its read-out.
-        is_state_settled = self.state is not None or self.finish == "non_finite"
-        return bool(self.finish) and has_signals and has_coordinates and is_state_settled
+        has_state_if_needed = self.state is not None or self.finish == "non_finite"
+        return bool(self.finish) and has_signals and has_coordinates and has_state_if_needed
 
     @property
     def readout(self) -> int | None:
         """The index in `tokens` of the read-out, or None while that is not yet known.
 
-        Without a marker it is the token before the stop token. If the source left out the stop
-        token, that is the last token.
+        The base class returns the index of the first marker. If there is no marker, it returns the
+        second-to-last index, just before the stop token. But if the source left out the stop token,
+        the read-out is at the last index.
         """
-        # `first_marker_position` is the position of the first marker, or None if the tokens have
-        # none.
         if self.lacks_stop_token and self.first_marker_position is None:
             return max(len(self.tokens) - 1, 0)
         return super().readout
@@ -126,7 +126,7 @@ class Job(Transcript):
 
     @property
     def cached_ids(self) -> list[int]:
-        """The tokens in the job's cache between steps: all but the latest that it generated."""
+        """The tokens in the key-value cache: the prompt and all but the latest generated token."""
         return self.prompt_ids + self.tokens[:-1]
 
     @property
@@ -143,7 +143,7 @@ class Job(Transcript):
     def release(self) -> None:
         """Free the job's memory and delete its stash, once its trace is saved.
 
-        Otherwise the list of all jobs would hold every trace of a run.
+        Otherwise memory use would grow with every answer, for as long as the jobs are referenced.
         """
         self.forget_signals()
         self.tokens = []
@@ -154,7 +154,7 @@ class Job(Transcript):
     def trace(
         self, task: str, seed: int, item: Item, architecture: Architecture, has_lens: bool = True
     ) -> Trace:
-        """Build the trace of a job that is `has_all_signals`.
+        """Build the job's trace. Call this only if `has_all_signals` is true.
 
         Args:
             has_lens: Whether the run has a basis. If not, the coordinates are stored as NaN.
@@ -187,7 +187,7 @@ class Job(Transcript):
             coordinates=coordinates if has_lens else np.full_like(coordinates, np.nan),
             state=state,
             vocab_size=architecture.vocab_size,
-            # The positions of the tokens that were forced at `think_budget`.
+            # The positions of the tokens that we inserted to end the thinking at `think_budget`.
             forced=self.forced,
             # The signals that the trace does not have, each with the reason.
             lacks={} if has_lens else {"coordinates": NO_LENS},

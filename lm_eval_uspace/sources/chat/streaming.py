@@ -1,4 +1,4 @@
-"""Join the chunks of a streamed chat completion into the completion that they spell.
+"""Join the chunks of a streamed chat completion into one ordinary chat completion.
 
 A chunk has the shape of a chat completion, but each choice has a `delta` in place of its `message`.
 Texts, log-probabilities and token ids arrive piece by piece. The finish reason and `usage` arrive
@@ -18,7 +18,7 @@ _TOKEN_ID_FIELDS = ("token_ids", "response_token_ids")
 
 
 def join_chunks(chunks: Iterable[Any]) -> Json:
-    """Join the chunks of a streamed chat completion, so that a gate or `score` can read it.
+    """Join the chunks of a streamed chat completion, for use with a gate or `score()`.
 
     Args:
         chunks: All that the server sent with `stream=True`, in order, as dicts or as the `openai`
@@ -26,7 +26,8 @@ def join_chunks(chunks: Iterable[Any]) -> Json:
             one counts the tokens.
 
     Returns:
-        The chat completion, as a dict. If the stream broke off, its status will be `missing`.
+        The chat completion, as a dict. If the stream broke off, its `finish_reason` is "error".
+        Scoring such a completion gives the status `missing`.
     """
     completion: Json = {}
     choices: dict[int, Json] = {}
@@ -37,12 +38,13 @@ def join_chunks(chunks: Iterable[Any]) -> Json:
                 f"Cannot join a {type(sent_chunk).__name__}. Pass the list of all chunks of a chat "
                 "completion, and not their texts."
             )
-        # Of a field such as `model` or `usage`, the last value that is not empty wins. Some servers
-        # repeat `usage` in each chunk, and then the last has the totals.
+        # Keep the last non-empty value of each field, such as `model` or `usage`. Some servers
+        # repeat `usage` in each chunk, and the last chunk then has the totals.
         completion.update({name: value for name, value in chunk.items() if value})
-        for part in chunk.get("choices") or ():
-            index = part.get("index") or 0
-            _add_part(choices.setdefault(index, _empty_choice()), part)
+        for chunk_choice in chunk.get("choices") or ():
+            # `index` distinguishes the answers, if the request asked for more than one.
+            index = chunk_choice.get("index") or 0
+            _extend_choice(choices.setdefault(index, _empty_choice()), chunk_choice)
 
     whole_choices = list(choices.values()) or [_empty_choice()]
     for choice in whole_choices:
@@ -56,7 +58,7 @@ def read_event_stream(body: bytes) -> Json:
     """Return the chat completion in a body of server-sent events, with a chunk on each data line.
 
     Raises:
-        ValueError: If a line is not a chunk, as when the stream ends within one.
+        ValueError: If a data line is not a valid chunk, for example because it was cut off.
     """
     data_lines = [line for line in body.splitlines() if line.startswith(b"data:")]
     payloads = [line.removeprefix(b"data:") for line in data_lines]
@@ -73,13 +75,13 @@ def _empty_choice() -> Json:
     return {"message": {"role": "assistant"}, "logprobs": {}}
 
 
-def _add_part(choice: Json, part: Json) -> None:
-    """Add one chunk's part of a choice to all that came before it, in place."""
-    for name, value in part.items():
+def _extend_choice(choice: Json, chunk_choice: Json) -> None:
+    """Add one chunk's `chunk_choice` to the `choice` that has been joined so far, in place."""
+    for name, value in chunk_choice.items():
         if value is None:
             continue
         if name == "delta":
-            # `role` is no piece of a text, and the message already has it.
+            # `role` must not be appended, since `_empty_choice` has already set it.
             new_texts = {key: text for key, text in value.items() if key != "role"}
             _append_fields(choice["message"], new_texts)
         elif name == "logprobs":
@@ -94,8 +96,8 @@ def _append_fields(whole: Json, pieces: Json) -> None:
     """Append each text or list in `pieces` to the one of the same name in `whole`, in place."""
     for name, piece in pieces.items():
         earlier = whole.get(name)
-        # A field may be a text in one chunk and a list of parts in another. It is then kept as a
-        # list.
+        # Mistral's server sends `content` as a string in some chunks, and as a list of content
+        # parts in others. The strings are then converted to parts, and the result is a list.
         if isinstance(piece, list):
             if not isinstance(earlier, list):
                 whole[name] = _as_parts(earlier)
@@ -108,5 +110,5 @@ def _append_fields(whole: Json, pieces: Json) -> None:
 
 
 def _as_parts(text: str | None) -> list[Json]:
-    """Return a text as a list of content parts. Mistral streams `content` in both forms."""
+    """Return a text as a list with one content part, or [] if the text is empty or None."""
     return [{"type": "text", "text": text}] if text else []
