@@ -1,8 +1,8 @@
-"""The options of a report, declared once for `uspace report` and for `analyze`.
+"""The options of a report, shared by the command `uspace report` and the function `analyze`.
 
 Each field is a flag of the command and a keyword of `analyze`: the field `compare_models` is the
-flag `--compare-models`. To add an option, add a field. `cli/arguments.py` makes the flags from
-them.
+flag `--compare-models`. To add an option, add a field. `cli/arguments.py` builds the flags from
+the fields.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
 from lm_eval_uspace.utils.errors import UspaceError
 
 OptionKind = Literal["text", "number", "path", "texts", "paths", "names"]
-"""What an option holds. `names` is like `texts`, but its values are also split at commas."""
+"""An option's value type. The plural kinds are lists, and `names` is also split at commas."""
 LIST_KINDS: tuple[OptionKind, ...] = ("texts", "paths", "names")
 """The kinds of option that hold a list of values."""
 # Lets `from_keywords` return the class that it was called on.
@@ -30,8 +30,10 @@ def option(kind: OptionKind, metavar: str, about: str, default: Any = None) -> A
 
 @dataclass(frozen=True)
 class ReadingOptions:
-    """The options that say how answers are read. `calibrate` and `apply` have them too."""
+    """The options for reading answers, which `uspace calibrate` and `uspace apply` also take."""
 
+    # Examples: "careful" grades by that rule and ignores people's labels, "careful+labels" lets the
+    # labels overrule it, and "exact_match,strict-match" names a built-in task's metric and filter.
     grading: str | None = option(
         "text",
         "RULE",
@@ -60,8 +62,8 @@ class ReadingOptions:
     def from_keywords(cls: type[OptionsType], keywords: Mapping[str, Any]) -> OptionsType:
         """Build the options from parsed flags, or from the keywords of a Python call.
 
-        None stands for the default. An option with several values also takes a single one, or a
-        dict whose entries stand for `key=value`.
+        A value of None selects the default. A list option also accepts a single value, or a dict:
+        `column={"length": "n_tokens"}` means `column=["length=n_tokens"]`.
         """
         kinds = {declared.name: declared.metadata["kind"] for declared in fields(cls)}
         values = {}
@@ -77,6 +79,7 @@ class ReadingOptions:
 class ReportOptions(ReadingOptions):
     """All options of a report."""
 
+    # The inputs of the fitted score `combined`, which always uses the answer's length as well.
     scores: Sequence[str] | None = option(
         "names",
         "A,B",
@@ -108,6 +111,8 @@ class ReportOptions(ReadingOptions):
         "A minus B on the items that both have; name each by its run folder, or by any part of "
         "its name in the report, such as block=25",
     )
+    # Controls to apply besides length. A report on six or more models also controls for the
+    # questions' difficulty without being asked.
     control: Sequence[str] = option(
         "texts",
         "NAME",
@@ -163,7 +168,8 @@ def _convert(name: str, kind: OptionKind, value: Any) -> Any:
     if kind != "names":
         return entries
     # For example, ["msp, ulens", "length"] gives three names.
-    names = [word.strip() for word in ",".join(map(str, entries)).split(",") if word.strip()]
+    joined = ",".join(map(str, entries))
+    names = [word.strip() for word in joined.split(",") if word.strip()]
     if not names:
         raise UspaceError(f"{name} is empty. Give one name, or several with commas between.")
     return names

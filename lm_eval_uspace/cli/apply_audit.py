@@ -1,4 +1,9 @@
-"""Print how a gate did on some answers, and whether its risk holds, for `uspace apply`."""
+"""Print how a gate did on some answers, and whether its risk holds, for `uspace apply`.
+
+The risk *holds* if the 95% interval for the error rate of the kept answers lies at or below it. The
+risk is *broken* if the whole interval lies above it. A `GateAudit` has the counts for this test.
+Its *tested* answers are the kept answers with a verdict, at most one for each question.
+"""
 
 import math
 from collections import Counter
@@ -11,36 +16,33 @@ from lm_eval_uspace.analysis.gate import Gate
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.write.text import terminal_table, wrap_for_terminal
 from lm_eval_uspace.utils.console import print_safely
-from lm_eval_uspace.utils.formatting import (
-    confidence_level,
-    format_interval,
-    join_with_and,
-    percent,
-)
+from lm_eval_uspace.utils.formatting import confidence_level as percent_with_symbol
+from lm_eval_uspace.utils.formatting import format_interval, join_with_and, percent
 from lm_eval_uspace.utils.grouping import group_by
 
 _MOST_REASONS = 5
 """How many different reasons for deferring an answer are printed."""
 
 
-def _of_the_gates_model(decisions: Decisions) -> Decisions:
-    """Keep the models to which the gate applies, or all models if it applies to none.
+def _without_other_models(decisions: Decisions) -> Decisions:
+    """Drop the cells of models that the gate was not made for, unless that would drop all cells.
 
-    The gate defers every answer of another model, without a probability. Counting those answers
-    would understate the share that it keeps.
+    A decision normally includes the probability that the answer is wrong. For a model that it was
+    not made for, the gate gives the probability NaN and defers every answer. Counting those answers
+    would understate the share that the gate keeps.
     """
-    judged_models = set()
+    gate_models = set()
     for cell, cell_decisions in decisions.items():
         if any(not math.isnan(decision.probability) for decision in cell_decisions):
-            judged_models.add(cell.model)
-    selected = {cell: decisions[cell] for cell in decisions if cell.model in judged_models}
+            gate_models.add(cell.model)
+    selected = {cell: decisions[cell] for cell in decisions if cell.model in gate_models}
     return selected or decisions
 
 
 def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
-    """Print how the gate did. Return whether its risk is broken, or it keeps nothing."""
+    """Print how the gate did. Return True if it failed: its risk is broken or it keeps nothing."""
     risk = gate.fields["risk"]
-    decisions = _of_the_gates_model(all_decisions)
+    decisions = _without_other_models(all_decisions)
     cells = list(decisions)
     overall = GateAudit.from_decisions(decisions)
     by_task = {
@@ -48,34 +50,34 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
         for task, task_cells in group_by(cells, lambda cell: cell.task).items()
     }
     # Unchecked answers are those that the gate keeps, or might keep, but that lack a verdict. If
-    # many answers are lacking, the checked ones may not be representative.
+    # many answers are lacking, the tested answers may be a biased sample.
     unchecked = count_unchecked(decisions)
-    is_representative = not (unchecked and any(cell.lacks_many_answers for cell in cells))
+    may_be_biased = unchecked > 0 and any(cell.lacks_many_answers for cell in cells)
     audits = {**by_task, "all": overall} if len(by_task) > 1 else by_task
-    print_safely(terminal_table(_audit_table(audits, is_representative)))
+    print_safely(terminal_table(_audit_table(audits, show_error_rates=not may_be_biased)))
     for sentence in _reason_sentences(all_decisions):
         print_safely(wrap_for_terminal(sentence))
 
-    # The unchecked answers matter only if they could rescue the gate, by being kept and right.
-    # So `at_best` counts them as tested, and adds no errors. An audit `breaks` a risk if its whole
-    # interval for the share of wrong answers lies above that risk.
-    at_best = replace(overall, tested=overall.tested + unchecked)
-    # A kept reply without an answer is tested although it has no label, and is always wrong.
-    has_verdicts = overall.tested or any(cell.n_scored for cell in cells)
     if not overall.kept:
-        sentences = ["The gate keeps none of these answers, so it has failed."]
-    elif has_verdicts and not (is_representative or at_best.exceeds_risk(risk)):
+        print_safely(wrap_for_terminal("The gate keeps none of these answers, so it has failed."))
+        return True
+
+    # Even a biased sample proves the risk broken if it is broken in the best case, in which every
+    # unchecked answer turns out to be kept and right.
+    best_case = replace(overall, tested=overall.tested + unchecked)
+    is_inconclusive = may_be_biased and not best_case.exceeds_risk(risk)
+    # An answer can be tested without being scored: a failed answer that is kept counts as wrong.
+    has_verdicts = overall.tested or any(cell.n_scored for cell in cells)
+    if has_verdicts and is_inconclusive:
         why = (
             f"The risk cannot be checked: {describe_lacking_answers(cells)}. "
             f"{describe_how_to_complete(cells)}"
         )
         print_safely(wrap_for_terminal(why))
         return False
-    else:
-        sentences = list(_risk_sentences(overall, by_task, risk))
-    for sentence in sentences:
+    for sentence in _risk_sentences(overall, by_task, risk):
         print_safely(wrap_for_terminal(sentence))
-    return not overall.kept or overall.exceeds_risk(risk)
+    return overall.exceeds_risk(risk)
 
 
 def _reason_sentences(decisions: Decisions) -> Iterator[str]:
@@ -87,12 +89,12 @@ def _reason_sentences(decisions: Decisions) -> Iterator[str]:
         yield f"{count:,} deferred without a probability: {reason}."
 
 
-def _audit_table(audits: dict[str, GateAudit], is_representative: bool) -> ReportTable:
+def _audit_table(audits: dict[str, GateAudit], *, show_error_rates: bool) -> ReportTable:
     header = ["Task", "Answers", "Kept (%)", "Tested", "Wrong among kept (%, 95% interval)"]
     rows: list[list[TableEntry | str]] = []
     for task, audit in audits.items():
-        wrong = TableEntry(percent(math.nan))
-        if audit.tested and is_representative:
+        wrong = TableEntry(percent(math.nan))  # This prints as "n/a".
+        if audit.tested and show_error_rates:
             wrong = TableEntry(percent(audit.errors / audit.tested), format_interval(*audit.bounds))
         kept = percent(audit.kept / max(audit.answers, 1))
         rows.append([task, f"{audit.answers:,}", kept, f"{audit.tested:,}", wrong])
@@ -109,7 +111,7 @@ def _risk_sentences(
     if not overall.tested:
         yield "No kept answer has a label, so the risk is not checked."
         return
-    stated_risk = confidence_level(risk)
+    stated_risk = percent_with_symbol(risk)
     evidence = f"{overall.errors:,} of {overall.tested:,} kept answers are wrong"
     if overall.exceeds_risk(risk):
         yield f"The risk of {stated_risk} is broken: {evidence}. Calibrate again on such questions."

@@ -1,4 +1,4 @@
-"""Ask local weights the baselines' follow-up questions, such as "Is this answer true?"."""
+"""Ask a local model the follow-up questions that baselines need, like "Is this answer true?"."""
 
 from collections.abc import Sequence
 
@@ -19,11 +19,13 @@ from lm_eval_uspace.utils.formatting import drop_cut_word
 
 
 class LocalFollowUpAnswerer:
-    """The `FollowUps` of a source with local weights.
+    """Implements the protocol `FollowUpAnswerer` for a model with local weights.
 
-    Its methods have the same signatures as a server's, and two parts of those matter only there.
-    The argument `thinks`, whether the model normally thinks, is unused here, since the marker
-    already shows that. And None, the result of a failed request, never occurs here.
+    Servers implement the same protocol, and two parts of its signatures exist only for them:
+
+    - The argument `thinks` says whether the model normally thinks. This class ignores it, because
+      a local model thinks exactly when it has a marker.
+    - A result of None means that a request failed. This class never returns None.
     """
 
     def __init__(self, recorder: Recorder) -> None:
@@ -37,13 +39,14 @@ class LocalFollowUpAnswerer:
         A question that does not fit the model's context gets "too_long" in place of a number.
         """
         chat, marker = self._chat(setup)
-        fitting = {}  # The tokens of the prompt and of the word, by the question's index.
+        tokens_by_index = {}  # Only the questions that fit the context get an entry.
         for index, question in enumerate(questions):
             prompt, word_tokens = encode_without_thinking(chat, marker, [question], word)
             if self.recorder.fits_context(len(prompt) + len(word_tokens)):
-                fitting[index] = (prompt, word_tokens)
-        logprobs = reply_logprobs(self.recorder.forced_runner, list(fitting.values()))
-        logprob_by_index = dict(zip(fitting, logprobs, strict=True))
+                tokens_by_index[index] = (prompt, word_tokens)
+        # `forced_runner` runs the model for teacher-forced passes.
+        logprobs = reply_logprobs(self.recorder.forced_runner, list(tokens_by_index.values()))
+        logprob_by_index = dict(zip(tokens_by_index, logprobs, strict=True))
         return [logprob_by_index.get(index, "too_long") for index in range(len(questions))]
 
     def short_replies(
@@ -52,10 +55,12 @@ class LocalFollowUpAnswerer:
         """Return the model's greedy response to each conversation, without thinking.
 
         A conversation lists the user's and the model's turns, alternating. A response that reaches
-        `budget` loses its unfinished last word. One that would not fit the context is empty.
+        `budget` tokens loses its last word, which may be incomplete. The response is "" if the
+        prompt and the budget together do not fit the model's context.
         """
         chat, marker = self._chat(setup)
         stop_tokens = self.recorder.prompt_encoder(setup).generation.stop_tokens
+        # The prompts end with an empty thinking block, so no marker is expected in the response.
         rules = StopRules(chat.tokenizer, stop_tokens, marker=None)
         jobs = []
         for turns in conversations:
@@ -67,9 +72,7 @@ class LocalFollowUpAnswerer:
         ]
         if fitting_jobs:
             runner = self.recorder.runner
-            choose_decoding_mode(
-                runner
-            )  # A self-test chooses how this model can be decoded in batches.
+            choose_decoding_mode(runner)  # Sets `runner.mode`, which the decoder needs.
             greedy = Sampling(temperature=0.0)
             # `run` is a generator. Exhausting it writes the generated tokens into each job.
             list(Decoder(runner, fitting_jobs, greedy).run())
@@ -79,6 +82,7 @@ class LocalFollowUpAnswerer:
         """Return the formatter and the marker with which to ask a follow-up question."""
         encoder = self.recorder.prompt_encoder(setup)
         if encoder.has_ready_made_prompts:
-            # A built-in task writes its own prompts, and has no format for any other question.
+            # A built-in task supplies finished prompts, so its encoder applies no chat template.
+            # A follow-up question needs the template, so use the model's default formatter.
             return self.recorder.spec.chat()
         return encoder.chat, encoder.marker

@@ -43,13 +43,13 @@ class Ballots:
             voters = self.takes_part
         agreeing_voters = (self._agree & voters[:, None, :]).sum(axis=-1)
         votes = np.where(voters, agreeing_voters, 0)  # [groups, k]
-        # Tied predictions have equally many answers, so the share of right ones among all those
-        # answers is the chance under a random tie-break.
+        # If several predictions tie, each has the same number of voters. So picking one of these
+        # predictions at random is the same as picking one of their voters at random.
         has_most_votes = votes == votes.max(axis=1, keepdims=True)
         return self._share_right(voters & has_most_votes)
 
     def lowest(self, score: Floats) -> Floats:
-        """Choose the answer with the lowest `score` [groups, k]. One that lacks it comes last."""
+        """Choose the answer with the lowest `score` [groups, k]. A NaN score ranks last."""
         score = self._missing_last(score)
         is_lowest = score == score.min(axis=1, keepdims=True)
         return self._share_right(self.takes_part & is_lowest)
@@ -57,14 +57,16 @@ class Ballots:
     def filtered(self, score: Floats) -> Floats:
         """Choose by a majority vote among the half of the answers with the lowest `score`.
 
-        The half is rounded up. The *cutoff* is the highest score within it. Answers below the
-        cutoff always vote, and those at the cutoff share the places that are left, the *seats*.
+        The number of voters is rounded up. The *cutoff* is the highest score among the voters.
+        Answers below the cutoff always vote. The remaining votes, called *seats*, go at random to
+        answers at the cutoff. For example, the scores [1, 2, 2, 2, 5] give 3 voters and the cutoff
+        2. The first answer votes, and the next three compete for 2 seats.
         """
         score = self._missing_last(score)
         n_voters = (self.takes_part.sum(axis=1) + 1) // 2
-        # The place of the cutoff among the sorted scores. It is 0 for a group without voters.
-        last_voter = np.maximum(n_voters - 1, 0)
-        cutoff = np.take_along_axis(np.sort(score), last_voter[:, None], axis=1)
+        # [groups] The index of the cutoff in the sorted scores, or 0 for a group without voters.
+        cutoff_index = np.maximum(n_voters - 1, 0)
+        cutoff = np.take_along_axis(np.sort(score), cutoff_index[:, None], axis=1)  # [groups, 1]
         below_cutoff = self.takes_part & (score < cutoff)
         at_cutoff = self.takes_part & (score == cutoff)
         seats = n_voters - below_cutoff.sum(axis=1)
@@ -76,7 +78,7 @@ class Ballots:
         for group in np.flatnonzero(has_too_few_seats & (n_voters > 1)):
             candidates = self._candidates(group, below_cutoff[group], at_cutoff[group])
             chances[group] = _mean_over_seatings(candidates, int(seats[group]))
-        # A single voter needs no vote: it is one of the answers at the cutoff.
+        # The loop skips groups with one voter. There a random answer at the cutoff is chosen.
         return np.where(n_voters == 1, self._share_right(at_cutoff), chances)
 
     def _candidates(
@@ -111,7 +113,7 @@ class Ballots:
 
 
 class _Candidate(NamedTuple):
-    """One prediction that stands in a filtered vote."""
+    """One prediction that can get votes in `Ballots.filtered`."""
 
     sure_votes: int
     """The number of its answers below the cutoff, which always vote."""
@@ -121,8 +123,8 @@ class _Candidate(NamedTuple):
     """The share of all those answers that is right."""
 
 
-# The state of a count: the seats given so far, the most votes that a candidate has, and the number
-# of leaders, which are the candidates with that many votes. It is a plain tuple for speed.
+# A state of the dynamic programme below: (seats_given, most_votes, n_leaders). The leaders are the
+# candidates so far that have `most_votes` votes. It is a plain tuple for speed.
 _State = tuple[int, int, int]
 
 

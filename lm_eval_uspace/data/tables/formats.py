@@ -1,9 +1,9 @@
-"""Parsers for the formats that a user's table may have: CSV and its kin, xlsx and Parquet.
+"""Parsers for the formats that a user's table may have: CSV, TSV, xlsx and Parquet.
 
 Each parser yields `RawRow`s, with names and values as the file has them. `reading.py` chooses the
-parser, and checks the rows and builds a `Table` from them. In a CSV or xlsx file, titles may stand
-above the header, so the parser looks for the line that best fits the columns in a `ColumnSpec`.
-The parser for JSON is in `json_format.py`.
+parser, checks the rows, and builds a `Table`. A CSV or xlsx file may have title lines above its
+header. So the parser looks for the line that best matches a `ColumnSpec`, which describes the
+columns that the caller expects. The parser for JSON is in `json_format.py`.
 """
 
 import csv
@@ -19,9 +19,9 @@ from lm_eval_uspace.utils.errors import UspaceError
 HEADER_WITHIN_LINES = 100
 """How many lines at the top of a file are searched for the header."""
 _DELIMITERS = ",;\t|"
-# All that R writes in a CSV file besides numbers: quoted text, and a few bare words.
+# The non-numeric values in a CSV file from the language R: quoted text, and a few unquoted words.
 _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
-# Any letter (or underscore) except e and E, which also occur in numbers such as 1e-5.
+# A word character that is not a digit, e or E. Those two letters occur in numbers such as 1e-5.
 _LETTER_OUTSIDE_NUMBER = re.compile(r"[^\W\deE]")
 # Removed from each xlsx value: Excel's escape for a carriage return, and the time of day that
 # Python adds to a plain date.
@@ -46,23 +46,26 @@ class _HeaderRank(NamedTuple):
 
     minus_missing_columns: int
     """Above all, the header is the line that lacks the fewest required columns."""
-    names_up_to_two: int
-    """A title has only one field, so a line with at least two is better."""
+    has_several_names: bool
+    """A title line has only one non-empty field, so a line with several is better."""
+    has_any_name: bool
+    """A line with one non-empty field is still better than a blank line."""
     minus_line_index: int
     """The line's index, negated, so that the earlier of two otherwise equal lines is better."""
-    names: int
-    """How many names the line has. The delimiter that gives more of them is better."""
+    n_names: int
+    """This decides between delimiters: the one that splits the line into more names is better."""
 
 
 def _rank_as_header(columns: ColumnSpec, fields: Sequence[str], line_index: int) -> _HeaderRank:
-    # `columns.names` gives the fields in lower case, and under our names where the user has mapped
-    # them. `columns.missing` gives the required columns that are not among those.
+    # `columns.names` converts the fields to lower case, and applies the user's column renamings.
+    # `columns.missing` lists the required columns that are not among the names.
     names = [name for name in columns.names(fields) if name]
     return _HeaderRank(
         minus_missing_columns=-len(columns.missing(names)),
-        names_up_to_two=min(len(names), 2),
+        has_several_names=len(names) > 1,
+        has_any_name=len(names) > 0,
         minus_line_index=-line_index,
-        names=len(names),
+        n_names=len(names),
     )
 
 
@@ -99,7 +102,7 @@ def delimited_rows(
         try:
             for fields in reader:
                 yield RawRow(line_number, header, fields)
-                # A quoted value can span lines, so the reader tells where the next row starts.
+                # A quoted value can span lines, so ask the reader how many lines it has read.
                 line_number = header_index + reader.line_num + 1
         except csv.Error as error:
             raise UspaceError(
@@ -114,7 +117,7 @@ def _csv_lines(text: str, rest: Iterator[str]) -> Iterator[str]:
     """Yield the lines of a CSV file that begins with `text` and goes on in the chunks `rest`."""
     second_chunk = next(rest, "")
     if not second_chunk:
-        # `text` is the whole file. That is needed to tell whether R wrote it, with NA for blanks.
+        # `text` is the whole file. Only then can we check whether the file was written by R.
         text = _without_r_missing_values(text)
     unfinished_line = ""
     for chunk in chain([text, second_chunk], rest):
@@ -134,7 +137,8 @@ def _without_r_missing_values(text: str) -> str:
     has_unquoted_words = _LETTER_OUTSIDE_NUMBER.search(_R_VALUE.sub("", text))
     if has_unquoted_words:
         return text
-    # Quoted text is matched and put back, so that an NA inside it is kept.
+    # Quoted text matches group 1 and is replaced by itself, so an NA inside quotes is kept. For an
+    # unquoted NA, group 1 is empty.
     return re.sub(r'("[^"]*")|NA', r"\1", text)
 
 
@@ -170,7 +174,8 @@ def workbook_rows(file: io.BufferedIOBase, columns: ColumnSpec) -> Iterator[RawR
 
 
 def _find_table(sheet: Any, columns: ColumnSpec) -> _SheetTable:
-    sheet.reset_dimensions()  # Some programs state them wrongly, which would cut rows off.
+    # Ignore the sheet's stored size. Some programs write a wrong one, which would cut rows off.
+    sheet.reset_dimensions()
     top_rows = []
     for row in islice(sheet.rows, HEADER_WITHIN_LINES):
         top_rows.append([_cell_text(cell) for cell in row])
@@ -201,7 +206,7 @@ def _cell_text(cell: Any) -> str:
 
 
 def parquet_rows(file: io.BufferedIOBase) -> Iterator[RawRow]:
-    """Yield the rows of a Parquet file. A row's number stands in for its line."""
+    """Yield the rows of a Parquet file. `RawRow.line` holds the row's number."""
     from pyarrow.parquet import ParquetFile  # Imported here, since it is slow to load.
 
     row_number = 0

@@ -1,13 +1,13 @@
 """Check a model's backward pass against its forward pass, before a lens fit relies on it.
 
-A kernel that runs outside autograd, as gpt-oss's MXFP4 experts do, raises no error. The gradient
-goes round it by the residual stream, and the fit gives a basis that is stable but wrong. So each
-block after the read-out is run alone, and must pass two checks:
+Some kernels run outside autograd, such as those of gpt-oss's experts in the 4-bit format MXFP4.
+They raise no error, because the gradient still flows through the residual connection. But the fit
+then gives a wrong basis. So each block after the read-out is run alone, and must pass two checks:
 
-- No module is cut off. If a module's input gets no gradient, then changing that input must not
-  change the block's output. This compares zero with not zero, so it finds even one small module
-  in half precision.
-- The gradient has the right size. A finite difference must give the slope that it predicts.
+- No module is cut off from autograd. If a module's input gets no gradient, then changing that
+  input must leave the block's output unchanged. This check asks only whether there is an effect,
+  and not how large it is, so it finds even one small module in half precision.
+- The gradient has the right size: it must agree with a finite difference.
 
 A *cotangent* is the vector from which a backward pass starts: the gradient at the output.
 """
@@ -32,27 +32,28 @@ NUDGE = 1 / 32
 It is well above 1/256, the smallest relative change that bfloat16 can hold.
 """
 LEAST_MOVE = NUDGE / 64
-"""A token has *moved* if a nudge changes its output by more than this share of what the block adds.
+"""How far a nudge must change a token's output for the token to count as *moved*.
 
-It is far below `NUDGE`, since one module may give only a small part of the block's output.
+The value is relative to the norm of `block(x) - x` at that token. It was chosen far below `NUDGE`,
+since one module may contribute only a small part of the block's output.
 """
 MOVED_SHARE = 0.9
 """The share of tokens that a nudge must move for a module to count as cut off.
 
-A discrete choice rightly has no gradient, such as which experts a token is sent to in a mixture of
-experts. But a nudge changes that choice for some tokens only, whereas a module that is cut off
-moves nearly all.
+It is normal for a discrete choice to have no gradient, such as the routing of tokens in a mixture
+of experts. But nudging the router moves only some tokens, whereas nudging a module that is cut off
+moves nearly all tokens.
 """
 STEPS = (2**-5, 2**-7, 2**-6, 2**-4, 2**-3, 2**-9, 2**-11, 2**-13)
-"""The steps to try for the finite difference, each relative to the size of a state's values.
+"""The relative step sizes for the finite difference. They are tried in this order, mid-sized first.
 
-Rounding spoils the small ones, and curvature or a change of experts the large ones. So it is enough
-that one step agrees with the gradient.
+A small step suffers from rounding. A large step suffers from curvature, and may route a token to
+other experts. So the check passes as soon as one step agrees with the gradient.
 """
 TOLERANCE = 0.2
 """How far the predicted and the measured change may differ, as a share of the larger."""
 HALF_PRECISION_TOLERANCE = 0.5
-"""The same for 16-bit models, which cannot take the small steps."""
+"""The tolerance for 16-bit models, whose precision is too low for the small steps."""
 
 
 class Arguments(NamedTuple):
@@ -100,14 +101,14 @@ class BlockCall:
 
 
 class Changes(NamedTuple):
-    """How much one number that is computed from a block's output changes across a small step."""
+    """How much a weighted sum of a block's outputs changes when its input takes a small step."""
 
     predicted: float
     """The change according to the gradient."""
     measured: float
     """The change according to two forward passes."""
     rounding: float
-    """How far rounding alone may set the two apart."""
+    """How much `predicted` and `measured` may differ because of rounding alone."""
 
 
 def check_gradients(architecture: Architecture, block: int, ids: list[int]) -> None:
@@ -188,10 +189,11 @@ def _find_cut_off_module(call: BlockCall, generator: torch.Generator) -> str | N
 
 
 def _modules_without_gradient(call: BlockCall, generator: torch.Generator) -> list[nn.Module]:
-    """Return the block's modules whose input gets no gradient, the last to finish first.
+    """Return the block's modules whose input gets no gradient.
 
-    If one module stops the gradient, those that run before it and feed it get none either. This
-    order puts the module that is at fault ahead of them.
+    The list is in reverse order of when their forward calls finished. If one module stops the
+    gradient, the earlier modules that feed it get no gradient either. The reverse order puts the
+    faulty module ahead of those earlier modules.
     """
     modules = list(call.block.modules())
     finished: list[nn.Module] = []
@@ -200,7 +202,7 @@ def _modules_without_gradient(call: BlockCall, generator: torch.Generator) -> li
     watched_inputs: list[Tensor] = []
 
     def watch_input(module: nn.Module, module_input: Tensor, _arguments: Arguments) -> Tensor:
-        if not module_input.requires_grad:
+        if not module_input.requires_grad:  # Autograd would refuse to compute its gradient.
             return module_input
         # Modules can share an input. A view of it gets only the gradient through this module.
         view = module_input.view_as(module_input)
@@ -237,12 +239,12 @@ def _find_wrong_slope(call: BlockCall, generator: torch.Generator) -> str | None
             continue  # This dtype cannot represent so small a step.
         predicted, measured, rounding = _changes_across_step(call, step, generator)
         allowed_gap = tolerance * max(abs(predicted), abs(measured)) + rounding
-        # A comparison with NaN is false, so a result that is not finite passes. The fit skips such
-        # passages itself, and names the remedy.
-        disagrees = abs(predicted - measured) > allowed_gap
-        if not disagrees:
+        if abs(predicted - measured) > allowed_gap:
+            ratios.append(measured / predicted if predicted else torch.inf)
+        else:
+            # NaN and infinite results also end up here, on purpose. The lens fit detects such
+            # values itself, and tells the user what to do.
             return None
-        ratios.append(measured / predicted if predicted else torch.inf)
     # Every step disagreed. The message gives the ratio of the first only.
     return f"the output of {call.path} changes {ratios[0]:.2g} times as much as its gradient says"
 
@@ -257,18 +259,19 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
     states = call.states.detach().requires_grad_()
     with torch.enable_grad():
         output = call.run(states)
-    # A few values of a state are thousands of times the rest, and their rounding would dominate.
-    # So the cotangent gives those little weight.
+    # A few values of a hidden state are thousands of times as large as the rest, and their rounding
+    # errors would dominate the sum. So the cotangent gives large values little weight.
     output_sizes = output.float().abs()
     # A value of the median size gets the weight 1/2, and one 1,000 times as large about 1/1,000.
     weights = 1 / (1 + output_sizes / output_sizes.median())
     cotangent = (weights * _random_normal(output.shape, output.device, generator)).to(output.dtype)
     (gradient,) = backward(output, [states], cotangent)
     cotangent = cotangent.float()
-    gradient = gradient.float().to(output.device) - cotangent  # The gradient of x is the cotangent.
+    # Account for the `- x` in the formula: the gradient of `sum(cotangent * x)` is the cotangent.
+    gradient = gradient.float().to(output.device) - cotangent
 
-    # Each value steps in the direction of its gradient. The real changes then add up, while those
-    # from rounding and from a change of experts tend to cancel.
+    # Shift each input value in the direction of its gradient. The effects of all shifts then have
+    # the same sign and add up, while errors from rounding and from rerouted tokens tend to cancel.
     centre = states.float().to(output.device)
     shift = step * centre.abs() * gradient.sign()
     above = (centre + shift).to(states)  # This rounds to the model's dtype, on the input's device.
@@ -276,9 +279,11 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
     input_change = (above.float() - below.float()).to(output.device)
     output_change = call.run(above).float() - call.run(below).float() - input_change
 
-    # Each of the two outputs is off by up to eps times its values. These errors are independent,
-    # so they add as a norm. The second term allows for the rounding of the gradient.
-    error_scale = 2 * (cotangent * output_sizes).norm() + (cotangent * input_change).abs().sum()
+    # Rounding changes each output value by up to eps times its size, in each of the 2 forward
+    # passes. The values' errors are independent, so their total is a root sum of squares.
+    forward_error_scale = 2 * (cotangent * output_sizes).norm()
+    gradient_error_scale = (cotangent * input_change).abs().sum()
+    error_scale = forward_error_scale + gradient_error_scale
     return Changes(
         predicted=float((gradient * input_change).sum()),
         measured=float((cotangent * output_change).sum()),
@@ -290,7 +295,7 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
 def _intercept_inputs(
     modules: Iterable[nn.Module], intercept: Callable[[nn.Module, Tensor, Arguments], Tensor]
 ) -> Iterator[None]:
-    """Replace each module's input with `intercept(module, input, arguments)` within `with`."""
+    """Temporarily replace each module's input with `intercept(module, input, arguments)`."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         arguments = Arguments(args, kwargs)
@@ -301,7 +306,7 @@ def _intercept_inputs(
 
     with ExitStack() as hooks:
         for module in modules:
-            # Ours runs before the module's own hooks, since those are part of what is checked.
+            # Run before the module's existing hooks, so that the check covers those hooks too.
             handle = module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
             hooks.enter_context(handle)
         yield
