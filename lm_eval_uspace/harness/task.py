@@ -5,7 +5,7 @@ lm-eval calls its methods in this order: `download` loads the items, `build_all_
 the answers, and `process_results` and `aggregation` turn that into the table of results.
 
 The class also handles or refuses the lm-eval options that would otherwise change the benchmark
-without a word, such as few-shot examples and cached requests. lm-eval calls an item a "doc".
+silently, such as few-shot examples and cached requests. lm-eval calls an item a "doc".
 """
 
 import difflib
@@ -65,7 +65,7 @@ class UspaceTask(ConfigurableTask):
 
     def __init__(self, config: Json) -> None:
         enable_log_output()
-        # "class" is how the task file names this class, and is no setting of the task.
+        # The key "class" only tells lm-eval to use this class. It is not a setting of the task.
         settings = {key: value for key, value in config.items() if key != "class"}
         is_benchmark = config["dataset_kwargs"]["benchmark"] in PAPER_BENCHMARKS
         super().__init__(config={"filter_list": filter_list(is_benchmark=is_benchmark), **settings})
@@ -77,7 +77,8 @@ class UspaceTask(ConfigurableTask):
     def download(self, dataset_kwargs: Any = None, **_unused: Any) -> None:
         """Load the task's items.
 
-        lm-eval calls this once, before it applies `--limit`, so the items' hashes cover them all.
+        lm-eval calls this once, before it applies `--limit`. The hashes in the `ItemSet` therefore
+        cover all items of the task.
         """
         metadata = self.config.metadata
         _refuse_misspelt_keys(metadata)
@@ -85,7 +86,7 @@ class UspaceTask(ConfigurableTask):
         item_set = self.task_items.item_set
         metadata["uspace_items"] = asdict(item_set)  # lm-eval saves the metadata with its results.
         if metadata.get("items") is not None and not item_set.is_paper:
-            # The user chose how many items to draw, so the table must not pass for the paper's.
+            # The user chose the number of items. The alias shows that this is not the paper's set.
             self.config.task_alias = f"{self.config.task} (own draw)"
         rows = _as_docs(self.task_items.items)
         self.dataset = {"test": datasets.Dataset.from_list(rows)}
@@ -97,15 +98,18 @@ class UspaceTask(ConfigurableTask):
             samples: The positions of the items that `--samples` chose, if any.
             **options: lm-eval's other options, of which only those that select items are passed on.
         """
-        if not recording_models:  # None of our models exists, so lm-eval is using another.
+        # `recording_models` holds every instance of our model classes. If there is none, the user
+        # chose a model that cannot record signals, such as `--model hf`.
+        if not recording_models:
             refuse_foreign_model()
         self._refuse_fewshot_and_repeats()
         if samples:
             self._sort_samples(samples)
         self._has_other_processes = options.get("world_size", 1) > 1
         self.system = options.get("system_instruction") or None
-        # Our model applies the chat template and the system instruction, so lm-eval must not.
-        # Cached requests would bring back another command's data, and building takes no time.
+        # The other options are dropped. Our model applies the chat template and the system
+        # instruction itself. lm-eval's request cache could return requests from an earlier
+        # command, and building them again is fast.
         selection = {key: options[key] for key in ("limit", "rank", "world_size") if key in options}
         super().build_all_requests(samples=samples, **selection)
 
@@ -130,7 +134,7 @@ class UspaceTask(ConfigurableTask):
         return request
 
     def doc_to_target(self, doc: Json, doc_to_target: object = None) -> str:
-        """Return the item's gold for lm-eval's logs, or else its first other accepted answer.
+        """Return the item's gold for lm-eval's logs, or its first alias if the gold is empty.
 
         lm-eval's own method would try to evaluate a gold that looks like a Python list.
         """
@@ -148,26 +152,25 @@ class UspaceTask(ConfigurableTask):
             super().apply_filters()
 
     def _choose_filters(self) -> None:
-        """Keep a filter, and so rows of the table, for each score that some answer has.
+        """Set up a filter for each score that some answer has, and log why the others are absent.
 
-        The reason for each absent score is logged.
+        Each filter produces one score's rows in lm-eval's table of results.
         """
         if not self.instances:  # This process has no item.
             return
-        # `run_folder_cells` pairs each cell, here only one, with the facts from its run folder.
-        # `facts.absent` maps each score that some answer lacks to the reason.
-        ((cell, facts),) = answer_table_of(
-            [request.resps[0] for request in self.instances]
-        ).run_folder_cells()
+        # `instances` are lm-eval's requests. Each has one response in `resps`, which is its answer.
+        answers = [request.resps[0] for request in self.instances]
+        # All the answers belong to one cell, so the table has exactly one (cell, facts) pair.
+        ((cell, run_facts),) = answer_table_of(answers).run_folder_cells()
         present_scores = set(cell.scores)
-        reasons = facts.absent
+        reasons = run_facts.absent  # For each score that some answer lacks, why it is missing.
         absent_from_all = {name: why for name, why in reasons.items() if name not in present_scores}
         for sentence in absence_sentences(absent_from_all):
             logger.info("%s: %s", self.config.task, sentence)
         names = shown_scores(cell)
         if self._has_other_processes:
-            # lm-eval needs the same filters in every process. A user's score may have failed in
-            # just this one, so all of them are listed.
+            # lm-eval needs the same filters in every process. A user's score may have failed only
+            # in this process, so every user's score gets a filter.
             names = list(dict.fromkeys([*names, *user_formulas()]))
         self._filters = [self._answers_filter]
         for name in names:
@@ -176,7 +179,8 @@ class UspaceTask(ConfigurableTask):
     def process_results(self, doc: Json, results: list[Json]) -> Json:
         """Return one answer's values by metric, as a filter produced them.
 
-        lm-eval does not say which filter a call is for, so each filter names its own metrics.
+        lm-eval calls this once for each filter, without saying which. Each filter therefore outputs
+        a dict from metric names to values, which arrives here as `results[0]`.
         """
         return {"bypass": None} if self._predicts_only else dict(results[0])
 
@@ -208,12 +212,13 @@ class UspaceTask(ConfigurableTask):
     def _sort_samples(self, samples: list[int]) -> None:
         """Check the positions from `--samples`, then sort them and drop repeats, in place.
 
-        lm-eval takes the items in the data set's order, but later labels them from this very
-        list. Unsorted, it would give items each other's labels.
+        lm-eval takes the items in the data set's order, but later reads their `doc_id` from this
+        same list. If the list were unsorted, the items would get each other's ids.
         """
         n_items = len(self.task_items.items)
         for position in samples:
-            if type(position) is not int or not 0 <= position < n_items:  # True is refused too.
+            # `isinstance` would accept True and False, since `bool` is a subclass of `int`.
+            if type(position) is not int or not 0 <= position < n_items:
                 raise UspaceError(
                     f"--samples has {position!r} for {self.config.task}. "
                     f"Give positions from 0 to {n_items - 1}."
@@ -224,11 +229,9 @@ class UspaceTask(ConfigurableTask):
 def _as_docs(items: Sequence[Item]) -> list[Json]:
     """Return the items as lm-eval's docs, which its logs show. All docs need the same fields."""
     stored_items = [item.to_dict() for item in items]
-    names: dict[str, None] = {}
-    for fields in stored_items:
-        names.update(dict.fromkeys(fields))
-    # `names` maps every field to None, which fills the fields that an item lacks.
-    return [names | fields for fields in stored_items]
+    # `to_dict` omits some empty fields. A doc gets None for a field that only other items have.
+    defaults = {name: None for fields in stored_items for name in fields}
+    return [defaults | fields for fields in stored_items]
 
 
 def _refuse_misspelt_keys(metadata: Json) -> None:

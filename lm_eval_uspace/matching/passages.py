@@ -1,9 +1,8 @@
-"""Tell the sentences that ask a question from the passage that it is about.
+"""Separate the sentences that ask a question from the passage that the question is about.
 
 The careful rule gives no credit for repeating the question. Repeating a passage is different, since
 that is where the answer is meant to be found. Users often paste a passage into the question, before
-or after it, so `split_question` separates the two. The *main gold* is an item's first gold, as
-opposed to its aliases.
+or after it, so `split_question` separates the two.
 """
 
 import re
@@ -13,6 +12,15 @@ from typing import NamedTuple
 
 from lm_eval_uspace.matching import phrases, words
 
+# The gap between two sentences. The pattern's alternatives are, in order:
+# 1. (The first three lines.) White space after ".", "!" or "?", which may be followed by a closing
+#    quote or bracket. There is no break after an initial or a title ("J. Smith", "St. Louis"),
+#    before a lower-case letter, or within "No. 10".
+# 2. White space after "?", whatever follows.
+# 3. White space between "." and a word such as "who", "what" or "how", even in lower case.
+# 4. The position after a Chinese or Japanese full stop, exclamation mark or question mark.
+# 5. A line break.
+# 6. White space before a heading such as "Question:".
 _SENTENCE_BREAK = re.compile(
     r"""
     (?:(?<=[.!?])|(?<=[.!?]["'\u201d\u2019)]))  # A sentence's last mark,
@@ -26,29 +34,32 @@ _SENTENCE_BREAK = re.compile(
     re.VERBOSE,
 )
 # A sentence that ends in a question mark, or is labelled as the question.
-# The escapes are the full-width and the Arabic question mark. The last three labels are "question"
-# in Korean, Chinese and Japanese.
+# U+FF1F is the full-width question mark, U+061F the Arabic one, and U+FF1A the full-width colon.
+# 질문, 问题 and 質問 mean "question" in Korean, Chinese and Japanese.
 _QUESTION = re.compile(r"[?\uff1f\u061f]\W*$|^\W*(?:Question|Q|질문|问题|質問) ?[:\uff1a]")
-# A question without a question mark: "Who won" or "When did it end", but not "When it ended, ...".
-# One word may precede the question word, as in "In which year".
+# The start of a question that has no question mark. The first line of the pattern matches "Who won"
+# and "In which year". The second matches "Is it red" and "When did it end", not "When it ended".
 _UNMARKED_QUESTION = re.compile(
     r"(?:\w+ )?(?:what|which|whom?|whose|how (?:many|much))\b"
     r"|(?:(?:when|where|why|how) )?(?:is|are|was|were|do|does|did)\b",
     re.IGNORECASE,
 )
+# The first word of an instruction, such as "Name the city.", or of a heading such as "Options:".
 _INSTRUCTION = re.compile(
     r"(?:name|give|state|say|tell|choose|pick|select|classify|answer|reply|options|choices)\b",
     re.IGNORECASE,
 )
+# A final "." or "!", or a Chinese or Japanese full stop. Quotes or brackets may follow it.
 _FULL_STOP = re.compile(r"[.!\u3002]\W*$")
 # A line of up to this many words, without a full stop, may list options: "(a) tin (b) neon".
 _MOST_WORDS_IN_FRAGMENT = 12
-# With fewer words than this, a text is taken for part of the question, like the first sentence of
-# "This city has a leaning tower. Name it."
+# A text with fewer words than this is too short to be a passage. For example, the first sentence of
+# "This city has a leaning tower. Name it." is part of the question.
 _LEAST_WORDS_IN_PASSAGE = 30
 # An answer copies a sentence if it has this share of the sentence's pairs of neighbouring words.
 _LEAST_SHARE_COPIED = 0.8
-# A sentence of up to this many words is the answer itself, such as "In 1969.", and no copy.
+# A sentence of up to this many words, such as "In 1969.", is treated as a direct answer. It is not
+# removed merely because its words also occur in the passage.
 _MOST_WORDS_IN_BARE_ANSWER = 4
 
 
@@ -69,9 +80,10 @@ def split_sentences(text: str) -> list[str]:
 def split_question(question: str, main_gold: str, context: str = "") -> SplitQuestion:
     """Split a question into the sentences that ask, and its passage.
 
-    The other sentences are a pasted passage if there are several and together they are long. They
-    are one too if they contain the main gold, which a question would not give away. The result's
-    passage is then `context` followed by those sentences. Otherwise the question is kept whole.
+    The sentences that do not ask are treated as a pasted passage in two cases: there are several
+    of them and together they are long, or they contain the main gold (a question would not reveal
+    its answer). The result's passage is then `context` followed by those sentences. Otherwise the
+    question is kept whole, and the passage is just `context`.
     """
     asking_text, other_text = _asking_and_other_text(question)
     # `other_text` has one sentence on each line.
@@ -100,27 +112,28 @@ def _asking_and_other_text(question: str) -> tuple[str, str]:
     if not questions and not any(_INSTRUCTION.match(part) for part in parts):
         questions = parts[-1:]  # Nothing looks like a request, so the last sentence is taken.
 
-    asking_text = []
+    asking_parts = []
     others = []
-    follows_asking = False
+    was_previous_asking = False
     for part in parts:
         is_fragment = len(part.split()) <= _MOST_WORDS_IN_FRAGMENT and not _FULL_STOP.search(part)
-        # A colon shows a heading such as "Passage:", and not an option.
-        lists_options = follows_asking and is_fragment and ":" not in part
+        # Options are short lines right after the question. A line with a colon is more likely a
+        # heading, such as "Passage:".
+        lists_options = was_previous_asking and is_fragment and ":" not in part
         is_asking = part in questions or bool(_INSTRUCTION.match(part)) or lists_options
-        follows_asking = is_asking  # For the next part.
+        was_previous_asking = is_asking
         if is_asking:
-            asking_text.append(part)
+            asking_parts.append(part)
         else:
             others.append(part)
-    return "\n".join(asking_text), "\n".join(others)
+    return "\n".join(asking_parts), "\n".join(others)
 
 
 def without_copied_passage(text: str, passage: str) -> str:
     """Remove the copied sentences from an answer that copies most of the passage.
 
-    Quoting the one sentence that answers the question picks an answer, and that text is returned
-    unchanged. Copying the passage picks nothing, though it is sure to contain the gold.
+    A copy of the passage is sure to contain the gold, but it does not answer the question. Quoting
+    just one sentence, or up to half of the sentences, is a valid answer and is returned unchanged.
     """
     passage_sentences = split_sentences(passage)
     copied = [sentence for sentence in passage_sentences if _is_copied(sentence, into=text)]
@@ -139,7 +152,7 @@ def without_copied_passage(text: str, passage: str) -> str:
 
 
 def _is_copied(sentence: str, *, into: str) -> bool:
-    """Return whether a text contains a sentence, give or take a few words."""
+    """Return whether the text `into` contains `sentence`, allowing for a few changed words."""
     pairs = _word_pairs(sentence)
     return bool(pairs) and len(pairs & _word_pairs(into)) >= _LEAST_SHARE_COPIED * len(pairs)
 

@@ -12,7 +12,15 @@ draws are those of the full bootstrap, so resamples stay paired across scores, s
 `bootstrap.py` uses `LinearisedSample` wherever `is_large_sample` allows it. The influences come
 from `jackknife.py`, and benchmarks/linearised.py measures the coverage of the resulting intervals.
 
-In shapes, n is the number of items, k of scores, M of metrics and R of resamples.
+In this module, an *item* is one answer, so several items can belong to one question. Shapes use n
+for the number of items, k for scores, M for metrics and R for resamples. `counts` [n, R] says how
+often each resample draws each item.
+
+A metric's name says how it uses the bins of answers with similar length:
+
+- `auroc` is a *raw* metric, which ignores the bins.
+- `auroc_lc` is length-controlled: it is computed within each usable bin, and then averaged.
+- `auroc_in_bins` is the raw metric, computed on the items of all usable bins together.
 """
 
 from collections.abc import Iterator, Sequence
@@ -46,14 +54,14 @@ from lm_eval_uspace.analysis.stats.ranking import ranking_metrics
 MIN_QUESTIONS = 2000
 """The fewest questions in a large sample. Below this, the full bootstrap is fast enough."""
 MIN_PER_VERDICT = 20
-"""The fewest questions with a wrong answer, and with a right one, for a bin to be approximated.
+"""To be approximated, a bin needs this many questions answered wrongly, and as many rightly.
 
-With m of them, the approximation misjudges the variance by a share of about 1 / m.
+If the smaller of the two numbers is m, the relative error of the variance is about 1 / m.
 """
 
-# The name of a bin's balanced AUROC, which `balanced_lead` gives on a scale from -1 to 1.
+# A bin's *lead* is its balanced AUROC rescaled to the range from -1 to 1, that is 2 * AUROC - 1.
 _LEAD = "lead"
-# Counts are turned into floats in chunks of about this many, which fit in a processor's cache.
+# `counts` is converted to floats in chunks of about this many entries, which fit in the CPU cache.
 _COUNTS_PER_CHUNK = 50_000
 
 
@@ -64,7 +72,7 @@ def is_large_sample(wrong: Bools, questions: Ints) -> bool:
     """
     if len(np.unique(questions)) < MIN_QUESTIONS:
         return False
-    # That is enough for each length bin to reach `MIN_PER_VERDICT` on average.
+    # With this many questions, the length bins reach `MIN_PER_VERDICT` on average.
     return _n_with_rarer_verdict(wrong, questions) >= BINS * MIN_PER_VERDICT
 
 
@@ -101,13 +109,13 @@ class _Linearisation(NamedTuple):
     values: Floats
     """[M, k, 1] The metrics with every item counted once."""
     influence: Floats
-    """[M, k, n] Centred, so that it sums to 0 over the items."""
+    """[M, k, n] Each item's influence, centred so that the influences sum to 0 over the items."""
 
     def approximate(self, counts: Ints) -> Floats:
         """Return the metrics [M, k, R], given how often each item is drawn [n, R]."""
         n_items, n_resamples = counts.shape
         influence = self.influence.reshape(-1, n_items)  # [M * k, n]
-        # The influences sum to 0, so the counts give the same product as the counts minus 1.
+        # The influences sum to 0, so influence @ (counts - 1) equals influence @ counts.
         change = np.zeros((len(influence), n_resamples))
         items_per_chunk = max(1, _COUNTS_PER_CHUNK // n_resamples)
         for start in range(0, n_items, items_per_chunk):
@@ -159,9 +167,10 @@ class _BinResults(NamedTuple):
 class LinearisedSample:
     """A large sample that approximates its metrics in any resample.
 
-    Each bin is linearised by itself, and the bins are then averaged as in the full bootstrap. To
-    keep the number of distinct bins small, their edges are simplified by `AnchoredEdges`. A bin
-    that cannot be linearised is measured in each resample, between its exact edges.
+    Each bin is linearised separately, and the bins are then averaged as in the full bootstrap.
+    Every resample has slightly different bin edges. `AnchoredEdges` snaps those edges to a few
+    fixed positions, so that many resamples share a bin and its linearisation. A bin that cannot be
+    linearised is computed exactly in each resample, using the edges from before the snapping.
 
     Args:
         wrong: [n] Whether each answer is wrong.
@@ -178,19 +187,18 @@ class LinearisedSample:
         self._metrics = metrics
         self._edges = AnchoredEdges(length)
 
-        # AUROC is computed even if it is not wanted, so that neither list is ever empty.
-        # A metric such as `auroc_in_bins` starts from the raw `auroc`.
-        raw = {name.removesuffix("_in_bins") for name in metrics}.intersection(
-            METRICS_WITHOUT_LENGTH
-        )
+        # `auroc_in_bins` needs the raw `auroc`, and `auroc_lc` needs the `auroc` of each bin.
+        # `_raw_names` and `_bin_metrics` always include AUROC, so that neither list is ever empty.
+        names_without_in_bins = {name.removesuffix("_in_bins") for name in metrics}
+        raw = names_without_in_bins.intersection(METRICS_WITHOUT_LENGTH)
         self._raw_names = sorted(raw | {"auroc"})
         controlled = {name.removesuffix("_lc") for name in metrics if name.endswith("_lc")}
         self._bin_metrics = sorted(controlled | {"auroc"})
         if BALANCED_AUROC in metrics:
             self._bin_metrics.append(_LEAD)
 
-        # Linearisations are made when first needed, and kept for the next batch of resamples. A
-        # bin's key is its start and stop. The raw metrics' key is the mask of their items.
+        # Linearisations are made when first needed, and kept for the next batch of resamples. The
+        # keys are a bin's (start, stop), and the bytes of the mask that `_raw_metrics` is given.
         self._bin_linearisations: dict[tuple[int, int], _Linearisation | None] = {}
         self._raw_linearisations: dict[bytes, _Linearisation | None] = {}
 
@@ -207,18 +215,17 @@ class LinearisedSample:
         for index, metric in enumerate(self._bin_metrics):
             mean = mean_over_bins(bins.values[:, index], bins.sizes)
             if metric == _LEAD:
-                # A lead is 2 * AUROC - 1.
-                results[BALANCED_AUROC] = 0.5 + mean / 2
+                results[BALANCED_AUROC] = 0.5 + mean / 2  # Convert the lead back to an AUROC.
             else:
                 results[f"{metric}_lc"] = mean
 
-        # A metric such as `auroc_in_bins` is the raw one, except in resamples that lose a bin.
+        # `auroc_in_bins` equals the raw `auroc`, except in resamples that have an unusable bin.
         for metric in set(self._metrics).intersection(IN_BINS_METRICS):
             raw_metric = metric.removesuffix("_in_bins")
             results[metric] = results[raw_metric].copy()
-            # A bin is lost if it is too small, or lacks the verdicts that the metric needs.
-            is_lost = ~usable_bins(bins.sizes, bins.errors, raw_metric)
-            for is_kept, resamples in _kept_items(boundaries, is_lost):
+            # A bin is unusable if it is too small, or lacks the verdicts that the metric needs.
+            is_unusable = ~usable_bins(bins.sizes, bins.errors, raw_metric)
+            for is_kept, resamples in _kept_items(boundaries, is_unusable):
                 recomputed = self._raw_metrics(is_kept, counts[:, resamples])
                 results[metric][:, resamples] = recomputed[raw_metric]
         return results
@@ -230,7 +237,7 @@ class LinearisedSample:
             self._raw_linearisations[key] = _linearise(self._items.take(is_kept), self._raw_names)
 
         linearisation = self._raw_linearisations[key]
-        kept_counts = counts if is_kept.all() else counts[is_kept]  # A mask would copy them.
+        kept_counts = counts if is_kept.all() else counts[is_kept]  # Avoid a needless copy.
         if linearisation is None:
             values = _measure(self._items.take(is_kept), self._raw_names, kept_counts)
         else:
@@ -238,7 +245,7 @@ class LinearisedSample:
         return dict(zip(self._raw_names, values, strict=True))
 
     def _evaluate_bins(self, counts: Ints, boundaries: Ints, exact_boundaries: Ints) -> _BinResults:
-        """Evaluate every bin, given the resamples' simplified and exact edges [bins + 1, R]."""
+        """Evaluate every bin, given the resamples' snapped and exact edges [bins + 1, R]."""
         n_resamples = counts.shape[1]
         n_scores = len(self._items.scores)
         bins = _BinResults(
@@ -246,8 +253,9 @@ class LinearisedSample:
             errors=np.zeros((BINS, n_resamples), np.intp),
             values=np.full((BINS, len(self._bin_metrics), n_scores, n_resamples), np.nan),
         )
-        for number in range(BINS):
-            both_edges = slice(number, number + 2)
+        for bin_index in range(BINS):
+            both_edges = slice(bin_index, bin_index + 2)
+            # The resamples in which this bin has the same snapped edges are evaluated together.
             for (start, stop), resamples in _distinct_columns(boundaries[both_edges]):
                 if start == stop:
                     continue
@@ -255,6 +263,8 @@ class LinearisedSample:
                 if linearisation is None:
                     exact_starts, exact_stops = exact_boundaries[both_edges, resamples]
                     selected_counts = counts[:, resamples]
+                    # `span` is the slice of items that covers this bin in all these resamples.
+                    # `bin_counts` [span, resamples] is 0 outside each resample's exact edges.
                     span, bin_counts = resampled_bin(selected_counts, exact_starts, exact_stops)
                     if span.start == span.stop:
                         continue
@@ -264,9 +274,9 @@ class LinearisedSample:
                     bin_counts = counts[span, resamples]
                     values = linearisation.approximate(bin_counts)
 
-                bins.sizes[number, resamples] = bin_counts.sum(axis=0)
-                bins.errors[number, resamples] = bin_counts[self._items.wrong[span]].sum(axis=0)
-                bins.values[number][..., resamples] = values
+                bins.sizes[bin_index, resamples] = bin_counts.sum(axis=0)
+                bins.errors[bin_index, resamples] = bin_counts[self._items.wrong[span]].sum(axis=0)
+                bins.values[bin_index][..., resamples] = values
         return bins
 
     def _bin_linearisation(self, start: int, stop: int) -> _Linearisation | None:
@@ -277,24 +287,26 @@ class LinearisedSample:
         return self._bin_linearisations[start, stop]
 
 
-def _kept_items(boundaries: Ints, is_lost: Bools) -> Iterator[tuple[Bools, Bools | slice]]:
-    """Group the resamples that lose a bin by the items which they keep.
+def _kept_items(boundaries: Ints, is_unusable: Bools) -> Iterator[tuple[Bools, Bools | slice]]:
+    """Group the resamples by their unusable bins, and skip the resamples that keep every item.
 
     Args:
         boundaries: [bins + 1, R] Where each resample's bins start and stop.
-        is_lost: [bins, R] Whether a bin cannot be used.
+        is_unusable: [bins, R] Whether a bin cannot be used.
 
     Yields:
-        A mask [n] of the items in the remaining bins, and an index that selects the resamples.
+        A mask [n] of the items in the usable bins, and an index that selects the group's resamples.
     """
     # In every resample, the last bin stops after the last item.
     n_items = boundaries[-1, 0]
-    # The bins that remain are set to the empty range from 0 to 0, so their edges do not count.
-    lost_starts = boundaries[:-1] * is_lost
-    lost_stops = boundaries[1:] * is_lost
-    for limits, resamples in _distinct_columns(np.vstack([lost_starts, lost_stops])):
+    # A usable bin gets the empty range from 0 to 0, so that its edges do not affect the grouping.
+    dropped_starts = boundaries[:-1] * is_unusable
+    dropped_stops = boundaries[1:] * is_unusable
+    dropped_ranges = np.vstack([dropped_starts, dropped_stops])  # [2 * bins, R]
+    for column, resamples in _distinct_columns(dropped_ranges):
+        starts, stops = column[:BINS], column[BINS:]
         is_kept = np.ones(n_items, bool)
-        for start, stop in zip(limits[:BINS], limits[BINS:], strict=True):
+        for start, stop in zip(starts, stops, strict=True):
             is_kept[start:stop] = False
         if not is_kept.all():
             yield is_kept, resamples
@@ -302,10 +314,11 @@ def _kept_items(boundaries: Ints, is_lost: Bools) -> Iterator[tuple[Bools, Bools
 
 def _distinct_columns(table: Ints) -> Iterator[tuple[list[int], Bools | slice]]:
     """Yield each distinct column of `table` [rows, R], with an index that selects its copies."""
-    is_left = np.ones(table.shape[1], bool)
-    while is_left.any():
-        column = table[:, is_left.argmax()]
+    is_pending = np.ones(table.shape[1], bool)
+    while is_pending.any():
+        first_pending = is_pending.argmax()
+        column = table[:, first_pending]
         is_same = (table == column[:, None]).all(axis=0)
         # Usually all columns are the same. Unlike a mask, a slice selects them without copying.
         yield column.tolist(), slice(None) if is_same.all() else is_same
-        is_left &= ~is_same
+        is_pending &= ~is_same

@@ -1,6 +1,8 @@
-"""The report's section on `uspace study layers`: the lens's scores at several blocks.
+"""The report's section on `uspace study layers`: A-cone and U-Lens at several blocks.
 
-In its `BlockSweep`, `estimates[block, score, metric]` is a value with its interval.
+A `BlockSweep` holds the study's results for one model and task. Its entry
+`estimates[block, score, metric]` is a value with a confidence interval. Its `papers_block` is the
+read-out block that the paper's method would choose for the model.
 """
 
 import math
@@ -68,7 +70,7 @@ def _sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
             f"This is on {sweep.n:,} answers. {sweep.left_out:,} others were studied with other "
             "blocks or bases: run one study on all."
         )
-    # All blocks are measured on the same answers, so the first tells whether AUROC is defined.
+    # All blocks are measured on the same answers, so if one AUROC is NaN, all of them are.
     if math.isnan(aurocs[sweep.blocks[0]].value):
         yield "That cannot be said: AUROC needs both right and wrong answers."
         return
@@ -84,7 +86,7 @@ def _sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
 
 
 def _summary(sweeps: Mapping[Scope, BlockSweep]) -> Iterator[str]:
-    """Give A-cone's median AUROC at each model's highest block, and at the paper's."""
+    """Give A-cone's median AUROC over all sweeps, at the best block and at the paper's block."""
     highest = []
     at_papers_block = []
     for sweep in sweeps.values():
@@ -120,6 +122,7 @@ def _metric_by_block_plot(sweep: BlockSweep, metric: str) -> Plot:
         intervals = [sweep.estimates[block, score, metric] for block in sweep.blocks]
         lines.append(draw_intervals(axes, sweep.blocks, intervals, style))
     axes.axvline(sweep.papers_block, color=GREY, linestyle=":", linewidth=1)
+    # Put a few ticks at whole block numbers. `steps=None` also allows spacings such as 3, 4 or 8.
     axes.locator_params("x", nbins=6, integer=True, steps=None)
     name = metric_title(metric)
     name = name[0].upper() + name[1:]  # `capitalize` would put "AUROC" in lower case.
@@ -146,5 +149,5 @@ LAYER_STUDY = per_task_topic(
     tables=_tables,
     results={"layers": PerTaskCsv("block,score,metric,value,low,high", _csv_rows)},
     plots=_plots,
-    most_in_terminal=math.inf,
+    most_in_terminal=math.inf,  # Print the section in the terminal, however many sweeps it has.
 )

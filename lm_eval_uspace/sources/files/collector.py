@@ -2,7 +2,8 @@
 
 The readers `from_completions` and `from_table` turn each line of a file into a `SavedLine`. An
 `AnswerCollector` finds the line's item, checks it, and puts its answers into the *spool*, a
-temporary file that keeps them out of memory. A *batch* is a job of a provider's batch API.
+temporary file that keeps them out of memory. A *batch* is a job of a provider's batch API. A
+*choice* is one of the answers to a request, of which there are several if it asked for `n` > 1.
 """
 
 from dataclasses import dataclass, replace
@@ -22,25 +23,25 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.spool import Spool
 
-_NAME = "imported"
+_NO_TASK_NAME = "imported"
 # The hashes are constants, so that answers which are imported later join the same cell.
 NO_TASK = TaskItems(
-    _NAME,
-    (),
+    _NO_TASK_NAME,
+    (),  # It has no items.
     ItemSet(
         source="imported answers",
         size=0,
         left_out=0,
-        ids_sha256=digest(_NAME),
-        content_sha256=digest(_NAME),
+        ids_sha256=digest(_NO_TASK_NAME),
+        content_sha256=digest(_NO_TASK_NAME),
         is_paper=False,
     ),
 )
 """The task of answers that are imported without `--tasks`. Only labels can grade them."""
-_FAILED = Completion("", "stop", 0, problem="the request failed")
-"""The placeholder for the completion of a request that has none."""
+_FAILED = Completion(content="", finish="stop", length=0, problem="the request failed")
+"""The placeholder that is used as the completion of a failed request."""
 _MADE_UP_ID_DIGITS = 16
-"""How many digits of a hash make the id of an answer whose file gives it none."""
+"""If a file gives an answer no id, we use this many digits of a hash as its id."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class SavedLine:
     where: str
     """Its file and line, for messages."""
     choices: list[Completion | None]
-    """The answers, which are samples of one question. None stands for one that failed."""
+    """The answers, which are samples of one question. An entry is None if it failed."""
     item_id: str
     """The id that the user gave the request, or ""."""
     server_id: str = ""
@@ -64,7 +65,7 @@ class SavedLine:
     is_batch: bool = False
     """Whether the line comes from the output file of a batch."""
     label: bool | None = None
-    """Whether the answer is right, by the line's rating."""
+    """Whether the line's rating says that the answer is right, or None if there is no rating."""
 
     @property
     def messages(self) -> list[Json] | None:
@@ -76,9 +77,9 @@ class AnswerCollector:
     """Collects the lines of one file into a group for each model, seed and sample.
 
     Args:
-        file: The file. Its name stands in for the model if a completion names none.
+        file: The file. Its name is used as the model's name if a line names no model.
         task: The task that was answered, or `NO_TASK`.
-        seed: The seed of the lines that state none.
+        seed: The seed to use for a line that states no seed.
         spool: Where the answers are kept.
     """
 
@@ -104,12 +105,12 @@ class AnswerCollector:
         item = _item_without_task(line) if self._task is NO_TASK else self._item_of_task(line)
         settings = None
         if line.request:
-            # The request's sampling, system message and wording. `item_set.wording` is the task's
-            # custom wording, if it has one.
-            settings = request_settings_of(item, line.request.body, self._task.item_set.wording)
+            task_wording = self._task.item_set.wording  # "" unless the user gave a template.
+            # Read the sampling, system message and wording that the request used.
+            settings = request_settings_of(item, line.request.body, task_wording)
         # `with_context_checked` detects a prompt that the server cut short, by comparing its token
-        # count with the text that was sent. If the request was not saved, the question stands in
-        # for it.
+        # count with the text that was sent. If the request was not saved, we assume that just the
+        # question and its options were sent.
         sent_messages = line.messages or [{"content": item.question_with_options}]
 
         for sample, choice in enumerate(line.choices):
@@ -117,7 +118,7 @@ class AnswerCollector:
             answer = ItemCompletion(item, completion, line.where, line.messages, request=settings)
             spooled = replace(
                 SpooledAnswer.from_answer(answer, self._spool),
-                # An id that is the user's or the task's must be unique. A server's need not be.
+                # An id from the user or the task must be unique. An id from a server may repeat.
                 has_chosen_id=bool(line.item_id) or self._task is not NO_TASK,
                 has_raw_prompt=bool(line.request and line.request.has_raw_prompt),
                 label=line.label,
@@ -143,12 +144,12 @@ class AnswerCollector:
         return self._groups[key]
 
     def _item_of_task(self, line: SavedLine) -> Item:
-        """Return the task's item that a line names by its id, or else asks by its prompt."""
+        """Find the task's item for a line, by the line's id or else by its prompt."""
         task = self._task
         item_id = line.item_id or line.server_id
         messages = line.messages or [{"content": line.question}]
-        # A service's log has ids of its own, so the item is found by its prompt. A batch's ids were
-        # chosen by the user, so an unknown one is a mistake, which `task.item` reports.
+        # The ids in a service's log are unrelated to the task, so we search by the prompt. In a
+        # batch, the user chose the ids, so an unknown id is a mistake that `task.item` reports.
         if item_id not in task.by_id and not line.is_batch:
             asked_item = task.find_by_messages(messages)
             if asked_item:
@@ -176,9 +177,11 @@ def _item_without_task(line: SavedLine) -> Item:
     # The line has no id, so one is made from its content. Importing it again then gives the same
     # id, and two different answers to one question get different ids.
     first_choice = line.choices[0]
-    # A system message alone does not count as earlier turns, and stays out of the hash.
+    # A failed request has no text, so its position in the file is hashed instead.
+    answer_text = first_choice.content if first_choice else line.where
+    # If the history is only a system message, it is left out of the hash.
     history = item.history if item.has_earlier_turns else ()
-    hashed = [*history, item.prompt, first_choice.content if first_choice else line.where]
+    hashed = [*history, item.prompt, answer_text]
     return replace(item, id=digest(hashed)[:_MADE_UP_ID_DIGITS])
 
 
@@ -186,14 +189,14 @@ def _check_match(item: Item, prompt: str, task: TaskItems, where: str, *, has_an
     """Raise an error unless the saved prompt, if there is one, asks the item's question.
 
     In a question file without ids, an item's id is its row number. One inserted row would then
-    grade every later answer against another gold. So there the prompt is required, and it must
-    contain the options too.
+    grade every later answer against the wrong gold. For such a file, the prompt is therefore
+    required, and it must contain the options too.
     """
     ids_are_row_numbers = task.has_row_number_ids
     parts = (item.question, *item.options) if ids_are_row_numbers else (item.question,)
     if prompt and not all(part.strip() in prompt for part in parts):
         raise UspaceError(f"{where} was asked another question than item {item.id} of {task.name}.")
-    # A failed request is graded against no gold, so it needs no prompt.
+    # A failed request is never compared with a gold, so it needs no prompt.
     if ids_are_row_numbers and has_answer and not prompt:
         raise UspaceError(
             f"{where} names row {item.id} of a file of questions that has no column `id`, and "
