@@ -91,21 +91,21 @@ def run(args: argparse.Namespace) -> int:
     if args.history:
         _print_history(runs)
         return 0
-    n_failed = 0
+    n_errors = 0
     if args.labels:
         _store_labels(args, runs)
     else:
-        n_failed = _grade_runs(runs, args.rule, args.judge)
-    if n_failed:
+        n_errors = _grade_runs(runs, args.rule, args.judge)
+    if n_errors:
         logger.warning(
-            "%s got no stored verdict. The same command tries again.", counted(n_failed, "answer")
+            "%s got no stored verdict. The same command tries again.", counted(n_errors, "answer")
         )
 
     next_command = ["uspace", "report", *map(str, args.folders)]
     if args.rule:
         next_command += ["--grading", args.rule]
     print_safely(f"Next: {shlex.join(next_command)}")
-    return 1 if n_failed else 0
+    return 1 if n_errors else 0
 
 
 def _cells_of(runs: list[Run]) -> list[Cell]:
@@ -117,14 +117,15 @@ def _cells_of(runs: list[Run]) -> list[Cell]:
 
 
 def _grade_runs(runs: list[Run], rule: str, judge: str | None) -> int:
-    """Grade every cell that the rule applies to, and return the number of answers that failed."""
+    """Grade every cell that the rule applies to, and return the number of grading errors."""
     store = VerdictStore(runs)
     graders = {cell: Grader([cell], store) for cell in _cells_of(runs)}
     gradable_cells = []
     skipped_tasks = []
     for cell, grader in graders.items():
         has_generated_answers = not cell.run.settings.is_multiple_choice_run
-        # `grader.rules` are the rules that fit the cell's task. The judge can grade any text.
+        # `grader.rules` has the string rules for one of our tasks, and the task's metrics for a
+        # built-in task. It never has the judge, which can grade the generated answers of any task.
         if rule in grader.rules or (rule == JUDGE and has_generated_answers):
             gradable_cells.append(cell)
         elif cell.task not in skipped_tasks:
@@ -137,23 +138,24 @@ def _grade_runs(runs: list[Run], rule: str, judge: str | None) -> int:
         raise UspaceError(f"Nothing here can be graded by {rule}: {reason}.")
     for task in skipped_tasks:
         logger.warning("%s is passed over: %s.", task, reason)
-    n_failed = 0
+    n_errors = 0
     for cell in gradable_cells:
-        n_failed += _grade_cell(cell, graders[cell], rule, judge)
-    return n_failed
+        n_errors += _grade_cell(cell, graders[cell], rule, judge)
+    return n_errors
 
 
 def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int:
-    """Grade a cell's ungraded answers, print the outcomes, and return the number that failed."""
+    """Grade a cell's ungraded answers, print a summary, and return the number of grading errors."""
     outcomes: Counter[str] = Counter()
     pending_ids = []  # Only the ids, since a whole cell's traces can be too large for memory.
     for trace in cell.traces():
-        # A stored verdict of another judge model does not count as done. "" means no model.
+        # An answer that another judge model graded is graded again. The string rules use no model.
         judge_model = judge_name(trace.item, judge) if rule == JUDGE else ""
-        if trace.failure_status or not trace.item.golds:  # A fault is a status such as `truncated`.
+        if trace.failure_status or not trace.item.golds:
             outcomes["without an answer or a reference answer"] += 1
         elif grader.known(rule, cell, trace, judge_model):
-            # The verdict may be stored in another of the runs, so give this one a copy.
+            # The verdict is already known, but may be stored only in another run's folder. Copy it,
+            # so that this cell's run has the verdict when it is later read alone.
             grader.store.copy_into(cell, trace)
             outcomes["already done"] += 1
         else:
@@ -172,8 +174,8 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
 
 
 def _outcome(verdict: Verdict) -> str:
-    """Return the words under which the summary counts a verdict."""
-    if verdict.problem:
+    """Return the verdict's category in the printed summary."""
+    if verdict.problem:  # The grading itself failed, for example with a timeout.
         return "failed"
     if verdict.is_undecided:
         return "undecided"
@@ -199,17 +201,18 @@ def _store_labels(args: argparse.Namespace, runs: list[Run]) -> None:
     if counts.unfinished:
         labels = counted(counts.unfinished, "label")
         logger.warning("Not stored: %s on unfinished answers, which are never scored.", labels)
-    # Warn of labels that an older release stored without enough detail to find their answers.
+    # An older release did not store which conversation or instruction a label was given for. Warn
+    # if any such label still cannot be matched to an answer.
     store.labels.warn_of_unsettled()
 
 
 def _describe_counts(counts: LabelCounts) -> list[str]:
     """Return the sentences that say what a file changed, and why its other rows changed nothing.
 
-    A row counts as a label only if its `correct` differs from the report's verdict, which the
-    column `REPORTED_COLUMN` holds, or if that column is empty.
+    Each row has the user's verdict in `correct`, and the report's verdict in `REPORTED_COLUMN`.
+    A row is *edited* if the two differ, or if the report's verdict is empty. Only edited rows are
+    stored as labels. `counts` has the number of rows with each outcome.
     """
-    # `counts` has the number of rows with each outcome, such as `reversed` or `repeated`.
     sentences = [
         f"Stored {counted(counts.stored, 'label')}, of which {counts.contradicting:,} disagree "
         "with the grading rule."
@@ -230,7 +233,6 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
 
     hint = f"To store a row as it stands, empty its cell in the column `{REPORTED_COLUMN}`."
     n_edited_rows = counts.stored + counts.withdrawn + counts.repeated + counts.outdated
-    # These rows still have the report's verdict, but an earlier label says the opposite.
     if counts.overruled:
         rows = counted(counts.overruled, "unchanged row")
         sentences.append(

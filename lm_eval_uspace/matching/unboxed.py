@@ -11,29 +11,37 @@ from lm_eval_uspace.matching.latex import Span, delimited_math, join_with_condit
 
 # Only this many characters at the end of an answer are read.
 _MOST_CHARACTERS = 4000
-# Markdown's bold and code marks, and an empty box. The ** of the power 2**3 is kept.
-_MARKUP = re.compile(r"(?<![\d)])\*\*|\*\*(?![\d(])|__|`|\$?\\boxed\{ ?\}\$?")
-# "answer is", "answer to the problem is" or "Answer:", but not "answer is not". The last
-# part is the same in Korean, Chinese and Japanese.
+_MARKUP = re.compile(
+    # Markdown's ** for bold, unless both neighbours make it a power, as in 2**3 or (a)**(b).
+    r"(?<![\d)])\*\*|\*\*(?![\d(])"
+    r"|__|`"  # Markdown's other mark for bold, and its mark for code.
+    r"|\$?\\boxed\{ ?\}\$?"  # An empty box.
+)
+# A *cue* is a phrase that announces the answer.
 _ANSWER_CUE = re.compile(
+    # "answer is", "answer to the problem is" or "Answer:", but not "answer is not".
     r"\banswers?(?: \w+){0,4}? ?(?:\b(?:is|are|be)\b(?! not\b)|[:=\n])"
+    # "Answer" in Korean, Chinese or Japanese, followed by "is" or a colon (U+FF1A is a wide colon).
+    # The lookbehind excludes 오답, which is Korean for "wrong answer".
     r"|(?:(?<!오)답|答案|答え|正解)[은是为為は:\uff1a]",
     re.IGNORECASE,
 )
-# "I couldn't", "we are unable" or "stuck".
 _GIVING_UP = re.compile(
+    # "I couldn't", "we are unable" or "I give up". U+2019 is a curly apostrophe.
     r"\b(?:I|we)(?: \w+)? ?(?:(?:could|can|do|did) ?(?:not|n?['\u2019]t)|unable|not sure|give up)\b"
-    r"|\b(?:stuck|no idea)\b|모르겠|不知道|[わ分]かりません",
+    r"|\b(?:stuck|no idea)\b"
+    r"|모르겠|不知道|[わ分]かりません",  # "I don't know" in Korean, Chinese and Japanese.
     re.IGNORECASE,
 )
-# A word after which a number is no result: "Step 3" names a place, and "not 3" rejects a value.
+# Words that show that the next number is not the result, as in "Step 3", "not 3" or "less than 3".
+# 不是 is Chinese for "is not".
 _BEFORE_NON_RESULT = re.compile(
     r"\b(?:step|case|equation|eq\.|lemma|theorem|part|problem|question|figure|section|page|attempt"
     r"|not|than)\s*$|不是\s*$",
     re.IGNORECASE,
 )
-# "Not" follows the value that it rejects in Korean and Japanese: 3이 아니라 or 3ではなく.
-# A short word for what is counted may come between, such as the 개 of 3개가 아니라.
+# In Korean and Japanese, "not" follows the number: 3이 아니라 and 3ではなく both mean "not 3".
+# The `\w` allows for a short unit after the number, such as 개 ("pieces") in 3개가 아니라.
 _AFTER_NON_RESULT = re.compile(r"\w{0,2}[이가] 아[니닙닌]|\w?では[なあ]")
 # How many characters before an expression are searched for `_BEFORE_NON_RESULT`.
 _NON_RESULT_REACH = 20
@@ -41,24 +49,33 @@ _SENTENCE_BREAK = re.compile(r"[.!?]\s")
 _SINGLE_LETTER = re.compile(r"\s*[A-Za-z]\s*")
 # A comma, "and" or "or", in English, Korean, Chinese or Japanese.
 _LIST_JOINER = re.compile(r",? (?:and|or|또는) |, |[와과] | ?(?:或者?|和|、|と|または) ?")
-# Words after a number that change its value: "3 million", "5 or more" or the 만 of "$3$만".
+# Words after a number that change its meaning, as in "3 million" or "5 or more".
 _MODIFIER = re.compile(
     r" (?:hundred|thousand|million|billion|trillion|or (?:more|less|fewer))\b"
-    # The characters multiply by 10,000 or 100,000,000. `BOUND` is "or more" and its like.
-    rf"| ?(?:[万萬亿億]|\w? ?{cjk_numbers.BOUND})|[만억]"
+    # 万 and 萬 mean "ten thousand", and 亿 and 億 mean "hundred million". `BOUND` matches words
+    # such as 이상 and 以上 ("or more"), which may follow a one-character unit.
+    rf"| ?(?:[万萬亿億]|\w? ?{cjk_numbers.BOUND})"
+    r"|[만억]"  # Korean for "ten thousand" and "hundred million", as in "$3$만".
 )
 
-# A token of plain text: a run of characters other than spaces and CJK (Chinese, Japanese and
-# Korean), without a final punctuation mark. The lookahead finds the token's end, where after at
-# most one such mark no character from "!" to U+2FFF follows. That range has all but spaces and CJK.
-_TOKEN = re.compile(r"[^\s\u3000-\ud7af\uff00-\uffef]+?(?=[.,;:!?]?(?![!-\u2fff]))")
+# A token is a word of plain text without its final punctuation mark, such as the "3.5" in "is 3.5."
+_TOKEN = re.compile(
+    # As few characters as possible, none of them a space or CJK (Chinese, Japanese or Korean).
+    r"[^\s\u3000-\ud7af\uff00-\uffef]+?"
+    # After one optional punctuation mark, a space, a CJK character or the end of the text must
+    # follow. The range from "!" to U+2FFF covers the characters between the space and CJK.
+    r"(?=[.,;:!?]?(?![!-\u2fff]))"
+)
 # Letters that belong to maths: a LaTeX command, or a name such as sqrt.
 _MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
 _PROSE_WORD = re.compile(
-    r"[^\W\d_²³¹⁰-₉¼-¾⅐-⅞π]{3,}"  # Three letters in a row.
+    # Three letters in a row. A letter is any `\w` character except a digit, an underscore, a
+    # superscript, a subscript, a fraction or π.
+    r"[^\W\d_²³¹⁰-₉¼-¾⅐-⅞π]{3,}"
     r"|^(?:a[mnst]|b[ey]|i[fnst]|o[fnr]|[dgnst]o|up|[hw]e)$"  # A two-letter word: as, by, in, so.
 )
-# An operator or a relation, as a character or as a LaTeX command.
+# An operator or a relation, as a character or as a LaTeX command. U+2212 is the minus sign, and
+# U+00D7 is the multiplication sign.
 _OPERATOR = r"(?:[-+*/^=<>±\u2212\u00d7·÷≤≥≈]|\\(?:times|cdot|div|pm|[lg]eq?|approx))"
 # The rest of a number that has a space in it: "2 1/2" or "10 000".
 _REST_OF_NUMBER = re.compile(r" (?:\d+/\d+|\d{3})")
@@ -71,8 +88,9 @@ _SURROUNDINGS = re.compile(r"^(?:[-*=] |[$€£\"])|\"$")
 def final_expression(text: str) -> str | None:
     """Return the expression that an answer ends on, or None if it has none or gives up.
 
-    That is the first expression after the last "the answer is", or else the last one of all.
-    Expressions that form a list with it are included, and are joined with commas.
+    The result is the first expression after the last cue, such as "the answer is". If no cue is
+    followed by an expression, the result is the last expression in the text. An expression that is
+    part of a list is returned with that list: "1, 2 or 3" gives "1, 2, 3".
     """
     text = _MARKUP.sub("", text[-_MOST_CHARACTERS:])
     text = _with_digits(text)
@@ -80,7 +98,7 @@ def final_expression(text: str) -> str | None:
 
     for cue in reversed(list(_ANSWER_CUE.finditer(text))):
         after_cue = [span for span in expressions if span.start >= cue.end()]
-        # The expression must be in the same sentence as the "the answer is".
+        # The expression must be in the same sentence as the cue.
         if after_cue and not _SENTENCE_BREAK.search(text[cue.end() : after_cue[0].start]):
             return _leading_list(text, after_cue)
     return _last_expression(text, expressions)
@@ -89,8 +107,8 @@ def final_expression(text: str) -> str | None:
 def _with_digits(text: str) -> str:
     """Write CJK numbers in digits.
 
-    A number that has digits, such as 3만 (30,000), is converted anywhere. One that is spelt out,
-    such as 三万, could be part of a word, and so is converted only after "the answer is".
+    A number that has digits, such as 3만 (30,000), is converted anywhere. A number that is spelt
+    out, such as 三万, could be part of a word, and so is converted only after the first cue.
     """
     cue = _ANSWER_CUE.search(text)
     cue_end = cue.end() if cue else len(text)
@@ -99,12 +117,16 @@ def _with_digits(text: str) -> str:
 
 
 def _may_be_result(text: str, span: Span) -> bool:
+    """Return False if the words around an expression rule it out, as in "Step 3" or "not 3"."""
     text_before = text[max(0, span.start - _NON_RESULT_REACH) : span.start]
     return not (_BEFORE_NON_RESULT.search(text_before) or _AFTER_NON_RESULT.match(text, span.end))
 
 
 def _last_expression(text: str, expressions: list[Span]) -> str | None:
-    """Return the last expression with its list or condition, unless the answer gives up there."""
+    """Return the last expression, together with any list or condition that it is part of.
+
+    Return None if there is no expression, or if the model gives up in that sentence or later.
+    """
     # A single letter, as in "for all $n$", is the result only if there is nothing else.
     values = [span for span in expressions if not _SINGLE_LETTER.fullmatch(span.content)]
     if not values:
@@ -146,27 +168,36 @@ def _leading_list(text: str, expressions: list[Span]) -> str:
 
 
 def _are_listed(text: str, left: Span, right: Span) -> bool:
+    """Return whether only a comma, "and" or "or" separates the two expressions."""
     return bool(_LIST_JOINER.fullmatch(text[left.end : right.start]))
 
 
 def _all_expressions(text: str) -> list[Span]:
     """Return the delimited and the plain maths in a text, in order."""
-    # In "from $5 to $10" the signs are not delimiters, which the digit after the second one shows.
+    # Skip a span that is directly followed by a digit. In "from $5 to $10", the dollar signs mark
+    # prices, and "$5 to $" is not maths.
     delimited = [
         span for span in delimited_math(text) if not text[span.end : span.end + 1].isdigit()
     ]
-    # Line breaks overwrite those spans. They keep the positions, and end any run of plain maths.
+    # Overwrite the delimited maths with line breaks, so that it is not found again as plain maths.
+    # All positions stay the same, and a plain expression never continues across a line break.
     for span in delimited:
         text = text[: span.start] + "\n" * (span.end - span.start) + text[span.end :]
     return sorted(delimited + _plain_expressions(text))
 
 
 def _plain_expressions(text: str) -> list[Span]:
-    """Return each run of tokens that belong together, are not prose, and hold a number."""
+    """Return the expressions that are written without delimiters, such as "3 + 2x".
+
+    Neighbouring tokens that are not prose are joined into *runs*. A run is an expression if it
+    contains a number or a LaTeX command.
+    """
     runs: list[tuple[int, int]] = []  # The start and end of each run.
     for token in _TOKEN.finditer(text):
-        is_prose = _PROSE_WORD.search(_MATH_NAME.sub(" ", token[0]).lower())
-        if is_prose or token[0] in ".,;:!?":
+        without_math_names = _MATH_NAME.sub(" ", token[0])  # So that "sqrt(2)" is not prose.
+        is_prose = _PROSE_WORD.search(without_math_names.lower())
+        is_punctuation = token[0] in ".,;:!?"
+        if is_prose or is_punctuation:
             continue
         if runs:
             run_start, run_end = runs[-1]
@@ -198,7 +229,11 @@ def _continues(run: str, addition: str) -> bool:
 
 
 def _trimmed(run: str) -> str:
-    """Return a run without its `_SURROUNDINGS`, or a bracket that belongs to the sentence."""
+    """Remove a run's `_SURROUNDINGS`, and an unmatched parenthesis at its start or end.
+
+    Such a parenthesis belongs to the sentence: "(about 5)" has the run "5)". Square brackets are
+    counted too, so that the interval "(0, 1]" stays whole.
+    """
     run = _SURROUNDINGS.sub("", run)
     unclosed = _unclosed_brackets(run, opening="([", closing=")]")
     if unclosed > 0:

@@ -18,11 +18,11 @@ class CascadePlan:
     first: str
     """The model that answers every question."""
     second: str
-    """The model that gets the questions which are handed on."""
+    """The model that answers the questions on which the first model is least sure."""
     prices: tuple[float, float]
     """What one unit of length, such as a token, costs with the first model and with the second."""
     cells: Sequence[ScoredCell]
-    """Both models' cells that have any answer."""
+    """The cells of both models, except for cells without answers."""
 
     @property
     def tasks(self) -> list[str]:
@@ -46,7 +46,12 @@ class CascadePlan:
 def plan_cascade(
     models: str | None, costs: Sequence[str], table: AnswerTable
 ) -> CascadePlan | None:
-    """Return the cascade that the values of `--cascade` and `--cost` describe, or None without any.
+    """Return the cascade that the user asked for, or None if `--cascade` was not given.
+
+    Args:
+        models: The value of `--cascade`, such as "A:B".
+        costs: The values of `--cost`, such as ["A=4", "B=32"]. A model's default price is 1.
+        table: The answers of all models.
 
     Raises:
         UspaceError: If a value cannot be read, or the two models' answers do not fit together.
@@ -65,9 +70,10 @@ def plan_cascade(
             f"--cascade needs the same questions of {first} and {second}, and they share none. "
             "Give a table the column `id` or `question`, or join two tasks with --same-task A=B."
         )
-    # The units of length, such as tokens or characters. "" stands for one that is not known.
+    # The units of length, such as tokens or characters. A cell's unit is "" if it is unknown.
     units = sorted({cell.info.unit for cell in cells if cell.task in tasks} - {""})
-    if len(units) > 1 and len(prices) < 2:
+    has_both_prices = first in prices and second in prices
+    if len(units) > 1 and not has_both_prices:
         raise UspaceError(
             f"The lengths of {first} and {second} are in {join_with_and(units)}, so their costs "
             "cannot be added. Give each model's price for its own unit: --cost A=PRICE,B=PRICE."
@@ -78,8 +84,9 @@ def plan_cascade(
 def _read_prices(text: str, models: list[str], table: AnswerTable) -> dict[str, float]:
     """Return the prices in a text such as `A=4` or `A=4,B=32`, by the model's name.
 
-    A model's name may itself hold commas. So the text is read whole, and also split in two at each
-    comma. Exactly one of these readings must have a price in each part, with no model twice.
+    A model's name may itself contain commas, so the text cannot simply be split at every comma.
+    Instead, this function tries the whole text as one entry, and tries each comma as the separator
+    between two entries. Exactly one of these attempts must succeed.
     """
     splits = [[text]]
     for position, character in enumerate(text):
@@ -89,6 +96,7 @@ def _read_prices(text: str, models: list[str], table: AnswerTable) -> dict[str, 
     for parts in splits:
         entries = [_read_price(part, models, table) for part in parts]
         prices = dict(entry for entry in entries if entry)
+        # `prices` is shorter than `parts` if a part is invalid, or both parts name the same model.
         if len(prices) == len(parts):
             readings.append(prices)
     if len(readings) != 1:
@@ -100,7 +108,7 @@ def _read_prices(text: str, models: list[str], table: AnswerTable) -> dict[str, 
 
 
 def _read_price(text: str, models: list[str], table: AnswerTable) -> tuple[str, float] | None:
-    """Return the model and the price in a text such as `A=4`, or None if it is no such text."""
+    """Return the model and the price in a text such as `A=4`, or None if either is invalid."""
     name, _, number = (part.strip() for part in text.rpartition("="))
     try:
         price = float(number)
@@ -109,5 +117,6 @@ def _read_price(text: str, models: list[str], table: AnswerTable) -> tuple[str, 
     # A and B stand for the first and the second model, unless a model is really called that.
     by_letter = dict(zip("ab", models, strict=True))
     is_letter = name.lower() in by_letter and name.lower() not in map(str.lower, models)
+    # `find_one_of` returns None unless the name matches exactly one of the two models.
     model = by_letter[name.lower()] if is_letter else find_one_of(name, models, table)
     return (model, price) if model and 0 < price < math.inf else None

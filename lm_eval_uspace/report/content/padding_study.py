@@ -1,6 +1,8 @@
 """The report's section on `uspace study padding`: how scores react to filler text.
 
-In its `PaddingEffects`, `effects[tokens, score]` is the AUROC of padded against unpadded answers.
+The study's result is a dictionary of the type `PaddingEffects`. Its key is the number of filler
+tokens and a score's name. Its value is the AUROC with which that score separates padded answers
+from unpadded ones, with a confidence interval.
 """
 
 import math
@@ -42,15 +44,15 @@ _CHANCE = 0.5
 def _tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
     """Yield a table with a row for each score, and a column for each amount of padding."""
     amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
-    # Other tables leave out a score that equals another. This one keeps it, since two scores that
-    # are equal on the original answers can differ on the padded ones.
+    # Only the user's `--show` filters the scores. Other tables also drop a score that duplicates
+    # another, but two scores that are equal on the original answers can differ on the padded ones.
     names = filter_by_show(scope.show, dict.fromkeys(name for _, name in effects))
     entries = {key: interval_entry(auroc) for key, auroc in effects.items()}
     rows: list[Sequence[TableEntry | str]] = []
     for name in names:
         aurocs = [entries.get((tokens, name), TableEntry("")) for tokens in amounts]
         rows.append([score_title(name), *aurocs])
-    # Every padded answer has a length, so that score's count is the number of answers.
+    # `n` is the number of answers that have the score, and every answer has the score `length`.
     rows.append(["Answers"] + [f"{effects[tokens, 'length'].n:,}" for tokens in amounts])
     header = ["Score"] + [f"{tokens:,} tokens" for tokens in amounts]
     caption = (
@@ -61,7 +63,7 @@ def _tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
 
 
 def _directions(effects: PaddingEffects) -> dict[str, str]:
-    """Say of each score whether it rises, falls or stays under the largest amount of padding."""
+    """Map each score to `_RISES`, `_FALLS` or `_STAYS`, under the largest amount of padding."""
     largest = max(tokens for tokens, _ in effects)
     directions = {}
     for (tokens, name), auroc in effects.items():
@@ -80,13 +82,14 @@ def _sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
     """Say which scores the largest amount of padding raises, which it lowers, and which stay."""
     largest = max(tokens for tokens, _ in effects)
     directions = _directions(effects)
-    names = group_by(directions, lambda name: directions[name])
-    listed = {direction: join_titles(alike) for direction, alike in names.items()}
+    names_by_direction = group_by(directions, lambda name: directions[name])
+    listed = {direction: join_titles(names) for direction, names in names_by_direction.items()}
     yield f"With {largest:,} tokens of padding, these scores rise: {listed.get(_RISES, 'none')}."
     yield f"These fall: {listed.get(_FALLS, 'none')}."
     yield f"These stay, with no clear change: {listed.get(_STAYS, 'none')}."
     studied = {name for _, name in effects}
-    # `formulas` has the user's own scores. The study lacks one that was added or changed since.
+    # `formulas` has the scores that the user defined. Such a score is missing from the study if the
+    # user added it, or changed its code, after the study was run.
     left_out = [
         name
         for name in scope.scores
@@ -100,7 +103,7 @@ def _sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
 
 
 def _summary(all_effects: Mapping[Scope, PaddingEffects]) -> Iterator[str]:
-    """Say for a few well-known scores in how many models padding raises or lowers them."""
+    """Yield sentences such as "With padding, U-Lens rises in 2 of 6 models", for a few scores."""
     by_scope = {scope: _directions(effects) for scope, effects in all_effects.items()}
     for name in (*LENS_SCORES, "mean_nll", "msp"):
         outcomes = {}
@@ -142,5 +145,5 @@ PADDING_STUDY = per_task_topic(
     plots=_plots,
     tables=_tables,
     results={"padding": PerTaskCsv("tokens,score,value,low,high", _csv_rows)},
-    most_in_terminal=math.inf,
+    most_in_terminal=math.inf,  # Print the section in the terminal for any number of scopes.
 )

@@ -1,4 +1,4 @@
-"""Read the differing JSON shapes in which servers send their answers into `RawCompletion` objects.
+"""Convert a server's JSON response into `RawCompletion` objects, whichever format the server uses.
 
 Servers that call themselves OpenAI-compatible disagree on where they put the thinking, the
 log-probabilities, the token ids and the counts. This module only finds those parts. The modules
@@ -7,7 +7,9 @@ log-probabilities, the token ids and the counts. This module only finds those pa
 The common shape is that of /v1/chat/completions, whose `choices` are samples for one prompt. The
 module `endpoints` first converts the responses of other endpoints to it.
 
-*Listed* tokens are those that come with a log-probability. *Counted* tokens are those in `usage`.
+A token is *listed* if the response has an entry for it, with its log-probability or its id. A token
+is *counted* if the totals in the response's `usage` field include it. A server may count tokens
+that it does not list.
 """
 
 import codecs
@@ -43,9 +45,10 @@ _BUDGET_ERROR = re.compile(r"max_\w*tokens or model output limit was reached", r
 # The two names under which chat servers take the budget.
 BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")
 FRAMING_TOKENS = 4
-"""The most tokens that a server counts around a message's text, and does not list.
+"""The most tokens that a server counts, but does not list, to open and close a message.
 
-OpenAI's reasoning models need a budget of 4 for one word, and a stop token may follow it.
+OpenAI's reasoning models need a budget of 4 tokens for a one-word answer, which leaves 3 tokens
+around the word. A stop token may follow, which makes 4 unlisted tokens.
 """
 # The fields of a message in which servers send the thinking.
 _THINKING_FIELDS = ("reasoning", "reasoning_content", "thinking")
@@ -57,31 +60,37 @@ class RawCompletion:
 
     content: str
     reasoning: str | None
-    """The thinking, if it was sent separately from `content`."""
+    """The thinking if it was sent separately from `content`, and otherwise None."""
     finish_reason: str
     entries: list[Json]
     """For each listed token, OpenAI's `token`, `logprob`, `bytes` and `top_logprobs`."""
     token_ids: list[int] | None
+    """The generated tokens' ids, or None if the server did not send them."""
     usage_tokens: int
     """The number of generated tokens in `usage`, the thinking included. 0 without `usage`."""
     usage_thinking_tokens: int
     """How many of the counted tokens are known to be thinking."""
     prompt_ids: list[int] | None
+    """The prompt's token ids, or None if the server did not send them."""
     prompt_length: int | None
+    """The number of tokens in the prompt, or None if `usage` does not state it."""
     model: str
     provider: str
+    """The host that answered, if a router such as OpenRouter names it. Otherwise empty."""
     fingerprint: str
+    """The server's `system_fingerprint`, if it sent one. This is not a run's fingerprint."""
     reports_no_thinking: bool = False
     """Whether `usage` states that none of the counted tokens are thinking."""
     is_usage_shared: bool = False
-    """Whether `usage_tokens` is the sum over several choices, and this one's part is unknown."""
+    """Whether `usage_tokens` is a sum over several choices that could not be divided among them."""
 
     @property
     def pieces(self) -> list[str] | None:
         """The listed tokens' texts. None if there are none, or the server gave ids in their place.
 
-        A character whose bytes span several tokens goes to the last of them.
+        If a character's bytes span several tokens, the character appears in the last token's text.
         """
+        # vLLM can write `token_id:123` in place of each token's text.
         if not self.entries or self.entries[0]["token"].startswith("token_id:"):
             return None
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -105,13 +114,14 @@ def read_dialect(response: Json) -> list[RawCompletion]:
 
 
 def _read_choice(choice: Json, response: Json) -> RawCompletion:
-    """Find the parts of one choice. Its counts are those of the whole response."""
+    """Find the parts of one choice. The `usage` counts in the result cover the whole response."""
     usage = response.get("usage") or {}
     # Only a refusal may come without a message.
     message = (choice.get("message") or {}) if _is_refused(choice) else choice["message"]
     content, reasoning = _content_and_thinking(message)
     entries = _token_entries(choice.get("logprobs") or {})
     usage_tokens, usage_thinking_tokens = _token_counts(usage)
+    # None if the server does not state the number, which is not the same as a stated 0.
     stated_thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
     return RawCompletion(
         content=content,
@@ -131,23 +141,24 @@ def _read_choice(choice: Json, response: Json) -> RawCompletion:
 
 
 def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
-    """Give each of several choices its own number of tokens, where `usage` has only their sum.
+    """Divide the response's token count among its choices, since `usage` has only the total.
 
-    A choice's listed tokens give its length. The sum can be larger than all lists together, as
-    some servers list no stop token. Such a surplus is divided equally among the choices that
-    stopped. If it cannot be explained so, no choice's length is known.
+    Each choice gets the number of tokens that it lists. The total may be larger than the sum of
+    these numbers, because some servers do not list the stop token. This surplus is divided equally
+    among the choices that ended with a stop token. If stop tokens and `FRAMING_TOKENS` cannot
+    explain the surplus, every choice keeps the total and is marked `is_usage_shared`.
     """
     listed_counts = [max(len(choice.entries), len(choice.token_ids or ())) for choice in choices]
     has_stopped = [FINISH_BY_REASON.get(choice.finish_reason) == "stop" for choice in choices]
-    # Each choice still has the whole response's counts, so the first stands for all. The surplus is
-    # 0 also if there is no `usage`, or if that counts only one of the choices.
+    # All choices still have the same `usage` values, so these are read from the first choice. The
+    # difference is negative if `usage` is missing or counts only one choice.
     surplus = max(0, choices[0].usage_tokens - sum(listed_counts))
     unlisted_each, remainder = divmod(surplus, max(1, sum(has_stopped)))
 
+    # Unlisted tokens could be hidden thinking. Unless `usage` rules that out, only one unlisted
+    # token is accepted for each choice: the stop token.
     max_unlisted = FRAMING_TOKENS if choices[0].reports_no_thinking else 1
     may_be_thinking = surplus > 0 and choices[0].usage_thinking_tokens > 0
-    # The surplus cannot be explained if it does not divide equally, is more than the stop token (or
-    # the few tokens that OpenAI puts around a message), or may be hidden thinking.
     if remainder or unlisted_each > max_unlisted or may_be_thinking:
         return [replace(choice, is_usage_shared=True) for choice in choices]
 
@@ -195,7 +206,7 @@ def _content_and_thinking(message: Json) -> tuple[str, str | None]:
             thinking.append("".join(thoughts))
         content = [part for part in content if "thinking" not in part]
     text = joined_text(content) or joined_text(message.get("refusal"))
-    # A server can fill several of the thinking's fields, or leave one empty, so take the longest.
+    # A server may send several thinking fields, some of them empty, so take the longest text.
     return text, max(thinking, key=len, default=None)
 
 
@@ -207,7 +218,7 @@ def joined_text(parts: Any) -> str:
     """
     if isinstance(parts, list):
         return "".join(part.get("text") or "" for part in parts)
-    return "" + (parts or "")  # The concatenation raises the TypeError.
+    return "" + (parts or "")  # Adding to "" raises the TypeError if `parts` is not a string.
 
 
 def _token_entries(logprobs: Json) -> list[Json]:
@@ -218,7 +229,7 @@ def _token_entries(logprobs: Json) -> list[Json]:
         answer_entries = logprobs.get("content") or ()
         return [*thinking_entries, *answer_entries]
 
-    # The host Together and /v1/completions send three parallel lists: the tokens, their
+    # Together AI and the /v1/completions endpoint send three parallel lists: the tokens, their
     # log-probabilities, and for each step the likeliest candidates as {token: value}.
     tokens = logprobs["tokens"]
     top_lists = logprobs.get("top_logprobs") or [None] * len(tokens)
@@ -255,13 +266,15 @@ def _token_counts(usage: Json) -> tuple[int, int]:
     details = usage.get("completion_tokens_details") or {}
     thinking = int(details.get("reasoning_tokens") or usage.get("reasoning_tokens") or 0)
 
-    # Gemini and xAI count the thinking only in the total. Some proxies do the same with a cached
-    # prompt, so a surplus that equals the cached tokens is not taken for thinking.
+    # Gemini and xAI include the thinking in `total_tokens` but not in `completion_tokens`. The
+    # thinking is then the surplus of the total over the prompt and the completion.
     surplus = 0
-    if prompt:
+    if prompt:  # Without the prompt's count, the surplus would include the prompt.
         surplus = int(usage.get("total_tokens") or 0) - prompt - generated
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    # If `usage` states the number of thinking tokens, the surplus must equal it.
+    # If `usage` states the number of thinking tokens, the surplus must equal that number. Otherwise
+    # the surplus is assumed to be thinking, unless it equals the number of cached prompt tokens,
+    # which some proxies also include only in the total.
     surplus_is_thinking = (surplus == thinking) if thinking else (surplus != cached)
     if surplus > 0 and surplus_is_thinking:
         return generated + surplus, surplus

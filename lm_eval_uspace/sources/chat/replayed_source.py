@@ -1,7 +1,8 @@
-"""The wrapper that adds local weights to a server or to saved files.
+"""A source that takes answers from a server or from saved files, and replays them on local weights.
 
-The wrapped source, its *back end*, gets the completions as it always does. The wrapper replays
-them on the weights, which gives every signal, and adds the weights to the run's settings.
+`ReplayedSource` wraps another source, called the *back end*, which provides the completions. The
+replay computes all signals of each completion, including those that the back end cannot provide.
+The weights are recorded in the run's settings.
 """
 
 from collections.abc import Sequence
@@ -19,13 +20,14 @@ from lm_eval_uspace.utils.files import Json
 
 
 class ReplayedSource(WeightsSource):
-    """A source that replays another's answers. `Source` documents the methods."""
+    """Replays a back end's answers. The base class `Source` documents the methods in full."""
 
     def __init__(self, backend: CompletionSource, recorder: Recorder) -> None:
         self.backend = backend
         self.recorder = recorder
         self.model = recorder.spec.name
-        self.engine = backend.engine  # The back end's name and options, for the run's settings.
+        # In a run's settings, `engine` holds the source's name and options, whatever the source is.
+        self.engine = backend.engine
         self.budget = backend.budget
 
     def set_runs_folder(self, root: Path) -> None:
@@ -33,7 +35,7 @@ class ReplayedSource(WeightsSource):
         self.backend.set_runs_folder(root)
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
-        """Return the back end's setup with the stop tokens, which only the weights' files know."""
+        """Return the back end's setup, and add the stop tokens from the local model's files."""
         setup = self.backend.setup(gen_kwargs, system)
         return setup.with_generation(stop_tokens=self.recorder.stop_tokens(system))
 
@@ -49,17 +51,19 @@ class ReplayedSource(WeightsSource):
         def replay(completions: RequestCompletions) -> RequestTraces:
             return self.replayer(setup).traces(completions)
 
+        # The back end fetches the completions, and calls `replay` to turn them into traces.
         return self.backend.answer_from_completions(replay, setup, requests, monitor)
 
     def replayer(self, setup: Setup) -> Replayer:
         """Return a new replayer for answers under this setup."""
-        reader = self.backend.reader_for(setup)
-        # With `trust_template`, the user vouches that our chat template is the original one.
+        reader = self.backend.reader_for(setup)  # Splits a completion into thinking and answer.
+        # With `trust_template`, the user states that the local chat template is the same as the
+        # one with which the answers were generated.
         return Replayer(self.recorder, setup, reader, self.backend.engine.trust_template)
 
     @property
     def reuse_policy(self) -> ReusePolicy:
-        """The back end's policy, since the back end is what stores the completions."""
+        """The back end's rules for reusing stored answers, since it stores the completions."""
         return self.backend.reuse_policy
 
     def resume(self, run: Run, setup: Setup) -> None:
@@ -68,13 +72,14 @@ class ReplayedSource(WeightsSource):
         self.backend.resume(run, setup)
 
     def facts(self, setup: Setup) -> dict[str, str]:
-        """Describe the back end, and name the weights."""
+        """Return the back end's description of itself, with the weights' name under `replay`."""
         return self.backend.facts(setup) | {"replay": self.model}
 
     def why_missing(self) -> str:
         """Return why some requests got no answer, as the back end explains it.
 
-        If no request failed there, its default message blames a lack of memory, which is the one
-        way in which a replay loses an answer.
+        If none of the back end's requests failed, the back end returns a default message about
+        running out of memory. That message is right here too, because a replay loses an answer only
+        when memory runs out.
         """
         return self.backend.why_missing()

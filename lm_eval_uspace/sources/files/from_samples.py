@@ -2,7 +2,8 @@
 
 A log has each item's prompt, its answer as text, and the task's own verdicts. It has no tokens and
 no log-probabilities, so every score but the length needs a replay. A task with `repeats` has
-several answers to an item, and each of these samples becomes a group of its own.
+several answers to each item, which are called *samples*. The first samples of all items form one
+group (a `SavedAnswers`), the second samples form the next group, and so on.
 """
 
 import hashlib
@@ -26,9 +27,12 @@ from lm_eval_uspace.utils.spool import Spool
 logger = logging.getLogger(__name__)
 
 NO_NUMBERS = "a log holds only text, and so `length` is in characters"
-"""The reason that users are given for the scores that a logged answer lacks."""
+"""Tells the user why a logged answer has no scores that need log-probabilities."""
 RepeatsGrader = Callable[[SampleLog], list[dict[str, LoggedItem]]]
-"""Returns the items of a log with repeats once for each sample, with that sample's verdicts."""
+"""A function that grades each sample of a log with `repeats` separately.
+
+In its result, `result[sample][item_id]` is the logged item with the verdicts on that sample.
+"""
 
 
 def read_samples(
@@ -44,9 +48,10 @@ def read_samples(
     for note in notes:
         logger.warning("%s", note)
     for log in logs:
-        # For a generated answer, `response` holds its length. For a multiple-choice item, it holds
-        # the options' log-likelihoods. So its type tells which kind of task the log is of.
-        if all(isinstance(logged.response, int) for logged in log.items.values()):
+        # `response` is an int (the length) for a generated answer, and a dictionary (the options'
+        # log-likelihoods) for a multiple-choice item.
+        has_generated_text = all(isinstance(logged.response, int) for logged in log.items.values())
+        if has_generated_text:
             samples = grade_repeats(log) if log.repeats > 1 else [log.items]
             yield from _sample_groups(log, samples, int(log.seed or seed), spool)
         else:
@@ -60,11 +65,11 @@ def _sample_groups(
     """Convert one log into a group of answers for each sample."""
     first_item = next(iter(log.items.values()))
     # `read_texts` fetches an item's texts and `gen_kwargs` from the spool. All items of a task have
-    # the same `gen_kwargs`, so the first stands for all.
+    # the same `gen_kwargs`, so only the first item is read.
     gen_kwargs = first_item.read_texts().gen_kwargs
     if not isinstance(gen_kwargs, dict):
         raise UspaceError(f"{log.path} does not say how it was generated. Copy it again.")
-    # The task gets no items, since each answer carries its own.
+    # The task's tuple of items is left empty, because each answer is stored together with its item.
     task = TaskItems(log.task, (), _item_set(log))
     groups = [
         SavedAnswers(
@@ -80,8 +85,8 @@ def _sample_groups(
         for sample, logged_items in enumerate(samples)
     ]
     for item_id in log.items:
-        # With several processes, lm-eval repeats some requests to give each process as many. The
-        # extra answers come last, and `zip` drops them.
+        # lm-eval duplicates some requests so that all its processes get the same number. An item
+        # can thus have more answers than there are groups. `zip` drops the extra ones at the end.
         for group, answer in zip(groups, _item_completions(log, item_id), strict=False):
             group.answers.append(SpooledAnswer.from_answer(answer, spool))
     return groups
@@ -96,10 +101,10 @@ def _item_set(log: SampleLog) -> ItemSet:
     return ItemSet(
         source=f"{BUILTIN_TASK_PREFIX}{log.task}, from its logged samples",
         size=len(log.items),
-        left_out=0,
+        left_out=0,  # No row was dropped for lacking a question or a gold.
         ids_sha256=ids_sha256(log.items),
         content_sha256=_list_digest([item.id, item.prompt, item.gold] for item in items),
-        is_paper=False,
+        is_paper=False,  # These are not the items that the paper used.
         # A log with only some of the task's items records `log.setup_hash`, a hash of the
         # evaluation's settings. A report joins the logs that have the same hash.
         part_of=log.setup_hash if len(log.items) < task_size else "",
@@ -109,7 +114,7 @@ def _item_set(log: SampleLog) -> ItemSet:
 def _list_digest(rows: Iterable[list[str]]) -> str:
     """Return the SHA-256 of these rows as one JSON list, holding only one row in memory at a time.
 
-    The result equals `digest(list(rows))`.
+    The result equals the SHA-256 of `json.dumps(list(rows))`.
     """
     checksum = hashlib.sha256(b"[")
     for index, row in enumerate(rows):
@@ -120,7 +125,7 @@ def _list_digest(rows: Iterable[list[str]]) -> str:
 
 
 def _item_completions(log: SampleLog, item_id: str) -> list[ItemCompletion]:
-    """Convert each answer to a logged item. A chat's prompt is stored as JSON of its messages."""
+    """Return an `ItemCompletion` for each of one item's answers in the log."""
     where = f"{log.path}, line {log.items[item_id].line}"
     logged = log.items[item_id].read_texts()
     messages = _chat_messages(logged.prompt)
@@ -142,8 +147,8 @@ def _item_completions(log: SampleLog, item_id: str) -> list[ItemCompletion]:
 def _chat_messages(prompt: object) -> list[Json] | None:
     """Return the chat messages in a logged prompt, or None if it holds none.
 
-    lm-eval's chat clients log a list with a single JSON string. A plain list of messages is also
-    accepted.
+    lm-eval's chat clients log the messages as one JSON string inside a list, as in
+    `['[{"role": "user", "content": "Hi"}]']`. A plain list of messages is also accepted.
     """
     if not isinstance(prompt, list) or not prompt:
         return None
@@ -151,6 +156,6 @@ def _chat_messages(prompt: object) -> list[Json] | None:
         messages = json.loads(prompt[0]) if isinstance(prompt[0], str) else prompt
         if all(isinstance(message["content"], str) for message in messages):
             return list(messages)
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError):  # The list holds something other than messages.
         pass
     return None
