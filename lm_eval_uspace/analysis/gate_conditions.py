@@ -1,9 +1,12 @@
-"""The conditions under which a gate's risk holds, and the check of a new answer against them.
+"""The conditions under which a gate applies, and the check of a new answer against them.
 
-A gate is made from graded answers, called the *labelled answers*. Its risk holds only for answers
-that the same model wrote when asked in the same way. `Gate` passes what it knows of a new answer's
-model, settings and request to the `why_not...` methods here. Each returns None if the conditions
-are met, and otherwise a phrase that completes "The gate defers this answer, as ...".
+A gate is fitted on graded answers, called the *labelled answers*. Its risk is guaranteed only for
+answers that the same model wrote when asked in the same way. `Gate` passes what it knows of a new
+answer's model, settings and request to the `why_not...` methods here. Each returns None if the
+conditions are met, and otherwise a phrase that completes "The gate defers this answer, as ...".
+
+`RequestValues` maps each setting of a chat request to the list of distinct values that some
+requests had, as in `{"temperature": [0.7]}`. A setting that is left out is unknown.
 """
 
 import json
@@ -29,16 +32,19 @@ from lm_eval_uspace.utils.formatting import join_with_and
 
 @dataclass(frozen=True)
 class GateConditions:
-    """The model and the way of asking that a gate holds for. Its file has these as `holds_for`."""
+    """The model, settings and prompts that a gate applies to.
+
+    The gate's file stores these fields under the key `holds_for`.
+    """
 
     model: str
     """The model's name."""
     settings: Json | None
-    """The run's settings in their stored form. None for a table, which has only a name."""
+    """The labelled run's settings as JSON. None if the gate was fitted on a score table."""
     tasks: Sequence[str]
     """The tasks of the labelled answers."""
     labels: str
-    """How those were graded, in words."""
+    """A description of how the labelled answers were graded."""
     wordings: Sequence[Sequence[str]]
     """Pairs of a kind of question and its prompt template. Empty if they are not known."""
     is_named: bool = True
@@ -46,33 +52,37 @@ class GateConditions:
     served_model: str = ""
     """How a server named the model in its replies. Empty if no server did."""
     unknown: Sequence[str] = ()
-    """Settings that are not compared, since the older release that made the gate left them out."""
+    """Top-level keys of `settings` that are not compared.
+
+    This is empty unless the gate was made by an older release, which did not store those keys.
+    """
     requests: RequestValues = field(default_factory=dict)
     """Request values that `settings` lacks, such as the questions' own system messages."""
     varying_fields: Sequence[str] = ()
     """Request fields that differed from question to question, such as an id. They are ignored."""
     thinks: bool | None = None
-    """Whether the labelled answers have thinking. None if some do, or if that is not known."""
+    """Whether the labelled answers have thinking. None if only some do, or if it is unknown."""
     is_json: bool | None = None
-    """Whether the labelled answers are JSON. None if some are, or if that is not known."""
+    """Whether the labelled answers are JSON. None if only some are, or if it is unknown."""
     scores_stop_token: bool | None = None
-    """Whether their scores include the stop token. None if some do, or if that is not known."""
+    """Whether the labelled answers' scores include the stop token. None if mixed or unknown."""
 
     @cached_property
     def run_settings(self) -> RunSettings:
-        """The settings of the labelled answers. For a table, all their parts are None."""
+        """The settings of the labelled answers. For a score table, every field is None."""
         return RunSettings.from_json(self.settings or {})
 
     @cached_property
     def _labelled_requests(self) -> RequestValues:
+        """The request settings of the labelled answers, from `settings` and `requests` together."""
         return gate_requests.run_values(self.run_settings, self.requests)
 
     def why_not(self, origin: AnswerOrigin, item: Item | None, *, reads_lens: bool) -> str | None:
-        """Return why the risk does not hold for an answer, if it does not.
+        """Return why the gate does not apply to an answer, or None if it applies.
 
         Args:
             origin: The model and settings that produced the answer, as far as known.
-            item: What it answers, if that is known.
+            item: The question that was answered, or None if it is unknown.
             reads_lens: Whether the gate reads a score that depends on the basis and block.
         """
         reason = self._why_another_model(origin)
@@ -91,43 +101,49 @@ class GateConditions:
         return self._why_another_wording(item, origin.requests) if item else None
 
     def why_not_request(self, request: Any) -> str | None:
-        """Return why the risk does not hold for the answer to a chat request, if it does not.
+        """Return why the gate does not apply to the answer to a chat request, or None if it does.
 
         The request's budget is not checked here, since `Gate` checks the answer's actual length.
         """
         body = gate_requests.read_request(request)
         settings = self.run_settings
-        # Only a run on a server knows the name to ask for, which the replies need not repeat.
+        # The name in a request can differ from the name in the server's replies. So it is checked
+        # only if the labelled run used a server, and has recorded the name that it requested.
         asked_for = str(body.get("model") or "")
-        if isinstance(settings.engine, ServerSettings) and not self._has_the_name(asked_for):
+        if isinstance(settings.engine, ServerSettings) and not self._matches_model_name(asked_for):
             return f"it is of another model: {asked_for}, not {settings.engine.model}"
         if not gate_requests.has_only_text(request):
             return "it answers a request with more than text, such as an image"
-        # A chat request can neither steer the model nor force the marker, as the labelled run did.
+        # If the labelled run steered the model or forced the marker, no chat request can match it.
         if settings.is_steered or settings.think_budget:
             name = "steer" if settings.is_steered else "think_budget"
             return f"it was made under other settings: {name}"
 
+        # "Live" refers to this new request. Both sides are converted to comparable `RequestValues`.
         labelled = gate_requests.comparable_with_live(self._labelled_requests, settings)
         reason = self._why_other_settings(labelled, gate_requests.live_values(body))
         item_without_id = conversation_item("", body["messages"])
         return reason or self._why_another_wording(item_without_id, saved_requests={})
 
     def why_not_without_request(self, answer: str) -> str | None:
-        """Return why the risk does not hold for an answer whose request is unknown, or None.
+        """Return why the gate does not apply to an answer whose request is unknown, or None.
 
-        The text shows only one thing of the request: whether JSON output was asked for.
+        The answer's text reveals only one thing about the request: whether it asked for JSON.
         """
         if self.is_json is None or self.is_json == is_json(answer):
             return None
         return f"it is {'no ' if self.is_json else ''}JSON, unlike the labelled answers"
 
     def why_not_ending(self, ending: TokenEnding | None) -> str | None:
-        """Return a reason if the stop token enters the scores on one side and not on the other."""
+        """Return a reason if the new and the labelled answers differ in scoring the stop token.
+
+        `ending` says whether the new answer's stop token has a log-probability. It is None if the
+        answer is unfinished, or its tokens do not show how it ends.
+        """
         if ending is None or self.scores_stop_token is None:
             return None
         scores_stop_token = ending.scores_stop_token(all_stop_strings(self.run_settings))
-        # None means that a stop string ended the answer, so no stop token was due.
+        # None means that a stop string ended the answer, so it cannot have a stop token.
         if scores_stop_token in (None, self.scores_stop_token):
             return None
         return (
@@ -143,14 +159,16 @@ class GateConditions:
             The reader that splits a completion into thinking and answer, and the stop strings.
         """
         settings = self.run_settings
+        # These are the model arguments `thinking` (True or False) and `think_end_token`.
         thinking = marker = None
-        if settings.reading:  # The run was imported, and noted how its answers were split.
+        if settings.reading:  # The run was imported, and stores the two arguments as a pair.
             thinking, marker = settings.reading.thinking
         elif isinstance(settings.engine, ServerSettings):
             thinking, marker = settings.engine.thinking, settings.engine.think_end_token
         # Stop strings depend on the kind of question, which a completion does not show. So the
         # kind of the gate's first wording is taken.
-        kind = self.wordings[0][0] if self.wordings else "short"
+        kinds = [kind for kind, _ in self.wordings]
+        kind = kinds[0] if kinds else "short"
         stop_strings = _stop_strings_by_kind(settings).get(kind, [])
         return CompletionReader.from_options(thinking, marker), stop_strings
 
@@ -159,8 +177,8 @@ class GateConditions:
     def _why_another_model(self, origin: AnswerOrigin) -> str | None:
         """Return why an answer is from another model than the labelled ones, or None.
 
-        The surest evidence that both sides have decides: the weights' hash, else the name in the
-        server's replies, else the model's name.
+        The hashes of the weights are compared if both are known. Otherwise the names in the
+        server's replies are compared if both are known, and failing that, the models' names.
         """
         labelled_weights = self.run_settings.weights
         weights = origin.settings.weights if origin.settings else None
@@ -171,16 +189,17 @@ class GateConditions:
         elif self.served_model and origin.served_model:
             is_same = self.served_model == origin.served_model
         else:
-            is_same = self._has_the_name(origin.model)
+            is_same = self._matches_model_name(origin.model)
         if is_same:
             return None
         return f"it is of another model: {other_model}, not {self.served_model or self.model}"
 
-    def _has_the_name(self, name: str) -> bool:
+    def _matches_model_name(self, name: str) -> bool:
         """Return whether the gate's model goes by this name, or either name is unknown."""
         if not (self.is_named and name):
             return True
         known_names = [self.model, self.served_model]
+        # A run from a server or from saved files also has the name that its requests or files gave.
         if isinstance(self.run_settings.engine, CompletionSettings):
             known_names.append(self.run_settings.engine.model)
         return any(_is_same_name(known_name, name) for known_name in known_names if known_name)
@@ -200,20 +219,22 @@ class GateConditions:
             actual: The request settings of the new answer.
             run_differences: Further differences, already found between the two runs' settings.
         """
-        # `request_mismatches` lists the actual values that no labelled request had. `with_frames`
-        # makes system messages that differ only in their passage compare as equal.
-        differences = request_mismatches(labelled, gate_requests.with_frames(actual, labelled))
+        # A system message can contain its question's passage. `with_frames` makes two messages
+        # compare as equal if they have the same *frame*, which is the text around the passage.
+        comparable_actual = gate_requests.with_frames(actual, labelled)
+        # `request_mismatches` lists the actual values that no labelled request had.
+        differences = request_mismatches(labelled, comparable_actual)
         differences += run_differences
         differences = [
             difference for difference in differences if difference.name not in self.varying_fields
         ]
         # `HISTORY` lists True if any request had earlier turns, and False if any had none.
         is_conversation = True in actual.get(gate_requests.HISTORY, ())
-        has_conversations = True in labelled.get(gate_requests.HISTORY, ())
-        differs_otherwise = any(
-            difference.path != (gate_requests.HISTORY,) for difference in differences
+        labelled_has_conversations = True in labelled.get(gate_requests.HISTORY, ())
+        is_rest_equal = all(
+            difference.path == (gate_requests.HISTORY,) for difference in differences
         )
-        if is_conversation and not has_conversations and not differs_otherwise:
+        if is_conversation and not labelled_has_conversations and is_rest_equal:
             return "it answers a conversation, and the gate holds for single questions"
         if differences:
             return f"it was made under other settings: {join_with_and(setting_names(differences))}"
@@ -228,7 +249,8 @@ class GateConditions:
         if not (labelled.generation and settings and settings.generation):
             return []
         is_same_source = labelled.source == settings.source
-        # Each setting declares in its `GateCheck` when it must match. These cases apply here.
+        # Each setting has a `GateCheck`, which says when the setting must match. Collect the
+        # `GateCheck` values that apply to this pair of runs.
         checks = {
             GateCheck.ALWAYS,
             GateCheck.WITHIN_A_SOURCE if is_same_source else GateCheck.ACROSS_SOURCES,
@@ -252,15 +274,17 @@ class GateConditions:
     # The wording
 
     def _why_another_wording(self, item: Item, saved_requests: RequestValues) -> str | None:
-        if not self.wordings or not item.prompt or self._has_the_wording(item, saved_requests):
+        is_comparable = self.wordings and item.prompt  # Either is empty if it is unknown.
+        if not is_comparable or self._has_the_wording(item, saved_requests):
             return None
         return "it answers a prompt in another wording than gate.prompt(question) gives"
 
     def _has_the_wording(self, item: Item, saved_requests: RequestValues) -> bool:
         """Return whether an item was asked in one of the gate's wordings.
 
-        An imported run has noted the wordings of its saved requests, and those decide. Otherwise
-        the item's prompt is matched against the wordings.
+        For an imported run, `saved_requests` lists the wordings that its requests used. All those
+        for the item's kind must be among the gate's. If it lists none, the item's prompt is matched
+        against the gate's wordings.
         """
         wordings = [wording for _, wording in self.wordings]
         saved_wordings = saved_requests.get("wording", ())
@@ -308,9 +332,9 @@ def _with_system_of(labelled: RunSettings, settings: RunSettings) -> RunSettings
 
 
 def _is_same_name(first: str, second: str) -> bool:
-    """Return whether two names are equal, though one may lack its owner or its leading folders.
+    """Return whether two model names are equal, ignoring leading parts that only one of them has.
 
-    So `final` is `run1/final`, but `run1/final` is not `run2/final`.
+    "Qwen3-8B" matches "Qwen/Qwen3-8B", but "run1/final" does not match "run2/final".
     """
     first_parts = PurePosixPath(first.lower()).parts
     second_parts = PurePosixPath(second.lower()).parts

@@ -1,8 +1,10 @@
 """The process that grades maths. `math_process.py` starts it and sends it requests.
 
-Each line of its input is a JSON request, which names a job, its arguments and its limits. For each
-request it writes one line, the JSON list `[value, problem]`. `problem` is null, or "error" if the
-job raised an exception.
+Each line of its input is a JSON request with a `job` (the name of a function in `JOBS`), that
+function's `arguments`, and limits on `seconds` and `memory`. For each request it writes one line,
+the JSON list `[value, problem]`. `problem` is null, or "error" if the function raised an exception.
+
+Answers are compared by the library math-verify, which is built on SymPy.
 
 The worker enforces its own limits, and ends when its input closes. So if its parent is killed, it
 runs on for at most the time of one request.
@@ -37,13 +39,13 @@ _MEMORY_CHECK_SECONDS = 0.05
 def bounded(seconds: float, memory: int) -> Iterator[None]:
     """End this process if the `with` block uses more CPU seconds or bytes of memory than given."""
     if sys.platform == "win32":  # Windows has no timer signals, so only wall time is limited.
-        faulthandler.dump_traceback_later(seconds, exit=True)
+        faulthandler.dump_traceback_later(seconds, exit=True)  # A watchdog that ends the process.
         yield
         faulthandler.cancel_dump_traceback_later()
         return
 
     def check_memory(*_: object) -> None:
-        # An exception would not do: math-verify catches them all and carries on.
+        # Exit directly, because math-verify would catch an exception and carry on.
         if psutil.Process().memory_info().rss > memory:
             os._exit(OUT_OF_MEMORY)
 
@@ -53,6 +55,7 @@ def bounded(seconds: float, memory: int) -> Iterator[None]:
     signal.setitimer(signal.ITIMER_VIRTUAL, _MEMORY_CHECK_SECONDS, _MEMORY_CHECK_SECONDS)
     signal.setitimer(signal.ITIMER_PROF, seconds)
     yield
+    # A time of 0 cancels a timer.
     signal.setitimer(signal.ITIMER_PROF, 0)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
@@ -63,16 +66,16 @@ def prepare_limits(memory: int) -> None:
         return
     import resource  # Imported here, since Windows lacks it.
 
-    # Left to its default, SIGPROF ends the process even in the middle of a C call.
+    # The parent may have ignored or blocked these signals, and this process would inherit that.
+    # SIGPROF's default action ends the process, even in the middle of a C call.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGPROF, signal.SIGVTALRM})
-    # The cap stops one huge allocation between two checks of the memory. It leaves room for twice
-    # the limit, so that the regular check normally acts first. Setting it can fail on macOS, or if
-    # the hard limit is lower.
+    # `bounded` checks the memory only periodically, so it cannot stop a single huge allocation. The
+    # cap on the address space can. The cap leaves room for twice the limit, so that `bounded`
+    # normally acts first. Setting the cap can fail on macOS, or if the hard limit is lower.
     with contextlib.suppress(ValueError, OSError):
-        # `vms` is the address space in use now. `rss`, which the regular check reads, is real
-        # memory.
-        ceiling = psutil.Process().memory_info().vms + 2 * memory
+        address_space_in_use = psutil.Process().memory_info().vms
+        ceiling = address_space_in_use + 2 * memory
         _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
         resource.setrlimit(resource.RLIMIT_AS, (ceiling, hard_limit))
 
@@ -94,10 +97,12 @@ def main() -> None:
     sys.stdout = sys.stderr
     # The parent reads stderr only to explain a failed start, so log messages would reach nobody.
     logging.disable()
-    # A first comparison loads the parser outside any request's time, and shows that it works.
-    if not math_rules.is_correct(r"$\boxed{\sqrt{8}}$", r"2\sqrt{2}", "paper"):
+    # This warm-up checks that math-verify works. It also loads the parser now, so that the loading
+    # does not count against the first request's time limit.
+    if not math_rules.is_correct(r"$\boxed{\sqrt{8}}$", gold=r"2\sqrt{2}", rule="paper"):
         sys.exit("math-verify is installed, but fails on a simple expression")
-    # The line break ends any unfinished line that was printed during start-up.
+    # The parent waits for a line that says only "ready". The leading line break ends any unfinished
+    # line that was printed during start-up.
     print("\nready", file=results, flush=True)
     for line in sys.stdin:
         request = json.loads(line)

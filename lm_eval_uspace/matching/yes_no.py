@@ -19,15 +19,21 @@ _SYMBOL_CATEGORIES = ("So", "Mn")
 # A yes or no that stands by itself. The "no" of "no name is shared" does not.
 _YES_OR_NO = re.compile(
     r"\b(?:yes|no)"
-    r"(?=$|[\n.,;:!)\u2013\u2014]| [-(\u2013\u2014]"  # Punctuation follows, or a new clause does.
+    # The text must end here, or punctuation must follow (\u2013 and \u2014 are dashes),
+    r"(?=$|[\n.,;:!)\u2013\u2014]| [-(\u2013\u2014]"
+    # or a new clause must start, as in "yes it does".
     r"| (?:it|the|they|because|since|as)\b)"
-    r"(?!\. ?\d|,? (?:and|or) (?:yes|no)\b)"  # "No. 10" and "yes, or no" are no verdicts.
+    # "No. 10" and "yes, or no" are not verdicts.
+    r"(?!\. ?\d|,? (?:and|or) (?:yes|no)\b)"
 )
-# What introduces a conclusion: "my answer is ", "verdict: " or "so, ". The candidate's answer and
-# the reference answer may themselves be yes or no, so "candidate answer: " is excluded.
+# The words that introduce a conclusion, at the end of a text.
 _BEFORE_CONCLUSION = re.compile(
+    # "my answer is " or "reply: ". After "candidate answer: " or "reference answer: ", a yes or no
+    # only quotes the answers that are being compared, so those are excluded.
     r"(?:(?<!candidate )(?<!candidates )(?<!reference )(?<!correct )\b(?:answer|reply|response)"
+    # "verdict: " or "the result is ".
     r"|\b(?:verdict|conclusion|judge?ment|decision|result))(?: is)?[\s:=-]+$"
+    # "so, ", "i would say " or "id say " (from "I'd say").
     r"|\b(?:so|thus|therefore|hence|overall|actually|wait|i(?: would|d)? say)[ ,:]+$"
 )
 # How many characters before a yes or no are searched for `_BEFORE_CONCLUSION`.
@@ -35,7 +41,7 @@ _CONCLUSION_REACH = 40
 
 # A verdict in other words than yes and no, such as "verdict: incorrect" or "decision = a match".
 _HEADING = r"\b(?:verdict|judge?ment|decision|conclusion)\s*[:=]\s*"
-# The verdict must end its clause, so "verdict: correct spelling aside" is no yes.
+# The verdict must end its clause, so "verdict: correct spelling aside" is not read as a yes.
 _END_OF_VERDICT = r"(?=$|[\n.,;!]| [-(])"
 _NO_IN_OTHER_WORDS = re.compile(
     rf"{_HEADING}(?:false|incorrect|wrong|(?:mis|no |not a )match|not correct){_END_OF_VERDICT}"
@@ -46,7 +52,7 @@ _ANY_VERDICT_HEADING = re.compile(r"\b(?:verdict|judge?ment|decision)\s*[:=]")
 
 # Our own question at the end of a text, where the model has repeated it.
 _OUR_QUESTION = re.compile(r"candidate give the reference answer[^.?]*\?\s*$")
-# The end of a text at which a new sentence or list entry starts.
+# Matches a text after which a new sentence or list entry starts: "", "they match. " or "\n- ".
 _SENTENCE_START = re.compile(r"(?:^|[.!\n])[\s-]*$")
 _HEDGE = re.compile(
     r"\b(?:if|whether|unless|maybe|perhaps|might|unclear|unsure|not sure|(?:cannot|cant|not) say)\b"
@@ -60,7 +66,6 @@ _SAYS_WRONG = re.compile(
     r"|(?:not|doesnt|dont|isnt|arent) (?:match|give|the same|correct|right|equivalent))"
 )
 # A claim that the candidate is right. "Not the same" is not one.
-# The "nt " is the end of a word such as "isnt".
 _SAYS_RIGHT = re.compile(
     r"(?<!not )(?<!isnt )(?<!arent )(?<!wasnt )(?<!werent )"
     r"\b(?:the same|equivalent|synonym|matches|(?:is|are) (?:correct|right))"
@@ -83,9 +88,9 @@ def final_verdict(response: str) -> bool | None:
     A response is unclear if it says neither, says both with no final conclusion, hedges, takes
     its verdict back, or has not finished thinking.
     """
-    # A response without "</think>" is kept whole. A "<think>" that is left was never closed.
-    after_thinking = response.lower().rpartition("</think>")[2]
-    if "<think>" in after_thinking:
+    # If the response has no "</think>", this gives the whole response.
+    _, _, after_thinking = response.lower().rpartition("</think>")
+    if "<think>" in after_thinking:  # The thinking was opened, but never closed.
         return None
     text = _normalise(after_thinking)
     statements = _find_statements(text)
@@ -96,8 +101,9 @@ def final_verdict(response: str) -> bool | None:
     says_both = any(statement.is_yes != last.is_yes for statement in statements)
     if says_both and not last.is_conclusion:
         return None
-    start_of_sentence = re.split(r"[.!?\n]", text[: last.start])[-1]
-    if _HEDGE.search(start_of_sentence):
+    # Look for a hedge earlier in the same sentence, as in "if so, yes".
+    sentence_before_verdict = re.split(r"[.!?\n]", text[: last.start])[-1]
+    if _HEDGE.search(sentence_before_verdict):
         return None
     text_after = text[last.end :]
     is_taken_back = _takes_back_yes(text_after) if last.is_yes else _takes_back_no(text_after)
@@ -106,7 +112,7 @@ def final_verdict(response: str) -> bool | None:
 
 def _normalise(text: str) -> str:
     """Remove markup and symbols, and turn "decision: correct" and the like into "verdict: yes"."""
-    # A box marks the final answer, as the heading "verdict:" does.
+    # LaTeX's \boxed{yes} marks a final answer, so it is read as "verdict: yes".
     text = text.replace("\\boxed", "verdict: ")
     text = _MARKUP.sub("", text)
     text = "".join(
@@ -137,27 +143,30 @@ def _opens_sentence(text_before: str) -> bool:
 
 
 def _takes_back_yes(text_after: str) -> bool:
-    """Return whether the text after a yes contradicts it, or turns away from it with a "but"."""
+    """Return whether the text after a yes contradicts it, or casts doubt on it with a "but"."""
     if "no" in _YES_OR_NO.findall(text_after) or _SAYS_WRONG.search(text_after):
         return True
-    if _ANY_VERDICT_HEADING.search(text_after):  # A later verdict could not be read.
+    if _ANY_VERDICT_HEADING.search(text_after):  # Another verdict follows, but is not a yes or no.
         return True
-    last_contrast = _after_last_contrast(text_after)
-    return last_contrast is not None and not _SAYS_RIGHT.search(last_contrast)
+    after_contrast = _after_last_contrast(text_after)
+    if after_contrast is None:
+        return False
+    # "Yes, the wording varies, but the meaning is the same" supports the yes.
+    return not _SAYS_RIGHT.search(after_contrast)
 
 
 def _takes_back_no(text_after: str) -> bool:
-    """Return whether the text after a no contradicts it, or turns away from it with a "but"."""
+    """Return whether the text after a no contradicts it, or casts doubt on it with a "but"."""
     if re.search(r"\byes\b", text_after) or _SAYS_RIGHT.search(text_after):
         return True
-    if _ANY_VERDICT_HEADING.search(text_after):  # A later verdict could not be read.
+    if _ANY_VERDICT_HEADING.search(text_after):  # Another verdict follows, but is not a yes or no.
         return True
-    last_contrast = _after_last_contrast(text_after)
-    if last_contrast is None:
+    after_contrast = _after_last_contrast(text_after)
+    if after_contrast is None:
         return False
     # "No, it says Lyon, but the reference is Paris" supports the no.
-    cites_reference = last_contrast.startswith((" the reference", " the correct"))
-    return not (cites_reference or _SAYS_WRONG.search(last_contrast))
+    cites_reference = after_contrast.startswith((" the reference", " the correct"))
+    return not (cites_reference or _SAYS_WRONG.search(after_contrast))
 
 
 def _after_last_contrast(text: str) -> str | None:

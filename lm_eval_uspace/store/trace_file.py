@@ -19,19 +19,20 @@ from lm_eval_uspace.store.trace import UNKNOWN_TOKEN_ID, AnswerOrigin, Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import write_atomically
 
+# All the names below are attributes of `Trace`, and are documented there.
 INT_ARRAYS = ("prompt_ids", "token_ids", "text_ends")
 FLOAT_ARRAYS = ("logprob", "entropy", "mean_logprob", "top_logprob", "coordinates", "state")
-# Only a trace from a server is stored with these. They describe each token's 20 likeliest
-# candidates.
+# These arrays describe each token's 20 likeliest alternatives. They are stored only for a trace
+# from a server, and are None otherwise.
 SERVER_ARRAYS = {"top_entropy": np.float32, "topk_logprobs": np.float32, "topk_ids": np.int32}
 # The plain values that every file has in its `fields`.
 FIELDS = ("task", "seed", "finish", "thinking", "markers", "readout", "text", "vocab_size")
-# These are stored only where they are set. Reading falls back on the defaults of `Trace`.
+# These values are left out of `fields` if they are False, 0 or None, their defaults in `Trace`.
 RARE_FIELDS = ("retokenised", "unlisted", "problem")
 
 
 class DamagedTraceError(UspaceError):
-    """A trace file cannot be parsed, fails its checksum or lies in the wrong place."""
+    """A trace file cannot be parsed, fails its checksum, or is at the path of another trace."""
 
 
 def write_trace(path: Path, trace: Trace) -> None:
@@ -45,11 +46,13 @@ def write_trace(path: Path, trace: Trace) -> None:
         if getattr(trace, name) is not None:
             arrays[name] = np.ascontiguousarray(getattr(trace, name), dtype)
     if "topk_ids" in arrays and (arrays["topk_ids"] == UNKNOWN_TOKEN_ID).all():
-        # Most servers give no ids, so each is -1. `read_trace` makes that array again.
+        # Most servers give no token ids. To save space, the array of placeholders is not stored,
+        # and `read_trace` rebuilds it.
         del arrays["topk_ids"]
 
-    # "surrogatepass" keeps half of a UTF-16 pair, which a server's JSON can contain.
     text = json.dumps(_json_fields(trace), ensure_ascii=False)
+    # A server's text can contain a lone surrogate such as "\ud83d", which is half of an emoji.
+    # Encoding it would raise an error without "surrogatepass".
     arrays["fields"] = np.frombuffer(text.encode("utf-8", "surrogatepass"), np.uint8)
     arrays["sha256"] = np.frombuffer(_checksum(arrays), np.uint8)
     write_atomically(path, save(arrays))
@@ -106,5 +109,5 @@ def _checksum(arrays: dict[str, Any]) -> bytes:
 
 @cache
 def _dtype_name(dtype: np.dtype) -> str:
-    """Return a type's name. It is cached, since `str(dtype)` is slower than the hashing."""
+    """Return a dtype's name. It is cached, since `str(dtype)` is the slow part of `_checksum`."""
     return str(dtype)

@@ -9,8 +9,8 @@ control gives the first two kinds the same weight. A score that only rises with 
 the first kind and loses all of the second, so its mean lead is exactly 0.
 
 `bootstrap.py` calls `balanced_lead` for each bin. A resample only changes how often each item
-counts, so the pairs are laid out once and are weighted for all resamples together.
-`jackknife.py` shares the functions that split a bin, compare pairs and balance the kinds.
+counts, so each pair is compared once, and the outcome is weighted for all resamples together.
+`jackknife.py` also uses `middle_split`, `pairwise_signs` and `balance_kinds`.
 
 In shapes, n is the number of items, k of scores and R of resamples. Of the items, w are wrong and
 c are correct.
@@ -27,10 +27,10 @@ LONGER = 0
 SHORTER = 1
 EQUAL = 2
 
-# Up to this many pairs, one matrix product over all of them is faster than halving again.
+# Up to this many pairs, `_leads_by_product` is faster than `_leads_by_halving`.
 _MOST_PAIRS_BY_PRODUCT = 2**16
 
-# Counts are held as float32, for fast matrix products. It is exact for counts up to 16 million.
+# Counts are held as float32, for fast matrix products. float32 is exact for integers up to 2**24.
 Floats32 = NDArray[np.float32]
 
 
@@ -47,12 +47,13 @@ def balanced_lead(wrong: Bools, length: Floats, scores: Floats, counts: Ints) ->
         counts: [n, R] How often each item is in each resample.
 
     Returns:
-        [k, R] The balanced mean lead, or NaN where the bin lacks the pairs that it needs.
+        [k, R] The balanced mean lead. It is NaN for a resample that has no equally long pairs, and
+        also lacks one of the other two kinds.
     """
-    # The verdict itself is added as the first score. It wins every pair, so its lead is the
-    # number of pairs.
-    verdict_and_scores = np.vstack([wrong, scores])
-    leads = _leads_by_kind(wrong, length, verdict_and_scores, counts.astype(np.float32))
+    # To count the pairs in the same pass, `wrong` is added as score 0. Under that score the wrong
+    # answer wins every pair, so the lead equals the number of pairs.
+    wrong_and_scores = np.vstack([wrong, scores])  # [1 + k, n]
+    leads = _leads_by_kind(wrong, length, wrong_and_scores, counts.astype(np.float32))
     return balance_kinds(leads=leads[:, 1:], n_pairs=leads[:, 0])
 
 
@@ -62,12 +63,12 @@ def balance_kinds(leads: Floats, n_pairs: Floats) -> Floats:
     Equally long pairs keep their share of the weight, and the other two kinds get half of the rest
     each. If one of those two kinds has no pair, only the equally long pairs count.
     """
-    # `ratio` divides, with NaN for a kind that has no pair. The last line relies on that NaN.
-    mean_lead = ratio(leads, np.broadcast_to(n_pairs[:, None], leads.shape))
-    equal_share = ratio(n_pairs[EQUAL], n_pairs.sum(axis=0))
+    # `ratio` divides, and gives NaN for a kind that has no pair.
+    mean_lead = ratio(leads, np.broadcast_to(n_pairs[:, None], leads.shape))  # [3, k, R]
+    equal_share = ratio(n_pairs[EQUAL], n_pairs.sum(axis=0))  # [R]
     equal_part = equal_share * np.nan_to_num(mean_lead[EQUAL])
     unequal_part = (1 - equal_share) * (mean_lead[LONGER] + mean_lead[SHORTER]) / 2
-    balanced = equal_part + unequal_part
+    balanced = equal_part + unequal_part  # NaN where `LONGER` or `SHORTER` has no pair.
     return np.where(np.isnan(balanced), mean_lead[EQUAL], balanced)
 
 
@@ -102,10 +103,11 @@ def _leads_by_product(wrong: Bools, length: Floats, scores: Floats, weights: Flo
         if not is_of_kind.any():
             continue
         # Rows and columns without a pair of this kind are dropped. For equally long pairs, which
-        # are few, that saves most of the work.
+        # are few, that saves most of the work. Below, w and c count only the kept rows and columns.
         rows = is_of_kind.any(axis=1)
         columns = is_of_kind.any(axis=0)
-        kind_outcomes = (outcomes * is_of_kind).compress(rows, axis=1).compress(columns, axis=2)
+        masked_outcomes = outcomes * is_of_kind  # Pairs of other kinds become 0.
+        kind_outcomes = masked_outcomes.compress(rows, axis=1).compress(columns, axis=2)
 
         # A pair counts as often as the product of its two answers' weights. First sum over the
         # right answers, with all scores stacked into one matrix, and then over the wrong ones.
@@ -119,8 +121,8 @@ def _leads_by_product(wrong: Bools, length: Floats, scores: Floats, weights: Flo
 def _leads_by_halving(wrong: Bools, length: Floats, scores: Floats, weights: Floats32) -> Floats:
     """Compute `_leads_by_kind` by divide and conquer, without listing the pairs.
 
-    The items are split into a short and a long half, and each half is solved recursively. In a
-    pair across the halves it is known which answer is longer, so only the scores' ranks matter.
+    The items are split into a short and a long half, and each half is solved recursively. If a pair
+    has one answer in each half, its kind is already known, so only the scores need comparing.
     """
     is_long = np.arange(len(length)) >= middle_split(length)
     is_short = ~is_long
@@ -136,7 +138,8 @@ def _leads_by_halving(wrong: Bools, length: Floats, scores: Floats, weights: Flo
 def middle_split(length: Floats) -> int:
     """Return the position nearest the middle at which the sorted `length` changes.
 
-    Splitting there keeps equal lengths together.
+    Splitting there keeps equal lengths together. For [3, 3, 3, 5, 8], the possible positions are 3
+    and 4, and the result is 3.
     """
     possible_splits = np.flatnonzero(np.diff(length)) + 1
     distance_to_middle = np.abs(possible_splits - len(length) / 2)
@@ -148,7 +151,8 @@ def pairwise_signs(first: Floats, second: Floats) -> NDArray[np.int8]:
 
     The values are compared and not subtracted, so that two infinite scores tie.
     """
-    # Selecting items by a mask leaves an array in column order, in which comparing is far slower.
+    # An input such as `scores[:, mask]` is column-major in memory, which makes the comparisons far
+    # slower. So the inputs are made C-contiguous.
     as_rows = np.ascontiguousarray(first)[..., :, None]
     as_columns = np.ascontiguousarray(second)[..., None, :]
     return np.subtract(as_rows > as_columns, as_rows < as_columns, dtype=np.int8)
@@ -180,7 +184,7 @@ def _lead_between(
         n_lower_or_tied = np.searchsorted(sorted_right_scores, wrong_scores[row], side="right")
         wins = cumulative_weight[n_lower]  # [w, R]
         wins_and_ties = cumulative_weight[n_lower_or_tied]
-        all_pairs = cumulative_weight[-1]
+        all_pairs = cumulative_weight[-1]  # [R] Each wrong answer is paired with every right one.
         # This is wins minus losses, since the losses are all pairs minus the wins and ties.
         lead_per_answer = wins + wins_and_ties - all_pairs
         leads[row] = np.einsum("wr,wr->r", lead_per_answer, wrong_weights, dtype=np.float64)

@@ -16,7 +16,8 @@ from lm_eval_uspace.sources.chat.ending import is_stop_token
 OLLAMA_FINGERPRINT = "fp_ollama"
 """The `system_fingerprint` by which Ollama identifies itself."""
 
-# The plain words that chat formats write around the thinking, as in "analysisassistantfinal".
+# The plain words that chat formats write around the thinking, such as the channel names "analysis"
+# and "final". They are matched after special tokens and spaces are removed, so they run together.
 _FORMAT_WORDS = re.compile("(analysis|assistant|final|thought)*")
 # The ways in which servers spell a token of raw bytes: `bytes:\xe2`, `\xe2` or `<0xE2>`. The prefix
 # `bytes:` and each byte are matched separately.
@@ -29,8 +30,9 @@ _MAX_WORDS_PER_TOKEN = 2
 _SLACK_WORDS = 8
 # A character has up to four bytes in UTF-8, so an unfinished one has up to three.
 _MAX_PARTIAL_CHARACTER_BYTES = 3
-# A *window* is a server's context length in tokens. None is shorter than this, so a smaller count
-# of the prompt's tokens is an estimate or leaves out a cached part, and shows no cut.
+# A *window* is a server's context length in tokens. We assume that every window has at least this
+# size. A server that reports fewer prompt tokens has therefore not cut the prompt, even if the
+# count is too low. It has estimated the count, or left out a cached part.
 _SMALLEST_WINDOW = 256
 # Default context lengths are powers of two, from this one up.
 _SMALLEST_DEFAULT_WINDOW = 2048
@@ -54,9 +56,10 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
         raw: What the server sent.
         pieces: The listed tokens' texts, or None if the server gave only their ids.
     """
-    if raw.is_usage_shared:
+    if raw.is_usage_shared:  # The request asked for several answers, which the API calls choices.
         return TokenCount(0, "the server counts the tokens of all choices together")
-    listed = len(raw.entries)
+    listed = len(raw.entries)  # There is one entry for each token with a log-probability.
+    # Some servers also send the generated tokens' ids, which gives a second count.
     counted = max(raw.usage_tokens, len(raw.token_ids or ()))
     word_count = len(f"{raw.reasoning or ''} {raw.content}".split())
     # A count far below the number of words has left out part of the text, such as the thinking.
@@ -65,7 +68,7 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
 
     if not listed:
         return TokenCount(length, "the server gave no log-probabilities")
-    if pieces is None:
+    if pieces is None:  # Without the tokens' texts, only the two numbers can be compared.
         return TokenCount(length, None if listed == counted else _count_mismatch(listed, counted))
 
     listed_text = _normalise("".join(pieces))
@@ -81,13 +84,15 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
     has_hidden_thinking = raw.usage_thinking_tokens and not raw.reasoning
     omits_hidden_thinking = has_hidden_thinking and extra_characters <= 0 and listed < counted
     if omits_shown_thinking or omits_hidden_thinking:
-        # If the count is no larger than the list, it leaves out the thinking too.
+        # Unless more tokens are counted than listed, the count omits the thinking too, and the
+        # true length is unknown.
         known_length = length if counted > listed else 0
         return TokenCount(known_length, "the server's log-probabilities leave out the thinking")
 
-    # More listed tokens than counted are sound only if they hold nothing but the known text.
-    # The only other text allowed is the words that a chat format writes around the thinking.
-    if listed > counted and not _FORMAT_WORDS.fullmatch(_rest(listed_text, thinking, answer)):
+    # A server may list more tokens than it counts, provided that they spell only the thinking, the
+    # answer and `_FORMAT_WORDS`.
+    other_text = _without_thinking_and_answer(listed_text, thinking, answer)
+    if listed > counted and not _FORMAT_WORDS.fullmatch(other_text):
         return TokenCount(length, _count_mismatch(listed, counted))
     if counted - listed > _max_unlisted_tokens(raw, pieces):
         return TokenCount(length, _count_mismatch(listed, counted))
@@ -104,7 +109,7 @@ def _normalise(text: str) -> str:
     return _NOT_VISIBLE_ASCII.sub("", without_special_tokens)
 
 
-def _rest(text: str, thinking: str, answer: str) -> str:
+def _without_thinking_and_answer(text: str, thinking: str, answer: str) -> str:
     """Return the text without the first occurrence of the thinking and the last of the answer."""
     text = text.replace(thinking, "", 1)
     if not answer:
@@ -120,27 +125,35 @@ def _count_mismatch(listed: int, counted: int) -> str:
 
 
 def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
-    """Return how many counted tokens may be unlisted, though the listed ones spell the text.
+    """Return how many counted tokens may be missing from the list without making it unusable.
 
-    Ollama lists no stop token, llama.cpp no token that ends within a character, and DeepSeek no
-    markers around the thinking. OpenAI's reasoning models list none that frame the message.
+    These servers are known to count tokens that they do not list:
+
+    - Ollama omits the stop token.
+    - llama.cpp omits each token that ends in the middle of a multi-byte character.
+    - DeepSeek omits the markers around the thinking.
+    - OpenAI's reasoning models omit up to `FRAMING_TOKENS` tokens that open and close the message.
     """
     listed_text = "".join(pieces)
     if _count_non_ascii(listed_text) < _count_non_ascii(raw.content + (raw.reasoning or "")):
-        return 0  # Whole characters are missing from the list, which none of those explains.
+        return 0  # Whole characters are missing from the list. No case above explains that.
 
     if FINISH_BY_REASON.get(raw.finish_reason) == "stop":
-        unlisted_at_end = 0 if is_stop_token(pieces[-1], raw.content) else 1
+        lists_stop_token = is_stop_token(pieces[-1], raw.content)
+        unlisted_at_end = 0 if lists_stop_token else 1
     else:
-        # The budget can end an answer within a character, whose first bytes are then in no text.
+        # The budget can run out in the middle of a character. Each byte that was generated for that
+        # character may be a token that is counted, but not listed.
         unlisted_at_end = _MAX_PARTIAL_CHARACTER_BYTES
 
+    # The last piece is skipped, because a special token there would be the stop token.
     lists_markers = SPECIAL_TOKEN.search("".join(pieces[:-1]))
     markers = 2 if raw.reasoning and not lists_markers else 0  # One opens, and one closes.
-    # Every byte of a character but its last can be a token that ends within the character.
+    # A character of n bytes can have up to n - 1 unlisted tokens. Over the whole text, that is the
+    # number of bytes minus the number of characters.
     within_characters = len(listed_text.encode(errors="replace")) - len(listed_text)
-    # If `usage` states that no token is thinking, the unlisted ones cannot hide any. They are then
-    # taken for the few tokens that OpenAI counts around a message.
+    # If `usage` reports zero thinking tokens, the unlisted tokens cannot be hidden thinking. We
+    # then assume that they are the tokens with which OpenAI opens and closes a message.
     if raw.reports_no_thinking and not raw.reasoning:
         return FRAMING_TOKENS + within_characters
     return unlisted_at_end + markers + within_characters
@@ -155,7 +168,8 @@ def why_context_dropped(
 ) -> str | None:
     """Return an explanation if the server dropped part of the context, or else None.
 
-    A server that runs out of context may silently drop its start. Only the counts show that.
+    If a request exceeds the context length, a server may silently drop the start of the prompt.
+    This can be detected only from the token counts.
 
     Args:
         prompt: The text of all that was sent.
@@ -167,8 +181,8 @@ def why_context_dropped(
     prompt_tokens = prompt_length or 0
     # A prompt has at least as many tokens as words, so a smaller count shows that it was cut.
     is_too_short = _SMALLEST_WINDOW <= prompt_tokens < len(prompt.split())
-    # A count that equals a usual window may be chance, so it takes a second sign: the server is
-    # Ollama, which is known to cut prompts, or the text is too long for that many tokens.
+    # The count may equal a usual window by chance, so a second sign is required: either the server
+    # is Ollama, which is known to cut prompts, or the text is too long for that many tokens.
     has_second_sign = (
         fingerprint == OLLAMA_FINGERPRINT or len(prompt) > _MAX_CHARACTERS_PER_TOKEN * prompt_tokens
     )
@@ -183,7 +197,7 @@ def why_context_dropped(
 
 
 def _fills_a_usual_window(tokens: int) -> bool:
-    """Return whether a prompt fills a default context length, exactly or but for one token."""
+    """Return whether `tokens` is a default context length or one less, such as 4096 or 4095."""
     for window in (tokens, tokens + 1):
         is_power_of_two = window.bit_count() == 1
         if is_power_of_two and window >= _SMALLEST_DEFAULT_WINDOW:

@@ -1,7 +1,8 @@
 """A server's traits (which request fields it supports), and the fields to send it as a result.
 
-`ServerProbe` finds the traits, and a run's manifest stores them. The aim is that the server
-samples exactly as the run's settings say, or else that the settings record where it does not.
+`ServerProbe` finds the traits by sending trial requests, and a run's manifest stores them. They are
+used to make the server sample as the run's settings say. If a sampling option cannot be set on the
+server, the run's settings record that.
 """
 
 from dataclasses import dataclass, field
@@ -24,9 +25,12 @@ THINKING_SWITCHES: dict[str, dict[bool, Json]] = {
         False: {"thinking": {"type": "disabled"}},
     },
 }
-"""The ways in which servers switch thinking, each with its fields for on (True) and off (False)."""
+"""The *switches*: the ways in which different servers turn a model's thinking on and off.
+
+Each switch has the request fields for on (True) and for off (False).
+"""
 CONTINUE_MESSAGE_FIELDS: Json = {"continue_final_message": True, "add_generation_prompt": False}
-"""The fields that ask vLLM and others to go on from the last message, which is the model's own."""
+"""The fields that make a server such as vLLM continue the last assistant message."""
 # The options that keep the unlikely tokens from being sampled.
 _CUT_OFFS = ("top_p", "top_k", "min_p")
 _PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
@@ -37,32 +41,35 @@ class ServerTraits:
     """What probing found out about a server. Manifests store these fields under these names."""
 
     thinks: bool = False
-    """Whether its model thinks before it answers."""
+    """Whether the server's model thinks before it answers."""
     budget_field: str = "max_tokens"
-    """The request field in which it takes the budget."""
+    """The name of the request field for the budget."""
     neutral: Json | None = None
-    """The fields that it takes to turn sampling options off, such as a penalty of 0.
+    """Request fields that turn unwanted sampling options off, such as `{"presence_penalty": 0}`.
 
-    None if it has not been probed.
+    Only the fields that the server accepts are included. None if the server has not been probed.
     """
     refused: list[str] = field(default_factory=list)
-    """The fields that it answers with an error."""
+    """The request fields that the server rejects with an error."""
     ignored: list[str] = field(default_factory=list)
-    """The fields that it takes, but does not follow."""
+    """The request fields that the server accepts, but does not apply."""
     switch: str | None = None
-    """Which of `THINKING_SWITCHES` it takes, where the user asked for thinking or for none."""
+    """The key in `THINKING_SWITCHES` of the switch that works on this server.
+
+    None if no switch works, or if the user did not ask to turn the thinking on or off.
+    """
     why_no_logprobs: str | None = None
-    """Why its log-probabilities are missing or incomplete, if they are."""
+    """Why the server's log-probabilities are missing or incomplete. None if they are complete."""
     max_top_logprobs: int | None = None
-    """The largest `top_logprobs` that it takes, where that is less than the run asks for."""
+    """The server's limit on `top_logprobs`. It is set only if the run asks for more than that."""
 
     @property
     def was_probed(self) -> bool:
-        """False if the server refused every probe, or the run is from before we probed servers."""
+        """False if the server refused every probe, or an older release made the run without any."""
         return self.neutral is not None
 
     def request_fields(self, thinking: bool | None) -> Json | None:
-        """Return the neutral values and the switch for thinking, or None if it was not probed."""
+        """Return the `neutral` and `switch_fields` together, or None for an unprobed server."""
         if self.neutral is None:
             return None
         return self.neutral | self.switch_fields(thinking)
@@ -74,11 +81,11 @@ class ServerTraits:
     def servers_own(self, sampling: Sampling) -> list[str] | None:
         """Return the sampling options for which the server uses its own value, and not ours.
 
-        These are the options that it refuses or ignores. None if there are none.
+        These are the options that it refuses or ignores. The result is None in place of [].
         """
         uncontrolled = set(self.refused) | set(self.ignored)
-        # llama.cpp calls the repetition penalty `repeat_penalty`. If the server follows that name,
-        # it does not matter whether it follows the other.
+        # The repetition penalty is sent under two names: `repetition_penalty`, and llama.cpp's
+        # `repeat_penalty`. We control the penalty if the server applies either of them.
         if "repeat_penalty" not in uncontrolled:
             uncontrolled.discard("repetition_penalty")
         is_greedy = not sampling.temperature and "temperature" not in uncontrolled
@@ -98,7 +105,7 @@ class ServerTraits:
         return self.without_refused(merged)
 
     def without_refused(self, fields: Json) -> Json:
-        """Return the fields without any that the server refuses, and within its limit."""
+        """Drop the fields that the server refuses, and cap `top_logprobs` at the server's limit."""
         accepted = {name: value for name, value in fields.items() if name not in self.refused}
         if self.max_top_logprobs and "top_logprobs" in accepted:
             accepted["top_logprobs"] = min(accepted["top_logprobs"], self.max_top_logprobs)
@@ -122,16 +129,18 @@ def merged_fields(*parts: Json) -> Json:
 
 
 def find_usable_run(root: Path | None, engine: ServerSettings) -> Run | None:
-    """Return a run under `root` that asked a server with these options and got a usable answer."""
+    """Return a run under `root` that has these server options and a usable answer, or None."""
     if not root:
         return None
     for run in runs_in(root):
         stored = run.settings.engine
         if not isinstance(stored, ServerSettings):
             continue
-        # `diff` lists the options that differ. `trust_template` concerns only the replay, so it is
-        # made equal first. A trace has a `failure_status` if it holds no answer to grade.
-        is_asked_alike = not diff(engine, stored.with_changes(trust_template=engine.trust_template))
-        if is_asked_alike and any(not trace.failure_status for trace in run.traces()):
+        # The option `trust_template` affects only the replay, so a difference in it is ignored.
+        comparable = stored.with_changes(trust_template=engine.trust_template)
+        if diff(engine, comparable):
+            continue
+        # A trace has a `failure_status` if it holds no answer to grade.
+        if any(not trace.failure_status for trace in run.traces()):
             return run
     return None
