@@ -19,7 +19,7 @@ ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
 
 # The columns of `AnswerTable.rows`. Each score has one more, which `score_column` names.
 CELL = "cell"
-"""The position of the answer's cell in `AnswerTable.infos`."""
+"""The index of the answer's cell in `AnswerTable.infos`, the list that describes each cell."""
 ID = "id"
 """The item's id, as its source gives it."""
 MATCHED_ID = "matched_id"
@@ -28,46 +28,53 @@ QUESTION = "question"
 """A key that is equal for rows that ask the same question. Empty where that is not known."""
 STATUS = "status"
 LIVE_STATUS = "live_status"
-"""The status that a gate sees in service, where no grader looks for an answer in the text."""
+"""The status before grading, which is all that a deployed gate can see.
+
+For example, a complete answer in which the rule finds no prediction has the `STATUS` `no_answer`,
+but the `LIVE_STATUS` `scored`.
+"""
 WHY_UNGRADED = "why_ungraded"
-"""Why an `ungraded` answer has no verdict: one of the reasons in `counting.py`. Else empty."""
+"""Why an `ungraded` answer has no verdict, such as a missing label. Empty for other answers."""
 COUNTS_AS = "counts_as"
 """The answer's class, which decides how it enters every result. See `counting.py`."""
 WRONG = "wrong"
-"""Whether the answer is wrong. Without a verdict it is True, unless `TASK_JUDGED` is set."""
+"""Whether the answer is wrong. It is True for an answer that has no verdict."""
 TASK_JUDGED = "task_judged"
-"""Whether `WRONG` holds a built-in task's own verdict on an answer that is not scored."""
+"""Whether a built-in task graded this failed answer anyway. If so, `WRONG` holds that verdict."""
 FORCED = "forced"
 """Whether the thinking was ended by `think_budget`."""
 PREDICTION = "prediction"
-"""What the rule read out of a finished answer. Empty for free text."""
+"""What the grading rule extracted from a finished answer. Empty for our kind `short`."""
 DOUBT_SHARES = tuple(f"share_{kind}" for kind in DOUBT_KINDS)
-"""For each direction of the basis, its share of the doubt at the read-out. These are optional."""
+"""Four optional columns that sum to 1: the share of each category of doubt at the read-out."""
 STORED_ANSWER = "stored"
-"""The `StoredAnswer` behind a generated answer in a run folder. None in every other row."""
+"""The `StoredAnswer` object of an answer that was generated into a run folder, or else None."""
 ARRAY_ROW = "array_row"
-"""The answer's row in its cell's arrays, `CellInfo.states` and `CellInfo.shares_by_tenth`."""
+"""The answer's index in the arrays that are kept per cell, such as the read-outs' hidden states."""
 
-# Further columns that items.csv and the DataFrame of `load_answers` can have.
+# Further columns of the exported tables: a report's items.csv, and the result of `load_answers`.
 GOLD = "gold"
 TASK_CORRECT = "task_correct"
 """A built-in task's own verdict, which it also gives on answers that we do not score."""
 LENGTH_UNIT = "length_unit"
 """What `length` counts: `TOKENS` or `CHARACTERS`."""
 QUESTION_KEY = "question_key"
-"""Holds the keys of `QUESTION` in `load_answers`, whose column `question` is the readable text."""
+"""The name under which `load_answers` exports `QUESTION`. It uses `question` for readable text."""
 IDENTITY_PREFIX = "identity:"
-"""Marks a `QUESTION_KEY` that is free of any run's wording, and so can match rows of any run."""
+"""The prefix of a `QUESTION_KEY` that is a hash of the item itself, rather than of its prompt.
+
+Such a key is the same in every run, whatever wording the run used.
+"""
 NOT_SCORES = (
     *("model", "task", "seed", ID, MATCHED_ID, STATUS, WHY_UNGRADED, "correct", "error"),
     *(QUESTION, QUESTION_KEY, GOLD, PREDICTION, LENGTH_UNIT, *DOUBT_SHARES),
 )
-"""The columns of a score table that have a meaning of their own, and so are never scores."""
+"""The reserved column names of a score table. These columns are never read as scores."""
 
 TOKENS = "tokens"
 CHARACTERS = "characters"
 TENTHS = 10
-"""The thinking is cut into this many stretches, to follow the kinds of doubt along it."""
+"""The thinking is split into this many equal parts, to show how the doubt shares change in it."""
 
 
 def score_column(score: str) -> str:
@@ -79,15 +86,14 @@ def aligned_column(score: str, *, controlled: bool) -> str:
     """Return the name of the column that holds a fitted score's values, aligned across folds.
 
     Each cross-validation fold has its own fit, so the folds' values can be offset from each other.
-    That distorts the metrics of a score with little signal, which is therefore measured on values
-    without the offsets (`numbers/folds.py`). There is one such column for the raw metrics, and one
-    for the length-controlled ones.
+    The offsets distort the metrics of a weak score, so `numbers/folds.py` removes them. A score has
+    one aligned column for the length-controlled metrics, and one for the raw metrics.
     """
     return f"aligned for {'controlled' if controlled else 'raw'} metrics:{score}"
 
 
 def text_column(texts: Iterable[str], index: pd.Index | None = None) -> pd.Series:
-    """Build a column of texts in which equal texts are one shared object.
+    """Build a column of texts in which equal texts share one `str` object, to save memory.
 
     The type is `object`, since pandas' own string type rejects lone surrogates, which a model's
     text can hold.
@@ -98,4 +104,4 @@ def text_column(texts: Iterable[str], index: pd.Index | None = None) -> pd.Serie
 
 
 UNNAMED_TASK = "items"
-"""The task of the rows of a score table that names none."""
+"""The default task name for the rows of a score table."""

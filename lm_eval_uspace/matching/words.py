@@ -2,7 +2,8 @@
 
 `fold` removes the differences that never matter, such as case and accents. `split` cuts folded text
 into words, and keeps a number such as -2.5 in one piece. `phrases.py` and `overlap.py` compare the
-resulting lists. The patterns run on every answer and alias, so cheap tests guard the slow ones.
+resulting lists. This code runs on every answer and alias, so it skips a slow pattern whenever a
+quick check shows that the pattern cannot match.
 """
 
 import re
@@ -29,39 +30,47 @@ _DIGIT = re.compile(r"\d")
 _INITIALS_AN = re.compile(r"\bAN(?= [A-Z][a-z])")
 # A fraction that is one character, such as ½ or ⅔.
 _FRACTION_CHARACTER = re.compile("[\u00bc-\u00be\u2150-\u215e]")
-# What means a minus before a digit: the word, or a Unicode dash that starts a word. A dash after
-# another number is a range instead.
-# The dash may also follow "(", "*" or "=", as in "x=-3".
-_MINUS = re.compile(r"(?<![^\s(*=])(?<!\d )[\u2010-\u2013](?=\d)|\b[Mm]inus (?=\d)")
-# Unicode would decompose these two into a space and "TM", which would split or lengthen a word.
+# A minus sign that is written as a Unicode dash, such as the en dash, or as a word.
+_MINUS = re.compile(
+    r"(?<![^\s(*=])"  # The dash must start the text, or follow white space, "(", "*" or "=".
+    r"(?<!\d )"  # After a number and a space, the dash marks a range instead.
+    r"[\u2010-\u2013](?=\d)"  # The dash itself, directly before a digit.
+    r"|\b[Mm]inus (?=\d)"  # Or the word, as in "minus 3".
+)
+# Unicode normalisation would turn the acute accent into a space, which splits a word, and ™ into
+# "TM", which joins the word before it. `fold` first makes both an apostrophe, as mere punctuation.
 _ACUTE_OR_TRADE_MARK = re.compile("[\N{ACUTE ACCENT}\N{TRADE MARK SIGN}]")
 _COMBINING_ACCENT_OR_SOFT_HYPHEN = re.compile("[\u0300-\u036f\u00ad]")
 # A run of kana, or of the single letters into which Unicode decomposes a Hangul syllable.
 _KANA_OR_HANGUL_LETTERS = re.compile("[\u1100-\u11ff\u3040-\u30ff]+")
-# The point of ".5": a digit follows it, and no letter, digit or point stands before it.
+# The point in ".5": a digit follows it, and no letter, digit or other point comes before it. The
+# lookbehind is placed after the point, so it covers both the previous character and the point.
 _LEADING_DECIMAL_POINT = re.compile(r"\.(?<![\w.]\.)(?=\d)")
 # A punctuation mark within a word, as in Spider-Man, C-3PO or 3-D. The point in 2.5 is not one.
-# The mark must either follow a letter and precede a letter or digit, or follow a digit and precede
-# a letter.
-_INNER_PUNCTUATION = re.compile(r"[^\w\s](?:(?<=[^\W\d].)(?=\w)|(?<=\d.)(?=[^\W\d]))")
+# `[^\W\d]` matches a letter, and the `.` in each lookbehind is the mark that was just matched.
+_INNER_PUNCTUATION = re.compile(
+    r"[^\w\s]"  # The mark, which must be in one of two places:
+    r"(?:(?<=[^\W\d].)(?=\w)"  # after a letter and before a letter or digit,
+    r"|(?<=\d.)(?=[^\W\d]))"  # or after a digit and before a letter.
+)
 
 UNSPACED_RANGES = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 """The ranges of Thai, Japanese kana and Chinese characters, which put no spaces between words."""
-# Any other letter or digit. The ranges of Indian scripts are added for their vowel signs, which \w
-# leaves out.
+# A letter or digit of any script except those above and Korean. The second branch adds the Indian
+# scripts, since \w does not match their vowel signs. It skips their full stops, U+0964 and U+0965.
 _WORD_CHARACTER = rf"(?:[^\W{UNSPACED_RANGES}{korean.SYLLABLE_RANGE}]|[\u0900-\u0963\u0966-\u0dff])"
 _WORD = re.compile(
     # A hyphen is a minus sign unless it follows a word, ".", ")" or "-". So 3-5 is 3 and 5.
     r"(?:(?<![\w.)-])-)?\d+(?:[.,/:]\d+)*(?:s\b)?"  # A number: -2.5, 1/2, 10:30 or 1960s.
     r"|[\u30a1-\u30fa\u30fc]+"  # A run of katakana is a word: パン is not in パンダ (panda).
-    rf"|[{UNSPACED_RANGES}]"  # Each other character of these scripts is taken for a word.
-    rf"|[{korean.SYLLABLE_RANGE}]+"  # Hangul is set apart from what it is attached to, as in DNA가.
+    rf"|[{UNSPACED_RANGES}]"  # Any other Thai, Japanese or Chinese character is one word.
+    rf"|[{korean.SYLLABLE_RANGE}]+"  # A run of Korean syllables: DNA가 gives DNA and 가.
     rf"|{_WORD_CHARACTER}+(?:[+#]+(?![\w+#]))?"  # A word. C++ and F# keep their signs.
 )
-# `_WORD` for ASCII text, at a third of the cost.
+# A pattern that finds the same words as `_WORD` in ASCII text, and is about three times as fast.
 _ASCII_WORD = re.compile(
     r"[a-z][a-z0-9]*(?:[+#]+(?![\w+#]))?"  # A word.
-    r"|(?:-(?<![\w.)-]-))?\d+(?:[.,/:]\d+)*(?:s\b)?",  # A number.
+    r"|(?:-(?<![\w.)-]-))?\d+(?:[.,/:]\d+)*(?:s\b)?",  # A number, with `_WORD`'s hyphen rule.
     re.ASCII,
 )
 _POINT_OR_COMMA_IN_NUMBER = re.compile(r"[.,]\d")
@@ -78,7 +87,7 @@ def fold(text: str) -> str:
     """Return the text in lower case, without accents, and with "minus 3" and ".5" as -3 and 0.5."""
     if "AN " in text:
         text = _INITIALS_AN.sub("A N", text)
-    # A short cut: the steps below change nothing else in such a text.
+    # In ASCII text without digits, the steps below would change only the case and the underscores.
     if text.isascii() and not _DIGIT.search(text):
         return text.lower().replace("_", " ")
 
@@ -89,8 +98,8 @@ def fold(text: str) -> str:
     text = _ACUTE_OR_TRADE_MARK.sub("'", text)
     text = unicodedata.normalize("NFKD", text).casefold()  # This splits é into e and its accent.
     text = _COMBINING_ACCENT_OR_SOFT_HYPHEN.sub("", text)
-    # NFKD has also taken apart Korean syllables and Japanese kana, so those are put together again.
-    # Their marks are not accents: かき and かぎ are different words.
+    # NFKD has also decomposed Korean syllables and Japanese kana, so NFC recomposes them. Unlike an
+    # accent, a kana's voicing mark must be kept: かき (kaki) and かぎ (kagi) are different words.
     text = _KANA_OR_HANGUL_LETTERS.sub(lambda run: unicodedata.normalize("NFC", run[0]), text)
     # This writes a Chinese, Japanese or Korean number such as 3만 as 30000.
     text = cjk_numbers.with_scales_as_digits(text.translate(_PLAIN_CHARACTERS))
@@ -116,7 +125,7 @@ def split(folded_text: str) -> list[str]:
     for word in words:
         if word.isalnum():
             normalised.append(word)
-        else:
+        else:  # Such as "1,000". `_plain_numbers` leaves other words, such as "c++", unchanged.
             normalised.extend(_plain_numbers(word))
     return normalised
 
@@ -153,7 +162,11 @@ def singulars(word: str) -> list[str]:
 
 
 def stem(word: str) -> str:
-    """Return a start that the word shares with all of its singulars and plurals. It may be ""."""
+    """Return a prefix that the word shares with all of its possible singulars and plurals.
+
+    Both "city" and "cities" give "cit". The prefix may be shorter than necessary, or even empty:
+    "cats" gives "c", and "bus" gives "".
+    """
     if word.endswith("s"):
-        return word[: -len("ies")]  # The longest plural ending is cut off.
+        return word[: -len("ies")]  # Drop enough letters for the longest plural ending.
     return word.removesuffix("y")

@@ -1,4 +1,4 @@
-"""Fill a run folder with a source's answers, paying for nothing that is already stored.
+"""Fill a run folder with a source's answers, and reuse every answer that is already stored.
 
 `fill` is the one way in which traces enter a run. It takes each item from the first place that
 has it: the item's own cell, another cell of the same run, a sibling run (one in the same root
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 class MissingAnswersError(UspaceError):
-    """A source went through all its requests, and failed on those in `requests`."""
+    """Raised when a source has finished without answering some requests, listed in `requests`."""
 
     def __init__(self, message: str, requests: Sequence[AnswerRequest]) -> None:
         super().__init__(message)
@@ -45,7 +45,7 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
     Raises:
         MissingAnswersError: If the source failed on some items. All others are stored first.
     """
-    source.resume(run, setup)
+    source.resume(run, setup)  # Prepares the source to add answers to this run, new or old.
     reusable_runs = [
         sibling
         for sibling in runs_in(run.path.parent)
@@ -102,8 +102,11 @@ class _RunWriter:
         self.verdicts = VerdictStore([run])
         self.verb = "import" if source.is_import else "generate"
         label = "Importing" if source.is_import else "Generating"
+        # The monitor shows the progress bar and checks each trace. With `assumes_no_thinking`, it
+        # raises an error if an answer contains thinking.
         self.monitor = GenerationMonitor(label, assumes_no_thinking=source.refuses_thinking(setup))
-        # The requests whose stored trace must be replaced, even by one with the same text.
+        # The requests whose stored trace was rejected. Such a trace is always replaced, even if the
+        # new trace has the same text.
         self.outdated: set[AnswerRequest] = set()
 
     def prepare_cell(self, cell: Cell, items: Sequence[Item]) -> list[AnswerRequest]:
@@ -115,7 +118,7 @@ class _RunWriter:
         unanswered = self._unanswered_requests(cell, items)
         # Record the wanted ids in the cell, so that a report can tell that a run is unfinished.
         cell.plan(item.id for item in items)
-        candidates = self._cells_like(cell)
+        candidates = self._cells_of_same_task_and_seed(cell)
 
         pending = []
         counts = Counter(done=len(items) - len(unanswered))
@@ -123,12 +126,12 @@ class _RunWriter:
         for request in unanswered:
             plan = self._copy_from_same_run(request, candidates)
             if plan:
-                counts["done"] += 1
+                counts["done"] += 1  # The log line uses "copied" only for `policy`'s plans below.
             else:
                 plan = self.policy.plan(self.setup, request, candidates)
                 if plan:
                     reused_folders.add(str(plan.cell.run.path))
-                    counts[plan.step] += 1
+                    counts[plan.step] += 1  # The step is "copy", "replay" or "continue".
                 else:
                     counts["generate"] += 1
             request.reuse = plan
@@ -150,9 +153,10 @@ class _RunWriter:
         self.verdicts.copy_into(cell, trace)
         path = cell.trace_path(trace.item_id)
         if reused_cell and reused_cell.path == cell.path and path.exists():
-            # The cell's own trace was replayed. Its tokens are the same, so its scores stay.
+            # The trace in this very cell was replayed to add signals. The tokens are unchanged, so
+            # the files that were derived from them stay valid, and only the trace is overwritten.
             write_trace(path, trace)
-        elif request in self.outdated or not self._is_stored_by_other_job(request, cell, trace):
+        elif self._needs_writing(request, cell, trace):
             # Any earlier trace of the item moves to the cell's folder `set-aside/`.
             cell.set_aside(trace.item_id)
             derived = derived_files(reused_cell, cell, trace) if reused_cell else None
@@ -174,7 +178,7 @@ class _RunWriter:
                 self.outdated.add(request)
         return requests
 
-    def _cells_like(self, cell: Cell) -> list[Cell]:
+    def _cells_of_same_task_and_seed(self, cell: Cell) -> list[Cell]:
         """Return the cells of the same task and seed, in this run and in the reusable ones."""
         cells = []
         for run in (self.run, *self.reusable_runs):
@@ -183,23 +187,24 @@ class _RunWriter:
                     cells.append(other)
         return cells
 
-    def _is_stored_by_other_job(self, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Return whether a concurrent job has stored the very same answer in the meantime."""
-        if not cell.trace_path(trace.item_id).exists():
-            return False
+    def _needs_writing(self, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
+        """Return True, unless another process has stored the same answer in the meantime."""
+        if request in self.outdated or not cell.trace_path(trace.item_id).exists():
+            return True
         stored = cell.find(trace.item_id)
         if not stored or stored.text != trace.text or stored.finish != trace.finish:
-            return False
-        return self._keep_stored_trace(request, cell)
+            return True
+        return not self._keep_stored_trace(request, cell)
 
     def _keep_stored_trace(self, request: AnswerRequest, cell: Cell) -> bool:
         """Accept the cell's stored trace if it answers the request, and return whether it does.
 
-        An accepted trace is shown to the monitor, and gets the sibling runs' verdicts on it.
+        The monitor checks an accepted trace, and any verdicts that sibling runs have on the same
+        answer are copied into this run.
         """
         trace = cell.find(request.item.id)
         if not trace:
-            cell.set_aside(request.item.id)  # If there is a file, it is damaged.
+            cell.set_aside(request.item.id)  # Moves an unreadable file away, if there is one.
             return False
         # An older release imported some items without their earlier messages (`has_lost_messages`),
         # so they never equal the request's item. Such a trace is kept, as replacing it would lose
@@ -214,8 +219,9 @@ class _RunWriter:
     def _copy_from_same_run(self, request: AnswerRequest, cells: list[Cell]) -> ReusePlan | None:
         """Return a plan to copy the item's trace from any cell of this run that has it.
 
-        Correcting a gold or adding questions to a file starts a new cell. With this, the
-        unchanged questions are not generated again.
+        Correcting a gold or adding questions to a file starts a new cell. Copying from the old
+        cell avoids answering the unchanged questions again. The result is None if no cell has a
+        usable trace.
         """
         item = request.item
         for cell in cells:
@@ -233,13 +239,12 @@ class _RunWriter:
 def lacks_coordinates(trace: Trace) -> bool:
     """Return whether a trace lacks per-token coordinates that a replay would give.
 
-    A token's coordinates are its hidden state's position along the basis. They are lacking if the
-    trace was copied from a run with another basis. Only the read-out's hidden state is stored, so
-    only its coordinates could be computed again.
+    This happens when a trace is copied from a run with another basis. A trace stores only the
+    read-out's hidden state, so the copy gets new coordinates for that token and NaN for the others.
     """
     # No replay helps a trace that ended on non-finite logits, or whose run has no basis.
-    could_have = trace.finish != "non_finite" and trace.has("coordinates")
-    return could_have and bool(np.isnan(trace.coordinates).any())
+    replay_can_help = trace.finish != "non_finite" and trace.has("coordinates")
+    return replay_can_help and bool(np.isnan(trace.coordinates).any())
 
 
 def _describe_plan(counts: Counter[str], reused_folders: set[str], verb: str) -> str:

@@ -37,7 +37,12 @@ class Run(RunFolder):
         grading: str,
         metadata: Json | None = None,
     ) -> Cell:
-        """Return the cell for a task, seed and set of items. Nothing is read or written yet."""
+        """Return the cell for a task, seed and set of items. Nothing is read or written yet.
+
+        Args:
+            grading: The name of the grading rule.
+            metadata: The value of lm-eval's `--metadata` option that selected the items, if any.
+        """
         folder = cell_path(self.path, task, items, seed)
         return Cell(self, folder, task, seed, items, grading, metadata)
 
@@ -46,7 +51,11 @@ class Run(RunFolder):
         return Cell.all_in(self)
 
     def describe_stray_files(self) -> str | None:
-        """Return a sentence about the copies and foreign files that are ignored, if any are."""
+        """Return a warning about the run folder's stray paths, or None if there are none.
+
+        A stray path looks like part of the run but is never read. Most are copies that a file
+        manager made, such as the folder `seed-1 (copy)`.
+        """
         cells = self.cells()
         stray_folders = set(cell_folders(self.path)) - {cell.path for cell in cells}
         strays_in_cells = []
@@ -79,7 +88,7 @@ def find_run(root: Path, settings: RunSettings) -> Run | None:
     manifests = sorted(root.glob(f"*-{settings.fingerprint}/{MANIFEST}"))
     candidates = [Run.open(manifest.parent) for manifest in manifests]
     # An earlier release may have given the same settings another fingerprint, so the other runs
-    # are tried too. A folder whose name does not end in its fingerprint is a user's copy.
+    # are tried too. Users' copies are left out, since their names do not end in their fingerprint.
     candidates += [run for run in runs_in(root) if run.path.name.endswith(run.fingerprint)]
     for run in candidates:
         if not run.differences(settings):
@@ -93,19 +102,19 @@ def runs_in(root: Path) -> list[Run]:
     for manifest in sorted(root.glob(_MANIFEST_GLOB)):
         with suppress(UspaceError, KeyError, TypeError):
             run = Run.open(manifest.parent)
-            _ = run.settings  # Parse them now, so that a run with unreadable ones is skipped.
+            _ = run.settings  # This raises an error if the settings cannot be parsed.
             runs.append(run)
     return runs
 
 
 def load_runs(folder: str | PathLike[str]) -> list[Run]:
-    """Open stored runs. It needs no model.
+    """Open stored runs, without loading a model.
 
     Args:
-        folder: A run folder, or the folder above several.
+        folder: A run folder, or a folder that contains run folders.
 
     Returns:
-        The runs, each with `basis`, `block` and `traces()`.
+        The runs. Each has its `basis`, its read-out `block`, and `traces()` to read its answers.
     """
     path = Path(folder).expanduser()
     if (path / MANIFEST).is_file():

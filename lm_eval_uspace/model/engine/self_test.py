@@ -45,8 +45,8 @@ MODES: dict[DecodingMode, str] = {
     "alone": "one row at a time",
     "uncached": "one row at a time and without a cache, which is very slow on long traces",
 }
-# The only gain from pages is to save padding. There is little padding if the mean prompt has this
-# share of the longest possible row's length, as with few-shot prompts and short answers.
+# Pages are useful only because they avoid padding. So they are not used if the mean prompt already
+# fills at least this fraction of the longest possible row, as few-shot prompts often do.
 FULL_ENOUGH = 0.5
 
 
@@ -60,9 +60,10 @@ class TrialQuestion(NamedTuple):
 
 # All trial prompts begin alike, so that the code for a shared prefix is tried too.
 INSTRUCTION = "Answer this question in a sentence or two. "
-# These three run in a batch of two rows. So the first question leaves while the second goes on, and
-# the third joins late. The first prompt is long, which makes about half of the second row padding.
-# With less padding, a model that wrongly attends to it would be within bfloat16's rounding noise.
+# These three questions run in a batch of two rows, so the third takes over the first one's row
+# while the second is still running. The first prompt is long, so about half of the second row is
+# padding. With less padding, the error from wrongly attending to the padding would be hidden by
+# bfloat16's rounding noise.
 DECODING_QUESTIONS = (
     TrialQuestion(
         "A long river rises in Burgundy, flows north-west through Troyes, Paris and Rouen, passes "
@@ -74,19 +75,19 @@ DECODING_QUESTIONS = (
     TrialQuestion("Why is the sky blue?", max_prompt=36, budget=9),
     TrialQuestion("Who wrote Hamlet?", max_prompt=32, budget=5),
 )
-# These prompts are cut to one length, so that they are answered and read in one batch. The first
-# answer is a token shorter, so its row is padded.
+# The questions for the trial of teacher-forced passes. Their prompts are cut to the same length, so
+# that they share a batch. The first answer is one token shorter, so its row is padded.
 READING_QUESTIONS = (
     TrialQuestion("What is the capital city of France?", max_prompt=36, budget=5),
     TrialQuestion("Who was the first king of Poland?", max_prompt=36, budget=6),
 )
-# A prompt over its limit keeps this many tokens of its start, and its end. What it loses is usually
-# part of a system prompt, which would only make the trial slow.
+# A prompt that exceeds `max_prompt` loses tokens from its middle, after this many first tokens. The
+# dropped tokens are usually part of a system prompt, which would only make the trial slow.
 KEPT_START = 12
-# Tokens in a page during a trial: few, so that its short rows span several pages.
+# The number of tokens in a page during a trial. It is small, so that short rows span several pages.
 TRIAL_PAGE = 8
 # A trial's answers end only at their budget.
-NEVER_STOP = StopRules(None, [], None)
+NEVER_STOP = StopRules(tokenizer=None, stop_tokens=[], marker=None)
 
 # A gap up to this size always passes. It covers the rounding of float32, even on a GPU that
 # multiplies in TF32, a format with fewer digits.
@@ -101,7 +102,7 @@ Trial = Callable[[ModelRunner], list[Job]]
 def choose_decoding_mode(runner: ModelRunner) -> None:
     """Set `runner.mode` to the fastest way of decoding that works, unless it is set already.
 
-    A warning says so if that is not decoding in batches.
+    A warning is logged if the model cannot decode in batches.
 
     Raises:
         UspaceError: If no way reproduces the model's plain forward pass.
@@ -129,10 +130,10 @@ def choose_decoding_mode(runner: ModelRunner) -> None:
 
 
 def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
-    """Return the size of the pages in which these jobs may be decoded, or 0 to keep them padded.
+    """Return the number of tokens per cache page for these jobs, or 0 to use padding instead.
 
-    Call `choose_decoding_mode` first. Pages are tried only if they could save memory, and once for
-    a model.
+    Call `choose_decoding_mode` first. The trial of pages runs at most once per model, and only if
+    pages could save memory.
     """
     longest_row = max(len(job.prompt_ids) + job.budget for job in jobs)
     mean_prompt = np.mean([len(job.prompt_ids) for job in jobs])
@@ -140,7 +141,9 @@ def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
     has_little_padding = longest_row <= LONGEST_PADDED or mean_prompt >= FULL_ENOUGH * longest_row
     if runner.mode != "batched" or has_little_padding:
         return 0
-    if not runner.page_bytes(1):  # No layer keeps every token, so nothing would lie in pages.
+    # Only layers that cache every token use pages. Sliding-window layers, for example, do not.
+    has_paged_layers = bool(runner.page_bytes(tokens=1))
+    if not has_paged_layers:
         return 0
     if runner.supports_paging is None:
         if runner.model.config.get_text_config()._attn_implementation == "sdpa":
@@ -171,7 +174,7 @@ def choose_forced_pass_mode(runner: ModelRunner) -> None:
 
 
 def _decoding_trial(runner: ModelRunner, page: int = 0) -> list[Job]:
-    """Answer `DECODING_QUESTIONS` greedily, in a batch of two rows."""
+    """Answer `DECODING_QUESTIONS` greedily in two rows. `page` is the page size, or 0 for none."""
     jobs = [_trial_job(runner, question) for question in DECODING_QUESTIONS]
     return list(Decoder(runner, jobs, Sampling(), rows=2, page=page).run())
 
@@ -185,7 +188,7 @@ def _reading_trial(runner: ModelRunner) -> list[Job]:
     prompts = torch.tensor([job.prompt_ids for job in jobs])
     answers = _greedy_tokens(runner, prompts, count=max(job.budget for job in jobs))
     for job, answer in zip(jobs, answers.tolist(), strict=True):
-        job.push_all(answer)  # It drops the tokens past its budget.
+        job.push_all(answer)  # Tokens past the job's budget are dropped.
     return list(replay(runner, jobs))
 
 
@@ -206,11 +209,12 @@ def _greedy_tokens(runner: ModelRunner, prompts: Tensor, count: int) -> Tensor:
     """Continue prompts [rows, length] greedily without the decoder, and return [rows, count]."""
     cache = runner.new_cache()
     rows = prompts
-    fed = 0
+    n_cached = 0
     with runner.packed_weights.activated():
         for _ in range(count):
-            logits, _states = runner.extend(cache, rows[:, fed:], start=fed, keep=1)
-            fed = rows.shape[1]
+            # `keep=1` returns only the last position's logits, as [rows, 1, vocabulary].
+            logits, _states = runner.extend(cache, rows[:, n_cached:], start=n_cached, keep=1)
+            n_cached = rows.shape[1]
             rows = torch.cat([rows, logits.argmax(-1).cpu()], dim=1)
     return rows[:, -count:]
 
@@ -219,12 +223,12 @@ def _find_problem(runner: ModelRunner, trial: Trial, *, batched: bool) -> str | 
     """Run a trial, and return why it failed, or None if it agrees with a plain forward pass.
 
     Args:
-        batched: Whether the trial needs a cache whose rows can be joined.
+        batched: Whether the trial runs batches, for which the rows' caches must be concatenated.
     """
     steering = runner.steering
-    runner.steering = None  # The plain pass has none.
+    runner.steering = None  # The plain pass is not steered, so the trial must not be either.
     try:
-        # `cache_name` is the model's argument that takes a cache, or None if it has none we know.
+        # `cache_name` names the model's cache argument. It is None if we found no such argument.
         if batched and not (runner.cache_name and can_join_rows(runner.new_cache())):
             return "its cache is of an unknown kind"
         jobs = trial(runner)
@@ -245,8 +249,8 @@ def _compare_with_plain_pass(runner: ModelRunner, jobs: list[Job]) -> str | None
     gap = _gap(expected, [job.signal_array for job in jobs])
     if gap <= HARMLESS_GAP:
         return None
-    # `packed_weights` swaps in the CPU's faster linear layers, whose rounding belongs to the noise
-    # too.
+    # Measure the noise by repeating the plain pass with different rounding. On a CPU, the engine
+    # uses the faster linear layers of `packed_weights`, so their rounding is included too.
     with _other_rounding(runner), runner.packed_weights.activated():
         noise = _gap(expected, [_plain_signals(runner, job) for job in jobs])
     if gap <= NOISE_MULTIPLE * noise:
@@ -255,12 +259,13 @@ def _compare_with_plain_pass(runner: ModelRunner, jobs: list[Job]) -> str | None
 
 
 def _gap(first: list[Floats32], second: list[Floats32]) -> float:
-    """Measure the distance between two recordings, each with a [tokens, 4] array for each job.
+    """Measure how much two lists of signals differ. Each has a [tokens, 4] array for each job.
 
-    A token's gap is the largest among its four signals. A job's gap is the median over its tokens,
-    since rounding can move a single token far: in a mixture of experts, it may change the expert.
-    The result is the gap of the worst job, since a fault may touch only one row, such as the one
-    that is padded.
+    The four signals are the token's log-probability, the entropy, and two mean log-probabilities.
+    A token's gap is the largest absolute difference among the four. A job's gap is the median over
+    its tokens, since rounding alone can give a single token a large gap, for example by routing it
+    to another expert in a mixture of experts. The result is the gap of the worst job, since a fault
+    may affect only one row, such as the padded one.
     """
     job_gaps = []
     for first_signals, second_signals in zip(first, second, strict=True):
@@ -273,7 +278,7 @@ def _gap(first: list[Floats32], second: list[Floats32]) -> float:
 def _plain_signals(runner: ModelRunner, job: Job) -> Floats32:
     """Compute a job's [tokens, 4] signals by one forward pass with no cache and no mask."""
     # `cached_ids` is the prompt and all but the last token. Each position predicts the next token,
-    # so its last positions predict all of `job.tokens`.
+    # so the last `len(job.tokens)` positions predict the answer. `keep` returns only their logits.
     ids = torch.tensor([job.cached_ids])
     logits = runner.forward(ids, keep=len(job.tokens), use_cache=False).logits
     tokens = torch.tensor(job.tokens, device=logits.device)
@@ -284,16 +289,17 @@ def _plain_signals(runner: ModelRunner, job: Job) -> Floats32:
 def _other_rounding(runner: ModelRunner) -> Iterator[None]:
     """Make the model round differently, as it would with other kernels or in another batch.
 
-    Each value of each block's output is moved at random by up to one unit in its last place. A
-    pass in a batch of another shape would not do, since on some devices it rounds just the same.
+    Each value of each block's output is changed at random by about one rounding error. Running
+    the model with another batch shape would be simpler, but some devices round the same way for
+    every shape.
     """
-    last_place = torch.finfo(runner.model.dtype).eps  # Relative to the value.
+    epsilon = torch.finfo(runner.model.dtype).eps
     generator = torch.Generator().manual_seed(0)
 
     def jitter(_block: nn.Module, _inputs: object, output: Any) -> object:
         states = block_output(output)
         factors = torch.empty(states.shape, device="cpu")
-        factors.uniform_(1 - last_place / 2, 1 + last_place / 2, generator=generator)
+        factors.uniform_(1 - epsilon / 2, 1 + epsilon / 2, generator=generator)
         moved = (states * factors.to(states.device)).to(states.dtype)
         return moved if isinstance(output, Tensor) else (moved, *output[1:])
 

@@ -46,18 +46,18 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
     """
     blocks = runner.architecture.blocks
     width = runner.architecture.width
-    # `ForcedPasses` reads the common start of these prefixes only once.
+    # `ForcedPasses` computes the common start of these prefixes only once, and gives no outputs for
+    # that start. It never shares a prefix's last token, which here is the first wanted position.
     prefixes = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
     passes = ForcedPasses(runner, prefixes)
 
     def read_batch(batch: list[ForcedSequence]) -> Sequence[Tensor]:
         sums = torch.zeros(len(batch), len(blocks), width)
         n_positions = torch.zeros(len(batch), dtype=torch.int64)
-        # The model reads a chunk of positions at a time, each inside `_summing_outputs`.
+        # `chunks` runs the model on one chunk of positions at a time. Around each forward pass, it
+        # enters `_summing_outputs` with the chunk's `output_mask`, which marks wanted positions.
         for chunk in passes.chunks(batch, partial(_summing_outputs, blocks, sums)):
-            n_positions += chunk.output_mask.sum(
-                dim=1
-            )  # `output_mask` is a mask [batch, positions].
+            n_positions += chunk.output_mask.sum(dim=1)  # [batch, positions] -> [batch]
         return (sums / n_positions[:, None, None]).unbind()
 
     means = dict(passes.run(sequences, read_batch))
@@ -65,7 +65,7 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
     if len(means) < len(sequences):
         raise MemoryError("the trace does not fit")
     stacked = np.array([means[sequence].numpy() for sequence in sequences], np.float32)
-    return stacked.reshape(-1, len(blocks), width)  # This gives an empty result its shape too.
+    return stacked.reshape(-1, len(blocks), width)  # Needed only if `sequences` is empty.
 
 
 @contextmanager
@@ -89,10 +89,10 @@ def _summing_outputs(blocks: nn.ModuleList, sums: Tensor, output_mask: Tensor) -
 class GapStates:
     """The stored states of a run's items, with one file for each item.
 
-    A file holds [layers, 4, d]: the ordinary state, followed by each pair's gap. An item that no
-    fit trains on needs no gaps, and has [layers, 1, d]. In all methods, `with_pairs=True` asks for
-    the first form, and False for the second. A gap is NaN if an instruction makes the prompt too
-    long for the model.
+    The file of a training item holds [layers, 4, d]: the ordinary state, followed by the three
+    pairs' gaps. Other items need only the ordinary state, so their files hold [layers, 1, d]. In
+    all methods, `with_pairs` says whether the gaps are needed. A gap is NaN if an instruction makes
+    the prompt too long for the model.
     """
 
     def __init__(self, scoring: ScoringContext) -> None:
@@ -148,7 +148,8 @@ class GapStates:
         """Replay some items, and return for each one the array that its file will hold."""
         traces = [trace_ref.trace() for trace_ref in trace_refs]
 
-        # One pair has the empty instruction, so the cache saves a replay of the ordinary prompt.
+        # The empty instruction gives the ordinary state, and is also part of one pair. The cache
+        # avoids replaying it twice.
         @cache
         def states_under(instruction: str) -> Floats32:
             return self._replay(runner, traces, instruction)
@@ -163,23 +164,26 @@ class GapStates:
     def _replay(self, runner: ModelRunner, traces: Sequence[Trace], instruction: str) -> Floats32:
         """Return the states [traces, layers, d] under one instruction, NaN for a trace too long."""
         sequences = []
-        fitting_rows = []
+        replayed_rows = []
         for row, trace in enumerate(traces):
             prompt = self._prompt(trace, instruction)
             tokens = trace.token_ids.tolist()
             if not self.scoring.recorder.fits_context(len(prompt) + len(tokens)):
                 continue
-            # The mean covers the positions that predict the answer's tokens. After thinking, the
-            # answer starts past the marker, whose index is `readout`. `min` keeps one position if
-            # the marker is the last token. The last token predicts nothing, so it is not fed in.
-            answer_start = min(trace.readout + 1, len(tokens) - 1) if trace.thinking else 0
+            answer_start = 0
+            if trace.thinking:
+                # The answer starts after the marker, whose index is `readout`. If no token follows
+                # the marker, the marker itself is used, so that the mean has one position.
+                answer_start = min(trace.readout + 1, len(tokens) - 1)
+            # The mean covers the positions that predict `tokens[answer_start:]`. The last token
+            # predicts nothing, so it is not fed in.
             sequences.append(ForcedSequence.from_answer(prompt, tokens[:-1], answer_start))
-            fitting_rows.append(row)
+            replayed_rows.append(row)
 
-        fitting_states = mean_states(runner, sequences)
-        _, n_layers, width = fitting_states.shape
+        replayed_states = mean_states(runner, sequences)
+        _, n_layers, width = replayed_states.shape
         states = np.full((len(traces), n_layers, width), np.nan, np.float32)
-        states[fitting_rows] = fitting_states
+        states[replayed_rows] = replayed_states
         return states
 
     def _prompt(self, trace: Trace, instruction: str) -> list[int]:
@@ -188,13 +192,13 @@ class GapStates:
             return list(trace.prompt_ids.tolist())
         item = trace.item
         first_gold = item.golds[0] if item.golds else ""
-        instruction = instruction.format(gold=first_gold)
+        instruction = instruction.format(gold=first_gold)  # As in "The correct answer is {gold}."
 
         prompt_encoder = self.scoring.recorder.prompt_encoder(self.scoring.setup)
         position = 0
         if prompt_encoder.has_ready_made_prompts:
             # A built-in task's prompt is raw text that may hold examples and chat turns. The
-            # instruction goes right before the question, or at the start if that is not found.
+            # instruction goes right before the question, or at the start if `rfind` returns -1.
             position = max(0, item.prompt.rfind(item.question))
         text = f"{item.prompt[:position]}{instruction}\n\n{item.prompt[position:]}"
         # An item with earlier messages is encoded as a whole conversation, with the new text as its
