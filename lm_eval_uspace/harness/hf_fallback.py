@@ -1,8 +1,11 @@
 """Keep a built-in task's prompts and tokens the same under `uspace-hf` as under lm-eval's `hf`.
 
-With `record=True`, our decode loop generates a built-in task's answers in place of the `hf` model.
+`hf` is lm-eval's model class for transformers (`HFLM`), and `uspace-hf` is ours. With the model
+argument `record=True`, our decode loop generates a built-in task's answers and records their
+signals.
+
 This module builds chat prompts as `hf` does. It also detects generation settings that our loop
-does not implement, so that such a task can fall back to `hf` and run unrecorded.
+does not implement. A task with such a setting falls back to `hf`, and no signals are recorded.
 """
 
 from types import SimpleNamespace
@@ -35,18 +38,19 @@ UNSUPPORTED = {
 }
 """Other settings of transformers' `generate`, each with the value at which it has no effect."""
 UNSUPPORTED_IN_SAMPLING = {"min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
-"""Like `UNSUPPORTED`, for the settings that greedy decoding ignores."""
+"""Further unsupported settings, in the same format. These have an effect only when sampling."""
 
 
 def apply_chat_template(spec: ModelSpec, messages: list[Json], add_generation_prompt: bool) -> str:
     """Format chat messages with `hf`'s own code, without loading the model's weights.
 
-    If the template writes today's date, it gets a fixed one, so that a run can resume tomorrow.
+    If the template inserts today's date, we use a fixed date, so that a run can resume tomorrow.
     """
     # `chat` holds the model's chat template, and the arguments that `hf` would give that template.
     chat = builtin_task_formatter(spec)
     template_args = {**chat.template_args, "chat_template": with_fixed_date(chat.template)}
-    # The method reads only these two attributes of `self`. A real `HFLM` would load the weights.
+    # Creating an `HFLM` would load the weights. Its method `apply_chat_template` reads only these
+    # two attributes, so we pass a simple object as `self`.
     stand_in = SimpleNamespace(tokenizer=spec.tokenizer, chat_template_args=template_args)
     return str(HFLM.apply_chat_template(stand_in, messages, add_generation_prompt))
 
@@ -54,12 +58,16 @@ def apply_chat_template(spec: ModelSpec, messages: list[Json], add_generation_pr
 def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
     """Return why our loop would not generate `hf`'s tokens for a task, or None if it would.
 
+    The reason is a clause for a message about the task, so its "it" and "its" mean the task.
+
     Args:
         spec: The model. Its checkpoint has default generation settings, which `hf` applies too.
         gen_kwargs: The task's generation settings.
     """
-    # This gives the settings lm-eval's standard names, and always sets `do_sample`.
+    # This renames aliases (`max_new_tokens` becomes `max_gen_toks`), and always sets `do_sample`.
+    # `DEFAULT_BUDGET` fills in a missing `max_gen_toks`, whose value does not matter here.
     task_settings = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
+    # `hf` would pass a temperature of 0 to transformers, which refuses to sample with it.
     if task_settings["do_sample"] and not task_settings.get("temperature"):
         return "it samples without a temperature"
 
@@ -76,5 +84,6 @@ def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
 
     unknown = set(task_settings).difference(SUPPORTED, UNSUPPORTED, UNSUPPORTED_IN_SAMPLING)
     if unknown:
-        return f"its generation setting {min(unknown)} is not implemented here"
+        first_by_alphabet = min(unknown)
+        return f"its generation setting {first_by_alphabet} is not implemented here"
     return None

@@ -1,15 +1,18 @@
-"""Search a text for a gold in whole words, in any spelling of the same phrase.
+"""Search a text for a gold, matching only whole words, and allowing for other spellings.
 
 The entry point is `searchable(text).find(gold)`, which `phrases.py` calls.
 
 A text can be split into words in several ways, and each resulting list is a *reading*. "Spider-Man"
 is one word or two, and "one" may or may not be the number 1. A gold occurs in a text if any reading
 of the gold is a run of words in any reading of the text. Articles are ignored, and the gold's last
-word may be singular or plural, or have a Korean ending. Names are also tried with their numbers and
-initials respelt, and dates in one order.
+word may be singular or plural, or have a Korean ending (such as a particle).
 
-An item can have hundreds of aliases, most of which are in no answer. So quick substring tests rule
-most of them out first, and readings are cached.
+The search is repeated after *respelling* both the gold and the text in a standard form. So
+"Henry VIII" matches "Henry the Eighth", "J. R. R. Tolkien" matches "JRR Tolkien", and "July 14"
+matches "14 July".
+
+An item can have hundreds of aliases, most of which occur in no answer. So quick substring tests
+rule most aliases out first, and readings are cached.
 """
 
 import re
@@ -26,8 +29,9 @@ Neighbours = tuple[str, str]
 _Splitting = Literal["usual", "joined only", "also within numbers"]
 """How a text is split at punctuation when it is searched for a certain gold.
 
-Usually both readings are made, in which "it's" is one word and is two. "joined only" keeps just
-the first. "also within numbers" adds a reading in which 2.5 is two words.
+- "usual": "it's" is read both as one word ("its") and as two ("it", "s").
+- "joined only": "it's" is read only as one word.
+- "also within numbers": like "usual", with a further reading in which 2.5 is two words.
 """
 
 _ARTICLES = ("a", "an", "the")
@@ -41,11 +45,14 @@ _RESPELT_WORD = re.compile(
     # Words of numbers, ordinals and Roman numerals, and "World War", which may be written WW.
     r"the|and|minus|hundred|thousand|[mb]illion|first|second|third|\w+th|[ivxl]+|wwi+|world|war"
     rf"|{NUMBER_WORD}"
-    # A month's name, whole or abbreviated.
+    # A month's name: its first three letters, and optionally the rest, as in jan-uary, oct-ober,
+    # mar-ch, apr-il, jun-e, jul-y, aug-ust and sep-t.
     r"|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\w*(?:ry|ber)|ch|il|e|y|ust|t)?"
-    r"|\w\ws"  # A word such as "gas" is too short to have a stem.
+    # Three letters that end in s, such as "gas". `words.stem` would cut off all three.
+    r"|\w\ws"
 )
-# The fewest letters in each part of a compound. Shorter words join by chance: "to go" is not Togo.
+# The fewest letters in each part of a compound such as "sea horse". Shorter words can form another
+# word by chance: "to go" must not match Togo.
 _LEAST_COMPOUND_PART = 3
 
 
@@ -69,14 +76,14 @@ class _Phrase:
     """
 
     def __init__(self, reading: list[str]) -> None:
-        # The A of "vitamin A" is no article: without it, any vitamin would match.
+        # The A of "vitamin A" is not an article. If it were dropped, any vitamin would match.
         ends_with_a = bool(reading) and reading[-1] == "a"
         self.ignored_words = ("an", "the") if ends_with_a else _ARTICLES
         kept_words = [word for word in reading if word not in self.ignored_words]
         self.head = kept_words[:-1]
         self.last = kept_words[-1] if kept_words else ""
         # A stem is the start that a word shares with its singular and plural: "cit" for "city".
-        # If the last word is too short to have one, its first letter stands in.
+        # If the last word is too short to have a stem, its first letter is used instead.
         self.prefix = "".join(self.head) + (words.stem(self.last) or self.last[:1])
 
     def occurrences(self, text_words: list[str], text: "SearchableText") -> Iterator[Neighbours]:
@@ -88,7 +95,8 @@ class _Phrase:
             return
         last_forms = words.with_plurals(self.last)
         for singular in words.singulars(self.last):
-            # A name keeps its s, so a capitalised "Adam" does not match the gold "Adams".
+            # Accept a singular only if the text writes it in lower case. A capitalised word may be
+            # another name: "Adam" must not match the gold "Adams".
             if singular in text.lower_case_words:
                 last_forms.append(singular)
         forms = [[*self.head, last] for last in last_forms]
@@ -99,7 +107,8 @@ class _Phrase:
 
         first_letter = self.prefix[0]
         starts = [index for index, word in enumerate(text_words) if word[:1] == first_letter]
-        # Try each run of words from such a start. The list's last entry is only padding.
+        # Try each run of words from such a start. `text_words` has an empty word at each end as
+        # padding, which no run may include.
         for start in starts:
             last_end = min(start + longest_run, len(text_words) - 1)
             for end in range(start + 1, last_end + 1):
@@ -114,7 +123,7 @@ class _Phrase:
         Spaces within a Korean name are optional, so the words are compared without them.
         """
         phrase = "".join([*self.head, self.last])
-        for start in range(1, len(text_words) - 1):
+        for start in range(1, len(text_words) - 1):  # The first and last words are padding.
             if text_words[start][0] != phrase[0]:
                 continue
             end = start + 1
@@ -138,11 +147,11 @@ class _PreparedGold:
         is_only_articles: Whether no word is left once articles are dropped, as for "The The".
         splitting: How a text must be split when it is searched for this gold.
         phrases: The readings.
-        with_plain_numbers: The gold with one spelling for the numbers in names.
+        with_plain_numbers: The gold with numbers in names respelt: "Henry VIII" is "Henry nr8".
         with_joined_initials: The gold with its initials written together.
-        with_plain_values: The gold with one spelling for dates and for CJK numerals.
-        bare_number: The number of a gold such as 9개, without its *counter*, the word that
-            says what is counted. None for any other gold.
+        with_plain_values: The gold with dates written as "14 July", and CJK numerals as digits.
+        bare_number: "9" for a gold such as 9개 ("9 pieces"), which is a number with a *counter*,
+            the CJK word that says what is counted. None for any other gold.
     """
 
     def __init__(self, gold: str) -> None:
@@ -156,7 +165,7 @@ class _PreparedGold:
         if is_single_letter:
             self.splitting = "joined only"  # Otherwise the s of "it's" would match the gold S.
         elif _TWO_NUMBERS.search(folded):
-            self.splitting = "also within numbers"  # TriviaQA spells 2.5 as "2 5".
+            self.splitting = "also within numbers"  # TriviaQA's golds spell 2.5 as "2 5".
 
         readings = _number_readings(gold_words)
         joined = words.join_at_punctuation(folded)
@@ -198,33 +207,35 @@ class SearchableText:
         if gold_has_values or text_has_values:
             occurrences |= self._with_plain_values._find_as_spelt(prepared.with_plain_values)
         if prepared.bare_number:
-            # The text may leave out the gold's counter, but may not have another one. So 9월
-            # (September) matches a bare 9, but not 9일 (the ninth).
+            # The text may leave out the gold's counter, but must not have a different one. So the
+            # gold 9월 ("month 9") matches a bare 9, but not 9일 ("day 9").
             for before, after in self._with_plain_values._find_as_spelt(prepared.bare_number):
-                if _ends_statement(after):
+                if _follows_bare_number(after):
                     occurrences.add((before, after))
         return occurrences
 
     def _may_match_by_initials(self, gold: str, joined_gold: str) -> bool:
         """Return whether it is safe to search for `joined_gold`, the gold with joined initials.
 
-        It is not if the joined initials could be mistaken for an ordinary word of the text.
+        The search is unsafe if initials could be confused with an ordinary word.
         """
-        # Without a surname, the text must have the capitals: U. S. is not "us", nor A. L. "Al".
-        if " " not in joined_gold:
-            text = self._with_joined_initials.text
+        is_single_word = " " not in joined_gold
+        if is_single_word:
             # A gold such as "Al" is an ordinary name, and must not match the initials "A. L.".
-            if joined_gold.istitle() or joined_gold.upper() not in text:
+            if joined_gold.istitle():
                 return False
-        # With a surname, the text must not use the initials as a word: M. R. James is not Mr James.
-        new_words = set(joined_gold.split()) - set(gold.split())
-        initials_as_words = {word.title() for word in new_words if len(word) > 1}
+            # The text must have the letters in capitals: the gold "U. S." must not match "us".
+            if joined_gold.upper() not in self._with_joined_initials.text:
+                return False
+        # The text must not use the initials as a word: "M. R. James" must not match "Mr James".
+        joined_initials = set(joined_gold.split()) - set(gold.split())  # {"MR"}
+        initials_as_words = {word.title() for word in joined_initials if len(word) > 1}  # {"Mr"}
         if not initials_as_words:
             return True
         return initials_as_words.isdisjoint(re.findall(r"\w+", self.text))
 
     def _find_as_spelt(self, gold: str) -> set[Neighbours]:
-        """Return the occurrences of a gold, without respelling any names."""
+        """Return the occurrences of a gold, without respelling the gold or the text."""
         prepared = _prepared(gold)
         occurrences: set[Neighbours] = set()
         if prepared.is_only_articles:
@@ -238,13 +249,17 @@ class SearchableText:
         return occurrences
 
     def _uses_as_name(self, gold: str) -> bool:
-        """Return whether the text names a gold made of articles: the note A, the band The The.
+        """Return whether a gold that consists only of articles occurs as a name in the text.
 
-        The gold must be capitalised, and must not be just the first word of a longer sentence.
+        Examples are the note A and the band The The. The name must be capitalised in the text, and
+        must not be just the first word of a longer sentence.
         """
+        # A gold without any words, such as "?", also has `is_only_articles`. It never matches.
         if not any(character.isalnum() for character in gold):
             return False
         name = re.escape(gold.strip().title())
+        # The name is followed by punctuation, Markdown's * or the end of the text. It is not the
+        # end of a longer word ("Type-A"), or the start of an abbreviation ("A.D.").
         at_end_of_clause = rf"(?<![\w-]){name}(?=[.,;!)*\"]|\s*$)(?!\.\w)"  # "It is A."
         within_sentence = rf"(?<=[a-z] ){name}(?= [a-z])"  # "The note A is used."
         return bool(re.search(f"{at_end_of_clause}|{within_sentence}", self.text))
@@ -279,6 +294,8 @@ class SearchableText:
     def _all_letters(self) -> str:
         """A string that contains the `_required_letters` of every gold that occurs in the text."""
         only_letters = re.sub("[^a-z]+", "", self._folded)
+        # The readings are added because they can have other letters: "&" is read as "and", and
+        # articles are dropped.
         unspaced_readings = [reading.unspaced for reading in self._readings("usual", _ARTICLES)]
         return " ".join([only_letters, *unspaced_readings])
 
@@ -313,12 +330,13 @@ def _prepared(gold: str) -> _PreparedGold:
     return _PreparedGold(gold)
 
 
-def _ends_statement(next_word: str) -> bool:
-    """Return whether the word after a number leaves it bare, with no counter.
+def _follows_bare_number(next_word: str) -> bool:
+    """Return whether `next_word`, which follows a number, shows that the number has no counter.
 
-    That word may be "" for the text's end, a Korean ending such as 입니다 ("is"), or the で that
-    starts the Japanese です ("is").
+    That is the case for "" (the text's end), for a Korean ending such as 입니다 ("is"), and for the
+    で that starts the Japanese です ("is").
     """
+    # Some words are both a Korean ending and a counter, such as 일 ("day").
     is_counter = cjk_numbers.starts_with_counter(next_word)
     return next_word == "で" or (korean.is_ending(next_word) and not is_counter)
 
@@ -338,7 +356,10 @@ def _required_letters(gold: str) -> str:
 
 
 def _number_readings(word_list: list[str]) -> list[list[str]]:
-    """Return the words with numbers as digits: in two readings if a lone "one" may be a number."""
+    """Return one or two readings of the words, with spelt-out numbers converted to digits.
+
+    A lone "one" may be a pronoun or a number, so it can give two readings: "one" and "1".
+    """
     one_as_word = with_digits(word_list, convert_lone_one=False)
     if "one" in one_as_word:
         one_as_digit = with_digits(word_list, convert_lone_one=True)

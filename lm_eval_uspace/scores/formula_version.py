@@ -2,11 +2,12 @@
 
 Stored values and gates record the version, so that two formulas under one name are never mixed.
 The hash covers the function's code and all that it refers to by name: constants, arrays, and the
-user's other functions and classes, with whatever those refer to in turn. Of another library's
-function, only the name counts.
+user's other functions and classes, with whatever those refer to in turn. A library's function is
+hashed only by its name.
 
-Comments, docstrings, layout and the rest of the file do not count, nor does the version of Python.
-So a function keeps its version when it moves from a notebook into a package.
+The hash ignores comments, docstrings, layout and the rest of the file. So a function keeps its
+version when it moves from a notebook into a package. The hash is also the same in every version of
+Python, unless bytecode has to be hashed in place of source code (see `_code_hash`).
 """
 
 import ast
@@ -29,7 +30,8 @@ from lm_eval_uspace.utils.files import digest, file_digest
 
 VERSION_DIGITS = 12
 _PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, range, slice)
-# These parts of a syntax tree do not change what a function computes. "kind" is the u of u"text".
+# These parts of a syntax tree do not change what a function computes. "kind" records the
+# prefix u of a string such as u"text".
 _IGNORED_SYNTAX = {"annotation", "returns", "decorator_list", "type_comment", "kind"}
 # Code in these folders belongs to Python, to an installed library, or to this project.
 _LIBRARY_FOLDERS = {Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]}
@@ -40,9 +42,9 @@ class FormulaHasher:
     """Computes the version of one function, anew at each call of `version`.
 
     The version changes if a helper or a constant is given a new value, as happens in a notebook.
-    It must not change when the function merely runs, and fills a cache or counts its calls. So a
-    list, dict or array counts with the content that it had when it was first seen, and a variable
-    that the code assigns to does not count.
+    But merely running the function must not change the version, even if the function fills a cache
+    or counts its calls. So a list, dict or array is hashed only once, when it is first seen, and
+    any variable that the code assigns to is ignored.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -52,7 +54,7 @@ class FormulaHasher:
         self._first_seen: dict[int, tuple[object, str]] = {}
         """Maps the `id` of each mutable object to the object and the hash of its first content.
 
-        The object is kept alive here, since Python could otherwise give its id to another.
+        The object is kept alive here, since Python could otherwise reuse its id for a new object.
         """
 
     def version(self) -> str:
@@ -60,9 +62,10 @@ class FormulaHasher:
         return digest(self._describe(self._function, parents=()))[:VERSION_DIGITS]
 
     def _describe(self, value: Any, parents: tuple[int, ...]) -> Any:
-        """Return a JSON value that stands for any object.
+        """Return a JSON-serialisable description of any object, for hashing.
 
-        `parents` has the ids of the objects that lead to this one, so that recursion ends.
+        `parents` holds the ids of the objects whose descriptions are still being built. It stops
+        the recursion at a cycle, such as a function that calls itself.
         """
         if isinstance(value, np.generic):
             value = value.item()
@@ -78,18 +81,20 @@ class FormulaHasher:
             return self._describe((value.func, value.args, value.keywords), parents)
         if isinstance(value, MethodType):
             return self._describe((value.__func__, value.__self__), parents)
-        if isinstance(value, FunctionType) and self._is_users(value):
+        if isinstance(value, FunctionType) and self._is_user_code(value):
             return self._describe_function(value, parents)
         if isinstance(value, ModuleType):
             return value.__name__
         if callable(value) and hasattr(value, "__wrapped__"):  # Such as `functools.cache`.
             return self._describe(value.__wrapped__, parents)
-        if inspect.isroutine(value):  # A library's function, of which only the name counts.
+        if inspect.isroutine(value):  # A library's function.
             return getattr(value, "__name__", "")
 
+        # Any other object may be mutable, so we keep the hash from when it was first seen.
         if id(value) not in self._first_seen:
             self._first_seen[id(value)] = (value, digest(self._describe_content(value, parents)))
-        return self._first_seen[id(value)][1]
+        _, first_hash = self._first_seen[id(value)]
+        return first_hash
 
     def _describe_function(self, function: FunctionType, parents: tuple[int, ...]) -> list[Any]:
         """Describe a user's function by its code, its defaults and the variables that it reads."""
@@ -98,17 +103,19 @@ class FormulaHasher:
         # The function reads globals, and the variables of any function that encloses it.
         variables = {name: function.__globals__[name] for name in names & set(function.__globals__)}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # A cell is empty until its variable has been assigned.
+            with suppress(ValueError):  # Raised if the variable has not been assigned yet.
                 variables[name] = cell.cell_contents
 
         described = {}
         for name, value in sorted(variables.items()):
-            if name in assigned_names or name.startswith("__"):  # `__file__` differs by machine.
+            # Names that start with "__" are skipped because some, like `__file__`, vary by machine.
+            if name in assigned_names or name.startswith("__"):
                 continue
-            if isinstance(value, ModuleType) and self._is_users(value):
-                # Of a user's module, only the members that the code names count. For example,
+            if isinstance(value, ModuleType) and self._is_user_code(value):
+                # Hash only those members of a user's module that the code uses. For example,
                 # `helpers.smooth(x)` puts "smooth" into `names`.
-                value = tuple(vars(value)[used] for used in sorted(names & set(vars(value))))
+                members = vars(value)
+                value = tuple(members[used] for used in sorted(names & set(members)))
             described[name] = self._describe(value, parents)
         keyword_defaults = tuple((function.__kwdefaults__ or {}).items())
         defaults = self._describe((function.__defaults__, keyword_defaults), parents)
@@ -126,10 +133,10 @@ class FormulaHasher:
         if isinstance(value, re.Pattern):
             return [repr(value.pattern), value.flags]
         if isinstance(value, Path):
+            # A file's content is hashed, and its location is not. All other paths hash alike.
             return file_digest(value) if value.is_file() else "path"
         if isinstance(value, type):
-            members = vars(value) if self._is_users(value) else {}
-            # Python adds members such as `__module__`, which differ between its versions.
+            members = vars(value) if self._is_user_code(value) else {}
             named = [(name, members[name]) for name in sorted(members) if _is_authored(name)]
             return [value.__name__, self._describe(tuple(named), parents)]
         if hasattr(value, "state_dict"):  # A torch module.
@@ -141,19 +148,20 @@ class FormulaHasher:
             return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
 
         attributes = getattr(value, "__dict__", {})
-        if not self._is_users(type(value)):
-            # Of a library's object, only the arrays count, such as a regression's coefficients.
+        if not self._is_user_code(type(value)):
+            # Hash only the arrays of a library's object, such as a regression's coefficients.
             attributes = {k: v for k, v in attributes.items() if isinstance(v, np.ndarray)}
         return self._describe((type(value), tuple(attributes.items())), parents)
 
-    def _is_users(self, definition: FunctionType | ModuleType | type) -> bool:
+    def _is_user_code(self, definition: FunctionType | ModuleType | type) -> bool:
         """Return whether the user wrote this code, as opposed to a library.
 
-        That holds for the formula's own package, for a notebook, and for any file outside the
-        folders of Python, of installed packages and of this project.
+        The user's code is the package that defines the formula, any notebook, and any file that
+        does not belong to Python, to an installed package or to this project.
         """
         if isinstance(definition, FunctionType):
-            namespace = definition.__globals__  # A decorator can overwrite `__module__`.
+            # `inspect.getmodule` would rely on `__module__`, which a decorator can overwrite.
+            namespace = definition.__globals__
         else:
             module = inspect.getmodule(definition)
             namespace = vars(module) if module else {}
@@ -162,7 +170,7 @@ class FormulaHasher:
         if module_name.partition(".")[0] == self._package:
             return True
         file = namespace.get("__file__")
-        if not file:  # A notebook has no file, and neither has a module that is part of Python.
+        if not file:  # This is a notebook (named "__main__") or a built-in module such as `sys`.
             return namespace.get("__name__") == "__main__"
         is_installed = bool(_PACKAGE_FOLDER_NAMES.intersection(Path(file).parts))
         return not is_installed and _LIBRARY_FOLDERS.isdisjoint(Path(file).parents)
@@ -170,8 +178,8 @@ class FormulaHasher:
 
 def _is_authored(member_name: str) -> bool:
     """Return whether a member of a class is likely to have been written by its author."""
-    # Of the names like `__init__`, only `__call__` counts. Python adds `_abc_impl` to abstract
-    # classes.
+    # Python adds members such as `__module__` and `_abc_impl`, which differ between its versions.
+    # So we skip all names of that form except `__call__`, which makes an instance callable.
     return member_name == "__call__" or not member_name.startswith(("__", "_abc"))
 
 
@@ -183,7 +191,7 @@ def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
     for part in _with_inner_code(code):
         names.update(part.co_names)
         for instruction in dis.get_instructions(part):
-            # These assign to a global, and to a variable that is shared with another function.
+            # STORE_GLOBAL assigns to a global variable, and STORE_DEREF to a closure variable.
             if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):
                 assigned_names.add(instruction.argval)
     return names, assigned_names
@@ -204,10 +212,11 @@ def _code_hash(code: CodeType) -> str:
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(code))).body
     except (OSError, SyntaxError, ValueError):
         definition = None
-    # For a lambda, the source that was found is its whole statement, so its bytecode is used
-    # instead.
+    # For a lambda, `getsource` returns the whole statement that contains it. That statement fails
+    # this test, so a lambda is hashed by its bytecode.
     if isinstance(definition, ast.FunctionDef) and definition.name == code.co_name:
-        body = definition.body[1:] if ast.get_docstring(definition) else definition.body
+        has_docstring = bool(ast.get_docstring(definition))
+        body = definition.body[1:] if has_docstring else definition.body
         parameters = [node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
         return digest([parameters, _syntax(body)])
     parts = []
@@ -218,7 +227,7 @@ def _code_hash(code: CodeType) -> str:
 
 
 def _syntax(node: Any) -> Any:
-    """Convert a syntax tree to JSON. Empty fields are left out, as they differ between Pythons."""
+    """Convert a syntax tree to JSON, without empty fields, which differ between Python versions."""
     if isinstance(node, list):
         return [_syntax(element) for element in node]
     if not isinstance(node, ast.AST):

@@ -22,14 +22,15 @@ LIBRARIES = ("lm-eval-uspace", "lm-eval", "torch", "transformers", "math-verify"
 def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool = True) -> Run:
     """Return the run under `root` with these settings, creating it if there is none.
 
-    A new run gets its basis, which may mean fitting a lens. A lock lets only one job do that.
+    Creating a run computes its basis, which may require fitting a lens. A file lock ensures that
+    only one process does this work.
 
     Args:
         root: The folder that holds the run folders.
         source: The source that will fill the run.
         settings: The run's settings.
-        create: False in the further processes of a distributed job, which must find the folder
-            that the first process made.
+        create: Whether to create a missing run, or else to raise. In a distributed evaluation, only
+            the first process passes True, and the others must find the folder that it made.
     """
     run = find_run(root, settings)
     if run:
@@ -43,7 +44,7 @@ def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool 
     with file_lock(
         root / f".{settings.fingerprint}.lock", "Another job is making this run's folder"
     ):
-        # Another job may have created the run while this one waited for the lock.
+        # Another process may have created the run while this one waited for the lock.
         return find_run(root, settings) or _create_run(path, source, settings)
 
 
@@ -51,25 +52,29 @@ def _create_run(path: Path, source: Source, settings: RunSettings) -> Run:
     """Create a run folder at `path`, with a basis if the settings ask for one."""
     _explain_new_run(path, settings)
     contents = source.new_run_contents(settings)
+    # Every manifest has the key "lens", which describes how the basis was made. Its value is None
+    # unless the source sets it.
+    manifest_fields = {"lens": None} | contents.manifest
     return Run.create(
         path,
         model=source.model,
         settings=settings,
         basis=contents.basis,
         provenance=_provenance() | contents.provenance,
-        # Every manifest has the key `lens`, which describes how the basis was made. It is None
-        # unless `contents.manifest` sets it.
-        **({"lens": None} | contents.manifest),
+        **manifest_fields,
     )
 
 
 def _explain_new_run(path: Path, settings: RunSettings) -> None:
-    """Log how the same model's existing runs differ, for a user who meant to resume one."""
+    """Log how each existing run of this model differs from the new run.
+
+    A user who meant to resume one of those runs can then see why a new one was started.
+    """
     for other in runs_in(path.parent):
         if _model_name(other.path) != _model_name(path):
             continue
-        # Only settings that change the tokens are named. Another basis, for example, is not, since
-        # the model need not answer again for it.
+        # Report only the settings that change the generated tokens. If only the basis differs, for
+        # example, the new run can reuse the stored answers.
         differing = other.differences(settings, tokens_only=True)
         if differing:
             logger.info("Not adding to %s: it differs in %s.", other.path, ", ".join(differing))

@@ -1,4 +1,8 @@
-"""What every reader returns: one cell's answers, before they are matched and given a class."""
+"""Define `RawCell`: one cell's answers, as read from a run folder, a score table or a log.
+
+`build.py` later joins the raw cells into the answer table. It matches their items across seeds and
+models, and gives each answer its class.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +19,12 @@ from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.store.trace import MISSING
 
 PREDICTION_KEY = "prediction_key"
-"""A column that only raw cells have: the prediction as a built-in task's metric compares it."""
+"""The column with the prediction in the form that a built-in task's metric compares.
 
-# Optional columns that every cell gets anyway, filled with "" or with False.
+For example, the prediction "$1,000" is compared as "1000". The answer table drops this column.
+"""
+
+# If the caller omits these columns, they are filled with "" (texts) or with False (flags).
 _TEXT_COLUMNS = (columns.QUESTION, columns.WHY_UNGRADED, columns.PREDICTION, PREDICTION_KEY)
 _FLAG_COLUMNS = (columns.FORCED, columns.TASK_JUDGED)
 
@@ -51,14 +58,16 @@ class RawCell:
         """Build a cell from its columns, with defaults for those that the source does not have.
 
         Args:
-            info: What holds for all answers. Its `scores` are set here.
-            ids: Sorted. This and the other columns have one value for each answer that is there.
-            status: One of `ALL_STATUSES`, but not `missing`.
+            info: The facts about the whole cell. Its field `scores` is replaced by the keys of the
+                argument `scores`.
+            ids: The sorted ids of the answers, without `missing_ids`. The other columns have one
+                value for each of these ids.
+            status: Each answer's status, such as `scored` or `truncated`. It is never `missing`.
             wrong: Whether each answer is wrong. True also for one without a verdict.
-            scores: By name, with `length` among them.
+            scores: Maps each score's name to its values. It must include `length`.
             optional: Any further columns of `columns.py`, by name.
-            missing_ids: The items whose request failed.
-            facts: What the run folder tells, if the source is one.
+            missing_ids: The items whose request failed. Each gets a row with the status `missing`.
+            run_facts: Facts about the run, if the cell is read from a run folder.
         """
         rows = _build_rows(ids, status, wrong, scores, optional or {})
         if missing_ids:
@@ -69,8 +78,9 @@ class RawCell:
         return cls(replace(info, scores=tuple(scores)), rows, run_facts)
 
     def renamed(self, **names: str) -> "RawCell":
-        """Return the cell under another `model` or `task`."""
-        changes: dict[str, Any] = names  # For mypy, which checks the values against every field.
+        """Return a copy with another model or task name, as in `cell.renamed(task="gsm8k")`."""
+        # Without `Any`, mypy would object that some fields of `CellInfo` cannot take a string.
+        changes: dict[str, Any] = names
         return replace(self, info=replace(self.info, **changes))
 
 
@@ -86,18 +96,22 @@ def _build_rows(
         columns.ID: columns.text_column(ids),
         columns.MATCHED_ID: columns.text_column(optional.get(columns.MATCHED_ID, ids)),
         columns.STATUS: columns.text_column(status),
+        # The status that a deployed gate would see, since it works without grading the answer.
         columns.LIVE_STATUS: columns.text_column(optional.get(columns.LIVE_STATUS, status)),
         columns.WRONG: np.asarray(wrong, dtype=bool),
+        # The stored answer's item, text and verdicts. It is None unless read from a run folder.
         columns.STORED_ANSWER: pd.Series(
             optional.get(columns.STORED_ANSWER, [None] * size), dtype=object
         ),
-        # Each answer's row in the arrays of `CellInfo`. It stays valid when rows are selected.
+        # Each answer's index in the per-answer arrays of `CellInfo`, such as `states`. Storing it
+        # lets us find an answer's data there even after the rows are filtered.
         columns.ARRAY_ROW: np.arange(size),
     }
     for name in _TEXT_COLUMNS:
         values[name] = columns.text_column(optional.get(name, [""] * size))
     for name in _FLAG_COLUMNS:
         values[name] = np.asarray(optional.get(name, np.zeros(size)), dtype=bool)
+    # These four columns hold each basis direction's share of the doubt at the read-out.
     for name in columns.DOUBT_SHARES:
         if name in optional:
             values[name] = np.asarray(optional[name], dtype=np.float64)
@@ -105,12 +119,12 @@ def _build_rows(
         values[columns.score_column(name)] = np.asarray(score_values, dtype=np.float64)
     rows = pd.DataFrame(values)
 
-    # Exactly the ungraded answers have a reason. By default it is that they lack a label.
+    # `WHY_UNGRADED` is filled only for ungraded answers. The default reason is a missing label.
     is_ungraded = rows[columns.STATUS] == UNGRADED
     rows.loc[~is_ungraded, columns.WHY_UNGRADED] = ""
-    rows.loc[is_ungraded & (rows[columns.WHY_UNGRADED] == ""), columns.WHY_UNGRADED] = (
-        counting.NO_LABEL
-    )
-    # An unfinished answer takes no part in a vote, whatever could be read out of it.
-    rows.loc[~rows[columns.STATUS].isin(columns.FINISHED_STATUSES), columns.PREDICTION] = ""
+    lacks_reason = is_ungraded & (rows[columns.WHY_UNGRADED] == "")
+    rows.loc[lacks_reason, columns.WHY_UNGRADED] = counting.NO_LABEL
+    # Clear the prediction of an unfinished answer, so that it takes no part in a majority vote.
+    is_finished = rows[columns.STATUS].isin(columns.FINISHED_STATUSES)
+    rows.loc[~is_finished, columns.PREDICTION] = ""
     return rows

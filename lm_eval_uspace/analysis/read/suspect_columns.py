@@ -1,4 +1,8 @@
-"""Find the columns of a score table that would mislead if they were taken at face value."""
+"""Find the columns of a score table that could make the results misleading.
+
+These are numeric columns that are not scores, text columns that show a mix of tasks or models, and
+lengths that suggest truncated answers.
+"""
 
 import re
 import shlex
@@ -15,43 +19,46 @@ from lm_eval_uspace.utils.formatting import join_with_and, truncate_text
 
 # With fewer rows, a true score could look like a label or a row number by chance.
 _FEWEST_ROWS = 10
-# A column names tasks or models only if each of its texts has this many rows on average.
+# A text column is taken to name tasks or models only if it has at least this many rows for each
+# distinct value, and at most `_MOST_GROUPS` distinct values.
 _FEWEST_ROWS_PER_GROUP = 10
-# A column with more different texts than this does not name tasks or models.
 _MOST_GROUPS = 100
 # A column's name such as `id`, `row` or `question_idx`.
 _LIKE_AN_ID = re.compile(r"(?:.*[ _.-])?(?:id|idx|row)", re.IGNORECASE)
-# Truncated answers form a pile at the greatest length. A pile has at least this many answers, and
-# at least this share of the cell's answers.
+# Truncated answers form a *pile*: a spike at the top end of the histogram of lengths. A pile has at
+# least this many answers, and at least this share of the cell's answers.
 _FEWEST_AT_BUDGET = 5
 _LEAST_SHARE_AT_BUDGET = 0.01
-# A pile is also `_PILE_DENSITY` times as high as the mean of the `_STEPS_BELOW` next lower lengths.
-# Without this, a task whose answers are all short would seem to have a pile.
-_PILE_DENSITY = 4
-_STEPS_BELOW = 5
-# Lengths that another tokenizer has counted scatter around the budget by about this share.
+# The top bin must also hold `_PILE_HEIGHT_RATIO` times the mean count of the next `_BINS_BELOW`
+# bins. Without this test, a task whose answers are all short would seem to have a pile.
+_PILE_HEIGHT_RATIO = 4
+_BINS_BELOW = 5
+# If lengths were counted with a tokenizer other than the model's, truncated answers differ in
+# length by about this share of the budget.
 _BUDGET_SCATTER = 0.02
-# With fewer different lengths, many answers have the longest one in any case.
+# With fewer distinct lengths, many answers have the maximum length even without truncation.
 _FEWEST_LENGTHS = 10
-# A word character that is no digit: a letter of any script, or an underscore.
+# A word character other than a digit: a letter of any script, or an underscore.
 _A_LETTER = re.compile(r"[^\W\d]")
 
 
 def why_no_score(
     name: str, values: Floats, wrong: Bools, scored: Bools, cells: Iterable[Ints]
 ) -> str | None:
-    """Return why a numeric column is no score, or None if it can be one.
+    """Return why a numeric column is not a score, or None if it can be one.
 
     Args:
-        name, values: The column.
-        wrong, scored: For each row of the table.
+        name: The column's name.
+        values: The column's value in each row of the table, or NaN.
+        wrong: Whether each row's answer is wrong.
+        scored: Whether each row's answer has a verdict.
         cells: The positions of each cell's rows, in the table's order.
     """
     known = scored & ~np.isnan(values)
     has_right_and_wrong = wrong[known].any() and not wrong[known].all()
-    if known.sum() < _FEWEST_ROWS or not has_right_and_wrong:  # Too little to judge by.
+    if known.sum() < _FEWEST_ROWS or not has_right_and_wrong:  # Too little data to tell.
         return None
-    if np.isinf(values).any():  # Neither verdicts nor row numbers are infinite.
+    if np.isinf(values).any():  # The column cannot hold verdicts or row numbers, so we accept it.
         return None
     copies_verdicts = (values == wrong)[known].all() or (values == ~wrong)[known].all()
     if copies_verdicts:
@@ -65,25 +72,26 @@ def why_no_score(
 
 
 def pooling_notes(table: ScoreTable, unused: Iterable[str]) -> Iterator[str]:
-    """Yield a note for each unused column that seems to name tasks or models.
+    """Yield a note for each column that seems to name tasks or models, but is not used as such.
 
-    Without a column `task` or `model`, all rows are *pooled*, that is, measured as one group.
+    Without a column `task` or `model`, all rows are *pooled*, that is, measured as one group. A
+    score can then look good just because it separates easy tasks from hard ones.
 
-    A score can rank pooled tasks well just by telling the easy ones from the hard.
+    `unused` holds the names of the columns that were not read as scores.
     """
     absent = [name for name in ("task", "model") if name not in table.columns]
     if not absent:
         return
     for column in unused:
-        if column in NOT_SCORES:
+        if column in NOT_SCORES:  # The column has a known meaning, such as `status` or `gold`.
             continue
         texts = set(table.texts(column))
         has_few_groups = 1 < len(texts) <= _MOST_GROUPS
         has_large_groups = table.size >= _FEWEST_ROWS_PER_GROUP * len(texts)
         if has_few_groups and has_large_groups and any(map(_is_a_name, texts)):
-            # A column such as `model_name` is taken to name models. Any other is taken to name
-            # tasks, unless the table has a column `task` already.
-            meaning = "model" if "model" in column and "model" in absent else absent[0]
+            # Guess what the column names: `model_name`, for example, suggests models.
+            suggests_models = "model" in column and "model" in absent
+            meaning = "model" if suggests_models or "task" not in absent else "task"
             yield (
                 f"The rows of {table.path.name} are pooled, though its column {column} holds "
                 f"{truncate_text(join_with_and(sorted(texts)), 80)}. If those are "
@@ -110,21 +118,24 @@ def truncation_notes(file_name: str, lengths_by_cell: Mapping[str, Floats]) -> I
 
 
 def _count_at_budget(lengths: Floats) -> int:
-    """Return how many lengths pile up at their maximum or, failing that, next to it. Else 0."""
+    """Return the number of answers in a pile at or near the maximum length, or 0 without a pile."""
     distinct, counts = np.unique(lengths, return_counts=True)
     if len(distinct) < _FEWEST_LENGTHS:
         return 0
     fewest = max(_FEWEST_AT_BUDGET, _LEAST_SHARE_AT_BUDGET * len(lengths))
-    usual_count = counts[-1 - _STEPS_BELOW : -1].mean()
-    if counts[-1] >= max(fewest, _PILE_DENSITY * usual_count):
-        return int(counts[-1])
 
-    # No pile at exactly the maximum. Test again with ranges of lengths, each `step` wide.
-    step = max(_BUDGET_SCATTER * distinct[-1], 1)
-    steps_from_top = (distinct[-1] - lengths) // step
-    near_count = int((steps_from_top == 0).sum())
-    usual_count = ((steps_from_top > 0) & (steps_from_top <= _STEPS_BELOW)).sum() / _STEPS_BELOW
-    return near_count if near_count >= max(fewest, _PILE_DENSITY * usual_count) else 0
+    # First test with one bin for each distinct length. `np.unique` sorts, so the maximum is last.
+    longest, count_at_longest, lower_counts = distinct[-1], counts[-1], counts[:-1]
+    usual_count = lower_counts[-_BINS_BELOW:].mean()
+    if count_at_longest >= max(fewest, _PILE_HEIGHT_RATIO * usual_count):
+        return int(count_at_longest)
+
+    # There is no pile at exactly the maximum. Test again with wider bins.
+    bin_width = max(_BUDGET_SCATTER * longest, 1)
+    bins_from_top = (longest - lengths) // bin_width
+    near_count = int((bins_from_top == 0).sum())
+    usual_count = ((bins_from_top > 0) & (bins_from_top <= _BINS_BELOW)).sum() / _BINS_BELOW
+    return near_count if near_count >= max(fewest, _PILE_HEIGHT_RATIO * usual_count) else 0
 
 
 def _counts_up(values: Floats) -> bool:
@@ -132,6 +143,9 @@ def _counts_up(values: Floats) -> bool:
 
 
 def _is_a_name(text: str) -> bool:
-    """Return False for single letters, numbers and truth values, which are answers or labels."""
+    """Return whether a text could be the name of a task or a model.
+
+    Single letters, numbers, "true" and "false" are more likely to be answers or labels.
+    """
     is_truth_value = text.lower() in ("true", "false")
     return len(text) > 1 and not is_truth_value and bool(_A_LETTER.search(text))

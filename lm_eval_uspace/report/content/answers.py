@@ -21,22 +21,21 @@ from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import truncate_text
 
 MOST_ANSWERS = 50_000
-# The most characters of all answers together, and again of all questions. That keeps the page under
-# 40 MB.
+# All answers together may have this many characters, and so may all questions. This keeps the page
+# under 40 MB.
 MOST_CHARACTERS = 10_000_000
-# Beyond `MOST_ANSWERS`, the page holds only a sample, which has these smaller limits.
-# `_SAMPLE_NUMBERS` limits the number of answers times the number of scores.
+# With more than `MOST_ANSWERS` answers, the page holds only a sample, with these smaller limits.
 _SAMPLE_ANSWERS = 20_000
-_SAMPLE_NUMBERS = 300_000
+_SAMPLE_SCORE_VALUES = 300_000  # The number of answers times the number of scores.
 _SAMPLE_CHARACTERS = 2_000_000
-# A single text is cut to a length between these two.
-LONGEST_TEXT = 8000
+# The limit on the characters of a single text is chosen between these two values.
+LONGEST_LIMIT = 8000
 SHORTEST_LIMIT = 100
-# A question lists at most this many aliases, which are other spellings of its gold.
+# A question lists at most this many aliases, besides its main gold.
 MOST_ALIASES = 50
-# An alias's typical length. Where texts are cut short, a question lists only as many as would fit.
+# An alias's typical length, used to estimate how many aliases fit within a question's length limit.
 _CHARACTERS_PER_ALIAS = 20
-# Stands in for infinity, which JSON lacks.
+# JSON has no infinity, so this number is written instead.
 _LARGEST_FLOAT = 1e308
 _VERDICT_WORDS = {True: "right", False: "wrong", None: "no verdict"}
 
@@ -48,7 +47,7 @@ class _Question(NamedTuple):
     golds: tuple[str, ...]
     """Every answer that counts as right."""
     has_gold: bool
-    """Whether the first of `golds` is the item's gold. Otherwise all of them are aliases."""
+    """Whether the first of `golds` is the item's main gold. Otherwise all of them are aliases."""
 
 
 def answer_table(layout: ScopeLayout) -> Json:
@@ -60,15 +59,17 @@ def answer_table(layout: ScopeLayout) -> Json:
         scores: [name, title] for each score.
         questions: See `_pack_question`.
         reasons: The distinct explanations of verdicts.
-        rows: For each answer, [cell index, item id, status, 1 if right or 0 if wrong or None,
-            scores, a score table's prediction]. If its text is known, [question index, text,
-            reason index] follow.
+        rows: For each answer, [cell index, item id, status, correct, scores, prediction].
+            `correct` is 1, 0, or None without a verdict. If the answer's text is known,
+            `prediction` is "", and three more fields follow: question index, text, reason index.
         traces: The tokens of some answers, by their index in `rows`.
-        picks: [heading, indexes in `rows`] for each list of answers worth a first look.
+        picks: [heading, indexes in `rows`] for each list of examples that the page suggests.
         limits: Sentences on what was left out, which the page shows above the table.
         is_sample: Whether some answers were left out.
     """
     cells = layout.cells
+    # `picks` maps a heading to its examples, and `traces` maps an answer to its token data. Both
+    # identify an answer by (cell, row).
     picks, traces = shown_traces(layout.tasks)
     total = sum(len(cell.ids) for cell in cells)
     names = score_names(cells)
@@ -139,7 +140,8 @@ def _sampling_step(total: int, n_scores: int) -> int:
     """Return n such that the page holds every n-th answer."""
     if total <= MOST_ANSWERS:
         return 1
-    sample_size = min(MOST_ANSWERS, _SAMPLE_ANSWERS, _SAMPLE_NUMBERS / n_scores)
+    # `MOST_ANSWERS` is the smallest of the three only when a test lowers it.
+    sample_size = min(MOST_ANSWERS, _SAMPLE_ANSWERS, _SAMPLE_SCORE_VALUES / n_scores)
     return math.ceil(total / sample_size)
 
 
@@ -154,22 +156,22 @@ def _basic_fields(
     for row, values in zip(rows, score_values, strict=True):
         correct = int(not cell.wrong[row]) if cell.has_verdict[row] else None
         scores = [_json_number(value) for value in values]
-        # A run's answers get their whole text later. A score table has only a prediction to show.
+        # The prediction is shown only if the cell has no answer texts, as in a score table.
         prediction = "" if cell.answers else truncate_text(predictions[row], SHORTEST_LIMIT)
         fields.append([cell_index, cell.ids[row], str(statuses[row]), correct, scores, prediction])
     return fields
 
 
 def _length_limit(lengths: list[int], most_characters: int) -> int:
-    """Return the largest multiple of 100 to cut texts to, so that all fit in `most_characters`."""
-    for limit in range(LONGEST_TEXT, SHORTEST_LIMIT, -100):
+    """Return the largest limit per text, in steps of 100, at which all fit in `most_characters`."""
+    for limit in range(LONGEST_LIMIT, SHORTEST_LIMIT, -100):
         if np.minimum(lengths, limit).sum() <= most_characters:
             return limit
     return SHORTEST_LIMIT
 
 
 def _cut_middle(text: str, limit: int) -> str:
-    """Shorten a text by removing its middle. More of the end is kept, where the answer stands."""
+    """Remove a long text's middle. The end usually has the result, so more of the end is kept."""
     if len(text) <= limit:
         return text
     n_start = limit // 3
@@ -179,8 +181,9 @@ def _cut_middle(text: str, limit: int) -> str:
 
 def _question(item: Item) -> _Question:
     return _Question(
-        fit_spreadsheet_cell(item.question_with_background),
-        item.readable_golds,
+        # `fit_spreadsheet_cell` removes control characters, and keeps only the end of a huge text.
+        text=fit_spreadsheet_cell(item.question_with_background),
+        golds=item.readable_golds,
         has_gold=bool(item.gold),
     )
 
@@ -188,19 +191,20 @@ def _question(item: Item) -> _Question:
 def _pack_question(question: _Question, limit: int) -> list[object]:
     """Return [text, the first golds, the number of all golds, has_gold], cut to `limit`."""
     n_aliases = min(MOST_ALIASES, limit // _CHARACTERS_PER_ALIAS)
-    golds = [truncate_text(gold, limit) for gold in question.golds[: 1 + n_aliases]]
+    n_golds = 1 + n_aliases  # The main gold comes first.
+    golds = [truncate_text(gold, limit) for gold in question.golds[:n_golds]]
     return [_cut_middle(question.text, limit), golds, len(question.golds), question.has_gold]
 
 
 def _explain_verdict(cell: ScoredCell, answer: StoredAnswer) -> str:
     """Describe the verdict of the grading rule in use, and of each rule that disagrees with it."""
     used_verdict = answer.verdicts[cell.info.rule_in_use]
-    # The rule in use is listed again in front, so that its sentence comes first.
+    # Move the rule in use to the front of the dict, so that its sentence comes first.
     verdicts = {cell.info.rule_in_use: used_verdict, **answer.verdicts}
     sentences = []
     for rule, verdict in verdicts.items():
         details = []
-        # The prediction is quoted only for a choice or a formula, and not for a short answer.
+        # The prediction is quoted only for the kinds "choice" and "math".
         if verdict.prediction and answer.item.kind != "short":
             details.append(f'read as "{truncate_text(verdict.prediction, 60)}"')
         if verdict.reason not in ("", rule):  # A reason that only names the rule adds nothing.
@@ -216,7 +220,7 @@ def _explain_verdict(cell: ScoredCell, answer: StoredAnswer) -> str:
 
 
 def _json_number(value: float) -> float | None:
-    """Round a score to six digits, and replace the values that JSON lacks.
+    """Round a score to six significant digits, and replace the values that JSON cannot hold.
 
     NaN becomes None. An infinity becomes a huge float, which sorts in the same place.
     """
