@@ -1,7 +1,9 @@
 """The sentences in which `uspace calibrate` describes a new gate.
 
-"The fit" and "the test" are the two steps of `gate_threshold.py`: fitting the chance of being wrong
-on some questions, and testing thresholds on the others.
+`gate_threshold.py` makes a gate in two steps. *The fit* uses some of the questions to learn an
+answer's chance of being wrong. *The test* uses the other questions to find a threshold on that
+chance that meets the risk at the confidence level `level`, such as 0.95. The arrays `wrong`,
+`chance` and `kept` of a `Calibration` have one entry for each answer in the test.
 """
 
 import math
@@ -17,30 +19,31 @@ from lm_eval_uspace.analysis.stats.risk import (
     kept_needed,
 )
 from lm_eval_uspace.store.labels import LABELS
-from lm_eval_uspace.utils.formatting import confidence_level, counted, percent
+from lm_eval_uspace.utils.formatting import confidence_level as percent_with_symbol
+from lm_eval_uspace.utils.formatting import counted, percent
 
 # When no threshold passes, the advice quotes the best error rate. It ignores thresholds that keep
 # fewer answers than this, whose rate is mostly noise.
-_FEWEST_TO_JUDGE = 30
+_MIN_KEPT_FOR_RATE = 30
 
 
 def result_sentences(calibration: Calibration, risk: float, level: float) -> Iterator[str]:
-    """Say what the gate keeps, and what stands behind that."""
+    """Say how many answers the gate keeps, and how much data it was fitted and tested on."""
     fitted = calibration.fitted_on
     tested = len(calibration.wrong)
     kept = int(calibration.kept.sum())
     errors = int(calibration.wrong[calibration.kept].sum())
     if calibration.threshold is None:
         yield (
-            f"This gate keeps nothing: no threshold shows, with {confidence_level(level)} "
-            f"confidence, that at most {confidence_level(risk)} of the kept answers are wrong."
+            f"This gate keeps nothing: no threshold shows, with {percent_with_symbol(level)} "
+            f"confidence, that at most {percent_with_symbol(risk)} of the kept answers are wrong."
         )
         yield _what_is_needed(calibration, risk, level)
     else:
         yield (
             f"This gate keeps {percent(kept / tested)}% of the answers, and hands the rest to a "
-            f"person. With {confidence_level(level)} confidence, at most {confidence_level(risk)} "
-            "of the answers that it keeps are wrong."
+            f"person. With {percent_with_symbol(level)} confidence, at most "
+            f"{percent_with_symbol(risk)} of the answers that it keeps are wrong."
         )
         yield (
             f"In the test it kept {kept:,} of {tested:,} answers, and {errors:,} of those were "
@@ -51,12 +54,14 @@ def result_sentences(calibration: Calibration, risk: float, level: float) -> Ite
         f"{counted(fitted + tested, 'labelled item')} stand behind it: {fitted:,} to fit the "
         f"chance of being wrong, and {tested:,} others to test the threshold."
     )
+    # The chance is NaN for an answer that is unfinished or lacks a score.
     if deferred := int(np.isnan(calibration.chance).sum()):
         yield f"{deferred:,} of those {tested:,} were handed over as unfinished or lacking a score."
 
 
 def counting_sentences(cells: list[ScoredCell]) -> Iterator[str]:
     """Say how answers without a verdict were counted."""
+    # `unsampled` marks the answers outside the labelled sample.
     if any(cell.unsampled.any() for cell in cells):
         yield (
             "Not all answers have a label. The labelled ones are taken as a fair sample, with the "
@@ -73,26 +78,31 @@ def counting_sentences(cells: list[ScoredCell]) -> Iterator[str]:
 
 def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     """Say what a gate that keeps nothing would need: more labels, or a better model."""
+    # Both arrays have one count for each candidate threshold.
     kept, errors = kept_and_errors(calibration.wrong, calibration.chance, calibration.thresholds)
     labelled = len(calibration.wrong) + calibration.fitted_on
-    large_enough = np.flatnonzero(kept >= _FEWEST_TO_JUDGE)
-    if not len(large_enough):
-        # There are two sequences of tests, so each may err with a chance of (1 - level) / 2. With
-        # n kept answers and no error, the p-value is (1 - risk)^n, which must be below that.
-        fewest_kept = math.ceil(math.log((1 - level) / 2) / math.log(1 - risk))
-        # Only PARTS - 1 of every PARTS questions go to the test.
-        fewest_labels = max(math.ceil(fewest_kept * PARTS / (PARTS - 1)), labelled + 1)
+    usable_indices = np.flatnonzero(kept >= _MIN_KEPT_FOR_RATE)
+    if not len(usable_indices):
+        # The test searches the thresholds from two starting points, and each search gets half of
+        # the significance level.
+        alpha = (1 - level) / 2
+        # With n kept answers and no error, the p-value is (1 - risk)^n. It must be at most alpha.
+        fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))
+        # The questions are split into `PARTS` equal parts, and the test gets all parts but one.
+        fewest_labels = math.ceil(fewest_kept * PARTS / (PARTS - 1))
+        fewest_labels = max(fewest_labels, labelled + 1)  # Always advise more than the user has.
         return (
             "There are too few labels. Even with no error among them, the test needs "
             f"{fewest_kept:,} kept answers, and so at least {fewest_labels:,} labelled items. Most "
             "models need several times that."
         )
-    error_rates = {place: errors[place] / kept[place] for place in large_enough}
+    error_rates = {index: errors[index] / kept[index] for index in usable_indices}
     labels_needed = {}
-    for place, rate in error_rates.items():
+    for index, rate in error_rates.items():
+        # `kept_needed` is None if the rate is too high to pass with any realistic sample size.
         if needed := kept_needed(rate, risk, level):
             # Scale the labels up by the factor by which the kept answers must grow.
-            labels_needed[place] = needed * labelled / kept[place]
+            labels_needed[index] = needed * labelled / kept[index]
     if not labels_needed:
         return (
             "The model is too weak for this risk, or its scores are: at the best threshold, "
@@ -100,7 +110,7 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
             "are unlikely to help. That needs a --risk well above this rate, a better model or "
             "better scores."
         )
-    best = min(labels_needed, key=labels_needed.__getitem__)
+    best = min(labels_needed, key=lambda index: labels_needed[index])
     # The estimate is rough, and the present labels were too few. So advise at least twice as many.
     labels_advised = max(math.ceil(labels_needed[best]), 2 * labelled)
     return (
@@ -112,7 +122,9 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
 
 
 def condition_sentences(conditions: GateConditions) -> Iterator[str]:
-    # The gate's file says "labels, and else careful" if labels overrule the rule `careful`.
+    """Say for which model, questions and wording the gate's risk is valid."""
+    # `conditions.labels` describes the grading in words. Here "labels, and else careful" becomes
+    # "your labels, or without one by careful", and a plain "careful" stays as it is.
     graders = conditions.labels.replace(f"{LABELS}, and else ", "your labels, or without one by ")
     yield (
         f"It holds for {conditions.model} under the same settings, on questions like the ones that "

@@ -1,7 +1,8 @@
 """`uspace study layers FOLDER` and `uspace study padding FOLDER`: experiments on stored answers.
 
 The layer study takes the read-out at several blocks. The padding study lengthens each answer, to
-see how a score moves with length alone. Both are run as a baseline is, by scoring_steps.py.
+see how a score changes with length alone. `scoring_steps.py` runs both studies with the same code
+that runs the baselines of `uspace score`.
 """
 
 import argparse
@@ -35,12 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for subparser, study_class in ((layers, LayerStudy), (padding, PaddingStudy)):
         add_trace_arguments(subparser)
-        # The shared code reads `grading` and `samples`, which are flags of `uspace score` only.
+        # `run_scoring_methods` expects the values of `--grading` and `--samples`. Only
+        # `uspace score` has these flags, so the studies supply fixed values.
         subparser.set_defaults(study=study_class, grading=None, samples=0)
 
 
 def run(args: argparse.Namespace) -> int:
     """Run the chosen study on each run, and return the exit status."""
+    # `args.study` is `LayerStudy` or `PaddingStudy`. It is built once for each run.
     return run_scoring_methods(args, make_methods=lambda context: [args.study(context)])
 
 

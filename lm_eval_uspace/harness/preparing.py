@@ -24,8 +24,8 @@ def fetch_builtin_tasks(names: list[str], include_path: str | None, metadata: Js
     from lm_eval.tasks import TaskManager  # A slow import, which `uspace check` does not need.
 
     manager = TaskManager(include_path=include_path, metadata=metadata)
-    # A name can be a pattern, such as "mmlu_*". Each is tried alone, to say which one matches
-    # nothing.
+    # A name can be a pattern, such as "mmlu_*". Check the names one at a time, so that the error
+    # can name the one that matches no task.
     for name in names:
         if not manager.match_tasks([name]):
             raise UspaceError(f"There is no task {name}. `lm_eval ls tasks` lists them.")

@@ -1,10 +1,10 @@
 """`Label`, which is one entry in an answer's history of labels, and `label_key`.
 
 A label says whether an answer is right for what the model was asked. Its *key* is therefore a hash
-of the whole question, the instructions that it was asked under, and the answer's text. The budget,
-the seed, the lens and the gold are not in the key, so the label holds wherever only those differ.
-A second hash, the `gold_key`, has the golds in place of the wording. It lets the label also hold
-where the same question was asked in another wording.
+of the whole question, the system instruction, the wording and the answer's text. A label applies to
+every answer with the same key, even under another budget, seed, lens or gold. A second hash, the
+`gold_key`, includes the golds instead of the wording. It lets the label also apply where the same
+question was asked in another wording.
 
 `labels.py` stores labels and looks them up. Keys are stored, so what they hash must not change.
 """
@@ -39,7 +39,7 @@ class Place(NamedTuple):
     seed: int
     item_id: str
     answer: str
-    """A hash of the question's and the answer's text, since a trace can be replaced."""
+    """A hash of the question's and the answer's text. It shows if the answer was replaced."""
 
     @classmethod
     def from_trace(cls, cell: Cell, trace: Trace) -> "Place":
@@ -61,15 +61,15 @@ class Label:
     id: str
     """Names the label's file. A copy in another run folder has the same id."""
     key: str
-    """The `label_key` of the answers that the label holds for."""
+    """The `label_key` of the answers that the label applies to."""
     correct: bool | None
     """Whether the answer is right. None withdraws the earlier labels."""
     date: str
-    """When it was stored, in ISO format and UTC. Empty if the release did not record that."""
+    """When it was stored, in ISO format and UTC. Empty for a label from an older release."""
     file_name: str
     """The name of the file that it came from."""
     source: str
-    """Where it stood in that file, such as "line 7 of answers.csv"."""
+    """Its position in that file, such as "line 7 of answers.csv"."""
     given_for: tuple[Place, ...]
     """The answers that the person was looking at. Empty if that is no longer known."""
     gold_key: str = ""
@@ -96,16 +96,17 @@ class Label:
 
 
 class Instructions(NamedTuple):
-    """What a model was told beside the question. Each field is empty where it is the default."""
+    """What a model was told in addition to the question."""
 
     system: str
+    """The system instruction, or "" if there was none."""
     wording: str
-    """The user's own template for the prompt."""
+    """The user's template for the prompt, or "" if the task's default wording was used."""
     possibilities: list[object]
     """The system instructions or wordings that this answer may have been asked under.
 
-    It is filled only for an import whose requests had several, if it is no longer known which of
-    them this answer's request had.
+    The list is normally empty. It is filled if an imported run's requests had several instructions
+    or wordings, and it is unknown which of them this answer's request had.
     """
 
 
@@ -118,14 +119,14 @@ def label_key(cell: Cell, trace: Trace) -> str:
     question = _without_system_message(item).identity
     parts: list[object] = [question, instructions, trace.answer.strip()]
     if cell.items.is_builtin:
-        # A built-in task writes all instructions into its prompts, so the prompt is hashed. A
-        # few-shot prompt has other examples under each seed, so `unworded_sha256` replaces it. That
-        # is the hash of the task's questions without their examples.
+        # A built-in task writes all instructions into its prompts, so the prompt is hashed. But a
+        # few-shot prompt has different examples under each seed. A few-shot task therefore uses
+        # `unworded_sha256`, which is the hash of its questions without their examples.
         parts += [cell.task, cell.items.unworded_sha256 or item.prompt]
     is_partly_unknown = not item.question or item.has_lost_messages or instructions.possibilities
     if is_partly_unknown:
         # An import did not keep all that was asked: the question, its earlier messages, or which
-        # instructions it had. So the label stays with this one answer.
+        # instructions it had. So the key is made unique to this one answer.
         parts += [cell.run.model, cell.task, cell.seed, item.id]
     return digest(parts)[:HASH_LENGTH]
 
@@ -134,8 +135,9 @@ def gold_key(cell: Cell, trace: Trace) -> str:
     """Return a hash like `label_key` that has the golds in place of the wording, or "" for none.
 
     Another wording can ask something else about the same text, as "Is this spam?" and "Is this
-    urgent?" do. Equal golds show that two wordings ask the same. Golds such as yes and no are too
-    often equal by chance, so they give "". So does a question that is not fully known.
+    urgent?" do. Equal golds show that two wordings ask the same thing. The result is "" if there is
+    no gold, if a gold is a word such as yes or no, which is too often equal by chance, or if the
+    question's text or instructions are unknown.
     """
     item = trace.item
     if not item.golds or any(gold.strip().lower() in _YES_OR_NO for gold in item.golds):
@@ -150,8 +152,8 @@ def gold_key(cell: Cell, trace: Trace) -> str:
 def instructions_of(cell: Cell, item: Item) -> Instructions:
     """Return the system instruction and the wording that an item was asked under.
 
-    A run that was generated has them in its settings and its cell. For imported answers, the
-    manifest lists the distinct values that their saved requests had.
+    For generated answers, the run's settings have the system instruction, and the cell has the
+    wording. For imported answers, the manifest lists the distinct values in their saved requests.
     """
     requests = cell.run.manifest.get("requests", {})
     has_task = cell.task != _NO_TASK
@@ -160,11 +162,12 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
     run_system = cell.run.settings.system
     sent_systems = requests.get("prompt.system", [])
     message_system = _system_message(item)
-    if len(sent_systems) == 1:  # All requests had the same system message, or all had none.
+    if len(sent_systems) == 1:
+        # All requests had the same system message. The entry is None if they all had none.
         run_system = sent_systems[0] or run_system
     elif item.has_lost_messages or (has_task and not message_system):
-        # The item does not show which system message its own request had: its messages were lost,
-        # or they come from its task, and are not those that were sent.
+        # The item does not show which system message was sent with it. Either its messages were not
+        # stored, or the item was loaded from its task instead of being built from the request.
         possibilities += sent_systems
     # The run and the conversation may hold the same text, which then counts once.
     systems = dict.fromkeys(text for text in (run_system, message_system) if text)
@@ -172,8 +175,8 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
     wording = cell.items.wording
     # Each entry is a pair of a kind of question and a wording that was used for that kind.
     sent_wordings = [text for kind, text in requests.get("wording", []) if kind == item.kind]
-    # If the requests were worded otherwise than the task words them, their wording counts.
-    if has_task and sent_wordings and not _are_tasks_wordings(sent_wordings, item, wording):
+    # If the saved requests differ from the task's wording, use the wording that was really sent.
+    if has_task and sent_wordings and not _matches_task_wording(sent_wordings, item, wording):
         if len(sent_wordings) == 1:
             wording = sent_wordings[0]
         else:
@@ -187,17 +190,18 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
     )
 
 
-def _are_tasks_wordings(sent_wordings: list[str], item: Item, own_wording: str) -> bool:
+def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: str) -> bool:
     """Return whether saved requests were worded as their task would have worded them.
 
-    One task can have several wordings, since a yes-or-no question and a passage change it.
+    `user_wording` is the wording that the user set for the task, or "" for the default. One task
+    can use several wordings: there are variants for yes-or-no questions and for passages.
     """
-    wordings = [own_wording] if own_wording else [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
+    default_wordings = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
+    wordings = [user_wording] if user_wording else default_wordings
     wordings += [prompts.with_passage_field(wording) for wording in wordings]
-    # This is the wording in which the task asks this very item.
-    items_wording = prompts.wording_of(item, own_wording)
-    has_only_tasks_wordings = set(sent_wordings) <= {items_wording, *wordings}
-    return items_wording in sent_wordings and has_only_tasks_wordings
+    wording_for_item = prompts.wording_of(item, user_wording)
+    all_come_from_task = set(sent_wordings) <= {wording_for_item, *wordings}
+    return wording_for_item in sent_wordings and all_come_from_task
 
 
 def _system_message(item: Item) -> str:

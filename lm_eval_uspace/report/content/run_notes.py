@@ -1,8 +1,10 @@
 """The report's notes on how its runs were made: their settings, items and unfinished parts.
 
 Each function checks for one kind of problem, and yields a note for each case that it finds.
-`notes.py` puts them in order. A cell that was read from a run folder has `RunFacts`, in which
-`facts.cell` is its folder in that run.
+`notes.py` puts the notes in order.
+
+Two objects describe each cell. `cell` is a `ScoredCell`, which has the graded answers.
+`run_facts.cell` is the same cell as it is stored in the run folder, and has the set of items.
 """
 
 from collections.abc import Iterator
@@ -25,6 +27,8 @@ from lm_eval_uspace.utils.grouping import group_by
 
 RunCells = dict[ScoredCell, RunFacts]
 """The cells that were read from run folders, each with the facts about its run."""
+_MAX_VALUE_CHARS = 40
+"""The length to which a note shortens a setting's value."""
 
 
 def leaked_text(run_cells: RunCells) -> Iterator[str]:
@@ -44,21 +48,22 @@ def absent_scores(run_cells: RunCells) -> Iterator[str]:
 
 def mixed_rules(run_cells: RunCells) -> Iterator[str]:
     """Note that runs of our tasks recorded different grading rules."""
-    of_our_tasks = [
+    our_task_cells = [
         cell for cell, run_facts in run_cells.items() if not run_facts.cell.items.is_builtin
     ]
-    rules = sorted({run_cells[cell].cell.grading for cell in of_our_tasks})
+    rules = sorted({run_cells[cell].cell.grading for cell in our_task_cells})
     if len(rules) > 1:
+        report_rule = our_task_cells[0].info.rule  # The report grades all these cells by one rule.
         yield (
             f"The runs recorded different rules, {join_with_and(rules)}. To be comparable, "
-            f"all are graded by {of_our_tasks[0].info.rule} here. --grading chooses another."
+            f"all are graded by {report_rule} here. --grading chooses another."
         )
 
 
 def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
     """Note unfinished runs, absent shards, inexact tokens, and unusable or damaged answers."""
     for cell, run_facts in run_cells.items():
-        if cell.info.pending:
+        if cell.info.pending:  # The number of items left out because the run is unfinished.
             share = percent(len(cell.ids) / cell.n_asked)
             yield (
                 f"{cell.name} is unfinished: {len(cell.ids):,} of {cell.n_asked:,} items "
@@ -74,9 +79,8 @@ def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
             )
         if run_facts.retokenised:
             yield (
-                f"{cell.name}: {counted(run_facts.retokenised, 'answer')} came as text and "
-                "had to be "
-                "tokenised again. The model may have written other tokens, so their scores are "
+                f"{cell.name}: {counted(run_facts.retokenised, 'answer')} came as text and had to "
+                "be tokenised again. The model may have written other tokens, so their scores are "
                 "close to the true ones but not the same."
             )
         # `unlisted` has a count of tokens for each answer in which the server left some out.
@@ -87,6 +91,7 @@ def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
                 "happen with a stop token or part of a character. They count in length; the other "
                 "scores come from the returned tokens, which hold the whole text."
             )
+        # `problems` counts the stored responses that are unusable, such as those that broke off.
         for reason, count in run_facts.problems.items():
             yield (
                 f"{cell.name}: {count:,} of the replies are kept but count as missing, "
@@ -110,8 +115,8 @@ def server_defaults(run_cells: RunCells) -> Iterator[str]:
             continue
         # The names of the settings for which the server used its own values.
         left_to_server = generation.servers_own
-        # Our requests usually turn off penalties and cut-offs, such as top-k, by extra fields. A
-        # run without any such fields has left all of them to the server.
+        # Our requests usually have extra fields that turn off repetition penalties and sampling
+        # cut-offs such as top-k. Without these fields, the server's defaults apply to all of them.
         if generation.request_fields is None:
             left_to_server = ["penalties", "cut-offs"]
         if left_to_server:
@@ -121,17 +126,17 @@ def server_defaults(run_cells: RunCells) -> Iterator[str]:
 def differing_settings(run_cells: RunCells) -> Iterator[str]:
     """Note each model that was run under several settings, and list the differences."""
     for model, runs in group_by(_distinct_runs(run_cells), lambda run: run.model).items():
-        names = {
+        display_names = {
             cell.model for cell, run_facts in run_cells.items() if run_facts.run.model == model
         }
-        # Built-in tasks bring their own settings. Runs that differ only by those have one name in
-        # the report, and need no note.
-        if len(runs) < 2 or len(names) < 2:
+        # The report tags the model's name to tell its runs apart. But runs that differ only in
+        # settings that a built-in task prescribes share one name, and need no note.
+        if len(runs) < 2 or len(display_names) < 2:
             continue
         differences = []
         for difference in diff(*(run.settings for run in runs)):
-            listed = ", ".join(truncate_text(value, 40) for value in difference.shown_values)
-            differences.append(f"{difference.name} ({listed})")
+            values = [truncate_text(value, _MAX_VALUE_CHARS) for value in difference.shown_values]
+            differences.append(f"{difference.name} ({', '.join(values)})")
         yield (
             f"{model} was run under {len(runs)} settings, which are kept apart "
             f"(fingerprints {', '.join(run.fingerprint for run in runs)}). "
@@ -142,22 +147,22 @@ def differing_settings(run_cells: RunCells) -> Iterator[str]:
 def several_item_sets(run_cells: RunCells) -> Iterator[str]:
     """Note each task that was run on several sets of items.
 
-    Each set then has a display name, or `label`, of its own, such as `task [1a2b3c4d]`.
+    `cell.task` then ends in a tag that identifies the set, as in `task [1a2b3c4d]`.
     """
     latest_facts = {}
     for cell in sorted(run_cells, key=lambda cell: run_cells[cell].date):
         latest_facts[cell.task] = run_cells[cell]  # A later run replaces an earlier one.
-    for task, labels in group_by(sorted(latest_facts), remove_tag).items():
-        if len(labels) < 2:
+    for task, set_names in group_by(sorted(latest_facts), remove_tag).items():
+        if len(set_names) < 2:
             continue
         descriptions = []
-        for label in sorted(labels, key=lambda label: latest_facts[label].date, reverse=True):
-            run_facts = latest_facts[label]
+        for name in sorted(set_names, key=lambda name: latest_facts[name].date, reverse=True):
+            run_facts = latest_facts[name]
             descriptions.append(
-                f"{label} from {run_facts.cell.items.source}, last run {utc_time(run_facts.date)}"
+                f"{name} from {run_facts.cell.items.source}, last run {utc_time(run_facts.date)}"
             )
         listed = "; ".join(descriptions)
-        yield f"{task} has {len(labels)} sets of items, kept apart. The latest first: {listed}."
+        yield f"{task} has {len(set_names)} sets of items, kept apart. The latest first: {listed}."
 
 
 def unusual_item_sets(run_cells: RunCells) -> Iterator[str]:
@@ -197,13 +202,15 @@ def limited_runs(run_cells: RunCells) -> Iterator[str]:
 
 def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
     """Note scores from `uspace score` that mix settings, or were fitted under another rule."""
-    # An artifact kind stands for one method under one set of settings.
-    # The key is the method's name, followed by the names of its scores.
+    # A method stores its results under a different `artifact_kind` for each set of settings. So a
+    # method with several kinds was run under several settings.
     kinds_by_method: dict[tuple[str, ...], set[str]] = {}
     for run_facts in run_cells.values():
-        for added, names, _ in run_facts.added:
-            # Different formulas have different names in the table, and so are never mixed.
-            kinds_by_method.setdefault((added.method, *names), set()).add(added.artifact_kind)
+        for added, score_names, _ in run_facts.added:
+            # The key includes the score names, since scores with different names are never averaged
+            # together. For example, different formulas of a user have different score names.
+            method_key = (added.method, *score_names)
+            kinds_by_method.setdefault(method_key, set()).add(added.artifact_kind)
     for (method, *_), kinds in kinds_by_method.items():
         if len(kinds) > 1:
             yield (
@@ -211,6 +218,8 @@ def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
                 "them. The table of added scores lists each."
             )
     for cell, run_facts in run_cells.items():
+        # This is "labels" if any answer has a label. `cell.info.rule` then grades the rest,
+        # so a fit under either of the two needs no note.
         rule = cell.info.rule_in_use
         for added, _, _ in run_facts.added:
             # Only a method that was fitted on verdicts has the setting `grading`.

@@ -1,13 +1,15 @@
 """Feature-Gaps (Bakman et al. 2025): a supervised score from directions in the hidden states.
 
-An answer that is trained on is replayed under pairs of contrasting instructions, which gives the
-*gaps* between its hidden states. An answer that is only scored needs just its *ordinary* state,
-from one replay under its own prompt. `gap_states.py` makes the states, and `gap_fit.py` fits them.
+An answer's *ordinary* state is its hidden state in a replay under its original prompt. A *gap* is
+the difference between its hidden states under a pair of contrasting instructions. Training needs
+the ordinary state and the gaps, and scoring needs only the ordinary state. `gap_states.py` computes
+the states, and `gap_fit.py` fits a classifier on them.
 
 This module decides which items each fit trains on. No item is scored by a fit that saw it. By
-default, a cell's items are dealt into five folds, and each fold is scored by a fit on the other
-four. With `--train_task`, the other tasks' cells are scored by one fit on that task's cell with the
-same seed. Only answers that a report counts are trained on, so biased labels give no values.
+default, a cell's items are split into five folds, and each fold is scored by a fit on the other
+four. With `--train_task A`, a cell of any other task is scored by a single fit on the cell of task
+A that has the same seed. If the labelled answers of the training cell are a biased sample, nothing
+is fitted and no scores are computed.
 
 In calls to `GapStates`, `with_pairs=True` means the ordinary state and the gaps, and
 `with_pairs=False` the ordinary state alone.
@@ -84,7 +86,7 @@ class FeatureGaps(ScoringMethod):
         group.add_argument("--train_task", metavar="TASK", help="train on it, for the other tasks")
 
     def settings(self, cell: Cell) -> Json:
-        """Return the instructions, and what decides the training items and their verdicts."""
+        """Return the instruction pairs, and the options that determine the training data."""
         return {
             "grading": self.scoring.grader(cell).rule,
             "instructions": {name: list(pair) for name, pair in INSTRUCTION_PAIRS.items()},
@@ -143,7 +145,10 @@ class FeatureGaps(ScoringMethod):
             yield from self._score_cell(cell).items()
 
     def _score_cell(self, cell: Cell) -> dict[TraceRef, MethodResult]:
-        """Return the results of a cell's traces. Those whose replay failed get none."""
+        """Return the results of a cell's traces, except for traces whose replay failed.
+
+        A result's `counts` records problems by name. A result may have `counts` but no value.
+        """
         trace_refs = self.refs_by_cell[cell]
         training = self.training[cell]
         if self._label_bias(cell):
@@ -168,10 +173,10 @@ class FeatureGaps(ScoringMethod):
 
         replayed = [ref for ref in trace_refs if self.states.has(ref, with_pairs=False)]
         to_score = [ref for ref in replayed if self.states.is_finite(ref, with_pairs=False)]
-        # A trace whose state is not finite keeps this result. The others' are replaced below.
+        # Start with "non_finite" for every trace. The loop overwrites it for those in `to_score`.
         results = dict.fromkeys(replayed, MethodResult(counts={"non_finite": 1}))
         for trace_ref, value in self._fit_and_predict(usable_training, to_score).items():
-            # This trace has a verdict, but its gaps were lacking or not finite.
+            # A training trace was dropped if its gaps were missing or not finite.
             was_dropped = trace_ref in training and trace_ref not in usable_training
             results[trace_ref] = MethodResult([value], {"not_trained_on": int(was_dropped)})
         return results
@@ -230,6 +235,7 @@ class FeatureGaps(ScoringMethod):
             excluded_questions = {_question_text(ref) for ref in self.refs_by_cell[cell]}
 
         grader = self.scoring.grader(training_cell)
+        # The items that a report would count. Training uses the same sample of answers.
         sample_ids = self.scoring.training_sample(training_cell).item_ids
         training = {}
         for trace_ref in self.refs_by_cell[training_cell]:
@@ -242,7 +248,7 @@ class FeatureGaps(ScoringMethod):
         return training
 
     def _label_bias(self, cell: Cell) -> str:
-        """Return why the labels that a cell's fits would train on are no fair sample, if so."""
+        """Return why a cell's training labels are a biased sample, or "" if they are unbiased."""
         return self.scoring.training_sample(self._training_cell(cell)).label_bias
 
     def _training_cell(self, cell: Cell) -> Cell:
@@ -269,7 +275,9 @@ class FeatureGaps(ScoringMethod):
         scored_keys = [trace_ref.key for trace_ref in self.refs_by_cell[cell]]
         training_keys = [(trace_ref.key, wrong) for trace_ref, wrong in self.training[cell].items()]
         hashed: list[object] = [scored_keys, training_keys]
-        if self._label_bias(cell):  # This tells it from a cell that has no labels yet.
+        # Biased labels leave the training set empty, just as having no labels does. The two cases
+        # store different results, so they need different keys.
+        if self._label_bias(cell):
             hashed.append("biased_labels")
         return digest(hashed)
 
@@ -295,10 +303,12 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
         return [Split(train=np.arange(len(training)), test=np.arange(len(to_score)))]
 
     # Repeats of a question must share a fold, or a fit would train on a question that it scores.
-    # So they form a group, which gets the fold of its first trace. `identity` is a hash that
-    # repeats share. An item without a question's text cannot be matched, and is a group by itself.
+    # So repeats, which have the same hash `identity`, form a group that gets one fold. An item
+    # whose question text is unknown forms a group by itself.
     groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
     first_refs = [group[0] for group in groups.values()]
+    # `assign_folds` balances the labels across folds. The label is None for a trace that is only
+    # scored. `draws` are repeatable random numbers that shuffle the groups.
     group_folds = assign_folds(
         labels=[training.get(trace_ref) for trace_ref in first_refs],
         draws=[trace_ref.random_seed("fold") for trace_ref in first_refs],

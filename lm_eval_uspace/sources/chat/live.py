@@ -1,7 +1,7 @@
 """Turn a chat completion that a user's program holds in memory into a trace.
 
-`score` and a gate accept such a completion in place of a trace. It is read exactly as a run would
-read it.
+The function `score` and a gate both accept such a completion in place of a trace. The completion is
+parsed exactly as during a run.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,19 +17,20 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 # A trace needs an item, but a completion does not say what was asked.
 _UNKNOWN_ITEM = Item(id="", kind="short", question="", prompt="", gold="")
-# This reader detects the thinking from each completion itself.
+# Without arguments, a reader detects in each completion whether and where the model thought.
 _DEFAULT_READER = CompletionReader()
 
 
 def is_completion(value: object) -> bool:
     """Return whether a dict or object has the shape of a server's response, of any endpoint.
 
-    A row of a table may have a column `choices` or `output` too, but with texts or numbers in it.
+    Callers may also be given a row of a user's table, which can have a column with the name
+    `choices` or `output`. Such a row is not a completion.
     """
-    for name in ("choices", "output"):  # The Responses API has `output`.
+    for name in ("choices", "output"):  # OpenAI's Responses API has `output`.
         parts = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
         if isinstance(parts, list):
-            # A response's list holds dicts or objects. A row's holds option texts or scores.
+            # In a response, the list holds dicts or objects. In a row, it holds texts or scores.
             return not any(isinstance(part, str | float) for part in parts)
     return False
 
@@ -54,15 +55,15 @@ def live_traces(
     *,
     trusts_zeros: bool = False,
 ) -> list[Trace]:
-    """Build a trace for each choice of a response. One that broke off gets the status `missing`.
+    """Build a trace for each choice of a response. A broken-off choice gets the status `missing`.
 
     Args:
         response: What the server sent, as a dict or as the `openai` library's object.
         reader: Says how to split the thinking from the answer.
         stops: The stop strings at which the answer is cut.
-        trusts_zeros: Whether the server is known to give real log-probabilities, and was asked
-            for no alternative tokens (`top_logprobs`). If a short answer's log-probabilities are
-            all 0, the model was then certain of it. Otherwise such zeros count as placeholders.
+        trusts_zeros: Whether to believe log-probabilities that are all 0. Some servers send zeros
+            as placeholders, but a model can also be certain of a short answer. Pass True only if
+            the server is known to give real values and the request did not ask for `top_logprobs`.
     """
     if not is_completion(response):
         raise UspaceError(
@@ -79,15 +80,15 @@ def live_traces(
     traces = []
     for outcome in outcomes:
         if isinstance(outcome, Completion):
-            # `with_context_checked` marks a completion whose prompt the server has cut. The
-            # messages are unknown here, but a token count that just fills Ollama's context shows
-            # that by itself.
+            # Mark the completion as unusable if the server truncated its prompt. The messages are
+            # unknown here, so only one case can be detected: the server is Ollama, and the prompt's
+            # token count fills a usual context length.
             completion = outcome.with_context_checked(messages=[])
             if trusts_zeros:
                 completion = completion.with_zeros_trusted()
         else:
-            # `outcome` is the error of a choice that broke off. A `problem` gives the status
-            # `missing`, whatever `finish` says.
+            # `outcome` is the error of a choice that broke off. Setting `problem` gives the trace
+            # the status `missing`. The other three values are placeholders.
             completion = Completion(content="", finish="stop", length=0, problem=str(outcome))
         traces.append(reader.trace(completion, task="", seed=0, item=_UNKNOWN_ITEM, stops=stops))
     return traces

@@ -1,7 +1,7 @@
 """The source behind `uspace import`, which gives a run the answers that were read from files.
 
-By itself it gives a trace only the signals that the file held. With the model's weights,
-`opening.open_files` wraps it in a replay, which gives every score.
+The traces from this source have only the signals that the files contain. If the model's weights are
+available, `ReplayedFiles` wraps this source and replays each answer to compute all signals.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,11 +39,12 @@ class FileSource(CompletionSource):
 
     Args:
         saved: The answers, as read from their files.
-        options: The user's `thinking` and `think_end_token`.
+        options: The model's options. Only `thinking` and `think_end_token` are read.
         trust_template: Whether the user vouches that a replay's chat template is the original one.
 
     Attributes:
-        prepare: A function that `read_answer` applies to each answer. `ReplayedFiles` replaces it.
+        prepare_answer: A function that `read_answer` applies to each answer. `ReplayedFiles` sets
+            its own function here, which is the reason for the `setup` parameter.
     """
 
     is_import = True
@@ -52,11 +53,13 @@ class FileSource(CompletionSource):
         self.saved = saved
         self.model = saved.model
         self._stops = stop_strings(None)  # An empty list for each kind, until `set_stop_strings`.
+        # Each entry of `saved.answers` is a small reference. `saved.read` loads the whole answer.
+        self.answers = {ref.item_id: ref for ref in saved.answers}
         # The answers whose requests are yet to be recorded in the manifest.
-        self._unnoted = [spooled for spooled in saved.answers if spooled.has_request]
-        self.answers = {spooled.item_id: spooled for spooled in saved.answers}
+        self._unrecorded = [ref for ref in saved.answers if ref.has_request]
 
-        # The source's part of the run's settings. `of` is the kind of file that was read.
+        # A run's settings describe their source in the field `engine`, whatever that source is.
+        # The key `of` holds the kind of file that was read.
         self.engine = ImportSettings.from_json(
             {"of": saved.kind, "model": saved.model, "trust_template": trust_template}
         )
@@ -86,7 +89,7 @@ class FileSource(CompletionSource):
         return self._stops
 
     def settings(self, setup: Setup) -> RunSettings:
-        """Return the run's settings, which say only how the text is split."""
+        """Return the run's settings, which say how the text is split into thinking and answer."""
         thinking = [self.reader.thinking, self.reader.marker]
         reading = ReadingSettings(thinking=thinking, stop_strings=setup.generation.stop_strings)
         return RunSettings(engine=self.engine, basis=NO_BASIS, reading=reading)
@@ -94,23 +97,21 @@ class FileSource(CompletionSource):
     def resume(self, run: Run, setup: Setup) -> None:
         """Prepare to add to this run, and record the answers' requests in its manifest."""
         task = self.saved.task
-        # The grading rule does not decide which folder a cell is, so none is given.
+        # A cell's folder does not depend on the grading rule, so `grading` can be empty.
         cell = run.cell(task.name, self.saved.cell_seed, task.item_set, grading="")
-        is_repeat = all(cell.trace_path(spooled.item_id).exists() for spooled in self._unnoted)
+        is_repeat = all(cell.trace_path(ref.item_id).exists() for ref in self._unrecorded)
         if is_repeat and "requests" in run.manifest:
             # The first import recorded these requests. An older release may have written them in
             # another form, which would now look like a conflict.
             return
-        answers = (self.saved.read(spooled) for spooled in self._unnoted)
+        answers = (self.saved.read(ref) for ref in self._unrecorded)
         record_requests_in_manifest(run, (answer.request for answer in answers if answer.request))
-        self._unnoted = []
+        self._unrecorded = []
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
         """Raise an error for any answer that cannot become a trace, before any is imported."""
-        if (
-            self.saved.kind in IMPORTS_WITHOUT_TOKENS
-        ):  # Their length is counted in characters, so it is known.
-            return
+        if self.saved.kind in IMPORTS_WITHOUT_TOKENS:
+            return  # These answers are measured in characters, so their length is always known.
         for request in requests:
             answer = self.read_answer(setup, request)
             completion = answer.completion
@@ -140,8 +141,8 @@ class FileSource(CompletionSource):
             if request.item.id in self.answers
         )
         for request, trace in make_traces(answers):
-            assert request.cell
-            # Only an answer from lm-eval's logs has such an entry, with the task's own verdicts.
+            assert request.cell  # Only `ask` makes requests without a cell, and it imports nothing.
+            # lm-eval's logs include the task's verdicts. For any other file, `logged` is None.
             logged = self.saved.logged.get(trace.item_id)
             if logged and logged.verdicts:
                 request.cell.save_task_verdicts(
@@ -157,7 +158,8 @@ class FileSource(CompletionSource):
 
     def _count_characters(self, setup: Setup, answer: ItemCompletion) -> ItemCompletion:
         """Give a bare text its length in characters, since its tokens are unknown."""
-        # `TEXT_IMPORT` is a table without token counts. A log's answers have such a length already.
+        # `TEXT_IMPORT` is a table without token counts. Answers from lm-eval's logs lack token
+        # counts too, but their characters were counted when the logs were read.
         if self.saved.kind != TEXT_IMPORT:
             return answer
         completion = replace(answer.completion, length=len(answer.completion.content))
