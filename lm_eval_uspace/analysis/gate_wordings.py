@@ -1,8 +1,9 @@
 """Put a new question into a gate's wording, and check whether a prompt is in that wording.
 
-A wording is a prompt template, such as "Answer briefly: {question}". A gate stores those of its
-labelled answers, each with its kind of question: `short`, `math` or `choice`. A wording has the
-field {context} if its questions came with a passage.
+A wording is a prompt template, such as "Answer briefly: {question}". A gate's threshold is
+chosen on labelled answers, and is valid only for new questions that are asked in the same way. The
+gate therefore stores the wordings of the labelled questions, each with its kind: `short`, `math` or
+`choice`. A wording has the field {context} if its questions came with a passage.
 
 `Gate.prompt` calls `worded_prompt`, and `GateConditions` calls `has_wording`.
 """
@@ -40,20 +41,20 @@ _DEFAULT_WORDINGS = (*_WITHOUT_PASSAGES, *map(with_passage_field, _WITHOUT_PASSA
 def has_wording(item: Item, wordings: Collection[str]) -> bool:
     """Return whether an item's prompt is in one of these wordings."""
     if item.question == item.prompt:
-        # The question is not known apart from its prompt. Every prompt fits the wording
-        # "{question}", so a fit alone proves nothing. The longest wording that fits is taken as
-        # the one that was used.
+        # Only the whole prompt is known, so the wording must be guessed. Several wordings may fit,
+        # and "{question}" fits every prompt. We assume that the longest fitting wording was used.
         known = (*wordings, *_DEFAULT_WORDINGS)
         fitting = [wording for wording in known if fits_wording(item.prompt, wording)]
-        return max(fitting, key=len, default=None) in wordings
+        likeliest_wording = max(fitting, key=len, default=None)
+        return likeliest_wording in wordings
 
     for wording in wordings:
         # An item with a passage cannot have been asked in a wording that has no place for one.
         if item.context and "{context}" not in wording:
             continue
         if wording in _DEFAULT_WORDINGS:
-            # Such a wording can have a field {subject}, whose value the item does not keep. So
-            # the prompt cannot be built again, and is matched against the template.
+            # A default wording may have the field {subject}, whose value the item does not store.
+            # The prompt cannot be rebuilt without it, so only the wording's fixed text is compared.
             is_match = fits_wording(item.prompt, wording)
         else:
             is_match = with_wording(item, wording).prompt == item.prompt
@@ -73,10 +74,19 @@ def worded_prompt(
     columns: Mapping[str, object],
     is_imported: bool,
 ) -> str | list[Json]:
-    """Return the prompt for a question, or the messages for a conversation. See `Gate.prompt`.
+    """Return the prompt for a question, or the messages for a conversation.
 
-    `is_imported` says that the wordings were taken from saved requests. Any braces in those may be
-    plain text, so no column is demanded for them.
+    Args:
+        wordings: The gate's wordings. The other arguments must narrow them down to exactly one.
+        question: The user's text, or chat messages that end with the user's.
+        options: The options of a multiple-choice question, or empty.
+        subject: The subject that a multiple-choice prompt names, or "".
+        kind: "short", "math", "choice", or "" to infer the kind. A short question can also be
+            marked as "yes_no" if it asks for yes or no, or as "sentence" if it does not.
+        context: The passage, or several passages. See `_by_passage` for None and empty values.
+        columns: The values of the user's own fields, such as {"title": "Dune"} for {title}.
+        is_imported: Whether the wordings were taken from saved requests. Braces in such a wording
+            may be ordinary text instead of a field, so `columns` need not give values for them.
     """
     messages = [] if isinstance(question, str) else [dict(message) for message in question]
     if not isinstance(question, str) and not _ends_with_user(messages):
@@ -85,19 +95,20 @@ def worded_prompt(
 
     candidates = _of_kind(wordings, kind, options)
     candidates = _by_passage(candidates, context)
-    candidates = _by_form(candidates, text, kind, is_conversation=bool(messages))
+    candidates = _by_question_form(candidates, text, kind, is_conversation=bool(messages))
     if len(candidates) != 1:
         raise _other_kind_error(wordings)
     (wording,) = candidates
 
     text_by_field = {field_name(column): str(value).strip() for column, value in columns.items()}
-    # The wording's fields for a user's columns, such as {title}. `STANDARD_FIELDS` are those that
-    # we fill ourselves, such as {question}.
-    placed = set(field_names(wording)).difference(STANDARD_FIELDS)
-    is_missing = not placed.issubset(text_by_field) and not is_imported
-    has_unknown = not placed.issuperset(text_by_field)
-    if is_missing or has_unknown:
-        wanted = join_with_and([f"{name}=" for name in sorted(placed)]) or "no further column"
+    # We fill the `STANDARD_FIELDS`, such as {question}. The caller fills the rest, such as {title}.
+    column_fields = set(field_names(wording)).difference(STANDARD_FIELDS)
+    missing_fields = column_fields.difference(text_by_field)
+    unknown_fields = set(text_by_field).difference(column_fields)
+    if unknown_fields or (missing_fields and not is_imported):
+        wanted = (
+            join_with_and([f"{name}=" for name in sorted(column_fields)]) or "no further column"
+        )
         raise UspaceError(f"This gate's wording takes {wanted}. Pass just that.")
 
     passage = read_passage(context if isinstance(context, str) else list(context or ()))
@@ -116,54 +127,58 @@ def _ends_with_user(messages: list[Json]) -> bool:
 
 def _of_kind(wordings: Wordings, kind: str, options: Sequence[str]) -> set[str]:
     """Return the wordings of the kind that the caller names, or else that the options imply."""
-    if kind in ("yes_no", "sentence"):
+    if kind in ("yes_no", "sentence"):  # Both are forms of a short question.
         kinds = ["short"]
     elif kind:
         kinds = [kind]
     else:
-        kinds = ["choice"] if len(options) else ["short", "math"]
+        kinds = ["choice"] if len(options) > 0 else ["short", "math"]
     candidates = {wording for its_kind, wording in wordings if its_kind in kinds}
     # A single text as `options` is a mistake: each of its characters would become an option.
-    if not candidates or isinstance(options, str) or (kind == "choice" and not len(options)):
+    if not candidates or isinstance(options, str) or (kind == "choice" and len(options) == 0):
         raise _other_kind_error(wordings)
     return candidates
 
 
 def _by_passage(candidates: set[str], context: str | Sequence[str] | None) -> set[str]:
-    """Keep the wordings with the field {context} if a passage is given, and else those without.
+    """Keep the wordings with {context} if a passage is given, and otherwise those without it.
 
     If all wordings have that field, `context=None` is an error, since the caller forgot the
-    passage. An empty text or list is accepted: it says that this question has none.
+    passage. An empty text or list is accepted: it means that this question has no passage.
     """
-    with_place = {wording for wording in candidates if "{context}" in wording}
-    if context and not with_place:
+    with_passage = {wording for wording in candidates if "{context}" in wording}
+    if context and not with_passage:
         raise UspaceError("This gate holds for questions without a passage. Drop context=.")
     if context:
-        return with_place
-    if with_place != candidates:
-        return candidates - with_place
+        return with_passage
+    without_passage = candidates - with_passage
+    if without_passage:
+        return without_passage
     if context is None:
         raise UspaceError("This gate holds for questions about a passage. Pass it as context=.")
     return candidates
 
 
-def _by_form(candidates: set[str], question: str, kind: str, *, is_conversation: bool) -> set[str]:
+def _by_question_form(
+    candidates: set[str], question: str, kind: str, *, is_conversation: bool
+) -> set[str]:
     """Choose among the default wordings for short questions, where the gate has several.
 
-    A conversation's last turn gets the *bare* wording, which adds nothing to the question. A
-    yes-or-no question gets the wording for those, and any other question the remaining one. No
-    step removes the last candidate.
+    A conversation's last turn gets `BARE_WORDING`, which is just "{question}". A yes-or-no
+    question gets `YES_NO_WORDING`. Any other question gets the wordings that remain. If the gate
+    has only bare wordings, or only yes-or-no wordings, they are returned for every question.
     """
     bare = candidates & {BARE_WORDING, with_passage_field(BARE_WORDING)}
     if bare and is_conversation and kind != "yes_no":
         return bare
-    if bare != candidates:
-        candidates = candidates - bare
+    not_bare = candidates - bare
+    if not_bare:
+        candidates = not_bare
 
     yes_no = candidates & {YES_NO_WORDING, with_passage_field(YES_NO_WORDING)}
     if not yes_no or yes_no == candidates:
         return candidates
-    # "Is it Sydney or Canberra?" only begins like a yes-or-no question.
+    # "Is it Sydney or Canberra?" begins like a yes-or-no question, but the "or" offers a choice.
     seems_yes_no = is_yes_no_question(question) and " or " not in question
     if kind == "yes_no" or (seems_yes_no and kind != "sentence"):
         return yes_no

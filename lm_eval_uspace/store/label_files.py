@@ -1,8 +1,10 @@
-"""Remember what each stored file of labels said, to see what is new if it is stored again.
+"""Record the contents of each label file, to find out which labels are new when it is stored again.
 
-Storing an old file once more must not undo the corrections that were made since. A file's bytes do
-not identify it, as it may have been renamed, saved by a spreadsheet or extended. So what it said
-about which answers is recorded in `<run folder>/labels/files/<id>.json`, and compared.
+To *store* a file means to add its labels to a run. Suppose that a user stores a file, later
+corrects one of its labels, and then stores the old file again. That must not undo the correction.
+Neither the name nor the bytes identify a file, since it may have been renamed, re-saved by a
+spreadsheet or extended. So each file's labels are recorded in
+`<run folder>/labels/files/<id>.json`, and every new file is compared with those records.
 """
 
 import json
@@ -23,9 +25,9 @@ from lm_eval_uspace.utils.grouping import group_by
 logger = logging.getLogger(__name__)
 
 FileLabels = Mapping[str, bool | None]
-"""What a file says of each answer: whether it is right, or None to withdraw its label.
+"""A file's label for each answer: True if it is right, False if wrong, None to remove its label.
 
-The keys are `label_key` hashes, each of which stands for a question and its answer.
+The keys are hashes of a question together with its answer, as made by `label_key`.
 """
 
 
@@ -34,17 +36,17 @@ class _Version(NamedTuple):
 
     date: str
     location: str
-    """A hash of its path. For a file that an older release stored, only its name is known."""
+    """A hash of the file's path, or the file's name if an older release stored it."""
     labels: FileLabels
 
 
 class LabelFile:
-    """A file of labels that is being stored, with the files that were stored before it.
+    """A label file that is being stored now. It is compared with the files stored earlier.
 
     Args:
         path: The file.
-        labels: What it says.
-        store: The verdicts of the runs that it is for.
+        labels: The labels in the file.
+        store: The stored verdicts and labels of the runs whose answers the file labels.
     """
 
     def __init__(self, path: Path, labels: FileLabels, store: VerdictStore) -> None:
@@ -52,24 +54,26 @@ class LabelFile:
         self._location = digest(str(path.resolve()))[:HASH_LENGTH]
         versions = _stored_versions(store)
         locations = (self._location, path.name)  # An older release kept only the file's name.
-        self._at_this_path = [version for version in versions if version.location in locations]
-        self._original = _closest_original(labels, versions)
+        self._same_path_versions = [
+            version for version in versions if version.location in locations
+        ]
+        self._original_labels = _closest_original(labels, versions)
 
     def unchanged_keys(self) -> set[str]:
         """Return the keys of the labels that this file already had when it was last stored.
 
-        Each label is compared with the latest one for the same answer from a file at this path. If
-        there is none, it is compared with the stored file that this one seems to be a copy of.
+        A label is compared with the answer's latest label from a file at the same path. If no such
+        file labelled the answer, the comparison uses the file that `_closest_original` found.
         """
-        earlier_labels = dict(self._original)
-        for version in self._at_this_path:
+        earlier_labels = dict(self._original_labels)
+        for version in self._same_path_versions:  # Oldest first, so that the latest label wins.
             earlier_labels.update(version.labels)
         # `&` keeps the pairs that are in both: the same answer with the same label.
         return {key for key, _ in self._labels.items() & earlier_labels.items()}
 
     def remember(self, runs: Iterable[RunFolder]) -> None:
-        """Record the file in these runs, unless it says the same as last time."""
-        if self._at_this_path and self._at_this_path[-1].labels == self._labels:
+        """Record the file in these runs, unless the last file at this path had the same labels."""
+        if self._same_path_versions and self._same_path_versions[-1].labels == self._labels:
             return
         now = datetime.now(timezone.utc).isoformat()
         version = _Version(date=now, location=self._location, labels=self._labels)
@@ -82,9 +86,9 @@ class LabelFile:
 def _closest_original(labels: FileLabels, versions: list[_Version]) -> FileLabels:
     """Return the labels of the stored file that this one is a copy of, or {} if there is none.
 
-    A file counts as a copy if it labels every answer that the original did, and agrees with it on
-    at least half. That allows for corrections and additions. Of several possible originals, the
-    one with the most labels in common is taken, and of those the latest.
+    A file counts as a copy if it labels every answer that the original did, and repeats at least
+    half of the original's labels unchanged. That allows for corrections and additions. If several
+    originals qualify, the one with the most labels in common is chosen. The latest wins a tie.
     """
     closest: FileLabels = {}
     most_in_common = 0
@@ -100,16 +104,16 @@ def _closest_original(labels: FileLabels, versions: list[_Version]) -> FileLabel
 
 
 def _stored_versions(store: VerdictStore) -> list[_Version]:
-    """Return all files that were stored in the runs or the runs next to them, oldest first."""
+    """Return all files that were stored in the runs or in their sibling runs, oldest first."""
     versions = []
-    # Older releases did not record files. So their files are rebuilt from the labels that they
-    # stored (`migrated`).
+    # Older releases recorded only single labels, each with the name of its file. `migrated` lists
+    # those labels, and grouping them by that name reconstructs the files.
     for file_name, labels in group_by(store.labels.migrated, lambda label: label.file_name).items():
         by_date = sorted(labels, key=lambda label: label.date)
         file_labels = {label.key: label.correct for label in by_date}
         versions.append(_Version(date=by_date[-1].date, location=file_name, labels=file_labels))
     for folder in store.folders:
-        # The pattern takes only names of an id's length, and so skips a copy such as `<id> (1)`.
+        # Each "?" matches one character of the id, so a stray copy like `<id> (1).json` is skipped.
         for path in folder.glob(f"{LABELS}/files/{'?' * HASH_LENGTH}.json"):
             try:
                 versions.append(_Version(**json.loads(path.read_bytes())))

@@ -1,12 +1,12 @@
 """Compute the value that each metric would have without each single item: the jackknife.
 
-`linearised.py` turns these leave-one-out values into approximate bootstrap resamples. Measuring n
-samples one by one would be far too slow. But each metric is made of sums over the items or their
-pairs, so it is enough to work out how those sums change when an item is removed. The formulas that
-turn the sums into metrics are those of `ranking.py` and `balanced.py`.
+`linearised.py` turns these leave-one-out values into approximate bootstrap resamples. Recomputing a
+metric once for each left-out item would be far too slow. But each metric is made of sums over the
+items or their pairs, so it is enough to work out how those sums change when an item is removed.
+`ranking.py` and `balanced.py` then turn the sums into metrics.
 
-In shapes, n is the number of items, k of scores and G of tie groups. A *tie group* holds all items
-with the same score. H[t] is the harmonic number 1 + 1/2 + ... + 1/t.
+In shapes, n is the number of items, k the number of scores and G the number of tie groups. A *tie
+group* holds all items with the same score. H[t] is the harmonic number 1 + 1/2 + ... + 1/t.
 """
 
 import numpy as np
@@ -22,12 +22,16 @@ from lm_eval_uspace.analysis.stats.balanced import (
 )
 from lm_eval_uspace.analysis.stats.ranking import harmonic_tables, metrics_from_sums
 
-# Up to this many items, listing all their pairs is faster than halving again.
+# `_item_leads` splits the items in half recursively. With at most this many items, it is faster to
+# compare all their pairs directly.
 _MOST_BY_LISTING = 400
 
 
 def ranking_metrics_without_each(wrong: Bools, scores: Floats) -> dict[str, Floats]:
     """Compute `auroc`, `auprc`, `aurc` and `prr` without each item, each as [k, n].
+
+    These are the areas under the ROC, precision-recall and risk-coverage curves, and the
+    prediction-rejection ratio. All four follow from three sums, which `_terms` describes.
 
     Args:
         wrong: [n] Whether each answer is wrong.
@@ -43,89 +47,107 @@ def ranking_metrics_without_each(wrong: Bools, scores: Floats) -> dict[str, Floa
             sums[:, row, items] = group_sums[:, groups.group_of_item[items]]
     # Entry i describes the sample without item i, which has one wrong answer fewer if i is wrong.
     n_answers = np.full(n_items, n_items - 1)
-    return metrics_from_sums(sums, n_answers=n_answers, n_wrong=wrong.sum() - wrong)
+    n_wrong = wrong.sum() - wrong
+    return metrics_from_sums(sums, n_answers=n_answers, n_wrong=n_wrong)
 
 
 class _TieGroups:
     """One score's tie groups, from the lowest score to the highest.
 
     Attributes:
-        group_of_item: [n] The number of each item's group.
+        group_of_item: [n] The index of each item's group.
         n_wrong: [G] The number of wrong answers in each group.
         n_lower: [G] The number of answers in lower groups.
-        n_no_higher: [G] The number of answers in this group and in lower ones.
+        n_lower_or_equal: [G] The number of answers in this group and in lower ones.
     """
 
     def __init__(self, wrong: Bools, score: Floats) -> None:
         _, self.group_of_item, sizes = np.unique(score, return_inverse=True, return_counts=True)
         self.n_wrong = np.bincount(self.group_of_item[wrong], minlength=len(sizes))
-        self.n_no_higher = np.cumsum(sizes)
-        self.n_lower = self.n_no_higher - sizes
+        self.n_lower_or_equal = np.cumsum(sizes)
+        self.n_lower = self.n_lower_or_equal - sizes
 
     def sums_without_one(self, is_wrong: bool) -> Floats:
         """Compute the sums [3, G] for `metrics_from_sums`, if each group in turn loses one answer.
 
-        Each sum has a term for every group. That term has three possible values, as the lost answer
-        lies in a lower group, in the group itself, or in a higher one.
+        Column g holds the sums after one answer is removed from group g. Each sum has a term for
+        every group. A group's term depends only on whether the lost answer was in a lower group,
+        in the group itself, or in a higher group.
 
         Args:
             is_wrong: Whether the lost answer is a wrong one. The result for a group that has no
                 such answer is meaningless.
         """
         lost_wrong = int(is_wrong)
-        n_answers = self.n_no_higher[-1]
-        n_no_lower = n_answers - self.n_lower
-        n_wrong_no_lower = np.cumsum(self.n_wrong[::-1])[::-1]
+        n_answers = self.n_lower_or_equal[-1]
+        n_higher_or_equal = n_answers - self.n_lower
+        n_wrong_higher_or_equal = np.cumsum(self.n_wrong[::-1])[::-1]
         # A group's precision is the share of wrong answers in it and in all higher groups.
-        precision = n_wrong_no_lower / n_no_lower
-        precision_after_loss = (n_wrong_no_lower - lost_wrong) / np.maximum(n_no_lower - 1, 1)
+        precision = n_wrong_higher_or_equal / n_higher_or_equal
+        # `maximum` avoids dividing by 0 when the highest group loses its only answer.
+        precision_after_loss = (n_wrong_higher_or_equal - lost_wrong) / np.maximum(
+            n_higher_or_equal - 1, 1
+        )
 
         # A loss in a lower group lowers this group's ranks by 1, and leaves its precision as it is.
         # A loss in a higher group changes only the precision. A loss in the group itself changes
         # both.
-        if_lost_below = _terms(self.n_wrong, self.n_lower - 1, self.n_no_higher - 1, precision)
+        if_lost_below = _terms(self.n_wrong, self.n_lower - 1, self.n_lower_or_equal - 1, precision)
         if_lost_here = _terms(
-            self.n_wrong - lost_wrong, self.n_lower, self.n_no_higher - 1, precision_after_loss
+            self.n_wrong - lost_wrong, self.n_lower, self.n_lower_or_equal - 1, precision_after_loss
         )
-        if_lost_above = _terms(self.n_wrong, self.n_lower, self.n_no_higher, precision_after_loss)
+        if_lost_above = _terms(
+            self.n_wrong, self.n_lower, self.n_lower_or_equal, precision_after_loss
+        )
 
+        # Column g is the sum of three parts. The first is the term of group g itself.
         sums = if_lost_here
-        sums[:, 1:] += np.cumsum(if_lost_above[:, :-1], axis=1)  # The terms of all lower groups.
-        # The terms of all higher groups are summed from the top down, and then put back in order.
+        # The second is `if_lost_above`, summed over the groups below g.
+        sums[:, 1:] += np.cumsum(if_lost_above[:, :-1], axis=1)
+        # The third is `if_lost_below`, summed over the groups above g by a reversed cumulative sum.
         from_the_top = np.cumsum(if_lost_below[:, 1:][:, ::-1], axis=1)
         sums[:, :-1] += from_the_top[:, ::-1]
         return sums
 
 
-def _terms(n_wrong: Ints, n_lower: Ints, n_no_higher: Ints, precision: Floats) -> Floats:
+def _terms(n_wrong: Ints, n_lower: Ints, n_lower_or_equal: Ints, precision: Floats) -> Floats:
     """Return what each tie group's wrong answers add to the three sums, as [3, G].
 
-    For AUROC, a wrong answer adds the number of answers that score lower and that score no higher.
-    For AUPRC, it adds its group's `precision`. For AURC and PRR, it adds the mean of H[rank - 1]
-    over its group's ranks.
+    Each wrong answer adds:
+
+    1. To the AUROC sum: 2 for each answer in a lower group and 1 for each answer in its own group,
+       which is `n_lower + n_lower_or_equal`.
+    2. To the AUPRC sum: its group's `precision`.
+    3. To the AURC and PRR sum: the mean of H[rank - 1] over the ranks in its group. The lowest
+       score has rank 1.
     """
-    # `cumulative[t]` is H[0] + ... + H[t - 1]. The tables are sized by a number of bits.
-    cumulative = harmonic_tables(int(n_no_higher[-1]).bit_length()).cumulative
-    harmonic_sums = cumulative[n_no_higher] - cumulative[n_lower]
-    mean_harmonic = harmonic_sums / np.maximum(n_no_higher - n_lower, 1)
-    terms_per_answer: Floats = np.array([n_lower + n_no_higher, precision, mean_harmonic])
+    n_answers = int(n_lower_or_equal[-1])
+    # `cumulative[t]` is H[0] + ... + H[t - 1], for every t below 2**bits.
+    cumulative = harmonic_tables(bits=n_answers.bit_length()).cumulative
+    harmonic_sums = cumulative[n_lower_or_equal] - cumulative[n_lower]
+    group_sizes = n_lower_or_equal - n_lower  # 0 for a group that has lost its only answer.
+    mean_harmonic = harmonic_sums / np.maximum(group_sizes, 1)
+    terms_per_answer: Floats = np.array([n_lower + n_lower_or_equal, precision, mean_harmonic])
     return n_wrong * terms_per_answer
 
 
 def balanced_lead_without_each(wrong: Bools, length: Floats, scores: Floats) -> Floats:
-    """Compute one bin's `balanced_lead` without each item, as [k, n].
+    """Compute one length bin's `balanced_lead` without each item, as [k, n].
 
     A *lead* is the number of pairs in which the wrong answer scores higher than the right one,
     minus the number in which it scores lower. Removing an item removes the lead of its own pairs.
+
+    There are three *kinds* of pair: the wrong answer is longer, shorter, or equally long. The
+    *balanced* lead is the mean lead per pair, with equal weight for the first two kinds.
 
     Args:
         wrong: [n] Whether each answer is wrong.
         length: [n] The answers' lengths, which must be in rising order.
         scores: [k, n] The scores, without NaN.
     """
-    # The verdict itself is added as the first score. It wins every pair, so its lead is the
-    # number of pairs.
-    item_leads = _item_leads(wrong, length, np.vstack([wrong, scores]))
+    # To count the pairs, `wrong` is added as score 0. It is higher for the wrong answer in every
+    # pair, so its lead equals the number of pairs.
+    item_leads = _item_leads(wrong, length, np.vstack([wrong, scores]))  # [3 kinds, 1 + k, n]
     # Each pair is counted once for its wrong answer, and once for its right answer.
     total_leads = item_leads.sum(axis=-1, keepdims=True) / 2
     leads = total_leads - item_leads
@@ -135,9 +157,9 @@ def balanced_lead_without_each(wrong: Bools, length: Floats, scores: Floats) -> 
 def _item_leads(wrong: Bools, length: Floats, scores: Floats) -> Floats:
     """Compute the lead [3, k, n] of the pairs that each item is in, by kind of pair.
 
-    The kinds are that the wrong answer is longer, shorter, or equally long. Many items are split
-    into a short and a long half, each of which is solved recursively. In a pair across the halves
-    it is known which answer is longer, so only the scores' ranks matter.
+    The first axis is indexed by `LONGER`, `SHORTER` and `EQUAL`. A large set of items is split
+    into a shorter and a longer half, and each half is solved recursively. If a pair has one answer
+    in each half, its kind is already known, so only the scores need comparing.
     """
     if len(length) <= _MOST_BY_LISTING:
         return _item_leads_by_listing(wrong, length, scores)
@@ -148,7 +170,7 @@ def _item_leads(wrong: Bools, length: Floats, scores: Floats) -> Floats:
         leads[EQUAL] = _item_leads_between(wrong, ~wrong, scores)
         return leads
 
-    split = middle_split(length)
+    split = middle_split(length)  # Answers of equal length stay in the same half.
     for half in (slice(None, split), slice(split, None)):
         leads[:, :, half] = _item_leads(wrong[half], length[half], scores[:, half])
     is_long = np.arange(len(length)) >= split
@@ -171,7 +193,7 @@ def _item_leads_by_listing(wrong: Bools, length: Floats, scores: Floats) -> Floa
 
 
 def _item_leads_between(wrong_items: Bools, right_items: Bools, scores: Floats) -> Floats:
-    """Compute each item's lead [k, n] in the pairs of the answers that two masks select."""
+    """Compute each item's lead [k, n] when `wrong_items` are paired with `right_items`."""
     leads = np.zeros(scores.shape)
     for row, score in enumerate(scores):
         wrong_scores = score[wrong_items]

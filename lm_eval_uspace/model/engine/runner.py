@@ -1,8 +1,8 @@
 """A loaded model as the engine sees it: token ids go in, and logits and hidden states come out.
 
-Every forward pass of the decoder and of the teacher-forced passes goes through a `ModelRunner`. It
-hides how architectures differ in their arguments, takes the read-out block's output, applies
-any steering (a push to that output, see steering.py), and says how much memory a row needs.
+Every forward pass goes through a `ModelRunner`, both in generation and in teacher-forced passes.
+The runner hides the differences between the architectures' `forward` arguments, captures the
+read-out block's output, applies any steering, and estimates how much memory a row needs.
 
 In shapes, V is the size of the vocabulary and d is the width of the hidden state.
 """
@@ -34,22 +34,22 @@ from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.memory import send_to_device
 from lm_eval_uspace.model.options import ModelOptions, RowLimit
 
-# The most positions of a row that are fed at one time, and the most whose logits are held. With a
-# vocabulary of 128,000, the logits of 256 positions take 131 MB.
+# Long sequences are fed to the model in chunks of at most this many tokens, to save memory. With a
+# vocabulary of 128,000, the float32 logits of one chunk take 131 MB.
 CHUNK_TOKENS = 256
-# Four bytes for a logit, and as many for each of the three copies that sampling and signals make.
+# A float32 logit takes 4 bytes. Sampling and computing the signals make three more copies of it.
 BYTES_PER_LOGIT = 16
-# What architectures call the argument that takes their cache.
+# The names that different architectures give to the cache argument of `forward`.
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
-# `_logit_function` tries the output head on inputs up to this size. That gives logits large enough
-# to show a *soft cap*, by which some models squash them to c * tanh(logits / c).
-HEAD_PROBE_SIZE = 64
+# Some models apply a *soft cap* c to their logits: c * tanh(logits / c). `_logit_function` tests
+# the output head on values between -64 and 64, which give logits large enough to reveal a cap.
+_TEST_INPUT_MAGNITUDE = 64
 DecodingMode = Literal["batched", "alone", "uncached"]
 """How a model is decoded: many rows at once, one row with its cache, or one row with no cache."""
 
 
 class ForwardOutput(NamedTuple):
-    """The results of a forward pass, for the positions that were kept."""
+    """The results of a forward pass, for the last `keep` positions of each row."""
 
     logits: Tensor
     """[rows, positions, V]"""
@@ -65,13 +65,14 @@ def _bytes_as_ids(text: str) -> list[int]:
 
 
 class ModelRunner:
-    """A loaded model, with all that the engine has found out about running it.
+    """Runs a loaded model, and records which ways of batching and caching work for it.
 
     Args:
         model: The transformers model, on its devices.
         options: The user's options, which may name the read-out block and the model's parts.
-        rows: The user's limit on the rows of a batch.
-        encode_prompt: Turns a question into the token ids of its prompt, for the self-tests.
+        rows: The user's limit on the batch size.
+        encode_prompt: Turns a question into the token ids of its prompt. The self-tests
+            (self_test.py) use it when they try batching and caching on this model.
     """
 
     def __init__(
@@ -88,19 +89,19 @@ class ModelRunner:
         self.block = self.architecture.readout_block(options.block)
         """The index of the read-out block."""
         self.basis = torch.eye(self.architecture.width, 4)
-        """[d, 4] A placeholder, until the recorder sets it to the basis of the run at hand."""
+        """[d, 4] The four directions of doubt. The recorder replaces this placeholder value."""
         self.steering: Steering | None = None
 
-        # The self-tests (self_test.py) set these three. None means "not yet tried".
+        # The self-tests set the next three attributes. None means "not yet tested".
         self.mode: DecodingMode | None = None
         self.supports_paging: bool | None = None
-        """Whether the model's cache can be kept in pages of a few tokens, without padding."""
+        """Whether the model's cache can be stored in fixed-size *pages*, which avoids padding."""
         self.batches_forced_passes: bool | None = None
-        """Whether teacher-forced passes can use the model's cache, and take several rows."""
+        """Whether teacher-forced passes can use the model's cache and batch several rows."""
 
         self.soft_cap = _find_soft_cap(model)
         self.packed_weights = PackedWeights(model)
-        """Faster linear layers for a CPU."""
+        """The linear layers' weights in a layout that multiplies faster on a CPU."""
         self.device = input_device(model)
         """The device that takes the token ids. Later blocks may be on others."""
         self.forward_parameters = inspect.signature(base_model(model).forward).parameters
@@ -126,12 +127,13 @@ class ModelRunner:
 
         Args:
             ids: [rows, positions] The tokens to feed, on any device.
-            keep: For how many of the last positions to return logits and states.
+            keep: Logits and states are returned for the last `keep` positions only.
             cache: The cache of the earlier tokens, which is extended in place.
             use_cache: Whether the model should cache these tokens.
-            generated: Which of the ids lie past their prompt, and so are steered: a mask of their
-                shape, True for all, or False for none.
-            inputs: Further inputs, such as `attention_mask`. Any that the model lacks is dropped.
+            generated: Marks the tokens that come after the prompt, since only those are steered.
+                It is a mask [rows, positions], or True for all tokens, or False for none.
+            inputs: Further inputs, such as `attention_mask`. An input is dropped if the model's
+                `forward` has no parameter of that name.
         """
         arguments: dict[str, object] = {}
         for name, tensor in inputs.items():
@@ -152,11 +154,11 @@ class ModelRunner:
 
         readout_block = self.architecture.blocks[self.block]
         with (
-            # It runs first, so that other hooks on the block see the steered output.
+            # `prepend` runs this hook first, so the block's other hooks see the steered output.
             readout_block.register_forward_hook(steer_and_save, prepend=True),
-            self.architecture.head.register_forward_hook(self._widen_before_cap),
-            lean_attention(),
-            no_cudnn_attention(),
+            self.architecture.head.register_forward_hook(self._upcast_before_cap),
+            lean_attention(),  # Wraps the `sdpa` attention of transformers. See attention.py.
+            no_cudnn_attention(),  # cuDNN repeats a slow set-up for each new sequence length.
         ):
             output = self.model(input_ids=send_to_device(ids, self.device), **arguments)
         if cache is None:
@@ -173,7 +175,7 @@ class ModelRunner:
         keep: int,
         prompt_lengths: Sequence[int] = (),
     ) -> tuple[Tensor, Tensor]:
-        """Feed more tokens to rows that have no padding, and return logits and states as `forward`.
+        """Feed more tokens to unpadded rows, and return the last `keep` logits and states.
 
         Args:
             cache: A cache that holds the first `start` tokens of each row.
@@ -199,21 +201,23 @@ class ModelRunner:
 
     def logits(self, head_inputs: Tensor) -> Tensor:
         """Turn the output head's inputs [n, d] into logits [n, V], just as the model would."""
-        return self._logit_function(head_inputs[None].to(self.device))[0]
+        batch_of_one = head_inputs[None].to(self.device)  # [1, n, d]
+        return self._logit_function(batch_of_one)[0]
 
     def row_bytes(self, tokens: int, paged: bool = False) -> dict[torch.device, float]:
         """Estimate the bytes that one row takes on each device, for its logits and padded cache.
 
         Args:
             tokens: The length of the longest row, to which this one is padded.
-            paged: Whether to leave out the layers that lie in pages. `page_bytes` counts those.
+            paged: Whether the cache of the full-attention layers is stored in pages. Those layers
+                are then left out here, because `page_bytes` counts them.
         """
         total: dict[torch.device, float] = defaultdict(float)
         total[self.device] += BYTES_PER_LOGIT * self.architecture.vocab_size
         for (device, token_limit), token_bytes in self.cache_sizes.items():
             is_in_pages = paged and token_limit == math.inf
             if not is_in_pages:
-                # A padded layer keeps up to `HEADROOM` free columns after its last token.
+                # A padded cache reserves room for up to `HEADROOM` further tokens.
                 total[device] += token_bytes * min(token_limit, tokens + caches.HEADROOM)
         return total
 
@@ -222,7 +226,7 @@ class ModelRunner:
         total: dict[torch.device, float] = {}
         for (device, token_limit), token_bytes in self.cache_sizes.items():
             if token_limit == math.inf:  # Only layers that keep every token are paged.
-                # One more page is allowed for, since a row's last page may be almost empty.
+                # Add one page, since a row's last page is allocated even if it is almost empty.
                 total[device] = token_bytes * (tokens + PAGE_TOKENS)
         return total
 
@@ -231,8 +235,9 @@ class ModelRunner:
     def cache_sizes(self) -> dict[tuple[torch.device, float], int]:
         """The bytes that a token takes in the cache, measured by feeding two arbitrary tokens.
 
-        Layers are grouped by their device and by the most tokens that they hold. That limit is
-        infinite for full attention, the window for sliding attention, and 1 for a recurrent layer.
+        The layers are grouped by the key (device, token limit). The limit is the most tokens that a
+        layer caches: infinite for full attention, the window size for sliding attention, and 1 for
+        a recurrent layer.
         """
         cache = self.new_cache()
         self.extend(cache, torch.tensor([[1, 2]]), start=0, keep=1)
@@ -243,21 +248,23 @@ class ModelRunner:
         """The cheapest function that gives the model's own logits from the output head's inputs.
 
         Many models cap or scale their logits after the head. So two shortcuts are tried on a test
-        input: the bare head, and the head with a soft cap. One is taken only if it matches the
-        model to the last bit.
+        input: the bare head, and the head with a soft cap. A shortcut is used only if its logits
+        equal the model's exactly.
         """
         head = self.architecture.head
-        # Without a soft cap, the 1 is only a stand-in, and `capped_head` fails the comparison.
+        # If the model has no soft cap, 1 is a dummy value, and `capped_head` is rejected below.
         cap = self.soft_cap or 1
 
         def capped_head(inputs: Tensor) -> Tensor:
             return torch.tanh(head(inputs).float() / cap) * cap
 
-        probe = torch.linspace(-HEAD_PROBE_SIZE, HEAD_PROBE_SIZE, self.architecture.width)
-        probe = probe.to(self.device, self.model.dtype)[None, None]
-        expected = self._logits_by_full_pass(probe).float().cpu()
+        test_input = torch.linspace(
+            -_TEST_INPUT_MAGNITUDE, _TEST_INPUT_MAGNITUDE, self.architecture.width
+        )
+        test_input = test_input.to(self.device, self.model.dtype)[None, None]  # [1, 1, d]
+        expected = self._logits_by_full_pass(test_input).float().cpu()
         for shortcut in (head, capped_head):
-            if torch.equal(expected, shortcut(probe).float().cpu()):
+            if torch.equal(expected, shortcut(test_input).float().cpu()):
                 return shortcut
         return self._logits_by_full_pass
 
@@ -271,7 +278,7 @@ class ModelRunner:
             output = self.forward(torch.tensor([[1]]), keep=head_inputs.shape[1], use_cache=False)
         return output.logits
 
-    def _widen_before_cap(self, _head: nn.Module, _inputs: object, logits: Tensor) -> Tensor:
+    def _upcast_before_cap(self, _head: nn.Module, _inputs: object, logits: Tensor) -> Tensor:
         """Convert the head's output to float32 if the model goes on to apply a soft cap.
 
         In bfloat16, the cap would round a logit near 30 to a multiple of 1/8.
@@ -281,7 +288,7 @@ class ModelRunner:
 
 def _find_soft_cap(model: PreTrainedModel) -> float | None:
     """Return c if the model squashes its logits to c * tanh(logits / c), as Gemma does."""
-    # These are config keys such as `final_logit_softcapping`, which caps, and `logit_scale`.
+    # The names are config keys. `final_logit_softcapping` is a cap, whereas `logit_scale` is not.
     for name, value in logit_settings(model.config).items():
         if "cap" in name:
             return value
@@ -289,10 +296,10 @@ def _find_soft_cap(model: PreTrainedModel) -> float | None:
 
 
 def generated_positions(prompt_lengths: Sequence[int], start: int, count: int) -> Tensor | bool:
-    """Say which of `count` positions from `start` on lie past each row's prompt.
+    """Mark the positions in `range(start, start + count)` that come after each row's prompt.
 
     Returns:
-        A mask [rows, count], or False if no position does or no lengths are given.
+        A mask [rows, count], or False if no position is marked or `prompt_lengths` is empty.
     """
     end = start + count
     if not prompt_lengths or end <= min(prompt_lengths):

@@ -2,8 +2,10 @@
 
 There are three layouts of the same numbers: `terminal_auroc_table` for the terminal,
 `score_tables` for the page and Markdown, and `printable_score_tables` for LaTeX. Each is put
-together from columns. A metric's name with `_lc` is its length-controlled form, and with `_drop` is
-raw minus controlled.
+together from columns.
+
+Metric names can have a suffix. For example, `auroc` is the raw AUROC, `auroc_lc` is the
+length-controlled AUROC, and `auroc_drop` is the first minus the second.
 """
 
 from collections import defaultdict
@@ -24,9 +26,9 @@ from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.store.stored_scores import StoredScore
 from lm_eval_uspace.utils.formatting import part_of_total
 
-# AUROC and length-controlled AUROC, in percent, over the paper's three models, four tasks and
-# three seeds (Braun et al. 2026, its project page at e0590eb). The paper gives one pair for TokUR,
-# without naming the variant.
+# Each score's (AUROC, length-controlled AUROC) in percent, averaged over the paper's three models,
+# four tasks and three seeds. The source is the paper's project page, at commit e0590eb. The paper
+# does not say which variant of the baseline TokUR it reports, so all three get the same numbers.
 PAPER_MEANS = {
     "length": (68.6, 52.4),
     "msp": (53.3, 52.5),
@@ -56,7 +58,7 @@ class _Column(NamedTuple):
 class _ColumnBuilder:
     """Builds the columns of one scope's tables, each with an entry for every score in `names`.
 
-    A method that returns a list can return no column, if that column would say nothing.
+    The methods for optional columns return a list, which is empty if the column does not apply.
     """
 
     def __init__(self, scope: Scope, names: list[str]) -> None:
@@ -71,9 +73,10 @@ class _ColumnBuilder:
             remarks[name] = f"(equals {score_title(earlier_name)})"
         for name in fitted_names(self.scope.cells):
             remarks[name] = NEEDS_LABELS
+        # The score `disagreement` compares several answers to the same question.
         if any(DISAGREEMENT in cell.info.costly_scores for cell in self.scope.cells):
             remarks[DISAGREEMENT] = "(needs further samples)"
-        for name in self.scope.constant:
+        for name in self.scope.constant:  # These scores give every answer the same value.
             remarks[name] = "(constant)"
         entries = [TableEntry(score_title(name), remarks.get(name, "")) for name in self.names]
         return _Column("Score", entries)
@@ -85,19 +88,23 @@ class _ColumnBuilder:
         return _Column(heading, entries)
 
     def raw_and_controlled(self, metric: str) -> list[_Column]:
-        """Return a metric's raw and controlled columns. AUPRC also gets a random score's."""
+        """Return a metric's raw and controlled columns.
+
+        AUPRC gets a third column, with the controlled AUPRC that a random score would reach.
+        """
         columns = [self.metric(metric.upper(), metric), self.metric("Controlled", f"{metric}_lc")]
         if metric == "auprc":
             columns.append(self.metric("Random, same bins", RANDOM_AUPRC))
         return columns
 
     def with_drop(self, metric: str) -> list[_Column]:
-        """Return a metric's raw and controlled columns, and one of their difference.
+        """Return a metric's raw and controlled columns, and a column with their difference.
 
-        If the usable length bins leave out some answers, a column says how many they hold.
+        Length control uses only the bins that have at least 20 answers, including a right and a
+        wrong one. If that leaves out some answers, a further column says how many were used.
         """
         columns = self.raw_and_controlled(metric)
-        # A bin is usable if it has 20 answers or more, both right and wrong.
+        # `in_bins` is the number of answers in the bins that were used, or None if not counted.
         counts = [estimate.in_bins or 0 for estimate in self._estimates(f"{metric}_lc")]
         if any(0 < count < self.scope.n_scored for count in counts):
             entries = [TableEntry(f"{count:,}") for count in counts]
@@ -106,7 +113,8 @@ class _ColumnBuilder:
         return columns
 
     def coverage(self) -> list[_Column]:
-        """Return a column of how many answers have each score, unless all answers have all."""
+        """Return a column of how many answers have each score, if any answer lacks a score."""
+        # An estimate is computed from `estimate.n` answers in `estimate.cells` cells.
         estimates = self._estimates("auroc")
         n_scored = self.scope.n_scored
         if all(estimate.n == n_scored for estimate in estimates):
@@ -119,12 +127,10 @@ class _ColumnBuilder:
         return [_Column("Items", entries)]
 
     def cost(self) -> list[_Column]:
-        """Return a column of what the scores from `uspace score` cost, if there are any."""
+        """Return a column of the baselines' costs, if the table has any baseline."""
         costs: dict[str, set[str]] = defaultdict(set)
-        # `run_folder_cells` has the cells from run folders, and `facts.added` the methods of
-        # `uspace score`.
-        for _, run_facts in self.scope.run_folder_cells:
-            for method in run_facts.added:
+        for _cell, run_facts in self.scope.run_folder_cells:
+            for method in run_facts.added:  # The baselines that `uspace score` added to the run.
                 for name in method.scores:
                     costs[name].add(cost_text(method.stored))
         if not any(name in costs for name in self.names):
@@ -138,7 +144,7 @@ class _ColumnBuilder:
             return []
         entries = []
         for name in self.names:
-            means = PAPER_MEANS.get(name, ())
+            means = PAPER_MEANS.get(name, ())  # The entry is blank for a score not in the paper.
             entries.append(TableEntry(" / ".join(map(str, means))))
         return [_Column("Paper (reference only)", entries)]
 
@@ -159,7 +165,7 @@ def terminal_auroc_table(scope: Scope, names: list[str]) -> ReportTable:
 
 
 def score_tables(scope: Scope) -> list[ReportTable]:
-    """Return a scope's two full tables: one of AUROC, and a folded one of the other metrics."""
+    """Return a scope's AUROC table, and a table of the other metrics that starts collapsed."""
     build = _ColumnBuilder(scope, shown_scores(scope))
     titles = build.titles()
     auroc_columns = [
@@ -167,7 +173,8 @@ def score_tables(scope: Scope) -> list[ReportTable]:
         *build.with_drop("auroc"),
         build.metric("Balanced (ours)", BALANCED_AUROC),
     ]
-    if not all(cell.scored.all() for cell in scope.cells):
+    has_unscored_answers = not all(cell.scored.all() for cell in scope.cells)
+    if has_unscored_answers:
         auroc_columns.append(build.metric(all_answers_title(scope.cells), AUROC_ALL))
     auroc_columns += build.coverage() + build.cost() + build.paper_means()
     other_columns = [
@@ -206,13 +213,10 @@ def printable_score_tables(scope: Scope) -> list[ReportTable]:
 def all_answers_title(cells: list[ScoredCell]) -> str:
     """Return the heading of a metric that includes the unscored answers.
 
-    Those count as wrong, unless a built-in task has graded them itself.
+    An unscored answer, such as a truncated one, counts as wrong unless a built-in task graded it.
     """
-    return (
-        "All answers"
-        if any(cell.task_judged_failures.any() for cell in cells)
-        else "Unscored as wrong"
-    )
+    task_graded_failed_answers = any(cell.task_judged_failures.any() for cell in cells)
+    return "All answers" if task_graded_failed_answers else "Unscored as wrong"
 
 
 def cost_text(added: StoredScore) -> str:
@@ -230,14 +234,15 @@ def _from_columns(title: str, columns: list[_Column], caption: str) -> ReportTab
 def _has_paper_rule(cell: ScoredCell) -> bool:
     """Return whether a cell's verdicts come from the paper's grading rule."""
     if cell.info.rule:
+        # `rule_in_use` is "labels" instead of the rule's name if the cell has any label.
         return cell.info.rule_in_use == PAPER_RULE
-    # A cell without a rule is from a score table. If that is a folder, it is the score files of the
-    # paper's authors, which were graded by their rule.
+    # A cell without a rule is from a score table. A user's table is a single file. A folder holds
+    # the score files of the paper's authors, whose verdicts come from the paper's rule.
     return cell.info.source.is_dir()
 
 
 def _caption(scope: Scope) -> str:
-    """Say what a scope's numbers rest on, with every special case that applies to it."""
+    """Return a table's caption: the number of answers, followed by any caveats."""
     sentences = [f"{scope.n_scored:,} scored answers."]
     if len(scope.cells) > 1:
         has_several_models = len({cell.model for cell in scope.cells}) > 1
@@ -251,8 +256,9 @@ def _caption(scope: Scope) -> str:
             "So many answers have the same length that there is only one bin, and length control "
             "changes nothing."
         )
+    # `scope.scores` holds only the scores that every model and task in the scope has.
     omitted = [name for name in score_names(scope.cells) if name not in scope.scores]
-    if omitted and scope.show is None:
+    if omitted and scope.show is None:  # `show` is None unless `--show` chose the rows.
         sentences.append(f"Not every model and task has {join_titles(omitted)}.")
     if scope.lacks_many_answers:
         sentences.append(f"These results may be biased: {describe_lacking_answers(scope.cells)}.")
@@ -262,7 +268,7 @@ def _caption(scope: Scope) -> str:
             f"Fitted on labels, and not in the U-Space paper: {join_titles(fitted)}. Their "
             "intervals do not include how the fit would vary with other training answers."
         )
-    if scope.why_set_apart:
+    if scope.why_set_apart:  # It is set only for a task that is excluded from the averages.
         sentences.append(f"Left out of the averages: {scope.why_set_apart}.")
     sentences += scope.remarks
     sentences += omitted_row_sentences(scope)

@@ -1,8 +1,10 @@
-"""Give a saved request's system message to the run or to the question, whichever it belongs to.
+"""Store an imported request's system message either as a run setting or as part of the question.
 
 An instruction such as "Answer briefly" is a setting of the run. But a service often puts a passage
 for each question into the system message. That is part of the question, and stays out of the
 manifest. `batches.py` decides which is the case, and `place_system_message` applies the decision.
+
+The fixed text around the passage in such a message is called its *frame*.
 """
 
 import re
@@ -18,8 +20,8 @@ from lm_eval_uspace.utils.sequences import common_prefix_length
 
 SYSTEM_KEY = "prompt.system"
 """The key of the system message in a request's stored settings."""
-# The end of a line or a sentence, or the colon after a heading such as "Passage". The last two
-# characters are the full stop and the colon of Chinese and Japanese, which no space follows.
+# Matches the end of a line, of a sentence, or of a heading such as "Passage: ". U+3002 and U+FF1A
+# are the full stop and the colon of Chinese and Japanese, which are written without a space.
 _BOUNDARY = re.compile(r"\n|[.:!?] |[\u3002\uff1a]")
 # A frame's name, such as "per question (37+0, a1b2c3)": 37 characters before the passage, 0 after
 # it, and a hash of both texts.
@@ -29,7 +31,7 @@ _FRAME_NAME = re.compile(r"per question \((?P<before>\d+)\+(?P<after>\d+), \w+\)
 class PassageFrame(NamedTuple):
     """The fixed text before and after the passage, in system messages that hold a passage.
 
-    In "Use this: <passage> Be brief.", `before` is "Use this: " and `after` is "Be brief."
+    In "Use this: Oslo is cold. Be brief.", `before` is "Use this: " and `after` is "Be brief."
     """
 
     before: str
@@ -40,7 +42,7 @@ class PassageFrame(NamedTuple):
         """Recover a frame from its stored `name` and a message.
 
         The name gives the two lengths at which to cut the message, and a hash to check the result.
-        Return None if `name` is not a frame's, or if the message does not have that frame.
+        Return None if `name` is not the name of a frame, or if the message has a different frame.
         """
         lengths = _FRAME_NAME.fullmatch(name)
         if not lengths:
@@ -48,35 +50,37 @@ class PassageFrame(NamedTuple):
         passage_start = int(lengths["before"])
         passage_end = len(message) - int(lengths["after"])
         frame = cls(message[:passage_start], message[passage_end:])
-        return frame if passage_start < passage_end and frame.name == name else None
+        has_passage = passage_start < passage_end
+        return frame if has_passage and frame.name == name else None
 
     @property
     def name(self) -> str:
-        """What a run's settings hold in place of the system message.
+        """The text that a run's settings store instead of the system message.
 
-        It has the frame's lengths and hash, and not its text, which may include parts of passages.
+        It gives only the frame's lengths and hash, because the frame's own text may include parts
+        of passages.
         """
         return f"per question ({len(self.before)}+{len(self.after)}, {digest(self)[:6]})"
 
     def shared_with(self, message: str) -> "PassageFrame":
-        """Return the part of this frame that a further message has too."""
+        """Shorten the frame to the beginning and the ending that it shares with `message`."""
         prefix_length = common_prefix_length(self.before, message)
         suffix_length = common_prefix_length(self.after[::-1], message[::-1])
-        return PassageFrame(
-            self.before[:prefix_length], self.after[len(self.after) - suffix_length :]
-        )
+        suffix_start = len(self.after) - suffix_length
+        return PassageFrame(self.before[:prefix_length], self.after[suffix_start:])
 
     def in_whole_sentences(self) -> "PassageFrame":
         """Return the frame cut back to sentence boundaries.
 
         If all passages happen to begin with "The", the shared text is "Passage: The". The frame
-        should be only "Passage: ".
+        should be only "Passage: ". So `before` is cut after its last boundary. Likewise, `after`
+        loses everything up to and including its first boundary.
         """
-        ends_before = [boundary.end() for boundary in _BOUNDARY.finditer(self.before)]
-        first_after = _BOUNDARY.search(self.after)
+        boundary_ends = [boundary.end() for boundary in _BOUNDARY.finditer(self.before)]
+        first_boundary = _BOUNDARY.search(self.after)
         return PassageFrame(
-            before=self.before[: max(ends_before, default=0)],
-            after=self.after[first_after.end() :] if first_after else "",
+            before=self.before[: max(boundary_ends, default=0)],
+            after=self.after[first_boundary.end() :] if first_boundary else "",
         )
 
 
@@ -84,18 +88,21 @@ class SystemMessageUse(NamedTuple):
     """Whether one run's system messages are its instruction, or belong to the questions."""
 
     is_per_question: bool = False
-    """Whether they belong to the questions. Otherwise they are all the run's one instruction."""
+    """True if the messages belong to the questions, and False if they are the run's instruction."""
     frame: PassageFrame | None = None
-    """The fixed text around the passage in each message. None if the messages are the run's
-    instruction, or if the task's items already show which part belongs to the question."""
+    """The fixed text around the passage in each message.
+
+    It is None if the messages are the run's instruction. It is also None if the task's items
+    already contain the passages, so that no frame is needed to find them.
+    """
 
 
 def instruction_around(item: Item, message: str) -> str | None:
-    """Return the instruction that is left of a system message without the item's own text.
+    """Remove the item's own text from a system message, and return the remaining instruction.
 
-    - If the whole message is one of the item's earlier messages, nothing is left: "".
-    - If the message contains the item's passage, that becomes `{context}`: "Use this: {context}".
-    - Otherwise None: the item does not show whether the message is an instruction.
+    - If the whole message is already part of the item's conversation, return "".
+    - If the message contains the item's passage, put in a placeholder: "Use this: {context}".
+    - Otherwise return None, since the item does not show whether the message is an instruction.
     """
     if any(earlier["content"] == message for earlier in item.history):
         return ""
@@ -112,6 +119,7 @@ def place_system_message(
     `has_task` says whether the item comes from a task. If not, the item was built from the
     request's messages, and so includes the system message.
     """
+    # `answer.request` is None if the imported files hold only the replies.
     if not answer.request or answer.request.system is None:
         return answer
     message = answer.request.system
@@ -120,20 +128,20 @@ def place_system_message(
     if not use.is_per_question:
         if not has_task:
             # Take the instruction out of the item, so that two runs with different instructions
-            # are seen to have the same questions.
+            # still have equal items.
             messages = list(item.messages)
             contents = [earlier["content"] for earlier in messages]
             del messages[contents.index(message)]
             item = conversation_item(item.id, messages)
         return replace(answer, item=item)
 
-    # The message belongs to the question. A task's item without a passage gets the one that was
-    # sent. An item that was built from the messages holds it already.
+    # The message belongs to the question. If the task's item has no passage, take the passage from
+    # the message. Without a task, the item already contains the whole message.
     if use.frame and has_task and not item.context:
         passage = message.removeprefix(use.frame.before).removesuffix(use.frame.after)
         item = replace(item, context=passage)
-    # Take the message out of this one request's settings. The run's settings are made in
-    # `batches.py`, which puts the frame's name or the instruction in the message's place.
-    settings = answer.request.known_values()  # A dict of the settings that the request shows.
+    # Remove the message from this request's settings. `batches.py` builds the run's settings, and
+    # stores the frame's name or the result of `instruction_around` as their system message.
+    settings = answer.request.known_values()  # The settings that the saved request specifies.
     del settings[SYSTEM_KEY]
     return replace(answer, item=item, request=RequestSettings.from_json(settings))
