@@ -122,8 +122,9 @@ def _terms(n_wrong: Ints, n_lower: Ints, n_lower_or_equal: Ints, precision: Floa
        score has rank 1.
     """
     n_answers = int(n_lower_or_equal[-1])
+    bits = n_answers.bit_length()
     # `cumulative[t]` is H[0] + ... + H[t - 1], for every t below 2**bits.
-    cumulative = harmonic_tables(bits=n_answers.bit_length()).cumulative
+    cumulative = harmonic_tables(bits).cumulative
     harmonic_sums = cumulative[n_lower_or_equal] - cumulative[n_lower]
     group_sizes = n_lower_or_equal - n_lower  # 0 for a group that has lost its only answer.
     mean_harmonic = harmonic_sums / np.maximum(group_sizes, 1)
