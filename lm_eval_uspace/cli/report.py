@@ -18,10 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
     options = parsed_options(args, ReportOptions)
-    check_output_folder(options.out, args.paths)  # Before the slow reading begins.
+    # Check the output folder first, because reading the answers is slow.
+    check_output_folder(options.out, args.paths)
     check_temporary_space()  # Writing the report needs a temporary file.
     report = Report(args.paths, options)
-    # `write` returns the path of the web page. As text, the report is its summary.
-    page = report.write()
-    print_safely(f"{report}\n\nThe whole report is {page}")
+    web_page_path = report.write()
+    summary = str(report)
+    print_safely(f"{summary}\n\nThe whole report is {web_page_path}")
     return 0

@@ -2,8 +2,13 @@
 
 lm-eval makes one request for the log-likelihood of each option. The results for an item are stored
 together as one artifact, a JSON record, so that an interrupted run resumes and a report can score
-the choice. A record has the item's `id`, the lists `logprobs` and `greedy` with an entry for each
-request, and the fields from `BuiltinTaskRecording.describe_options`.
+the choice. A record has these fields:
+
+- `id`: the item's id.
+- `logprobs`: the option's log-likelihood, for each request.
+- `greedy`: whether greedy decoding would have generated the option, for each request.
+- `options`, `texts` and `question`: the number of options, their texts, and a hash of the question.
+  These three come from `BuiltinTaskRecording.describe_options`.
 """
 
 import logging
@@ -21,16 +26,18 @@ from lm_eval_uspace.utils.files import Json, digest
 logger = logging.getLogger(__name__)
 
 ITEMS_PER_CALL = 256
-"""How many items go to the model in one call, and so the most that an interruption loses."""
+"""How many items go to the model in one call. An interruption loses at most this many results."""
 
 
 def rank_options(
     task: BuiltinTaskRecording, cell: Cell, load_hf_model: Callable[[], LM]
 ) -> list[tuple[float, bool]]:
-    """Answer a task's log-likelihood requests from stored records, computing those that it lacks.
+    """Answer a task's log-likelihood requests, computing only the results that are not yet stored.
 
     Args:
-        task: The task. Its `samples` attribute is set here, to the cell and the log-likelihoods.
+        task: The task, whose `requests` maps each item's id to its requests. This function sets
+            `task.samples` to the cell and the log-likelihoods, so that the task can later store
+            its verdicts in that cell.
         cell: Where the records are stored.
         load_hf_model: Returns lm-eval's `hf` model. It is not called if everything is stored.
 
@@ -38,7 +45,7 @@ def rank_options(
         For each request in order, the option's log-likelihood, and whether greedy decoding would
         have generated that option.
     """
-    # Store the ids of the items that are asked for, so that a report can tell an unfinished run.
+    # Store the ids of all requested items, so that a report can detect an unfinished run.
     cell.plan(task.requests)
     artifacts = {}
     records = {}
@@ -56,7 +63,7 @@ def rank_options(
         if completed_record != record:
             artifacts[item_id].write(completed_record)
 
-    # In shuffled order, so that an interrupted run has done a random sample of the items.
+    # Shuffle the items, so that an interrupted run has scored a random sample of them.
     missing_ids = shuffled(artifacts.keys() - records.keys())
     logger.info("%s: %d to score, %d already done.", cell.name, len(missing_ids), len(records))
     for start in range(0, len(missing_ids), ITEMS_PER_CALL):
@@ -95,8 +102,9 @@ def _compute_records(
 def _find_record(artifact: Artifact, cell: Cell) -> Json | None:
     """Return an item's stored record, or None if there is none for exactly these requests.
 
-    Log-likelihoods depend only on the requests. So a record from another seed or another set of
-    the run's items is as good, and is copied into this cell.
+    Within a run, log-likelihoods depend only on the requests. So if this cell lacks the record, the
+    run's other cells are searched, such as those of other seeds. A record that is found there is
+    copied into this cell.
     """
     record = artifact.read()
     if record:

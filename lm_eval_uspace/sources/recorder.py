@@ -48,7 +48,10 @@ from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 
 REPLAY_WINDOW = 2**21
-"""How many tokens are collected for one replay: enough to form good batches, and about 100 MB."""
+"""Jobs are collected until they have this many tokens in total, and are then replayed together.
+
+This is enough to form efficient batches, and the waiting jobs take about 100 MB of memory.
+"""
 LIKELIHOOD_ARGS = ("add_bos_token", "prefix_token_id", "max_length", "softmax_dtype")
 """The loading arguments that change no generated token, but can change a log-likelihood."""
 
@@ -74,15 +77,17 @@ class Recorder:
         if steer and not can_steer:
             raise UspaceError(CANNOT_STEER_MESSAGE)
         self.steer = SteerOption.from_text(steer) if steer else None
-        self.row_limit = RowLimit.from_args(
-            self.spec.load_args
-        )  # The user's limit on a batch's size.
+        # The user's limit on the batch size.
+        self.row_limit = RowLimit.from_args(self.spec.load_args)
         self.device = choose_device(requested_device(self.spec.load_args))
         self._prompt_encoder: PromptEncoder | None = None
 
     def refresh(self) -> None:
-        """Start afresh if the model has been trained or overwritten. Call this before each use."""
-        if self.spec.in_memory:
+        """Drop all cached state if the weights have changed. Call this before each use.
+
+        The weights change if the user trains the model or overwrites its files.
+        """
+        if self.spec.in_memory:  # The user passed a loaded model, not a name or a folder.
             self.spec.pretrained.eval()  # Training leaves dropout on.
         if self.spec.weights_have_changed():
             self.spec = ModelSpec(self.spec.pretrained, **self._args)
@@ -98,7 +103,7 @@ class Recorder:
     # Settings, which need no loaded weights
 
     def prompt_encoder(self, setup: Setup) -> PromptEncoder:
-        """Return the encoder for this setup. The latest one is kept, with its encoded prompts."""
+        """Return the encoder for this setup. It is reused until another setup is asked for."""
         if self._prompt_encoder is None or self._prompt_encoder.setup != setup:
             self._prompt_encoder = PromptEncoder(self.spec, setup)
         return self._prompt_encoder
@@ -112,11 +117,14 @@ class Recorder:
         return self.default_setup(system).generation.stop_tokens
 
     def fits_context(self, tokens: int) -> bool:
-        """Return whether this many tokens fit the model's context."""
+        """Return whether this many tokens fit the model's context length, if it has a limit."""
         return self.spec.context is None or tokens <= self.spec.context
 
     def settings(self, setup: Setup, engine: BackendInfo) -> RunSettings:
-        """Return the settings of a run in which `engine` generates with this model and setup."""
+        """Return the settings of a run with this model and setup.
+
+        `engine` holds the name and options of the run's source, which need not be our own engine.
+        """
         # The basis comes first, so that a bad lens is refused before `spec.identity` downloads the
         # weights. The `recipe` says how the basis is made, and loads no weights.
         basis = BasisSettings(**self.basis_maker.recipe) if self.has_lens else NO_BASIS
@@ -148,8 +156,10 @@ class Recorder:
         """Return what a new run's manifest notes about the model and the machine."""
         has_gpu = torch.cuda.is_available()
         return {
+            # The model's revision on the Hugging Face hub.
             "commit": None if self.spec.in_memory else self.spec.checkpoint.commit(),
             "in_memory": self.spec.in_memory,
+            # Whether transformers runs the layers with compiled kernels from the hub.
             "hub_kernels": self.spec.uses_hub_kernels,
             "device": torch.cuda.get_device_name() if has_gpu else platform.machine(),
         }
@@ -158,14 +168,15 @@ class Recorder:
 
     @property
     def has_lens(self) -> bool:
-        """Whether there is a basis, which is so unless `lens=off`."""
+        """Whether the run uses a lens, and so has a basis. The option `lens=off` disables both."""
         return self.spec.options.lens != "off"
 
     @cached_property
     def basis(self) -> Floats32 | None:
         """The basis as a [hidden size, 4] array, or None with `lens=off`.
 
-        Code that works on an existing run assigns the run's own basis to this attribute.
+        To continue an existing run, a caller assigns the run's stored basis to this attribute, so
+        that no new basis is made.
         """
         return self.make_basis().matrix.numpy() if self.has_lens else None
 
@@ -175,7 +186,7 @@ class Recorder:
         return BasisMaker(self.spec)
 
     def make_basis(self) -> Basis:
-        """Return the basis and how it was made. The weights load only if it is not in the cache."""
+        """Return the basis and how it was made. A cached basis is read without loading weights."""
         return self.basis_maker.make(lambda: self.loaded.model)
 
     # The weights
@@ -189,8 +200,10 @@ class Recorder:
     def runner(self) -> ModelRunner:
         """The engine's handle on the loaded model, with the current basis and steering.
 
-        Keep no reference to it, or `unload` cannot free the memory that vLLM may need.
+        Do not keep a reference to the runner. That would stop `unload` from freeing the weights'
+        memory, which vLLM may need for its own copy of the model.
         """
+        # These are set on every access, because a caller may have replaced `self.basis`.
         if self.basis is not None:
             self._runner.basis = torch.tensor(self.basis)
         if self.steer:
@@ -200,14 +213,17 @@ class Recorder:
 
     @cached_property
     def _runner(self) -> ModelRunner:
-        # The engine's self-tests put their questions in the format that this run uses. Before there
-        # is a run, they use the default one: `spec.chat()` gives its formatter and its marker.
-        chat = self._prompt_encoder.chat if self._prompt_encoder else self.spec.chat()[0]
+        # The engine tests itself on a few prompts, and needs a chat formatter to encode them. Use
+        # the formatter of the current setup, or the model's default if there is no setup yet.
+        if self._prompt_encoder:
+            chat = self._prompt_encoder.chat
+        else:
+            chat, _marker = self.spec.chat()
         return ModelRunner(self.loaded.model, self.spec.options, self.row_limit, chat.encode)
 
     @property
     def forced_runner(self) -> ModelRunner:
-        """The `runner`, after a self-test has chosen how it runs teacher-forced passes."""
+        """The `runner`, after a one-time test of whether it can batch teacher-forced passes."""
         runner = self.runner
         choose_forced_pass_mode(runner)
         return runner
@@ -222,9 +238,10 @@ class Recorder:
     def job_for_replay(self, setup: Setup, prompt: list[int], tokens: list[int]) -> Job:
         """Return a job that holds these tokens as one finished generation, ready for a replay.
 
-        The setup's budgets and stop strings do not apply to it.
+        The setup's budgets and stop strings are not applied, so they cannot cut the tokens short.
         """
         setup_rules = self.prompt_encoder(setup).rules
+        # Copy the setup's rules, but leave out the thinking budget.
         rules = StopRules(
             tokenizer=setup_rules.tokenizer,
             stop_tokens=list(setup_rules.stop_tokens),

@@ -1,13 +1,13 @@
-"""A replay that gives the large signals of an answer: each token's top 20, and its hidden state.
+"""Replay answers to compute their rich signals: each token's top 20, and its hidden state.
 
 The *top 20* are the 20 likeliest tokens at a step, with their log-probabilities.
 
 Users' scores can ask for these signals, as "topk" and "states". They are too large to store, so the
-caller uses those of one answer and drops them before the next. Only one batch of answers is in
-memory at once.
+caller uses one answer's signals and drops them before it takes the next answer. Only one batch of
+answers is in memory at once.
 
-A token's top 20 come from the position before it, and its state from its own position. In shapes, T
-is the number of generated tokens and d is the width of the hidden state.
+The model's output at position i predicts token i + 1. So a token's top 20 come from the position
+before the token, whereas its hidden state comes from the token's own position.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -25,25 +25,25 @@ from lm_eval_uspace.store.trace import UNKNOWN_TOKEN_ID, RichSignal, Trace
 MAX_ROWS = 32
 """The most answers in a batch. More would be no faster, and all their signals are held at once."""
 MAX_STATE_BYTES = 2**29
-"""How much of the host's memory a batch's states may take. A single answer may take more."""
+"""The most CPU memory for a batch's hidden states. A batch of only one answer may exceed it."""
 _FLOAT32_BYTES = 4
 
 RichFields = dict[str, np.ndarray]
-"""One answer's arrays, under the names of the fields of `Trace` that take them."""
+"""One answer's arrays, keyed by their field names in `Trace`, such as "topk_ids"."""
 
 
 def read_rich_signals(
     runner: ModelRunner, traces: Sequence[Trace], needs: Collection[RichSignal]
 ) -> Iterator[tuple[Trace, RichFields]]:
-    """Replay the traces in batches, and yield each with its signals, the longest first.
+    """Replay the traces in batches, and yield each with its signals, from longest to shortest.
 
     A trace that does not fit in memory is left out.
     """
-    # `ForcedPasses` has the model read given tokens in batches, a chunk of positions at a time.
     trace_of = {}
     for trace in traces:
         sequence = ForcedSequence.from_answer(trace.prompt_ids.tolist(), trace.token_ids.tolist())
         trace_of[sequence] = trace
+    # `ForcedPasses` runs teacher-forced passes in batches, one chunk of positions at a time.
     passes = ForcedPasses(runner, [trace.prompt_ids.tolist() for trace in traces])
     passes.max_rows = min(passes.max_rows, MAX_ROWS)
     if "states" in needs:
@@ -52,7 +52,7 @@ def read_rich_signals(
         passes.max_rows = min(passes.max_rows, max(1, MAX_STATE_BYTES // row_bytes))
 
     for sequence, holder in passes.run(list(trace_of), partial(_read_batch, passes, needs)):
-        # `holder` is a list of one item. Emptying it leaves the caller with the only reference.
+        # `holder` is a list with one item: the answer's arrays. `_read_batch` explains why.
         yield trace_of[sequence], holder.pop()
 
 
@@ -61,15 +61,16 @@ def _read_batch(
 ) -> list[list[RichFields]]:
     """Read one batch, and return each sequence's arrays.
 
-    Each answer's arrays come in a list of their own. `ForcedPasses.run` keeps the results of a
-    batch while it reads the next, so taking the arrays out is what lets them be freed.
+    Each answer's arrays are wrapped in a one-item list, so that they can be freed early.
+    `ForcedPasses.run` still refers to a batch's results while it reads the next batch. Once the
+    caller has popped the arrays, `run` refers only to empty lists.
     """
     width = passes.runner.architecture.width
     rows = [_empty_fields(_n_generated(sequence), width, needs) for sequence in batch]
     for chunk in passes.chunks(batch):
         if "topk" in needs:
             top_logprobs, top_ids = _chunk_candidates(passes, chunk)
-            # The distribution of a token comes from the position before it.
+            # The output at `chunk.start` predicts the token at `chunk.start + 1`.
             _copy_out(top_logprobs, chunk.start + 1, batch, [row["topk_logprobs"] for row in rows])
             _copy_out(top_ids, chunk.start + 1, batch, [row["topk_ids"] for row in rows])
         if "states" in needs:
@@ -96,15 +97,18 @@ def _empty_fields(n_tokens: int, width: int, needs: Collection[RichSignal]) -> R
 def _chunk_candidates(passes: ForcedPasses, chunk: ForcedChunk) -> tuple[Tensor, Tensor]:
     """Return the top log-probabilities and their ids after each position, as [rows, positions, 20].
 
-    Padding and all but the last of a prompt's positions are outside the mask `chunk.output_mask`,
-    and get zeros. Logits are large, so they are made for only `passes.chunk` positions at a time.
+    `chunk.output_mask` is True from the prompt's last token to the end of the answer. All other
+    positions, including the padding, get zeros.
     """
     top_logprobs = torch.zeros(*chunk.output_mask.shape, DEEPCONF_TOP)
     top_ids = torch.zeros(*chunk.output_mask.shape, DEEPCONF_TOP, dtype=torch.long)
-    for row_column_pairs in chunk.output_mask.nonzero().split(passes.chunk):
+    wanted_pairs = chunk.output_mask.nonzero()  # [wanted positions, 2]: a row and a column each.
+    positions_per_step = passes.chunk  # Logits are large, so only this many are computed at once.
+    for row_column_pairs in wanted_pairs.split(positions_per_step):
         if len(row_column_pairs) == 0:  # The chunk lies wholly within the prompts.
             continue
         rows, columns = row_column_pairs.T
+        # `head_inputs` are the final hidden states, which the model's output head maps to logits.
         logprobs, ids = top_candidates(passes.runner.logits(chunk.head_inputs[rows, columns]))
         top_logprobs[rows, columns] = logprobs.cpu()
         top_ids[rows, columns] = ids.cpu()
@@ -117,14 +121,15 @@ def _copy_out(
     """Copy the values of a chunk that belong to generated tokens into each answer's array.
 
     Args:
-        values: [rows, positions, n], on the CPU.
+        values: [rows, positions, n], on the CPU. n is 20, or the width of the hidden state.
         first_position: The position in the sequences of the token that `values[:, 0]` describes.
         batch: The sequence of each row.
-        targets: For each row, its array [T, n].
+        targets: The array to fill for each row, of shape [generated tokens, n].
     """
     for row, (sequence, target) in enumerate(zip(batch, targets, strict=True)):
-        offset = first_position - sequence.prompt_length  # The first value's index in `target`.
-        # Values before index 0 belong to the prompt, and those past the end to no generated token.
+        # `values[row, i]` belongs at `target[offset + i]`. Skip the values that fall outside
+        # `target`, since they describe the prompt or positions after the answer's end.
+        offset = first_position - sequence.prompt_length
         start = max(offset, 0)
         end = min(offset + values.shape[1], len(target))
         if start < end:

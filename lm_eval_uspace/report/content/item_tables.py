@@ -1,6 +1,6 @@
 """Tables that describe the report's input: statuses, lengths, added scores and run settings.
 
-They make the report's two last topics, "What was left out?" and "Settings".
+These tables form the report's last two topics, "What was left out?" and "Settings".
 """
 
 from collections import Counter
@@ -39,27 +39,28 @@ def _cell_entries(cell: ScoredCell) -> list[TableEntry]:
     task = cell.task
     date = ""
     items = cell.info.item_set
-    if items and cell.info.date:  # Only a run folder tells these.
+    if items and cell.info.date:  # Both are None unless the cell was read from a run folder.
         if not items.is_paper and not items.is_builtin:
             task += " (not the paper's items)"
-        # A task's name has a tag if the report holds several sets of its items.
-        if remove_tag(cell.task) != cell.task:
+        # A task's name has a tag if the report holds several sets of that task's items. The date
+        # is then shown after the name, to help tell the sets apart.
+        has_tag = remove_tag(cell.task) != cell.task
+        if has_tag:
             date = utc_time(cell.info.date)
     return [TableEntry(cell.model), TableEntry(task, date), TableEntry(cell.seed)]
 
 
 def _status_counts(cell: ScoredCell) -> Counter[str]:
     """Count a cell's items by status, including those that have no readable answer."""
-    # `missing` is a failed request, `damaged` an unreadable file, and `pending` not yet counted.
     absent = {
-        "missing": cell.n_missing,
-        "damaged": len(cell.info.damaged),
-        "pending": cell.info.pending,
+        "missing": cell.n_missing,  # The item's request failed.
+        "damaged": len(cell.info.damaged),  # The trace's file cannot be read.
+        "pending": cell.info.pending,  # The item is left out because the run is unfinished.
     }
     return Counter(cell.status.tolist()) + Counter(absent)
 
 
-def _left_out_answer(cells: list[ScoredCell]) -> str:
+def _left_out_sentence(cells: list[ScoredCell]) -> str:
     """Say how many answers were not scored, and why."""
     counts: Counter[str] = Counter()
     for cell in cells:
@@ -79,6 +80,7 @@ def _status_table(cells: list[ScoredCell]) -> ReportTable:
     for status in (*ALL_STATUSES, "damaged", "pending"):
         if status == "scored" or any(counts[status] for counts in counts_by_cell.values()):
             statuses.append(status)
+    # `cell.forced` is True for each answer whose thinking was ended by a forced marker.
     has_forced = any(cell.forced.any() for cell in cells)
     header = [*_CELL_HEADER, "Items", *statuses]
     if has_forced:
@@ -98,23 +100,26 @@ def _length_table(cells: list[ScoredCell], estimates: Estimates) -> ReportTable:
     """Return a table of each cell's accuracy, median lengths and usable length bins."""
     rows = []
     for cell in cells:
-        if not cell.ids:
+        if not cell.ids:  # The cell has no answers.
             continue
         wrong = cell.wrong[cell.scored]
         length = cell.length[cell.scored]
-        sizes, usable = bin_sizes(wrong, length)
+        answers_per_bin, is_bin_usable = bin_sizes(wrong, length)
+        n_nonempty_bins = (answers_per_bin > 0).sum()
         row = _cell_entries(cell)
+        # There are two accuracies: over the scored answers, and over all answers. An accuracy
+        # belongs to no score, so the placeholder `ANSWERS` is passed as the score's name.
         for metric in ACCURACIES:
             row.append(interval_entry(estimates.average([cell], ANSWERS, metric)))
         row.append(_median_entry(length[~wrong]))
         row.append(_median_entry(length[wrong]))
-        row.append(TableEntry(f"{usable.sum()} of {(sizes > 0).sum()}"))
+        row.append(TableEntry(f"{is_bin_usable.sum()} of {n_nonempty_bins}"))
         row.append(TableEntry(percent(cell.usable_share)))
         rows.append(row)
     header = [
         *_CELL_HEADER,
         "Accuracy",
-        all_answers_title(cells),
+        all_answers_title(cells),  # "Unscored as wrong" or "All answers".
         "Median length, right",
         "Median length, wrong",
         "Usable bins",
@@ -136,11 +141,12 @@ def _added_score_tables(table: AnswerTable) -> list[ReportTable]:
     rows = []
     # `run_folder_cells` gives the cells from run folders, each with the facts about its run.
     for cell, run_facts in table.run_folder_cells():
-        for added, _score_names, counts in run_facts.added:
+        # `problem_counts` says how often the method met each problem, such as `too_few_samples`.
+        for added, _score_names, problem_counts in run_facts.added:
             settings = format_assignments(added.settings)
-            rows.append(
-                [cell.name, added.method, cost_text(added), settings, format_assignments(counts)]
-            )
+            cost = cost_text(added)
+            counts = format_assignments(problem_counts)
+            rows.append([cell.name, added.method, cost, settings, counts])
     if not rows:
         return []
     header = ["Answers of", "Method", "Extra passes / samples / labels", "Settings", "Counts"]
@@ -153,7 +159,7 @@ def _run_tables(table: AnswerTable) -> list[ReportTable]:
     facts_by_cell = dict(table.run_folder_cells())
     tables = []
     for run_cells in group_by(facts_by_cell, lambda cell: facts_by_cell[cell].run.path).values():
-        # These cells are of one run, so any of them gives its settings.
+        # All these cells belong to the same run, so its settings are read from the first cell.
         run_facts = facts_by_cell[run_cells[0]]
         fields = {"folder": run_facts.run.path.resolve().name}
         fields |= flatten_settings(run_facts.run.settings.to_json())
@@ -161,7 +167,8 @@ def _run_tables(table: AnswerTable) -> list[ReportTable]:
             fields["decoding"] = "greedy, so other seeds would not be independent repeats"
         fields |= flatten_settings(run_facts.run.manifest.get("provenance", {}), "provenance.")
         for cell in run_cells:
-            fields[cell.task] = _describe_items(facts_by_cell[cell].cell.items)
+            stored_cell = facts_by_cell[cell].cell  # The cell as it is stored in the run folder.
+            fields[cell.task] = _describe_items(stored_cell.items)
         rows = [[TableEntry(key), TableEntry(truncate_text(text))] for key, text in fields.items()]
         tables.append(ReportTable(run_cells[0].model, ["Setting", "Value"], rows, text_columns=2))
     return tables
@@ -187,7 +194,7 @@ def _left_out_section(analysis: Analysis) -> Section:
     )
     cells = analysis.cells
     tables = [_status_table(cells), _length_table(cells, analysis.layout.estimates)]
-    return Section("What was left out?", [introduction], tables, answer=[_left_out_answer(cells)])
+    return Section("What was left out?", [introduction], tables, answer=[_left_out_sentence(cells)])
 
 
 def _settings_section(analysis: Analysis) -> Section:

@@ -1,4 +1,8 @@
-"""Render a report's `Document` as plain text: whole as Markdown, and in short for the terminal.
+"""Render a report's `Document` as text: the full report in Markdown, or a summary for the terminal.
+
+A `Headline` summarises one scope, which is usually one model. It has a verdict, such as "U-Lens
+beats Length", and the `gap` between the two scores. Its `key_questions` are questions such as which
+score is best, each with a short answer and an explanation.
 
 Other commands use `terminal_table` and `wrap_for_terminal` for their own output. All text goes
 through `printable`, since names and answers can hold control characters.
@@ -18,7 +22,7 @@ from lm_eval_uspace.report.content.document import (
 from lm_eval_uspace.report.content.leads import NO_WARNING
 from lm_eval_uspace.utils.formatting import printable
 
-# The page uses these three headings too.
+# The report's web page uses these three headings too.
 NOTES_TITLE = "Before you quote a number"
 SOURCES_TITLE = "Where the numbers came from"
 TERMS_TITLE = "What the names mean"
@@ -27,8 +31,8 @@ _MOST_WARNINGS = 3
 _MOST_NOTE_LINES = 9
 _WIDTH = 100
 _WIDEST_TABLE = 120
-# A character that Markdown could read as markup. An underscore within a word is no markup, and
-# escaping it would spoil every score's name. [^\W_] is a letter or a digit.
+# A character that Markdown could read as markup. An underscore inside a word, as in `mean_nll`, is
+# not markup, and is left unescaped to keep such names readable. [^\W_] is a letter or a digit.
 _MARKUP = re.compile(
     r"""
     [\\`*\[\]<>|&#~$@]  # Always special.
@@ -50,7 +54,7 @@ def markdown_report(document: Document) -> str:
         "# Uncertainty report",
         f"## {_escape(document.question)}",
     ]
-    if document.across_models:
+    if document.across_models:  # Only a report on many models has this summary section.
         blocks += _markdown_section(document.across_models, level=3)
         blocks.append("### Each model")
     blocks.append(_bullets([_verdict_line(headline) for headline in headlines]))
@@ -62,10 +66,11 @@ def markdown_report(document: Document) -> str:
     for headline in headlines:
         blocks += [f"### {_escape(headline.scope_name)}", _bullets(headline.findings)]
         blocks += [_code_block(command) for command in headline.commands]
-    if document.notes:
+    if document.notes:  # Each of `similar_notes` repeats one of these warnings for another model.
         blocks += [f"## {NOTES_TITLE}", _bullets([*document.notes, *document.similar_notes])]
     for section in document.sections:
         blocks += _markdown_section(section, level=2)
+    # A term is a score or a metric. Its `direction` is a sentence such as "Higher is better."
     definitions = [
         f"{term.title} ({name}): {term.meaning} {term.direction} {term.source}."
         for name, term in document.terms.items()
@@ -80,7 +85,7 @@ def _verdict_line(headline: Headline) -> str:
 
 
 def _question_line(question: KeyQuestion, most_sentences: int | None = None) -> str:
-    """Join a question, its short answer and its explanation, which is whole by default."""
+    """Join a question, its short answer, and up to `most_sentences` sentences of explanation."""
     sentences = question.sentences[:most_sentences]
     return " ".join([question.question, f"{question.short_answer}.", *sentences])
 
@@ -91,12 +96,17 @@ def _escape(text: str) -> str:
 
 
 def _paragraph(text: str) -> str:
-    """Escape text that starts a line, where it could also open a list: "1." becomes "1\\."."""
+    """Escape text for the start of a line, where a leading "-" or "1." would also open a list."""
+    # Insert a backslash between the digits, if there are any, and the punctuation mark.
     return _LIST_START.sub(r"\1\\\2", _escape(text))
 
 
 def _code_block(command: str) -> str:
-    """Fence a shell command. As one line that begins with a word, it cannot end the fence."""
+    """Put a shell command in a Markdown code block.
+
+    The command needs no escaping. It is a single line that begins with a word, and only a line of
+    backticks could close the block early.
+    """
     return f"```sh\n{printable(command)}\n```"
 
 
@@ -116,8 +126,8 @@ def _markdown_section(section: Section, level: int) -> Iterator[str]:
         yield _markdown_table(table)
         if table.caption:
             yield _paragraph(table.caption)
-    for part in section.shown_parts:
-        yield from _markdown_section(part, level + 1)
+    for subsection in section.shown_parts:
+        yield from _markdown_section(subsection, level + 1)
 
 
 def _markdown_table(table: ReportTable) -> str:
@@ -132,13 +142,13 @@ def _markdown_table(table: ReportTable) -> str:
 
 
 def terminal_report(document: Document) -> str:
-    """Return about one screen of the report, with the answer first. The files have the rest."""
-    summary = document.across_models
+    """Return a summary of about one screen, which starts with the main question and its answer."""
+    summary = document.across_models  # None if the report has only a few models.
+    # Each listed headline gets a line. With too many models, at most their mean is listed.
     listed = [headline for headline in document.headlines if headline.is_listed]
+    lists_each_model = len(listed) > 1
     paragraphs: list[str] = []
-    # The summary across models is printed only if they do not each get a line, which would say
-    # the same. A single listed line is that of their mean.
-    if summary and len(listed) <= 1:
+    if summary and not lists_each_model:  # Otherwise the summary would repeat the models' lines.
         paragraphs += summary.answer
     paragraphs += [_verdict_line(headline) for headline in listed]
     paragraphs.append(document.how_to_read)
@@ -146,7 +156,7 @@ def terminal_report(document: Document) -> str:
     blocks = ["\n".join(lines)]
     if summary:
         blocks += [terminal_table(table) for table in summary.tables]
-    if document.overview:
+    if document.overview:  # A table of each model's best scores. None with too many models.
         blocks.append(terminal_table(document.overview))
     blocks += [_terminal_section(section) for section in document.sections if section.in_terminal]
     closing_lines = [
@@ -170,7 +180,8 @@ def _terminal_section(section: Section) -> str:
 def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
     """Say whether the runs can be trusted. For a single run, also say which score is best.
 
-    A headline's first key question is on the best score, and its last is on trust.
+    A headline's first key question asks which score is best. Its last key question asks whether the
+    run can be trusted.
     """
     if len(headlines) == 1:
         questions = headlines[0].key_questions
@@ -181,8 +192,8 @@ def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
     names_by_warning: dict[str, list[str]] = {}
     for headline in headlines:
         trust = headline.key_questions[-1]
-        # Any other short answer comes with sentences, of which the first is the most serious.
         if trust.short_answer != NO_WARNING:
+            # A warning has at least one sentence, and the most serious problem comes first.
             warning = f"{trust.short_answer}. {trust.sentences[0]}"
             names_by_warning.setdefault(warning, []).append(headline.scope_name)
     for warning, names in list(names_by_warning.items())[:_MOST_WARNINGS]:
@@ -221,8 +232,9 @@ def _note_lines(document: Document) -> list[str]:
 def terminal_table(table: ReportTable) -> str:
     """Return a table in aligned columns, with its title and caption.
 
-    A table that would be too wide loses its intervals. One with several columns of words keeps
-    them, since it would gain little.
+    An entry's *detail* is the confidence interval or remark that follows its value. If the table is
+    too wide, the details are left out. A table with several text columns keeps its details, since
+    leaving them out would save little width.
     """
     lines = _aligned_lines(table, with_details=True)
     if max(map(len, lines)) > _WIDEST_TABLE and table.text_columns == 1:

@@ -1,8 +1,10 @@
-"""Read saved requests in the form of a chat request, and find them in a batch's input files.
+"""Read the requests that belong to saved answers, and convert them to chat requests.
 
-Requests to /v1/responses and /v1/completions are converted, so that later code knows only
-`messages`. A batch's output has no requests, but its input file has them under the same
-`custom_id`.
+Requests to /v1/responses and /v1/completions are converted to the form of /v1/chat/completions, so
+that later code has to handle only `messages`.
+
+A provider's batch API takes an input file of requests, and returns an output file of replies. The
+output file does not repeat the requests, so `BatchInputs` looks them up by their `custom_id`.
 """
 
 import logging
@@ -22,7 +24,10 @@ logger = logging.getLogger(__name__)
 _QUESTION_FIELDS = {"messages", "input", "prompt"}
 """The field that holds the question, for each of the three endpoints."""
 _NOT_IN_CHAT = {"input", "instructions", "prompt", "include", "echo", "background"}
-"""The other endpoints' fields that become messages, or that change no answer."""
+"""The fields of /v1/responses and /v1/completions that are left out of the converted request.
+
+`input`, `instructions` and `prompt` become messages. The others do not affect the answer.
+"""
 _HISTORY_FIELDS = ("previous_response_id", "conversation")
 """The fields by which a request to /v1/responses names earlier turns that the server keeps."""
 # A word, a run of capitals or a number in a file's name. "batchA_2.jsonl" has "batch", "A", "2" and
@@ -35,11 +40,15 @@ class SavedRequest(NamedTuple):
 
     body: Json
     has_raw_prompt: bool = False
-    """Whether it went to /v1/completions, so that its one message got no chat template."""
+    """Whether the request went to /v1/completions, which applies no chat template to the prompt."""
 
 
 def request_in(record: Json, where: str) -> SavedRequest | None:
-    """Return the request that a record has under `request`, or its bare `messages`, or None."""
+    """Return the request in a record, or None if the record has none.
+
+    The record may hold a whole request under `request`, or only the request's `messages`. `where`
+    is the record's location, for error messages.
+    """
     request = record.get("request")
     if isinstance(request, dict) and request:
         # A line of a batch's input has the request's fields one level down, under `body`.
@@ -49,7 +58,7 @@ def request_in(record: Json, where: str) -> SavedRequest | None:
 
 
 def _as_chat_request(body: Json, where: str) -> SavedRequest | None:
-    """Convert the body of a request to any endpoint. Return None if it holds no question."""
+    """Convert any endpoint's request body to a chat request, or return None if it has no prompt."""
     try:
         if body.get("messages") is not None:
             return SavedRequest({**body, "messages": _with_plain_contents(body["messages"])})
@@ -61,6 +70,7 @@ def _as_chat_request(body: Json, where: str) -> SavedRequest | None:
             f"{where}: each of its `messages` needs a role and a text as content."
         ) from error
 
+    # Without `messages` or `input`, this can only be a request to /v1/completions.
     prompts = body.get("prompt")
     if not isinstance(prompts, list):
         prompts = [prompts]
@@ -69,26 +79,29 @@ def _as_chat_request(body: Json, where: str) -> SavedRequest | None:
         raise UspaceError(
             f"{where} has several prompts in one request. Save each prompt with its own choices."
         )
-    if not prompts or not isinstance(prompts[0], str):  # Token ids do not show the question.
+    if not prompts or not isinstance(prompts[0], str):  # The prompt is missing or is token ids.
         return None
     messages = [{"role": "user", "content": prompts[0]}]
     return SavedRequest({**fields, "messages": messages}, has_raw_prompt=True)
 
 
 def _from_responses_api(body: Json, fields: Json) -> Json:
-    """Return a chat request with these `fields`, and the messages of a /v1/responses request."""
+    """Convert the `body` of a /v1/responses request to a chat request.
+
+    `fields` is a copy of `body` without the fields in `_NOT_IN_CHAT`. It is modified in place.
+    """
     messages = []
     if body.get("instructions"):
         messages.append({"role": "system", "content": body["instructions"]})
     for name in _HISTORY_FIELDS:
         if fields.pop(name, None):
-            # The file lacks the earlier turns, so a message with their id takes their place.
+            # The earlier turns are not in the file, so add a placeholder message with their id.
             messages.append({"role": "assistant", "content": f"[{name}: {body[name]}]"})
     if isinstance(body["input"], str):
         messages.append({"role": "user", "content": body["input"]})
     else:
-        # An entry without a role is a tool's call or result, or earlier thinking. It gets the role
-        # "tool", and any other entry keeps its own.
+        # "tool" is only the default role. The entries that lack a role are tool calls, tool
+        # results and earlier thinking.
         messages += [{"role": "tool", **entry} for entry in body["input"]]
     if "max_output_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_output_tokens")
@@ -113,8 +126,9 @@ def is_batch_input(record: Json) -> bool:
     body = record.get("body")
     if "custom_id" not in record or not isinstance(body, dict):
         return False
-    is_reply = "choices" in body or "output" in body
-    return not is_reply and not _QUESTION_FIELDS.isdisjoint(body)
+    is_reply = "choices" in body or "output" in body  # A /v1/responses reply has `output`.
+    has_question = any(name in body for name in _QUESTION_FIELDS)
+    return has_question and not is_reply
 
 
 class BatchInputs:
@@ -123,7 +137,8 @@ class BatchInputs:
     The requests are kept in `spool`, a temporary file, since they may not fit in memory.
 
     Two batches can use the same ids. An output file then takes its requests from the input file
-    that is nearest to it: in the same folder, and with the most words of its name in common.
+    that is *nearest* to it. A file in the same folder is nearer than a file elsewhere. If that
+    leaves a tie, the file whose name shares more words with the output's name is nearer.
     """
 
     def __init__(self, files: Sequence[Path], spool: Spool) -> None:
@@ -139,10 +154,12 @@ class BatchInputs:
                     self._requests[file][request_id] = spool.put(request)
 
     def take(self, request_id: str, output: Path) -> SavedRequest | None:
-        """Return the request that a line of an output file answers, or None if there is none.
+        """Return the request for a reply in the file `output`, and mark that request as answered.
+
+        Return None if no input file has a request with this id.
 
         Raises:
-            UspaceError: If it is unclear which of several different requests that is.
+            UspaceError: If equally near input files have different requests under this id.
         """
         files = [file for file, requests in self._requests.items() if request_id in requests]
         if not files:
@@ -166,7 +183,7 @@ class BatchInputs:
         return requests[0]
 
     def unanswered(self) -> Iterator[tuple[Path, str, SavedRequest]]:
-        """Yield the file, id and body of each request that no line of output has taken."""
+        """Yield (input file, id, request) for each request that `take` has not marked answered."""
         for file, requests in self._requests.items():
             for request_id in sorted(requests.keys() - self._used_ids[file]):
                 yield file, request_id, requests[request_id].read()
