@@ -24,10 +24,11 @@ from lm_eval_uspace.matching.unboxed import final_expression
 Parsed = list[Any]
 """A result of math-verify's `parse`: [SymPy expression, text], or only [text], or []."""
 
+# A number with a percent sign, plain or escaped for LaTeX: 50%, 12.5 % or 50\%.
 _PERCENTAGE = re.compile(r"([\d.]+) ?\\?%")
 # The significant digits to which the difference of two values is computed.
 _RESULT_DIGITS = 15
-# The most digits that SymPy may use on the way, where the two values nearly cancel.
+# The most digits that SymPy may use in intermediate steps, when the two values nearly cancel.
 _MOST_WORKING_DIGITS = 2000
 # A decimal may be rounded, so it need only agree in about four significant digits.
 _DECIMAL_TOLERANCE = 5e-4
@@ -71,8 +72,8 @@ def is_correct(text: str, gold: str, rule: str) -> bool:
 
 def are_same(a: str, b: str) -> bool:
     """Return whether two predictions are equal under the careful rule."""
-    # A gold may lack its percent sign, but as predictions 50% and 50 differ. Writing a percentage
-    # as a fraction keeps them apart.
+    # `_matches` accepts 50% for 50, because a gold may omit its percent sign. The two predictions
+    # 50% and 50 must differ, however, so 50% is first rewritten as the fraction 50/100.
     first = _PERCENTAGE.sub(r"\\frac{\1}{100}", spelling.tidy(a))
     second = _PERCENTAGE.sub(r"\\frac{\1}{100}", spelling.tidy(b))
     # math-verify treats a gold and a prediction differently, so both orders are tried.
@@ -84,7 +85,10 @@ def _without_spaces(text: str) -> str:
 
 
 def _matches(gold: str, prediction: str) -> bool:
-    """Return whether two results of `spelling.tidy` agree in their value and their conditions."""
+    """Return whether two results of `spelling.tidy` agree in their value and their conditions.
+
+    A condition restricts a parameter, as "k > 0" does in "2k, k > 0".
+    """
     gold_formula = domains.split_conditions(gold)
     predicted_formula = domains.split_conditions(prediction)
     if not gold_formula.is_met_by(predicted_formula):
@@ -95,8 +99,10 @@ def _matches(gold: str, prediction: str) -> bool:
 def _have_same_value(gold: str, prediction: str) -> bool:
     """Return whether any reading of the gold equals any reading of the prediction.
 
-    A *reading* is one thing that an expression may stand for: "50%" may be 0.5 or 50.
+    A *reading* is one interpretation of an expression. It can depend on the other expression:
+    "50%" always has the reading 0.5, and also the reading 50 if the other has no percent sign.
     """
+    # The parser drops some details, so it would miss that "3 a.m." differs from "3 p.m.".
     if math_readings.differ_in_dropped_parts(gold, prediction):
         return False
     gold_readings = math_readings.readings(gold, other=prediction)
@@ -116,7 +122,8 @@ def _parse_text(text: str) -> Parsed:
 
 def _parse_expression(source: str) -> Parsed:
     """Parse a result of `spelling.tidy` as one whole expression, and never just a part of it."""
-    # With `units`, math-verify drops a trailing unit. That is right for "5 m", but not for "2m".
+    # With `units=True`, math-verify drops a trailing unit. That is right for "5 m" (metres), but
+    # not for "2m" (2 times the variable m).
     defaults = math_verify.LatexExtractionConfig().normalization_config
     config = math_verify.LatexExtractionConfig(
         boxed_match_priority=-1,  # A negative priority switches off the search for a box.
@@ -147,8 +154,8 @@ def _has_expression(parsed: Parsed) -> bool:
 def _as_latex(parsed: Parsed) -> str:
     """Return LaTeX for a result of `parse` that is not empty.
 
-    That is normally the text which math-verify matched. If that text would be parsed as something
-    other than the expression that is graded, the expression is printed instead.
+    The result is normally the text that math-verify matched. If parsing that text again gives a
+    different expression, the text would mislead, so SymPy prints the parsed expression instead.
     """
     if not _has_expression(parsed):
         return parsed[0]
@@ -162,7 +169,8 @@ def _as_latex(parsed: Parsed) -> str:
 def _is_parsed_as(text: str, expression: Any) -> bool:
     """Return whether a text, as it is or tidied, is parsed as the given expression."""
     for source in (text, spelling.tidy(text)):
-        if _parse_expression(source)[:1] == [expression]:
+        parsed = _parse_expression(source)
+        if parsed and parsed[0] == expression:
             return True
     return False
 
@@ -170,8 +178,9 @@ def _is_parsed_as(text: str, expression: Any) -> bool:
 def _verify(gold: Parsed, prediction: Parsed, **options: Any) -> bool:
     """Return whether math-verify finds any form of the gold equal to any form of the prediction.
 
-    math-verify would return False where a comparison fails. Here the exception is raised instead,
-    unless another pair is equal, so that the failure is counted as a problem.
+    The forms are the SymPy expression and the text. By default, math-verify returns False if a
+    comparison raises an exception. This function re-raises it, unless another pair is equal, so
+    that the answer is reported as a grading problem.
     """
     failure = None
     # Each list ends with its text. Reversing puts the comparison of texts first, which is quick.
@@ -206,7 +215,7 @@ def _are_equal(gold: Parsed, prediction: Parsed) -> bool:
         # The numbers cannot be paired, as with an inequality and an interval. So math-verify's
         # verdict stands.
         return True
-    # A set's members have no order, so each of the gold's values may match any of the others.
+    # A set's members have no order, so each gold value may match any predicted value.
     for gold_value in gold_values:
         if all(_surely_differ(gold_value, value) for value in predicted_values):
             return False
@@ -225,8 +234,8 @@ def _scalars(expression: sympy.Basic) -> list[sympy.Expr]:
     if isinstance(expression, sympy.Rel):
         is_solved = expression.lhs.is_Symbol and not expression.rhs.free_symbols
         return _scalars(expression.rhs) if is_solved else []
-    # A percentage, which the parser marks with UnevaluatedExpr, is left out. math-verify lets 9%
-    # equal 9 on purpose.
+    # A percentage, which the parser marks with UnevaluatedExpr, is left out. math-verify accepts
+    # 9% for 9 on purpose, and comparing 0.09 with 9 would overrule that verdict.
     is_scalar = isinstance(expression, sympy.Expr) and not expression.has(sympy.UnevaluatedExpr)
     return [expression] if is_scalar else []
 
@@ -238,13 +247,15 @@ def _surely_differ(a: sympy.Expr, b: sympy.Expr) -> bool:
     b = b.doit()
     has_decimal = a.has(sympy.Float) or b.has(sympy.Float)
     try:
-        # With `strict`, SymPy raises an error if it cannot vouch for the digits.
+        # With `strict`, SymPy raises an error if it cannot reach the requested precision. A
+        # decimal has limited precision from the start, so `strict` is off for decimals.
         gap = abs((a - b).evalf(_RESULT_DIGITS, strict=not has_decimal, maxn=_MOST_WORKING_DIGITS))
     except sympy.PrecisionExhausted:  # The difference cannot be told from zero.
         return False
     if not (gap.is_Number and gap.is_finite):  # For example, it still has a variable.
         return False
-    # The tolerance is relative to `a`, or absolute if `a` has a variable, as in x + 0.5.
+    # The tolerance is relative to `a`, or absolute if `a` has a variable. (The gap between
+    # x + 0.5 and x + 0.6 is a number, although `a` is not.)
     magnitude = abs(a.evalf()) if a.is_number else 1
     tolerance = _DECIMAL_TOLERANCE * magnitude if has_decimal else 0
     return bool(gap > tolerance)

@@ -1,8 +1,8 @@
 """Choose the sampling, the budgets and the stop strings for our own tasks.
 
-Each gets an explicit value, so that no library's default applies unnoticed. Nothing here needs a
-model, so local models and servers share it. Budgets and stop strings are by the kind of item:
-"short" (a short answer), "choice" (multiple choice) or "math".
+Every setting gets an explicit value, so that no library's default applies unnoticed. Local models
+and servers both use this module. Each kind of item has a budget and a list of stop strings. The
+kinds are "short" (a short answer), "choice" (multiple choice) and "math".
 """
 
 import math
@@ -12,6 +12,7 @@ from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 
+_KINDS = ("short", "choice", "math")
 # The default budgets, for a model that does not think and for one that does.
 BUDGETS = {"short": 128, "choice": 2048, "math": 4096}
 THINKING_BUDGETS = {"short": 8192, "choice": 32768, "math": 32768}
@@ -34,7 +35,8 @@ def choose_sampling(
         checkpoint_settings: What the checkpoint states, as in its generation_config.json.
         thinks: Whether the model thinks. If so, it samples by default.
     """
-    # `OPTION_NAMES` are our keys of --model_args. A few, such as temperature, are valid in both.
+    # `OPTION_NAMES` are the keys of --model_args. A few, such as temperature, are also valid in
+    # --gen_kwargs.
     for name in gen_kwargs:
         if name in OPTION_NAMES and name not in GEN_KWARGS_KEYS:
             raise UspaceError(f"{name} is no key of --gen_kwargs. Move it to --model_args.")
@@ -77,8 +79,8 @@ def _override(base: Json, changes: Json, do_sample: bool | None) -> Json:
         raise UspaceError(f"do_sample={do_sample} is not valid: give True or False.")
     merged = base | changes
     if do_sample is not None:
-        # If `do_sample` disagrees with a temperature from `base`, it wins. If it disagrees with one
-        # from `changes`, the user has asked for both, which is an error.
+        # `do_sample` overrides a temperature from `base`. If it contradicts a temperature from
+        # `changes`, the user has asked for both sampling and greedy decoding, which is an error.
         is_sampling = merged["temperature"] > 0
         if is_sampling != do_sample:
             if "temperature" in changes:
@@ -89,8 +91,8 @@ def _override(base: Json, changes: Json, do_sample: bool | None) -> Json:
             merged["temperature"] = 1.0 if do_sample else 0.0
     if merged["temperature"] > 0:
         return merged
-    # Greedy decoding uses no top-p or top-k. Any in `base` were meant for sampling, and are
-    # dropped. Any in `changes` were asked for together with greedy decoding, which is a mistake.
+    # Greedy decoding uses neither top-p nor top-k. Their values in `base` are silently dropped,
+    # but setting them in `changes` is an error.
     if changes.get("top_p", 1) < 1 or changes.get("top_k", 0) > 0:
         raise UspaceError("top_p and top_k do nothing in greedy decoding. Set a temperature too.")
     return {"temperature": 0.0}
@@ -101,11 +103,11 @@ def choose_budgets(
 ) -> dict[str, int]:
     """Return the budget for each kind of item.
 
-    A budget that the user gives holds for all kinds. A default takes at most half of `context`,
-    the model's context length.
+    A budget that the user gives applies to all kinds. A default budget is capped at half of
+    `context`, which is the model's context length, or None if that is unknown.
     """
     requested = [gen_kwargs[key] for key in BUDGET_KEYS if key in gen_kwargs]
-    # The first will do, since all must be equal. That is checked below.
+    # If the user gave several of these keys, `keys_disagree` below checks that they are equal.
     budget = requested[0] if requested else options.max_gen_toks
     if budget is None:
         defaults = THINKING_BUDGETS if thinks else BUDGETS
@@ -116,15 +118,14 @@ def choose_budgets(
     if type(budget) is not int or budget < 1 or keys_disagree:
         shown = requested if requested else budget
         raise UspaceError(f"The token budget {shown} is not valid: set max_gen_toks=N.")
-    # Only the keys of `BUDGETS` are used here: they are the kinds of item.
-    return dict.fromkeys(BUDGETS, budget)
+    return dict.fromkeys(_KINDS, budget)
 
 
 def stop_strings(until: str | list[str] | None) -> dict[str, list[str]]:
     """Return the stop strings for each kind of item, from `until` in `--gen_kwargs`."""
     if not until:
-        return {kind: [] for kind in BUDGETS}
+        return {kind: [] for kind in _KINDS}
     strings = until if isinstance(until, list) else [until]
     if not all(isinstance(text, str) and text for text in strings):
         raise UspaceError(f"until={until!r} is not valid: give a string or a list of strings.")
-    return dict.fromkeys(BUDGETS, strings)
+    return dict.fromkeys(_KINDS, strings)

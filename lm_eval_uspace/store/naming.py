@@ -1,8 +1,9 @@
 """Short tags, such as `block=25`, that tell several runs of one model apart in a report.
 
-A tag lists the settings in which the runs differ, under the names that a user types. Those names,
-and which settings are named first, are declared with the settings (see `schema.py`). A setting's
-*prominence* is `MAIN` if it is always named, and lower if it is named only where that is needed.
+A tag lists the settings in which the runs differ, under the names that a user types. Each setting
+declares its name and its *prominence* in a `Setting` annotation. A `MAIN` setting is listed
+whenever it differs. An `OTHER` setting, and after those a `DERIVED` one, is listed only if it is
+needed to tell the runs apart.
 """
 
 import re
@@ -26,27 +27,29 @@ from lm_eval_uspace.utils.formatting import printable
 _MAX_VALUE_LENGTH = 40
 # A hash is shown by this many of its first digits.
 _HASH_DIGITS = 8
+# `Affects.TOKENS` declares that a setting changes the generated text.
 _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
 
 
 class _NamedRun(SettingsModel):
-    """All that a tag can name: a run's settings, and four more facts that users know runs by."""
+    """Everything that a tag can list: a run's settings, and four more properties of the run."""
 
     settings: Annotated[RunSettings, NestedSettings(is_inline=True)]
-    wording: Annotated[str, Setting(Affects.TOKENS, "prompt", Prominence.MAIN)]
+    """Inline means that its fields are treated as fields of this class, with no prefix."""
+    wording: Annotated[str, Setting(Affects.TOKENS, name="prompt", prominence=Prominence.MAIN)]
     """The task's prompt template, or "usual" for the default."""
-    thinks: Annotated[str, Setting(Affects.TOKENS, "thinking", Prominence.MAIN)]
+    thinks: Annotated[str, Setting(Affects.TOKENS, name="thinking", prominence=Prominence.MAIN)]
     """Whether the model thinks: "True" or "False"."""
     revision: Annotated[str, _MAIN]
     """The model's branch or commit on the hub."""
     run: Annotated[str, Setting(Affects.TOKENS, prominence=Prominence.DERIVED)]
-    """The fingerprint, as a last resort."""
+    """The run's fingerprint, which tells runs apart if no other field does."""
 
     @classmethod
     def from_run(cls, run: RunFolder, wording: str) -> "_NamedRun":
         """Describe a run. `wording` is the task's prompt template, or "" for the default."""
-        # A run on weights has a `marker` if its model thinks. For a server, trial requests found
-        # that out, and the manifest has their result.
+        # A local model thinks if its settings have a `marker`. Whether a server's model thinks is
+        # stored in the manifest, among the server's traits.
         server_thinks = run.manifest.get("server", {}).get("traits", {}).get("thinks")
         return cls(
             settings=run.settings,
@@ -59,17 +62,19 @@ class _NamedRun(SettingsModel):
     def texts(self) -> dict[str, str]:
         """Return each setting's value as a short text, by its name.
 
-        Several values can have one name, as the budgets for each kind of question do. Only
-        those of the highest prominence are shown, joined with slashes, as in "64/4096".
+        Several values can share one name. For example, there is a budget for each kind of question.
+        The values with the highest prominence are then joined with slashes, as in "64/4096".
         """
         values_by_name: dict[str, list[Any]] = {}
         prominence_by_name: dict[str, Prominence] = {}
-        # `entries` has each single value by its path, such as ("generation", "top_p"). The most
-        # prominent come first, so `setdefault` keeps the highest prominence of each name.
+        # `entries` maps a path, such as ("generation", "top_p"), to one value and its declaration.
+        # The loop starts with the most prominent, so `setdefault` keeps each name's highest level.
         for path, entry in sorted(self.entries.items(), key=lambda pair: _rank(pair[1].setting)):
             prominence = prominence_by_name.setdefault(entry.name, entry.setting.prominence)
             if entry.setting.prominence is prominence:
-                values_by_name.setdefault(entry.name, []).append(_shown_value(path, entry.value))
+                values_by_name.setdefault(entry.name, []).append(
+                    _shorten_if_hash(path, entry.value)
+                )
 
         texts = {}
         for name, values in values_by_name.items():
@@ -93,8 +98,9 @@ def distinguishing_tags(runs: Sequence[tuple[RunFolder, str]]) -> list[str]:
     for difference in sorted(diff(*named_runs), key=lambda difference: _rank(difference.setting)):
         name = difference.name
         values = [text_by_name.get(name, "off") for text_by_name in texts]
-        # Values that differ can still be shown as the same text, which would tell nothing apart.
-        if name in listed_names or len(set(values)) == 1:
+        # Different values can have the same text, for example after shortening.
+        all_look_alike = len(set(values)) == 1
+        if name in listed_names or all_look_alike:
             continue
         longer_tags = [(*tag, f"{name}={value}") for tag, value in zip(tags, values, strict=True)]
         is_main = difference.setting.prominence is Prominence.MAIN
@@ -111,12 +117,12 @@ def distinguishing_tags(runs: Sequence[tuple[RunFolder, str]]) -> list[str]:
 def has_tag(run: RunFolder, wording: str, tag: str) -> bool:
     """Return whether a report could have given the run this tag.
 
-    A setting may also be named by its path in the manifest, such as `generation.temperature`, as
-    it is in the answers.csv of earlier releases.
+    The tag may also name a setting by its path in the manifest, such as `generation.temperature`.
+    Earlier releases wrote such tags into a report's answers.csv.
     """
     named_run = _NamedRun.from_run(run, wording)
     text_by_name = {
-        ".".join(path): _shorten(_text_or_off(_shown_value(path, entry.value)))
+        ".".join(path): _shorten(_text_or_off(_shorten_if_hash(path, entry.value)))
         for path, entry in named_run.entries.items()
     }
     text_by_name |= named_run.texts()
@@ -133,8 +139,8 @@ def _rank(setting: Setting) -> int:
     return setting.prominence.value  # `MAIN` is 1, `OTHER` is 2 and `DERIVED` is 3.
 
 
-def _shown_value(path: tuple[str, ...], value: Any) -> Any:
-    """Return a value as it is, or the beginning of a hash."""
+def _shorten_if_hash(path: tuple[str, ...], value: Any) -> Any:
+    """Return the first digits of a hash, whose key ends in `sha256`, or else the whole value."""
     return value[:_HASH_DIGITS] if path[-1].endswith("sha256") else value
 
 
@@ -144,7 +150,7 @@ def _text_or_off(value: Any) -> str:
 
 def _shorten(text: str) -> str:
     """Shorten a value, and remove the brackets and commas that delimit a tag and its parts."""
-    text = " ".join(re.sub(r"[][,]", " ", printable(text)).split())
+    text = " ".join(re.sub(r"[\[\],]", " ", printable(text)).split())
     if len(text) <= _MAX_VALUE_LENGTH:
         return text
     half = _MAX_VALUE_LENGTH // 2

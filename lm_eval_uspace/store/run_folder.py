@@ -77,7 +77,7 @@ class RunFolder:
         """Create a run folder, and return it opened.
 
         The folder is written under a temporary name and then renamed, so that it appears whole.
-        If two jobs create it at once, the first one's basis and manifest stay.
+        If two processes create it at once, the first one's basis and manifest stay.
 
         Args:
             path: The new folder.
@@ -88,7 +88,8 @@ class RunFolder:
         """
         staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
         head = {"format": FORMAT, "model": model, "fingerprint": settings.fingerprint}
-        # `format` is raised when a later release adds to the folder, and `first_format` is not.
+        # A later release may increase `format` when it writes to this folder. `first_format` never
+        # changes, so it records the format in which the folder was created.
         head["first_format"] = FORMAT
         try:
             if basis is not None:
@@ -97,7 +98,7 @@ class RunFolder:
             write_json(staged / MANIFEST, {**head, "settings": settings.to_json(), **more})
             staged.rename(path)
         except OSError:
-            # The rename failed since the folder exists already. Only what it lacks is moved in.
+            # The rename fails if `path` already exists. Move in only the files that `path` lacks.
             for name in (BASIS, MANIFEST):
                 if (staged / name).exists() and not (path / name).exists():
                     (staged / name).replace(path / name)
@@ -145,13 +146,15 @@ class RunFolder:
     @cached_property
     def origin(self) -> AnswerOrigin:
         """The model and settings that produced this run's answers, for a gate to check."""
+        # This is the model's name as its server reports it, or "" if there was no server.
         served_model = self.manifest.get("server", {}).get("served_model", "")
         if self.settings.engine and self.settings.imported_from == COMPLETION_IMPORT:
-            # Imported chat completions have the server's name for the model in `engine`, which is
-            # the part of the settings that describes the source.
+            # Imported chat completions store that name in `settings.engine` instead. This field
+            # describes the source of the answers, and does not refer to our decode loop.
             served_model = self.settings.engine.options["model"]
-        # `requests` lists the distinct values of each setting among imported requests. A setting
-        # with very many values varies freely, and so is left out.
+        # For imported answers, `requests` lists the distinct values that their requests had for
+        # each setting, such as the temperature. A setting with many different values says nothing
+        # about how the run was made, so it is left out.
         request_values = {
             name: values
             for name, values in self.manifest.get("requests", {}).items()
@@ -171,7 +174,7 @@ class RunFolder:
             settings: The settings to compare with.
             tokens_only: Whether to list only settings that change which tokens are generated.
         """
-        # This drops any setting that the release which made this run did not record.
+        # An older release may not have recorded every setting. Such settings are not compared.
         other = legacy.comparable_settings(settings, self.manifest)
         if tokens_only:
             return setting_names(self.settings.token_differences(other))
@@ -179,8 +182,9 @@ class RunFolder:
 
     def require_weights(self) -> None:
         """Raise an `UspaceError` if the answers came from a server or a file without a replay."""
-        # `weights` has the hashes of the weights that read the answers, or is None if none did.
+        # `settings.weights` identifies the local weights that generated or replayed the answers.
         if not self.settings.weights:
+            # To add a replay, `uspace import` takes `pretrained=`, and a server takes `replay=`.
             argument = "pretrained=WEIGHTS" if self.settings.imported_from else "replay=WEIGHTS"
             raise UspaceError(
                 f"This needs the model's weights, and {self.path} was made without them. Run its "

@@ -34,16 +34,19 @@ class ComparisonFamily:
     n_corrected_for: int = 0
     """The number of comparisons to correct for, or 0 for the number of `pairs`.
 
-    A pair that was picked for its good result is corrected for all pairs that it was picked from.
+    For example, if the only pair was picked as the best of 10 candidates, this is 10.
     """
 
 
-# These follow a public replication on Qwen3.5-4B. The authors' code has no test or interval.
+# The paper's code has no significance tests, so these pairs come from a public replication of the
+# paper (see docs/guides/replication.md). `msp` is the maximum sequence probability, `mean_nll` is
+# the mean negative log-likelihood, and `auroc_lc` is AUROC under length control.
 DEFAULT_PAIRS = (
     ScorePair("ulens", "length", "auroc"),
     ScorePair("ulens", "msp", "auroc"),
     ScorePair("ulens", "mean_nll", "auroc_lc"),
 )
+# U-Lens is A-cone times `think_entropy`, which is the mean entropy of the thinking.
 _LENS_PAIRS = (
     ScorePair("ulens", "think_entropy", "auroc"),
     ScorePair("ulens", "think_entropy", "auroc_lc"),
@@ -51,7 +54,14 @@ _LENS_PAIRS = (
 
 
 def main_family(asked: Sequence[str], scores: list[str], fitted: list[str]) -> ComparisonFamily:
-    """Return the comparisons that `--compare` asks for, or else the default for these scores."""
+    """Return the comparisons that `--compare` asks for, or else the default for these scores.
+
+    Args:
+        asked: The values of `--compare`, such as "ulens:msp". Empty if the flag was not given.
+        scores: The names of all available scores.
+        fitted: The names of the fitted scores. If the default pairs are not available, every score
+            except these is compared with length.
+    """
     if asked:
         pairs = list(dict.fromkeys(_parse_pair(text, scores) for text in asked))
         about = "These are the comparisons that --compare asks for."
@@ -68,7 +78,7 @@ def main_family(asked: Sequence[str], scores: list[str], fitted: list[str]) -> C
 
 
 def lens_family(scores: list[str]) -> ComparisonFamily:
-    """Return the comparisons of U-Lens with its own entropy factor, if both are scores here."""
+    """Return the comparisons of U-Lens with `think_entropy`. Empty unless `scores` has both."""
     return ComparisonFamily(
         "lens",
         _LENS_PAIRS if {"ulens", "think_entropy"} <= set(scores) else (),
@@ -92,7 +102,10 @@ def _parse_pair(text: str, scores: list[str]) -> ScorePair:
 
 
 def resolve_name(typed: str, names: Sequence[str], kind: str, flag: str = "--compare") -> str:
-    """Return a name that was typed after a flag as `names` spells it, or refuse an unknown one."""
+    """Return the entry of `names` that matches `typed`, ignoring case if none matches exactly.
+
+    `kind` ("score" or "metric") and `flag` appear in the error that is raised for an unknown name.
+    """
     if typed in names:
         return typed
     for name in names:

@@ -1,8 +1,9 @@
 """The report's two sections on several models: all side by side, and two of them paired.
 
 The paired section answers `--compare-models A:B`. In its `ModelComparison`,
-`gaps[task][score, metric]` is A minus B with an interval, and `sides[task][score, metric]` holds
-the values of A and of B. `ANSWERS` takes the place of a score for accuracy and the like.
+`gaps[task][score, metric]` is A minus B with an interval, and `model_values` has the values of A
+and of B under the same keys. A result that involves no score, such as accuracy, has the constant
+`ANSWERS` as the first part of its key: `gaps[task][ANSWERS, "acc"]`.
 """
 
 import math
@@ -48,7 +49,7 @@ _PAIRED_INTRODUCTION = (
 )
 _PERCENT = 100
 _PER_THOUSAND = 1000
-# For each metric of the answers, its row's label and the factor that its values are shown with.
+# The results that involve no score. Each has a row label, and a multiplier for displaying it.
 # The anchor rate is the share of words that express doubt.
 _ANSWER_METRICS = {
     "acc": ("Accuracy (%)", _PERCENT),
@@ -61,6 +62,7 @@ _ANSWER_METRICS = {
 _SCORE_METRICS = ("auroc", "auroc_lc", BALANCED_AUROC)
 # With fewer shared items, a bootstrap interval is far too narrow.
 _FEWEST_ITEMS = 10
+_UNKNOWN_UNIT = ""
 
 
 def _side_by_side_section(analysis: Analysis) -> Section:
@@ -69,14 +71,16 @@ def _side_by_side_section(analysis: Analysis) -> Section:
     for task, scopes in group_by(analysis.layout.tasks, lambda scope: scope.task).items():
         if len(scopes) < 2:
             continue
-        names, omissions = side_by_side_rows(scopes)
+        names, notes_on_omitted_scores = side_by_side_rows(scopes)
         for metric in ("auroc", "auroc_lc"):
             table = side_by_side_table(scopes, names, [metric])
-            # Many models and few scores fit a page only with a row for each model.
+            # The table has a column for each model, which is too wide if there are many models.
             if len(scopes) > max(MOST_SIDE_BY_SIDE, len(names)):
                 table = _transposed(table)
             title = f"Models side by side: {task}, {metric_title(metric)}"
-            caption = " ".join([_CAPTION.format(metric=metric_title(metric)), *omissions])
+            caption = " ".join(
+                [_CAPTION.format(metric=metric_title(metric)), *notes_on_omitted_scores]
+            )
             tables.append(replace(table, title=title, caption=caption))
     return Section("The models side by side", tables=tables, tex_tables=tables)
 
@@ -98,7 +102,7 @@ def _paired_section(analysis: Analysis) -> Section:
     for task in comparison.gaps:
         tables.append(_answers_table(comparison, task, all_answers_title(cells)))
         tables.append(_scores_table(comparison, task, analysis.show))
-    # The mean over the tasks, where there is one, is the last key, and should be read first.
+    # With several tasks, the last key of `gaps` is their mean. Reversing puts its paragraph first.
     sentences = {task: _sentences(comparison, task) for task in reversed(comparison.gaps)}
     return Section(
         "How do the two runs differ?",
@@ -118,17 +122,19 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     """Say how A and B differ on one task in accuracy, length, words of doubt and U-Lens."""
     gaps = comparison.gaps[task]
     on_scored = gaps[ANSWERS, "acc"]
-    # `acc_all` also counts the model's failures: as wrong, or as a built-in task grades them.
+    # `acc_all` includes the unfinished answers. They count as wrong, unless a built-in task has
+    # graded them itself.
     on_all = gaps[ANSWERS, "acc_all"]
-    # The gaps with undecided answers as right and as wrong exist only if there are such answers.
+    # The next two gaps count the undecided answers as right and as wrong. If no answer is
+    # undecided, their keys are absent.
     as_right = gaps.get((ANSWERS, UNDECIDED_RIGHT), on_scored)
     as_wrong = gaps.get((ANSWERS, UNDECIDED_WRONG), on_scored)
     if on_all.n < _FEWEST_ITEMS:
         yield f"They share only {counted(on_all.n, 'item')}, which is too few to compare."
         return
-    if math.isnan(on_scored.low) or on_scored.n < _FEWEST_ITEMS:
+    if not _has_interval(on_scored) or on_scored.n < _FEWEST_ITEMS:
         yield f"Their accuracy cannot be compared on these {on_scored.n:,} items."
-    elif not math.isnan(on_all.low) and _relation(on_scored) != _relation(on_all):
+    elif _has_interval(on_all) and _relation(on_scored) != _relation(on_all):
         yield (
             "Whether A is more accurate depends on the unfinished answers: the gap is "
             f"{_gap_entry(on_scored, _PERCENT)} points without them, and "
@@ -161,12 +167,18 @@ def _length_sentence(comparison: ModelComparison, task: str) -> str:
     gap = comparison.gaps[task].get((ANSWERS, MEAN_LENGTH))
     if gap is None:
         return "Their lengths cannot be compared, since some are in tokens and some in characters."
-    # The unit "" is that of a score table which does not state one.
-    known_units = comparison.length_units[task] - {""}
+    # A user's score table may not state whether its lengths are in tokens or in characters. The
+    # gap is then valid only if the table uses the same unit as the other answers.
+    known_units = comparison.length_units[task] - {_UNKNOWN_UNIT}
     condition = ""
-    if known_units and "" in comparison.length_units[task]:
+    if known_units and _UNKNOWN_UNIT in comparison.length_units[task]:
         condition = f", if the table's lengths are in {known_units.pop()} too"
     return f"A minus B in mean length is {_gap_entry(gap, scale=1)}{condition}."
+
+
+def _has_interval(gap: Interval) -> bool:
+    """Return whether the gap has bounds. They are NaN if there is too little data."""
+    return not math.isnan(gap.low)
 
 
 def _relation(gap: Interval) -> str:
@@ -199,7 +211,8 @@ def _paired_caption(comparison: ModelComparison) -> str:
 def _answers_table(comparison: ModelComparison, task: str, all_answers: str) -> ReportTable:
     """Return a table of A, B and their difference, for each of `_ANSWER_METRICS`.
 
-    `all_answers` says how the unscored answers count, as in "Unscored as wrong".
+    `all_answers` completes the label of the accuracy that includes unscored answers. It is
+    "Unscored as wrong" or "All answers".
     """
     gaps = comparison.gaps[task]
     rows = []
@@ -230,7 +243,7 @@ def _scores_table(comparison: ModelComparison, task: str, show: list[str] | None
 
 
 def _gap_rows(analysis: Analysis) -> Rows:
-    """Yield the differences between the two models of `--compare-models`."""
+    """Yield the CSV header, and a row for each gap between the models of `--compare-models`."""
     yield ["task", "score", "metric", "value", "low", "high", "n"]
     if analysis.paired:
         for task, gaps in analysis.paired.gaps.items():

@@ -1,7 +1,7 @@
 """Read a file of a server's saved replies, for `uspace import`.
 
-A reply is that of /v1/chat/completions, /v1/completions or /v1/responses. A record in the file has
-one of three shapes:
+In this module, a *reply* is the JSON that a server returned from /v1/chat/completions,
+/v1/completions or /v1/responses. A record in the file has one of three shapes:
 
     {"choices": [...], ...}                                         a bare reply
     {"id": ..., "request": {...}, "response": {"choices": ...}}     a reply with its request
@@ -27,10 +27,14 @@ def read_completions(
     A batch's output has no requests, so `batch_inputs` supplies them from the batch's input files.
     `ratings` turns a record's thumbs up or down into a label.
     """
+    # `where` is the record's location, for error messages.
     for where, record in read_records(collector.file):
         reply = _unwrap(record)
         item_id = _first_id(record, "custom_id", "item_id")
-        if not item_id and reply is not record:  # In a bare reply, `id` is the server's.
+        # A record that wraps a reply may name its item in `id`. In a bare reply, `id` is only the
+        # id that the server gave to the reply.
+        is_wrapped = reply is not record
+        if not item_id and is_wrapped:
             item_id = _first_id(record, "id")
         server_id = _first_id(reply, "id")
         request = request_in(record, where)
@@ -43,7 +47,7 @@ def read_completions(
             item_id=item_id,
             server_id=server_id,
             request=request,
-            # `author` is the model's name, with its provider if any. All choices have the same one.
+            # `author` is the model's name, with its provider if any. It is the same in all choices.
             model=next((choice.author for choice in choices if choice), ""),
             is_batch="custom_id" in record,
             label=ratings.label(record, where),
@@ -58,10 +62,12 @@ def _choices(
     """Return the completion of each choice in a record, or None for one that failed."""
     server_error = record.get("error") or reply.get("error")
     if server_error:
-        # A blocked prompt or a used-up budget counts as a completion. Any other error gives None.
+        # Servers also report a prompt that a content filter blocked, or an exhausted token budget,
+        # as an error. `from_error` returns a completion in those two cases, and None otherwise.
         return [Completion.from_error(server_error, request.body if request else {})]
-    # After a time-out, a service logs `"response": null`. A record without the key is not that.
-    if request and record.get("response", {}) is None:
+    # A service logs `"response": null` for a request that timed out.
+    has_null_response = "response" in record and record["response"] is None
+    if request and has_null_response:
         return [None]
     try:
         outcomes = read_choices(reply)
@@ -69,6 +75,7 @@ def _choices(
         raise UspaceError(
             f"{where}: {error!s:.300}. Nothing was imported. {SUPPORTED_FORMATS_HINT}"
         ) from error
+    # The outcome of a choice that broke off or is empty is an error object.
     choices = [outcome if isinstance(outcome, Completion) else None for outcome in outcomes]
     return choices or [None]  # A reply without any choice counts as one failed request.
 
@@ -76,8 +83,8 @@ def _choices(
 def _unwrap(record: Json) -> Json:
     """Return the reply in a record, or the record itself if it is a bare reply.
 
-    The reply may lie under `response`, `completion` or `body`, or under several of them in that
-    order, as in a batch's `response.body`.
+    The reply may be nested under `response`, `completion` or `body`, or under several of them in
+    that order, as in a batch's `response.body`. An object with `choices` is already the reply.
     """
     for key in ("response", "completion", "body"):
         if isinstance(record.get(key), dict) and "choices" not in record:
