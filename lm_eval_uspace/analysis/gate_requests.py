@@ -1,4 +1,4 @@
-"""Describe how answers were asked for in one form, so that a gate can compare any two.
+"""Convert the settings of chat requests to a common form, so that a gate can compare them.
 
 That form is `RequestValues`, a dict that lists the distinct values of each setting of a chat
 request, such as `{"temperature": [0.7]}`. A setting that is left out is unknown. The values have
@@ -9,8 +9,9 @@ The *labelled* requests are those of the answers that the gate was made from. *F
 a request's fields that have no setting of their own, such as `response_format`.
 
 A system message can hold each question's own passage, as in "Use this: <passage> Be brief." It is
-then described by its *frame*, the fixed text before and after the passage. The frame's *name*, made
-of that text's lengths and hash, stands in the list of values in place of the messages.
+then described by its *frame*, the fixed text before and after the passage. The list of values then
+holds the frame's *name* instead of the messages. The name consists of the fixed text's lengths and
+hash, as in "per question (10+9, 1a2b3c)".
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,22 +45,23 @@ _FURTHER_FIELDS = RequestSettings.key("further_fields")
 
 
 def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
-    """Return what a run's requests held, or would have held if a server had been asked.
+    """Return the settings of a run's requests. A local run is described as if it had sent requests.
 
     Args:
         settings: The run's settings.
-        saved: The values that were noted from its requests. They override those of `settings`.
+        saved: The values that were recorded from the run's requests. They override `settings`.
     """
     generation = settings.generation
     if settings.imported_from or not generation:
         return _imported_system(settings) | dict(saved)
 
-    # A `top_k` of 0 is off, and so is treated like one that was not sent.
+    # `top_k=0` disables top-k sampling, so it is treated as if the field had not been sent.
     fields = (generation.request_fields or {}) | {"top_k": generation.top_k or None}
     if isinstance(settings.engine, ServerSettings):
         template_args = {"chat_template_kwargs": settings.engine.chat_template_args or None}
         extra_body = settings.engine.extra_body
-        # None in `extra_body` takes a field out of the request. Here it stays, as a known value.
+        # Setting a field to None in `extra_body` removes it from the request. `merged_fields` skips
+        # such fields, so they are added back as None, to record that they were not sent.
         removed = {name: None for name, value in extra_body.items() if value is None}
         fields = merged_fields(fields, template_args, extra_body) | removed
     request = RequestSettings(
@@ -73,18 +75,19 @@ def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
 
 
 def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
-    """Return how one answer was asked for: as its run says, and with its item's own messages."""
+    """Return one answer's request values: its run's, updated with its item's earlier messages."""
     values = run_values(origin.settings, origin.requests) if origin.settings else {}
     if origin.has_history or (item and item.has_earlier_turns):
         values[HISTORY] = [True]
     item_system = _system_text(item.history) if item else None
     if item and item_system is not None:
         run_system, *other_systems = values.get(SYSTEM, [None])
-        # The run's instruction is sent before the item's own system message, so the two are
-        # joined. But if the run lists several values, or the frame of this message, then those
-        # only summarise its items' own messages, and the run has no instruction.
-        if other_systems or _fits_frame(item_system, run_system):
+        # The run's value is normally an instruction that was sent for all items. But several
+        # values, or this message's frame, merely describe the items' own system messages.
+        describes_item_messages = bool(other_systems) or _fits_frame(item_system, run_system)
+        if describes_item_messages:
             run_system = None
+        # `chat_messages` puts the run's instruction, if any, before the item's system message.
         values[SYSTEM] = [_system_text(chat_messages(run_system, item.messages))]
     return values
 
@@ -102,8 +105,9 @@ def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, li
     values[HISTORY] = _distinct(answer.get(HISTORY, [False]) for answer in answers)
     systems = _distinct(answer.get(SYSTEM, [None]) for answer in answers)
     if len(systems) > MAX_REQUEST_VALUES:
-        # So many different messages each hold a passage, and only their frame is stored. The frame
-        # starts as the whole first message, and shrinks to what all the messages share.
+        # With this many different messages, we assume that each holds a passage, and store only
+        # their frame. `before` and `after` both start as the whole first message. The loop shrinks
+        # them to the prefix and the suffix that all messages share.
         texts = [system for system in systems if system is not None]
         frame = PassageFrame(before=texts[0], after=texts[0])
         for text in texts:
@@ -120,8 +124,8 @@ def varying_fields(run: RunFolder) -> list[str]:
     if not shared or shared.further_fields is None:
         return []
     names: set[str] = set()
-    # The manifest lists the requests' further fields. Those outside `shared` are the ones that
-    # vary.
+    # The manifest lists the further fields of the saved requests, while `shared` has only the
+    # fields that are equal in all requests. The remaining fields are the ones that vary.
     for fields in run.manifest.get("requests", {}).get(_FURTHER_FIELDS, ()):
         names.update(fields)
     return sorted(names - shared.further_fields.keys())
@@ -141,9 +145,10 @@ def with_frames(values: RequestValues, labelled: RequestValues) -> dict[str, lis
 
 
 def read_request(request: Any) -> Json:
-    """Return the request that a user handed to a gate as a chat request with plain texts."""
+    """Convert the request that a user gave to a gate into a chat request with string contents."""
     parsed = None
     if isinstance(request, Mapping):
+        # `request_in` parses a log record's "request". Its error messages start with `where`.
         parsed = request_in({"request": dict(request)}, where="request=")
     if not parsed:
         raise UspaceError(
@@ -155,8 +160,11 @@ def read_request(request: Any) -> Json:
 
 def has_only_text(request: Json) -> bool:
     """Return whether a request's messages have no image, sound or file."""
+    # OpenAI's Responses API calls the messages `input`, and allows a plain string there too.
     messages = request.get("messages") or request.get("input")
-    for message in messages if isinstance(messages, list) else ():
+    if not isinstance(messages, list):
+        return True
+    for message in messages:
         content = message.get("content")
         if isinstance(content, list) and any("text" not in part for part in content):
             return False
@@ -165,8 +173,8 @@ def has_only_text(request: Json) -> bool:
 
 def live_values(body: Json) -> dict[str, list]:
     """Return the settings of a request from `read_request`. All of them are known."""
-    # `from_body` takes a body with only `messages` as incomplete, and leaves its settings unknown.
-    # This body is complete, which the key `model` signals.
+    # `from_body` treats a body whose only key is `messages` as an excerpt with unknown settings.
+    # A live request is always complete, so a dummy key `model` is added to prevent that.
     request = RequestSettings.from_body({"model": None} | body)
     values = distinct_values([request])
     # The last message is the question itself.
@@ -178,8 +186,8 @@ def comparable_with_live(labelled: RequestValues, settings: RunSettings) -> dict
     """Return the labelled requests' values, in the form to compare with `live_values`."""
     values = dict(labelled)
     if settings.imported_from and _FURTHER_FIELDS in values:
-        # Further fields are known only if whole requests were saved. A setting that those lack is
-        # therefore not unknown: it was left at the server's default.
+        # Further fields are known only if whole requests were saved. If a whole request omits a
+        # setting, we know that the server's default was used.
         return _with_omitted_sampling(values)
     # Settings that the server refuses or ignores are not compared, as no request can change them.
     left_to_server = settings.generation.servers_own if settings.generation else None
@@ -192,8 +200,8 @@ def comparable_with_live(labelled: RequestValues, settings: RunSettings) -> dict
 def _with_omitted_sampling(values: dict[str, list]) -> dict[str, list]:
     """Fill in the temperature and top-p of complete requests that did not set them.
 
-    Servers differ in their default temperature, so that is a value of its own, None. An omitted
-    top-p counts as 1, which is off. At temperature 0, top-p has no effect and is not filled in.
+    An omitted temperature becomes None, since the default differs between servers. An omitted top-p
+    becomes 1, which disables it. At temperature 0, top-p has no effect and is not filled in.
     """
     completed: dict[str, list] = {_TEMPERATURE: [None]} | values
     if completed[_TEMPERATURE] != [0]:
@@ -206,6 +214,7 @@ def _imported_system(settings: RunSettings) -> dict[str, list]:
     system = settings.request.system if settings.request else None
     if system is None:
         return {}
+    # The import replaced each item's passage in the message with "{context}".
     before, placeholder, after = system.partition("{context}")
     return {SYSTEM: [PassageFrame(before, after).name if placeholder else system]}
 

@@ -1,7 +1,7 @@
 """`uspace score FOLDER`: add baselines or the user's own scores to stored runs, or remove them.
 
-This module checks the names and builds a scoring method for each. scoring_steps.py then prints
-the cost and runs them. One method can give several scores.
+This module checks the names given to `--add`, and builds a `ScoringMethod` for each name. A method
+computes one or more scores. scoring_steps.py then prints the cost and runs the methods.
 """
 
 import argparse
@@ -77,7 +77,8 @@ def run(args: argparse.Namespace) -> int:
     names = list(dict.fromkeys(args.add))  # Without repeats, in order.
     baseline_names = [name for name in names if name in METHODS]
     formulas = _load_formulas([name for name in names if name not in METHODS])
-    if args.train_task and "feature_gaps" not in args.add:  # That baseline declares this flag.
+    # The flag `--train_task` comes from the `add_arguments` of the baseline feature_gaps.
+    if args.train_task and "feature_gaps" not in args.add:
         raise UspaceError("--train_task is for feature_gaps. Drop it, or put that in --add.")
     for name, formula in formulas.items():
         # A name with a colon is `file.py:function`. Record where it came from, for later loading.
@@ -92,7 +93,8 @@ def run(args: argparse.Namespace) -> int:
 def _load_formulas(names: list[str]) -> dict[str, UserFormula]:
     """Load the user's score functions, each given by its installed name or as `file.py:name`."""
     installed = user_formulas()
-    # An installed score's name may be among the reserved ones, but must stay free for that score.
+    # The reserved names can include installed scores. Those are removed here, or adding an
+    # installed score would fail because its own name is taken.
     taken_names = _reserved_names() - installed.keys()
     formulas = {}
     for name in names:
@@ -114,7 +116,7 @@ def _load_formulas(names: list[str]) -> dict[str, UserFormula]:
 
 
 def _remove_scores(args: argparse.Namespace) -> None:
-    """Withdraw each added method that `--remove` names, by its own name or by one of its scores."""
+    """Hide added methods from reports. `--remove` may name a method, or one of its scores."""
     stored = []  # One entry for each method in each cell.
     for cell in all_cells(choose_cells(args)):
         stored += stored_scores(cell)
@@ -135,7 +137,7 @@ def _remove_scores(args: argparse.Namespace) -> None:
             for entry in matches:
                 entry.withdraw()  # Reports no longer show it, but its values stay on disk.
         verb = "would be" if args.dry_run else "is"
-        # The matches are one method in several cells, so the first one's scores name it.
+        # All matches are the same method in different cells, so any of them lists its scores.
         print_safely(f"{', '.join(matches[0].scores)} {verb} taken out of {args.folder}.")
 
 
@@ -158,13 +160,15 @@ def _make_methods(
 
 
 def _covers_only_some_shards(context: ScoringContext) -> bool:
-    """Return whether this job is one shard, or its folder lacks the items of other shards."""
+    """Return whether `shard` was given, or the run folder lacks the items of other shards."""
     if context.shard:
         return True
-    # Compare the items of all shards together with the items that this folder was to answer.
-    return any(
-        sharded_item_count([cell]) > len(cell.planned_ids()) for cell in context.refs_by_cell
-    )
+    for cell in context.refs_by_cell:  # The keys are the cells that are being scored.
+        n_items_in_all_shards = sharded_item_count([cell])  # 0 if the task was not sharded.
+        n_items_in_this_folder = len(cell.planned_ids())
+        if n_items_in_all_shards > n_items_in_this_folder:
+            return True
+    return False
 
 
 def _reserved_names() -> set[str]:
@@ -172,5 +176,6 @@ def _reserved_names() -> set[str]:
     names = set(NOT_SCORES)  # A report's other columns, such as "model" and "task".
     names.update(METHODS)
     names.update(no_cost_score_names())  # The single-pass scores.
-    names.update(name for name, score in SCORES.items() if score.method)  # The baselines' scores.
+    # The scores that baselines compute. `score.method` is the baseline's name, and None otherwise.
+    names.update(name for name, score in SCORES.items() if score.method)
     return names

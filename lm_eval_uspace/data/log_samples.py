@@ -6,8 +6,8 @@ A *filter* is its step that extracts a prediction from the model's text. The key
 - `doc`: the data set's row.
 - `arguments`: the item's requests to the model. A generated answer has one request, which is
   `(prompt, generation settings)`. Multiple choice has `(context, option)` for each option.
-- `resps`: for each request, the list of its responses, which is longer than one only with repeats.
-  A response is a text, or `[log-likelihood, is_greedy]` for an option.
+- `resps`: a list of responses for each request. The list has one entry, unless the task sets
+  `repeats`. A response is a text, or `[log-likelihood, is_greedy]` for an option.
 - one key for each of the task's metrics, such as `exact_match`.
 """
 
@@ -25,6 +25,8 @@ _NOT_METRICS = {
     "doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter", "doc_hash",
     "prompt_hash", "target_hash",
 }  # fmt: skip
+# How many hex digits of a question's hash are kept.
+_HASH_DIGITS = 24
 
 
 def metric_values(sample: Json) -> Json:
@@ -46,16 +48,16 @@ def question_id(sample: Json) -> str | None:
 def question_hash(sample: Json, task_config: Json) -> str:
     """Return a hash by which the same question can be recognised in another log.
 
-    The hash is normally of the requests. A few-shot prompt may have other examples each time. So
-    for a few-shot task, the data set's row is hashed instead. Its id fields are left out, so that
-    one question under two ids has one hash.
+    Normally the requests are hashed. But a few-shot prompt may have different examples in each log,
+    so for a few-shot task the data set's row is hashed instead. The row's id fields are left out,
+    so that a question gets the same hash even if its id differs.
     """
     doc = sample.get("doc")
     if task_config.get("num_fewshot") and isinstance(doc, dict):
         content = {key: value for key, value in doc.items() if not _ID_FIELD.fullmatch(key)}
     else:
         content = sample["arguments"]
-    return digest(content)[:24]
+    return digest(content)[:_HASH_DIGITS]
 
 
 def first_request(sample: Json) -> list[Any]:
@@ -74,11 +76,12 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
         delimiter: The text that the task puts between the context and an option, usually a space.
 
     Returns:
-        For a generated answer, the first one's length in characters. For multiple choice, a
+        For a generated answer, the first response's length in characters. For multiple choice, a
         dictionary with the `logprobs` of all requests, the number of `options`, and their `texts`.
 
     Raises:
-        UspaceError: If the sample is neither. The caller puts the file's name before the message.
+        UspaceError: If the sample is neither a generated answer nor multiple choice. The caller
+            puts the file's name before the message.
     """
     first_responses = [responses[0] for responses in sample["resps"]]
     requests = sample["arguments"]
@@ -98,7 +101,7 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
             "logprobs": [float(response[0]) for response in first_responses],
             "options": n_options,
             # In a task such as WinoGrande, each option has its own context and all share one
-            # continuation. `texts` would then not be the options.
+            # continuation. `texts` would then repeat that continuation, so None is stored instead.
             "texts": texts if len(contexts) == 1 else None,
         }
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 SEVERAL_LETTERS = "several"
-"""What stands in place of a letter when the text chooses more than one, as in "(B) or (E)"."""
+"""The value returned instead of a letter when the text chooses several, as in "(B) or (E)"."""
 
 # Parts of the cues.
 OPTION_WORD = r"(?:(?:option|choice|letter)s?\b[ :]{0,2})"
@@ -29,18 +29,19 @@ _GAP = r"[\s:=,.>\"'\u201c\u2013\u2014-]{0,8}"
 # What may stand between a verb and the letter: ", therefore, option " in "is, therefore, option B".
 _FILLER = rf"{_GAP}(?:{_ADVERB}{_GAP}){{0,3}}{OPTION_WORD}?"
 # "The answer is" in other languages: "respuesta correcta es la" or "Antwort:".
-# One word such as "correcta" may precede the verb, and an article such as "la" may follow it.
 _FOREIGN_STATEMENT = (
     r"\b(?:respuesta|resposta|risposta|réponse|antwort|antwoord|jawaban(?:nya)?|ответ)"
-    r"(?: \w+)??(?: (?:es|é|è|est|ist|lautet|is|adalah)\b| ?[:\u2014-])(?: (?:la|a|l'option)(?= ))?"
+    r"(?: \w+)??"  # An optional word, such as "correcta".
+    r"(?: (?:es|é|è|est|ist|lautet|is|adalah)\b| ?[:\u2014-])"  # "is", or a colon or a dash.
+    r"(?: (?:la|a|l'option)(?= ))?"  # An optional article, such as "la" in "es la B".
 )
 
 STATEMENT_CUE = re.compile(
-    # "answer" or "best option", but not "wrong answer", followed by a verb, a mark or a bracket.
+    # "answer" or "best option", but not "wrong answer", followed by one of the next three lines.
     rf"(?<!wrong )(?<!incorrect )\b(?:answers?|{_CORRECT} (?:option|choice|one|letter))"
-    rf"(?:(?: to (?:\w+ ){{1,3}}?| here |,? therefore,? | ){_IS}"  # " to this question is"
+    rf"(?:(?: to (?:\w+ ){{1,3}}?| here |,? therefore,? | ){_IS}"  # " is", " to this question is"
     r"|\"? ?[:=\n\u2013\u2014-]"  # A colon, an equals sign, a line break or a dash.
-    r"| (?=\())"  # A letter in brackets.
+    r"| (?=\())"  # A space before an opening bracket, as in "answer (B)".
     rf"{_FILLER}"
     rf"|\bi(?: would| will|'d|'ll)? (?:choose|pick|select|go with){_FILLER}"  # "I'd go with"
     rf"|<answer>\s?|\\boxed\{{ ?{OPTION_WORD}?"  # An answer tag or a LaTeX box.
@@ -50,12 +51,14 @@ STATEMENT_CUE = re.compile(
 """The cue of an explicit statement, such as "the answer is" or "I choose"."""
 
 PRAISE_CUE = re.compile(
-    r"(?<![^\s])"  # At the start of a word, look ahead for the letter and its praise.
+    r"(?<![^\s])"  # The start of the text, or a position after white space.
+    # "B is correct." or "(B) seems the best option", but not "B is correct only if".
     rf"(?=\(?[A-Z]\)? (?:is|seems) (?:the )?{_CORRECT}(?: answer| option| choice| one|\.|$))"
 )
 """The cue of a letter that is called right, as in "(B) is the correct answer".
 
-Here the telling words follow the letter. So the match is empty, and lies just before the letter.
+A cue must end where the letter starts, but here the words come after the letter. So the pattern is
+a lookahead, whose empty match lies just before the letter.
 """
 
 MENTION_CUE = re.compile(
@@ -66,23 +69,26 @@ MENTION_CUE = re.compile(
 )
 """The cue of a letter that is only mentioned."""
 
-# A letter, which may stand in brackets. A closing bracket is taken only after an opening one.
+# A letter, as in "B", "(B)" or "[B]". The conditional `(?(open)...)` matches a closing bracket only
+# if there was an opening one.
 _LETTER = re.compile(r"(?P<open>[(\[] ?)?(?P<letter>[A-Za-z])(?(open)(?: ?[)\]])?)")
 
-# The patterns down to `_NEXT_WORD` match just after a letter, and show that it may be no option.
+# The patterns from here to `_NEXT_WORD` are matched against the text right after a letter. A match
+# suggests that the letter does not name an option.
 _PART_OF_SOMETHING_LONGER = re.compile(
     r"[A-Za-z0-9\u00c0-\u024f^_(+]"  # Calcium, B12, C++
     r"|['\u2019-]\w"  # I'm, C-14
     r"|\.[A-Za-z]\.|/[a-z]"  # e.g., J/kg
-    r"| ?(?:[=<>≤≥≠≈+]|\\(?:[lgn]eq?|approx|propto|in|cdot|times|cup|cap|to)\b) ?[-\w\\]"  # E = mc
+    # An operator, plain or in LaTeX, and the start of its second operand: E = mc, A \leq B
+    r"| ?(?:[=<>≤≥≠≈+]|\\(?:[lgn]eq?|approx|propto|in|cdot|times|cup|cap|to)\b) ?[-\w\\]"
 )
 # The rest of "I and II" or "(i), (iii)".
 _MORE_ROMAN_NUMERALS = re.compile(r"\)?(?:,| and| or| &) \(?(?:ii|iii|iv)\b", re.IGNORECASE)
-# Another word, as in "B cells" or "A large". Linking words are exempt: they can follow a chosen
-# letter, as in "A because", but never the article "a" or the pronoun "I".
+# Words that can follow a chosen letter, as in "A because", but not the article "a" or pronoun "I".
 _LINKING_WORD = (
     r"(?:because|since|as|and|or|is|which|but|so|with|for|given|based|due|here|rather|not)\b"
 )
+# Any other word, as in "B cells" or "A large". A LaTeX command or a quotation is a word too.
 _NEXT_WORD = re.compile(rf" (?!{_LINKING_WORD})[\w\\\"]")
 
 # What joins a second letter to a first: " or maybe ", ", " or "/".
@@ -94,7 +100,7 @@ _JOINER = re.compile(
 _JOINER_AFTER_TEXT = re.compile(r"[.:]? [^.\n]{1,80}? (?:and|or) (?=\([A-Z]\)|[A-Z][.)] \w)")
 # Signs that the text between two letters is an explanation rather than an option's text.
 _EXPLANATION = re.compile(r"\b(?:not|because|since|as|than|while)\b|[(;]")
-# What shows that a second letter starts a new clause, as in "(B), and (C) is wrong".
+# Text after a second letter that shows a new clause, such as " is" in "(B), and (C) is wrong".
 _NEW_CLAUSE = re.compile(
     r" (?:is|was|would|does|has|can|cannot|fails|being|having|seems|gives|ignores|only|merely)\b"
     r"|(?:,? (?:and |or )?\(?[A-Z]\)?)+ (?:are|were|being|fail|do|would)\b"  # " and (D) are"
@@ -160,8 +166,9 @@ def _letter_at(text: str, start: int, *, may_precede_word: bool = False) -> re.M
 def _heads_a_list(text: str, letter_match: re.Match[str]) -> bool:
     """Return whether a letter only marks an entry of a list, and so is not a choice.
 
-    A lower-case "(a)" does so if "(b)" follows later, as in the steps of a solution. A capital does
-    so if it starts a line and the next line starts alike, as when the options are repeated.
+    A lower-case "(a)" is a list marker if "(b)" follows later, as in the steps of a solution. A
+    capital is a list marker if it starts a line and the next line starts with a marker too, as when
+    the model repeats the options.
     """
     letter = letter_match["letter"]
     start, end = letter_match.span()
@@ -184,6 +191,6 @@ def _is_joined_to_another(text: str, letter_match: re.Match[str], item_letters: 
         return False
     first = letter_match["letter"]
     second = second_match["letter"]
-    # Options are lettered in one case, so the x of "(B), x" is no second option.
+    # Option letters are all upper case or all lower case, so the a in "(B), a" is not an option.
     have_same_case = first.isupper() == second.isupper()
     return first != second and have_same_case and second.upper() in item_letters

@@ -1,7 +1,10 @@
 """Pair the cells of two models for `--compare-models`, and cut each pair to its shared items.
 
-If two seeds of one model have the same answers scored, the other model's cell is cut in the same
-way for both. To save time, such seeds are paired as a group, and not one by one.
+To *cut* a cell is to keep only the items that count in the other model's cell too.
+
+If the models have different seeds, every seed of one is paired with every seed of the other. Seeds
+in which the same items are scored lead to the same cut of the other model's cell. To save time,
+such seeds are grouped, and that cut is made once for the group.
 """
 
 from collections.abc import Hashable
@@ -25,7 +28,7 @@ ANY_UNDECIDED = "any_undecided"
 
 
 class CellPairs(NamedTuple):
-    """Cells of both models, all with the same items. Each first one pairs with each second."""
+    """Two models' cells with the same items. Each cell in `first` pairs with each in `second`."""
 
     first: list[ScoredCell]
     second: list[ScoredCell]
@@ -35,14 +38,15 @@ def pair_cells_by_task(names: tuple[str, str], layout: ScopeLayout) -> dict[str,
     """Return the pairs of cells for each task that both models have.
 
     The models may have been run on different versions of a task's items, whose names differ by a
-    tag, as in `task [1a2b3c4d]`. Then the two versions that fit best are paired.
+    tag, as in `task [1a2b3c4d]`. Then `_mismatch` chooses one version for each model.
     """
     first_scopes = [scope for scope in layout.tasks if scope.model == names[0]]
     second_scopes = [scope for scope in layout.tasks if scope.model == names[1]]
+    first_by_task = group_by(first_scopes, lambda scope: remove_tag(scope.task))
     second_by_task = group_by(second_scopes, lambda scope: remove_tag(scope.task))
     pairs_by_task = {}
-    for task, item_sets in group_by(first_scopes, lambda scope: remove_tag(scope.task)).items():
-        candidates = [(a, b) for a in item_sets for b in second_by_task.get(task, ())]
+    for task, first_versions in first_by_task.items():
+        candidates = list(product(first_versions, second_by_task.get(task, ())))
         if candidates:
             first, second = min(candidates, key=_mismatch)
             _check_same_rule(first, second)
@@ -62,16 +66,18 @@ def pair_cells_by_task(names: tuple[str, str], layout: ScopeLayout) -> dict[str,
 def _mismatch(scopes: tuple[Scope, Scope]) -> tuple[bool, bool]:
     """Return a sort key for a pair of one task's versions. The lowest key is the best pair.
 
-    Identical versions come first, and then versions that are not left out of their model's mean.
+    Identical versions come first, and then versions that are both part of their model's mean.
     """
     first, second = scopes
-    return first.task != second.task, bool(first.why_set_apart or second.why_set_apart)
+    is_left_out_of_mean = bool(first.why_set_apart or second.why_set_apart)
+    return first.task != second.task, is_left_out_of_mean
 
 
 def _check_same_rule(first: Scope, second: Scope) -> None:
-    """Refuse two runs of a built-in task that have no metric in common."""
+    """Raise `UspaceError` if two runs of a built-in task are graded by different metrics."""
     cells = first.cells + second.cells
-    metrics = {cell.info.rule for cell in cells if "," in cell.info.rule}  # As in `acc,none`.
+    # Only a built-in task's rule has a comma. Its form is "metric,filter", as in "acc,none".
+    metrics = {cell.info.rule for cell in cells if "," in cell.info.rule}
     if len(metrics) > 1:
         raise UspaceError(
             f"{first.name} and {second.name} are graded by different metrics, "
@@ -81,8 +87,9 @@ def _check_same_rule(first: Scope, second: Scope) -> None:
 
 
 def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) -> list[CellPairs]:
-    """Pair cells seed by seed if both models have the same seeds, and else each with each."""
+    """Pair cells by seed if both models have the same seeds, or else in all combinations."""
     has_same_seeds = {cell.seed for cell in first} == {cell.seed for cell in second}
+    # A score table's cell cannot be matched if it has neither ids nor question texts.
     first = [cell for cell in first if cell.can_be_matched]
     second = [cell for cell in second if cell.can_be_matched]
     if has_same_seeds:
@@ -96,33 +103,40 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
     known_cuts: dict[tuple[ScoredCell, bytes], ScoredCell] = {}
 
     def cut(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
-        """Cut a cell. One that comes out the same beside several others is resampled only once."""
+        """Cut `cell` to the items that it shares with `other`.
+
+        Equal cuts of one cell return the same object, so that it is later resampled only once.
+        """
+        # If the cells are only partly labelled, first restrict both to one sample of items.
         cell, other = on_shared_sample([cell, other])
         shared = _cut_to_shared(cell, other, task)
         flags = shared.rows[[BOTH_FINISHED, ANY_UNDECIDED]].to_numpy()
-        arrays = [shared.rows.index.to_numpy(), flags, np.isnan(list(shared.scores.values()))]
-        return known_cuts.setdefault((cell, b"".join(array.tobytes() for array in arrays)), shared)
+        missing_scores = np.isnan(list(shared.scores.values()))  # [scores, rows]
+        kept_rows = shared.rows.index.to_numpy()
+        cut_key = kept_rows.tobytes() + flags.tobytes() + missing_scores.tobytes()
+        return known_cuts.setdefault((cell, cut_key), shared)
 
     all_pairs = []
     for first_group, second_group in groups:
+        # All cells of a group lead to the same cut, so the group's first cell represents it.
         pairs = CellPairs(
             first=[cut(cell, second_group[0]) for cell in first_group],
             second=[cut(cell, first_group[0]) for cell in second_group],
         )
-        # All cells of these pairs have the same items, so the first tells whether any is shared.
-        if pairs.first[0].ids:
+        has_shared_items = bool(pairs.first[0].ids)  # All the cut cells have the same items.
+        if has_shared_items:
             all_pairs.append(pairs)
     return all_pairs
 
 
 def _answer_pattern(cell: ScoredCell) -> Hashable:
-    """Return a key that is equal for cells in which the same items count and have the same scores.
+    """Return a key that describes a cell's items, their classes, and which scores are missing.
 
-    `_cut_to_shared` cuts the other model's cell in the same way for all such cells.
+    All cells with the same key lead to the same cut of the other model's cell.
     """
-    is_failure = (
-        cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
-    )  # Even if unsampled.
+    # `unsampled` marks the answers outside the labelled sample. `cell.failed` excludes those, while
+    # `is_failure` includes them.
+    is_failure = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
     masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled, is_failure]
     masks += map(np.isnan, cell.scores.values())
     items = (tuple(cell.matched_ids), tuple(cell.questions or ()))
@@ -132,16 +146,17 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
 def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell:
     """Return a cell with just the items that count in both cells.
 
-    An answer counts as scored only if the other cell's answer to that item is scored too. Likewise,
-    it keeps a score only if the other has it. So both models are measured on the same items.
+    An item counts if its answer is scored, failed or undecided. A scored answer is reclassified as
+    failed unless the other cell's answer to that item is scored too. Likewise, a score becomes NaN
+    if the other answer lacks that score. So both models are measured on the same items.
     """
     other_row_of = {other.matched_ids[row]: row for row in np.flatnonzero(other.counted)}
     is_shared = cell.counted & np.array([item in other_row_of for item in cell.matched_ids])
     other_rows = [other_row_of[item] for item in compress(cell.matched_ids, is_shared)]
     rows = cell.rows[is_shared]
-    loses_partner = cell.scored[is_shared] & ~other.scored[other_rows]
+    only_scored_here = cell.scored[is_shared] & ~other.scored[other_rows]
     changes = {
-        columns.COUNTS_AS: rows[columns.COUNTS_AS].mask(loses_partner, counting.FAILED),
+        columns.COUNTS_AS: rows[columns.COUNTS_AS].mask(only_scored_here, counting.FAILED),
         BOTH_FINISHED: ~cell.failed[is_shared] & ~other.failed[other_rows],
         ANY_UNDECIDED: cell.undecided[is_shared] | other.undecided[other_rows],
     }

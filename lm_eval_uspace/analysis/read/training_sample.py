@@ -1,7 +1,10 @@
 """Find the answers of a stored cell that a supervised baseline may be trained on.
 
-They are the answers that a report counts as scored, so `counting.py` decides this too. `scores/`
-cannot import this package, so `uspace score` passes `training_sample` to its `ScoringContext`.
+These are the answers that a report would count as scored, so this module uses the report's code to
+classify them. The baselines in `scores/` may not import `analysis/`, so `uspace score` passes them
+the function `training_sample` through the `ScoringContext`.
+
+If only some answers have labels, a *bias test* checks that those answers are a random sample.
 """
 
 from collections.abc import Callable
@@ -18,7 +21,7 @@ from lm_eval_uspace.store.cell import Cell
 
 
 def training_sample(cell: Cell, grader_of: Callable[[Cell], Grader]) -> TrainingSample:
-    """Return the answers that may be trained on, which are none if the labels are biased.
+    """Return the ids of the answers that may be trained on, or no ids if the labels are biased.
 
     Args:
         cell: The cell to train on.
@@ -26,27 +29,32 @@ def training_sample(cell: Cell, grader_of: Callable[[Cell], Grader]) -> Training
     """
     raw_cell = read_cell([cell], grader_of(cell))
 
-    # The test for bias shares its significance level among the partly labelled cells, as in a
-    # report on this run. A fully graded cell is not tested, so the others need not be read.
+    # As in a report, the bias test's significance level is divided by the number of partly labelled
+    # cells in the run. A fully graded cell is not tested, so then no other cell needs to be read.
     rows_by_cell = [raw_cell.rows]
-    if raw_cell.rows[columns.WHY_UNGRADED].isin(UNLABELLED).any():
+    has_unlabelled_answers = raw_cell.rows[columns.WHY_UNGRADED].isin(UNLABELLED).any()
+    if has_unlabelled_answers:
         for other in Cell.all_in(cell.run):
             if other != cell:
                 rows_by_cell.append(read_cell([other], grader_of(other)).rows)
 
-    # Scores that were trained on these labels are left out of the test. Otherwise the values that
-    # one command stores could change what the next one decides.
+    # The bias test looks at the answers' scores, except those listed in `fitted`. The supervised
+    # baselines' scores are added to that list, since they were trained on these labels. Otherwise,
+    # storing such a score could change the test's result the next time that the command runs.
     info = replace(raw_cell.info, fitted=raw_cell.info.fitted | _supervised_scores())
+    # `label_origins` says which labels came from other runs or seeds, in a partly labelled cell.
     origins = raw_cell.run_facts.label_origins if raw_cell.run_facts else None
     info, rows = classify_cell(info, raw_cell.rows, origins, alpha_per_cell(rows_by_cell))
 
-    if info.shortfall.label_bias:
-        return TrainingSample(item_ids=frozenset(), label_bias=info.shortfall.label_bias)
+    why_biased = info.shortfall.label_bias  # Empty if the labels are not biased.
+    if why_biased:
+        return TrainingSample(item_ids=frozenset(), label_bias=why_biased)
     scored_rows = rows[rows[columns.COUNTS_AS] == SCORED]
     return TrainingSample(item_ids=frozenset(scored_rows[columns.ID]))
 
 
 def _supervised_scores() -> set[str]:
+    """Return the names of all scores that the supervised baselines compute."""
     names: set[str] = set()
     for method in baselines().values():
         if method.is_supervised:

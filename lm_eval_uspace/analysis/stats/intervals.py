@@ -1,8 +1,8 @@
 """Percentile bootstrap intervals for one score's metric, and for the difference of two scores.
 
 `interval` and `compare` are the public functions. They get the metric's value and its resamples
-from `metric_series`. The report computes those itself, since it averages them over cells, and
-then uses `percentile_interval` and `to_comparison` from here.
+from `metric_series`. The report must first average the resamples over cells, so it calls the
+lower-level `percentile_interval` and `to_comparison` instead.
 
 A `Comparison` has a *verdict* that says which score is better. That is unrelated to the verdict of
 grading an answer.
@@ -36,12 +36,12 @@ FEWEST_FOR_VERDICT = 20
 With fewer, the intervals are too narrow.
 """
 ALPHA = 0.05
-"""The allowed probability that any of a family of comparisons shows a difference by chance."""
+"""The family-wise error rate: the allowed probability of any false positive in all comparisons."""
 
-# A resample is undefined if its metric is NaN, as AUROC is when no wrong answer was drawn. Beyond
-# this share of them, the rest say too little about the spread.
+# A resample is undefined if its metric is NaN, as AUROC is when no wrong answer was drawn. If more
+# than this share of the resamples is undefined, no interval is given.
 _MAX_UNDEFINED_SHARE = 0.1
-# A comparison draws enough resamples for this many to lie beyond each end of its interval.
+# The minimum number of resamples that must lie beyond each end of a comparison's interval.
 _RESAMPLES_PER_TAIL = 10
 # Resamples that are equal in exact arithmetic can differ by this much.
 _ROUNDING = 1e-12
@@ -61,7 +61,7 @@ class Interval:
     n: int
     """The number of items used."""
     reason: str | None = None
-    """Why the value is NaN or, where there is a value, why its interval is."""
+    """Why the value or its bounds are NaN. None if they are all defined."""
     missing: int = 0
     """The number of items that were left out because they lack the score."""
 
@@ -84,7 +84,7 @@ class Comparison:
     n: int
     """The number of items that have both scores."""
     verdict: str
-    """The first score is: "better", "worse", "not distinguishable here" or "undefined"."""
+    """How the first score compares: "better", "worse", "not distinguishable here", "undefined"."""
     reason: str | None = None
     """Why the verdict is "undefined"."""
     missing: int = 0
@@ -92,7 +92,7 @@ class Comparison:
 
     @property
     def value(self) -> float:
-        """The difference, under the name that lets it be shown like an `Interval`."""
+        """An alias of `difference`, so that code that formats an `Interval` accepts this too."""
         return self.difference
 
 
@@ -113,16 +113,16 @@ def interval(
         wrong: Whether each answer is wrong.
         score: Each answer's score. Higher means more likely wrong.
         length: Each answer's length, for a length-controlled metric.
-        metric: `auroc`, `auprc`, `aurc` or `prr`. With `length`, also one of the first three with
-            `_lc`, or `auroc_bal`.
+        metric: `auroc`, `auprc`, `aurc` or `prr`. With `length`, it can also be the
+            length-controlled `auroc_lc`, `auprc_lc` or `aurc_lc`, or the balanced `auroc_bal`.
         resamples: The number of bootstrap resamples.
         level: The confidence level of the interval.
         seed: The seed of the random draws.
-        questions: Where some answers are to the same question, a text or number for each that
-            shows which. Those are then resampled together.
+        questions: Each answer's question id, as a text or a number. Pass it if a question has
+            several answers, so that they are resampled together.
 
     Returns:
-        The value and its bounds. Where they are NaN, `reason` says why.
+        The value and its bounds. If any of these is NaN, `reason` says why.
     """
     check_resampling(resamples, level)
     observations = check_observations(wrong, [score], length, metric, questions)
@@ -150,7 +150,8 @@ def compare(
         length: As for `interval`.
         metric: As for `interval`.
         comparisons: How many comparisons you make in all. With k of them, the interval has the
-            Bonferroni level 1 - 0.05 / k, and at least 400 * k resamples are drawn.
+            Bonferroni level 1 - 0.05 / k. At least 400 * k resamples are then drawn, so that ten
+            of them lie beyond each end of the interval.
         resamples: As for `interval`.
         seed: As for `interval`.
         questions: As for `interval`.
@@ -185,7 +186,7 @@ def _bootstrap_interval(
     observations: Observations, metric: str, *, resamples: int, level: float, seed: int
 ) -> Interval:
     """Compute the interval of one score's metric or, with two scores, of first minus second."""
-    # Only the items that have every score are used, so that two scores are compared on the same.
+    # Drop the items that lack a score, so that two scores are compared on the same items.
     scored = observations.fully_scored()
     n_scored = len(scored.wrong)
     n_missing = len(observations.wrong) - n_scored
@@ -200,17 +201,19 @@ def _bootstrap_interval(
             missing=n_missing,
         )
 
-    # Each score has a row, with the metric's value followed by its resamples.
-    rows = metric_series(scored, [metric], resamples, seed)[:, 0]
-    values = rows[0] if len(rows) == 1 else rows[0] - rows[1]
+    # `metric_series` returns [scores, metrics, 1 + resamples], and there is only one metric here.
+    series = metric_series(scored, [metric], resamples, seed)[:, 0]
+    is_single_score = len(series) == 1
+    values = series[0] if is_single_score else series[0] - series[1]
     result = replace(percentile_interval(values, level, n_scored), missing=n_missing)
-    # A difference on few answers loses its interval in `compare`, whatever its width.
-    if len(rows) == 1 and _count_rarer_verdict(scored) < FEWEST_FOR_VERDICT:
+    # With few wrong or few right answers, an interval of zero width is misleading. A difference
+    # needs no check here, since `compare` removes its interval if there are too few such answers.
+    if is_single_score and _minority_count(scored) < FEWEST_FOR_VERDICT:
         return without_zero_width(result)
     return result
 
 
-def _count_rarer_verdict(observations: Observations) -> int:
+def _minority_count(observations: Observations) -> int:
     """Count the questions with a wrong answer and those with a right one, and return the lesser."""
     wrong = observations.wrong
     questions = np.arange(len(wrong)) if observations.questions is None else observations.questions
@@ -223,7 +226,7 @@ def bonferroni_level(comparisons: int) -> float:
 
 
 def enough_resamples(resamples: int, comparisons: int) -> int:
-    """Return `resamples`, raised until ten lie beyond each end of a Bonferroni interval."""
+    """Return `resamples`, or more if a Bonferroni interval's tails would have too few resamples."""
     # The two tails together hold the share ALPHA / comparisons of the resamples.
     needed = round(_RESAMPLES_PER_TAIL * 2 * comparisons / ALPHA)
     return max(resamples, needed)
@@ -265,8 +268,8 @@ def percentile_interval(values: Floats, level: float, n: int) -> Interval:
 def without_zero_width(result: IntervalType) -> IntervalType:
     """Remove an interval of zero width, and give the reason. Any other result is unchanged.
 
-    If five answers are all right, so is every resample of them. That shows only that resampling
-    cannot estimate the uncertainty, and not that there is none.
+    For example, if all of five answers are right, the accuracy is 100% in every resample. The true
+    accuracy is still uncertain, but resampling cannot estimate that uncertainty.
     """
     if not result.has_zero_width:
         return result
@@ -277,7 +280,7 @@ def without_zero_width(result: IntervalType) -> IntervalType:
 def to_comparison(difference: Interval, metric: str, level: float) -> Comparison:
     """Turn the interval of a difference between two scores into a `Comparison`.
 
-    Only an interval that excludes 0 shows a difference. One that holds 0 does not show equality.
+    The scores differ if the interval excludes 0. If it includes 0, they may or may not be equal.
     """
     if math.isnan(difference.low):
         verdict = "undefined"
