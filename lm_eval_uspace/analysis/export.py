@@ -1,7 +1,8 @@
-"""The `AnswerTable` as users get it: the rows of items.csv, and `load_answers`.
+"""Export the `AnswerTable` for users, as the rows of items.csv or as `load_answers`' DataFrame.
 
-Both can be read again as a score table, and then give the same results. So beside each answer's
-verdict and scores, they say which rows ask the same question, and why an answer has no verdict.
+Either export can be read again as a score table, and must then give the same results. So it holds
+more than verdicts and scores: it also says which rows ask the same question, and why an answer has
+no verdict.
 
 A *question key* is a string that is equal for rows that ask the same question, or "" if the
 question is unknown. All keys of a cell have one form, its `question_form`:
@@ -40,8 +41,8 @@ def load_answers(
 
     Args:
         *paths: Run folders or the folders above them, score tables, or lm-eval's logged samples.
-        grading: The rule to grade by, as for `--grading`. By default, stored labels count, and
-            otherwise the rule that the runs recorded.
+        grading: The rule to grade by, as for `--grading`. By default, an answer's stored label is
+            used if it has one, and otherwise the rule that its run recorded.
         traces: Whether to add the column `trace`. It is None where an answer has no trace.
 
     Returns:
@@ -52,11 +53,12 @@ def load_answers(
     enable_log_output()
     options = ReadingOptions.from_keywords({"grading": grading})
     table = read_inputs(as_paths(paths), options).table.without_fitted(FITTED_SCORES)
-    # In items.csv and in `table.rows`, the column `question` holds the question keys. This frame
-    # has the readable texts there, and the keys in `question_key`. Both are filled in below.
+    # In items.csv, the column `question` holds question keys. It is dropped here, because this
+    # frame gets the readable text in `question`, and the keys in `question_key`.
     frame = items_frame(table).drop(columns=columns.QUESTION, errors="ignore")
     frame["seed"] = seeds_as_numbers(frame["seed"])
-    if frame["length"].notna().all() and (frame["length"] % 1 == 0).all():
+    has_whole_lengths = frame["length"].notna().all() and (frame["length"] % 1 == 0).all()
+    if has_whole_lengths:
         frame["length"] = frame["length"].astype(np.int64)
 
     rows = table.rows
@@ -66,15 +68,16 @@ def load_answers(
         texts = [answer.texts if answer else (None, None, None) for answer in stored]
         frame[list(TEXT_COLUMNS)] = pd.DataFrame(texts, dtype=object)
     for cell in table.cells:
-        # A score table has no stored answers to take the texts from. But its keys, which
-        # `cell.questions` lists row by row, are the texts if their form is "text".
+        # A score table has no stored answers, so its question texts are recovered from the keys.
+        # `cell.questions` holds each row's key, or is None if the questions are unknown.
         if cell.info.question_form == "text" and cell.questions:
             frame.loc[cell.rows.index, columns.QUESTION] = _question_texts(
                 cell.task, cell.questions
             )
     if (rows[columns.QUESTION] != "").any():
         frame[columns.QUESTION_KEY] = _question_keys(table)
-    # Even a single unit is stated, since the frame may be joined with one of another unit.
+    # `table.infos` describes each cell. Its `unit` is "tokens" or "characters", if known. The unit
+    # is exported even if all cells agree, since the user may join frames whose units differ.
     if any(info.unit for info in table.infos):
         frame[columns.LENGTH_UNIT] = _per_row(table, [info.unit for info in table.infos])
     if traces:
@@ -97,23 +100,25 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
         columns.STATUS: rows[columns.STATUS],
         "correct": correct.where(has_verdict),
     }
-    for name in dict.fromkeys(["length", *score_names(table.cells)]):
+    for name in dict.fromkeys(["length", *score_names(table.cells)]):  # Length first, and once.
         exported[name] = rows[columns.score_column(name)]
     if (rows[columns.PREDICTION] != "").any():
         exported[columns.PREDICTION] = rows[columns.PREDICTION]
+    # These optional columns hold each basis direction's share of the doubt at the read-out.
     exported |= {name: rows[name] for name in columns.DOUBT_SHARES if name in rows}
     if rows[columns.FORCED].any():
         exported[columns.FORCED] = rows[columns.FORCED].astype(float).where(is_present)
-    # A built-in task can also judge an answer that we do not score, such as a truncated one.
+    # A built-in task also grades answers that we leave unscored, such as truncated ones.
+    # `TASK_JUDGED` marks those rows.
     if rows[columns.TASK_JUDGED].any():
         exported[columns.TASK_CORRECT] = correct.where(has_verdict | rows[columns.TASK_JUDGED])
-    return pd.DataFrame(exported | _decision_columns(table))
+    return pd.DataFrame(exported | _round_trip_columns(table))
 
 
-def _decision_columns(table: AnswerTable) -> dict[str, pd.Series]:
+def _round_trip_columns(table: AnswerTable) -> dict[str, pd.Series]:
     """Return the further columns that items.csv needs to give the same results when read again.
 
-    Each is there only if the reader would assume something false without it:
+    Each column is exported only if it is needed:
 
     - `question`, if two rows of one cell ask the same question.
     - `matched_id`, if some row's matched id differs from its id.
@@ -122,8 +127,7 @@ def _decision_columns(table: AnswerTable) -> dict[str, pd.Series]:
     """
     rows = table.rows
     exported = {}
-    with_questions = [cell for cell in table.cells if cell.questions]
-    if any(len(set(cell.questions or ())) < len(cell.rows) for cell in with_questions):
+    if any(cell.questions and len(set(cell.questions)) < len(cell.rows) for cell in table.cells):
         exported[columns.QUESTION] = rows[columns.QUESTION]
     if (rows[columns.MATCHED_ID] != rows[columns.ID]).any():
         exported[columns.MATCHED_ID] = rows[columns.MATCHED_ID]
@@ -136,32 +140,35 @@ def _decision_columns(table: AnswerTable) -> dict[str, pd.Series]:
 
 
 def _per_row(table: AnswerTable, cell_values: Sequence[str]) -> pd.Series:
-    """Spread one text for each cell over the cell's rows."""
-    values = np.array(cell_values, dtype=object)[table.rows[columns.CELL].to_numpy()]
+    """Turn one value per cell into one value per row, by giving each row its cell's value."""
+    cell_index_of_row = table.rows[columns.CELL].to_numpy()
+    values = np.array(cell_values, dtype=object)[cell_index_of_row]
     return pd.Series(values, dtype=object)
 
 
 def _question_keys(table: AnswerTable) -> pd.Series:
     """Return each row's question key, with "identity:" in front of the keys of that form.
 
-    When the frame is read again, the prefix tells them from "prompt" keys, which are hashes too.
+    "identity" keys and "prompt" keys are both hashes. Without the prefix, the two forms could not
+    be distinguished when the frame is read again.
     """
     keys = table.rows[columns.QUESTION]
     forms = _per_row(table, [info.question_form for info in table.infos])
-    return keys.mask((forms == "identity") & (keys != ""), columns.IDENTITY_PREFIX + keys)
+    needs_prefix = (forms == "identity") & (keys != "")
+    return keys.mask(needs_prefix, columns.IDENTITY_PREFIX + keys)
 
 
 def _question_texts(task: str, keys: Sequence[str]) -> list[str]:
     """Return a score table's questions from their keys, which have the form "text".
 
-    A very short question, such as "17", may be a name that is unique only within its task. So its
-    key has the task's name in front, as in "quiz 17", and that is removed here.
+    A very short question, such as "17", may really be an id that is unique only within its task.
+    So its key starts with the task's name, as in "quiz 17". This function removes that name.
     """
     return [key.removeprefix(f"{task} ") for key in keys]
 
 
 def seeds_as_numbers(seeds: pd.Series) -> pd.Series:
-    """Return the seeds as integers, unless that would change how one of them is spelt."""
+    """Convert the seeds from strings to numbers, unless that would alter one, such as "007"."""
     texts = set(seeds.dropna())
     # No leading zero, and at most 15 digits, which a float still holds exactly.
     if all(re.fullmatch("0|[1-9][0-9]{0,14}", text) for text in texts):

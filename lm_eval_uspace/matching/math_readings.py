@@ -1,8 +1,9 @@
 """Checks on the text of maths expressions, for what math-verify's parser would miss.
 
-The parser reads each expression in only one way, and drops whatever it takes for a unit. So before
-`math_rules.py` compares two expressions, it asks here for their other `readings`, and whether they
-`differ_in_dropped_parts`. The input is LaTeX from `spelling.tidy`.
+The parser interprets each expression in only one way, and drops any text that looks like a unit.
+So before `math_rules.py` compares two expressions, it calls `readings` for their other
+interpretations, and `differ_in_dropped_parts` to check the text that would be dropped. The input is
+LaTeX that `spelling.tidy` has normalised.
 """
 
 import re
@@ -12,12 +13,15 @@ from lm_eval_uspace.matching.spelling import TEXT_COMMAND
 
 # A ratio of three or more terms: 1:3:5.
 _LONG_RATIO = re.compile(r"[^:(),]+(?::[^:(),]+){2,}")
+# A matrix in round or square brackets: \begin{pmatrix} 1 & 2 \end{pmatrix}.
 _MATRIX = re.compile(r"\\begin\{([pb]matrix)\}(?P<entries>.*)\\end\{\1\}")
 
 # Details that the parser drops. In each pattern, the group is the part that has to agree.
 _DROPPED_DETAILS = (
-    re.compile(r"(?<![\w{])\d+_\{?\(?(\d+)"),  # A number's base: the 2 of 101_2.
-    re.compile(r"^([012]?\d:[0-5]\d)(?![\d:])"),  # A time of day: 10:30.
+    # A number's base: the 2 of 101_2, 101_{2} or 101_{(2)}. The number must not follow a letter or
+    # an opening brace, so x1_2 does not match.
+    re.compile(r"(?<![\w{])\d+_\{?\(?(\d+)"),
+    re.compile(r"^([012]?\d:[0-5]\d)(?![\d:])"),  # A time of day: 10:30, but not 10:30:15.
     re.compile(r"\b([ap])\.?m\b"),  # The a of a.m., or the p of p.m.
 )
 # Words that change a value's meaning, as in "5 or more". Any other word after a number is taken for
@@ -26,7 +30,9 @@ _QUALIFIER = re.compile(
     r"\b(?:odd|even|prime|composite|(?:non-?)?(?:positive|negative)|more|less|fewer|greater|larger"
     r"|smaller|higher|lower|least|most|above|below|over|under|not|no|except|multiple|divis[a-z]+"
     r"|dozen|factorial|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
-    r"|(?<={ )(?:squared|cubed)"  # Only as the first word: "3 squared", but not "3 cm squared".
+    # "Squared" and "cubed" match only directly after "{ ", so in 3 \text{ squared}, but not in
+    # 3 \text{ cm squared}, where the word belongs to the unit.
+    r"|(?<={ )(?:squared|cubed)"
     # "Or more", "or less", "under" and "over" in Chinese, Japanese and Korean.
     rf"|{cjk_numbers.BOUND}"
     r")(?=s?\b)"  # A plural's s may follow, and is left out so that "primes" equals "prime".
@@ -50,7 +56,8 @@ _SIGN_OF_UNIT = re.compile(
 def readings(latex: str, other: str) -> list[str]:
     """Return the expressions that `latex` may stand for, when it is compared with `other`."""
     if _LONG_RATIO.fullmatch(latex):
-        # Read as divisions, 1:3:5 would equal 1:5:3. So it becomes the tuple (1/1, 3/1, 5/1).
+        # The parser reads ":" as division, which makes 1:3:5 equal to 1:5:3. So the ratio becomes
+        # a tuple. Each term is divided by the first, so that 2:6:10 gives the same tuple as 1:3:5.
         # In "a:b:c = 1:3:5", only the right side is the ratio's value.
         terms = latex.split("=")[-1].split(":")
         quotients = [f"({term})/({terms[0]})" for term in terms]
@@ -63,8 +70,9 @@ def readings(latex: str, other: str) -> list[str]:
         candidates += [exact, approximations[-1]]
     # A calculation with no variables, such as "2 + 3 = 5", stands for its result.
     without_commands = re.sub(r"\\[a-z]+", "", exact)
-    is_more_than_arithmetic = re.search(r"[A-Za-z,<>]", without_commands)
-    if "=" in exact and not is_more_than_arithmetic:
+    # A letter, a comma, < or > would indicate a variable, a list or an inequality.
+    is_plain_arithmetic = not re.search(r"[A-Za-z,<>]", without_commands)
+    if "=" in exact and is_plain_arithmetic:
         candidates.append(exact.split("=")[-1])
     # "50%" may stand for 50, where the question asks for a percentage.
     if "%" in latex and "%" not in other:
@@ -99,7 +107,9 @@ def _details(pattern: re.Pattern[str], latex: str) -> list[str]:
 def _meaningful_words(latex: str) -> set[str]:
     """Return the words that are part of an expression's meaning. Units are not among them."""
     text = re.sub(r"\\[A-Za-z]+", " ", latex).lower()
-    if _DESCRIBED_VARIABLE.match(latex):  # A variable has no unit, so nearly every word counts.
+    if _DESCRIBED_VARIABLE.match(latex):
+        # The words describe the variable and cannot be a unit. So all are kept, except filler
+        # words and words of one or two letters, such as "is" or the variable itself.
         return set(re.findall(r"[a-z]{3,}", text)) - _FILLER_WORDS
     # In "3 prime numbers", "prime" only says what is counted, and the value is still 3.
     if re.match(r"\d", latex):

@@ -1,12 +1,11 @@
 """Start a job from the tokens of an earlier run that had another budget, block or basis.
 
-A `Job` is one answer in the making. Under the same seed and sampling it would generate the same
-tokens as the earlier run, up to the point where a budget makes the two differ. So `TokenReuse`
-feeds it those tokens, and their signals where these are still valid. The earlier run is only read.
+Under the same seed and sampling, the job would generate the same tokens as the earlier run, up to
+the point where a budget makes the two differ. So `TokenReuse` gives the job those tokens, and also
+their signals if they are still valid. The earlier run's files are never changed.
 
-Tokens come from a finished trace, or from a *stash*, which is a file of bare tokens that were
-generated but not yet replayed. A token's *coordinates* are its hidden state's position along the
-basis.
+Tokens come from a finished trace, or from a *stash*. A stash is a file of tokens that were
+generated but not yet replayed, and so have no signals.
 """
 
 from collections.abc import Sequence
@@ -40,14 +39,14 @@ class TokenReuse(ReusePolicy):
 
     def plan(self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]) -> ReusePlan | None:
         """Return a plan to start from the best cell that holds tokens for the request, if any."""
-        assert request.cell
+        assert request.cell  # Reuse is planned only for requests whose answers are stored.
+        # This job is never run. It only shows how much of the answer the stored tokens supply.
+        # A cell that holds nothing leaves the job empty, so one job serves for the whole loop.
         job = new_job(self.recorder, setup, request)
-        # The job is only a trial, to see how far the tokens would take it. It stays empty until a
-        # cell holds some, and that cell is then used.
         for cell in _rank_cells(cells, request.cell.run, request.item):
             if not self.give_tokens(job, request, cell):
                 continue
-            if job.has_all_signals:  # It has ended, and has all its signals.
+            if job.has_all_signals:  # This also implies that the answer has ended.
                 return ReusePlan(cell, "copy", self.recorder.trace(job, request))
             return ReusePlan(cell, "replay" if job.finish else "continue")
         return None
@@ -62,11 +61,13 @@ class TokenReuse(ReusePolicy):
 def _rank_cells(cells: Sequence[Cell], run: RunFolder, item: Item) -> list[Cell]:
     """Sort cells by how much `run` can reuse from them for this item, best first.
 
-    The run's own cells come first. Next come those with the same budgets, which hold the very
-    same answers, then those with the most usable tokens, and then those with the most signals.
+    The run's own cells come first. Next come cells with the same budgets, whose answers need no
+    cutting or continuing. The rest are sorted by how many of their tokens can be used. Ties go to
+    a cell with the same block, and then to one with the same basis.
 
-    Cells are ranked by their settings alone. To prefer a trace because it ended would favour short
-    ones wherever two runs drew differently, as they can in half precision.
+    The ranking looks only at settings, and never at whether a stored answer is finished. In half
+    precision, two runs can generate different answers from the same seed. Preferring the finished
+    answer would then bias the new run towards short answers.
     """
     wanted = run.settings
     wanted_budget = wanted.budget(item.kind)
@@ -77,7 +78,7 @@ def _rank_cells(cells: Sequence[Cell], run: RunFolder, item: Item) -> list[Cell]
         same_think_budget = stored.think_budget == wanted.think_budget
         if stored.think_budget is None or same_think_budget:
             usable_tokens = stored_budget
-        else:  # That run forced the marker where this one would not.
+        else:  # The earlier run forced the marker at a position where this run would not.
             usable_tokens = stored.think_budget
         return (
             cell.run is run,
@@ -111,8 +112,8 @@ def _reuse_tokens(job: Job, item: Item, cell: Cell, run: RunFolder, *, reread: b
             _copy_signals(job, trace, basis=run.basis, trace_basis=cell.run.basis, reread=reread)
         return True
 
-    # A stash does not show which tokens were forced. So it is usable only if its run forced none,
-    # or forced them just as this run does.
+    # A stash does not record which tokens were forced. So it is usable only if its run forced no
+    # tokens, or forced the same closing text at the same `think_budget` as this run.
     stored = cell.run.settings
     if stored.think_budget is not None and stored.forced_closing != run.settings.forced_closing:
         return False
@@ -126,7 +127,10 @@ def _reuse_tokens(job: Job, item: Item, cell: Cell, run: RunFolder, *, reread: b
 
 
 def _push_tokens(job: Job, tokens: list[int], trace: Trace | None) -> None:
-    """Append stored tokens to the job until it ends, or would have written something else."""
+    """Append stored tokens to the job until it ends, or would have written something else.
+
+    `trace` is the trace that the tokens are from, or None if they are from a stash.
+    """
     forced_in_trace = trace.forced if trace else range(0)
     for index, token in enumerate(tokens):
         if job.finish:
@@ -152,9 +156,10 @@ def _push_tokens(job: Job, tokens: list[int], trace: Trace | None) -> None:
 def _copy_signals(
     job: Job, trace: Trace, *, basis: Floats32 | None, trace_basis: Floats32 | None, reread: bool
 ) -> None:
-    """Give the job the trace's signals for the tokens that it took, if they are complete enough.
+    """Give the job the trace's signals for the tokens that it took, unless `_needs_replay`.
 
-    If they are not, the job gets none, and is replayed later.
+    `basis` is that of the job's run, and `trace_basis` that of the trace's run. Each has the shape
+    [hidden size, 4], or is None if its run has no basis.
     """
     count = len(job.tokens)
     # The four signals of each token, in the order in which `set_signals` takes them.
@@ -165,29 +170,36 @@ def _copy_signals(
     state = trace.state if job.readout == trace.readout else None
 
     if basis is None:
-        coordinates[:] = 0  # A run without a basis stores none, so none count as missing.
+        # This run needs no coordinates. Zeros are a placeholder, since NaN could cause a replay.
+        coordinates[:] = 0
     elif trace_basis is None or not np.array_equal(basis, trace_basis):
-        # The stored coordinates are along another basis. Only the read-out's can be computed again,
-        # from its hidden state.
+        # The stored coordinates do not belong to this run's basis. They can be computed again only
+        # for the read-out, since that is the only token whose hidden state is stored.
         coordinates[:] = np.nan
         if state is not None and count:
             coordinates[trace.readout] = state @ basis
 
-    # Each `return` below leaves the job without signals, so that it is replayed. That is pointless
-    # for a generation that ended on non-finite logits, which a replay could not repair.
-    if job.finish != "non_finite":
-        if not np.isfinite(signals).all():
-            return
-        # A job that continues needs the model anyway, so a replay of all its tokens costs little.
-        wants_all_coordinates = reread or not job.finish
-        if wants_all_coordinates and np.isnan(coordinates).any():
-            return
-        if state is None and job.readout is not None:  # The stored state is of another token.
-            return
-        if state is not None and np.isnan(state).any():
-            return
-
+    if _needs_replay(job, signals, coordinates, state, reread=reread):
+        return
     if not job.finish:
-        # The last token is about to be fed to the model, which gives its coordinates.
+        # The decoder appends the last token's coordinates itself, when it feeds that token.
         coordinates = coordinates[:-1]
     job.set_signals(signals, coordinates, state)
+
+
+def _needs_replay(
+    job: Job, signals: Floats32, coordinates: Floats32, state: Floats32 | None, *, reread: bool
+) -> bool:
+    """Return whether the stored numbers lack something that a replay of the job would supply."""
+    if job.finish == "non_finite":  # The logits became NaN or infinite. A replay cannot fix that.
+        return False
+    if not np.isfinite(signals).all():
+        return True
+    # An unfinished job needs the model anyway, so a replay of all its tokens costs little extra.
+    wants_all_coordinates = reread or not job.finish
+    if wants_all_coordinates and np.isnan(coordinates).any():
+        return True
+    if state is None:
+        # No state is needed if the job has not yet reached its read-out token.
+        return job.readout is not None
+    return bool(np.isnan(state).any())

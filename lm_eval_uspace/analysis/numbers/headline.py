@@ -3,7 +3,8 @@
 The best of many scores looks good partly by luck. So the test has a Bonferroni correction for the
 number of scores that were ranked.
 
-Each step is taken for all scopes together, so that its resampling is spread over the cores.
+Scores are ranked on the *shared answers*, which are the answers that have a value for every ranked
+score. All scopes are processed together, so that their resampling can run on several CPU cores.
 """
 
 import math
@@ -21,32 +22,35 @@ from lm_eval_uspace.analysis.numbers.verdicts import CountingWay, other_ways
 from lm_eval_uspace.utils.grouping import group_by
 
 ENOUGH_COVERAGE = 0.95
-"""To be ranked, a score needs values for this share of the most answers that any score has."""
-# Scores that are equal by construction can differ by this much, through rounding.
+"""A score is ranked only if it covers at least this share of what the best-covered score covers.
+
+A score *covers* the answers for which it has a value.
+"""
+# Two metrics count as tied if they differ by at most this much, which allows for rounding errors.
 _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class ScoreRanking:
-    """A scope's ranking, made on the answers that all the ranked scores have."""
+    """The ranking of a scope's scores on its shared answers."""
 
     ranked: list[str]
-    """The scores that need no fit and cover the answers, best first. Length is not among them."""
+    """The scores, best first. Length and the fitted, constant and sparse scores are left out."""
     metric: str
-    """What they are ranked by: length-controlled AUROC, where there is one."""
+    """The metric that they are ranked by: "auroc_lc" (length-controlled), or else "auroc"."""
     against_length: ScoreComparison
-    """The best score minus length. Its scope holds just the answers of the ranking."""
+    """The best score's AUROC minus that of length. Its scope holds only the shared answers."""
     sparse_scores: list[str]
-    """The scores that too many answers lack to be ranked."""
+    """The scores that are not ranked because they cover too few answers."""
     best_by_way: dict[CountingWay, str]
-    """For each other way of counting under which another score comes first, that score."""
+    """The best score under each way of counting. Ways in which `ranked[0]` wins are left out."""
 
 
 class _Order(NamedTuple):
-    """The scores of a scope, best first, on the answers that all of them have."""
+    """The part of a `ScoreRanking` that is known before the comparison with length."""
 
     shared: Scope
-    """The scope with just those answers."""
+    """The scope, reduced to its shared answers."""
     ranked: list[str]
     metric: str
 
@@ -61,11 +65,13 @@ def rank_scores(
 ) -> dict[Scope, ScoreRanking | None]:
     """Rank the scores of each scope. The result is None for a scope in which none can be ranked.
 
-    If the best score's gap to length is among the `planned` comparisons, it keeps that interval.
+    `planned` holds the comparisons that the report makes whatever the ranking is. If one of them
+    compares the best score with length on the same answers, it is reused with its own interval.
     """
-    names = {scope: _rankable_scores(scope) for scope in scopes}
+    names = {scope: _scores_with_enough_coverage(scope) for scope in scopes}
     shared = {scope: _on_shared_answers(scope, names[scope]) for scope in scopes if names[scope]}
-    # A scope that has lost no answer is the same object as before, and keeps its resamples.
+    # `_on_shared_answers` returns the scope itself if it removes no answer. Only the other scopes
+    # need new resamples.
     new_estimates = [shared[scope].estimates for scope in shared if shared[scope] is not scope]
     if new_estimates:
         resample_aurocs(new_estimates, scopes[0].resamples)
@@ -91,9 +97,9 @@ def rank_scores(
     return rankings
 
 
-def _rankable_scores(scope: Scope) -> list[str]:
-    """Return the scores that cover enough answers. A scope that lacks many answers has none."""
-    if scope.lacks_many_answers:
+def _scores_with_enough_coverage(scope: Scope) -> list[str]:
+    """Return the scores that cover enough answers to be ranked."""
+    if scope.lacks_many_answers:  # The scope is too incomplete for any finding.
         return []
     # `scope.rankable_scores` are the scores other than length that are neither fitted nor constant.
     coverage = {
@@ -106,10 +112,11 @@ def _rankable_scores(scope: Scope) -> list[str]:
 
 
 def _order(shared: Scope, names: list[str]) -> _Order | None:
-    """Sort scores by length-controlled AUROC, or else by the raw one. None if none has a value."""
+    """Sort the scores, best first. Return None if the metric is undefined for all of them."""
     if not shared.cells:
         return None
-    # Rank under length control only if it is defined, has several bins, and covers every task.
+    # Use the raw AUROC if the length-controlled one is undefined, if all lengths of a cell fall
+    # into one bin, or if some task is too small for length control.
     has_control = not math.isnan(shared.estimate("length", "auroc_lc").value)
     is_controlled = has_control and not (shared.has_single_length_bin or shared.has_small_tasks)
     metric = "auroc_lc" if is_controlled else "auroc"
@@ -122,7 +129,7 @@ def _order(shared: Scope, names: list[str]) -> _Order | None:
 def _compare_with_length(
     orders: list[_Order], planned: Sequence[ScoreComparison]
 ) -> dict[Scope, ScoreComparison]:
-    """Return each best score minus length, by the scope of the shared answers."""
+    """Compare the best score of each order with length. The result is keyed by `order.shared`."""
     planned_in = group_by(planned, lambda comparison: (comparison.scope, comparison.pair))
     comparisons = {}
     unplanned = []
@@ -131,11 +138,12 @@ def _compare_with_length(
             comparisons[order.shared] = planned_in[order.shared, order.pair][0]
         else:
             unplanned.append(order)
-    alike_orders = group_by(unplanned, lambda order: (order.pair, len(order.ranked)))
-    for (pair, n_ranked), alike in alike_orders.items():
-        # Any of the scores might have come first, so the level is that of as many comparisons.
-        family = ComparisonFamily("best", [pair], "", n_corrected_for=n_ranked)
-        for comparison in compare_scopes(family, [order.shared for order in alike]):
+    # Scopes with the same best score and the same number of ranked scores are compared in one call.
+    groups = group_by(unplanned, lambda order: (order.pair, len(order.ranked)))
+    for (pair, n_ranked), group in groups.items():
+        # Any ranked score might have come first, so correct for `n_ranked` comparisons.
+        family = ComparisonFamily(name="best", pairs=[pair], about="", n_corrected_for=n_ranked)
+        for comparison in compare_scopes(family, [order.shared for order in group]):
             comparisons[comparison.scope] = comparison
     return comparisons
 
@@ -144,22 +152,23 @@ def _on_shared_answers(scope: Scope, names: list[str]) -> Scope:
     """Return the scope without the scored answers that lack any of these scores."""
     if all((cell.scored == cell.scored_rows_with(*names)).all() for cell in scope.cells):
         return scope
-    cells = [
-        cell.with_rows(cell.rows[cell.scored_rows_with(*names) | ~cell.scored])
-        for cell in scope.cells
-        if cell.scored_rows_with(*names).any()
-    ]
+    cells = []
+    for cell in scope.cells:
+        has_all_scores = cell.scored_rows_with(*names)
+        if has_all_scores.any():
+            # Unscored answers are kept, since the other ways of counting need them.
+            cells.append(cell.with_rows(cell.rows[has_all_scores | ~cell.scored]))
     return replace(scope, cells=cells, estimates=Estimates(cells, scope.resamples))
 
 
 def _winner(scope: Scope, way: CountingWay, ranked: list[str], metric: str) -> str:
     """Return the score that comes first under another way of counting.
 
-    Only the scores that the newly counted answers have can take part. If the best one is not among
-    them, it stays the best.
+    The way adds failed or undecided answers to the scored ones. A score takes part only if it has
+    a value for all of these answers. If `ranked[0]` cannot take part, it is returned as the winner.
     """
     cells = [way.apply(cell) for cell in scope.cells]
-    # Nothing but length exists where the logits were not finite, so those answers stay out.
+    # An answer whose logits became NaN or infinite has no score but length, so it is left out.
     rows = {cell: cell.scored_rows_with("length") & (cell.status != "non_finite") for cell in cells}
     names = [
         name
@@ -168,6 +177,7 @@ def _winner(scope: Scope, way: CountingWay, ranked: list[str], metric: str) -> s
     ]
     if ranked[0] not in names:
         return ranked[0]
+    # `measure` returns [scores, metrics], and there is only one metric here.
     means = average({cell: cell.measure(names, [metric], rows[cell])[:, 0] for cell in cells})
-    # `means[0]` belongs to the best score so far, which keeps its place in a tie.
+    # `means[0]` belongs to `ranked[0]`, which stays the winner in a tie.
     return names[int(np.argmax(means))] if means.max() > means[0] + _ROUNDING else ranked[0]

@@ -1,15 +1,14 @@
 """The decode loop, which generates tokens for many jobs at once and records their signals.
 
-Each turn of the loop asks the `Scheduler` which jobs start, prefills their rows in the batch, runs
-a few steps for all rows, and takes out the jobs that are done. Logits are never kept.
+Each iteration (a *turn*) asks the `Scheduler` which jobs start, prefills their rows of the batch,
+runs a few steps for all rows, and removes the jobs that are done. Logits are never kept.
 
-A *job* is one answer in the making, and has one *row* of the batch while it runs. A *prefill* is
-the pass that fills a row's key-value cache from its tokens so far. That cache is either *padded* to
-the longest row, or kept in *pages* of a few tokens, which need no padding.
+A *prefill* is the forward pass that fills a row's key-value cache from its tokens so far. The cache
+is either *padded* to the longest row, or kept in *pages* of a few tokens, which need no padding.
 
-A step feeds each job's latest token to the model. That gives the token's hidden state, from which
-its coordinates on the basis come, and the logits from which the next token and its signals come.
-So a job's coordinates lag one token behind, and even its last token must be fed before it is done.
+A *step* feeds each job's latest token to the model, and has two results. The hidden state gives the
+coordinates of the token that was fed. The logits give the next token and its signals. So a job's
+coordinates lag one token behind, and even its last token must be fed before the job is done.
 """
 
 import math
@@ -39,11 +38,12 @@ from lm_eval_uspace.store.settings import Sampling
 # The most rows in a batch, unless the user sets a limit.
 MAX_ROWS_CPU = 128
 MAX_ROWS_ACCELERATOR = 256
-# An accelerator is given this many steps before any token is read back. A row that ends among
-# them wastes the rest, which is little beside a trace of thousands.
+# An accelerator runs this many steps before their tokens are copied to the CPU. If an answer ends
+# part-way, its remaining steps are wasted. That costs little in an answer of thousands of tokens.
 STEPS_AT_ONCE = 8
-# A step costs more in pages. So a padded batch stays while memory is ample, unless it is wider than
-# LONGEST_PADDED tokens and more than the share MAX_PADDING of it is padding.
+# A step is slower with a paged cache than with a padded one. So a padded batch moves to pages only
+# if memory is short, or if its longest row exceeds LONGEST_PADDED tokens and padding makes up more
+# than MAX_PADDING of the cache.
 LONGEST_PADDED = 512
 MAX_PADDING = 0.25
 
@@ -54,7 +54,8 @@ class Step(NamedTuple):
     tokens: Tensor
     """[rows] The tokens that were chosen."""
     signals: Tensor
-    """[rows, 4] Each chosen token's log-probability, the entropy and two mean log-probabilities."""
+    """[rows, 4] The chosen token's log-probability, the entropy, the mean log-probability of the
+    whole vocabulary, and the mean log-probability of the likeliest tokens."""
     coordinates: Tensor
     """[rows, 4] The coordinates of the tokens that were fed."""
     states: Tensor
@@ -62,13 +63,17 @@ class Step(NamedTuple):
 
 
 class PagingPlan(NamedTuple):
-    """The batch that takes over when the cache moves to pages, with the scheduler's new costs."""
+    """The batch that takes over when the cache moves to pages, and the memory that its rows need.
+
+    A `MemoryShare` maps a row's length to the share of the usable memory that the row takes. Both
+    fields of that type are None if the batch size is fixed, since memory is then not checked.
+    """
 
     batch: PagedBatch
     padded_share: MemoryShare | None = None
-    """Gives the share of memory that a row then takes outside pages. None ignores memory."""
+    """The memory that a row still needs outside the pages."""
     paged_share: MemoryShare | None = None
-    """Gives the share of memory that a row takes in pages."""
+    """The memory that a row's pages need."""
 
 
 class UniformStream:
@@ -94,12 +99,13 @@ class Decoder:
     """Generates tokens for a list of jobs, and records their signals as it goes.
 
     Args:
-        runner: The model. `choose_mode` must have set its `mode`.
+        runner: The model. `choose_mode` must have set `runner.mode`. In any mode but "batched",
+            the jobs run one at a time.
         jobs: The jobs, in the order in which they should start. Some may have tokens already.
         sampling: How tokens are drawn.
         on_tokens: Called with the number of new tokens, to show progress.
-        rows: A fixed size for the batch, in place of the user's limits and the memory's.
-        page: The tokens in a page, from `choose_page_size`. With 0, the cache stays padded.
+        rows: A fixed batch size. If None, the user's limit and the free memory set the size.
+        page: The number of tokens in a page. If 0, the cache stays padded.
         padded_first: Whether to start padded, and move to pages only when padding wastes too much.
     """
 
@@ -131,8 +137,8 @@ class Decoder:
         else:
             self.batch = SingleRowBatch(runner)
             self.scheduler = Scheduler(jobs, max_rows=1)
-        runs_ahead = runner.mode == "batched" and runner.device.type != "cpu"
-        self.steps_at_once = STEPS_AT_ONCE if runs_ahead else 1
+        is_batched_on_accelerator = runner.mode == "batched" and runner.device.type != "cpu"
+        self.steps_at_once = STEPS_AT_ONCE if is_batched_on_accelerator else 1
 
     def run(self) -> Iterator[Job]:
         """Yield each job as it finishes. If memory runs out, go on with fewer rows."""
@@ -140,7 +146,7 @@ class Decoder:
         # `packed_weights` swaps in faster linear layers on a CPU.
         with self.runner.packed_weights.activated():
             while scheduler.running or scheduler.waiting:
-                if self.paging_plan and self._pages_would_pay():
+                if self.paging_plan and self._should_move_to_pages():
                     self._start_paging()
                 had_enough_memory = self._turn()
                 if not had_enough_memory:
@@ -155,7 +161,8 @@ class Decoder:
     def _plan_paging(self, page: int) -> PagingPlan:
         """Prepare the move to pages. Free memory is measured now, before any cache takes it."""
         batch = PagedBatch(self.runner, page)
-        if self.scheduler.padded_share is None:  # The batch has a fixed size.
+        has_fixed_size = self.scheduler.padded_share is None
+        if has_fixed_size:
             return PagingPlan(batch)
         return PagingPlan(
             batch,
@@ -163,7 +170,7 @@ class Decoder:
             paged_share=memory_share(self.runner.page_bytes),
         )
 
-    def _pages_would_pay(self) -> bool:
+    def _should_move_to_pages(self) -> bool:
         """Return whether the padded batch wastes much on padding, or is held back by memory."""
         lengths = [job.cached_length for job in self.scheduler.running]
         width = max(lengths, default=0)
@@ -172,7 +179,10 @@ class Decoder:
         return is_wasteful or self.scheduler.is_limited_by_memory()
 
     def _start_paging(self) -> None:
-        """Move to pages. Rows are prefilled again, since memory may not hold their cache twice."""
+        """Move to pages, and make the running jobs start again with a prefill.
+
+        The padded cache is dropped and not copied, since two copies may not fit in memory.
+        """
         plan = self.paging_plan
         assert plan
         self.paging_plan = None
@@ -184,9 +194,9 @@ class Decoder:
 
     @torch.inference_mode()
     def _turn(self) -> bool:
-        """Start jobs, run some steps, and take out the rows that leave. False if memory ran out.
+        """Start jobs, run some steps, and remove finished jobs. Return False if memory ran out.
 
-        A job gets tokens only after the model has run, so running out of memory leaves it whole.
+        A job is updated only after the model has run, so it can still resume if memory runs out.
         """
         scheduler = self.scheduler
         try:
@@ -206,7 +216,10 @@ class Decoder:
         return True
 
     def _prefill(self, jobs: list[Job], capacity: int) -> None:
-        """Add rows for the jobs to the batch, and give each new job its first token."""
+        """Add rows for the jobs to the batch, and give each new job its first token.
+
+        `capacity` is the total number of rows that the cache should reserve space for.
+        """
         # The scheduler groups only jobs of one task, so the first job's task is that of all.
         logits = self.batch.add(jobs, self.prefix_of_task(jobs[0].task), capacity)
         tokens, signals = self._choose_tokens(jobs, logits, ahead=0)
@@ -218,7 +231,8 @@ class Decoder:
     def _advance(self, jobs: list[Job]) -> None:
         """Run some steps for the running jobs, and record the results in them.
 
-        The host reads from the device three times, and once more if any job reached its read-out.
+        The results of all steps are copied to the CPU together, since each copy has to wait for
+        the device.
         """
         # No job may run past its budget or its `think_budget`.
         step_count = min(self.steps_at_once, min(job.max_steps_ahead for job in jobs))
@@ -229,9 +243,10 @@ class Decoder:
         coordinates = torch.stack([step.coordinates for step in steps]).tolist()
         readout_states: dict[Job, Tensor] = {}
         for index, step in enumerate(steps):
-            self.on_tokens(sum(job.finish is None for job in jobs))
+            still_generating = sum(job.finish is None for job in jobs)
+            self.on_tokens(still_generating)
             for row, job in enumerate(jobs):
-                if job.is_decoded:
+                if job.is_decoded:  # Its last token was fed in an earlier step.
                     continue
                 fed_position = len(job.tokens) - 1
                 _record_step(job, tokens[index][row], signals[index][row], coordinates[index][row])
@@ -243,7 +258,7 @@ class Decoder:
                 job.state = state.copy()
 
     def run_ahead(self, jobs: list[Job], step_count: int) -> list[Step]:
-        """Run several steps without waiting for the device. Each feeds the last step's tokens."""
+        """Run several steps without waiting for the device. Return the results of each."""
         tokens = torch.tensor([job.tokens[-1] for job in jobs])
         steps = []
         for ahead in range(step_count):
@@ -260,21 +275,21 @@ class Decoder:
                 and so are not yet in `job.tokens`.
         """
         uniforms = []
-        tokens_to_force = []  # The token that each job is forced to take, if any.
+        forced_tokens = []  # One for each job. It is `NOT_FORCED` where the model may choose.
         for job in jobs:
             if job not in self.uniform_streams:
                 self.uniform_streams[job] = UniformStream(job.sampling_seed)
             uniforms.append(self.uniform_streams[job].at(len(job.tokens) + ahead))
             # `job.tokens_to_force` lists the forced tokens that are still to come, and is usually
             # empty.
-            tokens_to_force.append(
+            forced_tokens.append(
                 job.tokens_to_force[ahead] if ahead < len(job.tokens_to_force) else NOT_FORCED
             )
-        dictated_on_device = None
-        if any(token != NOT_FORCED for token in tokens_to_force):
-            dictated_on_device = send_to_device(torch.tensor(tokens_to_force), logits.device)
+        forced_on_device = None
+        if any(token != NOT_FORCED for token in forced_tokens):
+            forced_on_device = send_to_device(torch.tensor(forced_tokens), logits.device)
         uniforms_on_device = send_to_device(torch.tensor(uniforms), logits.device)
-        return choose_tokens(logits, uniforms_on_device, self.sampling, dictated_on_device)
+        return choose_tokens(logits, uniforms_on_device, self.sampling, forced_on_device)
 
 
 def _record_step(job: Job, token: int, signals: list[float], coordinates: list[float]) -> None:

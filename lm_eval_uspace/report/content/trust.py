@@ -1,4 +1,4 @@
-"""Answer the first screen's question whether a run can be trusted, with every warning sign.
+"""Answer "Can this run be trusted?" at the top of the report, and list every warning sign.
 
 A scope's *lead* is the comparison that answers the main question, usually U-Lens against length. A
 *dispute* is an answer on which the grading rules differ.
@@ -36,10 +36,10 @@ from lm_eval_uspace.utils.formatting import (
 )
 
 TRUST_QUESTION = "Can this run be trusted?"
-# With fewer right or wrong answers, an interval of AUROC is some 20 points wide.
+# With fewer right answers or fewer wrong answers than this, the confidence interval of AUROC is
+# about 0.2 wide or wider.
 _FEWEST_OF_EACH = 30
-# Disputes get a warning at this share of all answers, or of the rarer class (right or wrong), on
-# which AUROC rests.
+# The share of disputed answers that causes a warning. See `_dispute_warnings`.
 _MANY_DISPUTES = 0.1
 
 
@@ -55,7 +55,8 @@ def trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
         return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
     if minor:
         return KeyQuestion(TRUST_QUESTION, "With care", sentences)
-    if len(scope.run_folder_cells) < len(scope.cells):  # Some cells are from no run folder.
+    has_cells_from_tables = len(scope.run_folder_cells) < len(scope.cells)
+    if has_cells_from_tables:
         sentences.append(
             "A table does not show how its answers were graded, or which were left out."
         )
@@ -82,7 +83,8 @@ def _serious_warnings(scope: Scope) -> Iterator[str]:
     if any(leak.thinking for leak in leaks):
         yield "Thinking was graded as if it were the answer."
     if scope.has_small_tasks:
-        # In a mean over many small tasks, no single task has enough answers. Their total counts.
+        # The scope is a mean over tasks, some of which are too small for length control. Such
+        # tasks are expected to have few answers, so only the total over all cells is checked.
         if sum(map(_rarer_class_size, scope.cells)) < _FEWEST_OF_EACH:
             yield (
                 f"It has under {_FEWEST_OF_EACH} right answers or under {_FEWEST_OF_EACH} wrong "
@@ -105,7 +107,8 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     empty = [cell.name for cell in analysis.cells if cell.model in models and not cell.ids]
     if empty:
         yield f"The results leave out {'; '.join(empty)}, where there is no answer yet."
-    # `pending` counts the items that do not count yet, and `damaged` lists unreadable traces.
+    # `pending` is the number of items left out because the run is unfinished. `damaged` lists the
+    # trace files that cannot be read.
     if any(cell.info.pending or cell.info.damaged for cell in cells):
         yield (
             "It is unfinished or has damaged files, so the results are for a sample of its "
@@ -115,10 +118,13 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
         yield "It is only a part: some of its shards are not here."
     yield from labelled_sample_sentences(scope)
     lead = leading_comparison(scope, analysis)
+    # `depends_on` lists the kinds of unscored answer, such as "truncated", that would change the
+    # verdict if they were counted. The warning is then "Its finding depends on ...".
     if lead and lead.depends_on:
         yield f"Its finding {verdict_text(lead)}."
         yield from undecided_sentences(scope)
-    # The worst cell's share. Answers outside a labelled sample are left out of both counts.
+    # If only a sample of a cell's answers was labelled, `unsampled` marks the rest, which are
+    # ignored here. The limit for truncated answers applies to unscored answers of every kind.
     unscored_share = max(1 - cell.n_scored / (~cell.unsampled).sum() for cell in cells)
     if unscored_share >= MANY_TRUNCATED:
         prefix = "Up to " if len(cells) > 1 else ""
@@ -126,17 +132,22 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
             f"{prefix}{percent(unscored_share)}% of the answers are unfinished or ungraded, "
             "and left out."
         )
-    # `usable_share` is the share of the scored answers in length bins that can be measured.
-    # `has_single_length_bin` means that the lengths tie into one bin.
-    bins_hold_enough = all(cell.usable_share >= LOW_USABLE_SHARE for cell in cells)
-    has_weak_control = scope.has_single_length_bin or not bins_hold_enough
-    if has_weak_control and not scope.is_equally_long:
+    if _has_weak_length_control(scope):
         yield "There are too few answers, or too many of one length, for a full length control."
-    if lead and not lead.result.reason:
+    if lead and not lead.result.reason:  # `reason` is set only if the verdict is "undefined".
         yield from _rule_dependence_warnings(lead, analysis)
     yield from _dispute_warnings(cells)
     if any(run_facts.retokenised for _, run_facts in scope.run_folder_cells):
         yield "Some answers came without their tokens, so their scores are approximate."
+
+
+def _has_weak_length_control(scope: Scope) -> bool:
+    """Return whether the answers differ in length, but the length bins cannot control for it."""
+    # `usable_share` is the share of the scored answers whose length bin can give an AUROC. Such a
+    # bin has enough answers, with both right and wrong ones among them.
+    bins_hold_enough = all(cell.usable_share >= LOW_USABLE_SHARE for cell in scope.cells)
+    has_poor_bins = scope.has_single_length_bin or not bins_hold_enough
+    return has_poor_bins and not scope.is_equally_long
 
 
 def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iterator[str]:
@@ -152,7 +163,12 @@ def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iter
 
 
 def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
-    """Warn if the rules disagree on many of a cell's answers, or on many of the rarer class."""
+    """Yield at most one warning if the grading rules disagree on many answers.
+
+    The first check compares each cell's disputes, among all rules, with its number of answers. The
+    second compares the total of `_count_credible_disputes` with the number of right answers or of
+    wrong answers, whichever is smaller. AUROC is most sensitive to that smaller group.
+    """
     for cell in cells:
         n_disputed = sum(is_disputed(answer) for answer in cell.answers)
         if n_disputed > _MANY_DISPUTES * len(cell.answers):
@@ -162,17 +178,17 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
                 f"{counted(len(cell.answers), 'answer')}{place}."
             )
             return
-    n_disputed = sum(_count_disputes(cell) for cell in cells)
+    n_disputed = sum(_count_credible_disputes(cell) for cell in cells)
     n_rarer = sum(_rarer_class_size(cell) for cell in cells)
     if n_disputed and n_disputed >= _MANY_DISPUTES * n_rarer:
         yield f"The grading rules disagree on {counted(n_disputed, 'answer')}."
 
 
-def _count_disputes(cell: ScoredCell) -> int:
+def _count_credible_disputes(cell: ScoredCell) -> int:
     """Count the answers on which the grading rules disagree.
 
-    The `paper` rule is asked only if it is the one in use. It is known to make mistakes, so its
-    dissent is no reason to doubt a better rule.
+    The `paper` rule is ignored unless it is the rule in use. It is known to make mistakes, so a
+    different verdict from it is no reason to doubt a better rule.
     """
     ignored_rule = None if cell.info.rule_in_use == PAPER_RULE else PAPER_RULE
     return sum(is_disputed(answer, but=ignored_rule) for answer in cell.answers)

@@ -1,8 +1,9 @@
-"""Tell whether an answer's log-probabilities include that of its stop token.
+"""Find out whether an answer's log-probabilities include one for its stop token.
 
-Servers differ in this, and llama.cpp's lists the stop token in a whole completion but not in a
-stream. The same answer then has other scores, since they are computed over other tokens. So a gate
-compares each answer's `TokenEnding` with those of the answers that it was made from.
+Servers differ in this. The llama.cpp server even lists the stop token when it returns a completion
+in one piece, but not when it streams. The same answer then gets different scores, since they are
+computed over different tokens. So a gate checks that each new answer has the same `TokenEnding` as
+the answers from which its threshold was chosen.
 
 The *listed* tokens are those that came with a log-probability.
 """
@@ -14,7 +15,8 @@ from lm_eval_uspace.store.trace import TokenEnding, Trace
 def is_stop_token(last_piece: str, content: str) -> bool:
     """Return whether the last listed token of a finished answer is its stop token.
 
-    A server lists that as an empty text, or as a special token that is not part of the content.
+    `last_piece` is the token's text, and `content` is the answer's text. A server lists the stop
+    token as an empty string, or as a special token such as <|im_end|> that `content` leaves out.
     """
     if not last_piece:
         return True
@@ -22,17 +24,29 @@ def is_stop_token(last_piece: str, content: str) -> bool:
 
 
 def ending_of(trace: Trace) -> TokenEnding | None:
-    """Return how a trace ends, or None if it is unfinished or its tokens do not show that."""
+    """Return how a trace ends.
+
+    The result is None if the answer failed, or if the trace lacks the log-probabilities or the
+    texts of its tokens.
+    """
     if trace.failure_status or not trace.has("logprob"):
         return None
-    answer_start = trace.text.rfind(trace.answer)  # -1 if the tokens do not spell the answer.
+    # The tail is the generated text after the answer, such as a stop string. It is left empty if
+    # the generated text does not contain the answer verbatim.
+    answer_start = trace.text.rfind(trace.answer)
     tail = trace.text[answer_start + len(trace.answer) :] if answer_start >= 0 else ""
-    if trace.has("distribution"):  # Local weights have read it, and they read the stop token too.
+    # Only a model with local weights gives the full distribution over the vocabulary. Such a model
+    # also computes the stop token's log-probability.
+    if trace.has("distribution"):
         return TokenEnding(has_stop_token=True, tail=tail)
 
+    # The last `trace.unlisted` tokens are padding for tokens that the server counted but did not
+    # list.
     last_listed = len(trace.token_ids) - trace.unlisted - 1
-    # If a source gives no texts for its tokens, as a table does, the last token holds all the text.
-    if last_listed > 0 and trace.text_ends[last_listed - 1] == 0:
+    # If a source gives no text for each token, the trace assigns the whole text to the last one.
+    # `text_ends` holds the offset in `trace.text` at which each token ends.
+    are_earlier_tokens_empty = last_listed > 0 and trace.text_ends[last_listed - 1] == 0
+    if are_earlier_tokens_empty:
         return None
-    last_piece = trace.pieces(first=last_listed)[0]
+    last_piece = trace.pieces(first=last_listed)[0]  # The text of that token.
     return TokenEnding(has_stop_token=is_stop_token(last_piece, trace.answer), tail=tail)
