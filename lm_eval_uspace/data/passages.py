@@ -28,9 +28,9 @@ PASSAGE_COLUMNS = (
 )
 """The usual names of a column of passages."""
 NO_PASSAGE_SETTING = '"columns": {"context": null} in --metadata'
-"""The setting with which questions are asked without their passages, for messages."""
+"""The setting that asks questions without their passages, as error messages quote it."""
 
-# The keys under which an object holds a passage's text.
+# The keys under which a JSON object holds a passage's text.
 _TEXT_KEYS = ("text", "content", "page_content", "passage_text", "paragraph_text")
 # A value that cannot be a passage: an empty text (the pattern's empty first branch), an empty list,
 # or a number. A column named "paragraph" may well hold only the paragraphs' numbers.
@@ -42,12 +42,14 @@ def passage_column(table: Table, placed: Collection[str]) -> str | None:
 
     Args:
         table: The file of questions.
-        placed: The names that the user's own wording has in braces.
+        placed: The columns that the user's wording names, such as "title" for `{title}`.
 
     Raises:
         UspaceError: If several columns may hold passages, so that one would be left out.
     """
-    if "context" in table.mapped:  # The user has named the column, with the setting `columns`.
+    # With a setting such as "columns": {"context": "body"}, the user has chosen the column, and the
+    # table offers it under the name "context".
+    if "context" in table.mapped:
         return "context"
     candidates = []
     for column in PASSAGE_COLUMNS:
@@ -59,8 +61,8 @@ def passage_column(table: Table, placed: Collection[str]) -> str | None:
     if not candidates:
         return None
 
-    # A column that the wording has in braces reaches the model anyway. So the passage is `context`
-    # if the file has that column, and otherwise preferably one that the wording does not have.
+    # A column named "context" always wins. Otherwise prefer an unplaced column, because the wording
+    # already shows the placed ones to the model.
     unplaced = [column for column in candidates if column not in placed]
     if "context" in candidates:
         chosen = "context"
@@ -79,17 +81,17 @@ def passage_column(table: Table, placed: Collection[str]) -> str | None:
 
 
 def read_passage(value: Value) -> str:
-    """Return a row's passage. Several are joined in order, with a blank line between them."""
+    """Return a row's passage. If the value lists several passages, join them with blank lines."""
     # `quoted_list` reads a list of texts that is written as ["a", "b"], and gives None otherwise.
     entries = values.quoted_list(value) if isinstance(value, str) else None
     if entries is not None:
         return "\n\n".join(entry for entry in entries if entry)
     if isinstance(value, str):
-        # A text is the passage itself, even if it is JSON. The exception is a list of objects that
-        # each hold a passage, such as [{"title": "Nile", "text": "..."}].
+        # Any other string is the passage itself, even if it is JSON. The exception is a list of
+        # objects that each hold a passage, such as [{"title": "Nile", "text": "..."}].
         parsed = values.parse_structure(value)  # None unless the text spells a list or an object.
         is_list_of_passages = isinstance(parsed, list) and all(map(_text_key, parsed))
-        if not parsed or not is_list_of_passages:
+        if not parsed or not is_list_of_passages:  # `not parsed` also catches an empty list.
             return values.as_text(value)
         value = parsed
     passages = value if isinstance(value, list) else [value]
@@ -112,8 +114,9 @@ def _titled_text(passage: Value) -> str:
         return values.as_text(passage)
     key = _text_key(passage)
     if not isinstance(passage, dict) or key is None:
+        excerpt = str(passage)[:80]
         raise ValueError(
-            f"the passage {passage!s:.80} is not a text. Write a text, a list of texts, or a list "
+            f"the passage {excerpt} is not a text. Write a text, a list of texts, or a list "
             f'of objects with a "text". To ask without it, put {NO_PASSAGE_SETTING}'
         )
     title = values.as_text(passage.get("title", ""))

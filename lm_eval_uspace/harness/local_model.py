@@ -2,6 +2,9 @@
 
 Both run our tasks as `UspaceLM` does. With the weights at hand, they can also record
 multiple-choice tasks, and hand any request that is not recorded to lm-eval's own `hf` model.
+
+To *record* a built-in task is to store its answers and their signals in a run folder, so that the
+answers can be scored. The user asks for this with the model argument `record=True`.
 """
 
 import logging
@@ -37,7 +40,10 @@ ENOUGH_TO_THINK = 2048
 Such models take a few hundred tokens on the easiest questions, and thousands on most.
 """
 PROCESS_TIMEOUT = timedelta(weeks=52)
-"""How long a process waits for the others. In effect for ever, as one can need days more."""
+"""How long a process waits for the others.
+
+This is practically unlimited, because one process can finish days later than another.
+"""
 
 
 class UspaceHF(UspaceLM):
@@ -93,7 +99,7 @@ class UspaceHF(UspaceLM):
     def builtin_setup(self, task: BuiltinTaskRecording) -> Setup:
         """Return the setup that gives a built-in task the same tokens as under `hf`.
 
-        What would spoil the run gets a warning now, before anything is generated.
+        This also warns if the budget is too small for thinking, or if some prompts are too long.
         """
         spec = self.recorder.spec
         prompt, gen_kwargs = task.first_request.args
@@ -128,6 +134,7 @@ class UspaceHF(UspaceLM):
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Hand unrecorded log-likelihood requests to the `hf` model."""
+        # With `record=True`, this raises unless our wrapper around lm-eval's `evaluate` is active.
         self._require_hook()
         return self.hf_model.loglikelihood(requests)
 
@@ -145,18 +152,20 @@ class UspaceHF(UspaceLM):
     ) -> str:
         """Format a built-in task's chat messages as one prompt, as `hf` does."""
         if self.record:
-            # This way needs no weights, which a run whose answers are all stored never loads.
+            # Avoid `self.hf_model`, which loads the weights. A recorded run does not need the
+            # weights if all its answers are already stored.
             return hf_fallback.apply_chat_template(
                 self.recorder.spec, chat_history, add_generation_prompt
             )
         return self.hf_model.apply_chat_template(chat_history, add_generation_prompt)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        """Return the tokenizer's chat template, for lm-eval's records.
+        """Return the tokenizer's chat template, which lm-eval saves with the results.
 
         The argument is the value of `--apply_chat_template`, which can be a template's name.
         """
-        # Our own tasks cannot use a named template, and check this flag to refuse one.
+        # Our tasks do not support a named template. The base class checks this flag before it runs
+        # them, and raises an error.
         self._has_named_template = isinstance(chat_template, str)
         return TemplateLM.chat_template(self, chat_template)
 
@@ -171,7 +180,10 @@ class UspaceHF(UspaceLM):
         return str(self.tokenizer.name_or_path).replace("/", "__")
 
     def get_model_info(self) -> Json:
-        """Close the evaluation, and return the facts about the model and runs for results.json."""
+        """Return the facts about the model and its runs for results.json.
+
+        lm-eval calls this method last, so the base class also prints the evaluation's summary here.
+        """
         spec = self.recorder.spec
         return {
             "pretrained": spec.name,
@@ -198,7 +210,11 @@ class UspaceVLLM(UspaceHF):
 
     @property
     def hf_model(self) -> HFLM:
-        """lm-eval's own `hf` model. It is refused without `record`, as vLLM would go unused."""
+        """lm-eval's own `hf` model.
+
+        Without `record=True`, a whole built-in task would run on this model and never on vLLM, so
+        this property raises an error instead.
+        """
         if self.record:
             return super().hf_model
         raise UspaceError(
@@ -221,7 +237,7 @@ def _warn_of_small_thinking_budget(task: BuiltinTaskRecording, setup: Setup) -> 
 
 def _warn_of_long_prompts(task: BuiltinTaskRecording, setup: Setup, spec: ModelSpec) -> None:
     """Warn if some prompts will be cut to fit the model's context."""
-    # The format "task" is for a prompt that the task has already written in full.
+    # The format "task" means that the task has already built the whole prompt.
     formatter = ChatFormatter(spec.tokenizer, "task", setup.template_args)
     max_prompt_tokens = hf_compat.max_prompt_tokens(spec, setup)
     # Each item has one request, whose first argument is the prompt.

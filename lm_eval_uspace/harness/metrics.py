@@ -34,15 +34,25 @@ from lm_eval_uspace.utils.grouping import group_by
 ANSWERS_FILTER = "answers"
 """The name of the filter that gives the accuracy and the statuses."""
 RANKING_METRICS = ("auroc", "auroc_lc", "auroc_bal")
+"""The raw AUROC, the AUROC under length control, and the AUROC under the balanced control."""
 SHARES = ("acc", "acc_paper", "acc_all", *columns.ALL_STATUSES, "grader_failed", "forced")
-"""The results that are a share of the answers. Each gives True or False, or None if left out.
+"""The results that are a share of the answers.
 
-`acc` is the accuracy among scored answers, `acc_paper` that under the paper's grading rule, and
-`acc_all` that among all answers. `forced` is the share whose thinking we ended at `think_budget`.
+For each result, an answer has the value True or False, or None if the answer is left out.
+
+- `acc` is the accuracy among the scored answers.
+- `acc_paper` is the accuracy under the paper's grading rule.
+- `acc_all` is the accuracy among all answers, where failed answers count as wrong.
+- Each status, such as `truncated`, is the share of the answers that have this status.
+- `grader_failed` is the share whose grading did not finish, for example because of a timeout.
+- `forced` is the share whose thinking we ended at `think_budget`.
 """
 
 ScorePoint = tuple[bool | None, float | None, float, str]
-"""One answer as (is wrong, score, length, question). "Is wrong" is None if it is left out."""
+"""One answer as (is_wrong, score, length, question).
+
+`is_wrong` is None if the answer is left out of the metrics. `score` is None if it is not finite.
+"""
 _NO_POINT: ScorePoint = (None, None, 0.0, "")
 
 
@@ -54,7 +64,9 @@ def answer_table_of(answers: Sequence[HarnessAnswer]) -> AnswerTable:
     first = answers[0]
     if first.table is None:
         ids = [answer.item_id for answer in answers]
-        first.table = build_table([read_cell([first.cell], first.grader, ids, keep=True)])
+        # `keep=True` stores the new verdicts.
+        raw_cell = read_cell(parts=[first.cell], grader=first.grader, only=ids, keep=True)
+        first.table = build_table([raw_cell])
     return first.table
 
 
@@ -65,7 +77,7 @@ class ScoreFilter(Filter):
         self.score = score
 
     def apply(self, resps: Sequence[list[HarnessAnswer]], docs: object) -> list[Json]:
-        answers = [responses[0] for responses in resps]
+        answers = [responses[0] for responses in resps]  # Each request has one response.
         if not answers:
             return []
         (cell,) = answer_table_of(answers).cells
@@ -82,7 +94,7 @@ class ScoreFilter(Filter):
 
 
 class AnswerFilter(Filter):
-    """Gives, for each answer, its True, False or None for each of the results in `DOUBT_SHARES`.
+    """Gives each answer's value (True, False or None) for the results in `SHARES`.
 
     `is_benchmark` says whether the task is one of the paper's, which also gets `acc_paper`.
     """
@@ -96,11 +108,14 @@ class AnswerFilter(Filter):
             return []
         table = answer_table_of(answers)
         (cell,) = table.cells
-        # The cell's rows come first in the table, and those of missing answers follow.
+        # The table starts with the cell's rows, and then has a row for each missing answer (one
+        # whose request broke off). So any other answer has the same row number in both.
         row_of = {item_id: row for row, item_id in enumerate(table.rows[columns.ID])}
         statuses = table.rows[columns.STATUS].tolist()
         questions = table.rows[columns.QUESTION].tolist()
         forced = table.rows[columns.FORCED].tolist()
+        # With many lacking answers, any accuracy would be biased, so all its values are None.
+        reports_accuracy = not cell.lacks_many_answers
         results = []
         for answer in answers:
             row = row_of[answer.item_id]
@@ -110,25 +125,22 @@ class AnswerFilter(Filter):
                 values[MISSING] = statuses[row] == MISSING
             if answer.cell.run.settings.think_budget:
                 values["forced"] = forced[row]
-            # `lacks_many_answers` means that so many answers are missing that any accuracy would be
-            # biased.
             if self.is_benchmark:
                 values["acc_paper"] = (
-                    None if cell.lacks_many_answers else answer.verdict_under(PAPER_RULE).correct
+                    answer.verdict_under(PAPER_RULE).correct if reports_accuracy else None
                 )
             values["grader_failed"] = False
             if statuses[row] != MISSING:
                 verdict = cell.answers[row].verdicts[cell.info.rule_in_use]
                 # `problem` says why grading did not finish, such as a timeout. It is usually None.
                 values["grader_failed"] = bool(verdict.problem)
-                if cell.scored[row] and not cell.lacks_many_answers:
+                if reports_accuracy and cell.scored[row]:
                     values["acc"] = not cell.wrong[row]
-                if cell.has_metrics_on_all_answers and not (
-                    cell.lacks_many_answers or cell.undecided[row]
-                ):
+                # `acc_all` needs a verdict on every finished answer, except a few undecided ones.
+                if reports_accuracy and cell.has_metrics_on_all_answers and not cell.undecided[row]:
                     values["acc_all"] = not cell.wrong[row]
             question = questions[row] or answer.item_id
-            # A standard error also needs the question, since its answers count as one draw.
+            # A standard error needs the question, since answers to one question are correlated.
             for_stderr = {_stderr_name(name): (value, question) for name, value in values.items()}
             results.append(values | for_stderr)
         return results
@@ -139,15 +151,16 @@ def filter_list(*, is_benchmark: bool) -> list[Json]:
     answer_filter = {"function": AnswerFilter, "is_benchmark": is_benchmark}
     filters = [{"name": ANSWERS_FILTER, "filter": [answer_filter]}]
     for name, score in all_scores().items():
+        # Only a single-pass score has a formula. `in_table` says that lm-eval's table shows it.
         if score.formula and score.in_table:
             filters.append({"name": name, "filter": [{"function": ScoreFilter, "score": name}]})
     return filters
 
 
 def shown_scores(cell: ScoredCell) -> list[str]:
-    """Return those of a cell's scores that get rows in lm-eval's table: ours, and then users'."""
+    """Return the cell's scores that lm-eval's table shows, with the user's own scores last."""
     names = [name for name, score in all_scores().items() if score.in_table]
-    # `formulas` has the users' scores. One named like another row, such as "acc", is left out.
+    # `formulas` has the user's scores. Skip a name that the table already uses, such as "acc".
     names += [name for name in cell.info.formulas if name not in LM_EVAL_NAMES]
     return [name for name in dict.fromkeys(names) if name in cell.scores]
 
@@ -174,13 +187,14 @@ class Aggregations:
 
     def _ranking(self, metric: str, field: str, points: list[ScorePoint]) -> float:
         """Return one field of a ranking metric's `Interval`: its `value` or its `stderr`."""
-        # Keep the answers that have a verdict. They are tuples, so that they can be a cache key.
+        # Keep the answers whose `is_wrong` is known. Convert to tuples, which can be a cache key.
         scored = tuple(tuple(point) for point in points if point[0] is not None)
         if (metric, scored) not in self._intervals:
             # A score that is None becomes NaN.
-            numbers = np.array([point[:3] for point in scored], dtype=float).reshape(-1, 3)
+            numbers = np.array([point[:3] for point in scored], dtype=float)
+            numbers = numbers.reshape(-1, 3)  # [answers, 3], even if there are no answers.
             wrong, score, length = numbers.T
-            questions = [str(point[3]) for point in scored]
+            questions = [str(question) for *_, question in scored]
             result = interval(wrong, score, length, metric=metric, questions=questions)
             self._intervals[metric, scored] = result
             if metric == "auroc_lc":
@@ -208,8 +222,8 @@ class Aggregations:
 
     def _share(self, metric: str, values: list[bool | None]) -> float:
         known = [value for value in values if value is not None]
-        # `acc_all` is over all answers, so only a few may be None. More mean that one of several
-        # processes withheld its values, because it lacks answers or verdicts.
+        # `acc_all` must cover nearly all answers. In a launch with several processes, a process
+        # that lacks answers or verdicts gives only None, and the other values are then not enough.
         if metric == "acc_all" and len(values) - len(known) > MAX_MISSING_SHARE * len(values):
             self._explain(metric, "some answers are missing, or have no verdict")
             return math.nan
@@ -235,7 +249,7 @@ def _stderr_name(metric: str) -> str:
 def _clustered_stderr(answers: list[tuple[bool | None, str]]) -> float:
     """Compute a share's standard error from each answer's value and question.
 
-    The answers to one question count as one draw: this is the cluster-robust standard error.
+    This is the cluster-robust standard error, where the answers to one question form a cluster.
     """
     known = [(value, question) for value, question in answers if value is not None]
     by_question = group_by(known, lambda answer: answer[1])

@@ -17,8 +17,8 @@ from lm_eval_uspace.model.cgroups import free_bytes_under_limits
 USABLE_SHARE = 0.7
 """The share of free memory that the rows may fill.
 
-The rest is for activations, and for the copy that is made of a layer's cache as it grows. The
-exact number is a choice.
+The rest is reserved for activations, and for the temporary copy that is made when a layer's cache
+grows. The exact number is a choice.
 """
 RowBytes = Callable[[int], dict[torch.device, float]]
 """A function from a row's length in tokens to the bytes that the row takes on each device."""
@@ -27,7 +27,7 @@ RowBytes = Callable[[int], dict[torch.device, float]]
 def memory_share(row_bytes: RowBytes) -> Callable[[int], float]:
     """Return a function from a row's length to the share of the usable memory that the row takes.
 
-    If a row is spread over several devices, the one on which it takes the largest share counts.
+    If a row is spread over several devices, the function returns the largest of its shares.
     Free memory is measured once, in this call.
     """
     devices = row_bytes(1).keys()  # A row of any length uses the same devices.
@@ -37,13 +37,17 @@ def memory_share(row_bytes: RowBytes) -> Callable[[int], float]:
     @cache
     def share_of_row(tokens: int) -> float:
         shares = [size / usable[device] for device, size in row_bytes(tokens).items()]
+        # `shares` is empty if `row_bytes` covers only a type of layer that this model lacks.
         return max(shares, default=0)
 
     return share_of_row
 
 
 def rows_that_fit(row_bytes: RowBytes) -> Callable[[int], int]:
-    """Return a function from a row's length to the number of such rows that fit, at least one."""
+    """Return a function from a row's length to the number of such rows that fit, at least one.
+
+    `row_bytes` must give a positive size, since the function divides by the row's share.
+    """
     share_of_row = memory_share(row_bytes)
     return lambda tokens: max(1, int(1 / share_of_row(tokens)))
 
@@ -63,7 +67,7 @@ def free_bytes(device: torch.device) -> int:
     """Return how many more bytes this process can use on a device."""
     if device.type in ("cuda", "xpu"):
         backend = getattr(torch, device.type)
-        backend.empty_cache()  # Memory that torch only keeps in reserve would count as used.
+        backend.empty_cache()  # Otherwise torch's cached but unused memory would count as used.
         free, _total = backend.mem_get_info(device)
         return int(free)
     # A container or a cluster job is killed at its own limit, whatever the host has free.
@@ -85,8 +89,8 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     # The allocators of the CPU and of Apple's GPUs raise a plain RuntimeError.
     message = str(error).lower()
-    says_so = "out of memory" in message or "allocate memory" in message
-    return isinstance(error, RuntimeError) and says_so
+    mentions_memory = "out of memory" in message or "allocate memory" in message
+    return isinstance(error, RuntimeError) and mentions_memory
 
 
 def free_unused_memory() -> None:

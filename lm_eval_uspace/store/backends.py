@@ -1,11 +1,16 @@
 """The settings that belong to one source of answers: our decode loop, vLLM, a server or files.
 
-Each is a subclass of `BackendInfo`, and is the part `engine` of a run's settings. Each field is
-annotated with a `Setting` (see `schema.py`), which says:
+Each source has a subclass of `BackendInfo`. A run's settings hold one instance, in a field that is
+named `engine` whatever the source. The classes annotate each of their fields with a `Setting` (see
+`schema.py`), which says:
 
 - `Affects`: whether a change alters the generated tokens, only the signals, or nothing.
-- `Prominence`: how readily the setting is named when users are told how two runs differ.
-- `GateCheck`: whether a gate requires new answers to have the same value.
+- `Prominence`: whether the setting is named when two runs differ in it. `MAIN` means always.
+- `name`: what messages call the setting, if that is not the field's name.
+- `GateCheck`: whether a gate requires new answers to have the same value as the run on which
+  its threshold was fitted.
+- `is_secret`: whether the value may hold a credential, for which a placeholder is stored.
+- `stores_default`: whether the value is stored even if it is the default.
 """
 
 from typing import Annotated, Any, ClassVar
@@ -20,16 +25,23 @@ DEFAULT_TOP_LOGPROBS = 20
 
 SourceName = Annotated[
     str,
-    # Users know this setting as "source". One model under one sampling answers alike on any
-    # source, so a gate ignores it.
-    Setting(Affects.TOKENS, "source", Prominence.MAIN, GateCheck.NEVER, stores_default=True),
+    # A gate ignores the source, because one model with the same sampling settings gives similar
+    # answers on every source.
+    Setting(
+        Affects.TOKENS,
+        name="source",
+        prominence=Prominence.MAIN,
+        gate=GateCheck.NEVER,
+        stores_default=True,
+    ),
 ]
-# One model's name can be written in several ways, so a gate compares it separately.
+# One model's name can be written in several ways. So a gate skips the usual test for equal values,
+# and has a separate check for model names.
 _ModelName = Annotated[str, Setting(Affects.TOKENS, gate=GateCheck.NEVER)]
 # A setting that changes no result, and so is neither stored nor compared.
 _Neutral = Annotated[Any, Setting(Affects.NOTHING)]
-# A setting that has its default is normally not stored. Earlier releases always stored these, and
-# leaving them out would change the fingerprints of existing runs.
+# A setting that has its default is normally not stored. But earlier releases always stored the
+# fields with `stores_default`, so leaving them out would change the fingerprints of existing runs.
 _STORED_EVEN_IF_UNSET = Setting(Affects.TOKENS, stores_default=True)
 
 
@@ -37,14 +49,14 @@ class BackendInfo(SettingsModel):
     """What generated the answers: a source's name, and its options.
 
     A source with options has a subclass, which gives `name` a default. An option that no subclass
-    declares is taken to change the tokens.
+    declares is assumed to change the tokens.
     """
 
     model_config = ConfigDict(extra="allow")
     _class_by_name: ClassVar[dict[str, type["BackendInfo"]]] = {}
 
     name: SourceName
-    """The name after `--model uspace-`, or "import"."""
+    """The source's name, such as "hf" for `--model uspace-hf`, or "import" for saved files."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -56,7 +68,7 @@ class BackendInfo(SettingsModel):
 
     @classmethod
     def from_stored(cls, stored: Json) -> "BackendInfo":
-        """Build the subclass that the stored `name` stands for."""
+        """Load stored settings into the subclass that is registered under their `name`."""
         return cls._class_by_name.get(stored["name"], BackendInfo).from_json(stored)
 
     @property
@@ -79,8 +91,8 @@ class LocalSettings(BackendInfo):
 class VllmSettings(BackendInfo):
     """The arguments that are passed through to vLLM, whose documentation describes them.
 
-    Those that are declared here change only where and how fast it runs, so a run may be resumed
-    with other values. Any other, such as `quantization`, is taken to change the tokens.
+    The arguments below change only where and how fast vLLM runs, so a run may be resumed with other
+    values. Any other argument, such as `quantization`, is assumed to change the tokens.
     """
 
     name: SourceName = "vllm"
@@ -133,7 +145,7 @@ class CompletionSettings(BackendInfo):
 class ServerSettings(CompletionSettings):
     """The model arguments of `uspace-api` that shape its requests.
 
-    The server's address is not among them, since a cluster gives each job another one.
+    The server's address is not among them, since on a cluster it changes with every launch.
     """
 
     name: SourceName = "api"
@@ -169,8 +181,8 @@ class ImportSettings(CompletionSettings):
     """What `uspace import` knows of the files that it reads."""
 
     name: SourceName = "import"
-    of: Annotated[str, Setting(Affects.TOKENS, "format", gate=GateCheck.WITHIN_A_SOURCE)]
-    """The kind of file that this is an import of, such as "chat completions".
+    of: Annotated[str, Setting(Affects.TOKENS, name="format", gate=GateCheck.WITHIN_A_SOURCE)]
+    """The format of the imported files, such as "chat completions".
 
-    A gate compares it only with that of another import.
+    A gate checks the format only if both its own run and the new answers were imported.
     """

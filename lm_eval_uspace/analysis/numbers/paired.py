@@ -1,9 +1,13 @@
 """`--compare-models A:B`: compare two models on the items that both have, under the same resamples.
 
 Each cell of A is paired with a cell of B, and both are cut to their shared items (`cell_pairs.py`).
-The results of the cut cells are then averaged over the pairs and tasks, and subtracted.
+Each model's results are then averaged over the pairs and tasks. A *gap* is A's average minus B's.
 
-That difference is called a *gap*. A *series* is a value followed by its values in the resamples.
+A `CellPairs` holds two lists of cells with the same items: `first` for A and `second` for B. Every
+cell in one list is paired with every cell in the other.
+
+A result's key is (score, metric), such as `("length", "auroc")`. A result that involves no score
+has the constant `ANSWERS` in the score's place, as in `(ANSWERS, "acc")`.
 """
 
 import json
@@ -48,10 +52,11 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 MEAN_LENGTH = "length"
 ANCHOR_RATE = "anchor_rate"
-"""The share of an answer's words, with its thinking, that are among the paper's words of doubt."""
+"""The share of the generated words, including the thinking, that are anchors (words of doubt)."""
 UNDECIDED_RIGHT = "acc_undecided_right"
+"""The accuracy if undecided answers count as right. It is omitted if none is undecided."""
 UNDECIDED_WRONG = "acc_undecided_wrong"
-"""Accuracy with the undecided answers as right and as wrong, given only if there are any."""
+"""The accuracy if undecided answers count as wrong. It is omitted if none is undecided."""
 _ALL_ACCURACIES = (*ACCURACIES, UNDECIDED_RIGHT, UNDECIDED_WRONG)
 # A word, with any apostrophes and hyphens within it, such as `isn't` or `ill-defined`.
 _WORD = re.compile(r"\w+(?:['-]\w+)*")
@@ -64,34 +69,32 @@ class ModelComparison:
     first: str
     second: str
     gaps: dict[str, dict[ResultKey, Interval]]
-    """By task, and then by score and metric. With several tasks, their mean comes last."""
+    """The gaps by task and result. With several tasks, a last entry `ALL_TASKS` has their mean."""
     model_values: dict[str, dict[ResultKey, tuple[float, float]]]
-    """Each model's own result on the same items, under the same keys."""
+    """The two values behind each gap: the first model's result and the second model's."""
     length_units: dict[str, set[str]]
-    """By task, the units of its lengths. An empty text stands for one that is not known."""
+    """The units of length in each task's cells, such as "tokens". An unknown unit is ""."""
 
 
 def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparison:
-    """Compare two models on each task that they share, and on the mean over those.
+    """Compare two models on each task that they share, and on the mean over those tasks.
 
     Raises:
         UspaceError: If one of them lacks many answers, or if they share no item.
     """
-    unfair = [
-        cell
-        for cell in layout.cells
-        if cell.model in names and cell.ids and cell.lacks_many_answers
-    ]
-    if unfair:
+    nonempty_cells = [cell for cell in layout.cells if cell.model in names and cell.ids]
+    incomplete = [cell for cell in nonempty_cells if cell.lacks_many_answers]
+    if incomplete:
         raise UspaceError(
-            f"Cannot compare {names[0]} and {names[1]} yet: {describe_lacking_answers(unfair)}. "
-            f"{describe_how_to_complete(unfair)}"
+            f"Cannot compare {names[0]} and {names[1]} yet: "
+            f"{describe_lacking_answers(incomplete)}. {describe_how_to_complete(incomplete)}"
         )
     pairs_by_task = pair_cells_by_task(names, layout)
     all_cells = _cells_of(list(pairs_by_task.values()))
     estimates = Estimates(all_cells, layout.estimates.resamples)
     has_undecided = any(cell.rows[ANY_UNDECIDED].any() for cell in all_cells)
     row_values = {cell: _row_values(cell, has_undecided) for cell in all_cells}
+    # Take the scores' metrics from `estimates`, and add the means over answers, such as accuracy.
     series: dict[ScoredCell, dict[ResultKey, Floats]] = {}
     for cell in all_cells:
         series[cell] = {key: result.values for key, result in estimates.series[cell].items()}
@@ -99,6 +102,7 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
             mean = estimates.resamplers[cell].mean_series(values, estimates.resamples)
             series[cell][ANSWERS, metric] = mean
 
+    # Each entry lists the tasks to average: a single task, or all of them for `ALL_TASKS`.
     averaged_tasks = {task: [pairs] for task, pairs in pairs_by_task.items()}
     if len(pairs_by_task) > 1:
         averaged_tasks[ALL_TASKS] = list(pairs_by_task.values())
@@ -106,15 +110,19 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
     for task, task_pairs in averaged_tasks.items():
         cells = _cells_of(task_pairs)
         units = {cell.info.unit for cell in cells}
+        known_units = units - {""}
         are_copies = all(_are_copies(pairs) for pairs in chain.from_iterable(task_pairs))
         gaps, model_values = {}, {}
-        for key in _result_keys(cells, has_one_unit=len(units - {""}) <= 1):
+        for key in _result_keys(cells, has_one_unit=len(known_units) <= 1):
             if not all(key in series[cell] for cell in cells):
                 continue
             by_cell = {cell: series[cell][key] for cell in cells}
-            first, second = np.mean([_weighted(pairs, by_cell) for pairs in task_pairs], axis=0)
+            task_means = [_mean_over_pairs(pairs, by_cell) for pairs in task_pairs]
+            first, second = np.mean(task_means, axis=0)  # One series for each model.
             gap = percentile_interval(first - second, LEVEL, _count_items(cells, key, row_values))
-            gap = _checked(gap, key, task_pairs, row_values)
+            gap = _adjust_for_few_answers(gap, key, task_pairs, row_values)
+            # On few items, an interval of zero width can arise by chance, so it is removed. But if
+            # the models gave identical results, the gap really is 0 and the interval stays.
             gaps[key] = gap if are_copies else without_zero_width_on_few_items(gap)
             model_values[key] = float(first[0]), float(second[0])
         comparison.gaps[task] = gaps
@@ -132,7 +140,7 @@ def anchor_rate(text: str) -> float:
 @cache
 def _anchors() -> frozenset[str]:
     terms = json.loads((files("lm_eval_uspace.model.lens") / "terms.json").read_bytes())
-    return frozenset(word.lower() for kind in terms.values() for word in kind["anchors"])
+    return frozenset(word.lower() for category in terms.values() for word in category["anchors"])
 
 
 def _cells_of(task_pairs: Sequence[Sequence[CellPairs]]) -> list[ScoredCell]:
@@ -156,7 +164,14 @@ def _are_copies(pairs: CellPairs) -> bool:
 
 
 def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
-    """Return, for each result that is a mean over answers, each row's value or NaN."""
+    """Return the per-answer values of each result that is a mean, such as the accuracy.
+
+    NaN leaves an answer out of the mean. `acc` covers the items on which both models' answers are
+    scored. `acc_all` also covers failed answers, which count as wrong.
+
+    Pairing has added two boolean columns to the cell. `ANY_UNDECIDED` is True if either model's
+    answer to the item is undecided, and `BOTH_FINISHED` is True if neither answer failed.
+    """
     right = (~cell.wrong).astype(np.float64)
     values = {
         "acc": np.where(cell.scored, right, np.nan),
@@ -175,30 +190,36 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
 
 
 def _result_keys(cells: list[ScoredCell], *, has_one_unit: bool) -> list[ResultKey]:
-    """Return what is compared, in order. Lengths in different units are not."""
+    """Return the keys of the results to compare. Length is skipped if its units differ."""
     keys = [(ANSWERS, metric) for metric in (*_ALL_ACCURACIES, MEAN_LENGTH, ANCHOR_RATE)]
     keys += [(name, metric) for name in score_names(cells) for metric in METRICS]
-    # "length" is the metric in the key of the mean length, and the score in those of its AUROC and
-    # the like.
-    return [key for key in keys if has_one_unit or "length" not in key]
+    if has_one_unit:
+        return keys
+    # Drop both the mean length, (ANSWERS, "length"), and keys such as ("length", "auroc").
+    return [key for key in keys if "length" not in key]
 
 
-def _weighted(all_pairs: list[CellPairs], series: dict[ScoredCell, Floats]) -> Floats:
-    """Return [2, 1 + resamples] each model's mean over the pairs, which count by their items."""
+def _mean_over_pairs(all_pairs: list[CellPairs], series: dict[ScoredCell, Floats]) -> Floats:
+    """Average each model's series over one task's pairs, weighted by their numbers of items.
+
+    The result has the shape [2 models, 1 + resamples].
+    """
     means = []
     weights = []
     for first, second in all_pairs:
         first_mean = np.mean([series[cell] for cell in first], axis=0)
         second_mean = np.mean([series[cell] for cell in second], axis=0)
         means.append((first_mean, second_mean))
-        weights.append(len(first) * len(second) * len(first[0].ids))
+        n_pairs = len(first) * len(second)
+        n_items = len(first[0].ids)
+        weights.append(n_pairs * n_items)
     return np.average(means, axis=0, weights=weights)
 
 
 def _count_items(
     cells: list[ScoredCell], key: ResultKey, row_values: dict[ScoredCell, dict[str, Floats]]
 ) -> int:
-    """Count the items that a result rests on."""
+    """Count the distinct items from which a result is computed."""
     score, metric = key
     items: set[tuple[str, str]] = set()
     for cell in cells:
@@ -211,7 +232,7 @@ def _count_items(
     return len(items)
 
 
-def _checked(
+def _adjust_for_few_answers(
     gap: Interval,
     key: ResultKey,
     task_pairs: list[list[CellPairs]],
@@ -225,17 +246,21 @@ def _checked(
     score, metric = key
     all_pairs = list(chain.from_iterable(task_pairs))
     if score != ANSWERS:
-        for groups in zip(*all_pairs, strict=True):  # The first model's cells, then the second's.
-            if too_few := why_too_few_for_verdict(list(chain.from_iterable(groups)), [score]):
+        first_cells = [cell for pairs in all_pairs for cell in pairs.first]
+        second_cells = [cell for pairs in all_pairs for cell in pairs.second]
+        for model_cells in (first_cells, second_cells):
+            if too_few := why_too_few_for_verdict(model_cells, [score]):
                 return replace(gap, low=np.nan, high=np.nan, reason=too_few)
         return gap
     if metric not in _ALL_ACCURACIES:
         return gap
     question_gaps: dict[tuple[str, str], float] = defaultdict(float)
     for first, second in all_pairs:
+        # Items that repeat one question are summed. Without questions, group by id instead.
         questions = first[0].questions or first[0].matched_ids
         question_of = dict(zip(first[0].matched_ids, questions, strict=True))
-        # A cell counts once for each of its partners, and the second model's are subtracted.
+        # Sum first minus second over all pairs. A cell is in one pair for each cell of the other
+        # model. An answer that is left out (NaN) adds 0.
         weights = dict.fromkeys(first, len(second)) | dict.fromkeys(second, -len(first))
         for cell, weight in weights.items():
             values = np.nan_to_num(row_values[cell][metric]).tolist()

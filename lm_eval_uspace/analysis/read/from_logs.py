@@ -18,15 +18,17 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
 
     Args:
         log: The samples of one task.
-        metric: The `metric,filter` that grades them. None if no metric is 0 or 1 on every item.
-        notes: Gets the sentences on how the log was graded, and on what it lacks.
+        metric: The metric that grades the answers and its filter, as in "exact_match,strict-match".
+            It is None if the log has no metric whose value is 0 or 1 on every item.
+        notes: A list of messages for the user. This function appends how the log was graded and
+            what the log lacks.
     """
     ids = sorted(log.items)
     items = [log.items[item_id] for item_id in ids]
     metric = metric or ""
     verdicts, item_scores = zip(*(_grade_and_score(item, metric) for item in items), strict=True)
-    # Of a generated answer, `response` keeps only the length. Else it has the options' likelihoods.
-    # A task makes the same kind of request for all its items, so the first one tells.
+    # `response` is a generated answer's length (an int), or a dict with the log-likelihoods of a
+    # multiple-choice item's options. All items of a task have the same type, so check the first.
     is_generated = isinstance(items[0].response, int)
     info = CellInfo(
         model=log.model,
@@ -37,16 +39,18 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
         rule=metric,
         ranks_options=not is_generated,
     )
-    # `predictions` has the filter's output under the filter's name. Under the whole `metric,filter`
-    # it has that output in the form in which the metric compares it.
+    # In an item's `predictions`, a filter's name such as "strict-match" gives that
+    # filter's output, such as "$1,000". A key such as "exact_match,strict-match" gives the
+    # normalised form that the metric compares, such as "1000".
     _, _, filter_name = metric.partition(",")
     notes += _describe(log, info)
+    score_names = list(item_scores[0])
     return RawCell.from_columns(
         info,
         ids=ids,
         status=[verdict.status for verdict in verdicts],
         wrong=[not verdict.correct for verdict in verdicts],
-        scores={name: [each.get(name, np.nan) for each in item_scores] for name in item_scores[0]},
+        scores={name: [each.get(name, np.nan) for each in item_scores] for name in score_names},
         optional={
             columns.QUESTION: [item.question for item in items],
             columns.PREDICTION: [item.predictions.get(filter_name, "") for item in items],
@@ -60,15 +64,17 @@ def _grade_and_score(item: LoggedItem, metric: str) -> tuple[Verdict, dict[str, 
     verdict = Verdict.from_task_metric(item.verdicts.get(metric))
     if isinstance(item.response, int):  # A generated answer's length in characters.
         return verdict, {"length": float(item.response)}
-    failure, scores = choice_status_and_scores(option_ranking_values(item.response, metric))
-    if failure:  # The options could not be ranked, and this is the status that says why.
-        verdict = Verdict.none(failure)
+    # The metric decides by which value the options are ranked, such as their log-likelihood.
+    ranking_values = option_ranking_values(item.response, metric)
+    failure_status, scores = choice_status_and_scores(ranking_values)
+    if failure_status:  # Such as "non_finite". It is None if nothing went wrong.
+        verdict = Verdict.none(failure_status)
     return verdict, scores
 
 
 def _describe(log: SampleLog, info: CellInfo) -> list[str]:
     """Return the notes on how a log was graded, and on the items and scores that it lacks."""
-    if info.rule:
+    if info.rule:  # The metric that grades the log, or "" if there is none.
         notes = [f"{log.task}: an answer counts as right by {info.rule}."]
     else:
         notes = [f"{info.name} has no AUROC: {NO_BINARY_METRIC_MESSAGE}"]
