@@ -1,7 +1,8 @@
 """Test whether the labelled answers of a partly labelled cell are as good as a random sample.
 
-They are not if a score, or the way in which the labels arrived, predicts which answers have one.
-`counting.py` decides what follows from that.
+The sample is biased if an uncertainty score predicts which answers have a label. It is also biased
+if the labels' origins, such as another run, predict that. `counting.py` uses the result to decide
+whether the labelled answers can represent the whole cell.
 """
 
 import math
@@ -15,15 +16,15 @@ from scipy.special import ndtri
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 
-# A score whose AUROC for having a label lies this close to 0.5 does not make a sample unfair.
+# A predictor of which answers are labelled is ignored if its AUROC is at most this far from 0.5.
 _HARMLESS_AUROC_GAP = 0.05
 
 
 class LabelOrigins(NamedTuple):
-    """How labels can have reached the answers of a partly labelled cell, one value per row.
+    """Evidence that a cell's labels came from other runs or seeds, with one value per answer.
 
-    A label holds wherever the same answer turns up. Answers that are repeated are mostly right, so
-    labels that spread in this way favour right answers.
+    A label also applies to identical answers in other runs and seeds. Answers that are repeated
+    are mostly right, so right answers are more likely to get a label in this way.
     """
 
     from_other_run: Bools
@@ -40,40 +41,52 @@ def find_label_bias(
     unlabelled: Bools,
     alpha: float,
 ) -> str:
-    """Return why the labelled answers are no fair sample, or an empty text if they are one."""
+    """Return why the labelled answers are a biased sample, or "" if no bias is found.
+
+    Args:
+        rows: The cell's rows of the answer table.
+        scores: The names of the scores to test.
+        origins: Where the labels came from. None if that is unknown, as for rows that were read
+            from an earlier report's CSV file.
+        labelled: Which rows were graded.
+        unlabelled: Which rows lack a label. A row can be in neither mask, as a failed answer is.
+        alpha: The significance level of all the tests together.
+    """
     if origins and origins.from_other_run[labelled].all():
         return "their labels only came over from another run"
-    # Each sign of bias is a column of values, under the reason to give if it predicts the labels.
-    signs: dict[str, Floats] = {}
+    # A predictor has one value per row. Its key is the reason to return if it reveals a bias.
+    predictors: dict[str, Floats] = {}
     if origins:
-        signs["many labels came over from another run"] = origins.from_other_run.astype(float)
-        signs["labels go with the answers that other seeds repeat"] = origins.repeats.astype(float)
+        predictors["many labels came over from another run"] = origins.from_other_run.astype(float)
+        repeats = origins.repeats.astype(float)
+        predictors["labels go with the answers that other seeds repeat"] = repeats
     for score in scores:
         values = rows[columns.score_column(score)].to_numpy()
-        signs[f"{score} tells labelled from unlabelled answers"] = values
-    return _first_telling_sign(signs, labelled, unlabelled, alpha)
+        predictors[f"{score} tells labelled from unlabelled answers"] = values
+    return _first_significant_predictor(predictors, labelled, unlabelled, alpha)
 
 
-def _first_telling_sign(
-    signs: Mapping[str, Floats], labelled: Bools, unlabelled: Bools, alpha: float
+def _first_significant_predictor(
+    predictors: Mapping[str, Floats], labelled: Bools, unlabelled: Bools, alpha: float
 ) -> str:
-    """Return the key of the first column that tells labelled from unlabelled answers, or else "".
+    """Return the key of the first predictor that separates labelled from unlabelled rows, or "".
 
-    A column does so if its AUROC for having a label is outside 0.45 to 0.55, and its interval
-    excludes 0.5. The intervals are widened for the number of columns (Bonferroni).
+    The predictor's AUROC must be outside 0.45 to 0.55, and its confidence interval must exclude
+    0.5. `alpha` is divided by the number of tests (the Bonferroni correction).
     """
     gaps = {}
-    for sign, values in signs.items():
+    for reason, values in predictors.items():
         usable = (labelled | unlabelled) & ~np.isnan(values)
         if labelled[usable].any() and unlabelled[usable].any():
             gap, standard_error = _auroc_gap(values[usable], labelled[usable])
-            if standard_error > 0:  # A constant column tells nothing, and is no further test.
-                gaps[sign] = gap, standard_error
-    for sign, (gap, standard_error) in gaps.items():
+            if standard_error > 0:  # It is 0 for a constant predictor, which is not tested.
+                gaps[reason] = gap, standard_error
+    for reason, (gap, standard_error) in gaps.items():
+        alpha_per_test = alpha / len(gaps)
         # `ndtri` is the quantile function of the standard normal. The test is two-sided.
-        half_width = ndtri(1 - alpha / len(gaps) / 2) * standard_error
+        half_width = ndtri(1 - alpha_per_test / 2) * standard_error
         if abs(gap) > max(_HARMLESS_AUROC_GAP, half_width):
-            return sign
+            return reason
     return ""
 
 
@@ -87,8 +100,9 @@ def _auroc_gap(values: Floats, is_positive: Bools) -> tuple[float, float]:
     size = len(ranks)
     positives = int(is_positive.sum())
     negatives = size - positives
-    # By the Mann-Whitney formula, the positives' mean rank exceeds the mean of all ranks by (AUROC
-    # - 0.5) * negatives.
+    # Mann-Whitney: mean rank of the positives - mean of all ranks = (AUROC - 0.5) * negatives.
     gap = (ranks[is_positive].mean() - ranks.mean()) / negatives
+    # This is the variance of `gap` if the positives' ranks are drawn from all ranks without
+    # replacement. Ties need no further term, because they already lower `ranks.var()`.
     variance = ranks.var() / (positives * negatives * (size - 1))
     return float(gap), math.sqrt(variance)

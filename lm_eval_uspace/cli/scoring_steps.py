@@ -1,7 +1,7 @@
 """The steps that `uspace score` and `uspace study` share, since both add results to stored runs.
 
-They take the same flags to choose traces. Both then make a plan for each run, print what it will
-cost, and carry it out.
+Both commands take the same flags to choose traces. They make a plan for each run, print what it
+will cost, and carry it out.
 """
 
 import argparse
@@ -65,7 +65,8 @@ def run_scoring_methods(
     """Print the cost of some scoring methods, apply them to the runs, and return the exit status.
 
     Args:
-        args: The command's parsed flags.
+        args: The command's parsed flags: those of `add_trace_arguments`, and `grading`. That is the
+            rule that `uspace score --grading` names, or None if no rule was named.
         make_methods: Returns the baselines or studies to apply to one run.
     """
     # A run that ranked multiple-choice options by likelihood has no answers to score.
@@ -75,14 +76,16 @@ def run_scoring_methods(
         if not selection.run.settings.is_multiple_choice_run
     ]
     store = VerdictStore(selection.run for selection in selections)
-    # This refuses a `--grading` that fits no cell, or that needs verdicts which are not stored.
+    # Raise an error if the `--grading` rule applies to none of the cells, or if it needs a judge's
+    # verdicts or labels and none are stored.
     check_grading_is_stored(args.grading, all_cells(selections), store)
     for selection in selections:
-        # This names any files in the run folder that we did not write.
+        # A stray file or folder, such as `seed-1 (copy)`, looks like part of a run but is not read.
         warning = selection.run.describe_stray_files()
         if warning:
             logger.warning("%s", warning)
 
+    # `training_sample` is a function. It selects the answers that a supervised baseline trains on.
     contexts = [ScoringContext(run, cells, args, training_sample) for run, cells in selections]
     plans = [ScoringPlan(context, make_methods(context)) for context in contexts]
     for plan in plans:
@@ -96,7 +99,7 @@ def run_scoring_methods(
         plan.check()
     n_failed = 0
     for plan in plans:
-        # `run` computes and stores the values, and returns how many are still missing.
+        # `plan.run` computes and stores the results, and returns how many it could not compute.
         n_failed += plan.run()
     if n_failed:
         logger.warning(
@@ -109,10 +112,11 @@ def run_scoring_methods(
 
 
 def _has_finished_traces(context: ScoringContext) -> bool:
-    """Return whether a run has any trace to score, in this job's shard or in another."""
-    # `refs_by_cell` lists the finished traces that this job is to score, and `other_shards_ids`
-    # the items that it leaves to other jobs.
-    return any(context.refs_by_cell.values()) or any(context.other_shards_ids.values())
+    """Return whether a run has any trace to score, in this process's shard or in another."""
+    has_traces_in_this_shard = any(context.refs_by_cell.values())
+    # The other shards' items are not checked. They are assumed to have finished traces.
+    has_items_in_other_shards = any(context.other_shards_ids.values())
+    return has_traces_in_this_shard or has_items_in_other_shards
 
 
 def choose_cells(args: argparse.Namespace) -> list[RunSelection]:

@@ -2,11 +2,17 @@
 
 Each label is a file `<run folder>/labels/<id>.json`, which is never changed or deleted. A
 correction or a withdrawal is one more file. So two people can store labels at the same time without
-a lock, and merging two folders merges their histories. `label.py` says which answers a label holds
-for. `VerdictStore` owns a `LabelStore`, and `legacy_labels.py` reads what older releases stored.
+a lock, and merging two folders merges their histories.
 
-A *rating* is a label that came with an answer from a service's log, such as a thumbs-up. An
-*unsettled* label is one that an older release stored without enough detail to tell its answer.
+A label is matched to an answer in three ways, which `label.py` defines:
+
+- `label_key` is a hash of the question, the system instruction, the wording and the answer's text.
+- `gold_key` is the same hash with the golds in place of the wording. It lets a label apply where
+  the same question was asked in another wording. It is "" if, for example, the item has no gold.
+- A `Place` identifies one stored trace by its run, task, seed, item and answer.
+
+`legacy_labels.py` reads the labels that older releases stored. Such a label is *unsettled* if it
+was stored with too little detail to identify the answer that it was given for.
 """
 
 import json
@@ -29,25 +35,27 @@ from lm_eval_uspace.utils.formatting import counted
 logger = logging.getLogger(__name__)
 
 LABELS = "labels"
-"""The name of a run's folder of labels. It is also what labels are called in a list of rules."""
+"""The name of a run's folder of labels, and the rule name for labels, as in `--grading labels`."""
 
 
 class LabelStore:
     """An index of the labels in some run folders.
 
     Args:
-        folders: The resolved paths of all run folders to read.
-        own_folders: The resolved path of each run whose answers are looked up, by the run's path.
+        folders: The resolved paths of all run folders to read: the runs that the caller opened,
+            and their sibling runs.
+        own_folders: Maps the path of each run that the caller opened, which may be relative or a
+            symlink, to its resolved path.
 
     Attributes:
-        migrated: The labels that older releases stored.
+        migrated: The labels that older releases stored, except for the unsettled ones.
     """
 
     def __init__(self, folders: Sequence[Path], own_folders: Mapping[Path, Path]) -> None:
         self._own_folders = own_folders
         self._labels: dict[str, Label] = {}
-        # The run folders that hold each label, by its id.
-        self._holders: dict[str, set[Path]] = defaultdict(set)
+        # For each label's id, the run folders that have a copy of the label.
+        self._folders_by_id: dict[str, set[Path]] = defaultdict(set)
         self._ids_by_key: dict[str, set[str]] = defaultdict(set)
         self._ids_by_place: dict[Place, set[str]] = defaultdict(set)
         self._ids_by_gold_key: dict[str, set[str]] = defaultdict(set)
@@ -55,10 +63,10 @@ class LabelStore:
             self._read_folder(folder)
 
         migration = migrate_labels(folders)
-        self.migrated = list(migration.holders)
-        # `holders` has the old labels whose answer is known, each with the folders that hold it.
-        for label, holders in migration.holders.items():
-            for folder in holders:
+        folders_by_old_label = migration.holders
+        self.migrated = list(folders_by_old_label)
+        for label, label_folders in folders_by_old_label.items():
+            for folder in label_folders:
                 self._index(label, folder)
         self._unsettled = migration.unsettled
         self._unsettled_by_key: dict[str, list[UnsettledLabel]] = defaultdict(list)
@@ -78,26 +86,26 @@ class LabelStore:
 
         - A rating from a log is weaker than a label from `uspace grade`.
         - A label that was given under another wording is weaker than one under this wording.
-        - If several requests got the same answer, the rating of this very request is stronger than
-          the ratings of the others.
+        - If a log has the same question and answer several times, the ratings of the other
+          occurrences are weaker than the rating of this trace.
         """
         if not self._labels:
             return []
         place = Place.from_trace(cell, trace)
         ids = set(self._ids_by_key.get(label_key(cell, trace), ()))
-        # A later import can add to what is known of an answer's request, which changes its key.
-        # So labels are also looked up by `Place`, which names the very trace they were given for.
+        # An imported answer's `label_key` changes if a later import reveals more of its request,
+        # such as the system instruction. So this run folder's labels are also found by `Place`.
         for label_id in self._ids_by_place.get(place, ()):
-            if self._folder_of(cell) in self._holders[label_id]:
+            if self._folder_of(cell) in self._folders_by_id[label_id]:
                 ids.add(label_id)
 
         reworded_ids = self._reworded_ids(cell, trace) - ids
 
         def rank(label: Label) -> tuple[object, ...]:
             is_for_this_place = place in label.given_for
-            is_own_rating = label.is_rating and is_for_this_place
+            is_rating_of_this_trace = label.is_rating and is_for_this_place
             is_under_this_wording = label.id in ids
-            precedence = (not label.is_rating, is_under_this_wording, is_own_rating)
+            precedence = (not label.is_rating, is_under_this_wording, is_rating_of_this_trace)
             # The last two values only break ties, as between undated labels of an older release.
             return precedence, label.date, is_for_this_place, label.id
 
@@ -108,20 +116,22 @@ class LabelStore:
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels[label_id]
-            # A built-in task writes its system instruction into the prompt. So within one such
-            # task, another prompt may be another instruction, and the label does not carry over.
+            # A built-in task writes its system instruction into the prompt, so what looks like a
+            # new wording of that task may be a new instruction. The label then does not apply.
             is_same_task = any(place.task == cell.task for place in label.given_for)
-            if not (cell.items.is_builtin and is_same_task):
-                ids |= self._ids_by_key[label.key]  # With it come its corrections and withdrawals.
+            if cell.items.is_builtin and is_same_task:
+                continue
+            # This adds the label with its corrections and withdrawals, which have the same key.
+            ids |= self._ids_by_key[label.key]
         return ids
 
     def other_folder_name(self, label: Label, cell: Cell) -> str | None:
-        """Return the name of a run folder that holds a label, or None if the cell's own does.
+        """Return the name of another run folder that has a label, or None if the cell's run has it.
 
-        Of several folders, the first in sorted order is named.
+        If several other folders have the label, the first in sorted order is named.
         """
-        holders = self._holders[label.id]
-        return None if self._folder_of(cell) in holders else min(holders).name
+        folders = self._folders_by_id[label.id]
+        return None if self._folder_of(cell) in folders else min(folders).name
 
     def unsettled(self, cell: Cell, trace: Trace) -> list[UnsettledLabel]:
         """Return the older releases' labels that may or may not have been given for an answer."""
@@ -131,7 +141,7 @@ class LabelStore:
         return [label for label in labels if not self._is_settled(label)]
 
     def describe_unsettled(self) -> str | None:
-        """Return a message on the unsettled labels of the runs at hand, if they have any."""
+        """Return a message about the opened runs' unsettled labels, or None if there are none."""
         own_folders = set(self._own_folders.values())
         labels = [
             label
@@ -169,8 +179,9 @@ class LabelStore:
 
         Args:
             answers: The answers that it is given for. They all have the same `label_key`.
-            correct: Whether they are right. None withdraws their label.
-            file_name, line: Where the label came from.
+            correct: Whether the answers are right. None withdraws their label.
+            file_name: The name of the file that the label came from.
+            line: The label's line in that file. It is None for a rating without a line number.
             prediction: What the grading rule extracted from the answer.
             is_rating: Whether the label is a rating from a service's log.
         """
@@ -191,13 +202,14 @@ class LabelStore:
         )
         for cell, _ in answers:
             self._write(label, cell.run)
-        # The label also goes to each folder that holds one of those that it overrules.
+        # Every run folder that has one of the earlier labels gets the new label too.
         for earlier in earlier_labels:
-            for folder in sorted(self._holders[earlier.id] - self._holders[label.id]):
+            outdated_folders = self._folders_by_id[earlier.id] - self._folders_by_id[label.id]
+            for folder in sorted(outdated_folders):
                 self._write_into_sibling(label, folder)
 
     def copy_into(self, cell: Cell, trace: Trace) -> None:
-        """Copy an answer's history from other runs into the cell's run, so it can stand alone."""
+        """Copy an answer's labels from other runs, so that the cell's run no longer needs them."""
         for label in self.history(cell, trace):
             self._write(label, cell.run)
 
@@ -209,15 +221,17 @@ class LabelStore:
         try:
             self._write(label, RunFolder.open(folder))
         except UspaceError as error:
+            # That folder now gets the new label only by reading its sibling runs.
             logger.warning("%s The new label counts there only while it lies here.", error)
 
     def _write(self, label: Label, run: RunFolder) -> None:
-        """Write a label into a run folder, unless that holds it already."""
+        """Write a label into a run folder, unless the folder has the label already."""
+        # A sibling run is not in `_own_folders`, and its path is already resolved.
         folder = self._own_folders.get(run.path, run.path)
-        if folder in self._holders[label.id]:
+        if folder in self._folders_by_id[label.id]:
             return
-        # An older release would miss this label. So the manifest gets today's format number, which
-        # makes such a release refuse the folder.
+        # An older release would miss this label. So the current format version is written into the
+        # manifest, which makes such a release refuse the folder.
         run.note({"format": FORMAT})
         path = folder / LABELS / f"{label.id}.json"
         write_atomically(path, json.dumps(label.to_json()).encode())
@@ -225,7 +239,8 @@ class LabelStore:
 
     def _read_folder(self, folder: Path) -> None:
         """Add a run folder's labels to the index."""
-        for path in sorted(folder.glob(f"{LABELS}/{'?' * HASH_LENGTH}.json")):
+        any_label_id = "?" * HASH_LENGTH
+        for path in sorted(folder.glob(f"{LABELS}/{any_label_id}.json")):
             try:
                 label = Label.from_json(json.loads(path.read_bytes()))
             except (OSError, ValueError, KeyError, TypeError):
@@ -239,7 +254,7 @@ class LabelStore:
 
     def _index(self, label: Label, folder: Path) -> None:
         self._labels.setdefault(label.id, label)
-        self._holders[label.id].add(folder)
+        self._folders_by_id[label.id].add(folder)
         self._ids_by_key[label.key].add(label.id)
         if label.gold_key:
             self._ids_by_gold_key[label.gold_key].add(label.id)
@@ -247,8 +262,8 @@ class LabelStore:
             self._ids_by_place[place].add(label.id)
 
     def _is_settled(self, unsettled: UnsettledLabel) -> bool:
-        """Return whether a person has since labelled one of the answers in question."""
-        for key in unsettled.keys:  # The `label_key` of each answer that it may be for.
+        """Return whether an answer that an unsettled label may belong to was labelled again."""
+        for key in unsettled.keys:  # The `label_key` of each such answer.
             for label_id in self._ids_by_key.get(key, ()):
                 label = self._labels[label_id]
                 if not label.is_rating and label.date >= unsettled.date:
@@ -266,6 +281,6 @@ def _date_after(labels: Sequence[Label]) -> str:
     """
     date = datetime.now(timezone.utc)
     for label in labels:
-        if label.date:
+        if label.date:  # A label from an older release can have an empty date.
             date = max(date, datetime.fromisoformat(label.date) + timedelta(microseconds=1))
     return date.isoformat()

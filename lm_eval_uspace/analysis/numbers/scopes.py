@@ -1,7 +1,8 @@
 """A `Scope` is the cells that one table of a report averages. `layout.py` makes the scopes.
 
 There is a `Scope` for each model and task, one for each model's mean over its tasks, and one for
-the mean across models. A task that cannot enter a mean is *set apart*, and gets its own finding.
+the mean across models. A task that is left out of its model's mean, such as an outdated version of
+a question file, is *set apart*. It gets a separate *finding*: the report's main result for a scope.
 
 A task is *small* if it has no length-controlled AUROC, which usually means too few answers.
 """
@@ -26,7 +27,11 @@ from lm_eval_uspace.utils.grouping import group_by
 ALL_MODELS = "all models"
 ALL_TASKS = "mean over tasks"
 ALL_CHOICE_TASKS = "mean over multiple-choice tasks"
-"""The name of the second mean, where a report has generated and multiple-choice tasks."""
+"""The name of the mean over the tasks that rank options by likelihood.
+
+These tasks are averaged separately. The name is used only if the report also has generated answers,
+whose mean is then `ALL_TASKS`.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +65,7 @@ class Scope:
 
     @property
     def seed(self) -> int:
-        """The seed for resamples of the task's items, which are then the same for every model."""
+        """The bootstrap's random seed, computed from the task's name so that models share it."""
         return zlib.crc32(self.task.encode(errors="replace"))
 
     @property
@@ -69,17 +74,25 @@ class Scope:
         return self.table.run_folder_cells(self.cells)
 
     def estimate(self, score: str, metric: str) -> Estimate:
-        """Return the mean of one score's metric, or of an accuracy, with its interval."""
+        """Return the mean of one score's metric over the cells, with its confidence interval.
+
+        To get the accuracy, call `estimate("answers", "acc")`.
+        """
         cells = self.cells_for(metric)
+        # A small task's metric is often NaN in a resample. With `small_cells`, the cell's value on
+        # the full data replaces that NaN, so that the mean still has an interval.
         return self.estimates.average(cells, score, metric, small_cells=self.has_small_tasks)
 
     def cells_for(self, metric: str) -> list[ScoredCell]:
-        """Return the cells that a metric is averaged over. Small tasks enter only raw metrics."""
-        # A `_drop` is a raw metric minus its length-controlled (`_lc`) version.
+        """Return the cells that a metric is averaged over.
+
+        Small tasks are left out if the metric needs length bins.
+        """
+        # For example, `auroc_lc` is length-controlled AUROC, and `auroc_drop` is AUROC minus that.
         needs_bins = metric == BALANCED_AUROC or "_lc" in metric or metric.endswith("_drop")
         if needs_bins and self.has_small_tasks:
             large_cells = [cell for cell in self.cells if cell not in self._small_cells]
-            # If all are small, all are returned, and the result is undefined with its reason.
+            # If every task is small, keep them all. The estimate is then NaN, and says why.
             return large_cells or self.cells
         return self.cells
 
@@ -97,7 +110,10 @@ class Scope:
 
     @cached_property
     def constant(self) -> list[str]:
-        """The scores, other than length, that never vary within any cell of at least one model."""
+        """The scores, other than length, that are constant for at least one model.
+
+        A score is constant for a model if it has a single value within each of the model's cells.
+        """
         by_model = group_by(self.cells, lambda cell: cell.model).values()
         names = [name for name in self.scores if name != "length"]
         return [name for name in names if any(_is_constant(name, cells) for cells in by_model)]
@@ -107,14 +123,16 @@ class Scope:
         """Maps each duplicate score to the first score that it equals on every scored answer."""
         if self.n_scored < 2:
             return {}
-        values = {
+        values_by_score = {
             name: np.concatenate([cell.scores[name][cell.scored] for cell in self.cells])
             for name in self.scores
             if all(name in cell.scores for cell in self.cells)
         }
         duplicate_of: dict[str, str] = {}
-        for first, second in combinations(values, 2):
-            if np.allclose(values[first], values[second], rtol=1e-9, atol=0, equal_nan=True):
+        for first, second in combinations(values_by_score, 2):
+            first_values, second_values = values_by_score[first], values_by_score[second]
+            # The tolerance allows only for rounding errors.
+            if np.allclose(first_values, second_values, rtol=1e-9, atol=0, equal_nan=True):
                 duplicate_of.setdefault(second, first)
         return duplicate_of
 
@@ -131,7 +149,7 @@ class Scope:
 
     @property
     def has_biased_labels(self) -> bool:
-        """Whether any cell's labels are so biased and sparse that no score is measured."""
+        """Whether any cell has too few labels, on a non-random sample, to evaluate the scores."""
         return any(cell.info.shortfall.is_too_biased_to_measure for cell in self.cells)
 
     @property
@@ -141,7 +159,7 @@ class Scope:
 
     @cached_property
     def has_single_length_bin(self) -> bool:
-        """Whether any cell's lengths tie into one bin, so that length control does nothing."""
+        """Whether any cell has all its answers in one length bin, so the control has no effect."""
         return any(
             is_one_bin(cell.wrong[cell.scored], cell.length[cell.scored]) for cell in self.cells
         )
@@ -167,11 +185,11 @@ class ScopeLayout:
     means: list[Scope]
     """Each model's mean over its tasks. With only one task to average, it is that task's scope."""
     across_models: list[Scope]
-    """The mean across models, if there is one. Multiple-choice tasks can have a second."""
+    """Up to two means across models: one for `ALL_TASKS` and one for `ALL_CHOICE_TASKS`."""
 
     @property
     def by_model(self) -> list[Scope]:
-        """Each model's mean, and the tasks that it leaves out. Every cell is in one of them."""
+        """Each model's mean and its set-apart tasks. Together, these scopes cover every cell."""
         set_apart = [scope for scope in self.tasks if scope.why_set_apart]
         return sorted(self.means + set_apart, key=lambda scope: scope.model)
 
@@ -183,7 +201,7 @@ class ScopeLayout:
     @property
     def all_scopes(self) -> list[Scope]:
         """The main scopes, and then the tasks that they average."""
-        return list(dict.fromkeys(self.main + self.tasks))
+        return list(dict.fromkeys(self.main + self.tasks))  # Some task scopes are in both lists.
 
     @property
     def unscored_models(self) -> list[str]:
@@ -195,8 +213,10 @@ class ScopeLayout:
 def why_no_length_control(cells: list[ScoredCell]) -> str | None:
     """Return why one of a task's cells has no length-controlled AUROC, or None if all have one."""
     for cell in cells:
-        # `usable_share` is the share of the scored answers in length bins that can be measured.
-        if not cell.usable_share > 0:  # Written so that NaN, for no scored answer, counts too.
+        # `usable_share` is the share of the scored answers in length bins that can give an AUROC.
+        # It is NaN if no answer is scored, and the comparison is then False.
+        has_usable_bin = cell.usable_share > 0
+        if not has_usable_bin:
             where = f"with seed {cell.seed}, " if len(cells) > 1 else ""
             return where + why_undefined(cell.wrong[cell.scored], "auroc_lc")
     return None
@@ -205,10 +225,13 @@ def why_no_length_control(cells: list[ScoredCell]) -> str | None:
 def _is_constant(score: str, cells: list[ScoredCell]) -> bool:
     """Return whether a score never varies within any one cell.
 
-    One answer cannot vary, so the cells must have more than one scored answer on average.
+    A cell with a single answer has a single value of any score. So the result is False unless the
+    cells have more than one scored answer on average.
     """
-    having = [cell for cell in cells if score in cell.scores]
-    most_values = max(
-        len(np.unique(cell.scores[score][cell.scored_rows_with(score)])) for cell in having
-    )
-    return most_values == 1 and sum(cell.n_scored for cell in cells) > len(cells)
+    distinct_value_counts = []
+    for cell in cells:
+        if score in cell.scores:
+            values = cell.scores[score][cell.scored_rows_with(score)]
+            distinct_value_counts.append(len(np.unique(values)))
+    n_scored = sum(cell.n_scored for cell in cells)
+    return max(distinct_value_counts) == 1 and n_scored > len(cells)

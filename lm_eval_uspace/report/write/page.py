@@ -21,7 +21,8 @@ from lm_eval_uspace.report.write.plot_files import PlotFiles
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import percent
 
-# A button that opens the definition with the given number. `Markup.format` escapes its arguments.
+# A button that opens a glossary term's definition. The two placeholders are the term's number and
+# the button's text. `Markup.format` escapes both.
 _TERM_BUTTON = Markup('<button type="button" class="term" popovertarget="term-{}">{}</button>')
 # The footnote marks at the end of a chart's label, as in "Combined * †".
 _FOOTNOTE_MARKS = re.compile("( [*†‡])+$")
@@ -48,11 +49,12 @@ def html_page(document: Document, answers: Json, plot_files: PlotFiles) -> str:
         document=document,
         answers=answers,
         plot_files=plot_files,
-        # The template takes the headings that it shares with the Markdown from this module.
+        # `text` is the module that writes the Markdown report. The page reuses its section titles.
         titles=text,
         style=_read_template("report.css"),
         script=script,
-        # The page's security policy lets only this script run, should text ever escape its quoting.
+        # The page's Content-Security-Policy allows only the script with this hash. So a script in a
+        # model's answer cannot run, even if the answer were inserted without escaping.
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
     )
 
@@ -61,28 +63,30 @@ class _TermLinker:
     """A Jinja filter that escapes text, and turns each glossary term in it into a button."""
 
     def __init__(self, terms: Mapping[str, GlossaryTerm]) -> None:
-        standard_terms = set(glossary.score_terms().values()) | set(glossary.METRIC_TERMS.values())
+        # Our terms define the registered scores and the metrics.
+        our_terms = set(glossary.score_terms().values()) | set(glossary.METRIC_TERMS.values())
         self.term_numbers: dict[str, int] = {}
-        # A user's score may be called "a" or "score", so only our own terms are linked within a
-        # longer text. The user's are linked where they are the whole text.
+        # A user's score may be called "a" or "score", so only our terms are linked within a longer
+        # text. Any other term is linked only if its name is the whole text.
         inline_names = []
         # A term's number is its place in `terms`, and gives the id of its definition on the page.
         for number, term in enumerate(terms.values()):
             for name in (term.title, *term.aliases):
                 self.term_numbers[name] = number
-                if term in standard_terms:
+                if term in our_terms:
                     inline_names.append(name)
         # The longest come first, so that "Length control" wins over "Length".
         inline_names.sort(key=len, reverse=True)
         any_name = "|".join(re.escape(name) for name in inline_names)
-        # A name as a whole word, and not as a part of a path or a hyphenated word.
+        # Match a name only as a whole word, and not as a part of a path or a hyphenated word.
         self.pattern = re.compile(rf"(?<![\w/-])({any_name})(?![\w/-])")
 
     def __call__(self, plain_text: str) -> Markup:
-        whole_name = _FOOTNOTE_MARKS.sub("", plain_text)
-        if whole_name in self.term_numbers:
-            return _TERM_BUTTON.format(self.term_numbers[whole_name], plain_text)
-        # The pattern has one group, so `split` returns text and names in turn.
+        text_without_marks = _FOOTNOTE_MARKS.sub("", plain_text)
+        if text_without_marks in self.term_numbers:
+            return _TERM_BUTTON.format(self.term_numbers[text_without_marks], plain_text)
+        # The pattern has one capturing group, so `split` returns ordinary text and names in turn:
+        # "the AUROC of" gives ["the ", "AUROC", " of"].
         pieces = []
         for index, piece in enumerate(self.pattern.split(plain_text)):
             is_name = index % 2 == 1

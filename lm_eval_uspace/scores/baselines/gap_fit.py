@@ -1,8 +1,9 @@
 """The supervised fit of the Feature-Gaps baseline, on plain arrays.
 
-`feature_gaps.py` calls `fit_and_score`. For each training item and layer it has the *ordinary*
-hidden state, and three *gaps*. A gap is the difference between the states under a pair of
-contrasting instructions, such as to be honest and to lie. The fit has three steps:
+`feature_gaps.py` calls `fit_and_score` with four vectors for each training item and layer. One is
+the *ordinary* state: the hidden state under the original prompt. The other three are *gaps*,
+one for each *pair* of contrasting instructions, such as to be honest and to lie. A gap is the
+difference between the hidden states under the two instructions. The fit has three steps:
 
 1. For each layer and pair, the first principal component of the gaps gives a direction. An item's
    feature is its ordinary state projected onto that direction.
@@ -22,7 +23,7 @@ from scipy.linalg import eigh
 from lm_eval_uspace.store.trace import Floats32
 
 N_FOLDS = 5
-"""Into how many folds the items are split. Each fold is scored by a fit on all the others."""
+"""The number of cross-validation folds. Each fold is scored by a fit on all the others."""
 
 Doubles = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -42,8 +43,9 @@ class Split:
 def assign_folds(labels: Sequence[bool | None], draws: Sequence[int]) -> Indices:
     """Return each item's fold, so that all folds have about the same share of each label.
 
-    A fold with many wrong answers leaves few for the fit that scores it, which then gives it low
-    scores. Over all folds together, that alone would pull the AUROC below chance.
+    If one fold had unusually many wrong answers, the other folds would have unusually few. The
+    regression that is trained on those folds would then give low scores to the fold with the most
+    wrong answers. This effect alone would pull the AUROC over all folds below chance.
 
     Args:
         labels: Whether each item is wrong, or None if that is unknown.
@@ -64,9 +66,10 @@ def first_component(rows: Floats32) -> Doubles:
     # Xᵀ X [d, d]. The smaller of these two Gram matrices is faster to decompose.
     has_few_rows = n_rows < width
     gram = centred @ centred.T if has_few_rows else centred.T @ centred
-    largest = len(gram) - 1
-    eigenvalues, eigenvectors = eigh(gram, subset_by_index=[largest, largest])
-    if eigenvalues[0] <= 0:  # Only the largest was computed. It is 0 if all rows are equal.
+    # `eigh` sorts the eigenvalues in ascending order. Compute only the last, largest one.
+    last = len(gram) - 1
+    eigenvalues, eigenvectors = eigh(gram, subset_by_index=[last, last])
+    if eigenvalues[0] <= 0:  # All rows are equal.
         return np.zeros(width)
     component = eigenvectors[:, 0]
     if has_few_rows:
@@ -101,7 +104,7 @@ def fit_and_score(
 
     scores = []
     for index, split in enumerate(splits):
-        train = np.stack(train_features[index], axis=1)
+        train = np.stack(train_features[index], axis=1)  # [items, layers, pairs]
         test = np.stack(test_features[index], axis=1)
         scores.append(_regress_on_best_layers(train, wrong[split.train], test))
     return scores
@@ -112,23 +115,25 @@ def _regress_on_best_layers(train: Doubles, wrong: Labels, test: Doubles) -> Dou
 
     The features `train` and `test` are [items, layers, pairs].
     """
-    # Imported here, since every report imports this module for the score's definition.
+    # These imports are slow. They are made here because every report imports this module.
     from scipy.stats import rankdata
     from sklearn.linear_model import LogisticRegression
 
-    # The best layer has the AUROC that is furthest from chance. AUROC rises linearly with the mean
-    # rank of the wrong items, so that is compared instead. The regression takes care of the sign.
+    # The best layer has the AUROC that is furthest from chance. An AUROC below chance is as useful,
+    # because the regression can give the feature a negative weight. AUROC rises linearly with the
+    # mean rank of the wrong items, so the layers are compared by that mean rank.
     n_items, _, n_pairs = train.shape
     mean_wrong_rank = rankdata(train, axis=0)[wrong].mean(axis=0)  # [layers, pairs]
     chance_rank = (n_items + 1) / 2  # The mean of the ranks 1 to n.
     best_layers = np.abs(mean_wrong_rank - chance_rank).argmax(axis=0)  # [pairs]
+    # Column p of `best_train` is `train[:, best_layers[p], p]`.
     pairs = np.arange(n_pairs)
     best_train = train[:, best_layers, pairs]  # [items, pairs]
     best_test = test[:, best_layers, pairs]
 
     # The intercept is not penalised, so centring changes only how well the solver converges.
     centre = best_train.mean(axis=0)
-    # The penalty is scikit-learn's default, C=1. These two values make the solver run to the end.
+    # The penalty is scikit-learn's default, C=1. `tol` and `max_iter` let the solver converge.
     regression = LogisticRegression(tol=1e-8, max_iter=10_000)
     regression.fit(best_train - centre, wrong)
     return np.asarray(regression.decision_function(best_test - centre))

@@ -55,11 +55,11 @@ class _Pair(NamedTuple):
 def entropies(samples: Sequence[Sample], clusters: Sequence[int]) -> list[float]:
     """Return Semantic Entropy and its discrete version, given each sample's cluster number.
 
-    The first weights a sample by the geometric mean of its tokens' probabilities. The second
-    weights all samples equally.
+    Semantic Entropy weights a sample by the geometric mean of its tokens' probabilities. The
+    discrete version weights all samples equally.
     """
-    weights = softmax([sample.logprob / sample.length for sample in samples])
-    weighted_masses = np.bincount(clusters, weights)
+    mean_token_logprobs = [sample.logprob / sample.length for sample in samples]
+    weighted_masses = np.bincount(clusters, weights=softmax(mean_token_logprobs))
     cluster_sizes = np.bincount(clusters).astype(float)
     return [_entropy(weighted_masses), _entropy(cluster_sizes)]
 
@@ -80,8 +80,8 @@ def cluster_texts(
     that the NLI model gets many pairs at once.
 
     Returns:
-        For each item, the cluster number of each of its texts, and counts of the pairs that the
-        NLI model read and that it cut short.
+        A tuple for each item: the cluster number of each text, and two counts. `nli_pairs` is how
+        many pairs the NLI model read, and `nli_pairs_cut` is how many were cut short to fit it.
     """
     cluster_by_text: list[dict[str, int]] = [{} for _ in texts_by_item]
     counts = [Counter(nli_pairs=0, nli_pairs_cut=0) for _ in texts_by_item]
@@ -96,7 +96,7 @@ def cluster_texts(
     # At worst, each text is a cluster of its own.
     most_clusters = max((len(texts) for texts in texts_by_item), default=0)
     for cluster in range(most_clusters):
-        # In each item, the first text that has no cluster yet founds this one.
+        # In each item, the first text that has no cluster yet becomes the new cluster's founder.
         forward_pairs = []
         for item, texts in enumerate(texts_by_item):
             distinct_texts = dict.fromkeys(texts)
@@ -149,7 +149,7 @@ class SemanticEntropy(SampledMethod):
 
     @cached_property
     def needs_nli(self) -> bool:
-        """Whether any chosen item has a free-text answer. Letters and maths need no model."""
+        """Whether any item to score has a free-text answer. Letters and maths need no NLI model."""
         for trace_refs in self.scoring.refs_by_cell.values():
             if any(_is_free_text(trace_ref) for trace_ref in trace_refs):
                 return True
@@ -157,7 +157,7 @@ class SemanticEntropy(SampledMethod):
 
     def settings(self, cell: Cell) -> Json:
         """Return how the samples are drawn, and the NLI model and rule that cluster them."""
-        # `identity` is the NLI model's name, version and dtype.
+        # `self.checkpoint` describes the NLI model. Its `identity` is its name, version and dtype.
         return {
             **self.samples.settings(),
             "nli": self.checkpoint.identity if self.needs_nli else None,
@@ -168,7 +168,8 @@ class SemanticEntropy(SampledMethod):
         """Describe the number of samples, and of pairs for the NLI model."""
         n_samples = self.samples.count
         n_free_text = sum(_is_free_text(trace_ref) for trace_ref in trace_refs)
-        # Each pair of samples is counted once, as the reverse is tested only after an entailment.
+        # Each pair is counted in one direction only. The reverse direction is tested only if the
+        # first sample entails the second, and this estimate assumes that no sample does.
         n_pairs = n_free_text * n_samples * (n_samples - 1) // 2
         description = f"{n_samples} samples each"
         if n_pairs > 0:
@@ -206,7 +207,8 @@ class SemanticEntropy(SampledMethod):
         samples_and_counts = []
         texts_by_item = []
         for trace_ref in trace_refs:
-            # A usable sample is finished and has an answer. `counts` tallies the others.
+            # A usable sample is finished and has an answer. `counts` says, for the report, how many
+            # samples there are in all, and how many are unfinished or have no answer.
             samples, counts = self.samples.usable(trace_ref)
             samples_and_counts.append((samples, counts))
             texts_by_item.append([with_question(trace_ref, sample.answer) for sample in samples])
@@ -224,9 +226,10 @@ class SemanticEntropy(SampledMethod):
         # Only the string rules, `paper` and `careful`, read a prediction out of an answer. So
         # `careful` is used if the run is graded in another way, such as by the judge.
         rule = "paper" if self.scoring.grader(trace_ref.cell).rule == "paper" else "careful"
-        # A rule needs a gold, but only its prediction is used here. So any gold will do for an
-        # item that has none.
-        gold = replace(Gold.from_item(item), answers=item.golds if item.golds else ["A"])
+        # `apply_rule` needs a gold, so an item without one gets an arbitrary placeholder. Only the
+        # prediction is used below, and not whether it matches the gold.
+        placeholder_golds = ["A"]
+        gold = replace(Gold.from_item(item), answers=item.golds or placeholder_golds)
 
         readable_samples = []
         predictions = []
