@@ -2,8 +2,8 @@
 
 The file is a table with the column `question`, and usually `answer`, which holds the gold
 (reference answer). `QuestionTable` finds the columns, and `read_questions` turns each row into an
-item. It then checks the file as a whole: it refuses one that would be graded wrongly, and warns of
-rows that look mistaken. The functions that read one row raise a `ValueError` with a message for the
+item. `read_questions` also refuses a file that would be graded wrongly, and warns about rows that
+look like mistakes. The functions that read one row raise a `ValueError` with a message for the
 user, to which `read_questions` adds the file and line.
 """
 
@@ -34,7 +34,9 @@ _KIND_NAMES: dict[Kind, tuple[str, ...]] = {
     "choice": ("choice", "multiplechoice", "mc", "mcq"),
     "math": ("math", "maths", "mathematics"),
 }
-"""What the column `kind` may say for each kind, as `_kind_name` spells it."""
+"""The names that the column `kind` accepts for each kind, in lower case and without separators."""
+_POSITION_COLUMNS = tuple(choices.FIRST_NUMBER_BY_COLUMN)
+"""The columns `answer_index` and `answer_number`, which give the right option by its position."""
 _LABEL_LATER = "Label them in the report's answers.csv, for `uspace grade FOLDER --labels`."
 # A gold that looks like the letter of one of the first ten options: "b" or "(B)".
 _OPTION_LETTER = re.compile(r"\(?[A-Ja-j]\)?")
@@ -50,7 +52,7 @@ def read_questions(questions: QuestionTable) -> list[PoolEntry]:
     item_by_id: dict[str, Item | None] = {}
     row_by_id: dict[str, Row] = {}
     for number, row in enumerate(table.rows, start=1):
-        with _naming_line(table, row):
+        with _errors_with_line(table, row):
             item_id = str(number)
             if questions.id_column:
                 item_id = values.as_text(row.values[questions.id_column])
@@ -68,17 +70,18 @@ def read_questions(questions: QuestionTable) -> list[PoolEntry]:
     rows_with_items = []
     for item in items:
         row = row_by_id[item.id]
-        with _naming_line(table, row):
+        with _errors_with_line(table, row):
+            # Only the multiple-choice wording mentions a subject, such as "anatomy".
             subject = values.as_text(row.values.get("subject", "")) if item.options else ""
         item_by_id[item.id] = chooser.with_default_prompt(item, _kind_name(row), subject)
         rows_with_items.append((row, item))
     _check_file(questions, rows_with_items)
-    # A stratum is a group to draw from in proportion. A user's rows are all in one.
+    # A stratum is a group of rows for stratified sampling. A user's rows all form a single group.
     return [PoolEntry(item_id, stratum="", item=item) for item_id, item in item_by_id.items()]
 
 
 @contextmanager
-def _naming_line(table: Table, row: Row) -> Iterator[None]:
+def _errors_with_line(table: Table, row: Row) -> Iterator[None]:
     """Turn a `ValueError` about a row into a `UspaceError` that names its file and line."""
     try:
         yield
@@ -87,7 +90,7 @@ def _naming_line(table: Table, row: Row) -> Iterator[None]:
 
 
 def _check_file(questions: QuestionTable, rows_with_items: list[tuple[Row, Item]]) -> None:
-    """Raise an error if the file would be graded wrongly, and warn of what looks mistaken."""
+    """Raise an error if the file would be graded wrongly, and warn about likely mistakes."""
     table = questions.table
     if questions.answer_column is None:
         logger.warning(
@@ -95,9 +98,8 @@ def _check_file(questions: QuestionTable, rows_with_items: list[tuple[Row, Item]
         )
         return
     _refuse_letters_without_options(table, rows_with_items)
-    # `answer_text`, `answer_index` and `answer_number` say by their names what they hold.
-    is_unambiguous = questions.answer_column in ("answer_text", *choices.FIRST_NUMBER_BY_COLUMN)
-    if not is_unambiguous:
+    # A name such as `answer` does not say whether the column holds options' texts or positions.
+    if questions.answer_column not in ("answer_text", *_POSITION_COLUMNS):
         _refuse_possible_positions(table, questions.answer_column, rows_with_items)
     warn_about_rows(questions, rows_with_items)
     questions.warn_about_columns()
@@ -110,7 +112,7 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
     """
     item = _read_question(item_id, row, questions)
     answer_column = questions.answer_column
-    # In a file without golds, every item gets an empty one.
+    # In a file without golds, every item gets the gold "".
     answers = _read_answers(row, answer_column) if answer_column else [""]
     if answer_column and item.context and public_golds.is_unanswerable(row, answer_column):
         # The gold is the word "unanswerable", and its aliases are phrases such as "does not say".
@@ -121,8 +123,8 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
     options = choices.read_options(row, questions.option_columns)
     kind = _read_kind(row, has_options=bool(options))
     gold, *aliases = answers
-    # A JSON object such as {"value": ..., "aliases": [...]} holds forms of one answer. A plain list
-    # may not: in maths, ["1", "2"] could be one answer with two parts.
+    # A JSON object such as {"value": ..., "aliases": [...]} clearly gives a gold and its aliases.
+    # A plain list is ambiguous in maths, where ["1", "2"] could also be one answer with two parts.
     is_object = answer_column is not None and values.is_object(row.values[answer_column])
     needs_single_answer = kind == "choice" or (kind == "math" and not is_object)
     if aliases and needs_single_answer:
@@ -131,8 +133,7 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
         letter = choices.gold_letter(gold, options, answer_column) if answer_column else ""
         return replace(item, kind=kind, gold=letter, options=tuple(options.values()))
 
-    # Those columns are `answer_index` and `answer_number`.
-    if answer_column in choices.FIRST_NUMBER_BY_COLUMN:
+    if answer_column in _POSITION_COLUMNS:
         raise ValueError(f"{answer_column} names an option, but the row has none. Add them")
     # A worked solution as in GSM8K ends in "#### 18", and only that result is the gold.
     result = public_golds.marked_result(gold)
@@ -159,13 +160,15 @@ def _read_question(item_id: str, row: Row, questions: QuestionTable) -> Item:
     context = read_passage(row.values[questions.passage_column]) if questions.passage_column else ""
     # A passage that was also pasted into the question is not shown twice, unless the user's wording
     # has {context}.
-    places_context = questions.own_wording and "{context}" in questions.own_wording.text
-    if not places_context and any(context in text for text in texts):
+    user_wording = questions.own_wording  # None if the user gave no prompt template.
+    wording_has_context = user_wording is not None and "{context}" in user_wording.text
+    if not wording_has_context and any(context in text for text in texts):
         context = ""
 
-    columns = {}
+    # A field is a name in braces in the user's wording, such as "title" for {title}.
+    placed_texts = {}
     for field, column in questions.column_by_field.items():
-        columns[field] = _placed_text(row.values[column])
+        placed_texts[field] = _placed_text(row.values[column])
     return Item(
         id=item_id,
         kind="short",
@@ -174,12 +177,16 @@ def _read_question(item_id: str, row: Row, questions: QuestionTable) -> Item:
         gold="",
         context=context,
         messages=tuple(messages),
-        columns=columns,
+        columns=placed_texts,
     )
 
 
 def _placed_text(value: Value) -> str:
-    """Return a value for a prompt: a list of texts with one on a line, and an object as JSON."""
+    """Format a placed column's value for the prompt.
+
+    A list of texts is written with each text on its own line. Any other list or object is written
+    as JSON.
+    """
     if isinstance(value, str):
         return values.as_text(value)
     if isinstance(value, list) and all(isinstance(entry, str) for entry in value):
@@ -188,13 +195,18 @@ def _placed_text(value: Value) -> str:
 
 
 def _read_answers(row: Row, column: str) -> list[str]:
-    """Return the answers in a row's answer column: one text, a quoted list, or a nested object."""
+    """Return the golds in a row's answer column.
+
+    The value may be a single text, a list such as ["Paris", "City of Paris"], or an object such as
+    {"value": "Paris", "aliases": ["City of Paris"]}.
+    """
     value = row.values[column] or ""  # An empty list or object counts as blank.
     # Each of the two readers returns None for a value that is not in its form.
     answers = public_golds.nested_golds(value)
     if answers is None:
         answers = values.quoted_list(value)
-    # In the column `answer`, the text [] is a gold: the empty list of a programming question.
+    # An empty list usually means "no golds". But in the column `answer`, the text "[]" is itself
+    # the gold, as for a programming question whose result is an empty list.
     is_empty_list_as_gold = answers == [] and column == "answer"
     if answers is None or is_empty_list_as_gold:
         answers = [values.as_text(value)]
@@ -207,7 +219,7 @@ def _kind_name(row: Row) -> str:
 
 
 def _read_kind(row: Row, *, has_options: bool) -> Kind:
-    """Return the kind that a row names. If it names none, its options decide."""
+    """Return the kind in a row's column `kind`, or infer it from whether the row has options."""
     name = values.as_text(row.values.get("kind", ""))
     if not name:
         return "choice" if has_options else "short"
@@ -240,7 +252,7 @@ def _refuse_letters_without_options(table: Table, rows_with_items: list[tuple[Ro
             f"{table.path}, from line {first_row.line}: every answer is a letter, but there "
             f"are no options. {fix}"
         )
-    # In a file that has options elsewhere, a letter that could name one of them is suspect.
+    # If other rows have options A to D, a row with a gold from A to D probably lacks its options.
     most_options = max((len(item.options) for _, item in rows_with_items), default=0)
     for row, letter in letter_rows:
         if letter in LETTERS[:most_options]:
@@ -255,8 +267,8 @@ def _refuse_possible_positions(
 ) -> None:
     """Raise an error if the answer column could hold either options' texts or their positions.
 
-    MMLU gives the right option's index. If the options are numbers, an index can pass for the text
-    of another option.
+    Some data sets, such as MMLU, give the right option by its position. With the options 4, 1, 2
+    and 3, the answer "3" could then mean either the option "3" or the third option.
     """
     lines = []
     answers_with_options = []
@@ -265,7 +277,7 @@ def _refuse_possible_positions(
             continue
         answer = _read_answers(row, column)[0]  # A multiple-choice row has exactly one.
         if answer not in item.options:
-            return  # It named its option in another way, as "B" does, so there is no such doubt.
+            return  # The column has answers such as "B", so it does not simply hold options' texts.
         lines.append(row.line)
         answers_with_options.append((answer, item.options))
 

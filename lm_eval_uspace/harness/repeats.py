@@ -1,8 +1,9 @@
-"""Grade each sample of a built-in task with `repeats` on its own.
+"""Grade each answer separately in a built-in task that sets lm-eval's option `repeats`.
 
-Such a task asks for several answers to an item. Its *filters* reduce them to one prediction, as by
-a majority vote, and its metrics grade only that. A score belongs to a single answer, so each answer
-needs its own verdict. We get it by passing that answer alone through the same filters and metrics.
+Such a task asks for several answers (*samples*) to each item. Its filters reduce the answers to one
+prediction, for example by a majority vote, and its metrics grade only that prediction. But a score
+belongs to a single answer, so each answer needs its own verdict. We get that verdict by passing the
+answer alone through the same filters and metrics.
 
 `builtin_task.py` does this with the running task. `uspace import` has only a log, so
 `grade_logged_repeats` first rebuilds the task's grading from the configuration in its results file.
@@ -29,28 +30,33 @@ from lm_eval_uspace.utils.files import Json
 logger = logging.getLogger(__name__)
 
 Metrics = Callable[[LoggedTexts, object], Json]
-"""Computes a task's metrics by name, from a logged item and a filter's output for it."""
+"""A function from a logged item and a filter's output to a dict such as {"exact_match": True}."""
 _DEFAULT_FILTERS: list[Json] = [{"name": "none", "filter": [{"function": "take_first"}]}]
 """The filters of a task that lists none."""
 _EXACT_MATCH_OPTIONS = ("regexes_to_ignore", "ignore_case", "ignore_punctuation", "ignore_numbers")
 
 
 def apply_filter(task_filter: FilterEnsemble, answers: Sequence[str], doc: Json) -> object:
-    """Return what a filter makes of some answers to the item whose data set row is `doc`."""
+    """Apply a filter to one item's answers. `doc` is the item's row in the data set."""
     outputs = [list(answers)]  # A filter's steps take a list with an entry for each item.
     for make_step in task_filter.filters:
         step = make_step()
-        # "Take the first k" fails on fewer than k answers, and has nothing to do for one.
-        if len(answers) > 1 or not isinstance(step, TakeKFilter):
-            outputs = list(step.apply(outputs, [doc]))
+        if isinstance(step, TakeKFilter) and len(answers) <= 1:
+            continue  # This step keeps the first k answers, and would fail on fewer than k.
+        outputs = list(step.apply(outputs, [doc]))
     return outputs[0]
 
 
 def grade_logged_repeats(log: SampleLog) -> list[dict[str, LoggedItem]]:
-    """Return the log's items once for each sample, with that sample's verdicts and predictions.
+    """Grade each answer in a log separately.
 
-    A rebuilt grading is used only if it gives the log's own verdict on every item. If none does,
-    the samples have no verdicts, and a warning says so.
+    The task's configuration may allow several candidates for its metrics. We use the first that
+    reproduces the logged verdicts of every item. If no candidate does, the answers get no verdicts,
+    and a warning says so.
+
+    Returns:
+        One dict for each sample. Dict i maps an item's id to that item with the verdicts and
+        predictions of its i-th answer.
     """
     for metrics in _possible_metrics(log.task_config):
         try:
@@ -82,7 +88,7 @@ def _gives_logged_verdicts(
     for task_filter in filters:
         output = apply_filter(task_filter, texts.answers, texts.doc)
         verdicts.update(log.verdicts_from_metrics(metrics(texts, output), task_filter.name))
-    # The log may have more metrics than were rebuilt, so ours need only be a subset of its own.
+    # The log may have more metrics than we rebuilt, so `<=` tests for a subset of its verdicts.
     return bool(verdicts) and verdicts.items() <= item.verdicts.items()
 
 
@@ -94,8 +100,8 @@ def _grade_samples(
     samples: list[dict[str, LoggedItem]] = [{} for _ in range(log.repeats)]
     for item_id, item in log.items.items():
         texts = item.read_texts()
-        # Any answers beyond `repeats` are dropped. They are duplicates, with which lm-eval evens
-        # out the work of several processes.
+        # `zip` drops any answers beyond `repeats`. They come from duplicate requests, which lm-eval
+        # adds so that all of its processes have the same number of requests.
         for sample, answer in zip(samples, texts.answers, strict=False):
             graded = _without_grades(item)
             for task_filter in filters:
@@ -128,13 +134,15 @@ def _build_filters(task_config: Json) -> list[FilterEnsemble]:
 
 def _possible_metrics(task_config: Json) -> Iterator[Metrics]:
     """Yield each way in which a task with this configuration may have computed its metrics."""
+    # `process_results` is a task's custom grading function. A task without one uses lm-eval's
+    # standard metrics, of which we rebuild only `exact_match`.
     source_code = task_config.get("process_results")
-    # Without a function of its own, a task uses lm-eval's metrics. We rebuild only `exact_match`.
     if not source_code:
         for entry in task_config.get("metric_list") or ():
             if entry["metric"] == "exact_match":
                 yield _exact_match(entry)
-    elif not task_config.get("unsafe_code"):  # Never rebuild a grading that runs the model's code.
+    # A task with `unsafe_code` grades by executing code that the model wrote, so we skip it.
+    elif not task_config.get("unsafe_code"):
         yield from _installed_functions(source_code)
 
 
@@ -145,7 +153,8 @@ def _exact_match(metric_entry: Json) -> Metrics:
     def metrics(texts: LoggedTexts, output: object) -> Json:
         golds = _golds(texts.target)
         result = exact_match_fn(references=golds, predictions=[output] * len(golds), **options)
-        return {"exact_match": result["exact_match"] > 0}  # Any one of the golds will do.
+        share_of_golds_matched = result["exact_match"]
+        return {"exact_match": share_of_golds_matched > 0}
 
     return metrics
 
@@ -160,8 +169,8 @@ def _golds(target: str) -> list[str]:
 def _installed_functions(source_code: str) -> Iterator[Metrics]:
     """Yield each function among lm-eval's own tasks whose source code is this text.
 
-    A results file holds the source code of the task's `process_results`. That text comes from a
-    file, so it is never run. It only serves to find the function in the installed lm-eval.
+    A results file holds the source code of the task's `process_results`. The file is untrusted, so
+    we never execute that text. We only use it to find the same function in the installed lm-eval.
     """
     # Take the function's name from a text that starts like "def process_results(".
     definition = re.match(r"def (\w+)\(", source_code)

@@ -7,10 +7,11 @@ _BELOW_TWENTY = (
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _VALUES = {word: value for value, word in enumerate(_BELOW_TWENTY.split())}
 _VALUES |= {word: 10 * tens for tens, word in enumerate(_TENS.split(), start=2)}
-# A scale multiplies the number before it.
+# A scale word multiplies the number before it, as in "two thousand".
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 
-_LONGEST_FIRST = sorted(_VALUES, key=len, reverse=True)  # "sixteen" must be tried before "six".
+# A regular expression must try "sixteen" before "six", or it would match only the start.
+_LONGEST_FIRST = sorted(_VALUES, key=len, reverse=True)
 NUMBER_WORD = f"(?:{'|'.join(_LONGEST_FIRST)})"
 """A pattern for a single word that names a number below a hundred."""
 
@@ -27,7 +28,7 @@ def with_digits(words: list[str], *, convert_lone_one: bool) -> list[str]:
         convert_lone_one: Whether "one" by itself becomes "1". Even then it stays a word where it
             is clearly a pronoun, as in "the one who".
     """
-    if _VALUES.keys().isdisjoint(words):
+    if _VALUES.keys().isdisjoint(words):  # A shortcut for a text without number words.
         return words
     result = []
     index = 0
@@ -55,21 +56,22 @@ def _is_pronoun(words: list[str], index: int) -> bool:
 
 def _read_number(words: list[str], start: int) -> tuple[int, int]:
     """Return the value of the number that begins at `start`, and the index after its last word."""
-    total = 0  # The finished groups, such as the "two thousand" of "two thousand and six".
-    group = 0  # What has been read since then.
-    # The next word belongs to the number only if its value is below this. So "twenty one" is one
-    # number, and "one twenty" is two.
+    # A group is a part of the number that a word such as "thousand" or "million" closes. After
+    # "two thousand three hundred", `total` is 2000 and `group` is 300.
+    total = 0  # The sum of the closed groups.
+    group = 0  # The value of the group that is still open.
+    # The next word belongs to the number only if its value is below this limit. So "twenty one" is
+    # a single number, while "one twenty" is two numbers.
     next_value_limit = 100
     end = start
     for index in range(start, len(words)):
         word = words[index]
         if word in _VALUES and _VALUES[word] < next_value_limit:
             group += _VALUES[word]
-            # After "twenty", a word below ten may follow. After "six", only a scale may.
+            # After "twenty", a word below ten may follow. After "six", only a scale word may.
             next_value_limit = 10 if _VALUES[word] >= 20 else 0
-        # "Hundred" does not finish a group, since a larger scale may follow: "two hundred
-        # thousand".
         elif word == "hundred" and 0 < group < 100:
+            # The group stays open, since a larger scale word may follow: "two hundred thousand".
             group *= 100
             next_value_limit = 100
         elif word in _SCALES and group > 0:
@@ -77,7 +79,9 @@ def _read_number(words: list[str], start: int) -> tuple[int, int]:
             group = 0
             next_value_limit = 100
         elif word == "and" and index > start and words[index - 1] in _SCALES:
-            continue  # As in "two hundred and six". A final "and" stays outside `end`.
+            # Skip the "and" of "two hundred and six". `end` does not advance, so in "two hundred
+            # and counting" the "and" is not part of the number.
+            continue
         else:
             break
         end = index + 1

@@ -22,7 +22,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 # A cell's folder, such as `omni_math_s41`.
 _CELL_FOLDER = re.compile(r"(?P<task>.+)_s(?P<seed>\d+)")
-# The score files, as seen from a cell's folder, from a model's folder and from the folder `scores`.
+# Glob patterns for the score files, relative to a cell's folder, a model's folder and `scores`.
 # `[!.]` skips hidden files, whose names begin with a dot.
 _FILE_PATTERNS = ("[!.]*.npz", "*/[!.]*.npz", "*/*/[!.]*.npz")
 _ARRAY_NAMES = "id, error, gen_length, score"
@@ -48,7 +48,11 @@ class _Outcome(NamedTuple):
 
 
 def npz_files(path: Path) -> list[Path]:
-    """Return the score files at `path`, which may be any level of the tree or the folder above."""
+    """Return the score files at or below `path`.
+
+    `path` may be a score file, a cell's folder, a model's folder, the folder `scores`, or the
+    folder that contains `scores`.
+    """
     if path.is_file():
         return [path.resolve()] if path.suffix.lower() == ".npz" else []
     root = path.resolve() / "scores" if (path / "scores").is_dir() else path.resolve()
@@ -63,8 +67,8 @@ def read_npz(files: list[Path]) -> list[RawCell]:
 
 
 def _read_cell(folder: Path, files: list[Path]) -> RawCell:
-    names = _CELL_FOLDER.fullmatch(folder.name)
-    if not names:
+    folder_match = _CELL_FOLDER.fullmatch(folder.name)
+    if not folder_match:
         raise UspaceError(f"{files[0]} must lie in a folder <model>/<dataset>_s<seed>/.")
     contents = {file: _read_file(file) for file in files}
     outcomes = _agreed_outcomes(contents)
@@ -73,11 +77,14 @@ def _read_cell(folder: Path, files: list[Path]) -> RawCell:
     for file, content in contents.items():
         if file.stem in ("length", "gen_length") and np.array_equal(content.score, content.length):
             continue  # This file's score is the length itself, which `scores` has already.
-        values = dict(zip(content.ids, content.score, strict=True))
-        # A name that the table uses for another column, such as `status`, gets `_score` added.
-        scores[safe_score_name(file.stem)] = [values.get(item_id, np.nan) for item_id in ids]
+        # A name that is reserved for a column of the answer table gets a suffix: `status` becomes
+        # `status_score`.
+        score_name = safe_score_name(file.stem)
+        score_by_id = dict(zip(content.ids, content.score, strict=True))
+        scores[score_name] = [score_by_id.get(item_id, np.nan) for item_id in ids]
+    task, seed = folder_match.group("task", "seed")
     return RawCell.from_columns(
-        CellInfo(model=folder.parent.name, task=names["task"], seed=names["seed"], source=folder),
+        CellInfo(model=folder.parent.name, task=task, seed=seed, source=folder),
         ids=ids,
         status=[SCORED] * len(ids),
         wrong=[outcomes[item_id].error == 1 for item_id in ids],
@@ -86,12 +93,16 @@ def _read_cell(folder: Path, files: list[Path]) -> RawCell:
 
 
 def _agreed_outcomes(contents: dict[Path, _ScoreFile]) -> dict[str, _Outcome]:
-    """Return each id's outcome. Files may cover different items, but not different answers."""
+    """Return the outcome of each item that occurs in any of the files.
+
+    A file may omit items. But it is an error if two files give one item different outcomes.
+    """
     outcomes: dict[str, _Outcome] = {}
     for file, content in contents.items():
         for item_id, error, length in zip(content.ids, content.error, content.length, strict=True):
             outcome = _Outcome(error, length)
-            if outcomes.setdefault(item_id, outcome) != outcome:
+            first_outcome = outcomes.setdefault(item_id, outcome)
+            if outcome != first_outcome:
                 raise UspaceError(
                     f"{file} gives item {item_id} another error or gen_length than the files "
                     "beside it, so they are not of the same answers. Make them again from one run."
@@ -111,11 +122,11 @@ def _read_file(file: Path) -> _ScoreFile:
             f"Cannot read {file} ({cause}). It needs the arrays {_ARRAY_NAMES}, of plain "
             "numbers or text. Pickled objects are never loaded: save ids with astype(str)."
         ) from cause
-    if ids.ndim != 1 or {error.shape, length.shape, score.shape} != {ids.shape}:
+    if ids.ndim != 1 or any(array.shape != ids.shape for array in (error, length, score)):
         raise UspaceError(f"In {file}, {_ARRAY_NAMES} must each hold one value per item.")
+    _unique_ids, first_occurrences = np.unique(ids, return_index=True)
     is_repeat = np.ones(len(ids), bool)
-    first_places = np.unique(ids, return_index=True)[1]
-    is_repeat[first_places] = False
+    is_repeat[first_occurrences] = False
     faults = {
         "appears twice": is_repeat,
         "has an error other than 0 or 1": ~np.isin(error, (0, 1)),

@@ -8,8 +8,9 @@ batch.py calls these. A cache has one layer object for each block, of one of the
 - paged: keeps every token in pages. pages.py moves its rows, so this module leaves it alone.
 - empty: keeps nothing.
 
-Rows of different lengths are padded on the left, so that their latest tokens share a column. The
-width of a cache is its number of columns, which is the length of its longest row.
+A *column* is one position along the token axis. Rows of different lengths are padded on the left,
+so that their latest tokens share a column. The *width* of a cache is its number of columns, which
+is the length of its longest row. A cache is *prefilled* once the model has read the prompts.
 """
 
 import math
@@ -41,9 +42,10 @@ Layer = TypeVar("Layer", bound=DynamicLayer)
 
 
 class GrowingLayer(DynamicLayer):
-    """A full layer whose keys and values are views of larger buffers, so a step copies no cache.
+    """A full layer whose keys and values are views of larger, preallocated buffers.
 
-    transformers' own layer concatenates the whole cache with each new token.
+    A decoding step writes into a free column. In contrast, transformers' `DynamicLayer` copies all
+    keys and values at each step, to concatenate them with the new token's.
 
     Attributes:
         buffers: The key buffer and the value buffer, each [capacity, heads, columns, head size].
@@ -86,7 +88,8 @@ class GrowingLayer(DynamicLayer):
         new_rows = slice(self.rows, total_rows)
         first_token = self.end - other_width
         for buffer, tensor in zip(self.buffers, (other.keys, other.values), strict=True):
-            # Padding is zeroed, since a mask does not hide a NaN that an earlier row left behind.
+            # Zero the padding. The buffer may hold a NaN here, which the attention mask would not
+            # hide, since 0 * NaN is NaN.
             buffer[new_rows, :, self.start : first_token] = 0
             buffer[new_rows, :, first_token : self.end] = tensor
         self.rows = total_rows
@@ -95,15 +98,15 @@ class GrowingLayer(DynamicLayer):
     def keep(self, order: list[int], trim: int) -> None:
         """Keep the rows that `order` lists, and drop the first `trim` columns.
 
-        Rows are moved in place. So each row in `order` must either stay where it is, or come from
-        beyond the first `len(order)` rows. Then no row is overwritten before it is read.
+        Row `order[i]` is copied to row i in place. To ensure that no row is overwritten before it
+        is read, `order[i]` must be either i or at least `len(order)`. For example, if row 1 of four
+        rows leaves, `order` is [0, 3, 2]: the last row fills the gap.
         """
-        self.start += trim
         for target, source in enumerate(order):
             if source != target:
                 for tensor in (self.keys, self.values):
-                    # These views are not yet updated, so they still have the dropped columns.
                     tensor[target, :, trim:] = tensor[source, :, trim:]
+        self.start += trim
         self.rows = len(order)
         self._update_views()
 
@@ -114,8 +117,9 @@ class GrowingLayer(DynamicLayer):
         for old in (self.keys, self.values):
             _rows, heads, old_width, head_size = old.shape
             buffer = old.new_empty(max(capacity, self.rows), heads, columns, head_size)
-            buffer[: self.rows, :, : width - old_width] = 0
-            buffer[: self.rows, :, width - old_width : width] = old
+            padding = width - old_width
+            buffer[: self.rows, :, :padding] = 0
+            buffer[: self.rows, :, padding:width] = old
             self.buffers.append(buffer)
         self.start = 0
         self.end = width
@@ -133,11 +137,11 @@ def can_join_rows(cache: Cache) -> bool:
 
 
 def has_only_full_layers(cache: Cache) -> bool:
-    """Return whether no layer is sliding or recurrent. The cache need not be filled yet.
+    """Return whether every layer is full or empty. The cache need not be prefilled.
 
-    Only then can rows be padded on the right for a *prefill*, the pass that fills the cache from a
-    prompt. A full layer lets us remove the padding afterwards. In a sliding layer it would push out
-    real tokens, and a recurrent layer would mix it into its state.
+    Only such a cache can be prefilled from prompts that are padded on the right. A full layer lets
+    us remove the padding afterwards. In a sliding layer the padding would push out real tokens, and
+    a recurrent layer would mix the padding into its state.
     """
     return all(KIND_OF_CLASS[type(layer).__name__] in ("full", "empty") for layer in cache.layers)
 
@@ -165,10 +169,11 @@ def move_padding_to_the_left(cache: Cache, lengths: list[int]) -> None:
     """
     width = max(lengths)
     shifts = width - torch.tensor(lengths)
-    # [rows, width]: where each column comes from. The new padding repeats the row's first token.
+    # [rows, width]: the old column that each new column is copied from. With width 5, a row of 3
+    # tokens gets [0, 0, 0, 1, 2], so its new padding repeats its first token.
     source_columns = (torch.arange(width) - shifts[:, None]).clamp(min=0)
     for layer in full_layers(cache):
-        index = source_columns[:, None, :, None].to(layer.keys.device)
+        index = source_columns[:, None, :, None].to(layer.keys.device)  # [rows, 1, width, 1]
         layer.keys = layer.keys.take_along_dim(index, dim=2)
         layer.values = layer.values.take_along_dim(index, dim=2)
 
@@ -200,18 +205,18 @@ def keep_rows(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
         trim: How many columns on the left are padding in all those rows. They are dropped.
         width: How many columns are left.
     """
-    index = torch.tensor(order)
+    kept_rows = torch.tensor(order)
     for layer in cache.layers:
         kind = _kind(layer)
         if kind == "full":
             layer.keep(order, trim)
         elif kind == "sliding":
-            layer.reorder_cache(index)
-            # This changes nothing unless the longest row is now shorter than what the layer holds.
+            layer.reorder_cache(kept_rows)
+            # If the layer has more than `width` columns, the extra ones on the left are padding.
             layer.keys = layer.keys[:, :, -width:]
             layer.values = layer.values[:, :, -width:]
         elif kind == "recurrent":
-            layer.reorder_cache(index)
+            layer.reorder_cache(kept_rows)
         _set_width(layer, width)
 
 
@@ -219,9 +224,10 @@ def bytes_per_token(cache: Cache) -> dict[tuple[torch.device, float], int]:
     """Measure the bytes that one token of one row takes in a prefilled cache.
 
     Returns:
-        The bytes, summed over layers that have the same device and the same limit on the tokens
-        that they hold. The keys are (device, limit). The limit is infinite for a full layer, the
-        window for a sliding one, and 1 for a recurrent one, whose whole state counts as one token.
+        A dict from (device, limit) to the bytes per token, summed over the layers with that device
+        and limit. The limit is the most tokens that a layer holds: infinity for a full layer, and
+        the window size for a sliding layer. A recurrent layer has the limit 1, and its whole state
+        is treated as one token.
     """
     sizes: dict[tuple[torch.device, float], int] = defaultdict(int)
     for layer in cache.layers:
@@ -241,12 +247,17 @@ def _kind(layer: CacheLayerMixin) -> str:
     """Return the kind of a layer in a prefilled cache."""
     kind = KIND_OF_CLASS[type(layer).__name__]
     if kind in ("full", "sliding") and not layer.is_initialized:
-        return "empty"  # Its block reads another block's keys, and never fills its own.
+        # In some models, a block reuses another block's keys and values, so its layer stays unused.
+        return "empty"
     return kind
 
 
 class _RecurrentState(NamedTuple):
-    """A state tensor [rows, ...], which can be replaced by assigning to `holder[key]`."""
+    """A state tensor [rows, ...] of a recurrent layer, and where the layer stores it.
+
+    Assigning to `holder[key]` replaces the tensor in the layer. `holder` is either a dict of states
+    or the layer's own `__dict__`.
+    """
 
     holder: dict
     key: str | int
@@ -270,7 +281,10 @@ def _states(layer: CacheLayerMixin) -> list[_RecurrentState]:
 
 
 def _set_width(layer: CacheLayerMixin, width: int) -> None:
-    """Set the count of tokens seen, in a layer that keeps one. The model sizes its masks by it."""
+    """Set a layer's counter of tokens seen to `width`, if the layer has such a counter.
+
+    The model computes the size of its attention masks from this counter.
+    """
     if _kind(layer) == "sliding":
         layer.cumulative_length = width
     elif hasattr(layer, "cumulative_length_linear"):  # Some recurrent layers count tokens too.

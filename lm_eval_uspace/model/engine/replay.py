@@ -1,8 +1,8 @@
 """The replay, which computes the signals of tokens that were already generated.
 
 It serves jobs whose tokens came from vLLM, a server, a file or an earlier run. The model reads each
-job's prompt and tokens in a teacher-forced pass (forced.py), and the job gets the numbers that the
-decoder would have recorded.
+job's prompt and tokens in a teacher-forced pass (forced.py), and the job gets the numbers that our
+engine would have recorded if it had generated those tokens.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,8 @@ class Recording(NamedTuple):
     """The numbers that the replay found for one job, on the CPU."""
 
     signals: Tensor
-    """[tokens, 4] Each token's log-probability, the entropy and two mean log-probabilities."""
+    """[tokens, 4] Each token's log-probability, the entropy, the mean log-probability over the
+    vocabulary, and the mean log-probability of the likeliest alternatives."""
     coordinates: Tensor
     """[tokens, 4] Each token's hidden state, projected on the basis."""
     state: Tensor
@@ -30,10 +31,10 @@ class Recording(NamedTuple):
 
 
 def replay(runner: ModelRunner, jobs: Sequence[Job]) -> Iterator[Job]:
-    """Record the signals of jobs that have their tokens, and yield each job when it has them.
+    """Compute the signals of each job's tokens, store them in the job, and yield the job.
 
     A job that does not fit in memory is left out. Tasks are replayed one after the other, since the
-    prompts of one task share their start.
+    prompts of one task share a prefix, which the model then reads only once.
     """
     # Each task once, in the order of its first job.
     for task in dict.fromkeys(job.task for job in jobs):
@@ -41,15 +42,17 @@ def replay(runner: ModelRunner, jobs: Sequence[Job]) -> Iterator[Job]:
 
 
 def _replay_task(runner: ModelRunner, jobs: list[Job]) -> Iterator[Job]:
-    """Replay the jobs of one task, whose prompts' common start is read only once."""
+    """Replay the jobs of one task."""
     passes = ForcedPasses(runner, [job.prompt_ids for job in jobs])
     job_of = {ForcedSequence.from_answer(job.prompt_ids, job.tokens): job for job in jobs}
-    for sequence, recording in passes.run(list(job_of), partial(_read_batch, passes, job_of)):
+    # `passes.run` groups the sequences into batches, and calls `read_batch` on each batch.
+    read_batch = partial(_read_batch, passes, job_of)
+    for sequence, recording in passes.run(list(job_of), read_batch):
         job = job_of[sequence]
         signals, coordinates, state = recording
         job.set_signals(signals.numpy(), coordinates.numpy(), state.numpy())
         if not (signals.isfinite().all() and coordinates.isfinite().all()):
-            job.finish = "non_finite"  # This replaces the reason why the answer ended.
+            job.finish = "non_finite"  # Overwrite the finish reason, to flag the NaN or infinity.
         yield job
 
 
@@ -63,34 +66,39 @@ def _read_batch(
     """
     runner = passes.runner
     width = max(len(sequence.ids) for sequence in batch)
+    # `next_tokens[row, i]` is the token at position i + 1, which the logits at position i predict.
     next_tokens = torch.zeros(len(batch), width, dtype=torch.long)
     readout_positions = []
     for row, sequence in enumerate(batch):
         next_tokens[row, : len(sequence.ids) - 1] = torch.tensor(sequence.ids[1:])
-        # A job's `readout` counts from its first generated token. It is None only for a job that
-        # has not ended, which is then read at that first token.
-        readout_positions.append(sequence.prompt_length + (job_of[sequence].readout or 0))
+        # `Job.readout` is an index into the generated tokens. It is None if the job has reached
+        # neither its marker nor its end. We then use the first generated token.
+        readout_index = job_of[sequence].readout or 0
+        readout_positions.append(sequence.prompt_length + readout_index)
 
     signals = torch.zeros(len(batch), width, SIGNALS_PER_TOKEN)
     coordinates = torch.zeros(len(batch), width, COORDINATES_PER_TOKEN)
-    states = torch.full((len(batch), runner.architecture.width), torch.nan)
-    # The model reads a chunk of positions at a time. `chunk.output_mask` is a mask [rows,
-    # positions], which is False for padding and for a prompt's tokens before its last.
+    hidden_size = runner.architecture.width
+    states = torch.full((len(batch), hidden_size), torch.nan)
+    # The model reads a chunk of consecutive positions at a time. `chunk.states` is the read-out
+    # block's output at those positions, [rows, positions, hidden size].
     for chunk in passes.chunks(batch):
-        end = chunk.start + chunk.output_mask.shape[1]
-        columns = slice(chunk.start, end)
+        _rows, chunk_width = chunk.output_mask.shape
+        chunk_end = chunk.start + chunk_width
+        columns = slice(chunk.start, chunk_end)
         coordinates[:, columns] = runner.coordinates(chunk.states).cpu()
         signals[:, columns] = _chunk_signals(passes, chunk, next_tokens[:, columns])
         for row, position in enumerate(readout_positions):
             # The read-out must lie in this chunk, and not in the row's padding.
-            if chunk.start <= position < min(end, len(batch[row].ids)):
+            if chunk.start <= position < min(chunk_end, len(batch[row].ids)):
                 states[row] = chunk.states[row, position - chunk.start]
 
     recordings = []
     for row, sequence in enumerate(batch):
         start = sequence.prompt_length
         end = len(sequence.ids)
-        row_signals = signals[row, start - 1 : end - 1]  # Each lies one position before its token.
+        # A token's signals were stored at the position before that token.
+        row_signals = signals[row, start - 1 : end - 1]
         recordings.append(Recording(row_signals, coordinates[row, start:end], states[row]))
     return recordings
 
@@ -98,14 +106,17 @@ def _read_batch(
 def _chunk_signals(passes: ForcedPasses, chunk: ForcedChunk, next_tokens: Tensor) -> Tensor:
     """Compute the signals [rows, positions, 4] of the token after each of a chunk's positions.
 
-    Positions outside the mask `chunk.output_mask` get zeros. Logits are large, so they are made for
-    only `passes.chunk` positions at a time.
+    `chunk.output_mask` [rows, positions] is True from the last token of a row's prompt to the row's
+    end. All other positions get zeros. Logits are large, so they are computed in several steps.
     """
     signals = torch.zeros(*chunk.output_mask.shape, SIGNALS_PER_TOKEN)
-    for row_column_pairs in chunk.output_mask.nonzero().split(passes.chunk):
-        if len(row_column_pairs) == 0:  # The chunk lies wholly within the prompts.
-            continue
-        rows, columns = row_column_pairs.T
+    wanted_pairs = chunk.output_mask.nonzero()  # [count, 2] The (row, column) of each True.
+    if len(wanted_pairs) == 0:  # The chunk lies wholly within the prompts.
+        return signals
+    positions_per_step = passes.chunk
+    for pairs in wanted_pairs.split(positions_per_step):
+        rows, columns = pairs.T
+        # `head_inputs` are the hidden states that enter the model's output layer.
         logits = passes.runner.logits(chunk.head_inputs[rows, columns])
         tokens = next_tokens[rows, columns].to(logits.device)
         signals[rows, columns] = token_signals(logits, tokens).cpu()

@@ -3,8 +3,8 @@
 Plots are as wide as one column of a paper. Each colour has its own dashes and marker, so that the
 lines can be told apart in black and white too.
 
-Matplotlib is imported only within the functions that draw. It takes a second to load, and `analyze`
-imports every topic for its tables alone.
+Matplotlib is imported only within the functions that draw. It takes a second to load, and the
+function `analyze` imports this module even when it computes only tables.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ GREY = "#6b7580"
 BLUE = "#0072b2"
 ORANGE = "#d55e00"
 GREEN = "#009e73"
-# What replaces each colour when the page is in dark mode.
+# The replacement for each colour when the HTML report is shown in dark mode.
 DARK_MODE_COLOURS = {
     INK: "#e4e8ec",
     BLUE: "#56b4e9",
@@ -56,18 +56,18 @@ LINE_STYLES = [
 ]
 # The styles for right and wrong answers, in plots that show both.
 RIGHT_WRONG_STYLES = {"right": LINE_STYLES[1], "wrong": LINE_STYLES[2]}
-# In order of preference. UspaceSans is DejaVu Sans cut down to its Latin letters, and is made by
-# `add_small_font` when plots are written.
+# Fonts in order of preference. UspaceSans is a copy of DejaVu Sans with only the Latin letters,
+# which is faster to embed in a PDF. `add_small_font` in report/write/plot_files.py creates it.
 FONTS = ["UspaceSans", "DejaVu Sans", "sans-serif"]
 MATPLOTLIB_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # Text stays text, for the browser to draw.
-    "svg.hashsalt": "uspace",  # With a fixed salt, the same input gives the same file.
-    "pdf.fonttype": 42,  # TrueType. Many venues refuse matplotlib's default, Type 3.
-    "text.parse_math": False,  # Labels can hold the user's text.
+    "svg.hashsalt": "uspace",  # A fixed salt makes the element ids in an SVG reproducible.
+    "pdf.fonttype": 42,  # TrueType. Many journals refuse matplotlib's default, Type 3.
+    "text.parse_math": False,  # A "$" in the user's text must not start a formula.
     "text.usetex": False,
     "font.size": 8.5,
     "font.family": FONTS,
-    "axes.titley": 1.0,  # Otherwise matplotlib measures every tick label to place the title.
+    "axes.titley": 1.0,  # A fixed title position saves the time to measure all tick labels.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
@@ -81,12 +81,12 @@ MATPLOTLIB_STYLE: dict[Any, Any] = {
 
 def draw_legend(figure: Figure, lines: list[Line2D], names: Sequence[str]) -> None:
     """Draw a legend of two columns above the plot, given each line's score name."""
-    labels = [score_label(name, limit=17) for name in names]
+    labels = [score_label(name, limit=17) for name in names]  # Two must fit side by side.
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
 
 
 def column_figure(height: float) -> Figure:
-    """Create an empty figure of one column's width, and of some height in inches."""
+    """Create an empty figure that is one column wide and `height` inches high."""
     from matplotlib.figure import Figure
 
     return Figure((COLUMN_INCHES, height))
@@ -95,7 +95,7 @@ def column_figure(height: float) -> Figure:
 def small_figure() -> tuple[Figure, Axes]:
     """Create a figure of one column's width, with a single set of axes.
 
-    The margins are fixed, since a layout engine would draw everything twice.
+    The margins are fixed, since matplotlib's automatic layout would draw the figure twice.
     """
     figure = column_figure(2.6)
     axes = figure.add_axes((0.18, 0.17, 0.77, 0.66))  # Left, bottom, width and height.
@@ -105,7 +105,8 @@ def small_figure() -> tuple[Figure, Axes]:
 def format_count_axis(axes: Axes, low: float, high: float, *, logarithmic: bool) -> None:
     """Set up the x axis for counts from `low` to `high`.
 
-    It gets few and short labels, such as 20k, so that they never run into each other.
+    The axis gets only a few short labels, such as 20k, so that they never overlap. The exact
+    thresholds and tick counts are a matter of taste.
     """
     from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
@@ -113,17 +114,16 @@ def format_count_axis(axes: Axes, low: float, high: float, *, logarithmic: bool)
         axes.set_xscale("log")
         # The wider the range, the fewer ticks there are in each power of ten.
         if high > 100 * low:
-            multiples = [1]
+            multiples = [1]  # Ticks at 10, 100, 1000, ...
         elif high > 8 * low:
-            multiples = [1, 3]
+            multiples = [1, 3]  # Ticks at 10, 30, 100, 300, ...
         else:
-            multiples = [1, 2, 5]
-        # With the multiples 1 and 3, the ticks are at 10, 30, 100, 300 and so on.
+            multiples = [1, 2, 5]  # Ticks at 10, 20, 50, 100, ...
         axes.xaxis.set_major_locator(LogLocator(subs=multiples, numticks=7))
         axes.xaxis.set_minor_locator(NullLocator())
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    # `EngFormatter` writes 20000 as "20k".
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=5, steps=[1, 2, 5, 10]))
+    # `EngFormatter` writes 20000 as "20k". The format "{x:g}" writes a plain number, such as "20".
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if high >= 1000 else "{x:g}")
 
 
