@@ -1,8 +1,8 @@
-"""Make a gate from labelled answers, and say what it does.
+"""Make a gate from labelled answers, and describe it to the user.
 
-This module gathers the answers, and the conditions under which the gate holds. `gate_threshold.py`
-fits the chance of being wrong and tests thresholds on it, and `gate_description.py` puts the result
-into words. `gate.py` applies the gate.
+This module gathers the answers, and the conditions under which the gate is valid.
+`gate_threshold.py` fits each answer's probability of being wrong and chooses a threshold for it.
+`gate_description.py` writes the description, and `gate.py` applies the gate to new answers.
 """
 
 from collections.abc import Sequence
@@ -55,36 +55,37 @@ def make_gate(
 
     Args:
         cells: One model's cells among `inputs`.
-        inputs: All that was read.
+        inputs: The answer table, and the options with which it was read.
         risk: The largest share of wrong answers to allow among those kept.
-        level: The confidence with which that must hold.
+        level: The confidence level for that limit, such as 0.95.
         fit_on: The names of the scores to fit on, from `--scores`. None for the default choice.
     """
-    # The cells that come from run folders, each with the facts about its run.
+    # This lists a (cell, run_facts) pair for each cell that was read from a run folder.
     run_folder_cells = inputs.table.run_folder_cells(cells)
     _check_cells(cells, run_folder_cells)
-    # `fit_on` is checked, and spelt as the cells spell it. None stays None.
+    # This refuses unknown names and corrects their case. `chosen` is None if `fit_on` is None.
     chosen = check_chosen_scores(inputs.table, cells, fit_on)
     names = feature_names(cells, chosen)
     calibration = calibrate(calibration_data(cells, names), risk, level)
     conditions = _conditions(cells, run_folder_cells)
     budgets = _budgets(cells)
-    # `keepable_rows` is a mask of the answers that look finished to a gate in service.
+    # `keepable_rows` is a mask of the answers that a deployed gate would see as finished.
     finished_lengths = np.concatenate([cell.length[cell.keepable_rows] for cell in cells])
     longest_finished = int(np.nanmax(finished_lengths, initial=0))
+    # The fit is a logistic regression. Its optional fields are stored only if they are set.
     fit = {name: value for name, value in vars(calibration.fit).items() if value is not None}
     fields = {
         "risk": risk,
         "level": level,
         "holds_for": asdict(conditions),
         "scores": names,
-        # The scores in which higher means surer, so that the gate must negate them.
+        # The scores in which higher means more confident. The gate must negate these.
         "confidence": [name for name in names if name.lower() in inputs.negated_scores],
-        "columns": inputs.columns,
+        "columns": inputs.columns,  # The user's names for our columns, from `--column`.
         "fit": {name: np.asarray(value).tolist() for name, value in fit.items()},
         "threshold": calibration.threshold,
         "budgets": budgets,
-        # A longer answer would have been truncated here, so the tests say nothing of one.
+        # The budgets kept longer answers out of the labelled data, so the gate is untested on them.
         "longest": max(*budgets, longest_finished) if budgets else None,
         # All known units are equal, and an unknown one is "". So `max` picks the known one.
         "length_unit": max(cell.info.unit for cell in cells),
@@ -119,31 +120,36 @@ def _formulas(cells: list[ScoredCell], names: list[str]) -> dict[str, dict[str, 
 
 
 def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationData:
-    """Return the answers that count in some cells, with the named scores as their features.
+    """Return the cells' scored, failed and undecided answers, with the named scores as features.
 
-    No grader sees a reply in service. So a gate can keep one in which a grader would find no
-    answer, or could not decide. Such answers are therefore tested like any other, as wrong.
+    A deployed gate has no grader. It may therefore keep an answer in which a grader would find no
+    prediction, or which a grader would leave undecided. Such answers are included here as wrong.
     """
     features, wrong = [], []
     items: list[tuple[str, str]] = []
     seeds = []
-    # For each cell, a mask of the rows that count, thinned out to the same share in every task.
+    # For each cell, a mask of the rows to use. If one task has a larger share of labelled answers
+    # than another, its rows are subsampled, so that every task contributes the same share.
     counted_rows = counted_in_proportion(cells)
     for cell, questions in question_names(cells).items():
+        # [answers, features] An unfinished answer gets a row of NaN, so that the gate defers it.
         cell_features = np.where(cell.keepable_rows[:, None], features_of(cell, names), np.nan)
         features.append(cell_features[counted_rows[cell]])
         wrong.append(cell.wrong[counted_rows[cell]])
         for row in np.flatnonzero(counted_rows[cell]):
-            item = cell.matched_ids[row]
-            # A question that is asked under several ids is named after only one of them.
-            is_repeat = item != questions[row].matched_id
+            # `questions[row]` is a (task, matched id) pair. If the items q1 and q7 ask the same
+            # question, both get the pair of q1. The seed of q7 then becomes "0 q7" instead of "0",
+            # so that the two answers remain distinct.
+            matched_id = cell.matched_ids[row]
+            is_repeat = matched_id != questions[row].matched_id
             items.append(questions[row])
-            seeds.append(f"{cell.seed} {item}" if is_repeat else cell.seed)
+            seeds.append(f"{cell.seed} {matched_id}" if is_repeat else cell.seed)
     return CalibrationData(np.concatenate(features), np.concatenate(wrong), items, seeds)
 
 
 def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> None:
-    """Refuse answers that are no sound basis for one gate."""
+    """Raise an `UspaceError` if these cells cannot be used to make a single gate."""
+    # `n_missing` counts requests that have no complete answer yet. The second check reports those.
     if not any(cell.n_scored or cell.n_missing for cell in cells):
         raise UspaceError(
             "No answer here is finished and has a verdict. `uspace report` shows their statuses, "
@@ -153,7 +159,7 @@ def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell])
         raise UspaceError(
             f"No gate is made: {describe_lacking_answers(cells)}. {describe_how_to_complete(cells)}"
         )
-    if len({cell.info.unit for cell in cells} - {""}) > 1:
+    if len({cell.info.unit for cell in cells} - {""}) > 1:  # "" is an unknown unit.
         raise UspaceError(
             "No gate is made: some of these lengths are in tokens, and some in characters. Name "
             "only the run folders, or only the logs."
@@ -170,7 +176,7 @@ def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell])
 
 
 def _conditions(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> GateConditions:
-    """Return the model, settings and wordings for which the gate's risk holds.
+    """Return the model, settings and wordings for which the gate is valid.
 
     `run_folder_cells` are the cells that come from run folders. Without any, as for a score table,
     only the names of the model, tasks and rules are known.
@@ -178,48 +184,52 @@ def _conditions(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) 
     tasks = list(dict.fromkeys(cell.task for cell in cells))
     rules = []
     for cell in cells:
-        rule = cell.info.rule or "the table's own"
+        rule = cell.info.rule or "the table's own"  # A score table brings its verdicts with it.
         rules.append(f"{LABELS}, and else {rule}" if cell.info.uses_labels else rule)
-    labels = join_with_and(dict.fromkeys(rules))
+    grading_description = join_with_and(dict.fromkeys(rules))
     if not run_folder_cells:
         return GateConditions(
             model=cells[0].model,
             settings=None,
             tasks=tasks,
-            labels=labels,
+            labels=grading_description,
             wordings=[],
-            is_named=cells[0].info.is_named,
+            is_named=cells[0].info.is_named,  # False if the table has no column `model`.
         )
     wordings = set()
-    thinks = set()
-    are_json = set()
+    thinks_values = set()
+    is_json_values = set()
     endings = []
     items = []
     for cell in cells:
         for answer in compress(cell.answers, cell.scored):
             wordings.update(_wordings(answer))
-            thinks.add(answer.thinks)
-            are_json.add(is_json(answer.text))
+            thinks_values.add(answer.thinks)
+            is_json_values.add(is_json(answer.text))
             items.append(answer.item)
             if answer.ending:
                 endings.append(answer.ending)
     run = run_folder_cells[0].run_facts.run
     origin = run.origin
     stop_strings = all_stop_strings(run.settings)
-    score_stop_token = {ending.scores_stop_token(stop_strings) for ending in endings} - {None}
+    # An answer's `ending` says whether its scores include the stop token. The result is None if a
+    # stop string ended the answer first.
+    stop_token_values = {ending.scores_stop_token(stop_strings) for ending in endings} - {None}
     return GateConditions(
         model=origin.model,
         settings=run.settings.to_json(),
         tasks=tasks,
-        labels=labels,
+        labels=grading_description,
         wordings=sorted(wordings),
         served_model=origin.served_model,
+        # Values in the labelled requests that `settings` lacks, such as per-item system messages.
         requests=labelled_values(origin, items),
+        # Request fields that differ between questions, such as an id. The gate ignores them.
         varying_fields=varying_fields(run),
-        # Each of these three is a condition only if the answers agree on it.
-        thinks=thinks.pop() if len(thinks) == 1 else None,
-        is_json=are_json.pop() if len(are_json) == 1 else None,
-        scores_stop_token=score_stop_token.pop() if len(score_stop_token) == 1 else None,
+        # Each of these three is a condition only if it is the same for all answers.
+        thinks=thinks_values.pop() if len(thinks_values) == 1 else None,
+        is_json=is_json_values.pop() if len(is_json_values) == 1 else None,
+        scores_stop_token=stop_token_values.pop() if len(stop_token_values) == 1 else None,
     )
 
 
@@ -232,9 +242,11 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
     kind = answer.item.kind
     if not cell.task.startswith("uspace_"):
         return []
-    if "requests" in cell.run.manifest:  # It was imported, together with what was sent.
+    if "requests" in cell.run.manifest:  # The answers were imported along with their requests.
         sent = cell.run.origin.requests.get("wording", ())
         templates = [wording for sent_kind, wording in sent if sent_kind == kind]
+        # Each template was inferred by replacing the question in a prompt with "{question}". If the
+        # prompt did not contain the question verbatim, the template lacks that field.
         return [(kind, wording) for wording in templates if "{question}" in wording]
     # Imported answers to a benchmark are taken to be in its standard wording. For a user's own
     # questions there is no such standard, so the wording is unknown unless the user gave it.
@@ -247,11 +259,11 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
 def _budgets(cells: list[ScoredCell]) -> list[int]:
     """Return the lengths at which answers are cut off.
 
-    A run's settings state them. A score table has no settings, so the length of a cell's longest
-    truncated answer is taken too.
+    A run's settings list its budgets. A score table has no settings, so the length of each cell's
+    longest truncated answer also counts as a budget.
     """
     budgets = set()
     for cell in cells:
         budgets.add(int(np.nanmax(cell.length[cell.truncated], initial=0)))
         budgets.update(each.cell.run.settings.budget(each.item.kind) for each in cell.answers)
-    return sorted(budgets - {0})
+    return sorted(budgets - {0})  # A cell without truncated answers has added 0.

@@ -19,7 +19,7 @@ OPENER_BY_MARKER = {
     "</seed:think>": "<seed:think>",
     HARMONY_MARKER: "<|channel|>analysis<|message|>",
 }
-"""Maps a marker to its opener. These are the ones that we look for in a chat template."""
+"""Maps a marker to its opener. Chat templates are searched for these pairs."""
 _ALL_OPENERS = OPENER_BY_MARKER | {
     "</thinking>": "<thinking>",
     "</thought>": "<thought>",
@@ -28,9 +28,10 @@ _ALL_OPENERS = OPENER_BY_MARKER | {
     "<|END_THINKING|>": "<|START_THINKING|>",
     "◁/think▷": "◁think▷",
 }
-"""The same with rarer markers added. These are the ones that we look for in generated text."""
+"""`OPENER_BY_MARKER` plus some rarer pairs. Generated text is searched for all of these."""
 JOINED_MARKERS_AND_OPENERS = "".join(_ALL_OPENERS.keys()) + "".join(_ALL_OPENERS.values())
-"""All markers and openers in one string, so that `in` also finds one token of a longer marker."""
+"""All markers and openers in one string. A substring test therefore also finds a token that is only
+a part of a marker, such as the <|end|> in `HARMONY_MARKER`."""
 SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]|◁/?think▷")
 """Matches the usual forms of a chat format's tokens: <|im_end|>, [/INST] and ◁think▷."""
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"[^\w\s]\S{1,60}[^\w\s]")
@@ -40,15 +41,15 @@ _LIKE_A_SPECIAL_TOKEN = re.compile(r"[^\w\s]\S{1,60}[^\w\s]")
 def marker_of_opened_block(text: str) -> str | None:
     """Return the marker of a thinking block that the text opens, or None.
 
-    An empty block does not count. And since an answer may merely mention an opener, one counts only
-    at the start of the text, or if its marker follows.
+    An empty block is ignored. An answer may also just mention an opener, so an opener is ignored
+    unless it starts the text or is followed by its marker.
     """
     for marker, opener in _ALL_OPENERS.items():
         if opener not in text:
             continue
         before_opener, _, after_opener = text.partition(opener)
         inside, _, _ = after_opener.partition(marker)
-        # Gemma writes the channel's name, "thought", even into a block that it leaves empty.
+        # Gemma writes the word "thought" after its opener, even if the block is otherwise empty.
         thinking = inside.strip().removeprefix("thought")
         is_at_start = not before_opener.strip()
         if thinking and (is_at_start or marker in after_opener):
@@ -68,7 +69,7 @@ def marker_of_any_thinking(text: str) -> str | None:
     for marker, opener in _ALL_OPENERS.items():
         if marker in text and opener not in text:
             before_marker, _, _ = text.partition(marker)
-            # A marker with no text before it ends no thinking.
+            # If no text precedes the marker, the model did not think.
             if before_marker.strip():
                 return marker
     return None
@@ -80,7 +81,9 @@ def unknown_tokens(trace: Trace) -> set[str]:
     `trace.answer` is decoded without special tokens. So a token is special if it looks like one
     and is missing from that text.
     """
-    if trace.thinking and not trace.markers:  # `markers` counts the markers in the trace.
+    # `trace.thinking` is True if the model was run as a reasoning model, and `trace.markers` is the
+    # number of markers that it generated.
+    if trace.thinking and not trace.markers:
         return set()  # The thinking never ended, so there is no answer.
     # If the model thinks, `readout` is the position of the marker's last token.
     answer_start = trace.readout + 1 if trace.thinking else 0
@@ -96,12 +99,12 @@ def unknown_tokens(trace: Trace) -> set[str]:
 
 
 class LeakCounter:
-    """Counts the answers that hold thinking or unknown special tokens, and words the warnings.
+    """Counts the answers that contain thinking or unknown special tokens, and builds warnings.
 
     Attributes:
-        thinking: For each marker, the number of answers that hold thinking which it ends.
-        tokens: For each unknown special token, the number of answers that hold it.
-        answers_with_tokens: The number of answers that hold any such token.
+        thinking: For each marker, the number of answers that contain a thinking block of that form.
+        tokens: For each unknown special token, the number of answers that contain it.
+        answers_with_tokens: The number of answers that contain any such token.
     """
 
     def __init__(self) -> None:
@@ -111,7 +114,7 @@ class LeakCounter:
 
     def see(self, trace: Trace) -> None:
         """Count the leaks in one trace."""
-        if not trace.thinking:  # The model ran as one that does not think.
+        if not trace.thinking:  # The model was not expected to think.
             marker = marker_of_any_thinking(trace.text)
             if marker:
                 self.thinking[marker] += 1
@@ -141,5 +144,5 @@ class LeakCounter:
 
 
 def advice_for_marker(marker: str) -> str:
-    """Return the advice for a model that turns out to think until this marker."""
+    """Return the advice for a model that thinks unexpectedly, and ends with this marker."""
     return f"Add thinking=True,think_end_token='{marker}' to --model_args."

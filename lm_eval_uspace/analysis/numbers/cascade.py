@@ -4,12 +4,12 @@ This module lines up the two models' answers, task by task. It then tests the be
 *nulls*, which need no uncertainty score: handing on the longest answers, and handing on at random.
 `stats/cascade.py` has the arithmetic.
 
-Each seed of A is a cascade of its own, and results are their mean. Several seeds of B give their
-mean verdict and length for each question.
+A cascade is measured for each seed of A, and the results are averaged. If B has several seeds, its
+correctness and length on each question are averaged over them.
 
 In this module, a *budget* is the share of B's tokens that the cascade may spend. A comparison's
-*verdict* says whether the score is better than the null. A *pool* is the set of items from which a
-`Resampler` draws, and is shared by the cells that have items in common.
+*verdict* says whether the score is better than the null. A `Resampler` draws bootstrap resamples
+of one cell from a *pool* of items. Cells that have items in common share one pool.
 """
 
 from collections.abc import Sequence
@@ -74,11 +74,11 @@ class Cascade:
     curves: dict[str, Curve] = field(default_factory=dict)
     """By score, with the nulls last. Empty if the cascade cannot be measured."""
     best: str | None = None
-    """The score with the highest mean accuracy, among those that come free with an answer."""
+    """The score with the highest mean accuracy, apart from the nulls and the `costly_scores`."""
     against_nulls: dict[str, Comparison] = field(default_factory=dict)
     """The best score's mean accuracy minus that of each null."""
     costly_scores: Sequence[str] = ()
-    """The scores that need further passes. `costs` omits those passes, so none can be `best`."""
+    """The scores that need extra forward passes. `Curve.costs` does not include those passes."""
     reason: str | None = None
     """Why there are no curves, or no comparisons with the nulls."""
 
@@ -92,12 +92,8 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
     first_cells, second_cells = plan.cells_of(task)
     cells = first_cells + second_cells
     if any(cell.lacks_many_answers for cell in cells):
-        return Cascade(
-            task,
-            reason=f"{describe_lacking_answers(cells)}. {describe_how_to_complete(cells)}".rstrip(
-                ". "
-            ),
-        )
+        sentences = f"{describe_lacking_answers(cells)}. {describe_how_to_complete(cells)}"
+        return Cascade(task, reason=sentences.rstrip(". "))  # A reason has no final full stop.
     resamplers = make_resamplers(cells)
     first = [resamplers[cell] for cell in first_cells]
     second = [resamplers[cell] for cell in second_cells]
@@ -106,21 +102,24 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
     if not samples:
         return Cascade(task, reason="no question has an answer of both models that counts")
 
+    # `accuracies` is [scores, shares handed on, 1 + resamples]. `costs` is [scores, shares].
     accuracies = np.mean([accuracy_series(sample, resamples) for sample in samples], axis=0)
     costs = np.mean([relative_costs(sample, *plan.prices) for sample in samples], axis=0)
-    # Column 0 is the value itself. Ranking the scores needs no resamples.
+    # Ranking the scores needs no resamples. Column 0 holds the value on the original data.
     mean_accuracies = _mean_accuracies(samples, resamples=0)[:, 0]
     n = _count_questions(samples, [sample.positions for sample in samples])
     curves = {}
     for number, name in enumerate(scores):
+        # An interval of zero width would overstate the certainty, so its bounds become NaN.
         intervals = [
             without_zero_width(percentile_interval(series, LEVEL, n))
             for series in accuracies[number]
         ]
         curves[name] = Curve(intervals, costs[number], float(mean_accuracies[number]))
-    costly_scores = [
-        name for name in scores if any(scores[name] in c.info.costly_scores for c in first_cells)
-    ]
+    costly_scores = []
+    for name, column in scores.items():
+        if any(column in cell.info.costly_scores for cell in first_cells):
+            costly_scores.append(name)
     cascade = Cascade(task, n, curves, costly_scores=costly_scores)
 
     candidates = [name for name in scores if name not in (*NULL_SCORES, *costly_scores)]
@@ -129,16 +128,18 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
         return replace(cascade, reason=reason)
     best = max(candidates, key=lambda name: curves[name].mean_accuracy)
     compared = {name: scores[name] for name in (best, *NULL_SCORES)}
-    # Any candidate might have come first, so the level is that of comparing each with both nulls.
+    # `best` was picked from all candidates, so the Bonferroni correction counts every pair of a
+    # candidate and a null.
     comparisons = len(candidates) * len(NULL_SCORES)
     against_nulls = _compare_in_every_way(first, second, compared, comparisons, resamples)
     return replace(cascade, best=best, against_nulls=against_nulls)
 
 
 def _score_columns(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
-    """Return the table's name for each score of the cascade, with the nulls last.
+    """Map each score's displayed name to its column in the answer table, with the nulls last.
 
-    `RANDOM` has no column. A user's own score of that name is shown as `random_score`.
+    `RANDOM` has no column, and maps to None. A user's score that is also named "random" is
+    displayed as `random_score`.
     """
     columns: dict[str, str | None] = {}
     for name in unfitted_names(cells):
@@ -153,16 +154,17 @@ def _samples(
     """Return a sample for each seed of model A that shares a question with model B."""
     samples = []
     for resampler in first:
-        # `seed` is the bootstrap's seed here, and not the run's. It identifies the pool.
+        # `Resampler.seed` seeds the bootstrap, not generation. Equal seeds mean the same pool.
         in_pool = [other for other in second if other.seed == resampler.seed]
-        # If only some answers have labels, this makes all these cells count the same items.
+        # If only a sample of the answers is labelled, restrict all these cells to the same items.
         cell, *second_cells = on_shared_sample([each.cell for each in (resampler, *in_pool)])
         in_pool = [
             replace(other, cell=sampled)
             for other, sampled in zip(in_pool, second_cells, strict=True)
         ]
         second_right, second_length = _means_by_item(in_pool, resampler.size)
-        # `counted` marks the scored, failed and undecided answers.
+        # `counted` marks A's scored, failed and undecided answers, and `positions` gives each row's
+        # index in the pool. `shared` selects the counted rows whose item B has answered too.
         shared = cell.counted & ~np.isnan(second_right[resampler.positions])
         if not shared.any():
             continue
@@ -174,7 +176,7 @@ def _samples(
             second_right=second_right[positions],
             first_length=_lengths(cell)[shared],
             second_length=second_length[positions],
-            # An answer that is not scored gets NaN, and so is handed on first.
+            # [scores, shared rows] An unscored answer gets NaN, which is always handed on first.
             scores=np.where(cell.scored, np.array(values), np.nan)[:, shared],
             positions=positions,
             pool_size=resampler.size,
@@ -186,7 +188,7 @@ def _samples(
 
 
 def _means_by_item(seeds: Sequence[Resampler], pool_size: int) -> tuple[Floats, Floats]:
-    """Return a model's accuracy and mean length on each item of a pool, with NaN for a gap."""
+    """Return a model's accuracy and mean length on each item of a pool. NaN if it has no answer."""
     answers = np.zeros(pool_size)
     right = np.zeros(pool_size)
     length = np.zeros(pool_size)
@@ -227,7 +229,9 @@ def _count_questions(samples: Sequence[CascadeSample], positions: Sequence[Ints]
 def _why_no_verdict(samples: Sequence[CascadeSample], candidates: Sequence[str]) -> str | None:
     if not candidates:
         return "the first model has no score beside length that comes free with its answers"
-    if any(not sample.second_length.sum() > 0 for sample in samples):
+    # The sum is NaN if the lengths are unknown, and `NaN > 0` is False.
+    second_has_lengths = all(sample.second_length.sum() > 0 for sample in samples)
+    if not second_has_lengths:
         return "the second model's answers have no length"
     differing = [sample.positions[sample.first_right != sample.second_right] for sample in samples]
     count = _count_questions(samples, differing)
@@ -249,25 +253,29 @@ def _compare_in_every_way(
     comparisons: int,
     resamples: int,
 ) -> dict[str, Comparison]:
-    """Compare the best score with each null. A verdict must hold however undecided answers count.
+    """Compare the best score with each null.
+
+    If there are undecided answers, each comparison is repeated with them as right and as wrong. If
+    that changes a verdict, the verdict becomes "depends on the undecided answers".
 
     Args:
-        first, second: The seeds of the two models.
+        first, second: For each of the two models, one resampler per cell.
         scores: The best score, and then `NULL_SCORES`.
         comparisons: The number of comparisons in the Bonferroni correction.
-        resamples: The report's number. More are drawn if the level needs them.
+        resamples: The number of resamples that the rest of the report uses.
     """
     level = bonferroni_level(comparisons)
-    # A corrected interval ends further out in the tails, which takes more resamples. Twice the
-    # report's number is a chosen minimum.
+    # The bounds of a corrected interval lie further out in the tails, so they need more resamples.
+    # The factor 2 is an arbitrary minimum.
     resamples = enough_resamples(2 * resamples, comparisons)
 
     def compare(samples: list[CascadeSample]) -> dict[str, Comparison]:
         n = _count_questions(samples, [sample.positions for sample in samples])
-        of_best, *of_nulls = _mean_accuracies(samples, resamples)
+        best_series, *series_per_null = _mean_accuracies(samples, resamples)
         results = {}
-        for null, of_null in zip(NULL_SCORES, of_nulls, strict=True):
-            gap = (of_best - of_null).round(12)  # Equal curves can differ by a rounding error.
+        for null, null_series in zip(NULL_SCORES, series_per_null, strict=True):
+            # Rounding removes floating-point noise, so that equal curves have a gap of exactly 0.
+            gap = (best_series - null_series).round(12)
             results[null] = to_comparison(percentile_interval(gap, level, n), "accuracy", level)
         return results
 

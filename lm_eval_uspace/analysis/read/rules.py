@@ -1,7 +1,8 @@
 """Decide which rule grades each task. Results under different rules cannot be compared.
 
-All of our own tasks get one rule. A built-in task gets one of its own metrics, which is the same
-for every run and log of that task.
+All of our tasks share one rule. A built-in task is graded by one of its lm-eval metrics, such as
+`exact_match`, and the same metric is used for every run and log of that task. A *log* is a file of
+answers that lm-eval wrote with `--log_samples`.
 """
 
 from collections import defaultdict
@@ -17,7 +18,7 @@ from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
 
 @dataclass(frozen=True)
 class RuleChoice:
-    """The rules of one table, and the graders that apply them."""
+    """The grading rules for one answer table, and the graders that apply them."""
 
     store: VerdictStore
     asked: str | None
@@ -25,22 +26,26 @@ class RuleChoice:
     our_rule: str
     """The rule for our own tasks."""
     explanation: str
-    """That rule and why it was chosen, as a phrase. Empty if no run has one of our tasks."""
+    """A phrase such as "the careful rule, as --grading asks". Empty if no run has our tasks."""
     task_rules: dict[str, str]
-    """The metric, or the judge, for each built-in task whose runs and logs have one in common."""
+    """The rule for each built-in task: the name of a metric, or `JUDGE`.
+
+    A task is absent if its runs and logs have no rule in common.
+    """
 
     def grader(self, parts: Sequence[Cell]) -> Grader:
-        """Return the grader for a stored cell, or for the parts of one."""
+        """Return the grader for one cell. It has several `parts` if it spans several folders."""
         if parts[0].items.is_builtin:
-            # A grader goes by the rule that its cell recorded, unless `asked` names one.
+            # A `Grader` uses the rule in `part.grading`, unless `asked` names another. So the
+            # chosen rule is passed in that field of a copy of each part.
             rule = self.task_rules.get(parts[0].task, parts[0].grading)
             return Grader([replace(part, grading=rule) for part in parts], self.store, self.asked)
-        _, labels_overrule = split_grading(self.asked)  # Whether stored labels overrule the rule.
+        _, labels_overrule = split_grading(self.asked)  # False for a bare rule, like `careful`.
         asked = f"{self.our_rule}+{LABELS}" if labels_overrule else self.our_rule
         return Grader(parts, self.store, asked)
 
     def log_metric(self, log: SampleLog) -> str | None:
-        """Return the metric that grades a log, or None if none of its metrics is 0 or 1."""
+        """Return the metric that grades a log, or None if the log has no binary (0/1) metric."""
         named, _ = split_grading(self.asked)
         return choose_metric(usable_metrics(log.metrics), named, self.task_rules.get(log.task))
 
@@ -56,20 +61,23 @@ def choose_rules(
     """Choose the rules for some stored cells and logs.
 
     Args:
-        cells, logs: All that goes into one table.
+        cells, logs: The inputs of one answer table.
         store: The stored verdicts and labels.
-        asked: The value of `--grading`. Where it names a rule that applies, that rule decides.
-        gate_rules: The rules that a gate was made under. They come before the recorded ones.
-        notes: Gets a sentence for each built-in task whose runs recorded different metrics.
+        asked: The value of `--grading`. A rule that it names is used wherever it applies.
+        gate_rules: The rules that graded the answers from which a gate was made, or empty if no
+            gate is used. They take priority over the rules that the runs recorded.
+        notes: If given, a sentence is appended to this list for each built-in task whose runs
+            recorded different metrics.
     """
     named, _ = split_grading(asked)  # The rule's name, without any "+labels".
     # `cell.grading` is the rule that was recorded when the cell was run.
     recorded_rules = {cell.grading for cell in cells if not cell.items.is_builtin}
-    of_gate = [rule for rule in gate_rules if rule in RULES]
+    # `RULES` are the rules for our tasks, so this drops the metrics of built-in tasks.
+    our_gate_rules = [rule for rule in gate_rules if rule in RULES]
     if named in RULES:
         our_rule, why = str(named), "as --grading asks"
-    elif of_gate:
-        our_rule, why = of_gate[0], "as the gate was made"
+    elif our_gate_rules:
+        our_rule, why = our_gate_rules[0], "as the gate was made"
     elif len(recorded_rules) == 1:
         our_rule, why = next(iter(recorded_rules)), "as the runs recorded"
     else:
@@ -77,7 +85,8 @@ def choose_rules(
         why = "since the runs recorded different rules; --grading chooses"
     explanation = f"the {our_rule} rule, {why}" if recorded_rules else ""
 
-    # For each built-in task, each run's or log's usable metrics, and the rule that it would use.
+    # Both dicts are keyed by built-in task. For each run or log, `usable` lists the binary metrics
+    # that could grade it, and `preferred` has the rule that would grade it if it were read alone.
     usable: dict[str, list[list[str]]] = defaultdict(list)
     preferred: dict[str, set[str]] = defaultdict(set)
     for cell in cells:
@@ -95,21 +104,22 @@ def choose_rules(
             usable[log.task].append(metrics)
             preferred[log.task].add(metrics[0])
 
-    # A task gets the rule that `--grading` or the gate wishes for, if all its runs and logs have
-    # it. Else it gets the one that they all prefer, or else the first metric that they share.
+    # A task gets the rule that `--grading` or the gate requests, if all its runs and logs have that
+    # rule. The next choices are the rule that they all prefer, and the first metric they share.
     task_rules = {}
     for task, metric_lists in usable.items():
         shared = [name for name in metric_lists[0] if all(name in each for each in metric_lists)]
-        wishes = [rule for rule in (named, *gate_rules) if rule in shared]
-        # The judge is no metric of a task, so it is not among the `shared` ones.
+        requested = [rule for rule in (named, *gate_rules) if rule in shared]
+        # The judge can grade any task, but it is not a metric and so is never in `shared`.
         if JUDGE in gate_rules:
-            wishes.append(JUDGE)
-        if wishes:
-            task_rules[task] = str(wishes[0])
+            requested.append(JUDGE)
+        if requested:
+            task_rules[task] = str(requested[0])
         elif len(preferred[task]) == 1:
             task_rules[task] = next(iter(preferred[task]))
         elif shared:
             task_rules[task] = shared[0]
+            # With `--grading judge`, the metric alone does not decide, so the note is omitted.
             if notes is not None and named != JUDGE:
                 notes.append(
                     f"The runs of {task} recorded different metrics. To be comparable, all are "

@@ -1,8 +1,8 @@
 """`ScoringContext`, the state that the methods of one command share within one run folder.
 
 `uspace score` and `uspace study` create a context for each run, and pass it to every
-`ScoringMethod`. The module also has `parse_whole_number`, which parses those commands' numeric
-options.
+`ScoringMethod`. A *method* is a baseline, a user's formula or a study. The module also has
+`parse_whole_number`, which parses those commands' numeric options.
 """
 
 from argparse import ArgumentTypeError, Namespace
@@ -29,11 +29,14 @@ class TrainingSample(NamedTuple):
 
     item_ids: frozenset[str]
     label_bias: str = ""
-    """Why the cell's labels are no fair sample, which leaves no ids. Empty if they are one."""
+    """Why the cell's labelled answers are a biased sample, or "" if they are unbiased.
+
+    If they are biased, `item_ids` is empty.
+    """
 
 
 FindTrainingSample = Callable[[Cell, Callable[[Cell], Grader]], TrainingSample]
-"""Finds a cell's training sample, given a function that returns each cell's grader."""
+"""A function `(cell, grader_of) -> TrainingSample`, where `grader_of(cell)` returns a grader."""
 
 
 class ScoringContext:
@@ -42,10 +45,10 @@ class ScoringContext:
     Attributes:
         run: The run whose traces are scored.
         options: The command's parsed arguments.
-        model_args: What `--model_args` overrides when the run's source is reopened.
-        shard: This job's share of the items, or None if it has them all.
+        model_args: The parsed `--model_args`. They override the run's when its source is reopened.
+        shard: This process's share of the items, or None if the command is not sharded.
         other_shards_ids: For each cell, the ids of the items that are left to other shards.
-        refs_by_cell: For each cell, the traces that this job scores.
+        refs_by_cell: For each cell, the traces that this process scores.
     """
 
     def __init__(
@@ -63,10 +66,12 @@ class ScoringContext:
         self.other_shards_ids: dict[Cell, set[str]] = {}
         self.refs_by_cell: dict[Cell, list[TraceRef]] = {}
         for cell in cells:
-            # `planned_ids` gives the ids of all items that any command has asked of the cell.
-            other_ids = cell.planned_ids() - self.shard.item_ids_in(cell) if self.shard else set()
+            other_ids: set[str] = set()
+            if self.shard:
+                # `planned_ids` lists all of the cell's items, whether answered yet or not.
+                other_ids = cell.planned_ids() - self.shard.item_ids_in(cell)
             # `--limit` applies before the other shards' items are taken out, so all shards together
-            # score the same traces as one job would.
+            # score the same traces as an unsharded command would.
             chosen = choose_traces(cell, options.limit)
             self.other_shards_ids[cell] = other_ids
             self.refs_by_cell[cell] = [ref for ref in chosen if ref.item.id not in other_ids]
@@ -109,7 +114,7 @@ class ScoringContext:
         return self._graders[cell]
 
     def training_sample(self, cell: Cell) -> TrainingSample:
-        """Return the answers of a cell that may be trained on: those that a report counts."""
+        """Return the answers of a cell that a supervised method may be trained on."""
         if cell not in self._training_samples:
             self._training_samples[cell] = self._find_training_sample(cell, self.grader)
         return self._training_samples[cell]
@@ -126,7 +131,7 @@ class ScoringContext:
 def parse_whole_number(minimum: int, text: str) -> int:
     """Parse an option as an integer of at least `minimum`.
 
-    Give it to argparse as `type=partial(whole_number, minimum)`.
+    Give it to argparse as `type=partial(parse_whole_number, minimum)`.
     """
     if not text.isdecimal() or int(text) < minimum:
         raise ArgumentTypeError(f"give a whole number, {minimum} or more")

@@ -1,8 +1,8 @@
 """Plan and carry out the work of `uspace score` or `uspace study` in one run folder.
 
-A `ScoringPlan` has a `ScoringStep` for each method. The command prints `describe()`, and then calls
-`check()` and `run()`. Each trace's result is stored as soon as it is computed, so a command that
-was interrupted continues where it stopped.
+A `ScoringPlan` has a `ScoringStep` for each *method*: a baseline, a user's formula or a study. The
+command prints `describe()`, and then calls `check()` and `run()`. Each trace's result is stored as
+soon as it is computed, so a command that was interrupted continues where it stopped.
 """
 
 import logging
@@ -41,8 +41,8 @@ class ScoringStep:
         }
         self.value_names = method.value_names()
 
-        # What the method takes for each item, which is stored for the report. "labels" is 1 if it
-        # needs graded answers to train on.
+        # The report shows the method's cost: its extra forward passes and sampled answers per item.
+        # "labels" is 1 if the method is supervised, which means trained on graded answers.
         cost = {
             "passes": method.passes,
             "samples": method.options.samples if method.needs_samples else 0,
@@ -55,7 +55,7 @@ class ScoringStep:
                 scores=self.value_names,
                 settings=method.settings(cell),
                 cost=cost,
-                root=method.root,
+                root=method.root,  # The cell's subfolder for the results: "added" or "studies".
             )
             for cell in self.refs_by_cell
         }
@@ -80,12 +80,12 @@ class ScoringStep:
     def run(self) -> int:
         """Compute and store the waiting traces' results, and return how many traces failed."""
         for cell, stored in self.stored.items():
-            # Old values must not stay beside new ones if they may be on another scale. Those of a
-            # supervised method come from an earlier fit. A method that never resumes is a user's
-            # function, which may have changed.
+            # Old values are deleted if they may not be comparable with the new ones. A supervised
+            # method's old values come from an earlier fit. A method that does not reuse stored
+            # values is a user's formula, whose results may have changed since.
             if self.method.is_supervised or not self.method.reuses_stored_values:
                 self._clear_stale_values(cell)
-            stored.start()  # From now on, reports show the values under these settings.
+            stored.start()  # Make reports use the values computed with the current settings.
         self._withdraw_outdated_cells()
         if not self.waiting:
             return 0
@@ -119,17 +119,18 @@ class ScoringStep:
         return stored.artifact(trace_ref.item.id, self.method.key(trace_ref))
 
     def _clear_stale_values(self, cell: Cell) -> None:
-        """Delete a cell's stored results, except those that are reused or are another shard's."""
+        """Delete a cell's stored results, except the reused ones and those of other shards."""
         stored = self.stored[cell]
         waiting = set(self.waiting)
         reused_ids = {ref.item.id for ref in self.refs_by_cell[cell] if ref not in waiting}
         ids_to_keep = reused_ids | self.method.scoring.other_shards_ids[cell]
         # `records` has every stored result, by item id.
         for item_id in stored.records().keys() - ids_to_keep:
-            stored.artifact(item_id, key="").clear()  # Deleting a file does not need its key.
+            # `key` is the hash of an artifact's inputs. It is not needed to delete the file.
+            stored.artifact(item_id, key="").clear()
 
     def _withdraw_outdated_cells(self) -> None:
-        """Hide the method's values in cells outside this command, if they no longer hold."""
+        """Hide the method's outdated values from reports, in the cells that this step skips."""
         for cell in self.method.scoring.run.cells():
             if cell in self.stored:
                 continue
@@ -141,9 +142,10 @@ class ScoringStep:
 
     def _store(self, trace_ref: TraceRef, result: MethodResult) -> bool:
         """Write one trace's result, and return whether its scores are defined."""
-        # A value that is absent or not finite is stored as None.
+        # `result.values` is empty if the method has no result for this trace, for example with too
+        # few samples. A value that is absent or not finite is stored as None.
         values: dict[str, float | None] = dict.fromkeys(self.value_names)
-        for name, value in zip(self.value_names, result.values, strict=False):  # May be empty.
+        for name, value in zip(self.value_names, result.values, strict=False):
             if math.isfinite(value):
                 values[name] = value
 
@@ -171,6 +173,7 @@ class ScoringPlan:
         self.scoring = scoring
         self.samples = SampleSet(scoring)
 
+        # A method sets `runs_first` if it is quick, or if it may fail as soon as the weights load.
         first_methods = [method for method in methods if method.runs_first]
         later_methods = [method for method in methods if not method.runs_first]
         steps = [ScoringStep(method) for method in first_methods + later_methods]
