@@ -1,7 +1,8 @@
 """Read the answer to a yes-or-no question, which linguists call a *polar* question.
 
 Searching such an answer for its gold does not work: "Yes, it has no factors" contains "no". So the
-careful rule reads which of the two the answer says, and takes true for yes and false for no.
+`careful` grading rule works out whether the answer says yes or no. The word "true" means yes, and
+"false" means no.
 """
 
 import re
@@ -13,36 +14,44 @@ _YES_WORDS = ("yes", "true", "네", "예", "是", "是的", "对", "はい")
 _NO_WORDS = ("no", "false", "아니요", "아니오", "否", "不是", "不", "いいえ")
 _MEANS_YES = dict.fromkeys(_YES_WORDS, True) | dict.fromkeys(_NO_WORDS, False)
 
-# LaTeX's commands, Markdown's marks and quotation marks.
+# LaTeX commands and delimiters, Markdown's emphasis marks, and straight or curly double quotes.
 _MARKUP = re.compile(r"\\\w+|[*_`$\"{}\u201c\u201d]")
 # The question's "Yes or no?", which an answer may repeat before it answers.
 _REPEATED_INSTRUCTION = re.compile(r"\b(?:yes or no|true or false)[:?]")
 # A yes or a no, as in "yes, it is", "the answer is no." or "that is not true".
+# U+2019 is the curly apostrophe.
 _YES_OR_NO = re.compile(
     rf"""
     (?P<negation>(?:\bnot|n['\u2019]t)\ )?
     \b(?P<word>{"|".join(_MEANS_YES)})
-    # The word must stand by itself, unlike the "no" of "no factors", "no-one" or "the No. 1".
+    # Reject the abbreviation of "number" after another word, as in "the no. 1".
     (?<!\w\ no(?=\.\ \d))
-    # So the end, punctuation, "is" in Korean or Japanese, or a new clause must follow.
-    # After "yes", any word may.
-    (?=\ *(?:$|[^\w\ -])|\ -|입니다|です|(?<=yes)\s
-       |\ (?:it|the|they|he|she|i|there|this|because|since|as|but|and|or)\b)
+    # One of these must follow the word. This rejects "no factors" and "no-one".
+    (?=
+        \ *(?:$|[^\w\ -])  # The end of the text or line, or punctuation other than a hyphen.
+        |\ -               # A dash, as in "no - it is odd".
+        |입니다|です        # "is" in Korean or Japanese.
+        |(?<=yes)\s        # Any white space, if the word is "yes".
+        # The first word of a new clause, as in "no it is not".
+        |\ (?:it|the|they|he|she|i|there|this|because|since|as|but|and|or)\b
+    )
     """,
     re.VERBOSE,
 )
-# Words after which a yes or no in the same clause is not asserted: "if yes" or "some say no".
+# Words that keep a later yes or no from being the model's answer, as in "if yes" or "some say no".
+# It is matched on the text before the yes or no. Its ending requires both to be in one clause.
 _DISTANCING = re.compile(
     r"\b(?:if|whether|unless|(?:cannot|can['\u2019]t|not) (?:say|tell|sure)|some|many)\b[^.,;:\n]*$"
 )
 # How many characters before a yes or no are searched for `_DISTANCING`.
 _DISTANCING_REACH = 60
-# "Which band ...?" can have the gold Yes, and is no polar question.
-# The question word starts a line or a sentence, or is its second word, as in "In which year".
+# An open question is not polar, even if its gold is "Yes": "Which band ...?" can ask for the band
+# Yes. The question word is the first or second word of a line or sentence, as in "In which year".
 _OPEN_QUESTION = re.compile(
     r"(?:^|\n|\. )(?:\w+ )?(?:what|which|whom?|whose|name)\b", re.IGNORECASE
 )
-# What makes a question polar even so: a clause that starts with a verb, or a word such as "true".
+# A question that matches `_OPEN_QUESTION` is still polar if it also matches this pattern: a clause
+# starts with an auxiliary verb ("..., is it even?"), or "yes", "true" or "whether" occurs.
 _POLAR_QUESTION = re.compile(
     r"(?:^|[,.:?\n]\s*)(?:is|are|was|were|do|does|did|can|could|has|have|had|will|would|should)\b"
     r"|\b(?:yes|true|whether)\b",
@@ -68,7 +77,8 @@ def stated_yes_or_no(text: str) -> set[bool]:
     text = _REPEATED_INSTRUCTION.sub("", text)
     stated = set()
     for match in _YES_OR_NO.finditer(text):
-        if _DISTANCING.search(text, max(0, match.start() - _DISTANCING_REACH), match.start()):
+        search_start = max(0, match.start() - _DISTANCING_REACH)
+        if _DISTANCING.search(text, pos=search_start, endpos=match.start()):
             continue
         means_yes = _MEANS_YES[match["word"]]
         stated.add(not means_yes if match["negation"] else means_yes)

@@ -1,7 +1,8 @@
 """Load a model's tokenizer, and choose the format of its prompts.
 
-Mistral's models are the special case in both. transformers may load their tokenizer as a wrapper
-around the package mistral-common, which has no chat template.
+Both steps treat Mistral's models specially. The transformers library may load their tokenizer as a
+wrapper around the package mistral-common, and that wrapper has no chat template. *Magistral* is
+Mistral's reasoning model, for which we have a separate prompt format.
 """
 
 from dataclasses import dataclass, replace
@@ -25,10 +26,10 @@ class TokenizerLoader:
     model: Checkpoint
     """The model's files, which hold the tokenizer unless the argument `tokenizer` names another."""
     load_args: Json
-    """The model's loading arguments, as in `ModelSpec.load_args`."""
+    """The loading arguments from `--model_args`, such as `revision` and `tokenizer`."""
 
     def load(self, tokenizer_class: Any = AutoTokenizer, **options: Any) -> Tokenizer:
-        """Load a new tokenizer, or return the one that the user passed as an object."""
+        """Load a new tokenizer, or return the tokenizer object that the user passed."""
         if self._is_in_memory:
             return self.load_args["tokenizer"]
         if self.load_args.get("add_bos_token") is not None:
@@ -36,8 +37,9 @@ class TokenizerLoader:
         try:
             return from_pretrained(tokenizer_class, self._files, self.load_args, **options)
         except (UspaceError, TypeError) as error:
-            # tekken.json is Mistral's own tokenizer file. Without the package mistral-common, it
-            # fails with any of the three errors below. Two of them arrive inside a UspaceError.
+            # tekken.json is Mistral's tokenizer file. Without the package mistral-common, loading
+            # it raises an ImportError, a ValueError or a TypeError. `from_pretrained` wraps the
+            # first two in a UspaceError, so we look at the original error.
             cause = error.__cause__ or error
             if (
                 isinstance(cause, ImportError | TypeError | ValueError)
@@ -51,15 +53,16 @@ class TokenizerLoader:
             raise
 
     def load_for_our_prompts(self, prompt_format: str) -> Tokenizer:
-        """Load a tokenizer that suits the option `prompt_format`, and decodes white space as is."""
+        """Load a tokenizer that suits `prompt_format` and keeps all spaces when it decodes."""
         tokenizer = self.load(clean_up_tokenization_spaces=False)
         if (
             _is_mistral_common(tokenizer)
             and prompt_format == "auto"
             and self._has_file("tokenizer.json")
         ):
-            # Mistral's class reads no chat template, and never turns text into control tokens.
-            # The standard class does both, so we prefer it if the checkpoint has a template.
+            # The mistral-common wrapper ignores chat templates, and encodes "[INST]" as ordinary
+            # text instead of as a special token. The standard class has neither problem, so we
+            # prefer it if the checkpoint has a template.
             standard = self.load(PreTrainedTokenizerFast, clean_up_tokenization_spaces=False)
             if standard.chat_template:
                 return standard
@@ -67,7 +70,7 @@ class TokenizerLoader:
 
     @property
     def revision(self) -> str:
-        """The tokenizer's revision. The model's revision holds only for the model's repository."""
+        """The tokenizer's revision. It defaults to the model's if both are in one repository."""
         is_with_model = self.load_args.get("tokenizer") in (None, self.model.name)
         default = self.load_args["revision"] if is_with_model else "main"
         return str(self.load_args.get("tokenizer_revision") or default)
@@ -82,7 +85,7 @@ class TokenizerLoader:
         name = self.load_args.get("tokenizer") or self.model.name
         hub_args = {**self.model.hub_args, "revision": self.revision}
         if name != self.model.name:
-            hub_args.pop("subfolder", None)
+            hub_args.pop("subfolder", None)  # That folder is in the model's repository.
         return Checkpoint(name, hub_args)
 
     def _has_file(self, name: str) -> bool:
@@ -92,11 +95,11 @@ class TokenizerLoader:
 def choose_chat_formatter(
     tokenizer: Tokenizer, model: Checkpoint, options: ModelOptions, system: str | None
 ) -> ChatFormatter:
-    """Return the formatter for our own prompts, before thinking is switched on or off in it.
+    """Return the formatter for our prompts. The caller still has to switch thinking on or off.
 
     Args:
         tokenizer: The model's tokenizer.
-        model: The model's files, among which Magistral has its default system prompt.
+        model: The model's files. Magistral's default system prompt is read from them.
         options: The user's options, for `prompt_format` and `chat_template_args`.
         system: The system instruction, if there is one.
     """
@@ -108,6 +111,7 @@ def choose_chat_formatter(
     template_args = dict(options.chat_template_args or {})
     chat = ChatFormatter(tokenizer, prompt_format, template_args, system)
     if system and prompt_format == "template":
+        # Render a dummy question both ways, to detect a template that ignores the instruction.
         without_system = replace(chat, system=None)
         if chat.render(PLACEHOLDER_TEXT) == without_system.render(PLACEHOLDER_TEXT):
             raise UspaceError("This model's chat template drops --system_instruction. Remove it.")

@@ -1,6 +1,7 @@
-"""Turn a request for an answer into a `Job`, the engine's record of one answer in the making.
+"""Turn a request for an answer into a `Job`, the engine's record of one unfinished answer.
 
-`LocalSource` generates such jobs, and `TokenReuse` starts them from an earlier run's tokens.
+A new job has no generated tokens. The caller either has the model generate them, or copies them
+from an earlier run.
 """
 
 from lm_eval_uspace.model.engine.job import Job
@@ -10,18 +11,21 @@ from lm_eval_uspace.store.settings import Setup
 
 
 def encode_prompt(recorder: Recorder, setup: Setup, request: AnswerRequest) -> list[int]:
-    """Return the token ids of the request's prompt: any that it brings, or else newly encoded."""
+    """Return the token ids of the request's prompt.
+
+    `request.prompt_ids` is set if the ids were taken from an earlier trace. Otherwise it is None,
+    and the prompt is encoded here.
+    """
     prompt_encoder = recorder.prompt_encoder(setup)
     return request.prompt_ids or prompt_encoder.encode(request.item, request.messages)
 
 
 def new_job(recorder: Recorder, setup: Setup, request: AnswerRequest) -> Job:
     """Build a job for the request, with no tokens generated yet."""
-    # These say which tokens end the answer, and which end the thinking.
+    # The stop rules list the tokens that end the thinking and the tokens that end the answer.
     stop_rules = recorder.prompt_encoder(setup).rules
     budget = setup.generation.budgets[request.item.kind]
     stop_strings = setup.generation.stop_strings[request.item.kind]
-    # `request.sampling_seed` is the seed of this one answer's random numbers.
     job = Job(
         encode_prompt(recorder, setup, request),
         stop_rules,
@@ -30,8 +34,8 @@ def new_job(recorder: Recorder, setup: Setup, request: AnswerRequest) -> Job:
         request.sampling_seed,
     )
     job.task = request.task
-    # The stash is the file that keeps the generated tokens until they are part of a trace.
-    # `job.key` is a hash of the prompt, seed and budget, so that no other job's tokens are read
-    # from it.
-    job.stash = request.artifact("generated", job.key)
+    # The stash is a file that keeps the generated tokens until the trace is saved, so that an
+    # interrupted run need not generate them again. Its tokens are reused only if they were saved
+    # under the same `job.key`, which is a hash of the prompt, the seed and the budget.
+    job.stash = request.artifact(kind="generated", key=job.key)
     return job

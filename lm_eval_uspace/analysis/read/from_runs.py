@@ -1,14 +1,13 @@
-"""Read run folders: group their cells into those that are parts of one, and read each group.
+"""Read the cells that are stored in run folders.
 
-`run_cell.py` reads a single group.
+One cell can be stored in several *parts*, such as shards in different folders. This module groups
+the parts that belong together, and `run_cell.py` reads each group as one cell.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from lm_eval_uspace.analysis.read.added_scores import (
-    find_ambiguous_scores,
-)
+from lm_eval_uspace.analysis.read.added_scores import find_ambiguous_scores
 from lm_eval_uspace.analysis.read.names import with_report_names
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.analysis.read.rules import RuleChoice
@@ -22,9 +21,13 @@ from lm_eval_uspace.utils.parallel import in_parallel
 
 
 def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> list[RawCell]:
-    """Read stored cells, on several cores, under the names that a report gives them."""
-    refuse_mixed_models(cells)  # A server can give different models under the same settings.
-    # The names under which these cells hold added scores from more than one formula.
+    """Read stored cells in parallel, and give them the names that the report shows.
+
+    Messages for the user are appended to `notes`.
+    """
+    # Two runs with equal settings can differ if a server changed its model between them.
+    refuse_mixed_models(cells)
+    # A score's name is ambiguous if different formulas have stored values under that name.
     ambiguous = find_ambiguous_scores(cells, notes)
 
     def read(parts: list[Cell], needs_judge: bool = False) -> RawCell:
@@ -33,12 +36,13 @@ def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> lis
     all_parts = list(_group_parts(cells))
     jobs = {number: partial(read, parts) for number, parts in enumerate(all_parts)}
     raw_cells = in_parallel("Reading", jobs)
-    # All runs of a task must have the same rule. A built-in task's run of which the judge has read
-    # nothing falls back to its own metric. If other runs use the judge, it is read again under it.
+    # All runs of a task must be graded by the same rule. By default, `read_cell` falls back to a
+    # built-in task's metric if the judge has graded none of the run's answers. If another run of
+    # the task does use the judge, we read the run again with `needs_judge`, which forbids that.
     judged_tasks = {cell.info.task for cell in raw_cells.values() if cell.info.rule == JUDGE}
     for number, cell in raw_cells.items():
-        is_left_out = cell.info.task in judged_tasks and cell.info.rule != JUDGE
-        if is_left_out and rules.grader(all_parts[number]).rule == JUDGE:
+        differs_from_other_runs = cell.info.task in judged_tasks and cell.info.rule != JUDGE
+        if differs_from_other_runs and rules.grader(all_parts[number]).rule == JUDGE:
             raw_cells[number] = read(all_parts[number], needs_judge=True)
 
     named_cells = with_report_names(list(raw_cells.values()))
@@ -58,20 +62,26 @@ def _group_parts(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
     The parts in a group, such as shards, share their settings, task, seed and set of items.
     """
 
-    def whole(cell: Cell) -> tuple[str, str, int, str]:
-        # `part_of` is a hash that all parts of one set of items share. A whole set has none.
-        items = cell.items.part_of or cell.items.content_sha256
-        return cell.run.settings.fingerprint, cell.task, cell.seed, items
+    def group_key(cell: Cell) -> tuple[str, str, int, str]:
+        # If a cell has only some of a task's items, as with lm-eval's `--samples`, `part_of` is a
+        # hash of the full set. Otherwise `part_of` is "", and the cell's items are the full set.
+        full_set_hash = cell.items.part_of or cell.items.content_sha256
+        return cell.run.settings.fingerprint, cell.task, cell.seed, full_set_hash
 
+    # Sort, so that parts with different content come in a fixed order.
     by_content = sorted(cells, key=lambda cell: cell.items.content_sha256)
-    for parts in group_by(by_content, whole).values():
-        # Each part of a few-shot task draws its own examples, and so has its own content.
-        draws = group_by(parts, lambda cell: cell.items.content_sha256).values()
+    for parts in group_by(by_content, group_key).values():
+        # Parts of one set can still differ in content. For example, a few-shot task draws new
+        # examples for its prompts each time that it is run on a different subset of the items.
+        same_content_groups = group_by(parts, lambda cell: cell.items.content_sha256).values()
         asked_ids: list[str] = []
-        for draw in draws:
-            asked_ids += {item_id for cell in draw for item_id in cell.planned_ids()}
+        for same_content in same_content_groups:
+            # Within such a group, a repeated item has the same prompt, so its id is added once.
+            ids = {item_id for cell in same_content for item_id in cell.planned_ids()}
+            asked_ids.extend(ids)
         are_disjoint = len(asked_ids) == len(set(asked_ids))
         if are_disjoint:
             yield parts
-        else:  # Two draws that share an item are two runs of the task.
-            yield from draws
+        else:
+            # An item is in two groups, so they are separate runs of the task and are not merged.
+            yield from same_content_groups

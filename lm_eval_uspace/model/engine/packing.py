@@ -2,11 +2,12 @@
 
 Two things make them faster:
 
-- Packing. oneDNN wants weights in a layout of its own. They are converted once, and not again in
-  every product. That takes a second copy of the weights, so it is done only if memory is ample.
-- Widening. On a processor without bfloat16 kernels, torch's own product is no faster for many rows
-  than for a few. So bfloat16 weights are converted to float32: once if they are packed, and else
-  piece by piece as they are used.
+- Packing. oneDNN needs weights in a special memory layout. We convert them once, so that it need
+  not do so in every matrix product. This takes a second copy of the weights, so it is done only if
+  memory is ample.
+- Widening. On a processor without bfloat16 kernels, torch's bfloat16 product gains no speed from
+  batching its inputs. We therefore convert bfloat16 weights to float32. Packed weights are
+  converted once, and unpacked weights are converted piece by piece in every call.
 
 The decoder and the teacher-forced passes run the model inside `PackedWeights.activated`.
 """
@@ -23,9 +24,10 @@ from lm_eval_uspace.model.memory import free_bytes
 
 # oneDNN tunes its layout to a batch size. We give it this many rows (input vectors) as typical.
 TYPICAL_ROWS = 32
-# oneDNN's float32 product gains only on several rows. With fewer than this, torch's own is used.
+# oneDNN's float32 product is faster than torch's only for several rows. For an input with fewer
+# rows than this, we call torch's `linear`.
 MIN_ROWS_FOR_FLOAT32 = 4
-# The weights that are widened at a time: few enough to stay in the processor's cache.
+# The number of weights that are widened at a time. It is small enough to fit in the CPU's cache.
 WIDENED_AT_ONCE = 2**21
 Forward = Callable[[Tensor], Tensor]
 
@@ -47,7 +49,8 @@ class PackedWeights:
     def activated(self) -> Iterator[None]:
         """Switch the layers to their faster functions within `with`. Calls may be nested.
 
-        Afterwards the model is as it was, for built-in tasks and backward passes.
+        The original functions are restored afterwards, because other code, such as a backward pass,
+        uses the same model.
         """
         # In a nested call, the outer one has switched the layers already, and this list is empty.
         layers = [layer for layer in self.forwards if not _has_replaced_forward(layer)]
@@ -62,7 +65,7 @@ class PackedWeights:
 
 
 def _fast_forwards(layers: list[nn.Linear]) -> dict[nn.Module, Forward]:
-    """Choose a faster function for each layer that can have one in the memory that is free."""
+    """Return the faster function of each layer. The weights are packed if memory allows."""
     to_widen = set()
     if not has_bfloat16_kernels():
         to_widen = {layer for layer in layers if layer.weight.dtype == torch.bfloat16}
@@ -70,7 +73,7 @@ def _fast_forwards(layers: list[nn.Linear]) -> dict[nn.Module, Forward]:
     for layer in layers:
         growth = 2 if layer in to_widen else 1  # float32 takes twice the bytes of bfloat16.
         packed_bytes += layer.weight.nbytes * growth
-    # The packed copy may take half of the free memory, which leaves room for the key-value cache.
+    # The packed copy may use at most half of the free memory. The rest is for the key-value cache.
     if 2 * packed_bytes > free_bytes(torch.device("cpu")):
         # It does not fit. Nothing is packed, and only the layers to widen get a new function.
         return {layer: partial(_widening_forward, layer) for layer in to_widen}
@@ -92,9 +95,10 @@ def _make_packed_forward(layer: nn.Linear, *, widen: bool) -> Forward:
 
 
 def _widening_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """Apply a bfloat16 layer, widening its weights to float32 a few outputs at a time.
+    """Apply a bfloat16 layer, converting one slice of its weight matrix to float32 at a time.
 
-    Like the bfloat16 kernels, this sums in float32 and rounds once.
+    The precision is the same as with native bfloat16 kernels: the sums are computed in float32,
+    and only the result is rounded to bfloat16.
     """
     if _has_few_rows(inputs):
         return nn.functional.linear(inputs, layer.weight, layer.bias)
@@ -117,20 +121,20 @@ def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 
 def _has_few_rows(inputs: Tensor) -> bool:
-    # Every dimension but the last counts input vectors, as in [batch, tokens, hidden size].
-    return inputs.shape[:-1].numel() < MIN_ROWS_FOR_FLOAT32
+    row_count = inputs.shape[:-1].numel()  # For [batch, tokens, hidden size], batch * tokens.
+    return row_count < MIN_ROWS_FOR_FLOAT32
 
 
 def _has_replaced_forward(layer: nn.Module) -> bool:
-    """Return whether this instance's `forward` was replaced, as by accelerate or `activated`."""
+    """Return whether `activated` or a library like accelerate replaced this layer's `forward`."""
     return "forward" in vars(layer)
 
 
 def _can_pack(layer: nn.Linear) -> bool:
     """Return whether a layer is an ordinary one on the CPU: not offloaded, and not quantised."""
     return (
-        not _has_replaced_forward(layer)
-        and type(layer.weight) is nn.Parameter
+        not _has_replaced_forward(layer)  # accelerate replaces it to load offloaded weights.
+        and type(layer.weight) is nn.Parameter  # Quantised weights use a subclass.
         and layer.weight.is_cpu
         and layer.weight.dtype in (torch.bfloat16, torch.float32)
     )

@@ -8,8 +8,8 @@ all from the model's distribution before any temperature, top-k or top-p:
 3. the mean log-probability over the vocabulary,
 4. the mean log-probability of the `DEEPCONF_TOP` most likely tokens.
 
-In shapes, V is the size of the vocabulary. Only on a CPU does any branch here depend on a tensor's
-values, so the host never waits for a GPU.
+In shapes, V is the size of the vocabulary. On a GPU, no `if` in this module reads a tensor's
+values, because that would make Python wait for the GPU to finish its work.
 """
 
 import torch
@@ -24,7 +24,7 @@ DEEPCONF_TOP = 20
 NUCLEUS_GUESS = 256
 # `fast_topk` splits a row into groups of this many values.
 GROUP_SIZE = 64
-# The logits that a CPU works on at a time: few enough to stay in its cache.
+# The number of logits that a CPU processes at a time. It is small enough to fit in the CPU's cache.
 CPU_BLOCK_VALUES = 2**19
 # Stands for "no forced token" in the `tokens_to_force` argument of `choose_tokens`.
 NOT_FORCED = -1
@@ -61,7 +61,8 @@ def choose_tokens(
         logits: [rows, V]
         uniforms: [rows] A random number in [0, 1) for each row, which alone decides its draw.
         sampling: The temperature, top-k and top-p.
-        dictated: [rows] A forced token that a row takes instead, or `NOT_FORCED`.
+        tokens_to_force: [rows] The token that replaces each row's draw, or `NOT_FORCED` to keep the
+            draw. None forces no token in any row.
 
     Returns:
         The tokens [rows] and their signals [rows, 4].
@@ -92,14 +93,16 @@ def fast_topk(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     the largest maxima are searched, since the k largest values must lie within them.
     """
     rows, size = values.shape
-    # The trick pays only if it rules out at least three quarters of the row.
+    # Grouping is worth its overhead only if the k groups cover at most a quarter of the row.
     if values.device.type != "cpu" or size < 4 * k * GROUP_SIZE:
         top_values, top_columns = values.topk(min(k, size))
         return top_values, top_columns
     grouped_size = size - size % GROUP_SIZE
-    group_maxima = values[:, :grouped_size].unflatten(1, (-1, GROUP_SIZE)).amax(-1)
-    best_groups = group_maxima.topk(k, sorted=False).indices
-    columns_in_groups = (best_groups[..., None] * GROUP_SIZE + torch.arange(GROUP_SIZE)).flatten(1)
+    groups = values[:, :grouped_size].unflatten(1, (-1, GROUP_SIZE))  # [rows, groups, GROUP_SIZE]
+    best_groups = groups.amax(-1).topk(k, sorted=False).indices  # [rows, k]
+    group_starts = best_groups[..., None] * GROUP_SIZE  # [rows, k, 1]
+    columns_in_groups = (group_starts + torch.arange(GROUP_SIZE)).flatten(1)
+    # The last few columns do not fill a group, and are always searched.
     ungrouped_columns = torch.arange(grouped_size, size).expand(rows, -1)
     candidates = torch.cat([columns_in_groups, ungrouped_columns], dim=1)
     top_values, top_places = values.gather(1, candidates).topk(k)
@@ -107,7 +110,7 @@ def fast_topk(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _row_blocks(logits: Tensor) -> list[slice]:
-    """Split the rows into blocks that stay in a CPU's cache. A GPU takes all rows as one block."""
+    """Split the rows into slices that fit in a CPU's cache. A GPU takes all rows as one slice."""
     rows, size = logits.shape
     block_rows = max(1, CPU_BLOCK_VALUES // size) if logits.device.type == "cpu" else rows
     return [slice(start, start + block_rows) for start in range(0, rows, block_rows)]
@@ -118,9 +121,10 @@ def _signals(logprobs: Tensor, top_logprobs: Tensor, tokens: Tensor) -> Tensor:
     token_logprob = logprobs.gather(1, tokens[:, None])[:, 0]
     top_logprobs = top_logprobs[:, :DEEPCONF_TOP]
     mean = logprobs.mean(-1)
-    # A mean of minus infinity shows that the model has masked some tokens, which takes the slower
-    # path. A GPU always takes that path, since looking at the mean would make the host wait.
-    if not mean.is_cpu or mean.isneginf().any():
+    # Some models *mask* tokens by setting their logits to minus infinity, which makes the mean
+    # minus infinity too. On a GPU we assume that they do, since checking would make Python wait.
+    may_have_masked_tokens = not mean.is_cpu or mean.isneginf().any()
+    if may_have_masked_tokens:
         entropy, mean, top_mean = _statistics_without_masked_tokens(logprobs, top_logprobs)
     else:
         entropy = -logprobs.exp().mul_(logprobs).sum(-1)
@@ -133,16 +137,16 @@ def _statistics_without_masked_tokens(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Compute the entropy and the two mean log-probabilities, for a model that may mask tokens.
 
-    A token whose logit is minus infinity counts as no part of the vocabulary at that step.
+    A token whose logit is minus infinity is left out, as if it were not in the vocabulary.
     """
     vocab_size = logprobs.shape[1]
     is_masked = logprobs.isneginf()
     finite_logprobs = logprobs.masked_fill(is_masked, 0)
     unmasked_count = (~is_masked).sum(-1)
     entropy = -(logprobs.exp() * finite_logprobs).sum(-1)
-    # The score self_certainty is computed later as `mean + log V`, which is minus the KL divergence
-    # of the uniform distribution from the model's. With only n unmasked tokens, that should be
-    # `mean + log n`. Adding log(n / V) to the mean here makes up the difference.
+    # The score self_certainty is computed later as `mean + log V`, which is -KL(uniform || model).
+    # With only n unmasked tokens, the right formula is `mean + log n`. We add log(n / V) to the
+    # mean here, so that the later formula gives that result.
     mean = finite_logprobs.sum(-1) / unmasked_count + (unmasked_count / vocab_size).log()
     top_sum = top_logprobs.masked_fill(top_logprobs.isneginf(), 0).sum(-1)
     top_mean = top_sum / unmasked_count.clamp(max=top_logprobs.shape[1])
@@ -152,7 +156,7 @@ def _statistics_without_masked_tokens(
 def _sample(
     logprobs: Tensor, top_logprobs: Tensor, top_ids: Tensor, uniforms: Tensor, sampling: Sampling
 ) -> Tensor:
-    """Draw a token for each row. As in transformers and vLLM: temperature, top-k, then top-p.
+    """Draw a token for each row. Like transformers, apply temperature, top-k and then top-p.
 
     Args:
         logprobs: [rows, V]
@@ -163,7 +167,8 @@ def _sample(
     temperature = sampling.temperature
     top_p = sampling.top_p
     if not temperature:
-        # Ties are common in half precision. Like argmax, take the lowest id among the best.
+        # Greedy decoding. Ties are common in half precision, and argmax resolves them to the lowest
+        # id. To do the same, replace the ids of all worse tokens with a huge one, and take the min.
         is_below_best = top_logprobs < top_logprobs[:, :1]
         above_any_id = logprobs.shape[1]
         return top_ids.masked_fill(is_below_best, above_any_id).amin(-1)

@@ -2,19 +2,19 @@
 
 Here a *passage* is one paragraph of general text, and has nothing to do with any question.
 
-By definition, the basis is made in three steps. Below, d is the size of a hidden state, and n the
-number of words.
+The basis is defined by the three steps below. In shapes, d is the size of a hidden state, and n is
+the number of words (anchors and poles).
 
-1. A word's *row* is the direction in the last block's output that raises the word's logit. Its
+1. A word's *row* is the vector in the last block's output that raises the word's logit. Its
    *direction* at the read-out block is `row @ J`, scaled to length 1. J is a mean over passages.
-2. For each of the four kinds of doubt, the *contrast* is the mean direction of its anchors minus
-   that of its poles.
+2. For each of the four categories of doubt, the *contrast* is the mean direction of its anchors
+   minus the mean direction of its poles.
 3. The four contrasts are made orthonormal.
 
-The whole of J would take d backward passes for each passage, but `row @ J` takes only one. So we
-estimate each word's length of `row @ J` from the first few passages, and divide its row by that.
-A contrast is then linear in the rows. We combine them beforehand, and each passage takes only four
-backward passes.
+Computing all of J would take d backward passes for each passage, but one `row @ J` takes only one.
+The fit therefore estimates the norm of each word's `row @ J` from the first few passages, and
+divides the word's row by that norm. After this scaling, each contrast is a weighted sum of rows,
+times J. The fit computes the four sums first, so that each passage needs only four backward passes.
 """
 
 from dataclasses import dataclass
@@ -34,16 +34,17 @@ from lm_eval_uspace.utils.errors import UspaceError
 PASSAGE_TOKENS = 128
 """The length to which a passage is cut."""
 LEAST_TOKENS = FIRST_POSITION + 2
-"""The shortest usable passage. J leaves out the tokens before `FIRST_POSITION`, and the last.
+"""The fewest tokens that a usable passage has.
 
-At this length, exactly one token remains.
+J ignores a passage's first `FIRST_POSITION` tokens and its last token. In a passage of this length,
+exactly one token remains.
 """
 NORM_PASSAGES = 2
-"""From how many passages the length (norm) of each word's `row @ J` is estimated."""
+"""The number of passages that are used to estimate the norm of each word's `row @ J`."""
 OUTLIER_FACTOR = 5
-"""A passage is skipped if its gradient is more than this many times the median in size."""
+"""A passage is skipped if the norm of its gradient is more than this many times the median."""
 LEAST_SINGULAR_VALUE = 1e-4
-"""The four contrasts count as linearly dependent if a singular value of theirs is below this."""
+"""The contrasts are treated as linearly dependent if their matrix has a smaller singular value."""
 
 
 @dataclass(frozen=True)
@@ -55,16 +56,16 @@ class BasisFit:
     passages: int
     """How many passages went into the basis."""
     skipped: dict[int, str]
-    """The reason for skipping each of the others, by the passage's number, counted from 1."""
+    """Maps the number of each skipped passage, counted from 1, to the reason for skipping it."""
     halves: list[float] | None
     """For each axis, the cosine between the bases from the first and second half of the passages.
 
-    Values near 1 show that there were enough passages. It is None if there was only one.
+    Values near 1 show that there were enough passages. None if only one passage was used.
     """
 
 
 class _Attempt(NamedTuple):
-    """What one attempt at a fit found at one block. Both fields are by the passage's number."""
+    """The result of one attempt to fit one block. The keys of both fields are passage numbers."""
 
     contrasts: dict[int, Tensor]
     """Each passage's [4, d] contrasts. Empty if one of the first `NORM_PASSAGES` was an outlier."""
@@ -73,13 +74,13 @@ class _Attempt(NamedTuple):
 
 
 def read_corpus(file: str | None) -> list[str]:
-    """Return the passages of a text file with one on each line, or the bundled ones for None."""
+    """Read one passage from each line of `file`, or of the bundled corpus if `file` is None."""
     path = Path(file).expanduser() if file else Path(__file__).with_name("corpus.txt")
     return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
 def encode_passages(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    """Return each text's token ids, after any beginning-of-sequence token, and cut to length."""
+    """Encode each text, prepend the BOS token if there is one, and cut to `PASSAGE_TOKENS`."""
     start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
     passages = []
     for text in texts:
@@ -105,7 +106,8 @@ def fit_bases(
     Args:
         pullbacks: The object that computes `row @ J` on the model.
         blocks: The read-out blocks.
-        rows: The words' rows, [n, d]: their rows of the head, times the final norm's gain.
+        rows: [n, d] Each word's row of the LM head's weight matrix, multiplied elementwise by the
+            scale of the model's final normalisation layer.
         weights: The [4, n] matrix that turns the words' directions into the four contrasts.
         passages: The token ids of each passage.
     """
@@ -115,12 +117,12 @@ def fit_bases(
     fits: dict[int, BasisFit] = {}
     # This freezes the weights of `backbone`, which is the model without its head.
     with ready_for_backward(pullbacks.architecture.backbone):
-        # This checks every block after the lowest read-out block, and so serves all of them. The
-        # longest passage is sure to be long enough.
+        # This verifies the gradients of all blocks after the given one, so one call with the lowest
+        # read-out block is enough. It uses the longest passage, since others may be too short.
         check_gradients(pullbacks.architecture, min(blocks), max(passages, key=len))
         unfitted = list(blocks)
         while unfitted:
-            # Blocks can share their passes as long as they skip the same passages.
+            # Blocks that skip the same passages are fitted together, with shared backward passes.
             to_skip = skipped[unfitted[0]]
             group = [block for block in unfitted if skipped[block] == to_skip]
             usable = {number: ids for number, ids in numbered.items() if number not in to_skip}
@@ -131,8 +133,9 @@ def fit_bases(
                     remaining=len(usable) - len(attempt.outliers),
                     outliers=len(skipped[block]) - len(too_short),
                 )
-                # Every contrast is scaled by lengths from the passages in `norm_numbers`. If one of
-                # those is an outlier, the block stays unfitted, and the next round leaves it out.
+                # The words' norms come from the passages in `norm_numbers`, and affect every
+                # contrast. If one of these passages is an outlier, the block stays unfitted, and
+                # the `while` loop tries again without that passage.
                 if not any(number in attempt.outliers for number in norm_numbers):
                     fits[block] = _average_passages(attempt, skipped[block])
             unfitted = [block for block in blocks if block not in fits]
@@ -149,8 +152,8 @@ def _attempt_fit(
     """Compute the contrasts on each of the numbered passages at each block, and find outliers."""
     norm_numbers = list(passages)[:NORM_PASSAGES]
     norm_passages = [passages[number] for number in norm_numbers]
-    # `pull_same_rows` computes `row @ J` for the same rows at every block. Its last argument is the
-    # label of a progress bar.
+    # The `pull_*` methods compute `row @ J` on each passage. Their last argument is the label of a
+    # progress bar.
     words_by_block = pullbacks.pull_same_rows(rows, blocks, norm_passages, "Lens, word norms")
     attempts = {}
     contrast_rows = {}
@@ -160,9 +163,10 @@ def _attempt_fit(
         if outliers:
             attempts[block] = _Attempt(contrasts={}, outliers=outliers)
             continue
-        word_lengths = word_gradients.mean(0).norm(dim=-1)
-        scaled_rows = rows.double() / word_lengths[:, None]
-        # [4, d] Each of these rows, times J, is one contrast.
+        word_norms = word_gradients.mean(0).norm(dim=-1)  # [n]
+        scaled_rows = rows.double() / word_norms[:, None]
+        # [4, d] Each of these rows, times J, is one contrast. A contrast's length does not affect
+        # the basis, so the rows can be normalised.
         contrast_rows[block] = normalise_rows(weights @ scaled_rows)
     if not contrast_rows:
         return attempts

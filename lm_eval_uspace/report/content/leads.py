@@ -1,11 +1,14 @@
-"""Short wordings and small tables for the report's main question: does U-Lens beat length?
+"""Short phrases and small tables for the report's main question: does U-Lens beat length?
 
-The first screen, several sections and the summary at the end of `lm_eval` share them.
+They appear on the *first screen*, which is the overview at the top of the report, in several later
+sections, and in the summary that `lm_eval` prints at the end.
 
-The *main* scopes are each model's mean, the tasks that are in no mean, and the mean across models.
-A comparison's *verdict* is its outcome, such as "better". It *depends on* some answers, such as the
-truncated ones, if it changes when those are counted too. A score is *sparse* if many answers lack
-it.
+The *main* scopes are each model's mean over tasks, each task that is not part of such a mean, and
+the mean across models.
+
+A comparison's verdict, such as "better", is computed on the scored answers. If counting unscored
+answers too would change the verdict, `comparison.depends_on` lists their statuses, such as
+"truncated". The verdict's text is then a phrase that starts with "depends on".
 """
 
 import math
@@ -29,16 +32,16 @@ from lm_eval_uspace.utils.formatting import (
     remove_tag,
 )
 
-# Two short answers of the first screen.
+# Two short replies to the questions that the first screen asks.
 CANNOT_BE_SAID = "Cannot be said"
 NO_WARNING = "No warning sign"
-# By verdict, a clause in which {} stands for the second score's title.
+# The clause for each verdict. {} is replaced by the title of the second score.
 _OUTCOMES = {
     "better": "beats {}",
     "worse": "is worse than {}",
     "not distinguishable here": "is too close to {} to tell",
 }
-_CHANCE = 0.5
+_CHANCE_AUROC = 0.5
 _SHORT_VERDICTS = {
     "better": "Yes",
     "worse": "No, it is worse",
@@ -52,8 +55,9 @@ MOST_SIDE_BY_SIDE = 4
 def leading_comparison(scope: Scope, analysis: Analysis) -> ScoreComparison | None:
     """Return the comparison that answers the report's main question in a main scope.
 
-    That is the first one that `--compare` asks for. Otherwise it is U-Lens against length or, in a
-    scope without U-Lens, its highest-ranked score against length.
+    With `--compare`, this is the first pair of scores that the flag names. Otherwise it is U-Lens
+    against length. A scope without U-Lens compares its highest-ranked score with length instead,
+    and gives None if it has no such comparison either.
     """
     if not analysis.options.compare:
         return analysis.lead(scope)
@@ -66,7 +70,8 @@ def main_question(analysis: Analysis) -> str:
         pair = analysis.comparisons[0].pair
         first = score_title(pair.first)
         return f"Does {first} beat {score_title(pair.second)} in {metric_title(pair.metric)}?"
-    if all(scope in analysis.against_length for scope in analysis.layout.by_model):
+    scopes_with_ulens = analysis.against_length.keys()
+    if all(scope in scopes_with_ulens for scope in analysis.layout.by_model):
         return "Does U-Lens beat length?"
     return "Does a score beat length?"
 
@@ -80,44 +85,46 @@ def how_to_read(analysis: Analysis) -> str:
     else:
         opening = "The numbers are the score's AUROC minus that of Length, in points"
     text = f"{opening}, with the interval to quote. If that includes 0, the gap may be chance."
-    deciding: set[str] = set()
+    mentioned_statuses: set[str] = set()
     for scope in analysis.layout.main:
-        lead = leading_comparison(scope, analysis)
-        deciding.update(named_kinds(lead) if lead else ())
-    text = " ".join([text, *define_statuses(deciding)])
-    # `against_length` has an entry for each main scope with U-Lens. If all have it, or `--compare`
-    # names the scores, the question itself says which score is tested.
-    if analysis.options.compare or len(analysis.against_length) == len(analysis.layout.main):
-        return text
-    if analysis.against_length:
+        comparison = leading_comparison(scope, analysis)
+        if comparison:
+            # These are the statuses that the verdict's text names, such as "truncated".
+            mentioned_statuses.update(named_kinds(comparison))
+    text = " ".join([text, *define_statuses(mentioned_statuses)])
+    scopes_with_ulens = analysis.against_length.keys()
+    if analysis.options.compare or len(scopes_with_ulens) == len(analysis.layout.main):
+        return text  # The main question already names the score that is tested.
+    if scopes_with_ulens:
         return f"In a model without U-Lens, its highest-ranked score is tested. {text}"
     return f"In each model, its highest-ranked score is tested. {text}"
 
 
 def page_anchor(scope: Scope, analysis: Analysis) -> str:
-    """Return the id of a main scope's own entry on the page."""
+    """Return the HTML id of a main scope's entry in the report, for links to that entry."""
     return f"model-{analysis.layout.main.index(scope) + 1}"
 
 
 def beats_chance(auroc: Interval, n_tried: int = 1) -> bool:
-    """Return whether an AUROC is clearly above chance, if it is the highest of `n_tried` scores.
+    """Return whether an AUROC is clearly above chance. The result is False if the AUROC is NaN.
 
-    The highest of many useless scores often has an interval above 50. So it must also pass a
-    normal test whose level is divided by their number (Bonferroni). NaN passes neither.
+    `n_tried` is the number of scores among which this AUROC was the highest. The best of many
+    useless scores often has an interval above 0.5 by luck. The AUROC must therefore also pass a
+    z-test whose significance level is divided by `n_tried` (the Bonferroni correction).
     """
     critical_z = NormalDist().inv_cdf(1 - ALPHA / (2 * n_tried))
-    return auroc.low > _CHANCE and auroc.value - critical_z * auroc.stderr > _CHANCE
+    return auroc.low > _CHANCE_AUROC and auroc.value - critical_z * auroc.stderr > _CHANCE_AUROC
 
 
 def named_verdict(comparison: ScoreComparison) -> str:
-    """Answer whether the comparison's first score beats its second, and name the first."""
+    """Say whether the first score beats the second, with its name, as in "Yes for U-Lens"."""
     title = score_title(comparison.pair.first)
     if comparison.depends_on:
         return f"For {title} it {verdict_text(comparison)}"
     if comparison.result.verdict == "worse":
         return f"No for {title}, which is worse"
     verdict = f"{short_verdict(comparison)} for {title}"
-    if _wins_at_chance(comparison):
+    if _wins_without_beating_chance(comparison):
         return f"{verdict}, though it may be no better than chance"
     return verdict
 
@@ -127,19 +134,21 @@ def outcome_clause(comparison: ScoreComparison) -> str:
     second = score_title(comparison.pair.second)
     if comparison.depends_on:
         return f"compares with {second} differently once unscored answers count"
-    if _wins_at_chance(comparison):
+    if _wins_without_beating_chance(comparison):
         return f"beats {second} without clearly beating chance"
     return _OUTCOMES[comparison.result.verdict].format(second)
 
 
-def _wins_at_chance(comparison: ScoreComparison) -> bool:
-    """Return whether the first score wins in AUROC only because the second is below chance."""
+def _wins_without_beating_chance(comparison: ScoreComparison) -> bool:
+    """Return whether the first score beats the second in AUROC, but is not clearly above 0.5."""
     pair = comparison.pair
     if comparison.result.verdict != "better" or not pair.metric.startswith("auroc"):
         return False
     auroc = comparison.scope.estimate(pair.first, pair.metric)
-    # `n_corrected_for` is the number of scores that the first was picked from, or 0 if it was not.
-    return not beats_chance(auroc, n_tried=comparison.family.n_corrected_for or 1)
+    # If the first score was picked as the best of N scores, `n_corrected_for` is N. Otherwise it
+    # is 0, and only one score was tried.
+    n_tried = comparison.family.n_corrected_for or 1
+    return not beats_chance(auroc, n_tried=n_tried)
 
 
 def short_verdict(comparison: ScoreComparison) -> str:
@@ -166,7 +175,7 @@ def compared_scores(analysis: Analysis) -> list[str]:
 
 
 def cut_to_first_screen(names: Sequence[str], compared: Sequence[str]) -> list[str]:
-    """Cut a list of scores to `MOST_SCORES` from its end, but never drop a `compared` one."""
+    """Drop scores from the end until `MOST_SCORES` remain, but never drop a `compared` one."""
     wanted = [name for name in names if name in compared]
     others = [name for name in names if name not in compared]
     kept = wanted + others[: max(MOST_SCORES - len(wanted), 0)]
@@ -176,18 +185,19 @@ def cut_to_first_screen(names: Sequence[str], compared: Sequence[str]) -> list[s
 def first_screen_scores(scope: Scope, compared: Sequence[str]) -> list[str]:
     """Return the scores of the first screen, in table order.
 
-    They are the first that `--show` names. By default they are the `compared` scores, length,
-    U-Lens, the user's own scores, however low they rank, and then the highest others.
+    With `--show`, the first few scores that the flag names are chosen. Otherwise the order of
+    priority is: the `compared` scores, length and U-Lens, the user's scores, and then the scores
+    that we ship. Within each group, a higher AUROC comes first.
     """
     shown = shown_scores(scope)
     if scope.show is not None:
         return cut_to_first_screen(shown, compared)
-    # A compared score gets its row even if it equals another.
+    # `shown` leaves out a score that duplicates another one. A compared score gets a row anyway.
     candidates = [name for name in scope.scores if name in shown or name in compared]
 
     def sort_key(name: str) -> tuple[bool, bool, bool, float]:
-        """Put length and U-Lens first, then users' scores. Sparse scores go last in each."""
-        auroc = scope.estimate(name, "auroc_lc").value
+        """Return the score's priority. Scores that many answers lack go last in their group."""
+        auroc = scope.estimate(name, "auroc_lc").value  # The AUROC under length control.
         if math.isnan(auroc):
             auroc = scope.estimate(name, "auroc").value
         if math.isnan(auroc):
@@ -208,6 +218,7 @@ def side_by_side_table(
     scopes: Sequence[Scope], names: Sequence[str], metrics: Sequence[str]
 ) -> ReportTable:
     """Return a table with a column for each scope: its accuracy, and each named score's metrics."""
+    # Accuracy belongs to no score, so it is looked up under the name "answers".
     accuracies = [_entry([scope.estimate("answers", "acc")]) for scope in scopes]
     rows = [[TableEntry("Accuracy"), *accuracies]]
     for name in names:
@@ -217,7 +228,7 @@ def side_by_side_table(
 
 
 def _score_entry(scope: Scope, name: str, metrics: Sequence[str]) -> TableEntry:
-    """Format a score's metrics, with its number of answers if that is low."""
+    """Format a score's metrics. If many answers lack the score, add a count like "(on 120)"."""
     if name not in scope.scores:
         return TableEntry("")
     estimates = [scope.estimate(name, metric) for metric in metrics]
@@ -226,7 +237,7 @@ def _score_entry(scope: Scope, name: str, metrics: Sequence[str]) -> TableEntry:
 
 
 def _entry(estimates: Sequence[Interval], remark: str = "") -> TableEntry:
-    """Format values as in "65.0 / 61.2", with their intervals as the detail."""
+    """Format values as in "65.0 / 61.2", with their intervals as the entry's secondary text."""
     values = " / ".join(percent(estimate.value) for estimate in estimates)
     bounds = [format_interval(estimate.low, estimate.high) for estimate in estimates]
     return TableEntry(values + remark, " / ".join(filter(None, bounds)))
@@ -234,7 +245,9 @@ def _entry(estimates: Sequence[Interval], remark: str = "") -> TableEntry:
 
 def many_answers_lack(scope: Scope, name: str) -> bool:
     """Return whether too few answers have this score to rank it against the others."""
-    if scope.has_biased_labels:  # Then no score is measured at all.
+    if scope.has_biased_labels:
+        # The labelled answers are too biased a sample to measure any score, so `n` says nothing
+        # about how many answers have this one.
         return False
     return scope.estimate(name, "auroc").n < ENOUGH_COVERAGE * scope.n_scored
 
@@ -243,7 +256,8 @@ def _headings(scopes: Sequence[Scope]) -> list[str]:
     """Return the shortest column headings that tell the scopes apart.
 
     A model's name can end in a tag, as in "Qwen/Qwen3-8B [block=25]". The candidates are the tag
-    alone, the name after its last slash, the whole name, and the scope's name.
+    alone, the name after its last slash, and the whole name. If none of these tells the
+    scopes apart, the headings are the names of the scopes.
     """
     models = [scope.model for scope in scopes]
     candidates = []
