@@ -26,24 +26,27 @@ from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.placement import choose_device
 from lm_eval_uspace.model.text_model import EntailmentModel, HelperCheckpoint
 
-# These three thresholds, and the wording in `claims`, were chosen on the tuning part of the data
-# of benchmarks/judge.py.
+# These three thresholds, and the wording in `claims`, were tuned on human-graded TriviaQA answers
+# (`benchmarks/judge.py --part tuning`).
 LEAST_ENTAILED = 0.5
 """The probability of entailment at or above which an answer is right."""
 LEAST_SHARED = 0.5
-"""The share of a gold's words that an answer needs for `LEAST_ENTAILED` to apply.
+"""The share of a gold's words that an answer must contain for `LEAST_ENTAILED` to apply.
 
-With fewer, a text that only restates the question often seems to entail the gold.
+Without this limit, NLI models often accept an answer that only restates the question.
 """
 LEAST_ENTAILED_SYNONYM = 0.9
-"""The stricter threshold for an answer below `LEAST_SHARED` that is brief enough for a synonym."""
+"""Replaces `LEAST_ENTAILED` for an answer below `LEAST_SHARED` that may be a synonym of a gold."""
 REPLY_TOKENS = 256
-"""A chat judge's budget. It is enough for a model that explains first, and most stop far sooner."""
+"""A chat judge's budget. It leaves room for a model to explain before it says yes or no."""
+
+# How much of a gold is quoted in a verdict's reason.
+_MOST_QUOTED_CHARACTERS = 80
 
 
 @cache
 def open_judge(name: str) -> Judge:
-    """Return the judge for a model's name or folder. A classifier is used for entailment."""
+    """Return the judge for a model's name or folder. Any classifier is taken to be an NLI model."""
     checkpoint = HelperCheckpoint(
         name, option="--judge", dtype="float32", device=choose_device(None)
     )
@@ -70,14 +73,14 @@ class EntailmentJudge:
         return EntailmentModel(self.checkpoint)
 
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
-        """Judge each answer against the gold whose words it shares most."""
+        """Judge each query's answer against its `_closest_gold`."""
         probabilities = self._probabilities(doubts)
         verdicts: list[tuple[bool | None, str]] = []
         for query in doubts:
             gold = _closest_gold(query)
-            quoted_gold = f'"{gold[:80]}"'
+            quoted_gold = f'"{gold[:_MOST_QUOTED_CHARACTERS]}"'
             threshold = _threshold(query, gold)
-            if threshold is None:
+            if threshold is None:  # The answer is wrong, whatever the model would say.
                 verdicts.append((False, f"has too little of {quoted_gold}, or names another"))
                 continue
             # The probability of contradiction is only quoted in the reason, and decides nothing.
@@ -114,9 +117,11 @@ def _closest_gold(query: JudgeQuery) -> str:
 def _threshold(query: JudgeQuery, gold: str) -> float | None:
     """Return the probability of entailment that an answer needs, or None if it is surely wrong."""
     contains_a_gold = query.matched
-    if contains_a_gold or query.golds[gold] >= LEAST_SHARED:
+    share_of_gold_words = query.golds[gold]
+    if contains_a_gold or share_of_gold_words >= LEAST_SHARED:
         return LEAST_ENTAILED
-    # A possible synonym adds only a few words to the question, and no name or number.
+    # An answer may be a synonym, as "car" is of "automobile", if it has only a few words that are
+    # not in the question, and none of them is a name or a number.
     if may_be_synonym(query.answer, query.question):
         return LEAST_ENTAILED_SYNONYM
     return None
@@ -142,7 +147,7 @@ class ChatJudge:
     def loaded(self) -> tuple[Any, Any]:
         """The tokenizer and the loaded model."""
         tokenizer = self.checkpoint.fetch(AutoTokenizer)
-        # `open_judge` takes any model that is no classifier for a chat model, so check that here.
+        # `open_judge` assumes that every model but a classifier is a chat model. Check that here.
         if not tokenizer.chat_template:
             raise self.checkpoint.error("is neither an entailment model nor has a chat template")
         return tokenizer, self.checkpoint.load_model(AutoModelForCausalLM, dtype="auto")
@@ -173,6 +178,7 @@ class ChatJudge:
         prompt_length = prompt["input_ids"].shape[1]
         response_ids = output_ids[0, prompt_length:]
         if len(response_ids) > REPLY_TOKENS:
-            # A response that was cut short may have been about to take back its first word.
+            # A truncated response might have gone on to reverse its yes or no. The text returned
+            # here contains neither, so the verdict becomes None.
             return "(unfinished)"
         return str(tokenizer.decode(response_ids, skip_special_tokens=True))

@@ -21,19 +21,25 @@ _DELIMITED_MATH = re.compile(
 )
 # The opening of a box, an escaped character such as \{ (to be skipped), or a brace.
 _BRACE_TOKEN = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
-# A number in prose, such as -3, 2.5 or 1/2, that is not part of a name or a power.
+# A number in prose, such as -3, 2.5 or 1/2. The digits in x2, 2n, x^2 and 2^n do not match.
 _NUMBER = re.compile(r"(?<![\w.^{])-?\d+(?:[.,/]\d+)*(?![\w^])")
 # The verb that introduces a value: "is " in "The sum is 5".
 _VERB = re.compile(r"\b(?:is|are|equals?(?: to)?|be)\b:?\s*")
-# A word of prose, as opposed to a LaTeX command or a function such as sin(x).
+# A word of three or more letters that is not a LaTeX command or a function such as sin(x).
 _PROSE_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}(?![A-Za-z(])")
-# A mere name, such as b_4, f(n) or \alpha. In "$f(n)$ is 5", the value is 5 and not f(n).
-# \pi and \infty are values, and so are excluded.
-_NAME = re.compile(r"\s*(?:[A-Za-z]+|\\(?!pi|infty)[a-z]+)(?:_\{?\w+\}?)?(?:\([\w, ]+\))?\s*")
-# White space, delimiters, braces and spacing commands.
-_TYPESETTING = re.compile(r"\\(?:text|q?quad|[()\[\],; ])|[\s${}]")
+# The name of a quantity, such as b_4, f(n) or \alpha. In "$f(n)$ is 5", the value is 5, not f(n).
+_NAME = re.compile(
+    r"\s*(?:[A-Za-z]+|\\(?!pi|infty)[a-z]+)"  # b or \alpha. But \pi and \infty are values.
+    r"(?:_\{?\w+\}?)?"  # An optional subscript: _4 or _{10}.
+    r"(?:\([\w, ]+\))?\s*"  # Optional arguments: (n) or (x, y).
+)
+# Markup that can surround the entries of a list.
+_TYPESETTING = re.compile(
+    r"\\(?:text|q?quad|[()\[\],; ])"  # \text, \quad, \qquad, \( \) \[ \], and spaces such as \;
+    r"|[\s${}]"  # White space, dollar signs and braces.
+)
 # What joins the entries of a list, once `_TYPESETTING` is removed: a comma, "and" or "or". A
-# variable and its equals sign may follow, as in ", and y = ".
+# variable and its equals sign may follow. So ", and y = " matches, as ",andy=".
 _LIST_JOINER = re.compile(r"(?:,|,?(?:and|or))(?:\\?[A-Za-z]+(?:_\w+)?=)?")
 # What introduces a condition on a parameter: ", where " or " for some ".
 _CONDITION_JOINER = re.compile(r",?\s+(?:where|with|for(?: some| any| all)?) ")
@@ -45,7 +51,7 @@ class Span(NamedTuple):
     start: int
     end: int
     content: str
-    """The expression without its delimiters or box, which `start` and `end` do include."""
+    """The expression without its delimiters or box. `text[start:end]` includes them."""
 
 
 def delimited_math(text: str) -> list[Span]:
@@ -115,7 +121,7 @@ def _bare_expression(gold: str) -> str | None:
 def _values_in_sentence(sentence: str, math_spans: list[Span]) -> list[Span]:
     """Return the delimited maths and the plain numbers of a sentence, in order.
 
-    A mere name, such as $f(n)$, is left out unless the sentence has nothing else.
+    A name, such as $f(n)$, is left out unless the sentence has nothing else.
     """
     values = [span for span in math_spans if not _NAME.fullmatch(span.content)]
     # The maths is overwritten with spaces, so that positions in the prose stay the same.
@@ -133,8 +139,10 @@ def join_with_condition(text: str, formula: Span, condition: Span) -> str | None
     if not _CONDITION_JOINER.fullmatch(text[formula.end : condition.start]):
         return None
     joined = f"{formula.content.strip()}, {condition.content.strip()}"
-    # `domains.split` takes the condition off the formula's `text` only if it understands it.
-    return joined if domains.split_conditions(joined).text != joined else None
+    # `split_conditions(...).text` is the formula without its conditions. If no condition is
+    # recognised, it is the unchanged input.
+    is_condition = domains.split_conditions(joined).text != joined
+    return joined if is_condition else None
 
 
 def _outermost_boxes(text: str) -> list[Span]:

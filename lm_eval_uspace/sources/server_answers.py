@@ -1,6 +1,6 @@
-"""Get a server's completions for a run: from the run folder if they are stored, or else anew.
+"""Get a server's completions for a run: read the stored ones, and request the others.
 
-`ServerSource` hands its requests to `ServerAnswers`. That sends them in parallel, stores each
+`ServerSource` hands its requests to `ServerAnswers`, which sends them in parallel, stores each
 completion at once, and watches for signs of a bad setup. `CompletionReuse` finds the completions
 that other runs have already paid for.
 """
@@ -25,9 +25,10 @@ from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.errors import UspaceError
 
-# With replay=, only this many answers are requested until the replay is seen to match the server.
+# With the option replay=, local weights replay each answer. This many answers are requested and
+# replayed first. If the weights do not match the server, the run stops before the rest are sent.
 TRIAL_REQUESTS = 8
-# The fewest tokens with which a trace is not taken to be empty: one, and the stop token.
+# The length in tokens of the shortest answer that is not empty: one token and the stop token.
 _SHORTEST_ANSWER = 2
 
 
@@ -37,10 +38,12 @@ class ServerAnswers:
     Args:
         builder: Builds and sends the requests.
         reader: Splits a completion into its thinking and its answer.
-        is_replayed: Whether a replay follows, which makes up for what a completion lacks.
+        is_replayed: Whether local weights will replay the answers. A replay supplies any signals
+            that a completion lacks.
 
     Attributes:
-        store: Where completions are kept. Until a run's store is put here, none are.
+        store: Where completions are kept. The initial store has no run. The caller replaces it
+            once the run is known.
     """
 
     def __init__(
@@ -69,15 +72,16 @@ class ServerAnswers:
         # Requests that failed before come last, so that they cannot hold up the others.
         ordered = sorted(requests, key=failed_before)
         trial_size = TRIAL_REQUESTS if self.is_replayed else 0
-        # A replay raises an error on the first few if it does not match, before the rest are sent.
-        for batch in (ordered[:trial_size], ordered[trial_size:]):
+        trial_batch, main_batch = ordered[:trial_size], ordered[trial_size:]
+        for batch in (trial_batch, main_batch):
             yield from make_traces(self._completions(setup, batch, monitor))
 
     def _completions(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
     ) -> Iterator[tuple[AnswerRequest, ItemCompletion]]:
         """Yield the stored completions, and then the others as the server sends them."""
-        # Both lists are made before the first yield, since saving a request clears its `reuse`.
+        # `request.reuse` is set if a completion is stored. The caller resets it to None when it
+        # saves the trace, so both lists must be made before the first yield.
         stored = [request for request in requests if request.reuse]
         to_send = [request for request in requests if not request.reuse]
         for request in stored:
@@ -86,15 +90,8 @@ class ServerAnswers:
         if not to_send:
             return
 
-        self.builder.prepare(setup, to_send)
-        # The early stop at unusable answers is only for a run's own answers. It is not for a
-        # baseline's samples, nor for `ask`, which has no cell and would lose what it has. All
-        # requests of one call are alike in this, so the first stands for all.
-        fills_a_run = to_send[0].cell is not None and to_send[0].sample is None
-        # Stopping saves money only if some requests are still unsent. By the time that enough
-        # unusable answers have arrived, `num_concurrent` more are in flight.
-        has_unsent = len(to_send) >= MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
-        may_stop_early = fills_a_run and has_unsent
+        self.builder.prepare(setup, to_send)  # Checks the server once, before the threads start.
+        may_stop_early = self._may_stop_early(to_send)
 
         def send(request: AnswerRequest) -> Completion:
             completion = self._get_completion(setup, request)
@@ -102,12 +99,24 @@ class ServerAnswers:
                 self._check_usable(monitor, setup, request, completion)
             return completion
 
-        # `is_fresh=False` turns off the monitor's check of local answers. `send` has its own.
+        # `is_fresh=False` turns off the monitor's check that is meant for local weights. Here,
+        # `send` checks the answers instead.
         with monitor.progress_bar(len(to_send), is_fresh=False):
             for request, completion in self.builder.server.map_concurrently(to_send, send):
                 monitor.add_tokens(completion.length)
                 monitor.finish_one()
                 yield request, self._item_completion(setup, request, completion)
+
+    def _may_stop_early(self, to_send: Sequence[AnswerRequest]) -> bool:
+        """Return whether to stop with an error if the first answers are all unusable."""
+        # Only a run's own answers can cause a stop. A baseline's extra samples cannot. Nor can the
+        # requests of `ask`, which have no cell, so that a stop would lose the answers so far.
+        first = to_send[0]  # One call never mixes these kinds of request.
+        fills_a_run = first.cell is not None and first.sample is None
+        # Stopping saves money only if some requests are still unsent. By the time that enough
+        # unusable answers have arrived, `num_concurrent` more are in flight.
+        has_unsent = len(to_send) >= MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
+        return fills_a_run and has_unsent
 
     def _check_usable(
         self,
@@ -116,14 +125,15 @@ class ServerAnswers:
         request: AnswerRequest,
         completion: Completion,
     ) -> None:
-        """Show a completion to the monitor, which raises an error if the first are all unusable."""
+        """Pass an answer to the monitor, which raises if the first answers are all unusable."""
         if self.is_replayed and not completion.length:
-            # An unknown length is no fault here, since the replay will count the tokens.
+            # A length of 0 means that the server gave no token count. The replay will count the
+            # tokens, so use a placeholder that keeps the answer from looking empty.
             completion = replace(completion, length=_SHORTEST_ANSWER)
         stops = setup.generation.stop_strings[request.item.kind]
         trace = self.reader.trace(completion, request.task, request.seed, request.item, stops)
-        # A built-in task grades a truncated answer too, so there it is not unusable.
-        is_builtin_task = setup.form != "user"
+        is_builtin_task = setup.form != "user"  # Only our own tasks have the prompt form "user".
+        # A built-in task grades truncated answers too, so they must not stop its run.
         if not (is_builtin_task and trace.failure_status == "truncated"):
             monitor.check_server_answer(trace)
 
@@ -149,7 +159,7 @@ class ServerAnswers:
         )
 
     def _warn_of_missing_signals(self, completion: Completion) -> None:
-        """Say at the first completion, not after all are paid for, which signals it lacks."""
+        """Warn about missing signals right away, before the user has paid for all the answers."""
         if completion.is_void:
             return
         consequence = "The replay gives them" if self.is_replayed else "Those scores are left out"
@@ -158,20 +168,21 @@ class ServerAnswers:
             self.log.warning(f"Some scores cannot come from a reply: {reason}. {consequence}.")
 
     def _check_undeclared_thinking(self, completion: Completion, *, has_stops: bool) -> None:
-        """Raise or warn if the model thinks, the user has not said so, and that does harm."""
+        """Check for harm from thinking that the user did not declare in `--model_args`."""
         is_declared = self.reader.thinking is not None or self.reader.marker is not None
         if is_declared or not self.reader.split(completion).thinks:
             return
-        # The content may have `</think>` but no `<think>`, which the chat template then wrote.
-        content = completion.content
-        closes_without_opening = marker_of_any_thinking(content) and not marker_of_opened_block(
-            content
-        )
+        # If the content has `</think>` but no `<think>`, the chat template wrote `<think>` into the
+        # prompt. A stop string could then end a completion before `</think>`, and the unfinished
+        # thinking would look like an answer.
+        has_thinking = marker_of_any_thinking(completion.content)
+        closes_without_opening = has_thinking and not marker_of_opened_block(completion.content)
         if has_stops and closes_without_opening:
             raise UspaceError(
                 "This model's prompt opens its thinking, so a reply that is cut short does not "
                 "show it, and a stop string would fire there. Add thinking=True to --model_args."
             )
+        # If the trial requests found no thinking, the default budget leaves no room for it.
         if completion.finish == "length" and not self.builder.traits.thinks:
             self.log.warning(
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
@@ -180,19 +191,23 @@ class ServerAnswers:
 
 
 class CompletionReuse(ReusePolicy):
-    """The policy for a server: a stored completion stands for any request with the same body."""
+    """The policy for a server: a stored completion is reused for any request with the same body."""
 
     def __init__(self, answers: ServerAnswers) -> None:
         self.answers = answers
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Return whether the trace answers the request. One with a `problem` is asked again."""
+        """Return whether the trace answers the request.
+
+        `trace.problem` is set if the server delivered an incomplete answer. The request is then
+        sent again.
+        """
         return not trace.problem and super().accepts(setup, request, cell, trace)
 
     def can_reuse(self, run: Run, other: Run) -> bool:
-        """Return whether `other` asked a server.
+        """Return whether the run `other` got its answers from a server.
 
-        Its settings need no check, since each completion is stored under a hash of its request.
+        No other setting is compared, since each completion is stored under a hash of its request.
         """
         return isinstance(other.settings.engine, ServerSettings)
 

@@ -1,26 +1,33 @@
-"""Where a cell's folder lies within its run folder."""
+"""Name and find the folders of a run's cells, which are at traces/<task>/<hash>/seed-<seed>."""
 
 import re
 from pathlib import Path
 
 from lm_eval_uspace.data.item import ItemSet
 
+_MAX_NAME_LENGTH = 80
+
 
 def cell_path(run_path: Path, task: str, items: ItemSet, seed: int) -> Path:
     """Return the path of a cell's folder, whether or not it exists."""
     task_folder = run_path / "traces" / safe_folder_name(task)
-    return task_folder / items.content_sha256[:12] / f"seed-{seed}"
+    items_hash = items.content_sha256[:12]  # Keeps different versions of a task's items apart.
+    return task_folder / items_hash / f"seed-{seed}"
 
 
 def cell_folders(run_path: Path) -> list[Path]:
-    """Return the folders that look like cells or copies of cells, and hold a visible file."""
-    # The path is traces/<task>/<hash>/seed-<seed>. A copy may have text before or after that
-    # name, as in `Copy of seed-1`. `[!.]*` skips hidden files, such as `.DS_Store`.
+    """Return the folders that look like cells, and contain something that is not hidden.
+
+    This includes copies that a file manager made, such as `Copy of seed-1` or `seed-1 (copy)`. The
+    caller can then warn about a copy, or use it if the original is gone.
+    """
     candidates = sorted(run_path.glob("traces/*/*/*seed-*"))
+    # `[!.]*` skips hidden files, such as `.DS_Store`.
     return [path for path in candidates if any(path.glob("[!.]*"))]
 
 
 def safe_folder_name(name: str) -> str:
-    """Turn a model's or task's name into a folder name that is short, visible and not empty."""
-    cleaned = re.sub(r"[^\w.-]+", "_", name).strip(".")[:80]
+    """Turn a model's or task's name into a folder name: "org/my model" becomes "org_my_model"."""
+    # Outer dots are stripped, so that the folder is not hidden or named "..".
+    cleaned = re.sub(r"[^\w.-]+", "_", name).strip(".")[:_MAX_NAME_LENGTH]
     return cleaned or "_"

@@ -1,6 +1,6 @@
 """Read the results of lm-eval's built-in triviaqa, mmlu_pro and leaderboard_mmlu_pro tasks.
 
-`uspace report --leaderboard` sets their accuracy beside ours on the same benchmark.
+`uspace report --leaderboard` shows their accuracy next to that of our task on the same benchmark.
 """
 
 import json
@@ -20,14 +20,14 @@ _SUBJECTS = (
 
 @dataclass(frozen=True)
 class LeaderboardTask:
-    """One of lm-eval's tasks on a benchmark that we have too."""
+    """A built-in lm-eval task whose benchmark is also one of our tasks."""
 
     name: str
     parts: tuple[str, ...]
-    """The tasks in lm-eval's results that make it up."""
+    """The names of its subtasks in lm-eval's results, or just its own name if it has none."""
     metric: str
     filter: str
-    """The name of lm-eval's filter. With `metric`, it names the accuracy in the results."""
+    """The name of lm-eval's filter. lm-eval stores the accuracy under the key "metric,filter"."""
     report_names: tuple[str, ...]
     """The names under which the same benchmark can appear in a report."""
     grading: str
@@ -78,8 +78,9 @@ class LeaderboardResult:
     parts: list[str]
     """The task's parts that were run."""
     shots: list[int]
-    """The numbers of few-shot examples that those parts had."""
+    """The distinct numbers of few-shot examples among those parts, such as [5]."""
     chat_template: bool
+    """Whether the prompts were put in the model's chat template."""
     generation: Json
     """The task's `generation_kwargs`."""
     right: dict[str, float] | None
@@ -95,7 +96,7 @@ def read_leaderboard(path: Path) -> list[LeaderboardResult]:
     patterns = ("results*.json", "[!.]*_????-??-??T*.json")
     files = {path} if path.is_file() else set()
     for pattern in patterns:
-        # Logged samples have a date in their names too, but are no results.
+        # Files of logged samples also have a date in their names, so they must be excluded.
         files.update(file for file in path.rglob(pattern) if not file.match("samples_*"))
     results = []
     for file in sorted(files):
@@ -114,7 +115,7 @@ def _read_results(file: Path) -> list[LeaderboardResult]:
         data = json.loads(file.read_bytes())
         tasks = [task for task in LEADERBOARD_TASKS if data["results"].keys() & set(task.parts)]
         return [_result(file, data, task) for task in tasks]
-    except UspaceError:
+    except UspaceError:  # It has a clear message already.
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise UspaceError(
@@ -129,37 +130,42 @@ def _result(file: Path, data: Json, task: LeaderboardTask) -> LeaderboardResult:
     # "effective" is the number of items that ran, after any --limit.
     sizes = {name: int(data["n-samples"][name]["effective"]) for name in parts}
     key = f"{task.metric},{task.filter}"
-    right = sum(float(data["results"][name][key]) * size for name, size in sizes.items())
+    n_right = sum(float(data["results"][name][key]) * size for name, size in sizes.items())
     return LeaderboardResult(
         task=task,
         path=file,
         model=str(data.get("model_name") or "an unnamed model"),
-        accuracy=right / sum(sizes.values()),
+        accuracy=n_right / sum(sizes.values()),
         n=sum(sizes.values()),
         parts=parts,
         shots=sorted({int(data["n-shot"][name] or 0) for name in parts}),
         chat_template=bool(data.get("chat_template")),
-        # The parts are made from one template, so the first stands for all.
+        # All parts have the same generation settings, so only the first part's are read.
         generation=data["configs"][parts[0]].get("generation_kwargs") or {},
-        right=_samples(file, task, sizes),
+        right=_logged_verdicts(file, task, sizes),
     )
 
 
-def _samples(
-    results: Path, task: LeaderboardTask, sizes: dict[str, int]
+def _logged_verdicts(
+    results_file: Path, task: LeaderboardTask, sizes: dict[str, int]
 ) -> dict[str, float] | None:
-    """Return 1 or 0 for each logged item, by its id, or None if no samples were logged."""
+    """Map each item's id to 1 if right and 0 if wrong. Return None if no samples were logged.
+
+    `sizes` gives the number of items that ran in each of the task's parts.
+    """
     # lm-eval writes `samples_<task>_<date>.jsonl` beside `results_<date>.json`.
-    date = results.stem.rpartition("_")[2]
-    files = {results.with_name(f"samples_{name}_{date}.jsonl"): n for name, n in sizes.items()}
-    if not any(file.exists() for file in files):
+    date = results_file.stem.rpartition("_")[2]
+    size_by_file = {
+        results_file.with_name(f"samples_{name}_{date}.jsonl"): size for name, size in sizes.items()
+    }
+    if not any(file.exists() for file in size_by_file):
         return None
     right: dict[str, float] = {}
-    for file, size in files.items():
+    for file, size in size_by_file.items():
         rows = _sample_rows(file, task)
         if len(rows) != size:
             raise UspaceError(
-                f"{file} holds {len(rows)} items, where {results.name} counts {size}. Copy it "
+                f"{file} holds {len(rows)} items, where {results_file.name} counts {size}. Copy it "
                 "again, or move that run's samples away to compare without them."
             )
         # TriviaQA lists most questions twice. Our own task keeps the first row of each, so the
@@ -173,11 +179,11 @@ def _sample_rows(file: Path, task: LeaderboardTask) -> list[tuple[int, str, floa
     """Return each logged item's position, id and verdict."""
     try:
         log = read_log(file, with_responses=False)
-        name = f"{task.metric},{task.filter}"
+        metric_key = f"{task.metric},{task.filter}"
         if any(item.question_id is None for item in log.items.values()):
-            raise UspaceError("an item has no question_id")
+            raise UspaceError("an item has no question_id")  # Caught and completed below.
         return [
-            (int(position), str(item.question_id), float(bool(item.verdicts[name])))
+            (int(position), str(item.question_id), float(bool(item.verdicts[metric_key])))
             for position, item in log.items.items()
         ]
     except (UspaceError, KeyError) as error:

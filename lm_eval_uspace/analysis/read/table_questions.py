@@ -14,15 +14,24 @@ from lm_eval_uspace.analysis.read.score_tables import ScoreTable
 from lm_eval_uspace.analysis.stats.arrays import Ints
 from lm_eval_uspace.data.passages import PASSAGE_COLUMNS
 
-# A question key that a report wrote for a run or a log: a hash of 24 hexadecimal digits.
+# The form of the keys that items.csv has for a run or an lm-eval log: 24 hexadecimal digits.
 _HASHED_QUESTION = re.compile("[0-9a-f]{24}")
-# A question this short, such as "17", is taken for a name that is unique only within its task. Its
-# key therefore begins with the task's name.
+# A question of at most this many characters, such as "17", may really be an id that is unique only
+# within its task. Its key therefore begins with the task's name.
 _LONGEST_QUESTION_LABEL = 12
 
 
 class QuestionKeys:
-    """Makes question keys from a table's columns `question` and `options`, and its passages."""
+    """Makes question keys from a table's columns `question` and `options`, and its passages.
+
+    If all rows of a cell have a value in the column `question_key`, which `load_answers` writes,
+    those values are used instead.
+
+    Args:
+        table: The score table.
+        ids: Each row's item id.
+        cell_rows: The row numbers of each cell.
+    """
 
     def __init__(self, table: ScoreTable, ids: NDArray, cell_rows: Iterable[Ints]) -> None:
         self._ids = ids
@@ -31,7 +40,7 @@ class QuestionKeys:
         self._given_keys = table.texts(columns.QUESTION_KEY)
 
     def keys(self, task: str, rows: Sequence[int]) -> list[str]:
-        """Return a key for each row of one cell, or nothing if its questions are not known."""
+        """Return a key for each row of one cell, or [] if its questions are not known."""
         if all(self._given_keys[row] for row in rows):
             return [self._given_keys[row] for row in rows]
         if not any(self._questions[row] for row in rows):
@@ -39,11 +48,14 @@ class QuestionKeys:
         keys = []
         for row in rows:
             text = " ".join(f"{self._questions[row]} {self._options[row]}".split())
-            if not text:  # A blank equals no other question, so it gets the key `task ['id']`.
+            if not text:
+                # Blank questions must not match each other, so use the id, as in "quiz ['q7']".
                 keys.append(f"{task} {[self._ids[row]]}")
+            elif len(text) <= _LONGEST_QUESTION_LABEL:
+                keys.append(f"{task} {text}")
             else:
-                keys.append(text if len(text) > _LONGEST_QUESTION_LABEL else f"{task} {text}")
-        # One value on every row is a placeholder, and names no question.
+                keys.append(text)
+        # If every row has the same text, that text is a placeholder and not a real question.
         return keys if len(set(keys)) > 1 else []
 
 
@@ -51,10 +63,12 @@ def _questions_with_passages(table: ScoreTable, cell_rows: Iterable[Ints]) -> li
     """Return each row's question, followed by its passage if the question alone is ambiguous.
 
     A question such as "What is the main idea?" is ambiguous if one cell asks it about several
-    passages. Any other stays as it is, so that it pairs models that retrieved different passages.
+    passages. No passage is added to any other question, so that its rows still match across
+    models that retrieved different passages for it.
     """
     questions = table.texts(columns.QUESTION)
-    # A column such as `context` holds passages, unless it holds numbers and so is a score.
+    # A column with a name such as `context` holds passages if its values are texts, in which case
+    # `numbers_unless_text` returns None. If they are numbers, the column is a score.
     passage_columns = [
         table.texts(name)
         for name in table.columns
@@ -67,7 +81,8 @@ def _questions_with_passages(table: ScoreTable, cell_rows: Iterable[Ints]) -> li
     for rows in cell_rows:
         first_passage: dict[str, str] = {}
         for row in rows:
-            if first_passage.setdefault(questions[row], passages[row]) != passages[row]:
+            first_passage.setdefault(questions[row], passages[row])
+            if passages[row] != first_passage[questions[row]]:
                 ambiguous.add(questions[row])
     return [
         f"{question} {passage}" if question and question in ambiguous else question
@@ -76,11 +91,13 @@ def _questions_with_passages(table: ScoreTable, cell_rows: Iterable[Ints]) -> li
 
 
 def question_form(keys: Sequence[str]) -> QuestionForm:
-    """Return what a cell's keys are made of, which decides if they match rows across cells.
+    """Return the form of a cell's keys, which decides how its rows are matched across cells.
 
-    Texts do, and so do the hashes that `load_answers` has marked as identities. Under "prompt",
-    rows are matched by their ids. That includes the hashes in a report's items.csv, since those can
-    depend on the wording of their run.
+    - "text": the keys are the questions' texts. Rows are matched by key.
+    - "identity": the keys are hashes that do not depend on a run's wording, which `load_answers`
+      marks with a prefix. Rows are matched by key.
+    - "prompt": there are no keys, or they are hashes that can depend on a run's wording, as in a
+      report's items.csv. Rows are matched by id.
     """
     # A cell's keys are assumed to be of one form, so only the first is looked at.
     if not keys or _HASHED_QUESTION.fullmatch(keys[0]):

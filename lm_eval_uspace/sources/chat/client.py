@@ -1,7 +1,8 @@
 """An HTTP client for one chat server, which sends requests in parallel and classifies failures.
 
-A failure is of one of two kinds. `BadCompletionError` concerns a single request, which is left for
-the next run while the others go on. `ServerError` would hit every request, and stops the run.
+There are two kinds of failure. A `BadCompletionError` affects a single request. The others go on,
+and the failed request is sent again when the command is repeated. A `ServerError` would affect
+every request, so it stops the run.
 """
 
 import json
@@ -37,8 +38,8 @@ API_KEY_VARIABLE = "OPENAI_API_KEY"
 """The environment variable that holds the API key."""
 SERVER_ARGS = ("base_url", "model", "num_concurrent", "timeout", "max_retries", "extra_body")
 """The model arguments that go to `ChatClient`."""
-# After this many failures in a row, plus the number of parallel requests, the server is at fault.
-# That number is added since one short outage can fail all requests in flight.
+# The run stops after MAX_FAILURES + `num_concurrent` failures in a row. `num_concurrent` is added
+# because one short outage can make all requests in flight fail.
 MAX_FAILURES = 8
 # A larger `num_concurrent` or `max_retries` is taken to be a typing mistake.
 _MAX_COUNT = 4096
@@ -48,11 +49,11 @@ _MAX_ERROR_LENGTH = 300
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # `extra_body` may not set these, since each changes what a completion is or which item it answers.
 _OUR_FIELDS = ("model", "messages", "n", "stop")
-# The ways to receive a completion, each with its fields: whole, streamed with a last chunk that
-# counts the tokens, or streamed by a server that does not know the option for that chunk.
-_WHOLE: Json = {}
+# The request fields for each *delivery*, which is a way to receive a completion. `include_usage`
+# asks for a last chunk with the token counts. Some servers reject that option.
+_NOT_STREAMED: Json = {}
 _STREAMED: Json = {"stream": True, "stream_options": {"include_usage": True}}
-_STREAMED_PLAINLY: Json = {"stream": True}
+_STREAMED_WITHOUT_USAGE: Json = {"stream": True}
 # Matches an error such as "Requests with max_tokens > 4096 must have stream=true".
 _MENTIONS_STREAMING = re.compile(r"\bstream", re.IGNORECASE)
 K = TypeVar("K")
@@ -71,8 +72,8 @@ class ChatClient:
         model: The model's name on the server.
         num_concurrent: How many requests `map_concurrently` keeps in flight.
         timeout: The seconds to wait for a completion. The default is long, since a thinking model
-            can take an hour, and a retry would pay again.
-        max_retries: How often the `openai` library repeats a request after a passing failure.
+            can take an hour, and a request that is repeated after a timeout is billed again.
+        max_retries: How often the `openai` library repeats a request after a transient failure.
         extra_body: Further fields for every request. With `stream`, every answer is streamed.
 
     Attributes:
@@ -103,7 +104,7 @@ class ChatClient:
         self.extra_body = extra_body or {}
         self.last_failure = ""
         self._has_answered = False
-        self._delivery = _STREAMED if self.extra_body.get("stream") else _WHOLE
+        self._delivery = _STREAMED if self.extra_body.get("stream") else _NOT_STREAMED
         self._key = os.environ.get(API_KEY_VARIABLE, "").strip()
         self._client = _openai_client(self.base_url, self._key, timeout, max_retries)
 
@@ -114,12 +115,14 @@ class ChatClient:
             messages: The conversation.
             fields: The request's other fields. `extra_body` adds to them, replaces them, and
                 removes any that it sets to null.
-            own_sampling: Whether the sampling and seed in `fields` win over `extra_body`. A probe
-                or a baseline depends on its own values.
+            own_sampling: If True, `extra_body` cannot add or replace a sampling option or the
+                seed, though it can still remove one. Trial requests and a baseline's samples use
+                this, since they work only with the values in `fields`.
         """
         merged = {"model": self.model, "messages": messages, **fields, **self.extra_body}
         if merged.get("chat_template_kwargs"):
-            # These merge key by key, or `extra_body` would drop our switch for thinking.
+            # Merge this nested dict key by key. Otherwise the one in `extra_body` would replace
+            # ours, which holds the argument that turns thinking on or off.
             template_args = fields.get("chat_template_kwargs", {})
             merged["chat_template_kwargs"] = template_args | merged["chat_template_kwargs"]
         if own_sampling:
@@ -132,20 +135,20 @@ class ChatClient:
     def complete(self, body: Json, echo: str = "") -> Completion:
         """Send a request, and return its completion.
 
-        An empty completion is requested up to three times. A refusal is requested a second time,
-        as content filters can be erratic. `echo` is text of the prompt that the server repeats
-        before its answer, and is removed.
+        The request is sent at most three times. It is repeated after an empty completion. It is
+        also repeated if the first try is refused, since content filters can be erratic.
+
+        `echo` is prompt text that the server repeats before its answer. It is cut from the result.
 
         Raises:
             BadCompletionError: If this request failed.
             ServerError: If every request would fail.
         """
-        with suppress(EmptyCompletionError):
+        with suppress(EmptyCompletionError):  # The first try.
             completion = self._complete_once(body, echo)
-            # The first try. An empty completion or a refusal goes on to the second.
             if completion.finish != "refused":
                 return completion
-        with suppress(EmptyCompletionError):  # The second try, whose refusal is final.
+        with suppress(EmptyCompletionError):  # The second try, which also returns a refusal.
             return self._complete_once(body, echo)
         return self._complete_once(body, echo)  # The third try, which raises if it is empty.
 
@@ -156,7 +159,8 @@ class ChatClient:
         try:
             completion = read_completion(self._post(body, self._delivery), echo)
         except openai.APIStatusError as error:
-            # Two errors are results and not failures: a blocked prompt, and a used-up budget.
+            # Some servers report a blocked prompt or a used-up token budget as an HTTP error.
+            # `from_error` turns those two into a completion, and returns None for any other error.
             outcome = Completion.from_error(error.response.text, body)
             if outcome:
                 return outcome
@@ -170,7 +174,7 @@ class ChatClient:
                     "that the server runs. Finished answers are saved."
                 ) from None
             raise FailedRequestError(f"{error} {self._redact(cause)}") from None
-        except EmptyCompletionError:  # This ValueError must reach `complete` as it is.
+        except EmptyCompletionError:  # A subclass of ValueError, which `complete` handles itself.
             raise
         except ValueError as error:
             raise FailedRequestError(f"the reply cannot be used: {self._redact(error)}") from None
@@ -180,30 +184,31 @@ class ChatClient:
     def _post(self, body: Json, delivery: Json) -> Any:
         """Send a request, and return the JSON of its whole completion.
 
-        Some servers give long answers only as a stream. If the server says so, the request is
-        sent again for a stream, as are all later ones.
+        Some servers give long answers only as a stream. If the server's error says so, the request
+        is repeated with streaming on, and all later requests are streamed too.
 
         Args:
             body: The request.
-            delivery: The further fields that ask for a stream, or `_WHOLE`.
+            delivery: `_NOT_STREAMED`, `_STREAMED` or `_STREAMED_WITHOUT_USAGE`.
         """
         import openai
 
-        # The library sends its `extra_body` unchecked, so all other fields go there.
+        # The library accepts only OpenAI's own fields as arguments, but passes on anything in its
+        # `extra_body`. So every field but the two required ones goes there.
         extra = {name: value for name, value in body.items() if name not in ("model", "messages")}
         try:
-            # The library is not told of the stream. So it reads the response to its end, and
-            # repeats a request whose stream breaks, as it would any other.
+            # `stream` is in `extra_body` too, so the library treats a stream as an ordinary
+            # response: it reads to the end, and retries if the connection breaks.
             response = self._client.chat.completions.with_raw_response.create(
                 model=body["model"], messages=body["messages"], extra_body=extra | delivery
             )
         except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-            if delivery == _WHOLE and _MENTIONS_STREAMING.search(error.response.text):
+            if delivery == _NOT_STREAMED and _MENTIONS_STREAMING.search(error.response.text):
                 return self._post(body, _STREAMED)
             if delivery == _STREAMED and "stream_options" in error.response.text:
-                return self._post(body, _STREAMED_PLAINLY)
+                return self._post(body, _STREAMED_WITHOUT_USAGE)
             raise
-        if delivery == _WHOLE:
+        if delivery == _NOT_STREAMED:
             return json.loads(response.content)
         self._delivery = delivery  # This way of streaming worked, so later requests start with it.
         return read_event_stream(response.content)
@@ -211,18 +216,19 @@ class ChatClient:
     def map_concurrently(self, keys: Sequence[K], work: Callable[[K], T]) -> Iterator[tuple[K, T]]:
         """Call `work` on each key in parallel threads, and yield `(key, result)` as each finishes.
 
-        A key whose work raises `BadCompletionError` is left out. Any other error, or too many
-        failures in a row, stops new work. The error is raised after the work in flight has
-        arrived, since that is paid for.
+        A key whose work raises `BadCompletionError` is left out. After any other error, or too many
+        failures in a row, no new work starts. The results of the requests in flight are still
+        yielded, since they are billed anyway, and then the error is raised.
 
-        `work` should save its completion itself, so an interruption loses only those in flight.
+        `work` should save its completion itself, so that an interruption loses only the requests
+        in flight.
         """
         waiting = deque(keys)
         # A thread puts each key with its result or error here, and None when it exits.
         results: SimpleQueue[tuple[K, T | Exception] | None] = SimpleQueue()
         running_threads = min(self.num_concurrent, len(keys))
         for _ in range(running_threads):
-            # Unlike an executor's, daemon threads do not hold up the exit after Ctrl-C.
+            # Daemon threads do not delay the exit after Ctrl-C, as a ThreadPoolExecutor would.
             threading.Thread(target=_worker, args=(waiting, work, results), daemon=True).start()
 
         failures_in_a_row = 0
@@ -245,7 +251,7 @@ class ChatClient:
                 if fatal_error:
                     waiting.clear()
         finally:
-            waiting.clear()
+            waiting.clear()  # Start no new work after Ctrl-C, or if the caller stops iterating.
         if fatal_error:
             raise fatal_error
 
@@ -265,10 +271,10 @@ class ChatClient:
     def _status_error(self, status: int, text: str) -> Exception:
         """Return the exception for an HTTP error status and the response's text."""
         details = f"status {status}, {self._redact(text)}"
-        # Status 403 means a bad key only if the key has never worked. OpenAI also sends it for a
-        # model that gives no log-probabilities.
-        is_forbidden = status == 403 and not self._has_answered and "logprobs" not in text
-        if status == 401 or is_forbidden:
+        # Status 403 means a bad key only if the key has never worked. OpenAI also sends 403 when
+        # log-probabilities are requested from a model that has none, which is not a key problem.
+        is_403_for_bad_key = status == 403 and not self._has_answered and "logprobs" not in text
+        if status == 401 or is_403_for_bad_key:
             fix = f"Check {API_KEY_VARIABLE}" if self._key else f"Set {API_KEY_VARIABLE}"
             return ServerError(f"{self.base_url} refuses the key ({details}). {fix}.")
         if status in (404, 405) or 300 <= status < 400:
@@ -279,7 +285,7 @@ class ChatClient:
         return FailedRequestError(details, status)
 
     def _redact(self, error: object) -> str:
-        """Return an error's text, shortened and without secrets. Servers repeat the key in it."""
+        """Return an error's text, shortened and without secrets. A server may quote the key."""
         text = str(error)
         for secret in (self._key, *secrets_in(self.extra_body)):
             if secret:
@@ -316,7 +322,7 @@ def _checked_address(base_url: object) -> str:
     try:
         parts = urlsplit(str(base_url))
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
+    except ValueError:  # The address is malformed, or its port is not a number up to 65535.
         is_valid = False
     if not is_valid:
         raise UspaceError(f"Give the server's whole address, {example}. It has no default.")
@@ -339,11 +345,12 @@ def _openai_client(base_url: str, key: str, timeout: float, max_retries: int) ->
         raise UspaceError(f"{API_KEY_VARIABLE} holds a character that no key has. Set it again.")
     import openai
 
-    # A proxy from the environment cannot reach this machine's own servers.
+    # A remote proxy cannot reach localhost. So for a local server, `trust_env=False` makes the
+    # client ignore variables such as HTTP_PROXY.
     is_local = urlsplit(base_url).hostname in _LOOPBACK
     return openai.OpenAI(
         base_url=base_url,
-        api_key=key or "none",  # Local servers need none, but the client does.
+        api_key=key or "none",  # The library requires a key, even if the server does not.
         timeout=openai.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
         max_retries=max_retries,
         http_client=openai.DefaultHttpxClient(follow_redirects=False, trust_env=not is_local),
