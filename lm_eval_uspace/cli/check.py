@@ -1,7 +1,8 @@
 """`uspace check`: show what a run would use and find its problems, before it is started.
 
 The command takes the run's `lm_eval` flags, and prints facts about the model, its basis and each
-task. That needs no weights. With `--run`, it also answers a few items to estimate the run's time.
+task, without loading the weights. With `--run`, it also makes a *trial*: the model answers a few
+items, from which the run's time is estimated.
 """
 
 import argparse
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--limit",
-        type=partial(parse_whole_number, 1),  # At least 1.
+        type=partial(parse_whole_number, 1),  # 1 is the smallest allowed value.
         default=8,
         metavar="N",
         help="for --run, the items of each task (default: 8)",
@@ -89,12 +90,11 @@ def _describe_basis(source: Source) -> None:
     maker = source.recorder.basis_maker
     if maker.ready_made_basis:  # The user gave a finished basis.
         return
-    # `describe_basis` reads these keys: where the lens comes from, the anchors and poles that are
-    # used, and those that had to be dropped.
+    anchors_and_poles = maker.terms
     description = {
-        "lens": maker.recipe["source"],
-        "words": maker.terms.used_words,
-        "dropped_words": maker.terms.dropped_words,
+        "lens": maker.recipe["source"],  # "published", or "fit" if the run would fit its own lens.
+        "words": anchors_and_poles.used_words,
+        "dropped_words": anchors_and_poles.dropped_words,
     }
     print_safely(f"\nBasis\n{format_facts(describe_basis(description))}")
 
@@ -102,8 +102,8 @@ def _describe_basis(source: Source) -> None:
 def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
     """Check that the source accepts a task's prompts, then print its facts and first prompt."""
     source.check(setup, requests_to_check(task))
-    # Its `left_out` counts the rows without a question or a gold. `is_paper` says whether these are
-    # exactly the paper's items.
+    # `item_set` summarises the task's items. `left_out` counts the dataset's rows that lack a
+    # question or a gold, and `is_paper` says whether the items are exactly those of the paper.
     item_set = task.item_set
     whose = "the paper's" if item_set.is_paper else "not the paper's"
     facts = {
@@ -117,16 +117,21 @@ def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
         longest = max(len(token_ids) for token_ids in prompts)
         budget = max(setup.generation.budgets[item.kind] for item in task.items)
         facts["longest prompt"] = f"{longest} tokens, and a budget of {budget}"
-        # `spec` describes the model. This is the memory for the longest prompt with a full budget.
-        facts["memory"] = describe_memory(encoder.spec, longest + budget)
-        example = f"Its first prompt, as the model gets it:\n{encoder.rules.decode(prompts[0])}"
+        model_spec = encoder.spec
+        facts["memory"] = describe_memory(model_spec, longest + budget)
+        # `encoder.rules` are the rules for ending a generation. We use only their tokenizer here.
+        first_prompt = encoder.rules.decode(prompts[0])
+        example = f"Its first prompt, as the model gets it:\n{first_prompt}"
     else:
         example = f"Its first prompt, before the server's template:\n{_as_sent(task, setup)}"
     print_safely(f"\n{task.name}\n{format_facts(facts)}\n\n{example}")
 
 
 def _as_sent(task: TaskItems, setup: Setup) -> str:
-    """Return all that a server is sent for a task's first item, with roles if there are several."""
+    """Return the messages that a server would receive for a task's first item, as one text.
+
+    If there are several messages, each is headed by its role, such as "[system]".
+    """
     item = task.items[0]
     # An item has `messages` only if it is a conversation.
     messages = chat_messages(setup.system, item.messages or [item.prompt])

@@ -1,8 +1,9 @@
 """`uspace fetch`: download everything that a run will need, so that it then works offline.
 
 The command takes the run's `lm_eval` flags. It fetches the tasks' items, the model and its lens,
-and on request the judge and the helper models with which some baselines compare samples. Most of
-them are fetched by opening them as a run would, which fills the caches.
+and optionally the judge and the helper models. A *helper model* is a model that a baseline uses to
+compare sampled answers. Most downloads happen as a side effect: the command opens each task or
+model as a run would, which fills the caches.
 """
 
 import argparse
@@ -25,7 +26,10 @@ from lm_eval_uspace.utils.errors import refuse_unknown_keys
 from lm_eval_uspace.utils.files import cache_dir
 
 HELPER_CLASSES = {"nli": EntailmentModel, "similarity": Similarity}
-"""The class that loads each kind of helper model. The flag `--KIND_model` names the model."""
+"""The class that loads each kind of helper model. "nli" is natural language inference.
+
+The flags `--nli_model` and `--similarity_model` choose the models.
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,8 +62,8 @@ def run(args: argparse.Namespace) -> int:
     _fetch_items(flags)
     _fetch_model(flags)
     _fetch_helper_models(args)
-    # This is the rule without any "+labels": "judge+labels" gives "judge".
-    grading_rule = split_grading(flags.metadata.get("grading"))[0]
+    # For example, "judge+labels" is split into the rule "judge" and True.
+    grading_rule, _uses_labels = split_grading(flags.metadata.get("grading"))
     if args.judge or grading_rule == JUDGE:
         _fetch_judge(args.judge)
     print_safely(
@@ -89,9 +93,10 @@ def _fetch_model(flags: RunFlags) -> None:
     if not isinstance(source, WeightsSource):
         return
     recorder = source.recorder
-    # Working out a run's settings reads every file that the run needs, but loads no weights.
+    # We compute the run's settings only for the side effect. Doing so downloads every file that the
+    # run needs, including a lens that the user named, but does not load the weights.
     recorder.settings(recorder.default_setup(flags.system), source.engine)
-    # Any other value of `lens=` is a file or a repository, which the line above has fetched.
+    # The option `lens=` is either one of these three keywords, or the path or address of a lens.
     names_a_lens = recorder.spec.options.lens not in ("auto", "fit", "off")
     and_lens = " and its lens" if names_a_lens else ""
     print_safely(f"Fetched {source.model}{and_lens}.")
@@ -113,14 +118,14 @@ def _fetch_helper_models(args: argparse.Namespace) -> None:
             model_by_kind[kind] = chosen_model
 
     for kind, model_name in model_by_kind.items():
-        # The flag's name is only for error messages.
-        checkpoint = HelperCheckpoint(model_name, f"--{kind}_model", "float32", "cpu")
+        flag = f"--{kind}_model"  # Error messages name this flag.
+        checkpoint = HelperCheckpoint(model_name, option=flag, dtype="float32", device="cpu")
         HELPER_CLASSES[kind](checkpoint)  # Loading the model downloads it.
         print_safely(f"Fetched the helper model {model_name}.")
 
 
 def _fetch_judge(name: str | None) -> None:
-    """Download the named judge, or the default one."""
+    """Download the named judge, or the default judge if `name` is None."""
     judge = open_judge(name)
     checkpoint = getattr(judge, "checkpoint", None)  # A judge behind a server has none.
     if checkpoint:

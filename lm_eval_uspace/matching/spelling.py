@@ -23,7 +23,7 @@ _IN_BRACKETS = r"\(((?:[^()]|\([^()]*\))*)\)"
 _ROOT_OR_POWER = r"(\\sqrt(?:\[\d\])?|\^)"
 # A space, or one of LaTeX's spacing commands.
 _SPACE = r"(?:\\[,;:! ]|\\q?quad\b|[\s~])"
-# What must hold before a number's first digit: it is not within a name, a decimal or a power.
+# Placed before \d, this excludes digits that continue a name, number or power, as in x2, 1.5 or ^2.
 _NUMBER_START = r"(?<![\w.^])"
 
 _POWER_OF_TEN = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
@@ -50,10 +50,12 @@ _LATEX_FOR_SYMBOL = str.maketrans(
     | {"⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil "}
 )
 
-# Scientific notation: 2.5e3, 1E-5 or 1e-05. "2e-1" is excluded, as it may use Euler's number.
-# So a lower-case e counts only after a decimal, or before an exponent such as -05 or +03.
+# Scientific notation. "2e-1" is excluded, as its e may be Euler's number.
 _SCIENTIFIC = re.compile(
-    r"(?P<mantissa>-?\d+\.\d+(?=e)|-?[\d.]+(?=E|e[+-]0))[eE](?P<exponent>[+-]?\d+)"
+    r"(?P<mantissa>"
+    r"-?\d+\.\d+(?=e)"  # A decimal before a lower-case e, as in 2.5e3.
+    r"|-?[\d.]+(?=E|e[+-]0)"  # Any number before a capital E or a padded exponent: 1E-5, 1e-05.
+    r")[eE](?P<exponent>[+-]?\d+)"
 )
 _PLUS_OR_MINUS = re.compile(r"\\(pm|mp)(?![a-z])")
 
@@ -134,12 +136,18 @@ _REMOVE_TYPESETTING: list[_Step] = [
     # The same for an array of one column.
     (r"\\begin\{array\}\{[lcr]\}(?P<rows>.*?)\\end\{array\}", _rows_as_list),
     # 1\,000, 1{,}000 or 1,\!000 -> 1000. The mixed number "2 100/101" is left as it is.
-    (rf"(?<![\d.,^_])\d{{1,3}}(?:(?:{_SPACE}|\{{,\}}|,\\!)\d{{3}})+(?![\d/])", _only_digits),
-    # a \quad b -> a b
+    (
+        r"(?<![\d.,^_])\d{1,3}"  # The first digits, unless they continue a number or follow ^ or _.
+        rf"(?:(?:{_SPACE}|\{{,\}}|,\\!)\d{{3}})+"  # Groups of three digits, each after a separator.
+        r"(?![\d/])",  # The last group is neither longer than three digits nor a numerator.
+        _only_digits,
+    ),
+    # a \quad b -> a b. The lookbehind keeps the end of the line break \\ from starting a command.
     (rf"(?<!\\)(?:\\[,;:]|\\q?quad\b|~){_SPACE}*", " "),
     # \cdots or ... -> \ldots
     (r"\\(?:[lc]?dots[bc]?)\b|\.\.\.", r"\\ldots "),
-    # \mathrm{e} or {\rm e} -> e, and likewise for i and \pi. One of the two groups is empty.
+    # \mathrm{e} or {\rm e} -> e, and likewise for i and \pi. Each of the two forms has its own
+    # group, and only one of them matches, so \1\2 is the symbol.
     (rf"(?:{TEXT_COMMAND}|\\mathit|\\mathbf)\{{ ?(e|i|\\pi) ?\}}|\{{\\rm ([ei])\}}", r" \1\2"),
 ]
 
@@ -154,25 +162,33 @@ _GROUP_ARGUMENTS: list[_Step] = [
     (rf"\\[dtc]?(frac|binom){_ARGUMENT}{_ARGUMENT}", _with_braced_arguments),
     # 3!^2 -> (3!)^2
     (rf"{_NUMBER_START}(\d+!)\^", r"(\1)^"),
-    # f_{\max} = 3 -> f_{a} = 3, and f_{\min} -> f_{i}. The subscript becomes a plain letter, which
-    # is the second one of the word, so that the two names still differ.
-    (rf"_\{{? ?(?:\\|{TEXT_COMMAND}\{{)?m(?:(a)x|(i)n)\}}*(?= ?=)", r"_{\1\2}"),
+    # f_{\max} = 3 -> f_{a} = 3, and f_{\min} = 3 -> f_{i} = 3. The subscript becomes one plain
+    # letter. We take the second letter, because "max" and "min" share the first.
+    (
+        rf"_\{{? ?(?:\\|{TEXT_COMMAND}\{{)?"  # The subscript's start: _{ or _{\ or _{\text{
+        r"m(?:(a)x|(i)n)"  # Only one of the two groups matches.
+        r"\}*(?= ?=)",  # The closing braces, which an equals sign must follow.
+        r"_{\1\2}",
+    ),
 ]
 
 # The parser adds any two numbers that stand side by side, as if they were a mixed number. These
 # steps say what is meant instead: a real mixed number, a list or a product.
 _SEPARATE_NEIGHBOURS: list[_Step] = [
-    # 2 1/3 -> 2\frac{1}{3}
+    # 2 1/3 -> 2\frac{1}{3}. Here and below, \\? allows the LaTeX space "\ " in place of a space.
+    # The lookarounds exclude parts of longer terms, such as x^2 1/3 or 2 1/3x.
     (r"(?<![\w.^/])(\d+)\\? (\d+)/(\d+)(?![\w.^])", r"\1\\frac{\2}{\3}"),
+    # 1 2 -> 1, 2, and (1, 2)(3, 4) -> (1, 2), (3, 4)
     (
-        rf"({_NUMBER_START}\d+(?= \d)"  # 1 2 -> 1, 2
-        r"|,[^(),]+\)(?= ?\([^()]+,)"  # (1, 2)(3, 4) -> (1, 2), (3, 4)
-        r")\\? ?",
+        rf"({_NUMBER_START}\d+(?= \d)"  # Either a number that another number follows,
+        r"|,[^(),]+\)(?= ?\([^()]+,)"  # or a tuple's end, ", 2)", that another tuple follows.
+        r")\\? ?",  # Any space between the two neighbours.
         r"\1, ",
     ),
     # 5\binom{6}{2} -> 5 \cdot \binom{6}{2}, and likewise before a bracket or a root.
     (
-        rf"({_NUMBER_START}\d+!?|\)) ?(?=(?:\\left)?(?:[(\[]|\\lfloor|\\lceil)|\\binom|\\sqrt)",
+        rf"({_NUMBER_START}\d+!?|\)) ?"  # The left factor ends in a number, a factorial or ")".
+        r"(?=(?:\\left)?(?:[(\[]|\\lfloor|\\lceil)|\\binom|\\sqrt)",  # The right factor's start.
         r"\1 \\cdot ",
     ),
     # \frac{1}{2}3 -> \frac{1}{2} \cdot 3, and likewise after a binomial or a closing bracket.
@@ -189,10 +205,12 @@ _CONVERT_WORDS: list[_Step] = [
     ),
     # f(x) = x \text{ for all } x -> f(x) = x
     (
-        r"(?<=[^\s,(\\])[,\s\\]*?\(?"  # What separates the remark from the formula.
+        r"(?<=[^\s,(\\])"  # The formula's last character must come before the match.
+        r"[,\s\\]*?\(?"  # Any commas, spaces and opening bracket between the formula and "for all".
         rf"(?:\\forall|(?:{TEXT_COMMAND}\{{,? ?\(?)?for (?:all|any|every|each)\b)"
         r"(?![^=]*(?:odd|even|prime|except))"  # "For all odd n" restricts the answer, and stays.
-        r"[^=]*?(?=, ?[a-zA-Z]\([a-z, ]+\) ?=|$)",  # It ends at the next solution, or at the end.
+        # The match extends to the next solution, such as ", f(x) =", or to the end of the text.
+        r"[^=]*?(?=, ?[a-zA-Z]\([a-z, ]+\) ?=|$)",
         "",
     ),
 ]
@@ -237,7 +255,9 @@ def tidy(latex: str) -> str:
     latex = " ".join(latex.split())
     for pattern, replacement in _STEPS:
         latex = re.sub(pattern, replacement, latex)
-    latex = " ".join(latex.split()).removesuffix(".").rstrip("\\ ")
+    latex = " ".join(latex.split())
+    # Drop a final full stop, and any LaTeX space "\ " or line break \\ at the end.
+    latex = latex.removesuffix(".").rstrip("\\ ")
 
     scientific = _SCIENTIFIC.fullmatch(latex)
     if scientific:

@@ -2,7 +2,8 @@
 
 Loading goes through lm-eval's `HFLM`, the class behind `--model hf`, so that model arguments mean
 what they do there. The loaded `HFLM` has two uses. Its `model` attribute is the transformers model
-that our engine runs, and the object as a whole serves the built-in tasks that we do not record.
+that our engine runs. The `HFLM` itself answers the requests of built-in tasks for which we store no
+traces.
 """
 
 import inspect
@@ -24,9 +25,8 @@ from lm_eval_uspace.model.weight_check import require_all_weights
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-require_lm_eval_names(
-    LM_EVAL_NAMES_FOR_LOADING
-)  # This raises if the installed lm-eval lacks a name that we use below.
+# Fail on import if the installed lm-eval lacks one of the internals that this module uses.
+require_lm_eval_names(LM_EVAL_NAMES_FOR_LOADING)
 
 _HFLM_ARGS = tuple(name for name in inspect.signature(HFLM).parameters if name != "kwargs")
 # HFLM passes these on to transformers.
@@ -77,9 +77,11 @@ class PinnedHFLM(HFLM):
         super().__init__(spec.pretrained, **args)
 
     def _get_config(self, *_args: object, **_options: object) -> None:
-        # `HFLM`'s constructor calls this method and the next. The config is loaded anew, since
-        # dequantising changes it.
+        # `HFLM`'s constructor calls this method and `_create_tokenizer`. We load a fresh config
+        # instead of using `spec.config`, because `dequantise_on_loading` modifies it in place.
         self._config = from_pretrained(AutoConfig, self.spec.checkpoint, self.spec.load_args)
+        # Hub kernels are compiled code that transformers downloads from the Hugging Face Hub. Some
+        # quantised formats cannot run without them, and must then be expanded to plain weights.
         if not self.spec.uses_hub_kernels:
             dequantise_on_loading(self._config)
 
@@ -97,7 +99,7 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     args = _hflm_args(spec, device)
     try:
         with (
-            spec.kernel_context(),
+            spec.kernel_context(),  # Blocks hub kernels, unless the user asked for them.
             our_progress_bars(),
             require_all_weights(spec.name, INCOMPLETE_REMEDY),
         ):
@@ -112,14 +114,15 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     # If the GPUs are too small, transformers leaves the rest on disk without an error.
     if has_spilled_to_disk(loaded.model, spec.load_args):
         raise _too_large_error(spec, args)
-    # The weights were hashed when the run began. With vLLM, they are loaded here only hours later,
-    # for the replay. A training job may have overwritten them since.
+    # `spec.identity` is computed on first use, usually when the run begins, and holds the weights'
+    # hash at that time. With vLLM, the weights are loaded here only hours later, for the replay. A
+    # training job may have overwritten them in between.
     if spec.has_computed_identity and spec.identity.weights_sha256 != spec.weights.sha256():
         raise UspaceError(
             f"The weights of {spec.name} changed during this command. Nothing was mixed: put "
             "the earlier ones back to go on, or run it again for a new run on these."
         )
-    spec.stamp_weights()  # Note their present state, so that a later change can be noticed.
+    spec.stamp_weights()  # Record the weights' current state, to detect any later change.
     return loaded
 
 
@@ -146,7 +149,8 @@ def _hflm_args(spec: ModelSpec, device: str) -> Json:
         # HFLM refuses `enable_thinking` without `think_end_token`, so we pass the detected marker.
         _, marker = spec.chat()
         args["think_end_token"] = marker.text if marker else None
-    # `peft` names an adapter, and `delta` a checkpoint of differences to add to the weights.
+    # `peft` names an adapter, and `delta` a checkpoint of differences to add to the weights. If
+    # either is given, `ModelSpec` has filled in a default for `adapter_revision`.
     for name in ("peft", "delta"):
         if args.get(name) and args["adapter_revision"] != args["revision"]:
             # HFLM would fetch the adapter at the model's revision. So we download the right one

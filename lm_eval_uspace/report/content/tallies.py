@@ -1,7 +1,7 @@
-"""Word a summary over many models: in how many something holds, and how far a number varies.
+"""Write phrases that summarise several scopes, such as "in 2 of 6 models" or "50.1 to 77.0".
 
-A section that has a result for several scopes opens with such a summary. Each scope's own
-sentences then stand in its folded subsection.
+A report section that has results for several scopes opens with such a summary. The details of each
+scope follow in a collapsible subsection.
 """
 
 import math
@@ -13,8 +13,8 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.utils.formatting import join_with_and, percent
 from lm_eval_uspace.utils.grouping import group_by
 
-# A summary names the scopes that share an outcome only if they are this few.
-_MOST_NAMED = 3
+# If more scopes than this share an outcome, a summary gives their number but not their names.
+_MAX_NAMED_SCOPES = 3
 
 
 def outcome_sentences(outcomes: Mapping[Scope, str]) -> Iterator[str]:
@@ -36,9 +36,10 @@ def count_out_of(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
         return next(iter(all_scopes)).name
     total = count_with_noun(all_scopes)
     if len(some) == len(all_scopes):
-        # "2 models" becomes "both models".
-        return f"all {total}" if len(some) > 2 else total.replace("2", "both", 1)
-    if len(some) > _MOST_NAMED:
+        if len(some) > 2:
+            return f"all {total}"
+        return total.replace("2", "both", 1)  # "2 models" becomes "both models".
+    if len(some) > _MAX_NAMED_SCOPES:
         return f"{len(some):,} of {total}"
     names = short_names(all_scopes)
     return f"{len(some)} of {total} ({join_with_and(names[scope] for scope in some)})"
@@ -50,7 +51,7 @@ def count_with_noun(scopes: Collection[Scope]) -> str:
 
 
 def scope_noun(scopes: Collection[Scope]) -> str:
-    """Return what to call some scopes: "models", "tasks", or pairs if they differ in both."""
+    """Return the noun for some scopes, depending on whether they differ in model, task or both."""
     n_models = len({scope.model for scope in scopes})
     if n_models == len(scopes):
         return "model" if n_models == 1 else "models"
@@ -69,16 +70,17 @@ def short_names(scopes: Collection[Scope]) -> dict[Scope, str]:
 
 def median_ignoring_nan(values: Iterable[float]) -> float:
     """Return the median of the values that are not NaN, or NaN if there are none."""
-    known = _known(values)
+    known = _without_nan(values)
     return float(np.median(known)) if known else math.nan
 
 
 def value_range(values: Iterable[float], *, signed: bool = False) -> str:
     """Format the range of some fractions in percent, as in "50.1 to 77.0".
 
-    NaN takes no part. With fewer than two values there is no range, and no text.
+    NaN values are ignored. If fewer than two values remain, the result is "". With `signed`,
+    positive numbers get a plus sign.
     """
-    known = _known(values)
+    known = _without_nan(values)
     if len(known) < 2:
         return ""
     return f"{percent(min(known), signed=signed)} to {percent(max(known), signed=signed)}"
@@ -91,5 +93,5 @@ def median_and_range(values: Collection[float], *, signed: bool = False) -> str:
     return f"{middle} (range {spread})" if spread else middle
 
 
-def _known(values: Iterable[float]) -> list[float]:
+def _without_nan(values: Iterable[float]) -> list[float]:
     return [value for value in values if not math.isnan(value)]

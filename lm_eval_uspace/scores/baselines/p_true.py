@@ -21,9 +21,10 @@ PROMPT = (
 
 
 def question_text(item: Item, answer: str) -> str:
-    """Return the prompt that asks about one answer. It lists any options of the question.
+    """Return the prompt that asks whether one answer is true.
 
-    Any passage or earlier messages come first, since the answer cannot be judged without them.
+    A multiple-choice question is shown with its options. The item's `background`, which is its
+    earlier messages, passage and placed columns, comes first, since judging the answer needs it.
     """
     prompt = PROMPT.format(question=item.question_with_options, answer=answer)
     return f"{item.background}\n\n{prompt}" if item.background else prompt
@@ -43,8 +44,8 @@ class PTrue(ScoringMethod):
             source="Kadavath et al. 2022",
         ),
     )
-    passes = 1
-    group_size = 64
+    passes = 1  # The number of extra forward passes for each answer.
+    group_size = 64  # The number of traces that `score_group` gets at once.
 
     def settings(self, cell: Cell) -> Json:
         """Return the prompt, which is the method's only setting."""
@@ -56,9 +57,11 @@ class PTrue(ScoringMethod):
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
         """Raise `UspaceError` if the source cannot be reopened, or gives no log-probabilities."""
+        # `self.scoring` gives access to the run that is being scored. This call is made only
+        # because it raises if the run's source cannot be reopened.
         self.scoring.open_source()
-        # `lacks` maps each signal that the source did not give to the reason. "first_logprob" is
-        # the first token's log-probability. One trace stands for all, as they share a source.
+        # `lacks` maps each missing signal to the reason why it is missing. "first_logprob" is the
+        # first token's log-probability. All traces have the same source, so we check only one.
         reason = trace_refs[0].trace().lacks.get("first_logprob")
         if reason:
             raise UspaceError(f"p_true needs log-probabilities, but {reason}. Leave it out.")
@@ -68,7 +71,7 @@ class PTrue(ScoringMethod):
         source, setup = self.scoring.open_source()
         traces = [trace_ref.trace() for trace_ref in trace_refs]
         questions = [question_text(trace.item, trace.answer) for trace in traces]
-        # The source turns the thinking off for this question, so it must know if there is any.
+        # If the model normally thinks, the source must turn thinking off for these questions.
         thinks = any(trace.thinking for trace in traces)
         # `follow_ups` asks the run's model further questions. This gives, for each question, the
         # log-probability that the reply begins with "True".
@@ -80,11 +83,12 @@ def _to_result(outcome: float | str | None) -> MethodResult | None:
     """Convert what the source returned for one question.
 
     Args:
-        outcome: The log-probability of "True", or a short name for the reason why there is none,
-            or None if the request failed.
+        outcome: The log-probability of "True". If there is none, it is a string that names the
+            reason, such as "too_long", or None if the request failed.
     """
     if outcome is None:
         return None
     if isinstance(outcome, str):
+        # The answer gets no score. The report counts how often each reason occurs.
         return MethodResult(counts={outcome: 1})
-    return MethodResult([-outcome])
+    return MethodResult(values=[-outcome])

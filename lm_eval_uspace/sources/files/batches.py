@@ -1,15 +1,19 @@
 """Split saved answers into runs by the settings of their requests.
 
-Answers that were asked for at two temperatures, or under two instructions, are two runs, even if
-they lie in one file. But a system message can also be part of the question, as in "Use this
-passage: <passage> Be brief." So can a *further field*, which is a request field that we do not
-know, such as `tools`. A setting has a few values that many questions share, while a part of the
-question has about as many values as there are questions. So all requests are counted before any is
-assigned.
+Answers that were requested at two temperatures, or under two instructions, belong to two runs, even
+if they are in one file. But a system message can also be part of the question, as in "Use this
+passage: <passage> Be brief." The same is true of a *further field*, which is a request field that
+we do not know, such as `tools`.
 
-The *frame* of such system messages is their fixed text before and after the passage: here "Use this
-passage: " and "Be brief." Requests with the same frame are one run. The *spool* is the temporary
-file that holds the saved answers and their requests.
+A setting has a few values that many questions share, while a part of the question has about as many
+values as there are questions. So we count the values in all requests before we assign any request
+to a run.
+
+The *frame* of a system message with a passage is its fixed text before and after the passage, such
+as "Use this passage: " and "Be brief." Requests with the same frame belong to one run.
+
+The saved answers and their requests are kept in a temporary file, the *spool*. A `SpooledAnswer`
+refers to one answer in that file.
 """
 
 from collections import defaultdict
@@ -29,24 +33,31 @@ from lm_eval_uspace.store.request_settings import MAX_REQUEST_VALUES, RequestSet
 from lm_eval_uspace.utils.files import Json, digest
 
 _MIN_ITEMS_TO_BE_WIDELY_SHARED = 20
-"""A value that was sent with this many items is unlikely to be a passage, which serves only few."""
+"""A value is *widely shared* if at least this many items were sent with it. Passages rarely are."""
 
 _MAX_WIDELY_SHARED_VALUES = 20
-"""More values than this are taken for passages even if widely shared: few people try so many."""
-# The key under which a request's stored settings hold its further fields.
+"""If a field has more distinct values than this, even widely shared values may be passages.
+
+Few people compare so many instructions.
+"""
+
 _FIELDS_KEY = "further fields"
+"""The key under which a request's stored settings hold its further fields."""
 _QUESTION_KEYS = ("wording", "earlier turns")
-"""The keys of a request's stored settings that follow from its question, and so name no run."""
+"""The keys of a request's stored settings that describe its question, and not its run."""
 
 
 def split_by_request(
     groups: Sequence[SavedAnswers], stored_systems: Sequence[str]
 ) -> list[SavedAnswers]:
-    """Split each group so that its answers share their settings, and set its `request` to those.
+    """Split each group into parts whose answers were requested with the same settings.
+
+    Each part has those settings as its `request`, or None if its requests were not saved.
 
     Args:
         groups: The answers of all files, each group from one file.
-        stored_systems: The `system` setting of each imported run that exists already.
+        stored_systems: The `system` setting of each imported run that exists already. It is the
+            run's instruction, or the name of its frame if its system messages held passages.
     """
     sorter = _RequestSorter(groups, stored_systems)
     split_groups: dict[tuple[int, str], SavedAnswers] = {}
@@ -54,9 +65,10 @@ def split_by_request(
     def group_for(index: int, spooled: SpooledAnswer) -> SavedAnswers:
         """Return the part of `groups[index]` that one of its answers belongs to."""
         group = groups[index]
-        request, system_message_use = None, SystemMessageUse()
         if spooled.has_request:
             request, system_message_use = sorter.run_settings(_read_request(group, spooled))
+        else:
+            request, system_message_use = None, SystemMessageUse(is_per_question=False)
         key = (index, digest([request.to_json() if request else None, system_message_use]))
         if key not in split_groups:
             split_groups[key] = replace(
@@ -88,9 +100,9 @@ class _Request(NamedTuple):
 
     @property
     def system_to_classify(self) -> str | None:
-        """The system message, if only counting can tell whether it is an instruction.
+        """The system message, if we must still decide whether it is an instruction.
 
-        None if there is no system message, or if the task's item has already settled that.
+        None if there is no system message, or if `instruction` was already extracted from it.
         """
         return self.settings.system if self.instruction is None else None
 
@@ -129,7 +141,7 @@ class _ValueUsage:
         """The number of items for each value."""
         return [len(ids) for ids in self._ids_by_value.values()]
 
-    def settings(self) -> set[str]:
+    def setting_hashes(self) -> set[str]:
         """Return the hashes of the values that are settings, and not part of single questions."""
         counts = self.counts
         all_ids: set[str] = set()
@@ -141,16 +153,15 @@ class _ValueUsage:
         # An item that was sent with two values is in two of the counts.
         has_item_with_two_values = sum(counts) > n_items
 
-        # A handful of values (up to `MAX_REQUEST_VALUES`) are settings, such as two instructions
-        # that are being compared. That takes one more sign, since three questions with a passage
-        # each also have few values: either every value serves several items, or one item was asked
-        # again under another value.
+        # A few values may be settings, such as two instructions that are being compared. But three
+        # questions with a passage each also have few values. So we also require that every value
+        # was sent with several items, or that one item was asked again with another value.
         looks_like_comparison = items_of_rarest_value > 1 or has_item_with_two_values
         if n_values <= MAX_REQUEST_VALUES and looks_like_comparison:
             return set(self._ids_by_value)
 
-        # More values are settings too if each serves many items, as with ten instructions that
-        # were each tried on a hundred questions.
+        # A larger number of values are settings if each was sent with many items, such as ten
+        # instructions that were each tried on a hundred questions.
         are_widely_shared = items_of_rarest_value >= _MIN_ITEMS_TO_BE_WIDELY_SHARED
         if are_widely_shared and n_values <= _MAX_WIDELY_SHARED_VALUES:
             return set(self._ids_by_value)
@@ -172,7 +183,7 @@ class _RequestSorter:
         # Which items had each system message, by file. The key None is for all files together.
         system_usage: dict[Path | None, _ValueUsage] = defaultdict(_ValueUsage)
         field_usage: dict[str, _ValueUsage] = defaultdict(_ValueUsage)
-        # One of the messages as text. It is needed if all turn out to be the same.
+        # `system_usage` keeps only hashes. If all messages are equal, we need their text as well.
         any_system = None
         for request in _requests(groups):
             if request.system_to_classify is not None:
@@ -187,7 +198,7 @@ class _RequestSorter:
         self._varying_fields = {
             name
             for name, usage in field_usage.items()
-            if len(usage.counts) > MAX_REQUEST_VALUES and not usage.settings()
+            if len(usage.counts) > MAX_REQUEST_VALUES and not usage.setting_hashes()
         }
         # The hashes of the system messages that are a run's instruction.
         self._instructions = {digest(system) for system in stored_systems}
@@ -196,29 +207,30 @@ class _RequestSorter:
 
         counts = system_usage[None].counts
         if any_system is not None and len(counts) == 1:
-            self._sort_only_message(any_system, counts[0], stored_systems)
+            self._classify_single_message(any_system, counts[0], stored_systems)
         elif counts:
             # A message is an instruction if it looks like one in any one file, or in all together.
             for usage in system_usage.values():
-                self._instructions |= usage.settings()
+                self._instructions |= usage.setting_hashes()
             self._find_frames(groups)
 
-    def _sort_only_message(self, message: str, n_items: int, stored_systems: Sequence[str]) -> None:
-        """Decide whether a system message that all requests share is an instruction or has a
-        passage.
+    def _classify_single_message(
+        self, message: str, n_items: int, stored_systems: Sequence[str]
+    ) -> None:
+        """Decide whether the only distinct system message is an instruction or holds a passage.
 
-        Counting cannot tell, since there is only one value. It is taken for an instruction, with
-        one exception: the user may have sent a few failed requests of an earlier run again, which
-        happen to share a passage. The sign is that the message fits that run's frame.
+        The message is treated as an instruction, with one exception. The user may have repeated a
+        few failed requests of an earlier run, and these requests may happen to share a passage. We
+        assume this case if the message matches the earlier run's frame.
         """
         for name in stored_systems:
-            # A run with passages stores its frame's name as its `system` setting. This is None for
-            # any other run, or if the message does not have that frame.
+            # A run with passages stores its frame's name, made of the frame's lengths and hash.
+            # `frame` is None if `name` is an instruction, or if the message has another frame.
             frame = PassageFrame.from_name(name, message)
             if not frame:
                 continue
             # Only a handful of items would share a passage. A frame without any text fits every
-            # message, so it is believed only for a single item.
+            # message, so we accept such a match only for a single item.
             most_items = MAX_REQUEST_VALUES if frame.before or frame.after else 1
             if n_items <= most_items:
                 self._frames[None] = frame
@@ -226,11 +238,11 @@ class _RequestSorter:
         self._instructions.add(digest(message))
 
     def _find_frames(self, groups: Sequence[SavedAnswers]) -> None:
-        """Find the frame of the system messages that are no instruction, in each file and in all.
+        """Find the frame of the system messages with passages, per file and over all files.
 
-        It is the beginning and the end that those messages have in common.
+        The frame is the beginning and the end that those messages have in common.
         """
-        shared_texts: dict[Path | None, PassageFrame] = {}
+        common_ends: dict[Path | None, PassageFrame] = {}
         # It takes two different messages to show where the passage lies. A file without two gets no
         # frame of its own, and uses that of all files, whose key is None.
         files_with_frame: set[Path | None] = {None}
@@ -242,11 +254,11 @@ class _RequestSorter:
             # further message shortens the two.
             whole_message = PassageFrame(before=message, after=message)
             for file in (request.file, None):
-                shared_texts[file] = shared_texts.get(file, whole_message).shared_with(message)
-                if shared_texts[file] != whole_message:  # An earlier message was different.
+                common_ends[file] = common_ends.get(file, whole_message).shared_with(message)
+                if common_ends[file] != whole_message:  # An earlier message was different.
                     files_with_frame.add(file)
-        for file in files_with_frame & shared_texts.keys():
-            self._frames[file] = shared_texts[file].in_whole_sentences()
+        for file in files_with_frame & common_ends.keys():
+            self._frames[file] = common_ends[file].in_whole_sentences()
 
     def run_settings(self, request: _Request) -> tuple[RequestSettings, SystemMessageUse]:
         """Return the settings of a request's run, and how its system message is used.
@@ -262,9 +274,9 @@ class _RequestSorter:
             }
 
         system = request.settings.system
-        use = SystemMessageUse()
+        use = SystemMessageUse(is_per_question=False)
         if request.instruction is not None:
-            # The task's item has shown which part is the question's. The rest is the setting.
+            # The item's text was found in the message. The rest, if any, is the run's instruction.
             values[SYSTEM_KEY] = request.instruction or None
             use = SystemMessageUse(is_per_question=True)
         elif system is not None and digest(system) not in self._instructions:
@@ -276,7 +288,7 @@ class _RequestSorter:
 
 
 def shared_values(values: Json) -> Json:
-    """Return a request's stored settings without those that follow from its question."""
+    """Return a request's stored settings without those that describe its question."""
     shared = {key: value for key, value in values.items() if key not in _QUESTION_KEYS}
     for key, value in shared.items():
         if isinstance(value, int):  # A temperature of 1 and one of 1.0 would hash differently.

@@ -9,7 +9,8 @@ from lm_eval_uspace.store.settings import TRACE_IMPORT
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 
-if TYPE_CHECKING:  # It loads torch, so `open_files` imports it only if there are weights.
+# Importing `with_weights` loads torch, so `open_files` imports it only if there are weights.
+if TYPE_CHECKING:
     from lm_eval_uspace.sources.files.with_weights import ReplayedFiles
 
 _THINKING_ARGS = ("thinking", "think_end_token")
@@ -25,6 +26,7 @@ def open_files(saved: SavedAnswers, model_args: Json, recorders: dict[str, Any])
         model_args: The user's `--model_args`. `pretrained` names the weights.
         recorders: A cache that one command's sources share, so that a model is loaded only once.
     """
+    # Forcing the marker and steering both act during generation, but these answers are finished.
     if "think_budget" in model_args:
         raise UspaceError(CANNOT_FORCE)
     if "steer" in model_args:
@@ -32,12 +34,19 @@ def open_files(saved: SavedAnswers, model_args: Json, recorders: dict[str, Any])
     if "replay" in model_args:
         raise UspaceError("replay= is for a server. Name the weights with pretrained=.")
     other_args = dict(model_args)
+    # With `trust_template=True`, the user confirms that the replay's chat template is the one with
+    # which the answers were generated.
     trust_template = other_args.pop("trust_template", False)
     thinking_args = {name: model_args[name] for name in _THINKING_ARGS if name in model_args}
     source = FileSource(saved, ModelOptions(**thinking_args), trust_template=trust_template)
 
-    # The authors' trace files hold only token ids, and name their weights themselves.
-    if "pretrained" not in model_args and saved.kind != TRACE_IMPORT:
+    # The authors' trace files hold only token ids, so they always need a replay. They name their
+    # model, so `pretrained` is optional for them.
+    is_authors_traces = saved.kind == TRACE_IMPORT
+    needs_replay = "pretrained" in model_args or is_authors_traces
+    if not needs_replay:
+        # `pretrained` and `run_dir` cannot occur here (the caller has removed `run_dir`). They are
+        # listed so that the error message offers them as valid keys.
         refuse_unknown_keys(other_args, (*_THINKING_ARGS, "pretrained", "run_dir"), "--model_args")
         return source
     from lm_eval_uspace.sources.files.with_weights import ReplayedFiles, shared_recorder
