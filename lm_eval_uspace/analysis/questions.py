@@ -1,8 +1,9 @@
 """Decide which rows are answers to the same item, and which items ask the same question.
 
-An id is only a name: two files can number the same questions differently, and one file can hold a
-question twice. So an `ItemMatcher` gives each row a *matched id* when the `AnswerTable` is built.
-Votes, paired comparisons and resamples line up cells by that, and never by the plain id.
+An id does not identify a question: two files can number the same questions differently, and one
+file can hold a question twice. So an `ItemMatcher` gives each row a *matched id* when the
+`AnswerTable` is built. Majority votes, paired comparisons and resamples align the rows of different
+cells by the matched id, and never by the plain id.
 """
 
 import re
@@ -15,9 +16,10 @@ from lm_eval_uspace.utils.formatting import remove_tag
 
 
 class QuestionName(NamedTuple):
-    """Names a question by the first item, in sorted order, that asks it.
+    """Identifies a question by the first item, in sorted order, that asks it.
 
-    The folds of a fit are assigned by this name, so that all answers to a question stay together.
+    The cross-validation of a fitted score assigns its folds by this name, so that all answers to a
+    question are in the same fold.
     """
 
     task: str
@@ -27,8 +29,9 @@ class QuestionName(NamedTuple):
 class ItemMatcher:
     """Gives the rows of one task's cells their matched ids, one cell after another.
 
-    The first cell's items keep their ids. A later row takes the name of a known item that asks the
-    same question. A row with a new question keeps its id, unless that names another item already.
+    The first cell's rows keep their ids. A row of a later cell gets the matched id of a known item
+    that asks the same question. A row with a new question keeps its id, with `'` appended if
+    another item already has that id.
     """
 
     def __init__(self) -> None:
@@ -38,27 +41,28 @@ class ItemMatcher:
         """The matched ids of the known items, by their question."""
 
     def match(self, ids: Sequence[str], questions: Sequence[str]) -> list[str]:
-        """Return the matched id of each row of one cell. No two rows get the same."""
-        # A row keeps its id if the known item with that id asks the same question. Such rows are
-        # matched first, so that the loop below cannot give their ids to other rows that ask it too.
+        """Return the matched id of each row of one cell. No two rows get the same id."""
+        # A row keeps its id if the known item with that id asks the same question. Match such rows
+        # first, or the loop below could give their ids to other rows with the same question.
         matched = {
             row: item_id
             for row, item_id in enumerate(ids)
-            if self._is_named_by(item_id, questions[row])
+            if self._asks_same_question(item_id, questions[row])
         }
         taken = set(matched.values())
         for row, question in enumerate(questions):
             if row not in matched:
-                free_items = (name for name in self._items_asking[question] if name not in taken)
-                matched[row] = next(free_items, None) or self._add_item(ids[row], question)
+                # Use the first known item with this question that is still free, or else add one.
+                free_ids = (each for each in self._items_asking[question] if each not in taken)
+                matched[row] = next(free_ids, None) or self._add_item(ids[row], question)
                 taken.add(matched[row])
         return [matched[row] for row in range(len(ids))]
 
-    def _is_named_by(self, item_id: str, question: str) -> bool:
+    def _asks_same_question(self, item_id: str, question: str) -> bool:
         """Return whether the known item with this id asks this question.
 
-        The texts may differ in case and punctuation, as after retyping. That is allowed only if no
-        other known item asks exactly this question.
+        Differences in case, spaces and punctuation are ignored, unless another known item has
+        exactly this question.
         """
         known = self._question_of.get(item_id)
         if known is None:
@@ -68,25 +72,25 @@ class ItemMatcher:
         return not self._items_asking[question] and _letters(known) == _letters(question)
 
     def _add_item(self, item_id: str, question: str) -> str:
-        """Record a new item, and return its matched id: its id, with `'` added until it is free."""
-        name = item_id
-        while name in self._question_of:
-            name += "'"
-        self._question_of[name] = question
-        self._items_asking[question].append(name)
-        return name
+        """Record a new item, and return its matched id: "7", or "7'" if "7" is taken, and so on."""
+        matched_id = item_id
+        while matched_id in self._question_of:
+            matched_id += "'"
+        self._question_of[matched_id] = question
+        self._items_asking[question].append(matched_id)
+        return matched_id
 
 
 def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[QuestionName]]:
-    """Return each row's question, named by the first item among these cells that asks it."""
+    """Return a `QuestionName` for each row of each cell. Equal questions get equal names."""
     item_names = {}
     first_asking: dict[str, QuestionName] = {}
     for cell in cells:
         # Versions of one task, such as `task [1a2b3c4d]`, count as that one task here.
         task = remove_tag(cell.task)
         item_names[cell] = [QuestionName(task, matched_id) for matched_id in cell.matched_ids]
-        # `cell.questions` has a key for each row, equal for equal questions. It is None where the
-        # questions are unknown, and each item then counts as a question of its own.
+        # `cell.questions` has each row's question as a text or a hash. It is None if the input
+        # omits the questions, and each item then counts as a separate question.
         for name, question in zip(item_names[cell], cell.questions or (), strict=False):
             if question not in first_asking or name < first_asking[question]:
                 first_asking[question] = name
@@ -97,14 +101,13 @@ def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[Questio
 
 
 def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
-    """Return one sentence if some items ask the same question, and else none."""
-    # A shortcut: without known questions, no item of a single task can repeat another. With two
-    # versions of a task, such as `quiz` and `quiz [1a2b3c4d]`, items with the same id still do.
+    """Return a list with one sentence if some items ask the same question, or an empty list."""
+    # A shortcut: a single task whose questions are unknown has no repeats that we could detect.
     is_one_task = len({cell.task for cell in cells}) == 1
     if is_one_task and not any(cell.questions for cell in cells):
         return []
-    # An item is named by its task with the tag, and a question by the task without it. So an item
-    # that is in two versions of a task counts as two items and one question.
+    # `items` keeps each task's tag, but `question_names` removes it. So an item that is in both
+    # `quiz` and `quiz [1a2b3c4d]` counts as two items and one question.
     items: set[tuple[str, str]] = set()
     questions = set()
     for cell, names in question_names(cells).items():

@@ -2,6 +2,10 @@
 
 There are three: which items are drawn from a benchmark, the order in which a task serves them,
 and the seed from which each answer is sampled.
+
+That last seed takes two steps. `sample_seed` gives each repeated sample of a task a separate seed,
+which names its cell. `random_stream_seed` combines a cell's seed with the task and the item, to
+seed the random number generator for one answer.
 """
 
 import hashlib
@@ -11,6 +15,7 @@ from collections.abc import Iterable, Mapping
 from lm_eval_uspace.utils.files import digest
 
 _PAPER_SEED = 42
+"""The seed with which the paper draws its items."""
 _SEED_HEX_DIGITS = 15
 """Fifteen hexadecimal digits are 60 bits, which fit a signed 64-bit seed."""
 _MOST_SAMPLES = 10_000
@@ -68,7 +73,7 @@ def shuffled(ids: Iterable[str]) -> list[str]:
 def shuffle_key(item_id: str) -> bytes:
     """Return the key by which `shuffled` sorts an id.
 
-    The key is unrelated to the item's content, so the first N items are always a fair sample.
+    The key is unrelated to the item's content, so the first N items are always a random sample.
     """
     return hashlib.sha256(f"order:{item_id}".encode()).digest()
 
@@ -77,13 +82,13 @@ def sample_seed(seed: int, sample: int) -> int:
     """Return the seed under which one of several samples of a question is stored.
 
     A run stores one answer for each item and seed, so each sample needs a seed of its own. Sample 0
-    has the run's seed, and the others add their number as four more digits: 7, 70001, 70002. Plain
-    counting (7, 8, 9) would give the same samples to a run with seed 7 and to one with seed 8.
+    has the run's seed, and the others append their number as four more digits: 7, 70001, 70002.
+    With plain counting (7, 8, 9), a run with seed 7 would share samples with a run with seed 8.
     """
     if sample == 0:
         return seed
-    # With seed 0, sample 7 would get the seed 7, which another run may well use. So seed 0 is
-    # counted as 10000, an unlikely seed, and its sample 7 gets 100000007.
+    # With seed 0, sample 7 would get the seed 7, which another run may well use. So we replace 0
+    # with 10000, which users are unlikely to choose as a seed. Sample 7 then gets 100000007.
     leading_digits = seed if seed else _MOST_SAMPLES
     return leading_digits * _MOST_SAMPLES + sample
 

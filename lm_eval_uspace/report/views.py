@@ -1,8 +1,8 @@
 """The tables that a report offers as CSV files, and `analyze` as DataFrames.
 
 Each is called a *view*, and there are two kinds. Some list the answers, such as `items` and
-`disputes`. The others hold results, and each comes from a `Topic`. The *long table* is all views of
-results stacked into one.
+`disputes`. The *result views* hold numbers such as metrics, and each comes from a `Topic`. The
+*long table* stacks all result views into one table.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,13 +19,14 @@ from lm_eval_uspace.report.content.topic import Rows
 
 TABLE = "table"
 """The column of the long table that names the view to which a row belongs."""
-_ANSWER_NAMES = ["model", "task", "seed", "id"]
+_ANSWER_KEY_COLUMNS = ["model", "task", "seed", "id"]
 
 
 class Views:
     """A report's tables by name. Each is computed when it is first asked for, and then kept.
 
-    Their columns hold Python's own values, so that a CSV file shows 5 and 5.0 as they were given.
+    The DataFrames have `dtype=object`. Otherwise pandas would convert a column of ints and floats
+    to floats, and a CSV file would show a count of 5 as 5.0.
     """
 
     def __init__(self, analysis: Analysis) -> None:
@@ -33,7 +34,7 @@ class Views:
         self._frames: dict[str, pd.DataFrame] = {}
 
     def __getitem__(self, name: str) -> pd.DataFrame:
-        if name == "items":  # It has a row for every answer, and is too large to keep.
+        if name == "items":  # This view has a row for every answer, and is too large to cache.
             return items_frame(self._analysis.table)
         if name not in self._frames:
             row_functions = _ANSWER_VIEWS | _result_views()
@@ -45,12 +46,13 @@ class Views:
     def long_table(self) -> pd.DataFrame:
         """Return all results, one view after another. A column is blank in a view that lacks it."""
         frames = {name: self[name] for name in _result_views() if len(self[name])}
-        # `concat` puts each view's name into the index, from where it is moved to a column.
-        return pd.concat(frames, names=[TABLE]).reset_index(TABLE).reset_index(drop=True)
+        stacked = pd.concat(frames, names=[TABLE])  # The index is (view's name, row number).
+        with_name_column = stacked.reset_index(TABLE)
+        return with_name_column.reset_index(drop=True)
 
 
 def view_names() -> list[str]:
-    """Return the name of each table, which is also the name of its CSV file without the ending."""
+    """Return the name of each table, such as "items". Its CSV file is then items.csv."""
     return ["items", *_result_views(), *_ANSWER_VIEWS]
 
 
@@ -61,9 +63,10 @@ def _result_views() -> dict[str, Callable[[Analysis], Rows]]:
 def _answer_rows(analysis: Analysis) -> Rows:
     """Yield each stored answer's texts and its verdict, for a person to label.
 
-    The verdict is written twice. The person edits `correct`, and its copy shows what changed.
+    The verdict is written twice. The person edits the column `correct`, and `REPORTED_COLUMN` keeps
+    the original, so that we can tell which rows were edited.
     """
-    yield [*_ANSWER_NAMES, *TEXT_COLUMNS, "correct", REPORTED_COLUMN]
+    yield [*_ANSWER_KEY_COLUMNS, *TEXT_COLUMNS, "correct", REPORTED_COLUMN]
     for cell in analysis.inputs.table.cells:
         # `cell.answers` is empty for a score table. `cell.info.key` is (model, task, seed).
         for row, answer in enumerate(cell.answers):
@@ -73,18 +76,18 @@ def _answer_rows(analysis: Analysis) -> Rows:
 
 def _rows_to_label(analysis: Analysis) -> Rows:
     """Yield a random sample of each cell's unlabelled answers, in the form of answers.csv."""
-    yield [*_ANSWER_NAMES, *TEXT_COLUMNS, "correct", REPORTED_COLUMN]
+    yield [*_ANSWER_KEY_COLUMNS, *TEXT_COLUMNS, "correct", REPORTED_COLUMN]
     for cell in analysis.inputs.table.cells:
-        # The column `STORED_ANSWER` holds a run's answer with its texts.
         sample = counting.rows_to_label(cell.rows)
         for item_id, answer in zip(sample[columns.ID], sample[columns.STORED_ANSWER], strict=True):
-            texts = answer.texts if answer else (None, None, None)  # A score table has none.
-            yield [*cell.info.key, item_id, *texts, None, None]
+            # The texts are the question, the golds and the answer. A score table stores no answers.
+            texts = answer.texts if answer else (None, None, None)
+            yield [*cell.info.key, item_id, *texts, None, None]  # Both verdict columns are blank.
 
 
 def _dispute_rows(analysis: Analysis) -> Iterator[list[str | float | None]]:
-    """Yield each rule's verdict on each answer on which the rules differ."""
-    yield [*_ANSWER_NAMES, *TEXT_COLUMNS, "rule", "verdict", "reason"]
+    """Yield the answers on which the grading rules disagree, with one row for each rule."""
+    yield [*_ANSWER_KEY_COLUMNS, *TEXT_COLUMNS, "rule", "verdict", "reason"]
     for cell in analysis.inputs.table.cells:
         for answer in filter(is_disputed, cell.answers):
             for rule, verdict in answer.verdicts.items():

@@ -1,7 +1,11 @@
 """The summary across models, with which a report on many models opens.
 
 It has a few sentences, a table of each score's median AUROC, and a chart with a row for each model.
-Table and chart give the AUROC raw, and under each of the report's controls.
+The table and the chart give the raw AUROC, and the AUROC under each of the report's controls.
+
+Each model has a *leading comparison*, which answers the report's main question. By default, it
+tests U-Lens against length, or the model's best score if there is no U-Lens. The user can choose
+another pair of scores with `--compare`. The first score of the pair is the *tested score*.
 """
 
 import math
@@ -43,27 +47,28 @@ from lm_eval_uspace.utils.grouping import group_by
 TITLE = "Across models"
 Measure = Callable[[Scope, str], Interval]
 """Returns one kind of AUROC, given a scope and a score's name."""
-# Each model has one score tested against length: U-Lens, or else its best. The summary has its own
-# sentence for this many of those scores, and one more for all others together.
-_MOST_JUDGED = 3
-# Follows a model's label in the chart if many of its answers lack the plotted score.
+# This many tested scores get a sentence each. Any further ones share one sentence.
+_MOST_NAMED_SCORES = 3
+# The chart appends this mark to a model's label if many of its answers lack the plotted score.
 _SPARSE_MARK = " *"
 
 
 def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
-    """Build the summary, or return None if the models are few enough to stand side by side."""
+    """Build the summary, or return None if the report can show all its models side by side."""
     scopes = analysis.layout.by_model
     if len(scopes) <= MOST_SIDE_BY_SIDE:
         return None
+    # Every scope has the score "length", so a scope without an AUROC for length has none at all.
     scopes_with_auroc = [scope for scope in scopes if not math.isnan(_raw(scope, "length").value)]
-    answer = list(_verdict_sentences(scopes, analysis))
+    answer = list(_verdict_sentences(scopes, analysis))  # The section's opening text.
     if not scopes_with_auroc:
         return Section(TITLE, answer=answer)
     measures = _measures(analysis)
     names = ranked_scores(scopes_with_auroc)
-    # The plot is about the score that the report's main question asks about, if a model has it.
-    plotted = filter_by_show(analysis.show, [*compared_scores(analysis)[:1], *names])
-    plot = _plot(analysis, scopes, plotted, measures, with_figure=with_figure)
+    # The plot prefers the first score that `--compare` names. The list is empty without that flag.
+    first_compared = compared_scores(analysis)[:1]
+    preferred_names = filter_by_show(analysis.show, [*first_compared, *names])
+    plot = _plot(analysis, scopes, preferred_names, measures, with_figure=with_figure)
     table = _table(analysis, scopes_with_auroc, names, measures)
     return Section(TITLE, answer=answer, tables=[table], plots=[plot])
 
@@ -72,21 +77,22 @@ def ranked_scores(scopes: Sequence[Scope]) -> list[str]:
     """Return the scores that compete with length in any of these scopes.
 
     U-Lens comes first. The others follow by how many scopes have them, and then by their median
-    length-controlled AUROC.
+    length-controlled AUROC. The raw AUROC is used for a score that has no controlled one.
     """
-    having: dict[str, list[Scope]] = {}
+    scopes_by_score: dict[str, list[Scope]] = {}
     for scope in scopes:
         # `rankable_scores` are the scores other than length that are neither fitted nor constant.
         for name in scope.rankable_scores:
-            having.setdefault(name, []).append(scope)
+            scopes_by_score.setdefault(name, []).append(scope)
 
     def sort_key(name: str) -> tuple[bool, int, float]:
-        auroc = median_ignoring_nan(_length_controlled(scope, name).value for scope in having[name])
+        with_score = scopes_by_score[name]
+        auroc = median_ignoring_nan(_length_controlled(scope, name).value for scope in with_score)
         if math.isnan(auroc):
-            auroc = median_ignoring_nan(_raw(scope, name).value for scope in having[name])
-        return name != "ulens", -len(having[name]), 0 if math.isnan(auroc) else -auroc
+            auroc = median_ignoring_nan(_raw(scope, name).value for scope in with_score)
+        return name != "ulens", -len(with_score), 0 if math.isnan(auroc) else -auroc
 
-    return sorted(having, key=sort_key)
+    return sorted(scopes_by_score, key=sort_key)
 
 
 def _raw(scope: Scope, name: str) -> Interval:
@@ -109,23 +115,27 @@ def _measures(analysis: Analysis) -> dict[str, Measure]:
 
 
 def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[str]:
-    """Say for each tested score in how many models it beats length, loses, or is too close."""
+    """Say for each tested score in how many models it wins, loses or ties its comparison."""
     leads = []
-    undecided = []
+    without_verdict = []
     for scope in scopes:
         lead = leading_comparison(scope, analysis)
+        # `result.reason` is set if the comparison has no verdict, and says why.
         if lead and not lead.result.reason:
             leads.append(lead)
         else:
-            undecided.append(scope)
+            without_verdict.append(scope)
+    # Group the comparisons by tested score. U-Lens comes first, and then the largest groups.
     groups = list(group_by(leads, lambda lead: lead.pair.first).values())
     groups.sort(key=lambda group: (group[0].pair.first != "ulens", -len(group)))
     subjects = [score_title(group[0].pair.first) for group in groups]
-    if len(groups) > _MOST_JUDGED + 1:  # A single further score may as well be named.
-        groups[_MOST_JUDGED:] = [list(chain.from_iterable(groups[_MOST_JUDGED:]))]
-        subjects[_MOST_JUDGED:] = ["Some other score"]
+    further_groups = groups[_MOST_NAMED_SCORES:]
+    if len(further_groups) > 1:  # A single further score needs one sentence anyway, so it is named.
+        merged_group = list(chain.from_iterable(further_groups))
+        groups = [*groups[:_MOST_NAMED_SCORES], merged_group]
+        subjects = [*subjects[:_MOST_NAMED_SCORES], "Some other score"]
     for subject, group in zip(subjects, groups, strict=True):
-        by_outcome = Counter(map(outcome_clause, group))
+        by_outcome = Counter(map(outcome_clause, group))  # Such as {"beats Length": 5}.
         clauses = [f"{outcome} in {count:,}" for outcome, count in by_outcome.most_common()]
         model_count = f"{len(group):,} of {count_with_noun(scopes)}"
         if len(group) == len(scopes):
@@ -135,41 +145,45 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
             yield f"{subject} is the score tested in {model_count}, and {outcome} there."
         else:
             yield f"{subject} is the score tested in {model_count}. It {join_with_and(clauses)}."
-    if undecided:
-        yield f"There is no verdict for {count_out_of(undecided, scopes)}."
+    if without_verdict:
+        yield f"There is no verdict for {count_out_of(without_verdict, scopes)}."
 
 
 def _table(
     analysis: Analysis, scopes: list[Scope], names: list[str], measures: dict[str, Measure]
 ) -> ReportTable:
     """Return a table of each score's median AUROC over the scopes that have it, with the range."""
-    candidates, _ = side_by_side_rows(scopes)
+    # `candidates` are the scores that `--show` selects (by default all), without those that merely
+    # duplicate another score.
+    candidates, _caption_sentences = side_by_side_rows(scopes)
     compared = [
         name for name in compared_scores(analysis) if any(name in scope.scores for scope in scopes)
     ]
     # A compared score can be a fitted or a constant one, which `names` lacks.
     all_names = list(dict.fromkeys(["length", *names, *compared]))
-    # `show` holds the scores of `--show`, and is the same in every scope.
+    # Without `--show`, use the order of `all_names`. `show` is the same in every scope.
     if scopes[0].show is None:
         candidates = [name for name in all_names if name in candidates or name in compared]
+    # Limit the table's length by dropping scores from the end, but keep every compared score.
     shown = cut_to_first_screen(candidates, compared)
     rows = []
     for name in shown:
-        having = [scope for scope in scopes if name in scope.scores]
+        with_score = [scope for scope in scopes if name in scope.scores]
         row = [TableEntry(score_title(name))]
         for measure in measures.values():
-            values = [measure(scope, name).value for scope in having]
+            values = [measure(scope, name).value for scope in with_score]
             spread = value_range(values)
             row.append(
                 TableEntry(percent(median_ignoring_nan(values)), f"({spread})" if spread else "")
             )
-        rows.append([*row, TableEntry(f"{len(having):,}")])
+        rows.append([*row, TableEntry(f"{len(with_score):,}")])
     caption = (
         "In percent, with the lowest and the highest value in parentheses. 50 is chance. A "
         "controlled AUROC compares only answers that are alike in the control, within ten bins."
     )
-    is_built_in = DIFFICULTY not in unfitted_names(analysis.cells)  # A table can have its own.
-    if DIFFICULTY in analysis.controls and is_built_in:
+    # A user's score table can have a column of this name, to which our definition does not apply.
+    is_our_difficulty = DIFFICULTY not in unfitted_names(analysis.cells)
+    if DIFFICULTY in analysis.controls and is_our_difficulty:
         caption += " Difficulty is the share of the other models that got the question wrong."
     n_hidden = len(all_names) - len(shown)
     if n_hidden > 0:
@@ -187,7 +201,11 @@ def _plot(
     *,
     with_figure: bool,
 ) -> Plot:
-    """Plot a row for each scope, of the first of `names` that it has, or else of length."""
+    """Plot a row for each scope, which shows the first of `names` that the scope has.
+
+    A scope with none of these scores shows length. The result always has the chart's data, but has
+    a drawn figure only if `with_figure` is True.
+    """
     score_of = {}
     for scope in scopes:
         available = [name for name in names if name in scope.rankable_scores]
@@ -201,7 +219,7 @@ def _plot(
         if scope in score_of:
             name = score_of[scope]
             intervals = [measure(scope, name) for measure in measures.values()]
-            # The last mark is length's own AUROC, unless the row shows length already.
+            # The row ends with the AUROC of length, unless the plotted score is already length.
             intervals.append(NO_VALUE if name == "length" else _raw(scope, "length"))
             if len(plotted) > 1:
                 label += f": {score_title(name)}"
@@ -214,6 +232,7 @@ def _plot(
     rows.sort(key=_highest_first)
     chart = Chart([*measures, "AUROC of length alone"], rows)
 
+    # If the rows show different scores, each row's label names its score.
     subject = join_titles(plotted) if len(plotted) == 1 else "the named score"
     caption = (
         f"The AUROC of {subject} in each model, with 95% intervals, beside the AUROC of the "
@@ -221,12 +240,12 @@ def _plot(
     )
     if any(row.label.endswith(_SPARSE_MARK) for row in rows):
         caption += f"{_SPARSE_MARK} Over 5% of this model's answers lack the score."
-    # A limit of 0 in `MOST_ILLUSTRATED` turns off all figures.
+    # `MOST_ILLUSTRATED` is the most scopes that get plots. Tests set it to 0 to skip all drawing.
     figure = chart_figure(chart) if with_figure and topic.MOST_ILLUSTRATED else None
     return Plot("auroc", caption, figure, chart)
 
 
 def _highest_first(row: ChartRow) -> float:
     """Return the key that sorts a chart's rows by their raw AUROC, with undefined ones last."""
-    auroc = row.intervals[0].value
+    auroc = row.intervals[0].value  # `_measures` puts the raw AUROC first.
     return 0 if math.isnan(auroc) else -auroc

@@ -1,11 +1,14 @@
 """The topics that show every score's metrics.
 
-The main one asks how much of each score is length. The others repeat its tables on other sets of
-answers, and under the other grading rules. In their results, `ANSWERS` takes the place of a score
-for the accuracies.
+The main topic asks how much of each score is length. The other topics repeat its tables on other
+sets of answers, and under the other grading rules.
 
-`layout.tasks` has a scope for each model and task. `layout.by_model` has each model's mean, and the
-tasks that are in no mean. `layout.main` is `by_model` followed by the mean across models.
+A `ScopeLayout` lists the report's scopes in several ways:
+
+- `tasks` has a scope for each model and task.
+- `by_model` has each model's mean over its tasks, plus any task that is left out of that mean.
+- `main` is `by_model` followed by the mean across models.
+- `all_scopes` is `main` followed by the remaining `tasks`.
 """
 
 import math
@@ -75,14 +78,17 @@ def _scores_section(analysis: Analysis) -> Section:
     tex_tables = []
     for scope in scopes:
         plots = _scope_plots(scope, layout) if scope in with_plots else []
+        # A section's `answer` is its opening text, which answers the question in the title.
         answer = as_paragraph(length_sentences(scope)) if scope in layout.main else []
         parts.append(Section(scope.name, tables=score_tables(scope), plots=plots, answer=answer))
         tex_tables += printable_score_tables(scope)
-    is_several = len(layout.main) > 1
-    summary = list(_length_summary(layout.by_model)) if is_several else None
+    has_several_main_scopes = len(layout.main) > 1
+    summary = list(_length_summary(layout.by_model)) if has_several_main_scopes else None
     title = "How much of each score is length?"
-    section = section_from_parts(title, text, parts, summary, named=is_several)
-    if not is_several:  # The one main scope stays open above the tasks that it averages.
+    # With `named`, each paragraph about one scope starts with that scope's name.
+    section = section_from_parts(title, text, parts, summary, named=has_several_main_scopes)
+    if not has_several_main_scopes:
+        # The HTML page collapses the subsections. Expand the first, which is the only main scope.
         first_part, *other_parts = section.parts
         section = replace(section, parts=[replace(first_part, folded=False), *other_parts])
     return replace(section, tex_tables=tex_tables)
@@ -91,23 +97,24 @@ def _scores_section(analysis: Analysis) -> Section:
 def _length_summary(scopes: list[Scope]) -> Iterator[str]:
     """Give the median AUROC of length and of the leading scores, raw and length-controlled."""
     for name in ["length", *ranked_scores(scopes)[:_MOST_SUMMARISED]]:
-        having = []
+        scopes_with_auroc = []
         for scope in scopes:
             if name in scope.scores and not math.isnan(scope.estimate(name, "auroc").value):
-                having.append(scope)
-        if not having:
+                scopes_with_auroc.append(scope)
+        if not scopes_with_auroc:
             continue
-        raw = median_and_range([scope.estimate(name, "auroc").value for scope in having])
-        controlled = [scope.estimate(name, "auroc_lc").value for scope in having]
-        sentence = f"{score_title(name)} has a median AUROC of {raw} over {count_with_noun(having)}"
+        raw = median_and_range([scope.estimate(name, "auroc").value for scope in scopes_with_auroc])
+        controlled = [scope.estimate(name, "auroc_lc").value for scope in scopes_with_auroc]
+        model_count = count_with_noun(scopes_with_auroc)  # Such as "6 models".
+        sentence = f"{score_title(name)} has a median AUROC of {raw} over {model_count}"
         if not math.isnan(median_ignoring_nan(controlled)):
             sentence += f", and of {median_and_range(controlled)} under length control"
         yield f"{sentence}."
 
 
 def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
-    """Draw a scope's plots. A mean over tasks or models gets only that of AUROC."""
-    # If the labels are no fair sample, no score is measured, so there is nothing to plot.
+    """Draw a scope's plots. A mean over tasks or models gets only the AUROC plot."""
+    # If the labelled answers are not a random sample, no score is measured and nothing is plotted.
     if scope.has_biased_labels:
         return []
     plots = [auroc_plot(scope)]
@@ -128,7 +135,7 @@ def _subset_topic(name: str, title: str, introduction: str) -> Topic:
 
 
 def _repeated_tables(title: str, layout: ScopeLayout) -> list[ReportTable]:
-    """Return each model's main tables for other answers or verdicts, with `title` before theirs."""
+    """Return each model's score tables for this layout, with `title` as a prefix to each title."""
     tables = []
     for scope in layout.by_model:
         for table in score_tables(scope):
@@ -144,11 +151,11 @@ def _other_rules_section(analysis: Analysis) -> Section:
         "differently. In a rule's reasons, "
         '"the gold" is the reference answer.'
     )
-    answers = grading.findings_under_other_rules(analysis)
-    parts = list(answers.parts)
-    for rule, regraded in analysis.by_rule.items():
+    findings = grading.findings_under_other_rules(analysis)  # A section without a title.
+    parts = list(findings.parts)
+    for rule, regraded_layout in analysis.by_rule.items():
         title = f"Graded by {rule}"
-        tables = _repeated_tables(title, regraded)
+        tables = _repeated_tables(title, regraded_layout)
         if tables:
             parts.append(Section(title, tables=tables, folded=True))
     return Section(
@@ -156,19 +163,25 @@ def _other_rules_section(analysis: Analysis) -> Section:
         text=[introduction, *grading.rule_definitions(analysis.cells)],
         tables=grading.agreement_tables(analysis.cells) + grading.dispute_tables(analysis.cells),
         parts=parts,
-        answer=answers.answer,
+        answer=findings.answer,
     )
 
 
 def _score_metric_pairs(names: list[str], metrics: Sequence[str]) -> list[tuple[str, str]]:
     """Return the (score, metric) of each row: first the accuracies, then each score's metrics."""
+    # An accuracy belongs to no score, so its row has the placeholder `ANSWERS` as the score's name.
     accuracies = [(ANSWERS, metric) for metric in ACCURACIES]
     return accuracies + list(product(names, metrics))
 
 
 def _metric_rows(analysis: Analysis) -> Rows:
-    """Yield every metric of every single cell."""
+    """Yield every metric of every single cell.
+
+    `n_in_bins` counts the answers in usable length bins. It is blank for a raw metric.
+    """
     yield ["model", "task", "seed", "score", "metric", "value", "low", "high", "n", "n_in_bins"]
+    # `RANDOM_AUPRC` is a random score's length-controlled AUPRC. `AUROC_ALL` is the AUROC with
+    # failed answers counted as wrong.
     metrics = (*METRICS, RANDOM_AUPRC, AUROC_ALL)
     for cell in analysis.cells:
         if not cell.ids:
@@ -200,16 +213,14 @@ def _scope_rows(group_column: str, groups: dict[str, list[Scope]]) -> Rows:
     """Yield every metric of some groups of scopes, with the group's name in `group_column`."""
     header = f"model,task,{group_column},score,metric,value,low,high,sd,n,cells,note,n_in_bins"
     yield header.split(",")
-    # After the usual metrics: a random score's controlled AUPRC, each raw metric minus its
-    # controlled form, and the AUROC with the model's failures counted as wrong.
+    # These are the metrics of `_metric_rows`, plus each raw metric minus its controlled form.
     metrics = (*METRICS, RANDOM_AUPRC, *DROPS, AUROC_ALL)
     for group, scopes in groups.items():
         for scope in scopes:
-            note = (
-                f"Set apart: {scope.why_set_apart}."
-                if scope.why_set_apart
-                else " ".join(scope.remarks)
-            )
+            if scope.why_set_apart:  # The reason why this task is left out of its model's mean.
+                note = f"Set apart: {scope.why_set_apart}."
+            else:
+                note = " ".join(scope.remarks)
             for score, metric in _score_metric_pairs(scope.scores, metrics):
                 estimate = scope.estimate(score, metric)
                 names = [scope.model, scope.task, group, score, metric]

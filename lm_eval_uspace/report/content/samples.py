@@ -1,12 +1,19 @@
 """The report's two sections that need several answers to each question, from several seeds.
 
-`VOTES` asks whether a score can pick the right answer from a group of k. In its `VoteResults`,
-`accuracy[method, k]` is a method's accuracy, and `tokens[k]` is the mean length of a whole group.
-`like_for_like`, if set, has the same results on only the items that every k can use. `best` is
-the most accurate method that uses a score, and `against` compares it with the two plain methods:
-the majority, and the shortest answer.
-
 `WITHIN_QUESTION` measures each score's AUROC among the answers to one question.
+
+`VOTES` asks whether a score can pick the right answer from a group of k = 1, 2, 4, ... answers. A
+*method* is a way to pick. The two *plain methods* take the majority and the shortest answer. The
+fields of a `VoteResults` are:
+
+- `accuracy[method, k]`: the method's accuracy on groups of k answers.
+- `tokens[k]`: the mean total length of such a group.
+- `gains[k]`: the majority's accuracy minus a single answer's, for k >= 2.
+- `k`: the group size at which the methods are compared.
+- `best`: the most accurate method that uses a score.
+- `against[method]`: the accuracy of `best` minus that of a plain method, with a verdict.
+- `like_for_like`: the same results on only the items that have at least `k` answers, so that the
+  group sizes can be compared. It is None if all sizes already use the same items.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,7 +66,8 @@ _WITHIN_INTRODUCTION = (
 )
 # A summary over several models has a sentence on length, and on this many other scores.
 _MOST_SUMMARISED = 2
-# By verdict. The only other kind of verdict reads "depends on the undecided answers".
+# The verb that expresses each verdict. One verdict has no verb here, because it is already a
+# phrase: "depends on the undecided answers".
 _VERBS = {
     "better": "beats",
     "worse": "loses to",
@@ -72,7 +80,7 @@ def _method_name(method: str) -> str:
     """Return the title of a voting method: "lowest:ulens" becomes "Lowest U-Lens"."""
     if method == SHORTEST:
         return "Shortest answer"
-    strategy, _, score = method.partition(":")
+    strategy, _, score = method.partition(":")  # `score` is "" for the method "majority".
     return f"{strategy.title()} {score_title(score)}".strip()
 
 
@@ -108,7 +116,11 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
 
 
 def _outcome(subject: str, verdict: str, rival: str) -> str:
-    """Word a verdict as a sentence without its full stop, such as "It beats the majority"."""
+    """Return a verdict as a sentence without its full stop.
+
+    Examples are "It beats the majority" and "Whether it beats the majority depends on the undecided
+    answers".
+    """
     if verdict in _VERBS:
         return f"{subject.capitalize()} {_VERBS[verdict]} {rival}"
     return f"Whether {subject} beats {rival} {verdict}"
@@ -122,15 +134,16 @@ def _vote_summary(all_results: Mapping[Scope, VoteResults]) -> Iterator[str]:
         gains[scope] = (results.like_for_like or results).gains[results.k]
         verdict = results.against[MAJORITY].verdict
         against_majority[scope] = _outcome("the best choice by a score", verdict, "the majority")
-    middle = median_and_range([gain.value for gain in gains.values()], signed=True)
+    median_gain = median_and_range([gain.value for gain in gains.values()], signed=True)
     yield (
-        f"Over {count_with_noun(gains)}, a majority vote gains a median of {middle} points over a "
-        "single answer."
+        f"Over {count_with_noun(gains)}, a majority vote gains a median of {median_gain} points "
+        "over a single answer."
     )
     outcomes = {
         scope: "The gain is clear" if gain.low > 0 else "There is no clear gain"
         for scope, gain in gains.items()
     }
+    # `outcome_sentences` counts equal outcomes, as in "The gain is clear in 2 of 6 models".
     yield " ".join(outcome_sentences(outcomes))
     yield " ".join(outcome_sentences(against_majority))
 
@@ -145,7 +158,7 @@ def _vote_tables(scope: Scope, results: VoteResults) -> Iterator[ReportTable]:
         rows.append([_method_name(method), *accuracies])
     # The gains start at k = 2, so their row has a blank under k = 1.
     gains = [interval_entry(gain, signed=True) for gain in results.gains.values()]
-    rows.insert(1, ["Majority's gain over one answer", "", *gains])  # The majority's row is first.
+    rows.insert(1, ["Majority's gain over one answer", "", *gains])  # Below the majority's row.
     costs = [f"{results.tokens[k]:,.0f}" for k in group_sizes]
     rows.append([f"Cost of a group, in {_cost_unit(scope)}", *costs])
     rows.append(["Items"] + [f"{results.accuracy[MAJORITY, k].n:,}" for k in group_sizes])
@@ -159,13 +172,14 @@ def _vote_tables(scope: Scope, results: VoteResults) -> Iterator[ReportTable]:
 
 
 def _cost_unit(scope: Scope) -> str:
-    """Return the unit of the scope's lengths. A score table need not name it."""
+    """Return the unit of the scope's lengths, or a generic phrase if a score table names none."""
     return scope.cells[0].info.unit or "units of the length column"
 
 
 def _vote_plots(scope: Scope, results: VoteResults) -> Iterator[Plot]:
     """Yield a plot of accuracy against cost, for the two plain methods and the best one."""
     figure, axes = small_figure()
+    # If length is the only score, the best method can be `SHORTEST`, which is then drawn only once.
     methods = list(dict.fromkeys([SHORTEST, MAJORITY, results.best]))
     on_same_items = results.like_for_like or results
     costs = list(on_same_items.tokens.values())
@@ -173,6 +187,7 @@ def _vote_plots(scope: Scope, results: VoteResults) -> Iterator[Plot]:
     for method, style in zip(methods, LINE_STYLES, strict=False):
         accuracies = [on_same_items.accuracy[method, k] for k in on_same_items.tokens]
         lines.append(draw_intervals(axes, costs, accuracies, style))
+    # Use a log axis if the costs span a wide range. The factor of 4 is a choice.
     logarithmic = min(costs) > 0 and max(costs) > 4 * min(costs)
     format_count_axis(axes, min(costs), max(costs), logarithmic=logarithmic)
     axes.set(xlabel=f"Cost, in {_cost_unit(scope)}", ylabel="Accuracy (%)")
@@ -191,7 +206,7 @@ def _vote_rows(results: VoteResults) -> Rows:
 
 
 def _within_sentences(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[str]:
-    """Give the AUROC within a question of length, and of the best score on the same questions."""
+    """Give the within-question AUROC for length, and for the best score on the same questions."""
     subjects = {"length": score_title("length")}
     # `rankable_scores` are the scores other than length that are neither fitted nor constant. `n`
     # is the number of items that a score was measured on.
@@ -208,13 +223,13 @@ def _within_sentences(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[str
 
 
 def _within_summary(all_aurocs: Mapping[Scope, dict[str, Interval]]) -> Iterator[str]:
-    """Give the median AUROC within a question of length and of the leading scores."""
+    """Give the median within-question AUROC for length and for the leading scores."""
     for name in ["length", *ranked_scores(list(all_aurocs))[:_MOST_SUMMARISED]]:
-        having = [scope for scope, aurocs in all_aurocs.items() if name in aurocs]
-        within = median_and_range([all_aurocs[scope][name].value for scope in having])
-        across = median_and_range([scope.estimate(name, "auroc").value for scope in having])
+        scopes = [scope for scope, aurocs in all_aurocs.items() if name in aurocs]
+        within = median_and_range([all_aurocs[scope][name].value for scope in scopes])
+        across = median_and_range([scope.estimate(name, "auroc").value for scope in scopes])
         yield (
-            f"Over {count_with_noun(having)}, {score_title(name)} has a median AUROC of {within} "
+            f"Over {count_with_noun(scopes)}, {score_title(name)} has a median AUROC of {within} "
             f"within a question, and of {across} across questions."
         )
 
@@ -222,7 +237,7 @@ def _within_summary(all_aurocs: Mapping[Scope, dict[str, Interval]]) -> Iterator
 def _within_tables(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[ReportTable]:
     """Yield a table of each score's AUROC across questions and within a question."""
     rows: list[list[TableEntry | str]] = []
-    for name in filter_by_show(scope.show, aurocs):
+    for name in filter_by_show(scope.show, aurocs):  # All scores, unless `--show` selects some.
         within = aurocs[name]
         across = scope.estimate(name, "auroc")
         rows.append(
@@ -246,7 +261,7 @@ VOTES = per_task_topic(
     tables=_vote_tables,
     results={"votes": PerTaskCsv("method,k,value,low,high,tokens", _vote_rows)},
     plots=_vote_plots,
-    most_in_terminal=2,
+    most_in_terminal=2,  # Also print the section in the terminal if at most 2 scopes have results.
 )
 WITHIN_QUESTION = per_task_topic(
     question="Does a score tell more than which questions are hard?",

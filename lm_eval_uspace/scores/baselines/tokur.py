@@ -1,9 +1,11 @@
 """TokUR (2025): how the next-token distributions move under low-rank noise in attention.
 
-Each answer is replayed several times: once as it is, and otherwise with random noise on the query
-and value projections of the attention layers. This module is the `uspace score` side of the method.
-The passes are in `noisy_passes.py`, and `projections.py` finds the layers. Those two modules load
-torch, which a report does not need, so they are imported only where they are used.
+Each answer is replayed several times. The first pass is *clean*, and the others add random noise to
+the query and value projections of the attention layers.
+
+This module registers the method with `uspace score`. `noisy_passes.py` runs the passes, and
+`projections.py` finds the layers. Those two modules load torch, which a report does not need, so
+they are imported only where they are used.
 """
 
 import logging
@@ -27,7 +29,7 @@ from lm_eval_uspace.utils.files import Json
 logger = logging.getLogger(__name__)
 
 RANK = 8
-"""The number of directions in which each projection gets noise."""
+"""The rank of the noise: the number of directions in which a projection is perturbed."""
 SIGMA = 0.1
 """The standard deviation of the noise, relative to the norm of the projection's input."""
 
@@ -61,8 +63,8 @@ class Tokur(ScoringMethod):
         ),
     )
     passes = 10  # The default of `--tokur_passes`.
-    # TokUR cannot use quantised weights, which shows only once they are loaded. It therefore runs
-    # before the other methods, so that such an error comes early.
+    # TokUR cannot use quantised weights, and we can detect those only after loading them. Running
+    # TokUR before the other methods makes that error appear early.
     runs_first = True
 
     def __init__(self, scoring: ScoringContext) -> None:
@@ -85,7 +87,7 @@ class Tokur(ScoringMethod):
         return {"clean_passes": 1, "noisy_passes": self.passes - 1, "rank": RANK, "sigma": SIGMA}
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
-        """Describe how many tokens are read. The passes of an answer share its prompt."""
+        """Describe how many tokens are read. Each prompt is read only once for all passes."""
         tokens = sum(len(ref.prompt_ids) + self.passes * ref.length for ref in trace_refs)
         return f"{self.passes} passes each, about {tokens:,} tokens read"
 
@@ -96,7 +98,7 @@ class Tokur(ScoringMethod):
         # `spec` has the model's layers without their weights, so this check loads no weights.
         spec = self.scoring.recorder.spec
         n_found = len(find_projections(spec.architecture.blocks, spec.config))
-        n_expected = 2 * len(spec.architecture.blocks)  # A query and a value in each block.
+        n_expected = 2 * len(spec.architecture.blocks)  # One query and one value projection each.
         if n_found < n_expected:
             logger.info(
                 "TokUR perturbs %d query and value projections, not %d: some of this model's "
@@ -111,13 +113,13 @@ class Tokur(ScoringMethod):
         from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
 
         prompts = [trace_ref.prompt_ids.tolist() for trace_ref in trace_refs]
-        # `forced_runner` is the loaded model, ready for replays. The prompts' common start is read
-        # once.
+        # `ForcedPasses` runs teacher-forced passes on the loaded model (`forced_runner`). It gets
+        # all prompts up front, so that the model reads their shared prefix only once.
         forced_passes = ForcedPasses(self.scoring.recorder.forced_runner, prompts)
         noisy_passes = NoisyPasses(forced_passes, sigma=SIGMA, rank=RANK)
 
         def score_trace(trace_ref: TraceRef) -> MethodResult:
-            seeds: list[int | None] = [None]  # The first pass has no noise.
+            seeds: list[int | None] = [None]  # One seed for each pass. None means no noise.
             for index in range(1, self.passes):
                 seeds.append(trace_ref.random_seed(f"tokur-{index}"))
             trace = trace_ref.trace()
@@ -125,7 +127,7 @@ class Tokur(ScoringMethod):
                 prompt=trace.prompt_ids.tolist(),
                 tokens=trace.token_ids.tolist(),
                 seeds=seeds,
-                forced=trace.forced,  # The indices of forced tokens, which the sums leave out.
+                forced=trace.forced,  # The indices of forced tokens, which the scores skip.
             )
             return MethodResult(values)
 
