@@ -21,15 +21,16 @@ READ_ERRORS = (OSError, EOFError, zlib.error)
 """The errors that reading a missing, incomplete or damaged file raises."""
 SAVE_AS_UTF8 = "Save it as UTF-8"
 LocatedRecords = Iterator[tuple[str, Json]]
-"""Pairs of a place, such as "q.jsonl, line 3", and the JSON object that stands there."""
+"""Pairs of a place, such as "q.jsonl, line 3", and the JSON object at that place."""
 
 _MIB = 2**20
 _GIB = 2**30
 MOST_TEXT_BYTES = 256 * _MIB
+"""The size limit of `read_text`, which holds the whole file in memory."""
 _CHUNK_BYTES = 16 * _MIB
 _CHUNK_CHARACTERS = 4 * _MIB
 _LONGEST_LINE_END = 64 * _MIB
-"""How many characters a chunk of text grows by at most, in order to end where a line ends."""
+"""The most extra characters that `text_chunks` reads to complete the last line of a chunk."""
 # The error handler "surrogateescape" decodes an invalid byte B as the character 0xDC00 + B.
 # `text_chunks` searches for such characters, so that it can name the line of the byte.
 _ESCAPED_BYTES_START = 0xDC00
@@ -72,18 +73,18 @@ def decode(data: bytes | bytearray, encoding: str | None = None, fix: str = SAVE
     Args:
         data: The file's content.
         encoding: The encoding that the user named. Without one, the file must be UTF-8, UTF-16 or
-            UTF-32. Any other bytes could be any alphabet, so they are refused rather than guessed.
-        fix: What the error tells the user to do.
+            UTF-32. Other encodings cannot be detected reliably, so such a file is refused.
+        fix: The advice that ends the error message if the bytes cannot be decoded.
     """
     try:
-        # `json.detect_encoding` tells UTF-8, UTF-16 and UTF-32 apart by the first bytes of any
-        # text.
+        # `json.detect_encoding` chooses among UTF-8, UTF-16 and UTF-32 from the first bytes. It
+        # also works for text that is not JSON.
         text = data.decode(encoding or json.detect_encoding(data))
     except LookupError as error:
         raise UspaceError(f"there is no encoding {encoding!r}. Name one such as cp1252.") from error
     except UnicodeDecodeError as error:
-        # `error.object` is the bytes that were being decoded. The lines before the bad byte are
-        # counted.
+        # `error.object` is the bytes that were being decoded. The text before the invalid byte
+        # gives that byte's line number.
         text_before_error = error.object[: error.start].decode(error.encoding, "replace")
         line = len(re.split("\r\n?|\n", text_before_error))
         raise UspaceError(
@@ -96,12 +97,13 @@ def decode(data: bytes | bytearray, encoding: str | None = None, fix: str = SAVE
 def text_chunks(path: Path) -> Iterator[str]:
     """Yield the text of a Unicode file in chunks, with every line ending as a plain newline."""
     with open_bytes(path) as file:
-        encoding = json.detect_encoding(file.read(4))  # The first four bytes show it.
+        encoding = json.detect_encoding(file.read(4))  # It needs only the first four bytes.
         file.seek(0)
         text = TextIOWrapper(file, encoding, errors="surrogateescape")  # type: ignore[type-var]
         first_line = 1
         # Each chunk is extended to the end of its last line.
         while chunk := text.read(_CHUNK_CHARACTERS) + text.readline(_LONGEST_LINE_END):
+            # `isascii` is much faster than the search, so it is tried first.
             invalid = None if chunk.isascii() else _ESCAPED_BYTE.search(chunk)
             if invalid:
                 line = first_line + chunk.count("\n", 0, invalid.start())

@@ -3,6 +3,8 @@
 `paper` is the rule of the U-Space paper, so its numbers can be compared with the paper's.
 `careful` is the default, and misreads fewer answers. Each rule chooses a matcher from `matching/`
 by the kind of question, and turns what the matcher finds into a `Verdict`.
+
+A verdict's `reason` is shown to the user. The format `:.80` cuts a text in it to 80 characters.
 """
 
 from collections.abc import Callable
@@ -27,7 +29,11 @@ def paper(text: str, gold: Gold) -> Verdict:
 
 
 def careful(text: str, gold: Gold) -> Verdict:
-    """Grade an answer by whole words and equivalent spellings, or leave it undecided."""
+    """Grade an answer by our rule.
+
+    A short answer is compared with the golds by whole words, allowing for equivalent spellings. If
+    that comparison is inconclusive, the answer is left undecided.
+    """
     if gold.kind == "choice":
         return _grade_choice(text, gold, read_letter=letters.careful_letter)
     if gold.kind == "math":
@@ -39,16 +45,16 @@ def _grade_choice(text: str, gold: Gold, read_letter: Callable[[str, str], str |
     """Grade a multiple-choice answer.
 
     `read_letter` takes the answer and the item's letters, such as "ABCD", and returns the letter
-    that the answer chooses.
+    that the answer chooses. It returns None if the answer does not choose exactly one option.
     """
     gold_letter = gold.answers[0]
-    most_options = len(letters.LETTERS)
+    most_options = len(letters.LETTERS)  # `LETTERS` is the string "ABC...".
     if gold.n_options is None or gold.n_options not in range(1, most_options + 1):
         raise UspaceError(
             f"Multiple choice needs n_options, from 1 to {most_options}, not {gold.n_options!r}."
         )
     item_letters = letters.LETTERS[: int(gold.n_options)]
-    if gold_letter not in list(item_letters):  # As a string, "ABCD" would also contain "AB".
+    if gold_letter not in list(item_letters):  # Without `list`, the gold "AB" would match "ABCD".
         raise UspaceError(
             f"The gold {gold_letter!r} must be one of the letters A to {item_letters[-1]}."
         )
@@ -61,8 +67,9 @@ def _grade_choice(text: str, gold: Gold, read_letter: Callable[[str, str], str |
 
 def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
     """Grade a maths answer in the worker process, which limits SymPy's time and memory."""
-    # The job "read" extracts the final expression, and "judge" compares it with one gold. No model
-    # is involved. A result's `problem` is set if the job failed or hit a limit.
+    # The worker's operation "read" extracts the answer's final expression. "judge" compares that
+    # expression with one gold, and is unrelated to the judge model. A result's `value` is what the
+    # operation returned, and its `problem` is set if the operation failed or hit a limit.
     reading = run_in_math_worker("read", text=text, rule=rule)
     prediction = reading.value
     if prediction is None:

@@ -33,7 +33,10 @@ from lm_eval_uspace.utils.files import file_digest
 BATCH_TOKENS = 1024
 ACCELERATOR_BATCH_TOKENS = 8192
 LONGEST_INPUT = 2**20
-"""A cap on an input's tokens. A tokenizer without a limit states 1e30, which would overflow."""
+"""An arbitrary upper limit on the number of tokens in an input.
+
+A tokenizer without a limit reports a `model_max_length` of 1e30, which overflows a 64-bit integer.
+"""
 SHA256_HEX_DIGITS = 64
 
 
@@ -66,8 +69,8 @@ class HelperCheckpoint:
     def identity(self) -> dict[str, str]:
         """The model's name, version and dtype, which are stored with its results.
 
-        A hub model's version is its commit. A folder's version is a hash of its contents, so that
-        it can be moved but not changed unnoticed.
+        A hub model's version is its commit. A folder's version is a hash of its contents, so the
+        version stays the same if the folder is moved, and changes if a file is edited.
         """
         _ = self.config  # A wrong name fails here, with a clear message.
         if self.files.is_local:
@@ -86,7 +89,8 @@ class HelperCheckpoint:
     def _is_altered_in_cache(self) -> bool:
         """Return whether one of the model's files in the hub's cache has been overwritten."""
         for link in self.files.local_files():
-            # The cache keeps a large file under the name of its hash, and links to it.
+            # Each file in the cache is a symlink. A large file's target is named after its SHA-256
+            # hash. Other targets have shorter names, and are not checked.
             target = link.resolve()
             if len(target.name) == SHA256_HEX_DIGITS and file_digest(target) != target.name:
                 return True
@@ -102,8 +106,12 @@ class HelperCheckpoint:
             raise self.error(f"cannot be loaded ({error})") from error
 
     def load_model(self, auto_class: Any, dtype: torch.dtype | str) -> Any:
-        """Load all the weights onto the device with a transformers class, without hub kernels."""
-        config = self.fetch(AutoConfig)  # A new one, since the next line may change it.
+        """Load the model onto the device with a transformers class, such as `AutoModel`.
+
+        transformers is not allowed to download compiled kernels from the hub. Quantised weights
+        that would need such a kernel are dequantised instead. A missing weight is an error.
+        """
+        config = self.fetch(AutoConfig)  # Not the cached `self.config`: the next line may edit it.
         dequantise_on_loading(config)
         try:
             with (
@@ -171,7 +179,7 @@ class HelperModel:
         self.max_tokens = max_tokens or _token_limit(self.tokenizer, self.model.config)
 
     @torch.inference_mode()
-    @no_cudnn_attention()
+    @no_cudnn_attention()  # cuDNN's attention kernel is slow when the input length keeps changing.
     def read(
         self, inputs: Sequence[Any], extract: Callable[[Any, Tensor], Tensor]
     ) -> tuple[Tensor, list[bool]]:
@@ -184,6 +192,7 @@ class HelperModel:
         Returns:
             Those rows in the order of `inputs`, and for each input whether it was cut.
         """
+        # These are the lengths before cutting. `verbose=False` hides the warning about long inputs.
         lengths = [len(ids) for ids in self.tokenizer(list(inputs), verbose=False)["input_ids"]]
         longest_first = sorted(range(len(inputs)), key=lambda index: -lengths[index])
         is_on_cpu = self.model.device.type == "cpu"
@@ -214,10 +223,10 @@ class EntailmentModel:
     """An NLI model, which tells whether a premise entails a hypothesis."""
 
     def __init__(self, checkpoint: HelperCheckpoint) -> None:
-        labels = checkpoint.config.id2label
+        labels = checkpoint.config.id2label  # The name of each output class, by its index.
         # Models spell their labels in several ways, such as "entailment" and "ENTAILMENT".
         entailment_labels = _labels_starting_with("entail", labels)
-        # With one label only, that label would win for every pair.
+        # A model with only one output class would predict entailment for every pair.
         if len(entailment_labels) != 1 or len(labels) < 2:
             names = ", ".join(labels.values())
             raise checkpoint.error(
@@ -237,7 +246,7 @@ class EntailmentModel:
     def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
         """Return the probabilities of entailment and of contradiction for each pair.
 
-        If the model has no label for contradiction, it gets 1 minus the probability of entailment.
+        If the model has no contradiction class, the second value is 1 minus the first.
         """
         logits, _ = self.model.read(pairs, _logits_of)
         probabilities = logits.softmax(-1)
@@ -258,11 +267,11 @@ def _labels_starting_with(prefix: str, labels: dict[int, str]) -> list[int]:
 
 
 def _token_limit(tokenizer: Tokenizer, config: PretrainedConfig) -> int:
-    """Return the most tokens that the model can read, by its tokenizer and its config."""
+    """Return the most tokens that the model can read, according to its tokenizer and its config."""
     tokenizer_limit = tokenizer.model_max_length
     positions = getattr(config, "max_position_embeddings", None)
     if positions is None or tokenizer_limit <= positions:
         return int(min(tokenizer_limit, LONGEST_INPUT))
-    # The tokenizer allows more than the model has positions. Models like RoBERTa reserve two of
-    # those, so we leave two out for every model.
+    # The tokenizer allows more than the model has positions. Models like RoBERTa reserve two
+    # positions, which text cannot use. To be safe, two are subtracted for every model.
     return int(positions) - 2

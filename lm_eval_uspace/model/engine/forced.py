@@ -12,7 +12,7 @@ The replay, the baselines and the studies all use this one path. A caller descri
         ...
 
 `run` forms the batches and recovers when memory runs out. `chunks` feeds a batch a few hundred
-positions at a time, and makes no logits, since those of a long row would not fit in memory.
+positions at a time, and computes no logits, since a long row's logits would not fit in memory.
 """
 
 import logging
@@ -34,14 +34,14 @@ logger = logging.getLogger(__name__)
 # Tokens in one forward pass: enough to keep the matrix products at full speed.
 PASS_TOKENS_CPU = 2048
 PASS_TOKENS_ACCELERATOR = 4096
-# A row joins a batch only if it has this share of the longest row's length, to limit the padding.
+# To limit padding, every row in a batch must be at least this fraction of the longest row's length.
 SHORTEST_SHARE = 0.9
 # When a single row does not fit in memory, its chunks are halved down to this many positions.
 SMALLEST_CHUNK = 16
 
 Result = TypeVar("Result")
 ChunkHooks = Callable[[Tensor], AbstractContextManager[object]]
-"""Takes a chunk's `output_mask` mask, and returns a context to be in while that chunk is fed."""
+"""Takes a chunk's `output_mask`, and returns a context manager for the chunk's forward pass."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,14 +53,14 @@ class ForcedSequence:
     first_wanted_position: int
     """The first position whose outputs are wanted. All later ones are wanted too."""
     prompt_length: int
-    """How many of the ids are the prompt. The option `steer` changes only the states after them."""
+    """The number of prompt tokens in `ids`. Steering applies only to the tokens after them."""
 
     @classmethod
     def from_answer(cls, prompt: list[int], tokens: list[int], skip: int = 0) -> "ForcedSequence":
         """Join a prompt and its answer's tokens. The outputs that predict the answer are wanted.
 
         The output at a position predicts the next token, so the first wanted one is at the prompt's
-        last token. With `skip`, the predictions of that many answer tokens are not wanted.
+        last token. The outputs that predict the first `skip` answer tokens are left out.
         """
         return cls(
             prompt + tokens, first_wanted_position=len(prompt) + skip - 1, prompt_length=len(prompt)
@@ -72,7 +72,7 @@ BatchReader = Callable[[list[ForcedSequence]], Sequence[Result]]
 
 @dataclass(frozen=True)
 class ForcedChunk:
-    """The model's outputs at a run of consecutive positions, for every row of a batch."""
+    """The model's outputs at consecutive positions, for every row of a batch."""
 
     start: int
     """The first of these positions."""
@@ -88,20 +88,24 @@ class ForcedChunk:
 
 
 class ForcedPasses:
-    """Reads sequences in batches of similar length, and computes their common start only once.
+    """Reads sequences in batches of similar length, and computes their shared prefix only once.
 
     Args:
-        runner: The model. `choose_reading` must have found out whether it can read in batches.
-        prompts: What the sequences begin with, from which their common start is found.
+        runner: The model. Call `choose_forced_pass_mode(runner)` first, which tests whether the
+            model can read in batches and sets `runner.batches_forced_passes`.
+        prompts: The token ids of the sequences' prompts, from which the shared prefix is found.
     """
 
     def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> None:
         self.runner = runner
         self.prefix = SharedPrefix(runner, prompts)
         self.chunk = CHUNK_TOKENS
-        """The most positions of a row that are fed, and the most logits held, at one time."""
-        # Without a limit from the user, we take one that is never binding: a pass cannot have more
-        # rows than tokens.
+        """The chunk size: the most positions of a row that are fed in one forward pass.
+
+        Callers also compute logits for at most this many positions at a time.
+        """
+        # If the user set no limit on rows, the limit on a pass's tokens is used. That restricts
+        # nothing further, because a pass cannot have more rows than tokens.
         self.max_rows = runner.rows.max_rows or PASS_TOKENS_ACCELERATOR
         self.rows_that_fit = (
             rows_that_fit(runner.row_bytes) if runner.batches_forced_passes else None
@@ -119,8 +123,10 @@ class ForcedPasses:
         A sequence that does not fit in memory even alone is left out, with a warning.
 
         Args:
+            sequences: The sequences to read, in any order.
             read: Takes a batch, goes through its `chunks`, and returns a result for each sequence.
-                If memory runs out it is called again with less, so it must have no side effects.
+                It must have no side effects, because it is called again with a smaller batch or
+                smaller chunks if memory runs out.
         """
         waiting = sorted(sequences, key=lambda sequence: -len(sequence.ids))
         max_rows = self.max_rows
@@ -129,7 +135,8 @@ class ForcedPasses:
             results = self._try_to_read(read, batch)
             if results is not None:
                 del waiting[: len(batch)]
-                # Shorter sequences follow, so the same memory holds more of them.
+                # If running out of memory lowered `max_rows`, let it grow back. The remaining
+                # sequences are shorter, so more of them fit.
                 max_rows = min(self.max_rows, max_rows + 1)
                 yield from zip(batch, results, strict=True)
                 continue
@@ -149,8 +156,11 @@ class ForcedPasses:
     ) -> Iterator[ForcedChunk]:
         """Feed a batch to the model, and yield its outputs chunk by chunk.
 
-        Rows are padded on the right, where a causal model never looks. Positions at the start that
-        no sequence wants may be in no chunk.
+        Rows are padded on the right, where a causal model never looks. The chunks cover all wanted
+        positions, but the first chunk may start after position 0.
+
+        Each chunk's forward pass runs inside `with hooks(output_mask)`. A caller can use this to
+        attach PyTorch hooks, for example to add noise.
         """
         width = max(len(sequence.ids) for sequence in batch)
         padded_rows = []
@@ -161,10 +171,11 @@ class ForcedPasses:
             output_mask[row, sequence.first_wanted_position : len(sequence.ids)] = True
         ids = torch.tensor(padded_rows)
         prompt_lengths = [sequence.prompt_length for sequence in batch]
-        if self.rows_that_fit:
+        can_use_cache = self.rows_that_fit is not None
+        if can_use_cache:
             cache, cached_length = self._prefill(batch)
             chunk_size = self.chunk
-        else:  # We cannot use this model's cache, so it gets its one row in one piece.
+        else:  # The batch has a single row, which is fed in one forward pass.
             cache = None
             cached_length = 0
             chunk_size = width
@@ -176,16 +187,16 @@ class ForcedPasses:
 
     def _next_batch(self, waiting: list[ForcedSequence], max_rows: int) -> list[ForcedSequence]:
         """Return as many of the first waiting sequences as fit and are about equally long."""
-        if not self.rows_that_fit:
+        if self.rows_that_fit is None:  # This model reads one row at a time.
             return waiting[:1]
         longest = len(waiting[0].ids)
-        shared = len(self.prefix.ids)
+        prefix_length = len(self.prefix.ids)
         is_on_cpu = self.runner.device.type == "cpu"
         pass_tokens = PASS_TOKENS_CPU if is_on_cpu else PASS_TOKENS_ACCELERATOR
-        chunk_width = min(longest - shared, self.chunk)
+        chunk_width = min(longest - prefix_length, self.chunk)
         rows = min(max_rows, self.rows_that_fit(longest), pass_tokens // chunk_width)
-        # The common start is computed only once, so lengths are compared without it.
-        shortest = shared + SHORTEST_SHARE * (longest - shared)
+        # The shared prefix is computed only once, so lengths are compared without it.
+        shortest = prefix_length + SHORTEST_SHARE * (longest - prefix_length)
         return [sequence for sequence in waiting[:rows] if len(sequence.ids) >= shortest]
 
     @torch.inference_mode()
@@ -205,9 +216,10 @@ class ForcedPasses:
     def _prefill(self, batch: list[ForcedSequence]) -> tuple[Cache, int]:
         """Return a cache that holds the start of each row, and the length of that start.
 
-        Usually that start is the prefix that all prompts share. Some rows may be identical up to
-        the first wanted position, as answers to one prompt are. The cache then reaches up to that
-        position, since `SharedPrefix.prefill` computes identical rows only once.
+        Usually that start is the prefix that all prompts share. But some rows may be identical up
+        to the first wanted position, such as several answers to one prompt. The cache is then
+        filled up to that position. This saves work, because `SharedPrefix.prefill` computes
+        identical rows only once.
         """
         first_wanted = min(sequence.first_wanted_position for sequence in batch)
         starts = [tuple(sequence.ids[:first_wanted]) for sequence in batch]
@@ -223,8 +235,9 @@ class ForcedPasses:
     ) -> tuple[Tensor, Tensor]:
         """Feed one chunk, and return its `head_inputs` and `states`.
 
-        A hook saves what reaches the model's output head, and passes on a single position, so that
-        no logits are made for the others.
+        `keep=width` asks the runner for the outputs at all of the chunk's positions. To avoid
+        computing logits for them all, a hook saves the output head's input, and gives the head only
+        one position instead. The resulting logits are discarded.
         """
         runner = self.runner
         width = ids.shape[1]
@@ -232,11 +245,12 @@ class ForcedPasses:
 
         def save_head_input(_head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             head_inputs.append(inputs[0])
-            return inputs[0][:1, :1]
+            return inputs[0][:1, :1]  # The first position of the first row.
 
         with runner.architecture.head.register_forward_pre_hook(save_head_input):
             if cache is None:
-                generated = generated_positions(prompt_lengths, 0, width)
+                # This marks the positions after the prompt, which are the ones that are steered.
+                generated = generated_positions(prompt_lengths, start=0, count=width)
                 states = runner.forward(
                     ids, keep=width, use_cache=False, generated=generated
                 ).states

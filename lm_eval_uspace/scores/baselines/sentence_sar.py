@@ -1,7 +1,8 @@
 """SentenceSAR (Duan et al. 2024): how unlikely an item's sampled answers are, allowing for meaning.
 
-Each sample's probability is raised by the probabilities of the samples that are similar to it. So
-a model that gives one answer in many wordings counts as sure. A text model rates the similarity.
+The probabilities of similar samples are added to each sample's probability. So a model that
+phrases the same answer in many ways gets a low uncertainty score. A small text model rates how
+similar two samples are.
 """
 
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ if TYPE_CHECKING:  # Importing it would load torch.
     from lm_eval_uspace.scores.baselines.similarity import Similarity
 
 SCALE = 0.001
-"""The divisor of the probability that a sample gains from similar ones.
+"""The other samples' probabilities are divided by this number before they are added to a sample's.
 
 Duan et al. call it the temperature t. At 0.001, another sample with the same meaning counts 1,000
 times as much as the sample itself.
@@ -38,7 +39,9 @@ times as much as the sample itself.
 
 
 def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
-    """Compute SentenceSAR: the mean over i of -log(p_i + the sum over j != i of p_j s_ij / SCALE).
+    """Compute SentenceSAR from the samples' probabilities p_i and their similarities s_ij.
+
+        SentenceSAR = mean over i of -log(p_i + sum over j != i of (p_j * s_ij / SCALE))
 
     The sum is taken in log space, since the probability of a long trace underflows to 0.
 
@@ -50,6 +53,7 @@ def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
     with np.errstate(divide="ignore"):
         log_weights = np.log(np.asarray(similarity, np.float64) / SCALE)
     np.fill_diagonal(log_weights, 0)  # A sample's own probability has the weight 1.
+    # [n, n] Entry (i, j) is the log of the term that sample j adds to the sum for sample i.
     log_terms = np.asarray(logprobs, np.float64) + log_weights
     return -float(logsumexp(log_terms, axis=1).mean())
 
@@ -74,7 +78,7 @@ class SentenceSar(SampledMethod):
 
     def settings(self, cell: Cell) -> Json:
         """Return how the samples are drawn, which model compares them, and the scale."""
-        # `identity` is the similarity model's name, version and dtype.
+        # `self.checkpoint` names the similarity model. `identity` is its name, version and dtype.
         return {**self.samples.settings(), "similarity": self.checkpoint.identity, "scale": SCALE}
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
@@ -84,9 +88,9 @@ class SentenceSar(SampledMethod):
         return f"{n_samples} samples each, at most {n_pairs:,} pairs"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
-        """Raise before samples are drawn if log-probabilities are lacking or the model fails."""
-        # `lacks` maps each signal that the source did not give to the reason. One trace stands for
-        # all, as they share a source.
+        """Fail early if the traces have no log-probabilities or the similarity model cannot run."""
+        # `lacks` maps each signal that the source did not give to the reason. All traces have the
+        # same source, so it is enough to check the first.
         reason = trace_refs[0].trace().lacks.get("logprob")
         if reason:
             raise UspaceError(f"{self.name} needs log-probabilities, but {reason}. Leave it out.")
@@ -107,7 +111,8 @@ class SentenceSar(SampledMethod):
 
     def _score_trace(self, similarity: "Similarity", trace_ref: TraceRef) -> MethodResult:
         """Compute the score of one trace, which needs at least two usable samples."""
-        # A usable sample is finished and has an answer. `counts` tallies the others for the report.
+        # A usable sample is finished and has an answer. `counts` says, for the report, how many
+        # samples there are in all, and how many are unfinished or have no answer.
         samples, counts = self.samples.usable(trace_ref)
         if len(samples) < 2:
             return MethodResult(counts={**counts, "too_few_samples": 1})

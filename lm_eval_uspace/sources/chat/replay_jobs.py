@@ -16,9 +16,9 @@ from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.utils.errors import UspaceError
 
-# The most tokens that an empty block of thinking and the stop token take.
+# An allowance for the tokens of an empty thinking, such as `<think></think>`, and the stop token.
 MARKER_TOKENS = 12
-# A model can spell a text with up to this many times the tokens that our tokenizer uses.
+# A model may have generated a text in more tokens than encoding that text gives. We allow 10% more.
 RETOKENISING_SLACK = 1.1
 # How many tokens of two differing prompts an error message shows.
 _SHOWN_TOKENS = 16
@@ -32,7 +32,7 @@ class ReplayJobBuilder:
     """Builds the replay jobs for answers that were asked under one setup.
 
     Args:
-        recorder: The weights.
+        recorder: Holds the model that will replay the answers.
         prompt_encoder: Encodes prompts under that setup.
         reader: Splits a completion into its thinking and its answer.
     """
@@ -43,6 +43,7 @@ class ReplayJobBuilder:
         self.recorder = recorder
         self.prompt_encoder = prompt_encoder
         self.reader = reader
+        # The stop rules say when a generation ends. They also hold the model's tokenizer.
         self.rules = prompt_encoder.rules
 
     def build(self, answer: ItemCompletion) -> Job:
@@ -53,8 +54,8 @@ class ReplayJobBuilder:
         """
         completion = answer.completion
         model = self.prompt_encoder.spec.name
-        # `reasoning` is "" if the server hid the thinking.
-        has_visible_thinking = self.reader.split(completion).thinks and completion.reasoning != ""
+        has_thinking = self.reader.split(completion).thinks
+        has_visible_thinking = has_thinking and not _is_thinking_hidden(completion)
         if has_visible_thinking and not self.prompt_encoder.marker:
             raise UspaceError(
                 f"{answer.where} has thinking, but {model} is replayed as a model without any. "
@@ -68,12 +69,15 @@ class ReplayJobBuilder:
                 f"of {model}. If the server had a longer one, set max_length."
             )
 
-        # A job counts as truncated when it reaches its budget, so any other gets a token to spare.
-        budget = len(tokens) if completion.finish == "length" else len(tokens) + 1
+        # A job that reaches its budget is marked as truncated. So the budget of an answer that was
+        # not truncated must be larger than its length.
+        is_truncated = completion.finish == "length"
+        budget = len(tokens) if is_truncated else len(tokens) + 1
         job = Job(prompt, self.rules, budget, answer.stops)
+        # This sets `job.finish` if the tokens reach a stop token, a stop string or the budget.
         job.push_all(tokens)
         job.lacks_stop_token = not job.finish
-        if job.lacks_stop_token:  # The source says that it ended, though its tokens do not show it.
+        if job.lacks_stop_token:  # The source reported the answer as finished, so the job is too.
             job.finish = "stop"
         return job
 
@@ -84,8 +88,8 @@ class ReplayJobBuilder:
         if source_ids is None or list(source_ids) == replay_ids:
             return replay_ids
         source_text = self.rules.decode(self._validated_ids(source_ids, answer))
-        # Some templates write today's date (`writes_date`). We write a fixed one, so the ids must
-        # differ. The source's ids are then used, provided that they hold the item's question.
+        # Some chat templates put today's date into the prompt. We use a fixed date, so our ids are
+        # expected to differ. The source's ids are then used, if they contain the item's question.
         if self.prompt_encoder.chat.writes_date and answer.item.question.strip() in source_text:
             return list(source_ids)
         start = _first_difference(source_ids, replay_ids)
@@ -104,18 +108,21 @@ class ReplayJobBuilder:
 
         pieces = completion.pieces
         if pieces and self._pieces_are_complete(completion, pieces):
-            # The server's own division is the true one, so each piece is encoded by itself.
+            # Each piece is encoded separately, to keep the token boundaries that the server gave.
             tokens = []
             for piece in pieces:
                 tokens += self._encode(piece)
             # Some tokenizers add a space to each piece. Then the whole text is encoded at once.
             if self.rules.decode(tokens) != "".join(pieces):
                 tokens = self._encode("".join(pieces))
-            # A server lists its stop token as an empty text, or only counts it.
+            # The stop token is missing from `tokens` if the server listed it as an empty text, or
+            # counted it in `completion.length` without listing it.
             omits_stop_token = not pieces[-1] or len(pieces) < completion.length
         else:
             tokens = self._encode(self._generated_text(answer))
-            # A built-in task's answer may have ended at a stop string, and so have no stop token.
+            # The text leaves out the stop token, so it is added below. The exception is a built-in
+            # task whose prompts are finished texts, which need no chat template. Its answers may
+            # have ended at a stop string, without any stop token.
             omits_stop_token = not self.prompt_encoder.has_ready_made_prompts
 
         ends_with_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
@@ -127,10 +134,12 @@ class ReplayJobBuilder:
         """Return whether the listed tokens' texts spell all that the model wrote."""
         listed_text = "".join(pieces)
         marker = self.prompt_encoder.marker
+        # If there is both thinking and an answer, the model must have written the marker between.
         has_ended_thinking = completion.reasoning and completion.content
         if has_ended_thinking and marker and marker.text not in listed_text:
             return False
-        # If the server sent no bytes, a character that spans several tokens is garbled in them.
+        # A non-ASCII character, such as an emoji, can span several tokens. Unless the server also
+        # sent each token's bytes, that character is garbled in the pieces.
         text = completion.content + (completion.reasoning or "")
         non_ascii = {character for character in text if not character.isascii()}
         return non_ascii <= set(listed_text)
@@ -141,18 +150,21 @@ class ReplayJobBuilder:
         marker = self.prompt_encoder.marker
         visible_tokens = len(self._encode(completion.content))
         max_without_thinking = RETOKENISING_SLACK * visible_tokens + MARKER_TOKENS
-        # `reasoning` is "" if the server hid the thinking. Far more counted tokens than the visible
-        # text needs show that there was some.
-        if completion.reasoning == "" and completion.length > max_without_thinking:
+        # Hidden thinking does no harm if it was empty. It was not empty if the server counted many
+        # more tokens than the visible text needs.
+        if _is_thinking_hidden(completion) and completion.length > max_without_thinking:
             raise UspaceError(
                 f"{answer.where} came without its thinking, so it cannot be replayed. Have the "
                 "server return the thinking, or go without the weights."
             )
         written = self.reader.text_with_markers(completion)
         thinking = completion.reasoning
+        # `thinking` is None if the server sent no separate thinking. A model that does not think
+        # has no marker.
         if thinking is None or not marker:
             return written
-        if not thinking and marker.text in written:  # The thinking is inside the content.
+        is_thinking_in_content = not thinking and marker.text in written
+        if is_thinking_in_content:
             return written
 
         # `missing_opener` gives the text that opens the thinking, such as `<think>`, or "" if the
@@ -160,7 +172,8 @@ class ReplayJobBuilder:
         chat = self.prompt_encoder.chat
         if not completion.content:  # The thinking never ended.
             return missing_opener(chat, marker) + thinking
-        # Servers usually strip the white space around the marker. Put it back where they did.
+        # Servers usually strip the white space around the marker. It is restored on each side
+        # of the marker, unless the server kept the white space on that side.
         space_before, _, space_after = closing_text(chat, marker).partition(marker.text)
         if thinking != thinking.rstrip():
             space_before = ""
@@ -185,8 +198,13 @@ class ReplayJobBuilder:
         return list(ids)
 
 
+def _is_thinking_hidden(completion: Completion) -> bool:
+    """Return whether the server reported that the model thought, but did not send the text."""
+    return completion.reasoning == ""
+
+
 def _first_difference(left: Sequence[int], right: Sequence[int]) -> int:
-    """Return the first index at which two sequences differ, or 0 if one begins the other."""
+    """Return the first index at which two sequences differ, or 0 if one is the other's prefix."""
     for index in range(min(len(left), len(right))):
         if left[index] != right[index]:
             return index

@@ -2,7 +2,8 @@
 
 Every file is read and checked before anything is imported. Four kinds are recognised: lm-eval's
 logged samples, the U-Space authors' trace files, tables of answers, and a server's saved replies.
-The last can be the output of a provider's batch API, whose input file may supply the requests.
+Saved replies can be the output file of a provider's batch API. The user may then also give the
+batch's input file, which has the requests.
 """
 
 import re
@@ -30,8 +31,8 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.spool import Spool
 
-# Matches names such as `out.jsonl` and `a.json.gz`. `[^.]` excludes hidden files, and `(?<!\.meta)`
-# the `*.meta.json` that describes each of the authors' trace files.
+# Matches names such as `out.jsonl` and `a.json.gz`. `[^.]` excludes hidden files. `(?<!\.meta)`
+# excludes the `*.meta.json` file that accompanies each of the authors' trace files.
 _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
 
 _FileKind = Literal["empty", "batch input", "traces", "table", "replies"]
@@ -50,7 +51,7 @@ class ImportOptions:
     rating: str | None
     """The field that holds each answer's rating, if any."""
     stored_systems: Sequence[str]
-    """The system instruction of each imported run that exists already, as its settings store it."""
+    """The system instructions of earlier imported runs, so that new answers can join those runs."""
 
 
 def find_answers(
@@ -62,10 +63,12 @@ def find_answers(
         paths: The files and folders that the user named.
         options: The command's flags.
         spool: A temporary file that holds the answers, since they may not fit in memory.
-        grade_repeats: Grades each sample in the log of a task with `repeats`.
+        grade_repeats: Grades each answer separately in the log of an lm-eval task that sets
+            `repeats`, and so has several answers to each question.
 
     Returns:
-        One group for each run, task, seed and sample, with at most one answer for each item.
+        One group for each run, task and seed, with at most one answer for each item. If a request
+        has several sampled answers, the first ones form one group, the second ones another, etc.
     """
     groups: list[SavedAnswers] = []
     other_files: list[Path] = []
@@ -81,6 +84,8 @@ def find_answers(
             other_files += _files_in(path)
     groups += _read_files(other_files, options, spool)
 
+    # Answers that were requested with different settings, such as two temperatures, are split into
+    # different runs. Then the groups that belong to the same cell are joined.
     merged = merge_groups(split_by_request(groups, options.stored_systems))
     if not merged:
         raise UspaceError(
@@ -101,10 +106,11 @@ def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list
         return AnswerCollector(file, task, options.seed, spool)
 
     kinds = {file: _file_kind(file) for file in files}
-    batch_inputs = BatchInputs([file for file in kinds if kinds[file] == "batch input"], spool)
+    batch_input_files = [file for file in kinds if kinds[file] == "batch input"]
+    batch_inputs = BatchInputs(batch_input_files, spool)
     ratings = RatingReader(options.rating)
     groups = []
-    for file, kind in kinds.items():
+    for file, kind in kinds.items():  # Empty files and batch inputs have no answers to read.
         if kind == "traces":
             groups.append(read_traces(file, read_records(file), options.task, load_task, spool))
         elif kind == "table":
@@ -113,15 +119,18 @@ def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list
             collector = new_collector(file)
             read_completions(collector, batch_inputs, ratings)
             groups += collector.groups
-    ratings.check()
+    ratings.check()  # This raises if `--rating` found no ratings, or ambiguous ones.
 
-    # A request of a batch's input that no output mentions has failed.
-    collectors = {file: new_collector(file) for file in kinds if kinds[file] == "batch input"}
+    # If a request in a batch's input file has no reply in any output file, it is stored as failed.
+    collectors = {file: new_collector(file) for file in batch_input_files}
     for file, request_id, request in batch_inputs.unanswered():
-        # With a task, a request whose id is no item of it has no place in the cell, and is skipped.
+        # If `--tasks` names a task, requests whose id matches none of its items are skipped.
         if not options.task or request_id in load_task(options.task).by_id:
             where = f"request {request_id} of the batch's input"
-            line = SavedLine(where, [None], item_id=request_id, request=request, is_batch=True)
+            # `choices` lists the request's answers, and None represents a failed one.
+            line = SavedLine(
+                where, choices=[None], item_id=request_id, request=request, is_batch=True
+            )
             collectors[file].add(line)
     for collector in collectors.values():
         groups += collector.groups
@@ -130,14 +139,15 @@ def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list
 
 def _file_kind(file: Path) -> _FileKind:
     """Return what a file holds, as its first record shows. Refuse the logs of some other tools."""
-    if file.suffix == ".eval":  # It is a zip archive, and would be taken for a workbook.
+    # An `.eval` log is a zip archive, so `table_format` would mistake it for an Excel workbook.
+    if file.suffix == ".eval":
         raise UspaceError(
             f"{file} is a log of inspect_ai, which is not read. {SUPPORTED_FORMATS_HINT}"
         )
-    # `table_format` goes by the content. A file is read as JSON if its content or its name says so.
-    if table_format(file) != "json" and not _JSON_FILE.fullmatch(file.name):
+    has_json_content = table_format(file) == "json"
+    if not has_json_content and not _JSON_FILE.fullmatch(file.name):
         return "table"
-    _, record = next(read_records(file), ("", None))
+    _place, record = next(read_records(file), ("", None))
     if record is None:
         return "empty"
     refuse_unsupported_log(file, record, SUPPORTED_FORMATS_HINT)
