@@ -102,6 +102,7 @@ def run(args: argparse.Namespace) -> int:
         metadata=args.metadata,
         seed=args.seed,
         rating=args.rating,
+        # The system instructions of the runs that were imported into `run_dir` earlier.
         stored_systems=stored_system_settings(run_dir),
     )
     # The spool is a temporary file that holds the answers, since they may not fit in memory.
@@ -116,12 +117,16 @@ def run(args: argparse.Namespace) -> int:
         for saved in groups:
             source = open_files(saved, model_args, recorders)
             setups[source] = source.setup(parse_args(args.gen_kwargs), args.system_instruction)
+            # Raise an error if the source cannot serve an item. The items are checked in batches,
+            # since they may not all fit in memory.
             for items in saved.item_batches(saved.answers):
-                source.check(setups[source], requests_to_check(replace(saved.task, items=items)))
+                partial_task = replace(saved.task, items=items)
+                source.check(setups[source], requests_to_check(partial_task))
         settings = _run_settings(setups, run_dir, args.system_instruction)
 
         folders = []
         for source, setup in setups.items():
+            # Only a source that replays its answers has weights.
             needed_recorder = source.recorder if isinstance(source, WeightsSource) else None
             for recorder in recorders.values():  # Keep only one model's weights in memory.
                 if recorder is not needed_recorder:
@@ -135,7 +140,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _grade_repeats(log: SampleLog) -> list[dict[str, LoggedItem]]:
-    """Grade each sample in a log. This loads lm-eval's filters, which no other file needs."""
+    """Grade each answer in the log of an lm-eval task that sampled several answers for each item.
+
+    Returns:
+        One dict for each repeat. Dict i holds the verdicts of each item's i-th answer, by item id.
+    """
+    # Imported here, since it loads lm-eval's filters, which are needed only for such logs.
     from lm_eval_uspace.harness.repeats import grade_logged_repeats
 
     return grade_logged_repeats(log)
@@ -143,7 +153,7 @@ def _grade_repeats(log: SampleLog) -> list[dict[str, LoggedItem]]:
 
 def _check_grading(grading: str | None, groups: Sequence[SavedAnswers]) -> None:
     """Raise an error unless `grading` names one of our rules, or a metric of a logged task."""
-    known_names = dict.fromkeys(RULES)
+    known_names = dict.fromkeys(RULES)  # The dict is used as an ordered set.
     for saved in groups:
         # `logged` is empty unless the files are lm-eval's samples. `verdicts` are keyed by metric.
         for logged_item in saved.logged.values():
@@ -156,7 +166,8 @@ def _new_settings(source: ImportSource, setup: Setup, system: str | None) -> Run
     settings = source.settings(setup)
     # The settings that the answers' requests share, or None if the files hold no requests.
     request = source.saved.request
-    # With weights, the settings have the instruction already, as part of the replay's prompt.
+    # If the files hold no requests, record the system instruction as the only request setting. A
+    # run with weights does not need this: its settings have the instruction for the replay already.
     if system and request is None and settings.weights is None:
         request = RequestSettings(system=system)
     return settings.with_changes(request=request)
@@ -172,28 +183,29 @@ def _run_settings(
     """
     settings = {source: _new_settings(source, setup, system) for source, setup in setups.items()}
     for sources in group_by(settings, lambda source: settings[source].fingerprint).values():
-        # These sources have one fingerprint, and so go into one run. Any one's settings will do.
+        # These sources have the same fingerprint, so they share their settings and their run.
         new_settings = settings[sources[0]]
         groups = [source.saved for source in sources]
-        # First look for a run that has these answers but other request settings, as when they were
-        # imported before without their requests. Then look for one with equal settings.
+        # The same answers may have been imported before without their requests, or the other way
+        # round. Look for such a run first, and then for a run with equal settings.
         existing_run = continued_run(run_dir, new_settings, groups)
         if not existing_run:
             existing_run = find_run(run_dir, new_settings)
         if not existing_run:
             continue
 
-        # Release 0.3 put requests with different settings, such as temperatures, into one run.
-        # `mixed` names the settings that differ within this run, if any do.
-        mixed = keys_with_mixed_values(existing_run)
-        if mixed and existing_run.settings.request is None:
+        # Release 0.3 of this package stored no request settings for a run, and put requests with
+        # different settings, such as temperatures, into one run. Warn if this is such a run.
+        mixed_keys = keys_with_mixed_values(existing_run)
+        if mixed_keys and existing_run.settings.request is None:
             logger.warning(
                 "These answers are part of %s, whose requests differ in %s. To make a run of "
                 "each batch, import the files into a new run_dir.",
                 existing_run.path,
-                ", ".join(mixed),
+                ", ".join(mixed_keys),
             )
         for source in sources:
+            # Take over the existing run's request settings, so that the answers go into that run.
             settings[source] = new_settings.with_changes(request=existing_run.settings.request)
             cell = open_cell(existing_run, source.saved.task, source.saved.cell_seed)
             source.reuse_policy.refuse_conflicts(setups[source], cell)

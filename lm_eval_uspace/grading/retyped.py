@@ -9,21 +9,25 @@ import re
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.data.tables.table import parse_boolean
 
-# A number with a decimal point or comma. The groups leave out a plus and the padding zeros, so
-# "-02,50" has the sign "-", the whole part "2" and the decimals "5".
-_NUMBER = re.compile(r"\+?(?P<sign>-?)0*(?P<whole>\d+?)(?:[.,](?P<decimals>\d*?)0*)?")
-# The last character that takes only one unit in UTF-16, which Windows uses.
-_LAST_BASIC_PLANE_CHARACTER = 0xFFFF
+# An integer or a decimal number. In "-02,50", `sign` is "-", `whole` is "2" and `decimals` is "5".
+_NUMBER = re.compile(
+    r"\+?(?P<sign>-?)"  # A plus sign is left out of the group.
+    r"0*(?P<whole>\d+?)"  # Leading zeros are left out.
+    r"(?:[.,](?P<decimals>\d*?)0*)?"  # Optional, after a point or comma. Final zeros are left out.
+)
+# Windows stores text as UTF-16, in which a character above this code point takes two units.
+_LAST_ONE_UNIT_CODE_POINT = 0xFFFF
 
 
 def normalise_number(text: str) -> str:
-    """Return one spelling for a number, and any other text unchanged.
+    """Return a number in a standard spelling, and any other text unchanged.
 
-    A spreadsheet saves 007 as 7, and 2.50 as 2.5 or 2,5.
+    A spreadsheet saves 007 as 7, and 2.50 as 2.5 or 2,5. The standard spellings are "7" and "2.5".
     """
     number = _NUMBER.fullmatch(text)
     if not number:
         return text
+    # `int` converts the digits of other scripts, such as Arabic, to ASCII digits.
     whole_part = f"{number['sign']}{int(number['whole'])}"
     if number["decimals"]:
         return f"{whole_part}.{number['decimals']}"
@@ -57,8 +61,8 @@ def _pattern_allowing_lost_characters(text: str) -> str:
     for character in text:
         if character.isascii():
             parts.append(re.escape(character))
-        elif ord(character) <= _LAST_BASIC_PLANE_CHARACTER:
+        elif ord(character) <= _LAST_ONE_UNIT_CODE_POINT:
             parts.append(rf"(?:{character}|\?)")
-        else:  # Windows counts such a character, an emoji for example, as two.
+        else:  # Windows may write two question marks for such a character, an emoji for example.
             parts.append(rf"(?:{character}|\?|\?\?)")
     return "".join(parts)

@@ -22,12 +22,17 @@ from lm_eval_uspace.utils.files import Json
 REQUEST_TYPE = "record_traces"
 """The type of our requests. lm-eval calls the model's method of this name.
 
-A type of our own keeps the requests away from two features of lm-eval. One is `--use_cache`, which
-ignores the model and the seed. The other pads each process's requests with duplicates.
+A custom type avoids two things that lm-eval does with its standard request types. With
+`--use_cache`, lm-eval would reuse cached answers even if the model or the seed has changed. With
+several processes, it would pad each process's requests with duplicates.
 """
 
 recording_models: "WeakSet[LM]" = WeakSet()
-"""Our models that exist in this process. If there is none, our tasks can fail early."""
+"""The instances of our model classes in this process. Each instance adds itself.
+
+If the set is empty, the user chose a model that records no signals, such as `--model hf`. Our tasks
+then raise an error before they build any request.
+"""
 
 
 def refuse_foreign_model(*_args: object) -> None:
@@ -58,16 +63,19 @@ class HarnessRequest(Instance):
 
 
 class HarnessAnswer(str):
-    """The text of an answer without its thinking, with attributes that lead to its stored trace.
+    """The text of an answer without its thinking. `cell` and `item_id` locate its stored trace.
 
-    It is a string because lm-eval writes responses to its sample logs, where only the text belongs.
+    The class is a string so that lm-eval writes only the answer's text to its sample logs.
     """
 
     cell: Cell
     item_id: str
     grader: Grader
     table: AnswerTable | None = None
-    """The table of all answers to the task. `metrics.table_of` caches it on the first answer."""
+    """A cache for the table of all answers to the task.
+
+    `metrics.answer_table_of` sets it on the task's first answer. It stays None on the others.
+    """
 
     @classmethod
     def from_cell(cls, cell: Cell, item_id: str, grader: Grader) -> "HarnessAnswer":
@@ -79,8 +87,7 @@ class HarnessAnswer(str):
         return answer
 
     def verdict_under(self, rule: str) -> Verdict:
-        """Return and store the verdict of a named grading rule, whichever rule the task uses."""
+        """Return and store the verdict of a grading rule, which may differ from the task's rule."""
         trace = self.cell.read(self.item_id)
-        return self.grader.verdict_by_rule(
-            rule, self.cell, trace, keep=True
-        )  # `keep` stores the verdict.
+        # `keep=True` stores the verdict.
+        return self.grader.verdict_by_rule(rule, self.cell, trace, keep=True)

@@ -27,31 +27,32 @@ LETTERS = string.ascii_uppercase
 _LONE_LETTER = re.compile(r"\(?[A-Za-z]\)?\.?")
 # A line that starts with an option: "B. ", "(B) " or "- B: ".
 _OPTION_LINE = re.compile(r"^(?:- )?\(?[A-Z][.):] ", re.MULTILINE)
-# A capital in brackets that is not part of a formula, as it is in "P(A)" or "(B)^2".
+# A capital in brackets, such as "(B)". Parts of a formula, as in "P(A)" or "(B)^2", do not match.
 _BRACKETED_CAPITAL = re.compile(r"(?<![A-Za-z0-9_^}\])])\(([A-Z])\)(?![A-Za-z0-9^_/])")
 # A unit's name just before its symbol: "joules " in "joules (J)".
 _UNIT_BEFORE = re.compile(
     r"\b(?:amp(?:ere)?|bel|celsius|coulomb|fahrenheit|farad|gauss|henr(?:y|ie)|joule)s? $"
 )
-# How a finished text ends. The last two are the Chinese and the Devanagari full stop.
+# A text that ends in none of these characters is assumed to be cut off. The last two are the
+# Chinese and the Devanagari full stop.
 _FINAL_PUNCTUATION = (".", ")", "!", '"', "。", "\u0964")
-# The end of a sentence or of the searched text. The full stop in "B. Paris" is not one.
+# The end of a sentence or of the searched text. The full stop in "B. Paris" does not match.
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z])[.!?](?=\s|$)|[。\n]|$")
-# Words that rule out a letter in brackets count only up to here. So the "not" in "(B), since it is
-# not hot" leaves B standing.
+# The end of a clause. A negation in a later clause does not rule out a letter in brackets. For
+# example, "(B), since it is not hot" still chooses B.
 _CLAUSE_END = re.compile(r"[,;]| (?:since|because|as|but) ")
 # Words that make a sentence hypothetical, and words that introduce a conclusion.
 _SUPPOSING = re.compile(r"\b(?:if|had|were|unless|otherwise|without|suppose)\b", re.IGNORECASE)
 _CONCLUDING = re.compile(r"\b(?:so|thus|hence|therefore|leaves|conclusion)\b", re.IGNORECASE)
-# A *dismissal* is wording that rules an option out. Here it comes soon after the letter: " is
-# clearly wrong" in "(A) is clearly wrong".
+# A *dismissal* is a phrase that rules an option out. This pattern matches one within 40 characters
+# after the letter: " is clearly wrong" in "(A) is clearly wrong".
 _DISMISSAL_AFTER = re.compile(
     r"[^.\n]{0,40}?(?:\b(?:not|cannot|wrong|incorrect|false|fails|out)\b|n't)"
 )
 # A dismissal just before a letter: "rule out (A) and " in "rule out (A) and (B)".
 _DISMISSAL_BEFORE = re.compile(
     r"(?:\b(?:not|cannot|out|eliminate|reject|neither|unlike|than|instead of)|n't)"
-    r"(?: (?!but)\w+){0,2} "  # Up to two more words.
+    r"(?: (?!but)\w+){0,2} "  # Up to two more words, but no "but": "not hot but (B)" chooses B.
     r"(?:\([A-Z]\),? (?:n?or |and )?)*$",  # Any letters that are dismissed with this one.
     re.IGNORECASE,
 )
@@ -62,8 +63,8 @@ _SENTENCE_REACH = 300
 _REACH_AFTER_BRACKETS = 60
 _REACH_BEFORE_BRACKETS = 40
 _REACH_BEFORE_MENTION = 30
-# A text of up to this many characters that starts with "(a)" is too short to be an argument in
-# parts (a), (b) and so on. Its "(a)" is therefore an option.
+# A long text that starts with "(a)" may be an argument with the parts (a), (b) and so on. In a text
+# of up to this many characters, a leading "(a)" is read as option A.
 _MOST_CHARACTERS_IN_BRIEF_ANSWER = 200
 
 _MARKUP_REPLACEMENTS = [
@@ -71,8 +72,15 @@ _MARKUP_REPLACEMENTS = [
     (re.compile(r"\\(?:text|math|operatorname)\w{0,4} ?\{([^{}]{0,200})\}"), r"\1"),
     # A capital in bold is put in brackets, to keep its emphasis: **B** becomes (B).
     (re.compile(r"(?<!\()(\*\*|__)([A-Z])\.?\1"), r"(\2)"),
-    # LaTeX's delimiters and spaces, and Markdown's marks of emphasis, are dropped.
-    (re.compile(r"\\[()\[\],;! ]|\\left|\\right|[*`$]|(?<!\w)_+|(?<!_)_+(?!\w)"), ""),
+    # Other markup is dropped.
+    (
+        re.compile(
+            r"\\[()\[\],;! ]|\\left|\\right"  # LaTeX's delimiters and spaces, such as \( and \;
+            r"|[*`$]"  # Markdown's emphasis and code marks, and the $ around a formula.
+            r"|(?<!\w)_+|(?<!_)_+(?!\w)"  # The underscores of _word_, but not that of x_1.
+        ),
+        "",
+    ),
     # Listed boxes become one statement: \boxed{A} or \boxed{B} becomes \boxed{A or B}.
     (re.compile(r"\}( {0,3}(?:or|and|,) {0,3})\\boxed\{"), r"\1"),
 ]
@@ -95,10 +103,10 @@ def paper_letter(text: str, item_letters: str) -> str | None:
 def careful_letter(text: str, item_letters: str) -> str | None:
     """Return the letter that an answer chooses, or None if it chooses no option or several.
 
-    The first of these kinds of evidence that the answer has decides:
+    The rule looks for these kinds of evidence in order, and uses the first kind that it finds:
 
-    1. Its last statement, such as "the answer is (B)".
-    2. Its last praise, such as "(B) is correct".
+    1. The last statement of a choice, such as "the answer is (B)".
+    2. The last letter that is praised as right, as in "(B) is correct".
     3. A last line that is only a letter.
     4. Weaker signs (see `_suggested_letters`), which count only if they point to one letter.
     """
@@ -122,8 +130,11 @@ def careful_letter(text: str, item_letters: str) -> str | None:
 
 
 def _without_markup(text: str) -> str:
-    """Return the text without markup, blank lines and repeated spaces, and with English cues."""
-    text = unicodedata.normalize("NFKC", text)
+    """Return the text without markup, blank lines and repeated spaces.
+
+    Chinese, Japanese and Korean phrases for "the answer is" and the like are translated to English.
+    """
+    text = unicodedata.normalize("NFKC", text)  # Full-width letters and brackets become ASCII.
     for pattern, replacement in _MARKUP_REPLACEMENTS:
         text = pattern.sub(replacement, text)
     lines = [" ".join(cjk_letters.with_english_cues(line).split()) for line in text.splitlines()]
@@ -175,11 +186,13 @@ def _suggested_letters(text: str, item_letters: str) -> set[str]:
     Four kinds of sign are tried in order, and the first kind that finds any letter decides.
     """
     # 1. A last sentence that draws a conclusion: "That leaves only (B)."
-    # The end index -1 skips the text's last character, so that the sentence found is not empty.
-    last_sentence_start = max(text.rfind(". ", 0, -1), text.rfind("\n", 0, -1)) + 1
+    # A separator at the very end of the text starts no sentence, so the search stops before it.
+    searched = text[:-1]
+    last_separator = max(searched.rfind(". "), searched.rfind("\n"))  # -1 if there is none.
+    last_sentence_start = last_separator + 1
     if _CONCLUDING.search(text, last_sentence_start):
         letters = _bracketed_letters(
-            text, item_letters, last_sentence_start, len(text), is_unstated=True
+            text, item_letters, last_sentence_start, len(text), strict=True
         )
         if letters:
             return letters
@@ -196,20 +209,23 @@ def _suggested_letters(text: str, item_letters: str) -> set[str]:
         return letters
 
     # 4. A letter in brackets anywhere.
-    return _bracketed_letters(text, item_letters, 0, len(text), is_unstated=True)
+    return _bracketed_letters(text, item_letters, 0, len(text), strict=True)
 
 
 def _bracketed_letters(
-    text: str, item_letters: str, start: int, end: int, *, is_unstated: bool = False
+    text: str, item_letters: str, start: int, end: int, *, strict: bool = False
 ) -> set[str]:
-    """Return the item's letters that stand in brackets in `text[start:end]` as a choice.
+    """Return the item's letters that appear in brackets in `text[start:end]`, such as "(B)".
 
-    A letter that is dismissed, or is a unit's symbol, does not count. `is_unstated` means that no
-    statement leads up to the letter, so more is excluded: a symbol as in "the force (F)", a letter
-    that starts a line, and every letter of a text that breaks off.
+    A letter is skipped if it is dismissed, or if it is a unit's symbol as in "joules (J)".
+
+    Pass `strict=True` if no cue such as "the answer is" comes before the letters. The function then
+    also skips a symbol as in "the force (F)" and a letter that starts a line, as in a list of the
+    options. It also returns no letters at all if the text is cut off.
     """
     letters: set[str] = set()
-    if is_unstated and not text.endswith(_FINAL_PUNCTUATION):
+    is_cut_off = not text.endswith(_FINAL_PUNCTUATION)
+    if strict and is_cut_off:
         return letters
     for match in _BRACKETED_CAPITAL.finditer(text, start, end):
         letter = match[1]
@@ -221,7 +237,7 @@ def _bracketed_letters(
         if _DISMISSAL_AFTER.match(rest_of_clause) or _DISMISSAL_BEFORE.search(before):
             continue
         starts_line = before.endswith(("\n", "\n- "))
-        if is_unstated and (_abbreviates_noun(letter, before) or starts_line):
+        if strict and (_abbreviates_noun(letter, before) or starts_line):
             continue
         letters.add(letter)
     return letters
@@ -229,6 +245,7 @@ def _bracketed_letters(
 
 def _abbreviates_noun(letter: str, text_before: str) -> bool:
     """Return whether the letter is the initial of the noun before it, as in "the net force (F)"."""
+    # An article or "its", an optional word, and a noun of at least four letters.
     noun_phrase = rf"\b(?:the|an?|its) (?:\w+ )?{letter.lower()}\w{{3,}} $"
     return bool(re.search(noun_phrase, text_before.lower()))
 
@@ -255,12 +272,13 @@ def _is_option(text: str, mention: CuedLetter) -> bool:
         return True
     next_character = text[mention.end : mention.end + 1]
     is_set_off = mention_text.endswith((")", "]")) or next_character in ("", "\n", ".", ")", ":")
-    # `mention.letter` is always a capital. If the mention's end lacks it, the answer wrote it in
-    # lower case. That end is at most three characters long, as in "B )".
-    is_lower_case = mention.letter not in mention_text[-3:]
-    # In running text, (a) and (i) number the parts of an argument.
-    is_running_text = mention.cue_start > 0 or len(text) > _MOST_CHARACTERS_IN_BRIEF_ANSWER
-    return is_set_off and not (is_lower_case and is_running_text)
+    # At most a space and a bracket follow the letter, so it is among the last three characters.
+    mention_ending = mention_text[-3:]
+    is_capital = mention.letter in mention_ending  # `mention.letter` is always in upper case.
+    # A lower-case "(a)" or "(i)" often numbers a part of an argument. It is read as an option only
+    # at the start of a brief answer.
+    starts_brief_answer = mention.cue_start == 0 and len(text) <= _MOST_CHARACTERS_IN_BRIEF_ANSWER
+    return is_set_off and (is_capital or starts_brief_answer)
 
 
 def _is_dismissed(text: str, mention: CuedLetter) -> bool:

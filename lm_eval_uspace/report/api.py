@@ -1,6 +1,10 @@
-"""`analyze` and the `Report` that it returns. `uspace report` is a `Report` that is written."""
+"""The function `analyze` and the `Report` that it returns.
+
+The command `uspace report` also builds a `Report`, and writes it to a folder.
+"""
 
 import html
+from contextlib import AbstractContextManager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -20,7 +24,7 @@ from lm_eval_uspace.report.write.text import terminal_report
 from lm_eval_uspace.utils.console import enable_log_output
 from lm_eval_uspace.utils.errors import UspaceError
 
-# Columns that hold texts. In a table without rows, their type cannot be told from the values.
+# These columns hold text. They are listed by name, because an empty column would look numeric.
 _TEXT_COLUMNS = {"model", "task", "seed", "id", "score", "control", "metric", "note", "reason"}
 
 
@@ -28,9 +32,10 @@ def analyze(data: Any, **options: Any) -> "Report":
     """Measure how well each score finds wrong answers, as `uspace report` does.
 
     Args:
-        data: A DataFrame from `load_answers`, or any with the columns `correct` and `length`. Each
-            further numeric column is a score, in which higher means more likely wrong. Or the path
-            of a run folder, a score table or logged samples. Or a list of such things.
+        data: A DataFrame, a path, or a list of DataFrames and paths. A DataFrame comes from
+            `load_answers`, or is any table with the columns `correct` and `length`. Each further
+            numeric column is a score, in which higher means more likely wrong. A path names a run
+            folder, a score table or lm-eval's logged samples.
         **options: The flags of `uspace report`, with underscores for hyphens, such as
             `compare="mine:ulens"` or `resamples=2000`. A flag that can be repeated takes a list.
 
@@ -43,15 +48,19 @@ def analyze(data: Any, **options: Any) -> "Report":
     # Lets the package's log messages reach the user, as they do on the command line.
     enable_log_output()
     sources: list[Path | pd.DataFrame] = []
-    # An empty list is passed on whole, so that `as_paths` refuses it with its message.
-    is_filled_list = isinstance(data, list | tuple) and len(data) > 0
-    for source in data if is_filled_list else [data]:
-        sources += [source] if isinstance(source, pd.DataFrame) else as_paths([source])
+    is_nonempty_list = isinstance(data, list | tuple) and len(data) > 0
+    entries = data if is_nonempty_list else [data]
+    for entry in entries:
+        if isinstance(entry, pd.DataFrame):
+            sources.append(entry)
+        else:
+            # `as_paths` raises an error for an empty list, and for a value that is not a path.
+            sources += as_paths([entry])
     return Report(sources, ReportOptions.from_keywords(options))
 
 
 class Report:
-    """The results of an analysis. Printed, or as a notebook cell's value, it shows a summary.
+    """The results of an analysis. It shows a summary when printed or displayed in a notebook.
 
     It has a DataFrame for each CSV file of `uspace report`, under the file's name: `metrics`,
     `averages`, `comparisons`, `best`, `items` and so on. `results` has all numbers in one table.
@@ -68,8 +77,8 @@ class Report:
             raise AttributeError(
                 f"A report has no {name!r}. Its tables: {', '.join(view_names())}."
             )
-        frame = _with_usual_types(self._views[name])
-        setattr(self, name, frame)  # It is found without this method from now on.
+        frame = _with_numeric_columns(self._views[name])
+        setattr(self, name, frame)  # Cache the table as an ordinary attribute.
         return frame
 
     def __dir__(self) -> list[str]:
@@ -78,7 +87,7 @@ class Report:
     @cached_property
     def results(self) -> pd.DataFrame:
         """Every result in one long table. Its column `table` names the CSV file of each row."""
-        return _with_usual_types(self._views.long_table())
+        return _with_numeric_columns(self._views.long_table())
 
     def write(self, folder: str | PathLike[str] | None = None) -> Path:
         """Write the page, the tables, the plots and the CSV files, as `uspace report` does.
@@ -95,8 +104,8 @@ class Report:
 
         out = self._analysis.options.out if folder is None else Path(folder).expanduser()
         check_output_folder(out, self._input_files)
-        # This replaces the cached property, so that printing the report now shows its sections too.
-        with using_titles_of(self._analysis.inputs.table):
+        with self._using_stored_score_titles():
+            # Overwrite the cached `_content`, so that printing the report now shows more sections.
             self._content = write_report(out, self._analysis, self._views)
         return out / "report.html"
 
@@ -109,9 +118,13 @@ class Report:
 
     @cached_property
     def _content(self) -> Document:
-        """What the summary shows: the first screen or, once it is written, the whole report."""
-        with using_titles_of(self._analysis.inputs.table):
+        """The document to print. It has only the report's summary until `write` replaces it."""
+        with self._using_stored_score_titles():
             return build_document(self._analysis, with_sections=False)
+
+    def _using_stored_score_titles(self) -> AbstractContextManager[None]:
+        """Return a context in which users' scores have the titles that their run folders store."""
+        return using_titles_of(self._analysis.inputs.table)
 
 
 def check_output_folder(out: Path, input_files: list[Path]) -> None:
@@ -124,7 +137,7 @@ def check_output_folder(out: Path, input_files: list[Path]) -> None:
             raise UspaceError(f"The report would overwrite its input {path}. Choose another --out.")
 
 
-def _with_usual_types(view: pd.DataFrame) -> pd.DataFrame:
+def _with_numeric_columns(view: pd.DataFrame) -> pd.DataFrame:
     """Return a copy of a table in which columns of numbers are numeric, with NaN for a blank."""
     frame = view.copy()
     for name in frame.columns:
@@ -134,5 +147,6 @@ def _with_usual_types(view: pd.DataFrame) -> pd.DataFrame:
         if not any(isinstance(value, str) for value in values):
             frame[name] = pd.to_numeric(values)
     if "seed" in frame:
+        # Seeds are held as strings. They stay strings if a conversion would alter one, like "007".
         frame["seed"] = seeds_as_numbers(frame["seed"])
     return frame

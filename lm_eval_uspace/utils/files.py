@@ -39,7 +39,7 @@ def file_digest(path: Path) -> str:
     """Return the SHA-256 of a file's contents in hexadecimal.
 
     The hash of a large file is kept in the cache folder, and used again for as long as the file's
-    size and times stay the same.
+    size and timestamps stay the same.
     """
     path = path.resolve()
     stat = path.stat()
@@ -121,9 +121,10 @@ def file_lock(path: Path, waiting_for: str = "") -> Iterator[None]:
             path.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(path.open("ab"))
             _wait_for_lock(file, waiting_for)
-            # The last holder removes the file as it leaves. A lock on that removed file would not
-            # keep out a newcomer, who creates a new one. So lock whichever file has the name now.
-            while not _is_at(file, path):
+            # The previous holder deletes the lock file when it finishes, so we may now have locked
+            # a deleted file. Another process could then create a new file and lock that one too.
+            # Therefore open and lock again, until the locked file is the one at `path`.
+            while not _is_same_file(file, path):
                 file.close()
                 file = stack.enter_context(path.open("ab"))
                 _wait_for_lock(file, waiting_for="")
@@ -146,7 +147,7 @@ def _wait_for_lock(file: BinaryIO, waiting_for: str) -> None:
         fcntl.flock(file, fcntl.LOCK_EX)
 
 
-def _is_at(file: BinaryIO, path: Path) -> bool:
+def _is_same_file(file: BinaryIO, path: Path) -> bool:
     """Return whether an open file is still the one that `path` names."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())

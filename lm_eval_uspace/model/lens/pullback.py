@@ -31,9 +31,9 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import digest
 
 FIRST_POSITION = 16
-"""By its definition, the lens leaves out a passage's tokens before this position, and its last."""
+"""The lens is defined to ignore a passage's last token and all tokens before this position."""
 BATCH_SIZE = 8
-"""The passages in one pass. On a model of 30B parameters their activations take about 5 GB."""
+"""The number of passages in a batch. Their activations take about 5 GB in a 30B model."""
 
 Pull = Callable[[Tensor, list[int]], Tensor]
 """A function that runs one backward pass over a batch of passages.
@@ -56,7 +56,7 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
     That function can be called many times, with any of `blocks`.
     """
     block_states: dict[int, Tensor] = {}
-    final_states = []
+    final_states = []  # A hook appends the last block's output to this list.
 
     def keep_block_states(block: int, _module: object, _inputs: object, output: Tensor) -> object:
         states = block_output(output)
@@ -73,7 +73,8 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
     # Padding on the right changes nothing before it in a causal model, so it needs no mask.
     length = max(len(ids) for ids in batch)
     padded = torch.tensor([ids + [ids[-1]] * (length - len(ids)) for ids in batch])
-    # The backward pass uses the attention kernel that the forward pass chose.
+    # cuDNN's attention kernel has given corrupt output. Turning it off for the forward pass is
+    # enough, because the backward pass uses the kernel that the forward pass chose.
     with ExitStack() as hooks, torch.enable_grad(), no_cudnn_attention():
         for block in blocks:
             hook = partial(keep_block_states, block)
@@ -84,11 +85,12 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
         )
     # The last block's output, from which every backward pass starts.
     target = final_states[-1]  # [passages, length, d]
+    # A passage's span is the range of its positions that the lens covers.
     spans = [slice(FIRST_POSITION, len(ids) - 1) for ids in batch]
 
     def pull(rows: Tensor, wanted_blocks: list[int]) -> Tensor:
-        # A passage's span is the positions that the lens covers. The row is the gradient at each of
-        # them in the last block. What arrives at an earlier block is averaged over the same span.
+        # Set the last block's gradient to the row at every position of the span. After the backward
+        # pass, average each earlier block's gradient over the same span.
         rows = rows.to(target.dtype).to(target.device)
         cotangent = torch.zeros_like(target)
         for index, (span, row) in enumerate(zip(spans, rows, strict=True)):
@@ -143,7 +145,7 @@ class Pullbacks:
     def pull_rows_per_block(
         self, rows_by_block: dict[int, Tensor], passages: list[list[int]], label: str
     ) -> Tensor:
-        """Pull each block's own rows back to it. The blocks share only the forward passes.
+        """Pull different rows back to each block. The blocks share only the forward passes.
 
         Returns:
             [blocks, passages, rows, d] in float64.
@@ -185,12 +187,14 @@ class Pullbacks:
             passes = []
             for request in requests:
                 for row in request.rows:
+                    # Repeat the row for each passage of the batch: [d] becomes [batch, d].
                     passes.append(RowsToPull(row.expand(len(batch), -1), request.blocks))
-            results = iter(self._run_passes(batch, passes, bar))  # Each is [blocks, batch, d].
+            results = self._run_passes(batch, passes, bar)  # Each is [blocks, batch, d].
+            # The results are in the order of `passes`. Group them by request again.
             by_request = []
             for request in requests:
-                by_row = [next(results) for _ in request.rows]
-                by_request.append(torch.stack(by_row, dim=2))
+                by_row = [results.pop(0) for _ in request.rows]
+                by_request.append(torch.stack(by_row, dim=2))  # [blocks, batch, rows, d]
             by_batch.append(torch.cat(by_request, dim=0))
         return torch.cat(by_batch, dim=1)
 
@@ -202,31 +206,33 @@ class Pullbacks:
         """
         row_count = len(request.rows)
         size = min(self.batch_size, row_count)
-        # Every pass needs a row for each copy, so the last is filled up with the first rows.
-        lacking = -row_count % size  # The distance to the next multiple of `size`.
-        filled_rows = torch.cat([request.rows, request.rows[:lacking]])
-        passes = [RowsToPull(rows, request.blocks) for rows in filled_rows.split(size)]
-        bar.total = len(filled_rows) * len(passages)
+        # Every pass needs exactly `size` rows, so the first rows are repeated as padding. For
+        # example, 13 rows in passes of 8 need 3 rows of padding.
+        padding_count = -row_count % size
+        padded_rows = torch.cat([request.rows, request.rows[:padding_count]])
+        passes = [RowsToPull(rows, request.blocks) for rows in padded_rows.split(size)]
+        bar.total = len(padded_rows) * len(passages)
         by_passage = []
         for ids in passages:
             results = self._run_passes([ids] * size, passes, bar)  # Each is [blocks, size, d].
             by_passage.append(torch.cat(results, dim=1))
-        return torch.stack(by_passage, dim=1)[:, :, :row_count]
+        return torch.stack(by_passage, dim=1)[:, :, :row_count]  # Drop the padding rows.
 
     def _run_passes(
         self, batch: list[list[int]], passes: list[RowsToPull], bar: tqdm
     ) -> list[Tensor]:
-        """Return the result of each backward pass on one batch, reading those that were saved.
+        """Return the result of each backward pass on one batch.
 
-        Each pass has one row for each passage of the batch.
+        Each pass has one row for each passage of the batch. If a pass was saved earlier, its result
+        is read from the file and not computed again.
         """
         all_blocks: set[int] = set()
-        for request in passes:
-            all_blocks.update(request.blocks)
+        for backward_pass in passes:
+            all_blocks.update(backward_pass.blocks)
         pull = None  # The forward pass is skipped if all results were saved.
         results = []
-        for request in passes:
-            artifact = self._artifact(batch, request)
+        for backward_pass in passes:
+            artifact = self._artifact(batch, backward_pass)
             # `slice(None)` asks for the whole array. The result is None if the file is missing or
             # damaged.
             saved = artifact.read_array(slice(None)) if artifact else None
@@ -235,17 +241,18 @@ class Pullbacks:
             else:
                 if pull is None:
                     pull = pullback(self.architecture, sorted(all_blocks), batch)
-                result = pull(request.rows, request.blocks)
+                result = pull(backward_pass.rows, backward_pass.blocks)
                 if artifact:
                     artifact.write_array(result.numpy())
             results.append(result)
-            bar.update(len(request.rows))
+            bar.update(len(backward_pass.rows))
         return results
 
-    def _artifact(self, batch: list[list[int]], request: RowsToPull) -> Artifact | None:
-        """Return the file for one backward pass, named by a hash of its inputs."""
+    def _artifact(self, batch: list[list[int]], backward_pass: RowsToPull) -> Artifact | None:
+        """Return a pass's file, named by a hash of its inputs, or None if nothing is saved."""
         if self.folder is None:
             return None
-        rows_sha256 = hashlib.sha256(request.rows.contiguous().numpy().data).hexdigest()
-        key = digest([batch, request.blocks, rows_sha256])
+        rows_sha256 = hashlib.sha256(backward_pass.rows.contiguous().numpy().data).hexdigest()
+        key = digest([batch, backward_pass.blocks, rows_sha256])
+        # The file's name has only the start of the hash. The whole hash is stored in the file.
         return Artifact(self.folder / f"{key[:24]}.safetensors", key)
