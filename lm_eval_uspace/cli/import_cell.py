@@ -22,7 +22,7 @@ from lm_eval_uspace.utils.formatting import printable
 
 
 class CellImporter:
-    """Stores one group of saved answers in its cell of a run.
+    """Stores one model's saved answers to one task in a cell of a run.
 
     A *batch* is a job of a provider's batch API. An item is *lost* if the task has it, but the
     batch's output has neither an answer nor an error for it.
@@ -40,22 +40,24 @@ class CellImporter:
 
         Args:
             shard: The share of the items to import, or None for all.
-            is_subset: Whether a batch was for only some of the task's items on purpose.
+            is_subset: Whether the batch deliberately asked for only some items, so none are lost.
         """
         saved = self.saved
         lost_items = self._items_lost_from_batch() if saved.is_batch and not is_subset else []
-        # Each entry is a handle on an answer in a temporary file. `saved.failed` has the requests
-        # that the files mention, but hold no answer for.
+        # A `SpooledAnswer` refers to an answer that we keep in a temporary file to save memory.
+        # `saved.failed` lists the requests that appear in the imported files without an answer.
         file_ids = [spooled.item_id for spooled in saved.answers + saved.failed]
-        shard_ids = self._plan(shuffled(file_ids + [item.id for item in lost_items]), shard)
+        # The shuffled order is fixed, so all shards split the ids in the same way.
+        all_ids = shuffled(file_ids + [item.id for item in lost_items])
+        shard_ids = self._plan(all_ids, shard)
 
         answered = [spooled for spooled in saved.answers if spooled.item_id in shard_ids]
         ids_without_trace = {item_id for item_id in shard_ids if not self._has_trace(item_id)}
         failed = [spooled for spooled in saved.failed if spooled.item_id in ids_without_trace]
         lost_items = [item for item in lost_items if item.id in ids_without_trace]
 
-        # The failed items are asked for too, so that the cell records them as missing.
-        for items in self._item_batches(answered + failed, lost_items):
+        # `_fill` also gets the failed and lost items, so that the cell records them as missing.
+        for items in self._item_chunks(answered + failed, lost_items):
             self._fill(items)
 
         new_ids = [spooled.item_id for spooled in answered if spooled.item_id in ids_without_trace]
@@ -78,22 +80,21 @@ class CellImporter:
 
         A provider lists the requests that expired in a separate file, so the output lacks them.
         """
-        # `batch_ids` are the ids of all the items that the files mention.
         items = list(self.saved.task.items)
+        mentioned_ids = self.saved.batch_ids
         absent = [
-            item
-            for item in items
-            if item.id not in self.saved.batch_ids and not self._has_trace(item.id)
+            item for item in items if item.id not in mentioned_ids and not self._has_trace(item.id)
         ]
         # If exactly the last items are absent, the batch was cut short on purpose, as by --limit.
-        # A task's order is shuffled, so the first items are a fair sample.
+        # A task's order is shuffled, so the first items are a random sample, and none are lost.
         last_items = items[len(items) - len(absent) :]
         return [] if absent == last_items else absent
 
     def _plan(self, all_ids: list[str], shard: Shard | None) -> set[str]:
         """Record in the cell which of these items this command imports, and return their ids."""
         if self.saved.task.name == NO_TASK.name:
-            # Answers that belong to no task have no fixed set of items. It grows with each import.
+            # These answers belong to no task, so the cell has no fixed number of items. Update that
+            # number, `cell.items.size`, to cover the earlier imports and this one.
             size = len(self.cell.planned_ids() | set(all_ids))
             self.cell = replace(self.cell, items=replace(self.cell.items, size=size))
         shard_ids = shard.select(all_ids) if shard else all_ids
@@ -103,10 +104,10 @@ class CellImporter:
             shard.note(self.cell, list(shard_ids), len(all_ids))
         return set(shard_ids)
 
-    def _item_batches(
+    def _item_chunks(
         self, in_files: list[SpooledAnswer], lost_items: list[Item]
     ) -> Iterator[list[Item]]:
-        """Yield the items of some answers and then the lost ones, in lists that fit in memory."""
+        """Yield the items of `in_files`, and then the lost items, in lists that fit in memory."""
         yield from self.saved.item_batches(in_files)
         if lost_items:
             yield lost_items
@@ -116,7 +117,8 @@ class CellImporter:
         try:
             fill(self.source, self.setup, self.run, {self.cell: items})
         except MissingAnswersError as error:
-            # That is expected for the failed items, but not for one whose answer is in the files.
+            # The error is expected for failed and lost items. Raise it only if it concerns an item
+            # whose answer is in the files.
             if any(request.item.id in self.source.answers for request in error.requests):
                 raise
 
@@ -134,8 +136,9 @@ class CellImporter:
                 counts[None] += 1
                 continue
             counts[spooled.label] += 1
+            saved_answer = spooled.stored.read()
             # `where` is a text such as "log.jsonl, line 7".
-            file, _, line = spooled.stored.read().where.rpartition(", line ")
+            file, _, line = saved_answer.where.rpartition(", line ")
             store.add_rating(self.cell, trace, bool(spooled.label), Path(file).name, int(line))
 
         sentences = [f"Their ratings label {counts[True]:,} right and {counts[False]:,} wrong."]
@@ -145,11 +148,10 @@ class CellImporter:
 
     def _describe_traces(self, item_ids: list[str]) -> list[str]:
         """Return sentences on how these items' traces were made, and which scores they lack."""
-        absence_reasons: dict[str, str] = {}
+        absence_reasons: dict[str, str] = {}  # From a score's name to why it cannot be computed.
         n_retokenised = 0
         for item_id in item_ids:
             trace = self.cell.read(item_id)
-            # This maps each score that the trace cannot give to the reason.
             absence_reasons.update(absent_score_reasons(trace))
             n_retokenised += trace.retokenised
         sentences = []

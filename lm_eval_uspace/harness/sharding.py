@@ -1,7 +1,7 @@
 """Restrict an lm-eval task to one shard's items, for the model argument `shard=I/N`.
 
-Our model wraps each task in `sharded` for the length of an evaluation. lm-eval calls an item a
-"document", and numbers the documents with `doc_id`.
+Our lm-eval model class applies the context manager `sharded` to each task while an evaluation runs.
+lm-eval calls an item a "document", and numbers the documents with `doc_id`.
 """
 
 from collections.abc import Iterator
@@ -18,14 +18,14 @@ from lm_eval_uspace.utils.errors import UspaceError
 def sharded(task: Task, shard: Shard, total_items: dict[str, int]) -> Iterator[None]:
     """Make the task request and grade only the shard's items, inside the `with` block.
 
-    The task still builds the requests for all items, and the others are dropped afterwards. That
-    way each item gets the same few-shot examples as in a run without shards.
+    The task still builds the requests for all items, and we then drop the other shards' requests.
+    That way each item gets the same few-shot examples as in a run without shards.
 
     Args:
-        task: The task. Two of its methods are overridden on this one object.
-        shard: The shard that this job runs.
-        total_items: Filled in when the requests are built: under the task's name, the number of
-            items that all shards have together.
+        task: The task. Its `build_all_requests` and `doc_iterator` are temporarily replaced.
+        shard: The shard that this process runs.
+        total_items: An output argument. When the requests are built, `total_items[task_name]` is
+            set to the number of items in all shards together.
     """
     build_all_requests = task.build_all_requests
     iterate_all_documents = task.doc_iterator
@@ -57,7 +57,7 @@ def sharded(task: Task, shard: Shard, total_items: dict[str, int]) -> Iterator[N
     try:
         yield
     finally:
-        # Removing the object's own attributes brings back the methods of its class. There is no
-        # `doc_iterator` to remove if the requests were never built.
+        # Our replacements are instance attributes, so removing them restores the class's methods.
+        # `doc_iterator` has not been replaced if the requests were never built.
         vars(task).pop("build_all_requests", None)
         vars(task).pop("doc_iterator", None)

@@ -14,25 +14,28 @@ _MONTH_LIST = (
 _MONTHS = _MONTH_LIST.split()
 _MONTH_BY_ABBREVIATION = {month[:3].lower(): month for month in _MONTHS}
 
+# A month's full name, its first three letters, or "sept".
 _MONTH = rf"(?P<month>{'|'.join([*_MONTHS, *_MONTH_BY_ABBREVIATION, 'sept'])})\b"
-# 4, 04, 4th, fourth or twenty-fourth.
+# A day of the month: 4, 04, 4th, fourth or twenty-fourth.
 _DAY = rf"(?P<day>[0-3]?\d(?:st|nd|rd|th)?|(?:(?:twenty|thirty)[ -])?{names.ORDINAL})"
 _DATE_PATTERNS = [
-    # 14th of July or 14-Jul. The day must not be the end of a longer number, as in 3.14.
+    # "14 July", "14th of July" or "14-Jul". The day must not be the end of a longer word or number,
+    # as in 3.14. In this pattern and the next, a year that follows is simply left in the text.
     rf"(?<![\w.,:/-]){_DAY}(?: of |[ -]){_MONTH}",
     # July 14, Jul. 14th or July the fourteenth, but not the time in "July 10:30".
     rf"\b{_MONTH}\.? (?:the )?{_DAY}\b(?![.,:]\d)",
     # 1789-07-14
     r"\b(?P<year>\d{4})[-/.](?P<month>[01]?\d)[-/.](?P<day>[0-3]?\d)\b",
-    # 14/07/1789 and 07/14/1789. With a day of 12 or less, the order cannot be told.
+    # 14/07/1789 and 07/14/1789. The day must be at least 13, since 04/07/1789 is ambiguous.
     r"\b(?P<day>1[3-9]|[23]\d)[-/.](?P<month>[01]?\d)[-/.](?P<year>\d{4})\b",
     r"\b(?P<month>[01]?\d)[-/.](?P<day>1[3-9]|[23]\d)[-/.](?P<year>\d{4})\b",
-    # 1789년 7월 14일 or 1789年7月14日.
+    # Korean 1789년 7월 14일, or Chinese and Japanese 1789年7月14日. The year is optional, and
+    # Chinese may have 号 in place of 日.
     r"(?<!\d)(?:(?P<year>\d{4})[년年] ?)?(?P<month>[01]?\d)[월月] ?(?P<day>[0-3]?\d)[일日号]",
 ]
 _DATES = [re.compile(pattern, re.IGNORECASE) for pattern in _DATE_PATTERNS]
-# A quick test that spares most texts the slower `_DATES`. Every date has a month's name, or a digit
-# followed by a date's separator.
+# A quick check that lets most texts skip the slower patterns in `_DATES`. Every date contains two
+# digits with a separator ("7-1"), a digit and the character for "month" ("7月"), or a month's name.
 _MAY_HAVE_DATE = re.compile(rf"\d[-/.]\d|\d\s*[월月]|\b{_MONTH}", re.IGNORECASE)
 
 
@@ -55,5 +58,5 @@ def _plain_date(match: re.Match[str]) -> str:
         return match[0]  # There is no such month, so this is not a date.
     # `number_value` reads "04", "4th" and "fourth" alike as 4.
     day_and_month = f"{names.number_value(match['day'])} {month}"
-    year = match.groupdict().get("year")
+    year = match.groupdict().get("year")  # Not every pattern has this group.
     return f"{day_and_month} {year}" if year else day_and_month

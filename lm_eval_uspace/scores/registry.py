@@ -1,9 +1,10 @@
 """The registry of all scores.
 
 A `Score` describes one kind of score: its name, its definition and how it is computed. Our modules
-add theirs to `SCORES` when they are imported, through the decorator `single_pass`, the decorator
-`baseline` in `baselines/method.py`, or `register`. Users add theirs through the decorator `scorer`,
-or as a plugin (`plugins.py`). lm-eval's table, the report and gates read the registry.
+add their scores to `SCORES` when they are imported, through the decorator `single_pass`, the
+decorator `baseline` in `baselines/method.py`, or `register`. Users add scores through the decorator
+`scorer`, or as a plugin (`plugins.py`). The registry is used to build lm-eval's results table, the
+report and gates.
 
 `compute.py` computes the values for one answer.
 """
@@ -57,7 +58,7 @@ class Score:
     needs: tuple[Need, ...] = ()
     """The signals that the formula reads. A trace that lacks one of them has no such score."""
     method: str | None = None
-    """For a baseline's score, the method's name in `uspace score --add`. Others have None."""
+    """The name of the baseline that computes this score, as in `uspace score --add`, or None."""
     in_table: bool = False
     """Whether lm-eval's table has rows for the score. The report has every score."""
 
@@ -116,17 +117,19 @@ def scorer(function: Function, /, *, label: str = ..., needs: Iterable[Need] = .
 @overload
 def scorer(*, label: str = ..., needs: Iterable[Need] = ...) -> Callable[[Function], Function]: ...
 def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()) -> Any:
-    """Make a function from a trace to a number a score, for the rest of this process.
+    """Register a function as a score, for the rest of this process.
 
     Write `@scorer` or `@scorer(label=..., needs=...)` above the function. Its name becomes the
     score's name, and the first paragraph of its docstring becomes the definition in the report.
-    Defining it again replaces the score. Higher values must mean more likely wrong.
+    Redefining the function replaces the score. Higher values must mean more likely wrong.
 
     Args:
-        function: Returns a number, or None where the score is undefined. You can still call it.
+        function: Takes a trace, and returns a number, or None where the score is undefined. The
+            decorated function can still be called directly.
         label: How tables and plots name the score. By default, the function's name.
         needs: Further signals that the function reads. With "topk" a trace has `topk_ids` and
-            `topk_logprobs`, each [T, 20], and with "states" it has `states`, [T, d].
+            `topk_logprobs`, each [T, 20], and with "states" it has `states`, [T, d]. T is the
+            number of generated tokens, and d is the model's hidden size.
 
     Raises:
         UspaceError: If the name is taken by one of our scores, or an argument is not valid.
@@ -139,9 +142,10 @@ def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()
             )
         # Leave the options on the function, where `UserFormula` reads them.
         vars(function)[SCORER_OPTIONS_ATTRIBUTE] = {"label": label, "needs": needs}
-        # A direct call on a trace that lacks a rich signal then gives a clear error.
+        # The wrapper raises a clear error if it is called on a trace that lacks a rich signal.
         function = with_signal_check(function, needs)
-        # If we are loading the function's module, the loader decides which functions to register.
+        # While plugins.py imports a user's module, we register nothing here. The user may have
+        # asked for only some of the module's functions, and those are registered afterwards.
         if not plugins.is_loading.get():
             formula = UserFormula(function, function.__name__, source="your own code")
             check_name_is_free(formula.name)
@@ -162,7 +166,7 @@ def check_name_is_free(name: str) -> None:
         may_be_replaced = definition.name == name and isinstance(definition.formula, UserFormula)
         if not may_be_replaced:
             taken.add(definition.name.lower())
-        if definition.method:  # `--add` also takes a baseline's own name, such as "tokur".
+        if definition.method:  # A baseline's name, such as "tokur", is reserved too.
             taken.add(definition.method)
     if name.lower() in taken:
         raise UspaceError(f"The name {name} is taken. Give your function another.")
@@ -171,24 +175,26 @@ def check_name_is_free(name: str) -> None:
 class _InstalledScores:
     """Keeps the scores of plugins in `SCORES`.
 
-    Plugins load on first use. Loading them when this module is imported would fail for a program
-    that imports a plugin first. That plugin imports `scorer` from here before it defines its
-    functions, so we would find it half loaded.
+    Plugins are loaded on first use, and not when this module is imported, to avoid a circular
+    import. A plugin imports `scorer` from here before it defines its functions. If a program
+    imported that plugin first, we would find the plugin only half loaded.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        # Where we last searched for plugins: `USPACE_SCORES` (an environment variable) and
+        # `sys.path`. None before the first search.
         self._search_state: tuple[str, ...] | None = None
         self._registered: list[Score] = []
 
     def refresh(self) -> None:
-        """Register the installed scores, unless the places to look in are the same as last time."""
+        """Register the installed scores, unless the search paths are the same as last time."""
         with self._lock:
             # A plugin may use the registry while it loads, which must not load the plugins again.
             if plugins.is_loading.get() or self._search_state == plugins.search_state():
                 return
             formulas = list(plugins.installed_formulas())
-            # Remove those of the last search, except any that `@scorer` has since replaced.
+            # Remove the previous search's scores, except any that `@scorer` has since replaced.
             for definition in self._registered:
                 if SCORES.get(definition.name) is definition:
                     del SCORES[definition.name]
@@ -198,7 +204,7 @@ class _InstalledScores:
             self._search_state = plugins.search_state()
 
     def _register(self, formula: UserFormula) -> None:
-        """Register a formula, or warn that its name is taken. The first to take a name keeps it."""
+        """Register a formula, or warn that its name is taken. An earlier score keeps its name."""
         left_out = f"The score {formula.name} of {formula.source} is left out"
         try:
             check_name_is_free(formula.name)
@@ -206,7 +212,8 @@ class _InstalledScores:
             _log_once.warning(f"{left_out}: its name is taken. Its author must choose another.")
             return
         earlier = SCORES[formula.name].formula if formula.name in SCORES else None
-        # A program that imports a plugin has registered the same function through `scorer`.
+        # It is no conflict if the earlier score has the very same function. That happens when the
+        # user's program has imported the plugin itself, which ran the plugin's `@scorer`.
         if isinstance(earlier, UserFormula) and earlier.function is not formula.function:
             _log_once.warning(f"{left_out}: the score of that name from {earlier.source} is used.")
             return
@@ -219,7 +226,7 @@ _installed_scores = _InstalledScores()
 
 
 def all_scores() -> dict[str, Score]:
-    """Return a copy of `SCORES`, once the scores of all plugins are in it."""
+    """Register the scores of all plugins, and return a copy of `SCORES`."""
     _installed_scores.refresh()
     return dict(SCORES)
 
@@ -237,7 +244,8 @@ def no_cost_score_names() -> list[str]:
     """Return the names of the scores that a run gives at no further cost.
 
     These are the single-pass scores, including users' registered ones, and the multiple-choice
-    scores. The latter have no formula, but are in lm-eval's table.
+    scores in choices.py. The multiple-choice scores have no formula, so we recognise them by
+    `in_table`, which no baseline or fitted score sets.
     """
     definitions = all_scores().values()
     return [score.name for score in definitions if score.formula or score.in_table]

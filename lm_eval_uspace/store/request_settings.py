@@ -1,10 +1,12 @@
-"""What a chat request says about how an answer was asked for, as typed settings.
+"""Read the settings of a chat request, such as its temperature, and compare them between requests.
 
 `RequestSettings.from_body` reads an OpenAI-style request, whether it was saved in a file or is
-handed to a gate. A run of imported answers can hold requests of several kinds, so its manifest and
-its gate list each setting's distinct values. That form is `RequestValues`, and `request_mismatches`
-compares two of those. Each field's `Setting` says whether it affects the generated tokens, only the
-signals, or nothing (see `schema.py`).
+handed to a gate. The requests in a run of imported answers can differ from each other, so the run's
+manifest and gate list the distinct values of each setting, as a `RequestValues` dict.
+`request_mismatches` compares two such dicts.
+
+A field's `Setting` annotation (see `schema.py`) says whether the field affects the generated
+tokens, only the signals, or nothing. `name` is what messages call the field.
 """
 
 from collections.abc import Iterable, Mapping
@@ -31,10 +33,10 @@ NEUTRAL_SAMPLING_VALUES: Json = {
     "top_k": -1,
     "min_p": 0.0,
     # The order of llama.cpp's sampling steps. By default it applies the temperature after top-k and
-    # top-p, which would keep other tokens than our own sampler does.
+    # top-p, whereas our sampler applies the temperature first.
     "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
 }
-"""The values that turn every further sampling option off.
+"""The values that turn off every sampling option other than temperature and top-p.
 
 We send them explicitly, since a server fills in what a request leaves out, often from the model's
 generation_config.json.
@@ -42,24 +44,24 @@ generation_config.json.
 MAX_REQUEST_VALUES = 4
 """The most distinct values that a setting of imported requests, such as the temperature, may have.
 
-A setting with more values is taken to vary freely, and so to say nothing about how the run was
-made. The number is a choice.
+If a setting has more values, we assume that it varies from request to request, and do not treat it
+as a property of the run. The exact limit is arbitrary.
 """
 
 RequestValues = Mapping[str, list]
-"""The distinct values that some requests had for each setting, by its stored key."""
+"""Each setting's distinct values in some requests, as in {"generation.temperature": [0, 0.7]}."""
 
-# A field that changes no result, and so is neither stored nor compared. It has no bearing on
-# `NEUTRAL_SAMPLING_VALUES`, whose fields do change the answer if they have other values.
-_Neutral = Annotated[Any, Setting(Affects.NOTHING)]
+# A field that changes no result, and so is neither stored nor compared.
+_NoEffect = Annotated[Any, Setting(Affects.NOTHING)]
+# A setting that affects the tokens, and that is always named when two runs differ in it.
 _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
 
 
 class ChatBody(SettingsModel):
     """The body of a chat request, with the fields whose meaning we know.
 
-    Any other field, such as `response_format`, `tools` or `top_k`, is taken to change the answer.
-    Those are pydantic's `model_extra`. The values are not checked, as that is the server's job.
+    Any other field, such as `response_format`, `tools` or `top_k`, is assumed to change the answer.
+    Pydantic collects such fields in `model_extra`. Checking the values is left to the server.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -76,26 +78,26 @@ class ChatBody(SettingsModel):
     # Which numbers come back with the answer.
     logprobs: Annotated[Any, Setting(Affects.SIGNALS)] = None
     top_logprobs: Annotated[Any, Setting(Affects.SIGNALS)] = None
-    return_token_ids: _Neutral = None
+    return_token_ids: _NoEffect = None
 
     # Which samples are drawn from the same distribution, and how they are delivered.
-    seed: _Neutral = None
-    n: _Neutral = None
-    stream: _Neutral = None
-    stream_options: _Neutral = None
+    seed: _NoEffect = None
+    n: _NoEffect = None
+    stream: _NoEffect = None
+    stream_options: _NoEffect = None
 
     # The provider's bookkeeping.
-    user: _Neutral = None
-    metadata: _Neutral = None
-    store: _Neutral = None
-    service_tier: _Neutral = None
-    prompt_cache_key: _Neutral = None
-    safety_identifier: _Neutral = None
+    user: _NoEffect = None
+    metadata: _NoEffect = None
+    store: _NoEffect = None
+    service_tier: _NoEffect = None
+    prompt_cache_key: _NoEffect = None
+    safety_identifier: _NoEffect = None
 
     # Keywords of the `openai` library, which a program may have kept together with the body.
-    extra_headers: _Neutral = None
-    extra_query: _Neutral = None
-    timeout: _Neutral = None
+    extra_headers: _NoEffect = None
+    extra_query: _NoEffect = None
+    timeout: _NoEffect = None
 
     @model_validator(mode="before")
     @classmethod
@@ -109,44 +111,53 @@ class ChatBody(SettingsModel):
     @property
     def further_fields(self) -> Json:
         """The undeclared fields, without those that are null or turned off."""
-        return {
-            name: value
-            for name, value in (self.model_extra or {}).items()
-            if value not in (None, NEUTRAL_SAMPLING_VALUES.get(name))
-        }
+        fields = {}
+        for name, value in (self.model_extra or {}).items():
+            off_value = NEUTRAL_SAMPLING_VALUES.get(name)  # For example, -1 for top_k.
+            if value not in (None, off_value):
+                fields[name] = value
+        return fields
 
 
 class RequestSettings(SettingsModel):
-    """How one answer was asked for. A field that was not passed to the constructor is unknown.
+    """The settings of one request. A field that was not passed to the constructor is unknown.
 
-    Each alias is the key under which manifests and gates store the field.
+    A field's pydantic alias is the key under which manifests and gates store the field.
     """
 
-    wording: Annotated[list[str] | None, Setting(Affects.TOKENS, "prompt", Prominence.MAIN)] = None
-    """The kind of question, and the last user turn with `{question}` in place of the question."""
+    wording: Annotated[
+        list[str] | None, Setting(Affects.TOKENS, name="prompt", prominence=Prominence.MAIN)
+    ] = None
+    """The question's kind and the last user turn's template: ["short", "Answer: {question}"]."""
     system: Annotated[str | None, _MAIN, Field(alias="prompt.system")] = None
     """The system instruction."""
     has_history: Annotated[
-        bool | None, Setting(Affects.TOKENS, "earlier turns"), Field(alias="earlier turns")
+        bool | None, Setting(Affects.TOKENS, name="earlier turns"), Field(alias="earlier turns")
     ] = None
     """Whether earlier turns of a conversation came before the question."""
     temperature: Annotated[int | float | None, _MAIN, Field(alias="generation.temperature")] = None
     top_p: Annotated[int | float | None, _MAIN, Field(alias="generation.top_p")] = None
-    """The top-p. It is unknown at temperature 0, where it does nothing."""
+    """The top-p. It is left unset at temperature 0, where it has no effect."""
     further_fields: Annotated[
         Json | None,
-        Setting(Affects.TOKENS, "further fields", is_secret=True, diffs_by_key=True),
+        Setting(Affects.TOKENS, name="further fields", is_secret=True, diffs_by_key=True),
         Field(alias="further fields"),
     ] = None
-    """All other fields that can change the answer, such as `response_format` and `tools`."""
+    """All other fields that can change the answer, such as `response_format` and `tools`.
+
+    They may hold credentials, which are hidden when stored (`is_secret`). Messages name the single
+    key that differs, and not the whole dict (`diffs_by_key`).
+    """
 
     @classmethod
     def from_body(cls, body: Json) -> "RequestSettings":
-        """Read the settings of a chat request, all but its wording, which needs the question.
+        """Read the settings of a chat request.
+
+        `wording` is left unset, since we cannot find the template without knowing the question.
 
         Args:
             body: The request. Each message's `content` must be a single text. A body with nothing
-                but `messages` is taken to be a log's excerpt, whose other fields are unknown.
+                but `messages` is assumed to come from a log that omitted the other fields.
         """
         request = ChatBody(**body)
         earlier_messages = request.messages[:-1]  # The last one is the question.
@@ -174,7 +185,7 @@ class RequestSettings(SettingsModel):
         return cls.model_fields[field_name].alias or field_name
 
     def known_values(self) -> Json:
-        """Return the value of each known field, by its stored key. None is a value too."""
+        """Return the value of each known field, by its stored key. An explicit None is included."""
         return self.model_dump(by_alias=True, exclude_unset=True)
 
 
@@ -183,7 +194,8 @@ def distinct_values(
 ) -> dict[str, list]:
     """Return the requests' distinct values for each setting, added to any `earlier` ones.
 
-    A list stops growing one value beyond `MAX_REQUEST_VALUES`, which shows that it overflowed.
+    A list holds at most `MAX_REQUEST_VALUES + 1` values. The extra value lets callers see that the
+    setting exceeded the limit.
     """
     values_by_key = {key: list(values) for key, values in (earlier or {}).items()}
     for request in requests:
@@ -206,9 +218,9 @@ def request_mismatches(allowed: RequestValues, actual: RequestValues) -> list[Di
         for value in actual[key]:
             if value in allowed[key]:
                 continue
-            # `diff` compares whole models, so each value is wrapped in one that has only this key.
-            # For a dict such as `further_fields`, it lists each key that differs. The allowed
-            # value with the fewest such keys is the nearest.
+            # `diff` compares two `RequestSettings`, so we wrap each value in such an object. For a
+            # dict such as `further_fields`, `diff` lists each key that differs. The allowed value
+            # with the fewest such keys is the nearest.
             request = RequestSettings.from_json({key: value})
             candidates = [RequestSettings.from_json({key: other}) for other in allowed[key]]
             nearest = min(candidates, key=lambda candidate: len(diff(candidate, request)))

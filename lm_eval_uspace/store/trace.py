@@ -1,7 +1,7 @@
 """The `Trace` class, which holds one generation with the signals that its scores are made from.
 
-Every source produces traces, and every single-pass score reads them, with no model at hand. The
-module also has the formulas that turn a trace's coordinates into A-cone and its four shares.
+Every source produces traces, and every single-pass score reads them without needing a model.
+The module also has the formulas that turn a trace's coordinates into A-cone and its four shares.
 The *coordinates* of a token say how far its hidden state points along each direction of the basis.
 
 In array shapes, T is the number of generated tokens and d is the model's hidden size.
@@ -32,11 +32,11 @@ Signal = Literal[
     "coordinates",
     "answer_start",
 ]
-"""What a score can need from a trace, and a source may be unable to give.
+"""The parts of a trace that a score may need. Not every source provides all of them.
 
 Most are named after a field of `Trace`. `first_logprob` is the first value of `logprob`.
-`distribution` stands for `entropy` and `mean_logprob`, which need the whole vocabulary.
-`answer_start` is the knowledge of which token begins the answer.
+`distribution` means `entropy` and `mean_logprob`, which need the whole vocabulary.
+`answer_start` means that we know at which token the answer begins.
 """
 RichSignal = Literal["topk", "states"]
 """The large signals that a user's score can ask for. They are computed by a replay when needed."""
@@ -47,23 +47,27 @@ RICH_FIELDS: dict[RichSignal, tuple[str, ...]] = {
 """The fields of `Trace` that hold each rich signal."""
 Need = Signal | RichSignal
 UNKNOWN_TOKEN_ID = -1
-"""Stands for a token whose id the source did not give."""
+"""The placeholder for a token whose id the source did not give."""
 DOUBT_KINDS = ("ambiguity", "incompleteness", "conflicting_evidence", "general_uncertainty")
 """The four kinds of doubt, in the order of the basis and of a trace's coordinates."""
 STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")
 """The statuses of an answer that arrived: `scored`, or the reason why it cannot be graded."""
 MISSING = "missing"
-"""The status of a request that has no whole answer yet, for a reason that is not the model's."""
+"""The status of a request that has no complete answer yet, as after a network or server error."""
 MAX_MISSING_SHARE = 0.01
-"""The largest share of missing answers at which the rest still count as a fair sample.
+"""The largest share of missing answers at which we still treat the rest as a random sample.
 
-The limit is low because it is mostly the long answers that go missing.
+The limit is low because long answers go missing more often than short ones, which biases the rest.
 """
 
 
 @dataclass(frozen=True)
 class TokenEnding:
-    """How a finished answer's tokens end. `ending_of` finds it, and a gate checks it."""
+    """How a finished answer's tokens end, as found by `ending_of` in sources/chat/ending.py.
+
+    Scores differ depending on whether they include the stop token. A gate therefore checks that a
+    new answer ends in the same way as the answers that the gate was fitted on.
+    """
 
     has_stop_token: bool
     """Whether the stop token has a log-probability, and so enters the scores."""
@@ -71,7 +75,11 @@ class TokenEnding:
     """The generated text that follows the answer, such as a stop string."""
 
     def scores_stop_token(self, stop_strings: Iterable[str]) -> bool | None:
-        """Return `has_stop_token`, or None if a stop string ended the answer before that token."""
+        """Return whether the answer's scores include the stop token.
+
+        The result is None if a stop string ended the answer. The model then never generated a stop
+        token, so the answer does not show whether its source would have reported one.
+        """
         if any(stop_string in self.tail for stop_string in stop_strings):
             return None
         return self.has_stop_token
@@ -79,28 +87,40 @@ class TokenEnding:
 
 @dataclass(frozen=True)
 class AnswerOrigin:
-    """The model and settings that produced an answer, as far as known. A gate checks them."""
+    """The model and settings that produced an answer, as far as they are known.
+
+    A gate compares them with those of the answers that it was fitted on.
+    """
 
     model: str
     settings: RunSettings | None = None
-    """The run's settings. None for a completion that a user's program holds."""
+    """The run's settings. None if unknown, as for a completion that the user requested directly."""
     served_model: str = ""
-    """How a server named the model in its replies."""
+    """The model name in the server's completions, or "" if there is none."""
     has_history: bool = False
     """Whether earlier turns of a conversation came before the question."""
     requests: Mapping[str, list] = field(default_factory=dict)
-    """For imported answers, the wordings and settings that their requests had, by name."""
+    """The distinct values of each setting in the requests behind imported answers.
+
+    An example is {"generation.temperature": [0, 0.7]}.
+    """
     thinks: bool | None = None
-    """Whether this one answer has thinking. A server can begin to think with no setting changed."""
+    """Whether this particular answer has thinking, or None if unknown.
+
+    It is kept for each answer, since a server can turn thinking on while our settings are the same.
+    """
     ending: TokenEnding | None = None
-    """How this one answer ends. A server can list other tokens in a stream than otherwise."""
+    """How this particular answer ends, or None if unknown.
+
+    It is kept for each answer, since some servers omit the stop token only when they stream.
+    """
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
     """One generation of T tokens, the stop token included.
 
-    Below, p_t is the model's full distribution over token t, before temperature or any cut-off.
+    Below, p_t is the model's full distribution over token t, before temperature, top-k or top-p.
     U is the basis [d, 4], and h is a hidden state [d].
     """
 
@@ -145,19 +165,26 @@ class Trace:
     lacks: Mapping[Need, str] = field(default_factory=dict)
     """The signals that the source did not give, each with the reason. Their arrays are NaN."""
     top_entropy: Floats32 | None = None
-    """Only from a server: each token's entropy over its renormalised 20 likeliest candidates."""
+    """[T] The entropy of the 20 largest p_t, renormalised. None unless a server gave the trace."""
     topk_ids: Ints32 | None = field(default=None, repr=False)
     """[T, 20] The likeliest tokens under p_t, best first. -1 where a server gave no id."""
     topk_logprobs: Floats32 | None = field(default=None, repr=False)
-    """[T, 20] log p_t of those tokens. They are stored only for a server's run without weights."""
+    """[T, 20] log p_t of the tokens in `topk_ids`.
+
+    Both arrays are saved to disk only if they came from a server and there are no local weights to
+    recompute them with. Otherwise they are None until a replay computes them.
+    """
     states: Floats32 | None = field(default=None, repr=False)
-    """[T, d] h at each token, as in `coordinates`. It is never stored."""
+    """[T, d] h at each token, as in `coordinates`. None until a replay computes it."""
     retokenised: bool = False
-    """Whether we tokenised the source's text, so that the model may have written other tokens."""
+    """Whether we got the tokens by tokenising the text. They may then differ from the model's."""
     unlisted: int = 0
-    """How many tokens a server counted but did not list. The arrays are padded for them."""
+    """How many tokens a server included in its token count, but gave no log-probabilities for.
+
+    The arrays end in this many entries of padding, so that T equals the server's count.
+    """
     problem: str | None = None
-    """Why a server's completion is not the model's whole answer. It is kept, but not graded."""
+    """Why a server's completion is incomplete, or None. Such a trace is stored, but not graded."""
     origin: AnswerOrigin | None = field(default=None, repr=False)
     """What produced the answer. It is not in the trace's file: the run or `ask` fills it in."""
 
@@ -176,7 +203,7 @@ class Trace:
 
     @property
     def answer_span(self) -> slice:
-        """The tokens after the thinking, to the stop token. Empty if the thinking never ended."""
+        """The slice of all tokens after the thinking. It is empty if the thinking never ended."""
         count = len(self.token_ids)
         if not self.thinking:
             return slice(0, count)
@@ -186,7 +213,7 @@ class Trace:
 
     @property
     def shares(self) -> dict[str, NDArray[np.float64]]:
-        """Each kind of doubt with its share [T] at each token. A token's four shares sum to 1."""
+        """A dict from each kind of doubt to its share [T]. The four shares of a token sum to 1."""
         return dict(zip(DOUBT_KINDS, doubt_shares(self.coordinates).T, strict=True))
 
     @property
@@ -196,7 +223,7 @@ class Trace:
 
     @property
     def is_void(self) -> bool:
-        """Whether a server refused it, or gave something that is not the model's answer."""
+        """Whether a server refused the request, or returned an incomplete completion."""
         return self.finish == "refused" or bool(self.problem)
 
     @property
@@ -216,8 +243,8 @@ class Trace:
             return "no_answer"
 
         # A generation of one token is normally just the stop token. But some servers do not count
-        # the stop token, and then one token can be a whole answer. Each of the three signs below
-        # rules out our own decode loop, which never tokenises an answer's text, gives no
+        # the stop token, and then one token can be a whole answer. A trace does not name its
+        # source, so we infer it: a trace from our engine is never retokenised, never has
         # `top_entropy`, and always has the whole distribution.
         from_server_or_file = (
             self.retokenised or self.has("top_entropy") or not self.has("distribution")
@@ -229,7 +256,7 @@ class Trace:
 
     @property
     def was_read_by_weights(self) -> bool:
-        """Whether local weights have read these tokens, so that they can do so again."""
+        """Whether a local model generated or replayed this trace, so that it can be replayed."""
         # A trace gets its prompt's token ids only from a model with local weights.
         return len(self.prompt_ids) > 0
 
@@ -260,15 +287,16 @@ def _activations(coordinates: ArrayLike) -> NDArray[np.float64]:
     """
     values = np.asarray(coordinates, dtype=np.float64)
     with np.errstate(invalid="ignore"):
-        # This is each vector's length. Softplus is log(1 + exp(x)).
-        norms = np.sqrt(np.einsum("...k,...k->...", values, values))[..., None]
-        return np.log1p(np.exp(2 * values / norms))
+        sums_of_squares = np.einsum("...k,...k->...", values, values)
+        norms = np.sqrt(sums_of_squares)[..., None]  # [..., 1]
+        return np.log1p(np.exp(2 * values / norms))  # Softplus is log(1 + exp(x)).
 
 
 def cone_norm(coordinates: ArrayLike) -> NDArray[np.float64]:
     """Compute A-cone, ‖softplus(2z)‖, where z is the coordinates [..., 4] at unit length.
 
-    It ranges from 0.627, if all four are equal and negative, to 2.627, if equal and positive.
+    The minimum is 0.627, when all four coordinates are equal and negative. The maximum is 2.627,
+    when they are equal and positive.
     """
     return np.linalg.norm(_activations(coordinates), axis=-1)
 

@@ -27,9 +27,9 @@ from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
-# A fitted score is *weak* if it is not clearly above chance. Its folds depend on each other, which
-# doubles a metric's variance, and the bootstrap cannot see that. So its intervals are widened by
-# this factor. It is also measured on *aligned* values, without the offsets between its folds.
+# A fitted score is *weak* if its AUROC is not clearly above chance. Its cross-validation folds are
+# trained on each other's answers, and that dependence doubles the variance of a weak score's
+# metrics. The bootstrap does not capture this, so we widen the intervals by this factor.
 _WEAK_FIT_WIDENING = math.sqrt(2)
 
 
@@ -38,42 +38,47 @@ class Resampler:
     """Resamples one cell, by drawing from its pool.
 
     Its methods give a *series*: the value itself, then its value in each resample. Sums and
-    differences of series are series too, which is how averages and gaps get their intervals.
+    differences of series are series too, which is how averages and comparisons get their intervals.
     """
 
     cell: ScoredCell
     positions: Ints
-    """The place of each of the cell's rows among the pool's items."""
+    """[rows] For each of the cell's answers (rows), the index of its item in the pool."""
     size: int
     """The number of items in the pool."""
     seed: int
-    """The seed of the bootstrap draws. All cells of one pool have the same."""
+    """The seed of the bootstrap draws. All cells of one pool have the same seed."""
     questions: Ints | None
     """A question number for each of the pool's items. None if no two ask the same question.
 
-    The items of one question are drawn together.
+    Items with different ids can ask the same question. A resample draws such items together.
     """
 
     def score_series(
         self, names: Sequence[str], rows: Bools, metrics: Sequence[str], resamples: int
     ) -> Floats:
-        """Measure some of the cell's scores on some rows.
+        """Compute the metrics of the named scores, on the answers that the mask `rows` selects.
 
         Returns:
             An array of the shape [scores, metrics, 1 + resamples].
         """
         values = [np.where(rows, self.cell.scores[name], np.nan) for name in names]
         results = self.series(values, metrics, resamples)
-        # A weak fitted score's results are replaced. It has one aligned column for the raw metrics,
-        # and one for the controlled ones. Any other score has none.
+        # Recompute the results of each weak fitted score from its *aligned* values, from which the
+        # offsets between its cross-validation folds have been removed. There is one set of aligned
+        # values for the metrics without length control, and one for the metrics with it.
         for controlled in (False, True):
-            places = [n for n, metric in enumerate(metrics) if is_controlled(metric) == controlled]
-            for number, name in enumerate(names):
+            metric_indices = [
+                index for index, metric in enumerate(metrics) if is_controlled(metric) == controlled
+            ]
+            metric_names = [metrics[index] for index in metric_indices]
+            for score_index, name in enumerate(names):
+                # This is None for any score that is not a weak fitted score.
                 aligned = self.cell.aligned_column(name, controlled=controlled)
-                if places and aligned is not None:
-                    chosen = [metrics[place] for place in places]
-                    weak = self.series([np.where(rows, aligned, np.nan)], chosen, resamples)[0]
-                    results[number, places] = _widened(weak, chosen)
+                if metric_names and aligned is not None:
+                    aligned_values = np.where(rows, aligned, np.nan)
+                    aligned_results = self.series([aligned_values], metric_names, resamples)[0]
+                    results[score_index, metric_indices] = _widened(aligned_results, metric_names)
         return results
 
     def series(
@@ -84,27 +89,32 @@ class Resampler:
         *,
         control: Floats | None = None,
     ) -> Floats:
-        """Measure any values, with one for each row. A NaN leaves its row out.
+        """Compute the metrics of arbitrary score arrays, each with one value per row of the cell.
+
+        A row whose value is NaN is left out of that score's metrics.
 
         The controlled metrics bin the rows by `control`, which is their length by default.
 
         Returns:
             An array of the shape [scores, metrics, 1 + resamples].
         """
-        # Items that the cell has no answer to have NaN scores, so their verdicts and lengths are
-        # never used.
+        if control is None:
+            control = self.cell.length
+        # If the cell has no answer to one of the pool's items, that item's scores are NaN. The
+        # False and the 0 that it gets for `wrong` and `length` are therefore never used.
         data = Observations(
             # `_in_pool_order` gives floats, and `== 1` turns them back into booleans.
-            self._in_pool_order(self.cell.wrong) == 1,
-            np.nan_to_num(self._in_pool_order(self.cell.length if control is None else control)),
-            np.array([self._in_pool_order(values) for values in scores]),
-            self.questions,
+            wrong=self._in_pool_order(self.cell.wrong) == 1,
+            length=np.nan_to_num(self._in_pool_order(control)),
+            scores=np.array([self._in_pool_order(values) for values in scores]),
+            questions=self.questions,
         )
         return metric_series(data, metrics, resamples, self.seed)
 
     def mean_series(self, values: Floats, resamples: int) -> Floats:
         """Return the series of the mean of the values that are not NaN."""
         pooled = self._in_pool_order(values)
+        # This calls the function from bootstrap.py, which takes an array [scores, items].
         return mean_series(pooled[None], resamples, self.seed, self.questions)[0]
 
     def _in_pool_order(self, values: np.ndarray) -> Floats:
@@ -121,6 +131,7 @@ class _Pool(NamedTuple):
 
 def is_controlled(metric: str) -> bool:
     """Return whether a metric compares answers only within bins of length."""
+    # The suffix "_lc", as in "auroc_lc", means "length-controlled".
     return metric == BALANCED_AUROC or metric.endswith("_lc")
 
 
@@ -129,32 +140,33 @@ def make_resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
     resamplers = {}
     answered = [cell for cell in cells if cell.ids]
     for task, task_cells in group_by(answered, lambda cell: cell.task).items():
-        for number, pool in enumerate(_find_pools(task_cells)):
-            places = {item: place for place, item in enumerate(sorted(pool.items))}
-            # A seed of its own keeps a task's draws independent of the other tasks'.
-            seed = zlib.crc32(f"{number} {task}".encode(errors="replace"))
+        for pool_number, pool in enumerate(_find_pools(task_cells)):
+            position_of = {item: position for position, item in enumerate(sorted(pool.items))}
+            # Each pool gets a different seed, so that the pools' draws are independent.
+            seed = zlib.crc32(f"{pool_number} {task}".encode(errors="replace"))
             question_of: dict[str, str] = {}
             for cell in pool.cells:
-                # `cell.questions` is None if the source does not tell the questions.
+                # `cell.questions` is None if the input does not include the questions.
                 question_of.update(zip(cell.matched_ids, cell.questions or (), strict=False))
-            # An item whose question is not known counts as a question of its own.
-            questions = number_questions([question_of.get(item, f"id {item}") for item in places])
+            # An item whose question is unknown gets a unique key, so it is drawn separately.
+            question_keys = [question_of.get(item, f"id {item}") for item in position_of]
+            questions = number_questions(question_keys)
             for cell in pool.cells:
-                positions = np.array([places[item] for item in cell.matched_ids])
-                resamplers[cell] = Resampler(cell, positions, len(places), seed, questions)
+                positions = np.array([position_of[item] for item in cell.matched_ids])
+                resamplers[cell] = Resampler(cell, positions, len(position_of), seed, questions)
     return resamplers
 
 
 def map_cells(
     work: Callable[[Resampler], T], resamplers: Iterable[Resampler]
 ) -> dict[ScoredCell, T]:
-    """Do some work for each cell, on several cores. Their order changes no result."""
+    """Call `work` on each resampler in parallel, and return the results by cell."""
     jobs = {resampler.cell: partial(work, resampler) for resampler in resamplers}
     return in_parallel("Resampling", jobs)
 
 
 def _find_pools(cells: list[ScoredCell]) -> list[_Pool]:
-    """Group one task's cells. Cells that share no item are resampled on their own."""
+    """Group one task's cells into pools, so that cells that share an item are in the same pool."""
     pools: list[_Pool] = []
     for cell in cells:
         joined = _Pool(set(cell.matched_ids), [cell])
@@ -170,8 +182,8 @@ def _find_pools(cells: list[ScoredCell]) -> list[_Pool]:
 
 
 def _widened(results: Floats, metrics: Sequence[str]) -> Floats:
-    """Move the resamples of [metrics, 1 + resamples] further from their value."""
-    values = results[:, :1]
-    # The metrics must stay in their range. All end at 1, and only PRR can be negative.
+    """Widen the intervals of series [metrics, 1 + resamples], leaving their values unchanged."""
+    values = results[:, :1]  # [metrics, 1]
+    # Every metric is at most 1. Only PRR, the prediction-rejection ratio, can be negative.
     lowest = np.array([[-np.inf if metric == "prr" else 0] for metric in metrics])
     return np.clip(values + _WEAK_FIT_WIDENING * (results - values), lowest, 1)
