@@ -35,13 +35,17 @@ CANNOT_STEER_MESSAGE = (
 class ModelOptions:
     """Our options for one model. Each is a key of `--model_args` and of a profile.
 
-    An option that is None is detected from the model, or has its default, or is off.
+    None means that the option was not given. Depending on the option, we then detect the value from
+    the model (as for `thinking`), use a default (`corpus`), or leave the feature off (`steer`).
     """
 
     revision: str = "main"
     """The model's branch or commit on the hub."""
     lens: str = "auto"
-    """Where the lens comes from: "auto", "fit", "off", a file or an address."""
+    """Where the lens comes from: "auto", "fit", "off", a file or a URL.
+
+    "auto" uses the profile's lens, and fits one if the profile names none.
+    """
     terms: str | None = None
     """A JSON file of anchors and poles, in place of the bundled words."""
     corpus: str | None = None
@@ -49,7 +53,7 @@ class ModelOptions:
     block: int | None = None
     """The read-out block."""
     gain: str = "effective"
-    """Which factor of the final norm the basis uses.
+    """Which scale of the model's final normalisation layer is used to compute the basis.
 
     "effective" is what the norm really multiplies by, and "stored" is its weight w. They differ in
     models such as Gemma, whose norm multiplies by 1 + w.
@@ -61,7 +65,11 @@ class ModelOptions:
     think_end_token: str | int | None = None
     """The marker, as text or as a token id."""
     prompt_format: str = "auto"
-    """How prompts are made: "auto" uses any chat template, "plain" none, "magistral" Mistral's."""
+    """How a question is turned into a prompt.
+
+    "auto" uses the tokenizer's chat template if there is one. "plain" uses no template.
+    "magistral" uses the format of Magistral, which is Mistral's reasoning model.
+    """
     chat_template_args: dict | None = None
     """Variables to pass to the chat template."""
     stop_tokens: str | int | list | None = None
@@ -71,7 +79,10 @@ class ModelOptions:
     think_budget: int | None = None
     """The number of thinking tokens after which the marker is forced."""
     reread: bool = False
-    """Whether a trace that lacks its coordinates along the basis is replayed to get them."""
+    """Whether to replay a reused trace that has no coordinates, in order to compute them.
+
+    This is the case for a trace that comes from a run with another lens.
+    """
     temperature: float | int | None = None
     top_p: float | int | None = None
     top_k: int | None = None
@@ -93,7 +104,7 @@ class ModelOptions:
                 expected = " or ".join(ALLOWED_VALUES[name])
                 raise UspaceError(f"{name}={value} is unknown: use {expected}.")
         if self.steer:
-            # A kind of doubt is a direction of the basis. Only "random" does without one.
+            # Each kind in `DOUBT_KINDS` is a direction of the basis. "random" needs no basis.
             needs_basis = SteerOption.from_text(self.steer).kind in DOUBT_KINDS
             if needs_basis and self.lens == "off":
                 raise UspaceError(f"steer={self.steer} needs the basis. Drop lens=off.")
@@ -117,7 +128,7 @@ class SteerOption:
     """The parsed value of `steer=KIND:STRENGTH`, which pushes the hidden state while generating."""
 
     kind: str
-    """The direction: one of the four kinds of doubt in `DOUBT_KINDS`, or "random" as a control."""
+    """The direction: a category of doubt from `DOUBT_KINDS`, or "random" for comparison."""
     strength: float
 
     @classmethod
@@ -151,7 +162,8 @@ class RowLimit:
     def from_args(cls, args: Json) -> "RowLimit":
         """Read the limit from lm-eval's `batch_size` and `max_batch_size` arguments.
 
-        A batch size of 1 is lm-eval's default, so like "auto" it leaves the choice to us.
+        lm-eval passes a batch size of 1 if the user gave none. We therefore treat 1 like "auto",
+        and choose the size ourselves.
         """
         size_text = str(args.get("batch_size", 1))
         if size_text.startswith("auto"):  # lm-eval also takes "auto:N".
@@ -174,7 +186,8 @@ def find_profile(model: str, chosen: str | None) -> Path | None:
 
     Args:
         model: The model's name.
-        chosen: The `profile` argument: a path, or a bundled profile's name or its model's name.
+        chosen: The `profile` argument, or None if it was not given. It is the path of a file, the
+            name of a bundled profile, or the name of a model that has a bundled profile.
     """
     bundled = sorted((bundled_folder("configs") / "profiles").glob("*.yaml"))
     if chosen is None:
@@ -194,7 +207,7 @@ def find_profile(model: str, chosen: str | None) -> Path | None:
 def merge_options(model: str, profile: Path | None, arguments: Json) -> ModelOptions:
     """Combine the user's arguments with a profile's defaults. The arguments win.
 
-    An argument of None, and `lens=auto`, leave the choice to the profile.
+    An argument whose value is None does not override the profile. Neither does `lens=auto`.
     """
     merged = _profile_defaults(profile, model) if profile else {}
     for name, value in arguments.items():
@@ -203,6 +216,7 @@ def merge_options(model: str, profile: Path | None, arguments: Json) -> ModelOpt
             merged[name] = value
     if merged.get("lens") is False:  # YAML reads `lens: off` as False.
         merged["lens"] = "off"
+    # A revision that has only digits may have been parsed as a number.
     merged["revision"] = str(merged.get("revision", "main"))
     return ModelOptions(**merged)
 
@@ -225,12 +239,12 @@ def _profile_defaults(profile: Path, model: str) -> Json:
     defaults = _read_profile(profile)
     profile_model = str(defaults.pop("model", model))
     if profile_model.lower() != model.lower():
-        # The profile's revision is a commit of another repository.
+        # The profile was written for another model, so its revision does not apply to this one.
         defaults.pop("revision", None)
     for name in PATH_OPTIONS:
         if name in defaults:
             path = profile.parent / str(defaults[name])  # Paths are relative to the profile.
-            # Any other value stays as it is, since `lens` may also be "fit" or an address.
+            # Any other value stays as it is, since `lens` may also be "fit" or a URL.
             if path.is_file():
                 defaults[name] = str(path)
     return defaults

@@ -2,10 +2,10 @@
 
 vLLM runs in a child process (`vllm_child`), which saves each finished answer's tokens in the job's
 *stash*, a file in the cell. When the child has exited and freed the GPU, `LocalSource` replays the
-tokens to compute their signals. Either half resumes from the files after an interruption.
+tokens to compute their signals. After an interruption, both steps resume from the saved files.
 
-`vllm_arguments` divides the model arguments between the two, `vllm_files` keeps them to the same
-files, and `vllm_process` runs the child.
+Three modules help this one. `vllm_arguments` divides the model arguments between vLLM and the
+replay. `vllm_files` makes sure that both load the same model files. `vllm_process` runs the child.
 """
 
 import logging
@@ -53,6 +53,7 @@ class VllmSource(LocalSource):
     """
 
     engine = VllmSettings()
+    """The name "vllm" and the options that change the answers. `__init__` fills in the options."""
 
     def __init__(self, pretrained: str, **args: Any) -> None:
         refuse_unsupported_args(args)
@@ -71,7 +72,7 @@ class VllmSource(LocalSource):
         self._run: Run | None = None
         self.has_max_model_len = bool(vllm_args.get("max_model_len"))
         if self.has_max_model_len:
-            replay_args["max_length"] = vllm_args["max_model_len"]  # The replay's name for it.
+            replay_args["max_length"] = vllm_args["max_model_len"]  # The replay has the same limit.
         if vllm_args.get("quantization"):
             logger.warning("vLLM quantises the model, but signals come from its weights as stored.")
         # A model that vLLM spreads over several GPUs may not fit on one for the replay either.
@@ -87,25 +88,28 @@ class VllmSource(LocalSource):
         self.engine = VllmSettings.from_json(vllm_args)
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
-        """Return the setup, after checking that vLLM would load the hashed files.
+        """Return the setup, after checking that vLLM would load only fingerprinted model files.
 
-        The constructor does not check that, so that any stored run can be reopened for a replay.
+        The check is not in the constructor, because reopening a stored run for a replay does not
+        start vLLM, and must always be possible.
         """
         refuse_unhashed_files(self.recorder.spec.checkpoint, self.args)
         return super().setup(gen_kwargs, system)
 
     def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
-        """Return the setup, with the default budgets reduced only if these items need that.
+        """Return the setup for these tasks, with the usual default budgets whenever they fit.
 
         The method `setup` does not know the prompts, so it caps a default budget at half of
-        `max_model_len`. Another budget means another run folder. So the usual budget is kept
-        whenever it fits in `max_model_len` together with each of these prompts.
+        `max_model_len`. But the budget is part of the fingerprint, so a capped budget leads to a
+        different run folder. This method therefore keeps the usual budget if every prompt plus
+        that budget fits in `max_model_len`.
         """
         reduced = self.setup(gen_kwargs, system)
         if not self.has_max_model_len:
             return reduced
         spec = self.recorder.spec
-        # The model's own context length, whatever `max_model_len` says. It may be unknown.
+        # This is the context length in the model's config, regardless of `max_model_len`. If the
+        # config states none, there is no limit.
         model_context = spec.config_context_length or sys.maxsize
         full = choose_setup(spec, gen_kwargs, system, model_context)
         # A run that was begun under the reduced budget resumes under it.
@@ -113,7 +117,7 @@ class VllmSource(LocalSource):
             return reduced
         try:
             for task in tasks:
-                self.check(full, requests_to_check(task))
+                self.check(full, requests_to_check(task))  # Raises if a prompt does not fit.
         except UspaceError:
             logger.warning(
                 "The usual budget does not fit in max_model_len, so it is cut to half of that. To "
@@ -124,6 +128,7 @@ class VllmSource(LocalSource):
 
     def _has_begun(self, setup: Setup, tasks: Sequence[TaskItems]) -> bool:
         """Return whether a stored run under this setup has a cell for any of the tasks."""
+        # `root` is the parent folder of the runs, or None if no run is stored.
         run = find_run(self.root, self.settings(setup)) if self.root else None
         if run is None:
             return False
@@ -148,21 +153,26 @@ class VllmSource(LocalSource):
         """Have vLLM generate the jobs' tokens, and yield the jobs that ended.
 
         No job is yielded before vLLM has exited, so that the replay has the GPU to itself.
-        vLLM cannot force the marker at `think_budget`. It stops there instead, and a second round
-        continues after the marker that we append.
+
+        vLLM cannot force the marker at `think_budget`, so we have it stop there instead. We then
+        append the marker, and run vLLM again to generate the rest.
         """
-        requests = next_requests(jobs)
+        requests = next_requests(jobs)  # Maps each unfinished job to its request for vLLM.
         while requests:
-            self.recorder.unload()
+            self.recorder.unload()  # Free the GPU for vLLM.
+            # A round is fresh if none of its requests continues from earlier tokens.
             is_fresh = not any(request["tokens"] for request in requests.values())
             monitor.progress_bar(len(requests), is_fresh=is_fresh)
             failed = set(self._run_child(requests, sampling, monitor))
             # The jobs that stopped at `think_budget` go into another round. Failed ones do not.
             requests = next_requests([job for job in requests if job not in failed])
         for job in jobs:
-            transcript = stashed_transcript(job)  # All its tokens so far, and whether they end.
+            # The transcript has all tokens so far. Its `finish` is None if the job has not ended.
+            transcript = stashed_transcript(job)
             if transcript.finish:
-                job.push_all(transcript.tokens[len(job.tokens) :])
+                # The job may already hold the first tokens, from an earlier run.
+                new_tokens = transcript.tokens[len(job.tokens) :]
+                job.push_all(new_tokens)
                 job.finish = transcript.finish
                 yield job
 
@@ -171,8 +181,8 @@ class VllmSource(LocalSource):
     ) -> list[Job]:
         """Run vLLM once on these requests, and return the jobs for which it gave nothing."""
         unanswered = run_child(self._plan(requests, sampling), requests, monitor)
-        # `uspace score` starts vLLM with the recorded arguments, so they are recorded only once
-        # they are known to work.
+        # `uspace score` later starts vLLM with the arguments in the manifest. We write them there
+        # only now, after vLLM has run with them successfully.
         if self._run:
             public_args = {
                 name: value for name, value in self.args.items() if not VllmSettings.is_secret(name)
@@ -183,12 +193,14 @@ class VllmSource(LocalSource):
     def _plan(self, requests: dict[Job, Json], sampling: Sampling) -> Json:
         """Return the instructions for the child process. `vllm_child` describes their fields."""
         spec = self.recorder.spec
-        refuse_unhashed_files(spec.checkpoint, self.args)  # A reopened run has skipped `setup`.
+        # Repeat the check of `setup`, because that method is not called for a reopened run.
+        refuse_unhashed_files(spec.checkpoint, self.args)
         jobs = list(requests)
         stop_tokens = sorted(jobs[0].rules.stop_tokens)  # All jobs have the same ones.
         return {
             "parent": os.getpid(),
             "environment": self.child_env,
+            # The arguments of `vllm.LLM`. Each dict overrides those to its left.
             "engine": engine_defaults(spec, self.args, jobs) | self.args | file_formats(self.args),
             "sampling": {**asdict(sampling), "stop_token_ids": stop_tokens},
             "requests": list(requests.values()),

@@ -1,7 +1,7 @@
 """Divide the model arguments of `uspace-vllm` between vLLM and the replay, and add our defaults.
 
 Our own arguments and those of transformers go to the replay, and the rest to vLLM. `VllmSource`
-calls these functions as it is built, and when it starts vLLM.
+calls these functions in its constructor and when it starts vLLM.
 """
 
 import inspect
@@ -36,8 +36,8 @@ HUB_NAMES = {
     "tokenizer_revision": "tokenizer_revision",
 }
 """Maps vLLM's argument names to transformers', so that the replay finds the same files."""
-# Our defaults for vLLM's batch limits. With its own, larger ones, a model of 30B parameters is
-# reported not to start on one H100.
+# Our defaults for vLLM's batch limits. vLLM's defaults are larger, and reportedly keep a model of
+# 30B parameters from starting on one H100.
 MAX_SEQUENCES = 256
 MAX_BATCHED_TOKENS = 2048
 
@@ -55,7 +55,8 @@ def split_args(args: Json) -> tuple[Json, Json]:
     if vllm_args:  # Importing vLLM is slow, so it is skipped if there is nothing to check.
         refuse_unknown_keys(vllm_args, _vllm_names() | replay_names, "--model_args")
 
-    max_batch_size = RowLimit.from_args(args).max_rows  # From lm-eval's batch arguments, or None.
+    # This is the user's limit from `batch_size` and `max_batch_size`, or None if there is none.
+    max_batch_size = RowLimit.from_args(args).max_rows
     if max_batch_size:
         vllm_args.setdefault("max_num_seqs", max_batch_size)
     if vllm_args.get("data_parallel_size", 1) != 1:
@@ -67,7 +68,8 @@ def split_args(args: Json) -> tuple[Json, Json]:
         if vllm_args.get(vllm_name):
             replay_args[replay_name] = vllm_args[vllm_name]
     if vllm_args.get("max_model_len") in (-1, "auto"):
-        del vllm_args["max_model_len"]  # We ask for just the length that the jobs need.
+        # Both values ask for an automatic length. `engine_defaults` sets one that fits the jobs.
+        del vllm_args["max_model_len"]
     return replay_args, vllm_args
 
 
@@ -76,25 +78,29 @@ def engine_defaults(spec: ModelSpec, args: Json, jobs: Sequence[Job]) -> Json:
 
     The caller lets the user's own `args` override them.
     """
-    # vLLM requires max_num_seqs <= max_num_batched_tokens, so each default yields to the user's
-    # value for the other. If the user gave none, the value after `or` leaves the `min` or `max`
-    # below without effect.
-    user_batched_tokens = args.get("max_num_batched_tokens") or MAX_SEQUENCES
-    user_sequences = args.get("max_num_seqs") or 0
+    # vLLM requires max_num_seqs <= max_num_batched_tokens. If the user has set a low limit on
+    # tokens, we lower our default for sequences to match.
+    max_sequences = MAX_SEQUENCES
+    if args.get("max_num_batched_tokens"):
+        max_sequences = min(MAX_SEQUENCES, args["max_num_batched_tokens"])
     defaults = {
         "model": spec.name,
         "dtype": spec.dtype,
         "generation_config": "vllm",  # Ignore the checkpoint's own sampling defaults.
         "max_model_len": max(len(job.prompt_ids) + job.budget for job in jobs),
-        "max_num_seqs": min(MAX_SEQUENCES, user_batched_tokens),
-        # Of a multimodal model, load only the part for text.
+        "max_num_seqs": max_sequences,
+        # If the model is multimodal, load only its text part.
         "language_model_only": True,
         **{name: spec.load_args[name] for name in SHARED_ARGS if name in spec.load_args},
         "tokenizer_revision": spec.tokenizer_revision,
     }
-    # Without chunked prefill a batch must hold a whole sequence, so we set no limit then.
-    if args.get("enable_chunked_prefill") is not False:
-        defaults["max_num_batched_tokens"] = max(MAX_BATCHED_TOKENS, user_sequences)
+    # Chunked prefill lets vLLM spread a long prompt over several batches. Without it, a whole
+    # sequence must fit in one batch, so our limit on a batch's tokens could be too low.
+    uses_chunked_prefill = args.get("enable_chunked_prefill") is not False  # It is on by default.
+    if uses_chunked_prefill:
+        defaults["max_num_batched_tokens"] = MAX_BATCHED_TOKENS
+        if args.get("max_num_seqs"):  # Again, max_num_seqs must not exceed the limit on tokens.
+            defaults["max_num_batched_tokens"] = max(MAX_BATCHED_TOKENS, args["max_num_seqs"])
     return defaults
 
 
@@ -107,7 +113,7 @@ def checked_seed(seed: object) -> int | None:
     """Validate the model argument `seed`, and return it, or None if `--seed` should decide.
 
     In lm-eval's own `vllm` model this argument seeds the sampling, so we use it as the run's seed.
-    lm-eval's default, `DEFAULT_SEED`, counts as not given.
+    A value equal to lm-eval's default, `DEFAULT_SEED`, is treated as if no seed was given.
     """
     if seed is None or seed == DEFAULT_SEED:
         return None
@@ -122,14 +128,16 @@ def visible_devices(device: str | None, args: Json) -> dict[str, str]:
 
     vLLM has no device argument, so its process is shown only that one GPU.
     """
-    # lm-eval passes its default device even if the user named none, so that is no choice.
+    # These values select no particular GPU. That includes lm-eval's default, "cuda:0", which
+    # lm-eval passes even if the user named no device.
     if device in (None, "auto", "cuda", LM_EVAL_DEFAULT_DEVICE):
         return {}
     kind, _, index = str(device).partition(":")
     if kind == "cuda" and index.isdigit() and gpu_count(args) == 1:
         # `cuda:1` means the second of the GPUs that are visible to this process.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        # Without the variable the list is [""], and the index is the GPU's own number.
+        # If the variable is unset, `visible` is [""]. The index is then past the end of the list,
+        # and is itself the GPU's number. ("cuda:0" was handled above.)
         gpu = visible[int(index)] if int(index) < len(visible) else index
         return {"CUDA_VISIBLE_DEVICES": gpu}
     logger.warning(

@@ -5,8 +5,8 @@ kept answers that is wrong. `gate_threshold.py` chooses a gate's threshold in th
 
 1. `candidate_thresholds` proposes thresholds, from one part of the labelled answers.
 2. `kept_and_errors` and `p_values` test each threshold on the other part.
-3. `highest_passing_threshold` picks the highest threshold that passes, allowing for the number of
-   tests.
+3. `highest_passing_threshold` picks the highest threshold that passes, with a correction for
+   multiple testing.
 
 The report uses `most_kept` and `Reliability`. A *chance* is a predicted probability that an answer
 is wrong.
@@ -21,13 +21,13 @@ from scipy.special import bdtr
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 
 THRESHOLDS = 100
-"""The most thresholds that are tested: one at each percentile of the chances."""
+"""The largest number of thresholds that are tested: one at each percentile of the chances."""
 RELIABILITY_BINS = 10
 """The number of equal ranges into which `Reliability` divides the chances from 0 to 1."""
 
-# Lets an error rate that exactly equals the risk pass in spite of floating-point rounding.
+# An error rate that equals the risk must pass, even if `risk * kept` is rounded down slightly.
 _ROUNDING_TOLERANCE = 1e-9
-# `kept_needed` tries this many sample sizes, evenly spaced on a log scale up to the largest.
+# `kept_needed` tries this many sample sizes, evenly spaced on a log scale up to `_LARGEST_SIZE`.
 _SIZES_TRIED = 2000
 _LARGEST_SIZE = 1e7
 
@@ -43,7 +43,7 @@ def kept_and_errors(wrong: Bools, score: Floats, thresholds: Floats) -> tuple[In
 
 
 def most_kept(wrong: Bools, score: Floats, risk: float) -> int:
-    """Return the most answers that any threshold keeps with at most a share `risk` of them wrong.
+    """Return the largest number of answers that a threshold keeps at an error rate <= `risk`.
 
     The threshold is chosen in hindsight, so the result promises nothing for new answers.
     """
@@ -54,9 +54,10 @@ def most_kept(wrong: Bools, score: Floats, risk: float) -> int:
 
 
 def p_values(kept: Ints, errors: Ints, risk: float) -> Floats:
-    """Return the exact binomial probability of so few errors, if the true error rate were `risk`.
+    """Return the probability of at most `errors` errors in `kept` answers at the rate `risk`.
 
-    A small value is evidence that the true rate is lower. Where nothing is kept, the value is 1.
+    This is the p-value of an exact binomial test. A small value is evidence that the true error
+    rate is below `risk`. The value is 1 for a threshold that keeps nothing.
     """
     # `bdtr` is the cumulative distribution function of the binomial distribution.
     probability = bdtr(errors, np.maximum(kept, 1), risk)
@@ -64,14 +65,15 @@ def p_values(kept: Ints, errors: Ints, risk: float) -> Floats:
 
 
 def candidate_thresholds(wrong: Bools, chance: Floats, risk: float) -> tuple[Floats, list[int]]:
-    """Propose thresholds on the chance, from the answers that the chance was fitted on.
+    """Propose thresholds on the chance, using the training answers of the model that predicts it.
 
-    The strictest thresholds keep too few answers to pass any test, so testing begins further up,
-    at two places. One is where the evidence is strongest on these answers. The other keeps half as
-    many, in case the fit looks better on these answers than it is.
+    Thresholds are later tested from low to high. The lowest ones keep too few answers to pass any
+    test, so testing begins further up, at two *starts*. The first start is cautious: it keeps half
+    as many answers as the second, in case the model has overfitted. The second start is the
+    threshold with the strongest evidence, on these answers, that the error rate is below `risk`.
 
     Returns:
-        The thresholds in rising order, and the indices of the two at which testing begins.
+        The thresholds in rising order, and the indices of the two starts.
     """
     known_chances = chance[~np.isnan(chance)]
     percentiles = np.empty(0)
@@ -83,9 +85,11 @@ def candidate_thresholds(wrong: Bools, chance: Floats, risk: float) -> tuple[Flo
     thresholds = np.unique(np.append(percentiles, 1.0))
 
     kept, errors = kept_and_errors(wrong, chance, thresholds)
-    # Up to a constant factor, this is the z-score by which the errors stay below the risk.
+    # At an error rate of `risk`, we would expect `risk * kept` errors, with a standard deviation
+    # proportional to sqrt(kept). So `evidence` is proportional to a z-score.
     evidence = (risk * kept - errors) / np.sqrt(np.maximum(kept, 1))
     strongest_start = int(evidence.argmax())
+    # `kept` is in rising order, so this is the first threshold that keeps at least half as many.
     cautious_start = int(np.searchsorted(kept, kept[strongest_start] / 2))
     return thresholds, [cautious_start, strongest_start]
 
@@ -96,19 +100,20 @@ def highest_passing_threshold(
     """Return the index of the highest threshold that passes its test, or None if none does.
 
     This is Learn then Test (Angelopoulos et al. 2021) with the fallback procedure (Wiens 2003).
-    The allowed probability of a false pass, alpha = 1 - `level`, is divided equally among the
-    starts. A test that passes hands its alpha on to the next test, and one that fails loses it.
-    That holds the family-wise error at 1 - `level`.
+    The total significance level, 1 - `level`, is divided equally among the starts. A test that
+    passes adds its significance level (alpha) to that of the next test, and a test that fails adds
+    nothing. The probability that any threshold passes wrongly is then at most 1 - `level`.
 
     Args:
-        threshold_p_values: The p-value of each threshold, from the strictest one on.
+        threshold_p_values: The p-value of each threshold, from the lowest threshold to the highest.
         starts: The indices at which testing begins. The same index can be listed twice.
         level: The confidence level, such as 0.9.
     """
     alpha = 0.0
     last_passed = None
     for index, p_value in enumerate(threshold_p_values):
-        # Before the first start, and after a failure until the next, alpha is 0 and nothing passes.
+        # alpha is 0 before the first start, and also from a failed test until the next start.
+        # Nothing passes while it is 0.
         alpha += starts.count(index) * (1 - level) / len(starts)
         if alpha > 0 and p_value <= alpha:
             last_passed = index
@@ -118,13 +123,14 @@ def highest_passing_threshold(
 
 
 def kept_needed(rate: float, risk: float, level: float) -> int | None:
-    """Estimate how many kept answers with the error rate `rate` it takes to pass the test.
+    """Estimate how many kept answers are needed to show that their error rate is below `risk`.
 
-    The result is None if not even ten million would pass.
+    `rate` is the error rate that these answers are assumed to have, and `level` is the confidence
+    level. The result is None if even `_LARGEST_SIZE` answers would not be enough.
     """
     sizes = np.unique(np.geomspace(1, _LARGEST_SIZE, _SIZES_TRIED).astype(np.int64))
     errors = np.ceil(rate * sizes).astype(np.int64)
-    # Each of the two starts of `candidate_thresholds` gets half of the allowed error.
+    # Each of the two starts of `candidate_thresholds` gets half of the significance level.
     alpha = (1 - level) / 2
     passing_sizes = sizes[p_values(sizes, errors, risk) <= alpha]
     return int(passing_sizes[0]) if len(passing_sizes) > 0 else None

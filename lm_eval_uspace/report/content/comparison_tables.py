@@ -1,10 +1,13 @@
 """The topics "Is the difference real?" and "Does the lens add anything?".
 
-Both compare two scores on the same answers. The second also ranks A-cone among random bases.
+Both topics compare two scores on the same answers. The second topic also shows how A-cone ranks
+when it is computed again with random directions in place of the basis.
 
-A *verdict* here is a comparison's outcome, such as "better". A comparison without one has the cause
-in `result.reason`. The *main* scopes are each model's mean, the tasks that are in no mean, and the
-mean across models.
+A comparison's *verdict* is its outcome, such as "better". If no verdict can be reached,
+`result.reason` says why. Otherwise `result.reason` is empty.
+
+The *main* scopes are each model's mean over tasks, each task that is not part of such a mean, and
+the mean across models.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -45,10 +48,11 @@ from lm_eval_uspace.utils.formatting import (
 )
 from lm_eval_uspace.utils.grouping import group_by
 
-# The summary over several models has a paragraph on this many pairs of scores.
+# The summary over several models covers at most this many pairs of scores, one paragraph for each.
 _MOST_SUMMARISED = 5
-# A table starts with the pair, the metric, the verdict and the difference. A column for each other
-# way of counting answers follows, and the number of items comes last.
+# A table's first four columns are the pair, the metric, the verdict and the difference on the
+# scored answers. Next comes the difference under each way of counting failed and undecided answers.
+# The last column is the number of items.
 _MAIN_COLUMNS = 4
 
 
@@ -57,6 +61,8 @@ def _comparisons_section(analysis: Analysis) -> Section:
     comparisons = analysis.comparisons
     text = []
     if comparisons:
+        # A family is a set of pairs that are tested together. All these comparisons have the same
+        # one, and its `about` is a sentence on why the pairs were chosen.
         family = comparisons[0].family
         text.append(
             f"{family.about} Items are resampled within each task, in the same way for both scores "
@@ -70,13 +76,14 @@ def _comparisons_section(analysis: Analysis) -> Section:
         analysis,
         comparisons,
         table_title="Comparisons",
-        sentences=lambda _scope, of_scope: comparison_sentences(of_scope),
+        sentences=lambda _scope, scope_comparisons: comparison_sentences(scope_comparisons),
     )
-    tables: list[ReportTable] = []
+    tex_tables: list[ReportTable] = []
     for part in section.parts:
-        tables += map(_printable, part.tables)
-    # A single comparison that the user chose is on the first screen already.
-    return replace(section, tex_tables=tables, in_terminal=len(analysis.options.compare) > 1)
+        tex_tables.extend(_narrow_for_print(table) for table in part.tables)
+    # The terminal shows this section only if `--compare` names several pairs. The summary at the
+    # top of the report already covers the first pair.
+    return replace(section, tex_tables=tex_tables, in_terminal=len(analysis.options.compare) > 1)
 
 
 def _lens_section(analysis: Analysis) -> Section:
@@ -87,7 +94,7 @@ def _lens_section(analysis: Analysis) -> Section:
         analysis,
         analysis.lens,
         table_title="With and without the lens",
-        sentences=lambda scope, _of_scope: lens_sentences(scope, analysis),
+        sentences=lambda scope, _scope_comparisons: lens_sentences(scope, analysis),
     )
     tables = entropy_tables(analysis) + _random_bases_tables(analysis.among_random)
     return replace(section, tables=tables)
@@ -110,24 +117,33 @@ def _section_by_scope(
         analysis: The report's results.
         comparisons: The comparisons of all main scopes.
         table_title: The start of each table's title.
-        sentences: Answers the section's question for a scope, given its comparisons.
+        sentences: A function that takes a scope and its comparisons, and returns the sentences
+            that answer the section's question for that scope.
     """
-    possible = [each for each in comparisons if set(each.pair.names) <= set(each.scope.scores)]
+    with_both_scores = [
+        comparison
+        for comparison in comparisons
+        if all(name in comparison.scope.scores for name in comparison.pair.names)
+    ]
+    by_scope = group_by(with_both_scores, lambda comparison: comparison.scope)
     parts = []
-    for scope, of_scope in group_by(possible, lambda comparison: comparison.scope).items():
-        answer = as_paragraph([*sentences(scope, of_scope), *_why_left_out(of_scope)])
-        tables = _comparison_tables(f"{table_title}: {scope.name}", of_scope)
+    for scope, scope_comparisons in by_scope.items():
+        answer = as_paragraph(
+            [*sentences(scope, scope_comparisons), *_why_left_out(scope_comparisons)]
+        )
+        tables = _comparison_tables(f"{table_title}: {scope.name}", scope_comparisons)
         parts.append(Section(scope.name, answer=answer, tables=tables))
 
-    scopes = analysis.layout.by_model
-    compared = {comparison.scope for comparison in possible}
-    lacking = [scope for scope in scopes if scope not in compared]
-    if lacking and parts:
-        text = [*text, f"Left out, since they lack these scores: {count_out_of(lacking, scopes)}."]
+    # These are the main scopes except the mean across models, which is not one more model to count.
+    model_scopes = analysis.layout.by_model
+    not_compared = [scope for scope in model_scopes if scope not in by_scope]
+    if not_compared and parts:
+        left_out = count_out_of(not_compared, model_scopes)  # Such as "2 of 6 models (a and b)".
+        text = [*text, f"Left out, since they lack these scores: {left_out}."]
     summary = None
     if len(parts) > 1:
-        # `scopes` lacks the mean across models, which must not be counted as one more model.
-        summary = list(_summary([each for each in possible if each.scope in scopes]))
+        summary = list(_summary([each for each in with_both_scores if each.scope in model_scopes]))
+    # With several scopes, a sentence about one of them has to name that scope.
     return section_from_parts(title, text, parts, summary, named=len(analysis.layout.main) > 1)
 
 
@@ -135,9 +151,9 @@ def _summary(comparisons: list[ScoreComparison]) -> Iterator[str]:
     """Count the verdicts on each of the first few pairs of scores, over all models."""
     decided = [comparison for comparison in comparisons if not comparison.result.reason]
     by_pair = list(group_by(decided, lambda comparison: comparison.pair).items())
-    for pair, of_pair in by_pair[:_MOST_SUMMARISED]:
+    for pair, pair_comparisons in by_pair[:_MOST_SUMMARISED]:
         opening = f"On {metric_title(pair.metric)}, {score_title(pair.first)}"
-        outcomes = {each.scope: f"{opening} {outcome_clause(each)}" for each in of_pair}
+        outcomes = {each.scope: f"{opening} {outcome_clause(each)}" for each in pair_comparisons}
         yield " ".join(outcome_sentences(outcomes))
     if len(by_pair) > _MOST_SUMMARISED:
         yield f"The tables have all {len(by_pair)} comparisons."
@@ -146,7 +162,7 @@ def _summary(comparisons: list[ScoreComparison]) -> Iterator[str]:
 
 
 def _why_left_out(comparisons: list[ScoreComparison]) -> Iterator[str]:
-    """Say which comparisons have no verdict, and so no row in the table, and why."""
+    """Explain why some comparisons have no verdict. The table has no row for them."""
     undefined = [comparison for comparison in comparisons if comparison.result.reason]
     for reason, alike in group_by(undefined, lambda each: each.result.reason).items():
         if len(alike) == len(comparisons):
@@ -162,7 +178,7 @@ def _pair_title(comparison: ScoreComparison) -> str:
 
 
 def _comparison_tables(title: str, comparisons: list[ScoreComparison]) -> list[ReportTable]:
-    """Return a table of those of a scope's comparisons that have a verdict, if any has."""
+    """Return a list of one table, with a row for each verdict, or [] if there is no verdict."""
     decided = [comparison for comparison in comparisons if not comparison.result.reason]
     if not decided:
         return []
@@ -170,14 +186,15 @@ def _comparison_tables(title: str, comparisons: list[ScoreComparison]) -> list[R
     level = confidence_level(decided[0].result.level)
     ways = _ways_of(decided)
     header = ["Comparison", "Metric", "Verdict", f"Difference ({level} interval)"]
+    # An example of these headings is "With truncated as wrong".
     header += [f"With {describe_way(way, scope).replace(' answers', '')}" for way in ways]
     header.append("Items")
     rows = [_table_row(comparison, ways) for comparison in decided]
     return [ReportTable(title, header, rows, text_columns=3)]
 
 
-def _printable(table: ReportTable) -> ReportTable:
-    """Narrow a table of comparisons for print, by leaving out the other ways of counting."""
+def _narrow_for_print(table: ReportTable) -> ReportTable:
+    """Drop the columns for the ways of counting failed and undecided answers, to fit a page."""
     header = [*table.header[:_MAIN_COLUMNS], table.header[-1]]
     if len(header) == len(table.header):
         return table
@@ -190,27 +207,32 @@ def _printable(table: ReportTable) -> ReportTable:
 
 
 def _ways_of(comparisons: Sequence[ScoreComparison]) -> list[CountingWay]:
-    """Return the other ways of counting answers under which any of these was made."""
+    """Return each way of counting failed and undecided answers that any comparison was run with."""
     return list(dict.fromkeys(way for each in comparisons for way in each.other_results))
 
 
 def _table_row(comparison: ScoreComparison, ways: list[CountingWay]) -> list[TableEntry]:
     pair = comparison.pair
     result = comparison.result
-    # A way that does not apply to a comparison leaves its result as it is.
+    # `other_results` has no entry for a way if there are no answers of the kind that the way adds.
+    # The result is then the same as on the scored answers.
     other_results = [comparison.other_results.get(way, result) for way in ways]
+    n_items = result.n + result.missing  # `missing` counts the items that lack one of the scores.
     return [
         TableEntry(_pair_title(comparison)),
         TableEntry(metric_title(pair.metric)),
         TableEntry(verdict_text(comparison)),
         *(interval_entry(each, signed=True) for each in (result, *other_results)),
-        TableEntry(part_of_total(result.n, result.n + result.missing)),
+        TableEntry(part_of_total(result.n, n_items)),
     ]
 
 
 def _result_rows(comparisons: Sequence[ScoreComparison]) -> Rows:
-    """Yield a row for each comparison. Only undecided answers add the `undecided` columns."""
-    # Despite their name, these columns count all of the model's failures, not only truncation.
+    """Yield a CSV header, and then a row for each comparison.
+
+    The `*_undecided_*` columns are present only if some comparison has undecided answers.
+    """
+    # Despite their name, the `*_with_truncated` columns include all failed answers.
     ways = {"with_truncated": WITH_FAILURES}
     if UNDECIDED_RIGHT in _ways_of(comparisons):
         ways |= {"undecided_right": UNDECIDED_RIGHT, "undecided_wrong": UNDECIDED_WRONG}
@@ -235,20 +257,22 @@ def _result_rows(comparisons: Sequence[ScoreComparison]) -> Rows:
 
 
 def _planned_rows(analysis: Analysis) -> Rows:
-    """Yield the comparisons that are fixed in advance, unlike that of the best score."""
+    """Yield the CSV rows of the comparisons whose pairs were chosen before seeing any result."""
     return _result_rows([*analysis.comparisons, *analysis.lens])
 
 
 def _best_score_rows(analysis: Analysis) -> Rows:
     """Yield the comparison of each scope's best score with length."""
+    # A scope's ranking is None if the scope has no score to rank.
     return _result_rows([ranking.against_length for ranking in analysis.best.values() if ranking])
 
 
 def _random_bases_tables(among_random: dict[Scope, dict[str, Floats]]) -> list[ReportTable]:
-    """Return a table that ranks A-cone among the same score under random bases, or no table.
+    """Return a list of one table that compares the real basis with random ones, or [] if empty.
 
     Args:
-        among_random: By scope and metric, the metric's value under each random basis.
+        among_random: `among_random[scope][metric]` is an array with one value for each random
+            basis: the metric of A-cone when it is computed with that basis.
     """
     rows: list[list[TableEntry | str]] = []
     for scope, by_metric in among_random.items():

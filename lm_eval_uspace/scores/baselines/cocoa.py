@@ -1,7 +1,8 @@
-"""CoCoA (Vashurin et al. 2025): an answer's mean NLL, times how far further samples differ from it.
+"""CoCoA (Vashurin et al. 2025): an answer's mean NLL times its dissimilarity to other samples.
 
-NLL is the negative log-likelihood of a token. The difference is 1 minus the mean similarity between
-the run's answer and each sample, where a text model rates similarity from 0 to 1.
+NLL is the negative log-likelihood of a token. The *samples* are further answers that the model
+generates for the same question. A separate *similarity model* rates how alike two texts are, from 0
+to 1. The dissimilarity is 1 minus the mean similarity between the run's answer and each sample.
 """
 
 from argparse import _ArgumentGroup
@@ -42,22 +43,26 @@ class Cocoa(SentenceSar):
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
-        """Add no options, and say in the help that those which SentenceSAR has added apply."""
+        """Point the help text to the options of `SentenceSar`, which also apply to CoCoA."""
         group.description = "as for sentence_sar"
 
     def settings(self, cell: Cell) -> Json:
         """Return how the samples are drawn, and which model compares them."""
-        # `identity` is the similarity model's name, version and dtype.
+        # `self.checkpoint` is the similarity model. Its `identity` is its name, version and dtype.
         return {**self.samples.settings(), "similarity": self.checkpoint.identity}
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
-        """Describe the number of samples, and of pairs for the similarity model."""
+        """Describe the cost: how many samples are drawn, and how many text pairs are compared."""
         n_pairs = len(trace_refs) * self.samples.count
         return f"{self.samples.count} samples each, at most {n_pairs:,} pairs"
 
     def _score_trace(self, similarity: "Similarity", trace_ref: TraceRef) -> MethodResult:
-        """Compute CoCoA for one trace. It needs a usable sample and the log-probabilities."""
-        # A usable sample is finished and has an answer. `counts` tallies the others for the report.
+        """Compute CoCoA for one trace.
+
+        The result has no value if no sample is usable or the trace has no log-probabilities. Its
+        `counts` then record the reason, and the report adds them up over all traces.
+        """
+        # A sample is usable if it is finished and has an answer. `counts` tallies the others.
         samples, counts = self.samples.usable(trace_ref)
         trace = trace_ref.trace()
         if not samples:

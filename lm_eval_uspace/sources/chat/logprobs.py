@@ -1,10 +1,10 @@
 """Turn a server's log-probabilities into arrays, and tell real values from made-up ones.
 
-The module `completion` calls these functions on the tokens that a server listed. For each token, a
-server gives its log-probability and a *top list* of the likeliest candidates at that step. Some
-servers fill in *placeholders* there, such as 0 or -9999.
+A server's response has an *entry* for each generated token. The entry gives the token's
+log-probability and a *top list* of the likeliest candidates at that step. Some servers fill in
+*placeholders* instead of real log-probabilities, such as 0 or -9999.
 
-In array shapes, T is the number of listed tokens.
+In array shapes, T is the number of entries.
 """
 
 import base64
@@ -20,18 +20,19 @@ TOP = 20
 # A log-probability below this is a placeholder. OpenAI writes -9999 for a token outside its top
 # list, and other servers write the lowest float.
 PLACEHOLDER_BELOW = -9000
-# A log-probability within this of 0, on either side, is taken to be 0 but for rounding.
+# A log-probability that is closer to 0 than this, on either side, is treated as a rounded 0.
 _NEAR_ZERO = 1e-3
-# A token is all but certain only if the runner-up's log-probability is below this.
+# A token is treated as certain only if the second likeliest token has a log-probability below this.
 _UNLIKELY = -5
-# No model is certain of this many tokens in a row, so zeros with no runner-up are then made up.
+# If a completion is longer than this and all its log-probabilities are 0, we suspect placeholders.
 _MAX_CERTAIN_TOKENS = 64
 
 
 def top_matrix(top_lists: list[list[Any]]) -> np.ndarray:
     """Return each token's `TOP` largest log-probabilities [T, TOP], padded with NaN.
 
-    A server can add the sampled token as one more entry. That is then the smallest, and is cut.
+    If the sampled token is not among the `TOP` likeliest, a server may append it to the top list.
+    That extra value is the smallest in the list, so it is dropped.
     """
     longest = max(len(values) for values in top_lists)
     width = max(TOP, longest)
@@ -42,9 +43,10 @@ def top_matrix(top_lists: list[list[Any]]) -> np.ndarray:
 
 
 def top_ids(entries: list[Json]) -> np.ndarray | None:
-    """Return the ids [T, TOP] in the order of `top_matrix`, or None if a candidate has none.
+    """Return the candidates' token ids [T, TOP], in the same order as `top_matrix`.
 
-    llama.cpp gives them. OpenAI's format has only each token's text. Every top list must be full.
+    The result is None if any candidate has no id. llama.cpp sends ids, but OpenAI's format has only
+    each token's text. The caller must make sure that every top list has at least `TOP` candidates.
     """
     rows = []
     for entry in entries:
@@ -58,7 +60,7 @@ def top_ids(entries: list[Json]) -> np.ndarray | None:
 
 
 def pack(values: np.ndarray, dtype: type) -> str:
-    """Encode an array [T, TOP] in base64, which takes a quarter of the room of JSON numbers."""
+    """Encode an array [T, TOP] in base64, which is about a quarter the size of JSON numbers."""
     little_endian = np.dtype(dtype).newbyteorder("<")
     return base64.b64encode(values.astype(little_endian).tobytes()).decode()
 
@@ -70,10 +72,12 @@ def unpack(text: str, dtype: type) -> np.ndarray:
 
 
 def candidate_logprobs(entry: Json) -> dict[str, float]:
-    """Return the log-probabilities of one step's top list and sampled token, by their text."""
+    """Map the text of each of one step's candidates, and of its token, to the log-probability."""
+    # The entry itself describes the sampled token, with the same keys as a candidate.
     candidates = [*(entry.get("top_logprobs") or ()), entry]
     logprobs = {}
-    # Two tokens can have the same text. Going backwards lets the first, and likeliest, win.
+    # Two tokens can have the same text. Iterating backwards lets the likelier one, which is listed
+    # first, overwrite the other.
     for candidate in reversed(candidates):
         logprobs[candidate["token"]] = float(as_logprobs(candidate.get("logprob")))
     return {token: value for token, value in logprobs.items() if not math.isnan(value)}
@@ -83,25 +87,27 @@ def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarr
     """Return whether a server filled in zeros or placeholders for the log-probabilities.
 
     Args:
-        chosen: [T] The log-probabilities of the generated tokens.
-        top: [T, TOP] Each step's largest log-probabilities, in descending order.
+        chosen: [T] The log-probabilities of the generated tokens. A missing value or an obvious
+            placeholder, such as -9999, is NaN.
+        top: [T, TOP] Each step's largest log-probabilities, in descending order, padded with NaN.
         list_lengths: [T] How many candidates the server listed at each step.
     """
-    # A true 0 belongs to a token that is all but certain, and then its top list says so too: the
-    # runner-up is far behind, or so far that the server lists none.
+    # A log-probability of 0 is real if the model was certain of the token. The top list then shows
+    # that the token had no rival: the second likeliest candidate is far behind.
     is_zero = chosen == 0
     has_no_rival = top[:, 1] < _UNLIKELY
-    # A list of one token also means that there is no rival, but only in a completion without other
-    # signs of made-up values: many tokens that are all 0, or a placeholder (NaN).
+    # A server may leave out very unlikely candidates, so a top list of one token can also mean that
+    # there was no rival. We accept that only if the completion shows no other sign of placeholders.
     is_long_run_of_zeros = is_zero.all() and len(chosen) > _MAX_CERTAIN_TOKENS
-    if not is_long_run_of_zeros and not np.isnan(chosen).any():
+    has_other_signs = is_long_run_of_zeros or np.isnan(chosen).any()
+    if not has_other_signs:
         has_no_rival |= list_lengths == 1
     is_certain = (top[:, 0] > -_NEAR_ZERO) & has_no_rival
     is_suspect_zero = is_zero & ~is_certain
 
-    # Any of three patterns gives the server away. First, every value is a suspect 0 or is missing.
+    # Each of three patterns shows placeholders. First, every value is a suspect 0 or is missing.
     has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()
-    # Second, every value is 0, and at least one is not backed by its top list.
+    # Second, every value is 0, and at least one of these zeros is suspect.
     has_only_zeros = is_zero.all() and is_suspect_zero.any()
     # Third, some tokens have a 0 and no top list, while others have a list. Under speculative
     # decoding, servers do that to the tokens that a smaller model drafted.
