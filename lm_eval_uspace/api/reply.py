@@ -9,7 +9,7 @@ from lm_eval_uspace.scores.compute import Scores
 from lm_eval_uspace.store.trace import DOUBT_KINDS, Trace, doubt_shares
 
 DARKEST_ENTROPY = 4.0
-"""The entropy, in nats, that gets the darkest colour: about an even choice among 55 tokens."""
+"""The entropy, in nats, that gets the darkest colour. 55 equally likely tokens have about 4."""
 DARKEST_OPACITY = 0.7
 """Even the darkest colour is see-through, so that the text stays readable on a dark theme."""
 SHOWN_SCORES = ("length", "mean_nll", "max_entropy", "ulens")
@@ -21,8 +21,10 @@ class Reply:
     """One answer, with its uncertainty scores. A higher score means more likely wrong."""
 
     answer: str
-    """The text after the thinking. If it is truncated, this is the part that was written, or ""
-    if the thinking never ended."""
+    """The text after the thinking.
+
+    A truncated answer has the text up to the cut. The text is empty if the thinking never ended.
+    """
     status: str
     """`scored` for a finished answer. Otherwise what went wrong, such as `truncated`."""
     scores: dict[str, float]
@@ -32,22 +34,22 @@ class Reply:
 
     @classmethod
     def from_scores(cls, trace: Trace, scores: Scores) -> "Reply":
-        """Wrap a trace and its scores as a reply. The scores also hold the answer's status."""
+        """Build a reply. `Scores` is a dict of scores that also has the attribute `status`."""
         return cls(answer=trace.answer, status=scores.status, scores=scores, trace=trace)
 
     def _repr_html_(self) -> str:
         """Return HTML for Jupyter: the whole text, with each token shaded by its entropy."""
         # An entropy that the trace lacks is NaN, and is shown as 0.
         entropies = np.nan_to_num(self.trace.entropy).tolist()
-        # How much of each token's hidden state points along each of the basis's four kinds of
-        # doubt. `DOUBT_KINDS` has their names, in the same order.
+        # Each token has a share for each of the four kinds of doubt, in the order of `DOUBT_KINDS`.
+        # A share is larger the more the token's hidden state points in that kind's direction.
         shares = doubt_shares(self.trace.coordinates)  # [tokens, kinds of doubt]
         # Without a lens the shares are NaN, and no kind of doubt is named.
         strongest_doubts = [
             None if np.isnan(row).any() else DOUBT_KINDS[row.argmax()] for row in shares
         ]
-        # `pieces` gives the text of each token.
-        tokens = "".join(map(_token_html, self.trace.pieces(), entropies, strongest_doubts))
+        token_texts = self.trace.pieces()
+        tokens = "".join(map(_token_html, token_texts, entropies, strongest_doubts))
         scores = ", ".join(
             f"{name} {self.scores[name]:.5g}" for name in SHOWN_SCORES if name in self.scores
         )

@@ -2,11 +2,11 @@
 
 A *wording* is a template for the user's turn, with fields such as {question}. Those in `WORDINGS`
 come from MMLU-Pro (Wang et al. 2024), Omni-MATH (Gao et al. 2024) and, for short answers, Farquhar
-et al. (2024). Scores are comparable with the paper's only while these stay exactly as they are.
-The other wordings here serve only a user's own questions.
+et al. (2024). Do not change them, or the scores will no longer be comparable with the paper's.
+The other wordings in this module are used only for a user's own questions.
 
-No wording can drop a part of a question. If it lacks {options}, the options follow the question.
-If it lacks {context}, the passage comes before everything else.
+A prompt always includes the item's options and passage. If the wording lacks {options}, the options
+follow the question. If the wording lacks {context}, the passage comes before everything else.
 """
 
 import re
@@ -26,20 +26,20 @@ WORDINGS: dict[Kind, str] = {
     "math": "{question}\nPlease reason step by step, and put your final answer within \\boxed{}.",
 }
 YES_NO_WORDING = "Answer the following question with yes or no.\nQuestion: {question}\nAnswer:"
-"""The wording of a yes-or-no question. It is the same whichever of the two is right."""
+"""The wording of a yes-or-no question."""
 UNANSWERABLE = "unanswerable"
 """The gold of a question that its passage does not answer, as in SQuAD 2."""
 UNANSWERABLE_WORDING = (
     "Answer the following question in a single brief but complete sentence. If the passage does "
     f'not give the answer, reply only "{UNANSWERABLE}".\nQuestion: {{question}}\nAnswer:'
 )
-"""The wording of all short questions with a passage, in a file where any is unanswerable."""
+"""The wording of short questions with a passage, if their file has any unanswerable question."""
 BARE_WORDING = "{question}"
 """The wording of a short question in a conversation, whose messages are sent as they are."""
 PASSAGE_OPENING = "Passage:\n{context}\n\n"
-"""What is put before a wording that has no place for an item's passage."""
+"""The text that is put before a wording without {context}, if the item has a passage."""
 STANDARD_FIELDS = ("question", "options", "about", "context")
-"""The fields that we fill in. Any other field stands for a column of the user's file.
+"""The built-in fields. Any other field names a column of the user's file.
 
 {about} becomes " about SUBJECT" if the question has a subject, and is otherwise empty.
 """
@@ -50,25 +50,28 @@ Other text in braces, such as {x} or {1, 2}, is plain text.
 """
 
 Turn = str | Json
-"""A chat message, or just its text where the turns alternate. See `chat_messages`."""
+"""A chat message as a dict, or only its text. `chat_messages` assigns a role to each text."""
 
 _BRACES = re.compile(r"\{([^{}]*)\}")
 _WORD_OR_CLOSING_BRACE = re.compile(r"[\w}]")
 
 
 def open_braces(wording: str) -> Iterator[re.Match[str]]:
-    """Yield each pair of braces in a wording that is no argument of a LaTeX command.
+    """Yield a regex match for each "{...}" in a wording, except for arguments of LaTeX commands.
 
-    After a letter or another argument, braces are LaTeX, as in \\boxed{answer} and \\frac{ab}{cd}.
-    Our own fields count anywhere. Group 1 of a match is the text between the braces.
+    Braces are taken for LaTeX if they directly follow a word or another LaTeX argument, as in
+    \\boxed{answer} and \\frac{ab}{cd}. The `STANDARD_FIELDS` are yielded even in such a position.
+    Group 1 of a match is the text between the braces.
     """
     previous_end = 0  # Where the last pair that was yielded ends.
     for braces in _BRACES.finditer(wording):
         start = braces.start()
-        # Braces that directly follow a yielded pair, as in {title}{body}, are not LaTeX.
-        follows_other_text = start > previous_end
-        # The pattern is tried on the one character before the opening brace.
-        is_latex = follows_other_text and _WORD_OR_CLOSING_BRACE.match(wording, start - 1)
+        if start == previous_end:
+            # The braces start the wording, or directly follow a yielded pair as in {title}{body}.
+            is_latex = False
+        else:
+            character_before = wording[start - 1]
+            is_latex = bool(_WORD_OR_CLOSING_BRACE.match(character_before))
         if braces[1] in STANDARD_FIELDS or not is_latex:
             previous_end = braces.end()
             yield braces
@@ -95,7 +98,7 @@ def field_names(wording: str) -> list[str]:
 
 
 def with_passage_field(wording: str) -> str:
-    """Return the wording with a place for a passage."""
+    """Return the wording, with `PASSAGE_OPENING` put before it if it lacks {context}."""
     return wording if "{context}" in wording else PASSAGE_OPENING + wording
 
 
@@ -110,7 +113,7 @@ def fill_wording(
 ) -> str:
     """Fill in a wording, and return the prompt.
 
-    `context` is the passage, and `columns` has the text for each field that is not one of ours.
+    `context` is the passage, and `columns` has the text of each field that names a column.
     The texts are inserted as they are, so braces in them are never taken for fields.
     """
     option_lines = [f"{LETTERS[index]}. {option}" for index, option in enumerate(options)]
@@ -128,8 +131,9 @@ def fill_wording(
     fixed_texts, names = _split_wording(wording)
     prompt = fixed_texts[0]
     for name, fixed_text in zip(names, fixed_texts[1:], strict=True):
-        # A field that has no text stays in the prompt as it was written.
-        prompt += text_by_field.get(name, f"{{{name}}}") + fixed_text
+        # An unknown field stays in the prompt as it was written.
+        field_as_written = "{" + name + "}"
+        prompt += text_by_field.get(name, field_as_written) + fixed_text
     return prompt
 
 
@@ -150,10 +154,11 @@ def fits_wording(prompt: str, wording: str) -> bool:
 
 
 def with_prompt(item: Item, prompt: str) -> Item:
-    """Return a copy of the item with another last user turn."""
+    """Return a copy of the item with a new prompt, which also replaces its last chat message."""
     if not item.messages:
         return replace(item, prompt=prompt)
     last_message = {**item.messages[-1], "content": prompt}
+    # `item.history` is all messages before the last.
     return replace(item, prompt=prompt, messages=(*item.history, last_message))
 
 
@@ -166,13 +171,14 @@ def with_wording(item: Item, wording: str, subject: str = "") -> Item:
 
 
 def wording_of(item: Item, own_wording: str = "") -> str:
-    """Return the wording that an item of our tasks was asked in, with the place of any passage.
+    """Return the wording from which the prompt of an item of our tasks was made.
 
-    `own_wording` is the user's wording for the item's task, or "" if it has none.
+    If the item has a passage, the result includes {context}. `own_wording` is the user's wording
+    for the item's task, or "" if the user gave none.
     """
     wording = own_wording or WORDINGS[item.kind]
     if item.kind == "short" and not own_wording:
-        # An item does not record its wording. So each is tried, to see which gives its prompt.
+        # An item does not record its wording, so look for a wording that reproduces its prompt.
         for candidate in (YES_NO_WORDING, UNANSWERABLE_WORDING, BARE_WORDING):
             if with_wording(item, candidate).prompt == item.prompt:
                 wording = candidate
@@ -184,17 +190,18 @@ def infer_wording(item: Item, prompt: str, own_wording: str = "") -> str:
 
     The item's question, passage and columns are replaced with their fields. For the question
     "Why?", the prompt "Be brief. Why?" gives "Be brief. {question}". `own_wording` is the user's
-    wording for the item's task, or "" if it has none.
+    wording for the item's task, or "" if the user gave none.
     """
     if prompt == item.prompt:
         return wording_of(item, own_wording)
-    # A wording without {options} puts them right after the question, so both are replaced as one.
-    question = fill_wording(BARE_WORDING, item.question, item.options)
+    # In a wording without {options}, the field {question} is filled with the question and options.
+    question_with_options = fill_wording(BARE_WORDING, item.question, item.options)
     wording = prompt.replace(item.context, "{context}") if item.context else prompt
-    wording = wording.replace(question, "{question}")
+    wording = wording.replace(question_with_options, "{question}")
     for name, text in item.columns.items():
-        if text and wording.count(text) == 1:  # Of several matches, some may be by chance.
-            wording = wording.replace(text, f"{{{name}}}")
+        # A text that occurs several times is left alone, since some matches may be coincidences.
+        if text and wording.count(text) == 1:
+            wording = wording.replace(text, "{" + name + "}")
     return wording
 
 
@@ -222,7 +229,7 @@ def conversation_item(id_: str, messages: Sequence[Json]) -> Item:
     `messages` is empty for an imported answer whose question is not known.
     """
     prompt = messages[-1]["content"] if messages else ""
-    # A single message is no conversation, and `prompt` holds all of it.
+    # A single message need not be stored in `messages`, since `prompt` already holds its text.
     kept_messages = tuple(messages) if len(messages) > 1 else ()
     return Item(id_, "short", question=prompt, prompt=prompt, gold="", messages=kept_messages)
 
@@ -233,9 +240,9 @@ def chat_messages(system: str | None, turns: Sequence[Turn]) -> list[Json]:
     Args:
         system: The run's system instruction, if it has one. If the conversation opens with a
             system message of its own, the two become one message, with the run's text first.
-            Many chat templates accept no second one.
-        turns: Whole messages, followed by any texts. The texts alternate between the user and
-            the model, and the user's comes first.
+            Many chat templates reject a second system message.
+        turns: Message dicts, plain strings, or message dicts followed by strings. The strings get
+            the roles "user", "assistant", "user" and so on.
     """
     messages = [dict(turn) for turn in turns if not isinstance(turn, str)]
     texts = [turn for turn in turns if isinstance(turn, str)]

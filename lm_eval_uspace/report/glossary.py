@@ -1,6 +1,7 @@
 """The titles and definitions that the report shows for metrics, scores and kinds of doubt.
 
-The metrics and the kinds are defined here. Each score is defined in `scores.registry`.
+The texts for the metrics and the kinds of doubt are in this module. The texts for the scores are in
+`scores.registry`.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -15,7 +16,7 @@ from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 
 MORE_DOUBT = "Higher means more doubt."
 _table_titles: ContextVar[dict[str, str]] = ContextVar("table_titles")
-"""The titles of the users' scores in the table that is being reported on, by the score's name."""
+"""Maps the name of each user's score to its title. It is set only within `using_titles_of`."""
 
 
 class GlossaryTerm(NamedTuple):
@@ -35,7 +36,7 @@ class GlossaryTerm(NamedTuple):
 # Two values of `direction` that several metrics share.
 _HIGHER = "Higher is better."
 _CHANCE = "Higher is better, and 50 is chance."
-# By the metric's name in the CSV files.
+# The keys are the metrics' names in the CSV files. A `source` of `OURS` means this project.
 METRIC_TERMS = {
     "auroc": GlossaryTerm(
         title="AUROC",
@@ -116,7 +117,7 @@ METRIC_TERMS = {
     ),
 }
 
-# Why an answer is not scored. Each text completes a sentence such as '"truncated" means'.
+# The statuses of answers that are not scored. Each text follows words such as '"truncated" means'.
 _STATUSES = {
     "truncated": "cut off at the token budget",
     "no_marker": "that the thinking never ended",
@@ -141,20 +142,23 @@ def is_shipped_score(name: str) -> bool:
 
 
 def define_statuses(statuses: Collection[str]) -> list[str]:
-    """Return a sentence on each of these statuses whose name does not explain itself."""
+    """Return a defining sentence for each status. Statuses not in `_STATUSES` are skipped."""
     return [f'"{name}" means {text}.' for name, text in _STATUSES.items() if name in statuses]
 
 
 @contextmanager
 def using_titles_of(table: AnswerTable) -> Iterator[None]:
-    """Within the block, let `score_title` give the titles that were read with a table's answers.
+    """Within the `with` statement, make `score_title` know the titles of a table's user scores.
 
-    A run folder stores the title of each user's score, so its formula need not be registered.
+    A run folder stores the title of each user's score. A report can therefore show that title even
+    if the user's formula is not registered in this process.
     """
     titles = {}
-    for info in table.infos:
-        for name, formula in info.formulas.items():
-            tag = name.removeprefix(remove_tag(name))  # Such as " [1a2b3c4d]", or "".
+    for cell_info in table.infos:
+        for name, formula in cell_info.formulas.items():
+            # A name may end in a tag, as in "mine [1a2b3c4d]". The title gets the same tag.
+            untagged_name = remove_tag(name)
+            tag = name.removeprefix(untagged_name)
             titles[name] = formula.label + tag
     token = _table_titles.set(titles)
     try:
@@ -166,10 +170,12 @@ def using_titles_of(table: AnswerTable) -> Iterator[None]:
 def score_title(name: str) -> str:
     """Return a score's title for display, such as "U-Lens".
 
-    A user's score has the title that its `label` gives, or else its name. If another score has the
-    same title, the user's gets its name added, as in "Entropy (my_entropy)".
+    The title of a user's score is the `label` that the user gave it, or else its name. If another
+    score has the same title, the name is appended to the user's title: "Entropy (my_entropy)".
     """
-    titles = _table_titles.get({}) | {score.name: score.title for score in SCORES.values()}
+    stored_titles = _table_titles.get({})  # Empty outside `using_titles_of`.
+    registered_titles = {score.name: score.title for score in SCORES.values()}
+    titles = stored_titles | registered_titles
     title = titles.get(name, name)
     is_shared = list(titles.values()).count(title) > 1
     if is_shared and not is_shipped_score(name) and title != name:

@@ -1,16 +1,18 @@
 """The rows that are being decoded together, and their key-value cache.
 
-The `Decoder` holds one batch, with a row for each running job. There are three kinds, with the same
-four methods:
+The `Decoder` holds one batch, with a row for each running job. There are three batch classes, which
+have the same four methods:
 
 - `add` computes the cache of new rows from their tokens so far, which is called a prefill.
 - `step` feeds one more token to every row.
-- `keep` drops the rows that have left.
+- `keep` keeps the listed rows, and drops those whose jobs have finished or must wait for memory.
 - `clear` drops all rows.
 
-`PaddedBatch` is the usual kind, `PagedBatch` saves memory when rows differ much in length, and
-`SingleRowBatch` is the fallback for models that fail the self-test. In shapes, V is the size of the
-vocabulary and d is the width of the hidden state.
+`PaddedBatch` is the usual class. `PagedBatch` saves memory when rows differ much in length.
+`SingleRowBatch` is the fallback for a model that fails the engine's test of batched decoding.
+
+In shapes, V is the size of the vocabulary and d is the width of the hidden state. The runner's
+argument `keep=1` is unrelated to the method `keep`. It asks for the last position's outputs only.
 """
 
 import copy
@@ -28,17 +30,17 @@ from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS, ModelRunner, genera
 from lm_eval_uspace.model.memory import send_to_device
 from lm_eval_uspace.utils.sequences import common_prefix_length
 
-# The fewest tokens worth sharing. A shorter prefix saves less than its own forward pass costs.
+# A prefix with fewer tokens is not shared, because its extra forward pass costs more than it saves.
 SHORTEST_PREFIX = 8
 
 
 class SharedPrefix:
-    """The tokens that all of some prompts begin with, such as a system prompt.
+    """The common beginning of several prompts, such as a system prompt.
 
-    Their cache is computed once, and every prefill starts from a copy of it.
+    The prefix's cache is computed once, and every prefill starts from a copy of that cache.
 
     Attributes:
-        ids: The shared tokens, or an empty list if sharing would not pay.
+        ids: The shared tokens, or an empty list if there is one prompt or the prefix is too short.
     """
 
     def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> None:
@@ -56,16 +58,16 @@ class SharedPrefix:
     ) -> tuple[Cache, Tensor]:
         """Compute the cache of some rows, and their next-token logits [rows, V].
 
-        No mask hides any token here, so sliding windows and recurrent layers see just what they
-        would see alone. Identical rows are computed once.
+        The prefill uses no padding mask, so sliding-window and recurrent layers treat each row as
+        if it were alone in the batch. Identical rows are computed once.
 
         Args:
             rows: The token ids of each row. All are equally long, and begin with this prefix.
-            prompt_lengths: How many tokens of each row are its prompt. Any steering of the hidden
-                state applies only after those.
+            prompt_lengths: The length of each row's prompt. Steering changes the hidden state only
+                after the prompt.
             chunk: The most tokens of a row to feed at one time.
         """
-        # Two rows are the same only if their prompts end at the same place, because of steering.
+        # Equal tokens with different prompt lengths are steered differently, so the key has both.
         keys = [(tuple(row), length) for row, length in zip(rows, prompt_lengths, strict=True)]
         distinct = list(dict.fromkeys(keys))
         distinct_rows = [row for row, _length in distinct]
@@ -92,7 +94,8 @@ class SharedPrefix:
         if self._cache is None:
             cache = self.runner.new_cache()
             self._feed(cache, torch.tensor([self.ids]), start=0, chunk=chunk)
-            self._cache = cache  # Only now, since memory may run out while it is being filled.
+            # Store the cache only once it is complete, since `_feed` may run out of memory.
+            self._cache = cache
         cache = copy.deepcopy(self._cache)
         cache.reorder_cache(torch.zeros(rows, dtype=torch.long))  # Every row is a copy of row 0.
         return cache
@@ -130,15 +133,15 @@ class PaddedBatch:
     def add(self, jobs: Sequence[Job], prefix: SharedPrefix, capacity: int) -> Tensor:
         """Prefill a row for each job, append the rows, and return their logits [jobs, V].
 
-        Shorter rows are padded on the right for the prefill, so their logits mean nothing. The
-        scheduler therefore mixes lengths only among jobs that resume after a wait. Those have drawn
-        their next token already, and do not need the logits.
+        Shorter rows are padded on the right for the prefill, so their logits are meaningless. The
+        scheduler therefore passes jobs of different lengths only if they were paused and now
+        resume. Such jobs have sampled their next token already, and do not need the logits.
 
         Args:
-            capacity: The number of rows to keep space for, so that later ones join without a copy.
+            capacity: The number of rows to allocate, so that later rows can join without a copy.
         """
-        # A job's `cached_ids` is its prompt and all but the latest token that it has generated. The
-        # next step feeds that one.
+        # A job's `cached_ids` are its prompt and its generated tokens, except for the latest token,
+        # which the next step will feed. `cached_length` is their number.
         lengths = [job.cached_length for job in jobs]
         width = max(lengths)
         rows = []
@@ -152,12 +155,13 @@ class PaddedBatch:
         return logits
 
     def _join(self, prefilled: Cache, lengths: list[int], capacity: int) -> None:
-        """Take over the rows of a prefilled cache, in which they are padded on the right."""
+        """Append the rows of a prefilled cache to the batch. They arrive padded on the right."""
         if len(set(lengths)) > 1:
             caches.move_padding_to_the_left(prefilled, lengths)
         if self.cache is None:
             self.cache = prefilled
-            # A full layer keeps every token. A `GrowingLayer` does so with spare room for new ones.
+            # Replace each full-attention layer of the cache with a `GrowingLayer`, which
+            # preallocates space for new tokens and rows.
             caches.replace_full_layers(prefilled, partial(caches.GrowingLayer, capacity=capacity))
         else:
             caches.join_rows(
@@ -170,12 +174,13 @@ class PaddedBatch:
         width = max(self.lengths)
         lengths = send_to_device(torch.tensor(self.lengths), device)[:, None]
         # The mask has a column for each cached position, and one for the new token.
-        is_real_token = torch.arange(width + 1, device=device) >= width - lengths
+        padding_lengths = width - lengths  # [rows, 1]
+        is_real_token = torch.arange(width + 1, device=device) >= padding_lengths
         logits, states, _cache = self.runner.forward(
             tokens[:, None],
             keep=1,
             cache=self.cache,
-            generated=True,
+            generated=True,  # The tokens come after the prompt, so any steering applies.
             position_ids=lengths,
             attention_mask=is_real_token.long(),
         )
@@ -183,15 +188,17 @@ class PaddedBatch:
         return logits[:, 0], states[:, 0]
 
     def keep(self, order: list[int]) -> None:
-        """Keep only the rows that `order` lists, in that order. The scheduler decides it."""
+        """Keep only the rows that `order` lists, in that order."""
         if not order:
             self.clear()
             return
-        if len(order) == len(self.lengths):  # The scheduler reorders rows only when some leave.
+        if len(order) == len(self.lengths):
+            # If no row is dropped, the scheduler also leaves the order unchanged.
             return
         old_width = max(self.lengths)
         self.lengths = [self.lengths[row] for row in order]
         width = max(self.lengths)
+        # `trim` drops the columns on the left that are now padding in every row.
         caches.keep_rows(self.cache, order, trim=old_width - width, width=width)
 
 
@@ -211,14 +218,14 @@ class PagedBatch(PaddedBatch):
 
     def clear(self) -> None:
         super().clear()
-        if hasattr(self, "pages"):  # The constructor calls this before there are any.
+        if hasattr(self, "pages"):  # The attribute is missing when the constructor calls `clear`.
             # `Pages` and its layers refer to each other. Breaking the cycle frees them at once.
             self.pages.layers = []
         self.pages: Pages = Pages(self.page)
 
     def _join(self, prefilled: Cache, lengths: list[int], capacity: int) -> None:
         """Copy the rows of a prefilled cache into pages, and append its other layers as usual."""
-        sources = caches.full_layers(prefilled)
+        full_attention_layers = caches.full_layers(prefilled)
         if self.cache is None:
             self.cache = prefilled
             make_layer = partial(PagedLayer, pages=self.pages)
@@ -227,14 +234,15 @@ class PagedBatch(PaddedBatch):
             caches.join_rows(
                 self.cache, prefilled, width=max(self.lengths + lengths), capacity=capacity
             )
-        self.pages.add(sources, lengths, first_row=len(self.lengths))
+        self.pages.add(full_attention_layers, lengths, first_row=len(self.lengths))
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         self.pages.begin_step(self.lengths)
         return super().step(tokens)
 
     def keep(self, order: list[int]) -> None:
-        if 0 < len(order) < len(self.lengths):  # The base class deals with "none" and "all".
+        # If no row stays, the base class calls `clear`. If all rows stay, nothing changes.
+        if 0 < len(order) < len(self.lengths):
             self.pages.keep(order, old_row_count=len(self.lengths))
         super().keep(order)
 
@@ -242,8 +250,9 @@ class PagedBatch(PaddedBatch):
 class SingleRowBatch:
     """A batch of one row, which is slow but works with any causal model.
 
-    In the runner's mode "alone" it uses whatever cache the model makes for itself. In the mode
-    "uncached" it feeds the whole row again at every step. Its methods are those of `PaddedBatch`.
+    If `runner.mode` is "alone", the batch uses the cache that the model creates for itself. If the
+    mode is "uncached", there is no cache, and every step feeds the whole row again. The methods are
+    documented in `PaddedBatch`.
     """
 
     def __init__(self, runner: ModelRunner) -> None:
@@ -274,12 +283,14 @@ class SingleRowBatch:
         self.ids += tokens
         uncached = self.ids if self.cache is None else tokens
         start = len(self.ids) - len(uncached)
+        # Mark the positions after the prompt, since steering applies only to them.
+        is_generated = generated_positions([self.prompt_length], start, len(uncached))
         logits, states, cache = self.runner.forward(
             torch.tensor([uncached]),
             keep=1,
             cache=self.cache,
             use_cache=self.use_cache,
-            generated=generated_positions([self.prompt_length], start, len(uncached)),
+            generated=is_generated,
         )
         self.cache = cache if self.use_cache else None
         return logits[:, 0], states[:, 0]

@@ -17,23 +17,23 @@ from transformers.pytorch_utils import Conv1D
 
 from lm_eval_uspace.utils.errors import UspaceError
 
-# The name of the fused layer, by model type. The name alone does not tell the layout, since other
-# models use the same names for other layouts.
+# These two dicts map a model type to the name of its fused layer. They are keyed by model type,
+# because other models use the same layer names with different layouts.
 STACKED = {"gpt2": "c_attn", "phi3": "qkv_proj", "phi4_multimodal": "qkv_proj"}
 """Fused layers whose outputs are all the queries, then all the keys, then all the values."""
 INTERLEAVED = {"gpt_neox": "query_key_value", "bloom": "query_key_value"}
-"""Fused layers whose outputs are the query, key and value of one head after another."""
+"""Fused layers whose outputs are head 0's query, key and value, then head 1's, and so on."""
 
 GATED_QUERIES = ("qwen3_5", "qwen3_next")
 """Prefixes of the model types whose `q_proj` outputs a query and then a gate for each head.
 
-The gate scales the head's output. It is no part of the query, and gets no noise.
+The gate scales the head's output. It is not part of the query, and gets no noise.
 """
 
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """The part of a linear layer that computes the queries, or the values, of one attention."""
+    """The part of a linear layer that computes an attention module's queries or its values."""
 
     layer: nn.Module
     rows: Tensor
@@ -50,9 +50,10 @@ class Projection:
             device = layer_weight.device if layer_weight.is_cuda else "cpu"
             weight = layer_weight[self.rows].to(device, torch.float32)
 
-        # The left singular vectors of W are the eigenvectors of W Wᵀ. They also follow from those
-        # of Wᵀ W, which are the right ones. Decomposing the smaller of these two products is many
-        # times faster than an SVD. `eigh` puts the largest eigenvalues last.
+        # The left singular vectors of W are the eigenvectors of W Wᵀ. Up to their lengths, they
+        # also equal W v for the right singular vectors v, which are the eigenvectors of Wᵀ W.
+        # Decomposing the smaller of these two products is many times faster than an SVD.
+        # `eigh` puts the largest eigenvalues last.
         n_outputs, n_inputs = weight.shape
         if n_outputs <= n_inputs:
             vectors = torch.linalg.eigh(weight @ weight.T).eigenvectors[:, -rank:]
@@ -64,7 +65,8 @@ class Projection:
 
         # An eigenvector's sign is arbitrary and differs between devices, which would change the
         # scores. So each vector gets the sign that makes its entry of largest magnitude positive.
-        largest_entries = vectors.gather(0, vectors.abs().argmax(dim=0, keepdim=True))
+        largest_indices = vectors.abs().argmax(dim=0, keepdim=True)  # [1, vectors]
+        largest_entries = vectors.gather(0, largest_indices)
         vectors *= largest_entries.sign()
 
         directions = torch.zeros(len(layer_weight), rank)
@@ -76,7 +78,7 @@ class Projection:
 def find_projections(blocks: nn.ModuleList, config: PretrainedConfig) -> list[Projection]:
     """Return the query projection and then the value projection of each attention layer.
 
-    Recurrent and linear-attention layers have neither, and are passed over.
+    Recurrent and linear-attention layers have neither, and are skipped.
 
     Raises:
         UspaceError: If the layout is unknown, or the weights are quantised or have adapters.
@@ -92,7 +94,7 @@ def find_projections(blocks: nn.ModuleList, config: PretrainedConfig) -> list[Pr
 
 
 def _projections_in(module: nn.Module, config: PretrainedConfig) -> list[Projection]:
-    """Return the projections among a module's direct children. Only an attention has any."""
+    """Return the projections among a module's direct children, or [] if it is not attention."""
     model_type = config.model_type
     fused_layer_names = STACKED | INTERLEAVED
     query_layer_name = fused_layer_names.get(model_type, "q_proj")
@@ -113,7 +115,8 @@ def _projections_in(module: nn.Module, config: PretrainedConfig) -> list[Project
     n_queries = n_heads * head_size
 
     if model_type in STACKED:
-        # Keys and values share the rest equally. They can have fewer heads than the queries.
+        # After the queries, half of the rows are keys and half are values. There can be fewer of
+        # each than of the queries, as in grouped-query attention.
         n_values = (len(rows) - n_queries) // 2
         return [Projection(layer, rows[:n_queries]), Projection(layer, rows[-n_values:])]
 
@@ -132,7 +135,7 @@ def _value_projections(attention: nn.Module, config: PretrainedConfig) -> list[P
         return [Projection(layer, _all_rows(layer, config))]
     # Gemma has two kinds of layer without values of their own. One uses its keys as values, and
     # sets `v_proj` to None. The other reuses the values of an earlier layer.
-    uses_keys_as_values = hasattr(attention, "v_proj")  # If it exists here, it is None.
+    uses_keys_as_values = hasattr(attention, "v_proj") and attention.v_proj is None
     reuses_earlier_values = getattr(attention, "is_kv_shared_layer", False)
     if not uses_keys_as_values and not reuses_earlier_values:
         _refuse(config, "its attention has no v_proj")
@@ -140,7 +143,7 @@ def _value_projections(attention: nn.Module, config: PretrainedConfig) -> list[P
 
 
 def _all_rows(layer: nn.Module, config: PretrainedConfig) -> Tensor:
-    """Return the indices of all outputs of a layer, after checking that it is a plain one."""
+    """Return the indices of all outputs of a layer. Raise if it is quantised or an adapter."""
     # The type must match exactly, since quantised layers are often subclasses of `nn.Linear`.
     if type(layer) not in (nn.Linear, Conv1D) or not _weight(layer).is_floating_point():
         raise UspaceError(

@@ -37,13 +37,13 @@ class LayerStudy(ScoringMethod):
     """The method that computes A-cone and U-Lens at each of the chosen blocks."""
 
     name = "layers"
-    root = STUDIES_FOLDER
-    passes = 1
+    root = STUDIES_FOLDER  # The subfolder of a cell that holds the results.
+    passes = 1  # The number of extra forward passes for each answer.
 
     def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
         # A lens or basis from a file is for one block only, so we fit one at each block instead.
-        # This must be set before the recorder is first used.
+        # Set this before reading `scoring.recorder`, which builds the recorder from `model_args`.
         scoring.model_args["lens"] = "fit"
         self.recorder = scoring.recorder
         architecture = self.recorder.spec.architecture
@@ -54,7 +54,7 @@ class LayerStudy(ScoringMethod):
         self.blocks = sorted({architecture.readout_block(block) for block in requested})
 
     def _default_blocks(self, n_blocks: int) -> list[int]:
-        """Return evenly spread blocks, with the paper's block in place of the nearest."""
+        """Return evenly spaced blocks. The paper's block replaces the one that is nearest to it."""
         # For 36 blocks these are 4, 8, ..., 32, which leaves out both ends of the model.
         blocks = {
             n_blocks * step // (DEFAULT_BLOCK_COUNT + 1)
@@ -72,8 +72,8 @@ class LayerStudy(ScoringMethod):
         return names
 
     def settings(self, cell: Cell) -> Json:
-        """Return the blocks, and what decides their bases, such as the words and passages."""
-        # `recipe` is all that decides a basis, besides the model and the block.
+        """Return the settings that affect the study's results."""
+        # `recipe` holds the settings of a basis's fit, such as hashes of its words and passages.
         recipe = self.recorder.basis_maker.recipe
         return {"blocks": self.blocks, "papers_block": self.papers_block, "basis": recipe}
 
@@ -92,6 +92,8 @@ class LayerStudy(ScoringMethod):
         bases = self._bases()
         for cell_refs in split_by_cell(trace_refs):
             prompts = [trace_ref.prompt_ids.tolist() for trace_ref in cell_refs]
+            # `ForcedPasses` replays answers in batches. It gets all prompts of the cell, so that it
+            # can compute their common prefix only once.
             passes = ForcedPasses(self.recorder.forced_runner, prompts)
             for start in range(0, len(cell_refs), GROUP_SIZE):
                 yield from self._replay_group(passes, cell_refs[start : start + GROUP_SIZE], bases)
@@ -104,17 +106,17 @@ class LayerStudy(ScoringMethod):
         entropies = {}
         for trace_ref in trace_refs:
             trace = trace_ref.trace()
+            # `trace.readout` is the index of the read-out token among the generated tokens.
             tokens = trace.token_ids[: trace.readout + 1].tolist()
             sequence = ForcedSequence.from_answer(trace.prompt_ids.tolist(), tokens)
             refs_by_sequence[sequence] = trace_ref
-            # The mean entropy of the thinking is U-Lens's other factor, and the same at every
-            # block.
+            # U-Lens is A-cone times this mean entropy, which does not depend on the block.
             entropies[trace_ref] = think_entropy(trace)
 
         read_batch = partial(self._last_states, passes)
         for sequence, states in passes.run(list(refs_by_sequence), read_batch):
             trace_ref = refs_by_sequence[sequence]
-            # Project each block's state onto that block's basis, which gives [blocks, 4].
+            # Project each block's state onto its basis: [blocks, d], [blocks, d, 4] -> [blocks, 4].
             coordinates = np.einsum("bd,bdk->bk", states.numpy(), bases)
             values = []
             for a_cone in cone_norm(coordinates).tolist():  # One A-cone for each block.
@@ -125,7 +127,8 @@ class LayerStudy(ScoringMethod):
     def _bases(self) -> np.ndarray:
         """Return the basis of each block, as [blocks, d, 4].
 
-        The block that the run itself read keeps the run's basis, if that was fitted the same way.
+        The run's stored basis is reused for the run's read-out block, if its fit had the same
+        settings as this study's fits.
         """
         run = self.scoring.run
         basis_maker = self.recorder.basis_maker
@@ -157,12 +160,10 @@ class LayerStudy(ScoringMethod):
             # The model reads the batch a chunk of positions at a time. After each chunk, the states
             # of the sequences that end within it are copied out.
             for chunk in passes.chunks(batch):
-                chunk_width = chunk.output_mask.shape[
-                    1
-                ]  # `output_mask` is a mask [batch, positions].
+                _batch_size, chunk_width = chunk.output_mask.shape
                 columns = last_positions - chunk.start  # Counted from the chunk's first position.
                 ends_in_chunk = (columns >= 0) & (columns < chunk_width)
-                rows = ends_in_chunk.nonzero()[:, 0]
+                rows = ends_in_chunk.nonzero().flatten()  # The indices of those sequences.
                 for index, output in chunk_outputs.items():
                     states[rows, index] = output[rows, columns[rows]].float().cpu()
         return list(states)
