@@ -51,7 +51,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust_remote_code", action="store_true", default=None, help="as for lm_eval"
     )
-    # All are declared as spellings of one option, whose value is never read.
+    # The ignored flags are declared as aliases of a single option, whose value is never read.
     parser.add_argument(*_IGNORED_FLAGS, nargs="?", help="as for lm_eval; they change nothing here")
 
 
@@ -74,8 +74,8 @@ class RunFlags:
     def from_args(cls, args: argparse.Namespace) -> "RunFlags":
         """Combine the parsed flags from `add_run_flags` with the config file that they name."""
         _recover_model_name(args)
-        typed_flags = {name: value for name, value in vars(args).items() if value is not None}
-        settings = read_config(args.config) | typed_flags
+        given_flags = {name: value for name, value in vars(args).items() if value is not None}
+        settings = read_config(args.config) | given_flags
         lm_eval_model = settings.get("model", "uspace-hf")
         if lm_eval_model not in LM_EVAL_MODELS:
             raise UspaceError(
@@ -100,7 +100,7 @@ def _recover_model_name(args: argparse.Namespace) -> None:
     name if it is neither `key=value` nor the end of a JSON object.
     """
     for words in (args.model_args, args.gen_kwargs):
-        # A single word must be the flag's own value.
+        # These flags need at least one word, so a single word cannot be the model's name.
         if args.name or not words or len(words) == 1:
             continue
         if "=" not in words[-1] and "}" not in words[-1]:
@@ -109,21 +109,21 @@ def _recover_model_name(args: argparse.Namespace) -> None:
 
 def _model_args(source: str, settings: Json, args: argparse.Namespace) -> Json:
     """Return the source's arguments: `model_args`, the model's name, and flags such as `device`."""
-    name_key = source_class(
-        source
-    ).model_argument_name  # "pretrained" for weights, "model" for a server.
+    # The key that names the model is "pretrained" for local weights, and "model" for a server.
+    name_key = source_class(source).model_argument_name
     model_args = _parse_mapping(settings.get("model_args"))
-    # The positional name wins over the config file's, but not over one typed in --model_args.
+    # A name in --model_args wins over the positional name, which wins over the config file.
+    # `model_args` came from the flag if the flag was given, and otherwise from the config file.
     is_named_by_flag = bool(args.model_args) and name_key in model_args
     if args.name and not is_named_by_flag:
         model_args[name_key] = args.name
-    # Weights have a default model. A server has none, and its source will ask for the name.
+    # Only local weights have a default. For a server, the name stays None if the user gave none.
     model_args.setdefault(name_key, DEFAULT_MODEL if name_key == "pretrained" else None)
     Shard.parse(model_args.get("shard"))  # Only to refuse a malformed value.
 
     flag_names = (*_MODEL_FLAGS, "trust_remote_code")
     from_flags = {name: settings[name] for name in flag_names if settings.get(name)}
-    # Where both have a key, `model_args` wins.
+    # For example, `--model_args device=cpu` wins over `--device cuda`.
     return from_flags | model_args
 
 

@@ -1,8 +1,8 @@
 """The interface between the `judge` grading rule and the models that act as its judge.
 
 The rule (`judge.py`) turns each doubtful answer into a `JudgeQuery`. A `Judge` decides the queries.
-The judges that are chat models, local or behind a server, share `judge_prompt` and
-`read_judge_response`.
+The default judge is an entailment (NLI) model. The other judges are chat models, local or behind a
+server, and they share `judge_prompt` and `read_judge_response`.
 """
 
 from collections.abc import Sequence
@@ -18,12 +18,16 @@ class JudgeQuery(NamedTuple):
     """One short answer that the string rule is unsure of, as it is shown to a judge."""
 
     question: str
-    """The sentences that ask, without any passage."""
+    """The question itself, without any passage that was pasted into it."""
     answer: str
     golds: dict[str, float]
-    """The one or two golds to show the judge, each with the share of its words in the answer."""
+    """Maps one or two golds to their word overlap with the answer, from 0 to 1.
+
+    The overlap is the share of the gold's words that occur in the answer. The NLI judge is stricter
+    when the overlap is low.
+    """
     matched: bool = False
-    """Whether the answer counts as containing a gold, so that only its meaning is in doubt."""
+    """If True, the NLI judge treats the answer as containing a gold, and ignores the overlap."""
     context: str = ""
     """The passage and the earlier turns of a conversation. Only a chat model is shown them."""
 
@@ -35,13 +39,15 @@ class Judge(Protocol):
     """The model's name and version, which are stored with its verdicts."""
 
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
-        """Return `(correct, reason)` for each query. `correct` is None if the model cannot say."""
+        """Return `(correct, reason)` for each query in `doubts`.
+
+        `correct` is None if the model gives no clear verdict.
+        """
 
 
 def judge_prompt(query: JudgeQuery) -> str:
     """Return the prompt that asks a chat model whether an answer is right."""
-    # These are the dict's keys. A chat model is not shown the shares.
-    golds = ", or ".join(query.golds)
+    golds = ", or ".join(query.golds.keys())
     context = f"Context: {query.context}\n\n" if query.context else ""
     return (
         f"{context}Question: {query.question}\nReference answer: {golds}\n"
@@ -61,5 +67,7 @@ def read_judge_response(judge_text: str) -> tuple[bool | None, str]:
     if len(judge_text) > _MOST_QUOTED_CHARACTERS:
         half = _MOST_QUOTED_CHARACTERS // 2
         gap = " ... "
-        quoted = judge_text[: half - len(gap)] + gap + judge_text[-half:]
+        start = judge_text[: half - len(gap)]  # Leave room for the gap within the limit.
+        end = judge_text[-half:]
+        quoted = start + gap + end
     return yes_no.final_verdict(judge_text), f"the judge replied {quoted!r}"

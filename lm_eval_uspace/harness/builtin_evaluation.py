@@ -5,7 +5,11 @@ Our model calls `evaluate_recording` in place of lm-eval's `evaluate`. It attach
 from the stored answers how well each uncertainty score finds the wrong ones.
 
 lm-eval keys a task's results by "metric,filter". We put the score's name in the filter's place, as
-in "auroc,mean_nll". A standard error has the key "auroc_stderr,mean_nll".
+in "auroc,mean_nll". A standard error has the key "auroc_stderr,mean_nll". The share of answers with
+some status has a key such as "truncated,answers".
+
+A task's `repeats` setting, usually 1, says how often each item is answered. A *sample* is one such
+repeat: one answer to each item, stored in a separate cell.
 """
 
 import logging
@@ -21,6 +25,7 @@ from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.columns import FAILURE_STATUSES, QUESTION
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.run_cell import read_cell
+from lm_eval_uspace.analysis.stats.arrays import Bools
 from lm_eval_uspace.grading.grader import (
     FIRST_METRIC_RULE,
     NO_BINARY_METRIC_MESSAGE,
@@ -71,8 +76,8 @@ def evaluate_recording(
         if not isinstance(task, UspaceTask)
     ]
 
-    # Refuse a misspelt `grading` before anything is generated. It is enough that one task has the
-    # metric, since the tasks of a group can differ.
+    # Refuse a misspelt `grading` before anything is generated. `grading` may name a metric of any
+    # built-in task in this evaluation, because the tasks of a group can have different metrics.
     metric_names = []
     for recording in recordings:
         metric_names += recording.metric_names()
@@ -91,8 +96,9 @@ def evaluate_recording(
         if not recording.requests:  # The task could not be recorded.
             continue
         recording.store_verdicts()
-        ids_by_process = gather(list(recording.requests))
-        if ids_by_process:
+        ids_in_this_process = list(recording.requests)  # The dict's keys are item ids.
+        ids_by_process = gather(ids_in_this_process)
+        if ids_by_process:  # Only the first process computes the metrics.
             item_ids = set(chain.from_iterable(ids_by_process))
             metrics_by_task[recording.name] = _task_metrics(recording, item_ids)
     if results:
@@ -102,7 +108,7 @@ def evaluate_recording(
 
 def _task_metrics(recording: BuiltinTaskRecording, item_ids: set[str]) -> Metrics:
     """Return our metrics on these items of a task, computed as the report would."""
-    # There is a sample for each of the task's `repeats`, usually one. All are in the same run.
+    # All samples belong to the same run.
     store = VerdictStore([recording.samples[0].cell.run])
     metrics_by_sample: list[Metrics] = []
     for sample in recording.samples:
@@ -123,15 +129,15 @@ def _task_metrics(recording: BuiltinTaskRecording, item_ids: set[str]) -> Metric
 def _sample_means(samples: list[Metrics]) -> Metrics:
     """Return the mean of each metric over a task's repeats, as the report averages over seeds.
 
-    The samples share their questions, so the mean's standard error does not follow from theirs.
-    It is NaN here, and the report has the interval.
+    The samples answer the same questions, so their standard errors cannot be combined as if they
+    were independent. The mean's standard error is NaN here. `uspace report` gives an interval.
     """
     means = {}
     for key in dict.fromkeys(chain.from_iterable(samples)):  # Each key once, in order.
         if "_stderr," in key:
             means[key] = math.nan
             continue
-        # A sample can lack a key that another has. What stands in for it depends on the key:
+        # A sample can lack a key that another sample has. The missing value is replaced:
         # - for `auroc_all`, the sample's `auroc`, which is the same if every answer was scored;
         # - for any other AUROC, NaN, which leaves the sample out of the mean;
         # - for the share of a status such as `no_answer`, 0, since no answer had that status.
@@ -153,13 +159,14 @@ def _log_grading(
 
     # The rule without any "+labels", as "judge" in "judge+labels". None if no rule is named.
     chosen_rule = split_grading(recording.grading)[0]
-    # The user named one of the task's metrics, but the grader could not use it.
-    if chosen_rule not in (None, *RULES, grader.rule):
+    chose_task_metric = chosen_rule is not None and chosen_rule not in RULES
+    if chose_task_metric and chosen_rule != grader.rule:  # The grader could not use that metric.
         logger.warning("%s has no metric %s that is 0 or 1 on every item.", name, chosen_rule)
     if _is_usable_rule(grader.rule):
         others = ", ".join(f'"{rule}"' for rule in grader.rules if rule != grader.rule)
         hint = f" `grading` in --metadata can choose {others}." if others else ""
         logger.info("%s: an answer counts as right by %s.%s", name, grader.rule, hint)
+    # Under `--predict_only`, lm-eval computes no metrics on purpose, so no warning is needed.
     elif not cell.n_scored and not recording.predicts_only:
         logger.warning("%s is recorded, but has no AUROC: %s", name, NO_BINARY_METRIC_MESSAGE)
 
@@ -184,6 +191,7 @@ def _status_shares(cell: ScoredCell) -> Metrics:
     for status in (*FAILURE_STATUSES, UNGRADED):
         has_status = (cell.status == status).tolist()
         if any(has_status) or (status == "truncated" and generates_answers):
+            # The standard error also needs each answer's question.
             with_questions = list(zip(has_status, questions, strict=True))
             shares[f"{status},answers"] = aggregations[status](has_status)
             shares[f"{status}_stderr,answers"] = aggregations[f"{status}_stderr"](with_questions)
@@ -198,18 +206,14 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
     # the finished answers that have a verdict.
     masks = dict.fromkeys(RANKING_METRICS, cell.measured_rows)
     if np.isin(cell.status, FAILURE_STATUSES).any():
-        # `auroc_all` also includes failed answers, such as truncated ones. The mask `counted` has
-        # the scored, the failed and the undecided answers, and the undecided are left out here.
-        # `has_metrics_on_all_answers` is one boolean for the whole cell. It is False if over 1% of
-        # the answers are undecided, or if any other finished answer lacks a verdict. The mask is
-        # then empty, so `auroc_all` is undefined, as in the report.
-        masks["auroc_all"] = cell.counted & ~cell.undecided & cell.has_metrics_on_all_answers
+        masks["auroc_all"] = _rows_for_auroc_all(cell)
 
     aggregations = Aggregations(cell.task).by_metric()
     score_names = shown_scores(cell)
     questions = np.array(cell.questions)
     metrics = {}
     for metric, mask in masks.items():
+        # `auroc_all` is computed by the same function as `auroc`, only on more answers.
         aggregation_name = metric.removesuffix("_all")
         for name in score_names:
             # The aggregations take one (wrong, score, length, question) tuple for each answer.
@@ -219,6 +223,16 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
             metrics[f"{metric},{name}"] = aggregations[aggregation_name](answers)
             metrics[f"{metric}_stderr,{name}"] = aggregations[f"{aggregation_name}_stderr"](answers)
     return metrics
+
+
+def _rows_for_auroc_all(cell: ScoredCell) -> Bools:
+    """Return the mask for `auroc_all`, the AUROC that also counts failed answers, as wrong ones."""
+    if not cell.has_metrics_on_all_answers:
+        # Over 1% of the answers are undecided, or some answer still awaits its verdict. Selecting
+        # no answer makes `auroc_all` undefined, as it is in the report.
+        return np.zeros_like(cell.counted)
+    # `counted` marks the scored, the failed and the undecided answers.
+    return cell.counted & ~cell.undecided
 
 
 def _add_to_results(
@@ -249,7 +263,7 @@ def _group_means(members: list[Metrics]) -> Metrics:
             continue
         values = [metrics[key] for metrics in members if key in metrics]
         if key.startswith("auroc_all"):
-            # A task without unscored answers has no `auroc_all`, as it would equal its `auroc`.
+            # A task reports `auroc_all` only if some answer failed. For the others, use `auroc`.
             plain_key = key.replace("_all", "", 1)
             for metrics in members:
                 if key not in metrics and plain_key in metrics:

@@ -21,10 +21,7 @@ STUDIES_FOLDER = "studies"
 
 @dataclass(frozen=True, eq=False)
 class StoredScore:
-    """One method's results in one cell, under one set of the method's settings.
-
-    Results under other settings are kept in folders next to this one.
-    """
+    """One method's results in one cell, under one set of the method's settings."""
 
     cell: Cell
     method: str
@@ -45,7 +42,7 @@ class StoredScore:
     def artifact_kind(self) -> str:
         """The folder for these settings, relative to the cell: `added/p_true/<hash>`, for example.
 
-        `Cell` calls the subfolder that holds some artifacts their *kind*.
+        `Cell` uses the word *kind* for a subfolder of artifacts. The hash is cut to 12 digits.
         """
         return f"{self.root}/{self.method}/{digest(self.settings)[:12]}"
 
@@ -53,8 +50,8 @@ class StoredScore:
     def formula_version(self) -> str | None:
         """The version of a user's own score function, or None for any other method.
 
-        The version is a hash of the function's code. Releases before 0.4 stored `file_sha256`
-        instead, a hash of its whole file, and that is then returned.
+        The version is a hash of the function's code. Results from releases before 0.4 have no
+        version, so their `file_sha256`, a hash of the function's whole file, is returned instead.
         """
         if "function" not in self.settings:  # Only a user's own score names its Python function.
             return None
@@ -73,9 +70,11 @@ class StoredScore:
     def artifact(self, item_id: str, key: str) -> Artifact:
         """Return the artifact for one item's result.
 
-        `key` is a hash of the inputs that the result is computed from. The record has the item's
-        `id`, and its `values` by score (None where undefined). It also has `counts`, which are
-        tallies of the method's own choosing that reports sum over the items.
+        `key` is a hash of the inputs that the result is computed from. The artifact stores:
+
+        - `id`: the item's id.
+        - `values`: the value of each score, or None if the score is undefined for this item.
+        - `counts`: counters such as `{"too_few_samples": 1}`, which reports sum over the items.
         """
         return self.cell.artifact(f"{self.artifact_kind}/items", item_id, key)
 

@@ -1,7 +1,7 @@
 """The numbers of a report, before any of them is put into words.
 
-An `Analysis` computes each result when it is first asked for, and then keeps it. So `analyze` pays
-only for the tables that a user looks at.
+An `Analysis` computes each result on first use and caches it, so no time is spent on tables that
+the user never looks at.
 """
 
 from collections.abc import Callable, Sequence
@@ -86,12 +86,8 @@ class Analysis:
                 "readable trace yet. Let the lm_eval command run, or run it again."
             )
         self.fit_on = check_chosen_scores(table, table.cells, options.scores)
-        """The scores that `--scores` has chosen for `combined`."""
-        # This call is made only for its error, so that a mistyped name in `--compare` is refused
-        # before any slow work. Nothing is fitted yet, so all fitted scores' names are allowed.
-        main_family(
-            options.compare, list(dict.fromkeys([*score_names(table.cells), *FITTED_SCORES])), []
-        )
+        """The input scores of the fitted score `combined`, from `--scores`. None by default."""
+        _check_compared_names(options.compare, table)
         self._compared_models = None
         if options.compare_models:
             flag = "--compare-models"
@@ -99,11 +95,11 @@ class Analysis:
         self.cascade_plan = plan_cascade(options.cascade, options.cost, table)
         self._control_names = control_names(options.control, table, self.inputs.columns)
         if options.control:
-            # Built now only for its error, if `--control difficulty` has too few models.
+            # Build the controls now, to fail early if `--control difficulty` has too few models.
             _ = self.controls
         self._results_by_task: dict[object, Any] = {}
         self.show = self._checked_show(options.show) if options.show else None
-        """The scores that `--show` has chosen, spelt as the table has them."""
+        """The scores that `--show` names, in the table's spelling. None without that flag."""
 
     @cached_property
     def table(self) -> AnswerTable:
@@ -116,74 +112,97 @@ class Analysis:
 
     @cached_property
     def layout(self) -> ScopeLayout:
-        """All scopes. The *main* ones are the means and the tasks that are in no mean."""
+        """All scopes of the report.
+
+        `layout.tasks` has a scope for each model and task. `layout.main` has the *main scopes*:
+        each model's mean over tasks, each task that is in no mean, and the means across models.
+        """
         return make_layout(self.table, self.options.resamples, show=self.show)
 
     @cached_property
     def unfitted_layout(self) -> ScopeLayout:
-        """The same scopes as `layout`, for results that need not wait for any score's fit."""
+        """The same scopes as `layout`, but without the fitted scores, which are slow to compute."""
         return make_layout(self.inputs.table, self.options.resamples)
 
     @cached_property
     def controls(self) -> dict[str, Control]:
-        """The controls beside length: those of `--control`, and difficulty with enough models."""
+        """The controls that `--control` names, by name.
+
+        The control `difficulty` is added if there are enough models, since a question's difficulty
+        is estimated from the other models' verdicts.
+        """
         return make_controls(self._control_names, self.inputs.table, self.unfitted_layout)
 
     @cached_property
     def entropy_control(self) -> Control | None:
-        """The control that measures A-cone among answers of equal entropy, where both exist."""
+        """The control that measures A-cone within bins of similar thinking entropy.
+
+        If `--control` names the entropy, that control is reused. Otherwise the result is None if
+        the answers lack A-cone or the entropy.
+        """
         return self.controls.get(ENTROPY) or entropy_control(self.unfitted_layout)
 
     @cached_property
     def comparisons(self) -> list[ScoreComparison]:
         """The comparisons that `--compare` asks for, or the default ones, in each main scope."""
+        # A family is a list of pairs of scores to compare.
         if self.options.compare:
-            family = main_family(self.options.compare, score_names(self.cells), [])
+            family = main_family(self.options.compare, score_names(self.cells), fitted=[])
             return compare_scopes(family, self.layout.main)
-        # Multiple-choice tasks have other scores than generated ones, and so other defaults.
+        # In some tasks the model ranks the options by likelihood, and generates no text. These
+        # tasks have different scores, so their default comparisons are chosen separately.
         comparisons = []
         for ranks_options in (False, True):
             cells = [cell for cell in self.cells if cell.info.ranks_options == ranks_options]
-            family = main_family([], score_names(cells), fitted_names(cells))
+            family = main_family(asked=[], scores=score_names(cells), fitted=fitted_names(cells))
             comparisons += compare_scopes(family, self._main_scopes(ranks_options))
         return comparisons
 
     @cached_property
     def against_length(self) -> dict[Scope, ScoreComparison]:
-        """U-Lens minus length, in each main scope that has U-Lens."""
+        """The comparison of U-Lens with answer length, in each main scope that has U-Lens."""
         return lens_against_length(self.layout.main, self.comparisons)
 
     @cached_property
     def lens(self) -> list[ScoreComparison]:
-        """U-Lens minus its own entropy factor, in each main scope of generated answers."""
+        """The comparisons of U-Lens with thinking entropy, in each main scope of generated answers.
+
+        U-Lens is A-cone times that entropy, so the difference shows what A-cone contributes.
+        """
         family = lens_family(score_names(self.cells))
         return compare_scopes(family, self._main_scopes(ranks_options=False))
 
     @cached_property
     def among_random(self) -> dict[Scope, dict[str, Floats]]:
-        """A-cone's results under random bases."""
+        """A-cone's metrics when its basis is replaced by random directions.
+
+        `among_random[scope][metric]` has one value for each random basis.
+        """
         return among_random(self.table, self.layout)
 
     @cached_property
     def best(self) -> dict[Scope, ScoreRanking | None]:
-        """The ranking of the scores in each main scope."""
-        planned = [*self.comparisons, *self.against_length.values()]
-        return rank_scores(self.layout.main, planned)
+        """The ranking of the scores in each main scope, or None where no score can be ranked."""
+        reusable_comparisons = [*self.comparisons, *self.against_length.values()]
+        return rank_scores(self.layout.main, reusable_comparisons)
 
     @cached_property
     def subset_layouts(self) -> dict[str, ScopeLayout]:
-        """The scopes under each selection in `_SUBSETS`, with only the models that it affects."""
+        """A layout for each selection in `_SUBSETS`. Unaffected models are left out."""
         return {name: self._lay_out(selection) for name, selection in _SUBSETS.items()}
 
     @cached_property
     def by_rule(self) -> dict[str, ScopeLayout]:
-        """The scopes under each grading rule. Each has only the models that it changes."""
+        """A layout for each grading rule, with the answers regraded by that rule.
+
+        A model is left out of a rule's layout if the rule changes none of the model's verdicts.
+        """
         rules = rules_of(self.cells)
         return {rule: self._lay_out(partial(graded_by, rule, self.table)) for rule in rules}
 
     @cached_property
     def paired(self) -> ModelComparison | None:
-        """The comparison of the two models that `--compare-models` names."""
+        """The comparison of the two models that `--compare-models` names. None without the flag."""
         return compare_models(self._compared_models, self.layout) if self._compared_models else None
 
     @cached_property
@@ -193,7 +212,10 @@ class Analysis:
         return measure_cascades(plan, self.options.resamples) if plan else []
 
     def by_task(self, measure: Callable[[Scope], T | None]) -> dict[Scope, T]:
-        """Apply a function to each model and task, once. Empty results are left out."""
+        """Return `measure(scope)` for each model and task, except where it is None or empty.
+
+        The results are cached for each `measure`.
+        """
         if measure not in self._results_by_task:
             jobs = {scope: partial(measure, scope) for scope in self.layout.tasks}
             results = in_parallel("Measuring", jobs)
@@ -203,37 +225,55 @@ class Analysis:
         return dict(self._results_by_task[measure])
 
     def lead(self, scope: Scope) -> ScoreComparison | None:
-        """Return a main scope's leading comparison: U-Lens, or the best score, against length."""
+        """Return a main scope's comparison of U-Lens with length.
+
+        If the scope has no U-Lens, the best score is used instead. The result is None if the best
+        score has no such comparison either.
+        """
         if scope in self.against_length:
             return self.against_length[scope]
         ranking = self.best[scope]
         return ranking.against_length if ranking else None
 
     def _checked_show(self, typed_names: Sequence[str]) -> list[str]:
-        """Return the scores that `--show` names. Fitting is done only if one needs it."""
+        """Check the names in `--show`, and return them in the table's spelling."""
         needs_fit = any(name.lower() in FITTED_SCORES for name in typed_names)
+        # Reading `self.cells` starts the slow fit, so avoid it unless a fitted score is named.
         names = score_names(self.cells if needs_fit else self.inputs.table.cells)
         chosen = [resolve_name(typed, names, "score", flag="--show") for typed in typed_names]
         return list(dict.fromkeys(chosen))
 
     def _main_scopes(self, ranks_options: bool) -> list[Scope]:
-        # No scope mixes generated and multiple-choice tasks, so its first cell tells which it has.
+        # All cells of a scope have the same `ranks_options`, so checking the first is enough.
         return [s for s in self.layout.main if s.cells[0].info.ranks_options == ranks_options]
 
     def _lay_out(self, selection: Selection) -> ScopeLayout:
+        """Apply a selection to each model's cells, and return the scopes of the new cells."""
         cells = [cell for group in comparable_groups(self.cells) for cell in selection(group)]
         return make_layout(self.table, self.options.resamples, cells, show=self.show)
 
 
+def _check_compared_names(compare: Sequence[str], table: AnswerTable) -> None:
+    """Refuse a mistyped name in `--compare` before any slow work is done."""
+    # Nothing is fitted yet, so the names of all fitted scores are allowed.
+    known_names = list(dict.fromkeys([*score_names(table.cells), *FITTED_SCORES]))
+    main_family(compare, known_names, fitted=[])  # This raises if a name is unknown.
+
+
 def _with_every_score(cells: list[ScoredCell]) -> list[ScoredCell]:
-    """Select the scored answers that have every score which needs no fit."""
+    """Select the scored answers that have a value for every score. Fitted scores are ignored."""
     # `scored_rows_with` marks the scored answers that have all of the named scores.
-    names = [
-        name for name in unfitted_names(cells) if any(c.scored_rows_with(name).any() for c in cells)
+    available_scores = [
+        name
+        for name in unfitted_names(cells)
+        if any(cell.scored_rows_with(name).any() for cell in cells)
     ]
-    if all((cell.scored_rows_with(*names) == cell.scored).all() for cell in cells):
+    keeps_every_scored_answer = all(
+        (cell.scored_rows_with(*available_scores) == cell.scored).all() for cell in cells
+    )
+    if keeps_every_scored_answer:
         return []
-    return [cell.with_rows(cell.rows[cell.scored_rows_with(*names)]) for cell in cells]
+    return [cell.with_rows(cell.rows[cell.scored_rows_with(*available_scores)]) for cell in cells]
 
 
 def _without_forced(cells: list[ScoredCell]) -> list[ScoredCell]:
@@ -244,13 +284,12 @@ def _without_forced(cells: list[ScoredCell]) -> list[ScoredCell]:
 
 
 def _with_task_verdicts(cells: list[ScoredCell]) -> list[ScoredCell]:
-    """Count as scored the failures, mostly truncated answers, that a built-in task has judged."""
+    """Treat a failed answer, such as a truncated one, as scored if a built-in task graded it."""
     if not any(cell.task_judged_failures.any() for cell in cells):
         return []
     selected = []
     for cell in cells:
-        # `task_judged_failures` marks those failures, and `mask` gives the marked rows the class
-        # `SCORED`.
+        # The column `COUNTS_AS` holds each answer's class. `Series.mask` replaces the marked rows.
         classes = cell.rows[columns.COUNTS_AS].mask(cell.task_judged_failures, counting.SCORED)
         selected.append(cell.with_rows(cell.rows.assign(**{columns.COUNTS_AS: classes})))
     return selected

@@ -9,18 +9,20 @@ import re
 
 from lm_eval_uspace.utils.formatting import without_control_codes
 
-# The start of a formula: "=", " +" or "'=". Text that has apostrophes before the sign gets one
-# more, so that `unescape_formula` can always restore the original.
+# Matches the start of "=A1" or " +1". It also matches after apostrophes, so "'=A1" is escaped as
+# "''=A1". Otherwise `unescape_formula` would remove an apostrophe that belongs to the text.
 _FORMULA_START = re.compile(r"'*\s*[=+\-@]")
-# Excel holds 32,767 characters in a cell, but counts some, such as emoji, as two. So allow half.
+# An Excel cell holds 32,767 characters, but Excel counts a character such as an emoji as two. Our
+# limit is therefore a little under half of Excel's.
 _MOST_CHARACTERS_IN_CELL = 16_000
 
 
 def escape_formula(text: str) -> str:
-    """Put an apostrophe before text that looks like a formula."""
-    text = without_control_codes(
-        text
-    )  # Control characters become spaces. Line breaks and tabs stay.
+    """Put an apostrophe before text that looks like a formula.
+
+    Control characters become spaces, except for line breaks and tabs.
+    """
+    text = without_control_codes(text)
     return f"'{text}" if _FORMULA_START.match(text) else text
 
 
@@ -32,7 +34,7 @@ def unescape_formula(text: str) -> str:
 
 
 def fit_spreadsheet_cell(text: str) -> str:
-    """Return text that fits a spreadsheet's cell. Of a text that is too long, the end is kept.
+    """Return text that fits a spreadsheet's cell. A text that is too long loses its beginning.
 
     Control characters become spaces, except for line breaks and tabs.
     """

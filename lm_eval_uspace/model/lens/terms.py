@@ -1,8 +1,8 @@
 """Read the anchors and poles of the four kinds of doubt, and find their tokens in one model.
 
 A kind of doubt is called a *category*, and its two lists of words are its *sides*. terms.json holds
-the words of Braun et al. 2026, drawn from Chen et al. 2018 and Rocklage et al. 2023. The word
-"consensus" is on both sides of one category there. That is no slip: it is so in the paper's lists.
+the lists of Braun et al. 2026, who drew them from Chen et al. 2018 and Rocklage et al. 2023. The
+paper lists "consensus" as both an anchor and a pole of one category, so terms.json does too.
 """
 
 import json
@@ -17,7 +17,7 @@ from lm_eval_uspace.store.trace import DOUBT_KINDS
 from lm_eval_uspace.utils.errors import UspaceError
 
 SIDES = {"anchors": 1.0, "poles": -1.0}
-"""The sign with which each side's words count in a category's direction."""
+"""The sign of each side: a category's direction is its mean anchor minus its mean pole."""
 EXAMPLE_FILE = '{"ambiguity": {"anchors": ["unclear"], "poles": ["clear"]}, ...}'
 Words = dict[str, dict[str, list[str]]]
 """Lists of words by category and then by side, as in `EXAMPLE_FILE`."""
@@ -32,8 +32,8 @@ class TermTokens:
     weights: Tensor
     """A [4, n] matrix with a row for each category.
 
-    Multiplied with the n tokens' directions, it gives the mean direction of each category's
-    anchors minus that of its poles.
+    If `directions` is an [n, hidden size] matrix with a vector for each token, then a row of
+    `weights @ directions` is the category's mean anchor vector minus its mean pole vector.
     """
     used_words: Words
     """The words that are a single token."""
@@ -65,8 +65,8 @@ def load_terms(tokenizer: Tokenizer, file: str | None) -> TermTokens:
             ]
             for word in usable:
                 column = tokens.index(token_by_word[word])
-                # Each side's weights add up to its sign, which makes a mean. They are added and not
-                # set, since a token can occur twice in a category, as "consensus" does.
+                # Dividing by the number of words gives the side's mean. `+=` is needed because a
+                # token can occur twice in a category, as "consensus" does.
                 weights[row, column] += sign / len(usable)
     return TermTokens(
         tokens=tokens, weights=weights, used_words=used_words, dropped_words=dropped_words
@@ -74,7 +74,7 @@ def load_terms(tokenizer: Tokenizer, file: str | None) -> TermTokens:
 
 
 def _single_token_words(tokenizer: Tokenizer, words: Words) -> dict[str, int]:
-    """Return the token of each word that has one."""
+    """Map each word that is a single token to that token's id."""
     token_by_word = {}
     for sides in words.values():
         for word in sides["anchors"] + sides["poles"]:
@@ -85,7 +85,8 @@ def _single_token_words(tokenizer: Tokenizer, words: Words) -> dict[str, int]:
 
 
 def _single_token(tokenizer: Tokenizer, word: str) -> int | None:
-    """Return the word's token, or None. " word" is tried first, as that is its form in a text."""
+    """Return the word's token id, or None if the word is not a single token."""
+    # Try a leading space first, because a word within a sentence is tokenised with that space.
     for text in (" " + word, word):
         ids = tokenizer.encode(text, add_special_tokens=False)
         # A tokenizer may turn a word that it cannot spell into its one "unknown" token.
