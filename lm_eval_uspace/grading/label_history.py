@@ -1,4 +1,4 @@
-"""List every label that some runs' answers have ever had, for `uspace grade FOLDER --history`."""
+"""List the current and earlier labels of stored answers, for `uspace grade FOLDER --history`."""
 
 from collections.abc import Iterator
 
@@ -10,49 +10,50 @@ from lm_eval_uspace.store.legacy_labels import UnsettledLabel
 from lm_eval_uspace.store.trace import Trace
 
 WITHDRAW = "withdraw"
-"""What a person writes in the column `correct` to withdraw an answer's label."""
+"""The word that withdraws a label, when written in the column `correct` of a file of labels."""
 HISTORY_COLUMNS = (
     "folder", "task", "seed", "id", "label", "state", "date", "source", "question", "answer",
 )  # fmt: skip
 """The columns of the history.
 
-None is named `correct`, so that `uspace grade --labels` refuses the history as a file of labels.
+The column `label` is deliberately not named `correct`. `uspace grade --labels` requires a column
+`correct`, so the history cannot be imported as a file of labels by mistake.
 """
 
 
 def history_rows(cells: list[Cell], labels: LabelStore) -> Iterator[list[str]]:
     """Yield a row of `HISTORY_COLUMNS` for each label of each answer.
 
-    An answer's labels are listed together, and the one in force comes last. Each has a `state`:
+    An answer's labels are listed together, and the current one comes last. Each has a `state`:
 
     - `counts`: it is the answer's label now.
     - `replaced`: another label overrules it.
-    - `unsettled`: an older release stored it without enough detail to tell which answer it was
-      given for, so it counts for none.
+    - `unsettled`: an older release of this package stored the label without enough detail to
+      identify its answer. The label may belong to this answer, but is not used.
     """
     for cell in cells:
         for trace in sorted(_labelled_traces(cell, labels), key=lambda trace: trace.item_id):
             for unsettled in labels.unsettled(cell, trace):
                 yield _row(cell, trace, unsettled, "unsettled")
-            # The last label of the history is the one in force.
-            history = labels.history(cell, trace)
+            history = labels.history(cell, trace)  # Each label overrules those before it.
             for label in history:
                 yield _row(cell, trace, label, "counts" if label is history[-1] else "replaced")
 
 
 def _labelled_traces(cell: Cell, labels: LabelStore) -> Iterator[Trace]:
-    """Yield the traces that have any label. A failed one, such as a truncated one, has none."""
+    """Yield the traces that have at least one label."""
     for trace in cell.traces():
-        if not trace.failure_status and (
-            labels.history(cell, trace) or labels.unsettled(cell, trace)
-        ):
+        if trace.failure_status:  # A failed answer, such as a truncated one, cannot be labelled.
+            continue
+        if labels.history(cell, trace) or labels.unsettled(cell, trace):
             yield trace
 
 
 def _row(cell: Cell, trace: Trace, label: Label | UnsettledLabel, state: str) -> list[str]:
     """Return one row of the history, with each text made safe to open in a spreadsheet.
 
-    A text is fitted into one spreadsheet cell, and is escaped if it looks like a formula.
+    A text is shortened if it is too long for a spreadsheet's cell. It is escaped if a spreadsheet
+    would run it as a formula, such as `=A1`.
     """
     texts = [
         cell.run.path.resolve().name,
@@ -62,7 +63,7 @@ def _row(cell: Cell, trace: Trace, label: Label | UnsettledLabel, state: str) ->
         WITHDRAW if label.correct is None else str(int(label.correct)),
         state,
         label.date,
-        label.source,
+        label.source,  # Where the label was read, such as "line 7 of answers.csv".
         trace.item.question_with_background,
         trace.answer,
     ]

@@ -1,7 +1,8 @@
 """Decide which devices hold a model, from the arguments `device`, `device_map` and `parallelize`.
 
-lm-eval's `hf` model drops `device_map` unless `parallelize=True` comes with it. This module turns
-the three arguments into values that `hf` obeys. None of them is part of a run's fingerprint.
+lm-eval's `hf` model ignores `device_map` unless `parallelize=True` is also given. This module
+rewrites the three arguments so that lm-eval places the model where the user asked. The arguments
+are not part of a run's fingerprint.
 """
 
 import logging
@@ -16,7 +17,10 @@ logger = logging.getLogger(__name__)
 
 LM_EVAL_DEFAULT_DEVICE = "cuda:0"
 UNCHOSEN_DEVICES = (None, "auto", LM_EVAL_DEFAULT_DEVICE)
-"""Values of `device` that leave the choice to us. lm-eval passes cuda:0 even if nobody asked."""
+"""The values of `device` for which we pick the device ourselves.
+
+"cuda:0" is among them because lm-eval passes it even if the user gave no device.
+"""
 SPREADING_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 """The values of `device_map` with which transformers divides a model among the GPUs."""
 
@@ -68,17 +72,19 @@ def single_device(device_map: str | int | Json | None) -> str | None:
 def placement_args(load_args: Json, device: str) -> Json:
     """Return the values of `device`, `device_map` and `parallelize` for lm-eval's `hf` model.
 
-    `load_args` are the user's arguments, and `device` is what `choose_device` made of them.
+    `load_args` are the user's arguments, and `device` is the result of `choose_device`.
     """
     on_one_device = {"device": device, "device_map": None, "parallelize": False}
     device_map = load_args.get("device_map")
     asks_for_placement = device_map or load_args.get("parallelize")
-    # A map that names one device needs no spreading: `requested_device` has read it already.
+    # If `device_map` names a single device, `device` was already derived from that name.
     if single_device(device_map) or not asks_for_placement:
         return on_one_device
-    needs_no_gpu = isinstance(device_map, dict) and set(device_map.values()) <= {"cpu", "disk"}
-    if device == "cpu" and not needs_no_gpu:
-        # With no GPU to fill, lm-eval would read every weight from disk at every step.
+    is_gpu_free_map = isinstance(device_map, dict) and set(device_map.values()) <= {"cpu", "disk"}
+    asks_for_gpus = not is_gpu_free_map
+    if device == "cpu" and asks_for_gpus:
+        # Ignore the request. Without a GPU, lm-eval would leave all weights on disk, and read them
+        # again for every token.
         argument = f"device_map={device_map}" if device_map else "parallelize=True"
         logger.info("%s has no GPU to spread over. The model runs on the CPU.", argument)
         return on_one_device
@@ -86,13 +92,14 @@ def placement_args(load_args: Json, device: str) -> Json:
 
 
 def has_spilled_to_disk(model: nn.Module, load_args: Json) -> bool:
-    """Return whether the GPUs were too small, so that some weights were left on disk unasked.
+    """Return whether weights were offloaded to disk although the user did not ask for that.
 
-    transformers does so without an error, and then reads those weights again for every token.
+    transformers silently offloads weights if the GPUs are too small. It then reads those weights
+    from disk again for every token.
     """
-    # The user asks for the disk by naming a folder there, or by placing each module by hand.
-    is_asked = load_args.get("offload_folder") or isinstance(load_args.get("device_map"), dict)
-    return not is_asked and "disk" in getattr(model, "hf_device_map", {}).values()
+    is_placed_by_hand = isinstance(load_args.get("device_map"), dict)
+    user_allows_disk = load_args.get("offload_folder") or is_placed_by_hand
+    return not user_allows_disk and "disk" in getattr(model, "hf_device_map", {}).values()
 
 
 def _accelerator_type() -> str | None:

@@ -4,8 +4,9 @@ transformers and peft fill a missing weight with random values, print a warning 
 would then give numbers for a model that does not exist. Every model that we load is therefore
 loaded within `require_all_weights`, which listens to what the two libraries report.
 
-We cannot use transformers' public argument `output_loading_info` for this. lm-eval cannot pass it
-on, and for a folder with both weights and an adapter, it reports only on the adapter.
+We cannot use `from_pretrained(output_loading_info=True)` instead, for two reasons. lm-eval does not
+support that argument. And if a folder has both a model and an adapter, such as a LoRA, the returned
+information covers only the adapter.
 """
 
 import re
@@ -24,24 +25,24 @@ UNUSED_WEIGHT = re.compile(r"^pooler\.|vision|visual|image|audio|multi_?modal")
 """Weights that text never passes through, such as `model.vision_tower.encoder.layers.0.mlp.weight`.
 
 A multimodal checkpoint may be published without them. An embedding model may lack its pooler, as in
-`pooler.dense.weight`, which is a last layer that sums up a whole text.
+`pooler.dense.weight`, which is a final layer that turns a whole text into one vector.
 """
 MISSING_FROM_ADAPTER = re.compile(r".*missing adapter keys.*?\[(?P<names>.*?)\]")
 """peft's warning, as in `Found missing adapter keys: ['a.lora_A.weight', 'b.lora_A.weight']`."""
 MISMATCHED_IN_ADAPTER = re.compile(r"size mismatch for (\S+):")
 """A line of torch's error for an adapter, as in `size mismatch for a.lora_A.weight: copying`."""
 MOST_NAMED = 6
-"""How many weights a message names. One missing file of a checkpoint can hold hundreds."""
+"""The most weights that an error message lists. One lost file can leave hundreds missing."""
 
 
 @contextmanager
 def require_all_weights(model_name: str, remedy: str) -> Iterator[None]:
     """Check every model and adapter that is loaded within the `with` statement.
 
-    A weight that is tied to a stored one, as a head may be to the embedding, is not missing.
+    Tied weights are not reported as missing. For example, `lm_head` may reuse the embedding matrix.
 
     Raises:
-        UspaceError: Naming the missing or mismatched weights. The message ends with `remedy`.
+        UspaceError: If weights are missing or have wrong shapes. The message ends with `remedy`.
     """
     missing: set[str] = set()
     mismatched: set[str] = set()
@@ -49,14 +50,16 @@ def require_all_weights(model_name: str, remedy: str) -> Iterator[None]:
     def note_report(loading_info: Any) -> None:
         missing.update(loading_info.missing_keys)
         mismatched.update(name for name, _stored, _expected in loading_info.mismatched_keys)
-        # These are weights that could not be joined into one tensor, such as a layer's experts.
+        # transformers merges some stored weights into one tensor, such as the experts of a
+        # mixture-of-experts layer. `conversion_errors` names the weights for which that failed.
         mismatched.update(loading_info.conversion_errors)
 
     try:
         with _watch_load_reports(note_report), _watch_peft_warnings(missing.update):
             yield
     except RuntimeError as error:
-        # Both libraries stop at a mismatch themselves, but they name no remedy.
+        # transformers and peft raise this error for a wrong shape. Replace it with an error that
+        # includes the remedy. Any unrelated `RuntimeError` is raised again unchanged.
         mismatched.update(MISMATCHED_IN_ADAPTER.findall(str(error)))
         if not mismatched:
             raise
@@ -81,7 +84,7 @@ def _watch_load_reports(note: Callable[[Any], None]) -> Iterator[None]:
         log_report(**arguments)
 
     with ExitStack() as patches:
-        # Each of the two modules has imported the function under its own name, so both are patched.
+        # Each module holds its own reference to the imported function, so both must be patched.
         for module in (modeling_utils, peft_integration):
             patches.enter_context(mock.patch.object(module, "log_state_dict_report", note_and_log))
         yield

@@ -1,8 +1,8 @@
-"""The base class of the sources that have the model's weights at hand.
+"""The base class of the sources that load the model's weights locally.
 
 These are our decode loop, vLLM, and the replay of a server's or a file's answers. Their `Recorder`
-holds the weights and computes every signal. This module does not load torch, so that a command
-can tell such a source from others without waiting for that.
+holds the weights and computes every signal. This module does not import torch, so a command can
+check `isinstance(source, WeightsSource)` without waiting for that slow import.
 """
 
 from typing import TYPE_CHECKING
@@ -20,14 +20,18 @@ class WeightsSource(Source):
     """A source with local weights. The methods that `Source` declares are documented there."""
 
     recorder: "Recorder"
-    """The weights. They are loaded when a computation first needs them."""
+    """Holds the weights, and loads them when a computation first needs them."""
 
     def settings(self, setup: Setup) -> RunSettings:
-        """Return the run's settings, with the weights, the chat template, the basis and block."""
+        """Return the run's settings, which identify the weights, chat template, basis and block."""
+        # `self.engine` is the name and options of this source. It is not the decode loop.
         return self.recorder.settings(setup, self.engine)
 
     def new_run_contents(self, settings: RunSettings) -> NewRunContents:
-        """Return the basis, which may have to be fitted first, and how to load the model again."""
+        """Return what a new run folder stores: the basis, and facts about the model and machine.
+
+        If the run uses a basis, this call may first have to fit the lens.
+        """
         basis = self.recorder.make_basis() if settings.has_basis else None
         return NewRunContents(
             basis=basis.matrix.numpy() if basis else None,
@@ -37,11 +41,11 @@ class WeightsSource(Source):
         )
 
     def args_for_manifest(self) -> Json:
-        """Return the manifest's fields with the arguments that open the model again."""
+        """Return the manifest entries that a later command needs to load the same model."""
         return {"model_args": self.recorder.spec.args_for_manifest()}
 
     def resume(self, run: Run, setup: Setup) -> None:
-        """Use the run's stored basis from now on, so that all its traces are measured alike."""
+        """Use the run's stored basis, so that old and new coordinates are comparable."""
         self.recorder.basis = run.basis
 
     def refresh(self) -> None:
@@ -50,9 +54,9 @@ class WeightsSource(Source):
 
     @property
     def follow_ups(self) -> FollowUpAnswerer:
-        """What answers the baselines' further prompts, such as "Is this answer true?".
+        """The object that answers the baselines' follow-up prompts, such as "Is this answer true?".
 
-        That is always the local weights, even if the run's own answers came from vLLM or a server.
+        It always uses the local weights, even if the run's answers came from vLLM or a server.
         """
         from lm_eval_uspace.sources.local_follow_ups import LocalFollowUpAnswerer  # It loads torch.
 

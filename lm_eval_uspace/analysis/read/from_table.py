@@ -1,6 +1,9 @@
-"""Read a score table: anyone's answers, with verdicts, `length` and any scores.
+"""Read a score table: a row for each answer, with its verdict, its `length` and any scores.
 
-The table is read column by column, and then cut into cells by its `model`, `task` and `seed`.
+The table is read column by column, and then split into cells by its `model`, `task` and `seed`.
+
+The table may also be one of our two exports: the file items.csv of a report, or the DataFrame that
+`load_answers` returns. `table.is_from_report` is True for both.
 """
 
 import re
@@ -51,9 +54,10 @@ def read_score_table(
         table: The file or DataFrame.
         number: The table's place among the inputs. Rows without ids get ids that include it.
         named: The columns that the user named in options such as `--column`, in lower case. They
-            are read even if they look like row numbers or like the verdicts.
-        notes: Gets a sentence on each column that is passed over or looks suspect.
-        only_named: Whether only the named columns are scores. Labels may then be lacking.
+            are kept as scores even if their values look like row numbers or like the verdicts.
+        notes: Messages for the user. One is appended for each ignored or suspect column.
+        only_named: Whether to read only the named columns as scores. If so, the rows need no
+            verdicts. `uspace apply` sets this, as it applies a gate to new answers.
     """
     status, wrong, predictions = read_verdicts(table, named, notes, needs_labels=not only_named)
     scored = status == columns.SCORED
@@ -62,10 +66,11 @@ def read_score_table(
     ids = np.array(_ids(table, number), dtype=object)
     rows_by_cell = _rows_by_cell(table)
 
-    # A report's items.csv can have these two columns. `task_correct` is a built-in task's own
-    # verdict, which counts for the answers that we do not score.
-    forced = _flag_column(table, columns.FORCED, scores) == "1"
-    task_correct = _flag_column(table, columns.TASK_CORRECT, scores)
+    # items.csv can have two columns of flags. `forced` is 1 if the marker was forced.
+    # `task_correct` is a built-in task's verdict. We use that verdict only for the answers that are
+    # not `scored`, such as truncated ones.
+    forced = _take_flag_column(table, columns.FORCED, scores) == "1"
+    task_correct = _take_flag_column(table, columns.TASK_CORRECT, scores)
     task_judged = ~scored & (task_correct != "")
     wrong[task_judged] = task_correct[task_judged] == "0"
 
@@ -75,6 +80,7 @@ def read_score_table(
             if why:
                 del scores[name]
                 notes.append(f"{name} in {table.path.name} {why}, so it is not ranked as a score.")
+    # Warn if an unused column seems to name tasks or models, which would be measured as one group.
     notes += pooling_notes(table, [name for name in table.columns if name not in scores])
 
     optional = _optional_columns(table, status, ids)
@@ -82,10 +88,12 @@ def read_score_table(
     optional |= {columns.FORCED: forced, columns.TASK_JUDGED: task_judged}
     questions = QuestionKeys(table, ids, rows_by_cell.values())
     units = table.texts(columns.LENGTH_UNIT)
-    of_all_cells: dict[str, Any] = {
+    # The fields of `CellInfo` that are the same for every cell.
+    shared_info: dict[str, Any] = {
         "source": table.path,
         "has_ids": any(table.texts(columns.ID)),
-        # The first row tells, since `read_verdicts` refuses a mix of our statuses and others.
+        # A column `status` may hold unrelated values. Checking the first row is enough, because
+        # `read_verdicts` has refused a column that mixes such values with our statuses.
         "has_statuses": table.texts(columns.STATUS)[0].lower() in columns.ALL_STATUSES,
         "is_named": any(table.texts("model")),
     }
@@ -96,7 +104,7 @@ def read_score_table(
     for key, unsorted_rows in rows_by_cell.items():
         rows = unsorted_rows[np.argsort(id_ranks[unsorted_rows], kind="stable")]
         _check_distinct(table, rows, ids)
-        is_missing = status[rows] == MISSING
+        is_missing = status[rows] == MISSING  # The request for the answer broke off.
         present = rows[~is_missing]
         # Beside `length`, a cell gets only the scores that at least one of its answers has.
         cell_scores = {
@@ -105,9 +113,12 @@ def read_score_table(
             if name == "length" or not np.isnan(values[present]).all()
         }
         cell_columns = {name: values[present] for name, values in optional.items()}
-        keys = questions.keys(key.task, present.tolist())
-        if keys:
-            bare_keys = [each.removeprefix(columns.IDENTITY_PREFIX) for each in keys]
+        # A question key is a text or hash that is equal for all answers to one question. The list
+        # is empty if the table does not give the questions.
+        question_keys = questions.keys(key.task, present.tolist())
+        if question_keys:
+            # The prefix only marks the type of hash, which `question_form` records below.
+            bare_keys = [each.removeprefix(columns.IDENTITY_PREFIX) for each in question_keys]
             cell_columns[columns.QUESTION] = np.array(bare_keys, dtype=object)
         has_predictions = (cell_columns[columns.PREDICTION] != "").any()
         info = CellInfo(
@@ -117,10 +128,11 @@ def read_score_table(
             fitted=_fitted_scores(table, cell_scores),
             costly_scores=_costly_scores(table, cell_scores, has_predictions),
             unit=units[rows[0]].lower(),
-            question_form=question_form(keys),
-            # A cell that has all the multiple-choice scores is taken to have ranked options.
+            question_form=question_form(question_keys),
+            # If all the multiple-choice scores are present, assume that the model ranked the
+            # options by likelihood instead of generating text.
             ranks_options=set(CHOICE_SCORES) <= set(cell_scores),
-            **of_all_cells,
+            **shared_info,
         )
         cell = RawCell.from_columns(
             info,
@@ -132,7 +144,8 @@ def read_score_table(
             missing_ids=ids[rows[is_missing]].tolist(),
         )
         cells.append(cell)
-    if not of_all_cells["has_statuses"]:
+    if not shared_info["has_statuses"]:
+        # No status marks the truncated answers, so warn if the lengths suggest that there are some.
         length_column = columns.score_column("length")
         lengths = {cell.info.name: cell.rows[length_column].to_numpy() for cell in cells}
         notes += truncation_notes(table.path.name, lengths)
@@ -140,14 +153,17 @@ def read_score_table(
 
 
 def row_cells_and_ids(table: ScoreTable, number: int) -> list[tuple[CellKey, str]]:
-    """Return for each row the cell and the id under which `read_score_table` has it."""
+    """Return the cell and the id that `read_score_table` assigns to each row."""
     cell_of = {row: key for key, rows in _rows_by_cell(table).items() for row in rows}
     return [(cell_of[row], item_id) for row, item_id in enumerate(_ids(table, number))]
 
 
 def _fitted_scores(table: ScoreTable, scores: Collection[str]) -> frozenset[str]:
-    """Return the scores that were fitted on these very labels, as those in items.csv were."""
-    # `load_answers` begins like items.csv, but has `question_key` and none of our fitted scores.
+    """Return the names of the table's fitted scores. Only items.csv has such scores.
+
+    In any other table, a column with a name such as `combined` is the user's own score.
+    """
+    # Of our two exports, only the result of `load_answers` has the column `question_key`.
     is_items_file = table.is_from_report and columns.QUESTION_KEY not in table.columns
     return frozenset(name for name in FITTED_SCORES if is_items_file and name in scores)
 
@@ -155,21 +171,21 @@ def _fitted_scores(table: ScoreTable, scores: Collection[str]) -> frozenset[str]
 def _costly_scores(
     table: ScoreTable, scores: Collection[str], has_predictions: bool
 ) -> frozenset[str]:
-    """Return the scores that need further passes or samples, as far as their names show that.
+    """Return the scores that need further passes or samples, judging by the scores' names.
 
-    A baseline's name is trusted only in a table that a report wrote.
+    Baselines are recognised only in our exports, because a user's score could have the same name.
     """
+    # The score `disagreement` compares an answer's prediction with those of further samples.
     costly_scores = {DISAGREEMENT} if has_predictions else set()
     if table.is_from_report:
-        # In the registry, only a baseline has a `method`. `remove_tag` drops a formula's hash, as
-        # in `name [1a2b3c4d]`.
+        # Only a baseline has a `method`. `remove_tag` turns `name [1a2b3c4d]` into `name`.
         baselines = {name for name, score in SCORES.items() if score.method}
         costly_scores |= {name for name in scores if remove_tag(name) in baselines}
     return frozenset(costly_scores).intersection(scores)
 
 
 def _optional_columns(table: ScoreTable, status: NDArray, ids: NDArray) -> dict[str, NDArray]:
-    """Return the further columns of the `AnswerTable` that a score table gives."""
+    """Return the optional columns of the answer table, with a value for each row of `table`."""
     reasons = table.converted_texts(columns.WHY_UNGRADED, str.lower)
     table.refuse(
         ~is_among(reasons, ("", *UNGRADED_REASONS)),
@@ -180,11 +196,13 @@ def _optional_columns(table: ScoreTable, status: NDArray, ids: NDArray) -> dict[
         columns.WHY_UNGRADED: reasons,
         columns.MATCHED_ID: np.where(matched_ids == "", ids, matched_ids),
     }
-    # In service no grader reads the reply, so a gate cannot see that it holds no answer.
+    # `LIVE_STATUS` is the status before grading, which is all that a deployed gate sees. Only
+    # grading can find that a text has no prediction (`no_answer`), so such a text looks `scored`.
     optional[columns.LIVE_STATUS] = np.where(status == "no_answer", columns.SCORED, status)
-    return optional | {
-        name: table.numbers(name) for name in columns.DOUBT_SHARES if name in table.columns
-    }
+    for name in columns.DOUBT_SHARES:  # The share of each category of doubt at the read-out.
+        if name in table.columns:
+            optional[name] = table.numbers(name)
+    return optional
 
 
 def _scores(
@@ -193,17 +211,17 @@ def _scores(
     """Return `length`, and those of the candidate columns that hold numbers."""
     length = table.numbers("length")
     scores = {"length": length}
-    # `unescape_formula` below removes the `'` that keeps a spreadsheet from running a name like
-    # `-x`.
     ignored = []
     for column in candidates:
         if column in (*columns.NOT_SCORES, "length"):
             continue
         values = None if _ROW_NUMBERS.fullmatch(column) else table.numbers_unless_text(column)
+        # A report writes the name `-x` as `'-x`, so that spreadsheets do not run it. Undo that.
+        name = unescape_formula(column)
         if values is None or np.isnan(values).all():
-            ignored.append(unescape_formula(column))
+            ignored.append(name)
         else:
-            scores[unescape_formula(column)] = values
+            scores[name] = values
     if ignored:
         notes.append(
             f"Not read as scores from {table.path.name}, being text, lists, empty or row numbers: "
@@ -217,10 +235,11 @@ def _scores(
     return scores
 
 
-def _flag_column(table: ScoreTable, column: str, scores: dict[str, Floats]) -> NDArray:
-    """Return a column of 1, 0 and blanks that items.csv can have, and take it out of `scores`.
+def _take_flag_column(table: ScoreTable, column: str, scores: dict[str, Floats]) -> NDArray:
+    """Return a column of the flags "1", "0" and "", and remove that column from `scores`.
 
-    A column of that name with other numbers is a user's score. Then the result is all blanks.
+    The result is all blanks if the column is absent or holds other values. A column with other
+    numbers is a user's score that happens to have the same name, so it stays in `scores`.
     """
     texts = table.texts(column)
     if column not in table.columns or not set(texts) <= {"0", "1", ""}:
@@ -234,7 +253,8 @@ def _ids(table: ScoreTable, number: int) -> list[str]:
     ids = _filled_texts(table, columns.ID)
     if ids is None:
         return [f"table{number}-row{row + 1:08}" for row in range(table.size)]
-    return columns.text_column(ids).tolist()  # All models' rows then share one object for an id.
+    # `text_column` saves memory by making equal ids share one `str` object.
+    return columns.text_column(ids).tolist()
 
 
 def _filled_texts(table: ScoreTable, column: str) -> list[str] | None:
@@ -247,7 +267,10 @@ def _filled_texts(table: ScoreTable, column: str) -> list[str] | None:
 
 
 def _names(table: ScoreTable, column: str, default: str) -> list[str]:
-    """Return the rows' models or tasks. Two spellings of one name would split a cell unseen."""
+    """Return each row's value in the column `model` or `task`.
+
+    Two spellings of one name are an error, because they would silently split a cell in two.
+    """
     names = _filled_texts(table, column) or [default] * table.size
     first_spellings: dict[str, str] = {}
     for name in dict.fromkeys(names):
@@ -267,24 +290,26 @@ def _rows_by_cell(table: ScoreTable) -> dict[CellKey, Ints]:
     models = _names(table, "model", default=Path(table.path.name.removesuffix(".gz")).stem)
     tasks = _names(table, "task", default=columns.UNNAMED_TASK)
     seeds = table.converted_texts("seed", without_zero_decimals)
-    # Number the cells as they first appear, sort the rows by that number, and cut between cells.
-    numbers: dict[tuple[str, str, str], int] = {}
+    # Number the cells 0, 1, 2, ... in the order in which they first appear.
+    number_of_cell: dict[tuple[str, str, str], int] = {}
     keys = zip(models, tasks, seeds, strict=True)
-    cell_numbers = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-    ends = np.cumsum(np.bincount(cell_numbers))
-    row_groups = np.split(np.argsort(cell_numbers, kind="stable"), ends[:-1])
-    grouped = dict(zip(numbers, row_groups, strict=True))
+    cell_numbers = np.array([number_of_cell.setdefault(key, len(number_of_cell)) for key in keys])
+    # For example, the cell numbers [0, 1, 0] give the row groups [0, 2] and [1].
+    rows_in_cell_order = np.argsort(cell_numbers, kind="stable")
+    cell_ends = np.cumsum(np.bincount(cell_numbers))
+    row_groups = np.split(rows_in_cell_order, cell_ends[:-1])
+    grouped = dict(zip(number_of_cell, row_groups, strict=True))
     # A blank seed is an error only where other rows of the same model and task have a seed.
-    is_gap = np.zeros(table.size, bool)
+    lacks_seed = np.zeros(table.size, bool)
     for model, task, seed in grouped:
         if seed and (model, task, "") in grouped:
-            is_gap[grouped[model, task, ""]] = True
-    table.refuse(is_gap, "`seed` is blank. Fill it in")
+            lacks_seed[grouped[model, task, ""]] = True
+    table.refuse(lacks_seed, "`seed` is blank. Fill it in")
     return {CellKey(*names): rows for names, rows in grouped.items()}
 
 
 def _check_distinct(table: ScoreTable, rows: Ints, ids: NDArray) -> None:
-    """Refuse an id that stands twice among the rows of a cell, which are sorted by id."""
+    """Raise an error if an id occurs twice in a cell. `rows` must be sorted by id."""
     is_repeated = ids[rows[:-1]] == ids[rows[1:]]
     if is_repeated.any():
         position = int(is_repeated.argmax())

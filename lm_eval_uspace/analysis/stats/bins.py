@@ -5,10 +5,11 @@ its lower edge up to, but not including, its upper edge. The last bin includes i
 Tied lengths can make edges coincide, and so leave some bins empty.
 
 The bootstrap bins many resamples at once with `resampled_bins` or `bin_boundaries`, and averages
-the bins with `mean_over_bins`. For a large sample it simplifies them with `AnchoredEdges`. The
-other public functions describe the bins of the sample itself, for the report and lm-eval's table.
+the bins with `mean_over_bins`. For a large sample, `AnchoredEdges` simplifies the bins' edges. The
+other public functions describe the bins of the original sample, for the report and lm-eval's table.
 
-In shapes, n is the number of items and R the number of resamples.
+Messages call the length-controlled AUROC `auroc_lc`. In shapes, n is the number of items and R the
+number of resamples.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,7 +35,7 @@ class ResampledBin(NamedTuple):
     """One length bin in all resamples. Its edges differ from one resample to the next."""
 
     items: slice
-    """The range of m items, in order of length, that spans the bin in every resample."""
+    """The shortest slice of sorted items that covers the bin in all resamples. It has m items."""
     counts: Ints
     """[m, R] How often each of those items is in this bin, in each resample."""
 
@@ -74,15 +75,17 @@ def bin_boundaries(length: Floats, counts: Ints) -> Ints:
 
 
 class AnchoredEdges:
-    """Simplified bin edges, under which the resamples of a large sample have few distinct bins.
+    """Rounds the resamples' bin edges to a few positions, so that many resamples share their bins.
 
-    A resample's deciles lie up to about sqrt(n) items away from the sample's. If few lengths tie,
-    that passes a few items on to a bin of similar ones, and barely changes the mean over the bins.
-    But an edge can also jump over a large group of equal lengths, which does change it. That is
-    common with a coarse control, such as a question's difficulty among a few models.
+    A resample's edges lie up to about sqrt(n) items away from those of the original sample. If few
+    lengths tie, this shift only moves a few items to a neighbouring bin, and barely changes the
+    mean over the bins. But an edge can also jump over a large group of equal lengths, which does
+    change the mean. Such groups are common if `length` holds a control with few distinct values,
+    such as a question's difficulty.
 
-    So each edge of a resample is moved to the nearest *anchor*. The anchors are the sample's own
-    edges, and both ends of each large group of equal lengths.
+    So each edge of a resample is moved to the nearest *anchor*. The anchors are the edges of the
+    original sample, and both ends of each large group of equal lengths. They are unrelated to the
+    anchor words of the basis.
 
     Args:
         length: [n] The answers' lengths, which must be in rising order.
@@ -90,11 +93,12 @@ class AnchoredEdges:
 
     def __init__(self, length: Floats) -> None:
         n_items = len(length)
-        sample_boundaries = bin_boundaries(length, np.ones((n_items, 1), np.int16))[:, 0]
+        every_item_once = np.ones((n_items, 1), np.int16)
+        sample_boundaries = bin_boundaries(length, every_item_once)[:, 0]
 
         _, starts, sizes = np.unique(length, return_index=True, return_counts=True)
-        # An edge's position has a standard deviation of at most sqrt(n) / 2. To pass a group of
-        # four times that size is a jump, and not part of the ordinary scatter.
+        # Across resamples, an edge's position has a standard deviation of at most sqrt(n) / 2
+        # items. A group of equal lengths is large if it spans at least four standard deviations.
         is_large = sizes >= 2 * np.sqrt(n_items)
         large_starts = starts[is_large]
         large_stops = large_starts + sizes[is_large]
@@ -102,16 +106,18 @@ class AnchoredEdges:
 
     def snap(self, boundaries: Ints) -> Ints:
         """Move each position in the result of `bin_boundaries` to the nearest anchor."""
+        # A position between midpoints i - 1 and i is nearest to anchor i.
         midpoints = (self._anchors[:-1] + self._anchors[1:]) / 2
         return self._anchors[np.searchsorted(midpoints, boundaries)]
 
 
 def mean_over_bins(bin_values: Sequence[Floats] | Floats, sizes: Ints) -> Floats:
-    """Average the bins' values, each [k, R], weighted by the bins' `sizes` [bins, R].
+    """Average a metric over the bins, weighted by the bins' `sizes` [bins, R].
 
-    A bin is left out if it is too small or has no value. The mean is NaN if no bin is left.
+    `bin_values` holds an array [scores, R] for each bin, and the result is [scores, R]. A bin is
+    left out if it is too small or its value is NaN. The mean is NaN if no bin remains.
     """
-    values = np.array(bin_values)  # [bins, k, R]
+    values = np.array(bin_values)  # [bins, scores, R]
     large_enough_sizes = np.where(sizes >= MIN_BIN_SIZE, sizes, 0)
     weights = large_enough_sizes[:, None] * ~np.isnan(values)
     # `ratio` divides, with NaN where the weights sum to 0.
@@ -146,7 +152,7 @@ def usable_bins(sizes: Ints, errors: Ints, metric: str) -> Bools:
 
 
 def bin_sizes(wrong: Bools, length: Floats, metric: str = "auroc") -> tuple[Ints, Bools]:
-    """Return the number of items in each bin, and whether the control of `metric` uses the bin."""
+    """Return the number of items in each bin, and whether each bin is usable for `metric`."""
     bins = length_bins(length)
     sizes = np.bincount(bins, minlength=BINS)
     errors = np.bincount(bins[wrong], minlength=BINS)
@@ -195,7 +201,7 @@ def collapsed_bins_note(wrong: Bools, length: Floats) -> str | None:
 def random_auprc(wrong: Bools, length: Floats) -> float:
     """Return the length-controlled AUPRC that a random order is expected to get in the same bins.
 
-    This baseline lies above the error rate, and the more so the smaller the bins are.
+    The result is higher than the error rate. The difference grows as the bins get smaller.
     """
     all_sizes, is_usable = bin_sizes(wrong, length, "auprc")
     if not is_usable.any():
@@ -207,7 +213,7 @@ def random_auprc(wrong: Bools, length: Floats) -> float:
     # above it, each of which is wrong with the chance p. Its expected precision is therefore
     # (1 + (t - 1) p) / t, which is p + (1 - p) / t. Every rank is equally likely, and the mean of
     # 1 / t is the harmonic number 1 + 1/2 + ... + 1/size, divided by the size.
-    p = (errors - 1) / (sizes - 1)
+    p = (errors - 1) / (sizes - 1)  # The error rate among the bin's other answers.
     harmonic_numbers = np.cumsum(1 / np.arange(1, sizes.max() + 1))
     expected_auprc = p + (1 - p) * harmonic_numbers[sizes - 1] / sizes
     return float(np.average(expected_auprc, weights=sizes))
@@ -217,12 +223,12 @@ def _inner_edges(length: Floats, counts: Ints) -> Floats:
     """Compute the nine inner bin edges [9, R] of each resample of the sorted `length`.
 
     The result is what `np.quantile` gives for each resample: a linear interpolation between the
-    two lengths around the quantile. The arithmetic is NumPy's to the last bit, since rounding
-    decides the bin of an item that lies on an edge.
+    two lengths around the quantile. The floating-point operations must match NumPy's exactly,
+    because rounding decides the bin of an item that lies on an edge.
     """
     n_items, n_resamples = counts.shape
-    # The resamples are laid end to end under one running count of draws, [R * n]. One binary
-    # search in it can then find the item at a given rank in every resample.
+    # Concatenate all resamples' counts and take their cumulative sum, [R * n]. Item i of resample r
+    # is at index r * n + i. One `searchsorted` call can then find a given rank in every resample.
     running_count = np.cumsum(counts.T, dtype=np.int64)
     count_at_end = running_count[n_items - 1 :: n_items]  # [R]
     count_at_start = np.append(0, count_at_end[:-1])  # [R]
@@ -230,8 +236,10 @@ def _inner_edges(length: Floats, counts: Ints) -> Floats:
 
     def length_at(rank: Ints) -> Floats:
         """Return the length at each rank [9, R], where 0 is a resample's shortest answer."""
-        items = running_count.searchsorted(count_at_start + rank, side="right") - resample_offsets
-        # An empty resample finds no item. Clipping gives it some edge, which does not matter.
+        flat_indices = running_count.searchsorted(count_at_start + rank, side="right")
+        items = flat_indices - resample_offsets
+        # If a resample's counts are all 0, its index is out of range. Clipping then picks an
+        # arbitrary length, which is harmless because all bins of that resample are empty.
         return length.take(items, mode="clip")
 
     last_rank = np.maximum(count_at_end - count_at_start - 1, 0)

@@ -1,6 +1,6 @@
 """`Chart`: a dot plot of AUROC values with intervals, with a row for each score or model.
 
-The page lays a chart out in HTML, so that its labels stay text and it costs no drawing time.
+The report's web page builds a chart from HTML elements, so no image has to be rendered for it.
 `chart_figure` draws the same chart with Matplotlib, for the files in figures/.
 """
 
@@ -22,14 +22,14 @@ if TYPE_CHECKING:  # Not at run time, so that printing a table does not load Mat
     from matplotlib.figure import Figure
 
 NO_VALUE = Interval(value=math.nan, low=math.nan, high=math.nan, stderr=math.nan, n=0)
-"""Stands in a row for a mark that is not drawn."""
-# A chart with more multiples of ten than this labels only every second one.
+"""A placeholder in `ChartRow.intervals` for a missing value. No mark is drawn for it."""
+# The axis has a tick every 10%. If there are more ticks than this, every second one is labelled.
 _MOST_TICKS = 6
-# Heights in inches: of the axis, of one row of the legend, of one mark, and the least of one row.
+# Heights in the Matplotlib figure. A *mark* is one dot with the line that shows its interval.
 _AXIS_INCHES = 0.45
 _LEGEND_ROW_INCHES = 0.3
 _MARK_INCHES = 0.065
-_LOWEST_ROW_INCHES = 0.2
+_MIN_ROW_INCHES = 0.2
 # A label with more characters than this is shortened.
 _LONGEST_LABEL = 28
 # A legend entry is wrapped after this many characters, so that two fit side by side.
@@ -43,7 +43,7 @@ class ChartRow(NamedTuple):
     intervals: Sequence[Interval]
     """One AUROC for each of the chart's `keys`."""
     link: str = ""
-    """The id of a part of the page that the label opens."""
+    """The HTML id of the element that the label links to, or "" for no link."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Chart:
     """The data of a dot plot."""
 
     keys: Sequence[str]
-    """What the marks of a row stand for, such as "AUROC" and "length-controlled"."""
+    """The legend's entries, one for each mark in a row, such as "AUROC" and "length-controlled"."""
     rows: Sequence[ChartRow]
 
     @cached_property
@@ -73,6 +73,7 @@ class Chart:
         """The percentages that get a label. A long axis has only 10, 30, 50, 70 and 90."""
         if len(self.span) <= _MOST_TICKS:
             return list(self.span)
+        # Label the odd multiples of 10, so that chance (50) is among them.
         return [tick for tick in self.span if tick % 20 == 10]
 
     def position(self, auroc: float) -> float:
@@ -82,30 +83,34 @@ class Chart:
 
 
 def chart_figure(chart: Chart) -> "Figure":
-    """Draw a chart as a figure of one column's width."""
+    """Draw a chart as a figure that is as wide as one column of a two-column paper."""
     n_rows = len(chart.rows)
     n_keys = len(chart.keys)
     labels = [_short_label(row.label) for row in chart.rows]
-    rows_inches = n_rows * max(_LOWEST_ROW_INCHES, n_keys * _MARK_INCHES)
+    rows_inches = n_rows * max(_MIN_ROW_INCHES, n_keys * _MARK_INCHES)
     # The legend has two keys in each row, and a small margin.
     legend_inches = 0.08 + _LEGEND_ROW_INCHES * math.ceil(n_keys / 2)
     height = _AXIS_INCHES + rows_inches + legend_inches
     figure = column_figure(height)
-    # As a share of the width, the left margin grows with the longest label, up to a limit.
+    # The edges of the plot area are fractions of the figure's size. The left margin grows by 2.1%
+    # for each character of the longest label, up to a limit. The numbers are layout choices.
     left = min(0.62, 0.05 + 0.021 * max(map(len, labels)))
-    axes = figure.add_axes((left, _AXIS_INCHES / height, 0.96 - left, rows_inches / height))
+    right = 0.96
+    bottom = _AXIS_INCHES / height
+    axes = figure.add_axes((left, bottom, right - left, rows_inches / height))
 
     for index, (key, style) in enumerate(zip(chart.keys, cycle(LINE_STYLES))):
         values, lows, highs = percent_arrays([row.intervals[index] for row in chart.rows])
         if np.isnan(values).all():
             continue
-        # The marks of a row are spread evenly over 70% of its height.
-        heights = np.arange(n_rows) + 0.7 * ((index + 0.5) / n_keys - 0.5)
+        # Row i is centred at y = i. Its marks are spread evenly over 70% of its height.
+        offset_in_row = (index + 0.5) / n_keys - 0.5  # Two keys get -0.25 and 0.25.
+        y_positions = np.arange(n_rows) + 0.7 * offset_in_row
         fill = "none" if index == 0 else style.colour  # The first key's marks are hollow.
-        axes.hlines(heights, lows, highs, style.colour, linewidth=1)
+        axes.hlines(y_positions, lows, highs, style.colour, linewidth=1)
         axes.plot(
             values,
-            heights,
+            y_positions,
             style.marker,
             color=style.colour,
             markerfacecolor=fill,
@@ -122,9 +127,12 @@ def chart_figure(chart: Chart) -> "Figure":
 
 
 def _short_label(label: str) -> str:
-    """Cut the middle out of a long label. Its end can tell models apart, or hold a footnote."""
+    """Shorten a long label by replacing its middle with "...".
+
+    The end is kept, because model names may differ only there, and a footnote mark may be there.
+    """
     label = printable(label)
     if len(label) <= _LONGEST_LABEL:
         return label
-    half = (_LONGEST_LABEL - 3) // 2
+    half = (_LONGEST_LABEL - len("...")) // 2
     return f"{label[:half]}...{label[-half:]}"

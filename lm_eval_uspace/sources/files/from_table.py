@@ -1,4 +1,4 @@
-"""Read a table of answers, which is the way into `uspace import` from any other tool.
+"""Read a table of answers, the generic format in which `uspace import` takes any tool's output.
 
 Each row is one answer. Only `id` and `response` are required:
 
@@ -36,44 +36,48 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("finish reason", "finish-reason", "finishreason"), "finish_reason"),
     **dict.fromkeys(("log probs", "log-probs", "log_probs"), "logprobs"),
 }
-"""Maps other spellings to our column names. A misspelt optional column would just be ignored."""
+"""Maps other spellings to our column names. Without this, such a column would be ignored."""
+# Each tuple lists the accepted names of one required column.
 _COLUMNS = ColumnSpec(required=[("id",), ("response",)], our_name_by_file_name=_OTHER_SPELLINGS)
-# What stands between and around the numbers of a list that Python, NumPy, JSON or R has written
-# into a cell, as in "[np.float64(-0.1), -0.2]" and "c(-0.1, -0.2)". Spaces, `;` and `|` separate
-# numbers too, and quotes around them are dropped.
+# Matches everything but the numbers in a list that Python, NumPy, JSON or R wrote as text, such as
+# "[np.float64(-0.1), -0.2]" or "c(-0.1, -0.2)". It also matches quotes, `;` and `|`.
 _LIST_PUNCTUATION = re.compile(r"""(?:np\.float\d+\(|^c\(|[\s,;|()\[\]"'])+""")
 # A whole number. A data frame with blanks in the column saves 7 as "7.0", and a spreadsheet may
 # write "7,0" or "7.00". "7.000" is not matched, as it could mean 7000. Up to 18 digits fit in 64
 # bits.
 _WHOLE_NUMBER = re.compile(r"(\d{1,18})(?:[.,]00?)?")
 _UNNAMED_TOKEN = "token_id:unknown"
-"""The text that each token gets, as a table has none. The prefix `token_id:` means "no text"."""
-_MOST_ROUNDING = 1e-3
+"""A placeholder for each token's text, which a table does not give.
+
+vLLM writes `token_id:123` in place of a token's text, so `read_choices` knows to ignore this form.
+"""
+_ROUNDING_TOLERANCE = 1e-3
 """A log-probability can lie this far above 0 through rounding."""
 
 
 def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list[SavedAnswers]:
-    """Add each row of the collector's file to it, and return its groups."""
+    """Read the table `collector.file`, and return its answers, grouped by model and seed."""
     path = collector.file
-    counts_tokens = False
+    has_token_counts = False
     try:
         for row in stream_rows(path, _COLUMNS):
             line = _saved_line(row, f"{path}, line {row.line}", ratings)
-            counts_tokens |= any(choice and choice.length for choice in line.choices)
+            # A completion's `length` is 0 if the row gives no number of tokens.
+            has_token_counts |= any(choice and choice.length for choice in line.choices)
             collector.add(line)
     except MissingColumnError as error:
         raise UspaceError(
             f"{path} is in no format that is read, and is no table with the columns `id` and "
             f"`response`. {SUPPORTED_FORMATS_HINT}"
         ) from error
-    if counts_tokens:
+    if has_token_counts:
         return collector.groups
-    # No row has a number of tokens. The kind `TEXT_IMPORT` has lengths measured in characters.
+    # No row has a number of tokens. `TEXT_IMPORT` makes the run measure length in characters.
     return [replace(group, kind=TEXT_IMPORT) for group in collector.groups]
 
 
 def _saved_line(row: Row, where: str, ratings: RatingReader) -> SavedLine:
-    """Check one row, and return what it says."""
+    """Validate and parse one row. `where` names its file and line, for error messages."""
     values = row.values
     if "id" not in values:  # A JSON file has no header, so a missing column shows only here.
         raise MissingColumnError
@@ -99,7 +103,7 @@ def _saved_line(row: Row, where: str, ratings: RatingReader) -> SavedLine:
 
 
 def _completion(values: dict[str, Value]) -> Completion | None:
-    """Return a row's completion, or None if it has neither text nor tokens, or broke off."""
+    """Return a row's completion, or None if the answer is empty or its request broke off."""
     logprobs = _logprobs(values.get("logprobs", ""))
     entries = [{"token": _UNNAMED_TOKEN, "logprob": logprob} for logprob in logprobs]
     choice: Json = {
@@ -109,7 +113,8 @@ def _completion(values: dict[str, Value]) -> Completion | None:
     }
     n_tokens = _whole_number(values, "length") or len(logprobs)
     (outcome,) = read_choices({"choices": [choice], "usage": {"completion_tokens": n_tokens}})
-    if not isinstance(outcome, Completion):  # It is the error of an empty or broken answer.
+    # For an empty or broken answer, `read_choices` returns an exception instead of raising it.
+    if not isinstance(outcome, Completion):
         return None
     # `read_choices` sets the length to 0 if the text has far more words than the stated tokens.
     if n_tokens and not outcome.length:
@@ -125,34 +130,39 @@ def _completion(values: dict[str, Value]) -> Completion | None:
 
 
 def _with_table_reasons(completion: Completion) -> Completion:
-    """Return the completion with reasons for its lacking signals that speak of no server."""
+    """Reword the reasons why signals are missing, so that they refer to a table and not a server.
+
+    `completion.lacks` maps each missing signal to its reason.
+    """
     lacks = dict(completion.lacks)
-    # Without any numbers, the reason stays: it later decides whether the table's zeros are real.
+    # `logprob` is None if `read_choices` dropped all values as suspect, for example as all were 0.
+    # Keep that reason unchanged: later code compares its text to decide whether to trust the zeros.
     if completion.logprob is not None:
+        # Servers write -9999 for a log-probability that they do not know.
         lacks = dict.fromkeys(lacks, "the answer's `logprobs` have a blank or -9999 among them")
     lacks["top_logprob"] = f"a table does not hold the {TOP} most likely tokens at each step"
     return replace(completion, lacks=lacks)
 
 
-def _logprobs(cell: Value) -> list[float]:
-    """Return the numbers in a list, or in a text that spells one. A missing one is NaN."""
-    if isinstance(cell, str):
+def _logprobs(value: Value) -> list[float]:
+    """Parse a list of log-probabilities, or a text like "[-0.1, -0.2]". A blank entry gives NaN."""
+    if isinstance(value, str):
         # `BLANK_SPELLINGS` are the words for a missing value, such as "", "na" and "null".
-        if cell.strip().lower() in BLANK_SPELLINGS:
+        if value.strip().lower() in BLANK_SPELLINGS:
             return []
-        cell = [word for word in _LIST_PUNCTUATION.split(cell) if word]
+        value = [word for word in _LIST_PUNCTUATION.split(value) if word]
     advice = "Give a list such as [-0.1, -0.25], with the log-probability of each generated token"
-    if not isinstance(cell, list):
+    if not isinstance(value, list):
         raise ValueError(f"its `logprobs` are no list. {advice}")
 
     logprobs = []
-    for entry in cell:
+    for entry in value:
         text = str(entry).replace("\N{MINUS SIGN}", "-")
         try:
             logprob = math.nan if text.lower() in BLANK_SPELLINGS else float(text)
         except ValueError:
             raise ValueError(f"{entry!r:.60} in `logprobs` is no number. {advice}") from None
-        if logprob > _MOST_ROUNDING:
+        if logprob > _ROUNDING_TOLERANCE:
             raise ValueError(f"{entry} in `logprobs` is above 0. {advice}")
         logprobs.append(logprob)
     return logprobs
