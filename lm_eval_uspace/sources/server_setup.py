@@ -1,7 +1,7 @@
 """Choose how a chat server samples and stops, from the user's arguments and the server's traits.
 
-The *traits* are what probing requests found out about the server. `ServerSource.setup` calls
-`check_arguments` before it sends those, so that a mistake costs no request.
+The traits come from *probes*, which are a few trial requests to the server. `ServerSource.setup`
+calls `check_arguments` before it sends the probes, so that an invalid argument costs no request.
 """
 
 from dataclasses import asdict, replace
@@ -20,15 +20,17 @@ from lm_eval_uspace.utils.files import Json
 
 
 def check_arguments(gen_kwargs: Json, options: ModelOptions) -> None:
-    """Raise an `UspaceError` for any of `--gen_kwargs` or its defaults that no server can take."""
+    """Raise `UspaceError` if a generation setting is invalid, or cannot work with any server.
+
+    The settings come from `--gen_kwargs`, and their defaults from `--model_args` (`options`).
+    """
     if "think_budget" in gen_kwargs or options.think_budget:
         raise UspaceError("A server cannot be made to end its thinking. Drop think_budget.")
-    # The next three calls are made only for the errors that they raise. Whether the model thinks is
-    # not yet known, so both calls that need it get True.
+    # The next three calls are made only for the errors that they raise. We do not yet know whether
+    # the model thinks, so we assume that it does.
     stop_strings(gen_kwargs.get("until"))
-    # A server has no generation config ({}), and its context length is unknown (None).
-    choose_sampling(gen_kwargs, options, {}, thinks=True)
-    choose_budgets(gen_kwargs, options, True, None)
+    choose_sampling(gen_kwargs, options, checkpoint_settings={}, thinks=True)
+    choose_budgets(gen_kwargs, options, thinks=True, context=None)
 
 
 def choose_server_generation(
@@ -42,15 +44,16 @@ def choose_server_generation(
         traits: What the server supports. If its model thinks, the defaults are those for thinking.
         extra_body: The user's further fields for every request, which win over all else.
     """
+    # A user who names a marker, and leaves `thinking` unset, implies that the model thinks.
     marker_implies_thinking = bool(options.think_end_token) and options.thinking is None
     thinks = traits.thinks or marker_implies_thinking
-    # As above, a server has no generation config ({}) and no known context length (None).
-    sampling = choose_sampling(gen_kwargs, options, {}, thinks)
-    budgets = choose_budgets(gen_kwargs, options, thinks, None)
+    # For a server, we know neither the checkpoint's generation config nor its context length.
+    sampling = choose_sampling(gen_kwargs, options, checkpoint_settings={}, thinks=thinks)
+    budgets = choose_budgets(gen_kwargs, options, thinks=thinks, context=None)
 
-    # A server counts as not probed if it refused every probe, or if its run is from a release
-    # without probing. The corrections below are then skipped, so that the settings stay as first
-    # stored, and still name the same run.
+    # `was_probed` is False if the server refused every probe, or if the run was begun by an older
+    # version of this package that sent no probes. Such runs were stored without the corrections
+    # below. Applying them would change the fingerprint, and start a new run.
     if traits.was_probed:
         # `extra_body` overrides our fields in each request, so its values are the ones to
         # record. A null there removes the field, so that the server's own value applies.
@@ -70,7 +73,8 @@ def choose_server_generation(
         budgets=budgets,
         stop_strings=stop_strings(gen_kwargs.get("until")),
         stop_tokens=[],  # Only the server knows them.
-        # The fields that switch the thinking, and that turn off the server's own penalties.
+        # The request fields that turn thinking on or off, and that disable the server's default
+        # penalties, such as {"presence_penalty": 0}.
         request_fields=traits.request_fields(options.thinking),
         # The sampling options that we cannot set, so that the server's own values apply.
         servers_own=traits.servers_own(sampling),

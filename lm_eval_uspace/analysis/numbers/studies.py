@@ -1,9 +1,9 @@
-"""Compute the results of `uspace study`, and follow the kinds of doubt along the thinking.
+"""Compute the results of `uspace study`, and how the kinds of doubt change during the thinking.
 
 There are two studies. The *layer study* reads A-cone and U-Lens at other blocks. The *padding
-study* inserts filler tokens into each answer and scores it again, to see which scores react to mere
-length. Both store values under names such as `a_cone@12`. The number is the block for the layer
-study. For the padding study it is the amount of filler, as a multiple of the median length.
+study* inserts filler tokens into each answer and scores it again, to see which scores react to
+length alone. Both store values under names such as `a_cone@12`. In the layer study, the number is
+the block. In the padding study, it is the amount of filler, as a multiple of the median length.
 
 The *kinds of doubt* are the four directions of the basis. A kind's *share* is its part of a token's
 total doubt.
@@ -30,11 +30,11 @@ from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.grouping import group_by
 
 LENS_SCORES = ("a_cone", "ulens")
-# With fewer right or wrong answers, an interval of their mean is not to be trusted.
+# The intervals of the doubt shares need at least this many right answers, and as many wrong ones.
 _FEWEST_OF_EACH = 10
 
 PaddingEffects = dict[tuple[int, str], Interval]
-"""The AUROC of padded against unpadded answers, by the number of tokens put in and the score."""
+"""Maps (number of filler tokens, score name) to the AUROC for telling padded from plain answers."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class BlockSweep:
     estimates: dict[tuple[int, str, str], Estimate]
     """By block, score and metric."""
     papers_block: int
-    """The block that the paper's rule chooses for this model."""
+    """The paper's read-out block for this model, which is at two thirds of its depth."""
     n: int
     """The number of scored answers that were read at every block."""
     left_out: int
-    """The number of answers that were studied under other settings."""
+    """The number of answers that are left out, since their study used other blocks or bases."""
 
     @property
     def blocks(self) -> list[int]:
@@ -60,7 +60,7 @@ class DoubtShares:
     """Each kind's share of the doubt, in the scored answers of all seeds."""
 
     by_tenth_of_thinking: dict[tuple[str, str, int], Interval]
-    """By kind, "right" or "wrong", and tenth of the thinking, from 1."""
+    """The mean share by (kind, "right" or "wrong", tenth). The tenths are numbered 1 to 10."""
     at_readout: dict[str, Interval]
     """By kind, the wrong answers' mean share minus the right ones'.
 
@@ -74,14 +74,14 @@ class _Studied(NamedTuple):
     cell: ScoredCell
     settings: Json
     values: dict[str, Floats]
-    """By name, a value for each of the cell's rows, or NaN."""
+    """For each name, an array with a value for each of the cell's rows. NaN if not studied."""
 
 
 def layer_study(scope: Scope) -> BlockSweep | None:
     """Measure A-cone and U-Lens at each block, or return None if no layer study is stored.
 
     Only answers that were read at the same blocks, with the same kind of basis, can be averaged.
-    Of several such groups, the largest is taken.
+    If there are several such groups of answers, only the largest is used.
     """
     groups = list(group_by(_stored(scope, "layers"), lambda each: digest(each.settings)).values())
     cells_by_group = [[_with_block_scores(studied) for studied in group] for group in groups]
@@ -90,7 +90,7 @@ def layer_study(scope: Scope) -> BlockSweep | None:
         return None
     largest = int(np.argmax(sizes))
     settings = groups[largest][0].settings
-    cells = [cell for cell in cells_by_group[largest] if cell.ids]
+    cells = [cell for cell in cells_by_group[largest] if cell.ids]  # Skip cells without answers.
     estimates = Estimates(cells, scope.resamples)
     results = {}
     for block in settings["blocks"]:
@@ -98,7 +98,7 @@ def layer_study(scope: Scope) -> BlockSweep | None:
             for metric in METRICS:
                 results[block, score, metric] = estimates.average(cells, f"{score}@{block}", metric)
     return BlockSweep(
-        results, settings["papers_block"], sizes[largest], sum(sizes) - sizes[largest]
+        results, settings["papers_block"], n=sizes[largest], left_out=sum(sizes) - sizes[largest]
     )
 
 
@@ -119,9 +119,11 @@ def padding_study(scope: Scope) -> PaddingEffects:
         # Shards in separate folders each have their own median length, and so got different amounts
         # of filler. The number of tokens that is reported is the mean over all their answers.
         medians = [each.settings["median"] for each in studied]
-        answer_counts = [int((~np.isnan(each.values["length"])).sum()) for each in studied]
+        # Every padded answer has a value for the score "length".
+        answer_counts = [_count_not_nan(each.values["length"]) for each in studied]
         if any(answer_counts):
-            tokens = round(np.mean(multiple * np.repeat(medians, answer_counts)))
+            filler_per_answer = multiple * np.repeat(medians, answer_counts)
+            tokens = round(np.mean(filler_per_answer))
             for name, effect in _padding_aurocs(scope, studied).items():
                 effects[tokens, name] = effect
     return effects
@@ -130,7 +132,8 @@ def padding_study(scope: Scope) -> PaddingEffects:
 def _studied_names(cell: ScoredCell, settings: Json) -> dict[str, str]:
     """Map each of a cell's scores to the name under which the padding study has stored it.
 
-    A user's score is left out unless the same formula read the padded answers and the plain ones.
+    A user's score is stored under its formula's name. It is left out if the padded and the plain
+    answers were scored with different versions of the formula.
     """
     studied_versions = settings.get("formulas", {})
     names = {}
@@ -148,7 +151,8 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     """Compare the kinds of doubt in right and wrong answers, or return None without a lens."""
     if any(cell.info.shares_by_tenth is None for cell in scope.cells):
         return None
-    # `measured_rows` marks the scored answers, or none if a cell's labels are no fair sample.
+    # `measured_rows` selects the scored answers. It selects nothing if only some answers have a
+    # label, and these are a biased sample.
     cells = [cell.with_rows(cell.rows[cell.measured_rows]) for cell in scope.cells]
     # The shapes are [answers, tenths, kinds] for `by_tenth`, and [kinds, answers] for `at_readout`.
     by_tenth = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])
@@ -158,29 +162,34 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     if min((wrong & is_known).sum(), (~wrong & is_known).sum()) < _FEWEST_OF_EACH:
         return None
 
-    # One row of shares for each kind and tenth, and then one for each kind at the read-out. Each
-    # is resampled twice: with only the right answers' values, and with only the wrong ones'.
-    places = [(kind, tenth) for kind in DOUBT_KINDS for tenth in range(1, TENTHS + 1)]
-    shares = np.vstack([by_tenth.transpose(2, 1, 0).reshape(len(places), -1), at_readout])
+    # `shares` has a column for each answer. It has a row for each (kind, tenth), followed by a row
+    # for each kind at the read-out.
+    kinds_and_tenths = [(kind, tenth) for kind in DOUBT_KINDS for tenth in range(1, TENTHS + 1)]
+    tenth_rows = by_tenth.transpose(2, 1, 0).reshape(len(kinds_and_tenths), -1)
+    shares = np.vstack([tenth_rows, at_readout])
+    # The means ignore NaN, so each of these copies averages only the right or the wrong answers.
     values = {"right": np.where(wrong, np.nan, shares), "wrong": np.where(wrong, shares, np.nan)}
-    questions = number_questions(
-        np.concatenate([cell.questions or cell.matched_ids for cell in cells])
-    )
-    stacked = mean_series(np.vstack(list(values.values())), scope.resamples, scope.seed, questions)
-    means = dict(zip(values, np.split(stacked, 2), strict=True))
+    questions = number_questions(np.concatenate([_question_keys(cell) for cell in cells]))
+    # Both copies are resampled in one call, and then split again. Each row of the result is a
+    # series: the mean, followed by the mean in each resample.
+    both_copies = np.vstack([values["right"], values["wrong"]])
+    both_means = mean_series(both_copies, scope.resamples, scope.seed, questions)
+    right_means, wrong_means = np.split(both_means, 2)
+    means = {"right": right_means, "wrong": wrong_means}
 
     by_tenth_of_thinking = {}
     for verdict in values:
-        for row, (kind, tenth) in enumerate(places):
-            n = _count(values[verdict][row])
+        for row, (kind, tenth) in enumerate(kinds_and_tenths):
+            n = _count_not_nan(values[verdict][row])
             by_tenth_of_thinking[kind, verdict, tenth] = percentile_interval(
                 means[verdict][row], LEVEL, n
             )
     gaps = {}
     level = bonferroni_level(len(DOUBT_KINDS))
-    for row, kind in enumerate(DOUBT_KINDS, start=len(places)):
+    first_readout_row = len(kinds_and_tenths)
+    for row, kind in enumerate(DOUBT_KINDS, start=first_readout_row):
         gaps[kind] = percentile_interval(
-            means["wrong"][row] - means["right"][row], level, _count(shares[row])
+            means["wrong"][row] - means["right"][row], level, _count_not_nan(shares[row])
         )
     return DoubtShares(by_tenth_of_thinking, gaps)
 
@@ -188,47 +197,59 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
 def _stored(scope: Scope, study: str) -> Iterator[_Studied]:
     """Yield what a study has stored for each cell.
 
-    A cell that is merged from several folders can have been studied under different settings. Each
-    setting is yielded separately, and an answer has values only under the first that covers it.
+    If a cell was merged from several run folders, the study may have had different settings in
+    each. We yield one result for each set of settings. An answer that was studied under several
+    has its values in the first result only.
     """
-    # `run_folder_cells` has the cells from run folders, and `facts.parts` a cell's part in each
-    # folder.
+    # Only cells from run folders can have a study. `run_facts.parts` lists the stored cells, one
+    # in each run folder, that were merged into `cell`.
     for cell, run_facts in scope.run_folder_cells:
         stored = [each for part in run_facts.parts for each in stored_scores(part, STUDIES_FOLDER)]
         of_study = [each for each in stored if each.method == study]
-        waiting = set(cell.ids)
-        # The artifact's kind includes the settings, so each group has one set of settings.
-        for alike in group_by(of_study, lambda each: each.artifact_kind).values():
+        remaining_ids = set(cell.ids)
+        # `artifact_kind` is a folder name that includes a hash of the study's settings.
+        for same_settings in group_by(of_study, lambda each: each.artifact_kind).values():
             by_item: dict[str, Json] = {}
-            for each in alike:
-                records = each.records()
-                by_item |= {item: records[item]["values"] for item in waiting & records.keys()}
-            waiting -= by_item.keys()
+            for stored_study in same_settings:
+                records = stored_study.records()
+                for item_id in remaining_ids & records.keys():
+                    by_item[item_id] = records[item_id]["values"]
+            remaining_ids -= by_item.keys()
             rows = [by_item.get(item_id, {}) for item_id in cell.ids]
-            names = alike[0].scores
+            names = same_settings[0].scores
+            # A missing value is None, which becomes NaN in an array of floats.
             values = {name: np.array([row.get(name) for row in rows], float) for name in names}
-            yield _Studied(cell, alike[0].settings, values)
+            yield _Studied(cell, same_settings[0].settings, values)
 
 
 def _with_block_scores(studied: _Studied) -> ScoredCell:
-    """Return the scored answers that have all of the study's values, with those as their scores."""
+    """Make the study's values the cell's scores, and keep the scored rows that have all of them."""
     cell = studied.cell.with_scores({"length": studied.cell.length, **studied.values})
     return cell.with_rows(cell.rows[cell.scored_rows_with(*studied.values)])
 
 
 def _padding_aurocs(scope: Scope, studied: list[_Studied]) -> dict[str, Interval]:
-    """Return each score's AUROC for being padded. An answer is resampled with its padded copy."""
+    """Return each score's AUROC for telling the padded answers from the plain ones."""
     names = [name for name in scope.scores if all(name in each.values for each in studied)]
+    # `plain`, `padded` and `has_both` have the shape [scores, answers].
     plain = np.array([np.concatenate([each.cell.scores[n] for each in studied]) for n in names])
     padded = np.array([np.concatenate([each.values[n] for each in studied]) for n in names])
-    questions = np.concatenate([each.cell.questions or each.cell.matched_ids for each in studied])
-    has_both = ~np.isnan(plain) & ~np.isnan(padded)  # [scores, answers]
-    was_padded = has_both.any(axis=0)
-    halves = [np.where(has_both, values, np.nan)[:, was_padded] for values in (plain, padded)]
-    # The padded copies take the place of the wrong answers, and length plays no part.
+    questions = np.concatenate([_question_keys(each.cell) for each in studied])
+    has_both = ~np.isnan(plain) & ~np.isnan(padded)
+    was_padded = has_both.any(axis=0)  # [answers]
+    paired_plain = np.where(has_both, plain, np.nan)[:, was_padded]
+    paired_padded = np.where(has_both, padded, np.nan)[:, was_padded]
+
+    # The observations are all plain answers, followed by their padded copies. An answer and its
+    # copy get the same question number, so that a resample draws them together.
     is_copy = np.repeat([False, True], was_padded.sum())
-    question_numbers = number_questions(np.tile(questions[was_padded], 2))
-    data = Observations(is_copy, np.zeros(len(is_copy)), np.hstack(halves), question_numbers)
+    data = Observations(
+        wrong=is_copy,  # The AUROC then measures how well a score detects the copies.
+        length=np.zeros(len(is_copy)),  # Without length control, the lengths are unused.
+        scores=np.hstack([paired_plain, paired_padded]),
+        questions=number_questions(np.tile(questions[was_padded], 2)),
+    )
+    # The result has the shape [scores, metrics, 1 + resamples], and AUROC is the only metric.
     aurocs = metric_series(data, ["auroc"], scope.resamples, scope.seed)[:, 0]
     counts = has_both.sum(axis=1).tolist()
     effects = {}
@@ -236,11 +257,18 @@ def _padding_aurocs(scope: Scope, studied: list[_Studied]) -> dict[str, Interval
         if not counts[row]:
             continue
         effect = percentile_interval(aurocs[row], LEVEL, counts[row])
-        # A score that the padding leaves as it is has an AUROC of exactly 0.5.
+        # With few answers, all resamples can agree by chance, so we remove an interval of zero
+        # width. But if padding never changes the score, its AUROC really is exactly 0.5.
         is_unchanged = (plain[row] == padded[row])[has_both[row]].all()
         effects[name] = effect if is_unchanged else without_zero_width_on_few_items(effect)
     return effects
 
 
-def _count(values: Floats) -> int:
+def _question_keys(cell: ScoredCell) -> list[str]:
+    """Return a key for each row, which is equal for all answers to the same question."""
+    # `cell.questions` is None if the input does not include the questions.
+    return cell.questions or cell.matched_ids
+
+
+def _count_not_nan(values: Floats) -> int:
     return int((~np.isnan(values)).sum())

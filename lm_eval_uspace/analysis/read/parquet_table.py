@@ -1,7 +1,8 @@
 """Read a Parquet score table column by column, so that a million rows take seconds.
 
-The values mean what they mean in any other file. A column of numbers is taken as it is. Any other
-column is cut down to its distinct values, and those are parsed by the usual `Table`.
+A numeric column is converted directly to an array. For any other column, only the distinct values
+are parsed, by the same `Table` class that parses CSV and JSON files. So a value has the same
+meaning in every format.
 """
 
 from itertools import islice
@@ -18,7 +19,8 @@ from lm_eval_uspace.data.tables.formats import parquet_rows
 from lm_eval_uspace.data.tables.reading import TableBuilder, naming_table_errors
 from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table, as_value
 
-# The first rows also go through the row-by-row reader, which checks and maps the columns' names.
+# This many rows also go through the slow row-by-row reader, `TableBuilder`. It checks the columns'
+# names, and applies the user's mapping from the file's column names to ours.
 _CHECKED_ROWS = 100
 
 
@@ -26,22 +28,26 @@ class _DistinctValues(NamedTuple):
     """One column, without its repeats."""
 
     table: FileScoreTable
-    """One row per distinct value. For error messages, each has the line where it first appears."""
+    """One row per distinct value. Its line, for error messages, is where the value first occurs."""
     codes: Ints
     """For each row of the file, the row of `table` that has its value."""
 
 
 class ParquetScoreTable(ScoreTable):
-    """A score table in a Parquet file of any size. A row's number stands in for its line."""
+    """A score table in a Parquet file of any size.
+
+    Parquet has no lines, so the "line" in a message is the row's number in the file, from 1.
+    """
 
     def __init__(self, path: Path, spec: ColumnSpec) -> None:
         with naming_table_errors(path), path.open("rb") as file:
+            # `is_limited=False` turns off the limits on the size of the file and of each value.
             builder = TableBuilder(path, "parquet", spec, is_limited=False)
             beginning = builder.build(islice(parquet_rows(file), _CHECKED_ROWS))
             data = ParquetFile(file).read()
         self.path = path
         self.columns = beginning.columns
-        self.mapped = beginning.mapped
+        self.mapped = beginning.mapped  # Our names for the columns that the user has mapped.
 
         # Rows in which every column is null are dropped, like blank lines in a text file.
         is_blank = np.logical_and.reduce([values.is_null().to_numpy() for values in data.columns])
@@ -70,10 +76,12 @@ class ParquetScoreTable(ScoreTable):
         return np.array(distinct.table.booleans(column), dtype=object)[distinct.codes].tolist()
 
     def place(self, row: int) -> str:
+        """Return a row's location in the file, for an error message."""
         return f"line {self._lines[row]}"
 
     def numbers_unless_text(self, column: str) -> Floats | None:
-        if pa.types.is_nested(self._values[column].type):  # It holds lists or objects.
+        """Return a column as numbers, or None if it holds texts, lists or objects."""
+        if pa.types.is_nested(self._values[column].type):
             return None
         return super().numbers_unless_text(column)
 
@@ -87,10 +95,13 @@ class ParquetScoreTable(ScoreTable):
             encoded = values.dictionary_encode(null_encoding="encode").combine_chunks()
             distinct_values = encoded.dictionary.to_pylist()
             codes = encoded.indices.to_numpy()
-        except pa.ArrowException:  # Arrow cannot compare lists, for example, so all values stay.
+        except pa.ArrowException:
+            # Arrow cannot encode some types, such as lists. We then treat every value as distinct.
             distinct_values = values.to_pylist()
             codes = np.arange(self.size)
+        # `first_rows[i]` is the first row whose code is i, and so has `distinct_values[i]`.
         _, first_rows = np.unique(codes, return_index=True)
+        # `as_value` converts each value to text, which is the form that a `Table` holds.
         rows = [
             Row(line, {column: as_value(value)})
             for line, value in zip(self._lines[first_rows].tolist(), distinct_values, strict=True)

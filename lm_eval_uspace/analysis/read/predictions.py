@@ -1,7 +1,8 @@
-"""Several answers to one item: which of them agree, and the score `disagreement`.
+"""Find which of an item's answers agree with each other, and compute the score `disagreement`.
 
 When the `AnswerTable` is built, predictions that mean the same get the same spelling. From then on,
-votes and `disagreement` can compare them as plain text.
+they can be compared as plain text, both for `disagreement` and for a *vote*. A vote chooses the
+most common prediction among an item's answers.
 """
 
 import re
@@ -34,9 +35,9 @@ register(
 
 # The largest share of right answers that may lack a prediction. A vote counts such answers as
 # wrong, so with more of them its accuracy would be too low.
-_MOST_WITHOUT_PREDICTION = 0.05
+_MAX_SHARE_WITHOUT_PREDICTION = 0.05
 # A number as people write it, such as `1000`, `-0.50` or `$1,000.` at the end of a sentence. The
-# last branch of `whole` lets that part be empty if a fraction follows, as in `.5`.
+# three branches of `whole` match `1,000`, `1000`, and the empty text before the point in `.5`.
 _WRITTEN_NUMBER = re.compile(
     r"""
     (?P<sign> [+-]? ) \$?
@@ -49,7 +50,10 @@ _WRITTEN_NUMBER = re.compile(
 
 
 def are_independent_samples(cells: Sequence[ScoredCell]) -> bool:
-    """Return whether the cells of one model and task are independent answers to known items."""
+    """Return whether the cells of one model and task hold several independent answers per item.
+
+    It must also be possible to match the cells' answers to each other, by id or by question text.
+    """
     # Under greedy decoding, every seed gives the same answers.
     is_greedy = any(cell.info.is_greedy for cell in cells)
     return len(cells) > 1 and all(cell.can_be_matched for cell in cells) and not is_greedy
@@ -59,15 +63,19 @@ def can_vote(cells: Sequence[ScoredCell]) -> bool:
     """Return whether the cells are samples, and nearly all right answers have a prediction."""
     if not (are_independent_samples(cells) and _has_predictions(cells)):
         return False
-    of_right = np.concatenate([cell.predictions[cell.scored & ~cell.wrong] for cell in cells])
-    return bool((of_right == "").sum() <= _MOST_WITHOUT_PREDICTION * len(of_right))
+    right_predictions = np.concatenate(
+        [cell.predictions[cell.scored & ~cell.wrong] for cell in cells]
+    )
+    n_missing = (right_predictions == "").sum()
+    return bool(n_missing <= _MAX_SHARE_WITHOUT_PREDICTION * len(right_predictions))
 
 
 def with_agreement(table: AnswerTable, notes: list[str]) -> AnswerTable:
     """Return the table with equal predictions spelt alike, and with the score `disagreement`.
 
     Only the cells of a model and task that pass `can_vote` are changed. A cell that came with its
-    own column `disagreement` keeps those values.
+    own column `disagreement` keeps those values. If a model and task has samples but too few
+    predictions for a vote, a note for the report is appended to `notes`.
     """
     predictions = table.rows[columns.PREDICTION].copy()
     disagreements: dict[ScoredCell, dict[str, Floats]] = {}
@@ -95,9 +103,14 @@ def _has_predictions(cells: Sequence[ScoredCell]) -> bool:
 
 
 def _spell_alike(rows: pd.DataFrame) -> list[str]:
-    """Return the rows' predictions, each spelt as the first equal one among its item's answers."""
+    """Return the rows' predictions, with one spelling for an item's equivalent predictions.
+
+    The first spelling is used: "1,000", "1000" and "7" become "1,000", "1,000" and "7".
+    """
     predictions = rows[columns.PREDICTION].tolist()
     matched_ids = rows[columns.MATCHED_ID].tolist()
+    # Each prediction in the form that a built-in task's metric compares, such as "1000" for
+    # "$1,000". Empty for the answers to other tasks.
     metric_keys = rows[PREDICTION_KEY].tolist()
     stored = rows[columns.STORED_ANSWER].tolist()
     is_right = (~rows[columns.WRONG]).tolist()
@@ -105,8 +118,8 @@ def _spell_alike(rows: pd.DataFrame) -> list[str]:
     predicting = [row for row, prediction in enumerate(predictions) if prediction]
     for item_rows in group_by(predicting, lambda row: matched_ids[row]).values():
         texts = [predictions[row] for row in item_rows]
-        # The record of a generated answer in a run folder, and None for a score table or a log. It
-        # is needed only for the item's kind, which all these rows share.
+        # We need the stored answer only for the item's kind, so any of the item's rows will do. It
+        # is None if the rows come from a score table or a log, and not from a run folder.
         answer = stored[item_rows[0]]
         # Predictions with equal keys mean the same. Maths is compared as the grader compares it, a
         # built-in task's predictions as its metric does, and anything else as text or number.
@@ -125,14 +138,14 @@ def _spell_alike(rows: pd.DataFrame) -> list[str]:
 
 
 def _keys_by_value(texts: Sequence[str], verdicts: dict[str, bool]) -> list[object]:
-    """Return a key for each prediction that is equal for equal texts and for the same number.
+    """Return a key for each prediction: its value if it is a number, and otherwise its text.
 
     Two spellings of a number stay apart if one was graded right and the other wrong, since the
     grader evidently does not take them as equal.
 
     Args:
         texts: The predictions for one item.
-        verdicts: Whether each spelling was graded right, where it was graded.
+        verdicts: For each spelling that was graded, whether it was right.
     """
     values = {text: as_number(text) for text in set(texts)}
     graded_right = {values[text] for text, is_right in verdicts.items() if is_right}
@@ -142,19 +155,21 @@ def _keys_by_value(texts: Sequence[str], verdicts: dict[str, bool]) -> list[obje
 
 
 def as_number(text: str) -> Decimal | str:
-    """Return the number that a text spells, or the text itself if it is none."""
+    """Return the number that a text spells, or the text itself if it is not a number."""
     number = _WRITTEN_NUMBER.fullmatch(text)
     if not number:
         return text
     return Decimal(number["sign"] + number["whole"].replace(",", "") + (number["fraction"] or ""))
 
 
-def _disagreement(items: pd.Series, predictions: pd.Series) -> pd.Series:
+def _disagreement(item_ids: pd.Series, predictions: pd.Series) -> pd.Series:
     """Compute for each answer the share of its item's other answers with another prediction.
 
-    A missing prediction differs from all. The value is NaN for an item's only answer.
+    An answer without a prediction agrees with no other. The value is NaN for an item's only answer.
     """
-    other_answers = items.groupby(items).transform("size") - 1
-    agreeing = items.groupby([items, predictions]).transform("size") - 1
-    agreeing = agreeing.where(predictions != "", 0)
-    return (1 - agreeing / other_answers.where(other_answers > 0)).astype(np.float64)
+    # `transform("size")` gives each answer the size of its group, which includes the answer itself.
+    n_others = item_ids.groupby(item_ids).transform("size") - 1
+    n_agreeing = item_ids.groupby([item_ids, predictions]).transform("size") - 1
+    n_agreeing = n_agreeing.where(predictions != "", 0)
+    n_others_or_nan = n_others.where(n_others > 0)
+    return (1 - n_agreeing / n_others_or_nan).astype(np.float64)

@@ -17,10 +17,14 @@ JSON_GAP = r"(?:[\s,\ufeff]|(?:#|//|```).*(?:\n|$))*"
 
 That is white space, commas, byte order marks, comment lines and the code fences of a chat reply.
 """
-# The same gap, which may also hold the "[" that opens an array of objects or the "]" that ends it.
+# The same gap, which may also hold one bracket of an array of objects: a "[" that is followed by
+# "{", or a "]". Skipping these lets us parse the array's objects one at a time.
 _BETWEEN_JSON_VALUES = re.compile(rf"{JSON_GAP}(?:\[(?=\s*{{)|\])?{JSON_GAP}")
 _LONGEST_JSON_WORD = len("-Infinity")
-"""A parser's error within this many characters of a chunk's end may be due to a word cut in two."""
+"""The length of the longest literal that Python's JSON parser accepts.
+
+A parsing error this close to a chunk's end may only mean that the chunk ends within a literal.
+"""
 _JsonObject = tuple[tuple[str, Any], ...]
 """A JSON object as `json_rows` decodes it: its keys and values in pairs."""
 
@@ -31,8 +35,8 @@ def json_rows(chunks: Iterable[str], nested_under: Sequence[str] = ()) -> Iterat
     The rows are objects, one to a line or all in one array. The file may instead be one object of
     whole columns, as pandas saves by default: {"question": {"0": "Who?", "1": "When?"}, ...}.
 
-    An object that has a list of objects under one of the keys `nested_under` holds its rows there.
-    Such a file is often a single line, so a row's number then stands in for its line.
+    The rows may also be nested under one of the keys in `nested_under`, as in {"data": [row, row]}.
+    Such a file is often a single line, so these rows are numbered 1, 2, ... in place of a line.
     """
     # Numbers stay text, so that 1.50 does not become 1.5. An object is decoded as a tuple of
     # (key, value) pairs, since a dictionary would hide a key that appears twice.
@@ -72,7 +76,8 @@ def _nesting_key(pairs: _JsonObject, nested_under: Sequence[str]) -> str | None:
 def _nested_rows(pairs: _JsonObject, nested_under: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Yield the innermost objects, each with the values of the objects around it.
 
-    In SQuAD's file, each of the `qas` so gets its paragraph's `context` and its article's `title`.
+    For example, SQuAD nests questions in paragraphs, and paragraphs in articles. Each question's
+    row then includes its paragraph's `context` and its article's `title`.
     """
     values = dict(pairs)
     key = _nesting_key(pairs, nested_under)
@@ -81,7 +86,8 @@ def _nested_rows(pairs: _JsonObject, nested_under: Sequence[str]) -> Iterator[di
         return
     inner_objects = values.pop(key)
     if key.lower() == "data":
-        values = {}  # What stands beside the data describes the file, as its `version` does.
+        # The keys next to "data", such as "version", describe the file and do not belong in a row.
+        values = {}
     for inner_object in inner_objects:
         for row in _nested_rows(inner_object, nested_under):
             yield values | row
@@ -90,7 +96,7 @@ def _nested_rows(pairs: _JsonObject, nested_under: Sequence[str]) -> Iterator[di
 def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
     """Yield `(line, value)` for JSON values that follow one another or form an array of objects.
 
-    The text comes in chunks, which may end anywhere. Only what is not yet parsed stays in memory.
+    The text comes in chunks, which may end anywhere. Parsed text is dropped when more is read.
     """
     unread = iter(chunks)
     text = next(unread, "")
@@ -127,9 +133,9 @@ def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tu
 def _decode_value(decoder: json.JSONDecoder, text: str, start: int) -> tuple[Any, int]:
     """Return the value that begins at index `start`, and the index at which it ends.
 
-    A saved completion with its log-probabilities can have a million objects, and no cycle among
-    them. The garbage collector would search them again and again while they are built, so it is
-    paused.
+    The garbage collector is paused for speed. A saved completion with its log-probabilities can
+    have a million objects. The collector would scan them repeatedly while they are built, although
+    parsed JSON has no reference cycles.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -162,7 +168,8 @@ def _read_at_least(chunks: Iterator[str], n_characters: int) -> str:
 def _invalid_json(error: Exception, line: int, start: int) -> UspaceError:
     """Return the error for a value that begins on this line, at index `start` of the text."""
     cause = str(error)
-    if isinstance(error, json.JSONDecodeError):  # Its own line number counts only the chunk.
+    if isinstance(error, json.JSONDecodeError):
+        # `error.lineno` counts from the start of the text in memory, and not of the file.
         error_line = line + error.doc.count("\n", start, error.pos)
         cause = f"{error.msg}: line {error_line} column {error.colno}"
     fix = "Write one object per line, with double quotation marks and backslashes doubled"

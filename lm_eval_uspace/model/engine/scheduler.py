@@ -5,11 +5,12 @@ This is continuous batching: when a job finishes, a waiting one takes its row. I
 `evict_until_fit` to take jobs out. The scheduler touches no tensor. It tells the decoder which rows
 of the cache to keep.
 
-A job that is sent back to wait keeps its tokens. When it starts again, its cache is recomputed from
-them by a prefill, which is the pass that reads a row's tokens so far. `Job.cached_length` is the
-number of those tokens, and so the length of the job's row.
+A job starts with a *prefill*: a forward pass that reads the job's tokens so far and fills its row
+of the key-value cache. `Job.cached_length` is the number of those tokens, and so the length of the
+row. A job that is sent back to wait loses its row but keeps its tokens, and is prefilled again.
 
-The cache either pads all rows to the longest, or keeps them in *pages* of a few tokens each.
+The cache either pads all rows to the longest, or keeps them in *pages* of a few tokens each. Even
+with pages, a row can need some memory outside the pages, which is counted like padded memory.
 """
 
 import logging
@@ -22,19 +23,20 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 
-# A prefill takes about PREFILL_TOKENS tokens over all its rows, so that its activations stay small
-# beside the cache. It may always take MIN_PREFILL_ROWS rows, since long prompts are fed in chunks.
+# A prefill reads about PREFILL_TOKENS tokens over all its rows, so that its activations stay small
+# compared with the cache. MIN_PREFILL_ROWS rows are allowed however long they are, because long
+# prompts are fed to the model in chunks.
 PREFILL_TOKENS = 2048
 MIN_PREFILL_ROWS = 8
-# To share a prefill with a longer row, a row must have at least this share of that row's length.
+# A row can be prefilled with a longer row only if it has at least this fraction of its length.
 SHORTEST_SHARE = 0.75
-# Jobs should start in the order given. If a run is cut short, only its answers up to the first gap
-# in that order are counted. But it is faster to prefill a job together with later ones of the same
-# length. `_take_group` looks for those at most this many batches ahead in the queue.
+# Jobs should start in the order given, because an interrupted run is analysed only up to its first
+# missing answer. But it is faster to prefill a job together with later jobs of the same length. As
+# a compromise, `_take_group` looks for such jobs at most this many batches ahead in the queue.
 MAX_BATCHES_AHEAD = 8
 
 MemoryShare = Callable[[int], float]
-"""Takes a length in tokens, and returns the share of the usable memory that one row then takes."""
+"""A function from a row's length in tokens to the fraction of the usable memory that it needs."""
 
 
 class Scheduler:
@@ -43,12 +45,12 @@ class Scheduler:
     Args:
         jobs: The jobs, in the order in which they should start.
         max_rows: The most jobs that may run at once.
-        padded_share: Gives the share of memory that each row takes outside pages, from the length
-            of the longest row. If None, memory is not considered until it runs out.
-        paged_share: Gives the share that a row takes in pages, from its own length. None if there
-            are no pages.
-        may_pad: Whether jobs that have tokens already may be prefilled together although their
-            lengths differ.
+        padded_share: The padded memory that each row needs, as a function of the longest row's
+            length. If None, memory is not considered until it runs out.
+        paged_share: The memory that a row's pages need, as a function of that row's length. None
+            if the cache has no pages.
+        may_pad: Whether the model allows a prefill with rows of different lengths. Only jobs that
+            have already generated some tokens are padded in this way.
 
     Attributes:
         running: The jobs in the batch, in the order of its rows.
@@ -74,7 +76,7 @@ class Scheduler:
         self.finished: deque[Job] = deque()
         self.row_limit = max_rows
         self.reserved_rows = 0
-        """While jobs are being admitted, the rows that the cache is asked to keep space for."""
+        """The number of rows that the cache should keep space for during `admit`, and else 0."""
         self.growth_interval = 0
         """How many jobs must finish each time before a lowered `row_limit` grows."""
         self.finishes_until_growth = 0
@@ -90,7 +92,8 @@ class Scheduler:
         if not self.waiting:
             return
         capacity = self._planned_capacity()
-        # A prefill costs about as much as a step, so wait until an eighth of the rows are free.
+        # A prefill costs about as much as a decoding step of the whole batch. To need fewer
+        # prefills, we wait until an eighth of the rows are free.
         if self.running and capacity - len(self.running) < _eighth(capacity):
             return
         while self.waiting and len(self.running) < capacity:
@@ -101,7 +104,11 @@ class Scheduler:
         self.reserved_rows = 0
 
     def remove_decoded(self) -> list[int]:
-        """Move jobs that are done to `finished`. Return the rows that stay, in new order."""
+        """Move jobs that are done to `finished`, and let a lowered `row_limit` grow if it is due.
+
+        Returns:
+            The rows that stay, in their new order.
+        """
         decoded = [job for job in self.running if job.is_decoded]
         self.finished += decoded
         self.finishes_until_growth -= len(decoded)
@@ -117,8 +124,9 @@ class Scheduler:
             The rows that stay, in their new order.
         """
         shortest_first = sorted(self.running, key=lambda job: job.cached_length)
-        fitting = self._rows_that_fit(job.cached_length for job in reversed(shortest_first))
-        leaving = shortest_first[: max(0, len(self.running) - fitting)]
+        n_fitting = self._rows_that_fit(job.cached_length for job in reversed(shortest_first))
+        n_leaving = max(0, len(self.running) - n_fitting)
+        leaving = shortest_first[:n_leaving]
         self.waiting.extendleft(leaving)
         return self._remove(leaving)
 
@@ -134,13 +142,14 @@ class Scheduler:
                 "the model with parallelize=True, or lower the budget with --gen_kwargs "
                 "max_gen_toks=N, which keeps the tokens that are saved."
             )
-        # The batch size that failed. During a prefill, it includes the rows kept free for others.
+        # The batch size that failed. During a prefill, it includes rows reserved for waiting jobs.
         failed_rows = min(self.row_limit, max(self.reserved_rows, len(self.running)))
         # Jobs that are done must not be sent back to wait.
         self.remove_decoded()
         self.row_limit = max(1, failed_rows * 2 // 3)
-        # A failure is costly, since every row's cache must be computed again. So the number of jobs
-        # to finish before the limit grows doubles each time, from one batch up to four full ones.
+        # A failure is costly, since every row's cache must be computed again. So after each failure
+        # we wait twice as long before we raise the limit: for at least one batch of finished jobs,
+        # and for at most four batches of `max_rows`.
         doubled_interval = max(self.row_limit, 2 * self.growth_interval)
         self.growth_interval = min(doubled_interval, 4 * self.max_rows)
         self.finishes_until_growth = self.growth_interval
@@ -159,17 +168,17 @@ class Scheduler:
         return self._planned_capacity() < self.row_limit
 
     def _planned_capacity(self) -> int:
-        """Return how many jobs fit, the running ones first, if each grows to its planned length."""
+        """Return how many jobs would fit in memory if each grew to its planned length."""
         jobs = chain(self.running, self.waiting)
         return self._rows_that_fit(self._planned_length(job) for job in jobs)
 
     def _planned_length(self, job: Job) -> int:
         """Return the length to keep memory for: the job's present length and a margin for growth.
 
-        Few answers use a large budget, so this is not the worst case. With pages a small margin
-        will do, since a row that has to wait gives its pages back at once.
+        We do not plan for the whole budget, since few answers use all of it. With pages a small
+        margin is enough, because evicting a row frees its pages at once.
         """
-        # The sizes of both margins are choices.
+        # The exact sizes of both margins are arbitrary.
         if self.paged_share:
             with_margin = job.cached_length + job.cached_length // 4 + 32
         else:
@@ -199,7 +208,7 @@ class Scheduler:
         """Take the first job from `waiting`, with later ones that can share its prefill."""
         first = self.waiting.popleft()
         group = [first]
-        # The first job's length stands for all, since no other job of the group is longer.
+        # No job of the group is longer than the first, so its length limits the prefill's size.
         max_size = min(free_rows, max(MIN_PREFILL_ROWS, PREFILL_TOKENS // first.cached_length))
         started = self.job_count - len(self.waiting)
         # Look one batch ahead at first. Later, look half as many jobs ahead as have started, so
@@ -214,11 +223,12 @@ class Scheduler:
     def _may_join(self, group: list[Job], job: Job) -> bool:
         """Return whether a job can be prefilled together with a group.
 
-        A new job takes its first token from the prefill's logits, which padding would spoil. So
+        A new job takes its first token from the prefill's logits, which padding would change. So
         lengths may differ only if all the jobs have generated some tokens (`job.tokens`) already.
         """
         first = group[0]
-        # A prefill starts from the cache of the text that one task's prompts all begin with.
+        # A task's prompts begin with a common prefix. A prefill reuses that prefix's cache for all
+        # its rows, so it cannot mix tasks.
         if job.task != first.task:
             return False
         if self.may_pad and job.tokens and all(member.tokens for member in group):
@@ -236,7 +246,7 @@ class Scheduler:
         order = []
         for row in range(new_size):
             if self.running[row] in leaving:
-                order.append(staying_rows.pop())
+                order.append(staying_rows.pop())  # The last staying row moves into this gap.
             else:
                 order.append(row)
         self.running = [self.running[row] for row in order]

@@ -38,6 +38,7 @@ class CompletionStore:
     def __init__(self, run: Run | None = None) -> None:
         self._run = run
         self._lock = threading.Lock()
+        # The run's author. It is "" as long as no completion has named a model.
         self.author: str = run.manifest["server"].get("served_model", "") if run else ""
 
     def get(
@@ -59,7 +60,7 @@ class CompletionStore:
             UspaceError: If the completion has another author. It is stored separately first.
         """
         key = _request_key(body)
-        artifact = request.artifact(REPLIES, key)
+        artifact = request.artifact(REPLIES, key)  # None if the request has no cell, as for `ask`.
         with _lock_for(artifact):
             stored = self._read(artifact, body, is_greedy) if artifact else None
             if stored:
@@ -68,7 +69,7 @@ class CompletionStore:
                 completion = send(body)
             except BadCompletionError:
                 # An existing file may hold a completion of another request, such as one under
-                # another budget. That was paid for, so the mark must not replace it.
+                # another budget. It was paid for, so the failure record must not replace it.
                 if artifact and not artifact.path.exists():
                     artifact.write({"failed": True})
                 raise
@@ -99,28 +100,33 @@ class CompletionStore:
         return record is not None and "failed" in record
 
     def _read(self, artifact: Artifact, body: Json, is_greedy: bool) -> Completion | None:
-        """Return the stored completion if it is a whole answer to this request, or else None.
+        """Return the stored completion if it can be reused for this request, or else None.
 
-        A completion under another budget counts only if it is greedy and ended within the new
-        budget. To keep short sampled answers and draw the long ones again would favour short ones.
+        A completion that was requested with another budget is reused only if it is greedy and ended
+        within the new budget. If we kept the short sampled answers and sampled the long ones again,
+        the run would be biased towards short answers.
         """
         record = artifact.read()
         if not record or "reply" not in record:
             return None
         completion = Completion(**record["reply"])
-        if completion.problem:
+        if completion.problem:  # It must not be graded, for example since the prompt was cut.
             return None
         budget = request_budget(body)
         if record["budget"] != budget:
-            # A length of 0 means unknown. A request without a budget reuses nothing here.
+            # A length of 0 means that the length is unknown. If the new request has no budget,
+            # `budget` is None and `ended_in_time` is False.
             ended_in_time = completion.finish == "stop" and 0 < completion.length <= (budget or 0)
             if not (is_greedy and ended_in_time):
                 return None
         return completion if self._admit_author(completion) else None
 
     def _admit_author(self, completion: Completion) -> bool:
-        """Return whether the completion has the run's author. The first to name one sets that."""
-        if not self._run:  # Each reply of `ask` stands alone, and says whose it is.
+        """Return whether the completion has the run's author.
+
+        The first completion that names a model sets the run's author.
+        """
+        if not self._run:  # `ask` has no run whose answers could be mixed.
             return True
         if not completion.model:  # A blocked prompt, for example, names no model.
             return True
@@ -133,12 +139,13 @@ class CompletionStore:
             return completion.author == self.author
 
     def _claim_authorship(self, completion: Completion) -> None:
-        """Make the completion's author the run's, unless another job has set one meanwhile."""
+        """Set the run's author to the completion's, unless another process has set it first."""
         assert self._run
         with self._run.locked_manifest() as manifest:
             self.author = manifest["server"].get("served_model", "")
             if self.author in ("", completion.model):
                 self.author = completion.author
+                # `note` updates the manifest and saves it.
                 self._run.note({"server": manifest["server"] | {"served_model": self.author}})
 
     def _other_author_error(self, completion: Completion) -> UspaceError:
@@ -155,7 +162,7 @@ class CompletionStore:
 
 
 def record_server_in_manifest(run: Run, fields: Json) -> None:
-    """Add fields to the manifest's `server` section, and keep those that other jobs have added."""
+    """Add fields to the manifest's `server` section, keeping those from other processes."""
     with run.locked_manifest() as manifest:
         run.note({"server": manifest.get("server", {}) | fields})
 
@@ -165,12 +172,13 @@ def stored_completion(cell: Cell, item_id: str) -> Completion | None:
     path = cell.artifact(REPLIES, item_id, key="").path  # The path does not need a key.
     try:
         return Completion(**json.loads(path.read_bytes())["reply"])
-    except (OSError, ValueError, KeyError, TypeError):  # It is missing, damaged or a failure.
+    except (OSError, ValueError, KeyError, TypeError):
+        # The file is missing or damaged, or it records a failed request.
         return None
 
 
 def _lock_for(artifact: Artifact | None) -> AbstractContextManager[object]:
-    """Return a file lock, so that only one job at a time sends the artifact's request."""
+    """Return a file lock, so that two processes do not send the artifact's request at once."""
     if artifact is None:
         return nullcontext()
     return file_lock(artifact.path.with_name(f".{artifact.path.stem}.lock"))
@@ -179,10 +187,10 @@ def _lock_for(artifact: Artifact | None) -> AbstractContextManager[object]:
 def _request_key(body: Json) -> str:
     """Return a hash of a request, without its budget and `return_token_ids`.
 
-    `_read` compares the budget itself, and asking for ids changes no token.
+    `_read` checks the budget separately, and `return_token_ids` does not affect the answer.
 
-    Secrets are left out, so that a new key finds the old completions. The model and the messages
-    are hashed as they are, even if they look like secrets.
+    Secrets are masked, so that the stored completions are still found after an API key changes. The
+    model and the messages are hashed as they are, even if they look like secrets.
     """
     left_out = (*BUDGET_FIELDS, "return_token_ids")
     fields = {name: value for name, value in body.items() if name not in left_out}
