@@ -3,8 +3,8 @@
 `first_gold_by_paper_rule` is the paper's rule. Our careful rule uses `contains_gold`, which
 compares whole words and allows other spellings of the same phrase: "Spiderman" matches
 "Spider-Man", and "Henry the Eighth" matches "Henry VIII". The search itself is in
-`phrase_search.py`. This module adds the check that the answer does not contain the gold merely
-because the question does.
+`phrase_search.py`. This module adds `is_echo`, which detects an answer that contains a gold only
+because it repeats the question.
 """
 
 import re
@@ -47,17 +47,20 @@ def contains_gold(text: str, gold: str) -> bool:
 
 
 def golds_in(text: str, golds: Sequence[str]) -> list[str]:
-    """Return the golds that a text contains, in their own order."""
+    """Return the golds that a text contains, in the order of `golds`."""
     return [gold for gold in golds if contains_gold(text, gold)]
 
 
 def is_echo(text: str, gold: str, question: str, *, is_main_gold: bool) -> bool:
     """Return whether an answer may contain a gold only because it repeats the question.
 
-    An item's first gold is its *main gold*, and the others are aliases. An alias that also stands
-    in the question is always an echo. The main gold need not be, since "Who lies in Grant's Tomb?"
-    can only be answered with "Grant". It is an echo only if, at each place in the answer, the word
-    before it or the word after it is the same as in the question.
+    An item's first gold is its *main gold*, and the others are aliases. An alias that also occurs
+    in the question is always an echo.
+
+    The main gold is treated more leniently, because the answer cannot avoid it. It is an echo only
+    if every occurrence in the answer has the same preceding or following word as in the question.
+    Take the question "Who lies in Grant Park?" with the main gold "Grant". The answer "Nobody lies
+    in Grant Park" is an echo, but "It is Grant" is not.
     """
     in_question = searchable(question).find(gold)
     if not in_question:

@@ -1,8 +1,8 @@
 """Compare two scores over tasks and seeds, on the answers that have both, under the same resamples.
 
-Each comparison is first made on the scored answers. If it gets a verdict, it is made again in every
-other `CountingWay` of counting the model's failures and the undecided answers. The verdict stands
-only if all agree, and otherwise it "depends" on those answers.
+Each comparison is first made on the scored answers alone. If it gets a verdict, it is repeated with
+the failed or undecided answers included, once for each `CountingWay`. If any repeat gives another
+verdict, the final verdict says that the outcome depends on those answers.
 
 Here a *verdict* is a comparison's outcome, such as "better", and not an answer's grade. A *series*
 is a value followed by its values in the bootstrap resamples.
@@ -51,11 +51,11 @@ class ScoreComparison:
     scope: Scope
     pair: ScorePair
     result: Comparison
-    """The difference on the scored answers. Its verdict allows for the other ways of counting."""
+    """The difference on the scored answers, with the final verdict after all ways of counting."""
     other_results: Mapping[CountingWay, Comparison] = field(default_factory=dict)
     """The difference under each other way of counting that applies."""
     depends_on: Sequence[str] = ()
-    """The kinds of answer that can turn the verdict, such as `truncated`. Usually none."""
+    """The kinds of answer that can change the verdict, such as `truncated`. Usually none."""
 
 
 class _Recheck(NamedTuple):
@@ -68,24 +68,28 @@ class _Recheck(NamedTuple):
 
 
 def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreComparison]:
-    """Make each of a family's comparisons in each scope. The scopes must be of one report."""
+    """Compare each pair of scores in each scope. All scopes must belong to the same report.
+
+    A *family* is a list of pairs whose confidence intervals share one Bonferroni correction.
+    """
     if not (family.pairs and scopes):
         return []
-    count = family.n_corrected_for or len(family.pairs)
-    level = bonferroni_level(count)
-    # A corrected interval ends further out in the tails, which takes more resamples. Twice the
-    # report's number is a chosen minimum.
-    resamples = enough_resamples(2 * scopes[0].resamples, count)
+    # `n_corrected_for` is 0, unless the family asks to be corrected for more pairs than it has.
+    n_comparisons = family.n_corrected_for or len(family.pairs)
+    level = bonferroni_level(n_comparisons)
+    # A corrected interval ends further out in the tails, which takes more resamples. We use at
+    # least twice the report's number. The factor 2 is just a choice.
+    resamples = enough_resamples(2 * scopes[0].resamples, n_comparisons)
     resamplers: dict[ScoredCell, Resampler] = {}
     for scope in scopes:
         resamplers |= {cell: scope.estimates.resamplers[cell] for cell in scope.cells}
     measure = partial(_differences, pairs=family.pairs, resamples=resamples)
-    gaps = map_cells(measure, resamplers.values())
+    differences = map_cells(measure, resamplers.values())  # By cell, and then by pair.
     comparisons = []
     for scope in scopes:
         for pair in family.pairs:
             cells = scope.cells_for(pair.metric)
-            series = {cell: gaps[cell][pair] for cell in cells if pair in gaps[cell]}
+            series = {cell: differences[cell][pair] for cell in cells if pair in differences[cell]}
             result = _result_on_scored(scope, pair, series, level)
             comparisons.append(ScoreComparison(family, scope, pair, result))
     return _check_other_ways(comparisons, resamplers, resamples)
@@ -94,45 +98,56 @@ def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreC
 def lens_against_length(
     scopes: list[Scope], planned: Sequence[ScoreComparison] = ()
 ) -> dict[Scope, ScoreComparison]:
-    """Compare U-Lens with length, which is the product's own question, in each scope that has it.
+    """Compare U-Lens with answer length, in each scope that has U-Lens.
 
-    A report must not show two intervals for one difference. So a comparison that is among the
-    `planned` ones is reused. Any other is made with the default comparisons' Bonferroni correction.
+    `planned` holds the comparisons that the report has already made. They are reused, because a
+    report must not show two intervals for one difference. A new comparison gets the same Bonferroni
+    correction as the default comparisons.
     """
     # U-Lens minus length, in AUROC.
     pair = DEFAULT_PAIRS[0]
-    having = [scope for scope in scopes if "ulens" in scope.scores]
+    ulens_scopes = [scope for scope in scopes if "ulens" in scope.scores]
     by_scope = {comparison.scope: comparison for comparison in planned if comparison.pair == pair}
-    family = ComparisonFamily("default", [pair], "", n_corrected_for=len(DEFAULT_PAIRS))
-    for comparison in compare_scopes(family, [scope for scope in having if scope not in by_scope]):
+    family = ComparisonFamily("default", [pair], about="", n_corrected_for=len(DEFAULT_PAIRS))
+    remaining_scopes = [scope for scope in ulens_scopes if scope not in by_scope]
+    for comparison in compare_scopes(family, remaining_scopes):
         by_scope[comparison.scope] = comparison
-    return {scope: by_scope[scope] for scope in having}
+    return {scope: by_scope[scope] for scope in ulens_scopes}
 
 
 def _differences(
     resampler: Resampler, pairs: Sequence[ScorePair], resamples: int
 ) -> dict[ScorePair, BootstrapSeries]:
-    """Compute first minus second in one cell, for the pairs that share a scored answer there."""
+    """Compute each pair's difference in one cell: the first score's metric minus the second's.
+
+    A pair is left out if no scored answer has both of its scores.
+    """
     shared_rows = {pair: resampler.cell.scored_rows_with(*pair.names) for pair in pairs}
     usable = [pair for pair in pairs if shared_rows[pair].any()]
     differences = {}
-    # Pairs on the same rows and metric are resampled together, and a score in several only once.
-    for alike in group_by(usable, lambda p: (p.metric, shared_rows[p].tobytes())).values():
-        rows = shared_rows[alike[0]]
-        names = list(dict.fromkeys(name for pair in alike for name in pair.names))
-        all_series = resampler.score_series(names, rows, [alike[0].metric], resamples)[:, 0]
-        series = dict(zip(names, all_series, strict=True))
-        for pair in alike:
-            gap = series[pair.first] - series[pair.second]
-            differences[pair] = BootstrapSeries(gap, int(rows.sum()))
+    # Group the pairs that have the same metric and rows, so that a score which occurs in several of
+    # them is resampled only once. `tobytes` makes the mask of rows hashable.
+    groups = group_by(usable, lambda pair: (pair.metric, shared_rows[pair].tobytes()))
+    for group in groups.values():
+        metric, rows = group[0].metric, shared_rows[group[0]]
+        names = list(dict.fromkeys(name for pair in group for name in pair.names))
+        # [scores, 1 metric, 1 + resamples]
+        all_series = resampler.score_series(names, rows, [metric], resamples)
+        series = dict(zip(names, all_series[:, 0], strict=True))
+        for pair in group:
+            difference = series[pair.first] - series[pair.second]
+            differences[pair] = BootstrapSeries(difference, int(rows.sum()))
     return differences
 
 
 def _average(
     scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], level: float
 ) -> Comparison:
-    gap = average_with_interval(series, level, small_cells=scope.has_small_tasks)
-    return to_comparison(gap, pair.metric, level)
+    """Average a pair's differences over the cells, and derive the interval and the verdict."""
+    # A task with few answers often has a NaN metric in a resample. `small_cells` replaces such a
+    # NaN with the cell's value on all its answers.
+    mean_difference = average_with_interval(series, level, small_cells=scope.has_small_tasks)
+    return to_comparison(mean_difference, pair.metric, level)
 
 
 def _result_on_scored(
@@ -145,14 +160,14 @@ def _result_on_scored(
     constant = [name for name in pair.names if name in scope.constant]
     if scope.lacks_many_answers:
         reason = describe_lacking_answers(scope.cells)
-    elif series and absent:
+    elif series and absent:  # Some of the scope's cells have both scores, but not all.
         reason = f"not every model and task has {absent[0]}"
     elif constant:
         reason = f"{constant[0]} is constant"
     elif np.isnan(result.difference):
         reason = _why_undefined(series, pair)
     elif not result.reason and (too_few := why_too_few_for_verdict(list(series), pair.names)):
-        # The difference itself is sound. Its interval would be far too narrow.
+        # With so few answers the interval would be far too narrow, so keep only the difference.
         return replace(result, low=np.nan, high=np.nan, verdict="undefined", reason=too_few)
     else:
         return result
@@ -162,8 +177,8 @@ def _result_on_scored(
 
 
 def _why_undefined(series: dict[ScoredCell, BootstrapSeries], pair: ScorePair) -> str:
-    for cell, gap in series.items():
-        if np.isnan(gap.values[0]):
+    for cell, difference in series.items():
+        if np.isnan(difference.values[0]):
             return why_undefined(cell.wrong[cell.scored_rows_with(*pair.names)], pair.metric)
     return "no scored item has both scores"
 
@@ -171,20 +186,22 @@ def _why_undefined(series: dict[ScoredCell, BootstrapSeries], pair: ScorePair) -
 def _check_other_ways(
     comparisons: list[ScoreComparison], resamplers: dict[ScoredCell, Resampler], resamples: int
 ) -> list[ScoreComparison]:
-    """Make each comparison that has a verdict again in the other ways, and settle its verdict."""
-    rechecks_of: dict[ScoreComparison, list[_Recheck]] = {}
-    rechecks_in: dict[ScoredCell, set[_Recheck]] = defaultdict(set)
+    """Repeat the comparisons in the other ways of counting, and set their final verdicts."""
+    rechecks_by_comparison: dict[ScoreComparison, list[_Recheck]] = {}
+    rechecks_by_cell: dict[ScoredCell, set[_Recheck]] = defaultdict(set)
     for comparison in comparisons:
         pair, result = comparison.pair, comparison.result
         cells = comparison.scope.cells_for(pair.metric)
-        # `reason` is set only for a comparison without a verdict, which needs no second look.
+        # `reason` is set only for a comparison without a verdict, which needs no recheck.
         ways = [] if result.reason else other_ways(cells)
-        rechecks_of[comparison] = [_Recheck(pair, result.verdict, way) for way in ways]
-        for cell in cells if ways else ():
-            rechecks_in[cell].update(rechecks_of[comparison])
-    gaps = map_cells(
-        lambda resampler: _recheck(resampler, rechecks_in[resampler.cell], resamples),
-        [resamplers[cell] for cell in rechecks_in],
+        rechecks = [_Recheck(pair, result.verdict, way) for way in ways]
+        rechecks_by_comparison[comparison] = rechecks
+        if rechecks:
+            for cell in cells:
+                rechecks_by_cell[cell].update(rechecks)
+    differences = map_cells(
+        lambda resampler: _recheck(resampler, rechecks_by_cell[resampler.cell], resamples),
+        [resamplers[cell] for cell in rechecks_by_cell],
     )
 
     settled = []
@@ -192,10 +209,13 @@ def _check_other_ways(
         scope, pair, result = comparison.scope, comparison.pair, comparison.result
         cells = scope.cells_for(pair.metric)
         others = {}
-        for recheck in rechecks_of[comparison]:
-            series = {cell: gaps[cell][recheck] for cell in cells if recheck in gaps[cell]}
+        for recheck in rechecks_by_comparison[comparison]:
+            series = {
+                cell: differences[cell][recheck] for cell in cells if recheck in differences[cell]
+            }
             others[recheck.way] = _average(scope, pair, series, result.level)
         verdicts = {way: other.verdict for way, other in others.items()}
+        # The kinds of answer that change the verdict, such as ["truncated"]. Empty if none does.
         kinds = deciding_answers(cells, result.verdict, verdicts)
         if kinds:
             result = replace(result, verdict=depends_on(kinds))
@@ -206,24 +226,26 @@ def _check_other_ways(
 def _recheck(
     resampler: Resampler, rechecks: Collection[_Recheck], resamples: int
 ) -> dict[_Recheck, BootstrapSeries]:
-    """Compute some differences in one cell, with further answers counted."""
+    """Compute each recheck's difference in one cell, under the recheck's way of counting."""
     cell = resampler.cell
     differences = {}
     usable = [recheck for recheck in rechecks if cell.scored_rows_with(*recheck.pair.names).any()]
-    for way, alike in group_by(usable, lambda recheck: recheck.way).items():
-        counted = _with_truncated_lengths(way.apply(cell))
-        joined = counted.scored & ~cell.scored
-        way_resampler = replace(resampler, cell=counted)
-        for metric, together in group_by(alike, lambda recheck: recheck.pair.metric).items():
-            values = [_worst_case_values(counted, joined, recheck) for recheck in together]
-            # One call measures the values that cover the same rows together, and equal ones once.
-            all_series = way_resampler.series(list(np.vstack(values)), [metric], resamples)
-            model_values = all_series.reshape(len(together), 2, -1)
-            for recheck, pair_values, (first, second) in zip(
-                together, values, model_values, strict=True
+    for way, way_rechecks in group_by(usable, lambda recheck: recheck.way).items():
+        # `way.apply` returns a copy of the cell in which the way's additional answers are scored.
+        way_cell = _with_truncated_lengths(way.apply(cell))
+        newly_scored = way_cell.scored & ~cell.scored
+        way_resampler = replace(resampler, cell=way_cell)
+        for metric, group in group_by(way_rechecks, lambda recheck: recheck.pair.metric).items():
+            values = [_worst_case_values(way_cell, newly_scored, recheck) for recheck in group]
+            # Measuring all pairs in one call is faster, because they can share work.
+            stacked_values = list(np.vstack(values))  # [2 * pairs, rows]
+            all_series = way_resampler.series(stacked_values, [metric], resamples)
+            series_by_pair = all_series.reshape(len(group), 2, -1)  # [pairs, 2, 1 + resamples]
+            for recheck, pair_values, (first_series, second_series) in zip(
+                group, values, series_by_pair, strict=True
             ):
-                n = int((~np.isnan(pair_values[0])).sum())
-                differences[recheck] = BootstrapSeries(first - second, n)
+                n_answers = int((~np.isnan(pair_values[0])).sum())
+                differences[recheck] = BootstrapSeries(first_series - second_series, n_answers)
     return differences
 
 
@@ -236,27 +258,28 @@ def _with_truncated_lengths(cell: ScoredCell) -> ScoredCell:
     return cell.with_scores(cell.scores | {"length": length})
 
 
-def _worst_case_values(cell: ScoredCell, joined: np.ndarray, recheck: _Recheck) -> Floats:
-    """Return [2, rows] the pair's values, with a stand-in where a newly counted answer has none.
+def _worst_case_values(cell: ScoredCell, newly_scored: np.ndarray, recheck: _Recheck) -> Floats:
+    """Return the values of the recheck's two scores, as [2, rows], with missing values filled in.
 
-    `joined` marks the newly counted answers: those that only this recheck's way counts as scored.
+    `newly_scored` marks the answers that the recheck's way adds. Such an answer can lack a score:
+    for example, no baseline is computed for a truncated answer. We fill in the value that is worst
+    for the verdict, so the verdict is confirmed only if no possible value could change it. If the
+    verdict favours neither score, there is no worst value, and nothing is filled in.
 
-    A truncated answer lacks every baseline, for example. It gets the value that is worst for the
-    verdict, so that a verdict stands only if no value could turn it. Without a verdict for either
-    score there is no worst value, and the answer stays out. An answer that stays out, or is not
-    scored, is NaN in both rows.
+    Both values are NaN for an answer that is not scored, or that still lacks one of the scores.
     """
-    # `perfect` ranks each answer as well as a score can, and `-perfect` as badly. The score that
-    # the verdict favours gets the bad values, and the other one gets the good values.
+    # `perfect` is a score that ranks every wrong answer highest, and `-perfect` is the worst score.
+    # The score that the verdict favours is filled from `-perfect`, and the other from `perfect`.
     perfect = np.where(cell.wrong, np.inf, -np.inf)
-    stand_ins = {"better": (-perfect, perfect), "worse": (perfect, -perfect)}
-    first, second = stand_ins.get(recheck.verdict, (np.nan, np.nan))
+    fills_by_verdict = {"better": (-perfect, perfect), "worse": (perfect, -perfect)}
+    first_fill, second_fill = fills_by_verdict.get(recheck.verdict, (np.nan, np.nan))
     pair_values = []
-    for name, stand_in in ((recheck.pair.first, first), (recheck.pair.second, second)):
-        # A fitted score near chance is measured without the offsets between its cross-validation
-        # folds. `aligned` holds those values, and is None for any other score.
+    for name, fill in ((recheck.pair.first, first_fill), (recheck.pair.second, second_fill)):
+        # A fitted score's values can be offset between cross-validation folds, which distorts an
+        # AUROC near 0.5. For such a weak score, `aligned` has the values with the offsets removed.
+        # For any other score it is None.
         aligned = cell.aligned_column(name, controlled=is_controlled(recheck.pair.metric))
         values = cell.scores[name] if aligned is None else aligned
-        pair_values.append(np.where(joined & np.isnan(values), stand_in, values))
+        pair_values.append(np.where(newly_scored & np.isnan(values), fill, values))
     has_both = cell.scored & ~np.isnan(pair_values).any(axis=0)
     return np.where(has_both, pair_values, np.nan)

@@ -1,14 +1,16 @@
-"""Compute what a cascade achieves: one model answers all, and hands some questions to a second.
+"""Compute the accuracy and the cost of a cascade.
 
-The questions with the highest score are handed on first. Questions with equal scores form a *tie
-group*. If only a part of such a group is handed on, the result is the expected value over the
-choice, which is a linear interpolation between the group's two ends.
+The first model answers every question, and *hands on* some questions to the second model, starting
+with the highest score. Questions with equal scores form a *tie group*. If only part of a group is
+handed on, the result is the expected value for a randomly chosen part. That is a linear
+interpolation between handing on none of the group and all of it.
 
 Results are *series*, as in `bootstrap.py`: the value, followed by its values in the resamples. In
 shapes, n is the number of questions, k of scores, S of `HANDED_ON_SHARES` and R of resamples.
 
-Resamples are drawn from a *pool*: all items that either model has answered, under any seed. Each
-sample then counts its own questions among those drawn, which keeps several samples paired.
+Resamples are drawn from a *pool*: all items that either model has answered, under any seed. A
+`CascadeSample` looks up how often each of its questions was drawn. All samples from one pool
+therefore see the same draws, so their results can be combined resample by resample.
 """
 
 from collections.abc import Callable
@@ -33,7 +35,7 @@ class CascadeSample:
     first_right: Floats
     """[n] 1 where the first model is right, and else 0."""
     second_right: Floats
-    """[n] The same for the second model, or its mean over several answers."""
+    """[n] The same for the second model. If it answered a question several times, the mean."""
     first_length: Floats
     """[n] The length of the first model's answer, on which its cost depends."""
     second_length: Floats
@@ -41,11 +43,14 @@ class CascadeSample:
     scores: Floats
     """[k, n] The first model's scores. Questions with NaN are handed on before all others."""
     positions: Ints
-    """[n] Each question's place among the pool's items."""
+    """[n] Each question's index in the pool."""
     pool_size: int
     """The number of items in the pool."""
     pool_questions: Ints | None
-    """A question number for each of the pool's items. None if no two ask the same question."""
+    """[pool size] A number that is equal for items that ask the same question.
+
+    Such items are always drawn together. None if all the pool's questions are distinct.
+    """
     seed: int
     """The seed of the bootstrap draws."""
 
@@ -59,8 +64,8 @@ def mean_accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
     """Compute the cascade's mean accuracy over all budgets, as [k, 1 + R].
 
     Here a *budget* is a share, from 0 to 1, of the tokens that the second model would use on all
-    questions. Under one budget every score has the same cost, whatever the prices are. So this
-    mean compares scores at equal cost.
+    questions. At a given budget the cascade costs the same with any score, whatever the prices are.
+    So this mean compares scores at equal cost.
     """
     return _series(sample, partial(_mean_accuracy, sample), resamples)
 
@@ -68,6 +73,7 @@ def mean_accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
 def relative_costs(sample: CascadeSample, first_price: float, second_price: float) -> Floats:
     """Compute the cost at each handed-on share as [k, S]. The second model alone costs 1."""
     every_question_once = np.ones((len(sample.positions), 1))
+    # [k, S] The second model's tokens. `[:, 0]` drops the resample axis, which has length 1 here.
     handed_tokens = [
         _sums_at_shares(sample.second_length, _TieGroups(score), every_question_once)[:, 0]
         for score in sample.scores
@@ -83,9 +89,10 @@ class _TieGroups:
     def __init__(self, score: Floats) -> None:
         # `np.unique` sorts upward, with all NaN as one last value. Reversing that gives the order
         # of handing on: NaN first, and then from the highest score down.
-        distinct, ascending = np.unique(score, return_inverse=True)
-        group_numbers = len(distinct) - 1 - ascending
+        distinct, ascending_ranks = np.unique(score, return_inverse=True)
+        group_numbers = len(distinct) - 1 - ascending_ranks  # [n] Group 0 is handed on first.
         self._order = np.argsort(group_numbers, kind="stable")
+        # [groups] The position of each group's last question in `_order`.
         self._last_rows = np.cumsum(np.bincount(group_numbers)) - 1
 
     def running_sums(self, values: Floats) -> Floats:
@@ -99,7 +106,8 @@ def _series(
 ) -> Floats:
     """Measure each score on the sample and on its resamples, which are the last axis.
 
-    `measure` gets a score's groups, and how often each question is drawn, as [n, some resamples].
+    `measure(groups, counts)` gets one score's tie groups and a batch of resamples. `counts` is
+    [n, batch size], and says how often each resample drew each question.
     """
     all_groups = [_TieGroups(score) for score in sample.scores]
     every_question_once = np.ones((len(sample.positions), 1))
@@ -113,7 +121,8 @@ def _series(
 
 def _accuracy(sample: CascadeSample, groups: _TieGroups, counts: Floats) -> Floats:
     """Compute one score's accuracy [S, R]."""
-    # Handing a question on gains 1 if only the second model is right, and -1 if only the first is.
+    # The gain from handing a question on is 1 if only the second model is right, and -1 if only the
+    # first model is. `first_right @ counts` is the number of right answers with nothing handed on.
     gained = _sums_at_shares(sample.second_right - sample.first_right, groups, counts)
     return ratio(sample.first_right @ counts + gained, counts.sum(axis=0))
 
@@ -131,10 +140,12 @@ def _sums_at_shares(values: Floats, groups: _TieGroups, counts: Floats) -> Float
 
 
 def _mean_accuracy(sample: CascadeSample, groups: _TieGroups, counts: Floats) -> Floats:
-    """Compute one score's area [R] under accuracy against tokens, by the trapezoid rule."""
+    """Compute one score's mean accuracy over all budgets, as [R]."""
     gains = sample.second_right - sample.first_right
     gained = groups.running_sums(gains[:, None] * counts)  # [1 + groups, R]
     tokens = groups.running_sums(sample.second_length[:, None] * counts)
+    # `gained` is the number of extra right answers after the second model has spent `tokens`. The
+    # area under that curve (by the trapezoid rule), divided by all tokens, is the curve's mean.
     area = (np.diff(tokens, axis=0) * (gained[:-1] + gained[1:]) / 2).sum(axis=0)
     mean_gained = ratio(area, tokens[-1])
     return ratio(sample.first_right @ counts + mean_gained, counts.sum(axis=0))

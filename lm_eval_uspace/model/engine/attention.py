@@ -5,9 +5,9 @@ with `lean_attention`. It differs from the original in three ways:
 
 - It can read a cache that is kept in *pages*, which are blocks of a few tokens each (pages.py).
 - Where several query heads share a key head, it does not copy the cache for each of them.
-- It never makes the host wait for a GPU to see whether a mask is needed.
+- In a decoding step, the CPU does not wait for the GPU just to see whether a mask is needed.
 
-Any call that is out of the ordinary goes to transformers' own function.
+A call that we do not handle, such as one with dropout, is passed on to transformers' function.
 """
 
 from collections.abc import Callable, Iterator, MutableMapping
@@ -28,7 +28,7 @@ UNSUPPORTED_OPTIONS = ("position_bias", "softcap", "s_aux")
 
 @contextmanager
 def lean_attention() -> Iterator[None]:
-    """Use our attention and mask functions in every model that is set to `sdpa`, within `with`."""
+    """Within a `with` block, make every `sdpa` model use our attention and mask functions."""
     with (
         _wrap_sdpa(ALL_ATTENTION_FUNCTIONS, _attend),
         _wrap_sdpa(ALL_MASK_ATTENTION_FUNCTIONS, _make_mask),
@@ -44,17 +44,18 @@ def _wrap_sdpa(registry: MutableMapping[str, Callable], wrapper: Callable) -> It
     try:
         yield
     finally:
-        # These registries keep overrides on top of defaults, so deleting uncovers the default.
+        # A registry stores overrides separately from its defaults. `del` removes only our override,
+        # and `registry["sdpa"]` then returns transformers' default again.
         del registry["sdpa"]
         if registry["sdpa"] is not original:  # The original was itself an override.
             registry["sdpa"] = original
 
 
 def _make_mask(original: Callable[..., Tensor | None], *args: Any, **options: Any) -> Tensor | None:
-    """Build the attention mask, always doing so for a decoding step on an accelerator.
+    """Call transformers' mask function, but force it to build a mask when decoding on a GPU.
 
-    transformers would skip a mask that hides nothing. To find that out, it would read the padding
-    back from the device, and so wait for it.
+    transformers normally returns None instead of a mask that would hide nothing. To detect that
+    case, it reads the padding mask back from the GPU, which makes the CPU wait.
     """
     padding = options.get("attention_mask")
     # `q_length` is the number of new tokens, which is 1 in a decoding step.
@@ -76,8 +77,9 @@ def _attend(
 
     Args:
         query: [rows, query heads, new tokens, head size].
-        key: [rows, key heads, all tokens, head size], like `value`. A paged layer gives its pool
-            of pages instead, with the attribute `page_index` that says how to read it.
+        key: [rows, key heads, all tokens, head size], like `value`. If the layer's cache is kept
+            in pages, `key` holds all the pages instead, and has an attribute `page_index`. That
+            object knows which pages belong to each row, and computes the attention over them.
 
     Returns:
         The output, [rows, new tokens, query heads, head size], and None for the attention weights.
@@ -86,7 +88,9 @@ def _attend(
     scale = options.get("scaling")
     page_index = getattr(key, "page_index", None)
     if not _is_ordinary(query, attention_mask, options):
-        if page_index:  # transformers' function cannot read pages. The self-test catches this.
+        # transformers' function cannot read pages. self_test.py tries pages on the model before a
+        # run uses them, and catches this error.
+        if page_index:
             raise NotImplementedError("its attention has a bias, a cap or sinks")
         return original(module, query, key, value, attention_mask, **options)
     if new_tokens > 1:
@@ -94,12 +98,12 @@ def _attend(
         output = sdpa(query, key, value, attention_mask, scale=scale, enable_gqa=True)
         return output.transpose(1, 2).contiguous(), None
 
-    # With one new token, the query heads that share a key head can pose as that head's tokens:
-    # [rows, key heads, query heads of each, head size]. The cache is then read only once.
+    # There is only one new token, so the token axis can hold the query heads that share a key head:
+    # [rows, key heads, query heads per key head, head size]. Each key head is then read only once.
     key_heads = key.shape[1]
     query = query.reshape(rows, key_heads, -1, head_size)
     if page_index:
-        scale = head_size**-0.5 if scale is None else scale
+        scale = head_size**-0.5 if scale is None else scale  # The same default as in `sdpa`.
         output = page_index.attend(query, key, value, attention_mask, scale)
     else:
         output = sdpa(query, key, value, attention_mask, scale=scale)
@@ -113,7 +117,7 @@ def _is_ordinary(query: Tensor, mask: Tensor | None, options: dict[str, Any]) ->
     if any(options.get(name) is not None for name in UNSUPPORTED_OPTIONS):
         return False
     is_single_token = query.shape[2] == 1
-    # Several new tokens mean that a prompt is being read. On a GPU we leave that to transformers.
+    # Several new tokens mean that a prompt is being read. On a GPU, transformers handles prompts.
     if not is_single_token and not query.is_cpu:
         return False
     if mask is None:

@@ -50,7 +50,7 @@ from lm_eval_uspace.utils.files import (
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-"""The version of the layout of a basis's file."""
+"""The version of the file format that `Basis.save` writes."""
 LIBRARIES = ("lm-eval-uspace", "torch", "transformers")
 """The packages whose versions are recorded with a basis."""
 
@@ -74,6 +74,7 @@ class Basis:
         """Read a file that `save` wrote, or a .npz file as the U-Space paper's authors write it."""
         try:
             if path.suffix == ".npz":
+                # The authors name the matrix "U", and store no record of how it was made.
                 with np.load(path, allow_pickle=False) as arrays:
                     return cls(torch.tensor(arrays["U"], dtype=torch.float32), about={})
             with safe_open(path, "pt") as file:
@@ -90,16 +91,14 @@ class Basis:
 
 
 class BasisMaker:
-    """Makes one model's basis. Its constructor checks all that it can without the weights.
+    """Makes one model's basis. The constructor checks the options, and does not load the weights.
 
     Attributes:
         lens: The file that the `lens` option names, or None for a fit.
-        ready_made: The basis in that file, if it holds a basis and not a lens.
-        terms: The anchors and poles as tokens. A ready-made basis has none.
-        jacobian: The [d, d] lens, if it is a published one.
-        passages: The token ids of the texts to fit on, for a fit.
-
-    Of the last three, only those that the chosen way needs are set.
+        ready_made_basis: The basis in that file. None for a fit or a published lens.
+        terms: The anchors and poles as tokens. Set only for a fit or a published lens.
+        jacobian: The [d, d] lens. Set only for a published lens.
+        passages: The token ids of the texts to fit on. Set only for a fit.
     """
 
     def __init__(self, spec: ModelSpec) -> None:
@@ -118,10 +117,10 @@ class BasisMaker:
             self._check_ready_made(self.ready_made_basis)
             return
         self.terms = load_terms(spec.tokenizer, options.terms)
-        # The gain is the final norm's factor for each dimension. "effective" asks for the factor
-        # that it really applies, which is either its weight w or 1 + w.
+        # The model's final normalisation layer multiplies each dimension by a factor, the *gain*.
+        # "effective" asks for the true factor: the layer's weight w or, as in Gemma, 1 + w.
         if options.gain == "effective":
-            spec.architecture.gain_offset()  # This raises now for an unknown kind of norm.
+            spec.architecture.gain_offset()  # Called to raise early if the gain is neither.
         if not self.lens:
             self.passages = encode_passages(spec.tokenizer, read_corpus(options.corpus))
             return
@@ -137,7 +136,10 @@ class BasisMaker:
 
     @cached_property
     def recipe(self) -> Json:
-        """All that decides the basis, besides the model and the block. A run's settings hold it."""
+        """The inputs that determine the basis, apart from the model and the block.
+
+        The recipe is part of the cache key, and is also stored in a run's settings.
+        """
         if self.ready_made_basis:
             return {"source": "file", "sha256": digest(self.ready_made_basis.matrix.tolist())}
         _, _, norm_name = self.spec.architecture.norm_path.rpartition(".")
@@ -154,10 +156,10 @@ class BasisMaker:
         if not self.ready_made_basis:
             block = self.spec.block
             return self.bases_at_blocks([block], load_model)[block]
-        our_weights = self.spec.identity.weights_sha256
-        # A basis that does not record its weights is assumed to be of ours.
-        basis_weights = self.ready_made_basis.about.get("weights_sha256", our_weights)
-        if basis_weights != our_weights:
+        model_hash = self.spec.identity.weights_sha256
+        # If the file does not say which weights the basis was made from, assume that they match.
+        recorded_hash = self.ready_made_basis.about.get("weights_sha256", model_hash)
+        if recorded_hash != model_hash:
             logger.warning(
                 "The basis %s was made from other weights (%s). That is sound only if these "
                 "are a quantised copy of them; otherwise use lens=fit.",
@@ -169,7 +171,7 @@ class BasisMaker:
     def bases_at_blocks(
         self, blocks: list[int], load_model: Callable[[], PreTrainedModel]
     ) -> dict[int, Basis]:
-        """Return the basis at each block. Those that the cache lacks are fitted together.
+        """Return the basis at each block. The bases that are not cached yet are fitted together.
 
         With a published lens, only the read-out block may be asked for.
         """
@@ -178,11 +180,11 @@ class BasisMaker:
         missing = [block for block in blocks if block not in bases]
         if not missing:
             return bases
-        # `Pullbacks` runs a fit's backward passes and saves each here, so that the fit can resume.
-        # One folder serves all the missing blocks, and is named after the first.
+        # `Pullbacks` runs a fit's backward passes, and saves their results in `work_folder` so that
+        # an interrupted fit can resume. All missing blocks share the first missing block's folder.
         work_folder = paths[missing[0]].with_suffix(".unfinished")
         with file_lock(work_folder.with_suffix(".lock"), "Another job is fitting this basis"):
-            # Another job may have made them while we waited for the lock.
+            # Another process may have made the missing bases while we waited for the lock.
             bases = _read_cached(paths, warn=False)
             missing = [block for block in blocks if block not in bases]
             if missing:
@@ -201,24 +203,27 @@ class BasisMaker:
     def _build(self, pullbacks: Pullbacks, blocks: list[int]) -> dict[int, Basis]:
         """Compute the bases from the published lens, or else fit them."""
         architecture = pullbacks.architecture
-        # A word's row is the direction in the last block's output that raises the word's logit.
-        # It is the word's row of the output head, times the final norm's factors (its gain).
-        rows = architecture.head_rows(self.terms.tokens) * architecture.gain(self.spec.options.gain)
+        head_rows = architecture.head_rows(self.terms.tokens)  # From the output head's weights.
+        # [tokens, d] The direction in the last block's output that raises each token's logit.
+        logit_directions = head_rows * architecture.gain(self.spec.options.gain)
         about = self._about()
         if self.lens:
-            # The lens carries each word's direction back to the read-out block.
-            directions = normalise_rows(rows.double() @ self.jacobian.double())
-            contrasts = self.terms.weights @ directions  # Anchors minus poles, for each category.
+            # Multiplying by the Jacobian maps each direction back to the read-out block.
+            directions = normalise_rows(logit_directions.double() @ self.jacobian.double())
+            # [4, d] Each category's mean anchor direction minus its mean pole direction.
+            contrasts = self.terms.weights @ directions
             return {self.spec.block: Basis(orthonormal_basis(contrasts), about)}
         logger.info("Fitting the U-Space basis. It is cached, and resumes if it is interrupted.")
-        fits = fit_bases(pullbacks, blocks, rows, self.terms.weights, self.passages)
+        fits = fit_bases(pullbacks, blocks, logit_directions, self.terms.weights, self.passages)
         bases = {}
         for block, fit in fits.items():
             about_fit = {
                 "block": block,
                 "passages": fit.passages,
+                # Why each unused passage was skipped, by the passage's number.
                 "skipped": {str(number): reason for number, reason in fit.skipped.items()},
-                # For each axis, the cosine between the bases from the two halves of the passages.
+                # Each half of the passages also gives a basis. These are the cosines between the
+                # two bases' directions. Values near 1 show that there were enough passages.
                 "halves": fit.halves,
             }
             bases[block] = Basis(fit.basis, about | about_fit)
@@ -242,11 +247,11 @@ class BasisMaker:
         matrix = basis.matrix
         width = self.spec.architecture.width
         block = self.spec.block
-        if self.spec.options.terms:
+        if self.spec.options.terms:  # The user's own word lists cannot change an existing basis.
             problem = "is finished, so terms would change nothing"
         elif matrix.shape != (width, 4):
             problem = f"has shape {tuple(matrix.shape)}, but this model needs ({width}, 4)"
-        # The tolerance allows for a basis that was stored with few digits. NaN fails too.
+        # The tolerance allows for a basis that was stored in low precision. A NaN fails this check.
         elif not torch.allclose(matrix.T @ matrix, torch.eye(4), atol=1e-2):
             problem = "does not have finite, orthonormal columns"
         elif basis.about.get("block", block) != block:
@@ -257,7 +262,7 @@ class BasisMaker:
 
 
 def _read_cached(paths: dict[int, Path], *, warn: bool) -> dict[int, Basis]:
-    """Return the bases whose files can be read, by block. `warn` logs those that are damaged."""
+    """Return the bases whose files can be read, by block. With `warn`, log each damaged file."""
     bases = {}
     for block, path in paths.items():
         try:

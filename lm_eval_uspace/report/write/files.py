@@ -23,25 +23,31 @@ from lm_eval_uspace.utils.parallel import in_parallel
 
 
 def write_report(out: Path, analysis: Analysis, views: Views) -> Document:
-    """Write the page, the tables, the plots and the CSV files. Return the report's content."""
-    # Registers a cut-down font, which makes the PDF files faster to write.
+    """Write the HTML page, the tables, the plots and the CSV files. Return the report's content.
+
+    `views` gives the report's tables as DataFrames, by name. Each becomes one CSV file.
+    """
+    # Give Matplotlib a font with fewer glyphs, which makes the PDF files faster to write.
     add_small_font()
-    # The content comes first. It computes the results, which the forked processes then inherit.
+    # Build the content first, because that computes the results and caches them in `analysis`. The
+    # worker processes that `in_parallel` forks then inherit the cache.
     with rc_context(MATPLOTLIB_STYLE):
         content = build_document(analysis)
     csv_jobs = {f"{name}.csv": partial(_csv_text, views, name) for name in view_names()}
     texts = in_parallel("Tables", csv_jobs)
 
-    # The page's table of answers is as slow as several plots, so it is made beside them.
+    # The HTML page's table of answers takes as long as several plots, so it is made in parallel
+    # with the plots. A job's key is either "answers" or the plot to render.
     jobs: dict[Any, Callable[[], Any]] = {"answers": partial(answer_table, analysis.layout)}
     jobs |= {plot: partial(render_plot, plot) for _, plot in content.titled_plots()}
-    plot_files = in_parallel("Drawing", jobs)
-    answers = plot_files.pop("answers")  # What remains is each plot's files.
+    results = in_parallel("Drawing", jobs)
+    answers = results["answers"]
+    plot_files = {key: result for key, result in results.items() if key != "answers"}
 
     texts["tables.md"] = markdown_report(content)
     texts["report.html"] = html_page(content, answers, plot_files)
     texts["tables.tex"] = latex_tables(content.printable_tables)
-    # A text can hold a lone surrogate, which UTF-8 cannot encode. It is written as an escape.
+    # UTF-8 cannot encode a lone surrogate (half of a UTF-16 pair). Write it as a \u escape.
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
     write_folder(out, files | plot_folder_files(content, plot_files))
     return content

@@ -1,7 +1,8 @@
-"""Trials of a server that each command repeats, as the server may be restarted between commands.
+"""Check how a chat server behaves, by sending it a few trial requests.
 
-`RequestBuilder` runs a check when it first needs the result, and no run stores it. The main one
-finds whether the log-probabilities are *raw*: the model's own, and not scaled by the temperature.
+`RequestBuilder` runs a check when it first needs the result. Results are never stored, because the
+server may be restarted between commands. The main check finds out whether the log-probabilities
+are *raw*, which means that the server has not scaled them by the temperature.
 
 A server's *traits* are the request fields that it takes or ignores, as `ServerProbe` found them. A
 *top list* holds the likeliest tokens at one step, and `first_top` is that of the first token. The
@@ -28,7 +29,7 @@ from lm_eval_uspace.sources.chat.traits import CONTINUE_MESSAGE_FIELDS, merged_f
 from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.utils.files import Json
 
-# A run is assumed to need a context of this many tokens plus its budget.
+# The prompt length that we assume when we check whether a run fits the server's context window.
 PROMPT_TOKENS = 5000
 # Two reasons why a server's log-probabilities cannot be used.
 SCALED = (
@@ -40,14 +41,14 @@ UNTRIED = (
     "the server refused the requests that show whether the temperature scales its "
     "log-probabilities. At temperature 0 or 1 they can be used"
 )
-# Two passes in half precision give a log-probability within this of each other.
+# The most by which half-precision rounding makes a log-probability differ between two requests.
 ROUNDING = 0.15
 # How many of the likeliest tokens are compared between two requests.
 _COMPARED_TOKENS = 5
 # The start of an answer that the server is asked to continue. It is one token in any vocabulary.
 _ANSWER_START = "The"
-# That start adds at least this many tokens to a prompt if the server ends its turn and opens
-# another: itself, the end of the turn, and the role of the next.
+# A server that does not continue the answer adds at least this many tokens to the prompt:
+# `_ANSWER_START`, an end-of-turn token, and the role that opens the next turn.
 _CLOSED_TURN_TOKENS = 3
 
 
@@ -55,8 +56,8 @@ class ServerChecks:
     """Checks on one server whose traits are known. Each sends its requests once.
 
     Args:
-        probe: Sends the requests, and has the traits and the fields that all requests have.
-        thinking: Whether the user wants thinking on or off. None leaves it as it is.
+        probe: Sends the requests. It also holds the traits, and the fields common to all requests.
+        thinking: Whether the user wants thinking on or off. None keeps the server's default.
     """
 
     def __init__(self, probe: ServerProbe, thinking: bool | None) -> None:
@@ -66,16 +67,16 @@ class ServerChecks:
         self._fields = merged_fields(
             self._traits.request_fields(thinking) or {}, probe.common_fields, {"seed": 1}
         )
-        # Callers use these two, which remember their result for each argument.
+        # The public versions of these two methods cache their result for each argument.
         self.why_logprobs_not_raw = cache(self._why_logprobs_not_raw)
         self.context_window = cache(self._context_window)
 
     def _why_logprobs_not_raw(self, sampling: Sampling) -> str | None:
         """Return why the log-probabilities under this sampling are not raw, or None if they are."""
-        # There is nothing to check if the run asks for no values, or cannot set a temperature.
+        # There is nothing to check without log-probabilities, or if no temperature can be set.
         if "logprobs" not in self._fields or "temperature" in self._traits.refused:
             return None
-        # Even a server that scales may leave the values alone at temperature 0, and most do at 1.
+        # Even a server that scales by the temperature may return raw values at temperature 0 or 1.
         may_be_raw = sampling.temperature in (0, 1)
         try:
             at_one = self._open_answer(Sampling(temperature=1.0)).first_top
@@ -87,23 +88,22 @@ class ServerChecks:
             as_sampled = self._open_answer(sampling).first_top
         except RefusedError:
             return None if may_be_raw else UNTRIED
-        # The server scales, and the run's temperature is 0 or 1. The values in `at_one` are the
-        # model's own, since scaling by 1 changes nothing. See whether the run's sampling gives the
-        # same.
+        # The server scales, and the run's temperature is 0 or 1. `at_one` is raw, since scaling by
+        # 1 changes nothing. So the run's values are raw if they match `at_one`.
         likeliest = _likeliest(at_one, among=at_one)
         gap = max(abs(at_one[token] - as_sampled.get(token, -math.inf)) for token in likeliest)
         return SCALED if gap > ROUNDING else None
 
     @cached_property
     def trusts_bare_zeros(self) -> bool:
-        """Whether log-probabilities of 0 that come with no top list mean a certain answer.
+        """Whether to believe log-probabilities of 0 that come without a top list.
 
-        They do if the run asks for no top lists, and the server gives real values on a question
-        that has many likely answers.
+        Such zeros could mean that the model was certain, or could be made up by the server. We
+        believe them if the run asks for no top lists, and the server gives negative values on the
+        open question.
         """
-        # `without_refused` drops the fields that the server refuses, and leaves what is really
-        # sent.
-        if self._traits.without_refused(self._fields).get("top_logprobs"):
+        sent_fields = self._traits.without_refused(self._fields)
+        if sent_fields.get("top_logprobs"):
             return False
         try:
             logprobs = self._open_answer(Sampling(temperature=1.0)).logprob or []
@@ -117,21 +117,22 @@ class ServerChecks:
         sampling_fields: Json = {
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "top_k": sampling.top_k or None,
-            # Ask for a top list of two if the run asks for none: the difference between two values
-            # shows the scale best.
+            "top_k": sampling.top_k or None,  # 0 means off, and `merged_fields` skips a None.
+            # Ask for a top list even if the run does not. Scaling is easiest to see in the
+            # difference between two tokens' log-probabilities.
             "top_logprobs": self._fields.get("top_logprobs") or 2,
         }
         fields = merged_fields(self._fields, sampling_fields)
-        with suppress(RefusedError):  # Some hosts have a larger minimum budget.
+        # Some servers refuse a budget this small. They are asked again with a larger one.
+        with suppress(RefusedError):
             return self._probe.send_until_text(OPEN_PROMPT, ONE_WORD_BUDGET, fields)
         return self._probe.send(OPEN_PROMPT, SHORT_BUDGET, fields)
 
     def _context_window(self, budget: int) -> int | None:
         """Return Ollama's context length if a run with this budget could exceed it, or else None.
 
-        Other servers refuse a prompt that does not fit. Ollama cuts it to one token less than its
-        context, and so a long prompt's token count reveals the context length.
+        Other servers refuse a prompt that does not fit. Ollama instead cuts the prompt to the
+        context length minus one token, so the token count of a long prompt reveals that length.
         """
         # The probe records this set of ignored fields only for Ollama.
         is_ollama = all(name in self._traits.ignored for name in OLLAMA_IGNORES)
@@ -142,44 +143,45 @@ class ServerChecks:
             completion = self._probe.send(FILLER * tokens_sent, budget=1, fields={})
         except RefusedError:
             return None
-        tokens_read = completion.prompt_length or 0
-        return tokens_read + 1 if 0 < tokens_read < tokens_sent else None
+        tokens_read = completion.prompt_length or 0  # 0 if the server reports no token count.
+        was_cut = 0 < tokens_read < tokens_sent
+        return tokens_read + 1 if was_cut else None
 
     @cached_property
     def can_continue(self) -> bool:
-        """Whether the server goes on from the start of an answer given `CONTINUE_MESSAGE_FIELDS`.
+        """Whether the server can continue an answer whose first words we supply.
 
-        Those fields say to continue the last message, and to open no new turn. Many servers accept
-        and ignore them, so True needs a sign that they work.
+        `CONTINUE_MESSAGE_FIELDS` ask for this, with `continue_final_message=True` and
+        `add_generation_prompt=False`. Many servers accept these fields but ignore them, so we look
+        for one of three signs that the fields work.
         """
         continued = self._continued
         if continued is None:
             return False
 
-        # The first sign: the prompt is shorter than one in which the model's turn is ended.
+        # Sign 1: the prompt is shorter than when we ask the server to close the model's turn.
         not_continuing = CONTINUE_MESSAGE_FIELDS | {"continue_final_message": False}
         closed = self._try_answer_start(not_continuing)
         prompt_length = continued.prompt_length or 0
         if closed and 0 < prompt_length < (closed.prompt_length or 0):
             return True
 
-        # llama.cpp continues whatever the fields say. Like vLLM, it shows that it knows them by
-        # refusing a request both to continue the turn and to open a new one.
-        if (
-            self._try_answer_start(CONTINUE_MESSAGE_FIELDS | {"add_generation_prompt": True})
-            is None
-        ):
+        # Sign 2: the server refuses a request both to continue the turn and to open a new one, so
+        # it knows the fields. llama.cpp always continues, so it shows this sign but not sign 1.
+        contradictory_fields = CONTINUE_MESSAGE_FIELDS | {"add_generation_prompt": True}
+        if self._try_answer_start(contradictory_fields) is None:
             return True
 
-        # Otherwise, see how many tokens the answer's start has added to the prompt. Several mean
-        # that the server ended the model's turn and opened another.
+        # If the answer's start added several tokens to the prompt, then the server ignored the
+        # fields: it closed the model's turn and opened another.
         question_alone = self._probe.send(EASY_PROMPT, ONE_WORD_BUDGET, self._fields)
         added_tokens = prompt_length - (question_alone.prompt_length or 0)
         if closed is None or added_tokens >= _CLOSED_TURN_TOKENS:
             return False
 
-        # The counts show nothing, and may be estimates. The last sign: `continue_final_message`
-        # changes the answer, and not by chance, as each request gives its answer a second time.
+        # The token counts were inconclusive, and may be only estimates. Sign 3: the answer changes
+        # with `continue_final_message`. To rule out chance, both requests are repeated, and each
+        # must give the same answer as before.
         if continued.content == closed.content:
             return False
         for first, fields in ((continued, CONTINUE_MESSAGE_FIELDS), (closed, not_continuing)):
@@ -190,12 +192,12 @@ class ServerChecks:
 
     @property
     def echoes_answer_start(self) -> bool:
-        """Whether the server repeats the start that it continues in its text, as llama.cpp does."""
+        """Whether a continued answer's text includes the start that we sent, as in llama.cpp."""
         return self._continued is not None and self._continued.content.startswith(_ANSWER_START)
 
     @cached_property
     def _continued(self) -> Completion | None:
-        """What the server makes of a request to continue an answer. None if it refuses that."""
+        """The response to a request to continue an answer, or None if the request is refused."""
         return self._try_answer_start(CONTINUE_MESSAGE_FIELDS)
 
     def _try_answer_start(self, continuation_fields: Json) -> Completion | None:
@@ -225,5 +227,5 @@ def _is_scaled(at_one: dict[str, float], at_half: dict[str, float]) -> bool:
 
 
 def _likeliest(logprobs: dict[str, float], among: Iterable[str]) -> list[str]:
-    """Return the few likeliest of these tokens, with the likeliest last."""
+    """Return the few likeliest tokens in `among`, with the likeliest last."""
     return sorted(among, key=lambda token: logprobs[token])[-_COMPARED_TOKENS:]

@@ -15,32 +15,34 @@ class RatingReader:
     """Turns each record's rating into a label, and checks that all ratings follow one scale.
 
     Args:
-        field: The field that holds the rating. Dots lead into nested objects, as in
+        field: The field that holds the rating. A nested field is written with dots, as in
             `feedback.thumbs`. None if the files have no ratings.
     """
 
     def __init__(self, field: str | None) -> None:
         self.field = field
-        self._where_by_word: dict[str, str] = {}  # Where each rating's word first occurred.
+        self._where_by_word: dict[str, str] = {}  # The first location of each distinct rating.
 
     def label(self, record: Json, where: str) -> bool | None:
-        """Return whether a record's rating calls its answer right, or None if it has no rating."""
+        """Return True for a good rating, False for a bad one, and None if the record has none.
+
+        `where` is the record's location in the file, for error messages.
+        """
         if self.field is None:
             return None
         rating = _field_value(record, self.field)
-        # This makes "Thumbs_Up" and "up" the same word, and "1.0" and "1".
-        word = str(rating).strip().lower().removesuffix(".0")
-        if word.startswith("thumb"):
+        word = str(rating).strip().lower().removesuffix(".0")  # "1.0" becomes "1".
+        if word.startswith("thumb"):  # "thumbs_up" and "thumb-up" become "up".
             word = word.removeprefix("thumb").lstrip("s_- ")
-        # `BLANK_SPELLINGS` are the words for a missing value, such as "" and "none", which None has
-        # become.
+        # These spellings of a missing value include "none", so they also cover a rating of None.
         if word in BLANK_SPELLINGS:
             return None
         # `parse_boolean` reads words such as true, no, 1 and 0, and gives None for any other.
         label = _LABEL_BY_WORD.get(word, parse_boolean(word))
         if label is None:
+            quoted_rating = repr(rating)[:80]
             raise UspaceError(
-                f"{where}: the rating {rating!r:.80} is neither good nor bad. Write up or down, "
+                f"{where}: the rating {quoted_rating} is neither good nor bad. Write up or down, "
                 "true or false, or 1 or 0, and null for no rating. Convert a scale such as stars "
                 "first. Nothing was imported."
             )
@@ -62,8 +64,9 @@ class RatingReader:
 
 
 def _field_value(record: Json, field: str) -> object:
-    """Return the value of a field, whose name may lead through nested objects, or None."""
-    # A table's columns are read in lower case, and may have dots in their names.
+    """Return a field's value, or None if it is missing. The field "a.b" is `record["a"]["b"]`."""
+    # First try the whole name as one key, since a table's column can have dots in its name. Also
+    # try lower case, since column names are lower-cased when a table is read.
     for name in (field, field.lower()):
         if name in record:
             return record[name]
