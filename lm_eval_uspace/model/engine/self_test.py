@@ -255,6 +255,10 @@ def _compare_with_plain_pass(runner: ModelRunner, jobs: list[Job]) -> str | None
         noise = _gap(expected, [_plain_signals(runner, job) for job in jobs])
     if gap <= NOISE_MULTIPLE * noise:
         return None
+    # The noise comes from a few tokens, whose logits may all happen to round the same way twice.
+    # So a gap also passes if it is no larger than one rounding step of the logits.
+    if gap <= _logit_rounding_step(runner, jobs[0]):
+        return None
     return f"log-probabilities differ by {gap:.2g}, and by {noise:.2g} from rounding alone"
 
 
@@ -274,15 +278,31 @@ def _gap(first: list[Floats32], second: list[Floats32]) -> float:
     return float(np.max(job_gaps))
 
 
+def _logit_rounding_step(runner: ModelRunner, job: Job) -> float:
+    """Return the distance from a typical top logit to the next number of the model's dtype.
+
+    In bfloat16 that is 0.016 for a logit of 3, and 0.125 for a logit of 20.
+    """
+    top_logits = _plain_logits(runner, job).amax(dim=-1)
+    typical = top_logits.abs().median().to("cpu", runner.model.dtype)
+    return float(torch.nextafter(typical, 2 * typical) - typical)
+
+
 @torch.inference_mode()
 def _plain_signals(runner: ModelRunner, job: Job) -> Floats32:
     """Compute a job's [tokens, 4] signals by one forward pass with no cache and no mask."""
+    logits = _plain_logits(runner, job)
+    tokens = torch.tensor(job.tokens, device=logits.device)
+    return token_signals(logits, tokens).cpu().numpy()
+
+
+@torch.inference_mode()
+def _plain_logits(runner: ModelRunner, job: Job) -> Tensor:
+    """Compute the [tokens, vocabulary] logits that predict a job's answer, without the engine."""
     # `cached_ids` is the prompt and all but the last token. Each position predicts the next token,
     # so the last `len(job.tokens)` positions predict the answer. `keep` returns only their logits.
     ids = torch.tensor([job.cached_ids])
-    logits = runner.forward(ids, keep=len(job.tokens), use_cache=False).logits
-    tokens = torch.tensor(job.tokens, device=logits.device)
-    return token_signals(logits[0], tokens).cpu().numpy()
+    return runner.forward(ids, keep=len(job.tokens), use_cache=False).logits[0]
 
 
 @contextmanager

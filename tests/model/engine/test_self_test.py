@@ -39,6 +39,17 @@ def test_a_model_that_rounds_coarsely_is_held_against_its_own_noise(monkeypatch)
     assert gaps[0] > 0.3
 
 
+@pytest.mark.parametrize(("gap", "passes"), [(0.015, True), (0.02, False)])
+def test_one_rounding_step_of_the_logits_passes_even_if_no_noise_shows(gap, passes, monkeypatch):
+    runner = make_runner(tiny.random_model("mistral").bfloat16())
+    jobs = self_test._decoding_trial(runner)
+    # These top logits lie between 2 and 4, where bfloat16's numbers are 1/64 apart.
+    assert 2 <= self_test._plain_logits(runner, jobs[0]).amax(-1).median() < 4
+    gap_then_noise = iter([gap, 0.002])
+    monkeypatch.setattr(self_test, "_gap", lambda *_signals: next(gap_then_noise))
+    assert (self_test._compare_with_plain_pass(runner, jobs) is None) == passes
+
+
 def attend_to_padding(inputs):
     inputs["attention_mask"] = torch.ones_like(inputs["attention_mask"])
 
