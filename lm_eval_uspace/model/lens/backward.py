@@ -6,6 +6,7 @@ into an error that tells the user what to do. They are used to fit the lens and 
 
 import logging
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -43,7 +44,10 @@ def backward(
         UspaceError: If the backward pass fails. An out-of-memory error is re-raised unchanged.
     """
     try:
-        with no_cudnn_attention():
+        with no_cudnn_attention(), warnings.catch_warnings():
+            # On a GPU, torch warns that its backward thread has no CUDA context yet. It then sets
+            # one itself, so the warning asks nothing of the user.
+            warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current")
             return torch.autograd.grad(
                 output, inputs, cotangent, retain_graph=True, allow_unused=allow_unused
             )
