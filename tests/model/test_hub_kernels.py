@@ -68,6 +68,7 @@ def test_a_request_that_transformers_would_not_follow_is_refused(random_thinker,
 def test_a_layer_that_fetches_its_own_kernel_does_without(downloads, tmp_path, monkeypatch):
     config = hf.RwkvConfig(vocab_size=tiny.VOCAB, hidden_size=32, num_hidden_layers=2)
     folder = tiny.save(tiny.random_model(config), tmp_path)
+    downloads.clear()  # On a machine with a GPU, building that model has asked for the kernel.
     for check in ("is_ninja_available", "is_torch_cuda_available", "is_kernels_available"):
         monkeypatch.setattr(f"transformers.models.rwkv.modeling_rwkv.{check}", lambda: True)
     recorder = Recorder(folder)
@@ -104,4 +105,4 @@ def test_fp8_weights_are_dequantised(tmp_path, caplog, monkeypatch):
     assert "fp8 weights are dequantised" in caplog.text
     assert loaded.config.quantization_config["dequantize"]
     name = "model.layers.0.mlp.up_proj.weight"
-    assert torch.equal(loaded.model.state_dict()[name].float(), 2 * stored[name].float())
+    assert torch.equal(loaded.model.state_dict()[name].float().cpu(), 2 * stored[name].float())

@@ -89,7 +89,7 @@ def test_a_tied_head_need_not_be_stored(tmp_path):
     model = tiny.random_model(hf.LlamaConfig(**tiny.SHAPE, tie_word_embeddings=True))
     folder = tiny.save(model, tmp_path)
     assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
-    assert torch.equal(Recorder(folder).loaded.model.lm_head.weight, model.lm_head.weight)
+    assert torch.equal(Recorder(folder).loaded.model.lm_head.weight.cpu(), model.lm_head.weight)
 
 
 @pytest.mark.slow
