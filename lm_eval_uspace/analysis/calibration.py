@@ -170,8 +170,8 @@ def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell])
     }
     if len(folders) > 1:
         raise UspaceError(
-            "A gate holds for one set of settings, and these tasks each brought their own. Name "
-            f"one run folder: {', '.join(folders.values())}."
+            "A gate holds for one set of settings, but these tasks were run with different "
+            f"settings. Name one run folder: {', '.join(folders.values())}."
         )
 
 

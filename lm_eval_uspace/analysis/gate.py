@@ -323,7 +323,9 @@ class Gate:
         if not reason and both_units_known and unit != gate_unit:
             reason = f"its length is in {unit}, and that of the labelled answers in {gate_unit}"
         if reason:
-            self._log.warning(f"The gate defers an answer outside its promise: {reason}.")
+            self._log.warning(
+                f"The gate defers an answer that its risk guarantee does not cover: {reason}."
+            )
         return reason
 
     def _why_unusable(
@@ -350,7 +352,7 @@ class Gate:
                 return reason
         # An absent score is only logged here. It is NaN in `numbers`, so the next check defers.
         if absent := [name for name in numbers if name.lower() not in columns]:
-            self._log.warning(f"The gate defers for want of {', '.join(absent)}.")
+            self._log.warning(f"The gate defers an answer that lacks {', '.join(absent)}.")
         length = numbers["length"]
         unusable = [name for name, value in numbers.items() if not math.isfinite(value)]
         if unusable:

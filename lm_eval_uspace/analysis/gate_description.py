@@ -51,7 +51,7 @@ def result_sentences(calibration: Calibration, risk: float, level: float) -> Ite
             f"{percent(calibration.wrong.mean())}% were wrong or unfinished."
         )
     yield (
-        f"{counted(fitted + tested, 'labelled item')} stand behind it: {fitted:,} to fit the "
+        f"It was made from {counted(fitted + tested, 'labelled item')}: {fitted:,} to fit the "
         f"chance of being wrong, and {tested:,} others to test the threshold."
     )
     # The chance is NaN for an answer that is unfinished or lacks a score.
@@ -105,9 +105,9 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
             labels_needed[index] = needed * labelled / kept[index]
     if not labels_needed:
         return (
-            "The model is too weak for this risk, or its scores are: at the best threshold, "
+            "The model or its scores are too weak for this risk: at the best threshold, "
             f"{percent(min(error_rates.values()))}% of the kept answers were wrong. More labels "
-            "are unlikely to help. That needs a --risk well above this rate, a better model or "
+            "are unlikely to help. You need a --risk well above this rate, a better model or "
             "better scores."
         )
     best = min(labels_needed, key=lambda index: labels_needed[index])
@@ -124,8 +124,10 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
 def condition_sentences(conditions: GateConditions) -> Iterator[str]:
     """Say for which model, questions and wording the gate's risk is valid."""
     # `conditions.labels` describes the grading in words. Here "labels, and else careful" becomes
-    # "your labels, or without one by careful", and a plain "careful" stays as it is.
-    graders = conditions.labels.replace(f"{LABELS}, and else ", "your labels, or without one by ")
+    # "your labels where there are any, and otherwise by careful". A plain "careful" stays as it is.
+    graders = conditions.labels.replace(
+        f"{LABELS}, and else ", "your labels where there are any, and otherwise by "
+    )
     yield (
         f"It holds for {conditions.model} under the same settings, on questions like the ones that "
         f"it was made from. It is only as good as the grading of their answers (by {graders})."

@@ -37,8 +37,9 @@ class ReadingOptions:
     grading: str | None = option(
         "text",
         "RULE",
-        "paper, careful, judge, or a built-in task's metric,filter, without stored labels; add "
-        "+labels to count them (default: the labels, and else the rule that the runs recorded)",
+        "how to grade: paper, careful, judge, or METRIC,FILTER of a built-in task; stored labels "
+        "are ignored unless you append +labels (default: stored labels where there are any, "
+        "otherwise the rule that the runs recorded)",
     )
     column: Sequence[str] = option(
         "texts",
@@ -55,7 +56,8 @@ class ReadingOptions:
     encoding: str | None = option(
         "text",
         "NAME",
-        "of a table that is not saved as Unicode, such as cp1252 for Western Windows",
+        "the text encoding of a table that is not saved as Unicode, such as cp1252 for Western "
+        "Windows",
     )
 
     @classmethod
@@ -116,8 +118,8 @@ class ReportOptions(ReadingOptions):
     control: Sequence[str] = option(
         "texts",
         "NAME",
-        "also compare only answers that are alike in this column, or in difficulty, which six "
-        "models or more get by default; repeat it for several",
+        "also control for this column, or for difficulty, by comparing only answers that are "
+        "alike in it; repeat it for several (difficulty is always added with six models or more)",
         default=(),
     )
     cascade: str | None = option(

@@ -311,12 +311,12 @@ def test_own_scores_are_named_or_chosen_and_can_be_removed(tmp_path, capsys):
     )
     assert main(["score", str(runs), "--add", f"{tmp_path}/mine.py:mine"]) == 0
     plain = calibrated(runs, tmp_path / "g.json", risk=0.1)
-    assert "come with it: mine. --scores" in " ".join(capsys.readouterr().out.split())
+    assert "extra step to compute: mine. --scores" in " ".join(capsys.readouterr().out.split())
     gate = calibrated(runs, tmp_path / "g.json", "--scores", "Mine,ulens", risk=0.1)
     assert gate.fields["scores"] == ["mine", "ulens"]
     assert "def " not in json.dumps(gate.fields)
     assert gate.fields["evidence"]["kept"] > plain.fields["evidence"]["kept"]
-    assert "come with it: mine" in Report(tmp_path / "out", runs).text
+    assert "extra step to compute: mine" in Report(tmp_path / "out", runs).text
     chosen = Report(tmp_path / "out", runs, "--scores", "mine")
     assert chosen.number("metrics", score="combined", metric="auroc") > 0.99
     again = Report(tmp_path / "again", tmp_path / "out/items.csv", "--scores", "msp")

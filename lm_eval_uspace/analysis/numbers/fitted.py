@@ -176,8 +176,8 @@ def check_chosen_scores(
     for name in typed:
         if name.lower() in supervised:
             raise UspaceError(
-                f"--scores names {name}, which was itself fitted on these labels, so a fit on it "
-                "would see those of its own test. Leave it out."
+                f"--scores names {name}, which was itself fitted on these labels, so using it "
+                "would leak the test labels into the fit. Leave it out."
             )
         if name.lower() not in spellings:
             raise UspaceError(
@@ -199,7 +199,7 @@ def _why_unused(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
         if not all(name in cell.scores for cell in cells if cell.ids):
             reasons[name] = "as not every task and seed has it"
         elif any(name in cell.info.costly_scores for cell in cells):
-            reasons[name] = "as a new answer does not come with it"
+            reasons[name] = "as it takes an extra step to compute"
         else:
             reasons[name] = None
     candidates = [name for name, why in reasons.items() if not why]

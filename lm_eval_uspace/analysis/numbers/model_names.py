@@ -26,9 +26,8 @@ def find_two_models(asked: str, table: AnswerTable, flag: str) -> tuple[str, str
                 pairs.add((first, second))
     if len(pairs) != 1:
         raise UspaceError(
-            f"Cannot read {flag} {asked}. Write two different models with a colon between, each "
-            "by its name, its run folder or a part that no other has: "
-            f"{', '.join(map(repr, aliases))}."
+            f"Cannot read {flag} {asked}. Write two different models as A:B. Give each by its "
+            f"name, its run folder or a unique part of its name: {', '.join(map(repr, aliases))}."
         )
     return pairs.pop()
 

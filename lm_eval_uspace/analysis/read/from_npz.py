@@ -134,5 +134,5 @@ def _read_file(file: Path) -> _ScoreFile:
     }
     for fault, is_faulty in faults.items():
         if is_faulty.any():
-            raise UspaceError(f"In {file}, item {ids[is_faulty][0]} {fault}. Mend or remove it.")
+            raise UspaceError(f"In {file}, item {ids[is_faulty][0]} {fault}. Fix or remove it.")
     return _ScoreFile(ids.tolist(), error, length, score)

@@ -228,9 +228,7 @@ def _scores(
             f"{join_with_and(ignored)}."
         )
     is_usable = np.isfinite(length) & (length >= 0)
-    table.refuse(
-        scored & ~is_usable, "`length` must be a number, 0 or more. Mend or remove the row"
-    )
+    table.refuse(scored & ~is_usable, "`length` must be a number, 0 or more. Fix or remove the row")
     length[~is_usable] = np.nan
     return scores
 

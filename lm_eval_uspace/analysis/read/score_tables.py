@@ -198,7 +198,7 @@ class FrameScoreTable(ScoreTable):
             except (TypeError, ValueError) as error:
                 raise UspaceError(
                     f"{self.path}, {self.place(row)}: {value!r:.80} in {column!r} is not a number. "
-                    "Use NaN for a missing one."
+                    "Use NaN for a missing value."
                 ) from error
         return values
 

@@ -110,14 +110,18 @@ def _statuses(
     is_known = is_among(stated, columns.ALL_STATUSES)
     if is_known.any():
         choices = ", ".join(columns.ALL_STATUSES)
-        table.refuse(~is_known, f"`status` must be one of {choices}. Mend or remove it")
+        table.refuse(~is_known, f"`status` must be one of {choices}. Fix or remove it")
         status = stated
         if needs_labels:
-            complaint = "the row is scored but has no verdict. Add it, or say ungraded"
+            complaint = (
+                "the row is scored but has no verdict. Add the verdict, or set `status` to ungraded"
+            )
             table.refuse((status == columns.SCORED) & ~has_verdict & ~unanswered, complaint)
     else:
         if columns.STATUS in table.columns:
-            notes.append(f"The status column of {table.path.name} is not ours, and is ignored.")
+            notes.append(
+                f"The status column of {table.path.name} holds no known status, and is ignored."
+            )
         status = np.full(table.size, UNGRADED, dtype=object)
     # An `ungraded` row becomes `scored` if it has a verdict, which the user may have filled in.
     is_finished = (status == columns.SCORED) | (status == UNGRADED)
