@@ -70,8 +70,8 @@ def _check_order(messages: list[Json]) -> None:
         )
     if any(message["role"] in SYSTEM_ROLES for message in messages[1:]):
         raise ValueError(
-            "a system message is not the first, and many chat templates drop such a one. Join it "
-            "with the first, or with a message of the user"
+            "a system message is not the first message, so many chat templates would drop it. "
+            "Join it with the first, or with a message of the user"
         )
 
 

@@ -228,7 +228,10 @@ def _read_kind(row: Row, *, has_options: bool) -> Kind:
             needs_options = kind == "choice"
             if has_options != needs_options:
                 having = "has" if has_options else "has no"
-                raise ValueError(f"the kind is {name!r}, but the row {having} options. Mend one")
+                raise ValueError(
+                    f"the kind is {name!r}, but the row {having} options. Change the kind or the "
+                    "options"
+                )
             return kind
     raise ValueError(f"there is no kind {name!r}. Write short, choice or math")
 

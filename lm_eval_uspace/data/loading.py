@@ -138,7 +138,10 @@ def _checked_columns(columns: object) -> ColumnNames:
     """Return the setting `columns` as a dictionary, or raise an error if it is malformed."""
     if columns is None:
         return {}
-    how_to_write = 'columns must give your names for ours, as in {"question": "problem"}.'
+    how_to_write = (
+        "columns must map each standard column name to its name in your file, "
+        'as in {"question": "problem"}.'
+    )
     if not isinstance(columns, dict):
         raise UspaceError(how_to_write)
     # {"context": null} or {"context": ""} turns the passage off. Any other entry must be a name.
@@ -151,7 +154,9 @@ def _checked_columns(columns: object) -> ColumnNames:
         raise UspaceError(how_to_write)
     distinct_names = {name.strip().lower() for name in names}
     if len(distinct_names) < len(names):
-        raise UspaceError("columns names one of your columns twice. Give each to one of ours.")
+        raise UspaceError(
+            "columns names one of your columns twice. Use each for only one standard column."
+        )
     return columns
 
 

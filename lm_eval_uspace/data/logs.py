@@ -243,7 +243,8 @@ def _parts_of_latest_run(logs: list[SampleLog], notes: list[str]) -> list[Sample
             parts.append(log)
         else:
             notes.append(
-                f"{log.path} is left out for the later {latest.path.name}. Name it alone to see it."
+                f"{log.path} is left out because {latest.path.name} is newer. To report on the "
+                "older log, pass it alone."
             )
     return parts
 
@@ -265,7 +266,10 @@ def read_log(file: Path, *, with_responses: bool = True, spool: Spool | None = N
     file_name = _SAMPLES_FILE.fullmatch(file.name)
     assert file_name
     if file_name["task"].startswith("uspace_"):
-        raise UspaceError("it is of one of our own tasks, whose run folder gives the whole report.")
+        raise UspaceError(
+            "it is the log of a uspace task. Pass that task's run folder, which gives the whole "
+            "report."
+        )
 
     lines_per_item: Counter[str] = Counter()
     line_number = 0

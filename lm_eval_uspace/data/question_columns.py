@@ -117,7 +117,11 @@ class QuestionTable:
         path = self.table.path
         placed_columns = set(self.column_by_field.values())
         for column in sorted(placed_columns & {self.answer_column, self.aliases_column}):
-            logger.warning("%s: prompt places %r, so the model is shown the answer.", path, column)
+            logger.warning(
+                "%s: `prompt` includes the column %r, so the model is shown the answer.",
+                path,
+                column,
+            )
 
         # Only one answer column is read. All are removed here, and that one is added back below.
         used = set(_KNOWN_COLUMNS).difference(_ANSWER_COLUMNS)
@@ -149,9 +153,14 @@ def _check_mapping(table: Table, column_spec: ColumnSpec, option_columns: list[s
         is_in_file = our_name in table.mapped
         is_known = our_name in _KNOWN_COLUMNS or our_name in option_columns
         if not (is_in_file and is_known):
+            cause = (
+                f"the file has no column {file_name!r}"
+                if is_known
+                else f"{our_name!r} is not a standard column name"
+            )
             raise UspaceError(
-                f"`columns` maps {our_name!r} to {file_name!r}, but one is not known. Ours are "
-                f"{', '.join(_KNOWN_COLUMNS)}, and {table.path} has {', '.join(table.columns)}."
+                f"`columns` maps {our_name!r} to {file_name!r}, but {cause}. The standard names "
+                f"are {', '.join(_KNOWN_COLUMNS)}, and {table.path} has {', '.join(table.columns)}."
             )
 
 
@@ -190,7 +199,7 @@ def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[st
     columns_without_golds = {*_KNOWN_COLUMNS, *question_parts} - {"aliases"}
     if any(column not in columns_without_golds for column in table.columns):
         raise UspaceError(
-            f"{table.path}, there is no column named {' or '.join(map(repr, _ANSWER_COLUMNS))}, "
+            f"{table.path}: there is no column named {' or '.join(map(repr, _ANSWER_COLUMNS))}, "
             f"only {table.columns!r:.300}. Add it, or name yours: `columns` in --metadata. To run "
             "without golds, add an empty column `answer`."
         )

@@ -148,9 +148,10 @@ def test_own_names_of_columns_are_mapped(load):
     (item,) = load(row, question="problem", answer="Final")
     assert item.question == "Why?"
     assert item.gold == "So"
-    for columns in ({"aliases": "none"}, {"anser": "final"}):
-        with pytest.raises(UspaceError, match="one is not known"):
-            load(row, **columns)
+    with pytest.raises(UspaceError, match="the file has no column 'none'"):
+        load(row, aliases="none")
+    with pytest.raises(UspaceError, match="'anser' is not a standard column name"):
+        load(row, anser="final")
 
 
 def test_a_gold_that_looks_like_python_runs_as_text(thinker, tmp_path):

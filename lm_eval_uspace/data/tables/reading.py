@@ -239,7 +239,7 @@ class TableBuilder:
         if len(lines) > 1 and all(text.count(delimiter) == delimiters_in_row for text in lines):
             logger.warning(
                 "%s, line %d: a quotation mark joins %d lines that each look like a row. If they "
-                "are rows, double the mark.",
+                'are separate rows, write that quotation mark twice ("").',
                 self._path,
                 line,
                 len(lines),

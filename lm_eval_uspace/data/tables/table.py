@@ -115,7 +115,7 @@ class Table:
         for text in dict.fromkeys(texts):  # Each distinct text is parsed once.
             number = _parse_number(text, mark)
             if number is None:
-                fix = f"Write all like 1234{mark}5, and leave a missing one blank"
+                fix = f"Write every number like 1234{mark}5, and leave missing values blank"
                 raise self._value_error(column, text, f"is not a number. {fix}")
             number_by_text[text] = number
         return [number_by_text[text] for text in texts]
