@@ -149,7 +149,7 @@ def find_answer(row: Mapping[str, str], cells: list[NamedCell]) -> list[StoredAn
         for trace in named_cell.traces(row_id):
             candidates.append(StoredAnswer(named_cell, trace))
     if not candidates:
-        raise ValueError(f"no answer here has the id {row_id!r}. Mend or remove the row")
+        raise ValueError(f"no answer here has the id {row_id!r}. Fix or remove the row")
 
     for column in ("question", "answer"):
         if column not in row:
@@ -158,8 +158,8 @@ def find_answer(row: Mapping[str, str], cells: list[NamedCell]) -> list[StoredAn
         if not unchanged:
             stored_text = candidates[0].text_in_column(column)
             raise ValueError(
-                f"the {column} of {row_id!r} has changed: the run has {stored_text!r:.80}, and the "
-                f"row {row[column]!r:.80}. Label it again from a new answers.csv. If only the "
+                f"the {column} of {row_id!r} has changed: the run has {stored_text!r:.80}, but the "
+                f"row has {row[column]!r:.80}. Label it again from a new answers.csv. If only the "
                 f"spreadsheet changed the text, delete the column `{column}`"
             )
         candidates = unchanged

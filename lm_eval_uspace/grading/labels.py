@@ -256,7 +256,7 @@ class _MergedRows:
 
 def _check_agreement(earlier: LabelRow, later: LabelRow) -> None:
     if earlier.correct != later.correct:
-        raise ValueError(f"line {earlier.line} says the opposite of this answer. Keep one")
+        raise ValueError(f"line {earlier.line} gives the same answer the opposite label. Keep one")
 
 
 def _read_rows(
@@ -299,9 +299,10 @@ def _read_rows(
     likelier_rules = report_verdicts.likelier_rules()
     if likelier_rules:
         raise UspaceError(
-            f"{path} has no column `{REPORTED_COLUMN}`, so only the rule of its report "
-            f"shows which rows you changed, and it is nearer to {likelier_rules[0]} than to the "
-            "run's own. Name that report's rule with --grading. No label was stored."
+            f"{path} has no column `{REPORTED_COLUMN}`, so the rows that you changed are found by "
+            f"comparing it with a grading rule. It agrees better with {likelier_rules[0]} than "
+            "with the run's own rule. Use --grading to name the rule of the report that the file "
+            "came from. No label was stored."
         )
     return merged.row_by_key
 

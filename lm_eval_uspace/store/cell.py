@@ -295,7 +295,11 @@ class Cell:
                 record = read_json(path)
                 records[record["id"]] = record
             except (UspaceError, KeyError, TypeError):
-                logger.warning("%s is damaged and left out. Its command makes it again.", path)
+                logger.warning(
+                    "%s is damaged and left out. To recreate it, repeat the lm_eval or uspace "
+                    "command that wrote it.",
+                    path,
+                )
         return records
 
     def read(self, item_id: str) -> Trace:

@@ -222,7 +222,11 @@ class LabelStore:
             self._write(label, RunFolder.open(folder))
         except UspaceError as error:
             # That folder now gets the new label only by reading its sibling runs.
-            logger.warning("%s The new label counts there only while it lies here.", error)
+            logger.warning(
+                "%s The new label could not be copied into that run, so it applies there only "
+                "while the run folders stay side by side.",
+                error,
+            )
 
     def _write(self, label: Label, run: RunFolder) -> None:
         """Write a label into a run folder, unless the folder has the label already."""
@@ -245,8 +249,8 @@ class LabelStore:
                 label = Label.from_json(json.loads(path.read_bytes()))
             except (OSError, ValueError, KeyError, TypeError):
                 logger.warning(
-                    "%s is damaged and left out. Restore it from a copy, or store its file of "
-                    "labels again.",
+                    "%s is damaged and left out. Restore it from a copy, or run `uspace grade "
+                    "FOLDER --labels FILE` again with the file that the label came from.",
                     path,
                 )
             else:

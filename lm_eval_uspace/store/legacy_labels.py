@@ -308,7 +308,11 @@ def _records(folder: Path, pattern: str) -> Iterator[tuple[Path, Json]]:
         if isinstance(record, dict) and "correct" in record:
             yield path, record
         else:
-            logger.warning("%s is damaged and left out. Store its file of labels again.", path)
+            logger.warning(
+                "%s is damaged and left out. To restore this label, run `uspace grade FOLDER "
+                "--labels FILE` again with the file that it came from.",
+                path,
+            )
 
 
 def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:

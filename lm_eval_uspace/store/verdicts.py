@@ -197,5 +197,9 @@ def _read_record(path: Path) -> Json | None:
         record = json.loads(path.read_bytes())
         if isinstance(record, dict) and "correct" in record:
             return record
-    logger.warning("%s is damaged and left out. Its command makes it again.", path)
+    logger.warning(
+        "%s is damaged and left out. To recreate this verdict, run `uspace grade FOLDER` again "
+        "with the same options.",
+        path,
+    )
     return None

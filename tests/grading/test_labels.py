@@ -146,7 +146,7 @@ def test_a_partial_file_overrides_only_its_rows_and_only_while_the_answer_stands
         ({"answer": "It is Bern."}, "the answer of 'q10' has changed"),
         ({"answer": "京都"}, "the answer of 'q10' has changed"),
         ({"question": "Why?"}, "the question of 'q10' has changed"),
-        ({"correct": "1"}, "line 2 says the opposite"),
+        ({"correct": "1"}, "line 2 gives the same answer the opposite label"),
         ({"correct": "maybe"}, "'maybe' in 'correct' is neither"),
     ],
 )
@@ -307,6 +307,6 @@ def test_a_file_without_reported_is_not_read_against_the_wrong_rule(tmp_path, ce
         row["correct"] = "1" if row["id"] in ("q10", "q11") else row["correct"]
     labels = save(tmp_path / "old.csv", rows)
     assert uspace_grade(tmp_path, "--labels", labels) == 1
-    assert "nearer to careful" in capsys.readouterr().err
+    assert "agrees better with careful" in capsys.readouterr().err
     assert uspace_grade(tmp_path, "--labels", labels, "--grading", "careful") == 0
     assert "Stored 2 labels" in capsys.readouterr().out
