@@ -90,7 +90,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     except OSError as error:
         raise UspaceError(
             f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. "
-            "Free some space or mend the folder's permissions, then run the same command again."
+            "Free some space or fix the folder's permissions, then run the same command again."
         ) from error
     finally:
         if temporary.exists():

@@ -56,8 +56,8 @@ def in_parallel(label: str, jobs: Mapping[K, Callable[[], T]]) -> dict[K, T]:
             return dict(zip(jobs, with_progress(results), strict=True))
     except BrokenProcessPool as error:
         raise UspaceError(
-            "One of its processes was killed, most likely for want of memory. Give it fewer "
-            "cores, as with `taskset -c 0 uspace ...`."
+            "A worker process was killed, probably because memory ran out. Run the command on "
+            "fewer cores, as with `taskset -c 0 uspace ...`."
         ) from error
     finally:
         pool.shutdown(cancel_futures=True)
