@@ -63,7 +63,8 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
             assert request.cell
             request.cell.note_failure(request.item.id)
         advice = (
-            "None of them is graded. The rest are kept, and the same command tries those alone."
+            "None of them is graded. The rest are kept, and the same command retries only the "
+            "missing ones."
         )
         raise MissingAnswersError(f"{error} {advice}", error.requests) from None
     writer.monitor.log_summary()

@@ -138,7 +138,9 @@ class ServerSource(CompletionSource):
         # The settings differ if `changes` gives another `model` or `extra_body` than the run used.
         if source.engine != stored.engine:
             raise UspaceError(
-                f"{run.path} was answered by {stored.engine.model}, as it was asked then."
+                f"{run.path} was answered by {stored.engine.model}, and model or extra_body in "
+                "--model_args differs from what that run used. Drop them, or give the run's "
+                "values."
             )
         prompt_form = server_info["form"]  # Such as "user" for one message, or "messages".
         setup = Setup(stored.generation, server_info["system"], prompt_form)

@@ -179,8 +179,9 @@ class ServerAnswers:
         closes_without_opening = has_thinking and not marker_of_opened_block(completion.content)
         if has_stops and closes_without_opening:
             raise UspaceError(
-                "This model's prompt opens its thinking, so a reply that is cut short does not "
-                "show it, and a stop string would fire there. Add thinking=True to --model_args."
+                "This model's chat template starts the thinking in the prompt. A stop string "
+                "could end a reply during the thinking, which would then be taken for the answer. "
+                "Add thinking=True to --model_args."
             )
         # If the trial requests found no thinking, the default budget leaves no room for it.
         if completion.finish == "length" and not self.builder.traits.thinks:

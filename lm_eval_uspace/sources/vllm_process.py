@@ -48,7 +48,7 @@ def run_child(plan: Json, requests: dict[Job, Json], monitor: GenerationMonitor)
     if child.returncode and unanswered:
         raise UspaceError(
             f"vLLM stopped with status {child.returncode}; its own message is above. Finished "
-            "generations are kept: mend the cause and run the same command again."
+            "generations are kept: fix the cause and run the same command again."
         )
     return unanswered
 

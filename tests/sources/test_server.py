@@ -232,7 +232,7 @@ def test_a_fault_of_every_request_is_one_error(status, fix, tmp_path, monkeypatc
     ("args", "fix"),
     [
         ({"base_url": None}, "no default"),
-        ({"base_url": "http://me:pw@127.0.0.1/v1"}, "no secret"),
+        ({"base_url": "http://me:pw@127.0.0.1/v1"}, "not contain a secret"),
         ({"model": None}, "model=NAME"),
         ({"api_key": "x"}, "set OPENAI_API_KEY"),
         ({"num_concurrent": 0}, "from 1"),
@@ -380,7 +380,7 @@ def test_rounding_or_an_estimated_count_alone_does_not_stop_the_replay(
     with Stub(served(tiny.random_model(), noise=noise, miscount=miscount)) as stub:
         ask(stub, tmp_path, limit=4, replay=random_thinker)
     assert len(traces_by_id(tmp_path)) == 4
-    assert ("counts other numbers of tokens" in caplog.text) == bool(miscount)
+    assert ("count different numbers of prompt tokens" in caplog.text) == bool(miscount)
 
 
 def test_baselines_and_the_judge_use_the_server(tmp_path, capsys):

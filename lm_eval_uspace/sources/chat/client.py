@@ -264,8 +264,8 @@ class ChatClient:
             return None
         return ServerError(
             f"{in_a_row} requests in a row failed at {self.base_url}, the last with: {text}\n"
-            "Finished answers are saved. Check base_url, model and the settings that it names, "
-            "then run the same command again."
+            "Finished answers are saved. Check base_url, model and any settings that this error "
+            "names, then run the same command again."
         )
 
     def _status_error(self, status: int, text: str) -> Exception:
@@ -280,7 +280,7 @@ class ChatClient:
         if status in (404, 405) or 300 <= status < 400:
             return ServerError(
                 f"{self.base_url} does not serve {self.model} at /chat/completions ({details}). "
-                "Check model, and base_url, which mostly ends in /v1. A redirect is not followed."
+                "Check model and base_url, which usually ends in /v1. Redirects are not followed."
             )
         return FailedRequestError(details, status)
 
@@ -328,7 +328,8 @@ def _checked_address(base_url: object) -> str:
         raise UspaceError(f"Give the server's whole address, {example}. It has no default.")
     if parts.username or parts.password or parts.query:
         raise UspaceError(
-            f"lm-eval stores base_url, so it must hold no secret or query. Use {API_KEY_VARIABLE}."
+            "lm-eval stores base_url, so it must not contain a secret or a query string. Put the "
+            f"key in {API_KEY_VARIABLE}."
         )
     # lm-eval's own client takes the whole path, so users are used to giving it.
     return str(base_url).rstrip("/").removesuffix("/chat/completions")
@@ -342,7 +343,9 @@ def _openai_client(base_url: str, key: str, timeout: float, max_retries: int) ->
             "pip install '.[openai]'."
         )
     if not (key.isascii() and key.isprintable()):
-        raise UspaceError(f"{API_KEY_VARIABLE} holds a character that no key has. Set it again.")
+        raise UspaceError(
+            f"{API_KEY_VARIABLE} contains a non-ASCII or unprintable character. Set it again."
+        )
     import openai
 
     # A remote proxy cannot reach localhost. So for a local server, `trust_env=False` makes the

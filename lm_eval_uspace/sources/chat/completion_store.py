@@ -154,10 +154,10 @@ class CompletionStore:
         with self._lock:
             record_server_in_manifest(self._run, {"refused_replies_of": completion.author})
         return UspaceError(
-            f"The earlier replies were of {self.author}, but now one is of {completion.author}. A "
-            "run must not mix them, so it stops, and keeps every reply. Serve the first again and "
-            "repeat the command, or choose another run_dir. On a router, name one provider in "
-            "extra_body."
+            f"The earlier replies came from {self.author}, but a new one came from "
+            f"{completion.author}. A run must not mix models, so it has stopped. Every reply is "
+            "kept. Serve the earlier model again and repeat the command, or choose another "
+            "run_dir. On a router, name one provider in extra_body."
         )
 
 

@@ -42,7 +42,7 @@ def live_trace(
     traces = live_traces(response, reader, stops)
     if len(traces) > 1:
         raise UspaceError(
-            f"Cannot read the reply: it has {len(traces)} choices, and a score belongs to one. "
+            f"Cannot read the reply: it has {len(traces)} choices, but only one can be scored. "
             "Ask with n=1, or save the reply and use `uspace import`."
         )
     return traces[0]

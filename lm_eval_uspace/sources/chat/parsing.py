@@ -65,7 +65,7 @@ def read_completion(response: Any, echo: str = "") -> Completion:
     with _reporting_wrong_shape(response):
         choices = read_dialect(response)
         if len(choices) > 1:
-            raise BadCompletionError(f"it has {len(choices)} choices, and a score belongs to one")
+            raise BadCompletionError(f"it has {len(choices)} choices, but only one can be scored")
         (raw,) = choices
         return _from_raw(replace(raw, content=raw.content.removeprefix(echo)))
 
@@ -99,7 +99,9 @@ def _reporting_wrong_shape(response: Any) -> Iterator[None]:
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         server_error = response.get("error") if isinstance(response, dict) else None
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise BadCompletionError(f"it is no chat completion ({server_error or cause})") from error
+        raise BadCompletionError(
+            f"it is not a chat completion ({server_error or cause})"
+        ) from error
 
 
 def _from_raw(raw: RawCompletion) -> Completion:

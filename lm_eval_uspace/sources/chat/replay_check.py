@@ -70,9 +70,9 @@ class ReplayChecker:
             )
         if length_mismatch:
             self.log.warning(
-                "The server counts other numbers of tokens in the prompts than the replay. Unless "
-                "it only estimates them, it has another chat template. Compare its prompt with "
-                "that of `uspace check`."
+                "The server and the replay count different numbers of prompt tokens. Unless the "
+                "server only estimates its counts, it uses a different chat template. Compare its "
+                "prompt with that of `uspace check`."
             )
 
     def _check_gaps(

@@ -65,8 +65,8 @@ class ReplayJobBuilder:
         tokens = self._generated_ids(answer)
         if not self.recorder.fits_context(len(prompt) + len(tokens)):
             raise UspaceError(
-                f"{answer.where} has {len(prompt) + len(tokens):,} tokens, which pass the context "
-                f"of {model}. If the server had a longer one, set max_length."
+                f"{answer.where} has {len(prompt) + len(tokens):,} tokens, which exceed the "
+                f"context of {model}. If the server had a longer one, set max_length."
             )
 
         # A job that reaches its budget is marked as truncated. So the budget of an answer that was

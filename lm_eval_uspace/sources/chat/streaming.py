@@ -67,7 +67,7 @@ def read_event_stream(body: bytes) -> Json:
     try:
         return join_chunks(chunks)
     except (UspaceError, TypeError, AttributeError) as error:
-        raise ValueError(f"it is no stream of a chat completion ({error})") from error
+        raise ValueError(f"it is not a streamed chat completion ({error})") from error
 
 
 def _empty_choice() -> Json:

@@ -67,7 +67,7 @@ def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list
             collector.add(line)
     except MissingColumnError as error:
         raise UspaceError(
-            f"{path} is in no format that is read, and is no table with the columns `id` and "
+            f"{path} is not in a supported format, and is not a table with the columns `id` and "
             f"`response`. {SUPPORTED_FORMATS_HINT}"
         ) from error
     if has_token_counts:
@@ -153,7 +153,7 @@ def _logprobs(value: Value) -> list[float]:
         value = [word for word in _LIST_PUNCTUATION.split(value) if word]
     advice = "Give a list such as [-0.1, -0.25], with the log-probability of each generated token"
     if not isinstance(value, list):
-        raise ValueError(f"its `logprobs` are no list. {advice}")
+        raise ValueError(f"its `logprobs` are not a list. {advice}")
 
     logprobs = []
     for entry in value:
@@ -161,7 +161,7 @@ def _logprobs(value: Value) -> list[float]:
         try:
             logprob = math.nan if text.lower() in BLANK_SPELLINGS else float(text)
         except ValueError:
-            raise ValueError(f"{entry!r:.60} in `logprobs` is no number. {advice}") from None
+            raise ValueError(f"{entry!r:.60} in `logprobs` is not a number. {advice}") from None
         if logprob > _ROUNDING_TOLERANCE:
             raise ValueError(f"{entry} in `logprobs` is above 0. {advice}")
         logprobs.append(logprob)
@@ -189,5 +189,5 @@ def _whole_number(values: dict[str, Value], column: str) -> int | None:
         return None
     number = _WHOLE_NUMBER.fullmatch(text)
     if not number:
-        raise ValueError(f"{text!r:.60} in `{column}` is no whole number such as 0 or 1234")
+        raise ValueError(f"{text!r:.60} in `{column}` is not a whole number such as 0 or 1234")
     return int(number[1])

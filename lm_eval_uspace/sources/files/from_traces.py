@@ -56,8 +56,8 @@ def read_traces(
     if not task or is_other_task:
         described = task or f"none of {', '.join(_TASKS)}"
         raise UspaceError(
-            f"By its name {path} is of {described}. Give its task with --tasks, and import the "
-            "files of other tasks apart."
+            f"The name of {path} says that its task is {described}. Give its task with --tasks, "
+            "and import each task's files in a separate command."
         )
     meta = _read_meta(path.with_name(f"{name_parts['stem']}.meta.json"))
     saved = SavedAnswers(

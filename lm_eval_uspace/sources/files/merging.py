@@ -129,7 +129,7 @@ def _one_for_each_item(answers: list[SpooledAnswer]) -> dict[str, SpooledAnswer]
         elif not answer.is_void:
             raise UspaceError(
                 f"{answer.stored.read().where}: item {answer.item_id} has another answer at "
-                f"{earlier.stored.read().where}. Import them apart, each with its own --seed, or "
-                "number them in a table's column `seed`. Nothing was imported."
+                f"{earlier.stored.read().where}. Import them separately, each with its own "
+                "--seed, or number them in a table's column `seed`. Nothing was imported."
             )
     return kept

@@ -46,8 +46,8 @@ def record_requests_in_manifest(run: Run, requests: Iterable[RequestSettings]) -
         earlier_value, new_value = conflicts[0].shown_values
         raise UspaceError(
             f"These requests have {conflicts[0].name} {new_value:.80}, and those in {run.path} "
-            f"{earlier_value:.80}, so they are not one run. Import them with another "
-            "run_dir in --model_args, and report on each folder apart."
+            f"{earlier_value:.80}, so they are not one run. Import them with another run_dir in "
+            "--model_args, and report on each folder separately."
         )
     # `distinct_values` can add requests to `earlier`, but `requests` may be an iterator that is now
     # exhausted. So rebuild requests from `new`, each with a single value of a single setting.

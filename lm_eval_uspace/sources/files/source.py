@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from lm_eval_uspace.model.options import ModelOptions
 from lm_eval_uspace.model.sampling import stop_strings
-from lm_eval_uspace.sources.chat.reading import WHY_LENGTH_UNKNOWN, CompletionReader
+from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.source import CompletionSource, ItemCompletion, TraceMaker
 from lm_eval_uspace.sources.files.import_records import ImportRecords
 from lm_eval_uspace.sources.files.requests import record_requests_in_manifest
@@ -118,8 +118,10 @@ class FileSource(CompletionSource):
             needs_length = not (completion.is_void or completion.is_blank)
             if needs_length and not completion.length:  # 0 means that the length is unknown.
                 raise UspaceError(
-                    f"{answer.where}: {WHY_LENGTH_UNKNOWN}, with --model_args pretrained=WEIGHTS. "
-                    "Nothing was imported."
+                    f"{answer.where}: the answer's length is unknown, since neither a token count "
+                    "(a response's `usage` field) nor log-probabilities cover all its tokens. Add "
+                    "--model_args pretrained=WEIGHTS, so that the model's tokenizer can count "
+                    "them. Nothing was imported."
                 )
 
     @property
