@@ -77,7 +77,9 @@ def read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) ->
             # `retokenised` says that the tokens were made from a text, and not generated.
             traces[request] = replace(recorder.trace(job, request), retokenised=True, origin=origin)
     if len(traces) < len(prompts):  # The replay leaves out a job that does not fit in memory.
-        raise UspaceError("Out of memory on one text alone. Free some, or read a shorter one.")
+        raise UspaceError(
+            "Out of memory while reading a single text. Free some memory, or pass a shorter text."
+        )
     replies = scored_replies(recorder, traces)
     return [replies[request] for request in system_by_request]
 

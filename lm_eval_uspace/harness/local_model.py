@@ -245,7 +245,8 @@ def _warn_of_long_prompts(task: BuiltinTaskRecording, setup: Setup, spec: ModelS
     n_too_long = sum(len(formatter.encode(prompt)) > max_prompt_tokens for prompt in prompts)
     if n_too_long:
         logger.warning(
-            "%d prompts of %s lose their start, as under hf: only %d tokens fit beside the budget.",
+            "%d prompts of %s are truncated from the left, as with --model hf: the token budget "
+            "leaves room for only %d prompt tokens.",
             n_too_long,
             task.name,
             max_prompt_tokens,

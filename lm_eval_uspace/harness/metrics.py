@@ -208,7 +208,8 @@ class Aggregations:
         if result.missing:
             self.log.warning(
                 f"{self.task}: {result.missing:,} of {len(scored):,} scored answers lack a score, "
-                "and are left out of its figures. `uspace report` compares like with like."
+                "and are left out of its figures. `uspace report` compares the scores on the same "
+                "answers."
             )
         if result.reason and math.isnan(result.value):
             self._explain(metric, result.reason)

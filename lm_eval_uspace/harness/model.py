@@ -120,7 +120,10 @@ class UspaceLM(LM):
         # `accelerate launch` and `torchrun` set WORLD_SIZE to the number of their processes.
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             if self.shard:
-                raise UspaceError("A shard is one process. Drop shard, or run plain lm_eval.")
+                raise UspaceError(
+                    "shard cannot be used with several processes. Drop shard, or run plain "
+                    "lm_eval without accelerate or torchrun."
+                )
             self.join_other_processes()
 
     def join_other_processes(self) -> None:

@@ -119,7 +119,8 @@ class UspaceTask(ConfigurableTask):
         if ctx != item.prompt:
             raise UspaceError(
                 f"{self.config.task} changes the prompt (doc_to_text, description or gen_prefix), "
-                "which is part of the benchmark. For own questions, give `prompt` in --metadata."
+                "which is part of the benchmark. For your own questions, give `prompt` in "
+                "--metadata."
             )
         request = HarnessRequest(
             request_type=REQUEST_TYPE,
@@ -205,8 +206,9 @@ class UspaceTask(ConfigurableTask):
             )
         if self.config.repeats != 1:
             raise UspaceError(
-                f"{self.config.task} has repeats: {self.config.repeats}, but a score belongs to "
-                "one trace. Run once for each --seed instead: the runs share a folder."
+                f"{self.config.task} has repeats: {self.config.repeats}, but a run scores only "
+                "one answer per item and seed. Run once for each --seed instead: the runs share a "
+                "folder."
             )
 
     def _sort_samples(self, samples: list[int]) -> None:

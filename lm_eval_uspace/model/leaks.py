@@ -137,8 +137,8 @@ class LeakCounter:
             warnings.append(
                 f"{self.answers_with_tokens:,} of the answers hold an unknown special token "
                 f"({names}), and the text on both sides of it is graded. If it ends the thinking, "
-                "add thinking=True,think_end_token=TOKEN to --model_args; if the answer, "
-                "stop_tokens."
+                "add thinking=True,think_end_token=TOKEN to --model_args. If it ends the answer, "
+                "add it to stop_tokens."
             )
         return warnings
 

@@ -167,8 +167,8 @@ class PromptEncoder:
         if early_stops:
             stop_text = self.rules.piece(min(early_stops))  # Any of them would do for the message.
             raise UspaceError(
-                f"The text goes on after {stop_text!r}, which ends an "
-                "answer. Remove that, or read the parts apart."
+                f"The text goes on after {stop_text!r}, which ends an answer. Remove that, or "
+                "read the parts separately."
             )
         ends_in_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
         # Each kind of item has its stop strings. This text has no item, so we use the kind "short".
@@ -202,9 +202,9 @@ class PromptEncoder:
         else:
             remedy = "Choose a model with a longer context"
         raise UspaceError(
-            f"{len(too_long)} of the prompts of {task} do not fit. The longest, item "
-            f"{item.id}, has {length} tokens; with a budget of {budgets[item.kind]} that passes "
-            f"the model's context of {context}. {remedy}."
+            f"{len(too_long)} of the prompts of {task} do not fit. The longest, item {item.id}, "
+            f"has {length} tokens; with a budget of {budgets[item.kind]} that exceeds the model's "
+            f"context of {context}. {remedy}."
         )
 
     def _check_room_to_answer(self, budget: int) -> None:

@@ -39,7 +39,7 @@ def choose_sampling(
     # --gen_kwargs.
     for name in gen_kwargs:
         if name in OPTION_NAMES and name not in GEN_KWARGS_KEYS:
-            raise UspaceError(f"{name} is no key of --gen_kwargs. Move it to --model_args.")
+            raise UspaceError(f"{name} is not a key of --gen_kwargs. Move it to --model_args.")
     refuse_unknown_keys(gen_kwargs, GEN_KWARGS_KEYS, "--gen_kwargs")
     # Start from the checkpoint's sampling, with our defaults for what it leaves open. Then apply
     # the model arguments, and then --gen_kwargs.

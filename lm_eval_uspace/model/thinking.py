@@ -251,7 +251,7 @@ def _infer_thinking(
         return True
     if marker or MENTIONS_THINKING.search(chat.template):
         raise UspaceError(
-            "The chat template knows of thinking, but does not show whether this model thinks. "
+            "The chat template mentions thinking, but does not show whether this model thinks. "
             "Add thinking=True or thinking=False to --model_args."
         )
     return False

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 STOP_TOKENS = list(range(300, 364))
 # Feature-Gaps trains on right and wrong answers, and a random model is never right.
 UNTRAINED_METHODS = [name for name in METHODS if name != "feature_gaps"]
-FALLBACKS = re.compile("does not work for this model|cannot be read in batches|pages fail")
+FALLBACKS = re.compile("does not work for this model|cannot be read in batches")
 
 
 @pytest.fixture(scope="module")

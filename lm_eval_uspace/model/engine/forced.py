@@ -147,7 +147,10 @@ class ForcedPasses:
                 self.chunk //= 2
             else:
                 too_long = waiting.pop(0)
-                logger.warning("Out of memory on %d tokens alone.", len(too_long.ids))
+                logger.warning(
+                    "Out of memory on a single sequence of %d tokens. It is left out.",
+                    len(too_long.ids),
+                )
                 # The smaller chunks were only for the sequence that is now left out.
                 self.chunk = CHUNK_TOKENS
 

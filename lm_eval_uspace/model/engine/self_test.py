@@ -152,7 +152,11 @@ def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
             problem = "it does not use attn_implementation=sdpa"
         runner.supports_paging = problem is None
         if problem:
-            logger.info("Rows are padded to the longest, as pages fail this model (%s).", problem)
+            logger.info(
+                "The paged cache does not work for this model (%s), so rows are padded to the "
+                "longest.",
+                problem,
+            )
     return PAGE_TOKENS if runner.supports_paging else 0
 
 

@@ -74,7 +74,7 @@ def _cause_and_remedy(error: RuntimeError) -> str:
                 f"The error is from fla (flash-linear-attention). Upgrade it. {WITHOUT_FLA_ADVICE}"
             )
     # The user reads this after "The backward pass ... failed", so "none" means no backward pass.
-    return f"Quantised models often have none. {WITHOUT_A_FIT_ADVICE}"
+    return f"Quantised models often have no backward pass. {WITHOUT_A_FIT_ADVICE}"
 
 
 @contextmanager
@@ -114,6 +114,8 @@ def _tensors_to_upcast(module: nn.Module) -> list[Tensor]:
     # Relative to the size of the originals, allow 2x for the float32 copies and 1x for activations.
     needed_bytes = 3 * sum(tensor.nbytes for tensor in in_bfloat16)
     if needed_bytes > free_bytes(torch.device("cpu")):
-        logger.info("The fit stays in bfloat16, which is slow here: no float32 copy fits.")
+        logger.info(
+            "The fit stays in bfloat16, which is slow here: a float32 copy does not fit in memory."
+        )
         return []
     return in_bfloat16

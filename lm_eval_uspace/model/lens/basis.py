@@ -248,7 +248,7 @@ class BasisMaker:
         width = self.spec.architecture.width
         block = self.spec.block
         if self.spec.options.terms:  # The user's own word lists cannot change an existing basis.
-            problem = "is finished, so terms would change nothing"
+            problem = "is ready-made, so the terms option would have no effect"
         elif matrix.shape != (width, 4):
             problem = f"has shape {tuple(matrix.shape)}, but this model needs ({width}, 4)"
         # The tolerance allows for a basis that was stored in low precision. A NaN fails this check.

@@ -270,7 +270,7 @@ def test_a_trace_that_never_fits_is_left_out_and_the_others_are_replayed(caplog)
 
     with model.model.layers[1].register_forward_pre_hook(refuse, with_kwargs=True):
         assert list(replay(runner, [huge, small])) == [small]
-    assert "Out of memory on 403 tokens" in caplog.text
+    assert "Out of memory on a single sequence of 403 tokens" in caplog.text
     assert not huge.has_all_signals
     assert_exact([small], model)
 
