@@ -82,7 +82,7 @@ def test_labels_on_the_surest_answers_give_no_values_until_a_sample_is_labelled(
     label(cell, SUREST_FIRST[:120])
 
     assert not trained_ids(cell)
-    assert "no fair sample" in caplog.text
+    assert "a biased sample" in caplog.text
     (stored,) = stored_scores(cell)
     assert [record["counts"] for record in stored.records().values()] == [
         {"biased_labels": 1}

@@ -83,7 +83,11 @@ class FeatureGaps(ScoringMethod):
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
         """Add the option that names a task to train on."""
-        group.add_argument("--train_task", metavar="TASK", help="train on it, for the other tasks")
+        group.add_argument(
+            "--train_task",
+            metavar="TASK",
+            help="train on this task's answers to score the other tasks",
+        )
 
     def settings(self, cell: Cell) -> Json:
         """Return the instruction pairs, and the options that determine the training data."""
@@ -113,9 +117,10 @@ class FeatureGaps(ScoringMethod):
             label_bias = self._label_bias(cell)
             if label_bias:
                 logger.warning(
-                    "feature_gaps gives no values for %s, since the labelled answers that it would "
-                    "train on are no fair sample: %s. Label the random sample that `uspace report` "
-                    "writes to to_label.csv, store it with `uspace grade`, and run this again.",
+                    "feature_gaps gives no values for %s, since the labelled answers that it "
+                    "would train on are a biased sample: %s. Label the random sample that `uspace "
+                    "report` writes to to_label.csv, store it with `uspace grade`, and run this "
+                    "again.",
                     cell.name,
                     label_bias,
                 )
@@ -266,7 +271,8 @@ class FeatureGaps(ScoringMethod):
             raise UspaceError(
                 f"--train_task needs one set of {self.train_task} items with seed {cell.seed}, "
                 f"but {self.scoring.run.path} has {len(matches)}. Its tasks are "
-                f"{', '.join(tasks)}; --seeds leaves seeds out."
+                f"{', '.join(tasks)}. Choose one of them, or use --seeds to score only the seeds "
+                "that it has."
             )
         return matches[0]
 

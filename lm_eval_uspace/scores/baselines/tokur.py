@@ -79,7 +79,7 @@ class Tokur(ScoringMethod):
             type=partial(parse_whole_number, 2),
             default=cls.passes,
             metavar="N",
-            help="passes an item, the clean one included (default: %(default)s)",
+            help="passes per item, including the one without noise (default: %(default)s)",
         )
 
     def settings(self, cell: Cell) -> Json:

@@ -82,9 +82,8 @@ class LayerStudy(ScoringMethod):
         block_list = ", ".join(map(str, self.blocks))
         n_passages = len(self.recorder.basis_maker.passages)
         return (
-            f"a fit at each of the blocks {block_list} that has none cached "
-            f"({n_passages} passages, with the words' passes shared), and one replay of "
-            f"{total_tokens(trace_refs):,} tokens"
+            f"a lens fit on {n_passages} passages at each of the blocks {block_list}, unless it "
+            f"is cached, and one replay of {total_tokens(trace_refs):,} tokens"
         )
 
     def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
