@@ -45,7 +45,7 @@ def test_logged_samples_are_compared_on_shared_items_with_unscored_ones_wrong(ru
     stock = write_stock(tmp_path / "stock", {"triviaqa": rows})
     report = Report(tmp_path / "out", runs, "--leaderboard", stock)
     our_accuracy = 5 * sum(report.rows("items", id=f"q{i}")[0]["correct"] == "1" for i in range(20))
-    assert "| triviaqa | each its own | 36.0 |" in report.text
+    assert "| triviaqa | all that each ran | 36.0 |" in report.text
     (line,) = [line for line in report.text.splitlines() if "20 shared" in line]
     figures = [cell.split()[0] for cell in line.split("|")[4:8]]
     assert figures == ["25.0", f"{our_accuracy:.1f}", "n/a", f"{our_accuracy - 25:+.1f}"]

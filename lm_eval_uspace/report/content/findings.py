@@ -290,8 +290,8 @@ def _fitted_sentences(scope: Scope) -> Iterator[str]:
             clauses.append(f"{score_title(name)} has {values}")
     if clauses:
         yield (
-            f"Trained on which other answers are right, {join_with_and(clauses)} (AUROC, raw / "
-            "length-controlled)."
+            f"Among the scores trained on other graded answers, {join_with_and(clauses)} (AUROC, "
+            "raw / length-controlled)."
         )
 
 

@@ -104,7 +104,7 @@ def _accuracy_rows(
     # wrong, and "acc" leaves them out.
     all_items_row = [
         *names,
-        TableEntry("each its own"),
+        TableEntry("all that each ran"),
         TableEntry(percent(builtin.accuracy)),
         interval_entry(scope.estimate(ANSWERS, "acc_all")),
         interval_entry(scope.estimate(ANSWERS, "acc")),
@@ -209,7 +209,8 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
         (
             "Exclusions",
             "none: an unfinished or unreadable answer is wrong",
-            f'{total - scope.n_scored:,} of {total:,} unscored: wrong in "all", not in "scored"',
+            f"{total - scope.n_scored:,} of {total:,} unscored: "
+            'counted as wrong in "Ours, all", and left out of "Ours, scored"',
         ),
     ]
 

@@ -115,7 +115,7 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
             "questions."
         )
     if any(cell.info.n_in_other_shards for cell in cells):
-        yield "It is only a part: some of its shards are not here."
+        yield "It is incomplete: some of its shards are missing."
     yield from labelled_sample_sentences(scope)
     lead = leading_comparison(scope, analysis)
     # `depends_on` lists the kinds of unscored answer, such as "truncated", that would change the
