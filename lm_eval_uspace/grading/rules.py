@@ -48,13 +48,13 @@ RULES = {
     ),
     "careful": GradingRule(
         careful,
-        version=5,
+        version=6,
         meaning="Our default. It matches whole words and other spellings, rejects an answer that "
         "only echoes the question, and leaves undecided what the text does not settle.",
     ),
     JUDGE: GradingRule(
         judge_one,
-        version=3,
+        version=4,
         meaning="The careful rule, after which a model reads the short answers that are in doubt.",
     ),
 }

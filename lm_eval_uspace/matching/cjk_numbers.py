@@ -64,12 +64,22 @@ _SCALED_NUMBER = re.compile(
     # 千米 (kilometre), 千瓦 (kilowatt), 千卡 (kilocalorie) or 百分 (percent).
     r"(?![큼克米瓦卡分])"
 )
+_HAN_DIGITS = "零一二两兩三四五六七八九\u3007"  # \u3007 is a zero.
+_HAN_SCALES = "十百千万萬亿億兆"
 # A number that is spelt out in Han characters, such as 三万五千 (35,000).
 _HAN_NUMBER = (
-    r"(?<![\d第])"  # It cannot follow a digit or the ordinal prefix: 第三 is "third".
-    r"(?!一\w)"  # 一 (one) before another character is mostly the article "a", as in 一个.
-    r"[一二两兩三四五六七八九十]"  # The first character is one of 1 to 10.
-    r"[零一二两兩三四五六七八九十百千万萬亿億\u3007]*"  # Numerals and scales. \u3007 is a zero.
+    # It cannot start within another number, or after the ordinal prefix: 第三 is "third".
+    rf"(?<![\d第{_HAN_DIGITS}{_HAN_SCALES}])"
+    # Nor can it be the end of a decimal or a fraction: 三点五 is 3.5, and 三分之二 is 2/3.
+    rf"(?<![{_HAN_DIGITS}十]点)(?<![{_HAN_DIGITS}十]分[之の])"
+    # Its first character is one of these:
+    r"(?:[二两兩三四五六七八九十]"  # 2 to 10.
+    # 1, alone or in a longer number. Otherwise it is mostly part of a phrase, such as 一个 ("a")
+    # or 一两个 ("one or two").
+    rf"|一(?=\W|$|[{_HAN_SCALES}\u3007]|[{_HAN_DIGITS}]{{2}})"
+    # 100 or 1,000 in a longer number. Japanese omits the 一 before them: 百二十 is 120.
+    r"|[百千](?=[一二三四五六七八九十百]))"
+    rf"[{_HAN_DIGITS}{_HAN_SCALES}]*"
     # The word must end here, or continue with です ("is") or a counter. So 九です and 九个 are
     # numbers, but the 三 of 三国 ("Three Kingdoms") is not.
     rf"(?=\W|$|で|{_COUNTER.pattern})"

@@ -166,3 +166,30 @@ def test_the_gold_is_found_in_real_sentences_of_every_language():
     for language, total in totals.items():
         assert accepted["holds_gold"][language] >= 0.97 * total, language
         assert accepted["lacks_gold"][language] <= 0.01 * total, language
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("一万", "10000"),
+        ("一万五千", "15000"),
+        ("一百二十个", "120个"),
+        ("一九八八年", "1988年"),
+        ("一兆二千億", "1200000000000"),
+        ("百二十", "120"),
+        ("千九百八十八年", "1988年"),
+    ],
+)
+def test_a_han_number_is_read_whole(text, expected):
+    assert with_numerals_as_digits(text) == expected
+
+
+@pytest.mark.parametrize("text", ["一个", "一两个", "万一", "第二十三", "三点五", "三分之二"])
+def test_the_end_of_a_han_word_or_number_is_no_number(text):
+    assert with_numerals_as_digits(text) == text
+
+
+@pytest.mark.parametrize("benchmark", ["triviaqa", "omni_math"])
+def test_a_han_number_that_starts_with_one_is_graded_by_its_value(benchmark):
+    assert grade(benchmark, "答案是一万五千。", gold="15000").correct is True
+    assert grade(benchmark, "答案是一万五千。", gold="5000").correct is False
