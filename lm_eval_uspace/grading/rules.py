@@ -48,13 +48,13 @@ RULES = {
     ),
     "careful": GradingRule(
         careful,
-        version=6,
+        version=7,
         meaning="Our default. It matches whole words and other spellings, rejects an answer that "
         "only echoes the question, and leaves undecided what the text does not settle.",
     ),
     JUDGE: GradingRule(
         judge_one,
-        version=4,
+        version=5,
         meaning="The careful rule, after which a model reads the short answers that are in doubt.",
     ),
 }

@@ -62,11 +62,16 @@ _PATTERN_BY_BOUND = {
     r"\ge0": r"non-?negative|\\ge0|_0",
     # "non-zero", R^*, R \setminus \{0\} or R_{\ne0}
     r"\ne0": r"non-?zero|\*|setminus|backslash|\\ne0",
-    # "positive", R^+ or R_{>0}. The lookbehind excludes R_0^+, which contains 0.
-    ">0": r"positive|(?<!_0\^)\+|>0",
+    # "positive", R^+ or R_{>0}
+    ">0": r"positive|\+|>0",
     # "negative", R^- or R_{<0}. The lookbehind excludes "non-negative" and "nonnegative".
-    "<0": r"(?<![-n])negative|-$|<0",
+    "<0": r"(?<![-n])negative|[_^]-|<0",
 }
+# A sign and a 0 on a set, in either order, are one bound: R_0^+ and R^+_0 both mean R_{\ge0}.
+_PLUS_WITH_ZERO = re.compile(r"[_^]0[_^]\+|[_^]\+[_^]0")
+_MINUS_WITH_ZERO = re.compile(r"[_^]0[_^]-|[_^]-[_^]0")
+# What each bound becomes when 0 is excluded too, as in R_+^*.
+_BOUND_WITHOUT_ZERO = {r"\ge0": ">0", ">0": ">0", r"\le0": "<0", "<0": "<0"}
 
 # A place where the conditions may begin.
 _POSSIBLE_CUT = re.compile(r"[,; (]|\\text|\\left\(")
@@ -194,15 +199,20 @@ def _read_condition(groups: dict[str, str]) -> tuple[str, set[str]]:
     `groups` holds the named groups of a match of `_CLAUSES`. Each pattern has only some of them.
     """
     description = groups.get("description", "")
-    restriction = groups.get("restriction", "")
+    restriction = _normalise_bound(groups.get("restriction", ""))
+    restriction = _PLUS_WITH_ZERO.sub(r"_\\ge0", restriction)
+    restriction = _MINUS_WITH_ZERO.sub(r"_\\le0", restriction)
     number_set = groups.get("number_set") or _set_in_description(description)
 
     bounds = set()
     for bound, pattern in _PATTERN_BY_BOUND.items():
-        if re.search(pattern, description + _normalise_bound(restriction)):
+        if re.search(pattern, description + restriction):
             bounds.add(bound)
     for comparison in re.findall(_COMPARISON, groups.get("bound", "") + restriction):
         bounds.add(_normalise_bound(comparison))
+    has_sign = number_set == "N" or not bounds.isdisjoint(_BOUND_WITHOUT_ZERO)
+    if has_sign and r"\ne0" in bounds:
+        bounds = {_BOUND_WITHOUT_ZERO.get(bound, bound) for bound in bounds - {r"\ne0"}}
 
     # Equivalent conditions must give the same result. Here N means the integers from 1, so
     # "positive integer" and "integer >= 1" become N with no bound. The integers from 0, as in

@@ -170,3 +170,23 @@ def has_ended(pid):
     except psutil.NoSuchProcess:
         return True
     return False
+
+
+@pytest.mark.parametrize(
+    ("number_set", "same", "different"),
+    [
+        (r"\mathbb{R}^+_0", r"c \ge 0", "c > 0"),
+        (r"\mathbb{R}^{+}_{0}", r"c \in \mathbb{R}_0^+", r"c \in \mathbb{R}^+"),
+        (r"\mathbb{R}_+^0", r"c \ge 0", "c > 0"),
+        (r"\mathbb{R}^-_0", r"c \le 0", r"c \ge 0"),
+        (r"\mathbb{R}_0^-", r"c \le 0", "c < 0"),
+        (r"\mathbb{R}_+^*", "c > 0", r"c \ne 0"),
+        (r"\mathbb{R}_-^*", "c < 0", r"c \ne 0"),
+        (r"\mathbb{Z}^+_0", r"c \in \mathbb{N}_0", r"c \in \mathbb{N}"),
+        (r"\mathbb{N}^*", r"c \in \mathbb{Z}^+", r"c \in \mathbb{N}_0"),
+    ],
+)
+def test_the_marks_on_a_number_set_give_one_bound_in_any_order(number_set, same, different):
+    answer = rf"f(x)=cx, c \in {number_set}"
+    assert judged(answer, f"f(x)=cx, {same}").correct is True
+    assert judged(answer, f"f(x)=cx, {different}").correct is False
