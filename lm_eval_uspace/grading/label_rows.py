@@ -87,15 +87,16 @@ class NamedCell:
         if not name_parts or name_parts["task"] != self.cell.task:
             return False
         item_set = self.cell.items
+        # A report may use either hash. The first omits the wording and any few-shot examples.
+        hashes = (item_set.questions_sha256, item_set.content_sha256)
         # `part_of` is set if the cell holds only a subset of the questions. The subset's hashes
         # differ from the hash in the tag, so we check the file instead.
         if name_parts["tag"] and not item_set.part_of:
-            # A report takes the tag from either hash. The first omits any few-shot examples.
-            hashes = (item_set.questions_sha256, item_set.content_sha256)
             return any(sha256.startswith(name_parts["tag"]) for sha256 in hashes)
         # If two different files have the same path, a report writes "<8 digits of hash>/<path>".
-        hash_prefix = item_set.content_sha256[:8] + "/"
-        path_ending = (name_parts["file"] or "").removeprefix(hash_prefix)
+        path_ending = name_parts["file"] or ""
+        for sha256 in hashes:
+            path_ending = path_ending.removeprefix(f"{sha256[:8]}/")
         # `cell.file()` is the question file's path. An empty `path_ending` matches any path.
         return self.cell.file().as_posix().endswith(path_ending)
 

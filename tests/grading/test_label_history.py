@@ -4,6 +4,7 @@ import csv
 import io
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import BUILTIN_TASK_PREFIX, Item, ItemSet
 from lm_eval_uspace.data.prompts import WORDINGS, YES_NO_WORDING, conversation_item, short_item
 from lm_eval_uspace.grading.labels import store_labels
+from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, run_path
 from lm_eval_uspace.store.settings import PromptSettings
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
@@ -344,3 +346,20 @@ def test_two_people_who_store_at_once_lose_nothing(root, tmp_path):
     history = VerdictStore([cell.run]).labels.history(cell, cell.read("q1"))
     assert [label.file_name for label in history] == ["a", "b"]
     assert labels_of(cell) == {"q0": 1, "q1": 0}
+
+
+def test_a_row_leads_back_to_one_of_two_worded_files_of_one_name(root, tmp_path, monkeypatch):
+    monkeypatch.setattr(Cell, "file", lambda _cell: Path("quiz.csv"))
+    cells = []
+    for topic in ("Rivers", "Hills"):
+        items = [replace(mail, question=f"{topic} {mail.id}") for mail in MAILS]
+        cells.append(answered(root, items, unworded_sha256=digest(topic)))
+    rows = Report(tmp_path / "out", root).rows("answers")
+    (row,) = [row for row in rows if row["question"] == "Hills q0"]
+    assert f"({digest('Hills')[:8]}/quiz.csv)" in row["task"]
+    columns = {"task": [row["task"]], "id": ["q0"], "correct": [0]}
+
+    assert main(["grade", str(root), "--labels", str(write_table(tmp_path / "l", columns))]) == 0
+
+    assert labels_of(cells[0]) == {}
+    assert labels_of(cells[1]) == {"q0": 0}
