@@ -140,7 +140,9 @@ def fill_wording(
 def fits_wording(prompt: str, wording: str) -> bool:
     """Return whether filling in the wording with some question could give this prompt."""
     # The prompt must have the wording's fixed texts in order, with anything between them.
-    fixed_texts, _ = _split_wording(wording)
+    fixed_texts, names = _split_wording(wording)
+    if not names:  # `infer_wording` finds no field in a prompt that lacks its item's question.
+        return prompt == wording
     opening, *middle_texts, ending = fixed_texts
     if not prompt.startswith(opening):
         return False

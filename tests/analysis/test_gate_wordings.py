@@ -120,3 +120,10 @@ def test_a_gate_from_conversations_that_end_alike_keeps_a_new_conversation(tmp_p
         assert gate.prompt(tour(1000)) == tour(1000)
         assert gate.reason(model.ask(gate.prompt(tour(1000)))) is None
         assert "over the threshold" in gate.reason(model.ask(gate.prompt(tour(999))))
+
+
+def test_a_wording_without_a_field_fits_only_its_own_text():
+    wordings = ["Name the wood.", "Be brief. {question}"]
+    assert has_wording(as_asked("Name the wood."), wordings)
+    assert has_wording(as_asked("Be brief. Which wood?"), wordings)
+    assert not has_wording(as_asked("Name the wood. Name the wood."), wordings)
