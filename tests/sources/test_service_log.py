@@ -7,7 +7,8 @@ from importing import documented, run_commands, run_import, snapshot, write_line
 from made_runs import Report
 from stub_server import completion, entry
 
-from lm_eval_uspace import load_gate
+from lm_eval_uspace import UspaceError, load_gate
+from lm_eval_uspace.sources.files.ratings import RatingReader
 
 
 def log_line(topic, logprob=-0.1, **more):
@@ -82,3 +83,25 @@ def test_unclear_ratings_are_refused(ratings, cause, tmp_path, capsys):
     assert run_import(tmp_path / "runs", path, "--rating", "rating") == 1
     assert cause in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("rating", "label"),
+    [
+        ("thumbs -1", False),
+        ("Thumb_-1", False),
+        ("thumbs +1", True),
+        ("thumbs_1", True),
+        ("thumbs-up", True),
+        ("ThumbsDown", False),
+        ("thumbs - down", False),
+    ],
+)
+def test_a_thumb_keeps_its_sign(rating, label):
+    assert RatingReader("rating").label({"rating": rating}, "line 1") is label
+
+
+@pytest.mark.parametrize("rating", ["thumbs-1", "thumbs - 1"])
+def test_a_dash_that_may_be_a_minus_sign_is_refused(rating):
+    with pytest.raises(UspaceError, match="neither good nor bad"):
+        RatingReader("rating").label({"rating": rating}, "line 1")

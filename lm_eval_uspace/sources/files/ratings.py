@@ -1,5 +1,7 @@
 """Read the ratings in a service's log, such as thumbs up and down, for `uspace import --rating`."""
 
+import re
+
 from lm_eval_uspace.data.tables.table import BLANK_SPELLINGS, parse_boolean
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -9,6 +11,15 @@ _BAD_WORDS = (
     "down downvote dislike disliked bad negative unhelpful wrong incorrect -1 \N{THUMBS DOWN SIGN}"
 )
 _LABEL_BY_WORD = dict.fromkeys(_GOOD_WORDS.split(), True) | dict.fromkeys(_BAD_WORDS.split(), False)
+# The start of a rating such as "thumbs_up". "thumbs-1" keeps its dash and is refused, since that
+# dash could be a separator or a minus sign.
+_THUMBS_PREFIX = re.compile(
+    r"^thumbs?(?:"
+    r"[_ ]*(?=\d)"  # thumbs_1
+    r"|[_ ]+(?=-\d)"  # thumbs -1
+    r"|[-_ ]*(?![-_ \d])"  # thumb-up
+    r")"
+)
 
 
 class RatingReader:
@@ -32,8 +43,7 @@ class RatingReader:
             return None
         rating = _field_value(record, self.field)
         word = str(rating).strip().lower().removesuffix(".0")  # "1.0" becomes "1".
-        if word.startswith("thumb"):  # "thumbs_up" and "thumb-up" become "up".
-            word = word.removeprefix("thumb").lstrip("s_- ")
+        word = _THUMBS_PREFIX.sub("", word)
         # These spellings of a missing value include "none", so they also cover a rating of None.
         if word in BLANK_SPELLINGS:
             return None
