@@ -10,6 +10,7 @@ from lm_eval_uspace import analyze, compare, interval
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.samples import aurocs_within_questions, votes
 from lm_eval_uspace.analysis.options import ReportOptions
+from lm_eval_uspace.report.content.metrics import SCORES_AND_LENGTH
 
 REASON = "the resamples do not vary"
 
@@ -101,3 +102,9 @@ def test_a_cascade_of_models_that_are_always_right_has_no_interval():
     frame = pd.concat([answers([1] * 5, model=model) for model in "ab"])
     (cascade,) = analysis_of(frame, cascade="a:b", cost=["a=1", "b=2"]).cascades
     assert REASON in cascade.curves["doubt"].accuracies[0].reason
+
+
+@pytest.mark.parametrize(("pairs", "is_withheld"), [(15, True), (20, False)])
+def test_the_main_section_says_why_an_interval_is_withheld(pairs, is_withheld):
+    (part,) = SCORES_AND_LENGTH.section(analysis_of(answers([0, 1] * pairs, length=7))).parts
+    assert (REASON in " ".join(part.text)) == is_withheld

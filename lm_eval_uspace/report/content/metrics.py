@@ -80,7 +80,8 @@ def _scores_section(analysis: Analysis) -> Section:
         plots = _scope_plots(scope, layout) if scope in with_plots else []
         # A section's `answer` is its opening text, which answers the question in the title.
         answer = as_paragraph(length_sentences(scope)) if scope in layout.main else []
-        parts.append(Section(scope.name, tables=score_tables(scope), plots=plots, answer=answer))
+        reasons = _why_intervals_are_withheld(scope)
+        parts.append(Section(scope.name, reasons, score_tables(scope), plots=plots, answer=answer))
         tex_tables += printable_score_tables(scope)
     has_several_main_scopes = len(layout.main) > 1
     summary = list(_length_summary(layout.by_model)) if has_several_main_scopes else None
@@ -92,6 +93,16 @@ def _scores_section(analysis: Analysis) -> Section:
         first_part, *other_parts = section.parts
         section = replace(section, parts=[replace(first_part, folded=False), *other_parts])
     return replace(section, tex_tables=tex_tables)
+
+
+def _why_intervals_are_withheld(scope: Scope) -> list[str]:
+    """Return a sentence for each distinct reason why a number of this scope has no interval."""
+    sentences = []
+    for score, metric in _score_metric_pairs(scope.scores, METRICS):
+        estimate = scope.estimate(score, metric)
+        if estimate.reason and not math.isnan(estimate.value):
+            sentences.append(f"Some numbers have no interval ({estimate.reason}).")
+    return list(dict.fromkeys(sentences))
 
 
 def _length_summary(scopes: list[Scope]) -> Iterator[str]:
