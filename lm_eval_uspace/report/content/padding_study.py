@@ -38,6 +38,7 @@ _INTRODUCTION = (
 _RISES = "rises"
 _FALLS = "falls"
 _STAYS = "shows no clear change"
+_TOO_FEW = "has too few answers for a verdict"
 _CHANCE = 0.5
 
 
@@ -63,13 +64,15 @@ def _tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
 
 
 def _directions(effects: PaddingEffects) -> dict[str, str]:
-    """Map each score to `_RISES`, `_FALLS` or `_STAYS`, under the largest amount of padding."""
+    """Map each score to `_RISES`, `_FALLS`, `_STAYS` or `_TOO_FEW`, under the most padding."""
     largest = max(tokens for tokens, _ in effects)
     directions = {}
     for (tokens, name), auroc in effects.items():
         if tokens != largest:
             continue
-        if auroc.low > _CHANCE:
+        if math.isnan(auroc.low):  # The interval is withheld.
+            directions[name] = _TOO_FEW
+        elif auroc.low > _CHANCE:
             directions[name] = _RISES
         elif auroc.high < _CHANCE:
             directions[name] = _FALLS
@@ -84,9 +87,15 @@ def _sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
     directions = _directions(effects)
     names_by_direction = group_by(directions, lambda name: directions[name])
     listed = {direction: join_titles(names) for direction, names in names_by_direction.items()}
-    yield f"With {largest:,} tokens of padding, these scores rise: {listed.get(_RISES, 'none')}."
-    yield f"These fall: {listed.get(_FALLS, 'none')}."
-    yield f"These stay, with no clear change: {listed.get(_STAYS, 'none')}."
+    opening = f"With {largest:,} tokens of padding"
+    if set(listed) == {_TOO_FEW}:
+        yield f"{opening}, there are too few answers to tell whether any score changes."
+    else:
+        yield f"{opening}, these scores rise: {listed.get(_RISES, 'none')}."
+        yield f"These fall: {listed.get(_FALLS, 'none')}."
+        yield f"These stay, with no clear change: {listed.get(_STAYS, 'none')}."
+        if _TOO_FEW in listed:
+            yield f"There are too few answers to tell for {listed[_TOO_FEW]}."
     studied = {name for _, name in effects}
     # `formulas` has the scores that the user defined. Such a score is missing from the study if the
     # user added it, or changed its code, after the study was run.
