@@ -19,8 +19,7 @@ from lm_eval_uspace.analysis.stats.risk import (
     kept_needed,
 )
 from lm_eval_uspace.store.labels import LABELS
-from lm_eval_uspace.utils.formatting import confidence_level as percent_with_symbol
-from lm_eval_uspace.utils.formatting import counted, percent
+from lm_eval_uspace.utils.formatting import counted, percent, percent_with_symbol
 
 # When no threshold passes, the advice quotes the best error rate. It ignores thresholds that keep
 # fewer answers than this, whose rate is mostly noise.

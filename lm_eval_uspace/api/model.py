@@ -218,7 +218,7 @@ class Model:
             setup = setup.with_generation(request_fields=usual_fields | fields)
         # If the chat template shows no sign of thinking, we assume that the model does not think.
         # The monitor then raises an error if an answer contains thinking after all.
-        assumes_no_thinking = source.refuses_thinking(setup)
+        assumes_no_thinking = source.assumes_no_thinking(setup)
         # The monitor also shows a progress bar, once the call has run for `QUIET_SECONDS`.
         monitor = GenerationMonitor(
             "Answering", QUIET_SECONDS, assumes_no_thinking=assumes_no_thinking

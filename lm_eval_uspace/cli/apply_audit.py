@@ -16,8 +16,12 @@ from lm_eval_uspace.analysis.gate import Gate
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.write.text import terminal_table, wrap_for_terminal
 from lm_eval_uspace.utils.console import print_safely
-from lm_eval_uspace.utils.formatting import confidence_level as percent_with_symbol
-from lm_eval_uspace.utils.formatting import format_interval, join_with_and, percent
+from lm_eval_uspace.utils.formatting import (
+    format_interval,
+    join_with_and,
+    percent,
+    percent_with_symbol,
+)
 from lm_eval_uspace.utils.grouping import group_by
 
 _MOST_REASONS = 5

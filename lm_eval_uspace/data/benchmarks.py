@@ -26,7 +26,7 @@ _MATH_BANDS = ((5, "d4.5-5"), (6, "d5.25-6"), (7.5, "d6.5-7.5"))
 _HARDEST_MATH_BAND = "d8+"
 
 
-class PoolEntry(NamedTuple):
+class EligibleRow(NamedTuple):
     """One row that may be drawn."""
 
     id: str
@@ -48,18 +48,18 @@ class Benchmark:
     """The paper's name for the benchmark. It is part of the random seed for drawing the rows."""
     ids_sha256: str
     """The hash of the ids that the paper used, against which our draw is checked."""
-    pool: Callable[[list[Json]], Iterator[PoolEntry]]
+    pool: Callable[[list[Json]], Iterator[EligibleRow]]
     """The function that turns the file's rows into the pool."""
 
 
-def _mmlu_pro_pool(rows: list[Json]) -> Iterator[PoolEntry]:
+def _mmlu_pro_pool(rows: list[Json]) -> Iterator[EligibleRow]:
     """Yield every question, grouped by category."""
     for row in rows:
         item_id = str(row["question_id"])
         yield _choice_entry(item_id, row, gold=row.get("answer"), subject=row["category"])
 
 
-def _supergpqa_pool(rows: list[Json]) -> Iterator[PoolEntry]:
+def _supergpqa_pool(rows: list[Json]) -> Iterator[EligibleRow]:
     """Yield what the paper uses: the hard questions with 2 to 10 options, grouped by discipline."""
     for row in rows:
         if row["difficulty"] == "hard" and 2 <= len(row["options"] or ()) <= 10:
@@ -68,7 +68,7 @@ def _supergpqa_pool(rows: list[Json]) -> Iterator[PoolEntry]:
             )
 
 
-def _choice_entry(item_id: str, row: Json, gold: str | None, subject: str) -> PoolEntry:
+def _choice_entry(item_id: str, row: Json, gold: str | None, subject: str) -> EligibleRow:
     """Return the pool entry of a multiple-choice row, whose gold is an option's letter."""
     question = _text(row.get("question"))
     gold = _text(gold)
@@ -76,15 +76,15 @@ def _choice_entry(item_id: str, row: Json, gold: str | None, subject: str) -> Po
     if not isinstance(subject, str):
         raise ValueError(f"row {item_id} has no subject")
     if not (question and gold and options):
-        return PoolEntry(item_id, stratum=subject, item=None)
+        return EligibleRow(item_id, stratum=subject, item=None)
     # `LETTERS` is the string "ABC...Z". Without `list`, the `in` test would accept "AB" too.
     if not isinstance(options, list) or gold not in list(LETTERS[: len(options)]):
         raise ValueError(f"the gold {gold!r} of row {item_id} is not a letter in a list of options")
     item = choice_item(item_id, question, gold, options, subject)
-    return PoolEntry(item_id, stratum=subject, item=item)
+    return EligibleRow(item_id, stratum=subject, item=item)
 
 
-def _omni_math_pool(rows: list[Json]) -> Iterator[PoolEntry]:
+def _omni_math_pool(rows: list[Json]) -> Iterator[EligibleRow]:
     """Yield the harder problems, grouped by difficulty. The id is the row's index in the file."""
     for index, row in enumerate(rows):
         difficulty = float(row["difficulty"])
@@ -93,7 +93,7 @@ def _omni_math_pool(rows: list[Json]) -> Iterator[PoolEntry]:
             question = _text(row.get("problem"))
             gold = _text(row.get("answer"))
             item = math_item(item_id, question, gold) if question and gold else None
-            yield PoolEntry(item_id, stratum=_difficulty_band(difficulty), item=item)
+            yield EligibleRow(item_id, stratum=_difficulty_band(difficulty), item=item)
 
 
 def _difficulty_band(difficulty: float) -> str:
@@ -103,7 +103,7 @@ def _difficulty_band(difficulty: float) -> str:
     return _HARDEST_MATH_BAND
 
 
-def _triviaqa_pool(rows: list[Json]) -> Iterator[PoolEntry]:
+def _triviaqa_pool(rows: list[Json]) -> Iterator[EligibleRow]:
     """Yield each question once, all in one group. The file has some questions more than once."""
     seen_ids = set()
     for row in rows:
@@ -124,7 +124,7 @@ def _triviaqa_pool(rows: list[Json]) -> Iterator[PoolEntry]:
         item = None
         if question and (gold or aliases):
             item = short_item(item_id, question, gold, aliases)
-        yield PoolEntry(item_id, stratum="", item=item)
+        yield EligibleRow(item_id, stratum="", item=item)
 
 
 def _text(value: object) -> str:

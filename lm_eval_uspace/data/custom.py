@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from lm_eval_uspace.data import choices, public_golds, values
-from lm_eval_uspace.data.benchmarks import PoolEntry
+from lm_eval_uspace.data.benchmarks import EligibleRow
 from lm_eval_uspace.data.conversations import read_conversation
 from lm_eval_uspace.data.default_wording import WordingChooser
 from lm_eval_uspace.data.item import Item, Kind
@@ -42,7 +42,7 @@ _LABEL_LATER = "Label them in the report's answers.csv, for `uspace grade FOLDER
 _OPTION_LETTER = re.compile(r"\(?[A-Ja-j]\)?")
 
 
-def read_questions(questions: QuestionTable) -> list[PoolEntry]:
+def read_questions(questions: QuestionTable) -> list[EligibleRow]:
     """Return an entry for every row of a file of questions, in file order.
 
     An entry's `item` is None if its row lacks a question or a gold. The items have our default
@@ -77,7 +77,7 @@ def read_questions(questions: QuestionTable) -> list[PoolEntry]:
         rows_with_items.append((row, item))
     _check_file(questions, rows_with_items)
     # A stratum is a group of rows for stratified sampling. A user's rows all form a single group.
-    return [PoolEntry(item_id, stratum="", item=item) for item_id, item in item_by_id.items()]
+    return [EligibleRow(item_id, stratum="", item=item) for item_id, item in item_by_id.items()]
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lm_eval_uspace.data import downloads
-from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS, PAPER_SIZE, PoolEntry
+from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS, PAPER_SIZE, EligibleRow
 from lm_eval_uspace.data.custom import read_questions
 from lm_eval_uspace.data.draw import draw, ids_sha256, shuffled
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX, Item, ItemSet
@@ -196,7 +196,7 @@ def _load_benchmark(
     return _make_items(drawn, source, is_paper=_matches_expected_hash(path, benchmark.source))
 
 
-def _read_pool(name: str, path: Path) -> list[PoolEntry]:
+def _read_pool(name: str, path: Path) -> list[EligibleRow]:
     """Return the rows of a benchmark's file that may be drawn."""
     rows = downloads.read_rows(path)
     benchmark = PAPER_BENCHMARKS[name]
@@ -236,7 +236,7 @@ def _matches_expected_hash(path: Path, source: downloads.PinnedFile) -> bool:
     return False
 
 
-def _draw_entries(pool: list[PoolEntry], size: int | str, seed_key: str) -> list[PoolEntry]:
+def _draw_entries(pool: list[EligibleRow], size: int | str, seed_key: str) -> list[EligibleRow]:
     """Draw `size` entries (a number, or "all"), and return them in the pool's order.
 
     Each stratum, such as a subject, is drawn in proportion to its size. `seed_key` is the
@@ -249,7 +249,7 @@ def _draw_entries(pool: list[PoolEntry], size: int | str, seed_key: str) -> list
 
 
 def _make_items(
-    drawn: list[PoolEntry], source: str, *, is_paper: bool
+    drawn: list[EligibleRow], source: str, *, is_paper: bool
 ) -> tuple[list[Item], ItemSet]:
     """Return the drawn items in shuffled order with their `ItemSet`, and warn of unusable rows."""
     # `entry.item` is None if the row lacks a question or a gold.

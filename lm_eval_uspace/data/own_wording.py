@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from lm_eval_uspace.data.prompts import FIELD_NAME, STANDARD_FIELDS, open_braces
+from lm_eval_uspace.data.prompts import FIELD_NAME, STANDARD_FIELDS, non_latex_braces
 from lm_eval_uspace.utils.errors import UspaceError
 
 
@@ -63,9 +63,8 @@ def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str
     text = ""
     copied_up_to = 0  # The index in `wording` of the first character that is not yet in `text`.
     column_by_field = {}
-    # `open_braces` yields a regex match for each "{...}", except in LaTeX such as \boxed{answer}.
-    # Group 1 is the text between the braces.
-    for braces in open_braces(wording):
+    # Group 1 of each regex match is the text between the braces.
+    for braces in non_latex_braces(wording):
         name = braces[1].strip().lower()
         column = renamed.get(name, name)
         if column == "choices":  # A file may have its options under either name.

@@ -56,7 +56,7 @@ _BRACES = re.compile(r"\{([^{}]*)\}")
 _WORD_OR_CLOSING_BRACE = re.compile(r"[\w}]")
 
 
-def open_braces(wording: str) -> Iterator[re.Match[str]]:
+def non_latex_braces(wording: str) -> Iterator[re.Match[str]]:
     """Yield a regex match for each "{...}" in a wording, except for arguments of LaTeX commands.
 
     Braces are taken for LaTeX if they directly follow a word or another LaTeX argument, as in
@@ -82,7 +82,7 @@ def _split_wording(wording: str) -> tuple[list[str], list[str]]:
     texts = []
     names = []
     position = 0
-    for braces in open_braces(wording):
+    for braces in non_latex_braces(wording):
         if FIELD_NAME.fullmatch(braces[1]):
             texts.append(wording[position : braces.start()])
             names.append(braces[1])

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lm_eval_uspace.data import choices, passages, public_golds, values
 from lm_eval_uspace.data.own_wording import OwnWording, match_columns
-from lm_eval_uspace.data.prompts import open_braces
+from lm_eval_uspace.data.prompts import non_latex_braces
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import ColumnSpec, Table
 from lm_eval_uspace.utils.errors import UspaceError
@@ -88,9 +88,8 @@ class QuestionTable:
         passage_column = None
         is_passage_turned_off = "context" in names and not names["context"]
         if not is_passage_turned_off:
-            # `open_braces` yields a regex match for each field of the wording, such as {title}. Its
-            # group 1 is the name, "title".
-            placed = {braces[1].strip().lower() for braces in open_braces(prompt or "")}
+            # Group 1 of each regex match is the name of a field, such as "title" for {title}.
+            placed = {braces[1].strip().lower() for braces in non_latex_braces(prompt or "")}
             passage_column = passages.passage_column(table, placed)
         own_wording = _own_wording(prompt, table, column_spec, passage_column) if prompt else None
         placed_columns = own_wording.column_by_field.values() if own_wording else ()

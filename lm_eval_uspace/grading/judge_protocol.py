@@ -38,8 +38,8 @@ class Judge(Protocol):
     name: str
     """The model's name and version, which are stored with its verdicts."""
 
-    def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
-        """Return `(correct, reason)` for each query in `doubts`.
+    def __call__(self, queries: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
+        """Return `(correct, reason)` for each query in `queries`.
 
         `correct` is None if the model gives no clear verdict.
         """

@@ -72,11 +72,11 @@ class EntailmentJudge:
         """The loaded NLI model."""
         return EntailmentModel(self.checkpoint)
 
-    def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
+    def __call__(self, queries: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         """Judge each query's answer against its `_closest_gold`."""
-        probabilities = self._probabilities(doubts)
+        probabilities = self._probabilities(queries)
         verdicts: list[tuple[bool | None, str]] = []
-        for query in doubts:
+        for query in queries:
             gold = _closest_gold(query)
             quoted_gold = f'"{gold[:_MOST_QUOTED_CHARACTERS]}"'
             threshold = _threshold(query, gold)
@@ -152,9 +152,9 @@ class ChatJudge:
             raise self.checkpoint.error("is neither an entailment model nor has a chat template")
         return tokenizer, self.checkpoint.load_model(AutoModelForCausalLM, dtype="auto")
 
-    def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
+    def __call__(self, queries: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         """Ask the model about each answer in turn."""
-        return [read_judge_response(self.reply(query)) for query in doubts]
+        return [read_judge_response(self.reply(query)) for query in queries]
 
     # cuDNN's attention kernel is turned off, since it repeats a slow set-up at every step.
     @torch.inference_mode()

@@ -29,17 +29,17 @@ class ServerJudge:
         - `neutral` has the field values that turn sampling options off, such as a penalty of 0.
         """
 
-    def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
+    def __call__(self, queries: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         """Return `(correct, reason)` for each query.
 
-        `doubts` has a query for each answer that a string rule is unsure of. `correct` is None if
+        `queries` has a query for each answer that a string rule is unsure of. `correct` is None if
         the request failed, or if the judge said neither yes nor no.
         """
-        indices = range(len(doubts))
+        indices = range(len(queries))
         # `map_concurrently` sends the requests in parallel, and yields (index, text) for those that
         # succeed.
         text_by_index = dict(
-            self.server.map_concurrently(indices, lambda index: self._ask(doubts[index]))
+            self.server.map_concurrently(indices, lambda index: self._ask(queries[index]))
         )
         decisions = []
         for index in indices:

@@ -4,7 +4,7 @@ The paper's rule hands the answer and the gold to math-verify as they are. The c
 extracts each expression (`latex`, `unboxed`), respells it (`spelling.tidy`) and separates any
 conditions on its parameters (`domains`). It then rechecks math-verify's verdict numerically.
 
-These functions can run for hours on a bad input. Call them through `math_process.in_worker`, which
+These functions can run for hours on a bad input. Call them through `run_in_math_worker`, which
 limits their time and memory, and reports an exception as a problem with that answer.
 """
 

@@ -105,7 +105,9 @@ class _RunWriter:
         label = "Importing" if source.is_import else "Generating"
         # The monitor shows the progress bar and checks each trace. With `assumes_no_thinking`, it
         # raises an error if an answer contains thinking.
-        self.monitor = GenerationMonitor(label, assumes_no_thinking=source.refuses_thinking(setup))
+        self.monitor = GenerationMonitor(
+            label, assumes_no_thinking=source.assumes_no_thinking(setup)
+        )
         # The requests whose stored trace was rejected. Such a trace is always replaced, even if the
         # new trace has the same text.
         self.outdated: set[AnswerRequest] = set()

@@ -127,7 +127,7 @@ class LocalSource(WeightsSource):
         task = requests[0].task  # All the requests belong to one task.
         self.recorder.prompt_encoder(setup).check_prompts_fit_context(task, items, prompts)
 
-    def refuses_thinking(self, setup: Setup) -> bool:
+    def assumes_no_thinking(self, setup: Setup) -> bool:
         """Return whether the run must stop with an error if an answer contains thinking.
 
         This is True if the chat template shows no sign of thinking and the user has not said

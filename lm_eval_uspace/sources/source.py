@@ -261,7 +261,7 @@ class Source(ABC):
         """Return what was detected about the model, as labelled lines for the terminal."""
         return {"model": self.model, "sampling": setup.generation.sampling_text()}
 
-    def refuses_thinking(self, setup: Setup) -> bool:
+    def assumes_no_thinking(self, setup: Setup) -> bool:
         """Return whether the run must stop with an error if an answer turns out to have thinking.
 
         A subclass returns True if it has merely assumed that the model does not think.

@@ -39,7 +39,7 @@ SourceName = Annotated[
 # and has a separate check for model names.
 _ModelName = Annotated[str, Setting(Affects.TOKENS, gate=GateCheck.NEVER)]
 # A setting that changes no result, and so is neither stored nor compared.
-_Neutral = Annotated[Any, Setting(Affects.NOTHING)]
+_NoEffect = Annotated[Any, Setting(Affects.NOTHING)]
 # A setting that has its default is normally not stored. But earlier releases always stored the
 # fields with `stores_default`, so leaving them out would change the fingerprints of existing runs.
 _STORED_EVEN_IF_UNSET = Setting(Affects.TOKENS, stores_default=True)
@@ -98,32 +98,32 @@ class VllmSettings(BackendInfo):
     name: SourceName = "vllm"
 
     # How the work is spread over GPUs.
-    tensor_parallel_size: _Neutral = None
-    pipeline_parallel_size: _Neutral = None
-    data_parallel_size: _Neutral = None
-    enable_expert_parallel: _Neutral = None
-    distributed_executor_backend: _Neutral = None
-    disable_custom_all_reduce: _Neutral = None
+    tensor_parallel_size: _NoEffect = None
+    pipeline_parallel_size: _NoEffect = None
+    data_parallel_size: _NoEffect = None
+    enable_expert_parallel: _NoEffect = None
+    distributed_executor_backend: _NoEffect = None
+    disable_custom_all_reduce: _NoEffect = None
 
     # How much memory it takes.
-    gpu_memory_utilization: _Neutral = None
-    kv_cache_memory_bytes: _Neutral = None
-    cpu_offload_gb: _Neutral = None
-    max_model_len: _Neutral = None
-    language_model_only: _Neutral = None
+    gpu_memory_utilization: _NoEffect = None
+    kv_cache_memory_bytes: _NoEffect = None
+    cpu_offload_gb: _NoEffect = None
+    max_model_len: _NoEffect = None
+    language_model_only: _NoEffect = None
 
     # How it batches and compiles.
-    max_num_seqs: _Neutral = None
-    max_num_batched_tokens: _Neutral = None
-    enable_chunked_prefill: _Neutral = None
-    enable_prefix_caching: _Neutral = None
-    enforce_eager: _Neutral = None
-    compilation_config: _Neutral = None
+    max_num_seqs: _NoEffect = None
+    max_num_batched_tokens: _NoEffect = None
+    enable_chunked_prefill: _NoEffect = None
+    enable_prefix_caching: _NoEffect = None
+    enforce_eager: _NoEffect = None
+    compilation_config: _NoEffect = None
 
     # Downloads and logging.
     hf_token: Annotated[Any, Setting(Affects.NOTHING, is_secret=True)] = None
-    download_dir: _Neutral = None
-    disable_log_stats: _Neutral = None
+    download_dir: _NoEffect = None
+    disable_log_stats: _NoEffect = None
 
 
 class CompletionSettings(BackendInfo):

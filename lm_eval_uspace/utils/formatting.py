@@ -85,7 +85,7 @@ def format_with_interval(estimate: _Estimate, *, signed: bool = False) -> str:
     return f"{percent(estimate.value, signed=signed)} {bounds}".strip()
 
 
-def confidence_level(value: float) -> str:
+def percent_with_symbol(value: float) -> str:
     """Format a confidence level: 0.95 gives "95%"."""
     return f"{100 * value:.4g}%"
 

@@ -32,13 +32,13 @@ class Scripted:
     def __init__(self):
         self.seen, self.fails_on, self.stops_after = [], None, None
 
-    def __call__(self, doubts):
+    def __call__(self, queries):
         if self.stops_after is not None and len(self.seen) >= self.stops_after:
             raise KeyboardInterrupt
-        if any(doubt.answer == self.fails_on for doubt in doubts):
+        if any(doubt.answer == self.fails_on for doubt in queries):
             raise RuntimeError("out of memory")
-        self.seen += doubts
-        return [("Muscat" in doubt.answer, "as scripted") for doubt in doubts]
+        self.seen += queries
+        return [("Muscat" in doubt.answer, "as scripted") for doubt in queries]
 
 
 @pytest.fixture

@@ -164,7 +164,7 @@ class Analysis:
         return lens_against_length(self.layout.main, self.comparisons)
 
     @cached_property
-    def lens(self) -> list[ScoreComparison]:
+    def lens_comparisons(self) -> list[ScoreComparison]:
         """The comparisons of U-Lens with thinking entropy, in each main scope of generated answers.
 
         U-Lens is A-cone times that entropy, so the difference shows what A-cone contributes.
@@ -181,7 +181,7 @@ class Analysis:
         return among_random(self.table, self.layout)
 
     @cached_property
-    def best(self) -> dict[Scope, ScoreRanking | None]:
+    def rankings(self) -> dict[Scope, ScoreRanking | None]:
         """The ranking of the scores in each main scope, or None where no score can be ranked."""
         reusable_comparisons = [*self.comparisons, *self.against_length.values()]
         return rank_scores(self.layout.main, reusable_comparisons)
@@ -232,7 +232,7 @@ class Analysis:
         """
         if scope in self.against_length:
             return self.against_length[scope]
-        ranking = self.best[scope]
+        ranking = self.rankings[scope]
         return ranking.against_length if ranking else None
 
     def _checked_show(self, typed_names: Sequence[str]) -> list[str]:

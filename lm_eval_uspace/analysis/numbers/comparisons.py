@@ -157,7 +157,7 @@ def _result_on_scored(
     result = _average(scope, pair, series, level)
     result = replace(result, missing=scope.n_scored - result.n)
     absent = [name for name in pair.names if name not in scope.scores]
-    constant = [name for name in pair.names if name in scope.constant]
+    constant = [name for name in pair.names if name in scope.constant_scores]
     if scope.lacks_many_answers:
         reason = describe_lacking_answers(scope.cells)
     elif series and absent:  # Some of the scope's cells have both scores, but not all.

@@ -190,7 +190,7 @@ def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
         values = rows[columns.score_column(name)].to_numpy()
         n_with_value = (~np.isnan(values[has_prediction])).sum()
         has_enough_values = n_with_value >= ENOUGH_COVERAGE * has_prediction.sum()
-        is_constant = name in scope.constant
+        is_constant = name in scope.constant_scores
         # `disagreement` is computed from all of an item's answers. Choosing by it would use more
         # answers than the k that a group pays for.
         if has_enough_values and not is_constant and name != DISAGREEMENT:

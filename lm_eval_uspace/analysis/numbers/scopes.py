@@ -109,7 +109,7 @@ class Scope:
         return [name for name in score_names(self.cells) if name in shared]
 
     @cached_property
-    def constant(self) -> list[str]:
+    def constant_scores(self) -> list[str]:
         """The scores, other than length, that are constant for at least one model.
 
         A score is constant for a model if it has a single value within each of the model's cells.
@@ -139,7 +139,7 @@ class Scope:
     @property
     def rankable_scores(self) -> list[str]:
         """The scores that can be ranked against length: those neither fitted nor constant."""
-        unranked = ("length", *fitted_names(self.cells), *self.constant)
+        unranked = ("length", *fitted_names(self.cells), *self.constant_scores)
         return [name for name in self.scores if name not in unranked]
 
     @property

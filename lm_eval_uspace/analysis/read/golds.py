@@ -16,7 +16,7 @@ from lm_eval_uspace.analysis.read.score_tables import ScoreTable
 from lm_eval_uspace.data.values import quoted_list
 from lm_eval_uspace.utils.errors import UspaceError
 
-BLANK_SPELLINGS = ("", "NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
+MISSING_VALUE_TEXTS = ("", "NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
 """How tools write a missing gold or prediction. "None" is not among them: it may be an answer."""
 
 # An option's letter in lower case, bare or with its usual punctuation: `b`, `(b)`, `b)` or `b.`.
@@ -51,12 +51,12 @@ def grade_by_gold(table: ScoreTable, predictions: Sequence[str]) -> list[bool | 
 
     @cache  # A table of a million rows may have just a hundred different pairs.
     def is_right(gold: str, prediction: str) -> bool | None:
-        if gold in BLANK_SPELLINGS or not prediction:
+        if gold in MISSING_VALUE_TEXTS or not prediction:
             return None
         return _comparable(prediction) in map(_comparable, _accepted_answers(gold))
 
     if table.size >= _MIN_ROWS_TO_EXPECT_MATCH:
-        distinct_golds = set(golds).difference(BLANK_SPELLINGS)
+        distinct_golds = set(golds).difference(MISSING_VALUE_TEXTS)
         distinct_predictions = set(predictions) - {""}
         _require_any_match(table, distinct_golds, distinct_predictions)
     return list(map(is_right, golds, predictions))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
-from lm_eval_uspace.analysis.read.golds import BLANK_SPELLINGS, grade_by_gold, is_graded_by_gold
+from lm_eval_uspace.analysis.read.golds import MISSING_VALUE_TEXTS, grade_by_gold, is_graded_by_gold
 from lm_eval_uspace.analysis.read.score_tables import ScoreTable, is_among, without_zero_decimals
 from lm_eval_uspace.analysis.stats.arrays import Bools
 from lm_eval_uspace.grading.verdict import UNGRADED
@@ -64,7 +64,7 @@ def read_verdicts(
 
 def _clean_prediction(text: str) -> str:
     """Turn a mark for "no value", such as `NA`, into an empty text, and `70.0` into `70`."""
-    return "" if text in BLANK_SPELLINGS else without_zero_decimals(text)
+    return "" if text in MISSING_VALUE_TEXTS else without_zero_decimals(text)
 
 
 def _stated_verdicts(table: ScoreTable, named: Collection[str]) -> list[bool | None]:

@@ -99,7 +99,7 @@ class Decoder:
     """Generates tokens for a list of jobs, and records their signals as it goes.
 
     Args:
-        runner: The model. `choose_mode` must have set `runner.mode`. In any mode but "batched",
+        runner: The model. A self-test must have set `runner.mode`. In any mode but "batched",
             the jobs run one at a time.
         jobs: The jobs, in the order in which they should start. Some may have tokens already.
         sampling: How tokens are drawn.

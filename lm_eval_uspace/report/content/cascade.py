@@ -42,10 +42,10 @@ from lm_eval_uspace.report.content.topic import (
 )
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import (
-    confidence_level,
     format_with_interval,
     join_with_and,
     percent,
+    percent_with_symbol,
 )
 
 # The shares that the example sentence and the table show. Each must be in `HANDED_ON_SHARES`, which
@@ -174,7 +174,7 @@ def _example_sentence(plan: CascadePlan, cascade: Cascade, best: str) -> str:
 
 def _format_share(share: float) -> str:
     """Format a share in the same way as a confidence level: 0.3 gives "30%"."""
-    return confidence_level(share)
+    return percent_with_symbol(share)
 
 
 def _ranked_scores(cascade: Cascade) -> list[str]:

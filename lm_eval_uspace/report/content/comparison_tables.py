@@ -38,13 +38,13 @@ from lm_eval_uspace.report.content.topic import Rows, Topic, as_paragraph, secti
 from lm_eval_uspace.report.content.unscored import describe_way, verdict_text
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import (
-    confidence_level,
     counted,
     format_interval,
     join_with_and,
     metric_title,
     part_of_total,
     percent,
+    percent_with_symbol,
 )
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -90,9 +90,9 @@ def _lens_section(analysis: Analysis) -> Section:
     """Build the section that compares scores with and without the lens, and with random bases."""
     section = _section_by_scope(
         "Does the lens add anything?",
-        [analysis.lens[0].family.about] if analysis.lens else [],
+        [analysis.lens_comparisons[0].family.about] if analysis.lens_comparisons else [],
         analysis,
-        analysis.lens,
+        analysis.lens_comparisons,
         table_title="With and without the lens",
         sentences=lambda scope, _scope_comparisons: lens_sentences(scope, analysis),
     )
@@ -183,7 +183,7 @@ def _comparison_tables(title: str, comparisons: list[ScoreComparison]) -> list[R
     if not decided:
         return []
     scope = decided[0].scope
-    level = confidence_level(decided[0].result.level)
+    level = percent_with_symbol(decided[0].result.level)
     ways = _ways_of(decided)
     header = ["Comparison", "Metric", "Verdict", f"Difference ({level} interval)"]
     # An example of these headings is "With truncated as wrong".
@@ -258,13 +258,15 @@ def _result_rows(comparisons: Sequence[ScoreComparison]) -> Rows:
 
 def _planned_rows(analysis: Analysis) -> Rows:
     """Yield the CSV rows of the comparisons whose pairs were chosen before seeing any result."""
-    return _result_rows([*analysis.comparisons, *analysis.lens])
+    return _result_rows([*analysis.comparisons, *analysis.lens_comparisons])
 
 
 def _best_score_rows(analysis: Analysis) -> Rows:
     """Yield the comparison of each scope's best score with length."""
     # A scope's ranking is None if the scope has no score to rank.
-    return _result_rows([ranking.against_length for ranking in analysis.best.values() if ranking])
+    return _result_rows(
+        [ranking.against_length for ranking in analysis.rankings.values() if ranking]
+    )
 
 
 def _random_bases_tables(among_random: dict[Scope, dict[str, Floats]]) -> list[ReportTable]:

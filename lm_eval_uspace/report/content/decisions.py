@@ -20,8 +20,7 @@ from lm_eval_uspace.report.content.shown import filter_by_show
 from lm_eval_uspace.report.content.tallies import count_out_of, count_with_noun, median_and_range
 from lm_eval_uspace.report.content.topic import PerTaskCsv, Rows, per_task_topic
 from lm_eval_uspace.report.glossary import score_title
-from lm_eval_uspace.utils.formatting import confidence_level as percent_with_symbol
-from lm_eval_uspace.utils.formatting import percent
+from lm_eval_uspace.utils.formatting import percent, percent_with_symbol
 
 _INTRODUCTION = (
     "Keep the answers with the lowest scores, and hand the rest to a person. The risk is the share "

@@ -29,13 +29,13 @@ from lm_eval_uspace.report.content.truncation import truncation_warning
 from lm_eval_uspace.report.content.unscored import describe_gap_change, verdict_text
 from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.formatting import (
-    confidence_level,
     counted,
     format_interval,
     format_with_interval,
     join_with_and,
     metric_title,
     percent,
+    percent_with_symbol,
 )
 
 # The phrase that expresses each verdict in a sentence.
@@ -81,9 +81,9 @@ def findings(scope: Scope, analysis: Analysis) -> tuple[list[str], list[str]]:
 
 def _kinds_that_verdicts_depend_on(scope: Scope, analysis: Analysis) -> set[str]:
     """Return the kinds of answer, such as "truncated", that change any of a scope's verdicts."""
-    # `analysis.lens` holds the comparisons of U-Lens with the mean entropy.
-    comparisons = _in_scope([*analysis.comparisons, *analysis.lens], scope)
-    ranking = analysis.best[scope]  # None if no score can be ranked.
+    # `analysis.lens_comparisons` holds the comparisons of U-Lens with the mean entropy.
+    comparisons = _in_scope([*analysis.comparisons, *analysis.lens_comparisons], scope)
+    ranking = analysis.rankings[scope]  # None if no score can be ranked.
     if ranking:
         comparisons.append(ranking.against_length)  # The best score, compared with length.
     # The lead compares U-Lens with length. In a scope without U-Lens, it compares the best score
@@ -228,7 +228,7 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
 
     Only scores that cover every scored item can be ranked against each other.
     """
-    constant_scores = scope.constant
+    constant_scores = scope.constant_scores
     if constant_scores:
         yield f"Constant, and so not ranked: {join_titles(constant_scores)}."
     raw = {name: scope.estimate(name, "auroc") for name in scope.rankable_scores}
@@ -326,14 +326,14 @@ def _verdict_sentence(comparison: ScoreComparison) -> str:
     return (
         f"On {metric}, {first} {_VERBS[result.verdict]} {second}: "
         f"{percent(result.difference, signed=True)}, with a "
-        f"{confidence_level(result.level)} interval of "
+        f"{percent_with_symbol(result.level)} interval of "
         f"{format_interval(result.low, result.high, signed=True)}{shared}."
     )
 
 
 def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
     """Say whether U-Lens beats the mean entropy, and how A-cone ranks among random bases."""
-    for comparison in _in_scope(analysis.lens, scope):
+    for comparison in _in_scope(analysis.lens_comparisons, scope):
         if comparison.pair.metric == "auroc" and _has_verdict(comparison):
             yield _verdict_sentence(comparison)
     yield from entropy_sentences(scope, analysis)

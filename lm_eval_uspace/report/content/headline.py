@@ -109,7 +109,7 @@ def _overview_scores(scopes: list[Scope], compared: list[str]) -> list[str]:
 
 def headline(scope: Scope, analysis: Analysis) -> Headline:
     """Build the summary of one scope."""
-    ranking = analysis.best[scope]  # None if no score can be ranked.
+    ranking = analysis.rankings[scope]  # None if no score can be ranked.
     lead = leading_comparison(scope, analysis)
     if ranking:
         questions = [_best_score_question(ranking, scope.n_scored)]
@@ -160,10 +160,10 @@ def _why_no_ranking(scope: Scope) -> str:
     if scope.rankable_scores:  # There are scores besides length, but none has an AUROC.
         # `why_set_apart` is set if the scope is a task that is left out of the mean over tasks.
         return f"AUROC is undefined: {scope.why_set_apart or 'no score covers these answers'}."
-    if scope.constant:  # The names of the scores that give every answer the same value.
+    if scope.constant_scores:
         return (
             "Length is the only score here, apart from constant ones: "
-            f"{join_titles(scope.constant)}."
+            f"{join_titles(scope.constant_scores)}."
         )
     if len({cell.model for cell in scope.cells}) > 1:
         return "Length is the only score that all models have."

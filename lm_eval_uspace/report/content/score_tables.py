@@ -76,7 +76,7 @@ class _ColumnBuilder:
         # The score `disagreement` compares several answers to the same question.
         if any(DISAGREEMENT in cell.info.costly_scores for cell in self.scope.cells):
             remarks[DISAGREEMENT] = "(needs further samples)"
-        for name in self.scope.constant:  # These scores give every answer the same value.
+        for name in self.scope.constant_scores:
             remarks[name] = "(constant)"
         entries = [TableEntry(score_title(name), remarks.get(name, "")) for name in self.names]
         return _Column("Score", entries)

@@ -266,7 +266,7 @@ class _RequestSorter:
         That message is either the run's instruction, or belongs to the question.
         """
         # `known_values` is a dict of the settings that the saved request shows.
-        values = shared_values(request.settings.known_values())
+        values = without_question_settings(request.settings.known_values())
         if _FIELDS_KEY in values:
             fields = values[_FIELDS_KEY].items()
             values[_FIELDS_KEY] = {
@@ -287,7 +287,7 @@ class _RequestSorter:
         return RequestSettings.from_json(values), use
 
 
-def shared_values(values: Json) -> Json:
+def without_question_settings(values: Json) -> Json:
     """Return a request's stored settings without those that describe its question."""
     shared = {key: value for key, value in values.items() if key not in _QUESTION_KEYS}
     for key, value in shared.items():

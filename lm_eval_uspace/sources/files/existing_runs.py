@@ -9,7 +9,7 @@ answers must still go into their earlier run, or they would be stored and counte
 from collections.abc import Sequence
 from pathlib import Path
 
-from lm_eval_uspace.sources.files.batches import shared_values as without_question_settings
+from lm_eval_uspace.sources.files.batches import without_question_settings
 from lm_eval_uspace.sources.files.saved import IMPORT_RECORD_KIND, SavedAnswers, answer_key
 from lm_eval_uspace.sources.files.system_messages import SYSTEM_KEY
 from lm_eval_uspace.store.request_settings import MAX_REQUEST_VALUES, RequestSettings
