@@ -93,6 +93,12 @@ _HANGUL_NUMBER = (
     r"(?= ?[원년개명]|입니다)"  # The counter for won, years, things or people, or 입니다 ("is").
 )
 _SPELT_NUMBER = re.compile(f"{_HAN_NUMBER}|{_HANGUL_NUMBER}")
+# Two numerals in a row that mean "about": 两三 is "two or three", and not 23.
+_ROUGH_COUNT = re.compile("[两兩二]三|三[四五]|四五|五六|六七|七八|八九")
+# A number that ends with one numeral right after a hundred or a larger scale. The languages read it
+# differently: 三万五 is 35,000 in Chinese and 30,005 in Japanese.
+_SHORTENED_END = re.compile("[百千万萬亿億兆][一二两兩三四五六七八九]$")
+_KANA = re.compile("[\u3041-\u30ff]")  # Only Japanese is written with these characters.
 # A native Korean numeral, such as 아홉 (nine). One of four things must follow it.
 _NATIVE_NUMBER = re.compile(
     rf"\b(?:{'|'.join(_NATIVE_VALUES)})"
@@ -123,7 +129,7 @@ def with_numerals_as_digits(text: str) -> str:
     """Write spelt-out numbers in digits: 三万 becomes 30000, and 아홉 개 becomes 9 개."""
     if text.isascii():
         return text
-    text = _SPELT_NUMBER.sub(_in_digits, with_scales_as_digits(text))
+    text = _SPELT_NUMBER.sub(_in_digits_if_clear, with_scales_as_digits(text))
     return _NATIVE_NUMBER.sub(lambda match: str(_NATIVE_VALUES[match[0]]), text)
 
 
@@ -136,6 +142,15 @@ def without_counter(gold: str) -> str | None:
 def starts_with_counter(word: str) -> bool:
     """Return whether a word starts with a counter, such as 개 or 人."""
     return bool(_COUNTER.match(word))
+
+
+def _in_digits_if_clear(match: re.Match[str]) -> str:
+    """Return a spelt-out number in digits, or unchanged if it has no single value."""
+    number = match[0]
+    is_japanese = bool(_KANA.search(match.string))
+    if _ROUGH_COUNT.fullmatch(number) or (_SHORTENED_END.search(number) and not is_japanese):
+        return number
+    return _in_digits(match)
 
 
 def _in_digits(match: re.Match[str]) -> str:

@@ -177,6 +177,8 @@ def test_the_gold_is_found_in_real_sentences_of_every_language():
         ("一九八八年", "1988年"),
         ("一兆二千億", "1200000000000"),
         ("百二十", "120"),
+        ("三万零五", "30005"),
+        ("二百五です", "205です"),
         ("千九百八十八年", "1988年"),
     ],
 )
@@ -186,6 +188,11 @@ def test_a_han_number_is_read_whole(text, expected):
 
 @pytest.mark.parametrize("text", ["一个", "一两个", "万一", "第二十三", "三点五", "三分之二"])
 def test_the_end_of_a_han_word_or_number_is_no_number(text):
+    assert with_numerals_as_digits(text) == text
+
+
+@pytest.mark.parametrize("text", ["三万五", "一千二", "两三个", "七八人"])
+def test_a_han_number_without_a_single_value_is_left_as_text(text):
     assert with_numerals_as_digits(text) == text
 
 
