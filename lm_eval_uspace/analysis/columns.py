@@ -11,13 +11,13 @@ from lm_eval_uspace.store.trace import DOUBT_KINDS, MISSING, STATUSES
 # Values of the column `STATUS`.
 SCORED = "scored"
 TRUNCATED = "truncated"
-FAILURE_STATUSES = STATUSES[1:]  # All but the first, which is `scored`.
+FAILURE_STATUSES = tuple(status for status in STATUSES if status != SCORED)
 """The statuses of an answer in which the model failed, such as `truncated` or `no_marker`."""
 FINISHED_STATUSES = (SCORED, UNGRADED)
 """The statuses of a complete answer: `scored` with a verdict, and `ungraded` without one."""
-ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
+ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)  # `MISSING` means that no answer has arrived.
 
-# The columns of `AnswerTable.rows`. Each score has one more, which `score_column` names.
+# The columns of `AnswerTable.rows`. There is also a column for each score: see `score_column`.
 CELL = "cell"
 """The index of the answer's cell in `AnswerTable.infos`, the list that describes each cell."""
 ID = "id"
@@ -25,7 +25,7 @@ ID = "id"
 MATCHED_ID = "matched_id"
 """A name that is equal for the answers to one item, across seeds and models. Usually the id."""
 QUESTION = "question"
-"""A key that is equal for rows that ask the same question. Empty where that is not known."""
+"""A key for the question's content, such as its hash. Empty if the question is not known."""
 STATUS = "status"
 LIVE_STATUS = "live_status"
 """The status before grading, which is all that a deployed gate can see.
@@ -36,30 +36,32 @@ but the `LIVE_STATUS` `scored`.
 WHY_UNGRADED = "why_ungraded"
 """Why an `ungraded` answer has no verdict, such as a missing label. Empty for other answers."""
 COUNTS_AS = "counts_as"
-"""The answer's class, which decides how it enters every result. See `counting.py`."""
+"""The answer's class, such as `scored`, `failed` or `lacking`, which `counting.py` assigns."""
 WRONG = "wrong"
 """Whether the answer is wrong. It is True for an answer that has no verdict."""
 TASK_JUDGED = "task_judged"
-"""Whether a built-in task graded this failed answer anyway. If so, `WRONG` holds that verdict."""
+"""True for a failed answer that a built-in task graded anyway. `WRONG` holds the task's verdict."""
 FORCED = "forced"
 """Whether the thinking was ended by `think_budget`."""
 PREDICTION = "prediction"
-"""What the grading rule extracted from a finished answer. Empty for our kind `short`."""
+"""What the grading rule extracted, such as a letter. Empty for free-text answers to our tasks."""
 DOUBT_SHARES = tuple(f"share_{kind}" for kind in DOUBT_KINDS)
 """Four optional columns that sum to 1: the share of each category of doubt at the read-out."""
 STORED_ANSWER = "stored"
 """The `StoredAnswer` object of an answer that was generated into a run folder, or else None."""
 ARRAY_ROW = "array_row"
-"""The answer's index in the arrays that are kept per cell, such as the read-outs' hidden states."""
+"""The answer's row in arrays that its cell keeps outside the table, such as the hidden states."""
 
 # Further columns of the exported tables: a report's items.csv, and the result of `load_answers`.
 GOLD = "gold"
 TASK_CORRECT = "task_correct"
 """A built-in task's own verdict, which it also gives on answers that we do not score."""
 LENGTH_UNIT = "length_unit"
-"""What `length` counts: `TOKENS` or `CHARACTERS`."""
 QUESTION_KEY = "question_key"
-"""The name under which `load_answers` exports `QUESTION`. It uses `question` for readable text."""
+"""The exported name of the column `QUESTION`.
+
+`load_answers` renames that column, because its column "question" holds the question's text.
+"""
 IDENTITY_PREFIX = "identity:"
 """The prefix of a `QUESTION_KEY` that is a hash of the item itself, rather than of its prompt.
 
@@ -71,10 +73,12 @@ NOT_SCORES = (
 )
 """The reserved column names of a score table. These columns are never read as scores."""
 
+# Values of the column `LENGTH_UNIT`.
 TOKENS = "tokens"
 CHARACTERS = "characters"
+
 TENTHS = 10
-"""The thinking is split into this many equal parts, to show how the doubt shares change in it."""
+"""The thinking is split into this many equal parts, to show how `DOUBT_SHARES` change over time."""
 
 
 def score_column(score: str) -> str:
@@ -85,9 +89,9 @@ def score_column(score: str) -> str:
 def aligned_column(score: str, *, controlled: bool) -> str:
     """Return the name of the column that holds a fitted score's values, aligned across folds.
 
-    Each cross-validation fold has its own fit, so the folds' values can be offset from each other.
-    The offsets distort the metrics of a weak score, so `numbers/folds.py` removes them. A score has
-    one aligned column for the length-controlled metrics, and one for the raw metrics.
+    Each cross-validation fold is fitted separately, so one fold's values can be higher overall than
+    another's. That distorts the metrics of a weak score, so `numbers/folds.py` removes the offsets.
+    It does so twice: for the length-controlled metrics (`controlled`), and for the raw metrics.
     """
     return f"aligned for {'controlled' if controlled else 'raw'} metrics:{score}"
 

@@ -32,8 +32,7 @@ NEUTRAL_SAMPLING_VALUES: Json = {
     "repeat_penalty": 1.0,  # llama.cpp's name for it.
     "top_k": -1,
     "min_p": 0.0,
-    # The order of llama.cpp's sampling steps. By default it applies the temperature after top-k and
-    # top-p, whereas our sampler applies the temperature first.
+    # This order makes llama.cpp apply the temperature before top-k and top-p, as our sampler does.
     "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
 }
 """The values that turn off every sampling option other than temperature and top-p.
@@ -128,7 +127,7 @@ class RequestSettings(SettingsModel):
     wording: Annotated[
         list[str] | None, Setting(Affects.TOKENS, name="prompt", prominence=Prominence.MAIN)
     ] = None
-    """The question's kind and the last user turn's template: ["short", "Answer: {question}"]."""
+    """The pair [kind of question, prompt template], such as ["short", "Answer: {question}"]."""
     system: Annotated[str | None, _MAIN, Field(alias="prompt.system")] = None
     """The system instruction."""
     has_history: Annotated[
@@ -156,8 +155,7 @@ class RequestSettings(SettingsModel):
         `wording` is left unset, since we cannot find the template without knowing the question.
 
         Args:
-            body: The request. Each message's `content` must be a single text. A body with nothing
-                but `messages` is assumed to come from a log that omitted the other fields.
+            body: The request. Each message's `content` must be a single text.
         """
         request = ChatBody(**body)
         earlier_messages = request.messages[:-1]  # The last one is the question.
@@ -167,15 +165,16 @@ class RequestSettings(SettingsModel):
             if message.get("role") in SYSTEM_ROLES
         ]
         known: Json = {
-            "system": instructions[0] if instructions else None,  # Any further one is not kept.
+            "system": instructions[0] if instructions else None,  # Later instructions are ignored.
             "has_history": len(earlier_messages) > len(instructions),
         }
         if isinstance(request.temperature, int | float):
             known["temperature"] = request.temperature
         if request.temperature != 0 and isinstance(request.top_p, int | float):
             known["top_p"] = request.top_p
-        is_excerpt = body.keys() == {"messages"}
-        if not is_excerpt:
+        # If the body has only `messages`, we assume that a log dropped its other fields. They are
+        # then unknown, which is not the same as a request that had no further fields.
+        if body.keys() != {"messages"}:
             known["further_fields"] = request.further_fields
         return cls(**known)
 
@@ -210,19 +209,18 @@ def request_mismatches(allowed: RequestValues, actual: RequestValues) -> list[Di
     """Return the ways in which the `actual` request settings depart from the `allowed` ones.
 
     Each actual value that is not allowed is compared with the most similar allowed value. A setting
-    that either side does not know is skipped. The wordings are skipped too, since each kind of
-    question has its own.
+    is skipped unless both dicts have it. `wording` is always skipped, since the prompt template
+    differs between kinds of question.
     """
     differences = []
     for key in sorted((allowed.keys() & actual.keys()) - {"wording"}):
         for value in actual[key]:
             if value in allowed[key]:
                 continue
-            # `diff` compares two `RequestSettings`, so we wrap each value in such an object. For a
-            # dict such as `further_fields`, `diff` lists each key that differs. The allowed value
-            # with the fewest such keys is the nearest.
+            # `diff` compares `RequestSettings` objects, so each value is wrapped in one.
             request = RequestSettings.from_json({key: value})
             candidates = [RequestSettings.from_json({key: other}) for other in allowed[key]]
-            nearest = min(candidates, key=lambda candidate: len(diff(candidate, request)))
-            differences += diff(nearest, request)
+            diffs = [diff(candidate, request) for candidate in candidates]
+            # A dict value has one difference per key, so the most similar one has the fewest.
+            differences += min(diffs, key=len)
     return differences

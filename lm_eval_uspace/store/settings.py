@@ -10,8 +10,9 @@ Each field is annotated with a `Setting` (see `schema.py`), whose arguments are,
 - `name`: the name that users know, if it differs from the field's name.
 - `prominence`: when the field is mentioned in a description of how two runs differ. `MAIN` means
   always. `DERIVED` means only if nothing else differs, as the field mostly follows from another.
-- `gate`: when a gate requires a new answer to have the same value as the answers that it was
-  calibrated on. The default is always.
+- `gate`: when a gate refuses a new answer whose value differs from that of the gate's calibration
+  run. The default is always. `WITHIN_A_SOURCE` means only if both have the same kind of source, and
+  `ACROSS_SOURCES` only if they do not. `IF_LENS_MATTERS` means only if the basis is used.
 - `is_limit`: the field only decides where an answer or its thinking ends.
 - `diffs_by_key`: the field is a dict, and messages name the key that differs.
 - `stores_default`: the field is stored even if it has its default value.
@@ -64,7 +65,7 @@ class Sampling:
 class GenerationSettings(SettingsModel):
     """How a run samples, and when an answer ends.
 
-    A number keeps the type that it was given with, since 1 and 1.0 have different hashes.
+    The type `int | float` stops pydantic from converting 1 to 1.0, which would change the hash.
     """
 
     temperature: Annotated[int | float, _MAIN]
@@ -106,11 +107,10 @@ class GenerationSettings(SettingsModel):
     """Further fields for a server's requests, which turn penalties off and thinking on or off."""
     servers_own: Annotated[
         list[str] | None,
-        # This list is detected by trial requests, and not set by the user. So a gate compares it
-        # only between a server and another kind of source, and not between two servers.
+        # Trial requests detect this list, so a gate does not require two servers to agree on it.
         Setting(Affects.TOKENS, "server's own sampling", gate=GateCheck.ACROSS_SOURCES),
     ] = None
-    """The sampling options, such as "top_k", for which a server uses its value instead of ours."""
+    """The sampling options that a server refuses or ignores, such as ["top_k"], or else None."""
 
     @property
     def is_greedy(self) -> bool:
@@ -145,7 +145,7 @@ class ThinkingMarker(SettingsModel):
 
 @dataclass(frozen=True)
 class Setup:
-    """How a model is asked. These are the settings that come from the task and not the source."""
+    """How a model is asked: the settings that the task determines, whatever the source is."""
 
     generation: GenerationSettings
     system: str | None = None
@@ -235,7 +235,7 @@ class BasisSettings(SettingsModel):
     """A hash of the file that the lens or basis was read from, or of the passages for its fit."""
 
 
-# `model_construct` skips validation, which would make pydantic build the class at import time.
+# Unlike the constructor, `model_construct` builds no pydantic validator, which saves import time.
 NO_BASIS = BasisSettings.model_construct(source="off")
 """The value of `RunSettings.basis` for a run without a lens."""
 
@@ -260,7 +260,7 @@ class RunSettings(SettingsModel):
     weights: Annotated[WeightsIdentity | None, NestedSettings(is_inline=True)] = None
     """None for answers from a server or a file that were not replayed."""
     engine: Annotated[BackendInfo | None, NestedSettings()] = None
-    """The source's options. None if options are ranked by likelihood, and nothing is generated."""
+    """The source's name and options. None in a multiple-choice run, which generates nothing."""
     generation: Annotated[GenerationSettings | None, NestedSettings()] = None
     prompt: Annotated[PromptSettings | ChoiceSettings | None, NestedSettings()] = None
     marker: Annotated[ThinkingMarker | None, NestedSettings()] = None
@@ -268,7 +268,7 @@ class RunSettings(SettingsModel):
     basis: Annotated[BasisSettings | None, NestedSettings(gate=GateCheck.IF_LENS_MATTERS)] = None
     reading: Annotated[ReadingSettings | None, NestedSettings(is_inline=True)] = None
     request: Annotated[RequestSettings | None, NestedSettings(gate=GateCheck.NEVER)] = None
-    """What the requests of imported answers have in common.
+    """The settings, such as the temperature, that the requests of all imported answers share.
 
     A gate does not compare this part, since it checks each answer's own request.
     """
@@ -307,20 +307,22 @@ class RunSettings(SettingsModel):
     def source(self) -> str:
         """The name of the source that the answers came from.
 
-        A run that only ranks options has no `engine`, and counts as "hf" (local weights).
+        A multiple-choice run has no `engine`. Its source is always "hf" (local weights).
         """
         return self.engine.name if self.engine else "hf"
 
     @property
     def imported_from(self) -> str | None:
         """The kind of file that the answers were imported from, such as `TEXT_IMPORT`, or None."""
-        return self.engine.of if isinstance(self.engine, ImportSettings) else None
+        if isinstance(self.engine, ImportSettings):
+            return self.engine.of  # The field is named as in "an import of texts".
+        return None
 
     @property
     def length_unit(self) -> str:
         """The unit of the run's lengths. Imported texts have no tokens until they are replayed."""
-        # `block` is None unless the imported answers were replayed on local weights.
-        is_text = self.imported_from in IMPORTS_WITHOUT_TOKENS and self.block is None
+        was_replayed = self.block is not None  # Only a replay gives an imported run a `block`.
+        is_text = self.imported_from in IMPORTS_WITHOUT_TOKENS and not was_replayed
         return "characters" if is_text else "tokens"
 
     @property
@@ -340,7 +342,7 @@ class RunSettings(SettingsModel):
 
     @property
     def has_basis(self) -> bool:
-        """Whether the run has a basis, which it does if it has local weights and not `lens=off`."""
+        """Whether the run has a basis. It has none without local weights, or with `lens=off`."""
         return self.basis not in (None, NO_BASIS)
 
     @property
@@ -359,11 +361,12 @@ class RunSettings(SettingsModel):
         A limit (`is_limit`), such as a budget, is not counted, since it only decides where the
         tokens stop. If the list is empty, the runs can reuse each other's tokens up to the limit.
         """
-        # Steering pushes along the basis. The block and the basis then change the tokens too.
-        signals_matter = self.is_steered and other.is_steered
+        # The block and the basis normally affect only the signals. With steering, they change the
+        # tokens too. If only one run is steered, the setting `steer` is already a difference.
+        both_steered = self.is_steered and other.is_steered
         return [
             difference
             for difference in diff(self, other)
             if not difference.setting.is_limit
-            and (signals_matter or difference.setting.affects is Affects.TOKENS)
+            and (both_steered or difference.setting.affects is Affects.TOKENS)
         ]

@@ -122,13 +122,13 @@ class _LogFileBar(tqdm):
         """Do nothing, since a line in a log cannot be erased."""
 
     def close(self) -> None:
-        """Print the final count if a line was printed before, or if a live bar would remain."""
+        """Print a last line with the final count, where one is needed."""
         if self.disable:  # The bar is switched off, or has been closed already.
             return
         has_printed = self._elapsed_at_last_line > 0
-        # A live tqdm bar appears after `delay` seconds, and stays on the screen if `leave` is set.
-        is_past_delay = self.format_dict["elapsed"] >= self.delay
-        if has_printed or (self.leave and is_past_delay):
+        # In a terminal, tqdm shows a bar after `delay` seconds. With `leave`, it is never erased.
+        would_stay_in_terminal = self.leave and self.format_dict["elapsed"] >= self.delay
+        if has_printed or would_stay_in_terminal:
             print(self, file=self.fp, flush=True)
         super().close()
 
@@ -160,9 +160,9 @@ class Progress:
         self.tokens += count
         seconds = now - self._first_token_time
         is_due = now - self._speed_shown_time >= REDRAW_SECONDS
-        # The speed is shown only once it has been measured for `REDRAW_SECONDS`. It also waits for
-        # `delay`, because `set_postfix_str` would draw the bar even before the delay is over.
-        if is_due and seconds >= max(REDRAW_SECONDS, self.delay):
+        has_measured_enough = seconds >= REDRAW_SECONDS
+        is_past_delay = seconds >= self.delay  # `set_postfix_str` would ignore the delay and draw.
+        if is_due and has_measured_enough and is_past_delay:
             self._speed_shown_time = now
             self.bar.set_postfix_str(f"{self.tokens / seconds:,.0f} tokens/s")
 
@@ -171,8 +171,8 @@ class Progress:
         if self.total <= 1:  # There is no progress to show.
             return
         was_redrawn = self.bar.update()
-        # A whole batch of traces can end at once, and tqdm redraws only for the first of them. If
-        # batches are slow, the bar would then show too low a count for a long time.
+        # tqdm redraws at most once in `REDRAW_SECONDS`. If 32 traces end at once, the bar therefore
+        # advances by only 1 until the next batch ends. When that takes long, we force a redraw.
         n_finished = self.bar.n
         is_slow = self.bar.format_dict["elapsed"] > SLOW_TRACE_SECONDS * n_finished
         if is_slow and not was_redrawn:

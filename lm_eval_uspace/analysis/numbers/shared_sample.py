@@ -4,13 +4,15 @@ Majority votes over seeds, `--compare-models` and a cascade need the verdicts of
 the same item. Each cell's labelled answers are a random sample of that cell, but the items that
 have a verdict in every cell are a biased sample. The reason is that a failed answer, such as a
 truncated one, needs no label. An item with many failed answers needs few labels, and so is more
-likely to have all that it needs.
+likely to be *complete*, which means that none of its answers lacks a needed label.
 
 `on_shared_sample` removes this bias by rejection sampling: such an item is kept with a smaller
 probability. Every item then has the same probability of being in the sample.
 
 A gate combines several tasks, and one task may have a larger share of labelled answers than
 another. `counted_in_proportion` uses rejection sampling to make those shares equal.
+
+In this module, any answer that was graded is called labelled, even if a rule left it undecided.
 """
 
 from collections.abc import Sequence
@@ -46,11 +48,12 @@ def on_shared_sample(cells: Sequence[ScoredCell]) -> list[ScoredCell]:
     for cell_index, cell in enumerate(cells):
         needs_label[item_indices[cell], cell_index] = ~_is_failure(cell)
         has_label[item_indices[cell], cell_index] = cell.scored | cell.undecided
-    # An item is *complete* if each of its answers that needs a label has one.
+    # A failed answer never has a label, so the two masks differ only where a label is lacking.
     is_complete = (has_label == needs_label).all(axis=1)
     draws = hash_buckets(items, _DRAW_RANGE, "shared sample") / _DRAW_RANGE
 
     chances = _chances_of_being_complete(needs_label, has_label)
+    # The item that needs the most labels is normally the least likely to be complete.
     item_needing_most_labels = needs_label.sum(axis=1).argmax()
     target_chance = chances[item_needing_most_labels]
     # A complete item is kept with probability `target_chance / chances`. Its overall chance of
@@ -92,12 +95,12 @@ def _sampled_share(cells: Sequence[ScoredCell]) -> float:
 
 
 def _is_failure(cell: ScoredCell) -> Bools:
-    """Return a mask of the failed answers. Unlike `cell.failed`, it includes unsampled ones."""
+    """Return a mask of all failed answers. `cell.failed` would omit the `UNSAMPLED` ones."""
     return cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
 
 
 def _chances_of_being_complete(needs_label: Bools, has_label: Bools) -> Floats:
-    """Estimate for each item the chance that all answers which need a label have one.
+    """Estimate each item's probability of being complete.
 
     For example, an item needs labels in cells 1 and 3. Take all items that need labels in at least
     those two cells. The chance is the share of these items that have both labels.
@@ -117,8 +120,9 @@ def _chances_of_being_complete(needs_label: Bools, has_label: Bools) -> Floats:
 
 def _restricted_to_sample(cell: ScoredCell, in_sample: Bools) -> ScoredCell:
     """Return a copy of the cell in which the rows outside `in_sample` are `UNSAMPLED`."""
-    # The column `COUNTS_AS` holds each answer's class. A failed answer may have been `UNSAMPLED` in
-    # this cell and yet be in the shared sample, so all failed answers are first set to `FAILED`.
-    classes = cell.rows[columns.COUNTS_AS].mask(_is_failure(cell), counting.FAILED)
-    classes = classes.where(in_sample, counting.UNSAMPLED)
+    classes = cell.rows[columns.COUNTS_AS]
+    # `mask` replaces the values where the condition is True. A failed answer that was outside this
+    # cell's labelled sample can be inside the shared sample, so it becomes `FAILED` again.
+    classes = classes.mask(_is_failure(cell), counting.FAILED)
+    classes = classes.mask(~in_sample, counting.UNSAMPLED)
     return cell.with_rows(cell.rows.assign(**{columns.COUNTS_AS: classes}))

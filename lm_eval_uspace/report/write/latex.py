@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.utils.formatting import printable, truncate_text
 
-# The \ifx tests whether the file is being input into a paper: LaTeX sets \@nodocument to \relax
-# once a document has begun. If none has begun, the file begins one. The file's last line is
-# \uspaceEnd, which ends that document, and does nothing inside a paper.
+# LaTeX sets \@nodocument to \relax at \begin{document}. So the \ifx branch runs when a paper inputs
+# this file, and the \else branch runs when the file is compiled alone. The file's last line is our
+# macro \uspaceEnd, which each branch defines: as nothing, or as \end{document}.
 _PREAMBLE = r"""% Compile this file alone, or \input it into a document that loads booktabs.
 \makeatletter
 \ifx\@nodocument\relax
@@ -75,9 +75,10 @@ def latex_tables(tables: Sequence[ReportTable]) -> str:
 
 
 def _escape(text: str) -> str:
-    """Escape text for LaTeX, in ASCII only, so that every TeX compiler and font accepts it."""
+    """Escape text for LaTeX. The result is ASCII, which every TeX compiler and font accepts."""
+    one_line = printable(text)  # Line breaks and other unprintable characters become spaces.
     # NFC joins a letter and its accent into one character, so that the two are escaped together.
-    composed = unicodedata.normalize("NFC", printable(text))
+    composed = unicodedata.normalize("NFC", one_line)
     escaped = "".join(_escape_character(character) for character in composed)
     return _HYPHEN_BEFORE_HYPHEN.sub("-{}", escaped)  # "--" becomes "-{}-".
 
@@ -94,12 +95,12 @@ def _escape_character(character: str) -> str:
     accent = decomposed[1:]
     if letter.isascii() and letter.isalpha() and accent in _ACCENT_COMMANDS:
         return _ACCENT_COMMANDS[accent] + "{" + letter + "}"
-    return "{[}" + f"U+{ord(character):04X}" + "{]}"
+    return _REPLACEMENTS["["] + f"U+{ord(character):04X}" + _REPLACEMENTS["]"]
 
 
 def _table(table: ReportTable) -> str:
     """Return one table as a `table*` environment, which spans the page's full width."""
-    n_text_columns = table.text_columns
+    n_text_columns = table.text_columns  # The columns of text come first, and then the numbers.
     n_number_columns = len(table.header) - n_text_columns
     alignments = "l" * n_text_columns + "r" * n_number_columns
     caption = f"{truncate_text(table.title, _MAX_TITLE_CHARACTERS)}. {table.caption}".strip()

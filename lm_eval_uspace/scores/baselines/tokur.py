@@ -62,9 +62,9 @@ class Tokur(ScoringMethod):
             source="TokUR, 2025",
         ),
     )
-    passes = 10  # The default of `--tokur_passes`.
-    # TokUR cannot use quantised weights, and we can detect those only after loading them. Running
-    # TokUR before the other methods makes that error appear early.
+    passes = 10  # The default, which `__init__` replaces with the value of `--tokur_passes`.
+    # TokUR raises an error for quantised weights, but can detect them only once they are loaded.
+    # It runs before the other baselines, so that the user sees this error early.
     runs_first = True
 
     def __init__(self, scoring: ScoringContext) -> None:
@@ -74,9 +74,10 @@ class Tokur(ScoringMethod):
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
         """Add the option for the number of passes, which must be at least 2."""
+        min_passes = 2  # The clean pass and one noisy pass.
         group.add_argument(
             "--tokur_passes",
-            type=partial(parse_whole_number, 2),
+            type=partial(parse_whole_number, min_passes),
             default=cls.passes,
             metavar="N",
             help="passes per item, including the one without noise (default: %(default)s)",
@@ -95,14 +96,14 @@ class Tokur(ScoringMethod):
         """Raise `UspaceError` for an unknown attention layout. Log if some layers get no noise."""
         from lm_eval_uspace.scores.baselines.projections import find_projections
 
-        # `spec` has the model's layers without their weights, so this check loads no weights.
+        # `spec` describes the model: it has the config, and the layers without their weights.
         spec = self.scoring.recorder.spec
         n_found = len(find_projections(spec.architecture.blocks, spec.config))
         n_expected = 2 * len(spec.architecture.blocks)  # One query and one value projection each.
-        if n_found < n_expected:
+        if n_found < n_expected:  # A recurrent layer, for example, has neither projection.
             logger.info(
                 "TokUR perturbs %d query and value projections, not %d: some of this model's "
-                "layers have none of their own.",
+                "layers lack one or both of these projections.",
                 n_found,
                 n_expected,
             )
@@ -113,10 +114,10 @@ class Tokur(ScoringMethod):
         from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
 
         prompts = [trace_ref.prompt_ids.tolist() for trace_ref in trace_refs]
-        # `ForcedPasses` runs teacher-forced passes on the loaded model (`forced_runner`). It gets
-        # all prompts up front, so that the model reads their shared prefix only once.
-        forced_passes = ForcedPasses(self.scoring.recorder.forced_runner, prompts)
-        noisy_passes = NoisyPasses(forced_passes, sigma=SIGMA, rank=RANK)
+        loaded_model = self.scoring.recorder.forced_runner
+        # All prompts are passed up front, so that the model reads their shared prefix only once.
+        teacher_forced_passes = ForcedPasses(loaded_model, prompts)
+        noisy_passes = NoisyPasses(teacher_forced_passes, sigma=SIGMA, rank=RANK)
 
         def score_trace(trace_ref: TraceRef) -> MethodResult:
             seeds: list[int | None] = [None]  # One seed for each pass. None means no noise.
@@ -127,7 +128,7 @@ class Tokur(ScoringMethod):
                 prompt=trace.prompt_ids.tolist(),
                 tokens=trace.token_ids.tolist(),
                 seeds=seeds,
-                forced=trace.forced,  # The indices of forced tokens, which the scores skip.
+                forced=trace.forced,  # The indices of tokens that we inserted. They are skipped.
             )
             return MethodResult(values)
 
