@@ -1,9 +1,11 @@
 """The sentences in which `uspace calibrate` describes a new gate.
 
 `gate_threshold.py` makes a gate in two steps. *The fit* uses some of the questions to learn an
-answer's chance of being wrong. *The test* uses the other questions to find a threshold on that
-chance that meets the risk at the confidence level `level`, such as 0.95. The arrays `wrong`,
-`chance` and `kept` of a `Calibration` have one entry for each answer in the test.
+answer's chance of being wrong. *The test* uses the other questions to choose a threshold on that
+chance. A threshold passes if a binomial test shows, at the confidence `level` (such as 0.95), that
+the error rate of the kept answers is at most `risk`.
+
+The arrays `wrong`, `chance` and `kept` of a `Calibration` have one entry for each tested answer.
 """
 
 import math
@@ -67,7 +69,7 @@ def counting_sentences(cells: list[ScoredCell]) -> Iterator[str]:
             "model's failures in proportion."
         )
         if len({cell.task for cell in cells}) > 1:
-            yield "So that each task keeps its weight, the same share of each is used."
+            yield "The same fraction of every task is used, so that the mix of tasks is unchanged."
     if undecided := sum(int(cell.undecided.sum()) for cell in cells):
         yield (
             f"The rule could not decide {counted(undecided, 'answer')}, which count as wrong. With "
@@ -82,8 +84,7 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     labelled = len(calibration.wrong) + calibration.fitted_on
     usable_indices = np.flatnonzero(kept >= _MIN_KEPT_FOR_RATE)
     if not len(usable_indices):
-        # The test searches the thresholds from two starting points, and each search gets half of
-        # the significance level.
+        # The test makes two searches for a threshold, so each gets half of the significance level.
         alpha = (1 - level) / 2
         # With n kept answers and no error, the p-value is (1 - risk)^n. It must be at most alpha.
         fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))
@@ -98,9 +99,10 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     error_rates = {index: errors[index] / kept[index] for index in usable_indices}
     labels_needed = {}
     for index, rate in error_rates.items():
-        # `kept_needed` is None if the rate is too high to pass with any realistic sample size.
+        # The number of kept answers with which this error rate would pass the test. It is None if
+        # no realistic number is enough.
         if needed := kept_needed(rate, risk, level):
-            # Scale the labels up by the factor by which the kept answers must grow.
+            # For example, keeping twice as many answers takes twice as many labels.
             labels_needed[index] = needed * labelled / kept[index]
     if not labels_needed:
         return (
@@ -114,26 +116,25 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     labels_advised = max(math.ceil(labels_needed[best]), 2 * labelled)
     return (
         f"There are too few labels. One threshold kept {kept[best]:,} answers with "
-        f"{percent(error_rates[best])}% wrong. If that rate holds, about "
-        f"{labels_advised:,} labelled items would show it. Or "
-        "raise --risk."
+        f"{percent(error_rates[best])}% wrong. If that rate holds, about {labels_advised:,} "
+        "labelled items would be enough to pass the test. Or raise --risk."
     )
 
 
 def condition_sentences(conditions: GateConditions) -> Iterator[str]:
     """Say for which model, questions and wording the gate's risk is valid."""
-    # `conditions.labels` describes the grading in words. Here "labels, and else careful" becomes
-    # "your labels where there are any, and otherwise by careful". A plain "careful" stays as it is.
+    # The field `labels` is a phrase that names the grading rule, such as "careful". It reads
+    # "labels, and else careful" if a person's labels overrule that rule. Spell out that prefix.
     graders = conditions.labels.replace(
         f"{LABELS}, and else ", "your labels where there are any, and otherwise by "
     )
     yield (
-        f"It holds for {conditions.model} under the same settings, on questions like the ones that "
-        f"it was made from. It is only as good as the grading of their answers (by {graders})."
+        f"The gate is valid for {conditions.model} under the same settings, on questions like the "
+        f"labelled ones. It is only as good as the grading of their answers (by {graders})."
     )
     if len(conditions.tasks) > 1:
-        yield "The risk is that of the tasks' mixture. On one of them alone it can be higher."
-    if conditions.wordings:
+        yield "The risk applies to all the tasks together. A single task can exceed it."
+    if conditions.wordings:  # The prompt templates. The list is empty if they are unknown.
         yield "Ask in the run's wording, which gate.prompt(question) gives."
     else:
-        yield "It does not know the wording: ask just as the labelled questions were asked."
+        yield "The gate stores no prompt template. Use the same one as for the labelled questions."

@@ -32,7 +32,7 @@ class PinnedFile:
     file: str
     """The file's path within the repository."""
     sha256: str | None = None
-    """The hash that a download from GitHub must have. A file on the Hub does not need one."""
+    """The hash that a download from GitHub must have. None for a file on the Hub."""
 
     def __str__(self) -> str:
         return f"{self.host}:{self.repo}@{self.revision}/{self.file}"
@@ -92,15 +92,14 @@ def read_rows(path: Path) -> list[Json]:
     """Return the rows of a benchmark's Parquet or JSONL file."""
     try:
         if path.suffix != ".parquet":
-            # Each row comes with its file and line, which are not needed here.
-            return [row for _, row in read_records(path)]
+            return [row for _location, row in read_records(path)]
         from pyarrow.parquet import ParquetFile  # Imported here, since it is slow to load.
 
         return list(ParquetFile(path).read().to_pylist())
     except (OSError, ValueError) as error:
         raise UspaceError(
-            f"Cannot read the benchmark ({error}). Replace {path} with a sound copy, or delete it "
-            "if it was downloaded."
+            f"Cannot read the benchmark ({error}). Replace {path} with an undamaged copy. If it "
+            "was downloaded automatically, delete it so that it is downloaded again."
         ) from error
 
 
@@ -130,12 +129,14 @@ def _from_hub(source: PinnedFile) -> Path:
 
 
 def _from_github(source: PinnedFile) -> Path:
-    """Return the file's path in our own cache, after downloading and checking it if need be."""
+    """Return the file's path in our own cache, after downloading and checking it if need be.
+
+    The error messages are fragments, which `fetch` inserts into "Cannot fetch <file> (...)".
+    """
     path = cache_dir() / "questions" / source.revision / source.file
     if path.is_file() and file_sha256(path) == source.sha256:
         return path
-    # HF_HUB_OFFLINE forbids downloads from the Hub, and we apply it to GitHub too. `fetch` turns
-    # the errors that are raised below into a message for the user.
+    # HF_HUB_OFFLINE forbids downloads from the Hub, and we apply it to GitHub too.
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         raise http.client.NotConnected("HF_HUB_OFFLINE is set")
     url = f"{GITHUB}/{source.repo}/{source.revision}/{source.file}"

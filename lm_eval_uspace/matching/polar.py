@@ -19,7 +19,8 @@ _MARKUP = re.compile(r"\\\w+|[*_`$\"{}\u201c\u201d]")
 # The question's "Yes or no?", which an answer may repeat before it answers.
 _REPEATED_INSTRUCTION = re.compile(r"\b(?:yes or no|true or false)[:?]")
 # A yes or a no, as in "yes, it is", "the answer is no." or "that is not true".
-# U+2019 is the curly apostrophe.
+# U+2019 is the curly apostrophe. The lookbehind `(?<!...)` re-reads the word that was just matched.
+# It rejects a "no" that comes after another word and is followed by ". " and a digit.
 _YES_OR_NO = re.compile(
     rf"""
     (?P<negation>(?:\bnot|n['\u2019]t)\ )?
@@ -38,15 +39,16 @@ _YES_OR_NO = re.compile(
     """,
     re.VERBOSE,
 )
-# Words that keep a later yes or no from being the model's answer, as in "if yes" or "some say no".
-# It is matched on the text before the yes or no. Its ending requires both to be in one clause.
+# After one of these words, a yes or no is not the model's own answer: "if yes", "some say no".
+# The pattern is searched for in the text before the yes or no. Its final `[^.,;:\n]*$` allows none
+# of those separators in between, so that the word must be in the same clause as the yes or no.
 _DISTANCING = re.compile(
     r"\b(?:if|whether|unless|(?:cannot|can['\u2019]t|not) (?:say|tell|sure)|some|many)\b[^.,;:\n]*$"
 )
 # How many characters before a yes or no are searched for `_DISTANCING`.
 _DISTANCING_REACH = 60
-# An open question is not polar, even if its gold is "Yes": "Which band ...?" can ask for the band
-# Yes. The question word is the first or second word of a line or sentence, as in "In which year".
+# A question with a word such as "which" is open, not polar. Its gold can still be "Yes", which is
+# also the name of a band. The word must be first or second in a line or sentence: "In which year".
 _OPEN_QUESTION = re.compile(
     r"(?:^|\n|\. )(?:\w+ )?(?:what|which|whom?|whose|name)\b", re.IGNORECASE
 )
@@ -60,10 +62,7 @@ _POLAR_QUESTION = re.compile(
 
 
 def expects_yes_or_no(main_gold: str, question: str) -> bool | None:
-    """Return True if the right answer is yes, False if it is no, and None for other questions.
-
-    `main_gold` is the item's first gold.
-    """
+    """Return True if the right answer is yes, False if it is no, and None for other questions."""
     if _OPEN_QUESTION.search(question) and not _POLAR_QUESTION.search(question):
         return None
     # `fold` makes the gold lower case. A gold that is neither a yes nor a no gives None.

@@ -41,7 +41,7 @@ class LocalSource(WeightsSource):
     """
 
     engine: BackendInfo = LocalSettings()
-    """The source's name ("hf" here, "vllm" in the subclass) and options that change the answers."""
+    """Holds the source's name ("hf" or "vllm") and any of its options that affect the answers."""
 
     def __init__(self, pretrained: str | PreTrainedModel, **args: Any) -> None:
         can_steer = self.engine.name == "hf"  # Our decode loop can steer, but vLLM cannot.
@@ -58,7 +58,7 @@ class LocalSource(WeightsSource):
         """
         run.require_weights()
         stored = run.settings
-        # Only a run that generated answers, rather than ranking options, has these two settings.
+        # A run that generated text has both of these settings, unlike one that ranked options.
         assert stored.generation
         assert isinstance(stored.prompt, PromptSettings)
 
@@ -95,11 +95,13 @@ class LocalSource(WeightsSource):
         If the copy differs from `stored`, the loaded model is not the one that made the run.
         """
         prompt_encoder = self.recorder.prompt_encoder(setup)
-        # A run that came from a server or a file may be reopened on local weights. The change of
-        # `engine` is then intended, so the stored value is kept and no difference is reported.
-        # Steering is the exception: `engine` records it, and it does change the model.
-        is_same_source = stored.source == self.engine.name
-        engine = self.engine if is_same_source or self.recorder.steer else stored.engine
+        if self.recorder.steer or stored.source == self.engine.name:
+            # `engine` records options that change the answers, such as steering. They must match.
+            engine = self.engine
+        else:
+            # The run came from another source, such as a server. Reopening it on local weights is
+            # allowed, so the stored value is copied and shows no difference.
+            engine = stored.engine
         return stored.with_changes(
             engine=engine,
             weights=self.recorder.spec.identity,
@@ -107,7 +109,7 @@ class LocalSource(WeightsSource):
             marker=prompt_encoder.marker,
             # The run's basis is valid only at the run's block, so the blocks must match.
             block=self.recorder.spec.block,
-            # The stored basis is reused, so this differs only if `lens=off` would discard it.
+            # `reopen` reuses the stored basis, so only the option `lens=off` can change this field.
             basis=stored.basis if self.recorder.has_lens else NO_BASIS,
         )
 
@@ -131,7 +133,7 @@ class LocalSource(WeightsSource):
         """Return whether the run must stop with an error if an answer contains thinking.
 
         This is True if the chat template shows no sign of thinking and the user has not said
-        whether the model thinks. We then assume that it does not, and thinking proves us wrong.
+        whether the model thinks. The run is then set up for a model that answers directly.
         """
         return self.recorder.prompt_encoder(setup).assumes_no_thinking
 
@@ -165,7 +167,7 @@ class LocalSource(WeightsSource):
         generated = self.generate(jobs_to_generate, sampling, monitor) if jobs_to_generate else ()
         # These jobs are loaded lazily, as all their tokens together could fill the memory.
         already_ended = (start_job(request) for request in requests_to_replay)
-        # `replay` computes missing signals. It yields a job that has all its signals unchanged.
+        # `replay` yields every job, after computing any signals that the job lacks.
         for job in self.recorder.replay(chain(generated, already_ended)):
             request = request_by_job.pop(job)
             yield request, self.recorder.trace(job, request)
@@ -203,9 +205,9 @@ def report_generation(transcript: Transcript, monitor: GenerationMonitor) -> Non
 
     A `Transcript` holds the tokens of one generation. `Job` is a subclass of it.
     """
-    rules = transcript.rules  # The model's marker and stop tokens, and how to decode its tokens.
-    # Turning many tokens into text is slow. The monitor needs the text only to look for thinking
-    # from a model that is assumed not to think.
+    rules = transcript.rules  # Holds the model's marker, and turns the model's tokens into text.
+    # Decoding is slow, so it is done only if the monitor must check the text for unexpected
+    # thinking.
     text = rules.decode(transcript.tokens) if monitor.assumes_no_thinking else ""
     model_thinks = bool(rules.marker)
     marker_count = transcript.markers

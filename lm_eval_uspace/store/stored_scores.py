@@ -1,10 +1,11 @@
 """The results that `uspace score` and `uspace study` add to a cell.
 
-A method is a baseline, a study or a user's own score. Its files within the cell are:
+A method is a baseline, a study or a user's own score. It can be run under several sets of settings,
+and each set gets a folder in the cell that is named by the hash of those settings:
 
-    <root>/<method>/current.json              describes the settings that reports show
-    <root>/<method>/<hash>/method.json        describes one set of settings, named by its hash
+    <root>/<method>/<hash>/method.json        the settings, the names of the scores and their cost
     <root>/<method>/<hash>/items/*.json       one item's values under those settings
+    <root>/<method>/current.json              a copy of the `method.json` that reports should use
 """
 
 from dataclasses import dataclass
@@ -32,8 +33,8 @@ class StoredScore:
     cost: dict[str, int]
     """What the method needs for each item, beyond the answer itself.
 
-    `passes` counts further forward passes, and `samples` further generations. `labels` is 1 if the
-    method is fitted on verdicts.
+    The key "passes" counts extra forward passes, and "samples" counts extra generations. The key
+    "labels" is 1 if the method is trained on verdicts.
     """
     root: str = ADDED_SCORES_FOLDER
     """`ADDED_SCORES_FOLDER` for a score, or `STUDIES_FOLDER` for the values of a study."""
@@ -42,7 +43,7 @@ class StoredScore:
     def artifact_kind(self) -> str:
         """The folder for these settings, relative to the cell: `added/p_true/<hash>`, for example.
 
-        `Cell` uses the word *kind* for a subfolder of artifacts. The hash is cut to 12 digits.
+        `Cell` calls a subfolder of artifacts a *kind*. This is unrelated to an item's kind.
         """
         return f"{self.root}/{self.method}/{digest(self.settings)[:12]}"
 
@@ -58,7 +59,7 @@ class StoredScore:
         return str(self.settings.get("version") or self.settings.get("file_sha256"))
 
     def start(self) -> None:
-        """Make these settings the ones that reports show for the method."""
+        """Store the settings, and make reports show the results that are computed under them."""
         fields = {"scores": self.scores, "settings": self.settings, "cost": self.cost}
         write_json(self.cell.path / self.artifact_kind / "method.json", fields)
         write_json(self.cell.path / self.root / self.method / "current.json", fields)
@@ -88,7 +89,8 @@ def stored_scores(cell: Cell, root: str = ADDED_SCORES_FOLDER) -> list[StoredSco
     methods = []
     for path in sorted(cell.path.glob(f"{root}/*/current.json")):
         method = path.parent.name
-        if method.isidentifier():  # This skips a user's copies, such as `p_true (copy)`.
+        # Every method's name is an identifier, unlike a copied folder's, such as `p_true (copy)`.
+        if method.isidentifier():
             # The file has `scores`, `settings` and `cost`, as `StoredScore.start` wrote them.
             methods.append(StoredScore(cell, method, root=root, **read_json(path)))
     return methods

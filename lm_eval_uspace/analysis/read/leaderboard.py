@@ -29,7 +29,7 @@ class LeaderboardTask:
     filter: str
     """The name of lm-eval's filter. lm-eval stores the accuracy under the key "metric,filter"."""
     report_names: tuple[str, ...]
-    """The names under which the same benchmark can appear in a report."""
+    """The task names that a report treats as the same benchmark, such as `uspace_triviaqa`."""
     grading: str
     """How the task grades an answer, in words."""
 
@@ -91,9 +91,11 @@ def read_leaderboard(path: Path) -> list[LeaderboardResult]:
     """Read a results file of lm-eval, or all such files at any depth in a folder."""
     if not path.exists():
         raise UspaceError(f"There is no {path}. Give --leaderboard the --output_path of lm_eval.")
-    # lm-eval writes results_<date>.json, or <stem>_<date>.json for an --output_path that ends in
-    # .json. A date is like 2025-01-31T12-00-00. `[!.]` skips hidden files.
-    patterns = ("results*.json", "[!.]*_????-??-??T*.json")
+    patterns = (
+        "results*.json",  # lm-eval's usual name, such as results_2025-01-31T12-00-00.json.
+        # `--output_path out.json` gives out_2025-01-31T12-00-00.json. `[!.]` skips hidden files.
+        "[!.]*_????-??-??T*.json",
+    )
     files = {path} if path.is_file() else set()
     for pattern in patterns:
         # Files of logged samples also have a date in their names, so they must be excluded.
@@ -168,24 +170,25 @@ def _logged_verdicts(
                 f"{file} holds {len(rows)} items, where {results_file.name} counts {size}. Copy it "
                 "again, or move that run's samples away to compare without them."
             )
-        # TriviaQA lists most questions twice. Our own task keeps the first row of each, so the
-        # rows are sorted by their position, and the first verdict for an id is taken.
-        for _, item_id, value in sorted(rows):
-            right.setdefault(item_id, value)
+        # TriviaQA lists most questions twice under one id, and `uspace_triviaqa` keeps the first
+        # copy. To match it, keep the verdict of the copy that comes first in the data set.
+        for _position, item_id, verdict in sorted(rows):
+            right.setdefault(item_id, verdict)
     return right
 
 
 def _sample_rows(file: Path, task: LeaderboardTask) -> list[tuple[int, str, float]]:
-    """Return each logged item's position, id and verdict."""
+    """Return each logged item's position in the data set, its id, and its verdict as 1 or 0."""
     try:
         log = read_log(file, with_responses=False)
         metric_key = f"{task.metric},{task.filter}"
         if any(item.question_id is None for item in log.items.values()):
-            raise UspaceError("an item has no question_id")  # Caught and completed below.
-        return [
-            (int(position), str(item.question_id), float(bool(item.verdicts[metric_key])))
-            for position, item in log.items.items()
-        ]
+            raise UspaceError("an item has no question_id")  # The handler below adds the file name.
+        rows = []
+        for doc_id, item in log.items.items():  # lm-eval's `doc_id` is the position, such as "17".
+            verdict = 1.0 if item.verdicts[metric_key] else 0.0
+            rows.append((int(doc_id), str(item.question_id), verdict))
+        return rows
     except (UspaceError, KeyError) as error:
         raise UspaceError(
             f"Cannot read the samples in {file} ({error}). Copy it again, or move that run's "

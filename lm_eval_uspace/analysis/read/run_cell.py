@@ -86,10 +86,10 @@ def read_cell(
         grader: Gives the verdicts.
         only: The ids of the items to read. By default, all items that the run planned to answer.
         keep: Whether to store newly computed verdicts. The judge is run only if this is True.
-        ambiguous: The score names under which `uspace score` has added different formulas. Such a
+        ambiguous: The score names that `uspace score` has used for more than one formula. Such a
             score is tagged with its formula's hash, as in `mine [1a2b3c4d]`.
-        needs_judge: Matters only for a built-in task whose rule is the judge, when the judge has
-            graded none of its answers. False falls back to the task's metric, and True does not.
+        needs_judge: Whether the judge stays the rule even if it has graded no answer in this cell.
+            By default, a built-in task then falls back to its lm-eval metric.
     """
     if only is None:
         planned_ids = {item_id for part in parts for item_id in part.planned_ids()}
@@ -111,18 +111,13 @@ def read_cell(
     rule, uses_labels = _settle_rules(records, grader, needs_judge)
     deciding_rule = LABELS if uses_labels else rule
     verdicts = [record[stored_answers.VERDICTS][deciding_rule] for record in records]
-    task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
-    status = [verdict.status for verdict in verdicts]
     answers = _gather(records, columns.STORED_ANSWER)
     missing_ids = sorted(failed_requests - pending)
 
     scores = _single_pass_scores(records)
     added = read_added_scores(parts, ids, scores, ambiguous)
     formulas = formula_records(scores, added)
-    labels = [record[stored_answers.VERDICTS].get(LABELS) for record in records]
-    # If a cell has labels, an unlabelled answer has its rule's verdict under `LABELS`. That verdict
-    # is `UNGRADED` if the rule could not grade the answer either.
-    is_partly_labelled = any(label and label.status == UNGRADED for label in labels)
+    is_partly_labelled = _is_partly_labelled(records)
     run_facts = RunFacts(
         parts=parts,
         date=max(part.date() for part in parts),
@@ -149,8 +144,9 @@ def read_cell(
         unit=settings.length_unit,
         rule=rule,
         uses_labels=uses_labels,
-        # "identity" matches questions across runs whatever their wording. It needs the bare
-        # question, which only our own tasks store. With "prompt", answers are matched by item id.
+        # This says what is hashed to recognise a question. Our tasks store the bare question
+        # ("identity"), which is the same in every run. Otherwise the hash can include the run's
+        # wording ("prompt"), so answers are matched across runs by item id instead.
         question_form="identity" if has_questions and not first.items.is_builtin else "prompt",
         is_greedy=_is_greedy(settings),
         ranks_options=settings.is_multiple_choice_run,
@@ -162,16 +158,16 @@ def read_cell(
         states=_stack(records, stored_answers.HIDDEN_STATE),
         shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
     )
-    # A built-in task also grades the answers that we do not score, such as truncated ones. For all
-    # other answers, `task_says_correct` is None.
+    # A failed answer, such as a truncated one, is still right if a built-in task's metric accepts
+    # it. Only such failed answers have a `TASK_VERDICT`, which is True or False.
     wrong = [
-        not (verdict.correct or task_says_correct)
-        for verdict, task_says_correct in zip(verdicts, task_verdicts, strict=True)
+        not (verdict.correct or record.get(stored_answers.TASK_VERDICT))
+        for verdict, record in zip(verdicts, records, strict=True)
     ]
     return RawCell.from_columns(
         info,
         ids=ids,
-        status=status,
+        status=[verdict.status for verdict in verdicts],
         wrong=wrong,
         scores=scores,
         optional=_optional_columns(info, parts, records, verdicts),
@@ -190,8 +186,10 @@ def _read_items(
                 if only is None or item_id in only:
                     stored.add(stored_answers.choice_record(part, choice, str(grader.metric)))
             continue
-        # `part.traces` calls its argument with the path of each file that it cannot read.
-        traces = part.traces(stored.damaged.append) if only is None else map(part.read, only)
+        if only is None:
+            traces = part.traces(on_damaged=stored.damaged.append)
+        else:
+            traces = map(part.read, only)
         for trace in traces:
             if trace.problem:
                 stored.problems[trace.item_id] = trace.problem
@@ -215,25 +213,34 @@ def _not_yet_counted(planned_ids: set[str], ended: set[str]) -> set[str]:
 def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> tuple[str, bool]:
     """Return the rule for answers without a label, and whether labels overrule it in this cell.
 
-    The records' verdicts are changed in place. If the judge is unused, its entries are
-    removed. If any answer has a label, the others get their rule's verdict under `LABELS`.
+    Each record has a dict of verdicts by rule name, with any label under the key `LABELS`. This
+    function changes those dicts. If the judge is unused, it removes the key `JUDGE`. If any answer
+    has a label, it copies the rule's verdict to the key `LABELS` of each unlabelled answer.
     """
     all_verdicts = _gather(records, stored_answers.VERDICTS)
     has_labels = any(LABELS in verdicts for verdicts in all_verdicts)
-    # A `JUDGE` verdict can exist without the judge's model having run, as for a truncated answer.
-    # `by` holds the name of that model only if it has run.
+    # A verdict's `by` names the judge's model. It is empty if that model never read the answer, for
+    # example because the answer was truncated.
     judge_has_read = any(JUDGE in verdicts and verdicts[JUDGE].by for verdicts in all_verdicts)
-    # A built-in task falls back to its lm-eval metric if the judge has graded none of its answers.
-    # `grader.metric` is None for our own tasks.
     rule = grader.rule
-    if grader.metric and not (judge_has_read or needs_judge):
+    # Only a built-in task has a metric to fall back to.
+    if grader.metric and not judge_has_read and not needs_judge:
         rule = grader.metric
+    uses_judge = judge_has_read or rule == JUDGE
     for verdicts in all_verdicts:
-        if not judge_has_read and rule != JUDGE:
+        if not uses_judge:
             verdicts.pop(JUDGE, None)
         if has_labels:
             verdicts.setdefault(LABELS, verdicts[rule])
     return rule, has_labels and grader.labels_overrule
+
+
+def _is_partly_labelled(records: list[Record]) -> bool:
+    """Return whether the cell has labels, but the rule could not grade some unlabelled answer."""
+    # After `_settle_rules`, `LABELS` holds an answer's label, or else the rule's verdict. The key
+    # is absent if the cell has no labels at all.
+    verdicts = [record[stored_answers.VERDICTS].get(LABELS) for record in records]
+    return any(verdict and verdict.status == UNGRADED for verdict in verdicts)
 
 
 def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
@@ -327,11 +334,11 @@ def _label_origins(
 ) -> LabelOrigins:
     """Find which labels came from another run or seed, and how many seeds repeat each answer.
 
-    A label also applies to identical answers in other runs and seeds. Repeated answers are mostly
-    right, so right answers are more likely to get a label in this way. The result is used to test a
-    partly labelled cell for that bias.
+    An answer inherits the label of an identical answer in another run or seed. Answers that recur
+    are mostly right, so inherited labels are biased towards right answers. The result is used to
+    test a partly labelled cell for that bias.
     """
-    # The missing answers have rows too, which come last and keep the zeros.
+    # The cell's last rows are for the items whose request failed. Their entries stay False and 0.
     size = len(answers) + len(missing_ids)
     origins = LabelOrigins(from_other_run=np.zeros(size, bool), repeats=np.zeros(size, np.intp))
     other_seeds = {
@@ -354,7 +361,7 @@ def _label_origins(
 
 
 def _is_greedy(settings: RunSettings) -> bool:
-    """Return whether a run is known to be greedy. That is unknown for imported replies or texts."""
+    """Return whether a run decoded greedily, or False if its sampling settings are unknown."""
     if settings.imported_from in (COMPLETION_IMPORT, TEXT_IMPORT) or settings.generation is None:
         return False
     return settings.generation.is_greedy
