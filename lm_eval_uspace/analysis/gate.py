@@ -47,12 +47,12 @@ _ACCEPTED_FORMS = (
     "with a row for each answer"
 )
 _NO_REQUEST = (
-    "A completion does not show how it was asked for, so the gate cannot tell if its risk holds "
-    "for this one. Pass the body that you sent too, as in gate.defers(completion, request=body)."
+    "A completion does not include its prompt or settings, so the gate cannot check them. "
+    "Pass the body that you sent too, as in gate.defers(completion, request=body)."
 )
-# `MISSING` is the status of a request that has no whole answer yet, such as one that broke off.
+# These are "truncated", "no_answer" and the like, and `MISSING` for a request that broke off.
 _UNFINISHED_STATUSES = (*(status for status in STATUSES if status != "scored"), MISSING)
-# An `ungraded` answer is complete, and only has no verdict.
+# An `ungraded` answer is complete, but has no verdict.
 _FINISHED_STATUSES = ("scored", "ungraded")
 
 
@@ -99,16 +99,16 @@ class Gate:
         )
         self._formulas: dict[str, Json] = fields.get("formulas", {})
         """The `version` and `source` (such as a package) of each user-defined score in `names`."""
-        # An answer must have the labelled run's basis and block only if a score depends on them.
-        # We cannot inspect a user-defined score, so we assume that it does.
+        # If a score uses the lens, a new answer must have the same basis and block as the labelled
+        # answers. We cannot inspect a user-defined score, so we assume that it uses the lens.
         self._reads_lens = bool(self._formulas) or any(map(_may_need_lens, self.names))
         self._log = OnceLogger(__name__)
 
     @property
     def grading_rules(self) -> list[str]:
         """The rules and task metrics that graded the answers which the gate was made from."""
-        # The file stores a phrase, such as "labels, and else careful and exact_match,none". It
-        # means that a person's labels came first. The result is ["careful", "exact_match,none"].
+        # The file lists the rules in one phrase, such as "careful and paper". A rule that people's
+        # labels overruled has a prefix, as in "labels, and else careful", which is removed here.
         text = self.conditions.labels.replace(f"{LABELS}, and else ", "")
         return re.split(", | and ", text)
 
@@ -189,8 +189,8 @@ class Gate:
                 "This gate was made from a table, a built-in task or answers without their "
                 "prompts, so it knows no wording. Ask just as the labelled questions were asked."
             )
-        # A gate made from imported chat logs has `requests`. Braces in its wordings may be plain
-        # text, so `is_imported` makes `columns` optional.
+        # `conditions.requests` is empty unless the gate was made from chat logs or conversations.
+        # Braces in such a gate's wording may be plain text, which needs no value in `columns`.
         return worded_prompt(
             self.conditions.wordings,
             question,
@@ -258,10 +258,10 @@ class Gate:
             self._log.warning(_NO_REQUEST)
         # The completion must be split into thinking and answer just as the labelled ones were.
         reader, stop_strings = self.conditions.reading()
-        # Some servers send log-probabilities of 0 as placeholders. The gate's server sent real
-        # values for the labelled answers, so we take zeros to mean that the model was certain.
-        # We do so only if we know that the request did not ask for `top_logprobs`. If it did,
-        # zeros that arrive without those alternative tokens are placeholders.
+        # Log-probabilities that are all 0 mean that the model was certain, or that the server sent
+        # dummy values. The labelled answers had real values, so we assume that the zeros are real.
+        # But if the request asked for alternative tokens (`top_logprobs`) or is unknown, zeros that
+        # come without alternatives are treated as dummy values.
         trusts_zeros = isinstance(request, Mapping) and not request.get("top_logprobs")
         decisions = []
         for trace in live_traces(completion, reader, stop_strings, trusts_zeros=trusts_zeros):
@@ -314,8 +314,8 @@ class Gate:
             # This runs even if there is a reason already, so that a malformed request raises.
             request_reason = self.conditions.why_not_request(request)
             reason = reason or request_reason
-        # The scores must include the stop token if those of the labelled answers did, and not
-        # otherwise. A changed request can cause a mismatch here, so its reason takes precedence.
+        # Some servers omit the stop token's log-probability, which changes the scores. `ending`
+        # records whether this answer has it, and must agree with the labelled answers.
         if origin and not reason:
             reason = self.conditions.why_not_ending(origin.ending)
         gate_unit = self.fields.get("length_unit")
@@ -361,7 +361,8 @@ class Gate:
             return "it has no usable length"
         if self.fields["longest"] and length > self.fields["longest"]:
             return "it is longer than the budget of the labelled answers"
-        if length in self.fields["budgets"] and status not in _FINISHED_STATUSES:
+        is_known_finished = status in _FINISHED_STATUSES  # False if there is no valid status.
+        if length in self.fields["budgets"] and not is_known_finished:
             return "it is as long as the budget, and so was probably truncated"
         return None
 
@@ -380,12 +381,12 @@ def load_gate(path: str | PathLike[str]) -> Gate:
     fix = "Restore it, or make it again with `uspace calibrate`."
     try:
         if file.stat().st_size > MOST_BYTES:
-            raise ValueError("no gate is over 64 MiB")
+            raise ValueError("it is over the limit of 64 MiB")
         fields = json.loads(file.read_bytes())
         is_newer = fields["format"] > FORMAT
         if not is_newer:
             if fields["sha256"] != _checksum(fields):
-                raise ValueError("what it decides by has changed, so its risk would not hold")
+                raise ValueError("its content has changed since it was calibrated")
             # `gate_fields` brings the fields of an older format up to date.
             return Gate(legacy.gate_fields(fields))
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:

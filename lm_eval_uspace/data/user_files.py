@@ -29,10 +29,10 @@ MOST_TEXT_BYTES = 256 * _MIB
 """The size limit of `read_text`, which holds the whole file in memory."""
 _CHUNK_BYTES = 16 * _MIB
 _CHUNK_CHARACTERS = 4 * _MIB
-_LONGEST_LINE_END = 64 * _MIB
+_MAX_REST_OF_LINE = 64 * _MIB
 """The most extra characters that `text_chunks` reads to complete the last line of a chunk."""
-# The error handler "surrogateescape" decodes an invalid byte B as the character 0xDC00 + B.
-# `text_chunks` searches for such characters, so that it can name the line of the byte.
+# The error handler "surrogateescape" decodes an invalid byte (0x80 to 0xFF) as the character
+# 0xDC00 + byte. `text_chunks` searches for such characters, to report the byte's line number.
 _ESCAPED_BYTES_START = 0xDC00
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _GZIP_SIGNATURE = b"\x1f\x8b"
@@ -42,7 +42,7 @@ _GZIP_SIGNATURE = b"\x1f\x8b"
 def open_bytes(path: Path) -> Iterator[BufferedIOBase]:
     """Open a file for reading, and unpack it if it is gzipped."""
     with path.open("rb") as file:
-        # `peek` does not use the bytes up, so the file is still read from its start.
+        # `peek` returns the first bytes without advancing the file position.
         is_gzipped = file.peek().startswith(_GZIP_SIGNATURE)
         yield gzip.GzipFile(fileobj=file) if is_gzipped else file
 
@@ -64,7 +64,7 @@ def check_size(size: int, limit: int) -> None:
     """Raise an error if a file's unpacked size is over the limit. Both are in bytes."""
     if size > limit:
         shown = f"{limit // _GIB} GiB" if limit >= _GIB else f"{limit // _MIB} MiB"
-        raise UspaceError(f"uncompressed it is over the limit of {shown}. Split it.")
+        raise UspaceError(f"its uncompressed size is over the limit of {shown}. Split it.")
 
 
 def decode(data: bytes | bytearray, encoding: str | None = None, fix: str = SAVE_AS_UTF8) -> str:
@@ -95,24 +95,24 @@ def decode(data: bytes | bytearray, encoding: str | None = None, fix: str = SAVE
 
 
 def text_chunks(path: Path) -> Iterator[str]:
-    """Yield the text of a Unicode file in chunks, with every line ending as a plain newline."""
+    """Yield the text of a Unicode file in chunks. All line endings become plain newlines."""
     with open_bytes(path) as file:
         encoding = json.detect_encoding(file.read(4))  # It needs only the first four bytes.
         file.seek(0)
         text = TextIOWrapper(file, encoding, errors="surrogateescape")  # type: ignore[type-var]
-        first_line = 1
+        chunk_start_line = 1
         # Each chunk is extended to the end of its last line.
-        while chunk := text.read(_CHUNK_CHARACTERS) + text.readline(_LONGEST_LINE_END):
+        while chunk := text.read(_CHUNK_CHARACTERS) + text.readline(_MAX_REST_OF_LINE):
             # `isascii` is much faster than the search, so it is tried first.
             invalid = None if chunk.isascii() else _ESCAPED_BYTE.search(chunk)
             if invalid:
-                line = first_line + chunk.count("\n", 0, invalid.start())
+                line = chunk_start_line + chunk.count("\n", 0, invalid.start())
                 byte = ord(invalid[0]) - _ESCAPED_BYTES_START
                 raise UspaceError(
                     f"line {line}: the byte 0x{byte:02x} is not valid in {encoding.upper()}. "
                     f"{SAVE_AS_UTF8}."
                 )
-            first_line += chunk.count("\n")
+            chunk_start_line += chunk.count("\n")
             yield chunk
 
 
@@ -139,8 +139,8 @@ def read_records(path: Path) -> LocatedRecords:
     `place` names the file and line, for messages.
     """
     with naming_errors(path):
-        # `json_values` yields each JSON value with the line on which it starts. It takes objects
-        # that follow one another, or one array of them.
+        # `json_values` yields each value with the number of its first line. If the file is one
+        # JSON array of objects, it yields the array's elements.
         for line, value in json_values(text_chunks(path), json.JSONDecoder()):
             if not isinstance(value, dict):
                 raise UspaceError(f"line {line}: this is no JSON object. Write one on each line.")

@@ -29,11 +29,11 @@ def sharded(task: Task, shard: Shard, total_items: dict[str, int]) -> Iterator[N
     """
     build_all_requests = task.build_all_requests
     iterate_all_documents = task.doc_iterator
-    shard_ids: set[int] = set()
+    shard_ids: set[int] = set()  # The `doc_id`s of this shard, known once the requests are built.
 
     def build_shard_requests(**options: Any) -> None:
         nonlocal shard_ids
-        build_all_requests(**options)
+        build_all_requests(**options)  # This stores the requests in `task.instances`.
         all_ids = sorted({request.doc_id for request in task.instances})
         shard_ids = set(shard.select(all_ids))
         if not shard_ids:
@@ -42,10 +42,10 @@ def sharded(task: Task, shard: Shard, total_items: dict[str, int]) -> Iterator[N
                 "fewer shards."
             )
         total_items[task.task_name] = len(all_ids)
-        # `instances` is the task's list of requests. It is a read-only property, so the list is
-        # changed in place.
+        # `instances` is a property without a setter, so the list is changed in place.
         task.instances[:] = [request for request in task.instances if request.doc_id in shard_ids]
-        # The iterator is replaced only now, because building the requests needed all documents.
+        # lm-eval goes through `doc_iterator` twice: to build the requests, which needed all
+        # documents, and later to grade the answers, which must see only this shard's documents.
         task.doc_iterator = iterate_shard_documents
 
     def iterate_shard_documents(**options: Any) -> Iterator[tuple[int, Any]]:

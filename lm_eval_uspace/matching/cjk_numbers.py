@@ -46,11 +46,12 @@ _NUMBER_WITH_COUNTER = re.compile(rf"(\d[\d,.]*) ?(?:{_COUNTER.pattern})")
 # A number in digits, such as 12, 1,000 or 2.5.
 _DIGITS = r"\d+(?:,\d{3})*(?:\.\d+)?"
 _SCALE = f"[{''.join(_SMALL_SCALES)}{''.join(_MYRIADS)}]"
-# The space in "3 万" or "3 만 원". Korean needs the counter for won, people or things after it.
+# The space after the digits in "3 万" or "3 만 원". In Korean, the space is accepted only if the
+# myriad is followed by the counter 원 (won), 명 (people) or 개 (things).
 _SPACE_BEFORE_MYRIAD = r" (?=[万萬亿億]|[만억] ?[원명개])"
 # The digits after the last scale.
 _LAST_DIGITS = (
-    r"\d{1,4}(?![\d.,]\d)"  # The 5000 of 3만5000, but not the start of 2.5 or 1,000.
+    r"\d{1,4}(?![\d.,]\d)"  # The 5000 of 3만5000, but not the 2 of 3만2.5 or the 1 of 3만1,000.
     r"|(?<=[만억]) \d{3,4}(?!\d)"  # The 5000 of "3만 5000". Only 만 and 억 allow this space.
 )
 # A number that mixes digits and scales, such as 1억 2천만 5000.
@@ -74,14 +75,14 @@ _HAN_NUMBER = (
     rf"(?<![{_HAN_DIGITS}十]点)(?<![{_HAN_DIGITS}十]分[之の])"
     # Its first character is one of these:
     r"(?:[二两兩三四五六七八九十]"  # 2 to 10.
-    # 1, alone or in a longer number. Otherwise it is mostly part of a phrase, such as 一个 ("a")
-    # or 一两个 ("one or two").
+    # 一 (1), if it ends the word, or comes before a scale, a zero or two more numerals. This leaves
+    # out phrases such as 一个 ("a") and 一两个 ("one or two").
     rf"|一(?=\W|$|[{_HAN_SCALES}\u3007]|[{_HAN_DIGITS}]{{2}})"
     # 100 or 1,000 in a longer number. Japanese omits the 一 before them: 百二十 is 120.
     r"|[百千](?=[一二三四五六七八九十百]))"
     rf"[{_HAN_DIGITS}{_HAN_SCALES}]*"
-    # The word must end here, or continue with です ("is") or a counter. So 九です and 九个 are
-    # numbers, but the 三 of 三国 ("Three Kingdoms") is not.
+    # The word must end here, or continue with the で of です ("is") or with a counter. So
+    # 九です and 九个 are numbers, but the 三 of 三国 ("Three Kingdoms") is not.
     rf"(?=\W|$|で|{_COUNTER.pattern})"
 )
 # A number that is spelt out in Hangul, such as 삼만 (30,000). These syllables are also ordinary
@@ -95,11 +96,11 @@ _HANGUL_NUMBER = (
 _SPELT_NUMBER = re.compile(f"{_HAN_NUMBER}|{_HANGUL_NUMBER}")
 # Two numerals in a row that mean "about": 两三 is "two or three", and not 23.
 _ROUGH_COUNT = re.compile("[两兩二]三|三[四五]|四五|五六|六七|七八|八九")
-# A number that ends with one numeral right after a hundred or a larger scale. The languages read it
-# differently: 三万五 is 35,000 in Chinese and 30,005 in Japanese.
+# A number that ends with one numeral right after a hundred or a larger scale. 三万五 is 30,005 in
+# Japanese, but in Chinese it is short for 三万五千 (35,000).
 _SHORTENED_END = re.compile("[百千万萬亿億兆][一二两兩三四五六七八九]$")
 _KANA = re.compile("[\u3041-\u30ff]")  # Only Japanese is written with these characters.
-# A native Korean numeral, such as 아홉 (nine). One of four things must follow it.
+# A native Korean numeral, such as 아홉 (nine), followed by one of these:
 _NATIVE_NUMBER = re.compile(
     rf"\b(?:{'|'.join(_NATIVE_VALUES)})"
     rf"(?= (?:{_KOREAN_COUNTER})"  # A space and any counter: 아홉 개.
@@ -145,10 +146,12 @@ def starts_with_counter(word: str) -> bool:
 
 
 def _in_digits_if_clear(match: re.Match[str]) -> str:
-    """Return a spelt-out number in digits, or unchanged if it has no single value."""
+    """Return a spelt-out number in digits, or unchanged if its value is vague or ambiguous."""
     number = match[0]
+    # `_in_digits` reads 三万五 in the Japanese way, which is safe only in a Japanese text.
     is_japanese = bool(_KANA.search(match.string))
-    if _ROUGH_COUNT.fullmatch(number) or (_SHORTENED_END.search(number) and not is_japanese):
+    is_ambiguous = _SHORTENED_END.search(number) and not is_japanese
+    if _ROUGH_COUNT.fullmatch(number) or is_ambiguous:
         return number
     return _in_digits(match)
 

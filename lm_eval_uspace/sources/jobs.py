@@ -11,18 +11,17 @@ from lm_eval_uspace.store.settings import Setup
 
 
 def encode_prompt(recorder: Recorder, setup: Setup, request: AnswerRequest) -> list[int]:
-    """Return the token ids of the request's prompt.
-
-    `request.prompt_ids` is set if the ids were taken from an earlier trace. Otherwise it is None,
-    and the prompt is encoded here.
-    """
+    """Return the token ids of the request's prompt."""
     prompt_encoder = recorder.prompt_encoder(setup)
-    return request.prompt_ids or prompt_encoder.encode(request.item, request.messages)
+    if request.prompt_ids:  # They were copied from an earlier trace.
+        return request.prompt_ids
+    # `messages` is a whole conversation, or None if the item's prompt is all that is asked.
+    return prompt_encoder.encode(request.item, request.messages)
 
 
 def new_job(recorder: Recorder, setup: Setup, request: AnswerRequest) -> Job:
     """Build a job for the request, with no tokens generated yet."""
-    # The stop rules list the tokens that end the thinking and the tokens that end the answer.
+    # The prompt encoder also knows which tokens end the thinking and which end the answer.
     stop_rules = recorder.prompt_encoder(setup).rules
     budget = setup.generation.budgets[request.item.kind]
     stop_strings = setup.generation.stop_strings[request.item.kind]
@@ -34,8 +33,8 @@ def new_job(recorder: Recorder, setup: Setup, request: AnswerRequest) -> Job:
         request.sampling_seed,
     )
     job.task = request.task
-    # The stash is a file that keeps the generated tokens until the trace is saved, so that an
-    # interrupted run need not generate them again. Its tokens are reused only if they were saved
-    # under the same `job.key`, which is a hash of the prompt, the seed and the budget.
-    job.stash = request.artifact(kind="generated", key=job.key)
+    # The *stash* is a file that keeps the generated tokens until the trace is saved, so that an
+    # interrupted run need not generate them again. A stash is reused only if it was saved with the
+    # same `job.key`, which is a hash of the prompt, the seed and the budget.
+    job.stash = request.artifact(kind="generated", key=job.key)  # None if no run stores the answer.
     return job

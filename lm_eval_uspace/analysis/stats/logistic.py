@@ -24,9 +24,10 @@ MIN_PER_CLASS = 10
 MAX_KNOTS = 1000
 """The maximum number of *knots* per feature: training values that are kept to rank new values."""
 LABELS_PER_WEIGHT = 20
-"""Squared inputs are added only with this many right and this many wrong answers per weight.
+"""How many right answers, and how many wrong ones, a fit with squared inputs needs per weight.
 
-With fewer answers, the squares would fit noise.
+Such a fit has two weights for each feature, so 3 features need 120 right and 120 wrong answers.
+With fewer, the squares would fit noise, and they are left out.
 """
 
 # `hash_buckets` uses this many hexadecimal digits of a hash, which is 48 bits.
@@ -53,7 +54,7 @@ class Logistic:
     """The weight of each standardised input."""
     intercept: float
     knots: Floats | None = None
-    """[d, m] Each feature's m sorted training values, among which a new value is ranked.
+    """[d, m] The m knots of each feature, in ascending order. A new value is ranked among them.
 
     None in a plain fit.
     """
@@ -154,10 +155,11 @@ def _normal_scores(features: Features, knots: Floats, *, with_squares: bool) -> 
         n_lower_or_equal = feature_knots.searchsorted(values, side="right")
         doubled_ranks.append(n_lower + n_lower_or_equal)  # Twice the rank is a whole number.
 
-    # A share is (rank + 1/2) / (n_knots + 1). It is never 0 or 1, whose quantiles are infinite.
+    # Map the ranks, which go from 0 to `n_knots`, to (rank + 1/2) / (n_knots + 1). The result is
+    # never exactly 0 or 1, where the normal quantile would be infinite.
     n_knots = knots.shape[1]
-    shares = (np.column_stack(doubled_ranks) + 1) / (2 * n_knots + 2)
-    normal_scores = ndtri(shares)  # `ndtri` is the quantile function of the standard normal.
+    quantile_levels = (np.column_stack(doubled_ranks) + 1) / (2 * n_knots + 2)
+    normal_scores = ndtri(quantile_levels)  # `ndtri` is the standard normal's quantile function.
     if with_squares:
         return np.hstack([normal_scores, normal_scores**2])
     return normal_scores
@@ -180,14 +182,14 @@ def with_log_length(columns: Sequence[Floats], length: Floats) -> Floats:
 def hash_buckets(names: Sequence[Hashable], parts: int, purpose: str) -> Ints:
     """Assign each name to one of `parts` buckets by its hash, and return the buckets' numbers.
 
-    A name's bucket depends only on the name and on `purpose`, and not on the other names. Splits
-    for different purposes are independent of each other.
+    A name's bucket does not depend on the other names. `purpose`, such as "fold", is a salt for
+    the hash, so that splits for different purposes are independent of each other.
     """
     return np.array([_hash(purpose, name) % parts for name in names], np.int64)
 
 
-# Cached because a report hashes the same item ids again for every model. `typed` gives the names
-# 1 and 1.0, whose digests differ, separate cache entries.
+# Cached because a report hashes the same item ids again for every model. Without `typed=True`, the
+# cache could confuse the names 1 and 1.0, which are equal in Python but have different digests.
 @lru_cache(maxsize=2**16, typed=True)
 def _hash(purpose: str, name: Hashable) -> int:
     return int(digest([purpose, name])[:_HASH_DIGITS], 16)

@@ -20,9 +20,9 @@ from transformers.utils import ModelOutput
 from lm_eval_uspace.model.text_model import HelperCheckpoint, HelperModel
 
 POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
-"""The supported ways to pool token states into one vector, by their names in config files.
+"""Maps a config file's name for a pooling method to our name for it.
 
-"mean" averages over the tokens, and "cls" takes the first token.
+Pooling makes one vector from the token states: "mean" averages them, and "cls" takes the first.
 """
 SUPPORTED_MODULES = {"Transformer", "Pooling", "Normalize"}
 """The steps of a sentence-transformers pipeline that `Similarity` reproduces.
@@ -47,7 +47,7 @@ class Similarity:
             self.model = HelperModel(checkpoint, AutoModelForSequenceClassification)
         else:
             self.pooling = _read_pooling(checkpoint)
-            # `json` reads one of the checkpoint's files, and gives None if there is no such file.
+            # `checkpoint.json` parses a JSON file of the model, or returns None if it is missing.
             config = checkpoint.json("sentence_bert_config.json") or {}
             self.lowercases = bool(config.get("do_lower_case"))
             max_tokens = config.get("max_seq_length")  # None means the model's usual limit.
@@ -90,8 +90,8 @@ class Similarity:
         """
         if len(first) == 0:
             return np.zeros(0), 0
-        # `HelperModel.read` runs the model in batches. It calls its second argument with each
-        # batch's output and attention mask, and concatenates the results.
+        # `read(inputs, extract)` runs the model in batches, and concatenates the results of
+        # `extract(output, attention_mask)`. It also returns, for each input, whether it was cut.
         if self.is_cross_encoder:
             pairs = [(texts[i], texts[j]) for i, j in zip(first, second, strict=True)]
             logits, was_cut = self.model.read(pairs, _only_logit)
@@ -116,7 +116,7 @@ class Similarity:
 
 
 def _only_logit(output: ModelOutput, _mask: Tensor) -> Tensor:
-    """Return a cross-encoder's logits with the shape [pairs], instead of [pairs, 1]."""
+    """Return a cross-encoder's single logit for each pair, as [pairs] instead of [pairs, 1]."""
     return output.logits[:, 0]
 
 
@@ -141,8 +141,9 @@ def _read_pooling(checkpoint: HelperCheckpoint) -> str:
     if pipeline_config.get("default_prompt_name"):
         raise checkpoint.error("puts a prompt before each text, which is not supported")
 
+    pooling_folder = modules["Pooling"]["path"]
     # The file has either {"pooling_mode": "mean"} or flags like {"pooling_mode_mean_tokens": true}.
-    pooling_config = checkpoint.json(f"{modules['Pooling']['path']}/config.json") or {}
+    pooling_config = checkpoint.json(f"{pooling_folder}/config.json") or {}
     modes = []
     for key, value in pooling_config.items():
         if key == "pooling_mode" and value:
