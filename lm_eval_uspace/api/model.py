@@ -117,7 +117,7 @@ class Model:
             prompt: The user's text, chat messages, or a list of either, which is batched.
             seed: With the same seed a prompt gets the same answer, whatever else is in the list.
             response_format: For a server, the request field of that name, such as
-                `{"type": "json_object"}`. A gate checks it as one of the reply's settings.
+                `{"type": "json_object"}`. It is recorded in the reply's settings.
             **gen_kwargs: The options of `--gen_kwargs`, such as `max_gen_toks` and `temperature`.
 
         Returns:
@@ -128,9 +128,9 @@ class Model:
             raise UspaceError(f"seed={seed!r} is not valid: give a whole number.")
         is_single = is_single_prompt(prompt)
         prompts = [prompt] if is_single else list(prompt)
-        # Each prompt becomes one request, which maps to the prompt's system message or to None.
+        # One request for each prompt, in order. The value is None if there is no system message.
         system_by_request = make_requests(prompts, int(seed))
-        fields = response_format_fields(self.source, response_format)
+        extra_fields = response_format_fields(self.source, response_format)
 
         replies: dict[AnswerRequest, Reply] = {}
         failures: list[UspaceError] = []
@@ -138,7 +138,7 @@ class Model:
             self._refresh_weights()
             for system, requests in group_by_system(system_by_request).items():
                 setup = self._setup(gen_kwargs, system)
-                new_replies, failure = self._answer(setup, requests, fields)
+                new_replies, failure = self._answer(setup, requests, extra_fields)
                 replies.update(new_replies)
                 if failure:
                     failures.append(failure)
@@ -152,7 +152,7 @@ class Model:
                 "%d of the replies have the status `missing`: %s", n_missing, failures[0]
             )
         for request in system_by_request:
-            if request not in replies:
+            if request not in replies:  # The request failed, so `failures` is not empty.
                 replies[request] = missing_reply(request, failures[0])
         in_order = [replies[request] for request in system_by_request]
         return in_order[0] if is_single else in_order
@@ -202,20 +202,20 @@ class Model:
         return await asyncio.get_running_loop().run_in_executor(self._threads, ask)
 
     def _answer(
-        self, setup: Setup, requests: list[AnswerRequest], fields: Json
+        self, setup: Setup, requests: list[AnswerRequest], extra_fields: Json
     ) -> tuple[dict[AnswerRequest, Reply], UspaceError | None]:
         """Answer requests under one setup. Return the replies, and the error if any failed.
 
-        `fields` are added to the body of each request to a server, such as "response_format".
+        `extra_fields` is `{"response_format": ...}`, or empty. It is added to the body of each
+        request to a server, and to the settings that each reply records.
         """
         source = self.source
         # Raise for any prompt that the source cannot take, before anything is generated.
         source.check(setup, requests)
-        # `fields` go both into the settings that each reply records, and into the requests.
-        settings = settings_with_fields(source.settings(setup), fields)
-        if fields:
+        settings = settings_with_fields(source.settings(setup), extra_fields)
+        if extra_fields:
             usual_fields = setup.generation.request_fields or {}
-            setup = setup.with_generation(request_fields=usual_fields | fields)
+            setup = setup.with_generation(request_fields=usual_fields | extra_fields)
         # If the chat template shows no sign of thinking, we assume that the model does not think.
         # The monitor then raises an error if an answer contains thinking after all.
         assumes_no_thinking = source.assumes_no_thinking(setup)
@@ -227,7 +227,8 @@ class Model:
         failure: UspaceError | None = None
         try:
             for request, trace in answer_all(source, setup, requests, monitor):
-                # A gate checks that the origin has the model and settings of its calibration.
+                # A gate reads the origin to check that its threshold was chosen for this model and
+                # these settings. The trace already has an origin only if a server answered.
                 origin = AnswerOrigin(
                     model=source.model,
                     settings=settings,
@@ -237,7 +238,6 @@ class Model:
                 traces[request] = replace(trace, origin=origin)
         except (MissingAnswersError, ServerError) as error:
             failure = error
-        # Log a summary of any problems with the answers.
         monitor.log_summary()
         return scored_replies(self._recorder, traces), failure
 
@@ -356,7 +356,7 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
     if isinstance(source, WeightsSource):
         recorder = source.recorder
         recorder.spec.chat()  # Raises if the chat template is unusable, before the slow steps.
-        recorder.refresh()  # This puts a model that was passed as an object into eval mode.
+        recorder.refresh()  # If `pretrained` is a loaded model, this calls its `eval()`.
         # Reading these properties makes the basis and loads the weights, before the first `ask`.
         _ = recorder.basis
         _ = recorder.runner

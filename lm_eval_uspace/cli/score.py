@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=parse_comma_list,
         action="extend",
         metavar="NAME,...",
-        help="take added scores out of the run; --add brings a baseline back at no cost",
+        help="hide added scores from reports; --add restores a baseline without computing it again",
     )
     parser.add_argument(
         "--samples",
@@ -62,8 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--grading",
         metavar="RULE",
-        help="for labels, and for reading letters and maths from samples: one of our rules, or a "
-        "built-in task's metric,filter (default: what the run recorded)",
+        help="the rule that grades a baseline's training answers, and extracts option letters and "
+        "formulas from samples. Give one of our rules, or METRIC,FILTER for a built-in task "
+        "(default: the run's rule)",
     )
     for name, method in METHODS.items():
         method.add_arguments(parser.add_argument_group(f"for {name}"))
@@ -81,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     if args.train_task and "feature_gaps" not in args.add:
         raise UspaceError("--train_task is for feature_gaps. Drop it, or put that in --add.")
     for name, formula in formulas.items():
-        # A name with a colon is `file.py:function`. Record where it came from, for later loading.
+        # Save a `file.py:function` reference, so that later commands can load the function again.
         if ":" in name and not args.dry_run:
             plugins.remember(formula, reference=name)
     make_methods = partial(
@@ -93,8 +94,7 @@ def run(args: argparse.Namespace) -> int:
 def _load_formulas(names: list[str]) -> dict[str, UserFormula]:
     """Load the user's score functions, each given by its installed name or as `file.py:name`."""
     installed = user_formulas()
-    # The reserved names can include installed scores. Those are removed here, or adding an
-    # installed score would fail because its own name is taken.
+    # The reserved names include installed scores, which the user must still be able to add.
     taken_names = _reserved_names() - installed.keys()
     formulas = {}
     for name in names:
@@ -160,13 +160,13 @@ def _make_methods(
 
 
 def _covers_only_some_shards(context: ScoringContext) -> bool:
-    """Return whether `shard` was given, or the run folder lacks the items of other shards."""
-    if context.shard:
+    """Return whether this command sees only part of the items of a sharded task."""
+    if context.shard:  # The user gave `shard=I/N`.
         return True
     for cell in context.refs_by_cell:  # The keys are the cells that are being scored.
         n_items_in_all_shards = sharded_item_count([cell])  # 0 if the task was not sharded.
         n_items_in_this_folder = len(cell.planned_ids())
-        if n_items_in_all_shards > n_items_in_this_folder:
+        if n_items_in_all_shards > n_items_in_this_folder:  # Other shards used other folders.
             return True
     return False
 
@@ -176,6 +176,6 @@ def _reserved_names() -> set[str]:
     names = set(NOT_SCORES)  # A report's other columns, such as "model" and "task".
     names.update(METHODS)
     names.update(no_cost_score_names())  # The single-pass scores.
-    # The scores that baselines compute. `score.method` is the baseline's name, and None otherwise.
+    # `score.method` names the baseline that computes the score. It is None for all other scores.
     names.update(name for name, score in SCORES.items() if score.method)
     return names

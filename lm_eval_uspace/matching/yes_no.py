@@ -11,7 +11,8 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-# LaTeX's \text, XML tags, Markdown's marks, quotation marks, and curly or square brackets.
+# LaTeX's \text, XML tags, Markdown's marks, straight and curly (\u2018-\u201d) quotation marks,
+# braces, square brackets and carriage returns.
 _MARKUP = re.compile(r"\\text\w*|</?\w+>|[*_`#$\"'\u2018-\u201d{}\[\]\r]")
 # The Unicode categories of symbols such as a tick or a cross, and of the marks that modify them.
 _SYMBOL_CATEGORIES = ("So", "Mn")
@@ -19,17 +20,17 @@ _SYMBOL_CATEGORIES = ("So", "Mn")
 # A yes or no that stands by itself. The "no" of "no name is shared" does not.
 _YES_OR_NO = re.compile(
     r"\b(?:yes|no)"
-    # The text must end here, or punctuation must follow (\u2013 and \u2014 are dashes),
+    # It is followed by the end of the text, by punctuation (\u2013 and \u2014 are dashes),
     r"(?=$|[\n.,;:!)\u2013\u2014]| [-(\u2013\u2014]"
-    # or a new clause must start, as in "yes it does".
+    # or by a new clause, as in "yes it does".
     r"| (?:it|the|they|because|since|as)\b)"
     # "No. 10" and "yes, or no" are not verdicts.
     r"(?!\. ?\d|,? (?:and|or) (?:yes|no)\b)"
 )
 # The words that introduce a conclusion, at the end of a text.
 _BEFORE_CONCLUSION = re.compile(
-    # "my answer is " or "reply: ". After "candidate answer: " or "reference answer: ", a yes or no
-    # only quotes the answers that are being compared, so those are excluded.
+    # "my answer is " or "reply: ". The lookbehinds exclude "candidate's answer: yes", "correct
+    # answer: no" and the like, which only quote one of the two answers that are being compared.
     r"(?:(?<!candidate )(?<!candidates )(?<!reference )(?<!correct )\b(?:answer|reply|response)"
     # "verdict: " or "the result is ".
     r"|\b(?:verdict|conclusion|judge?ment|decision|result))(?: is)?[\s:=-]+$"
@@ -39,7 +40,7 @@ _BEFORE_CONCLUSION = re.compile(
 # How many characters before a yes or no are searched for `_BEFORE_CONCLUSION`.
 _CONCLUSION_REACH = 40
 
-# A verdict in other words than yes and no, such as "verdict: incorrect" or "decision = a match".
+# The next patterns find a verdict without "yes" or "no", as in "verdict: incorrect".
 _HEADING = r"\b(?:verdict|judge?ment|decision|conclusion)\s*[:=]\s*"
 # The verdict must end its clause, so "verdict: correct spelling aside" is not read as a yes.
 _END_OF_VERDICT = r"(?=$|[\n.,;!]| [-(])"
@@ -144,6 +145,7 @@ def _opens_sentence(text_before: str) -> bool:
 
 def _takes_back_yes(text_after: str) -> bool:
     """Return whether the text after a yes contradicts it, or casts doubt on it with a "but"."""
+    # Only a "no" that stands by itself is a contradiction. "Yes, there is no difference" has none.
     if "no" in _YES_OR_NO.findall(text_after) or _SAYS_WRONG.search(text_after):
         return True
     if _ANY_VERDICT_HEADING.search(text_after):  # Another verdict follows, but is not a yes or no.

@@ -5,11 +5,11 @@ Two things make them faster:
 - Packing. oneDNN needs weights in a special memory layout. We convert them once, so that it need
   not do so in every matrix product. This takes a second copy of the weights, so it is done only if
   memory is ample.
-- Widening. On a processor without bfloat16 kernels, torch's bfloat16 product gains no speed from
-  batching its inputs. We therefore convert bfloat16 weights to float32. Packed weights are
-  converted once, and unpacked weights are converted piece by piece in every call.
+- Widening. On a processor without bfloat16 kernels, torch's bfloat16 product is slow for a batch
+  of inputs. We therefore convert bfloat16 weights to float32. Packed weights are converted once,
+  and unpacked weights are converted piece by piece in every call.
 
-The decoder and the teacher-forced passes run the model inside `PackedWeights.activated`.
+The decode loop and the teacher-forced passes run the model inside `PackedWeights.activated`.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,8 +24,8 @@ from lm_eval_uspace.model.memory import free_bytes
 
 # oneDNN tunes its layout to a batch size. We give it this many rows (input vectors) as typical.
 TYPICAL_ROWS = 32
-# oneDNN's float32 product is faster than torch's only for several rows. For an input with fewer
-# rows than this, we call torch's `linear`.
+# With fewer input rows than this, oneDNN's float32 product is no faster than torch's. We then call
+# torch's `linear` on the layer's original weights.
 MIN_ROWS_FOR_FLOAT32 = 4
 # The number of weights that are widened at a time. It is small enough to fit in the CPU's cache.
 WIDENED_AT_ONCE = 2**21
@@ -75,7 +75,7 @@ def _fast_forwards(layers: list[nn.Linear]) -> dict[nn.Module, Forward]:
         packed_bytes += layer.weight.nbytes * growth
     # The packed copy may use at most half of the free memory. The rest is for the key-value cache.
     if 2 * packed_bytes > free_bytes(torch.device("cpu")):
-        # It does not fit. Nothing is packed, and only the layers to widen get a new function.
+        # Without packing, only widening gains speed, so the other layers keep their `forward`.
         return {layer: partial(_widening_forward, layer) for layer in to_widen}
     return {layer: _make_packed_forward(layer, widen=layer in to_widen) for layer in layers}
 
@@ -83,13 +83,14 @@ def _fast_forwards(layers: list[nn.Linear]) -> dict[nn.Module, Forward]:
 def _make_packed_forward(layer: nn.Linear, *, widen: bool) -> Forward:
     """Pack a layer's weights, in float32 if `widen`, and return a function that uses them."""
     dtype = torch.float32 if widen else layer.weight.dtype
-    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.to(dtype).detach(), TYPICAL_ROWS)
+    weight = layer.weight.to(dtype).detach()
+    packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
     bias = None if layer.bias is None else layer.bias.detach().to(dtype)
 
     def forward(inputs: Tensor) -> Tensor:
         if dtype == torch.float32 and _has_few_rows(inputs):
             return nn.functional.linear(inputs, layer.weight, layer.bias)
-        return _onednn_linear(inputs.to(dtype).contiguous(), weight, bias).to(inputs.dtype)
+        return _onednn_linear(inputs.to(dtype).contiguous(), packed_weight, bias).to(inputs.dtype)
 
     return forward
 
@@ -142,5 +143,6 @@ def _can_pack(layer: nn.Linear) -> bool:
 
 def _has_onednn() -> bool:
     """Return whether this build of torch has the private oneDNN operators that we call."""
+    # The third is called by `has_bfloat16_kernels`.
     names = ("_reorder_linear_weight", "_linear_pointwise", "_is_mkldnn_bf16_supported")
     return all(hasattr(torch.ops.mkldnn, name) for name in names)

@@ -1,7 +1,7 @@
 """Reduce logits to the next token and its signals, so that nothing of vocabulary size is kept.
 
-The decoder calls `choose_tokens`, and the replay calls `token_signals`. A token has four signals,
-all from the model's distribution before any temperature, top-k or top-p:
+The decode loop calls `choose_tokens`, and the replay calls `token_signals`. A token has four
+signals, all from the model's distribution before any temperature, top-k or top-p:
 
 1. the token's own log-probability,
 2. the entropy,
@@ -25,15 +25,15 @@ NUCLEUS_GUESS = 256
 # `fast_topk` splits a row into groups of this many values.
 GROUP_SIZE = 64
 # The number of logits that a CPU processes at a time. It is small enough to fit in the CPU's cache.
-CPU_BLOCK_VALUES = 2**19
-# Stands for "no forced token" in the `tokens_to_force` argument of `choose_tokens`.
+CPU_SLICE_VALUES = 2**19
+# Means "no forced token" in the `tokens_to_force` argument of `choose_tokens`.
 NOT_FORCED = -1
 
 
 def token_signals(logits: Tensor, tokens: Tensor) -> Tensor:
     """Compute the signals [rows, 4] of given tokens [rows] from their logits [rows, V]."""
     signals = []
-    for rows in _row_blocks(logits):
+    for rows in _row_slices(logits):
         logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
         top_logprobs, _top_ids = fast_topk(logprobs, DEEPCONF_TOP)
         signals.append(_signals(logprobs, top_logprobs, tokens[rows]))
@@ -44,11 +44,11 @@ def top_candidates(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Return the `DEEPCONF_TOP` largest log-probabilities of each row of logits, and their ids."""
     top_logprobs = []
     top_ids = []
-    for rows in _row_blocks(logits):
+    for rows in _row_slices(logits):
         logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
-        block_logprobs, block_ids = fast_topk(logprobs, DEEPCONF_TOP)
-        top_logprobs.append(block_logprobs)
-        top_ids.append(block_ids)
+        slice_logprobs, slice_ids = fast_topk(logprobs, DEEPCONF_TOP)
+        top_logprobs.append(slice_logprobs)
+        top_ids.append(slice_ids)
     return torch.cat(top_logprobs), torch.cat(top_ids)
 
 
@@ -75,7 +75,7 @@ def choose_tokens(
         top_count = max(top_count, NUCLEUS_GUESS)
     tokens = []
     signals = []
-    for rows in _row_blocks(logits):
+    for rows in _row_slices(logits):
         logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
         top_logprobs, top_ids = fast_topk(logprobs, top_count)
         chosen = _sample(logprobs, top_logprobs, top_ids, uniforms[rows, None], sampling)
@@ -109,11 +109,11 @@ def fast_topk(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return top_values, candidates.gather(1, top_places)
 
 
-def _row_blocks(logits: Tensor) -> list[slice]:
+def _row_slices(logits: Tensor) -> list[slice]:
     """Split the rows into slices that fit in a CPU's cache. A GPU takes all rows as one slice."""
     rows, size = logits.shape
-    block_rows = max(1, CPU_BLOCK_VALUES // size) if logits.device.type == "cpu" else rows
-    return [slice(start, start + block_rows) for start in range(0, rows, block_rows)]
+    rows_per_slice = max(1, CPU_SLICE_VALUES // size) if logits.device.type == "cpu" else rows
+    return [slice(start, start + rows_per_slice) for start in range(0, rows, rows_per_slice)]
 
 
 def _signals(logprobs: Tensor, top_logprobs: Tensor, tokens: Tensor) -> Tensor:
@@ -122,9 +122,10 @@ def _signals(logprobs: Tensor, top_logprobs: Tensor, tokens: Tensor) -> Tensor:
     top_logprobs = top_logprobs[:, :DEEPCONF_TOP]
     mean = logprobs.mean(-1)
     # Some models *mask* tokens by setting their logits to minus infinity, which makes the mean
-    # minus infinity too. On a GPU we assume that they do, since checking would make Python wait.
-    may_have_masked_tokens = not mean.is_cpu or mean.isneginf().any()
-    if may_have_masked_tokens:
+    # minus infinity too. On a GPU, checking for this would make Python wait, so we always take the
+    # first branch, which is also correct if no token is masked.
+    is_on_gpu = not mean.is_cpu
+    if is_on_gpu or mean.isneginf().any():
         entropy, mean, top_mean = _statistics_without_masked_tokens(logprobs, top_logprobs)
     else:
         entropy = -logprobs.exp().mul_(logprobs).sum(-1)
@@ -147,7 +148,8 @@ def _statistics_without_masked_tokens(
     # The score self_certainty is computed later as `mean + log V`, which is -KL(uniform || model).
     # With only n unmasked tokens, the right formula is `mean + log n`. We add log(n / V) to the
     # mean here, so that the later formula gives that result.
-    mean = finite_logprobs.sum(-1) / unmasked_count + (unmasked_count / vocab_size).log()
+    unmasked_mean = finite_logprobs.sum(-1) / unmasked_count
+    mean = unmasked_mean + (unmasked_count / vocab_size).log()
     top_sum = top_logprobs.masked_fill(top_logprobs.isneginf(), 0).sum(-1)
     top_mean = top_sum / unmasked_count.clamp(max=top_logprobs.shape[1])
     return entropy, mean, top_mean
@@ -182,7 +184,8 @@ def _sample(
         sorted_probs, sorted_ids = probs.sort(descending=True)
         return _sample_nucleus(sorted_probs, sorted_ids, uniforms, top_p)
 
-    # Sorting is slow on a CPU, so it is done only for rows whose top tokens fall short of top_p.
+    # Sorting is slow on a CPU, so we first draw from the k top tokens, which are already sorted.
+    # A row whose k probabilities add up to less than top_p is drawn again from all tokens.
     top_probs = probs.gather(1, top_ids)
     tokens = _sample_nucleus(top_probs, top_ids, uniforms, top_p)
     falls_short = top_probs.sum(-1) < top_p
@@ -210,7 +213,7 @@ def _invert_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
     """Draw a column [rows, 1] in proportion to `weights`, by inverse transform sampling."""
     cdf = weights.cumsum(-1)
     total = cdf[:, -1:]
-    # Searching for a point in (0, total] never lands on a token of weight 0.
+    # `1 - uniforms` is never 0. Searching for 0 would pick column 0 even if its weight is 0.
     columns = torch.searchsorted(cdf, (1 - uniforms) * total)
     # Weights that are NaN could give a column past the last.
     return columns.clamp_(max=weights.shape[1] - 1)

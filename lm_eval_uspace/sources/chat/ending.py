@@ -35,18 +35,17 @@ def ending_of(trace: Trace) -> TokenEnding | None:
     # the generated text does not contain the answer verbatim.
     answer_start = trace.text.rfind(trace.answer)
     tail = trace.text[answer_start + len(trace.answer) :] if answer_start >= 0 else ""
-    # Only a model with local weights gives the full distribution over the vocabulary. Such a model
-    # also computes the stop token's log-probability.
-    if trace.has("distribution"):
+    # Only local weights give the signals that need the whole distribution, such as the entropy.
+    is_from_local_weights = trace.has("distribution")
+    if is_from_local_weights:  # We then always compute the stop token's log-probability.
         return TokenEnding(has_stop_token=True, tail=tail)
 
-    # The last `trace.unlisted` tokens are padding for tokens that the server counted but did not
-    # list.
+    # A server may count more tokens than it lists. The trace then ends in `unlisted` dummy tokens.
     last_listed = len(trace.token_ids) - trace.unlisted - 1
-    # If a source gives no text for each token, the trace assigns the whole text to the last one.
-    # `text_ends` holds the offset in `trace.text` at which each token ends.
-    are_earlier_tokens_empty = last_listed > 0 and trace.text_ends[last_listed - 1] == 0
-    if are_earlier_tokens_empty:
+    # If the source did not give the tokens' texts, the trace has placeholders such as
+    # ["", "", "the whole text"]. The second-to-last token then ends at offset 0 of `trace.text`.
+    lacks_token_texts = last_listed > 0 and trace.text_ends[last_listed - 1] == 0
+    if lacks_token_texts:
         return None
     last_piece = trace.pieces(first=last_listed)[0]  # The text of that token.
     return TokenEnding(has_stop_token=is_stop_token(last_piece, trace.answer), tail=tail)

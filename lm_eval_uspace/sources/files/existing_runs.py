@@ -36,7 +36,7 @@ def continued_run(root: Path, settings: RunSettings, groups: Sequence[SavedAnswe
     """
     for run in runs_in(root):
         stored_request = run.settings.request
-        # Skip a run that differs in anything besides the request settings.
+        # Copy the run's request settings into ours, so that only the other settings are compared.
         if run.differences(settings.with_changes(request=stored_request)):
             continue
         if settings.request is None and stored_request is not None:
@@ -66,26 +66,31 @@ def _request_values_in_manifest(run: Run) -> Json:
     An example is `{"generation.temperature": [0.0, 0.7]}`. The manifest has these lists even if
     `run.settings.request` is None. The result is empty if the run was imported without requests.
     """
+    # The wording and the earlier chat turns are dropped, since they describe a question, not a run.
     return without_question_settings(run.manifest.get("requests", {}))
 
 
 def _requests_match_run(run: Run, request: RequestSettings, groups: Sequence[SavedAnswers]) -> bool:
-    """Return whether answers to `request` belong to a run that has no request settings."""
+    """Return whether new answers with the settings `request` belong to a run that lacks them.
+
+    Although `run.settings.request` is None, the manifest may list the values that the requests had.
+    """
     manifest_values = _request_values_in_manifest(run)
     values = request.known_values()
-    # The run's requests had exactly these settings, and no others.
-    if manifest_values == {key: [value] for key, value in values.items()}:
+    has_identical_settings = manifest_values == {key: [value] for key, value in values.items()}
+    if has_identical_settings:
         return True
     # All groups have the same settings, so it is enough to look at the first.
     if groups[0].system_message_use.is_per_question:
         # The system message holds each question's passage, so it cannot be compared.
         del values[SYSTEM_KEY]
-    for key, value in values.items():
-        earlier_values = manifest_values.get(key, [])
-        varies_freely = len(earlier_values) > MAX_REQUEST_VALUES
-        is_new_value = value not in earlier_values and not varies_freely
-        if manifest_values and is_new_value:  # Without `manifest_values`, nothing can conflict.
-            return False
+    if manifest_values:  # Otherwise there are no earlier values to compare with.
+        for key, value in values.items():
+            earlier_values = manifest_values.get(key, [])
+            if len(earlier_values) > MAX_REQUEST_VALUES:
+                continue  # This setting varies from question to question, so any value is accepted.
+            if value not in earlier_values:
+                return False
     return _answers_match_run(run, groups)
 
 
@@ -106,9 +111,10 @@ def _answers_match_run(run: Run, groups: Sequence[SavedAnswers]) -> bool:
         failed_ids = cell.failed()  # The items whose request has ever failed.
         for answer in group.answers:
             n_answers += 1
-            # Each import leaves a record with the answer's hash. `read` finds the record only if
-            # the hash matches, which means that this very answer was imported before.
-            answer_hash = answer_key(group.read(answer))
+            full_answer = group.read(answer)  # `answer` is only a handle to data on disk.
+            answer_hash = answer_key(full_answer)
+            # Each import stores a record with the answer's hash. Reading the record succeeds only
+            # if the hash matches, which means that this very answer was imported before.
             import_record = cell.artifact(IMPORT_RECORD_KIND, answer.item_id, answer_hash)
             if import_record.read():
                 n_imported_before += 1
