@@ -11,12 +11,11 @@ from lm_eval_uspace.data.tables.table import parse_boolean
 
 # An integer or a decimal number. In "-02,50", `sign` is "-", `whole` is "2" and `decimals` is "5".
 _NUMBER = re.compile(
-    r"\+?(?P<sign>-?)"  # A plus sign is left out of the group.
-    r"0*(?P<whole>\d+?)"  # Leading zeros are left out.
-    r"(?:[.,](?P<decimals>\d*?)0*)?"  # Optional, after a point or comma. Final zeros are left out.
+    r"\+?(?P<sign>-?)"  # A minus sign is captured, but a plus sign is not.
+    r"0*(?P<whole>\d+?)"  # `0*` consumes the leading zeros.
+    r"(?:[.,](?P<decimals>\d*?)0*)?"  # `\d*?` is lazy, so `0*` consumes the trailing zeros.
 )
-# Windows stores text as UTF-16, in which a character above this code point takes two units.
-_LAST_ONE_UNIT_CODE_POINT = 0xFFFF
+_LAST_16_BIT_CODE_POINT = 0xFFFF
 
 
 def normalise_number(text: str) -> str:
@@ -38,10 +37,11 @@ def is_same_text(saved: str, original: str) -> bool:
     """Return whether `saved` could be `original` after a spreadsheet has opened and saved it.
 
     Saving may change white space, the spelling of numbers and truth values, and characters that
-    the file's encoding lacks. It may also keep or drop the apostrophe that we put before text that
-    looks like a formula, which `unescape_formula` removes.
+    the file's encoding lacks.
     """
     original = " ".join(original.split())
+    # We write text such as =1+1 as '=1+1, so that a spreadsheet does not run it as a formula. That
+    # apostrophe may still be in `saved`, so also try the text without it.
     for variant in (saved, unescape_formula(saved)):
         text = " ".join(variant.split())
         if normalise_number(text) == normalise_number(original):
@@ -61,8 +61,10 @@ def _pattern_allowing_lost_characters(text: str) -> str:
     for character in text:
         if character.isascii():
             parts.append(re.escape(character))
-        elif ord(character) <= _LAST_ONE_UNIT_CODE_POINT:
+        elif ord(character) <= _LAST_16_BIT_CODE_POINT:
             parts.append(rf"(?:{character}|\?)")
-        else:  # Windows may write two question marks for such a character, an emoji for example.
+        else:
+            # Windows stores this character (an emoji, for example) as two 16-bit units, and may
+            # write a "?" for each unit.
             parts.append(rf"(?:{character}|\?|\?\?)")
     return "".join(parts)

@@ -12,31 +12,36 @@ from typing import NamedTuple
 
 from lm_eval_uspace.matching import phrases, words
 
-# The gap between two sentences. The pattern's alternatives are, in order:
-# 1. (The first three lines.) White space after ".", "!" or "?", which may be followed by a closing
-#    quote or bracket. There is no break after an initial or a title ("J. Smith", "St. Louis"),
-#    before a lower-case letter, or within "No. 10".
-# 2. White space after "?", whatever follows.
-# 3. White space between "." and a word such as "who", "what" or "how", even in lower case.
-# 4. The position after a Chinese or Japanese full stop, exclamation mark or question mark.
-# 5. A line break.
-# 6. White space before a heading such as "Question:".
+# The gap between two sentences.
 _SENTENCE_BREAK = re.compile(
     r"""
-    (?:(?<=[.!?])|(?<=[.!?]["'\u201d\u2019)]))  # A sentence's last mark,
-    (?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|Sr|vs)\.)(?<!\bMrs\.)  # but not that of "J." or "St.",
-    \s+(?![a-z])(?!(?<=\b[Nn]o\.\s)\d)          # and then no lower case, nor the rest of "No. 10".
-    |(?<=\?)\s+|(?<=\.)\s+(?=(?i:wh[aeioy]\w*|how)\b)  # A question may be in lower case.
-    |(?<=[\u3002\uff01\uff1f])\s*               # The CJK marks need no space.
+    # 1. White space after the end of a sentence.
+    (?:(?<=[.!?])|(?<=[.!?]["'\u201d\u2019)]))  # After . ! or ?, and any closing quote or bracket.
+    (?<!\b[A-Z]\.)                              # Not after an initial, as in "J. Smith".
+    (?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|Sr|vs)\.)        # Not after an abbreviation, as in "St. Louis".
+    (?<!\bMrs\.)                                # Separate, since a lookbehind has a fixed width.
+    \s+
+    (?![a-z])                                   # Not before a lower-case letter.
+    (?!(?<=\b[Nn]o\.\s)\d)                      # Not between "No." and a digit, as in "No. 10".
+    # 2. White space after "?", whatever follows.
+    |(?<=\?)\s+
+    # 3. White space between "." and a word such as "who", "what" or "how", even in lower case.
+    |(?<=\.)\s+(?=(?i:wh[aeioy]\w*|how)\b)
+    # 4. After a Chinese or Japanese full stop, exclamation or question mark, even without a space.
+    |(?<=[\u3002\uff01\uff1f])\s*
+    # 5. A line break.
     |\s*\n\s*
+    # 6. White space before a heading.
     |\s+(?=(?:Question|Context|Passage):)
     """,
     re.VERBOSE,
 )
-# A sentence that ends in a question mark, or is labelled as the question.
-# U+FF1F is the full-width question mark, U+061F the Arabic one, and U+FF1A the full-width colon.
-# 질문, 问题 and 質問 mean "question" in Korean, Chinese and Japanese.
-_QUESTION = re.compile(r"[?\uff1f\u061f]\W*$|^\W*(?:Question|Q|질문|问题|質問) ?[:\uff1a]")
+# A sentence that is marked as a question. 질문, 问题 and 質問 mean "question" in Korean, Chinese
+# and Japanese.
+_QUESTION = re.compile(
+    r"[?\uff1f\u061f]\W*$"  # It ends in an ASCII, full-width or Arabic question mark.
+    r"|^\W*(?:Question|Q|질문|问题|質問) ?[:\uff1a]"  # Or it starts with a label and a colon.
+)
 # The start of a question that has no question mark. The first line of the pattern matches "Who won"
 # and "In which year". The second matches "Is it red" and "When did it end", not "When it ended".
 _UNMARKED_QUESTION = re.compile(
@@ -80,10 +85,11 @@ def split_sentences(text: str) -> list[str]:
 def split_question(question: str, main_gold: str, context: str = "") -> SplitQuestion:
     """Split a question into the sentences that ask, and its passage.
 
-    The sentences that do not ask are treated as a pasted passage in two cases: there are several
-    of them and together they are long, or they contain the main gold (a question would not reveal
-    its answer). The result's passage is then `context` followed by those sentences. Otherwise the
-    question is kept whole, and the passage is just `context`.
+    `context` is a passage that was given separately. The question's other sentences, which ask
+    nothing, are moved to the end of that passage in either of two cases:
+
+    - There are several such sentences, and together they are as long as a passage.
+    - They contain the main gold. A question would not reveal its own answer, but a passage would.
     """
     asking_text, other_text = _asking_and_other_text(question)
     # `other_text` has one sentence on each line.
@@ -142,11 +148,12 @@ def without_copied_passage(text: str, passage: str) -> str:
         return text
     new_sentences = []
     for sentence in split_sentences(text):
-        # The answer may have joined the passage's sentences, or cut one into pieces.
-        holds_copy = any(_is_copied(original, into=sentence) for original in copied)
+        # The answer's sentences may be split differently from the passage's. So a sentence may
+        # contain a whole copied sentence, or it may be just a piece of one.
+        contains_copy = any(_is_copied(original, into=sentence) for original in copied)
         is_bare_answer = len(words.plain_words(sentence)) <= _MOST_WORDS_IN_BARE_ANSWER
         is_piece_of_passage = _is_copied(sentence, into=passage) and not is_bare_answer
-        if not holds_copy and not is_piece_of_passage:
+        if not contains_copy and not is_piece_of_passage:
             new_sentences.append(sentence)
     return "\n".join(new_sentences)
 

@@ -43,8 +43,7 @@ logger = logging.getLogger(__name__)
 
 TASK_VERDICTS_KIND = "verdicts/task"
 """The kind of artifact that holds a built-in task's own verdicts."""
-# Matches the 12-digit hash in the name of a list of planned ids.
-_PLANNED_GLOB = "planned-????????????.json"
+_PLANNED_GLOB = "planned-????????????.json"  # One "?" for each of the hash's 12 digits.
 
 
 def file_stem(item_id: str) -> str:
@@ -56,7 +55,7 @@ def file_stem(item_id: str) -> str:
 
 
 def is_item_file(path: Path) -> bool:
-    """Return whether a file has a name that `file_stem` could give, unlike `<stem> (copy)`."""
+    """Return whether a file is named as by `file_stem`. A copy such as `<stem> (copy)` is not."""
     return bool(re.fullmatch("[0-9a-f]{24}", path.stem))
 
 
@@ -120,8 +119,8 @@ class Cell:
     def plan(self, item_ids: Iterable[str]) -> None:
         """Record which items are about to be generated, so a report can detect missing answers.
 
-        Each process writes its own list, and the plan is their union, so no lock is needed.
-        A command that changes nothing writes nothing.
+        Each process writes its ids to a separate file, so no lock is needed. `planned_ids` joins
+        the files. If the latest command is simply repeated, no file is written.
         """
         # Write `cell.json` if it is missing, damaged or outdated, as after a change of `grading`.
         if self.stored() != self:
@@ -156,12 +155,12 @@ class Cell:
         return item_ids
 
     def planned_ids_by_job(self) -> list[list[str]]:
-        """Return one list of ids for each command or shard that added items to the cell."""
+        """Return one list of ids for each job. Here a *job* is a command that added items."""
         return [read_json(path) for path in sorted(self.path.glob(_PLANNED_GLOB))]
 
     def note_failure(self, item_id: str) -> None:
         """Record that an item's request failed. Its status is `missing` until it has a trace."""
-        # The record is derived from no inputs, so its key is empty.
+        # `key` is normally a hash of an artifact's inputs, but this artifact has no inputs.
         self.artifact("failed", item_id, key="").write({"id": item_id})
 
     def failed(self) -> set[str]:
@@ -181,10 +180,10 @@ class Cell:
         return datetime.fromisoformat(self.last_run()["date"])
 
     def file(self) -> Path:
-        """Return the user's file that the questions came from, or `Path()` if there is none."""
+        """Return the path of the user's question file, or the empty `Path()` if there is none."""
         if not self.items.source.startswith(OWN_FILE_PREFIX):
             return Path()
-        # `source` has only the file's name, as in "own file quiz.csv". The metadata has its path.
+        # `items.source` lacks the folder, as in "own file quiz.csv". The metadata has the path.
         metadata = self.last_run()["metadata"] or {}
         return Path(metadata.get("file", ""))
 
@@ -254,7 +253,9 @@ class Cell:
         record = self._task_verdicts_artifact(item_id, response).read() or {}
         predictions = record.get("predictions", {})
         _, _, filter_name = metric.partition(",")
-        return str(predictions.get(filter_name, "")), str(predictions.get(metric, ""))
+        extracted_text = str(predictions.get(filter_name, ""))
+        compared_text = str(predictions.get(metric, ""))
+        return extracted_text, compared_text
 
     def save_task_verdicts(
         self,
@@ -265,8 +266,8 @@ class Cell:
     ) -> None:
         """Store a built-in task's verdicts on a response, unless the same are stored already.
 
-        `predictions` has the two forms of text that `task_prediction` returns. The extracted text
-        is under the key `<filter>`, and the text that a metric compares under `<metric>,<filter>`.
+        `predictions` has the text that each filter extracted, and the text that each metric
+        compared. An example is `{"strict-match": "$1,000", "exact_match,strict-match": "1000"}`.
         """
         artifact = self._task_verdicts_artifact(item_id, response)
         record: Json = {"id": item_id, "verdicts": verdicts}
@@ -303,15 +304,15 @@ class Cell:
         return records
 
     def read(self, item_id: str) -> Trace:
-        """Read an item's trace. Unlike `find`, raise an error if it is missing or damaged."""
+        """Read an item's trace, and raise an error if the file is missing or damaged."""
         return self._read_trace(self.trace_path(item_id))
 
     def _read_trace(self, path: Path) -> Trace:
         """Read a trace file, without checking that it belongs to this cell."""
         # `origin` is the run's model and settings, which the trace's file does not hold.
         trace = read_trace(path, self.run.origin)
-        # Up to release 0.3, `uspace import` could keep only the last message of a conversation.
-        # `imported_item` sets `has_lost_messages` on such an item, and leaves any other unchanged.
+        # Up to release 0.3, `uspace import` sometimes dropped a conversation's earlier messages.
+        # If that may have happened to this item, `imported_item` flags the item as incomplete.
         item = legacy.imported_item(trace.item, self.task, self.run.manifest)
         return replace(trace, item=item)
 

@@ -35,7 +35,8 @@ _FOOTNOTES = {
 }
 # The x axis of the deferral plot: the share of answers handed to a person, in steps of 1%.
 _DEFERRED_SHARES = np.linspace(0, 0.9, 91)
-# The number of bars in a histogram of lengths. Both numbers are only choices.
+# A histogram of lengths has 24 bars, unless it shows integers on a linear axis. Then the bars have
+# an integer width, and there are at most 30. These two values are arbitrary.
 _N_BARS = 24
 _MOST_BARS_FOR_INTEGERS = 30
 
@@ -52,13 +53,14 @@ def auroc_plot(scope: Scope) -> Plot | None:
 def auroc_chart(scope: Scope, names: list[str]) -> Plot | None:
     """Return the AUROC plot of the named scores, with a chart but without a figure."""
     rows = []
-    used_marks = ""
+    used_marks = []
     for name in _with_auroc(scope, names):
         marks = _footnote_marks(scope, name)
         used_marks += marks
         raw = scope.estimate(name, "auroc")
         controlled = scope.estimate(name, "auroc_lc")
-        rows.append(ChartRow(score_title(name) + marks, [raw, controlled]))
+        label = " ".join([score_title(name), *marks])
+        rows.append(ChartRow(label, [raw, controlled]))
     if not rows:
         return None
     caption = (
@@ -76,17 +78,17 @@ def _with_auroc(scope: Scope, names: list[str]) -> list[str]:
     return [name for name in names if not math.isnan(scope.estimate(name, "auroc").value)]
 
 
-def _footnote_marks(scope: Scope, name: str) -> str:
-    """Return the marks of `_FOOTNOTES` that apply to a score, each after a space."""
-    marks = ""
-    if scope.estimate(name, "auroc").n < scope.n_scored:
-        marks += " *"
+def _footnote_marks(scope: Scope, name: str) -> list[str]:
+    """Return the marks of `_FOOTNOTES` that apply to a score."""
+    marks = []
+    if scope.estimate(name, "auroc").n < scope.n_scored:  # Some answers lack this score.
+        marks.append("*")
     if name in fitted_names(scope.cells):
-        marks += " †"
-    # The score `disagreement` compares several answers to one question, so it needs further
-    # samples and is listed in `costly_scores`. A user's column of the same name need not be listed.
+        marks.append("†")
+    # Our score `disagreement` compares several sampled answers to one question. A user's table may
+    # have an unrelated column of that name, so check that the score is recorded as needing samples.
     if name == DISAGREEMENT and name in scope.cells[0].info.costly_scores:
-        marks += " ‡"
+        marks.append("‡")
     return marks
 
 
@@ -100,8 +102,9 @@ def length_plot(scope: Scope) -> Plot | None:
     figure, axes = small_figure()
     shortest = length.min()
     longest = length.max()
-    # Use a logarithmic axis for a wide range of lengths. If it started below 10, its first bars
-    # would be narrower than one token, and many would be empty. 10 and 30 are only choices.
+    # Use a logarithmic axis for a wide range of lengths, unless the range starts very low. In that
+    # case the first bars would be narrower than one token, and many would be empty. The exact
+    # thresholds are arbitrary.
     logarithmic = shortest >= 10 and longest > 30 * shortest
     format_count_axis(axes, shortest, longest, logarithmic=logarithmic)
     edges = _histogram_edges(length, logarithmic=logarithmic)
@@ -140,13 +143,14 @@ def deferral_plot(scope: Scope) -> Plot | None:
     """Plot the accuracy of the kept answers against the share that is handed to a person."""
     if not all(cell.n_scored for cell in scope.cells):
         return None
-    # The plot has room for only a few scores. `scores_to_plot` prefers those with a higher merit.
-    merits = {}
+    # The plot has room for only a few scores. `scores_to_plot` needs a number to rank them by, for
+    # which higher is better. A lower AURC (area under the risk-coverage curve) is better.
+    negated_aurcs = {}
     for name in unfitted_names(scope.cells):
-        aurc = scope.estimate(name, "aurc")  # The area under the risk-coverage curve.
+        aurc = scope.estimate(name, "aurc")
         if aurc.n == scope.n_scored:  # Every scored answer has this score.
-            merits[name] = -aurc.value  # A lower AURC is better.
-    names = scores_to_plot(scope, merits)
+            negated_aurcs[name] = -aurc.value
+    names = scores_to_plot(scope, negated_aurcs)
     if not names:
         return None
     figure, axes = small_figure()

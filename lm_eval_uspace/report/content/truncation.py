@@ -18,9 +18,12 @@ from lm_eval_uspace.utils.formatting import join_with_and, percent
 MANY_TRUNCATED = 0.05
 # The sources that can continue a truncated answer from its last token. "hf" is our engine.
 _CONTINUING_SOURCES = ("hf", "vllm")
-# Recorded model arguments that the new command leaves out. The budget and the seed are passed as
-# `--gen_kwargs` and `--seed` instead. `reread=True` would needlessly replay the finished answers.
-_DROPPED_MODEL_ARGS = ("max_gen_toks", "reread", "seed")
+# The run's model arguments that the new command leaves out.
+_DROPPED_MODEL_ARGS = (
+    "max_gen_toks",  # The new budget is passed in `--gen_kwargs`.
+    "reread",  # This option would replay the finished answers, which is not needed.
+    "seed",  # The seed is passed as `--seed`.
+)
 # Text that is safe as the value in key=value, such as "Qwen/Qwen3-8B", "cuda:0" or "</think>".
 # The first character is restricted so that lm-eval cannot read the text as a number, such as "-1".
 _PLAIN_VALUE = re.compile(r"[A-Za-z/<][\w./<>:@|-]*")
@@ -69,8 +72,8 @@ def truncation_warning(
     if not commands:
         warning += " Generate them again under a larger budget, such as max_gen_toks=N."
         return [warning], []
-    if "" in commands:  # Some run can be continued, but its command cannot be rebuilt.
-        warning += " Run it again with a larger max_gen_toks, which continues them."
+    if not all(commands):  # A command is empty if it could not be rebuilt.
+        warning += " To continue them, repeat your lm_eval command with a larger max_gen_toks."
         return [warning], []
     warning += " The command below continues them from their last token."
     return [warning], list(dict.fromkeys(commands))
@@ -80,16 +83,18 @@ def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
     """Return the run's command with twice the budget, or "" if the command cannot be rebuilt."""
     manifest = run_facts.run.manifest
     stored_cell = run_facts.cell  # The same cell as it is stored in the run folder.
-    # A command cannot load a model whose arguments are unknown, or that was a Python object.
+    # A shell command cannot load the model if its arguments were not recorded, or if the user
+    # passed an already loaded model from Python (`in_memory`).
     if "model_args" not in manifest or manifest["provenance"].get("in_memory"):
         return ""
     # A built-in task may have been run with lm-eval flags that the run folder does not record.
     if stored_cell.items.is_builtin:
         return ""
     settings = run_facts.run.settings.to_json()
-    backend = settings["engine"]["name"]  # "hf" or "vllm"
-    backend_args = manifest.get(f"{backend}_args") or {}  # Only vLLM has such arguments.
-    model_args = manifest["model_args"] | backend_args
+    source = settings["engine"]["name"]  # "hf" or "vllm"
+    # The manifest of a vLLM run has further arguments under "vllm_args". There is no "hf_args".
+    source_args = manifest.get(f"{source}_args") or {}
+    model_args = manifest["model_args"] | source_args
     for name in _DROPPED_MODEL_ARGS:
         model_args.pop(name, None)
     model_args["run_dir"] = str(run_facts.run.path.resolve().parent)
@@ -97,10 +102,10 @@ def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
     gen_kwargs = _gen_kwargs(settings["generation"], budget=2 * old_budget)
 
     flags = {
-        "--model": f"uspace-{backend}",
+        "--model": f"uspace-{source}",
         "--model_args": _format_arguments(model_args),
         "--tasks": stored_cell.task,
-        "--seed": cell.seed,
+        "--seed": cell.seed,  # A `ScoredCell` holds its seed as a string.
         "--gen_kwargs": _format_arguments(gen_kwargs),
     }
     # The prompt format "magistral", for Mistral's reasoning models, has its own system instruction.
@@ -109,7 +114,8 @@ def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
     metadata = _metadata(run_facts)
     if metadata:
         flags["--metadata"] = json.dumps(metadata)
-    # `--limit` counts the items of all shards together.
+    # Repeat the run's `--limit`, if it had one. A limit applies before the items are split into
+    # shards, so add the items of any shards that are missing from this cell.
     n_asked = cell.n_asked + cell.info.n_in_other_shards
     n_items_in_task = stored_cell.items.size
     if n_asked < n_items_in_task:

@@ -34,9 +34,9 @@ class MethodResult:
     values: Sequence[float] = ()
     """The values, in the order of `value_names`. Empty if they are undefined for this trace."""
     counts: dict[str, int] = field(default_factory=dict)
-    """Counts of events, which the report sums over the items.
+    """How often each named event occurred. The report sums these counts over the items.
 
-    They also say why the values are undefined, as in `{"too_few_samples": 1}`.
+    If `values` is empty, a count can give the reason, as in `{"too_few_samples": 1}`.
     """
 
 
@@ -61,7 +61,7 @@ class ScoringMethod(ABC):
     needs_samples = False
     """Whether the method needs extra sampled answers for each item.
 
-    Such a method runs once the samples are drawn and the run's model has been freed.
+    Such a method runs last: after the run's model has generated the samples and has been unloaded.
     """
     is_supervised = False
     """Whether the method is fitted on the verdicts of other items."""
@@ -119,10 +119,11 @@ class ScoringMethod(ABC):
         """Raise an error if `compute` is sure to fail. This runs before any scoring starts."""
 
     def is_outdated(self, stored: StoredScore) -> bool:
-        """Return whether `stored` holds values that this method would no longer give.
+        """Return whether this method's stored values for a cell differ from what it would give now.
 
-        This is called for each cell that the command does not score, such as one of another task.
-        Outdated values are hidden from reports, so that they never mix with the new ones.
+        For example, a user edits a score's formula and then scores only one task again. The cells
+        of the other tasks still hold the old formula's values. `ScoringPlan` calls this for each
+        cell that it skips, and hides outdated values so that reports do not mix old and new.
         """
         return False
 
@@ -147,9 +148,9 @@ def baseline(method: type[ScoringMethod]) -> type[ScoringMethod]:
 
 def baselines() -> dict[str, type[ScoringMethod]]:
     """Return the registered baseline methods, by the name that `--add` takes."""
-    # `score.method` is None unless the score belongs to a baseline.
-    names = [score.method for score in SCORES.values() if score.method]
-    return {name: _BASELINE_CLASSES[name] for name in names}
+    # `score.method` is the name of the baseline that gives the score, or None for other scores.
+    method_names = [score.method for score in SCORES.values() if score.method]
+    return {name: _BASELINE_CLASSES[name] for name in method_names}
 
 
 def in_groups(
@@ -157,7 +158,8 @@ def in_groups(
 ) -> Iterator[tuple[TraceRef, T]]:
     """Call `work` on `size` traces at a time, and yield each trace with its result.
 
-    A trace on which `work` fails is skipped with a warning. An `UspaceError` stops everything.
+    A trace on which `work` fails is skipped with a warning. However, an `UspaceError` is raised
+    to the caller, since it reports a problem that the user must fix.
     """
     for start in range(0, len(trace_refs), size):
         yield from _run_group(work, trace_refs[start : start + size])

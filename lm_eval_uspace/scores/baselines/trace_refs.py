@@ -18,7 +18,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 @dataclass(frozen=True, eq=False)
 class TraceRef:
-    """A stored trace, without its generated tokens and signals.
+    """A reference to a stored trace. It holds neither the generated tokens nor their signals.
 
     References are compared and hashed by identity, so they can be keys of a dict.
     """
@@ -69,10 +69,9 @@ class TraceRef:
 def choose_traces(cell: Cell, limit: int | None) -> list[TraceRef]:
     """Return references to a cell's finished traces, or to the first `limit` of them.
 
-    A trace is finished if it has an answer to grade. Otherwise its `failure_status` says why not,
-    such as "truncated".
+    A trace is finished unless it has a `failure_status`, such as "truncated".
 
-    `cell.traces()` is sorted by a hash of the item's id. The first `limit` traces are therefore in
+    The traces are read in the order of a hash of their item ids. The first `limit` are therefore in
     effect a random sample, regardless of the order in which the answers were generated.
     """
     finished_traces = (trace for trace in cell.traces() if not trace.failure_status)
