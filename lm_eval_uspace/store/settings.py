@@ -315,7 +315,7 @@ class RunSettings(SettingsModel):
     def imported_from(self) -> str | None:
         """The kind of file that the answers were imported from, such as `TEXT_IMPORT`, or None."""
         if isinstance(self.engine, ImportSettings):
-            return self.engine.of  # The field is named as in "an import of texts".
+            return self.engine.of  # `of` is the stored name of the files' format.
         return None
 
     @property
