@@ -13,7 +13,8 @@ PROBE = "probe"
 FITTED_SCORES = (COMBINED, PROBE, f"{COMBINED}_transfer", f"{PROBE}_transfer")
 """The scores that a report trains on the verdicts.
 
-A `_transfer` score is trained on other tasks than the one on which it is evaluated.
+`combined` is trained on the other scores, and `probe` on the hidden state. A `_transfer` score is
+trained on other tasks than the one on which it is evaluated.
 """
 
 
@@ -23,7 +24,7 @@ def score_names(cells: Iterable[ScoredCell]) -> list[str]:
     The scores that need no extra model pass come first, in the order in which they are registered.
     The others follow in the order in which the cells list them, and the fitted ones come last.
     """
-    present = dict.fromkeys(name for cell in cells for name in cell.info.scores)
+    present = dict.fromkeys(name for cell in cells for name in cell.info.scores)  # An ordered set.
     no_cost = no_cost_score_names()
     others = [name for name in present if name not in no_cost and name not in FITTED_SCORES]
     return [name for name in (*no_cost, *others, *FITTED_SCORES) if name in present]
@@ -31,7 +32,7 @@ def score_names(cells: Iterable[ScoredCell]) -> list[str]:
 
 def fitted_names(cells: Sequence[ScoredCell]) -> list[str]:
     """Return the scores that a report has fitted in any of these cells."""
-    # Check `cell.info.fitted`, because a user's table can also have a score called `combined`.
+    # A user's table can have its own score called `combined`. `cell.info.fitted` omits that one.
     return [name for name in FITTED_SCORES if any(name in cell.info.fitted for cell in cells)]
 
 

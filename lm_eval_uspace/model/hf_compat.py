@@ -39,7 +39,7 @@ def builtin_task_setup(
     sampling = _task_sampling(task_settings, spec.checkpoint_generation_config)
     budget = task_settings["max_gen_toks"]
     think_budget = task_settings.get("think_budget", spec.options.think_budget)
-    # The format "task" means that the task has already formatted its prompts.
+    # With `format="task"`, the formatter takes the prompts to be formatted already.
     task_formatter = ChatFormatter(spec.tokenizer, format="task")
     # Budgets and stop strings are keyed by the item's kind, which is "short" in any built-in task.
     generation = GenerationSettings(
@@ -55,8 +55,8 @@ def builtin_task_setup(
     )
     if sampling.temperature < 0 or not 0 < sampling.top_p <= 1 or budget < 1:
         raise UspaceError(f"The generation settings {gen_kwargs} are not valid.")
-    # Without a template to render, `template_args` only says whether tokenising a prompt adds the
-    # beginning-of-sequence token.
+    # We render no template here, so `template_args` holds no template variables. It records how the
+    # prompts were made, starting with whether the tokenizer adds a beginning-of-sequence token.
     template_args = {"add_bos_token": spec.load_args.get("add_bos_token")}
     if templated:
         # lm-eval applies the template itself. We store the template's hash only for the run's
@@ -118,24 +118,27 @@ def builtin_task_marker(
     options = spec.options
     switch = thinking_switch(chat)
     if switch:
-        # The switch is already on if turning it on does not change how a dummy question renders.
-        is_switched_on = chat.render("?") == with_switch(chat, switch, on=True).render("?")
-        if is_switched_on:
-            # A system instruction may still turn thinking off, so let `detect_thinking` decide.
+        dummy_question = "?"
+        switched_on_chat = with_switch(chat, switch, on=True)
+        is_already_on = chat.render(dummy_question) == switched_on_chat.render(dummy_question)
+        if is_already_on:
+            # A system instruction may still turn thinking off. None lets `detect_thinking` decide.
             options = replace(options, thinking=None)
         else:
             options = replace(options, thinking=False)
     _, marker = detect_thinking(chat, options)
     if marker and begun and not ends_in_thinking(prompt, marker):
-        # The task's words are outside any thinking block, so the model goes straight to its answer.
+        # The prompt has begun the answer itself, with no thinking block open. The model just
+        # continues that answer, and does not think.
         return None
     return marker
 
 
 def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
-    """Return the marker only if the user says that the model thinks, or names a marker.
+    """Return the marker for prompts that have no chat template, or None.
 
-    Without its template, a model normally just continues the text.
+    A model normally just continues such a prompt, without thinking. So the result is None unless
+    the user says that the model thinks, or names a marker.
     """
     thinks = spec.requested_thinking
     if thinks is None:

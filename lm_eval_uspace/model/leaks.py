@@ -30,8 +30,10 @@ _ALL_OPENERS = OPENER_BY_MARKER | {
 }
 """`OPENER_BY_MARKER` plus some rarer pairs. Generated text is searched for all of these."""
 JOINED_MARKERS_AND_OPENERS = "".join(_ALL_OPENERS.keys()) + "".join(_ALL_OPENERS.values())
-"""All markers and openers in one string. A substring test therefore also finds a token that is only
-a part of a marker, such as the <|end|> in `HARMONY_MARKER`."""
+"""All markers and openers in one string, for the test `token in JOINED_MARKERS_AND_OPENERS`.
+
+Unlike a set, the string also matches one token of a longer marker, such as Harmony's <|end|>.
+"""
 SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]|◁/?think▷")
 """Matches the usual forms of a chat format's tokens: <|im_end|>, [/INST] and ◁think▷."""
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"[^\w\s]\S{1,60}[^\w\s]")
@@ -41,8 +43,8 @@ _LIKE_A_SPECIAL_TOKEN = re.compile(r"[^\w\s]\S{1,60}[^\w\s]")
 def marker_of_opened_block(text: str) -> str | None:
     """Return the marker of a thinking block that the text opens, or None.
 
-    An empty block is ignored. An answer may also just mention an opener, so an opener is ignored
-    unless it starts the text or is followed by its marker.
+    The block must contain some thinking. Its opener must start the text or be followed by the
+    marker, since an answer such as "Use a <think> tag" only mentions an opener.
     """
     for marker, opener in _ALL_OPENERS.items():
         if opener not in text:
@@ -76,14 +78,9 @@ def marker_of_any_thinking(text: str) -> str | None:
 
 
 def unknown_tokens(trace: Trace) -> set[str]:
-    """Return the special tokens among the answer's tokens, other than known markers and openers.
-
-    `trace.answer` is decoded without special tokens. So a token is special if it looks like one
-    and is missing from that text.
-    """
-    # `trace.thinking` is True if the model was run as a reasoning model, and `trace.markers` is the
-    # number of markers that it generated.
-    if trace.thinking and not trace.markers:
+    """Return the special tokens among the answer's tokens, other than known markers and openers."""
+    # `trace.thinking` is True if the model was run as a reasoning model.
+    if trace.thinking and trace.markers == 0:
         return set()  # The thinking never ended, so there is no answer.
     # If the model thinks, `readout` is the position of the marker's last token.
     answer_start = trace.readout + 1 if trace.thinking else 0
@@ -92,8 +89,10 @@ def unknown_tokens(trace: Trace) -> set[str]:
         pieces = pieces[:-1]  # The stop token is expected.
     unknown = set()
     for piece in {piece.strip() for piece in pieces}:
+        # `trace.answer` is decoded without special tokens, so any piece found in it is ordinary.
         is_special = _LIKE_A_SPECIAL_TOKEN.fullmatch(piece) and piece not in trace.answer
-        if is_special and piece not in JOINED_MARKERS_AND_OPENERS:
+        is_known = piece in JOINED_MARKERS_AND_OPENERS
+        if is_special and not is_known:
             unknown.add(piece)
     return unknown
 

@@ -10,7 +10,8 @@ named `engine` whatever the source. The classes annotate each of their fields wi
 - `GateCheck`: whether a gate requires new answers to have the same value as the run on which
   its threshold was fitted.
 - `is_secret`: whether the value may hold a credential, for which a placeholder is stored.
-- `stores_default`: whether the value is stored even if it is the default.
+- `stores_default`: whether the value is stored even if it is the default. Earlier releases always
+  stored these fields, so leaving them out now would change the fingerprints of existing runs.
 """
 
 from typing import Annotated, Any, ClassVar
@@ -35,13 +36,11 @@ SourceName = Annotated[
         stores_default=True,
     ),
 ]
-# One model's name can be written in several ways. So a gate skips the usual test for equal values,
-# and has a separate check for model names.
+# A gate does not require equal names here, since one model's name can be written in several ways.
+# The gate has a separate check for model names.
 _ModelName = Annotated[str, Setting(Affects.TOKENS, gate=GateCheck.NEVER)]
 # A setting that changes no result, and so is neither stored nor compared.
 _NoEffect = Annotated[Any, Setting(Affects.NOTHING)]
-# A setting that has its default is normally not stored. But earlier releases always stored the
-# fields with `stores_default`, so leaving them out would change the fingerprints of existing runs.
 _STORED_EVEN_IF_UNSET = Setting(Affects.TOKENS, stores_default=True)
 
 
@@ -127,12 +126,15 @@ class VllmSettings(BackendInfo):
 
 
 class CompletionSettings(BackendInfo):
-    """The options of any source whose answers arrive as text, and can be replayed on weights."""
+    """The options that servers and imported files share.
+
+    Their answers arrive as text. A replay on local weights can add the signals afterwards.
+    """
 
     model: _ModelName
     """The model's name, as the requests or the files give it."""
     trust_template: Annotated[bool, Setting(Affects.SIGNALS, gate=GateCheck.NEVER)] = False
-    """Whether the user vouches that the replay's chat template is the one that the model saw."""
+    """Whether the user confirms that the local weights' chat template also produced the answers."""
 
     @field_validator("trust_template", mode="before")
     @classmethod
@@ -164,15 +166,15 @@ class ServerSettings(CompletionSettings):
     thinking: Annotated[bool | None, _STORED_EVEN_IF_UNSET] = None
     """Whether the model is asked to think. None leaves that to the server."""
     think_end_token: Annotated[str | int | None, _STORED_EVEN_IF_UNSET] = None
-    """The marker, as text or as a token id. None detects it."""
+    """The marker, as text or as a token id. If None, the marker is detected automatically."""
     chat_template_args: Annotated[Json | None, _STORED_EVEN_IF_UNSET] = None
     """Variables for the server's chat template."""
 
     @field_validator("top_logprobs", mode="before")
     @classmethod
     def _check_top_logprobs(cls, value: object) -> object:
-        # `isinstance` would also accept True and False.
-        if value is not None and not (type(value) is int and value >= 0):
+        is_count = type(value) is int and value >= 0  # `isinstance` would accept True and False.
+        if value is not None and not is_count:
             raise ValueError("give 0 or more, or None")
         return value
 
@@ -184,5 +186,5 @@ class ImportSettings(CompletionSettings):
     of: Annotated[str, Setting(Affects.TOKENS, name="format", gate=GateCheck.WITHIN_A_SOURCE)]
     """The format of the imported files, such as "chat completions".
 
-    A gate checks the format only if both its own run and the new answers were imported.
+    A gate compares this only if it was fitted on imported answers, and the new ones are imported.
     """

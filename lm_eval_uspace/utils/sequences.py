@@ -12,5 +12,5 @@ def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> i
     for index in range(min_length):
         if first[index] != second[index]:
             return index
-    # The fast path misses equal elements in different types of sequence, since [1, 2] != (1, 2).
+    # All elements are equal. This line is reached if the types differ, since [1, 2] != (1, 2).
     return min_length

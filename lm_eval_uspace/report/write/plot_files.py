@@ -44,9 +44,10 @@ def add_small_font() -> None:
     The only purpose is speed. Matplotlib embeds in each PDF just the glyphs that the PDF uses.
     Extracting them from the full font, which has thousands, takes as long as drawing the plot.
     """
-    # The plots try the fonts in this order: our copy, "UspaceSans", and then "DejaVu Sans".
-    small_name, full_name = FONTS[:2]
-    font = TTFont(font_manager.findfont(full_name), recalcTimestamp=False)
+    # `FONTS` lists the plots' fonts in order of preference.
+    small_name = FONTS[0]  # "UspaceSans", the copy that is made here.
+    original_name = FONTS[1]  # "DejaVu Sans".
+    font = TTFont(font_manager.findfont(original_name), recalcTimestamp=False)
     # Drop all layout features, such as ligatures, but keep the basic kerning table.
     subsetter = subset.Subsetter(subset.Options(layout_features=[], legacy_kern=True))
     subsetter.options.drop_tables += _UNUSED_FONT_TABLES
@@ -63,7 +64,7 @@ def add_small_font() -> None:
         _POSTSCRIPT_NAME_ID: small_name,
     }
     for name_id, name in new_names.items():
-        # These three ids mean Windows, Unicode and US English, which is the usual choice.
+        # The usual values: platform 3 is Windows, encoding 1 is Unicode, and 0x409 is US English.
         name_table.setName(name, name_id, platformID=3, platEncID=1, langID=0x409)
 
     with writing_temporary_files():  # This turns an `OSError` into a message for the user.
@@ -80,11 +81,10 @@ def render_plot(plot: Plot) -> dict[str, bytes]:
 
     Returns:
         The files' contents by extension: `pdf` and `png` for the report's folder, and `svg` and
-        `dark.svg` for its HTML page. There are no SVGs if `plot.chart` is set, because the HTML
-        page then draws the plot itself from that data.
+        `dark.svg` for its HTML page. There are no SVGs if the plot has a `chart`, which is a
+        version that the HTML page shows instead of an image.
     """
-    # A plot that exists only on the HTML page has no matplotlib figure. The caller skips those.
-    assert plot.figure
+    assert plot.figure  # The caller skips plots that have only a `chart`, and no matplotlib figure.
     options_by_format: dict[str, dict[str, Any]] = {
         "pdf": {"metadata": {"CreationDate": None}},
         # Pillow's default compression level is 6. A lower level is faster.
@@ -109,5 +109,6 @@ def render_plot(plot: Plot) -> dict[str, bytes]:
 def _for_dark_mode(svg: bytes) -> bytes:
     """Replace the colours in an SVG's styles, such as "stroke: #0072b2", with lighter ones."""
     for colour, dark_mode_colour in DARK_MODE_COLOURS.items():
+        # The ": " limits the replacement to style values, so that a label's text is left alone.
         svg = svg.replace(f": {colour}".encode(), f": {dark_mode_colour}".encode())
     return svg

@@ -39,18 +39,19 @@ class PaddingStudy(ScoringMethod):
     """The method that replays each answer with several amounts of filler, and scores it."""
 
     name = "padding"
-    root = STUDIES_FOLDER
+    root = STUDIES_FOLDER  # The subfolder of a cell in which the results are stored.
 
     def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
         self.recorder = scoring.recorder
         self.setup = scoring.setup
         self.multiples = sorted(set(self.options.multiples))
-        self.formulas = user_formulas_for_cell(scoring.refs_by_cell)
+        # `refs_by_cell` maps each cell to the traces that are to be scored in it.
+        self.formulas = user_formulas_for_cell(scoring.refs_by_cell.keys())
         definitions = all_scores()
         for name, formula in self.formulas.items():
             definitions[name] = Score.from_user_formula(formula)
-        # The study takes all single-pass scores, except those that need the signal `top_entropy`.
+        # The study takes each score that has a formula, unless it needs the signal `top_entropy`.
         # Only servers provide that signal, and the padded answers are replayed on local weights.
         self.definitions = [
             definition
@@ -58,15 +59,15 @@ class PaddingStudy(ScoringMethod):
             if definition.formula and "top_entropy" not in definition.needs
         ]
         self.score_names = [definition.name for definition in self.definitions]
-        self.replays_twice = bool(rich_needs(self.definitions))
-        """Whether a user's score needs rich signals, which take a second replay."""
-        self.passes = len(self.multiples) * (2 if self.replays_twice else 1)
+        needs_rich_signals = bool(rich_needs(self.definitions))  # These take a second replay.
+        self.replays_per_multiple = 2 if needs_rich_signals else 1
+        self.passes = len(self.multiples) * self.replays_per_multiple
         self._cached_filler = cache(self._filler_tokens)
 
         self.median_by_task: dict[str, int] = {}
         for task, cells in group_by(scoring.run.cells(), lambda cell: cell.task).items():
-            has_chosen_traces = any(scoring.refs_by_cell.get(cell) for cell in cells)
-            if has_chosen_traces:
+            has_traces_to_score = any(scoring.refs_by_cell.get(cell) for cell in cells)
+            if has_traces_to_score:
                 self.median_by_task[task] = self._median_length(cells)
 
     def _median_length(self, cells: list[Cell]) -> int:
@@ -110,10 +111,9 @@ class PaddingStudy(ScoringMethod):
         filler_sizes = set()
         for trace_ref in trace_refs:
             for filler_size in self._filler_sizes(trace_ref).values():
-                replay_sizes.append(trace_ref.length_with_prompt + filler_size)
+                padded_size = trace_ref.length_with_prompt + filler_size
+                replay_sizes += [padded_size] * self.replays_per_multiple
                 filler_sizes.add(filler_size)
-        if self.replays_twice:
-            replay_sizes += replay_sizes
         size_list = ", ".join(f"{size:,}" for size in sorted(filler_sizes))
         return (
             f"{len(replay_sizes):,} replays of {sum(replay_sizes):,} tokens in all, "
@@ -147,7 +147,8 @@ class PaddingStudy(ScoringMethod):
             for multiple, filler_size in self._filler_sizes(trace_ref).items():
                 jobs[self._padded_job(trace, filler_size)] = (trace_ref, multiple)
 
-        # `replay` leaves out a job that does not fit in memory.
+        # `forced_runner` runs the model with teacher forcing. `replay` yields each finished job,
+        # and leaves out a job that does not fit in memory.
         padded_traces = {}
         for job in replay(self.recorder.forced_runner, list(jobs)):
             trace_ref, multiple = jobs[job]
@@ -189,15 +190,15 @@ class PaddingStudy(ScoringMethod):
         padded = tokens[:position] + self._cached_filler(filler_size) + tokens[position:]
 
         job = self.recorder.job_for_replay(self.setup, trace.prompt_ids.tolist(), padded)
-        # `trace.readout` is a token index. Without thinking, it is the token before the stop token,
-        # so it can be the last token only if the trace was stored without a stop token.
+        # A source may have left out the stop token. Without thinking, the read-out precedes the
+        # stop token, so a read-out at the very last token shows that the stop token is absent.
         job.lacks_stop_token = not trace.thinking and trace.readout == len(tokens) - 1
-        # Decoding each token is slow. Only a user's formula might read the texts, so otherwise the
-        # job is given empty texts.
+        # Only a user's formula might read the tokens' texts. If there is no such formula, we supply
+        # empty texts, so that the job skips the slow decoding of each token.
         if not self.formulas:
             job.known_token_texts = [""] * len(padded)
         if trace.forced:
-            # `forced` is the range of the forced tokens' indices. The filler shifts them.
+            # `forced` is the range of the forced tokens' indices. They all follow the filler.
             job.forced = range(trace.forced.start + filler_size, trace.forced.stop + filler_size)
         return job
 

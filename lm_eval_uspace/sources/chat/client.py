@@ -1,8 +1,8 @@
 """An HTTP client for one chat server, which sends requests in parallel and classifies failures.
 
-There are two kinds of failure. A `BadCompletionError` affects a single request. The others go on,
-and the failed request is sent again when the command is repeated. A `ServerError` would affect
-every request, so it stops the run.
+There are two kinds of failure. A `BadCompletionError`, or its subclass `FailedRequestError` or
+`EmptyCompletionError`, affects a single request. The run continues, and that request is sent again
+when the command is repeated. A `ServerError` would affect every request, so it stops the run.
 """
 
 import json
@@ -47,7 +47,8 @@ _CONNECT_SECONDS = 10
 # A server's error text is cut to this many characters.
 _MAX_ERROR_LENGTH = 300
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-# `extra_body` may not set these, since each changes what a completion is or which item it answers.
+# `extra_body` may not set these fields. We choose the model, the prompt, the number of answers
+# (`n`) and where an answer ends.
 _OUR_FIELDS = ("model", "messages", "n", "stop")
 # The request fields for each *delivery*, which is a way to receive a completion. `include_usage`
 # asks for a last chunk with the token counts. Some servers reject that option.
@@ -94,10 +95,12 @@ class ChatClient:
             raise UspaceError("Name the server's model: add model=NAME beside base_url.")
         _check_count("num_concurrent", num_concurrent, minimum=1)
         _check_count("max_retries", max_retries, minimum=0)
-        # `type` also rejects True and False, and `not timeout > 0` also rejects NaN.
-        if type(timeout) not in (int, float) or not timeout > 0:
+        # `isinstance` would accept True and False.
+        is_positive_number = type(timeout) in (int, float) and timeout > 0
+        if not is_positive_number:
             raise UspaceError(f"timeout={timeout} is not valid: give a number of seconds.")
-        if not isinstance(extra_body, dict | None) or set(extra_body or ()) & set(_OUR_FIELDS):
+        sets_our_field = isinstance(extra_body, dict) and extra_body.keys() & _OUR_FIELDS
+        if sets_our_field or not isinstance(extra_body, dict | None):
             raise UspaceError(f"extra_body must be a JSON object without {', '.join(_OUR_FIELDS)}.")
         self.model = str(model)
         self.num_concurrent = num_concurrent
@@ -115,9 +118,9 @@ class ChatClient:
             messages: The conversation.
             fields: The request's other fields. `extra_body` adds to them, replaces them, and
                 removes any that it sets to null.
-            own_sampling: If True, `extra_body` cannot add or replace a sampling option or the
-                seed, though it can still remove one. Trial requests and a baseline's samples use
-                this, since they work only with the values in `fields`.
+            own_sampling: If True, the sampling options and the seed come only from `fields`, though
+                `extra_body` can still remove them. This is for callers that need exact values, such
+                as a baseline that samples at a given temperature.
         """
         merged = {"model": self.model, "messages": messages, **fields, **self.extra_body}
         if merged.get("chat_template_kwargs"):
@@ -127,9 +130,10 @@ class ChatClient:
             merged["chat_template_kwargs"] = template_args | merged["chat_template_kwargs"]
         if own_sampling:
             for name in (*SAMPLING_KEYS, "seed"):
-                if merged.get(name) is not None:  # A field that `extra_body` removed stays out.
-                    # If only `extra_body` has the field, this gives None, which is dropped below.
-                    merged[name] = fields.get(name)
+                if name not in fields:
+                    merged.pop(name, None)  # Undo an addition by `extra_body`.
+                elif merged[name] is not None:
+                    merged[name] = fields[name]  # Undo a replacement, but not a removal.
         return {name: value for name, value in merged.items() if value is not None}
 
     def complete(self, body: Json, echo: str = "") -> Completion:
@@ -174,7 +178,9 @@ class ChatClient:
                     "that the server runs. Finished answers are saved."
                 ) from None
             raise FailedRequestError(f"{error} {self._redact(cause)}") from None
-        except EmptyCompletionError:  # A subclass of ValueError, which `complete` handles itself.
+        except (
+            EmptyCompletionError
+        ):  # This is a ValueError too, but must reach `complete` as it is.
             raise
         except ValueError as error:
             raise FailedRequestError(f"the reply cannot be used: {self._redact(error)}") from None
@@ -197,8 +203,8 @@ class ChatClient:
         # `extra_body`. So every field but the two required ones goes there.
         extra = {name: value for name, value in body.items() if name not in ("model", "messages")}
         try:
-            # `stream` is in `extra_body` too, so the library treats a stream as an ordinary
-            # response: it reads to the end, and retries if the connection breaks.
+            # Passing `stream` in `extra_body` hides it from the library. The library then reads the
+            # whole stream like an ordinary response, and retries if the connection breaks.
             response = self._client.chat.completions.with_raw_response.create(
                 model=body["model"], messages=body["messages"], extra_body=extra | delivery
             )
@@ -243,11 +249,12 @@ class ChatClient:
                 if not isinstance(outcome, Exception):
                     failures_in_a_row = 0
                     yield key, outcome
-                elif fatal_error is None and isinstance(outcome, BadCompletionError):
-                    failures_in_a_row += 1
-                    fatal_error = self._note_failure(str(outcome), failures_in_a_row)
-                elif fatal_error is None:
-                    fatal_error = outcome
+                elif fatal_error is None:  # Once the run is stopping, further errors are ignored.
+                    if isinstance(outcome, BadCompletionError):
+                        failures_in_a_row += 1
+                        fatal_error = self._note_failure(str(outcome), failures_in_a_row)
+                    else:
+                        fatal_error = outcome
                 if fatal_error:
                     waiting.clear()
         finally:
@@ -256,7 +263,7 @@ class ChatClient:
             raise fatal_error
 
     def _note_failure(self, text: str, in_a_row: int) -> UspaceError | None:
-        """Log a failed request. Return the error that stops the run if too many have failed."""
+        """Log a failed request. Return a fatal error if too many have failed, and else None."""
         if text != self.last_failure:
             logger.warning("A request failed, and is left for the next run: %s", text)
         self.last_failure = text
@@ -304,9 +311,9 @@ def _worker(waiting: deque[K], work: Callable[[K], T], results: SimpleQueue) -> 
             return
         try:
             results.put((key, work(key)))
-        except Exception as error:  # The caller's thread raises it, or counts it as a failure.
+        except Exception as error:  # `map_concurrently` handles the error in the caller's thread.
             if not isinstance(error, BadCompletionError):
-                waiting.clear()
+                waiting.clear()  # The error is fatal, so no thread should start new work.
             results.put((key, error))
 
 
@@ -321,8 +328,9 @@ def _checked_address(base_url: object) -> str:
     example = "as in base_url=http://127.0.0.1:8000/v1"
     try:
         parts = urlsplit(str(base_url))
+        # `parts.port` is None if no port is given. Reading it raises for a port such as "abc".
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:  # The address is malformed, or its port is not a number up to 65535.
+    except ValueError:
         is_valid = False
     if not is_valid:
         raise UspaceError(f"Give the server's whole address, {example}. It has no default.")
@@ -331,7 +339,7 @@ def _checked_address(base_url: object) -> str:
             "lm-eval stores base_url, so it must not contain a secret or a query string. Put the "
             f"key in {API_KEY_VARIABLE}."
         )
-    # lm-eval's own client takes the whole path, so users are used to giving it.
+    # lm-eval's own client needs an address that ends in /chat/completions, so we accept that too.
     return str(base_url).rstrip("/").removesuffix("/chat/completions")
 
 
