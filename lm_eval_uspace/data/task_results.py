@@ -1,8 +1,8 @@
 """Convert a built-in task's results on one answer into our verdicts and predictions.
 
 A task's *filter* extracts a prediction from the model's text, which lm-eval calls the *response*.
-The task's metrics then grade the prediction. These functions serve both a running task and the
-samples that lm-eval has logged.
+The task's metrics then grade the prediction. These functions are used both while a task runs, and
+when we read the files that lm-eval's `--log_samples` wrote.
 """
 
 import re
@@ -35,9 +35,9 @@ def task_verdicts(
         metrics: The metrics' values by name.
         filter_name: The filter under which they were computed.
         listed: The metrics' names in the order of the task's configuration. The verdicts keep this
-            order, because the first verdict is the one that is used for grading by default.
-        higher_is_better: Maps a metric's name to False if its value 0 means a right answer. For
-            every other metric, 1 means a right answer.
+            order, because grading uses the first verdict by default. Unlisted metrics come last.
+        higher_is_better: Whether a higher value is better, by metric name. The default is True, so
+            that 1 means a right answer. If it is False, as for an error rate, 0 means right.
     """
     names = [name for name in listed if name in metrics]
     names += [name for name in metrics if name not in names]
@@ -45,7 +45,8 @@ def task_verdicts(
     for name in names:
         value = metrics[name]
         is_right = None
-        if isinstance(value, Real | np.bool_) and value in (0, 1):
+        is_number = isinstance(value, Real | np.bool_)  # NumPy's bool is not a `Real`.
+        if is_number and value in (0, 1):
             good_value = 0 if higher_is_better.get(name) is False else 1
             is_right = bool(value == good_value)
         verdicts[f"{name},{filter_name}"] = is_right
@@ -87,7 +88,7 @@ def task_predictions(
     prediction = as_prediction(filtered, response)
     predictions = {filter_name: prediction}
     for options in metric_list or ():
-        # This finds `regexes_to_ignore`, `ignore_case`, `ignore_punctuation` and `ignore_numbers`.
+        # The options with "ignore" in their name are those that `_without_ignored_parts` applies.
         ignores_something = any(value for name, value in options.items() if "ignore" in name)
         if options.get("metric") == "exact_match" and ignores_something:
             predictions[f"exact_match,{filter_name}"] = _without_ignored_parts(prediction, options)
@@ -102,5 +103,5 @@ def _without_ignored_parts(text: str, options: Json) -> str:
         text = text.lower()
     for option, ignored in _IGNORED_CHARACTERS.items():
         if options.get(option):
-            text = text.translate(str.maketrans("", "", ignored))
+            text = "".join(character for character in text if character not in ignored)
     return text

@@ -1,9 +1,9 @@
 """`UspaceLM`, the lm-eval model that gets its answers from one of our sources.
 
-lm-eval passes each request to the model's method that has the name of the request's type. The
-requests of our own tasks go to `record_traces`. Those of built-in tasks go to `record_builtin` if
-the tasks are *recorded*, which means that their answers are stored in run folders as ours are.
-Both methods generate only the answers that are not stored yet.
+A request's type is the name of the model's method that lm-eval calls with it. Our own tasks send
+their requests to `record_traces`. A built-in task can be *recorded*, which means that its answers
+are stored in run folders too. It then sends its requests to `record_builtin`. Both methods generate
+only the answers that are not stored yet.
 
 This class is all that a chat server needs (`--model uspace-api`), and it does not import torch.
 Its subclasses in local_model.py add what only local weights can do.
@@ -103,7 +103,7 @@ class UspaceLM(LM):
         """The runs that the current evaluation has opened, by folder."""
 
         self._model_args = {**source_args, "run_dir": run_dir}
-        """The arguments that `get_model_info` reports in results.json if it must hide secrets."""
+        """The model's arguments. If they hold secrets, results.json gets a redacted copy."""
         if shard:
             self._model_args["shard"] = shard
         self._total_items: dict[str, int] = {}
@@ -115,7 +115,7 @@ class UspaceLM(LM):
         self._is_recording = False
         """Whether an evaluation that records built-in tasks is under way."""
 
-        # Our tasks fail early if this set is empty, since lm-eval is then using another model.
+        # Our tasks check this global set to make sure that lm-eval is using one of our models.
         recording_models.add(self)
         # `accelerate launch` and `torchrun` set WORLD_SIZE to the number of their processes.
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -139,11 +139,11 @@ class UspaceLM(LM):
         """
         if self._has_named_template:
             raise UspaceError(
-                "--apply_chat_template NAME does not reach the uspace tasks. Drop the name, and "
+                "The uspace tasks do not support --apply_chat_template NAME. Drop the name, and "
                 "give chat_template_args: {chat_template: NAME} in a profile."
             )
-        # While recording, `evaluate_recording` has already checked the names of the grading rules.
-        # Its check also accepts the metrics of built-in tasks, which this check would reject.
+        # Reject an unknown grading rule. If built-in tasks are being recorded, their metrics are
+        # valid rules too, and `evaluate_recording` has already checked against that longer list.
         if not self._is_recording:
             for grading in {request.task.grading for request in requests}:
                 check_grading(grading)
@@ -162,7 +162,7 @@ class UspaceLM(LM):
         """Answer requests that have the same settings. Return the answers by task and item id."""
         tasks = []
         for task_requests in group_by(requests, lambda request: request.task_name).values():
-            # Copy the task with only the requested items, which `--limit` may have made fewer.
+            # With `--limit`, only some of the task's items are requested.
             requested_items = [request.item for request in task_requests]
             tasks.append(replace(task_requests[0].task, items=requested_items))
         setup = self.source.setup_for(tasks, requests[0].gen_kwargs, requests[0].system)
@@ -197,8 +197,8 @@ class UspaceLM(LM):
                 for task in task_dict.get("tasks", {}).values():
                     if not self.record and not isinstance(task, UspaceTask):
                         raise UspaceError(
-                            f"Shards of {task.task_name} merge only if they are recorded. Add "
-                            "record=True to --model_args."
+                            f"The shards of {task.task_name} can be merged only if their answers "
+                            "are stored. Add record=True to --model_args."
                         )
                     stack.enter_context(sharded(task, self.shard, self._total_items))
             results = self._evaluate_recording(evaluate, task_dict) if self.record else evaluate()
@@ -234,7 +234,7 @@ class UspaceLM(LM):
         lm-eval lists all requests of one task before those of the next. Tasks with the same
         settings share a run folder, and are generated together.
         """
-        # A request's `recording` represents its task. `dict.fromkeys` drops the repeats in order.
+        # `request.recording` wraps the request's task. List each task once, in order.
         tasks: list[BuiltinTaskRecording] = list(
             dict.fromkeys(request.recording for request in requests)
         )
@@ -252,7 +252,10 @@ class UspaceLM(LM):
         return responses
 
     def _record_samples(self, setup: Setup, tasks: Sequence[BuiltinTaskRecording]) -> None:
-        """Answer built-in tasks under one setup, once for each repeat, and set their `samples`."""
+        """Answer built-in tasks under one setup, and append the answers to each task's `samples`.
+
+        A task asks for `repeats` answers to each item. Its `samples` get one entry for each repeat.
+        """
         seeded_tasks = []
         for task in tasks:
             items = task.task_items()
@@ -274,8 +277,8 @@ class UspaceLM(LM):
         settings["until"] = [stop_string for stop_string in settings["until"] if stop_string]
         if not settings["do_sample"]:  # Greedy decoding does not use settings such as `top_p`.
             settings = {key: value for key, value in settings.items() if key not in SAMPLING_KEYS}
-        # `form` tells the source what a prompt holds. "messages" means the JSON that
-        # `apply_chat_template` below returns, and "task" means plain text that the task wrote.
+        # With `--apply_chat_template`, each prompt is a list of chat messages in JSON (the form
+        # "messages"). Otherwise it is plain text that the task wrote (the form "task").
         is_chat = task.request_build_options.get("apply_chat_template")
         return replace(self.source.setup(settings), form="messages" if is_chat else "task")
 
@@ -298,8 +301,8 @@ class UspaceLM(LM):
         """Raise the error for requests that only a model with local weights can answer."""
         self._require_hook()
         raise UspaceError(
-            "A chat server gives one generated answer to an item, and no likelihood of a given "
-            "text. Run this task with uspace-hf, or choose its generative version."
+            "A chat server can only generate one answer for each item. It cannot compute a text's "
+            "likelihood. Run this task with uspace-hf, or choose its generative version."
         )
 
     # The subclasses with local weights override these four methods.
@@ -414,9 +417,9 @@ class UspaceLM(LM):
             # The task's total is missing only if the hook did not call `around_evaluation`.
             if cell.task not in self._total_items:
                 raise UspaceError(f"shard {_NEEDS_HOOK}")
-            # A report uses the first record to find unanswered items, and the second to find
-            # shards that are missing.
+            # Store the ids that should get an answer, so that a report can find unanswered items.
             cell.plan(item_ids)
+            # Store this shard's ids and the task's total, so that a report can find missing shards.
             self.shard.note(cell, item_ids, self._total_items[cell.task])
         return cell
 

@@ -49,22 +49,22 @@ def require_all_weights(model_name: str, remedy: str) -> Iterator[None]:
 
     def note_report(loading_info: Any) -> None:
         missing.update(loading_info.missing_keys)
-        mismatched.update(name for name, _stored, _expected in loading_info.mismatched_keys)
+        mismatched.update(name for name, *_shapes in loading_info.mismatched_keys)
         # transformers merges some stored weights into one tensor, such as the experts of a
         # mixture-of-experts layer. `conversion_errors` names the weights for which that failed.
         mismatched.update(loading_info.conversion_errors)
 
     try:
-        with _watch_load_reports(note_report), _watch_peft_warnings(missing.update):
+        with _watch_load_reports(note_report), _watch_peft_warnings(note_missing=missing.update):
             yield
     except RuntimeError as error:
-        # transformers and peft raise this error for a wrong shape. Replace it with an error that
-        # includes the remedy. Any unrelated `RuntimeError` is raised again unchanged.
+        # A wrong shape raises this error. For a model, `note_report` has the weights' names by now.
+        # For an adapter that peft loads, the names are only in the error's text.
         mismatched.update(MISMATCHED_IN_ADAPTER.findall(str(error)))
-        if not mismatched:
+        if not mismatched:  # The error has another cause.
             raise
         raise _mismatch_error(model_name, mismatched, remedy) from error
-    if mismatched:
+    if mismatched:  # With `ignore_mismatched_sizes=True`, transformers raises no error itself.
         raise _mismatch_error(model_name, mismatched, remedy)
     needed = [name for name in missing if not UNUSED_WEIGHT.search(name)]
     if needed:
@@ -91,8 +91,8 @@ def _watch_load_reports(note: Callable[[Any], None]) -> Iterator[None]:
 
 
 @contextmanager
-def _watch_peft_warnings(note: Callable[[list[str]], None]) -> Iterator[None]:
-    """Call `note` with the names of the weights that peft finds missing from an adapter."""
+def _watch_peft_warnings(note_missing: Callable[[list[str]], None]) -> Iterator[None]:
+    """Call `note_missing` with the names of the weights that peft finds missing from an adapter."""
     with warnings.catch_warnings():
         # Python would otherwise show the same warning only once, and a user's filter could hide it.
         warnings.filterwarnings("always", message=MISSING_FROM_ADAPTER.pattern)
@@ -102,7 +102,7 @@ def _watch_peft_warnings(note: Callable[[list[str]], None]) -> Iterator[None]:
             match = MISSING_FROM_ADAPTER.match(str(message))
             if match:
                 # This turns the text "'a', 'b'" into the list ["a", "b"].
-                note(match["names"].replace("'", "").split(", "))
+                note_missing(match["names"].replace("'", "").split(", "))
             else:
                 show_warning(message, *args, **options)
 

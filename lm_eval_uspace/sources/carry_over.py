@@ -62,19 +62,21 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
     # Samples depend only on the prompt. Scores and features also depend on the answer.
     earlier_trace = earlier.find(trace.item_id)
     if earlier_trace and _is_same_answer(earlier_trace, trace):
-        for method in _valid_methods(earlier, cell, all_samples_valid=all_samples_valid):
-            # `key` is a hash of an artifact's inputs. It does not affect the path, so "" will do.
-            path = method.artifact(trace.item_id, key="").path
-            if not path.is_file():
-                continue
-            valid_paths.append(path)
-            # A method is registered in a cell if it has a `current.json`, which `start` writes.
-            method_name = method.method
-            if not (cell.path / "added" / method_name / "current.json").exists():
-                method_in_new_cell = replace(method, cell=cell)
-                method_in_new_cell.start()
+        for score in _valid_scores(earlier, cell, all_samples_valid=all_samples_valid):
+            # Only the file's path is needed, which does not depend on `key` (the inputs' hash).
+            path = score.artifact(trace.item_id, key="").path
+            if path.is_file():
+                valid_paths.append(path)
+                _register_method(score, cell)
         valid_paths += earlier.path.glob(f"features/*/{stem}.*")
     return {path.relative_to(earlier.path).as_posix(): path.read_bytes() for path in valid_paths}
+
+
+def _register_method(score: StoredScore, cell: Cell) -> None:
+    """Make reports show the score's method for `cell`, unless they already do."""
+    registration = cell.path / "added" / score.method / "current.json"
+    if not registration.exists():
+        replace(score, cell=cell).start()  # Writes the registration file.
 
 
 def _is_same_answer(old: Trace, new: Trace) -> bool:
@@ -87,33 +89,33 @@ def _is_same_answer(old: Trace, new: Trace) -> bool:
     )
 
 
-def _valid_methods(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Iterator[StoredScore]:
-    """Yield the earlier cell's methods whose score for an unchanged answer is still valid.
+def _valid_scores(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Iterator[StoredScore]:
+    """Yield the earlier cell's scores that are still valid for an unchanged answer.
 
-    A method's `cost` says what it needs besides the answer: verdicts to be fitted on (`labels`),
-    further answers (`samples`), or further forward passes (`passes`).
+    A score's `cost` counts what its method needs besides the answer: verdicts to be fitted on
+    (`labels`), further answers (`samples`) and further forward passes (`passes`). Each can be 0.
     """
     # `generation` holds the settings for generating, including the budgets.
     same_generation = earlier.run.settings.generation == cell.run.settings.generation
-    for method in stored_scores(earlier):
-        if method.formula_version:
+    for score in stored_scores(earlier):
+        if score.formula_version:
             # Only a user's formula has a version. Such a formula may read any signal, and the new
             # run's signals can differ even for the same tokens, for example with another basis.
             is_valid = False
-        elif method.cost["labels"]:
+        elif score.cost["labels"]:
             # The method was fitted on the cell's other traces, which must be unchanged too.
             is_valid = same_generation and earlier.items == cell.items
-        elif method.cost["samples"]:
-            # Under other budgets, the score is valid only if the stored samples are valid. Without
-            # a folder of samples, there is no way to check that.
+        elif score.cost["samples"]:
+            # If the budgets have changed, the samples must be valid under the new ones. Without a
+            # `samples` folder, `all_samples_valid` is True only because no sample was checked.
             has_samples = (earlier.path / "samples").is_dir()
             is_valid = same_generation or (has_samples and all_samples_valid)
-        elif method.cost["passes"]:
+        elif score.cost["passes"]:
             is_valid = True  # The passes read only the tokens, which are unchanged.
         else:
             is_valid = False  # The method reads the stored signals, which may have changed.
         if is_valid:
-            yield method
+            yield score
 
 
 def _is_sample_valid(path: Path, old: RunSettings, new: RunSettings, kind: str) -> bool:
@@ -128,8 +130,8 @@ def _is_sample_valid(path: Path, old: RunSettings, new: RunSettings, kind: str) 
         return True
     try:
         sample = json.loads(path.read_bytes())["sample"]
-    except (ValueError, KeyError):
+    except (ValueError, KeyError):  # The file is damaged.
         return False
-    # A limit that is unset or unknown is None or 0.
+    # Skip a `think_budget` that is not set (None), and a budget that the run did not record (0).
     limits = [limit for limit in (new.budget(kind), new.think_budget, old.think_budget) if limit]
     return bool(sample["finished"] and sample["length"] <= min(limits))

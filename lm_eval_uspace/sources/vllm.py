@@ -1,7 +1,7 @@
 """The source behind `--model uspace-vllm`: vLLM generates tokens, and transformers replays them.
 
-vLLM runs in a child process (`vllm_child`), which saves each finished answer's tokens in the job's
-*stash*, a file in the cell. When the child has exited and freed the GPU, `LocalSource` replays the
+vLLM runs in a child process (`vllm_child`), which saves each finished answer's tokens in a file in
+the cell, the job's *stash*. When the child has exited and freed the GPU, `LocalSource` replays the
 tokens to compute their signals. After an interruption, both steps resume from the saved files.
 
 Three modules help this one. `vllm_arguments` divides the model arguments between vLLM and the
@@ -70,6 +70,7 @@ class VllmSource(LocalSource):
         self.seed = checked_seed(vllm_args.pop("seed", None))
         self.child_env = visible_devices(replay_args.get("device"), vllm_args)
         self._run: Run | None = None
+        """The run that is getting new traces, or None if `resume` has not been called."""
         self.has_max_model_len = bool(vllm_args.get("max_model_len"))
         if self.has_max_model_len:
             replay_args["max_length"] = vllm_args["max_model_len"]  # The replay has the same limit.
@@ -97,38 +98,38 @@ class VllmSource(LocalSource):
         return super().setup(gen_kwargs, system)
 
     def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
-        """Return the setup for these tasks, with the usual default budgets whenever they fit.
+        """Return the setup for these tasks, with uncapped default budgets whenever they fit.
 
         The method `setup` does not know the prompts, so it caps a default budget at half of
         `max_model_len`. But the budget is part of the fingerprint, so a capped budget leads to a
-        different run folder. This method therefore keeps the usual budget if every prompt plus
-        that budget fits in `max_model_len`.
+        different run folder. This method therefore drops the cap if every prompt plus the uncapped
+        budget fits in `max_model_len`.
         """
-        reduced = self.setup(gen_kwargs, system)
+        capped = self.setup(gen_kwargs, system)
         if not self.has_max_model_len:
-            return reduced
+            return capped
         spec = self.recorder.spec
         # This is the context length in the model's config, regardless of `max_model_len`. If the
         # config states none, there is no limit.
         model_context = spec.config_context_length or sys.maxsize
-        full = choose_setup(spec, gen_kwargs, system, model_context)
-        # A run that was begun under the reduced budget resumes under it.
-        if full == reduced or self._has_begun(reduced, tasks):
-            return reduced
+        uncapped = choose_setup(spec, gen_kwargs, system, model_context)
+        # If a run was begun with the capped budget, keep the cap so that the run resumes.
+        if uncapped == capped or self._has_begun(capped, tasks):
+            return capped
         try:
             for task in tasks:
-                self.check(full, requests_to_check(task))  # Raises if a prompt does not fit.
+                self.check(uncapped, requests_to_check(task))  # Raises if a prompt does not fit.
         except UspaceError:
             logger.warning(
                 "The usual budget does not fit in max_model_len, so it is cut to half of that. To "
                 "choose another, add --gen_kwargs max_gen_toks=N."
             )
-            return reduced
-        return full
+            return capped
+        return uncapped
 
     def _has_begun(self, setup: Setup, tasks: Sequence[TaskItems]) -> bool:
         """Return whether a stored run under this setup has a cell for any of the tasks."""
-        # `root` is the parent folder of the runs, or None if no run is stored.
+        # `root` is the parent folder of the runs, or None if this source was not given one.
         run = find_run(self.root, self.settings(setup)) if self.root else None
         if run is None:
             return False
@@ -160,16 +161,16 @@ class VllmSource(LocalSource):
         requests = next_requests(jobs)  # Maps each unfinished job to its request for vLLM.
         while requests:
             self.recorder.unload()  # Free the GPU for vLLM.
-            # A round is fresh if none of its requests continues from earlier tokens.
+            # The monitor warns if the first answers all fail alike. Continued answers, which have
+            # `tokens` already, are often truncated anyway, so only a fresh round is checked.
             is_fresh = not any(request["tokens"] for request in requests.values())
             monitor.progress_bar(len(requests), is_fresh=is_fresh)
             failed = set(self._run_child(requests, sampling, monitor))
             # The jobs that stopped at `think_budget` go into another round. Failed ones do not.
             requests = next_requests([job for job in requests if job not in failed])
         for job in jobs:
-            # The transcript has all tokens so far. Its `finish` is None if the job has not ended.
-            transcript = stashed_transcript(job)
-            if transcript.finish:
+            transcript = stashed_transcript(job)  # All of the answer's tokens so far.
+            if transcript.finish:  # Why the answer ended, such as "stop". None if it has not ended.
                 # The job may already hold the first tokens, from an earlier run.
                 new_tokens = transcript.tokens[len(job.tokens) :]
                 job.push_all(new_tokens)
@@ -181,8 +182,9 @@ class VllmSource(LocalSource):
     ) -> list[Job]:
         """Run vLLM once on these requests, and return the jobs for which it gave nothing."""
         unanswered = run_child(self._plan(requests, sampling), requests, monitor)
-        # `uspace score` later starts vLLM with the arguments in the manifest. We write them there
-        # only now, after vLLM has run with them successfully.
+        # `uspace score` later starts vLLM with the manifest's `vllm_args`. A new manifest lists
+        # only the arguments that change the answers. We add the others, such as
+        # `gpu_memory_utilization`, only after vLLM has run with them successfully.
         if self._run:
             public_args = {
                 name: value for name, value in self.args.items() if not VllmSettings.is_secret(name)
@@ -196,12 +198,12 @@ class VllmSource(LocalSource):
         # Repeat the check of `setup`, because that method is not called for a reopened run.
         refuse_unhashed_files(spec.checkpoint, self.args)
         jobs = list(requests)
-        stop_tokens = sorted(jobs[0].rules.stop_tokens)  # All jobs have the same ones.
+        stop_rules = jobs[0].rules  # All jobs have the same stop tokens.
         return {
             "parent": os.getpid(),
             "environment": self.child_env,
             # The arguments of `vllm.LLM`. Each dict overrides those to its left.
             "engine": engine_defaults(spec, self.args, jobs) | self.args | file_formats(self.args),
-            "sampling": {**asdict(sampling), "stop_token_ids": stop_tokens},
+            "sampling": {**asdict(sampling), "stop_token_ids": sorted(stop_rules.stop_tokens)},
             "requests": list(requests.values()),
         }

@@ -43,18 +43,18 @@ class Cocoa(SentenceSar):
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
-        """Point the help text to the options of `SentenceSar`, which also apply to CoCoA."""
+        """Add no options. CoCoA's section of `--help` refers to the options of `SentenceSar`."""
         group.description = "as for sentence_sar"
 
     def settings(self, cell: Cell) -> Json:
         """Return how the samples are drawn, and which model compares them."""
-        # `self.checkpoint` is the similarity model. Its `identity` is its name, version and dtype.
-        return {**self.samples.settings(), "similarity": self.checkpoint.identity}
+        similarity_model = self.checkpoint.identity  # Its name, version and dtype.
+        return {**self.samples.settings(), "similarity": similarity_model}
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe the cost: how many samples are drawn, and how many text pairs are compared."""
-        n_pairs = len(trace_refs) * self.samples.count
-        return f"{self.samples.count} samples each, at most {n_pairs:,} pairs"
+        max_pairs = len(trace_refs) * self.samples.count  # Equal texts are compared only once.
+        return f"{self.samples.count} samples each, at most {max_pairs:,} pairs"
 
     def _score_trace(self, similarity: "Similarity", trace_ref: TraceRef) -> MethodResult:
         """Compute CoCoA for one trace.
@@ -62,7 +62,8 @@ class Cocoa(SentenceSar):
         The result has no value if no sample is usable or the trace has no log-probabilities. Its
         `counts` then record the reason, and the report adds them up over all traces.
         """
-        # A sample is usable if it is finished and has an answer. `counts` tallies the others.
+        # `self.samples` draws and stores the samples. A usable one is finished and has an answer.
+        # `counts` has the numbers of drawn and unusable samples, as in `{"unfinished_samples": 2}`.
         samples, counts = self.samples.usable(trace_ref)
         trace = trace_ref.trace()
         if not samples:
@@ -70,10 +71,10 @@ class Cocoa(SentenceSar):
         if not trace.has("logprob"):
             return MethodResult(counts={**counts, "undefined": 1})
 
-        # Each text is the question followed by an answer, since short answers are hard to compare.
+        # Put the question before each answer, since a short answer alone is hard to compare.
         answer_text = with_question(trace_ref, trace.answer)
         sample_texts = [with_question(trace_ref, sample.answer) for sample in samples]
         # `n_cut` counts the inputs that were cut short to fit the similarity model.
         similarities, n_cut = similarity.similarities_to(answer_text, sample_texts)
         value = mean_nll(trace) * float(1 - similarities.mean())
-        return MethodResult([value], {**counts, "similarity_inputs_cut": n_cut})
+        return MethodResult(values=[value], counts={**counts, "similarity_inputs_cut": n_cut})

@@ -51,7 +51,7 @@ def request_in(record: Json, where: str) -> SavedRequest | None:
     """
     request = record.get("request")
     if isinstance(request, dict) and request:
-        # A line of a batch's input has the request's fields one level down, under `body`.
+        # A request from a batch's input file looks like `{"custom_id": ..., "body": {...}}`.
         body = request.get("body")
         return _as_chat_request(body if isinstance(body, dict) else request, where)
     return _as_chat_request({"messages": record.get("messages")}, where)
@@ -65,7 +65,7 @@ def _as_chat_request(body: Json, where: str) -> SavedRequest | None:
         fields = {name: value for name, value in body.items() if name not in _NOT_IN_CHAT}
         if body.get("input") is not None:
             return SavedRequest(_from_responses_api(body, fields))
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError) as error:  # Malformed messages raise these.
         raise UspaceError(
             f"{where}: each of its `messages` needs a role and a text as content."
         ) from error
@@ -77,7 +77,7 @@ def _as_chat_request(body: Json, where: str) -> SavedRequest | None:
     # A list of numbers is one prompt as token ids. Any other list holds several prompts.
     if len(prompts) > 1 and not isinstance(prompts[0], int):
         raise UspaceError(
-            f"{where} has several prompts in one request. Save each prompt with its own choices."
+            f"{where} has several prompts in one request. Save a separate record for each prompt."
         )
     if not prompts or not isinstance(prompts[0], str):  # The prompt is missing or is token ids.
         return None
@@ -100,8 +100,8 @@ def _from_responses_api(body: Json, fields: Json) -> Json:
     if isinstance(body["input"], str):
         messages.append({"role": "user", "content": body["input"]})
     else:
-        # "tool" is only the default role. The entries that lack a role are tool calls, tool
-        # results and earlier thinking.
+        # The input is a list of messages, tool calls, tool results and earlier thinking. A message
+        # keeps its role. The other entries have none, and get the role "tool".
         messages += [{"role": "tool", **entry} for entry in body["input"]]
     if "max_output_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_output_tokens")
@@ -148,6 +148,7 @@ class BatchInputs:
         for file in files:
             self._requests[file] = {}
             for where, record in read_records(file):
+                # Here the whole record is the request. `request_in` looks for it under "request".
                 request = request_in({"request": record}, where)
                 if request:
                     request_id = str(record.get("custom_id")).strip()
@@ -168,16 +169,19 @@ class BatchInputs:
         nearest = [file for file in files if _nearness(file, output) == best_nearness]
         requests = [self._requests[file][request_id].read() for file in nearest]
         # Requests that differ only in `model` are no conflict, since the reply names its model.
-        if len({digest(request.body | {"model": None}) for request in requests}) > 1:
+        hashes_ignoring_model = {digest(request.body | {"model": None}) for request in requests}
+        if len(hashes_ignoring_model) > 1:
             raise UspaceError(
                 f"{nearest[0]} and {nearest[1]} have different requests for {request_id!r:.80}, "
                 f"and either could be the input of {output}. Import each output together with its "
                 "own input, in a command of its own. Nothing was imported."
             )
-        # If a choice had to be made among input files, say so, once for each pair of files.
+        # If other input files have this id too, log which file was chosen, but only once.
         if len(nearest) < len(files) and (output, nearest[0]) not in self._logged_pairs:
             self._logged_pairs.add((output, nearest[0]))
-            logger.info("Taking %s as the input of %s, by their names.", nearest[0], output)
+            logger.info(
+                "Taking %s as the input of %s, since their paths match best.", nearest[0], output
+            )
         for file in nearest:
             self._used_ids[file].add(request_id)
         return requests[0]
@@ -190,6 +194,6 @@ class BatchInputs:
 
 
 def _nearness(first: Path, second: Path) -> tuple[bool, int]:
-    """Return whether two files share their folder, and how many parts their names share."""
+    """Return (same folder, number of shared name parts). A greater tuple means nearer files."""
     shared_parts = set(_NAME_PART.findall(first.name)) & set(_NAME_PART.findall(second.name))
     return first.absolute().parent == second.absolute().parent, len(shared_parts)
