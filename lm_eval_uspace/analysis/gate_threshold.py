@@ -42,13 +42,12 @@ class CalibrationData:
     items: Sequence[tuple[str, str]]
     """The answer's question, as (task, matched id).
 
-    If several items ask the same question, the answers to all of them carry the same pair.
+    If the items q1 and q7 ask the same question, the answers to both have the id q1 here.
     """
     seeds: Sequence[str]
     """A text that tells the answers to one question apart. It is usually the seed, such as "0".
 
-    If the items q1 and q7 ask the same question, `items` names both q1. The answer to q7 then gets
-    its matched id appended, as in "0 q7".
+    In the example above, the answers to q1 and q7 under seed 0 would be "0" and "0 q7".
     """
 
 
@@ -100,14 +99,14 @@ def calibrate(data: CalibrationData, risk: float, level: float) -> Calibration:
     training = is_for_fit & is_finite(data.features)
     fit = Logistic.fit(data.features[training], data.wrong[training])
     training_chance = fit.probability(data.features[training])
-    # The lowest thresholds keep too few answers to pass. Testing therefore begins at each of the
-    # indices in `starts`, and moves on to higher thresholds until one fails.
+    # The lowest thresholds keep too few answers to pass, so they are skipped. `starts` holds two
+    # indices into `thresholds`. From each index, testing moves upwards until a threshold fails.
     thresholds, starts = candidate_thresholds(data.wrong[training], training_chance, risk)
 
     tested = _one_answer_per_question(data, np.flatnonzero(~is_for_fit).tolist())
     chance = fit.probability(data.features[tested])
-    kept, errors = kept_and_errors(data.wrong[tested], chance, thresholds)
-    passing_index = highest_passing_threshold(p_values(kept, errors, risk), starts, level)
+    n_kept, n_errors = kept_and_errors(data.wrong[tested], chance, thresholds)  # [thresholds] each
+    passing_index = highest_passing_threshold(p_values(n_kept, n_errors, risk), starts, level)
     return Calibration(
         fit=fit,
         threshold=None if passing_index is None else float(thresholds[passing_index]),
@@ -125,7 +124,7 @@ def _one_answer_per_question(data: CalibrationData, rows: list[int]) -> Ints:
     An unfinished answer is as likely to be picked as any other.
     """
     answer_keys = list(zip(data.items, data.seeds, strict=True))
-    # Hashing its key gives each answer a repeatable random number below `DRAW_RANGE`.
+    # Hashing its key gives each answer a repeatable random number. The lowest one is picked.
     draws = hash_buckets(answer_keys, DRAW_RANGE, purpose="answer")
     rows_by_question = group_by(rows, lambda row: data.items[row])
     picked = [min(group, key=lambda row: draws[row]) for group in rows_by_question.values()]

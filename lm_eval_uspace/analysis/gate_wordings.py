@@ -88,10 +88,16 @@ def worded_prompt(
         is_imported: Whether the wordings were taken from saved requests. Braces in such a wording
             may be ordinary text instead of a field, so `columns` need not give values for them.
     """
-    messages = [] if isinstance(question, str) else [dict(message) for message in question]
-    if not isinstance(question, str) and not _ends_with_user(messages):
-        raise UspaceError("Pass the question as a text, or as messages that end with the user's.")
-    text = question if isinstance(question, str) else messages[-1]["content"]
+    messages: list[Json] = []
+    if isinstance(question, str):
+        text = question
+    else:
+        messages = [dict(message) for message in question]  # Copied, since the last one is edited.
+        if not _ends_with_user(messages):
+            raise UspaceError(
+                "Pass the question as a text, or as messages that end with the user's."
+            )
+        text = messages[-1]["content"]
 
     candidates = _of_kind(wordings, kind, options)
     candidates = _by_passage(candidates, context)
@@ -134,8 +140,9 @@ def _of_kind(wordings: Wordings, kind: str, options: Sequence[str]) -> set[str]:
     else:
         kinds = ["choice"] if len(options) > 0 else ["short", "math"]
     candidates = {wording for its_kind, wording in wordings if its_kind in kinds}
-    # A single text as `options` is a mistake: each of its characters would become an option.
-    if not candidates or isinstance(options, str) or (kind == "choice" and len(options) == 0):
+    is_single_text = isinstance(options, str)  # Each of its characters would become an option.
+    lacks_options = kind == "choice" and len(options) == 0
+    if not candidates or is_single_text or lacks_options:
         raise _other_kind_error(wordings)
     return candidates
 
@@ -164,9 +171,9 @@ def _by_question_form(
 ) -> set[str]:
     """Choose among the default wordings for short questions, where the gate has several.
 
-    A conversation's last turn gets `BARE_WORDING`, which is just "{question}". A yes-or-no
-    question gets `YES_NO_WORDING`. Any other question gets the wordings that remain. If the gate
-    has only bare wordings, or only yes-or-no wordings, they are returned for every question.
+    A conversation's last turn gets `BARE_WORDING`, which is just "{question}", unless `kind` is
+    "yes_no". A yes-or-no question gets `YES_NO_WORDING`. Any other question gets the wordings that
+    remain. If the gate has only bare or only yes-or-no wordings, every question gets those.
     """
     bare = candidates & {BARE_WORDING, with_passage_field(BARE_WORDING)}
     if bare and is_conversation and kind != "yes_no":
@@ -188,6 +195,6 @@ def _by_question_form(
 def _other_kind_error(wordings: Wordings) -> UspaceError:
     kinds = join_with_and(dict.fromkeys(kind for kind, _ in wordings))
     return UspaceError(
-        f"This gate holds for {kinds} questions. Pass a list of options for multiple choice and "
-        'none otherwise, and kind="math" or kind="short" to choose between those.'
+        f"This gate holds for {kinds} questions. Pass a list of options only for multiple choice. "
+        'For any other question, you may need to pass kind="math" or kind="short".'
     )

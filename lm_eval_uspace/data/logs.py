@@ -51,6 +51,7 @@ class LoggedTexts(NamedTuple):
     @classmethod
     def from_sample(cls, sample: Json) -> "LoggedTexts":
         """Copy the texts out of one line of a log."""
+        # A request is a list of arguments, of which only the first two are needed.
         prompt, gen_kwargs = log_samples.first_request(sample)[:2]
         target = str(sample.get("target", ""))
         return cls(prompt, gen_kwargs, sample["resps"][0], target, doc=sample.get("doc"))
@@ -102,7 +103,7 @@ class SampleLog:
 
     @property
     def metrics(self) -> list[TaskVerdicts]:
-        """The results of the task's metrics on each item, as verdicts."""
+        """Each item's verdicts, as in `[{"exact_match,strict-match": True}, ...]`."""
         return [item.verdicts for item in self.items.values()]
 
     @property
@@ -120,7 +121,7 @@ class SampleLog:
         items = list(self.items.values())
         # Checking one item is enough, because `read_log` refuses a log that mixes generated answers
         # with multiple choice.
-        is_generated = isinstance(items[0].response, int)
+        is_generated = isinstance(items[0].response, int)  # Multiple choice has a dictionary.
         return min(item.n_responses for item in items) if is_generated else 1
 
     def verdicts_from_metrics(self, metrics: Json, filter_name: str) -> TaskVerdicts:
@@ -196,7 +197,8 @@ def refuse_unsupported_log(path: Path, first: Json, formats: str) -> None:
         raise UspaceError(f"{path} is a log of inspect_ai, which is not read. {formats}")
     if keys.issuperset({"doc_id", "resps"}) or keys.issuperset({"results", "config"}):
         raise UspaceError(
-            f"{path} is of an early lm-eval, or has been renamed, and so is not read. {formats}"
+            f"{path} is not read, because an early version of lm-eval wrote it or because it has "
+            f"been renamed. {formats}"
         )
 
 
@@ -292,7 +294,7 @@ def read_log(file: Path, *, with_responses: bool = True, spool: Spool | None = N
                 lines_per_item[doc_id] += 1
                 metrics = log_samples.metric_values(sample)
                 item.verdicts.update(log.verdicts_from_metrics(metrics, filter_name))
-                if spool and not item.texts:
+                if spool and not item.texts:  # All lines about one item have the same texts.
                     item.texts = spool.put(LoggedTexts.from_sample(sample))
                 if with_responses:
                     _keep_response(item, sample, filter_name, config)
@@ -306,7 +308,7 @@ def read_log(file: Path, *, with_responses: bool = True, spool: Spool | None = N
 
     if not log.items:
         raise UspaceError("it is empty.")
-    response_types = {type(item.response) for item in log.items.values()}
+    response_types = {type(item.response) for item in log.items.values()}  # int or dict.
     if len(response_types) > 1:
         raise UspaceError("it mixes generated answers and multiple choice.")
     if log.repeats > 1 and not spool:
@@ -350,7 +352,8 @@ def _keep_response(item: LoggedItem, sample: Json, filter_name: str, task_config
 def _read_results(samples_file: Path, date: str | None) -> Json:
     """Return the results file with the same date in the same folder, or {} if there is none.
 
-    `date` is None if the samples file's name has no date. No results file is found in that case.
+    `date` is None if the samples file's name has no date. The search is then for "*_None.json",
+    which is never the name of a results file.
     """
     # "[!.]" skips hidden files, such as the "._" copies that macOS leaves.
     for path in sorted(samples_file.parent.glob(f"[!.]*_{date}.json*")):

@@ -33,6 +33,7 @@ def grade_short_answer(text: str, gold: Gold) -> Verdict:
     """Return the `careful` rule's verdict on a short answer."""
     if not phrases.has_words(text):
         return Verdict(prediction=None, correct=None, reason="has no word")
+    # A `Gold` holds the item's golds as strings, together with its question and passage.
     main_gold = gold.answers[0]
     question = passages.split_question(gold.question, main_gold, gold.context)
     # True if the right answer is yes, False if it is no, and None for any other question.
@@ -64,21 +65,22 @@ def _decide_phrase(text: str, golds: list[str], question: SplitQuestion) -> _Dec
         gold for gold in contained if not _is_echo(text, gold, golds, question.asking_text)
     ]
     if not contained:
-        # The answer only repeats the question. But a long question may include a passage that
-        # `split_question` missed, and taking the main gold from a passage is a valid way to answer.
+        # The answer only repeats words of the question, which is normally wrong. But a long
+        # question may include an undetected passage, and quoting a passage is a valid answer.
         if has_main_gold and passages.is_as_long_as_passage(question.asking_text):
             return None, "repeats the gold from a question that may hold its passage"
         return False, ECHO_REASON
 
-    # If the answer copies most of the passage, this removes the copied sentences.
+    # If the answer copies most of the passage, the gold must occur outside the copied sentences.
     text = passages.without_copied_passage(text, question.passage)
     contained = phrases.golds_in(text, contained)
     if not contained:
         return None, COPIED_PASSAGE_REASON
 
     answer_stance = _stance(text, contained, question)
-    # A question such as "Mars or Venus?" names the gold. Its other alternatives are the *rivals*.
-    # An answer that names a rival too, as in "Venus is larger than Mars", needs a closer look.
+    # In the question "Mars or Venus?" with the gold "Mars", we call "Venus" a *rival*. An answer
+    # that names both may have chosen either. `COMPARES` means that the gold follows "than", as in
+    # "Venus is larger than Mars".
     question_names_gold = bool(phrases.golds_in(question.asking_text, contained))
     if question_names_gold and answer_stance in (Stance.ASSERTS, Stance.COMPARES):
         rivals = alternatives.rival_names(golds, question.asking_text)
@@ -119,7 +121,7 @@ def _stance(text: str, contained: list[str], question: SplitQuestion) -> Stance:
 def _decide_against_rivals(
     text: str, contained: list[str], rival_names: list[str], question: SplitQuestion
 ) -> _Decision:
-    """Decide an answer to "A or B?" that names both."""
+    """Decide an answer to "A or B?" that names both the gold and a rival."""
     quoted_gold = _quoted(contained[0])
     if all(stance.stance_on([name], text) is Stance.DENIES for name in rival_names):
         return True, f"contains {quoted_gold}, and denies the alternative"

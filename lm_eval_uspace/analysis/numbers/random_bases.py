@@ -47,9 +47,7 @@ def random_metrics(cell: ScoredCell) -> Floats:
 
     The cell must have stored read-out states.
     """
-    # This mask selects the scored answers. It selects nothing if many answers lack a label and the
-    # labelled ones are a biased sample.
-    rows = cell.measured_rows
+    rows = cell.measured_rows  # A mask of the answers on which the real basis is measured too.
     states = np.asarray(cell.states)[rows]  # [answers, width]
     bases = random_bases(states.shape[1])
     split_points = range(_BATCH_SIZE, len(states), _BATCH_SIZE)
@@ -57,7 +55,7 @@ def random_metrics(cell: ScoredCell) -> Floats:
     for batch in np.split(states, split_points):
         coordinates = np.tensordot(batch.astype(float), bases, axes=1)  # [batch, BASES, 4]
         a_cone_batches.append(cone_norm(coordinates))  # [batch, BASES]
-    # A-cone under each basis is measured as a separate score.
+    # `measure` computes the metrics of each row of `scores`, so each basis acts as one score.
     scores = np.concatenate(a_cone_batches).T  # [BASES, answers]
     return measure(Observations(cell.wrong[rows], cell.length[rows], scores), METRICS)
 
@@ -91,7 +89,7 @@ def among_random(table: AnswerTable, layout: ScopeLayout) -> dict[Scope, dict[st
 
 
 def percentile(value: float, others: Floats) -> float:
-    """Return the share of `others` that lie below a value, with ties counting half."""
+    """Return the share (0 to 1) of `others` that lie below `value`. A tie counts as half."""
     if np.isnan(value):
         return np.nan
     return float(np.mean(others < value) + np.mean(others == value) / 2)

@@ -43,7 +43,8 @@ def read_verdicts(
     """
     predictions = table.converted_texts(columns.PREDICTION, _clean_prediction)
     has_predictions = columns.PREDICTION in table.columns
-    # Without predictions, `grade_by_gold` raises an error, which is wanted only if `needs_labels`.
+    # A table with golds but no predictions cannot be graded. If the caller needs verdicts, we still
+    # call `grade_by_gold`, which raises the error for that case.
     if is_graded_by_gold(table) and (has_predictions or needs_labels):
         right = grade_by_gold(table, predictions.tolist())
         unanswered = predictions == ""
@@ -58,7 +59,7 @@ def read_verdicts(
         right = _stated_verdicts(table, named)
         unanswered = np.zeros(table.size, bool)
     status = _statuses(table, right, unanswered, notes, needs_labels=needs_labels)
-    wrong = (status != columns.SCORED) | ~np.array(right, dtype=bool)
+    wrong = (status != columns.SCORED) | ~np.array(right, dtype=bool)  # None converts to False.
     return TableVerdicts(status, wrong, predictions)
 
 
@@ -85,6 +86,7 @@ def _stated_verdicts(table: ScoreTable, named: Collection[str]) -> list[bool | N
     if has_correct and not user_chose_error:
         right_by_correct = table.booleans("correct")
         clashes = np.array([a != b for a, b in zip(right_by_error, right_by_correct, strict=True)])
+        # `refuse` raises an error for the first True row, and does nothing if there is none.
         table.refuse(clashes, "`correct` and `error` are not opposites. Keep one of the columns")
     return right_by_error
 
@@ -123,7 +125,8 @@ def _statuses(
                 f"The status column of {table.path.name} holds no known status, and is ignored."
             )
         status = np.full(table.size, UNGRADED, dtype=object)
-    # An `ungraded` row becomes `scored` if it has a verdict, which the user may have filled in.
+    # For a finished answer, the verdict decides between `scored` and `ungraded`, whatever the
+    # column says. The user may have filled in a verdict without updating the status.
     is_finished = (status == columns.SCORED) | (status == UNGRADED)
     status[is_finished & has_verdict] = columns.SCORED
     status[is_finished & ~has_verdict] = UNGRADED

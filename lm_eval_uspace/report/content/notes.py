@@ -36,7 +36,7 @@ _MAX_SIMILAR_NOTES = 3
 
 
 def notes(analysis: Analysis) -> tuple[list[str], list[str]]:
-    """Return two lists: the main notes, and the notes that repeat a main note for further models.
+    """Return the main notes, and the notes that differ from a main note only in model or numbers.
 
     The most important notes come first, since the terminal has room for only a few.
     """
@@ -93,13 +93,13 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
     # mean over its tasks, and `across_models` has the means over all models, if there are any.
     layout = analysis.layout
     for scope in layout.all_scopes:
-        if scope.why_set_apart:
+        if scope.why_set_apart:  # None unless the scope is a task that no average includes.
             yield f"{scope.name} is left out of the averages: {scope.why_set_apart}."
         for remark in scope.remarks:
             yield f"{scope.name}: {remark}"
         by_task = group_by(scope.cells, lambda cell: cell.task)
         uneven = [task for task, cells in by_task.items() if _hold_different_items(cells)]
-        # A model's mean over tasks would only repeat the notes of its tasks.
+        # The scopes in `means` are skipped, since this note already appears for their tasks.
         if uneven and scope in (*layout.tasks, *layout.across_models):
             yield (
                 f"{scope.name}: the runs of {join_with_and(uneven)} do not all hold the same items."
@@ -116,7 +116,9 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
 
 
 def _hold_different_items(cells: list[ScoredCell]) -> bool:
-    return len({frozenset(cell.matched_ids) for cell in cells if cell.can_be_matched}) > 1
+    # A cell `can_be_matched` if its rows have ids or question texts that identify their items.
+    item_sets = {frozenset(cell.matched_ids) for cell in cells if cell.can_be_matched}
+    return len(item_sets) > 1
 
 
 def _weak_length_control(analysis: Analysis) -> Iterator[str]:
@@ -124,7 +126,7 @@ def _weak_length_control(analysis: Analysis) -> Iterator[str]:
 
     A bin is *usable* if it has at least 20 answers, with both right and wrong ones among them.
     """
-    # `collapsed_bins_note` describes a cell's merged bins, or returns None if it has no such note.
+    # Cells with the same note are listed together. The note is None if there is nothing to report.
     by_problem = group_by(
         analysis.cells,
         lambda cell: collapsed_bins_note(cell.wrong[cell.scored], cell.length[cell.scored]),
@@ -153,6 +155,8 @@ def _repeats_and_missing_answers(analysis: Analysis) -> Iterator[str]:
         for sentence in repeat_sentences(scope.cells):
             yield f"{scope.name}: {sentence}"
     for cell in analysis.cells:
+        # A missing answer is always noted. Other lacking answers, such as those that await a label,
+        # are noted only if there are many.
         if cell.n_missing or cell.lacks_many_answers:
             problem = describe_lacking_answers([cell])
             yield f"{cell.name}: {problem}. {describe_how_to_complete([cell])}"
@@ -182,7 +186,8 @@ def _partial_coverage(analysis: Analysis) -> Iterator[str]:
     The report has two tables on subsets of the answers. The "unforced" table leaves out the forced
     answers, and the "like-for-like" table uses only the answers that have every score.
     """
-    # Each group holds one model's cells: either its generated answers or its ranked options.
+    # Each group holds one model's cells. Tasks that compare the options' likelihoods have different
+    # scores from tasks that generate text, so they form a separate group.
     for cells in comparable_groups(analysis.cells):
         model = cells[0].model
         total = sum(cell.n_scored for cell in cells)
@@ -215,7 +220,7 @@ def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iter
     for name, group in groups.items():
         # The group has one cell for each seed, and only the first is checked.
         first_cell = group[0]
-        # `info.fitted` excludes a user's score that is merely named "combined". `scores` has both.
+        # A user's table may have a column named "combined". It is in `scores`, but not in `fitted`.
         if COMBINED in first_cell.info.fitted:
             for sentence in unused_score_sentences(group, fit_on):
                 yield f"{name}, {score_title(COMBINED)}: {sentence}"
