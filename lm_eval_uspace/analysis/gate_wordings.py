@@ -141,8 +141,7 @@ def _of_kind(wordings: Wordings, kind: str, options: Sequence[str]) -> set[str]:
         kinds = ["choice"] if len(options) > 0 else ["short", "math"]
     candidates = {wording for its_kind, wording in wordings if its_kind in kinds}
     is_single_text = isinstance(options, str)  # Each of its characters would become an option.
-    lacks_options = kind == "choice" and len(options) == 0
-    if not candidates or is_single_text or lacks_options:
+    if not candidates or is_single_text or (kind == "choice" and len(options) == 0):
         raise _other_kind_error(wordings)
     return candidates
 
