@@ -301,8 +301,8 @@ class UspaceLM(LM):
         """Raise the error for requests that only a model with local weights can answer."""
         self._require_hook()
         raise UspaceError(
-            "A chat server can only generate one answer for each item. It cannot compute a text's "
-            "likelihood. Run this task with uspace-hf, or choose its generative version."
+            "A chat server gives one generated answer to an item, and no likelihood of a given "
+            "text. Run this task with uspace-hf, or choose its generative version."
         )
 
     # The subclasses with local weights override these four methods.
