@@ -48,7 +48,8 @@ _RESPELT_WORD = re.compile(
     # A month's name: its first three letters, and optionally the rest, as in jan-uary, oct-ober,
     # mar-ch, apr-il, jun-e, jul-y, aug-ust and sep-t.
     r"|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\w*(?:ry|ber)|ch|il|e|y|ust|t)?"
-    # Three letters that end in s, such as "gas". `words.stem` would cut off all three.
+    # A three-letter word that ends in s, such as "gas". It is not respelt, but is useless as a
+    # test: `words.stem` drops three letters in case the ending is "ies", which leaves nothing.
     r"|\w\ws"
 )
 # The fewest letters in each part of a compound such as "sea horse". Shorter words can form another
@@ -113,6 +114,8 @@ class _Phrase:
             last_end = min(start + longest_run, len(text_words) - 1)
             for end in range(start + 1, last_end + 1):
                 run = text_words[start:end]
+                # The compound's parts are in `run` if the text splits it, and start with `head` if
+                # the gold does. Short parts are rejected on either side.
                 is_compound = "".join(run) in compounds and _are_long(run + self.head)
                 if run in forms or is_compound:
                     yield text_words[start - 1], text_words[end]
@@ -147,7 +150,8 @@ class _PreparedGold:
         is_only_articles: Whether no word is left once articles are dropped, as for "The The".
         splitting: How a text must be split when it is searched for this gold.
         phrases: The readings.
-        with_plain_numbers: The gold with numbers in names respelt: "Henry VIII" is "Henry nr8".
+        with_plain_numbers: The gold with one standard spelling for numbers in names. Both
+            "Henry VIII" and "Henry the Eighth" become "Henry nr8".
         with_joined_initials: The gold with its initials written together.
         with_plain_values: The gold with dates written as "14 July", and CJK numerals as digits.
         bare_number: "9" for a gold such as 9개 ("9 pieces"), which is a number with a *counter*,
@@ -188,7 +192,7 @@ class SearchableText:
 
     def find(self, gold: str) -> set[Neighbours]:
         """Return the occurrences of a gold, each as the words before and after it."""
-        required = _required_letters(gold)
+        required = _required_letters(gold)  # A quick test that rules out most aliases.
         if required and required not in self._all_letters:
             return set()
 
@@ -197,20 +201,20 @@ class SearchableText:
         if prepared.with_plain_numbers != gold:
             occurrences |= self._with_plain_numbers._find_as_spelt(prepared.with_plain_numbers)
         gold_has_initials = prepared.with_joined_initials != gold
-        text_has_initials = self._with_joined_initials is not self
+        text_has_initials = self._with_joined_initials.text != self.text
         if gold_has_initials or text_has_initials:
             joined_gold = prepared.with_joined_initials.strip()
             if self._may_match_by_initials(gold, joined_gold):
                 occurrences |= self._with_joined_initials._find_as_spelt(joined_gold)
         gold_has_values = prepared.with_plain_values != gold  # Dates or CJK numerals.
-        text_has_values = self._with_plain_values is not self
+        text_has_values = self._with_plain_values.text != self.text
         if gold_has_values or text_has_values:
             occurrences |= self._with_plain_values._find_as_spelt(prepared.with_plain_values)
         if prepared.bare_number:
             # The text may leave out the gold's counter, but must not have a different one. So the
             # gold 9월 ("month 9") matches a bare 9, but not 9일 ("day 9").
             for before, after in self._with_plain_values._find_as_spelt(prepared.bare_number):
-                if _follows_bare_number(after):
+                if _shows_no_counter(after):
                     occurrences.add((before, after))
         return occurrences
 
@@ -228,6 +232,7 @@ class SearchableText:
             if joined_gold.upper() not in self._with_joined_initials.text:
                 return False
         # The text must not use the initials as a word: "M. R. James" must not match "Mr James".
+        # The joined initials are the words that "MR James" has and "M. R. James" lacks.
         joined_initials = set(joined_gold.split()) - set(gold.split())  # {"MR"}
         initials_as_words = {word.title() for word in joined_initials if len(word) > 1}  # {"Mr"}
         if not initials_as_words:
@@ -254,7 +259,7 @@ class SearchableText:
         Examples are the note A and the band The The. The name must be capitalised in the text, and
         must not be just the first word of a longer sentence.
         """
-        # A gold without any words, such as "?", also has `is_only_articles`. It never matches.
+        # `is_only_articles` is also True for a gold without words, such as "?". It never matches.
         if not any(character.isalnum() for character in gold):
             return False
         name = re.escape(gold.strip().title())
@@ -330,7 +335,7 @@ def _prepared(gold: str) -> _PreparedGold:
     return _PreparedGold(gold)
 
 
-def _follows_bare_number(next_word: str) -> bool:
+def _shows_no_counter(next_word: str) -> bool:
     """Return whether `next_word`, which follows a number, shows that the number has no counter.
 
     That is the case for "" (the text's end), for a Korean ending such as 입니다 ("is"), and for the

@@ -37,9 +37,9 @@ class TokenizerLoader:
         try:
             return from_pretrained(tokenizer_class, self._files, self.load_args, **options)
         except (UspaceError, TypeError) as error:
-            # tekken.json is Mistral's tokenizer file. Without the package mistral-common, loading
-            # it raises an ImportError, a ValueError or a TypeError. `from_pretrained` wraps the
-            # first two in a UspaceError, so we look at the original error.
+            # Loading Mistral's tokenizer file, tekken.json, fails without the package
+            # mistral-common. The error is a TypeError, or a UspaceError that `from_pretrained`
+            # raised from an ImportError or a ValueError.
             cause = error.__cause__ or error
             if (
                 isinstance(cause, ImportError | TypeError | ValueError)
@@ -61,8 +61,8 @@ class TokenizerLoader:
             and self._has_file("tokenizer.json")
         ):
             # The mistral-common wrapper ignores chat templates, and encodes "[INST]" as ordinary
-            # text instead of as a special token. The standard class has neither problem, so we
-            # prefer it if the checkpoint has a template.
+            # text instead of as a special token. The standard class, which reads tokenizer.json,
+            # has neither problem. So we prefer it if the checkpoint has a template.
             standard = self.load(PreTrainedTokenizerFast, clean_up_tokenization_spaces=False)
             if standard.chat_template:
                 return standard
@@ -71,21 +71,22 @@ class TokenizerLoader:
     @property
     def revision(self) -> str:
         """The tokenizer's revision. It defaults to the model's if both are in one repository."""
-        is_with_model = self.load_args.get("tokenizer") in (None, self.model.name)
-        default = self.load_args["revision"] if is_with_model else "main"
+        is_in_model_repository = self.load_args.get("tokenizer") in (None, self.model.name)
+        default = self.load_args["revision"] if is_in_model_repository else "main"
         return str(self.load_args.get("tokenizer_revision") or default)
 
     @property
     def _is_in_memory(self) -> bool:
-        # The argument is a name, is absent, or else is a tokenizer object.
+        """Whether the argument `tokenizer` is a loaded tokenizer object, instead of a name."""
         return not isinstance(self.load_args.get("tokenizer"), str | None)
 
     @property
     def _files(self) -> Checkpoint:
+        """The repository or folder from which the tokenizer is loaded."""
         name = self.load_args.get("tokenizer") or self.model.name
         hub_args = {**self.model.hub_args, "revision": self.revision}
         if name != self.model.name:
-            hub_args.pop("subfolder", None)  # That folder is in the model's repository.
+            hub_args.pop("subfolder", None)  # `subfolder` applies only to the model's repository.
         return Checkpoint(name, hub_args)
 
     def _has_file(self, name: str) -> bool:

@@ -1,8 +1,10 @@
 """The base class of the sources that load the model's weights locally.
 
-These are our decode loop, vLLM, and the replay of a server's or a file's answers. Their `Recorder`
-holds the weights and computes every signal. This module does not import torch, so a command can
-check `isinstance(source, WeightsSource)` without waiting for that slow import.
+These sources generate answers with our decode loop or with vLLM, or replay answers that came from a
+server or a file. Each has a `Recorder`, which holds the weights and computes every signal.
+
+This module does not import torch, so a command can check `isinstance(source, WeightsSource)`
+without waiting for that slow import.
 """
 
 from typing import TYPE_CHECKING
@@ -24,7 +26,7 @@ class WeightsSource(Source):
 
     def settings(self, setup: Setup) -> RunSettings:
         """Return the run's settings, which identify the weights, chat template, basis and block."""
-        # `self.engine` is the name and options of this source. It is not the decode loop.
+        # Despite its name, `self.engine` only holds this source's name and options.
         return self.recorder.settings(setup, self.engine)
 
     def new_run_contents(self, settings: RunSettings) -> NewRunContents:
@@ -36,20 +38,21 @@ class WeightsSource(Source):
         return NewRunContents(
             basis=basis.matrix.numpy() if basis else None,
             provenance=self.recorder.provenance(),
-            # The key "lens" records how the basis was made from the lens.
+            # `basis.about` is a JSON record of how the basis was made, such as its block and words.
             manifest={"lens": basis.about if basis else None, **self.args_for_manifest()},
         )
 
     def args_for_manifest(self) -> Json:
         """Return the manifest entries that a later command needs to load the same model."""
-        return {"model_args": self.recorder.spec.args_for_manifest()}
+        model_spec = self.recorder.spec  # The parsed `--model_args`.
+        return {"model_args": model_spec.args_for_manifest()}
 
     def resume(self, run: Run, setup: Setup) -> None:
         """Use the run's stored basis, so that old and new coordinates are comparable."""
         self.recorder.basis = run.basis
 
     def refresh(self) -> None:
-        """Drop the loaded weights and their basis if the model has been trained or overwritten."""
+        """Drop the loaded weights and basis if the user trained the model or replaced its files."""
         self.recorder.refresh()
 
     @property

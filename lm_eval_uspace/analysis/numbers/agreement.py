@@ -57,11 +57,11 @@ def agreements(cell: ScoredCell) -> list[Agreement]:
     for first, second in combinations(rules_of([cell]), 2):
         outcomes = []
         for answer in cell.answers:
-            verdicts = answer.verdicts[first], answer.verdicts[second]
-            outcome = verdicts[0].correct, verdicts[1].correct
-            if any(verdict.status == UNGRADED for verdict in verdicts):
+            first_verdict, second_verdict = answer.verdicts[first], answer.verdicts[second]
+            if UNGRADED in (first_verdict.status, second_verdict.status):
                 continue
             # `correct` is None where a rule finds no prediction in the answer.
+            outcome = first_verdict.correct, second_verdict.correct
             if outcome != (None, None):
                 outcomes.append(outcome)
         if outcomes:
@@ -79,7 +79,7 @@ def agreements(cell: ScoredCell) -> list[Agreement]:
 
 
 def is_disputed(answer: StoredAnswer, but: str | None = None) -> bool:
-    """Return whether the rules differ on an answer, leaving out the rule that `but` names."""
+    """Return whether the rules disagree on an answer. `but` is the name of a rule to ignore."""
     verdicts = [verdict for rule, verdict in answer.verdicts.items() if rule != but]
     return len({verdict.correct for verdict in verdicts if verdict.status != UNGRADED}) > 1
 
@@ -109,8 +109,8 @@ def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[Sc
 
 def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> ScoredCell:
     """Return a copy of the cell with `rule`'s verdicts, and each answer's class updated."""
-    # People's labels are stored like the verdicts of a rule named `LABELS`. An answer without a
-    # label is still graded by the cell's current rule, so `info.rule` stays the same in that case.
+    # `LABELS` acts as a rule. Its verdict is a person's label, or for an unlabelled answer the
+    # verdict of the cell's current rule. So regrading by `LABELS` does not change `info.rule`.
     uses_labels = rule == LABELS
     info = replace(cell.info, rule=cell.info.rule if uses_labels else rule, uses_labels=uses_labels)
     verdicts = [answer.verdicts[rule] for answer in cell.answers]
@@ -131,11 +131,12 @@ def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> S
         ),
         # By convention, `WRONG` is also True for an answer that has no verdict.
         columns.WRONG: [not verdict.correct for verdict in verdicts] + [True] * cell.n_missing,
-        # This flag marks an unscored answer whose `WRONG` came from a built-in task's metric.
-        # Every `WRONG` has just been overwritten, so the flag is cleared.
+        # `TASK_JUDGED` marks a failed answer, such as a truncated one, whose `WRONG` came from a
+        # built-in task's metric. The line above replaces those values, so the flag is cleared.
         columns.TASK_JUDGED: False,
     }
-    # `label_origins` says which labels came from other runs or seeds.
+    # To test whether the labelled answers are a random sample, `classify_cell` needs to know which
+    # labels were taken over from other runs or seeds.
     origins = table.runs[info.key].label_origins if uses_labels else None
     info, rows = classify_cell(info, rows.assign(**changes), origins, alpha)
     return ScoredCell(info, rows.iloc[:n_present])

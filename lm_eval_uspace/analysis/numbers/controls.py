@@ -86,8 +86,9 @@ class Control:
                 if (score, metric) in results:
                     series[cell] = results[score, metric]
         estimate = average_with_interval(series, LEVEL)
-        # An interval of zero width is dropped if too few answers have `required_scores`. The
-        # control is never required, since a computed difficulty is not in `cell.scores`.
+        # On few answers, all resamples can agree by chance, so an interval of zero width is
+        # dropped. The function counts the answers that have a value in `cell.scores[score]`. The
+        # control may not be in `cell.scores`, so for the control it counts all scored answers.
         required_scores = [] if score == self.name else [score]
         return without_zero_width_on_few_answers(estimate, list(series), required_scores)
 
@@ -106,14 +107,13 @@ class Control:
     def _measure_cell(self, resampler: Resampler) -> dict[ResultKey, BootstrapSeries]:
         cell = resampler.cell
         control = self.values[cell.info.key]
-        # `measured_rows` marks the scored answers. It is all False if many answers lack a label
-        # and the labelled ones are a biased sample.
+        # `measured_rows` is a mask of the answers that metrics may use, normally all scored ones.
         is_measured = cell.measured_rows & ~np.isnan(control)
         scores = {name: cell.scores[name] for name in self._other_scores([cell])}
         scores[self.name] = control
         values = np.where(is_measured, np.array(list(scores.values())), np.nan)  # [scores, rows]
 
-        # [scores, metrics, 1 + resamples]
+        # The metrics within bins of the control, as [scores, metrics, 1 + resamples].
         controlled = resampler.series(
             list(values), CONTROLLED_METRICS, self.resamples, control=_clip_infinities(control)
         )
@@ -168,10 +168,11 @@ def make_controls(
     Raises:
         UspaceError: If difficulty is asked for, and there are too few models for it.
     """
-    weights_of = weights_names(table)  # Runs of the same weights count as one model.
-    # A model's difficulties come from the other models' verdicts, so one more model is needed.
-    has_enough_models = len(set(weights_of.values())) >= FEWEST_OTHER_MODELS + 1
-    # `control_names` finds the user's column if the table has one that is spelt `Difficulty`.
+    weights_of = weights_names(table)
+    n_models = len(set(weights_of.values()))  # Runs of the same weights count as one model.
+    # When one model is measured, a question's difficulty comes from the other models' verdicts.
+    has_enough_models = n_models - 1 >= FEWEST_OTHER_MODELS
+    # `control_names` gives the table's own spelling if it has such a column, as in `Difficulty`.
     default_names = control_names([DIFFICULTY], table, mapped={}) if has_enough_models else []
     controls = {}
     for name in dict.fromkeys([*names, *default_names]):
@@ -192,7 +193,7 @@ def make_controls(
 
 
 def entropy_control(layout: ScopeLayout) -> Control | None:
-    """Return the control that measures A-cone within bins of entropy, or None if one is absent."""
+    """Return a control that measures A-cone within bins of entropy, or None without both scores."""
     values = _column(ENTROPY, layout)
     if not (values and _column(A_CONE, layout)):
         return None

@@ -55,7 +55,10 @@ UNLISTED_TOKENS = "unlisted"
 
 
 def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Record:
-    """Grade and score a generated answer. If `keep`, the verdict of `grader.rule` is saved."""
+    """Grade and score a generated answer.
+
+    If `keep` is True, the verdict of the chosen rule (`grader.rule`) is also stored in the run.
+    """
     item = trace.item
     verdicts = _verdicts(cell, trace, grader, keep)
     scores = score(trace)
@@ -105,12 +108,14 @@ def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
     `stored` is the item's stored data, and `metric` is the lm-eval metric that ranks the options.
     """
     item_id, logprobs = stored["id"], stored["logprobs"]
-    # `values` is None if the metric needs the options' texts and they were not stored.
+    # The metric chooses the option with the highest value. `values` is None if the metric needs the
+    # options' texts, as `acc_norm` does, and the texts were not stored.
     values = option_ranking_values(stored, metric)
     # `failure` is a status such as "non_finite" if no option can be chosen, and otherwise None.
     failure, scores = choice_status_and_scores(values)
     correct = cell.task_verdicts(item_id, logprobs).get(metric)
-    # For the metric `acc_mutual_info`, `logprobs` continues with values without the question.
+    # `logprobs` starts with one value for each option. The metric `acc_mutual_info` adds a second
+    # half, with each option's log-likelihood when the question is not shown.
     n_options = stored["options"]
     option_logprobs = logprobs[:n_options]
     return {
@@ -146,8 +151,8 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
         answer: None for options that were ranked by log-likelihood.
     """
     if rule not in RULES:
-        # The rule is the placeholder `FIRST_METRIC_RULE` if none of the task's metrics gives 0 or
-        # 1. Only a person's label can then grade the answer.
+        # `FIRST_METRIC_RULE` is normally replaced by the name of the task's first metric whose
+        # values are 0 or 1. It remains if there is no such metric, and then a label is needed.
         return counting.NO_LABEL if rule == FIRST_METRIC_RULE else counting.NO_TASK_VERDICT
     if not (answer and answer.item.golds):
         return counting.NO_LABEL
@@ -159,11 +164,10 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
 
 def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str, Verdict]:
     """Return an answer's verdict under each rule that applies, and its label if it has one."""
-    # A built-in task has its one metric. Our own tasks get a verdict from each string rule.
+    # A built-in task is graded by one chosen metric, and our own tasks by every string rule.
     rules = [grader.metric] if grader.metric else list(grader.rules)
-    # `store.rules` names the rules that have stored verdicts.
-    uses_judge = grader.rule == JUDGE or JUDGE in grader.store.rules
-    if uses_judge:
+    has_stored_judge_verdicts = JUDGE in grader.store.rules
+    if grader.rule == JUDGE or has_stored_judge_verdicts:
         rules.append(JUDGE)
     verdicts = {}
     for rule in rules:
@@ -177,10 +181,11 @@ def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str,
 
 
 def _doubt_shares(trace: Trace) -> Record:
-    """Return each category of doubt's share at the read-out, and in each tenth of the thinking.
+    """Return the shares of the four categories of doubt, at the read-out and along the thinking.
 
-    A token's four shares are computed from its coordinates, and sum to 1. If the model does not
-    think, the answer is divided into tenths instead. A trace without coordinates gives `{}`.
+    A token's four shares are computed from its coordinates, and sum to 1. They are averaged over
+    each tenth of the thinking, or of the answer if the model does not think. A trace without
+    coordinates gives `{}`.
     """
     if not (trace.has("coordinates") and len(trace.token_ids)):
         return {}

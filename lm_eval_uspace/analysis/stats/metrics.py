@@ -1,4 +1,4 @@
-"""The public metrics, which measure how well a score tells wrong answers from right ones.
+"""The public metrics, which measure how well a score separates wrong answers from right ones.
 
 Each function checks its arrays and returns one number, which `bootstrap.measure` computes. For the
 same metrics with a confidence interval, see `intervals.py`.
@@ -85,7 +85,9 @@ def length_controlled(
     metric: str = "auroc",
     balanced: bool = False,
 ) -> float:
-    """Compute a metric within ten quantile bins of `length`, and return its size-weighted mean.
+    """Compute a metric within each of ten quantile bins of `length`, and average over the bins.
+
+    Each bin is weighted by its number of answers.
 
     Args:
         wrong: For each answer, whether it is wrong.
@@ -99,15 +101,16 @@ def length_controlled(
         The mean over the bins that have at least 20 answers and a defined metric, or NaN if there
         is no such bin. Ten bins therefore need about 200 answers.
     """
-    # `metric` may also be a controlled metric's name, such as "auroc_lc" or "auroc_bal".
+    # `_compute` knows the length-controlled metrics by a suffix: "auroc_lc", or "auroc_bal" for the
+    # balanced control. The caller may pass such a name too, which is why `startswith` is used.
     if balanced and not metric.startswith("auroc"):
         raise UspaceError(f"Only AUROC has a balanced control. Drop metric={metric!r} or balanced.")
     if balanced:
         controlled_metric = BALANCED_AUROC
     elif metric in METRICS_WITHOUT_LENGTH:
-        controlled_metric = f"{metric}_lc"  # "lc" is short for "length-controlled".
+        controlled_metric = f"{metric}_lc"
     else:
-        # The name is already that of a controlled metric, or it is unknown and `_compute` raises.
+        # The name already has a suffix, or it is unknown and `_compute` raises an error.
         controlled_metric = metric
     return _compute(controlled_metric, wrong, score, length)
 
