@@ -57,28 +57,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="saved replies, a table of answers, logged samples or trace files; or their folder",
     )
     parser.add_argument(
-        "--tasks", metavar="TASK", help="the one task whose items the answers name by id"
+        "--tasks", metavar="TASK", help="the task whose questions were answered, matched by id"
     )
     parser.add_argument(
         "--model_args",
         default="",
-        help="as for lm_eval; pretrained=WEIGHTS replays the answers, and run_dir says where they "
-        "go",
+        help="as for lm_eval; pretrained=WEIGHTS replays the answers, and run_dir=FOLDER sets "
+        "where the runs are stored",
     )
     parser.add_argument(
-        "--gen_kwargs", default="", help="as for lm_eval, where the files do not say"
+        "--gen_kwargs",
+        default="",
+        help="as for lm_eval; used for settings that the files do not record",
     )
     parser.add_argument("--metadata", type=json.loads, default={}, help="as for lm_eval")
     parser.add_argument(
         "--system_instruction", help="as for lm_eval, if the answers were generated with one"
     )
     parser.add_argument(
-        "--seed", type=int, default=1234, help="for files that name none (default: 1234)"
+        "--seed", type=int, default=1234, help="the seed, if the files record none (default: 1234)"
     )
     parser.add_argument(
         "--subset",
         action="store_true",
-        help="the batch was for only some of the task's items, so those that it lacks are not "
+        help="the batch asked only some of the task's questions, so do not count the others as "
         "missing",
     )
     parser.add_argument(
@@ -108,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
     # The spool is a temporary file that holds the answers, since they may not fit in memory.
     with Spool() as spool:
         # A group has the saved answers of one model to one task under one seed.
-        groups = find_answers(args.paths, options, spool, _grade_repeats)
+        groups = find_answers(args.paths, options, spool, grade_repeats=_grade_repeats)
         _check_grading(args.metadata.get("grading"), groups)
 
         # Check all that can be known without the weights, before anything is written.
@@ -117,8 +119,8 @@ def run(args: argparse.Namespace) -> int:
         for saved in groups:
             source = open_files(saved, model_args, recorders)
             setups[source] = source.setup(parse_args(args.gen_kwargs), args.system_instruction)
-            # Raise an error if the source cannot serve an item. The items are checked in batches,
-            # since they may not all fit in memory.
+            # Raise an error if an answer cannot become a trace, as when its length is unknown. The
+            # items are checked a few at a time, since they may not all fit in memory.
             for items in saved.item_batches(saved.answers):
                 partial_task = replace(saved.task, items=items)
                 source.check(setups[source], requests_to_check(partial_task))
@@ -164,11 +166,12 @@ def _check_grading(grading: str | None, groups: Sequence[SavedAnswers]) -> None:
 def _new_settings(source: ImportSource, setup: Setup, system: str | None) -> RunSettings:
     """Return the settings of a new run of a source's answers. `system` is --system_instruction."""
     settings = source.settings(setup)
-    # The settings that the answers' requests share, or None if the files hold no requests.
+    # The settings, such as the temperature, of the requests that were sent to the server. This is
+    # None if the files hold only the answers.
     request = source.saved.request
-    # If the files hold no requests, record the system instruction as the only request setting. A
-    # run with weights does not need this: its settings have the instruction for the replay already.
-    if system and request is None and settings.weights is None:
+    # --system_instruction must be recorded somewhere. A replayed run already has it in `settings`.
+    is_replayed = settings.weights is not None
+    if system and request is None and not is_replayed:
         request = RequestSettings(system=system)
     return settings.with_changes(request=request)
 
@@ -186,8 +189,9 @@ def _run_settings(
         # These sources have the same fingerprint, so they share their settings and their run.
         new_settings = settings[sources[0]]
         groups = [source.saved for source in sources]
-        # The same answers may have been imported before without their requests, or the other way
-        # round. Look for such a run first, and then for a run with equal settings.
+        # The same answers can be imported once with their requests and once without, which gives
+        # two fingerprints. `continued_run` finds the earlier run despite that. `find_run` finds
+        # only a run with equal settings.
         existing_run = continued_run(run_dir, new_settings, groups)
         if not existing_run:
             existing_run = find_run(run_dir, new_settings)

@@ -60,7 +60,7 @@ def as_text(value: Value) -> str:
     """
     if not isinstance(value, str):
         what = "a list" if isinstance(value, list) else "an object"
-        raise ValueError(f"{value!s:.80} is {what} where one text is expected")
+        raise ValueError(f"{_excerpt(value)} is {what} where one text is expected")
     if _DAMAGED_LATEX.search(value):
         raise ValueError(
             f"{value[:80]!r} holds a control character. In JSON, double each backslash: \\\\frac"
@@ -99,7 +99,7 @@ def parse_structure(value: Value) -> list[Value] | dict[str, Value] | None:
     if not isinstance(parsed, list | dict):
         return None
     structure = as_value(parsed)  # This turns nested numbers, booleans and None into strings.
-    assert not isinstance(structure, str)
+    assert not isinstance(structure, str)  # For mypy: the outer list or dictionary remains one.
     return structure
 
 
@@ -141,7 +141,9 @@ def options_by_label(value: Value) -> dict[str, str]:
             return {label: option for label, option in options.items() if option}
     except (ValueError, SyntaxError, TypeError, RecursionError):
         pass  # A malformed object gets the error below, as an object with invalid labels does.
-    raise ValueError(f"{value!s:.80} is an object, but not of options by letter. {_WRITE_AS_JSON}")
+    raise ValueError(
+        f"{_excerpt(value)} is an object, but does not map letters to options. {_WRITE_AS_JSON}"
+    )
 
 
 def _label_text_pairs(value: Value) -> list[tuple[Any, Any]]:
@@ -156,15 +158,15 @@ def _label_text_pairs(value: Value) -> list[tuple[Any, Any]]:
 
 
 def as_list(value: Value, *, is_math: bool = False) -> list[str]:
-    """Return the entries of a list that is quoted, has | between them, or has one on each line.
+    """Return the entries of a list that is written as ["a", "b"], as a | b, or one entry per line.
 
-    With `is_math`, a value whose bars or brackets could belong to one expression is refused.
+    With `is_math`, a text such as [0, 1] or |x| raises an error, since it could be one expression.
     """
     entries = quoted_list(value)
     if entries is not None:
         return entries
     if is_object(value):
-        raise ValueError(f"{value!s:.80} is an object, not a list. {_WRITE_AS_JSON}")
+        raise ValueError(f"{_excerpt(value)} is an object, not a list. {_WRITE_AS_JSON}")
     text = as_text(value)
     if not text:
         return []
@@ -208,7 +210,7 @@ def _separator_pattern(text: str) -> str:
     spaced_bar = r"\s\|\s"
     if re.search(spaced_bar, outside_brackets):
         return spaced_bar  # The line breaks then lie within the entries.
-    # Bars that come in pairs on every line are absolute values.
+    # If every line has an even number of bars, they are taken as absolute values, as in |x|.
     if all(line.count("|") % 2 == 0 for line in outside_brackets.split("\n")):
         return "\n"
     raise ValueError(f"{text[:80]!r} could be split at its bars or at its lines. {_WRITE_AS_JSON}")
@@ -223,6 +225,11 @@ def _json_entries(text: str) -> list[str]:
     if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
         raise ValueError(f"{text[:80]!r} is not a list of texts. {_WRITE_AS_JSON}")
     return [as_text(entry) for entry in entries]
+
+
+def _excerpt(value: Value) -> str:
+    """Return the start of a value, to quote in an error message."""
+    return str(value)[:80]
 
 
 def _unquote(entry: str) -> str:

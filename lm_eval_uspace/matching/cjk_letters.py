@@ -5,12 +5,13 @@ rewrites the CJK phrases around a letter into those cues, and leaves the rest of
 So `letters.py` needs no rules of its own for these languages.
 
 The patterns are applied to one line at a time, after Unicode's NFKC normalisation has turned
-full-width letters and punctuation into ASCII. In the comments, "->" means "becomes".
+full-width letters and punctuation into ASCII. In the comments, "->" means "becomes". Chinese words
+often appear twice, in simplified and in traditional characters, as 选项 and 選項 do.
 """
 
 import re
 
-# The word for "option" in Chinese, Japanese or Korean. It may be absent.
+# The word for "option" in Chinese, Japanese or Korean. The pattern also matches an empty string.
 _OPTION = r"(?:(?:选项|選項|選択肢|선택지|보기) ?)?"
 # An option's letter with its surroundings, as in 选项C or (B)번. Only the letter is captured.
 _LETTER = (
@@ -48,8 +49,9 @@ _THE_ANSWER_IS = (
     rf"{_ANSWER}(?:应该?|應該?)?(?:[是为為は은:]|{_BEFORE_CAPITAL})"
     # "The correct one is" in Chinese, Japanese and Korean.
     r"|(?:正确|对)的是|正しいのは|(?:옳은|맞는) 것은"
-    # 选 or 选择 ("choose"), but only at the start of a clause, or after 故, 所以 or 因此 ("so"),
-    # 应 ("should"), 我 ("I") or 答案 ("answer"). Only the last character of these is matched.
+    # 选 or 选择 ("choose") before a capital. It must start a clause, or follow 故, 所以 or 因此
+    # ("so"), 应 ("should"), 我 ("I") or 答案 ("answer"). The first character class holds only the
+    # last character of each of these words: 以 for 所以, for example.
     rf"|(?:^|[故应應以此我案,。])[选選][择擇]?{_BEFORE_CAPITAL}"
 )
 # The Korean and Japanese words for "is", which end a sentence.
@@ -71,7 +73,7 @@ _TRANSLATIONS = [
     (rf"{_LETTER} ?{_IS_CORRECT}", r" (\1) is correct. "),
     # 답은, 答案是, 正解は, 故选 -> The answer is
     (_THE_ANSWER_IS, " The answer is "),
-    # Tidy the result of the previous step, if the letter ends the sentence or the line:
+    # Put the letter in brackets directly after that cue, if only "is" or the line's end follows it:
     # The answer is 、选项B 입니다 -> The answer is (B) 입니다
     (rf"The answer is [ :、,]*{_LETTER}(?= ?(?:{_FINAL_IS}|$))", r"The answer is (\1) "),
     # A line that is only B입니다 or Bです ("it is B") -> (B).

@@ -33,8 +33,15 @@ class CgroupVersion:
 
 
 VERSIONS = (
-    CgroupVersion("cgroup", "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
-    CgroupVersion("cgroup2", "", "memory.max", ("anon", "shmem")),
+    CgroupVersion(
+        file_system="cgroup",
+        controller="memory",
+        limit_file="memory.limit_in_bytes",
+        usage_keys=("total_rss", "total_shmem"),
+    ),
+    CgroupVersion(
+        file_system="cgroup2", controller="", limit_file="memory.max", usage_keys=("anon", "shmem")
+    ),
 )
 
 
@@ -57,16 +64,16 @@ def _enclosing_folders(version: CgroupVersion) -> Iterator[Path]:
     # A line is like "40 36 0:36 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory".
     for line in _read(PROC_SELF / "mountinfo").splitlines():
         mount, _, file_system = line.partition(" - ")
-        # In version 1, the mounts of other controllers such as "cpu" pass this test too. That is
-        # harmless: their folders have no memory limit file, so the caller skips them.
+        # Keep only this version's mounts. In version 1, they include those for other resources,
+        # such as "cpu". Their folders have no memory limit file, so the caller skips them.
         if not file_system.startswith(f"{version.file_system} "):
             continue
-        # A container may mount only its own part of the hierarchy, which starts at `top_cgroup`.
-        # In the example, these two fields are "/" and "/sys/fs/cgroup/memory".
+        # The folder `mount_point` shows the cgroup `top_cgroup` and everything below it. In the
+        # example line, `top_cgroup` is "/". In a container, it may be the container's own cgroup.
         top_cgroup, mount_point = mount.split()[3:5]
         if cgroup.is_relative_to(top_cgroup):
             below_top = cgroup.relative_to(top_cgroup)
-            for path in (below_top, *below_top.parents):
+            for path in (below_top, *below_top.parents):  # Such as "slurm/job_7", "slurm" and ".".
                 yield Path(mount_point, path)
 
 

@@ -84,7 +84,7 @@ class _Answer(NamedTuple):
     key: str
     """Its `label_key`: today's hash of the question, the instructions and the answer."""
     gold_key: str
-    """A hash like `key` that includes the golds and omits the wording. It may be empty."""
+    """A hash like `key` with the golds in place of the wording. Empty without usable golds."""
     place: Place
     """The run, cell and item under which the answer is stored."""
     golds_hash: str
@@ -127,12 +127,13 @@ def migrate_labels(folders: Sequence[Path]) -> Migration:
             files += _format_2_files(folder)
             files += _format_3_files(folder)
 
-    # A copy has the date of its original, to the microsecond.
     files.sort(key=lambda file: file.date)
-    groups = list(group_by(files, lambda file: (file.date, file.row_identity)).values())
-    doubtful_paths = _find_doubtful_paths([copies[0] for copies in groups])
+    # The files of one label name the same row, and store the same date to the microsecond.
+    copies_by_label = group_by(files, lambda file: (file.date, file.row_identity))
+    # The first file represents its label.
+    doubtful_paths = _find_doubtful_paths([copies[0] for copies in copies_by_label.values()])
     migration = Migration()
-    for copies in groups:
+    for copies in copies_by_label.values():
         _migrate_label(copies, migration, is_doubtful=copies[0].path in doubtful_paths)
     return migration
 
@@ -195,7 +196,7 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
 
 
 def _possible_originals(copies: list[_OldFile]) -> list[_Answer]:
-    """Return the answers that the user may have labelled. Answers that got a copy are omitted."""
+    """Return the answers that the user may have labelled, as opposed to those that got a copy."""
     # A label without a date comes from format 2, where each file matches exactly one answer.
     if not copies[0].date:
         return [copy.answers[0] for copy in copies if copy.is_format_2]
@@ -221,25 +222,25 @@ def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
     """Return the paths of the label files that a bug in release 0.3 may have written.
 
     A user labels an answer by editing its verdict in answers.csv. That table can cover several
-    runs, so several rows can have the same question and answer. When the user edited one of these
-    rows, release 0.3 also stored the label for the first of them. The bug therefore left several
-    labels that name the same line of the table and were written in quick succession.
+    runs, so lines 3 and 7, say, can have the same question and answer. When the user edited line 7,
+    release 0.3 stored a label for the answer in line 3 as well. The bug therefore left a *burst*:
+    several labels that all name line 7 and were written in quick succession.
 
     Args:
         files: One file of each label, in the order of their dates.
     """
-    groups: list[list[_OldFile]] = []
+    bursts: list[list[_OldFile]] = []
     for file in files:
         # The bug affected neither format 2, which has no dates, nor questions without a gold.
         if not file.date or not file.record.get("golds"):
             continue
-        if groups and _is_written_right_after(file, previous=groups[-1][-1]):
-            groups[-1].append(file)
+        if bursts and _is_written_right_after(file, previous=bursts[-1][-1]):
+            bursts[-1].append(file)
         else:
-            groups.append([file])
-    # The first label of a group may be the mistaken one. The mistake is harmless if the first and
-    # the last label match answers that were asked in the same way.
-    return {group[0].path for group in groups if _is_asked_differently(group[0], group[-1])}
+            bursts.append([file])
+    # The first label of a burst may be the mistaken one. That is harmless if its answers have the
+    # same keys as those of the last label, since both labels then apply to the same answers.
+    return {burst[0].path for burst in bursts if _answer_keys(burst[0]) != _answer_keys(burst[-1])}
 
 
 def _is_written_right_after(file: _OldFile, previous: _OldFile) -> bool:
@@ -248,8 +249,8 @@ def _is_written_right_after(file: _OldFile, previous: _OldFile) -> bool:
     return file.row_identity == previous.row_identity and seconds_between < _WRITING_SECONDS
 
 
-def _is_asked_differently(file: _OldFile, other: _OldFile) -> bool:
-    return {answer.key for answer in file.answers} != {answer.key for answer in other.answers}
+def _answer_keys(file: _OldFile) -> set[str]:
+    return {answer.key for answer in file.answers}
 
 
 def _format_2_files(folder: Path) -> list[_OldFile]:
@@ -317,16 +318,17 @@ def _records(folder: Path, pattern: str) -> Iterator[tuple[Path, Json]]:
 
 def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
     golds = trace.item.golds
-    # `has_lost_messages` means that an older release may have dropped the item's earlier messages.
-    # `instructions_of` returns a tuple with the system instruction and the user's wording, if any.
-    is_plain = not trace.item.has_lost_messages and not any(instructions_of(cell, trace.item))
+    # Old releases did not store earlier messages. This flag marks an item that may have had some.
+    may_have_earlier_messages = trace.item.has_lost_messages
+    # The tuple's fields are all empty if there was no system instruction and no user's wording.
+    has_instructions = any(instructions_of(cell, trace.item))
     return _Answer(
         folder=cell.run.path,
         key=label_key(cell, trace),
         gold_key=gold_key(cell, trace),
         place=Place.from_trace(cell, trace),
         golds_hash=digest(golds)[:12] if golds else "",
-        is_plain=is_plain,
+        is_plain=not (may_have_earlier_messages or has_instructions),
         earliest_time=earliest_time,
     )
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # Not at run time, so that printing a table does not load Mat
 
 NO_VALUE = Interval(value=math.nan, low=math.nan, high=math.nan, stderr=math.nan, n=0)
 """A placeholder in `ChartRow.intervals` for a missing value. No mark is drawn for it."""
-# The axis has a tick every 10%. If there are more ticks than this, every second one is labelled.
+# The web page's axis is labelled every 10%, or every 20% if that would give more labels than this.
 _MOST_TICKS = 6
 # Heights in the Matplotlib figure. A *mark* is one dot with the line that shows its interval.
 _AXIS_INCHES = 0.45
@@ -56,12 +56,12 @@ class Chart:
 
     @cached_property
     def span(self) -> range:
-        """The horizontal axis: the multiples of 10% that cover every interval, and chance."""
+        """The web page's horizontal axis, in steps of 10%, such as 40, 50, 60 and 70."""
         values = []
         for row in self.rows:
             for interval in row.intervals:
                 values += [interval.value, interval.low, interval.high]
-        # 0.49 and 0.51 keep chance, which is 0.5, strictly inside the axis.
+        # Random guessing has an AUROC of 0.5. Including 0.49 and 0.51 keeps it off the axis's ends.
         lowest = np.nanmin([*values, 0.49])
         highest = np.nanmax([*values, 0.51])
         first_percent = 10 * math.floor(10 * lowest)
@@ -73,13 +73,14 @@ class Chart:
         """The percentages that get a label. A long axis has only 10, 30, 50, 70 and 90."""
         if len(self.span) <= _MOST_TICKS:
             return list(self.span)
-        # Label the odd multiples of 10, so that chance (50) is among them.
+        # Label the odd multiples of 10, so that 50 is among them.
         return [tick for tick in self.span if tick % 20 == 10]
 
     def position(self, auroc: float) -> float:
         """Return where an AUROC between 0 and 1 lies, in percent of the chart's width."""
-        width = self.span[-1] - self.span[0]
-        return round(100 * (100 * auroc - self.span[0]) / width, 2)
+        left, right = self.span[0], self.span[-1]
+        auroc_percent = 100 * auroc
+        return round(100 * (auroc_percent - left) / (right - left), 2)
 
 
 def chart_figure(chart: Chart) -> "Figure":
@@ -118,7 +119,7 @@ def chart_figure(chart: Chart) -> "Figure":
             label=textwrap.fill(_short_label(key), _LEGEND_WIDTH),
         )
     axes.set_yticks(range(n_rows), labels)
-    # At most four gaps between ticks, which fall on round numbers.
+    # Show at most five ticks, spaced by a round number such as 5, 10 or 20.
     axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
     axes.set(xlabel="AUROC (%)", ylim=(n_rows - 0.5, -0.5))  # The first row is at the top.
     axes.axvline(50, color=GREY, linestyle=":", linewidth=1)
@@ -129,7 +130,7 @@ def chart_figure(chart: Chart) -> "Figure":
 def _short_label(label: str) -> str:
     """Shorten a long label by replacing its middle with "...".
 
-    The end is kept, because model names may differ only there, and a footnote mark may be there.
+    The end is kept, because it can hold a footnote mark or the suffix that tells two models apart.
     """
     label = printable(label)
     if len(label) <= _LONGEST_LABEL:

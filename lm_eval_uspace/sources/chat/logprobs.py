@@ -72,12 +72,12 @@ def unpack(text: str, dtype: type) -> np.ndarray:
 
 
 def candidate_logprobs(entry: Json) -> dict[str, float]:
-    """Map the text of each of one step's candidates, and of its token, to the log-probability."""
+    """Return `{token text: log-probability}` for an entry's top list and its sampled token."""
     # The entry itself describes the sampled token, with the same keys as a candidate.
     candidates = [*(entry.get("top_logprobs") or ()), entry]
     logprobs = {}
-    # Two tokens can have the same text. Iterating backwards lets the likelier one, which is listed
-    # first, overwrite the other.
+    # Two tokens can have the same text. The list starts with the likeliest token, so iterating
+    # backwards leaves the higher value in the dict.
     for candidate in reversed(candidates):
         logprobs[candidate["token"]] = float(as_logprobs(candidate.get("logprob")))
     return {token: value for token, value in logprobs.items() if not math.isnan(value)}
@@ -92,27 +92,27 @@ def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarr
         top: [T, TOP] Each step's largest log-probabilities, in descending order, padded with NaN.
         list_lengths: [T] How many candidates the server listed at each step.
     """
-    # A log-probability of 0 is real if the model was certain of the token. The top list then shows
-    # that the token had no rival: the second likeliest candidate is far behind.
+    # A log-probability of 0 is real if the top list confirms that the model was certain: the best
+    # candidate is near 0, and the second is far behind. Any other 0 is *suspect*.
     is_zero = chosen == 0
     has_no_rival = top[:, 1] < _UNLIKELY
-    # A server may leave out very unlikely candidates, so a top list of one token can also mean that
-    # there was no rival. We accept that only if the completion shows no other sign of placeholders.
+    # A server may omit very unlikely candidates, so a top list of one token can also be a sign of
+    # certainty. We trust such lists unless the completion already looks made up.
     is_long_run_of_zeros = is_zero.all() and len(chosen) > _MAX_CERTAIN_TOKENS
-    has_other_signs = is_long_run_of_zeros or np.isnan(chosen).any()
-    if not has_other_signs:
+    looks_made_up = is_long_run_of_zeros or np.isnan(chosen).any()
+    if not looks_made_up:
         has_no_rival |= list_lengths == 1
     is_certain = (top[:, 0] > -_NEAR_ZERO) & has_no_rival
     is_suspect_zero = is_zero & ~is_certain
 
-    # Each of three patterns shows placeholders. First, every value is a suspect 0 or is missing.
     has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()
-    # Second, every value is 0, and at least one of these zeros is suspect.
-    has_only_zeros = is_zero.all() and is_suspect_zero.any()
-    # Third, some tokens have a 0 and no top list, while others have a list. Under speculative
-    # decoding, servers do that to the tokens that a smaller model drafted.
-    has_bare_zeros = list_lengths.any() and (is_suspect_zero & (list_lengths == 0)).any()
-    return bool(has_no_real_value or has_only_zeros or has_bare_zeros)
+    # If every value is 0, one suspect 0 is enough to distrust them all.
+    has_only_doubtful_zeros = is_zero.all() and is_suspect_zero.any()
+    # Under speculative decoding, a smaller model drafts some of the tokens. Servers report a 0 and
+    # no top list for those tokens, while the other tokens do have lists.
+    has_top_list = list_lengths > 0
+    has_drafted_tokens = has_top_list.any() and (is_suspect_zero & ~has_top_list).any()
+    return bool(has_no_real_value or has_only_doubtful_zeros or has_drafted_tokens)
 
 
 def as_logprobs(values: Any) -> np.ndarray:
