@@ -136,7 +136,7 @@ def _run_trial(
     """Answer and grade the first `limit` items of each task in a temporary run folder."""
     with tempfile.TemporaryDirectory(prefix="uspace-check-") as folder:
         run = open_run(Path(folder), source, source.settings(setup))
-        if isinstance(source, WeightsSource) and uses_our_loop:
+        if uses_our_loop and isinstance(source, WeightsSource):  # `isinstance` is only for mypy.
             # Load the weights and run the engine's self-test now, so that they are not timed.
             choose_decoding_mode(source.recorder.runner)
         items_by_cell = {}
@@ -171,8 +171,8 @@ def _describe_statuses(result: TrialResult, setup: Setup) -> str:
     n_cut_by_trial = sum(len(trace.token_ids) < _budget(setup, trace) for trace in truncated)
     if n_cut_by_trial:
         text += (
-            f". {n_cut_by_trial} were cut off by this trial's shorter budget; --gen_kwargs "
-            "max_gen_toks=N sets another"
+            f". {n_cut_by_trial} were cut off by this trial's shorter budget. To change it, "
+            "pass --gen_kwargs max_gen_toks=N"
         )
     return text
 
@@ -200,7 +200,7 @@ def _batch_capacity(
     # model. It is None if that test has not run.
     if runner.mode not in (None, "batched"):
         return BatchCapacity(1, "1, as batched decoding does not work for this model")
-    # This is a function from a row's length in tokens to the number of such rows that fit.
+    # `rows_at_length(n)` is the number of rows of n tokens each that fit in memory.
     rows_at_length = rows_that_fit(runner.row_bytes)
     max_rows = max_batch_rows(runner)
     prompt_length = max(len(trace.prompt_ids) for trace in traces)
@@ -209,10 +209,13 @@ def _batch_capacity(
     longest = prompt_length + max(_budget(setup, trace) for trace in traces)
 
     rows = rows_at_length(typical_length)
-    text = f"{rows:,} of {typical_length:,} tokens, or {rows_at_length(longest):,} of {longest:,}"
+    text = (
+        f"{rows:,} rows of {typical_length:,} tokens, "
+        f"or {rows_at_length(longest):,} rows of {longest:,} tokens"
+    )
     if uses_our_loop:
         return BatchCapacity(min(max_rows, rows), f"{text}; a batch takes at most {max_rows}")
-    return BatchCapacity(rows, f"{text}, by transformers' cache; vLLM's own count is in its log")
+    return BatchCapacity(rows, f"{text} (estimated for transformers; vLLM logs its actual number)")
 
 
 def _describe_peak_memory(device: str) -> str:
@@ -222,7 +225,7 @@ def _describe_peak_memory(device: str) -> str:
     else:
         import resource  # Windows does not have this module.
 
-        bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+        bytes_per_unit = 1 if sys.platform == "darwin" else 1024  # Linux reports kibibytes.
         own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         child_peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss  # Such as vLLM's.
         peak_bytes = bytes_per_unit * max(own_peak, child_peak)
@@ -262,8 +265,9 @@ def _estimates(
         batch_share: The trial's batch size, divided by the real run's batch size.
         uses_our_loop: Whether our decode loop generates, so that the run needs no replay.
     """
+    # How many times more tokens the real run generates than the trial, as [low, high].
     token_ratio = _tokens_in_real_run(setup, traces, task_sizes) / _count_tokens(traces)
-    # If the real batch is ten times the trial's, the factors are [0.1, 1].
+    # A batch ten times the trial's needs a tenth of the time per token at best: [0.1, 1].
     batching_factor = np.array([min(1, batch_share), 1])
     generation_time = generation_seconds * token_ratio * batching_factor
     replay_time = replay_seconds * token_ratio
@@ -273,12 +277,13 @@ def _estimates(
     facts = {"whole run": f"{_format_range(run_time)} for {n_items:,} items and one seed"}
     if batch_share < 1:
         facts["whole run"] += (
-            ". On a GPU expect the shorter time, as a larger batch costs it little"
+            ". On a GPU, expect the shorter time, since a larger batch is hardly slower"
         )
-    if replay_seconds and uses_our_loop:
+    can_replay = replay_seconds > 0
+    if can_replay and uses_our_loop:
         facts["replay"] = f"none is needed; one would take {_format_range(replay_time)}"
-    elif replay_seconds:
-        facts["replay"] = f"{_format_range(replay_time)} of that"
+    elif can_replay:
+        facts["replay"] = f"{_format_range(replay_time)}, included in the time of the whole run"
 
     # A baseline either samples further answers, or makes some passes over the stored ones.
     sampling_names = []
@@ -286,12 +291,13 @@ def _estimates(
     for name, method in baselines().items():
         if method.needs_samples:
             sampling_names.append(name)
-        elif replay_seconds:
+        elif can_replay:
             # `passes` is the number of forward passes per item. A pass takes as long as a replay.
             costs.append(f"{name} {_format_range(method.passes * replay_time)}")
-    sampling_time = _format_range(DEFAULT_SAMPLES * run_time)
+    sampling_time = _format_range(DEFAULT_SAMPLES * run_time)  # One more run per sampled answer.
     costs.append(f"{sampling_time} for the samples that {join_with_and(sampling_names)} share")
-    facts["baselines"] = "; ".join(costs) + ", without their helper models"
+    costs.append("these times exclude any second model that a baseline uses to compare answers")
+    facts["baselines"] = "; ".join(costs)
     return facts
 
 

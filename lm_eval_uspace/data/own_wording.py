@@ -29,10 +29,11 @@ def check_wording(wording: object) -> None:
     if not isinstance(wording, str) or "{question}" not in wording:
         raise UspaceError(f"prompt must be a text with {{question}} in it, {example}.")
     if "{{" in wording:
-        raise UspaceError(f"prompt has {{{{, but braces are not doubled here. Write it {example}.")
+        problem = "prompt has {{, but braces are not doubled here"
+        raise UspaceError(f"{problem}. Write it {example}.")
     # JSON reads the "\b" of \boxed as a backspace, and the "\f" of \frac as a form feed.
     if "\b" in wording or "\f" in wording:
-        raise UspaceError("prompt holds a control character. In JSON, write \\\\boxed for \\boxed.")
+        raise UspaceError(r"prompt holds a control character. In JSON, write \\boxed for \boxed.")
 
 
 def field_name(column: str) -> str:
@@ -63,11 +64,12 @@ def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str
     text = ""
     copied_up_to = 0  # The index in `wording` of the first character that is not yet in `text`.
     column_by_field = {}
-    # Group 1 of each regex match is the text between the braces.
-    for braces in non_latex_braces(wording):
-        name = braces[1].strip().lower()
+    # This finds each "{...}" that is not a LaTeX argument, so it skips the one in \boxed{answer}.
+    for match in non_latex_braces(wording):
+        with_braces, inside_braces = match.group(0, 1)
+        name = inside_braces.strip().lower()
         column = renamed.get(name, name)
-        if column == "choices":  # A file may have its options under either name.
+        if column == "choices":  # {choices} is another name for {options}.
             column = "options"
 
         is_passage = column == "context" and column in columns
@@ -77,12 +79,13 @@ def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str
             field = field_name(column)
             column_by_field[field] = column
         elif FIELD_NAME.fullmatch(name):  # It looks like a field, as {titel} does and {x} does not.
+            column_list = ", ".join(columns)[:300]  # Keep the message short for a wide table.
             raise UspaceError(
-                f"prompt has {braces[0]}, but the file has no such column, only "
-                f"{', '.join(columns)[:300]}. Add the column, or take {braces[0]} out."
+                f"prompt has {with_braces}, but the file has no such column, only "
+                f"{column_list}. Add the column, or take {with_braces} out."
             )
         else:
             continue  # The braces are plain text.
-        text += wording[copied_up_to : braces.start()] + "{" + field + "}"
-        copied_up_to = braces.end()
+        text += wording[copied_up_to : match.start()] + "{" + field + "}"
+        copied_up_to = match.end()
     return OwnWording(text + wording[copied_up_to:], column_by_field)

@@ -1,8 +1,8 @@
 """Find and read the passages in a user's file of questions.
 
 A passage is a text that the model is shown with a question, such as a SQuAD paragraph or the
-documents that a retriever found. `custom.py` calls these functions. A `ValueError` carries a
-message for the user, to which the caller adds the file and line.
+documents that a retriever found. `read_passage` raises a `ValueError` for a bad value, and the code
+that reads the file adds the file's name and the line number to the message.
 """
 
 import re
@@ -32,9 +32,8 @@ NO_PASSAGE_SETTING = '"columns": {"context": null} in --metadata'
 
 # The keys under which a JSON object holds a passage's text.
 _TEXT_KEYS = ("text", "content", "page_content", "passage_text", "paragraph_text")
-# A value that cannot be a passage: an empty text (the pattern's empty first branch), an empty list,
-# or a number. A column named "paragraph" may well hold only the paragraphs' numbers.
-_NO_PASSAGE = re.compile(r"|\[\]|\d+(?:\.\d+)?")
+# Matches "" (the empty first branch), "[]" or a number.
+_EMPTY_OR_NUMBER = re.compile(r"|\[\]|\d+(?:\.\d+)?")
 
 
 def passage_column(table: Table, placed: Collection[str]) -> str | None:
@@ -47,17 +46,17 @@ def passage_column(table: Table, placed: Collection[str]) -> str | None:
     Raises:
         UspaceError: If several columns may hold passages, so that one would be left out.
     """
-    # With a setting such as "columns": {"context": "body"}, the user has chosen the column, and the
-    # table offers it under the name "context".
+    # `mapped` has the columns that the user chose explicitly. After a setting such as
+    # "columns": {"context": "body"}, the table's column "context" is the file's column "body".
     if "context" in table.mapped:
         return "context"
     candidates = []
     for column in PASSAGE_COLUMNS:
         if column not in table.columns:
             continue
-        has_any_passage = not all(_NO_PASSAGE.fullmatch(text) for text in table.texts(column))
-        if has_any_passage:
-            candidates.append(column)
+        if all(_EMPTY_OR_NUMBER.fullmatch(text) for text in table.texts(column)):
+            continue  # For example, a column "paragraph" may hold only the paragraphs' numbers.
+        candidates.append(column)
     if not candidates:
         return None
 
@@ -82,18 +81,17 @@ def passage_column(table: Table, placed: Collection[str]) -> str | None:
 
 def read_passage(value: Value) -> str:
     """Return a row's passage. If the value lists several passages, join them with blank lines."""
-    # `quoted_list` reads a list of texts that is written as ["a", "b"], and gives None otherwise.
-    entries = values.quoted_list(value) if isinstance(value, str) else None
-    if entries is not None:
-        return "\n\n".join(entry for entry in entries if entry)
     if isinstance(value, str):
-        # Any other string is the passage itself, even if it is JSON. The exception is a list of
-        # objects that each hold a passage, such as [{"title": "Nile", "text": "..."}].
-        parsed = values.parse_structure(value)  # None unless the text spells a list or an object.
-        is_list_of_passages = isinstance(parsed, list) and all(map(_text_key, parsed))
-        if not parsed or not is_list_of_passages:  # `not parsed` also catches an empty list.
+        # The string may spell a list of texts, such as '["a", "b"]'.
+        entries = values.quoted_list(value)
+        if entries is not None:
+            return "\n\n".join(entry for entry in entries if entry)
+        # Or it may spell a list of objects, such as '[{"title": "Nile", "text": "..."}]'.
+        parsed = values.parse_structure(value)
+        if parsed and isinstance(parsed, list) and all(_text_key(entry) for entry in parsed):
+            value = parsed
+        else:  # Any other string is the passage itself, even if it is JSON.
             return values.as_text(value)
-        value = parsed
     passages = value if isinstance(value, list) else [value]
     texts = [_titled_text(passage) for passage in passages]
     return "\n\n".join(text for text in texts if text)
@@ -109,15 +107,15 @@ def _text_key(passage: Value) -> str | None:
 
 
 def _titled_text(passage: Value) -> str:
-    """Return one passage's text, below its title if it is an object that has one."""
+    """Return the text of a string or an object. An object's "title" becomes the first line."""
     if isinstance(passage, str):
         return values.as_text(passage)
     key = _text_key(passage)
-    if not isinstance(passage, dict) or key is None:
+    if not isinstance(passage, dict) or key is None:  # `isinstance` is only for mypy.
         excerpt = str(passage)[:80]
         raise ValueError(
             f"the passage {excerpt} is not a text. Write a text, a list of texts, or a list "
-            f'of objects with a "text". To ask without it, put {NO_PASSAGE_SETTING}'
+            f'of objects with a "text". To leave passages out, put {NO_PASSAGE_SETTING}'
         )
     title = values.as_text(passage.get("title", ""))
     return f"{title}\n{values.as_text(passage[key])}".strip()

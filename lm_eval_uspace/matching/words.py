@@ -26,7 +26,7 @@ _PLAIN_CHARACTERS = str.maketrans(
     }
 )
 _DIGIT = re.compile(r"\d")
-# The initials in "AN Wilson", which would otherwise be read as an article.
+# The initials in "AN Wilson". `fold` separates them, so that they do not become the article "an".
 _INITIALS_AN = re.compile(r"\bAN(?= [A-Z][a-z])")
 # A fraction that is one character, such as ½ or ⅔.
 _FRACTION_CHARACTER = re.compile("[\u00bc-\u00be\u2150-\u215e]")
@@ -37,15 +37,17 @@ _MINUS = re.compile(
     r"[\u2010-\u2013](?=\d)"  # The dash itself, directly before a digit.
     r"|\b[Mm]inus (?=\d)"  # Or the word, as in "minus 3".
 )
-# Unicode normalisation would turn the acute accent into a space, which splits a word, and ™ into
-# "TM", which joins the word before it. `fold` first makes both an apostrophe, as mere punctuation.
+# `fold` replaces these two with an apostrophe. Otherwise Unicode normalisation would insert a space
+# where an acute accent was typed for the apostrophe in "don't", and turn "Lego™" into "LegoTM".
 _ACUTE_OR_TRADE_MARK = re.compile("[\N{ACUTE ACCENT}\N{TRADE MARK SIGN}]")
 _COMBINING_ACCENT_OR_SOFT_HYPHEN = re.compile("[\u0300-\u036f\u00ad]")
 # A run of kana, or of the single letters into which Unicode decomposes a Hangul syllable.
 _KANA_OR_HANGUL_LETTERS = re.compile("[\u1100-\u11ff\u3040-\u30ff]+")
-# The point in ".5": a digit follows it, and no letter, digit or other point comes before it. The
-# lookbehind is placed after the point, so it covers both the previous character and the point.
-_LEADING_DECIMAL_POINT = re.compile(r"\.(?<![\w.]\.)(?=\d)")
+_LEADING_DECIMAL_POINT = re.compile(
+    r"\."  # A point, as in ".5",
+    r"(?<![\w.]\.)"  # but not the one in "2.5", "No.5" or "..5",
+    r"(?=\d)"  # with a digit after it.
+)
 # A punctuation mark within a word, as in Spider-Man, C-3PO or 3-D. The point in 2.5 is not one.
 # `[^\W\d]` matches a letter, and the `.` in each lookbehind is the mark that was just matched.
 _INNER_PUNCTUATION = re.compile(
@@ -56,12 +58,15 @@ _INNER_PUNCTUATION = re.compile(
 
 UNSPACED_RANGES = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 """The ranges of Thai, Japanese kana and Chinese characters, which put no spaces between words."""
-# A letter or digit of any script except those above and Korean. The second branch adds the Indian
-# scripts, since \w does not match their vowel signs. It skips their full stops, U+0964 and U+0965.
-_WORD_CHARACTER = rf"(?:[^\W{UNSPACED_RANGES}{korean.SYLLABLE_RANGE}]|[\u0900-\u0963\u0966-\u0dff])"
+_WORD_CHARACTER = (
+    # Any character that \w matches, except for Thai, Japanese, Chinese and Korean ones.
+    rf"(?:[^\W{UNSPACED_RANGES}{korean.SYLLABLE_RANGE}]"
+    # Or any character of an Indian script but its full stops. \w would miss the vowel signs.
+    r"|[\u0900-\u0963\u0966-\u0dff])"
+)
 _WORD = re.compile(
-    # A hyphen is a minus sign unless it follows a word, ".", ")" or "-". So 3-5 is 3 and 5.
-    r"(?:(?<![\w.)-])-)?\d+(?:[.,/:]\d+)*(?:s\b)?"  # A number: -2.5, 1/2, 10:30 or 1960s.
+    r"(?:(?<![\w.)-])-)?"  # A minus sign, unless it follows a word, ".", ")" or "-", as in 3-5.
+    r"\d+(?:[.,/:]\d+)*(?:s\b)?"  # A number: -2.5, 1/2, 10:30 or 1960s.
     r"|[\u30a1-\u30fa\u30fc]+"  # A run of katakana is a word: パン is not in パンダ (panda).
     rf"|[{UNSPACED_RANGES}]"  # Any other Thai, Japanese or Chinese character is one word.
     rf"|[{korean.SYLLABLE_RANGE}]+"  # A run of Korean syllables: DNA가 gives DNA and 가.
@@ -70,7 +75,8 @@ _WORD = re.compile(
 # A pattern that finds the same words as `_WORD` in ASCII text, and is about three times as fast.
 _ASCII_WORD = re.compile(
     r"[a-z][a-z0-9]*(?:[+#]+(?![\w+#]))?"  # A word.
-    r"|(?:-(?<![\w.)-]-))?\d+(?:[.,/:]\d+)*(?:s\b)?",  # A number, with `_WORD`'s hyphen rule.
+    r"|(?:-(?<![\w.)-]-))?"  # Or an optional minus sign: match "-", then check what precedes it,
+    r"\d+(?:[.,/:]\d+)*(?:s\b)?",  # followed by a number.
     re.ASCII,
 )
 _POINT_OR_COMMA_IN_NUMBER = re.compile(r"[.,]\d")
@@ -136,8 +142,8 @@ def _plain_numbers(word: str) -> list[str]:
         word = word.replace(",", "")
     if _DECIMAL.fullmatch(word):
         word = word.rstrip("0").rstrip(".")
-    # A single comma may be a decimal comma, so only two or more make a list.
-    return [word] if word.count(",") < 2 else word.split(",")
+    is_list = word.count(",") >= 2  # A single comma may be a decimal comma, as in 2,5.
+    return word.split(",") if is_list else [word]
 
 
 def with_plurals(word: str) -> list[str]:

@@ -49,7 +49,7 @@ class FormulaRecord(NamedTuple):
     @classmethod
     def from_stored(cls, stored: StoredScore) -> "FormulaRecord | None":
         """Return the record of a stored score, or None if the score is not a user's formula."""
-        if not stored.formula_version:
+        if not stored.formula_version:  # Only a user's formula has a version.
             return None
         settings = stored.settings
         # The defaults apply to scores from releases before 0.4, which did not store these keys.
@@ -85,7 +85,7 @@ class UserFormula:
                 "only ASCII letters, digits and underscores."
             )
         try:
-            # Check that the function accepts one argument, without calling it.
+            # Check that the function accepts one argument. The string is only a placeholder.
             inspect.signature(function).bind("a trace")
         except (TypeError, ValueError) as error:
             raise UspaceError(
@@ -102,9 +102,9 @@ class UserFormula:
         self.definition = first_paragraph(function) or NO_DEFINITION
         self._data_hashes = sorted(data_hashes)
         self._hasher = FormulaHasher(function)
-        # The hash covers the lists and dicts that the function uses, with the contents that they
-        # have at the first call of `version`. Make that call now, before the function can run and
-        # change them, for example by filling a cache.
+        # The version also depends on the global lists and dicts that the function uses. The hasher
+        # reads their contents only once, in its first `version()` call. Make that call now, before
+        # the function can run and change them, for example by filling a cache.
         self._hasher.version()
 
     @property
@@ -114,7 +114,10 @@ class UserFormula:
 
     @property
     def version(self) -> str:
-        """A hash of the function's code and, for a plugin, of its data files."""
+        """A hash of the function's code and, for a plugin, of its data files.
+
+        It is not cached, because a notebook may redefine a helper that the function calls.
+        """
         code_version = self._hasher.version()
         if not self._data_hashes:
             return code_version
@@ -186,7 +189,7 @@ def with_signal_check(function: Any, needs: Any) -> Any:
 
     A user may call the function directly on a stored trace, whose rich signals are None. Without
     this check, the call would fail with an obscure error. A function that needs no rich signal is
-    returned unchanged. Wrapping does not change the version, which hashes the inner function.
+    returned unchanged. The wrapper has the same formula version as the function that it wraps.
     """
     rich_needs = [signal for signal in RICH_FIELDS if signal in _as_tuple(needs)]
     if not rich_needs:
@@ -196,10 +199,12 @@ def with_signal_check(function: Any, needs: Any) -> Any:
     @wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
         for argument in (*args, *kwargs.values()):
-            if isinstance(argument, Trace) and not all(map(argument.has, rich_needs)):
+            if not isinstance(argument, Trace):
+                continue
+            if not all(argument.has(signal) for signal in rich_needs):
                 raise UspaceError(
-                    f"{name} needs {' and '.join(rich_needs)}, and this trace lacks that. Use "
-                    f'model.score(trace)["{name}"], which replays it on the model\'s weights.'
+                    f"{name} needs {' and '.join(rich_needs)}, and this trace lacks that data. "
+                    f'Use model.score(trace)["{name}"], which computes the data by a replay.'
                 )
         return function(*args, **kwargs)
 

@@ -5,8 +5,8 @@ and `fill.fill` gets the answers from the source and stores them in that folder.
 """
 
 SOURCES = {"hf": "local:LocalSource", "vllm": "vllm:VllmSource", "api": "server:ServerSource"}
-"""The "module:class" of each source that generates answers. Saved files therefore have no entry.
+"""The sources that can generate answers, as "module:class" within this package.
 
-The key is the end of the model's name in lm-eval: `--model uspace-hf` selects "hf". The classes are
-given as strings and imported on first use, so that using a server does not load PyTorch.
+lm-eval's flag `--model uspace-hf` selects the key "hf", and so on. The classes are given as strings
+and imported on first use, so that using a server does not load PyTorch.
 """

@@ -43,7 +43,7 @@ class Spool:
         return handle
 
     def read(self, offset: int, size: int) -> Any:
-        """Return the value that lies at these bytes of the file."""
+        """Unpickle the value that starts at byte `offset` and is `size` bytes long."""
         self._file.seek(offset)
         return pickle.loads(self._file.read(size))
 

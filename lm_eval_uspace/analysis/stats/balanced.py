@@ -37,8 +37,8 @@ Floats32 = NDArray[np.float32]
 def balanced_lead(wrong: Bools, length: Floats, scores: Floats, counts: Ints) -> Floats:
     """Compute one bin's balanced AUROC, on a scale from -1 to 1.
 
-    The scale is centred on 0 so that a monotone function of length stays exactly there, without
-    rounding errors, when the bins are averaged.
+    On this scale, a score that only rises with length gets exactly 0 in every bin. A weighted mean
+    over the bins is then exactly 0 too, whereas a mean of values of 0.5 could have rounding errors.
 
     Args:
         wrong: [n] Whether each answer is wrong.
@@ -47,8 +47,8 @@ def balanced_lead(wrong: Bools, length: Floats, scores: Floats, counts: Ints) ->
         counts: [n, R] How often each item is in each resample.
 
     Returns:
-        [k, R] The balanced mean lead. It is NaN for a resample that has no equally long pairs, and
-        also lacks one of the other two kinds.
+        [k, R] The balanced mean lead. A resample needs an `EQUAL` pair, or both a `LONGER` and a
+        `SHORTER` pair. Otherwise its value is NaN.
     """
     # To count the pairs in the same pass, `wrong` is added as score 0. Under that score the wrong
     # answer wins every pair, so the lead equals the number of pairs.
@@ -60,8 +60,9 @@ def balanced_lead(wrong: Bools, length: Floats, scores: Floats, counts: Ints) ->
 def balance_kinds(leads: Floats, n_pairs: Floats) -> Floats:
     """Combine the leads [3, k, R] and numbers of pairs [3, R] into one mean lead [k, R].
 
-    Equally long pairs keep their share of the weight, and the other two kinds get half of the rest
-    each. If one of those two kinds has no pair, only the equally long pairs count.
+    The result is a weighted mean of the three kinds' mean leads. If 20% of the pairs are `EQUAL`,
+    that kind has weight 0.2, and `LONGER` and `SHORTER` have 0.4 each. If `LONGER` or `SHORTER` has
+    no pair, the result is the mean lead of the `EQUAL` pairs alone.
     """
     # `ratio` divides, and gives NaN for a kind that has no pair.
     mean_lead = ratio(leads, np.broadcast_to(n_pairs[:, None], leads.shape))  # [3, k, R]
@@ -102,8 +103,8 @@ def _leads_by_product(wrong: Bools, length: Floats, scores: Floats, weights: Flo
         is_of_kind = length_signs == sign
         if not is_of_kind.any():
             continue
-        # Rows and columns without a pair of this kind are dropped. For equally long pairs, which
-        # are few, that saves most of the work. Below, w and c count only the kept rows and columns.
+        # `compress` keeps only the rows and columns that have a pair of this kind. That saves most
+        # of the work for the few `EQUAL` pairs. Below, w and c count the kept rows and columns.
         rows = is_of_kind.any(axis=1)
         columns = is_of_kind.any(axis=0)
         masked_outcomes = outcomes * is_of_kind  # Pairs of other kinds become 0.
@@ -173,19 +174,19 @@ def _lead_between(
     n_resamples = weights.shape[1]
 
     leads = np.zeros((len(scores), n_resamples))
-    # Row i is the total weight of the i right answers with the lowest scores.
+    # [c + 1, R] Entry i is the total weight of the i right answers with the lowest scores.
     cumulative_weight = np.zeros((len(right_weights) + 1, n_resamples), np.float32)
-    for row in range(len(scores)):
-        order = np.argsort(right_scores[row])
-        sorted_right_scores = right_scores[row][order]
+    for score_index in range(len(scores)):
+        order = np.argsort(right_scores[score_index])
+        sorted_right_scores = right_scores[score_index][order]
         np.cumsum(right_weights[order], axis=0, out=cumulative_weight[1:])
 
-        n_lower = np.searchsorted(sorted_right_scores, wrong_scores[row], side="left")
-        n_lower_or_tied = np.searchsorted(sorted_right_scores, wrong_scores[row], side="right")
+        n_lower = sorted_right_scores.searchsorted(wrong_scores[score_index], side="left")  # [w]
+        n_lower_or_tied = sorted_right_scores.searchsorted(wrong_scores[score_index], side="right")
         wins = cumulative_weight[n_lower]  # [w, R]
         wins_and_ties = cumulative_weight[n_lower_or_tied]
         all_pairs = cumulative_weight[-1]  # [R] Each wrong answer is paired with every right one.
-        # This is wins minus losses, since the losses are all pairs minus the wins and ties.
+        # The lead is wins - losses, and losses = all_pairs - wins_and_ties.
         lead_per_answer = wins + wins_and_ties - all_pairs
-        leads[row] = np.einsum("wr,wr->r", lead_per_answer, wrong_weights, dtype=np.float64)
+        leads[score_index] = np.einsum("wr,wr->r", lead_per_answer, wrong_weights, dtype=np.float64)
     return leads
