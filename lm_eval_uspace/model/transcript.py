@@ -31,7 +31,7 @@ Not every tokenizer marks the tokens of its chat format as special.
 
 
 class StopRules:
-    """The rules that end a model's thinking and its answer, with the tokenizer to apply them.
+    r"""The rules that end a model's thinking and its answer, with the tokenizer to apply them.
 
     Args:
         tokenizer: The model's tokenizer. It may be None if no text is needed.
@@ -40,8 +40,8 @@ class StopRules:
         think_budget: The number of thinking tokens after which the marker is forced.
         keeps_whitespace: Whether to keep the white space around an answer. The filters of a
             built-in task expect it to be kept.
-        closing: The text to force: the marker with the white space that the model puts around it.
-            If None, only the marker is forced. The property `closing` has this text as tokens.
+        closing: The text to force at `think_budget`, such as "\n</think>\n\n": the marker with the
+            white space that the model puts around it. If None, only the marker is forced.
     """
 
     def __init__(
@@ -100,14 +100,14 @@ class StopRules:
 
     @cached_property
     def closing(self) -> list[int]:
-        """The tokens that end the thinking: the marker, and the white space around it."""
+        """The tokens of the closing text, which is the marker with the white space around it."""
         return self._encode(self._space_before) + self._marker_and_space
 
     def closing_after(self, tokens: Sequence[int]) -> list[int]:
         r"""Return the tokens to force after these thinking tokens.
 
-        The result is `closing`, less any prefix that the model has just written. For example, if
-        the closing text is "\n</think>" and the thinking ends in "\n", only "</think>" is forced.
+        If the model has just written the start of the closing text, only the rest is forced. For
+        example, if that text is "\n</think>" and the thinking ends in "\n", "</think>" is forced.
         """
         assert self.marker is not None
         tail_length = len(self.closing) + DECODING_CONTEXT
@@ -117,12 +117,13 @@ class StopRules:
             for n_tokens in reversed(range(1, len(self._marker_and_space))):
                 if ending.endswith(self.decode(self._marker_and_space[:n_tokens])):
                     return self._marker_and_space[n_tokens:]
-        # The model may have written some of the white space that comes before the marker.
-        space = self._space_before
-        written_space = space
+        # The model may have written the start of the white space before the marker. Find the
+        # longest such prefix. The loop stops at "" at the latest, since every text ends with "".
+        written_space = self._space_before
         while not ending.endswith(written_space):
             written_space = written_space[:-1]
-        return self._encode(space.removeprefix(written_space)) + self._marker_and_space
+        missing_space = self._space_before.removeprefix(written_space)
+        return self._encode(missing_space) + self._marker_and_space
 
     @cached_property
     def _marker_and_space(self) -> list[int]:
@@ -134,11 +135,12 @@ class StopRules:
         return [self.marker.token, *self._encode(self._space_after)]
 
     def _encode(self, text: str) -> list[int]:
-        """Encode a text as it would be within a longer one."""
+        """Encode a text without the tokens that a tokenizer adds at the start of its input."""
         if not text:
             return []
         tokens = list(self.tokenizer.encode(text, add_special_tokens=False))
-        # SentencePiece starts every text with a token for a space, which we must not force.
+        # SentencePiece adds a token for a space, so that "\n" becomes ["▁", "\n"]. The first token
+        # is such an addition if the other tokens alone decode to the whole text.
         has_extra_first_token = bool(tokens) and self.decode(tokens[1:]) == text
         return tokens[1:] if has_extra_first_token else tokens
 
@@ -184,7 +186,7 @@ class Transcript:
             self.forced = range(len(self.tokens), len(self.tokens) + len(self.tokens_to_force))
 
     def push_all(self, tokens: Sequence[int]) -> None:
-        """Push tokens until the generation ends, as at a stop string, and drop the rest."""
+        """Push the tokens in order. Any that come after the generation has ended are dropped."""
         for token in tokens:
             if self.finish is None:
                 self.push(token)
@@ -205,7 +207,7 @@ class Transcript:
 
     @property
     def readout(self) -> int | None:
-        """The position of the read-out token, or None while it is not yet known.
+        """The position of the token whose hidden state is the read-out, or None if not yet known.
 
         This is the position of the first marker. If the generation ends without a marker, it is the
         position of the second-to-last token, or 0 if there is only one token.
@@ -222,7 +224,7 @@ class Transcript:
             return False
         tokens = self.tokens[self._answer_start :]
         if self.finish == "stop":
-            tokens = tokens[:-1]  # The token that ends an answer may well be a control token.
+            tokens = tokens[:-1]  # A stop token, such as <|im_end|>, does not begin a new turn.
         # The opener is the text that starts the thinking, such as <think> for the marker </think>.
         # It is None for a marker that we do not know.
         opener = OPENER_BY_MARKER.get(marker.text)
@@ -281,14 +283,11 @@ class Transcript:
         return 0 if self.first_marker_position is None else self.first_marker_position + 1
 
     def _without_leading_space(self, answer: str) -> str:
-        """Strip white space from an answer's start.
-
-        `keeps_whitespace` prevents this only if there is no marker. White space after a marker is
-        always stripped, because it merely separates the thinking from the answer.
-        """
-        if self.rules.keeps_whitespace and self.first_marker_position is None:
-            return answer
-        return answer.lstrip()
+        """Strip white space from an answer's start, unless the rules say to keep it."""
+        if self.first_marker_position is not None:
+            # This white space only separates the marker from the answer, so it is never kept.
+            return answer.lstrip()
+        return answer if self.rules.keeps_whitespace else answer.lstrip()
 
     def _rest_of_marker_token(self) -> str:
         """Return the text that follows a spelt-out marker within the marker's last token.

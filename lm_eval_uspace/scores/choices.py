@@ -1,9 +1,9 @@
 """Uncertainty scores for multiple-choice tasks, computed from the options' log-likelihoods.
 
-In such a built-in task the model writes nothing: lm-eval computes each option's log-likelihood, and
-takes the likeliest option as the answer. To score an item, pass its stored record to
-`option_ranking_values`, and pass the result to `choice_status_and_scores`. These scores are not in
-the U-Space paper.
+In a built-in multiple-choice task the model writes nothing: lm-eval computes each option's
+log-likelihood, and takes the likeliest option as the answer. To score an item, pass its stored
+record to `option_ranking_values`, and pass the result to `choice_status_and_scores`. These scores
+are not in the U-Space paper.
 """
 
 import math
@@ -19,7 +19,7 @@ CHOICES_ARTIFACT_KIND = "choices"
 NO_TEXTS_REASON = (
     "the metric weighs each option by its length, which was not kept. Run the same command again"
 )
-"""The reason that a user is given when `option_ranking_values` returns None."""
+"""Why an item has no scores if its metric needs the options' texts, and they were not stored."""
 
 # `source` says who proposed a score, and `in_table` adds the score to lm-eval's results table.
 CHOICE_SCORES = register(
@@ -45,13 +45,14 @@ CHOICE_SCORES = register(
         in_table=True,
     ),
 )
-"""The names of the three scores."""
+"""The names of the three scores, as `register` returns them. Each rises with uncertainty."""
 
 
 def option_ranking_values(record: Json, metric: str | None) -> list[float] | None:
     """Return the value by which a task's metric ranks each option.
 
-    The scores are computed from these values, so that they describe the option that was graded.
+    lm-eval grades the option with the highest value, which need not have the highest
+    log-likelihood. The scores use the same values, so that they describe the graded option.
 
     Args:
         record: One item's stored data. "options" is the number of options, "texts" holds their
@@ -93,13 +94,13 @@ def choice_status_and_scores(
     """Compute one item's scores from the values that `option_ranking_values` returned.
 
     Returns:
-        A status and the scores by name. The status is "no_answer" if there are fewer than two
-        options, "non_finite" if the largest value is NaN or infinite, and otherwise None.
-        `length` is the constant 1, since the model writes no text that could be measured. If
-        `ranking_values` is None, `length` is the only score.
+        A failure status, or None if the item did not fail, and the scores by name. The status is
+        "no_answer" if there are fewer than two options, and "non_finite" if the largest value is
+        NaN or infinite.
     """
-    scores = {"length": 1.0}
+    scores = {"length": 1.0}  # A constant, since the model writes no text that could be measured.
     if ranking_values is None:
+        # The options' texts were not stored. The item lacks scores, but lm-eval's verdict is valid.
         return None, scores
 
     ascending = np.sort(np.array(ranking_values, np.float64))

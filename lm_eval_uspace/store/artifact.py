@@ -16,8 +16,8 @@ from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.trace import Floats32
 from lm_eval_uspace.utils.files import Json, write_atomically
 
-# A safetensors file holds its array under the name "states", and its key in the metadata field
-# "trace". Every artifact uses these names, whatever its content, and existing files rely on them.
+# The names under which a safetensors file stores the array and the key. They do not describe the
+# content, but changing them would make existing files unreadable.
 _ARRAY_NAME = "states"
 _KEY_FIELD = "trace"
 
@@ -38,8 +38,9 @@ class Artifact:
         """Return the stored record, or None if it is missing, damaged or has another key."""
         try:
             record = json.loads(self.path.read_bytes())
+            # The stored key is `record["key"]`, except in files from release 0.1. Those files have
+            # only the key's first 13 digits, so the keys are compared by prefix.
             stored_key = legacy.record_key(record)
-            # Files from release 0.1 have only the first 13 digits of the key, so `==` would fail.
             is_current = self.key.startswith(stored_key)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             # The file is unreadable, is not JSON, or is not a JSON object with a key.
@@ -51,9 +52,9 @@ class Artifact:
         write_atomically(self.path, json.dumps({**record, "key": self.key}).encode())
 
     def read_array(self, part: slice) -> Floats32 | None:
-        """Return a slice of the stored array, or None if it is missing, damaged or outdated.
+        """Return `array[part]`, or None if the file is missing, damaged or has another key.
 
-        Only `part` of the array's first axis is read from the disk.
+        Only that slice of the stored array is read from the disk.
         """
         try:
             with safe_open(self.path, "numpy") as file:

@@ -7,8 +7,8 @@ a lock, and merging two folders merges their histories.
 A label is matched to an answer in three ways, which `label.py` defines:
 
 - `label_key` is a hash of the question, the system instruction, the wording and the answer's text.
-- `gold_key` is the same hash with the golds in place of the wording. It lets a label apply where
-  the same question was asked in another wording. It is "" if, for example, the item has no gold.
+- `gold_key` hashes the golds instead of the wording, so that a label also applies if the question
+  was asked in another wording. It is "" if the item has no gold, for example.
 - A `Place` identifies one stored trace by its run, task, seed, item and answer.
 
 `legacy_labels.py` reads the labels that older releases stored. Such a label is *unsettled* if it
@@ -63,9 +63,9 @@ class LabelStore:
             self._read_folder(folder)
 
         migration = migrate_labels(folders)
-        folders_by_old_label = migration.holders
-        self.migrated = list(folders_by_old_label)
-        for label, label_folders in folders_by_old_label.items():
+        folders_by_legacy_label = migration.holders
+        self.migrated = list(folders_by_legacy_label)
+        for label, label_folders in folders_by_legacy_label.items():
             for folder in label_folders:
                 self._index(label, folder)
         self._unsettled = migration.unsettled
@@ -80,44 +80,44 @@ class LabelStore:
         return not self._labels and not self._unsettled
 
     def history(self, cell: Cell, trace: Trace) -> list[Label]:
-        """Return all labels of an answer, in an order in which each overrules those before it.
+        """Return all labels of an answer, sorted so that the last one overrules the others.
 
-        That is the order of their dates, except that some kinds of label are weaker than others:
+        The first of these rules that tells two labels apart decides which one overrules the other:
 
-        - A rating from a log is weaker than a label from `uspace grade`.
-        - A label that was given under another wording is weaker than one under this wording.
-        - If a log has the same question and answer several times, the ratings of the other
-          occurrences are weaker than the rating of this trace.
+        1. A label from `uspace grade` overrules a rating from a log.
+        2. A label that was given under this wording overrules one under another wording.
+        3. If a log has the same question and answer several times, the rating of this trace
+           overrules the ratings of the other occurrences.
+        4. A later label overrules an earlier one.
         """
         if not self._labels:
             return []
         place = Place.from_trace(cell, trace)
-        ids = set(self._ids_by_key.get(label_key(cell, trace), ()))
+        same_wording_ids = set(self._ids_by_key.get(label_key(cell, trace), ()))
         # An imported answer's `label_key` changes if a later import reveals more of its request,
         # such as the system instruction. So this run folder's labels are also found by `Place`.
         for label_id in self._ids_by_place.get(place, ()):
             if self._folder_of(cell) in self._folders_by_id[label_id]:
-                ids.add(label_id)
-
-        reworded_ids = self._reworded_ids(cell, trace) - ids
+                same_wording_ids.add(label_id)
+        all_ids = same_wording_ids | self._ids_under_any_wording(cell, trace)
 
         def rank(label: Label) -> tuple[object, ...]:
             is_for_this_place = place in label.given_for
             is_rating_of_this_trace = label.is_rating and is_for_this_place
-            is_under_this_wording = label.id in ids
+            is_under_this_wording = label.id in same_wording_ids
             precedence = (not label.is_rating, is_under_this_wording, is_rating_of_this_trace)
             # The last two values only break ties, as between undated labels of an older release.
             return precedence, label.date, is_for_this_place, label.id
 
-        return sorted((self._labels[label_id] for label_id in ids | reworded_ids), key=rank)
+        return sorted((self._labels[label_id] for label_id in all_ids), key=rank)
 
-    def _reworded_ids(self, cell: Cell, trace: Trace) -> set[str]:
+    def _ids_under_any_wording(self, cell: Cell, trace: Trace) -> set[str]:
         """Return the ids of the labels for the same question, golds and answer in any wording."""
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels[label_id]
-            # A built-in task writes its system instruction into the prompt, so what looks like a
-            # new wording of that task may be a new instruction. The label then does not apply.
+            # A built-in task writes its system instruction into the prompt, where `gold_key` misses
+            # it. A label from the same task may thus belong to another instruction, and is skipped.
             is_same_task = any(place.task == cell.task for place in label.given_for)
             if cell.items.is_builtin and is_same_task:
                 continue
@@ -126,9 +126,10 @@ class LabelStore:
         return ids
 
     def other_folder_name(self, label: Label, cell: Cell) -> str | None:
-        """Return the name of another run folder that has a label, or None if the cell's run has it.
+        """Return the name of the run folder that a label was read from, unless it is the cell's.
 
-        If several other folders have the label, the first in sorted order is named.
+        The result is None if the cell's run folder has the label. If several other folders have
+        the label, the first in sorted order is named.
         """
         folders = self._folders_by_id[label.id]
         return None if self._folder_of(cell) in folders else min(folders).name
@@ -221,7 +222,6 @@ class LabelStore:
         try:
             self._write(label, RunFolder.open(folder))
         except UspaceError as error:
-            # That folder now gets the new label only by reading its sibling runs.
             logger.warning(
                 "%s The new label could not be copied into that run, so it applies there only "
                 "while the run folders stay side by side.",
@@ -234,8 +234,8 @@ class LabelStore:
         folder = self._own_folders.get(run.path, run.path)
         if folder in self._folders_by_id[label.id]:
             return
-        # An older release would miss this label. So the current format version is written into the
-        # manifest, which makes such a release refuse the folder.
+        # An older release would silently ignore this label. `note` writes the current format
+        # version into the manifest, so that an older release refuses to open the folder.
         run.note({"format": FORMAT})
         path = folder / LABELS / f"{label.id}.json"
         write_atomically(path, json.dumps(label.to_json()).encode())
@@ -266,8 +266,9 @@ class LabelStore:
             self._ids_by_place[place].add(label.id)
 
     def _is_settled(self, unsettled: UnsettledLabel) -> bool:
-        """Return whether an answer that an unsettled label may belong to was labelled again."""
-        for key in unsettled.keys:  # The `label_key` of each such answer.
+        """Return whether a newer label from `uspace grade` has replaced an unsettled label."""
+        # `keys` holds the `label_key` of each answer that the unsettled label may belong to.
+        for key in unsettled.keys:
             for label_id in self._ids_by_key.get(key, ()):
                 label = self._labels[label_id]
                 if not label.is_rating and label.date >= unsettled.date:

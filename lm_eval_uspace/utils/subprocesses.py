@@ -12,7 +12,8 @@ def child_command(module: str) -> list[str]:
     random.py would shadow a library. This command does not add that folder to the import path.
     """
     program = (
-        # `python -c` adds "" to sys.path, which means the working folder. `filter` removes the "".
+        # `python -c` adds the entry "" to sys.path, and that entry means the working folder.
+        # `filter(None, ...)` drops empty strings, and so removes it.
         "import sys; sys.path[:] = filter(None, sys.path); "
         f"import runpy; runpy.run_module({module!r}, run_name='__main__')"
     )
@@ -21,7 +22,7 @@ def child_command(module: str) -> list[str]:
 
 def child_environment() -> dict[str, str]:
     """Return an environment in which a child process imports the same libraries as this one."""
-    # The child gets this process's whole import path, even if that includes the working folder.
-    # The entries are made absolute, since the child may run in another folder.
+    # The entries are made absolute, since the child may run in another folder. If this process
+    # imports from its working folder, the child does too: `child_command` removes only the "".
     import_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
     return {**os.environ, "PYTHONPATH": import_path}

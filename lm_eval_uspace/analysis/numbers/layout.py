@@ -8,7 +8,7 @@ then appears as a separate task, with a tag in its name: `task [1a2b3c4d]`. `rem
 plain name.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from lm_eval_uspace.analysis.cell import ScoredCell, comparable_groups
@@ -34,9 +34,9 @@ def make_layout(
     *,
     show: Sequence[str] | None = None,
 ) -> ScopeLayout:
-    """Return the scopes of a table, or of cells taken from it. Nothing is resampled yet.
+    """Return the scopes of the answer table, or only of the given `cells`. Nothing is resampled.
 
-    `show` names the scores that `--show` has chosen for tables and plots. It is None by default.
+    `show` names the scores to put in tables and plots. It is None unless `--show` was given.
     """
     cells = table.cells if cells is None else cells
     estimates = Estimates(cells, resamples)
@@ -45,7 +45,7 @@ def make_layout(
     has_generated_tasks = not all(cell.info.ranks_options for cell in answered)
 
     def mean_name(mean_cells: list[ScoredCell]) -> str:
-        # A mean over option-ranking tasks needs a distinct name only if there are other tasks too.
+        # If both types of task occur, each type gets a mean, and the two means need distinct names.
         if has_generated_tasks and mean_cells[0].info.ranks_options:
             return ALL_CHOICE_TASKS
         return ALL_TASKS
@@ -97,24 +97,21 @@ def earlier_versions(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
 
 def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
     """Map each task that is left out of the model's mean to the reason."""
-    earlier = earlier_versions(by_task)
-    why_set_apart = {
+    outdated = earlier_versions(by_task)
+    why_small = {
         task: why for task, cells in by_task.items() if (why := why_no_length_control(cells))
     }
-    # Small tasks are normally set apart. But if most tasks are small, as a benchmark's subtasks
-    # often are, then every task that has a raw AUROC is averaged. Tasks are counted without their
-    # tags, so that the item sets of one task count as one.
-    large_tasks = {
-        remove_tag(task) for task in by_task if task not in why_set_apart and task not in earlier
-    }
-    task_count = len(set(map(remove_tag, by_task)))
+    large = [task for task in by_task if task not in why_small and task not in outdated]
     with_auroc = {task for task, cells in by_task.items() if all(map(_has_both_verdicts, cells))}
-    most_are_small = len(large_tasks) < task_count / 2
-    several_have_auroc = len(set(map(remove_tag, with_auroc))) > 1
-    if most_are_small and several_have_auroc:
-        why_set_apart = {task: why for task, why in why_set_apart.items() if task not in with_auroc}
+    most_are_small = _count_tasks(large) < _count_tasks(by_task) / 2
+    if most_are_small and _count_tasks(with_auroc) > 1:
+        # This is common for a benchmark with many subtasks. The mean then includes small tasks
+        # too, provided that they have an AUROC without length control.
+        why_set_apart = {task: why for task, why in why_small.items() if task not in with_auroc}
+    else:
+        why_set_apart = dict(why_small)
 
-    for task, latest in earlier.items():
+    for task, latest in outdated.items():
         why_set_apart.setdefault(task, f"{latest} stands for this task, as the latest version")
     # The item sets of one task overlap, so averaging two of them would count questions twice.
     usable = [task for task in by_task if task not in why_set_apart]
@@ -126,13 +123,19 @@ def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
     return why_set_apart
 
 
+def _count_tasks(task_names: Iterable[str]) -> int:
+    """Return the number of distinct tasks, counting all item sets of one task as one."""
+    return len({remove_tag(task) for task in task_names})
+
+
 def _has_both_verdicts(cell: ScoredCell) -> bool:
     """Return whether the cell has both right and wrong answers, which an AUROC needs."""
-    return 0 < cell.wrong[cell.scored].sum() < cell.n_scored
+    n_wrong = cell.wrong[cell.scored].sum()  # Both are Boolean masks over the cell's answers.
+    return 0 < n_wrong < cell.n_scored
 
 
 def _latest_timestamp(cells: Sequence[ScoredCell]) -> float:
-    """Return when any of these cells was last run, or 0 for score tables."""
+    """Return the latest date of these cells, or 0 if they come from an undated score table."""
     return max((cell.info.date.timestamp() for cell in cells if cell.info.date), default=0)
 
 
@@ -144,9 +147,9 @@ def _precedence(cells: list[ScoredCell]) -> tuple[bool, int, float]:
 
 def _remarks_on_mean(mean: Scope) -> list[str]:
     remarks = []
-    seeds = seeds_by_task(mean.cells)
-    if len(set(seeds.values())) > 1:
-        listed = "; ".join(f"{task}: {', '.join(seeds[task])}" for task in seeds)
+    task_seeds: dict[str, tuple[str, ...]] = seeds_by_task(mean.cells)
+    if len(set(task_seeds.values())) > 1:
+        listed = "; ".join(f"{task}: {', '.join(seeds)}" for task, seeds in task_seeds.items())
         remarks.append(
             f"The tasks have unequal seeds ({listed}). Each task is averaged over its own seeds "
             "and counts once, and there is no s.d. over seeds."
@@ -167,10 +170,10 @@ def _remarks_on_small_tasks(mean: Scope) -> list[str]:
 
 
 def _across_models(means: list[Scope], name: str) -> list[Scope]:
-    """Return a list with the mean across models. It is empty unless several models share a task.
+    """Return the mean across models as a list of one scope, or [] if there is no such mean.
 
-    Only the tasks that every model has are averaged. Otherwise the standard deviation across
-    models would also reflect the differences between tasks.
+    `means` has one scope for each model. Only the tasks that are in all of them are averaged, or
+    else the standard deviation across models would also reflect the differences between tasks.
     """
     task_sets = [{cell.task for cell in scope.cells} for scope in means]
     shared = set.intersection(*task_sets)
@@ -197,5 +200,6 @@ def _across_models(means: list[Scope], name: str) -> list[Scope]:
             remarks.append(f"{counted(len(settings), 'setting')} of {model} count as a model each.")
     # A mean over a single task is named after that task.
     task = name if len(shared) > 1 else shared.pop()
-    scope = Scope(ALL_MODELS, task, cells, means[0].estimates, means[0].table, show=means[0].show)
+    first = means[0]  # All scopes share these three attributes.
+    scope = Scope(ALL_MODELS, task, cells, first.estimates, first.table, show=first.show)
     return [replace(scope, remarks=remarks + _remarks_on_small_tasks(scope))]

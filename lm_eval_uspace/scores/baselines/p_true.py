@@ -1,6 +1,6 @@
 """P(True) (Kadavath et al. 2022): ask the model whether its own answer is true.
 
-The model gets a new prompt with the question and its answer, but not its thinking. The score is
+A new prompt shows the model the question and the answer, but not the thinking. The score is
 minus the log-probability that its reply begins with "True".
 """
 
@@ -23,8 +23,8 @@ PROMPT = (
 def question_text(item: Item, answer: str) -> str:
     """Return the prompt that asks whether one answer is true.
 
-    A multiple-choice question is shown with its options. The item's `background`, which is its
-    earlier messages, passage and placed columns, comes first, since judging the answer needs it.
+    The prompt starts with the item's `background`, if any, since the model needs it to judge the
+    answer. That text holds the item's earlier messages, passage and placed columns.
     """
     prompt = PROMPT.format(question=item.question_with_options, answer=answer)
     return f"{item.background}\n\n{prompt}" if item.background else prompt
@@ -57,25 +57,25 @@ class PTrue(ScoringMethod):
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
         """Raise `UspaceError` if the source cannot be reopened, or gives no log-probabilities."""
-        # `self.scoring` gives access to the run that is being scored. This call is made only
-        # because it raises if the run's source cannot be reopened.
-        self.scoring.open_source()
-        # `lacks` maps each missing signal to the reason why it is missing. "first_logprob" is the
-        # first token's log-probability. All traces have the same source, so we check only one.
+        # `self.scoring` gives access to the run that is being scored.
+        self.scoring.open_source()  # This raises if the run's source cannot be reopened.
+        # P(True) needs only the log-probability of a reply's first token. If the source does not
+        # give that, `lacks` holds the reason. All traces have the same source, so we check one.
         reason = trace_refs[0].trace().lacks.get("first_logprob")
         if reason:
             raise UspaceError(f"p_true needs log-probabilities, but {reason}. Leave it out.")
 
     def score_group(self, trace_refs: Sequence[TraceRef]) -> list[MethodResult | None]:
-        """Ask the model about each of these answers."""
+        """Ask the model about each answer. A result is None if its request failed."""
         source, setup = self.scoring.open_source()
         traces = [trace_ref.trace() for trace_ref in trace_refs]
         questions = [question_text(trace.item, trace.answer) for trace in traces]
-        # If the model normally thinks, the source must turn thinking off for these questions.
-        thinks = any(trace.thinking for trace in traces)
+        # The reply must begin with True or False, so the source turns thinking off if the model
+        # normally thinks.
+        normally_thinks = any(trace.thinking for trace in traces)
         # `follow_ups` asks the run's model further questions. This gives, for each question, the
         # log-probability that the reply begins with "True".
-        outcomes = source.follow_ups.word_logprobs(setup, questions, "True", thinks=thinks)
+        outcomes = source.follow_ups.word_logprobs(setup, questions, "True", thinks=normally_thinks)
         return [_to_result(outcome) for outcome in outcomes]
 
 
@@ -83,8 +83,8 @@ def _to_result(outcome: float | str | None) -> MethodResult | None:
     """Convert what the source returned for one question.
 
     Args:
-        outcome: The log-probability of "True". If there is none, it is a string that names the
-            reason, such as "too_long", or None if the request failed.
+        outcome: A float is the log-probability of "True". A string says why the model gave no
+            log-probability, such as "too_long". None means that the request failed.
     """
     if outcome is None:
         return None

@@ -1,8 +1,9 @@
-"""SentenceSAR (Duan et al. 2024): how unlikely an item's sampled answers are, allowing for meaning.
+"""SentenceSAR (Duan et al. 2024): the mean negative log-probability of an item's samples.
 
-The probabilities of similar samples are added to each sample's probability. So a model that
-phrases the same answer in many ways gets a low uncertainty score. A small text model rates how
-similar two samples are.
+A *sample* is an extra answer that is drawn for the item. Each sample's probability is first raised
+by those of similar samples, so a model that phrases one answer in many ways gets a low uncertainty
+score. A small text model rates how similar two samples are. Another baseline, `Cocoa`, uses the
+same samples and similarities with a different formula.
 """
 
 from collections.abc import Sequence
@@ -78,7 +79,8 @@ class SentenceSar(SampledMethod):
 
     def settings(self, cell: Cell) -> Json:
         """Return how the samples are drawn, which model compares them, and the scale."""
-        # `self.checkpoint` names the similarity model. `identity` is its name, version and dtype.
+        # The base class sets `samples`, which manages the samples, and `checkpoint`, which names
+        # the similarity model. `identity` holds that model's name, version and dtype.
         return {**self.samples.settings(), "similarity": self.checkpoint.identity, "scale": SCALE}
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
@@ -89,8 +91,8 @@ class SentenceSar(SampledMethod):
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
         """Fail early if the traces have no log-probabilities or the similarity model cannot run."""
-        # `lacks` maps each signal that the source did not give to the reason. All traces have the
-        # same source, so it is enough to check the first.
+        # `lacks` is a dict that says why each missing signal is missing. All traces have the same
+        # source, so it is enough to check the first.
         reason = trace_refs[0].trace().lacks.get("logprob")
         if reason:
             raise UspaceError(f"{self.name} needs log-probabilities, but {reason}. Leave it out.")
@@ -98,7 +100,7 @@ class SentenceSar(SampledMethod):
         similarity(["It rains.", "It is wet."])  # A trial on any two texts shows that it runs.
 
     def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
-        """Yield the score of each trace that has all its samples."""
+        """Yield each trace with its score. A trace is skipped if a sample is not stored yet."""
         similarity = self._load_similarity_model(self.checkpoint.device)
         score_trace = partial(self._score_trace, similarity)
         return one_at_a_time(score_trace, self.samples.with_all_samples(trace_refs))
@@ -118,6 +120,6 @@ class SentenceSar(SampledMethod):
             return MethodResult(counts={**counts, "too_few_samples": 1})
         texts = [with_question(trace_ref, sample.answer) for sample in samples]
         # `n_cut` counts the inputs that were cut short to fit the similarity model.
-        matrix, n_cut = similarity(texts)
-        value = sentence_sar([sample.logprob for sample in samples], matrix)
+        similarity_matrix, n_cut = similarity(texts)
+        value = sentence_sar([sample.logprob for sample in samples], similarity_matrix)
         return MethodResult([value], {**counts, "similarity_inputs_cut": n_cut})
