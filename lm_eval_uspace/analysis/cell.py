@@ -4,8 +4,8 @@ Every statistic is computed cell by cell, and then averaged. A `ScoredCell` is a
 table's rows that offers its columns as NumPy arrays. Its `CellInfo` holds the facts that apply to
 the whole cell, such as the model's name and the grading rule.
 
-An answer is *missing* if its request broke off, which is one way to be lacking. It is *unsampled*
-if only a random sample of the cell was labelled, and the answer is outside that sample.
+A *missing* answer is a lacking answer whose request broke off. An answer is *unsampled* if only a
+random sample of the cell was labelled, and the answer is outside that sample.
 """
 
 from collections.abc import Mapping, Sequence
@@ -96,7 +96,10 @@ class CellInfo:
     scores: tuple[str, ...] = ("length",)
     """The names of the scores that the cell has. `length` is always among them."""
     fitted: frozenset[str] = frozenset()
-    """The names of the fitted scores, excluding a user's score that is merely named `combined`."""
+    """The names of the scores that we fitted on the verdicts, such as `combined`.
+
+    The name alone does not show this, since a user's own score can also be named `combined`.
+    """
     costly_scores: frozenset[str] = frozenset()
     """The scores that need further passes or samples, and so do not come free with an answer."""
     formulas: Mapping[str, FormulaRecord] = field(default_factory=dict)
@@ -106,7 +109,7 @@ class CellInfo:
     rule: str = ""
     """The grading rule, which decides wherever an answer has no label. Empty for a score table."""
     uses_labels: bool = False
-    """Whether any answer has a label that overrules that rule."""
+    """Whether any answer has a label, which overrules the verdict of `rule`."""
     question_form: QuestionForm = "prompt"
     has_ids: bool = True
     """False for a score table without ids, whose rows are numbered instead."""
@@ -202,7 +205,7 @@ class ScoredCell:
     def name(self) -> str:
         return self.info.name
 
-    # Columns. `columns.py` says what each holds.
+    # Columns.
 
     @cached_property
     def ids(self) -> list[str]:
@@ -229,10 +232,12 @@ class ScoredCell:
 
     @cached_property
     def wrong(self) -> Bools:
+        """Whether each answer is wrong. True also for an answer that has no verdict."""
         return self.rows[columns.WRONG].to_numpy()
 
     @property
     def forced(self) -> Bools:
+        """Whether each answer's thinking was ended by `think_budget`."""
         return self.rows[columns.FORCED].to_numpy()
 
     @property
@@ -241,7 +246,10 @@ class ScoredCell:
 
     @cached_property
     def answers(self) -> list[StoredAnswer]:
-        """Each row's stored answer. Empty unless the answers were generated into a run folder."""
+        """Each row's stored answer, if the answers were generated into a run folder.
+
+        Otherwise the column holds None in every row, and the list is empty.
+        """
         return [answer for answer in self.rows[columns.STORED_ANSWER].tolist() if answer]
 
     @cached_property
@@ -282,7 +290,7 @@ class ScoredCell:
         lacks_score = np.isnan(self.column(score))
         return np.where(lacks_score, np.nan, self.rows[column].to_numpy())
 
-    # Which rows count, as masks. `counting.py` explains the classes.
+    # Masks that select rows, mostly by the answers' class.
 
     @cached_property
     def scored(self) -> Bools:
@@ -292,7 +300,8 @@ class ScoredCell:
     def measured_rows(self) -> Bools:
         """The rows on which metrics are computed, which are normally the scored rows.
 
-        No row is selected if many answers lack a label and the labelled ones are a biased sample.
+        The mask is all False if many answers lack a label and the labelled answers are not typical,
+        for example because mostly short answers were labelled.
         """
         if self.info.shortfall.is_too_biased_to_measure:
             return np.zeros_like(self.scored)
@@ -328,7 +337,7 @@ class ScoredCell:
     def keepable_rows(self) -> Bools:
         """The answers that a deployed gate could keep, because they look complete.
 
-        A deployed gate sees the `LIVE_STATUS`, which is an answer's status before any grading.
+        A deployed gate does not grade, so this uses `LIVE_STATUS`, the status before grading.
         """
         return self.rows[columns.LIVE_STATUS].isin(columns.FINISHED_STATUSES).to_numpy()
 
@@ -372,6 +381,7 @@ class ScoredCell:
         undecided in nearly every large run. So the metrics skip undecided answers, as long as these
         make up at most `MAX_MISSING_SHARE` (1%) of the rows.
         """
+        # The status `UNGRADED` covers undecided answers and those that await a judge or a label.
         awaits_verdict = (self.status == UNGRADED) & ~self.undecided
         has_few_undecided = self.undecided.sum() <= MAX_MISSING_SHARE * len(self.rows)
         return bool(has_few_undecided and not awaits_verdict.any())
@@ -399,11 +409,11 @@ class ScoredCell:
         return self.rows[columns.COUNTS_AS].to_numpy() == answer_class
 
     def _array_rows(self, array: NDArray | None) -> NDArray | None:
-        """Select this cell's rows from one of the arrays in `info`, which cover all its answers."""
+        """Return the entries of an array in `info` for `self.rows`, which may be only a subset."""
         if array is None:
             return None
-        positions = self.rows[columns.ARRAY_ROW].to_numpy()
-        return array[positions]
+        indices_in_array = self.rows[columns.ARRAY_ROW].to_numpy()
+        return array[indices_in_array]
 
 
 def model_and_task(model: str, task: str) -> str:

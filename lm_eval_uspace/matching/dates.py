@@ -1,7 +1,7 @@
 """Give a date one spelling, so that "July 14, 1789" in an answer matches the gold "14 July 1789".
 
-`phrase_search.py` respells both the answer and the gold with `with_plain_dates`. The day comes
-first, so that the less exact golds "14 July" and "July 1789" are still found within the date.
+`phrase_search.py` applies `with_plain_dates` to both the answer and the gold. We use the order day,
+month, year, because "14 July 1789" then contains the less exact golds "14 July" and "July 1789".
 """
 
 import re
@@ -14,20 +14,22 @@ _MONTH_LIST = (
 _MONTHS = _MONTH_LIST.split()
 _MONTH_BY_ABBREVIATION = {month[:3].lower(): month for month in _MONTHS}
 
-# A month's full name, its first three letters, or "sept".
-_MONTH = rf"(?P<month>{'|'.join([*_MONTHS, *_MONTH_BY_ABBREVIATION, 'sept'])})\b"
-# A day of the month: 4, 04, 4th, fourth or twenty-fourth.
+_MONTH_SPELLINGS = "|".join([*_MONTHS, *_MONTH_BY_ABBREVIATION, "sept"])
+_MONTH = rf"(?P<month>{_MONTH_SPELLINGS})\b"
+# A day of the month: 4, 04, 4th, fourth or twenty-fourth. `ORDINAL` matches a word like "fourth".
 _DAY = rf"(?P<day>[0-3]?\d(?:st|nd|rd|th)?|(?:(?:twenty|thirty)[ -])?{names.ORDINAL})"
+# The first two patterns do not match the year, which already stands at the end of such a date.
 _DATE_PATTERNS = [
-    # "14 July", "14th of July" or "14-Jul". The day must not be the end of a longer word or number,
-    # as in 3.14. In this pattern and the next, a year that follows is simply left in the text.
+    # "14 July", "14th of July" or "14-Jul". The lookbehind rejects a day that is the end of a
+    # longer word or number, such as the 14 in "3.14 July" or "10:14 July".
     rf"(?<![\w.,:/-]){_DAY}(?: of |[ -]){_MONTH}",
     # July 14, Jul. 14th or July the fourteenth, but not the time in "July 10:30".
     rf"\b{_MONTH}\.? (?:the )?{_DAY}\b(?![.,:]\d)",
     # 1789-07-14
     r"\b(?P<year>\d{4})[-/.](?P<month>[01]?\d)[-/.](?P<day>[0-3]?\d)\b",
-    # 14/07/1789 and 07/14/1789. The day must be at least 13, since 04/07/1789 is ambiguous.
+    # 14/07/1789. The day must be at least 13, since 04/07/1789 could be in July or in April.
     r"\b(?P<day>1[3-9]|[23]\d)[-/.](?P<month>[01]?\d)[-/.](?P<year>\d{4})\b",
+    # 07/14/1789, again with a day of at least 13.
     r"\b(?P<month>[01]?\d)[-/.](?P<day>1[3-9]|[23]\d)[-/.](?P<year>\d{4})\b",
     # Korean 1789년 7월 14일, or Chinese and Japanese 1789年7月14日. The year is optional, and
     # Chinese may have 号 in place of 日.

@@ -34,7 +34,7 @@ from numpy.typing import NDArray
 from lm_eval_uspace.scores.registry import OURS, USPACE_PAPER, single_pass
 from lm_eval_uspace.store.trace import Trace, cone_norm
 
-# The report's text for who proposed a score. `OURS` is the text for this project's own scores.
+# Texts that say in the report who proposed a score, as `USPACE_PAPER` and `OURS` also do.
 PAPER_BASELINE = f"A baseline of {USPACE_PAPER}"
 DEEPCONF_PAPER = "Fu et al. 2025"
 
@@ -43,16 +43,16 @@ DEEPCONF_WINDOW = 2048
 
 
 def _mean(values: NDArray[np.floating]) -> float:
-    """Return the mean in float64, three times as fast as `values.mean()` on a short array."""
+    """Return the mean in float64. On a short array, `values.mean()` takes three times as long."""
     return float(np.add.reduce(values, dtype=np.float64) / len(values))
 
 
 @single_pass("Length", PAPER_BASELINE, needs=(), in_table=True)
 def length(trace: Trace) -> float:
     """The length of everything that the model wrote, including its thinking."""
-    # Some servers send an error and no tokens when an answer reaches its budget. The trace is then
-    # padded to the budget. If the budget was not recorded, the trace stays empty and its length is
-    # unknown.
+    # Some servers send an error and no tokens when an answer reaches its budget. We then fill the
+    # trace with placeholder tokens up to the budget. So a truncated trace is empty only if its
+    # budget, and therefore its length, is unknown.
     is_truncated = trace.finish == "length"
     if is_truncated and len(trace.token_ids) == 0:
         return math.nan
@@ -106,8 +106,7 @@ def deepconf(trace: Trace) -> float:
 def a_cone(trace: Trace) -> float:
     """How strongly the hidden state points towards words of doubt. It is read at the end of the
     thinking, or of the answer if there is no thinking."""
-    # `cone_norm` is the paper's formula ||softplus(2 z)||, where z is the coordinates scaled to
-    # length 1.
+    # `cone_norm` scales the coordinates to a unit vector z, and returns ||softplus(2 z)||.
     return float(cone_norm(trace.coordinates[trace.readout]))
 
 
@@ -173,18 +172,16 @@ def deepconf_lowest(trace: Trace) -> float:
 
     Confidence is minus this score, so that window has the largest.
     """
-    # DeepConf's confidence is minus the window's mean, so the largest mean is the least confident.
-    return float(_window_means(trace).max())
+    return float(_window_means(trace).max())  # The least confident window has the largest mean.
 
 
 @single_pass("DeepConf bottom 10%", DEEPCONF_PAPER, needs=("top_logprob",))
 def deepconf_bottom10(trace: Trace) -> float:
     """The DeepConf score of each window of 2,048 tokens, averaged over the 10% of windows in which
     the model was least confident."""
-    # The least confident windows have the highest values.
-    rising_means = np.sort(_window_means(trace))
-    n_windows = max(1, len(rising_means) // 10)
-    return _mean(rising_means[-n_windows:])
+    sorted_means = np.sort(_window_means(trace))
+    n_windows = max(1, len(sorted_means) // 10)
+    return _mean(sorted_means[-n_windows:])  # The least confident windows have the largest means.
 
 
 @single_pass("Top-20 entropy", OURS, needs=("top_logprob", "top_entropy"), in_table=True)
@@ -192,5 +189,5 @@ def top_entropy(trace: Trace) -> float:
     """The entropy of the 20 likeliest candidates for a token, averaged over the generated tokens.
     It is for servers, which do not give the whole distribution."""
     assert trace.top_entropy is not None  # `needs` guarantees this.
-    # Only a server gives this signal. We force no tokens there, so `trace.chosen` is not applied.
+    # `trace.chosen` is not needed: only a server gives this signal, and we force no tokens there.
     return _mean(trace.top_entropy)

@@ -1,6 +1,6 @@
 """Choose which scores a report compares: those that `--compare` names, or the default pairs.
 
-A *family* is the comparisons that share one Bonferroni correction. `comparisons.py` computes them.
+This module only chooses the pairs of scores. `comparisons.py` computes their differences.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 @dataclass(frozen=True)
 class ScorePair:
-    """What one comparison asks: the first score's metric minus the second's."""
+    """Two scores to compare, by the first score's `metric` minus the second score's."""
 
     first: str
     second: str
@@ -25,22 +25,22 @@ class ScorePair:
 
 @dataclass(frozen=True)
 class ComparisonFamily:
-    """Comparisons that share one Bonferroni correction."""
+    """A *family*: a group of comparisons that share one Bonferroni correction."""
 
     name: str
     pairs: Sequence[ScorePair]
     about: str
     """A sentence on why these pairs are compared."""
     n_corrected_for: int = 0
-    """The number of comparisons to correct for, or 0 for the number of `pairs`.
+    """The number of comparisons in the Bonferroni correction. The default, 0, means `len(pairs)`.
 
-    For example, if the only pair was picked as the best of 10 candidates, this is 10.
+    Set it if more pairs were tried: a single pair that was picked as the best of 10 needs 10.
     """
 
 
-# The paper's code has no significance tests, so these pairs come from a public replication of the
-# paper (see docs/guides/replication.md). `msp` is the maximum sequence probability, `mean_nll` is
-# the mean negative log-likelihood, and `auroc_lc` is AUROC under length control.
+# The paper's code tests no pair of scores for significance. We took these pairs from a public
+# replication of the paper (see docs/guides/replication.md). `msp` is maximum sequence probability,
+# `mean_nll` is mean negative log-likelihood, and `auroc_lc` is AUROC under length control.
 DEFAULT_PAIRS = (
     ScorePair("ulens", "length", "auroc"),
     ScorePair("ulens", "msp", "auroc"),
@@ -54,13 +54,14 @@ _LENS_PAIRS = (
 
 
 def main_family(asked: Sequence[str], scores: list[str], fitted: list[str]) -> ComparisonFamily:
-    """Return the comparisons that `--compare` asks for, or else the default for these scores.
+    """Return the comparisons that `--compare` asks for, or else `DEFAULT_PAIRS`.
+
+    If a score in `DEFAULT_PAIRS` is not available, each score is compared with length instead.
 
     Args:
         asked: The values of `--compare`, such as "ulens:msp". Empty if the flag was not given.
         scores: The names of all available scores.
-        fitted: The names of the fitted scores. If the default pairs are not available, every score
-            except these is compared with length.
+        fitted: The names of the fitted scores, which are left out of the comparisons with length.
     """
     if asked:
         pairs = list(dict.fromkeys(_parse_pair(text, scores) for text in asked))

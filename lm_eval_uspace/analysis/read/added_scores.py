@@ -4,9 +4,9 @@ A *method* is a baseline or a user's formula. It gives one or more named scores,
 holds its results in one cell.
 
 Two cells can hold values under the same score name that were computed differently, because the user
-edited a formula or changed a baseline's settings. In this module, both cases are called different
-*formulas*. Their values must not be mixed, so the name gets a tag that identifies the formula, as
-in `my_score [1a2b3c4d]`.
+edited a formula or changed a baseline's settings. In this module, a baseline with its settings is
+also called a *formula*. Values from different formulas must not be mixed, so the name gets a tag
+that identifies the formula, as in `my_score [1a2b3c4d]`.
 """
 
 from collections import Counter, defaultdict
@@ -36,11 +36,10 @@ _SETTINGS_NOT_IN_TAG = ("grading", "prediction_rule", "nli", "limit")
 def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
     """Return the score names that have values from more than one formula in these cells.
 
-    Registered scores are not returned, because `read_added_scores` can compare their stored values'
-    version with the registered formula's version directly.
+    The result omits the scores that a user has registered. Their values are tagged by another rule:
+    only if they came from an outdated version of the formula.
 
-    For each name whose values will be tagged, registered or not, a message for the user is appended
-    to `notes`.
+    A message for the user is appended to `notes` for each score that is tagged under either rule.
     """
     tags_by_name = defaultdict(set)
     for cell in cells:
@@ -51,22 +50,25 @@ def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
     ambiguous = set()
     for name, tags in tags_by_name.items():
         if name in registered:
-            # The registered formula keeps the plain name. Only the others need a tag.
-            tags.discard(registered[name].version[:_TAG_DIGITS])
-        tagged_names = ", ".join(add_tag(name, tag) for tag in sorted(tags))
-        if name in registered and tags:
-            notes.append(
-                f"{name} was added under another formula than the one that is registered now. "
-                f"Those values are kept apart, as {tagged_names}. `uspace score FOLDER --add "
-                f"{name}` replaces them."
-            )
+            outdated_tags = tags - {registered[name].version[:_TAG_DIGITS]}
+            if outdated_tags:
+                notes.append(
+                    f"{name} was added under another formula than the one that is registered now. "
+                    f"Those values are kept apart, as {_list_tagged(name, outdated_tags)}. "
+                    f"`uspace score FOLDER --add {name}` replaces them."
+                )
         elif len(tags) > 1:
             ambiguous.add(name)
             notes.append(
                 f"{name} was added under different formulas or settings, which are kept apart: "
-                f"{tagged_names}. Add it to all these runs again, in one `uspace score` command."
+                f"{_list_tagged(name, tags)}. Add it to all these runs again, in one "
+                "`uspace score` command."
             )
     return ambiguous
+
+
+def _list_tagged(name: str, tags: Iterable[str]) -> str:
+    return ", ".join(add_tag(name, tag) for tag in sorted(tags))
 
 
 def read_added_scores(
@@ -87,11 +89,11 @@ def read_added_scores(
     registered = user_formulas()
     methods = []
     for part in parts:
-        # An added score may not reuse the name of a score that the run itself gives, such as `msp`.
-        # A user's registered formula is the exception: it is computed from the traces, and its
-        # stored values fill in where that gave NaN.
-        scores_of_the_run = set(no_cost_score_names()) & set(scores)
-        taken_names = scores_of_the_run - registered.keys()
+        # The no-cost scores, such as `msp`, come with the run, and an added score may not reuse
+        # their names. The exception is a user's registered formula: it is computed from the traces,
+        # and its added values replace any NaN results.
+        no_cost_names = set(no_cost_score_names()) & set(scores)
+        taken_names = no_cost_names - registered.keys()
         for stored in stored_scores(part):
             # `records` maps an item's id to {"values": {score name: value}, "counts": {...}}. The
             # counts are tallies that the method keeps for the report.
@@ -118,9 +120,10 @@ def read_added_scores(
                 table_names.append(table_name)
                 # A missing value is None, which NumPy converts to NaN.
                 values = np.array([entry.get(name) for entry in item_values], dtype=np.float64)
-                # Values that are already there, from the traces or an earlier part, are kept.
-                earlier = scores.get(table_name, values)
-                scores[table_name] = np.where(np.isnan(earlier), values, earlier)
+                if table_name in scores:  # Keep the values from the traces or an earlier part.
+                    earlier = scores[table_name]
+                    values = np.where(np.isnan(earlier), values, earlier)
+                scores[table_name] = values
             counts = Counter[str]()
             for item_id in ids:
                 if item_id in records:

@@ -10,6 +10,7 @@ group* holds all items with the same score. H[t] is the harmonic number 1 + 1/2 
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.analysis.stats.balanced import (
@@ -23,7 +24,7 @@ from lm_eval_uspace.analysis.stats.balanced import (
 from lm_eval_uspace.analysis.stats.ranking import harmonic_tables, metrics_from_sums
 
 # `_item_leads` splits the items in half recursively. With at most this many items, it is faster to
-# compare all their pairs directly.
+# list all their pairs and compare each pair directly.
 _MOST_BY_LISTING = 400
 
 
@@ -81,7 +82,7 @@ class _TieGroups:
         lost_wrong = int(is_wrong)
         n_answers = self.n_lower_or_equal[-1]
         n_higher_or_equal = n_answers - self.n_lower
-        n_wrong_higher_or_equal = np.cumsum(self.n_wrong[::-1])[::-1]
+        n_wrong_higher_or_equal = _reverse_cumsum(self.n_wrong)
         # A group's precision is the share of wrong answers in it and in all higher groups.
         precision = n_wrong_higher_or_equal / n_higher_or_equal
         # `maximum` avoids dividing by 0 when the highest group loses its only answer.
@@ -91,7 +92,8 @@ class _TieGroups:
 
         # A loss in a lower group lowers this group's ranks by 1, and leaves its precision as it is.
         # A loss in a higher group changes only the precision. A loss in the group itself changes
-        # both.
+        # both. The lowest group's `if_lost_below` and the highest group's `if_lost_above` describe
+        # impossible cases, and are not used.
         if_lost_below = _terms(self.n_wrong, self.n_lower - 1, self.n_lower_or_equal - 1, precision)
         if_lost_here = _terms(
             self.n_wrong - lost_wrong, self.n_lower, self.n_lower_or_equal - 1, precision_after_loss
@@ -104,10 +106,14 @@ class _TieGroups:
         sums = if_lost_here
         # The second is `if_lost_above`, summed over the groups below g.
         sums[:, 1:] += np.cumsum(if_lost_above[:, :-1], axis=1)
-        # The third is `if_lost_below`, summed over the groups above g by a reversed cumulative sum.
-        from_the_top = np.cumsum(if_lost_below[:, 1:][:, ::-1], axis=1)
-        sums[:, :-1] += from_the_top[:, ::-1]
+        # The third is `if_lost_below`, summed over the groups above g.
+        sums[:, :-1] += _reverse_cumsum(if_lost_below[:, 1:])
         return sums
+
+
+def _reverse_cumsum(values: NDArray) -> NDArray:
+    """Sum from each position to the end of the last axis, so that [1, 2, 4] becomes [7, 6, 4]."""
+    return np.cumsum(values[..., ::-1], axis=-1)[..., ::-1]
 
 
 def _terms(n_wrong: Ints, n_lower: Ints, n_lower_or_equal: Ints, precision: Floats) -> Floats:
@@ -123,8 +129,8 @@ def _terms(n_wrong: Ints, n_lower: Ints, n_lower_or_equal: Ints, precision: Floa
     """
     n_answers = int(n_lower_or_equal[-1])
     bits = n_answers.bit_length()
-    # `cumulative[t]` is H[0] + ... + H[t - 1], for every t below 2**bits.
-    cumulative = harmonic_tables(bits).cumulative
+    # The cached tables have 2**bits entries, which is enough for the index `n_answers`.
+    cumulative = harmonic_tables(bits).cumulative  # Entry t is H[0] + ... + H[t - 1].
     harmonic_sums = cumulative[n_lower_or_equal] - cumulative[n_lower]
     group_sizes = n_lower_or_equal - n_lower  # 0 for a group that has lost its only answer.
     mean_harmonic = harmonic_sums / np.maximum(group_sizes, 1)
@@ -133,7 +139,7 @@ def _terms(n_wrong: Ints, n_lower: Ints, n_lower_or_equal: Ints, precision: Floa
 
 
 def balanced_lead_without_each(wrong: Bools, length: Floats, scores: Floats) -> Floats:
-    """Compute one length bin's `balanced_lead` without each item, as [k, n].
+    """Compute one length bin's balanced lead without each item, as [k, n].
 
     A *lead* is the number of pairs in which the wrong answer scores higher than the right one,
     minus the number in which it scores lower. Removing an item removes the lead of its own pairs.
@@ -151,8 +157,8 @@ def balanced_lead_without_each(wrong: Bools, length: Floats, scores: Floats) -> 
     item_leads = _item_leads(wrong, length, np.vstack([wrong, scores]))  # [3 kinds, 1 + k, n]
     # Each pair is counted once for its wrong answer, and once for its right answer.
     total_leads = item_leads.sum(axis=-1, keepdims=True) / 2
-    leads = total_leads - item_leads
-    return balance_kinds(leads=leads[:, 1:], n_pairs=leads[:, 0])
+    leads_without_item = total_leads - item_leads
+    return balance_kinds(leads=leads_without_item[:, 1:], n_pairs=leads_without_item[:, 0])
 
 
 def _item_leads(wrong: Bools, length: Floats, scores: Floats) -> Floats:
@@ -200,6 +206,7 @@ def _item_leads_between(wrong_items: Bools, right_items: Bools, scores: Floats) 
         wrong_scores = score[wrong_items]
         right_scores = score[right_items]
         leads[row, wrong_items] = _lower_minus_higher(right_scores, than=wrong_scores)
+        # A pair adds to the lead if its wrong answer is the higher one, hence the minus sign.
         leads[row, right_items] = -_lower_minus_higher(wrong_scores, than=right_scores)
     return leads
 

@@ -27,7 +27,7 @@ from lm_eval_uspace.utils.spool import Spool
 # Matches a name such as `triviaqa_s42.jsonl.gz`, with or without `.gz`. In this example, `stem` is
 # `triviaqa_s42`, `dataset` is `triviaqa`, and `seed` is 42.
 _FILE_NAME = re.compile(r"(?P<stem>(?P<dataset>.+)_s(?P<seed>\d+))\.jsonl(\.gz)?")
-# Maps the authors' name for each dataset to our task.
+# Maps the authors' name for each dataset (`benchmark.key`) to the name of our task.
 _TASKS = {benchmark.key: f"uspace_{name}" for name, benchmark in PAPER_BENCHMARKS.items()}
 
 
@@ -49,19 +49,22 @@ def read_traces(
     """
     name_parts = _FILE_NAME.fullmatch(path.name)
     if not name_parts:
-        raise UspaceError(f"{path} holds token ids. Name it <dataset>_s<seed>.jsonl.gz.")
+        raise UspaceError(
+            f"{path} holds token ids, so its task and seed are read from its name. Rename it to "
+            "<dataset>_s<seed>.jsonl.gz."
+        )
     # A dataset that is not one of the paper's takes its task from `--tasks`.
     task = _TASKS.get(name_parts["dataset"]) or requested_task
-    is_other_task = requested_task is not None and requested_task != task
-    if not task or is_other_task:
-        described = task or f"none of {', '.join(_TASKS)}"
+    remedy = "Give its task with --tasks, and import each task's files in a separate command."
+    if not task:
         raise UspaceError(
-            f"The name of {path} says that its task is {described}. Give its task with --tasks, "
-            "and import each task's files in a separate command."
+            f"{path} is not named after a known dataset ({', '.join(_TASKS)}). {remedy}"
         )
+    if requested_task is not None and requested_task != task:
+        raise UspaceError(f"The name of {path} says that its task is {task}. {remedy}")
     meta = _read_meta(path.with_name(f"{name_parts['stem']}.meta.json"))
     saved = SavedAnswers(
-        kind=TRACE_IMPORT,
+        kind=TRACE_IMPORT,  # The kind of file.
         model=meta["hf"],  # The model's name on the Hugging Face hub.
         task=load_task(task),
         seed=int(name_parts["seed"]),
@@ -98,7 +101,7 @@ def _model_args(meta: Json, path: Path) -> Json:
     model_args = {
         "pretrained": meta["hf"],
         "revision": meta.get("revision"),
-        "chat_template_args": meta.get("chat_kwargs") or None,
+        "chat_template_args": meta.get("chat_kwargs") or None,  # An empty dict means unset.
     }
     model_folder = path.absolute().parent
     # From `traces/<model>/` up two folders, and then to `uspace/<model>.npz`.
@@ -121,9 +124,9 @@ def _gen_kwargs(meta: Json) -> Json:
 
 def _read_meta(path: Path) -> Json:
     """Read a `.meta.json` file, and check the types of the fields that we use."""
-    purpose = "It says which model, budget and sampling the traces beside it have"
+    purpose = "This file records the traces' model, budget and sampling."
     if not path.is_file():
-        raise UspaceError(f"There is no {path}. {purpose}: copy it too.")
+        raise UspaceError(f"There is no {path}. {purpose} Copy it too.")
     meta = next((record for _, record in read_records(path)), {})  # It has a single record.
     optional_dict = (dict, type(None))
     allowed_types = {
@@ -135,5 +138,5 @@ def _read_meta(path: Path) -> Json:
     for name, types in allowed_types.items():
         # Unlike `isinstance`, comparing the exact type rejects True as a budget.
         if type(meta.get(name)) not in types:
-            raise UspaceError(f"{path} has no valid `{name}`. {purpose}: copy it again.")
+            raise UspaceError(f"{path} has no valid `{name}`. {purpose} Copy it again.")
     return meta
