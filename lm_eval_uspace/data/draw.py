@@ -3,9 +3,9 @@
 There are three: which items are drawn from a benchmark, the order in which a task serves them,
 and the seed from which each answer is sampled.
 
-That last seed takes two steps. `sample_seed` gives each repeated sample of a task a separate seed,
-which names its cell. `random_stream_seed` combines a cell's seed with the task and the item, to
-seed the random number generator for one answer.
+An answer's seed is derived in two steps. If a task is answered several times, `sample_seed` gives
+each repetition (a *sample*) a separate seed, and thus a separate cell. `random_stream_seed` then
+combines the cell's seed with the task and the item.
 """
 
 import hashlib
@@ -20,6 +20,8 @@ _SEED_HEX_DIGITS = 15
 """Fifteen hexadecimal digits are 60 bits, which fit a signed 64-bit seed."""
 _MOST_SAMPLES = 10_000
 """The factor by which `sample_seed` multiplies a seed, leaving room for this many samples."""
+_REPLACEMENT_FOR_SEED_ZERO = 10_000
+"""An arbitrary number that users are unlikely to choose as a seed."""
 
 
 def draw(stratum_of: Mapping[str, str], n: int, key: str) -> list[str]:
@@ -87,17 +89,18 @@ def sample_seed(seed: int, sample: int) -> int:
     """
     if sample == 0:
         return seed
-    # With seed 0, sample 7 would get the seed 7, which another run may well use. So we replace 0
-    # with 10000, which users are unlikely to choose as a seed. Sample 7 then gets 100000007.
-    leading_digits = seed if seed else _MOST_SAMPLES
+    # With seed 0, sample 7 would get the seed 7, which another run may well use. With the
+    # replacement, it gets 100000007.
+    leading_digits = _REPLACEMENT_FOR_SEED_ZERO if seed == 0 else seed
     return leading_digits * _MOST_SAMPLES + sample
 
 
 def random_stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> int:
     """Return the seed of the random numbers from which one answer is sampled.
 
-    The seed does not depend on the batch, the process or the order of the items. `sample` is a
-    number or a name that tells several answers to one item apart.
+    The seed does not depend on the batch, the process or the order of the items. `sample` is 0 for
+    the answer that the cell stores. Any further draw for the same item passes another value, such
+    as "sample-3" for an extra answer that a baseline needs.
     """
     # `digest` is the SHA-256 of the list as JSON.
     hex_digest = digest([seed, task, item_id, sample])

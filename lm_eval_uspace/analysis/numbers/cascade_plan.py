@@ -31,7 +31,8 @@ class CascadePlan:
         for task in dict.fromkeys(cell.task for cell in self.cells):
             first_cells, second_cells = self.cells_of(task)
             first_items = {item for cell in first_cells for item in cell.matched_ids}
-            if any(first_items.intersection(cell.matched_ids) for cell in second_cells):
+            second_items = {item for cell in second_cells for item in cell.matched_ids}
+            if first_items & second_items:
                 shared.append(task)
         return shared
 
@@ -62,7 +63,7 @@ def plan_cascade(
         return None
     first, second = find_two_models(models, table, "--cascade")
     prices = _read_prices(",".join(costs), [first, second], table) if costs else {}
-    cells = [cell for cell in table.cells if cell.model in (first, second) and cell.ids]
+    cells = [cell for cell in table.cells if cell.model in (first, second) and len(cell.ids) > 0]
     plan = CascadePlan(first, second, (prices.get(first, 1), prices.get(second, 1)), cells)
     tasks = plan.tasks
     if not tasks:
@@ -86,25 +87,26 @@ def _read_prices(text: str, models: list[str], table: AnswerTable) -> dict[str, 
 
     A model's name may itself contain commas, so the text cannot simply be split at every comma.
     Instead, this function tries the whole text as one entry, and tries each comma as the separator
-    between two entries. Exactly one of these attempts must succeed.
+    between two entries. For `A=4,B=32`, it tries ["A=4,B=32"] and ["A=4", "B=32"]. Exactly one of
+    these attempts must succeed.
     """
     splits = [[text]]
     for position, character in enumerate(text):
         if character == ",":
             splits.append([text[:position], text[position + 1 :]])
-    readings = []
+    valid_readings = []
     for parts in splits:
         entries = [_read_price(part, models, table) for part in parts]
-        prices = dict(entry for entry in entries if entry)
+        prices = dict(entry for entry in entries if entry is not None)
         # `prices` is shorter than `parts` if a part is invalid, or both parts name the same model.
         if len(prices) == len(parts):
-            readings.append(prices)
-    if len(readings) != 1:
+            valid_readings.append(prices)
+    if len(valid_readings) != 1:
         raise UspaceError(
             f"Cannot read --cost {text}. Write a price above 0 for each model, as in A=0.5,B=4. "
             f"A stands for {models[0]} and B for {models[1]}, or you can use their names."
         )
-    return readings[0]
+    return valid_readings[0]
 
 
 def _read_price(text: str, models: list[str], table: AnswerTable) -> tuple[str, float] | None:
@@ -114,8 +116,8 @@ def _read_price(text: str, models: list[str], table: AnswerTable) -> tuple[str, 
         price = float(number)
     except ValueError:
         return None
-    # A and B stand for the first and the second model, unless a model is really called that.
-    by_letter = dict(zip("ab", models, strict=True))
+    # "A" and "B" mean the first and the second model, unless that letter is a model's real name.
+    by_letter = {"a": models[0], "b": models[1]}
     is_letter = name.lower() in by_letter and name.lower() not in map(str.lower, models)
     # `find_one_of` returns None unless the name matches exactly one of the two models.
     model = by_letter[name.lower()] if is_letter else find_one_of(name, models, table)

@@ -56,7 +56,8 @@ def _model_names(cells: list[RawCell]) -> dict[_Setting, str]:
     cells_by_setting = group_by(cells, _setting)
     runs = {setting: _stored(group[0]).run for setting, group in cells_by_setting.items()}
     names: dict[_Setting, str] = {}
-    for model, settings in group_by(sorted(runs), lambda setting: runs[setting].model).items():
+    settings_by_model = group_by(sorted(cells_by_setting), lambda setting: runs[setting].model)
+    for model, settings in settings_by_model.items():
         if _differ_only_by_task([cells_by_setting[setting] for setting in settings]):
             names |= dict.fromkeys(settings, model)
             continue
@@ -68,11 +69,11 @@ def _model_names(cells: list[RawCell]) -> dict[_Setting, str]:
 
 
 def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
-    """Return whether several settings differ only because their tasks do, and so are one model.
+    """Return whether several settings differ only because their tasks do. They then need no tags.
 
-    A built-in task brings its own prompt format, budget and stop strings, or generates nothing. So
-    one command can fill several run folders. Such folders have the same weights, source, basis and
-    read-out block, and no task in common.
+    Each built-in task sets its own prompt format, budget and stop strings, so one command with
+    several tasks can fill several run folders. Such folders have the same weights, source, basis
+    and read-out block, and no task in common.
 
     Args:
         groups: The cells of each setting.
@@ -89,17 +90,16 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
     has_our_task = [any(not cell.items.is_builtin for cell in cells) for cells in stored]
     if sum(has_our_task) > 1:
         return False
-    # The cells of a group have the same settings, so they are read from its first cell.
-    settings = [cells[0].run.settings for cells in stored]
+    run_settings = [cells[0].run.settings for cells in stored]  # Equal within each group.
     # `engine` describes the source. A multiple-choice run only ranks options by likelihood, so it
     # has no source, basis or block to compare.
     generation_setups = [
-        (each.engine, each.basis, each.block)
-        for each in settings
-        if not each.is_multiple_choice_run
+        (settings.engine, settings.basis, settings.block)
+        for settings in run_settings
+        if not settings.is_multiple_choice_run
     ]
-    same_weights = all(each.weights == settings[0].weights for each in settings)
-    return same_weights and all(each == generation_setups[0] for each in generation_setups)
+    same_weights = all(settings.weights == run_settings[0].weights for settings in run_settings)
+    return same_weights and all(setup == generation_setups[0] for setup in generation_setups)
 
 
 def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
@@ -110,16 +110,9 @@ def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
     their hash as a tag, as in `task [1a2b3c4d]`.
     """
     hashes = _content_hashes(cells)
-    # A *family* is a list of the versions of one file. If a version is related to several families,
-    # they are merged into one.
-    families: list[list[Version]] = []
-    for version in group_by(cells, lambda cell: hashes[cell]).values():
-        related = [
-            family for family in families if any(_is_related(version, other) for other in family)
-        ]
-        families = [family for family in families if family not in related]
-        families.append([*chain.from_iterable(related), version])
-
+    versions = list(group_by(cells, lambda cell: hashes[cell]).values())
+    families = _group_into_families(versions)
+    # A family is named after the file that its most recent cell read.
     latest_cells = [max(chain.from_iterable(family), key=_timestamp) for family in families]
     files = _short_paths([_stored(cell).file() for cell in latest_cells])
     names: dict[RawCell, str] = {}
@@ -134,9 +127,22 @@ def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
     return names
 
 
+def _group_into_families(versions: list[Version]) -> list[list[Version]]:
+    """Group the versions into *families*. A family holds all versions of one question file."""
+    families: list[list[Version]] = []
+    for version in versions:
+        related = [
+            family for family in families if any(_is_related(version, other) for other in family)
+        ]
+        # Replace the related families with one family that holds their versions and this version.
+        families = [family for family in families if family not in related]
+        families.append([*chain.from_iterable(related), version])
+    return families
+
+
 def _timestamp(cell: RawCell) -> float:
     """Return the time at which the run last added to the cell."""
-    assert cell.info.date
+    assert cell.info.date  # A cell from a run folder always has a date.
     return cell.info.date.timestamp()
 
 
@@ -144,9 +150,9 @@ def _content_hashes(cells: list[RawCell]) -> dict[RawCell, str]:
     """Return a hash of each cell's questions.
 
     The hash normally ignores few-shot examples. `--seed` also selects those examples, and runs
-    that differ only in their seed must remain one task. But if two cells have the same questions,
-    setting and seed, then their examples were chosen differently. The hash then includes the
-    examples, so that the cells become two versions of the task.
+    that differ only in their seed must remain one task. But two cells with the same questions,
+    setting and seed can differ only in their examples. In that case the hash includes the examples,
+    so that the cells become two versions of the task.
     """
     hashes = {}
     # `questions_sha256` leaves out the few-shot examples, and `content_sha256` includes them.
@@ -166,7 +172,8 @@ def _is_related(first: Version, second: Version) -> bool:
     """Return whether two versions come from one file, by its path or by their questions."""
     first_files = {_stored(cell).file() for cell in first}
     second_files = {_stored(cell).file() for cell in second}
-    # A task that reads no user's file has the empty path. All its versions are related.
+    # `file()` is the empty `Path()` for a task such as gsm8k, which reads no file of the user's.
+    # All versions of such a task are related.
     has_no_file = Path() in first_files | second_files
     # A relative path, such as a bare file name, could mean two different files.
     share_a_path = any(file.is_absolute() for file in first_files & second_files)

@@ -67,7 +67,7 @@ class Interval:
 
     @property
     def has_zero_width(self) -> bool:
-        """Whether both bounds are the same number. False if there is no interval."""
+        """Whether both bounds are the same number. False if the bounds are NaN."""
         return self.high - self.low <= _ROUNDING
 
 
@@ -126,7 +126,11 @@ def interval(
     """
     check_resampling(resamples, level)
     observations = check_observations(wrong, [score], length, metric, questions)
-    return _bootstrap_interval(observations, metric, resamples=resamples, level=level, seed=seed)
+    result = _bootstrap_interval(observations, metric, resamples=resamples, level=level, seed=seed)
+    # With few wrong or few right answers, all resamples can agree although the value is uncertain.
+    if _minority_count(observations.fully_scored()) < FEWEST_FOR_VERDICT:
+        return without_zero_width(result)
+    return result
 
 
 def compare(
@@ -170,10 +174,12 @@ def compare(
         observations, metric, resamples=resamples, level=level, seed=seed
     )
     n_wrong = int(observations.fully_scored().wrong.sum())
-    for kind, count in (("wrong", n_wrong), ("right", difference.n - n_wrong)):
-        if count < FEWEST_FOR_VERDICT and not difference.reason:
-            reason = why_no_verdict(kind, count)
-            difference = replace(difference, low=math.nan, high=math.nan, reason=reason)
+    n_right = difference.n - n_wrong
+    has_bounds = difference.reason is None
+    if has_bounds and min(n_wrong, n_right) < FEWEST_FOR_VERDICT:
+        kind, count = ("wrong", n_wrong) if n_wrong < FEWEST_FOR_VERDICT else ("right", n_right)
+        reason = why_no_verdict(kind, count)
+        difference = replace(difference, low=math.nan, high=math.nan, reason=reason)
     return to_comparison(difference, metric, level)
 
 
@@ -190,7 +196,8 @@ def _bootstrap_interval(
     scored = observations.fully_scored()
     n_scored = len(scored.wrong)
     n_missing = len(observations.wrong) - n_scored
-    if np.isnan(measure(scored, [metric])).any():
+    metric_per_score = measure(scored, [metric])
+    if np.isnan(metric_per_score).any():
         return Interval(
             value=np.nan,
             low=np.nan,
@@ -205,18 +212,15 @@ def _bootstrap_interval(
     series = metric_series(scored, [metric], resamples, seed)[:, 0]
     is_single_score = len(series) == 1
     values = series[0] if is_single_score else series[0] - series[1]
-    result = replace(percentile_interval(values, level, n_scored), missing=n_missing)
-    # With few wrong or few right answers, an interval of zero width is misleading. A difference
-    # needs no check here, since `compare` removes its interval if there are too few such answers.
-    if is_single_score and _minority_count(scored) < FEWEST_FOR_VERDICT:
-        return without_zero_width(result)
-    return result
+    return replace(percentile_interval(values, level, n_scored), missing=n_missing)
 
 
 def _minority_count(observations: Observations) -> int:
     """Count the questions with a wrong answer and those with a right one, and return the lesser."""
     wrong = observations.wrong
-    questions = np.arange(len(wrong)) if observations.questions is None else observations.questions
+    questions = observations.questions
+    if questions is None:  # Without question ids, each answer belongs to a different question.
+        questions = np.arange(len(wrong))
     return min(len(np.unique(questions[wrong])), len(np.unique(questions[~wrong])))
 
 
@@ -317,6 +321,8 @@ def why_undefined(wrong: Bools, metric: str) -> str:
     if metric not in METRICS_WITHOUT_LENGTH and n < BINS * MIN_BIN_SIZE:
         return f"length control needs about {BINS * MIN_BIN_SIZE} scored items, and has {n}"
     if metric == BALANCED_AUROC:
+        # This metric compares pairs of a wrong and a right answer. A bin needs a pair of equal
+        # length, or both a pair whose wrong answer is longer and one whose wrong answer is shorter.
         return (
             f"no length bin of {MIN_BIN_SIZE} items or more has wrong answers that are longer than "
             "right ones as well as shorter, or equally long"

@@ -1,12 +1,13 @@
 """The report's section on `--cascade A:B`: accuracy against cost, for each score of model A.
 
-Model A answers every question. It then passes the questions with the highest uncertainty scores to
-model B, which the report calls *handing on*. The *share* is the fraction of questions handed on.
+The first model (A) answers every question. The questions with the highest uncertainty scores are
+then *handed on* to the second model (B). The *share* is the fraction of questions handed on.
 
 The scores are compared with two *nulls*. These are simple reference strategies: handing on the
 questions with the longest answers, and handing on at random.
 
-A *costly* score needs extra model passes. The reported cost does not include those passes.
+A *costly* score needs extra model passes. The reported cost does not include those passes, so a
+costly score is never chosen as the best score.
 """
 
 from collections.abc import Iterator
@@ -78,13 +79,12 @@ def _section(analysis: Analysis) -> Section:
             plots=[_plot(plan, cascade, scores)] if is_drawn else [],
         )
         parts.append(part)
-    has_several = len(parts) > 1
-    summary = [_summary(analysis.cascades)] if has_several else None
-    # With `named`, a paragraph about one task starts with that task's name.
+    # The section opens with a summary or, if there is only one task, with that task's paragraph.
+    summary = [_summary(analysis.cascades)] if len(parts) > 1 else None
     section = section_from_parts(
-        "What does a cascade save?", [_introduction(plan)], parts, summary, named=has_several
+        "What does a cascade save?", [_introduction(plan)], parts, summary, named=False
     )
-    return replace(section, in_terminal=True)
+    return replace(section, in_terminal=True)  # The terminal's summary prints this section too.
 
 
 def _introduction(plan: CascadePlan) -> str:
@@ -125,7 +125,7 @@ def _sentences(plan: CascadePlan, cascade: Cascade) -> Iterator[str]:
         yield _example_sentence(plan, cascade, cascade.best)
     else:
         yield f"No score can be said to beat length or random choice: {cascade.reason}."
-    # On every curve, the first point has only model A's answers and the last has only model B's.
+    # All curves have the same end points: the first model alone, and the second model alone.
     any_curve = cascade.curves[RANDOM]
     first_accuracy = any_curve.accuracies[0].value
     second_accuracy = any_curve.accuracies[-1].value
@@ -166,15 +166,10 @@ def _example_sentence(plan: CascadePlan, cascade: Cascade, best: str) -> str:
         null_accuracy = np.interp(cost, curve.costs, null_accuracies)
         null_clauses.append(f"{_NULL_TITLES[null]} gives {percent(float(null_accuracy))}")
     return (
-        f"Handing on {_format_share(_QUOTED_SHARE)} of the questions gives an accuracy of "
+        f"Handing on {percent_with_symbol(_QUOTED_SHARE)} of the questions gives an accuracy of "
         f"{format_with_interval(accuracy)} at {percent(cost)}% of the cost of {plan.second} "
         f"alone. For that cost, {join_with_and(null_clauses)}."
     )
-
-
-def _format_share(share: float) -> str:
-    """Format a share in the same way as a confidence level: 0.3 gives "30%"."""
-    return percent_with_symbol(share)
 
 
 def _ranked_scores(cascade: Cascade) -> list[str]:
@@ -190,7 +185,7 @@ def _table(cascade: Cascade, scores: list[str]) -> ReportTable:
     """Tabulate some scores, and the nulls beneath them."""
     header = ["Score", "Mean accuracy"]
     for share in _TABULATED_SHARES:
-        header += [f"Accuracy at {_format_share(share)}", "Cost"]
+        header += [f"Accuracy at {percent_with_symbol(share)}", "Cost"]
     rows = []
     for name in (*scores, *NULL_SCORES):
         curve = cascade.curves[name]
@@ -213,9 +208,8 @@ def _table(cascade: Cascade, scores: list[str]) -> ReportTable:
 def _plot(plan: CascadePlan, cascade: Cascade, scores: list[str]) -> Plot:
     """Plot accuracy against cost for the first two of `scores` and for the two nulls."""
     curves = cascade.curves
-    # The nulls take two of the four line styles. `zip` drops the scores that get no style.
-    length_style, *score_styles, random_style = LINE_STYLES
-    styles = dict(zip(scores, score_styles, strict=False))
+    length_style, first_style, second_style, random_style = LINE_STYLES
+    styles = dict(zip(scores[:2], [first_style, second_style], strict=False))
     styles |= {"length": length_style, RANDOM: random_style}
 
     figure, axes = small_figure()

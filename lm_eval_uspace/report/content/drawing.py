@@ -3,8 +3,8 @@
 Plots are as wide as one column of a paper. Each colour has its own dashes and marker, so that the
 lines can be told apart in black and white too.
 
-Matplotlib is imported only within the functions that draw. It takes a second to load, and the
-function `analyze` imports this module even when it computes only tables.
+Matplotlib is imported only within the functions that draw. It takes a second to load, and this
+module is imported even when no plot is drawn.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class LineStyle(NamedTuple):
 
 
 COLUMN_INCHES = 3.3
-INK = "#1c242c"
+INK = "#1c242c"  # Nearly black, for text.
 GREY = "#6b7580"
 # These three are from Okabe and Ito's palette, which stays distinct under colour blindness.
 BLUE = "#0072b2"
@@ -48,14 +48,13 @@ DARK_MODE_COLOURS = {
     GREEN: "#3ccba2",
     GREY: "#9aa5b1",
 }
-LINE_STYLES = [
-    LineStyle(GREY, ":", "o"),
-    LineStyle(BLUE, "-", "s"),
-    LineStyle(ORANGE, "--", "D"),
-    LineStyle(GREEN, "-.", "^"),
-]
+_GREY_DOTTED = LineStyle(GREY, dashes=":", marker="o")
+_BLUE_SOLID = LineStyle(BLUE, dashes="-", marker="s")
+_ORANGE_DASHED = LineStyle(ORANGE, dashes="--", marker="D")
+_GREEN_DASH_DOTTED = LineStyle(GREEN, dashes="-.", marker="^")
+LINE_STYLES = [_GREY_DOTTED, _BLUE_SOLID, _ORANGE_DASHED, _GREEN_DASH_DOTTED]
 # The styles for right and wrong answers, in plots that show both.
-RIGHT_WRONG_STYLES = {"right": LINE_STYLES[1], "wrong": LINE_STYLES[2]}
+RIGHT_WRONG_STYLES = {"right": _BLUE_SOLID, "wrong": _ORANGE_DASHED}
 # Fonts in order of preference. UspaceSans is a copy of DejaVu Sans with only the Latin letters,
 # which is faster to embed in a PDF. `add_small_font` in report/write/plot_files.py creates it.
 FONTS = ["UspaceSans", "DejaVu Sans", "sans-serif"]
@@ -67,7 +66,8 @@ MATPLOTLIB_STYLE: dict[Any, Any] = {
     "text.usetex": False,
     "font.size": 8.5,
     "font.family": FONTS,
-    "axes.titley": 1.0,  # A fixed title position saves the time to measure all tick labels.
+    # Fix the title's height. Automatic placement is slow, since it measures every tick label.
+    "axes.titley": 1.0,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
@@ -141,10 +141,10 @@ def draw_intervals(
     """Draw values in percent as a line, with their intervals as a band. Return the line."""
     values, lows, highs = percent_arrays(intervals)
     axes.fill_between(x, lows, highs, color=style.colour, alpha=0.15, linewidth=0)
-    lines = axes.plot(
+    [line] = axes.plot(
         x, values, style.dashes, marker=style.marker, markersize=3, color=style.colour
     )
-    return lines[0]
+    return line
 
 
 def score_label(name: str, limit: int = 25) -> str:

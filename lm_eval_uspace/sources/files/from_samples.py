@@ -43,9 +43,9 @@ def read_samples(
     `seed` is used for a log that does not state its own. `spool` is the temporary file that holds
     the answers, since they may not fit in memory.
     """
-    notes: list[str] = []
-    logs = read_logs(files, notes, spool)
-    for note in notes:
+    skipped_file_notes: list[str] = []  # `read_logs` appends a sentence for each file it skips.
+    logs = read_logs(files, skipped_file_notes, spool)
+    for note in skipped_file_notes:
         logger.warning("%s", note)
     for log in logs:
         # `response` is an int (the length) for a generated answer, and a dictionary (the options'
@@ -53,7 +53,8 @@ def read_samples(
         has_generated_text = all(isinstance(logged.response, int) for logged in log.items.values())
         if has_generated_text:
             samples = grade_repeats(log) if log.repeats > 1 else [log.items]
-            yield from _sample_groups(log, samples, int(log.seed or seed), spool)
+            log_seed = int(log.seed) if log.seed != "" else seed
+            yield from _sample_groups(log, samples, log_seed, spool)
         else:
             message = "%s ranks options and generates nothing. `uspace report` reads it as it is."
             logger.warning(message, log.path)
@@ -105,8 +106,8 @@ def _item_set(log: SampleLog) -> ItemSet:
         ids_sha256=ids_sha256(log.items),
         content_sha256=_list_digest([item.id, item.prompt, item.gold] for item in items),
         is_paper=False,  # These are not the items that the paper used.
-        # A log with only some of the task's items records `log.setup_hash`, a hash of the
-        # evaluation's settings. A report joins the logs that have the same hash.
+        # Several commands may each have answered a part of the task. `setup_hash` is a hash of the
+        # settings that they share, and a report merges the parts that have the same `part_of`.
         part_of=log.setup_hash if len(log.items) < task_size else "",
     )
 
@@ -136,6 +137,7 @@ def _item_completions(log: SampleLog, item_id: str) -> list[ItemCompletion]:
         prompt = question = logged.prompt
     else:
         raise UspaceError(f"{where} has a prompt that is neither text nor chat messages.")
+    # A log states neither the kind of item nor why an answer ended, so "short" and "stop" are used.
     item = Item(id=item_id, kind="short", question=question, prompt=prompt, gold=logged.target)
     answers = []
     for text in logged.answers:
