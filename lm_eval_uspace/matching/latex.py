@@ -38,9 +38,11 @@ _TYPESETTING = re.compile(
     r"\\(?:text|q?quad|[()\[\],; ])"  # \text, \quad, \qquad, \( \) \[ \], and spaces such as \;
     r"|[\s${}]"  # White space, dollar signs and braces.
 )
-# What joins the entries of a list, once `_TYPESETTING` is removed: a comma, "and" or "or". A
-# variable and its equals sign may follow. So ", and y = " matches, as ",andy=".
-_LIST_JOINER = re.compile(r"(?:,|,?(?:and|or))(?:\\?[A-Za-z]+(?:_\w+)?=)?")
+# The text between two list entries, after removing `_TYPESETTING`: ", and y = " is then ",andy=".
+_LIST_JOINER = re.compile(
+    r"(?:,|,?(?:and|or))"  # A comma, or "and" or "or" with an optional comma before it.
+    r"(?:\\?[A-Za-z]+(?:_\w+)?=)?"  # Optionally the next variable: y=, x_2= or \alpha=.
+)
 # What introduces a condition on a parameter: ", where " or " for some ".
 _CONDITION_JOINER = re.compile(r",?\s+(?:where|with|for(?: some| any| all)?) ")
 
@@ -57,7 +59,7 @@ class Span(NamedTuple):
 def delimited_math(text: str) -> list[Span]:
     """Return each expression that stands between maths delimiters, such as $...$."""
     return [
-        # `lastindex` is the one group that matched. The `or 0` is only for the type checker.
+        # `lastindex` is the number of the group that matched. `or 0` is only for the type checker.
         Span(match.start(), match.end(), content=match[match.lastindex or 0])
         for match in _DELIMITED_MATH.finditer(text)
     ]
@@ -105,15 +107,19 @@ def gold_expression(gold: str) -> str | None:
 
 
 def _bare_expression(gold: str) -> str | None:
-    """Return the expression in a gold such as "2n" or "The sum is 2n", or None if it is prose."""
+    """Return the expression in a gold that has no maths delimiters.
+
+    Both "2n" and "The sum is 2n" give "2n". The result is None if the gold has several verbs, or
+    words after its verb, as in "The sum is always 5".
+    """
     # Words within \text{...} belong to the expression, so such a gold is not split at a verb.
     parts = [gold] if "\\text" in gold else _VERB.split(gold)
     has_several_verbs = len(parts) > 2
     has_prose_after_verb = len(parts) == 2 and _PROSE_WORD.search(parts[1])
     if has_several_verbs or has_prose_after_verb:
         return None
-    expression = parts[-1]
-    # A gold may lack its last closing braces, which the parser needs.
+    expression = parts[-1]  # The text after the verb, or the whole gold.
+    # Complete a gold such as "\frac{1}{2", which could not be parsed later.
     unclosed_braces = expression.count("{") - expression.count("}")
     return expression + "}" * unclosed_braces
 
@@ -139,10 +145,9 @@ def join_with_condition(text: str, formula: Span, condition: Span) -> str | None
     if not _CONDITION_JOINER.fullmatch(text[formula.end : condition.start]):
         return None
     joined = f"{formula.content.strip()}, {condition.content.strip()}"
-    # `split_conditions(...).text` is the formula without its conditions. If no condition is
-    # recognised, it is the unchanged input.
-    is_condition = domains.split_conditions(joined).text != joined
-    return joined if is_condition else None
+    without_conditions = domains.split_conditions(joined).text  # "f(x) = cx" in the example.
+    found_condition = without_conditions != joined
+    return joined if found_condition else None
 
 
 def _outermost_boxes(text: str) -> list[Span]:
@@ -164,6 +169,6 @@ def _outermost_boxes(text: str) -> list[Span]:
 
 
 def _are_listed(text: str, left: Span, right: Span) -> bool:
-    """Return whether two expressions are neighbours in a list."""
+    """Return whether two expressions are neighbours in a list, as in "$1$ and $2$"."""
     between = _TYPESETTING.sub("", text[left.end : right.start])
     return bool(_LIST_JOINER.fullmatch(between))

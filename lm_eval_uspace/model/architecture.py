@@ -106,8 +106,7 @@ class Architecture:
         gain_at_zero = _measure_gain(self.norm, self.width, weight=0.0)
         gain_at_one = _measure_gain(self.norm, self.width, weight=1.0)
         for offset in (0, 1):
-            # The expected gain is `offset` at w = 0, and `offset + 1` at w = 1. Rounding errors
-            # grow with the value, so the second check has twice the tolerance.
+            # The gain should be w + offset. It is larger at w = 1, and so is its rounding error.
             fits_at_zero = abs(gain_at_zero - offset) < GAIN_TOLERANCE
             fits_at_one = abs(gain_at_one - offset - 1) < 2 * GAIN_TOLERANCE
             if fits_at_zero and fits_at_one:
@@ -142,7 +141,7 @@ def find_architecture(model: PreTrainedModel, options: ModelOptions) -> Architec
             f"{type(base).__name__} has no linear head on its blocks' output, so words have no "
             "direction there and U-Space is undefined. Choose another model."
         )
-    # With the user's `blocks_path`, the blocks may lie outside what transformers calls the decoder.
+    # The blocks may lie outside the module from `get_decoder()`, as with a user's `blocks_path`.
     decoder_runs_blocks = any(module is blocks for module in decoder.modules())
     return Architecture(
         backbone=decoder if decoder_runs_blocks else base,
@@ -170,9 +169,10 @@ def cache_value_count(config: PretrainedConfig, tokens: int) -> int:
     for index, cache_layer in enumerate(DynamicCache(config=config).layers):
         if not isinstance(cache_layer, DynamicLayer):
             continue  # A recurrent layer keeps no keys and values.
-        # A heterogeneous config gives each layer its own sizes, in `per_layer_config`.
+        # In some models, the number or size of the attention heads differs from layer to layer.
         layers_differ = getattr(config, "is_heterogeneous", False)
         layer_config = config.per_layer_config[index] if layers_differ else config
+        # Each of these settings may be absent from a config, or None.
         heads = getattr(layer_config, "num_attention_heads", None) or 1
         head_size = getattr(layer_config, "head_dim", None) or layer_config.hidden_size // heads
         key_value_heads = getattr(layer_config, "num_key_value_heads", None) or heads
@@ -197,7 +197,7 @@ def input_device(module: nn.Module) -> torch.device:
 def block_output(output: Tensor | tuple[Tensor, ...]) -> Tensor:
     """Return the hidden states, [batch, tokens, d], from whatever a block returns."""
     states = output[0] if isinstance(output, (tuple, list)) else output
-    if states.ndim != 3:
+    if states.ndim != 3:  # Some models keep several hidden states ("streams") for each token.
         raise UspaceError(
             f"This model's blocks give states of shape {tuple(states.shape)}, several streams "
             "for each token. U-Space is defined for one stream only: choose another model."
@@ -253,7 +253,7 @@ def _find_norm_path(model: PreTrainedModel, blocks_path: str) -> str:
     for name in FINAL_NORM_NAMES:
         if name in norm_names:
             return f"{parent_path}.{name}" if parent_path else name
-    choices = [f"{parent_path}.{name}" for name in norm_names] + ["identity (it has none)"]
+    choices = [f"{parent_path}.{name}" for name in norm_names] + ["identity (for no norm)"]
     raise UspaceError(
         f"Cannot tell which norm follows the last block of {type(model).__name__}. Set "
         f"final_norm_path in --model_args to one of: {', '.join(choices)}."
@@ -318,14 +318,12 @@ def _check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | No
             )
     if is_adapter_layer(norm):
         _refuse_adapter("final norm")
-    # The basis is computed from `head.weight`. With PEFT's `ModulesToSaveWrapper`, that is the
-    # fine-tuned weight. With any other adapter, it is the original weight, so the basis is wrong.
-    if (
-        head is not None
-        and is_adapter_layer(head)
-        and type(head).__name__ != "ModulesToSaveWrapper"
-    ):
-        _refuse_adapter("output head")
+    if head is not None and is_adapter_layer(head):
+        # The basis is computed from `head.weight`, so that weight must include the fine-tuning.
+        # That is true of PEFT's wrapper for a fully retrained module, but not of a LoRA layer.
+        weight_is_fine_tuned = type(head).__name__ == "ModulesToSaveWrapper"
+        if not weight_is_fine_tuned:
+            _refuse_adapter("output head")
 
 
 def _refuse_adapter(part: str) -> NoReturn:

@@ -31,13 +31,14 @@ def memory_share(row_bytes: RowBytes) -> Callable[[int], float]:
     Free memory is measured once, in this call.
     """
     devices = row_bytes(1).keys()  # A row of any length uses the same devices.
-    # At least one byte, since we divide by it.
+    # Even a full device gets one usable byte, to avoid a division by zero below.
     usable = {device: max(1.0, USABLE_SHARE * free_bytes(device)) for device in devices}
 
     @cache
     def share_of_row(tokens: int) -> float:
         shares = [size / usable[device] for device, size in row_bytes(tokens).items()]
-        # `shares` is empty if `row_bytes` covers only a type of layer that this model lacks.
+        # `shares` can be empty. For example, a caller's `row_bytes` may measure only the cache of
+        # the full-attention layers, and some models have no such layer.
         return max(shares, default=0)
 
     return share_of_row
@@ -46,7 +47,7 @@ def memory_share(row_bytes: RowBytes) -> Callable[[int], float]:
 def rows_that_fit(row_bytes: RowBytes) -> Callable[[int], int]:
     """Return a function from a row's length to the number of such rows that fit, at least one.
 
-    `row_bytes` must give a positive size, since the function divides by the row's share.
+    A row must take more than 0 bytes, or the returned function divides by zero.
     """
     share_of_row = memory_share(row_bytes)
     return lambda tokens: max(1, int(1 / share_of_row(tokens)))
@@ -70,8 +71,8 @@ def free_bytes(device: torch.device) -> int:
         backend.empty_cache()  # Otherwise torch's cached but unused memory would count as used.
         free, _total = backend.mem_get_info(device)
         return int(free)
-    # A container or a cluster job is killed at its own limit, whatever the host has free.
-    # `free_bytes_under_limits` lists the free bytes under each such limit, and may be empty.
+    # A container or a cluster job is killed when it exceeds its memory limit, even if the host has
+    # free memory. `free_bytes_under_limits` lists the bytes that are left under each limit, if any.
     free = min([psutil.virtual_memory().available, *free_bytes_under_limits()])
     if device.type == "mps":
         # An Apple GPU shares the host's memory, but Metal lets a process use only a part of that.

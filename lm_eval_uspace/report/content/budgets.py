@@ -5,7 +5,8 @@ a *curve* for a scope: a list of `BudgetResult` points, by increasing budget. Th
 result *as run*, with no simulated limit, and its budget is None. This module turns a curve into
 sentences, a table and a plot.
 
-The *finding* is whether the leading uncertainty score has a higher AUROC than answer length.
+The *finding* is whether the *leading score* has a higher AUROC than answer length. The leading
+score is U-Lens if that has an AUROC, and otherwise the best of the other uncertainty scores.
 """
 
 import math
@@ -46,21 +47,20 @@ class _Gaps(NamedTuple):
 def _gaps_to_length(scope: Scope, curve: list[BudgetResult]) -> _Gaps | None:
     """Return the leading score's AUROC minus length's, as run and under each smaller budget.
 
-    The leading score is the first of `ranked_scores` that has an AUROC. That list starts with
-    U-Lens if the scope has it. A budget is skipped if it keeps too few right or wrong answers.
-    The result is None if no score has an AUROC, or if every budget is skipped.
+    A budget is skipped if it keeps too few right or wrong answers. The result is None if no score
+    has an AUROC, or if every budget is skipped.
     """
     as_run = curve[-1]
     names = [name for name in ranked_scores([scope]) if not math.isnan(as_run.aurocs[name])]
     if not names:
         return None
-    name = names[0]
+    name = names[0]  # The leading score.
     by_budget = {}
     for point in _with_auroc(curve):
-        # Comparing two AUROCs needs more answers (`FEWEST_FOR_VERDICT`) than computing one does
-        # (`FEWEST_OF_EACH`). `n_rarer` counts the right or the wrong answers, whichever are fewer.
-        n_rarer = round(point.n * min(point.accuracy, 1 - point.accuracy))
-        if point.budget and n_rarer >= FEWEST_FOR_VERDICT:
+        n_right = round(point.n * point.accuracy)
+        n_wrong = round(point.n * (1 - point.accuracy))
+        # Comparing two AUROCs needs more answers than computing one does.
+        if point.budget is not None and min(n_right, n_wrong) >= FEWEST_FOR_VERDICT:
             by_budget[point.budget] = point.aurocs[name] - point.aurocs["length"]
     if not by_budget:
         return None
@@ -86,8 +86,8 @@ def _sentences(scope: Scope, curve: list[BudgetResult]) -> Iterator[str]:
     candidates = _with_auroc(curve[:-1])
     if not candidates:
         largest = curve[-2]  # The point with the largest simulated budget.
-        # This answers the section's title, "What if the budget were smaller?". The middle part
-        # reads like "seed 2 keeps 3 wrong answers".
+        # Under the title "What if the budget were smaller?", this reads: "That cannot be said: even
+        # under a budget of 512, seed 2 keeps 3 wrong answers, and an AUROC needs 5."
         yield (
             f"That cannot be said: even under a budget of {largest.budget:,}, "
             f"{largest.why_too_few_answers}, "
@@ -97,7 +97,9 @@ def _sentences(scope: Scope, curve: list[BudgetResult]) -> Iterator[str]:
     gaps = _gaps_to_length(scope, curve)
     if gaps:
         yield _finding_sentence(gaps)
-    point = min(candidates, key=lambda candidate: abs(candidate.kept - as_run.kept / 2))
+    # `kept` is a share of all answers. Even as run it can be below 1, as it omits failed answers.
+    half_share = as_run.kept / 2
+    point = min(candidates, key=lambda candidate: abs(candidate.kept - half_share))
     yield (
         f"A budget of {point.budget:,} would keep {percent(point.kept)}% of the answers. The "
         f"accuracy would go from {percent(as_run.accuracy)}% to {percent(point.accuracy)}%, and "
@@ -119,7 +121,10 @@ def _summary(curves: Mapping[Scope, list[BudgetResult]]) -> Iterator[str]:
 
 
 def _with_auroc(curve: list[BudgetResult]) -> list[BudgetResult]:
-    """Return the points that keep enough right and wrong answers to have an AUROC."""
+    """Return the points that keep enough right and wrong answers to have an AUROC.
+
+    That is `FEWEST_OF_EACH` of each in every seed. With fewer, even length's AUROC is NaN.
+    """
     return [point for point in curve if not math.isnan(point.aurocs["length"])]
 
 
@@ -162,7 +167,7 @@ def _why_undefined(curve: list[BudgetResult], incomplete_scores: list[str]) -> I
             f"{FEWEST_OF_EACH} wrong answers there. It is n/a where there are fewer: "
             f"{'; '.join(shortages)}."
         )
-    if incomplete_scores:
+    if incomplete_scores:  # "There is none" means that there is no AUROC.
         titles = join_titles(incomplete_scores)
         yield f"There is none for {titles} where a kept answer lacks the score."
 
@@ -172,7 +177,7 @@ def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
     points = _with_auroc(curve)
     if len(points) < 2:
         return
-    # The scores to draw are chosen by their AUROC at the last point, where NaN counts as 0.
+    # `scores_to_plot` prefers the scores with a high AUROC. Give it 0 in place of a NaN.
     last_aurocs = {name: np.nan_to_num(auroc) for name, auroc in points[-1].aurocs.items()}
     names = scores_to_plot(scope, last_aurocs)
     if not names:

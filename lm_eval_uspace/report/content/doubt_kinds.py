@@ -1,11 +1,13 @@
 """The report's section on which kinds of doubt the model shows in right and wrong answers.
 
-In this file, a *kind* is one of the four categories of doubt, such as ambiguity. Each kind has a
-*share* of a token's doubt, and the four shares sum to 100%.
+In this file, a *kind* is one of the four categories of doubt, such as ambiguity. A kind's *share*
+measures how far a token's hidden state points along that kind's direction of the basis, relative to
+the other three directions. A token's four shares sum to 100%.
 
-The numbers come in a `DoubtShares`. Each is a value with the bounds of its confidence interval:
+A `DoubtShares` holds two dictionaries, whose entries are values with confidence intervals:
 
-- `at_readout[kind]` is the *gap*: the mean share in wrong answers minus that in right answers.
+- `at_readout[kind]` is the *gap*: the read-out token's mean share in wrong answers, minus its mean
+  share in right answers.
 - `by_tenth_of_thinking[kind, verdict, tenth]` is the mean share in one tenth of the thinking.
   `verdict` is "right" or "wrong", and `tenth` is from 1 to 10.
 """
@@ -86,7 +88,8 @@ def _summary(all_shares: Mapping[Scope, DoubtShares]) -> Iterator[str]:
             elif gap.high < 0:
                 amount = "less"
             outcomes[scope] = f"Wrong answers show {amount} {_kind_title(kind).lower()}"
-        # Each distinct outcome becomes a sentence that ends like "in 2 of 6 models (a and b)."
+        # Each distinct outcome becomes one sentence, such as "Wrong answers show more ambiguity in
+        # 2 of 6 models (model-a and model-b)."
         yield " ".join(outcome_sentences(outcomes))
 
 
@@ -96,19 +99,20 @@ def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
     figure = column_figure(height=3.4)  # In inches.
     panels = figure.subplots(2, 2, sharex=True)
     figure.subplots_adjust(left=0.18, bottom=0.14, right=0.98, top=0.85, wspace=0.45, hspace=0.35)
-    lines = {}  # For the legend. The lines look the same in every panel.
+    legend_lines = {}  # Each panel overwrites these, which is fine since their styles are equal.
     for axes, kind in zip(panels.flat, DOUBT_KINDS, strict=True):
         for verdict, style in RIGHT_WRONG_STYLES.items():
             intervals = [shares.by_tenth_of_thinking[kind, verdict, tenth] for tenth in tenths]
-            lines[verdict] = draw_intervals(axes, tenths, intervals, style)
+            legend_lines[verdict] = draw_intervals(axes, tenths, intervals, style)
         axes.set_title(_kind_title(kind), fontsize=8)
         axes.set_xticks([1, 5, 10])
-        # Use few y ticks, at whole numbers. `steps=None` allows more spacings, such as 3 or 4.
+        # Use few y ticks, at whole numbers. `steps=None` lets Matplotlib space them 3 or 4 apart,
+        # and not only 1, 2, 5 or 10.
         axes.locator_params("y", nbins=3, integer=True, steps=None)
     figure.supxlabel("Tenth of the thinking", fontsize=8.5)
     figure.supylabel("Share (%)", fontsize=8.5)
-    figure.legend(list(lines.values()), list(lines), loc="upper center", ncols=2)
-    caption = (
+    figure.legend(list(legend_lines.values()), list(legend_lines), loc="upper center", ncols=2)
+    caption = (  # "If there is none" refers to a model that answers without thinking.
         "Each kind's share along the thinking (or the answer, if there is none), for right and "
         "wrong answers, with 95% intervals."
     )

@@ -27,7 +27,7 @@ def write_report(out: Path, analysis: Analysis, views: Views) -> Document:
 
     `views` gives the report's tables as DataFrames, by name. Each becomes one CSV file.
     """
-    # Give Matplotlib a font with fewer glyphs, which makes the PDF files faster to write.
+    # Give Matplotlib a font with fewer glyphs, which makes the plots' PDF files faster to write.
     add_small_font()
     # Build the content first, because that computes the results and caches them in `analysis`. The
     # worker processes that `in_parallel` forks then inherit the cache.
@@ -36,18 +36,20 @@ def write_report(out: Path, analysis: Analysis, views: Views) -> Document:
     csv_jobs = {f"{name}.csv": partial(_csv_text, views, name) for name in view_names()}
     texts = in_parallel("Tables", csv_jobs)
 
-    # The HTML page's table of answers takes as long as several plots, so it is made in parallel
-    # with the plots. A job's key is either "answers" or the plot to render.
-    jobs: dict[Any, Callable[[], Any]] = {"answers": partial(answer_table, analysis.layout)}
-    jobs |= {plot: partial(render_plot, plot) for _, plot in content.titled_plots()}
+    # The HTML page lists the individual answers. Preparing that list takes as long as several
+    # plots, so it is one more job beside them. A job's key is either "answers" or a plot.
+    all_scopes = analysis.layout
+    jobs: dict[Any, Callable[[], Any]] = {"answers": partial(answer_table, all_scopes)}
+    for _title, plot in content.titled_plots():
+        jobs[plot] = partial(render_plot, plot)
     results = in_parallel("Drawing", jobs)
-    answers = results["answers"]
-    plot_files = {key: result for key, result in results.items() if key != "answers"}
+    answers = results.pop("answers")
+    plot_files = results  # {plot: {extension: the file's bytes}}
 
     texts["tables.md"] = markdown_report(content)
     texts["report.html"] = html_page(content, answers, plot_files)
     texts["tables.tex"] = latex_tables(content.printable_tables)
-    # UTF-8 cannot encode a lone surrogate (half of a UTF-16 pair). Write it as a \u escape.
+    # A text may hold half of a UTF-16 surrogate pair, which UTF-8 cannot encode. Write a \u escape.
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
     write_folder(out, files | plot_folder_files(content, plot_files))
     return content

@@ -5,7 +5,7 @@ are clustered depends on the item's kind:
 
 - Free-text answers, of the kind "short", mean the same if each entails the other. A natural
   language inference (NLI) model decides that.
-- Option letters and maths mean the same if a grading rule reads equal predictions out of them.
+- Multiple-choice and maths answers mean the same if a grading rule extracts equal predictions.
 """
 
 from collections import Counter
@@ -47,7 +47,7 @@ class _Pair(NamedTuple):
     """Two texts of one item, to be tested for entailment."""
 
     item: int
-    """The item's index."""
+    """The item's index in the `texts_by_item` of `cluster_texts`."""
     premise: str
     hypothesis: str
 
@@ -59,9 +59,10 @@ def entropies(samples: Sequence[Sample], clusters: Sequence[int]) -> list[float]
     discrete version weights all samples equally.
     """
     mean_token_logprobs = [sample.logprob / sample.length for sample in samples]
-    weighted_masses = np.bincount(clusters, weights=softmax(mean_token_logprobs))
+    sample_weights = softmax(mean_token_logprobs)  # The geometric means, scaled to sum to 1.
+    cluster_weights = np.bincount(clusters, weights=sample_weights)
     cluster_sizes = np.bincount(clusters).astype(float)
-    return [_entropy(weighted_masses), _entropy(cluster_sizes)]
+    return [_entropy(cluster_weights), _entropy(cluster_sizes)]
 
 
 def _entropy(masses: np.ndarray) -> float:
@@ -144,6 +145,7 @@ class SemanticEntropy(SampledMethod):
             source="Farquhar et al. 2024",
         ),
     )
+    # The base class adds the flag `--nli_model`, and describes the chosen model in `checkpoint`.
     text_model_kind = "nli"
     default_text_model = "microsoft/deberta-v2-xlarge-mnli"
 
@@ -157,7 +159,7 @@ class SemanticEntropy(SampledMethod):
 
     def settings(self, cell: Cell) -> Json:
         """Return how the samples are drawn, and the NLI model and rule that cluster them."""
-        # `self.checkpoint` describes the NLI model. Its `identity` is its name, version and dtype.
+        # A checkpoint's `identity` is the model's name, version and dtype.
         return {
             **self.samples.settings(),
             "nli": self.checkpoint.identity if self.needs_nli else None,
@@ -168,8 +170,7 @@ class SemanticEntropy(SampledMethod):
         """Describe the number of samples, and of pairs for the NLI model."""
         n_samples = self.samples.count
         n_free_text = sum(_is_free_text(trace_ref) for trace_ref in trace_refs)
-        # Each pair is counted in one direction only. The reverse direction is tested only if the
-        # first sample entails the second, and this estimate assumes that no sample does.
+        # Assume that no sample entails another. Then every pair is tested, in one direction only.
         n_pairs = n_free_text * n_samples * (n_samples - 1) // 2
         description = f"{n_samples} samples each"
         if n_pairs > 0:
@@ -183,7 +184,7 @@ class SemanticEntropy(SampledMethod):
             entails([("It rains.", "It is wet.")])
 
     def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
-        """Yield both entropies for each trace that has all its samples."""
+        """Yield both entropies for each trace whose samples have all been generated."""
         sampled_refs = self.samples.with_all_samples(trace_refs)
         free_text_refs = [ref for ref in sampled_refs if _is_free_text(ref)]
         other_refs = [ref for ref in sampled_refs if not _is_free_text(ref)]
@@ -223,8 +224,8 @@ class SemanticEntropy(SampledMethod):
         """Score a multiple-choice or maths item, whose samples are clustered by prediction."""
         item = trace_ref.item
         samples, counts = self.samples.usable(trace_ref)
-        # Only the string rules, `paper` and `careful`, read a prediction out of an answer. So
-        # `careful` is used if the run is graded in another way, such as by the judge.
+        # Extracting a prediction needs a string rule, `paper` or `careful`. If the run is graded
+        # in another way, such as by the judge, use `careful`.
         rule = "paper" if self.scoring.grader(trace_ref.cell).rule == "paper" else "careful"
         # `apply_rule` needs a gold, so an item without one gets an arbitrary placeholder. Only the
         # prediction is used below, and not whether it matches the gold.
