@@ -18,9 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
     options = parsed_options(args, ReportOptions)
-    # Check the output folder first, because reading the answers is slow.
-    check_output_folder(options.out, args.paths)
-    check_temporary_space()  # Writing the report needs a temporary file.
+    # Building the report is slow, so first check that it can be written. It must not overwrite an
+    # input, and it needs space for a temporary file.
+    check_output_folder(options.out, input_files=args.paths)
+    check_temporary_space()
     report = Report(args.paths, options)
     web_page_path = report.write()
     summary = str(report)

@@ -8,9 +8,9 @@ errors quote the input in shortened form: `{value!s:.80}` is the first 80 charac
 
 import re
 
-from lm_eval_uspace.data import values
 from lm_eval_uspace.data.item import SYSTEM_ROLES
 from lm_eval_uspace.data.tables.table import Row, Value
+from lm_eval_uspace.data.values import as_text, parse_structure
 from lm_eval_uspace.utils.files import Json
 
 # `SYSTEM_ROLES` are "system" and "developer", which is OpenAI's newer name for the same role.
@@ -37,7 +37,7 @@ def read_conversation(row: Row) -> list[Json]:
             raise ValueError("`question` and `messages` hold different conversations. Keep one")
     else:
         messages = _read_messages(messages_value) if messages_value else []
-        text = values.as_text(question)
+        text = as_text(question)
         if messages and text:
             _end_with_question(messages, text)
     if messages:
@@ -56,7 +56,7 @@ def _end_with_question(messages: list[Json], question: str) -> None:
     last = messages[-1]
     if last["role"] != "user":
         messages.append({"role": "user", "content": question})
-    elif question not in last["content"]:  # The message may also include a passage.
+    elif question not in last["content"]:  # Not `!=`, since the message may add a passage.
         raise ValueError("`messages` ends with another question than `question` has. Keep one")
 
 
@@ -66,18 +66,18 @@ def _check_order(messages: list[Json]) -> None:
     if last["role"] != "user" or not last["content"]:
         raise ValueError(
             f"the conversation's last message ({last['role']}: {last['content']!r:.40}) leaves "
-            "nothing to answer. End it with the user's text, and put a reference into `answer`"
+            "nothing to answer. End it with a user message, and put the right answer in `answer`"
         )
     if any(message["role"] in SYSTEM_ROLES for message in messages[1:]):
         raise ValueError(
             "a system message is not the first message, so many chat templates would drop it. "
-            "Join it with the first, or with a message of the user"
+            "Move its text into an opening system message, or into a user message"
         )
 
 
 def _read_messages(value: Value) -> list[Json]:
     """Return the checked messages of a list, or of a string that holds a list."""
-    entries = values.parse_structure(value)  # A list, a dict, or None if it cannot be parsed.
+    entries = parse_structure(value)  # A list, a dict, or None if it cannot be parsed.
     if not isinstance(entries, list):
         raise ValueError(f"{value!s:.80} is not a valid list of messages. {_FORMAT_HINT}")
     return [_read_message(entry) for entry in entries]
@@ -85,6 +85,7 @@ def _read_messages(value: Value) -> list[Json]:
 
 def _read_message(entry: Value) -> Json:
     """Return one message with a known role, and with its content as one text."""
+    # An entry that is not a dict gets no fields, and so fails the check below.
     fields = {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
     # A message in which the model only calls a tool needs no `content`.
     has_content = "content" in fields or "tool_calls" in fields
@@ -92,7 +93,7 @@ def _read_message(entry: Value) -> Json:
         raise ValueError(
             f"{entry!s:.80} is not a message with a role and a content. {_FORMAT_HINT}"
         )
-    role = values.as_text(fields["role"]).lower()
+    role = as_text(fields["role"]).lower()
     if role not in _ROLES:
         raise ValueError(f"there is no role {role!r}. Write one of {', '.join(_ROLES)}")
 
@@ -109,10 +110,10 @@ def _content_text(content: Value) -> str:
     The content is a text, or a list of parts such as {"type": "text", "text": "Why?"}.
     """
     if not isinstance(content, list):
-        return values.as_text(content)
+        return as_text(content)
     texts = []
     for part in content:
         if not isinstance(part, dict) or not part.get("text"):
             raise ValueError(f"a message has the part {part!s:.80}, but only text can be asked")
-        texts.append(values.as_text(part["text"]))
+        texts.append(as_text(part["text"]))
     return "\n".join(texts)

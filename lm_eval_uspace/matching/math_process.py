@@ -34,7 +34,7 @@ OUT_OF_MEMORY = 77
 # `subprocess` reports as the negative signal number. Windows has no SIGPROF, so there the worker
 # uses the timer of `faulthandler`, which exits with status 1.
 _OUT_OF_TIME = -signal.SIGPROF if hasattr(signal, "SIGPROF") else 1
-_PROBLEM_OF_STATUS = {_OUT_OF_TIME: "timeout", OUT_OF_MEMORY: "memory"}
+_PROBLEM_BY_EXIT_STATUS = {_OUT_OF_TIME: "timeout", OUT_OF_MEMORY: "memory"}
 
 
 class WorkerResult(NamedTuple):
@@ -64,12 +64,12 @@ class _Worker:
             try:
                 result = self._send(request)
                 if result is None:
-                    # The worker exits between requests if its caches have grown too large, and it
-                    # can be killed from outside. Neither is this request's fault, so we retry once.
+                    # The worker may have exited before this request, because its caches had grown
+                    # too large or because someone killed it. So we retry once, with a new worker.
                     result = self._send(request)
             except BaseException:
-                # After Ctrl-C, a running worker would still send its result, and the next request
-                # would read it as its own.
+                # After Ctrl-C, a worker that kept running would still send this request's result,
+                # and we would mistake it for the result of the next request.
                 self.stop()
                 raise
         return WorkerResult(None, "error") if result is None else result
@@ -88,7 +88,8 @@ class _Worker:
             return WorkerResult(value, problem)
 
         # There was no whole line, so the worker has ended. Its exit status says why.
-        problem = _PROBLEM_OF_STATUS.get(process.wait())
+        exit_status = process.wait()
+        problem = _PROBLEM_BY_EXIT_STATUS.get(exit_status)
         self.stop()
         return WorkerResult(None, problem) if problem else None
 
@@ -114,8 +115,8 @@ class _Worker:
                 # The output ended without "ready", so the worker has failed.
                 process.wait()
                 log.seek(0)
-                last_log_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-                cause = last_log_line if last_log_line else f"exit status {process.returncode}"
+                log_lines = log.read().decode(errors="replace").strip().split("\n")
+                cause = log_lines[-1] or f"exit status {process.returncode}"
         except OSError as error:
             cause = str(error)
         raise UspaceError(
@@ -129,7 +130,8 @@ class _Worker:
         self.process = None
         if process:
             process.kill()
-            # Leaving the `with` block of a process closes its pipes and waits for it.
+            # This empty block runs `Popen.__exit__`, which closes the pipes and waits for the
+            # process. Closing the pipe to a dead process can raise `OSError`.
             with contextlib.suppress(OSError), process:
                 pass
 
@@ -145,9 +147,9 @@ def run_in_math_worker(job: str, **arguments: str) -> WorkerResult:
     """Run a function of `math_rules` within the time and memory limits, from any thread.
 
     Args:
-        job: The function's name in `math_worker.JOBS`. `read` extracts an answer's prediction,
-            `gold` parses a gold, `same` compares two predictions, and `judge` compares an answer
-            with a gold (it does not use the judge model).
+        job: The function to run. "read" extracts an answer's prediction, "gold" parses a gold, and
+            "same" compares two predictions. "judge" compares an answer with a gold. Despite its
+            name, it uses no judge model.
         **arguments: The function's arguments.
     """
     request = {"job": job, "arguments": arguments, "seconds": CPU_SECONDS, "memory": MEMORY_BYTES}

@@ -6,6 +6,8 @@ their signals if they are still valid. The earlier run's files are never changed
 
 Tokens come from a finished trace, or from a *stash*. A stash is a file of tokens that were
 generated but not yet replayed, and so have no signals.
+
+`job.finish` says why an answer ended, such as "stop" or "length". It is None until then.
 """
 
 from collections.abc import Sequence
@@ -41,7 +43,7 @@ class TokenReuse(ReusePolicy):
         """Return a plan to start from the best cell that holds tokens for the request, if any."""
         assert request.cell  # Reuse is planned only for requests whose answers are stored.
         # This job is never run. It only shows how much of the answer the stored tokens supply.
-        # A cell that holds nothing leaves the job empty, so one job serves for the whole loop.
+        # `give_tokens` leaves the job unchanged when it returns False, so the loop can reuse it.
         job = new_job(self.recorder, setup, request)
         for cell in _rank_cells(cells, request.cell.run, request.item):
             if not self.give_tokens(job, request, cell):
@@ -53,7 +55,7 @@ class TokenReuse(ReusePolicy):
 
     def give_tokens(self, job: Job, request: AnswerRequest, cell: Cell) -> bool:
         """Give the job what `cell` holds for the request. Return whether it holds anything."""
-        assert request.cell
+        assert request.cell  # The cell in which the new answer will be stored.
         reread = self.recorder.spec.options.reread
         return _reuse_tokens(job, request.item, cell, request.cell.run, reread=reread)
 
@@ -99,8 +101,7 @@ def _reuse_tokens(job: Job, item: Item, cell: Cell, run: RunFolder, *, reread: b
         item: The item that the job answers.
         cell: The earlier cell.
         run: The run that the job is for.
-        reread: Whether every token's coordinates are wanted. If not, a trace under another basis
-            needs no replay, since its stored hidden state gives the read-out's coordinates.
+        reread: Whether to require coordinates for every token, and not only for the read-out.
 
     Returns:
         Whether the cell holds anything for the job.
@@ -112,13 +113,14 @@ def _reuse_tokens(job: Job, item: Item, cell: Cell, run: RunFolder, *, reread: b
             _copy_signals(job, trace, basis=run.basis, trace_basis=cell.run.basis, reread=reread)
         return True
 
-    # A stash does not record which tokens were forced. So it is usable only if its run forced no
-    # tokens, or forced the same closing text at the same `think_budget` as this run.
+    # A stash does not record which tokens were forced, so it is useless if its run forced other
+    # tokens than this run. `forced_closing` is the pair (`think_budget`, the text forced there).
     stored = cell.run.settings
-    if stored.think_budget is not None and stored.forced_closing != run.settings.forced_closing:
+    may_hold_forced_tokens = stored.think_budget is not None
+    if may_hold_forced_tokens and stored.forced_closing != run.settings.forced_closing:
         return False
     key = stash_key(job.prompt_ids, job.sampling_seed, stored.budget(item.kind))
-    # This reads nothing unless the stash was written for this prompt, seed and budget.
+    # A stash is stored as the artifact "generated". It is read only if it was saved with this key.
     stash = cell.artifact("generated", item.id, key).read()
     if not stash:
         return False
@@ -161,28 +163,30 @@ def _copy_signals(
     `basis` is that of the job's run, and `trace_basis` that of the trace's run. Each has the shape
     [hidden size, 4], or is None if its run has no basis.
     """
-    count = len(job.tokens)
+    n_tokens = len(job.tokens)
     # The four signals of each token, in the order in which `set_signals` takes them.
     columns = (trace.logprob, trace.entropy, trace.mean_logprob, trace.top_logprob)
-    signals = np.stack(columns, axis=1)[:count]  # [tokens, 4]
-    coordinates = trace.coordinates[:count].copy()  # [tokens, 4]
-    # The trace holds the hidden state at a single token, which must be the job's read-out too.
+    signals = np.stack(columns, axis=1)[:n_tokens]  # [tokens, 4]
+    coordinates = trace.coordinates[:n_tokens].copy()  # [tokens, 4]
+    # `readout` is the index of the read-out token, or None if the job has not reached it. The trace
+    # stores only that token's hidden state, which is of no use if the job reads out elsewhere.
     state = trace.state if job.readout == trace.readout else None
 
     if basis is None:
         # This run needs no coordinates. Zeros are a placeholder, since NaN could cause a replay.
         coordinates[:] = 0
     elif trace_basis is None or not np.array_equal(basis, trace_basis):
-        # The stored coordinates do not belong to this run's basis. They can be computed again only
-        # for the read-out, since that is the only token whose hidden state is stored.
+        # The stored coordinates do not belong to this run's basis. Only the read-out's can be
+        # recomputed, from its hidden state.
         coordinates[:] = np.nan
-        if state is not None and count:
+        if state is not None and n_tokens > 0:
             coordinates[trace.readout] = state @ basis
 
     if _needs_replay(job, signals, coordinates, state, reread=reread):
         return
     if not job.finish:
-        # The decoder appends the last token's coordinates itself, when it feeds that token.
+        # To continue the answer, the engine feeds the last token to the model and appends that
+        # token's coordinates. Drop them here, or the job would have them twice.
         coordinates = coordinates[:-1]
     job.set_signals(signals, coordinates, state)
 

@@ -4,7 +4,8 @@ Each cell of A is paired with a cell of B, and both are cut to their shared item
 Each model's results are then averaged over the pairs and tasks. A *gap* is A's average minus B's.
 
 A `CellPairs` holds two lists of cells with the same items: `first` for A and `second` for B. Every
-cell in one list is paired with every cell in the other.
+cell in one list is paired with every cell in the other. A task can have several `CellPairs`, such
+as one for each seed.
 
 A result's key is (score, metric), such as `("length", "auroc")`. A result that involves no score
 has the constant `ANSWERS` in the score's place, as in `(ANSWERS, "acc")`.
@@ -94,15 +95,10 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
     estimates = Estimates(all_cells, layout.estimates.resamples)
     has_undecided = any(cell.rows[ANY_UNDECIDED].any() for cell in all_cells)
     row_values = {cell: _row_values(cell, has_undecided) for cell in all_cells}
-    # Take the scores' metrics from `estimates`, and add the means over answers, such as accuracy.
-    series: dict[ScoredCell, dict[ResultKey, Floats]] = {}
-    for cell in all_cells:
-        series[cell] = {key: result.values for key, result in estimates.series[cell].items()}
-        for metric, values in row_values[cell].items():
-            mean = estimates.resamplers[cell].mean_series(values, estimates.resamples)
-            series[cell][ANSWERS, metric] = mean
+    series = {cell: _result_series(cell, estimates, row_values[cell]) for cell in all_cells}
 
-    # Each entry lists the tasks to average: a single task, or all of them for `ALL_TASKS`.
+    # Each value has one list of `CellPairs` for each task to average. For example:
+    # {"a": [pairs_of_a], "b": [pairs_of_b], ALL_TASKS: [pairs_of_a, pairs_of_b]}.
     averaged_tasks = {task: [pairs] for task, pairs in pairs_by_task.items()}
     if len(pairs_by_task) > 1:
         averaged_tasks[ALL_TASKS] = list(pairs_by_task.values())
@@ -118,13 +114,14 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
                 continue
             by_cell = {cell: series[cell][key] for cell in cells}
             task_means = [_mean_over_pairs(pairs, by_cell) for pairs in task_pairs]
-            first, second = np.mean(task_means, axis=0)  # One series for each model.
-            gap = percentile_interval(first - second, LEVEL, _count_items(cells, key, row_values))
+            first_series, second_series = np.mean(task_means, axis=0)
+            n_items = _count_items(cells, key, row_values)
+            gap = percentile_interval(first_series - second_series, LEVEL, n_items)
             gap = _adjust_for_few_answers(gap, key, task_pairs, row_values)
             # On few items, an interval of zero width can arise by chance, so it is removed. But if
             # the models gave identical results, the gap really is 0 and the interval stays.
             gaps[key] = gap if are_copies else without_zero_width_on_few_items(gap)
-            model_values[key] = float(first[0]), float(second[0])
+            model_values[key] = float(first_series[0]), float(second_series[0])
         comparison.gaps[task] = gaps
         comparison.model_values[task] = model_values
         comparison.length_units[task] = units
@@ -166,11 +163,12 @@ def _are_copies(pairs: CellPairs) -> bool:
 def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     """Return the per-answer values of each result that is a mean, such as the accuracy.
 
-    NaN leaves an answer out of the mean. `acc` covers the items on which both models' answers are
-    scored. `acc_all` also covers failed answers, which count as wrong.
+    NaN leaves an answer out of the mean. `acc` is the accuracy on scored answers. `acc_all` also
+    covers failed answers, which count as wrong.
 
-    Pairing has added two boolean columns to the cell. `ANY_UNDECIDED` is True if either model's
-    answer to the item is undecided, and `BOTH_FINISHED` is True if neither answer failed.
+    Pairing has made three masks the same for both models. For each item, `cell.scored` is True if
+    both answers are scored, `ANY_UNDECIDED` if either is undecided, and `BOTH_FINISHED` if neither
+    failed.
     """
     right = (~cell.wrong).astype(np.float64)
     values = {
@@ -181,12 +179,23 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     if has_undecided:
         finished = cell.rows[BOTH_FINISHED]
         values[UNDECIDED_WRONG] = np.where(finished, right, np.nan)
-        # `right` is 0 for an undecided answer, so the sum is never above 1.
+        # Adding the mask changes each undecided answer from 0 (wrong) to 1 (right).
         values[UNDECIDED_RIGHT] = np.where(finished, right + cell.undecided, np.nan)
-    # Only a run's generated answers have a text to count words in.
+    # `cell.answers` is empty unless the answers were generated into a run folder.
     if cell.answers:
         values[ANCHOR_RATE] = np.array([anchor_rate(each.trace().text) for each in cell.answers])
     return values
+
+
+def _result_series(
+    cell: ScoredCell, estimates: Estimates, row_values: dict[str, Floats]
+) -> dict[ResultKey, Floats]:
+    """Return a cell's series for each score's metrics, and for each mean such as the accuracy."""
+    series = {key: result.values for key, result in estimates.series[cell].items()}
+    resampler = estimates.resamplers[cell]
+    for metric, values in row_values.items():
+        series[ANSWERS, metric] = resampler.mean_series(values, estimates.resamples)
+    return series
 
 
 def _result_keys(cells: list[ScoredCell], *, has_one_unit: bool) -> list[ResultKey]:
@@ -195,8 +204,9 @@ def _result_keys(cells: list[ScoredCell], *, has_one_unit: bool) -> list[ResultK
     keys += [(name, metric) for name in score_names(cells) for metric in METRICS]
     if has_one_unit:
         return keys
-    # Drop both the mean length, (ANSWERS, "length"), and keys such as ("length", "auroc").
-    return [key for key in keys if "length" not in key]
+    return [
+        (score, metric) for score, metric in keys if score != "length" and metric != MEAN_LENGTH
+    ]
 
 
 def _mean_over_pairs(all_pairs: list[CellPairs], series: dict[ScoredCell, Floats]) -> Floats:
@@ -223,12 +233,14 @@ def _count_items(
     score, metric = key
     items: set[tuple[str, str]] = set()
     for cell in cells:
-        rows: Bools = np.ones(len(cell.rows), bool)
+        is_used: Bools
         if score != ANSWERS:
-            rows = cell.scored_rows_with(score)
+            is_used = cell.scored_rows_with(score)
         elif metric in _ALL_ACCURACIES:
-            rows = ~np.isnan(row_values[cell][metric])
-        items.update((cell.task, item) for item in compress(cell.matched_ids, rows))
+            is_used = ~np.isnan(row_values[cell][metric])
+        else:  # The mean length or the anchor rate.
+            is_used = np.ones(len(cell.rows), bool)
+        items.update((cell.task, item) for item in compress(cell.matched_ids, is_used))
     return len(items)
 
 
@@ -241,7 +253,8 @@ def _adjust_for_few_answers(
     """Return the gap, with its interval changed if too few answers support a difference.
 
     A score's metric loses its interval if either model has too few right or wrong answers. An
-    accuracy's interval is extended to 0 unless the questions pass a sign test.
+    accuracy's interval is extended to include 0, unless a sign test finds that one model wins on
+    significantly more questions than the other.
     """
     score, metric = key
     all_pairs = list(chain.from_iterable(task_pairs))
@@ -254,16 +267,23 @@ def _adjust_for_few_answers(
         return gap
     if metric not in _ALL_ACCURACIES:
         return gap
+    return with_sign_test(gap, _question_gaps(all_pairs, metric, row_values), LEVEL)
+
+
+def _question_gaps(
+    all_pairs: list[CellPairs], metric: str, row_values: dict[ScoredCell, dict[str, Floats]]
+) -> Floats:
+    """Return, for each question, the sum over all pairs of A's right answers minus B's."""
     question_gaps: dict[tuple[str, str], float] = defaultdict(float)
     for first, second in all_pairs:
-        # Items that repeat one question are summed. Without questions, group by id instead.
+        # Several items can ask one question. If the input has no questions, each id counts as one.
         questions = first[0].questions or first[0].matched_ids
         question_of = dict(zip(first[0].matched_ids, questions, strict=True))
-        # Sum first minus second over all pairs. A cell is in one pair for each cell of the other
-        # model. An answer that is left out (NaN) adds 0.
+        # Each cell of A is in `len(second)` pairs, so it is added that many times. Likewise, each
+        # cell of B is subtracted `len(first)` times.
         weights = dict.fromkeys(first, len(second)) | dict.fromkeys(second, -len(first))
         for cell, weight in weights.items():
-            values = np.nan_to_num(row_values[cell][metric]).tolist()
+            values = np.nan_to_num(row_values[cell][metric]).tolist()  # Left-out answers add 0.
             for item, value in zip(cell.matched_ids, values, strict=True):
                 question_gaps[cell.task, question_of[item]] += weight * value
-    return with_sign_test(gap, np.array(list(question_gaps.values())), LEVEL)
+    return np.array(list(question_gaps.values()))

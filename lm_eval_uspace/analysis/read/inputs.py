@@ -90,8 +90,7 @@ def read_inputs(
         inputs: At least one path or DataFrame.
         options: How to read them.
         same_tasks: The values of `--same-task`. Each is `A=B`, and makes task B count as task A.
-        controls: The values of `--control`. These columns are always read, although the table
-            reader otherwise skips a column that seems to number the rows or to copy the verdicts.
+        controls: The values of `--control`, which are column names.
         gate_rules: The grading rules with which a stored gate was made, if there is a gate. They
             take precedence over the rules that the runs recorded.
     """
@@ -101,33 +100,31 @@ def read_inputs(
     grouped = _group_by_format(inputs)
     notes: list[str] = []
 
+    # The table reader skips a column that seems to number the rows or to copy the verdicts. But a
+    # column that the user named in an option is always read.
     always_read = negated_scores | _our_names(controls, column_mapping)
-    cells = _read_tables(grouped.tables, column_mapping, always_read, options.encoding, notes)
+    table_cells = _read_tables(grouped.tables, column_mapping, always_read, options.encoding, notes)
     unique_npz_files = list(dict.fromkeys(grouped.npz_files))
-    cells += read_npz(unique_npz_files)
+    table_cells += read_npz(unique_npz_files)
     # Only tables and npz files are negated. In a run, a higher score already means more doubt.
-    cells = _negate(cells, negated_scores, notes)
+    table_cells = _negate(table_cells, negated_scores, notes)
 
     logs = read_logs(grouped.log_files, notes)
     if options.grading and not (grouped.runs or logs):
         raise UspaceError(NOTHING_TO_GRADE_ERROR)
-    if options.grading and cells:
+    if options.grading and table_cells:
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
     store = VerdictStore(grouped.runs)
-    # A label is "unsettled" if it was stored in an old format that does not identify its answer
-    # exactly. Such labels are ignored, so the user is told both in the terminal and in the report.
-    store.labels.warn_of_unsettled()
-    unsettled_note = store.labels.describe_unsettled()
-    if unsettled_note:
-        notes.append(unsettled_note)
+    _report_ignored_labels(store, notes)
     stored_cells = _stored_cells(grouped.runs, notes)
     # An lm-eval metric, such as `exact_match`, can be a grading rule if it is 0 or 1 on every item.
     logged_metrics = [name for log in logs for name in usable_metrics(log.metrics)]
     check_grading_is_stored(options.grading, stored_cells, store, logged_metrics)
     rules = choose_rules(stored_cells, logs, store, options.grading, gate_rules, notes)
-    cells += [read_log_cell(log, rules.log_metric(log), notes) for log in logs]
-    cells = read_runs(stored_cells, rules, notes) + cells
+    log_cells = [read_log_cell(log, rules.log_metric(log), notes) for log in logs]
+    run_cells = read_runs(stored_cells, rules, notes)
 
+    cells = run_cells + table_cells + log_cells
     table = build_table(_with_tasks_joined(cells, same_tasks), notes)
     return ReportInputs(table, rules.explanation, notes, negated_scores, column_mapping)
 
@@ -141,7 +138,8 @@ def as_paths(values: Iterable[object]) -> list[Path]:
         elif isinstance(value, str | PathLike):
             paths.append(Path(value).expanduser())
         else:
-            raise UspaceError(f"Pass the path of a run folder or a table, and not {value!r:.80}.")
+            shown = repr(value)[:80]
+            raise UspaceError(f"Pass the path of a run folder or a table, and not {shown}.")
     if not paths:
         raise UspaceError('Pass at least one run folder or table, such as "uspace_runs".')
     return paths
@@ -157,11 +155,8 @@ def parse_columns(texts: Sequence[str]) -> dict[str, str]:
     column_mapping: dict[str, str] = {}
     for text in texts:
         our_name, _, their_name = (part.strip().lower() for part in text.partition("="))
-        if (
-            not (our_name and their_name)
-            or our_name in column_mapping
-            or their_name in column_mapping.values()
-        ):
+        is_repeated = our_name in column_mapping or their_name in column_mapping.values()
+        if not our_name or not their_name or is_repeated:
             raise UspaceError(
                 f"Cannot use --column {text}. Write our name and then yours, as in "
                 "length=n_tokens, and each name only once."
@@ -252,7 +247,7 @@ def _open_table(
         # `refuse_unsupported_log` raises a clearer error. Otherwise the first error is re-raised.
         first_record: Json = {}
         with suppress(UspaceError, StopIteration):
-            _, first_record = next(read_records(source))
+            _place, first_record = next(read_records(source))
         refuse_unsupported_log(source, first_record, FORMATS)
         raise
 
@@ -266,7 +261,7 @@ def _negate(cells: list[RawCell], names: frozenset[str], notes: list[str]) -> li
     unknown = names.difference(known)
     if unknown:
         raise UspaceError(
-            f"--confidence names {min(unknown)!r}, which is no score of a table here. Choose "
+            f"--confidence names {min(unknown)!r}, but no table has such a score. Choose "
             f"from: {', '.join(known) or 'none'}."
         )
     notes.append(
@@ -280,6 +275,16 @@ def _negate(cells: list[RawCell], names: frozenset[str], notes: list[str]) -> li
         rows = cell.rows.assign(**{column: -cell.rows[column] for column in confidence_columns})
         negated_cells.append(replace(cell, rows=rows))
     return negated_cells
+
+
+def _report_ignored_labels(store: VerdictStore, notes: list[str]) -> None:
+    """Tell the user about any *unsettled* labels, both in the terminal and in the report.
+
+    These labels are ignored, because their old format does not say exactly which answer they grade.
+    """
+    store.labels.warn_of_unsettled()
+    if note := store.labels.describe_unsettled():
+        notes.append(note)
 
 
 def _stored_cells(runs: list[Run], notes: list[str]) -> list[Cell]:
@@ -319,8 +324,8 @@ def _with_tasks_joined(cells: list[RawCell], same_tasks: Sequence[str]) -> list[
         ]
         if not pairs:
             raise UspaceError(
-                f"Cannot use --same-task {text}. Write two of these with = between: "
-                f"{', '.join(tasks)}."
+                f"Cannot use --same-task {text}. Write it as A=B, where A and B are two of these "
+                f"tasks: {', '.join(tasks)}."
             )
         kept, other = pairs[0]
         cells = [_as_task(cell, kept) if cell.info.task == other else cell for cell in cells]
@@ -330,9 +335,9 @@ def _with_tasks_joined(cells: list[RawCell], same_tasks: Sequence[str]) -> list[
 def _as_task(cell: RawCell, task: str) -> RawCell:
     """Move a cell to another task.
 
-    The column `QUESTION` holds a key that is equal for answers to the same question. Most keys are
-    the question's text or a hash, and stay as they are. If the question is missing or very short,
-    its key begins with the task's name, and is renamed too: "old_task 17" becomes "new_task 17".
+    The column `QUESTION` holds a key that identifies each question, usually its text or a hash.
+    If the text is missing or very short, the key begins with the task's name. Such a key must be
+    renamed along with the task: "old_task 17" becomes "new_task 17".
     """
     prefix = f"{cell.info.task} "
     keys = [

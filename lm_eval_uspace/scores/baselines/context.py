@@ -29,14 +29,16 @@ class TrainingSample(NamedTuple):
 
     item_ids: frozenset[str]
     label_bias: str = ""
-    """Why the cell's labelled answers are a biased sample, or "" if they are unbiased.
-
-    If they are biased, `item_ids` is empty.
-    """
+    """Normally "". If only some answers have labels, and these are a biased sample of the cell,
+    then this describes the bias and `item_ids` is empty."""
 
 
 FindTrainingSample = Callable[[Cell, Callable[[Cell], Grader]], TrainingSample]
-"""A function `(cell, grader_of) -> TrainingSample`, where `grader_of(cell)` returns a grader."""
+"""The type of the function `training_sample(cell, grader_of)` in `analysis/read/`.
+
+That function checks the labels for bias, for which it may also grade the run's other cells. So its
+second argument is a function that returns the grader of any cell.
+"""
 
 
 class ScoringContext:
@@ -45,10 +47,12 @@ class ScoringContext:
     Attributes:
         run: The run whose traces are scored.
         options: The command's parsed arguments.
-        model_args: The parsed `--model_args`. They override the run's when its source is reopened.
+        model_args: The parsed `--model_args`, except `shard`. They override the arguments that the
+            run was made with.
         shard: This process's share of the items, or None if the command is not sharded.
         other_shards_ids: For each cell, the ids of the items that are left to other shards.
-        refs_by_cell: For each cell, the traces that this process scores.
+        refs_by_cell: For each cell, references to the traces that this process scores. A reference
+            loads its trace on demand. Failed answers are left out.
     """
 
     def __init__(
@@ -85,8 +89,8 @@ class ScoringContext:
     def open_source(self) -> tuple[Source, Setup]:
         """Return the run's source and setup. This loads no weights.
 
-        The first call reopens the source, and raises `UspaceError` if it does not match the run's
-        manifest.
+        The first call rebuilds the source from the run's manifest and `model_args`. It raises
+        `UspaceError` if the result does not match the settings in the manifest.
         """
         if self._source_and_setup is None:
             source_type = source_class(self.run.settings.source)
@@ -101,14 +105,14 @@ class ScoringContext:
 
     @property
     def recorder(self) -> "Recorder":
-        """The run's recorder, for a method that needs the weights. Raises without weights."""
-        self.run.require_weights()
+        """The run's recorder, for a method that needs the weights."""
+        self.run.require_weights()  # Raises `UspaceError` if the run used no local weights.
         source, _ = self.open_source()
         assert isinstance(source, WeightsSource)
         return source.recorder
 
     def grader(self, cell: Cell) -> Grader:
-        """Return the grader of a cell, which uses the rule in `--grading`, or else the run's."""
+        """Return a cell's grader. It uses the run's grading rule unless `--grading` is given."""
         if cell not in self._graders:
             self._graders[cell] = Grader([cell], self._verdicts, self.options.grading)
         return self._graders[cell]
