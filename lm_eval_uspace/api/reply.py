@@ -9,7 +9,7 @@ from lm_eval_uspace.scores.compute import Scores
 from lm_eval_uspace.store.trace import DOUBT_KINDS, Trace, doubt_shares
 
 DARKEST_ENTROPY = 4.0
-"""The entropy, in nats, that gets the darkest colour. 55 equally likely tokens have about 4."""
+"""The entropy, in nats, that gets the darkest colour: a uniform choice among about 55 tokens."""
 DARKEST_OPACITY = 0.7
 """Even the darkest colour is see-through, so that the text stays readable on a dark theme."""
 SHOWN_SCORES = ("length", "mean_nll", "max_entropy", "ulens")
@@ -34,31 +34,30 @@ class Reply:
 
     @classmethod
     def from_scores(cls, trace: Trace, scores: Scores) -> "Reply":
-        """Build a reply. `Scores` is a dict of scores that also has the attribute `status`."""
+        """Build a reply. `Scores` is a dict subclass that also carries the answer's `status`."""
         return cls(answer=trace.answer, status=scores.status, scores=scores, trace=trace)
 
     def _repr_html_(self) -> str:
         """Return HTML for Jupyter: the whole text, with each token shaded by its entropy."""
-        # An entropy that the trace lacks is NaN, and is shown as 0.
+        # An entropy that was not recorded is NaN, and is shown as 0.
         entropies = np.nan_to_num(self.trace.entropy).tolist()
-        # Each token has a share for each of the four kinds of doubt, in the order of `DOUBT_KINDS`.
-        # A share is larger the more the token's hidden state points in that kind's direction.
-        shares = doubt_shares(self.trace.coordinates)  # [tokens, kinds of doubt]
-        # Without a lens the shares are NaN, and no kind of doubt is named.
+        # [tokens, 4] How strongly each token's hidden state points towards each of `DOUBT_KINDS`,
+        # such as "ambiguity". A row sums to 1, or is NaN if the model ran without a lens.
+        shares = doubt_shares(self.trace.coordinates)
         strongest_doubts = [
             None if np.isnan(row).any() else DOUBT_KINDS[row.argmax()] for row in shares
         ]
         token_texts = self.trace.pieces()
-        tokens = "".join(map(_token_html, token_texts, entropies, strongest_doubts))
-        scores = ", ".join(
+        tokens_html = "".join(map(_token_html, token_texts, entropies, strongest_doubts))
+        scores_text = ", ".join(
             f"{name} {self.scores[name]:.5g}" for name in SHOWN_SCORES if name in self.scores
         )
         return (
             # These classes keep Jupyter's maths renderer away from dollar signs in the text.
             '<div class="tex2jax_ignore mathjax_ignore">'
-            f'<div style="white-space:pre-wrap;max-height:30em;overflow:auto">{tokens}</div>'
-            f"<small>{self.status}; {scores}. The darker a token, the less sure the model was of "
-            "what to write there (entropy). Point at one for its value.</small></div>"
+            f'<div style="white-space:pre-wrap;max-height:30em;overflow:auto">{tokens_html}</div>'
+            f"<small>{self.status}; {scores_text}. The darker a token, the less sure the model was "
+            "of what to write there (entropy). Point at one for its value.</small></div>"
         )
 
 

@@ -40,17 +40,17 @@ def in_parallel(label: str, jobs: Mapping[K, Callable[[], T]]) -> dict[K, T]:
         jobs: Functions without arguments. A job must not change anything outside itself, since
             the parent process would not see the change.
     """
-    # `with_progress(iterable)` yields the same values, and shows a bar if that takes over a second.
+    # `with_progress` wraps an iterable like tqdm. The bar appears after a delay of one second.
     with_progress = partial(progress_bar, desc=label, total=len(jobs), leave=False, delay=1)
     pool = _make_pool(list(jobs.values()))
     if pool is None:
         return {key: job() for key, job in with_progress(jobs.items())}
-    # A forked worker shares the parent's memory, and a page is copied only when it is written to.
-    # The garbage collector writes to every object that it visits, so it would cause many copies.
-    # `gc.freeze` hides the existing objects from it. The workers are forked later, by `pool.map`.
+    # The workers, which `pool.map` forks below, share the parent's memory until they write to it.
+    # Garbage collection writes to every object that it visits, and so would copy much of that
+    # memory. `gc.freeze` excludes all existing objects from garbage collection.
     gc.freeze()
     try:
-        # Without this limit, each small matrix product would start threads of its own.
+        # Limit NumPy to one thread in each worker, since the workers already fill the cores.
         with threadpool_limits(1):
             results = pool.map(_run_job, range(len(jobs)))
             return dict(zip(jobs, with_progress(results), strict=True))
@@ -70,7 +70,7 @@ def _make_pool(jobs: Sequence[Callable[[], Any]]) -> ProcessPoolExecutor | None:
     if sys.platform != "linux" or "torch" in sys.modules:
         return None
     is_worker = multiprocessing.parent_process() is not None
-    if is_worker:  # The cores are busy already, so a worker starts no workers of its own.
+    if is_worker:  # A job may call `in_parallel` too, but the cores are already busy then.
         return None
     usable_cores = len(os.sched_getaffinity(0))
     n_workers = min(usable_cores, MAX_WORKERS, len(jobs))

@@ -7,9 +7,10 @@ This module lines up the two models' answers, task by task. It then tests the be
 A cascade is measured for each seed of A, and the results are averaged. If B has several seeds, its
 correctness and length on each question are averaged over them.
 
-In this module, a *budget* is the share of B's tokens that the cascade may spend. A comparison's
-*verdict* says whether the score is better than the null. A `Resampler` draws bootstrap resamples
-of one cell from a *pool* of items. Cells that have items in common share one pool.
+In this module, a *budget* is a share, from 0 to 1, of the tokens that B would need for all
+questions. A `Resampler` draws bootstrap resamples of one cell from a *pool* of items. Cells that
+have items in common share one pool. The `seed` of a `Resampler` or `CascadeSample` is not a
+generation seed. It is the pool's bootstrap seed, which differs between pools and so identifies one.
 """
 
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ from lm_eval_uspace.analysis.numbers.pools import Resampler, make_resamplers
 from lm_eval_uspace.analysis.numbers.shared_sample import on_shared_sample
 from lm_eval_uspace.analysis.numbers.verdicts import UNDECIDED_RIGHT, UNDECIDED_WRONG, depends_on
 from lm_eval_uspace.analysis.score_names import unfitted_names
-from lm_eval_uspace.analysis.stats.arrays import Floats, Ints
+from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.cascade import (
     CascadeSample,
     accuracy_series,
@@ -107,7 +108,7 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
     costs = np.mean([relative_costs(sample, *plan.prices) for sample in samples], axis=0)
     # Ranking the scores needs no resamples. Column 0 holds the value on the original data.
     mean_accuracies = _mean_accuracies(samples, resamples=0)[:, 0]
-    n = _count_questions(samples, [sample.positions for sample in samples])
+    n = _count_questions(samples)
     curves = {}
     for number, name in enumerate(scores):
         # An interval of zero width would overstate the certainty, so its bounds become NaN.
@@ -138,8 +139,8 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
 def _score_columns(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
     """Map each score's displayed name to its column in the answer table, with the nulls last.
 
-    `RANDOM` has no column, and maps to None. A user's score that is also named "random" is
-    displayed as `random_score`.
+    Fitted scores are left out, and so is any score that has no values in one of the cells. `RANDOM`
+    has no column, and maps to None. A user's score named "random" is displayed as `random_score`.
     """
     columns: dict[str, str | None] = {}
     for name in unfitted_names(cells):
@@ -151,26 +152,27 @@ def _score_columns(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
 def _samples(
     first: Sequence[Resampler], second: Sequence[Resampler], scores: dict[str, str | None]
 ) -> list[CascadeSample]:
-    """Return a sample for each seed of model A that shares a question with model B."""
+    """Pair each cell of model A with B's answers. Skip a cell if B has none of its questions."""
     samples = []
     for resampler in first:
-        # `Resampler.seed` seeds the bootstrap, not generation. Equal seeds mean the same pool.
-        in_pool = [other for other in second if other.seed == resampler.seed]
+        pool_id = resampler.seed
+        second_in_pool = [other for other in second if other.seed == pool_id]
         # If only a sample of the answers is labelled, restrict all these cells to the same items.
-        cell, *second_cells = on_shared_sample([each.cell for each in (resampler, *in_pool)])
-        in_pool = [
-            replace(other, cell=sampled)
-            for other, sampled in zip(in_pool, second_cells, strict=True)
+        pool_cells = [resampler.cell, *(other.cell for other in second_in_pool)]
+        cell, *second_cells = on_shared_sample(pool_cells)
+        second_restricted = [
+            replace(other, cell=restricted_cell)
+            for other, restricted_cell in zip(second_in_pool, second_cells, strict=True)
         ]
-        second_right, second_length = _means_by_item(in_pool, resampler.size)
+        second_right, second_length = _means_by_item(second_restricted, resampler.size)
         # `counted` marks A's scored, failed and undecided answers, and `positions` gives each row's
         # index in the pool. `shared` selects the counted rows whose item B has answered too.
         shared = cell.counted & ~np.isnan(second_right[resampler.positions])
         if not shared.any():
             continue
         positions = resampler.positions[shared]
-        # `RANDOM` has no column, and gets the constant 0.
-        values = [cell.column(name) if name else np.zeros(len(shared)) for name in scores.values()]
+        random_values = np.zeros(len(shared))  # All answers tie, and ties are broken at random.
+        values = [cell.column(column) if column else random_values for column in scores.values()]
         sample = CascadeSample(
             first_right=_right(cell)[shared],
             second_right=second_right[positions],
@@ -187,12 +189,12 @@ def _samples(
     return samples
 
 
-def _means_by_item(seeds: Sequence[Resampler], pool_size: int) -> tuple[Floats, Floats]:
-    """Return a model's accuracy and mean length on each item of a pool. NaN if it has no answer."""
+def _means_by_item(resamplers: Sequence[Resampler], pool_size: int) -> tuple[Floats, Floats]:
+    """Average correctness and length over the cells, as [pool_size]. NaN for unanswered items."""
     answers = np.zeros(pool_size)
     right = np.zeros(pool_size)
     length = np.zeros(pool_size)
-    for resampler in seeds:
+    for resampler in resamplers:
         cell = resampler.cell
         positions = resampler.positions[cell.counted]
         answers[positions] += 1
@@ -202,7 +204,7 @@ def _means_by_item(seeds: Sequence[Resampler], pool_size: int) -> tuple[Floats, 
 
 
 def _right(cell: ScoredCell) -> Floats:
-    """Return 1 for each right answer. One that is not scored counts as wrong."""
+    """Return 1 for each right answer, and 0 for each wrong or unscored answer."""
     return (cell.scored & ~cell.wrong).astype(np.float64)
 
 
@@ -218,11 +220,15 @@ def _lengths(cell: ScoredCell) -> Floats:
     return np.where(is_known, cell.length, np.where(cell.truncated, known.max(), known.mean()))
 
 
-def _count_questions(samples: Sequence[CascadeSample], positions: Sequence[Ints]) -> int:
-    """Count the distinct items among some positions in each sample's pool."""
+def _count_questions(samples: Sequence[CascadeSample], *, only_differing: bool = False) -> int:
+    """Count the samples' distinct items, or only those on which the models' correctness differs."""
     items: set[tuple[int, int]] = set()
-    for sample, sample_positions in zip(samples, positions, strict=True):
-        items.update((sample.seed, position) for position in sample_positions.tolist())
+    for sample in samples:
+        positions = sample.positions
+        if only_differing:
+            positions = positions[sample.first_right != sample.second_right]
+        pool_id = sample.seed
+        items.update((pool_id, position) for position in positions.tolist())
     return len(items)
 
 
@@ -233,8 +239,7 @@ def _why_no_verdict(samples: Sequence[CascadeSample], candidates: Sequence[str])
     second_has_lengths = all(sample.second_length.sum() > 0 for sample in samples)
     if not second_has_lengths:
         return "the second model's answers have no length"
-    differing = [sample.positions[sample.first_right != sample.second_right] for sample in samples]
-    count = _count_questions(samples, differing)
+    count = _count_questions(samples, only_differing=True)
     if count < FEWEST_FOR_VERDICT:
         needed = FEWEST_FOR_VERDICT
         return f"a verdict needs {needed} questions on which the models differ, and has {count}"
@@ -266,11 +271,11 @@ def _compare_in_every_way(
     """
     level = bonferroni_level(comparisons)
     # The bounds of a corrected interval lie further out in the tails, so they need more resamples.
-    # The factor 2 is an arbitrary minimum.
+    # We use at least twice as many as usual, which is an arbitrary choice.
     resamples = enough_resamples(2 * resamples, comparisons)
 
     def compare(samples: list[CascadeSample]) -> dict[str, Comparison]:
-        n = _count_questions(samples, [sample.positions for sample in samples])
+        n = _count_questions(samples)
         best_series, *series_per_null = _mean_accuracies(samples, resamples)
         results = {}
         for null, null_series in zip(NULL_SCORES, series_per_null, strict=True):

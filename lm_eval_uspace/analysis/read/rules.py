@@ -22,7 +22,10 @@ class RuleChoice:
 
     store: VerdictStore
     asked: str | None
-    """The value of `--grading`, such as `careful` or `careful+labels`. None if it was not given."""
+    """The value of `--grading`, or None if it was not given.
+
+    With `careful+labels` or None, a person's label overrules the rule. With `careful`, it does not.
+    """
     our_rule: str
     """The rule for our own tasks."""
     explanation: str
@@ -36,18 +39,20 @@ class RuleChoice:
     def grader(self, parts: Sequence[Cell]) -> Grader:
         """Return the grader for one cell. It has several `parts` if it spans several folders."""
         if parts[0].items.is_builtin:
-            # A `Grader` uses the rule in `part.grading`, unless `asked` names another. So the
-            # chosen rule is passed in that field of a copy of each part.
+            # A `Grader` takes its rule from the cell's `grading` field, unless `asked` names one.
             rule = self.task_rules.get(parts[0].task, parts[0].grading)
-            return Grader([replace(part, grading=rule) for part in parts], self.store, self.asked)
-        _, labels_overrule = split_grading(self.asked)  # False for a bare rule, like `careful`.
-        asked = f"{self.our_rule}+{LABELS}" if labels_overrule else self.our_rule
-        return Grader(parts, self.store, asked)
+            parts_with_rule = [replace(part, grading=rule) for part in parts]
+            return Grader(parts_with_rule, self.store, self.asked)
+        # Act as if `--grading` had named `our_rule`, and keep the user's choice about labels.
+        _, labels_overrule = split_grading(self.asked)
+        grading = f"{self.our_rule}+{LABELS}" if labels_overrule else self.our_rule
+        return Grader(parts, self.store, grading)
 
     def log_metric(self, log: SampleLog) -> str | None:
         """Return the metric that grades a log, or None if the log has no binary (0/1) metric."""
         named, _ = split_grading(self.asked)
-        return choose_metric(usable_metrics(log.metrics), named, self.task_rules.get(log.task))
+        preferences = (named, self.task_rules.get(log.task))  # The first usable one is chosen.
+        return choose_metric(usable_metrics(log.metrics), *preferences)
 
 
 def choose_rules(
@@ -64,12 +69,12 @@ def choose_rules(
         cells, logs: The inputs of one answer table.
         store: The stored verdicts and labels.
         asked: The value of `--grading`. A rule that it names is used wherever it applies.
-        gate_rules: The rules that graded the answers from which a gate was made, or empty if no
-            gate is used. They take priority over the rules that the runs recorded.
+        gate_rules: If a stored gate is being applied, the rules that graded its calibration data.
+            They take priority over the rules that the runs recorded.
         notes: If given, a sentence is appended to this list for each built-in task whose runs
             recorded different metrics.
     """
-    named, _ = split_grading(asked)  # The rule's name, without any "+labels".
+    named, _ = split_grading(asked)  # The rule's name without any "+labels", or None.
     # `cell.grading` is the rule that was recorded when the cell was run.
     recorded_rules = {cell.grading for cell in cells if not cell.items.is_builtin}
     # `RULES` are the rules for our tasks, so this drops the metrics of built-in tasks.
@@ -85,18 +90,17 @@ def choose_rules(
         why = "since the runs recorded different rules; --grading chooses"
     explanation = f"the {our_rule} rule, {why}" if recorded_rules else ""
 
-    # Both dicts are keyed by built-in task. For each run or log, `usable` lists the binary metrics
-    # that could grade it, and `preferred` has the rule that would grade it if it were read alone.
+    # `usable[task]` has a list of binary metrics for each cell or log of a built-in task.
+    # `preferred[task]` collects the rule that each cell or log would get if it were read alone.
     usable: dict[str, list[list[str]]] = defaultdict(list)
     preferred: dict[str, set[str]] = defaultdict(set)
     for cell in cells:
         if not cell.items.is_builtin:
             continue
         grader = Grader([cell], store)
-        # `grader.rules` lists the metrics that can grade this cell, and `grader.rule` is the one in
-        # use.
-        if grader.rules:
-            usable[cell.task].append(grader.rules)
+        metrics = grader.rules  # Empty if the cell has no binary metric.
+        if metrics:
+            usable[cell.task].append(metrics)
             preferred[cell.task].add(grader.rule)
     for log in logs:
         metrics = usable_metrics(log.metrics)
@@ -119,7 +123,8 @@ def choose_rules(
             task_rules[task] = next(iter(preferred[task]))
         elif shared:
             task_rules[task] = shared[0]
-            # With `--grading judge`, the metric alone does not decide, so the note is omitted.
+            # With `--grading judge`, the note would be false: the judge regrades the answers that
+            # the metric rejects.
             if notes is not None and named != JUDGE:
                 notes.append(
                     f"The runs of {task} recorded different metrics. To be comparable, all are "

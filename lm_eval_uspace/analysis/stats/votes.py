@@ -58,9 +58,9 @@ class Ballots:
         """Choose by a majority vote among the half of the answers with the lowest `score`.
 
         The number of voters is rounded up. The *cutoff* is the highest score among the voters.
-        Answers below the cutoff always vote. The remaining votes, called *seats*, go at random to
-        answers at the cutoff. For example, the scores [1, 2, 2, 2, 5] give 3 voters and the cutoff
-        2. The first answer votes, and the next three compete for 2 seats.
+        Answers below the cutoff always vote. The voters' places that are left, called *seats*, go
+        at random to answers at the cutoff. For example, the scores [1, 2, 2, 2, 5] give 3 voters
+        and a cutoff of 2. The first answer votes, and the next three compete for 2 seats.
         """
         score = self._missing_last(score)
         n_voters = (self.takes_part.sum(axis=1) + 1) // 2
@@ -71,14 +71,14 @@ class Ballots:
         at_cutoff = self.takes_part & (score == cutoff)
         seats = n_voters - below_cutoff.sum(axis=1)
 
+        # This is the result for the groups in which every answer at the cutoff gets a seat.
         chances = self.majority(below_cutoff | at_cutoff)
-        # So far every answer at the cutoff has voted. Where there are more of them than seats, the
-        # result is replaced by the mean over all ways to give out the seats.
+        # The other groups need the mean over all ways to give out the seats.
         has_too_few_seats = at_cutoff.sum(axis=1) > seats
         for group in np.flatnonzero(has_too_few_seats & (n_voters > 1)):
             candidates = self._candidates(group, below_cutoff[group], at_cutoff[group])
             chances[group] = _mean_over_seatings(candidates, int(seats[group]))
-        # The loop skips groups with one voter. There a random answer at the cutoff is chosen.
+        # A single voter is a random answer at the cutoff and always wins, so it needs no loop.
         return np.where(n_voters == 1, self._share_right(at_cutoff), chances)
 
     def _candidates(
@@ -86,7 +86,7 @@ class Ballots:
     ) -> tuple["_Candidate", ...]:
         """List the predictions that can get a vote in one group, given its two masks [k].
 
-        The list is sorted, so that equivalent groups share a cached result.
+        They are sorted, so that equivalent groups share an entry in `_mean_over_seatings`'s cache.
         """
         predictions = self.predictions[group]
         sure_votes = Counter(predictions[below_cutoff].tolist())
@@ -120,11 +120,11 @@ class _Candidate(NamedTuple):
     tied_answers: int
     """The number of its answers at the cutoff, which vote only if they get a seat."""
     share_right: float
-    """The share of all those answers that is right."""
+    """The share of its answers below or at the cutoff that is right."""
 
 
-# A state of the dynamic programme below: (seats_given, most_votes, n_leaders). The leaders are the
-# candidates so far that have `most_votes` votes. It is a plain tuple for speed.
+# The state of the vote after some of the candidates: (seats_given, most_votes, n_leaders). The
+# *leaders* are the candidates that have `most_votes` votes. A plain tuple is used for speed.
 _State = tuple[int, int, int]
 
 
@@ -135,8 +135,8 @@ def _mean_over_seatings(candidates: tuple[_Candidate, ...], seats: int) -> float
     A *seating* is one choice of the tied answers that get a seat. There can be far too many to
     list, so they are counted by dynamic programming, one candidate at a time.
     """
-    # For each state: how many seatings lead to it, and the sum of the leaders' `share_right` over
-    # those seatings.
+    # `seatings[state]` counts the seatings that lead to a state. `right_sums[state]` adds up the
+    # `share_right` of every leader in every one of these seatings.
     seatings: dict[_State, float] = {(0, 0, 0): 1}
     right_sums: dict[_State, float] = {(0, 0, 0): 0}
 
@@ -184,8 +184,8 @@ def within_auroc(wrong: Bools, score: Floats) -> Floats:
     Returns:
         [items] The AUROC, or NaN for an item that does not have both right and wrong answers.
     """
-    # Broadcasting compares every pair of an item's answers. A comparison with NaN is false, so only
-    # the pairs of a wrong and a right answer are counted.
+    # Broadcasting to [items, answers, answers] compares every pair of an item's answers. Any
+    # comparison with NaN is false, so only the pairs (wrong answer, right answer) are counted.
     wrong_scores = np.where(wrong, score, np.nan)[:, :, None]
     right_scores = np.where(wrong, np.nan, score)[:, None, :]
     n_higher = (wrong_scores > right_scores).sum(axis=(1, 2))

@@ -21,9 +21,12 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-# Arguments that change the attention scores in ways that we do not implement: an added bias, a
-# soft cap, and attention sinks.
-UNSUPPORTED_OPTIONS = ("position_bias", "softcap", "s_aux")
+# Arguments that change the attention scores in ways that we do not implement.
+UNSUPPORTED_OPTIONS = (
+    "position_bias",  # A bias that is added to the scores.
+    "softcap",  # A smooth limit on the size of the scores.
+    "s_aux",  # Attention sinks: an extra logit in each head's softmax.
+)
 
 
 @contextmanager
@@ -44,8 +47,8 @@ def _wrap_sdpa(registry: MutableMapping[str, Callable], wrapper: Callable) -> It
     try:
         yield
     finally:
-        # A registry stores overrides separately from its defaults. `del` removes only our override,
-        # and `registry["sdpa"]` then returns transformers' default again.
+        # The registry stores overrides separately from its defaults. `del` removes only the
+        # override, and `registry["sdpa"]` then returns transformers' default again.
         del registry["sdpa"]
         if registry["sdpa"] is not original:  # The original was itself an override.
             registry["sdpa"] = original
@@ -60,7 +63,7 @@ def _make_mask(original: Callable[..., Tensor | None], *args: Any, **options: An
     padding = options.get("attention_mask")
     # `q_length` is the number of new tokens, which is 1 in a decoding step.
     if options.get("q_length") == 1 and padding is not None and not padding.is_cpu:
-        options["allow_is_causal_skip"] = False
+        options["allow_is_causal_skip"] = False  # Do not return None instead of a mask.
     return original(*args, **options)
 
 
@@ -87,19 +90,20 @@ def _attend(
     rows, query_heads, new_tokens, head_size = query.shape
     scale = options.get("scaling")
     page_index = getattr(key, "page_index", None)
-    if not _is_ordinary(query, attention_mask, options):
-        # transformers' function cannot read pages. self_test.py tries pages on the model before a
-        # run uses them, and catches this error.
+    if not _can_handle(query, attention_mask, options):
+        # transformers' function cannot read pages. Before a run uses pages, self_test.py tries them
+        # and catches this error, in whose message "its" refers to the model.
         if page_index:
             raise NotImplementedError("its attention has a bias, a cap or sinks")
         return original(module, query, key, value, attention_mask, **options)
-    if new_tokens > 1:
+    if new_tokens > 1:  # A prompt is being read on a CPU.
         # `enable_gqa` (grouped-query attention) lets several query heads read one key head.
         output = sdpa(query, key, value, attention_mask, scale=scale, enable_gqa=True)
         return output.transpose(1, 2).contiguous(), None
 
-    # There is only one new token, so the token axis can hold the query heads that share a key head:
-    # [rows, key heads, query heads per key head, head size]. Each key head is then read only once.
+    # There is only one new token. Treat the query heads that share a key head as several tokens of
+    # a single head, so that each key head is read only once. The query's shape becomes
+    # [rows, key heads, query heads per key head, head size].
     key_heads = key.shape[1]
     query = query.reshape(rows, key_heads, -1, head_size)
     if page_index:
@@ -110,15 +114,15 @@ def _attend(
     return output.reshape(rows, 1, query_heads, -1), None
 
 
-def _is_ordinary(query: Tensor, mask: Tensor | None, options: dict[str, Any]) -> bool:
-    """Return whether `_attend` can handle a call itself."""
+def _can_handle(query: Tensor, mask: Tensor | None, options: dict[str, Any]) -> bool:
+    """Return whether `_attend` computes a call itself, instead of passing it to transformers."""
     if options.get("dropout"):
         return False
     if any(options.get(name) is not None for name in UNSUPPORTED_OPTIONS):
         return False
     is_single_token = query.shape[2] == 1
-    # Several new tokens mean that a prompt is being read. On a GPU, transformers handles prompts.
-    if not is_single_token and not query.is_cpu:
+    is_prompt_on_gpu = not is_single_token and not query.is_cpu
+    if is_prompt_on_gpu:
         return False
     if mask is None:
         # Without a mask, several tokens need the causal masking that only the original applies.

@@ -5,11 +5,11 @@ the difference between its hidden states under a pair of contrasting instruction
 the ordinary state and the gaps, and scoring needs only the ordinary state. `gap_states.py` computes
 the states, and `gap_fit.py` fits a classifier on them.
 
-This module decides which items each fit trains on. No item is scored by a fit that saw it. By
+This module decides which items each fit trains on. A fit never scores its training items. By
 default, a cell's items are split into five folds, and each fold is scored by a fit on the other
 four. With `--train_task A`, a cell of any other task is scored by a single fit on the cell of task
-A that has the same seed. If the labelled answers of the training cell are a biased sample, nothing
-is fitted and no scores are computed.
+A that has the same seed. If people have labelled only some of the training cell's answers, and
+these are a biased sample, nothing is fitted and no scores are computed.
 
 In calls to `GapStates`, `with_pairs=True` means the ordinary state and the gaps, and
 `with_pairs=False` the ordinary state alone.
@@ -75,7 +75,7 @@ class FeatureGaps(ScoringMethod):
         self.train_task = self.options.train_task
         self.limit = self.options.limit
         self.refs_by_cell = {cell: refs for cell, refs in scoring.refs_by_cell.items() if refs}
-        # This is a copy, since `_training_set` can add the training task's cells to the dict.
+        # List the cells first, since `_training_set` can add training cells to `refs_by_cell`.
         scored_cells = list(self.refs_by_cell)
         self.training = {cell: self._training_set(cell) for cell in scored_cells}
         self._fit_keys = {cell: self._fit_key(cell) for cell in scored_cells}
@@ -100,13 +100,14 @@ class FeatureGaps(ScoringMethod):
         }
 
     def key(self, trace_ref: TraceRef) -> str:
-        """Hash the trace together with its fit's items and verdicts, which all affect its score."""
+        """Hash everything that a trace's score depends on: the trace, and the data of its fit."""
         return digest([trace_ref.key, self._fit_keys[trace_ref.cell]])
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe the replays that are still needed."""
         need_gaps, need_ordinary = self._missing_states(trace_refs)
-        # The gaps take one replay for each instruction. The ordinary state takes one.
+        # A trace in `need_gaps` is replayed once per instruction. One of the instructions is empty,
+        # so these replays also give its ordinary state.
         n_passes = PASSES_PER_TRAINING_ITEM * len(need_gaps) + len(need_ordinary)
         n_tokens = PASSES_PER_TRAINING_ITEM * total_tokens(need_gaps) + total_tokens(need_ordinary)
         return f"{n_passes:,} passes, about {n_tokens:,} tokens read"
@@ -135,7 +136,7 @@ class FeatureGaps(ScoringMethod):
                 )
         need_gaps, need_ordinary = self._missing_states(trace_refs)
         if need_gaps or need_ordinary:
-            _ = self.scoring.recorder  # This raises if the run's weights are not available.
+            _ = self.scoring.recorder  # This property raises if the run's weights are unavailable.
 
     def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Make the missing states, and fit each cell that holds one of these traces.
@@ -152,7 +153,8 @@ class FeatureGaps(ScoringMethod):
     def _score_cell(self, cell: Cell) -> dict[TraceRef, MethodResult]:
         """Return the results of a cell's traces, except for traces whose replay failed.
 
-        A result's `counts` records problems by name. A result may have `counts` but no value.
+        A result's `counts` marks a problem with a 1, and the report sums these over the traces. If
+        a result has no `values`, its `counts` gives the reason.
         """
         trace_refs = self.refs_by_cell[cell]
         training = self.training[cell]
@@ -183,7 +185,8 @@ class FeatureGaps(ScoringMethod):
         for trace_ref, value in self._fit_and_predict(usable_training, to_score).items():
             # A training trace was dropped if its gaps were missing or not finite.
             was_dropped = trace_ref in training and trace_ref not in usable_training
-            results[trace_ref] = MethodResult([value], {"not_trained_on": int(was_dropped)})
+            counts = {"not_trained_on": int(was_dropped)}
+            results[trace_ref] = MethodResult(values=[value], counts=counts)
         return results
 
     def _fit_and_predict(
@@ -193,13 +196,14 @@ class FeatureGaps(ScoringMethod):
         if not to_score:
             return {}
         splits = _make_splits(training, to_score)
-        layers = zip(
+        # This yields one pair per model layer: (states to train on, states to score).
+        states_by_layer = zip(
             self.states.layers(list(training), with_pairs=True),
             self.states.layers(to_score, with_pairs=False),
             strict=True,
         )
         wrong = np.array(list(training.values()))
-        scores_by_split = fit_and_score(layers, wrong, splits)
+        scores_by_split = fit_and_score(states_by_layer, wrong, splits)
 
         values = {}
         for split, scores in zip(splits, scores_by_split, strict=True):
@@ -240,7 +244,7 @@ class FeatureGaps(ScoringMethod):
             excluded_questions = {_question_text(ref) for ref in self.refs_by_cell[cell]}
 
         grader = self.scoring.grader(training_cell)
-        # The items that a report would count. Training uses the same sample of answers.
+        # In a partly labelled cell, train only on the sample of answers that the report uses.
         sample_ids = self.scoring.training_sample(training_cell).item_ids
         training = {}
         for trace_ref in self.refs_by_cell[training_cell]:
@@ -309,12 +313,12 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
         return [Split(train=np.arange(len(training)), test=np.arange(len(to_score)))]
 
     # Repeats of a question must share a fold, or a fit would train on a question that it scores.
-    # So repeats, which have the same hash `identity`, form a group that gets one fold. An item
-    # whose question text is unknown forms a group by itself.
+    # So the traces are grouped by `identity`, a hash of the question, and each group gets one fold.
+    # An item without a question text cannot be compared with others, and forms a group by itself.
     groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
     first_refs = [group[0] for group in groups.values()]
-    # `assign_folds` balances the labels across folds. The label is None for a trace that is only
-    # scored. `draws` are repeatable random numbers that shuffle the groups.
+    # `assign_folds` balances the labels across folds. The label is None for a trace that is not
+    # in `training`. `draws` are repeatable random numbers that shuffle the groups.
     group_folds = assign_folds(
         labels=[training.get(trace_ref) for trace_ref in first_refs],
         draws=[trace_ref.random_seed("fold") for trace_ref in first_refs],
@@ -324,7 +328,8 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
         for trace_ref in group:
             fold_by_ref[trace_ref] = fold
 
-    # Here a cell trains on itself, so the traces to train on are among those to score.
+    # The two sets overlap only if a cell trains on itself. Every training trace is then also in
+    # `to_score`, and so has a fold.
     training_folds = np.array([fold_by_ref[trace_ref] for trace_ref in training])
     scoring_folds = np.array([fold_by_ref[trace_ref] for trace_ref in to_score])
     splits = []
@@ -336,5 +341,5 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
 
 
 def _question_text(trace_ref: TraceRef) -> str:
-    """Return a question with its passage and earlier messages, but without its options."""
+    """Return any earlier messages and passage, then the question without its answer choices."""
     return trace_ref.item.background + trace_ref.item.question
