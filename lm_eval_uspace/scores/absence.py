@@ -3,9 +3,9 @@
 A score needs certain signals. If a source cannot give a signal such as the entropy, it records the
 reason in `trace.lacks`, a mapping from signal names to reasons.
 
-The two rich signals are normally not stored, so a trace can be without them and have no entry in
-`lacks`. This module then works out the reason. The rich signals are "topk", the 20 likeliest tokens
-at each step (the *top 20*), and "states", each token's hidden state.
+There are two rich signals: "topk" holds the 20 likeliest tokens at each step (the *top 20*), and
+"states" holds each token's hidden state. They are normally not stored, so they can be missing even
+if `lacks` gives no reason. This module then works out the reason.
 """
 
 from collections.abc import Iterable
@@ -35,8 +35,8 @@ def _why_no_rich_signal(trace: Trace, signal: RichSignal, score_name: str) -> st
     """Return why a trace does not hold the top 20 or the states, and how to get the score."""
     if signal in trace.lacks:
         return trace.lacks[signal]
-    # The trace was generated or replayed on local weights, so a new replay can compute the signal.
     if trace.was_read_by_weights:
+        # Local weights generated or replayed the trace, so a new replay can compute the signal.
         return (
             f"its signals are not stored. `uspace score FOLDER --add {score_name}` computes it by "
             "a replay, as does `model.score(trace)`"
@@ -44,11 +44,12 @@ def _why_no_rich_signal(trace: Trace, signal: RichSignal, score_name: str) -> st
     how_to_fix = "Name the weights in --model_args: replay=WEIGHTS, or pretrained= for an import"
     if signal == "states":
         return f"the hidden states take a replay on the model's weights. {how_to_fix}"
-    # Without weights, the top 20 can come only from a server. The signal "top_logprob" is the mean
-    # of their log-probabilities, so it is lacking if the server never sent them.
+    # The missing signal is "topk". Without weights, the top 20 can come only from a server.
     if "top_logprob" in trace.lacks:
+        # "top_logprob" is the mean log-probability of the top 20. The server never sent the top 20,
+        # so the reason that was recorded for their mean applies here too.
         return f"{trace.lacks['top_logprob']}. {how_to_fix}"
-    # The server did send the top 20, but the trace holds only their mean.
+    # The server did send the top 20. This release would have stored them, so the trace is older.
     return (
         "an earlier release stored these answers, and kept only the mean of the server's top 20. "
         f"{how_to_fix}. Or repeat the run or the import in another run_dir"

@@ -87,18 +87,18 @@ class RunFolder:
             **more: Further fields for the manifest.
         """
         staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        head = {"format": FORMAT, "model": model, "fingerprint": settings.fingerprint}
+        header = {"format": FORMAT, "model": model, "fingerprint": settings.fingerprint}
         # A later release may increase `format` when it writes to this folder. `first_format` never
         # changes, so it records the format in which the folder was created.
-        head["first_format"] = FORMAT
+        header["first_format"] = FORMAT
         try:
             if basis is not None:
                 # safetensors needs an array that is laid out row by row, which is C order.
                 write_atomically(staged / BASIS, save({"basis": basis.copy(order="C")}))
-            write_json(staged / MANIFEST, {**head, "settings": settings.to_json(), **more})
+            write_json(staged / MANIFEST, {**header, "settings": settings.to_json(), **more})
             staged.rename(path)
         except OSError:
-            # The rename fails if `path` already exists. Move in only the files that `path` lacks.
+            # The rename fails if `path` already holds files. Move in only the ones that it lacks.
             for name in (BASIS, MANIFEST):
                 if (staged / name).exists() and not (path / name).exists():
                     (staged / name).replace(path / name)
@@ -116,7 +116,7 @@ class RunFolder:
     def locked_manifest(self) -> Iterator[Json]:
         """Lock the manifest for the `with` block, and yield it freshly read from the disk.
 
-        Use this around a `note` whose value depends on what other shards have noted.
+        Use this around a `note` whose value depends on what other processes have written.
         """
         with file_lock(self.path / f".{MANIFEST}.lock"):
             self.manifest.update(read_json(self.path / MANIFEST))
@@ -134,7 +134,7 @@ class RunFolder:
 
     @cached_property
     def settings(self) -> RunSettings:
-        """The run's settings, in today's form whichever release stored them."""
+        """The run's settings, converted to the current format if an older release stored them."""
         try:
             return legacy.read_settings(self.manifest)
         except UspaceError as error:
@@ -148,10 +148,10 @@ class RunFolder:
         """The model and settings that produced this run's answers, for a gate to check."""
         # This is the model's name as its server reports it, or "" if there was no server.
         served_model = self.manifest.get("server", {}).get("served_model", "")
-        if self.settings.engine and self.settings.imported_from == COMPLETION_IMPORT:
-            # Imported chat completions store that name in `settings.engine` instead. This field
-            # describes the source of the answers, and does not refer to our decode loop.
-            served_model = self.settings.engine.options["model"]
+        source = self.settings.engine  # The name and options of the run's source, if recorded.
+        if source and self.settings.imported_from == COMPLETION_IMPORT:
+            # For imported chat completions, the model's name is among the source's options.
+            served_model = source.options["model"]
         # For imported answers, `requests` lists the distinct values that their requests had for
         # each setting, such as the temperature. A setting with many different values says nothing
         # about how the run was made, so it is left out.
@@ -181,14 +181,14 @@ class RunFolder:
         return setting_names(diff(self.settings, other))
 
     def require_weights(self) -> None:
-        """Raise an `UspaceError` if the answers came from a server or a file without a replay."""
-        # `settings.weights` identifies the local weights that generated or replayed the answers.
+        """Raise an `UspaceError` unless local weights generated or replayed the answers."""
         if not self.settings.weights:
-            # To add a replay, `uspace import` takes `pretrained=`, and a server takes `replay=`.
+            # The answers were either imported or came from a server. The two commands have
+            # different arguments for the weights on which to replay the answers.
             argument = "pretrained=WEIGHTS" if self.settings.imported_from else "replay=WEIGHTS"
             raise UspaceError(
                 f"This needs the model's weights, and {self.path} was made without them. Run its "
-                f"command again with {argument} in --model_args: no answer is generated again."
+                f"command again with {argument} in --model_args. The stored answers are reused."
             )
 
     @property
@@ -205,6 +205,6 @@ class RunFolder:
             return load_file(self.path / BASIS)["basis"]
         except (OSError, KeyError, SafetensorError) as error:
             raise UspaceError(
-                f"Cannot read {self.path / BASIS} ({error}). Restore it from a copy: the "
-                "traces' coordinates belong to that very basis."
+                f"Cannot read {self.path / BASIS} ({error}). Restore it from a copy, because the "
+                "traces' coordinates were measured along this basis."
             ) from error

@@ -8,9 +8,9 @@ architecture honours. So each path is tried once on a few short questions before
 - `choose_forced_pass_mode` tries teacher-forced passes in batches.
 
 A trial records the signals of the model's own greedy answers, and compares them with a plain
-forward pass that has no cache and no mask. The two round differently, so a gap counts as a fault
-only if it is several times the rounding noise, which is measured on the same model and tokens.
-The outcomes are stored on the `ModelRunner`.
+forward pass that has no cache and no mask. Their difference is called the *gap*. Rounding alone
+causes some gap, so a trial fails only if its gap is several times the rounding noise, which is
+measured on the same model and tokens. The outcomes are stored on the `ModelRunner`.
 """
 
 import logging
@@ -45,8 +45,8 @@ MODES: dict[DecodingMode, str] = {
     "alone": "one row at a time",
     "uncached": "one row at a time and without a cache, which is very slow on long traces",
 }
-# Pages are useful only because they avoid padding. So they are not used if the mean prompt already
-# fills at least this fraction of the longest possible row, as few-shot prompts often do.
+# Pages only help by avoiding padding. There is little padding, and pages are not used, if the mean
+# prompt length is at least this fraction of the longest row. Few-shot prompts often reach that.
 FULL_ENOUGH = 0.5
 
 
@@ -62,7 +62,7 @@ class TrialQuestion(NamedTuple):
 INSTRUCTION = "Answer this question in a sentence or two. "
 # These three questions run in a batch of two rows, so the third takes over the first one's row
 # while the second is still running. The first prompt is long, so about half of the second row is
-# padding. With less padding, the error from wrongly attending to the padding would be hidden by
+# padding. If a model wrongly attends to padding, it takes that much padding for the error to exceed
 # bfloat16's rounding noise.
 DECODING_QUESTIONS = (
     TrialQuestion(
@@ -81,8 +81,8 @@ READING_QUESTIONS = (
     TrialQuestion("What is the capital city of France?", max_prompt=36, budget=5),
     TrialQuestion("Who was the first king of Poland?", max_prompt=36, budget=6),
 )
-# A prompt that exceeds `max_prompt` loses tokens from its middle, after this many first tokens. The
-# dropped tokens are usually part of a system prompt, which would only make the trial slow.
+# A prompt that exceeds `max_prompt` keeps this many tokens of its start, and its end. The dropped
+# middle is usually part of a system prompt, which would only make the trial slow.
 KEPT_START = 12
 # The number of tokens in a page during a trial. It is small, so that short rows span several pages.
 TRIAL_PAGE = 8
@@ -142,7 +142,8 @@ def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
     if runner.mode != "batched" or has_little_padding:
         return 0
     # Only layers that cache every token use pages. Sliding-window layers, for example, do not.
-    has_paged_layers = bool(runner.page_bytes(tokens=1))
+    page_bytes_by_device = runner.page_bytes(tokens=1)
+    has_paged_layers = len(page_bytes_by_device) > 0
     if not has_paged_layers:
         return 0
     if runner.supports_paging is None:
@@ -184,7 +185,7 @@ def _decoding_trial(runner: ModelRunner, page: int = 0) -> list[Job]:
 
 
 def _reading_trial(runner: ModelRunner) -> list[Job]:
-    """Replay the model's greedy answers to `READING_QUESTIONS`, in one batch with some padding."""
+    """Run one teacher-forced batch over the model's greedy answers to `READING_QUESTIONS`."""
     jobs = [_trial_job(runner, question) for question in READING_QUESTIONS]
     shortest = min(len(job.prompt_ids) for job in jobs)
     for job in jobs:
@@ -210,11 +211,11 @@ def _shorten(prompt: list[int], max_length: int) -> list[int]:
 
 @torch.inference_mode()
 def _greedy_tokens(runner: ModelRunner, prompts: Tensor, count: int) -> Tensor:
-    """Continue prompts [rows, length] greedily without the decoder, and return [rows, count]."""
+    """Continue prompts [rows, length] by `count` greedy tokens, and return only the new ones."""
     cache = runner.new_cache()
     rows = prompts
     n_cached = 0
-    with runner.packed_weights.activated():
+    with runner.packed_weights.activated():  # This speeds up the linear layers on a CPU.
         for _ in range(count):
             # `keep=1` returns only the last position's logits, as [rows, 1, vocabulary].
             logits, _states = runner.extend(cache, rows[:, n_cached:], start=n_cached, keep=1)
@@ -259,8 +260,8 @@ def _compare_with_plain_pass(runner: ModelRunner, jobs: list[Job]) -> str | None
         noise = _gap(expected, [_plain_signals(runner, job) for job in jobs])
     if gap <= NOISE_MULTIPLE * noise:
         return None
-    # The noise comes from a few tokens, whose logits may all happen to round the same way twice.
-    # So a gap also passes if it is no larger than one rounding step of the logits.
+    # The noise is measured on only a few tokens, so by chance it can come out too small. A gap
+    # therefore also passes if it is no larger than one rounding step of the logits.
     if gap <= _logit_rounding_step(runner, jobs[0]):
         return None
     return f"log-probabilities differ by {gap:.2g}, and by {noise:.2g} from rounding alone"
@@ -303,9 +304,9 @@ def _plain_signals(runner: ModelRunner, job: Job) -> Floats32:
 @torch.inference_mode()
 def _plain_logits(runner: ModelRunner, job: Job) -> Tensor:
     """Compute the [tokens, vocabulary] logits that predict a job's answer, without the engine."""
-    # `cached_ids` is the prompt and all but the last token. Each position predicts the next token,
-    # so the last `len(job.tokens)` positions predict the answer. `keep` returns only their logits.
-    ids = torch.tensor([job.cached_ids])
+    ids = torch.tensor([job.cached_ids])  # The prompt, then the answer without its last token.
+    # Each position predicts the next token, so the last `len(job.tokens)` positions predict the
+    # answer. `keep` returns only their logits.
     return runner.forward(ids, keep=len(job.tokens), use_cache=False).logits[0]
 
 
@@ -324,8 +325,9 @@ def _other_rounding(runner: ModelRunner) -> Iterator[None]:
         states = block_output(output)
         factors = torch.empty(states.shape, device="cpu")
         factors.uniform_(1 - epsilon / 2, 1 + epsilon / 2, generator=generator)
-        moved = (states * factors.to(states.device)).to(states.dtype)
-        return moved if isinstance(output, Tensor) else (moved, *output[1:])
+        jittered = (states * factors.to(states.device)).to(states.dtype)
+        # A block returns either its hidden states, or a tuple that starts with them.
+        return jittered if isinstance(output, Tensor) else (jittered, *output[1:])
 
     with ExitStack() as hooks:
         for block in runner.architecture.blocks:

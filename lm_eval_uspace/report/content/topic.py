@@ -79,9 +79,9 @@ def per_task_topic(
         tables: Makes a result's tables for the HTML page.
         results: The topic's CSV tables, by name.
         plots: Draws a result's plots.
-        summary: Answers the question over the results of several models or tasks.
+        summary: Gives one overall answer. It is called only if several scopes have a result.
         most_in_terminal: The section is also printed in the terminal if at most this many scopes
-            have a result. With the default of 0, it appears only in the report's files.
+            have a result. Pass `math.inf` to always print it. By default it is never printed.
     """
 
     def section(analysis: Analysis) -> Section:
@@ -97,16 +97,15 @@ def per_task_topic(
                 plots=list(plots(scope, result)) if plots and scope in with_plots else [],
             )
             parts.append(part)
-        overall = None
+        overall_answer = None
         if summary and len(result_by_scope) > 1:
-            overall = list(summary(result_by_scope))
+            overall_answer = list(summary(result_by_scope))
         all_scopes = analysis.layout.tasks  # One scope for each model and task.
-        built = section_from_parts(question, text, parts, overall, named=len(all_scopes) > 1)
-        if len(parts) > MOST_PARAGRAPHS and not overall:
-            # There are too many answers to open the section with. `count_with_noun` gives a
-            # phrase such as "6 models".
-            pointer = f"Each of the {count_with_noun(result_by_scope)} has its own answer below."
-            built = replace(built, answer=[pointer])
+        built = section_from_parts(question, text, parts, overall_answer, named=len(all_scopes) > 1)
+        if len(parts) > MOST_PARAGRAPHS and not overall_answer:
+            # The section cannot open with this many answers, so it refers to its subsections.
+            scope_count = count_with_noun(result_by_scope)  # Such as "6 models".
+            built = replace(built, answer=[f"Each of the {scope_count} has its own answer below."])
         return replace(built, in_terminal=len(result_by_scope) <= most_in_terminal)
 
     def rows(table: PerTaskCsv[Result], analysis: Analysis) -> Rows:
@@ -128,9 +127,8 @@ def section_from_parts(
 ) -> Section:
     """Put a section together from a subsection for each scope.
 
-    If there is a summary, it opens the section, and each subsection keeps its own answer. If there
-    is none, and at most `MOST_PARAGRAPHS` subsections have an answer, those answers are moved to
-    the top of the section instead.
+    The summary, if any, opens the section. Without one, the subsections' answers are moved to the
+    top of the section, unless there are more than `MOST_PARAGRAPHS` of them.
 
     Args:
         title: The section's title.
@@ -161,5 +159,5 @@ def scopes_with_plots(analysis: Analysis, scopes: Sequence[Scope]) -> Sequence[S
 
 
 def value_and_bounds(interval: Interval) -> tuple[float, float, float]:
-    """Return the fields for the columns `value`, `low` and `high`."""
+    """Return an estimate and its confidence interval as three fields of a CSV row."""
     return interval.value, interval.low, interval.high

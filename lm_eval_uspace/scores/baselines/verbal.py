@@ -1,8 +1,8 @@
 """Verbal confidence (Tian et al. 2023): ask the model how sure it is of its own answer.
 
 The model is shown the question and its answer, and is asked in a further turn for a number from 0
-to 100. `stated_confidence` reads that number out of its reply. The score is minus the number,
-divided by 100, so that a higher score means more doubt.
+to 100. `stated_confidence` reads that number out of its reply. The score is negated so that
+higher means more doubt: a confidence of 85 gives -0.85.
 """
 
 import re
@@ -56,6 +56,7 @@ def stated_confidence(reply: str) -> float | None:
     For example, "85" and "I am 85% sure that it was in 1969" give 85. "Between 60 and 70" and
     "The answer is 42" give None.
     """
+    # Remove phrases such as "out of 100". `subn` also returns how many there were.
     text, n_scale_mentions = _SCALE_MENTION.subn(" ", reply)
     first_line = text.strip().partition("\n")[0]
     percentages = [
@@ -67,7 +68,7 @@ def stated_confidence(reply: str) -> float | None:
     if percentages:
         candidates = percentages
     elif not _LETTER.search(first_line):
-        # The reply begins with a bare number, as it was asked to. Any explanation is ignored.
+        # The first line has no words, so it should be the bare number. Later lines are ignored.
         candidates = _NUMBER.findall(first_line)
     elif n_scale_mentions > 0 or _CONFIDENCE_WORD.search(text):
         # The reply is a sentence about confidence, so any number in it may be the confidence.
@@ -76,14 +77,14 @@ def stated_confidence(reply: str) -> float | None:
         # The reply does not mention confidence, so a number in it might just repeat the answer.
         return None
 
-    if len(set(candidates)) != 1:  # The same number may be repeated.
+    if len(set(candidates)) != 1:  # The reply has no number, or several different ones.
         return None
     number = candidates[0]
     # Reject a negative number. Also reject a comma, which can mark thousands or decimals ("99,5").
     if not _PLAIN_NUMBER.fullmatch(number):
         return None
     confidence = float(number)
-    # A bare "0.9" could be meant on a scale up to 1 or on the scale up to 100.
+    # A bare "0.9" could mean either 90% or 0.9%.
     is_scale_unclear = not percentages and "." in number and 0 < confidence <= 1
     if is_scale_unclear or confidence > 100:
         return None
@@ -104,8 +105,8 @@ class VerbalConfidence(ScoringMethod):
             source="After Tian et al. 2023",
         ),
     )
-    passes = 1
-    group_size = 64
+    passes = 1  # The number of extra runs of the model for each answer.
+    group_size = 64  # The number of traces that `score_group` gets at once.
 
     def settings(self, cell: Cell) -> Json:
         """Return the prompt and the budget of the further turn."""
@@ -123,10 +124,11 @@ class VerbalConfidence(ScoringMethod):
         """Ask the model for its confidence in each of these answers."""
         source, setup = self.scoring.open_source()
         traces = [trace_ref.trace() for trace_ref in trace_refs]
-        # `form` is the format of the prompts. Our tasks use "user", and built-in tasks never do.
+        # `form` is "user" if a prompt is a plain user message, which is true only in our tasks.
         is_builtin_task = setup.form != "user"
         conversations = [_conversation(trace, is_builtin_task=is_builtin_task) for trace in traces]
-        # If the model normally thinks, `short_replies` turns the thinking off for this turn.
+        # `follow_ups` asks the run's model further questions. If the model normally thinks, its
+        # thinking is turned off for them.
         thinks = any(trace.thinking for trace in traces)
         replies = source.follow_ups.short_replies(setup, conversations, BUDGET, thinks=thinks)
         return [_to_result(reply) for reply in replies]
@@ -149,5 +151,6 @@ def _to_result(reply: str | None) -> MethodResult | None:
         return None
     confidence = stated_confidence(reply)
     if confidence is None:
+        # The answer gets no score. The report counts how often this happens.
         return MethodResult(counts={"no_number": 1})
     return MethodResult([-confidence / 100])

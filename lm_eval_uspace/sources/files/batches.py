@@ -2,12 +2,12 @@
 
 Answers that were requested at two temperatures, or under two instructions, belong to two runs, even
 if they are in one file. But a system message can also be part of the question, as in "Use this
-passage: <passage> Be brief." The same is true of a *further field*, which is a request field that
-we do not know, such as `tools`.
+passage: <passage> Be brief." A *further field* is a request field that we do not know, such as
+`tools`. It too can be either a setting or a part of the question.
 
 A setting has a few values that many questions share, while a part of the question has about as many
 values as there are questions. So we count the values in all requests before we assign any request
-to a run.
+to a run. Up to `MAX_REQUEST_VALUES` distinct values are regarded as a few.
 
 The *frame* of a system message with a passage is its fixed text before and after the passage, such
 as "Use this passage: " and "Be brief." Requests with the same frame belong to one run.
@@ -20,7 +20,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
 from lm_eval_uspace.sources.files.system_messages import (
@@ -41,6 +41,8 @@ _MAX_WIDELY_SHARED_VALUES = 20
 Few people compare so many instructions.
 """
 
+_ALL_FILES: Final = None
+"""In a dict with an entry for each file, the key of the entry for all files together."""
 _FIELDS_KEY = "further fields"
 """The key under which a request's stored settings hold its further fields."""
 _QUESTION_KEYS = ("wording", "earlier turns")
@@ -79,7 +81,7 @@ def split_by_request(
     for index, group in enumerate(groups):
         for spooled in group.answers:
             group_for(index, spooled).answers.append(spooled)
-        # `failed` holds the requests that have no answer in the files.
+        # `failed` holds a `SpooledAnswer` for each request that has no answer in the files.
         for spooled in group.failed:
             group_for(index, spooled).failed.append(spooled)
     return list(split_groups.values())
@@ -92,10 +94,11 @@ class _Request(NamedTuple):
     item_id: str
     settings: RequestSettings
     instruction: str | None
-    """The system message with `{context}` in place of the passage that the task's item has.
+    """What remains of the system message once the text of the task's item is taken out.
 
-    It is "" if the whole message belongs to the item, so that no instruction is left. It is None
-    if there is no system message or no task, or if the message has no text of the item.
+    The item's passage is replaced by a placeholder, as in "Use this: {context}". The value is ""
+    if the whole message is one of the item's earlier messages. It is None if there is no system
+    message, or if no text of an item was found in the message.
     """
 
     @property
@@ -180,7 +183,7 @@ class _RequestSorter:
     """
 
     def __init__(self, groups: Sequence[SavedAnswers], stored_systems: Sequence[str]) -> None:
-        # Which items had each system message, by file. The key None is for all files together.
+        # Which items were sent with each system message, by file.
         system_usage: dict[Path | None, _ValueUsage] = defaultdict(_ValueUsage)
         field_usage: dict[str, _ValueUsage] = defaultdict(_ValueUsage)
         # `system_usage` keeps only hashes. If all messages are equal, we need their text as well.
@@ -189,7 +192,7 @@ class _RequestSorter:
             if request.system_to_classify is not None:
                 any_system = request.system_to_classify
                 system_usage[request.file].add(any_system, request.item_id)
-                system_usage[None].add(any_system, request.item_id)
+                system_usage[_ALL_FILES].add(any_system, request.item_id)
             for name, value in (request.settings.further_fields or {}).items():
                 field_usage[name].add(value, request.item_id)
 
@@ -202,13 +205,13 @@ class _RequestSorter:
         }
         # The hashes of the system messages that are a run's instruction.
         self._instructions = {digest(system) for system in stored_systems}
-        # The frame of the messages that hold passages, by file. None is for all files together.
+        # The frame of the messages that hold passages, by file.
         self._frames: dict[Path | None, PassageFrame] = {}
 
-        counts = system_usage[None].counts
-        if any_system is not None and len(counts) == 1:
-            self._classify_single_message(any_system, counts[0], stored_systems)
-        elif counts:
+        item_counts = system_usage[_ALL_FILES].counts  # One count for each distinct message.
+        if any_system is not None and len(item_counts) == 1:
+            self._classify_single_message(any_system, item_counts[0], stored_systems)
+        elif item_counts:
             # A message is an instruction if it looks like one in any one file, or in all together.
             for usage in system_usage.values():
                 self._instructions |= usage.setting_hashes()
@@ -223,17 +226,17 @@ class _RequestSorter:
         few failed requests of an earlier run, and these requests may happen to share a passage. We
         assume this case if the message matches the earlier run's frame.
         """
-        for name in stored_systems:
-            # A run with passages stores its frame's name, made of the frame's lengths and hash.
-            # `frame` is None if `name` is an instruction, or if the message has another frame.
-            frame = PassageFrame.from_name(name, message)
+        for stored_system in stored_systems:
+            # A run with passages stores only a name for its frame, such as "per question (37+0,
+            # a1b2c3)". `from_name` returns the frame if the message matches that name, else None.
+            frame = PassageFrame.from_name(stored_system, message)
             if not frame:
                 continue
             # Only a handful of items would share a passage. A frame without any text fits every
             # message, so we accept such a match only for a single item.
             most_items = MAX_REQUEST_VALUES if frame.before or frame.after else 1
             if n_items <= most_items:
-                self._frames[None] = frame
+                self._frames[_ALL_FILES] = frame
                 return
         self._instructions.add(digest(message))
 
@@ -243,21 +246,22 @@ class _RequestSorter:
         The frame is the beginning and the end that those messages have in common.
         """
         common_ends: dict[Path | None, PassageFrame] = {}
-        # It takes two different messages to show where the passage lies. A file without two gets no
-        # frame of its own, and uses that of all files, whose key is None.
-        files_with_frame: set[Path | None] = {None}
+        # It takes two different messages to show where the passage lies. A file that has only one
+        # gets no frame here, and later uses the frame of `_ALL_FILES`.
+        files_with_frame: set[Path | None] = {_ALL_FILES}
         for request in _requests(groups):
             message = request.system_to_classify
             if message is None or digest(message) in self._instructions:
                 continue
-            # The first message shares all of its text with itself, as both beginning and end. Each
-            # further message shortens the two.
+            # The common beginning and the common end both start out as the whole first message.
+            # Each further message shortens them to the text that it shares with them.
             whole_message = PassageFrame(before=message, after=message)
-            for file in (request.file, None):
+            for file in (request.file, _ALL_FILES):
                 common_ends[file] = common_ends.get(file, whole_message).shared_with(message)
                 if common_ends[file] != whole_message:  # An earlier message was different.
                     files_with_frame.add(file)
         for file in files_with_frame & common_ends.keys():
+            # Passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
             self._frames[file] = common_ends[file].in_whole_sentences()
 
     def run_settings(self, request: _Request) -> tuple[RequestSettings, SystemMessageUse]:
@@ -281,7 +285,7 @@ class _RequestSorter:
             use = SystemMessageUse(is_per_question=True)
         elif system is not None and digest(system) not in self._instructions:
             # The message has a passage, so the run is identified by the frame around it.
-            frame = self._frames.get(request.file) or self._frames[None]
+            frame = self._frames.get(request.file) or self._frames[_ALL_FILES]
             values[SYSTEM_KEY] = frame.name
             use = SystemMessageUse(is_per_question=True, frame=frame)
         return RequestSettings.from_json(values), use

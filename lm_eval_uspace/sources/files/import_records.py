@@ -46,17 +46,17 @@ class ImportRecords(ReusePolicy):
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace can be reused instead of importing the request's answer.
 
-        `cell` holds the trace, and `request.cell` is the target of the import. If the two differ
-        and the trace was made from the same saved answer, the caller will copy the trace. This
-        method then writes the import record to the target cell.
+        `cell` holds the trace, and `request.cell` is the target of the import. The caller copies an
+        accepted trace from any other cell into the target cell. So if such a trace was made from
+        the same saved answer, this method also writes an import record to the target cell.
 
         Raises:
             UspaceError: If importing the answer would replace a different one.
         """
+        # The base class only compares the trace's prompt with the request's.
         has_same_prompt = super().accepts(setup, request, cell, trace)
-        # The files have no answer to an item if its request to the server failed or got lost. A
-        # trace from an earlier import is then reused, provided that it has the same prompt.
         if request.item.id not in self.handle_by_id:
+            # The files have no answer to this item, because its request failed or got lost.
             return has_same_prompt
         answer = self.read_answer(setup, request)
         # A void answer (refused or broken off) never replaces a real answer to the same prompt.
@@ -72,7 +72,7 @@ class ImportRecords(ReusePolicy):
             if request.cell and not is_target_cell:
                 _import_record(request.cell, answer).write(self._record_fields(answer.item.id))
             return True
-        was_imported = record.path.exists()  # Unlike `read`, this does not compare the hashes.
+        was_imported = record.path.exists()  # True for the record of any saved answer.
         # Only a real answer that was imported into the target cell is protected. Any other trace is
         # just not reused, and the saved answer is imported anew.
         if is_target_cell and was_imported and trace_has_answer:
@@ -90,19 +90,16 @@ class ImportRecords(ReusePolicy):
         record.write(self._record_fields(request.item.id))
 
     def _record_fields(self, item_id: str) -> Json:
-        """Return the contents of an item's import record.
-
-        If the answer comes from lm-eval's `--log_samples`, the record includes a hash of the
-        question, so that a report can find repeated questions. Comparing prompts would miss them,
-        because a prompt also holds few-shot examples.
-        """
+        """Return the contents of an item's import record."""
         fields: Json = {"id": item_id}
-        log_entry = self.saved.logged.get(item_id)  # None unless lm-eval's logs are imported.
+        log_entry = self.saved.logged.get(item_id)  # None unless from lm-eval's `--log_samples`.
         if log_entry:
-            fields["question"] = log_entry.question  # This is already a hash.
+            # `question` is a hash of the question alone. A report needs it to find repeated
+            # questions, since their prompts can differ in their few-shot examples.
+            fields["question"] = log_entry.question
         return fields
 
 
 def _import_record(cell: Cell, answer: ItemCompletion) -> Artifact:
-    """Return the artifact which says that the cell's trace was made from this saved answer."""
+    """Return the item's import record, keyed by this answer's hash. Its file need not exist."""
     return cell.artifact(IMPORT_RECORD_KIND, answer.item.id, answer_key(answer))
