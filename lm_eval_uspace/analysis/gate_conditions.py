@@ -57,7 +57,7 @@ class GateConditions:
     This is empty unless the gate was made by an older release, which did not store those keys.
     """
     requests: RequestValues = field(default_factory=dict)
-    """Request values that `settings` lacks, such as the questions' own system messages."""
+    """Request values that `settings` lacks, such as system messages that came with the items."""
     varying_fields: Sequence[str] = ()
     """Request fields that differed from question to question, such as an id. They are ignored."""
     thinks: bool | None = None
@@ -107,8 +107,8 @@ class GateConditions:
         """
         body = gate_requests.read_request(request)
         settings = self.run_settings
-        # The name in a request can differ from the name in the server's replies. So it is checked
-        # only if the labelled run used a server, and has recorded the name that it requested.
+        # A server can reply under another model name than the requested one. The requested name is
+        # therefore checked only if the labelled run used a server, and so recorded such a name too.
         asked_for = str(body.get("model") or "")
         if isinstance(settings.engine, ServerSettings) and not self._matches_model_name(asked_for):
             return f"it is of another model: {asked_for}, not {settings.engine.model}"
@@ -119,9 +119,10 @@ class GateConditions:
             name = "steer" if settings.is_steered else "think_budget"
             return f"it was made under other settings: {name}"
 
-        # "Live" refers to this new request. Both sides are converted to comparable `RequestValues`.
-        labelled = gate_requests.comparable_with_live(self._labelled_requests, settings)
-        reason = self._why_other_settings(labelled, gate_requests.live_values(body))
+        # `gate_requests` calls the new request the "live" one.
+        labelled_values = gate_requests.comparable_with_live(self._labelled_requests, settings)
+        new_values = gate_requests.live_values(body)
+        reason = self._why_other_settings(labelled_values, new_values)
         item_without_id = conversation_item("", body["messages"])
         return reason or self._why_another_wording(item_without_id, saved_requests={})
 
@@ -135,16 +136,17 @@ class GateConditions:
         return f"it is {'no ' if self.is_json else ''}JSON, unlike the labelled answers"
 
     def why_not_ending(self, ending: TokenEnding | None) -> str | None:
-        """Return a reason if the new and the labelled answers differ in scoring the stop token.
+        """Return a reason if only one side, new or labelled, includes the stop token in its scores.
 
-        `ending` says whether the new answer's stop token has a log-probability. It is None if the
-        answer is unfinished, or its tokens do not show how it ends.
+        `ending` describes the new answer's last tokens. It is None if the answer is unfinished, or
+        if the tokens do not show how the answer ends.
         """
         if ending is None or self.scores_stop_token is None:
             return None
         scores_stop_token = ending.scores_stop_token(all_stop_strings(self.run_settings))
-        # None means that a stop string ended the answer, so it cannot have a stop token.
-        if scores_stop_token in (None, self.scores_stop_token):
+        if scores_stop_token is None:  # A stop string ended the answer before any stop token.
+            return None
+        if scores_stop_token == self.scores_stop_token:
             return None
         return (
             f"it {'has' if scores_stop_token else 'lacks'} the stop token's log-probability, "
@@ -228,13 +230,11 @@ class GateConditions:
         differences = [
             difference for difference in differences if difference.name not in self.varying_fields
         ]
-        # `HISTORY` lists True if any request had earlier turns, and False if any had none.
-        is_conversation = True in actual.get(gate_requests.HISTORY, ())
-        labelled_has_conversations = True in labelled.get(gate_requests.HISTORY, ())
-        is_rest_equal = all(
+        only_new_has_turns = _has_earlier_turns(actual) and not _has_earlier_turns(labelled)
+        other_settings_match = all(
             difference.path == (gate_requests.HISTORY,) for difference in differences
         )
-        if is_conversation and not labelled_has_conversations and is_rest_equal:
+        if only_new_has_turns and other_settings_match:
             return "it answers a conversation, and the gate holds for single questions"
         if differences:
             return f"it was made under other settings: {join_with_and(setting_names(differences))}"
@@ -259,8 +259,8 @@ class GateConditions:
             checks.add(GateCheck.IF_LENS_MATTERS)
 
         if gate_requests.SYSTEM in self.requests:
-            # The labelled questions had their own system messages. `_why_other_settings` compares
-            # those, so the runs' system instructions must not count as a difference here.
+            # The labelled items came with system messages. `_why_other_settings` compares the whole
+            # system text, which includes the run's instruction, so the instruction is ignored here.
             settings = _with_system_of(labelled, settings)
         differences = []
         for difference in diff(labelled, settings):
@@ -282,9 +282,9 @@ class GateConditions:
     def _has_the_wording(self, item: Item, saved_requests: RequestValues) -> bool:
         """Return whether an item was asked in one of the gate's wordings.
 
-        For an imported run, `saved_requests` lists the wordings that its requests used. All those
-        for the item's kind must be among the gate's. If it lists none, the item's prompt is matched
-        against the gate's wordings.
+        If the item comes from an imported run, `saved_requests` lists the wordings that the run
+        used. The gate must then have every listed wording for the item's kind. If none is listed,
+        the item's prompt is matched against the gate's wordings.
         """
         wordings = [wording for _, wording in self.wordings]
         saved_wordings = saved_requests.get("wording", ())
@@ -314,6 +314,12 @@ def _stop_strings_by_kind(settings: RunSettings) -> Mapping[str, list[str]]:
     if settings.reading:  # The run was imported.
         return settings.reading.stop_strings
     return settings.generation.stop_strings if settings.generation else {}
+
+
+def _has_earlier_turns(requests: RequestValues) -> bool:
+    """Return whether any of the requests continued a conversation."""
+    history_flags = requests.get(gate_requests.HISTORY, ())  # Such as [False] or [False, True].
+    return True in history_flags
 
 
 def _with_system_of(labelled: RunSettings, settings: RunSettings) -> RunSettings:

@@ -1,8 +1,9 @@
 """The `paper` and `careful` grading rules for maths, built on the math-verify library.
 
 The paper's rule hands the answer and the gold to math-verify as they are. The careful rule first
-extracts each expression (`latex`, `unboxed`), respells it (`spelling.tidy`) and separates any
-conditions on its parameters (`domains`). It then rechecks math-verify's verdict numerically.
+extracts each expression, normalises its notation with `spelling.tidy`, and splits off conditions
+such as "k > 0". If math-verify then finds the two expressions equal, the careful rule checks that
+their numerical values agree too.
 
 These functions can run for hours on a bad input. Call them through `run_in_math_worker`, which
 limits their time and memory, and reports an exception as a problem with that answer.
@@ -62,18 +63,19 @@ def is_correct(text: str, gold: str, rule: str) -> bool:
     prediction = read_prediction(text, rule) or ""
     if _without_spaces(prediction) == _without_spaces(spelling.tidy(gold)):
         return True
+    # `gold_expression` returns None if the gold is a sentence with no clear value.
     expected = spelling.tidy(latex.gold_expression(gold) or "")
     if expected and _matches(expected, prediction):
         return True
     if not _has_expression(_parse_gold(gold, rule)):
-        raise ValueError("An unreadable gold is counted as a problem, not as a plain mistake.")
+        raise ValueError("The gold cannot be parsed, so the answer cannot be graded.")
     return False
 
 
 def are_same(a: str, b: str) -> bool:
     """Return whether two predictions are equal under the careful rule."""
-    # `_matches` accepts 50% for 50, because a gold may omit its percent sign. The two predictions
-    # 50% and 50 must differ, however, so 50% is first rewritten as the fraction 50/100.
+    # `_matches` treats 50% and 50 as equal, because a gold may omit its percent sign. As two
+    # predictions they are different, so 50% is first rewritten as the fraction 50/100.
     first = _PERCENTAGE.sub(r"\\frac{\1}{100}", spelling.tidy(a))
     second = _PERCENTAGE.sub(r"\\frac{\1}{100}", spelling.tidy(b))
     # math-verify treats a gold and a prediction differently, so both orders are tried.
@@ -154,13 +156,13 @@ def _has_expression(parsed: Parsed) -> bool:
 def _as_latex(parsed: Parsed) -> str:
     """Return LaTeX for a result of `parse` that is not empty.
 
-    The result is normally the text that math-verify matched. If parsing that text again gives a
-    different expression, the text would mislead, so SymPy prints the parsed expression instead.
+    The LaTeX is normally the text that math-verify matched. If parsing that text again gives a
+    different expression, the text does not show what was graded. SymPy then prints the expression.
     """
     if not _has_expression(parsed):
         return parsed[0]
     expression, *matched_texts = parsed
-    with contextlib.suppress(Exception):  # If the check or the printing fails, the text will do.
+    with contextlib.suppress(Exception):  # If parsing or printing fails, return the matched text.
         if not any(_is_parsed_as(text, expression) for text in matched_texts):
             return sympy.latex(expression, order="none", mul_symbol="dot")
     return str(parsed[-1])
@@ -231,13 +233,15 @@ def _scalars(expression: sympy.Basic) -> list[sympy.Expr]:
         for part in expression:
             scalars.extend(_scalars(part))
         return scalars
-    if isinstance(expression, sympy.Rel):
+    if isinstance(expression, sympy.Rel):  # An equation or an inequality.
         is_solved = expression.lhs.is_Symbol and not expression.rhs.free_symbols
         return _scalars(expression.rhs) if is_solved else []
-    # A percentage, which the parser marks with UnevaluatedExpr, is left out. math-verify accepts
-    # 9% for 9 on purpose, and comparing 0.09 with 9 would overrule that verdict.
-    is_scalar = isinstance(expression, sympy.Expr) and not expression.has(sympy.UnevaluatedExpr)
-    return [expression] if is_scalar else []
+    if not isinstance(expression, sympy.Expr):
+        return []
+    # math-verify treats 9% and 9 as equal on purpose, but `_are_equal` would compare 0.09 with 9
+    # and reject the answer. Returning no scalar for a percentage skips that comparison.
+    is_percentage = expression.has(sympy.UnevaluatedExpr)  # The parser's mark for a percent sign.
+    return [] if is_percentage else [expression]
 
 
 def _surely_differ(a: sympy.Expr, b: sympy.Expr) -> bool:
@@ -250,7 +254,7 @@ def _surely_differ(a: sympy.Expr, b: sympy.Expr) -> bool:
         # With `strict`, SymPy raises an error if it cannot reach the requested precision. A
         # decimal has limited precision from the start, so `strict` is off for decimals.
         gap = abs((a - b).evalf(_RESULT_DIGITS, strict=not has_decimal, maxn=_MOST_WORKING_DIGITS))
-    except sympy.PrecisionExhausted:  # The difference cannot be told from zero.
+    except sympy.PrecisionExhausted:  # The difference is indistinguishable from zero.
         return False
     if not (gap.is_Number and gap.is_finite):  # For example, it still has a variable.
         return False

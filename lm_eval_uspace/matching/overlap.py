@@ -36,7 +36,7 @@ _NAME_BREAK = re.compile(r"[^\w\s'\u2019-]")
 # Two words are treated as forms of one word if they start with the same 5 letters, as "invented"
 # and "inventor" do.
 _STEM_LETTERS = 5
-# `_shares_stem` also accepts a whole word of 4 letters as a stem: "play" matches "player".
+# If either word is shorter than that, `_shares_stem` compares 4 letters: "play" matches "player".
 _SHORT_STEM_LETTERS = 4
 # Two words are treated as spellings of one word if both have at least this many letters, and
 # difflib's similarity ratio (0 to 1) is at least this high.
@@ -62,9 +62,10 @@ def words_beyond_question(text: str, question: str) -> list[str]:
 def gold_word_shares(answer: str, golds: Sequence[str], question: str) -> dict[str, float]:
     """Return, for each gold, the weighted share of its words that the answer has.
 
-    A word's weight is the number of golds that have it. So the answer "Republic" has only a small
-    share of "Republic of Chile" if the other golds also contain "Chile". The share is 0 if the
-    answer replaces a name or number in the gold, as "Jack Charlton" does in "Bobby Charlton".
+    A word's weight is the number of golds that have it. With the golds "Republic of Chile" and
+    "Chile", "republic" weighs 1 and "chile" weighs 2, so the answer "Republic" has 1/3 of the first
+    gold. The share is 0 if the answer replaces a name or number in the gold, for example if the
+    answer is "Jack Charlton" and the gold is "Bobby Charlton".
     """
     answer_words = set(words_beyond_question(answer, question))
     words_by_gold = {gold: set(words_beyond_question(gold, question)) for gold in golds}
@@ -80,9 +81,8 @@ def gold_word_shares(answer: str, golds: Sequence[str], question: str) -> dict[s
     share_by_gold = {}
     for gold, gold_words in words_by_gold.items():
         missing_words = gold_words - matched_words
-        # This is also True if `gold_words` is empty, which prevents a division by 0 below.
-        misses_every_word = missing_words == gold_words
-        if misses_every_word or _has_substitute(answer, gold, missing_words, extra_words):
+        has_any_word = bool(gold_words & matched_words)
+        if not has_any_word or _has_substitute(answer, gold, missing_words, extra_words):
             share_by_gold[gold] = 0.0
         else:
             missing_weight = sum(weights[word] for word in missing_words)
@@ -99,7 +99,7 @@ def may_be_synonym(answer: str, question: str) -> bool:
     added_words = words_beyond_question(answer, question)
     if len(added_words) > _MAX_SYNONYM_WORDS or not all(word.isalpha() for word in added_words):
         return False
-    # The first word has a capital whether or not it is a name.
+    # A capitalised word is taken to be a name, unless it is the first word of the answer.
     _, _, after_first_word = answer.strip().partition(" ")
     return _capitalised_words(after_first_word).isdisjoint(added_words)
 
@@ -119,9 +119,10 @@ def _capitalised_words(text: str) -> set[str]:
 
 
 def _has_substitute(answer: str, gold: str, missing_words: set[str], extra_words: set[str]) -> bool:
-    """Return whether the answer has another number or name where the gold's should be.
+    """Return whether the answer replaces a number or a name in the gold with a different one.
 
-    "Jack Charlton" has a substitute for "Bobby Charlton", whereas "Sir Charlton" has none.
+    If the gold is "Bobby Charlton", the answer "Jack Charlton" does so. "Sir Charlton" does not,
+    because "Sir" is a title.
 
     Args:
         missing_words: The gold's words that the answer lacks.

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from lm_eval_uspace.utils.errors import UspaceError
 
-# The size of the test file that `check_temporary_space` writes. It is larger than the only
-# temporary file that `uspace report` needs, which is a small font.
+# `uspace report` calls `check_temporary_space` first, because it later writes one small temporary
+# file. The test file is larger than that file.
 _TEST_FILE_BYTES = 100_000
 
 
@@ -24,6 +24,6 @@ def writing_temporary_files() -> Iterator[None]:
 
 
 def check_temporary_space() -> None:
-    """Write a small temporary file, so that a command fails before its slow work and not after."""
+    """Write a test file of zeros, so that a full disk stops a command before its slow work."""
     with writing_temporary_files(), tempfile.TemporaryFile() as file:
         file.write(bytes(_TEST_FILE_BYTES))

@@ -22,9 +22,12 @@ from lm_eval_uspace.utils.grouping import group_by
 
 # A cell's folder, such as `omni_math_s41`.
 _CELL_FOLDER = re.compile(r"(?P<task>.+)_s(?P<seed>\d+)")
-# Glob patterns for the score files, relative to a cell's folder, a model's folder and `scores`.
-# `[!.]` skips hidden files, whose names begin with a dot.
-_FILE_PATTERNS = ("[!.]*.npz", "*/[!.]*.npz", "*/*/[!.]*.npz")
+# Glob patterns for the score files. `[!.]` skips hidden files, whose names begin with a dot.
+_FILE_PATTERNS = (
+    "[!.]*.npz",  # From a cell's folder.
+    "*/[!.]*.npz",  # From a model's folder.
+    "*/*/[!.]*.npz",  # From the folder `scores`.
+)
 _ARRAY_NAMES = "id, error, gen_length, score"
 _READ_ERRORS = (OSError, EOFError, KeyError, TypeError, ValueError, BadZipFile, zlib.error)
 
@@ -76,7 +79,7 @@ def _read_cell(folder: Path, files: list[Path]) -> RawCell:
     scores = {"length": [outcomes[item_id].length for item_id in ids]}
     for file, content in contents.items():
         if file.stem in ("length", "gen_length") and np.array_equal(content.score, content.length):
-            continue  # This file's score is the length itself, which `scores` has already.
+            continue  # This file only repeats `scores["length"]`.
         # A name that is reserved for a column of the answer table gets a suffix: `status` becomes
         # `status_score`.
         score_name = safe_score_name(file.stem)
@@ -124,6 +127,7 @@ def _read_file(file: Path) -> _ScoreFile:
         ) from cause
     if ids.ndim != 1 or any(array.shape != ids.shape for array in (error, length, score)):
         raise UspaceError(f"In {file}, {_ARRAY_NAMES} must each hold one value per item.")
+    # Every position but the first occurrence of an id is a repeat.
     _unique_ids, first_occurrences = np.unique(ids, return_index=True)
     is_repeat = np.ones(len(ids), bool)
     is_repeat[first_occurrences] = False
@@ -134,5 +138,6 @@ def _read_file(file: Path) -> _ScoreFile:
     }
     for fault, is_faulty in faults.items():
         if is_faulty.any():
-            raise UspaceError(f"In {file}, item {ids[is_faulty][0]} {fault}. Fix or remove it.")
+            first_faulty_id = ids[is_faulty][0]
+            raise UspaceError(f"In {file}, item {first_faulty_id} {fault}. Fix or remove it.")
     return _ScoreFile(ids.tolist(), error, length, score)

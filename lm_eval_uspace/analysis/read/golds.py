@@ -21,9 +21,10 @@ MISSING_VALUE_TEXTS = ("", "NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
 
 # An option's letter in lower case, bare or with its usual punctuation: `b`, `(b)`, `b)` or `b.`.
 _OPTION_LETTER = re.compile(r"\(?([a-z])[.)]?")
-# From this many rows on, a table in which no prediction equals any gold is refused. In a smaller
-# table, that can happen simply because every prediction is wrong.
+# A table with at least this many rows is refused if no prediction equals any gold. A smaller table
+# is accepted, because all of its few predictions may really be wrong.
 _MIN_ROWS_TO_EXPECT_MATCH = 10
+_MAX_EXAMPLE_CHARACTERS = 40
 
 
 def is_graded_by_gold(table: ScoreTable) -> bool:
@@ -36,7 +37,7 @@ def is_graded_by_gold(table: ScoreTable) -> bool:
 def grade_by_gold(table: ScoreTable, predictions: Sequence[str]) -> list[bool | None]:
     """Return whether each row's prediction equals its gold, or None if either is missing.
 
-    A gold can also be a list, such as `["Paris", "City of Light"]`, of which any entry is right.
+    A gold can also be a list, such as `["Paris", "City of Light"]`. Any entry then counts as right.
     The caller must already have replaced each missing prediction, such as "NA", with "".
 
     Raises:
@@ -65,9 +66,10 @@ def grade_by_gold(table: ScoreTable, predictions: Sequence[str]) -> list[bool | 
 def _accepted_answers(gold: str) -> list[str]:
     """Return the gold itself, followed by its entries if it is a list such as `["a", "b"]`."""
     try:
-        return [gold, *(quoted_list(gold) or [])]
+        entries = quoted_list(gold)  # None if the gold is not a list.
     except ValueError:  # An entry cannot be parsed, for example because of a stray backslash.
         return [gold]
+    return [gold, *entries] if entries else [gold]
 
 
 def _comparable(answer: str) -> Decimal | str:
@@ -86,9 +88,11 @@ def _require_any_match(table: ScoreTable, golds: set[str], predictions: set[str]
     """
     accepted = {_comparable(answer) for gold in golds for answer in _accepted_answers(gold)}
     if golds and predictions and accepted.isdisjoint(map(_comparable, predictions)):
-        # `min` picks the same example every time, and `!r:.40` cuts its repr to 40 characters.
+        # A set has no fixed order, so `min` is used to show the same examples in every run.
+        example_prediction = repr(min(predictions))[:_MAX_EXAMPLE_CHARACTERS]
+        example_gold = repr(min(golds))[:_MAX_EXAMPLE_CHARACTERS]
         raise UspaceError(
             f"{table.path}: no prediction equals any gold, so they seem to be written differently, "
-            f"as {min(predictions)!r:.40} and {min(golds)!r:.40} are. Write both alike, or add a "
+            f"as {example_prediction} and {example_gold} are. Write both alike, or add a "
             "column `correct`. To have whole replies graded, use `uspace import`."
         )

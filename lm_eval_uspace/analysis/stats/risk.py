@@ -25,7 +25,7 @@ THRESHOLDS = 100
 RELIABILITY_BINS = 10
 """The number of equal ranges into which `Reliability` divides the chances from 0 to 1."""
 
-# An error rate that equals the risk must pass, even if `risk * kept` is rounded down slightly.
+# `most_kept` must accept an error rate that equals the risk, despite floating-point rounding.
 _ROUNDING_TOLERANCE = 1e-9
 # `kept_needed` tries this many sample sizes, evenly spaced on a log scale up to `_LARGEST_SIZE`.
 _SIZES_TRIED = 2000
@@ -65,15 +65,15 @@ def p_values(kept: Ints, errors: Ints, risk: float) -> Floats:
 
 
 def candidate_thresholds(wrong: Bools, chance: Floats, risk: float) -> tuple[Floats, list[int]]:
-    """Propose thresholds on the chance, using the training answers of the model that predicts it.
+    """Propose thresholds on `chance`, from the answers on which its predictor was trained.
 
-    Thresholds are later tested from low to high. The lowest ones keep too few answers to pass any
-    test, so testing begins further up, at two *starts*. The first start is cautious: it keeps half
-    as many answers as the second, in case the model has overfitted. The second start is the
-    threshold with the strongest evidence, on these answers, that the error rate is below `risk`.
+    Thresholds are later tested from low to high, until one fails. The lowest ones keep too few
+    answers to pass, so testing begins at two higher thresholds, called *starts*. The *strongest*
+    start has the best evidence, on the training answers, that its error rate is below `risk`. The
+    *cautious* start keeps half as many answers, in case the predictor has overfitted.
 
     Returns:
-        The thresholds in rising order, and the indices of the two starts.
+        The thresholds in rising order, and the indices of the cautious and the strongest start.
     """
     known_chances = chance[~np.isnan(chance)]
     percentiles = np.empty(0)
@@ -100,9 +100,10 @@ def highest_passing_threshold(
     """Return the index of the highest threshold that passes its test, or None if none does.
 
     This is Learn then Test (Angelopoulos et al. 2021) with the fallback procedure (Wiens 2003).
-    The total significance level, 1 - `level`, is divided equally among the starts. A test that
-    passes adds its significance level (alpha) to that of the next test, and a test that fails adds
-    nothing. The probability that any threshold passes wrongly is then at most 1 - `level`.
+    The total significance level (alpha), 1 - `level`, is divided equally among the starts. A test
+    that passes hands its alpha on to the next threshold. After a failed test, nothing can pass
+    until the next start. The probability that any threshold passes wrongly is then at most
+    1 - `level`.
 
     Args:
         threshold_p_values: The p-value of each threshold, from the lowest threshold to the highest.
@@ -112,9 +113,9 @@ def highest_passing_threshold(
     alpha = 0.0
     last_passed = None
     for index, p_value in enumerate(threshold_p_values):
-        # alpha is 0 before the first start, and also from a failed test until the next start.
-        # Nothing passes while it is 0.
-        alpha += starts.count(index) * (1 - level) / len(starts)
+        starts_here = starts.count(index)
+        alpha += starts_here * (1 - level) / len(starts)
+        # Without `alpha > 0`, a p-value of exactly 0 would pass even before the first start.
         if alpha > 0 and p_value <= alpha:
             last_passed = index
         else:
@@ -125,8 +126,8 @@ def highest_passing_threshold(
 def kept_needed(rate: float, risk: float, level: float) -> int | None:
     """Estimate how many kept answers are needed to show that their error rate is below `risk`.
 
-    `rate` is the error rate that these answers are assumed to have, and `level` is the confidence
-    level. The result is None if even `_LARGEST_SIZE` answers would not be enough.
+    `rate` is the error rate that the kept answers are assumed to have, and `level` is the
+    confidence level. The result is None if even `_LARGEST_SIZE` answers would not be enough.
     """
     sizes = np.unique(np.geomspace(1, _LARGEST_SIZE, _SIZES_TRIED).astype(np.int64))
     errors = np.ceil(rate * sizes).astype(np.int64)
