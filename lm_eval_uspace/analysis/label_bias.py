@@ -1,8 +1,8 @@
 """Test whether the labelled answers of a partly labelled cell are as good as a random sample.
 
-The sample is biased if an uncertainty score predicts which answers have a label. It is also biased
-if the labels' origins, such as another run, predict that. `counting.py` uses the result to decide
-whether the labelled answers can represent the whole cell.
+The sample is biased if an uncertainty score predicts which answers have a label. Labels that were
+inherited from other runs or seeds can also bias it. `counting.py` uses the result to decide whether
+the labelled answers can represent the whole cell.
 """
 
 import math
@@ -23,8 +23,8 @@ _HARMLESS_AUROC_GAP = 0.05
 class LabelOrigins(NamedTuple):
     """Evidence that a cell's labels came from other runs or seeds, with one value per answer.
 
-    A label also applies to identical answers in other runs and seeds. Answers that are repeated
-    are mostly right, so right answers are more likely to get a label in this way.
+    An answer inherits the label of an identical answer in another run or seed. Right answers are
+    identical more often than wrong ones, so inherited labels go mostly to right answers.
     """
 
     from_other_run: Bools
@@ -48,18 +48,21 @@ def find_label_bias(
         scores: The names of the scores to test.
         origins: Where the labels came from. None if that is unknown, as for rows that were read
             from an earlier report's CSV file.
-        labelled: Which rows were graded.
-        unlabelled: Which rows lack a label. A row can be in neither mask, as a failed answer is.
+        labelled: Which rows were graded. Here a rule's verdict also counts as a label.
+        unlabelled: Which rows still need a label. Some rows, such as failed answers, are in
+            neither mask.
         alpha: The significance level of all the tests together.
     """
     if origins and origins.from_other_run[labelled].all():
-        return "their labels only came over from another run"
-    # A predictor has one value per row. Its key is the reason to return if it reveals a bias.
+        return "all their labels were inherited from another run"
+    # Each predictor is an array with one value per row. Its key is the message that is returned if
+    # those values predict which rows are labelled.
     predictors: dict[str, Floats] = {}
     if origins:
-        predictors["many labels came over from another run"] = origins.from_other_run.astype(float)
+        is_inherited = origins.from_other_run.astype(float)
+        predictors["many labels were inherited from another run"] = is_inherited
         repeats = origins.repeats.astype(float)
-        predictors["labels go with the answers that other seeds repeat"] = repeats
+        predictors["having a label depends on how many other seeds gave that answer"] = repeats
     for score in scores:
         values = rows[columns.score_column(score)].to_numpy()
         predictors[f"{score} tells labelled from unlabelled answers"] = values
@@ -71,8 +74,8 @@ def _first_significant_predictor(
 ) -> str:
     """Return the key of the first predictor that separates labelled from unlabelled rows, or "".
 
-    The predictor's AUROC must be outside 0.45 to 0.55, and its confidence interval must exclude
-    0.5. `alpha` is divided by the number of tests (the Bonferroni correction).
+    A predictor separates them if its AUROC is outside 0.45 to 0.55, and the confidence interval
+    excludes 0.5. `alpha` is divided by the number of tests (the Bonferroni correction).
     """
     gaps = {}
     for reason, values in predictors.items():

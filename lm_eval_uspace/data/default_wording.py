@@ -3,9 +3,9 @@
 Multiple choice and maths have one wording each. Short questions have a usual wording, and special
 ones for yes-or-no questions, for passages that may not contain the answer, and for conversations.
 
-The wording must not reveal the answer. So a question is worded the same with the gold "yes" as with
-the gold "no". And if any passage does not answer its question, every short question with a passage
-gets the wording that allows the reply "unanswerable".
+The wording must not reveal the answer. For example, one wording allows the reply "unanswerable". If
+only the unanswerable questions had that wording, it would give them away. So if a file has any such
+question, all its short questions with a passage get that wording.
 """
 
 import re
@@ -28,20 +28,23 @@ _WORDING_BY_KIND_NAME = {"yesno": YES_NO_WORDING, "sentence": WORDINGS["short"]}
 `WORDINGS["short"]` is the usual wording of a short question, which asks for one brief sentence.
 """
 _YES_NO_BY_GOLD = {"yes": "yes", "no": "no", "true": "yes", "false": "no"}
-"""The yes or no that each gold stands for. The data set BoolQ writes true and false."""
+"""The golds that mean yes or no. Some data sets, such as BoolQ, write them as true and false."""
 _THIRD_ANSWERS = ("maybe", "unknown", "unclear", "uncertain", "neither", "it depends")
 """If a yes-or-no question has one of these golds, the file allows a third answer."""
 
-# A clause that opens as a yes-or-no question does: "Is it", or "Didn't she". "Can you name" and
-# "Do you know who" are excepted, since they ask for more than a yes. \u2019 is a curly apostrophe.
+# The start of a yes-or-no question, which is an auxiliary verb: "Is it" or "Didn't she".
 _AUXILIARY_FIRST = re.compile(
     r"\W*(?:is|are|was|were|am|do|does|did|has|have|had|can|could|will|would|shall|should|may"
-    r"|might|must)(?:n?['\u2019]t)?\b(?! you (?:name|tell|give|list|know (?:wh|how)))",
+    r"|might|must)"
+    r"(?:n?['\u2019]t)?\b"  # The ending of "isn't" or "can't", with a straight or curly apostrophe.
+    # "Can you name ..." and "Do you know who ..." ask for a fact, so they must not match.
+    r"(?! you (?:name|tell|give|list|know (?:wh|how)))",
     re.IGNORECASE,
 )
-# The start of a question that takes more than a yes or a no.
+# The start of a question that cannot be answered with yes or no.
 _OPEN_QUESTION = re.compile(r"\W*(?:who|whom|whose|what|which|why|how|name)\b", re.IGNORECASE)
-# The words "yes or no" or "yes/no", and likewise for true and false, perhaps in quotation marks.
+# "yes or no" or "yes/no", and the same for true and false. `\W` allows punctuation around the "or",
+# as in: 'yes', or 'no'.
 _SAYS_YES_OR_NO = re.compile(r"\byes\W{0,2}(?: or |/)\W?no\b", re.IGNORECASE)
 _SAYS_TRUE_OR_FALSE = re.compile(r"\btrue\W{0,2}(?: or |/)\W?false\b", re.IGNORECASE)
 # The gap after a sentence, or a line break. An initial ("J.") or a title of two letters ("St.")
@@ -50,10 +53,10 @@ _SENTENCE_GAP = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)\s+|\n")
 
 
 def is_yes_no_question(question: str) -> bool:
-    """Return whether an English question has the form of one that takes a yes or a no."""
+    """Return whether an English question is phrased as a yes-or-no question."""
     if _SAYS_YES_OR_NO.search(question):
         return True
-    # The text may hold a passage too. What is asked is the last sentence with a question mark.
+    # The text may hold a passage too. The question is the last sentence that ends in "?".
     sentences = _SENTENCE_GAP.split(question)
     with_question_mark = [sentence for sentence in sentences if sentence.endswith("?")]
     sentence = with_question_mark[-1] if with_question_mark else sentences[-1]
@@ -77,8 +80,9 @@ class WordingChooser:
         # so most of its questions must also have the form of a yes-or-no question.
         golds = {_plain_gold(item) for item in short_items}
         yes_no_like = [item for item in short_items if is_yes_no_question(item.question)]
-        is_like_boolq = golds == {"true", "false"} and len(yes_no_like) > len(short_items) / 2
-        self._is_yes_no_file = golds == {"yes", "no"} or is_like_boolq
+        most_are_yes_no_like = len(yes_no_like) > len(short_items) / 2
+        true_means_yes = golds == {"true", "false"} and most_are_yes_no_like
+        self._is_yes_no_file = golds == {"yes", "no"} or true_means_yes
         self._has_third_answer = any(_plain_gold(item) in _THIRD_ANSWERS for item in yes_no_like)
 
     def with_default_prompt(self, item: Item, kind_name: str, subject: str) -> Item:
@@ -104,8 +108,8 @@ class WordingChooser:
             return WORDINGS[item.kind]
         if item.context and self._has_unanswerable:
             return UNANSWERABLE_WORDING
-        if item.messages:
-            return BARE_WORDING  # It adds nothing to the conversation's last message.
+        if item.messages:  # The item is a conversation, whose messages are sent unchanged.
+            return BARE_WORDING
         return YES_NO_WORDING if self._is_yes_no(item) else WORDINGS["short"]
 
     def _is_yes_no(self, item: Item) -> bool:

@@ -14,9 +14,9 @@ from lm_eval_uspace.matching.spelling import TEXT_COMMAND
 # A ratio of three or more terms: 1:3:5.
 _LONG_RATIO = re.compile(r"[^:(),]+(?::[^:(),]+){2,}")
 # A matrix in round or square brackets: \begin{pmatrix} 1 & 2 \end{pmatrix}.
-_MATRIX = re.compile(r"\\begin\{([pb]matrix)\}(?P<entries>.*)\\end\{\1\}")
+_MATRIX = re.compile(r"\\begin\{(?P<name>[pb]matrix)\}(?P<entries>.*)\\end\{(?P=name)\}")
 
-# Details that the parser drops. In each pattern, the group is the part that has to agree.
+# Details that the parser drops, so we compare them ourselves. Each pattern captures one detail.
 _DROPPED_DETAILS = (
     # A number's base: the 2 of 101_2, 101_{2} or 101_{(2)}. The number must not follow a letter or
     # an opening brace, so x1_2 does not match.
@@ -30,16 +30,16 @@ _QUALIFIER = re.compile(
     r"\b(?:odd|even|prime|composite|(?:non-?)?(?:positive|negative)|more|less|fewer|greater|larger"
     r"|smaller|higher|lower|least|most|above|below|over|under|not|no|except|multiple|divis[a-z]+"
     r"|dozen|factorial|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
-    # "Squared" and "cubed" match only directly after "{ ", so in 3 \text{ squared}, but not in
-    # 3 \text{ cm squared}, where the word belongs to the unit.
+    # "Squared" and "cubed" must be the first word in their braces, as in 3 \text{ squared}. In
+    # 3 \text{ cm squared}, the word belongs to the unit.
     r"|(?<={ )(?:squared|cubed)"
     # "Or more", "or less", "under" and "over" in Chinese, Japanese and Korean.
     rf"|{cjk_numbers.BOUND}"
-    r")(?=s?\b)"  # A plural's s may follow, and is left out so that "primes" equals "prime".
+    r")(?=s?\b)"  # A plural "s" stays outside the match, so "primes" gives "prime".
 )
 # What a number counts: "prime numbers" in "3 prime numbers".
 _COUNTED_THINGS = re.compile(r"(?:(?:odd|even|prime|composite|positive|negative) )+[a-z]+s\b")
-# A single variable followed by words: n \text{ is even}.
+# A single variable followed by words: n \text{ is even}. The gap may be " ", "\ " or nothing.
 _DESCRIBED_VARIABLE = re.compile(rf"[A-Za-z]\\? ?{TEXT_COMMAND}")
 # Words that add nothing to such a description: "n must be any even number" is "n is even".
 _FILLER_WORDS = {"any", "all", "must", "number", "integer"}
@@ -47,8 +47,8 @@ _FILLER_WORDS = {"any", "all", "must", "number", "integer"}
 # Signs that an expression's last letters are a unit, and not variables.
 _SIGN_OF_UNIT = re.compile(
     r"\\(?:text|mathrm|mbox)"  # 5 \text{ m}
-    r"|^[-\d.,/]+(?:\\?\s|\\,|~)+[A-Za-z]"  # 5 m
-    r"|[a-z]{4}$"  # 5metres
+    r"|^[-\d.,/]+(?:\\?\s|\\,|~)+[A-Za-z]"  # 5 m, also with a LaTeX space: 5\ m, 5\,m or 5~m
+    r"|[a-z]{4}$"  # 5metres (four letters in a row are taken for a word)
     r"|\d[ck]m\b"  # 5km
 )
 
@@ -94,6 +94,7 @@ def differ_in_dropped_parts(first: str, second: str) -> bool:
     for pattern in _DROPPED_DETAILS:
         first_details = _details(pattern, first)
         second_details = _details(pattern, second)
+        # One side may omit the detail, so 101_2 differs from 101_3 but not from 101.
         if first_details and second_details and first_details != second_details:
             return True
     return _meaningful_words(first) != _meaningful_words(second)
@@ -106,7 +107,7 @@ def _details(pattern: re.Pattern[str], latex: str) -> list[str]:
 
 def _meaningful_words(latex: str) -> set[str]:
     """Return the words that are part of an expression's meaning. Units are not among them."""
-    text = re.sub(r"\\[A-Za-z]+", " ", latex).lower()
+    text = re.sub(r"\\[A-Za-z]+", " ", latex).lower()  # Remove command names, but keep braces.
     if _DESCRIBED_VARIABLE.match(latex):
         # The words describe the variable and cannot be a unit. So all are kept, except filler
         # words and words of one or two letters, such as "is" or the variable itself.

@@ -53,10 +53,10 @@ class ModelOptions:
     block: int | None = None
     """The read-out block."""
     gain: str = "effective"
-    """Which scale of the model's final normalisation layer is used to compute the basis.
+    """Which version of the final normalisation layer's gain (scale) is used to compute the basis.
 
-    "effective" is what the norm really multiplies by, and "stored" is its weight w. They differ in
-    models such as Gemma, whose norm multiplies by 1 + w.
+    "stored" is the layer's weight w, and "effective" is the factor that the layer applies. Usually
+    that factor is w, but in models such as Gemma it is 1 + w.
     """
     steer: str | None = None
     """How to push the hidden state while generating. See `SteerOption`."""
@@ -79,9 +79,9 @@ class ModelOptions:
     think_budget: int | None = None
     """The number of thinking tokens after which the marker is forced."""
     reread: bool = False
-    """Whether to replay a reused trace that has no coordinates, in order to compute them.
+    """Whether to replay the traces that are reused from a sibling run with another lens.
 
-    This is the case for a trace that comes from a run with another lens.
+    The replay computes each token's coordinates under this run's lens.
     """
     temperature: float | int | None = None
     top_p: float | int | None = None
@@ -104,7 +104,7 @@ class ModelOptions:
                 expected = " or ".join(ALLOWED_VALUES[name])
                 raise UspaceError(f"{name}={value} is unknown: use {expected}.")
         if self.steer:
-            # Each kind in `DOUBT_KINDS` is a direction of the basis. "random" needs no basis.
+            # `DOUBT_KINDS` names the basis's four directions. A "random" direction needs no basis.
             needs_basis = SteerOption.from_text(self.steer).kind in DOUBT_KINDS
             if needs_basis and self.lens == "off":
                 raise UspaceError(f"steer={self.steer} needs the basis. Drop lens=off.")
@@ -166,7 +166,7 @@ class RowLimit:
         and choose the size ourselves.
         """
         size_text = str(args.get("batch_size", 1))
-        if size_text.startswith("auto"):  # lm-eval also takes "auto:N".
+        if size_text.startswith("auto"):  # This is "auto", or lm-eval's variant "auto:N".
             size_text = "1"
         max_size = args.get("max_batch_size")
         if max_size is not None:
@@ -177,8 +177,8 @@ class RowLimit:
             raise UspaceError("--batch_size and --max_batch_size must be 1 or more.")
         size = int(size_text)
         if size == 1:  # We choose the size, up to any `max_batch_size`.
-            return cls(max_size)
-        return cls(size if max_size is None else min(size, max_size), is_fixed=True)
+            return cls(max_rows=max_size)
+        return cls(max_rows=size if max_size is None else min(size, max_size), is_fixed=True)
 
 
 def find_profile(model: str, chosen: str | None) -> Path | None:
@@ -211,12 +211,12 @@ def merge_options(model: str, profile: Path | None, arguments: Json) -> ModelOpt
     """
     merged = _profile_defaults(profile, model) if profile else {}
     for name, value in arguments.items():
-        leaves_choice = value is None or (name == "lens" and value == "auto")
-        if not leaves_choice:
+        is_unset = value is None or (name == "lens" and value == "auto")
+        if not is_unset:
             merged[name] = value
     if merged.get("lens") is False:  # YAML reads `lens: off` as False.
         merged["lens"] = "off"
-    # A revision that has only digits may have been parsed as a number.
+    # lm-eval parses an argument such as revision=1234567 as a number.
     merged["revision"] = str(merged.get("revision", "main"))
     return ModelOptions(**merged)
 
@@ -237,10 +237,10 @@ def parse_args(text: str) -> Json:
 def _profile_defaults(profile: Path, model: str) -> Json:
     """Return a profile's options as they apply to `model`."""
     defaults = _read_profile(profile)
+    # A profile's optional key `model` names the model that it was written for.
     profile_model = str(defaults.pop("model", model))
     if profile_model.lower() != model.lower():
-        # The profile was written for another model, so its revision does not apply to this one.
-        defaults.pop("revision", None)
+        defaults.pop("revision", None)  # That branch or commit belongs to the other model.
     for name in PATH_OPTIONS:
         if name in defaults:
             path = profile.parent / str(defaults[name])  # Paths are relative to the profile.

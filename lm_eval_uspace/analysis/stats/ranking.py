@@ -72,9 +72,10 @@ def metrics_from_sums(sums: Floats, *, n_answers: Ints, n_wrong: Ints) -> dict[s
     n_right = n_answers - n_wrong
     harmonic = _harmonic_tables_up_to(int(n_answers.max())).harmonic
 
-    # This is the Mann-Whitney formula. `auroc_sums` pairs each wrong answer with every answer. A
-    # pair adds 2 if the wrong answer scores higher, and 1 for a tie. AUROC uses only the pairs of
-    # a wrong and a right answer, so subtract the wrong-wrong pairs, which add up to n_wrong**2.
+    # This is the Mann-Whitney formula. `auroc_sums` compares each wrong answer with every answer,
+    # and gives it 2 points for a higher score and 1 for a tie. AUROC needs only the comparisons
+    # with right answers. Any two wrong answers win 2 points between them, and each wins 1 against
+    # itself. That makes n_wrong**2 points to subtract.
     auroc = ratio(auroc_sums - n_wrong**2, 2 * n_wrong * n_right)
 
     auprc = ratio(precision_sums, n_wrong)
@@ -115,6 +116,8 @@ def _sum_in_chunks(
     counts = counts.astype(count_type, copy=False)
     sorted_items = _SortedItems(wrong, scores)
 
+    # A chunk gathers an array of counts [scores, n, resamples]. Fit as many resamples as possible
+    # into `_COUNTS_PER_CHUNK`, and then use any remaining room for further scores.
     resamples_per_chunk = max(_MIN_RESAMPLES_PER_CHUNK, _COUNTS_PER_CHUNK // n_items)
     counts_per_score = n_items * min(resamples_per_chunk, n_resamples)
     scores_per_chunk = max(1, _COUNTS_PER_CHUNK // counts_per_score)
@@ -238,9 +241,10 @@ class _SortedItems:
             cumulative = _harmonic_tables_up_to(int(n_answers.max())).cumulative
             harmonic_terms = cumulative.take(n_lower_or_tied.astype(np.intp), mode="clip")
             harmonic_terms -= cumulative.take(n_lower.astype(np.intp), mode="clip")
+            # Without ties, a group is one item's copies, so that item gets the whole sum. With
+            # ties, every order is equally likely, so the group's answers share the sum equally. An
+            # item with 2 copies in a group of 5 answers gets 2/5 of the sum.
             if has_ties:
-                # Every order of tied answers is equally likely, so they share the group's sum
-                # equally. An item with 2 copies in a group of 5 answers gets 2/5 of the sum.
                 group_sizes = n_lower_or_tied - n_lower
                 harmonic_terms *= weights / np.maximum(group_sizes, 1)
             sums[2] = harmonic_terms.sum(axis=1)
@@ -248,7 +252,7 @@ class _SortedItems:
 
 
 class _PrefixSums:
-    """The running totals of the items' counts, along each of k orders of the items.
+    """The running totals of the items' counts, along each of k orders of m items.
 
     This gives the same totals as `np.cumsum`, which is slower because it handles one resample at a
     time. Each order is laid out as a square grid: about sqrt(m) rows of about sqrt(m) columns. The
@@ -266,12 +270,12 @@ class _PrefixSums:
         n_rows = n_columns = isqrt(n_items) + 1  # This gives at least n_items + 1 positions.
 
         # The items are shifted right by one, so that a running total at position p covers the items
-        # before p. Position 0 and the unused positions at the end hold item 0 as a filler.
+        # before p. Item 0 is the filler for position 0, and for the unread positions at the end.
         padded_orders = np.zeros((n_orders, n_rows * n_columns), orders.dtype)
         padded_orders[:, 1 : n_items + 1] = orders
         grid = padded_orders.reshape(n_orders, n_rows, n_columns)
         totals = counts.take(grid.transpose(2, 0, 1), axis=0)  # [column, k, row, R]
-        totals[0, :, 0] = 0  # The filler at position 0 must not count.
+        totals[0, :, 0] = 0  # Position 0 (column 0, row 0) has no items before it.
 
         # First sum within each row.
         for column in range(1, n_columns):

@@ -7,6 +7,9 @@ A token's *top list* holds the likeliest candidates at its step. A *placeholder*
 that a server sends in place of a real log-probability. *Bare zeros* are log-probabilities of 0
 without a top list: the model may have been certain, or the zeros may be placeholders.
 
+The messages here are clauses that a caller puts into a longer message. In them, "it" is the
+response or one of its choices.
+
 In shapes, T is the number of tokens with log-probabilities, and TOP is 20, a full top list.
 """
 
@@ -98,6 +101,7 @@ def _reporting_wrong_shape(response: Any) -> Iterator[None]:
         raise  # This is a `ValueError`, so the clause below would otherwise wrap it again.
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         server_error = response.get("error") if isinstance(response, dict) else None
+        # A `KeyError` prints as just the missing key, which gives "it has no 'choices'".
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise BadCompletionError(
             f"it is not a chat completion ({server_error or cause})"
@@ -118,7 +122,7 @@ def _from_raw(raw: RawCompletion) -> Completion:
     if finish != "refused" and not (length or raw.content or raw.reasoning):
         raise EmptyCompletionError("the reply is empty, and has no tokens")
 
-    problem = None  # Why the answer must not be graded, if there is a reason.
+    problem = None  # If this is set, the answer is not graded, and `problem` says why.
     if not finish:
         problem = f"the finish_reason {reason!r:.40} does not say that it ended"
     # `is_usage_shared` means that the server gave one token count for several choices together. If
@@ -132,7 +136,7 @@ def _from_raw(raw: RawCompletion) -> Completion:
     has_all_ids = raw.token_ids and len(raw.token_ids) == length
     completion = Completion(
         content=raw.content,
-        finish=finish or "stop",
+        finish=finish or "stop",  # The field needs a value. If it is unknown, `problem` says so.
         length=length,
         reasoning=reasoning,
         model=printable(raw.model),
@@ -141,7 +145,7 @@ def _from_raw(raw: RawCompletion) -> Completion:
         prompt_ids=raw.prompt_ids,
         prompt_length=raw.prompt_length,
         provider=printable(raw.provider),
-        fingerprint=raw.fingerprint,
+        fingerprint=raw.fingerprint,  # The server's `system_fingerprint`, not a run's fingerprint.
         problem=problem,
     )
     if why_unusable:
@@ -163,15 +167,17 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     top = top_matrix(top_lists)  # [T, TOP], where a short list is padded with NaN.
     list_lengths = np.array([len(values) for values in top_lists])
     if are_placeholders(chosen, top, list_lengths):
+        # The values are dropped in any case. Only the recorded reason depends on `may_be_real`.
+        are_bare_zeros = (chosen == 0).all() and (list_lengths == 0).all()
         is_short = len(completion.content.split()) <= _MAX_CERTAIN_WORDS
-        may_be_certain = is_short and (chosen == 0).all() and not list_lengths.any()
-        return completion.without_logprobs(WHY_BARE_ZEROS if may_be_certain else WHY_PLACEHOLDERS)
+        may_be_real = are_bare_zeros and is_short
+        return completion.without_logprobs(WHY_BARE_ZEROS if may_be_real else WHY_PLACEHOLDERS)
 
     lacks: dict[Signal, str] = {}  # The signals that are missing, each with the reason.
     if np.isnan(chosen).any():
         lacks["logprob"] = "the server gave -9999 or nothing as the log-probability of a token"
-    if np.isnan(chosen[0]):
-        lacks["first_logprob"] = lacks["logprob"]
+        if np.isnan(chosen[0]):
+            lacks["first_logprob"] = lacks["logprob"]
     if np.isnan(top).any():
         lacks["top_logprob"] = WHY_SHORT_TOP_LISTS
     first_top_list = candidate_logprobs(entries[0])
@@ -184,7 +190,7 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     # `pack` encodes an array in base64, for storage.
     return replace(
         completion,
-        top_logprob=top.mean(1).tolist(),
+        top_logprob=top.mean(axis=1).tolist(),  # This signal is the mean of each top list.
         top_entropy=entropies.tolist(),
         packed_top_logprobs=pack(top, np.float32),
         packed_top_ids=None if ids is None else pack(ids, np.int32),

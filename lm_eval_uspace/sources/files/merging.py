@@ -3,6 +3,8 @@
 A *group* is a `SavedAnswers`: one file's answers of one model to one task under one seed. If a
 request asked for several answers, each group holds one of them, and its `sample` says which one.
 A `SpooledAnswer` is a small handle to an answer that is kept in a temporary file.
+
+Some files come from a provider's *batch API*, which answers an uploaded file of requests.
 """
 
 from collections.abc import Sequence
@@ -34,19 +36,19 @@ def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
             continue
         # These groups share their model, task, seed and settings, so any one represents them.
         first = same_run[0]
-        adopted_groups = [group for group in groups_without_model if _may_belong_to(group, first)]
-        # Every item that the files mention, answered or failed. With this, the caller can tell
-        # which of the task's items a provider's batch job may have lost.
+        failure_groups = [group for group in groups_without_model if _may_belong_to(group, first)]
+        # Collect every item that the files mention, answered or failed. If one of the task's items
+        # is not among them, a batch API may have lost its request.
         batch_ids: set[str] = set()
-        for group in same_run + adopted_groups:
+        for group in same_run + failure_groups:
             batch_ids.update(spooled.item_id for spooled in group.answers + group.failed)
         trusts_zeros = _has_real_logprobs(same_run)
-        for parts in group_by(same_run, lambda group: group.sample).values():
-            # `is_batch` marks the output of a provider's batch job.
-            is_batch = any(group.is_batch for group in parts)
+        # Each sample gets its own cell. The failed requests are added to every sample.
+        for same_sample in group_by(same_run, lambda group: group.sample).values():
+            is_batch = any(group.is_batch for group in same_sample)
             merged.append(
                 replace(
-                    _joined(parts + adopted_groups),
+                    _joined(same_sample + failure_groups),
                     is_batch=is_batch,
                     batch_ids=batch_ids,
                     trusts_zeros=trusts_zeros,
@@ -67,7 +69,7 @@ def _has_real_logprobs(groups: Sequence[SavedAnswers]) -> bool:
 
 def _run_key(group: SavedAnswers) -> str:
     """Return a hash that is the same for all samples of one run, task and seed."""
-    names = [group.kind, group.model, group.task.name, group.seed]
+    names = [group.kind, group.model, group.task.name, group.seed]  # `kind` is the file format.
     request = group.request.to_json() if group.request else None
     settings = [group.gen_kwargs, group.model_args, request, group.system_message_use]
     return digest([names, astuple(group.task.item_set), settings])
@@ -75,7 +77,7 @@ def _run_key(group: SavedAnswers) -> str:
 
 def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
     """Return whether the failed or blocked requests in `without_model` may belong to `group`."""
-    # `kind` is the file format here. Only server replies and tables can hold failed requests.
+    # Failed requests occur only in these formats, which are servers' replies and users' tables.
     if group.kind not in (COMPLETION_IMPORT, TEXT_IMPORT) or without_model.seed != group.seed:
         return False
     # `request` holds the request settings. It is None if the files contain only the responses.
@@ -105,15 +107,15 @@ def _joined(parts: Sequence[SavedAnswers]) -> SavedAnswers:
 
 
 def _one_for_each_item(answers: list[SpooledAnswer]) -> dict[str, SpooledAnswer]:
-    """Return one answer by item id. A real answer wins over a refusal or an incomplete one."""
+    """Map each item id to one answer. A void answer is dropped if its item has another answer."""
     kept: dict[str, SpooledAnswer] = {}
-    # The sort is stable, and puts the real answers first.
+    # The void answers come last, so that any other answer to the same item is already in `kept`.
     for answer in sorted(answers, key=lambda answer: answer.is_void):
         earlier = kept.get(answer.item_id)
-        # `has_chosen_id` is False if the id is the server's, and not the user's or the task's.
-        if earlier and earlier.content_hash != answer.content_hash and not answer.has_chosen_id:
-            # These are two different requests that the server gave one id, so the later one is
-            # renamed. For example, Ollama has only about a thousand different ids.
+        is_id_from_server = not answer.has_chosen_id
+        if is_id_from_server and earlier and earlier.content_hash != answer.content_hash:
+            # The server gave the same id to two different requests, so rename the later one. For
+            # example, the server Ollama has only about a thousand different ids.
             suffix = answer.content_hash[:_ID_SUFFIX_DIGITS]
             answer = replace(answer, item_id=f"{answer.item_id}-{suffix}")
             earlier = kept.get(answer.item_id)
@@ -121,12 +123,14 @@ def _one_for_each_item(answers: list[SpooledAnswer]) -> dict[str, SpooledAnswer]
         if earlier is None:
             kept[answer.item_id] = answer
         elif earlier.content_hash == answer.content_hash:
-            # A log can have an answer twice, with and without its rating. `label` is True for a
-            # good rating, False for a bad rating, and None if unrated. Any rating replaces None,
-            # and a bad rating is never replaced.
-            if answer.label is not None and earlier.label is not False:
+            # A log can have the same answer twice, with different ratings or with only one rated.
+            # Keep the rating (`label`). If the two ratings conflict, the bad one wins.
+            is_rated = answer.label is not None
+            was_rated_bad = earlier.label is False
+            if is_rated and not was_rated_bad:
                 kept[answer.item_id] = replace(earlier, label=answer.label)
         elif not answer.is_void:
+            # `stored.read()` loads the whole answer, and `where` is its place in the user's file.
             raise UspaceError(
                 f"{answer.stored.read().where}: item {answer.item_id} has another answer at "
                 f"{earlier.stored.read().where}. Import them separately, each with its own "
