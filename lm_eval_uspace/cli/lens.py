@@ -17,9 +17,17 @@ from lm_eval_uspace.utils.errors import UspaceError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's flags."""
     parser.add_argument("model", help="a name on the hub, or a folder")
-    parser.add_argument("--model_args", default="", help="as for lm_eval, such as lens=fit,block=9")
-    parser.add_argument("--corpus", metavar="FILE", help="fit on this text, a passage per line")
-    parser.add_argument("--out", metavar="FILE", type=Path, help="save it for lens=FILE")
+    parser.add_argument(
+        "--model_args", default="", help="model arguments as for lm_eval, such as lens=fit,block=9"
+    )
+    parser.add_argument(
+        "--corpus",
+        metavar="FILE",
+        help="fit the lens on this text file, which has one passage per line",
+    )
+    parser.add_argument(
+        "--out", metavar="FILE", type=Path, help="save the basis, for later use with lens=FILE"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     model_args = {"pretrained": args.model}
     if args.corpus:
         model_args.update(lens="fit", corpus=args.corpus)
-    # This comes last, so that `--model_args` wins over what `--corpus` has set.
+    # `parse_args` turns "lens=fit,block=9" into a dict. Its entries override the ones above.
     model_args.update(parse_args(args.model_args))
     recorder = Recorder(**model_args)
 

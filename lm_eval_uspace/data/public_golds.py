@@ -53,15 +53,17 @@ def is_number(text: str) -> bool:
 
 def nested_golds(value: Value) -> list[str] | None:
     """Return the distinct golds in an object or a list of objects, or None for any other value."""
-    # This gives a list or a dictionary, even if the value is written as text, and otherwise None.
+    # `parse_structure` returns a list or a dictionary, also from a text such as '{"text": "Nile"}'.
+    # It returns None for any other value.
     parsed = values.parse_structure(value)
-    if parsed is None and values.is_object(value):  # It starts like an object, but is malformed.
+    if parsed is None and values.is_object(value):  # The text begins like an object but is broken.
         raise _unknown_object_error(value)
     entries = parsed if isinstance(parsed, list) else [parsed]
     objects = [entry for entry in entries if isinstance(entry, dict)]
     if len(objects) < len(entries):  # A plain text or a list of texts, which the caller reads.
         return None
-    if not any(objects):  # {} or [] may itself be the gold, such as the empty set in maths.
+    # An empty {} or [] is left to the caller too. It may itself be the gold, such as the empty set.
+    if all(entry == {} for entry in objects):
         return None
 
     golds = []
@@ -91,8 +93,8 @@ def has_gold(row: Row, answer_column: str) -> bool:
     if golds is not None:
         gives_gold = bool(golds)
     else:
-        # The text "[]" normally means an empty list of golds. In the column `answer`, however, it
-        # is itself a gold, as for a programming question whose result is an empty list.
+        # In a column such as `answers`, the text "[]" is an empty list of golds. In the singular
+        # column `answer`, it is one gold, as for a programming question whose result is `[]`.
         is_empty_list = value == [] or (value == "[]" and answer_column != "answer")
         gives_gold = not is_empty_list and bool(str(value).strip())
     return gives_gold or _is_marked_impossible(row)
@@ -121,5 +123,5 @@ def is_unanswerable(row: Row, answer_column: str) -> bool:
 def _unknown_object_error(value: Value) -> ValueError:
     return ValueError(
         f"the answer is an object, {value!s:.80}, with no readable `text` or `value`. Write it as "
-        "text, and other forms in aliases"
+        "plain text, and put any other accepted answers in the column `aliases`"
     )

@@ -37,7 +37,8 @@ def history_rows(cells: list[Cell], labels: LabelStore) -> Iterator[list[str]]:
                 yield _row(cell, trace, unsettled, "unsettled")
             history = labels.history(cell, trace)  # Each label overrules those before it.
             for label in history:
-                yield _row(cell, trace, label, "counts" if label is history[-1] else "replaced")
+                is_current = label is history[-1]
+                yield _row(cell, trace, label, "counts" if is_current else "replaced")
 
 
 def _labelled_traces(cell: Cell, labels: LabelStore) -> Iterator[Trace]:
@@ -55,16 +56,18 @@ def _row(cell: Cell, trace: Trace, label: Label | UnsettledLabel, state: str) ->
     A text is shortened if it is too long for a spreadsheet's cell. It is escaped if a spreadsheet
     would run it as a formula, such as `=A1`.
     """
+    # The text is "1" for right, "0" for wrong, or "withdraw" if the label withdraws earlier ones.
+    label_text = WITHDRAW if label.correct is None else str(int(label.correct))
     texts = [
         cell.run.path.resolve().name,
         cell.task,
         str(cell.seed),
         trace.item_id,
-        WITHDRAW if label.correct is None else str(int(label.correct)),
+        label_text,
         state,
         label.date,
         label.source,  # Where the label was read, such as "line 7 of answers.csv".
-        trace.item.question_with_background,
+        trace.item.question_with_background,  # The question, then any options and background text.
         trace.answer,
     ]
     return [escape_formula(fit_spreadsheet_cell(text)) for text in texts]

@@ -53,7 +53,7 @@ class UspaceHF(UspaceLM):
     """
 
     source_name = "hf"
-    always_records = False
+    always_records = False  # Built-in tasks are recorded only with `record=True`.
 
     # lm-eval's communication between processes. These methods use `self.accelerator`.
     all_gather = HFLM.all_gather
@@ -66,7 +66,8 @@ class UspaceHF(UspaceLM):
             logger.info(
                 "Using %s. Choose another with --model_args pretrained=NAME.", DEFAULT_MODEL
             )
-        if self.world_size == 1:  # Otherwise `join_other_processes` has set the device.
+        # With several processes, `super().__init__` has set the device in `join_other_processes`.
+        if self.world_size == 1:
             self._device = torch.device(self.recorder.device)
 
     @property
@@ -83,8 +84,9 @@ class UspaceHF(UspaceLM):
                 "steer applies only to answers that we generate: our tasks, and generative "
                 "built-in tasks with record=True. Drop it for this task."
             )
-        self.recorder.loaded.set_cache_hook(self.cache_hook)  # So that `--use_cache` works.
-        return self.recorder.loaded
+        hf_model = self.recorder.loaded
+        hf_model.set_cache_hook(self.cache_hook)  # So that `--use_cache` works.
+        return hf_model
 
     def join_other_processes(self) -> None:
         """Connect to the other processes of this launch, and take this one's rank and device."""
@@ -97,20 +99,21 @@ class UspaceHF(UspaceLM):
         self._device = self.accelerator.device
 
     def builtin_setup(self, task: BuiltinTaskRecording) -> Setup:
-        """Return the setup that gives a built-in task the same tokens as under `hf`.
+        """Return the setup under which a built-in task generates the same tokens as `--model hf`.
 
         This also warns if the budget is too small for thinking, or if some prompts are too long.
         """
         spec = self.recorder.spec
         prompt, gen_kwargs = task.first_request.args
         templated = bool(task.request_build_options.get("apply_chat_template"))
+        lm_eval_config = task.task.config  # `task.task` is lm-eval's own task object.
         # The marker is None if the model does not think on this task.
         marker = hf_compat.builtin_task_marker(
             spec,
             prompt,
             templated=templated,
             system=task.request_build_options.get("system_instruction"),
-            begun=bool(task.task.config.gen_prefix),  # The task writes the answer's first words.
+            begun=bool(lm_eval_config.gen_prefix),  # Whether the task starts the answer itself.
         )
         setup = hf_compat.builtin_task_setup(spec, gen_kwargs, marker, templated=templated)
         if marker:
@@ -129,12 +132,14 @@ class UspaceHF(UspaceLM):
         run = self.open_run(self.recorder.choices_settings())
         # Nothing is generated, so the cell needs only the items' ids and not the items.
         without_items = TaskItems(task.name, (), task.item_set, task.grading)
-        cell = self.begin_cell(run, without_items, list(task.requests), self.seed)
+        item_ids = list(task.requests.keys())
+        cell = self.begin_cell(run, without_items, item_ids, self.seed)
         return rank_options(task, cell, load_hf_model=lambda: self.hf_model)
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Hand unrecorded log-likelihood requests to the `hf` model."""
-        # With `record=True`, this raises unless our wrapper around lm-eval's `evaluate` is active.
+        # Recording needs our hook, which is a wrapper around lm-eval's `evaluate`. Raise an error
+        # if `record=True` was given but the hook is not active.
         self._require_hook()
         return self.hf_model.loglikelihood(requests)
 
@@ -164,8 +169,7 @@ class UspaceHF(UspaceLM):
 
         The argument is the value of `--apply_chat_template`, which can be a template's name.
         """
-        # Our tasks do not support a named template. The base class checks this flag before it runs
-        # them, and raises an error.
+        # Our tasks do not support a named template, so `UspaceLM` refuses them if this flag is set.
         self._has_named_template = isinstance(chat_template, str)
         return TemplateLM.chat_template(self, chat_template)
 

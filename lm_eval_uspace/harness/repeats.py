@@ -5,8 +5,9 @@ prediction, for example by a majority vote, and its metrics grade only that pred
 belongs to a single answer, so each answer needs its own verdict. We get that verdict by passing the
 answer alone through the same filters and metrics.
 
-`builtin_task.py` does this with the running task. `uspace import` has only a log, so
-`grade_logged_repeats` first rebuilds the task's grading from the configuration in its results file.
+During an evaluation, `builtin_task.py` uses the task object's filters and metrics. `uspace import`
+has only a log and lm-eval's results file, so `grade_logged_repeats` must first rebuild the filters
+and metrics from the task's configuration in that file.
 """
 
 import ast
@@ -42,7 +43,7 @@ def apply_filter(task_filter: FilterEnsemble, answers: Sequence[str], doc: Json)
     for make_step in task_filter.filters:
         step = make_step()
         if isinstance(step, TakeKFilter) and len(answers) <= 1:
-            continue  # This step keeps the first k answers, and would fail on fewer than k.
+            continue  # This step keeps the first k answers, and would fail on a single answer.
         outputs = list(step.apply(outputs, [doc]))
     return outputs[0]
 
@@ -50,9 +51,9 @@ def apply_filter(task_filter: FilterEnsemble, answers: Sequence[str], doc: Json)
 def grade_logged_repeats(log: SampleLog) -> list[dict[str, LoggedItem]]:
     """Grade each answer in a log separately.
 
-    The task's configuration may allow several candidates for its metrics. We use the first that
-    reproduces the logged verdicts of every item. If no candidate does, the answers get no verdicts,
-    and a warning says so.
+    The task's configuration does not always identify the function that computed its metrics. So we
+    try each possible function, and use the first that reproduces the logged verdicts of every item.
+    If none does, the answers get no verdicts, and a warning says so.
 
     Returns:
         One dict for each sample. Dict i maps an item's id to that item with the verdicts and
@@ -88,8 +89,10 @@ def _gives_logged_verdicts(
     for task_filter in filters:
         output = apply_filter(task_filter, texts.answers, texts.doc)
         verdicts.update(log.verdicts_from_metrics(metrics(texts, output), task_filter.name))
-    # The log may have more metrics than we rebuilt, so `<=` tests for a subset of its verdicts.
-    return bool(verdicts) and verdicts.items() <= item.verdicts.items()
+    if not verdicts:
+        return False
+    # Test for a subset, because the log may have verdicts from metrics that we did not rebuild.
+    return verdicts.items() <= item.verdicts.items()
 
 
 def _grade_samples(
@@ -97,23 +100,22 @@ def _grade_samples(
 ) -> list[dict[str, LoggedItem]]:
     """Grade every answer alone, and return the items by id for each sample."""
     metric_list = log.task_config.get("metric_list")
-    samples: list[dict[str, LoggedItem]] = [{} for _ in range(log.repeats)]
+    items_by_sample: list[dict[str, LoggedItem]] = [{} for _ in range(log.repeats)]
     for item_id, item in log.items.items():
         texts = item.read_texts()
         # `zip` drops any answers beyond `repeats`. They come from duplicate requests, which lm-eval
         # adds so that all of its processes have the same number of requests.
-        for sample, answer in zip(samples, texts.answers, strict=False):
+        for graded_items, answer in zip(items_by_sample, texts.answers, strict=False):
             graded = _without_grades(item)
             for task_filter in filters:
                 output = apply_filter(task_filter, [answer], texts.doc)
-                graded.verdicts.update(
-                    log.verdicts_from_metrics(metrics(texts, output), task_filter.name)
-                )
+                metric_values = metrics(texts, output)
+                graded.verdicts.update(log.verdicts_from_metrics(metric_values, task_filter.name))
                 graded.predictions |= task_predictions(
                     output, answer, task_filter.name, metric_list
                 )
-            sample[item_id] = graded
-    return samples
+            graded_items[item_id] = graded
+    return items_by_sample
 
 
 def _without_grades(item: LoggedItem) -> LoggedItem:

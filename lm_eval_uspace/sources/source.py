@@ -45,8 +45,8 @@ class ReusePlan:
         cell: The cell that holds the work.
         step: `copy` if the trace is complete, `replay` if its tokens are complete but lack
             signals, and `continue` if more tokens must be generated.
-        trace: The finished trace for the step `copy`, or None if `Source.answer` must still build
-            the trace, as it must for the other steps and for a server's stored completion.
+        trace: The trace to copy, or None if `Source.answer` must still build the trace. It is None
+            for `replay` and `continue`, and also for `copy` if the work is a server's completion.
     """
 
     cell: Cell
@@ -66,9 +66,9 @@ class AnswerRequest:
     sample: int | None = None
     """The sample's index if a baseline draws several answers, or None for the run's own answer."""
     artifact_kind: str = ""
-    """A prefix for the folders of this request's artifacts, within the cell's folder.
+    """The subfolder of the cell that holds this request's artifacts, with a trailing "/".
 
-    It is a subfolder that ends in "/" for a baseline's sample, and "" for the run's own answer.
+    A baseline's samples use a subfolder. For the run's own answer, the value is "".
     """
     messages: list[Json] | None = None
     """The whole conversation, where it is more than the item's prompt."""
@@ -114,7 +114,7 @@ class ReusePolicy:
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace, from a cell of this same run, answers the request."""
-        # This compares the earlier messages of a conversation too.
+        # In a conversation, the earlier messages must be the same too.
         return trace.item.has_same_prompt_as(request.item)
 
     def can_reuse(self, run: Run, other: Run) -> bool:
@@ -243,14 +243,16 @@ class Source(ABC):
         return NewRunContents()
 
     def resume(self, run: Run, setup: Setup) -> None:  # noqa: B027
-        """Prepare to add answers to this run, which may be new."""
+        """Prepare to add answers to this run. Despite the name, this is called for new runs too."""
 
     def refresh(self) -> None:  # noqa: B027
         """Drop what is cached about the model if its weights have changed, as after training."""
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple["Source", Setup]:
-        """Return the source and setup of a stored run. By default its weights are loaded locally.
+        """Return the source and setup of a stored run, so that its model can be asked again.
+
+        The default implementation opens the run's model with the source "hf", on local weights.
 
         `changes` are model arguments that override the stored ones. They may give the model's new
         location, for example, but must not select a different model.
@@ -279,16 +281,16 @@ class Source(ABC):
 
 
 def requests_to_check(task: TaskItems) -> list[AnswerRequest]:
-    """Return a request for each of a task's items, for `Source.check`, which ignores the seed."""
+    """Return a request for each item, to pass to `Source.check`. The seed 0 is a placeholder."""
     return [AnswerRequest(item, task.name, seed=0) for item in task.items]
 
 
 def source_class(name: str) -> type[Source]:
     """Import and return the class of the source with this name.
 
-    A name that is not in `SOURCES` gives "hf", the source with local weights. This is meant for
-    runs of imported answers: `uspace score` has new questions for the model, and saved files cannot
-    answer them.
+    A name that is not in `SOURCES` falls back to "hf", the source with local weights. A run of
+    imported answers has such a name. `uspace score` must ask that run's model new questions, which
+    needs the weights and not the imported files.
     """
     # Fail with a clear message if the installed lm-eval lacks any of the internals that we use.
     require_lm_eval_names(LM_EVAL_NAMES_FOR_TASKS)

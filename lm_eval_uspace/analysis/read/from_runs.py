@@ -4,7 +4,7 @@ One cell can be stored in several *parts*, such as shards in different folders. 
 the parts that belong together, and `run_cell.py` reads each group as one cell.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from lm_eval_uspace.analysis.read.added_scores import find_ambiguous_scores
@@ -25,7 +25,7 @@ def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> lis
 
     Messages for the user are appended to `notes`.
     """
-    # Two runs with equal settings can differ if a server changed its model between them.
+    # Raise an error if a server switched models between runs whose settings are equal.
     refuse_mixed_models(cells)
     # A score's name is ambiguous if different formulas have stored values under that name.
     ambiguous = find_ambiguous_scores(cells, notes)
@@ -33,20 +33,22 @@ def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> lis
     def read(parts: list[Cell], needs_judge: bool = False) -> RawCell:
         return read_cell(parts, rules.grader(parts), ambiguous=ambiguous, needs_judge=needs_judge)
 
-    all_parts = list(_group_parts(cells))
-    jobs = {number: partial(read, parts) for number, parts in enumerate(all_parts)}
+    parts_per_cell = list(_group_parts(cells))
+    jobs = {index: partial(read, parts) for index, parts in enumerate(parts_per_cell)}
     raw_cells = in_parallel("Reading", jobs)
-    # All runs of a task must be graded by the same rule. By default, `read_cell` falls back to a
-    # built-in task's metric if the judge has graded none of the run's answers. If another run of
-    # the task does use the judge, we read the run again with `needs_judge`, which forbids that.
+    # If the judge is requested but has graded none of a cell's answers, `read_cell` falls back to
+    # the built-in task's metric. But all cells of a task must be graded by the same rule. So if
+    # another cell uses the judge, we read this cell again with `needs_judge`, to stop the fallback.
     judged_tasks = {cell.info.task for cell in raw_cells.values() if cell.info.rule == JUDGE}
-    for number, cell in raw_cells.items():
-        differs_from_other_runs = cell.info.task in judged_tasks and cell.info.rule != JUDGE
-        if differs_from_other_runs and rules.grader(all_parts[number]).rule == JUDGE:
-            raw_cells[number] = read(all_parts[number], needs_judge=True)
+    for index, cell in raw_cells.items():
+        if cell.info.task in judged_tasks and cell.info.rule != JUDGE:
+            parts = parts_per_cell[index]
+            requested_rule = rules.grader(parts).rule
+            if requested_rule == JUDGE:
+                raw_cells[index] = read(parts, needs_judge=True)
 
     named_cells = with_report_names(list(raw_cells.values()))
-    for cell, parts in zip(named_cells, all_parts, strict=True):
+    for cell, parts in zip(named_cells, parts_per_cell, strict=True):
         if len(parts) > 1:
             paths = join_with_and(dict.fromkeys(str(part.run.path) for part in parts))
             notes.append(
@@ -74,14 +76,19 @@ def _group_parts(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
         # Parts of one set can still differ in content. For example, a few-shot task draws new
         # examples for its prompts each time that it is run on a different subset of the items.
         same_content_groups = group_by(parts, lambda cell: cell.items.content_sha256).values()
-        asked_ids: list[str] = []
-        for same_content in same_content_groups:
-            # Within such a group, a repeated item has the same prompt, so its id is added once.
-            ids = {item_id for cell in same_content for item_id in cell.planned_ids()}
-            asked_ids.extend(ids)
-        are_disjoint = len(asked_ids) == len(set(asked_ids))
-        if are_disjoint:
-            yield parts
-        else:
-            # An item is in two groups, so they are separate runs of the task and are not merged.
+        if _have_an_item_in_common(same_content_groups):
+            # The item may have had a different prompt in each group, so the groups are not merged.
             yield from same_content_groups
+        else:
+            yield parts
+
+
+def _have_an_item_in_common(groups: Iterable[list[Cell]]) -> bool:
+    """Return whether any item was asked in more than one of these groups of cells."""
+    seen_ids: set[str] = set()
+    for group in groups:
+        ids = {item_id for cell in group for item_id in cell.planned_ids()}
+        if ids & seen_ids:
+            return True
+        seen_ids |= ids
+    return False

@@ -9,7 +9,7 @@ batch's input file, which has the requests.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -51,7 +51,10 @@ class ImportOptions:
     rating: str | None
     """The field that holds each answer's rating, if any."""
     stored_systems: Sequence[str]
-    """The system instructions of earlier imported runs, so that new answers can join those runs."""
+    """The system instructions of the runs that were imported earlier.
+
+    A new answer that has one of these instructions can then be added to the existing run.
+    """
 
 
 def find_answers(
@@ -99,10 +102,13 @@ def find_answers(
 
 def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list[SavedAnswers]:
     """Read the files that are not lm-eval's logs."""
-    load_task = cache(partial(TaskItems.load, metadata=options.metadata))
+
+    @cache
+    def load_task(name: str) -> TaskItems:
+        return TaskItems.load(name, metadata=options.metadata)
 
     def new_collector(file: Path) -> AnswerCollector:
-        task = load_task(options.task) if options.task else NO_TASK
+        task = load_task(options.task) if options.task else NO_TASK  # A placeholder without items.
         return AnswerCollector(file, task, options.seed, spool)
 
     kinds = {file: _file_kind(file) for file in files}
@@ -145,9 +151,10 @@ def _file_kind(file: Path) -> _FileKind:
             f"{file} is a log of inspect_ai, which is not read. {SUPPORTED_FORMATS_HINT}"
         )
     has_json_content = table_format(file) == "json"
-    if not has_json_content and not _JSON_FILE.fullmatch(file.name):
-        return "table"
-    _place, record = next(read_records(file), ("", None))
+    has_json_name = bool(_JSON_FILE.fullmatch(file.name))
+    if not (has_json_content or has_json_name):
+        return "table"  # Such as a CSV or Excel file.
+    _location, record = next(read_records(file), ("", None))
     if record is None:
         return "empty"
     refuse_unsupported_log(file, record, SUPPORTED_FORMATS_HINT)
@@ -161,14 +168,17 @@ def _file_kind(file: Path) -> _FileKind:
 def _is_table_row(record: Json) -> bool:
     """Return whether a JSON file's first record is part of a table, and not a server's reply."""
     columns = {name.strip().lower(): value for name, value in record.items()}
-    # A table's row has a `response`, and a saved reply may have one too. But only a batch's output
-    # has `custom_id`, and only a service's log has an `error`.
-    if "response" not in columns or "custom_id" in columns or columns.get("error"):
+    if "response" not in columns:
+        return False
+    # Two formats of saved replies have a `response` too: a batch's output, and a service's log.
+    is_batch_output = "custom_id" in columns
+    is_logged_error = bool(columns.get("error"))
+    if is_batch_output or is_logged_error:
         return False
     response = columns["response"]
     if isinstance(response, dict):
-        # This is a server's reply, unless pandas wrote the file. By default it saves each column
-        # as one object, as in {"id": {"0": ...}, "response": {"0": ...}}.
+        # An object is a server's reply, unless the file is a table from pandas' `to_json`. Pandas
+        # saves every column as an object, as in {"id": {"0": ...}, "response": {"0": ...}}.
         return isinstance(columns.get("id"), dict)
     # After a time-out, a service's log has the request and a null `response`.
     is_logged_timeout = response is None and "request" in columns
