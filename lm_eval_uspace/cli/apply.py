@@ -91,9 +91,9 @@ def run(args: argparse.Namespace) -> int:
     if args.out:
         _check_out(args.out, inputs=[args.gate, path])
     _check_confidences(options, gate)
-    read = _read_score_table if is_score_table(path) else _read_runs
+    read = _read_score_table if is_score_table(path) else _read_runs_or_logs
     answers = read(path, options, gate)
-    decisions = decisions_on(gate, answers.table)
+    decisions = decisions_on(gate, answers.table)  # For each cell, a `Decision` for each answer.
     if args.out:
         _write_decisions(args.out, answers, decisions)
     has_failed = print_audit(gate, _without_earlier_versions(decisions))
@@ -125,7 +125,7 @@ def _check_confidences(options: ReadingOptions, gate: Gate) -> None:
             )
 
 
-def _read_runs(path: Path, options: ReadingOptions, gate: Gate) -> _Input:
+def _read_runs_or_logs(path: Path, options: ReadingOptions, gate: Gate) -> _Input:
     """Read any input other than a score table. `--out` gets the rows of a report's items.csv."""
     # `read_inputs` would negate the confidences, and the gate would then negate them again.
     options = replace(options, confidence=())
@@ -147,14 +147,14 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
         if score_table.is_from_report and name.lower() not in _named_confidences(options):
             raise UspaceError(
                 f"{path} looks like a report's items.csv, where --confidence has negated {name} "
-                "already. Apply the gate to your own table. If this one has the values as the "
-                f"gate's table had them, add --confidence {name}."
+                "already. Apply the gate to your own table. If this file does hold the original "
+                f"values, add --confidence {name}."
             )
-    # The scores to read are the gate's, and the columns that were renamed (`file_table.mapped`).
-    named = file_table.mapped | {name.lower() for name in gate.names}
+    renamed_columns = file_table.mapped  # A set of our names, such as {"length"}.
+    columns_to_read = renamed_columns | {name.lower() for name in gate.names}
     table_number = 1  # Rows without an id get one that starts with "table1-".
     table = build_table(
-        read_score_table(score_table, table_number, named, notes=[], only_named=True)
+        read_score_table(score_table, table_number, columns_to_read, notes=[], only_named=True)
     )
     # Restore each column's name as the user wrote it, without any byte order mark.
     # `unescape_formula` removes the apostrophe of `'=A1`, which `csv_text` adds again on writing.
@@ -168,37 +168,38 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
     return _Input(table, header, rows, row_cells_and_ids(score_table, table_number))
 
 
-def _open_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | None) -> Table:
+def _open_table(path: Path, renames: dict[str, str], gate: Gate, encoding: str | None) -> Table:
     """Read a table, and rename its columns to our names.
 
-    `mapped` holds this command's `--column` options, as in {"length": "n_tokens"}. The gate also
-    remembers the `--column` options that it was made with. A remembered one is applied if the table
-    has that column, unless `mapped` overrides it.
+    `renames` holds this command's `--column` options, as in {"length": "n_tokens"}. The gate also
+    remembers the `--column` options that it was made with. A remembered rename is applied if the
+    table has that column, unless `renames` overrides it.
     """
     remembered = gate.fields.get("columns", {})
-    # Read the table once to learn its columns. This requires only a column of lengths, under our
-    # name or the remembered one.
+    # Read the table once to learn its columns. A `ColumnSpec` takes the required columns, each as a
+    # tuple of alternative names. This first reading requires only the lengths.
     length_names = ("length", remembered.get("length", "length"))
-    table = read_table(path, ColumnSpec.from_mapping([length_names], mapped), encoding)
-    for our_name, their_name in mapped.items():
-        if our_name not in table.mapped:
+    table = read_table(path, ColumnSpec.from_mapping([length_names], renames), encoding)
+    for our_name, their_name in renames.items():
+        was_renamed = our_name in table.mapped
+        if not was_renamed:
             raise UspaceError(f"--column names {their_name!r}, but {path} has no such column.")
     remembered_renames = {
         our_name: their_name
         for our_name, their_name in remembered.items()
-        if their_name in table.columns and our_name not in mapped
+        if their_name in table.columns and our_name not in renames
     }
-    # Each tuple lists columns of which one must exist. The score `disagreement` needs no column of
-    # its own if the table has the predictions, from which it is computed.
+    # Each of the gate's scores needs a column. For `disagreement`, a column of predictions is
+    # enough, since the score can be computed from it.
     needed: list[tuple[str, ...]] = [
         (name, PREDICTION) if name == DISAGREEMENT else (name.lower(),)
         for name in ("length", *gate.names)
     ]
-    missing_columns = ColumnSpec.from_mapping(needed, mapped).missing(table.columns)
+    missing_columns = ColumnSpec.from_mapping(needed, renames).missing(table.columns)
     if remembered_renames or missing_columns:
         # Read again, to apply the gate's renames, or to raise an error that names a missing column.
         return read_table(
-            path, ColumnSpec.from_mapping(needed, mapped | remembered_renames), encoding
+            path, ColumnSpec.from_mapping(needed, renames | remembered_renames), encoding
         )
     return table
 
@@ -239,6 +240,7 @@ def _without_earlier_versions(decisions: Decisions) -> Decisions:
     """
     current: Decisions = {}
     for cells in group_by(decisions, lambda cell: cell.model).values():
-        earlier = earlier_versions(group_by(cells, lambda cell: cell.task))
-        current |= {cell: decisions[cell] for cell in cells if cell.task not in earlier}
+        cells_by_task = group_by(cells, lambda cell: cell.task)
+        outdated_tasks = earlier_versions(cells_by_task)
+        current |= {cell: decisions[cell] for cell in cells if cell.task not in outdated_tasks}
     return current

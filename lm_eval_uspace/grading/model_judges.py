@@ -36,7 +36,8 @@ LEAST_SHARED = 0.5
 Without this limit, NLI models often accept an answer that only restates the question.
 """
 LEAST_ENTAILED_SYNONYM = 0.9
-"""Replaces `LEAST_ENTAILED` for an answer below `LEAST_SHARED` that may be a synonym of a gold."""
+"""The higher probability that an answer needs if it contains too few of a gold's words, but may be
+a synonym of that gold."""
 REPLY_TOKENS = 256
 """A chat judge's budget. It leaves room for a model to explain before it says yes or no."""
 
@@ -80,13 +81,15 @@ class EntailmentJudge:
             gold = _closest_gold(query)
             quoted_gold = f'"{gold[:_MOST_QUOTED_CHARACTERS]}"'
             threshold = _threshold(query, gold)
-            if threshold is None:  # The answer is wrong, whatever the model would say.
+            if threshold is None:
+                # The model is not asked. The answer has too few of the gold's words, and cannot be
+                # a synonym, for example because it gives another name.
                 verdicts.append((False, f"has too little of {quoted_gold}, or names another"))
                 continue
             # The probability of contradiction is only quoted in the reason, and decides nothing.
-            entailed, denied = probabilities[claims(query, gold)]
-            reason = f"{quoted_gold}: entailed {entailed:.3f}, denied {denied:.3f}"
-            verdicts.append((entailed >= threshold, reason))
+            p_entailed, p_contradicted = probabilities[claims(query, gold)]
+            reason = f"{quoted_gold}: entailed {p_entailed:.3f}, denied {p_contradicted:.3f}"
+            verdicts.append((p_entailed >= threshold, reason))
         return verdicts
 
     def _probabilities(
@@ -130,7 +133,8 @@ def _threshold(query: JudgeQuery, gold: str) -> float | None:
 def claims(query: JudgeQuery, gold: str) -> tuple[str, str]:
     """Return the premise and the hypothesis for the NLI model.
 
-    The premise leaves out the query's context. A passage would entail the gold by itself.
+    The premise leaves out the question's passage, which would entail the gold even if the answer
+    is wrong.
     """
     question = f"Question: {query.question} " if query.question else ""
     return f"{question}Answer: {query.answer.strip()}", f"The answer is {gold}."
@@ -162,12 +166,12 @@ class ChatJudge:
     def reply(self, query: JudgeQuery) -> str:
         """Return the model's response to the question of whether this answer is right."""
         tokenizer, model = self.loaded
-        question = judge_prompt(query)
-        # An answer that spells out a special token must not be able to end the user's turn.
+        message = judge_prompt(query)
+        # The message quotes the answer, in which a text such as `<|im_end|>` would end the turn.
         for special_token in tokenizer.all_special_tokens:
-            question = question.replace(special_token, " ")
+            message = message.replace(special_token, " ")
         prompt = tokenizer.apply_chat_template(
-            [{"role": "user", "content": question}],
+            [{"role": "user", "content": message}],
             add_generation_prompt=True,
             enable_thinking=False,
             return_dict=True,
@@ -178,7 +182,7 @@ class ChatJudge:
         prompt_length = prompt["input_ids"].shape[1]
         response_ids = output_ids[0, prompt_length:]
         if len(response_ids) > REPLY_TOKENS:
-            # A truncated response might have gone on to reverse its yes or no. The text returned
-            # here contains neither, so the verdict becomes None.
+            # A truncated response might have gone on to reverse its yes or no. This placeholder
+            # contains neither word, so `read_judge_response` gives `correct=None`.
             return "(unfinished)"
         return str(tokenizer.decode(response_ids, skip_special_tokens=True))

@@ -27,12 +27,13 @@ from lm_eval_uspace.utils.formatting import printable
 _MAX_VALUE_LENGTH = 40
 # A hash is shown by this many of its first digits.
 _HASH_DIGITS = 8
-# `Affects.TOKENS` declares that a setting changes the generated text.
-_MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
 
 
 class _NamedRun(SettingsModel):
-    """Everything that a tag can list: a run's settings, and four more properties of the run."""
+    """Everything that a tag can list: a run's settings, and four more properties of the run.
+
+    Every `Setting` must declare what it affects. `Affects.TOKENS` means the generated text.
+    """
 
     settings: Annotated[RunSettings, NestedSettings(is_inline=True)]
     """Inline means that its fields are treated as fields of this class, with no prefix."""
@@ -40,7 +41,7 @@ class _NamedRun(SettingsModel):
     """The task's prompt template, or "usual" for the default."""
     thinks: Annotated[str, Setting(Affects.TOKENS, name="thinking", prominence=Prominence.MAIN)]
     """Whether the model thinks: "True" or "False"."""
-    revision: Annotated[str, _MAIN]
+    revision: Annotated[str, Setting(Affects.TOKENS, prominence=Prominence.MAIN)]
     """The model's branch or commit on the hub."""
     run: Annotated[str, Setting(Affects.TOKENS, prominence=Prominence.DERIVED)]
     """The run's fingerprint, which tells runs apart if no other field does."""
@@ -62,19 +63,20 @@ class _NamedRun(SettingsModel):
     def texts(self) -> dict[str, str]:
         """Return each setting's value as a short text, by its name.
 
-        Several values can share one name. For example, there is a budget for each kind of question.
-        The values with the highest prominence are then joined with slashes, as in "64/4096".
+        Several values can share one name, and are then joined with slashes. For example, the
+        budgets for two kinds of question give "64/4096". If the values under one name differ in
+        prominence, only the most prominent ones are shown.
         """
         values_by_name: dict[str, list[Any]] = {}
-        prominence_by_name: dict[str, Prominence] = {}
+        top_prominence_by_name: dict[str, Prominence] = {}
         # `entries` maps a path, such as ("generation", "top_p"), to one value and its declaration.
-        # The loop starts with the most prominent, so `setdefault` keeps each name's highest level.
-        for path, entry in sorted(self.entries.items(), key=lambda pair: _rank(pair[1].setting)):
-            prominence = prominence_by_name.setdefault(entry.name, entry.setting.prominence)
-            if entry.setting.prominence is prominence:
-                values_by_name.setdefault(entry.name, []).append(
-                    _shorten_if_hash(path, entry.value)
-                )
+        most_prominent_first = sorted(self.entries.items(), key=lambda pair: _rank(pair[1].setting))
+        for path, entry in most_prominent_first:
+            if entry.name not in values_by_name:
+                values_by_name[entry.name] = []
+                top_prominence_by_name[entry.name] = entry.setting.prominence
+            if entry.setting.prominence is top_prominence_by_name[entry.name]:
+                values_by_name[entry.name].append(_shorten_if_hash(path, entry.value))
 
         texts = {}
         for name, values in values_by_name.items():
@@ -88,15 +90,17 @@ class _NamedRun(SettingsModel):
 def distinguishing_tags(runs: Sequence[tuple[RunFolder, str]]) -> list[str]:
     """Return a distinct tag, such as `block=25`, for each pair of a run and its wording.
 
-    Every main setting that differs is listed. Any other is added only if it separates further
-    runs. If tags still coincide, all get a serial number, as in `no=2`.
+    Every `MAIN` setting that differs is listed. Any other setting is added only if it tells more
+    runs apart. If two tags are still equal, every tag gets a serial number: `no=1`, `no=2`, etc.
     """
     named_runs = [_NamedRun.from_run(run, wording) for run, wording in runs]
     texts = [named_run.texts() for named_run in named_runs]
     tags: list[tuple[str, ...]] = [() for _ in runs]
     listed_names = set()
-    for difference in sorted(diff(*named_runs), key=lambda difference: _rank(difference.setting)):
+    differences = diff(*named_runs)  # One for each setting that is not the same in all runs.
+    for difference in sorted(differences, key=lambda difference: _rank(difference.setting)):
         name = difference.name
+        # A run that lacks the setting shows it as "off".
         values = [text_by_name.get(name, "off") for text_by_name in texts]
         # Different values can have the same text, for example after shortening.
         all_look_alike = len(set(values)) == 1

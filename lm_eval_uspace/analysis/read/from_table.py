@@ -4,6 +4,9 @@ The table is read column by column, and then split into cells by its `model`, `t
 
 The table may also be one of our two exports: the file items.csv of a report, or the DataFrame that
 `load_answers` returns. `table.is_from_report` is True for both.
+
+`table.texts(column)` gives a string for each row, and all are "" if the column is absent.
+`table.refuse(mask, message)` raises an error for the first row that the mask marks, if any.
 """
 
 import re
@@ -52,16 +55,18 @@ def read_score_table(
 
     Args:
         table: The file or DataFrame.
-        number: The table's place among the inputs. Rows without ids get ids that include it.
+        number: The table's position among the inputs. If the table has no ids, this number is used
+            to generate them, as in "table2-row00000001".
         named: The columns that the user named in options such as `--column`, in lower case. They
             are kept as scores even if their values look like row numbers or like the verdicts.
         notes: Messages for the user. One is appended for each ignored or suspect column.
         only_named: Whether to read only the named columns as scores. If so, the rows need no
             verdicts. `uspace apply` sets this, as it applies a gate to new answers.
     """
+    # Three arrays with an entry for each row. `wrong` is also True if the row is not `scored`.
     status, wrong, predictions = read_verdicts(table, named, notes, needs_labels=not only_named)
     scored = status == columns.SCORED
-    candidates = [name for name in table.columns if name.lower() in named or not only_named]
+    candidates = [name for name in table.columns if not only_named or name.lower() in named]
     scores = _scores(table, candidates, scored, notes)
     ids = np.array(_ids(table, number), dtype=object)
     rows_by_cell = _rows_by_cell(table)
@@ -80,7 +85,7 @@ def read_score_table(
             if why:
                 del scores[name]
                 notes.append(f"{name} in {table.path.name} {why}, so it is not ranked as a score.")
-    # Warn if an unused column seems to name tasks or models, which would be measured as one group.
+    # Warn if an unused column seems to name several tasks or models, since their rows get mixed.
     notes += pooling_notes(table, [name for name in table.columns if name not in scores])
 
     optional = _optional_columns(table, status, ids)
@@ -95,7 +100,7 @@ def read_score_table(
         # A column `status` may hold unrelated values. Checking the first row is enough, because
         # `read_verdicts` has refused a column that mixes such values with our statuses.
         "has_statuses": table.texts(columns.STATUS)[0].lower() in columns.ALL_STATUSES,
-        "is_named": any(table.texts("model")),
+        "is_named": any(table.texts("model")),  # False if the file's name serves as the model's.
     }
     # The ids are sorted once, so that each cell's rows can be sorted by fast integer ranks.
     rank_of_id = {item_id: rank for rank, item_id in enumerate(sorted(set(ids)))}
@@ -106,7 +111,7 @@ def read_score_table(
         _check_distinct(table, rows, ids)
         is_missing = status[rows] == MISSING  # The request for the answer broke off.
         present = rows[~is_missing]
-        # Beside `length`, a cell gets only the scores that at least one of its answers has.
+        # A cell always gets `length`. It gets another score if at least one of its answers has it.
         cell_scores = {
             name: values[present]
             for name, values in scores.items()
@@ -117,7 +122,8 @@ def read_score_table(
         # is empty if the table does not give the questions.
         question_keys = questions.keys(key.task, present.tolist())
         if question_keys:
-            # The prefix only marks the type of hash, which `question_form` records below.
+            # `load_answers` marks some keys with the prefix "identity:". It is not part of the key,
+            # and only tells `question_form` below what type of key this is.
             bare_keys = [each.removeprefix(columns.IDENTITY_PREFIX) for each in question_keys]
             cell_columns[columns.QUESTION] = np.array(bare_keys, dtype=object)
         has_predictions = (cell_columns[columns.PREDICTION] != "").any()
@@ -159,13 +165,15 @@ def row_cells_and_ids(table: ScoreTable, number: int) -> list[tuple[CellKey, str
 
 
 def _fitted_scores(table: ScoreTable, scores: Collection[str]) -> frozenset[str]:
-    """Return the names of the table's fitted scores. Only items.csv has such scores.
+    """Return the names of the table's fitted scores.
 
-    In any other table, a column with a name such as `combined` is the user's own score.
+    Only items.csv has fitted scores, since `load_answers` leaves them out. In any other table, a
+    column with a name such as `combined` is the user's own score.
     """
-    # Of our two exports, only the result of `load_answers` has the column `question_key`.
-    is_items_file = table.is_from_report and columns.QUESTION_KEY not in table.columns
-    return frozenset(name for name in FITTED_SCORES if is_items_file and name in scores)
+    is_from_load_answers = columns.QUESTION_KEY in table.columns  # items.csv lacks this column.
+    if not table.is_from_report or is_from_load_answers:
+        return frozenset()
+    return frozenset(name for name in FITTED_SCORES if name in scores)
 
 
 def _costly_scores(
@@ -175,7 +183,8 @@ def _costly_scores(
 
     Baselines are recognised only in our exports, because a user's score could have the same name.
     """
-    # The score `disagreement` compares an answer's prediction with those of further samples.
+    # `disagreement` compares an answer's prediction with those of further samples. In a table with
+    # no predictions, a column of that name is not assumed to be this score.
     costly_scores = {DISAGREEMENT} if has_predictions else set()
     if table.is_from_report:
         # Only a baseline has a `method`. `remove_tag` turns `name [1a2b3c4d]` into `name`.
@@ -213,10 +222,10 @@ def _scores(
     scores = {"length": length}
     ignored = []
     for column in candidates:
-        if column in (*columns.NOT_SCORES, "length"):
+        if column in (*columns.NOT_SCORES, "length"):  # Such as `id`, `seed` or `correct`.
             continue
         values = None if _ROW_NUMBERS.fullmatch(column) else table.numbers_unless_text(column)
-        # A report writes the name `-x` as `'-x`, so that spreadsheets do not run it. Undo that.
+        # A report escapes a name that looks like a spreadsheet formula: `-x` becomes `'-x`.
         name = unescape_formula(column)
         if values is None or np.isnan(values).all():
             ignored.append(name)
@@ -278,6 +287,7 @@ def _names(table: ScoreTable, column: str, default: str) -> list[str]:
         first = first_spellings.setdefault(plain, name)
         if first != name:
             fix = "Spell them alike, or rename one"
+            # `!a` escapes non-ASCII characters, which reveals differences that are invisible.
             complaint = f"{name!a} in `{column}` looks like {first!a}. {fix}"
             table.refuse(np.array(names) == name, complaint)
     return names
@@ -303,7 +313,7 @@ def _rows_by_cell(table: ScoreTable) -> dict[CellKey, Ints]:
         if seed and (model, task, "") in grouped:
             lacks_seed[grouped[model, task, ""]] = True
     table.refuse(lacks_seed, "`seed` is blank. Fill it in")
-    return {CellKey(*names): rows for names, rows in grouped.items()}
+    return {CellKey(model, task, seed): rows for (model, task, seed), rows in grouped.items()}
 
 
 def _check_distinct(table: ScoreTable, rows: Ints, ids: NDArray) -> None:

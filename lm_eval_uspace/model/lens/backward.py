@@ -38,7 +38,8 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """Return the gradient of `(output * cotangent).sum()` for each input, and keep the graph.
 
-    With `allow_unused`, an input that the graph does not reach gets None.
+    With `allow_unused`, an input that `output` does not depend on gets None instead of a gradient.
+    Like PyTorch's own annotation, the return type does not show this case.
 
     Raises:
         UspaceError: If the backward pass fails. An out-of-memory error is re-raised unchanged.
@@ -60,7 +61,7 @@ def backward(
 
 
 def _cause_and_remedy(error: RuntimeError) -> str:
-    """Explain a failed backward pass, by its message and by the package that raised it."""
+    """Return advice for the user, based on the error's text and on the package that raised it."""
     # Triton compiles fla's kernels, and Hopper is a generation of NVIDIA's GPUs.
     if "Triton" in str(error) and "Hopper" in str(error):
         return (
@@ -73,7 +74,6 @@ def _cause_and_remedy(error: RuntimeError) -> str:
             return (
                 f"The error is from fla (flash-linear-attention). Upgrade it. {WITHOUT_FLA_ADVICE}"
             )
-    # The user reads this after "The backward pass ... failed", so "none" means no backward pass.
     return f"Quantised models often have no backward pass. {WITHOUT_A_FIT_ADVICE}"
 
 
@@ -81,7 +81,7 @@ def _cause_and_remedy(error: RuntimeError) -> str:
 def ready_for_backward(module: nn.Module) -> Iterator[None]:
     """Temporarily freeze a model's weights, and convert them to float32 if that is faster.
 
-    If the weights were trainable, autograd would keep the activations of every block in memory.
+    Freezing saves memory: with trainable weights, autograd would keep every block's activations.
     """
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     originals = [(tensor, tensor.data) for tensor in _tensors_to_upcast(module)]
@@ -100,8 +100,8 @@ def ready_for_backward(module: nn.Module) -> Iterator[None]:
 def _tensors_to_upcast(module: nn.Module) -> list[Tensor]:
     """Return the bfloat16 tensors to convert to float32 for the lens fit, or [] to convert none.
 
-    Converting helps only on a CPU without bfloat16 kernels, where bfloat16 takes three times as
-    long as float32.
+    Converting helps only on a CPU without bfloat16 kernels. On such a CPU, a pass in bfloat16 takes
+    three times as long as one in float32.
     """
     tensors = [*module.parameters(), *module.buffers()]
     in_bfloat16 = [tensor for tensor in tensors if tensor.dtype == torch.bfloat16]
@@ -111,7 +111,7 @@ def _tensors_to_upcast(module: nn.Module) -> list[Tensor]:
     can_upcast = bool(in_bfloat16) and all_on_cpu and all_plain
     if not can_upcast or has_bfloat16_kernels():
         return []
-    # Relative to the size of the originals, allow 2x for the float32 copies and 1x for activations.
+    # The float32 copies take twice the originals' size. Allow that size once more for activations.
     needed_bytes = 3 * sum(tensor.nbytes for tensor in in_bfloat16)
     if needed_bytes > free_bytes(torch.device("cpu")):
         logger.info(

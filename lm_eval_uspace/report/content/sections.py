@@ -67,19 +67,21 @@ def build_document(analysis: Analysis, *, with_sections: bool = True) -> Documen
     With `with_sections=False`, the document has only the first screen, plus the section on
     comparisons if the user passed `--compare`. That is enough for a printed summary.
     """
-    # The main scopes are each model's mean over tasks, any task that is left out of such a mean,
-    # and the mean across models.
+    # Each main scope gets a headline on the first screen. These scopes are each model's mean over
+    # tasks, any task that is left out of such a mean, and the mean across models.
     main_scopes = analysis.layout.main
     topics = TOPICS
     if not with_sections:
         topics = [comparison_tables.COMPARISONS] if analysis.options.compare else []
     sections = [topic.section(analysis) for topic in topics]
-    # With a single scope, the page shows a chart in place of the overview table.
+    # With a single scope, the web page shows this chart in place of the table `overview`.
     chart = None
     if len(main_scopes) == 1:
-        score_names = first_screen_scores(main_scopes[0], compared_scores(analysis))
-        chart = auroc_chart(main_scopes[0], score_names)
-    # Notes are warnings for the reader. A similar note repeats a main note for another model.
+        (scope,) = main_scopes
+        named_in_compare_flag = compared_scores(analysis)
+        chart = auroc_chart(scope, first_screen_scores(scope, named_in_compare_flag))
+    # Notes are warnings for the reader. If a warning applies to several models, its first instance
+    # is in `main_notes` and the others are in `similar_notes`.
     main_notes, similar_notes = notes(analysis)
     return Document(
         question=main_question(analysis),
@@ -90,6 +92,7 @@ def build_document(analysis: Analysis, *, with_sections: bool = True) -> Documen
         chart=chart,
         sources=source_sentences(analysis.table),
         terms=glossary_terms(analysis),
+        # These tables are also written as LaTeX, to tables.tex.
         printable_tables=[table for section in sections for table in section.tex_tables],
         notes=main_notes,
         similar_notes=similar_notes,

@@ -1,9 +1,11 @@
 """Check that a replay has the same weights and prompts as the source of its answers.
 
-The evidence is whatever came with the answers: the prompt's token count, and the first tokens'
-log-probabilities. A *gap* is the absolute difference between the source's log-probability for a
-token and the replay's. A *piece* is the text of one token. A *group* is a set of answers that are
-replayed together.
+The source is a server, or a file of saved completions. The check compares two things that it may
+have given with each answer: the prompt's token count, and the first tokens' log-probabilities.
+
+A *gap* is the absolute difference between the source's log-probability for a token and the
+replay's. A *piece* is the text of one token. A *group* is a set of answers that are replayed
+together.
 """
 
 from collections.abc import Sequence
@@ -58,7 +60,7 @@ class ReplayChecker:
                 gaps_by_job[job] = gaps
         self._gaps.extend(gaps_by_job.values())
 
-        # If the source gave a prompt's token ids, they were already compared with the replay's.
+        # If the source gave a prompt's token ids, they were checked when the job was built.
         are_prompts_verified = all(answer.completion.prompt_ids for answer in answers.values())
         length_mismatch = self._describe_length_mismatch(answers)
         if gaps_by_job:
@@ -80,8 +82,8 @@ class ReplayChecker:
     ) -> None:
         """Raise an error if the group's mean gap, or its worst answer's, is too large."""
         group_gap = np.concatenate(list(gaps.values())).mean()
-        # Some proxy servers only estimate a prompt's length. A mismatch in length therefore does
-        # not prove that the prompts differ, and we only apply the stricter limit.
+        # A mismatch in length suggests that the prompts differ, so the limit becomes stricter. It
+        # is not an error by itself, because some proxy servers only estimate a prompt's length.
         group_limit = MAX_ROUNDING_GAP if length_mismatch else MAX_GROUP_GAP
         # Rank the answers by their mean gap, but divide by at least `MIN_ANSWER_TOKENS`, so that a
         # very short answer does not rank worst by chance.
@@ -100,13 +102,14 @@ class ReplayChecker:
     def _describe_length_mismatch(self, answers: dict[Job, ItemCompletion]) -> str:
         """Return a sentence about one prompt whose length differs from the server's count.
 
-        The result is "" unless more than half of the group's prompts have such a mismatch.
+        The result is "" unless more than half of the group's prompts have such a mismatch. The
+        sentence ends with a space, so that it can be inserted into a longer message.
         """
         slack = DATE_TOKENS if self.prompt_encoder.chat.writes_date else 0
         mismatches = []
         for job, answer in answers.items():
             server_length = answer.completion.prompt_length
-            # A prompt that came with its ids has already been compared token by token.
+            # Skip a prompt if the source gave no count, or if its token ids were already checked.
             if not server_length or answer.completion.prompt_ids:
                 continue
             if abs(server_length - len(job.prompt_ids)) > slack:
@@ -119,22 +122,23 @@ class ReplayChecker:
 
 def _logprob_gaps(job: Job, completion: Completion) -> Floats32:
     """Return the gaps of an answer's first tokens, skipping any that cannot be compared."""
-    source = np.array(completion.logprob or (), np.float32)
-    replayed = job.logprob[:COMPARED_TOKENS]
-    if completion.token_ids is None and completion.pieces and len(source):
+    source_logprobs = np.array(completion.logprob or (), np.float32)  # Empty if none were given.
+    replay_logprobs = job.logprob[:COMPARED_TOKENS]
+    if completion.token_ids is None and completion.pieces and len(source_logprobs):
         # The source gave no token ids, so we tokenised its text and may have split it differently.
         # A token is compared only with a source token that has the same text at the same offset.
-        source_by_place = dict(zip(_with_offsets(completion.pieces), source, strict=True))
-        replayed_pieces = [job.rules.piece(token) for token in job.tokens[: len(replayed)]]
+        source_by_place = dict(zip(_with_offsets(completion.pieces), source_logprobs, strict=True))
+        decode_token = job.rules.piece  # `job.rules` holds the tokenizer.
+        replayed_pieces = [decode_token(token) for token in job.tokens[: len(replay_logprobs)]]
         aligned = []
         for offset, piece in _with_offsets(replayed_pieces):
             # A non-ASCII character may span several tokens. The source's piece for it then has the
             # log-probability of only the last of these tokens, so we skip such pieces.
             is_comparable = piece.isascii() and (offset, piece) in source_by_place
             aligned.append(source_by_place[offset, piece] if is_comparable else np.nan)
-        source = np.array(aligned, np.float32)
-    count = min(len(source), len(replayed))
-    gaps = np.abs(source[:count] - replayed[:count])
+        source_logprobs = np.array(aligned, np.float32)
+    count = min(len(source_logprobs), len(replay_logprobs))
+    gaps = np.abs(source_logprobs[:count] - replay_logprobs[:count])
     return gaps[~np.isnan(gaps)]
 
 
