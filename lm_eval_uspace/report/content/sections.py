@@ -80,8 +80,8 @@ def build_document(analysis: Analysis, *, with_sections: bool = True) -> Documen
         (scope,) = main_scopes
         named_in_compare_flag = compared_scores(analysis)
         chart = auroc_chart(scope, first_screen_scores(scope, named_in_compare_flag))
-    # Notes are warnings for the reader. If a warning applies to several models, its first instance
-    # is in `main_notes` and the others are in `similar_notes`.
+    # Notes are warnings for the reader. If many differ only in their model or their numbers, the
+    # first few are in `main_notes` and the rest are in `similar_notes`.
     main_notes, similar_notes = notes(analysis)
     return Document(
         question=main_question(analysis),
