@@ -1,4 +1,7 @@
-"""Read lm-eval's config files and download its built-in tasks, for `uspace check` and `fetch`."""
+"""Read lm-eval's config files and download its built-in tasks.
+
+The commands `uspace check` and `uspace fetch` use these functions to prepare an evaluation.
+"""
 
 from lm_eval.config.evaluate_config import EvaluatorConfig
 
@@ -7,7 +10,7 @@ from lm_eval_uspace.utils.files import Json
 
 
 def read_config(file: str | None) -> Json:
-    """Read a `--config` file as lm-eval does. Without a file, return no settings."""
+    """Read a `--config` file as lm-eval does. Without a file, return an empty dict."""
     if not file:
         return {}
     try:
@@ -24,8 +27,8 @@ def fetch_builtin_tasks(names: list[str], include_path: str | None, metadata: Js
     from lm_eval.tasks import TaskManager  # A slow import, which `uspace check` does not need.
 
     manager = TaskManager(include_path=include_path, metadata=metadata)
-    # A name can be a pattern, such as "mmlu_*". Check the names one at a time, so that the error
-    # can name the one that matches no task.
+    # A name can be a pattern, such as "mmlu_*". `match_tasks` silently drops a name that matches
+    # no task, so each name is checked separately.
     for name in names:
         if not manager.match_tasks([name]):
             raise UspaceError(f"There is no task {name}. `lm_eval ls tasks` lists them.")

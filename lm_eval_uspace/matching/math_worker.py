@@ -27,7 +27,7 @@ from lm_eval_uspace.matching.math_process import OUT_OF_MEMORY
 
 JOBS: dict[str, Any] = {
     "read": math_rules.read_prediction,
-    "judge": math_rules.is_correct,
+    "judge": math_rules.is_correct,  # A rule-based check, unrelated to the judge model.
     "same": math_rules.are_same,
     "gold": math_rules.read_gold,
 }
@@ -47,10 +47,10 @@ def bounded(seconds: float, memory: int) -> Iterator[None]:
     def check_memory(*_: object) -> None:
         # Exit directly, because math-verify would catch an exception and carry on.
         if psutil.Process().memory_info().rss > memory:
-            os._exit(OUT_OF_MEMORY)
+            os._exit(OUT_OF_MEMORY)  # This exit status tells the parent why the worker ended.
 
-    # Both timers count CPU time. The first sends SIGVTALRM again and again, to check the memory.
-    # The second sends SIGPROF once, which ends the process.
+    # Both timers count CPU time. ITIMER_VIRTUAL sends SIGVTALRM at regular intervals, to check the
+    # memory. ITIMER_PROF sends SIGPROF once, after `seconds`, which ends the process.
     signal.signal(signal.SIGVTALRM, check_memory)
     signal.setitimer(signal.ITIMER_VIRTUAL, _MEMORY_CHECK_SECONDS, _MEMORY_CHECK_SECONDS)
     signal.setitimer(signal.ITIMER_PROF, seconds)
@@ -110,8 +110,8 @@ def main() -> None:
         with bounded(request["seconds"], request["memory"]):
             result = run_job(request["job"], request["arguments"])
         print(json.dumps(result), file=results, flush=True)
-        # SymPy's caches grow with every request, and would count against a later answer's limit. So
-        # the worker ends once it holds half of that limit, and the parent starts a new one.
+        # SymPy's caches grow with every request, which leaves less memory for later requests. So
+        # the worker ends once it uses half of the memory limit, and the parent starts a new worker.
         if psutil.Process().memory_info().rss > request["memory"] / 2:
             return
 

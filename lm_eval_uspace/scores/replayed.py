@@ -37,17 +37,16 @@ def rich_needs(definitions: Iterable[Score]) -> set[RichSignal]:
 
 def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
     """Raise `UspaceError` if a trace was made with other weights, another block or steering."""
-    steer = str(recorder.steer) if recorder.steer else None
-    # `spec.identity` holds the hashes and loading options that identify the weights. A run stores
-    # the same object as `settings.weights`, and its steering as a string.
-    loaded_model = (recorder.spec.identity, recorder.spec.block, steer)
+    loaded_weights = recorder.spec.identity  # The weights' hashes and loading options.
+    loaded_steer = str(recorder.steer) if recorder.steer else None  # A run stores it as a string.
+    loaded_model = (loaded_weights, recorder.spec.block, loaded_steer)
     for trace in traces:
-        # Skip a trace that will not be replayed, or that does not say which model made it. A trace
-        # is replayable if local weights have read its tokens before.
-        if not (trace.was_read_by_weights and trace.origin and trace.origin.settings):
-            continue
+        if not trace.was_read_by_weights:
+            continue  # Only a trace that local weights have generated or replayed can be replayed.
+        if not trace.origin or not trace.origin.settings:
+            continue  # The trace does not say which model made it.
         settings = trace.origin.settings
-        # `settings.engine` holds the source's options. Only our own engine's include `steer`.
+        # `settings.engine` holds the source's options. Only the source `hf` has the option `steer`.
         trace_steer = getattr(settings.engine, "steer", None)
         if (settings.weights, settings.block, trace_steer) != loaded_model:
             raise UspaceError(
@@ -90,7 +89,7 @@ def with_rich_signals(
     for key, trace in traces:
         # "non_finite" means that the model's logits became NaN or infinite during this answer.
         can_replay = trace.was_read_by_weights and trace.finish != "non_finite"
-        if not recorder or not needs or not can_replay:
+        if not (recorder and needs and can_replay):
             yield key, trace
             continue
         window.setdefault(trace, []).append(key)
@@ -113,11 +112,12 @@ def _replay(
 
     runner = recorder.forced_runner  # The model, set up for teacher-forced passes.
     for trace, arrays in read_rich_signals(runner, list(keys_by_trace), needs):
-        fields: dict[str, Any] = arrays  # The new values, by the name of their `Trace` field.
+        fields: dict[str, Any] = arrays  # Keyed by the fields of `Trace`, such as "states".
         # `trace.lacks` maps the name of each absent signal to the reason why it is absent.
         if trace.lacks.get("coordinates") == WHY_PROMPT_UNCONFIRMED:
             # This answer came from a server, whose chat template may differ from the replay's. The
-            # hidden states depend on the template, so they are withheld, as the coordinates were.
+            # replayed hidden states could then be wrong. The coordinates were left out for that
+            # reason, so we leave out the states too.
             fields.update(states=None, lacks={**trace.lacks, "states": WHY_PROMPT_UNCONFIRMED})
         for key in keys_by_trace[trace]:
             yield key, replace(trace, **fields)

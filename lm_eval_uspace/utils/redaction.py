@@ -14,10 +14,11 @@ from lm_eval_uspace.utils.files import digest
 HIDDEN_PREFIX = "[hidden"
 """The start of both placeholders for a hidden value: "[hidden]" and "[hidden 0a1b2c3d]"."""
 
-# This pattern is searched for in a field's path. A path lists the names of the nested fields, each
-# after a space: the string in {"headers": {"api_key": "abc"}} has the path " headers api_key". So
-# `[ ]` marks the start or the end of a name. `.?` allows a separator such as "_" or "-". "jwt"
-# stands for JSON Web Token, and "hf" for Hugging Face.
+# A value's *path* lists the names of the fields that enclose it, each with a space before it. In
+# {"headers": {"api_key": "abc"}}, the value "abc" has the path " headers api_key".
+#
+# A value is certainly a secret if this pattern occurs in its path. `[ ]` matches the space between
+# names, and `.?` a separator such as "_". "jwt" is JSON Web Token, and "hf" is Hugging Face.
 _SECRET_NAME = re.compile(
     r"""
       secret | passw | credential | signature | cookie | jwt
@@ -30,9 +31,9 @@ _SECRET_NAME = re.compile(
 )
 # An OpenAI key (sk-), the value of an Authorization header (Bearer), or a JSON Web Token (eyJ).
 _SECRET_VALUE = re.compile(r"(sk-|Bearer |eyJ).+")
-# The next two patterns also match some harmless settings, such as a field named "stop_token". In
-# the second one, a "long word" may contain +, = and -, as base64 text and UUIDs do.
+# A name that may mark a secret, but also occurs in harmless settings such as "stop_token".
 _POSSIBLE_SECRET_NAME = re.compile("key|token", re.IGNORECASE)
+# A value that may be a secret. The "long word" can contain +, = and -, to match base64 and UUIDs.
 _POSSIBLE_SECRET_VALUE = re.compile(
     r"""
       (?=.*\d) [\w+=-]{24,}                            # A long word that has a digit.
@@ -83,7 +84,7 @@ def _changed_strings(original: Any, redacted: Any) -> Iterator[str]:
     elif isinstance(original, list):
         for child, redacted_child in zip(original, redacted, strict=True):
             yield from _changed_strings(child, redacted_child)
-    # Callers search text for the secrets, and an empty string would match everywhere.
+    # Skip an empty secret. Callers search texts for each secret, and "" would match everywhere.
     elif original and original != redacted:
         yield original
 

@@ -104,15 +104,16 @@ class ForcedPasses:
 
         Callers also compute logits for at most this many positions at a time.
         """
-        # If the user set no limit on rows, the limit on a pass's tokens is used. That restricts
-        # nothing further, because a pass cannot have more rows than tokens.
-        self.max_rows = runner.rows.max_rows or PASS_TOKENS_ACCELERATOR
-        self.rows_that_fit = (
+        no_row_limit = PASS_TOKENS_ACCELERATOR  # A pass can never have more rows than tokens.
+        self.max_rows = runner.rows.max_rows or no_row_limit
+        """The most rows in a batch. `runner.rows.max_rows` is the user's limit, if there is one."""
+        self._rows_at_length = (
             rows_that_fit(runner.row_bytes) if runner.batches_forced_passes else None
         )
         """A function from a length to the number of such rows that fit in memory.
 
-        It is None if we cannot use this model's cache, and must read one row at a time.
+        It is None if the model cannot read in batches. Each row is then read alone, in one forward
+        pass and without a cache.
         """
 
     def run(
@@ -159,8 +160,8 @@ class ForcedPasses:
     ) -> Iterator[ForcedChunk]:
         """Feed a batch to the model, and yield its outputs chunk by chunk.
 
-        Rows are padded on the right, where a causal model never looks. The chunks cover all wanted
-        positions, but the first chunk may start after position 0.
+        Rows are padded on the right, which cannot affect a causal model's earlier outputs. The
+        chunks cover all wanted positions. They skip the start of the rows if it is already cached.
 
         Each chunk's forward pass runs inside `with hooks(output_mask)`. A caller can use this to
         attach PyTorch hooks, for example to add noise.
@@ -174,7 +175,7 @@ class ForcedPasses:
             output_mask[row, sequence.first_wanted_position : len(sequence.ids)] = True
         ids = torch.tensor(padded_rows)
         prompt_lengths = [sequence.prompt_length for sequence in batch]
-        can_use_cache = self.rows_that_fit is not None
+        can_use_cache = self._rows_at_length is not None
         if can_use_cache:
             cache, cached_length = self._prefill(batch)
             chunk_size = self.chunk
@@ -190,14 +191,16 @@ class ForcedPasses:
 
     def _next_batch(self, waiting: list[ForcedSequence], max_rows: int) -> list[ForcedSequence]:
         """Return as many of the first waiting sequences as fit and are about equally long."""
-        if self.rows_that_fit is None:  # This model reads one row at a time.
+        if self._rows_at_length is None:  # This model reads one row at a time.
             return waiting[:1]
         longest = len(waiting[0].ids)
         prefix_length = len(self.prefix.ids)
         is_on_cpu = self.runner.device.type == "cpu"
         pass_tokens = PASS_TOKENS_CPU if is_on_cpu else PASS_TOKENS_ACCELERATOR
         chunk_width = min(longest - prefix_length, self.chunk)
-        rows = min(max_rows, self.rows_that_fit(longest), pass_tokens // chunk_width)
+        rows_in_memory = self._rows_at_length(longest)
+        rows_in_one_pass = pass_tokens // chunk_width
+        rows = min(max_rows, rows_in_memory, rows_in_one_pass)
         # The shared prefix is computed only once, so lengths are compared without it.
         shortest = prefix_length + SHORTEST_SHARE * (longest - prefix_length)
         return [sequence for sequence in waiting[:rows] if len(sequence.ids) >= shortest]
@@ -208,7 +211,7 @@ class ForcedPasses:
     ) -> Sequence[Result] | None:
         """Return `read(batch)`, or None if memory ran out."""
         try:
-            # `packed_weights` swaps in faster linear layers on a CPU.
+            # On a CPU, this context replaces the linear layers with faster ones.
             with self.runner.packed_weights.activated():
                 return read(batch)
         except (RuntimeError, MemoryError) as error:
@@ -238,9 +241,9 @@ class ForcedPasses:
     ) -> tuple[Tensor, Tensor]:
         """Feed one chunk, and return its `head_inputs` and `states`.
 
-        `keep=width` asks the runner for the outputs at all of the chunk's positions. To avoid
-        computing logits for them all, a hook saves the output head's input, and gives the head only
-        one position instead. The resulting logits are discarded.
+        With `keep=width`, the model would compute logits at every position of the chunk. To avoid
+        that cost, a hook saves the output head's input, and passes only one position on to the
+        head. The logits of that position are discarded.
         """
         runner = self.runner
         width = ids.shape[1]

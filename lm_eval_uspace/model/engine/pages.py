@@ -30,7 +30,7 @@ from lm_eval_uspace.model.memory import send_to_device
 
 # The number of tokens in a page. Larger pages waste more memory, and smaller pages are slower.
 PAGE_TOKENS = 64
-# A resized pool gets this many spare pages for each page in use, so that resizing is rare.
+# A resized pool gets one spare page for every 16 pages in use, so that resizing is rare.
 SPARE_SHARE = 1 / 16
 # On a CPU, a pool is converted to float32 in chunks of this many numbers, which fit the CPU cache.
 _CPU_CHUNK_SIZE = 2**18
@@ -74,7 +74,8 @@ class PagedLayer(DynamicLayer):
         """
         index = self.pages.index_on(keys.device)
         for pool, new in zip(self.pools, (keys, values), strict=True):
-            # `new` is [rows, heads, 1, head size].
+            # `new` is [rows, heads, 1, head size]. The two index tensors are both [rows], so they
+            # select one (page, slot) pair for each row.
             pool[index.last_page, :, index.new_token_slot] = new[:, :, 0]
         page_count = len(index.owner)
         key_pages, value_pages = (pool[:page_count] for pool in self.pools)
@@ -84,8 +85,8 @@ class PagedLayer(DynamicLayer):
 
     def resize(self, kept: int, needed: int) -> None:
         """Grow or shrink the pools to fit `needed` pages, preserving the first `kept` pages."""
-        # Resizing costs a copy, so a pool shrinks only once it has twice the usual spare pages.
-        # The final `+ 1` is needed because `page_count` below is rounded up.
+        # Resizing costs a copy, so a pool shrinks only once it has twice the usual spare pages. The
+        # `+ 1` allows for the rounding up below: 1 needed page gives a pool of 2, which is fine.
         largest_tolerated = needed * (1 + 2 * SPARE_SHARE) + 1
         if needed <= len(self.pools[0]) <= largest_tolerated:
             return
@@ -135,6 +136,7 @@ class Pages:
                 padded = pad(tensor, (0, 0, 0, padded_width - tensor.shape[2]))
                 # [rows, heads, pages, page size, head size]
                 in_pages = padded.unflatten(2, (-1, self.page_size))
+                # [new pages, heads, page size, head size]
                 pool[new_pages] = in_pages[rows, :, page_numbers]
 
     def keep(self, order: list[int], old_row_count: int) -> None:
@@ -209,7 +211,7 @@ class PageIndex:
     pages_by_row: Tensor
     """[pages] `table`, flattened and without its padding. In the example, this is [0, 2, 1]."""
     row_offsets: Tensor
-    """[rows] Where each row's part of `pages_by_row` begins."""
+    """[rows] Where each row's part of `pages_by_row` begins. In the example, this is [0, 2]."""
     mask_columns: Tensor
     """[pages, page size] For each slot, the matching column of the model's attention mask.
 
@@ -234,7 +236,9 @@ class PageIndex:
         table = np.full((len(lengths), pages_per_row.max()), page_count)
         # A page's column in the table is its number within its row.
         table[pages.owner, pages.first_position // page_size] = np.arange(page_count)
-        left_padding = pages.width - lengths
+        last_page = table[np.arange(len(lengths)), pages_per_row - 1]  # [rows]
+        left_padding = pages.width - lengths  # [rows]
+        # [pages] The mask's column for the first slot of each page.
         first_columns = left_padding[pages.owner] + pages.first_position
 
         def on_device(array: np.ndarray) -> Tensor:
@@ -242,7 +246,7 @@ class PageIndex:
 
         return cls(
             owner=on_device(pages.owner),
-            last_page=on_device(table[np.arange(len(lengths)), pages_per_row - 1]),
+            last_page=on_device(last_page),
             new_token_slot=on_device(lengths % page_size),
             table=on_device(table),
             pages_by_row=on_device(table[table < page_count]),
@@ -316,7 +320,8 @@ def _float32_product(left: Tensor, pool: Tensor) -> Tensor:
     """
     if pool.dtype == torch.float32:
         return left @ pool
-    if pool.is_cuda and torch.__version__ >= "2.8":  # torch 2.8 added `out_dtype`, for CUDA only.
+    # torch 2.8 added `out_dtype`, for CUDA only. `__version__` compares as a version, not as text.
+    if pool.is_cuda and torch.__version__ >= "2.8":
         left_matrices = left.to(pool.dtype).flatten(0, 1)
         product = torch.bmm(left_matrices, pool.flatten(0, 1), out_dtype=torch.float32)
         return product.unflatten(0, pool.shape[:2])

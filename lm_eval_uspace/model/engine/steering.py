@@ -21,7 +21,7 @@ from lm_eval_uspace.store.trace import DOUBT_KINDS, Floats32
 class Steering:
     """A change to each hidden state h, which becomes h + strength * |h| * direction.
 
-    |h| is the length of h. So a strength of 0.1 moves every state by a tenth of its own length.
+    |h| is the Euclidean norm of h. So a strength of 0.1 moves every state by a tenth of its norm.
     """
 
     direction: Tensor
@@ -33,8 +33,8 @@ class Steering:
         """Build the steering that the user asked for.
 
         Args:
-            steer: The user's KIND and STRENGTH. The kind "random" gives a direction to compare the
-                others with. That direction is fixed for a model, whatever the run's seed.
+            steer: The user's KIND and STRENGTH. The kind "random" is a control experiment. Its
+                direction is drawn with a fixed seed, and so is the same in every run of a model.
             basis: [hidden size, 4] A column for each category of doubt, in the order of
                 `DOUBT_KINDS`. It may be None only if the kind is "random".
             width: The hidden size.
@@ -47,7 +47,7 @@ class Steering:
             direction = torch.tensor(random_vector / np.linalg.norm(random_vector)).float()
         return cls(direction, steer.strength)
 
-    def apply(self, output: Tensor, generated: Tensor | bool) -> object:
+    def apply(self, output: Tensor | tuple[Tensor, ...], generated: Tensor | bool) -> object:
         """Return a block's output with its hidden states steered.
 
         Args:
@@ -55,7 +55,7 @@ class Steering:
             generated: A mask [rows, positions] of where to steer, or True for everywhere.
         """
         states = block_output(output)  # The tensor itself, or the first entry of the tuple.
-        self.direction = self.direction.to(states.device)
+        self.direction = self.direction.to(states.device)  # Stored, so that it is copied only once.
         # How far each state moves: [rows, positions, 1].
         distance = self.strength * states.float().norm(dim=-1, keepdim=True)
         if isinstance(generated, Tensor):

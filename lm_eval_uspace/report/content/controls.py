@@ -4,9 +4,8 @@ A controlled AUROC comes in two forms. The *binned* form is measured within bins
 *balanced* form also removes the control's effect within each bin. The sentences quote the balanced
 form, because bins alone remove only part of the effect of a control such as difficulty.
 
-`control.scores(scope)` lists the scores that are measured under a control, followed by the control
-itself, which is measured as a score too. The list is empty if any cell of the scope lacks the
-control's column.
+The control itself is also measured as a score. So `control.scores(scope)` lists the names of the
+scope's scores, and then the control's name. It is empty if any cell lacks the control's column.
 """
 
 import math
@@ -68,7 +67,7 @@ def entropy_tables(analysis: Analysis) -> list[ReportTable]:
     control = analysis.entropy_control
     if not control:
         return []
-    # The main scopes are the means over tasks or models, and the tasks that are in no mean.
+    # `layout.main` holds the averages over tasks or models, plus any task that no average includes.
     scopes = [scope for scope in analysis.layout.main if A_CONE in control.scores(scope)]
     rows = [[TableEntry(scope.name), *_entries(control, scope, A_CONE)] for scope in scopes]
     header = _header(first_column="Answers of", control=control)
@@ -78,9 +77,9 @@ def entropy_tables(analysis: Analysis) -> list[ReportTable]:
 def _section(analysis: Analysis) -> Section:
     """Build the section, with a subsection of tables for each model and task.
 
-    A section's `answer` is its opening text, which answers the question in its title. With few
-    scopes, that text has a sentence on each scope. With many scopes, it is a summary, and each
-    scope's sentences move to the scope's subsection.
+    `Section.answer` is a section's opening text, and not a model's answer. With few scopes, the
+    opening has a sentence on each scope. With many scopes, the opening is a summary, and each
+    scope's sentences open its subsection instead.
     """
     controls = list(analysis.controls.values())
     scopes = analysis.layout.tasks  # One scope for each model and task.
@@ -89,26 +88,26 @@ def _section(analysis: Analysis) -> Section:
     for scope in scopes:
         tables = [_table(control, scope) for control in controls if control.scores(scope)]
         if tables:
-            scope_answer = []
+            scope_opening = []
             if has_many_scopes:
-                scope_answer = [_scope_sentence(control, scope) for control in controls]
+                scope_opening = [_scope_sentence(control, scope) for control in controls]
             subsections.append(
-                Section(scope.name, tables=tables, folded=len(scopes) > 1, answer=scope_answer)
+                Section(scope.name, tables=tables, folded=len(scopes) > 1, answer=scope_opening)
             )
 
-    answer = []
+    opening = []
     for control in controls:
         if has_many_scopes:
-            answer.append(_summary_sentence(control, scopes))
+            opening.append(_summary_sentence(control, scopes))
         else:
             sentences = {scope.name: [_scope_sentence(control, scope)] for scope in scopes}
-            answer += paragraphs_by_scope(sentences, named=len(scopes) > 1)
+            opening += paragraphs_by_scope(sentences, named=len(scopes) > 1)
     subject = score_title(controls[0].name) if len(controls) == 1 else "each control"
     return Section(
         f"What does a score know beyond {subject}?",
         text=[_INTRODUCTION],
         parts=subsections,
-        answer=answer,
+        answer=opening,
         # The terminal prints this section only if the user passed `--control`.
         in_terminal=bool(analysis.options.control),
     )
@@ -152,8 +151,8 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
         estimates = [control.estimate(scope, name, metric) for scope in scopes_by_score[name]]
         return median(estimate.value for estimate in estimates)
 
-    # The sentence says how many scopes each median covers, as "6 models" or "12 tables". Each scope
-    # has one table, and the scopes of a single task differ only in their model.
+    # The sentence counts the scopes behind each median. With one task, each scope is a model, as in
+    # "6 models". Otherwise it counts the report's tables, one for each scope, as in "12 tables".
     has_one_task = len({scope.task for scope in scopes}) == 1
     scope_noun = "model" if has_one_task else "table"
     clauses = []
@@ -196,8 +195,8 @@ def _entries(control: Control, scope: Scope, score: str) -> list[TableEntry]:
     # Under a control, `auroc_lc` is the AUROC within bins of that control, and not of length.
     binned = control.estimate(scope, score, "auroc_lc")
     balanced = control.estimate(scope, score, BALANCED_AUROC)
-    # When the control is the score, its binned AUROC shows how much of its effect remains within
-    # this sample's bins. That value gets no interval, because each resample has different bins.
+    # The control's own binned AUROC shows how well the control still predicts errors within
+    # these particular bins. It gets no interval, because each resample has different bins.
     is_control = score == control.name
     return [
         TableEntry(percent(raw.value)),
