@@ -37,7 +37,10 @@ _KIND_NAMES: dict[Kind, tuple[str, ...]] = {
 """The names that the column `kind` accepts for each kind, in lower case and without separators."""
 _POSITION_COLUMNS = tuple(choices.FIRST_NUMBER_BY_COLUMN)
 """The columns `answer_index` and `answer_number`, which give the right option by its position."""
-_LABEL_LATER = "Label them in the report's answers.csv, for `uspace grade FOLDER --labels`."
+_HOW_TO_LABEL = (
+    "To grade them, label them in the report's answers.csv, and pass that file to "
+    "`uspace grade FOLDER --labels`."
+)
 # A gold that looks like the letter of one of the first ten options: "b" or "(B)".
 _OPTION_LETTER = re.compile(r"\(?[A-Ja-j]\)?")
 
@@ -74,9 +77,10 @@ def read_questions(questions: QuestionTable) -> list[EligibleRow]:
             # Only the multiple-choice wording mentions a subject, such as "anatomy".
             subject = values.as_text(row.values.get("subject", "")) if item.options else ""
         item_by_id[item.id] = chooser.with_default_prompt(item, _kind_name(row), subject)
-        rows_with_items.append((row, item))
+        rows_with_items.append((row, item))  # The checks get the item as read, without a prompt.
     _check_file(questions, rows_with_items)
-    # A stratum is a group of rows for stratified sampling. A user's rows all form a single group.
+    # An `EligibleRow` is a row that may be sampled for a run. Sampling is stratified by `stratum`,
+    # which is the same for all rows of a user's file.
     return [EligibleRow(item_id, stratum="", item=item) for item_id, item in item_by_id.items()]
 
 
@@ -94,11 +98,12 @@ def _check_file(questions: QuestionTable, rows_with_items: list[tuple[Row, Item]
     table = questions.table
     if questions.answer_column is None:
         logger.warning(
-            "%s has no golds, so its answers get no verdict. %s", table.path, _LABEL_LATER
+            "%s has no golds, so its answers get no verdict. %s", table.path, _HOW_TO_LABEL
         )
         return
     _refuse_letters_without_options(table, rows_with_items)
-    # A name such as `answer` does not say whether the column holds options' texts or positions.
+    # The name `answer_text` says that the column holds the right option's text, and the position
+    # columns say that it holds the option's number. Any other name, such as `answer`, is ambiguous.
     if questions.answer_column not in ("answer_text", *_POSITION_COLUMNS):
         _refuse_possible_positions(table, questions.answer_column, rows_with_items)
     warn_about_rows(questions, rows_with_items)
@@ -123,8 +128,8 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
     options = choices.read_options(row, questions.option_columns)
     kind = _read_kind(row, has_options=bool(options))
     gold, *aliases = answers
-    # A JSON object such as {"value": ..., "aliases": [...]} clearly gives a gold and its aliases.
-    # A plain list is ambiguous in maths, where ["1", "2"] could also be one answer with two parts.
+    # A maths row may have several golds only in an object such as {"value": ..., "aliases": [...]}.
+    # A plain list is refused, since ["1", "2"] could also be one answer with two parts.
     is_object = answer_column is not None and values.is_object(row.values[answer_column])
     needs_single_answer = kind == "choice" or (kind == "math" and not is_object)
     if aliases and needs_single_answer:
@@ -134,22 +139,24 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
         return replace(item, kind=kind, gold=letter, options=tuple(options.values()))
 
     if answer_column in _POSITION_COLUMNS:
-        raise ValueError(f"{answer_column} names an option, but the row has none. Add them")
+        raise ValueError(
+            f"{answer_column} refers to an option, but the row has no options. Add them"
+        )
     # A worked solution as in GSM8K ends in "#### 18", and only that result is the gold.
     result = public_golds.marked_result(gold)
     if result:
         gold = result
         if not _kind_name(row) and public_golds.is_number(result):
             kind = "math"
-    aliases += values.as_list(row.values.get(questions.aliases_column, ""), is_math=kind == "math")
+    listed_aliases = row.values.get(questions.aliases_column, "")  # The column is optional.
+    aliases += values.as_list(listed_aliases, is_math=kind == "math")
     return replace(item, kind=kind, gold=gold, aliases=tuple(alias for alias in aliases if alias))
 
 
 def _read_question(item_id: str, row: Row, questions: QuestionTable) -> Item:
     """Return an item with a row's question, passage, messages and placed columns.
 
-    A *placed* column is one that the user's wording puts into the prompt, as with {title}. The
-    item's kind, options, gold and prompt are filled in later.
+    The item's kind, options, gold and prompt are filled in later.
     """
     messages = read_conversation(row)
     if messages:
@@ -200,13 +207,14 @@ def _read_answers(row: Row, column: str) -> list[str]:
     The value may be a single text, a list such as ["Paris", "City of Paris"], or an object such as
     {"value": "Paris", "aliases": ["City of Paris"]}.
     """
-    value = row.values[column] or ""  # An empty list or object counts as blank.
-    # Each of the two readers returns None for a value that is not in its form.
-    answers = public_golds.nested_golds(value)
+    # A value is a string, a list or a dict. An empty list or dict counts as blank, but 0 is the
+    # string "0" and so is kept.
+    value = row.values[column] or ""
+    answers = public_golds.nested_golds(value)  # None unless it is an object or a list of objects.
     if answers is None:
-        answers = values.quoted_list(value)
-    # An empty list usually means "no golds". But in the column `answer`, the text "[]" is itself
-    # the gold, as for a programming question whose result is an empty list.
+        answers = values.quoted_list(value)  # None unless it is a list, or a list written as text.
+    # The text "[]" usually means "no golds". But in the column `answer`, it is itself the gold, as
+    # for a programming question whose result is an empty list.
     is_empty_list_as_gold = answers == [] and column == "answer"
     if answers is None or is_empty_list_as_gold:
         answers = [values.as_text(value)]
@@ -280,10 +288,13 @@ def _refuse_possible_positions(
             continue
         answer = _read_answers(row, column)[0]  # A multiple-choice row has exactly one.
         if answer not in item.options:
-            return  # The column has answers such as "B", so it does not simply hold options' texts.
+            # The ambiguity arises only if every answer is an option's text. This one is not: it
+            # may be a letter such as "B".
+            return
         lines.append(row.line)
         answers_with_options.append((answer, item.options))
 
+    # This finds the first answer that means one option as a text, and another as a position.
     index = choices.first_ambiguous_answer(answers_with_options)
     if index is not None:
         answer, _ = answers_with_options[index]

@@ -23,7 +23,8 @@ PROMPT_FORMATS = {
     "magistral": "Magistral's control tokens and system prompt",
 }
 _KERNELS_HINT = (
-    "without them its recurrent layers are slow on a GPU (fla is flash-linear-attention)"
+    "without these packages, the model's recurrent layers are slow on a GPU (fla is short for "
+    "flash-linear-attention)"
 )
 
 
@@ -33,11 +34,11 @@ def describe_model(spec: ModelSpec) -> dict[str, str]:
     options = spec.options
     blocks = f"{len(architecture.blocks)} in {architecture.blocks_path}"
     norm = f"{architecture.norm_path} ({type(architecture.norm).__name__})"
+    # Some models cap or scale their logits after the output layer, which is called the "head" here.
     settings = [f"{name} {value}" for name, value in logit_settings(spec.config).items()]
     logit_changes = ", ".join(settings) if settings else "no capping or scaling"
     lens = options.lens
-    # Any other value is shown as it is: "off", or the path or URL of a file.
-    if lens in ("auto", "fit"):
+    if lens in ("auto", "fit"):  # Otherwise it is "off", or the path or URL of a ready-made lens.
         lens = f"fitted on {options.corpus or 'the bundled passages'}"
     facts = {
         "model": f"{spec.name} at {options.revision}, {spec.dtype}",
@@ -63,7 +64,7 @@ def _gain_text(spec: ModelSpec) -> str:
     multiply by their weight w, but some, such as Gemma's, multiply by 1 + w. The option
     `gain=effective` uses the factor that the norm really applies, and `gain=stored` always uses w.
     """
-    if spec.options.gain != "effective":
+    if spec.options.gain != "effective":  # It is "stored".
         return "its stored weight"
     adds_one_to_weight = spec.architecture.gain_offset() == 1
     return "1 + w" if adds_one_to_weight else "w"
@@ -77,11 +78,11 @@ def describe_prompt(encoder: PromptEncoder) -> dict[str, str]:
         prompt += f"; its date is fixed at {FIXED_DATE:%Y-%m-%d}"
     sampling = generation.sampling_text()
     # Each stop token is shown as its text and its id, as in '<|im_end|>' (151645).
-    stops = [f"{encoder.rules.decode([token])!r} ({token})" for token in generation.stop_tokens]
+    tokens_to_text = encoder.rules.decode  # The tokenizer's `decode`, which keeps special tokens.
+    stops = [f"{tokens_to_text([token])!r} ({token})" for token in generation.stop_tokens]
     stop_strings = {kind: texts for kind, texts in generation.stop_strings.items() if texts}
-    if encoder.has_ready_made_prompts:
-        # The prompts come from a built-in task. All of its items have the kind "short", so the
-        # kind is not mentioned.
+    is_builtin_task = encoder.has_ready_made_prompts
+    if is_builtin_task:  # All its items have the kind "short", so the kind is not mentioned.
         stops += [str(texts) for texts in stop_strings.values()]
         budget = f"{generation.budgets['short']} tokens"
     else:
@@ -124,7 +125,7 @@ def _unused_checkpoint_settings(spec: ModelSpec) -> list[str]:
 
 
 def describe_memory(spec: ModelSpec, tokens: int) -> str:
-    """Describe the memory for the weights, and for the key-value cache of `tokens` tokens.
+    """Describe the memory for the weights, and for one row's key-value cache of `tokens` tokens.
 
     This is an estimate from the config. A run measures the real cache.
     """
@@ -143,11 +144,15 @@ def describe_basis(about: Json) -> dict[str, str]:
     """Describe how a basis was made, from the record in `Basis.about`.
 
     Args:
-        about: The record. It is empty if the user supplied a finished basis without one. Its keys:
+        about: The record, which is empty if the user's basis file came without one. Its keys are:
             - "lens": where the lens came from.
             - "words" and "dropped_words": the words that were used and that were left out, by
               category of doubt and then by side ("anchors" or "poles").
             - "passages", "skipped" and "halves": present only if we fitted the lens ourselves.
+              They hold the number of passages used, the reason for each skipped passage, and a
+              check of stability. For that check, a basis is fitted on each half of the passages.
+              "halves" has the cosine between the two bases for each of the four directions, or is
+              None if there was only one passage.
     """
     facts = {"lens": str(about.get("lens", "a finished basis"))}
     if "words" in about:
@@ -161,8 +166,6 @@ def describe_basis(about: Json) -> dict[str, str]:
     if "passages" in about:
         skipped = ", ".join(f"no. {number} ({why})" for number, why in about["skipped"].items())
         facts["passages"] = f"{about['passages']} used; skipped: {skipped or 'none'}"
-        # Two more bases were fitted, one on each half of the passages. "halves" has the cosine
-        # between them for each of the four directions. It is None if there was only one passage.
         if about["halves"]:
             cosines = ", ".join(f"{cosine:.4f}" for cosine in about["halves"])
             facts["halves agree"] = f"{cosines} (cosine per axis)"

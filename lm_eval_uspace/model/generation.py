@@ -16,9 +16,9 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 BASE_MODEL_STOPS = {"short": ["\n"], "choice": ["\nQuestion:"], "math": ["\nQuestion:"]}
-"""Stop strings for a model without a chat template, which would go on to invent the next question.
+"""Stop strings for a base model (one without a chat template), by the kind of item.
 
-The keys are the kinds of item.
+Without them, such a model would finish its answer and then invent the next question.
 """
 UNUSED_CHECKPOINT_KEYS = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0}
 """Settings in a checkpoint's generation_config.json that we ignore, with their neutral values."""
@@ -46,9 +46,9 @@ def choose_generation(
     thinks = marker is not None
     sampling = choose_sampling(gen_kwargs, options, checkpoint_settings, thinks)
     budgets = choose_budgets(gen_kwargs, options, thinks, context)
-    until = gen_kwargs.get("until")
-    # "plain" prompts use no chat template. The user's stop strings, `until`, replace the defaults.
-    needs_base_model_stops = chat.format == "plain" and not until
+    until = gen_kwargs.get("until")  # The user's stop strings, or None.
+    is_base_model = chat.format == "plain"
+    needs_base_model_stops = is_base_model and not until
     think_budget = gen_kwargs.get("think_budget", options.think_budget)
     return GenerationSettings(
         temperature=sampling.temperature,
@@ -67,8 +67,8 @@ def think_budget_fields(
     """Return the `GenerationSettings` fields that end the thinking after `think_budget` tokens.
 
     The fields are `think_budget` and `closing`. `closing` is the text to force: the marker with the
-    white space that the model usually writes around it, or None to force the marker alone. If
-    `think_budget` is None, the result is an empty dict.
+    white space that the model usually writes around it. It is None if there is no such white space,
+    and the marker alone is then forced. If `think_budget` is None, the result is an empty dict.
     """
     if think_budget is None:
         return {}
@@ -94,7 +94,9 @@ def _stop_tokens(
 ) -> list[int]:
     """Return the tokens that end an answer: those that the user gave, or else the model's own.
 
-    No such token may be part of the marker, or generation would stop at the end of the thinking.
+    Raises:
+        UspaceError: If there are none, or if one is part of the marker. Generation would then stop
+            at the end of the thinking, before the answer.
     """
     tokenizer = chat.tokenizer
     if options.stop_tokens is not None:
@@ -120,14 +122,14 @@ def _end_of_turn_token(chat: ChatFormatter) -> int | None:
     """
     if chat.format != "template":
         return None
-    # Render a dummy question and reply, to see what the template writes after the reply.
+    # Render the question "?" with a dummy reply, to see what the template writes after the reply.
     conversation = chat.render("?", reply=PLACEHOLDER_TEXT)
     _, _, after_reply = conversation.rpartition(PLACEHOLDER_TEXT)
     tokens = chat.tokenizer.encode(after_reply.strip(), add_special_tokens=False)
     if not tokens:
         return None
-    # The first token after the reply is the one that ends the turn. It is special if decoding
-    # without special tokens leaves nothing of it.
+    # The first token after the reply ends the turn. With `skip_special_tokens`, a special token
+    # decodes to "".
     is_special = chat.tokenizer.decode(tokens[:1], skip_special_tokens=True) == ""
     return tokens[0] if is_special else None
 
@@ -150,7 +152,7 @@ def _parse_stop_token(tokenizer: Tokenizer, text_or_id: str | int) -> int:
 
 
 def _as_list(value: Any) -> list[Any]:
-    """Return a setting that may be None, one value or several as a list."""
+    """Turn None, a single value or a sequence of values into a list."""
     if value is None:
         return []
     return list(value) if isinstance(value, (list, tuple)) else [value]

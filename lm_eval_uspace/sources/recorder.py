@@ -1,8 +1,8 @@
 """The `Recorder`, which holds a model's weights and computes signals with them.
 
-Every source that has local weights owns one, whether its tokens come from our decode loop, vLLM, a
-server or a file. The weights load only when a computation first needs them. So bad settings are
-refused before that, and a finished run never loads them.
+Every source that has local weights owns a recorder, whether its tokens come from our decode loop,
+vLLM, a server or a file. The weights load only when a computation first needs them. Invalid
+settings therefore raise an error before the slow load, and a finished run never loads the weights.
 
 A `Job` is one generation in the engine: its prompt, its tokens and, once recorded, its signals.
 """
@@ -77,8 +77,7 @@ class Recorder:
         if steer and not can_steer:
             raise UspaceError(CANNOT_STEER_MESSAGE)
         self.steer = SteerOption.from_text(steer) if steer else None
-        # The user's limit on the batch size.
-        self.row_limit = RowLimit.from_args(self.spec.load_args)
+        self.row_limit = RowLimit.from_args(self.spec.load_args)  # The limit on the batch size.
         self.device = choose_device(requested_device(self.spec.load_args))
         self._prompt_encoder: PromptEncoder | None = None
 
@@ -125,8 +124,9 @@ class Recorder:
 
         `engine` holds the name and options of the run's source, which need not be our own engine.
         """
-        # The basis comes first, so that a bad lens is refused before `spec.identity` downloads the
-        # weights. The `recipe` says how the basis is made, and loads no weights.
+        # `spec.identity` hashes the weights, and may first download them. The other settings are
+        # computed before it, so that a mistake such as an invalid lens raises an error sooner.
+        # `recipe` is a dict of the inputs from which the basis will be made.
         basis = BasisSettings(**self.basis_maker.recipe) if self.has_lens else NO_BASIS
         block = self.spec.block
         encoder = self.prompt_encoder(setup)
@@ -147,10 +147,9 @@ class Recorder:
         Such a run generates nothing, so it depends on no sampling and no lens.
         """
         load_args = self.spec.load_args
-        options: Json = {
-            name: str(load_args[name]) for name in LIKELIHOOD_ARGS if name in load_args
-        }
-        return RunSettings(weights=self.spec.identity, prompt=ChoiceSettings(**options))
+        given: Json = {name: str(load_args[name]) for name in LIKELIHOOD_ARGS if name in load_args}
+        # A `ChoiceSettings` in the field `prompt` marks this kind of run, and stores the arguments.
+        return RunSettings(weights=self.spec.identity, prompt=ChoiceSettings(**given))
 
     def provenance(self) -> Json:
         """Return what a new run's manifest notes about the model and the machine."""
@@ -198,7 +197,7 @@ class Recorder:
 
     @property
     def runner(self) -> ModelRunner:
-        """The engine's handle on the loaded model, with the current basis and steering.
+        """The object that runs the model's forward passes, with the current basis and steering.
 
         Do not keep a reference to the runner. That would stop `unload` from freeing the weights'
         memory, which vLLM may need for its own copy of the model.
@@ -207,8 +206,8 @@ class Recorder:
         if self.basis is not None:
             self._runner.basis = torch.tensor(self.basis)
         if self.steer:
-            width = self.spec.architecture.width
-            self._runner.steering = Steering.from_option(self.steer, self.basis, width)
+            hidden_size = self.spec.architecture.width
+            self._runner.steering = Steering.from_option(self.steer, self.basis, hidden_size)
         return self._runner
 
     @cached_property
@@ -223,9 +222,9 @@ class Recorder:
 
     @property
     def forced_runner(self) -> ModelRunner:
-        """The `runner`, after a one-time test of whether it can batch teacher-forced passes."""
+        """The `runner`, ready for teacher-forced passes such as replays."""
         runner = self.runner
-        choose_forced_pass_mode(runner)
+        choose_forced_pass_mode(runner)  # Tests once whether this model can run them in batches.
         return runner
 
     def unload(self) -> None:
@@ -241,21 +240,20 @@ class Recorder:
         The setup's budgets and stop strings are not applied, so they cannot cut the tokens short.
         """
         setup_rules = self.prompt_encoder(setup).rules
-        # Copy the setup's rules, but leave out the thinking budget.
-        rules = StopRules(
+        rules_without_think_budget = StopRules(
             tokenizer=setup_rules.tokenizer,
             stop_tokens=list(setup_rules.stop_tokens),
             marker=setup_rules.marker,
             keeps_whitespace=setup_rules.keeps_whitespace,
         )
         ample_budget = len(tokens) + 1  # A job that reaches its budget would count as truncated.
-        job = Job(prompt, rules, ample_budget)
+        job = Job(prompt, rules_without_think_budget, ample_budget)
         job.push_all(tokens)
-        job.finish = "stop"
+        job.finish = "stop"  # Mark it as ended normally, even if no stop token is among the tokens.
         return job
 
     def replay(self, jobs: Iterable[Job], quiet_seconds: float = 0) -> Iterator[Job]:
-        """Yield each finished job with its signals, replaying those that lack them.
+        """Yield every job with its signals. A job that lacks signals is replayed first.
 
         Args:
             jobs: Jobs whose generation has ended. They may be yielded in another order.
@@ -296,6 +294,6 @@ def _check_argument_names(pretrained: str | PreTrainedModel, args: Json) -> None
     known_names = {*OUR_MODEL_ARGS, *LOADING_ARGS}
     known_args = {name: value for name, value in args.items() if name in known_names}
     if len(known_args) < len(args):
-        # As with lm-eval's `hf` model, any other key must override a value of the model's config.
+        # As in lm-eval's `hf` model, any key of the model's config is allowed too, to override it.
         config = ModelSpec(pretrained, **known_args).config
         refuse_unknown_keys(args, known_names | set(config.to_dict()), "--model_args")

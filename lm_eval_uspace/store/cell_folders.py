@@ -16,18 +16,18 @@ def cell_path(run_path: Path, task: str, items: ItemSet, seed: int) -> Path:
 
 
 def cell_folders(run_path: Path) -> list[Path]:
-    """Return the folders that look like cells, and contain something that is not hidden.
+    """Return the folders that look like cells, and that contain at least one visible entry.
 
     This includes copies that a file manager made, such as `Copy of seed-1` or `seed-1 (copy)`. The
     caller can then warn about a copy, or use it if the original is gone.
     """
     candidates = sorted(run_path.glob("traces/*/*/*seed-*"))
-    # `[!.]*` skips hidden files, such as `.DS_Store`.
+    # `[!.]*` matches names that do not start with a dot, and so skips `.DS_Store`, for example.
     return [path for path in candidates if any(path.glob("[!.]*"))]
 
 
 def safe_folder_name(name: str) -> str:
     """Turn a model's or task's name into a folder name: "org/my model" becomes "org_my_model"."""
-    # Outer dots are stripped, so that the folder is not hidden or named "..".
+    # Leading and trailing dots are removed, so that the folder is not hidden or named "..".
     cleaned = re.sub(r"[^\w.-]+", "_", name).strip(".")[:_MAX_NAME_LENGTH]
-    return cleaned or "_"
+    return cleaned or "_"  # Nothing is left of a name such as "..".

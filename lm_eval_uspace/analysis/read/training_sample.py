@@ -1,10 +1,11 @@
 """Find the answers of a stored cell that a supervised baseline may be trained on.
 
 These are the answers that a report would count as scored, so this module uses the report's code to
-classify them. The baselines in `scores/` may not import `analysis/`, so `uspace score` passes them
-the function `training_sample` through the `ScoringContext`.
+classify them. The baselines in `scores/` may not import `analysis/`, so `uspace score` hands the
+function `training_sample` to them as a callback.
 
-If only some answers have labels, a *bias test* checks that those answers are a random sample.
+If only some answers have labels, `classify_cell` runs a *bias test*. It checks that the labelled
+answers are a random sample, for example by comparing their scores with those of the other answers.
 """
 
 from collections.abc import Callable
@@ -27,26 +28,30 @@ def training_sample(cell: Cell, grader_of: Callable[[Cell], Grader]) -> Training
         cell: The cell to train on.
         grader_of: Gives the grader of any cell in the same run.
     """
+    # `read_cell` takes a list of the cell's parts, and gives its answers as the DataFrame `rows`.
     raw_cell = read_cell([cell], grader_of(cell))
 
     # As in a report, the bias test's significance level is divided by the number of partly labelled
-    # cells in the run. A fully graded cell is not tested, so then no other cell needs to be read.
+    # cells in the run. The other cells are read only if this cell needs the test.
     rows_by_cell = [raw_cell.rows]
     has_unlabelled_answers = raw_cell.rows[columns.WHY_UNGRADED].isin(UNLABELLED).any()
     if has_unlabelled_answers:
         for other in Cell.all_in(cell.run):
             if other != cell:
                 rows_by_cell.append(read_cell([other], grader_of(other)).rows)
+    significance_level = alpha_per_cell(rows_by_cell)
 
-    # The bias test looks at the answers' scores, except those listed in `fitted`. The supervised
-    # baselines' scores are added to that list, since they were trained on these labels. Otherwise,
-    # storing such a score could change the test's result the next time that the command runs.
+    # The bias test skips the scores in `fitted`. Add the supervised baselines' scores, since they
+    # were trained on these labels. If they were tested, then storing one could change the test's
+    # result the next time that `uspace score` runs.
     info = replace(raw_cell.info, fitted=raw_cell.info.fitted | _supervised_scores())
-    # `label_origins` says which labels came from other runs or seeds, in a partly labelled cell.
+    # `label_origins` tells the test which labels were given in other runs or seeds. `read_cell`
+    # always sets `run_facts`, so the condition is only for the type checker.
     origins = raw_cell.run_facts.label_origins if raw_cell.run_facts else None
-    info, rows = classify_cell(info, raw_cell.rows, origins, alpha_per_cell(rows_by_cell))
+    info, rows = classify_cell(info, raw_cell.rows, origins, significance_level)
 
-    why_biased = info.shortfall.label_bias  # Empty if the labels are not biased.
+    # `shortfall` describes the cell's lacking answers. `label_bias` is "" if the test passed.
+    why_biased = info.shortfall.label_bias
     if why_biased:
         return TrainingSample(item_ids=frozenset(), label_bias=why_biased)
     scored_rows = rows[rows[columns.COUNTS_AS] == SCORED]

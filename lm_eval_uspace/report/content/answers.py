@@ -21,8 +21,8 @@ from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import truncate_text
 
 MOST_ANSWERS = 50_000
-# All answers together may have this many characters, and so may all questions. This keeps the page
-# under 40 MB.
+# The limit on the total characters of all answers. The questions have a separate limit of the same
+# size. This keeps the page under 40 MB.
 MOST_CHARACTERS = 10_000_000
 # With more than `MOST_ANSWERS` answers, the page holds only a sample, with these smaller limits.
 _SAMPLE_ANSWERS = 20_000
@@ -60,16 +60,17 @@ def answer_table(layout: ScopeLayout) -> Json:
         questions: See `_pack_question`.
         reasons: The distinct explanations of verdicts.
         rows: For each answer, [cell index, item id, status, correct, scores, prediction].
-            `correct` is 1, 0, or None without a verdict. If the answer's text is known,
-            `prediction` is "", and three more fields follow: question index, text, reason index.
-        traces: The tokens of some answers, by their index in `rows`.
+            `correct` is 1, 0, or None without a verdict. If the answer's text is known, the page
+            shows it instead of the prediction. `prediction` is then "", and three more fields
+            follow: question index, text, reason index.
+        traces: The tokens of a few example answers, by the answer's index in `rows`.
         picks: [heading, indexes in `rows`] for each list of examples that the page suggests.
         limits: Sentences on what was left out, which the page shows above the table.
         is_sample: Whether some answers were left out.
     """
     cells = layout.cells
-    # `picks` maps a heading to its examples, and `traces` maps an answer to its token data. Both
-    # identify an answer by (cell, row).
+    # `picks` maps a heading to its example answers, and `traces` maps an answer to its token data.
+    # Both identify an answer by the key (cell, row), where `row` is its index in the cell.
     picks, traces = shown_traces(layout.tasks)
     total = sum(len(cell.ids) for cell in cells)
     names = score_names(cells)
@@ -93,10 +94,10 @@ def answer_table(layout: ScopeLayout) -> Json:
     question_limit = _length_limit(question_lengths, most_characters)
 
     reason_indexes: dict[str, int] = {}
-    rows = []
+    fields_per_answer = []  # In the same order as `shown`.
     for cell_index, cell in enumerate(cells):
-        rows += _basic_fields(cell, cell_index, sorted(rows_by_cell[cell]), names)
-    for (cell, row), fields in zip(shown, rows, strict=True):
+        fields_per_answer += _basic_fields(cell, cell_index, sorted(rows_by_cell[cell]), names)
+    for (cell, row), fields in zip(shown, fields_per_answer, strict=True):
         if cell.answers:
             answer = cell.answers[row]
             reason = _explain_verdict(cell, answer)
@@ -106,15 +107,15 @@ def answer_table(layout: ScopeLayout) -> Json:
             fields.append(_cut_middle(answer.text, answer_limit))
             fields.append(reason_indexes[reason])
 
-    row_indexes = {key: index for index, key in enumerate(shown)}
+    page_index_by_key = {key: index for index, key in enumerate(shown)}
     pick_lists = []
     for heading, keys in picks.items():
-        pick_lists.append([heading, [row_indexes[key] for key in keys]])
+        pick_lists.append([heading, [page_index_by_key[key] for key in keys]])
 
     limits = f"This page holds all {total:,} answers."
     if step > 1:
         limits = (
-            f"This page holds {len(rows):,} of {total:,} answers: one in {step:,} of each model, "
+            f"This page holds {len(shown):,} of {total:,} answers: one in {step:,} of each model, "
             "task and seed, in the order of their ids. The search finds only those. All results "
             "use every answer, and items.csv lists them all."
         )
@@ -128,8 +129,8 @@ def answer_table(layout: ScopeLayout) -> Json:
         "scores": [[name, score_title(name)] for name in names],
         "questions": [_pack_question(question, question_limit) for question in questions],
         "reasons": list(reason_indexes),
-        "rows": rows,
-        "traces": {row_indexes[key]: trace for key, trace in traces.items()},
+        "rows": fields_per_answer,
+        "traces": {page_index_by_key[key]: trace for key, trace in traces.items()},
         "picks": pick_lists,
         "limits": limits,
         "is_sample": step > 1,
@@ -140,7 +141,7 @@ def _sampling_step(total: int, n_scores: int) -> int:
     """Return n such that the page holds every n-th answer."""
     if total <= MOST_ANSWERS:
         return 1
-    # `MOST_ANSWERS` is the smallest of the three only when a test lowers it.
+    # Tests lower `MOST_ANSWERS` below the other two limits, to get a sample from a small run.
     sample_size = min(MOST_ANSWERS, _SAMPLE_ANSWERS, _SAMPLE_SCORE_VALUES / n_scores)
     return math.ceil(total / sample_size)
 
@@ -156,14 +157,13 @@ def _basic_fields(
     for row, values in zip(rows, score_values, strict=True):
         correct = int(not cell.wrong[row]) if cell.has_verdict[row] else None
         scores = [_json_number(value) for value in values]
-        # The prediction is shown only if the cell has no answer texts, as in a score table.
         prediction = "" if cell.answers else truncate_text(predictions[row], SHORTEST_LIMIT)
         fields.append([cell_index, cell.ids[row], str(statuses[row]), correct, scores, prediction])
     return fields
 
 
 def _length_limit(lengths: list[int], most_characters: int) -> int:
-    """Return the largest limit per text, in steps of 100, at which all fit in `most_characters`."""
+    """Return the longest length, in steps of 100, to cut texts to so that their total fits."""
     for limit in range(LONGEST_LIMIT, SHORTEST_LIMIT, -100):
         if np.minimum(lengths, limit).sum() <= most_characters:
             return limit
@@ -181,7 +181,8 @@ def _cut_middle(text: str, limit: int) -> str:
 
 def _question(item: Item) -> _Question:
     return _Question(
-        # `fit_spreadsheet_cell` removes control characters, and keeps only the end of a huge text.
+        # The background is any passage and earlier messages. `fit_spreadsheet_cell` is reused here
+        # because it removes control characters, and keeps only the end of a huge text.
         text=fit_spreadsheet_cell(item.question_with_background),
         golds=item.readable_golds,
         has_gold=bool(item.gold),
@@ -189,7 +190,7 @@ def _question(item: Item) -> _Question:
 
 
 def _pack_question(question: _Question, limit: int) -> list[object]:
-    """Return [text, the first golds, the number of all golds, has_gold], cut to `limit`."""
+    """Return [text, the first few golds, the number of golds, has_gold], with each text cut."""
     n_aliases = min(MOST_ALIASES, limit // _CHARACTERS_PER_ALIAS)
     n_golds = 1 + n_aliases  # The main gold comes first.
     golds = [truncate_text(gold, limit) for gold in question.golds[:n_golds]]
@@ -204,12 +205,12 @@ def _explain_verdict(cell: ScoredCell, answer: StoredAnswer) -> str:
     sentences = []
     for rule, verdict in verdicts.items():
         details = []
-        # The prediction is quoted only for the kinds "choice" and "math".
-        if verdict.prediction and answer.item.kind != "short":
+        is_choice_or_math = answer.item.kind != "short"
+        if verdict.prediction and is_choice_or_math:
             details.append(f'read as "{truncate_text(verdict.prediction, 60)}"')
         if verdict.reason not in ("", rule):  # A reason that only names the rule adds nothing.
             details.append(truncate_text(verdict.reason))
-        if verdict is used_verdict:
+        if verdict is used_verdict:  # Skip only a bare "no verdict", which would say nothing.
             is_worth_saying = bool(details) or verdict.correct is not None
         else:
             is_worth_saying = verdict.correct != used_verdict.correct
