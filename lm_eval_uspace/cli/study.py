@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--blocks",
         type=partial(_whole_numbers, minimum=0),
         metavar="B,...",
-        help=f"counted from 0 (default: {DEFAULT_BLOCK_COUNT} that are evenly spread, "
-        "with the paper's)",
+        help=f"the blocks to read, counted from 0 (default: {DEFAULT_BLOCK_COUNT} evenly spread "
+        "blocks, including the one that the paper reads)",
     )
     padding = studies.add_parser("padding", help="see how each score moves with length alone")
     padding.add_argument(
@@ -36,14 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for subparser, study_class in ((layers, LayerStudy), (padding, PaddingStudy)):
         add_trace_arguments(subparser)
-        # `run_scoring_methods` expects the values of `--grading` and `--samples`. Only
-        # `uspace score` has these flags, so the studies supply fixed values.
+        # `run_scoring_methods` also reads `--grading` and `--samples`, which only `uspace score`
+        # has. A study keeps the run's grading rule (None), and samples no extra answers (0).
         subparser.set_defaults(study=study_class, grading=None, samples=0)
 
 
 def run(args: argparse.Namespace) -> int:
     """Run the chosen study on each run, and return the exit status."""
-    # `args.study` is `LayerStudy` or `PaddingStudy`. It is built once for each run.
+    # `args.study` is `LayerStudy` or `PaddingStudy`. `context` holds one run's traces and `args`.
     return run_scoring_methods(args, make_methods=lambda context: [args.study(context)])
 
 

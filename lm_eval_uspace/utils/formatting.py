@@ -15,7 +15,7 @@ TASK_LABEL = re.compile(
     r"""
     (?P<task>.+?)
     (?:[ ]\((?P<file>.+)\))?           # The file, if the task was run on several.
-    (?:[ ]\[(?P<tag>[0-9a-f]{8})\])?   # A hash, if there are several versions of its items.
+    (?:[ ]\[(?P<tag>[0-9a-f]{8})\])?   # A hash, if the task has several versions.
     """,
     re.VERBOSE,
 )
@@ -39,8 +39,7 @@ _UNSAFE_CHARACTER = re.compile(
     "\ud800-\udfff"  # Lone surrogates, which cannot be encoded.
     "]"
 )
-# `percent` treats a value that still prints as 0 with this many decimals as exactly 0.
-_MOST_DECIMALS = 6
+_MAX_DECIMALS = 6
 _METRIC_NAMES = {"auroc": "AUROC", "auprc": "AUPRC", "aurc": "AURC", "prr": "PRR"}
 
 
@@ -58,22 +57,22 @@ class _Estimate(Protocol):
 def percent(value: float, *, signed: bool = False) -> str:
     """Format a fraction in percent: 0.123 gives "12.3", or "+12.3" if `signed`. NaN gives "n/a".
 
-    A signed value that would round to "+0.0" gets more decimals, as in "+0.03". Signed values are
-    differences and their interval bounds, and a report's conclusions depend on their signs.
+    A signed value that would round to "+0.0" gets more decimals, as in "+0.03", because a report's
+    conclusions depend on whether a difference is above or below zero.
     """
     if math.isnan(value):
         return NOT_AVAILABLE
     if not signed:
         return f"{100 * value:.1f}"
-    for decimals in range(1, _MOST_DECIMALS + 1):
+    for decimals in range(1, _MAX_DECIMALS + 1):
         text = f"{100 * value:+.{decimals}f}"
         if float(text) != 0:
             return text
-    return "0.0"
+    return "0.0"  # The value is zero to every decimal that was tried, so it gets no sign.
 
 
 def format_interval(low: float, high: float, *, signed: bool = False) -> str:
-    """Format an interval in percent, as in "(61.0, 70.2)". A NaN interval gives ""."""
+    """Format an interval in percent, as in "(61.0, 70.2)". Return an empty string for NaN."""
     if math.isnan(low):
         return ""
     return f"({percent(low, signed=signed)}, {percent(high, signed=signed)})"
@@ -86,7 +85,7 @@ def format_with_interval(estimate: _Estimate, *, signed: bool = False) -> str:
 
 
 def percent_with_symbol(value: float) -> str:
-    """Format a confidence level: 0.95 gives "95%"."""
+    """Format a fraction with a percent sign and no trailing zeros: 0.95 gives "95%"."""
     return f"{100 * value:.4g}%"
 
 
@@ -167,8 +166,8 @@ def remove_tag(label: str) -> str:
 
 
 def drop_cut_word(text: str, *, is_cut: bool) -> str:
-    """Drop the last word of a generated text that was truncated (`is_cut`).
+    """Drop the last word of a truncated (`is_cut`) text, unless white space follows that word.
 
-    That word may be incomplete: "Confidence: 9" could be the start of "Confidence: 95".
+    The word may be incomplete: "Confidence: 9" could be the start of "Confidence: 95".
     """
     return re.sub(r"\S+$", "", text) if is_cut else text

@@ -118,9 +118,9 @@ def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) 
         import_module("sklearn.linear_model")
     new_scores: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
     for target, cell_values in in_parallel("Fitting", jobs).items():
-        # `cell_values` is empty if the labels were too few for the fit.
+        # `cell_values` is empty if there were too few labels for the fit.
         for cell, values in zip(target.cells, cell_values, strict=False):
-            if target.score not in cell.scores:  # Keep an existing `_transfer` score too.
+            if target.score not in cell.scores:  # Never overwrite a score that the cell has.
                 new_scores[cell][target.score] = values
     return _with_aligned_columns(table.with_scores(new_scores, fitted=True))
 
@@ -248,17 +248,19 @@ def _fitted_together(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
     neither ids nor question texts by which to match its rows to those of other seeds.
     """
 
-    def group(cell: ScoredCell) -> tuple[str, str, str]:
-        return cell.model, cell.task, "" if cell.can_be_matched else cell.seed
+    def group_key(cell: ScoredCell) -> tuple[str, ...]:
+        if cell.can_be_matched:
+            return cell.model, cell.task
+        return cell.model, cell.task, cell.seed
 
-    return list(group_by(cells, group).values())
+    return list(group_by(cells, group_key).values())
 
 
 def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
-    """Add *aligned* columns for each fitted score whose AUROC is near 0.5.
+    """Add *aligned* columns for each fitted score that is not clearly better than chance.
 
-    Each fold is scored by a different fit, so one fold's values can be higher than another's
-    throughout. Such offsets distort a weak score's metrics, and the aligned columns remove them.
+    Each fold is scored by a different fit, so a whole fold's values can be shifted up or down. This
+    distorts a weak score's metrics. An aligned column holds the score's logits minus those shifts.
     """
     aligned: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
     for cells in _fitted_together([cell for cell in table.cells if cell.ids]):
@@ -285,10 +287,11 @@ def _probe_recipe(cells: list[ScoredCell]) -> _Recipe | None:
         widths.add(0 if readouts is None else readouts.shape[1])
     if len(widths) > 1 or 0 in widths:
         return None
-    # The L2 penalty equals the width. This corresponds to a prior under which the logit has
-    # variance 1, so the probe is regularised alike in narrow and wide models. Unlike `combined`,
-    # the probe is fitted on the features' values, and not on their ranks.
+    # An L2 penalty of `width` is a prior of variance 1 / width on each weight. The logit sums
+    # `width` terms, so its prior variance is 1 in narrow and wide models alike.
+    # By default, `Logistic.fit` replaces each feature by its rank. The probe uses the values.
     fit = partial(Logistic.fit, strength=widths.pop(), on_ranks=False)
+    # `cell.states` is the part of `cell.info.states` that belongs to the cell's rows.
     return _Recipe(lambda cell: np.asarray(cell.states), fit)
 
 
@@ -328,7 +331,7 @@ def _training_data(recipe: _Recipe, cells: list[ScoredCell]) -> _TrainingData:
     return _TrainingData(
         features=np.concatenate([recipe.features(cell) for cell in cells]),
         wrong=np.concatenate([cell.wrong for cell in cells]),
-        # `measured_rows` marks the scored answers. It is all False if many of the cell's answers
-        # have no label and the labelled ones are a biased sample.
+        # `measured_rows` marks the scored answers. It is all False if people labelled only a biased
+        # sample of the cell's answers, such as mostly the short ones.
         labelled=np.concatenate([cell.measured_rows for cell in cells]),
     )

@@ -39,11 +39,12 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
         rule=metric,
         ranks_options=not is_generated,
     )
-    # In an item's `predictions`, a filter's name such as "strict-match" gives that
-    # filter's output, such as "$1,000". A key such as "exact_match,strict-match" gives the
-    # normalised form that the metric compares, such as "1000".
-    _, _, filter_name = metric.partition(",")
     notes += _describe(log, info)
+    # An item's `predictions` holds the filter's output and the normalised form that the metric
+    # compares, as in {"strict-match": "$1,000", "exact_match,strict-match": "1000"}.
+    _, _, filter_name = metric.partition(",")
+    predictions = [item.predictions.get(filter_name, "") for item in items]
+    normalised_predictions = [item.predictions.get(metric, "") for item in items]
     score_names = list(item_scores[0])
     return RawCell.from_columns(
         info,
@@ -53,8 +54,8 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
         scores={name: [each.get(name, np.nan) for each in item_scores] for name in score_names},
         optional={
             columns.QUESTION: [item.question for item in items],
-            columns.PREDICTION: [item.predictions.get(filter_name, "") for item in items],
-            PREDICTION_KEY: [item.predictions.get(metric, "") for item in items],
+            columns.PREDICTION: predictions,
+            PREDICTION_KEY: normalised_predictions,
         },
     )
 
@@ -64,11 +65,11 @@ def _grade_and_score(item: LoggedItem, metric: str) -> tuple[Verdict, dict[str, 
     verdict = Verdict.from_task_metric(item.verdicts.get(metric))
     if isinstance(item.response, int):  # A generated answer's length in characters.
         return verdict, {"length": float(item.response)}
-    # The metric decides by which value the options are ranked, such as their log-likelihood.
+    # Each option gets the value that the metric ranks it by, such as its log-likelihood for `acc`.
     ranking_values = option_ranking_values(item.response, metric)
     failure_status, scores = choice_status_and_scores(ranking_values)
     if failure_status:  # Such as "non_finite". It is None if nothing went wrong.
-        verdict = Verdict.none(failure_status)
+        verdict = Verdict.none(failure_status)  # Neither right nor wrong.
     return verdict, scores
 
 
@@ -78,12 +79,16 @@ def _describe(log: SampleLog, info: CellInfo) -> list[str]:
         notes = [f"{log.task}: an answer counts as right by {info.rule}."]
     else:
         notes = [f"{info.name} has no AUROC: {NO_BINARY_METRIC_MESSAGE}"]
-    size = len(log.items)
+    n_logged = len(log.items)
     # `results` is lm-eval's results file, in which "effective" is the number of items that ran.
-    expected = log.results.get("n-samples", {}).get(log.task, {}).get("effective", size)
-    if expected != size:
-        notes.append(f"{log.path.name} holds {size:,} items, where its results count {expected:,}.")
+    n_ran = log.results.get("n-samples", {}).get(log.task, {}).get("effective", n_logged)
+    if n_ran != n_logged:
+        notes.append(
+            f"{log.path.name} holds {n_logged:,} items, where its results count {n_ran:,}."
+        )
     if not info.ranks_options:
+        # Generated answers are logged as text only. Suggest a command that also records the signals
+        # that the other scores need.
         flags = ["--model_args", f"pretrained={log.model},record=True", "--tasks", log.task]
         notes.append(
             f"{info.name}: a log holds no probabilities and no thinking, so its only score is the "

@@ -17,9 +17,10 @@ JSON_GAP = r"(?:[\s,\ufeff]|(?:#|//|```).*(?:\n|$))*"
 
 That is white space, commas, byte order marks, comment lines and the code fences of a chat reply.
 """
-# The same gap, which may also hold one bracket of an array of objects: a "[" that is followed by
-# "{", or a "]". Skipping these lets us parse the array's objects one at a time.
-_BETWEEN_JSON_VALUES = re.compile(rf"{JSON_GAP}(?:\[(?=\s*{{)|\])?{JSON_GAP}")
+_ARRAY_START = r"\[(?=\s*{)"  # A "[" that is followed by "{".
+_ARRAY_END = r"\]"
+# Skipping the brackets of an array of objects lets us parse the objects one at a time.
+_BETWEEN_JSON_VALUES = re.compile(f"{JSON_GAP}(?:{_ARRAY_START}|{_ARRAY_END})?{JSON_GAP}")
 _LONGEST_JSON_WORD = len("-Infinity")
 """The length of the longest literal that Python's JSON parser accepts.
 
@@ -36,7 +37,7 @@ def json_rows(chunks: Iterable[str], nested_under: Sequence[str] = ()) -> Iterat
     whole columns, as pandas saves by default: {"question": {"0": "Who?", "1": "When?"}, ...}.
 
     The rows may also be nested under one of the keys in `nested_under`, as in {"data": [row, row]}.
-    Such a file is often a single line, so these rows are numbered 1, 2, ... in place of a line.
+    Such a file is often a single line, so these rows get 1, 2, ... as their line numbers.
     """
     # Numbers stay text, so that 1.50 does not become 1.5. An object is decoded as a tuple of
     # (key, value) pairs, since a dictionary would hide a key that appears twice.
@@ -63,12 +64,13 @@ def json_rows(chunks: Iterable[str], nested_under: Sequence[str] = ()) -> Iterat
 
 def _nesting_key(pairs: _JsonObject, nested_under: Sequence[str]) -> str | None:
     """Return the key under which an object holds a list of rows, or None if it is a row itself."""
-    # An object with a question is a row, even if it also holds a list of objects.
+    # An object with the key "question" is a row, even if it also holds a list of objects.
     if any(key.lower() == "question" for key, _ in pairs):
         return None
     for key, value in pairs:
-        is_list = key.lower() in nested_under and isinstance(value, list)
-        if is_list and all(isinstance(entry, tuple) for entry in value):
+        if key.lower() not in nested_under:
+            continue
+        if isinstance(value, list) and all(isinstance(entry, tuple) for entry in value):
             return key
     return None
 
@@ -110,9 +112,10 @@ def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tu
         try:
             value, end = _decode_value(decoder, text, gap.end())
         except (json.JSONDecodeError, RecursionError) as error:
-            # The value may go on in the next chunk, so read more and parse it again. Doubling the
-            # unparsed text each time keeps the number of retries small for a very long value.
-            more = _read_at_least(unread, len(text) - position) if _is_cut_off(error) else ""
+            # The value may continue in the next chunk, so read more and parse it again. Doubling
+            # the unparsed text each time keeps the number of retries small for a very long value.
+            n_unparsed = len(text) - position
+            more = _read_more_than(unread, n_unparsed) if _is_cut_off(error) else ""
             if more:
                 text = text[position:] + more
                 position = 0
@@ -123,7 +126,7 @@ def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tu
         line = start_line + text.count("\n", gap.end(), end)
         position = end
         yield start_line, value
-        del value  # It can be large, so it is freed before the next one is built.
+        del value  # Free a large value before the next one is built.
 
     # `text[position:]` is now the gap after the last value, where the closing bracket belongs.
     if opens_array and "]" not in text[position:]:
@@ -154,7 +157,7 @@ def _is_cut_off(error: Exception) -> bool:
     return is_at_end or error.msg.startswith("Unterminated string")
 
 
-def _read_at_least(chunks: Iterator[str], n_characters: int) -> str:
+def _read_more_than(chunks: Iterator[str], n_characters: int) -> str:
     """Join the next chunks until they have more than this many characters, or none is left."""
     parts = []
     for chunk in chunks:

@@ -101,7 +101,7 @@ def _parse(
     if "\0" in text:  # A binary file can decode without an error, but text has no NUL character.
         raise UspaceError(f"it is not text. {SAVE_AS_ADVICE}")
     if JSON_START.match(text):
-        # `nested_under` lists the keys that may hold the rows, as in {"key": [row, row]}.
+        # With `nested_under=["data"]`, the file may also have the form {"data": [row, row]}.
         return "json", json_format.json_rows(chunks=[text], nested_under=columns.nested_under)
     return formats.delimited_rows(text, columns)
 
@@ -111,6 +111,9 @@ class TableBuilder:
 
     Most formats have one header. In JSON each row brings its own keys, so the header can change
     from row to row, and the table gets the columns of all rows.
+
+    The user's *mapping* renames columns. For example, `--column correct=ok` reads the file's column
+    "ok" as "correct".
 
     `is_limited=False` turns off the limits on the size of the table and of each value. It is for
     callers that stream the rows, and so never hold the whole table in memory.
@@ -128,7 +131,7 @@ class TableBuilder:
         # What has been collected so far.
         self._blank_row: dict[str, Value] = {}  # Every column, with an empty value.
         self._spelling_by_column: dict[str, str] = {}  # Each column's name as the file spells it.
-        self._mapped_columns: set[str] = set()  # The columns that the user renamed with a mapping.
+        self._mapped_columns: set[str] = set()  # The columns that the user's mapping renamed.
         self._total_characters = 0
 
         # The current header.
@@ -171,7 +174,6 @@ class TableBuilder:
             if spelling.strip():
                 self._width = position
             self._spelling_by_column[name] = spelling
-            # This is the user's mapping of column names, such as {"problem": "question"}.
             mapped_name = self._columns.our_name_by_file_name.get(spelling.strip().lower())
             if mapped_name:
                 self._mapped_columns.add(mapped_name)
@@ -187,12 +189,13 @@ class TableBuilder:
                 raise UspaceError(f"line {line}: two columns are named {name!r}. Rename one.")
 
     def _check_required_columns(self) -> None:
-        missing = self._columns.missing(self._blank_row)
+        column_names = list(self._blank_row)
+        missing = self._columns.missing(column_names)
         if missing:
-            accepted_names = missing[0]  # The first missing column, which may go by several names.
+            accepted_names = missing[0]  # All names that the first missing column may have.
             raise MissingColumnError(
                 f"there is no column named {' or '.join(map(repr, accepted_names))}, only "
-                f"{list(self._blank_row)!r:.300}. Add it, or name yours: --column "
+                f"{column_names!r:.300}. Add it, or name yours: --column "
                 f"{accepted_names[0]}=NAME, or `columns` in --metadata."
             )
 
@@ -204,7 +207,8 @@ class TableBuilder:
         self._warn_of_joined_rows(texts, raw_row.line)
 
         is_blank = not "".join(texts).strip()
-        # The CSV and xlsx parsers yield the header as a row. It recurs in concatenated files.
+        # The CSV and xlsx parsers yield the header as the first row. Every row is checked, because
+        # a file that was concatenated from several files repeats the header further down.
         is_header = self._columns.names(texts[: self._width]) == self._names[: self._width]
         if is_blank or is_header:
             return None
@@ -233,7 +237,7 @@ class TableBuilder:
         """
         if self._file_format in ("json", "parquet", "xlsx"):
             return
-        delimiter = self._file_format
+        delimiter = self._file_format  # The format of a CSV or TSV file is named by its delimiter.
         lines = delimiter.join(texts).split("\n")
         delimiters_in_row = len(texts) - 1
         if len(lines) > 1 and all(text.count(delimiter) == delimiters_in_row for text in lines):

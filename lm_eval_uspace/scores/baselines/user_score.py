@@ -83,7 +83,8 @@ class UserScore(ScoringMethod):
 
         current_values = {}
         for trace_ref, result in self.compute(trace_refs):
-            # A value that is undefined or not finite would be stored as None.
+            # `values` holds one number, or is empty if the trace has no score. Stored records have
+            # None in place of a missing or non-finite number.
             is_defined = len(result.values) > 0 and math.isfinite(result.values[0])
             current_values[trace_ref.item.id] = result.values[0] if is_defined else None
         return current_values != stored_values
@@ -95,9 +96,9 @@ class UserScore(ScoringMethod):
         return "no model needed"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
-        """Raise `UspaceError` early if the formula cannot be computed for any of these traces."""
+        """Raise `UspaceError` early if none of these traces (one or more) can be scored."""
         if self.needs_replay:
-            # This raises if the source of the weights no longer matches the run's manifest.
+            # This raises if the model's current settings differ from those in the run's manifest.
             self.scoring.open_source()
             return
         reasons = []
@@ -111,7 +112,8 @@ class UserScore(ScoringMethod):
     def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Call the formula on each trace. If the formula fails, warn and skip that trace.
 
-        A result without a value has `counts` that say why. The report sums them over the items.
+        A result without a value gives the reason in `counts`, such as {"undefined": 1}. The report
+        adds up these counts over all items.
         """
         recorder = self.scoring.recorder if self.needs_replay else None
         traces = ((trace_ref, trace_ref.trace()) for trace_ref in trace_refs)
@@ -190,8 +192,8 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
     if not definitions:
         return
 
-    # Truncated answers get values too, because a built-in task grades them like any other answer
-    # and includes them in its metric `auroc_all`.
+    # Truncated answers get values too, because `auroc_all`, the AUROC that includes failed answers,
+    # needs them.
     trace_refs = [TraceRef.from_trace(cell, cell.read(item_id)) for item_id in item_ids]
     scores_to_compute: dict[TraceRef, list[Score]] = {}
     signals_to_replay = set()
@@ -216,10 +218,9 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
                     _store_value(stored_by_name[name], trace_ref, value)
                 bar.finish_one()
     for stored in stored_by_name.values():
-        # `start` marks this version as the one that reports show. A score that is new to the cell
-        # stays hidden until at least one item has a stored result.
+        # A score that is new to the cell stays hidden until at least one item has a stored result.
         if stored.method in added_names or stored.records():
-            stored.start()
+            stored.start()  # This makes reports show this version of the formula.
 
 
 def _store_value(stored: StoredScore, trace_ref: TraceRef, value: float) -> None:
