@@ -36,7 +36,10 @@ UNSUPPORTED = {
     "stop_strings": None,
     "exponential_decay_length_penalty": None,
 }
-"""Other settings of transformers' `generate`, each with the value at which it has no effect."""
+"""Settings of transformers' `generate` that our loop lacks, each with the value that turns it off.
+
+A task can still be recorded if all of them are off.
+"""
 UNSUPPORTED_IN_SAMPLING = {"min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 """Further unsupported settings, in the same format. These have an effect only when sampling."""
 
@@ -58,7 +61,7 @@ def apply_chat_template(spec: ModelSpec, messages: list[Json], add_generation_pr
 def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
     """Return why our loop would not generate `hf`'s tokens for a task, or None if it would.
 
-    The reason is a clause for a message about the task, so its "it" and "its" mean the task.
+    The reason becomes part of a message about the task, and refers to the task as "it".
 
     Args:
         spec: The model. Its checkpoint has default generation settings, which `hf` applies too.
@@ -67,7 +70,8 @@ def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
     # This renames aliases (`max_new_tokens` becomes `max_gen_toks`), and always sets `do_sample`.
     # `DEFAULT_BUDGET` fills in a missing `max_gen_toks`, whose value does not matter here.
     task_settings = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
-    # `hf` would pass a temperature of 0 to transformers, which refuses to sample with it.
+    # If the temperature is missing or 0, `hf` passes 0 to transformers, which then refuses to
+    # sample. We leave such a task to `hf`, so that it behaves the same under both model classes.
     if task_settings["do_sample"] and not task_settings.get("temperature"):
         return "it samples without a temperature"
 
@@ -84,6 +88,6 @@ def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
 
     unknown = set(task_settings).difference(SUPPORTED, UNSUPPORTED, UNSUPPORTED_IN_SAMPLING)
     if unknown:
-        first_by_alphabet = min(unknown)
-        return f"its generation setting {first_by_alphabet} is not implemented here"
+        example = sorted(unknown)[0]
+        return f"its generation setting {example} is not implemented here"
     return None

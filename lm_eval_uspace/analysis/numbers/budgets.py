@@ -49,10 +49,10 @@ class BudgetResult:
 def budget_curve(scope: Scope) -> list[BudgetResult]:
     """Return the results under a few smaller budgets, followed by those of the run as it is.
 
-    A budget is a power of two that cuts off at least one answer, and still leaves `MIN_BIN_SIZE`
-    scored answers (enough for one length bin) in every cell. Only the largest `MOST_BUDGETS` such
-    budgets are tried. The list is empty if there is no such budget, or if too many of the scope's
-    answers are lacking (not yet generated or graded).
+    Each budget is a power of two. It must cut off at least one answer, and still leave enough
+    scored answers for one length bin in every cell. Of the budgets that qualify, the `MOST_BUDGETS`
+    largest are used. The list is empty if none qualifies, or if too many of the scope's answers are
+    lacking (not yet generated or graded).
     """
     if scope.lacks_many_answers:
         return []
@@ -73,7 +73,8 @@ def budget_curve(scope: Scope) -> list[BudgetResult]:
 
 def _within(cell: ScoredCell, budget: int | None) -> Bools:
     """Return a mask of the rows that are scored and within the budget. None means no limit."""
-    return cell.scored & (cell.length <= (budget or np.inf))
+    limit = budget or np.inf
+    return cell.scored & (cell.length <= limit)
 
 
 def _result_at(scope: Scope, budget: int | None) -> BudgetResult:
@@ -82,7 +83,7 @@ def _result_at(scope: Scope, budget: int | None) -> BudgetResult:
     kept_rows = {cell: _within(cell, budget) for cell in scope.cells}
     aurocs_by_seed = [_aurocs(cell, rows, names) for cell, rows in kept_rows.items()]
     aurocs = np.mean(aurocs_by_seed, axis=0)  # [seeds, scores] -> [scores]
-    # `cell.counted` is a mask of the scored, failed and undecided answers.
+    # The denominator is the number of scored, failed and undecided answers.
     kept_shares = [rows.sum() / cell.counted.sum() for cell, rows in kept_rows.items()]
     accuracies = [1 - cell.wrong[rows].mean() for cell, rows in kept_rows.items()]
     return BudgetResult(
@@ -101,9 +102,10 @@ def _describe_shortage(kept_rows: dict[ScoredCell, Bools]) -> str:
         wrong = cell.wrong[rows]
         for outcome, count in (("wrong", int(wrong.sum())), ("right", int((~wrong).sum()))):
             if count < FEWEST_OF_EACH:
-                # The report prints, for example, "under 256, it keeps 3 wrong answers".
+                # With a single seed, the report prints "under 256, it keeps 3 wrong answers", where
+                # "it" is the run.
                 subject = f"seed {cell.seed}" if len(kept_rows) > 1 else "it"
-                answers = counted(count, f"{outcome} answer")
+                answers = counted(count, f"{outcome} answer")  # Such as "3 wrong answers".
                 return f"{subject} keeps {answers}"
     return ""
 

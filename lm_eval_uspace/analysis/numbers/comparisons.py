@@ -2,7 +2,7 @@
 
 Each comparison is first made on the scored answers alone. If it gets a verdict, it is repeated with
 the failed or undecided answers included, once for each `CountingWay`. If any repeat gives another
-verdict, the final verdict says that the outcome depends on those answers.
+verdict, the final verdict becomes, for example, "depends on the truncated answers".
 
 Here a *verdict* is a comparison's outcome, such as "better", and not an answer's grade. A *series*
 is a value followed by its values in the bootstrap resamples.
@@ -74,7 +74,8 @@ def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreC
     """
     if not (family.pairs and scopes):
         return []
-    # `n_corrected_for` is 0, unless the family asks to be corrected for more pairs than it has.
+    # `n_corrected_for` is normally 0. It is set if the pairs were picked from a larger set, so that
+    # the correction covers that whole set.
     n_comparisons = family.n_corrected_for or len(family.pairs)
     level = bonferroni_level(n_comparisons)
     # A corrected interval ends further out in the tails, which takes more resamples. We use at
@@ -88,6 +89,7 @@ def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreC
     comparisons = []
     for scope in scopes:
         for pair in family.pairs:
+            # A metric that needs length bins leaves out the tasks that are too small for them.
             cells = scope.cells_for(pair.metric)
             series = {cell: differences[cell][pair] for cell in cells if pair in differences[cell]}
             result = _result_on_scored(scope, pair, series, level)
@@ -144,8 +146,8 @@ def _average(
     scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], level: float
 ) -> Comparison:
     """Average a pair's differences over the cells, and derive the interval and the verdict."""
-    # A task with few answers often has a NaN metric in a resample. `small_cells` replaces such a
-    # NaN with the cell's value on all its answers.
+    # In a small task, a resample may draw no wrong answer, which makes its metric NaN. With
+    # `small_cells=True`, such a NaN is replaced by the cell's value without resampling.
     mean_difference = average_with_interval(series, level, small_cells=scope.has_small_tasks)
     return to_comparison(mean_difference, pair.metric, level)
 
@@ -155,7 +157,8 @@ def _result_on_scored(
 ) -> Comparison:
     """Return a comparison's result on the scored answers, or why it has no verdict."""
     result = _average(scope, pair, series, level)
-    result = replace(result, missing=scope.n_scored - result.n)
+    n_left_out = scope.n_scored - result.n  # Such as the answers that lack one of the two scores.
+    result = replace(result, missing=n_left_out)
     absent = [name for name in pair.names if name not in scope.scores]
     constant = [name for name in pair.names if name in scope.constant_scores]
     if scope.lacks_many_answers:
@@ -166,11 +169,14 @@ def _result_on_scored(
         reason = f"{constant[0]} is constant"
     elif np.isnan(result.difference):
         reason = _why_undefined(series, pair)
-    elif not result.reason and (too_few := why_too_few_for_verdict(list(series), pair.names)):
+    elif result.reason:  # The verdict is already "undefined", and `reason` says why.
+        return result
+    elif too_few := why_too_few_for_verdict(list(series), pair.names):
         # With so few answers the interval would be far too narrow, so keep only the difference.
         return replace(result, low=np.nan, high=np.nan, verdict="undefined", reason=too_few)
     else:
         return result
+    # In the first four cases, the difference itself is withheld too.
     return replace(
         result, difference=np.nan, low=np.nan, high=np.nan, verdict="undefined", reason=reason
     )
@@ -268,16 +274,17 @@ def _worst_case_values(cell: ScoredCell, newly_scored: np.ndarray, recheck: _Rec
 
     Both values are NaN for an answer that is not scored, or that still lacks one of the scores.
     """
-    # `perfect` is a score that ranks every wrong answer highest, and `-perfect` is the worst score.
-    # The score that the verdict favours is filled from `-perfect`, and the other from `perfect`.
-    perfect = np.where(cell.wrong, np.inf, -np.inf)
-    fills_by_verdict = {"better": (-perfect, perfect), "worse": (perfect, -perfect)}
+    # The best possible score is highest on every wrong answer. The verdict "better" favours the
+    # first score, so that score is filled with the worst values, and the second with the best.
+    best = np.where(cell.wrong, np.inf, -np.inf)
+    worst = -best
+    fills_by_verdict = {"better": (worst, best), "worse": (best, worst)}
     first_fill, second_fill = fills_by_verdict.get(recheck.verdict, (np.nan, np.nan))
     pair_values = []
     for name, fill in ((recheck.pair.first, first_fill), (recheck.pair.second, second_fill)):
-        # A fitted score's values can be offset between cross-validation folds, which distorts an
-        # AUROC near 0.5. For such a weak score, `aligned` has the values with the offsets removed.
-        # For any other score it is None.
+        # A fitted score has a separate fit for each cross-validation fold, so one fold's values can
+        # be higher than another's throughout. These offsets distort an AUROC near 0.5, so for
+        # such a score `aligned` has values without them. For any other score, `aligned` is None.
         aligned = cell.aligned_column(name, controlled=is_controlled(recheck.pair.metric))
         values = cell.scores[name] if aligned is None else aligned
         pair_values.append(np.where(newly_scored & np.isnan(values), fill, values))

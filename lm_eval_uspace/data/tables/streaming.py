@@ -25,7 +25,7 @@ _SIGNATURE_BYTES = 4
 
 
 def table_format(path: Path) -> str:
-    """Return `xlsx`, `parquet`, `json` or `text`, judging by the start of the file's content."""
+    """Return "xlsx", "parquet", "json" or "text" (CSV or TSV), from how the file begins."""
     with naming_table_errors(path):
         with open_bytes(path) as file:
             signature = file.read(_SIGNATURE_BYTES)
@@ -37,11 +37,13 @@ def table_format(path: Path) -> str:
         if "\0" in start:  # A binary file can decode without an error, but text has no NUL.
             # `naming_table_errors` puts the file's path in front of this message.
             raise UspaceError(f"it is not text. {SAVE_AS_ADVICE}")
-        return "json" if JSON_START.match(start) else "text"
+        return "json" if JSON_START.match(start) else "text"  # JSON tables start with { or [{.
 
 
 def stream_rows(path: Path, columns: ColumnSpec) -> Iterator[Row]:
-    """Yield a table's rows. A JSON row has only its own keys, so the columns can vary by row.
+    """Yield a table's rows.
+
+    In a JSON file, rows can have different keys. Missing keys are not filled in with blanks.
 
     Raises:
         UspaceError: If the file is malformed or lacks a required column.
@@ -58,5 +60,6 @@ def stream_rows(path: Path, columns: ColumnSpec) -> Iterator[Row]:
             chunks = text_chunks(path)
             first_chunk = next(chunks, "")  # The header and the delimiter are detected in it.
             delimiter, raw_rows = formats.delimited_rows(first_chunk, columns, rest=chunks)
-            file_format = delimiter  # `TableBuilder` names a CSV format by its delimiter, like ",".
-        yield from TableBuilder(path, file_format, columns, is_limited=False).rows(raw_rows)
+            file_format = delimiter  # `TableBuilder` expects "," or "\t", for example, not "text".
+        builder = TableBuilder(path, file_format, columns, is_limited=False)  # No size limits.
+        yield from builder.rows(raw_rows)

@@ -43,7 +43,8 @@ def read_rich_signals(
     for trace in traces:
         sequence = ForcedSequence.from_answer(trace.prompt_ids.tolist(), trace.token_ids.tolist())
         trace_of[sequence] = trace
-    # `ForcedPasses` runs teacher-forced passes in batches, one chunk of positions at a time.
+    # `ForcedPasses` runs teacher-forced passes in batches, one chunk of positions at a time. It
+    # takes the prompts so that it can compute their common prefix only once.
     passes = ForcedPasses(runner, [trace.prompt_ids.tolist() for trace in traces])
     passes.max_rows = min(passes.max_rows, MAX_ROWS)
     if "states" in needs:
@@ -51,20 +52,17 @@ def read_rich_signals(
         row_bytes = longest * runner.architecture.width * _FLOAT32_BYTES
         passes.max_rows = min(passes.max_rows, max(1, MAX_STATE_BYTES // row_bytes))
 
-    for sequence, holder in passes.run(list(trace_of), partial(_read_batch, passes, needs)):
-        # `holder` is a list with one item: the answer's arrays. `_read_batch` explains why.
+    read_batch = partial(_read_batch, passes, needs)
+    for sequence, holder in passes.run(list(trace_of), read_batch):
+        # `passes.run` keeps a batch's results alive while it reads the next batch. So each result
+        # is a one-item list, which we empty. The arrays are then freed once the caller drops them.
         yield trace_of[sequence], holder.pop()
 
 
 def _read_batch(
     passes: ForcedPasses, needs: Collection[RichSignal], batch: list[ForcedSequence]
 ) -> list[list[RichFields]]:
-    """Read one batch, and return each sequence's arrays.
-
-    Each answer's arrays are wrapped in a one-item list, so that they can be freed early.
-    `ForcedPasses.run` still refers to a batch's results while it reads the next batch. Once the
-    caller has popped the arrays, `run` refers only to empty lists.
-    """
+    """Read one batch, and return each sequence's arrays in a one-item list of their own."""
     width = passes.runner.architecture.width
     rows = [_empty_fields(_n_generated(sequence), width, needs) for sequence in batch]
     for chunk in passes.chunks(batch):
@@ -103,10 +101,11 @@ def _chunk_candidates(passes: ForcedPasses, chunk: ForcedChunk) -> tuple[Tensor,
     top_logprobs = torch.zeros(*chunk.output_mask.shape, DEEPCONF_TOP)
     top_ids = torch.zeros(*chunk.output_mask.shape, DEEPCONF_TOP, dtype=torch.long)
     wanted_pairs = chunk.output_mask.nonzero()  # [wanted positions, 2]: a row and a column each.
-    positions_per_step = passes.chunk  # Logits are large, so only this many are computed at once.
-    for row_column_pairs in wanted_pairs.split(positions_per_step):
-        if len(row_column_pairs) == 0:  # The chunk lies wholly within the prompts.
-            continue
+    if len(wanted_pairs) == 0:  # The chunk lies wholly within the prompts.
+        return top_logprobs, top_ids
+    # Logits are large, so they are computed for a limited number of positions at a time.
+    chunk_size = passes.chunk
+    for row_column_pairs in wanted_pairs.split(chunk_size):
         rows, columns = row_column_pairs.T
         # `head_inputs` are the final hidden states, which the model's output head maps to logits.
         logprobs, ids = top_candidates(passes.runner.logits(chunk.head_inputs[rows, columns]))

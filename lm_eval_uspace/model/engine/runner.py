@@ -41,8 +41,8 @@ CHUNK_TOKENS = 256
 BYTES_PER_LOGIT = 16
 # The names that different architectures give to the cache argument of `forward`.
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
-# Some models apply a *soft cap* c to their logits: c * tanh(logits / c). `_logit_function` tests
-# the output head on values between -64 and 64, which give logits large enough to reveal a cap.
+# Some models apply a *soft cap* c to their logits: c * tanh(logits / c). This barely changes small
+# logits, so `_logit_function` tests the output head on inputs as large as this.
 _TEST_INPUT_MAGNITUDE = 64
 DecodingMode = Literal["batched", "alone", "uncached"]
 """How a model is decoded: many rows at once, one row with its cache, or one row with no cache."""
@@ -70,7 +70,7 @@ class ModelRunner:
     Args:
         model: The transformers model, on its devices.
         options: The user's options, which may name the read-out block and the model's parts.
-        rows: The user's limit on the batch size.
+        rows: The user's limit on the batch size. The runner only stores it for its callers.
         encode_prompt: Turns a question into the token ids of its prompt. The self-tests
             (self_test.py) use it when they try batching and caching on this model.
     """
@@ -128,7 +128,7 @@ class ModelRunner:
         Args:
             ids: [rows, positions] The tokens to feed, on any device.
             keep: Logits and states are returned for the last `keep` positions only.
-            cache: The cache of the earlier tokens, which is extended in place.
+            cache: The cache of the earlier tokens, which is extended in place. It may be None.
             use_cache: Whether the model should cache these tokens.
             generated: Marks the tokens that come after the prompt, since only those are steered.
                 It is a mask [rows, positions], or True for all tokens, or False for none.
@@ -144,7 +144,7 @@ class ModelRunner:
         if self.cache_name:
             arguments[self.cache_name] = cache
             arguments["use_cache"] = use_cache
-        states = []
+        states = []  # One entry for each call of the read-out block, which is normally called once.
 
         def steer_and_save(_block: nn.Module, _inputs: object, output: Any) -> object:
             if self.steering and generated is not False:
@@ -157,7 +157,7 @@ class ModelRunner:
             # `prepend` runs this hook first, so the block's other hooks see the steered output.
             readout_block.register_forward_hook(steer_and_save, prepend=True),
             self.architecture.head.register_forward_hook(self._upcast_before_cap),
-            lean_attention(),  # Wraps the `sdpa` attention of transformers. See attention.py.
+            lean_attention(),  # Our version of `sdpa` attention, which can read a paged cache.
             no_cudnn_attention(),  # cuDNN repeats a slow set-up for each new sequence length.
         ):
             output = self.model(input_ids=send_to_device(ids, self.device), **arguments)
@@ -183,14 +183,14 @@ class ModelRunner:
             prompt_lengths: The length of each row's prompt, for steering. Leave it empty if all the
                 tokens belong to the prompts.
         """
-        rows, count = ids.shape
+        n_rows, count = ids.shape
         output = self.forward(
             ids,
             keep=keep,
             cache=cache,
             generated=generated_positions(prompt_lengths, start, count),
-            position_ids=torch.arange(start, start + count).repeat(rows, 1),
-            attention_mask=torch.ones(rows, start + count, dtype=torch.long),
+            position_ids=torch.arange(start, start + count).repeat(n_rows, 1),
+            attention_mask=torch.ones(n_rows, start + count, dtype=torch.long),
         )
         return output.logits, output.states
 
@@ -215,17 +215,18 @@ class ModelRunner:
         total: dict[torch.device, float] = defaultdict(float)
         total[self.device] += BYTES_PER_LOGIT * self.architecture.vocab_size
         for (device, token_limit), token_bytes in self.cache_sizes.items():
-            is_in_pages = paged and token_limit == math.inf
+            is_full_attention = token_limit == math.inf
+            is_in_pages = paged and is_full_attention
             if not is_in_pages:
                 # A padded cache reserves room for up to `HEADROOM` further tokens.
                 total[device] += token_bytes * min(token_limit, tokens + caches.HEADROOM)
         return total
 
     def page_bytes(self, tokens: int) -> dict[torch.device, float]:
-        """Estimate the bytes that the pages of a row of this length take on each device."""
+        """Estimate the bytes on each device for the pages of one row with this many tokens."""
         total: dict[torch.device, float] = {}
         for (device, token_limit), token_bytes in self.cache_sizes.items():
-            if token_limit == math.inf:  # Only layers that keep every token are paged.
+            if token_limit == math.inf:  # Only full-attention layers are paged.
                 # Add one page, since a row's last page is allocated even if it is almost empty.
                 total[device] = token_bytes * (tokens + PAGE_TOKENS)
         return total
@@ -269,7 +270,11 @@ class ModelRunner:
         return self._logits_by_full_pass
 
     def _logits_by_full_pass(self, head_inputs: Tensor) -> Tensor:
-        """Run the whole model on one arbitrary token, but give its head `head_inputs` instead."""
+        """Run the whole model on one arbitrary token, but give its head `head_inputs` instead.
+
+        The model thus applies its own cap or scale. It returns logits for all n positions of
+        `head_inputs` [1, n, d], although it was fed only one token.
+        """
 
         def swap_inputs(_head: nn.Module, _inputs: object) -> tuple[Tensor]:
             return (head_inputs,)

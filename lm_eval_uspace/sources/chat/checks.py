@@ -63,11 +63,11 @@ class ServerChecks:
     def __init__(self, probe: ServerProbe, thinking: bool | None) -> None:
         self._probe = probe
         self._traits = probe.traits
-        # The fields of the run's own requests, but with a fixed seed.
-        self._fields = merged_fields(
-            self._traits.request_fields(thinking) or {}, probe.common_fields, {"seed": 1}
-        )
-        # The public versions of these two methods cache their result for each argument.
+        # Use the same fields as the run's requests, but a fixed seed. `request_fields` gives None
+        # for a server that was not probed.
+        server_fields = self._traits.request_fields(thinking) or {}
+        self._fields = merged_fields(server_fields, probe.common_fields, {"seed": 1})
+        # Callers use these cached wrappers, so that a check is not repeated for the same argument.
         self.why_logprobs_not_raw = cache(self._why_logprobs_not_raw)
         self.context_window = cache(self._context_window)
 
@@ -76,7 +76,7 @@ class ServerChecks:
         # There is nothing to check without log-probabilities, or if no temperature can be set.
         if "logprobs" not in self._fields or "temperature" in self._traits.refused:
             return None
-        # Even a server that scales by the temperature may return raw values at temperature 0 or 1.
+        # Even a server that scales by the temperature gives raw values at 1, and may do so at 0.
         may_be_raw = sampling.temperature in (0, 1)
         try:
             at_one = self._open_answer(Sampling(temperature=1.0)).first_top
@@ -90,7 +90,8 @@ class ServerChecks:
             return None if may_be_raw else UNTRIED
         # The server scales, and the run's temperature is 0 or 1. `at_one` is raw, since scaling by
         # 1 changes nothing. So the run's values are raw if they match `at_one`.
-        likeliest = _likeliest(at_one, among=at_one)
+        likeliest = _likeliest(at_one, among=at_one.keys())
+        # A token that is absent from `as_sampled` makes the gap infinite.
         gap = max(abs(at_one[token] - as_sampled.get(token, -math.inf)) for token in likeliest)
         return SCALED if gap > ROUNDING else None
 
@@ -109,7 +110,8 @@ class ServerChecks:
             logprobs = self._open_answer(Sampling(temperature=1.0)).logprob or []
         except RefusedError:
             return False
-        # Skip the first token: under speculative decoding it is real even if the rest are made up.
+        # Skip the first token. Under speculative decoding, a server gives a real log-probability
+        # for that token even if it gives zeros for all the others.
         return any(value < 0 for value in logprobs[1:])
 
     def _open_answer(self, sampling: Sampling) -> Completion:
@@ -123,7 +125,8 @@ class ServerChecks:
             "top_logprobs": self._fields.get("top_logprobs") or 2,
         }
         fields = merged_fields(self._fields, sampling_fields)
-        # Some servers refuse a budget this small. They are asked again with a larger one.
+        # Try a tiny budget first. `send_until_text` retries if hidden thinking uses it up. A
+        # server that refuses such a small budget is asked again with a larger one.
         with suppress(RefusedError):
             return self._probe.send_until_text(OPEN_PROMPT, ONE_WORD_BUDGET, fields)
         return self._probe.send(OPEN_PROMPT, SHORT_BUDGET, fields)
@@ -161,8 +164,8 @@ class ServerChecks:
 
         # Sign 1: the prompt is shorter than when we ask the server to close the model's turn.
         not_continuing = CONTINUE_MESSAGE_FIELDS | {"continue_final_message": False}
-        closed = self._try_answer_start(not_continuing)
-        prompt_length = continued.prompt_length or 0
+        closed = self._try_answer_start(not_continuing)  # None if the server refuses.
+        prompt_length = continued.prompt_length or 0  # 0 if the server reports no token count.
         if closed and 0 < prompt_length < (closed.prompt_length or 0):
             return True
 
@@ -176,13 +179,13 @@ class ServerChecks:
         # fields: it closed the model's turn and opened another.
         question_alone = self._probe.send(EASY_PROMPT, ONE_WORD_BUDGET, self._fields)
         added_tokens = prompt_length - (question_alone.prompt_length or 0)
-        if closed is None or added_tokens >= _CLOSED_TURN_TOKENS:
+        if added_tokens >= _CLOSED_TURN_TOKENS:
             return False
 
         # The token counts were inconclusive, and may be only estimates. Sign 3: the answer changes
         # with `continue_final_message`. To rule out chance, both requests are repeated, and each
         # must give the same answer as before.
-        if continued.content == closed.content:
+        if closed is None or continued.content == closed.content:
             return False
         for first, fields in ((continued, CONTINUE_MESSAGE_FIELDS), (closed, not_continuing)):
             second = self._try_answer_start(fields)
