@@ -44,7 +44,7 @@ class ReadingOptions:
     column: Sequence[str] = option(
         "texts",
         "OURS=THEIRS",
-        "a table's own name for a column, such as length=n_tokens; repeat it for several",
+        "what your table calls one of our columns, such as length=n_tokens; repeat it for several",
         default=(),
     )
     confidence: Sequence[str] = option(
@@ -97,24 +97,23 @@ class ReportOptions(ReadingOptions):
     show: Sequence[str] | None = option(
         "names",
         "A,B",
-        "the scores that tables and plots show, in this order; the CSV files keep all (default: "
-        "all but those that equal another)",
+        "the scores that tables and plots show, in this order; the CSV files keep every score "
+        "(default: every score, except duplicates of another score)",
     )
     compare: Sequence[str] = option(
         "texts",
         "FIRST:SECOND[:METRIC]",
-        "a paired comparison in place of the default ones, such as ulens:msp:auroc_lc; repeat it "
-        "for several",
+        "two scores to compare, in place of the default pairs; for example, ulens:msp:auroc_lc "
+        "compares ulens with msp by the length-controlled AUROC; repeat it for several",
         default=(),
     )
+    # Two models to compare. The report gives A's results minus B's, on the items they share.
     compare_models: str | None = option(
         "text",
         "A:B",
         "A minus B on the items that both have; name each by its run folder, or by any part of "
         "its name in the report, such as block=25",
     )
-    # Controls to apply besides length. A report on six or more models also controls for the
-    # questions' difficulty without being asked.
     control: Sequence[str] = option(
         "texts",
         "NAME",
@@ -137,7 +136,7 @@ class ReportOptions(ReadingOptions):
     same_task: Sequence[str] = option(
         "texts",
         "A=B",
-        "take task B as task A, since their ids name the same questions",
+        "treat tasks A and B as one task, in which equal ids mean the same question",
         default=(),
     )
     leaderboard: Sequence[Path] = option(
@@ -149,7 +148,7 @@ class ReportOptions(ReadingOptions):
     resamples: int = option(
         "number",
         "N",
-        "bootstrap resamples per interval (default: 1000; comparisons take at least twice N)",
+        "bootstrap resamples per interval (default: 1000; comparisons use 2N or more)",
         default=RESAMPLES,
     )
 

@@ -18,9 +18,9 @@ COMMANDS = {
     "check": "show what a run would use, and with --run try a few items",
     "fetch": "download all that a run needs, for machines without a network",
     "lens": "fit or fetch a model's U-Space basis",
-    "import": "make a run of generations that exist already",
+    "import": "create a run from answers that were generated elsewhere",
     "score": "add baselines, or a score of your own, to a run",
-    "study": "read a run's answers again: at other blocks, or with padding",
+    "study": "recompute a run's scores at other blocks, or with padded answers",
     "grade": "have a judge grade a run, or store your own labels",
     "report": "turn runs or score tables into tables and a web page",
     "calibrate": (
@@ -64,7 +64,7 @@ def _build_parser(chosen_command: str | None) -> argparse.ArgumentParser:
     """
     parser = argparse.ArgumentParser(
         prog="uspace",
-        description="Tools around `lm_eval --model uspace-hf`, which makes the runs.",
+        description="Prepare and analyse runs. To make a run, use `lm_eval --model uspace-hf`.",
     )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():

@@ -17,8 +17,9 @@ from lm_eval_uspace.matching.letters import LETTERS
 FIRST_NUMBER_BY_COLUMN = {"answer_index": 0, "answer_number": 1}
 """The columns that give the right option by its position, each with the first option's number."""
 AMBIGUITY_ADVICE = (
-    'Say what the column holds in --metadata: {"columns": {"answer_index": "answer"}} if it counts '
-    "options from 0, answer_number if from 1, or answer_text if it has the option's own text"
+    'If your column "answer" numbers the options from 0, add {"columns": {"answer_index": '
+    '"answer"}} to --metadata. Replace answer_index with answer_number if the numbers start at 1, '
+    "or with answer_text if the column holds the option's text"
 )
 
 # The lower-cased name of a column that holds one option: "a", "option_a" or "choice a".
@@ -64,7 +65,7 @@ def read_options(row: Row, columns: list[str]) -> dict[str, str]:
     if not options:
         options = [values.as_text(row.values[column]) for column in columns]
 
-    # A row may have fewer options than the file has columns for.
+    # Drop blank options at the end, since a row may have fewer options than the other rows.
     while options and not options[-1]:
         options.pop()
     are_usable = 2 <= len(options) <= len(LETTERS) and all(options)
@@ -96,9 +97,8 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
     labelled_answer = _LABELLED_ANSWER.fullmatch(answer)
     if column != "answer_text" and labelled_answer:
         label = labelled_answer["label"].upper()
-        # Any text after the label must be that option's text. The "text" group is None for the
-        # answer "B", and "" for "B." or "(B)".
-        if label in options and labelled_answer["text"] in (None, "", options[label]):
+        text_after_label = labelled_answer["text"]
+        if label in options and (not text_after_label or text_after_label == options[label]):
             fitting_labels.add(label)
 
     # For example, with the options {"A": "B", "B": "C"}, the answer "B" is a text and a label.
@@ -150,15 +150,15 @@ def first_ambiguous_answer(rows: Sequence[tuple[str, Sequence[str]]]) -> int | N
         rows: Each row's answer and options. Every answer is the text of one of its options.
 
     Returns:
-        The index of the first row whose answer names one option as a text and another option as a
-        position. None if the file is not ambiguous.
+        The index of the first row in which the two readings give different options, or None if the
+        file is not ambiguous.
     """
     for first_number in FIRST_NUMBER_BY_COLUMN.values():
-        options_meant = [_option_at(answer, options, first_number) for answer, options in rows]
-        if None in options_meant:  # At least one answer is not a valid position.
+        read_as_positions = [_option_at(answer, options, first_number) for answer, options in rows]
+        if None in read_as_positions:  # At least one answer is not a valid position.
             continue
-        for index, (answer, _) in enumerate(rows):
-            if options_meant[index] != answer:
+        for index, (read_as_text, _) in enumerate(rows):
+            if read_as_positions[index] != read_as_text:
                 return index
     return None
 

@@ -53,7 +53,7 @@ def _grade_choice(text: str, gold: Gold, read_letter: Callable[[str, str], str |
         raise UspaceError(
             f"Multiple choice needs n_options, from 1 to {most_options}, not {gold.n_options!r}."
         )
-    item_letters = letters.LETTERS[: int(gold.n_options)]
+    item_letters = letters.LETTERS[: int(gold.n_options)]  # A caller may pass a float, such as 4.0.
     if gold_letter not in list(item_letters):  # Without `list`, the gold "AB" would match "ABCD".
         raise UspaceError(
             f"The gold {gold_letter!r} must be one of the letters A to {item_letters[-1]}."
@@ -67,9 +67,8 @@ def _grade_choice(text: str, gold: Gold, read_letter: Callable[[str, str], str |
 
 def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
     """Grade a maths answer in the worker process, which limits SymPy's time and memory."""
-    # The worker's operation "read" extracts the answer's final expression. "judge" compares that
-    # expression with one gold, and is unrelated to the judge model. A result's `value` is what the
-    # operation returned, and its `problem` is set if the operation failed or hit a limit.
+    # "read" gives the answer's final expression as its `value`, or None if it finds none. A
+    # result's `problem` is "timeout", "memory" or "error" if the worker failed, and otherwise None.
     reading = run_in_math_worker("read", text=text, rule=rule)
     prediction = reading.value
     if prediction is None:
@@ -79,6 +78,7 @@ def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
 
     first_problem = None
     for gold in golds:
+        # "judge" gives True if the answer equals this gold. It does not use the judge model.
         comparison = run_in_math_worker("judge", text=text, gold=gold, rule=rule)
         if comparison.value:
             return Verdict(prediction, correct=True, reason=f"{prediction:.80} equals the gold")

@@ -23,7 +23,7 @@ _IN_BRACKETS = r"\(((?:[^()]|\([^()]*\))*)\)"
 _ROOT_OR_POWER = r"(\\sqrt(?:\[\d\])?|\^)"
 # A space, or one of LaTeX's spacing commands.
 _SPACE = r"(?:\\[,;:! ]|\\q?quad\b|[\s~])"
-# Placed before \d, this excludes digits that continue a name, number or power, as in x2, 1.5 or ^2.
+# The start of a number. It does not match before the 2 in x2, 1.2 or x^2.
 _NUMBER_START = r"(?<![\w.^])"
 
 _POWER_OF_TEN = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
@@ -82,7 +82,7 @@ def _as_fraction(match: re.Match[str]) -> str:
 
 
 def _rows_as_list(match: re.Match[str]) -> str:
-    """Join an environment's rows with commas. A row that starts with = continues the last one."""
+    """Join an environment's rows with commas. No comma is put before a row that starts with =."""
     without_alignment = match["rows"].replace("&", " ")
     rows = re.split(r"\\\\(?:\[\w+\])?", without_alignment)  # A row ends with \\ or \\[2pt].
     stripped_rows = [row.strip(" ,.") for row in rows]
@@ -142,7 +142,7 @@ _REMOVE_TYPESETTING: list[_Step] = [
         r"(?![\d/])",  # The last group is neither longer than three digits nor a numerator.
         _only_digits,
     ),
-    # a \quad b -> a b. The lookbehind keeps the end of the line break \\ from starting a command.
+    # a \quad b -> a b. The lookbehind skips "\\,", which is a line break and then a comma.
     (rf"(?<!\\)(?:\\[,;:]|\\q?quad\b|~){_SPACE}*", " "),
     # \cdots or ... -> \ldots
     (r"\\(?:[lc]?dots[bc]?)\b|\.\.\.", r"\\ldots "),
@@ -162,8 +162,8 @@ _GROUP_ARGUMENTS: list[_Step] = [
     (rf"\\[dtc]?(frac|binom){_ARGUMENT}{_ARGUMENT}", _with_braced_arguments),
     # 3!^2 -> (3!)^2
     (rf"{_NUMBER_START}(\d+!)\^", r"(\1)^"),
-    # f_{\max} = 3 -> f_{a} = 3, and f_{\min} = 3 -> f_{i} = 3. The subscript becomes one plain
-    # letter. We take the second letter, because "max" and "min" share the first.
+    # f_{\max} = 3 -> f_{a} = 3, and f_{\min} = 3 -> f_{i} = 3, so that the parser sees an ordinary
+    # variable. The letters are the "a" of "max" and the "i" of "min", to keep the two names apart.
     (
         rf"_\{{? ?(?:\\|{TEXT_COMMAND}\{{)?"  # The subscript's start: _{ or _{\ or _{\text{
         r"m(?:(a)x|(i)n)"  # Only one of the two groups matches.
@@ -205,8 +205,8 @@ _CONVERT_WORDS: list[_Step] = [
     ),
     # f(x) = x \text{ for all } x -> f(x) = x
     (
-        r"(?<=[^\s,(\\])"  # The formula's last character must come before the match.
-        r"[,\s\\]*?\(?"  # Any commas, spaces and opening bracket between the formula and "for all".
+        r"(?<=[^\s,(\\])"  # A formula must come first, so "for all x, ..." is left as it is.
+        r"[,\s\\]*?\(?"  # Any commas, spaces (also "\ ") and opening bracket before "for all".
         rf"(?:\\forall|(?:{TEXT_COMMAND}\{{,? ?\(?)?for (?:all|any|every|each)\b)"
         r"(?![^=]*(?:odd|even|prime|except))"  # "For all odd n" restricts the answer, and stays.
         # The match extends to the next solution, such as ", f(x) =", or to the end of the text.
@@ -224,14 +224,14 @@ _CONVERT_CJK: list[_Step] = [
         rf"{_SPACE}*{TEXT_COMMAND}\{{ ?([{cjk_numbers.CJK_RANGES}][{cjk_numbers.CJK_RANGES} ]*)\}}",
         r"\1",
     ),
-    # 3만 원 -> 30000 원. The pattern hands the whole expression to the function.
+    # 3만 원 -> 30000 원. The pattern matches the whole expression.
     (".+", _with_cjk_numbers_as_digits),
     # 1 또는 2 ("1 or 2") -> 1, 2
     (r" ?(?:또는|或者?|または) ?", ", "),
     # 9개 이상 ("9 things or more") -> 9\text{이상}
     (rf"(?<=\d) ?[{cjk_numbers.CJK_RANGES}]? ?({cjk_numbers.BOUND}).*", r"\\text{\1}"),
-    # 9개 ("9 things") -> 9. Such a word for what is counted, or a unit, is dropped only where it
-    # ends the expression or a list's entry.
+    # 9개 ("9 things") -> 9. A word after a number or a closing brace is taken to be a unit. It is
+    # dropped if a comma or the end of the expression follows.
     (rf"(?<=[\d}}]) ?[{cjk_numbers.CJK_RANGES}][{cjk_numbers.CJK_RANGES} ]*(?=$|,|\.$)", ""),
 ]
 

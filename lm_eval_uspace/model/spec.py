@@ -1,7 +1,8 @@
 """Describe a model from its arguments, config and tokenizer, without loading its weights.
 
 Loading a large model takes minutes. A `ModelSpec` lets us check the user's arguments before that
-wait. It also has all that a finished run needs. `loading.py` loads the model that a spec describes.
+wait. If a run already has all its answers, the spec is enough, and the weights are never loaded.
+Otherwise `loading.py` loads the model that the spec describes.
 """
 
 import json
@@ -45,8 +46,8 @@ NEUTRAL_ARGS = {
 }  # fmt: skip
 """The loading arguments whose values are left out of a run's fingerprint.
 
-Some, such as `device`, change only where and how fast a model runs. The others reach the
-fingerprint through their effect. For example, the adapter that `peft` names is hashed as weights.
+Some, such as `device`, change only where and how fast a model runs. The others are covered in
+another way. For example, the fingerprint includes an adapter's weights, but not its path (`peft`).
 """
 BUILTIN_TASK_ARGS = ("think_end_token", "enable_thinking", "chat_template_args")
 """Our arguments that lm-eval's `hf` model has too. They are passed on to it for built-in tasks."""
@@ -68,14 +69,15 @@ class ModelSpec:
         options: Our own arguments, with defaults from the profile.
         load_args: All other arguments, which say how lm-eval and transformers load the model.
         builtin_task_args: Any of `BUILTIN_TASK_ARGS`, exactly as the user gave them.
-        requested_thinking: The user's `thinking` argument, or None. Unlike `options.thinking` it
-            never comes from a profile. Built-in tasks use it, as profiles are meant for our tasks.
+        requested_thinking: The user's `thinking` argument, or None if it was not given. Built-in
+            tasks use this value, because `options.thinking` may be a profile's default.
     """
 
     def __init__(
         self, pretrained: str | PreTrainedModel, *, profile: str | None = None, **args: Any
     ) -> None:
-        self.pretrained: PreTrainedModel = pretrained  # Despite the type, a str unless `in_memory`.
+        # Use `self.pretrained` as a model only if `in_memory` is True. Otherwise it is a string.
+        self.pretrained: PreTrainedModel = pretrained
         self.in_memory = not isinstance(pretrained, str)
         if isinstance(pretrained, str):
             self.name = pretrained
@@ -101,8 +103,8 @@ class ModelSpec:
         self.load_args["revision"] = self.options.revision
         # `peft` names an adapter, and `delta` names weights that are added to the base model's.
         if args.get("peft") or args.get("delta"):
-            # As in lm-eval, a revision that names a branch applies to the adapter too. A commit
-            # exists only in the base model's repository, so the adapter then takes "main".
+            # As in lm-eval, the adapter is loaded from the same branch as the base model. A commit
+            # hash cannot be reused in the adapter's repository, so "main" is used in its place.
             revision = str(option_args.get("revision") or "main")
             is_commit = COMMIT_HASH.fullmatch(revision)
             self.load_args.setdefault("adapter_revision", "main" if is_commit else revision)
@@ -150,8 +152,8 @@ class ModelSpec:
         rope = getattr(config, "rope_parameters", None) or {}
         # RoPE (rotary position embedding) is how the model encodes positions.
         if rope.get("rope_type") == "longrope":
-            # Past the length returned here, LongRoPE rescales the positions of all rows in a batch.
-            # One long generation would then change the others.
+            # Once one row exceeds the original length, LongRoPE rescales the positions of all rows
+            # in the batch, which changes their output. So we treat that length as the limit.
             return rope.get("original_max_position_embeddings")
         for key in CONTEXT_KEYS:
             length = getattr(config, key, None)

@@ -56,18 +56,19 @@ def run_child(plan: Json, requests: dict[Job, Json], monitor: GenerationMonitor)
 def stashed_transcript(job: Job) -> Transcript:
     """Return the job's tokens so far, followed by the marker if they have reached `think_budget`.
 
-    The tokens are put in a new `Transcript`, whose `finish` is set if the generation has ended.
-    They are not added to the job, because then the tokens of all jobs would be in memory at once.
+    The result's `finish` says why the generation ended, and is None if it has not ended. The job
+    itself is left unchanged, so that the tokens of all jobs are not kept in memory at once.
     """
     stash = job.stash.read() if job.stash else None
     stashed_tokens = stash["tokens"] if stash else []
+    # A `Transcript` checks each token that is pushed for the marker and for the answer's end.
     transcript = Transcript(job.rules, job.budget, job.stop_strings)
     # The job may already have more tokens than its stash, from an earlier run.
     longer_tokens = max(job.tokens, stashed_tokens, key=len)
     transcript.push_all(longer_tokens)
     # `tokens_to_force` is the marker if the thinking has just reached `think_budget`, else empty.
     transcript.push_all(list(transcript.tokens_to_force))
-    if stash and not transcript.tokens:  # vLLM ended the generation before any token.
+    if stash and not transcript.tokens:  # vLLM has answered, but the answer is empty.
         transcript.finish = "stop"
     return transcript
 
@@ -88,8 +89,8 @@ def next_requests(jobs: Sequence[Job]) -> dict[Job, Json]:
         seed = job.sampling_seed
         if n_generated:
             # With the same seed, vLLM would reuse the random numbers of the first tokens. So a
-            # continuation gets a new seed, which is a hash of these arguments. `task` and `item_id`
-            # are only placeholders, since the job's seed already differs between items.
+            # continuation gets a new seed, which is a hash of the old seed and `n_generated`. The
+            # old seed already differs between items, so `task` and `item_id` can be constants.
             seed = random_stream_seed(seed, task="continued", item_id="", sample=n_generated)
         requests[job] = {
             "prompt_ids": job.prompt_ids,
@@ -137,9 +138,10 @@ def _report_if_answered(job: Job, request: Json, monitor: GenerationMonitor) -> 
         return False
     n_new_tokens = len(stash["tokens"]) - len(request["tokens"])
     is_continuation = bool(request["tokens"])
-    # A continuation without new tokens means that the stash is left over from the previous round.
-    # A first request has no previous round, so a stash without tokens is an empty answer.
-    if is_continuation and n_new_tokens <= 0:
+    # Only a continuation can find an old stash. A first request with no new tokens has been
+    # answered, with an empty answer.
+    is_from_previous_round = is_continuation and n_new_tokens <= 0
+    if is_from_previous_round:
         return False
     monitor.add_tokens(n_new_tokens)
     report_generation(stashed_transcript(job), monitor)
