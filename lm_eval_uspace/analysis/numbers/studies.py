@@ -5,8 +5,8 @@ study* inserts filler tokens into each answer and scores it again, to see which 
 length alone. Both store values under names such as `a_cone@12`. In the layer study, the number is
 the block. In the padding study, it is the amount of filler, as a multiple of the median length.
 
-The *kinds of doubt* are the four directions of the basis. A kind's *share* is its part of a token's
-total doubt.
+The *kinds of doubt* are the four directions of the basis. A kind's *share* is the fraction of a
+token's total doubt that lies along that direction. A *plain* answer is one without padding.
 """
 
 from collections import defaultdict
@@ -83,7 +83,8 @@ def layer_study(scope: Scope) -> BlockSweep | None:
     Only answers that were read at the same blocks, with the same kind of basis, can be averaged.
     If there are several such groups of answers, only the largest is used.
     """
-    groups = list(group_by(_stored(scope, "layers"), lambda each: digest(each.settings)).values())
+    by_settings_hash = group_by(_stored(scope, "layers"), lambda each: digest(each.settings))
+    groups = list(by_settings_hash.values())
     cells_by_group = [[_with_block_scores(studied) for studied in group] for group in groups]
     sizes = [sum(len(cell.rows) for cell in cells) for cells in cells_by_group]
     if not any(sizes):
@@ -106,13 +107,13 @@ def padding_study(scope: Scope) -> PaddingEffects:
     """Measure how well each score tells padded answers from unpadded ones, over all seeds."""
     by_multiple: dict[int, list[_Studied]] = defaultdict(list)
     for cell, settings, values in _stored(scope, "padding"):
-        names = _studied_names(cell, settings)
+        studied_names = _studied_names(cell, settings)
         for multiple in settings["multiples"]:
-            padded = {
-                name: values[f"{studied_name}@{multiple}"]
-                for name, studied_name in names.items()
-                if f"{studied_name}@{multiple}" in values
-            }
+            padded = {}  # This multiple's values, under the names that the cell's scores have.
+            for name, studied_name in studied_names.items():
+                key = f"{studied_name}@{multiple}"
+                if key in values:
+                    padded[name] = values[key]
             by_multiple[multiple].append(_Studied(cell, settings, padded))
     effects: PaddingEffects = {}
     for multiple, studied in sorted(by_multiple.items()):
@@ -148,18 +149,20 @@ def _studied_names(cell: ScoredCell, settings: Json) -> dict[str, str]:
 
 
 def doubt_shares(scope: Scope) -> DoubtShares | None:
-    """Compare the kinds of doubt in right and wrong answers, or return None without a lens."""
+    """Compare the kinds of doubt in right and wrong answers.
+
+    Returns None if a run has no lens, or if too few right or wrong answers have shares.
+    """
     if any(cell.info.shares_by_tenth is None for cell in scope.cells):
         return None
-    # `measured_rows` selects the scored answers. It selects nothing if only some answers have a
-    # label, and these are a biased sample.
+    # `measured_rows` selects the scored answers, or none if a cell's labels are a biased sample.
     cells = [cell.with_rows(cell.rows[cell.measured_rows]) for cell in scope.cells]
     # The shapes are [answers, tenths, kinds] for `by_tenth`, and [kinds, answers] for `at_readout`.
     by_tenth = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])
     at_readout = np.concatenate([cell.rows[list(DOUBT_SHARES)].to_numpy() for cell in cells]).T
     wrong = np.concatenate([cell.wrong for cell in cells])
-    is_known = ~np.isnan(by_tenth).all(axis=(1, 2))
-    if min((wrong & is_known).sum(), (~wrong & is_known).sum()) < _FEWEST_OF_EACH:
+    has_shares = ~np.isnan(by_tenth).all(axis=(1, 2))  # [answers]
+    if min((wrong & has_shares).sum(), (~wrong & has_shares).sum()) < _FEWEST_OF_EACH:
         return None
 
     # `shares` has a column for each answer. It has a row for each (kind, tenth), followed by a row
@@ -198,17 +201,19 @@ def _stored(scope: Scope, study: str) -> Iterator[_Studied]:
     """Yield what a study has stored for each cell.
 
     If a cell was merged from several run folders, the study may have had different settings in
-    each. We yield one result for each set of settings. An answer that was studied under several
-    has its values in the first result only.
+    each. We yield one result for each set of settings. If an answer was studied under several sets,
+    only the first result includes its values.
     """
     # Only cells from run folders can have a study. `run_facts.parts` lists the stored cells, one
     # in each run folder, that were merged into `cell`.
     for cell, run_facts in scope.run_folder_cells:
-        stored = [each for part in run_facts.parts for each in stored_scores(part, STUDIES_FOLDER)]
-        of_study = [each for each in stored if each.method == study]
+        all_studies = [
+            each for part in run_facts.parts for each in stored_scores(part, STUDIES_FOLDER)
+        ]
+        this_study = [each for each in all_studies if each.method == study]
         remaining_ids = set(cell.ids)
         # `artifact_kind` is a folder name that includes a hash of the study's settings.
-        for same_settings in group_by(of_study, lambda each: each.artifact_kind).values():
+        for same_settings in group_by(this_study, lambda each: each.artifact_kind).values():
             by_item: dict[str, Json] = {}
             for stored_study in same_settings:
                 records = stored_study.records()
@@ -232,8 +237,10 @@ def _padding_aurocs(scope: Scope, studied: list[_Studied]) -> dict[str, Interval
     """Return each score's AUROC for telling the padded answers from the plain ones."""
     names = [name for name in scope.scores if all(name in each.values for each in studied)]
     # `plain`, `padded` and `has_both` have the shape [scores, answers].
-    plain = np.array([np.concatenate([each.cell.scores[n] for each in studied]) for n in names])
-    padded = np.array([np.concatenate([each.values[n] for each in studied]) for n in names])
+    plain = np.array(
+        [np.concatenate([each.cell.scores[name] for each in studied]) for name in names]
+    )
+    padded = np.array([np.concatenate([each.values[name] for each in studied]) for name in names])
     questions = np.concatenate([_question_keys(each.cell) for each in studied])
     has_both = ~np.isnan(plain) & ~np.isnan(padded)
     was_padded = has_both.any(axis=0)  # [answers]

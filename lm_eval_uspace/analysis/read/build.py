@@ -43,7 +43,8 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
     # Seeds are strings, so sorting by their length first puts "2" before "10".
     cells.sort(key=lambda c: (c.info.model, c.info.task, len(c.info.seed), c.info.seed))
     matchers: dict[tuple[str, str], ItemMatcher] = defaultdict(ItemMatcher)
-    # Each partly labelled cell is tested for biased labels, at this significance level.
+    # If only some of a cell's answers have labels, `classify_cell` tests whether those answers are
+    # a random sample. `alpha` is the significance level of that test.
     alpha = alpha_per_cell(cell.rows for cell in cells)
     frames = []
     infos = []
@@ -67,17 +68,18 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
 def classify_cell(
     info: CellInfo, rows: pd.DataFrame, origins: LabelOrigins | None, alpha: float
 ) -> tuple[CellInfo, pd.DataFrame]:
-    """Classify a cell's answers.
+    """Classify a cell's answers, and test whether its labelled answers are a random sample.
 
     Returns:
-        The info with its `shortfall` set, which counts the lacking answers, and the rows with a
-        column for each answer's class.
+        The info and the rows. The info's `shortfall` now counts the lacking answers, and the rows
+        have a new column with each answer's class.
     """
-    # `classify` uses the scores to test the labels for bias. A report's items.csv also holds scores
-    # that the report computed itself. Those are not tested, so that reading items.csv gives the
-    # same classes as reading the run folder.
+    # The test compares the scores of labelled and unlabelled answers. The input may be an earlier
+    # report's export, items.csv, which has more scores than the run folder did. The test skips the
+    # scores that the report added, so that both inputs give the same classes.
     computed_by_report = set(info.fitted)
-    # A report also computes `disagreement`, which is then listed in `costly_scores`.
+    # The report also adds the score `disagreement`. `costly_scores` lists that name unless it
+    # belongs to an unrelated column of the user's.
     if DISAGREEMENT in info.costly_scores:
         computed_by_report.add(DISAGREEMENT)
     tested_scores = [name for name in info.scores if name not in computed_by_report]
@@ -125,8 +127,7 @@ def _is_copy(first: RawCell, second: RawCell) -> bool:
     compared = _compared_columns(first)
     if first.info.has_ids or second.info.has_ids:
         compared.append(columns.ID)
-    first_rows, second_rows = (_present(cell)[compared] for cell in (first, second))
-    return first_rows.equals(second_rows)
+    return _present(first)[compared].equals(_present(second)[compared])
 
 
 def _join_parts(first: RawCell, second: RawCell) -> RawCell:
@@ -140,6 +141,7 @@ def _join_parts(first: RawCell, second: RawCell) -> RawCell:
     """
     parts = (first, second)
     are_tables = not any(part.run_facts for part in parts)  # Only run folders have `run_facts`.
+    # `is_named` is True for a table that has a column `model`.
     have_ids_and_model = all(part.info.has_ids and part.info.is_named for part in parts)
     if are_tables and have_ids_and_model and set(first.info.scores) == set(second.info.scores):
         present = pd.concat([_present(first), _present(second)])
@@ -160,7 +162,8 @@ def _join_parts(first: RawCell, second: RawCell) -> RawCell:
 def _with_a_key_in_every_row(rows: pd.DataFrame) -> pd.DataFrame:
     """If only some of the joined rows have a question key, give the others their id as the key.
 
-    The rows of missing answers are left as they are.
+    Otherwise, all rows with an empty key would look like answers to one question. The rows of
+    missing answers are left as they are.
     """
     questions = rows[columns.QUESTION]
     if (questions == "").all():
@@ -175,5 +178,5 @@ def _compared_columns(cell: RawCell) -> list[str]:
 
 
 def _present(cell: RawCell) -> pd.DataFrame:
-    """Return a cell's rows without those of missing answers."""
+    """Return a cell's rows, except for missing answers, whose requests never completed."""
     return cell.rows[cell.rows[columns.STATUS] != MISSING]

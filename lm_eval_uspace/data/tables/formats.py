@@ -21,12 +21,12 @@ HEADER_WITHIN_LINES = 100
 _DELIMITERS = ",;\t|"
 # The non-numeric values in a CSV file from the language R: quoted text, and a few unquoted words.
 _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
-# A word character that is not a digit, e or E. Those two letters occur in numbers such as 1e-5.
+# An underscore, or any letter other than e and E, which occur in numbers such as 1e-5.
 _LETTER_OUTSIDE_NUMBER = re.compile(r"[^\W\deE]")
 # Removed from each xlsx value: Excel's escape for a carriage return, and the time of day that
 # Python adds to a plain date.
 _XLSX_NOISE = re.compile("_x000D_| 00:00:00$")
-# Both are small, since one row can hold a very long answer.
+# Parquet files are read in small pieces, since one row can hold a very long answer.
 _PARQUET_BATCH_ROWS = 16
 _PARQUET_BUFFER_BYTES = 2**20
 
@@ -45,7 +45,7 @@ class _HeaderRank(NamedTuple):
     """How well a line would do as the header. Ranks compare field by field; higher is better."""
 
     minus_missing_columns: int
-    """Above all, the header is the line that lacks the fewest required columns."""
+    """The number of required columns that the line lacks, negated, so that fewer is better."""
     has_several_names: bool
     """A title line has only one non-empty field, so a line with several is better."""
     has_any_name: bool
@@ -53,7 +53,7 @@ class _HeaderRank(NamedTuple):
     minus_line_index: int
     """The line's index, negated, so that the earlier of two otherwise equal lines is better."""
     n_names: int
-    """This decides between delimiters: the one that splits the line into more names is better."""
+    """The number of non-empty fields. It picks the best delimiter for a line: more is better."""
 
 
 def _rank_as_header(columns: ColumnSpec, fields: Sequence[str], line_index: int) -> _HeaderRank:
@@ -74,7 +74,8 @@ def delimited_rows(
 ) -> tuple[str, Iterator[RawRow]]:
     """Parse a CSV file with any of the usual delimiters, and return the delimiter and the rows.
 
-    `text` is the file, or its start if `rest` yields the remainder in chunks.
+    `text` is normally the whole file. For a large file, `text` may be only the first chunk, and
+    `rest` then yields the other chunks.
     """
     # The last entry of `lines` is all the rest of the text.
     lines = text.split("\n", maxsplit=HEADER_WITHIN_LINES)
@@ -117,7 +118,7 @@ def _csv_lines(text: str, rest: Iterator[str]) -> Iterator[str]:
     """Yield the lines of a CSV file that begins with `text` and goes on in the chunks `rest`."""
     second_chunk = next(rest, "")
     if not second_chunk:
-        # `text` is the whole file. Only then can we check whether the file was written by R.
+        # `text` is the whole file. This step needs all the text, so chunked files skip it.
         text = _without_r_missing_values(text)
     unfinished_line = ""
     for chunk in chain([text, second_chunk], rest):
@@ -131,8 +132,8 @@ def _csv_lines(text: str, rest: Iterator[str]) -> Iterator[str]:
 def _without_r_missing_values(text: str) -> str:
     """Blank each unquoted NA in a CSV file, if the file looks as if R has written it.
 
-    R quotes all text. So if every word but R's own (NA, TRUE and so on) is quoted, a bare NA is a
-    missing value.
+    R quotes all text, and writes a missing value as an unquoted NA. A file is taken to be from R if
+    its only unquoted words are R's constants, such as NA and TRUE.
     """
     has_unquoted_words = _LETTER_OUTSIDE_NUMBER.search(_R_VALUE.sub("", text))
     if has_unquoted_words:
@@ -162,7 +163,8 @@ def workbook_rows(file: io.BufferedIOBase, columns: ColumnSpec) -> Iterator[RawR
     best_tables = [table for table in tables if table.preference == best_preference]
     table = best_tables[0]
     has_required_columns = not columns.missing(columns.names(table.header))
-    # If the best sheets lack a column, the first is read, and the caller reports that column.
+    # A tie is an error only between usable sheets. If a required column is missing, the first sheet
+    # is read anyway, so that the caller can tell the user which column to add.
     if len(best_tables) > 1 and has_required_columns:
         raise UspaceError(
             f"{len(best_tables)} sheets hold a table. Save each as a file of its own."
@@ -201,7 +203,7 @@ def _cell_text(cell: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float) and cell.number_format.endswith("%"):
-        return f"{100 * value:.15g}%"
+        return f"{100 * value:.15g}%"  # 15 digits hide float noise, as in 7.000000000000001.
     return _XLSX_NOISE.sub("", str(value))
 
 

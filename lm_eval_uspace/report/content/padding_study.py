@@ -39,15 +39,30 @@ _RISES = "rises"
 _FALLS = "falls"
 _STAYS = "shows no clear change"
 _TOO_FEW = "has too few answers for a verdict"
-_CHANCE = 0.5
+_CHANCE = 0.5  # The AUROC of a score that padding does not affect.
+# The summary covers A-cone, U-Lens and two common scores that come from token probabilities.
+_SUMMARY_SCORES = (*LENS_SCORES, "mean_nll", "msp")
+
+
+def _amounts(effects: PaddingEffects) -> list[int]:
+    """Return each distinct number of filler tokens, in the order of `effects`."""
+    return list(dict.fromkeys(tokens for tokens, _ in effects))
+
+
+def _shown_names(scope: Scope, effects: PaddingEffects) -> list[str]:
+    """Return the studied scores that the user's `--show` selects.
+
+    Other sections also hide a score that duplicates another. This one does not, because two scores
+    that are equal on the original answers can differ on the padded ones.
+    """
+    distinct_names = dict.fromkeys(name for _, name in effects)
+    return filter_by_show(scope.show, distinct_names)
 
 
 def _tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
     """Yield a table with a row for each score, and a column for each amount of padding."""
-    amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
-    # Only the user's `--show` filters the scores. Other tables also drop a score that duplicates
-    # another, but two scores that are equal on the original answers can differ on the padded ones.
-    names = filter_by_show(scope.show, dict.fromkeys(name for _, name in effects))
+    amounts = _amounts(effects)
+    names = _shown_names(scope, effects)
     entries = {key: interval_entry(auroc) for key, auroc in effects.items()}
     rows: list[Sequence[TableEntry | str]] = []
     for name in names:
@@ -65,12 +80,12 @@ def _tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
 
 def _directions(effects: PaddingEffects) -> dict[str, str]:
     """Map each score to `_RISES`, `_FALLS`, `_STAYS` or `_TOO_FEW`, under the most padding."""
-    largest = max(tokens for tokens, _ in effects)
+    largest = max(_amounts(effects))
     directions = {}
     for (tokens, name), auroc in effects.items():
         if tokens != largest:
             continue
-        if math.isnan(auroc.low):  # The interval is withheld.
+        if math.isnan(auroc.low):  # There are too few answers for a confidence interval.
             directions[name] = _TOO_FEW
         elif auroc.low > _CHANCE:
             directions[name] = _RISES
@@ -83,7 +98,7 @@ def _directions(effects: PaddingEffects) -> dict[str, str]:
 
 def _sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
     """Say which scores the largest amount of padding raises, which it lowers, and which stay."""
-    largest = max(tokens for tokens, _ in effects)
+    largest = max(_amounts(effects))
     directions = _directions(effects)
     names_by_direction = group_by(directions, lambda name: directions[name])
     listed = {direction: join_titles(names) for direction, names in names_by_direction.items()}
@@ -97,8 +112,8 @@ def _sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
         if _TOO_FEW in listed:
             yield f"There are too few answers to tell for {listed[_TOO_FEW]}."
     studied = {name for _, name in effects}
-    # `formulas` has the scores that the user defined. Such a score is missing from the study if the
-    # user added it, or changed its code, after the study was run.
+    # `info.formulas` is keyed by the names of user-defined scores. The study lacks such a score if
+    # the user added the score, or changed its code, after running the study.
     left_out = [
         name
         for name in scope.scores
@@ -114,20 +129,21 @@ def _sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
 def _summary(all_effects: Mapping[Scope, PaddingEffects]) -> Iterator[str]:
     """Yield sentences such as "With padding, U-Lens rises in 2 of 6 models", for a few scores."""
     by_scope = {scope: _directions(effects) for scope, effects in all_effects.items()}
-    for name in (*LENS_SCORES, "mean_nll", "msp"):
+    for name in _SUMMARY_SCORES:
         outcomes = {}
         for scope, directions in by_scope.items():
             if name in directions:
                 outcomes[scope] = f"With padding, {score_title(name)} {directions[name]}"
         if outcomes:
+            # `outcome_sentences` counts the scopes with each outcome, and adds "in 2 of 6 models".
             yield " ".join(outcome_sentences(outcomes))
 
 
 def _plots(scope: Scope, effects: PaddingEffects) -> Iterator[Plot]:
     """Yield a plot with a row for each score, and a mark for each amount of padding."""
-    amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
+    amounts = _amounts(effects)
     rows = []
-    for name in filter_by_show(scope.show, dict.fromkeys(name for _, name in effects)):
+    for name in _shown_names(scope, effects):
         aurocs = [effects.get((tokens, name), NO_VALUE) for tokens in amounts]
         rows.append(ChartRow(score_title(name), aurocs))
     if not rows:

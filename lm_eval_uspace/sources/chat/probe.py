@@ -30,7 +30,7 @@ from lm_eval_uspace.utils.files import Json
 # The probing prompts. The first has a single short answer, and the second has many likely ones.
 EASY_PROMPT = "What is 17 plus 26? Answer with the number alone."
 OPEN_PROMPT = "Invent a name for a fishing village, and say in one sentence what happened there."
-# A text of one token. `checks.py` repeats it to make a prompt of a known length.
+# A text that is one token long. `checks.py` repeats it to make a prompt of a known length.
 FILLER = " a"
 # How often a probing request is sent before its failure stops the run.
 TRIES = 3
@@ -41,7 +41,8 @@ THINKING_BUDGET = 1024
 ONE_WORD_BUDGET = 16
 # This many tokens show whether a request is accepted, and how its answer begins.
 SHORT_BUDGET = 48
-# A completion of N bytes has at most N tokens, plus this many special ones.
+# Every token of a text takes at least one byte. A completion may also have this many special
+# tokens, such as the stop token, which do not appear in its text.
 _SPECIAL_TOKENS = 2
 # Ollama accepts these fields, but does not apply them.
 OLLAMA_IGNORES = ["top_k", "min_p", "repetition_penalty", "repeat_penalty"]
@@ -60,6 +61,15 @@ class _SwitchResult(NamedTuple):
     """Whether the thinking was on or off as the user wants."""
     accepts_fields: bool
     """Whether the server accepted `temperature` and `logprobs` together with the switch."""
+
+    def is_good_enough(self, thinking: bool) -> bool:
+        """Return whether the switch has really set the thinking to `thinking`."""
+        if thinking:
+            # While the thinking is on, a server may refuse the two fields under every switch.
+            return self.has_effect
+        # A model may skip thinking on an easy question although its thinking is still on. If the
+        # server refuses the two fields, we assume that this is what happened.
+        return self.has_effect and self.accepts_fields
 
 
 class ServerProbe:
@@ -101,8 +111,8 @@ class ServerProbe:
         # `lacks` maps each missing signal to the reason. The signal "logprob" is a generated
         # token's log-probability, and "top_logprob" is computed from its likeliest alternatives.
         why_no_logprobs = completion.lacks.get("logprob") or completion.lacks.get("top_logprob")
+        # `max_top_logprobs` is set only if the server allows fewer alternatives than we ask for.
         if self.traits.max_top_logprobs and "logprob" not in completion.lacks:
-            # The server gives log-probabilities, but for fewer alternatives than we need.
             why_no_logprobs = f"with only the {self.traits.max_top_logprobs} most likely tokens"
         # `fingerprint` is the server's `system_fingerprint`, which identifies Ollama.
         ignored = list(OLLAMA_IGNORES) if completion.fingerprint == OLLAMA_FINGERPRINT else []
@@ -132,24 +142,18 @@ class ServerProbe:
         self._find_budget_field()
         self._find_thinking_budget(fields={})
         unswitched = self._try_switch({}, thinking, marker)
-        is_already_as_wanted = unswitched is not None and unswitched.has_effect
-        accepts_fields = unswitched is not None and unswitched.accepts_fields
-        # A model that shows no thinking on the easy question may still think on harder ones.
-        # Servers refuse `logprobs` and `temperature` for such a model. So the thinking is taken to
-        # be off only if the server also accepted these two fields.
-        needs_no_switch = is_already_as_wanted and (thinking or accepts_fields)
+        needs_no_switch = unswitched is not None and unswitched.is_good_enough(thinking)
 
+        # Even if no switch is needed, the first one is tried, and is recorded if it is accepted.
         results = {}
-        for name, switch in THINKING_SWITCHES.items():
-            result = self._try_switch(switch[thinking], thinking, marker)
+        for name, fields_by_thinking in THINKING_SWITCHES.items():
+            result = self._try_switch(fields_by_thinking[thinking], thinking, marker)
             if result is None:  # The server refuses this switch.
                 if needs_no_switch:
                     break
                 continue
             results[name] = result
-            # With thinking on, a server may refuse `logprobs` and `temperature` under every switch.
-            # So `accepts_fields` is required only when the thinking is to be off.
-            if result.has_effect and (result.accepts_fields or thinking):
+            if result.is_good_enough(thinking):
                 break
         best_switch = max(results, key=lambda name: results[name], default=None)
         self.traits = replace(self.traits, switch=best_switch)
@@ -181,8 +185,8 @@ class ServerProbe:
         neutral = dict(NEUTRAL_SAMPLING_VALUES)
         # `extra_body` holds the fields that the user adds to every request.
         if any(name.startswith(_OTHER_SAMPLER_PREFIXES) for name in self.server.extra_body):
-            # llama.cpp runs only the samplers that the field `samplers` lists. Our list would turn
-            # off the sampler that the user has configured.
+            # llama.cpp runs only the samplers that the field `samplers` lists. The neutral list
+            # omits the user's sampler, so sending that list would turn the sampler off.
             del neutral["samplers"]
         wanted = {**self.common_fields, "temperature": 0.0, "top_p": 1.0, "seed": 1, **neutral}
 
@@ -195,7 +199,7 @@ class ServerProbe:
             refused = [name for name in wanted if name not in accepted]
             self.traits = replace(self.traits, refused=refused)
             if accepted.get("top_logprobs") != wanted.get("top_logprobs"):
-                # The server has a lower limit. The limit is None if it refuses the field entirely.
+                # Record the server's lower limit, or None if the server refuses the field entirely.
                 self.traits = replace(self.traits, max_top_logprobs=accepted.get("top_logprobs"))
             completion = self._find_thinking_budget(merged_fields(switch, accepted))
         self.traits = replace(self.traits, neutral=neutral)
@@ -225,8 +229,8 @@ class ServerProbe:
             elif name == "top_k" and takes(name, 0):  # Some servers disable top-k with 0, not -1.
                 accepted[name] = 0
             elif name == "top_logprobs" and takes(name, 1):
-                # The server accepts 1 and refuses `value`, so search between them for its limit.
-                # `bisect_left` finds the first number for which `key` gives True.
+                # The server accepts 1 and refuses `value`, so find its limit by binary search.
+                # `bisect_left` returns the first number from 2 up for which `key` gives True.
                 smallest_refused = bisect_left(
                     range(value), True, lo=2, key=lambda top: not takes("top_logprobs", top)
                 )
@@ -322,8 +326,8 @@ def _shows_thinking(completion: Completion, marker: str | None) -> bool:
         return True
     if completion.reasoning and completion.reasoning.strip():
         return True
-    # `reasoning` is "" if the server may have hidden the thinking. If it did, `length` counts more
-    # tokens than the visible content can have.
+    # `reasoning` is "" rather than None if the server may have hidden the thinking. Hidden tokens
+    # are included in `length`, which then exceeds what the visible content can account for.
     max_visible_tokens = len(completion.content.encode()) + _SPECIAL_TOKENS
     if completion.reasoning == "" and completion.length > max_visible_tokens:
         return True

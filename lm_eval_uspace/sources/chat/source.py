@@ -28,7 +28,7 @@ class ItemCompletion:
     where: str
     """The completion's file and line, or else the item's name, for use in error messages."""
     messages: list[Json] | None = None
-    """The request's messages, or None if the only message was the item's prompt, from the user."""
+    """The request's messages. None if the request was one user message with the item's prompt."""
     stops: Sequence[str] = ()
     """The stop strings at which the answer is cut."""
     request: RequestSettings | None = None
@@ -45,7 +45,7 @@ class CompletionSource(Source):
     """A source of completions. Its traces have only the signals that the completions contain."""
 
     engine: CompletionSettings
-    """The source's name, and its options that change the answers. This is not our decode loop."""
+    """The stored setting `engine`: this source's name, and the options that affect its answers."""
     reader: CompletionReader
     """Splits a completion into its thinking and its answer."""
 
@@ -80,7 +80,8 @@ class CompletionSource(Source):
 
     def reader_for(self, setup: Setup) -> CompletionReader:
         """Return the reader for this setup's answers."""
-        # Only our own tasks have the form "user". A built-in task's filters expect an answer that
-        # still has its leading and trailing white space.
+        # `setup.form` says how a prompt is sent. Our tasks send it as a user's turn in a chat, and
+        # built-in tasks use the other forms.
         is_builtin_task = setup.form != "user"
+        # A built-in task's filters expect the answer with its leading and trailing white space.
         return replace(self.reader, keeps_whitespace=is_builtin_task)
