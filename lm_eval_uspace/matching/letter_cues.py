@@ -18,16 +18,16 @@ SEVERAL_LETTERS = "several"
 # Parts of the cues.
 OPTION_WORD = r"(?:(?:option|choice|letter)s?\b[ :]{0,2})"
 """A pattern for the "option " of "option B"."""
-_ADVERB = (
+_FILLER_WORD = (
     r"(?:therefore|thus|then|indeed|clearly|probably|(?:most )?likely|actually|definitely|still"
     r"|simply|either|just|the)\b"
 )
 _IS = r"(?:is|was|are|remains|(?:would|should|must|will|has to|seems to|appears to) be)\b"
 _CORRECT = r"(?:correct|right|best|closest|final|most (?:likely|appropriate|accurate))"
-# Spaces, punctuation, opening quotation marks and dashes.
+# Up to 8 spaces or punctuation marks. The escapes are an opening curly quote and two long dashes.
 _GAP = r"[\s:=,.>\"'\u201c\u2013\u2014-]{0,8}"
-# What may stand between a verb and the letter: ", therefore, option " in "is, therefore, option B".
-_FILLER = rf"{_GAP}(?:{_ADVERB}{_GAP}){{0,3}}{OPTION_WORD}?"
+# The text between a verb and the letter: ", therefore, option " in "is, therefore, option B".
+_FILLER = rf"{_GAP}(?:{_FILLER_WORD}{_GAP}){{0,3}}{OPTION_WORD}?"
 # "The answer is" in other languages: "respuesta correcta es la" or "Antwort:".
 _FOREIGN_STATEMENT = (
     r"\b(?:respuesta|resposta|risposta|réponse|antwort|antwoord|jawaban(?:nya)?|ответ)"
@@ -37,11 +37,12 @@ _FOREIGN_STATEMENT = (
 )
 
 STATEMENT_CUE = re.compile(
-    # "answer" or "best option", but not "wrong answer", followed by one of the next three lines.
+    # A noun such as "answer" or "best option", but not "wrong answer".
     rf"(?<!wrong )(?<!incorrect )\b(?:answers?|{_CORRECT} (?:option|choice|one|letter))"
-    rf"(?:(?: to (?:\w+ ){{1,3}}?| here |,? therefore,? | ){_IS}"  # " is", " to this question is"
-    r"|\"? ?[:=\n\u2013\u2014-]"  # A colon, an equals sign, a line break or a dash.
-    r"| (?=\())"  # A space before an opening bracket, as in "answer (B)".
+    # After the noun comes " to this question is", " here is", ", therefore, is" or just " is",
+    rf"(?:(?: to (?:\w+ ){{1,3}}?| here |,? therefore,? | ){_IS}"
+    r"|\"? ?[:=\n\u2013\u2014-]"  # or ":", "=", a line break or a dash, as in `"answer": "B"`,
+    r"| (?=\())"  # or a space before an opening bracket, as in "answer (B)".
     rf"{_FILLER}"
     rf"|\bi(?: would| will|'d|'ll)? (?:choose|pick|select|go with){_FILLER}"  # "I'd go with"
     rf"|<answer>\s?|\\boxed\{{ ?{OPTION_WORD}?"  # An answer tag or a LaTeX box.
@@ -73,8 +74,7 @@ MENTION_CUE = re.compile(
 # if there was an opening one.
 _LETTER = re.compile(r"(?P<open>[(\[] ?)?(?P<letter>[A-Za-z])(?(open)(?: ?[)\]])?)")
 
-# The patterns from here to `_NEXT_WORD` are matched against the text right after a letter. A match
-# suggests that the letter does not name an option.
+# Text right after a letter which shows that the letter is part of a word or a formula.
 _PART_OF_SOMETHING_LONGER = re.compile(
     r"[A-Za-z0-9\u00c0-\u024f^_(+]"  # Calcium, B12, C++
     r"|['\u2019-]\w"  # I'm, C-14
@@ -82,13 +82,13 @@ _PART_OF_SOMETHING_LONGER = re.compile(
     # An operator, plain or in LaTeX, and the start of its second operand: E = mc, A \leq B
     r"| ?(?:[=<>≤≥≠≈+]|\\(?:[lgn]eq?|approx|propto|in|cdot|times|cup|cap|to)\b) ?[-\w\\]"
 )
-# The rest of "I and II" or "(i), (iii)".
+# Text after an "I" which shows that it is a Roman numeral, as in "I and II" or "(i), (iii)".
 _MORE_ROMAN_NUMERALS = re.compile(r"\)?(?:,| and| or| &) \(?(?:ii|iii|iv)\b", re.IGNORECASE)
-# Words that can follow a chosen letter, as in "A because", but not the article "a" or pronoun "I".
+# Words that suggest that the letter before them is an option. In "A because", A is not an article.
 _LINKING_WORD = (
     r"(?:because|since|as|and|or|is|which|but|so|with|for|given|based|due|here|rather|not)\b"
 )
-# Any other word, as in "B cells" or "A large". A LaTeX command or a quotation is a word too.
+# Any other word after a letter, as in "B cells" or "A large", or a LaTeX command or a quotation.
 _NEXT_WORD = re.compile(rf" (?!{_LINKING_WORD})[\w\\\"]")
 
 # What joins a second letter to a first: " or maybe ", ", " or "/".

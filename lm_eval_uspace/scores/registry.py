@@ -52,7 +52,7 @@ class Score:
     meaning: str
     """The definition that the report gives, in one sentence."""
     source: str
-    """Who proposed the score."""
+    """Who proposed the score. For a user's score, it names the file or plugin that defines it."""
     formula: TraceFormula | None = None
     """The function that computes a single-pass score. Other scores have None."""
     needs: tuple[Need, ...] = ()
@@ -166,7 +166,7 @@ def check_name_is_free(name: str) -> None:
         may_be_replaced = definition.name == name and isinstance(definition.formula, UserFormula)
         if not may_be_replaced:
             taken.add(definition.name.lower())
-        if definition.method:  # A baseline's name, such as "tokur", is reserved too.
+        if definition.method:  # Reserve the baseline's name "tokur" as well as "tokur_total".
             taken.add(definition.method)
     if name.lower() in taken:
         raise UspaceError(f"The name {name} is taken. Give your function another.")
@@ -211,9 +211,10 @@ class _InstalledScores:
         except UspaceError:
             _log_once.warning(f"{left_out}: its name is taken. Its author must choose another.")
             return
+        # That check lets one user's score replace another, but a plugin must not replace any.
+        # The same function may be registered again, though: if the user's program has imported
+        # the plugin directly, then the plugin's `@scorer` has registered the function already.
         earlier = SCORES[formula.name].formula if formula.name in SCORES else None
-        # It is no conflict if the earlier score has the very same function. That happens when the
-        # user's program has imported the plugin itself, which ran the plugin's `@scorer`.
         if isinstance(earlier, UserFormula) and earlier.function is not formula.function:
             _log_once.warning(f"{left_out}: the score of that name from {earlier.source} is used.")
             return
@@ -243,9 +244,8 @@ def user_formulas() -> dict[str, UserFormula]:
 def no_cost_score_names() -> list[str]:
     """Return the names of the scores that a run gives at no further cost.
 
-    These are the single-pass scores, including users' registered ones, and the multiple-choice
-    scores in choices.py. The multiple-choice scores have no formula, so we recognise them by
-    `in_table`, which no baseline or fitted score sets.
+    These are the single-pass scores, which have a `formula`, and the multiple-choice scores in
+    choices.py, which are the only scores that set `in_table` without having a formula.
     """
     definitions = all_scores().values()
     return [score.name for score in definitions if score.formula or score.in_table]

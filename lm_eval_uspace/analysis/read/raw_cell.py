@@ -37,7 +37,7 @@ class RawCell:
     rows: pd.DataFrame
     """One row per answer, sorted by id, with the missing answers last.
 
-    It has an `AnswerTable`'s columns, apart from `cell` and `counts_as`, which `build.py` adds.
+    It has the answer table's columns, except the two that name an answer's cell and its class.
     """
     run_facts: RunFacts | None = None
     """None unless the cell was read from a run folder."""
@@ -63,7 +63,7 @@ class RawCell:
             ids: The sorted ids of the answers, without `missing_ids`. The other columns have one
                 value for each of these ids.
             status: Each answer's status, such as `scored` or `truncated`. It is never `missing`.
-            wrong: Whether each answer is wrong. True also for one without a verdict.
+            wrong: Whether each answer is wrong. It must be True if the answer has no verdict.
             scores: Maps each score's name to its values. It must include `length`.
             optional: Any further columns of `columns.py`, by name.
             missing_ids: The items whose request failed. Each gets a row with the status `missing`.
@@ -96,10 +96,11 @@ def _build_rows(
         columns.ID: columns.text_column(ids),
         columns.MATCHED_ID: columns.text_column(optional.get(columns.MATCHED_ID, ids)),
         columns.STATUS: columns.text_column(status),
-        # The status that a deployed gate would see, since it works without grading the answer.
+        # The status before grading, which is what a deployed gate sees. An answer in which grading
+        # finds no prediction has the status `no_answer`, but the live status `scored`.
         columns.LIVE_STATUS: columns.text_column(optional.get(columns.LIVE_STATUS, status)),
         columns.WRONG: np.asarray(wrong, dtype=bool),
-        # The stored answer's item, text and verdicts. It is None unless read from a run folder.
+        # An object with the answer's item, text and verdicts, or None if it has no run folder.
         columns.STORED_ANSWER: pd.Series(
             optional.get(columns.STORED_ANSWER, [None] * size), dtype=object
         ),
@@ -111,7 +112,7 @@ def _build_rows(
         values[name] = columns.text_column(optional.get(name, [""] * size))
     for name in _FLAG_COLUMNS:
         values[name] = np.asarray(optional.get(name, np.zeros(size)), dtype=bool)
-    # These four columns hold each basis direction's share of the doubt at the read-out.
+    # Four columns that sum to 1: the share of each category of doubt in the read-out.
     for name in columns.DOUBT_SHARES:
         if name in optional:
             values[name] = np.asarray(optional[name], dtype=np.float64)
@@ -119,7 +120,8 @@ def _build_rows(
         values[columns.score_column(name)] = np.asarray(score_values, dtype=np.float64)
     rows = pd.DataFrame(values)
 
-    # `WHY_UNGRADED` is filled only for ungraded answers. The default reason is a missing label.
+    # An *ungraded* answer is complete, but has no verdict. Only such an answer gets a reason in
+    # `WHY_UNGRADED`. If the caller gave none, the reason is that nobody has labelled the answer.
     is_ungraded = rows[columns.STATUS] == UNGRADED
     rows.loc[~is_ungraded, columns.WHY_UNGRADED] = ""
     lacks_reason = is_ungraded & (rows[columns.WHY_UNGRADED] == "")

@@ -142,7 +142,7 @@ def _record_block_calls(architecture: Architecture, block: int, ids: list[int]) 
     calls = []
 
     def record(module: nn.Module, states: Tensor, arguments: Arguments) -> Tensor:
-        kept_states = states.clone()
+        kept_states = states.clone()  # The block may change `states` in place.
         kept_arguments = arguments.with_first_input(kept_states)
         calls.append(BlockCall(path_by_block[module], module, kept_states, kept_arguments))
         return states
@@ -162,11 +162,12 @@ def _find_cut_off_module(call: BlockCall, generator: torch.Generator) -> str | N
     # Some kernels sum in another order each time. That noise must not count as a nudge's effect.
     noise = _distance_per_token(call.run(call.states), usual_output)
     added_by_block = _distance_per_token(usual_output, call.states)
-    # A token has moved only if it passes both limits. The factor 2 is a margin that we chose.
+    # The least change that counts as a move, for each token. The 2 is a margin that we chose.
     least_move = torch.maximum(2 * noise, LEAST_MOVE * added_by_block)
 
     def nudge(_module: nn.Module, module_input: Tensor, _arguments: Arguments) -> Tensor:
-        # All tokens get the same signs, or attention would average the nudge away.
+        # Scale each feature up or down at random, but in the same way for all tokens. Otherwise,
+        # attention would average the nudge away.
         signs = _random_normal(module_input.shape[-1:], module_input.device, generator).sign()
         return (module_input * (1 + NUDGE * signs)).to(module_input.dtype)
 
@@ -175,7 +176,7 @@ def _find_cut_off_module(call: BlockCall, generator: torch.Generator) -> str | N
             moves = _distance_per_token(call.run(call.states), usual_output)
         return float((moves > least_move).float().mean())
 
-    # All suspects are nudged at once, since each expert of a mixture sees only some of the tokens.
+    # Nudge all suspects at once. A single expert sees too few tokens to reach `MOVED_SHARE`.
     if share_moved_by_nudging(suspects) < MOVED_SHARE:
         return None
     # For the message, name the first suspect that moves any token alone, or else the whole block.
@@ -239,12 +240,12 @@ def _find_wrong_slope(call: BlockCall, generator: torch.Generator) -> str | None
             continue  # This dtype cannot represent so small a step.
         predicted, measured, rounding = _changes_across_step(call, step, generator)
         allowed_gap = tolerance * max(abs(predicted), abs(measured)) + rounding
-        if abs(predicted - measured) > allowed_gap:
-            ratios.append(measured / predicted if predicted else torch.inf)
-        else:
-            # NaN and infinite results also end up here, on purpose. The lens fit detects such
-            # values itself, and tells the user what to do.
+        # With NaN or infinite results this is False, so the check passes. That is intended: the
+        # lens fit detects such values itself, and tells the user what to do.
+        is_too_far_off = abs(predicted - measured) > allowed_gap
+        if not is_too_far_off:
             return None
+        ratios.append(measured / predicted if predicted else torch.inf)
     # Every step disagreed. The message gives the ratio of the first only.
     return f"the output of {call.path} changes {ratios[0]:.2g} times as much as its gradient says"
 
@@ -282,6 +283,8 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
     # Rounding changes each output value by up to eps times its size, in each of the 2 forward
     # passes. The values' errors are independent, so their total is a root sum of squares.
     forward_error_scale = 2 * (cotangent * output_sizes).norm()
+    # The gradient was rounded while it still included the cotangent. So each of its values can be
+    # off by eps times the cotangent, and `predicted` multiplies that error by `input_change`.
     gradient_error_scale = (cotangent * input_change).abs().sum()
     error_scale = forward_error_scale + gradient_error_scale
     return Changes(

@@ -50,9 +50,9 @@ class Projection:
             device = layer_weight.device if layer_weight.is_cuda else "cpu"
             weight = layer_weight[self.rows].to(device, torch.float32)
 
-        # The left singular vectors of W are the eigenvectors of W Wᵀ. Up to their lengths, they
-        # also equal W v for the right singular vectors v, which are the eigenvectors of Wᵀ W.
-        # Decomposing the smaller of these two products is many times faster than an SVD.
+        # Decomposing the smaller of W Wᵀ and Wᵀ W is many times faster than an SVD of the weight W.
+        # The eigenvectors of W Wᵀ are the left singular vectors. Those of Wᵀ W are the right ones,
+        # and multiplying them by W gives the left ones, which must then be normalised.
         # `eigh` puts the largest eigenvalues last.
         n_outputs, n_inputs = weight.shape
         if n_outputs <= n_inputs:
@@ -97,6 +97,7 @@ def _projections_in(module: nn.Module, config: PretrainedConfig) -> list[Project
     """Return the projections among a module's direct children, or [] if it is not attention."""
     model_type = config.model_type
     fused_layer_names = STACKED | INTERLEAVED
+    # The layer that computes the queries. If it is fused, it computes the keys and values too.
     query_layer_name = fused_layer_names.get(model_type, "q_proj")
     layer = dict(module.named_children()).get(query_layer_name)
     if layer is None:
@@ -115,8 +116,8 @@ def _projections_in(module: nn.Module, config: PretrainedConfig) -> list[Project
     n_queries = n_heads * head_size
 
     if model_type in STACKED:
-        # After the queries, half of the rows are keys and half are values. There can be fewer of
-        # each than of the queries, as in grouped-query attention.
+        # After the queries, half of the rows are keys and half are values. We cannot simply split
+        # the rows in three, since grouped-query attention has fewer keys and values than queries.
         n_values = (len(rows) - n_queries) // 2
         return [Projection(layer, rows[:n_queries]), Projection(layer, rows[-n_values:])]
 
@@ -124,7 +125,7 @@ def _projections_in(module: nn.Module, config: PretrainedConfig) -> list[Project
         query_rows, _gate_rows = rows.view(n_heads, 2, head_size).unbind(dim=1)
         rows = query_rows.flatten()
     if len(rows) != n_queries:
-        _refuse(config, "its q_proj gives more than the heads' queries")
+        _refuse(config, "the output size of its q_proj is not heads times head size")
     return [Projection(layer, rows), *_value_projections(module, config)]
 
 

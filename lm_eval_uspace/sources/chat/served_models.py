@@ -2,6 +2,8 @@
 
 A run's settings hold the model name that was requested, such as `my-model`. Each completion names
 the model that really answered, such as `my-model-0613`, which can differ between servers or days.
+Here an *author* is that model's name. If a routing service such as OpenRouter also reports which
+provider hosted the model, the author includes the provider: "my-model-0613 (Acme)".
 
 While a run is generating, `CompletionStore` rejects answers from a second model. But it cannot
 compare shards that write to separate folders. So this module repeats the check when runs are read.
@@ -23,7 +25,7 @@ def refuse_mixed_models(cells: Iterable[Cell]) -> None:
     served_cells = [cell for cell in cells if "server" in cell.run.manifest]
     cells_by_settings = group_by(served_cells, lambda cell: cell.run.settings.fingerprint)
     for same_settings_cells in cells_by_settings.values():
-        folder_by_author = _authors(same_settings_cells)
+        folder_by_author = _folder_by_author(same_settings_cells)
         if len(folder_by_author) > 1:
             listed = " and ".join(
                 f"{author} (in {folder})" for author, folder in folder_by_author.items()
@@ -35,12 +37,8 @@ def refuse_mixed_models(cells: Iterable[Cell]) -> None:
             )
 
 
-def _authors(cells: Iterable[Cell]) -> dict[str, Path]:
-    """Map each author of these cells' answers to a run folder that holds answers by that author.
-
-    An *author* is a model's name, such as "my-model". If a routing service such as OpenRouter also
-    reports which provider hosted the model, the author includes the provider: "my-model (Acme)".
-    """
+def _folder_by_author(cells: Iterable[Cell]) -> dict[str, Path]:
+    """Map each author of these cells' answers to a run folder that holds answers by that author."""
     folder_by_author: dict[str, Path] = {}
     models_with_provider = set()
     for cell in cells:
@@ -48,24 +46,23 @@ def _authors(cells: Iterable[Cell]) -> dict[str, Path]:
             folder_by_author.setdefault(completion.author, cell.run.path)
             if completion.provider:
                 models_with_provider.add(completion.model)
-    # "my-model" and "my-model (Acme)" may be the same author, so only the second is kept.
-    return {
-        author: folder
-        for author, folder in folder_by_author.items()
-        if author not in models_with_provider
-    }
+    # "my-model" and "my-model (Acme)" may be the same author, so drop the one without a provider.
+    for model in models_with_provider:
+        folder_by_author.pop(model, None)
+    return folder_by_author
 
 
 def _one_completion_per_command(cell: Cell) -> Iterator[Completion]:
     """Yield one completion that names its model, for each command that added answers to the cell.
 
     Each shard is a separate command. One completion is enough, because `CompletionStore` ensures
-    that all answers of a command come from one model. The manifest also names the model, but if the
-    shards' folders are copied into one, only one shard's manifest is left.
+    that all answers of a command come from one model. We cannot take the model from the manifest,
+    since only one manifest is left if the shards' folders are copied into one.
     """
     for item_ids in cell.planned_ids_by_job():  # One list of item ids for each command.
         for item_id in item_ids:
-            completion = stored_completion(cell, item_id)
+            completion = stored_completion(cell, item_id)  # None if no answer has arrived.
+            # `model` can be empty, for example if a content filter blocked the prompt.
             if completion and completion.model:
                 yield completion
                 break

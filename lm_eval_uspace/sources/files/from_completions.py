@@ -39,8 +39,10 @@ def read_completions(
         server_id = _first_id(reply, "id")
         request = request_in(record, where)
         if not request:
+            # This is None too if no input file has a request with this id.
             request = batch_inputs.take(item_id or server_id, collector.file)
         choices = _choices(record, reply, request, where)
+        completions = [choice for choice in choices if choice]
         line = SavedLine(
             where=where,
             choices=choices,
@@ -48,7 +50,7 @@ def read_completions(
             server_id=server_id,
             request=request,
             # `author` is the model's name, with its provider if any. It is the same in all choices.
-            model=next((choice.author for choice in choices if choice), ""),
+            model=completions[0].author if completions else "",
             is_batch="custom_id" in record,
             label=ratings.label(record, where),
         )
@@ -59,13 +61,14 @@ def read_completions(
 def _choices(
     record: Json, reply: Json, request: SavedRequest | None, where: str
 ) -> list[Completion | None]:
-    """Return the completion of each choice in a record, or None for one that failed."""
+    """Return a completion for each answer in the reply's `choices`, or None for a failed one."""
     server_error = record.get("error") or reply.get("error")
     if server_error:
-        # Servers also report a prompt that a content filter blocked, or an exhausted token budget,
-        # as an error. `from_error` returns a completion in those two cases, and None otherwise.
+        # `from_error` returns a completion if the error only says that a content filter blocked
+        # the prompt, or that the token budget ran out. For any other error, it returns None.
         return [Completion.from_error(server_error, request.body if request else {})]
-    # A service logs `"response": null` for a request that timed out.
+    # A service logs `"response": null` for a request that timed out. If we do not know the request
+    # either, the record is useless, and `read_choices` rejects it below.
     has_null_response = "response" in record and record["response"] is None
     if request and has_null_response:
         return [None]
@@ -75,7 +78,7 @@ def _choices(
         raise UspaceError(
             f"{where}: {error!s:.300}. Nothing was imported. {SUPPORTED_FORMATS_HINT}"
         ) from error
-    # The outcome of a choice that broke off or is empty is an error object.
+    # For a choice that broke off or is empty, `read_choices` gives an error, not a `Completion`.
     choices = [outcome if isinstance(outcome, Completion) else None for outcome in outcomes]
     return choices or [None]  # A reply without any choice counts as one failed request.
 
