@@ -61,15 +61,17 @@ class ItemMatcher:
     def _asks_same_question(self, item_id: str, question: str) -> bool:
         """Return whether the known item with this id asks this question.
 
-        Differences in case, spaces and punctuation are ignored, unless another known item has
-        exactly this question.
+        Differences in case, spaces and punctuation are ignored. But if another known item has
+        exactly this question, that item is the better match, and the result is False.
         """
         known = self._question_of.get(item_id)
         if known is None:
             return False
         if known == question:
             return True
-        return not self._items_asking[question] and _letters(known) == _letters(question)
+        if self._items_asking[question]:
+            return False
+        return _letters(known) == _letters(question)
 
     def _add_item(self, item_id: str, question: str) -> str:
         """Record a new item, and return its matched id: "7", or "7'" if "7" is taken, and so on."""
@@ -83,26 +85,29 @@ class ItemMatcher:
 
 def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[QuestionName]]:
     """Return a `QuestionName` for each row of each cell. Equal questions get equal names."""
-    item_names = {}
-    first_asking: dict[str, QuestionName] = {}
+    item_names = {}  # Each row's name, made from its own item.
+    name_by_question: dict[str, QuestionName] = {}  # The smallest of a question's item names.
     for cell in cells:
-        # Versions of one task, such as `task [1a2b3c4d]`, count as that one task here.
-        task = remove_tag(cell.task)
+        task = remove_tag(cell.task)  # "quiz [1a2b3c4d]" becomes "quiz".
         item_names[cell] = [QuestionName(task, matched_id) for matched_id in cell.matched_ids]
         # `cell.questions` has each row's question as a text or a hash. It is None if the input
         # omits the questions, and each item then counts as a separate question.
         for name, question in zip(item_names[cell], cell.questions or (), strict=False):
-            if question not in first_asking or name < first_asking[question]:
-                first_asking[question] = name
-    return {
-        cell: [first_asking[question] for question in cell.questions] if cell.questions else names
-        for cell, names in item_names.items()
-    }
+            if question not in name_by_question or name < name_by_question[question]:
+                name_by_question[question] = name
+
+    names = {}
+    for cell in item_names:
+        if cell.questions:
+            names[cell] = [name_by_question[question] for question in cell.questions]
+        else:
+            names[cell] = item_names[cell]
+    return names
 
 
 def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
     """Return a list with one sentence if some items ask the same question, or an empty list."""
-    # A shortcut: a single task whose questions are unknown has no repeats that we could detect.
+    # Repeats show only as equal questions, or as the same item in two versions of a task.
     is_one_task = len({cell.task for cell in cells}) == 1
     if is_one_task and not any(cell.questions for cell in cells):
         return []

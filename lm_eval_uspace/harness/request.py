@@ -36,14 +36,15 @@ then raise an error before they build any request.
 
 
 def refuse_foreign_model(*_args: object) -> None:
-    """Raise the error for one of our tasks that is run on a model that is not ours."""
+    """Raise an error that says that our tasks need one of our model classes."""
     raise UspaceError(
         "The uspace tasks need per-token signals, which this model does not record. Use "
         "--model uspace-hf or uspace-vllm, with the same --model_args, or uspace-api for a server."
     )
 
 
-# Give every lm-eval model a `record_traces` method that explains the mistake. Ours override it.
+# Make this function the `record_traces` method of lm-eval's base class, so that other models raise
+# a clear error. `_args` then receives `self` and the requests. Our model classes override it.
 setattr(LM, REQUEST_TYPE, refuse_foreign_model)
 
 
@@ -58,8 +59,8 @@ class HarnessRequest(Instance):
 
     @property
     def gen_kwargs(self) -> Json:
-        """The task's generation settings, which lm-eval keeps after the prompt in `args`."""
-        return self.args[1]
+        """The task's generation settings."""
+        return self.args[1]  # `args` is the pair (prompt, generation settings).
 
 
 class HarnessAnswer(str):
@@ -72,9 +73,9 @@ class HarnessAnswer(str):
     item_id: str
     grader: Grader
     table: AnswerTable | None = None
-    """A cache for the table of all answers to the task.
+    """The table of all answers to the task, or None if this answer does not hold it.
 
-    `metrics.answer_table_of` sets it on the task's first answer. It stays None on the others.
+    Every filter needs the same table, so the table is built once and cached on the first answer.
     """
 
     @classmethod
@@ -87,7 +88,7 @@ class HarnessAnswer(str):
         return answer
 
     def verdict_under(self, rule: str) -> Verdict:
-        """Return and store the verdict of a grading rule, which may differ from the task's rule."""
+        """Grade the answer by `rule`, which need not be the task's rule, and return the verdict."""
         trace = self.cell.read(self.item_id)
-        # `keep=True` stores the verdict.
+        # `keep=True` also stores the verdict.
         return self.grader.verdict_by_rule(rule, self.cell, trace, keep=True)

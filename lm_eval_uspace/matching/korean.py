@@ -15,7 +15,7 @@ import re
 SYLLABLE_RANGE = "가-힣"
 """The range of all syllables of Hangul, the Korean script, for use within a pattern's []."""
 
-# What may stand between a noun and its particles: a plural, a title, "and so on" or "about".
+# Suffixes that come before any particle, such as the plural, a title, "and so on" or "about".
 _SUFFIX = "(?:들|님|씨|등|쯤|경|째|뿐|가량|정도|이상|이하|동안|때문|때)"
 # Particles such as "from" or "only", which further particles may follow.
 _INNER_PARTICLE = (
@@ -39,15 +39,15 @@ _COPULA = (
     "|이?(?:다|다가|며|고|자|지|지만|죠|야|니|니까|므로|면|기도|기에|거나|던|란|랍니다)"
     "|이?(?:고|지|네|군|구|거든|래)?요"  # Conversational forms with the polite 요.
     "|이?라(?:고|고도|고는|고요|는|면|며|서)?"  # Mostly quoting forms, such as 이라는 ("called").
-    "|(?:이었|였|이겠|이십|이셨|이시)\\w+"  # Past, future and honorific stems, with any rest.
+    "|(?:이었|였|이겠|이십|이셨|이시)\\w+"  # Any form with a past, future or honorific stem.
     "|이어서|여서)"  # "because it is"
 )
-# The forms of 하다 (do), 되다 (become) and their like, which make a verb of a noun. For example,
-# 발견 (discovery) becomes 발견했습니다 (discovered).
+# The forms of verbs such as 하다 (do) and 되다 (become), which turn a noun into a verb.
+# For example, 발견 (discovery) becomes 발견했습니다 (discovered).
 _VERB = (
     "(?:[한할함해된될됨돼]"  # The forms of one syllable.
     "|(?:합|됩)니다|[한된]다\\w*"  # The formal and the plain present tense.
-    "|(?:했|됐|하였|되었|시켰|당했|받았)\\w+"  # Past stems, with any rest.
+    "|(?:했|됐|하였|되었|시켰|당했|받았)\\w+"  # Any form with a past stem.
     # A stem, a verb ending such as 고 ("and"), and an optional particle.
     "|(?:하|되|시키|당하)(?:다|고|는|며|여|어|게|기|지|자|던|면서?)(?:[가도로를에서])?)"
 )
@@ -57,8 +57,8 @@ _ENDING = re.compile(
     f"{_SUFFIX}?(?:{_INNER_PARTICLE}{{0,2}}(?:{_LAST_PARTICLE}|{_COPULA})?|{_VERB})"
 )
 
-# Several particles have one form after a consonant and another after a vowel. The wrong form shows
-# that the syllable is part of a longer noun: 사과 (apple) is not 사 with the particle 과.
+# Several particles have one form after a consonant and another after a vowel. For example, "and" is
+# 과 after a consonant. 사 ends in a vowel, so 사과 (apple) cannot be the noun 사 followed by "and".
 # The two patterns below are matched against the start of an ending.
 #
 # 이 alone is the subject particle, which must follow a consonant. A longer ending that starts with
@@ -66,8 +66,8 @@ _ENDING = re.compile(
 _ONLY_AFTER_CONSONANT = re.compile("[은을과으]|이$")
 # The particle 가 must follow a vowel, but the suffix 가량 ("about") can follow any noun.
 _ONLY_AFTER_VOWEL = re.compile("[는를와랑나야며고자지죠니면던란라다요예였여]|가(?!량)")
-# Unicode lists the syllables in runs of 28 that differ only in their final consonant. The first of
-# each run has none, and so ends in a vowel. The very first syllable is 가.
+# Unicode lists the syllables, starting with 가, in runs of 28 that differ only in their final
+# consonant. The first syllable of each run has no final consonant, and so ends in a vowel.
 _SYLLABLES_PER_RUN = 28
 _SYLLABLE = re.compile(f"[{SYLLABLE_RANGE}]")
 
@@ -87,6 +87,6 @@ def is_form_of(word: str, noun: str) -> bool:
     if not word.startswith(noun):
         return False
     ending = word.removeprefix(noun)
-    ends_in_vowel = (ord(noun[-1]) - ord("가")) % _SYLLABLES_PER_RUN == 0
-    wrong_form = _ONLY_AFTER_CONSONANT if ends_in_vowel else _ONLY_AFTER_VOWEL
-    return is_ending(ending) and not wrong_form.match(ending)
+    noun_ends_in_vowel = (ord(noun[-1]) - ord("가")) % _SYLLABLES_PER_RUN == 0
+    forbidden_start = _ONLY_AFTER_CONSONANT if noun_ends_in_vowel else _ONLY_AFTER_VOWEL
+    return is_ending(ending) and not forbidden_start.match(ending)

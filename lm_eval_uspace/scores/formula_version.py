@@ -39,12 +39,12 @@ _PACKAGE_FOLDER_NAMES = {"site-packages", "dist-packages"}
 
 
 class FormulaHasher:
-    """Computes the version of one function, anew at each call of `version`.
+    """Computes the version of one function. Each call of `version` hashes the function again.
 
     The version changes if a helper or a constant is given a new value, as happens in a notebook.
     But merely running the function must not change the version, even if the function fills a cache
-    or counts its calls. So a list, dict or array is hashed only once, when it is first seen, and
-    any variable that the code assigns to is ignored.
+    or counts its calls. So a list, dict or array is hashed only once, when it is first seen. The
+    value of a global or closure variable is ignored if the function itself assigns to it.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -102,9 +102,9 @@ class FormulaHasher:
         names, assigned_names = _names_in(code)
         # The function reads globals, and the variables of any function that encloses it.
         variables = {name: function.__globals__[name] for name in names & set(function.__globals__)}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        for name, closure_cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # Raised if the variable has not been assigned yet.
-                variables[name] = cell.cell_contents
+                variables[name] = closure_cell.cell_contents
 
         described = {}
         for name, value in sorted(variables.items()):
@@ -133,17 +133,17 @@ class FormulaHasher:
         if isinstance(value, re.Pattern):
             return [repr(value.pattern), value.flags]
         if isinstance(value, Path):
-            # A file's content is hashed, and its location is not. All other paths hash alike.
+            # Hash a file's content but not its location. A folder or a missing file is just "path".
             return file_digest(value) if value.is_file() else "path"
         if isinstance(value, type):
             members = vars(value) if self._is_user_code(value) else {}
-            named = [(name, members[name]) for name in sorted(members) if _is_authored(name)]
+            named = [(name, members[name]) for name in sorted(members) if _is_hashed(name)]
             return [value.__name__, self._describe(tuple(named), parents)]
         if hasattr(value, "state_dict"):  # A torch module.
             return self._describe((type(value), tuple(value.state_dict().items())), parents)
         if hasattr(value, "detach"):  # A torch tensor.
             value = value.detach().cpu().double().numpy()
-        # The bytes of an array of objects are memory addresses, which differ between processes.
+        # An array of objects is excluded: its bytes are memory addresses, which vary by process.
         if isinstance(value, np.ndarray) and value.dtype != object:
             return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
 
@@ -176,10 +176,10 @@ class FormulaHasher:
         return not is_installed and _LIBRARY_FOLDERS.isdisjoint(Path(file).parents)
 
 
-def _is_authored(member_name: str) -> bool:
-    """Return whether a member of a class is likely to have been written by its author."""
+def _is_hashed(member_name: str) -> bool:
+    """Return whether a member of a user's class is included in the class's hash."""
     # Python adds members such as `__module__` and `_abc_impl`, which differ between its versions.
-    # So we skip all names of that form except `__call__`, which makes an instance callable.
+    # So we skip all names with those prefixes except `__call__`, which makes an instance callable.
     return member_name == "__call__" or not member_name.startswith(("__", "_abc"))
 
 
@@ -210,10 +210,10 @@ def _code_hash(code: CodeType) -> str:
     """Hash a function's syntax tree, or its bytecode if its source cannot be found."""
     try:
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(code))).body
-    except (OSError, SyntaxError, ValueError):
+    except (OSError, SyntaxError, ValueError):  # No source, or not exactly one valid statement.
         definition = None
-    # For a lambda, `getsource` returns the whole statement that contains it. That statement fails
-    # this test, so a lambda is hashed by its bytecode.
+    # For a lambda, `getsource` returns the whole statement that contains it. That statement is not
+    # a `def` with the lambda's name, so a lambda is hashed by its bytecode.
     if isinstance(definition, ast.FunctionDef) and definition.name == code.co_name:
         has_docstring = bool(ast.get_docstring(definition))
         body = definition.body[1:] if has_docstring else definition.body

@@ -9,15 +9,15 @@ resample of thousands of questions is too slow, so `linearised.py` approximates 
 in one array, from which `intervals.py` and the report make intervals.
 
 The *raw* metrics use no length control. They are `auroc`, `auprc`, `aurc` (the area under the
-risk-coverage curve) and `prr` (the prediction-rejection ratio). The others add a suffix:
+risk-coverage curve) and `prr` (the prediction-rejection ratio). All but `prr` can take a suffix:
 
 - `_lc`, as in `auroc_lc`: the metric within each length bin, averaged over the usable bins. A bin
   is *usable* if it is large enough, and has the right and wrong answers that the metric needs.
 - `_bal`, only in `auroc_bal`: AUROC under the balanced length control.
 - `_in_bins`, as in `auroc_in_bins`: the raw metric, on only the items in usable bins.
 
-Here an *item* is one graded answer, so several items can belong to the same question. Array shapes
-are written with n items, k scores, M metrics and R resamples.
+Unlike in the rest of the project, an *item* here is one graded answer, so several items can belong
+to the same question. Array shapes are written with n items, k scores, M metrics and R resamples.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -50,8 +50,8 @@ from lm_eval_uspace.utils.grouping import group_by
 _DRAWS_PER_CALL = 100_000
 # About how many counts are evaluated in one batch of resamples. This bounds the memory in use.
 _COUNTS_PER_BATCH = 2_000_000
-# Drawn resamples are cached, since all cells of a task use the same ones. Two caches hold 16 small
-# and 3 large entries. These limits are the most counts (questions times resamples) in one entry.
+# Draws are cached, since all cells of a task use the same resamples. To bound the memory, we keep
+# 16 small draws, 3 large ones, and none that is larger. A draw's size is questions times resamples.
 _MAX_SMALL_DRAW = 8_000_000  # 16 MB as int16.
 _MAX_LARGE_DRAW = 50_000_000  # 100 MB as int16.
 
@@ -158,8 +158,8 @@ def _draw_count_batches(n_questions: int, resamples: int, seed: int) -> Iterator
     for n_done in range(0, resamples, resamples_per_call):
         n_new = min(resamples_per_call, resamples - n_done)
         draws = rng.integers(n_questions, size=(n_new, n_questions))
-        # Add i * n_questions to resample i. No two resamples then share a number, so a single
-        # `bincount` counts each resample separately.
+        # Add i * n_questions to the indices in resample i. No two resamples then share an index, so
+        # a single `bincount` counts each resample separately.
         draws += np.arange(n_new)[:, None] * n_questions
         counts = np.bincount(draws.ravel(), minlength=draws.size)
         pending.append(counts.astype(np.int16).reshape(draws.shape))
@@ -196,8 +196,8 @@ def _evaluate(
     items_by_length = np.argsort(data.length, kind="stable")
     is_missing = np.isnan(data.scores)  # [k, n]
 
-    # Several scores can have identical values. To save time, only the first score of each such
-    # group is measured, and its result is copied to the others at the end.
+    # Each row of `data.scores` is one score. If several rows are identical, only the first is
+    # measured, to save time. Its result is copied to the others at the end.
     identical_groups = group_by(range(n_scores), lambda row: data.scores[row].tobytes()).values()
     distinct_rows = [group[0] for group in identical_groups]
 
@@ -245,7 +245,7 @@ def _evaluate_sorted_items(
     """Compute each metric as [k, R], for items that are sorted by length and have every score."""
     results: dict[str, Floats] = {}
 
-    # `auroc_in_bins` reuses the values of the raw `auroc` below, and likewise for other metrics.
+    # An `_in_bins` metric starts from its raw metric's values, so that raw metric is needed too.
     raw_metrics = {
         metric.removesuffix("_in_bins")
         for metric in metrics
@@ -257,6 +257,7 @@ def _evaluate_sorted_items(
     if all(metric in METRICS_WITHOUT_LENGTH for metric in metrics):
         return results
 
+    # Each bin is a pair: the items that are in it in any resample, and their counts [items, R].
     bins = list(resampled_bins(length, counts))
     sizes = np.array([bin_counts.sum(axis=0) for _, bin_counts in bins])  # [bins, R]
 
@@ -271,7 +272,7 @@ def _evaluate_sorted_items(
             results[f"{metric}_lc"] = mean_over_bins(bin_values, sizes)
 
     if BALANCED_AUROC in metrics:
-        # `balanced_lead` returns a bin's balanced AUROC as 2 * AUROC - 1, which is called a *lead*.
+        # A bin's *lead* is its balanced AUROC, rescaled to 2 * AUROC - 1.
         leads = [
             balanced_lead(wrong[items], length[items], scores[:, items], bin_counts)
             for items, bin_counts in bins
@@ -285,8 +286,8 @@ def _evaluate_sorted_items(
             continue
         raw_metric = metric.removesuffix("_in_bins")
         is_usable = usable_bins(sizes, n_wrong, raw_metric)  # [bins, R]
-        # In most resamples every bin is usable, and the result is the raw one. Only the other
-        # resamples are computed again.
+        # In most resamples every bin is usable, so the metric equals the raw metric. It is computed
+        # again only for the resamples that have items in an unusable bin.
         values = results[raw_metric].copy()
         loses_items = np.asarray(((sizes > 0) & ~is_usable).any(axis=0))  # [R]
         if loses_items.any():

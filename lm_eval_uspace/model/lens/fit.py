@@ -5,16 +5,16 @@ Here a *passage* is one paragraph of general text, and has nothing to do with an
 The basis is defined by the three steps below. In shapes, d is the size of a hidden state, and n is
 the number of words (anchors and poles).
 
-1. A word's *row* is the vector in the last block's output that raises the word's logit. Its
+1. A word's *row* is its row of the LM head's weights, which gives the word's logit. The word's
    *direction* at the read-out block is `row @ J`, scaled to length 1. J is a mean over passages.
 2. For each of the four categories of doubt, the *contrast* is the mean direction of its anchors
    minus the mean direction of its poles.
 3. The four contrasts are made orthonormal.
 
-Computing all of J would take d backward passes for each passage, but one `row @ J` takes only one.
-The fit therefore estimates the norm of each word's `row @ J` from the first few passages, and
-divides the word's row by that norm. After this scaling, each contrast is a weighted sum of rows,
-times J. The fit computes the four sums first, so that each passage needs only four backward passes.
+Each product `row @ J` takes one backward pass per passage, and all of J would take d. To save
+passes, the fit estimates the norm of each word's `row @ J` from only the first few passages, and
+divides the word's row by that norm. Each contrast is then `(a weighted sum of the rows) @ J`. There
+are four such sums, so each passage needs only four backward passes.
 """
 
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 PASSAGE_TOKENS = 128
 """The length to which a passage is cut."""
 LEAST_TOKENS = FIRST_POSITION + 2
-"""The fewest tokens that a usable passage has.
+"""The minimum length of a usable passage.
 
 J ignores a passage's first `FIRST_POSITION` tokens and its last token. In a passage of this length,
 exactly one token remains.
@@ -65,7 +65,7 @@ class BasisFit:
 
 
 class _Attempt(NamedTuple):
-    """The result of one attempt to fit one block. The keys of both fields are passage numbers."""
+    """The result of one attempt to fit one block. Both dicts are keyed by passage number."""
 
     contrasts: dict[int, Tensor]
     """Each passage's [4, d] contrasts. Empty if one of the first `NORM_PASSAGES` was an outlier."""
@@ -117,9 +117,9 @@ def fit_bases(
     fits: dict[int, BasisFit] = {}
     # This freezes the weights of `backbone`, which is the model without its head.
     with ready_for_backward(pullbacks.architecture.backbone):
-        # This verifies the gradients of all blocks after the given one, so one call with the lowest
-        # read-out block is enough. It uses the longest passage, since others may be too short.
-        check_gradients(pullbacks.architecture, min(blocks), max(passages, key=len))
+        # Verify the gradients of every block after the lowest read-out block.
+        longest_passage = max(passages, key=len)  # Other passages may be too short.
+        check_gradients(pullbacks.architecture, min(blocks), longest_passage)
         unfitted = list(blocks)
         while unfitted:
             # Blocks that skip the same passages are fitted together, with shared backward passes.
@@ -130,8 +130,8 @@ def fit_bases(
             for block, attempt in _attempt_fit(pullbacks, group, rows, weights, usable).items():
                 skipped[block].update(attempt.outliers)
                 _check_enough_remain(
-                    remaining=len(usable) - len(attempt.outliers),
-                    outliers=len(skipped[block]) - len(too_short),
+                    n_remaining=len(usable) - len(attempt.outliers),
+                    n_outliers=len(skipped[block]) - len(too_short),  # From all attempts so far.
                 )
                 # The words' norms come from the passages in `norm_numbers`, and affect every
                 # contrast. If one of these passages is an outlier, the block stays unfitted, and
@@ -183,7 +183,7 @@ def _find_outliers(gradients: dict[int, Tensor]) -> dict[int, str]:
     """Return the reason to skip each passage whose gradient would dominate the mean."""
     norms = torch.stack([gradient.norm() for gradient in gradients.values()])
     finite_norms = norms[norms.isfinite()]
-    # With no finite norm, the 0 is never used: every passage is skipped as not finite.
+    # `quantile` fails on an empty tensor. The 0 is a placeholder that the loop below never reads.
     median = finite_norms.quantile(0.5) if len(finite_norms) else 0
     outliers = {}
     for number, norm in zip(gradients, norms, strict=True):
@@ -194,9 +194,9 @@ def _find_outliers(gradients: dict[int, Tensor]) -> dict[int, str]:
     return outliers
 
 
-def _check_enough_remain(*, remaining: int, outliers: int) -> None:
+def _check_enough_remain(*, n_remaining: int, n_outliers: int) -> None:
     """Raise `UspaceError` unless more passages remain than were skipped as outliers."""
-    if remaining <= outliers:
+    if n_remaining <= n_outliers:
         raise UspaceError(
             "Half of the passages or more give unusable gradients. If the model runs "
             "in float16, set dtype=bfloat16 or dtype=float32."
@@ -234,7 +234,7 @@ def orthonormal_basis(contrasts: Tensor) -> Tensor:
     With the singular value decomposition M = U S Vᵀ, it equals U Vᵀ.
     """
     columns = normalise_rows(contrasts.double()).T
-    if columns.isfinite().all():
+    if columns.isfinite().all():  # Normalising a contrast of length 0 gives NaN.
         u, singular_values, v_transposed = torch.linalg.svd(columns, full_matrices=False)
         if singular_values.min() > LEAST_SINGULAR_VALUE:
             return (u @ v_transposed).float().contiguous()

@@ -74,11 +74,13 @@ class NoisyPasses:
         Raises:
             MemoryError: If the answer does not fit in memory even one pass at a time.
         """
-        # Each pass gets its own `ForcedSequence`. These are hashed by identity, so equal tokens
-        # still give distinct keys. The last token is left out, as nothing is predicted from it.
-        seed_by_sequence = {ForcedSequence.from_answer(prompt, tokens[:-1]): seed for seed in seeds}
+        fed_tokens = tokens[:-1]  # Nothing is predicted from the last token.
+        # A `ForcedSequence` holds the tokens that the model reads in one pass. It is hashed by
+        # identity, so the passes are distinct keys although their tokens are equal.
+        seed_by_sequence = {ForcedSequence.from_answer(prompt, fed_tokens): seed for seed in seeds}
         read_batch = partial(self._read_batch, seed_by_sequence)
-        # The order in which the passes come back does not matter, since only their means are used.
+        # `run` groups the sequences into batches, and calls `read_batch` on each. The order of its
+        # results does not matter, since only means over the passes are used.
         finished = self.replayer.run(list(seed_by_sequence), read_batch)
         head_inputs_by_pass = [head_inputs for _sequence, head_inputs in finished]
         # `run` leaves out a sequence that does not fit in memory.
@@ -104,8 +106,8 @@ class NoisyPasses:
             generators.append(None if seed is None else np.random.default_rng(seed))
 
         parts = []
-        # The model reads a chunk of positions at a time. It reads each chunk inside the context
-        # manager `noise_context(output_mask)`.
+        # `chunks` feeds the model a few positions at a time, and runs each such forward pass inside
+        # `with noise_context(output_mask)`.
         noise_context = partial(self._adding_noise, generators)
         for chunk in self.replayer.chunks(batch, noise_context):
             # `output_mask` marks the positions that predict a generated token. It is the same in
@@ -122,7 +124,7 @@ class NoisyPasses:
         n_passes = len(head_inputs_by_pass)
         n_tokens = len(head_inputs_by_pass[0])
         max_positions = self.replayer.chunk  # How many positions' logits may be held at once.
-        step = max(1, max_positions // n_passes)
+        step = max(1, max_positions // n_passes)  # In tokens.
 
         sums = torch.zeros(2, dtype=torch.float64)
         for start in range(0, n_tokens, step):
@@ -170,7 +172,7 @@ class NoisyPasses:
 
         `noise` is e, with the shape [passes, positions, rank].
         """
-        # A model can be spread over several devices. The directions move once, and stay there.
+        # A model can be spread over several devices, so keep the directions on this layer's device.
         self.directions[index] = self.directions[index].to(output.device)
         input_norms = torch.linalg.vector_norm(inputs[0], dim=-1, keepdim=True, dtype=torch.float32)
         scaled_noise = input_norms.to(output.device) * noise.to(output.device)
