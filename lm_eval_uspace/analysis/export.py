@@ -53,8 +53,8 @@ def load_answers(
     enable_log_output()
     options = ReadingOptions.from_keywords({"grading": grading})
     table = read_inputs(as_paths(paths), options).table.without_fitted(FITTED_SCORES)
-    # In items.csv, the column `question` holds question keys. It is dropped here, because this
-    # frame gets the readable text in `question`, and the keys in `question_key`.
+    # In `table.rows` and items.csv, the column `question` holds question keys. Drop it, because
+    # this frame gets the readable text in `question`, and the keys in `question_key`.
     frame = items_frame(table).drop(columns=columns.QUESTION, errors="ignore")
     frame["seed"] = seeds_as_numbers(frame["seed"])
     has_whole_lengths = frame["length"].notna().all() and (frame["length"] % 1 == 0).all()
@@ -62,7 +62,7 @@ def load_answers(
         frame["length"] = frame["length"].astype(np.int64)
 
     rows = table.rows
-    # For each row, the record of its generated answer in a run folder, or None if it has none.
+    # Each row's `StoredAnswer`, or None if the row has no trace in a run folder.
     stored = rows[columns.STORED_ANSWER].tolist()
     if any(stored):
         texts = [answer.texts if answer else (None, None, None) for answer in stored]
@@ -74,7 +74,8 @@ def load_answers(
             frame.loc[cell.rows.index, columns.QUESTION] = _question_texts(
                 cell.task, cell.questions
             )
-    if (rows[columns.QUESTION] != "").any():
+    has_question_keys = (rows[columns.QUESTION] != "").any()
+    if has_question_keys:
         frame[columns.QUESTION_KEY] = _question_keys(table)
     # `table.infos` describes each cell. Its `unit` is "tokens" or "characters", if known. The unit
     # is exported even if all cells agree, since the user may join frames whose units differ.
@@ -90,7 +91,7 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
     """Return the rows of items.csv. An optional column is there only if some answer needs it."""
     rows = table.rows
     has_verdict = rows[columns.STATUS] == columns.SCORED
-    is_present = rows[columns.STATUS] != MISSING
+    has_answer = rows[columns.STATUS] != MISSING
     correct = 1.0 - rows[columns.WRONG]
     exported = {
         "model": _per_row(table, [info.model for info in table.infos]),
@@ -98,7 +99,7 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
         "seed": _per_row(table, [info.seed for info in table.infos]),
         columns.ID: rows[columns.ID],
         columns.STATUS: rows[columns.STATUS],
-        "correct": correct.where(has_verdict),
+        "correct": correct.where(has_verdict),  # `where` puts NaN in the other rows.
     }
     for name in dict.fromkeys(["length", *score_names(table.cells)]):  # Length first, and once.
         exported[name] = rows[columns.score_column(name)]
@@ -107,9 +108,9 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
     # These optional columns hold each basis direction's share of the doubt at the read-out.
     exported |= {name: rows[name] for name in columns.DOUBT_SHARES if name in rows}
     if rows[columns.FORCED].any():
-        exported[columns.FORCED] = rows[columns.FORCED].astype(float).where(is_present)
+        exported[columns.FORCED] = rows[columns.FORCED].astype(float).where(has_answer)
     # A built-in task also grades answers that we leave unscored, such as truncated ones.
-    # `TASK_JUDGED` marks those rows.
+    # `TASK_JUDGED` marks those rows, and their `WRONG` holds the task's verdict.
     if rows[columns.TASK_JUDGED].any():
         exported[columns.TASK_CORRECT] = correct.where(has_verdict | rows[columns.TASK_JUDGED])
     return pd.DataFrame(exported | _round_trip_columns(table))
@@ -159,10 +160,10 @@ def _question_keys(table: AnswerTable) -> pd.Series:
 
 
 def _question_texts(task: str, keys: Sequence[str]) -> list[str]:
-    """Return a score table's questions from their keys, which have the form "text".
+    """Turn question keys of the form "text" back into the questions.
 
-    A very short question, such as "17", may really be an id that is unique only within its task.
-    So its key starts with the task's name, as in "quiz 17". This function removes that name.
+    Such a key is usually the question itself. But a very short question, such as "17", may be an id
+    that other tasks use too. Its key therefore starts with the task's name, as in "quiz 17".
     """
     return [key.removeprefix(f"{task} ") for key in keys]
 

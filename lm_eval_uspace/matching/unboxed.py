@@ -12,7 +12,8 @@ from lm_eval_uspace.matching.latex import Span, delimited_math, join_with_condit
 # Only this many characters at the end of an answer are read.
 _MOST_CHARACTERS = 4000
 _MARKUP = re.compile(
-    # Markdown's ** for bold, unless both neighbours make it a power, as in 2**3 or (a)**(b).
+    # Markdown's ** for bold. It is a power, and is kept, only if it follows a digit or ")" and also
+    # precedes a digit or "(", as in 2**3 or (a)**(b).
     r"(?<![\d)])\*\*|\*\*(?![\d(])"
     r"|__|`"  # Markdown's other mark for bold, and its mark for code.
     r"|\$?\\boxed\{ ?\}\$?"  # An empty box.
@@ -61,9 +62,10 @@ _MODIFIER = re.compile(
 # A token is a word of plain text without its final punctuation mark, such as the "3.5" in "is 3.5."
 _TOKEN = re.compile(
     # As few characters as possible, none of them a space or CJK (Chinese, Japanese or Korean).
+    # The two ranges cover the CJK scripts and the full-width forms.
     r"[^\s\u3000-\ud7af\uff00-\uffef]+?"
-    # After one optional punctuation mark, a space, a CJK character or the end of the text must
-    # follow. The range from "!" to U+2FFF covers the characters between the space and CJK.
+    # The token ends where the next character, after an optional punctuation mark, is not in the
+    # range "!" to U+2FFF. That leaves white space, a CJK character or the end of the text.
     r"(?=[.,;:!?]?(?![!-\u2fff]))"
 )
 # Letters that belong to maths: a LaTeX command, or a name such as sqrt.
@@ -112,8 +114,9 @@ def _with_digits(text: str) -> str:
     """
     cue = _ANSWER_CUE.search(text)
     cue_end = cue.end() if cue else len(text)
-    before_cue = cjk_numbers.with_scales_as_digits(text[:cue_end])
-    return before_cue + cjk_numbers.with_numerals_as_digits(text[cue_end:])
+    before_cue = cjk_numbers.with_scales_as_digits(text[:cue_end])  # Converts only 3만.
+    after_cue = cjk_numbers.with_numerals_as_digits(text[cue_end:])  # Converts 3만 and 三万.
+    return before_cue + after_cue
 
 
 def _may_be_result(text: str, span: Span) -> bool:
@@ -139,7 +142,8 @@ def _last_expression(text: str, expressions: list[Span]) -> str | None:
     if _GIVING_UP.search(start_of_sentence) or _GIVING_UP.search(text, last.end):
         return None
     if len(values) > 1:
-        # "$f(x) = cx$, where $c > 0$" gives "f(x) = cx, c > 0". Unrelated values give None.
+        # "$f(x) = cx$, where $c > 0$" gives "f(x) = cx, c > 0". `joined` is None if the last value
+        # is not a condition on the one before it.
         joined = join_with_condition(text, formula=values[-2], condition=last)
         if joined:
             return joined
@@ -153,7 +157,7 @@ def _last_expression(text: str, expressions: list[Span]) -> str | None:
 def _leading_list(text: str, expressions: list[Span]) -> str:
     """Join the first expression with those that continue its list, as in "1, 2 or 3".
 
-    A `_MODIFIER` after the list, such as "million", is kept as LaTeX text.
+    A `_MODIFIER` after the list, such as "million", is kept, since "3 million" must not match 3.
     """
     listed = [expressions[0]]
     for span in expressions[1:]:

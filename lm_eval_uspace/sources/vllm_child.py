@@ -3,7 +3,7 @@
 `VllmSource` starts this module, and sends it a plan as JSON on the standard input:
 
     parent         the parent's process id
-    environment    variables that the parent has already set for this process
+    environment    not read here: the parent uses it to set this process's environment variables
     engine         the arguments of `vllm.LLM`
     sampling       the sampling parameters that all requests share
     requests       a list of dicts, one for each answer to generate:
@@ -11,8 +11,8 @@
         tokens         the tokens generated so far, which are empty unless an answer is continued
         sampling       the sampling parameters of this request alone
         stash          the path of the file to which the result is written
-        key            a hash that is written with the result; the parent ignores a file
-                       that has another key
+        key            a hash of the request's inputs, which is written with the result so that
+                       the parent can recognise an outdated file
     finished_log   a file to which each finished request's index is appended
 """
 
@@ -40,7 +40,8 @@ def generate(plan: Json) -> None:
         params = SamplingParams(
             **plan["sampling"],
             **request["sampling"],
-            # The plan's `stop_token_ids` already include the model's end-of-sequence tokens.
+            # Stop only at `stop_token_ids` in `plan["sampling"]`. That list already includes the
+            # model's end-of-sequence tokens.
             ignore_eos=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
@@ -49,7 +50,8 @@ def generate(plan: Json) -> None:
         engine.add_request(str(index), {"prompt_token_ids": ids}, params)
     while engine.has_unfinished_requests():
         for output in engine.step():
-            # Any other reason means that the request was aborted, and has no whole answer.
+            # A request ends at a stop token ("stop") or at its token limit ("length"). With any
+            # other reason it was aborted, so its tokens are not saved.
             if output.finished and output.outputs[0].finish_reason in ("stop", "length"):
                 _save(plan, int(output.request_id), output.outputs[0].token_ids)
 

@@ -53,16 +53,16 @@ from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
 Selection = Callable[[list[ScoredCell]], list[ScoredCell]]
-"""A function that changes which answers of one model's cells count, and returns the new cells.
+"""A function that returns one model's cells with some answers removed, included or regraded.
 
-It returns an empty list if the same answers would count as before.
+It returns an empty list if it would change nothing.
 """
 
 
 class Analysis:
     """Some answers, and the results that follow from them.
 
-    Making one reads the inputs and checks the options, but fits and resamples nothing.
+    The constructor reads the inputs and checks the options, but fits and resamples nothing.
 
     Args:
         sources: Run folders, score tables, logs or DataFrames.
@@ -145,9 +145,12 @@ class Analysis:
     @cached_property
     def comparisons(self) -> list[ScoreComparison]:
         """The comparisons that `--compare` asks for, or the default ones, in each main scope."""
-        # A family is a list of pairs of scores to compare.
+        # `main_family` returns the pairs of scores to compare: those in `asked`, or else default
+        # pairs from `scores`. The default pairs leave out the scores in `fitted`.
         if self.options.compare:
-            family = main_family(self.options.compare, score_names(self.cells), fitted=[])
+            family = main_family(
+                asked=self.options.compare, scores=score_names(self.cells), fitted=[]
+            )
             return compare_scopes(family, self.layout.main)
         # In some tasks the model ranks the options by likelihood, and generates no text. These
         # tasks have different scores, so their default comparisons are chosen separately.
@@ -188,8 +191,15 @@ class Analysis:
 
     @cached_property
     def subset_layouts(self) -> dict[str, ScopeLayout]:
-        """A layout for each selection in `_SUBSETS`. Unaffected models are left out."""
-        return {name: self._lay_out(selection) for name, selection in _SUBSETS.items()}
+        """A layout for each of three other choices of which answers to measure.
+
+        A model is left out of a layout if that choice does not change the model's answers.
+        """
+        return {
+            "like_for_like": self._lay_out(_with_every_score),
+            "unforced": self._lay_out(_without_forced),
+            "with_truncated": self._lay_out(_with_task_verdicts),
+        }
 
     @cached_property
     def by_rule(self) -> dict[str, ScopeLayout]:
@@ -225,10 +235,10 @@ class Analysis:
         return dict(self._results_by_task[measure])
 
     def lead(self, scope: Scope) -> ScoreComparison | None:
-        """Return a main scope's comparison of U-Lens with length.
+        """Return the comparison that shows how far U-Lens is ahead of length in a main scope.
 
-        If the scope has no U-Lens, the best score is used instead. The result is None if the best
-        score has no such comparison either.
+        If the scope has no U-Lens, its best-ranked score is used instead. The result is None if no
+        score could be ranked, or if the best score was not compared with length.
         """
         if scope in self.against_length:
             return self.against_length[scope]
@@ -289,14 +299,7 @@ def _with_task_verdicts(cells: list[ScoredCell]) -> list[ScoredCell]:
         return []
     selected = []
     for cell in cells:
-        # The column `COUNTS_AS` holds each answer's class. `Series.mask` replaces the marked rows.
+        # The column `COUNTS_AS` holds each answer's class. Set it to `SCORED` for those answers.
         classes = cell.rows[columns.COUNTS_AS].mask(cell.task_judged_failures, counting.SCORED)
         selected.append(cell.with_rows(cell.rows.assign(**{columns.COUNTS_AS: classes})))
     return selected
-
-
-_SUBSETS: dict[str, Selection] = {
-    "like_for_like": _with_every_score,
-    "unforced": _without_forced,
-    "with_truncated": _with_task_verdicts,
-}

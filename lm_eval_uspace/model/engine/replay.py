@@ -22,8 +22,8 @@ class Recording(NamedTuple):
     """The numbers that the replay found for one job, on the CPU."""
 
     signals: Tensor
-    """[tokens, 4] Each token's log-probability, the entropy, the mean log-probability over the
-    vocabulary, and the mean log-probability of the likeliest alternatives."""
+    """[tokens, 4] For each token: its log-probability, the entropy of its distribution, the mean
+    log-probability over the vocabulary, and that mean over only the likeliest tokens."""
     coordinates: Tensor
     """[tokens, 4] Each token's hidden state, projected on the basis."""
     state: Tensor
@@ -43,7 +43,9 @@ def replay(runner: ModelRunner, jobs: Sequence[Job]) -> Iterator[Job]:
 
 def _replay_task(runner: ModelRunner, jobs: list[Job]) -> Iterator[Job]:
     """Replay the jobs of one task."""
+    # `ForcedPasses` gets the prompts so that it can find their shared prefix.
     passes = ForcedPasses(runner, [job.prompt_ids for job in jobs])
+    # A `ForcedSequence` holds a prompt followed by its answer. It is hashed by identity.
     job_of = {ForcedSequence.from_answer(job.prompt_ids, job.tokens): job for job in jobs}
     # `passes.run` groups the sequences into batches, and calls `read_batch` on each batch.
     read_batch = partial(_read_batch, passes, job_of)
@@ -71,15 +73,15 @@ def _read_batch(
     readout_positions = []
     for row, sequence in enumerate(batch):
         next_tokens[row, : len(sequence.ids) - 1] = torch.tensor(sequence.ids[1:])
-        # `Job.readout` is an index into the generated tokens. It is None if the job has reached
-        # neither its marker nor its end. We then use the first generated token.
+        # `Job.readout` is an index into the generated tokens. It is None if the answer is
+        # unfinished and has no marker yet. We then use the first generated token.
         readout_index = job_of[sequence].readout or 0
         readout_positions.append(sequence.prompt_length + readout_index)
 
     signals = torch.zeros(len(batch), width, SIGNALS_PER_TOKEN)
     coordinates = torch.zeros(len(batch), width, COORDINATES_PER_TOKEN)
     hidden_size = runner.architecture.width
-    states = torch.full((len(batch), hidden_size), torch.nan)
+    readouts = torch.full((len(batch), hidden_size), torch.nan)
     # The model reads a chunk of consecutive positions at a time. `chunk.states` is the read-out
     # block's output at those positions, [rows, positions, hidden size].
     for chunk in passes.chunks(batch):
@@ -89,9 +91,9 @@ def _read_batch(
         coordinates[:, columns] = runner.coordinates(chunk.states).cpu()
         signals[:, columns] = _chunk_signals(passes, chunk, next_tokens[:, columns])
         for row, position in enumerate(readout_positions):
-            # The read-out must lie in this chunk, and not in the row's padding.
-            if chunk.start <= position < min(chunk_end, len(batch[row].ids)):
-                states[row] = chunk.states[row, position - chunk.start]
+            is_padding = position >= len(batch[row].ids)  # The row's read-out then stays NaN.
+            if chunk.start <= position < chunk_end and not is_padding:
+                readouts[row] = chunk.states[row, position - chunk.start]
 
     recordings = []
     for row, sequence in enumerate(batch):
@@ -99,7 +101,7 @@ def _read_batch(
         end = len(sequence.ids)
         # A token's signals were stored at the position before that token.
         row_signals = signals[row, start - 1 : end - 1]
-        recordings.append(Recording(row_signals, coordinates[row, start:end], states[row]))
+        recordings.append(Recording(row_signals, coordinates[row, start:end], readouts[row]))
     return recordings
 
 
@@ -113,7 +115,7 @@ def _chunk_signals(passes: ForcedPasses, chunk: ForcedChunk, next_tokens: Tensor
     wanted_pairs = chunk.output_mask.nonzero()  # [count, 2] The (row, column) of each True.
     if len(wanted_pairs) == 0:  # The chunk lies wholly within the prompts.
         return signals
-    positions_per_step = passes.chunk
+    positions_per_step = passes.chunk  # `passes.chunk` is the engine's chunk size, an integer.
     for pairs in wanted_pairs.split(positions_per_step):
         rows, columns = pairs.T
         # `head_inputs` are the hidden states that enter the model's output layer.

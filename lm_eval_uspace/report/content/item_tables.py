@@ -47,7 +47,7 @@ def _cell_entries(cell: ScoredCell) -> list[TableEntry]:
         has_tag = remove_tag(cell.task) != cell.task
         if has_tag:
             date = utc_time(cell.info.date)
-    return [TableEntry(cell.model), TableEntry(task, date), TableEntry(cell.seed)]
+    return [TableEntry(cell.model), TableEntry(task, detail=date), TableEntry(cell.seed)]
 
 
 def _status_counts(cell: ScoredCell) -> Counter[str]:
@@ -77,14 +77,14 @@ def _status_table(cells: list[ScoredCell]) -> ReportTable:
     """Return a table of how many items of each cell have each status."""
     counts_by_cell = {cell: _status_counts(cell) for cell in cells}
     statuses = []
-    for status in (*ALL_STATUSES, "damaged", "pending"):
+    for status in (*ALL_STATUSES, "damaged", "pending"):  # `ALL_STATUSES` includes "missing".
         if status == "scored" or any(counts[status] for counts in counts_by_cell.values()):
             statuses.append(status)
     # `cell.forced` is True for each answer whose thinking was ended by a forced marker.
     has_forced = any(cell.forced.any() for cell in cells)
     header = [*_CELL_HEADER, "Items", *statuses]
     if has_forced:
-        header.append("Of all these, forced")
+        header.append("Of all these, forced")  # These answers are also counted under a status.
     rows = []
     for cell, counts in counts_by_cell.items():
         numbers = [cell.n_asked] + [counts[status] for status in statuses]
@@ -107,14 +107,14 @@ def _length_table(cells: list[ScoredCell], estimates: Estimates) -> ReportTable:
         answers_per_bin, is_bin_usable = bin_sizes(wrong, length)
         n_nonempty_bins = (answers_per_bin > 0).sum()
         row = _cell_entries(cell)
-        # There are two accuracies: over the scored answers, and over all answers. An accuracy
-        # belongs to no score, so the placeholder `ANSWERS` is passed as the score's name.
-        for metric in ACCURACIES:
+        # `average` takes the cells, a score's name and a metric. Accuracy does not depend on any
+        # score, so the placeholder `ANSWERS` is passed as the name.
+        for metric in ACCURACIES:  # Over the scored answers, and over all answers.
             row.append(interval_entry(estimates.average([cell], ANSWERS, metric)))
         row.append(_median_entry(length[~wrong]))
         row.append(_median_entry(length[wrong]))
         row.append(TableEntry(f"{is_bin_usable.sum()} of {n_nonempty_bins}"))
-        row.append(TableEntry(percent(cell.usable_share)))
+        row.append(TableEntry(percent(cell.usable_share)))  # Scored answers in usable bins.
         rows.append(row)
     header = [
         *_CELL_HEADER,
@@ -141,12 +141,13 @@ def _added_score_tables(table: AnswerTable) -> list[ReportTable]:
     rows = []
     # `run_folder_cells` gives the cells from run folders, each with the facts about its run.
     for cell, run_facts in table.run_folder_cells():
-        # `problem_counts` says how often the method met each problem, such as `too_few_samples`.
-        for added, _score_names, problem_counts in run_facts.added:
-            settings = format_assignments(added.settings)
-            cost = cost_text(added)
+        # `stored` is the record of one added method: its name, settings and cost. `problem_counts`
+        # says how often the method met each problem, such as `too_few_samples`.
+        for stored, _score_names, problem_counts in run_facts.added:
+            settings = format_assignments(stored.settings)
+            cost = cost_text(stored)
             counts = format_assignments(problem_counts)
-            rows.append([cell.name, added.method, cost, settings, counts])
+            rows.append([cell.name, stored.method, cost, settings, counts])
     if not rows:
         return []
     header = ["Answers of", "Method", "Extra passes / samples / labels", "Settings", "Counts"]
@@ -176,7 +177,7 @@ def _run_tables(table: AnswerTable) -> list[ReportTable]:
 
 def _describe_items(items: ItemSet) -> str:
     if items.is_builtin:
-        origin = items.source
+        origin = items.source  # Where the questions came from.
     elif items.is_paper:
         origin = "the paper's"
     else:

@@ -20,8 +20,8 @@ from lm_eval_uspace.data.tables.csv_text import escape_formula
 
 LABEL_FILES = ("answers.csv", TO_LABEL_FILE)
 """The files of a report in which people enter their labels."""
-# These columns hold whole numbers, or 0 and 1 for no and yes. A DataFrame stores them as floats, so
-# that a missing value can be NaN. They are written as integers: 1.0 becomes "1".
+# These columns hold a count or a 0/1 flag. A DataFrame stores them as floats, so that a missing
+# value can be NaN. They are written as integers: 1.0 becomes "1".
 _WHOLE_NUMBERS = ("correct", "length", FORCED, TASK_CORRECT)
 _BYTE_ORDER_MARK = "\ufeff"
 # A large table is formatted in parts of this many rows, to limit memory use.
@@ -31,7 +31,8 @@ _ROWS_PER_PART = 50_000
 class Verbatim(str):
     """Text that is written exactly as it is, without being escaped.
 
-    Use it for a number that the user typed, such as "-1,5", which would be mistaken for a formula.
+    Use it for a number that the user typed, such as "-1,5" with a decimal comma. Its leading minus
+    sign would otherwise get it escaped as a formula.
     """
 
 
@@ -73,7 +74,7 @@ def _column_values(frame: pd.DataFrame, name: str) -> list[Any]:
 
 def _format_column(values: list[Any]) -> list[str]:
     """Return the CSV field for each value of a column."""
-    # `isinstance` would also accept a `Verbatim`, which must not be escaped.
+    # Compare exact types, because `Verbatim` is a subclass of `str` and must not be escaped.
     is_all_text = {type(value) for value in values} == {str}
     if is_all_text:
         # Texts such as a model's name repeat often, so it is faster to escape each only once.
