@@ -38,7 +38,7 @@ ONE_HOT_MAGNITUDE = 30
 UNLIKELY_LOGIT = -20
 """The logit of every token that `TRANSITIONS` does not allow next."""
 WORDS_PER_LIST = 3
-"""How many words of each list of anchors or poles get a token. The basis is built from them."""
+"""How many words of each list of anchors or poles become tokens, so that a basis can be built."""
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
@@ -91,7 +91,7 @@ def _set_transition_weights(model: LlamaForCausalLM, tokenizer: PreTrainedTokeni
     The first hidden dimensions hold a one-hot vector for the current token's group, with one
     dimension for each key of `TRANSITIONS`. The output head maps this vector to the next logits.
     """
-    n_groups = len(TRANSITIONS)
+    one_hot_size = len(TRANSITIONS)  # The group "end" needs no dimension, since nothing follows it.
     token_ids = {
         group: tokenizer.convert_tokens_to_ids(words) for group, words in TOKENS_BY_GROUP.items()
     }
@@ -100,18 +100,18 @@ def _set_transition_weights(model: LlamaForCausalLM, tokenizer: PreTrainedTokeni
 
     # Stop the blocks from writing to the one-hot vector, so that it reaches the head unchanged.
     for block in model.model.layers:
-        block.self_attn.o_proj.weight[:n_groups] = 0
-        block.mlp.down_proj.weight[:n_groups] = 0
+        block.self_attn.o_proj.weight[:one_hot_size] = 0
+        block.mlp.down_proj.weight[:one_hot_size] = 0
 
-    one_hots = ONE_HOT_MAGNITUDE * torch.eye(n_groups)
-    # Row 0 is "thought", which is the default. The loop overwrites it for markers and answers.
-    embedding[:, :n_groups] = one_hots[0]
-    # The one-hot entry dominates the hidden state, so the final RMS norm rescales it to about
-    # sqrt(HIDDEN_SIZE). Each logit is then a weight of the head times `scale`, so the weight is set
-    # to the desired logit divided by `scale`.
+    one_hots = ONE_HOT_MAGNITUDE * torch.eye(one_hot_size)
+    # Every token starts with the vector of "thought". The loop overwrites the markers and answers.
+    embedding[:, :one_hot_size] = one_hots[0]
+    # The final RMS norm rescales the hidden state to a length of `scale`. The one-hot entry makes
+    # up almost all of that length, so a logit is about `scale` times the head's weight for that
+    # entry. Each weight is therefore set to the desired logit divided by `scale`.
     scale = HIDDEN_SIZE**0.5
     for dimension, (group, next_groups) in enumerate(TRANSITIONS.items()):
-        embedding[token_ids[group], :n_groups] = one_hots[dimension]
+        embedding[token_ids[group], :one_hot_size] = one_hots[dimension]
         head[:, dimension] = UNLIKELY_LOGIT / scale
         for next_group, probability in next_groups.items():
             # The tokens of one group share that group's probability equally.

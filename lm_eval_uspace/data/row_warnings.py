@@ -26,9 +26,9 @@ logger = logging.getLogger(__name__)
 _LOST_LATEX = re.compile(
     # \neq, \nabla, \nu and others. A real line may start with "u =", so that is not taken as \nu.
     r"\n(?:eq|abla|otin|mid|leq|geq|eg|u(?! ?=))(?![a-zA-Z])"
-    # A real line may also start with "e", so \ne is matched only within a formula.
-    r"|(?<=[$\w] )\ne "  # x \ne y
-    r"|(?<=\$)\n[eu]"  # $\ne, $\nu
+    # A real line may also start with "e", so \ne needs one of two signs that it is in a formula.
+    r"|(?<=[$\w] )\ne "  # It has a space on each side: x \ne y
+    r"|(?<=\$)\n[eu]"  # It directly follows a dollar sign: $\ne, and likewise $\nu
     r"|\t(?:anh?|au|o|op|ilde|riangle|frac|herefore)(?![a-zA-Z])"  # \tan, \tau, \to and others
     r"|\r(?:ho|angle|ceil|floor|m\b)"  # \rho, \rangle, \rm and others
 )
@@ -94,8 +94,7 @@ def _reading_remarks(questions: QuestionTable, row: Row, item: Item) -> Iterator
     """Yield a message for each way in which our reading of a row may surprise the user."""
     if questions.passage_column and not row.values[questions.passage_column]:
         yield "the passage is blank, so the question is asked without one"
-    # If a row has no `kind`, it is read as maths only if its gold is a worked solution that ends
-    # with a marked number, such as "#### 18".
+    # A row without a `kind` is read as maths only if its gold ends like "#### 18".
     is_inferred_maths = item.kind == "math" and not row.values.get("kind")
     if is_inferred_maths:
         yield "the answer looks like a worked solution. Only what follows #### is graded, as maths"
@@ -108,8 +107,8 @@ def _saving_problems(table: Table, row: Row, item: Item) -> Iterator[str]:
     answer_texts = (item.gold, *item.aliases, *item.options)
     if any(_looks_like_date(text, table.file_format) for text in answer_texts):
         yield (
-            "an answer or option is a date or time, which a spreadsheet also makes of 1/2. If it "
-            "should not be, format the column as text and type it again"
+            "an answer or option is a date or time. If a spreadsheet converted it from a value "
+            "such as 1/2, format the column as text and type it again"
         )
     # `BLANK_SPELLINGS` are the usual ways to write a missing value, such as NA and null. The
     # paper's rule finds an alias even within a word, so the alias NA matches the end of "Montana".
@@ -142,13 +141,16 @@ def _gold_problem(row: Row, item: Item) -> str | None:
     """Return a message about the first problem with the row's gold, or None if it has none."""
     is_long = item.kind == "short" and len(item.gold.split()) > _MOST_GOLD_WORDS
     if is_long or _WORKED_SOLUTION.search(item.gold):
-        return "the answer looks like a worked solution, which no reply will match. Keep its result"
+        return (
+            "the answer looks like a worked solution, which no reply will match. Replace it with "
+            "its final result"
+        )
     if item.kind == "math":
         # The job "gold" parses the gold in the same way as the grading rule `careful`. Its value is
         # None if the gold cannot be parsed.
         expression = run_in_math_worker("gold", gold=item.gold, rule="careful").value
         if expression is None:
-            return "the answer cannot be read as maths, so only its very text will count as right"
+            return "the answer cannot be read as maths, so a reply must match its text exactly"
     if item.kind != "short":
         return None
 
@@ -166,7 +168,7 @@ def _gold_problem(row: Row, item: Item) -> str | None:
         return "the paper rule will not match an answer such as 12.0 with 12. Drop the .0"
     aliases_value = row.values.get("aliases")
     if isinstance(aliases_value, str):
-        # A text is split into aliases at "|", so "Twain, Clemens" is read as a single alias.
+        # A string is split into aliases only at "|", so "Twain, Clemens" is read as a single alias.
         is_read_as_one = item.aliases == (aliases_value.strip(),)
         if is_read_as_one and _LIST_SEPARATOR.search(aliases_value):
             return "the aliases are read as one. If they are several, put | between them"

@@ -47,15 +47,16 @@ def refuse_unhashed_files(checkpoint: Checkpoint, args: Json) -> None:
         given = ",".join(f"{name}={args[name]}" for name in refused)
         raise UspaceError(
             f"With {given}, vLLM can load other files than those that the run's fingerprint "
-            f"covers and that the scores come from. Drop {' and '.join(refused)}, and give "
-            "pretrained a model in transformers' format."
+            f"covers and that the scores come from. Drop {' and '.join(refused)}, and set "
+            "pretrained= to a model in transformers' format."
         )
 
     stray_files = ", ".join(_stray_weight_files(checkpoint))
     if stray_files:
         raise UspaceError(
             f"vLLM would load {stray_files} from {checkpoint.name}, which the run's fingerprint "
-            "and the scores leave out. Move that out of the folder, or use --model uspace-hf."
+            "and the scores would not cover. Move those weights out of the folder, or use "
+            "--model uspace-hf."
         )
 
 
@@ -70,4 +71,5 @@ def _stray_weight_files(checkpoint: Checkpoint) -> list[str]:
     names = [path.name for path in checkpoint.local_files()]
     if _INDEX_FILE in names and _SINGLE_FILE not in names:
         return []  # Both libraries load the files that the index lists.
+    # transformers loads no .safetensors file except the single one, so any other is stray.
     return [name for name in names if name.endswith(".safetensors") and name != _SINGLE_FILE]

@@ -64,18 +64,21 @@ class Resampler:
         """
         values = [np.where(rows, self.cell.scores[name], np.nan) for name in names]
         results = self.series(values, metrics, resamples)
-        # Recompute the results of each weak fitted score from its *aligned* values, from which the
-        # offsets between its cross-validation folds have been removed. There is one set of aligned
-        # values for the metrics without length control, and one for the metrics with it.
+        # Each cross-validation fold has a separate fit, so one fold's values can be higher overall
+        # than another's. This distorts the metrics of a weak fitted score, so we recompute them
+        # from its *aligned* values, which have these offsets removed. The metrics with and without
+        # length control use different aligned values.
         for controlled in (False, True):
             metric_indices = [
                 index for index, metric in enumerate(metrics) if is_controlled(metric) == controlled
             ]
+            if not metric_indices:
+                continue
             metric_names = [metrics[index] for index in metric_indices]
             for score_index, name in enumerate(names):
                 # This is None for any score that is not a weak fitted score.
                 aligned = self.cell.aligned_column(name, controlled=controlled)
-                if metric_names and aligned is not None:
+                if aligned is not None:
                     aligned_values = np.where(rows, aligned, np.nan)
                     aligned_results = self.series([aligned_values], metric_names, resamples)[0]
                     results[score_index, metric_indices] = _widened(aligned_results, metric_names)
@@ -100,12 +103,12 @@ class Resampler:
         """
         if control is None:
             control = self.cell.length
-        # If the cell has no answer to one of the pool's items, that item's scores are NaN. The
-        # False and the 0 that it gets for `wrong` and `length` are therefore never used.
+        # An item that the cell did not answer has NaN scores, so the metrics skip it. Its `wrong`
+        # (False) and its `length` (0) are only placeholders.
         data = Observations(
             # `_in_pool_order` gives floats, and `== 1` turns them back into booleans.
             wrong=self._in_pool_order(self.cell.wrong) == 1,
-            length=np.nan_to_num(self._in_pool_order(control)),
+            length=np.nan_to_num(self._in_pool_order(control)),  # This field holds any control.
             scores=np.array([self._in_pool_order(values) for values in scores]),
             questions=self.questions,
         )
@@ -146,8 +149,8 @@ def make_resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
             seed = zlib.crc32(f"{pool_number} {task}".encode(errors="replace"))
             question_of: dict[str, str] = {}
             for cell in pool.cells:
-                # `cell.questions` is None if the input does not include the questions.
-                question_of.update(zip(cell.matched_ids, cell.questions or (), strict=False))
+                if cell.questions:  # None if the input does not include the questions.
+                    question_of.update(zip(cell.matched_ids, cell.questions, strict=False))
             # An item whose question is unknown gets a unique key, so it is drawn separately.
             question_keys = [question_of.get(item, f"id {item}") for item in position_of]
             questions = number_questions(question_keys)
@@ -169,6 +172,7 @@ def _find_pools(cells: list[ScoredCell]) -> list[_Pool]:
     """Group one task's cells into pools, so that cells that share an item are in the same pool."""
     pools: list[_Pool] = []
     for cell in cells:
+        # Start a pool for this cell, and merge into it every earlier pool that overlaps it.
         joined = _Pool(set(cell.matched_ids), [cell])
         separate = []
         for pool in pools:

@@ -68,7 +68,7 @@ _CHANCE_AUROC = 0.5
 def findings(scope: Scope, analysis: Analysis) -> tuple[list[str], list[str]]:
     """Return the sentences of a scope's findings, and the shell commands that they refer to."""
     deciding_kinds = _kinds_that_verdicts_depend_on(scope, analysis)
-    # The mean across models gives no advice, which would repeat that in each model's findings.
+    # The mean across models gives no advice, because each model's findings already give it.
     with_remedy = scope not in analysis.layout.across_models
     warnings, commands = truncation_warning(
         scope, with_remedy=with_remedy, changes_a_verdict=TRUNCATED in deciding_kinds
@@ -86,11 +86,10 @@ def _kinds_that_verdicts_depend_on(scope: Scope, analysis: Analysis) -> set[str]
     ranking = analysis.rankings[scope]  # None if no score can be ranked.
     if ranking:
         comparisons.append(ranking.against_length)  # The best score, compared with length.
-    # The lead compares U-Lens with length. In a scope without U-Lens, it compares the best score
-    # with length, or is None if there is no ranking either.
-    lead = analysis.lead(scope)
-    if lead:
-        comparisons.append(lead)
+    # The report's main comparison is U-Lens against length, or else the best score against length.
+    main_comparison = analysis.lead(scope)  # None if the scope has neither.
+    if main_comparison:
+        comparisons.append(main_comparison)
     return {kind for comparison in comparisons for kind in comparison.depends_on}
 
 
@@ -167,7 +166,7 @@ def _forced_sentences(scope: Scope) -> Iterator[str]:
     if n_forced:
         yield (
             f"{n_forced:,} of the scored answers were forced: their thinking was cut off at "
-            'think_budget. They count here. "Without forced answers" leaves them out.'
+            'think_budget. These results include them. "Without forced answers" leaves them out.'
         )
 
 
@@ -194,7 +193,7 @@ def _with_truncated_sentences(scope: Scope) -> Iterator[str]:
 
 
 def length_sentences(scope: Scope) -> list[str]:
-    """Say how much of the scores' AUROC comes from length."""
+    """Answer a question that the report asks: how much of the scores' AUROC comes from length?"""
     if scope.lacks_many_answers:
         return [f"That cannot be said, since {describe_lacking_answers(scope.cells)}."]
     if not all(cell.n_scored for cell in scope.cells):
@@ -208,7 +207,8 @@ def _length_alone_sentence(scope: Scope) -> str:
     controlled = scope.estimate("length", "auroc_lc")
     opening = f"Length alone has an AUROC of {format_with_interval(raw)}, where 50 is chance."
     cannot_say = f"{opening} How much of the other scores is length cannot be said"
-    # A task with an undefined AUROC is left out of the averages. `why_set_apart` gives the reason.
+    # A task whose raw or length-controlled AUROC is undefined is left out of the model's mean.
+    # `why_set_apart` holds the reason for leaving it out, so it also explains either NaN below.
     if math.isnan(raw.value):
         return f"AUROC is undefined: {scope.why_set_apart}."
     if scope.has_small_tasks:  # The scope is a mean that includes tasks with too few answers.
@@ -233,7 +233,8 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
         yield f"Constant, and so not ranked: {join_titles(constant_scores)}."
     raw = {name: scope.estimate(name, "auroc") for name in scope.rankable_scores}
     below_chance = [name for name in raw if raw[name].high < _CHANCE_AUROC]
-    # Every answer has a length, so this checks the numbers of all right and all wrong answers.
+    # A verdict needs enough right and enough wrong answers that have the listed scores. Every
+    # answer has a length, so listing only "length" counts all scored answers.
     has_enough_answers = why_too_few_for_verdict(scope.cells, ["length"]) is None
     if below_chance and has_enough_answers:
         yield f"Below chance, with higher values on right answers: {join_titles(below_chance)}."
@@ -260,14 +261,13 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
         f"{format_with_interval(controlled[best])}. Without control it has "
         f"{percent(raw[best].value)}."
     )
-    # `auroc_drop` is the raw AUROC minus the length-controlled AUROC. Both are measured on the
-    # answers in usable bins, which are the length bins with at least 20 answers, right and wrong.
-    # `drop.in_bins` is the number of those answers.
+    # `auroc_drop` is the raw AUROC minus the length-controlled AUROC, both measured on the answers
+    # in usable bins only. `drop.in_bins` is the number of those answers.
     biggest_loser = max(complete_scores, key=lambda name: scope.estimate(name, "auroc_drop").value)
     drop = scope.estimate(biggest_loser, "auroc_drop")
     if drop.low > 0 and has_enough_answers:
         after = controlled[biggest_loser].value
-        before = after + drop.value
+        before = after + drop.value  # Unlike `raw`, this covers only the usable bins.
         where = ""
         if drop.in_bins != scope.n_scored:
             where = f", on the {drop.in_bins:,} items in usable length bins"

@@ -83,8 +83,9 @@ class Replayer:
                 job = self.job_builder.build(answer)
                 request_by_job[job] = request
                 answer_by_job[job] = answer
-        # `recorder.replay` yields each job once it has its signals, perhaps in another order.
-        replayed = {job: answer_by_job[job] for job in self.recorder.replay(answer_by_job)}
+        # `recorder.replay` may reorder the jobs, and omits any that are too long to fit in memory.
+        jobs = list(answer_by_job)
+        replayed = {job: answer_by_job[job] for job in self.recorder.replay(jobs)}
         self._checker.check_group(replayed)
 
         logprobs_match = self._checker.logprobs_match()
@@ -112,11 +113,11 @@ class Replayer:
             origin=completion.origin,
             top_entropy=top_entropy,
         )
-        # `has_ready_made_prompts` means that a built-in task wrote the prompt's whole text, so we
-        # apply no template that could be wrong.
-        has_prompt_text = self.prompt_encoder.has_ready_made_prompts and not answer.messages
+        # A built-in task writes the whole text of its prompts, so we apply no chat template. But if
+        # the answer was saved with chat messages, the prompt is built from them with our template.
+        needs_no_template = self.prompt_encoder.has_ready_made_prompts and not answer.messages
         # If the source gave the prompt's token ids, `job_builder` has compared ours to them.
-        is_prompt_confirmed = bool(completion.prompt_ids) or has_prompt_text or logprobs_match
+        is_prompt_confirmed = bool(completion.prompt_ids) or needs_no_template or logprobs_match
         if is_prompt_confirmed or self.trust_template:
             return trace
         # `lacks` maps each missing signal to the reason that the user is shown.

@@ -76,6 +76,8 @@ class SavedLine:
 class AnswerCollector:
     """Collects the lines of one file into a group for each model, seed and sample.
 
+    `sample` is the index of a choice within its line, so it is 0 unless a request had `n` > 1.
+
     Args:
         file: The file. Its name is used as the model's name if a line names no model.
         task: The task that was answered, or `NO_TASK`.
@@ -92,7 +94,7 @@ class AnswerCollector:
 
     @property
     def groups(self) -> list[SavedAnswers]:
-        """The groups so far. Those with the model "" hold failed and blocked requests."""
+        """The groups so far. A group whose model is "" holds only requests that gave no text."""
         return list(self._groups.values())
 
     def add(self, line: SavedLine) -> None:
@@ -132,7 +134,7 @@ class AnswerCollector:
     def _group(self, line: SavedLine, sample: int) -> SavedAnswers:
         """Return the group of one of a line's choices."""
         has_text = any(choice and not choice.is_blank for choice in line.choices)
-        # A failed or blocked request names no model and has no text, so it gets the model "".
+        # A line without text, such as a failed request, does not get the file's name as its model.
         model = line.model or (self.file.name if has_text else "")
         seed = self._seed if line.seed is None else line.seed
         key = (model, seed, sample)
@@ -148,13 +150,13 @@ class AnswerCollector:
         task = self._task
         item_id = line.item_id or line.server_id
         messages = line.messages or [{"content": line.question}]
-        # The ids in a service's log are unrelated to the task, so we search by the prompt. In a
-        # batch, the user chose the ids, so an unknown id is a mistake that `task.item` reports.
+        # An unknown id is normal in a service's log, so we then search by the prompt. In a batch,
+        # the user chose the ids, so an unknown id is a mistake that `task.item` reports.
         if item_id not in task.by_id and not line.is_batch:
             asked_item = task.find_by_messages(messages)
             if asked_item:
                 return asked_item
-        prompt = messages[-1]["content"]
+        prompt = messages[-1]["content"]  # "" if the line has neither a request nor a question.
         item = task.item(item_id, line.where)
         has_answer = any(choice and not choice.is_void for choice in line.choices)
         _check_match(item, prompt, task, line.where, has_answer=has_answer)
@@ -179,7 +181,7 @@ def _item_without_task(line: SavedLine) -> Item:
     first_choice = line.choices[0]
     # A failed request has no text, so its position in the file is hashed instead.
     answer_text = first_choice.content if first_choice else line.where
-    # If the history is only a system message, it is left out of the hash.
+    # `history` holds the messages before the prompt. A lone system message is not hashed.
     history = item.history if item.has_earlier_turns else ()
     hashed = [*history, item.prompt, answer_text]
     return replace(item, id=digest(hashed)[:_MADE_UP_ID_DIGITS])
