@@ -2,8 +2,8 @@
 
 A response format changes the answers and their scores. So a gate must be able to check that a new
 answer has the same format as the run that the gate was calibrated on. A run sets its format in the
-model argument `extra_body`, a dict of fields that are added to every request. To make the two
-comparable, `ask` also records its format under `extra_body`, in the settings of each reply.
+model argument `extra_body`, a dict of fields that are added to every request. `ask` records its
+format in the same place in each reply's settings, so that the gate can compare the two formats.
 """
 
 from lm_eval_uspace.sources.source import Source
@@ -27,7 +27,7 @@ def response_format_fields(source: Source, response_format: object) -> Json:
             '{"name": "answer", "schema": SCHEMA}}.'
         )
     is_plain_text = response_format == _PLAIN_TEXT
-    source_settings = source.engine
+    source_settings = source.engine  # Despite its name, `engine` can describe any source.
     if not isinstance(source_settings, ServerSettings):
         if is_plain_text:
             return {}
@@ -35,7 +35,7 @@ def response_format_fields(source: Source, response_format: object) -> Json:
             "Only a server can enforce response_format. Serve the model and load it with "
             "base_url=, or ask for the format in the prompt."
         )
-    # This applies to plain text too, because the format in `extra_body` would still be sent.
+    # Even a request for plain text is refused here, since it would not override `extra_body`.
     if "response_format" in source_settings.extra_body:
         raise UspaceError(
             "extra_body sets response_format for every request. Drop it there, or in this call."
@@ -48,7 +48,7 @@ def settings_with_fields(settings: RunSettings, fields: Json) -> RunSettings:
 
     The settings are returned unchanged if the source is not a server.
     """
-    source_settings = settings.engine  # Despite its name, `engine` can describe any source.
+    source_settings = settings.engine
     if not fields or not isinstance(source_settings, ServerSettings):
         return settings
     extra_body = source_settings.extra_body | fields

@@ -64,8 +64,8 @@ def load_items(
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(BENCHMARKS)}.")
     _check_items(items)
     if benchmark in PAPER_BENCHMARKS:
-        # A benchmark's wording is fixed. `prompt` is accepted only together with `file`, because
-        # both are then meant for the task uspace_custom in the same command.
+        # A benchmark's wording is fixed. If `file` is given, the same command presumably also runs
+        # uspace_custom, so `prompt` is meant for that task and is ignored here.
         if prompt is not None and not file:
             raise UspaceError(
                 f"prompt is for your own questions: the wording of {benchmark} is part of that "
@@ -190,8 +190,8 @@ def _load_benchmark(
         raise UspaceError(
             f"The {len(drawn)} items drawn from {path} are not the paper's.\n"
             f"  expected SHA-256: {benchmark.ids_sha256}\n  found SHA-256:    {drawn_sha256}\n"
-            f"Use a whole copy of {benchmark.source}, in its own order. Or make an own draw from "
-            "this file, which is marked as not the paper's: --metadata '{\"items\": 100}'."
+            f"Use a complete copy of {benchmark.source}, in its original order. Or draw a new "
+            "sample, which will be marked as not the paper's: --metadata '{\"items\": 100}'."
         )
     return _make_items(drawn, source, is_paper=_matches_expected_hash(path, benchmark.source))
 
@@ -207,6 +207,7 @@ def _read_pool(name: str, path: Path) -> list[EligibleRow]:
             if count > 1:
                 raise ValueError(f"{count} rows have the id {item_id}")
     except (LookupError, ValueError, TypeError, AttributeError) as error:
+        # A `KeyError` prints as the missing column's name, as in "a row has no 'answer'".
         cause = f"a row has no {error}" if isinstance(error, KeyError) else error
         raise UspaceError(
             f"{path} is not laid out like {benchmark.source}: {cause}. Use a copy of that file, "
@@ -216,10 +217,10 @@ def _read_pool(name: str, path: Path) -> list[EligibleRow]:
 
 
 def _matches_expected_hash(path: Path, source: downloads.PinnedFile) -> bool:
-    """Return whether the file has the hash `source.sha256`, if that is set, and warn if not.
+    """Return False, with a warning, if the file's hash differs from `source.sha256`.
 
-    Only Omni-MATH has such a hash. Its item ids are just row numbers, so a file with other
-    questions could give the paper's ids. Checking the ids is therefore not enough.
+    `source.sha256` is None for every benchmark except Omni-MATH. Its item ids are just row numbers,
+    so a file with other questions could give the paper's ids. Checking the ids is then not enough.
     """
     if source.sha256 is None:
         return True

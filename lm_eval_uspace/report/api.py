@@ -48,13 +48,13 @@ def analyze(data: Any, **options: Any) -> "Report":
     # Lets the package's log messages reach the user, as they do on the command line.
     enable_log_output()
     sources: list[Path | pd.DataFrame] = []
+    # An empty list becomes a single entry, so that `as_paths` raises its error for missing input.
     is_nonempty_list = isinstance(data, list | tuple) and len(data) > 0
     entries = data if is_nonempty_list else [data]
     for entry in entries:
         if isinstance(entry, pd.DataFrame):
             sources.append(entry)
         else:
-            # `as_paths` raises an error for an empty list, and for a value that is not a path.
             sources += as_paths([entry])
     return Report(sources, ReportOptions.from_keywords(options))
 
@@ -105,7 +105,7 @@ class Report:
         out = self._analysis.options.out if folder is None else Path(folder).expanduser()
         check_output_folder(out, self._input_files)
         with self._using_stored_score_titles():
-            # Overwrite the cached `_content`, so that printing the report now shows more sections.
+            # `write_report` returns the full document, which replaces the cached summary.
             self._content = write_report(out, self._analysis, self._views)
         return out / "report.html"
 
@@ -123,7 +123,7 @@ class Report:
             return build_document(self._analysis, with_sections=False)
 
     def _using_stored_score_titles(self) -> AbstractContextManager[None]:
-        """Return a context in which users' scores have the titles that their run folders store."""
+        """Return a context in which each user-defined score gets the title stored in its run."""
         return using_titles_of(self._analysis.inputs.table)
 
 
@@ -147,6 +147,6 @@ def _with_numeric_columns(view: pd.DataFrame) -> pd.DataFrame:
         if not any(isinstance(value, str) for value in values):
             frame[name] = pd.to_numeric(values)
     if "seed" in frame:
-        # Seeds are held as strings. They stay strings if a conversion would alter one, like "007".
+        # "1234" becomes 1234. If any seed would change, as "007" would, all seeds stay strings.
         frame["seed"] = seeds_as_numbers(frame["seed"])
     return frame

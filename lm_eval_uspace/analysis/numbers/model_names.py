@@ -49,16 +49,17 @@ def _aliases(table: AnswerTable) -> dict[str, set[str]]:
     - The name of each of the model's run folders.
     """
     aliases = {}
+    # `cell.ids` holds the ids of the cell's items, and is empty if the cell has no answers.
     cells_with_answers = [cell for cell in table.cells if cell.ids]
     for model in dict.fromkeys(cell.model for cell in cells_with_answers):
         untagged_name = remove_tag(model)
-        tag = model.removeprefix(untagged_name).strip(" []")
-        aliases[model] = {PurePosixPath(model).name, tag, *tag.split(", ")}
-    # `run_folder_cells` skips the cells from score tables. `run_facts.parts` has an entry for each
-    # run folder that the cell was read from. A cell that was merged from shards has several.
+        tag = model.removeprefix(untagged_name).strip(" []")  # Empty if the model has no tag.
+        without_organisation = PurePosixPath(model).name
+        aliases[model] = {without_organisation, tag, *tag.split(", ")}
+    # Cells from score tables have no run folder, and `run_folder_cells` skips them.
     for cell, run_facts in table.run_folder_cells():
-        has_answers = bool(cell.ids)
-        if has_answers:
+        if cell.ids:
+            # A cell that was merged from several run folders has one part for each folder.
             aliases[cell.model].update(part.run.path.name for part in run_facts.parts)
     return aliases
 

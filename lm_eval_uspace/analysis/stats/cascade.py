@@ -5,8 +5,8 @@ with the highest score. Questions with equal scores form a *tie group*. If only 
 handed on, the result is the expected value for a randomly chosen part. That is a linear
 interpolation between handing on none of the group and all of it.
 
-Results are *series*, as in `bootstrap.py`: the value, followed by its values in the resamples. In
-shapes, n is the number of questions, k of scores, S of `HANDED_ON_SHARES` and R of resamples.
+Results are *series*: the value, followed by its values in the resamples. Shapes use n for the
+number of questions, k for scores, S for `HANDED_ON_SHARES` and R for resamples.
 
 Resamples are drawn from a *pool*: all items that either model has answered, under any seed. A
 `CascadeSample` looks up how often each of its questions was drawn. All samples from one pool
@@ -61,17 +61,17 @@ def accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
 
 
 def mean_accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
-    """Compute the cascade's mean accuracy over all budgets, as [k, 1 + R].
+    """Compute the cascade's mean accuracy over all token allowances, as [k, 1 + R].
 
-    Here a *budget* is a share, from 0 to 1, of the tokens that the second model would use on all
-    questions. At a given budget the cascade costs the same with any score, whatever the prices are.
-    So this mean compares scores at equal cost.
+    The *allowance* is how many tokens the second model may spend in total. It runs from 0 to enough
+    for all questions. Two scores with the same allowance give cascades of the same cost, whatever
+    the prices are. So this mean compares scores at equal cost.
     """
     return _series(sample, partial(_mean_accuracy, sample), resamples)
 
 
 def relative_costs(sample: CascadeSample, first_price: float, second_price: float) -> Floats:
-    """Compute the cost at each handed-on share as [k, S]. The second model alone costs 1."""
+    """Compute the cost at each share, as [k, S], relative to using only the second model."""
     every_question_once = np.ones((len(sample.positions), 1))
     # [k, S] The second model's tokens. `[:, 0]` drops the resample axis, which has length 1 here.
     handed_tokens = [
@@ -133,19 +133,20 @@ def _sums_at_shares(values: Floats, groups: _TieGroups, counts: Floats) -> Float
     sums_so_far = groups.running_sums(values[:, None] * counts).T
     results = []
     for questions, sums in zip(questions_so_far, sums_so_far, strict=True):
-        # Each share as a whole number of questions. `questions[-1]` is the resample's size.
-        handed_on = np.round(np.arange(_STEPS + 1) * questions[-1] / _STEPS)
-        results.append(np.interp(handed_on, questions, sums))
+        resample_size = questions[-1]
+        n_handed_on = np.round(np.arange(_STEPS + 1) * resample_size / _STEPS)  # [S]
+        # `sums` is known at the end of each tie group. Within a group, it is interpolated.
+        results.append(np.interp(n_handed_on, questions, sums))
     return np.array(results).T
 
 
 def _mean_accuracy(sample: CascadeSample, groups: _TieGroups, counts: Floats) -> Floats:
-    """Compute one score's mean accuracy over all budgets, as [R]."""
+    """Compute one score's mean accuracy over all token allowances, as [R]."""
     gains = sample.second_right - sample.first_right
     gained = groups.running_sums(gains[:, None] * counts)  # [1 + groups, R]
     tokens = groups.running_sums(sample.second_length[:, None] * counts)
-    # `gained` is the number of extra right answers after the second model has spent `tokens`. The
-    # area under that curve (by the trapezoid rule), divided by all tokens, is the curve's mean.
+    # Plot `gained` (the extra right answers) against the `tokens` that the second model has spent.
+    # The curve's mean height is its area, by the trapezoid rule, divided by its width `tokens[-1]`.
     area = (np.diff(tokens, axis=0) * (gained[:-1] + gained[1:]) / 2).sum(axis=0)
     mean_gained = ratio(area, tokens[-1])
     return ratio(sample.first_right @ counts + mean_gained, counts.sum(axis=0))

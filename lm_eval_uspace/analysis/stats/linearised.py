@@ -18,7 +18,7 @@ often each resample draws each item.
 
 A metric's name says how it uses the bins of answers with similar length:
 
-- `auroc` is a *raw* metric, which ignores the bins.
+- `auroc` is a *raw* metric, which ignores the bins. `METRICS_WITHOUT_LENGTH` lists these metrics.
 - `auroc_lc` is length-controlled: it is computed within each usable bin, and then averaged.
 - `auroc_in_bins` is the raw metric, computed on the items of all usable bins together.
 """
@@ -54,9 +54,9 @@ from lm_eval_uspace.analysis.stats.ranking import ranking_metrics
 MIN_QUESTIONS = 2000
 """The fewest questions in a large sample. Below this, the full bootstrap is fast enough."""
 MIN_PER_VERDICT = 20
-"""To be approximated, a bin needs this many questions answered wrongly, and as many rightly.
+"""The fewest wrongly answered questions, and the fewest correct ones, in a bin that we approximate.
 
-If the smaller of the two numbers is m, the relative error of the variance is about 1 / m.
+With m questions in the smaller group, the approximate variance has a relative error of about 1 / m.
 """
 
 # A bin's *lead* is its balanced AUROC rescaled to the range from -1 to 1, that is 2 * AUROC - 1.
@@ -72,13 +72,14 @@ def is_large_sample(wrong: Bools, questions: Ints) -> bool:
     """
     if len(np.unique(questions)) < MIN_QUESTIONS:
         return False
-    # With this many questions, the length bins reach `MIN_PER_VERDICT` on average.
+    # There are `BINS` length bins, and the average bin must reach `MIN_PER_VERDICT`.
     return _n_with_rarer_verdict(wrong, questions) >= BINS * MIN_PER_VERDICT
 
 
 def _n_with_rarer_verdict(wrong: Bools, questions: Ints) -> int:
-    """Return the number of questions with a wrong answer or with a right one, whichever is less."""
-    return min(len(np.unique(questions[wrong])), len(np.unique(questions[~wrong])))
+    n_answered_wrongly = len(np.unique(questions[wrong]))
+    n_answered_correctly = len(np.unique(questions[~wrong]))
+    return min(n_answered_wrongly, n_answered_correctly)
 
 
 class _Items(NamedTuple):
@@ -177,7 +178,7 @@ class LinearisedSample:
         length: [n] The answers' lengths, which must be in rising order.
         scores: [k, n] The scores, without NaN.
         questions: [n] A number for each item's question.
-        metrics: The metrics to compute, from `METRICS` and `IN_BINS_METRICS`.
+        metrics: The names of the metrics to compute, such as "auroc", "auroc_lc" or "auroc_bal".
     """
 
     def __init__(
@@ -187,8 +188,9 @@ class LinearisedSample:
         self._metrics = metrics
         self._edges = AnchoredEdges(length)
 
-        # `auroc_in_bins` needs the raw `auroc`, and `auroc_lc` needs the `auroc` of each bin.
-        # `_raw_names` and `_bin_metrics` always include AUROC, so that neither list is ever empty.
+        # `_raw_names` are computed across bins, as "auroc" and "auroc_in_bins" need. `_bin_metrics`
+        # are computed within each bin, as "auroc_lc" needs. Both always include AUROC, so
+        # that neither list is empty.
         names_without_in_bins = {name.removesuffix("_in_bins") for name in metrics}
         raw = names_without_in_bins.intersection(METRICS_WITHOUT_LENGTH)
         self._raw_names = sorted(raw | {"auroc"})
@@ -197,9 +199,9 @@ class LinearisedSample:
         if BALANCED_AUROC in metrics:
             self._bin_metrics.append(_LEAD)
 
-        # Linearisations are made when first needed, and kept for the next batch of resamples. The
-        # keys are a bin's (start, stop), and the bytes of the mask that `_raw_metrics` is given.
+        # The linearisations so far, by the bin's (start, stop). Later calls reuse them.
         self._bin_linearisations: dict[tuple[int, int], _Linearisation | None] = {}
+        # The same for the raw metrics, by the bytes of the mask that selects the items.
         self._raw_linearisations: dict[bytes, _Linearisation | None] = {}
 
     def evaluate(self, counts: Ints) -> dict[str, Floats]:
@@ -223,7 +225,7 @@ class LinearisedSample:
         for metric in set(self._metrics).intersection(IN_BINS_METRICS):
             raw_metric = metric.removesuffix("_in_bins")
             results[metric] = results[raw_metric].copy()
-            # A bin is unusable if it is too small, or lacks the verdicts that the metric needs.
+            # A bin is unusable if it is too small, or if the metric is undefined in it.
             is_unusable = ~usable_bins(bins.sizes, bins.errors, raw_metric)
             for is_kept, resamples in _kept_items(boundaries, is_unusable):
                 recomputed = self._raw_metrics(is_kept, counts[:, resamples])
@@ -297,8 +299,7 @@ def _kept_items(boundaries: Ints, is_unusable: Bools) -> Iterator[tuple[Bools, B
     Yields:
         A mask [n] of the items in the usable bins, and an index that selects the group's resamples.
     """
-    # In every resample, the last bin stops after the last item.
-    n_items = boundaries[-1, 0]
+    n_items = boundaries[-1, 0]  # The end of the last bin, which is the same in all resamples.
     # A usable bin gets the empty range from 0 to 0, so that its edges do not affect the grouping.
     dropped_starts = boundaries[:-1] * is_unusable
     dropped_stops = boundaries[1:] * is_unusable
@@ -313,12 +314,12 @@ def _kept_items(boundaries: Ints, is_unusable: Bools) -> Iterator[tuple[Bools, B
 
 
 def _distinct_columns(table: Ints) -> Iterator[tuple[list[int], Bools | slice]]:
-    """Yield each distinct column of `table` [rows, R], with an index that selects its copies."""
+    """Yield each distinct column of `table` [rows, R], and a mask [R] of where it occurs."""
     is_pending = np.ones(table.shape[1], bool)
     while is_pending.any():
         first_pending = is_pending.argmax()
         column = table[:, first_pending]
         is_same = (table == column[:, None]).all(axis=0)
-        # Usually all columns are the same. Unlike a mask, a slice selects them without copying.
+        # Usually all columns are equal. A slice then replaces the mask, as it avoids a copy.
         yield column.tolist(), slice(None) if is_same.all() else is_same
         is_pending &= ~is_same

@@ -26,8 +26,9 @@ class ScoringStep:
     """The work of one method on all the cells that the command scores.
 
     Attributes:
-        method: The method that computes the results.
-        refs_by_cell: The traces that the command is to score, for each cell that has any.
+        method: The method that computes the results. Its `scoring` holds the run, the command's
+            options and the chosen traces, and is shared by all methods.
+        refs_by_cell: References to the traces that are to be scored, for each cell that has any.
         value_names: The names of the values in each result.
         stored: For each of those cells, the place where the method's results are stored.
         waiting: The traces that still need a result.
@@ -80,9 +81,9 @@ class ScoringStep:
     def run(self) -> int:
         """Compute and store the waiting traces' results, and return how many traces failed."""
         for cell, stored in self.stored.items():
-            # Old values are deleted if they may not be comparable with the new ones. A supervised
-            # method's old values come from an earlier fit. A method that does not reuse stored
-            # values is a user's formula, whose results may have changed since.
+            # Old values may not be comparable with the new ones in two cases. A supervised method
+            # is fitted anew. A user's formula (which never reuses stored values) may read a data
+            # file that has changed.
             if self.method.is_supervised or not self.method.reuses_stored_values:
                 self._clear_stale_values(cell)
             stored.start()  # Make reports use the values computed with the current settings.
@@ -101,7 +102,7 @@ class ScoringStep:
                     n_scored += 1
                 else:
                     n_undefined += 1
-                event_counts.update(result.counts)
+                event_counts.update(result.counts)  # For example, {"too_few_samples": 1}.
                 # A supervised method also yields new results for traces that were already done.
                 if trace_ref in unfinished:
                     unfinished.remove(trace_ref)
@@ -173,7 +174,8 @@ class ScoringPlan:
         self.scoring = scoring
         self.samples = SampleSet(scoring)
 
-        # A method sets `runs_first` if it is quick, or if it may fail as soon as the weights load.
+        # Quick methods set `runs_first`. So do methods that may reject the model once it is loaded,
+        # so that the user sees the error early.
         first_methods = [method for method in methods if method.runs_first]
         later_methods = [method for method in methods if not method.runs_first]
         steps = [ScoringStep(method) for method in first_methods + later_methods]
