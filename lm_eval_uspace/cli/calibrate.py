@@ -35,11 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_option(parser, "scores")  # `--scores` names the scores that the gate is fitted on.
     about = "the largest share of wrong answers to allow among those kept, such as 0.1"
     parser.add_argument("--risk", type=float, required=True, metavar="R", help=about)
-    about = "the confidence with which that must hold (default: 0.9)"
+    about = "the confidence that the gate stays within --risk (default: 0.9)"
     parser.add_argument("--level", type=float, default=0.9, metavar="L", help=about)
     about = "where to write the gate (default: gate.json)"
     parser.add_argument("--out", type=parse_path, default="gate.json", metavar="FILE", help=about)
-    parser.add_argument("--model", metavar="NAME", help="which model, where PATH has several")
+    about = "the model to make the gate for, if PATH has several"
+    parser.add_argument("--model", metavar="NAME", help=about)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     cells = _without_repeated_questions(cells)
     for note in inputs.notes:
         logger.info("%s", printable(note))
-    is_unfinished = any(cell.info.pending for cell in cells)
+    is_unfinished = any(cell.info.pending for cell in cells)  # Some items have no answer yet.
     if is_unfinished:
         # Short answers finish first, so the finished answers would be a biased sample.
         # `read_inputs` has therefore kept only the items that come before the first unfinished
@@ -85,7 +86,8 @@ def _cells_of_one_model(cells: list[ScoredCell], chosen: str | None) -> list[Sco
     by_model = group_by(cells, lambda cell: cell.model)
     if chosen is not None and chosen in by_model:
         return by_model[chosen]
-    if chosen or len(by_model) > 1:
+    is_unknown_model = bool(chosen)  # A known name was handled above.
+    if is_unknown_model or len(by_model) > 1:
         raise UspaceError(
             "A gate holds for one model under one set of settings. Name one run folder, or choose "
             f"--model from: {', '.join(map(repr, by_model))}."
@@ -122,7 +124,7 @@ def _without_repeated_questions(cells: list[ScoredCell]) -> list[ScoredCell]:
       have neither ids nor question texts. Only the first seed is kept.
     """
     by_task = group_by(cells, lambda cell: cell.task)
-    # Each version of a question file has its own task name.
+    # Each version of a question file is a separate task, whose name may have a tag.
     latest_by_outdated_task = earlier_versions(by_task)
     kept = []
     for task, seed_cells in by_task.items():

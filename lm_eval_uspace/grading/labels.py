@@ -8,7 +8,8 @@ removes an answer's label.
 
 The whole file is checked before anything is stored. The user may pass the same file again, and
 `LabelFile` then knows which of its rows were stored before. Labels are looked up by `label_key`, a
-hash of the question and the answer. One answer can have *copies* in several runs, with one key.
+hash of the question and the answer. If several runs contain the same answer, these *copies* have
+the same key, and so share their labels.
 """
 
 from collections import Counter
@@ -49,7 +50,7 @@ class LabelRow:
 
 @dataclass
 class LabelCounts:
-    """What became of a file's rows."""
+    """The number of a file's rows that had each outcome."""
 
     stored: int = 0
     """The labels that were stored."""
@@ -60,13 +61,13 @@ class LabelCounts:
     withdrawn: int = 0
     """The earlier labels that were withdrawn."""
     repeated: int = 0
-    """The rows that add nothing: they were stored before, or withdraw a label that is not there."""
+    """The rows that add nothing: they were stored before, or there is no label to withdraw."""
     outdated: int = 0
-    """The rows that were stored before, and that a later label contradicts. That label stays."""
+    """The rows that were stored before, but were corrected since. The correction is kept."""
     unfinished: int = 0
     """The edited rows that were skipped, since their answer is unfinished."""
     overruled: int = 0
-    """The unedited rows that differ from an earlier label. That label stays."""
+    """The unedited rows that contradict a stored label. The stored label is kept."""
 
 
 def store_labels(
@@ -156,9 +157,9 @@ def _store_row(
     if is_repeat and is_contradicted_by_label:
         counts.outdated += 1
         return
-    # A `Place` identifies one copy of the answer, and a label records the places that it was given
-    # for. A repeated row is stored again if it covers a new place, such as a copy in a new run,
-    # because a report needs to know which answers a person chose to label in each run.
+    # A `Place` identifies one copy of the answer. `label.given_for` lists the copies that the
+    # person labelled directly. A report needs that list to tell whether a run's labelled answers
+    # are a random sample. So a repeated row is stored again if it names a copy not yet listed.
     unlabelled_places = {Place.from_trace(*cell_and_trace) for cell_and_trace in answers}
     for label in history:
         unlabelled_places.difference_update(label.given_for)
@@ -197,7 +198,7 @@ class _ReportVerdicts:
     def __init__(self, graders: dict[Cell, Grader], made_under: str | None) -> None:
         self._graders = graders
         self._is_rule_named = bool(made_under)
-        # A grader's `rule` is `made_under` if that rule applies, and otherwise the cell's rule.
+        # `Grader` chooses `made_under` if that rule can grade the cell, and else the cell's rule.
         self._assumed_rules = {
             cell: Grader([cell], grader.store, made_under).rule for cell, grader in graders.items()
         }
@@ -212,9 +213,8 @@ class _ReportVerdicts:
         if self._is_rule_named:
             return assumed
 
-        # `grader.rules` never includes the judge, which is added if it has any stored verdict.
-        possible_rules = list(grader.rules)
-        if JUDGE in grader.store.rules:
+        possible_rules = list(grader.rules)  # All rules for this task, except the judge.
+        if JUDGE in grader.store.rules:  # The judge has stored some verdicts.
             possible_rules.append(JUDGE)
         for rule in possible_rules:
             rule_fits = grader.verdict_by_rule(rule, cell, answer.trace).correct == correct_in_file
@@ -240,7 +240,7 @@ class _MergedRows:
 
     def add(self, row: LabelRow, key: str) -> None:
         """Add a row, or raise a `ValueError` if it contradicts an earlier one."""
-        # Rows for the very same cells and ids must always agree.
+        # Two rows that name the same cells and ids must agree, even if one of them is unedited.
         first_with_locations = self._row_by_locations.setdefault(row.locations, row)
         _check_agreement(first_with_locations, row)
 
@@ -282,6 +282,7 @@ def _read_rows(
             # If a report's file lacks the column `reported`, work out the value that it would have.
             if is_from_report and not has_reported and correct is not None:
                 reported = report_verdicts.reported(answer, correct)
+            # In a file written from scratch, `reported` is None, so every row counts as edited.
             label_row = LabelRow(
                 line=row.line,
                 correct=correct,

@@ -1,8 +1,9 @@
 """Rewrite our tasks' part of lm-eval's results as plain values, which any tracker can log.
 
 lm-eval usually averages one number per answer, but an AUROC cannot be computed as such an average.
-Our tasks therefore have a filter for each score, which gives lm-eval a tuple for each answer. They
-also declare standard errors as extra metrics, such as `auroc_stderr` (see `metrics.py`).
+Our tasks therefore have one filter per score. For each answer, that filter gives lm-eval the tuple
+(is wrong, score, length, question). The tasks also declare standard errors as extra metrics, such
+as `auroc_stderr` (see `metrics.py`).
 
 lm-eval would log those tuples unchanged, and would log every answer once for each filter. So our
 model calls `make_results_plain` at the end of an evaluation, before anything is saved or sent to an
@@ -35,9 +36,8 @@ def make_results_plain(results: Json, task_names: Iterable[str]) -> None:
         plain_samples = [_merge_filters(item_samples) for item_samples in by_item.values()]
         # A tracker expects every sample to have every metric that the task's config lists. So
         # collect the names of all metrics, and fill in None where a sample lacks a value.
-        names: dict[str, None] = {}  # A set that keeps its order.
-        for sample in plain_samples:
-            names.update(dict.fromkeys(sample["metrics"]))
+        all_names = [name for sample in plain_samples for name in sample["metrics"]]
+        names = list(dict.fromkeys(all_names))  # Without repeats, in the same order.
         for sample in plain_samples:
             for name in names:
                 sample.setdefault(name, None)
@@ -47,25 +47,25 @@ def make_results_plain(results: Json, task_names: Iterable[str]) -> None:
 
 
 def _merge_filters(samples: list[Json]) -> Json:
-    """Merge the log entries of one answer into one, with its status and each score by name.
+    """Merge all samples of one answer into one sample, with its status and each score by name.
 
-    lm-eval logs an entry, which it calls a sample, for each answer under each filter.
+    A *sample* is lm-eval's log entry for one answer under one filter.
     """
     by_filter = {sample["filter"]: sample for sample in samples}
-    # One filter gives the accuracy and the status. Each other filter is named after its score.
+    # `ANSWERS_FILTER` gives the accuracy and the status. Every other filter is named after a score.
     answers_sample = by_filter.pop(ANSWERS_FILTER)
-    # The entry has True or False under each status's name, and exactly one is True.
+    # That sample has a flag for each status, such as `truncated`, and exactly one flag is True.
     (status,) = [name for name in ALL_STATUSES if answers_sample.get(name)]
     values: Json = {"status": status}
     # `SHARES` names the true-or-false metrics, such as `acc` and `truncated`.
     values |= {name: answers_sample[name] for name in SHARES if name in answers_sample}
     for score_name, sample in by_filter.items():
-        # The entry has the same tuple under `auroc`, `auroc_lc` and so on, so read the first.
+        # All `RANKING_METRICS`, such as `auroc`, hold the same tuple, so any one of them will do.
         _wrong, value, _length, _question = sample[RANKING_METRICS[0]]
         values[score_name] = value
 
-    # `resps` is indexed by request and by response, and has one of each. The response is a subclass
-    # of `str` that references the whole run. Convert it, so that a tracker copies only the text.
+    # `resps` has the form [[response]]. Our response is a subclass of `str` with a reference to the
+    # whole run. Convert it to a plain `str`, so that a tracker copies only the text.
     text = str(answers_sample["resps"][0][0])
     # Keep lm-eval's own fields, such as `doc` and `target`, and drop the filter's raw values.
     base_fields = {k: v for k, v in answers_sample.items() if k not in answers_sample["metrics"]}

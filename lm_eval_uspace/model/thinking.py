@@ -50,7 +50,7 @@ USUAL_CLOSINGS = {
 The models Magistral, gpt-oss and Seed need no entry, since their markers have no white space.
 """
 BlockState = Literal["open", "closed", "untouched"]
-"""How a prompt ends: in a thinking block (open), after an empty one (closed), or with neither."""
+"""How a prompt ends: in a thinking block (open), after one (closed), or without one (untouched)."""
 
 
 def detect_thinking(
@@ -68,7 +68,7 @@ def detect_thinking(
     thinks = options.thinking  # None means that it is not yet decided.
     if switch:
         if thinks is None and switch in chat.template_args:
-            # The user set the switch directly. "none" is how `reasoning_effort` says off.
+            # The user set the switch as a template argument. For `reasoning_effort`, off is "none".
             thinks = chat.template_args[switch] not in (False, None, "none")
         is_turned_off = thinks is False  # If `thinks` is still None, the switch is turned on.
         chat = with_switch(chat, switch, on=not is_turned_off)
@@ -103,7 +103,7 @@ def ends_in_thinking(prompt: str, marker: ThinkingMarker) -> bool:
     """Return whether the prompt ends within a thinking block."""
     # `OPENER_BY_MARKER` maps a marker to its opener, as "</think>" to "<think>".
     opener = OPENER_BY_MARKER.get(marker.text)
-    # A block is open if the last opener comes after the last marker. `rfind` gives -1 for none.
+    # A block is open if an opener comes after the last marker. (`rfind` gives -1 if there is none.)
     return opener is not None and prompt.rfind(opener) > prompt.rfind(marker.text)
 
 
@@ -154,8 +154,8 @@ def _closing_in_empty_block(chat: ChatFormatter, marker: ThinkingMarker) -> str 
     match = re.search(ends_in_marker, _text_after_question(without_thinking, []))
     if not match:
         return None
-    # The block is empty, so `inside` joins the white space that follows the opener and the white
-    # space that precedes the marker. We take the second half: "\n" out of "\n\n".
+    # A filled block looks like "<think>\nTHINKING\n</think>". In the empty block, `inside` holds
+    # the white space from both sides of THINKING. Only the second half belongs to the closing.
     inside = match["inside"]
     return inside[len(inside) // 2 :] + marker.text + match["after"]
 
@@ -189,9 +189,9 @@ def _is_switch(chat: ChatFormatter, variable: str) -> bool:
         return False
     if variable != "reasoning_effort":
         return prompt_on != prompt_off
-    # Most templates copy any `reasoning_effort` into the prompt, even a value that the model was
-    # never trained on. So the variable is a switch only if the template defaults to "none", and
-    # writes that word into the prompt. We then know that the model supports "none".
+    # Most templates copy any `reasoning_effort` into the prompt, so a changed prompt does not show
+    # that the model was trained on the value "none". We rely on "none" only if it is the template's
+    # default value, and the template writes that word into the prompt.
     other_args = {name: value for name, value in chat.template_args.items() if name != variable}
     default_prompt = replace(chat, template_args=other_args).render(PLACEHOLDER_TEXT)
     is_off_by_default = default_prompt == prompt_off

@@ -1,7 +1,7 @@
 """The names that a user's score cannot take, because tables and logs use them for other things.
 
-Most of the names are defined in modules that `scores/` may not import, so they are repeated here.
-A test checks that these copies agree with the originals.
+Most of the names come from `analysis/` and `harness/`. Those packages depend on `scores/`, so the
+names are repeated here instead of being imported. A test checks that the copies match.
 
 The sets below unpack tuples, as in `*("a", "b")`. This only stops the code formatter from putting
 each name on a separate line.
@@ -12,7 +12,7 @@ from lm_eval_uspace.store.trace import DOUBT_KINDS, MISSING, STATUSES
 LM_EVAL_NAMES = {
     # The rows that our tasks add to lm-eval's table.
     *("answers", "status", "acc", "acc_paper", "acc_all", "forced", "grader_failed"),
-    # The statuses that an answer can have.
+    # The statuses that an answer can have. `STATUSES` omits the first two.
     *(MISSING, "ungraded", *STATUSES),
     # The keys of a sample that lm-eval logs under --log_samples.
     *("doc", "doc_id", "doc_hash", "target", "target_hash", "prompt_hash", "arguments"),
@@ -30,4 +30,4 @@ RESERVED_NAMES = {
     *("combined", "combined_transfer", "probe", "probe_transfer", "disagreement"),
     *LM_EVAL_NAMES,
 }
-"""The names that a user's score cannot have. `registry.py` also refuses our own scores' names."""
+"""All reserved names. The names of built-in scores are checked separately, in `registry.py`."""

@@ -1,9 +1,9 @@
 """Record the contents of each label file, to find out which labels are new when it is stored again.
 
-To *store* a file means to add its labels to a run. Suppose that a user stores a file, later
-corrects one of its labels, and then stores the old file again. That must not undo the correction.
-Neither the name nor the bytes identify a file, since it may have been renamed, re-saved by a
-spreadsheet or extended. So each file's labels are recorded in
+To *store* a file means to add its labels to a run. Suppose that a user stores file A, corrects one
+of A's labels with file B, and then stores A again. Storing A again must not undo the correction, so
+A has to be recognised. Its name and bytes are not enough for that, since A may have been renamed,
+re-saved by a spreadsheet or extended. Each stored file's labels are therefore recorded in
 `<run folder>/labels/files/<id>.json`, and every new file is compared with those records.
 """
 
@@ -53,7 +53,8 @@ class LabelFile:
         self._labels = dict(labels)
         self._location = digest(str(path.resolve()))[:HASH_LENGTH]
         versions = _stored_versions(store)
-        locations = (self._location, path.name)  # An older release kept only the file's name.
+        # An older release recorded the file's name as its location, instead of the path's hash.
+        locations = (self._location, path.name)
         self._same_path_versions = [
             version for version in versions if version.location in locations
         ]
@@ -62,8 +63,9 @@ class LabelFile:
     def unchanged_keys(self) -> set[str]:
         """Return the keys of the labels that this file already had when it was last stored.
 
-        A label is compared with the answer's latest label from a file at the same path. If no such
-        file labelled the answer, the comparison uses the file that `_closest_original` found.
+        Each label is compared with the last label that a file at this path gave the same answer.
+        If there is none, it is compared with the label in the stored file that this file was copied
+        from, if any.
         """
         earlier_labels = dict(self._original_labels)
         for version in self._same_path_versions:  # Oldest first, so that the latest label wins.
@@ -94,9 +96,9 @@ def _closest_original(labels: FileLabels, versions: list[_Version]) -> FileLabel
     most_in_common = 0
     for version in versions:
         n_in_common = len(labels.items() & version.labels.items())
-        covers_its_answers = version.labels.keys() <= labels.keys()
+        covers_all_answers = version.labels.keys() <= labels.keys()
         agrees_on_half = 2 * n_in_common >= len(version.labels)
-        is_copy = covers_its_answers and agrees_on_half
+        is_copy = covers_all_answers and agrees_on_half
         if is_copy and n_in_common >= most_in_common:
             closest = version.labels
             most_in_common = n_in_common
@@ -118,5 +120,7 @@ def _stored_versions(store: VerdictStore) -> list[_Version]:
             try:
                 versions.append(_Version(**json.loads(path.read_bytes())))
             except (OSError, ValueError, TypeError):
-                logger.warning("%s is damaged, so a file that it describes counts as new.", path)
+                logger.warning(
+                    "%s is damaged, so the label file that it records is treated as new.", path
+                )
     return sorted(versions, key=lambda version: version.date)

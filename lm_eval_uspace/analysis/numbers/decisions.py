@@ -32,7 +32,8 @@ class HindsightResult(NamedTuple):
 def kept_in_hindsight(scope: Scope) -> HindsightResult | None:
     """Return the results for one model and task.
 
-    Return None if many answers are lacking, or if any cell has no scored answer.
+    Only the scores that all cells have are included. Return None if many answers are lacking, or
+    if any cell has no scored answer.
     """
     cells = scope.cells
     if scope.lacks_many_answers or not all(cell.n_scored for cell in cells):
@@ -45,7 +46,8 @@ def _kept_shares(cells: list[ScoredCell], score: str) -> list[float]:
     """Return the largest share of answers that can be kept at each of `RISKS`.
 
     One threshold applies to all seeds. Like a gate, it never keeps an unfinished answer, such as a
-    truncated one. A kept answer counts as wrong unless it was graded right.
+    truncated one. Unfinished answers are still part of the total. A kept answer counts as wrong
+    unless it was graded right.
     """
     # Both are boolean masks. `counted` selects the scored, failed and undecided answers, and
     # `keepable_rows` selects the finished answers.
@@ -61,11 +63,12 @@ def _reliability(cells: list[ScoredCell]) -> Reliability | None:
     if not all(COMBINED in cell.info.fitted for cell in cells):
         return None
     wrong = np.concatenate([cell.wrong[cell.scored_rows_with(COMBINED)] for cell in cells])
+    # The value of `combined` is the predicted probability that the answer is wrong.
     chance = np.concatenate(
         [cell.scores[COMBINED][cell.scored_rows_with(COMBINED)] for cell in cells]
     )
-    # The values may have been read from an earlier report's items.csv. If the user edited that
-    # file, they may not be valid probabilities.
-    if len(chance) == 0 or not ((chance >= 0) & (chance <= 1)).all():
+    # The input may be a table that an earlier report exported, and that the user has since edited.
+    are_probabilities = ((chance >= 0) & (chance <= 1)).all()
+    if len(chance) == 0 or not are_probabilities:
         return None
     return Reliability.from_chances(wrong, chance)

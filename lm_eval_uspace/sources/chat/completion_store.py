@@ -1,8 +1,9 @@
 """Storage for a server's completions in a run folder, so that no request is paid for twice.
 
-Each completion is saved as an artifact of its cell as soon as it arrives, keyed by a hash of the
-request's body. The record holds the item's `id`, the request's `budget` and the completion, under
-the name `reply`. A request that failed leaves the record `{"failed": true}`.
+Each completion is saved as an artifact of its cell as soon as it arrives. An item has one such
+file, with the record `{"id": item id, "budget": budget, "reply": completion}`, or with
+`{"failed": true}` if the request failed. The file also stores a *key*, a hash of the request's
+body. `Artifact.read` returns the record only if that key matches the current request.
 """
 
 import json
@@ -53,7 +54,7 @@ class CompletionStore:
         Args:
             request: The request, which says in which cell its completion belongs.
             body: What is sent to the server.
-            is_greedy: Whether the request always gets the same answer.
+            is_greedy: Whether decoding is greedy, so that the request always gets the same answer.
             send: Sends a body to the server.
 
         Raises:
@@ -68,8 +69,8 @@ class CompletionStore:
             try:
                 completion = send(body)
             except BadCompletionError:
-                # An existing file may hold a completion of another request, such as one under
-                # another budget. It was paid for, so the failure record must not replace it.
+                # The item's file may hold an earlier completion, such as one with another budget.
+                # That completion was paid for, so the failure record must not replace it.
                 if artifact and not artifact.path.exists():
                     artifact.write({"failed": True})
                 raise
@@ -82,9 +83,9 @@ class CompletionStore:
     def take_from(
         self, cell: Cell, request: AnswerRequest, body: Json, is_greedy: bool
     ) -> Completion | None:
-        """Return the completion that `cell` holds for a request, if it holds one.
+        """Look for the request's completion in another cell, and return None if it is not there.
 
-        The completion is also copied into the request's own cell.
+        A completion that is found is also copied into the request's cell, unless that has one.
         """
         key = _request_key(body)
         completion = self._read(cell.artifact(REPLIES, request.item.id, key), body, is_greedy)
@@ -103,21 +104,22 @@ class CompletionStore:
         """Return the stored completion if it can be reused for this request, or else None.
 
         A completion that was requested with another budget is reused only if it is greedy and ended
-        within the new budget. If we kept the short sampled answers and sampled the long ones again,
-        the run would be biased towards short answers.
+        within the new budget. Sampled completions are never reused across budgets: keeping the
+        short ones while sampling the truncated ones again would bias the run towards short answers.
         """
         record = artifact.read()
         if not record or "reply" not in record:
             return None
         completion = Completion(**record["reply"])
-        if completion.problem:  # It must not be graded, for example since the prompt was cut.
+        if completion.problem:  # It is unusable, for example because the server cut the prompt.
             return None
         budget = request_budget(body)
         if record["budget"] != budget:
-            # A length of 0 means that the length is unknown. If the new request has no budget,
-            # `budget` is None and `ended_in_time` is False.
-            ended_in_time = completion.finish == "stop" and 0 < completion.length <= (budget or 0)
-            if not (is_greedy and ended_in_time):
+            if budget is None:  # The new request sets no budget to compare the length with.
+                return None
+            # `completion.length` is 0 if the length is unknown.
+            ended_within_budget = completion.finish == "stop" and 0 < completion.length <= budget
+            if not (is_greedy and ended_within_budget):
                 return None
         return completion if self._admit_author(completion) else None
 
@@ -131,10 +133,10 @@ class CompletionStore:
         if not completion.model:  # A blocked prompt, for example, names no model.
             return True
         with self._lock:
-            # The run's author can still be set if it is empty, or names this model without a
-            # provider. So "my-model" becomes "my-model (Acme)" once a completion names Acme.
-            is_author_open = self.author in ("", completion.model)
-            if is_author_open and self.author != completion.author:
+            # An author is written as "my-model", or with its provider as "my-model (Acme)". The
+            # run's author may be filled in if it is empty, or if only its provider is missing.
+            may_be_filled_in = self.author in ("", completion.model)
+            if may_be_filled_in and self.author != completion.author:
                 self._claim_authorship(completion)
             return completion.author == self.author
 
@@ -169,7 +171,7 @@ def record_server_in_manifest(run: Run, fields: Json) -> None:
 
 def stored_completion(cell: Cell, item_id: str) -> Completion | None:
     """Return the completion that a cell holds for an item, whichever request it answers."""
-    path = cell.artifact(REPLIES, item_id, key="").path  # The path does not need a key.
+    path = cell.artifact(REPLIES, item_id, key="").path  # The path does not depend on the key.
     try:
         return Completion(**json.loads(path.read_bytes())["reply"])
     except (OSError, ValueError, KeyError, TypeError):
