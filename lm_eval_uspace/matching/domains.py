@@ -39,11 +39,11 @@ _IN_SET = (
     r"| ?\\(?:setminus|backslash) ?\\\{ ?0 ?\\\}"  # \setminus \{0\}
     r")*)"
 )
-# ", where " or " (for some "
+# The text that leads up to a condition, such as ", where " or " (for some ".
 _CLAUSE_START = r"(?:[ ,;(]|(?:where|with|for|some|any|and)\b)*"
-# A clause must end at a space, a punctuation mark or the text's end, and not within a word.
+# A condition must not end within a word. Any spaces, full stops and ")" after it are consumed.
 _CLAUSE_END = r"(?=$|[ ,;)])[ .)]*"
-# A clause is one condition, with the linking words and punctuation around it.
+# A *clause* is one condition, with the linking words and punctuation around it.
 _CLAUSES = [
     re.compile(f"{_CLAUSE_START}{condition}{_CLAUSE_END}")
     for condition in (
@@ -67,10 +67,10 @@ _PATTERN_BY_BOUND = {
     # "negative", R^- or R_{<0}. The lookbehind excludes "non-negative" and "nonnegative".
     "<0": r"(?<![-n])negative|[_^]-|<0",
 }
-# A sign and a 0 on a set, in either order, are one bound: R_0^+ and R^+_0 both mean R_{\ge0}.
+# R_0^+ and R^+_0 both mean R_{\ge0}. Likewise, R_0^- and R^-_0 both mean R_{\le0}.
 _PLUS_WITH_ZERO = re.compile(r"[_^]0[_^]\+|[_^]\+[_^]0")
 _MINUS_WITH_ZERO = re.compile(r"[_^]0[_^]-|[_^]-[_^]0")
-# What each bound becomes when 0 is excluded too, as in R_+^*.
+# What each bound becomes when it is combined with "not 0". For example, ">= 0" becomes "> 0".
 _BOUND_WITHOUT_ZERO = {r"\ge0": ">0", ">0": ">0", r"\le0": "<0", "<0": "<0"}
 
 # A place where the conditions may begin.
@@ -80,9 +80,9 @@ _POSSIBLE_CUT = re.compile(r"[,; (]|\\text|\\left\(")
 _TRAILING_SEPARATORS = re.compile(r"(?:[,;\\ ]|\\cdot)+$")
 # LaTeX commands that affect only the appearance. The group captures the content of \text{...}.
 _TYPESETTING = re.compile(r"\\(?:text[a-z]*|mbox) ?\{([^{}]*)\}|\\left|\\right|\\ ")
-# An inequality or a membership. An equals sign is not included, since a formula may have one.
+# An inequality, or \in. An equals sign is not included, since a formula may have one.
 _RELATION = re.compile(r"[<>]|\\(?:[gl]eq?|neq?|in)(?![a-z])")
-# A longer expression is not split. Trying every possible cut of it would be too slow.
+# An expression longer than this is not split, since trying every possible cut would be too slow.
 _MOST_CHARACTERS = 400
 
 
@@ -151,7 +151,7 @@ def _with_conditions(head: str, tail: str) -> Formula | None:
     formula = Formula(head, sets={}, bounds=set())
     while tail:
         clause = _longest_clause(tail)
-        if not clause:
+        if not clause:  # The rest is not a condition, but it may be another solution.
             return _with_further_solutions(formula, tail)
         number_set, bounds = _read_condition(clause.groupdict(default=""))
         for name in re.split(_NAME_SEPARATOR, clause["names"]):
@@ -200,7 +200,7 @@ def _read_condition(groups: dict[str, str]) -> tuple[str, set[str]]:
     """
     description = groups.get("description", "")
     restriction = _normalise_bound(groups.get("restriction", ""))
-    restriction = _PLUS_WITH_ZERO.sub(r"_\\ge0", restriction)
+    restriction = _PLUS_WITH_ZERO.sub(r"_\\ge0", restriction)  # "_0^+" becomes "_\ge0".
     restriction = _MINUS_WITH_ZERO.sub(r"_\\le0", restriction)
     number_set = groups.get("number_set") or _set_in_description(description)
 
@@ -208,10 +208,14 @@ def _read_condition(groups: dict[str, str]) -> tuple[str, set[str]]:
     for bound, pattern in _PATTERN_BY_BOUND.items():
         if re.search(pattern, description + restriction):
             bounds.add(bound)
+    # Add the explicit comparisons, which can be with any integer, as in "k > 1" or Z_{\ge2}.
     for comparison in re.findall(_COMPARISON, groups.get("bound", "") + restriction):
         bounds.add(_normalise_bound(comparison))
-    has_sign = number_set == "N" or not bounds.isdisjoint(_BOUND_WITHOUT_ZERO)
-    if has_sign and r"\ne0" in bounds:
+
+    # If the parameter lies on one side of 0, merge "not 0" into that bound. So R_+^* has only the
+    # bound ">0". The set N is one-sided by itself, so N^* simply becomes N.
+    is_one_sided = number_set == "N" or any(bound in _BOUND_WITHOUT_ZERO for bound in bounds)
+    if is_one_sided and r"\ne0" in bounds:
         bounds = {_BOUND_WITHOUT_ZERO.get(bound, bound) for bound in bounds - {r"\ne0"}}
 
     # Equivalent conditions must give the same result. Here N means the integers from 1, so
@@ -254,6 +258,6 @@ def _is_variable(name: str, formula: str) -> bool:
     left_side, equals_sign, _ = formula.partition("=")
     if not equals_sign:
         return False
-    # A name in a subscript, such as the n of "a_n = 2^n", is treated as a parameter.
+    # An exception is a name in a subscript, such as the n of "a_n = 2^n". It counts as a parameter.
     without_subscripts = re.sub(r"_\{?\w+\}?", "", left_side)
     return _occurs_in(name, without_subscripts)

@@ -1,7 +1,7 @@
 """List the undocumented lm-eval names that we use, and check that they exist.
 
-A later lm-eval may rename any of these. The modules that rely on them call `require_lm_eval_names`
-first, so that the user gets a plain error with a remedy.
+A later release of lm-eval may rename any of them. A module that relies on them first calls
+`require_lm_eval_names`, so that the user gets a clear error that says which release to install.
 """
 
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ LM_EVAL_NAMES_FOR_LOADING = {
 }
 """The names that we need to load weights. `HFLM` is the class behind lm-eval's `--model hf`.
 
-They are listed separately because checking them imports torch, which is slow.
+These names have a list of their own because checking them imports torch, which is slow.
 """
 
 

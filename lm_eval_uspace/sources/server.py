@@ -1,10 +1,10 @@
 """The source behind `--model uspace-api`: a model on an OpenAI-style chat server.
 
 `ServerSource` ties together several parts. `ServerProbe` finds out what the server supports (its
-*traits*), `server_setup` chooses the sampling from that, `RequestBuilder` builds and sends the
-requests, and `ServerAnswers` collects and stores the completions. With `replay=WEIGHTS`, the source
-is wrapped in a `ReplayedSource`, which computes the signals by replaying the server's answers on a
-local copy of the model's weights.
+*traits*), `server_setup.py` chooses the sampling to suit the traits, `RequestBuilder` builds and
+sends the requests, and `ServerAnswers` collects and stores the completions. With `replay=WEIGHTS`,
+the source is wrapped in a `ReplayedSource`, which computes the signals by replaying the server's
+answers on a local copy of the model's weights.
 """
 
 import json
@@ -86,7 +86,8 @@ class ServerSource(CompletionSource):
     def from_args(cls, replay: Any = None, **args: Any) -> Source:
         """Build the source, wrapped in a replay if `replay` names the model's weights.
 
-        Any argument that the server does not take, such as `dtype`, is used to load the weights.
+        With `replay`, any argument that the server does not take, such as `dtype`, is used to load
+        the weights. Without `replay`, such an argument raises an error.
         """
         _refuse_impossible_args(args)
         _expand_enable_thinking(args)
@@ -110,8 +111,9 @@ class ServerSource(CompletionSource):
         """Return a stored run's source and setup, so that the model can be asked again.
 
         `changes` holds the `--model_args` that the user gives now. If they include `base_url`, the
-        source is that server. Otherwise it is the local weights that replayed the run. The server's
-        address is never taken from the run folder, because the folder may come from someone else.
+        source is that server. Otherwise the source generates with the local weights that replayed
+        the run. The server's address is never taken from the run folder: the folder may come from
+        someone else, whose server must not get the user's requests.
         """
         stored = run.settings
         server_info = run.manifest["server"]
@@ -124,17 +126,17 @@ class ServerSource(CompletionSource):
                 "base_url=URL."
             )
         assert isinstance(stored.engine, ServerSettings)
-        assert stored.generation
+        assert stored.generation  # It is None only in a run that generates no text.
         client_args = {name: changes[name] for name in SERVER_ARGS if name in changes}
         source = cls(is_replayed=bool(stored.weights), **(stored.engine.options | client_args))
-        # A run stores each secret as a placeholder with this prefix, which must not be sent.
+        # `extra_body` holds the user's additional request fields. The run stored any secret among
+        # them as a placeholder that starts with `HIDDEN_PREFIX`, which the server would not accept.
         if HIDDEN_PREFIX in json.dumps(source.server.extra_body):
             raise UspaceError(
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
                 "same extra_body again, with all of --model_args as one JSON object."
             )
-        # Setting `traits` prevents a new probe. `legacy` also reads the manifests of old releases.
-        source.traits = ServerTraits(**legacy.server_traits(run.manifest, source.options.thinking))
+        source.traits = source._recorded_traits(run)  # This fills the cache, so no probe is sent.
         # The settings differ if `changes` gives another `model` or `extra_body` than the run used.
         if source.engine != stored.engine:
             raise UspaceError(
@@ -148,7 +150,7 @@ class ServerSource(CompletionSource):
             return source, setup
         from lm_eval_uspace.sources.chat.replayed_source import ReplayedSource  # It loads torch.
 
-        local_source, _ = super().reopen(run, changes)
+        local_source, _ = super().reopen(run, changes)  # Only its recorder is needed.
         assert isinstance(local_source, WeightsSource)
         return ReplayedSource(source, local_source.recorder), setup
 
@@ -161,10 +163,15 @@ class ServerSource(CompletionSource):
         """
         earlier_run = find_usable_run(self.root, self.engine)  # `root` holds the run folders.
         if earlier_run:
-            return ServerTraits(**legacy.server_traits(earlier_run.manifest, self.options.thinking))
+            return self._recorded_traits(earlier_run)
         # `return_token_ids` is included to find out whether the server refuses that field.
         probe = ServerProbe(self.server, self._common_fields() | {"return_token_ids": True})
         return probe.find_traits(self.reader.thinking, self.reader.marker)
+
+    def _recorded_traits(self, run: Run) -> ServerTraits:
+        """Return the traits in a run's manifest."""
+        # Release 0.2 recorded no traits. `legacy` then falls back on the user's option `thinking`.
+        return ServerTraits(**legacy.server_traits(run.manifest, self.options.thinking))
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         """Return the setup, with the defaults for a thinking model if the server's model thinks."""
@@ -187,17 +194,18 @@ class ServerSource(CompletionSource):
         logprobs = (
             "none" if self.engine.top_logprobs is None else "for every token, the thinking included"
         )
-        # It takes extra requests to test whether the server scales its log-probabilities by the
-        # temperature. `uspace check` sends them here, whereas a run sends them later.
+        # Log-probabilities are usable only if they are *raw*: not scaled by the temperature. The
+        # test takes extra requests, which `uspace check` sends here, and a run sends later.
         is_uspace_check = self.root is None  # That command has no folder for runs.
         if is_uspace_check:
-            logprobs = self._requests.checks.why_logprobs_not_raw(generation.sampling) or logprobs
+            why_not_raw = self._requests.checks.why_logprobs_not_raw(generation.sampling)
+            logprobs = why_not_raw or logprobs
         if not traits.was_probed:  # For example, the server refused every probing request.
             thinking = f"taken as {thinking}, but not tried"
             logprobs = "not tried"
 
-        # A *neutral* value turns off one of the server's sampling defaults. An example is
-        # `presence_penalty=0`. `traits.neutral` is None if the server was not probed.
+        # `traits.neutral` holds request fields that turn off the server's sampling defaults, such
+        # as {"presence_penalty": 0}. It is None if the server was not probed.
         neutral = ", ".join(traits.neutral or ())
         budgets = [f"{tokens} tokens on {kind}" for kind, tokens in generation.budgets.items()]
         return {
@@ -248,14 +256,14 @@ class ServerSource(CompletionSource):
     def why_missing(self) -> str:
         """Return why some requests got no answer, which is usually the server's latest error.
 
-        If no request failed, the answers were lost in the replay. The base class's message then
-        suggests that memory ran out.
+        If no request failed, then the replay must have failed. The base class's message, which
+        suggests that memory ran out, is returned in that case.
         """
         return self.server.last_failure or super().why_missing()
 
     @property
     def follow_ups(self) -> FollowUpAnswerer:
-        """The object that asks the server the baselines' short questions about an answer."""
+        """The object that sends a baseline's true-or-false questions to the server."""
         return self._requests
 
     @cached_property
@@ -292,7 +300,8 @@ def _refuse_impossible_args(args: Json) -> None:
     for name in _KEY_ARGS:
         if name in args:
             raise UspaceError(
-                f"lm-eval stores --model_args. Drop {name}, and set {API_KEY_VARIABLE}."
+                "lm-eval stores --model_args with its results, so they must not contain an API "
+                f"key. Drop {name}, and set {API_KEY_VARIABLE}."
             )
     if "steer" in args:
         raise UspaceError(CANNOT_STEER_MESSAGE)
@@ -315,6 +324,7 @@ def _refuse_weights_args(other_args: Json, engine: ServerSettings) -> None:
         # `lens=off` is harmless, since there is no lens without weights anyway.
         if name in _FROM_LM_EVAL or (name, value) == ("lens", "off"):
             continue
+        # The options that a server takes are not in `other_args`, so these all need local weights.
         if name in (*OPTION_NAMES, "dtype", "profile"):
             raise UspaceError(f"{name} is for the weights. Add replay=WEIGHTS, or drop it.")
         known_names = (*_ALL_SERVER_ARGS, "replay", "run_dir", "shard")

@@ -17,7 +17,7 @@ from lm_eval_uspace.utils.formatting import join_with_and, truncate_text
 
 # The thresholds below are rules of thumb.
 
-# With fewer rows, a true score could look like a label or a row number by chance.
+# With fewer rows than this, a real score could look like a label or a row number by chance.
 _FEWEST_ROWS = 10
 # A text column is taken to name tasks or models only if it has at least this many rows for each
 # distinct value, and at most `_MOST_GROUPS` distinct values.
@@ -36,7 +36,7 @@ _BINS_BELOW = 5
 # If lengths were counted with a tokenizer other than the model's, truncated answers differ in
 # length by about this share of the budget.
 _BUDGET_SCATTER = 0.02
-# With fewer distinct lengths, many answers have the maximum length even without truncation.
+# With fewer distinct lengths than this, many answers are at the maximum even without truncation.
 _FEWEST_LENGTHS = 10
 # A word character other than a digit: a letter of any script, or an underscore.
 _A_LETTER = re.compile(r"[^\W\d]")
@@ -58,8 +58,9 @@ def why_no_score(
     has_right_and_wrong = wrong[known].any() and not wrong[known].all()
     if known.sum() < _FEWEST_ROWS or not has_right_and_wrong:  # Too little data to tell.
         return None
-    if np.isinf(values).any():  # The column cannot hold verdicts or row numbers, so we accept it.
+    if np.isinf(values).any():  # Verdicts and row numbers are never infinite, but a score can be.
         return None
+    # The column repeats the verdicts as 0 and 1, with 1 meaning either wrong or right.
     copies_verdicts = (values == wrong)[known].all() or (values == ~wrong)[known].all()
     if copies_verdicts:
         return "equals the label"
@@ -89,14 +90,13 @@ def pooling_notes(table: ScoreTable, unused: Iterable[str]) -> Iterator[str]:
         has_few_groups = 1 < len(texts) <= _MOST_GROUPS
         has_large_groups = table.size >= _FEWEST_ROWS_PER_GROUP * len(texts)
         if has_few_groups and has_large_groups and any(map(_is_a_name, texts)):
-            # Guess what the column names: `model_name`, for example, suggests models.
-            suggests_models = "model" in column and "model" in absent
-            meaning = "model" if suggests_models or "task" not in absent else "task"
+            # If the table lacks both columns, guess from the column's name, such as `model_name`.
+            guess = "model" if "model" in column else "task"
+            meaning = absent[0] if len(absent) == 1 else guess
             yield (
                 f"The rows of {table.path.name} are pooled, though its column {column} holds "
                 f"{truncate_text(join_with_and(sorted(texts)), 80)}. If those are "
-                f"{meaning}s, a score "
-                "can look good just by telling them apart: add "
+                f"{meaning}s, a score can look good just by telling them apart: add "
                 f"--column {meaning}={shlex.quote(column)}."
             )
 
@@ -111,9 +111,10 @@ def truncation_notes(file_name: str, lengths_by_cell: Mapping[str, Floats]) -> I
     if piles:
         yield (
             f"Many answers in {file_name} are at or next to the maximum length, and were probably "
-            f"truncated: {truncate_text('; '.join(piles), 300)}. Those with a verdict count as "
-            "finished, which flatters length. To set them apart, add a column `status` with "
-            "`truncated` or `scored`."
+            f"truncated: {truncate_text('; '.join(piles), 300)}. A truncated answer that has a "
+            "verdict is counted like a finished one, so length may seem to predict errors better "
+            "than it does. To mark such answers, add a column `status` with `truncated` or "
+            "`scored`."
         )
 
 
@@ -132,10 +133,11 @@ def _count_at_budget(lengths: Floats) -> int:
 
     # There is no pile at exactly the maximum. Test again with wider bins.
     bin_width = max(_BUDGET_SCATTER * longest, 1)
-    bins_from_top = (longest - lengths) // bin_width
-    near_count = int((bins_from_top == 0).sum())
-    usual_count = ((bins_from_top > 0) & (bins_from_top <= _BINS_BELOW)).sum() / _BINS_BELOW
-    return near_count if near_count >= max(fewest, _PILE_HEIGHT_RATIO * usual_count) else 0
+    bin_numbers = (longest - lengths) // bin_width  # For each answer. Bin 0 holds the longest.
+    top_count = int((bin_numbers == 0).sum())
+    is_just_below_top = (bin_numbers > 0) & (bin_numbers <= _BINS_BELOW)
+    usual_count = is_just_below_top.sum() / _BINS_BELOW
+    return top_count if top_count >= max(fewest, _PILE_HEIGHT_RATIO * usual_count) else 0
 
 
 def _counts_up(values: Floats) -> bool:

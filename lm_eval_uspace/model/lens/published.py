@@ -4,7 +4,8 @@ Lenses are published in two forms. A .npy file holds the Jacobian of one block. 
 the Jacobians of many blocks, as a dict in one of these layouts:
 
 - `{"J": {block: matrix}}`, where each matrix is the mean Jacobian over some prompts.
-- `{"jacobian_sum": {block: matrix}, "n_prompts": count}`, where each matrix is the sum.
+- `{"jacobian_sum": {block: matrix}, "n_prompts": count}`, where each matrix is the sum over the
+  prompts. An optional count `n_done` takes priority over `n_prompts`.
 
 Both forms are loaded in a way that cannot run pickled code from the file.
 """
@@ -27,6 +28,7 @@ from lm_eval_uspace.utils.files import cache_dir, digest, write_atomically
 logger = logging.getLogger(__name__)
 
 FIT_INSTEAD_ADVICE = "Use lens=fit to fit the basis from the model itself."
+_NO_JACOBIANS = "it has neither J nor jacobian_sum, by block"
 MODEL_NAME_KEY = re.compile(
     r"""
     (hf_|base_)? (model(_name|_id|_name_or_path|_path)? | repo)  # model, hf_model_name, base_repo
@@ -34,7 +36,7 @@ MODEL_NAME_KEY = re.compile(
     """,
     re.VERBOSE,
 )
-"""Matches the keys that publishers use for the name of a lens's model. There is no standard key."""
+"""Matches the keys under which a lens file may name its model. Publishers have no standard key."""
 HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
 """Matches hf://lab/lenses@main/qwen/lens.pt, with or without the revision."""
 BLOCK_IN_FILE_NAME = re.compile(r"block_?(?P<block>\d+)")
@@ -58,7 +60,7 @@ def fetch_lens(source: str) -> Path:
             return Path(file)
         if source.startswith(("https://", "http://")):
             return _download(source)
-    except Exception as error:  # The hub's and urllib's errors share no narrower base.
+    except Exception as error:  # The hub's and urllib's errors have no other common base class.
         raise UspaceError(
             f"Cannot download the lens {source}: {error}\n{FIT_INSTEAD_ADVICE}"
         ) from error
@@ -81,10 +83,11 @@ def read_jacobian(path: Path, *, model: str, block: int, width: int) -> Tensor:
             jacobian = _read_npy(path, block)
         else:
             jacobian = _read_torch_file(path, block, model)
-    except UspaceError:  # It is a ValueError too, but already has a clear message.
+    except UspaceError:  # It subclasses ValueError, and must not be wrapped by the next clause.
         raise
     except (OSError, EOFError, ValueError, TypeError, RuntimeError, pickle.PickleError) as error:
-        reason = str(error).splitlines()[0] if str(error) else type(error).__name__
+        message_lines = str(error).splitlines()
+        reason = message_lines[0] if message_lines else type(error).__name__
         raise UspaceError(
             f"{path} is not a lens of plain tensors ({reason}). {FIT_INSTEAD_ADVICE}"
         ) from error
@@ -128,17 +131,17 @@ def _read_torch_file(path: Path, block: int, model: str) -> Tensor:
     # The file is memory-mapped, since it holds every block and can reach several gigabytes.
     contents: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     if not isinstance(contents, dict):
-        contents = {}  # This leads to the error "neither J nor jacobian_sum" below.
+        raise ValueError(_NO_JACOBIANS)
     if "J" in contents:
         by_block = contents["J"]
-        divisor = 1
+        divisor = 1  # The matrices are means already.
     else:
         by_block = contents.get("jacobian_sum")
         # `n_prompts` is the planned number of prompts, and `n_done` is the number actually summed.
         # They differ if the publisher's fit was stopped early.
         divisor = contents.get("n_done", contents.get("n_prompts"))
     if not isinstance(by_block, dict):
-        raise ValueError("it has neither J nor jacobian_sum, by block")
+        raise ValueError(_NO_JACOBIANS)
     _warn_if_for_another_model(path, _model_names(contents), model)
     # A block's number may be stored as 26 or as "26".
     matrices = {int(index): matrix for index, matrix in by_block.items()}
@@ -155,7 +158,7 @@ def _read_torch_file(path: Path, block: int, model: str) -> Tensor:
 def _warn_if_for_another_model(path: Path, named_models: list[str], model: str) -> None:
     """Warn if the lens's file names some models, and ours is not among them.
 
-    Only the part after the last "/" is compared, since a local copy or a mirror has another prefix.
+    Only the part after the last "/" is compared, so "Qwen/Qwen3-4B" matches "/models/Qwen3-4B".
     """
     short_names = {Path(name).name.lower() for name in named_models}
     if named_models and Path(model).name.lower() not in short_names:

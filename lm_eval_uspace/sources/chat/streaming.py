@@ -13,7 +13,7 @@ from lm_eval_uspace.sources.chat.openai_objects import as_json
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-# The fields of a choice that list the ids of the chunk's own tokens, in vLLM and in SGLang.
+# The fields in which the servers vLLM and SGLang list the ids of a chunk's new tokens.
 _TOKEN_ID_FIELDS = ("token_ids", "response_token_ids")
 
 
@@ -21,9 +21,9 @@ def join_chunks(chunks: Iterable[Any]) -> Json:
     """Join the chunks of a streamed chat completion, for use with a gate or `score()`.
 
     Args:
-        chunks: All that the server sent with `stream=True`, in order, as dicts or as the `openai`
-            library's objects. Ask with `stream_options={"include_usage": True}`, so that the last
-            one counts the tokens.
+        chunks: Every chunk that the server sent with `stream=True`, in order, as dicts or as the
+            `openai` library's objects. Request them with `stream_options={"include_usage": True}`,
+            so that the last chunk gives the number of tokens.
 
     Returns:
         The chat completion, as a dict. If the stream broke off, its `finish_reason` is "error".
@@ -46,11 +46,11 @@ def join_chunks(chunks: Iterable[Any]) -> Json:
             index = chunk_choice.get("index") or 0
             _extend_choice(choices.setdefault(index, _empty_choice()), chunk_choice)
 
+    # A stream without any choice gets an empty one, which the loop marks as an error.
     whole_choices = list(choices.values()) or [_empty_choice()]
     for choice in whole_choices:
         if completion.get("error") or not choice.get("finish_reason"):
-            # The stream broke off. Later code reads this reason as a failed request.
-            choice["finish_reason"] = "error"
+            choice["finish_reason"] = "error"  # The stream broke off.
     return completion | {"object": "chat.completion", "choices": whole_choices}
 
 
@@ -66,7 +66,7 @@ def read_event_stream(body: bytes) -> Json:
     chunks = (json.loads(payload) for payload in payloads if payload.strip() != b"[DONE]")
     try:
         return join_chunks(chunks)
-    except (UspaceError, TypeError, AttributeError) as error:
+    except (UspaceError, TypeError, AttributeError) as error:  # Valid JSON of the wrong shape.
         raise ValueError(f"it is not a streamed chat completion ({error})") from error
 
 
@@ -96,8 +96,9 @@ def _append_fields(whole: Json, pieces: Json) -> None:
     """Append each text or list in `pieces` to the one of the same name in `whole`, in place."""
     for name, piece in pieces.items():
         earlier = whole.get(name)
-        # Mistral's server sends `content` as a string in some chunks, and as a list of content
-        # parts in others. The strings are then converted to parts, and the result is a list.
+        # `earlier` is None for a field's first piece, and usually has the type of `piece` after
+        # that. But Mistral's server sends `content` as a string in some chunks, and as a list of
+        # parts in others. Its strings are then converted to parts, and the result is a list.
         if isinstance(piece, list):
             if not isinstance(earlier, list):
                 whole[name] = _as_parts(earlier)

@@ -2,12 +2,12 @@
 
 Each row is one answer. Only `id` and `response` are required:
 
-    id              the item that it answers
+    id              the id of the item that the row answers
     response        all that the model wrote, with any thinking
     logprobs        a list with the log-probability of each generated token
     length          the number of generated tokens, where there are no `logprobs` to count
-    finish_reason   why it ended, such as `stop` or `length`
-    seed            which of several answers to the item it is
+    finish_reason   why the generation ended, such as `stop` or `length`
+    seed            a number that distinguishes several answers to the same item
     model           the model's name
     question        what was asked
 
@@ -42,14 +42,14 @@ _COLUMNS = ColumnSpec(required=[("id",), ("response",)], our_name_by_file_name=_
 # Matches everything but the numbers in a list that Python, NumPy, JSON or R wrote as text, such as
 # "[np.float64(-0.1), -0.2]" or "c(-0.1, -0.2)". It also matches quotes, `;` and `|`.
 _LIST_PUNCTUATION = re.compile(r"""(?:np\.float\d+\(|^c\(|[\s,;|()\[\]"'])+""")
-# A whole number. A data frame with blanks in the column saves 7 as "7.0", and a spreadsheet may
-# write "7,0" or "7.00". "7.000" is not matched, as it could mean 7000. Up to 18 digits fit in 64
-# bits.
+# A whole number of up to 18 digits, which fits in 64 bits. pandas saves 7 as "7.0" in a column with
+# blanks, and a spreadsheet may write "7,0" or "7.00". "7.000" could mean 7000, and is not matched.
 _WHOLE_NUMBER = re.compile(r"(\d{1,18})(?:[.,]00?)?")
 _UNNAMED_TOKEN = "token_id:unknown"
 """A placeholder for each token's text, which a table does not give.
 
-vLLM writes `token_id:123` in place of a token's text, so `read_choices` knows to ignore this form.
+vLLM can write `token_id:123` in place of a token's text. `read_choices`, which parses a server's
+reply, therefore treats any token that starts with `token_id:` as having no text.
 """
 _ROUNDING_TOLERANCE = 1e-3
 """A log-probability can lie this far above 0 through rounding."""
@@ -62,8 +62,9 @@ def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list
     try:
         for row in stream_rows(path, _COLUMNS):
             line = _saved_line(row, f"{path}, line {row.line}", ratings)
-            # A completion's `length` is 0 if the row gives no number of tokens.
-            has_token_counts |= any(choice and choice.length for choice in line.choices)
+            (completion,) = line.choices  # None if the answer is empty or broken.
+            if completion and completion.length:  # `length` is 0 if the row gives no token count.
+                has_token_counts = True
             collector.add(line)
     except MissingColumnError as error:
         raise UspaceError(
@@ -116,7 +117,7 @@ def _completion(values: dict[str, Value]) -> Completion | None:
     # For an empty or broken answer, `read_choices` returns an exception instead of raising it.
     if not isinstance(outcome, Completion):
         return None
-    # `read_choices` sets the length to 0 if the text has far more words than the stated tokens.
+    # `read_choices` rejects a token count that is far too small for the text, by setting it to 0.
     if n_tokens and not outcome.length:
         raise ValueError(
             f"its `response` is too long for {n_tokens:,} tokens. `logprobs` and `length` must "
@@ -135,10 +136,12 @@ def _with_table_reasons(completion: Completion) -> Completion:
     `completion.lacks` maps each missing signal to its reason.
     """
     lacks = dict(completion.lacks)
-    # `logprob` is None if `read_choices` dropped all values as suspect, for example as all were 0.
-    # Keep that reason unchanged: later code compares its text to decide whether to trust the zeros.
-    if completion.logprob is not None:
-        # Servers write -9999 for a log-probability that they do not know.
+    # `read_choices` discards a whole list that looks like placeholders, such as a list of zeros.
+    # The reason for that must keep its wording, because `Completion` recognises the case by it.
+    list_was_kept = completion.logprob is not None
+    if list_was_kept:
+        # Apart from "top_logprob", a signal can now be missing only because an entry is unknown.
+        # Such an entry is blank, or is the -9999 that servers write.
         lacks = dict.fromkeys(lacks, "the answer's `logprobs` have a blank or -9999 among them")
     lacks["top_logprob"] = f"a table does not hold the {TOP} most likely tokens at each step"
     return replace(completion, lacks=lacks)
@@ -160,7 +163,7 @@ def _logprobs(value: Value) -> list[float]:
         text = str(entry).replace("\N{MINUS SIGN}", "-")
         try:
             logprob = math.nan if text.lower() in BLANK_SPELLINGS else float(text)
-        except ValueError:
+        except ValueError:  # The format ".60" shows only the first 60 characters.
             raise ValueError(f"{entry!r:.60} in `logprobs` is not a number. {advice}") from None
         if logprob > _ROUNDING_TOLERANCE:
             raise ValueError(f"{entry} in `logprobs` is above 0. {advice}")
