@@ -20,8 +20,8 @@ PAPER_SIZE = 1000
 
 # The paper uses only the harder Omni-MATH problems, and groups them into bands of difficulty.
 _LEAST_MATH_DIFFICULTY = 4.25
-# Each pair is (the band's highest difficulty, the band's name). The names are only labels and do
-# not state exact limits. Bands are sampled in the order of their names, so keep the names.
+# Each pair is (the band's highest difficulty, the band's name). The numbers in a name are only
+# approximate. Bands are sampled in the order of their names, so renaming one can change the sample.
 _MATH_BANDS = ((5, "d4.5-5"), (6, "d5.25-6"), (7.5, "d6.5-7.5"))
 _HARDEST_MATH_BAND = "d8+"
 
@@ -77,7 +77,8 @@ def _choice_entry(item_id: str, row: Json, gold: str | None, subject: str) -> El
         raise ValueError(f"row {item_id} has no subject")
     if not (question and gold and options):
         return EligibleRow(item_id, stratum=subject, item=None)
-    # `LETTERS` is the string "ABC...Z". Without `list`, the `in` test would accept "AB" too.
+    # The gold must be the letter of an option: "A", "B" or "C" if there are three options.
+    # `LETTERS` is the string "ABC...Z", so without `list` the `in` test would accept "AB" too.
     if not isinstance(options, list) or gold not in list(LETTERS[: len(options)]):
         raise ValueError(f"the gold {gold!r} of row {item_id} is not a letter in a list of options")
     item = choice_item(item_id, question, gold, options, subject)
@@ -130,7 +131,7 @@ def _triviaqa_pool(rows: list[Json]) -> Iterator[EligibleRow]:
 def _text(value: object) -> str:
     """Return a value as text, or "" if it is missing or blank.
 
-    The text is not stripped, since our prompts must match the paper's to the character.
+    The text is not stripped, since our prompts must match the paper's prompts exactly.
     """
     if value is None or not str(value).strip():
         return ""

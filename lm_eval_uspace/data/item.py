@@ -87,7 +87,7 @@ class Item:
 
     @property
     def history(self) -> tuple[Json, ...]:
-        """All `messages` but the last, which may include a system message."""
+        """The messages before the last one, including any system message."""
         return self.messages[:-1]
 
     @property
@@ -104,7 +104,8 @@ class Item:
         different ids in different files.
         """
         if self.has_lost_messages:
-            # Two conversations can end in the same message, and then only their ids differ.
+            # Here the id is hashed after all. Two conversations can end in the same message, and
+            # without their earlier messages only the id tells them apart.
             return digest([self.text_identity, self.id])[:_IDENTITY_DIGITS]
         if not (self.context or self.history or self.columns):
             return self.text_identity
@@ -226,17 +227,17 @@ def _most_typical(aliases: tuple[str, ...]) -> str:
         trigrams = trigrams_by_alias[alias]
         # Each count includes this alias itself, so 1 is taken off.
         shared_with_others = sum(alias_count_by_trigram[trigram] - 1 for trigram in trigrams)
-        # Without a divisor, long aliases would always win. With `len(trigrams)` alone as the
-        # divisor, very short aliases would win.
+        # Dividing by the alias's length stops long aliases from always winning. Adding the mean
+        # length to the divisor stops very short aliases from winning instead.
         return shared_with_others / (len(trigrams) + mean_trigram_count)
 
     return max(trigrams_by_alias, key=typicality)
 
 
 def _trigrams(text: str) -> set[str]:
-    """Return the runs of three characters, after adding a space at each end of the text."""
+    """Return the trigrams of the text with a space at each end: "Ab" gives {" ab", "ab "}."""
     padded = f" {text.lower()} "
-    return {padded[start : start + 3] for start in range(len(text))}  # One for each character.
+    return {padded[start : start + 3] for start in range(len(text))}
 
 
 @dataclass(frozen=True)
@@ -258,9 +259,9 @@ class ItemSet:
     part_of: str = ""
     """If these items are only part of an evaluation, a hash of the whole evaluation. Otherwise "".
 
-    The parts differ in `content_sha256`, so a report uses this hash to join them. A part can be a
-    few-shot task that is run on chosen items (lm-eval's `--samples`), or an imported log that
-    covers only some of a task's items.
+    A part is a few-shot task that is run on chosen items (lm-eval's `--samples`), or an imported
+    log that covers only some of a task's items. Each part has a different `content_sha256`, so a
+    report uses `part_of` to find the parts that belong together.
     """
     wording: str = ""
     """The user's own template for the prompts, if there is one."""

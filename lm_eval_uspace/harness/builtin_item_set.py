@@ -45,13 +45,14 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
     prompt_options = [request_build_options.get(name) for name in PROMPT_OPTIONS]
     hashed_parts: list[object] = [config, prompt_options, _hash_values(task.eval_docs)]
 
-    # The full hash of a few-shot task changes whenever other examples are drawn. So such a task
-    # gets two coarser hashes, by which a report can still recognise it. "" means "not needed".
+    # The full hash of a few-shot task changes whenever other examples are drawn. Two more hashes
+    # each ignore one cause of that, so a report can still match the runs of such a task. Both stay
+    # "" for a zero-shot task, and the second also stays "" without `--samples`.
     hash_without_seed = ""  # Ignores the random seed with which the examples are drawn.
     hash_without_samples = ""  # Ignores lm-eval's `--samples`, which selects the items to run.
     if n_shots:
         hash_without_seed = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
-        # The examples are drawn by the task's sampler if it has one, and else by the task itself.
+        # The examples are drawn with the sampler's `random.Random`, or else with the task's.
         sampler = getattr(task, "sampler", None)
         generator = sampler.rnd if sampler else task.fewshot_rnd
         hashed_parts += [generator.getstate(), _hash_values(task.fewshot_docs())]
@@ -73,8 +74,10 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
         ids_sha256=ids_sha256(item_ids),
         content_sha256=_hash_values(hashed_parts),
         is_paper=False,  # These are not the items that the paper used.
-        part_of=hash_without_samples,  # Cells with the same value are parts of one evaluation.
-        unworded_sha256=hash_without_seed,  # Cells with the same value have the same questions.
+        # Runs that differ only in `--samples` share this hash, so a report can join their answers.
+        part_of=hash_without_samples,
+        # This field identifies the questions, whichever few-shot examples were drawn for them.
+        unworded_sha256=hash_without_seed,
     )
 
 
@@ -92,7 +95,7 @@ def _to_stable_json(value: object) -> object:
     A dataclass instance becomes its fields, and a function or class its source code. Anything else
     becomes its `repr` without memory addresses, which differ between processes.
     """
-    if is_dataclass(value) and not isinstance(value, type):
+    if is_dataclass(value) and not isinstance(value, type):  # An instance, not the class itself.
         return vars(value)
     try:
         return inspect.getsource(value)  # type: ignore[arg-type]

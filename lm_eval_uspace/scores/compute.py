@@ -1,7 +1,7 @@
 """Compute the single-pass scores of one answer, and say why any of them is absent.
 
-`score` applies the formulas in `registry.py` to a trace. It returns `Scores`, in the plural, which
-holds the values for that answer. A `Score`, in the singular, is the definition of one of them.
+Each `Score` in `registry.py` defines one score, with its name and formula. The function `score`
+applies these formulas to a trace, and returns the values in a `Scores` dictionary.
 """
 
 import logging
@@ -77,17 +77,17 @@ def score(trace: Trace | Json | Any) -> Scores:
 
 
 def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
-    """Compute the given scores of one trace. A score without a formula is skipped."""
+    """Compute the given scores of one trace. Those that are not single-pass are skipped."""
     # "non_finite" means that the model's outputs were NaN or infinite.
     has_signals = trace.finish != "non_finite" and len(trace.token_ids) > 0
-    # `failure_status` says why there is no answer to grade, such as "truncated". Else it is None.
+    # `failure_status` is None, or says why there is no answer to grade, such as "truncated".
     is_finished = not trace.failure_status
     scores = Scores()
     absent = {}
     versions = {}
     for definition in definitions:
         name, formula = definition.name, definition.formula
-        if formula is None:
+        if formula is None:  # Only a single-pass score has a formula.
             continue
         if not all(trace.has(signal) for signal in definition.needs):
             reason = why_absent(name, definition.needs, trace)
@@ -102,7 +102,7 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
             is_computable = has_signals or name == "length"  # The length needs no signals.
             scores[name] = formula(trace) if is_computable else math.nan
         except FormulaError as error:  # Only a user's formula raises this.
-            # A formula need not cope with an unfinished answer, which is never graded.
+            # A failure on an unfinished answer is not reported, since that answer is never graded.
             if is_finished:
                 absent[name] = str(error)
                 _warn_of_failure(name, versions[name], error)
@@ -129,6 +129,7 @@ _reported_failures: set[tuple[str, str, type]] = set()
 
 def _warn_of_failure(name: str, version: str, error: FormulaError) -> None:
     """Warn only once for each formula and error type, even if the error messages differ."""
+    # `__cause__` is the exception that the formula raised, or None if it returned a non-number.
     failure = (name, version, type(error.__cause__))
     if failure not in _reported_failures:
         _reported_failures.add(failure)
@@ -136,7 +137,7 @@ def _warn_of_failure(name: str, version: str, error: FormulaError) -> None:
 
 
 def absent_score_reasons(trace: Trace) -> dict[str, str]:
-    """Map the name of each score that needs a signal that this trace lacks to the reason."""
+    """Return {score name: reason} for the scores that need a signal which this trace lacks."""
     reasons = {name: why_absent(name, score.needs, trace) for name, score in all_scores().items()}
     return {name: reason for name, reason in reasons.items() if reason}
 

@@ -136,7 +136,10 @@ class Trace:
     markers: int
     """How often the end-of-thinking marker was generated."""
     readout: int
-    """The index of the token at which `state` was read."""
+    """The index of the token at which `state` was read.
+
+    This is the marker or, in an answer without thinking, the last token before the stop token.
+    """
     text: str
     """Everything generated, special tokens included."""
     text_ends: Ints32
@@ -163,7 +166,7 @@ class Trace:
     forced: range = range(0)
     """The indices of the tokens that were forced at `think_budget`. Usually empty."""
     lacks: Mapping[Need, str] = field(default_factory=dict)
-    """The signals that the source did not give, each with the reason. Their arrays are NaN."""
+    """Maps each signal that the source did not give to the reason. That signal's array is NaN."""
     top_entropy: Floats32 | None = None
     """[T] The entropy of the 20 largest p_t, renormalised. None unless a server gave the trace."""
     topk_ids: Ints32 | None = field(default=None, repr=False)
@@ -242,21 +245,19 @@ class Trace:
         if self.forced and not self.answer:  # Nothing followed the forced marker.
             return "no_answer"
 
-        # A generation of one token is normally just the stop token. But some servers do not count
-        # the stop token, and then one token can be a whole answer. A trace does not name its
-        # source, so we infer it: a trace from our engine is never retokenised, never has
-        # `top_entropy`, and always has the whole distribution.
+        # A trace does not name its source, so we infer it. A trace from our engine is never
+        # retokenised, never has `top_entropy`, and always has the whole distribution.
         from_server_or_file = (
             self.retokenised or self.has("top_entropy") or not self.has("distribution")
         )
-        length = len(self.token_ids)
-        if from_server_or_file and self.answer:
-            length += 1  # For the stop token that may not have been counted.
-        return "no_answer" if length <= 1 else None
+        # An answer normally needs two tokens: one of text, and the stop token. Some servers do not
+        # count the stop token, so one token is enough if a server or file gave an answer's text.
+        fewest_tokens = 1 if from_server_or_file and self.answer else 2
+        return "no_answer" if len(self.token_ids) < fewest_tokens else None
 
     @property
     def was_read_by_weights(self) -> bool:
-        """Whether a local model generated or replayed this trace, so that it can be replayed."""
+        """Whether a local model generated or replayed this trace. Rich signals require that."""
         # A trace gets its prompt's token ids only from a model with local weights.
         return len(self.prompt_ids) > 0
 
@@ -275,8 +276,8 @@ class Trace:
 
         A character that spans several tokens is in the text of the last of them.
         """
-        bounds = [0, *self.text_ends.tolist()][first:]
-        return [self.text[start:end] for start, end in pairwise(bounds)]
+        bounds = [0, *self.text_ends.tolist()]  # Token t spans bounds[t] to bounds[t + 1].
+        return [self.text[start:end] for start, end in pairwise(bounds[first:])]
 
 
 def _activations(coordinates: ArrayLike) -> NDArray[np.float64]:

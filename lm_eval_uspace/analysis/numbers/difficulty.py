@@ -75,7 +75,7 @@ def weights_names(table: AnswerTable) -> dict[str, str]:
     The first of these that exists is used:
 
     1. The hash of the weights that the model's run folder records.
-    2. The hash of another model that has the same name, apart from a tag such as `[block=25]`.
+    2. The weights' hash of another model whose name differs only by a tag such as `[block=25]`.
     3. The model's name without its tag.
     """
     hashes = {}
@@ -116,6 +116,7 @@ def _difficulty_in_pool(
         n_other_models = len(all_models) - len(group_models)
         if n_other_models < FEWEST_OTHER_MODELS:
             continue
+        # `np.asarray` is only for the type checker, which allows for `sum` returning the int 0.
         other_rate_sum = np.asarray(rate_sum - sum(model.rates for model in group_models))
         n_others = np.asarray(n_answering - sum(model.has_answer for model in group_models))
         # [items] The other models' mean error rate. `ratio` gives NaN where `n_others` is 0.
@@ -132,11 +133,11 @@ def _errors_of(resamplers: Sequence[Resampler]) -> _ModelErrors:
     answer_counts = np.zeros(n_items)
     for resampler in resamplers:
         cell = resampler.cell
-        # `measured_rows` is a boolean mask of the scored answers. It is all False if many answers
-        # lack a label and the labelled answers are a biased sample.
+        # `measured_rows` is a boolean mask of the scored answers. It is all False for a cell whose
+        # labelled answers are a biased sample, so such a cell adds nothing.
         wrong_counts[resampler.positions] += cell.measured_rows & cell.wrong
         answer_counts[resampler.positions] += cell.measured_rows
     return _ModelErrors(
         rates=wrong_counts / np.maximum(answer_counts, 1),
-        has_answer=np.minimum(answer_counts, 1),
+        has_answer=(answer_counts > 0).astype(float),
     )

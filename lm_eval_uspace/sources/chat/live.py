@@ -22,10 +22,10 @@ _DEFAULT_READER = CompletionReader()
 
 
 def is_completion(value: object) -> bool:
-    """Return whether a dict or object has the shape of a server's response, of any endpoint.
+    """Return whether a dict or object looks like a server's response.
 
-    Callers may also be given a row of a user's table, which can have a column with the name
-    `choices` or `output`. Such a row is not a completion.
+    `value` may also be a row of a user's table that has a column named `choices` or `output`. Such
+    a row is not a completion.
     """
     for name in ("choices", "output"):  # OpenAI's Responses API has `output`.
         parts = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
@@ -61,14 +61,15 @@ def live_traces(
         response: What the server sent, as a dict or as the `openai` library's object.
         reader: Says how to split the thinking from the answer.
         stops: The stop strings at which the answer is cut.
-        trusts_zeros: Whether to believe log-probabilities that are all 0. Some servers send zeros
-            as placeholders, but a model can also be certain of a short answer. Pass True only if
-            the server is known to give real values and the request did not ask for `top_logprobs`.
+        trusts_zeros: Whether to accept log-probabilities that are all 0 and have no alternative
+            tokens. They are either a server's placeholders, or a model's real certainty about a
+            short answer. Pass True only if the server is known to give real values and the request
+            did not ask for alternatives (`top_logprobs`), which real values would then include.
     """
     if not is_completion(response):
         raise UspaceError(
             f"This {type(response).__name__} is neither a trace nor a chat completion, which has "
-            "`choices`. Pass a reply's `trace`, or all that the server sent."
+            "`choices`. Pass a reply's `trace`, or the server's whole response."
         )
     try:
         outcomes = read_choices(as_json(response))
@@ -80,9 +81,9 @@ def live_traces(
     traces = []
     for outcome in outcomes:
         if isinstance(outcome, Completion):
-            # Mark the completion as unusable if the server truncated its prompt. The messages are
-            # unknown here, so only one case can be detected: the server is Ollama, and the prompt's
-            # token count fills a usual context length.
+            # Mark the completion as unusable if the server truncated its prompt. We do not have the
+            # messages to compare with, so this detects only one case: an Ollama server reports a
+            # prompt that is as long as a typical context window.
             completion = outcome.with_context_checked(messages=[])
             if trusts_zeros:
                 completion = completion.with_zeros_trusted()
