@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME,...",
-        help="also the helper models of these baselines, as for `uspace score`",
+        help="also fetch the helper models of these baselines, named as for `uspace score`",
     )
     for kind in HELPER_CLASSES:
         parser.add_argument(f"--{kind}_model", metavar="NAME", help="as for `uspace score`")
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=DEFAULT_JUDGE,
         metavar="NAME",
-        help="also the judge of `uspace grade`: the default one, or the one named",
+        help="also fetch the judge for `uspace grade`; without NAME, the default judge",
     )
 
 
@@ -77,7 +77,9 @@ def _fetch_items(flags: RunFlags) -> None:
     """Download the data of our tasks and of built-in tasks."""
     our_tasks = [name for name in flags.tasks if name.startswith("uspace_")]
     builtin_tasks = [name for name in flags.tasks if name not in our_tasks]
-    if not builtin_tasks:  # A built-in task may read keys of `--metadata` that we do not know.
+    # `check_metadata` rejects the keys that our tasks do not use. A built-in task may need other
+    # keys, so the check is skipped if there is such a task.
+    if not builtin_tasks:
         check_metadata(flags.metadata)
     for name in our_tasks:
         task = TaskItems.load(name, flags.metadata)
@@ -88,7 +90,7 @@ def _fetch_items(flags: RunFlags) -> None:
 
 
 def _fetch_model(flags: RunFlags) -> None:
-    """Download the model and any lens that it names. A server has nothing to download."""
+    """Download the model's weights and lens. Do nothing for a source such as a server."""
     source = open_source(flags.source, **flags.model_args)
     if not isinstance(source, WeightsSource):
         return
@@ -97,13 +99,16 @@ def _fetch_model(flags: RunFlags) -> None:
     # run needs, including a lens that the user named, but does not load the weights.
     recorder.settings(recorder.default_setup(flags.system), source.engine)
     # The option `lens=` is either one of these three keywords, or the path or address of a lens.
-    names_a_lens = recorder.spec.options.lens not in ("auto", "fit", "off")
-    and_lens = " and its lens" if names_a_lens else ""
+    user_named_a_lens = recorder.spec.options.lens not in ("auto", "fit", "off")
+    and_lens = " and its lens" if user_named_a_lens else ""
     print_safely(f"Fetched {source.model}{and_lens}.")
 
 
 def _fetch_helper_models(args: argparse.Namespace) -> None:
-    """Download the default helper model of each baseline in `--add`, or the one a flag names."""
+    """Download the helper models of the baselines in `--add`, and any that are named by a flag.
+
+    A flag such as `--nli_model` replaces the default helper model of that kind.
+    """
     methods = baselines()
     model_by_kind = {}
     for baseline_name in args.add:

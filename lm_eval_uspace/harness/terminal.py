@@ -32,7 +32,7 @@ class AnsweredCell(NamedTuple):
     ids: Sequence[str] | None
     """The ids of the items that were asked for, or None to summarise the whole cell.
 
-    It is None if several processes share the evaluation, since each knows only its own items.
+    It is None if several processes share the evaluation, because no process knows all the ids.
     """
     grading: str | None
     """The grading rule that the user chose, or None for the default."""
@@ -65,11 +65,12 @@ def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:
     if not answered:
         return []
     store = VerdictStore(part.cell.run for part in answered)
-    # A label is *unsettled* if an older release stored too little to identify the labelled answer.
+    # Warn about labels that are ignored because an older release did not store which conversation
+    # or instruction they were given for.
     store.labels.warn_of_unsettled()
     graded_cells = []
     for part in answered:
-        # Both calls take a list, since a report can merge one cell from several run folders.
+        # Both calls take a list, because a report can merge cells of several runs. We pass one.
         grader = Grader([part.cell], store, part.grading)
         graded_cells.append(read_cell([part.cell], grader, only=part.ids))
     answer_table = build_table(graded_cells)

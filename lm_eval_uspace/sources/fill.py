@@ -60,7 +60,7 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
             writer.save(request, trace)
     except MissingAnswersError as error:
         for request in error.requests:
-            assert request.cell
+            assert request.cell  # It is optional only for the other callers of `answer_all`.
             request.cell.note_failure(request.item.id)
         advice = (
             "None of them is graded. The rest are kept, and the same command retries only the "
@@ -129,7 +129,7 @@ class _RunWriter:
         for request in unanswered:
             plan = self._copy_from_same_run(request, candidates)
             if plan:
-                counts["done"] += 1  # The log line uses "copied" only for `policy`'s plans below.
+                counts["done"] += 1  # The run already has this answer, so it is logged as done.
             else:
                 plan = self.policy.plan(self.setup, request, candidates)
                 if plan:
@@ -195,9 +195,9 @@ class _RunWriter:
         if request in self.outdated or not cell.trace_path(trace.item_id).exists():
             return True
         stored = cell.find(trace.item_id)
-        if not stored or stored.text != trace.text or stored.finish != trace.finish:
-            return True
-        return not self._keep_stored_trace(request, cell)
+        is_same_answer = stored and stored.text == trace.text and stored.finish == trace.finish
+        is_already_stored = is_same_answer and self._keep_stored_trace(request, cell)
+        return not is_already_stored
 
     def _keep_stored_trace(self, request: AnswerRequest, cell: Cell) -> bool:
         """Accept the cell's stored trace if it answers the request, and return whether it does.
@@ -209,9 +209,9 @@ class _RunWriter:
         if not trace:
             cell.set_aside(request.item.id)  # Moves an unreadable file away, if there is one.
             return False
-        # An older release imported some items without their earlier messages (`has_lost_messages`),
-        # so they never equal the request's item. Such a trace is kept, as replacing it would lose
-        # the user's labels.
+        # Older releases stored only the last message of some imported conversations. Such an item
+        # has `has_lost_messages` set, and never equals the request's item. We treat it as the same
+        # item anyway, because replacing its trace would lose the user's labels.
         is_same_item = trace.item == request.item or trace.item.has_lost_messages
         if not is_same_item or not self.policy.accepts(self.setup, request, cell, trace):
             return False
@@ -245,22 +245,28 @@ def lacks_coordinates(trace: Trace) -> bool:
     This happens when a trace is copied from a run with another basis. A trace stores only the
     read-out's hidden state, so the copy gets new coordinates for that token and NaN for the others.
     """
-    # No replay helps a trace that ended on non-finite logits, or whose run has no basis.
-    replay_can_help = trace.finish != "non_finite" and trace.has("coordinates")
-    return replay_can_help and bool(np.isnan(trace.coordinates).any())
+    # A replay cannot help if the model's logits became NaN or infinite, or if the trace has no
+    # coordinates at all, as in a run without a basis.
+    if trace.finish == "non_finite" or not trace.has("coordinates"):
+        return False
+    return bool(np.isnan(trace.coordinates).any())
 
 
 def _describe_plan(counts: Counter[str], reused_folders: set[str], verb: str) -> str:
     """Describe in one line how many items are copied, replayed, continued, new and done.
 
-    `verb` says how the source gets a new answer: "generate" or "import".
+    Args:
+        counts: The number of items in each case. "copied_to_new_basis" is the number of copies that
+            came from a run with another basis.
+        reused_folders: The folders of the runs whose traces are reused.
+        verb: How the source gets a new answer: "generate" or "import".
     """
     rest = f"{counts['generate']} to {verb}, {counts['done']} already done."
     if not reused_folders:
         return rest
     copied = f"{counts['copy']} copied"
     if counts["copied_to_new_basis"]:
-        copied += " (scored from their stored state; reread=True also reads each token)"
+        copied += " (with coordinates at the read-out only; reread=True adds the other tokens)"
     folders = " and ".join(sorted(reused_folders))
     return (
         f"reusing {folders}: {copied}, {counts['replay']} to replay, "

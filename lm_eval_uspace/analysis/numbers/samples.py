@@ -92,10 +92,9 @@ class _Samples(NamedTuple):
 def aurocs_within_questions(scope: Scope) -> dict[str, Interval]:
     """Return each score's AUROC among the answers to one item, averaged over the items.
 
-    The result is empty if no item has both a right and a wrong answer.
+    The result is empty if too many answers are lacking, or if no item has both a right and a wrong
+    answer. It is also empty unless there are several seeds that sampled answers to the same items.
     """
-    # `are_independent_samples`: there are several seeds, none is greedy, and their items can be
-    # matched.
     if scope.lacks_many_answers or not are_independent_samples(scope.cells):
         return {}
     rows = _sample_rows(scope.cells)
@@ -110,16 +109,16 @@ def aurocs_within_questions(scope: Scope) -> dict[str, Interval]:
     intervals = _mean_intervals(scope, aurocs, _question_numbers(rows))
     results = {}
     for name, interval in zip(scope.scores, intervals, strict=True):
-        # An interval of zero width usually means that there are too few items, and is removed. But
-        # if a score never varies within an item, its AUROC is exactly 0.5, so the interval is kept.
+        # An interval of zero width usually means too few items, so its bounds are set to NaN. But
+        # if a score never varies within an item, its AUROC is exactly 0.5, so the bounds are kept.
         results[name] = without_zero_width(interval) if varies_within_items[name] else interval
     # Length is always among the scores, so its `n` is the number of items that have an AUROC.
     return results if results["length"].n else {}
 
 
 def votes(scope: Scope) -> VoteResults | None:
-    """Return the accuracy of each way to choose among an item's answers, or None without votes."""
-    # `can_vote`: the seeds are independent, and nearly all right answers have a prediction.
+    """Return the accuracy of each method, or None if the answers do not allow a vote."""
+    # A vote needs several sampled seeds, and a prediction in nearly every right answer.
     if scope.lacks_many_answers or not can_vote(scope.cells):
         return None
     # If only some answers are labelled, `on_shared_sample` picks one random sample of items for all
@@ -127,7 +126,8 @@ def votes(scope: Scope) -> VoteResults | None:
     rows = _sample_rows(on_shared_sample(scope.cells))
     samples = _gather_samples(scope, rows)
     counts = _usable_answers(rows)
-    if counts.max() < 2 or "length" not in samples.scores:
+    has_enough_lengths = "length" in samples.scores  # A score with many NaNs has been dropped.
+    if counts.max() < 2 or not has_enough_lengths:
         return None
     results = _count_votes(scope, samples, counts)
     # For the like-for-like results, items that do not reach k are dropped. The others keep at most
@@ -171,14 +171,15 @@ def _usable_answers(rows: pd.DataFrame) -> Ints:
     that answer as wrong. It is also excluded if all its answers are outside the labelled sample.
     """
     classes = rows[columns.COUNTS_AS]
-    lacks_verdict = (rows[columns.STATUS] == UNGRADED) & (classes != counting.UNDECIDED)
-    is_graded = ~_pivot(rows, lacks_verdict, blank=False).any(axis=1)
+    # Undecided answers have the status `UNGRADED` too, but they take part in votes.
+    awaits_verdict = (rows[columns.STATUS] == UNGRADED) & (classes != counting.UNDECIDED)
+    is_graded = ~_pivot(rows, awaits_verdict, blank=False).any(axis=1)
     is_sampled = _pivot(rows, classes != counting.UNSAMPLED, blank=False).any(axis=1)
     return np.where(is_graded & is_sampled, np.bincount(rows[_ITEM]), 0)
 
 
 def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
-    """Build the arrays for a vote, with only those scores that a method may choose by."""
+    """Build the arrays for a vote. Scores that are constant or often NaN are left out."""
     code_by_prediction = {"": _NO_PREDICTION}
     for prediction in rows[columns.PREDICTION]:
         if prediction not in code_by_prediction:
@@ -191,8 +192,8 @@ def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
         n_with_value = (~np.isnan(values[has_prediction])).sum()
         has_enough_values = n_with_value >= ENOUGH_COVERAGE * has_prediction.sum()
         is_constant = name in scope.constant_scores
-        # `disagreement` is computed from all of an item's answers. Choosing by it would use more
-        # answers than the k that a group pays for.
+        # `disagreement` is computed from all of an item's answers. Choosing by it would use
+        # information from outside the group of k.
         if has_enough_values and not is_constant and name != DISAGREEMENT:
             scores[name] = _pivot(rows, values, blank=np.nan)
     is_right = (rows[columns.STATUS] == columns.SCORED) & ~rows[columns.WRONG]
@@ -253,14 +254,24 @@ def _majority_gains(
     intervals = _mean_intervals(scope, list(item_gains.values()), samples.questions)
     gains = {}
     for (k, values), interval in zip(item_gains.items(), intervals, strict=True):
-        # `with_sign_test` widens the interval to include 0, unless a sign test is significant.
-        tested = with_sign_test(interval, _by_question(values, samples), LEVEL)
-        gains[k] = without_zero_width_on_few_items(tested)
+        gains[k] = _cautious_interval(interval, values, samples, LEVEL)
     return gains
 
 
+def _cautious_interval(
+    interval: Interval, item_gaps: Floats, samples: _Samples, level: float
+) -> Interval:
+    """Correct the bootstrap interval of a difference in accuracy, which can be overconfident.
+
+    The interval is widened to include 0, unless a sign test of `item_gaps` is significant. If it
+    then has zero width and there are few items, its bounds are set to NaN.
+    """
+    tested = with_sign_test(interval, _by_question(item_gaps, samples), level)
+    return without_zero_width_on_few_items(tested)
+
+
 def _by_question(item_gaps: Floats, samples: _Samples) -> Floats:
-    """Sum the accuracy differences within each question, so that a sign test counts it once."""
+    """Sum the accuracy differences by question. A sign test needs one value for each question."""
     if samples.questions is None:
         return item_gaps
     return np.bincount(samples.questions, weights=np.nan_to_num(item_gaps)).astype(np.float64)
@@ -275,13 +286,13 @@ def _test_best(
     level = bonferroni_level(2 * n_methods)
     resamples = enough_resamples(scope.resamples, 2 * n_methods)
     others = [other for other in (MAJORITY, SHORTEST) if other != best]
+    # [others, items] The differences in accuracy. An item without a group has NaN.
     item_gaps = np.array([by_method[best] - by_method[other] for other in others])
     all_series = mean_series(item_gaps, resamples, scope.seed, samples.questions)
     results = {}
     for other, gaps, series in zip(others, item_gaps, all_series, strict=True):
         interval = percentile_interval(series, level, int((~np.isnan(gaps)).sum()))
-        tested = with_sign_test(interval, _by_question(gaps, samples), level)
-        difference = without_zero_width_on_few_items(tested)
+        difference = _cautious_interval(interval, gaps, samples, level)
         results[other] = to_comparison(difference, metric="acc", level=level)
     return results
 

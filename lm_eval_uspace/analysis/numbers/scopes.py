@@ -1,8 +1,9 @@
-"""A `Scope` is the cells that one table of a report averages. `layout.py` makes the scopes.
+"""Define `Scope`, the set of cells that one table of a report averages. `layout.py` builds them.
 
 There is a `Scope` for each model and task, one for each model's mean over its tasks, and one for
 the mean across models. A task that is left out of its model's mean, such as an outdated version of
-a question file, is *set apart*. It gets a separate *finding*: the report's main result for a scope.
+a question file, is *set apart*. The report states one main result, a *finding*, for each mean and
+for each task that is set apart.
 
 A task is *small* if it has no length-controlled AUROC, which usually means too few answers.
 """
@@ -27,10 +28,11 @@ from lm_eval_uspace.utils.grouping import group_by
 ALL_MODELS = "all models"
 ALL_TASKS = "mean over tasks"
 ALL_CHOICE_TASKS = "mean over multiple-choice tasks"
-"""The name of the mean over the tasks that rank options by likelihood.
+"""The name of the mean over tasks that are answered by picking the likeliest of the given options.
 
-These tasks are averaged separately. The name is used only if the report also has generated answers,
-whose mean is then `ALL_TASKS`.
+These tasks are never averaged together with tasks whose answers are generated. If a report has both
+types of task, the mean over the generated ones is named `ALL_TASKS`. If it has only one type, its
+single mean is named `ALL_TASKS`.
 """
 
 
@@ -47,7 +49,7 @@ class Scope:
     why_set_apart: str | None = None
     """Why this task is in no average. None if it is in one, or if this scope is itself a mean."""
     remarks: Sequence[str] = ()
-    """What a reader must know about this average."""
+    """Caveats about this average, for the reader of the report."""
     show: Sequence[str] | None = None
     """The scores that `--show` has chosen for tables and plots. No result depends on it."""
 
@@ -79,8 +81,8 @@ class Scope:
         To get the accuracy, call `estimate("answers", "acc")`.
         """
         cells = self.cells_for(metric)
-        # A small task's metric is often NaN in a resample. With `small_cells`, the cell's value on
-        # the full data replaces that NaN, so that the mean still has an interval.
+        # A small task's metric is often NaN in a resample. `small_cells=True` replaces that NaN
+        # with the cell's value on the full data, so that the mean still has an interval.
         return self.estimates.average(cells, score, metric, small_cells=self.has_small_tasks)
 
     def cells_for(self, metric: str) -> list[ScoredCell]:
@@ -92,18 +94,19 @@ class Scope:
         needs_bins = metric == BALANCED_AUROC or "_lc" in metric or metric.endswith("_drop")
         if needs_bins and self.has_small_tasks:
             large_cells = [cell for cell in self.cells if cell not in self._small_cells]
-            # If every task is small, keep them all. The estimate is then NaN, and says why.
+            # If every task is small, keep them all. The estimate is then NaN, with a `reason`.
             return large_cells or self.cells
         return self.cells
 
     @cached_property
     def has_small_tasks(self) -> bool:
-        """Whether this is a mean over a group of tasks, some too small for length control."""
+        """Whether this scope averages several tasks, and at least one of them is small."""
         return len({cell.task for cell in self.cells}) > 1 and bool(self._small_cells)
 
     @cached_property
     def scores(self) -> list[str]:
-        """The scores that every model and task here has. A mean over only some would mislead."""
+        """The scores that are present in every model and task, though not always in every seed."""
+        # Other scores are omitted, since a mean over only some models or tasks would mislead.
         parts = group_by(self.cells, lambda cell: (cell.model, cell.task)).values()
         shared = set.intersection(*(set(score_names(cells)) for cells in parts))
         return [name for name in score_names(self.cells) if name in shared]
@@ -149,7 +152,7 @@ class Scope:
 
     @property
     def has_biased_labels(self) -> bool:
-        """Whether any cell has too few labels, on a non-random sample, to evaluate the scores."""
+        """Whether any cell's labels are both non-random and too sparse to evaluate the scores."""
         return any(cell.info.shortfall.is_too_biased_to_measure for cell in self.cells)
 
     @property
@@ -213,8 +216,8 @@ class ScopeLayout:
 def why_no_length_control(cells: list[ScoredCell]) -> str | None:
     """Return why one of a task's cells has no length-controlled AUROC, or None if all have one."""
     for cell in cells:
-        # `usable_share` is the share of the scored answers in length bins that can give an AUROC.
-        # It is NaN if no answer is scored, and the comparison is then False.
+        # `usable_share` is the share of the scored answers that lie in usable bins. It is NaN if no
+        # answer is scored, and `NaN > 0` is False.
         has_usable_bin = cell.usable_share > 0
         if not has_usable_bin:
             where = f"with seed {cell.seed}, " if len(cells) > 1 else ""
@@ -225,8 +228,8 @@ def why_no_length_control(cells: list[ScoredCell]) -> str | None:
 def _is_constant(score: str, cells: list[ScoredCell]) -> bool:
     """Return whether a score never varies within any one cell.
 
-    A cell with a single answer has a single value of any score. So the result is False unless the
-    cells have more than one scored answer on average.
+    Every score would look constant in cells of one answer each. To rule out that case, the cells
+    must also have more than one scored answer on average.
     """
     distinct_value_counts = []
     for cell in cells:

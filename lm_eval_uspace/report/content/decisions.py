@@ -3,8 +3,9 @@
 `kept_in_hindsight` computes a `HindsightResult` for a scope. `result.kept[score][i]` is the share
 of answers that the score keeps at the risk `RISKS[i]`. The risks are 2%, 5%, 10% and 20%.
 
-The fitted score `combined` is a probability of being wrong. `result.reliability` says how well
-these probabilities match the observed error rates. It is None if `combined` was not fitted.
+The fitted score `combined` *states* a probability that an answer is wrong. `result.reliability`
+says how well these probabilities match the observed error rates, which is called *calibration*. It
+is None if `combined` was not fitted.
 """
 
 from collections.abc import Iterator, Mapping
@@ -31,25 +32,25 @@ _INTRODUCTION = (
 )
 # The remark that tables put after the name of a fitted score.
 NEEDS_LABELS = "(needs labels)"
-# A kept share below this is reported as "next to none". So few answers can be right by luck.
-_NEXT_TO_NOTHING = 0.02
-# The text quotes the result at a risk of 10%, or at 20% if next to nothing is kept at 10%.
+# A kept share below this is reported as "next to none", because even a useless score can keep a few
+# right answers by luck.
+_NEXT_TO_NONE = 0.02
+# The text quotes the result at a risk of 10%, or at 20% if next to none are kept at 10%.
 _QUOTED_INDEX = RISKS.index(0.1)
 _FALLBACK_INDEX = RISKS.index(0.2)
 
 
 def _sentences(scope: Scope, result: HindsightResult) -> Iterator[str]:
     """Say which score could keep the most answers."""
-    if _keeps_nothing(result):
+    if _keeps_next_to_none(result):
         error_rate = np.mean([cell.wrong[cell.scored].mean() for cell in scope.cells])
         yield (
             f"Next to none. {percent(error_rate)}% of the answers are wrong, and no score could "
-            f"keep even {percent_with_symbol(_NEXT_TO_NOTHING)} of all answers with at most "
+            f"keep even {percent_with_symbol(_NEXT_TO_NONE)} of all answers with at most "
             f"{percent_with_symbol(RISKS[-1])} wrong."
         )
         return
-    most_kept = max(shares[_QUOTED_INDEX] for shares in result.kept.values())
-    risk_index = _QUOTED_INDEX if most_kept >= _NEXT_TO_NOTHING else _FALLBACK_INDEX
+    risk_index = _QUOTED_INDEX if _most_kept(result) >= _NEXT_TO_NONE else _FALLBACK_INDEX
     kept = {name: shares[risk_index] for name, shares in result.kept.items()}
     best = max(kept, key=lambda name: kept[name])
     yield (
@@ -60,29 +61,32 @@ def _sentences(scope: Scope, result: HindsightResult) -> Iterator[str]:
 
 def _summary(results: Mapping[Scope, HindsightResult]) -> Iterator[str]:
     """Summarise the kept shares of all scopes, using each scope's best score."""
-    most_kept = {}
-    for scope, result in results.items():
-        most_kept[scope] = max(shares[_QUOTED_INDEX] for shares in result.kept.values())
+    most_kept = {scope: _most_kept(result) for scope, result in results.items()}
+    # `median_and_range` gives percentages, as in "64.0 (range 50.1 to 77.0)".
     yield (
         f"At a risk of {percent_with_symbol(RISKS[_QUOTED_INDEX])}, the score that keeps most "
         f"could keep a median of {median_and_range(most_kept.values())} percent of the answers, "
         f"over {count_with_noun(results)} and in hindsight."
     )
-    hopeless = [scope for scope, share in most_kept.items() if share < _NEXT_TO_NOTHING]
+    hopeless = [scope for scope, share in most_kept.items() if share < _NEXT_TO_NONE]
     if hopeless:
         yield f"Next to none could be kept at that risk in {count_out_of(hopeless, results)}."
 
 
-def _keeps_nothing(result: HindsightResult) -> bool:
-    """Return whether every score keeps next to nothing at every risk."""
-    return max(max(shares) for shares in result.kept.values()) < _NEXT_TO_NOTHING
+def _most_kept(result: HindsightResult) -> float:
+    """Return the largest share of answers that any score keeps at a risk of 10%."""
+    return max(shares[_QUOTED_INDEX] for shares in result.kept.values())
+
+
+def _keeps_next_to_none(result: HindsightResult) -> bool:
+    """Return whether every score keeps next to none of the answers at every risk."""
+    return max(max(shares) for shares in result.kept.values()) < _NEXT_TO_NONE
 
 
 def _tables(scope: Scope, result: HindsightResult) -> Iterator[ReportTable]:
     """Yield the table of kept shares and the table of calibration, each only if it has content."""
-    if not _keeps_nothing(result):
+    if not _keeps_next_to_none(result):
         header = ["Score"] + [f"Risk {percent_with_symbol(risk)}" for risk in RISKS]
-        # The scores that were fitted on verdicts, such as `combined`.
         fitted = fitted_names(scope.cells)
         rows = []
         # `scope.show` lists the scores that the user wants to see. None means all scores.
@@ -96,6 +100,7 @@ def _tables(scope: Scope, result: HindsightResult) -> Iterator[ReportTable]:
     if reliability:
         values = {
             "Brier score": reliability.brier,
+            # The Brier score of a predictor that gives every answer the overall error rate.
             "Brier score of always stating the error rate": reliability.constant_brier,
             "Calibration error": reliability.error,
         }
