@@ -1,6 +1,5 @@
 """Store one group of saved answers in its cell, and print what happened, for `uspace import`."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +29,7 @@ class CellImporter:
 
     def __init__(self, source: ImportSource, setup: Setup, run: Run) -> None:
         self.source = source
-        self.saved = source.saved
+        self.saved = source.saved  # The answers as read from the files, with their task and seed.
         self.setup = setup
         self.run = run
         self.cell = open_cell(run, self.saved.task, self.saved.cell_seed)
@@ -71,24 +70,28 @@ class CellImporter:
                 "and count as missing until you send them again and import the replies."
             )
         if lost_items:
-            sentences.append("If some were never asked, import into a new run_dir with --subset.")
+            sentences.append(
+                "If you left items out of the batch on purpose, import it into a new run_dir with "
+                "--subset."
+            )
         sentences += self._describe_traces(new_ids)
         print_safely(printable(" ".join(sentences)))
 
     def _items_lost_from_batch(self) -> list[Item]:
         """Return the task's items that a batch's output does not mention, and that have no trace.
 
-        A provider lists the requests that expired in a separate file, so the output lacks them.
+        For example, a provider may list expired requests in a separate file, and not in the output.
         """
         items = list(self.saved.task.items)
         mentioned_ids = self.saved.batch_ids
         absent = [
             item for item in items if item.id not in mentioned_ids and not self._has_trace(item.id)
         ]
-        # If exactly the last items are absent, the batch was cut short on purpose, as by --limit.
-        # A task's order is shuffled, so the first items are a random sample, and none are lost.
-        last_items = items[len(items) - len(absent) :]
-        return [] if absent == last_items else absent
+        # If the absent items are exactly the task's last items, we assume that the user sent only
+        # the first N, as with --limit. Those N are a random sample, so nothing counts as lost.
+        n_present = len(items) - len(absent)
+        only_first_items_were_sent = absent == items[n_present:]
+        return [] if only_first_items_were_sent else absent
 
     def _plan(self, all_ids: list[str], shard: Shard | None) -> set[str]:
         """Record in the cell which of these items this command imports, and return their ids."""
@@ -117,9 +120,10 @@ class CellImporter:
         try:
             fill(self.source, self.setup, self.run, {self.cell: items})
         except MissingAnswersError as error:
-            # The error is expected for failed and lost items. Raise it only if it concerns an item
-            # whose answer is in the files.
-            if any(request.item.id in self.source.answers for request in error.requests):
+            # The error is expected for failed and lost items, but not for an item whose answer is
+            # in the files.
+            answered_ids = self.source.answers.keys()
+            if any(request.item.id in answered_ids for request in error.requests):
                 raise
 
     def _store_labels(self, answered: list[SpooledAnswer]) -> list[str]:
@@ -128,22 +132,27 @@ class CellImporter:
         if not rated:
             return []
         store = VerdictStore([self.run])
-        # True counts the right answers, False the wrong ones, and None the unfinished ones.
-        counts: Counter[bool | None] = Counter()
+        n_right = n_wrong = n_unfinished = 0
         for spooled in rated:
             trace = self.cell.read(spooled.item_id)
             if trace.failure_status:  # A status such as `truncated`.
-                counts[None] += 1
+                n_unfinished += 1
                 continue
-            counts[spooled.label] += 1
+            is_right = bool(spooled.label)
+            if is_right:
+                n_right += 1
+            else:
+                n_wrong += 1
             saved_answer = spooled.stored.read()
             # `where` is a text such as "log.jsonl, line 7".
             file, _, line = saved_answer.where.rpartition(", line ")
-            store.add_rating(self.cell, trace, bool(spooled.label), Path(file).name, int(line))
+            store.add_rating(self.cell, trace, is_right, Path(file).name, int(line))
 
-        sentences = [f"Their ratings label {counts[True]:,} right and {counts[False]:,} wrong."]
-        if counts[None]:
-            sentences.append(f"{counts[None]:,} rated answers are unfinished, and take no label.")
+        sentences = [f"Their ratings label {n_right:,} right and {n_wrong:,} wrong."]
+        if n_unfinished:
+            sentences.append(
+                f"{n_unfinished:,} rated answers are unfinished, so they get no label."
+            )
         return sentences
 
     def _describe_traces(self, item_ids: list[str]) -> list[str]:

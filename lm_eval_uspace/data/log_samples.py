@@ -17,8 +17,8 @@ from typing import Any
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
-# The name of a field that holds an id, such as "id", "idx" or "question_id". The prefixes q, uu
-# and gu are for "qid", "uuid" and "guid".
+# Matches the name of a field that holds an id: "id", "idx", "ind" or "index", either alone or after
+# a prefix as in "question_id", "qid", "uuid" and "guid".
 _ID_FIELD = re.compile(r"(.*_|q|uu|gu)?(id|idx|ind|index)", re.IGNORECASE)
 # The keys that lm-eval itself gives a sample. Any other key is one of the task's metrics.
 _NOT_METRICS = {
@@ -63,7 +63,9 @@ def question_hash(sample: Json, task_config: Json) -> str:
 def first_request(sample: Json) -> list[Any]:
     """Return the arguments of a sample's first request."""
     arguments = sample["arguments"]
-    if isinstance(arguments, dict):  # Newer logs name each request, and older ones have a list.
+    # Older logs have [[prompt, settings], ...]. Newer logs have the same values in dictionaries:
+    # {"gen_args_0": {"arg_0": prompt, "arg_1": settings}, ...}.
+    if isinstance(arguments, dict):
         return list(arguments["gen_args_0"].values())
     return arguments[0]
 
@@ -85,24 +87,25 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
     """
     first_responses = [responses[0] for responses in sample["resps"]]
     requests = sample["arguments"]
-    if isinstance(requests, dict):  # Newer logs name each request and each of its arguments.
+    if isinstance(requests, dict):  # A newer log, as described in `first_request`.
         requests = [list(request.values()) for request in requests.values()]
 
     are_likelihoods = all(isinstance(response, list) for response in first_responses)
     if len(first_responses) > 1 and are_likelihoods:
         n_options = len(first_responses)
         if "acc_mutual_info" in sample:
-            n_options //= 2  # That metric asks for each option once more, without the question.
+            # This metric adds a second half of requests, with the same options but no question.
+            n_options //= 2
         option_requests = requests[:n_options]
         # Each of these requests is `(context, option)`.
-        texts = [request[1].removeprefix(delimiter) for request in option_requests]
+        option_texts = [request[1].removeprefix(delimiter) for request in option_requests]
         contexts = {request[0] for request in option_requests}
         return {
             "logprobs": [float(response[0]) for response in first_responses],
             "options": n_options,
-            # In a task such as WinoGrande, each option has its own context and all share one
-            # continuation. `texts` would then repeat that continuation, so None is stored instead.
-            "texts": texts if len(contexts) == 1 else None,
+            # A task such as WinoGrande puts each option into the context, and scores the same
+            # ending after each. `option_texts` then holds only that ending, so it is not stored.
+            "texts": option_texts if len(contexts) == 1 else None,
         }
 
     is_one_text = len(first_responses) == 1 and isinstance(first_responses[0], str)

@@ -26,7 +26,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, library_version
 
 FIRST_METRIC_RULE = "task"
-"""The default rule of a built-in task. It means: use the task's first metric that can grade."""
+"""The default rule of a built-in task: a placeholder for its first metric that can grade."""
 HOW_TO_LABEL = (
     "To supply labels, fill the column `correct` of the report's answers.csv with 1 and 0, and run "
     "`uspace grade FOLDER --labels answers.csv`."
@@ -96,9 +96,11 @@ def check_grading_is_stored(
 def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
     """Return the cell for a task and a seed, with the rule that the running command grades by.
 
-    The rule is stored in the cell's `grading`. It is the one that the user named with `grading` in
-    lm-eval's `--metadata`, if that applies to this task. Otherwise it is the rule that the cell
-    recorded in an earlier command, or else the default.
+    The cell's `grading` is set to the first of these that exists:
+
+    1. The rule that the user named in lm-eval's `--metadata`, if it can grade this task.
+    2. The rule that an earlier command recorded for the cell.
+    3. The default rule.
     """
     is_builtin = task.item_set.is_builtin
     default_rule = FIRST_METRIC_RULE if is_builtin else DEFAULT_RULE
@@ -150,12 +152,14 @@ class Grader:
         named_rule, self.labels_overrule = split_grading(asked)
         # The cells are parts of one run on one task, so it is enough to look at the first.
         recorded_rule = cells[0].grading
+        self._is_builtin = cells[0].items.is_builtin
 
         self.metric: str | None
-        if cells[0].items.is_builtin:
+        if self._is_builtin:
             self.rules = usable_metrics(_stored_task_verdicts(cells))
             chosen_metric = choose_metric(self.rules, named_rule, recorded_rule)
-            # `chosen_metric` is None if no metric is usable. The answers then stay ungraded.
+            # If no metric is usable, keep the placeholder's name. No verdicts are stored under that
+            # name, so it leaves every answer ungraded.
             self.metric = chosen_metric or FIRST_METRIC_RULE
         else:
             self.rules = [name for name in RULES if name != JUDGE]
@@ -197,16 +201,15 @@ class Grader:
                 only if this is True.
         """
         if keep:
-            # The judge's model may be run, so its outdated verdicts are replaced by new ones.
-            known_verdict = self.known(rule, cell, trace, judge=_ANY_CURRENT_JUDGE)
-        else:
-            known_verdict = self.known(rule, cell, trace)
+            up_to_date_verdict = self.known(rule, cell, trace, judge=_ANY_CURRENT_JUDGE)
+            return up_to_date_verdict or self.grade(rule, cell, [trace])[0]
+
+        known_verdict = self.known(rule, cell, trace)
         if known_verdict:
             return known_verdict
-        if keep:
-            return self.grade(rule, cell, [trace])[0]
-        # The `judge` rule needs a model only for the kind "short", not for "choice" or "math".
-        if rule == JUDGE and trace.item.kind == "short":
+        # The `judge` rule grades the kinds "choice" and "math" without a model.
+        needs_judge_model = rule == JUDGE and trace.item.kind == "short"
+        if needs_judge_model:
             return Verdict.none(UNGRADED, "the judge has not seen it")
         return apply_rule(rule, trace.answer, self._gold(trace))
 
@@ -230,7 +233,7 @@ class Grader:
             return Verdict.none(trace.failure_status)
         if self.metric:
             # This is a built-in task, so `rule` is either a metric's name or the judge. The judge
-            # reads only the answers that `self.metric` does not accept.
+            # reads only the answers that have a gold and that `self.metric` does not accept.
             metric = self.metric if rule == JUDGE else rule
             # `correct` is None if the task has not stored a 0 or 1 for this answer.
             correct = cell.task_verdicts(trace.item_id, trace.answer).get(metric)
@@ -247,11 +250,10 @@ class Grader:
         accepts_outdated = rule == JUDGE and judge is None
         if is_outdated and not accepts_outdated:
             return None
-        # `by` names the model that judged. It is "" if the answer was graded without a model, and
-        # such a verdict is valid whichever judge is asked for.
-        is_by_another_model = record.get("by") not in ("", judge)
-        if judge and is_by_another_model:
-            return None
+        if judge:  # The caller accepts only this model's verdicts, and those made without a model.
+            judged_by = record.get("by")  # A model's name, or "" if no model was needed.
+            if judged_by not in (judge, ""):
+                return None
         return _stored_verdict(record)
 
     def grade(
@@ -285,7 +287,9 @@ class Grader:
         self.store.save(rule, cell, trace, record)
 
     def _gold(self, trace: Trace) -> Gold:
-        return Gold.from_builtin_task(trace.item) if self.metric else Gold.from_item(trace.item)
+        if self._is_builtin:
+            return Gold.from_builtin_task(trace.item)
+        return Gold.from_item(trace.item)
 
 
 def judge_name(item: Item, judge: str | None) -> str:

@@ -46,7 +46,7 @@ class ChatFormatter:
     The format "task" has no template, and reads only `add_bos_token` from here.
     """
     system: str | None = None
-    """The system instruction."""
+    """The system instruction, or None if there is none. The format "magistral" always has one."""
 
     def encode(self, user: str) -> list[int]:
         """Return the token ids of the prompt for one user message, whose text is `user`."""
@@ -56,8 +56,8 @@ class ChatFormatter:
             # Like lm-eval's `hf` model, we add no second beginning-of-sequence (BOS) token.
             bos = self.tokenizer.bos_token
             has_bos = bool(bos) and user.startswith(bos)
-            # `add_bos_token` may be None, for "not set". Only an explicit False turns it off.
-            adds_bos = not has_bos and self.template_args.get("add_bos_token") is not False
+            bos_is_disabled = self.template_args.get("add_bos_token") is False  # None means unset.
+            adds_bos = not (has_bos or bos_is_disabled)
             return self.tokenizer.encode(user, add_special_tokens=adds_bos, verbose=False)
         # A template writes its own BOS token, so the tokenizer adds one only to plain text.
         return self.tokenizer.encode(self.render(user), add_special_tokens=self.format == "plain")
@@ -70,21 +70,25 @@ class ChatFormatter:
         """
         if self.format == "template":
             return self.tokenizer.encode(self.apply_template(messages), add_special_tokens=False)
-        chat = self
-        # A "system" or "developer" message takes the place of our system instruction.
         if messages[0]["role"] in SYSTEM_ROLES:
-            chat = replace(self, system=messages[0]["content"])
+            # A "system" or "developer" message replaces our system instruction.
+            formatter = replace(self, system=messages[0]["content"])
             messages = messages[1:]
+        else:
+            formatter = self
         roles = [message["role"] for message in messages]
         texts = [message["content"] for message in messages]
         if roles == ["user"]:
-            return chat.encode(texts[0])
+            return formatter.encode(texts[0])
         if self.format == "magistral" and set(roles) <= {"user", "assistant"}:
-            return chat._encode_magistral(texts[-1], history=messages[:-1])
+            return formatter._encode_magistral(texts[-1], history=messages[:-1])
         return None
 
     def render(self, user: str, reply: str | None = None) -> str:
-        """Return the prompt as text. If the model's `reply` is given, the text includes it."""
+        """Return the prompt as text. If the model's `reply` is given, the text includes it.
+
+        The format "task" does not need this method, since its prompts are already finished text.
+        """
         if self.format == "magistral":
             return self.tokenizer.decode(self._encode_magistral(user)) + (reply or "")
         if self.format == "plain":
@@ -183,13 +187,15 @@ def with_fixed_date(template: str) -> str:
     """
     if "strftime_now" not in template:
         return template
-    # "%-d" is the day without a leading zero. `strftime` rejects this code on Windows, so the day
-    # of `FIXED_DATE` is written out here.
-    filters = "|replace('%-d', '1')"
+    # "%-d" is the day without a leading zero. It is handled separately, because `strftime` rejects
+    # this code on Windows.
+    replacements = f"|replace('%-d', '{FIXED_DATE.day}')"
     for letter in DATE_CODES:
         code = f"%{letter}"
-        filters += f"|replace('{code}', '{FIXED_DATE.strftime(code)}')"
-    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
+        replacements += f"|replace('{code}', '{FIXED_DATE.strftime(code)}')"
+    # The macro's body reads: {{ format|replace('%-d', '1')|replace('%a', 'Thu')|... }}
+    macro = "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n"
+    return macro + template
 
 
 def single_token_id(tokenizer: Tokenizer, text: str) -> int | None:

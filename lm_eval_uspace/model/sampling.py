@@ -41,8 +41,7 @@ def choose_sampling(
         if name in OPTION_NAMES and name not in GEN_KWARGS_KEYS:
             raise UspaceError(f"{name} is not a key of --gen_kwargs. Move it to --model_args.")
     refuse_unknown_keys(gen_kwargs, GEN_KWARGS_KEYS, "--gen_kwargs")
-    # Start from the checkpoint's sampling, with our defaults for what it leaves open. Then apply
-    # the model arguments, and then --gen_kwargs.
+
     if checkpoint_settings.get("do_sample"):
         # A checkpoint that samples but states no temperature gets 1.0, as in transformers.
         sampling = {"temperature": 1.0} | _sampling_values(checkpoint_settings)
@@ -50,8 +49,10 @@ def choose_sampling(
         sampling = THINKING_SAMPLING | _sampling_values(checkpoint_settings)
     else:
         sampling = {"temperature": 0.0}
-    sampling = _override(sampling, _sampling_values(vars(options)), do_sample=None)
-    sampling = _override(sampling, _sampling_values(gen_kwargs), gen_kwargs.get("do_sample"))
+    from_model_args = _sampling_values(vars(options))
+    sampling = _override(sampling, from_model_args)
+    from_gen_kwargs = _sampling_values(gen_kwargs)
+    sampling = _override(sampling, from_gen_kwargs, do_sample=gen_kwargs.get("do_sample"))
     return Sampling(
         temperature=float(sampling["temperature"]),
         top_p=float(sampling.get("top_p", 1.0)),
@@ -60,7 +61,7 @@ def choose_sampling(
 
 
 def _sampling_values(settings: Json) -> Json:
-    """Return those of `SAMPLING_KEYS` that the settings give, after checking their values."""
+    """Check and return the temperature, top-p and top-k in `settings`. Omit any that is unset."""
     values = {name: settings[name] for name in SAMPLING_KEYS if settings.get(name) is not None}
     for name, value in values.items():
         is_number = type(value) in (int, float) and math.isfinite(value)
@@ -73,26 +74,27 @@ def _sampling_values(settings: Json) -> Json:
     return values
 
 
-def _override(base: Json, changes: Json, do_sample: bool | None) -> Json:
-    """Apply `changes` and `do_sample` to sampling settings, and refuse any that contradict."""
+def _override(base: Json, changes: Json, do_sample: bool | None = None) -> Json:
+    """Return the sampling settings `base` with the user's `changes` and `do_sample` applied.
+
+    The user may overrule anything in `base`. An error is raised only if the user's own values
+    contradict each other, or would have no effect. `do_sample` is None if the user did not set it.
+    """
     if do_sample not in (None, True, False):
         raise UspaceError(f"do_sample={do_sample} is not valid: give True or False.")
     merged = base | changes
-    if do_sample is not None:
-        # `do_sample` overrides a temperature from `base`. If it contradicts a temperature from
-        # `changes`, the user has asked for both sampling and greedy decoding, which is an error.
-        is_sampling = merged["temperature"] > 0
-        if is_sampling != do_sample:
-            if "temperature" in changes:
-                raise UspaceError(
-                    f"do_sample={do_sample} contradicts temperature={changes['temperature']}. "
-                    "Give the temperature alone: 0 is greedy."
-                )
-            merged["temperature"] = 1.0 if do_sample else 0.0
+    temperature_implies_sampling = merged["temperature"] > 0
+    if do_sample is not None and do_sample != temperature_implies_sampling:
+        if "temperature" in changes:
+            raise UspaceError(
+                f"do_sample={do_sample} contradicts temperature={changes['temperature']}. "
+                "Give the temperature alone: 0 is greedy."
+            )
+        merged["temperature"] = 1.0 if do_sample else 0.0
     if merged["temperature"] > 0:
         return merged
-    # Greedy decoding uses neither top-p nor top-k. Their values in `base` are silently dropped,
-    # but setting them in `changes` is an error.
+    # Greedy decoding uses neither top-p nor top-k, so the user may only set them to "off", which is
+    # top_p=1 and top_k=0 (or -1).
     if changes.get("top_p", 1) < 1 or changes.get("top_k", 0) > 0:
         raise UspaceError("top_p and top_k do nothing in greedy decoding. Set a temperature too.")
     return {"temperature": 0.0}
@@ -106,18 +108,18 @@ def choose_budgets(
     A budget that the user gives applies to all kinds. A default budget is capped at half of
     `context`, which is the model's context length, or None if that is unknown.
     """
-    requested = [gen_kwargs[key] for key in BUDGET_KEYS if key in gen_kwargs]
-    # If the user gave several of these keys, `keys_disagree` below checks that they are equal.
-    budget = requested[0] if requested else options.max_gen_toks
+    gen_kwargs_budgets = [gen_kwargs[key] for key in BUDGET_KEYS if key in gen_kwargs]
+    budget = gen_kwargs_budgets[0] if gen_kwargs_budgets else options.max_gen_toks
     if budget is None:
         defaults = THINKING_BUDGETS if thinks else BUDGETS
         if not context:
             return dict(defaults)
         return {kind: min(default, context // 2) for kind, default in defaults.items()}
-    keys_disagree = any(other != budget for other in requested)
+    # For example, max_gen_toks=100 and max_tokens=200 disagree.
+    keys_disagree = any(other != budget for other in gen_kwargs_budgets)
     if type(budget) is not int or budget < 1 or keys_disagree:
-        shown = requested if requested else budget
-        raise UspaceError(f"The token budget {shown} is not valid: set max_gen_toks=N.")
+        as_given = gen_kwargs_budgets or options.max_gen_toks
+        raise UspaceError(f"The token budget {as_given} is not valid: set max_gen_toks=N.")
     return dict.fromkeys(_KINDS, budget)
 
 

@@ -80,16 +80,17 @@ def _formulas_of(point: EntryPoint) -> Iterator[UserFormula]:
         )
         return
 
-    # An entry point "late-entropy" gives the score `late_entropy`.
-    functions = {point.name.replace("-", "_"): target}
     if isinstance(target, ModuleType):
         members = vars(target).items()
         functions = {name: member for name, member in members if _is_marked(member)}
         if not functions:
             _log_once.warning(f"{left_out}: {point.value} has no function under @scorer.")
+    else:
+        # An entry point "late-entropy" gives the score `late_entropy`.
+        functions = {point.name.replace("-", "_"): target}
     for name, function in functions.items():
         try:
-            yield UserFormula(function, name, package, _data_hashes(point))
+            yield UserFormula(function, name, source=package, data_hashes=_data_hashes(point))
         except UspaceError as error:
             _log_once.warning(f"{left_out}. {error}")
 
@@ -100,7 +101,7 @@ def _is_marked(member: object) -> bool:
 
 
 def _package_of(point: EntryPoint) -> str:
-    """Return the name and version of the package that declares an entry point."""
+    """Return the name and version of an entry point's package, or its module if that is unknown."""
     return f"{point.dist.name} {point.dist.version}" if point.dist else point.module
 
 
@@ -110,10 +111,11 @@ def _data_hashes(point: EntryPoint) -> list[str]:
     A formula's values may depend on these files, so the hashes are part of the formula's version.
     """
     top_folder = point.module.partition(".")[0]  # "my_plugin" for the module "my_plugin.scores".
-    files = point.dist.files if point.dist else None
+    installed_files = point.dist.files if point.dist else None  # None if pip has no record of them.
     hashes = []
-    for file in files or ():
-        if file.hash and file.parts[0] == top_folder and file.suffix not in _CODE_SUFFIXES:
+    for file in installed_files or ():
+        is_data = file.suffix not in _CODE_SUFFIXES
+        if file.hash and file.parts[0] == top_folder and is_data:
             hashes.append(file.hash.value)
     return hashes
 
@@ -124,7 +126,7 @@ def load_formula(reference: str) -> UserFormula:
     Raises:
         UspaceError: If it cannot be loaded, or cannot serve as a score.
     """
-    location, _, name = reference.rpartition(":")
+    location, _, name = reference.rpartition(":")  # `location` is "" if there is no colon.
     try:
         with _loading():
             is_file = location.endswith(".py")
@@ -145,7 +147,7 @@ def _run_file(location: str) -> ModuleType:
     module = ModuleType(f"uspace_score_{digest(str(path))[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # `@dataclass` needs to find the module here.
-    # The file is run directly, since the import system's bytecode cache can miss a quick edit.
+    # An import could use stale cached bytecode if the file was edited twice within one second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 

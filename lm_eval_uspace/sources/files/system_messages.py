@@ -1,8 +1,8 @@
 """Store an imported request's system message either as a run setting or as part of the question.
 
-An instruction such as "Answer briefly" is a setting of the run. But a service often puts a passage
-for each question into the system message. That is part of the question, and stays out of the
-manifest. `batches.py` decides which is the case, and `place_system_message` applies the decision.
+An instruction such as "Answer briefly" is a setting of the run. But a service often puts each
+question's passage into the system message. Such a message is stored with the item, and not in the
+manifest. `batches.py` decides between the two, and `place_system_message` applies the decision.
 
 The fixed text around the passage in such a message is called its *frame*.
 """
@@ -57,14 +57,15 @@ class PassageFrame(NamedTuple):
     def name(self) -> str:
         """The text that a run's settings store instead of the system message.
 
-        It gives only the frame's lengths and hash, because the frame's own text may include parts
-        of passages.
+        It gives only the frame's lengths and hash. The frame's text may include words that all
+        passages share, and passages must stay out of the manifest.
         """
         return f"per question ({len(self.before)}+{len(self.after)}, {digest(self)[:6]})"
 
     def shared_with(self, message: str) -> "PassageFrame":
         """Shorten the frame to the beginning and the ending that it shares with `message`."""
         prefix_length = common_prefix_length(self.before, message)
+        # The common ending of two texts is the common beginning of the reversed texts.
         suffix_length = common_prefix_length(self.after[::-1], message[::-1])
         suffix_start = len(self.after) - suffix_length
         return PassageFrame(self.before[:prefix_length], self.after[suffix_start:])
@@ -100,7 +101,7 @@ class SystemMessageUse(NamedTuple):
 def instruction_around(item: Item, message: str) -> str | None:
     """Remove the item's own text from a system message, and return the remaining instruction.
 
-    - If the whole message is already part of the item's conversation, return "".
+    - If the message is one of the item's earlier messages, no instruction remains: return "".
     - If the message contains the item's passage, put in a placeholder: "Use this: {context}".
     - Otherwise return None, since the item does not show whether the message is an instruction.
     """
@@ -130,8 +131,8 @@ def place_system_message(
             # Take the instruction out of the item, so that two runs with different instructions
             # still have equal items.
             messages = list(item.messages)
-            contents = [earlier["content"] for earlier in messages]
-            del messages[contents.index(message)]
+            system_index = [turn["content"] for turn in messages].index(message)
+            del messages[system_index]
             item = conversation_item(item.id, messages)
         return replace(answer, item=item)
 
@@ -140,8 +141,7 @@ def place_system_message(
     if use.frame and has_task and not item.context:
         passage = message.removeprefix(use.frame.before).removesuffix(use.frame.after)
         item = replace(item, context=passage)
-    # Remove the message from this request's settings. `batches.py` builds the run's settings, and
-    # stores the frame's name or the result of `instruction_around` as their system message.
+    # The message differs between questions, so it cannot remain among the run's settings.
     settings = answer.request.known_values()  # The settings that the saved request specifies.
     del settings[SYSTEM_KEY]
     return replace(answer, item=item, request=RequestSettings.from_json(settings))
