@@ -17,8 +17,8 @@ def why_not_formula(
 ) -> str | None:
     """Return why the gate cannot use this score for an answer, or None if no problem is found.
 
-    If `scores` does not record the formula's version, the version of the formula that is registered
-    in this process is used. If no formula is registered either, the version is not checked.
+    The gate's version of the formula is compared with the version that `scores` records, or else
+    with the formula that is registered in this process. If neither exists, the check is skipped.
 
     Args:
         name: The score's name.
@@ -27,19 +27,19 @@ def why_not_formula(
             a score is absent. A plain dict records neither.
         is_given: Whether the answer has a value for this score.
     """
-    registered = user_formulas().get(name)
+    registered = user_formulas().get(name)  # None unless a plugin or `@scorer` has defined it.
     if not is_given and not registered:
         return (
             f"the gate needs the score {name} from {wanted['source']}, which is not installed. "
             "Install that, or define the function under @scorer"
         )
-    version = scores.versions.get(name) if isinstance(scores, Scores) else None
-    if not version and registered:
-        version = registered.version
-    if version and version != wanted["version"]:
+    found_version = scores.versions.get(name) if isinstance(scores, Scores) else None
+    if not found_version and registered:
+        found_version = registered.version
+    if found_version and found_version != wanted["version"]:
         return (
             f"the gate was made with version {wanted['version']} of the score {name}, from "
-            f"{wanted['source']}, and the formula here is version {version}. Restore that "
+            f"{wanted['source']}, and the formula here is version {found_version}. Restore that "
             "formula, or calibrate again"
         )
     # `absent` maps each score that could not be computed for this answer to the reason.

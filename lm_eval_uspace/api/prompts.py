@@ -37,9 +37,9 @@ def is_single_prompt(argument: object) -> bool:
 def make_requests(prompts: Sequence[Prompt], seed: int) -> dict[AnswerRequest, str | None]:
     """Return a request for each prompt, in order, mapped to its system message or None.
 
-    The random numbers that sample an answer depend on the item's id. The id is therefore made from
-    a hash of the prompt and not from its position, so that other prompts in the list do not change
-    its answer. The id ends in a count, so that a repeated prompt gets a new sample each time.
+    Sampling is seeded by the item's id. The id is a hash of the prompt, so that an answer does not
+    depend on the prompt's position in the list. A count is appended, as in "<hash>-2", so that a
+    prompt that is listed twice gets two independent answers.
     """
     occurrences: Counter[str] = Counter()
     system_by_request = {}
@@ -53,8 +53,8 @@ def make_requests(prompts: Sequence[Prompt], seed: int) -> dict[AnswerRequest, s
         item = Item(id=item_id, kind="short", question=question, prompt=question, gold="")
 
         roles = [message["role"] for message in messages]
-        # A single turn needs no `messages`. The user's text is in the item, and the caller puts the
-        # system message into the setup.
+        # A single turn needs no `messages`, since the user's text is in `item` and the system
+        # message is returned separately.
         is_single_turn = roles in (["user"], ["system", "user"])
         request = AnswerRequest(item, TASK, seed, messages=None if is_single_turn else messages)
         system_by_request[request] = messages[0]["content"] if roles[0] == "system" else None

@@ -2,7 +2,8 @@
 
 `paper_letter` is the paper's rule, and `careful_letter` is ours. Both take the answer's text and
 `item_letters`, the letters of the item's options, such as "ABCD". The careful rule builds on
-`letter_cues.py`, which finds the letters that follow a cue such as "the answer is".
+`letter_cues.py`, which finds the letters that follow a *cue* such as "the answer is". Where a cue
+is followed by a list, as in "(B) or (E)", it gives the constant `SEVERAL_LETTERS` as the letter.
 """
 
 import re
@@ -41,7 +42,6 @@ _SENTENCE_END = re.compile(r"(?<!\b[A-Z])[.!?](?=\s|$)|[。\n]|$")
 # The end of a clause. A negation in a later clause does not rule out a letter in brackets. For
 # example, "(B), since it is not hot" still chooses B.
 _CLAUSE_END = re.compile(r"[,;]| (?:since|because|as|but) ")
-# Words that make a sentence hypothetical, and words that introduce a conclusion.
 _SUPPOSING = re.compile(r"\b(?:if|had|were|unless|otherwise|without|suppose)\b", re.IGNORECASE)
 _CONCLUDING = re.compile(r"\b(?:so|thus|hence|therefore|leaves|conclusion)\b", re.IGNORECASE)
 # A *dismissal* is a phrase that rules an option out. This pattern matches one within 40 characters
@@ -142,7 +142,7 @@ def _without_markup(text: str) -> str:
 
 
 def _stated_letters(text: str, item_letters: str) -> list[str]:
-    """Return the letter (or `SEVERAL_LETTERS`) that each statement of an answer chooses, in order.
+    """Return the letter (or `SEVERAL_LETTERS`) of each statement such as "the answer is (B)".
 
     The letter follows the cue directly, or is the only one in brackets in the rest of the
     sentence, as in "the answer is Paris (B)".
@@ -186,7 +186,7 @@ def _suggested_letters(text: str, item_letters: str) -> set[str]:
     Four kinds of sign are tried in order, and the first kind that finds any letter decides.
     """
     # 1. A last sentence that draws a conclusion: "That leaves only (B)."
-    # A separator at the very end of the text starts no sentence, so the search stops before it.
+    # The last character is not searched, since no sentence can start after it.
     searched = text[:-1]
     last_separator = max(searched.rfind(". "), searched.rfind("\n"))  # -1 if there is none.
     last_sentence_start = last_separator + 1
@@ -253,9 +253,10 @@ def _abbreviates_noun(letter: str, text_before: str) -> bool:
 def _mentioned_letters(text: str, item_letters: str) -> set[str]:
     """Return the letters (or `SEVERAL_LETTERS`) that are mentioned as options and not dismissed."""
     letters: set[str] = set()
-    # Three or more lines that each start with an option are taken for a list of the options.
-    if len(_OPTION_LINE.findall(text)) > 2:
-        return letters  # The answer goes through the options, and may have stopped at any of them.
+    # An answer that discusses the options line by line mentions them without choosing one.
+    lists_the_options = len(_OPTION_LINE.findall(text)) >= 3
+    if lists_the_options:
+        return letters
     for mention in letters_after(MENTION_CUE, text, item_letters):
         if mention.letter == SEVERAL_LETTERS:
             letters.add(SEVERAL_LETTERS)
@@ -272,9 +273,9 @@ def _is_option(text: str, mention: CuedLetter) -> bool:
         return True
     next_character = text[mention.end : mention.end + 1]
     is_set_off = mention_text.endswith((")", "]")) or next_character in ("", "\n", ".", ")", ":")
-    # At most a space and a bracket follow the letter, so it is among the last three characters.
-    mention_ending = mention_text[-3:]
-    is_capital = mention.letter in mention_ending  # `mention.letter` is always in upper case.
+    # `mention.letter` is always upper case, so look at how the text writes it. The letter is among
+    # the mention's last three characters, since the longest ending is "B )".
+    is_capital = mention.letter in mention_text[-3:]
     # A lower-case "(a)" or "(i)" often numbers a part of an argument. It is read as an option only
     # at the start of a brief answer.
     starts_brief_answer = mention.cue_start == 0 and len(text) <= _MOST_CHARACTERS_IN_BRIEF_ANSWER

@@ -29,8 +29,8 @@ def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool 
         root: The folder that holds the run folders.
         source: The source that will fill the run.
         settings: The run's settings.
-        create: Whether to create a missing run, or else to raise. In a distributed evaluation, only
-            the first process passes True, and the others must find the folder that it made.
+        create: If False, a missing run raises an error. In a distributed evaluation, only the first
+            process passes True, and the other processes must find the folder that it made.
     """
     run = find_run(root, settings)
     if run:
@@ -51,9 +51,9 @@ def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool 
 def _create_run(path: Path, source: Source, settings: RunSettings) -> Run:
     """Create a run folder at `path`, with a basis if the settings ask for one."""
     _explain_new_run(path, settings)
+    # The source supplies the basis (or None), further manifest fields, and facts about the machine.
     contents = source.new_run_contents(settings)
-    # Every manifest has the key "lens", which describes how the basis was made. Its value is None
-    # unless the source sets it.
+    # The field "lens" describes how the basis was made. It is None unless the source sets it.
     manifest_fields = {"lens": None} | contents.manifest
     return Run.create(
         path,

@@ -15,11 +15,11 @@ from lm_eval_uspace.utils.errors import UspaceError
 logger = logging.getLogger(__name__)
 
 ANSWERS_BEFORE_WARNING = 24
-"""A run on local weights warns if it begins with this many answers that have the same fault."""
+"""A run on local weights warns if this many first answers are all unusable for the same reason."""
 MAX_UNUSABLE_FROM_SERVER = 8
 """A run on a server stops if this many answers are unusable before any is usable."""
-# A *fault* is the status of an unusable answer, which is one that cannot be graded. Each text
-# completes a sentence such as "The answers ...", and then gives the remedy.
+# An answer is *unusable* if it cannot be graded, and its *fault* is the status that says why. Each
+# text completes a sentence that starts with "The answers", and then gives the remedy.
 FAULTS = {
     "truncated": "hit the token budget. Raise it with --gen_kwargs max_gen_toks=N, or check "
     "stop_tokens with `uspace check`",
@@ -102,11 +102,11 @@ class GenerationMonitor(Progress):
 
         if self._left_to_check == 0 and self._shared_faults:
             # Of several shared faults, report the one that comes first in `FAULTS`.
-            failure_status = next(name for name in FAULTS if name in self._shared_faults)
+            fault = next(name for name in FAULTS if name in self._shared_faults)
             logger.warning(
                 "The first %d traces all %s. Ctrl-C stops the run.",
                 ANSWERS_BEFORE_WARNING,
-                FAULTS[failure_status],
+                FAULTS[fault],
             )
 
     def check_server_answer(self, trace: Trace) -> None:
@@ -114,12 +114,12 @@ class GenerationMonitor(Progress):
 
         Several threads may call this at once.
         """
-        if not trace.failure_status:
+        fault = trace.failure_status  # None if the answer is usable.
+        if not fault:
             self.has_usable_answer = True
             return
-        # `trace.problem` explains why a server delivered an incomplete answer. It is None for
-        # every other unusable answer, whose status is then a key of `FAULTS`.
-        reason = trace.problem or f"they {FAULTS[trace.failure_status]}"
+        # If the server delivered an incomplete answer, `trace.problem` is a text that says why.
+        reason = trace.problem or f"they {FAULTS[fault]}"
         self._unusable_reasons.append(reason)
         reasons = self._unusable_reasons.copy()  # Other threads may append meanwhile.
         if not self.has_usable_answer and len(reasons) >= MAX_UNUSABLE_FROM_SERVER:
@@ -164,8 +164,7 @@ class GenerationMonitor(Progress):
             return
         marker = marker_of_any_thinking(text)
         if marker:
-            # `thinking=False` does not stop the model from thinking. It disables this check, by
-            # making `assumes_no_thinking` False.
+            # For such a model, the advice `thinking=False` only turns this check off.
             raise UspaceError(
                 f"This model thinks, though its chat template does not say so: it wrote "
                 f"{text!r:.80}. Its thinking would be graded as the answer. "

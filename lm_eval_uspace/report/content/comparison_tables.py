@@ -3,8 +3,8 @@
 Both topics compare two scores on the same answers. The second topic also shows how A-cone ranks
 when it is computed again with random directions in place of the basis.
 
-A comparison's *verdict* is its outcome, such as "better". If no verdict can be reached,
-`result.reason` says why. Otherwise `result.reason` is empty.
+A comparison's *verdict* is its outcome, such as "better". Its `result` counts only the scored
+answers. Its `other_results` hold a result for each way of adding failed and undecided answers.
 
 The *main* scopes are each model's mean over tasks, each task that is not part of such a mean, and
 the mean across models.
@@ -134,41 +134,45 @@ def _section_by_scope(
         tables = _comparison_tables(f"{table_title}: {scope.name}", scope_comparisons)
         parts.append(Section(scope.name, answer=answer, tables=tables))
 
-    # These are the main scopes except the mean across models, which is not one more model to count.
+    # `by_model` has the main scopes except the mean across models, so no model is counted twice.
     model_scopes = analysis.layout.by_model
     not_compared = [scope for scope in model_scopes if scope not in by_scope]
     if not_compared and parts:
         left_out = count_out_of(not_compared, model_scopes)  # Such as "2 of 6 models (a and b)".
         text = [*text, f"Left out, since they lack these scores: {left_out}."]
-    summary = None
+    summary = None  # A single subsection needs no summary.
     if len(parts) > 1:
         summary = list(_summary([each for each in with_both_scores if each.scope in model_scopes]))
     # With several scopes, a sentence about one of them has to name that scope.
     return section_from_parts(title, text, parts, summary, named=len(analysis.layout.main) > 1)
 
 
+def _has_verdict(comparison: ScoreComparison) -> bool:
+    return not comparison.result.reason  # `reason` explains why no verdict could be reached.
+
+
 def _summary(comparisons: list[ScoreComparison]) -> Iterator[str]:
     """Count the verdicts on each of the first few pairs of scores, over all models."""
-    decided = [comparison for comparison in comparisons if not comparison.result.reason]
-    by_pair = list(group_by(decided, lambda comparison: comparison.pair).items())
+    with_verdict = [comparison for comparison in comparisons if _has_verdict(comparison)]
+    by_pair = list(group_by(with_verdict, lambda comparison: comparison.pair).items())
     for pair, pair_comparisons in by_pair[:_MOST_SUMMARISED]:
         opening = f"On {metric_title(pair.metric)}, {score_title(pair.first)}"
         outcomes = {each.scope: f"{opening} {outcome_clause(each)}" for each in pair_comparisons}
         yield " ".join(outcome_sentences(outcomes))
     if len(by_pair) > _MOST_SUMMARISED:
         yield f"The tables have all {len(by_pair)} comparisons."
-    if not decided:
+    if not with_verdict:
         yield "That cannot be said for these answers. Each model's entry below says why."
 
 
 def _why_left_out(comparisons: list[ScoreComparison]) -> Iterator[str]:
     """Explain why some comparisons have no verdict. The table has no row for them."""
-    undefined = [comparison for comparison in comparisons if comparison.result.reason]
-    for reason, alike in group_by(undefined, lambda each: each.result.reason).items():
-        if len(alike) == len(comparisons):
+    without_verdict = [comparison for comparison in comparisons if not _has_verdict(comparison)]
+    for reason, affected in group_by(without_verdict, lambda each: each.result.reason).items():
+        if len(affected) == len(comparisons):
             yield f"No comparison can be made: {reason}."
         else:
-            pairs = join_with_and(dict.fromkeys(map(_pair_title, alike)))
+            pairs = join_with_and(dict.fromkeys(map(_pair_title, affected)))
             yield f"There is no verdict on {pairs}: {reason}."
 
 
@@ -179,17 +183,17 @@ def _pair_title(comparison: ScoreComparison) -> str:
 
 def _comparison_tables(title: str, comparisons: list[ScoreComparison]) -> list[ReportTable]:
     """Return a list of one table, with a row for each verdict, or [] if there is no verdict."""
-    decided = [comparison for comparison in comparisons if not comparison.result.reason]
-    if not decided:
+    with_verdict = [comparison for comparison in comparisons if _has_verdict(comparison)]
+    if not with_verdict:
         return []
-    scope = decided[0].scope
-    level = percent_with_symbol(decided[0].result.level)
-    ways = _ways_of(decided)
+    scope = with_verdict[0].scope
+    level = percent_with_symbol(with_verdict[0].result.level)
+    ways = _ways_of(with_verdict)
     header = ["Comparison", "Metric", "Verdict", f"Difference ({level} interval)"]
-    # An example of these headings is "With truncated as wrong".
+    # For example, the way "truncated answers as wrong" gets the heading "With truncated as wrong".
     header += [f"With {describe_way(way, scope).replace(' answers', '')}" for way in ways]
     header.append("Items")
-    rows = [_table_row(comparison, ways) for comparison in decided]
+    rows = [_table_row(comparison, ways) for comparison in with_verdict]
     return [ReportTable(title, header, rows, text_columns=3)]
 
 
@@ -214,8 +218,7 @@ def _ways_of(comparisons: Sequence[ScoreComparison]) -> list[CountingWay]:
 def _table_row(comparison: ScoreComparison, ways: list[CountingWay]) -> list[TableEntry]:
     pair = comparison.pair
     result = comparison.result
-    # `other_results` has no entry for a way if there are no answers of the kind that the way adds.
-    # The result is then the same as on the scored answers.
+    # A way that would add no answers is missing from `other_results`, and gives the same result.
     other_results = [comparison.other_results.get(way, result) for way in ways]
     n_items = result.n + result.missing  # `missing` counts the items that lack one of the scores.
     return [
@@ -250,7 +253,7 @@ def _result_rows(comparisons: Sequence[ScoreComparison]) -> Rows:
         row += [result.difference, result.low, result.high, result.level, result.n]
         row += [result.verdict, result.reason]
         for way in ways.values():
-            # A scope without failed or undecided answers has the same result in every way.
+            # A way that is missing here would add no answers, so it gives the same result.
             other = comparison.other_results.get(way, result)
             row += [other.difference, other.low, other.high]
         yield row

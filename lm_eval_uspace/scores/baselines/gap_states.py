@@ -2,7 +2,7 @@
 
 An item's *state* at a layer is that block's output, averaged over the answer's tokens in a replay.
 The *ordinary* state comes from the item's own prompt. A *gap* is the difference between the states
-under the two contrasting instructions of one of the three `INSTRUCTION_PAIRS`.
+under two contrasting instructions. `INSTRUCTION_PAIRS` has three such pairs, and so three gaps.
 
 `feature_gaps.py` uses `GapStates` to make the states and to read them back. In shapes, d is the
 width of the hidden state.
@@ -46,16 +46,17 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
     """
     blocks = runner.architecture.blocks
     width = runner.architecture.width
-    # `ForcedPasses` computes the common start of these prefixes only once, and gives no outputs for
-    # that start. It never shares a prefix's last token, which here is the first wanted position.
+    # `ForcedPasses` caches the tokens that all prefixes start with, and gives no outputs for cached
+    # tokens. It never caches a prefix's last token. So by ending each prefix at the first wanted
+    # position, we get an output for every wanted position.
     prefixes = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
     passes = ForcedPasses(runner, prefixes)
 
     def read_batch(batch: list[ForcedSequence]) -> Sequence[Tensor]:
         sums = torch.zeros(len(batch), len(blocks), width)
         n_positions = torch.zeros(len(batch), dtype=torch.int64)
-        # `chunks` runs the model on one chunk of positions at a time. Around each forward pass, it
-        # enters `_summing_outputs` with the chunk's `output_mask`, which marks wanted positions.
+        # `chunks` feeds the model one chunk of positions at a time. Each forward pass runs inside
+        # `with _summing_outputs(blocks, sums, output_mask)`, whose mask marks the wanted positions.
         for chunk in passes.chunks(batch, partial(_summing_outputs, blocks, sums)):
             n_positions += chunk.output_mask.sum(dim=1)  # [batch, positions] -> [batch]
         return (sums / n_positions[:, None, None]).unbind()
@@ -65,7 +66,7 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
     if len(means) < len(sequences):
         raise MemoryError("the trace does not fit")
     stacked = np.array([means[sequence].numpy() for sequence in sequences], np.float32)
-    return stacked.reshape(-1, len(blocks), width)  # Needed only if `sequences` is empty.
+    return stacked.reshape(-1, len(blocks), width)  # Gives three axes even if `sequences` is empty.
 
 
 @contextmanager
@@ -100,7 +101,7 @@ class GapStates:
 
     def has(self, trace_ref: TraceRef, with_pairs: bool) -> bool:
         """Return whether an item's ordinary state is stored, and its gaps too if `with_pairs`."""
-        # One layer is enough to see the file's shape.
+        # One layer is enough to see the shape: [1, 4, d] with gaps, and [1, 1, d] without.
         first_layer = _states_artifact(trace_ref).read_array(slice(0, 1))
         if first_layer is None:
             return False
@@ -148,8 +149,7 @@ class GapStates:
         """Replay some items, and return for each one the array that its file will hold."""
         traces = [trace_ref.trace() for trace_ref in trace_refs]
 
-        # The empty instruction gives the ordinary state, and is also part of one pair. The cache
-        # avoids replaying it twice.
+        # The instruction "" is needed twice: for the ordinary state, and in one of the pairs.
         @cache
         def states_under(instruction: str) -> Floats32:
             return self._replay(runner, traces, instruction)
@@ -172,9 +172,9 @@ class GapStates:
                 continue
             answer_start = 0
             if trace.thinking:
-                # The answer starts after the marker, whose index is `readout`. If no token follows
-                # the marker, the marker itself is used, so that the mean has one position.
-                answer_start = min(trace.readout + 1, len(tokens) - 1)
+                marker_index = trace.readout
+                # If no token follows the marker, start at the marker, to avoid an empty mean.
+                answer_start = min(marker_index + 1, len(tokens) - 1)
             # The mean covers the positions that predict `tokens[answer_start:]`. The last token
             # predicts nothing, so it is not fed in.
             sequences.append(ForcedSequence.from_answer(prompt, tokens[:-1], answer_start))
@@ -201,9 +201,7 @@ class GapStates:
             # instruction goes right before the question, or at the start if `rfind` returns -1.
             position = max(0, item.prompt.rfind(item.question))
         text = f"{item.prompt[:position]}{instruction}\n\n{item.prompt[position:]}"
-        # An item with earlier messages is encoded as a whole conversation, with the new text as its
-        # prompt.
-        if item.messages:
+        if item.messages:  # The item is a conversation, and `text` replaces its last message.
             return prompt_encoder.encode(with_prompt(item, text))
         return prompt_encoder.chat.encode(text)
 
