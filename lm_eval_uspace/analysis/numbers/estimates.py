@@ -111,8 +111,8 @@ class Estimates:
     ) -> Estimate:
         """Return the average over those cells that have the score.
 
-        If many answers are lacking, an accuracy has no value, and its bounds are the lowest and
-        highest that those answers allow. `small_cells` is passed on to `average_with_interval`.
+        If many answers are lacking, an accuracy's value is NaN, and `low` and `high` come from
+        `accuracy_bounds`. `small_cells` is passed on to `average_with_interval`.
         """
         key = (score, metric)
         cache_key = _CacheKey(tuple(cells), key, small_cells)
@@ -124,7 +124,15 @@ class Estimates:
             if score == ANSWERS and any(cell.lacks_many_answers for cell in cells):
                 low, high = accuracy_bounds(cells, metric)
                 reason = describe_lacking_answers(cells)
-                estimate = Estimate(np.nan, low, high, np.nan, estimate.n, reason, cells=len(cells))
+                estimate = Estimate(
+                    value=np.nan,
+                    low=low,
+                    high=high,
+                    stderr=np.nan,
+                    n=estimate.n,
+                    reason=reason,
+                    cells=len(cells),
+                )
             elif score == ANSWERS:
                 # If all answers are right, so is every resample. The interval then has zero width,
                 # which would overstate the certainty, so it is removed.
@@ -163,9 +171,9 @@ def average_with_interval(
             every resample is NaN in some cell, and so the average would have no interval.
     """
     if not series:
-        return Estimate(np.nan, np.nan, np.nan, np.nan, 0, "no item has it")
+        return Estimate(np.nan, np.nan, np.nan, np.nan, n=0, reason="no item has it")
     values = {cell: result.values for cell, result in series.items()}
-    if small_cells:
+    if small_cells:  # Each `row` is one cell's series, so `row[0]` is the value on the full data.
         values = {cell: np.where(np.isnan(row), row[0], row) for cell, row in values.items()}
     mean = average(_correlate_unmatched_cells(values))
     without_resamples = {cell: row[:1] for cell, row in values.items()}
@@ -188,7 +196,7 @@ def accuracy_bounds(cells: Sequence[ScoredCell], metric: str = "acc") -> tuple[f
     for cell in cells:
         known = cell.scored if metric == "acc" else cell.scored | cell.failed
         right = (known & ~cell.wrong).sum()
-        n_lacking = cell.info.shortfall.size
+        n_lacking = cell.info.shortfall.size  # `shortfall` describes the cell's lacking answers.
         unknown = n_lacking + cell.undecided.sum()
         bounds[cell] = np.array([right, right + unknown]) / max(known.sum() + unknown, 1)
     low, high = average(bounds).tolist()
@@ -214,7 +222,7 @@ def sd_over_seeds_or_models(values: Mapping[ScoredCell, Floats]) -> float:
     """Return the sample s.d. of the models' means or, for a single model, of its seeds' means."""
     groups = group_by(values, lambda cell: cell.model)
     has_equal_seeds = len(set(seeds_by_task(list(values)).values())) == 1
-    # If one model's tasks have different seeds, it stays a single group, which has no s.d.
+    # A seed's mean is comparable only if every task has the same seeds. If not, the result is NaN.
     if len(groups) == 1 and has_equal_seeds:
         groups = group_by(values, lambda cell: cell.seed)
     if len(groups) < 2:
@@ -239,7 +247,7 @@ def _has_single_bins(cells: Sequence[ScoredCell], score: str) -> bool:
 
 
 def _mean(arrays: list[Floats]) -> Floats:
-    """Return the mean of some arrays. `np.mean` is slow on so few."""
+    """Return the element-wise mean. For a few arrays, `sum` is faster than `np.mean`."""
     return sum(arrays[1:], arrays[0]) / len(arrays)
 
 
@@ -336,7 +344,7 @@ def _auroc_with_failures(
 ) -> dict[ResultKey, BootstrapSeries]:
     """Compute `AUROC_ALL`. It is undefined for a score that some of the failures lack."""
     cell = resampler.cell
-    # An answer that failed with non-finite logits can have no score except its length.
+    # Answers with non-finite logits are exempt, since they never have a score other than length.
     must_have_score = cell.failed & (cell.status != "non_finite")
     undefined = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
     results = {(name, AUROC_ALL): undefined for name in names}

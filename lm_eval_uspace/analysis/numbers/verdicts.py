@@ -42,8 +42,10 @@ class CountingWay(NamedTuple):
             included |= cell.failed
         if self.undecided_right is not None:
             included |= cell.undecided
-            wrong = np.where(cell.undecided, not self.undecided_right, wrong)
-        # `COUNTS_AS` holds each answer's class. `mask` sets it to `SCORED` in the included rows.
+            undecided_are_wrong = not self.undecided_right
+            wrong = np.where(cell.undecided, undecided_are_wrong, wrong)
+        # The column `COUNTS_AS` holds each answer's class, such as "failed". pandas' `mask`
+        # replaces the class with `SCORED` in the included rows.
         classes = cell.rows[columns.COUNTS_AS].mask(included, counting.SCORED)
         changes = {columns.COUNTS_AS: classes, columns.WRONG: wrong}
         return cell.with_rows(cell.rows.assign(**changes))
@@ -55,7 +57,7 @@ UNDECIDED_WRONG = CountingWay(failures=False, undecided_right=False)
 
 
 def other_ways(cells: Sequence[ScoredCell]) -> list[CountingWay]:
-    """Return the ways of counting that would add answers to the scored ones in these cells."""
+    """Return the ways to count the failed and undecided answers, if these cells have any."""
     has_failures = any(cell.failed.any() for cell in cells)
     has_undecided = any(cell.undecided.any() for cell in cells)
     ways = []
@@ -115,7 +117,7 @@ def why_too_few_for_verdict(cells: Sequence[ScoredCell], scores: Sequence[str]) 
                 # Answers to one question count as copies if their length and scores are equal too.
                 distinct.add((cell.task, questions[row], *values))
                 if len(distinct) >= FEWEST_FOR_VERDICT:
-                    break
+                    break  # That is enough, and the exact count is not needed.
         if len(distinct) < FEWEST_FOR_VERDICT:
             return why_no_verdict(kind, len(distinct))
     return None
@@ -156,9 +158,10 @@ def with_sign_test(gap: Interval, question_gaps: Floats, level: float) -> Interv
     higher, lower = int((rounded > 0).sum()), int((rounded < 0).sum())
     against = lower if gap.value > 0 else higher  # Questions whose sign is opposite to the gap's.
     differing = higher + lower
-    # `bdtr` is the binomial distribution function. Twice its value is the two-sided p-value.
-    passes = differing > 0 and 2 * bdtr(against, differing, 0.5) <= 1 - level
+    # `bdtr(k, n, 0.5)` is the probability of at most k heads in n tosses of a fair coin. Twice this
+    # is the two-sided p-value.
+    is_significant = differing > 0 and 2 * bdtr(against, differing, 0.5) <= 1 - level
     # `gap.low` is NaN if the gap has no interval.
-    if passes or np.isnan(gap.low):
+    if is_significant or np.isnan(gap.low):
         return gap
     return replace(gap, low=min(gap.low, 0.0), high=max(gap.high, 0.0))

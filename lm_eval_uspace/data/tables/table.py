@@ -90,7 +90,7 @@ class Table:
 
     path: Path
     file_format: str
-    """`json`, `parquet` or `xlsx`, or the delimiter of a CSV file."""
+    """`json`, `parquet` or `xlsx`. For a CSV file, this holds its delimiter, such as ";"."""
     columns: list[str]
     """The columns' names in lower case, after any mapping to our names."""
     rows: list[Row]
@@ -142,20 +142,21 @@ class Table:
             if mark:
                 return mark
 
-        # No value proves a mark. So each value with a point or comma is either a number under both
-        # marks, like 1,234, or under neither. Only the first of these values is examined.
+        # No value proves a mark. So a value with a point or comma is either ambiguous, like 1,234,
+        # or is not a number at all, like 1.2.3. We examine only the first such value.
         with_marks = [text for text in texts if "." in text or "," in text]
         if not with_marks:
             return "."  # Either mark gives the same numbers.
         ambiguous = with_marks[0]
         if _parse_number(ambiguous, ".") is None:
             return "."  # The caller then reports that the value is not a number.
+        # Read "1,234" as a decimal only if the comma is the only decimal mark in the whole file,
+        # and likewise for "1.234" and the point.
         mark = "," if "," in ambiguous else "."
-        # Accept this as the decimal mark only if it is the file's only decimal mark.
         if self._decimal_marks_of_file() != {mark}:
             complaint = (
                 f"could be {ambiguous.replace(mark, '')} or a decimal. Drop thousands separators, "
-                "or give decimals four places"
+                "or write decimals with four digits, as in 1.2340"
             )
             raise self._value_error(column, ambiguous, complaint)
         return mark
@@ -223,7 +224,7 @@ def _parse_number(text: str, decimal_mark: str) -> float | None:
     text = text.replace("\N{MINUS SIGN}", "-")
     whole_part = _WITH_THOUSANDS.match(text)
     if whole_part:
-        without_separators = re.sub(r"[^\d-]", "", whole_part[0])
+        without_separators = re.sub(r"[^\d-]", "", whole_part[0])  # "-1,234" becomes "-1234".
         text = without_separators + text[whole_part.end() :]
     if "_" in text:  # Python's float takes 1_000, but in a table that is more likely an id.
         return None

@@ -21,7 +21,7 @@ _MOST_KINDS_NAMED = 2
 
 
 def named_kinds(comparison: ScoreComparison) -> Sequence[str]:
-    """Return the kinds of answer that the verdict depends on, or () if they are too many."""
+    """Return the kinds of answer that the verdict depends on, or () if there are too many."""
     return comparison.depends_on if len(comparison.depends_on) <= _MOST_KINDS_NAMED else ()
 
 
@@ -39,9 +39,8 @@ def describe_gap_change(comparison: ScoreComparison) -> str:
     """
     result = comparison.result
     result_by_way = comparison.other_results  # The ways that are simplest to describe come first.
-    way = next(
-        way for way, other in result_by_way.items() if _conclusion(other) != _conclusion(result)
-    )
+    side = _side_of_zero(result)
+    way = next(way for way, other in result_by_way.items() if _side_of_zero(other) != side)
     return (
         f"The gap is {format_with_interval(result, signed=True)} on the scored answers "
         "alone. Counting "
@@ -50,13 +49,11 @@ def describe_gap_change(comparison: ScoreComparison) -> str:
     )
 
 
-def _conclusion(result: Comparison) -> tuple[bool, bool]:
-    """Return a pair that encodes where the confidence interval lies relative to 0.
-
-    Above 0 gives (False, True), below 0 gives (True, False), and containing 0 gives (True, True).
-    An undefined (NaN) interval gives (False, False).
-    """
-    return result.low <= 0, result.high >= 0
+def _side_of_zero(result: Comparison) -> str:
+    """Return where the gap's confidence interval lies relative to 0."""
+    if result.low <= 0:
+        return "contains 0" if result.high >= 0 else "below 0"
+    return "above 0" if result.high >= 0 else "undefined"  # NaN bounds fail both comparisons.
 
 
 def describe_way(way: CountingWay, scope: Scope) -> str:
@@ -74,9 +71,11 @@ def describe_way(way: CountingWay, scope: Scope) -> str:
 def _how_failures_count(cells: Sequence[ScoredCell]) -> str:
     """Say how the model's failures count: as wrong, unless a built-in task has graded them."""
     n_failed = sum(int(cell.failed.sum()) for cell in cells)
+    # A built-in task's metric may grade a failed answer, such as a truncated one, like any other.
     n_graded = sum(int(cell.task_judged_failures.sum()) for cell in cells)
     if not n_graded:
         return "as wrong"
     if n_graded == n_failed:
         return "as the task grades them"
+    # The task graded only some of the failures. The others count as wrong.
     return "as the task grades them (wrong if it does not)"

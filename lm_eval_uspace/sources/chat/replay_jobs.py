@@ -43,8 +43,9 @@ class ReplayJobBuilder:
         self.recorder = recorder
         self.prompt_encoder = prompt_encoder
         self.reader = reader
-        # The stop rules say when a generation ends. They also hold the model's tokenizer.
-        self.rules = prompt_encoder.rules
+        self.rules = prompt_encoder.rules  # The stop rules, which say when a generation ends.
+        self._tokenizer = prompt_encoder.rules.tokenizer
+        self._decode = prompt_encoder.rules.decode  # Token ids to text, with special tokens.
 
     def build(self, answer: ItemCompletion) -> Job:
         """Build a replay job for a finished answer, so that its signals can be computed.
@@ -87,14 +88,14 @@ class ReplayJobBuilder:
         replay_ids = self.prompt_encoder.encode(answer.item, answer.messages)
         if source_ids is None or list(source_ids) == replay_ids:
             return replay_ids
-        source_text = self.rules.decode(self._validated_ids(source_ids, answer))
+        source_text = self._decode(self._validated_ids(source_ids, answer))
         # Some chat templates put today's date into the prompt. We use a fixed date, so our ids are
         # expected to differ. The source's ids are then used, if they contain the item's question.
         if self.prompt_encoder.chat.writes_date and answer.item.question.strip() in source_text:
             return list(source_ids)
         start = _first_difference(source_ids, replay_ids)
-        source_part = self.rules.decode(source_ids[start : start + _SHOWN_TOKENS])
-        replay_part = self.rules.decode(replay_ids[start : start + _SHOWN_TOKENS])
+        source_part = self._decode(source_ids[start : start + _SHOWN_TOKENS])
+        replay_part = self._decode(replay_ids[start : start + _SHOWN_TOKENS])
         raise UspaceError(
             f"{answer.where} answers another prompt, or one under another template: it has "
             f"{source_part!r} where the task has {replay_part!r}. {TEMPLATE_ADVICE}."
@@ -113,16 +114,15 @@ class ReplayJobBuilder:
             for piece in pieces:
                 tokens += self._encode(piece)
             # Some tokenizers add a space to each piece. Then the whole text is encoded at once.
-            if self.rules.decode(tokens) != "".join(pieces):
+            if self._decode(tokens) != "".join(pieces):
                 tokens = self._encode("".join(pieces))
             # The stop token is missing from `tokens` if the server listed it as an empty text, or
             # counted it in `completion.length` without listing it.
             omits_stop_token = not pieces[-1] or len(pieces) < completion.length
         else:
             tokens = self._encode(self._generated_text(answer))
-            # The text leaves out the stop token, so it is added below. The exception is a built-in
-            # task whose prompts are finished texts, which need no chat template. Its answers may
-            # have ended at a stop string, without any stop token.
+            # The text never includes the stop token, so we normally add it below. But the answer to
+            # a built-in task's raw prompt may have ended at a stop string, without any stop token.
             omits_stop_token = not self.prompt_encoder.has_ready_made_prompts
 
         ends_with_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
@@ -155,7 +155,7 @@ class ReplayJobBuilder:
         if _is_thinking_hidden(completion) and completion.length > max_without_thinking:
             raise UspaceError(
                 f"{answer.where} came without its thinking, so it cannot be replayed. Have the "
-                "server return the thinking, or go without the weights."
+                "server return the thinking, or do not pass weights for a replay."
             )
         written = self.reader.text_with_markers(completion)
         thinking = completion.reasoning
@@ -163,7 +163,8 @@ class ReplayJobBuilder:
         # has no marker.
         if thinking is None or not marker:
             return written
-        is_thinking_in_content = not thinking and marker.text in written
+        # The server's field for the thinking is empty, but the content itself has the marker.
+        is_thinking_in_content = thinking == "" and marker.text in written
         if is_thinking_in_content:
             return written
 
@@ -183,7 +184,7 @@ class ReplayJobBuilder:
         return missing_opener(chat, marker) + thinking + closing + completion.content
 
     def _encode(self, text: str) -> list[int]:
-        return list(self.rules.tokenizer.encode(text, add_special_tokens=False))
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
 
     def _validated_ids(self, ids: Sequence[int], answer: ItemCompletion) -> list[int]:
         """Return the ids as a list, or raise an error if one is not in the model's vocabulary."""

@@ -65,7 +65,7 @@ class ServerTraits:
 
     @property
     def was_probed(self) -> bool:
-        """False if the server refused every probe, or an older release made the run without any."""
+        """Whether probing worked. False if the server refused all probes, or none were sent."""
         return self.neutral is not None
 
     def request_fields(self, thinking: bool | None) -> Json | None:
@@ -75,13 +75,16 @@ class ServerTraits:
         return self.neutral | self.switch_fields(thinking)
 
     def switch_fields(self, thinking: bool | None) -> Json:
-        """Return the fields that turn the thinking on or off, or {} if no switch was found."""
+        """Return the fields that turn the thinking on or off, or {} if there is no `switch`.
+
+        `thinking` is None if the user asked for neither, and then `switch` is None too.
+        """
         return THINKING_SWITCHES[self.switch][bool(thinking)] if self.switch else {}
 
     def servers_own(self, sampling: Sampling) -> list[str] | None:
         """Return the sampling options for which the server uses its own value, and not ours.
 
-        These are the options that it refuses or ignores. The result is None in place of [].
+        These are the options that it refuses or ignores. If there are none, the result is None.
         """
         uncontrolled = set(self.refused) | set(self.ignored)
         # The repetition penalty is sent under two names: `repetition_penalty`, and llama.cpp's
@@ -95,7 +98,10 @@ class ServerTraits:
         return names or None
 
     def fields(self, generation: GenerationSettings, budget: int, more: Json) -> Json:
-        """Return a request's fields, without any that the server refuses. `more` overrides ours."""
+        """Return a request's fields, without any that the server refuses.
+
+        The fields in `more` override those that come from `generation` and `budget`.
+        """
         sampling = {"temperature": generation.temperature, "top_p": generation.top_p}
         if generation.top_k:
             sampling["top_k"] = generation.top_k
@@ -136,7 +142,7 @@ def find_usable_run(root: Path | None, engine: ServerSettings) -> Run | None:
         stored = run.settings.engine
         if not isinstance(stored, ServerSettings):
             continue
-        # The option `trust_template` affects only the replay, so a difference in it is ignored.
+        # `trust_template` affects only the replay, so copy it over to hide a difference in it.
         comparable = stored.with_changes(trust_template=engine.trust_template)
         if diff(engine, comparable):
             continue

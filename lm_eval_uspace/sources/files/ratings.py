@@ -11,13 +11,13 @@ _BAD_WORDS = (
     "down downvote dislike disliked bad negative unhelpful wrong incorrect -1 \N{THUMBS DOWN SIGN}"
 )
 _LABEL_BY_WORD = dict.fromkeys(_GOOD_WORDS.split(), True) | dict.fromkeys(_BAD_WORDS.split(), False)
-# The start of a rating such as "thumbs_up". "thumbs-1" keeps its dash and is refused, since that
-# dash could be a separator or a minus sign.
+# Matches the prefix "thumb" or "thumbs" with its separator, so that it can be removed. No branch
+# matches "thumbs-1", whose dash could be a separator or a minus sign, so that rating is refused.
 _THUMBS_PREFIX = re.compile(
     r"^thumbs?(?:"
-    r"[_ ]*(?=\d)"  # thumbs_1
-    r"|[_ ]+(?=-\d)"  # thumbs -1
-    r"|[-_ ]*(?![-_ \d])"  # thumb-up
+    r"[_ ]*(?=\d)"  # Before a digit: "thumbs_1" becomes "1".
+    r"|[_ ]+(?=-\d)"  # Before a negative number: "thumbs -1" becomes "-1".
+    r"|[-_ ]*(?![-_ \d])"  # Before a word: "thumb-up" becomes "up".
     r")"
 )
 
@@ -44,7 +44,7 @@ class RatingReader:
         rating = _field_value(record, self.field)
         word = str(rating).strip().lower().removesuffix(".0")  # "1.0" becomes "1".
         word = _THUMBS_PREFIX.sub("", word)
-        # These spellings of a missing value include "none", so they also cover a rating of None.
+        # `BLANK_SPELLINGS` has "", "na", "null" and the like. A rating of None has become "none".
         if word in BLANK_SPELLINGS:
             return None
         # `parse_boolean` reads words such as true, no, 1 and 0, and gives None for any other.
