@@ -156,7 +156,7 @@ class Table:
         if self._decimal_marks_of_file() != {mark}:
             complaint = (
                 f"could be {ambiguous.replace(mark, '')} or a decimal. Drop thousands separators, "
-                "or write decimals with four digits, as in 1.2340"
+                "or write four decimal places, as in 1.2340"
             )
             raise self._value_error(column, ambiguous, complaint)
         return mark
