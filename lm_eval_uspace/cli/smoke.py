@@ -48,6 +48,7 @@ _CACHE_VARIABLES = (
     "TMPDIR",
     "TEMP",
 )
+# Python runs our .pth file at start-up, and that is how this package registers with lm-eval.
 _PLUGIN_NOT_FOUND = (
     "lm-eval does not find the plugin. Install lm-eval-uspace again with pip, into the Python that "
     "runs lm_eval, which must read its .pth file."
@@ -128,12 +129,13 @@ def _evaluate(folder: Path) -> None:
     _run_module(folder, "lm_eval", arguments)
     results = _read_lm_eval_results(folder)
     for name in CHECKED_SCORES:
-        if not math.isfinite(results[f"auroc_lc,{name}"]):
+        length_controlled_auroc = results[f"auroc_lc,{name}"]
+        if not math.isfinite(length_controlled_auroc):
             raise ValueError(f"lm-eval's table has no length-controlled AUROC for {name}.")
 
 
 def _read_lm_eval_results(folder: Path) -> dict[str, float]:
-    """Return lm-eval's results for the task, by keys such as "auroc,mean_nll"."""
+    """Return lm-eval's results for the task, by "metric,score", as in "auroc,mean_nll"."""
     (path,) = (folder / "results").rglob("results_*.json")
     return dict(json.loads(path.read_bytes())["results"]["uspace_custom"])
 
@@ -147,6 +149,7 @@ def _check_run(folder: Path) -> None:
         raise ValueError("The fitted basis is not orthonormal.")
     # `trace.markers` is the number of markers in the generated text, which should be 1. The tiny
     # model thinks for a random number of tokens, so a few answers are truncated before the marker.
+    # We therefore require the marker in only half of the answers.
     n_with_marker = sum(trace.markers == 1 for trace in traces)
     if len(traces) != N_ITEMS or n_with_marker < N_ITEMS / 2:
         raise ValueError("Traces are missing, or the end of their thinking was not found.")

@@ -56,8 +56,8 @@ def _is_pronoun(words: list[str], index: int) -> bool:
 
 def _read_number(words: list[str], start: int) -> tuple[int, int]:
     """Return the value of the number that begins at `start`, and the index after its last word."""
-    # A group is a part of the number that a word such as "thousand" or "million" closes. After
-    # "two thousand three hundred", `total` is 2000 and `group` is 300.
+    # A number is read in groups, each of which ends at a word such as "thousand" or "million".
+    # After "two thousand three hundred", `total` is 2000 and `group` is 300.
     total = 0  # The sum of the closed groups.
     group = 0  # The value of the group that is still open.
     # The next word belongs to the number only if its value is below this limit. So "twenty one" is
@@ -74,7 +74,7 @@ def _read_number(words: list[str], start: int) -> tuple[int, int]:
             # The group stays open, since a larger scale word may follow: "two hundred thousand".
             group *= 100
             next_value_limit = 100
-        elif word in _SCALES and group > 0:
+        elif word in _SCALES and group > 0:  # A word such as "thousand" closes the group.
             total += group * _SCALES[word]
             group = 0
             next_value_limit = 100

@@ -71,7 +71,7 @@ class PagingPlan(NamedTuple):
 
     batch: PagedBatch
     padded_share: MemoryShare | None = None
-    """The memory that a row still needs outside the pages."""
+    """The memory that a row still needs outside the pages, such as for its logits."""
     paged_share: MemoryShare | None = None
     """The memory that a row's pages need."""
 
@@ -99,8 +99,8 @@ class Decoder:
     """Generates tokens for a list of jobs, and records their signals as it goes.
 
     Args:
-        runner: The model. A self-test must have set `runner.mode`. In any mode but "batched",
-            the jobs run one at a time.
+        runner: The model. `runner.mode` must be set already, which `self_test.py` does by trying
+            the model out. In any mode but "batched", the jobs run one at a time.
         jobs: The jobs, in the order in which they should start. Some may have tokens already.
         sampling: How tokens are drawn.
         on_tokens: Called with the number of new tokens, to show progress.
@@ -161,8 +161,7 @@ class Decoder:
     def _plan_paging(self, page: int) -> PagingPlan:
         """Prepare the move to pages. Free memory is measured now, before any cache takes it."""
         batch = PagedBatch(self.runner, page)
-        has_fixed_size = self.scheduler.padded_share is None
-        if has_fixed_size:
+        if self.scheduler.padded_share is None:  # The batch size is fixed, so memory is ignored.
             return PagingPlan(batch)
         return PagingPlan(
             batch,
@@ -202,12 +201,13 @@ class Decoder:
         try:
             for group, capacity in scheduler.admit():
                 self._prefill(group, capacity)
-            # `remove_decoded` and `evict_until_fit` both return the rows that stay. A job can be
-            # done right after its prefill, if its signals are not finite.
+            # A job can be done right after its prefill, if its signals are not finite.
+            # `remove_decoded` takes out the jobs that are done, and returns the rows that stay.
             self.batch.keep(scheduler.remove_decoded())
             if scheduler.running:
                 self._advance(scheduler.running)
                 self.batch.keep(scheduler.remove_decoded())
+                # The rows have grown. If they no longer fit in memory, some jobs go back to wait.
                 self.batch.keep(scheduler.evict_until_fit())
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -234,7 +234,7 @@ class Decoder:
         The results of all steps are copied to the CPU together, since each copy has to wait for
         the device.
         """
-        # No job may run past its budget or its `think_budget`.
+        # Stop early if a job would otherwise generate past its budget or its `think_budget`.
         step_count = min(self.steps_at_once, min(job.max_steps_ahead for job in jobs))
         steps = self.run_ahead(jobs, step_count)
         # Each list is indexed by step, then by row.
@@ -250,7 +250,7 @@ class Decoder:
                     continue
                 fed_position = len(job.tokens) - 1
                 _record_step(job, tokens[index][row], signals[index][row], coordinates[index][row])
-                if job.readout == fed_position:
+                if job.readout == fed_position:  # The token just fed is the read-out token.
                     readout_states[job] = step.states[row]
         if readout_states:
             on_host = torch.stack(list(readout_states.values())).cpu().numpy()
@@ -317,7 +317,8 @@ def _append_token(job: Job, token: int, signals: list[float]) -> None:
 def max_batch_rows(runner: ModelRunner) -> int:
     """Return the most rows that a batch may have: the user's limit, or else the device's."""
     default = MAX_ROWS_CPU if runner.device.type == "cpu" else MAX_ROWS_ACCELERATOR
-    return runner.rows.max_rows or default
+    users_limit = runner.rows.max_rows
+    return users_limit or default
 
 
 def _make_scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:

@@ -21,7 +21,7 @@ from lm_eval_uspace.utils.formatting import format_interval, percent
 if TYPE_CHECKING:  # Not at run time, so that printing a table does not load matplotlib.
     from matplotlib.figure import Figure
 
-# A section's answer has one paragraph for each scope, and is shortened to this many paragraphs.
+# `Section.answer` has one paragraph for each scope, and is shortened to this many paragraphs.
 MOST_PARAGRAPHS = 4
 # The page folds a table with more rows than this.
 _MOST_OPEN_ROWS = 30
@@ -106,7 +106,7 @@ class Section:
     tex_tables: Sequence[ReportTable] = ()
     """The section's tables for tables.tex, which must be narrow enough to print."""
     needs_table: bool = True
-    """Whether the section is left out if it has text, but neither tables nor subsections."""
+    """Whether the section needs a table or a subsection to be shown. If False, `text` is enough."""
 
     @property
     def is_empty(self) -> bool:
@@ -141,14 +141,15 @@ class Headline:
     is_listed: bool
     """Whether the first screen shows this summary as a line.
 
-    If there are too many models to list, at most the mean across models gets a line.
+    Each model gets a line unless there are too many models. The mean across models gets a line if
+    its verdict is defined.
     """
     verdict: str
     """A few words on whether one score beats another, usually whether U-Lens beats length."""
     gap: str
     """The difference between those two scores, with its interval, or why it is undefined."""
     key_questions: Sequence[KeyQuestion]
-    """The first question is which score is best. The last is whether the run can be trusted."""
+    """Questions with answers, from which score is best to whether the run can be trusted."""
     findings: Sequence[str]
     """Sentences that state the scope's results in full."""
     commands: Sequence[str]
@@ -196,8 +197,8 @@ class Document:
 def interval_entry(result: Interval | Comparison, *, signed: bool = False) -> TableEntry:
     """Format a result in percent, with its interval and any standard deviation."""
     text = percent(result.value, signed=signed)
-    # An `Estimate` is an `Interval` for a mean over seeds or models. Its `sd` is NaN if there is
-    # only one seed or model.
+    # `Estimate` is a subclass of `Interval` for a mean over seeds or models. It adds their standard
+    # deviation `sd`, which is NaN if there is only one seed or model.
     if isinstance(result, Estimate) and not math.isnan(result.sd):
         text += f" ±{percent(result.sd)}"
     return TableEntry(text, format_interval(result.low, result.high, signed=signed))

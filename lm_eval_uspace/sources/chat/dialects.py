@@ -47,8 +47,8 @@ BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")
 FRAMING_TOKENS = 4
 """The most tokens that a server counts, but does not list, to open and close a message.
 
-OpenAI's reasoning models need a budget of 4 tokens for a one-word answer, which leaves 3 tokens
-around the word. A stop token may follow, which makes 4 unlisted tokens.
+OpenAI's reasoning models need a budget of 4 for a one-token answer, so they use 3 tokens for the
+framing. We allow one more for a stop token.
 """
 # The fields of a message in which servers send the thinking.
 _THINKING_FIELDS = ("reasoning", "reasoning_content", "thinking")
@@ -121,7 +121,8 @@ def _read_choice(choice: Json, response: Json) -> RawCompletion:
     content, reasoning = _content_and_thinking(message)
     entries = _token_entries(choice.get("logprobs") or {})
     usage_tokens, usage_thinking_tokens = _token_counts(usage)
-    # None if the server does not state the number, which is not the same as a stated 0.
+    # None if the server does not state the number. Even if it states 0, `_token_counts` may have
+    # found thinking in other fields of `usage`.
     stated_thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
     return RawCompletion(
         content=content,
@@ -150,9 +151,9 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
     """
     listed_counts = [max(len(choice.entries), len(choice.token_ids or ())) for choice in choices]
     has_stopped = [FINISH_BY_REASON.get(choice.finish_reason) == "stop" for choice in choices]
-    # All choices still have the same `usage` values, so these are read from the first choice. The
-    # difference is negative if `usage` is missing or counts only one choice.
-    surplus = max(0, choices[0].usage_tokens - sum(listed_counts))
+    total = choices[0].usage_tokens  # So far, every choice holds the whole response's `usage`.
+    # The difference is negative if `usage` is missing or counts only one choice.
+    surplus = max(0, total - sum(listed_counts))
     unlisted_each, remainder = divmod(surplus, max(1, sum(has_stopped)))
 
     # Unlisted tokens could be hidden thinking. Unless `usage` rules that out, only one unlisted

@@ -43,8 +43,8 @@ class FileSource(CompletionSource):
         trust_template: Whether the user vouches that a replay's chat template is the original one.
 
     Attributes:
-        prepare_answer: A function that `read_answer` applies to each answer. `ReplayedFiles` sets
-            its own function here, which is the reason for the `setup` parameter.
+        prepare_answer: A function from a setup and an answer to the adjusted answer, which
+            `read_answer` calls. `ReplayedFiles` replaces it with one that prepares for the replay.
     """
 
     is_import = True
@@ -52,10 +52,12 @@ class FileSource(CompletionSource):
     def __init__(self, saved: SavedAnswers, options: ModelOptions, *, trust_template: bool) -> None:
         self.saved = saved
         self.model = saved.model
-        self._stops = stop_strings(None)  # An empty list for each kind, until `set_stop_strings`.
+        # The stop strings for each kind of item. There are none until `set_stop_strings` is called.
+        self._stops = stop_strings(None)
         # Each entry of `saved.answers` is a small reference. `saved.read` loads the whole answer.
         self.answers = {ref.item_id: ref for ref in saved.answers}
-        # The answers whose requests are yet to be recorded in the manifest.
+        # Some files also hold the request that was sent to the server for an answer. These are the
+        # answers whose server requests are yet to be recorded in the manifest.
         self._unrecorded = [ref for ref in saved.answers if ref.has_request]
 
         # A run's settings describe their source in the field `engine`, whatever that source is.
@@ -73,7 +75,7 @@ class FileSource(CompletionSource):
         """Return how the answers were prompted and stopped, as far as the files and user say."""
         stops = self.set_stop_strings(gen_kwargs)
         refuse_unknown_keys(gen_kwargs, ["until"], "--gen_kwargs, without weights")
-        # Only the stop strings are known. The other values are placeholders, and are not stored.
+        # Only the stop strings (`until`) are known. The rest are placeholders, and are not stored.
         generation = GenerationSettings(
             temperature=0, top_p=1, top_k=0, budgets={}, stop_strings=stops, stop_tokens=[]
         )
@@ -90,19 +92,20 @@ class FileSource(CompletionSource):
 
     def settings(self, setup: Setup) -> RunSettings:
         """Return the run's settings, which say how the text is split into thinking and answer."""
+        # Whether the model thinks, and the marker's text. Each is None if the user did not say.
         thinking = [self.reader.thinking, self.reader.marker]
         reading = ReadingSettings(thinking=thinking, stop_strings=setup.generation.stop_strings)
         return RunSettings(engine=self.engine, basis=NO_BASIS, reading=reading)
 
     def resume(self, run: Run, setup: Setup) -> None:
-        """Prepare to add to this run, and record the answers' requests in its manifest."""
+        """Prepare to add to this run, and record the server requests in its manifest."""
         task = self.saved.task
         # A cell's folder does not depend on the grading rule, so `grading` can be empty.
         cell = run.cell(task.name, self.saved.cell_seed, task.item_set, grading="")
-        is_repeat = all(cell.trace_path(ref.item_id).exists() for ref in self._unrecorded)
-        if is_repeat and "requests" in run.manifest:
-            # The first import recorded these requests. An older release may have written them in
-            # another form, which would now look like a conflict.
+        was_imported = all(cell.trace_path(ref.item_id).exists() for ref in self._unrecorded)
+        if was_imported and "requests" in run.manifest:
+            # The earlier import recorded these requests. Do not record them again: if an older
+            # release wrote them in another format, the two records would seem to conflict.
             return
         answers = (self.saved.read(ref) for ref in self._unrecorded)
         record_requests_in_manifest(run, (answer.request for answer in answers if answer.request))
@@ -159,7 +162,10 @@ class FileSource(CompletionSource):
         return self.prepare_answer(setup, replace(answer, stops=self._stops[answer.item.kind]))
 
     def _count_characters(self, setup: Setup, answer: ItemCompletion) -> ItemCompletion:
-        """Give a bare text its length in characters, since its tokens are unknown."""
+        """Give a bare text its length in characters, since its tokens are unknown.
+
+        `setup` is unused. It is here because `prepare_answer` takes it.
+        """
         # `TEXT_IMPORT` is a table without token counts. Answers from lm-eval's logs lack token
         # counts too, but their characters were counted when the logs were read.
         if self.saved.kind != TEXT_IMPORT:
