@@ -2,7 +2,8 @@
 
 A wrong answer to such a question often names the gold too, as in "Mars is larger than Venus". The
 careful rule therefore looks for the *rivals*, which are the offered alternatives that are not the
-gold. These questions have no lettered options, and are graded as short answers.
+gold. These questions have no lettered options, and are graded as short answers. An *entry* is the
+text of one alternative in the question's list, such as "Mars".
 """
 
 import re
@@ -23,7 +24,8 @@ _OR = f"{_OR_WORD}|{_AND_IN_A_CHOICE}"
 # - a comma, colon or slash, unless a digit follows, as in 1,000, 10:30 and 1/2;
 # - a list label before a space, such as "(b)", "b)" or "2.".
 _SEPARATOR = r"[;?\n、\uff0c]|[,:/](?!\d)|\(?\b[a-e1-5][).](?= )"
-# Anything between two entries. The group `word` is set if that is an "or", and not a separator.
+# A *joiner* stands between two entries. It is either an "or" with an optional comma before it,
+# which the group `word` captures, or a separator.
 _JOINER = re.compile(rf"(?P<word>(?:, ?)?(?:{_OR}))|{_SEPARATOR}", re.IGNORECASE)
 # A question that asks for a choice without needing "or". The three branches match, for example,
 # "Which of these ...", "Out of ..." and "Options: ...". In such a question, "and" is read as "or".
@@ -98,12 +100,16 @@ def wins_comparison(
     if not shared_comparatives:
         return None
 
-    # `golds_in(text, names)` returns the names that the text contains, so it also finds rivals.
-    gold_wins = bool(phrases.golds_in(winner, golds) and phrases.golds_in(loser, rivals))
-    rival_wins = bool(phrases.golds_in(winner, rivals) and phrases.golds_in(loser, golds))
+    gold_wins = _mentions_any(winner, golds) and _mentions_any(loser, rivals)
+    rival_wins = _mentions_any(winner, rivals) and _mentions_any(loser, golds)
     if gold_wins == rival_wins:  # The text supports both readings, or neither.
         return None
     return gold_wins
+
+
+def _mentions_any(text: str, names: Sequence[str]) -> bool:
+    """Return whether the text contains any of these names, matched in the same way as golds."""
+    return bool(phrases.golds_in(text, names))
 
 
 def _alternatives(question: str, gold: str) -> list[str]:
@@ -123,7 +129,8 @@ def _alternatives(question: str, gold: str) -> list[str]:
     word_counts = Counter(_WORD.findall(question.lower()))
     skipped = _SMALL_WORDS | {word for word, count in word_counts.items() if count > 1}
     joiners = list(_JOINER.finditer(question))
-    # `split` returns [piece, group `word`, piece, ...], so every second element is a piece.
+    # The pieces are the texts between the joiners. `split` also returns each joiner's group `word`,
+    # as in ["tin ", "or", " lead"], and `[::2]` drops those.
     pieces = _JOINER.split(question)[::2]
 
     entries = []
@@ -134,7 +141,8 @@ def _alternatives(question: str, gold: str) -> list[str]:
         last_of_left = _first_entry(left[::-1], gold_length, skipped)[::-1]
         is_short = 0 < len(right) <= _MOST_WORDS_IN_ENTRY
         right_is_entry = is_short and not _QUESTION_WORD.search(" ".join(right))
-        if joiner["word"]:
+        joiner_is_or = bool(joiner["word"])
+        if joiner_is_or:
             entries += [last_of_left, _first_entry(right, gold_length, skipped)]
         elif right_is_entry:
             entries.append(right)
@@ -150,7 +158,7 @@ def _first_entry(piece: list[str], gold_length: int, skipped: frozenset[str]) ->
 
     The entry has `gold_length` words, or more if it starts with a longer capitalised name.
     """
-    # If every word is a skipped one, all of them are kept.
+    # If skipping would leave no word, nothing is skipped.
     content = list(dropwhile(lambda word: word.lower() in skipped, piece)) or piece
     name = list(takewhile(lambda word: word[0].isupper(), content))
     entry = content[: max(len(name), gold_length)]

@@ -39,18 +39,19 @@ class VerdictStore:
     """
 
     def __init__(self, runs: Iterable[RunFolder]) -> None:
-        # A run can be opened by a relative path or a symlink, so folders are compared as resolved.
+        # A run can be opened by a relative path or a symlink, so only resolved paths are compared.
         self._resolved_paths = {run.path: run.path.resolve() for run in runs}
         self.folders = _with_sibling_runs(self._resolved_paths.values())
         self.labels = LabelStore(self.folders, own_folders=self._resolved_paths)
-        # Run folders of format 2, from an older release, kept a judge's verdicts inside each cell.
+        # The layout of run folders has a version number, `FORMAT`. The older format 2 kept a
+        # judge's verdicts inside each cell.
         self._legacy = CellVerdicts(self.folders)
         # The verdicts' files, by rule and file name. Several runs can have a file of the same name.
         self._files: dict[tuple[str, str], set[Path]] = defaultdict(set)
         for folder in self.folders:
             for path in folder.glob("verdicts/*/*.json"):
                 rule = path.parent.name
-                # Run folders of format 3 kept labels here too. `LabelStore` reads those files.
+                # The older format 3 kept labels here too. `LabelStore` reads those files.
                 if rule != LABELS:
                     self._files[rule, path.name].add(path)
         self._grading_rules = self._legacy.rules | {rule for rule, _ in self._files}
@@ -63,9 +64,9 @@ class VerdictStore:
     def find(self, rule: str, cell: Cell, trace: Trace) -> Json | None:
         """Return the record of a rule's verdict on this answer, or None if there is none.
 
-        If there are several, those from the cell's own run are preferred, and the latest is taken.
-        A record from another run gets the key `folder`, with the name of that run's folder. If
-        `rule` is `LABELS`, the record is the answer's label.
+        The latest record in the cell's own run is used, or else the latest in any other run. A
+        record from another run gets the key `folder`, with the name of that run's folder. If `rule`
+        is `LABELS`, the record is the answer's label.
         """
         if rule == LABELS:
             return self._find_label(cell, trace)
@@ -77,7 +78,9 @@ class VerdictStore:
         run_folder = self._resolved_paths[cell.run.path]
 
         def priority(verdict: StoredVerdict) -> tuple[bool, str]:
-            return verdict.run_folder == run_folder, verdict.record.get("date", "")
+            is_from_own_run = verdict.run_folder == run_folder
+            iso_date = verdict.record.get("date", "")  # An undated record sorts as the oldest.
+            return is_from_own_run, iso_date
 
         best = max(candidates, key=priority)
         if best.run_folder == run_folder:
@@ -97,7 +100,8 @@ class VerdictStore:
         label = history[-1]
         labelled_runs_and_seeds: set[tuple[str, int]] = set()
         for entry in history:
-            # `given_for` locates the answers that the person saw. `place.run` is a fingerprint.
+            # `given_for` has a `Place` for each answer that the person saw when labelling.
+            # `place.run` is the fingerprint of that answer's run.
             labelled_runs_and_seeds.update((place.run, place.seed) for place in entry.given_for)
         record: Json = {
             "prediction": label.prediction,
@@ -143,7 +147,7 @@ class VerdictStore:
         from `uspace grade` overrules any rating. `file_name` and `line` say where in the log the
         rating was found.
         """
-        # A `Place` names this very trace, as opposed to equal answers elsewhere.
+        # A `Place` identifies this one trace. An identical answer elsewhere has another `Place`.
         place = Place.from_trace(cell, trace)
         history = self.labels.history(cell, trace)
         ratings = [label for label in history if label.is_rating and place in label.given_for]
@@ -155,7 +159,7 @@ class VerdictStore:
         self.labels.add([(cell, trace)], correct, file_name=file_name, line=line, is_rating=True)
 
     def copy_into(self, cell: Cell, trace: Trace) -> None:
-        """Copy other runs' verdicts on this answer into the cell's run, so it can stand alone."""
+        """Copy this answer's verdicts into the cell's run, so that it needs no sibling run."""
         self.labels.copy_into(cell, trace)
         for rule in sorted(self._grading_rules):
             record = self.find(rule, cell, trace)

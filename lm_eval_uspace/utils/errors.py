@@ -27,8 +27,7 @@ def refuse_unknown_keys(keys: Iterable[str], known: Iterable[str], where: str) -
     for key in keys:
         if key in known_keys:
             continue
-        # `str` is needed because a key from a YAML file can be a number. The returned list is empty
-        # if no known key is similar enough.
-        nearest = difflib.get_close_matches(str(key), known_keys, n=1)
+        key_text = str(key)  # Despite the annotation, a key from a YAML file can be a number.
+        nearest = difflib.get_close_matches(key_text, known_keys, n=1)  # Empty if none is similar.
         hint = f"Did you mean {nearest[0]}?" if nearest else f"Known keys: {', '.join(known_keys)}."
         raise UspaceError(f"Unknown key {key!r} in {where}. {hint}")

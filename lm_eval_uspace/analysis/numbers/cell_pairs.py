@@ -1,10 +1,11 @@
 """Pair the cells of two models for `--compare-models`, and cut each pair to its shared items.
 
-To *cut* a cell is to keep only the items that count in the other model's cell too.
+To *cut* a cell is to keep only the items for which both models have a scored, failed or undecided
+answer.
 
-If the models have different seeds, every seed of one is paired with every seed of the other. Seeds
-in which the same items are scored lead to the same cut of the other model's cell. To save time,
-such seeds are grouped, and that cut is made once for the group.
+If the models have different seeds, every seed of one is paired with every seed of the other. Often
+several seeds of a model have the same items scored. Cutting the other model's cell then gives the
+same result for each of those seeds, so they are grouped, and the cut is made only once.
 """
 
 from collections.abc import Hashable
@@ -38,7 +39,7 @@ def pair_cells_by_task(names: tuple[str, str], layout: ScopeLayout) -> dict[str,
     """Return the pairs of cells for each task that both models have.
 
     The models may have been run on different versions of a task's items, whose names differ by a
-    tag, as in `task [1a2b3c4d]`. Then `_mismatch` chooses one version for each model.
+    tag, as in `task [1a2b3c4d]`. Then only the best-matching pair of versions is compared.
     """
     first_scopes = [scope for scope in layout.tasks if scope.model == names[0]]
     second_scopes = [scope for scope in layout.tasks if scope.model == names[1]]
@@ -50,6 +51,7 @@ def pair_cells_by_task(names: tuple[str, str], layout: ScopeLayout) -> dict[str,
         if candidates:
             first, second = min(candidates, key=_mismatch)
             _check_same_rule(first, second)
+            # The tag stays in the name only if both models have the same version.
             name = first.task if first.task == second.task else task
             if pairs := _pair_cells(first.cells, second.cells, name):
                 pairs_by_task[name] = pairs
@@ -57,8 +59,8 @@ def pair_cells_by_task(names: tuple[str, str], layout: ScopeLayout) -> dict[str,
         listed = "; ".join(f"{s.model} has {s.task}" for s in first_scopes + second_scopes)
         raise UspaceError(
             f"{names[0]} and {names[1]} share no item: {listed}. Items are paired by task, and by "
-            "their question or else their id, so a table needs a column `id` or `question`. If two "
-            "tasks are one, add --same-task A=B."
+            "their question or else their id, so a table needs a column `id` or `question`. If one "
+            "task has two names, add --same-task A=B."
         )
     return pairs_by_task
 
@@ -66,9 +68,11 @@ def pair_cells_by_task(names: tuple[str, str], layout: ScopeLayout) -> dict[str,
 def _mismatch(scopes: tuple[Scope, Scope]) -> tuple[bool, bool]:
     """Return a sort key for a pair of one task's versions. The lowest key is the best pair.
 
-    Identical versions come first, and then versions that are both part of their model's mean.
+    The best pair has identical versions. The next best has two versions that the report includes in
+    each model's mean over tasks.
     """
     first, second = scopes
+    # `why_set_apart` is the reason why a version is left out of that mean, or None.
     is_left_out_of_mean = bool(first.why_set_apart or second.why_set_apart)
     return first.task != second.task, is_left_out_of_mean
 
@@ -110,11 +114,7 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
         # If the cells are only partly labelled, first restrict both to one sample of items.
         cell, other = on_shared_sample([cell, other])
         shared = _cut_to_shared(cell, other, task)
-        flags = shared.rows[[BOTH_FINISHED, ANY_UNDECIDED]].to_numpy()
-        missing_scores = np.isnan(list(shared.scores.values()))  # [scores, rows]
-        kept_rows = shared.rows.index.to_numpy()
-        cut_key = kept_rows.tobytes() + flags.tobytes() + missing_scores.tobytes()
-        return known_cuts.setdefault((cell, cut_key), shared)
+        return known_cuts.setdefault((cell, _cut_key(shared)), shared)
 
     all_pairs = []
     for first_group, second_group in groups:
@@ -129,18 +129,28 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
     return all_pairs
 
 
+def _cut_key(cut_cell: ScoredCell) -> bytes:
+    """Return a key that is equal for two cuts of one cell if they have the same content."""
+    kept_rows = cut_cell.rows.index.to_numpy()
+    flags = cut_cell.rows[[BOTH_FINISHED, ANY_UNDECIDED]].to_numpy()  # [rows, 2]
+    missing_scores = np.isnan(list(cut_cell.scores.values()))  # [scores, rows]
+    return kept_rows.tobytes() + flags.tobytes() + missing_scores.tobytes()
+
+
 def _answer_pattern(cell: ScoredCell) -> Hashable:
     """Return a key that describes a cell's items, their classes, and which scores are missing.
 
     All cells with the same key lead to the same cut of the other model's cell.
     """
-    # `unsampled` marks the answers outside the labelled sample. `cell.failed` excludes those, while
-    # `is_failure` includes them.
+    # `cell.failed` marks only the failed answers inside the labelled sample. `on_shared_sample`
+    # also reads the failures outside it (in `cell.unsampled`), so the key needs all failures.
     is_failure = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
     masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled, is_failure]
-    masks += map(np.isnan, cell.scores.values())
-    items = (tuple(cell.matched_ids), tuple(cell.questions or ()))
-    return items, tuple(cell.scores), np.array(masks).tobytes()
+    masks += [np.isnan(values) for values in cell.scores.values()]
+    questions = cell.questions or ()  # `cell.questions` is None if the input has no questions.
+    items = (tuple(cell.matched_ids), tuple(questions))
+    score_names = tuple(cell.scores)
+    return items, score_names, np.array(masks).tobytes()
 
 
 def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell:
@@ -152,6 +162,7 @@ def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell
     """
     other_row_of = {other.matched_ids[row]: row for row in np.flatnonzero(other.counted)}
     is_shared = cell.counted & np.array([item in other_row_of for item in cell.matched_ids])
+    # `cell.x[is_shared]` and `other.x[other_rows]` list the shared items in the same order.
     other_rows = [other_row_of[item] for item in compress(cell.matched_ids, is_shared)]
     rows = cell.rows[is_shared]
     only_scored_here = cell.scored[is_shared] & ~other.scored[other_rows]

@@ -1,8 +1,8 @@
 """Read the anchors and poles of the four kinds of doubt, and find their tokens in one model.
 
-A kind of doubt is called a *category*, and its two lists of words are its *sides*. terms.json holds
-the lists of Braun et al. 2026, who drew them from Chen et al. 2018 and Rocklage et al. 2023. The
-paper lists "consensus" as both an anchor and a pole of one category, so terms.json does too.
+Each of the `DOUBT_KINDS`, such as "ambiguity", is called a *category*. A category has two *sides*:
+its anchors, such as "unclear", and its poles, such as "clear". terms.json holds the words of Braun
+et al. 2026, who drew them from Chen et al. 2018 and Rocklage et al. 2023.
 """
 
 import json
@@ -57,7 +57,7 @@ def load_terms(tokenizer: Tokenizer, file: str | None) -> TermTokens:
             if not usable:
                 raise UspaceError(
                     f"None of the {side} of {category} is a single token for this model. Pass "
-                    "terms=FILE in --model_args, with words that are."
+                    "terms=FILE in --model_args, with words that are single tokens."
                 )
             used_words[category][side] = usable
             dropped_words[category][side] = [
@@ -66,7 +66,8 @@ def load_terms(tokenizer: Tokenizer, file: str | None) -> TermTokens:
             for word in usable:
                 column = tokens.index(token_by_word[word])
                 # Dividing by the number of words gives the side's mean. `+=` is needed because a
-                # token can occur twice in a category, as "consensus" does.
+                # token can occur twice in a category. For example, terms.json follows the paper in
+                # listing "consensus" as both an anchor and a pole.
                 weights[row, column] += sign / len(usable)
     return TermTokens(
         tokens=tokens, weights=weights, used_words=used_words, dropped_words=dropped_words

@@ -59,8 +59,8 @@ def findings_under_other_rules(analysis: Analysis) -> Section:
     """Say whether the leading comparison has the same verdict under the other rules.
 
     Returns:
-        A section without a title. A section's `answer` field holds its opening paragraphs. With
-        several models, these are a summary, and each model has a subsection.
+        A section without a title. Its opening paragraphs, in the field `answer`, give the result.
+        If several models are checked, it opens with a summary and has a subsection for each model.
     """
     parts = []
     outcomes = {}
@@ -84,13 +84,14 @@ def repeat_under_other_rules(
     comparison: ScoreComparison, analysis: Analysis
 ) -> dict[str, ScoreComparison]:
     """Repeat a comparison of two scores under each rule that grades some answer differently."""
-    # A *family* is a set of comparisons that share one Bonferroni correction. We repeat only one of
-    # them, but keep the correction of the whole family. `n_corrected_for` is 0 by default, which
-    # means the number of pairs.
+    # A *family* is a set of comparisons that share one Bonferroni correction. Only one comparison
+    # is repeated, but it is still corrected for the size of its whole family. That size is
+    # `n_corrected_for` if it is set (not 0), and otherwise the number of pairs of scores.
     n_comparisons = comparison.family.n_corrected_for or len(comparison.family.pairs)
     family = replace(comparison.family, pairs=[comparison.pair], n_corrected_for=n_comparisons)
     repeated = {}
-    # `by_rule` has a scope for each model whose verdicts the rule changes, graded by that rule.
+    # Each `layout` holds the answers as regraded by `rule`. It omits any model whose verdicts are
+    # the same under that rule.
     for rule, layout in analysis.by_rule.items():
         for regraded_scope in layout.by_model:
             if regraded_scope.name == comparison.scope.name:
@@ -123,13 +124,16 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     facts_of: dict[ScoredCell, RunFacts] = dict(analysis.table.run_folder_cells())
     run_cells = list(facts_of)
     our_task_cells = []
+    graded_by_task = {}
     for cell, run_facts in facts_of.items():
         stored_cell = run_facts.cell  # The same cell, as its run folder stores it.
         if not stored_cell.items.is_builtin:
             our_task_cells.append(cell)
-    # Any rule outside `RULES` is a built-in task's own metric.
-    graded_by_task = {cell: facts_of[cell] for cell in run_cells if cell.info.rule not in RULES}
-    # A phrase such as "the careful rule, as the runs recorded". Empty if no run is of our tasks.
+        # A built-in task is graded either by the judge, which is in `RULES`, or by its own metric.
+        if cell.info.rule not in RULES:
+            graded_by_task[cell] = run_facts
+
+    # A phrase such as "the careful rule, as the runs recorded". Empty if all tasks are built-in.
     grading = analysis.inputs.grading
     if grading:
         yield f"Answers are graded by {grading}. {_string_rule_disagreement(our_task_cells)}"
@@ -157,8 +161,8 @@ def _all_answers(cells: list[ScoredCell]) -> Iterator[StoredAnswer]:
 def _ungraded_notes(cell: ScoredCell) -> Iterator[str]:
     """Say how many answers wait for a label or for the judge, and how many are undecided."""
     reasons = Counter(cell.rows[WHY_UNGRADED])
-    # An answer without a gold needs a label. If it has none, its reason is `NO_LABEL`, or
-    # `BIASED_LABELS` if the cell's labelled answers are not a representative sample.
+    # Both reasons mean that an answer has neither a gold nor a label. `BIASED_LABELS` also means
+    # that the cell's labelled answers are not a representative sample.
     n_without_gold = reasons[counting.NO_LABEL] + reasons[counting.BIASED_LABELS]
     n_unjudged = reasons[counting.NO_JUDGE_VERDICT]
     if n_undecided := reasons[counting.UNDECIDED]:
@@ -261,7 +265,8 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
             if not has_label:
                 continue
             n_labelled += 1
-            if by_rule.correct is not None and by_rule.correct != bool(by_label.correct):
+            rule_has_decided = by_rule.correct is not None
+            if rule_has_decided and by_rule.correct != bool(by_label.correct):
                 n_reversed += 1
         note = (
             f"{cell.name}: {n_labelled:,} of {counted(len(cell.answers), 'answer')} have a "
@@ -340,14 +345,15 @@ def dispute_tables(cells: list[ScoredCell]) -> list[ReportTable]:
         return []
     rules = rules_of(cells)
     step = math.ceil(len(disputes) / MOST_DISPUTES)
+    evenly_spread_sample = disputes[::step]
     rows = []
-    for cell, answer in disputes[::step]:
+    for cell, answer in evenly_spread_sample:
         question, golds, answer_text = answer.texts
         texts = [f"{cell.name}, {answer.item.id}", question, golds, answer_text]
         row = [TableEntry(truncate_text(text)) for text in texts]
         for rule in rules:
             verdict = answer.verdicts.get(rule, Verdict.none(UNGRADED))
-            row.append(TableEntry(_VERDICT_WORDS[verdict.correct], verdict.reason))
+            row.append(TableEntry(_VERDICT_WORDS[verdict.correct], detail=verdict.reason))
         rows.append(row)
     header = ["Item", "Question", "Reference answer", "Answer", *rules]
     caption = f"{len(rows):,} of {len(disputes):,}, evenly spread. disputes.csv has them all."

@@ -1,7 +1,8 @@
 """Answer "Can this run be trusted?" at the top of the report, and list every warning sign.
 
 A scope's *lead* is the comparison that answers the main question, usually U-Lens against length. A
-*dispute* is an answer on which the grading rules differ.
+*dispute* is an answer on which the grading rules differ. The warnings follow the question above, so
+"It" in a warning means the run.
 """
 
 import math
@@ -41,6 +42,8 @@ TRUST_QUESTION = "Can this run be trusted?"
 _FEWEST_OF_EACH = 30
 # The share of disputed answers that causes a warning. See `_dispute_warnings`.
 _MANY_DISPUTES = 0.1
+# The share of unscored answers that causes a warning. It is the same as for truncated answers.
+_MANY_UNSCORED = MANY_TRUNCATED
 
 
 def trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
@@ -55,8 +58,8 @@ def trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
         return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
     if minor:
         return KeyQuestion(TRUST_QUESTION, "With care", sentences)
-    has_cells_from_tables = len(scope.run_folder_cells) < len(scope.cells)
-    if has_cells_from_tables:
+    has_cells_from_score_tables = len(scope.run_folder_cells) < len(scope.cells)
+    if has_cells_from_score_tables:
         sentences.append(
             "A table does not show how its answers were graded, or which were left out."
         )
@@ -85,15 +88,13 @@ def _serious_warnings(scope: Scope) -> Iterator[str]:
     if scope.has_small_tasks:
         # The scope is a mean over tasks, some of which are too small for length control. Such
         # tasks are expected to have few answers, so only the total over all cells is checked.
-        if sum(map(_rarer_class_size, scope.cells)) < _FEWEST_OF_EACH:
-            yield (
-                f"It has under {_FEWEST_OF_EACH} right answers or under {_FEWEST_OF_EACH} wrong "
-                "ones, which is too few."
-            )
-        return
-    weakest_cell = min(scope.cells, key=_rarer_class_size)
-    if _rarer_class_size(weakest_cell) < _FEWEST_OF_EACH:
+        n_rarer = sum(_rarer_class_size(cell) for cell in scope.cells)
+        subject = "It"
+    else:
+        weakest_cell = min(scope.cells, key=_rarer_class_size)
+        n_rarer = _rarer_class_size(weakest_cell)
         subject = weakest_cell.name if len(scope.cells) > 1 else "It"
+    if n_rarer < _FEWEST_OF_EACH:
         yield (
             f"{subject} has under {_FEWEST_OF_EACH} right answers or under {_FEWEST_OF_EACH} wrong "
             "ones, which is too few."
@@ -104,6 +105,7 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     """Yield the reasons to use the scope's numbers with care."""
     cells = scope.cells
     models = {cell.model for cell in cells}
+    # A cell without answers is in no scope, so it is looked up among all cells of the analysis.
     empty = [cell.name for cell in analysis.cells if cell.model in models and not cell.ids]
     if empty:
         yield f"The results leave out {'; '.join(empty)}, where there is no answer yet."
@@ -119,14 +121,12 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     yield from labelled_sample_sentences(scope)
     lead = leading_comparison(scope, analysis)
     # `depends_on` lists the kinds of unscored answer, such as "truncated", that would change the
-    # verdict if they were counted. The warning is then "Its finding depends on ...".
+    # verdict if they were counted. `verdict_text` then returns a phrase that starts "depends on".
     if lead and lead.depends_on:
         yield f"Its finding {verdict_text(lead)}."
         yield from undecided_sentences(scope)
-    # If only a sample of a cell's answers was labelled, `unsampled` marks the rest, which are
-    # ignored here. The limit for truncated answers applies to unscored answers of every kind.
-    unscored_share = max(1 - cell.n_scored / (~cell.unsampled).sum() for cell in cells)
-    if unscored_share >= MANY_TRUNCATED:
+    unscored_share = max(_unscored_share(cell) for cell in cells)
+    if unscored_share >= _MANY_UNSCORED:
         prefix = "Up to " if len(cells) > 1 else ""
         yield (
             f"{prefix}{percent(unscored_share)}% of the answers are unfinished or ungraded, "
@@ -139,6 +139,12 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     yield from _dispute_warnings(cells)
     if any(run_facts.retokenised for _, run_facts in scope.run_folder_cells):
         yield "Some answers came without their tokens, so their scores are approximate."
+
+
+def _unscored_share(cell: ScoredCell) -> float:
+    """Return the share of unscored answers, ignoring any answers outside the labelled sample."""
+    n_in_sample = (~cell.unsampled).sum()
+    return 1 - cell.n_scored / n_in_sample
 
 
 def _has_weak_length_control(scope: Scope) -> bool:
@@ -163,12 +169,7 @@ def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iter
 
 
 def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
-    """Yield at most one warning if the grading rules disagree on many answers.
-
-    The first check compares each cell's disputes, among all rules, with its number of answers. The
-    second compares the total of `_count_credible_disputes` with the number of right answers or of
-    wrong answers, whichever is smaller. AUROC is most sensitive to that smaller group.
-    """
+    """Yield at most one warning if the grading rules disagree on many answers."""
     for cell in cells:
         n_disputed = sum(is_disputed(answer) for answer in cell.answers)
         if n_disputed > _MANY_DISPUTES * len(cell.answers):
@@ -178,6 +179,8 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
                 f"{counted(len(cell.answers), 'answer')}{place}."
             )
             return
+    # Even a few disputes matter if there are few wrong answers or few right ones, because AUROC is
+    # most sensitive to the smaller of the two groups.
     n_disputed = sum(_count_credible_disputes(cell) for cell in cells)
     n_rarer = sum(_rarer_class_size(cell) for cell in cells)
     if n_disputed and n_disputed >= _MANY_DISPUTES * n_rarer:
