@@ -1,8 +1,11 @@
 """Print how a gate did on some answers, and whether its risk holds, for `uspace apply`.
 
-The risk *holds* if the 95% interval for the error rate of the kept answers lies at or below it. The
-risk is *broken* if the whole interval lies above it. A `GateAudit` has the counts for this test.
-Its *tested* answers are the kept answers with a verdict, at most one for each question.
+The test compares the risk with the 95% interval for the error rate of the kept answers. The risk
+*holds* if the whole interval is at or below the risk, and is *broken* if the whole interval is
+above it. A `GateAudit` has the counts and the interval (`bounds`). Its *tested* answers are the
+kept answers with a verdict, at most one for each question.
+
+`Decisions` maps each cell to a list with the gate's decision on each of the cell's answers.
 """
 
 import math
@@ -31,9 +34,9 @@ _MOST_REASONS = 5
 def _without_other_models(decisions: Decisions) -> Decisions:
     """Drop the cells of models that the gate was not made for, unless that would drop all cells.
 
-    A decision normally includes the probability that the answer is wrong. For a model that it was
-    not made for, the gate gives the probability NaN and defers every answer. Counting those answers
-    would understate the share that the gate keeps.
+    A decision normally includes the probability that the answer is wrong. The gate defers every
+    answer of another model, with the probability NaN. Counting those answers would understate the
+    share that the gate keeps.
     """
     gate_models = set()
     for cell, cell_decisions in decisions.items():
@@ -66,12 +69,13 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
         print_safely(wrap_for_terminal("The gate keeps none of these answers, so it has failed."))
         return True
 
-    # Even a biased sample proves the risk broken if it is broken in the best case, in which every
-    # unchecked answer turns out to be kept and right.
+    # In the best case, every unchecked answer is kept and right, which adds no errors. If the risk
+    # is broken even then, a bias in the sample does not matter.
     best_case = replace(overall, tested=overall.tested + unchecked)
     is_inconclusive = may_be_biased and not best_case.exceeds_risk(risk)
-    # An answer can be tested without being scored: a failed answer that is kept counts as wrong.
-    has_verdicts = overall.tested or any(cell.n_scored for cell in cells)
+    # `tested` includes failed answers, which count as wrong, and `n_scored` includes deferred ones.
+    # If there are no verdicts at all, `_risk_sentences` reports that instead.
+    has_verdicts = overall.tested > 0 or any(cell.n_scored for cell in cells)
     if has_verdicts and is_inconclusive:
         why = (
             f"The risk cannot be checked: {describe_lacking_answers(cells)}. "

@@ -1,6 +1,6 @@
 """`TaskItems`: a task's name together with its loaded items.
 
-Both the lm-eval plugin and our own commands hold a task in this form. The name comes from
+A task has this form under both the `lm_eval` command and the `uspace` commands. The name comes from
 `--tasks`, and the settings that choose the items come from `--metadata`.
 """
 
@@ -40,13 +40,12 @@ class TaskItems:
             name: The task's name, such as `uspace_triviaqa`.
             metadata: The value of `--metadata`.
             benchmark: The dataset to load, such as `triviaqa`. The default is `name` without
-                `uspace_`. The lm-eval plugin passes the dataset explicitly, because a user's
+                `uspace_`. Our lm-eval task class passes the dataset explicitly, because a user's
                 task YAML file can give the task any name.
         """
         if benchmark is None:
             our_tasks = [f"uspace_{benchmark_name}" for benchmark_name in BENCHMARKS]
-            # This raises an error if `name` is not in the list.
-            refuse_unknown_keys([name], our_tasks, "--tasks")
+            refuse_unknown_keys([name], known=our_tasks, where="--tasks")
         item_metadata = item_settings(metadata)
         items, item_set = load_items(benchmark or name.removeprefix("uspace_"), **item_metadata)
         return cls(
@@ -89,7 +88,7 @@ class TaskItems:
         if not is_users_file:
             return False
         # The items do not record where their ids came from, so the file is opened again.
-        settings = self.item_metadata or {}
+        settings = self.item_metadata or {}  # Set by `load`. The `or {}` is for the type checker.
         questions = QuestionTable.open(
             Path(settings["file"]),
             names=settings.get("columns", {}),
@@ -107,8 +106,8 @@ class TaskItems:
         if item_id not in self.by_id:
             raise UspaceError(
                 f"{where}: {self.name} has no item {item_id!r:.80}; its ids are like "
-                f"{self.items[0].id!r}. Choose the items that were answered with --tasks and "
-                "--metadata, or remove the line. Nothing was imported."
+                f"{self.items[0].id!r}. Use --tasks and --metadata to select the items that this "
+                "file answers, or remove the line. Nothing was imported."
             )
         return self.by_id[item_id]
 

@@ -3,9 +3,10 @@
 A fitted score is cross-fitted: the questions are split into five folds, and each fold is scored by
 a model that was trained on the other four. This causes two problems:
 
-1. Bias. If one fold has many wrong answers, its model was trained on fewer of them, and predicts
-   low error probabilities for the whole fold. The same happens among the answers of any one length.
-   When all folds are ranked together, the AUROC of pure noise is therefore well below 0.5.
+1. Bias. If one fold happens to get many of the wrong answers, the other four have fewer. The model
+   that scores this fold then predicts low error probabilities just where errors are common. When
+   all folds are ranked together, the AUROC of pure noise is therefore well below 0.5. Likewise, if
+   a fold gets many of the long wrong answers, its long answers get low error probabilities.
 2. Variance. The folds depend on each other, since each is training data for the others. On pure
    noise this doubles a metric's variance, and a bootstrap of the values misses the increase.
 
@@ -33,9 +34,9 @@ from lm_eval_uspace.analysis.stats.bins import is_one_bin
 from lm_eval_uspace.analysis.stats.bootstrap import measure
 from lm_eval_uspace.analysis.stats.logistic import FOLDS, hash_buckets
 
-# A score is weak unless its AUROC exceeds 0.5 by this many standard errors of a random score. A
-# fitted score has twice the variance, so this is 4 / sqrt(2) = 2.8 of its standard errors. Pure
-# noise exceeds that about once in 400 times.
+# A score is weak unless its AUROC exceeds 0.5 by this many standard errors. The standard error is
+# that of a random score. Cross-fitting doubles the variance, so the threshold amounts to a z-score
+# of 4 / sqrt(2) = 2.8, which a score fitted on pure noise exceeds about once in 400 times.
 _STANDARD_ERRORS_ABOVE_CHANCE = 4
 # Probabilities are kept this far from 0 and 1, so that their logits are finite.
 _PROBABILITY_MARGIN = 1e-12
@@ -49,7 +50,8 @@ def fold_ids(cells: Sequence[ScoredCell]) -> list[str]:
     ids = []
     are_questions_known = any(cell.questions for cell in cells)
     if are_questions_known:
-        # `question_names` names each row's question after the first item that asks it.
+        # `question_names` gives each cell a list with a name for each row. A name's `matched_id`
+        # belongs to the first item that asks the row's question.
         for row_names in question_names(cells).values():
             ids += [name.matched_id for name in row_names]
     else:  # Treat each item as a different question.
@@ -62,15 +64,15 @@ def aligned_columns(cells: Sequence[ScoredCell], score: str) -> dict[ScoredCell,
     """Return the aligned values of a score that was cross-fitted on these cells, if it is weak.
 
     Returns:
-        Each cell's new columns, by name. There is a column for the raw metrics if the score is weak
-        by raw AUROC, and one for the controlled metrics if it is weak by controlled AUROC. The
-        result is empty if no scored answer has a value of this score.
+        {cell: {column name: aligned values}}. There is a column for the raw metrics if the score is
+        weak by raw AUROC, and one for the controlled metrics if it is weak by controlled AUROC. The
+        result is empty if the score is missing for every scored answer.
     """
     # Each of these arrays has one entry for every row of every cell.
     error_probability = np.concatenate([cell.column(score) for cell in cells])
     wrong = np.concatenate([cell.wrong for cell in cells])
     length = np.concatenate([cell.length for cell in cells])
-    # A mask of the scored answers that have a value of this score.
+    # True where the answer is graded (its status is `scored`) and its score is not NaN.
     measured_rows = np.concatenate([cell.scored_rows_with(score) for cell in cells])
     if not measured_rows.any():
         return {}
@@ -97,7 +99,7 @@ def aligned_columns(cells: Sequence[ScoredCell], score: str) -> dict[ScoredCell,
             features = _length_features(length)
         else:
             features = np.ones((len(length), 1))
-        # The cross-fitting makes this same call, so each row gets the fold that it had there.
+        # Hash the ids in the same way as the cross-fitting did, to recover each row's fold.
         folds = hash_buckets(ids.tolist(), FOLDS, purpose="fold")
         values = _align(logits, features, folds, measured_rows)
         column = columns.aligned_column(score, controlled=controlled)
@@ -119,9 +121,10 @@ def _max_weak_auroc(wrong: Bools, n_questions: int) -> float:
 def _length_features(length: Floats) -> Floats:
     """Return the features 1, z and z**2 as [rows, 3], where z is the rank-normalised length.
 
-    The fitted score `combined` can learn the same functions of length.
+    These are the functions of length that the fitted score `combined` can learn, so its folds can
+    differ in each of them.
     """
-    ranks = pd.Series(np.nan_to_num(length)).rank().to_numpy()
+    ranks = pd.Series(np.nan_to_num(length)).rank().to_numpy()  # An unknown length counts as 0.
     # Dividing by n + 1 keeps the quantiles below 1. `ndtri` is the normal quantile function.
     z = ndtri(ranks / (len(ranks) + 1))
     return np.column_stack([np.ones(len(ranks)), z, z**2])

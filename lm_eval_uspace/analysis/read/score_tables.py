@@ -26,8 +26,8 @@ REQUIRED_COLUMNS = [("correct", "error", columns.GOLD), ("length",)]
 # The first columns of a report's items.csv, by which such a table is recognised.
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
 # Matches a text that is meant as one number, such as `-1,5`, `$3`, `1'000` or `2e-3 %`, but not a
-# list or a date. In the pattern, U+2019 is a curly apostrophe. The third line matches optional
-# decimals and an optional exponent, and the last line matches a trailing symbol such as `%`.
+# list or a date. The whole part can be followed by decimals, an exponent and a symbol such as `%`.
+# U+2019 is a curly apostrophe.
 _LIKE_A_NUMBER = re.compile(
     r"""
     [^\w\[{]*                   # a sign or a currency, but no bracket that opens a list
@@ -40,8 +40,8 @@ _LIKE_A_NUMBER = re.compile(
 # Matches `70.0`, which is how pandas writes 70 in a column that has missing values. At most two
 # zeros are allowed, since `70.000` may mean seventy thousand.
 _WHOLE_AS_FLOAT = re.compile(r"^(-?\d+)[.,]00?$")
-# Our function `load_answers` returns a DataFrame with these columns. They are never scores, even if
-# every answer is a number.
+# The DataFrame that `load_answers` makes from a run has these columns. They are never scores, even
+# if every answer is a number.
 _IGNORED_FRAME_COLUMNS = ("answer", "trace")
 
 
@@ -52,7 +52,7 @@ class ScoreTable(ABC):
     """The file. For a DataFrame it is only a name for messages."""
     columns: list[str]
     mapped: set[str]
-    """The new names of the columns that the user renamed, such as `correct` for `correct=ok`."""
+    """The new names of the columns that the user renamed: `--column correct=ok` adds "correct"."""
     size: int
     """The number of rows."""
 
@@ -135,7 +135,8 @@ class FrameScoreTable(ScoreTable):
 
     Args:
         frame: The answers, one in each row. The DataFrame is not changed.
-        mapped: The columns to rename, as {new name: the frame's name}, such as {"correct": "ok"}.
+        mapped: The columns to rename, as {new name: old name} in lower case, such as
+            {"correct": "ok"}. An old name that the frame does not have is ignored.
     """
 
     def __init__(self, frame: pd.DataFrame, mapped: Mapping[str, str]) -> None:
@@ -149,11 +150,11 @@ class FrameScoreTable(ScoreTable):
             frame = frame.reset_index(index_names)
         frame_names = [str(name).strip() for name in frame.columns]
         lower_case_names = {name.lower() for name in frame_names}
-        self.mapped = {name for name in mapped if mapped[name] in lower_case_names}
+        self.mapped = {new for new, old in mapped.items() if old in lower_case_names}
         our_names = {*columns.NOT_SCORES, columns.FORCED, columns.TASK_CORRECT, "length"}
         self._series: dict[str, pd.Series] = {}
-        # `spec.names` lower-cases the names and applies `mapped`. It gives "" for a column whose
-        # name is taken over by a renamed column.
+        # `spec.names` lower-cases the names and applies `mapped`. If "ok" is renamed to "correct"
+        # and the frame already has a column "correct", the existing column gets the name "".
         for position, name in enumerate(spec.names(frame_names)):
             if not name or name in _IGNORED_FRAME_COLUMNS:
                 continue
@@ -192,8 +193,8 @@ class FrameScoreTable(ScoreTable):
             if is_blank[row] or is_blank_text:
                 continue
             try:
-                # `float` accepts an array with one entry, but rejects a list. An array is an error
-                # here, so it is converted to a list first.
+                # An array is not a valid score, but `float` would accept one with a single entry.
+                # Converting the array to a list makes `float` raise the TypeError.
                 values[row] = float(value.tolist() if isinstance(value, np.ndarray) else value)
             except (TypeError, ValueError) as error:
                 raise UspaceError(

@@ -12,8 +12,8 @@ fields of a `VoteResults` are:
 - `k`: the group size at which the methods are compared.
 - `best`: the most accurate method that uses a score.
 - `against[method]`: the accuracy of `best` minus that of a plain method, with a verdict.
-- `like_for_like`: the same results on only the items that have at least `k` answers, so that the
-  group sizes can be compared. It is None if all sizes already use the same items.
+- `like_for_like`: another `VoteResults`, computed on only the items that have at least `k` answers,
+  so that the group sizes can be compared. It is None if all sizes already use the same items.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -66,8 +66,8 @@ _WITHIN_INTRODUCTION = (
 )
 # A summary over several models has a sentence on length, and on this many other scores.
 _MOST_SUMMARISED = 2
-# The verb that expresses each verdict. One verdict has no verb here, because it is already a
-# phrase: "depends on the undecided answers".
+# The verb for each verdict of a comparison. The only other verdict is "depends on the undecided
+# answers".
 _VERBS = {
     "better": "beats",
     "worse": "loses to",
@@ -94,9 +94,11 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
     item_ids: set[str] = set()
     for cell in scope.cells:
         item_ids.update(cell.matched_ids)
-    if single.n < len(item_ids):
+    n_items_used = single.n
+    if n_items_used < len(item_ids):  # Some items have too few answers, or ungraded ones.
         yield (
-            f"This is on the {single.n:,} items that have {results.k} answers or more, all graded."
+            f"This is on the {n_items_used:,} items that have {results.k} answers or more, "
+            "all graded."
         )
     yield (
         f"One answer is right on {percent(single.value)}%, "
@@ -111,7 +113,7 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
         outcome = _outcome("it", gap.verdict, rival)
         if gap.verdict in _VERBS:
             yield f"{outcome}: {format_with_interval(gap, signed=True)}."
-        else:
+        else:  # The verdict depends on the undecided answers, so say how to get them graded.
             yield f"{outcome}. {UNDECIDED_ADVICE}"
 
 
@@ -127,7 +129,7 @@ def _outcome(subject: str, verdict: str, rival: str) -> str:
 
 
 def _vote_summary(all_results: Mapping[Scope, VoteResults]) -> Iterator[str]:
-    """Say in how many models a majority helps, and in how many a score does better still."""
+    """Say for how many models the majority beats one answer, and a score beats the majority."""
     gains = {}
     against_majority = {}
     for scope, results in all_results.items():
@@ -158,7 +160,7 @@ def _vote_tables(scope: Scope, results: VoteResults) -> Iterator[ReportTable]:
         rows.append([_method_name(method), *accuracies])
     # The gains start at k = 2, so their row has a blank under k = 1.
     gains = [interval_entry(gain, signed=True) for gain in results.gains.values()]
-    rows.insert(1, ["Majority's gain over one answer", "", *gains])  # Below the majority's row.
+    rows.insert(1, ["Majority's gain over one answer", "", *gains])  # Row 0 is the majority.
     costs = [f"{results.tokens[k]:,.0f}" for k in group_sizes]
     rows.append([f"Cost of a group, in {_cost_unit(scope)}", *costs])
     rows.append(["Items"] + [f"{results.accuracy[MAJORITY, k].n:,}" for k in group_sizes])
@@ -207,10 +209,10 @@ def _vote_rows(results: VoteResults) -> Rows:
 
 def _within_sentences(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[str]:
     """Give the within-question AUROC for length, and for the best score on the same questions."""
-    subjects = {"length": score_title("length")}
-    # `rankable_scores` are the scores other than length that are neither fitted nor constant. `n`
-    # is the number of items that a score was measured on.
-    comparable = [name for name in scope.rankable_scores if aurocs[name].n == aurocs["length"].n]
+    subjects = {"length": score_title("length")}  # The words that begin each score's sentence.
+    n_items = aurocs["length"].n  # A score with missing values can be measured on fewer items.
+    # `rankable_scores` are the scores other than length that are neither fitted nor constant.
+    comparable = [name for name in scope.rankable_scores if aurocs[name].n == n_items]
     if comparable:
         best = max(comparable, key=lambda name: aurocs[name].value)
         subjects[best] = f"{score_title(best)}, the best score by this measure,"

@@ -19,7 +19,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 
 def filter_by_show(show: Sequence[str] | None, names: Iterable[str]) -> list[str]:
-    """Return the `names` that are in `show`, in that order, or all `names` if `show` is None."""
+    """Return the `names` that are in `show`, ordered as in `show`. None selects all `names`."""
     available = list(names)
     if show is None:
         return available
@@ -52,11 +52,12 @@ def side_by_side_rows(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
     duplicates = {}
     for name in names:
         scopes_with_score = [scope for scope in scopes if name in scope.scores]
-        # A scope in which the score is not a duplicate contributes None.
         originals = {_omitted_duplicates(scope).get(name) for scope in scopes_with_score}
-        shared_original = originals.pop() if len(originals) == 1 else None
-        if shared_original:
-            duplicates[name] = shared_original
+        if len(originals) != 1:  # The scopes disagree, so the score keeps its row.
+            continue
+        original = originals.pop()
+        if original:  # It is None if no scope omits the score.
+            duplicates[name] = original
     shown = [name for name in names if name not in duplicates]
     return shown, list(_duplicate_sentences(duplicates))
 
@@ -85,7 +86,7 @@ def omitted_row_sentences(scope: Scope) -> Iterator[str]:
 
 
 def _duplicate_sentences(original_by_duplicate: Mapping[str, str]) -> Iterator[str]:
-    """Yield one sentence for each original, which lists its omitted duplicates."""
+    """For each original, yield a sentence that lists the original's omitted duplicates."""
     duplicates_by_original = group_by(
         original_by_duplicate.keys(), key=lambda name: original_by_duplicate[name]
     )

@@ -97,7 +97,7 @@ def _escape(text: str) -> str:
 
 def _paragraph(text: str) -> str:
     """Escape text for the start of a line, where a leading "-" or "1." would also open a list."""
-    # Insert a backslash between the digits, if there are any, and the punctuation mark.
+    # "1. a" becomes "1\. a", and "- a" becomes "\- a".
     return _LIST_START.sub(r"\1\\\2", _escape(text))
 
 
@@ -115,9 +115,10 @@ def _bullets(sentences: Sequence[str]) -> str:
 
 
 def _markdown_section(section: Section, level: int) -> Iterator[str]:
-    """Yield the blocks of a section whose heading has the given level, and of its subsections."""
+    """Yield the Markdown blocks of a section and its subsections. `level` is the heading level."""
     hashes = "#" * level
     yield f"{hashes} {_escape(section.title)}"
+    # The title is usually a question. `answer` answers it, and `text` introduces the tables.
     for paragraph in (*section.answer, *section.text):
         yield _paragraph(paragraph)
     for table in section.tables:
@@ -143,12 +144,13 @@ def _markdown_table(table: ReportTable) -> str:
 
 def terminal_report(document: Document) -> str:
     """Return a summary of about one screen, which starts with the main question and its answer."""
-    summary = document.across_models  # None if the report has only a few models.
-    # Each listed headline gets a line. With too many models, at most their mean is listed.
+    summary = document.across_models  # A section on all models together. None if there are few.
+    # Normally every model's headline is listed. If there are too many models for that, the list has
+    # only the headline for their mean, or is empty.
     listed = [headline for headline in document.headlines if headline.is_listed]
     lists_each_model = len(listed) > 1
     paragraphs: list[str] = []
-    if summary and not lists_each_model:  # Otherwise the summary would repeat the models' lines.
+    if summary and not lists_each_model:  # The summary's text replaces the lines for the models.
         paragraphs += summary.answer
     paragraphs += [_verdict_line(headline) for headline in listed]
     paragraphs.append(document.how_to_read)
@@ -169,7 +171,7 @@ def terminal_report(document: Document) -> str:
 
 
 def _terminal_section(section: Section) -> str:
-    """Return a section's title, its answer or else its introduction, and its terminal tables."""
+    """Return a section's title, opening paragraphs and tables as text for the terminal."""
     paragraphs = section.answer or section.text
     lines = [printable(section.title)]
     lines += [wrap_for_terminal(paragraph, "  ") for paragraph in paragraphs]
@@ -201,11 +203,11 @@ def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
         yield wrap_for_terminal(f"Trust {subject}? {warning}")
     n_hidden = sum(len(names) for names in list(names_by_warning.values())[_MOST_WARNINGS:])
     if n_hidden:
-        yield f"The report has a warning on {n_hidden:,} more."
+        yield f"Warnings not shown here: {n_hidden:,}. See the full report."
 
 
 def _command_lines(headlines: Sequence[Headline]) -> list[str]:
-    """Show the first command that continues truncated answers, if there is one."""
+    """Show the first shell command, if any, that resumes the generation of truncated answers."""
     for headline in headlines:
         if headline.commands:
             return ["To continue the truncated answers:", f"    {printable(headline.commands[0])}"]
@@ -233,8 +235,8 @@ def terminal_table(table: ReportTable) -> str:
     """Return a table in aligned columns, with its title and caption.
 
     An entry's *detail* is the confidence interval or remark that follows its value. If the table is
-    too wide, the details are left out. A table with several text columns keeps its details, since
-    leaving them out would save little width.
+    too wide, the details are left out. The exception is a table with several columns of words
+    (`text_columns`), where leaving out the details would save little width.
     """
     lines = _aligned_lines(table, with_details=True)
     if max(map(len, lines)) > _WIDEST_TABLE and table.text_columns == 1:
@@ -244,7 +246,7 @@ def terminal_table(table: ReportTable) -> str:
 
 def _aligned_lines(table: ReportTable, *, with_details: bool) -> list[str]:
     """Lay out a table's header and rows, with words on the left and numbers on the right."""
-    rows = table.entries
+    rows = table.entries  # `entry.text` is only the value, and `str(entry)` adds the detail.
     columns = []  # The lines of each column, all of that column's width.
     for index, heading in enumerate(table.header):
         entries = [row[index] for row in rows]
