@@ -133,7 +133,7 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
         if cell.info.rule not in RULES:
             graded_by_task[cell] = run_facts
 
-    # A phrase such as "the careful rule, as the runs recorded". Empty if all tasks are built-in.
+    # A phrase such as "the careful rule, as the runs recorded". Empty unless a run has our tasks.
     grading = analysis.inputs.grading
     if grading:
         yield f"Answers are graded by {grading}. {_string_rule_disagreement(our_task_cells)}"
