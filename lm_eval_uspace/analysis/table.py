@@ -51,17 +51,21 @@ class RunFacts:
     added: Sequence[AddedMethod]
     """The methods that `uspace score` has added."""
     leaks: LeakCounter
-    """Signs that thinking or special tokens were graded as part of an answer."""
+    """Counts of the answers whose graded text wrongly contains thinking or special tokens."""
     retokenised: int
     """How many answers came as text, and had to be tokenised again."""
     unlisted: list[int]
-    """For each answer in which the server omitted log-probabilities, how many were omitted."""
+    """The number of tokens that the server sent no log-probability for, in each affected answer."""
     problems: Counter[str]
     """The number of unusable stored replies for each reason, such as a broken-off request."""
     absent: dict[str, str]
     """The scores that the source could not give for some or all answers, each with the reason."""
     label_origins: LabelOrigins | None = None
-    """Which labels came from other runs or seeds. None unless the cell is partly labelled."""
+    """Which answers inherited their label from an identical answer of another run or seed.
+
+    This helps to test whether the labelled answers are a random sample. It is None unless the cell
+    is partly labelled.
+    """
 
     @property
     def cell(self) -> Cell:
@@ -97,12 +101,13 @@ class AnswerTable:
     @cached_property
     def cells(self) -> list[ScoredCell]:
         """The table, sliced into its cells."""
-        numbers = self.rows[columns.CELL].to_numpy()
-        # The rows are sorted by their cell's number, so cell i runs from edges[i] to edges[i + 1].
-        edges = np.searchsorted(numbers, np.arange(len(self.infos) + 1))
+        cell_indices = self.rows[columns.CELL].to_numpy()  # Each row's index into `infos`.
+        # The indices are sorted, so cell i has the rows edges[i]:edges[i + 1].
+        edges = np.searchsorted(cell_indices, np.arange(len(self.infos) + 1))
         cells = []
         for info, start, stop in zip(self.infos, edges[:-1], edges[1:], strict=True):
             # A `ScoredCell` leaves out the rows of missing answers, which come last.
+            # `shortfall` counts the cell's lacking answers by reason.
             n_missing = info.shortfall.counts[MISSING]
             first_missing = stop - n_missing
             cells.append(ScoredCell(info, self.rows.iloc[start:first_missing]))
@@ -144,7 +149,8 @@ class AnswerTable:
             for column, cell_values in cell_columns.items():
                 if column not in changed:
                     changed[column] = self._copy_of(column)
-                changed[column][cell.rows.index] = cell_values
+                row_numbers = cell.rows.index  # A cell's rows keep their numbers in the table.
+                changed[column][row_numbers] = cell_values
         return replace(self, rows=self.rows.assign(**changed))
 
     def without_fitted(self, names: Iterable[str]) -> "AnswerTable":

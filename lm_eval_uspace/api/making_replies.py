@@ -37,6 +37,7 @@ def missing_reply(request: AnswerRequest, failure: UspaceError) -> Reply:
     """Return an empty reply with the status `missing`, for a request that failed."""
     # A completion that has a `problem` gets the status `missing`, whatever its `finish` is.
     completion = Completion(content="", finish="stop", length=0, problem=str(failure))
+    # A trace needs a task name. `TASK` is a placeholder, since these requests belong to no task.
     trace = CompletionReader().trace(completion, TASK, request.seed, request.item)
     return Reply.from_scores(trace, score(trace))
 
@@ -61,8 +62,8 @@ def read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) ->
     # This maps each prompt's request to the prompt's system message, or to None if it has none.
     system_by_request = make_requests(prompts, DEFAULT_SEED)
     text_by_request = dict(zip(system_by_request, texts, strict=True))
-    # A gate is valid only for answers that its model wrote. This made-up model name keeps every
-    # gate from matching the user's texts.
+    # A gate compares an answer's `origin.model` with the model that it was fitted on, and applies
+    # only if they match. No gate is valid for the user's texts, so they get a made-up model name.
     origin = AnswerOrigin(model="a text that was read")
 
     traces = {}
@@ -72,7 +73,7 @@ def read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) ->
         for request in requests:
             job = _make_replay_job(recorder, setup, request, text_by_request[request])
             request_by_job[job] = request
-        for job in recorder.replay(request_by_job, quiet_seconds=QUIET_SECONDS):
+        for job in recorder.replay(request_by_job.keys(), quiet_seconds=QUIET_SECONDS):
             request = request_by_job[job]
             # `retokenised` says that the tokens were made from a text, and not generated.
             traces[request] = replace(recorder.trace(job, request), retokenised=True, origin=origin)
@@ -93,8 +94,9 @@ def _make_replay_job(
     answer_ids = encoder.encode_finished_answer(text)
     n_tokens = len(prompt_ids) + len(answer_ids)
     if not recorder.fits_context(n_tokens):
+        text_start = repr(text)[:40]
         raise UspaceError(
-            f"The prompt and the text {text!r:.40} have {n_tokens:,} tokens, and "
+            f"The prompt and the text {text_start} have {n_tokens:,} tokens, and "
             f"the model's context is {recorder.spec.context:,}. Read a shorter text."
         )
     return recorder.job_for_replay(setup, prompt_ids, answer_ids)

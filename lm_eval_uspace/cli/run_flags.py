@@ -35,9 +35,9 @@ _IGNORED_FLAGS = (
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     """Declare lm-eval's flags, and a positional argument as a short way to name the model."""
     parser.add_argument(
-        "name", nargs="?", metavar="MODEL", help="a name on the hub, a folder, or a server's name"
+        "name", nargs="?", metavar="MODEL", help="a name on the hub or a server, or a folder"
     )
-    parser.add_argument("--config", metavar="FILE", help="as for lm_eval; flags replace its keys")
+    parser.add_argument("--config", metavar="FILE", help="as for lm_eval; flags override this file")
     parser.add_argument(
         "--model", choices=LM_EVAL_MODELS, help="as for lm_eval (default: uspace-hf)"
     )
@@ -77,9 +77,11 @@ class RunFlags:
         given_flags = {name: value for name, value in vars(args).items() if value is not None}
         settings = read_config(args.config) | given_flags
         lm_eval_model = settings.get("model", "uspace-hf")
+        # argparse has already checked `--model`, so a wrong value must come from the config file.
         if lm_eval_model not in LM_EVAL_MODELS:
             raise UspaceError(
-                f"{args.config} is for the model {lm_eval_model}. Add --model uspace-hf."
+                f"{args.config} sets `model` to {lm_eval_model}, which is not a uspace model. "
+                "Add --model uspace-hf to override it."
             )
         source = lm_eval_model.removeprefix("uspace-")
         return cls(
@@ -100,7 +102,7 @@ def _recover_model_name(args: argparse.Namespace) -> None:
     name if it is neither `key=value` nor the end of a JSON object.
     """
     for words in (args.model_args, args.gen_kwargs):
-        # These flags need at least one word, so a single word cannot be the model's name.
+        # `words` is None if the flag was not given. A single word must be the flag's own value.
         if args.name or not words or len(words) == 1:
             continue
         if "=" not in words[-1] and "}" not in words[-1]:
@@ -113,13 +115,13 @@ def _model_args(source: str, settings: Json, args: argparse.Namespace) -> Json:
     name_key = source_class(source).model_argument_name
     model_args = _parse_mapping(settings.get("model_args"))
     # A name in --model_args wins over the positional name, which wins over the config file.
-    # `model_args` came from the flag if the flag was given, and otherwise from the config file.
-    is_named_by_flag = bool(args.model_args) and name_key in model_args
+    came_from_flag = bool(args.model_args)  # If not, `model_args` came from the config file.
+    is_named_by_flag = came_from_flag and name_key in model_args
     if args.name and not is_named_by_flag:
         model_args[name_key] = args.name
     # Only local weights have a default. For a server, the name stays None if the user gave none.
     model_args.setdefault(name_key, DEFAULT_MODEL if name_key == "pretrained" else None)
-    Shard.parse(model_args.get("shard"))  # Only to refuse a malformed value.
+    Shard.parse(model_args.get("shard"))  # Called only to raise an error unless it is None or I/N.
 
     flag_names = (*_MODEL_FLAGS, "trust_remote_code")
     from_flags = {name: settings[name] for name in flag_names if settings.get(name)}
@@ -142,7 +144,7 @@ def _task_names(tasks: str | list[str]) -> list[str]:
 def _parse_mapping(value: Json | list[str] | str | None) -> Json:
     """Read `model_args` or `gen_kwargs` in any form that a config file or a flag gives them.
 
-    That is a mapping, a text of JSON or of `key=value` pairs, or a list of such pairs.
+    For example, `{"a": 1}` can be given as that dict, as a JSON string, as "a=1" or as ["a=1"].
     """
     if isinstance(value, str):
         return parse_args(value)

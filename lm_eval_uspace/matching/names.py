@@ -43,11 +43,11 @@ _NAME_WITH_NUMBER = re.compile(
     r"\b(?P<name>[^\W\d_]{3,}) (?:"
     # Henry the 8th, John the Twenty-Third
     rf"(?:the )?(?P<ordinal>\d\d?(?:st|nd|rd|th)|(?:[a-z]{{3,5}}ty[ -])?{ORDINAL})"
-    # Apollo 13, Apollo Thirteen. No further number word may follow, as in "Apollo 13 two".
+    # Apollo 13, Apollo Thirteen. The lookahead rejects a number that another number word follows.
     rf"|(?P<cardinal>\d\d?|{NUMBER_WORD}(?:[ -]{NUMBER_WORD})?)(?! {NUMBER_WORD}\b)"
     # Henry VIII
     r"|(?P<roman>[ivxl]+)"
-    # The number must end here, unlike in 8.5, 8% or "eight hundred".
+    # Reject a number that goes on, as in 8.5, 8,000, 8/9, 8:30, 8-bit, 8% or "eight hundred".
     r")\b(?![.,/:]\d|[-%]| (?:hundred|thousand|million|billion))",
     re.IGNORECASE,
 )
@@ -59,22 +59,22 @@ _UNNUMBERED_WORDS = _FUNCTION_WORDS | _WORDS_BEFORE_A_LETTER
 
 # The next four patterns are matched against this many characters after the number.
 _CHARACTERS_AFTER_NUMBER = 30
-# Shows that a name such as "Henry the first" ends at its number. Either no lower-case word follows,
-# which is `(?! [a-z])`, or the next word is a preposition, conjunction, relative pronoun or verb.
+# Matches if the number ends the name. The first branch matches if no lower-case word follows. The
+# second matches a preposition, conjunction, relative pronoun or verb: "Henry the first ruled".
 # Any other word may be a noun that belongs to the number, as in "gave Henry the first prize".
 _AFTER_WHOLE_NAME = re.compile(
     r"(?! [a-z])| (?:of|in|on|at|by|to|from|with|as|and|or|but|who|whose|which|when|is|was|has"
     r"|had|did|took|became|won|lost|built|wrote|began|broke|made|gave|came|went|led|fought|sent|held"
     r"|[a-z]+ed)\b"
 )
-# Shows that the number counts time, as in "reigned 8 years".
+# Matches if the number is an amount of time, as in "reigned 8 years".
 _UNIT_OF_TIME = re.compile(r" (?:(?:year|month|week|day|hour|time|decade)s?|centur(?:y|ies))\b")
-# Shows that "I" is the pronoun, as in "Elizabeth I think".
+# Matches if "I" is the pronoun, as in "Elizabeth I think".
 _AFTER_PRONOUN_I = re.compile(
     r"['\u2019](?:m|d|ll|ve)\b| (?:am|think|believe|guess|suppose|know|do|don|have|would|can)\b"
     r"| (?:suspect|recall|remember|reckon|hope)\b"
 )
-# Shows that "v" or "x" joins two names, as in "Roe v. Wade".
+# Matches if "v" or "x" joins two names, as in "Roe v. Wade".
 _AFTER_VERSUS = re.compile(r"\.? [A-Z]")
 
 # WWII, WW 2 or Second World War.
@@ -111,7 +111,7 @@ def with_plain_numbers(text: str) -> str:
             copied_up_to = match.end()
             search_from = match.end()
         else:
-            # Search the rejected number again, as it may be the `name` of the next match. In
+            # Resume before the rejected number, because that word may start the next match. In
             # "the First Two", "the First" is rejected, and "First Two" is tried next.
             search_from = match.end("name")
     if not parts:
@@ -135,16 +135,17 @@ def _number_of_name(match: re.Match[str]) -> int | None:
     number_text = match["ordinal"] or match["cardinal"]
     if _UNIT_OF_TIME.match(text_after):
         return None
-    # "Eighth" and "8" are accepted as part of the name. "eighth" and "8th" often belong to the next
-    # word instead, as in "finished 8th overall", so the text after them is checked.
+    # A capitalised word ("Eighth") or plain digits ("8") are accepted as part of the name. A
+    # lower-case word or an ordinal in digits often belongs to the next word instead, as in "scored
+    # two goals" or "finished 8th overall", so the text after it is checked.
     is_ordinal_in_digits = bool(match["ordinal"]) and number_text[0].isdigit()
     if number_text[0].islower() or is_ordinal_in_digits:
         if not _AFTER_WHOLE_NAME.match(text_after):
             return None
         # In "Henry first married", "first" is an adverb. In "Henry first of England" it is not.
-        is_bare_first = number_text == "first" and " the " not in match[0]
-        has_other_word_after = text_after.startswith(" ") and not text_after.startswith(" of ")
-        if is_bare_first and has_other_word_after:
+        is_first_without_the = number_text == "first" and " the " not in match[0]
+        has_word_after = text_after.startswith(" ")
+        if is_first_without_the and has_word_after and not text_after.startswith(" of "):
             return None
     # "Henry one of the kings" is not Henry I.
     if number_text == "one" and text_after.startswith(" of"):
@@ -189,12 +190,13 @@ def _joined_initials(match: re.Match[str]) -> str:
     """Return the replacement for a match of `_INITIALS`."""
     initials = match[0]
     letters = re.sub(r"\W", "", initials)
-    # Matching ignores articles, so "AN Wilson" for A. N. Wilson would match any Wilson.
+    # Do not join initials that would spell an article, because matching later drops articles.
+    # "A. N. Wilson" would become "AN Wilson" and then "Wilson", which matches any Wilson.
     if letters.lower() in ("an", "the"):
         return initials
     # A final "A" or "I" can be a word that begins a sentence, as in "Elizabeth I. I hope". It is
-    # read as a word if a space comes shortly before it and a lower-case word follows.
-    may_end_with_word = initials[-1] in "AI" and " " in initials[-3:]
+    # read as a word if a lower-case word follows.
+    may_end_with_word = initials.endswith((" A", " I"))
     text_after = match.string[match.end() : match.end() + 2]
     if may_end_with_word and re.match(" [a-z]", text_after):
         return initials

@@ -1,4 +1,4 @@
-"""How a setting is declared, and `diff`, the one way in which settings are compared.
+"""Classes for declaring settings, and `diff`, which all code uses to compare settings.
 
 A group of settings is a `SettingsModel`, and each of its fields is annotated with a `Setting`:
 
@@ -39,14 +39,14 @@ class Affects(Enum):
     SIGNALS = auto()
     """Only the numbers that are recorded for the same tokens."""
     NOTHING = auto()
-    """At most where and how fast the work is done. The setting is neither stored nor compared."""
+    """No result changes, only perhaps the speed or the device. It is not stored or compared."""
 
 
 class Prominence(Enum):
     """Whether a setting that differs between runs is named in messages and in the runs' tags."""
 
     MAIN = auto()
-    """Always named."""
+    """Always named in both messages and tags."""
     OTHER = auto()
     """Named in messages, but in a tag only if it is needed to tell the runs apart."""
     DERIVED = auto()
@@ -150,7 +150,7 @@ class Difference(NamedTuple):
 class SettingsModel(BaseModel):
     """The base class of a group of settings. It is immutable, and takes only keywords."""
 
-    # `defer_build` spares a program the cost of the models that it never uses.
+    # With `defer_build`, pydantic builds a model's validator on first use, which speeds up imports.
     model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True, defer_build=True)
 
     @classmethod
@@ -168,9 +168,10 @@ class SettingsModel(BaseModel):
                 raise UspaceError(f"{problem['loc'][-1]} is missing.") from None
             name = _key_at(stored, problem["loc"])
             reason = problem["msg"].removeprefix("Value error, ")
-            # The value is not quoted for a dict, which may hold a secret.
-            value = "" if isinstance(problem["input"], dict) else f"={problem['input']}"
-            raise UspaceError(f"{name}{value} is not valid: {reason}.") from None
+            value = problem["input"]
+            # A dict's contents are left out of the message, because they may include a secret.
+            subject = name if isinstance(value, dict) else f"{name}={value}"
+            raise UspaceError(f"{subject} is not valid: {reason}.") from None
 
     @classmethod
     def declaration(cls, field_name: str) -> Setting | NestedSettings:
@@ -200,8 +201,8 @@ class SettingsModel(BaseModel):
 
     def with_changes(self, **changes: Any) -> "Self":
         """Return a copy with these fields changed."""
-        # Only the fields that were passed explicitly are copied, so that pydantic's `exclude_unset`
-        # leaves the same fields out of the copy.
+        # pydantic records which fields were passed explicitly, for its `exclude_unset` option.
+        # Passing on only those fields preserves that record in the copy.
         explicit_values = {name: self._values()[name] for name in self.model_fields_set}
         return type(self)(**(explicit_values | changes))
 
@@ -240,7 +241,8 @@ class SettingsModel(BaseModel):
             if isinstance(declaration, NestedSettings):
                 prefix = () if declaration.is_inline else (key,)
                 for path, entry in value.entries.items():
-                    setting = replace(entry.setting, gate=declaration.gate or entry.setting.gate)
+                    gate = entry.setting.gate if declaration.gate is None else declaration.gate
+                    setting = replace(entry.setting, gate=gate)
                     entries[prefix + path] = entry._replace(setting=setting)
             elif value is not None:
                 for inner_keys, leaf in _leaves(value):
@@ -277,8 +279,8 @@ class SettingsModel(BaseModel):
 def diff(*models: SettingsModel) -> list[Difference]:
     """Return each leaf value that is not the same in all the models, in the order of the fields.
 
-    Settings that affect nothing are never listed. The caller picks the differences that matter
-    for its purpose, by their declarations.
+    Settings that affect nothing are never listed. A caller can filter the differences further by
+    their `setting`, for example to keep only those that affect the tokens.
     """
     all_entries: dict[tuple[str, ...], Entry] = {}
     for model in models:
@@ -348,7 +350,7 @@ def _leaves(value: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
 
 
 def _is_same(left: Any, right: Any) -> bool:
-    """Return whether two values mean the same. 1 is 1.0 and a tuple is a list, but 1 isn't True."""
+    """Return whether two values are equal as settings. (1, 2) equals [1, 2], but 1 is not True."""
     if left == right:
         # Python considers 1 and True equal, so either both values must be bools or neither.
         return isinstance(left, bool) == isinstance(right, bool)

@@ -14,18 +14,19 @@ from lm_eval_uspace.analysis.read.score_tables import ScoreTable
 from lm_eval_uspace.analysis.stats.arrays import Ints
 from lm_eval_uspace.data.passages import PASSAGE_COLUMNS
 
-# The form of the keys that items.csv has for a run or an lm-eval log: 24 hexadecimal digits.
+# A report's items.csv can be read back as a score table. If the report was made from a run folder
+# or an lm-eval log, that file holds a hash of 24 hexadecimal digits in place of each question.
 _HASHED_QUESTION = re.compile("[0-9a-f]{24}")
 # A question of at most this many characters, such as "17", may really be an id that is unique only
 # within its task. Its key therefore begins with the task's name.
-_LONGEST_QUESTION_LABEL = 12
+_MAX_ID_LENGTH = 12
 
 
 class QuestionKeys:
     """Makes question keys from a table's columns `question` and `options`, and its passages.
 
-    If all rows of a cell have a value in the column `question_key`, which `load_answers` writes,
-    those values are used instead.
+    A table that was exported with our API function `load_answers` has ready-made keys in the
+    column `question_key`. These are used instead if every row of a cell has one.
 
     Args:
         table: The score table.
@@ -50,8 +51,8 @@ class QuestionKeys:
             text = " ".join(f"{self._questions[row]} {self._options[row]}".split())
             if not text:
                 # Blank questions must not match each other, so use the id, as in "quiz ['q7']".
-                keys.append(f"{task} {[self._ids[row]]}")
-            elif len(text) <= _LONGEST_QUESTION_LABEL:
+                keys.append(f"{task} [{self._ids[row]!r}]")
+            elif len(text) <= _MAX_ID_LENGTH:
                 keys.append(f"{task} {text}")
             else:
                 keys.append(text)
@@ -94,10 +95,10 @@ def question_form(keys: Sequence[str]) -> QuestionForm:
     """Return the form of a cell's keys, which decides how its rows are matched across cells.
 
     - "text": the keys are the questions' texts. Rows are matched by key.
-    - "identity": the keys are hashes that do not depend on a run's wording, which `load_answers`
-      marks with a prefix. Rows are matched by key.
-    - "prompt": there are no keys, or they are hashes that can depend on a run's wording, as in a
-      report's items.csv. Rows are matched by id.
+    - "identity": the keys are hashes of the items, with the prefix "identity:". They are the same
+      under every wording. Rows are matched by key.
+    - "prompt": the keys are hashes of the prompts, which can differ between wordings. Rows are
+      therefore matched by id. A cell without keys gets this form too, so as to be matched by id.
     """
     # A cell's keys are assumed to be of one form, so only the first is looked at.
     if not keys or _HASHED_QUESTION.fullmatch(keys[0]):

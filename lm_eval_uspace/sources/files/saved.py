@@ -1,4 +1,4 @@
-"""`SavedAnswers`, which `uspace import` gets from reading a file of any supported format.
+"""Define `SavedAnswers`, the common form into which `uspace import` reads every file format.
 
 The files can be too large for memory. So the answers are kept in a temporary file, the *spool*, and
 only a small `SpooledAnswer` for each answer stays in memory.
@@ -66,6 +66,7 @@ class SpooledAnswer:
     def from_answer(cls, answer: ItemCompletion, spool: Spool) -> "SpooledAnswer":
         """Put an answer into the spool."""
         content_hash = digest([answer.item.identity, answer_key(answer)])
+        # `answer.messages` is the request's conversation, or None if that was just the prompt.
         texts = [answer.item.prompt, *(message["content"] for message in answer.messages or ())]
         return cls(
             item_id=answer.item.id,
@@ -83,7 +84,7 @@ class SavedAnswers:
     """One model's answers to one task, which go into one cell of one run."""
 
     kind: str
-    """The kind of file that the answers were read from, as one of these constants:
+    """The kind of file that the answers came from, as a constant from `store/settings.py`:
 
     - `TRACE_IMPORT`: the trace files of the U-Space authors.
     - `COMPLETION_IMPORT`: a server's completions, or a table of answers with token counts.
@@ -105,9 +106,9 @@ class SavedAnswers:
     is_batch: bool = False
     """Whether they are the output of a batch API, whose failed requests may be in another file."""
     batch_ids: set[str] = field(default_factory=set)
-    """The ids of all items that the files mention for this run and seed, in any sample.
+    """The ids of all answered or failed items in the files, for this run and seed and any sample.
 
-    An item of the task that is not among them may have been lost by the batch API.
+    If one of the task's items is not in this set, the batch API may have lost its request.
     """
     request: RequestSettings | None = None
     """The settings that all their requests share, or None if the files hold no requests."""
@@ -142,7 +143,8 @@ class SavedAnswers:
             answer = replace(answer, completion=answer.completion.with_zeros_trusted())
         # A system message that holds a question's passage belongs in the item. One that is the
         # run's instruction belongs in the request's settings.
-        return place_system_message(answer, self.system_message_use, has_task=bool(self.task.items))
+        is_our_task = bool(self.task.items)
+        return place_system_message(answer, self.system_message_use, has_task=is_our_task)
 
     def item_batches(self, answers: Iterable[SpooledAnswer]) -> Iterator[list[Item]]:
         """Yield the items of these answers, in lists that each fit in memory."""
@@ -164,11 +166,12 @@ def answer_key(answer: ItemCompletion) -> str:
     completion = answer.completion
     token_ids = list(completion.token_ids or ())
     # Log-probabilities may be placeholders if they are all 0 and the server listed no alternative
-    # to the first token. Whether we keep such zeros depends on the other answers in the files, and
-    # on our release. So they are hashed as None, and the same answer always has the same hash.
+    # to the first token. One import may keep such zeros, and another may set them to None (see
+    # `trusts_zeros`). We always hash them as None, so that the answer has the same hash in both.
     are_zero_or_absent = not any(completion.logprob or ())
-    n_first_token_candidates = len(completion.first_top)
-    may_be_placeholders = are_zero_or_absent and n_first_token_candidates <= 1
+    # `first_top` lists the likeliest candidates for the first token, including the generated one.
+    lists_no_alternative = len(completion.first_top) <= 1
+    may_be_placeholders = are_zero_or_absent and lists_no_alternative
     parts = [
         completion.content,
         completion.reasoning,
