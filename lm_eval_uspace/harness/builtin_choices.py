@@ -36,17 +36,17 @@ def rank_options(
 
     Args:
         task: The task, whose `requests` maps each item's id to its requests. This function sets
-            `task.samples` to the cell and the log-likelihoods, so that the task can later store
-            its verdicts in that cell.
+            `task.samples`.
         cell: Where the records are stored.
-        load_hf_model: Returns lm-eval's `hf` model. It is not called if everything is stored.
+        load_hf_model: Returns lm-eval's `hf` model, and loads the weights on the first call only.
+            It is not called if everything is stored.
 
     Returns:
         For each request in order, the option's log-likelihood, and whether greedy decoding would
         have generated that option.
     """
     # Store the ids of all requested items, so that a report can detect an unfinished run.
-    cell.plan(task.requests)
+    cell.plan(task.requests.keys())
     artifacts = {}
     records = {}
     for item_id, requests in task.requests.items():
@@ -57,7 +57,7 @@ def rank_options(
         if record:
             records[item_id] = record
 
-    # A record from an earlier release may lack the options' texts, so add them.
+    # A record from an earlier release may lack the options' texts. Add them to the stored file.
     for item_id, record in records.items():
         completed_record = record | task.describe_options(item_id)
         if completed_record != record:
@@ -72,6 +72,8 @@ def rank_options(
             artifacts[item_id].write(record)
             records[item_id] = record
 
+    # The task later grades these responses, and stores the verdicts in `cell`. `samples` has an
+    # entry for each time that the items were answered, which here is once.
     responses = {item_id: records[item_id]["logprobs"] for item_id in task.requests}
     task.samples = [RecordedSample(cell, responses)]
     results: list[tuple[float, bool]] = []

@@ -45,8 +45,7 @@ def file_digest(path: Path) -> str:
     stat = path.stat()
     cache_key = digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
     cache_file = cache_dir() / "checksums" / cache_key
-    # A file that has changed has another key, so its old hash is never found.
-    if cache_file.is_file():
+    if cache_file.is_file():  # Only for a large file that was hashed before and has not changed.
         return cache_file.read_text()
     checksum = hashlib.sha256()
     with path.open("rb") as file:
@@ -69,7 +68,7 @@ def bundled_folder(folder: str) -> Path:
 
 
 def cache_dir() -> Path:
-    """Return the folder for cached bases and checksums. Everything in it can be made again."""
+    """Return the folder for results that can be made again, such as a basis or a file's hash."""
     chosen = os.environ.get("USPACE_CACHE_DIR")
     if chosen:
         return Path(chosen).expanduser()
@@ -112,8 +111,8 @@ def file_lock(path: Path, waiting_for: str = "") -> Iterator[None]:
 
     Args:
         path: The lock file. It is created here and removed afterwards.
-        waiting_for: What to log if another process holds the lock, such as "Another job is
-            fitting the lens". With "", nothing is logged.
+        waiting_for: The start of the message that is logged if another process holds the lock,
+            such as "Another job is fitting this basis". With "", nothing is logged.
     """
     with ExitStack() as stack:
         # Go on without a lock if the file cannot be made or locked, or `fcntl` is missing.
@@ -122,8 +121,8 @@ def file_lock(path: Path, waiting_for: str = "") -> Iterator[None]:
             file = stack.enter_context(path.open("ab"))
             _wait_for_lock(file, waiting_for)
             # The previous holder deletes the lock file when it finishes, so we may now have locked
-            # a deleted file. Another process could then create a new file and lock that one too.
-            # Therefore open and lock again, until the locked file is the one at `path`.
+            # a deleted file. That would not stop a third process, which creates a new file at
+            # `path`. Therefore open and lock again, until the locked file is the one at `path`.
             while not _is_same_file(file, path):
                 file.close()
                 file = stack.enter_context(path.open("ab"))

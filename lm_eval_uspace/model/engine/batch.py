@@ -11,8 +11,9 @@ have the same four methods:
 `PaddedBatch` is the usual class. `PagedBatch` saves memory when rows differ much in length.
 `SingleRowBatch` is the fallback for a model that fails the engine's test of batched decoding.
 
-In shapes, V is the size of the vocabulary and d is the width of the hidden state. The runner's
-argument `keep=1` is unrelated to the method `keep`. It asks for the last position's outputs only.
+A `ModelRunner` makes the forward passes. Its argument `keep=1`, which is unrelated to the method
+`keep`, asks for the last position's outputs only. In shapes, V is the size of the vocabulary and d
+is the width of the hidden state.
 """
 
 import copy
@@ -51,7 +52,7 @@ class SharedPrefix:
             shared = shared[: common_prefix_length(shared, prompt[:-1])]
         is_worth_sharing = len(prompts) > 1 and len(shared) >= SHORTEST_PREFIX
         self.ids = list(shared) if is_worth_sharing else []
-        self._cache: Cache = None
+        self._cache: Cache = None  # The first call of `new_cache` computes it.
 
     def prefill(
         self, rows: Sequence[Sequence[int]], prompt_lengths: Sequence[int], chunk: int
@@ -133,15 +134,15 @@ class PaddedBatch:
     def add(self, jobs: Sequence[Job], prefix: SharedPrefix, capacity: int) -> Tensor:
         """Prefill a row for each job, append the rows, and return their logits [jobs, V].
 
-        Shorter rows are padded on the right for the prefill, so their logits are meaningless. The
-        scheduler therefore passes jobs of different lengths only if they were paused and now
-        resume. Such jobs have sampled their next token already, and do not need the logits.
+        The prefill pads shorter rows on the right, so such a row gets the logits of a padding
+        token, which are useless. New jobs need their logits, and must therefore be equally long.
+        Jobs that resume after a pause may differ in length, as their next token is already sampled.
 
         Args:
             capacity: The number of rows to allocate, so that later rows can join without a copy.
         """
-        # A job's `cached_ids` are its prompt and its generated tokens, except for the latest token,
-        # which the next step will feed. `cached_length` is their number.
+        # A job's `cached_ids` are its prompt and all generated tokens but the latest, which the
+        # next step will feed. `cached_length` is `len(cached_ids)`.
         lengths = [job.cached_length for job in jobs]
         width = max(lengths)
         rows = []
@@ -188,12 +189,14 @@ class PaddedBatch:
         return logits[:, 0], states[:, 0]
 
     def keep(self, order: list[int]) -> None:
-        """Keep only the rows that `order` lists, in that order."""
+        """Keep only the rows that `order` lists, in that order.
+
+        The caller may reorder the rows only when it also drops at least one.
+        """
         if not order:
             self.clear()
             return
         if len(order) == len(self.lengths):
-            # If no row is dropped, the scheduler also leaves the order unchanged.
             return
         old_width = max(self.lengths)
         self.lengths = [self.lengths[row] for row in order]
@@ -225,12 +228,13 @@ class PagedBatch(PaddedBatch):
 
     def _join(self, prefilled: Cache, lengths: list[int], capacity: int) -> None:
         """Copy the rows of a prefilled cache into pages, and append its other layers as usual."""
+        # Collect these layers first, since `replace_full_layers` takes them out of `prefilled`.
         full_attention_layers = caches.full_layers(prefilled)
         if self.cache is None:
             self.cache = prefilled
             make_layer = partial(PagedLayer, pages=self.pages)
             self.pages.layers = caches.replace_full_layers(prefilled, make_layer)
-        else:  # This joins the layers that are not paged.
+        else:  # `join_rows` copies only the other layers. `pages.add` fills the paged ones.
             caches.join_rows(
                 self.cache, prefilled, width=max(self.lengths + lengths), capacity=capacity
             )
@@ -250,9 +254,9 @@ class PagedBatch(PaddedBatch):
 class SingleRowBatch:
     """A batch of one row, which is slow but works with any causal model.
 
-    If `runner.mode` is "alone", the batch uses the cache that the model creates for itself. If the
-    mode is "uncached", there is no cache, and every step feeds the whole row again. The methods are
-    documented in `PaddedBatch`.
+    `runner.mode` says how this model can be decoded. "alone" means one row at a time, with the
+    model's default cache. "uncached" means without a cache, so every step feeds the whole row
+    again. The methods are documented in `PaddedBatch`.
     """
 
     def __init__(self, runner: ModelRunner) -> None:

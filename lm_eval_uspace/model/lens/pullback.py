@@ -10,6 +10,7 @@ each backward pass as it ends, so that an interrupted fit can resume.
 """
 
 import hashlib
+import math
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -41,6 +42,8 @@ Pull = Callable[[Tensor, list[int]], Tensor]
 It takes a row for each passage, [passages, d], and the blocks to pull them back to. It returns
 [blocks, passages, d].
 """
+_BlockOutput = Tensor | tuple[Tensor, ...]
+"""What a block returns: its hidden states, or a tuple that starts with them."""
 
 
 class RowsToPull(NamedTuple):
@@ -56,9 +59,11 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
     That function can be called many times, with any of `blocks`.
     """
     block_states: dict[int, Tensor] = {}
-    final_states = []  # A hook appends the last block's output to this list.
+    final_states = []  # A list, so that a hook can store the last block's output in it.
 
-    def keep_block_states(block: int, _module: object, _inputs: object, output: Tensor) -> object:
+    def keep_block_states(
+        block: int, _module: object, _inputs: object, output: _BlockOutput
+    ) -> _BlockOutput:
         states = block_output(output)
         if block == min(blocks):
             # The weights are frozen, so the autograd graph starts here.
@@ -67,10 +72,11 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
         passed_on = states.clone()  # A copy, in case the next block works in place.
         return passed_on if isinstance(output, Tensor) else (passed_on, *output[1:])
 
-    def keep_final_states(_module: object, _inputs: object, output: Tensor) -> None:
+    def keep_final_states(_module: object, _inputs: object, output: _BlockOutput) -> None:
         final_states.append(block_output(output))
 
-    # Padding on the right changes nothing before it in a causal model, so it needs no mask.
+    # Pad each passage by repeating its last token. No attention mask is needed, because in a causal
+    # model the padding cannot affect earlier positions.
     length = max(len(ids) for ids in batch)
     padded = torch.tensor([ids + [ids[-1]] * (length - len(ids)) for ids in batch])
     # cuDNN's attention kernel has given corrupt output. Turning it off for the forward pass is
@@ -134,8 +140,8 @@ class Pullbacks:
             [blocks, passages, rows, d] in float64.
         """
         request = RowsToPull(rows, blocks)
-        # A batch holds either several passages with one row, or several rows with one passage. We
-        # batch whichever there are more of, so that the batches are full.
+        # One backward pass can pull one row back on several passages, or several rows on one
+        # passage. Batching the longer of the two lists keeps the batches full.
         if len(rows) <= len(passages):
             work = partial(self._batch_by_passages, [request], passages)
         else:
@@ -208,7 +214,8 @@ class Pullbacks:
         size = min(self.batch_size, row_count)
         # Every pass needs exactly `size` rows, so the first rows are repeated as padding. For
         # example, 13 rows in passes of 8 need 3 rows of padding.
-        padding_count = -row_count % size
+        pass_count = math.ceil(row_count / size)
+        padding_count = pass_count * size - row_count
         padded_rows = torch.cat([request.rows, request.rows[:padding_count]])
         passes = [RowsToPull(rows, request.blocks) for rows in padded_rows.split(size)]
         bar.total = len(padded_rows) * len(passages)
@@ -233,8 +240,7 @@ class Pullbacks:
         results = []
         for backward_pass in passes:
             artifact = self._artifact(batch, backward_pass)
-            # `slice(None)` asks for the whole array. The result is None if the file is missing or
-            # damaged.
+            # `slice(None)` reads the whole array. A missing or damaged file gives None.
             saved = artifact.read_array(slice(None)) if artifact else None
             if saved is not None:
                 result = torch.tensor(saved)

@@ -21,7 +21,8 @@ from lm_eval_uspace.utils.formatting import printable
 
 CAPTIONS = "figures/captions.txt"
 _PLOT_FORMATS = ("pdf", "png")
-# The file stem at the start of a line of `CAPTIONS`, as in "auroc-qwen3-8b: Qwen3-8B. AUROC ...".
+# Each line of the captions file is "STEM: TITLE. CAPTION", where STEM is a plot's file name without
+# its extension. This pattern captures STEM.
 _CAPTION_STEM = re.compile(r"^([a-z0-9_-]+): ", re.MULTILINE)
 _LONGEST_SLUG = 80
 Files = dict[str, bytes]
@@ -29,7 +30,10 @@ Files = dict[str, bytes]
 
 
 def plot_folder_files(document: Document, plot_files: PlotFiles) -> Files:
-    """Name the PDF and PNG files of each plot, and add a file that lists their captions."""
+    """Name the PDF and PNG files of each plot, and add a file that lists their captions.
+
+    `plot_files[plot]["pdf"]` holds the bytes of a rendered plot, and likewise for "png".
+    """
     files: Files = {}
     captions = []
     times_used: Counter[str] = Counter()
@@ -69,8 +73,10 @@ def write_folder(out: Path, files: Files) -> None:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     except (OSError, UspaceError) as error:
+        # `write_atomically` wraps an `OSError` in a `UspaceError`. Show the original error.
+        reason = error.__cause__ or error
         raise UspaceError(
-            f"Cannot write the report to {out} ({error.__cause__ or error}). What was there is "
+            f"Cannot write the report to {out} ({reason}). What was there is "
             "unchanged. Free some space or mend the folder's permissions, and run this again."
         ) from error
     for name, kept_name in kept_names.items():
@@ -93,7 +99,8 @@ def _plan_moves(
         kept_names: The new name of each edited label file. Such a file stays in `out`.
     """
     moves = []
-    for name in sorted(set(new_names + _old_plot_files(out))):
+    names_to_clear = set(new_names + _old_plot_files(out))
+    for name in sorted(names_to_clear):
         if not (out / name).is_file():
             continue
         if name in kept_names:
@@ -120,7 +127,7 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
 
 
 def _old_plot_files(out: Path) -> list[str]:
-    """List the earlier report's plots, which would look current if they stayed in the folder."""
+    """List the earlier report's plots. If left in place, they would be taken for new ones."""
     path = out / CAPTIONS
     if not path.is_file():
         return []

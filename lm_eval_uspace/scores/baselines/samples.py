@@ -44,8 +44,8 @@ class Sample:
     logprob: float
     """The log-probability, summed over the tokens that the model chose.
 
-    That includes the thinking and the stop token. It is NaN if a server did not give all of them,
-    and 0 for an unfinished sample.
+    The sum includes the thinking and the stop token. It is NaN if a server left out any token's
+    log-probability. An unfinished sample is never used, and stores 0 here.
     """
     length: int
     """The number of tokens that the model chose."""
@@ -81,12 +81,13 @@ class SampleSet:
         """Describe the cost of drawing the samples that are not stored yet."""
         missing = self._missing(trace_refs)
         tokens = sum(trace_ref.length for trace_ref, _ in missing)
-        return f"{len(missing):,} to draw, about {tokens:,} tokens if as long as the traces"
+        return f"{len(missing):,} to draw, about {tokens:,} tokens at the stored answers' lengths"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
-        """Raise `UspaceError` if samples are missing and the run's source cannot be reopened."""
+        """Raise `UspaceError` if samples are missing and the run's source cannot draw them."""
         if self._missing(trace_refs):
-            self.scoring.open_source()  # Called only for the error that it may raise.
+            # This rebuilds the source, and raises if its settings no longer match the run's.
+            self.scoring.open_source()
 
     def draw(self, trace_refs: Sequence[TraceRef]) -> None:
         """Generate and store the missing samples. After a failure, those already drawn are kept.
@@ -115,7 +116,7 @@ class SampleSet:
             logger.warning("%s\nOnly items with all their samples are scored.", error)
 
     def with_all_samples(self, trace_refs: Sequence[TraceRef]) -> list[TraceRef]:
-        """Return those of the traces that have all their samples stored."""
+        """Return the traces whose samples are all stored."""
         incomplete = {trace_ref for trace_ref, _ in self._missing(trace_refs)}
         return [trace_ref for trace_ref in trace_refs if trace_ref not in incomplete]
 
@@ -168,7 +169,7 @@ def _sample_request(trace_ref: TraceRef, index: int, prompt_ids: list[int]) -> A
         seed=trace_ref.cell.seed,
         cell=trace_ref.cell,
         sample=index,
-        # The folder under which the source saves its work in progress, such as a server's replies.
+        # The source saves its work in progress under this prefix, as in `samples/HASH/replies`.
         artifact_kind=f"{ARTIFACT_KIND}/",
         prompt_ids=prompt_ids,
     )
