@@ -82,10 +82,10 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
     item_system = _system_text(item.history) if item else None
     if item and item_system is not None:
         run_system, *other_systems = values.get(SYSTEM, [None])
-        # The run's value is normally an instruction that was sent for all items. But several
-        # values, or this message's frame, merely describe the items' own system messages.
-        describes_item_messages = bool(other_systems) or _fits_frame(item_system, run_system)
-        if describes_item_messages:
+        # `run_system` is normally an instruction that was sent in addition to the item's message.
+        # But if the run has several values, they are the items' messages themselves. And if
+        # `run_system` names this message's frame, it is no instruction either.
+        if other_systems or _fits_frame(item_system, run_system):
             run_system = None
         # `chat_messages` puts the run's instruction, if any, before the item's system message.
         values[SYSTEM] = [_system_text(chat_messages(run_system, item.messages))]
@@ -112,8 +112,9 @@ def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, li
         frame = PassageFrame(before=texts[0], after=texts[0])
         for text in texts:
             frame = frame.shared_with(text)
-        systems = [None] if None in systems else []  # None stands for "no system message".
-        systems.append(frame.in_whole_sentences().name)
+        frame_name = frame.in_whole_sentences().name
+        # None means that some request had no system message, which the frame does not cover.
+        systems = [None, frame_name] if None in systems else [frame_name]
     values[SYSTEM] = systems
     return values
 
@@ -139,6 +140,7 @@ def with_frames(values: RequestValues, labelled: RequestValues) -> dict[str, lis
     framed = dict(values)
     if SYSTEM not in framed:
         return framed
+    # A labelled value may also be a plain message or None. `_fits_frame` is then False.
     for name in labelled.get(SYSTEM, ()):
         framed[SYSTEM] = [name if _fits_frame(text, name) else text for text in framed[SYSTEM]]
     return framed
@@ -189,10 +191,11 @@ def comparable_with_live(labelled: RequestValues, settings: RunSettings) -> dict
         # Further fields are known only if whole requests were saved. If a whole request omits a
         # setting, we know that the server's default was used.
         return _with_omitted_sampling(values)
-    # Settings that the server refuses or ignores are not compared, as no request can change them.
+    # `servers_own` lists the sampling options that the server refuses or ignores, such as "top_p".
+    # They are not compared, since no request can change them.
     left_to_server = settings.generation.servers_own if settings.generation else None
     for name in left_to_server or ():
-        if name in RequestSettings.model_fields:
+        if name in RequestSettings.model_fields:  # For example, "top_k" has no key of its own.
             values.pop(RequestSettings.key(name), None)
     return values
 

@@ -37,9 +37,9 @@ logger = logging.getLogger(__name__)
 REQUEST_TYPE = "record_builtin"
 """The type that a recorded request gets. lm-eval calls the model's method of this name.
 
-lm-eval treats only its standard request types in two ways that would spoil a recording. With
-`--use_cache`, it answers them from its cache without calling the model. With several processes, it
-adds duplicate requests until every process has the same number.
+A standard request type would spoil the recording in two ways. With `--use_cache`, lm-eval would
+answer from its cache without calling the model. With several processes, it would add duplicate
+requests until every process has the same number.
 """
 QUESTION_HASH_LENGTH = 24
 """How many hexadecimal digits of a multiple-choice question's hash are stored."""
@@ -113,7 +113,7 @@ class BuiltinTaskRecording:
         def process_and_collect(doc: Json, results: list[object]) -> Json:
             metrics = process_results(doc, results)
             self._item_metrics.append(metrics)
-            return dict(metrics)
+            return dict(metrics)  # A copy, so that the caller cannot change what we collected.
 
         task.build_all_requests = build_and_redirect
         task.process_results = process_and_collect
@@ -150,7 +150,7 @@ class BuiltinTaskRecording:
         return TaskItems(self.name, items, self.item_set, self.grading)
 
     def _make_item(self, item_id: str) -> Item:
-        (request,) = self.requests[item_id]
+        (request,) = self.requests[item_id]  # A generating task has one request for each item.
         gold = self.task.doc_to_target(request.doc)
         if self.task.config.doc_to_choice is not None and isinstance(gold, int):
             # The target is an option's index, and lm-eval grades against that option's text.
@@ -286,8 +286,9 @@ class BuiltinTaskRecording:
 
     def _redirect_requests(self) -> None:
         """Send the task's requests to `record_builtin`, or log why they cannot be recorded."""
-        # lm-eval's flag `--samples` selects documents by index, and is unrelated to repeats. With
-        # the selection [7, 3], document 3 gets `doc_id` 0, and document 7 gets `doc_id` 1.
+        # lm-eval's flag `--samples` selects documents by index, and is unrelated to repeats. It
+        # renumbers them: with the selection [7, 3], document 3 gets `doc_id` 0, and document 7 gets
+        # `doc_id` 1. An item's id must be the original index, so we undo the renumbering.
         selected_indexes = sorted(set(self.request_build_options.get("samples") or ()))
         requests_by_item = defaultdict(list)
         for request in self.task.instances:
@@ -316,10 +317,10 @@ class BuiltinTaskRecording:
             return f"it has repeats: {self.repeats}, but ranking options draws no samples"
         return None
 
-    def _problem_with_requests(self, requests_by_item: list[list[Instance]]) -> str | None:
+    def _problem_with_requests(self, requests_of_each_item: list[list[Instance]]) -> str | None:
         """Return why the requests that the task built cannot be recorded, or None."""
         request_types = {request.request_type for request in self.task.instances}
-        has_several_per_item = any(len(requests) > 1 for requests in requests_by_item)
+        has_several_per_item = any(len(requests) > 1 for requests in requests_of_each_item)
         if not self.generates_answers:
             if request_types == {"loglikelihood"} and has_several_per_item:
                 return None

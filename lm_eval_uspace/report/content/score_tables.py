@@ -73,7 +73,8 @@ class _ColumnBuilder:
             remarks[name] = f"(equals {score_title(earlier_name)})"
         for name in fitted_names(self.scope.cells):
             remarks[name] = NEEDS_LABELS
-        # The score `disagreement` compares several answers to the same question.
+        # The score `disagreement` compares several answers to the same question. `costly_scores`
+        # lists the scores that need further passes or samples.
         if any(DISAGREEMENT in cell.info.costly_scores for cell in self.scope.cells):
             remarks[DISAGREEMENT] = "(needs further samples)"
         for name in self.scope.constant_scores:
@@ -104,7 +105,8 @@ class _ColumnBuilder:
         wrong one. If that leaves out some answers, a further column says how many were used.
         """
         columns = self.raw_and_controlled(metric)
-        # `in_bins` is the number of answers in the bins that were used, or None if not counted.
+        # `in_bins` is the number of answers in the usable bins, or None if they were not counted.
+        # A count of 0 is no reason to add the column, since that score has no controlled value.
         counts = [estimate.in_bins or 0 for estimate in self._estimates(f"{metric}_lc")]
         if any(0 < count < self.scope.n_scored for count in counts):
             entries = [TableEntry(f"{count:,}") for count in counts]
@@ -234,7 +236,7 @@ def _from_columns(title: str, columns: list[_Column], caption: str) -> ReportTab
 def _has_paper_rule(cell: ScoredCell) -> bool:
     """Return whether a cell's verdicts come from the paper's grading rule."""
     if cell.info.rule:
-        # `rule_in_use` is "labels" instead of the rule's name if the cell has any label.
+        # `rule_in_use` equals `rule`, except that it is "labels" if the cell uses people's labels.
         return cell.info.rule_in_use == PAPER_RULE
     # A cell without a rule is from a score table. A user's table is a single file. A folder holds
     # the score files of the paper's authors, whose verdicts come from the paper's rule.
@@ -258,7 +260,8 @@ def _caption(scope: Scope) -> str:
         )
     # `scope.scores` holds only the scores that every model and task in the scope has.
     omitted = [name for name in score_names(scope.cells) if name not in scope.scores]
-    if omitted and scope.show is None:  # `show` is None unless `--show` chose the rows.
+    user_chose_rows = scope.show is not None  # The user chooses rows with `--show`.
+    if omitted and not user_chose_rows:
         sentences.append(f"Not every model and task has {join_titles(omitted)}.")
     if scope.lacks_many_answers:
         sentences.append(f"These results may be biased: {describe_lacking_answers(scope.cells)}.")
@@ -270,6 +273,6 @@ def _caption(scope: Scope) -> str:
         )
     if scope.why_set_apart:  # It is set only for a task that is excluded from the averages.
         sentences.append(f"Left out of the averages: {scope.why_set_apart}.")
-    sentences += scope.remarks
+    sentences += scope.remarks  # Caveats about the average, such as that tasks have unequal seeds.
     sentences += omitted_row_sentences(scope)
     return " ".join(sentences)

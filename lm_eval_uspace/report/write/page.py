@@ -42,7 +42,7 @@ def html_page(document: Document, answers: Json, plot_files: PlotFiles) -> str:
     environment.filters["base64"] = _base64
     environment.filters["percent"] = percent
     environment.filters["linked"] = _TermLinker(document.terms)
-    environment.tests["nan"] = math.isnan
+    environment.tests["nan"] = math.isnan  # Lets a template write `if value is nan`.
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # Compact JSON.
     script = "".join(map(_read_template, ["viewer.js", "folds.js", "answers.js"]))
     return environment.from_string(_read_template("report.html")).render(
@@ -63,11 +63,11 @@ class _TermLinker:
     """A Jinja filter that escapes text, and turns each glossary term in it into a button."""
 
     def __init__(self, terms: Mapping[str, GlossaryTerm]) -> None:
-        # Our terms define the registered scores and the metrics.
+        # The definitions of registered scores and of metrics. `terms` may have others too.
         our_terms = set(glossary.score_terms().values()) | set(glossary.METRIC_TERMS.values())
         self.term_numbers: dict[str, int] = {}
-        # A user's score may be called "a" or "score", so only our terms are linked within a longer
-        # text. Any other term is linked only if its name is the whole text.
+        # The names that are linked even within a sentence: only those of `our_terms`. A user's
+        # score may be called "a" or "score", so any other name is linked only if it stands alone.
         inline_names = []
         # A term's number is its place in `terms`, and gives the id of its definition on the page.
         for number, term in enumerate(terms.values()):

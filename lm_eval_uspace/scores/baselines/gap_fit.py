@@ -51,8 +51,8 @@ def assign_folds(labels: Sequence[bool | None], draws: Sequence[int]) -> Indices
         labels: Whether each item is wrong, or None if that is unknown.
         draws: A random number for each item, which shuffles the items with the same label.
     """
-    # The items are sorted by label, and dealt out to the folds in turn like cards. `str` makes
-    # None comparable with the booleans.
+    # Sort the items by label, and assign them to the folds 0, 1, 2, ... in rotation. `str` is
+    # needed because Python cannot sort None together with booleans.
     order = sorted(range(len(labels)), key=lambda index: (str(labels[index]), draws[index]))
     position_in_order = np.argsort(order)  # This inverts `order`: each item's place in it.
     return position_in_order % N_FOLDS
@@ -96,7 +96,8 @@ def fit_and_score(
     for labelled_states, states_to_score in layers:
         for index, split in enumerate(splits):
             train_states = labelled_states[split.train]
-            gap_slots = range(1, train_states.shape[1])  # Slot 0 is the ordinary state.
+            # On axis 1, slot 0 is the ordinary state, and each further slot is one pair's gap.
+            gap_slots = range(1, train_states.shape[1])
             components = [first_component(train_states[:, slot]) for slot in gap_slots]
             directions = np.stack(components, axis=1)  # [d, pairs]
             train_features[index].append(train_states[:, 0] @ directions)
@@ -131,7 +132,8 @@ def _regress_on_best_layers(train: Doubles, wrong: Labels, test: Doubles) -> Dou
     best_train = train[:, best_layers, pairs]  # [items, pairs]
     best_test = test[:, best_layers, pairs]
 
-    # The intercept is not penalised, so centring changes only how well the solver converges.
+    # Centring helps the solver converge. It does not change the optimal scores, because the
+    # intercept absorbs the shift and is not penalised.
     centre = best_train.mean(axis=0)
     # The penalty is scikit-learn's default, C=1. `tol` and `max_iter` let the solver converge.
     regression = LogisticRegression(tol=1e-8, max_iter=10_000)

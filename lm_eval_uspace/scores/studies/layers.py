@@ -47,10 +47,11 @@ class LayerStudy(ScoringMethod):
         scoring.model_args["lens"] = "fit"
         self.recorder = scoring.recorder
         architecture = self.recorder.spec.architecture
-        # Without a block number, `readout_block` gives the block that the U-Space paper reads.
-        # With one, it checks the number against the model.
+        # Given None, `readout_block` returns the default: the block that the U-Space paper reads.
         self.papers_block = architecture.readout_block(None)
+        # `options.blocks` holds the blocks that the user named on the command line, if any.
         requested = self.options.blocks or self._default_blocks(len(architecture.blocks))
+        # Given a number, `readout_block` checks that it suits the model.
         self.blocks = sorted({architecture.readout_block(block) for block in requested})
 
     def _default_blocks(self, n_blocks: int) -> list[int]:
@@ -159,7 +160,7 @@ class LayerStudy(ScoringMethod):
             # The model reads the batch a chunk of positions at a time. After each chunk, the states
             # of the sequences that end within it are copied out.
             for chunk in passes.chunks(batch):
-                _batch_size, chunk_width = chunk.output_mask.shape
+                chunk_width = chunk.output_mask.shape[1]  # The mask is [batch, positions].
                 columns = last_positions - chunk.start  # Counted from the chunk's first position.
                 ends_in_chunk = (columns >= 0) & (columns < chunk_width)
                 rows = ends_in_chunk.nonzero().flatten()  # The indices of those sequences.

@@ -6,8 +6,8 @@ from typing import Any
 def as_json(value: Any) -> Any:
     """Convert the `openai` library's pydantic objects to dicts, and leave anything else as it is.
 
-    pydantic's own `model_dump` does the same, but is slow here: each generated token has a
-    list `top_logprobs` of its 20 likeliest alternatives, and each alternative is an object.
+    pydantic's `model_dump` does the same, but is slow on a response with so many objects: each
+    generated token has one for each of its 20 likeliest alternatives, in the list `top_logprobs`.
     """
     if _is_pydantic(value):
         return {name: as_json(field) for name, field in _fields(value).items()}
@@ -25,6 +25,7 @@ def _token_entry_as_json(entry: Any) -> dict[str, Any]:
 
     An alternative contains no nested pydantic objects, so `vars` converts it without recursion.
     """
+    # `top_logprobs` is None if the server sent no alternatives.
     alternatives = [vars(alternative) for alternative in entry.top_logprobs or ()]
     return _fields(entry) | {"top_logprobs": alternatives}
 
@@ -35,6 +36,6 @@ def _is_pydantic(value: object) -> bool:
     return hasattr(value, "model_extra")
 
 
-def _fields(model: Any) -> dict[str, Any]:
+def _fields(value: Any) -> dict[str, Any]:
     """Return a pydantic object's fields, including undeclared ones like `reasoning_content`."""
-    return vars(model) | (model.model_extra or {})
+    return vars(value) | (value.model_extra or {})
