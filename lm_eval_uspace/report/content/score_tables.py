@@ -73,8 +73,8 @@ class _ColumnBuilder:
             remarks[name] = f"(equals {score_title(earlier_name)})"
         for name in fitted_names(self.scope.cells):
             remarks[name] = NEEDS_LABELS
-        # The score `disagreement` compares several answers to the same question. `costly_scores`
-        # lists the scores that need further passes or samples.
+        # Our score `disagreement` compares several answers to the same question. A user's unrelated
+        # column can have the same name, but is then not among the `costly_scores`.
         if any(DISAGREEMENT in cell.info.costly_scores for cell in self.scope.cells):
             remarks[DISAGREEMENT] = "(needs further samples)"
         for name in self.scope.constant_scores:
