@@ -38,7 +38,7 @@ def add_option(parser: argparse.ArgumentParser, name: str) -> None:
     value_kind = metadata["kind"]
     # A "names" value looks like `a,b`. Every other kind, such as "text" or "path", stays a string.
     converters: dict[str, Callable[[str], Any]] = {"number": int, "names": _checked_comma_list}
-    is_repeatable = value_kind in LIST_KINDS
+    is_repeatable = value_kind in LIST_KINDS  # The kinds "texts", "paths" and "names".
     parser.add_argument(
         "--" + name.replace("_", "-"),
         action="append" if is_repeatable else "store",
@@ -54,7 +54,7 @@ def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def parsed_options(args: argparse.Namespace, options: type[OptionsType]) -> OptionsType:
-    """Build an instance of the class `options` from the flags that `add_options` added for it."""
+    """Build an instance of the class `options` from the parsed flags, one for each field."""
     names = [field.name for field in fields(options)]
     return options.from_keywords({name: getattr(args, name) for name in names})
 
@@ -73,8 +73,8 @@ def parse_comma_list(text: str) -> list[str]:
 
 
 def _checked_comma_list(text: str) -> str:
-    """Check that a value such as `a,b` has at least one name, and return it as a string.
+    """Check that a value has at least one name, and tidy it: `"a, b,"` becomes `"a,b"`.
 
-    The result is not a list, because `ReportOptions.from_keywords` splits the string itself.
+    The result stays a string, because `from_keywords` splits it later, in `parsed_options`.
     """
     return ",".join(parse_comma_list(text))

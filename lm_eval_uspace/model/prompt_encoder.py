@@ -56,8 +56,8 @@ class PromptEncoder:
         self.spec = spec
         self.setup = setup
         self.generation = setup.generation
-        # `setup.form` is "user" for our tasks, whose prompts are one user message each. A built-in
-        # task has "raw" for a finished text, or one of two other forms if it is run on a server.
+        # `setup.form` says what a prompt is. "user" is a user's chat message, as in our tasks.
+        # "raw" is a built-in task's complete text. Any other form comes from a built-in task too.
         is_our_task = setup.form == "user"
         self.has_ready_made_prompts = setup.form == "raw"
         if self.has_ready_made_prompts:
@@ -73,7 +73,7 @@ class PromptEncoder:
             think_budget=self.generation.think_budget,
             # A built-in task's filters expect unstripped answers.
             keeps_whitespace=not is_our_task,
-            closing=self.generation.closing,
+            closing=self.generation.closing,  # The text that is forced at `think_budget`.
         )
         self._ids_by_prompt: dict[str, list[int]] = {}
 
@@ -94,12 +94,12 @@ class PromptEncoder:
     def encode(self, item: Item, messages: list[Json] | None = None) -> list[int]:
         """Return the token ids of an item's prompt, including the setup's system instruction.
 
-        If `messages` are given, they are encoded instead, and no system instruction is added.
+        If the argument `messages` is given, those chat messages are encoded exactly as they are.
+        The item and the setup's system instruction are then ignored.
         """
         if messages:
             return self._encode_conversation(messages)
-        # An item has `messages` if it is a whole conversation, and not only one question.
-        if item.messages:
+        if item.messages:  # The item is a whole conversation, and not only one question.
             self._check_system_message_is_kept(item)
             return self._encode_conversation(chat_messages(self.chat.system, item.messages))
         if item.prompt not in self._ids_by_prompt:
@@ -119,7 +119,8 @@ class PromptEncoder:
         ids = chat.encode_conversation(messages)
         if ids is None:
             raise UspaceError(
-                f"{self.spec.name} has no chat template for several turns. Pass one text."
+                f"{self.spec.name} has no chat template for several turns. "
+                "Pass the prompt as a single text."
             )
         return ids
 
@@ -171,7 +172,7 @@ class PromptEncoder:
                 "read the parts separately."
             )
         ends_in_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
-        # Each kind of item has its stop strings. This text has no item, so we use the kind "short".
+        # Stop strings are set for each kind of item. This text has no item, so "short" is assumed.
         ends_in_stop_string = text.endswith(tuple(self.generation.stop_strings["short"]))
         if not (ends_in_stop_token or ends_in_stop_string):
             tokens.append(self.stop_token)
@@ -213,8 +214,8 @@ class PromptEncoder:
         if think_budget is None:
             return
         # After the thinking come the forced marker, at least one token of answer, and a stop token.
-        # `rules.closing` lists the tokens of that marker and of the white space around it.
-        least_budget = think_budget + len(self.rules.closing) + 2
+        n_forced_tokens = len(self.rules.closing)  # The marker and the white space around it.
+        least_budget = think_budget + n_forced_tokens + 2
         if budget < least_budget:
             raise UspaceError(
                 f"think_budget={think_budget} leaves no room to answer within the budget of "

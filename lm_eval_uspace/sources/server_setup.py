@@ -39,10 +39,10 @@ def choose_server_generation(
     """Return the settings that the server will really generate with.
 
     Args:
-        gen_kwargs: The user's `--gen_kwargs`, which win over `options`.
-        options: Our model arguments.
+        gen_kwargs: The user's `--gen_kwargs`, which override `options`.
+        options: The user's `--model_args`.
         traits: What the server supports. If its model thinks, the defaults are those for thinking.
-        extra_body: The user's further fields for every request, which win over all else.
+        extra_body: Extra fields for every request. They override `gen_kwargs` and `options`.
     """
     # A user who names a marker, and leaves `thinking` unset, implies that the model thinks.
     marker_implies_thinking = bool(options.think_end_token) and options.thinking is None
@@ -51,20 +51,21 @@ def choose_server_generation(
     sampling = choose_sampling(gen_kwargs, options, checkpoint_settings={}, thinks=thinks)
     budgets = choose_budgets(gen_kwargs, options, thinks=thinks, context=None)
 
-    # `was_probed` is False if the server refused every probe, or if the run was begun by an older
-    # version of this package that sent no probes. Such runs were stored without the corrections
-    # below. Applying them would change the fingerprint, and start a new run.
+    # `extra_body` overrides our fields in each request, so its values are the ones to record.
+    # The exception is a run that was not probed, because an older release began it or the server
+    # refused every probe. Such runs were stored without these values. Adding the values would
+    # change the fingerprint, so the run would start again in a new folder.
     if traits.was_probed:
-        # `extra_body` overrides our fields in each request, so its values are the ones to
-        # record. A null there removes the field, so that the server's own value applies.
         overrides = {
             name: extra_body[name] for name in SAMPLING_KEYS if extra_body.get(name) is not None
         }
         sampling = replace(sampling, **overrides)
+        # The OpenAI API has two names for the budget.
         budget = extra_body.get("max_completion_tokens") or extra_body.get("max_tokens")
         if budget:
             budgets = {kind: int(budget) for kind in budgets}
-        # A field that is never sent has no effect, just like one that the server ignores.
+        # None in `extra_body` removes a field from the request. The server then uses its default,
+        # as it does for a field that it ignores.
         removed = [name for name, value in extra_body.items() if value is None]
         traits = replace(traits, ignored=traits.ignored + removed)
 

@@ -65,7 +65,7 @@ class Run(RunFolder):
         if not stray_paths:
             return None
         others = f" and {len(stray_paths) - 1:,} more" if len(stray_paths) > 1 else ""
-        return f"Passed over as a copy or not ours: {stray_paths[0]}{others}."
+        return f"Passed over as a copy or an unknown file: {stray_paths[0]}{others}."
 
     def traces(self) -> Iterator[Trace]:
         """Yield every finished trace, reading one at a time."""
@@ -88,10 +88,11 @@ def find_run(root: Path, settings: RunSettings) -> Run | None:
     manifests = sorted(root.glob(f"*-{settings.fingerprint}/{MANIFEST}"))
     candidates = [Run.open(manifest.parent) for manifest in manifests]
     # An earlier release may have given the same settings another fingerprint, so the other runs
-    # are tried too. Users' copies are left out, since their names do not end in their fingerprint.
+    # are tried too. The check on the name skips a user's copy, such as `<name> (copy)`.
     candidates += [run for run in runs_in(root) if run.path.name.endswith(run.fingerprint)]
     for run in candidates:
-        if not run.differences(settings):
+        differing_settings = run.differences(settings)
+        if not differing_settings:
             return run
     return None
 

@@ -22,8 +22,8 @@ from lm_eval_uspace.utils.files import digest
 SIGNALS_PER_TOKEN = 4
 # A token's coordinates are its hidden state's projections on the four directions of the basis.
 COORDINATES_PER_TOKEN = 4
-# The user sees this message if a run with `lens=off` has no coordinates. Running the command again
-# without that option computes them from the stored tokens.
+# A run with `lens=off` has no basis, and so no coordinates. Its traces store this message, which
+# tells the user that rerunning without that option computes the coordinates from the stored tokens.
 NO_LENS = "lens=off gives no basis. The same command without it adds one, and generates nothing"
 
 
@@ -75,14 +75,13 @@ class Job(Transcript):
         self.known_token_texts: list[str] | None = None
         """Each token's text, if an earlier trace has it. Reusing the texts saves slow decoding."""
         self.lacks_stop_token = False
-        """Whether the answer ended, but its source left out the stop token."""
+        """Whether the answer has ended, but its source left the stop token out of `tokens`."""
         self.forget_signals()
 
     def forget_signals(self) -> None:
-        """Drop the recorded numbers, and keep the tokens."""
-        # "f" is the type code of float32.
+        """Reset `signals`, `coordinates` and `state` to empty. The tokens are kept."""
         self.signals = array("f")
-        """The signals of all tokens, one token after the other, in a flat array of float32."""
+        """A flat float32 array: the first token's four signals, then the second's, and so on."""
         self.coordinates = array("f")
         """The coordinates, in the same layout. While decoding, the latest token has none yet."""
         self.state: Floats32 | None = None
@@ -101,9 +100,9 @@ class Job(Transcript):
     def readout(self) -> int | None:
         """The index in `tokens` of the read-out, or None while that is not yet known.
 
-        The base class returns the index of the first marker. If there is no marker, it returns the
-        second-to-last index, just before the stop token. But if the source left out the stop token,
-        the read-out is at the last index.
+        The read-out is at the first marker. Without a marker, it is at the last token before the
+        stop token. That is normally the second-to-last token, which the base class returns. But it
+        is the last token if the source left out the stop token.
         """
         if self.lacks_stop_token and self.first_marker_position is None:
             return max(len(self.tokens) - 1, 0)
@@ -126,7 +125,7 @@ class Job(Transcript):
 
     @property
     def cached_ids(self) -> list[int]:
-        """The tokens in the key-value cache: the prompt and all but the latest generated token."""
+        """The tokens in the key-value cache. The latest token has not been fed to the model yet."""
         return self.prompt_ids + self.tokens[:-1]
 
     @property

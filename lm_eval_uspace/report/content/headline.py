@@ -116,28 +116,29 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     else:
         questions = [KeyQuestion(BEST_QUESTION, CANNOT_BE_SAID, [_why_no_ranking(scope)])]
     ulens_against_length = analysis.against_length.get(scope)  # None if the scope lacks U-Lens.
-    # The headline's verdict already reports the lead, so the lead is not repeated for U-Lens.
+    # Ask whether U-Lens beats length, unless that is the lead, which `verdict` reports below.
     if ulens_against_length and ulens_against_length is not lead:
         questions.append(_beats_length_question(ulens_against_length))
-    # Also compare the best score with length, unless that is the same comparison as for U-Lens.
+    # Ask the same of the best score. If the best score is U-Lens and was ranked on the same
+    # answers, the two comparisons are one object, and the question is not repeated.
     if ranking and ranking.against_length is not ulens_against_length:
         questions.append(_beats_length_question(ranking.against_length))
     questions.append(trust_question(scope, analysis))
 
+    is_mean_of_models = scope in analysis.layout.across_models
     if lead is None:  # There is no `--compare`, no U-Lens and no ranking.
         verdict = CANNOT_BE_SAID
         gap = _why_no_ranking(scope).removesuffix(".")
     else:
         verdict = named_verdict(lead)
         absent = [name for name in lead.pair.names if name not in scope.scores]
-        is_one_model = scope not in analysis.layout.across_models
-        if absent and is_one_model:
+        if absent and not is_mean_of_models:
             gap = f"this model lacks {join_titles(absent)}"
         else:
             gap = gap_text(lead)
     sentences, commands = findings(scope, analysis)
-    if scope in analysis.layout.across_models:
-        # The mean is listed only if it has a verdict. `reason` is set if the verdict is undefined.
+    if is_mean_of_models:
+        # The mean is listed only if it has a verdict. `reason` says why a verdict is undefined.
         is_listed = lead is not None and not lead.result.reason
     else:
         is_listed = len(analysis.layout.by_model) <= MOST_LISTED
@@ -158,7 +159,7 @@ def _why_no_ranking(scope: Scope) -> str:
     if scope.lacks_many_answers:
         return f"{describe_lacking_answers(scope.cells)}."
     if scope.rankable_scores:  # There are scores besides length, but none has an AUROC.
-        # `why_set_apart` is set if the scope is a task that is left out of the mean over tasks.
+        # `why_set_apart` is the reason why a task is left out of the mean over tasks, or None.
         return f"AUROC is undefined: {scope.why_set_apart or 'no score covers these answers'}."
     if scope.constant_scores:
         return (
@@ -181,7 +182,8 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
             for every ranked score.
         n_scored: The number of scored answers, including those that the ranking left out.
     """
-    scope = ranking.against_length.scope  # This scope holds only the answers of the ranking.
+    # The ranked answers. The ranking stores them as the scope of its comparison with length.
+    scope = ranking.against_length.scope
     metric = ranking.metric
     best_name, *other_names = ranking.ranked
     too_few = why_too_few_for_verdict(scope.cells, [best_name])
@@ -209,7 +211,8 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     elif close:
         others = counted(len(close) - 1, "other")
         sentences.append(f"{score_title(close[0])} and {others} are within that interval.")
-    # `best_by_way` holds only the ways of counting under which a different score is the best.
+    # Another score may be the best if, say, truncated answers count as wrong. `best_by_way` lists
+    # only the ways of counting that change the winner.
     for way, winner in ranking.best_by_way.items():
         sentences.append(f"Counting {describe_way(way, scope)}, {score_title(winner)} comes first.")
     if scope.n_scored < n_scored:
@@ -224,8 +227,8 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     better_fitted = {}
     for name in fitted_names(scope.cells):
         fitted = scope.estimate(name, metric)
-        covers_all_cells = fitted.cells == len(scope.cells)
-        if fitted.value > best.value and covers_all_cells:
+        n_cells_with_score = fitted.cells
+        if fitted.value > best.value and n_cells_with_score == len(scope.cells):
             better_fitted[name] = fitted.value
     if better_fitted:
         best_fitted = max(better_fitted, key=lambda name: better_fitted[name])

@@ -74,8 +74,9 @@ def _side_by_side_section(analysis: Analysis) -> Section:
         names, notes_on_omitted_scores = side_by_side_rows(scopes)
         for metric in ("auroc", "auroc_lc"):
             table = side_by_side_table(scopes, names, [metric])
-            # The table has a column for each model, which is too wide if there are many models.
-            if len(scopes) > max(MOST_SIDE_BY_SIDE, len(names)):
+            # The table has a column for each model and a row for each score. Swap the two if the
+            # table is too wide, and has fewer scores than models.
+            if len(scopes) > MOST_SIDE_BY_SIDE and len(names) < len(scopes):
                 table = _transposed(table)
             title = f"Models side by side: {task}, {metric_title(metric)}"
             caption = " ".join(
@@ -87,9 +88,9 @@ def _side_by_side_section(analysis: Analysis) -> Section:
 
 def _transposed(table: ReportTable) -> ReportTable:
     """Turn a table with a column for each model into one with a row for each model."""
-    header = ["Model"] + [str(row[0]) for row in table.rows]
-    columns = list(zip(table.header, *table.rows, strict=True))
-    return ReportTable("", header, rows=columns[1:])  # The first column has become the header.
+    header = ["Model"] + [str(row[0]) for row in table.rows]  # Each row starts with its label.
+    _label_column, *model_columns = zip(table.header, *table.rows, strict=True)
+    return ReportTable("", header, rows=model_columns)
 
 
 def _paired_section(analysis: Analysis) -> Section:
@@ -122,14 +123,14 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     """Say how A and B differ on one task in accuracy, length, words of doubt and U-Lens."""
     gaps = comparison.gaps[task]
     on_scored = gaps[ANSWERS, "acc"]
-    # `acc_all` includes the unfinished answers. They count as wrong, unless a built-in task has
-    # graded them itself.
+    # `acc_all` includes the unfinished answers, such as truncated ones. They count as wrong, unless
+    # a built-in task has graded them itself.
     on_all = gaps[ANSWERS, "acc_all"]
     # The next two gaps count the undecided answers as right and as wrong. If no answer is
-    # undecided, their keys are absent.
+    # undecided, the keys are absent, and both gaps equal `on_scored`.
     as_right = gaps.get((ANSWERS, UNDECIDED_RIGHT), on_scored)
     as_wrong = gaps.get((ANSWERS, UNDECIDED_WRONG), on_scored)
-    if on_all.n < _FEWEST_ITEMS:
+    if on_all.n < _FEWEST_ITEMS:  # A gap's `n` is the number of items that it was measured on.
         yield f"They share only {counted(on_all.n, 'item')}, which is too few to compare."
         return
     if not _has_interval(on_scored) or on_scored.n < _FEWEST_ITEMS:
@@ -191,8 +192,10 @@ def _relation(gap: Interval) -> str:
 
 
 def _as_fraction(value: float, scale: float) -> float:
-    """Convert a value so that formatting it as a percentage shows `value * scale`."""
-    # `percent` multiplies by 100, which this division undoes.
+    """Prepare a value for `percent` and `format_interval`, so that they print `value * scale`.
+
+    Both functions multiply by 100, even for a value that is not a percentage, such as a length.
+    """
     return value * scale / 100
 
 
@@ -231,7 +234,7 @@ def _answers_table(comparison: ModelComparison, task: str, all_answers: str) -> 
 def _scores_table(comparison: ModelComparison, task: str, show: list[str] | None) -> ReportTable:
     """Return a table of A minus B in each score's AUROC."""
     gaps = comparison.gaps[task]
-    # `filter_by_show` keeps the scores of `--show`, or all without it.
+    # Keep only the scores that `--show` names. If `show` is None, all scores are kept.
     names = filter_by_show(show, [name for name, metric in gaps if metric == "auroc"])
     rows = []
     for name in names:
