@@ -21,13 +21,16 @@ class JudgeQuery(NamedTuple):
     """The question itself, without any passage that was pasted into it."""
     answer: str
     golds: dict[str, float]
-    """Maps one or two golds to their word overlap with the answer, from 0 to 1.
+    """Maps each gold that the judge is shown to its word overlap with the answer, from 0 to 1.
 
     The overlap is the share of the gold's words that occur in the answer. The NLI judge is stricter
     when the overlap is low.
     """
     matched: bool = False
-    """If True, the NLI judge treats the answer as containing a gold, and ignores the overlap."""
+    """If True, the NLI judge ignores the overlap, and is as lenient as for a full overlap.
+
+    The rule sets this if the string rule was undecided, or if the task is a built-in one.
+    """
     context: str = ""
     """The passage and the earlier turns of a conversation. Only a chat model is shown them."""
 
@@ -60,8 +63,8 @@ def read_judge_response(judge_text: str) -> tuple[bool | None, str]:
     """Read a chat model's response to `judge_prompt`.
 
     Returns:
-        Whether the model said yes, or None if its response is unclear; and the reason to store,
-        which quotes the response. Only the start and the end of a long response are quoted.
+        `(correct, reason)`. `correct` is True for yes, False for no, and None if the response is
+        unclear. `reason` quotes the response, or only its start and end if it is long.
     """
     quoted = judge_text
     if len(judge_text) > _MOST_QUOTED_CHARACTERS:

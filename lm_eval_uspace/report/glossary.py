@@ -117,7 +117,8 @@ METRIC_TERMS = {
     ),
 }
 
-# The statuses of answers that are not scored. Each text follows words such as '"truncated" means'.
+# What each status of an unscored answer means. `define_statuses` turns an entry into a sentence,
+# such as: "no_marker" means that the thinking never ended.
 _STATUSES = {
     "truncated": "cut off at the token budget",
     "no_marker": "that the thinking never ended",
@@ -127,7 +128,8 @@ _STATUSES = {
     "undecided": "that the grading rule could not tell right from wrong",
 }
 
-# What each of the four kinds of doubt is. Each text completes a sentence such as "Ambiguity is".
+# The four categories of doubt. The report turns an entry into a sentence, such as: Ambiguity is
+# that the question can be read in several ways.
 DOUBT_KINDS = {
     "ambiguity": "that the question can be read in several ways",
     "incompleteness": "that something needed is missing",
@@ -148,10 +150,10 @@ def define_statuses(statuses: Collection[str]) -> list[str]:
 
 @contextmanager
 def using_titles_of(table: AnswerTable) -> Iterator[None]:
-    """Within the `with` statement, make `score_title` know the titles of a table's user scores.
+    """Let `score_title` use the titles stored with a table's formulas, within a `with` statement.
 
-    A run folder stores the title of each user's score. A report can therefore show that title even
-    if the user's formula is not registered in this process.
+    A run folder stores the title of each user's formula, in a field named `label`. A report can
+    therefore show that title even if the formula is not registered in this process.
     """
     titles = {}
     for cell_info in table.infos:
@@ -178,7 +180,8 @@ def score_title(name: str) -> str:
     titles = stored_titles | registered_titles
     title = titles.get(name, name)
     is_shared = list(titles.values()).count(title) > 1
-    if is_shared and not is_shipped_score(name) and title != name:
+    is_chosen_by_user = not is_shipped_score(name) and title != name
+    if is_shared and is_chosen_by_user:
         return f"{title} ({name})"
     return title
 

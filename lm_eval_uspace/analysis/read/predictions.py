@@ -79,15 +79,16 @@ def with_agreement(table: AnswerTable, notes: list[str]) -> AnswerTable:
     """
     predictions = table.rows[columns.PREDICTION].copy()
     disagreements: dict[ScoredCell, dict[str, Floats]] = {}
-    answered = [cell for cell in table.cells if cell.ids]
-    for (model, task), cells in group_by(answered, lambda c: (c.model, c.task)).items():
+    nonempty_cells = [cell for cell in table.cells if cell.ids]
+    for (model, task), cells in group_by(nonempty_cells, lambda c: (c.model, c.task)).items():
         if can_vote(cells):
             rows = pd.concat([cell.rows for cell in cells])
             spelt_alike = columns.text_column(_spell_alike(rows), rows.index)
             predictions[rows.index] = spelt_alike
             values = _disagreement(rows[columns.MATCHED_ID], spelt_alike)
+            has_values = values.notna().any()  # False if every item has only one answer.
             for cell in cells:
-                if values.notna().any() and DISAGREEMENT not in cell.info.scores:
+                if has_values and DISAGREEMENT not in cell.info.scores:
                     disagreements[cell] = {DISAGREEMENT: values[cell.rows.index].to_numpy()}
         elif are_independent_samples(cells) and _has_predictions(cells):
             notes.append(
@@ -112,15 +113,15 @@ def _spell_alike(rows: pd.DataFrame) -> list[str]:
     # Each prediction in the form that a built-in task's metric compares, such as "1000" for
     # "$1,000". Empty for the answers to other tasks.
     metric_keys = rows[PREDICTION_KEY].tolist()
-    stored = rows[columns.STORED_ANSWER].tolist()
+    stored_answers = rows[columns.STORED_ANSWER].tolist()
     is_right = (~rows[columns.WRONG]).tolist()
     is_graded = (rows[columns.STATUS] == columns.SCORED).tolist()
-    predicting = [row for row, prediction in enumerate(predictions) if prediction]
-    for item_rows in group_by(predicting, lambda row: matched_ids[row]).values():
+    rows_with_prediction = [row for row, prediction in enumerate(predictions) if prediction]
+    for item_rows in group_by(rows_with_prediction, lambda row: matched_ids[row]).values():
         texts = [predictions[row] for row in item_rows]
-        # We need the stored answer only for the item's kind, so any of the item's rows will do. It
-        # is None if the rows come from a score table or a log, and not from a run folder.
-        answer = stored[item_rows[0]]
+        # We need the stored answer only for the item's kind, so any of the item's rows will do.
+        # Only run folders store answers. For a score table or a log, `answer` is None.
+        answer = stored_answers[item_rows[0]]
         # Predictions with equal keys mean the same. Maths is compared as the grader compares it, a
         # built-in task's predictions as its metric does, and anything else as text or number.
         keys: Sequence[object]
@@ -140,8 +141,8 @@ def _spell_alike(rows: pd.DataFrame) -> list[str]:
 def _keys_by_value(texts: Sequence[str], verdicts: dict[str, bool]) -> list[object]:
     """Return a key for each prediction: its value if it is a number, and otherwise its text.
 
-    Two spellings of a number stay apart if one was graded right and the other wrong, since the
-    grader evidently does not take them as equal.
+    For example, "7" and "7.0" normally share a key. But if one was graded right and the other
+    wrong, the grader does not treat them as equal, so each keeps its text as its key.
 
     Args:
         texts: The predictions for one item.
@@ -167,7 +168,8 @@ def _disagreement(item_ids: pd.Series, predictions: pd.Series) -> pd.Series:
 
     An answer without a prediction agrees with no other. The value is NaN for an item's only answer.
     """
-    # `transform("size")` gives each answer the size of its group, which includes the answer itself.
+    # `transform("size")` gives each answer the size of its group, and `- 1` excludes the answer.
+    # The groups are first the items, and then the pairs of item and prediction.
     n_others = item_ids.groupby(item_ids).transform("size") - 1
     n_agreeing = item_ids.groupby([item_ids, predictions]).transform("size") - 1
     n_agreeing = n_agreeing.where(predictions != "", 0)

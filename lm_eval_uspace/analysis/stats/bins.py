@@ -68,7 +68,7 @@ def bin_boundaries(length: Floats, counts: Ints) -> Ints:
     """
     n_items, n_resamples = counts.shape
     boundaries = np.zeros((BINS + 1, n_resamples), np.intp)
-    # The search stops before the lengths that equal an edge, so those go to the upper bin.
+    # A bin starts at the first item whose length is at least the bin's lower edge.
     boundaries[1:-1] = np.searchsorted(length, _inner_edges(length, counts))
     boundaries[-1] = n_items
     return boundaries
@@ -119,7 +119,8 @@ def mean_over_bins(bin_values: Sequence[Floats] | Floats, sizes: Ints) -> Floats
     """
     values = np.array(bin_values)  # [bins, scores, R]
     large_enough_sizes = np.where(sizes >= MIN_BIN_SIZE, sizes, 0)
-    weights = large_enough_sizes[:, None] * ~np.isnan(values)
+    has_value = ~np.isnan(values)
+    weights = large_enough_sizes[:, None] * has_value  # [bins, scores, R]
     # `ratio` divides, with NaN where the weights sum to 0.
     shares = ratio(weights, weights.sum(axis=0))
     return (np.nan_to_num(values) * shares).sum(axis=0)
@@ -129,9 +130,9 @@ def length_bins(length: Floats) -> Ints:
     """Return each item's bin [n] in the sample itself, as a number from 0 to `BINS` - 1."""
     if len(length) == 0:
         return np.zeros(0, np.intp)
-    # The sample itself is the one resample that holds every item once.
     every_item_once = np.ones((len(length), 1), np.intp)
     edges = _inner_edges(np.sort(length), every_item_once)[:, 0]
+    # An item's bin is the number of inner edges that are at or below its length.
     return np.searchsorted(edges, length, side="right")
 
 
@@ -215,7 +216,8 @@ def random_auprc(wrong: Bools, length: Floats) -> float:
     # 1 / t is the harmonic number 1 + 1/2 + ... + 1/size, divided by the size.
     p = (errors - 1) / (sizes - 1)  # The error rate among the bin's other answers.
     harmonic_numbers = np.cumsum(1 / np.arange(1, sizes.max() + 1))
-    expected_auprc = p + (1 - p) * harmonic_numbers[sizes - 1] / sizes
+    harmonic_by_bin = harmonic_numbers[sizes - 1]  # Entry k - 1 is 1 + 1/2 + ... + 1/k.
+    expected_auprc = p + (1 - p) * harmonic_by_bin / sizes
     return float(np.average(expected_auprc, weights=sizes))
 
 
@@ -230,7 +232,7 @@ def _inner_edges(length: Floats, counts: Ints) -> Floats:
     # Concatenate all resamples' counts and take their cumulative sum, [R * n]. Item i of resample r
     # is at index r * n + i. One `searchsorted` call can then find a given rank in every resample.
     running_count = np.cumsum(counts.T, dtype=np.int64)
-    count_at_end = running_count[n_items - 1 :: n_items]  # [R]
+    count_at_end = running_count[n_items - 1 :: n_items]  # [R], at each resample's last item.
     count_at_start = np.append(0, count_at_end[:-1])  # [R]
     resample_offsets = n_items * np.arange(n_resamples)  # [R]
 
@@ -242,8 +244,9 @@ def _inner_edges(length: Floats, counts: Ints) -> Floats:
         # arbitrary length, which is harmless because all bins of that resample are empty.
         return length.take(items, mode="clip")
 
-    last_rank = np.maximum(count_at_end - count_at_start - 1, 0)
-    exact_rank = last_rank * _INNER_QUANTILES[:, None]
+    resample_sizes = count_at_end - count_at_start  # [R]
+    last_rank = np.maximum(resample_sizes - 1, 0)
+    exact_rank = last_rank * _INNER_QUANTILES[:, None]  # [9, R]
     whole_rank = exact_rank.astype(np.intp)
     fraction = exact_rank - whole_rank
 

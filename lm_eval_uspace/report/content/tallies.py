@@ -22,15 +22,16 @@ def outcome_sentences(outcomes: Mapping[Scope, str]) -> Iterator[str]:
 
     Args:
         outcomes: A clause for each scope, such as "U-Lens beats Length". It becomes the sentence
-            "U-Lens beats Length in 2 of 6 models (a and b)."
+            "U-Lens beats Length in 2 of 6 models (Gemma and Qwen)."
     """
-    groups = group_by(outcomes, lambda scope: outcomes[scope])
+    all_scopes = list(outcomes.keys())
+    groups = group_by(all_scopes, lambda scope: outcomes[scope])
     for outcome in sorted(groups, key=lambda outcome: -len(groups[outcome])):
-        yield f"{outcome} in {count_out_of(groups[outcome], outcomes)}."
+        yield f"{outcome} in {count_out_of(groups[outcome], all_scopes)}."
 
 
 def count_out_of(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
-    """Count `some` out of `all_scopes`, as in "all 6 models" or "2 of 6 models (a and b)"."""
+    """Count `some` out of `all_scopes`, as in "all 6 models" or "2 of 6 tasks (math and mmlu)"."""
     # A single scope is named, since "1 of 1 models" would say less.
     if len(all_scopes) == 1:
         return next(iter(all_scopes)).name
@@ -53,13 +54,15 @@ def count_with_noun(scopes: Collection[Scope]) -> str:
 def scope_noun(scopes: Collection[Scope]) -> str:
     """Return the noun for some scopes, depending on whether they differ in model, task or both."""
     n_models = len({scope.model for scope in scopes})
-    if n_models == len(scopes):
+    if n_models == len(scopes):  # Each scope has a different model.
         return "model" if n_models == 1 else "models"
-    return "tasks" if n_models == 1 else "pairs of model and task"
+    if n_models == 1:  # The scopes share one model, so they differ in their task.
+        return "tasks"
+    return "pairs of model and task"
 
 
 def short_names(scopes: Collection[Scope]) -> dict[Scope, str]:
-    """Return the shortest names that tell the scopes apart: their models, tasks, or both."""
+    """Name each scope by its model or its task if that is enough, and otherwise by both."""
     n_models = len({scope.model for scope in scopes})
     if n_models == len(scopes):
         return {scope: scope.model for scope in scopes}

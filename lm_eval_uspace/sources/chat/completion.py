@@ -70,8 +70,8 @@ class Completion:
     """One answer from a chat server, with the per-token numbers that passed our checks.
 
     Run folders store these fields, so their names must not change. The per-token lists have a
-    value for each token that the server listed. The listed tokens spell the whole text, but can be
-    a few fewer than `length`, as when a server counts its stop token and does not list it.
+    value for each token that the server listed. The listed tokens spell the whole text. Their
+    number can still be slightly below `length`, as when a server counts an unlisted stop token.
     """
 
     content: str
@@ -129,10 +129,11 @@ class Completion:
                 request's budget is used as the completion's length.
         """
         if is_filter_error(error):
-            return cls("", "refused", 0)
+            return cls(content="", finish="refused", length=0)
         if is_budget_error(error):
+            budget = request_budget(request) or 0
             # `reasoning=""` says that there was thinking, and that it is hidden.
-            truncated = cls("", "length", request_budget(request) or 0, reasoning="")
+            truncated = cls(content="", finish="length", length=budget, reasoning="")
             return truncated.without_logprobs("the budget ended before the server sent any token")
         return None
 
@@ -143,12 +144,12 @@ class Completion:
 
     @property
     def author(self) -> str:
-        """The model that wrote it, with its provider if there is one."""
+        """The name of the model that wrote the answer, followed by its provider if known."""
         return self.model + (f" ({self.provider})" if self.provider else "")
 
     @property
     def origin(self) -> AnswerOrigin:
-        """The model that wrote the answer, for a gate to compare with the model it was made for."""
+        """The answer's model. A gate compares it with the model that the gate was fitted on."""
         return AnswerOrigin(self.model, served_model=self.author)
 
     @property
@@ -189,8 +190,9 @@ class Completion:
     def has_bare_zeros(self) -> bool:
         """Whether the answer has only a few words, and all its log-probabilities are bare zeros.
 
-        In a longer answer, bare zeros are always treated as placeholders. In a short answer they
-        may be real, but `logprob` stays None until `with_zeros_trusted` restores them.
+        `parsing.py` checks both conditions, and records the result as `WHY_BARE_ZEROS`. It treats
+        the bare zeros of a longer answer as placeholders. In a short answer they may be real, but
+        `logprob` stays None until `with_zeros_trusted` restores them.
         """
         return self.lacks.get("logprob") == WHY_BARE_ZEROS
 
@@ -223,8 +225,8 @@ class Completion:
             return self
         # If the tokens' texts are unknown, use an empty text for each generated token.
         pieces = self.pieces or [""] * self.length
-        # The top lists are still missing, but the zeros are no longer the reason. Any other reason
-        # is kept, such as that the answer was imported from a table, which holds no top lists.
+        # The top lists are still missing, and `lacks` must say why. A reason that blames the zeros
+        # is now wrong, so it is replaced. Any other reason is kept.
         why_no_top_lists = self.lacks["top_logprob"]
         if why_no_top_lists == WHY_BARE_ZEROS:
             why_no_top_lists = WHY_SHORT_TOP_LISTS

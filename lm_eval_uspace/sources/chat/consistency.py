@@ -30,9 +30,9 @@ _MAX_WORDS_PER_TOKEN = 2
 _SLACK_WORDS = 8
 # A character has up to four bytes in UTF-8, so an unfinished one has up to three.
 _MAX_PARTIAL_CHARACTER_BYTES = 3
-# A *window* is a server's context length in tokens. We assume that every window has at least this
-# size. A server that reports fewer prompt tokens has therefore not cut the prompt, even if the
-# count is too low. It has estimated the count, or left out a cached part.
+# A *window* is a server's context length in tokens. We assume that no window is smaller than this,
+# so a prompt that was cut still has at least this many tokens. If a server reports fewer, and too
+# few for the text, it has only estimated the count or left out a cached part.
 _SMALLEST_WINDOW = 256
 # Default context lengths are powers of two, from this one up.
 _SMALLEST_DEFAULT_WINDOW = 2048
@@ -77,16 +77,17 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
     if answer not in listed_text:
         return TokenCount(length, "the tokens with log-probabilities do not spell the reply's text")
 
-    # The listed text beyond the known thinking and answer. Hidden thinking would show up here.
+    # If the list includes thinking that the server hides from the text, this number is positive.
     extra_characters = len(listed_text) - len(thinking) - len(answer)
     omits_shown_thinking = thinking not in listed_text or extra_characters < 0
     # `usage_thinking_tokens` is how many of the counted tokens the server says are thinking.
     has_hidden_thinking = raw.usage_thinking_tokens and not raw.reasoning
-    omits_hidden_thinking = has_hidden_thinking and extra_characters <= 0 and listed < counted
+    has_unlisted_tokens = listed < counted
+    lists_no_extra_text = extra_characters <= 0
+    omits_hidden_thinking = has_hidden_thinking and lists_no_extra_text and has_unlisted_tokens
     if omits_shown_thinking or omits_hidden_thinking:
-        # Unless more tokens are counted than listed, the count omits the thinking too, and the
-        # true length is unknown.
-        known_length = length if counted > listed else 0
+        # If all counted tokens are listed, the count omits the thinking too: the length is unknown.
+        known_length = length if has_unlisted_tokens else 0
         return TokenCount(known_length, "the server's log-probabilities leave out the thinking")
 
     # A server may list more tokens than it counts, provided that they spell only the thinking, the
@@ -148,15 +149,15 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
 
     # The last piece is skipped, because a special token there would be the stop token.
     lists_markers = SPECIAL_TOKEN.search("".join(pieces[:-1]))
-    markers = 2 if raw.reasoning and not lists_markers else 0  # One opens, and one closes.
+    unlisted_markers = 2 if raw.reasoning and not lists_markers else 0  # One opens, and one closes.
     # A character of n bytes can have up to n - 1 unlisted tokens. Over the whole text, that is the
     # number of bytes minus the number of characters.
-    within_characters = len(listed_text.encode(errors="replace")) - len(listed_text)
+    unlisted_in_characters = len(listed_text.encode(errors="replace")) - len(listed_text)
     # If `usage` reports zero thinking tokens, the unlisted tokens cannot be hidden thinking. We
     # then assume that they are the tokens with which OpenAI opens and closes a message.
     if raw.reports_no_thinking and not raw.reasoning:
-        return FRAMING_TOKENS + within_characters
-    return unlisted_at_end + markers + within_characters
+        return FRAMING_TOKENS + unlisted_in_characters
+    return unlisted_at_end + unlisted_markers + unlisted_in_characters
 
 
 def _count_non_ascii(text: str) -> int:
@@ -181,8 +182,9 @@ def why_context_dropped(
     prompt_tokens = prompt_length or 0
     # A prompt has at least as many tokens as words, so a smaller count shows that it was cut.
     is_too_short = _SMALLEST_WINDOW <= prompt_tokens < len(prompt.split())
-    # The count may equal a usual window by chance, so a second sign is required: either the server
-    # is Ollama, which is known to cut prompts, or the text is too long for that many tokens.
+    # A count such as 4096 suggests that the prompt was cut to a default window. That can be chance,
+    # so we need a second sign: the server is Ollama, which is known to cut prompts, or the text is
+    # too long for that many tokens.
     has_second_sign = (
         fingerprint == OLLAMA_FINGERPRINT or len(prompt) > _MAX_CHARACTERS_PER_TOKEN * prompt_tokens
     )
