@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from lm_eval_uspace.data.item import Item, Kind
 
 UNGRADED = "ungraded"
-"""The status of an answer that has no verdict: it is neither right nor wrong."""
+"""The status of an answer that is not known to be right or wrong, such as an undecided one."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Gold:
     context: str = ""
     """The passage that the question is about, if it is given apart from the question."""
     background: str = ""
-    """The earlier chat messages, the passage and the placed columns as one text, for the judge."""
+    """A text for the judge, made of the earlier chat messages, the passage and placed columns."""
     accepts_match_without_judge: bool = True
     """Whether the `judge` rule may skip the judge, and accept an answer that contains a gold.
 
@@ -84,7 +84,10 @@ class Verdict:
     correct: bool | None
     """Whether the answer is right. None if nothing was extracted, or the rule cannot tell."""
     problem: str | None = None
-    """Why grading did not finish: `timeout`, `memory` or `error` for maths, or `judge`."""
+    """Why grading did not finish, or None if it did.
+
+    Checking maths can end in "timeout", "memory" or "error". "judge" means that the judge failed.
+    """
     reason: str = field(default="", compare=False)
     """A few words that explain the verdict to a person."""
     by: str = field(default="", repr=False)
@@ -101,8 +104,8 @@ class Verdict:
     def from_task_metric(cls, correct: bool | None, metric: str = "") -> "Verdict":
         """Return the verdict of a built-in task's metric.
 
-        `correct` is None until the task has graded the answer. The metric's name is shown as the
-        verdict's reason.
+        `correct` is None if the task has not graded the answer yet. `metric` is the metric's name,
+        such as "exact_match".
         """
         return cls(prediction=None, correct=correct, reason=metric, status_if_ungraded=UNGRADED)
 
@@ -113,9 +116,9 @@ class Verdict:
             return "scored"
         if self.prediction is None:
             return self.status_if_ungraded
-        return UNGRADED  # A prediction was found, but not whether it is right.
+        return UNGRADED  # There is a prediction, but we do not know whether it is right.
 
     @property
     def is_undecided(self) -> bool:
-        """Whether grading finished and found a prediction, but cannot tell if that is right."""
+        """Whether grading finished with a prediction that may be either right or wrong."""
         return self.correct is None and self.prediction is not None and not self.problem

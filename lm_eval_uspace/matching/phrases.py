@@ -2,16 +2,15 @@
 
 `first_gold_by_paper_rule` is the paper's rule. Our careful rule uses `contains_gold`, which
 compares whole words and allows other spellings of the same phrase: "Spiderman" matches
-"Spider-Man", and "Henry the Eighth" matches "Henry VIII". The search itself is in
-`phrase_search.py`. This module adds `is_echo`, which detects an answer that contains a gold only
-because it repeats the question.
+"Spider-Man", and "Henry the Eighth" matches "Henry VIII". `is_echo` detects an answer that
+contains a gold only because it repeats the question.
 """
 
 import re
 import string
 from collections.abc import Sequence
 
-from lm_eval_uspace.matching.phrase_search import searchable
+from lm_eval_uspace.matching.phrase_search import Neighbours, searchable
 
 _REMOVE_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -40,10 +39,17 @@ def has_words(text: str) -> bool:
     return any(character.isalnum() for character in text)
 
 
+def _occurrences(text: str, gold: str) -> set[Neighbours]:
+    """Return a pair (previous word, next word) for each place where a text contains a gold.
+
+    A word is "" if the gold is at the text's start or end.
+    """
+    return searchable(text).find(gold)
+
+
 def contains_gold(text: str, gold: str) -> bool:
     """Return whether a text contains a gold in whole words, in any spelling."""
-    # `find` returns the set of the gold's occurrences.
-    return bool(searchable(text).find(gold))
+    return bool(_occurrences(text, gold))
 
 
 def golds_in(text: str, golds: Sequence[str]) -> list[str]:
@@ -54,21 +60,20 @@ def golds_in(text: str, golds: Sequence[str]) -> list[str]:
 def is_echo(text: str, gold: str, question: str, *, is_main_gold: bool) -> bool:
     """Return whether an answer may contain a gold only because it repeats the question.
 
-    An item's first gold is its *main gold*, and the others are aliases. An alias that also occurs
-    in the question is always an echo.
+    `text` is the answer, and must contain `gold`. If the gold is an alias and also occurs in the
+    question, the answer is always an echo.
 
-    The main gold is treated more leniently, because the answer cannot avoid it. It is an echo only
-    if every occurrence in the answer has the same preceding or following word as in the question.
+    A right answer has to name the main gold, even if the question does too. So the answer is then
+    an echo only if the gold always has the same previous or next word there as in the question.
     Take the question "Who lies in Grant Park?" with the main gold "Grant". The answer "Nobody lies
     in Grant Park" is an echo, but "It is Grant" is not.
     """
-    in_question = searchable(question).find(gold)
+    in_question = _occurrences(question, gold)
     if not in_question:
         return False
     if not is_main_gold:
         return True
-    # `find` gives each occurrence as (word before, word after), with "" at the text's start or end.
     words_before = {before for before, _ in in_question if before}
     words_after = {after for _, after in in_question if after}
-    occurrences = searchable(text).find(gold)
-    return all(before in words_before or after in words_after for before, after in occurrences)
+    in_answer = _occurrences(text, gold)
+    return all(before in words_before or after in words_after for before, after in in_answer)

@@ -53,9 +53,12 @@ _OR = r"or\b(?! (?:so|more|less|earlier|later|other|thereabouts)\b)"
 _MAYBE = r"\b(?:maybe|perhaps|possibly|(?:could|might|may)(?: also)? (?:be|have been))\b"
 # What may stand between a sign and the gold: "in the ", or the "Jane " of the gold "Austen".
 # `(?-i:...)` makes case matter again, so that only capitalised words are skipped.
-_LEAD = r"(?:(?:in|on|at|by|from|to|of) )?(?:(?:the|an?) )?(?-i:[A-Z](?:\.|[\w'-]*) ){0,3}$"
+_GAP_TO_GOLD = (
+    r"(?:(?:in|on|at|by|from|to|of) )?(?:(?:the|an?) )?"
+    r"(?-i:[A-Z](?:\.|[\w'-]*) ){0,3}$"  # Up to three initials or capitalised words.
+)
 # What may stand between the gold and a later sign: the " Ocean" after the gold "Pacific".
-_TAIL = r"^(?-i: [A-Z][\w'-]*){0,3}"
+_REST_OF_NAME = r"^(?-i: [A-Z][\w'-]*){0,3}"
 # Any text from a sign up to the gold, as long as no punctuation or "but" ends the clause.
 _SAME_CLAUSE = r"(?:(?!\bbut\b)[^,;.:\n])*$"
 
@@ -67,7 +70,8 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 # The signs. A pattern named `..._BEFORE` is searched in the text before the gold, and ends at the
 # gold. One named `..._AFTER` starts at the gold's end. In the examples, the gold is X.
 _DENIAL_BEFORE = _any_of(
-    rf"(?:^|[,.]|\b(?:is|was|are|were|and|but|it['\u2019]s)) ?{_NOT} {_LEAD}",  # It is not X
+    # "Not X", "Y, not X", "It is not X", "Y and not X"
+    rf"(?:^|[,.]|\b(?:is|was|are|were|and|but|it['\u2019]s)) ?{_NOT} {_GAP_TO_GOLD}",
     "(?<!是)不是$",  # Chinese: "is not X", but not 是不是 ("whether it is X")
 )
 _DENIAL_AFTER = _any_of(
@@ -76,44 +80,48 @@ _DENIAL_AFTER = _any_of(
 )
 # A loose denial has a negative word near the gold, which may or may not be about the gold.
 _LOOSE_DENIAL_BEFORE = _any_of(
-    rf"{_NOT}(?: (?!(?:but|until|and|is|was|are|were)\b)[\w']+){{0,3}} {_LEAD}",  # never went to X
+    # "never went to X", with up to three words in between. The excluded words end the denial's
+    # reach, as in "not Y but X" and "not until X".
+    rf"{_NOT}(?: (?!(?:but|until|and|is|was|are|were)\b)[\w']+){{0,3}} {_GAP_TO_GOLD}",
     # I do not think it is X
     rf"{_NOT} (?:think|believe|true|the case|know if)\b{_SAME_CLAUSE}",
-    rf"\b(?:rather than|instead of|opposed to|unlike|except|any(?:one|thing) but) {_LEAD}",
-    rf"\b(?:no longer|(?:is|was|has|had) no) {_LEAD}",
+    rf"\b(?:rather than|instead of|opposed to|unlike|except|any(?:one|thing) but) {_GAP_TO_GOLD}",
+    rf"\b(?:no longer|(?:is|was|has|had) no) {_GAP_TO_GOLD}",
     rf"\b(?:wrongly|mistakenly|incorrectly|misconception|myth that|I doubt)\b{_SAME_CLAUSE}",
 )
 _LOOSE_DENIAL_AFTER = _any_of(
     # X is not the capital
-    rf"{_TAIL} (?:(?:is|was|are|were|does|did|has|could|would) ?{_NOT}|(?:cannot|never)\b)",
-    rf"{_TAIL} (?:is|was|would be) (?:wrong|incorrect|false)\b",
+    rf"{_REST_OF_NAME} "
+    rf"(?:(?:is|was|are|were|does|did|has|could|would) ?{_NOT}|(?:cannot|never)\b)",
+    rf"{_REST_OF_NAME} (?:is|was|would be) (?:wrong|incorrect|false)\b",
     # "X is not" in Korean and Chinese. The Korean 아니면 means "or", and so is excluded.
     r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)|^不是",
 )
 _ALTERNATIVE_BEFORE = _any_of(
     rf"\b(?:either|torn between)\b{_SAME_CLAUSE}",
     r"\bpossible answers\b[^.]*$|\bbetween \d+ and $",  # Possible answers: X. Between 5 and X
-    rf"\bor (?:(?:else|maybe|perhaps|possibly|it is|it was) )?{_LEAD}",  # Y or X
+    rf"\bor (?:(?:else|maybe|perhaps|possibly|it is|it was) )?{_GAP_TO_GOLD}",  # Y or X
     rf"{_MAYBE}.*{_MAYBE}{_SAME_CLAUSE}",  # Maybe Y, maybe X
     # "Y or X" in Korean, Chinese and Japanese.
     r"(?:\b(?:또는|혹은|아니면)|거나|인지) $|(?:或者?是?|または|あるいは|[\u30a1-\u30fc]か)$",
     r"^\w+ ?/ ?$",  # Y/X
 )
 _ALTERNATIVE_AFTER = _any_of(
-    rf"{_TAIL},? \(?{_OR}",  # X or Y
+    rf"{_REST_OF_NAME},? \(?{_OR}",  # X or Y
     rf"^(?:, \w+(?: \w+)?){{1,3}},? {_OR}",  # X, Y or Z
     rf"^[,;.] (?:but |and )?(?:it )?{_MAYBE} (?-i:[A-Z\d])",  # X, but it could also be Y
     # "X or Y" in Korean, Chinese and Japanese.
     # The Japanese か is "or", but から is "from".
     r"^ (?:또는|혹은|아니면)|^(?:이?거나|인지|일 수도) |^(?:或|または|あるいは|か(?!ら))",
-    r"^이?나 \w+(?:입니다|일 | 중 )|^(?:[와과] \w+)? 중 하나",  # Korean: "one of X and Y"
+    r"^이?나 \w+(?:입니다|일 | 중 )",  # Korean: "It is X or Y"
+    r"^(?:[와과] \w+)? 중 하나",  # Korean: "one of X and Y"
     r"^ ?/ ?\w+\.?$",  # X/Y
 )
 # The writer reports the gold as someone else's view, questions it, or retracts it.
 _DISTANCE_BEFORE = _any_of(
     r"\b(?:some|many|others|most)(?: people| sources| would| might| may)* "
     rf"(?:say|think|believe|claim|assume|guess)\b{_SAME_CLAUSE}",  # Some say X
-    rf"\b(?:often|commonly) (?:thought|assumed|believed) to be {_LEAD}",
+    rf"\b(?:often|commonly) (?:thought|assumed|believed) to be {_GAP_TO_GOLD}",
     rf"\bwhether\b{_SAME_CLAUSE}",
 )
 _DISTANCE_AFTER = _any_of(
@@ -123,7 +131,7 @@ _DISTANCE_AFTER = _any_of(
 # X is only the object of a comparison. "More than X" and "later than X" give a limit, and "other
 # than X" an exception. They are not treated as comparisons.
 _COMPARISON_BEFORE = _any_of(
-    rf"\b(?!more|less|fewer|other|later|earlier)\w+ than {_LEAD}",  # Y is larger than X
+    rf"\b(?!more|less|fewer|other|later|earlier)\w+ than {_GAP_TO_GOLD}",  # Y is larger than X
 )
 # A quick test: every sign above contains one of these words or characters. Most answers have none,
 # and so need no slow search for the mention.
@@ -137,6 +145,7 @@ _PART_OF_ANY_SIGN = _any_of(
 )
 
 # After these words, "or" joins two names of one thing: "It is called the perigee or low point."
+# "Called either X or Y" is excluded, and so is treated as offering two answers.
 _NAMING = re.compile(r"\b(?:called|(?:known|label+ed|referred to) as)(?! either)(?: \S+){0,4} $")
 # The words that "or" adds to a gold: "Burma" in "Myanmar or Burma".
 _WORDS_AFTER_OR = re.compile(r",? \(?or((?: [\w'-]+){1,4})")
@@ -215,17 +224,15 @@ def _first_mention(golds: Sequence[str], text: str) -> _Mention:
     def has_gold(start: int, end: int) -> bool:
         return any(phrases.contains_gold(text[start:end], gold) for gold in golds)
 
-    # `bisect_left(tokens, True, key=test)` gives the index of the first token that passes `test`.
-    # The gold's last token is the first one at which the text so far contains a gold. `hi` keeps
-    # the result a valid index even if no token passes.
+    # `bisect_left(tokens, True, key=test)` gives the index of the first token that passes `test`,
+    # or `hi` if none does. Grow the prefix until it has a gold, to find the gold's last token.
     last = bisect_left(tokens, True, hi=len(tokens) - 1, key=lambda token: has_gold(0, token.end()))
     end = tokens[last].end()
-    # The gold's first token is the last one from which the text up to `end` still contains it.
-    # The search finds the token after that one, and `max` guards against an index of -1.
-    after_first = bisect_left(
+    # Now move the start to the right until the gold is lost. The gold begins one token earlier.
+    too_far = bisect_left(
         tokens, True, hi=last + 1, key=lambda token: not has_gold(token.start(), end)
     )
-    start = tokens[max(after_first - 1, 0)].start()
+    start = tokens[max(too_far - 1, 0)].start()
 
     # Korean attaches endings such as "is" to a noun. They belong to the text after the gold, so the
     # last token is cut at the earliest position at which the gold is still complete.

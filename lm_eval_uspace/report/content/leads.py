@@ -56,8 +56,8 @@ def leading_comparison(scope: Scope, analysis: Analysis) -> ScoreComparison | No
     """Return the comparison that answers the report's main question in a main scope.
 
     With `--compare`, this is the first pair of scores that the flag names. Otherwise it is U-Lens
-    against length. A scope without U-Lens compares its highest-ranked score with length instead,
-    and gives None if it has no such comparison either.
+    against length. If the scope has no U-Lens, its highest-ranked score is compared with length.
+    The result is None if no score could be ranked, or if that comparison was not computed.
     """
     if not analysis.options.compare:
         return analysis.lead(scope)
@@ -70,10 +70,14 @@ def main_question(analysis: Analysis) -> str:
         pair = analysis.comparisons[0].pair
         first = score_title(pair.first)
         return f"Does {first} beat {score_title(pair.second)} in {metric_title(pair.metric)}?"
-    scopes_with_ulens = analysis.against_length.keys()
-    if all(scope in scopes_with_ulens for scope in analysis.layout.by_model):
+    if all(_has_ulens(scope, analysis) for scope in analysis.layout.by_model):
         return "Does U-Lens beat length?"
     return "Does a score beat length?"
+
+
+def _has_ulens(scope: Scope, analysis: Analysis) -> bool:
+    """Return whether a main scope has a comparison of U-Lens with length."""
+    return scope in analysis.against_length
 
 
 def how_to_read(analysis: Analysis) -> str:
@@ -89,13 +93,13 @@ def how_to_read(analysis: Analysis) -> str:
     for scope in analysis.layout.main:
         comparison = leading_comparison(scope, analysis)
         if comparison:
-            # These are the statuses that the verdict's text names, such as "truncated".
+            # `named_kinds` returns the statuses that the verdict's text names, such as "truncated".
             mentioned_statuses.update(named_kinds(comparison))
     text = " ".join([text, *define_statuses(mentioned_statuses)])
-    scopes_with_ulens = analysis.against_length.keys()
-    if analysis.options.compare or len(scopes_with_ulens) == len(analysis.layout.main):
+    has_ulens = [_has_ulens(scope, analysis) for scope in analysis.layout.main]
+    if analysis.options.compare or all(has_ulens):
         return text  # The main question already names the score that is tested.
-    if scopes_with_ulens:
+    if any(has_ulens):
         return f"In a model without U-Lens, its highest-ranked score is tested. {text}"
     return f"In each model, its highest-ranked score is tested. {text}"
 
@@ -113,7 +117,8 @@ def beats_chance(auroc: Interval, n_tried: int = 1) -> bool:
     z-test whose significance level is divided by `n_tried` (the Bonferroni correction).
     """
     critical_z = NormalDist().inv_cdf(1 - ALPHA / (2 * n_tried))
-    return auroc.low > _CHANCE_AUROC and auroc.value - critical_z * auroc.stderr > _CHANCE_AUROC
+    corrected_low = auroc.value - critical_z * auroc.stderr
+    return auroc.low > _CHANCE_AUROC and corrected_low > _CHANCE_AUROC
 
 
 def named_verdict(comparison: ScoreComparison) -> str:
@@ -239,8 +244,9 @@ def _score_entry(scope: Scope, name: str, metrics: Sequence[str]) -> TableEntry:
 def _entry(estimates: Sequence[Interval], remark: str = "") -> TableEntry:
     """Format values as in "65.0 / 61.2", with their intervals as the entry's secondary text."""
     values = " / ".join(percent(estimate.value) for estimate in estimates)
-    bounds = [format_interval(estimate.low, estimate.high) for estimate in estimates]
-    return TableEntry(values + remark, " / ".join(filter(None, bounds)))
+    # An interval whose bounds are NaN is formatted as "", and is left out.
+    intervals = [format_interval(estimate.low, estimate.high) for estimate in estimates]
+    return TableEntry(values + remark, " / ".join(text for text in intervals if text))
 
 
 def many_answers_lack(scope: Scope, name: str) -> bool:
@@ -261,8 +267,10 @@ def _headings(scopes: Sequence[Scope]) -> list[str]:
     """
     models = [scope.model for scope in scopes]
     candidates = []
-    if len({remove_tag(model) for model in models}) == 1:
-        candidates.append([model.removeprefix(remove_tag(model)).strip(" []") for model in models])
+    differ_only_in_tag = len({remove_tag(model) for model in models}) == 1
+    if differ_only_in_tag:
+        tags = [model.removeprefix(remove_tag(model)).strip(" []") for model in models]
+        candidates.append(tags)
     candidates.append([model.split("/")[-1] for model in models])
     candidates.append(models)
     for headings in candidates:

@@ -117,8 +117,8 @@ class CompletionReader:
         content = self.text_with_markers(completion)
         marker = None
         if self.thinking is not False:
-            # If the content has an opener such as <think>, this gives the matching </think> even
-            # when the content lacks it. If the content has no thinking, the search gives None.
+            # `marker_of_any_thinking` returns </think> even if the content has only <think>.
+            # It returns None if the content has no thinking.
             marker = self.marker or marker_of_any_thinking(content)
         inline_markers = content.count(marker) if marker else 0
 
@@ -127,7 +127,7 @@ class CompletionReader:
         elif completion.reasoning.strip():
             thinks_separately = True
         else:
-            # A blank `reasoning` means that the server hid the thinking, unless the content has it.
+            # `reasoning` is blank. Either the thinking is in the content, or the server hid it.
             thinks_inline = inline_markers or marker_of_any_thinking(content)
             thinks_separately = not thinks_inline
 
@@ -168,14 +168,14 @@ class CompletionReader:
             finish = "stop"
             if tokens_spell_answer:
                 # Keep the tokens up to the one that completes the stop string.
-                count = int(np.searchsorted(text_ends, answer_start + stop.end)) + 1
+                count = _last_token_before(answer_start + stop.end, text_ends) + 1
 
         # `readout` is the index of the read-out token.
         if markers:
-            # The read-out token is the marker's last token. It holds the last character before the
-            # answer that is not white space. If the answer was not found in `text`, the index is 0.
+            # The read-out token is the marker's last token. Only white space lies between the
+            # marker and the answer. If the answer was not found in `text`, `readout` becomes 0.
             thinking_end = len(text[: max(0, answer_start)].rstrip())
-            readout = int(np.searchsorted(text_ends, thinking_end))
+            readout = _last_token_before(thinking_end, text_ends)
         else:
             readout = count - 2  # The last token before the stop token.
         readout = max(0, min(readout, count - 1))  # The trace may have fewer than two tokens.
@@ -194,7 +194,7 @@ class CompletionReader:
             lacks["answer_start"] = "the server's tokens do not show where the answer starts"
 
         token_ids = completion.token_ids or [UNKNOWN_TOKEN_ID] * count
-        # The arrays are padded for the tokens that come after the last listed log-probability.
+        # If the server sent log-probabilities, count the tokens at the end that did not get one.
         n_unlisted = max(0, count - len(completion.logprob)) if completion.logprob else 0
         top_entropy = completion.top_entropy
         topk_ids, topk_logprobs = completion.top_candidates(count)
@@ -251,6 +251,11 @@ def _with_usable_length(completion: Completion) -> Completion:
     return completion
 
 
+def _last_token_before(offset: int, text_ends: np.ndarray) -> int:
+    """Return the index of the token that contains the last character of `text[:offset]`."""
+    return int(np.searchsorted(text_ends, offset))
+
+
 class _Span(NamedTuple):
     """A range of characters in a text."""
 
@@ -260,10 +265,10 @@ class _Span(NamedTuple):
 
 def _first_stop(text: str, stops: Sequence[str]) -> _Span | None:
     """Return the span of the stop string that ends earliest in the text, or None if none occurs."""
-    matches = [(text.index(stop) + len(stop), stop) for stop in stops if stop in text]
-    if not matches:
+    ends_and_stops = [(text.index(stop) + len(stop), stop) for stop in stops if stop in text]
+    if not ends_and_stops:
         return None
-    end, stop = min(matches)
+    end, stop = min(ends_and_stops)
     return _Span(start=end - len(stop), end=end)
 
 

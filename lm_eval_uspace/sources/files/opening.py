@@ -32,11 +32,14 @@ def open_files(saved: SavedAnswers, model_args: Json, recorders: dict[str, Any])
     if "steer" in model_args:
         raise UspaceError(CANNOT_STEER_MESSAGE)
     if "replay" in model_args:
-        raise UspaceError("replay= is for a server. Name the weights with pretrained=.")
-    other_args = dict(model_args)
+        raise UspaceError(
+            "replay= applies only to a server. To replay saved answers, name the model's weights "
+            "with pretrained=."
+        )
     # With `trust_template=True`, the user confirms that the replay's chat template is the one with
-    # which the answers were generated.
-    trust_template = other_args.pop("trust_template", False)
+    # which the answers were generated. It is removed because the recorder has no such argument.
+    model_args = dict(model_args)
+    trust_template = model_args.pop("trust_template", False)
     thinking_args = {name: model_args[name] for name in _THINKING_ARGS if name in model_args}
     source = FileSource(saved, ModelOptions(**thinking_args), trust_template=trust_template)
 
@@ -45,10 +48,11 @@ def open_files(saved: SavedAnswers, model_args: Json, recorders: dict[str, Any])
     is_authors_traces = saved.kind == TRACE_IMPORT
     needs_replay = "pretrained" in model_args or is_authors_traces
     if not needs_replay:
-        # `pretrained` and `run_dir` cannot occur here (the caller has removed `run_dir`). They are
-        # listed so that the error message offers them as valid keys.
-        refuse_unknown_keys(other_args, (*_THINKING_ARGS, "pretrained", "run_dir"), "--model_args")
+        # Without weights, only the thinking arguments may remain. The other two keys are included
+        # for the error message, which lists the valid keys. The caller handles `run_dir`.
+        valid_keys = (*_THINKING_ARGS, "pretrained", "run_dir")
+        refuse_unknown_keys(model_args, valid_keys, "--model_args")
         return source
     from lm_eval_uspace.sources.files.with_weights import ReplayedFiles, shared_recorder
 
-    return ReplayedFiles(source, shared_recorder(saved, other_args, recorders))
+    return ReplayedFiles(source, shared_recorder(saved, model_args, recorders))

@@ -1,7 +1,8 @@
 """Record the request settings of imported chat completions, if their files include the requests.
 
 The manifest's field `requests` lists the distinct values of each setting, as in
-`{"temperature": [0.0, 0.7]}`. A gate can then check what was really sent.
+`{"temperature": [0.0, 0.7]}`. A gate uses these values to check that a new request has the same
+settings as the requests on which the gate was fitted.
 """
 
 from collections.abc import Iterable
@@ -25,7 +26,7 @@ def request_settings_of(item: Item, request: Json, own_wording: str) -> RequestS
     task's custom wording, or "" if it uses the default.
     """
     wording = infer_wording(item, request["messages"][-1]["content"], own_wording)
-    # Each kind of question has its own wording, so the two are stored as a pair.
+    # The wording differs between kinds of question, so it is stored together with the kind.
     return RequestSettings.from_body(request).with_changes(wording=[item.kind, wording])
 
 
@@ -36,26 +37,25 @@ def record_requests_in_manifest(run: Run, requests: Iterable[RequestSettings]) -
         UspaceError: If the run's earlier requests all have one value for a setting, and the new
             requests all have a different one.
     """
-    earlier = run.manifest.get("requests", {})
     # Both `earlier` and `new` map each setting to the list of its distinct values.
+    earlier = run.manifest.get("requests", {})
     new = distinct_values(requests)
-    # `request_mismatches` lists the settings whose new value is not among the earlier ones. Each
-    # conflict has the setting's `name`, and its two values as texts in `shown_values`.
     conflicts = request_mismatches(_single_valued(earlier), _single_valued(new))
     if conflicts:
-        earlier_value, new_value = conflicts[0].shown_values
+        setting = conflicts[0].name
+        earlier_text, new_text = conflicts[0].shown_values
         raise UspaceError(
-            f"These requests have {conflicts[0].name} {new_value:.80}, and those in {run.path} "
-            f"{earlier_value:.80}, so they are not one run. Import them with another run_dir in "
+            f"These requests have {setting} {new_text:.80}, and those in {run.path} have "
+            f"{earlier_text:.80}, so they are not one run. Import them with another run_dir in "
             "--model_args, and report on each folder separately."
         )
-    # `distinct_values` can add requests to `earlier`, but `requests` may be an iterator that is now
-    # exhausted. So rebuild requests from `new`, each with a single value of a single setting.
-    rebuilt_requests = []
+    # Merge `new` into `earlier`. `distinct_values` does the merging, but takes `RequestSettings`,
+    # so each new value is wrapped in one. (`requests` may be an iterator, which is now exhausted.)
+    wrapped_values = []
     for key, values in new.items():
-        rebuilt_requests += [RequestSettings.from_json({key: value}) for value in values]
-    if rebuilt_requests:
-        merged = distinct_values(rebuilt_requests, earlier)
+        wrapped_values += [RequestSettings.from_json({key: value}) for value in values]
+    if wrapped_values:
+        merged = distinct_values(wrapped_values, earlier)
         run.note({"requests": merged})  # This saves the field in the manifest.
 
 

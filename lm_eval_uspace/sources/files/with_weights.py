@@ -32,7 +32,7 @@ class ReplayedFiles(ReplayedSource):
     def __init__(self, backend: FileSource, recorder: Recorder) -> None:
         super().__init__(backend, recorder)
         self.saved = backend.saved
-        self.answers = backend.answers
+        self.answers = backend.answers  # By item id, a small reference to each saved answer.
         backend.prepare_answer = self._make_replayable
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
@@ -109,7 +109,8 @@ def replay_setup(
     first = saved.read(saved.answers[0])
     templated = bool(saved.results.get("chat_template") or first.messages)
     system = system or saved.results.get("system_instruction")
-    # `begun=False` says that the prompt does not end in a prefilled beginning of the answer.
+    # `marker` is None if the model does not think on this task. `begun=False` says that the prompt
+    # does not end with the first words of the answer, such as "The answer is".
     marker = builtin_task_marker(
         spec, first.item.prompt, templated=templated, system=system, begun=False
     )
@@ -119,9 +120,9 @@ def replay_setup(
 def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
     """Return an answer of /v1/completions with the token ids of its prompt.
 
-    That endpoint applies no chat template, so the saved text is exactly what the model read. The
-    result has no `messages`, so the replay builds its prompt from the item. The replay compares
-    that prompt's ids with the ids that are set here, and refuses a mismatch.
+    That endpoint applies no chat template, so the saved prompt is exactly what the model read.
+    Clearing `messages` makes the replay build a prompt from the item instead. The replay raises an
+    error if the prompt that it builds has other token ids than the saved prompt.
     """
     assert answer.messages  # A raw prompt is stored as the content of a message.
     prompt = answer.messages[-1]["content"]
@@ -139,7 +140,8 @@ def replayable(
     answer: ItemCompletion, saved: SavedAnswers, spec: ModelSpec, setup: Setup
 ) -> ItemCompletion:
     """Check that an answer has a prompt to replay, and work out a logged sample's finish reason."""
-    if not (answer.item.prompt or answer.messages):
+    has_prompt = bool(answer.item.prompt or answer.messages)  # As a text, or as chat messages.
+    if not has_prompt:
         raise UspaceError(
             f"{answer.where} does not say what was asked, so it cannot be replayed. Name its task "
             "with --tasks, save its `messages` beside it, or import it without weights."
