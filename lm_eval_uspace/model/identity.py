@@ -4,7 +4,8 @@
 object. Both classes have the same four members:
 
 - `sha256()` hashes the weights. It is part of a run's fingerprint.
-- `extras_sha256()` hashes whatever else changes the model's output, or is None if nothing does.
+- `extras_sha256()` hashes custom model code or adapter settings, which also change the output. It
+  returns None if the model has none.
 - `change_stamp()` returns a value that is quick to compute, and changes when the weights change. It
   shows whether the weights were trained or overwritten since they were hashed.
 - `has_adapter` says whether the base model is changed by an adapter, such as LoRA, or by a *delta*,
@@ -66,8 +67,8 @@ class StoredWeights:
         adapter_config = checkpoint.file(ADAPTER_CONFIG) if is_peft_available() else None
         if adapter_config:
             self.additions.append(WeightFiles(checkpoint, ADAPTER_FILES))
-            # A local folder holds the base model too. An adapter's repository on the hub does not,
-            # and the adapter's config names the base model's repository.
+            # We expect a local folder to hold the base model too. For an adapter on the hub, the
+            # base model is in another repository, which the adapter's config names.
             if not checkpoint.is_local:
                 base_name = json.loads(adapter_config.read_bytes())["base_model_name_or_path"]
                 base = Checkpoint(base_name, checkpoint.hub_args)
@@ -92,13 +93,13 @@ class StoredWeights:
         if not self.runs_custom_code:
             return None
         checkpoint = self.base.checkpoint
-        for class_path in self.config.auto_map.values():
-            # Download the module of each "module.Class", so that `local_files` finds it below. We
-            # skip code in other repositories ("repository--module.Class"), and the tokenizer's
-            # entry, which is a list.
-            if isinstance(class_path, str) and "--" not in class_path:
+        for class_path in self.config.auto_map.values():  # Such as "module.Class".
+            if not isinstance(class_path, str):  # Skip the tokenizer's entry, which is a list.
+                continue
+            is_in_other_repository = "--" in class_path  # As in "repository--module.Class".
+            if not is_in_other_repository:
                 module = class_path.partition(".")[0]
-                checkpoint.file(f"{module}.py")
+                checkpoint.file(f"{module}.py")  # Download it, so that `local_files` lists it.
         code_files = [path for path in checkpoint.local_files() if path.suffix == ".py"]
         return digest({path.name: file_digest(path) for path in code_files})
 
@@ -108,8 +109,7 @@ class StoredWeights:
         for part in (self.base, *self.additions):
             for path in part.checkpoint.local_files():
                 status = path.stat()
-                # The change time (ctime) also catches a write after which the modification time was
-                # set back.
+                # Tools such as `cp -p` can keep the old mtime, but the ctime changes regardless.
                 stamps.append((path, status.st_size, status.st_ctime_ns, status.st_mtime_ns))
         return stamps
 
@@ -154,19 +154,19 @@ class LiveWeights:
     def _tensors_as_bytes(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each tensor's name, and its contents as a flat tensor of bytes."""
         for name, tensor in self.model.state_dict().items():
-            if tensor.is_meta:  # The tensor was offloaded, so it has a shape but no data here.
+            if tensor.is_meta:  # Offloading to CPU or disk leaves a placeholder without data.
                 raise UspaceError("An offloaded model cannot be hashed. Pass its name or folder.")
             # Flatten the tensor, and then read the same memory as bytes. No value is converted.
             yield name, tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
 def _quick_checksum(raw_bytes: Tensor) -> tuple[int, int]:
-    """Return the sum of the bytes read as 64-bit integers, and the sum of any bytes left over.
+    """Return two sums: of the bytes read as 64-bit integers, and of the remaining single bytes.
 
-    Summing eight bytes at a time is faster. torch allows that only if they are aligned in memory.
+    Summing int64 values is faster, but torch can only view bytes as int64 if they are aligned.
     """
     is_aligned = raw_bytes.storage_offset() % INT64_BYTES == 0
     if not is_aligned or len(raw_bytes) < INT64_BYTES:
-        return 0, int(raw_bytes.sum())  # All bytes count as left over.
+        return 0, int(raw_bytes.sum())  # There are no int64 values, so sum every byte singly.
     end = len(raw_bytes) - len(raw_bytes) % INT64_BYTES
     return int(raw_bytes[:end].view(torch.int64).sum()), int(raw_bytes[end:].sum())

@@ -2,8 +2,8 @@
 
 Loading goes through lm-eval's `HFLM`, the class behind `--model hf`, so that model arguments mean
 what they do there. The loaded `HFLM` has two uses. Its `model` attribute is the transformers model
-that our engine runs. The `HFLM` itself answers the requests of built-in tasks for which we store no
-traces.
+that our engine runs. The `HFLM` itself handles those requests of built-in tasks that do not produce
+a stored trace.
 """
 
 import inspect
@@ -34,7 +34,7 @@ _TRANSFORMERS_ARGS = (
     "attn_implementation", "experts_implementation", "device_map", "cache_dir", "token",
     "local_files_only", "low_cpu_mem_usage", "use_kernels",
 )  # fmt: skip
-# We apply these ourselves, since HFLM uses the model's revision for its tokenizer and adapter too.
+# HFLM lacks these two arguments, so we apply them ourselves.
 _REVISION_ARGS = ("tokenizer_revision", "adapter_revision")
 LOADING_ARGS = (*_HFLM_ARGS, *_TRANSFORMERS_ARGS, *_REVISION_ARGS)
 """The keys of `--model_args` that say how to load a model."""
@@ -51,8 +51,10 @@ REFUSED_ARGS = {
     ),
     "tp_plan": "Use parallelize=True, or --model uspace-vllm with tensor_parallel_size.",
     "mixed_precision_dtype": "Set dtype instead.",
-    "lora_local_path": "The replay would miss the adapter. Merge it, or use uspace-hf with peft.",
-    "hf_overrides": "The replay would miss them. Edit config.json in a local copy of the model.",
+    "lora_local_path": "vLLM would use the adapter, but the replay that computes the scores would "
+    "not. Merge the adapter into the model, or use uspace-hf with peft.",
+    "hf_overrides": "vLLM would use the overrides, but the replay that computes the scores would "
+    "not. Edit config.json in a local copy of the model.",
 }
 """The arguments of lm-eval's `hf` and `vllm` models that we do not support, each with advice."""
 INCOMPLETE_REMEDY = (
@@ -64,8 +66,8 @@ INCOMPLETE_REMEDY = (
 class PinnedHFLM(HFLM):
     """An `HFLM` that takes its config and tokenizer from a `ModelSpec`.
 
-    `HFLM` itself would ask the tokenizer's repository for the model's revision, and would fetch
-    both without the user's `token` and `cache_dir`.
+    `HFLM` itself would load the tokenizer at the model's revision, even from another repository.
+    It would also download the config and tokenizer without the user's `token` and `cache_dir`.
     """
 
     def __init__(self, spec: ModelSpec, **args: Any) -> None:
@@ -114,14 +116,14 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     # If the GPUs are too small, transformers leaves the rest on disk without an error.
     if has_spilled_to_disk(loaded.model, spec.load_args):
         raise _too_large_error(spec, args)
-    # `spec.identity` is computed on first use, usually when the run begins, and holds the weights'
-    # hash at that time. With vLLM, the weights are loaded here only hours later, for the replay. A
-    # training job may have overwritten them in between.
+    # Compare the files with the hash that `spec.identity` cached, usually when the run began. A
+    # vLLM run gets here only for the replay, perhaps hours later, and a training job may have
+    # overwritten the files in between.
     if spec.has_computed_identity and spec.identity.weights_sha256 != spec.weights.sha256():
         raise UspaceError(
-            f"The weights of {spec.name} changed during this command. Nothing was mixed: restore "
-            "the earlier weights to resume the run, or repeat the command to start a new run on "
-            "the new weights."
+            f"The weights of {spec.name} changed during this command. The run has no results from "
+            "the new weights. Restore the earlier weights to resume it, or repeat the command to "
+            "start a new run on the new weights."
         )
     spec.stamp_weights()  # Record the weights' current state, to detect any later change.
     return loaded
@@ -148,14 +150,14 @@ def _hflm_args(spec: ModelSpec, device: str) -> Json:
         )
     if args.get("enable_thinking") and "think_end_token" not in args:
         # HFLM refuses `enable_thinking` without `think_end_token`, so we pass the detected marker.
-        _, marker = spec.chat()
+        _formatter, marker = spec.chat()  # The marker is None if the model does not think.
         args["think_end_token"] = marker.text if marker else None
-    # `peft` names an adapter, and `delta` a checkpoint of differences to add to the weights. If
-    # either is given, `ModelSpec` has filled in a default for `adapter_revision`.
+    # `peft` names an adapter, and `delta` names a checkpoint of differences to add to the weights.
+    # If either is given, `args` also has `adapter_revision`, which applies to both.
     for name in ("peft", "delta"):
         if args.get(name) and args["adapter_revision"] != args["revision"]:
-            # HFLM would fetch the adapter at the model's revision. So we download the right one
-            # ourselves, and pass its folder.
+            # HFLM would download it at the model's revision. So we download `adapter_revision`
+            # ourselves, and give HFLM the local folder.
             args[name] = adapter_checkpoint(args, name).folder(ADAPTER_FILES + WEIGHT_FILES)
     for name in _REVISION_ARGS:
         args.pop(name, None)

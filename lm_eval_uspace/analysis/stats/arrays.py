@@ -31,10 +31,10 @@ METRICS_WITHOUT_LENGTH = (*RAW_METRICS, "prr")
 METRICS = (*RAW_METRICS, "auroc_lc", "auprc_lc", "aurc_lc", BALANCED_AUROC, "prr")
 """All metrics that a user can ask for."""
 IN_BINS_METRICS = tuple(f"{metric}_in_bins" for metric in RAW_METRICS)
-"""The raw metrics, computed on only the items in length bins that are large enough to be used.
+"""The raw metrics, computed on only the items that their length-controlled versions use.
 
-The length-controlled versions cover the same items. So `auroc_in_bins` minus `auroc_lc` shows the
-effect of the control alone.
+Length control leaves out some bins, such as those with too few items. `auroc_in_bins` leaves out
+the same items as `auroc_lc`, so their difference shows the effect of the control alone.
 """
 
 
@@ -62,17 +62,17 @@ class Observations:
         )
 
     def fully_scored(self) -> "Observations":
-        """Return the items that have every score, sorted by score, verdict, length and question.
+        """Return the items that have every score, in an order that depends only on their values.
 
         The bootstrap draws items by position. Sorting makes its result independent of the order
         in which the caller listed them.
         """
         lacks_a_score = np.isnan(self.scores).any(axis=0)
         kept = self.take(np.flatnonzero(~lacks_a_score))
-        # If no question is repeated, zeros are used as a sort key that has no effect.
+        # Without question numbers, sort by zeros, which has no effect on the order.
         questions = np.zeros(len(kept.wrong)) if kept.questions is None else kept.questions
-        sort_keys = (questions, kept.length, kept.wrong, *kept.scores)
-        return kept.take(np.lexsort(sort_keys))  # `lexsort` sorts by the last key first.
+        sort_keys = (questions, kept.length, kept.wrong, *kept.scores)  # One key for each score.
+        return kept.take(np.lexsort(sort_keys))
 
 
 def number_questions(questions: ArrayLike) -> Ints | None:
@@ -103,21 +103,22 @@ def check_observations(
     if metric not in METRICS:
         raise UspaceError(f"There is no metric {metric!r}. Choose from {', '.join(METRICS)}.")
 
-    labels = _float_column("wrong", wrong)
-    invalid_labels = labels[~np.isin(labels, (0, 1))]
-    if len(invalid_labels) > 0:
+    verdicts = _float_column("wrong", wrong)
+    invalid_verdicts = verdicts[~np.isin(verdicts, (0, 1))]
+    if len(invalid_verdicts) > 0:
+        # The caller may have passed NaN for an ungraded item, or swapped `wrong` and the score.
         raise UspaceError(
-            f"`wrong` holds {invalid_labels[0]}, but takes only booleans or 0 "
+            f"`wrong` holds {invalid_verdicts[0]}, but takes only booleans or 0 "
             "and 1. Leave out ungraded items, and pass `wrong` before the score."
         )
-    n_items = len(labels)
+    n_items = len(verdicts)
 
     score_rows = np.array([_float_column("score", score, n_items) for score in scores])
     lengths = None if length is None else _float_column("length", length, n_items)
 
     question_numbers = None
     if questions is not None:
-        if np.shape(questions) != labels.shape:
+        if np.shape(questions) != verdicts.shape:
             raise UspaceError("`questions` must hold one text or number for each item.")
         question_numbers = number_questions(questions)
 
@@ -128,7 +129,7 @@ def check_observations(
     elif not np.isfinite(lengths).all():
         raise UspaceError("`length` holds a missing or infinite value. Leave that item out.")
 
-    is_wrong = labels == 1
+    is_wrong = verdicts == 1
     return Observations(
         wrong=is_wrong, length=lengths, scores=score_rows, questions=question_numbers
     )

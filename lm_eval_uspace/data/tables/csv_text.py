@@ -9,8 +9,8 @@ import re
 
 from lm_eval_uspace.utils.formatting import without_control_codes
 
-# Matches the start of "=A1" or " +1". It also matches after apostrophes, so "'=A1" is escaped as
-# "''=A1". Otherwise `unescape_formula` would remove an apostrophe that belongs to the text.
+# Matches the start of "=A1", " +1" and "'=A1". The last of these must be escaped too, as "''=A1".
+# Otherwise `unescape_formula` would remove the apostrophe that belongs to the original text.
 _FORMULA_START = re.compile(r"'*\s*[=+\-@]")
 # An Excel cell holds 32,767 characters, but Excel counts a character such as an emoji as two. Our
 # limit is therefore a little under half of Excel's.
@@ -34,7 +34,7 @@ def unescape_formula(text: str) -> str:
 
 
 def fit_spreadsheet_cell(text: str) -> str:
-    """Return text that fits a spreadsheet's cell. A text that is too long loses its beginning.
+    """Strip the text, and keep only its end if it is too long for a spreadsheet's cell.
 
     Control characters become spaces, except for line breaks and tabs.
     """

@@ -4,8 +4,8 @@ It has a few sentences, a table of each score's median AUROC, and a chart with a
 The table and the chart give the raw AUROC, and the AUROC under each of the report's controls.
 
 Each model has a *leading comparison*, which answers the report's main question. By default, it
-tests U-Lens against length, or the model's best score if there is no U-Lens. The user can choose
-another pair of scores with `--compare`. The first score of the pair is the *tested score*.
+compares U-Lens with length. If the model has no U-Lens, its best score is compared with length.
+`--compare` chooses another pair. The first score of the pair is the *tested score*.
 """
 
 import math
@@ -58,15 +58,14 @@ def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
     scopes = analysis.layout.by_model
     if len(scopes) <= MOST_SIDE_BY_SIDE:
         return None
-    # Every scope has the score "length", so a scope without an AUROC for length has none at all.
-    scopes_with_auroc = [scope for scope in scopes if not math.isnan(_raw(scope, "length").value)]
+    scopes_with_auroc = [scope for scope in scopes if _has_any_auroc(scope)]
     answer = list(_verdict_sentences(scopes, analysis))  # The section's opening text.
     if not scopes_with_auroc:
         return Section(TITLE, answer=answer)
     measures = _measures(analysis)
     names = ranked_scores(scopes_with_auroc)
-    # The plot prefers the first score that `--compare` names. The list is empty without that flag.
-    first_compared = compared_scores(analysis)[:1]
+    # The plot shows one score for each model, preferably the first that `--compare` names.
+    first_compared = compared_scores(analysis)[:1]  # Empty without `--compare`.
     preferred_names = filter_by_show(analysis.show, [*first_compared, *names])
     plot = _plot(analysis, scopes, preferred_names, measures, with_figure=with_figure)
     table = _table(analysis, scopes_with_auroc, names, measures)
@@ -90,9 +89,19 @@ def ranked_scores(scopes: Sequence[Scope]) -> list[str]:
         auroc = median_ignoring_nan(_length_controlled(scope, name).value for scope in with_score)
         if math.isnan(auroc):
             auroc = median_ignoring_nan(_raw(scope, name).value for scope in with_score)
-        return name != "ulens", -len(with_score), 0 if math.isnan(auroc) else -auroc
+        return name != "ulens", -len(with_score), _highest_first(auroc)
 
     return sorted(scopes_by_score, key=sort_key)
+
+
+def _highest_first(auroc: float) -> float:
+    """Return a sort key that puts the highest AUROC first, and NaN last."""
+    return 0 if math.isnan(auroc) else -auroc
+
+
+def _has_any_auroc(scope: Scope) -> bool:
+    # Every scope has the score "length". If its AUROC is undefined, so is that of every score.
+    return not math.isnan(_raw(scope, "length").value)
 
 
 def _raw(scope: Scope, name: str) -> Interval:
@@ -104,12 +113,12 @@ def _length_controlled(scope: Scope, name: str) -> Interval:
 
 
 def _measures(analysis: Analysis) -> dict[str, Measure]:
-    """Return each kind of AUROC that the summary shows, by its heading."""
+    """Return each kind of AUROC that the summary shows, by its heading. Raw AUROC is first."""
     measures: dict[str, Measure] = {"AUROC": _raw, "Length-controlled": _length_controlled}
     for name, control in analysis.controls.items():
         if name != "length":
             title = "Difficulty" if name == DIFFICULTY else score_title(name)
-            # Under a control, `auroc_lc` is the AUROC within bins of that control.
+            # Despite its name, `auroc_lc` here uses this control's bins instead of length bins.
             measures[f"{title}-controlled"] = partial(control.estimate, metric="auroc_lc")
     return measures
 
@@ -130,7 +139,7 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
     groups.sort(key=lambda group: (group[0].pair.first != "ulens", -len(group)))
     subjects = [score_title(group[0].pair.first) for group in groups]
     further_groups = groups[_MOST_NAMED_SCORES:]
-    if len(further_groups) > 1:  # A single further score needs one sentence anyway, so it is named.
+    if len(further_groups) > 1:  # Merging a single group would not save a sentence.
         merged_group = list(chain.from_iterable(further_groups))
         groups = [*groups[:_MOST_NAMED_SCORES], merged_group]
         subjects = [*subjects[:_MOST_NAMED_SCORES], "Some other score"]
@@ -153,19 +162,17 @@ def _table(
     analysis: Analysis, scopes: list[Scope], names: list[str], measures: dict[str, Measure]
 ) -> ReportTable:
     """Return a table of each score's median AUROC over the scopes that have it, with the range."""
-    # `candidates` are the scores that `--show` selects (by default all), without those that merely
-    # duplicate another score.
-    candidates, _caption_sentences = side_by_side_rows(scopes)
     compared = [
         name for name in compared_scores(analysis) if any(name in scope.scores for scope in scopes)
     ]
-    # A compared score can be a fitted or a constant one, which `names` lacks.
+    # `names` has no fitted or constant scores, but `--compare` can ask for one.
     all_names = list(dict.fromkeys(["length", *names, *compared]))
-    # Without `--show`, use the order of `all_names`. `show` is the same in every scope.
-    if scopes[0].show is None:
-        candidates = [name for name in all_names if name in candidates or name in compared]
+    # Take the scores that `--show` lists (by default all), except for duplicates of other scores.
+    selected, _caption_sentences = side_by_side_rows(scopes)
+    if scopes[0].show is None:  # No `--show` was given, so `all_names` sets the order of the rows.
+        selected = [name for name in all_names if name in selected or name in compared]
     # Limit the table's length by dropping scores from the end, but keep every compared score.
-    shown = cut_to_first_screen(candidates, compared)
+    shown = cut_to_first_screen(selected, compared)
     rows = []
     for name in shown:
         with_score = [scope for scope in scopes if name in scope.scores]
@@ -181,9 +188,9 @@ def _table(
         "In percent, with the lowest and the highest value in parentheses. 50 is chance. A "
         "controlled AUROC compares only answers that are alike in the control, within ten bins."
     )
-    # A user's score table can have a column of this name, to which our definition does not apply.
-    is_our_difficulty = DIFFICULTY not in unfitted_names(analysis.cells)
-    if DIFFICULTY in analysis.controls and is_our_difficulty:
+    # A user's score table can supply a "difficulty" column, which may be defined differently.
+    user_gave_difficulty = DIFFICULTY in unfitted_names(analysis.cells)
+    if DIFFICULTY in analysis.controls and not user_gave_difficulty:
         caption += " Difficulty is the share of the other models that got the question wrong."
     n_hidden = len(all_names) - len(shown)
     if n_hidden > 0:
@@ -209,7 +216,7 @@ def _plot(
     score_of = {}
     for scope in scopes:
         available = [name for name in names if name in scope.rankable_scores]
-        if not math.isnan(_raw(scope, "length").value):
+        if _has_any_auroc(scope):
             score_of[scope] = available[0] if available else "length"
     plotted = set(score_of.values())
     labels = short_names(scopes)
@@ -229,7 +236,7 @@ def _plot(
             label += " (no result)"
             intervals = [NO_VALUE] * (len(measures) + 1)
         rows.append(ChartRow(label, intervals, link=page_anchor(scope, analysis)))
-    rows.sort(key=_highest_first)
+    rows.sort(key=lambda row: _highest_first(row.intervals[0].value))  # Sort by the raw AUROC.
     chart = Chart([*measures, "AUROC of length alone"], rows)
 
     # If the rows show different scores, each row's label names its score.
@@ -240,12 +247,6 @@ def _plot(
     )
     if any(row.label.endswith(_SPARSE_MARK) for row in rows):
         caption += f"{_SPARSE_MARK} Over 5% of this model's answers lack the score."
-    # `MOST_ILLUSTRATED` is the most scopes that get plots. Tests set it to 0 to skip all drawing.
-    figure = chart_figure(chart) if with_figure and topic.MOST_ILLUSTRATED else None
+    plots_are_enabled = topic.MOST_ILLUSTRATED != 0  # Tests set this limit on plots to 0 for speed.
+    figure = chart_figure(chart) if with_figure and plots_are_enabled else None
     return Plot("auroc", caption, figure, chart)
-
-
-def _highest_first(row: ChartRow) -> float:
-    """Return the key that sorts a chart's rows by their raw AUROC, with undefined ones last."""
-    auroc = row.intervals[0].value  # `_measures` puts the raw AUROC first.
-    return 0 if math.isnan(auroc) else -auroc

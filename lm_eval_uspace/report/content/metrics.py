@@ -1,7 +1,7 @@
 """The topics that show every score's metrics.
 
-The main topic asks how much of each score is length. The other topics repeat its tables on other
-sets of answers, and under the other grading rules.
+The main topic asks how much of each score's performance is explained by answer length. The other
+topics repeat its tables on other sets of answers, and under the other grading rules.
 
 A `ScopeLayout` lists the report's scopes in several ways:
 
@@ -78,7 +78,7 @@ def _scores_section(analysis: Analysis) -> Section:
     tex_tables = []
     for scope in scopes:
         plots = _scope_plots(scope, layout) if scope in with_plots else []
-        # A section's `answer` is its opening text, which answers the question in the title.
+        # A `Section` calls its opening text `answer`. Only the main scopes get such a text.
         answer = as_paragraph(length_sentences(scope)) if scope in layout.main else []
         reasons = _why_intervals_are_withheld(scope)
         parts.append(Section(scope.name, reasons, score_tables(scope), plots=plots, answer=answer))
@@ -86,12 +86,13 @@ def _scores_section(analysis: Analysis) -> Section:
     has_several_main_scopes = len(layout.main) > 1
     summary = list(_length_summary(layout.by_model)) if has_several_main_scopes else None
     title = "How much of each score is length?"
-    # With `named`, each paragraph about one scope starts with that scope's name.
+    # The section opens with the summary, or else with the opening texts of its parts. `named` puts
+    # the scope's name before each of those texts.
     section = section_from_parts(title, text, parts, summary, named=has_several_main_scopes)
     if not has_several_main_scopes:
-        # The HTML page collapses the subsections. Expand the first, which is the only main scope.
-        first_part, *other_parts = section.parts
-        section = replace(section, parts=[replace(first_part, folded=False), *other_parts])
+        # The HTML page shows subsections collapsed ("folded"). Expand that of the only main scope.
+        main_part, *task_parts = section.parts
+        section = replace(section, parts=[replace(main_part, folded=False), *task_parts])
     return replace(section, tex_tables=tex_tables)
 
 
@@ -100,6 +101,7 @@ def _why_intervals_are_withheld(scope: Scope) -> list[str]:
     sentences = []
     for score, metric in _score_metric_pairs(scope.scores, METRICS):
         estimate = scope.estimate(score, metric)
+        # `reason` says why the value or its interval is missing. We want only the second case.
         if estimate.reason and not math.isnan(estimate.value):
             sentences.append(f"Some numbers have no interval ({estimate.reason}).")
     return list(dict.fromkeys(sentences))
@@ -125,7 +127,7 @@ def _length_summary(scopes: list[Scope]) -> Iterator[str]:
 
 def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
     """Draw a scope's plots. A mean over tasks or models gets only the AUROC plot."""
-    # If the labelled answers are not a random sample, no score is measured and nothing is plotted.
+    # If the labelled answers are not a random sample, the report computes no metrics to plot.
     if scope.has_biased_labels:
         return []
     plots = [auroc_plot(scope)]
@@ -135,7 +137,7 @@ def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
 
 
 def _subset_topic(name: str, title: str, introduction: str) -> Topic:
-    """Define a topic that repeats the main tables on one of `Analysis.subset_layouts`."""
+    """Define a topic that repeats the main tables on the set of answers called `name`."""
 
     def section(analysis: Analysis) -> Section:
         return Section(
@@ -162,7 +164,9 @@ def _other_rules_section(analysis: Analysis) -> Section:
         "differently. In a rule's reasons, "
         '"the gold" is the reference answer.'
     )
-    findings = grading.findings_under_other_rules(analysis)  # A section without a title.
+    # `findings` is a `Section` that says whether the report's main verdict depends on the rule. We
+    # reuse its opening text (`answer`) and its subsections (`parts`).
+    findings = grading.findings_under_other_rules(analysis)
     parts = list(findings.parts)
     for rule, regraded_layout in analysis.by_rule.items():
         title = f"Graded by {rule}"
@@ -186,7 +190,7 @@ def _score_metric_pairs(names: list[str], metrics: Sequence[str]) -> list[tuple[
 
 
 def _metric_rows(analysis: Analysis) -> Rows:
-    """Yield every metric of every single cell.
+    """Yield a CSV header, and then a row for each cell, score and metric.
 
     `n_in_bins` counts the answers in usable length bins. It is blank for a raw metric.
     """
@@ -195,7 +199,7 @@ def _metric_rows(analysis: Analysis) -> Rows:
     # failed answers counted as wrong.
     metrics = (*METRICS, RANDOM_AUPRC, AUROC_ALL)
     for cell in analysis.cells:
-        if not cell.ids:
+        if not cell.ids:  # The cell has no answers.
             continue
         for score, metric in _score_metric_pairs(score_names([cell]), metrics):
             estimate = analysis.layout.estimates.average([cell], score, metric)
@@ -224,7 +228,7 @@ def _scope_rows(group_column: str, groups: dict[str, list[Scope]]) -> Rows:
     """Yield every metric of some groups of scopes, with the group's name in `group_column`."""
     header = f"model,task,{group_column},score,metric,value,low,high,sd,n,cells,note,n_in_bins"
     yield header.split(",")
-    # These are the metrics of `_metric_rows`, plus each raw metric minus its controlled form.
+    # Each of the `DROPS` is a raw metric minus its length-controlled version.
     metrics = (*METRICS, RANDOM_AUPRC, *DROPS, AUROC_ALL)
     for group, scopes in groups.items():
         for scope in scopes:

@@ -25,17 +25,17 @@ _LISTS_PER_SCOPE = 2
 ALL_UP_TO = 250_000
 # The most tokens that are shown of one trace.
 MOST_TOKENS = 20_000
-# When a trace is too long to show in full, the page still shows this many tokens at its start, and
-# up to this many tokens after the read-out.
-_CONTEXT_TOKENS = 4000
+# Even if a trace is too long to show in full, the page shows these two parts of it.
+_TOKENS_AT_START = 4000
+_TOKENS_FROM_READOUT = 4000
 # Picks are ranked by the first of these scores that a scope has.
 _RANKED_BY = ("ulens", "mean_nll")
 
 # Each signal of a token is multiplied by its scale and stored in one byte. viewer.js divides the
 # byte by the same scale.
-_SHARE_SCALE = 100  # A share is at most 1.
-_CONE_SCALE = 90  # A-cone is at most 2.627.
-_NATS_SCALE = 20  # The entropy and the negative log-probability are clipped at 12.7 nats.
+_SHARE_SCALE = 100  # The four categories of doubt have shares that sum to 1.
+_CONE_SCALE = 90  # A-cone's formula gives at most 2.627, which is stored as 236.
+_NATS_SCALE = 20  # For entropy and surprise. The largest byte, 254, stands for 12.7 nats or more.
 # The byte that stands for NaN. Real values are clipped to stay below it.
 _NO_VALUE = 255
 
@@ -66,7 +66,8 @@ def shown_traces(scopes: list[Scope]) -> tuple[dict[str, list[AnswerKey]], dict[
     else:
         for picked in picks.values():
             keys += picked
-    return picks, {(cell, row): _pack_trace(cell.answers[row].trace()) for cell, row in keys}
+    packed = {(cell, row): _pack_trace(cell.answers[row].trace()) for cell, row in keys}
+    return picks, packed
 
 
 def _cells_with_traces(scope: Scope) -> list[ScoredCell]:
@@ -84,7 +85,7 @@ def _ranking_score(scope: Scope) -> str | None:
 
 def _picks(ranking_scores: dict[Scope, str]) -> dict[str, list[AnswerKey]]:
     """Return each list of picks under its heading, with at most `MOST_PICKS` picks in all."""
-    # Every list needs room for at least one pick, so any further scopes are left out.
+    # Limit the number of scopes, so that each list has room for at least one pick.
     most_scopes = MOST_PICKS // _LISTS_PER_SCOPE
     scopes = list(ranking_scores)[:most_scopes]
     if not scopes:
@@ -133,20 +134,21 @@ def _pack_trace(trace: Trace) -> Json:
     stretches = _shown_stretches(trace)
     positions = np.concatenate([np.arange(start, end) for start, end in stretches])
     # `trace.lacks` names the signals that were not recorded.
-    has_lens = "coordinates" not in trace.lacks
+    has_coordinates = "coordinates" not in trace.lacks
     remarks = []
-    if trace.forced:  # The range of the forced tokens' positions, which is usually empty.
+    if trace.forced:  # A `range` of token positions, which is empty if no token was forced.
         remarks.append(
             f"Its thinking was cut off by think_budget after {trace.forced.start:,} tokens."
         )
-    # Some traces have coordinates only at the read-out, and NaN at the other tokens.
-    if has_lens and np.isnan(trace.coordinates).any():
+    # A trace that was reused from a run with another lens has coordinates only at the read-out,
+    # and NaN elsewhere. The option `reread=True` replays such a trace to compute the rest.
+    if has_coordinates and np.isnan(trace.coordinates).any():
         remarks.append("Only the read-out has an A-cone: run with reread=True for the others.")
     return {
         "pieces": [pieces[position] for position in positions],
         "total": len(pieces),
         "stretches": stretches,
-        "readout": trace.readout if has_lens else None,
+        "readout": trace.readout if has_coordinates else None,
         "signals": _pack_signals(trace, positions),
         "remarks": " ".join(remarks),
     }
@@ -155,26 +157,25 @@ def _pack_trace(trace: Trace) -> Json:
 def _shown_stretches(trace: Trace) -> list[tuple[int, int]]:
     """Return the (start, end) of the stretches of tokens to show, `MOST_TOKENS` in all at most.
 
-    The read-out and the `_CONTEXT_TOKENS` tokens after it must be shown. If they lie within the
-    first `MOST_TOKENS` tokens, one stretch is enough. Otherwise the middle is skipped: a trace of
+    One stretch is enough if the read-out comes early. Otherwise the middle is skipped: a trace of
     50,000 tokens with its read-out at 40,000 gives [(0, 4000), (28000, 44000)].
     """
     total = len(trace.token_ids)
-    end = min(total, trace.readout + _CONTEXT_TOKENS)
-    if end <= MOST_TOKENS:
+    required_end = min(total, trace.readout + _TOKENS_FROM_READOUT)
+    if required_end <= MOST_TOKENS:
         return [(0, min(total, MOST_TOKENS))]
-    second_length = MOST_TOKENS - _CONTEXT_TOKENS
-    return [(0, _CONTEXT_TOKENS), (end - second_length, end)]
+    second_length = MOST_TOKENS - _TOKENS_AT_START
+    return [(0, _TOKENS_AT_START), (required_end - second_length, required_end)]
 
 
 def _pack_signals(trace: Trace, positions: Ints) -> str:
     """Encode the signals of the tokens at `positions` as base64, with seven bytes for each token.
 
-    The bytes are the shares of the four kinds of doubt, A-cone, the entropy, and the surprise,
-    which is minus the log-probability.
+    The first four bytes are the shares of the four categories of doubt. The other three are A-cone,
+    the entropy, and the surprise, which is minus the log-probability.
     """
     coordinates = trace.coordinates[positions]  # [tokens, 4], along the basis's directions.
-    # The model did not choose a forced token, so its entropy and surprise are left out.
+    # The mask `trace.chosen` is False at forced tokens, which get no entropy or surprise.
     entropy = np.where(trace.chosen, trace.entropy, np.nan)[positions]
     surprise = np.where(trace.chosen, -trace.logprob, np.nan)[positions]
     columns = [
