@@ -71,7 +71,7 @@ class Observations:
         kept = self.take(np.flatnonzero(~lacks_a_score))
         # Without question numbers, sort by zeros, which has no effect on the order.
         questions = np.zeros(len(kept.wrong)) if kept.questions is None else kept.questions
-        sort_keys = (questions, kept.length, kept.wrong, *kept.scores)  # One key for each score.
+        sort_keys = (questions, kept.length, kept.wrong, *kept.scores)  # Each has shape [n].
         return kept.take(np.lexsort(sort_keys))
 
 
