@@ -41,7 +41,7 @@ UNDECIDED = "undecided"
 LACKING = "lacking"
 UNSAMPLED = "unsampled"
 
-# The reasons why an answer has the status `ungraded`. `UNDECIDED`, above, is also such a reason.
+# The reasons why an answer has the status `ungraded`. `UNDECIDED` is both a class and a reason.
 # A report saves these strings in its items.csv, which can be read back, so they must not change.
 NO_JUDGE_VERDICT = "no_judge_verdict"
 NO_TASK_VERDICT = "no_task_verdict"
@@ -50,6 +50,7 @@ NO_LABEL = "no_label"
 BIASED_LABELS = "biased_labels"
 """The answer has no label, and the existing labels of its cell are biased."""
 UNLABELLED = (NO_LABEL, BIASED_LABELS, NO_TASK_VERDICT)
+"""The reasons that make an answer *unlabelled*: neither a person nor a rule has graded it."""
 UNGRADED_REASONS = (UNDECIDED, NO_JUDGE_VERDICT, *UNLABELLED)
 
 TO_LABEL_FILE = "to_label.csv"
@@ -154,17 +155,17 @@ def classify(
     classes[reasons == UNDECIDED] = UNDECIDED
 
     unlabelled = rows[columns.WHY_UNGRADED].isin(UNLABELLED).to_numpy()
-    # Here "labelled" covers every answer that was graded, by a person or by a rule, even if the
-    # rule could not decide.
+    # "Labelled" also covers the answers that a rule graded, even if the rule could not decide.
     labelled = (classes == SCORED) | (classes == UNDECIDED)
     lacks_many_answers = (classes == LACKING).sum() > MAX_MISSING_SHARE * len(rows)
     label_bias = ""
     if lacks_many_answers and unlabelled.any() and labelled.any():
         order = _shuffled_rows(rows)
         bias = find_label_bias(rows, scores, origins, labelled, unlabelled, alpha)
-        # Rows that are read back from an earlier report's items.csv have no `origins`, so the test
-        # can miss a bias. If that report found one, it marked the rows with `BIASED_LABELS`.
-        if not bias and (rows[columns.WHY_UNGRADED] == BIASED_LABELS).any():
+        # Rows that are read back from a report's items.csv have no `origins`, so the test can miss
+        # a bias that the earlier report found.
+        earlier_report_found_bias = (rows[columns.WHY_UNGRADED] == BIASED_LABELS).any()
+        if not bias and earlier_report_found_bias:
             bias = "the report that these rows come from found so"
         if not bias:
             _keep_labelled_sample(classes, order, labelled, unlabelled)
@@ -260,10 +261,11 @@ def _keep_labelled_prefix(
     Returns:
         Whether the prefix is accepted as a sample. Only then is `classes` changed, in place.
     """
-    first_unlabelled = int(unlabelled[order].argmax())
+    first_unlabelled = int(unlabelled[order].argmax())  # `argmax` finds the first True.
     prefix, rest = order[:first_unlabelled], order[first_unlabelled:]
     sample_size = int(labelled[prefix].sum())
     labelled_share_of_rest = labelled[rest].sum() / (labelled | unlabelled)[rest].sum()
+    # The chance of `sample_size` labelled answers in a row, if labels are as common as in `rest`.
     chance_of_accident = labelled_share_of_rest**sample_size
     if sample_size < _MIN_LABELS_IN_PREFIX or chance_of_accident > _MAX_CHANCE_OF_ACCIDENTAL_PREFIX:
         return False

@@ -9,7 +9,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 _PYTHON_WORDS_FOR_FLAGS = {
     # "--gen_kwargs max_gen_toks=N" becomes "max_gen_toks=N".
     r"--(gen_kwargs|model_args) (?=\w+=)": "",
-    # Where no option such as "max_gen_toks=N" follows, the flag is replaced by a description.
+    # These flags are replaced by a description. `ask` and `load_model` are API functions.
     "--gen_kwargs": "the keywords of ask",
     "--model_args": "the keywords of load_model",
     "--system_instruction": "the system message",
@@ -31,6 +31,7 @@ def errors_in_python_terms() -> Iterator[None]:
     try:
         yield
     except UspaceError as error:
+        # Edit the error in place, so that it keeps its type and its traceback.
         message = error.args[0]
         for pattern, replacement in _PYTHON_WORDS_FOR_FLAGS.items():
             message = re.sub(pattern, replacement, message)

@@ -58,7 +58,7 @@ RULES = {
         meaning="The careful rule, after which a model reads the short answers that are in doubt.",
     ),
 }
-"""The grading rules by name. Every report applies all except the judge, which needs a model."""
+"""The grading rules by name. A report applies every rule except `judge`, which needs a model."""
 
 
 def grade(
@@ -102,14 +102,13 @@ def grade(
             raise UspaceError(f"The answer, golds and question must be text, but one is {value!r}.")
     if judge and rule != JUDGE:
         raise UspaceError('judge= is for rule="judge". Drop it, or choose that rule.')
-    # The passage is given twice: `careful` reads `Gold.context`, and the judge `Gold.background`.
     expected = Gold(
         kind=GRADED_AS[benchmark],
         answers=[value for value in golds if value],
         n_options=n_options,
         question=question or "",
-        context=context or "",
-        background=context or "",
+        context=context or "",  # The string rules read the passage from this field.
+        background=context or "",  # The judge reads it from this field.
     )
     return apply_rule(rule, text, expected, judge)
 
@@ -140,8 +139,9 @@ def same_prediction(kind: Kind, a: str, b: str) -> bool:
         return True
     if kind == "choice":
         return False
-    # A separate process compares the expressions. `value` is None if that process hits a limit.
-    return bool(run_in_math_worker("same", a=a, b=b).value)
+    # A separate process compares the expressions, so that a costly comparison can be stopped.
+    are_equal = run_in_math_worker("same", a=a, b=b).value  # None if it was stopped.
+    return bool(are_equal)
 
 
 def cluster_predictions(kind: Kind, predictions: Sequence[str]) -> list[int]:

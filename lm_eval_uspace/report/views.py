@@ -38,6 +38,7 @@ class Views:
             return items_frame(self._analysis.table)
         if name not in self._frames:
             row_functions = _ANSWER_VIEWS | _result_views()
+            # Each function yields the column names first, and then the rows.
             header, *rows = row_functions[name](self._analysis)
             names = pd.Index(header, dtype=object)
             self._frames[name] = pd.DataFrame(rows, columns=names, dtype=object)
@@ -63,15 +64,15 @@ def _result_views() -> dict[str, Callable[[Analysis], Rows]]:
 def _answer_rows(analysis: Analysis) -> Rows:
     """Yield each stored answer's texts and its verdict, for a person to label.
 
-    The verdict is written twice. The person edits the column `correct`, and `REPORTED_COLUMN` keeps
-    the original, so that we can tell which rows were edited.
+    The verdict is written twice: 1 for right, 0 for wrong, or blank. The person edits the column
+    `correct`. `REPORTED_COLUMN` keeps the original, so that we can tell which rows were edited.
     """
     yield [*_ANSWER_KEY_COLUMNS, *TEXT_COLUMNS, "correct", REPORTED_COLUMN]
     for cell in analysis.inputs.table.cells:
-        # `cell.answers` is empty for a score table. `cell.info.key` is (model, task, seed).
-        for row, answer in enumerate(cell.answers):
+        model, task, seed = cell.info.key
+        for row, answer in enumerate(cell.answers):  # A score table has no stored answers.
             correct = int(not cell.wrong[row]) if cell.has_verdict[row] else None
-            yield [*cell.info.key, answer.item.id, *answer.texts, correct, correct]
+            yield [model, task, seed, answer.item.id, *answer.texts, correct, correct]
 
 
 def _rows_to_label(analysis: Analysis) -> Rows:
@@ -80,7 +81,7 @@ def _rows_to_label(analysis: Analysis) -> Rows:
     for cell in analysis.inputs.table.cells:
         sample = counting.rows_to_label(cell.rows)
         for item_id, answer in zip(sample[columns.ID], sample[columns.STORED_ANSWER], strict=True):
-            # The texts are the question, the golds and the answer. A score table stores no answers.
+            # The texts are (question, golds, answer). `answer` is None for a score table's row.
             texts = answer.texts if answer else (None, None, None)
             yield [*cell.info.key, item_id, *texts, None, None]  # Both verdict columns are blank.
 

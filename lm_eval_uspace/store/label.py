@@ -111,11 +111,11 @@ class Instructions(NamedTuple):
 
 
 def label_key(cell: Cell, trace: Trace) -> str:
-    """Return the hash that answers share if they have the same text, and were asked alike."""
+    """Return a hash of the question, its instructions and the answer's text."""
     item = trace.item
     instructions = instructions_of(cell, item)
-    # `identity` is a hash of the question with its options, passage and earlier messages. A system
-    # message is taken out first, since `instructions` has it.
+    # `identity` is a hash of the question with its options, passage and earlier messages. The
+    # system message is left out, because it is already in `instructions`.
     question = _without_system_message(item).identity
     parts: list[object] = [question, instructions, trace.answer.strip()]
     if cell.items.is_builtin:
@@ -166,11 +166,11 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
         # All requests had the same system message. The entry is None if they all had none.
         run_system = sent_systems[0] or run_system
     elif item.has_lost_messages or (has_task and not message_system):
-        # The item does not show which system message was sent with it. Either its messages were not
-        # stored, or the item was loaded from its task instead of being built from the request.
+        # Any of `sent_systems` may be this item's: its messages were not stored, or the item was
+        # loaded from its task and not from the request. For generated answers, the list is empty.
         possibilities += sent_systems
-    # The run and the conversation may hold the same text, which then counts once.
-    systems = dict.fromkeys(text for text in (run_system, message_system) if text)
+    # `dict.fromkeys` drops the second text if both are the same.
+    system = " ".join(dict.fromkeys(text for text in (run_system, message_system) if text))
 
     wording = cell.items.wording
     # Each entry is a pair of a kind of question and a wording that was used for that kind.
@@ -184,7 +184,7 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
 
     # White space is collapsed, so that it makes no difference to a key.
     return Instructions(
-        system=" ".join(" ".join(systems).split()),
+        system=" ".join(system.split()),
         wording=" ".join(wording.split()),
         possibilities=possibilities,
     )
@@ -193,8 +193,9 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
 def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: str) -> bool:
     """Return whether saved requests were worded as their task would have worded them.
 
-    `user_wording` is the wording that the user set for the task, or "" for the default. One task
-    can use several wordings: there are variants for yes-or-no questions and for passages.
+    `sent_wordings` must include this item's wording. Each of the others must be a variant that the
+    task could give another item: a short-answer or yes-or-no wording, with or without a passage.
+    `user_wording` is the wording that the user set for the task, or "" for the default.
     """
     default_wordings = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
     wordings = [user_wording] if user_wording else default_wordings
@@ -206,6 +207,7 @@ def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: st
 
 def _system_message(item: Item) -> str:
     """Return the text of the system message that opens the item's conversation, or ""."""
+    # `history` is `messages` without the last message.
     if item.history and item.history[0].get("role") in SYSTEM_ROLES:
         return str(item.history[0]["content"])
     return ""

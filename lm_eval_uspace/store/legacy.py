@@ -101,9 +101,11 @@ def imported_item(item: Item, task: str, manifest: Json) -> Item:
     # Only folders that were created in format 4 or later have a `first_format`. Answers that are
     # imported without a task get the task name "imported".
     is_old_import = "first_format" not in manifest and task == "imported"
-    # An item that has `messages` is complete. An item without a prompt was imported without its
-    # request, so it had no messages to lose.
-    if not is_old_import or item.messages or not item.prompt:
+    if not is_old_import:
+        return item
+    if item.messages:  # The whole conversation was stored.
+        return item
+    if not item.prompt:  # The answer was imported without its request, so nothing was dropped.
         return item
     # For each property of the imported requests, the manifest lists the distinct values that
     # occurred, as in {"prompt.system": ["Be brief."], "earlier turns": [False, True]}.
@@ -180,8 +182,8 @@ class CellVerdicts:
         if in_this_cell:
             matches = in_this_cell
         elif not trace.item.prompt:
-            # An imported answer may have no prompt. Then nothing shows that a verdict from
-            # elsewhere is about the same question.
+            # An imported answer may have no prompt. A verdict from another cell could then have
+            # the same key, but be about a different question.
             return []
         # A cell's folder is <run>/traces/<task>/<hash>/<seed>.
         return [StoredVerdict(match.cell_folder.parents[3], match.record) for match in matches]
@@ -199,9 +201,9 @@ def format_2_key(rule: str, trace: Trace) -> str:
 def gate_fields(stored: Json) -> Json:
     """Return the contents of a gate's file in today's form.
 
-    The key `holds_for` has the conditions under which the gate is valid. They include `wordings`,
-    the prompt templates, but a gate of format 1 stored only the text before and after its
-    questions. Such a gate also had no `budgets`, so we take the budgets from its run's settings.
+    The key `holds_for` has the conditions under which the gate is valid. Format 1 differs in two
+    ways. Its `wordings` are not prompt templates, but the text before and after the questions. It
+    also lacks `budgets`, so we take the budgets from the settings of the gate's run.
     """
     if stored["format"] > 1:
         return stored
@@ -209,20 +211,20 @@ def gate_fields(stored: Json) -> Json:
     conditions["wordings"] = _recognise_wordings(conditions["wordings"])
     budgets = []
     if conditions["settings"]:  # None for a gate that was made from a score table.
-        # `read_settings` takes a manifest, but any dictionary with the key `settings` works.
-        settings = read_settings(conditions)
+        settings = read_settings(conditions)  # Like a manifest, `conditions` has `settings`.
         if settings.generation:  # None if the run generated nothing, as with imported answers.
             budgets = list(settings.generation.budgets.values())
         conditions["settings"] = settings.to_json()
-        conditions["unknown"] = ["extras_sha256"]  # The settings that format 1 did not record.
+        # Format 1 did not record this hash. A gate does not compare the settings in `unknown`.
+        conditions["unknown"] = ["extras_sha256"]
     return {**stored, "holds_for": conditions, "budgets": budgets}
 
 
 def _recognise_wordings(surroundings: list[list[str]]) -> list[list[str]]:
     """Return `[kind, wording]` for each default wording that occurs in the text that a gate stored.
 
-    The releases that wrote gates of format 1 supported only the default wordings. A wording is
-    recognised by its longest stretch of text without a placeholder, or by its first characters.
+    The releases that wrote gates of format 1 supported only the default wordings. The stored text
+    has its placeholders filled in, so we search it for parts of a wording instead of the whole.
 
     Args:
         surroundings: Pairs of the text before a question and the text after it.

@@ -59,9 +59,9 @@ class RequestBuilder:
         self.server = server
         self.common_fields = common_fields
         self.traits = traits
-        # Whether to send `return_token_ids`. If the probe saw the server refuse that field,
-        # `traits.fields` removes it. Without a probe, the field may make requests fail, so it is
-        # sent only if the answers will be replayed, which is where exact token ids matter most.
+        # Some servers refuse the field `return_token_ids`. After a probe it is safe to add, because
+        # `traits.fields` removes refused fields. Without a probe, we take the risk only if the
+        # answers will be replayed, since exact token ids matter most for a replay.
         self.requests_token_ids = traits.was_probed or has_replay
         self.checks = ServerChecks(ServerProbe(server, common_fields, traits), thinking)
         self._checking = threading.Lock()
@@ -79,9 +79,9 @@ class RequestBuilder:
             extra |= CONTINUE_MESSAGE_FIELDS
         budget = setup.generation.budgets[request.item.kind]
         fields = self.traits.fields(setup.generation, budget, extra)
-        messages = conversation(setup, request) or chat_messages(
-            setup.system, [request.item.prompt]
-        )
+        messages = conversation(setup, request)
+        if not messages:
+            messages = chat_messages(setup.system, [request.item.prompt])
         # A baseline's extra samples need their sampling options and seed. `own_sampling` stops the
         # user's `extra_body` option from overriding those fields.
         is_baseline_sample = request.sample is not None
@@ -156,7 +156,8 @@ class RequestBuilder:
             )
             logprobs = completion.first_top  # The likeliest first tokens, by their text.
             likeliest = max(logprobs, key=lambda token: logprobs[token], default="")
-            if thinks and likeliest.strip().lower() not in ("true", "false"):
+            starts_with_answer = likeliest.strip().lower() in ("true", "false")
+            if thinks and not starts_with_answer:  # The token is taken as the start of thinking.
                 return "thinks_first"
             return logprobs.get(word, f"{word.lower()}_not_in_top")
 
@@ -193,7 +194,7 @@ class RequestBuilder:
         if self.traits.switch:
             fields_by_thinking = THINKING_SWITCHES[self.traits.switch]
             return fields_by_thinking[False]
-        # No switch is known yet, so search for one. The probe records the result in its traits.
+        # No switch is known yet. `find_switch` searches for one, and stores it in `probe.traits`.
         probe = ServerProbe(self.server, self.common_fields, self.traits)
         with suppress(RefusedError):
             probe.find_switch(thinking=False)
@@ -210,7 +211,10 @@ class RequestBuilder:
         return self.server.complete(self.server.body(messages, fields, own_sampling=True))
 
     def _context_length(self, setup: Setup) -> int | None:
-        """Return the server's context length, or None unless this run could silently exceed it."""
+        """Return the context length if the server may silently cut this run's prompts, else None.
+
+        Ollama cuts a prompt that does not fit. Other servers refuse such a prompt.
+        """
         return self.checks.context_window(max(setup.generation.budgets.values()))
 
 
