@@ -71,7 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--grading",
         metavar="RULE",
-        help="for --labels without the column `reported`: the rule that its report was made under",
+        help="for --labels: the grading rule of the report that wrote the file, needed only if "
+        "the file has no column `reported`",
     )
     add_encoding_argument(parser)
 
@@ -109,7 +110,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _cells_of(runs: list[Run]) -> list[Cell]:
-    """Return the cells of all the runs as one list."""
     cells: list[Cell] = []
     for stored_run in runs:
         cells += stored_run.cells()
@@ -124,8 +124,8 @@ def _grade_runs(runs: list[Run], rule: str, judge: str | None) -> int:
     skipped_tasks = []
     for cell, grader in graders.items():
         has_generated_answers = not cell.run.settings.is_multiple_choice_run
-        # `grader.rules` has the string rules for one of our tasks, and the task's metrics for a
-        # built-in task. It never has the judge, which can grade the generated answers of any task.
+        # `grader.rules` lists the string rules if the task is ours, or else the task's own metrics.
+        # It never lists the judge, which can grade the generated answers of any task.
         if rule in grader.rules or (rule == JUDGE and has_generated_answers):
             gradable_cells.append(cell)
         elif cell.task not in skipped_tasks:
@@ -149,7 +149,7 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
     outcomes: Counter[str] = Counter()
     pending_ids = []  # Only the ids, since a whole cell's traces can be too large for memory.
     for trace in cell.traces():
-        # An answer that another judge model graded is graded again. The string rules use no model.
+        # `grader.known` ignores the verdicts of other judge models. "" means that no model is used.
         judge_model = judge_name(trace.item, judge) if rule == JUDGE else ""
         if trace.failure_status or not trace.item.golds:
             outcomes["without an answer or a reference answer"] += 1
@@ -201,8 +201,7 @@ def _store_labels(args: argparse.Namespace, runs: list[Run]) -> None:
     if counts.unfinished:
         labels = counted(counts.unfinished, "label")
         logger.warning("Not stored: %s on unfinished answers, which are never scored.", labels)
-    # An older release did not store which conversation or instruction a label was given for. Warn
-    # if any such label still cannot be matched to an answer.
+    # Warn of labels that an older release stored with too little detail to identify their answer.
     store.labels.warn_of_unsettled()
 
 
@@ -231,9 +230,9 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
             "that a later file changed or withdrew. To go back to this file's labels, add --force."
         )
 
-    hint = f"To store a row as it stands, empty its cell in the column `{REPORTED_COLUMN}`."
+    hint = f"To store an unchanged row, clear its value in the column `{REPORTED_COLUMN}`."
     n_edited_rows = counts.stored + counts.withdrawn + counts.repeated + counts.outdated
-    if counts.overruled:
+    if counts.overruled:  # Unedited rows that contradict a label which was stored earlier.
         rows = counted(counts.overruled, "unchanged row")
         sentences.append(
             f"In {rows}, the report's verdict differs from a stored label, and the label is kept. "

@@ -78,6 +78,7 @@ class QuestionTable:
             encoding: The file's encoding, if that is not Unicode.
             prompt: The user's template for the prompts, if there is one.
         """
+        # Skip an entry such as {"context": None}, which names no column. It is handled below.
         mapped = {ours: theirs for ours, theirs in names.items() if theirs}
         required = [("question", "messages")]  # The file must have one of these two columns.
         column_spec = ColumnSpec.from_mapping(required, mapped)
@@ -88,9 +89,10 @@ class QuestionTable:
         passage_column = None
         is_passage_turned_off = "context" in names and not names["context"]
         if not is_passage_turned_off:
-            # Group 1 of each regex match is the name of a field, such as "title" for {title}.
-            placed = {braces[1].strip().lower() for braces in non_latex_braces(prompt or "")}
-            passage_column = passages.passage_column(table, placed)
+            # The template's field names, such as "title" for {title}. If several columns could hold
+            # the passage, one that the template does not already show is preferred.
+            fields = {match.group(1).strip().lower() for match in non_latex_braces(prompt or "")}
+            passage_column = passages.passage_column(table, placed=fields)
         own_wording = _own_wording(prompt, table, column_spec, passage_column) if prompt else None
         placed_columns = own_wording.column_by_field.values() if own_wording else ()
         question_parts = {*option_columns, *passages.PASSAGE_COLUMNS, *placed_columns}
@@ -122,7 +124,7 @@ class QuestionTable:
                 column,
             )
 
-        # Only one answer column is read. All are removed here, and that one is added back below.
+        # Every known column is used, except for answer columns other than `self.answer_column`.
         used = set(_KNOWN_COLUMNS).difference(_ANSWER_COLUMNS)
         # `is_impossible` is the column in which SQuAD 2 marks its unanswerable questions.
         used.update(self.option_columns, placed_columns, ["is_impossible"])
@@ -166,7 +168,7 @@ def _check_mapping(table: Table, column_spec: ColumnSpec, option_columns: list[s
 def _own_wording(
     prompt: str, table: Table, column_spec: ColumnSpec, passage_column: str | None
 ) -> OwnWording:
-    """Find the column for each field of the user's template, by the file's name or by ours."""
+    """Match each template field to a column. A field may use a column's old or new name."""
     renamed = dict(column_spec.our_name_by_file_name)
     # {context} always means the passage column, whatever its name. Without a passage column, the
     # template cannot use {context}, even if the file has a column of that name.
@@ -191,12 +193,13 @@ def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[st
         candidates.append("value")  # TriviaQA's name for the gold, which it has beside `aliases`.
     for column in candidates:
         if column in table.columns:
-            return column if any(public_golds.has_gold(row, column) for row in table.rows) else None
+            # An empty answer column is the user's way to say that the questions have no golds.
+            has_golds = any(public_golds.has_gold(row, column) for row in table.rows)
+            return column if has_golds else None
 
-    # There is no answer column. That is an error if the file has an unknown column, which may hold
-    # the golds, or if it has aliases, which show that it is meant to have golds.
-    columns_without_golds = {*_KNOWN_COLUMNS, *question_parts} - {"aliases"}
-    if any(column not in columns_without_golds for column in table.columns):
+    # There is no answer column. That is an error if the file seems meant to have golds.
+    unknown_columns = set(table.columns) - {*_KNOWN_COLUMNS, *question_parts}
+    if unknown_columns or "aliases" in table.columns:
         raise UspaceError(
             f"{table.path}: there is no column named {' or '.join(map(repr, _ANSWER_COLUMNS))}, "
             f"only {table.columns!r:.300}. Add it, or name yours: `columns` in --metadata. To run "
@@ -209,8 +212,8 @@ def _id_column(table: Table, answer_column: str | None) -> str | None:
     """Return the column of the ids, or None if the rows are to be numbered.
 
     A column such as `question_id` is used only if its values are distinct, and the file looks like
-    a published data set. It does if its golds are JSON objects, such as {"text": ["Paris"]}, or are
-    in one of `_PUBLIC_ANSWER_COLUMNS`.
+    a published data set. Such a file has its golds as JSON objects, such as {"text": ["Paris"]}, or
+    in a column with a non-standard name, such as `answers`.
     """
     if "id" in table.columns:
         return "id"

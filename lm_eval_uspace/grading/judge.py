@@ -8,8 +8,7 @@ English, so an answer in another script keeps the string rule's verdict, or stay
 The default model is an entailment model: it says whether the answer implies "The answer is GOLD".
 
 A built-in task's answer is graded here only after the task's own metric has rejected it. Such an
-answer goes to the judge even if it contains a gold, since a long derivation may contain the gold by
-chance. `Gold.accepts_match_without_judge` is therefore False for built-in tasks, and True for ours.
+answer always counts as in doubt, since a long derivation may contain the gold by chance.
 """
 
 import logging
@@ -80,8 +79,8 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
     for index, (correct, reason) in zip(query_by_index, decisions, strict=True):
         careful_verdict = verdicts[index]
         _, gold = answers[index]
-        is_unreliable_yes = correct and _may_fool_default_judge(careful_verdict, gold)
-        if is_default_judge and is_unreliable_yes:
+        if is_default_judge and correct and _may_fool_default_judge(careful_verdict, gold):
+            # Ignore the judge's yes, and keep the verdict of `careful`, which is undecided.
             reason = f"{careful_verdict.reason}, which the default judge cannot settle"
             verdicts[index] = replace(careful_verdict, reason=reason)
         else:
@@ -90,20 +89,23 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
     return verdicts
 
 
+def _is_builtin_task(gold: Gold) -> bool:
+    """Return whether the gold is from a built-in task. Only those tasks set this flag to False."""
+    return not gold.accepts_match_without_judge
+
+
 def _may_fool_default_judge(careful_verdict: Verdict, gold: Gold) -> bool:
     """Return whether the default judge often accepts such an answer, even when it is wrong.
 
     That judge finds "The answer is Canberra" entailed by the hedge "Canberra or Sydney", and by a
-    copied passage that contains the gold. Such an answer therefore stays undecided if the judge
-    accepts it, and is wrong if the judge rejects it. This exception is made only for our own tasks.
+    copied passage that contains the gold. For a built-in task, the judge is always trusted.
     """
     reason_prefixes = (
         COPIED_PASSAGE_REASON,
         Stance.HEDGES.value,  # The reason given for an answer such as "Canberra or Sydney".
         Stance.DISTANCES.value,  # The reason given for an answer such as "Some say Canberra".
     )
-    is_our_task = gold.accepts_match_without_judge
-    return is_our_task and careful_verdict.reason.startswith(reason_prefixes)
+    return not _is_builtin_task(gold) and careful_verdict.reason.startswith(reason_prefixes)
 
 
 def _is_in_latin_script(query: JudgeQuery) -> bool:
@@ -120,8 +122,7 @@ def _is_in_latin_script(query: JudgeQuery) -> bool:
 def _verdict_without_judge(careful_verdict: Verdict, gold: Gold) -> Verdict:
     """Return the verdict on a doubtful answer whose script the judge cannot read."""
     note = "the default judge cannot read this script"
-    is_builtin_task = not gold.accepts_match_without_judge
-    if is_builtin_task:  # The task's own metric has already rejected the answer.
+    if _is_builtin_task(gold):  # The task's own metric has already rejected the answer.
         return replace(
             careful_verdict, correct=False, reason=f"{note}, so the task's verdict stands"
         )
@@ -133,15 +134,14 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
     # A short answer has no prediction only if it has no word at all.
     if gold.kind != "short" or careful_verdict.prediction is None:
         return None
-    # A passage may be pasted into the question. Separate it from the question itself, which becomes
-    # `asking_text`. `background` is the rest of what the model was shown, such as earlier messages.
+    # Split what the model was shown into `asking_text`, the question itself, and `passage`, the
+    # rest. The rest is any text pasted into the question, and `background` (such as earlier turns).
     question = passages.split_question(gold.question, gold.answers[0], gold.background)
-    is_builtin_task = not gold.accepts_match_without_judge
-    if careful_verdict.is_undecided or is_builtin_task:
+    if careful_verdict.is_undecided or _is_builtin_task(gold):
         # The judge is shown a gold that the answer contains, or else the main gold.
         golds_for_judge = phrases.golds_in(text, gold.answers) or gold.answers
-        # `golds` maps a gold to the share of its words that occur in the answer. The default judge
-        # is stricter when that share is low. Passing 1.0 and `matched=True` prevents this.
+        # The default judge is stricter with an answer that has few of the gold's words. Turn that
+        # off: 1.0 reports that the answer has all of them, and `matched` that it contains the gold.
         return JudgeQuery(
             question.asking_text,
             text,
@@ -163,7 +163,7 @@ def _query_for_rejected(text: str, golds: list[str], question: SplitQuestion) ->
     """
     usable_golds = []
     for gold in golds:
-        # No answer would entail all of "Mercury (planet)", so it is shortened to "Mercury".
+        # Shorten "Mercury (planet)" to "Mercury", since a right answer need not say "planet".
         bare_gold = _BRACKETED_GLOSS.sub("", gold).strip()
         if phrases.has_words(bare_gold) and not _is_given_away(bare_gold, question.asking_text):
             usable_golds.append(bare_gold)

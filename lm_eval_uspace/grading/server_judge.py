@@ -21,19 +21,21 @@ class ServerJudge:
         self.server = server
         self.budget = budget
         self.name = f"{server.model} on a server"
+        # The trial requests need no extra fields, such as `logprobs`, as the judge reads only text.
         self.traits = ServerProbe(server, common_fields={}).find_fields()
         """Which request fields this server accepts, as found by trial requests.
 
         - `budget_field` is the name of the field for the token limit, such as "max_tokens".
         - `refused` lists the fields that the server rejects.
         - `neutral` has the field values that turn sampling options off, such as a penalty of 0.
+          It is None if the server refused the trial requests.
         """
 
     def __call__(self, queries: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         """Return `(correct, reason)` for each query.
 
-        `queries` has a query for each answer that a string rule is unsure of. `correct` is None if
-        the request failed, or if the judge said neither yes nor no.
+        `correct` is None if the request failed, or if the judge said neither yes nor no. If several
+        requests fail, they all get the latest error as their reason.
         """
         indices = range(len(queries))
         # `map_concurrently` sends the requests in parallel, and yields (index, text) for those that
@@ -52,7 +54,6 @@ class ServerJudge:
     def _ask(self, query: JudgeQuery) -> str:
         """Send one query, and return the model's answer without its thinking."""
         messages = [{"role": "user", "content": judge_prompt(query)}]
-        # The neutral fields switch off any sampling settings that the server applies by default.
         neutral_fields = self.traits.neutral or {}
         fields = {self.traits.budget_field: self.budget, **neutral_fields, "temperature": 0}
         accepted_fields = {
@@ -63,9 +64,7 @@ class ServerJudge:
             # The text was cut off, so it may be thinking that happens to begin with "No" or "Yes".
             # Return a placeholder with neither word, so that the answer gets no verdict.
             return "(unfinished)"
-        # `split` also finds whether and how the model thought, which is not needed here.
-        _, _, answer = CompletionReader().split(completion)
-        return answer
+        return CompletionReader().split(completion).answer
 
 
 @cache

@@ -41,6 +41,7 @@ def requested_device(load_args: Json) -> str | None:
     mapped = single_device(load_args.get("device_map"))
     if mapped is None:
         return device
+    # A `device_map` of "cuda:0" needs no check, since `choose_device` replaces that value.
     if mapped not in UNCHOSEN_DEVICES and not _device_exists(mapped):
         raise UspaceError(
             f"device_map={mapped} names no device of this machine. Give a device, or one of "
@@ -80,8 +81,10 @@ def placement_args(load_args: Json, device: str) -> Json:
     # If `device_map` names a single device, `device` was already derived from that name.
     if single_device(device_map) or not asks_for_placement:
         return on_one_device
-    is_gpu_free_map = isinstance(device_map, dict) and set(device_map.values()) <= {"cpu", "disk"}
-    asks_for_gpus = not is_gpu_free_map
+    if isinstance(device_map, dict):
+        asks_for_gpus = bool(set(device_map.values()) - {"cpu", "disk"})
+    else:  # A spreading strategy, or `parallelize=True`.
+        asks_for_gpus = True
     if device == "cpu" and asks_for_gpus:
         # Ignore the request. Without a GPU, lm-eval would leave all weights on disk, and read them
         # again for every token.
@@ -99,6 +102,7 @@ def has_spilled_to_disk(model: nn.Module, load_args: Json) -> bool:
     """
     is_placed_by_hand = isinstance(load_args.get("device_map"), dict)
     user_allows_disk = load_args.get("offload_folder") or is_placed_by_hand
+    # transformers sets `hf_device_map` only on a model that it loaded with a `device_map`.
     return not user_allows_disk and "disk" in getattr(model, "hf_device_map", {}).values()
 
 

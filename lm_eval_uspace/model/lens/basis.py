@@ -118,13 +118,14 @@ class BasisMaker:
             return
         self.terms = load_terms(spec.tokenizer, options.terms)
         # The model's final normalisation layer multiplies each dimension by a factor, the *gain*.
-        # "effective" asks for the true factor: the layer's weight w or, as in Gemma, 1 + w.
+        # gain=effective needs that factor to be the layer's weight w or, as in Gemma, 1 + w.
+        # `gain_offset` raises an error otherwise. Call it now, before the weights are loaded.
         if options.gain == "effective":
-            spec.architecture.gain_offset()  # Called to raise early if the gain is neither.
+            spec.architecture.gain_offset()
         if not self.lens:
             self.passages = encode_passages(spec.tokenizer, read_corpus(options.corpus))
             return
-        # An adapter such as LoRA, or a delta (a checkpoint of differences), changes the weights.
+        # `has_adapter` is true for an adapter such as LoRA, and for a delta (weight differences).
         if spec.weights.has_adapter:
             logger.warning(
                 "The lens %s is of the base model, but an adapter or delta changes its Jacobian. "
@@ -142,7 +143,7 @@ class BasisMaker:
         """
         if self.ready_made_basis:
             return {"source": "file", "sha256": digest(self.ready_made_basis.matrix.tolist())}
-        _, _, norm_name = self.spec.architecture.norm_path.rpartition(".")
+        norm_name = self.spec.architecture.norm_path.split(".")[-1]  # "model.norm" gives "norm".
         return {
             "source": "published" if self.lens else "fit",
             "sha256": file_digest(self.lens) if self.lens else digest(self.passages),
@@ -180,15 +181,17 @@ class BasisMaker:
         missing = [block for block in blocks if block not in bases]
         if not missing:
             return bases
-        # `Pullbacks` runs a fit's backward passes, and saves their results in `work_folder` so that
-        # an interrupted fit can resume. All missing blocks share the first missing block's folder.
+        # The missing blocks share one fit, whose folder is named after the first block's file.
         work_folder = paths[missing[0]].with_suffix(".unfinished")
         with file_lock(work_folder.with_suffix(".lock"), "Another job is fitting this basis"):
             # Another process may have made the missing bases while we waited for the lock.
+            # Any damaged file was already logged above.
             bases = _read_cached(paths, warn=False)
             missing = [block for block in blocks if block not in bases]
             if missing:
+                # `spec.architecture` has no weights, so find the same layers in the loaded model.
                 architecture = find_architecture(load_model(), self.spec.options)
+                # This runs the backward passes, and saves each so that an interrupted fit resumes.
                 pullbacks = Pullbacks(architecture, work_folder)
                 for block, basis in self._build(pullbacks, missing).items():
                     basis.save(paths[block])
@@ -203,14 +206,15 @@ class BasisMaker:
     def _build(self, pullbacks: Pullbacks, blocks: list[int]) -> dict[int, Basis]:
         """Compute the bases from the published lens, or else fit them."""
         architecture = pullbacks.architecture
-        head_rows = architecture.head_rows(self.terms.tokens)  # From the output head's weights.
+        # [tokens, d] The output layer's weights for each anchor and pole token.
+        head_rows = architecture.head_rows(self.terms.tokens)
         # [tokens, d] The direction in the last block's output that raises each token's logit.
         logit_directions = head_rows * architecture.gain(self.spec.options.gain)
         about = self._about()
         if self.lens:
             # Multiplying by the Jacobian maps each direction back to the read-out block.
             directions = normalise_rows(logit_directions.double() @ self.jacobian.double())
-            # [4, d] Each category's mean anchor direction minus its mean pole direction.
+            # [4, tokens] @ [tokens, d] gives each category's mean anchor minus its mean pole.
             contrasts = self.terms.weights @ directions
             return {self.spec.block: Basis(orthonormal_basis(contrasts), about)}
         logger.info("Fitting the U-Space basis. It is cached, and resumes if it is interrupted.")
@@ -218,7 +222,7 @@ class BasisMaker:
         bases = {}
         for block, fit in fits.items():
             about_fit = {
-                "block": block,
+                "block": block,  # Replaces the read-out block in `about`.
                 "passages": fit.passages,
                 # Why each unused passage was skipped, by the passage's number.
                 "skipped": {str(number): reason for number, reason in fit.skipped.items()},

@@ -26,8 +26,7 @@ class ReplayedSource(WeightsSource):
         self.backend = backend
         self.recorder = recorder
         self.model = recorder.spec.name
-        # In a run's settings, `engine` holds the source's name and options, whatever the source is.
-        self.engine = backend.engine
+        self.engine = backend.engine  # The back end's name and options, for the run's settings.
         self.budget = backend.budget
 
     def set_runs_folder(self, root: Path) -> None:
@@ -63,7 +62,7 @@ class ReplayedSource(WeightsSource):
 
     @property
     def reuse_policy(self) -> ReusePolicy:
-        """The back end's rules for reusing stored answers, since it stores the completions."""
+        """The back end's rules for which stored answers a new run may reuse."""
         return self.backend.reuse_policy
 
     def resume(self, run: Run, setup: Setup) -> None:
@@ -72,14 +71,13 @@ class ReplayedSource(WeightsSource):
         self.backend.resume(run, setup)
 
     def facts(self, setup: Setup) -> dict[str, str]:
-        """Return the back end's description of itself, with the weights' name under `replay`."""
+        """Return labelled lines for the terminal: the back end's, and the local model's name."""
         return self.backend.facts(setup) | {"replay": self.model}
 
     def why_missing(self) -> str:
-        """Return why some requests got no answer, as the back end explains it.
+        """Return why some requests got no answer.
 
-        If none of the back end's requests failed, the back end returns a default message about
-        running out of memory. That message is right here too, because a replay loses an answer only
-        when memory runs out.
+        The back end reports its own failures. If it had none, it returns advice on running out of
+        memory, which is the only way in which a replay can lose an answer.
         """
         return self.backend.why_missing()
