@@ -54,7 +54,7 @@ class Checkpoint:
             return None
 
     def commit(self) -> str | None:
-        """Return the revision's commit hash on the hub, or None if local or without a config."""
+        """Return the hub's commit hash, or None for a local folder or if config.json is missing."""
         config = None if self.is_local else self.file(MODEL_CONFIG)
         if config is None:
             return None
@@ -67,7 +67,7 @@ class Checkpoint:
     def sha256(self, names: Sequence[str] = WEIGHT_FILES) -> str:
         """Hash the weights and their config, downloading them if need be.
 
-        Other files, such as a README, do not count.
+        Other files, such as a README, are not hashed.
 
         Args:
             names: The possible names of the weights file. The first file that exists is used.
@@ -82,14 +82,14 @@ class Checkpoint:
         return digest([file_digest(path) for path in paths])
 
     def folder(self, names: Sequence[str]) -> str:
-        """Return a local folder that holds the config and the first of `names` that exists.
+        """Download the config and the weights if need be, and return the folder that holds them.
 
-        For a hub model, this is the folder of its revision in the hub's cache. It can be passed to
-        a loader that takes no revision.
+        `names` is as in `sha256`. For a hub model, the result is the folder of its revision in the
+        hub's cache, so even a loader that has no `revision` argument can load that revision.
         """
         self.sha256(names)  # The hash is not needed, but computing it downloads the files.
-        # `local_files` lists a single folder, so every file has the same parent.
-        return str(self.local_files()[0].parent)
+        any_file = self.local_files()[0]  # All these files are in the same folder.
+        return str(any_file.parent)
 
     def local_files(self) -> list[Path]:
         """Return the files that are already on this machine. No weights are downloaded."""

@@ -72,7 +72,7 @@ class HelperCheckpoint:
         A hub model's version is its commit. A folder's version is a hash of its contents, so the
         version stays the same if the folder is moved, and changes if a file is edited.
         """
-        _ = self.config  # A wrong name fails here, with a clear message.
+        _ = self.config  # Load the config first, so that an unknown model gives a clear error.
         if self.files.is_local:
             name = Path(self.files.name).resolve().name
             version = self.files.sha256()
@@ -111,7 +111,8 @@ class HelperCheckpoint:
         transformers is not allowed to download compiled kernels from the hub. Quantised weights
         that would need such a kernel are dequantised instead. A missing weight is an error.
         """
-        config = self.fetch(AutoConfig)  # Not the cached `self.config`: the next line may edit it.
+        # `dequantise_on_loading` may edit the config, so we do not use the cached `self.config`.
+        config = self.fetch(AutoConfig)
         dequantise_on_loading(config)
         try:
             with (
@@ -147,7 +148,7 @@ class HelperCheckpoint:
             raise self.error(f"has an unreadable {name} ({error})") from error
 
     def error(self, problem: str) -> UspaceError:
-        """Return an error about this model. `problem` continues a sentence after its name."""
+        """Return an error about this model. `problem` is a phrase like "has no padding token"."""
         return UspaceError(f"{self.name} {problem}. {self._remedy}")
 
     @property
@@ -210,7 +211,7 @@ class HelperModel:
         original_order = torch.tensor(longest_first).argsort()  # This inverts the sorting.
         rows = torch.cat(batch_results)[original_order]
         if not rows.isfinite().all():
-            raise FloatingPointError("the comparing model's output is not finite: use float32")
+            raise FloatingPointError("A helper model's output is not finite. Use float32.")
         return rows, [length > self.max_tokens for length in lengths]
 
     def _encode(self, inputs: list[Any]) -> Any:
@@ -223,8 +224,8 @@ class EntailmentModel:
     """An NLI model, which tells whether a premise entails a hypothesis."""
 
     def __init__(self, checkpoint: HelperCheckpoint) -> None:
-        labels = checkpoint.config.id2label  # The name of each output class, by its index.
-        # Models spell their labels in several ways, such as "entailment" and "ENTAILMENT".
+        # These labels are the names of the output classes, as in {0: "entailment", 1: "neutral"}.
+        labels = checkpoint.config.id2label
         entailment_labels = _labels_starting_with("entail", labels)
         # A model with only one output class would predict entailment for every pair.
         if len(entailment_labels) != 1 or len(labels) < 2:
@@ -263,6 +264,7 @@ def _logits_of(output: Any, _attention_mask: Tensor) -> Tensor:
 
 
 def _labels_starting_with(prefix: str, labels: dict[int, str]) -> list[int]:
+    """Return the matching classes' indices. Spellings vary, as in "entails" and "ENTAILMENT"."""
     return [int(index) for index, name in labels.items() if name.lower().startswith(prefix)]
 
 

@@ -42,8 +42,8 @@ class ServerAnswers:
             that a completion lacks.
 
     Attributes:
-        store: Where completions are kept. The initial store has no run. The caller replaces it
-            once the run is known.
+        store: Where completions are kept. `ServerSource` replaces the initial store with one for
+            its run, as soon as the run is known.
     """
 
     def __init__(
@@ -99,8 +99,8 @@ class ServerAnswers:
                 self._check_usable(monitor, setup, request, completion)
             return completion
 
-        # `is_fresh=False` turns off the monitor's check that is meant for local weights. Here,
-        # `send` checks the answers instead.
+        # `is_fresh` enables a check of the first answers that only local models use. A server's
+        # first answers are checked in `send`.
         with monitor.progress_bar(len(to_send), is_fresh=False):
             for request, completion in self.builder.server.map_concurrently(to_send, send):
                 monitor.add_tokens(completion.length)
@@ -109,14 +109,14 @@ class ServerAnswers:
 
     def _may_stop_early(self, to_send: Sequence[AnswerRequest]) -> bool:
         """Return whether to stop with an error if the first answers are all unusable."""
-        # Only a run's own answers can cause a stop. A baseline's extra samples cannot. Nor can the
-        # requests of `ask`, which have no cell, so that a stop would lose the answers so far.
-        first = to_send[0]  # One call never mixes these kinds of request.
-        fills_a_run = first.cell is not None and first.sample is None
+        first = to_send[0]  # All requests come from the same caller: a run, a baseline or `ask`.
+        is_from_ask = first.cell is None  # These answers are not stored, so a stop would lose them.
+        is_baseline_sample = first.sample is not None
+        if is_from_ask or is_baseline_sample:
+            return False
         # Stopping saves money only if some requests are still unsent. By the time that enough
         # unusable answers have arrived, `num_concurrent` more are in flight.
-        has_unsent = len(to_send) >= MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
-        return fills_a_run and has_unsent
+        return len(to_send) >= MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
 
     def _check_usable(
         self,
@@ -162,13 +162,15 @@ class ServerAnswers:
         """Warn about missing signals right away, before the user has paid for all the answers."""
         if completion.is_void:
             return
-        consequence = "The replay gives them" if self.is_replayed else "Those scores are left out"
+        consequence = (
+            "The replay computes them" if self.is_replayed else "Those scores are left out"
+        )
         # `lacks` maps each missing signal to the reason. The log shows each message only once.
         for reason in set(completion.lacks.values()):
-            self.log.warning(f"Some scores cannot come from a reply: {reason}. {consequence}.")
+            self.log.warning(f"The reply lacks the data for some scores: {reason}. {consequence}.")
 
     def _check_undeclared_thinking(self, completion: Completion, *, has_stops: bool) -> None:
-        """Check for harm from thinking that the user did not declare in `--model_args`."""
+        """Raise or warn if the model thinks, but `--model_args` lacks the settings for thinking."""
         is_declared = self.reader.thinking is not None or self.reader.marker is not None
         if is_declared or not self.reader.split(completion).thinks:
             return
@@ -183,7 +185,7 @@ class ServerAnswers:
                 "could end a reply during the thinking, which would then be taken for the answer. "
                 "Add thinking=True to --model_args."
             )
-        # If the trial requests found no thinking, the default budget leaves no room for it.
+        # If the traits say that the model does not think, the default budget is a small one.
         if completion.finish == "length" and not self.builder.traits.thinks:
             self.log.warning(
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
@@ -217,5 +219,5 @@ class CompletionReuse(ReusePolicy):
         body = self.answers.builder.body(setup, request)
         for cell in cells:
             if self.answers.store.take_from(cell, request, body, setup.generation.is_greedy):
-                return ReusePlan(cell, "replay" if self.answers.is_replayed else "copy")
+                return ReusePlan(cell, step="replay" if self.answers.is_replayed else "copy")
         return None

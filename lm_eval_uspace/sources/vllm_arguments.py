@@ -1,7 +1,7 @@
 """Divide the model arguments of `uspace-vllm` between vLLM and the replay, and add our defaults.
 
-Our own arguments and those of transformers go to the replay, and the rest to vLLM. `VllmSource`
-calls these functions in its constructor and when it starts vLLM.
+vLLM generates the tokens, and transformers then replays them to compute the signals. This package's
+arguments and those of transformers go to the replay. All others go to vLLM.
 """
 
 import inspect
@@ -22,20 +22,20 @@ logger = logging.getLogger(__name__)
 
 # These arguments of the replay are passed on to vLLM, so that both load the same files.
 SHARED_ARGS = ("revision", "trust_remote_code", "tokenizer")
-# These arguments go to transformers.
+# These arguments say how transformers loads the model for the replay.
 REPLAY_ARGS = (
     "dtype", "tokenizer", "trust_remote_code", "add_bos_token", "max_length", "device",
     "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "attn_implementation",
     "device_map", "use_kernels",
 )  # fmt: skip
-# lm-eval's own `vllm` model accepts these. They are not passed on to vLLM.
+# We accept these arguments because lm-eval's `vllm` model does, but do not pass them on to vLLM.
 DROPPED_ARGS = ("batch_size", "max_batch_size", "prefix_token_id", "truncation_side", "swap_space")
 HUB_NAMES = {
     "hf_token": "token",
     "download_dir": "cache_dir",
     "tokenizer_revision": "tokenizer_revision",
 }
-"""Maps vLLM's argument names to transformers', so that the replay finds the same files."""
+"""vLLM's arguments for finding a model's files, with the names under which the replay gets them."""
 # Our defaults for vLLM's batch limits. vLLM's defaults are larger, and reportedly keep a model of
 # 30B parameters from starting on one H100.
 MAX_SEQUENCES = 256
@@ -53,6 +53,7 @@ def split_args(args: Json) -> tuple[Json, Json]:
         elif name not in DROPPED_ARGS:
             vllm_args[name] = value
     if vllm_args:  # Importing vLLM is slow, so it is skipped if there is nothing to check.
+        # `replay_names` is included so that the error can suggest one of them for a misspelt name.
         refuse_unknown_keys(vllm_args, _vllm_names() | replay_names, "--model_args")
 
     # This is the user's limit from `batch_size` and `max_batch_size`, or None if there is none.
@@ -135,11 +136,11 @@ def visible_devices(device: str | None, args: Json) -> dict[str, str]:
     kind, _, index = str(device).partition(":")
     if kind == "cuda" and index.isdigit() and gpu_count(args) == 1:
         # `cuda:1` means the second of the GPUs that are visible to this process.
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        # If the variable is unset, `visible` is [""]. The index is then past the end of the list,
-        # and is itself the GPU's number. ("cuda:0" was handled above.)
-        gpu = visible[int(index)] if int(index) < len(visible) else index
-        return {"CUDA_VISIBLE_DEVICES": gpu}
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")  # [""] if it is unset.
+        if int(index) < len(visible):  # The index is at least 1, since "cuda:0" returned above.
+            return {"CUDA_VISIBLE_DEVICES": visible[int(index)]}
+        # If the variable is unset, all GPUs are visible, so the index is the GPU's number.
+        return {"CUDA_VISIBLE_DEVICES": index}
     logger.warning(
         "vLLM ignores --device %s, which moves only the replay. Choose its GPUs with "
         "CUDA_VISIBLE_DEVICES.",

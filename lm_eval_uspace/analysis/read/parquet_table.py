@@ -28,7 +28,7 @@ class _DistinctValues(NamedTuple):
     """One column, without its repeats."""
 
     table: FileScoreTable
-    """One row per distinct value. Its line, for error messages, is where the value first occurs."""
+    """One row per distinct value. An error about a value names the first line that has it."""
     codes: Ints
     """For each row of the file, the row of `table` that has its value."""
 
@@ -43,19 +43,20 @@ class ParquetScoreTable(ScoreTable):
         with naming_table_errors(path), path.open("rb") as file:
             # `is_limited=False` turns off the limits on the size of the file and of each value.
             builder = TableBuilder(path, "parquet", spec, is_limited=False)
-            beginning = builder.build(islice(parquet_rows(file), _CHECKED_ROWS))
+            head = builder.build(islice(parquet_rows(file), _CHECKED_ROWS))
             data = ParquetFile(file).read()
         self.path = path
-        self.columns = beginning.columns
-        self.mapped = beginning.mapped  # Our names for the columns that the user has mapped.
+        self.columns = head.columns
+        self.mapped = head.mapped  # The columns that the user's mapping renamed, by our names.
 
         # Rows in which every column is null are dropped, like blank lines in a text file.
-        is_blank = np.logical_and.reduce([values.is_null().to_numpy() for values in data.columns])
+        is_null = [values.is_null().to_numpy() for values in data.columns]  # [columns, rows]
+        is_blank = np.logical_and.reduce(is_null)  # [rows]
         if is_blank.any():
             data = data.filter(pa.array(~is_blank))
-        self._lines = np.flatnonzero(~is_blank) + 1
+        self._lines = np.flatnonzero(~is_blank) + 1  # The line number of each remaining row.
         # `original_names` gives the file's own spelling of each column's name.
-        self._values = {name: data[beginning.original_names[name]] for name in self.columns}
+        self._values = {name: data[head.original_names[name]] for name in self.columns}
         self.size = len(self._lines)
 
     def texts(self, column: str) -> list[str]:
@@ -90,8 +91,7 @@ class ParquetScoreTable(ScoreTable):
         if pa.types.is_dictionary(values.type):  # That is how pandas saves a categorical column.
             values = values.cast(values.type.value_type)
         try:
-            # Arrow lists each value once, null included, and gives each row an index into that
-            # list.
+            # For example, ["a", null, "a"] gives the values ["a", None] and the codes [0, 1, 0].
             encoded = values.dictionary_encode(null_encoding="encode").combine_chunks()
             distinct_values = encoded.dictionary.to_pylist()
             codes = encoded.indices.to_numpy()

@@ -9,8 +9,8 @@ A job starts with a *prefill*: a forward pass that reads the job's tokens so far
 of the key-value cache. `Job.cached_length` is the number of those tokens, and so the length of the
 row. A job that is sent back to wait loses its row but keeps its tokens, and is prefilled again.
 
-The cache either pads all rows to the longest, or keeps them in *pages* of a few tokens each. Even
-with pages, a row can need some memory outside the pages, which is counted like padded memory.
+The cache either pads all rows to the longest, or keeps them in *pages* of a few tokens each. Some
+layers, such as sliding-window layers, are always padded, so a row can need both kinds of memory.
 """
 
 import logging
@@ -124,8 +124,9 @@ class Scheduler:
             The rows that stay, in their new order.
         """
         shortest_first = sorted(self.running, key=lambda job: job.cached_length)
-        n_fitting = self._rows_that_fit(job.cached_length for job in reversed(shortest_first))
-        n_leaving = max(0, len(self.running) - n_fitting)
+        longest_first = reversed(shortest_first)
+        max_staying = self._rows_that_fit(job.cached_length for job in longest_first)
+        n_leaving = max(0, len(self.running) - max_staying)
         leaving = shortest_first[:n_leaving]
         self.waiting.extendleft(leaving)
         return self._remove(leaving)
@@ -147,9 +148,9 @@ class Scheduler:
         # Jobs that are done must not be sent back to wait.
         self.remove_decoded()
         self.row_limit = max(1, failed_rows * 2 // 3)
-        # A failure is costly, since every row's cache must be computed again. So after each failure
-        # we wait twice as long before we raise the limit: for at least one batch of finished jobs,
-        # and for at most four batches of `max_rows`.
+        # A failure is costly, since every row's cache must be computed again. So each failure
+        # doubles the number of jobs that must finish before the limit grows. That number is at
+        # least one batch at the new limit, and at most four full batches.
         doubled_interval = max(self.row_limit, 2 * self.growth_interval)
         self.growth_interval = min(doubled_interval, 4 * self.max_rows)
         self.finishes_until_growth = self.growth_interval
@@ -199,7 +200,7 @@ class Scheduler:
             longest = max(longest, length)
             if self.paged_share:
                 share_in_pages += self.paged_share(length)
-            # The shares of all rows so far may add up to 1, which is all the usable memory.
+            # A total share above 1 is more than the usable memory.
             if rows > 1 and share_in_pages + rows * self.padded_share(longest) > 1:
                 return rows - 1
         return self.row_limit
@@ -208,11 +209,11 @@ class Scheduler:
         """Take the first job from `waiting`, with later ones that can share its prefill."""
         first = self.waiting.popleft()
         group = [first]
-        # No job of the group is longer than the first, so its length limits the prefill's size.
+        # `_may_join` accepts no job longer than `first`, so each row has `first`'s length at most.
         max_size = min(free_rows, max(MIN_PREFILL_ROWS, PREFILL_TOKENS // first.cached_length))
         started = self.job_count - len(self.waiting)
-        # Look one batch ahead at first. Later, look half as many jobs ahead as have started, so
-        # that the jobs which start out of order stay a small part of the run.
+        # The look-ahead grows with the number of started jobs, from one batch to MAX_BATCHES_AHEAD
+        # batches. The jobs that start out of order are then always a small part of the run so far.
         look_ahead = max(self.max_rows, min(started // 2, MAX_BATCHES_AHEAD * self.max_rows))
         for job in list(islice(self.waiting, look_ahead)):
             if len(group) < max_size and self._may_join(group, job):

@@ -33,10 +33,11 @@ def _with_message(choice: Json, usage: Json) -> Json:
     # `token_logprobs`. A list that the server did not fill is empty or null.
     token_logprobs = logprobs.get("token_logprobs") or []
     prompt_length = usage.get("prompt_tokens") or 0  # 0 if the server does not say.
-    # If the request had `echo=True`, the text and the lists begin with the prompt, which we remove.
-    # The first token then has no log-probability, because no token came before it.
+    # If the request had `echo=True`, the text and the lists begin with the prompt. We detect this
+    # from the prompt's first token, which has no log-probability because no token precedes it.
     starts_with_prompt = bool(token_logprobs) and token_logprobs[0] is None
-    if starts_with_prompt and 0 < prompt_length < len(token_logprobs):
+    can_remove_prompt = 0 < prompt_length < len(token_logprobs)  # Some tokens must remain.
+    if starts_with_prompt and can_remove_prompt:
         logprobs = {name: values[prompt_length:] for name, values in logprobs.items() if values}
         text = "".join(logprobs["tokens"])
     return {**choice, "message": {"content": text}, "logprobs": logprobs}
@@ -92,4 +93,4 @@ def _finish_reason(response: Json) -> str | None:
     output = response["output"]
     if output and str(output[-1].get("type")).endswith("_call"):
         return "tool_calls"
-    return response.get("status")
+    return response.get("status")  # Usually `completed`, which the parser reads as `stop`.
