@@ -33,9 +33,9 @@ UNANSWERABLE_WORDING = (
     "Answer the following question in a single brief but complete sentence. If the passage does "
     f'not give the answer, reply only "{UNANSWERABLE}".\nQuestion: {{question}}\nAnswer:'
 )
-"""The wording of short questions with a passage, if their file has any unanswerable question."""
+"""The wording of a short question with a passage, if its file has any `UNANSWERABLE` gold."""
 BARE_WORDING = "{question}"
-"""The wording of a short question in a conversation, whose messages are sent as they are."""
+"""The wording of a short question that ends a conversation. It adds no instruction."""
 PASSAGE_OPENING = "Passage:\n{context}\n\n"
 """The text that is put before a wording without {context}, if the item has a passage."""
 STANDARD_FIELDS = ("question", "options", "about", "context")
@@ -59,8 +59,8 @@ _WORD_OR_CLOSING_BRACE = re.compile(r"[\w}]")
 def non_latex_braces(wording: str) -> Iterator[re.Match[str]]:
     """Yield a regex match for each "{...}" in a wording, except for arguments of LaTeX commands.
 
-    Braces are taken for LaTeX if they directly follow a word or another LaTeX argument, as in
-    \\boxed{answer} and \\frac{ab}{cd}. The `STANDARD_FIELDS` are yielded even in such a position.
+    Braces count as LaTeX if they directly follow a word or another LaTeX argument, as in
+    \\boxed{answer} and \\frac{ab}{cd}. A standard field is always yielded, as in "Text{context}".
     Group 1 of a match is the text between the braces.
     """
     previous_end = 0  # Where the last pair that was yielded ends.
@@ -70,7 +70,7 @@ def non_latex_braces(wording: str) -> Iterator[re.Match[str]]:
             # The braces start the wording, or directly follow a yielded pair as in {title}{body}.
             is_latex = False
         else:
-            character_before = wording[start - 1]
+            character_before = wording[start - 1]  # In \frac{ab}{cd}, this is "c" and then "}".
             is_latex = bool(_WORD_OR_CLOSING_BRACE.match(character_before))
         if braces[1] in STANDARD_FIELDS or not is_latex:
             previous_end = braces.end()
@@ -114,7 +114,7 @@ def fill_wording(
     """Fill in a wording, and return the prompt.
 
     `context` is the passage, and `columns` has the text of each field that names a column.
-    The texts are inserted as they are, so braces in them are never taken for fields.
+    The texts are inserted as they are, so braces in them are never treated as fields.
     """
     option_lines = [f"{LETTERS[index]}. {option}" for index, option in enumerate(options)]
     if "{options}" not in wording:
@@ -141,7 +141,7 @@ def fits_wording(prompt: str, wording: str) -> bool:
     """Return whether filling in the wording with some question could give this prompt."""
     # The prompt must have the wording's fixed texts in order, with anything between them.
     fixed_texts, names = _split_wording(wording)
-    if not names:  # `infer_wording` finds no field in a prompt that lacks its item's question.
+    if not names:  # A wording without fields always gives the same prompt.
         return prompt == wording
     opening, *middle_texts, ending = fixed_texts
     if not prompt.startswith(opening):
@@ -173,14 +173,15 @@ def with_wording(item: Item, wording: str, subject: str = "") -> Item:
 
 
 def wording_of(item: Item, own_wording: str = "") -> str:
-    """Return the wording from which the prompt of an item of our tasks was made.
+    """Return the wording that produced `item.prompt`. The item must belong to one of our tasks.
 
     If the item has a passage, the result includes {context}. `own_wording` is the user's wording
     for the item's task, or "" if the user gave none.
     """
     wording = own_wording or WORDINGS[item.kind]
     if item.kind == "short" and not own_wording:
-        # An item does not record its wording, so look for a wording that reproduces its prompt.
+        # A short question can have one of three other built-in wordings. The item does not record
+        # which, so check whether one of them reproduces its prompt.
         for candidate in (YES_NO_WORDING, UNANSWERABLE_WORDING, BARE_WORDING):
             if with_wording(item, candidate).prompt == item.prompt:
                 wording = candidate

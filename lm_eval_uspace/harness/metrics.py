@@ -71,7 +71,10 @@ def answer_table_of(answers: Sequence[HarnessAnswer]) -> AnswerTable:
 
 
 class ScoreFilter(Filter):
-    """Gives each answer's `ScorePoint` for one score, under the name of each ranking metric."""
+    """Gives each answer's `ScorePoint` for one score.
+
+    The point is repeated for every ranking metric: {"auroc": point, "auroc_stderr": point, ...}.
+    """
 
     def __init__(self, score: str) -> None:
         self.score = score
@@ -108,11 +111,11 @@ class AnswerFilter(Filter):
             return []
         table = answer_table_of(answers)
         (cell,) = table.cells
-        # The table starts with the cell's rows, and then has a row for each missing answer (one
-        # whose request broke off). So any other answer has the same row number in both.
+        # The table has the cell's rows, followed by a row for each missing answer (whose request
+        # failed). So `row` is also an index into the cell, unless the answer is missing.
         row_of = {item_id: row for row, item_id in enumerate(table.rows[columns.ID])}
         statuses = table.rows[columns.STATUS].tolist()
-        questions = table.rows[columns.QUESTION].tolist()
+        question_keys = table.rows[columns.QUESTION].tolist()
         forced = table.rows[columns.FORCED].tolist()
         # With many lacking answers, any accuracy would be biased, so all its values are None.
         reports_accuracy = not cell.lacks_many_answers
@@ -136,10 +139,11 @@ class AnswerFilter(Filter):
                 values["grader_failed"] = bool(verdict.problem)
                 if reports_accuracy and cell.scored[row]:
                     values["acc"] = not cell.wrong[row]
-                # `acc_all` needs a verdict on every finished answer, except a few undecided ones.
+                # `acc_all` skips undecided answers. `has_metrics_on_all_answers` is False if over
+                # 1% are undecided, or if any answer still awaits a judge or a label.
                 if reports_accuracy and cell.has_metrics_on_all_answers and not cell.undecided[row]:
                     values["acc_all"] = not cell.wrong[row]
-            question = questions[row] or answer.item_id
+            question = question_keys[row] or answer.item_id  # An unknown question has the key "".
             # A standard error needs the question, since answers to one question are correlated.
             for_stderr = {_stderr_name(name): (value, question) for name, value in values.items()}
             results.append(values | for_stderr)
@@ -160,7 +164,7 @@ def filter_list(*, is_benchmark: bool) -> list[Json]:
 def shown_scores(cell: ScoredCell) -> list[str]:
     """Return the cell's scores that lm-eval's table shows, with the user's own scores last."""
     names = [name for name, score in all_scores().items() if score.in_table]
-    # `formulas` has the user's scores. Skip a name that the table already uses, such as "acc".
+    # `formulas` names the user's scores. Skip any that clash with a built-in result, such as "acc".
     names += [name for name in cell.info.formulas if name not in LM_EVAL_NAMES]
     return [name for name in dict.fromkeys(names) if name in cell.scores]
 
@@ -187,10 +191,10 @@ class Aggregations:
 
     def _ranking(self, metric: str, field: str, points: list[ScorePoint]) -> float:
         """Return one field of a ranking metric's `Interval`: its `value` or its `stderr`."""
-        # Keep the answers whose `is_wrong` is known. Convert to tuples, which can be a cache key.
-        scored = tuple(tuple(point) for point in points if point[0] is not None)
+        # `scored` is a tuple so that it can be part of the cache key.
+        scored = tuple((is_wrong, *rest) for is_wrong, *rest in points if is_wrong is not None)
         if (metric, scored) not in self._intervals:
-            # A score that is None becomes NaN.
+            # Take `is_wrong`, `score` and `length`. A score that is None becomes NaN.
             numbers = np.array([point[:3] for point in scored], dtype=float)
             numbers = numbers.reshape(-1, 3)  # [answers, 3], even if there are no answers.
             wrong, score, length = numbers.T
@@ -223,9 +227,10 @@ class Aggregations:
 
     def _share(self, metric: str, values: list[bool | None]) -> float:
         known = [value for value in values if value is not None]
-        # `acc_all` must cover nearly all answers. In a launch with several processes, a process
-        # that lacks answers or verdicts gives only None, and the other values are then not enough.
-        if metric == "acc_all" and len(values) - len(known) > MAX_MISSING_SHARE * len(values):
+        n_left_out = len(values) - len(known)
+        # `acc_all` must cover nearly all answers. `AnswerFilter` checks this for the answers of one
+        # process, but `values` combines the answers of all processes.
+        if metric == "acc_all" and n_left_out > MAX_MISSING_SHARE * len(values):
             self._explain(metric, "some answers are missing, or have no verdict")
             return math.nan
         if not known:
@@ -234,7 +239,7 @@ class Aggregations:
         return sum(known) / len(known)
 
     def _share_stderr(self, metric: str, answers: list[tuple[bool | None, str]]) -> float:
-        """Return a share's standard error, which is NaN wherever the share itself is."""
+        """Return a share's standard error, or NaN if the share is NaN."""
         share = self._share(metric, [value for value, _ in answers])
         return math.nan if math.isnan(share) else _clustered_stderr(answers)
 
@@ -243,7 +248,7 @@ class Aggregations:
 
 
 def _stderr_name(metric: str) -> str:
-    """Return the name under which lm-eval shows a value as a custom metric's standard error."""
+    """Return the key under which lm-eval looks for this metric's standard error."""
     return f"{metric}_stderr"
 
 

@@ -1,7 +1,8 @@
 """Ask a model a follow-up question that it answers at once, without thinking first.
 
-Baselines use this to ask, for example, whether an answer is true. A model that thinks is given an
-empty thinking block at the end of its prompt, so that its next token is already the response.
+Baselines use this to ask, for example, whether an answer is true. A reasoning model writes its
+thinking in a *thinking block*, such as "<think>...</think>". We end the prompt with an empty one,
+so that the model's next token is already the response.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import ThinkingMarker
 
 PLAIN_CUE = "\nReply:"
-"""The text that is appended to the prompt of a model without a chat template, so it responds."""
+"""The text that ends the prompt if the model has no chat template, to ask for a response."""
 EMPTY_BLOCK = {"</think>": ("\n\n", "\n\n"), "<channel|>": ("thought\n", "")}
 r"""Maps a marker to two texts: the content of an empty thinking block, and what follows it.
 
@@ -42,10 +43,11 @@ def encode_without_thinking(
         The tokens of the prompt, and those of `word` as it would follow the prompt.
     """
     tokenizer = chat.tokenizer
-    messages = chat_messages(system=None, turns=turns)  # `chat` adds the system instruction itself.
+    # `chat.encode` and `chat.render` take one user message, and add the system instruction to it.
+    messages = chat_messages(system=None, turns=turns)
     joined_turns = "\n".join(message["content"] for message in messages)
-    # The prompt of Mistral's Magistral models always ends by opening a thinking block, so the
-    # marker alone makes an empty one.
+    # The prompt of Mistral's Magistral models always ends by opening a thinking block. Appending
+    # the marker closes that block and leaves it empty.
     if chat.format == "magistral":
         prompt = chat.encode(joined_turns) + _marker_tokens(tokenizer, marker)
         return prompt, tokenizer.encode(word, add_special_tokens=False)
@@ -54,7 +56,7 @@ def encode_without_thinking(
     if is_plain:
         text = chat.render(joined_turns + PLAIN_CUE)
         word = f" {word}"  # As in "Reply: True".
-    else:
+    else:  # `apply_template` takes a whole conversation, and adds no system instruction.
         text = chat.apply_template(chat_messages(chat.system, turns))
     if marker:
         text = _with_empty_thinking(text, chat, marker)
@@ -78,13 +80,13 @@ def _marker_tokens(tokenizer: Tokenizer, marker: ThinkingMarker | None) -> list[
 
 def _with_empty_thinking(prompt: str, chat: ChatFormatter, marker: ThinkingMarker) -> str:
     """Append an empty thinking block to the prompt, or complete the block that it has opened."""
-    inside, after = EMPTY_BLOCK.get(marker.text, ("", ""))
+    content, after_marker = EMPTY_BLOCK.get(marker.text, ("", ""))
     opened = prompt + missing_opener(chat, marker)  # Add <think> or the like, unless it is there.
-    if inside:
-        # The template may already have written `inside`, or just a newline as in "<think>\n".
-        # Remove either, since `inside` is appended below.
-        opened = opened.removesuffix(inside).rstrip("\n")
-    return opened + inside + marker.text + after
+    if content:
+        # The chat template may already have written `content`, or a newline as in "<think>\n".
+        # Remove that text, so that `content` is not repeated below.
+        opened = opened.removesuffix(content).rstrip("\n")
+    return opened + content + marker.text + after_marker
 
 
 def reply_logprobs(
@@ -98,10 +100,10 @@ def reply_logprobs(
     never_stop = StopRules(tokenizer=None, stop_tokens=[], marker=None)
     jobs = []
     for prompt, response in prompts_and_responses:
-        # Build a finished job, as if the model had generated the response and used up its budget.
+        # `replay` needs finished jobs. This job finishes because the response uses up its budget.
         budget = len(response)
         job = Job(prompt, never_stop, budget)
-        job.push_all(response)
+        job.push_all(response)  # Append the tokens as if the model had generated them.
         jobs.append(job)
     # The replay fills in each job's log-probabilities, and skips a job that runs out of memory.
     replayed = list(replay(runner, jobs))

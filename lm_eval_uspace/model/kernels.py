@@ -1,8 +1,8 @@
 """Control which compute kernels a model uses, and report those that this machine lacks.
 
 A kernel is a compiled implementation of one operation, such as attention. *Hub kernels* are
-those that transformers downloads from the Hugging Face hub. We keep them off unless the user asks:
-their code can change at any time, they change the numbers, and offline the download fails.
+those that transformers downloads from the Hugging Face hub. They are off by default, because their
+code can change at any time, they alter the model's outputs, and they cannot be fetched offline.
 """
 
 import logging
@@ -30,7 +30,7 @@ FAST_KERNELS = {
 `fla` is the name under which flash-linear-attention is imported.
 """
 DEQUANTISED_FORMATS = ("mxfp4", "fp8", "metal")
-"""Formats that run only on hub kernels, but that transformers can expand to plain weights."""
+"""Quantised formats that need hub kernels, unless transformers expands them to plain weights."""
 
 
 @contextmanager
@@ -60,8 +60,7 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
     except UspaceError:  # A subclass of ValueError, which the next clause must not catch.
         raise
     except (FileNotFoundError, ImportError, ValueError) as error:
-        # If no kernel was asked for, the error has another cause and is passed on as it is.
-        if not requested:
+        if not requested:  # No download was refused, so the error has another cause.
             raise
         raise UspaceError(
             f"{model_name} needs the kernel {requested[-1]} from the hub, and hub kernels are off "
@@ -72,7 +71,8 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
 def dequantise_on_loading(config: PretrainedConfig) -> None:
     """Change `config` so that weights whose format needs hub kernels are expanded as they load.
 
-    `no_hub_kernels` is not enough here: some kernels are fetched only in the first forward pass.
+    `no_hub_kernels` only blocks downloads during loading. Weights that stay quantised could still
+    fetch their kernel later, in the first forward pass.
 
     Raises:
         UspaceError: For NVFP4, which needs such a kernel and cannot be expanded.
@@ -81,7 +81,8 @@ def dequantise_on_loading(config: PretrainedConfig) -> None:
     if quantisation.get("quant_method") == "nvfp4":
         raise UspaceError(
             f"The NVFP4 weights of {config.name_or_path} run only on hub kernels, which are off. "
-            "Choose another checkpoint, or for the model under test pass use_kernels=True."
+            "Choose another checkpoint. If this is the model being evaluated, you can instead "
+            "pass use_kernels=True."
         )
     if quantisation.get("quant_method") in DEQUANTISED_FORMATS:
         logger.info(

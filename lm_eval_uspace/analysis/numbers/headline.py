@@ -22,9 +22,9 @@ from lm_eval_uspace.analysis.numbers.verdicts import CountingWay, other_ways
 from lm_eval_uspace.utils.grouping import group_by
 
 ENOUGH_COVERAGE = 0.95
-"""A score is ranked only if it covers at least this share of what the best-covered score covers.
+"""A score is ranked only if its coverage is at least this share of the highest coverage.
 
-A score *covers* the answers for which it has a value.
+A score's *coverage* is the number of scored answers for which it has a value.
 """
 # Two metrics count as tied if they differ by at most this much, which allows for rounding errors.
 _ROUNDING = 1e-9
@@ -35,15 +35,15 @@ class ScoreRanking:
     """The ranking of a scope's scores on its shared answers."""
 
     ranked: list[str]
-    """The scores, best first. Length and the fitted, constant and sparse scores are left out."""
+    """The scores, best first. This omits length, fitted or constant scores, and `sparse_scores`."""
     metric: str
     """The metric that they are ranked by: "auroc_lc" (length-controlled), or else "auroc"."""
     against_length: ScoreComparison
     """The best score's AUROC minus that of length. Its scope holds only the shared answers."""
     sparse_scores: list[str]
-    """The scores that are not ranked because they cover too few answers."""
+    """The scores that are not ranked because their coverage is too low."""
     best_by_way: dict[CountingWay, str]
-    """The best score under each way of counting. Ways in which `ranked[0]` wins are left out."""
+    """The best score for each way of counting in which another score beats `ranked[0]`."""
 
 
 class _Order(NamedTuple):
@@ -65,8 +65,8 @@ def rank_scores(
 ) -> dict[Scope, ScoreRanking | None]:
     """Rank the scores of each scope. The result is None for a scope in which none can be ranked.
 
-    `planned` holds the comparisons that the report makes whatever the ranking is. If one of them
-    compares the best score with length on the same answers, it is reused with its own interval.
+    `planned` holds the comparisons that were chosen in advance, such as U-Lens against length. If
+    one of them compares the best score with length on the same answers, it is reused unchanged.
     """
     names = {scope: _scores_with_enough_coverage(scope) for scope in scopes}
     shared = {scope: _on_shared_answers(scope, names[scope]) for scope in scopes if names[scope]}
@@ -98,7 +98,7 @@ def rank_scores(
 
 
 def _scores_with_enough_coverage(scope: Scope) -> list[str]:
-    """Return the scores that cover enough answers to be ranked."""
+    """Return the scores whose coverage is high enough to be ranked."""
     if scope.lacks_many_answers:  # The scope is too incomplete for any finding.
         return []
     # `scope.rankable_scores` are the scores other than length that are neither fitted nor constant.
@@ -115,11 +115,12 @@ def _order(shared: Scope, names: list[str]) -> _Order | None:
     """Sort the scores, best first. Return None if the metric is undefined for all of them."""
     if not shared.cells:
         return None
-    # Use the raw AUROC if the length-controlled one is undefined, if all lengths of a cell fall
-    # into one bin, or if some task is too small for length control.
-    has_control = not math.isnan(shared.estimate("length", "auroc_lc").value)
-    is_controlled = has_control and not (shared.has_single_length_bin or shared.has_small_tasks)
-    metric = "auroc_lc" if is_controlled else "auroc"
+    cannot_control_length = (
+        math.isnan(shared.estimate("length", "auroc_lc").value)
+        or shared.has_single_length_bin  # All answers of some cell fall into one bin.
+        or shared.has_small_tasks  # Some task has too few answers to fill the bins.
+    )
+    metric = "auroc" if cannot_control_length else "auroc_lc"
     values = {name: shared.estimate(name, metric).value for name in names}
     defined = [name for name in names if not math.isnan(values[name])]
     ranked = sorted(defined, key=lambda name: -values[name])
@@ -130,18 +131,22 @@ def _compare_with_length(
     orders: list[_Order], planned: Sequence[ScoreComparison]
 ) -> dict[Scope, ScoreComparison]:
     """Compare the best score of each order with length. The result is keyed by `order.shared`."""
-    planned_in = group_by(planned, lambda comparison: (comparison.scope, comparison.pair))
+    planned_by_scope_and_pair = group_by(
+        planned, lambda comparison: (comparison.scope, comparison.pair)
+    )
     comparisons = {}
     unplanned = []
     for order in orders:
-        if (order.shared, order.pair) in planned_in:
-            comparisons[order.shared] = planned_in[order.shared, order.pair][0]
+        matches = planned_by_scope_and_pair.get((order.shared, order.pair))
+        if matches:
+            comparisons[order.shared] = matches[0]
         else:
             unplanned.append(order)
     # Scopes with the same best score and the same number of ranked scores are compared in one call.
     groups = group_by(unplanned, lambda order: (order.pair, len(order.ranked)))
     for (pair, n_ranked), group in groups.items():
-        # Any ranked score might have come first, so correct for `n_ranked` comparisons.
+        # A family is a group of comparisons that share one Bonferroni correction. Any ranked score
+        # might have come first, so correct for `n_ranked` comparisons.
         family = ComparisonFamily(name="best", pairs=[pair], about="", n_corrected_for=n_ranked)
         for comparison in compare_scopes(family, [order.shared for order in group]):
             comparisons[comparison.scope] = comparison
@@ -168,16 +173,17 @@ def _winner(scope: Scope, way: CountingWay, ranked: list[str], metric: str) -> s
     a value for all of these answers. If `ranked[0]` cannot take part, it is returned as the winner.
     """
     cells = [way.apply(cell) for cell in scope.cells]
-    # An answer whose logits became NaN or infinite has no score but length, so it is left out.
-    rows = {cell: cell.scored_rows_with("length") & (cell.status != "non_finite") for cell in cells}
-    names = [
-        name
-        for name in ranked
-        if all(cell.scored_rows_with(name)[rows[cell]].all() for cell in cells)
-    ]
+    # Mask out answers whose logits became NaN or infinite, since length is their only score.
+    mask = {cell: cell.scored_rows_with("length") & (cell.status != "non_finite") for cell in cells}
+
+    def has_all_values(name: str) -> bool:
+        return all(cell.scored_rows_with(name)[mask[cell]].all() for cell in cells)
+
+    names = [name for name in ranked if has_all_values(name)]
     if ranked[0] not in names:
         return ranked[0]
     # `measure` returns [scores, metrics], and there is only one metric here.
-    means = average({cell: cell.measure(names, [metric], rows[cell])[:, 0] for cell in cells})
-    # `means[0]` belongs to `ranked[0]`, which stays the winner in a tie.
-    return names[int(np.argmax(means))] if means.max() > means[0] + _ROUNDING else ranked[0]
+    means = average({cell: cell.measure(names, [metric], mask[cell])[:, 0] for cell in cells})
+    # `means` has a value for each of `names`, the first of which is `ranked[0]`.
+    has_new_winner = means.max() > means[0] + _ROUNDING
+    return names[int(np.argmax(means))] if has_new_winner else ranked[0]

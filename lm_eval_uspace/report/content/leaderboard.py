@@ -80,8 +80,7 @@ def _matching_scopes(builtin: LeaderboardResult, scopes: list[Scope]) -> list[Sc
     If the report has only one model, that model is compared even if its name differs from the
     built-in result's. `_accuracy_rows` then marks the result as coming from another model.
     """
-    # `report_names` are the names that this benchmark can have in a report. `remove_tag` takes off
-    # an ending such as " [1a2b3c4d]".
+    # `report_names` lists our names for the benchmark. `remove_tag` drops a suffix like " [1a2b]".
     same_task = [scope for scope in scopes if remove_tag(scope.task) in builtin.task.report_names]
     if len({scope.model for scope in scopes}) == 1:
         return same_task
@@ -100,17 +99,17 @@ def _accuracy_rows(
     if not _is_same_model(builtin, scope):
         task += f" of ANOTHER MODEL, {builtin.model}"
     names = [TableEntry(scope.name), TableEntry(task, builtin.path.stem if show_file else "")]
-    # `ANSWERS` selects the estimates that belong to no score. "acc_all" counts unscored answers as
-    # wrong, and "acc" leaves them out.
+    # `estimate` takes a score's name. An accuracy has no score, so it uses the placeholder
+    # `ANSWERS`. "acc_all" counts unscored answers as wrong, and "acc" leaves them out.
     all_items_row = [
         *names,
         TableEntry("all that each ran"),
         TableEntry(percent(builtin.accuracy)),
         interval_entry(scope.estimate(ANSWERS, "acc_all")),
         interval_entry(scope.estimate(ANSWERS, "acc")),
-        TableEntry(NOT_AVAILABLE),
+        TableEntry(NOT_AVAILABLE),  # The column "Difference" needs shared items.
     ]
-    # Verdicts by item id are known only if lm-eval ran with --log_samples.
+    # `builtin.right` maps item ids to verdicts. It is None unless lm-eval ran with --log_samples.
     builtin_right = builtin.right or {}
     n_shared = len(_item_ids(scope) & builtin_right.keys())
     # The second row counts unscored answers as wrong. That would mislead if many of our answers
@@ -124,7 +123,7 @@ def _accuracy_rows(
         TableEntry(f"{n_shared:,} shared"),
         interval_entry(builtin_accuracy),
         interval_entry(our_accuracy),
-        TableEntry(NOT_AVAILABLE),
+        TableEntry(NOT_AVAILABLE),  # The column "Ours, scored".
         interval_entry(gap, signed=True),
     ]
     return [all_items_row, shared_items_row]
@@ -161,7 +160,8 @@ def _on_shared_items(
         n_shared = int(is_shared.sum())
         if not n_shared:
             continue
-        our_values = np.where(is_shared, ~cell.wrong, np.nan)
+        is_right = ~cell.wrong  # `cell.wrong` is also True for an answer without a verdict.
+        our_values = np.where(is_shared, is_right, np.nan)
         resampler = scope.estimates.resamplers[cell]
         builtin_means = resampler.mean_series(builtin_values, resamples=scope.resamples)
         our_means = resampler.mean_series(our_values, resamples=scope.resamples)
@@ -181,7 +181,7 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     ids = _item_ids(scope)
     total = sum(len(cell.ids) for cell in scope.cells)
     builtin_items = f"{builtin.n:,}"
-    # A benchmark's `parts` are its lm-eval subtasks. The user may have run only some of them.
+    # `task.parts` lists the benchmark's subjects, and `builtin.parts` lists those that were run.
     if len(builtin.parts) < len(builtin.task.parts):
         builtin_items += f", from {len(builtin.parts)} of the {len(builtin.task.parts)} subjects"
     if builtin.right is None:
@@ -189,6 +189,8 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     else:
         builtin_items += f", with {len(ids & builtin.right.keys()):,} ids in common"
     builtin_prompt = f"lm-eval's, {'with' if builtin.chat_template else 'without'} a chat template"
+    # `shots` lists the distinct numbers of few-shot examples among the subjects, such as [5].
+    builtin_shots = join_with_and(map(str, builtin.shots))
 
     our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
     if scope.run_folder_cells:  # This list is empty if our answers came from a score table.
@@ -201,7 +203,7 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
         our_grading = f"the {cell.info.rule_in_use} rule, on the answer without its thinking"
     return [
         ("Model", builtin.model, scope.model),
-        ("Shots", join_with_and(map(str, builtin.shots)), our_shots),
+        ("Shots", builtin_shots, our_shots),
         ("Items", builtin_items, f"{len(ids):,}, under {counted(len(scope.cells), 'seed')}"),
         ("Prompt", builtin_prompt, our_prompt),
         ("Generation", format_assignments(builtin.generation) or "none", our_generation),
