@@ -192,7 +192,11 @@ class Aggregations:
     def _ranking(self, metric: str, field: str, points: list[ScorePoint]) -> float:
         """Return one field of a ranking metric's `Interval`: its `value` or its `stderr`."""
         # `scored` is a tuple so that it can be part of the cache key.
-        scored = tuple((is_wrong, *rest) for is_wrong, *rest in points if is_wrong is not None)
+        scored = tuple(
+            (is_wrong, score, length, question)
+            for is_wrong, score, length, question in points
+            if is_wrong is not None
+        )
         if (metric, scored) not in self._intervals:
             # Take `is_wrong`, `score` and `length`. A score that is None becomes NaN.
             numbers = np.array([point[:3] for point in scored], dtype=float)

@@ -118,7 +118,7 @@ def _order(shared: Scope, names: list[str]) -> _Order | None:
     cannot_control_length = (
         math.isnan(shared.estimate("length", "auroc_lc").value)
         or shared.has_single_length_bin  # All answers of some cell fall into one bin.
-        or shared.has_small_tasks  # Some task has too few answers to fill the bins.
+        or shared.has_small_tasks  # Of several tasks, one is too small for length control.
     )
     metric = "auroc" if cannot_control_length else "auroc_lc"
     values = {name: shared.estimate(name, metric).value for name in names}
