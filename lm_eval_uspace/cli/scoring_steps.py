@@ -65,8 +65,8 @@ def run_scoring_methods(
     """Print the cost of some scoring methods, apply them to the runs, and return the exit status.
 
     Args:
-        args: The command's parsed flags: those of `add_trace_arguments`, and `grading`. That is the
-            rule that `uspace score --grading` names, or None if no rule was named.
+        args: The parsed flags of `add_trace_arguments`. It must also have `args.grading`, which is
+            the name of a grading rule, or None if the user chose none.
         make_methods: Returns the baselines or studies to apply to one run.
     """
     # A run that ranked multiple-choice options by likelihood has no answers to score.
@@ -85,7 +85,7 @@ def run_scoring_methods(
         if warning:
             logger.warning("%s", warning)
 
-    # `training_sample` is a function. It selects the answers that a supervised baseline trains on.
+    # A context calls `training_sample` to select the answers that a supervised baseline trains on.
     contexts = [ScoringContext(run, cells, args, training_sample) for run, cells in selections]
     plans = [ScoringPlan(context, make_methods(context)) for context in contexts]
     for plan in plans:
@@ -112,9 +112,13 @@ def run_scoring_methods(
 
 
 def _has_finished_traces(context: ScoringContext) -> bool:
-    """Return whether a run has any trace to score, in this process's shard or in another."""
+    """Return whether a run has any trace to score, in this process's shard or in another.
+
+    A trace is finished unless its answer failed, for example by being truncated.
+    """
+    # `refs_by_cell` lists each cell's finished traces that belong to this shard.
     has_traces_in_this_shard = any(context.refs_by_cell.values())
-    # The other shards' items are not checked. They are assumed to have finished traces.
+    # `other_shards_ids` has each cell's other item ids. We assume that their traces are finished.
     has_items_in_other_shards = any(context.other_shards_ids.values())
     return has_traces_in_this_shard or has_items_in_other_shards
 

@@ -137,16 +137,23 @@ def _sample_means(samples: list[Metrics]) -> Metrics:
         if "_stderr," in key:
             means[key] = math.nan
             continue
-        # A sample can lack a key that another sample has. The missing value is replaced:
-        # - for `auroc_all`, the sample's `auroc`, which is the same if every answer was scored;
-        # - for any other AUROC, NaN, which leaves the sample out of the mean;
-        # - for the share of a status such as `no_answer`, 0, since no answer had that status.
-        default_key = key.replace("auroc_all", "auroc")
-        default = math.nan if key.startswith("auroc") else 0.0
-        values = [metrics.get(key, metrics.get(default_key, default)) for metrics in samples]
+        values = [_value_in_sample(metrics, key) for metrics in samples]
         known_values = [value for value in values if not math.isnan(value)]
         means[key] = sum(known_values) / len(known_values) if known_values else math.nan
     return means
+
+
+def _value_in_sample(metrics: Metrics, key: str) -> float:
+    """Return one sample's value for a key, which may occur only in the task's other samples."""
+    if key in metrics:
+        return metrics[key]
+    # A sample in which no answer failed has no `auroc_all`, so its plain `auroc` is used.
+    plain_key = key.replace("auroc_all", "auroc")
+    if plain_key in metrics:
+        return metrics[plain_key]
+    if key.startswith("auroc"):
+        return math.nan  # The sample is left out of the mean.
+    return 0.0  # The key is the share of a status, such as `no_answer`, that no answer had.
 
 
 def _log_grading(
@@ -157,11 +164,11 @@ def _log_grading(
     for sentence in absence_sentences(absent):
         logger.info("%s: %s", name, sentence)
 
-    # The rule without any "+labels", as "judge" in "judge+labels". None if no rule is named.
-    chosen_rule = split_grading(recording.grading)[0]
-    chose_task_metric = chosen_rule is not None and chosen_rule not in RULES
-    if chose_task_metric and chosen_rule != grader.rule:  # The grader could not use that metric.
-        logger.warning("%s has no metric %s that is 0 or 1 on every item.", name, chosen_rule)
+    # `requested_rule` is the user's choice or None, and `grader.rule` is the rule really used.
+    requested_rule, _ = split_grading(recording.grading)  # "judge+labels" gives "judge".
+    is_task_metric = requested_rule is not None and requested_rule not in RULES
+    if is_task_metric and requested_rule != grader.rule:
+        logger.warning("%s has no metric %s that is 0 or 1 on every item.", name, requested_rule)
     if _is_usable_rule(grader.rule):
         others = ", ".join(f'"{rule}"' for rule in grader.rules if rule != grader.rule)
         hint = f" `grading` in --metadata can choose {others}." if others else ""
@@ -246,11 +253,13 @@ def _add_to_results(
         metrics_by_name[name] = _group_means(members)
 
     for name, metrics in metrics_by_name.items():
-        for table in (results["results"], results.get("groups", {})):
-            if name in table:
-                table[name] = metrics | table[name]  # If a key clashes, the task's own value wins.
+        # In both merges below, lm-eval's value is kept if lm-eval has the same key as we do.
+        for section in (results["results"], results.get("groups", {})):
+            if name in section:
+                section[name] = metrics | section[name]
         auroc_keys = [key for key in metrics if key.startswith("auroc") and "_stderr" not in key]
-        higher_is_better = {key.partition(",")[0]: True for key in auroc_keys}
+        auroc_names = [key.partition(",")[0] for key in auroc_keys]  # Without the score's name.
+        higher_is_better = dict.fromkeys(auroc_names, True)
         higher_is_better.update(results["higher_is_better"].get(name, {}))
         results["higher_is_better"][name] = higher_is_better
 

@@ -67,6 +67,7 @@ class UspaceTask(ConfigurableTask):
         enable_log_output()
         # The key "class" only tells lm-eval to use this class. It is not a setting of the task.
         settings = {key: value for key, value in config.items() if key != "class"}
+        # The paper's benchmarks also report `acc_paper`, the accuracy under the paper's rule.
         is_benchmark = config["dataset_kwargs"]["benchmark"] in PAPER_BENCHMARKS
         super().__init__(config={"filter_list": filter_list(is_benchmark=is_benchmark), **settings})
         self.aggregations = Aggregations(config["task"])
@@ -75,18 +76,14 @@ class UspaceTask(ConfigurableTask):
         self._has_other_processes = False
 
     def download(self, dataset_kwargs: Any = None, **_unused: Any) -> None:
-        """Load the task's items.
-
-        lm-eval calls this once, before it applies `--limit`. The hashes in the `ItemSet` therefore
-        cover all items of the task.
-        """
+        """Load all of the task's items. lm-eval calls this once, before it applies `--limit`."""
         metadata = self.config.metadata
         _refuse_misspelt_keys(metadata)
         self.task_items = TaskItems.load(self.config.task, metadata, dataset_kwargs["benchmark"])
-        item_set = self.task_items.item_set
+        item_set = self.task_items.item_set  # The items' source, number and hashes.
         metadata["uspace_items"] = asdict(item_set)  # lm-eval saves the metadata with its results.
         if metadata.get("items") is not None and not item_set.is_paper:
-            # The user chose the number of items. The alias shows that this is not the paper's set.
+            # `items=N` drew other items than the paper's. Show this in the task's display name.
             self.config.task_alias = f"{self.config.task} (own draw)"
         rows = _as_docs(self.task_items.items)
         self.dataset = {"test": datasets.Dataset.from_list(rows)}
@@ -98,7 +95,7 @@ class UspaceTask(ConfigurableTask):
             samples: The positions of the items that `--samples` chose, if any.
             **options: lm-eval's other options, of which only those that select items are passed on.
         """
-        # `recording_models` holds every instance of our model classes. If there is none, the user
+        # Each of our models adds itself to `recording_models`. If that set is empty, the user
         # chose a model that cannot record signals, such as `--model hf`.
         if not recording_models:
             refuse_foreign_model()
@@ -170,8 +167,8 @@ class UspaceTask(ConfigurableTask):
             logger.info("%s: %s", self.config.task, sentence)
         names = shown_scores(cell)
         if self._has_other_processes:
-            # lm-eval needs the same filters in every process. A user's score may have failed only
-            # in this process, so every user's score gets a filter.
+            # lm-eval needs the same filters in every process. A user's formula may have failed
+            # here but worked in another process, so add a filter for each of the user's formulas.
             names = list(dict.fromkeys([*names, *user_formulas()]))
         self._filters = [self._answers_filter]
         for name in names:
@@ -232,8 +229,8 @@ def _as_docs(items: Sequence[Item]) -> list[Json]:
     """Return the items as lm-eval's docs, which its logs show. All docs need the same fields."""
     stored_items = [item.to_dict() for item in items]
     # `to_dict` omits some empty fields. A doc gets None for a field that only other items have.
-    defaults = {name: None for fields in stored_items for name in fields}
-    return [defaults | fields for fields in stored_items]
+    every_field_as_none = {name: None for fields in stored_items for name in fields}
+    return [every_field_as_none | fields for fields in stored_items]
 
 
 def _refuse_misspelt_keys(metadata: Json) -> None:

@@ -21,10 +21,10 @@ from lm_eval_uspace.utils.formatting import drop_cut_word
 class LocalFollowUpAnswerer:
     """Implements the protocol `FollowUpAnswerer` for a model with local weights.
 
-    Servers implement the same protocol, and two parts of its signatures exist only for them:
+    The protocol is shared with the class that asks a server. Two details matter only for a server:
 
     - The argument `thinks` says whether the model normally thinks. This class ignores it, because
-      a local model thinks exactly when it has a marker.
+      the marker already shows that: a local model that does not think has None as its marker.
     - A result of None means that a request failed. This class never returns None.
     """
 
@@ -44,7 +44,7 @@ class LocalFollowUpAnswerer:
             prompt, word_tokens = encode_without_thinking(chat, marker, [question], word)
             if self.recorder.fits_context(len(prompt) + len(word_tokens)):
                 tokens_by_index[index] = (prompt, word_tokens)
-        # `forced_runner` runs the model for teacher-forced passes.
+        # Compute the log-probability of each word after its prompt, in a teacher-forced pass.
         logprobs = reply_logprobs(self.recorder.forced_runner, list(tokens_by_index.values()))
         logprob_by_index = dict(zip(tokens_by_index, logprobs, strict=True))
         return [logprob_by_index.get(index, "too_long") for index in range(len(questions))]
@@ -60,11 +60,11 @@ class LocalFollowUpAnswerer:
         """
         chat, marker = self._chat(setup)
         stop_tokens = self.recorder.prompt_encoder(setup).generation.stop_tokens
-        # The prompts end with an empty thinking block, so no marker is expected in the response.
+        # The prompts make the model skip its thinking, so no marker is expected in the response.
         rules = StopRules(chat.tokenizer, stop_tokens, marker=None)
         jobs = []
         for turns in conversations:
-            prompt, _ = encode_without_thinking(chat, marker, turns)
+            prompt, _word_tokens = encode_without_thinking(chat, marker, turns)
             jobs.append(Job(prompt, rules, budget))
         # A job that does not fit is never run. It keeps no tokens, so its answer below is "".
         fitting_jobs = [
@@ -84,5 +84,6 @@ class LocalFollowUpAnswerer:
         if encoder.has_ready_made_prompts:
             # A built-in task supplies finished prompts, so its encoder applies no chat template.
             # A follow-up question needs the template, so use the model's default formatter.
-            return self.recorder.spec.chat()
+            default_chat, default_marker = self.recorder.spec.chat()
+            return default_chat, default_marker
         return encoder.chat, encoder.marker

@@ -3,6 +3,9 @@
 A `BlockSweep` holds the study's results for one model and task. Its entry
 `estimates[block, score, metric]` is a value with a confidence interval. Its `papers_block` is the
 read-out block that the paper's method would choose for the model.
+
+The best block is the one with the highest AUROC. Its AUROC tends to be too optimistic, because the
+same answers are used both to choose the block and to measure it.
 """
 
 import math
@@ -65,6 +68,8 @@ def _tables(scope: Scope, sweep: BlockSweep) -> Iterator[ReportTable]:
 def _sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
     """Give A-cone's AUROC at the paper's block, and at the block where it is highest."""
     aurocs = {block: sweep.estimates[block, "a_cone", "auroc"] for block in sweep.blocks}
+    # If the study was run several times with different blocks or bases, the sweep uses only the
+    # largest group of answers that share them. `left_out` is the number of remaining answers.
     if sweep.left_out:
         yield (
             f"This is on {sweep.n:,} answers. {sweep.left_out:,} others were studied with other "
@@ -72,6 +77,7 @@ def _sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
         )
     # All blocks are measured on the same answers, so if one AUROC is NaN, all of them are.
     if math.isnan(aurocs[sweep.blocks[0]].value):
+        # "That" refers to the section's title, which is the `question` in `LAYER_STUDY`.
         yield "That cannot be said: AUROC needs both right and wrong answers."
         return
     best = max(aurocs, key=lambda block: aurocs[block].value)
@@ -117,12 +123,13 @@ def _plots(_scope: Scope, sweep: BlockSweep) -> Iterator[Plot]:
 def _metric_by_block_plot(sweep: BlockSweep, metric: str) -> Plot:
     figure, axes = small_figure()
     lines = []
-    # The first style is skipped, since it is grey and dotted like the line at the paper's block.
-    for score, style in zip(LENS_SCORES, LINE_STYLES[1:], strict=False):
+    styles = LINE_STYLES[1:]  # The first is grey and dotted, like the line at the paper's block.
+    for score, style in zip(LENS_SCORES, styles, strict=False):  # There are spare styles.
         intervals = [sweep.estimates[block, score, metric] for block in sweep.blocks]
         lines.append(draw_intervals(axes, sweep.blocks, intervals, style))
     axes.axvline(sweep.papers_block, color=GREY, linestyle=":", linewidth=1)
-    # Put a few ticks at whole block numbers. `steps=None` also allows spacings such as 3, 4 or 8.
+    # Put a few ticks at whole block numbers. Matplotlib normally spaces ticks by round numbers such
+    # as 2, 5 or 10. `steps=None` also lets it use 3, 4 or 8.
     axes.locator_params("x", nbins=6, integer=True, steps=None)
     name = metric_title(metric)
     name = name[0].upper() + name[1:]  # `capitalize` would put "AUROC" in lower case.
@@ -143,7 +150,7 @@ def _csv_rows(sweep: BlockSweep) -> Rows:
 LAYER_STUDY = per_task_topic(
     question="At which block does the doubt show?",
     text=[_INTRODUCTION],
-    measure=layer_study,
+    measure=layer_study,  # Computes the `BlockSweep` that the functions below present.
     sentences=_sentences,
     summary=_summary,
     tables=_tables,

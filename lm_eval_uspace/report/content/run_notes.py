@@ -48,10 +48,13 @@ def absent_scores(run_cells: RunCells) -> Iterator[str]:
 
 def mixed_rules(run_cells: RunCells) -> Iterator[str]:
     """Note that runs of our tasks recorded different grading rules."""
-    our_task_cells = [
-        cell for cell, run_facts in run_cells.items() if not run_facts.cell.items.is_builtin
-    ]
-    rules = sorted({run_cells[cell].cell.grading for cell in our_task_cells})
+    our_task_cells = []
+    recorded_rules = set()
+    for cell, run_facts in run_cells.items():
+        if not run_facts.cell.items.is_builtin:
+            our_task_cells.append(cell)
+            recorded_rules.add(run_facts.cell.grading)
+    rules = sorted(recorded_rules)
     if len(rules) > 1:
         report_rule = our_task_cells[0].info.rule  # The report grades all these cells by one rule.
         yield (
@@ -83,7 +86,7 @@ def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
                 "be tokenised again. The model may have written other tokens, so their scores are "
                 "close to the true ones but not the same."
             )
-        # `unlisted` has a count of tokens for each answer in which the server left some out.
+        # `unlisted` is [1, 3] if the server omitted 1 token of one answer and 3 of another.
         if run_facts.unlisted:
             yield (
                 f"{cell.name}: the server counted {counted(sum(run_facts.unlisted), 'token')} in "
@@ -113,10 +116,10 @@ def server_defaults(run_cells: RunCells) -> Iterator[str]:
         generation = run.settings.generation
         if run.settings.source != "api" or not generation:
             continue
-        # The names of the settings for which the server used its own values.
+        # The options that the server refuses or ignores, such as ["top_k"]. None if there are none.
         left_to_server = generation.servers_own
-        # Our requests usually have extra fields that turn off repetition penalties and sampling
-        # cut-offs such as top-k. Without these fields, the server's defaults apply to all of them.
+        # `request_fields` turn off the repetition penalties and the sampling cut-offs, like top-k.
+        # If our requests had no such fields, the server used its defaults for both groups.
         if generation.request_fields is None:
             left_to_server = ["penalties", "cut-offs"]
         if left_to_server:
@@ -149,7 +152,7 @@ def several_item_sets(run_cells: RunCells) -> Iterator[str]:
 
     `cell.task` then ends in a tag that identifies the set, as in `task [1a2b3c4d]`.
     """
-    latest_facts = {}
+    latest_facts = {}  # By the task's name with its tag.
     for cell in sorted(run_cells, key=lambda cell: run_cells[cell].date):
         latest_facts[cell.task] = run_cells[cell]  # A later run replaces an earlier one.
     for task, set_names in group_by(sorted(latest_facts), remove_tag).items():
@@ -185,6 +188,7 @@ def unusual_item_sets(run_cells: RunCells) -> Iterator[str]:
 
 def limited_runs(run_cells: RunCells) -> Iterator[str]:
     """Note the runs that were asked for only some of a task's items, as with --limit."""
+    # A cell whose other items are in other shards gets a note from `incomplete_answers` instead.
     limited = [
         cell
         for cell, run_facts in run_cells.items()
@@ -206,11 +210,11 @@ def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
     # method with several kinds was run under several settings.
     kinds_by_method: dict[tuple[str, ...], set[str]] = {}
     for run_facts in run_cells.values():
-        for added, score_names, _ in run_facts.added:
+        for added in run_facts.added:
             # The key includes the score names, since scores with different names are never averaged
             # together. For example, different formulas of a user have different score names.
-            method_key = (added.method, *score_names)
-            kinds_by_method.setdefault(method_key, set()).add(added.artifact_kind)
+            method_key = (added.stored.method, *added.scores)
+            kinds_by_method.setdefault(method_key, set()).add(added.stored.artifact_kind)
     for (method, *_), kinds in kinds_by_method.items():
         if len(kinds) > 1:
             yield (
@@ -218,14 +222,14 @@ def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
                 "them. The table of added scores lists each."
             )
     for cell, run_facts in run_cells.items():
-        # This is "labels" if any answer has a label. `cell.info.rule` then grades the rest,
-        # so a fit under either of the two needs no note.
-        rule = cell.info.rule_in_use
-        for added, _, _ in run_facts.added:
+        # If any answer has a label, `rule_in_use` is "labels", and `cell.info.rule` grades the
+        # unlabelled answers. Otherwise the two are equal. A method may be fitted under either.
+        rule_in_use = cell.info.rule_in_use
+        for added in run_facts.added:
             # Only a method that was fitted on verdicts has the setting `grading`.
-            fitted_rule = added.settings.get("grading", rule)
-            if fitted_rule not in (rule, cell.info.rule):
+            fitted_rule = added.stored.settings.get("grading", rule_in_use)
+            if fitted_rule not in (rule_in_use, cell.info.rule):
                 yield (
-                    f"{cell.model}, {cell.task}: {added.method} was fitted on labels from the "
-                    f"{fitted_rule} rule, but is judged here by the {rule} rule."
+                    f"{cell.model}, {cell.task}: {added.stored.method} was fitted on labels from "
+                    f"the {fitted_rule} rule, but is judged here by the {rule_in_use} rule."
                 )

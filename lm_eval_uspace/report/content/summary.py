@@ -28,13 +28,13 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
     """Return a table of raw and length-controlled AUROC for each of the first few scopes.
 
     Each table's caption says whether U-Lens beats length. If some answers are undecided, it also
-    gives the lowest and highest accuracy that they allow.
+    gives the accuracy if all of them are wrong, and the accuracy if all of them are right.
     """
     scopes = []
     # The layout lists the report's scopes. Its `main` scopes are each model's mean over tasks, any
     # task that is not part of such a mean, and the mean across models.
     for scope in make_layout(table, RESAMPLES).main:
-        if all(cell.n_scored for cell in scope.cells):
+        if all(cell.n_scored > 0 for cell in scope.cells):
             scopes.append(scope)
     scopes = scopes[:_MOST_TABLES]
     comparisons = lens_against_length(scopes)
@@ -60,17 +60,17 @@ def _rows(scope: Scope) -> list[list[str]]:
 
     The scores shown are those in lm-eval's results table, and all of the user's own scores.
     """
-    shown = {name for name, score in SCORES.items() if score.in_table}
-    for cell in scope.cells:
-        shown.update(cell.info.formulas)
-    names = [name for name in scope.scores if name in shown]
-    metrics = ["auroc", "auroc_lc"]  # "lc" means length-controlled.
-    # If many answers have no label, and the labelled answers are a biased sample, an AUROC would
-    # mislead.
+    # If only a biased sample of the answers is labelled, an AUROC would mislead.
     if scope.has_biased_labels:
         return []
-    by_cell = {cell: cell.measure(names, metrics, cell.scored) for cell in scope.cells}
-    mean_aurocs = average(by_cell)  # [scores, metrics]
+    shown = {name for name, score in SCORES.items() if score.in_table}
+    for cell in scope.cells:
+        users_scores = cell.info.formulas.keys()
+        shown.update(users_scores)
+    names = [name for name in scope.scores if name in shown]
+    metrics = ["auroc", "auroc_lc"]  # "lc" means length-controlled.
+    by_cell = {cell: cell.measure(names, metrics, rows=cell.scored) for cell in scope.cells}
+    mean_aurocs = average(by_cell)  # The shape is [scores, metrics].
     rows = []
     for name, (raw, controlled) in zip(names, mean_aurocs, strict=True):
         rows.append([score_title(name), percent(raw), percent(controlled)])
