@@ -89,21 +89,22 @@ class GateAudit:
         """The exact (Clopper-Pearson) confidence interval for the error rate of kept answers."""
         right = self.tested - self.errors
         tail = (1 - LEVEL) / 2
-        # `betaincinv` gives a quantile of the beta distribution.
+        # `betaincinv(a, b, q)` is the q-quantile of Beta(a, b). It is undefined if a or b is 0.
         low = betaincinv(self.errors, right + 1, tail) if self.errors else 0
         high = betaincinv(self.errors + 1, right, 1 - tail) if right else 1
         return float(low), float(high)
 
     def exceeds_risk(self, risk: float) -> bool:
-        """Return whether the error rate is significantly above `risk`, by a one-sided test."""
-        return self.bounds[0] > risk
+        """Return whether the error rate's whole confidence interval lies above `risk`."""
+        low, _high = self.bounds
+        return low > risk
 
 
 def decisions_on(gate: Gate, table: AnswerTable) -> Decisions:
     """Return a gate's decision on every answer.
 
-    The flag `--confidence` names scores for which higher means more likely right, and reading a
-    table negates them. The gate negates them too, so `table` must have been read without the flag.
+    `table` must have been read without `--confidence`. That flag negates the scores for which
+    higher means more likely right. The gate also negates them, so the two would cancel out.
     """
     return {cell: _decide_cell(gate, cell, table.runs.get(cell.info.key)) for cell in table.cells}
 
@@ -124,7 +125,7 @@ def count_unchecked(decisions: Decisions) -> int:
 
 def _decide_cell(gate: Gate, cell: ScoredCell, run_facts: RunFacts | None) -> list[Decision]:
     """Decide on each row of a cell. `run_facts` is None unless the cell comes from a run folder."""
-    # A gate reads its own scores and the answer's length, and ignores the case of their names.
+    # A gate reads the scores in `gate.names` and the length. Their names may be in any case.
     read_by_gate = {name.lower() for name in (*gate.names, "length")}
     names = [name for name in cell.scores if name.lower() in read_by_gate]
     versions = {name: formula.version for name, formula in cell.info.formulas.items()}
@@ -162,9 +163,9 @@ def _decide_cell(gate: Gate, cell: ScoredCell, run_facts: RunFacts | None) -> li
 def _testable_cells(decisions: Decisions) -> list[ScoredCell]:
     """Return the cells to test on.
 
-    Only one answer to each question may be tested. If cells have neither item ids nor questions, we
-    cannot tell which of their answers belong to the same question. So only the first such cell of
-    each task is returned, along with all other cells.
+    Only one answer to each question may be tested. If several cells of a task have neither item ids
+    nor question texts, we cannot tell which of their answers belong to the same question. All but
+    the first of those cells are therefore left out.
     """
     without_ids = [cell for cell in decisions if not (cell.info.has_ids or cell.questions)]
     left_out: list[ScoredCell] = []

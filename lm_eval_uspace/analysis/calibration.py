@@ -72,7 +72,7 @@ def make_gate(
     # `keepable_rows` is a mask of the answers that a deployed gate would see as finished.
     finished_lengths = np.concatenate([cell.length[cell.keepable_rows] for cell in cells])
     longest_finished = int(np.nanmax(finished_lengths, initial=0))
-    # The fit is a logistic regression. Its optional fields are stored only if they are set.
+    # `calibration.fit` is a logistic regression. Store its parameters, except any that are None.
     fit = {name: value for name, value in vars(calibration.fit).items() if value is not None}
     fields = {
         "risk": risk,
@@ -85,9 +85,10 @@ def make_gate(
         "fit": {name: np.asarray(value).tolist() for name, value in fit.items()},
         "threshold": calibration.threshold,
         "budgets": budgets,
-        # The budgets kept longer answers out of the labelled data, so the gate is untested on them.
+        # The gate defers any longer answer, since the budgets kept those out of the labelled data.
+        # With no known budget, there is no limit.
         "longest": max(*budgets, longest_finished) if budgets else None,
-        # All known units are equal, and an unknown one is "". So `max` picks the known one.
+        # Each cell has the same unit, such as "tokens", or "" for unknown. `max` skips the "".
         "length_unit": max(cell.info.unit for cell in cells),
         "evidence": calibration.evidence(),
     }
@@ -100,7 +101,7 @@ def make_gate(
         *repeat_sentences(cells),
         f"It reads {join_with_and([*names, 'length'])}.",
         *(
-            f"A service needs the score {name} from {formula['source']}, in this version."
+            f"To use the gate, compute {name} with the same version of {formula['source']}."
             for name, formula in formulas.items()
         ),
         *unused_score_sentences(cells, chosen),
@@ -128,8 +129,8 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     features, wrong = [], []
     items: list[tuple[str, str]] = []
     seeds = []
-    # For each cell, a mask of the rows to use. If one task has a larger share of labelled answers
-    # than another, its rows are subsampled, so that every task contributes the same share.
+    # A mask of each cell's rows to use, subsampled so that no task is overrepresented. If 50% of
+    # one task is labelled and 10% of another, only a fifth of the first task's rows remain.
     counted_rows = counted_in_proportion(cells)
     for cell, questions in question_names(cells).items():
         # [answers, features] An unfinished answer gets a row of NaN, so that the gate defers it.
@@ -137,9 +138,9 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
         features.append(cell_features[counted_rows[cell]])
         wrong.append(cell.wrong[counted_rows[cell]])
         for row in np.flatnonzero(counted_rows[cell]):
-            # `questions[row]` is a (task, matched id) pair. If the items q1 and q7 ask the same
-            # question, both get the pair of q1. The seed of q7 then becomes "0 q7" instead of "0",
-            # so that the two answers remain distinct.
+            # `items` and `seeds` together must identify an answer. If the items q1 and q7 ask the
+            # same question, `questions[row]` is (task, "q1") for both. To tell their answers apart,
+            # the entry in `seeds` is then "0" for q1, but "0 q7" for q7.
             matched_id = cell.matched_ids[row]
             is_repeat = matched_id != questions[row].matched_id
             items.append(questions[row])
@@ -149,7 +150,7 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
 
 def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> None:
     """Raise an `UspaceError` if these cells cannot be used to make a single gate."""
-    # `n_missing` counts requests that have no complete answer yet. The second check reports those.
+    # A cell whose answers are missing, as after broken requests, is left to the next check.
     if not any(cell.n_scored or cell.n_missing for cell in cells):
         raise UspaceError(
             "No answer here is finished and has a verdict. `uspace report` shows their statuses, "
@@ -207,13 +208,13 @@ def _conditions(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) 
             thinks_values.add(answer.thinks)
             is_json_values.add(is_json(answer.text))
             items.append(answer.item)
-            if answer.ending:
+            if answer.ending:  # None if the trace has too little detail on its tokens.
                 endings.append(answer.ending)
     run = run_folder_cells[0].run_facts.run
     origin = run.origin
     stop_strings = all_stop_strings(run.settings)
-    # An answer's `ending` says whether its scores include the stop token. The result is None if a
-    # stop string ended the answer first.
+    # Whether each answer's scores include the stop token. An answer that a stop string ended has no
+    # stop token, so it gives None and is ignored.
     stop_token_values = {ending.scores_stop_token(stop_strings) for ending in endings} - {None}
     return GateConditions(
         model=origin.model,
@@ -243,8 +244,8 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
     if not cell.task.startswith("uspace_"):
         return []
     if "requests" in cell.run.manifest:  # The answers were imported along with their requests.
-        sent = cell.run.origin.requests.get("wording", ())
-        templates = [wording for sent_kind, wording in sent if sent_kind == kind]
+        sent_pairs = cell.run.origin.requests.get("wording", ())
+        templates = [wording for sent_kind, wording in sent_pairs if sent_kind == kind]
         # Each template was inferred by replacing the question in a prompt with "{question}". If the
         # prompt did not contain the question verbatim, the template lacks that field.
         return [(kind, wording) for wording in templates if "{question}" in wording]
@@ -264,6 +265,8 @@ def _budgets(cells: list[ScoredCell]) -> list[int]:
     """
     budgets = set()
     for cell in cells:
-        budgets.add(int(np.nanmax(cell.length[cell.truncated], initial=0)))
-        budgets.update(each.cell.run.settings.budget(each.item.kind) for each in cell.answers)
+        longest_truncated = int(np.nanmax(cell.length[cell.truncated], initial=0))
+        budgets.add(longest_truncated)
+        for answer in cell.answers:  # Empty unless the cell is from a run folder.
+            budgets.add(answer.cell.run.settings.budget(answer.item.kind))
     return sorted(budgets - {0})  # A cell without truncated answers has added 0.

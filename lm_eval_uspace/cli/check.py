@@ -84,11 +84,11 @@ def _collect_error(problems: list[UspaceError]) -> Iterator[None]:
 
 
 def _describe_basis(source: Source) -> None:
-    """Print which lens and words the basis would be made from, unless the user gave a basis."""
+    """Print which lens and words the basis would be made from, if the run has to make one."""
     if not isinstance(source, WeightsSource) or not source.recorder.has_lens:
         return
     maker = source.recorder.basis_maker
-    if maker.ready_made_basis:  # The user gave a finished basis.
+    if maker.ready_made_basis:  # The user gave a file with a finished basis.
         return
     anchors_and_poles = maker.terms
     description = {
@@ -105,10 +105,10 @@ def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
     # `item_set` summarises the task's items. `left_out` counts the dataset's rows that lack a
     # question or a gold, and `is_paper` says whether the items are exactly those of the paper.
     item_set = task.item_set
-    whose = "the paper's" if item_set.is_paper else "not the paper's"
+    paper_note = "the paper's" if item_set.is_paper else "not the paper's"
     facts = {
         "items": f"{item_set.size} from {item_set.source}; {item_set.left_out} left out",
-        "ids' SHA-256": f"{item_set.ids_sha256} ({whose})",
+        "ids' SHA-256": f"{item_set.ids_sha256} ({paper_note})",
         "content SHA-256": item_set.content_sha256,
     }
     if isinstance(source, WeightsSource):
@@ -119,8 +119,9 @@ def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
         facts["longest prompt"] = f"{longest} tokens, and a budget of {budget}"
         model_spec = encoder.spec
         facts["memory"] = describe_memory(model_spec, longest + budget)
-        # `encoder.rules` are the rules for ending a generation. We use only their tokenizer here.
-        first_prompt = encoder.rules.decode(prompts[0])
+        first_prompt = model_spec.tokenizer.decode(
+            list(prompts[0]), skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
         example = f"Its first prompt, as the model gets it:\n{first_prompt}"
     else:
         example = f"Its first prompt, before the server's template:\n{_as_sent(task, setup)}"
@@ -133,7 +134,8 @@ def _as_sent(task: TaskItems, setup: Setup) -> str:
     If there are several messages, each is headed by its role, such as "[system]".
     """
     item = task.items[0]
-    # An item has `messages` only if it is a conversation.
+    # `item.messages` has the message dicts of a conversation. Any other item has only a prompt,
+    # and `chat_messages` makes a user message of that string.
     messages = chat_messages(setup.system, item.messages or [item.prompt])
     if len(messages) == 1:
         return item.prompt

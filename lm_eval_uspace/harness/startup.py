@@ -38,8 +38,8 @@ def register() -> None:
 def watch() -> None:
     """Install the import hook that patches lm-eval once it is imported.
 
-    Our models must be registered after lm-eval's built-in models. lm-eval loads those only if its
-    model registry is empty, so registering ours first would hide them.
+    Our models cannot simply be registered now. lm-eval loads its built-in models only if its model
+    registry is empty, so the hook adds ours after the built-in ones.
     """
     sys.meta_path.insert(0, _ImportHook())
 
@@ -53,8 +53,8 @@ def _add_models(_module: Any) -> None:
     for source_name in SOURCES:
         model_name = f"uspace-{source_name}"
         if model_name not in model_registry:
-            # Any other source gets a target such as "model:api". harness/model.py has a module
-            # `__getattr__`, which creates the model class when lm-eval looks up that name.
+            # A source that is not in `LOCAL_MODELS` gets a target such as "model:api". No class
+            # `api` is defined in harness/model.py, but that module's `__getattr__` creates one.
             target = LOCAL_MODELS.get(source_name, f"model:{source_name}")
             model_registry.register(model_name, target=f"lm_eval_uspace.harness.{target}")
 
@@ -83,7 +83,8 @@ def _add_tasks(module: Any) -> None:
         if include_defaults:
             paths.insert(0, bundled_folder("tasks"))
         original(self, verbosity, paths, include_defaults, *args, **kwargs)
-        self.include_path = include_path  # `original` stored `paths`, which includes our folder.
+        # `original` has set this attribute to `paths`. Restore the value that the caller gave.
+        self.include_path = include_path
 
     setattr(init_with_our_tasks, _PATCHED, True)
     module.TaskManager.__init__ = init_with_our_tasks
@@ -158,9 +159,9 @@ def _call_without_builtin_tasks(function: Any) -> Any:
 def _show_tasks_to_model(module: Any) -> None:
     """Wrap lm-eval's `evaluate`, so that our models see the tasks and not only their requests.
 
-    Our models need the tasks for two of their arguments: `record=True`, which stores the answers to
-    a built-in task in a run folder, and `shard=I/N`. They receive the tasks in their method
-    `around_evaluation`. A model without that method is evaluated as usual.
+    Two model arguments need the tasks: `shard=I/N`, and `record=True`, which stores the answers to
+    a built-in task in a run folder. The wrapper passes the tasks to the model's `around_evaluation`
+    method, which then runs the evaluation. Only our models have that method.
     """
     from functools import wraps
 

@@ -25,14 +25,14 @@ FLOAT_ARRAYS = ("logprob", "entropy", "mean_logprob", "top_logprob", "coordinate
 # These arrays describe each token's 20 likeliest alternatives. They are stored only for a trace
 # from a server, and are None otherwise.
 SERVER_ARRAYS = {"top_entropy": np.float32, "topk_logprobs": np.float32, "topk_ids": np.int32}
-# The plain values that every file has in its `fields`.
+# The plain values that every file has in its `fields`, besides `item` and `answer`.
 FIELDS = ("task", "seed", "finish", "thinking", "markers", "readout", "text", "vocab_size")
-# These values are left out of `fields` if they are False, 0 or None, their defaults in `Trace`.
+# These values are stored in `fields` only if they differ from their defaults (False, 0 and None).
 RARE_FIELDS = ("retokenised", "unlisted", "problem")
 
 
 class DamagedTraceError(UspaceError):
-    """A trace file cannot be parsed, fails its checksum, or is at the path of another trace."""
+    """A trace file cannot be parsed, fails its checksum, or holds the wrong item, task or seed."""
 
 
 def write_trace(path: Path, trace: Trace) -> None:
@@ -63,7 +63,7 @@ def _json_fields(trace: Trace) -> dict[str, Any]:
     fields = {name: getattr(trace, name) for name in FIELDS}
     fields["item"] = trace.item.to_dict()
     fields["answer"] = trace.answer
-    if trace.forced:  # The range of the tokens that we put in at `think_budget`.
+    if trace.forced:  # The positions of the tokens that we inserted to end the thinking.
         fields["forced"] = [trace.forced.start, trace.forced.stop]
     if trace.lacks:  # The signals that the source did not give, each with the reason.
         fields["lacks"] = dict(trace.lacks)
@@ -76,8 +76,8 @@ def _json_fields(trace: Trace) -> dict[str, Any]:
 def read_trace(path: Path, origin: AnswerOrigin | None = None) -> Trace:
     """Read the trace at `path`.
 
-    `origin` is the model and settings that produced it. The file does not hold those, so the caller
-    gives them, to be attached to the trace.
+    `origin` describes the model and settings that produced the trace. The file does not store it,
+    so the caller may pass it in. It becomes `trace.origin`.
 
     Raises:
         DamagedTraceError: If the file cannot be parsed, or fails its checksum.

@@ -69,7 +69,9 @@ class GrowingLayer(DynamicLayer):
     ) -> tuple[Tensor, Tensor]:
         """Append new tokens' keys and values, and return all so far. The model calls this."""
         new_tokens = keys.shape[2]
-        if self.end + new_tokens > self.buffers[0].shape[2]:
+        _capacity, _heads, buffer_columns, _head_size = self.buffers[0].shape
+        if self.end + new_tokens > buffer_columns:
+            # The new buffers have no spare rows. `join` adds some when it needs them.
             self._allocate(self.rows, width=self.end - self.start, new_tokens=new_tokens)
         columns = slice(self.end, self.end + new_tokens)
         self.end += new_tokens
@@ -79,14 +81,14 @@ class GrowingLayer(DynamicLayer):
         return self.keys, self.values
 
     def join(self, other: DynamicLayer, capacity: int) -> None:
-        """Append the rows of another layer. If the buffers must grow, `capacity` rows will fit."""
+        """Append another layer's rows. Any new buffers get space for at least `capacity` rows."""
         other_rows, _heads, other_width, _head_size = other.keys.shape
         total_rows = self.rows + other_rows
         width = self.end - self.start
         if total_rows > len(self.buffers[0]) or other_width > width:
             self._allocate(max(capacity, total_rows), width=max(width, other_width))
         new_rows = slice(self.rows, total_rows)
-        first_token = self.end - other_width
+        first_token = self.end - other_width  # The new rows must also end at column `self.end`.
         for buffer, tensor in zip(self.buffers, (other.keys, other.values), strict=True):
             # Zero the padding. The buffer may hold a NaN here, which the attention mask would not
             # hide, since 0 * NaN is NaN.
@@ -143,6 +145,7 @@ def has_only_full_layers(cache: Cache) -> bool:
     us remove the padding afterwards. In a sliding layer the padding would push out real tokens, and
     a recurrent layer would mix the padding into its state.
     """
+    # `_kind` is not used here, since it would call a sliding layer "empty" until it is prefilled.
     return all(KIND_OF_CLASS[type(layer).__name__] in ("full", "empty") for layer in cache.layers)
 
 
@@ -202,8 +205,8 @@ def keep_rows(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
     """Keep only the rows that `order` lists, in that order.
 
     Args:
-        trim: How many columns on the left are padding in all those rows. They are dropped.
-        width: How many columns are left.
+        trim: The number of leading columns to drop, because they are padding in every kept row.
+        width: The number of columns that remain.
     """
     kept_rows = torch.tensor(order)
     for layer in cache.layers:
@@ -234,7 +237,8 @@ def bytes_per_token(cache: Cache) -> dict[tuple[torch.device, float], int]:
         kind = _kind(layer)
         if kind == "recurrent":
             for state in _states(layer):
-                sizes[state.tensor.device, 1] += state.tensor[0].nbytes
+                one_row = state.tensor[0].nbytes
+                sizes[state.tensor.device, 1] += one_row
         elif kind != "empty":
             limit = layer.sliding_window if kind == "sliding" else math.inf
             # All rows and tokens take the same space, so we measure the first.
