@@ -97,8 +97,11 @@ class NamedCell:
         path_ending = name_parts["file"] or ""
         for sha256 in hashes:
             path_ending = path_ending.removeprefix(f"{sha256[:8]}/")
-        # `cell.file()` is the question file's path. An empty `path_ending` matches any path.
-        return self.cell.file().as_posix().endswith(path_ending)
+        if not path_ending:
+            return True
+        # Only whole names match, so that a row for a.csv is not taken to be about data.csv.
+        question_file = self.cell.file().as_posix()
+        return question_file == path_ending or question_file.endswith(f"/{path_ending}")
 
     def traces(self, row_id: str) -> list[Trace]:
         """Return the stored traces that a row with this id may be about.

@@ -363,3 +363,18 @@ def test_a_row_leads_back_to_one_of_two_worded_files_of_one_name(root, tmp_path,
 
     assert labels_of(cells[0]) == {}
     assert labels_of(cells[1]) == {"q0": 0}
+
+
+def test_a_row_does_not_label_a_file_whose_name_only_ends_alike(root, tmp_path, monkeypatch):
+    cells = []
+    for topic in ("Rivers", "Hills"):
+        items = [replace(mail, question=f"{topic} {mail.id}") for mail in MAILS]
+        cells.append(answered(root, items))
+    files = {cells[0].path: Path("/exams/a.csv"), cells[1].path: Path("/exams/data.csv")}
+    monkeypatch.setattr(Cell, "file", lambda cell: files[cell.path])
+    columns = {"task": [f"{cells[0].task} (a.csv)"], "id": ["q0"], "correct": [0]}
+
+    assert main(["grade", str(root), "--labels", str(write_table(tmp_path / "l", columns))]) == 0
+
+    assert labels_of(cells[0]) == {"q0": 0}
+    assert labels_of(cells[1]) == {}
