@@ -215,7 +215,12 @@ def test_an_item_that_keeps_failing_is_left_for_the_next_run(fault, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "fix"),
-    [(401, "Check OPENAI_API_KEY"), (404, "Check model"), (307, "redirect"), (400, "in a row")],
+    [
+        (401, "Check OPENAI_API_KEY"),
+        (404, "Check model"),
+        (307, "Redirects are not followed"),
+        (400, "in a row"),
+    ],
 )
 def test_a_fault_of_every_request_is_one_error(status, fix, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")

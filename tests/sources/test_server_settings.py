@@ -131,7 +131,9 @@ def test_another_model_or_provider_stops_the_run(change, tmp_path):
         return completion() | {"provider": "Good"} | (change if len(stub.bodies) > 3 else {})
 
     with Stub(answer) as stub:
-        with pytest.raises(UspaceError, match=r"m \(Good\), but now .*(other|Cheap)"):
+        with pytest.raises(
+            UspaceError, match=r"m \(Good\), but a new one came from .*(other|Cheap)"
+        ):
             ask(stub, tmp_path, num_concurrent=1)
         assert len(traces_by_id(tmp_path)) == 3
         assert len(stub.bodies) == 4
