@@ -19,7 +19,8 @@ import sysconfig
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from dataclasses import is_dataclass
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -81,6 +82,12 @@ class FormulaHasher:
             return self._describe((value.func, value.args, value.keywords), parents)
         if isinstance(value, MethodType):
             return self._describe((value.__func__, value.__self__), parents)
+        if isinstance(value, classmethod):
+            return self._describe(value.__func__, parents)
+        if isinstance(value, property):
+            return self._describe((value.fget, value.fset), parents)
+        if isinstance(value, cached_property):
+            return self._describe(value.func, parents)
         if isinstance(value, FunctionType) and self._is_user_code(value):
             return self._describe_function(value, parents)
         if isinstance(value, ModuleType):
@@ -136,9 +143,7 @@ class FormulaHasher:
             # Hash a file's content but not its location. A folder or a missing file is just "path".
             return file_digest(value) if value.is_file() else "path"
         if isinstance(value, type):
-            members = vars(value) if self._is_user_code(value) else {}
-            named = [(name, members[name]) for name in sorted(members) if _is_hashed(name)]
-            return [value.__name__, self._describe(tuple(named), parents)]
+            return [value.__name__, self._describe(self._user_members(value), parents)]
         if hasattr(value, "state_dict"):  # A torch module.
             return self._describe((type(value), tuple(value.state_dict().items())), parents)
         if hasattr(value, "detach"):  # A torch tensor.
@@ -152,6 +157,28 @@ class FormulaHasher:
             # Hash only the arrays of a library's object, such as a regression's coefficients.
             attributes = {k: v for k, v in attributes.items() if isinstance(v, np.ndarray)}
         return self._describe((type(value), tuple(attributes.items())), parents)
+
+    def _user_members(self, cls: type) -> tuple[tuple[str, Any], ...]:
+        """Return the names and values that the user defined in a class and in its base classes."""
+        members = []
+        for owner in filter(self._is_user_code, cls.__mro__):
+            for name, member in sorted(vars(owner).items()):
+                # Python adds members such as `__module__` and `_abc_impl`, which differ between
+                # its versions. Of such names, only the user's own methods are hashed.
+                is_special = name.startswith(("__", "_abc"))
+                if not is_special or self._is_user_method(member, owner):
+                    members.append((name, member))
+        return tuple(members)
+
+    def _is_user_method(self, member: object, owner: type) -> bool:
+        """Return whether a class member, such as `__init__`, is a method that the user wrote."""
+        function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+        if not isinstance(function, FunctionType) or not self._is_user_code(function):
+            return False
+        # `@dataclass` compiles its methods from a string. Python 3.14 adds a function
+        # `__annotate__` that holds the class's type annotations.
+        is_from_dataclass = is_dataclass(owner) and function.__code__.co_filename == "<string>"
+        return not is_from_dataclass and function.__name__ != "__annotate__"
 
     def _is_user_code(self, definition: FunctionType | ModuleType | type) -> bool:
         """Return whether the user wrote this code, as opposed to a library.
@@ -174,13 +201,6 @@ class FormulaHasher:
             return namespace.get("__name__") == "__main__"
         is_installed = bool(_PACKAGE_FOLDER_NAMES.intersection(Path(file).parts))
         return not is_installed and _LIBRARY_FOLDERS.isdisjoint(Path(file).parents)
-
-
-def _is_hashed(member_name: str) -> bool:
-    """Return whether a member of a user's class is included in the class's hash."""
-    # Python adds members such as `__module__` and `_abc_impl`, which differ between its versions.
-    # So we skip all names with those prefixes except `__call__`, which makes an instance callable.
-    return member_name == "__call__" or not member_name.startswith(("__", "_abc"))
 
 
 @cache
