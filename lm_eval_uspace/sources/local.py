@@ -95,6 +95,7 @@ class LocalSource(WeightsSource):
         If the copy differs from `stored`, the loaded model is not the one that made the run.
         """
         prompt_encoder = self.recorder.prompt_encoder(setup)
+        engine: BackendInfo | None
         if self.recorder.steer or stored.source == self.engine.name:
             # `engine` records options that change the answers, such as steering. They must match.
             engine = self.engine

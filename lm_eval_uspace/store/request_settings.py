@@ -222,5 +222,6 @@ def request_mismatches(allowed: RequestValues, actual: RequestValues) -> list[Di
             candidates = [RequestSettings.from_json({key: other}) for other in allowed[key]]
             diffs = [diff(candidate, request) for candidate in candidates]
             # A dict value has one difference per key, so the most similar one has the fewest.
-            differences += min(diffs, key=len)
+            fewest = min(diffs, key=len)
+            differences += fewest
     return differences

@@ -134,7 +134,7 @@ def _read_torch_file(path: Path, block: int, model: str) -> Tensor:
         raise ValueError(_NO_JACOBIANS)
     if "J" in contents:
         by_block = contents["J"]
-        divisor = 1  # The matrices are means already.
+        divisor: int | None = 1  # The matrices are means already.
     else:
         by_block = contents.get("jacobian_sum")
         # `n_prompts` is the planned number of prompts, and `n_done` is the number actually summed.
