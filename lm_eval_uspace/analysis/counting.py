@@ -14,8 +14,8 @@ Every result then treats a class in the same way:
 - `UNSAMPLED` answers occur when only a random sample of a cell was labelled. They lie outside that
   sample, and enter no result.
 
-Labels are *biased*, or "no fair sample" in messages, if the labelled answers differ systematically
-from the unlabelled ones. An example is a cell in which mostly the short answers were labelled.
+Labels are *biased* if the labelled answers differ systematically from the unlabelled ones.
+An example is a cell in which mostly the short answers were labelled.
 """
 
 from collections import Counter
@@ -166,7 +166,7 @@ def classify(
         # a bias that the earlier report found.
         earlier_report_found_bias = (rows[columns.WHY_UNGRADED] == BIASED_LABELS).any()
         if not bias and earlier_report_found_bias:
-            bias = "the report that these rows come from found so"
+            bias = "an earlier report on these rows found the bias"
         if not bias:
             _keep_labelled_sample(classes, order, labelled, unlabelled)
         else:
@@ -211,7 +211,7 @@ def describe_shortfall(shortfalls: Sequence[Shortfall]) -> str:
     clause = f"{counts.total():,} of {total:,} answers {' or '.join(phrases)}"
     for shortfall in shortfalls:
         if shortfall.label_bias:
-            return f"{clause}, and the labelled ones are no fair sample: {shortfall.label_bias}"
+            return f"{clause}, and the labelled ones are a biased sample: {shortfall.label_bias}"
     if counts[MISSING] or counts[NO_JUDGE_VERDICT]:
         return f"{clause}, and those tend to be long and wrong"
     return clause

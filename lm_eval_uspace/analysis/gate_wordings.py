@@ -112,10 +112,13 @@ def worded_prompt(
     missing_fields = column_fields.difference(text_by_field)
     unknown_fields = set(text_by_field).difference(column_fields)
     if unknown_fields or (missing_fields and not is_imported):
-        wanted = (
-            join_with_and([f"{name}=" for name in sorted(column_fields)]) or "no further column"
+        if not column_fields:
+            given = join_with_and([f"{name}=" for name in columns])
+            raise UspaceError(f"This gate's prompt template has no extra columns. Remove {given}.")
+        wanted = join_with_and([f"{name}=" for name in sorted(column_fields)])
+        raise UspaceError(
+            f"This gate's prompt template needs {wanted}. Pass exactly these columns."
         )
-        raise UspaceError(f"This gate's wording takes {wanted}. Pass just that.")
 
     passage = read_passage(context if isinstance(context, str) else list(context or ()))
     prompt = fill_wording(wording, text, options, subject, context=passage, columns=text_by_field)
@@ -154,14 +157,14 @@ def _by_passage(candidates: set[str], context: str | Sequence[str] | None) -> se
     """
     with_passage = {wording for wording in candidates if "{context}" in wording}
     if context and not with_passage:
-        raise UspaceError("This gate holds for questions without a passage. Drop context=.")
+        raise UspaceError("This gate was made for questions without a passage. Remove context=.")
     if context:
         return with_passage
     without_passage = candidates - with_passage
     if without_passage:
         return without_passage
     if context is None:
-        raise UspaceError("This gate holds for questions about a passage. Pass it as context=.")
+        raise UspaceError("This gate was made for questions about a passage. Pass it as context=.")
     return candidates
 
 
@@ -194,6 +197,7 @@ def _by_question_form(
 def _other_kind_error(wordings: Wordings) -> UspaceError:
     kinds = join_with_and(dict.fromkeys(kind for kind, _ in wordings))
     return UspaceError(
-        f"This gate holds for {kinds} questions. Pass a list of options only for multiple choice. "
+        f"This gate was made for {kinds} questions. "
+        "Pass a list of options only for multiple choice. "
         'For any other question, you may need to pass kind="math" or kind="short".'
     )

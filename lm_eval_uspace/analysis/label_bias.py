@@ -65,7 +65,7 @@ def find_label_bias(
         predictors["having a label depends on how many other seeds gave that answer"] = repeats
     for score in scores:
         values = rows[columns.score_column(score)].to_numpy()
-        predictors[f"{score} tells labelled from unlabelled answers"] = values
+        predictors[f"{score} predicts which answers are labelled"] = values
     return _first_significant_predictor(predictors, labelled, unlabelled, alpha)
 
 

@@ -112,7 +112,7 @@ def test_labels_that_only_came_over_give_no_result_until_a_sample_is_labelled(
     assert not report.rows("budgets", model=second_run.model)
     capsys.readouterr()
     assert uspace("calibrate", second_run.path, "--risk", 0.1, "--out", tmp_path / "gate") == 1
-    assert "no fair sample" in said(capsys)
+    assert "a biased sample" in said(capsys)
     for again in (analyze(load_answers(runs)), analyze(report.out / "items.csv")):
         assert math.isnan(row_of(again.metrics, seed=2, metric="acc").value)
 
@@ -129,7 +129,7 @@ def test_labels_on_the_surest_answers_make_no_gate_but_the_offered_sample_does(t
     gate = ["--risk", 0.15, "--out", tmp_path / "gate.json"]
     assert uspace("calibrate", saved(frame, tmp_path / "t.csv"), *gate) == 1
     message = said(capsys)
-    assert "doubt tells labelled from unlabelled answers" in message
+    assert "doubt predicts which answers are labelled" in message
     assert "random sample" in message
     assert not (tmp_path / "gate.json").exists()
 
@@ -486,5 +486,5 @@ def test_every_result_agrees_on_which_answers_count(seed, missing, without_gold,
 def test_two_models_are_not_compared_while_one_has_biased_labels():
     first = made_answers(500).assign(model="a")
     second = unlabelled(first.assign(model="b"), first.doubt > 0)
-    with pytest.raises(UspaceError, match="no fair sample"):
+    with pytest.raises(UspaceError, match="a biased sample"):
         _ = analyze([first, second], compare_models="a:b").models

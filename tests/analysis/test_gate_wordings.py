@@ -73,14 +73,14 @@ def test_a_gate_for_passages_does_not_hold_without_one_nor_the_reverse(tmp_path)
         assert not has_wording(as_asked(item.prompt), texts)
     with pytest.raises(UspaceError, match="Pass it as context="):
         prompt(passage_wordings, "Which wood?")
-    with pytest.raises(UspaceError, match="Drop context="):
+    with pytest.raises(UspaceError, match="Remove context="):
         prompt(plain_wordings, "Which wood?", context=KILN)
 
 
 def test_a_placed_column_must_be_given_and_no_other(tmp_path):
     _, wordings = labelled(tmp_path, [{**ROWS[0], "shop": "Tern"}], prompt="{shop}: {question}")
     for columns in ({}, {"shop": "Tern", "town": "Marlow"}):
-        with pytest.raises(UspaceError, match="takes shop="):
+        with pytest.raises(UspaceError, match="needs shop="):
             prompt(wordings, "Which wood?", **columns)
 
 

@@ -179,9 +179,9 @@ def test_settings_and_item_sets_are_kept_apart_and_greedy_seeds_are_named(run, t
     assert report.number("averages", "n", model="all models", metric="acc") == 250 + 2 * 210
     for sentence in (
         "They differ in temperature",
-        "2 settings of made/model count as a model each",
+        "2 settings of made/model are averaged as separate models",
         f"[{custom.items.content_sha256[:8]}] is not the paper's set of items",
-        "stands for this task in the averages",
+        "is averaged instead",
         "[temperature=0] is greedy (temperature 0), so its seeds are not independent",
     ):
         assert sentence in report.text
@@ -266,7 +266,7 @@ def test_the_latest_version_of_a_questions_file_stands(order, dates_stored, tmp_
                 os.utime(path, (0, 86_400 * day))
     report = Report(tmp_path / "out", run.path)
     assert report.number("averages", "n", task="mean over tasks", metric="acc") == 220 + 220
-    assert f"[{order[1] * 8}] stands for this task, as the latest version" in report.text
+    assert f"[{order[1] * 8}] is averaged instead, as the latest version" in report.text
     dates = re.findall(r"from own file q.csv, last run (\d{4}-\d\d-\d\d)", report.text)
     assert len(dates) == 2
     assert dates_stored or dates == ["1970-01-03", "1970-01-02"]

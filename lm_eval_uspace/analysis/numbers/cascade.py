@@ -101,7 +101,7 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
     scores = _score_columns(first_cells)
     samples = _samples(first, second, scores)
     if not samples:
-        return Cascade(task, reason="no question has an answer of both models that counts")
+        return Cascade(task, reason="no question has a usable answer from both models")
 
     # `accuracies` is [scores, shares handed on, 1 + resamples]. `costs` is [scores, shares].
     accuracies = np.mean([accuracy_series(sample, resamples) for sample in samples], axis=0)
@@ -234,7 +234,7 @@ def _count_questions(samples: Sequence[CascadeSample], *, only_differing: bool =
 
 def _why_no_verdict(samples: Sequence[CascadeSample], candidates: Sequence[str]) -> str | None:
     if not candidates:
-        return "the first model has no score beside length that comes free with its answers"
+        return "apart from length, the first model has no score that needs no extra model calls"
     # The sum is NaN if the lengths are unknown, and `NaN > 0` is False.
     second_has_lengths = all(sample.second_length.sum() > 0 for sample in samples)
     if not second_has_lengths:

@@ -23,7 +23,7 @@ from lm_eval_uspace.analysis.numbers.scopes import (
 )
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX
-from lm_eval_uspace.utils.formatting import counted, join_with_and, remove_tag
+from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 from lm_eval_uspace.utils.grouping import group_by
 
 
@@ -112,14 +112,14 @@ def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
         why_set_apart = dict(why_small)
 
     for task, latest in outdated.items():
-        why_set_apart.setdefault(task, f"{latest} stands for this task, as the latest version")
+        why_set_apart.setdefault(task, f"{latest} is averaged instead, as the latest version")
     # The item sets of one task overlap, so averaging two of them would count questions twice.
     usable = [task for task in by_task if task not in why_set_apart]
     for item_sets in group_by(usable, remove_tag).values():
         chosen = max(item_sets, key=lambda task: _precedence(by_task[task]))
         for task in item_sets:
             if task != chosen:
-                why_set_apart[task] = f"{chosen} stands for this task in the averages"
+                why_set_apart[task] = f"{chosen} is averaged instead"
     return why_set_apart
 
 
@@ -197,7 +197,7 @@ def _across_models(means: list[Scope], name: str) -> list[Scope]:
     # One model can appear under several settings, as in `model [block=20]` and `model [block=25]`.
     for model, settings in group_by(means, lambda scope: remove_tag(scope.model)).items():
         if len(settings) > 1:
-            remarks.append(f"{counted(len(settings), 'setting')} of {model} count as a model each.")
+            remarks.append(f"{len(settings)} settings of {model} are averaged as separate models.")
     # A mean over a single task is named after that task.
     task = name if len(shared) > 1 else shared.pop()
     first = means[0]  # All scopes share these three attributes.

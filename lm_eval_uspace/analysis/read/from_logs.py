@@ -92,7 +92,8 @@ def _describe(log: SampleLog, info: CellInfo) -> list[str]:
         flags = ["--model_args", f"pretrained={log.model},record=True", "--tasks", log.task]
         notes.append(
             f"{info.name}: a log holds no probabilities and no thinking, so its only score is the "
-            "length in characters, and truncated answers count. For the others, add the flags of "
-            f"that run to: lm_eval --model uspace-hf {shlex.join(flags)}"
+            "length in characters, and truncated answers are counted like finished ones. To get "
+            "the other scores, run this command with the flags of the logged run: "
+            f"lm_eval --model uspace-hf {shlex.join(flags)}"
         )
     return notes

@@ -233,8 +233,8 @@ def _scores(
             scores[name] = values
     if ignored:
         notes.append(
-            f"Not read as scores from {table.path.name}, being text, lists, empty or row numbers: "
-            f"{join_with_and(ignored)}."
+            f"These columns of {table.path.name} are not read as scores, because they are empty or "
+            f"hold text, lists or row numbers: {join_with_and(ignored)}."
         )
     is_usable = np.isfinite(length) & (length >= 0)
     table.refuse(scored & ~is_usable, "`length` must be a number, 0 or more. Fix or remove the row")

@@ -191,8 +191,8 @@ def _group_by_format(inputs: Sequence[Path | pd.DataFrame]) -> _GroupedInputs:
             grouped.log_files += files
         elif path.is_dir():
             raise UspaceError(
-                f"There is no run in {path}. Pass the run folder that lm_eval named as it ended, "
-                f"or a table by its file name. {FORMATS}"
+                f"There is no run in {path}. Pass the run folder that lm_eval printed when it "
+                f"finished, or a table by its file name. {FORMATS}"
             )
         else:
             grouped.tables[number] = path

@@ -195,7 +195,8 @@ def collapsed_bins_note(wrong: Bools, length: Floats) -> str | None:
         return None
     return (
         f"tied lengths leave {n_filled} bins in place of {BINS}, the largest with "
-        f"{sizes.max() / sizes.sum():.0%} of the items. auroc_lc controls no length within a bin"
+        f"{sizes.max() / sizes.sum():.0%} of the items. "
+        "auroc_lc does not control for length within a bin"
     )
 
 

@@ -321,10 +321,9 @@ def why_undefined(wrong: Bools, metric: str) -> str:
     if metric not in METRICS_WITHOUT_LENGTH and n < BINS * MIN_BIN_SIZE:
         return f"length control needs about {BINS * MIN_BIN_SIZE} scored items, and has {n}"
     if metric == BALANCED_AUROC:
-        # This metric compares pairs of a wrong and a right answer. A bin needs a pair of equal
-        # length, or both a pair whose wrong answer is longer and one whose wrong answer is shorter.
         return (
-            f"no length bin of {MIN_BIN_SIZE} items or more has wrong answers that are longer than "
-            "right ones as well as shorter, or equally long"
+            f"no length bin of {MIN_BIN_SIZE} items or more has the pairs that balancing needs: "
+            "a wrong and a right answer of equal length, or both a pair whose wrong answer is "
+            "longer and a pair whose wrong answer is shorter"
         )
     return f"no length bin of {MIN_BIN_SIZE} items or more holds both right and wrong answers"
