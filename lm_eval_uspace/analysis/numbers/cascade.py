@@ -9,8 +9,8 @@ correctness and length on each question are averaged over them.
 
 In this module, a *budget* is a share, from 0 to 1, of the tokens that B would need for all
 questions. A `Resampler` draws bootstrap resamples of one cell from a *pool* of items. Cells that
-have items in common share one pool. The `seed` of a `Resampler` or `CascadeSample` is not a
-generation seed. It is the pool's bootstrap seed, which differs between pools and so identifies one.
+have items in common share one pool. Each pool has its own bootstrap seed, so `pool_seed` also
+identifies the pool.
 """
 
 from collections.abc import Sequence
@@ -155,8 +155,8 @@ def _samples(
     """Pair each cell of model A with B's answers. Skip a cell if B has none of its questions."""
     samples = []
     for resampler in first:
-        pool_id = resampler.seed
-        second_in_pool = [other for other in second if other.seed == pool_id]
+        pool_id = resampler.pool_seed
+        second_in_pool = [other for other in second if other.pool_seed == pool_id]
         # If only a sample of the answers is labelled, restrict all these cells to the same items.
         pool_cells = [resampler.cell, *(other.cell for other in second_in_pool)]
         cell, *second_cells = on_shared_sample(pool_cells)
@@ -183,7 +183,7 @@ def _samples(
             positions=positions,
             pool_size=resampler.size,
             pool_questions=resampler.questions,
-            seed=resampler.seed,
+            pool_seed=resampler.pool_seed,
         )
         samples.append(sample)
     return samples
@@ -227,7 +227,7 @@ def _count_questions(samples: Sequence[CascadeSample], *, only_differing: bool =
         positions = sample.positions
         if only_differing:
             positions = positions[sample.first_right != sample.second_right]
-        pool_id = sample.seed
+        pool_id = sample.pool_seed
         items.update((pool_id, position) for position in positions.tolist())
     return len(items)
 

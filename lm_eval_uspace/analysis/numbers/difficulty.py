@@ -62,8 +62,8 @@ def difficulty(
     group_of = group_of or weights_of
     values: dict[CellKey, Floats] = {}
     # A task has several pools if its cells fall into sets that share no item. Each pool has a
-    # different bootstrap seed, so `resampler.seed` tells the pools apart.
-    pools = group_by(resamplers.values(), lambda resampler: (resampler.cell.task, resampler.seed))
+    # different bootstrap seed, so `resampler.pool_seed` tells the pools apart.
+    pools = group_by(resamplers.values(), lambda each: (each.cell.task, each.pool_seed))
     for pool in pools.values():
         values |= _difficulty_in_pool(pool, weights_of, group_of)
     return values

@@ -73,7 +73,7 @@ class Estimate(Interval):
 
     sd: float = np.nan
     """The s.d. over seeds, or over models. NaN where there is only one."""
-    cells: int = 0
+    n_cells: int = 0
     """The number of cells that were averaged."""
     in_bins: int | None = None
     """The sum of the cells' `BootstrapSeries.in_bins`. None for a metric that has no such count."""
@@ -131,7 +131,7 @@ class Estimates:
                     stderr=np.nan,
                     n=estimate.n,
                     reason=reason,
-                    cells=len(cells),
+                    n_cells=len(cells),
                 )
             elif score == ANSWERS:
                 # If all answers are right, so is every resample. The interval then has zero width,
@@ -182,7 +182,7 @@ def average_with_interval(
     return Estimate(
         **vars(interval),
         sd=sd_over_seeds_or_models(without_resamples),
-        cells=len(series),
+        n_cells=len(series),
         in_bins=sum(in_bins) if in_bins else None,
     )
 

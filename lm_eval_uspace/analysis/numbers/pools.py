@@ -46,7 +46,7 @@ class Resampler:
     """[rows] For each of the cell's answers (rows), the index of its item in the pool."""
     size: int
     """The number of items in the pool."""
-    seed: int
+    pool_seed: int
     """The seed of the bootstrap draws. All cells of one pool have the same seed."""
     questions: Ints | None
     """A question number for each of the pool's items. None if no two ask the same question.
@@ -112,13 +112,13 @@ class Resampler:
             scores=np.array([self._in_pool_order(values) for values in scores]),
             questions=self.questions,
         )
-        return metric_series(data, metrics, resamples, self.seed)
+        return metric_series(data, metrics, resamples, self.pool_seed)
 
     def mean_series(self, values: Floats, resamples: int) -> Floats:
         """Return the series of the mean of the values that are not NaN."""
         pooled = self._in_pool_order(values)
         # This calls the function from bootstrap.py, which takes an array [scores, items].
-        return mean_series(pooled[None], resamples, self.seed, self.questions)[0]
+        return mean_series(pooled[None], resamples, self.pool_seed, self.questions)[0]
 
     def _in_pool_order(self, values: np.ndarray) -> Floats:
         """Return one value for each of the pool's items, with NaN where the cell has no answer."""

@@ -51,7 +51,7 @@ class CascadeSample:
 
     Such items are always drawn together. None if all the pool's questions are distinct.
     """
-    seed: int
+    pool_seed: int
     """The seed of the bootstrap draws."""
 
 
@@ -112,7 +112,9 @@ def _series(
     all_groups = [_TieGroups(score) for score in sample.scores]
     every_question_once = np.ones((len(sample.positions), 1))
     results = [np.array([measure(groups, every_question_once) for groups in all_groups])]
-    batches = item_count_batches(sample.pool_size, sample.pool_questions, resamples, sample.seed)
+    batches = item_count_batches(
+        sample.pool_size, sample.pool_questions, resamples, sample.pool_seed
+    )
     for pool_counts in batches:
         counts = pool_counts[sample.positions].astype(np.float64)
         results.append(np.array([measure(groups, counts) for groups in all_groups]))

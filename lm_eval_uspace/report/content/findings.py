@@ -284,8 +284,7 @@ def _fitted_sentences(scope: Scope) -> Iterator[str]:
     for name in fitted_names(scope.cells):
         raw = scope.estimate(name, "auroc")
         controlled = scope.estimate(name, "auroc_lc")
-        # `raw.cells` is the number of cells that have the score.
-        if raw.cells == len(scope.cells) and not math.isnan(raw.value):
+        if raw.n_cells == len(scope.cells) and not math.isnan(raw.value):
             values = f"{percent(raw.value)} / {percent(controlled.value)}"
             clauses.append(f"{score_title(name)} has {values}")
     if clauses:

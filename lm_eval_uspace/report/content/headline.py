@@ -227,8 +227,7 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     better_fitted = {}
     for name in fitted_names(scope.cells):
         fitted = scope.estimate(name, metric)
-        n_cells_with_score = fitted.cells
-        if fitted.value > best.value and n_cells_with_score == len(scope.cells):
+        if fitted.value > best.value and fitted.n_cells == len(scope.cells):
             better_fitted[name] = fitted.value
     if better_fitted:
         best_fitted = max(better_fitted, key=lambda name: better_fitted[name])

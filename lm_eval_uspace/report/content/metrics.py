@@ -239,7 +239,7 @@ def _scope_rows(group_column: str, groups: dict[str, list[Scope]]) -> Rows:
             for score, metric in _score_metric_pairs(scope.scores, metrics):
                 estimate = scope.estimate(score, metric)
                 names = [scope.model, scope.task, group, score, metric]
-                numbers = [*value_and_bounds(estimate), estimate.sd, estimate.n, estimate.cells]
+                numbers = [*value_and_bounds(estimate), estimate.sd, estimate.n, estimate.n_cells]
                 yield [*names, *numbers, note, estimate.in_bins]
 
 

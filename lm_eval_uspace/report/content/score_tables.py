@@ -116,7 +116,7 @@ class _ColumnBuilder:
 
     def coverage(self) -> list[_Column]:
         """Return a column of how many answers have each score, if any answer lacks a score."""
-        # An estimate is computed from `estimate.n` answers in `estimate.cells` cells.
+        # An estimate is computed from `estimate.n` answers in `estimate.n_cells` cells.
         estimates = self._estimates("auroc")
         n_scored = self.scope.n_scored
         if all(estimate.n == n_scored for estimate in estimates):
@@ -124,7 +124,9 @@ class _ColumnBuilder:
         n_cells = len(self.scope.cells)
         entries = []
         for estimate in estimates:
-            detail = f"({estimate.cells} of {n_cells} averaged)" if estimate.cells < n_cells else ""
+            detail = (
+                f"({estimate.n_cells} of {n_cells} averaged)" if estimate.n_cells < n_cells else ""
+            )
             entries.append(TableEntry(part_of_total(estimate.n, n_scored), detail))
         return [_Column("Items", entries)]
 
