@@ -167,9 +167,9 @@ def _why_undefined(curve: list[BudgetResult], incomplete_scores: list[str]) -> I
             f"{FEWEST_OF_EACH} wrong answers there. It is n/a where there are fewer: "
             f"{'; '.join(shortages)}."
         )
-    if incomplete_scores:  # "There is none" means that there is no AUROC.
+    if incomplete_scores:
         titles = join_titles(incomplete_scores)
-        yield f"There is none for {titles} where a kept answer lacks the score."
+        yield f"The AUROC of {titles} is n/a at any budget where a kept answer lacks the score."
 
 
 def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
@@ -192,7 +192,7 @@ def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
     axes.set_xticks(range(len(points)), [_tick_label(point.budget) for point in points])
     axes.set(xlabel="Budget", ylabel="AUROC (%)")
     draw_legend(figure, lines, names)
-    caption = f"AUROC on what each budget keeps, of {join_titles(names)}."
+    caption = f"AUROC of {join_titles(names)} on the answers that fit in each budget."
     yield Plot("budgets", caption, figure)
 
 

@@ -26,9 +26,9 @@ from lm_eval_uspace.utils.formatting import percent, percent_with_symbol
 _INTRODUCTION = (
     "Keep the answers with the lowest scores, and hand the rest to a person. The risk is the share "
     "of wrong answers among those kept. The thresholds here are chosen in hindsight, on the same "
-    "answers, so they flatter every score and promise nothing for new ones. `uspace calibrate PATH "
-    "--risk 0.1` finds a threshold whose risk holds on new answers. This analysis is not in the "
-    "U-Space paper."
+    "answers, so the results are optimistic and may not hold on new answers. `uspace calibrate "
+    "PATH --risk 0.1` finds a threshold whose risk holds on new answers. This analysis is not in "
+    "the U-Space paper."
 )
 # The remark that tables put after the name of a fitted score.
 NEEDS_LABELS = "(needs labels)"
@@ -100,8 +100,7 @@ def _tables(scope: Scope, result: HindsightResult) -> Iterator[ReportTable]:
     if reliability:
         values = {
             "Brier score": reliability.brier,
-            # The Brier score of a predictor that gives every answer the overall error rate.
-            "Brier score of always stating the error rate": reliability.constant_brier,
+            "Brier score of always predicting the overall error rate": reliability.constant_brier,
             "Calibration error": reliability.error,
         }
         row = [score_title(COMBINED)] + [f"{value:.3f}" for value in values.values()]

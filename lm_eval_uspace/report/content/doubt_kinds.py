@@ -55,8 +55,10 @@ def _tables(scope: Scope, shares: DoubtShares) -> Iterator[ReportTable]:
         for kind, gap in shares.at_readout.items()
     ]
     header = ["Kind", "Wrong minus right"]
-    # "Points" are percentage points, and the widening is a Bonferroni correction for four kinds.
-    caption = "In points. The intervals are widened for the four comparisons."
+    caption = (
+        "Differences are in percentage points. The intervals are widened because four kinds are "
+        "tested (the Bonferroni correction)."
+    )
     yield ReportTable(f"At the read-out: {scope.name}", header, rows, caption)
 
 
@@ -112,9 +114,9 @@ def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
     figure.supxlabel("Tenth of the thinking", fontsize=8.5)
     figure.supylabel("Share (%)", fontsize=8.5)
     figure.legend(list(legend_lines.values()), list(legend_lines), loc="upper center", ncols=2)
-    caption = (  # "If there is none" refers to a model that answers without thinking.
-        "Each kind's share along the thinking (or the answer, if there is none), for right and "
-        "wrong answers, with 95% intervals."
+    caption = (
+        "Each kind's share along the thinking (or along the answer, if the model does not think), "
+        "for right and wrong answers, with 95% intervals."
     )
     yield Plot("kinds", caption, figure)
 

@@ -88,7 +88,7 @@ def how_to_read(analysis: Analysis) -> str:
         opening = f"The numbers are {gap} in {metric_title(pair.metric)}, in points"
     else:
         opening = "The numbers are the score's AUROC minus that of Length, in points"
-    text = f"{opening}, with the interval to quote. If that includes 0, the gap may be chance."
+    text = f"{opening}, with a confidence interval. If it includes 0, the gap may be chance."
     mentioned_statuses: set[str] = set()
     for scope in analysis.layout.main:
         comparison = leading_comparison(scope, analysis)
@@ -127,7 +127,7 @@ def named_verdict(comparison: ScoreComparison) -> str:
     if comparison.depends_on:
         return f"For {title} it {verdict_text(comparison)}"
     if comparison.result.verdict == "worse":
-        return f"No for {title}, which is worse"
+        return f"No, {title} is worse"
     verdict = f"{short_verdict(comparison)} for {title}"
     if _wins_without_beating_chance(comparison):
         return f"{verdict}, though it may be no better than chance"

@@ -156,12 +156,12 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     anchor_gap = gaps.get((ANSWERS, ANCHOR_RATE))
     if anchor_gap and not math.isnan(anchor_gap.value):
         yield (
-            f"In words that express doubt, it is {_gap_entry(anchor_gap, _PER_THOUSAND)} per 1,000 "
-            "words."
+            "A minus B in words that express doubt is "
+            f"{_gap_entry(anchor_gap, _PER_THOUSAND)} per 1,000 words."
         )
     ulens_gap = gaps.get(("ulens", "auroc"))
     if ulens_gap and not math.isnan(ulens_gap.value):
-        yield f"In the AUROC of U-Lens it is {_gap_entry(ulens_gap, _PERCENT)}."
+        yield f"A minus B in the AUROC of U-Lens is {_gap_entry(ulens_gap, _PERCENT)} points."
 
 
 def _length_sentence(comparison: ModelComparison, task: str) -> str:

@@ -77,7 +77,7 @@ def write_folder(out: Path, files: Files) -> None:
         reason = error.__cause__ or error
         raise UspaceError(
             f"Cannot write the report to {out} ({reason}). What was there is "
-            "unchanged. Free some space or mend the folder's permissions, and run this again."
+            "unchanged. Free some space or fix the folder's permissions, and run this again."
         ) from error
     for name, kept_name in kept_names.items():
         print(f"{out / name} had been edited, and is kept as {out / kept_name}.", file=sys.stderr)
