@@ -38,12 +38,12 @@ def _why_no_rich_signal(trace: Trace, signal: RichSignal, score_name: str) -> st
     if trace.was_read_by_weights:
         # Local weights generated or replayed the trace, so a new replay can compute the signal.
         return (
-            f"its signals are not stored. `uspace score FOLDER --add {score_name}` computes it by "
-            "a replay, as does `model.score(trace)`"
+            f"the signals that {score_name} needs are not stored. To compute it by a replay, run "
+            f"`uspace score FOLDER --add {score_name}` or call `model.score(trace)`"
         )
     how_to_fix = "Name the weights in --model_args: replay=WEIGHTS, or pretrained= for an import"
     if signal == "states":
-        return f"the hidden states take a replay on the model's weights. {how_to_fix}"
+        return f"the hidden states need a replay on the model's weights. {how_to_fix}"
     # The missing signal is "topk". Without weights, the top 20 can come only from a server.
     if "top_logprob" in trace.lacks:
         # "top_logprob" is the mean log-probability of the top 20. The server never sent the top 20,

@@ -17,7 +17,8 @@ from lm_eval_uspace.utils.files import Json
 CHOICES_ARTIFACT_KIND = "choices"
 """The folder within a cell that holds each item's log-likelihoods."""
 NO_TEXTS_REASON = (
-    "the metric weighs each option by its length, which was not kept. Run the same command again"
+    "the metric needs each option's length, but the options' texts were not stored. Run the same "
+    "lm_eval command again to store them"
 )
 """Why an item has no scores if its metric needs the options' texts, and they were not stored."""
 

@@ -51,8 +51,8 @@ def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
         if (settings.weights, settings.block, trace_steer) != loaded_model:
             raise UspaceError(
                 f"The trace of item {trace.item_id} comes from other weights, or another dtype, "
-                f"block or steering. Give load_model the arguments of its run of "
-                f"{trace.origin.model}."
+                "block or steering. Call load_model with the arguments of the run that made it, "
+                f"which used {trace.origin.model}."
             )
 
 

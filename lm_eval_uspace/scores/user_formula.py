@@ -158,8 +158,10 @@ class UserFormula:
             # A rich signal that `needs` omits is None in the trace, so an error that mentions
             # NoneType probably means that the user forgot to declare the signal.
             if "NoneType" in problem and not self.rich_needs:
-                problem += '. To read the top 20 or the states, declare @scorer(needs=("topk",))'
-                problem += ' or needs=("states",)'
+                problem += (
+                    '. To read the likeliest tokens, declare @scorer(needs=("topk",)). '
+                    'To read the hidden states, declare needs=("states",)'
+                )
             raise FormulaError(problem) from error
         raise FormulaError(f"it returned a {type(value).__name__}, and not one number")
 

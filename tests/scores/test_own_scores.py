@@ -105,7 +105,8 @@ def test_a_plugins_scores_are_found_by_name_everywhere(thinker, tmp_path, monkey
     replies = model.ask(prompts, max_gen_toks=16)
     reply = next(reply for reply in replies if reply.status == "scored")
     assert 0 < gate.probability(reply) < 1
-    assert "no usable runner_up: its signals are not stored" in gate.reason(reply.trace)
+    reason = gate.reason(reply.trace)
+    assert "no usable runner_up: the signals that runner_up needs are not stored" in reason
 
     with monkeypatch.context() as patch:  # Its values are stored, so the weights stay unloaded.
         patch.setattr(Recorder, "loaded", None)
