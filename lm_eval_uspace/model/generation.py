@@ -109,8 +109,9 @@ def _stop_tokens(
             tokens.add(end_of_turn)
     if not tokens or any(_is_in_marker(tokenizer, token, marker) for token in tokens):
         raise UspaceError(
-            "Cannot tell which token ends this model's answer, but not its thinking. Set "
-            "stop_tokens in --model_args to its text or id (a list, in a profile)."
+            "Cannot tell which token ends this model's answer without also ending its thinking. "
+            "Set stop_tokens in --model_args to that token's text or id. In a profile, write "
+            "stop_tokens as a list."
         )
     return sorted(tokens)
 
@@ -147,7 +148,10 @@ def _is_in_marker(tokenizer: Tokenizer, token: int, marker: ThinkingMarker | Non
 def _parse_stop_token(tokenizer: Tokenizer, text_or_id: str | int) -> int:
     token = text_or_id if isinstance(text_or_id, int) else single_token_id(tokenizer, text_or_id)
     if token is None or not 0 <= token < len(tokenizer):
-        raise UspaceError(f"stop_tokens: {text_or_id!r} is not one token. For text, use until=...")
+        raise UspaceError(
+            f"stop_tokens: {text_or_id!r} is not one token. "
+            "To stop at a longer text, use until=... instead."
+        )
     return token
 
 

@@ -121,9 +121,9 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     # overwritten the files in between.
     if spec.has_computed_identity and spec.identity.weights_sha256 != spec.weights.sha256():
         raise UspaceError(
-            f"The weights of {spec.name} changed during this command. Nothing was mixed: restore "
-            "the earlier weights to resume the run, or repeat the command to start a new run on "
-            "the new weights."
+            f"The weights of {spec.name} changed during this command. The run has no results from "
+            "the new weights. Restore the earlier weights to resume the run, or repeat the command "
+            "to start a new run on the new weights."
         )
     spec.stamp_weights()  # Record the weights' current state, to detect any later change.
     return loaded

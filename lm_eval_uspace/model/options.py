@@ -26,8 +26,8 @@ DECIMAL_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e-?\d)?")
 The exponent has one digit only, so "1e999", which is infinite as a float, does not match either.
 """
 CANNOT_STEER_MESSAGE = (
-    "steer changes the model's hidden state as it generates, which only uspace-hf and ask on local "
-    "weights can do. Drop it, or use those."
+    "steer changes the model's hidden state as it generates, which only uspace-hf and "
+    "`model.ask()` on local weights can do. Remove steer, or use --model uspace-hf."
 )
 
 

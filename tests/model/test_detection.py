@@ -90,7 +90,7 @@ def test_a_marker_is_one_token_or_several():
         (ALWAYS_OPENS, {"thinking": False}, "Drop thinking=False"),
         (prompting("<think></think>"), {"thinking": True}, "prompt itself closes"),
         (PLAIN, {"think_end_token": 9999}, "not a token"),
-        (ALWAYS_OPENS, {"stop_tokens": "</think>"}, "but not its thinking"),
+        (ALWAYS_OPENS, {"stop_tokens": "</think>"}, "without also ending its thinking"),
         (PLAIN, {"stop_tokens": "two words"}, "not one token"),
         (PLAIN, {"gain": "efective"}, "effective or stored"),
         (PLAIN, {"block": "ten"}, "must be int"),

@@ -92,9 +92,12 @@ def _attend(
     page_index = getattr(key, "page_index", None)
     if not _can_handle(query, attention_mask, options):
         # transformers' function cannot read pages. Before a run uses pages, self_test.py tries them
-        # and catches this error, in whose message "its" refers to the model.
+        # and catches this error.
         if page_index:
-            raise NotImplementedError("its attention has a bias, a cap or sinks")
+            raise NotImplementedError(
+                "the paged cache does not support this model's attention, which uses an option "
+                "such as a position bias, a cap on the logits or attention sinks"
+            )
         return original(module, query, key, value, attention_mask, **options)
     if new_tokens > 1:  # A prompt is being read on a CPU.
         # `enable_gqa` (grouped-query attention) lets several query heads read one key head.
