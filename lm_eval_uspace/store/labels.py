@@ -153,7 +153,7 @@ class LabelStore:
             return None
         file_names = ", ".join(sorted({label.file_name for label in labels}))
         return (
-            f"Kept, but counted for no answer: {counted(len(labels), 'label')} from {file_names}. "
+            f"Stored, but not used: {counted(len(labels), 'label')} from {file_names}. "
             "An earlier release did not store which conversation or instruction each was given "
             "for. To settle that, run `uspace grade FOLDER --labels FILE` again with that file "
             "and the run folder that it was made for. `uspace grade FOLDER --history` lists the "

@@ -123,7 +123,7 @@ def load_runs(folder: str | PathLike[str]) -> list[Run]:
     runs = [Run.open(manifest.parent) for manifest in sorted(path.glob(_MANIFEST_GLOB))]
     if not runs:
         raise UspaceError(
-            f"There is no run in {path}. Pass the folder that lm_eval named as it ended, or the "
-            "one above it (./uspace_runs unless run_dir was set)."
+            f"There is no run in {path}. Pass the folder that lm_eval printed when it finished, "
+            "or the one above it (./uspace_runs unless run_dir was set)."
         )
     return runs

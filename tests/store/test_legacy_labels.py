@@ -104,7 +104,7 @@ def test_a_label_that_fits_several_conversations_counts_for_none_until_it_is_set
     assert labels_of(cell) == {}
     assert main(["grade", str(root), "--history"]) == 0
     assert capsys.readouterr().out.count(",unsettled,") == 8
-    assert "counted for no answer: 1 label from old.csv" in Report(tmp_path / "out", root).text
+    assert "Stored, but not used: 1 label from old.csv" in Report(tmp_path / "out", root).text
 
     store(cell, tmp_path / "old.csv", 0)
 
