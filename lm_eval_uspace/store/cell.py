@@ -150,11 +150,11 @@ class Cell:
     def planned_ids(self) -> set[str]:
         """Return the ids that any command has asked for."""
         item_ids: set[str] = set()
-        for plan in self.planned_ids_by_job():
+        for plan in self.planned_ids_by_command():
             item_ids.update(plan)
         return item_ids
 
-    def planned_ids_by_job(self) -> list[list[str]]:
+    def planned_ids_by_command(self) -> list[list[str]]:
         """Return one list of ids for each job. Here a *job* is a command that added items."""
         return [read_json(path) for path in sorted(self.path.glob(_PLANNED_GLOB))]
 

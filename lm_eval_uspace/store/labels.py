@@ -63,9 +63,8 @@ class LabelStore:
             self._read_folder(folder)
 
         migration = migrate_labels(folders)
-        folders_by_legacy_label = migration.holders
-        self.migrated = list(folders_by_legacy_label)
-        for label, label_folders in folders_by_legacy_label.items():
+        self.migrated = list(migration.folders_by_label)
+        for label, label_folders in migration.folders_by_label.items():
             for folder in label_folders:
                 self._index(label, folder)
         self._unsettled = migration.unsettled

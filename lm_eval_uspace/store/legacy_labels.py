@@ -72,7 +72,7 @@ class UnsettledLabel(NamedTuple):
 class Migration:
     """The old labels of some run folders."""
 
-    holders: dict[Label, set[Path]] = field(default_factory=dict)
+    folders_by_label: dict[Label, set[Path]] = field(default_factory=dict)
     """Each label whose answer is known, with the run folders that hold it or a copy."""
     unsettled: list[UnsettledLabel] = field(default_factory=list)
 
@@ -191,8 +191,8 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
             prediction=record.get("prediction"),
             **fields,
         )
-        holders = {answer.folder for answer in matching_answers if answer.key == key}
-        migration.holders[label] = holders
+        label_folders = {answer.folder for answer in matching_answers if answer.key == key}
+        migration.folders_by_label[label] = label_folders
 
 
 def _possible_originals(copies: list[_OldFile]) -> list[_Answer]:

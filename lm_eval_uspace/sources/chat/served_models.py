@@ -59,7 +59,7 @@ def _one_completion_per_command(cell: Cell) -> Iterator[Completion]:
     that all answers of a command come from one model. We cannot take the model from the manifest,
     since only one manifest is left if the shards' folders are copied into one.
     """
-    for item_ids in cell.planned_ids_by_job():  # One list of item ids for each command.
+    for item_ids in cell.planned_ids_by_command():
         for item_id in item_ids:
             completion = stored_completion(cell, item_id)  # None if no answer has arrived.
             # `model` can be empty, for example if a content filter blocked the prompt.
