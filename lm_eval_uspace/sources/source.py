@@ -65,7 +65,7 @@ class AnswerRequest:
     """Where a source may keep work in progress. None in the Python API's `ask`."""
     sample: int | None = None
     """The sample's index if a baseline draws several answers, or None for the run's own answer."""
-    artifact_kind: str = ""
+    artifact_folder: str = ""
     """The subfolder of the cell that holds this request's artifacts, with a trailing "/".
 
     A baseline's samples use a subfolder. For the run's own answer, the value is "".
@@ -99,7 +99,7 @@ class AnswerRequest:
         if not self.cell:
             return None
         ending = ".json" if self.sample is None else f"-{self.sample}.json"
-        return self.cell.artifact(self.artifact_kind + kind, self.item.id, key, ending)
+        return self.cell.artifact(self.artifact_folder + kind, self.item.id, key, ending)
 
 
 RequestTraces = Iterator[tuple[AnswerRequest, Trace]]

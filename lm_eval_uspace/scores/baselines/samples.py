@@ -170,7 +170,7 @@ def _sample_request(trace_ref: TraceRef, index: int, prompt_ids: list[int]) -> A
         cell=trace_ref.cell,
         sample=index,
         # The source saves its work in progress under this prefix, as in `samples/HASH/replies`.
-        artifact_kind=f"{ARTIFACT_KIND}/",
+        artifact_folder=f"{ARTIFACT_KIND}/",
         prompt_ids=prompt_ids,
     )
 
