@@ -267,8 +267,9 @@ def _describe_plan(counts: Counter[str], reused_folders: set[str], verb: str) ->
     copied = f"{counts['copy']} copied"
     if counts["copied_to_new_basis"]:
         copied += " (with coordinates at the read-out only; reread=True adds the other tokens)"
+    steps = [copied]
+    if counts["replay"]:
+        steps.append(f"{counts['replay']} to replay (their stored tokens are scored again)")
+    steps.append(f"{counts['continue']} to continue")
     folders = " and ".join(sorted(reused_folders))
-    return (
-        f"reusing {folders}: {copied}, {counts['replay']} to replay, "
-        f"{counts['continue']} to continue; {rest}"
-    )
+    return f"reusing {folders}: {', '.join(steps)}; {rest}"

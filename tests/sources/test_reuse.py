@@ -96,10 +96,7 @@ def test_20_tokens_and_then_24_are_24_afresh(go, random_thinker, caplog):
     assert contents(first.path) == before
     assert later.passes < 0.6 * fresh.passes
     cut = sum(trace.finish == "length" for trace in first.traces())
-    assert (
-        f"reusing {first.path}: {LIMIT - cut} copied, 0 to replay, {cut} to continue; 0 to"
-        in caplog.text
-    )
+    assert f"reusing {first.path}: {LIMIT - cut} copied, {cut} to continue; 0 to" in caplog.text
 
 
 def test_a_marker_may_fall_in_the_continued_part(go):
@@ -314,7 +311,7 @@ def test_the_reports_command_continues_the_truncated_answers(
     assert first_finding.startswith(f"{cut} of 12 answers on uspace_custom")
     (line,) = [line for line in report.markdown.split("\n") if line.startswith("lm_eval ")]
     results = command(*shlex.split(line)[1:], limit=None)
-    assert f"{12 - cut} copied, 0 to replay, {cut} to continue; 0 to generate" in caplog.text
+    assert f"{12 - cut} copied, {cut} to continue; 0 to generate" in caplog.text
     assert results["config"]["uspace_runs"][0]["generation"]["budgets"]["short"] == 8
 
 

@@ -28,6 +28,7 @@ from lm_eval_uspace.store.trace import Trace
 # mismatch shows early.
 FIRST_GROUP_SIZE = 8
 GROUP_SIZE = 256
+# Do not reword this: traces store it, and scores/replayed.py compares the stored text with it.
 WHY_PROMPT_UNCONFIRMED = (
     "the hidden state depends on the prompt's template, and neither the prompt's ids nor equal "
     "log-probabilities confirm the replay's. If you know it to be the same, add "

@@ -201,7 +201,8 @@ def _check_match(item: Item, prompt: str, task: TaskItems, where: str, *, has_an
     # A failed request is never compared with a gold, so it needs no prompt.
     if ids_are_row_numbers and has_answer and not prompt:
         raise UspaceError(
-            f"{where} names row {item.id} of a file of questions that has no column `id`, and "
-            "holds no prompt that confirms it. Add a column `id` that gives each question the id "
-            "that it was sent with, or name the batch's input file too. Nothing was imported."
+            f"{where} could be matched to row {item.id} only by its number: the file of questions "
+            "has no column `id`, and the answer has no prompt to confirm the match. Add a column "
+            "`id` that gives each question the id that it was sent with, or name the batch's input "
+            "file too. Nothing was imported."
         )
