@@ -113,6 +113,7 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
     is_perplexity = is_one_text and len(requests[0]) < 2
     if not is_one_text or is_perplexity:
         raise UspaceError(
-            "it has no single answer and no choice for each item, as with perplexity."
+            "its items hold neither one generated answer nor a choice among options, so there is "
+            "nothing to score. Tasks that measure perplexity are like this."
         )
     return len(first_responses[0])

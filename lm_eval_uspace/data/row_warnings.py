@@ -114,8 +114,8 @@ def _saving_problems(table: Table, row: Row, item: Item) -> Iterator[str]:
     # paper's rule finds an alias even within a word, so the alias NA matches the end of "Montana".
     if any(alias.lower() in BLANK_SPELLINGS for alias in item.aliases):
         yield (
-            "an alias is only NA or the like, and so matches words such as Montana. If it stands "
-            "for a missing value, leave it blank"
+            "an alias is only NA or a similar marker, so an answer that contains those letters, "
+            "such as Montana, can match it. If it means a missing value, leave it blank"
         )
     # A row may leave its last option columns empty, and R or pandas may save those as NA or nan.
     if item.options and item.options[-1] in ("NA", "nan", "NaN"):
@@ -155,7 +155,10 @@ def _gold_problem(row: Row, item: Item) -> str | None:
         return None
 
     if "|" in item.gold:
-        return "the answer is read as one text. If it is several, move all but one to `aliases`"
+        return (
+            "the answer is read as one text, although it contains |. If it lists several accepted "
+            "answers, keep one and move the others to `aliases`"
+        )
     # `paper_form` removes punctuation and articles, as the paper's rule does. So "The" becomes "",
     # which every answer contains.
     if not all(phrases.paper_form(gold) for gold in (item.gold, *item.aliases)):

@@ -423,7 +423,7 @@ def test_real_logs_give_a_report(tmp_path):
 @pytest.mark.parametrize(
     ("sample", "reason"),
     [
-        ('{"doc_id": 0, "resps": [["-3.5"]], "arguments": [["text"]]}', "as with perplexity"),
+        ('{"doc_id": 0, "resps": [["-3.5"]], "arguments": [["text"]]}', "measure perplexity"),
         (
             '{"doc_id": 0, "resps": [["a", "b", "c"]], "arguments": [["text", {}]]}',
             "it has repeats",
