@@ -299,7 +299,9 @@ class BuiltinTaskRecording:
         if not problem:
             problem = self._problem_with_requests(list(requests_by_item.values()))
         if problem:
-            logger.warning("%s is not recorded, and runs as under hf: %s.", self.name, problem)
+            logger.warning(
+                "%s is not recorded, and runs as with --model hf: %s.", self.name, problem
+            )
             return
 
         self.requests = dict(requests_by_item)
@@ -312,7 +314,7 @@ class BuiltinTaskRecording:
         if getattr(self.task, "MULTIMODAL", False):
             return "it has images or sound"
         if self.task.OUTPUT_TYPE not in ("generate_until", "multiple_choice"):
-            return f"it asks for {self.task.OUTPUT_TYPE}, and so for no answer or choice"
+            return f"it asks for {self.task.OUTPUT_TYPE}, which gives no answer or choice to score"
         if self.repeats != 1 and not self.generates_answers:
             return f"it has repeats: {self.repeats}, but ranking options draws no samples"
         return None

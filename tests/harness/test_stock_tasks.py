@@ -333,7 +333,7 @@ def test_what_cannot_be_recorded_runs_as_under_hf(bench, random_thinker, config,
     )
     assert logged(recorded) == logged(under_hf)
     assert recorded["results"] == under_hf["results"]
-    assert caplog.text.count(f"other is not recorded, and runs as under hf: {reason}") == 1
+    assert caplog.text.count(f"other is not recorded, and runs as with --model hf: {reason}") == 1
 
 
 def test_a_task_without_a_verdict_is_recorded_and_can_be_labelled(bench, thinker, caplog):
