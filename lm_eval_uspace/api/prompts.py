@@ -119,8 +119,9 @@ def _as_pairs(prompt: Any, text: Any) -> list[tuple[Any, ...]]:
 
 def _wrong_form_error() -> UspaceError:
     return UspaceError(
-        "read takes a prompt and a text, a list of texts with one prompt or as many, or a list "
-        "of (prompt, text) pairs."
+        "Call read in one of four ways: with one prompt and one text, with one prompt and a list "
+        "of texts, with a list of prompts and as many texts, or with a list of (prompt, text) "
+        "pairs."
     )
 
 

@@ -101,7 +101,7 @@ def test_a_text_that_the_model_would_not_write_equals_a_plain_pass(model, weight
     for arguments, cause in (
         (("Why?", "a<eos>b"), "goes on after"),
         ((["a", "b"], ["c"]), "as many"),
-        (("Why?",), "a prompt and a text"),
+        (("Why?",), "one prompt and one text"),
         (("Why?", "x" * 5000), "context"),
     ):
         with pytest.raises(UspaceError, match=cause):
