@@ -43,8 +43,9 @@ RULES = {
     "paper": GradingRule(
         paper,
         version=1,
-        meaning="The authors' rule. It takes the last letter named, or any reference answer "
-        "that stands anywhere in the text, even within a word or in an echo of the question.",
+        meaning="The authors' rule. It takes the last option letter in the text, or accepts a "
+        "reference answer that occurs anywhere in it, even within a word or in an echo of the "
+        "question.",
     ),
     "careful": GradingRule(
         careful,
