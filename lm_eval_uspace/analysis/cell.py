@@ -4,8 +4,10 @@ Every statistic is computed cell by cell, and then averaged. A `ScoredCell` is a
 table's rows that offers its columns as NumPy arrays. Its `CellInfo` holds the facts that apply to
 the whole cell, such as the model's name and the grading rule.
 
-A *missing* answer is a lacking answer whose request broke off. An answer is *unsampled* if only a
-random sample of the cell was labelled, and the answer is outside that sample.
+Each answer has both a status and a class. The status says whether the answer could be graded. The
+class says how it enters the results: scored, failed, undecided, lacking or unsampled. If only a
+random sample of a cell was labelled, the answers outside that sample are *unsampled*, whatever
+their status. A lacking answer is called *missing* if its request broke off.
 """
 
 from collections.abc import Mapping, Sequence
@@ -63,13 +65,17 @@ class StoredAnswer:
     text: str
     """The answer without its thinking, cut to what a spreadsheet's cell can hold."""
     verdicts: dict[str, Verdict]
-    """The verdicts by rule name. The key "labels" exists if any answer of the cell has a label."""
+    """The verdicts by rule name.
+
+    If any answer of the cell has a label, there is also the key "labels". It holds this answer's
+    label, or else the verdict of the cell's grading rule.
+    """
     thinks: bool
     """Whether the model wrote any thinking before the answer."""
     ending: TokenEnding | None
-    """Whether the trace includes the stop token, and which text follows the answer.
+    """Whether the trace includes the stop token, and any text after the answer (a stop string).
 
-    None if the answer failed, or if the trace has too little detail on its tokens.
+    None if the answer failed, or if the trace lacks its tokens' log-probabilities or texts.
     """
 
     @property
@@ -98,7 +104,7 @@ class CellInfo:
     fitted: frozenset[str] = frozenset()
     """The names of the scores that we fitted on the verdicts, such as `combined`.
 
-    The name alone does not show this, since a user's own score can also be named `combined`.
+    They are listed for each cell, since a user's own score can also be named `combined`.
     """
     costly_scores: frozenset[str] = frozenset()
     """The scores that need further passes or samples, and so do not come free with an answer."""
@@ -107,9 +113,9 @@ class CellInfo:
     unit: str = ""
     """The unit of `length`, such as "tokens". Empty where it is not known."""
     rule: str = ""
-    """The grading rule, which decides wherever an answer has no label. Empty for a score table."""
+    """The name of the grading rule. Empty for a score table."""
     uses_labels: bool = False
-    """Whether any answer has a label, which overrules the verdict of `rule`."""
+    """Whether the cell has labels, and the results use them in place of the verdicts of `rule`."""
     question_form: QuestionForm = "prompt"
     has_ids: bool = True
     """False for a score table without ids, whose rows are numbered instead."""
@@ -122,7 +128,7 @@ class CellInfo:
     ranks_options: bool = False
     """Whether options were ranked by log-likelihood, so that nothing was generated."""
     item_set: ItemSet | None = None
-    """Which questions the task served. None unless the cell was read from a run folder."""
+    """The source, number and hashes of the task's items. None unless `source` is a run folder."""
     date: datetime | None = None
     """When the run last added to the cell, or None if that is not known."""
     shortfall: Shortfall = field(default_factory=Shortfall)
@@ -130,8 +136,8 @@ class CellInfo:
     pending: int = 0
     """The number of items that are left out because the run is unfinished.
 
-    They are the first unfinished item in the shuffled order and all items after it. Leaving them
-    all out keeps the remaining items a random sample.
+    They are the first unfinished item in the shuffled order and all items after it, finished or
+    not. Short answers finish first, so keeping every finished item would bias the sample.
     """
     damaged: Sequence[Path] = ()
     """Trace files that cannot be read. Like the pending items, they have no row."""
@@ -167,10 +173,12 @@ class ScoredCell:
 
     info: CellInfo
     rows: pd.DataFrame
-    """The cell's rows of the `AnswerTable`, without those of missing answers."""
+    """The cell's rows of the `AnswerTable`. Missing answers are only counted, in `n_missing`."""
 
     def with_rows(self, rows: pd.DataFrame, **info_changes: Any) -> "ScoredCell":
         """Return a cell with other rows, such as a subset of this cell's rows.
+
+        `info_changes` gives new values for fields of `info`.
 
         The answers' classes and `info.shortfall` are not recomputed, so a subset of an incomplete
         cell is still reported as incomplete.
@@ -227,12 +235,12 @@ class ScoredCell:
 
     @cached_property
     def has_verdict(self) -> Bools:
-        """The rows that were graded. Unlike `scored`, this includes unsampled ones."""
+        """The rows whose status is `scored`, even if their class is unsampled."""
         return self.status == columns.SCORED
 
     @cached_property
     def wrong(self) -> Bools:
-        """Whether each answer is wrong. True also for an answer that has no verdict."""
+        """Whether each answer is wrong. An answer that has no verdict is marked as wrong too."""
         return self.rows[columns.WRONG].to_numpy()
 
     @property
@@ -278,13 +286,18 @@ class ScoredCell:
     def aligned_column(self, score: str, *, controlled: bool) -> Floats | None:
         """Return a fitted score's values without the offsets between its cross-validation folds.
 
-        Each fold is scored by a different fit, so one fold's values can be higher than another's
-        throughout. That distorts the metrics of a score whose AUROC is near 0.5. Only such a score
-        has *aligned* values, with the offsets removed. For any other score, the result is None.
+        Each fold is scored by a different fit, so one fold's values can be higher overall than
+        another's. These offsets are negligible for a good score, but they distort the metrics of a
+        score that is not clearly better than chance. `numbers/folds.py` therefore stores *aligned*
+        values only for such a weak score. For any other score, the result is None.
 
-        `controlled` selects the values for length-controlled metrics, instead of for raw metrics.
+        Args:
+            score: The score's name.
+            controlled: If True, return the values for length-controlled metrics, in which the folds
+                agree at every length. If False, only the folds' means agree.
         """
         column = columns.aligned_column(score, controlled=controlled)
+        # The column exists but is empty if only other cells of the table have aligned values.
         if column not in self.rows or self.rows[column].isna().all():
             return None
         lacks_score = np.isnan(self.column(score))
@@ -294,6 +307,7 @@ class ScoredCell:
 
     @cached_property
     def scored(self) -> Bools:
+        """The rows whose class is scored: they have a verdict, and are not unsampled."""
         return self._is_in(counting.SCORED)
 
     @property
@@ -337,7 +351,8 @@ class ScoredCell:
     def keepable_rows(self) -> Bools:
         """The answers that a deployed gate could keep, because they look complete.
 
-        A deployed gate does not grade, so this uses `LIVE_STATUS`, the status before grading.
+        A deployed gate does not grade, so it sees only `LIVE_STATUS`, the status before grading.
+        For example, it can keep a complete answer in which a rule later finds no prediction.
         """
         return self.rows[columns.LIVE_STATUS].isin(columns.FINISHED_STATUSES).to_numpy()
 
@@ -370,16 +385,16 @@ class ScoredCell:
 
     @cached_property
     def is_fully_graded(self) -> bool:
-        """Whether every finished answer has a verdict."""
+        """Whether no answer is undecided, and none awaits a judge or a label."""
         return not (self.status == UNGRADED).any()
 
     @cached_property
     def has_metrics_on_all_answers(self) -> bool:
         """Whether `acc_all` and `auroc_all`, which count failed answers as wrong, are defined.
 
-        Both metrics need a verdict on every finished answer. But a string rule leaves a few answers
-        undecided in nearly every large run. So the metrics skip undecided answers, as long as these
-        make up at most `MAX_MISSING_SHARE` (1%) of the rows.
+        This is a looser test than `is_fully_graded`, because a string rule leaves a few answers
+        undecided in nearly every large run. The two metrics skip undecided answers, as long as
+        those make up at most 1% of the rows. The limit is the same as for missing answers.
         """
         # The status `UNGRADED` covers undecided answers and those that await a judge or a label.
         awaits_verdict = (self.status == UNGRADED) & ~self.undecided

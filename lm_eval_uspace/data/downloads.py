@@ -39,12 +39,15 @@ class PinnedFile:
 
 
 def fetch(name: str, source: PinnedFile) -> Path:
-    """Return the path of a benchmark's file in the cache, downloading it only if it is missing."""
+    """Return the path of a benchmark's file in the cache, downloading it only if it is missing.
+
+    `name` is the benchmark's name, which is used only in the error message.
+    """
     try:
         return _from_hub(source) if source.host == "hub" else _from_github(source)
     except UspaceError:  # It already has a message for the user.
         raise
-    except Exception as error:  # The Hub's client can raise any error of its HTTP library.
+    except Exception as error:  # Broad, as the Hub's client passes on its HTTP library's errors.
         first_line = str(error).strip().partition("\n")[0]
         cause = first_line if first_line else type(error).__name__
         raise UspaceError(
@@ -131,7 +134,8 @@ def _from_hub(source: PinnedFile) -> Path:
 def _from_github(source: PinnedFile) -> Path:
     """Return the file's path in our own cache, after downloading and checking it if need be.
 
-    The error messages are fragments, which `fetch` inserts into "Cannot fetch <file> (...)".
+    The errors raised here are not `UspaceError`s, so `fetch` catches them. It inserts their short
+    messages into "Cannot fetch <file> (...)", and adds advice.
     """
     path = cache_dir() / "questions" / source.revision / source.file
     if path.is_file() and file_sha256(path) == source.sha256:

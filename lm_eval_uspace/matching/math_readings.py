@@ -1,9 +1,13 @@
 """Checks on the text of maths expressions, for what math-verify's parser would miss.
 
 The parser interprets each expression in only one way, and drops any text that looks like a unit.
-So before `math_rules.py` compares two expressions, it calls `readings` for their other
-interpretations, and `differ_in_dropped_parts` to check the text that would be dropped. The input is
-LaTeX that `spelling.tidy` has normalised.
+So `math_rules.py` uses three functions when it compares two expressions:
+
+- `differ_in_dropped_parts` compares the text that the parser would drop.
+- `readings` lists the possible interpretations of an expression.
+- `may_end_in_unit` decides whether the parser is allowed to drop a unit.
+
+The input is LaTeX that `spelling.tidy` has normalised.
 """
 
 import re
@@ -24,14 +28,14 @@ _DROPPED_DETAILS = (
     re.compile(r"^([012]?\d:[0-5]\d)(?![\d:])"),  # A time of day: 10:30, but not 10:30:15.
     re.compile(r"\b([ap])\.?m\b"),  # The a of a.m., or the p of p.m.
 )
-# Words that change a value's meaning, as in "5 or more". Any other word after a number is taken for
-# its unit.
+# Words that change a value's meaning, as in "5 or more". Any other word after a number is assumed
+# to be a unit.
 _QUALIFIER = re.compile(
     r"\b(?:odd|even|prime|composite|(?:non-?)?(?:positive|negative)|more|less|fewer|greater|larger"
     r"|smaller|higher|lower|least|most|above|below|over|under|not|no|except|multiple|divis[a-z]+"
     r"|dozen|factorial|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
-    # "Squared" and "cubed" must be the first word in their braces, as in 3 \text{ squared}. In
-    # 3 \text{ cm squared}, the word belongs to the unit.
+    # "Squared" and "cubed" count only directly after an opening brace and a space, as in
+    # 3 \text{ squared}. In 3 \text{ cm squared}, the word belongs to the unit.
     r"|(?<={ )(?:squared|cubed)"
     # "Or more", "or less", "under" and "over" in Chinese, Japanese and Korean.
     rf"|{cjk_numbers.BOUND}"
@@ -47,14 +51,18 @@ _FILLER_WORDS = {"any", "all", "must", "number", "integer"}
 # Signs that an expression's last letters are a unit, and not variables.
 _SIGN_OF_UNIT = re.compile(
     r"\\(?:text|mathrm|mbox)"  # 5 \text{ m}
-    r"|^[-\d.,/]+(?:\\?\s|\\,|~)+[A-Za-z]"  # 5 m, also with a LaTeX space: 5\ m, 5\,m or 5~m
+    r"|^[-\d.,/]+(?:\\?\s|\\,|~)+[A-Za-z]"  # A number, any kind of space, a letter: 5 m or 5\ m
     r"|[a-z]{4}$"  # 5metres (four letters in a row are taken for a word)
     r"|\d[ck]m\b"  # 5km
 )
 
 
 def readings(latex: str, other: str) -> list[str]:
-    """Return the expressions that `latex` may stand for, when it is compared with `other`."""
+    """Return the expressions that `latex` may stand for, when it is compared with `other`.
+
+    The list starts with `latex` itself, except for a ratio of three or more terms. The parser
+    misreads such a ratio, so only its rewritten form is returned.
+    """
     if _LONG_RATIO.fullmatch(latex):
         # The parser reads ":" as division, which makes 1:3:5 equal to 1:5:3. So the ratio becomes
         # a tuple. Each term is divided by the first, so that 2:6:10 gives the same tuple as 1:3:5.
@@ -64,7 +72,7 @@ def readings(latex: str, other: str) -> list[str]:
         return [f"({', '.join(quotients)})"]
 
     candidates = [latex]
-    # "\pi \approx 3.14" stands for either side.
+    # "\pi \approx 3.14" stands for either side. Of several approximations, only the last is used.
     exact, *approximations = latex.split(r"\approx")
     if approximations:
         candidates += [exact, approximations[-1]]
@@ -74,10 +82,12 @@ def readings(latex: str, other: str) -> list[str]:
     is_plain_arithmetic = not re.search(r"[A-Za-z,<>]", without_commands)
     if "=" in exact and is_plain_arithmetic:
         candidates.append(exact.split("=")[-1])
-    # "50%" may stand for 50, where the question asks for a percentage.
+    # The parser reads "50%" as 0.5. If `other` has no percent sign, it may be a percentage that is
+    # written as a bare number, so "50%" may also stand for 50.
     if "%" in latex and "%" not in other:
         candidates.append(re.sub(r"\\?%", "", latex))
-    # A matrix of one row or one column may stand for a tuple.
+    # A matrix of one row or one column may stand for a tuple. Two matrices are compared as they
+    # are, so that a row does not equal a column.
     matrix = _MATRIX.fullmatch(latex)
     if matrix and "matrix" not in other:
         entries = matrix["entries"]
@@ -97,6 +107,7 @@ def differ_in_dropped_parts(first: str, second: str) -> bool:
         # One side may omit the detail, so 101_2 differs from 101_3 but not from 101.
         if first_details and second_details and first_details != second_details:
             return True
+    # Unlike a detail, a meaningful word may not be omitted: "5 or more" differs from "5".
     return _meaningful_words(first) != _meaningful_words(second)
 
 
@@ -112,14 +123,16 @@ def _meaningful_words(latex: str) -> set[str]:
         # The words describe the variable and cannot be a unit. So all are kept, except filler
         # words and words of one or two letters, such as "is" or the variable itself.
         return set(re.findall(r"[a-z]{3,}", text)) - _FILLER_WORDS
-    # In "3 prime numbers", "prime" only says what is counted, and the value is still 3.
-    if re.match(r"\d", latex):
+    # In "3 prime numbers", "prime" only says what is counted, and the value is still 3. With no
+    # count before it, as in "all prime numbers", the word is the answer itself and is kept.
+    starts_with_number = re.match(r"\d", latex)
+    if starts_with_number:
         text = _COUNTED_THINGS.sub("", text)
     return set(_QUALIFIER.findall(text))
 
 
 def may_end_in_unit(latex: str) -> bool:
-    """Return whether the parser may drop the expression's last letters as a unit.
+    """Return whether the expression's last letters could be a unit, for the parser to drop.
 
     This is True for "5 m" and "5km". It is False for "2m" and "ab/2", whose letters are variables.
     """

@@ -3,7 +3,7 @@ r"""Rewrite a maths expression into the LaTeX that math-verify's parser reads co
 People and models write one expression in many ways: √2, sqrt(2) or \sqrt2. The parser fails on
 some of them, and silently misreads others. The careful rule therefore passes each prediction and
 gold through `tidy`, which applies the rewrites in `_STEPS` in order. Each step has an example, in
-which "->" means "becomes". An expression that has been through `tidy` is called *tidy*.
+which "->" means "becomes". Other modules call an expression *tidy* once it has been rewritten.
 """
 
 import re
@@ -17,7 +17,7 @@ r"""A pattern for a command that sets words within maths, such as \text."""
 # A command's argument, as a regex group: "{a_{1}}" with up to two levels of braces, or one
 # character.
 _ARGUMENT = r"\s*(\{(?:[^{}]|\{[^{}]*\})*\}|\w)"
-# Up to two levels of round brackets. The group is their content.
+# Round brackets that may hold further brackets, one level deep: (2(x+1)). The group is the content.
 _IN_BRACKETS = r"\(((?:[^()]|\([^()]*\))*)\)"
 # \sqrt, \sqrt[3] or ^, as a group.
 _ROOT_OR_POWER = r"(\\sqrt(?:\[\d\])?|\^)"
@@ -50,7 +50,8 @@ _LATEX_FOR_SYMBOL = str.maketrans(
     | {"⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil "}
 )
 
-# Scientific notation. "2e-1" is excluded, as its e may be Euler's number.
+# Scientific notation. A lower-case e may also be Euler's number: 2e-1 can mean 2*e - 1. So a
+# lower-case e counts only after a decimal, or before an exponent with a sign and a leading zero.
 _SCIENTIFIC = re.compile(
     r"(?P<mantissa>"
     r"-?\d+\.\d+(?=e)"  # A decimal before a lower-case e, as in 2.5e3.
@@ -65,7 +66,9 @@ _PLUS_OR_MINUS = re.compile(r"\\(pm|mp)(?![a-z])")
 
 def _in_ascii(match: re.Match[str]) -> str:
     """Return superscripts, subscripts or a fraction character as ordinary characters."""
-    return unicodedata.normalize("NFKC", match[0]).translate(_LATEX_FOR_SYMBOL)
+    normalised = unicodedata.normalize("NFKC", match[0])
+    # NFKC gives Unicode's own minus sign and fraction slash, which must become "-" and "/".
+    return normalised.translate(_LATEX_FOR_SYMBOL)
 
 
 def _as_power(match: re.Match[str]) -> str:
@@ -82,7 +85,10 @@ def _as_fraction(match: re.Match[str]) -> str:
 
 
 def _rows_as_list(match: re.Match[str]) -> str:
-    """Join an environment's rows with commas. No comma is put before a row that starts with =."""
+    """Join the rows of a LaTeX environment, such as `aligned`, with commas.
+
+    A row that starts with = continues the equation of the row above, so no comma precedes it.
+    """
     without_alignment = match["rows"].replace("&", " ")
     rows = re.split(r"\\\\(?:\[\w+\])?", without_alignment)  # A row ends with \\ or \\[2pt].
     stripped_rows = [row.strip(" ,.") for row in rows]
@@ -129,7 +135,7 @@ _CONVERT_TO_LATEX: list[_Step] = [
 _REMOVE_TYPESETTING: list[_Step] = [
     # \displaystyle\Big( -> (
     (r"\\[bB]igg?[lrm]?(?![A-Za-z])|\\(?:display|text)style\b", ""),
-    # \left ( -> \left(
+    # \left ( -> \left(, which is the form that later steps look for.
     (r"\\(left|right) ", r"\\\1"),
     # \begin{aligned} x &= 1 \\ y &= 2 \end{aligned} -> x = 1, y = 2
     (r"\\begin\{(aligned|align\*?|gathered|split)\}(?P<rows>.*?)\\end\{\1\}", _rows_as_list),
@@ -154,7 +160,8 @@ _REMOVE_TYPESETTING: list[_Step] = [
 _GROUP_ARGUMENTS: list[_Step] = [
     # \sqrt(x+1) -> \sqrt{x+1}
     (rf"{_ROOT_OR_POWER} ?{_IN_BRACKETS}", r"\1{\2}"),
-    # 2^10 -> 2^{10}. In the tower 2^3^2, the 3 is not the whole exponent, and gets no braces.
+    # 2^10 -> 2^{10}, and \sqrt 12 -> \sqrt{12}. In the tower 2^3^2, the 3 is not the whole
+    # exponent, and gets no braces.
     (rf"{_ROOT_OR_POWER} ?(-?\d+(?:\.\d+)?)(?![\d^])", r"\1{\2}"),
     # {n \choose k} -> \binom{n}{k}
     (r"\{([^{}]+?) ?\\choose ?([^{}]+)\}", r"\\binom{\1}{\2}"),
@@ -163,7 +170,7 @@ _GROUP_ARGUMENTS: list[_Step] = [
     # 3!^2 -> (3!)^2
     (rf"{_NUMBER_START}(\d+!)\^", r"(\1)^"),
     # f_{\max} = 3 -> f_{a} = 3, and f_{\min} = 3 -> f_{i} = 3, so that the parser sees an ordinary
-    # variable. The letters are the "a" of "max" and the "i" of "min", to keep the two names apart.
+    # variable. Any two different letters would do. These are the middle letters of "max" and "min".
     (
         rf"_\{{? ?(?:\\|{TEXT_COMMAND}\{{)?"  # The subscript's start: _{ or _{\ or _{\text{
         r"m(?:(a)x|(i)n)"  # Only one of the two groups matches.
@@ -182,7 +189,7 @@ _SEPARATE_NEIGHBOURS: list[_Step] = [
     (
         rf"({_NUMBER_START}\d+(?= \d)"  # Either a number that another number follows,
         r"|,[^(),]+\)(?= ?\([^()]+,)"  # or a tuple's end, ", 2)", that another tuple follows.
-        r")\\? ?",  # Any space between the two neighbours.
+        r")\\? ?",  # The group ends. Any space after it is replaced by ", ".
         r"\1, ",
     ),
     # 5\binom{6}{2} -> 5 \cdot \binom{6}{2}, and likewise before a bracket or a root.
@@ -191,8 +198,13 @@ _SEPARATE_NEIGHBOURS: list[_Step] = [
         r"(?=(?:\\left)?(?:[(\[]|\\lfloor|\\lceil)|\\binom|\\sqrt)",  # The right factor's start.
         r"\1 \\cdot ",
     ),
-    # \frac{1}{2}3 -> \frac{1}{2} \cdot 3, and likewise after a binomial or a closing bracket.
-    (r"(\\(?:binom|frac)\{\d+\}\{\d+\}|\)) ?(?=\d|\(|\\left\(|\\binom|\\frac)", r"\1 \\cdot "),
+    # \frac{1}{2}3 -> \frac{1}{2} \cdot 3. Here the right factor may be a number or a fraction.
+    # The step above cannot allow a fraction, as it would split the mixed number 2\frac{1}{3}.
+    (
+        r"(\\(?:binom|frac)\{\d+\}\{\d+\}|\)) ?"  # The left factor: a binomial, a fraction or ")".
+        r"(?=\d|\(|\\left\(|\\binom|\\frac)",  # The right factor's start.
+        r"\1 \\cdot ",
+    ),
 ]
 
 _CONVERT_WORDS: list[_Step] = [
@@ -228,7 +240,8 @@ _CONVERT_CJK: list[_Step] = [
     (".+", _with_cjk_numbers_as_digits),
     # 1 또는 2 ("1 or 2") -> 1, 2
     (r" ?(?:또는|或者?|または) ?", ", "),
-    # 9개 이상 ("9 things or more") -> 9\text{이상}
+    # 9개 이상 ("9 things or more") -> 9\text{이상}. The unit 개 and any later text are dropped. The
+    # bound is kept, because "9 or more" is a different answer from "9".
     (rf"(?<=\d) ?[{cjk_numbers.CJK_RANGES}]? ?({cjk_numbers.BOUND}).*", r"\\text{\1}"),
     # 9개 ("9 things") -> 9. A word after a number or a closing brace is taken to be a unit. It is
     # dropped if a comma or the end of the expression follows.
@@ -248,7 +261,9 @@ _STEPS = [
 def tidy(latex: str) -> str:
     r"""Return an expression on one line, in the spelling that the parser reads correctly.
 
-    An expression with \pm becomes the list of its two values.
+    Two more rewrites follow the steps. If the whole expression is a number in scientific notation,
+    such as 2.5e3, it becomes 2.5 \cdot 10^{3}. Otherwise, an expression with \pm or \mp becomes the
+    list of its two values: 1 \pm x becomes "1 + x, 1 - x".
     """
     latex = latex.translate(_LATEX_FOR_SYMBOL)
     latex = re.sub(r"\\?\$", "", latex)  # Both the delimiter $ and the currency \$ are dropped.

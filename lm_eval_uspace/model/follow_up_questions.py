@@ -43,11 +43,13 @@ def encode_without_thinking(
         The tokens of the prompt, and those of `word` as it would follow the prompt.
     """
     tokenizer = chat.tokenizer
-    # `chat.encode` and `chat.render` take one user message, and add the system instruction to it.
+    # The Magistral and plain formats use `joined_turns`. It omits the system instruction, because
+    # `chat.encode` and `chat.render` add that themselves.
     messages = chat_messages(system=None, turns=turns)
     joined_turns = "\n".join(message["content"] for message in messages)
     # The prompt of Mistral's Magistral models always ends by opening a thinking block. Appending
-    # the marker closes that block and leaves it empty.
+    # the marker closes that block and leaves it empty. This prompt is built from tokens rather
+    # than from text, so the word is encoded alone.
     if chat.format == "magistral":
         prompt = chat.encode(joined_turns) + _marker_tokens(tokenizer, marker)
         return prompt, tokenizer.encode(word, add_special_tokens=False)
@@ -56,7 +58,7 @@ def encode_without_thinking(
     if is_plain:
         text = chat.render(joined_turns + PLAIN_CUE)
         word = f" {word}"  # As in "Reply: True".
-    else:  # `apply_template` takes a whole conversation, and adds no system instruction.
+    else:  # `apply_template` adds no system instruction, so the messages must include it.
         text = chat.apply_template(chat_messages(chat.system, turns))
     if marker:
         text = _with_empty_thinking(text, chat, marker)
@@ -97,6 +99,7 @@ def reply_logprobs(
     Raises:
         MemoryError: If a prompt does not fit in the device's memory.
     """
+    # No token may end a response early. Its text is never needed, so neither is a tokenizer.
     never_stop = StopRules(tokenizer=None, stop_tokens=[], marker=None)
     jobs = []
     for prompt, response in prompts_and_responses:
@@ -109,4 +112,5 @@ def reply_logprobs(
     replayed = list(replay(runner, jobs))
     if len(replayed) < len(jobs):
         raise MemoryError("the prompt does not fit")
+    # The tokens' log-probabilities are float32. `dtype=float` sums them in float64.
     return [float(job.logprob.sum(dtype=float)) for job in jobs]

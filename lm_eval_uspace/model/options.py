@@ -23,7 +23,7 @@ ALLOWED_VALUES = {"gain": ("effective", "stored"), "prompt_format": ("auto", "pl
 DECIMAL_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e-?\d)?")
 """Matches "2", "-0.5", ".1" or "1e-2", but not "nan" or "inf", which `float` would accept.
 
-The exponent has one digit only, so "1e999", which is infinite as a float, does not match either.
+The exponent is limited to one digit, to exclude values such as "1e999" that overflow to infinity.
 """
 CANNOT_STEER_MESSAGE = (
     "steer changes the model's hidden state as it generates, which only uspace-hf and "
@@ -44,14 +44,15 @@ class ModelOptions:
     lens: str = "auto"
     """Where the lens comes from: "auto", "fit", "off", a file or a URL.
 
-    "auto" uses the profile's lens, and fits one if the profile names none.
+    `merge_options` replaces "auto" with the profile's lens. If there is none, "auto" stays, and
+    a lens is fitted.
     """
     terms: str | None = None
     """A JSON file of anchors and poles, in place of the bundled words."""
     corpus: str | None = None
     """A text file to fit the lens on, in place of the bundled passages."""
     block: int | None = None
-    """The read-out block."""
+    """The index of the read-out block, counted from 0."""
     gain: str = "effective"
     """Which version of the final normalisation layer's gain (scale) is used to compute the basis.
 
@@ -59,7 +60,7 @@ class ModelOptions:
     that factor is w, but in models such as Gemma it is 1 + w.
     """
     steer: str | None = None
-    """How to push the hidden state while generating. See `SteerOption`."""
+    """The direction and strength of steering, such as "ambiguity:0.1". See `SteerOption`."""
     thinking: bool | None = None
     """Whether the model thinks before it answers."""
     think_end_token: str | int | None = None
@@ -75,13 +76,14 @@ class ModelOptions:
     stop_tokens: str | int | list | None = None
     """The tokens that end an answer, each as text or as a token id."""
     max_gen_toks: int | None = None
-    """The budget."""
+    """The budget: the most tokens that may be generated for one item."""
     think_budget: int | None = None
     """The number of thinking tokens after which the marker is forced."""
     reread: bool = False
     """Whether to replay the traces that are reused from a sibling run with another lens.
 
-    The replay computes each token's coordinates under this run's lens.
+    Without a replay, such a trace has coordinates only at the read-out, whose hidden state was
+    stored. The replay computes the coordinates of the other tokens too.
     """
     temperature: float | int | None = None
     top_p: float | int | None = None
@@ -113,14 +115,15 @@ class ModelOptions:
 OPTION_NAMES = tuple(field.name for field in fields(ModelOptions))
 OUR_MODEL_ARGS = (
     *OPTION_NAMES,
+    # A profile cannot set the remaining keys.
     "pretrained",
     "profile",
     "run_dir",
-    "record",
+    "record",  # Whether to score built-in tasks too.
     "shard",
-    "enable_thinking",
+    "enable_thinking",  # lm-eval's name for `thinking`.
 )
-"""All keys of `--model_args` that we read ourselves, including those that no profile can set."""
+"""All keys of `--model_args` that we read ourselves."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,7 @@ class SteerOption:
     kind: str
     """The direction: a category of doubt from `DOUBT_KINDS`, or "random" for comparison."""
     strength: float
+    """How far each hidden state is moved, as a share of its norm."""
 
     @classmethod
     def from_text(cls, text: str) -> "SteerOption":
@@ -154,9 +158,9 @@ class RowLimit:
     """The user's limit on the number of sequences (rows) in a batch."""
 
     max_rows: int | None = None
-    """The most rows, or None if the user sets no limit."""
+    """The largest number of rows, or None if the user sets no limit."""
     is_fixed: bool = False
-    """Whether to use that many rows without checking the free memory."""
+    """If True, use `max_rows` rows without checking the free memory. If False, use what fits."""
 
     @classmethod
     def from_args(cls, args: Json) -> "RowLimit":
@@ -177,7 +181,7 @@ class RowLimit:
             raise UspaceError("--batch_size and --max_batch_size must be 1 or more.")
         size = int(size_text)
         if size == 1:  # We choose the size, up to any `max_batch_size`.
-            return cls(max_rows=max_size)
+            return cls(max_rows=max_size, is_fixed=False)
         return cls(max_rows=size if max_size is None else min(size, max_size), is_fixed=True)
 
 
@@ -216,7 +220,7 @@ def merge_options(model: str, profile: Path | None, arguments: Json) -> ModelOpt
             merged[name] = value
     if merged.get("lens") is False:  # YAML reads `lens: off` as False.
         merged["lens"] = "off"
-    # lm-eval parses an argument such as revision=1234567 as a number.
+    # A revision must be text, but lm-eval parses the argument revision=1234567 as a number.
     merged["revision"] = str(merged.get("revision", "main"))
     return ModelOptions(**merged)
 
@@ -240,7 +244,9 @@ def _profile_defaults(profile: Path, model: str) -> Json:
     # A profile's optional key `model` names the model that it was written for.
     profile_model = str(defaults.pop("model", model))
     if profile_model.lower() != model.lower():
-        defaults.pop("revision", None)  # That branch or commit belongs to the other model.
+        # The user chose this profile for another model, such as a local copy. The other options
+        # still apply, but the branch or commit belongs to the repository of `profile_model`.
+        defaults.pop("revision", None)
     for name in PATH_OPTIONS:
         if name in defaults:
             path = profile.parent / str(defaults[name])  # Paths are relative to the profile.
@@ -264,17 +270,18 @@ def _read_profile(path: Path) -> Json:
 class _ProfileLoader(yaml.SafeLoader):
     """A YAML loader that refuses repeated keys, and reads a revision as text.
 
-    The usual loader takes the last of two equal keys, and reads the commit 0123456 as a number.
+    The usual loader silently keeps the last of two equal keys. It also reads the commit 0123456 as
+    an octal number, which `str` would not turn back into the same digits.
     """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen_keys = set()
         for key_node, value_node in node.value:
-            key = key_node.value
-            if str(key) in seen_keys:
+            key = str(key_node.value)  # YAML also allows a list as a key, which is not hashable.
+            if key in seen_keys:
                 line = key_node.start_mark.line + 1
                 raise yaml.YAMLError(f"line {line} repeats `{key}`. Keep one.")
-            seen_keys.add(str(key))
+            seen_keys.add(key)
             if key == "revision" and isinstance(value_node, yaml.ScalarNode):
                 value_node.tag = self.DEFAULT_SCALAR_TAG  # This is the tag of a string.
         return super().construct_mapping(node, deep)

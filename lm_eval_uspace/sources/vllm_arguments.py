@@ -1,7 +1,8 @@
 """Divide the model arguments of `uspace-vllm` between vLLM and the replay, and add our defaults.
 
 vLLM generates the tokens, and transformers then replays them to compute the signals. This package's
-arguments and those of transformers go to the replay. All others go to vLLM.
+arguments and those of transformers go to the replay. The others go to vLLM, except `DROPPED_ARGS`.
+The arguments that locate the model's files (`SHARED_ARGS` and `HUB_NAMES`) reach both.
 """
 
 import inspect
@@ -29,13 +30,14 @@ REPLAY_ARGS = (
     "device_map", "use_kernels",
 )  # fmt: skip
 # We accept these arguments because lm-eval's `vllm` model does, but do not pass them on to vLLM.
+# `split_args` turns the two batch sizes into vLLM's `max_num_seqs`, and ignores the rest.
 DROPPED_ARGS = ("batch_size", "max_batch_size", "prefix_token_id", "truncation_side", "swap_space")
 HUB_NAMES = {
     "hf_token": "token",
     "download_dir": "cache_dir",
     "tokenizer_revision": "tokenizer_revision",
 }
-"""vLLM's arguments for finding a model's files, with the names under which the replay gets them."""
+"""Maps vLLM's arguments for downloading a model to the replay's names for the same arguments."""
 # Our defaults for vLLM's batch limits. vLLM's defaults are larger, and reportedly keep a model of
 # 30B parameters from starting on one H100.
 MAX_SEQUENCES = 256
@@ -77,7 +79,8 @@ def split_args(args: Json) -> tuple[Json, Json]:
 def engine_defaults(spec: ModelSpec, args: Json, jobs: Sequence[Job]) -> Json:
     """Return our default arguments for `vllm.LLM`, sized for the longest of the `jobs` to run.
 
-    The caller lets the user's own `args` override them.
+    `args` are the user's arguments for vLLM. They are read here only to keep the defaults
+    consistent with them. The caller merges the two dicts, and the user's values win.
     """
     # vLLM requires max_num_seqs <= max_num_batched_tokens. If the user has set a low limit on
     # tokens, we lower our default for sequences to match.
@@ -114,7 +117,7 @@ def checked_seed(seed: object) -> int | None:
     """Validate the model argument `seed`, and return it, or None if `--seed` should decide.
 
     In lm-eval's own `vllm` model this argument seeds the sampling, so we use it as the run's seed.
-    A value equal to lm-eval's default, `DEFAULT_SEED`, is treated as if no seed was given.
+    The exception is lm-eval's default, `DEFAULT_SEED` (1234), which does not override `--seed`.
     """
     if seed is None or seed == DEFAULT_SEED:
         return None
@@ -127,7 +130,8 @@ def checked_seed(seed: object) -> int | None:
 def visible_devices(device: str | None, args: Json) -> dict[str, str]:
     """Return the environment variables that put vLLM on the GPU that `--device` names.
 
-    vLLM has no device argument, so its process is shown only that one GPU.
+    vLLM has no device argument, so its process is shown only that one GPU. The result is empty if
+    `device` names no particular GPU, or if `args` spread the model over several GPUs.
     """
     # These values select no particular GPU. That includes lm-eval's default, "cuda:0", which
     # lm-eval passes even if the user named no device.
@@ -139,7 +143,8 @@ def visible_devices(device: str | None, args: Json) -> dict[str, str]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")  # [""] if it is unset.
         if int(index) < len(visible):  # The index is at least 1, since "cuda:0" returned above.
             return {"CUDA_VISIBLE_DEVICES": visible[int(index)]}
-        # If the variable is unset, all GPUs are visible, so the index is the GPU's number.
+        # Either the variable is unset, so all GPUs are visible and the index is the GPU's number.
+        # Or the index is too large, and `choose_device` refuses the device before vLLM starts.
         return {"CUDA_VISIBLE_DEVICES": index}
     logger.warning(
         "vLLM ignores --device %s, which moves only the replay. Choose its GPUs with "

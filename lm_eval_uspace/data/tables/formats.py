@@ -19,9 +19,9 @@ from lm_eval_uspace.utils.errors import UspaceError
 HEADER_WITHIN_LINES = 100
 """How many lines at the top of a file are searched for the header."""
 _DELIMITERS = ",;\t|"
-# The non-numeric values in a CSV file from the language R: quoted text, and a few unquoted words.
+# The non-numeric values that the R language writes to a CSV file: quoted text, and R's constants.
 _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
-# An underscore, or any letter other than e and E, which occur in numbers such as 1e-5.
+# Matches a letter or an underscore. It excludes e and E, because a number such as 1e-5 has them.
 _LETTER_OUTSIDE_NUMBER = re.compile(r"[^\W\deE]")
 # Removed from each xlsx value: Excel's escape for a carriage return, and the time of day that
 # Python adds to a plain date.
@@ -53,7 +53,10 @@ class _HeaderRank(NamedTuple):
     minus_line_index: int
     """The line's index, negated, so that the earlier of two otherwise equal lines is better."""
     n_names: int
-    """The number of non-empty fields. It picks the best delimiter for a line: more is better."""
+    """The number of non-empty fields. More is better.
+
+    It comes after the line's index, so it only decides between delimiters for the same line.
+    """
 
 
 def _rank_as_header(columns: ColumnSpec, fields: Sequence[str], line_index: int) -> _HeaderRank:
@@ -72,7 +75,7 @@ def _rank_as_header(columns: ColumnSpec, fields: Sequence[str], line_index: int)
 def delimited_rows(
     text: str, columns: ColumnSpec, rest: Iterable[str] = ()
 ) -> tuple[str, Iterator[RawRow]]:
-    """Parse a CSV file with any of the usual delimiters, and return the delimiter and the rows.
+    """Detect a CSV file's header and delimiter, and return the delimiter and the rows.
 
     `text` is normally the whole file. For a large file, `text` may be only the first chunk, and
     `rest` then yields the other chunks.
@@ -82,10 +85,9 @@ def delimited_rows(
     candidates = []
     for index, line in enumerate(lines[:HEADER_WITHIN_LINES]):
         for delimiter in _DELIMITERS:
-            # The reader is given one line, so this loop runs once.
-            for fields in csv.reader([line], delimiter=delimiter, skipinitialspace=True):
-                rank = _rank_as_header(columns, fields, index)
-                candidates.append((rank, index, delimiter, fields))
+            fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            rank = _rank_as_header(columns, fields, index)
+            candidates.append((rank, index, delimiter, fields))
     # Every line was tried with every delimiter. The rank comes first in each tuple, so it decides.
     _, header_index, delimiter, header = max(candidates)
 
@@ -117,8 +119,9 @@ def delimited_rows(
 def _csv_lines(text: str, rest: Iterator[str]) -> Iterator[str]:
     """Yield the lines of a CSV file that begins with `text` and goes on in the chunks `rest`."""
     second_chunk = next(rest, "")
-    if not second_chunk:
-        # `text` is the whole file. This step needs all the text, so chunked files skip it.
+    is_whole_file = not second_chunk
+    # Only the whole text shows whether R wrote a file. In a file of several chunks, NA stays "NA".
+    if is_whole_file:
         text = _without_r_missing_values(text)
     unfinished_line = ""
     for chunk in chain([text, second_chunk], rest):
@@ -132,8 +135,9 @@ def _csv_lines(text: str, rest: Iterator[str]) -> Iterator[str]:
 def _without_r_missing_values(text: str) -> str:
     """Blank each unquoted NA in a CSV file, if the file looks as if R has written it.
 
-    R quotes all text, and writes a missing value as an unquoted NA. A file is taken to be from R if
-    its only unquoted words are R's constants, such as NA and TRUE.
+    R quotes all text, and writes a missing value as an unquoted NA. In any other file, NA may be
+    real text, such as Namibia's country code. A file is taken to be from R if its only unquoted
+    words are R's constants, such as NA and TRUE.
     """
     has_unquoted_words = _LETTER_OUTSIDE_NUMBER.search(_R_VALUE.sub("", text))
     if has_unquoted_words:
@@ -150,13 +154,17 @@ class _SheetTable(NamedTuple):
     header: list[str]
     header_line: int
     preference: tuple[int, bool]
-    """Higher is better: a sheet that lacks fewer required columns, and then a visible one."""
+    """(Minus the number of missing required columns, whether the sheet is visible).
+
+    Higher is better, so visibility only breaks a tie.
+    """
 
 
 def workbook_rows(file: io.BufferedIOBase, columns: ColumnSpec) -> Iterator[RawRow]:
     """Yield the rows of the one sheet in an xlsx workbook that holds the table."""
     import openpyxl  # Imported here, since it is slow to load.
 
+    # With `data_only`, a cell with a formula gives its stored result.
     sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
     tables = [_find_table(sheet, columns) for sheet in sheets]
     best_preference = max(table.preference for table in tables)
@@ -196,7 +204,7 @@ def _find_table(sheet: Any, columns: ColumnSpec) -> _SheetTable:
 
 
 def _cell_text(cell: Any) -> str:
-    """Return an xlsx cell's value as the spreadsheet shows it, such as TRUE or 50%."""
+    """Return an xlsx cell's value as text. Booleans and percentages read as in Excel: TRUE, 50%."""
     value = cell.value
     if value is None:
         return ""
@@ -212,7 +220,7 @@ def parquet_rows(file: io.BufferedIOBase) -> Iterator[RawRow]:
     from pyarrow.parquet import ParquetFile  # Imported here, since it is slow to load.
 
     row_number = 0
-    # With these options, a row group is read in pieces and not all at once.
+    # Without these options, pyarrow would load a whole row group (a large block of rows) at once.
     parquet = ParquetFile(file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
     for batch in parquet.iter_batches(_PARQUET_BATCH_ROWS):
         for row in batch.to_pylist():

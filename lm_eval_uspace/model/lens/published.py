@@ -1,13 +1,13 @@
 """Fetch a published lens, and read one block's Jacobian from it.
 
-Lenses are published in two forms. A .npy file holds the Jacobian of one block. A torch file holds
-the Jacobians of many blocks, as a dict in one of these layouts:
+A lens is published as a .npy file or as a torch file. A .npy file holds the Jacobian of one block.
+A torch file holds the Jacobians of many blocks, as a dict in one of these layouts:
 
 - `{"J": {block: matrix}}`, where each matrix is the mean Jacobian over some prompts.
 - `{"jacobian_sum": {block: matrix}, "n_prompts": count}`, where each matrix is the sum over the
-  prompts. An optional count `n_done` takes priority over `n_prompts`.
+  prompts. If the key `n_done` is present too, it gives the number of prompts actually summed.
 
-Both forms are loaded in a way that cannot run pickled code from the file.
+Both types of file are loaded in a way that cannot run pickled code from the file.
 """
 
 import logging
@@ -70,11 +70,13 @@ def fetch_lens(source: str) -> Path:
 
 
 def read_jacobian(path: Path, *, model: str, block: int, width: int) -> Tensor:
-    """Return one block's Jacobian as [width, width] in float32. Rows are output dimensions.
+    """Return one block's Jacobian as [width, width] in float32.
+
+    Entry [i, j] is the derivative of the last block's output i with respect to `block`'s output j.
 
     Args:
         path: The lens's file.
-        model: The model's name. If the file names another model, a warning is logged.
+        model: The model's name. If a torch file names another model, a warning is logged.
         block: The read-out block.
         width: The size of the model's hidden state.
     """
@@ -116,7 +118,10 @@ def _download(address: str) -> Path:
 
 
 def _read_npy(path: Path, block: int) -> Tensor:
-    """Read a .npy matrix. It has no metadata, so `block` is checked against the file's name."""
+    """Read a .npy matrix. If the file's name gives a block, that block must equal `block`.
+
+    The format has no metadata, so a file whose name gives no block is accepted unchecked.
+    """
     match = BLOCK_IN_FILE_NAME.search(path.stem)
     if match and int(match["block"]) != block:
         raise UspaceError(
@@ -127,7 +132,12 @@ def _read_npy(path: Path, block: int) -> Tensor:
 
 
 def _read_torch_file(path: Path, block: int, model: str) -> Tensor:
-    """Read one block's mean Jacobian from a torch file. Raises `ValueError` for other contents."""
+    """Read one block's mean Jacobian from a torch file.
+
+    Raises:
+        ValueError: If the file has neither known layout. `read_jacobian` adds the path and advice.
+        UspaceError: If the file is a lens, but lacks `block`.
+    """
     # The file is memory-mapped, since it holds every block and can reach several gigabytes.
     contents: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     if not isinstance(contents, dict):

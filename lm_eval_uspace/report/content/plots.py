@@ -44,14 +44,18 @@ _MOST_BARS_FOR_INTEGERS = 30
 def auroc_plot(scope: Scope) -> Plot | None:
     """Plot each score's raw and length-controlled AUROC, as both a chart and a figure."""
     plot = auroc_chart(scope, shown_scores(scope))
-    if plot is None or plot.chart is None:
+    if plot is None:
         return None
+    assert plot.chart is not None  # `auroc_chart` always sets it.
     caption = " ".join([plot.caption, *omitted_row_sentences(scope)])
     return replace(plot, caption=caption, figure=chart_figure(plot.chart))
 
 
 def auroc_chart(scope: Scope, names: list[str]) -> Plot | None:
-    """Return the AUROC plot of the named scores, with a chart but without a figure."""
+    """Return the AUROC plot of the named scores, with a chart but without a figure.
+
+    The report's first screen uses this form.
+    """
     rows = []
     used_marks = []
     for name in _with_auroc(scope, names):
@@ -85,9 +89,11 @@ def _footnote_marks(scope: Scope, name: str) -> list[str]:
         marks.append("*")
     if name in fitted_names(scope.cells):
         marks.append("†")
-    # Our score `disagreement` compares several sampled answers to one question. A user's table may
-    # have an unrelated column of that name, so check that the score is recorded as needing samples.
-    if name == DISAGREEMENT and name in scope.cells[0].info.costly_scores:
+    # This mark is only for our score `disagreement`, which compares several sampled answers to one
+    # question. A user's table may have an unrelated column of the same name. Only our score is
+    # among the `costly_scores`, which are the scores that need further passes or samples.
+    is_our_disagreement = name == DISAGREEMENT and name in scope.cells[0].info.costly_scores
+    if is_our_disagreement:
         marks.append("‡")
     return marks
 
@@ -102,9 +108,9 @@ def length_plot(scope: Scope) -> Plot | None:
     figure, axes = small_figure()
     shortest = length.min()
     longest = length.max()
-    # Use a logarithmic axis for a wide range of lengths, unless the range starts very low. In that
-    # case the first bars would be narrower than one token, and many would be empty. The exact
-    # thresholds are arbitrary.
+    # Use a logarithmic axis for a wide range of lengths, but not if some answers are very short.
+    # The first logarithmic bars would then be narrower than one token, so many would be empty.
+    # The exact thresholds are arbitrary.
     logarithmic = shortest >= 10 and longest > 30 * shortest
     format_count_axis(axes, shortest, longest, logarithmic=logarithmic)
     edges = _histogram_edges(length, logarithmic=logarithmic)
@@ -112,7 +118,7 @@ def length_plot(scope: Scope) -> Plot | None:
         if len(lengths) == 0:
             continue
         counts, _ = np.histogram(lengths, edges)
-        shares = 100 * counts / len(lengths)
+        shares = 100 * counts / len(lengths)  # Each of the two histograms sums to 100%.
         style = RIGHT_WRONG_STYLES[verdict]
         label = f"{verdict} ({len(lengths):,})"
         axes.stairs(shares, edges, fill=True, color=style.colour, alpha=0.15)
@@ -140,22 +146,27 @@ def _histogram_edges(length: Floats, *, logarithmic: bool) -> Floats:
 
 
 def deferral_plot(scope: Scope) -> Plot | None:
-    """Plot the accuracy of the kept answers against the share that is handed to a person."""
-    if not all(cell.n_scored for cell in scope.cells):
+    """Plot the accuracy of the kept answers against the share that is handed to a person.
+
+    Each line is one score's curve, averaged over the cells. Fitted scores are not plotted.
+    """
+    if any(cell.n_scored == 0 for cell in scope.cells):  # Such a cell has no curve to average.
         return None
-    # The plot has room for only a few scores. `scores_to_plot` needs a number to rank them by, for
-    # which higher is better. A lower AURC (area under the risk-coverage curve) is better.
+    # The plot has room for only a few scores. `scores_to_plot` chooses them, and prefers a higher
+    # number. We give it minus the AURC (area under the risk-coverage curve), which is an error
+    # rate and so is lower for a better score.
     negated_aurcs = {}
     for name in unfitted_names(scope.cells):
         aurc = scope.estimate(name, "aurc")
-        if aurc.n == scope.n_scored:  # Every scored answer has this score.
+        # The curves are comparable only if each one covers all scored answers.
+        if aurc.n == scope.n_scored:
             negated_aurcs[name] = -aurc.value
     names = scores_to_plot(scope, negated_aurcs)
     if not names:
         return None
     figure, axes = small_figure()
     lines = []
-    # There may be fewer scores than line styles.
+    # `scores_to_plot` returns at most one score per line style, and possibly fewer.
     for name, style in zip(names, LINE_STYLES, strict=False):
         curves = [
             kept_accuracy(cell.wrong[cell.scored], cell.scores[name][cell.scored])
