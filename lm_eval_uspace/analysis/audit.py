@@ -1,10 +1,11 @@
 """Apply a gate to stored answers, and test whether its error rate exceeds its risk.
 
 `uspace apply` uses this. The gate sees each answer as it would in production, before any grading.
-For example, it may keep a multiple-choice answer that names no option, which is then an error.
+So it may keep an answer that turns out to have failed, such as one that names none of the options.
 
-The test uses only *counted* answers: those of the classes scored, failed and undecided. A *missing*
-answer is one that a run should have but does not, as when its request broke off.
+The test uses only *counted* answers: those of the classes scored, failed and undecided. Failed and
+undecided answers count as wrong. A *missing* answer is one that a run should have but does not, as
+when its request broke off.
 """
 
 from dataclasses import dataclass, replace
@@ -28,14 +29,14 @@ from lm_eval_uspace.utils.grouping import group_by
 LEVEL = 0.95
 """The confidence level of `GateAudit.bounds`."""
 DRAW_RANGE = 2**40
-"""Random integers below this pick one answer for each question. It is large to make ties rare."""
+"""Each answer gets a random integer below this limit, which is large to make ties rare."""
 
 Decisions = dict[ScoredCell, list[Decision]]
 """The gate's decision on each row of each cell."""
 
 
 class _Candidate(NamedTuple):
-    """One answer to a question. Candidates compare by `draw` first, and the lowest is picked."""
+    """One answer to a question. The candidate with the lowest random number `draw` is tested."""
 
     draw: int
     is_kept: bool
@@ -64,8 +65,9 @@ class GateAudit:
         """
         drawn: dict[QuestionName, _Candidate] = {}
         cells = _testable_cells(decisions)
-        # A mask of each cell's counted rows, subsampled so that no task is overrepresented. If 50%
-        # of one task is labelled and 10% of another, only a fifth of the first task's rows remain.
+        # A mask of each cell's counted rows, subsampled so that a task does not weigh more just
+        # because more of it was labelled. If 50% of one task is labelled and 10% of another, only a
+        # fifth of the first task's counted rows remain.
         counted_rows = counted_in_proportion(cells)
         for cell, questions in question_names(cells).items():
             answer_keys = [(cell.model, cell.seed, item_id) for item_id in cell.ids]
@@ -104,7 +106,7 @@ def decisions_on(gate: Gate, table: AnswerTable) -> Decisions:
     """Return a gate's decision on every answer.
 
     `table` must have been read without `--confidence`. That flag negates the scores for which
-    higher means more likely right. The gate also negates them, so the two would cancel out.
+    higher means more likely right. The gate does so too, so they would be negated twice.
     """
     return {cell: _decide_cell(gate, cell, table.runs.get(cell.info.key)) for cell in table.cells}
 
@@ -125,10 +127,10 @@ def count_unchecked(decisions: Decisions) -> int:
 
 def _decide_cell(gate: Gate, cell: ScoredCell, run_facts: RunFacts | None) -> list[Decision]:
     """Decide on each row of a cell. `run_facts` is None unless the cell comes from a run folder."""
-    # A gate reads the scores in `gate.names` and the length. Their names may be in any case.
+    # A gate reads the scores in `gate.names` and the length. It ignores upper and lower case.
     read_by_gate = {name.lower() for name in (*gate.names, "length")}
     names = [name for name in cell.scores if name.lower() in read_by_gate]
-    versions = {name: formula.version for name, formula in cell.info.formulas.items()}
+    formula_versions = {name: formula.version for name, formula in cell.info.formulas.items()}
     decisions = []
     # The live status is the status that an answer has before it is graded.
     for row, status in enumerate(cell.rows[columns.LIVE_STATUS]):
@@ -138,14 +140,14 @@ def _decide_cell(gate: Gate, cell: ScoredCell, run_facts: RunFacts | None) -> li
             # its model, settings and wording match those that the gate was made for.
             scores = Scores(values)
             scores.status = status
-            scores.versions = versions
+            scores.versions = formula_versions
             scores.origin = run_facts.run.origin
             # `cell.answers` is empty if the run only ranked options, and generated no text.
             if cell.answers:
                 answer = cell.answers[row]
                 scores.item = answer.item
-                # The gate also checks whether the answer has thinking, and how it ends, such as
-                # whether its scores include the stop token.
+                # Two more of the gate's checks depend on the answer: whether it has thinking, and
+                # how it ends (for example, whether its scores include the stop token).
                 scores.origin = replace(scores.origin, thinks=answer.thinks, ending=answer.ending)
             decisions.append(gate.decide(scores))
         else:

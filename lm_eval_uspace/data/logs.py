@@ -113,7 +113,7 @@ class SampleLog:
 
     @property
     def repeats(self) -> int:
-        """How many answers were generated for each item.
+        """How many answers each item has. This is 1 for multiple choice, which draws no samples.
 
         The smallest count among the items is taken. When lm-eval runs on several processes, it
         may repeat an item to give all of them equal work, and that item then has extra responses.
@@ -126,9 +126,9 @@ class SampleLog:
 
     def verdicts_from_metrics(self, metrics: Json, filter_name: str) -> TaskVerdicts:
         """Turn the values of the task's metrics on one answer, under one filter, into verdicts."""
-        listed = [entry["metric"] for entry in self.task_config.get("metric_list") or ()]
+        metric_order = [entry["metric"] for entry in self.task_config.get("metric_list") or ()]
         higher_is_better = self.results.get("higher_is_better", {}).get(self.task, {})
-        return task_verdicts(metrics, filter_name, listed, higher_is_better)
+        return task_verdicts(metrics, filter_name, metric_order, higher_is_better)
 
     @property
     def model(self) -> str:
@@ -144,8 +144,8 @@ class SampleLog:
         """A hash of how the model was asked.
 
         A run may be made in *parts*, by several commands that each answer different items. All
-        parts must get the same hash, so `run_dir` and `shard` are set to None before hashing. So is
-        the task's `metadata`, into which lm-eval copies the model's arguments.
+        parts must get the same hash, so the model arguments `run_dir` and `shard` are ignored. The
+        task's `metadata` is ignored too, because lm-eval copies the model arguments into it.
         """
         task_config = dict(self.task_config, metadata=None)
         model_args = self.results.get("config", {}).get("model_args")
@@ -164,8 +164,8 @@ class SampleLog:
 def find_log_files(path: Path) -> list[Path]:
     """Return the samples files for a path, or an empty list if the path is not an lm-eval log.
 
-    A folder gives all samples files below it. A results file gives the samples files that the same
-    command wrote. A samples file gives itself.
+    A folder gives all samples files below it, with or without a date in their names. A results file
+    gives the samples files that the same command wrote. A dated samples file gives itself.
     """
     if path.is_dir():
         files = path.rglob("samples_*")
@@ -179,7 +179,8 @@ def find_log_files(path: Path) -> list[Path]:
             raise UspaceError(f"{path} holds only averages. Run lm_eval with --log_samples too.")
         return samples_files
 
-    # A user's table of scores may also be named samples_*.jsonl, but then has no date.
+    # A path to a single file may also be a user's score table, which could be named
+    # samples_*.jsonl. The date tells a log from such a table.
     samples_name = _SAMPLES_FILE.fullmatch(path.name)
     return [path] if samples_name and samples_name["date"] else []
 
@@ -203,7 +204,7 @@ def refuse_unsupported_log(path: Path, first: Json, formats: str) -> None:
 
 
 def read_logs(files: list[Path], notes: list[str], spool: Spool | None = None) -> list[SampleLog]:
-    """Read samples files, and return those of the latest run of each model, task and seed.
+    """Read samples files, and return the logs of the latest run of each model, task and seed.
 
     Args:
         files: The samples files.
@@ -256,10 +257,10 @@ def read_log(file: Path, *, with_responses: bool = True, spool: Spool | None = N
 
     Args:
         file: A path from `find_log_files`.
-        with_responses: Whether to fill in each item's `response`, `question` and `predictions`.
-        spool: A temporary file for each item's `texts`, which can be large. If it is None, the
-            texts are dropped. A log with `repeats` is then refused if `with_responses` is True,
-            because grading each sample needs the texts.
+        with_responses: Whether to fill in each item's `response`, `n_responses`, `question` and
+            `predictions`. If False, `n_responses` stays 1, so the log seems to have no `repeats`.
+        spool: A temporary file for each item's `texts`, or None to drop the texts. A log with
+            `repeats` is refused without a spool, because grading each sample needs the texts.
 
     Raises:
         UspaceError: If the file cannot be used. The message calls the file "it", so the caller
@@ -298,10 +299,10 @@ def read_log(file: Path, *, with_responses: bool = True, spool: Spool | None = N
                     item.texts = spool.put(LoggedTexts.from_sample(sample))
                 if with_responses:
                     _keep_response(item, sample, filter_name, config)
-    except UspaceError:
+    except UspaceError:  # It is a ValueError, so the next clause would replace its message.
         raise
     except (*READ_ERRORS, ValueError, LookupError, TypeError, AttributeError) as error:
-        where = f"line {line_number}" if line_number else "it or its results file"
+        where = f"line {line_number}" if line_number > 0 else "it or its results file"
         raise UspaceError(
             f"{where} is not as lm-eval writes it ({error!r:.100}). Copy it again."
         ) from error
@@ -335,13 +336,14 @@ def _filter_name(sample: Json, task_filters: list[str], earlier_lines: int) -> s
 
 
 def _keep_response(item: LoggedItem, sample: Json, filter_name: str, task_config: Json) -> None:
-    """Fill in an item's `response` and `question`, and its prediction under one filter."""
+    """Fill in an item's `response`, `n_responses` and `question`, and one filter's prediction."""
     delimiter = task_config.get("target_delimiter", " ")
     item.response = log_samples.response_summary(sample, delimiter)
     first_request_responses = sample["resps"][0]
     item.n_responses = len(first_request_responses)
     item.question = log_samples.question_hash(sample, task_config)
-    # `filtered_resps` has the filter's output for each request. A generated answer has only one.
+    # `filtered_resps` has the filter's output for each request. A generated answer has only one
+    # request. For multiple choice the output is not a text, which gives an empty prediction.
     filtered_responses = sample.get("filtered_resps") or ()
     first_filtered = next(iter(filtered_responses), None)
     response = first_request_responses[0]
@@ -350,11 +352,9 @@ def _keep_response(item: LoggedItem, sample: Json, filter_name: str, task_config
 
 
 def _read_results(samples_file: Path, date: str | None) -> Json:
-    """Return the results file with the same date in the same folder, or {} if there is none.
-
-    `date` is None if the samples file's name has no date. The search is then for "*_None.json",
-    which is never the name of a results file.
-    """
+    """Return the results file with the same date in the same folder, or {} if there is none."""
+    if date is None:  # The samples file's name has no date.
+        return {}
     # "[!.]" skips hidden files, such as the "._" copies that macOS leaves.
     for path in sorted(samples_file.parent.glob(f"[!.]*_{date}.json*")):
         if _RESULTS_FILE.fullmatch(path.name):

@@ -42,12 +42,13 @@ Examples are `message.reasoning_content`, `reasoning_effort` and `message.thinki
 USUAL_CLOSINGS = {
     # DeepSeek-R1, Qwen3 and OLMo-3.
     "</think>": "\n</think>\n\n",
-    # Gemma-4. Early versions of its template write this only in a turn that calls a tool.
+    # Gemma-4. Early versions of its template show the closing only in a turn that calls a tool,
+    # and we render no such turn.
     "<channel|>": "\n<channel|>",
 }
 """Maps a marker to the closing that is used if we cannot find one by rendering the template.
 
-The models Magistral, gpt-oss and Seed need no entry, since their markers have no white space.
+Magistral, gpt-oss and Seed need no entry, since they write no white space around their markers.
 """
 BlockState = Literal["open", "closed", "untouched"]
 """How a prompt ends: in a thinking block (open), after one (closed), or without one (untouched)."""
@@ -70,8 +71,8 @@ def detect_thinking(
         if thinks is None and switch in chat.template_args:
             # The user set the switch as a template argument. For `reasoning_effort`, off is "none".
             thinks = chat.template_args[switch] not in (False, None, "none")
-        is_turned_off = thinks is False  # If `thinks` is still None, the switch is turned on.
-        chat = with_switch(chat, switch, on=not is_turned_off)
+        # If `thinks` is still None, the switch is turned on, and the resulting prompt decides.
+        chat = with_switch(chat, switch, on=thinks is not False)
     if options.think_end_token is None:
         marker = _marker_in_template(chat)
     else:
@@ -108,7 +109,7 @@ def ends_in_thinking(prompt: str, marker: ThinkingMarker) -> bool:
 
 
 def missing_opener(chat: ChatFormatter, marker: ThinkingMarker) -> str:
-    """Return the opener that the model would write, or "" if its prompt writes it already."""
+    """Return the opener that the model would write, or "" if it is in the prompt or unknown."""
     if _block_state(chat, marker) == "open":
         return ""
     return OPENER_BY_MARKER.get(marker.text, "")
@@ -146,8 +147,12 @@ def _closing_in_finished_turn(chat: ChatFormatter, marker: ThinkingMarker) -> st
 
 
 def _closing_in_empty_block(chat: ChatFormatter, marker: ThinkingMarker) -> str | None:
-    """Return how the template closes the empty block that it writes when thinking is off."""
-    # If no switch was found, we try the usual name. A template ignores an unknown variable.
+    """Return the closing of the empty block that some templates write when thinking is off.
+
+    Returns None if the prompt does not end in such a block.
+    """
+    # A template without a switch may write an empty block into every prompt. Setting
+    # "enable_thinking" is then harmless, because a template ignores variables that it does not use.
     without_thinking = with_switch(chat, thinking_switch(chat) or "enable_thinking", on=False)
     # For "<think>\n\n</think>\n\n", both `inside` and `after` are "\n\n".
     ends_in_marker = rf"(?P<inside>\s*){re.escape(marker.text)}(?P<after>\s*)\Z"
@@ -191,10 +196,11 @@ def _is_switch(chat: ChatFormatter, variable: str) -> bool:
         return prompt_on != prompt_off
     # Most templates copy any `reasoning_effort` into the prompt, so a changed prompt does not show
     # that the model was trained on the value "none". We rely on "none" only if it is the template's
-    # default value, and the template writes that word into the prompt.
+    # default value.
     other_args = {name: value for name, value in chat.template_args.items() if name != variable}
     default_prompt = replace(chat, template_args=other_args).render(PLACEHOLDER_TEXT)
     is_off_by_default = default_prompt == prompt_off
+    # A template that ignores the variable also passes that test, since all its prompts are equal.
     writes_none_when_off = prompt_off.count("none") > prompt_on.count("none")
     return is_off_by_default and writes_none_when_off
 
@@ -212,7 +218,8 @@ def _parse_marker(chat: ChatFormatter, text_or_id: str | int) -> ThinkingMarker:
 
 
 def _marker_in_template(chat: ChatFormatter) -> ThinkingMarker | None:
-    """Search the template and a sample prompt for known markers and openers. Return the marker."""
+    """Return the known marker that the template uses, or None if it uses none."""
+    # A sample prompt is searched too, because Magistral's prompts are built without a template.
     text = chat.template + chat.render(PLACEHOLDER_TEXT)
     markers = [
         marker for marker, opener in OPENER_BY_MARKER.items() if marker in text or opener in text

@@ -33,7 +33,7 @@ class TokenReuse(ReusePolicy):
         self.recorder = recorder
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Return whether the trace has this prompt's tokens, and all signals that are wanted."""
+        """Return whether a trace that this run already holds can serve as the request's answer."""
         # The option `reread=True` asks for every token's coordinates, even at the cost of a replay.
         if self.recorder.spec.options.reread and lacks_coordinates(trace):
             return False
@@ -54,7 +54,7 @@ class TokenReuse(ReusePolicy):
         return None
 
     def give_tokens(self, job: Job, request: AnswerRequest, cell: Cell) -> bool:
-        """Give the job what `cell` holds for the request. Return whether it holds anything."""
+        """Give the job the cell's trace or stash for the request. Return whether one was usable."""
         assert request.cell  # The cell in which the new answer will be stored.
         reread = self.recorder.spec.options.reread
         return _reuse_tokens(job, request.item, cell, request.cell.run, reread=reread)
@@ -63,9 +63,10 @@ class TokenReuse(ReusePolicy):
 def _rank_cells(cells: Sequence[Cell], run: RunFolder, item: Item) -> list[Cell]:
     """Sort cells by how much `run` can reuse from them for this item, best first.
 
-    The run's own cells come first. Next come cells with the same budgets, whose answers need no
-    cutting or continuing. The rest are sorted by how many of their tokens can be used. Ties go to
-    a cell with the same block, and then to one with the same basis.
+    The run's own cells come first. They may hold a stash from an interrupted command, or a trace
+    that needs a replay. Next come cells with the same budgets, whose answers need no cutting or
+    continuing. The rest are sorted by how many tokens their budgets let this run use. Ties go to a
+    cell with the same block, and then to one with the same basis.
 
     The ranking looks only at settings, and never at whether a stored answer is finished. In half
     precision, two runs can generate different answers from the same seed. Preferring the finished
@@ -104,17 +105,19 @@ def _reuse_tokens(job: Job, item: Item, cell: Cell, run: RunFolder, *, reread: b
         reread: Whether to require coordinates for every token, and not only for the read-out.
 
     Returns:
-        Whether the cell holds anything for the job.
+        Whether the cell has a trace or a stash that the job can start from.
     """
     trace = cell.find(item.id)
     if trace and trace.item.kind == item.kind and trace.prompt_ids.tolist() == job.prompt_ids:
         _push_tokens(job, trace.token_ids.tolist(), trace)
+        # If the blocks differ, the job needs a replay anyway, which recomputes all signals.
         if cell.run.block == run.block:
             _copy_signals(job, trace, basis=run.basis, trace_basis=cell.run.basis, reread=reread)
         return True
 
     # A stash does not record which tokens were forced, so it is useless if its run forced other
-    # tokens than this run. `forced_closing` is the pair (`think_budget`, the text forced there).
+    # tokens than this run. If its run forced none, `_push_tokens` stops where this run would force
+    # one. `forced_closing` is the pair (`think_budget`, the text forced there).
     stored = cell.run.settings
     may_hold_forced_tokens = stored.think_budget is not None
     if may_hold_forced_tokens and stored.forced_closing != run.settings.forced_closing:
@@ -146,8 +149,8 @@ def _push_tokens(job: Job, tokens: list[int], trace: Trace | None) -> None:
     if len(job.tokens) != len(tokens):
         return
 
-    # The job took all the tokens. Two ways of ending do not show in the tokens themselves.
-    if trace and trace.finish == "non_finite":
+    # The job took all the tokens. `job.push` detects most endings, but not the following two.
+    if trace and trace.finish == "non_finite":  # The logits became NaN or infinite.
         job.finish = "non_finite"
     elif not tokens:  # The generation ended before its first token.
         job.finish = "stop"
@@ -166,14 +169,14 @@ def _copy_signals(
     n_tokens = len(job.tokens)
     # The four signals of each token, in the order in which `set_signals` takes them.
     columns = (trace.logprob, trace.entropy, trace.mean_logprob, trace.top_logprob)
-    signals = np.stack(columns, axis=1)[:n_tokens]  # [tokens, 4]
-    coordinates = trace.coordinates[:n_tokens].copy()  # [tokens, 4]
+    signals = np.stack(columns, axis=1)[:n_tokens]  # [tokens, 4 signals]
+    coordinates = trace.coordinates[:n_tokens].copy()  # [tokens, 4 directions of the basis]
     # `readout` is the index of the read-out token, or None if the job has not reached it. The trace
     # stores only that token's hidden state, which is of no use if the job reads out elsewhere.
     state = trace.state if job.readout == trace.readout else None
 
     if basis is None:
-        # This run needs no coordinates. Zeros are a placeholder, since NaN could cause a replay.
+        # This run stores no coordinates. The placeholder is 0, as `_needs_replay` looks for NaN.
         coordinates[:] = 0
     elif trace_basis is None or not np.array_equal(basis, trace_basis):
         # The stored coordinates do not belong to this run's basis. Only the read-out's can be
@@ -195,7 +198,7 @@ def _needs_replay(
     job: Job, signals: Floats32, coordinates: Floats32, state: Floats32 | None, *, reread: bool
 ) -> bool:
     """Return whether the stored numbers lack something that a replay of the job would supply."""
-    if job.finish == "non_finite":  # The logits became NaN or infinite. A replay cannot fix that.
+    if job.finish == "non_finite":  # A replay cannot fix logits that are NaN or infinite.
         return False
     if not np.isfinite(signals).all():
         return True

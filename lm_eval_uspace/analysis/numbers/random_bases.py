@@ -36,7 +36,7 @@ def random_bases(width: int) -> Floats:
     normal = np.random.default_rng(0).normal(size=(BASES, width, n_directions))
     q, r = np.linalg.qr(normal)  # q is [BASES, width, 4], and r is [BASES, 4, 4].
     # QR does not choose the signs of q's columns at random, and A-cone depends on those signs.
-    # Multiplying each column by the sign of its diagonal entry in r makes the bases uniform.
+    # Multiplying each column by the sign of its diagonal entry in r makes all bases equally likely.
     signs = np.sign(np.diagonal(r, axis1=1, axis2=2))  # [BASES, 4]
     bases = q * signs[:, None, :]  # [BASES, width, 4]
     return np.ascontiguousarray(bases.transpose(1, 0, 2))
@@ -47,7 +47,7 @@ def random_metrics(cell: ScoredCell) -> Floats:
 
     The cell must have stored read-out states.
     """
-    rows = cell.measured_rows  # A mask of the answers on which the real basis is measured too.
+    rows = cell.measured_rows  # A mask that selects the same answers as for the real basis.
     states = np.asarray(cell.states)[rows]  # [answers, width]
     bases = random_bases(states.shape[1])
     split_points = range(_BATCH_SIZE, len(states), _BATCH_SIZE)

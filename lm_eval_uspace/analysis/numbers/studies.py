@@ -4,9 +4,10 @@ There are two studies. The *layer study* reads A-cone and U-Lens at other blocks
 study* inserts filler tokens into each answer and scores it again, to see which scores react to
 length alone. Both store values under names such as `a_cone@12`. In the layer study, the number is
 the block. In the padding study, it is the amount of filler, as a multiple of the median length.
+A *plain* answer is one without padding.
 
 The *kinds of doubt* are the four directions of the basis. A kind's *share* is the fraction of a
-token's total doubt that lies along that direction. A *plain* answer is one without padding.
+token's total doubt that lies along that direction.
 """
 
 from collections import defaultdict
@@ -31,6 +32,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 LENS_SCORES = ("a_cone", "ulens")
 # The intervals of the doubt shares need at least this many right answers, and as many wrong ones.
+# The number is a choice.
 _FEWEST_OF_EACH = 10
 
 PaddingEffects = dict[tuple[int, str], Interval]
@@ -48,7 +50,7 @@ class BlockSweep:
     n: int
     """The number of scored answers that were read at every block."""
     left_out: int
-    """The number of answers that are left out, since their study used other blocks or bases."""
+    """The number of scored answers that are left out, because they have other blocks or bases."""
 
     @property
     def blocks(self) -> list[int]:
@@ -73,8 +75,9 @@ class _Studied(NamedTuple):
 
     cell: ScoredCell
     settings: Json
+    """The study's settings, such as its "blocks", or the "median" length of the plain answers."""
     values: dict[str, Floats]
-    """For each name, an array with a value for each of the cell's rows. NaN if not studied."""
+    """By score name, a value for each of the cell's rows. It is NaN if the row was not studied."""
 
 
 def layer_study(scope: Scope) -> BlockSweep | None:
@@ -83,8 +86,8 @@ def layer_study(scope: Scope) -> BlockSweep | None:
     Only answers that were read at the same blocks, with the same kind of basis, can be averaged.
     If there are several such groups of answers, only the largest is used.
     """
-    by_settings_hash = group_by(_stored(scope, "layers"), lambda each: digest(each.settings))
-    groups = list(by_settings_hash.values())
+    layer_studies = _stored_studies(scope, "layers")
+    groups = list(group_by(layer_studies, lambda studied: digest(studied.settings)).values())
     cells_by_group = [[_with_block_scores(studied) for studied in group] for group in groups]
     sizes = [sum(len(cell.rows) for cell in cells) for cells in cells_by_group]
     if not any(sizes):
@@ -104,9 +107,9 @@ def layer_study(scope: Scope) -> BlockSweep | None:
 
 
 def padding_study(scope: Scope) -> PaddingEffects:
-    """Measure how well each score tells padded answers from unpadded ones, over all seeds."""
+    """Measure how well each score tells padded answers from plain ones, over all seeds."""
     by_multiple: dict[int, list[_Studied]] = defaultdict(list)
-    for cell, settings, values in _stored(scope, "padding"):
+    for cell, settings, values in _stored_studies(scope, "padding"):
         studied_names = _studied_names(cell, settings)
         for multiple in settings["multiples"]:
             padded = {}  # This multiple's values, under the names that the cell's scores have.
@@ -173,8 +176,8 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     # The means ignore NaN, so each of these copies averages only the right or the wrong answers.
     values = {"right": np.where(wrong, np.nan, shares), "wrong": np.where(wrong, shares, np.nan)}
     questions = number_questions(np.concatenate([_question_keys(cell) for cell in cells]))
-    # Both copies are resampled in one call, and then split again. Each row of the result is a
-    # series: the mean, followed by the mean in each resample.
+    # Both copies must get the same resamples, because their means are subtracted below. Each row of
+    # the result is a series: the mean, followed by the mean in each resample.
     both_copies = np.vstack([values["right"], values["wrong"]])
     both_means = mean_series(both_copies, scope.resamples, scope.seed, questions)
     right_means, wrong_means = np.split(both_means, 2)
@@ -197,12 +200,12 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     return DoubtShares(by_tenth_of_thinking, gaps)
 
 
-def _stored(scope: Scope, study: str) -> Iterator[_Studied]:
+def _stored_studies(scope: Scope, study: str) -> Iterator[_Studied]:
     """Yield what a study has stored for each cell.
 
     If a cell was merged from several run folders, the study may have had different settings in
     each. We yield one result for each set of settings. If an answer was studied under several sets,
-    only the first result includes its values.
+    only the first result includes its values, so that the answer is not counted twice.
     """
     # Only cells from run folders can have a study. `run_facts.parts` lists the stored cells, one
     # in each run folder, that were merged into `cell`.
@@ -229,6 +232,7 @@ def _stored(scope: Scope, study: str) -> Iterator[_Studied]:
 
 def _with_block_scores(studied: _Studied) -> ScoredCell:
     """Make the study's values the cell's scores, and keep the scored rows that have all of them."""
+    # `with_scores` drops all other scores, but a cell reads its lengths from the score "length".
     cell = studied.cell.with_scores({"length": studied.cell.length, **studied.values})
     return cell.with_rows(cell.rows[cell.scored_rows_with(*studied.values)])
 
@@ -264,8 +268,8 @@ def _padding_aurocs(scope: Scope, studied: list[_Studied]) -> dict[str, Interval
         if not counts[row]:
             continue
         effect = percentile_interval(aurocs[row], LEVEL, counts[row])
-        # With few answers, all resamples can agree by chance, so we remove an interval of zero
-        # width. But if padding never changes the score, its AUROC really is exactly 0.5.
+        # With few answers, all resamples can agree by chance, so an interval of zero width is
+        # removed. It is kept if padding never changes the score, as the AUROC is then exactly 0.5.
         is_unchanged = (plain[row] == padded[row])[has_both[row]].all()
         effects[name] = effect if is_unchanged else without_zero_width_on_few_items(effect)
     return effects

@@ -122,15 +122,16 @@ def _terms(n_wrong: Ints, n_lower: Ints, n_lower_or_equal: Ints, precision: Floa
     Each wrong answer adds:
 
     1. To the AUROC sum: 2 for each answer in a lower group and 1 for each answer in its own group,
-       which is `n_lower + n_lower_or_equal`.
+       which is `n_lower + n_lower_or_equal`. `metrics_from_sums` subtracts the points for pairs of
+       two wrong answers, and halves the rest.
     2. To the AUPRC sum: its group's `precision`.
     3. To the AURC and PRR sum: the mean of H[rank - 1] over the ranks in its group. The lowest
-       score has rank 1.
+       score has rank 1. Harmonic numbers arise because a wrong answer adds 1/t to the error rate of
+       the t lowest-scoring answers, for t = rank, ..., n. That makes H[n] - H[rank - 1] in all.
     """
     n_answers = int(n_lower_or_equal[-1])
-    bits = n_answers.bit_length()
-    # The cached tables have 2**bits entries, which is enough for the index `n_answers`.
-    cumulative = harmonic_tables(bits).cumulative  # Entry t is H[0] + ... + H[t - 1].
+    tables = harmonic_tables(bits=n_answers.bit_length())  # 2**bits entries, more than `n_answers`.
+    cumulative = tables.cumulative  # Entry t is H[0] + ... + H[t - 1].
     harmonic_sums = cumulative[n_lower_or_equal] - cumulative[n_lower]
     group_sizes = n_lower_or_equal - n_lower  # 0 for a group that has lost its only answer.
     mean_harmonic = harmonic_sums / np.maximum(group_sizes, 1)
@@ -145,7 +146,8 @@ def balanced_lead_without_each(wrong: Bools, length: Floats, scores: Floats) -> 
     minus the number in which it scores lower. Removing an item removes the lead of its own pairs.
 
     There are three *kinds* of pair: the wrong answer is longer, shorter, or equally long. The
-    *balanced* lead is the mean lead per pair, with equal weight for the first two kinds.
+    *balanced* lead is a weighted mean of the three kinds' leads per pair. The weight of the equally
+    long pairs is their share of all pairs, and the other two kinds each get half of the rest.
 
     Args:
         wrong: [n] Whether each answer is wrong.
@@ -193,7 +195,7 @@ def _item_leads_by_listing(wrong: Bools, length: Floats, scores: Floats) -> Floa
     leads = np.zeros((3, *scores.shape))
     for kind, sign in ((LONGER, 1), (SHORTER, -1), (EQUAL, 0)):
         kind_outcomes = outcomes * (length_signs == sign)
-        # An item is in fewer than `_MOST_BY_LISTING` pairs, so its sum fits in int16.
+        # `outcomes` is int8. An item is in fewer than `_MOST_BY_LISTING` pairs, so int16 is enough.
         leads[kind][:, wrong] = kind_outcomes.sum(axis=2, dtype=np.int16)
         leads[kind][:, ~wrong] = kind_outcomes.sum(axis=1, dtype=np.int16)
     return leads

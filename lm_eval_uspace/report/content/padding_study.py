@@ -2,7 +2,7 @@
 
 The study's result is a dictionary of the type `PaddingEffects`. Its key is the number of filler
 tokens and a score's name. Its value is the AUROC with which that score separates padded answers
-from unpadded ones, with a confidence interval.
+from unpadded ones, with a confidence interval. An *amount* is a number of filler tokens.
 """
 
 import math
@@ -45,7 +45,7 @@ _SUMMARY_SCORES = (*LENS_SCORES, "mean_nll", "msp")
 
 
 def _amounts(effects: PaddingEffects) -> list[int]:
-    """Return each distinct number of filler tokens, in the order of `effects`."""
+    """Return the distinct amounts in the order of `effects`, which has the least padding first."""
     return list(dict.fromkeys(tokens for tokens, _ in effects))
 
 
@@ -68,7 +68,7 @@ def _tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
     for name in names:
         aurocs = [entries.get((tokens, name), TableEntry("")) for tokens in amounts]
         rows.append([score_title(name), *aurocs])
-    # `n` is the number of answers that have the score, and every answer has the score `length`.
+    # An AUROC's `n` counts the answers that have that score. All answers have the score `length`.
     rows.append(["Answers"] + [f"{effects[tokens, 'length'].n:,}" for tokens in amounts])
     header = ["Score"] + [f"{tokens:,} tokens" for tokens in amounts]
     caption = (
@@ -101,24 +101,20 @@ def _sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
     largest = max(_amounts(effects))
     directions = _directions(effects)
     names_by_direction = group_by(directions, lambda name: directions[name])
-    listed = {direction: join_titles(names) for direction, names in names_by_direction.items()}
+    titles = {direction: join_titles(names) for direction, names in names_by_direction.items()}
     opening = f"With {largest:,} tokens of padding"
-    if set(listed) == {_TOO_FEW}:
+    if set(titles) == {_TOO_FEW}:
         yield f"{opening}, there are too few answers to tell whether any score changes."
     else:
-        yield f"{opening}, these scores rise: {listed.get(_RISES, 'none')}."
-        yield f"These fall: {listed.get(_FALLS, 'none')}."
-        yield f"These stay, with no clear change: {listed.get(_STAYS, 'none')}."
-        if _TOO_FEW in listed:
-            yield f"There are too few answers to tell for {listed[_TOO_FEW]}."
+        yield f"{opening}, these scores rise: {titles.get(_RISES, 'none')}."
+        yield f"These fall: {titles.get(_FALLS, 'none')}."
+        yield f"These stay, with no clear change: {titles.get(_STAYS, 'none')}."
+        if _TOO_FEW in titles:
+            yield f"There are too few answers to tell for {titles[_TOO_FEW]}."
     studied = {name for _, name in effects}
-    # `info.formulas` is keyed by the names of user-defined scores. The study lacks such a score if
-    # the user added the score, or changed its code, after running the study.
-    left_out = [
-        name
-        for name in scope.scores
-        if name not in studied and any(name in cell.info.formulas for cell in scope.cells)
-    ]
+    user_defined = {name for cell in scope.cells for name in cell.info.formulas}
+    # The study lacks a user-defined score that was added, or whose code changed, after it was run.
+    left_out = [name for name in scope.scores if name in user_defined and name not in studied]
     if left_out:
         yield (
             f"The study lacks the current version of {join_titles(left_out)}. Run `uspace study "
@@ -170,5 +166,5 @@ PADDING_STUDY = per_task_topic(
     plots=_plots,
     tables=_tables,
     results={"padding": PerTaskCsv("tokens,score,value,low,high", _csv_rows)},
-    most_in_terminal=math.inf,  # Print the section in the terminal for any number of scopes.
+    most_in_terminal=math.inf,  # The terminal shows this section however many scopes there are.
 )

@@ -56,7 +56,8 @@ class Similarity:
     def __call__(self, texts: Sequence[str]) -> tuple[NDArray[np.float64], int]:
         """Return the symmetric matrix of all similarities, and how many inputs were cut short.
 
-        Equal texts have similarity 1. The model rates each pair of different texts only once.
+        Equal texts have similarity 1. Each pair of different texts is rated once, with the earlier
+        text first, although a cross-encoder may rate the other order differently.
         """
         distinct = list(dict.fromkeys(texts))
         rows, columns = np.triu_indices(len(distinct), k=1)  # The pairs above the diagonal.
@@ -90,8 +91,8 @@ class Similarity:
         """
         if len(first) == 0:
             return np.zeros(0), 0
-        # `read(inputs, extract)` runs the model in batches, and concatenates the results of
-        # `extract(output, attention_mask)`. It also returns, for each input, whether it was cut.
+        # `self.model.read(inputs, extract)` runs the model in batches, and concatenates the results
+        # of `extract(output, attention_mask)`. It also returns, for each input, whether it was cut.
         if self.is_cross_encoder:
             pairs = [(texts[i], texts[j]) for i, j in zip(first, second, strict=True)]
             logits, was_cut = self.model.read(pairs, _only_logit)
@@ -103,6 +104,7 @@ class Similarity:
             unit_vectors = torch.nn.functional.normalize(vectors, dim=-1)
             cosines = unit_vectors @ unit_vectors.T
             similarities = cosines[first, second]
+        # A cosine can be negative, or exceed 1 by a rounding error.
         return similarities.clamp(0, 1).numpy(), sum(was_cut)
 
     def _pool(self, output: ModelOutput, mask: Tensor) -> Tensor:

@@ -32,8 +32,8 @@ class ReplayedFiles(ReplayedSource):
     def __init__(self, backend: FileSource, recorder: Recorder) -> None:
         super().__init__(backend, recorder)
         self.saved = backend.saved
-        self.answers = backend.answers  # By item id, a small reference to each saved answer.
-        backend.prepare_answer = self._make_replayable
+        self.answers = backend.answers  # Maps an item's id to a reference to its saved answer.
+        backend.prepare_answer = self._make_replayable  # The backend calls it on each answer read.
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         """Return the answers' setup. Unspecified settings get the model's defaults."""
@@ -54,7 +54,7 @@ class ReplayedFiles(ReplayedSource):
         return self.backend.reuse_policy
 
     def _make_replayable(self, setup: Setup, answer: ItemCompletion) -> ItemCompletion:
-        """Prepare a saved answer for the replay. `FileSource` calls this on every answer."""
+        """Prepare a saved answer for the replay."""
         # A raw prompt was sent to a server's /v1/completions, which applies no chat template.
         if self.answers[answer.item.id].has_raw_prompt:
             answer = with_raw_prompt(answer, self.recorder.spec)
@@ -71,6 +71,7 @@ def shared_recorder(
         model_args: The user's `--model_args`, which override the arguments in the files.
         recorders: The recorders made so far, by a hash of their arguments. A new one is added.
     """
+    # None stands for an argument that the files do not state.
     file_args = {name: value for name, value in saved.model_args.items() if value is not None}
     if model_args.get("pretrained", saved.model) != saved.model:
         # The user named a different model, so the revision in the files does not apply.
@@ -109,8 +110,8 @@ def replay_setup(
     first = saved.read(saved.answers[0])
     templated = bool(saved.results.get("chat_template") or first.messages)
     system = system or saved.results.get("system_instruction")
-    # `marker` is None if the model does not think on this task. `begun=False` says that the prompt
-    # does not end with the first words of the answer, such as "The answer is".
+    # `marker` is None if the model does not think on this task. With `begun=False`, we assume that
+    # the prompt does not end with the first words of the answer, such as "The answer is".
     marker = builtin_task_marker(
         spec, first.item.prompt, templated=templated, system=system, begun=False
     )
@@ -121,8 +122,8 @@ def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
     """Return an answer of /v1/completions with the token ids of its prompt.
 
     That endpoint applies no chat template, so the saved prompt is exactly what the model read.
-    Clearing `messages` makes the replay build a prompt from the item instead. The replay raises an
-    error if the prompt that it builds has other token ids than the saved prompt.
+    `messages` is cleared, or the replay would wrap this finished prompt in a chat template. The
+    replay then builds its own prompt from the item, and checks it against these token ids.
     """
     assert answer.messages  # A raw prompt is stored as the content of a message.
     prompt = answer.messages[-1]["content"]
