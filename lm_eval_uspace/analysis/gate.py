@@ -50,7 +50,8 @@ _NO_REQUEST = (
     "A completion does not include its prompt or settings, so the gate cannot check them. "
     "Pass the body that you sent too, as in gate.defers(completion, request=body)."
 )
-# These are "truncated", "no_answer" and the like, and `MISSING` for a request that broke off.
+# An answer is unfinished if it has a status such as "truncated" or "no_answer", or if its request
+# broke off (`MISSING`).
 _UNFINISHED_STATUSES = (*(status for status in STATUSES if status != "scored"), MISSING)
 # An `ungraded` answer is complete, but has no verdict.
 _FINISHED_STATUSES = ("scored", "ungraded")
@@ -79,8 +80,12 @@ class Gate:
               negates these scores;
             - `threshold`: the highest chance at which an answer is kept, or None if calibration
               found no threshold that meets the risk;
-            - `budgets`: the lengths at which the labelled answers were truncated;
-            - `longest`: the greatest length that the gate accepts, or None if there is no limit.
+            - `budgets`: the length limits under which the labelled answers were generated. There
+              can be several, since each kind of question has its own;
+            - `longest`: the greatest length that the gate accepts. It is the largest budget, or the
+              length of the longest finished labelled answer if that is greater. It is None, for no
+              limit, if no budget is known;
+            - `level`: the confidence level of the promise, such as 0.9.
     """
 
     def __init__(self, fields: Json) -> None:
@@ -107,8 +112,9 @@ class Gate:
     @property
     def grading_rules(self) -> list[str]:
         """The rules and task metrics that graded the answers which the gate was made from."""
-        # The file lists the rules in one phrase, such as "careful and paper". A rule that people's
-        # labels overruled has a prefix, as in "labels, and else careful", which is removed here.
+        # `conditions.labels` is a phrase that says how the answers were graded, such as "careful
+        # and paper". The phrase "labels, and else careful" means that people's labels were used
+        # where they exist, and the rule `careful` elsewhere. We return only the rule's name.
         text = self.conditions.labels.replace(f"{LABELS}, and else ", "")
         return re.split(", | and ", text)
 
@@ -189,8 +195,8 @@ class Gate:
                 "This gate was made from a table, a built-in task or answers without their "
                 "prompts, so it knows no wording. Ask just as the labelled questions were asked."
             )
-        # `conditions.requests` is empty unless the gate was made from chat logs or conversations.
-        # Braces in such a gate's wording may be plain text, which needs no value in `columns`.
+        # Only a gate that was made from chat logs or conversations has `conditions.requests`. Its
+        # wording may contain literal braces, so `is_imported` allows a `{field}` to have no value.
         return worded_prompt(
             self.conditions.wordings,
             question,
@@ -229,7 +235,7 @@ class Gate:
         )
 
     def save(self, path: Path) -> None:
-        """Write the gate's file, with a checksum of the fields that affect its decisions."""
+        """Write the gate's file, with a checksum that lets `load_gate` detect later edits."""
         fields = {**self.fields, "format": FORMAT}
         write_json(path, {**fields, "sha256": _checksum(fields)})
 
@@ -258,10 +264,10 @@ class Gate:
             self._log.warning(_NO_REQUEST)
         # The completion must be split into thinking and answer just as the labelled ones were.
         reader, stop_strings = self.conditions.reading()
-        # Log-probabilities that are all 0 mean that the model was certain, or that the server sent
-        # dummy values. The labelled answers had real values, so we assume that the zeros are real.
-        # But if the request asked for alternative tokens (`top_logprobs`) or is unknown, zeros that
-        # come without alternatives are treated as dummy values.
+        # If all log-probabilities are 0, either the model was certain or the server sent dummies.
+        # We assume the former, since the labelled answers had real values. The exception is a
+        # request that asked for alternative tokens (`top_logprobs`), or may have because we do not
+        # know it. Real values would then list alternatives, so zeros without any count as dummies.
         trusts_zeros = isinstance(request, Mapping) and not request.get("top_logprobs")
         decisions = []
         for trace in live_traces(completion, reader, stop_strings, trusts_zeros=trusts_zeros):
@@ -314,11 +320,11 @@ class Gate:
             # This runs even if there is a reason already, so that a malformed request raises.
             request_reason = self.conditions.why_not_request(request)
             reason = reason or request_reason
-        # Some servers omit the stop token's log-probability, which changes the scores. `ending`
-        # records whether this answer has it, and must agree with the labelled answers.
+        # Some servers omit the stop token's log-probability, which changes the scores. The new
+        # answer must have that log-probability if and only if the labelled answers have it.
         if origin and not reason:
             reason = self.conditions.why_not_ending(origin.ending)
-        gate_unit = self.fields.get("length_unit")
+        gate_unit = self.fields.get("length_unit")  # Such as "tokens". Empty or None if unknown.
         both_units_known = bool(gate_unit) and isinstance(unit, str) and unit != ""
         if not reason and both_units_known and unit != gate_unit:
             reason = f"its length is in {unit}, and that of the labelled answers in {gate_unit}"
@@ -350,7 +356,7 @@ class Gate:
             if reason:
                 self._log.warning(f"An answer is deferred, as {reason}.")
                 return reason
-        # An absent score is only logged here. It is NaN in `numbers`, so the next check defers.
+        # This only warns. An absent score is NaN in `numbers`, so `unusable` below includes it.
         if absent := [name for name in numbers if name.lower() not in columns]:
             self._log.warning(f"The gate defers an answer that lacks {', '.join(absent)}.")
         length = numbers["length"]
@@ -408,7 +414,7 @@ def _length_unit(origin: AnswerOrigin) -> str:
 
 
 def _checksum(fields: Json) -> str:
-    """Return a hash of the fields that affect the gate's decisions or state its promise."""
+    """Return a hash of the fields that define the gate and its promise, to detect later edits."""
     names = ["scores", "confidence", "fit", "threshold", "longest", "risk", "level", "holds_for"]
     # Format 1 had no `budgets`, and only a gate with user-defined scores has `formulas`.
     names += [name for name in ("budgets", "formulas") if name in fields]

@@ -7,8 +7,11 @@ the choice. A record has these fields:
 - `id`: the item's id.
 - `logprobs`: the option's log-likelihood, for each request.
 - `greedy`: whether greedy decoding would have generated the option, for each request.
-- `options`, `texts` and `question`: the number of options, their texts, and a hash of the question.
-  These three come from `BuiltinTaskRecording.describe_options`.
+- `options`: the number of options.
+- `texts`: the options' texts.
+- `question`: a hash of the question.
+
+The last three come from `BuiltinTaskRecording.describe_options`.
 """
 
 import logging
@@ -72,8 +75,8 @@ def rank_options(
             artifacts[item_id].write(record)
             records[item_id] = record
 
-    # The task later grades these responses, and stores the verdicts in `cell`. `samples` has an
-    # entry for each time that the items were answered, which here is once.
+    # The task later grades these responses, and stores the verdicts in `cell`. `task.samples` is a
+    # list because a generative task can answer each item several times. Options are ranked once.
     responses = {item_id: records[item_id]["logprobs"] for item_id in task.requests}
     task.samples = [RecordedSample(cell, responses)]
     results: list[tuple[float, bool]] = []
@@ -113,7 +116,8 @@ def _find_record(artifact: Artifact, cell: Cell) -> Json | None:
         return record
     folder_of_tasks = cell.path.parents[1]  # A cell's path ends in TASK/seed-N.
     for path in folder_of_tasks.glob(f"*/seed-*/{CHOICES_ARTIFACT_KIND}/{artifact.path.name}"):
-        record = Artifact(path, artifact.key).read()  # None unless the requests' hash matches.
+        # `artifact.key` is the hash of the requests. `read` returns None if the file has another.
+        record = Artifact(path, artifact.key).read()
         if record:
             artifact.write(record)
             return record

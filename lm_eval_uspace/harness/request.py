@@ -43,8 +43,9 @@ def refuse_foreign_model(*_args: object) -> None:
     )
 
 
-# Make this function the `record_traces` method of lm-eval's base class, so that other models raise
-# a clear error. `_args` then receives `self` and the requests. Our model classes override it.
+# The check of `recording_models` misses another model if one of ours exists in the same process.
+# For that case, this function also becomes the `record_traces` method of lm-eval's base class.
+# `_args` then receives `self` and the requests. Our model classes override the method.
 setattr(LM, REQUEST_TYPE, refuse_foreign_model)
 
 
@@ -75,7 +76,8 @@ class HarnessAnswer(str):
     table: AnswerTable | None = None
     """The table of all answers to the task, or None if this answer does not hold it.
 
-    Every filter needs the same table, so the table is built once and cached on the first answer.
+    Our tasks compute their results in lm-eval filters, such as one for each score. All filters need
+    this table, so it is built once and cached on the task's first answer.
     """
 
     @classmethod

@@ -39,7 +39,7 @@ def builtin_task_setup(
     sampling = _task_sampling(task_settings, spec.checkpoint_generation_config)
     budget = task_settings["max_gen_toks"]
     think_budget = task_settings.get("think_budget", spec.options.think_budget)
-    # With `format="task"`, the formatter takes the prompts to be formatted already.
+    # `think_budget_fields` needs a formatter. The format "task" is for prompts that are finished.
     task_formatter = ChatFormatter(spec.tokenizer, format="task")
     # Budgets and stop strings are keyed by the item's kind, which is "short" in any built-in task.
     generation = GenerationSettings(
@@ -68,7 +68,10 @@ def builtin_task_setup(
 
 
 def _task_sampling(task_settings: Json, checkpoint_settings: Json) -> Sampling:
-    """Return the task's sampling settings, with the checkpoint's top-p and top-k as defaults."""
+    """Return the task's sampling settings, with the checkpoint's top-p and top-k as defaults.
+
+    The checkpoint's temperature is not a default, since `hf` always overrides it.
+    """
     if not task_settings["do_sample"]:
         return Sampling(temperature=0.0, top_p=1.0, top_k=0)
     merged = checkpoint_settings | task_settings
@@ -118,6 +121,8 @@ def builtin_task_marker(
     options = spec.options
     switch = thinking_switch(chat)
     if switch:
+        # `detect_thinking` turns the switch on by default, which `hf` does not do. So find out how
+        # the switch stands in `chat`, by testing whether turning it on changes a prompt.
         dummy_question = "?"
         switched_on_chat = with_switch(chat, switch, on=True)
         is_already_on = chat.render(dummy_question) == switched_on_chat.render(dummy_question)
@@ -147,7 +152,7 @@ def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
         thinks = "think_end_token" in spec.builtin_task_args
     if not thinks:
         return None
-    # Although the template is not applied, it shows which marker the model was trained with.
+    # If the model has a template, it shows the model's marker, even though it is not applied here.
     prompt_format = "template" if spec.tokenizer.chat_template else "plain"
     chat = ChatFormatter(spec.tokenizer, prompt_format)
     _, marker = detect_thinking(chat, replace(spec.options, thinking=True))

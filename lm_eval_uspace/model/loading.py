@@ -2,8 +2,8 @@
 
 Loading goes through lm-eval's `HFLM`, the class behind `--model hf`, so that model arguments mean
 what they do there. The loaded `HFLM` has two uses. Its `model` attribute is the transformers model
-that our engine runs. The `HFLM` itself handles those requests of built-in tasks that do not produce
-a stored trace.
+that our engine runs. The `HFLM` itself answers the requests of built-in tasks for which we store no
+trace, such as log-likelihood requests.
 """
 
 import inspect
@@ -29,7 +29,7 @@ from lm_eval_uspace.utils.files import Json
 require_lm_eval_names(LM_EVAL_NAMES_FOR_LOADING)
 
 _HFLM_ARGS = tuple(name for name in inspect.signature(HFLM).parameters if name != "kwargs")
-# HFLM passes these on to transformers.
+# HFLM accepts these arguments through its `**kwargs`, and passes them on to transformers.
 _TRANSFORMERS_ARGS = (
     "attn_implementation", "experts_implementation", "device_map", "cache_dir", "token",
     "local_files_only", "low_cpu_mem_usage", "use_kernels",
@@ -61,6 +61,7 @@ INCOMPLETE_REMEDY = (
     "Download or save the model and any adapter again, and check that its config.json and "
     "--model_args describe these weights."
 )
+"""The advice for a checkpoint that lacks some of the model's weights."""
 
 
 class PinnedHFLM(HFLM):
@@ -73,7 +74,8 @@ class PinnedHFLM(HFLM):
     def __init__(self, spec: ModelSpec, **args: Any) -> None:
         self.spec = spec
         if not spec.in_memory and spec.config.model_type == "mistral3":
-            # HFLM would choose AutoModelForCausalLM, which cannot load this type of model.
+            # Mistral 3 is a causal model, but transformers builds it only with its image-and-text
+            # class, `spec.model_class`. HFLM would choose AutoModelForCausalLM, and fail.
             self.AUTO_MODEL_CLASS = spec.model_class
             args["backend"] = "causal"
         super().__init__(spec.pretrained, **args)
@@ -116,9 +118,9 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     # If the GPUs are too small, transformers leaves the rest on disk without an error.
     if has_spilled_to_disk(loaded.model, spec.load_args):
         raise _too_large_error(spec, args)
-    # Compare the files with the hash that `spec.identity` cached, usually when the run began. A
-    # vLLM run gets here only for the replay, perhaps hours later, and a training job may have
-    # overwritten the files in between.
+    # If the weights were hashed earlier in this command, check that their files are still the same.
+    # A vLLM run gets here only for the replay, perhaps hours after it began, and a training job may
+    # have overwritten the files in between.
     if spec.has_computed_identity and spec.identity.weights_sha256 != spec.weights.sha256():
         raise UspaceError(
             f"The weights of {spec.name} changed during this command. The run has no results from "
@@ -150,7 +152,8 @@ def _hflm_args(spec: ModelSpec, device: str) -> Json:
         )
     if args.get("enable_thinking") and "think_end_token" not in args:
         # HFLM refuses `enable_thinking` without `think_end_token`, so we pass the detected marker.
-        _formatter, marker = spec.chat()  # The marker is None if the model does not think.
+        # If no marker was detected, `marker` is None, and HFLM raises its own error.
+        _formatter, marker = spec.chat()
         args["think_end_token"] = marker.text if marker else None
     # `peft` names an adapter, and `delta` names a checkpoint of differences to add to the weights.
     # If either is given, `args` also has `adapter_revision`, which applies to both.
@@ -161,7 +164,8 @@ def _hflm_args(spec: ModelSpec, device: str) -> Json:
             args[name] = adapter_checkpoint(args, name).folder(ADAPTER_FILES + WEIGHT_FILES)
     for name in _REVISION_ARGS:
         args.pop(name, None)
-    # These two arguments choose other libraries, which load GPTQ-quantised weights.
+    # `use_kernels` is an argument of transformers. With `autogptq` or `gptqmodel`, HFLM loads the
+    # model with another library instead.
     loads_with_transformers = not (args.get("autogptq") or args.get("gptqmodel"))
     if loads_with_transformers:
         args["use_kernels"] = spec.uses_hub_kernels

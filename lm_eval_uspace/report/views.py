@@ -1,8 +1,11 @@
 """The tables that a report offers as CSV files, and `analyze` as DataFrames.
 
-Each is called a *view*, and there are two kinds. Some list the answers, such as `items` and
-`disputes`. The *result views* hold numbers such as metrics, and each comes from a `Topic`. The
-*long table* stacks all result views into one table.
+Each table is called a *view*. There are three kinds:
+
+- `items` has a row for every answer, with its verdict and its scores.
+- The *answer views* show the answers' texts, for a person to label or review.
+- The *result views* hold numbers such as metrics, and each comes from a `Topic`. The *long table*
+  stacks all result views into one table.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,7 +26,7 @@ _ANSWER_KEY_COLUMNS = ["model", "task", "seed", "id"]
 
 
 class Views:
-    """A report's tables by name. Each is computed when it is first asked for, and then kept.
+    """A report's tables by name. They are computed on demand, and all but `items` are cached.
 
     The DataFrames have `dtype=object`. Otherwise pandas would convert a column of ints and floats
     to floats, and a CSV file would show a count of 5 as 5.0.
@@ -34,7 +37,8 @@ class Views:
         self._frames: dict[str, pd.DataFrame] = {}
 
     def __getitem__(self, name: str) -> pd.DataFrame:
-        if name == "items":  # This view has a row for every answer, and is too large to cache.
+        if name == "items":  # This view has every score of every answer, and is too large to cache.
+            # `analysis.table` is the answer table `analysis.inputs.table` plus the fitted scores.
             return items_frame(self._analysis.table)
         if name not in self._frames:
             row_functions = _ANSWER_VIEWS | _result_views()

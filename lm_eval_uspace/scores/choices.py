@@ -1,9 +1,12 @@
 """Uncertainty scores for multiple-choice tasks, computed from the options' log-likelihoods.
 
 In a built-in multiple-choice task the model writes nothing: lm-eval computes each option's
-log-likelihood, and takes the likeliest option as the answer. To score an item, pass its stored
-record to `option_ranking_values`, and pass the result to `choice_status_and_scores`. These scores
-are not in the U-Space paper.
+log-likelihood, and takes the best-ranked option as the answer. Depending on the task's metric, it
+ranks the options by their log-likelihoods or by a normalised form of them. The options'
+*probabilities* are the softmax of these ranking values.
+
+To score an item, pass its stored record to `option_ranking_values`, and pass the result to
+`choice_status_and_scores`. These scores are not in the U-Space paper.
 """
 
 import math
@@ -99,7 +102,8 @@ def choice_status_and_scores(
         "no_answer" if there are fewer than two options, and "non_finite" if the largest value is
         NaN or infinite.
     """
-    scores = {"length": 1.0}  # A constant, since the model writes no text that could be measured.
+    # Every answer needs a `length`. The model writes no text here, so the length is a constant.
+    scores = {"length": 1.0}
     if ranking_values is None:
         # The options' texts were not stored. The item lacks scores, but lm-eval's verdict is valid.
         return None, scores

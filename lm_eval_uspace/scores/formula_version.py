@@ -31,8 +31,8 @@ from lm_eval_uspace.utils.files import digest, file_digest
 
 VERSION_DIGITS = 12
 _PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, range, slice)
-# These parts of a syntax tree do not change what a function computes. "kind" records the
-# prefix u of a string such as u"text".
+# These fields of a syntax tree are not hashed: type hints, the decorators of inner functions, and
+# "kind", which records the prefix u of a string such as u"text".
 _IGNORED_SYNTAX = {"annotation", "returns", "decorator_list", "type_comment", "kind"}
 # Code in these folders belongs to Python, to an installed library, or to this project.
 _LIBRARY_FOLDERS = {Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]}
@@ -42,10 +42,12 @@ _PACKAGE_FOLDER_NAMES = {"site-packages", "dist-packages"}
 class FormulaHasher:
     """Computes the version of one function. Each call of `version` hashes the function again.
 
-    The version changes if a helper or a constant is given a new value, as happens in a notebook.
-    But merely running the function must not change the version, even if the function fills a cache
-    or counts its calls. So a list, dict or array is hashed only once, when it is first seen. The
-    value of a global or closure variable is ignored if the function itself assigns to it.
+    The version changes if a helper or a constant is assigned anew, as happens in a notebook. But
+    merely running the function must not change the version. Two rules ensure this:
+
+    - A list, dict or array is hashed only when it is first seen, since the function may use it as a
+      cache. Later changes in place therefore go unnoticed.
+    - A global or closure variable is ignored if the function assigns to it, as to a call counter.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -92,7 +94,8 @@ class FormulaHasher:
             return self._describe_function(value, parents)
         if isinstance(value, ModuleType):
             return value.__name__
-        if callable(value) and hasattr(value, "__wrapped__"):  # Such as `functools.cache`.
+        # A wrapper that the user did not write, such as `functools.cache` or `staticmethod`.
+        if callable(value) and hasattr(value, "__wrapped__"):
             return self._describe(value.__wrapped__, parents)
         if inspect.isroutine(value):  # A library's function.
             return getattr(value, "__name__", "")
@@ -163,8 +166,8 @@ class FormulaHasher:
         members = []
         for owner in filter(self._is_user_code, cls.__mro__):
             for name, member in sorted(vars(owner).items()):
-                # Python adds members such as `__module__` and `_abc_impl`, which differ between
-                # its versions. Of such names, only the user's own methods are hashed.
+                # Skip the members that Python adds, such as `__module__` and `_abc_impl`, which can
+                # differ between Python versions. Keep the user's own methods, such as `__call__`.
                 is_special = name.startswith(("__", "_abc"))
                 if not is_special or self._is_user_method(member, owner):
                     members.append((name, member))
@@ -175,8 +178,9 @@ class FormulaHasher:
         function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
         if not isinstance(function, FunctionType) or not self._is_user_code(function):
             return False
-        # `@dataclass` compiles its methods from a string. Python 3.14 adds a function
-        # `__annotate__` that holds the class's type annotations.
+        # Generated functions also pass the test above, since they belong to the user's module.
+        # They are the methods that `@dataclass` compiles from a string, and `__annotate__`, in
+        # which Python 3.14 keeps the class's type annotations.
         is_from_dataclass = is_dataclass(owner) and function.__code__.co_filename == "<string>"
         return not is_from_dataclass and function.__name__ != "__annotate__"
 
@@ -205,7 +209,10 @@ class FormulaHasher:
 
 @cache
 def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
-    """Return the global and attribute names in some code, and the variables that it assigns to."""
+    """Return the names that some code uses, and the global and closure variables that it assigns.
+
+    The first set mixes global names with attribute names: `np.mean(x)` gives "np" and "mean".
+    """
     names: set[str] = set()
     assigned_names = set()
     for part in _with_inner_code(code):
@@ -247,7 +254,10 @@ def _code_hash(code: CodeType) -> str:
 
 
 def _syntax(node: Any) -> Any:
-    """Convert a syntax tree to JSON, without empty fields, which differ between Python versions."""
+    """Convert a syntax tree to JSON.
+
+    Empty fields are left out, since newer Python versions add some, such as `type_params=[]`.
+    """
     if isinstance(node, list):
         return [_syntax(element) for element in node]
     if not isinstance(node, ast.AST):

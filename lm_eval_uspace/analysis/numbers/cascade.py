@@ -1,16 +1,19 @@
 """`--cascade A:B`: model A answers every question, and hands the doubtful ones on to model B.
 
 This module lines up the two models' answers, task by task. It then tests the best score against two
-*nulls*, which need no uncertainty score: handing on the longest answers, and handing on at random.
-`stats/cascade.py` has the arithmetic.
+*nulls*, which are trivial strategies: handing on the questions with the longest answers, and
+handing on at random. `stats/cascade.py` has the arithmetic.
 
 A cascade is measured for each seed of A, and the results are averaged. If B has several seeds, its
 correctness and length on each question are averaged over them.
 
-In this module, a *budget* is a share, from 0 to 1, of the tokens that B would need for all
-questions. A `Resampler` draws bootstrap resamples of one cell from a *pool* of items. Cells that
-have items in common share one pool. Each pool has its own bootstrap seed, so `pool_seed` also
-identifies the pool.
+A curve shows the accuracy for each share of the *questions* that is handed on. Two scores can cost
+different amounts at the same share, so scores are instead ranked at equal numbers of B's *tokens*.
+A score's *mean accuracy* is averaged over every number of tokens that B may spend, from none to
+enough for all questions.
+
+A `Resampler` draws bootstrap resamples of one cell from a *pool* of items. Cells that have items in
+common share one pool. Each pool has its own bootstrap seed, so `pool_seed` also identifies a pool.
 """
 
 from collections.abc import Sequence
@@ -62,7 +65,7 @@ class Curve(NamedTuple):
     costs: Floats
     """Relative to the cost of model B alone."""
     mean_accuracy: float
-    """The mean over all budgets, by which scores are ranked."""
+    """The mean over all numbers of tokens that B may spend. It is not the mean of `accuracies`."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,10 @@ class Cascade:
     against_nulls: dict[str, Comparison] = field(default_factory=dict)
     """The best score's mean accuracy minus that of each null."""
     costly_scores: Sequence[str] = ()
-    """The scores that need extra forward passes. `Curve.costs` does not include those passes."""
+    """The scores that need extra forward passes.
+
+    `Curve.costs` does not include those passes, so such a score cannot be compared at equal cost.
+    """
     reason: str | None = None
     """Why there are no curves, or no comparisons with the nulls."""
 
@@ -111,7 +117,8 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
     n = _count_questions(samples)
     curves = {}
     for number, name in enumerate(scores):
-        # An interval of zero width would overstate the certainty, so its bounds become NaN.
+        # If all resamples have the same accuracy, as when every answer is right, the interval has
+        # zero width. That would overstate the certainty, so its bounds become NaN.
         intervals = [
             without_zero_width(percentile_interval(series, LEVEL, n))
             for series in accuracies[number]
@@ -139,8 +146,9 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
 def _score_columns(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
     """Map each score's displayed name to its column in the answer table, with the nulls last.
 
-    Fitted scores are left out, and so is any score that has no values in one of the cells. `RANDOM`
-    has no column, and maps to None. A user's score named "random" is displayed as `random_score`.
+    A score is included if it is not a fitted score and has values in every cell. `RANDOM` has no
+    column, and maps to None. A user's score named "random" is displayed as `random_score`, to tell
+    it from that null.
     """
     columns: dict[str, str | None] = {}
     for name in unfitted_names(cells):
@@ -166,19 +174,20 @@ def _samples(
         ]
         second_right, second_length = _means_by_item(second_restricted, resampler.size)
         # `counted` marks A's scored, failed and undecided answers, and `positions` gives each row's
-        # index in the pool. `shared` selects the counted rows whose item B has answered too.
-        shared = cell.counted & ~np.isnan(second_right[resampler.positions])
+        # index in the pool.
+        second_has_answer = ~np.isnan(second_right[resampler.positions])
+        shared = cell.counted & second_has_answer
         if not shared.any():
             continue
         positions = resampler.positions[shared]
-        random_values = np.zeros(len(shared))  # All answers tie, and ties are broken at random.
+        random_values = np.zeros(len(cell.rows))  # All answers tie, which means a random order.
         values = [cell.column(column) if column else random_values for column in scores.values()]
         sample = CascadeSample(
             first_right=_right(cell)[shared],
             second_right=second_right[positions],
             first_length=_lengths(cell)[shared],
             second_length=second_length[positions],
-            # [scores, shared rows] An unscored answer gets NaN, which is always handed on first.
+            # [scores, shared rows] A failed or undecided answer gets NaN, and is handed on first.
             scores=np.where(cell.scored, np.array(values), np.nan)[:, shared],
             positions=positions,
             pool_size=resampler.size,
@@ -204,7 +213,7 @@ def _means_by_item(resamplers: Sequence[Resampler], pool_size: int) -> tuple[Flo
 
 
 def _right(cell: ScoredCell) -> Floats:
-    """Return 1 for each right answer, and 0 for each wrong or unscored answer."""
+    """Return 1 for each right answer, and 0 for any other, even a failed or undecided one."""
     return (cell.scored & ~cell.wrong).astype(np.float64)
 
 
@@ -235,7 +244,7 @@ def _count_questions(samples: Sequence[CascadeSample], *, only_differing: bool =
 def _why_no_verdict(samples: Sequence[CascadeSample], candidates: Sequence[str]) -> str | None:
     if not candidates:
         return "apart from length, the first model has no score that needs no extra model calls"
-    # The sum is NaN if the lengths are unknown, and `NaN > 0` is False.
+    # The mean accuracy needs B's lengths. If they are unknown, the sum is NaN and fails this test.
     second_has_lengths = all(sample.second_length.sum() > 0 for sample in samples)
     if not second_has_lengths:
         return "the second model's answers have no length"
@@ -247,7 +256,7 @@ def _why_no_verdict(samples: Sequence[CascadeSample], candidates: Sequence[str])
 
 
 def _mean_accuracies(samples: Sequence[CascadeSample], resamples: int) -> Floats:
-    """Return each score's mean accuracy over all budgets and seeds, as [scores, 1 + resamples]."""
+    """Return each score's mean accuracy, averaged over A's seeds, as [scores, 1 + resamples]."""
     return np.mean([mean_accuracy_series(sample, resamples) for sample in samples], axis=0)
 
 
@@ -288,6 +297,7 @@ def _compare_in_every_way(
     if not any(resampler.cell.undecided.any() for resampler in (*first, *second)):
         return results
     for way in (UNDECIDED_RIGHT, UNDECIDED_WRONG):
+        # `way.apply` returns a copy of the cell, with its undecided answers as right or as wrong.
         recounted_first = [replace(each, cell=way.apply(each.cell)) for each in first]
         recounted_second = [replace(each, cell=way.apply(each.cell)) for each in second]
         for null, other in compare(_samples(recounted_first, recounted_second, scores)).items():

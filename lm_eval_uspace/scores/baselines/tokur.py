@@ -1,7 +1,8 @@
 """TokUR (2025): how the next-token distributions move under low-rank noise in attention.
 
 Each answer is replayed several times. The first pass is *clean*, and the others add random noise to
-the query and value projections of the attention layers.
+the query and value projections of the attention layers. Only the positions that predict a generated
+token get noise, so all passes share one reading of the prompt.
 
 This module registers the method with `uspace score`. `noisy_passes.py` runs the passes, and
 `projections.py` finds the layers. Those two modules load torch, which a report does not need, so
@@ -63,8 +64,8 @@ class Tokur(ScoringMethod):
         ),
     )
     passes = 10  # The default, which `__init__` replaces with the value of `--tokur_passes`.
-    # TokUR raises an error for quantised weights, but can detect them only once they are loaded.
-    # It runs before the other baselines, so that the user sees this error early.
+    # TokUR refuses quantised weights. `check` cannot detect them, since it loads no weights. So
+    # TokUR runs before the other baselines, and the user sees the error early.
     runs_first = True
 
     def __init__(self, scoring: ScoringContext) -> None:

@@ -1,4 +1,4 @@
-"""Storage for a server's completions in a run folder, so that no request is paid for twice.
+"""Storage for a server's completions in a run folder, so that no usable one is paid for twice.
 
 Each completion is saved as an artifact of its cell as soon as it arrives. An item has one such
 file, with the record `{"id": item id, "budget": budget, "reply": completion}`, or with
@@ -22,9 +22,10 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, file_lock
 from lm_eval_uspace.utils.redaction import hide_secrets
 
-# The kinds of artifact for the run's completions, and for any that another model wrote.
 REPLIES = "replies"
+"""The kind of artifact that holds the run's completions."""
 FOREIGN_REPLIES = "replies-of-other-models"
+"""The kind of artifact for a completion that another model wrote. It is saved but not used."""
 
 
 class CompletionStore:
@@ -85,7 +86,8 @@ class CompletionStore:
     ) -> Completion | None:
         """Look for the request's completion in another cell, and return None if it is not there.
 
-        A completion that is found is also copied into the request's cell, unless that has one.
+        If one is found, it is also copied into the request's own cell, unless that cell already
+        holds a reusable completion.
         """
         key = _request_key(body)
         completion = self._read(cell.artifact(REPLIES, request.item.id, key), body, is_greedy)
@@ -95,7 +97,7 @@ class CompletionStore:
         return completion
 
     def has_failed(self, request: AnswerRequest, body: Json) -> bool:
-        """Return whether this request failed in an earlier attempt."""
+        """Return whether this request failed before. Such requests are retried after all others."""
         artifact = request.artifact(REPLIES, _request_key(body))
         record = artifact.read() if artifact else None
         return record is not None and "failed" in record
@@ -121,6 +123,7 @@ class CompletionStore:
             ended_within_budget = completion.finish == "stop" and 0 < completion.length <= budget
             if not (is_greedy and ended_within_budget):
                 return None
+        # The author is checked here too, since `take_from` can read another run's completions.
         return completion if self._admit_author(completion) else None
 
     def _admit_author(self, completion: Completion) -> bool:
@@ -133,19 +136,25 @@ class CompletionStore:
         if not completion.model:  # A blocked prompt, for example, names no model.
             return True
         with self._lock:
-            # An author is written as "my-model", or with its provider as "my-model (Acme)". The
-            # run's author may be filled in if it is empty, or if only its provider is missing.
-            may_be_filled_in = self.author in ("", completion.model)
-            if may_be_filled_in and self.author != completion.author:
+            if self.author != completion.author and self._may_set_author_from(completion):
                 self._claim_authorship(completion)
             return completion.author == self.author
+
+    def _may_set_author_from(self, completion: Completion) -> bool:
+        """Return whether the run's author is unknown, or is this model without a provider.
+
+        An author is written as "my-model", or with its provider as "my-model (Acme)". A run's
+        author may change from the first form to the second.
+        """
+        return self.author in ("", completion.model)
 
     def _claim_authorship(self, completion: Completion) -> None:
         """Set the run's author to the completion's, unless another process has set it first."""
         assert self._run
         with self._run.locked_manifest() as manifest:
+            # Read the author again under the lock, in case another process has just set it.
             self.author = manifest["server"].get("served_model", "")
-            if self.author in ("", completion.model):
+            if self._may_set_author_from(completion):
                 self.author = completion.author
                 # `note` updates the manifest and saves it.
                 self._run.note({"server": manifest["server"] | {"served_model": self.author}})
@@ -192,7 +201,8 @@ def _request_key(body: Json) -> str:
     `_read` checks the budget separately, and `return_token_ids` does not affect the answer.
 
     Secrets are masked, so that the stored completions are still found after an API key changes. The
-    model and the messages are hashed as they are, even if they look like secrets.
+    model and the messages are never masked, even if they look like secrets, since two different
+    prompts could otherwise get the same key.
     """
     left_out = (*BUDGET_FIELDS, "return_token_ids")
     fields = {name: value for name, value in body.items() if name not in left_out}
