@@ -2,11 +2,13 @@
 
 The gate keeps or defers each answer, as it would in production. If the answers have verdicts, the
 command then tests whether the share of wrong answers among the kept ones exceeds the gate's risk.
-Runs are graded for this test by the rule that the gate was made with.
+If the input is a run, its verdicts come from the grading rule that the gate was made with.
 
-A *confidence* is a score for which higher means more likely right. `--confidence NAME` declares a
-score to be one. The gate remembers its confidences, in `gate.fields["confidence"]`, and negates
-them before it decides. `gate.names` lists all the scores that the gate reads.
+`gate.names` lists the scores that the gate reads, and `gate.fields` is the content of its file.
+
+A *confidence* is a score for which higher means more likely right. The user declares one with
+`--confidence NAME` when making the gate. The gate remembers these names in `fields["confidence"]`
+and negates those scores itself, so this command always passes it the original values.
 """
 
 import argparse
@@ -68,7 +70,7 @@ class _Input(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
     row_keys: Sequence[tuple[CellKey, str]]
-    """The cell and the id of each row."""
+    """The cell and the item id of each entry of `rows`, by which its decision is looked up."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,6 +98,7 @@ def run(args: argparse.Namespace) -> int:
     decisions = decisions_on(gate, answers.table)  # For each cell, a `Decision` for each answer.
     if args.out:
         _write_decisions(args.out, answers, decisions)
+    # `--out` gets every answer, but the test of the risk uses only the current questions.
     has_failed = print_audit(gate, _without_earlier_versions(decisions))
     if args.out:
         print_safely(f"The decisions are in {args.out}.")
@@ -116,7 +119,7 @@ def _named_confidences(options: ReadingOptions) -> set[str]:
 
 
 def _check_confidences(options: ReadingOptions, gate: Gate) -> None:
-    """Refuse `--confidence NAME` if the gate was made without that flag for this score."""
+    """Refuse `--confidence NAME` for a score that the gate does not treat as a confidence."""
     for name in gate.names:
         if name.lower() in _named_confidences(options) and name not in gate.fields["confidence"]:
             raise UspaceError(
@@ -142,7 +145,8 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
     file_table = _open_table(path, parse_columns(options.column), gate, options.encoding)
     score_table = FileScoreTable(file_table)
     # In a report's items.csv the confidences are already negated, and the gate would negate them
-    # again. By passing `--confidence NAME`, the user states that the values are the original ones.
+    # again. A table that looks like one is therefore refused. The user can overrule this check with
+    # `--confidence NAME`, which here only confirms that the values are the original ones.
     for name in gate.fields["confidence"]:
         if score_table.is_from_report and name.lower() not in _named_confidences(options):
             raise UspaceError(
@@ -150,12 +154,13 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
                 "already. Apply the gate to your own table. If this file does hold the original "
                 f"values, add --confidence {name}."
             )
-    renamed_columns = file_table.mapped  # A set of our names, such as {"length"}.
+    renamed_columns = file_table.mapped  # The columns that `--column` renamed, under our names.
     columns_to_read = renamed_columns | {name.lower() for name in gate.names}
-    table_number = 1  # Rows without an id get one that starts with "table1-".
-    table = build_table(
-        read_score_table(score_table, table_number, columns_to_read, notes=[], only_named=True)
-    )
+    table_number = 1  # The position among the inputs. Generated row ids start with "table1-".
+    # With `only_named`, no other column becomes a score, and the rows need no verdicts. `notes`
+    # collects remarks on ignored or suspect columns, which this command does not print.
+    cells = read_score_table(score_table, table_number, columns_to_read, notes=[], only_named=True)
+    table = build_table(cells)
     # Restore each column's name as the user wrote it, without any byte order mark.
     # `unescape_formula` removes the apostrophe of `'=A1`, which `csv_text` adds again on writing.
     header = [
@@ -171,13 +176,14 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
 def _open_table(path: Path, renames: dict[str, str], gate: Gate, encoding: str | None) -> Table:
     """Read a table, and rename its columns to our names.
 
-    `renames` holds this command's `--column` options, as in {"length": "n_tokens"}. The gate also
-    remembers the `--column` options that it was made with. A remembered rename is applied if the
-    table has that column, unless `renames` overrides it.
+    `renames` holds this command's `--column` options as {our name: the file's name}, for example
+    {"length": "n_tokens"}. The gate also remembers the `--column` options that it was made with. A
+    remembered rename is applied if the table has that column, unless `renames` overrides it.
     """
     remembered = gate.fields.get("columns", {})
-    # Read the table once to learn its columns. A `ColumnSpec` takes the required columns, each as a
-    # tuple of alternative names. This first reading requires only the lengths.
+    # Read the table once to learn which of the remembered columns it has. A `ColumnSpec` takes the
+    # required columns, each as a tuple of alternative names. This first reading requires only a
+    # column of lengths, under our name or under the remembered one.
     length_names = ("length", remembered.get("length", "length"))
     table = read_table(path, ColumnSpec.from_mapping([length_names], renames), encoding)
     for our_name, their_name in renames.items():
@@ -189,8 +195,8 @@ def _open_table(path: Path, renames: dict[str, str], gate: Gate, encoding: str |
         for our_name, their_name in remembered.items()
         if their_name in table.columns and our_name not in renames
     }
-    # Each of the gate's scores needs a column. For `disagreement`, a column of predictions is
-    # enough, since the score can be computed from it.
+    # The length and each of the gate's scores need a column. For `disagreement`, a column of
+    # predictions is enough, since the score can be computed from it.
     needed: list[tuple[str, ...]] = [
         (name, PREDICTION) if name == DISAGREEMENT else (name.lower(),)
         for name in ("length", *gate.names)
@@ -215,6 +221,7 @@ def _as_typed(text: str) -> str:
 
 
 def _write_decisions(out: Path, answers: _Input, decisions: Decisions) -> None:
+    """Write each input row to `out`, followed by the gate's decision on it."""
     decision_by_row_key = {}
     for cell, cell_decisions in decisions.items():
         for item_id, decision in zip(cell.ids, cell_decisions, strict=True):

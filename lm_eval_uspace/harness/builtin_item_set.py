@@ -45,28 +45,28 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
     prompt_options = [request_build_options.get(name) for name in PROMPT_OPTIONS]
     hashed_parts: list[object] = [config, prompt_options, _hash_values(task.eval_docs)]
 
-    # The full hash of a few-shot task changes whenever other examples are drawn. Two more hashes
-    # each ignore one cause of that, so a report can still match the runs of such a task. Both stay
-    # "" for a zero-shot task, and the second also stays "" without `--samples`.
-    hash_without_seed = ""  # Ignores the random seed with which the examples are drawn.
-    hash_without_samples = ""  # Ignores lm-eval's `--samples`, which selects the items to run.
+    # One random generator draws the few-shot examples for item after item. An item's examples
+    # therefore depend on the seed, on the number of processes (`world_size`), and on which items
+    # lm-eval's `--samples` selects. The full hash of a few-shot task includes all three. Two looser
+    # hashes let a report still match runs that differ in them. "" means that a hash is not needed.
+    hash_without_draw = ""  # Ignores all three. Set for every few-shot task.
+    hash_without_samples = ""  # Ignores the last two. Set for a few-shot task with `--samples`.
     if n_shots:
-        hash_without_seed = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
-        # The examples are drawn with the sampler's `random.Random`, or else with the task's.
+        hash_without_draw = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
+        # The generator is the `random.Random` of the task's sampler, or else the task's own. Its
+        # state stands for the seed.
         sampler = getattr(task, "sampler", None)
         generator = sampler.rnd if sampler else task.fewshot_rnd
         hashed_parts += [generator.getstate(), _hash_values(task.fewshot_docs())]
         if request_build_options.get("samples"):
             hash_without_samples = _hash_values(hashed_parts)
-        # One random generator draws the examples for item after item. So an item's examples also
-        # depend on the number of processes (`world_size`), and on which items are selected.
         hashed_parts += [
             request_build_options.get("world_size"),
             request_build_options.get("samples"),
         ]
 
     size = len(task.eval_docs)
-    item_ids = (str(index) for index in range(size))
+    item_ids = (str(index) for index in range(size))  # An item's id is its position in the task.
     return ItemSet(
         source=f"{BUILTIN_TASK_PREFIX}{task.task_name}, {n_shots}-shot",
         size=size,
@@ -76,13 +76,13 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
         is_paper=False,  # These are not the items that the paper used.
         # Runs that differ only in `--samples` share this hash, so a report can join their answers.
         part_of=hash_without_samples,
-        # This field identifies the questions, whichever few-shot examples were drawn for them.
-        unworded_sha256=hash_without_seed,
+        # The hash of the questions apart from their wording, which here means the drawn examples.
+        unworded_sha256=hash_without_draw,
     )
 
 
 def _hash_values(values: Iterable[object]) -> str:
-    """Return the SHA-256 of the values as JSON. They are read one by one, to save memory."""
+    """Return the SHA-256 of the values as JSON, converting one at a time to save memory."""
     checksum = hashlib.sha256()
     for value in values:
         checksum.update(json.dumps(value, default=_to_stable_json).encode())
@@ -99,5 +99,5 @@ def _to_stable_json(value: object) -> object:
         return vars(value)
     try:
         return inspect.getsource(value)  # type: ignore[arg-type]
-    except (OSError, TypeError):
+    except (OSError, TypeError):  # It is no function or class, or its source cannot be found.
         return re.sub(" at 0x[0-9a-fA-F]+", "", repr(value))

@@ -26,7 +26,10 @@ SPREADING_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def choose_device(device: str | None) -> str:
-    """Return `device` after checking that it exists, or the best device if none is chosen."""
+    """Return `device` after checking that it exists.
+
+    For one of `UNCHOSEN_DEVICES`, return the first GPU, or the CPU if there is no GPU.
+    """
     if device in UNCHOSEN_DEVICES:
         accelerator = _accelerator_type()
         return "cpu" if accelerator is None else f"{accelerator}:0"
@@ -36,12 +39,15 @@ def choose_device(device: str | None) -> str:
 
 
 def requested_device(load_args: Json) -> str | None:
-    """Return the device that the user asks for, in `device` or in a `device_map` of one device."""
+    """Return the device that the user asks for, in `device` or in a `device_map` of one device.
+
+    The result is meant for `choose_device`. It is None if neither argument names a device.
+    """
     device = load_args.get("device")
     mapped = single_device(load_args.get("device_map"))
     if mapped is None:
         return device
-    # A `device_map` of "cuda:0" needs no check, since `choose_device` replaces that value.
+    # "cuda:0" need not exist: `choose_device` treats it as unchosen, and picks a device that does.
     if mapped not in UNCHOSEN_DEVICES and not _device_exists(mapped):
         raise UspaceError(
             f"device_map={mapped} names no device of this machine. Give a device, or one of "
@@ -66,7 +72,8 @@ def single_device(device_map: str | int | Json | None) -> str | None:
     if device_map is None or device_map in SPREADING_STRATEGIES:
         return None
     if isinstance(device_map, int):
-        return f"{_accelerator_type() or 'cuda'}:{device_map}"
+        gpu_type = _accelerator_type() or "cuda"  # Without a GPU, the number is read as "cuda:N".
+        return f"{gpu_type}:{device_map}"
     return str(device_map)
 
 
@@ -86,11 +93,12 @@ def placement_args(load_args: Json, device: str) -> Json:
     else:  # A spreading strategy, or `parallelize=True`.
         asks_for_gpus = True
     if device == "cpu" and asks_for_gpus:
-        # Ignore the request. Without a GPU, lm-eval would leave all weights on disk, and read them
-        # again for every token.
+        # The user chose the CPU, or there is no GPU, so the request to spread is ignored. Without a
+        # GPU, lm-eval would leave all weights on disk, and read them again for every token.
         argument = f"device_map={device_map}" if device_map else "parallelize=True"
         logger.info("%s has no GPU to spread over. The model runs on the CPU.", argument)
         return on_one_device
+    # `parallelize=True` makes lm-eval use `device_map`, or spread the model itself if that is None.
     return {"device": device, "device_map": device_map, "parallelize": True}
 
 
@@ -108,6 +116,8 @@ def has_spilled_to_disk(model: nn.Module, load_args: Json) -> bool:
 
 def _accelerator_type() -> str | None:
     """Return the type of this machine's GPUs, such as "cuda" or "mps", or None if it has none."""
+    # This test comes first, because in some versions of PyTorch `current_accelerator` raises an
+    # error if there is no GPU.
     if not torch.accelerator.is_available():
         return None
     accelerator = torch.accelerator.current_accelerator()

@@ -8,14 +8,19 @@ Each field is annotated with a `Setting` (see `schema.py`), whose arguments are,
 
 - `affects`: whether the field changes the generated tokens, or only their signals.
 - `name`: the name that users know, if it differs from the field's name.
-- `prominence`: when the field is mentioned in a description of how two runs differ. `MAIN` means
-  always. `DERIVED` means only if nothing else differs, as the field mostly follows from another.
-- `gate`: when a gate refuses a new answer whose value differs from that of the gate's calibration
-  run. The default is always. `WITHIN_A_SOURCE` means only if both have the same kind of source, and
-  `ACROSS_SOURCES` only if they do not. `IF_LENS_MATTERS` means only if the basis is used.
+- `prominence`: when the field is named if two runs differ in it.
+  - By default, it is named in messages, and in a tag if the tag needs it to tell the runs apart.
+  - `MAIN`: it is always named in both messages and tags.
+  - `DERIVED`: it mostly follows from another field, so it is named only if nothing else differs.
+- `gate`: a gate is fitted on one run, and raises an error for a new answer that was generated with
+  other settings. This argument says when the gate compares the field. The default is always.
+  - `NEVER`: the gate does not compare it.
+  - `WITHIN_A_SOURCE`: only if the run and the answer have the same kind of source (two servers).
+  - `ACROSS_SOURCES`: only if they have different kinds of source (a server and local weights).
+  - `IF_LENS_MATTERS`: only if the gate's score needs the basis, or the run was steered.
 - `is_limit`: the field only decides where an answer or its thinking ends.
 - `diffs_by_key`: the field is a dict, and messages name the key that differs.
-- `stores_default`: the field is stored even if it has its default value.
+- `stores_default`: the field is stored even if it has its default value. Other fields are not.
 
 A field that holds a part is annotated with `NestedSettings`. With `is_inline`, the part's fields
 are stored at the top level, and not under the field's name.
@@ -104,13 +109,20 @@ class GenerationSettings(SettingsModel):
             diffs_by_key=True,
         ),
     ] = None
-    """Further fields for a server's requests, which turn penalties off and thinking on or off."""
+    """Further fields for a server's requests, which turn penalties off and thinking on or off.
+
+    None if there are no such fields, as with local weights.
+    """
     servers_own: Annotated[
         list[str] | None,
-        # Trial requests detect this list, so a gate does not require two servers to agree on it.
+        # The list is detected and not chosen by the user, so a gate lets it differ between servers.
+        # Local weights apply every option, so they do not match a server that has such a list.
         Setting(Affects.TOKENS, "server's own sampling", gate=GateCheck.ACROSS_SOURCES),
     ] = None
-    """The sampling options that a server refuses or ignores, such as ["top_k"], or else None."""
+    """The sampling options for which a server uses its own value instead of ours, as in ["top_k"].
+
+    These are the options that it refused or ignored in trial requests. None if there are none.
+    """
 
     @property
     def is_greedy(self) -> bool:
@@ -145,7 +157,7 @@ class ThinkingMarker(SettingsModel):
 
 @dataclass(frozen=True)
 class Setup:
-    """How a model is asked: the settings that the task determines, whatever the source is."""
+    """How a model is asked: its sampling, budgets, system instruction and form of prompt."""
 
     generation: GenerationSettings
     system: str | None = None
@@ -244,29 +256,35 @@ class ReadingSettings(SettingsModel):
     """How imported text is split into thinking and answer, in a run without local weights."""
 
     thinking: Annotated[list[Any], Setting(Affects.TOKENS)]
-    """The values of the model arguments `thinking` and `think_end_token`, as a list of two."""
+    """The pair [whether the model thinks, the marker's text]. Each is None if it was not given."""
     stop_strings: Annotated[dict[str, list[str]], Setting(Affects.TOKENS, "until")]
     """The texts at which an answer is cut, by kind of question."""
 
 
 class RunSettings(SettingsModel):
-    """All the values that can change a run's traces. Their hash ends the run folder's name."""
+    """All the values that can change a run's traces. Their hash ends the run folder's name.
+
+    A field is None if it does not apply to the run. For example, a *multiple-choice run*, which
+    ranks options by log-likelihood and generates nothing, has only `weights` and `prompt`.
+    """
 
     block: Annotated[
         int | None,
         Setting(Affects.SIGNALS, prominence=Prominence.MAIN, gate=GateCheck.IF_LENS_MATTERS),
     ] = None
-    """The block at which the read-out is taken."""
+    """The block at which the read-out is taken. None for a run without local weights."""
     weights: Annotated[WeightsIdentity | None, NestedSettings(is_inline=True)] = None
-    """None for answers from a server or a file that were not replayed."""
+    """The local weights that generated or replayed the answers, if any did."""
     engine: Annotated[BackendInfo | None, NestedSettings()] = None
-    """The source's name and options. None in a multiple-choice run, which generates nothing."""
+    """The source's name and options."""
     generation: Annotated[GenerationSettings | None, NestedSettings()] = None
     prompt: Annotated[PromptSettings | ChoiceSettings | None, NestedSettings()] = None
     marker: Annotated[ThinkingMarker | None, NestedSettings()] = None
     """None for a model that does not think, and for a run without weights."""
     basis: Annotated[BasisSettings | None, NestedSettings(gate=GateCheck.IF_LENS_MATTERS)] = None
+    """`NO_BASIS` for a run without a lens, except that a multiple-choice run has None."""
     reading: Annotated[ReadingSettings | None, NestedSettings(is_inline=True)] = None
+    """Takes the place of `generation` for imported answers that were not replayed."""
     request: Annotated[RequestSettings | None, NestedSettings(gate=GateCheck.NEVER)] = None
     """The settings, such as the temperature, that the requests of all imported answers share.
 
@@ -289,7 +307,8 @@ class RunSettings(SettingsModel):
         """Return the settings as a manifest stores them."""
         stored = super().to_json()
         if self.weights and self.generation:
-            # The marker is stored even if it is None, since existing fingerprints include it.
+            # A None is normally left out. But runs that have both of these parts have always stored
+            # `"marker": None`, and leaving it out would change their fingerprints.
             stored.setdefault("marker", None)
         return stored
 

@@ -2,6 +2,8 @@
 
 The statistics are those of the length control. Only the column that the answers are binned by
 changes. Fitted scores are not measured here.
+
+An answer's *difficulty* is the share of the other models that got its question wrong.
 """
 
 from collections.abc import Mapping, Sequence
@@ -35,7 +37,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 CONTROLLED_METRICS = ("auroc_lc", BALANCED_AUROC)
 """AUROC within bins, plain and balanced. Here the bins are of the control, and not of length."""
-# U-Lens is the product of these two scores.
+# The names of the two scores whose product is U-Lens.
 A_CONE = "a_cone"
 ENTROPY = "think_entropy"
 
@@ -56,7 +58,8 @@ class Control:
     only_scores: Sequence[str] | None = None
     """The scores to measure, or None for all except the fitted scores.
 
-    The control column itself is always measured as a score too.
+    The control column itself is always measured as a score too. Its AUROC shows how well it still
+    predicts errors within its own bins.
     """
 
     def scores(self, scope: Scope) -> list[str]:
@@ -66,58 +69,68 @@ class Control:
         """
         if not all(cell.info.key in self.values for cell in scope.cells):
             return []
-        other_scores = self._other_scores(scope.cells)
+        other_scores = self._scores_besides_control(scope.cells)
+        # `scope.scores` omits a score that only some of the scope's models or tasks have.
         return [name for name in other_scores if name in scope.scores] + [self.name]
 
     def estimate(self, scope: Scope, score: str, metric: str) -> Estimate:
         """Return a score's metric, averaged over a scope's cells, or NaN if it was not measured.
 
         Args:
-            scope: The cells to average. They are looked up by model, task and seed, so they need
-                not be the same objects as the keys of `resamplers`.
+            scope: The cells to average.
             score: One of the names that `scores` returns.
             metric: One of `CONTROLLED_METRICS`, or `auroc` for the raw AUROC of the same answers,
                 without bins. The raw AUROC has no confidence interval.
         """
         series = {}
         if score in self.scores(scope):
+            # `cells_for` leaves out small tasks if the metric needs bins.
             for cell in scope.cells_for(metric):
                 results = self._results[cell.info.key]
-                if (score, metric) in results:
+                if (score, metric) in results:  # Some seeds may lack the score.
                     series[cell] = results[score, metric]
-        estimate = average_with_interval(series, LEVEL)
+        estimate = average_with_interval(series, LEVEL)  # `LEVEL` is the confidence level.
         # On few answers, all resamples can agree by chance, so an interval of zero width is
-        # dropped. The function counts the answers that have a value in `cell.scores[score]`. The
-        # control may not be in `cell.scores`, so for the control it counts all scored answers.
+        # dropped. To judge "few", the call below counts the scored answers that have a value for
+        # each of `required_scores`. The control cannot be required, because a computed difficulty
+        # is not in `cell.scores`. For the control, all scored answers are therefore counted.
         required_scores = [] if score == self.name else [score]
         return without_zero_width_on_few_answers(estimate, list(series), required_scores)
 
     @cached_property
     def _results(self) -> dict[CellKey, dict[ResultKey, BootstrapSeries]]:
+        """Each cell's series, by (score, metric).
+
+        A cell's key is its model, task and seed. Unlike the cell object, the key also matches a
+        copy of the cell, which a caller's scope may hold.
+        """
         resamplers_with_control = [
             resampler for cell, resampler in self.resamplers.items() if cell.info.key in self.values
         ]
         by_cell = map_cells(self._measure_cell, resamplers_with_control)
         return {cell.info.key: results for cell, results in by_cell.items()}
 
-    def _other_scores(self, cells: Sequence[ScoredCell]) -> list[str]:
+    def _scores_besides_control(self, cells: Sequence[ScoredCell]) -> list[str]:
         names = [name for name in unfitted_names(cells) if name != self.name]
         return [name for name in names if self.only_scores is None or name in self.only_scores]
 
     def _measure_cell(self, resampler: Resampler) -> dict[ResultKey, BootstrapSeries]:
+        """Compute each score's raw and controlled AUROCs in one cell."""
         cell = resampler.cell
         control = self.values[cell.info.key]
         # `measured_rows` is a mask of the answers that metrics may use, normally all scored ones.
         is_measured = cell.measured_rows & ~np.isnan(control)
-        scores = {name: cell.scores[name] for name in self._other_scores([cell])}
+        scores = {name: cell.scores[name] for name in self._scores_besides_control([cell])}
         scores[self.name] = control
+        # NaN leaves an answer out of a score's metrics.
         values = np.where(is_measured, np.array(list(scores.values())), np.nan)  # [scores, rows]
 
         # The metrics within bins of the control, as [scores, metrics, 1 + resamples].
         controlled = resampler.series(
             list(values), CONTROLLED_METRICS, self.resamples, control=_clip_infinities(control)
         )
-        unused_lengths = np.zeros(len(is_measured))  # The raw AUROC does not bin by length.
+        # `Observations` requires lengths, but the raw AUROC does not read them.
+        unused_lengths = np.zeros(len(is_measured))
         observations = Observations(cell.wrong, unused_lengths, values)
         raw_aurocs = measure(observations, ["auroc"])[:, 0]  # [scores, 1 metric] -> [scores]
         # The raw AUROC is not resampled, so its series is its value followed by NaNs.
@@ -142,7 +155,8 @@ def control_names(typed: Sequence[str], table: AnswerTable, mapped: Mapping[str,
             name of such a column.
     """
     known = unfitted_names(table.cells)
-    # Maps each accepted name, in lower case, to the table's spelling.
+    # Maps each accepted name, in lower case, to the table's spelling. Difficulty is accepted even
+    # without a column, because it can be computed.
     spellings = {DIFFICULTY: DIFFICULTY}
     spellings |= {name.lower(): name for name in known}
     for our_name, their_name in mapped.items():
@@ -150,6 +164,7 @@ def control_names(typed: Sequence[str], table: AnswerTable, mapped: Mapping[str,
             spellings.setdefault(their_name, spellings[our_name])
     names = []
     for text in typed:
+        # An exact match comes first, in case two columns differ only in upper and lower case.
         name = text if text in known else spellings.get(text.strip().lower())
         if name is None:
             raise UspaceError(
@@ -163,7 +178,9 @@ def control_names(typed: Sequence[str], table: AnswerTable, mapped: Mapping[str,
 def make_controls(
     names: Sequence[str], table: AnswerTable, layout: ScopeLayout
 ) -> dict[str, Control]:
-    """Return the controls of these names, followed by difficulty if there are enough models.
+    """Return the controls that the user named, by name.
+
+    If there are enough models, difficulty is added automatically.
 
     Raises:
         UspaceError: If difficulty is asked for, and there are too few models for it.
@@ -193,7 +210,11 @@ def make_controls(
 
 
 def entropy_control(layout: ScopeLayout) -> Control | None:
-    """Return a control that measures A-cone within bins of entropy, or None without both scores."""
+    """Return a control that measures A-cone within bins of entropy.
+
+    This shows what A-cone adds to the entropy, which is the other factor of U-Lens. The result is
+    None if either score is absent.
+    """
     values = _column(ENTROPY, layout)
     if not (values and _column(A_CONE, layout)):
         return None

@@ -1,4 +1,7 @@
-"""Read the samples that lm-eval's `--log_samples` writes, with the task's own verdicts."""
+"""Read the samples that lm-eval's `--log_samples` writes, with the task's own verdicts.
+
+In this file, a *metric* is one of lm-eval's, such as `exact_match`, which grades each answer.
+"""
 
 import shlex
 
@@ -18,14 +21,14 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
 
     Args:
         log: The samples of one task.
-        metric: The metric that grades the answers and its filter, as in "exact_match,strict-match".
-            It is None if the log has no metric whose value is 0 or 1 on every item.
+        metric: The grading metric and its filter, as in "exact_match,strict-match". The argument
+            is None if the log has no metric whose value is 0 or 1 on every item.
         notes: A list of messages for the user. This function appends how the log was graded and
             what the log lacks.
     """
     ids = sorted(log.items)
     items = [log.items[item_id] for item_id in ids]
-    metric = metric or ""
+    metric = metric or ""  # No item has a verdict under "", so all answers are then ungraded.
     verdicts, item_scores = zip(*(_grade_and_score(item, metric) for item in items), strict=True)
     # `response` is a generated answer's length (an int), or a dict with the log-likelihoods of a
     # multiple-choice item's options. All items of a task have the same type, so check the first.
@@ -35,7 +38,7 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
         task=log.task,
         seed=log.seed,
         source=log.path,
-        unit=columns.CHARACTERS if is_generated else "",
+        unit=columns.CHARACTERS if is_generated else "",  # Ranking options writes no text.
         rule=metric,
         ranks_options=not is_generated,
     )
@@ -45,13 +48,14 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
     _, _, filter_name = metric.partition(",")
     predictions = [item.predictions.get(filter_name, "") for item in items]
     normalised_predictions = [item.predictions.get(metric, "") for item in items]
-    score_names = list(item_scores[0])
+    # The first item decides which scores the cell has. An item that lacks one of them gets NaN.
+    scores = {name: [each.get(name, np.nan) for each in item_scores] for name in item_scores[0]}
     return RawCell.from_columns(
         info,
         ids=ids,
         status=[verdict.status for verdict in verdicts],
-        wrong=[not verdict.correct for verdict in verdicts],
-        scores={name: [each.get(name, np.nan) for each in item_scores] for name in score_names},
+        wrong=[not verdict.correct for verdict in verdicts],  # Also True if an answer is unscored.
+        scores=scores,
         optional={
             columns.QUESTION: [item.question for item in items],
             columns.PREDICTION: predictions,
@@ -67,6 +71,7 @@ def _grade_and_score(item: LoggedItem, metric: str) -> tuple[Verdict, dict[str, 
         return verdict, {"length": float(item.response)}
     # Each option gets the value that the metric ranks it by, such as its log-likelihood for `acc`.
     ranking_values = option_ranking_values(item.response, metric)
+    # These scores include a constant `length`, which every answer needs.
     failure_status, scores = choice_status_and_scores(ranking_values)
     if failure_status:  # Such as "non_finite". It is None if nothing went wrong.
         verdict = Verdict.none(failure_status)  # Neither right nor wrong.

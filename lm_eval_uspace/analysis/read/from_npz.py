@@ -1,6 +1,7 @@
 """Read the U-Space authors' score files: scores/<model>/<dataset>_s<seed>/<method>.npz.
 
-Each folder is one cell, and each file in it holds one score for the same answers.
+Each folder <dataset>_s<seed> is one cell. Each file in it holds one score, which is named after the
+file. A file has four arrays: `id`, `error` (the verdict), `gen_length` and `score`.
 """
 
 import re
@@ -71,7 +72,7 @@ def read_npz(files: list[Path]) -> list[RawCell]:
 
 def _read_cell(folder: Path, files: list[Path]) -> RawCell:
     folder_match = _CELL_FOLDER.fullmatch(folder.name)
-    if not folder_match:
+    if not folder_match:  # `npz_files` does not check the folder of a file that is named directly.
         raise UspaceError(f"{files[0]} must lie in a folder <model>/<dataset>_s<seed>/.")
     contents = {file: _read_file(file) for file in files}
     outcomes = _agreed_outcomes(contents)
@@ -80,8 +81,8 @@ def _read_cell(folder: Path, files: list[Path]) -> RawCell:
     for file, content in contents.items():
         if file.stem in ("length", "gen_length") and np.array_equal(content.score, content.length):
             continue  # This file only repeats `scores["length"]`.
-        # A name that is reserved for a column of the answer table gets a suffix: `status` becomes
-        # `status_score`.
+        # A reserved column name gets a suffix. For example, a file `length.npz` that holds other
+        # values than the lengths gives the score `length_score`.
         score_name = safe_score_name(file.stem)
         score_by_id = dict(zip(content.ids, content.score, strict=True))
         scores[score_name] = [score_by_id.get(item_id, np.nan) for item_id in ids]
@@ -89,7 +90,7 @@ def _read_cell(folder: Path, files: list[Path]) -> RawCell:
     return RawCell.from_columns(
         CellInfo(model=folder.parent.name, task=task, seed=seed, source=folder),
         ids=ids,
-        status=[SCORED] * len(ids),
+        status=[SCORED] * len(ids),  # Every answer in these files has a verdict.
         wrong=[outcomes[item_id].error == 1 for item_id in ids],
         scores=scores,
     )

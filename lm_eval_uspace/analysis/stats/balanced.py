@@ -5,15 +5,15 @@ the higher score, and *loses* it if it has the lower one. The *lead* of a set of
 losses, and the mean lead per pair is 2 * AUROC - 1.
 
 There are three kinds of pair: the wrong answer is longer, shorter, or equally long. The balanced
-control gives the first two kinds the same weight. A score that only rises with length wins all of
-the first kind and loses all of the second, so its mean lead is exactly 0.
+control gives the first two kinds the same weight. A score that is just an increasing function of
+length wins all pairs of the first kind, loses all of the second and ties in the third, so its mean
+lead is exactly 0.
 
 `bootstrap.py` calls `balanced_lead` for each bin. A resample only changes how often each item
 counts, so each pair is compared once, and the outcome is weighted for all resamples together.
-`jackknife.py` also uses `middle_split`, `pairwise_signs` and `balance_kinds`.
 
-In shapes, n is the number of items, k of scores and R of resamples. Of the items, w are wrong and
-c are correct.
+In shapes, n is the number of items, k of scores and R of resamples. Each item has one answer, and
+of these answers, w are wrong and c are right (correct).
 """
 
 import numpy as np
@@ -30,15 +30,17 @@ EQUAL = 2
 # Up to this many pairs, `_leads_by_product` is faster than `_leads_by_halving`.
 _MOST_PAIRS_BY_PRODUCT = 2**16
 
-# Counts are held as float32, for fast matrix products. float32 is exact for integers up to 2**24.
+# An item's *weight* is how often it is in a resample. Weights are held as float32, for fast matrix
+# products. float32 is exact for integers up to 2**24.
 Floats32 = NDArray[np.float32]
 
 
 def balanced_lead(wrong: Bools, length: Floats, scores: Floats, counts: Ints) -> Floats:
-    """Compute one bin's balanced AUROC, on a scale from -1 to 1.
+    """Compute one bin's balanced mean lead, which is its balanced AUROC on a scale from -1 to 1.
 
-    On this scale, a score that only rises with length gets exactly 0 in every bin. A weighted mean
-    over the bins is then exactly 0 too, whereas a mean of values of 0.5 could have rounding errors.
+    This scale avoids rounding errors when the caller averages over bins. Length gets exactly 0 in
+    every bin, and a weighted mean of zeros is exactly 0, whereas a weighted mean of AUROCs of 0.5
+    need not be exactly 0.5.
 
     Args:
         wrong: [n] Whether each answer is wrong.
@@ -47,8 +49,8 @@ def balanced_lead(wrong: Bools, length: Floats, scores: Floats, counts: Ints) ->
         counts: [n, R] How often each item is in each resample.
 
     Returns:
-        [k, R] The balanced mean lead. A resample needs an `EQUAL` pair, or both a `LONGER` and a
-        `SHORTER` pair. Otherwise its value is NaN.
+        [k, R] The balanced mean lead. It is defined if the resample has an `EQUAL` pair, or both a
+        `LONGER` and a `SHORTER` pair. Otherwise it is NaN.
     """
     # To count the pairs in the same pass, `wrong` is added as score 0. Under that score the wrong
     # answer wins every pair, so the lead equals the number of pairs.
@@ -67,7 +69,7 @@ def balance_kinds(leads: Floats, n_pairs: Floats) -> Floats:
     # `ratio` divides, and gives NaN for a kind that has no pair.
     mean_lead = ratio(leads, np.broadcast_to(n_pairs[:, None], leads.shape))  # [3, k, R]
     equal_share = ratio(n_pairs[EQUAL], n_pairs.sum(axis=0))  # [R]
-    equal_part = equal_share * np.nan_to_num(mean_lead[EQUAL])
+    equal_part = equal_share * np.nan_to_num(mean_lead[EQUAL])  # 0 if there is no `EQUAL` pair.
     unequal_part = (1 - equal_share) * (mean_lead[LONGER] + mean_lead[SHORTER]) / 2
     balanced = equal_part + unequal_part  # NaN where `LONGER` or `SHORTER` has no pair.
     return np.where(np.isnan(balanced), mean_lead[EQUAL], balanced)
@@ -79,7 +81,7 @@ def _leads_by_kind(wrong: Bools, length: Floats, scores: Floats, weights: Floats
     `weights` [n, R] says how often each item is in each resample.
     """
     all_equally_long = length[0] == length[-1]
-    if all_equally_long:
+    if all_equally_long:  # Every pair is `EQUAL`, and there is no place to split the items.
         leads = np.zeros((3, len(scores), weights.shape[1]))
         leads[EQUAL] = _lead_between(wrong, ~wrong, scores, weights)
         return leads
@@ -90,7 +92,7 @@ def _leads_by_kind(wrong: Bools, length: Floats, scores: Floats, weights: Floats
 
 
 def _leads_by_product(wrong: Bools, length: Floats, scores: Floats, weights: Floats32) -> Floats:
-    """Compute `_leads_by_kind` from a matrix of all pairs, with a row for each wrong answer."""
+    """Compute `_leads_by_kind` from a matrix of all pairs: wrong answers by right answers."""
     n_scores = len(scores)
     n_resamples = weights.shape[1]
     length_signs = pairwise_signs(length[wrong], length[~wrong])  # [w, c]
@@ -188,5 +190,7 @@ def _lead_between(
         all_pairs = cumulative_weight[-1]  # [R] Each wrong answer is paired with every right one.
         # The lead is wins - losses, and losses = all_pairs - wins_and_ties.
         lead_per_answer = wins + wins_and_ties - all_pairs
+        # This sum can exceed 2**24 in a large bin, so it uses float64. `_leads_by_product` gets
+        # few enough pairs for float32.
         leads[score_index] = np.einsum("wr,wr->r", lead_per_answer, wrong_weights, dtype=np.float64)
     return leads

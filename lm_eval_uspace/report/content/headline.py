@@ -1,13 +1,16 @@
 """Build the report's first screen, which answers three questions for each model.
 
-Does a score beat length? Which score is best? Can the run be trusted?
+Does a score beat length? Which score is best? Can the run be trusted? `headline` answers them for
+one scope, and `overview` builds a table of AUROCs for all models.
 
 A *verdict* here is the outcome of comparing two scores, and the *gap* is the difference between
 their metrics. A scope's *lead* is its main comparison: the first one that the user asked for with
 `--compare`, or by default U-Lens against length. Without U-Lens, the best score takes its place.
 
 `scope.estimate(score, metric)` gives the metric's `value`, and the bounds `low` and `high` of its
-confidence interval.
+confidence interval. The metrics here are "auroc" (raw), "auroc_lc" (length-controlled) and
+"auroc_bal" (balanced). `analysis.layout.by_model` holds a scope for each model's mean over tasks,
+and one for each task that is left out of such a mean.
 """
 
 import math
@@ -21,9 +24,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import why_too_few_for_verdict
 from lm_eval_uspace.analysis.score_names import fitted_names
 from lm_eval_uspace.report.content.document import Headline, KeyQuestion, ReportTable
-from lm_eval_uspace.report.content.findings import (
-    findings,
-)
+from lm_eval_uspace.report.content.findings import findings
 from lm_eval_uspace.report.content.leads import (
     CANNOT_BE_SAID,
     MOST_SIDE_BY_SIDE,
@@ -51,7 +52,7 @@ from lm_eval_uspace.utils.formatting import (
 )
 
 BEST_QUESTION = "Which score is best?"
-# With more models than this, the first screen lists only the mean across models.
+# If `layout.by_model` has more scopes than this, the first screen lists only means across models.
 MOST_LISTED = 8
 
 
@@ -61,7 +62,8 @@ def overview(analysis: Analysis) -> ReportTable | None:
     The result is None if there are too many models to show side by side, or if no model has an
     AUROC.
     """
-    # Length's AUROC is NaN if AUROC is undefined in a scope, as when all its answers are right.
+    # Leave out the scopes in which AUROC is undefined, as when all answers are right. Length is
+    # used for this test because it is the one score that every scope has.
     scopes = [
         scope
         for scope in analysis.layout.by_model
@@ -70,9 +72,7 @@ def overview(analysis: Analysis) -> ReportTable | None:
     if not scopes or len(analysis.layout.by_model) > MOST_SIDE_BY_SIDE:
         return None
     names = _overview_scores(scopes, compared_scores(analysis))
-    all_names: set[str] = set()
-    for scope in scopes:
-        all_names.update(scope.scores)
+    all_names = {name for scope in scopes for name in scope.scores}
     n_hidden = len(all_names) - len(names)
     more = f" The report has {counted(n_hidden, 'more score')}." if n_hidden else ""
     if len(scopes) == 1:
@@ -92,10 +92,10 @@ def _overview_scores(scopes: list[Scope], compared: list[str]) -> list[str]:
 
     Args:
         scopes: The scopes that the table shows.
-        compared: The scores that `--compare` names. The limit never removes them.
+        compared: The scores that `--compare` names. `cut_to_first_screen` never removes them.
     """
-    if scopes[0].show is not None:  # Every scope holds the same value of `--show`.
-        names, _caption_sentences = side_by_side_rows(scopes)
+    if scopes[0].show is not None:  # The user gave `--show`. Every scope holds the same value.
+        names, _caption_sentences = side_by_side_rows(scopes)  # The scores that `--show` selects.
         return cut_to_first_screen(names, compared)
     with_ulens = [scope for scope in scopes if "ulens" in scope.scores]
     reference_scope = with_ulens[0] if with_ulens else scopes[0]
@@ -108,7 +108,7 @@ def _overview_scores(scopes: list[Scope], compared: list[str]) -> list[str]:
 
 
 def headline(scope: Scope, analysis: Analysis) -> Headline:
-    """Build the summary of one scope."""
+    """Build one scope's summary: the verdict and gap of its lead, and further questions."""
     ranking = analysis.rankings[scope]  # None if no score can be ranked.
     lead = leading_comparison(scope, analysis)
     if ranking:
@@ -116,11 +116,11 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     else:
         questions = [KeyQuestion(BEST_QUESTION, CANNOT_BE_SAID, [_why_no_ranking(scope)])]
     ulens_against_length = analysis.against_length.get(scope)  # None if the scope lacks U-Lens.
-    # Ask whether U-Lens beats length, unless that is the lead, which `verdict` reports below.
+    # Ask whether U-Lens beats length, unless the summary's main verdict already answers that.
     if ulens_against_length and ulens_against_length is not lead:
         questions.append(_beats_length_question(ulens_against_length))
-    # Ask the same of the best score. If the best score is U-Lens and was ranked on the same
-    # answers, the two comparisons are one object, and the question is not repeated.
+    # Also ask whether the best score beats length, unless that is the comparison handled above.
+    # The two are one object if U-Lens is the best score and the ranking left out no answers.
     if ranking and ranking.against_length is not ulens_against_length:
         questions.append(_beats_length_question(ranking.against_length))
     questions.append(trust_question(scope, analysis))
@@ -132,13 +132,15 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     else:
         verdict = named_verdict(lead)
         absent = [name for name in lead.pair.names if name not in scope.scores]
-        if absent and not is_mean_of_models:
+        if absent and not is_mean_of_models:  # "This model" would be wrong for a mean of models.
             gap = f"this model lacks {join_titles(absent)}"
         else:
             gap = gap_text(lead)
+    # Sentences that state the results in full, and shell commands that continue truncated answers.
     sentences, commands = findings(scope, analysis)
+    # A summary that *is listed* gets a line on the first screen.
     if is_mean_of_models:
-        # The mean is listed only if it has a verdict. `reason` says why a verdict is undefined.
+        # The mean is listed only if it has a verdict. Otherwise `reason` says why it has none.
         is_listed = lead is not None and not lead.result.reason
     else:
         is_listed = len(analysis.layout.by_model) <= MOST_LISTED
@@ -182,19 +184,22 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
             for every ranked score.
         n_scored: The number of scored answers, including those that the ranking left out.
     """
-    # The ranked answers. The ranking stores them as the scope of its comparison with length.
+    # This scope holds only the answers on which the scores were ranked.
     scope = ranking.against_length.scope
     metric = ranking.metric
     best_name, *other_names = ranking.ranked
-    too_few = why_too_few_for_verdict(scope.cells, [best_name])
-    if too_few:
+    why_too_few = why_too_few_for_verdict(scope.cells, [best_name])
+    if why_too_few:
         return KeyQuestion(
-            BEST_QUESTION, CANNOT_BE_SAID, [f"There are too few answers: {too_few}."]
+            BEST_QUESTION, CANNOT_BE_SAID, [f"There are too few answers: {why_too_few}."]
         )
     best = scope.estimate(best_name, metric)
-    sentences = [f"Its {metric_title(metric)} is {format_with_interval(best)}, where 50 is chance."]
-    short_answer = score_title(best_name)
-    if not beats_chance(best, n_tried=len(ranking.ranked)):
+    if beats_chance(best, n_tried=len(ranking.ranked)):
+        short_answer = score_title(best_name)
+        sentences = [
+            f"Its {metric_title(metric)} is {format_with_interval(best)}, where 50 is chance."
+        ]
+    else:
         short_answer = "None is clearly better than chance"
         sentences = [
             f"{score_title(best_name)} has the highest {metric_title(metric)}, "
@@ -219,15 +224,17 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
         sentences.append(
             f"All are compared on the {scope.n_scored:,} answers that have each score."
         )
-    if ranking.sparse_scores:
+    if ranking.sparse_scores:  # These scores have a value for too few answers to be ranked.
         sentences.append(
             f"Too many answers lack {join_titles(ranking.sparse_scores)} to rank it here."
         )
-    # Fitted scores are not ranked, but the highest is mentioned if it exceeds the best score.
+    # Fitted scores are not ranked, because they need graded answers to train on. The best of them
+    # is still mentioned if its metric exceeds that of the best ranked score.
     better_fitted = {}
     for name in fitted_names(scope.cells):
         fitted = scope.estimate(name, metric)
-        if fitted.value > best.value and fitted.n_cells == len(scope.cells):
+        covers_all_cells = fitted.n_cells == len(scope.cells)  # Otherwise it is not comparable.
+        if fitted.value > best.value and covers_all_cells:
             better_fitted[name] = fitted.value
     if better_fitted:
         best_fitted = max(better_fitted, key=lambda name: better_fitted[name])
@@ -239,7 +246,11 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
 
 
 def _beats_length_question(comparison: ScoreComparison) -> KeyQuestion:
-    """Say whether a score has a higher AUROC than length, given their comparison."""
+    """Say whether a score has a higher AUROC than length, given their comparison.
+
+    The comparison always uses the raw AUROC, whichever metric the ranking used. Length control
+    would push length's own AUROC towards chance.
+    """
     scope = comparison.scope
     name = comparison.pair.first
     auroc = percent(scope.estimate(name, "auroc").value)

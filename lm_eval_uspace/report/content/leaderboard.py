@@ -3,6 +3,9 @@
 `uspace report --leaderboard PATH` reads lm-eval's result files into `LeaderboardResult`s. This
 section compares each result with our runs on the same benchmark. It also lists how the two
 evaluations differ, for example in their prompts and their grading.
+
+Throughout, `builtin` is one of lm-eval's results, and `scope` holds our answers for one model and
+task, with a cell for each seed.
 """
 
 from pathlib import PurePosixPath
@@ -41,7 +44,7 @@ _NOT_RECORDED = "not recorded in a score table"
 def _section(analysis: Analysis) -> Section:
     """Build the section. It is empty unless `--leaderboard` has named some results."""
     results = analysis.leaderboard
-    scopes = analysis.layout.tasks  # One scope for each model and task.
+    scopes = analysis.layout.tasks
     text = []
     accuracy_rows = []
     tables = []
@@ -57,6 +60,7 @@ def _section(analysis: Analysis) -> Section:
             accuracy_rows += _accuracy_rows(builtin, scope, show_file=has_several_files)
             title = f"What differs: {scope.name} and {builtin.task.name} ({builtin.path.name})"
             rows = _difference_rows(builtin, scope)
+            # `text_columns` is the number of columns, from the left, that hold words.
             tables.append(ReportTable(title, ["", "Built-in task", "Ours"], rows, text_columns=3))
     if accuracy_rows:
         accuracy_table = ReportTable(
@@ -78,7 +82,7 @@ def _matching_scopes(builtin: LeaderboardResult, scopes: list[Scope]) -> list[Sc
     """Return our scopes of the same benchmark and model.
 
     If the report has only one model, that model is compared even if its name differs from the
-    built-in result's. `_accuracy_rows` then marks the result as coming from another model.
+    built-in result's. If the names differ, `_accuracy_rows` marks the result "of ANOTHER MODEL".
     """
     # `report_names` lists our names for the benchmark. `remove_tag` drops a suffix like " [1a2b]".
     same_task = [scope for scope in scopes if remove_tag(scope.task) in builtin.task.report_names]
@@ -98,12 +102,13 @@ def _accuracy_rows(
     task = builtin.task.name
     if not _is_same_model(builtin, scope):
         task += f" of ANOTHER MODEL, {builtin.model}"
-    names = [TableEntry(scope.name), TableEntry(task, builtin.path.stem if show_file else "")]
+    file_name = builtin.path.stem if show_file else ""
+    names = [TableEntry(scope.name), TableEntry(task, detail=file_name)]  # `detail` is small print.
     # `estimate` takes a score's name. An accuracy has no score, so it uses the placeholder
-    # `ANSWERS`. "acc_all" counts unscored answers as wrong, and "acc" leaves them out.
+    # `ANSWERS`. "acc_all" counts failed answers as wrong, and "acc" uses only the scored answers.
     all_items_row = [
         *names,
-        TableEntry("all that each ran"),
+        TableEntry("all that each ran"),  # The column "Items".
         TableEntry(percent(builtin.accuracy)),
         interval_entry(scope.estimate(ANSWERS, "acc_all")),
         interval_entry(scope.estimate(ANSWERS, "acc")),
@@ -112,8 +117,9 @@ def _accuracy_rows(
     # `builtin.right` maps item ids to verdicts. It is None unless lm-eval ran with --log_samples.
     builtin_right = builtin.right or {}
     n_shared = len(_item_ids(scope) & builtin_right.keys())
-    # The second row counts unscored answers as wrong. That would mislead if many of our answers
-    # are lacking, or if some have yet to be graded.
+    # The second row counts every unscored answer as wrong. That would mislead if many of our
+    # answers are lacking, or if some have yet to be graded. The first row is safe from ungraded
+    # answers: "acc_all" skips a few undecided ones, and is undefined if any answer awaits grading.
     is_fully_graded = all(cell.is_fully_graded for cell in scope.cells)
     if not n_shared or scope.lacks_many_answers or not is_fully_graded:
         return [all_items_row]
@@ -123,7 +129,7 @@ def _accuracy_rows(
         TableEntry(f"{n_shared:,} shared"),
         interval_entry(builtin_accuracy),
         interval_entry(our_accuracy),
-        TableEntry(NOT_AVAILABLE),  # The column "Ours, scored".
+        TableEntry(NOT_AVAILABLE),  # The column "Ours, scored" is not computed for shared items.
         interval_entry(gap, signed=True),
     ]
     return [all_items_row, shared_items_row]
@@ -149,7 +155,7 @@ def _on_shared_items(
         The built-in task's accuracy, our accuracy, and the difference (ours minus built-in). Our
         unscored answers count as wrong.
     """
-    # These hold one series for each cell, and so for each seed.
+    # Each dict maps a cell to its `BootstrapSeries`: a series, and the number of answers behind it.
     builtin_series = {}
     our_series = {}
     gap_series = {}
@@ -162,6 +168,7 @@ def _on_shared_items(
             continue
         is_right = ~cell.wrong  # `cell.wrong` is also True for an answer without a verdict.
         our_values = np.where(is_shared, is_right, np.nan)
+        # One resampler draws the same items for both accuracies, which pairs the bootstrap.
         resampler = scope.estimates.resamplers[cell]
         builtin_means = resampler.mean_series(builtin_values, resamples=scope.resamples)
         our_means = resampler.mean_series(our_values, resamples=scope.resamples)
@@ -179,7 +186,7 @@ def _on_shared_items(
 def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str, str, str]]:
     """Return a row (aspect, built-in task, ours) for each aspect of the two evaluations."""
     ids = _item_ids(scope)
-    total = sum(len(cell.ids) for cell in scope.cells)
+    n_answers = sum(len(cell.ids) for cell in scope.cells)
     builtin_items = f"{builtin.n:,}"
     # `task.parts` lists the benchmark's subjects, and `builtin.parts` lists those that were run.
     if len(builtin.parts) < len(builtin.task.parts):
@@ -196,6 +203,7 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     if scope.run_folder_cells:  # This list is empty if our answers came from a score table.
         # We show the settings of the first cell. The other cells are further seeds.
         cell, run_facts = scope.run_folder_cells[0]
+        # These two values describe our own tasks. They are not read from the run.
         our_shots = "0"
         our_prompt = "the paper's"
         generation = run_facts.run.settings.to_json().get("generation", {})
@@ -211,10 +219,10 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
         (
             "Exclusions",
             "none: an unfinished or unreadable answer is wrong",
-            f"{total - scope.n_scored:,} of {total:,} unscored: "
+            f"{n_answers - scope.n_scored:,} of {n_answers:,} unscored: "
             'counted as wrong in "Ours, all", and left out of "Ours, scored"',
         ),
     ]
 
 
-LEADERBOARD = Topic(_section)
+LEADERBOARD = Topic(_section)  # This topic has only a section, and no CSV files.

@@ -4,7 +4,8 @@
 its read-out token, and stores both scores for each block, under names such as `ulens@12`. The
 report then shows how much the choice of block matters.
 
-In shapes, d is the width of the hidden state.
+In shapes, d is the width of the hidden state, and 4 is the number of directions in a basis. A
+`TraceRef` points to one stored answer, whose trace is read from disk only when it is needed.
 """
 
 from collections.abc import Sequence
@@ -43,19 +44,19 @@ class LayerStudy(ScoringMethod):
     def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
         # A lens or basis from a file is for one block only, so we fit one at each block instead.
-        # Set this before reading `scoring.recorder`, which builds the recorder from `model_args`.
+        # This must come first: the first access to `scoring.recorder` builds it from `model_args`.
         scoring.model_args["lens"] = "fit"
         self.recorder = scoring.recorder
         architecture = self.recorder.spec.architecture
-        # Given None, `readout_block` returns the default: the block that the U-Space paper reads.
-        self.papers_block = architecture.readout_block(None)
+        # The default read-out block is the one that the paper reads, at two thirds of the depth.
+        self.papers_block = architecture.readout_block(chosen=None)
         # `options.blocks` holds the blocks that the user named on the command line, if any.
         requested = self.options.blocks or self._default_blocks(len(architecture.blocks))
-        # Given a number, `readout_block` checks that it suits the model.
+        # Given a block, `readout_block` returns it, or raises an error if the model lacks it.
         self.blocks = sorted({architecture.readout_block(block) for block in requested})
 
     def _default_blocks(self, n_blocks: int) -> list[int]:
-        """Return evenly spaced blocks. The paper's block replaces the one that is nearest to it."""
+        """Return evenly spaced blocks, with one of them moved so that it is the paper's block."""
         # For 36 blocks these are 4, 8, ..., 32, which leaves out both ends of the model.
         blocks = {
             n_blocks * step // (DEFAULT_BLOCK_COUNT + 1)
@@ -73,13 +74,14 @@ class LayerStudy(ScoringMethod):
         return names
 
     def settings(self, cell: Cell) -> Json:
-        """Return the settings that affect the study's results."""
+        """Return the settings to store with the results. They are the same for every cell."""
         # `recipe` holds the settings of a basis's fit, such as hashes of its words and passages.
         recipe = self.recorder.basis_maker.recipe
+        # `papers_block` affects no value. It is stored so that the report can mark that block.
         return {"blocks": self.blocks, "papers_block": self.papers_block, "basis": recipe}
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
-        """Describe the fits and the replay that are needed."""
+        """Describe for the user how much work the study needs for these answers."""
         block_list = ", ".join(map(str, self.blocks))
         n_passages = len(self.recorder.basis_maker.passages)
         return (
@@ -113,12 +115,13 @@ class LayerStudy(ScoringMethod):
             # U-Lens is A-cone times this mean entropy, which does not depend on the block.
             entropies[trace_ref] = think_entropy(trace)
 
+        # `passes.run` forms batches, calls `read_batch` on each, and yields each sequence's result.
         read_batch = partial(self._last_states, passes)
         for sequence, states in passes.run(list(refs_by_sequence), read_batch):
             trace_ref = refs_by_sequence[sequence]
             # Project each block's state onto its basis: [blocks, d], [blocks, d, 4] -> [blocks, 4].
             coordinates = np.einsum("bd,bdk->bk", states.numpy(), bases)
-            values = []
+            values = []  # In the order of `value_names`.
             for a_cone in cone_norm(coordinates).tolist():  # One A-cone for each block.
                 ulens = a_cone * entropies[trace_ref]
                 values += [a_cone, ulens]
@@ -147,18 +150,20 @@ class LayerStudy(ScoringMethod):
         architecture = passes.runner.architecture
         states = torch.zeros(len(batch), len(self.blocks), architecture.width)
         last_positions = torch.tensor([len(sequence.ids) - 1 for sequence in batch])
-        # The latest output [batch, positions, d] of each block, by its index in `self.blocks`.
+        # The model reads the batch a chunk of positions at a time. Hooks fill this dict with each
+        # block's output [batch, positions, d] for the current chunk, by its index in `self.blocks`.
         chunk_outputs: dict[int, Tensor] = {}
 
         def record_output(index: int, _module: object, _inputs: object, output: Tensor) -> None:
+            # Keep a copy, in case the next block changes its input in place.
             chunk_outputs[index] = block_output(output).clone()
 
         with ExitStack() as hooks:
             for index, block in enumerate(self.blocks):
                 hook = partial(record_output, index)
                 hooks.enter_context(architecture.blocks[block].register_forward_hook(hook))
-            # The model reads the batch a chunk of positions at a time. After each chunk, the states
-            # of the sequences that end within it are copied out.
+            # Each step of this loop runs the model on one chunk, which triggers the hooks. We then
+            # copy out the last state of each sequence that ends within the chunk.
             for chunk in passes.chunks(batch):
                 chunk_width = chunk.output_mask.shape[1]  # The mask is [batch, positions].
                 columns = last_positions - chunk.start  # Counted from the chunk's first position.
