@@ -40,7 +40,7 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--limit",
-        type=partial(parse_whole_number, 1),  # At least 1.
+        type=partial(parse_whole_number, 1),  # The 1 is the smallest number allowed.
         metavar="N",
         help="N items of each task and seed",
     )
@@ -65,8 +65,9 @@ def run_scoring_methods(
     """Print the cost of some scoring methods, apply them to the runs, and return the exit status.
 
     Args:
-        args: The parsed flags of `add_trace_arguments`. It must also have `args.grading`, which is
-            the name of a grading rule, or None if the user chose none.
+        args: The command's parsed flags. Besides those of `add_trace_arguments`, they must include
+            `grading`: the name of a grading rule, or None to keep each run's own rule. The scoring
+            methods read their own flags from here too.
         make_methods: Returns the baselines or studies to apply to one run.
     """
     # A run that ranked multiple-choice options by likelihood has no answers to score.
@@ -85,7 +86,8 @@ def run_scoring_methods(
         if warning:
             logger.warning("%s", warning)
 
-    # A context calls `training_sample` to select the answers that a supervised baseline trains on.
+    # A context holds what the methods share within one run, such as the traces and the model. It
+    # calls the function `training_sample` to select the answers that a baseline is trained on.
     contexts = [ScoringContext(run, cells, args, training_sample) for run, cells in selections]
     plans = [ScoringPlan(context, make_methods(context)) for context in contexts]
     for plan in plans:
@@ -114,17 +116,18 @@ def run_scoring_methods(
 def _has_finished_traces(context: ScoringContext) -> bool:
     """Return whether a run has any trace to score, in this process's shard or in another.
 
-    A trace is finished unless its answer failed, for example by being truncated.
+    A trace is finished unless its answer failed, for example by being truncated. Other shards count
+    so that a shard which happens to have nothing to score does not end with an error.
     """
     # `refs_by_cell` lists each cell's finished traces that belong to this shard.
     has_traces_in_this_shard = any(context.refs_by_cell.values())
-    # `other_shards_ids` has each cell's other item ids. We assume that their traces are finished.
+    # Only the ids of the other shards' items are known. We assume that their traces are finished.
     has_items_in_other_shards = any(context.other_shards_ids.values())
     return has_traces_in_this_shard or has_items_in_other_shards
 
 
 def choose_cells(args: argparse.Namespace) -> list[RunSelection]:
-    """Return the runs in the folder, with their cells that match `--tasks` and `--seeds`."""
+    """Return the cells that match `--tasks` and `--seeds`, for each run that has such a cell."""
     selections = [RunSelection(run, run.cells()) for run in load_runs(args.folder)]
     if args.tasks is not None:
         selections = _keep_matching(selections, "task", args.tasks)
@@ -144,7 +147,11 @@ def all_cells(selections: list[RunSelection]) -> list[Cell]:
 def _keep_matching(
     selections: list[RunSelection], attribute: str, wanted: list[str]
 ) -> list[RunSelection]:
-    """Keep the cells whose `attribute`, "task" or "seed", has one of the wanted values."""
+    """Keep the cells whose `attribute`, "task" or "seed", has one of the wanted values.
+
+    Raises:
+        UspaceError: If a wanted value occurs in none of the cells.
+    """
     available = {str(getattr(cell, attribute)) for cell in all_cells(selections)}
     for value in wanted:
         if value not in available:

@@ -16,8 +16,9 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from lm_eval_uspace.utils.files import bundled_folder
 
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.content }}<end>{% endfor %}<think>"
+"""Ends each message with `<end>`, and then opens the model's thinking."""
 HIDDEN_SIZE = 32
-# The model's tokens fall into four groups, which are the states of the Markov chain.
+# The tokens that the model generates fall into four groups, which are the Markov chain's states.
 TOKENS_BY_GROUP = {
     "thought": [" hmm", " so"],
     "marker": ["</think>"],
@@ -31,20 +32,22 @@ TRANSITIONS = {
 }
 """Maps the current token's group to the probabilities of the next token's group.
 
-Any token that is not in one of these three groups, such as a prompt's token, acts as a "thought".
+The group "end" has no entry, since generation stops there. Every token that is neither the marker
+nor an answer acts as a "thought". This includes the tokens of a prompt.
 """
 ONE_HOT_MAGNITUDE = 30
-"""The size of the one-hot entry in each embedding. It is far larger than the random entries."""
+"""The embedding entry that marks a token's group has this value, far above the random entries."""
 UNLIKELY_LOGIT = -20
 """The logit of every token that `TRANSITIONS` does not allow next."""
 WORDS_PER_LIST = 3
-"""How many words of each list of anchors or poles become tokens, so that a basis can be built."""
+"""How many words of each list of anchors or poles get their own token, which the basis needs."""
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
     """Build a tokenizer with tokens for bytes, the model's words, and some anchors and poles."""
     byte_symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {symbol: token_id for token_id, symbol in enumerate(byte_symbols)}
+    # Without merges, each byte of a text is one token, except in the words that are added below.
     backend = Tokenizer(models.BPE(vocab=vocabulary, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -76,7 +79,7 @@ def make_model(tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
         num_hidden_layers=3,
         initializer_range=0.1,
     )
-    config.bos_token_id = None
+    config.bos_token_id = None  # The tokenizer has no start token.
     config.eos_token_id = tokenizer.eos_token_id
     model = LlamaForCausalLM(config)
     _set_transition_weights(model, tokenizer)
@@ -98,14 +101,15 @@ def _set_transition_weights(model: LlamaForCausalLM, tokenizer: PreTrainedTokeni
     embedding = model.model.embed_tokens.weight  # [vocabulary, hidden size]
     head = model.lm_head.weight  # [vocabulary, hidden size]
 
-    # Stop the blocks from writing to the one-hot vector, so that it reaches the head unchanged.
+    # Stop the blocks from writing to the one-hot vector, so that it passes through them unchanged.
     for block in model.model.layers:
         block.self_attn.o_proj.weight[:one_hot_size] = 0
         block.mlp.down_proj.weight[:one_hot_size] = 0
 
     one_hots = ONE_HOT_MAGNITUDE * torch.eye(one_hot_size)
-    # Every token starts with the vector of "thought". The loop overwrites the markers and answers.
-    embedding[:, :one_hot_size] = one_hots[0]
+    # Every token first gets the vector of "thought". The loop overwrites the marker and answers.
+    thought_dimension = list(TRANSITIONS).index("thought")
+    embedding[:, :one_hot_size] = one_hots[thought_dimension]
     # The final RMS norm rescales the hidden state to a length of `scale`. The one-hot entry makes
     # up almost all of that length, so a logit is about `scale` times the head's weight for that
     # entry. Each weight is therefore set to the desired logit divided by `scale`.

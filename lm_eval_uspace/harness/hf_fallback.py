@@ -19,7 +19,7 @@ from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.utils.files import Json
 
 SUPPORTED = ("until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k", "think_budget")
-"""The generation settings that our decode loop implements."""
+"""The generation settings that our decode loop implements. `until` has a task's stop strings."""
 UNSUPPORTED = {
     "repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
@@ -59,7 +59,7 @@ def apply_chat_template(spec: ModelSpec, messages: list[Json], add_generation_pr
 
 
 def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
-    """Return why our loop would not generate `hf`'s tokens for a task, or None if it would.
+    """Return why our loop would not generate the same tokens as `hf`, or None if it would.
 
     The reason becomes part of a message about the task, and refers to the task as "it".
 
@@ -75,17 +75,19 @@ def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
     if task_settings["do_sample"] and not task_settings.get("temperature"):
         return "it samples without a temperature"
 
-    neutral_values = dict(UNSUPPORTED)
+    off_values = dict(UNSUPPORTED)
     if task_settings["do_sample"]:
-        neutral_values |= UNSUPPORTED_IN_SAMPLING
+        off_values |= UNSUPPORTED_IN_SAMPLING
     effective_settings = spec.checkpoint_generation_config | task_settings
     for name, value in effective_settings.items():
         # None and [] also mean that a setting is off.
-        if name in neutral_values and value not in (neutral_values[name], None, []):
+        if name in off_values and value not in (off_values[name], None, []):
             whose = "its" if name in task_settings else "the checkpoint's"
-            fix = f"--gen_kwargs {name}={neutral_values[name]} turns it off"
+            fix = f"--gen_kwargs {name}={off_values[name]} turns it off"
             return f"{whose} {name}={value} is not implemented here ({fix})"
 
+    # Only the task's settings are checked for unknown names. A checkpoint's settings also include
+    # entries that need no support here, such as `pad_token_id` and `transformers_version`.
     unknown = set(task_settings).difference(SUPPORTED, UNSUPPORTED, UNSUPPORTED_IN_SAMPLING)
     if unknown:
         example = sorted(unknown)[0]

@@ -1,8 +1,9 @@
 """The process that grades maths. `math_process.py` starts it and sends it requests.
 
 Each line of its input is a JSON request with a `job` (the name of a function in `JOBS`), that
-function's `arguments`, and limits on `seconds` and `memory`. For each request it writes one line,
-the JSON list `[value, problem]`. `problem` is null, or "error" if the function raised an exception.
+function's `arguments`, and the limits `seconds` and `memory` (in bytes). For each request the
+worker writes one line, the JSON list `[value, problem]`. `problem` is null, or "error" if the
+function raised an exception. If a job exceeds a limit, the worker exits without writing a line.
 
 Answers are compared by the library math-verify, which is built on SymPy.
 
@@ -37,8 +38,12 @@ _MEMORY_CHECK_SECONDS = 0.05
 
 @contextlib.contextmanager
 def bounded(seconds: float, memory: int) -> Iterator[None]:
-    """End this process if the `with` block uses more CPU seconds or bytes of memory than given."""
-    if sys.platform == "win32":  # Windows has no timer signals, so only wall time is limited.
+    """End this process if the `with` block uses more CPU seconds or bytes of memory than given.
+
+    Windows has no timer signals. There, `seconds` limits the wall time, and `memory` is ignored.
+    The block must not raise an exception, since that would leave the timers running.
+    """
+    if sys.platform == "win32":
         faulthandler.dump_traceback_later(seconds, exit=True)  # A watchdog that ends the process.
         yield
         faulthandler.cancel_dump_traceback_later()
@@ -52,7 +57,8 @@ def bounded(seconds: float, memory: int) -> Iterator[None]:
     # Both timers count CPU time. ITIMER_VIRTUAL sends SIGVTALRM at regular intervals, to check the
     # memory. ITIMER_PROF sends SIGPROF once, after `seconds`, which ends the process.
     signal.signal(signal.SIGVTALRM, check_memory)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _MEMORY_CHECK_SECONDS, _MEMORY_CHECK_SECONDS)
+    first_delay = interval = _MEMORY_CHECK_SECONDS
+    signal.setitimer(signal.ITIMER_VIRTUAL, first_delay, interval)
     signal.setitimer(signal.ITIMER_PROF, seconds)
     yield
     # A time of 0 cancels a timer.
@@ -71,8 +77,9 @@ def prepare_limits(memory: int) -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGPROF, signal.SIGVTALRM})
     # `bounded` checks the memory only periodically, so it cannot stop a single huge allocation. The
-    # cap on the address space can. The cap leaves room for twice the limit, so that `bounded`
-    # normally acts first. Setting the cap can fail on macOS, or if the hard limit is lower.
+    # cap on the address space can. The cap leaves room for twice `memory`, so that `bounded`
+    # normally acts first. Setting the cap can fail on macOS, or if the system's hard limit is below
+    # the cap. The worker then relies on `bounded` alone.
     with contextlib.suppress(ValueError, OSError):
         address_space_in_use = psutil.Process().memory_info().vms
         ceiling = address_space_in_use + 2 * memory
@@ -84,7 +91,7 @@ def run_job(job: str, arguments: dict[str, str]) -> tuple[Any, str | None]:
     """Return `(value, None)` for a job that finishes, and `(None, "error")` for one that fails."""
     try:
         return JOBS[job](**arguments), None
-    except MemoryError:
+    except MemoryError:  # An allocation was refused, so exit as `bounded` does at its limit.
         os._exit(OUT_OF_MEMORY)
     except Exception:
         return None, "error"

@@ -41,9 +41,9 @@ def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool 
             f"This process does not see the run folder {path} that the first one made. "
             "Give every host the same model, and a run_dir on a file system that they share."
         )
-    with file_lock(
-        root / f".{settings.fingerprint}.lock", "Another job is making this run's folder"
-    ):
+    lock_path = root / f".{settings.fingerprint}.lock"
+    message_if_waiting = "Another job is making this run's folder"
+    with file_lock(lock_path, message_if_waiting):
         # Another process may have created the run while this one waited for the lock.
         return find_run(root, settings) or _create_run(path, source, settings)
 
@@ -66,9 +66,9 @@ def _create_run(path: Path, source: Source, settings: RunSettings) -> Run:
 
 
 def _explain_new_run(path: Path, settings: RunSettings) -> None:
-    """Log how each existing run of this model differs from the new run.
+    """Log the differences that keep the new run from reusing this model's existing runs.
 
-    A user who meant to resume one of those runs can then see why a new one was started.
+    A user who meant to resume one of those runs can then see why the answers are generated anew.
     """
     for other in runs_in(path.parent):
         if _model_name(other.path) != _model_name(path):

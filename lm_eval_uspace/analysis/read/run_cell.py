@@ -84,12 +84,14 @@ def read_cell(
     Args:
         parts: The cell, or its parts in several run folders.
         grader: Gives the verdicts.
-        only: The ids of the items to read. By default, all items that the run planned to answer.
+        only: The ids of the items to read. In a run that generates text, each must have a readable
+            trace. By default, all items that the run planned to answer are read.
         keep: Whether to store newly computed verdicts. The judge is run only if this is True.
         ambiguous: The score names that `uspace score` has used for more than one formula. Such a
             score is tagged with its formula's hash, as in `mine [1a2b3c4d]`.
-        needs_judge: Whether the judge stays the rule even if it has graded no answer in this cell.
-            By default, a built-in task then falls back to its lm-eval metric.
+        needs_judge: By default, a built-in task falls back to its lm-eval metric if the judge has
+            graded no answer in this cell. True prevents that, so that all cells of a task can be
+            graded by the same rule.
     """
     if only is None:
         planned_ids = {item_id for part in parts for item_id in part.planned_ids()}
@@ -100,6 +102,7 @@ def read_cell(
     # A planned item has no answer if its request failed, if its trace file is damaged, or if the
     # run has not finished it yet.
     unanswered = planned_ids - stored.records.keys()
+    # A failed request leaves either an entry in `part.failed()` or a trace with a problem.
     logged_failures = {item_id for part in parts for item_id in part.failed()}
     failed_requests = unanswered & (logged_failures | stored.problems.keys())
     damaged_files = {path.stem: path for path in stored.damaged}
@@ -108,16 +111,24 @@ def read_cell(
     ids = sorted(stored.records.keys() - pending)
     records = [stored.records[item_id] for item_id in ids]
 
-    rule, uses_labels = _settle_rules(records, grader, needs_judge)
+    rule = _choose_rule(records, grader, needs_judge)
+    _drop_unused_judge_verdicts(records, rule)
+    has_labels = any(LABELS in record[stored_answers.VERDICTS] for record in records)
+    if has_labels:
+        _fill_in_missing_labels(records, rule)
+    uses_labels = has_labels and grader.labels_overrule
     deciding_rule = LABELS if uses_labels else rule
     verdicts = [record[stored_answers.VERDICTS][deciding_rule] for record in records]
     answers = _gather(records, columns.STORED_ANSWER)
     missing_ids = sorted(failed_requests - pending)
 
     scores = _single_pass_scores(records)
+    # This call inserts the scores from `uspace score` into `scores`, and returns their methods.
     added = read_added_scores(parts, ids, scores, ambiguous)
     formulas = formula_records(scores, added)
-    is_partly_labelled = _is_partly_labelled(records)
+    is_partly_labelled = has_labels and any(
+        record[stored_answers.VERDICTS][LABELS].status == UNGRADED for record in records
+    )
     run_facts = RunFacts(
         parts=parts,
         date=max(part.date() for part in parts),
@@ -133,7 +144,11 @@ def read_cell(
     )
 
     first, settings = parts[0], parts[0].run.settings
+    # `answer` is None if options were ranked, and an imported answer can come without its question.
     has_questions = all(answer and answer.item.question for answer in answers)
+    # Our tasks store the bare question, whose hash ("identity") is the same in every run. Any other
+    # hash ("prompt") can depend on the run's wording, so answers are then matched by item id.
+    has_bare_questions = has_questions and not first.items.is_builtin
     info = CellInfo(
         model=first.run.model,
         task=first.task,
@@ -144,16 +159,14 @@ def read_cell(
         unit=settings.length_unit,
         rule=rule,
         uses_labels=uses_labels,
-        # This says what is hashed to recognise a question. Our tasks store the bare question
-        # ("identity"), which is the same in every run. Otherwise the hash can include the run's
-        # wording ("prompt"), so answers are matched across runs by item id instead.
-        question_form="identity" if has_questions and not first.items.is_builtin else "prompt",
+        question_form="identity" if has_bare_questions else "prompt",
         is_greedy=_is_greedy(settings),
         ranks_options=settings.is_multiple_choice_run,
-        item_set=first.items,
+        item_set=first.items,  # Describes which questions the task served.
         date=run_facts.date,
-        pending=len(pending - damaged),
+        pending=len(pending - damaged),  # Damaged items are reported separately.
         damaged=[damaged_files[file_stem(item_id)] for item_id in sorted(damaged)],
+        # `sharded_item_count` is the total of all shards, or 0 if the run was not sharded.
         n_in_other_shards=max(0, sharded_item_count(parts) - len(planned_ids)),
         states=_stack(records, stored_answers.HIDDEN_STATE),
         shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
@@ -182,6 +195,7 @@ def _read_items(
     stored = _StoredItems()
     for part in parts:
         if part.run.settings.is_multiple_choice_run:
+            # Such a run has no traces. It stores the log-likelihoods of each item's options.
             for item_id, choice in part.records(CHOICES_ARTIFACT_KIND).items():
                 if only is None or item_id in only:
                     stored.add(stored_answers.choice_record(part, choice, str(grader.metric)))
@@ -203,50 +217,50 @@ def _read_items(
 def _not_yet_counted(planned_ids: set[str], ended: set[str]) -> set[str]:
     """Return the items that are left out because the run is unfinished.
 
-    They are the first item in the shuffled order that has not ended, and all items after it. The
-    items before it are a random sample. Counting every item that has ended would overestimate the
-    accuracy, because short answers end first and are more often right.
+    An item has ended if it has an answer, a failed request or a damaged trace. The result is the
+    first item in the shuffled order that has not ended, and all items after it. The remaining items
+    are a random sample. Counting every item that has ended would overestimate the accuracy, because
+    short answers end first and are more often right.
     """
     return set(dropwhile(lambda item_id: item_id in ended, shuffled(planned_ids)))
 
 
-def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> tuple[str, bool]:
-    """Return the rule for answers without a label, and whether labels overrule it in this cell.
+def _choose_rule(records: list[Record], grader: Grader, needs_judge: bool) -> str:
+    """Return the rule that grades the answers without a label."""
+    # Only a built-in task has a metric to fall back to.
+    if grader.metric and not _judge_has_read_any(records) and not needs_judge:
+        return grader.metric
+    return grader.rule
 
-    Each record has a dict of verdicts by rule name, with any label under the key `LABELS`. This
-    function changes those dicts. If the judge is unused, it removes the key `JUDGE`. If any answer
-    has a label, it copies the rule's verdict to the key `LABELS` of each unlabelled answer.
-    """
+
+def _judge_has_read_any(records: list[Record]) -> bool:
+    """Return whether the judge's model has read at least one of the answers."""
     all_verdicts = _gather(records, stored_answers.VERDICTS)
-    has_labels = any(LABELS in verdicts for verdicts in all_verdicts)
     # A verdict's `by` names the judge's model. It is empty if that model never read the answer, for
     # example because the answer was truncated.
-    judge_has_read = any(JUDGE in verdicts and verdicts[JUDGE].by for verdicts in all_verdicts)
-    rule = grader.rule
-    # Only a built-in task has a metric to fall back to.
-    if grader.metric and not judge_has_read and not needs_judge:
-        rule = grader.metric
-    uses_judge = judge_has_read or rule == JUDGE
-    for verdicts in all_verdicts:
-        if not uses_judge:
-            verdicts.pop(JUDGE, None)
-        if has_labels:
-            verdicts.setdefault(LABELS, verdicts[rule])
-    return rule, has_labels and grader.labels_overrule
+    return any(JUDGE in verdicts and verdicts[JUDGE].by for verdicts in all_verdicts)
 
 
-def _is_partly_labelled(records: list[Record]) -> bool:
-    """Return whether the cell has labels, but the rule could not grade some unlabelled answer."""
-    # After `_settle_rules`, `LABELS` holds an answer's label, or else the rule's verdict. The key
-    # is absent if the cell has no labels at all.
-    verdicts = [record[stored_answers.VERDICTS].get(LABELS) for record in records]
-    return any(verdict and verdict.status == UNGRADED for verdict in verdicts)
+def _drop_unused_judge_verdicts(records: list[Record], rule: str) -> None:
+    """Remove the verdicts under `JUDGE`, unless the judge is the rule or has read some answer."""
+    if rule == JUDGE or _judge_has_read_any(records):
+        return
+    for record in records:
+        record[stored_answers.VERDICTS].pop(JUDGE, None)
+
+
+def _fill_in_missing_labels(records: list[Record], rule: str) -> None:
+    """Give each unlabelled answer the verdict of `rule` under the key `LABELS`."""
+    for record in records:
+        verdicts = record[stored_answers.VERDICTS]  # By rule name. A label is under `LABELS`.
+        verdicts.setdefault(LABELS, verdicts[rule])
 
 
 def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
     """Return a column for each single-pass score that any answer has, in the registry's order.
 
-    A user's formula gets no column if it failed on some answer and gave a number for none.
+    `length` always gets a column, even in a cell without answers. A user's formula gets none if it
+    failed on some answer and gave a number for no answer.
     """
     all_scores = _gather(records, stored_answers.SCORES)
     present = {"length"}
@@ -266,7 +280,7 @@ def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
 
 
 def _absent_scores(
-    records: list[Record], added: Sequence[AddedMethod], users_scores: Collection[str]
+    records: list[Record], added: Sequence[AddedMethod], user_formula_names: Collection[str]
 ) -> dict[str, str]:
     """Return the scores that some or all finished answers lack, each with a reason.
 
@@ -282,8 +296,8 @@ def _absent_scores(
     for method in added:
         for name in method.scores:
             absent.pop(name, None)
-    # A user's formula may have failed on only a few answers, so its reason says so.
-    for name in absent.keys() & users_scores:
+    # A user's formula may have failed on only a few answers.
+    for name in absent.keys() & user_formula_names:
         absent[name] = f"for some of the answers, {absent[name]}"
     return absent
 
@@ -300,15 +314,17 @@ def _optional_columns(
             stored_answers.why_ungraded(info.rule, verdict, answer)
             for verdict, answer in zip(verdicts, answers, strict=True)
         ],
-        columns.LIVE_STATUS: _gather(records, columns.LIVE_STATUS),
+        columns.LIVE_STATUS: _gather(records, columns.LIVE_STATUS),  # The status before grading.
         columns.FORCED: _gather(records, columns.FORCED, False),
         columns.TASK_JUDGED: [verdict is not None for verdict in task_verdicts],
         columns.PREDICTION: _gather(records, columns.PREDICTION, ""),
+        # The prediction as a built-in task's metric compares it, such as "1000" for "$1,000".
         PREDICTION_KEY: _gather(records, PREDICTION_KEY, ""),
         columns.STORED_ANSWER: answers,
     }
     # Only a run with a lens measures how an answer's doubt divides among the four categories.
-    if info.shares_by_tenth is not None:
+    has_lens = info.shares_by_tenth is not None
+    if has_lens:
         optional |= {name: _gather(records, name, np.nan) for name in columns.DOUBT_SHARES}
     return optional
 
@@ -336,9 +352,11 @@ def _label_origins(
 
     An answer inherits the label of an identical answer in another run or seed. Answers that recur
     are mostly right, so inherited labels are biased towards right answers. The result is used to
-    test a partly labelled cell for that bias.
+    test for that bias in a *partly labelled* cell: a cell that has labels, and also answers that
+    neither a label nor the rule grades.
     """
-    # The cell's last rows are for the items whose request failed. Their entries stay False and 0.
+    # The cell has a row for each answer, followed by a row for each item whose request failed
+    # (`missing_ids`). The entries of those last rows stay False and 0.
     size = len(answers) + len(missing_ids)
     origins = LabelOrigins(from_other_run=np.zeros(size, bool), repeats=np.zeros(size, np.intp))
     other_seeds = {
@@ -362,6 +380,7 @@ def _label_origins(
 
 def _is_greedy(settings: RunSettings) -> bool:
     """Return whether a run decoded greedily, or False if its sampling settings are unknown."""
+    # For imported completions and texts, `generation` does not say how the answers were sampled.
     if settings.imported_from in (COMPLETION_IMPORT, TEXT_IMPORT) or settings.generation is None:
         return False
     return settings.generation.is_greedy

@@ -1,7 +1,11 @@
 """The topics that show every score's metrics.
 
 The main topic asks how much of each score's performance is explained by answer length. The other
-topics repeat its tables on other sets of answers, and under the other grading rules.
+topics repeat its tables on other sets of answers, and under the other grading rules. Each `Topic`,
+at the end of this file, has a function that builds its section, and one for each of its CSV files.
+
+A `Section` has a title, which is usually a question. Its `answer` is the opening paragraphs that
+state the finding, its `text` introduces the tables, and its `parts` are subsections.
 
 A `ScopeLayout` lists the report's scopes in several ways:
 
@@ -49,18 +53,19 @@ from lm_eval_uspace.report.content.topic import (
 from lm_eval_uspace.report.glossary import score_title
 
 # The summary over several models has a sentence on length, and on this many other scores.
-_MOST_SUMMARISED = 3
+_MOST_SUMMARISED_SCORES = 3
 
 
 def _scores_section(analysis: Analysis) -> Section:
     """Build the main section, with a subsection of tables and plots for each scope."""
     layout = analysis.layout
     scopes = layout.all_scopes
+    n_resamples = scopes[0].resamples  # It is the same for every scope.
     text = [
         "Numbers are in percent. Controlled means measured within ten bins of answers of similar "
         "length. A bin is usable if it has 20 answers or more, both right and wrong. The drop is "
         "raw minus controlled, both on the answers in usable bins. Parentheses hold 95% intervals, "
-        f"from {scopes[0].resamples:,} bootstrap resamples of the questions."
+        f"from {n_resamples:,} bootstrap resamples of the questions."
     ]
     if any(cell.info.rule_in_use == PAPER_RULE for cell in analysis.cells):
         text.append(
@@ -78,19 +83,25 @@ def _scores_section(analysis: Analysis) -> Section:
     tex_tables = []
     for scope in scopes:
         plots = _scope_plots(scope, layout) if scope in with_plots else []
-        # A `Section` calls its opening text `answer`. Only the main scopes get such a text.
         answer = as_paragraph(length_sentences(scope)) if scope in layout.main else []
-        reasons = _why_intervals_are_withheld(scope)
-        parts.append(Section(scope.name, reasons, score_tables(scope), plots=plots, answer=answer))
+        part = Section(
+            scope.name,
+            text=_why_intervals_are_withheld(scope),
+            tables=score_tables(scope),
+            plots=plots,
+            answer=answer,
+        )
+        parts.append(part)
         tex_tables += printable_score_tables(scope)
     has_several_main_scopes = len(layout.main) > 1
     summary = list(_length_summary(layout.by_model)) if has_several_main_scopes else None
     title = "How much of each score is length?"
-    # The section opens with the summary, or else with the opening texts of its parts. `named` puts
-    # the scope's name before each of those texts.
+    # The section opens with the summary. Without a summary, the `answer` of each part is moved
+    # there instead, and `named` puts the scope's name before it.
     section = section_from_parts(title, text, parts, summary, named=has_several_main_scopes)
     if not has_several_main_scopes:
-        # The HTML page shows subsections collapsed ("folded"). Expand that of the only main scope.
+        # The HTML page shows subsections collapsed ("folded"). Expand the first subsection,
+        # which belongs to the only main scope.
         main_part, *task_parts = section.parts
         section = replace(section, parts=[replace(main_part, folded=False), *task_parts])
     return replace(section, tex_tables=tex_tables)
@@ -101,15 +112,16 @@ def _why_intervals_are_withheld(scope: Scope) -> list[str]:
     sentences = []
     for score, metric in _score_metric_pairs(scope.scores, METRICS):
         estimate = scope.estimate(score, metric)
-        # `reason` says why the value or its interval is missing. We want only the second case.
-        if estimate.reason and not math.isnan(estimate.value):
+        # `reason` says why either the value or only its interval is missing.
+        has_value = not math.isnan(estimate.value)
+        if estimate.reason and has_value:
             sentences.append(f"Some numbers have no interval ({estimate.reason}).")
     return list(dict.fromkeys(sentences))
 
 
 def _length_summary(scopes: list[Scope]) -> Iterator[str]:
     """Give the median AUROC of length and of the leading scores, raw and length-controlled."""
-    for name in ["length", *ranked_scores(scopes)[:_MOST_SUMMARISED]]:
+    for name in ["length", *ranked_scores(scopes)[:_MOST_SUMMARISED_SCORES]]:
         scopes_with_auroc = []
         for scope in scopes:
             if name in scope.scores and not math.isnan(scope.estimate(name, "auroc").value):
@@ -136,13 +148,16 @@ def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
     return [plot for plot in plots if plot is not None]
 
 
-def _subset_topic(name: str, title: str, introduction: str) -> Topic:
-    """Define a topic that repeats the main tables on the set of answers called `name`."""
+def _subset_topic(*, subset: str, title: str, introduction: str) -> Topic:
+    """Define a topic that repeats the main tables on another choice of answers.
+
+    `subset` is the key of that choice in `Analysis.subset_layouts`. Its layout omits each model
+    whose answers the choice does not change. A section without tables is not shown.
+    """
 
     def section(analysis: Analysis) -> Section:
-        return Section(
-            title, [introduction], _repeated_tables(title, analysis.subset_layouts[name])
-        )
+        tables = _repeated_tables(title, analysis.subset_layouts[subset])
+        return Section(title, text=[introduction], tables=tables)
 
     return Topic(section)
 
@@ -164,14 +179,13 @@ def _other_rules_section(analysis: Analysis) -> Section:
         "differently. In a rule's reasons, "
         '"the gold" is the reference answer.'
     )
-    # `findings` is a `Section` that says whether the report's main verdict depends on the rule. We
-    # reuse its opening text (`answer`) and its subsections (`parts`).
+    # `findings` is a `Section` that says whether the report's main verdict depends on the rule.
     findings = grading.findings_under_other_rules(analysis)
     parts = list(findings.parts)
     for rule, regraded_layout in analysis.by_rule.items():
         title = f"Graded by {rule}"
         tables = _repeated_tables(title, regraded_layout)
-        if tables:
+        if tables:  # There are none if this rule changes no answer's verdict.
             parts.append(Section(title, tables=tables, folded=True))
     return Section(
         "Does the finding hold under other grading rules?",
@@ -183,8 +197,8 @@ def _other_rules_section(analysis: Analysis) -> Section:
 
 
 def _score_metric_pairs(names: list[str], metrics: Sequence[str]) -> list[tuple[str, str]]:
-    """Return the (score, metric) of each row: first the accuracies, then each score's metrics."""
-    # An accuracy belongs to no score, so its row has the placeholder `ANSWERS` as the score's name.
+    """Return (score, metric) pairs: first the accuracies, then the metrics of each named score."""
+    # An accuracy belongs to no score, so the placeholder `ANSWERS` stands for the score's name.
     accuracies = [(ANSWERS, metric) for metric in ACCURACIES]
     return accuracies + list(product(names, metrics))
 
@@ -202,15 +216,17 @@ def _metric_rows(analysis: Analysis) -> Rows:
         if not cell.ids:  # The cell has no answers.
             continue
         for score, metric in _score_metric_pairs(score_names([cell]), metrics):
+            # The average over a single cell is that cell's own estimate.
             estimate = analysis.layout.estimates.average([cell], score, metric)
             numbers = [*value_and_bounds(estimate), estimate.n, estimate.in_bins]
             yield [cell.model, cell.task, cell.seed, score, metric, *numbers]
 
 
 def _average_rows(analysis: Analysis) -> Rows:
-    """Yield every scope's averages, and then each model's averages on each subset of the items.
+    """Yield every scope's averages, and then each model's averages on each subset of the answers.
 
-    The column `items` has the subset's name, or `own` for the scope's usual answers.
+    The column `items` has `own` in the first group of rows, and the subset's name in the others.
+    The subsets are those of the topics that `_subset_topic` defines.
     """
     groups = {"own": analysis.layout.all_scopes}
     for name, layout in analysis.subset_layouts.items():
@@ -247,22 +263,28 @@ SCORES_AND_LENGTH = Topic(
     _scores_section, results={"metrics": _metric_rows, "averages": _average_rows}
 )
 LIKE_FOR_LIKE = _subset_topic(
-    "like_for_like",
-    "Like for like",
-    "Some scores exist for only some of the answers. Here all are measured on the answers that "
-    "have every score.",
+    subset="like_for_like",
+    title="Like for like",
+    introduction=(
+        "Some scores exist for only some of the answers. Here all are measured on the answers that "
+        "have every score."
+    ),
 )
 WITHOUT_FORCED = _subset_topic(
-    "unforced",
-    "Without forced answers",
-    "think_budget ended the thinking of some answers. Here those are left out, as the paper's "
-    "protocol leaves out what hits a budget.",
+    subset="unforced",
+    title="Without forced answers",
+    introduction=(
+        "think_budget ended the thinking of some answers. Here those are left out, as the paper's "
+        "protocol leaves out what hits a budget."
+    ),
 )
 WITH_TRUNCATED = _subset_topic(
-    "with_truncated",
-    "With truncated answers",
-    "The paper's protocol leaves out unfinished answers, but a built-in lm-eval task judges them "
-    "like any other, and some tasks are meant to end at their token budget. Here they count, as "
-    "the task grades them.",
+    subset="with_truncated",
+    title="With truncated answers",
+    introduction=(
+        "The paper's protocol leaves out unfinished answers, but a built-in lm-eval task judges "
+        "them like any other, and some tasks are meant to end at their token budget. Here they "
+        "count, as the task grades them."
+    ),
 )
 OTHER_RULES = Topic(_other_rules_section, results={"rules": _rule_rows})

@@ -1,8 +1,9 @@
 """Render a report's `Document` as text: the full report in Markdown, or a summary for the terminal.
 
-A `Headline` summarises one scope, which is usually one model. It has a verdict, such as "U-Lens
-beats Length", and the `gap` between the two scores. Its `key_questions` are questions such as which
-score is best, each with a short answer and an explanation.
+A `Headline` answers the report's main question for one scope, which is usually one model. It has a
+verdict, such as "U-Lens beats Length", and the `gap` between the two scores. The document's
+`how_to_read` text explains that gap. A headline's `key_questions` are further questions, such as
+which score is best, each with a short answer and an explanation.
 
 Other commands use `terminal_table` and `wrap_for_terminal` for their own output. All text goes
 through `printable`, since names and answers can hold control characters.
@@ -29,8 +30,9 @@ TERMS_TITLE = "What the names mean"
 # Limits that keep the terminal's report to about one screen.
 _MOST_WARNINGS = 3
 _MOST_NOTE_LINES = 9
-_WIDTH = 100
-_WIDEST_TABLE = 120
+# Widths in the terminal, in characters.
+_WRAP_WIDTH = 100
+_WIDEST_TABLE = 120  # A wider table may be printed with less detail. See `terminal_table`.
 # A character that Markdown could read as markup. An underscore inside a word, as in `mean_nll`, is
 # not markup, and is left unescaped to keep such names readable. [^\W_] is a letter or a digit.
 _MARKUP = re.compile(
@@ -66,7 +68,8 @@ def markdown_report(document: Document) -> str:
     for headline in headlines:
         blocks += [f"### {_escape(headline.scope_name)}", _bullets(headline.findings)]
         blocks += [_code_block(command) for command in headline.commands]
-    if document.notes:  # Each of `similar_notes` repeats one of these warnings for another model.
+    # `notes` are warnings. Each of `similar_notes` repeats one of them for another model.
+    if document.notes:
         blocks += [f"## {NOTES_TITLE}", _bullets([*document.notes, *document.similar_notes])]
     for section in document.sections:
         blocks += _markdown_section(section, level=2)
@@ -85,7 +88,10 @@ def _verdict_line(headline: Headline) -> str:
 
 
 def _question_line(question: KeyQuestion, most_sentences: int | None = None) -> str:
-    """Join a question, its short answer, and up to `most_sentences` sentences of explanation."""
+    """Join a question, its short answer, and up to `most_sentences` sentences of explanation.
+
+    By default, the whole explanation is included.
+    """
     sentences = question.sentences[:most_sentences]
     return " ".join([question.question, f"{question.short_answer}.", *sentences])
 
@@ -116,18 +122,17 @@ def _bullets(sentences: Sequence[str]) -> str:
 
 def _markdown_section(section: Section, level: int) -> Iterator[str]:
     """Yield the Markdown blocks of a section and its subsections. `level` is the heading level."""
-    hashes = "#" * level
-    yield f"{hashes} {_escape(section.title)}"
+    yield f"{'#' * level} {_escape(section.title)}"
     # The title is usually a question. `answer` answers it, and `text` introduces the tables.
     for paragraph in (*section.answer, *section.text):
         yield _paragraph(paragraph)
     for table in section.tables:
         if table.title and table.title != section.title:
-            yield f"{hashes}# {_escape(table.title)}"
+            yield f"{'#' * (level + 1)} {_escape(table.title)}"
         yield _markdown_table(table)
         if table.caption:
             yield _paragraph(table.caption)
-    for subsection in section.shown_parts:
+    for subsection in section.shown_parts:  # The subsections that have a table or an answer.
         yield from _markdown_section(subsection, level + 1)
 
 
@@ -144,13 +149,12 @@ def _markdown_table(table: ReportTable) -> str:
 
 def terminal_report(document: Document) -> str:
     """Return a summary of about one screen, which starts with the main question and its answer."""
-    summary = document.across_models  # A section on all models together. None if there are few.
-    # Normally every model's headline is listed. If there are too many models for that, the list has
-    # only the headline for their mean, or is empty.
     listed = [headline for headline in document.headlines if headline.is_listed]
-    lists_each_model = len(listed) > 1
     paragraphs: list[str] = []
-    if summary and not lists_each_model:  # The summary's text replaces the lines for the models.
+    summary = document.across_models  # Only a report on many models has this section.
+    # With too many models to give each a line, at most one headline is listed: that of their mean.
+    # The summary's text then replaces the lines for the models.
+    if summary and len(listed) <= 1:
         paragraphs += summary.answer
     paragraphs += [_verdict_line(headline) for headline in listed]
     paragraphs.append(document.how_to_read)
@@ -172,7 +176,7 @@ def terminal_report(document: Document) -> str:
 
 def _terminal_section(section: Section) -> str:
     """Return a section's title, opening paragraphs and tables as text for the terminal."""
-    paragraphs = section.answer or section.text
+    paragraphs = section.answer or section.text  # The Markdown report has room for both.
     lines = [printable(section.title)]
     lines += [wrap_for_terminal(paragraph, "  ") for paragraph in paragraphs]
     lines += [terminal_table(table) for table in section.tables if table.in_terminal]
@@ -180,7 +184,7 @@ def _terminal_section(section: Section) -> str:
 
 
 def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
-    """Say whether the runs can be trusted. For a single run, also say which score is best.
+    """Say whether the runs can be trusted. With only one headline, also say which score is best.
 
     A headline's first key question asks which score is best. Its last key question asks whether the
     run can be trusted.
@@ -195,7 +199,7 @@ def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
     for headline in headlines:
         trust = headline.key_questions[-1]
         if trust.short_answer != NO_WARNING:
-            # A warning has at least one sentence, and the most serious problem comes first.
+            # There is at least one sentence, and the first names the most serious problem.
             warning = f"{trust.short_answer}. {trust.sentences[0]}"
             names_by_warning.setdefault(warning, []).append(headline.scope_name)
     for warning, names in list(names_by_warning.items())[:_MOST_WARNINGS]:
@@ -235,8 +239,8 @@ def terminal_table(table: ReportTable) -> str:
     """Return a table in aligned columns, with its title and caption.
 
     An entry's *detail* is the confidence interval or remark that follows its value. If the table is
-    too wide, the details are left out. The exception is a table with several columns of words
-    (`text_columns`), where leaving out the details would save little width.
+    too wide, and only its first column holds words, the details are left out. A table with more
+    columns of words (`text_columns`) keeps them, since leaving them out would save little width.
     """
     lines = _aligned_lines(table, with_details=True)
     if max(map(len, lines)) > _WIDEST_TABLE and table.text_columns == 1:
@@ -245,11 +249,12 @@ def terminal_table(table: ReportTable) -> str:
 
 
 def _aligned_lines(table: ReportTable, *, with_details: bool) -> list[str]:
-    """Lay out a table's header and rows, with words on the left and numbers on the right."""
-    rows = table.entries  # `entry.text` is only the value, and `str(entry)` adds the detail.
+    """Lay out a table's header and rows, with words left-aligned and numbers right-aligned."""
+    rows = table.entries  # Unlike `table.rows`, this holds no plain strings.
     columns = []  # The lines of each column, all of that column's width.
     for index, heading in enumerate(table.header):
         entries = [row[index] for row in rows]
+        # `entry.text` is only the value, and `str(entry)` adds the detail.
         texts = [printable(str(entry) if with_details else entry.text) for entry in entries]
         # The heading is wrapped, so only its longest word has to fit.
         width = max(map(len, texts + heading.split()), default=0)
@@ -269,7 +274,7 @@ def wrap_for_terminal(text: str, bullet: str = "") -> str:
     """Wrap text for the terminal, with `bullet` before its first line and the others indented."""
     return textwrap.fill(
         printable(text),
-        _WIDTH,
+        _WRAP_WIDTH,
         initial_indent=bullet,
         subsequent_indent=" " * len(bullet),
         break_long_words=False,

@@ -43,7 +43,7 @@ _NUMBER = re.compile(
 _PLAIN_NUMBER = re.compile(r"\d+(\.\d+)?")
 # What follows the number in "85%" or "85 percent".
 _PERCENT_SUFFIX = re.compile(r" ?(%|percent)")
-# A letter of any alphabet: a word character that is not a digit.
+# A letter of any alphabet, or an underscore: a word character that is not a digit.
 _LETTER = re.compile(r"[^\W\d]")
 # A word that shows a sentence to be about confidence, as in "I am fairly sure". "confiden" covers
 # both "confident" and "confidence".
@@ -66,6 +66,7 @@ def stated_confidence(reply: str) -> float | None:
     ]
 
     if percentages:
+        # A percentage is the clearest statement of confidence, so other numbers are ignored.
         candidates = percentages
     elif not _LETTER.search(first_line):
         # The first line has no words, so it should be the bare number. Later lines are ignored.
@@ -84,7 +85,8 @@ def stated_confidence(reply: str) -> float | None:
     if not _PLAIN_NUMBER.fullmatch(number):
         return None
     confidence = float(number)
-    # A bare "0.9" could mean either 90% or 0.9%.
+    # A bare "0.9" could mean either 90% or 0.9%, and "1.0" either 100% or 1%. The whole number "1"
+    # is read on the scale that the prompt asks for.
     is_scale_unclear = not percentages and "." in number and 0 < confidence <= 1
     if is_scale_unclear or confidence > 100:
         return None
@@ -117,18 +119,18 @@ class VerbalConfidence(ScoringMethod):
         return f"1 further turn each, of up to {BUDGET} tokens"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
-        """Raise `UspaceError` if the run's source cannot be reopened."""
+        """Raise `UspaceError` if the run's source cannot be rebuilt from its manifest."""
         self.scoring.open_source()
 
     def score_group(self, trace_refs: Sequence[TraceRef]) -> list[MethodResult | None]:
         """Ask the model for its confidence in each of these answers."""
         source, setup = self.scoring.open_source()
         traces = [trace_ref.trace() for trace_ref in trace_refs]
-        # `form` is "user" if a prompt is a plain user message, which is true only in our tasks.
+        # Only our tasks have the form "user", in which each prompt is a plain user message.
         is_builtin_task = setup.form != "user"
         conversations = [_conversation(trace, is_builtin_task=is_builtin_task) for trace in traces]
-        # `follow_ups` asks the run's model further questions. If the model normally thinks, its
-        # thinking is turned off for them.
+        # `follow_ups` asks the run's model further questions. If any trace shows that the model
+        # thinks, the thinking is turned off. Otherwise it would use up the small `BUDGET`.
         thinks = any(trace.thinking for trace in traces)
         replies = source.follow_ups.short_replies(setup, conversations, BUDGET, thinks=thinks)
         return [_to_result(reply) for reply in replies]
@@ -137,8 +139,8 @@ class VerbalConfidence(ScoringMethod):
 def _conversation(trace: Trace, *, is_builtin_task: bool) -> list[Turn]:
     """Return any earlier messages, the question, the answer, and our request for a number.
 
-    The earlier messages are dicts with a role. The last three turns are plain strings, which the
-    source assigns to the user, the model and the user.
+    The earlier messages are dicts with a role. The last three turns are plain strings. The source
+    sends the answer as the model's turn, and the other two as the user's.
     """
     # A built-in task's prompt may hold a chat template and examples, so only its question is used.
     question = trace.item.question if is_builtin_task else trace.item.prompt
@@ -146,11 +148,11 @@ def _conversation(trace: Trace, *, is_builtin_task: bool) -> list[Turn]:
 
 
 def _to_result(reply: str | None) -> MethodResult | None:
-    """Convert a reply to a result. A failed request has no reply, and gets no result."""
+    """Convert a reply to a result. `reply` is None if the request failed, and so is the result."""
     if reply is None:
         return None
     confidence = stated_confidence(reply)
     if confidence is None:
         # The answer gets no score. The report counts how often this happens.
         return MethodResult(counts={"no_number": 1})
-    return MethodResult([-confidence / 100])
+    return MethodResult(values=[-confidence / 100])

@@ -3,8 +3,10 @@
 `ServerSource` uses this once the server's traits (what it supports) are known. A follow-up is a
 short question about an answer, such as P(True)'s question whether that answer is true.
 
-The *probe* is the set of trial requests that finds the traits. Log-probabilities are *raw* if the
-server has not scaled them by the temperature.
+The *probe* is the set of trial requests that finds the traits. A *check* (see `ServerChecks`) sends
+further trial requests when its result is first needed, and caches that result. One check finds out
+whether log-probabilities are *raw*, which means that the server has not scaled them by the
+temperature.
 """
 
 import json
@@ -43,7 +45,8 @@ class RequestBuilder:
         server: The server's client.
         common_fields: The fields that every request has, such as `logprobs`.
         traits: What the server supports.
-        thinking: Whether the user wants thinking on or off. None keeps the server's default.
+        thinking: Whether the user wants thinking on or off, or None for the server's default. Only
+            the checks use it. The run's requests take their thinking fields from the setup.
         has_replay: Whether the answers will be replayed on local weights.
     """
 
@@ -64,12 +67,14 @@ class RequestBuilder:
         # answers will be replayed, since exact token ids matter most for a replay.
         self.requests_token_ids = traits.was_probed or has_replay
         self.checks = ServerChecks(ServerProbe(server, common_fields, traits), thinking)
-        self._checking = threading.Lock()
+        # Several threads can call `prepare` at once, for example through `ask`.
+        self._prepare_lock = threading.Lock()
 
     def body(self, setup: Setup, request: AnswerRequest) -> Json:
-        """Build the request's body.
+        """Build the body of the request for one item's answer.
 
-        Stop strings are not sent, since a server would also stop at one within the thinking.
+        Stop strings are not sent, since a server would also stop at one within the thinking. They
+        are applied later, when the completion is read.
         """
         extra = self.common_fields | {"seed": request.sampling_seed % _SEED_LIMIT}
         if self.requests_token_ids:
@@ -84,17 +89,17 @@ class RequestBuilder:
             messages = chat_messages(setup.system, [request.item.prompt])
         # A baseline's extra samples need their sampling options and seed. `own_sampling` stops the
         # user's `extra_body` option from overriding those fields.
-        is_baseline_sample = request.sample is not None
+        is_baseline_sample = request.sample is not None  # It is None for an item's main answer.
         return self.server.body(messages, fields, own_sampling=is_baseline_sample)
 
     def prepare(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
-        """Run the checks that these requests need, so that parallel threads do not repeat them.
+        """Run the checks that these requests need, before parallel threads could each repeat them.
 
         Raises:
             UspaceError: If a task supplies the start of the answer, and the server cannot continue
                 from it.
         """
-        with self._checking:
+        with self._prepare_lock:
             for request in requests:
                 if _ends_with_answer_start(setup, request) and not self.checks.can_continue:
                     raise UspaceError(
@@ -103,12 +108,12 @@ class RequestBuilder:
                         "Use a server that follows it, such as vLLM, or use uspace-hf. Without "
                         "--apply_chat_template, that start is sent as the end of the user's text."
                     )
-            # These two checks cache their results. They are called here only to fill the caches.
+            # The results are discarded. These calls only fill the caches for `checked_completion`.
             self.checks.why_logprobs_not_raw(setup.generation.sampling)
             self._context_length(setup)
 
     def checked_completion(self, setup: Setup, body: Json) -> Completion:
-        """Send a request, and check its completion against what the probe found.
+        """Send a request, and correct its completion according to the results of the checks.
 
         The completion's `problem` field is set if the server dropped part of the conversation to
         fit its context length. The log-probabilities are removed if they are not raw.
@@ -119,8 +124,8 @@ class RequestBuilder:
             echo = body["messages"][-1]["content"]
         completion = self.server.complete(body, echo)
         completion = completion.with_context_checked(body["messages"], self._context_length(setup))
-        # Log-probabilities that are all 0, with no alternatives listed, may be placeholders. They
-        # are kept if a trial shows that this server gives real values.
+        # "Bare zeros" are log-probabilities that are all 0, with no alternatives listed. They may
+        # be placeholders, so they are used only if a check shows that the server gives real values.
         if completion.has_bare_zeros and self.checks.trusts_bare_zeros:
             completion = completion.with_zeros_trusted()
         if completion.logprob:
@@ -132,7 +137,9 @@ class RequestBuilder:
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
     ) -> list[float | str | None]:
-        """Return for each true-or-false question the log-probability that `word` comes first.
+        """Ask true-or-false questions, and return the log-probability of `word` as the first token.
+
+        The requests use temperature 1, at which any scaling by the temperature has no effect.
 
         Args:
             setup: The run's setup.
@@ -141,9 +148,13 @@ class RequestBuilder:
             thinks: Whether the run's model writes thinking. If so, the requests try to turn it off.
 
         Returns:
-            For each question a number, or None if its request failed, or a short name for why
-            there is no number: the model began to think, or `word` is not among the likeliest
-            tokens that the server lists.
+            For each question, one of the following:
+
+            - The log-probability.
+            - None, if the request failed.
+            - "thinks_first", if the model began to think.
+            - A string such as "true_not_in_top", if `word` is not among the likeliest tokens that
+              the server lists.
         """
         why_logprobs_not_raw = self.checks.why_logprobs_not_raw(Sampling(temperature=1.0))
         if why_logprobs_not_raw:
@@ -157,7 +168,8 @@ class RequestBuilder:
             logprobs = completion.first_top  # The likeliest first tokens, by their text.
             likeliest = max(logprobs, key=lambda token: logprobs[token], default="")
             starts_with_answer = likeliest.strip().lower() in ("true", "false")
-            if thinks and not starts_with_answer:  # The token is taken as the start of thinking.
+            # Turning the thinking off can fail, so any other token counts as the start of thinking.
+            if thinks and not starts_with_answer:
                 return "thinks_first"
             return logprobs.get(word, f"{word.lower()}_not_in_top")
 
@@ -169,8 +181,8 @@ class RequestBuilder:
     ) -> list[str | None]:
         """Return each conversation's greedy answer, or None where the request failed.
 
-        If the budget cuts an answer off, its incomplete last word is dropped. `thinks` is as in
-        `word_logprobs`.
+        If the budget cuts an answer off, its incomplete last word is dropped. If `thinks` is True,
+        the requests try to turn the thinking off, and an answer that is cut off becomes "".
         """
         switch = self._thinking_off if thinks else {}
 
@@ -179,10 +191,12 @@ class RequestBuilder:
                 setup, conversations[index], budget=budget, temperature=0.0, switch=switch
             )
             is_cut = completion.finish != "stop"
-            # Thinking that is cut off has no marker, and would be mistaken for the answer.
+            # The model may have thought anyway. Thinking that is cut off has no marker, and would
+            # be mistaken for the answer.
             if thinks and is_cut:
                 return ""
-            return drop_cut_word(CompletionReader().split(completion).answer, is_cut=is_cut)
+            answer = CompletionReader().split(completion).answer  # The text after any thinking.
+            return drop_cut_word(answer, is_cut=is_cut)
 
         results = dict(self.server.map_concurrently(range(len(conversations)), ask))
         return [results.get(index) for index in range(len(conversations))]

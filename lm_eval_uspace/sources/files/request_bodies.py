@@ -22,7 +22,7 @@ from lm_eval_uspace.utils.spool import Spool, Spooled
 logger = logging.getLogger(__name__)
 
 _QUESTION_FIELDS = {"messages", "input", "prompt"}
-"""The field that holds the question, for each of the three endpoints."""
+"""The question's field in /v1/chat/completions, /v1/responses and /v1/completions respectively."""
 _NOT_IN_CHAT = {"input", "instructions", "prompt", "include", "echo", "background"}
 """The fields of /v1/responses and /v1/completions that are left out of the converted request.
 
@@ -30,13 +30,12 @@ _NOT_IN_CHAT = {"input", "instructions", "prompt", "include", "echo", "backgroun
 """
 _HISTORY_FIELDS = ("previous_response_id", "conversation")
 """The fields by which a request to /v1/responses names earlier turns that the server keeps."""
-# A word, a run of capitals or a number in a file's name. "batchA_2.jsonl" has "batch", "A", "2" and
-# "jsonl".
 _NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
+"""Splits a file's name into parts: "batchA_2.jsonl" has "batch", "A", "2" and "jsonl"."""
 
 
 class SavedRequest(NamedTuple):
-    """A request as a chat request, in which each message's content is a single text."""
+    """A saved request, converted to a chat request whose messages each have one text as content."""
 
     body: Json
     has_raw_prompt: bool = False
@@ -58,7 +57,10 @@ def request_in(record: Json, where: str) -> SavedRequest | None:
 
 
 def _as_chat_request(body: Json, where: str) -> SavedRequest | None:
-    """Convert any endpoint's request body to a chat request, or return None if it has no prompt."""
+    """Convert any endpoint's request body to a chat request.
+
+    Return None if the request has no prompt, or has it only as token ids.
+    """
     try:
         if body.get("messages") is not None:
             return SavedRequest({**body, "messages": _with_plain_contents(body["messages"])})
@@ -74,7 +76,7 @@ def _as_chat_request(body: Json, where: str) -> SavedRequest | None:
     prompts = body.get("prompt")
     if not isinstance(prompts, list):
         prompts = [prompts]
-    # A list of numbers is one prompt as token ids. Any other list holds several prompts.
+    # A list of numbers is one prompt as token ids. In any other list, each entry is a prompt.
     if len(prompts) > 1 and not isinstance(prompts[0], int):
         raise UspaceError(
             f"{where} has several prompts in one request. Save a separate record for each prompt."
@@ -95,13 +97,14 @@ def _from_responses_api(body: Json, fields: Json) -> Json:
         messages.append({"role": "system", "content": body["instructions"]})
     for name in _HISTORY_FIELDS:
         if fields.pop(name, None):
-            # The earlier turns are not in the file, so add a placeholder message with their id.
+            # The earlier turns are not in the file. A placeholder message with their id keeps
+            # requests apart that ask the same question after different turns.
             messages.append({"role": "assistant", "content": f"[{name}: {body[name]}]"})
     if isinstance(body["input"], str):
         messages.append({"role": "user", "content": body["input"]})
     else:
-        # The input is a list of messages, tool calls, tool results and earlier thinking. A message
-        # keeps its role. The other entries have none, and get the role "tool".
+        # The input is a list of messages, tool calls, tool results and earlier thinking. Only a
+        # message has a role, which overrides the default "tool" that all other entries get.
         messages += [{"role": "tool", **entry} for entry in body["input"]]
     if "max_output_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_output_tokens")
@@ -109,12 +112,16 @@ def _from_responses_api(body: Json, fields: Json) -> Json:
 
 
 def _with_plain_contents(messages: Sequence[Json]) -> list[Json]:
-    """Return the messages, each with a single text as its content."""
+    """Return the messages, each with a single text as its content.
+
+    Malformed messages raise a built-in error, which `_as_chat_request` reports to the user.
+    """
     if not messages:
         raise LookupError("there is no message")
     plain_messages = []
     for message in messages:
-        # A message that calls a tool, or gives its result, may have no content.
+        # Only a message that calls a tool, or gives a tool's result, may lack `content`. For any
+        # other message, that raises a KeyError.
         is_about_tool = "tool_calls" in message or message.get("role") == "tool"
         content = message.get("content") if is_about_tool else message["content"]
         plain_messages.append({**message, "content": joined_text(content)})
@@ -138,13 +145,13 @@ class BatchInputs:
 
     Two batches can use the same ids. An output file then takes its requests from the input file
     that is *nearest* to it. A file in the same folder is nearer than a file elsewhere. If that
-    leaves a tie, the file whose name shares more words with the output's name is nearer.
+    leaves a tie, the file whose name shares more parts with the output's name is nearer.
     """
 
     def __init__(self, files: Sequence[Path], spool: Spool) -> None:
         self._requests: dict[Path, dict[str, Spooled[SavedRequest]]] = {}
-        self._used_ids: dict[Path, set[str]] = {file: set() for file in files}
-        self._logged_pairs: set[tuple[Path, Path]] = set()
+        self._answered_ids: dict[Path, set[str]] = {file: set() for file in files}
+        self._logged_pairs: set[tuple[Path, Path]] = set()  # (output file, input file)
         for file in files:
             self._requests[file] = {}
             for where, record in read_records(file):
@@ -168,28 +175,31 @@ class BatchInputs:
         best_nearness = max(_nearness(file, output) for file in files)
         nearest = [file for file in files if _nearness(file, output) == best_nearness]
         requests = [self._requests[file][request_id].read() for file in nearest]
-        # Requests that differ only in `model` are no conflict, since the reply names its model.
+        # Requests that differ only in `model` do not conflict, because the model's name is taken
+        # from the reply.
         hashes_ignoring_model = {digest(request.body | {"model": None}) for request in requests}
         if len(hashes_ignoring_model) > 1:
+            quoted_id = repr(request_id)[:80]  # Shortened, in case the id is very long.
             raise UspaceError(
-                f"{nearest[0]} and {nearest[1]} have different requests for {request_id!r:.80}, "
+                f"{nearest[0]} and {nearest[1]} have different requests for {quoted_id}, "
                 f"and either could be the input of {output}. Import each output together with its "
                 "own input, in a command of its own. Nothing was imported."
             )
-        # If other input files have this id too, log which file was chosen, but only once.
+        # If an input file with this id was passed over, log which file was chosen, but only once.
         if len(nearest) < len(files) and (output, nearest[0]) not in self._logged_pairs:
             self._logged_pairs.add((output, nearest[0]))
             logger.info(
                 "Taking %s as the input of %s, since their paths match best.", nearest[0], output
             )
+        # The nearest files all have the same request, so it counts as answered in each of them.
         for file in nearest:
-            self._used_ids[file].add(request_id)
+            self._answered_ids[file].add(request_id)
         return requests[0]
 
     def unanswered(self) -> Iterator[tuple[Path, str, SavedRequest]]:
         """Yield (input file, id, request) for each request that `take` has not marked answered."""
         for file, requests in self._requests.items():
-            for request_id in sorted(requests.keys() - self._used_ids[file]):
+            for request_id in sorted(requests.keys() - self._answered_ids[file]):
                 yield file, request_id, requests[request_id].read()
 
 
