@@ -5,8 +5,11 @@ extracts each expression, normalises its notation with `spelling.tidy`, and spli
 such as "k > 0". If math-verify then finds the two expressions equal, the careful rule checks that
 their numerical values agree too.
 
+The parameter `rule` is always "paper" or "careful".
+
 These functions can run for hours on a bad input. Call them through `run_in_math_worker`, which
-limits their time and memory, and reports an exception as a problem with that answer.
+limits their time and memory. If a function raises an exception, the worker reports that this one
+answer could not be graded.
 """
 
 import contextlib
@@ -23,7 +26,10 @@ from lm_eval_uspace.matching import domains, latex, math_readings, spelling
 from lm_eval_uspace.matching.unboxed import final_expression
 
 Parsed = list[Any]
-"""A result of math-verify's `parse`: [SymPy expression, text], or only [text], or []."""
+"""A result of math-verify's `parse`, which is normally [SymPy expression, matched text].
+
+It is [matched text] if that text could not be parsed, and [] if no maths was found.
+"""
 
 # A number with a percent sign, plain or escaped for LaTeX: 50%, 12.5 % or 50\%.
 _PERCENTAGE = re.compile(r"([\d.]+) ?\\?%")
@@ -61,6 +67,7 @@ def is_correct(text: str, gold: str, rule: str) -> bool:
         return _verify(_parse_gold(gold, rule), _parse_text(text))
 
     prediction = read_prediction(text, rule) or ""
+    # The texts are compared first, because that works even for a gold that cannot be parsed.
     if _without_spaces(prediction) == _without_spaces(spelling.tidy(gold)):
         return True
     # `gold_expression` returns None if the gold is a sentence with no clear value.
@@ -142,7 +149,8 @@ def _parse_expression(source: str) -> Parsed:
 
 def _parse_gold(gold: str, rule: str) -> Parsed:
     if rule == "paper":
-        # A gold is usually bare LaTeX, which math-verify finds only between delimiters.
+        # A gold is usually bare LaTeX, which math-verify finds only between delimiters. If adding
+        # them finds nothing, the gold is searched as it is.
         parsed = _parse_text(f"${gold}$")
         return parsed if parsed else _parse_text(gold)
     source = latex.gold_expression(gold)
@@ -164,6 +172,7 @@ def _as_latex(parsed: Parsed) -> str:
     expression, *matched_texts = parsed
     with contextlib.suppress(Exception):  # If parsing or printing fails, return the matched text.
         if not any(_is_parsed_as(text, expression) for text in matched_texts):
+            # `order="none"` stops SymPy from sorting the terms.
             return sympy.latex(expression, order="none", mul_symbol="dot")
     return str(parsed[-1])
 
@@ -207,17 +216,19 @@ def _are_equal(gold: Parsed, prediction: Parsed) -> bool:
     # The option lets an inequality such as 1 < x < 2 equal the interval (1, 2).
     if not _verify(gold, prediction, allow_set_relation_comp=True):
         return False
-    are_both_expressions = _has_expression(gold) and _has_expression(prediction)
-    if not are_both_expressions or gold[0] == prediction[0]:  # There is nothing to recheck.
-        return True
+    if not (_has_expression(gold) and _has_expression(prediction)):
+        return True  # They matched as text, so there are no numbers to check.
+    if gold[0] == prediction[0]:
+        return True  # The expressions are identical, so the match is not due to rounding.
 
     gold_values = _scalars(gold[0])
     predicted_values = _scalars(prediction[0])
     if len(gold_values) != len(predicted_values):
-        # The numbers cannot be paired, as with an inequality and an interval. So math-verify's
-        # verdict stands.
+        # The numbers cannot be paired, as when one side is 1 < x < 2 and the other is (1, 2). So
+        # math-verify's verdict stands.
         return True
-    # A set's members have no order, so each gold value may match any predicted value.
+    # Each gold value may match any predicted value, because a set's members have no order. Where
+    # the order matters, as in a tuple, math-verify has already compared the values in order.
     for gold_value in gold_values:
         if all(_surely_differ(gold_value, value) for value in predicted_values):
             return False
@@ -225,7 +236,11 @@ def _are_equal(gold: Parsed, prediction: Parsed) -> bool:
 
 
 def _scalars(expression: sympy.Basic) -> list[sympy.Expr]:
-    """Return the scalars in a set, tuple, interval or matrix, or in a statement such as x = 3."""
+    """Return the values of an expression that `_are_equal` should check numerically.
+
+    They are the scalars in a set, tuple, interval or matrix, the 3 in x = 3, or the expression
+    itself if it is a scalar. An empty list means that math-verify's verdict is not checked.
+    """
     if isinstance(expression, sympy.Interval):
         return [expression.start, expression.end]
     if isinstance(expression, sympy.FiniteSet | sympy.Tuple | sympy.MatrixBase):
@@ -238,8 +253,8 @@ def _scalars(expression: sympy.Basic) -> list[sympy.Expr]:
         return _scalars(expression.rhs) if is_solved else []
     if not isinstance(expression, sympy.Expr):
         return []
-    # math-verify treats 9% and 9 as equal on purpose, but `_are_equal` would compare 0.09 with 9
-    # and reject the answer. Returning no scalar for a percentage skips that comparison.
+    # A percentage is not checked. math-verify treats 9% and 9 as equal on purpose, but the check
+    # would compare 0.09 with 9 and reject the answer.
     is_percentage = expression.has(sympy.UnevaluatedExpr)  # The parser's mark for a percent sign.
     return [] if is_percentage else [expression]
 
@@ -258,8 +273,8 @@ def _surely_differ(a: sympy.Expr, b: sympy.Expr) -> bool:
         return False
     if not (gap.is_Number and gap.is_finite):  # For example, it still has a variable.
         return False
-    # The tolerance is relative to `a`, or absolute if `a` has a variable. (The gap between
-    # x + 0.5 and x + 0.6 is a number, although `a` is not.)
+    # The tolerance is relative to the size of `a`. For x + 0.5 and x + 0.6, the gap is a number
+    # but `a` has no size, so the tolerance is absolute.
     magnitude = abs(a.evalf()) if a.is_number else 1
     tolerance = _DECIMAL_TOLERANCE * magnitude if has_decimal else 0
     return bool(gap > tolerance)

@@ -42,15 +42,12 @@ _LONG_WORD = re.compile(r"(?<![a-z\d])[a-z]{3,}")
 # Words of a gold that a matching text may lack or spell otherwise, as in "8" for "eighth".
 # `_required_letters` must not rely on these.
 _RESPELT_WORD = re.compile(
-    # Words of numbers, ordinals and Roman numerals, and "World War", which may be written WW.
+    # "the", the words of numbers, ordinals and Roman numerals, and "World War" (also written WW).
     r"the|and|minus|hundred|thousand|[mb]illion|first|second|third|\w+th|[ivxl]+|wwi+|world|war"
     rf"|{NUMBER_WORD}"
     # A month's name: its first three letters, and optionally the rest, as in jan-uary, oct-ober,
     # mar-ch, apr-il, jun-e, jul-y, aug-ust and sep-t.
     r"|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\w*(?:ry|ber)|ch|il|e|y|ust|t)?"
-    # A three-letter word that ends in s, such as "gas". It is not respelt, but is useless as a
-    # test: `words.stem` drops three letters in case the ending is "ies", which leaves nothing.
-    r"|\w\ws"
 )
 # The fewest letters in each part of a compound such as "sea horse". Shorter words can form another
 # word by chance: "to go" must not match Togo.
@@ -72,7 +69,8 @@ class _Phrase:
     Attributes:
         ignored_words: The articles that are dropped, both from the gold and from the text.
         head: All the words but the last.
-        last: The last word, which may also occur as a singular or a plural.
+        last: The last word, which may also occur as a singular or a plural. It is "" if the
+            reading has only ignored words. Such a phrase never occurs.
         prefix: The start that all forms of the phrase share, when written without spaces.
     """
 
@@ -114,9 +112,9 @@ class _Phrase:
             last_end = min(start + longest_run, len(text_words) - 1)
             for end in range(start + 1, last_end + 1):
                 run = text_words[start:end]
-                # The compound's parts are in `run` if the text splits it, and start with `head` if
-                # the gold does. Short parts are rejected on either side.
-                is_compound = "".join(run) in compounds and _are_long(run + self.head)
+                # `run` is tested so that the text "to go" does not match the gold "Togo", and
+                # `head` so that the text "Togo" does not match the gold "to go".
+                is_compound = "".join(run) in compounds and _are_long(run) and _are_long(self.head)
                 if run in forms or is_compound:
                     yield text_words[start - 1], text_words[end]
 
@@ -198,12 +196,16 @@ class SearchableText:
 
         prepared = _prepared(gold)
         occurrences = self._find_as_spelt(gold)
+        # Only respelling produces "Henry nr8", so this search helps only if the gold was respelt.
         if prepared.with_plain_numbers != gold:
             occurrences |= self._with_plain_numbers._find_as_spelt(prepared.with_plain_numbers)
+
+        # A gold may already have the standard form "JRR Tolkien" or "14 July". The next two
+        # searches therefore also run if only the text was respelt.
         gold_has_initials = prepared.with_joined_initials != gold
         text_has_initials = self._with_joined_initials.text != self.text
         if gold_has_initials or text_has_initials:
-            joined_gold = prepared.with_joined_initials.strip()
+            joined_gold = prepared.with_joined_initials.strip()  # Joining turns "U. S." into "US ".
             if self._may_match_by_initials(gold, joined_gold):
                 occurrences |= self._with_joined_initials._find_as_spelt(joined_gold)
         gold_has_values = prepared.with_plain_values != gold  # Dates or CJK numerals.
@@ -343,7 +345,7 @@ def _shows_no_counter(next_word: str) -> bool:
     """
     # Some words are both a Korean ending and a counter, such as 일 ("day").
     is_counter = cjk_numbers.starts_with_counter(next_word)
-    return next_word == "で" or (korean.is_ending(next_word) and not is_counter)
+    return next_word in ("", "で") or (korean.is_ending(next_word) and not is_counter)
 
 
 def _with_plain_values(text: str) -> str:
@@ -352,11 +354,12 @@ def _with_plain_values(text: str) -> str:
 
 def _required_letters(gold: str) -> str:
     """Return a run of letters that every spelling of the gold has, or "" if none is known."""
-    if not gold.isascii():
+    if not gold.isascii():  # `_LONG_WORD` knows only the letters a to z.
         return ""
     for word in _LONG_WORD.findall(gold.lower()):
-        if not _RESPELT_WORD.fullmatch(word):
-            return words.stem(word)
+        stem = words.stem(word)  # A short word such as "gas" has an empty stem.
+        if stem and not _RESPELT_WORD.fullmatch(word):
+            return stem
     return ""
 
 

@@ -37,15 +37,16 @@ _MINUS = re.compile(
     r"[\u2010-\u2013](?=\d)"  # The dash itself, directly before a digit.
     r"|\b[Mm]inus (?=\d)"  # Or the word, as in "minus 3".
 )
-# `fold` replaces these two with an apostrophe. Otherwise Unicode normalisation would insert a space
-# where an acute accent was typed for the apostrophe in "don't", and turn "Lego™" into "LegoTM".
+# Unicode normalisation would turn "Lego™" into "LegoTM", and would split a "don't" that was typed
+# with an acute accent. `fold` prevents both by first turning these signs into ordinary punctuation,
+# namely an apostrophe.
 _ACUTE_OR_TRADE_MARK = re.compile("[\N{ACUTE ACCENT}\N{TRADE MARK SIGN}]")
 _COMBINING_ACCENT_OR_SOFT_HYPHEN = re.compile("[\u0300-\u036f\u00ad]")
 # A run of kana, or of the single letters into which Unicode decomposes a Hangul syllable.
 _KANA_OR_HANGUL_LETTERS = re.compile("[\u1100-\u11ff\u3040-\u30ff]+")
 _LEADING_DECIMAL_POINT = re.compile(
     r"\."  # A point, as in ".5",
-    r"(?<![\w.]\.)"  # but not the one in "2.5", "No.5" or "..5",
+    r"(?<![\w.]\.)"  # unless it follows a word or a point, as in "2.5", "No.5" or "..5",
     r"(?=\d)"  # with a digit after it.
 )
 # A punctuation mark within a word, as in Spider-Man, C-3PO or 3-D. The point in 2.5 is not one.
@@ -75,8 +76,8 @@ _WORD = re.compile(
 # A pattern that finds the same words as `_WORD` in ASCII text, and is about three times as fast.
 _ASCII_WORD = re.compile(
     r"[a-z][a-z0-9]*(?:[+#]+(?![\w+#]))?"  # A word.
-    r"|(?:-(?<![\w.)-]-))?"  # Or an optional minus sign: match "-", then check what precedes it,
-    r"\d+(?:[.,/:]\d+)*(?:s\b)?",  # followed by a number.
+    r"|(?:-(?<![\w.)-]-))?"  # Or an optional minus sign that follows no word, ".", ")" or "-",
+    r"\d+(?:[.,/:]\d+)*(?:s\b)?",  # and then a number.
     re.ASCII,
 )
 _POINT_OR_COMMA_IN_NUMBER = re.compile(r"[.,]\d")
@@ -98,8 +99,8 @@ def fold(text: str) -> str:
         return text.lower().replace("_", " ")
 
     text = _FRACTION_CHARACTER.sub(r" \g<0>", text)  # Without a space, 1½ would become 11/2.
-    may_have_minus = "inus " in text or not text.isascii()  # "inus" covers "Minus" and "minus".
-    if may_have_minus:
+    may_have_unicode_dash = not text.isascii()
+    if "minus " in text or "Minus " in text or may_have_unicode_dash:
         text = _MINUS.sub("-", text)
     text = _ACUTE_OR_TRADE_MARK.sub("'", text)
     text = unicodedata.normalize("NFKD", text).casefold()  # This splits é into e and its accent.
@@ -154,7 +155,7 @@ def with_plurals(word: str) -> list[str]:
         return [word, word + "es"]
     if word.endswith("o"):
         return [word, word + "s", word + "es"]
-    if word.endswith("y"):
+    if word.endswith("y"):  # Both are possible, as in "days" and "cities".
         return [word, word + "s", word.removesuffix("y") + "ies"]
     return [word, word + "s"]
 

@@ -82,9 +82,10 @@ class Recorder:
         self._prompt_encoder: PromptEncoder | None = None
 
     def refresh(self) -> None:
-        """Drop all cached state if the weights have changed. Call this before each use.
+        """Bring the recorder up to date with the model. Call this before each use.
 
-        The weights change if the user trains the model or overwrites its files.
+        The user may have trained the model or overwritten its files. A model in memory is put in
+        evaluation mode, and all cached state is dropped if the weights have changed.
         """
         if self.spec.in_memory:  # The user passed a loaded model, not a name or a folder.
             self.spec.pretrained.eval()  # Training leaves dropout on.
@@ -108,7 +109,10 @@ class Recorder:
         return self._prompt_encoder
 
     def default_setup(self, system: str | None) -> Setup:
-        """Return the model's setup for our own tasks without any `--gen_kwargs`."""
+        """Return the model's setup for our own tasks without any `--gen_kwargs`.
+
+        `system` is the system instruction, or None if there is none.
+        """
         return choose_setup(self.spec, gen_kwargs={}, system=system)
 
     def stop_tokens(self, system: str | None) -> list[int]:
@@ -124,16 +128,17 @@ class Recorder:
 
         `engine` holds the name and options of the run's source, which need not be our own engine.
         """
-        # `spec.identity` hashes the weights, and may first download them. The other settings are
-        # computed before it, so that a mistake such as an invalid lens raises an error sooner.
         # `recipe` is a dict of the inputs from which the basis will be made.
         basis = BasisSettings(**self.basis_maker.recipe) if self.has_lens else NO_BASIS
         block = self.spec.block
         encoder = self.prompt_encoder(setup)
         prompt = encoder.chat.settings()
+        # `identity` hashes the weights, and may first download them. It is read after the settings
+        # above, so that a mistake such as an invalid lens raises its error without that delay.
+        weights = self.spec.identity
         return RunSettings(
             engine=engine,
-            weights=self.spec.identity,
+            weights=weights,
             prompt=prompt,
             marker=encoder.marker,
             generation=setup.generation,
@@ -147,8 +152,9 @@ class Recorder:
         Such a run generates nothing, so it depends on no sampling and no lens.
         """
         load_args = self.spec.load_args
+        # A `ChoiceSettings` in the field `prompt` marks this kind of run. It stores the
+        # `LIKELIHOOD_ARGS` that the user gave, as strings.
         given: Json = {name: str(load_args[name]) for name in LIKELIHOOD_ARGS if name in load_args}
-        # A `ChoiceSettings` in the field `prompt` marks this kind of run, and stores the arguments.
         return RunSettings(weights=self.spec.identity, prompt=ChoiceSettings(**given))
 
     def provenance(self) -> Json:
@@ -202,7 +208,8 @@ class Recorder:
         Do not keep a reference to the runner. That would stop `unload` from freeing the weights'
         memory, which vLLM may need for its own copy of the model.
         """
-        # These are set on every access, because a caller may have replaced `self.basis`.
+        # A caller may have replaced `self.basis`. So the runner's basis, and the steering direction
+        # that is taken from the basis, are set again on every access.
         if self.basis is not None:
             self._runner.basis = torch.tensor(self.basis)
         if self.steer:
@@ -293,7 +300,9 @@ def _check_argument_names(pretrained: str | PreTrainedModel, args: Json) -> None
     refuse_unsupported_args(args)
     known_names = {*OUR_MODEL_ARGS, *LOADING_ARGS}
     known_args = {name: value for name, value in args.items() if name in known_names}
-    if len(known_args) < len(args):
-        # As in lm-eval's `hf` model, any key of the model's config is allowed too, to override it.
+    has_other_args = len(known_args) < len(args)
+    if has_other_args:
+        # As in lm-eval's `hf` model, an argument may also override a key of the model's config.
+        # The config is read without the other arguments, which have not been checked yet.
         config = ModelSpec(pretrained, **known_args).config
         refuse_unknown_keys(args, known_names | set(config.to_dict()), "--model_args")

@@ -25,14 +25,17 @@ FLOAT_ARRAYS = ("logprob", "entropy", "mean_logprob", "top_logprob", "coordinate
 # These arrays describe each token's 20 likeliest alternatives. They are stored only for a trace
 # from a server, and are None otherwise.
 SERVER_ARRAYS = {"top_entropy": np.float32, "topk_logprobs": np.float32, "topk_ids": np.int32}
-# The plain values that every file has in its `fields`, besides `item` and `answer`.
+# Every file has these values in its `fields`. `_json_fields` writes them, followed by the others.
 FIELDS = ("task", "seed", "finish", "thinking", "markers", "readout", "text", "vocab_size")
 # These values are stored in `fields` only if they differ from their defaults (False, 0 and None).
 RARE_FIELDS = ("retokenised", "unlisted", "problem")
 
 
 class DamagedTraceError(UspaceError):
-    """A trace file cannot be parsed, fails its checksum, or holds the wrong item, task or seed."""
+    """A trace file cannot be parsed, or fails its checksum.
+
+    `store/cell.py` also raises this error for a file that holds the wrong item, task or seed.
+    """
 
 
 def write_trace(path: Path, trace: Trace) -> None:
@@ -77,7 +80,7 @@ def read_trace(path: Path, origin: AnswerOrigin | None = None) -> Trace:
     """Read the trace at `path`.
 
     `origin` describes the model and settings that produced the trace. The file does not store it,
-    so the caller may pass it in. It becomes `trace.origin`.
+    so `trace.origin` is None unless the caller passes it in.
 
     Raises:
         DamagedTraceError: If the file cannot be parsed, or fails its checksum.

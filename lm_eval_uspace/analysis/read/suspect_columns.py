@@ -17,7 +17,7 @@ from lm_eval_uspace.utils.formatting import join_with_and, truncate_text
 
 # The thresholds below are rules of thumb.
 
-# With fewer rows than this, a real score could look like a label or a row number by chance.
+# With fewer rows than this, a real score could look like verdicts or row numbers by chance.
 _FEWEST_ROWS = 10
 # A text column is taken to name tasks or models only if it has at least this many rows for each
 # distinct value, and at most `_MOST_GROUPS` distinct values.
@@ -36,7 +36,8 @@ _BINS_BELOW = 5
 # If lengths were counted with a tokenizer other than the model's, truncated answers differ in
 # length by about this share of the budget.
 _BUDGET_SCATTER = 0.02
-# With fewer distinct lengths than this, many answers are at the maximum even without truncation.
+# A cell with fewer distinct lengths than this is not tested for a pile, because many of its answers
+# would have the maximum length even without truncation.
 _FEWEST_LENGTHS = 10
 # A word character other than a digit: a letter of any script, or an underscore.
 _A_LETTER = re.compile(r"[^\W\d]")
@@ -46,6 +47,8 @@ def why_no_score(
     name: str, values: Floats, wrong: Bools, scored: Bools, cells: Iterable[Ints]
 ) -> str | None:
     """Return why a numeric column is not a score, or None if it can be one.
+
+    Two kinds of column are rejected: a copy of the verdicts, and row numbers or ids.
 
     Args:
         name: The column's name.
@@ -67,7 +70,8 @@ def why_no_score(
     is_whole = (values[known] == values[known].round()).all()
     # Row numbers rise by 1, either through the whole table or anew in each cell.
     counts_up = _counts_up(values) or all(_counts_up(values[rows]) for rows in cells)
-    if is_whole and (counts_up or _LIKE_AN_ID.fullmatch(name)):
+    is_named_like_an_id = _LIKE_AN_ID.fullmatch(name)  # Ids may have gaps, or be in any order.
+    if is_whole and (counts_up or is_named_like_an_id):
         return "only numbers the rows"
     return None
 
@@ -90,7 +94,8 @@ def pooling_notes(table: ScoreTable, unused: Iterable[str]) -> Iterator[str]:
         has_few_groups = 1 < len(texts) <= _MOST_GROUPS
         has_large_groups = table.size >= _FEWEST_ROWS_PER_GROUP * len(texts)
         if has_few_groups and has_large_groups and any(map(_is_a_name, texts)):
-            # If the table lacks both columns, guess from the column's name, such as `model_name`.
+            # If the table lacks both `task` and `model`, this column could stand for either. Its
+            # name, such as `model_name`, then decides.
             guess = "model" if "model" in column else "task"
             meaning = absent[0] if len(absent) == 1 else guess
             yield (
@@ -131,7 +136,8 @@ def _count_at_budget(lengths: Floats) -> int:
     if count_at_longest >= max(fewest, _PILE_HEIGHT_RATIO * usual_count):
         return int(count_at_longest)
 
-    # There is no pile at exactly the maximum. Test again with wider bins.
+    # There is no pile at exactly the maximum. Test again with wider bins, in case another tokenizer
+    # has spread the truncated answers over several lengths.
     bin_width = max(_BUDGET_SCATTER * longest, 1)
     bin_numbers = (longest - lengths) // bin_width  # For each answer. Bin 0 holds the longest.
     top_count = int((bin_numbers == 0).sum())

@@ -21,14 +21,14 @@ from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import truncate_text
 
 MOST_ANSWERS = 50_000
-# The limit on the total characters of all answers. The questions have a separate limit of the same
-# size. This keeps the page under 40 MB.
+# The answers on the page may have this many characters in total, and so may the questions. These
+# limits keep the page under 40 MB.
 MOST_CHARACTERS = 10_000_000
 # With more than `MOST_ANSWERS` answers, the page holds only a sample, with these smaller limits.
 _SAMPLE_ANSWERS = 20_000
 _SAMPLE_SCORE_VALUES = 300_000  # The number of answers times the number of scores.
 _SAMPLE_CHARACTERS = 2_000_000
-# The limit on the characters of a single text is chosen between these two values.
+# Long answers and questions are cut to a length between these two, so that the total above is met.
 LONGEST_LIMIT = 8000
 SHORTEST_LIMIT = 100
 # A question lists at most this many aliases, besides its main gold.
@@ -37,6 +37,8 @@ MOST_ALIASES = 50
 _CHARACTERS_PER_ALIAS = 20
 # JSON has no infinity, so this number is written instead.
 _LARGEST_FLOAT = 1e308
+# A prediction that is shown in place of an answer's text is cut to this many characters.
+_PREDICTION_LIMIT = 100
 _VERDICT_WORDS = {True: "right", False: "wrong", None: "no verdict"}
 
 
@@ -51,7 +53,7 @@ class _Question(NamedTuple):
 
 
 def answer_table(layout: ScopeLayout) -> Json:
-    """Return the data for the page's table of answers.
+    """Return the data for the page's table of answers (not the analysis's DataFrame).
 
     Returns:
         A dictionary with these keys:
@@ -79,7 +81,7 @@ def answer_table(layout: ScopeLayout) -> Json:
     rows_by_cell = {cell: set(range(0, len(cell.ids), step)) for cell in cells}
     for cell, row in traces:  # An answer whose tokens are shown is always in the sample.
         rows_by_cell[cell].add(row)
-    shown = []
+    shown = []  # The key of each answer on the page, in the page's order.
     for cell, cell_rows in rows_by_cell.items():
         shown += [(cell, row) for row in sorted(cell_rows)]
 
@@ -87,6 +89,7 @@ def answer_table(layout: ScopeLayout) -> Json:
     answers = [cell.answers[row] for cell, row in shown if cell.answers]
     items = dict.fromkeys(answer.item for answer in answers)
     question_by_item = {item: _question(item) for item in items}
+    # Different items can show the same question, for example if only their wording differs.
     questions = list(dict.fromkeys(question_by_item.values()))
     question_indexes = {question: index for index, question in enumerate(questions)}
     answer_limit = _length_limit([len(answer.text) for answer in answers], most_characters)
@@ -98,7 +101,7 @@ def answer_table(layout: ScopeLayout) -> Json:
     for cell_index, cell in enumerate(cells):
         fields_per_answer += _basic_fields(cell, cell_index, sorted(rows_by_cell[cell]), names)
     for (cell, row), fields in zip(shown, fields_per_answer, strict=True):
-        if cell.answers:
+        if cell.answers:  # Add the three fields that only an answer with a text has.
             answer = cell.answers[row]
             reason = _explain_verdict(cell, answer)
             if reason not in reason_indexes:
@@ -147,23 +150,26 @@ def _sampling_step(total: int, n_scores: int) -> int:
 
 
 def _basic_fields(
-    cell: ScoredCell, cell_index: int, rows: list[int], names: list[str]
+    cell: ScoredCell, cell_index: int, rows: list[int], score_columns: list[str]
 ) -> list[list[object]]:
-    """Return the fields that every answer has, for some rows of a cell. See `answer_table`."""
+    """Return [cell index, item id, status, correct, scores, prediction] for some rows of a cell."""
     statuses = cell.status
     predictions = cell.predictions
-    score_values = np.column_stack([cell.column(name)[rows] for name in names]).tolist()
+    score_values = np.column_stack([cell.column(name)[rows] for name in score_columns]).tolist()
     fields: list[list[object]] = []
     for row, values in zip(rows, score_values, strict=True):
         correct = int(not cell.wrong[row]) if cell.has_verdict[row] else None
         scores = [_json_number(value) for value in values]
-        prediction = "" if cell.answers else truncate_text(predictions[row], SHORTEST_LIMIT)
+        prediction = "" if cell.answers else truncate_text(predictions[row], _PREDICTION_LIMIT)
         fields.append([cell_index, cell.ids[row], str(statuses[row]), correct, scores, prediction])
     return fields
 
 
 def _length_limit(lengths: list[int], most_characters: int) -> int:
-    """Return the longest length, in steps of 100, to cut texts to so that their total fits."""
+    """Return the length to which texts must be cut so that they total at most `most_characters`.
+
+    The result is a multiple of 100. It is `SHORTEST_LIMIT` if even that length does not fit.
+    """
     for limit in range(LONGEST_LIMIT, SHORTEST_LIMIT, -100):
         if np.minimum(lengths, limit).sum() <= most_characters:
             return limit
@@ -205,8 +211,8 @@ def _explain_verdict(cell: ScoredCell, answer: StoredAnswer) -> str:
     sentences = []
     for rule, verdict in verdicts.items():
         details = []
-        is_choice_or_math = answer.item.kind != "short"
-        if verdict.prediction and is_choice_or_math:
+        # A short answer's prediction is just its text, which the page already shows.
+        if verdict.prediction and answer.item.kind != "short":
             details.append(f'read as "{truncate_text(verdict.prediction, 60)}"')
         if verdict.reason not in ("", rule):  # A reason that only names the rule adds nothing.
             details.append(truncate_text(verdict.reason))

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.utils.formatting import printable, truncate_text
 
-# LaTeX sets \@nodocument to \relax at \begin{document}. So the \ifx branch runs when a paper inputs
-# this file, and the \else branch runs when the file is compiled alone. The file's last line is our
-# macro \uspaceEnd, which each branch defines: as nothing, or as \end{document}.
+# The \ifx tests whether tables.tex is being input into a paper: LaTeX sets \@nodocument to \relax
+# at the paper's \begin{document}. Otherwise the \else branch starts a document of its own.
+# tables.tex ends with our macro \uspaceEnd, which does nothing within a paper, and otherwise ends
+# the document.
 _PREAMBLE = r"""% Compile this file alone, or \input it into a document that loads booktabs.
 \makeatletter
 \ifx\@nodocument\relax
@@ -95,7 +96,8 @@ def _escape_character(character: str) -> str:
     accent = decomposed[1:]
     if letter.isascii() and letter.isalpha() and accent in _ACCENT_COMMANDS:
         return _ACCENT_COMMANDS[accent] + "{" + letter + "}"
-    return _REPLACEMENTS["["] + f"U+{ord(character):04X}" + _REPLACEMENTS["]"]
+    code_point = f"U+{ord(character):04X}"
+    return _REPLACEMENTS["["] + code_point + _REPLACEMENTS["]"]
 
 
 def _table(table: ReportTable) -> str:

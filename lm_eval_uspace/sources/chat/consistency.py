@@ -2,8 +2,10 @@
 
 A server describes its answer three times: as text, as the *listed* tokens that carry the
 log-probabilities, and as the number *counted* in `usage`. Some servers leave tokens out of the list
-or the count, and a score from those would be silently wrong. `check_token_count` detects that.
-`why_context_dropped` detects a server that cut the prompt to fit its context.
+or the count, which would silently make a score or a length wrong. `check_token_count` detects that.
+
+`why_context_dropped` detects a server that cut the prompt to fit its *window*, which is its context
+length in tokens.
 """
 
 import re
@@ -25,14 +27,12 @@ _BYTE_TOKEN = re.compile(r"bytes:|\\x[0-9a-f]{2}|<0x[0-9A-F]{2}>")
 # Any character other than visible ASCII.
 _NOT_VISIBLE_ASCII = re.compile("[^!-~]")
 
-# A text has at most this many words for each token, plus some slack for very short texts.
+# A generous limit on a text's words for each token, with some slack for very short texts.
 _MAX_WORDS_PER_TOKEN = 2
 _SLACK_WORDS = 8
 # A character has up to four bytes in UTF-8, so an unfinished one has up to three.
 _MAX_PARTIAL_CHARACTER_BYTES = 3
-# A *window* is a server's context length in tokens. We assume that no window is smaller than this,
-# so a prompt that was cut still has at least this many tokens. If a server reports fewer, and too
-# few for the text, it has only estimated the count or left out a cached part.
+# We assume that no server has a smaller window than this.
 _SMALLEST_WINDOW = 256
 # Default context lengths are powers of two, from this one up.
 _SMALLEST_DEFAULT_WINDOW = 2048
@@ -59,7 +59,8 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
     if raw.is_usage_shared:  # The request asked for several answers, which the API calls choices.
         return TokenCount(0, "the server counts the tokens of all choices together")
     listed = len(raw.entries)  # There is one entry for each token with a log-probability.
-    # Some servers also send the generated tokens' ids, which gives a second count.
+    # Some servers also send the generated tokens' ids, which gives a second count. Either count may
+    # be missing or incomplete, so the larger one is used.
     counted = max(raw.usage_tokens, len(raw.token_ids or ()))
     word_count = len(f"{raw.reasoning or ''} {raw.content}".split())
     # A count far below the number of words has left out part of the text, such as the thinking.
@@ -77,8 +78,10 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
     if answer not in listed_text:
         return TokenCount(length, "the tokens with log-probabilities do not spell the reply's text")
 
-    # If the list includes thinking that the server hides from the text, this number is positive.
+    # A server may show the thinking in `raw.reasoning`, or hide it. The list must include the
+    # thinking in both cases. Hidden thinking that is listed makes `extra_characters` positive.
     extra_characters = len(listed_text) - len(thinking) - len(answer)
+    # The second test catches unlisted thinking whose text also occurs within the answer.
     omits_shown_thinking = thinking not in listed_text or extra_characters < 0
     # `usage_thinking_tokens` is how many of the counted tokens the server says are thinking.
     has_hidden_thinking = raw.usage_thinking_tokens and not raw.reasoning
@@ -86,7 +89,8 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
     lists_no_extra_text = extra_characters <= 0
     omits_hidden_thinking = has_hidden_thinking and lists_no_extra_text and has_unlisted_tokens
     if omits_shown_thinking or omits_hidden_thinking:
-        # If all counted tokens are listed, the count omits the thinking too: the length is unknown.
+        # The list omits the thinking. A count that is no larger than the list must omit it too, and
+        # then the length is unknown.
         known_length = length if has_unlisted_tokens else 0
         return TokenCount(known_length, "the server's log-probabilities leave out the thinking")
 
@@ -177,10 +181,12 @@ def why_context_dropped(
         prompt_length: The prompt's tokens by the server's count, if it gave one.
         length: The number of generated tokens.
         fingerprint: The server's `system_fingerprint`.
-        window: The server's context length, if that has been measured.
+        window: The server's context length, or None if that has not been measured.
     """
     prompt_tokens = prompt_length or 0
-    # A prompt has at least as many tokens as words, so a smaller count shows that it was cut.
+    # A prompt has at least as many tokens as words, so a smaller count shows that it was cut. But
+    # no cut leaves fewer than `_SMALLEST_WINDOW` tokens. A server that reports so few has only
+    # estimated the count, or has left out a cached part.
     is_too_short = _SMALLEST_WINDOW <= prompt_tokens < len(prompt.split())
     # A count such as 4096 suggests that the prompt was cut to a default window. That can be chance,
     # so we need a second sign: the server is Ollama, which is known to cut prompts, or the text is
@@ -189,6 +195,7 @@ def why_context_dropped(
         fingerprint == OLLAMA_FINGERPRINT or len(prompt) > _MAX_CHARACTERS_PER_TOKEN * prompt_tokens
     )
     was_cut_to_window = _fills_a_usual_window(prompt_tokens) and has_second_sign
+    # If the prompt and the answer do not fit together, tokens were dropped during the generation.
     exceeds_window = window and prompt_tokens + length > window
     if is_too_short or was_cut_to_window or exceeds_window:
         return (

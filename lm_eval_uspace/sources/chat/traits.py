@@ -1,8 +1,8 @@
 """A server's traits (which request fields it supports), and the fields to send it as a result.
 
 `ServerProbe` finds the traits by sending trial requests, and a run's manifest stores them. They are
-used to make the server sample as the run's settings say. If a sampling option cannot be set on the
-server, the run's settings record that.
+used to make the server sample as the run's settings say. `ServerTraits.servers_own` lists the
+sampling options for which that is not possible.
 """
 
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from lm_eval_uspace.store.settings import GenerationSettings, Sampling
 from lm_eval_uspace.utils.files import Json
 
 THINKING_SWITCHES: dict[str, dict[bool, Json]] = {
+    # Chat templates differ in which of these two names they read, so both are sent.
     "template": {
         True: {"chat_template_kwargs": {"enable_thinking": True, "thinking": True}},
         False: {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}},
@@ -69,7 +70,10 @@ class ServerTraits:
         return self.neutral is not None
 
     def request_fields(self, thinking: bool | None) -> Json | None:
-        """Return the `neutral` and `switch_fields` together, or None for an unprobed server."""
+        """Return the value for the run's setting `request_fields`, or None for an unprobed server.
+
+        The value is `neutral` merged with `switch_fields`.
+        """
         if self.neutral is None:
             return None
         return self.neutral | self.switch_fields(thinking)
@@ -84,7 +88,8 @@ class ServerTraits:
     def servers_own(self, sampling: Sampling) -> list[str] | None:
         """Return the sampling options for which the server uses its own value, and not ours.
 
-        These are the options that it refuses or ignores. If there are none, the result is None.
+        These are the options that the server refuses or ignores, except for the cut-offs in a
+        greedy run. If there are none, the result is None, which is what the run's settings store.
         """
         uncontrolled = set(self.refused) | set(self.ignored)
         # The repetition penalty is sent under two names: `repetition_penalty`, and llama.cpp's
@@ -98,12 +103,16 @@ class ServerTraits:
         return names or None
 
     def fields(self, generation: GenerationSettings, budget: int, more: Json) -> Json:
-        """Return a request's fields, without any that the server refuses.
+        """Return the fields for one request, without any that the server refuses.
 
-        The fields in `more` override those that come from `generation` and `budget`.
+        Args:
+            generation: The run's sampling. Its `request_fields` hold the result of the method
+                `request_fields` above.
+            budget: The most tokens to generate.
+            more: Further request fields, which override all the others.
         """
         sampling = {"temperature": generation.temperature, "top_p": generation.top_p}
-        if generation.top_k:
+        if generation.top_k:  # 0 means that the option is off.
             sampling["top_k"] = generation.top_k
         merged = merged_fields(
             {self.budget_field: budget}, generation.request_fields or {}, sampling, more
@@ -135,14 +144,21 @@ def merged_fields(*parts: Json) -> Json:
 
 
 def find_usable_run(root: Path | None, engine: ServerSettings) -> Run | None:
-    """Return a run under `root` that has these server options and a usable answer, or None."""
+    """Return an earlier run whose stored traits can be reused, or None if there is no such run.
+
+    The run must have the same server options, and at least one answer that can be graded.
+
+    Args:
+        root: The folder that holds the run folders, or None if there is no folder to search.
+        engine: The server options of the new run.
+    """
     if not root:
         return None
     for run in runs_in(root):
         stored = run.settings.engine
         if not isinstance(stored, ServerSettings):
             continue
-        # `trust_template` affects only the replay, so copy it over to hide a difference in it.
+        # The runs may differ in `trust_template`, which affects the replay but not the requests.
         comparable = stored.with_changes(trust_template=engine.trust_template)
         if diff(engine, comparable):
             continue
