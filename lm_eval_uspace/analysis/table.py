@@ -1,7 +1,7 @@
 """The `AnswerTable`: every answer that was read, in one DataFrame with a row for each.
 
-lm-eval's table, the report, `analyze` and a gate all start from it. Four decisions are made while
-it is built (`read/build.py`), and no later code makes them again:
+The results that lm-eval prints, the report, `analyze` and a gate all start from this table. Four
+decisions are made while it is built (`read/build.py`), and no later code makes them again:
 
 - the class of each answer, such as scored, failed or undecided (`counting.py`);
 - which rows are answers to the same question (`questions.py`);
@@ -42,10 +42,10 @@ class AddedMethod(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RunFacts:
-    """The facts about a cell that a run folder provides, but a score table or a log does not."""
+    """The facts about a cell that only a run folder provides, unlike a score table, for example."""
 
     parts: Sequence[Cell]
-    """The stored cell, or several whose answers are merged."""
+    """The stored cell, or several whose answers were merged, such as the shards of one run."""
     date: datetime
     """When the run last added to any of the parts."""
     added: Sequence[AddedMethod]
@@ -55,7 +55,7 @@ class RunFacts:
     retokenised: int
     """How many answers came as text, and had to be tokenised again."""
     unlisted: list[int]
-    """The number of tokens that the server sent no log-probability for, in each affected answer."""
+    """For each answer that has tokens without a log-probability from the server, their number."""
     problems: Counter[str]
     """The number of unusable stored replies for each reason, such as a broken-off request."""
     absent: dict[str, str]
@@ -94,7 +94,7 @@ class AnswerTable:
     rows: pd.DataFrame
     """One row per answer, numbered from 0. `columns.py` describes the columns."""
     infos: Sequence[CellInfo]
-    """One entry per cell, in the order of the rows. A cell can have no row at all."""
+    """One entry per cell, in the order of the rows. A cell without any rows has an entry too."""
     runs: Mapping[CellKey, RunFacts] = field(default_factory=dict)
     """The facts about each cell that was read from a run folder."""
 
@@ -106,8 +106,8 @@ class AnswerTable:
         edges = np.searchsorted(cell_indices, np.arange(len(self.infos) + 1))
         cells = []
         for info, start, stop in zip(self.infos, edges[:-1], edges[1:], strict=True):
-            # A `ScoredCell` leaves out the rows of missing answers, which come last.
-            # `shortfall` counts the cell's lacking answers by reason.
+            # A `ScoredCell` leaves out the rows with the status `MISSING`, which come last.
+            # `shortfall` counts the cell's lacking answers by reason, and `MISSING` is one reason.
             n_missing = info.shortfall.counts[MISSING]
             first_missing = stop - n_missing
             cells.append(ScoredCell(info, self.rows.iloc[start:first_missing]))
@@ -126,8 +126,9 @@ class AnswerTable:
 
         Args:
             new_scores: For some of this table's cells, the values of each new score.
-            fitted: Whether the scores were fitted on labels. If False, they are recorded as
-                `costly_scores`, which are the scores that need further passes or samples.
+            fitted: Whether the scores were fitted on verdicts. If False, they are recorded in
+                `costly_scores`. That is because the only unfitted score that is added this way is
+                the disagreement between samples, which costs several answers to each question.
         """
         new_columns = {}
         infos = []
@@ -143,18 +144,25 @@ class AnswerTable:
         return replace(self.with_columns(new_columns), infos=infos)
 
     def with_columns(self, values: Mapping[ScoredCell, Mapping[str, Floats]]) -> "AnswerTable":
-        """Return the table with new values in some cells. A new column is NaN in other cells."""
+        """Return a copy of the table in which some cells have new values in some columns.
+
+        `values` maps each such cell to its new values by column name. A column that the table does
+        not have yet is added, with NaN in all other rows.
+        """
         changed: dict[str, Floats] = {}
         for cell, cell_columns in values.items():
             for column, cell_values in cell_columns.items():
                 if column not in changed:
                     changed[column] = self._copy_of(column)
-                row_numbers = cell.rows.index  # A cell's rows keep their numbers in the table.
+                row_numbers = cell.rows.index  # The index holds positions in the whole table.
                 changed[column][row_numbers] = cell_values
         return replace(self, rows=self.rows.assign(**changed))
 
     def without_fitted(self, names: Iterable[str]) -> "AnswerTable":
-        """Return the table with the named scores removed from each cell that fitted them."""
+        """Return the table without the named scores in each cell for which they were fitted.
+
+        A user's own score can have the same name as a fitted one, and is kept.
+        """
         names = set(names)
         blanks = {}
         infos = []

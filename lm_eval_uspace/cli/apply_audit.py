@@ -2,8 +2,11 @@
 
 The test compares the risk with the 95% interval for the error rate of the kept answers. The risk
 *holds* if the whole interval is at or below the risk, and is *broken* if the whole interval is
-above it. A `GateAudit` has the counts and the interval (`bounds`). Its *tested* answers are the
-kept answers with a verdict, at most one for each question.
+above it. Otherwise the risk is only "not contradicted".
+
+A `GateAudit` has the counts and the interval (`bounds`). Its *tested* answers are the kept answers
+that are scored, failed or undecided, at most one for each question. Failed and undecided answers
+count as wrong.
 
 `Decisions` maps each cell to a list with the gate's decision on each of the cell's answers.
 """
@@ -32,11 +35,12 @@ _MOST_REASONS = 5
 
 
 def _without_other_models(decisions: Decisions) -> Decisions:
-    """Drop the cells of models that the gate was not made for, unless that would drop all cells.
+    """Drop the cells of models that the gate was not made for.
 
-    A decision normally includes the probability that the answer is wrong. The gate defers every
-    answer of another model, with the probability NaN. Counting those answers would understate the
-    share that the gate keeps.
+    The gate defers every answer of such a model, so counting them would understate the share that
+    it keeps. Such a model is recognised by its decisions: in all of them, the probability that the
+    answer is wrong is NaN. If that is so for every model, nothing is dropped, and the audit reports
+    that the gate keeps no answer.
     """
     gate_models = set()
     for cell, cell_decisions in decisions.items():
@@ -47,7 +51,11 @@ def _without_other_models(decisions: Decisions) -> Decisions:
 
 
 def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
-    """Print how the gate did. Return True if it failed: its risk is broken or it keeps nothing."""
+    """Print how the gate did, and return True if it failed.
+
+    It fails if it keeps nothing, or if its risk is broken over all tasks together. A risk that
+    cannot be checked, or that is broken only on some tasks, is reported but is not a failure.
+    """
     risk = gate.fields["risk"]
     decisions = _without_other_models(all_decisions)
     cells = list(decisions)
@@ -56,12 +64,14 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
         task: GateAudit.from_decisions({cell: decisions[cell] for cell in task_cells})
         for task, task_cells in group_by(cells, lambda cell: cell.task).items()
     }
-    # Unchecked answers are those that the gate keeps, or might keep, but that lack a verdict. If
-    # many answers are lacking, the tested answers may be a biased sample.
+    # *Unchecked* answers are kept answers that await a verdict, and answers that were never
+    # generated, which the gate might keep. If there are any, and some cell lacks many answers, the
+    # tested answers may be a biased sample.
     unchecked = count_unchecked(decisions)
     may_be_biased = unchecked > 0 and any(cell.lacks_many_answers for cell in cells)
     audits = {**by_task, "all": overall} if len(by_task) > 1 else by_task
     print_safely(terminal_table(_audit_table(audits, show_error_rates=not may_be_biased)))
+    # The reasons cover the other models too, so the user learns why their answers were deferred.
     for sentence in _reason_sentences(all_decisions):
         print_safely(wrap_for_terminal(sentence))
 
@@ -73,10 +83,10 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
     # is broken even then, a bias in the sample does not matter.
     best_case = replace(overall, tested=overall.tested + unchecked)
     is_inconclusive = may_be_biased and not best_case.exceeds_risk(risk)
-    # `tested` includes failed answers, which count as wrong, and `n_scored` includes deferred ones.
-    # If there are no verdicts at all, `_risk_sentences` reports that instead.
-    has_verdicts = overall.tested > 0 or any(cell.n_scored for cell in cells)
-    if has_verdicts and is_inconclusive:
+    # Neither count implies the other: the tested answers may all have failed, and the scored ones
+    # may all have been deferred. If both are 0, `_risk_sentences` says that labels are missing.
+    has_tested_or_scored = overall.tested > 0 or any(cell.n_scored for cell in cells)
+    if has_tested_or_scored and is_inconclusive:
         why = (
             f"The risk cannot be checked: {describe_lacking_answers(cells)}. "
             f"{describe_how_to_complete(cells)}"
@@ -129,8 +139,8 @@ def _risk_sentences(
         yield f"The risk of {stated_risk} holds here: {evidence}."
     else:
         yield f"These labels do not contradict the risk of {stated_risk}: {evidence}."
-    if broken := [task for task, audit in by_task.items() if audit.exceeds_risk(risk)]:
-        tasks = join_with_and(broken)
+    if broken_tasks := [task for task, audit in by_task.items() if audit.exceeds_risk(risk)]:
+        tasks = join_with_and(broken_tasks)
         yield (
             f"That is for all tasks together. On {tasks}, the share of wrong answers is above the "
             "risk."

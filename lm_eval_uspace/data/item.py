@@ -20,7 +20,7 @@ BUILTIN_TASK_PREFIX = "lm-eval task "
 SYSTEM_ROLES = ("system", "developer")
 """The roles under which a chat message gives a system instruction."""
 _OPTIONAL_FIELDS = ("context", "messages", "columns")
-"""The fields of an item that are stored and hashed only if they are not empty."""
+"""The fields that `Item.to_dict` omits if they are empty. Stored hashes depend on this list."""
 _IDENTITY_DIGITS = 24
 """The length of an item's hashes. Do not change it: stored verdicts and labels use them as keys."""
 
@@ -40,9 +40,9 @@ class Item:
     prompt: str
     """The whole last user turn, with the wording and any passage, before any chat template."""
     gold: str
-    """The reference answer, which for multiple choice is the option's letter.
+    """The main gold, which for multiple choice is the option's letter.
 
-    It is empty if the item has only aliases, or no reference answer at all.
+    It is empty if the item has no reference answer, or if its data set lists only aliases.
     """
     aliases: tuple[str, ...] = ()
     """Other answers that count as right."""
@@ -50,11 +50,12 @@ class Item:
     """The texts of the options A, B, C and so on, for multiple choice."""
     context: str = ""
     """The passage that the question is about, if it has one."""
+    # `hash=False` keeps this field and `columns` out of `hash(item)`, as dicts are not hashable.
     messages: tuple[Json, ...] = field(default=(), hash=False)
     """The whole conversation, if the question is one. The last message's content is `prompt`.
 
-    Each message has a `role` and a `content`. A system message here belongs to this question.
-    The run's system instruction is not among them.
+    Each message has a `role` and a `content`. The question can have a system message of its own,
+    but the run's system instruction is not included.
     """
     columns: dict[str, str] = field(default_factory=dict, hash=False)
     """The texts of further columns of a user's file that the wording puts into the prompt.
@@ -100,14 +101,15 @@ class Item:
         """A hash that two items share if they are the same question.
 
         The hash covers the text, options, passage, earlier messages and further columns. It ignores
-        white space and the run's wording. It also ignores the id, since one question can have
-        different ids in different files.
+        the amount of white space, and the run's wording. It also ignores the id, since one question
+        can have different ids in different files, unless the item `has_lost_messages`.
         """
         if self.has_lost_messages:
-            # Here the id is hashed after all. Two conversations can end in the same message, and
-            # without their earlier messages only the id tells them apart.
+            # Two conversations can end in the same message. Without their earlier messages, only
+            # the id tells them apart.
             return digest([self.text_identity, self.id])[:_IDENTITY_DIGITS]
         if not (self.context or self.history or self.columns):
+            # The code below would give another hash, but stored verdicts and labels use this one.
             return self.text_identity
         history = [_comparable_message(message) for message in self.history]
         columns = {name: _single_spaced(text) for name, text in self.columns.items()}
@@ -116,14 +118,15 @@ class Item:
 
     @property
     def text_identity(self) -> str:
-        """A hash of the question's text and options alone, which ignores white space."""
+        """A hash of the question's text and options alone, ignoring the amount of white space."""
         texts = [_single_spaced(text) for text in (self.question, *self.options)]
         return digest(texts)[:_IDENTITY_DIGITS]
 
     def is_contained_in(self, messages: Sequence[Json]) -> bool:
-        """Return whether some chat messages contain all of this question, in whatever wording.
+        """Return whether some chat messages contain this question, in whatever wording.
 
-        They must contain its text, passage, further columns and earlier messages.
+        They must contain its text, passage, further columns and earlier messages. Its options are
+        not checked.
         """
         shown = _single_spaced(" ".join(message["content"] for message in messages))
         parts = [self.question, self.context, *self.columns.values()]
@@ -179,10 +182,10 @@ class Item:
 
     @property
     def readable_golds(self) -> tuple[str, ...]:
-        """The golds to show to a person, with the most readable one first.
+        """The golds to show to a person, with the main gold first.
 
-        For multiple choice, that is the letter with its option's text. If only aliases are known,
-        the most typical alias comes first.
+        Multiple choice gives just the letter with its option's text, as in ("B. Paris",). If only
+        aliases are known, the most typical alias comes first.
         """
         if len(self.gold) == 1:  # A single character may be an option's letter.
             option_index = ord(self.gold) - ord("A")
@@ -221,7 +224,7 @@ def _most_typical(aliases: tuple[str, ...]) -> str:
     alias_count_by_trigram: Counter[str] = Counter()
     for trigrams in trigrams_by_alias.values():
         alias_count_by_trigram.update(trigrams)
-    mean_trigram_count = alias_count_by_trigram.total() / len(trigrams_by_alias)
+    mean_trigrams_per_alias = alias_count_by_trigram.total() / len(trigrams_by_alias)
 
     def typicality(alias: str) -> float:
         trigrams = trigrams_by_alias[alias]
@@ -229,7 +232,7 @@ def _most_typical(aliases: tuple[str, ...]) -> str:
         shared_with_others = sum(alias_count_by_trigram[trigram] - 1 for trigram in trigrams)
         # Dividing by the alias's length stops long aliases from always winning. Adding the mean
         # length to the divisor stops very short aliases from winning instead.
-        return shared_with_others / (len(trigrams) + mean_trigram_count)
+        return shared_with_others / (len(trigrams) + mean_trigrams_per_alias)
 
     return max(trigrams_by_alias, key=typicality)
 
@@ -253,22 +256,24 @@ class ItemSet:
     ids_sha256: str
     """The hash of all sampled rows' ids, sorted and joined with newlines as in the paper."""
     content_sha256: str
-    """The hash of every field of every item served."""
+    """The hash of the full content of all items served, including their prompts and golds."""
     is_paper: bool
     """Whether these are exactly the items that the paper used."""
     part_of: str = ""
-    """If these items are only part of an evaluation, a hash of the whole evaluation. Otherwise "".
+    """A hash by which a report joins the parts of one evaluation. It is "" if none is needed.
 
-    A part is a few-shot task that is run on chosen items (lm-eval's `--samples`), or an imported
-    log that covers only some of a task's items. Each part has a different `content_sha256`, so a
-    report uses `part_of` to find the parts that belong together.
+    It is needed if each part has a different `content_sha256`. That happens in two cases:
+
+    - An imported log covers only some of a task's items.
+    - A few-shot task is run on chosen items (lm-eval's `--samples`). The choice of items changes
+      which examples are drawn, and thus the prompts.
     """
     wording: str = ""
     """The user's own template for the prompts, if there is one."""
     unworded_sha256: str = ""
-    """The hash of the questions with their `wording` or few-shot examples taken away.
+    """The hash of the questions without their `wording` or few-shot examples.
 
-    It is "" if there is nothing to take away. `questions_sha256` then uses `content_sha256`.
+    It is "" if the task has neither. `questions_sha256` then uses `content_sha256`.
     """
 
     @property

@@ -2,7 +2,8 @@
 
 All three are loaded in the same steps:
 
-1. Read the rows that may be drawn from the file. In this module they are called the *pool*.
+1. Read the file's eligible rows, such as only the hard questions of SuperGPQA. In this module they
+   are called the *pool*.
 2. Draw a random sample of the pool.
 3. Drop the rows that lack a question or a gold, and put the rest in a fixed shuffled order. These
    are the task's items, and an `ItemSet` describes them by their source, number and hashes.
@@ -48,7 +49,8 @@ def load_items(
     """Return a task's items in a fixed shuffled order, and the `ItemSet` that describes them.
 
     One command can run several tasks with the same settings, so a setting that belongs to another
-    kind of task is ignored.
+    kind of task is ignored. The exception is `prompt`: with a benchmark of the paper and no
+    `file`, it raises an error.
 
     Args:
         benchmark: One of `BENCHMARKS`.
@@ -79,15 +81,17 @@ def load_items(
     if prompt is not None:
         check_wording(prompt)
     if benchmark == "demo":
+        # The demo file uses our own column names, so none needs to be mapped.
         questions = QuestionTable.open(DEMO_FILE, names={}, prompt=prompt)
         source = "bundled demo questions"
     else:
         path = _as_path("file", file)
         names = _checked_columns(columns)
-        questions = QuestionTable.open(path, names, str(encoding) if encoding else None, prompt)
+        encoding = str(encoding) if encoding else None
+        questions = QuestionTable.open(path, names, encoding, prompt)
         source = f"{OWN_FILE_PREFIX}{path.name}"
     pool = read_questions(questions)
-    drawn = _draw_entries(pool, size="all" if items is None else items, seed_key=benchmark)
+    drawn = _draw_rows(pool, size="all" if items is None else items, seed_key=benchmark)
     task_items, item_set = _make_items(drawn, source, is_paper=False)
     if questions.own_wording is None:  # The user gave no `prompt`.
         return task_items, item_set
@@ -144,7 +148,8 @@ def _checked_columns(columns: object) -> ColumnNames:
     )
     if not isinstance(columns, dict):
         raise UspaceError(how_to_write)
-    # {"context": null} or {"context": ""} turns the passage off. Any other entry must be a name.
+    # With {"context": null} or {"context": ""}, no column is read as the passage. Every other
+    # value must be the name of a column.
     names = []
     for ours, theirs in columns.items():
         turns_passage_off = ours == "context" and not theirs
@@ -181,11 +186,11 @@ def _load_benchmark(
         source = str(benchmark.source)
     pool = _read_pool(name, path)
     size = PAPER_SIZE if items is None else items
-    drawn = _draw_entries(pool, size, seed_key=benchmark.key)
-    if items is not None:
+    drawn = _draw_rows(pool, size, seed_key=benchmark.key)
+    if items is not None:  # The user chose the size, so the draw is not compared with the paper's.
         return _make_items(drawn, source, is_paper=False)
 
-    drawn_sha256 = ids_sha256(entry.id for entry in drawn)
+    drawn_sha256 = ids_sha256(row.id for row in drawn)
     if drawn_sha256 != benchmark.ids_sha256:
         raise UspaceError(
             f"The {len(drawn)} items drawn from {path} are not the paper's.\n"
@@ -193,7 +198,7 @@ def _load_benchmark(
             f"Use a complete copy of {benchmark.source}, in its original order. Or draw a new "
             "sample, which will be marked as not the paper's: --metadata '{\"items\": 100}'."
         )
-    return _make_items(drawn, source, is_paper=_matches_expected_hash(path, benchmark.source))
+    return _make_items(drawn, source, is_paper=_passes_file_hash_check(path, benchmark.source))
 
 
 def _read_pool(name: str, path: Path) -> list[EligibleRow]:
@@ -203,7 +208,7 @@ def _read_pool(name: str, path: Path) -> list[EligibleRow]:
     try:
         # `benchmark.pool` is the benchmark's own function that picks and converts its rows.
         pool = list(benchmark.pool(rows))
-        for item_id, count in Counter(entry.id for entry in pool).items():
+        for item_id, count in Counter(row.id for row in pool).items():
             if count > 1:
                 raise ValueError(f"{count} rows have the id {item_id}")
     except (LookupError, ValueError, TypeError, AttributeError) as error:
@@ -216,11 +221,12 @@ def _read_pool(name: str, path: Path) -> list[EligibleRow]:
     return pool
 
 
-def _matches_expected_hash(path: Path, source: downloads.PinnedFile) -> bool:
+def _passes_file_hash_check(path: Path, source: downloads.PinnedFile) -> bool:
     """Return False, with a warning, if the file's hash differs from `source.sha256`.
 
-    `source.sha256` is None for every benchmark except Omni-MATH. Its item ids are just row numbers,
-    so a file with other questions could give the paper's ids. Checking the ids is then not enough.
+    Only Omni-MATH needs this check. Its item ids are just row numbers, so a file with other
+    questions could still give the paper's ids. For the other benchmarks, `source.sha256` is None
+    and the check passes.
     """
     if source.sha256 is None:
         return True
@@ -237,27 +243,28 @@ def _matches_expected_hash(path: Path, source: downloads.PinnedFile) -> bool:
     return False
 
 
-def _draw_entries(pool: list[EligibleRow], size: int | str, seed_key: str) -> list[EligibleRow]:
-    """Draw `size` entries (a number, or "all"), and return them in the pool's order.
+def _draw_rows(pool: list[EligibleRow], size: int | str, seed_key: str) -> list[EligibleRow]:
+    """Draw `size` rows (a number, or "all"), and return them in the pool's order.
 
-    Each stratum, such as a subject, is drawn in proportion to its size. `seed_key` is the
-    benchmark's name, which is part of the random seed.
+    Each stratum, such as a subject, is drawn in proportion to its size. `seed_key` is part of the
+    random seed. A benchmark of the paper must pass the paper's name for it, such as "mmlupro" for
+    `mmlu_pro`, to get the paper's items.
     """
     count = len(pool) if size == "all" else int(size)
-    stratum_by_id = {entry.id: entry.stratum for entry in pool}
+    stratum_by_id = {row.id: row.stratum for row in pool}
     drawn_ids = set(draw(stratum_by_id, count, seed_key))
-    return [entry for entry in pool if entry.id in drawn_ids]
+    return [row for row in pool if row.id in drawn_ids]
 
 
 def _make_items(
     drawn: list[EligibleRow], source: str, *, is_paper: bool
 ) -> tuple[list[Item], ItemSet]:
     """Return the drawn items in shuffled order with their `ItemSet`, and warn of unusable rows."""
-    # `entry.item` is None if the row lacks a question or a gold.
-    item_by_id = {entry.id: entry.item for entry in drawn if entry.item}
+    # `row.item` is None if the row lacks a question or a gold.
+    item_by_id = {row.id: row.item for row in drawn if row.item}
     if not item_by_id:
         raise UspaceError(f"No row drawn from {source} has both a question and its gold answer.")
-    left_out_ids = [entry.id for entry in drawn if not entry.item]
+    left_out_ids = [row.id for row in drawn if not row.item]
     if left_out_ids:
         listed_ids = ", ".join(left_out_ids[:_MOST_IDS_IN_WARNING])
         if len(left_out_ids) > _MOST_IDS_IN_WARNING:
@@ -275,7 +282,8 @@ def _make_items(
         source=source,
         size=len(items),
         left_out=len(left_out_ids),
-        ids_sha256=ids_sha256(entry.id for entry in drawn),
+        # As in the paper, this hash covers all drawn rows, including those that were left out.
+        ids_sha256=ids_sha256(row.id for row in drawn),
         content_sha256=_content_sha256(items),
         is_paper=is_paper,
     )

@@ -5,8 +5,8 @@
     SQuAD 2     as SQuAD, but {"text": []} if the passage does not answer the question
     TriviaQA    {"value": "Nile", "aliases": ["River Nile", ...], ...}
 
-`custom.py` calls these functions for each row of a user's file. A `ValueError` carries a message
-for the user, to which the caller adds the file and line.
+These functions are called on the rows of a user's file. An *object* is a JSON object, which may be
+written as text. A `ValueError` has a message for the user, to which the caller adds file and line.
 """
 
 import re
@@ -52,15 +52,21 @@ def is_number(text: str) -> bool:
 
 
 def nested_golds(value: Value) -> list[str] | None:
-    """Return the distinct golds in an object or a list of objects, or None for any other value."""
+    """Return the distinct golds in an object or a list of objects.
+
+    The list is empty if the objects hold no gold, as in {"text": []}. The result is None for any
+    other value, such as a plain text or a list of texts, which the caller must read itself.
+    """
     # `parse_structure` returns a list or a dictionary, also from a text such as '{"text": "Nile"}'.
     # It returns None for any other value.
     parsed = values.parse_structure(value)
-    if parsed is None and values.is_object(value):  # The text begins like an object but is broken.
-        raise _unknown_object_error(value)
+    if parsed is None:
+        if values.is_object(value):  # The text begins like an object, but cannot be parsed.
+            raise _unknown_object_error(value)
+        return None
     entries = parsed if isinstance(parsed, list) else [parsed]
     objects = [entry for entry in entries if isinstance(entry, dict)]
-    if len(objects) < len(entries):  # A plain text or a list of texts, which the caller reads.
+    if len(objects) < len(entries):  # The list has entries that are not objects.
         return None
     # An empty {} or [] is left to the caller too. It may itself be the gold, such as the empty set.
     if all(entry == {} for entry in objects):
@@ -79,10 +85,11 @@ def nested_golds(value: Value) -> list[str] | None:
 
 
 def has_gold(row: Row, answer_column: str) -> bool:
-    """Return whether a row gives a gold, or is marked as unanswerable.
+    """Return whether a row gives a gold, or has true in `is_impossible`.
 
-    The test split of a published data set often has an answer column with only empty lists. Such a
-    row gives no gold.
+    A file has golds if any of its rows passes this test. An empty list does not pass, because the
+    test split of a published data set often has an empty list in every row. Only in a file that has
+    golds can an empty list mean that the question is unanswerable (see `is_unanswerable`).
     """
     value = row.values[answer_column]
     try:
@@ -93,8 +100,8 @@ def has_gold(row: Row, answer_column: str) -> bool:
     if golds is not None:
         gives_gold = bool(golds)
     else:
-        # In a column such as `answers`, the text "[]" is an empty list of golds. In the singular
-        # column `answer`, it is one gold, as for a programming question whose result is `[]`.
+        # In the column `answer`, the text "[]" is a gold, as for a programming question whose
+        # result is `[]`. In any other column, such as `answers`, it is an empty list of golds.
         is_empty_list = value == [] or (value == "[]" and answer_column != "answer")
         gives_gold = not is_empty_list and bool(str(value).strip())
     return gives_gold or _is_marked_impossible(row)

@@ -22,7 +22,7 @@ from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)
 
-# The glob `[!.]*` skips hidden folders, such as those that `Run.create` is still writing.
+# The glob `[!.]*` skips hidden folders, such as those that `RunFolder.create` is still writing.
 _MANIFEST_GLOB = f"[!.]*/{MANIFEST}"
 
 
@@ -83,12 +83,15 @@ def run_path(root: Path, model: str, settings: RunSettings) -> Path:
 def find_run(root: Path, settings: RunSettings) -> Run | None:
     """Return the run under `root` with these settings, or None.
 
-    The model's name is ignored, so a model that was moved or renamed finds its old folder.
+    The model's name is ignored, so the run is found even if the model was moved or renamed.
     """
+    # Folders that are named with this fingerprint come first. If one cannot be read, that raises an
+    # error here, whereas `runs_in` would skip it silently.
     manifests = sorted(root.glob(f"*-{settings.fingerprint}/{MANIFEST}"))
     candidates = [Run.open(manifest.parent) for manifest in manifests]
-    # An earlier release may have given the same settings another fingerprint, so the other runs
-    # are tried too. The check on the name skips a user's copy, such as `<name> (copy)`.
+    # An earlier release may have given the same settings another fingerprint, so all other runs
+    # are tried too. A user's copy, such as `<name> (copy)`, is skipped because its name does not
+    # end in the fingerprint that its own manifest stores.
     candidates += [run for run in runs_in(root) if run.path.name.endswith(run.fingerprint)]
     for run in candidates:
         differing_settings = run.differences(settings)
@@ -101,7 +104,7 @@ def runs_in(root: Path) -> list[Run]:
     """Return the runs directly under `root`, skipping any that this release cannot read."""
     runs = []
     for manifest in sorted(root.glob(_MANIFEST_GLOB)):
-        with suppress(UspaceError, KeyError, TypeError):
+        with suppress(UspaceError, KeyError, TypeError):  # A damaged manifest can raise these.
             run = Run.open(manifest.parent)
             _ = run.settings  # This raises an error if the settings cannot be parsed.
             runs.append(run)

@@ -1,7 +1,7 @@
 """Give each cell that was read from a run folder its model name and task name for the report.
 
-Different things must never share a name in a report. So a model that was run under several settings
-gets a tag for each, as in `model [block=25]`, and so does each version of a task's items.
+A model that was run under several settings gets a tag for each, as in `model [block=25]`, unless
+the settings differ only because the tasks do. Each version of a task's items gets a tag too.
 """
 
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ Version = list[RawCell]
 _TAG_LENGTH = 8  # A version's tag is this many hex digits of the hash of its questions.
 
 
-class _Setting(NamedTuple):
-    """A run's settings and a task's wording. Cells that share both get the same model name."""
+class _Variant(NamedTuple):
+    """One variant of a model: a run's settings and a wording. Its cells share a model name."""
 
     fingerprint: str
     wording: str
@@ -35,7 +35,7 @@ def with_report_names(cells: list[RawCell]) -> list[RawCell]:
     tasks: dict[RawCell, str] = {}
     for task, task_cells in group_by(cells, lambda cell: cell.info.task).items():
         tasks |= _task_names(task, task_cells)
-    return [cell.renamed(model=models[_setting(cell)], task=tasks[cell]) for cell in cells]
+    return [cell.renamed(model=models[_variant(cell)], task=tasks[cell]) for cell in cells]
 
 
 def _stored(cell: RawCell) -> Cell:
@@ -47,36 +47,36 @@ def _stored(cell: RawCell) -> Cell:
     return cell.run_facts.cell
 
 
-def _setting(cell: RawCell) -> _Setting:
-    return _Setting(_stored(cell).run.settings.fingerprint, _stored(cell).items.wording)
+def _variant(cell: RawCell) -> _Variant:
+    return _Variant(_stored(cell).run.settings.fingerprint, _stored(cell).items.wording)
 
 
-def _model_names(cells: list[RawCell]) -> dict[_Setting, str]:
-    """Return the model's name for each setting, with a tag where two names would be equal."""
-    cells_by_setting = group_by(cells, _setting)
-    runs = {setting: _stored(group[0]).run for setting, group in cells_by_setting.items()}
-    names: dict[_Setting, str] = {}
-    settings_by_model = group_by(sorted(cells_by_setting), lambda setting: runs[setting].model)
-    for model, settings in settings_by_model.items():
-        if _differ_only_by_task([cells_by_setting[setting] for setting in settings]):
-            names |= dict.fromkeys(settings, model)
+def _model_names(cells: list[RawCell]) -> dict[_Variant, str]:
+    """Return the model name to show for each variant, with a tag where one is needed."""
+    cells_by_variant = group_by(cells, _variant)
+    runs = {variant: _stored(group[0]).run for variant, group in cells_by_variant.items()}
+    names: dict[_Variant, str] = {}
+    variants_by_model = group_by(sorted(cells_by_variant), lambda variant: runs[variant].model)
+    for model, variants in variants_by_model.items():
+        if _differ_only_by_task([cells_by_variant[variant] for variant in variants]):
+            names |= dict.fromkeys(variants, model)
             continue
-        # Each tag names what sets one run apart from the others, such as `block=25`.
-        tags = distinguishing_tags([(runs[setting], setting.wording) for setting in settings])
-        for setting, tag in zip(settings, tags, strict=True):
-            names[setting] = add_tag(model, tag) if tag else model
+        # Each tag names what sets one variant apart from the others, such as `block=25`.
+        tags = distinguishing_tags([(runs[variant], variant.wording) for variant in variants])
+        for variant, tag in zip(variants, tags, strict=True):
+            names[variant] = add_tag(model, tag) if tag else model
     return names
 
 
 def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
-    """Return whether several settings differ only because their tasks do. They then need no tags.
+    """Return whether a model's variants differ only because their tasks do, and so need no tags.
 
     Each built-in task sets its own prompt format, budget and stop strings, so one command with
     several tasks can fill several run folders. Such folders have the same weights, source, basis
     and read-out block, and no task in common.
 
     Args:
-        groups: The cells of each setting.
+        groups: The cells of each variant.
     """
     stored = [[_stored(cell) for cell in group] for group in groups]
     seen_tasks: set[str] = set()
@@ -85,8 +85,8 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
         if tasks & seen_tasks:
             return False
         seen_tasks |= tasks
-    # One command runs all `uspace_` tasks under a single setting. So two settings that both have
-    # such a task come from different commands.
+    # Unlike built-in tasks, `uspace_` tasks all share one run's settings. So if two variants both
+    # have such a task, the difference is the user's choice of options or wording.
     has_our_task = [any(not cell.items.is_builtin for cell in cells) for cells in stored]
     if sum(has_our_task) > 1:
         return False
@@ -105,14 +105,14 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
 def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
     """Return the task name to show for each cell that was run under the name `task`.
 
-    Such cells can have read different question files, and a file can have been edited between
-    runs. Different files give `task (a.csv)` and `task (b.csv)`. Versions of one file also get
-    their hash as a tag, as in `task [1a2b3c4d]`.
+    These cells may come from different question files, which gives the names `task (a.csv)` and
+    `task (b.csv)`. A file may also have been edited between runs. Its versions form a *family*, and
+    each gets its hash as a tag, as in `task [1a2b3c4d]`.
     """
     hashes = _content_hashes(cells)
     versions = list(group_by(cells, lambda cell: hashes[cell]).values())
     families = _group_into_families(versions)
-    # A family is named after the file that its most recent cell read.
+    # A file may have been renamed, so a family is named after the file that its latest cell read.
     latest_cells = [max(chain.from_iterable(family), key=_timestamp) for family in families]
     files = _short_paths([_stored(cell).file() for cell in latest_cells])
     names: dict[RawCell, str] = {}
@@ -149,17 +149,19 @@ def _timestamp(cell: RawCell) -> float:
 def _content_hashes(cells: list[RawCell]) -> dict[RawCell, str]:
     """Return a hash of each cell's questions.
 
-    The hash normally ignores few-shot examples. `--seed` also selects those examples, and runs
-    that differ only in their seed must remain one task. But two cells with the same questions,
-    setting and seed can differ only in their examples. In that case the hash includes the examples,
-    so that the cells become two versions of the task.
+    The hash normally ignores few-shot examples, because `--seed` selects those examples, and runs
+    that differ only in their seed must remain one task.
+
+    But if two cells have the same questions, variant and seed, only their examples tell them apart.
+    Then the hash includes the examples for all cells with these questions, so that each set of
+    examples becomes a version of the task.
     """
     hashes = {}
     # `questions_sha256` leaves out the few-shot examples, and `content_sha256` includes them.
     by_questions = group_by(cells, lambda cell: _stored(cell).items.questions_sha256)
     for questions_hash, group in by_questions.items():
-        settings_and_seeds = {(_setting(cell), cell.info.seed) for cell in group}
-        has_repeated_seed = len(settings_and_seeds) < len(group)
+        variants_and_seeds = {(_variant(cell), cell.info.seed) for cell in group}
+        has_repeated_seed = len(variants_and_seeds) < len(group)
         for cell in group:
             if has_repeated_seed:
                 hashes[cell] = _stored(cell).items.content_sha256
@@ -187,14 +189,15 @@ def _is_related(first: Version, second: Version) -> bool:
 
 
 def _questions(version: Version) -> set[str]:
-    """Return the keys that identify the version's questions. An unknown question has the key ""."""
+    """Return the keys of the version's known questions. An unknown question has an empty key."""
     return {key for cell in version for key in cell.rows[columns.QUESTION] if key != ""}
 
 
 def _short_paths(files: list[Path]) -> list[str]:
     """Return the paths without the folders that all have in common.
 
-    If a path is relative or on another drive (its `anchor`), only the file names are returned.
+    If any path is relative or on another drive (its `anchor`), there is no common folder. Only the
+    file names are then returned.
     """
     if not all(file.is_absolute() and file.anchor == files[0].anchor for file in files):
         return [file.name for file in files]

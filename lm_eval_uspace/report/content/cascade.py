@@ -2,9 +2,11 @@
 
 The first model (A) answers every question. The questions with the highest uncertainty scores are
 then *handed on* to the second model (B). The *share* is the fraction of questions handed on.
+A score's *curve* holds the accuracy and the cost at each share. A cost is a fraction of the cost of
+the second model alone.
 
-The scores are compared with two *nulls*. These are simple reference strategies: handing on the
-questions with the longest answers, and handing on at random.
+The *best* score has the highest mean accuracy. It is compared with two *nulls*, which are reference
+strategies: handing on the questions with the longest answers, and handing on at random.
 
 A *costly* score needs extra model passes. The reported cost does not include those passes, so a
 costly score is never chosen as the best score.
@@ -49,11 +51,12 @@ from lm_eval_uspace.utils.formatting import (
     percent_with_symbol,
 )
 
-# The shares that the example sentence and the table show. Each must be in `HANDED_ON_SHARES`, which
-# is 0, 0.05, ..., 1. A score's curve has one point for each value in that list.
+# The shares that the example sentence and the table show. Each must be in `HANDED_ON_SHARES`
+# (0, 0.05, ..., 1), which lists the points of a curve.
 _QUOTED_SHARE = 0.3
 _TABULATED_SHARES = (0.1, 0.3, 0.5)
 _NULL_TITLES = {"length": "length", RANDOM: "random choice"}
+# For each `Comparison.verdict`, the phrase that fits in "the best score ... length".
 _VERDICT_PHRASES = {
     "better": "beats",
     "worse": "is worse than",
@@ -68,6 +71,7 @@ def _section(analysis: Analysis) -> Section:
         return Section("What does a cascade save?")
     parts = []
     for number, cascade in enumerate(analysis.cascades):
+        # If the user gave `--show`, that option selects and orders the scores.
         scores = filter_by_show(analysis.show, _ranked_scores(cascade))
         is_measured = bool(cascade.curves)
         # Drawing is slow, so only the first `MOST_ILLUSTRATED` tasks get a plot.
@@ -79,7 +83,8 @@ def _section(analysis: Analysis) -> Section:
             plots=[_plot(plan, cascade, scores)] if is_drawn else [],
         )
         parts.append(part)
-    # The section opens with a summary or, if there is only one task, with that task's paragraph.
+    # With several tasks, the section opens with a summary. With only one, it opens with that task's
+    # paragraph, and `named=False` keeps the task's name from being put before the paragraph.
     summary = [_summary(analysis.cascades)] if len(parts) > 1 else None
     section = section_from_parts(
         "What does a cascade save?", [_introduction(plan)], parts, summary, named=False
@@ -101,7 +106,7 @@ def _introduction(plan: CascadePlan) -> str:
 
 def _beats_both_nulls(cascade: Cascade) -> bool:
     verdicts = {comparison.verdict for comparison in cascade.against_nulls.values()}
-    return verdicts == {"better"}
+    return verdicts == {"better"}  # False if no comparison was made, unlike `all(...)`.
 
 
 def _summary(cascades: list[Cascade]) -> str:
@@ -139,6 +144,7 @@ def _sentences(plan: CascadePlan, cascade: Cascade) -> Iterator[str]:
 
 
 def _verdict_sentences(cascade: Cascade, best: str) -> Iterator[str]:
+    """Say whether the best score beats each null, and by how much their mean accuracies differ."""
     clauses = []
     gaps = []
     for null, comparison in cascade.against_nulls.items():
@@ -173,7 +179,7 @@ def _example_sentence(plan: CascadePlan, cascade: Cascade, best: str) -> str:
 
 
 def _ranked_scores(cascade: Cascade) -> list[str]:
-    """Return the scores other than the nulls, the best first and the costly ones last."""
+    """Return the scores other than the nulls, by falling mean accuracy, the costly ones last."""
     curves = cascade.curves
     scores = [name for name in curves if name not in NULL_SCORES]
     return sorted(
@@ -209,14 +215,15 @@ def _plot(plan: CascadePlan, cascade: Cascade, scores: list[str]) -> Plot:
     """Plot accuracy against cost for the first two of `scores` and for the two nulls."""
     curves = cascade.curves
     length_style, first_style, second_style, random_style = LINE_STYLES
+    # There may be fewer than two scores, hence `strict=False`.
     styles = dict(zip(scores[:2], [first_style, second_style], strict=False))
     styles |= {"length": length_style, RANDOM: random_style}
 
     figure, axes = small_figure()
     lines = []
     for name, style in styles.items():
-        costs = (100 * curves[name].costs).tolist()
-        lines.append(draw_intervals(axes, costs, curves[name].accuracies, style))
+        percent_costs = (100 * curves[name].costs).tolist()
+        lines.append(draw_intervals(axes, percent_costs, curves[name].accuracies, style))
     axes.set(xlabel="Cost (% of the second model alone)", ylabel="Accuracy (%)")
     draw_legend(figure, lines, list(styles))
     caption = (
@@ -227,6 +234,7 @@ def _plot(plan: CascadePlan, cascade: Cascade, scores: list[str]) -> Plot:
 
 
 def _result_rows(analysis: Analysis) -> Rows:
+    """Yield a CSV header, and then a row for each point of each curve."""
     yield ["task", "score", "share", "accuracy", "low", "high", "cost"]
     for cascade in analysis.cascades:
         for name, curve in cascade.curves.items():

@@ -37,16 +37,18 @@ _FULL_NAME_ID = 4
 _POSTSCRIPT_NAME_ID = 6
 
 
-@cache
+@cache  # Only the first call in a process does the work.
 def add_small_font() -> None:
-    """Make a copy of DejaVu Sans with only its Latin letters, and register it with Matplotlib.
+    """Make a copy of DejaVu Sans with only `_CODE_POINTS`, and register it with Matplotlib.
 
     The only purpose is speed. Matplotlib embeds in each PDF just the glyphs that the PDF uses.
     Extracting them from the full font, which has thousands, takes as long as drawing the plot.
+    For any other character, Matplotlib falls back to the next font in `FONTS`.
     """
     # `FONTS` lists the plots' fonts in order of preference.
     small_name = FONTS[0]  # "UspaceSans", the copy that is made here.
     original_name = FONTS[1]  # "DejaVu Sans".
+    # The copy keeps the original's date, so that it has the same bytes every time.
     font = TTFont(font_manager.findfont(original_name), recalcTimestamp=False)
     # Drop all layout features, such as ligatures, but keep the basic kerning table.
     subsetter = subset.Subsetter(subset.Options(layout_features=[], legacy_kern=True))
@@ -69,6 +71,7 @@ def add_small_font() -> None:
 
     with writing_temporary_files():  # This turns an `OSError` into a message for the user.
         folder = tempfile.mkdtemp(prefix="uspace-font-")
+        # Matplotlib reads the file whenever it needs the font, so it is only deleted at exit.
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         path = Path(folder, "small.ttf")
         font.save(path)
@@ -94,8 +97,8 @@ def render_plot(plot: Plot) -> dict[str, bytes]:
         options_by_format["svg"] = {"metadata": {"Date": None}, "transparent": True}
     files = {}
     with warnings.catch_warnings():
-        # Matplotlib's font lacks some writing systems, such as Chinese. The HTML page still shows
-        # such text correctly, because the browser draws the text of an SVG with its own fonts.
+        # The fonts lack some writing systems, such as Chinese. Such text shows as boxes in the PDF
+        # and PNG, but the HTML page is correct: the browser draws an SVG's text with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for extension, options in options_by_format.items():
             buffer = io.BytesIO()
@@ -107,7 +110,7 @@ def render_plot(plot: Plot) -> dict[str, bytes]:
 
 
 def _for_dark_mode(svg: bytes) -> bytes:
-    """Replace the colours in an SVG's styles, such as "stroke: #0072b2", with lighter ones."""
+    """Replace the colours in an SVG's styles, such as "stroke: #0072b2", with dark-mode ones."""
     for colour, dark_mode_colour in DARK_MODE_COLOURS.items():
         # The ": " limits the replacement to style values, so that a label's text is left alone.
         svg = svg.replace(f": {colour}".encode(), f": {dark_mode_colour}".encode())

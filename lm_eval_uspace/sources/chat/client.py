@@ -38,8 +38,8 @@ API_KEY_VARIABLE = "OPENAI_API_KEY"
 """The environment variable that holds the API key."""
 SERVER_ARGS = ("base_url", "model", "num_concurrent", "timeout", "max_retries", "extra_body")
 """The model arguments that go to `ChatClient`."""
-# The run stops after MAX_FAILURES + `num_concurrent` failures in a row. `num_concurrent` is added
-# because one short outage can make all requests in flight fail.
+# `map_concurrently` raises a `ServerError` after MAX_FAILURES + `num_concurrent` failures in a row.
+# `num_concurrent` is added because one short outage can make all requests in flight fail.
 MAX_FAILURES = 8
 # A larger `num_concurrent` or `max_retries` is taken to be a typing mistake.
 _MAX_COUNT = 4096
@@ -50,7 +50,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # `extra_body` may not set these fields. We choose the model, the prompt, the number of answers
 # (`n`) and where an answer ends.
 _OUR_FIELDS = ("model", "messages", "n", "stop")
-# The request fields for each *delivery*, which is a way to receive a completion. `include_usage`
+# A *delivery* is the request fields that say whether the completion is streamed. `include_usage`
 # asks for a last chunk with the token counts. Some servers reject that option.
 _NOT_STREAMED: Json = {}
 _STREAMED: Json = {"stream": True, "stream_options": {"include_usage": True}}
@@ -70,12 +70,13 @@ class ChatClient:
 
     Args:
         base_url: The server's address, such as `http://127.0.0.1:8000/v1`.
-        model: The model's name on the server.
+        model: The model's name on the server. Both `base_url` and `model` are required. They
+            default to None so that a user who omits one gets a helpful error.
         num_concurrent: How many requests `map_concurrently` keeps in flight.
         timeout: The seconds to wait for a completion. The default is long, since a thinking model
             can take an hour, and a request that is repeated after a timeout is billed again.
         max_retries: How often the `openai` library repeats a request after a transient failure.
-        extra_body: Further fields for every request. With `stream`, every answer is streamed.
+        extra_body: Further fields for every request. If it sets `stream`, answers are streamed.
 
     Attributes:
         last_failure: The error text of the latest request that failed in `map_concurrently`.
@@ -95,12 +96,11 @@ class ChatClient:
             raise UspaceError("Name the server's model: add model=NAME beside base_url.")
         _check_count("num_concurrent", num_concurrent, minimum=1)
         _check_count("max_retries", max_retries, minimum=0)
-        # `isinstance` would accept True and False.
+        # The type is compared exactly, because `isinstance(True, int)` is true.
         is_positive_number = type(timeout) in (int, float) and timeout > 0
         if not is_positive_number:
             raise UspaceError(f"timeout={timeout} is not valid: give a number of seconds.")
-        sets_our_field = isinstance(extra_body, dict) and extra_body.keys() & _OUR_FIELDS
-        if sets_our_field or not isinstance(extra_body, dict | None):
+        if not _is_valid_extra_body(extra_body):
             raise UspaceError(f"extra_body must be a JSON object without {', '.join(_OUR_FIELDS)}.")
         self.model = str(model)
         self.num_concurrent = num_concurrent
@@ -116,16 +116,16 @@ class ChatClient:
 
         Args:
             messages: The conversation.
-            fields: The request's other fields. `extra_body` adds to them, replaces them, and
-                removes any that it sets to null.
-            own_sampling: If True, the sampling options and the seed come only from `fields`, though
-                `extra_body` can still remove them. This is for callers that need exact values, such
-                as a baseline that samples at a given temperature.
+            fields: The request's other fields. `extra_body` can add a field, replace one, or remove
+                one by setting it to None.
+            own_sampling: If True, `extra_body` cannot add or replace a sampling option or the seed.
+                This is for callers that need exact values, such as a baseline that samples at a
+                given temperature. `extra_body` can still remove one, as the server may reject it.
         """
         merged = {"model": self.model, "messages": messages, **fields, **self.extra_body}
         if merged.get("chat_template_kwargs"):
             # Merge this nested dict key by key. Otherwise the one in `extra_body` would replace
-            # ours, which holds the argument that turns thinking on or off.
+            # the one in `fields`, which holds the argument that turns thinking on or off.
             template_args = fields.get("chat_template_kwargs", {})
             merged["chat_template_kwargs"] = template_args | merged["chat_template_kwargs"]
         if own_sampling:
@@ -139,8 +139,9 @@ class ChatClient:
     def complete(self, body: Json, echo: str = "") -> Completion:
         """Send a request, and return its completion.
 
-        The request is sent at most three times. It is repeated after an empty completion. It is
-        also repeated if the first try is refused, since content filters can be erratic.
+        There are at most three tries, not counting the `openai` library's own retries. An empty
+        completion, which an overloaded server can send, is always tried again. A refusal is tried
+        again after the first try, since content filters can be erratic, and accepted after that.
 
         `echo` is prompt text that the server repeats before its answer. It is cut from the result.
 
@@ -152,7 +153,7 @@ class ChatClient:
             completion = self._complete_once(body, echo)
             if completion.finish != "refused":
                 return completion
-        with suppress(EmptyCompletionError):  # The second try, which also returns a refusal.
+        with suppress(EmptyCompletionError):  # The second try, which accepts a refusal.
             return self._complete_once(body, echo)
         return self._complete_once(body, echo)  # The third try, which raises if it is empty.
 
@@ -178,10 +179,8 @@ class ChatClient:
                     "that the server runs. Finished answers are saved."
                 ) from None
             raise FailedRequestError(f"{error} {self._redact(cause)}") from None
-        except (
-            EmptyCompletionError
-        ):  # This is a ValueError too, but must reach `complete` as it is.
-            raise
+        except EmptyCompletionError:
+            raise  # `complete` retries on this ValueError, so the next clause must not convert it.
         except ValueError as error:
             raise FailedRequestError(f"the reply cannot be used: {self._redact(error)}") from None
         self._has_answered = True
@@ -203,8 +202,8 @@ class ChatClient:
         # `extra_body`. So every field but the two required ones goes there.
         extra = {name: value for name, value in body.items() if name not in ("model", "messages")}
         try:
-            # Passing `stream` in `extra_body` hides it from the library. The library then reads the
-            # whole stream like an ordinary response, and retries if the connection breaks.
+            # `stream` is passed in `extra_body` too, so the library does not know that the response
+            # is a stream. It then reads the whole response, and retries if the connection breaks.
             response = self._client.chat.completions.with_raw_response.create(
                 model=body["model"], messages=body["messages"], extra_body=extra | delivery
             )
@@ -263,7 +262,7 @@ class ChatClient:
             raise fatal_error
 
     def _note_failure(self, text: str, in_a_row: int) -> UspaceError | None:
-        """Log a failed request. Return a fatal error if too many have failed, and else None."""
+        """Store and log a failure. Return an error if too many came in a row, and else None."""
         if text != self.last_failure:
             logger.warning("A request failed, and is left for the next run: %s", text)
         self.last_failure = text
@@ -278,8 +277,9 @@ class ChatClient:
     def _status_error(self, status: int, text: str) -> Exception:
         """Return the exception for an HTTP error status and the response's text."""
         details = f"status {status}, {self._redact(text)}"
-        # Status 403 means a bad key only if the key has never worked. OpenAI also sends 403 when
-        # log-probabilities are requested from a model that has none, which is not a key problem.
+        # Status 403 (forbidden) is blamed on the key, with two exceptions: the server has already
+        # answered with this key, or the error mentions "logprobs". OpenAI sends such a 403 when
+        # log-probabilities are requested from a model that has none.
         is_403_for_bad_key = status == 403 and not self._has_answered and "logprobs" not in text
         if status == 401 or is_403_for_bad_key:
             fix = f"Check {API_KEY_VARIABLE}" if self._key else f"Set {API_KEY_VARIABLE}"
@@ -313,7 +313,8 @@ def _worker(waiting: deque[K], work: Callable[[K], T], results: SimpleQueue) -> 
             results.put((key, work(key)))
         except Exception as error:  # `map_concurrently` handles the error in the caller's thread.
             if not isinstance(error, BadCompletionError):
-                waiting.clear()  # The error is fatal, so no thread should start new work.
+                # The error is fatal. Stop new work now, without waiting for the caller's thread.
+                waiting.clear()
             results.put((key, error))
 
 
@@ -323,12 +324,20 @@ def _check_count(name: str, value: object, *, minimum: int) -> None:
         raise UspaceError(f"{name}={value} is not valid: give from {minimum} to {_MAX_COUNT}.")
 
 
+def _is_valid_extra_body(extra_body: object) -> bool:
+    """Return whether `extra_body` is None, or a dict that sets none of `_OUR_FIELDS`."""
+    if extra_body is None:
+        return True
+    return isinstance(extra_body, dict) and not any(name in extra_body for name in _OUR_FIELDS)
+
+
 def _checked_address(base_url: object) -> str:
     """Validate `base_url`, and return it without a final slash or `/chat/completions`."""
     example = "as in base_url=http://127.0.0.1:8000/v1"
     try:
         parts = urlsplit(str(base_url))
-        # `parts.port` is None if no port is given. Reading it raises for a port such as "abc".
+        # No server listens on port 0. A missing port is None, which is valid. For a port such as
+        # "abc", `parts.port` raises a ValueError.
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         is_valid = False
@@ -344,7 +353,7 @@ def _checked_address(base_url: object) -> str:
 
 
 def _openai_client(base_url: str, key: str, timeout: float, max_retries: int) -> Any:
-    """Build the `openai` library's client. It follows no redirect, which could leak the key."""
+    """Build the `openai` library's client. Redirects are off, since one could leak the key."""
     if find_spec("openai") is None:
         raise UspaceError(
             "A server needs the openai package. Install this package with its extra, as in "

@@ -39,7 +39,8 @@ def join_chunks(chunks: Iterable[Any]) -> Json:
                 "completion, and not their texts."
             )
         # Keep the last non-empty value of each field, such as `model` or `usage`. Some servers
-        # repeat `usage` in each chunk, and the last chunk then has the totals.
+        # repeat `usage` in each chunk, and the last chunk then has the totals. The field `choices`
+        # is copied too, but is replaced at the end by the joined choices.
         completion.update({name: value for name, value in chunk.items() if value})
         for chunk_choice in chunk.get("choices") or ():
             # `index` distinguishes the answers, if the request asked for more than one.
@@ -81,7 +82,7 @@ def _extend_choice(choice: Json, chunk_choice: Json) -> None:
         if value is None:
             continue
         if name == "delta":
-            # `role` must not be appended, since `_empty_choice` has already set it.
+            # `_empty_choice` has set `role`. Appending it would give "assistantassistant".
             new_texts = {key: text for key, text in value.items() if key != "role"}
             _append_fields(choice["message"], new_texts)
         elif name == "logprobs":
@@ -93,14 +94,19 @@ def _extend_choice(choice: Json, chunk_choice: Json) -> None:
 
 
 def _append_fields(whole: Json, pieces: Json) -> None:
-    """Append each text or list in `pieces` to the one of the same name in `whole`, in place."""
+    """Append each text or list in `pieces` to the one of the same name in `whole`, in place.
+
+    A piece of any other type, such as None, is ignored.
+    """
     for name, piece in pieces.items():
         earlier = whole.get(name)
-        # `earlier` is None for a field's first piece, and usually has the type of `piece` after
-        # that. But Mistral's server sends `content` as a string in some chunks, and as a list of
-        # parts in others. Its strings are then converted to parts, and the result is a list.
+        # A field's pieces usually all have one type. But Mistral's server sends `content` as a
+        # string in some chunks, and as a list of parts in others. `_as_parts` then converts the
+        # strings, and the result is a list.
         if isinstance(piece, list):
-            if not isinstance(earlier, list):
+            if earlier is None:
+                whole[name] = []
+            elif not isinstance(earlier, list):
                 whole[name] = _as_parts(earlier)
             whole[name].extend(piece)
         elif isinstance(piece, str):
@@ -110,6 +116,6 @@ def _append_fields(whole: Json, pieces: Json) -> None:
                 whole[name] = (earlier or "") + piece
 
 
-def _as_parts(text: str | None) -> list[Json]:
-    """Return a text as a list with one content part, or [] if the text is empty or None."""
+def _as_parts(text: str) -> list[Json]:
+    """Return a text as a list with one content part, or [] if the text is empty."""
     return [{"type": "text", "text": text}] if text else []
