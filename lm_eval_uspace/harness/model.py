@@ -61,6 +61,7 @@ _NEEDS_HOOK = (
     "works only within lm-eval's own evaluate or simple_evaluate, with our hook in place. Call "
     "lm_eval_uspace.register() before you import those."
 )
+"""The end of an error message. The hook makes lm-eval call `UspaceLM.around_evaluation`."""
 
 
 class UspaceLM(LM):
@@ -103,7 +104,7 @@ class UspaceLM(LM):
         """The runs that the current evaluation has opened, by folder."""
 
         self._model_args = {**source_args, "run_dir": run_dir}
-        """The model's arguments. If they hold secrets, results.json gets a redacted copy."""
+        """The model's arguments, kept so that `get_model_info` can report them without secrets."""
         if shard:
             self._model_args["shard"] = shard
         self._total_items: dict[str, int] = {}
@@ -142,8 +143,8 @@ class UspaceLM(LM):
                 "The uspace tasks do not support --apply_chat_template NAME. Drop the name, and "
                 "give chat_template_args: {chat_template: NAME} in a profile."
             )
-        # Reject an unknown grading rule. If built-in tasks are being recorded, their metrics are
-        # valid rules too, and `evaluate_recording` has already checked against that longer list.
+        # Reject an unknown grading rule. While recording, skip this check: a built-in task's metric
+        # is then a valid rule too, and `evaluate_recording` has already checked the name.
         if not self._is_recording:
             for grading in {request.task.grading for request in requests}:
                 check_grading(grading)
@@ -168,7 +169,8 @@ class UspaceLM(LM):
         setup = self.source.setup_for(tasks, requests[0].gen_kwargs, requests[0].system)
         cells = self._fill_cells(setup, [(task, self.seed) for task in tasks])
 
-        store = VerdictStore([cells[0].run])
+        run = cells[0].run  # The cells all belong to the same run.
+        store = VerdictStore([run])
         answers = {}
         for task, cell in zip(tasks, cells, strict=True):
             grader = Grader([cell], store, task.grading)
@@ -213,11 +215,14 @@ class UspaceLM(LM):
         self, evaluate: Callable[[], Json | None], task_dict: Json
     ) -> Json | None:
         """Run the evaluation with built-in tasks recorded, and keep secrets out of its results."""
-        self.source.refresh()
+        self.source.refresh()  # The model may have been trained since the last evaluation.
         self._is_recording = True
         try:
             results = evaluate_recording(
-                evaluate, task_dict, self.why_not_recordable, self.gather_object
+                evaluate,
+                task_dict,
+                check_settings=self.why_not_recordable,
+                gather=self.gather_object,
             )
         finally:
             self._is_recording = False
@@ -259,8 +264,7 @@ class UspaceLM(LM):
         seeded_tasks = []
         for task in tasks:
             items = task.task_items()
-            # Each repeat needs its own cell, and so its own seed. If the run's seed is 7, the
-            # repeats get the seeds 7, 70001, 70002 and so on.
+            # A cell holds one answer for each item, so each repeat needs its own cell and seed.
             seeded_tasks += [(items, sample_seed(self.seed, n)) for n in range(task.repeats)]
         cells_by_task = group_by(self._fill_cells(setup, seeded_tasks), lambda cell: cell.task)
         for task in tasks:
@@ -299,6 +303,7 @@ class UspaceLM(LM):
 
     def _refuse_requests(self, _requests: Any) -> list[Any]:
         """Raise the error for requests that only a model with local weights can answer."""
+        # Without the hook, even a task that a server can run ends up here. Report that cause first.
         self._require_hook()
         raise UspaceError(
             "A chat server gives one generated answer to an item, and no likelihood of a given "
@@ -309,7 +314,7 @@ class UspaceLM(LM):
     rank_options = _refuse_requests
     loglikelihood = _refuse_requests
     loglikelihood_rolling = _refuse_requests
-    generate_until = _refuse_requests  # Only a task that cannot be recorded gets here.
+    generate_until = _refuse_requests  # A recorded task calls `record_builtin` instead.
 
     def _require_hook(self) -> None:
         """Raise if built-in tasks should be recorded, but `around_evaluation` was not called."""
@@ -354,7 +359,7 @@ class UspaceLM(LM):
         ]
         self.runs = {}  # Each evaluation reports only the runs that it has opened.
         info: Json = {"uspace_runs": run_records}
-        # `without_secrets` changes only `extra_body`, the extra fields of each request to a server.
+        # The only argument that is redacted is `extra_body`, the extra fields sent to a server.
         redacted_args = without_secrets(self._model_args)
         has_secrets = redacted_args.get("extra_body") != self._model_args.get("extra_body")
         if has_secrets:
@@ -406,30 +411,29 @@ class UspaceLM(LM):
     def begin_cell(self, run: Run, task: TaskItems, item_ids: Sequence[str], seed: int) -> Cell:
         """Open a task's cell, and remember its items for the summary at the evaluation's end.
 
-        If `shard` is given, the items' ids are also stored in the cell's folder.
+        If `shard` is given, also record in the cell's folder which items belong to this shard.
         """
         cell = open_cell(run, task, seed)
-        # With several processes, `item_ids` is only this process's share. None makes the summary
-        # cover all answers in the cell.
+        # With several processes, `item_ids` is only this process's share. In that case, pass None,
+        # which makes the summary cover all answers in the cell.
         summary_ids = item_ids if self.world_size == 1 else None
         self._answered.append(AnsweredCell(cell, summary_ids, task.grading))
         if self.shard:
             # The task's total is missing only if the hook did not call `around_evaluation`.
             if cell.task not in self._total_items:
                 raise UspaceError(f"shard {_NEEDS_HOOK}")
-            # Store the ids that should get an answer, so that a report can find unanswered items.
-            cell.plan(item_ids)
-            # Store this shard's ids and the task's total, so that a report can find missing shards.
+            cell.plan(item_ids)  # Mark these items as awaiting an answer.
+            # Store the shard's ids and the task's total, so that a report can find missing shards.
             self.shard.note(cell, item_ids, self._total_items[cell.task])
         return cell
 
     @property
     def seed(self) -> int:
-        """The run's seed: the source's own if it has one, and otherwise that of `--seed`.
+        """The run's seed: vLLM's model argument `seed` if given, and otherwise lm-eval's `--seed`.
 
-        lm-eval does not pass `--seed` to a model. The flag holds four seeds, and lm-eval gives the
-        third to torch, so we read it back from there. An unseeded torch has a random 64-bit seed,
-        so a value of 2**32 or more is taken to mean that no seed was given.
+        lm-eval does not pass `--seed` to a model, but it does seed torch with it. So we read the
+        seed back from torch. An unseeded torch has a random 64-bit seed, so a value of 2**32 or
+        more is taken to mean that no seed was given.
         """
         if self.source.seed is not None:
             return self.source.seed

@@ -21,7 +21,11 @@ BASE_MODEL_STOPS = {"short": ["\n"], "choice": ["\nQuestion:"], "math": ["\nQues
 Without them, such a model would finish its answer and then invent the next question.
 """
 UNUSED_CHECKPOINT_KEYS = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0}
-"""Settings in a checkpoint's generation_config.json that we ignore, with their neutral values."""
+"""Settings in a checkpoint's generation_config.json that we never apply.
+
+Each maps to the value at which it has no effect. describe.py tells the user if a checkpoint asks
+for another value.
+"""
 
 
 def choose_generation(
@@ -105,6 +109,8 @@ def _stop_tokens(
         tokens = set(_as_list(checkpoint_settings.get("eos_token_id")))
         tokens.update(_as_list(tokenizer.eos_token_id))
         end_of_turn = _end_of_turn_token(chat)
+        # This token is only our own addition, so leave it out if it would stop at the marker. The
+        # other tokens were declared by the model or the user, so for them that is an error (below).
         if end_of_turn is not None and not _is_in_marker(tokenizer, end_of_turn, marker):
             tokens.add(end_of_turn)
     if not tokens or any(_is_in_marker(tokenizer, token, marker) for token in tokens):
@@ -121,7 +127,7 @@ def _end_of_turn_token(chat: ChatFormatter) -> int | None:
 
     Checkpoints often leave it out of their end-of-sequence tokens.
     """
-    if chat.format != "template":
+    if chat.format != "template":  # The prompts are not written by a chat template.
         return None
     # Render the question "?" with a dummy reply, to see what the template writes after the reply.
     conversation = chat.render("?", reply=PLACEHOLDER_TEXT)

@@ -19,7 +19,7 @@ OPENER_BY_MARKER = {
     "</seed:think>": "<seed:think>",
     HARMONY_MARKER: "<|channel|>analysis<|message|>",
 }
-"""Maps a marker to its opener. Chat templates are searched for these pairs."""
+"""Maps a marker to its opener. If a chat template has one of these, we adopt that marker."""
 _ALL_OPENERS = OPENER_BY_MARKER | {
     "</thinking>": "<thinking>",
     "</thought>": "<thought>",
@@ -28,16 +28,22 @@ _ALL_OPENERS = OPENER_BY_MARKER | {
     "<|END_THINKING|>": "<|START_THINKING|>",
     "◁/think▷": "◁think▷",
 }
-"""`OPENER_BY_MARKER` plus some rarer pairs. Generated text is searched for all of these."""
+"""`OPENER_BY_MARKER` plus rarer pairs, which we look for only in generated text."""
 JOINED_MARKERS_AND_OPENERS = "".join(_ALL_OPENERS.keys()) + "".join(_ALL_OPENERS.values())
 """All markers and openers in one string, for the test `token in JOINED_MARKERS_AND_OPENERS`.
 
 Unlike a set, the string also matches one token of a longer marker, such as Harmony's <|end|>.
 """
 SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]|◁/?think▷")
-"""Matches the usual forms of a chat format's tokens: <|im_end|>, [/INST] and ◁think▷."""
+"""Matches the usual forms of special tokens: <|im_end|>, [/INST] and ◁think▷.
+
+`sources/chat/` uses it to recognise such tokens in what a server returns.
+"""
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"[^\w\s]\S{1,60}[^\w\s]")
-"""Matches any text without spaces that starts and ends with a symbol, such as <unused0>."""
+"""Matches any text without spaces that starts and ends with a symbol, such as <unused0>.
+
+It is looser than `SPECIAL_TOKEN`, so that `unknown_tokens` also finds tokens of unusual forms.
+"""
 
 
 def marker_of_opened_block(text: str) -> str | None:
@@ -69,6 +75,7 @@ def marker_of_any_thinking(text: str) -> str | None:
     if opened:
         return opened
     for marker, opener in _ALL_OPENERS.items():
+        # A block whose opener is in the text has already been rejected above.
         if marker in text and opener not in text:
             before_marker, _, _ = text.partition(marker)
             # If no text precedes the marker, the model did not think.
@@ -79,7 +86,7 @@ def marker_of_any_thinking(text: str) -> str | None:
 
 def unknown_tokens(trace: Trace) -> set[str]:
     """Return the special tokens among the answer's tokens, other than known markers and openers."""
-    # `trace.thinking` is True if the model was run as a reasoning model.
+    # `thinking` is True if the model was run as a reasoning model. `markers` counts its markers.
     if trace.thinking and trace.markers == 0:
         return set()  # The thinking never ended, so there is no answer.
     # If the model thinks, `readout` is the position of the marker's last token.
@@ -119,7 +126,7 @@ class LeakCounter:
                 self.thinking[marker] += 1
         tokens = unknown_tokens(trace)
         if tokens:
-            self.tokens.update(sorted(tokens))
+            self.tokens.update(sorted(tokens))  # Sorted, so that `most_common` breaks ties stably.
             self.answers_with_tokens += 1
 
     def warnings(self) -> list[str]:
@@ -143,5 +150,5 @@ class LeakCounter:
 
 
 def advice_for_marker(marker: str) -> str:
-    """Return the advice for a model that thinks unexpectedly, and ends with this marker."""
+    """Return the advice for a model whose unexpected thinking ends with this marker."""
     return f"Add thinking=True,think_end_token='{marker}' to --model_args."

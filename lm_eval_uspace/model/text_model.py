@@ -49,6 +49,7 @@ class HelperCheckpoint:
     option: str
     """The command-line option that chose the model, such as "--judge", for error messages."""
     dtype: str
+    """The name of the torch dtype in which `HelperModel` runs the model, such as "float32"."""
     device: str
 
     @cached_property
@@ -69,15 +70,15 @@ class HelperCheckpoint:
     def identity(self) -> dict[str, str]:
         """The model's name, version and dtype, which are stored with its results.
 
-        A hub model's version is its commit. A folder's version is a hash of its contents, so the
-        version stays the same if the folder is moved, and changes if a file is edited.
+        A folder's version is a hash of its weights and config, so the version stays the same if the
+        folder is moved. A hub model's version is its commit, or "" if the commit is unknown. If its
+        cached files were overwritten, the commit no longer describes them, so they are hashed too.
         """
         _ = self.config  # Load the config first, so that an unknown model gives a clear error.
         if self.files.is_local:
             name = Path(self.files.name).resolve().name
             version = self.files.sha256()
         elif self._is_altered_in_cache():
-            # The commit no longer describes these files, so they are hashed like a folder's.
             name = self.files.name
             version = self.files.sha256()
         else:
@@ -89,8 +90,8 @@ class HelperCheckpoint:
     def _is_altered_in_cache(self) -> bool:
         """Return whether one of the model's files in the hub's cache has been overwritten."""
         for link in self.files.local_files():
-            # Each file in the cache is a symlink. A large file's target is named after its SHA-256
-            # hash. Other targets have shorter names, and are not checked.
+            # Each file in the cache is a symlink. The target of a large file, such as the weights,
+            # is named after its SHA-256 hash. Small files are named otherwise, and are not checked.
             target = link.resolve()
             if len(target.name) == SHA256_HEX_DIGITS and file_digest(target) != target.name:
                 return True
@@ -107,6 +108,9 @@ class HelperCheckpoint:
 
     def load_model(self, auto_class: Any, dtype: torch.dtype | str) -> Any:
         """Load the model onto the device with a transformers class, such as `AutoModel`.
+
+        `dtype` is a torch dtype, or "auto" for the one in which the model was saved. This method
+        does not read `self.dtype`.
 
         transformers is not allowed to download compiled kernels from the hub. Quantised weights
         that would need such a kernel are dequantised instead. A missing weight is an error.
@@ -171,7 +175,7 @@ class HelperModel:
         self.tokenizer = checkpoint.fetch(
             AutoTokenizer,
             split_special_tokens=True,  # Text that spells out a special token must not act as one.
-            truncation_side="left",  # The answer is at the end of a long text.
+            truncation_side="left",  # Keep the end of a long text, which holds the answer.
             padding_side="right",
         )
         self.model = checkpoint.load_model(auto_class, dtype=getattr(torch, checkpoint.dtype))
@@ -224,17 +228,16 @@ class EntailmentModel:
     """An NLI model, which tells whether a premise entails a hypothesis."""
 
     def __init__(self, checkpoint: HelperCheckpoint) -> None:
-        # These labels are the names of the output classes, as in {0: "entailment", 1: "neutral"}.
-        labels = checkpoint.config.id2label
-        entailment_labels = _labels_starting_with("entail", labels)
+        class_names = checkpoint.config.id2label  # Such as {0: "entailment", 1: "neutral"}.
+        entailment_classes = _classes_starting_with("entail", class_names)
         # A model with only one output class would predict entailment for every pair.
-        if len(entailment_labels) != 1 or len(labels) < 2:
-            names = ", ".join(labels.values())
+        if len(entailment_classes) != 1 or len(class_names) < 2:
+            names = ", ".join(class_names.values())
             raise checkpoint.error(
                 f"is no NLI model that names its entailment label: it has {names}"
             )
-        self.entailment_label = entailment_labels[0]
-        self.contradiction_labels = _labels_starting_with("contra", labels)
+        self._entailment_class = entailment_classes[0]
+        self._contradiction_classes = _classes_starting_with("contra", class_names)
         self.model = HelperModel(checkpoint, AutoModelForSequenceClassification)
 
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> tuple[list[bool], list[bool]]:
@@ -242,7 +245,7 @@ class EntailmentModel:
         if not pairs:
             return [], []
         logits, was_cut = self.model.read(pairs, _logits_of)
-        return (logits.argmax(-1) == self.entailment_label).tolist(), was_cut
+        return (logits.argmax(-1) == self._entailment_class).tolist(), was_cut
 
     def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
         """Return the probabilities of entailment and of contradiction for each pair.
@@ -251,9 +254,9 @@ class EntailmentModel:
         """
         logits, _ = self.model.read(pairs, _logits_of)
         probabilities = logits.softmax(-1)
-        entailed = probabilities[:, self.entailment_label]
-        if self.contradiction_labels:
-            contradicted = probabilities[:, self.contradiction_labels].sum(-1)
+        entailed = probabilities[:, self._entailment_class]
+        if self._contradiction_classes:
+            contradicted = probabilities[:, self._contradiction_classes].sum(-1)
         else:
             contradicted = 1 - entailed
         return list(zip(entailed.tolist(), contradicted.tolist(), strict=True))
@@ -263,9 +266,9 @@ def _logits_of(output: Any, _attention_mask: Tensor) -> Tensor:
     return output.logits
 
 
-def _labels_starting_with(prefix: str, labels: dict[int, str]) -> list[int]:
+def _classes_starting_with(prefix: str, class_names: dict[int, str]) -> list[int]:
     """Return the matching classes' indices. Spellings vary, as in "entails" and "ENTAILMENT"."""
-    return [int(index) for index, name in labels.items() if name.lower().startswith(prefix)]
+    return [int(index) for index, name in class_names.items() if name.lower().startswith(prefix)]
 
 
 def _token_limit(tokenizer: Tokenizer, config: PretrainedConfig) -> int:
@@ -274,6 +277,7 @@ def _token_limit(tokenizer: Tokenizer, config: PretrainedConfig) -> int:
     positions = getattr(config, "max_position_embeddings", None)
     if positions is None or tokenizer_limit <= positions:
         return int(min(tokenizer_limit, LONGEST_INPUT))
-    # The tokenizer allows more than the model has positions. Models like RoBERTa reserve two
-    # positions, which text cannot use. To be safe, two are subtracted for every model.
+    # The tokenizer's limit is too high to be trusted, so derive a limit from the positions. Models
+    # like RoBERTa reserve two of them: it has 514 positions for 512 tokens. To be safe, assume that
+    # this model reserves two as well.
     return int(positions) - 2

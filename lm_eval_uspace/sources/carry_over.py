@@ -41,7 +41,8 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
     has_results = any((earlier.path / name).is_dir() for name in ("added", "samples", "features"))
     if not has_results:
         return {}
-    # Nothing is valid if the runs differ in a setting that changes which tokens are generated.
+    # Nothing is valid if the runs differ in a setting that changes which tokens are generated, such
+    # as the temperature. A budget is not such a setting, since it only decides where they stop.
     if earlier.run.differences(cell.run.settings, tokens_only=True):
         return {}
     # `engine` holds the source's name and options. Some of these options, such as a server's
@@ -52,14 +53,15 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
     stem = file_stem(trace.item_id)  # The id as it is written in file names.
     # Each sample is one file, whose name ends in its number: `<stem>-0.json`, `<stem>-1.json`.
     samples = list(earlier.path.glob(f"samples/*/{stem}-*.json"))
-    valid_paths = [
+    valid_samples = [
         path
         for path in samples
         if _is_sample_valid(path, earlier.run.settings, cell.run.settings, trace.item.kind)
     ]
-    all_samples_valid = len(valid_paths) == len(samples)
+    all_samples_valid = len(valid_samples) == len(samples)
 
-    # Samples depend only on the prompt. Scores and features also depend on the answer.
+    # Samples do not depend on the trace's answer, but scores and features do.
+    valid_paths = list(valid_samples)
     earlier_trace = earlier.find(trace.item_id)
     if earlier_trace and _is_same_answer(earlier_trace, trace):
         for score in _valid_scores(earlier, cell, all_samples_valid=all_samples_valid):
@@ -80,7 +82,10 @@ def _register_method(score: StoredScore, cell: Cell) -> None:
 
 
 def _is_same_answer(old: Trace, new: Trace) -> bool:
-    """Return whether two traces hold the same tokens for the same item."""
+    """Return whether two traces have the same item, tokens, text and forced positions.
+
+    Equal ids do not imply equal text, because an id is -1 where the source did not give it.
+    """
     return (
         np.array_equal(old.token_ids, new.token_ids)
         and old.item == new.item
@@ -103,11 +108,13 @@ def _valid_scores(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Iter
             # run's signals can differ even for the same tokens, for example with another basis.
             is_valid = False
         elif score.cost["labels"]:
-            # The method was fitted on the cell's other traces, which must be unchanged too.
+            # The method was fitted on the cell's other traces, which must be unchanged too. That
+            # requires the same generation settings and the same set of items.
             is_valid = same_generation and earlier.items == cell.items
         elif score.cost["samples"]:
-            # If the budgets have changed, the samples must be valid under the new ones. Without a
-            # `samples` folder, `all_samples_valid` is True only because no sample was checked.
+            # Unchanged settings would draw the same samples. Otherwise each sample must have passed
+            # `_is_sample_valid`. If the `samples` folder is gone, none could be checked, although
+            # `all_samples_valid` is then True.
             has_samples = (earlier.path / "samples").is_dir()
             is_valid = same_generation or (has_samples and all_samples_valid)
         elif score.cost["passes"]:
@@ -123,7 +130,10 @@ def _is_sample_valid(path: Path, old: RunSettings, new: RunSettings, kind: str) 
 
     A sample is stored without its tokens, so it cannot be shortened or continued. If the limits
     have changed, the sample is valid only if it finished within the new budget, and within both the
-    old and the new `think_budget`. `kind` is the kind of question, which selects the budget.
+    old and the new `think_budget`. Its thinking is then cut short in neither run. The old budget
+    needs no check, since a finished sample was not truncated.
+
+    `kind` is the kind of question, which selects the budget.
     """
     # `forced_closing` says after how many tokens, and with which text, the thinking is made to end.
     if old.forced_closing == new.forced_closing and old.budget(kind) == new.budget(kind):

@@ -24,7 +24,8 @@ class RuleChoice:
     asked: str | None
     """The value of `--grading`, or None if it was not given.
 
-    With `careful+labels` or None, a person's label overrules the rule. With `careful`, it does not.
+    It also says whether a person's label overrules the rule. By default it does. If a rule is
+    named, as in `careful`, it does so only with the suffix "+labels", as in `careful+labels`.
     """
     our_rule: str
     """The rule for our own tasks."""
@@ -39,7 +40,8 @@ class RuleChoice:
     def grader(self, parts: Sequence[Cell]) -> Grader:
         """Return the grader for one cell. It has several `parts` if it spans several folders."""
         if parts[0].items.is_builtin:
-            # A `Grader` takes its rule from the cell's `grading` field, unless `asked` names one.
+            # Unless `asked` names a rule, a `Grader` uses the cell's `grading` field. So put the
+            # task's rule in that field. If the task has none, the cell keeps its recorded rule.
             rule = self.task_rules.get(parts[0].task, parts[0].grading)
             parts_with_rule = [replace(part, grading=rule) for part in parts]
             return Grader(parts_with_rule, self.store, self.asked)
@@ -85,7 +87,7 @@ def choose_rules(
         our_rule, why = our_gate_rules[0], "as the gate was made"
     elif len(recorded_rules) == 1:
         our_rule, why = next(iter(recorded_rules)), "as the runs recorded"
-    else:
+    else:  # The runs disagree. Or none has our tasks, and the rule and `why` go unused.
         our_rule = DEFAULT_RULE
         why = "since the runs recorded different rules; --grading chooses"
     explanation = f"the {our_rule} rule, {why}" if recorded_rules else ""
@@ -108,13 +110,16 @@ def choose_rules(
             usable[log.task].append(metrics)
             preferred[log.task].add(metrics[0])
 
-    # A task gets the rule that `--grading` or the gate requests, if all its runs and logs have that
-    # rule. The next choices are the rule that they all prefer, and the first metric they share.
+    # Each built-in task gets the first of these that exists:
+    # 1. A rule that `--grading` or the gate requests, and that can grade all its cells and logs.
+    # 2. The rule that all its cells and logs prefer.
+    # 3. The first metric that all its cells and logs have.
     task_rules = {}
     for task, metric_lists in usable.items():
         shared = [name for name in metric_lists[0] if all(name in each for each in metric_lists)]
         requested = [rule for rule in (named, *gate_rules) if rule in shared]
         # The judge can grade any task, but it is not a metric and so is never in `shared`.
+        # `--grading judge` needs no such step, because the `Grader` receives `asked` itself.
         if JUDGE in gate_rules:
             requested.append(JUDGE)
         if requested:
@@ -123,8 +128,8 @@ def choose_rules(
             task_rules[task] = next(iter(preferred[task]))
         elif shared:
             task_rules[task] = shared[0]
-            # With `--grading judge`, the note would be false: the judge regrades the answers that
-            # the metric rejects.
+            # With `--grading judge`, the note would be false. The metric is then only a first step,
+            # and the judge regrades the answers that it rejects.
             if notes is not None and named != JUDGE:
                 notes.append(
                     f"The runs of {task} recorded different metrics. To be comparable, all are "

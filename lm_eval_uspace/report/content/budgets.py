@@ -1,12 +1,13 @@
 """The report's section on how the results would change under a smaller token budget.
 
 A smaller budget is simulated by keeping only the answers that fit within it. `budget_curve` returns
-a *curve* for a scope: a list of `BudgetResult` points, by increasing budget. The last point is the
-result *as run*, with no simulated limit, and its budget is None. This module turns a curve into
-sentences, a table and a plot.
+a *curve* for a scope: a list of `BudgetResult` points, by increasing budget. The simulated budgets,
+of which there is at least one, are powers of two. The last point is the result *as run*, with no
+simulated limit, and its budget is None. This module turns a curve into sentences, a table and a
+plot.
 
 The *finding* is whether the *leading score* has a higher AUROC than answer length. The leading
-score is U-Lens if that has an AUROC, and otherwise the best of the other uncertainty scores.
+score is U-Lens if that has an AUROC as run, and otherwise the highest-ranked score that has one.
 """
 
 import math
@@ -54,17 +55,17 @@ def _gaps_to_length(scope: Scope, curve: list[BudgetResult]) -> _Gaps | None:
     names = [name for name in ranked_scores([scope]) if not math.isnan(as_run.aurocs[name])]
     if not names:
         return None
-    name = names[0]  # The leading score.
+    leader = names[0]
     by_budget = {}
     for point in _with_auroc(curve):
         n_right = round(point.n * point.accuracy)
         n_wrong = round(point.n * (1 - point.accuracy))
-        # Comparing two AUROCs needs more answers than computing one does.
+        # `_with_auroc` asks for enough answers to compute an AUROC. Comparing two needs more.
         if point.budget is not None and min(n_right, n_wrong) >= FEWEST_FOR_VERDICT:
-            by_budget[point.budget] = point.aurocs[name] - point.aurocs["length"]
+            by_budget[point.budget] = point.aurocs[leader] - point.aurocs["length"]
     if not by_budget:
         return None
-    return _Gaps(name, as_run.aurocs[name] - as_run.aurocs["length"], by_budget)
+    return _Gaps(leader, as_run.aurocs[leader] - as_run.aurocs["length"], by_budget)
 
 
 def _finding_sentence(gaps: _Gaps) -> str:
@@ -72,6 +73,7 @@ def _finding_sentence(gaps: _Gaps) -> str:
     title = score_title(gaps.score)
     as_run = f"{title}'s AUROC minus Length's is {percent(gaps.as_run, signed=True)} as run"
     if gaps.reversed_at:
+        # Quote the budget at which the reversed gap is widest.
         budget = max(gaps.reversed_at, key=lambda budget: abs(gaps.by_budget[budget]))
         gap = percent(gaps.by_budget[budget], signed=True)
         return f"{_CHANGES}: {as_run}, but {gap} under a budget of {budget:,}."
@@ -81,11 +83,12 @@ def _finding_sentence(gaps: _Gaps) -> str:
 
 
 def _sentences(scope: Scope, curve: list[BudgetResult]) -> Iterator[str]:
-    """State the finding, and describe the budget that keeps about half of the answers."""
+    """State the finding, and describe the budget that keeps about half of the scored answers."""
     as_run = curve[-1]
-    candidates = _with_auroc(curve[:-1])
+    simulated = curve[:-1]
+    candidates = _with_auroc(simulated)
     if not candidates:
-        largest = curve[-2]  # The point with the largest simulated budget.
+        largest = simulated[-1]
         # Under the title "What if the budget were smaller?", this reads: "That cannot be said: even
         # under a budget of 512, seed 2 keeps 3 wrong answers, and an AUROC needs 5."
         yield (
@@ -97,7 +100,8 @@ def _sentences(scope: Scope, curve: list[BudgetResult]) -> Iterator[str]:
     gaps = _gaps_to_length(scope, curve)
     if gaps:
         yield _finding_sentence(gaps)
-    # `kept` is a share of all answers. Even as run it can be below 1, as it omits failed answers.
+    # `kept` is the scored answers within the budget, as a share of all answers. If some answers
+    # failed, it is below 1 even as run, so half of the scored answers is not simply 0.5.
     half_share = as_run.kept / 2
     point = min(candidates, key=lambda candidate: abs(candidate.kept - half_share))
     yield (
@@ -142,6 +146,7 @@ def _tables(scope: Scope, curve: list[BudgetResult]) -> Iterator[ReportTable]:
     # Every point has the same score names. If `--show` was given, only its scores get a row.
     for name in filter_by_show(scope.show, curve[0].aurocs):
         aurocs = [point.aurocs[name] for point in curve]
+        # At a point with enough answers, a NaN means that some kept answer lacks this score.
         if any(math.isnan(point.aurocs[name]) for point in _with_auroc(curve)):
             incomplete_scores.append(name)
         if not np.isnan(aurocs).all():
@@ -154,7 +159,8 @@ def _tables(scope: Scope, curve: list[BudgetResult]) -> Iterator[ReportTable]:
 def _why_undefined(curve: list[BudgetResult], incomplete_scores: list[str]) -> Iterator[str]:
     """Yield sentences that explain the table's "n/a" entries.
 
-    `incomplete_scores` names the scores that have no AUROC because some kept answers have no value.
+    `incomplete_scores` are the scores whose AUROC is missing at some budget, because a kept answer
+    has no value for the score.
     """
     shortages = []
     for point in curve:
@@ -184,7 +190,7 @@ def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
         return
     figure, axes = small_figure()
     lines = []
-    for name, style in zip(names, LINE_STYLES, strict=False):
+    for name, style in zip(names, LINE_STYLES, strict=False):  # Some styles may stay unused.
         values = [100 * point.aurocs[name] for point in points]
         lines += axes.plot(
             values, style.dashes, marker=style.marker, markersize=3.5, color=style.colour
@@ -197,6 +203,7 @@ def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
 
 
 def _tick_label(budget: int | None) -> str:
+    """Return a short label for a budget, such as "4k" for 4096, or "all" for the point as run."""
     if not budget:
         return "all"
     if budget >= 1024:

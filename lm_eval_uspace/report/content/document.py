@@ -21,7 +21,7 @@ from lm_eval_uspace.utils.formatting import format_interval, percent
 if TYPE_CHECKING:  # Not at run time, so that printing a table does not load matplotlib.
     from matplotlib.figure import Figure
 
-# `Section.answer` has one paragraph for each scope, and is shortened to this many paragraphs.
+# `Section.answer` has a paragraph for each scope. If it is shortened, it keeps this many of them.
 MOST_PARAGRAPHS = 4
 # The page folds a table with more rows than this.
 _MOST_OPEN_ROWS = 30
@@ -55,7 +55,7 @@ class ReportTable:
     in_terminal: bool = False
     """Whether to include this table when its section is printed in the terminal."""
     folded: bool = False
-    """Whether the page shows only the title until the reader opens it."""
+    """Whether the page folds this table even if it is short."""
 
     @property
     def is_long(self) -> bool:
@@ -98,7 +98,7 @@ class Section:
     parts: Sequence["Section"] = ()
     """Subsections, such as one for each scope."""
     folded: bool = False
-    """Whether the page shows only the title until the reader opens it."""
+    """Whether the page folds this section."""
     answer: Sequence[str] = ()
     """Paragraphs that answer the question in the title. They are shown first."""
     in_terminal: bool = False
@@ -110,14 +110,14 @@ class Section:
 
     @property
     def is_empty(self) -> bool:
-        """Whether the section has nothing to show, and so is left out."""
+        """Whether the section is left out of the report. Plots or an `answer` do not keep it in."""
         if self.tables or self.parts:
             return False
         return self.needs_table or not self.text
 
     @property
     def shown_parts(self) -> list["Section"]:
-        """The subsections that have a table or an answer."""
+        """The subsections to write out: those with a table, or with paragraphs in `answer`."""
         return [part for part in self.parts if part.tables or part.answer]
 
 
@@ -139,7 +139,7 @@ class Headline:
     entry_id: str
     """The HTML id of this summary on the page, such as `model-2`. Links point to it."""
     is_listed: bool
-    """Whether the first screen shows this summary as a line.
+    """Whether this summary gets a line in the list of verdicts on the first screen.
 
     Each model gets a line unless there are too many models. The mean across models gets a line if
     its verdict is defined.
@@ -170,13 +170,16 @@ class Document:
     overview: ReportTable | None
     """Each model's leading scores. None if there are too many models, or if none has an AUROC."""
     chart: Plot | None
-    """A chart that replaces `overview` on the page. None unless there is just one headline."""
+    """A chart that replaces `overview` on the page. It has no `figure`.
+
+    It is None unless there is just one headline.
+    """
     sources: Sequence[str]
     """For each model, a sentence on where its numbers came from."""
     terms: Mapping[str, GlossaryTerm]
     """The definition of each score and metric, by its name in the CSV files."""
     printable_tables: Sequence[ReportTable]
-    """The tables for tables.tex, which are narrow enough to print."""
+    """The `tex_tables` of all sections, which are written to tables.tex."""
     notes: Sequence[str]
     """Warnings to read before quoting a number, the most important first."""
     similar_notes: Sequence[str]
@@ -205,7 +208,9 @@ def interval_entry(result: Interval | Comparison, *, signed: bool = False) -> Ta
 
 
 def paragraphs_by_scope(sentences: Mapping[str, Iterable[str]], *, named: bool) -> list[str]:
-    """Join each scope's sentences into a paragraph, and return the first few paragraphs.
+    """Join each scope's sentences into a paragraph, and return the paragraphs.
+
+    If there are too many, a sentence that points to the tables replaces the later ones.
 
     Args:
         sentences: The sentences by scope name. A scope without any is skipped.

@@ -3,12 +3,13 @@
 They appear on the *first screen*, which is the overview at the top of the report, in several later
 sections, and in the summary that `lm_eval` prints at the end.
 
-The *main* scopes are each model's mean over tasks, each task that is not part of such a mean, and
-the mean across models.
+The scopes in `layout.by_model` are each model's mean over tasks, and each task that is not part of
+such a mean. The *main* scopes, `layout.main`, are these plus the means across models.
 
 A comparison's verdict, such as "better", is computed on the scored answers. If counting unscored
 answers too would change the verdict, `comparison.depends_on` lists their statuses, such as
-"truncated". The verdict's text is then a phrase that starts with "depends on".
+"truncated". `verdict_text` then returns a phrase that starts with "depends on". With too little
+data to compare, the verdict is "undefined".
 """
 
 import math
@@ -32,9 +33,9 @@ from lm_eval_uspace.utils.formatting import (
     remove_tag,
 )
 
-# Two short replies to the questions that the first screen asks.
-CANNOT_BE_SAID = "Cannot be said"
-NO_WARNING = "No warning sign"
+# Two short replies on the first screen.
+CANNOT_BE_SAID = "Cannot be said"  # The data cannot answer the question.
+NO_WARNING = "No warning sign"  # Nothing suggests that the results cannot be trusted.
 # The clause for each verdict. {} is replaced by the title of the second score.
 _OUTCOMES = {
     "better": "beats {}",
@@ -47,7 +48,7 @@ _SHORT_VERDICTS = {
     "worse": "No, it is worse",
     "not distinguishable here": "Too close to tell",
 }
-# The most rows and columns of an overview table, which must fit a terminal.
+# The most scores (rows) and scopes (columns) in an overview table, which must fit a terminal.
 MOST_SCORES = 8
 MOST_SIDE_BY_SIDE = 4
 
@@ -81,7 +82,10 @@ def _has_ulens(scope: Scope, analysis: Analysis) -> bool:
 
 
 def how_to_read(analysis: Analysis) -> str:
-    """Explain which score each line of the first screen judges, and what its numbers are."""
+    """Explain which score each line of the first screen judges, and what its numbers are.
+
+    "Points" are percentage points: an AUROC of 0.70 is 5 points above one of 0.65.
+    """
     if analysis.options.compare:
         pair = analysis.comparisons[0].pair
         gap = f"{score_title(pair.first)} minus {score_title(pair.second)}"
@@ -112,9 +116,11 @@ def page_anchor(scope: Scope, analysis: Analysis) -> str:
 def beats_chance(auroc: Interval, n_tried: int = 1) -> bool:
     """Return whether an AUROC is clearly above chance. The result is False if the AUROC is NaN.
 
-    `n_tried` is the number of scores among which this AUROC was the highest. The best of many
-    useless scores often has an interval above 0.5 by luck. The AUROC must therefore also pass a
-    z-test whose significance level is divided by `n_tried` (the Bonferroni correction).
+    Two intervals must both lie above 0.5. The first is the bootstrap interval that the report
+    shows. The second is a normal interval whose significance level is divided by `n_tried`, the
+    number of scores among which this AUROC was the highest. This Bonferroni correction is needed
+    because the best of many useless scores often passes the first test by luck. The first test is
+    still needed, because a skewed bootstrap interval can reach lower than the normal one.
     """
     critical_z = NormalDist().inv_cdf(1 - ALPHA / (2 * n_tried))
     corrected_low = auroc.value - critical_z * auroc.stderr
@@ -135,7 +141,7 @@ def named_verdict(comparison: ScoreComparison) -> str:
 
 
 def outcome_clause(comparison: ScoreComparison) -> str:
-    """Say how a comparison that has a verdict came out, as in "beats Length"."""
+    """Say how a comparison came out, as in "beats Length". Its verdict must not be "undefined"."""
     second = score_title(comparison.pair.second)
     if comparison.depends_on:
         return f"compares with {second} differently once unscored answers count"
@@ -191,18 +197,19 @@ def first_screen_scores(scope: Scope, compared: Sequence[str]) -> list[str]:
     """Return the scores of the first screen, in table order.
 
     With `--show`, the first few scores that the flag names are chosen. Otherwise the order of
-    priority is: the `compared` scores, length and U-Lens, the user's scores, and then the scores
-    that we ship. Within each group, a higher AUROC comes first.
+    priority is: length and U-Lens, then the user's scores, and then the scores that we ship. In
+    both cases, the `compared` scores are never cut.
     """
     shown = shown_scores(scope)
     if scope.show is not None:
         return cut_to_first_screen(shown, compared)
-    # `shown` leaves out a score that duplicates another one. A compared score gets a row anyway.
+    # `shown` leaves out a score that duplicates another one. Add it back if it is compared.
     candidates = [name for name in scope.scores if name in shown or name in compared]
 
     def sort_key(name: str) -> tuple[bool, bool, bool, float]:
-        """Return the score's priority. Scores that many answers lack go last in their group."""
-        auroc = scope.estimate(name, "auroc_lc").value  # The AUROC under length control.
+        """Sort by group of priority, then by whether many answers lack the score, then by AUROC."""
+        # Prefer the AUROC under length control. A score with neither AUROC goes last.
+        auroc = scope.estimate(name, "auroc_lc").value
         if math.isnan(auroc):
             auroc = scope.estimate(name, "auroc").value
         if math.isnan(auroc):
@@ -252,8 +259,8 @@ def _entry(estimates: Sequence[Interval], remark: str = "") -> TableEntry:
 def many_answers_lack(scope: Scope, name: str) -> bool:
     """Return whether too few answers have this score to rank it against the others."""
     if scope.has_biased_labels:
-        # The labelled answers are too biased a sample to measure any score, so `n` says nothing
-        # about how many answers have this one.
+        # The labelled answers are too biased a sample, so no AUROC was computed. The test below
+        # relies on that AUROC's number of answers, `n`.
         return False
     return scope.estimate(name, "auroc").n < ENOUGH_COVERAGE * scope.n_scored
 
