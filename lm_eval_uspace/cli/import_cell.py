@@ -50,7 +50,9 @@ class CellImporter:
         all_ids = shuffled(file_ids + [item.id for item in lost_items])
         shard_ids = self._plan(all_ids, shard)
 
+        # This includes items that already have a trace, since `fill` decides whether to keep it.
         answered = [spooled for spooled in saved.answers if spooled.item_id in shard_ids]
+        # A failed or lost item is missing only if it is in this shard and has no earlier trace.
         ids_without_trace = {item_id for item_id in shard_ids if not self._has_trace(item_id)}
         failed = [spooled for spooled in saved.failed if spooled.item_id in ids_without_trace]
         lost_items = [item for item in lost_items if item.id in ids_without_trace]
@@ -94,7 +96,10 @@ class CellImporter:
         return [] if only_first_items_were_sent else absent
 
     def _plan(self, all_ids: list[str], shard: Shard | None) -> set[str]:
-        """Record in the cell which of these items this command imports, and return their ids."""
+        """Record in the cell which of these items this command imports, and return their ids.
+
+        The recorded items are the cell's *plan*, from which a report can tell if any are absent.
+        """
         if self.saved.task.name == NO_TASK.name:
             # These answers belong to no task, so the cell has no fixed number of items. Update that
             # number, `cell.items.size`, to cover the earlier imports and this one.
@@ -111,7 +116,7 @@ class CellImporter:
         self, in_files: list[SpooledAnswer], lost_items: list[Item]
     ) -> Iterator[list[Item]]:
         """Yield the items of `in_files`, and then the lost items, in lists that fit in memory."""
-        yield from self.saved.item_batches(in_files)
+        yield from self.saved.item_batches(in_files)  # These lists are not a provider's batches.
         if lost_items:
             yield lost_items
 

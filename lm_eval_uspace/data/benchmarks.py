@@ -73,7 +73,7 @@ def _choice_entry(item_id: str, row: Json, gold: str | None, subject: str) -> El
     question = _text(row.get("question"))
     gold = _text(gold)
     options = row.get("options")
-    if not isinstance(subject, str):
+    if not isinstance(subject, str):  # Even a row without an item needs its group for the draw.
         raise ValueError(f"row {item_id} has no subject")
     if not (question and gold and options):
         return EligibleRow(item_id, stratum=subject, item=None)
@@ -123,7 +123,8 @@ def _triviaqa_pool(rows: list[Json]) -> Iterator[EligibleRow]:
         aliases = [alias for alias in map(_text, aliases) if alias]
 
         item = None
-        if question and (gold or aliases):
+        has_any_gold = bool(gold or aliases)
+        if question and has_any_gold:
             item = short_item(item_id, question, gold, aliases)
         yield EligibleRow(item_id, stratum="", item=item)
 
@@ -138,6 +139,7 @@ def _text(value: object) -> str:
     return str(value)
 
 
+# A file on the Hub is pinned by its revision. A download from GitHub is also checked by `sha256`.
 PAPER_BENCHMARKS = {
     "mmlu_pro": Benchmark(
         source=PinnedFile(

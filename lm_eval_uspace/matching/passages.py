@@ -90,6 +90,8 @@ def split_question(question: str, main_gold: str, context: str = "") -> SplitQue
 
     - There are several such sentences, and together they are as long as a passage.
     - They contain the main gold. A question would not reveal its own answer, but a passage would.
+
+    In any other case, the whole question is returned as the text that asks.
     """
     asking_text, other_text = _asking_and_other_text(question)
     # `other_text` has one sentence on each line.
@@ -112,6 +114,7 @@ def _asking_and_other_text(question: str) -> tuple[str, str]:
     The first has the sentences that ask, instruct or list options. The second has the rest.
     """
     parts = split_sentences(question)
+    # Find the questions by the surest sign available: a mark or label, else a question word.
     questions = [part for part in parts if _QUESTION.search(part)]
     if not questions:
         questions = [part for part in parts if _UNMARKED_QUESTION.match(part)]
@@ -143,6 +146,7 @@ def without_copied_passage(text: str, passage: str) -> str:
     """
     passage_sentences = split_sentences(passage)
     copied = [sentence for sentence in passage_sentences if _is_copied(sentence, into=text)]
+    # The first test matters only for a passage of one sentence, which an answer may quote in full.
     copies_most = len(copied) >= 2 and len(copied) > len(passage_sentences) / 2
     if not copies_most:
         return text
@@ -161,7 +165,9 @@ def without_copied_passage(text: str, passage: str) -> str:
 def _is_copied(sentence: str, *, into: str) -> bool:
     """Return whether the text `into` contains `sentence`, allowing for a few changed words."""
     pairs = _word_pairs(sentence)
-    return bool(pairs) and len(pairs & _word_pairs(into)) >= _LEAST_SHARE_COPIED * len(pairs)
+    if not pairs:  # A sentence of fewer than two words never counts as copied.
+        return False
+    return len(pairs & _word_pairs(into)) >= _LEAST_SHARE_COPIED * len(pairs)
 
 
 @lru_cache(maxsize=256)

@@ -76,7 +76,7 @@ class ModelSpec:
     def __init__(
         self, pretrained: str | PreTrainedModel, *, profile: str | None = None, **args: Any
     ) -> None:
-        # Use `self.pretrained` as a model only if `in_memory` is True. Otherwise it is a string.
+        # The annotation omits `str`, because this attribute is used only if `in_memory` is True.
         self.pretrained: PreTrainedModel = pretrained
         self.in_memory = not isinstance(pretrained, str)
         if isinstance(pretrained, str):
@@ -100,14 +100,15 @@ class ModelSpec:
         self.options = merge_options(self.name, self.profile, option_args)
 
         self.load_args = {name: value for name, value in args.items() if name not in OPTION_NAMES}
+        # `revision` is one of our options, so that a profile can set it, but loading needs it too.
         self.load_args["revision"] = self.options.revision
         # `peft` names an adapter, and `delta` names weights that are added to the base model's.
         if args.get("peft") or args.get("delta"):
-            # As in lm-eval, the adapter is loaded from the same branch as the base model. A commit
-            # hash cannot be reused in the adapter's repository, so "main" is used in its place.
-            revision = str(option_args.get("revision") or "main")
-            is_commit = COMMIT_HASH.fullmatch(revision)
-            self.load_args.setdefault("adapter_revision", "main" if is_commit else revision)
+            # As in lm-eval, a branch that the user gives for the base model also applies to these
+            # weights. A commit hash or a profile's revision names only the base model's version.
+            user_revision = str(option_args.get("revision") or "main")
+            is_commit = COMMIT_HASH.fullmatch(user_revision)
+            self.load_args.setdefault("adapter_revision", "main" if is_commit else user_revision)
         hub_args = {name: self.load_args[name] for name in HUB_ARGS if self.load_args.get(name)}
         self.checkpoint = Checkpoint(self.name, hub_args)
         self.tokenizer_loader = TokenizerLoader(self.checkpoint, self.load_args)
@@ -164,7 +165,10 @@ class ModelSpec:
 
     @cached_property
     def checkpoint_generation_config(self) -> Json:
-        """The generation settings that the checkpoint states, without transformers' defaults."""
+        """The generation settings that the checkpoint states, without transformers' defaults.
+
+        The key `eos_token_id` is always present. It defaults to the config's value, or to None.
+        """
         if self.in_memory:
             stated = self.pretrained.generation_config.to_diff_dict()
         else:
@@ -278,6 +282,7 @@ class ModelSpec:
             vocabulary_sha256=digest(self.tokenizer.get_vocab()),
             dtype=self.dtype,
             loading={name: repr(value) for name, value in self._overrides.items()},
+            # This covers the model's custom code, or which adapters of a loaded model are on.
             extras_sha256=self.weights.extras_sha256(),
         )
 
@@ -298,13 +303,15 @@ class ModelSpec:
     def args_for_manifest(self) -> Json:
         """Return the arguments for a manifest, from which a later command builds this spec again.
 
-        They hold no credentials and no device of this machine, and their paths are absolute.
+        That command may run on other hardware or in another folder, so the device and the batch
+        size are left out, and paths are made absolute.
         """
         args = {"pretrained": self.name, **self.load_args, **asdict(self.options)}
-        # `token` is the credential for the hub.
-        for name in ("token", "device", "batch_size", "max_batch_size"):
+        args.pop("token", None)  # This is the user's credential for the hub.
+        for name in ("device", "batch_size", "max_batch_size"):
             args.pop(name, None)
-        if single_device(args.get("device_map")):  # For example, device_map="cuda:1".
+        # A map like "cuda:1" only names a device. One that spreads the model, like "auto", stays.
+        if single_device(args.get("device_map")):
             del args["device_map"]
         for name in ("pretrained", "tokenizer", "peft", "delta", *PATH_OPTIONS):
             if isinstance(args.get(name), str) and Path(args[name]).exists():

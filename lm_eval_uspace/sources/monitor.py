@@ -15,7 +15,10 @@ from lm_eval_uspace.utils.errors import UspaceError
 logger = logging.getLogger(__name__)
 
 ANSWERS_BEFORE_WARNING = 24
-"""A run on local weights warns if this many first answers are all unusable for the same reason."""
+"""A run on local weights warns if this many first answers are all unusable for the same reason.
+
+A run with more answers than this also warns about each kind of stray text as soon as it appears.
+"""
 MAX_UNUSABLE_FROM_SERVER = 8
 """A run on a server stops if this many answers are unusable before any is usable."""
 # An answer is *unusable* if it cannot be graded, and its *fault* is the status that says why. Each
@@ -90,6 +93,7 @@ class GenerationMonitor(Progress):
         if self._left_to_check == 0 or finish is None:
             return
 
+        # The other faults in `FAULTS` are found from a whole trace, which is not available here.
         faults = set()
         if finish == "length":
             faults.add("truncated")
@@ -101,7 +105,8 @@ class GenerationMonitor(Progress):
         self._left_to_check -= 1
 
         if self._left_to_check == 0 and self._shared_faults:
-            # Of several shared faults, report the one that comes first in `FAULTS`.
+            # Of several shared faults, report the one that comes first in `FAULTS`. For example,
+            # answers that are truncated while thinking also lack the marker, as a consequence.
             fault = next(name for name in FAULTS if name in self._shared_faults)
             logger.warning(
                 "The first %d traces all %s. Ctrl-C stops the run.",
@@ -164,10 +169,11 @@ class GenerationMonitor(Progress):
             return
         marker = marker_of_any_thinking(text)
         if marker:
-            # For such a model, the advice `thinking=False` only turns this check off.
+            # `thinking=False` does not stop this model from thinking. It only disables this check.
+            excerpt = repr(text)[:80]
             raise UspaceError(
                 f"This model thinks, though its chat template does not say so: it wrote "
-                f"{text!r:.80}. Its thinking would be graded as the answer. "
+                f"{excerpt}. Its thinking would be graded as the answer. "
                 f"{advice_for_marker(marker)} "
                 "To grade all that it writes, add thinking=False."
             )

@@ -44,7 +44,7 @@ def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> lis
         if cell.info.task in judged_tasks and cell.info.rule != JUDGE:
             parts = parts_per_cell[index]
             requested_rule = rules.grader(parts).rule
-            if requested_rule == JUDGE:
+            if requested_rule == JUDGE:  # Otherwise the cell's rule was chosen, and is no fallback.
                 raw_cells[index] = read(parts, needs_judge=True)
 
     named_cells = with_report_names(list(raw_cells.values()))
@@ -62,6 +62,7 @@ def _group_parts(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
     """Yield the stored cells in groups, each of which is merged into one cell of the table.
 
     The parts in a group, such as shards, share their settings, task, seed and set of items.
+    A part's *content* is its items with their prompts and golds, hashed in `content_sha256`.
     """
 
     def group_key(cell: Cell) -> tuple[str, str, int, str]:

@@ -45,12 +45,12 @@ class PagedLayer(DynamicLayer):
     """
 
     def __init__(self, source: DynamicLayer, pages: "Pages") -> None:
-        """Copy the attributes of `source`, a cache layer that was filled by reading prompts.
+        """Take the place of `source`, a *prefilled* layer: one that was filled by reading prompts.
 
         The pools start empty. `Pages.add` later copies the keys and values of `source` into them.
         """
         super().__init__()
-        self.__dict__.update(source.__dict__)
+        self.__dict__.update(source.__dict__)  # Take over its dtype, device and so on.
         self.pages = pages
         self.pools = []
         for tensor in (source.keys, source.values):
@@ -86,7 +86,7 @@ class PagedLayer(DynamicLayer):
     def resize(self, kept: int, needed: int) -> None:
         """Grow or shrink the pools to fit `needed` pages, preserving the first `kept` pages."""
         # Resizing costs a copy, so a pool shrinks only once it has twice the usual spare pages. The
-        # `+ 1` allows for the rounding up below: 1 needed page gives a pool of 2, which is fine.
+        # `+ 1` allows for `ceil` below. Without it, a pool that was just resized could be too big.
         largest_tolerated = needed * (1 + 2 * SPARE_SHARE) + 1
         if needed <= len(self.pools[0]) <= largest_tolerated:
             return
@@ -136,7 +136,8 @@ class Pages:
                 padded = pad(tensor, (0, 0, 0, padded_width - tensor.shape[2]))
                 # [rows, heads, pages, page size, head size]
                 in_pages = padded.unflatten(2, (-1, self.page_size))
-                # [new pages, heads, page size, head size]
+                # The two index arrays select one (row, page) pair for each new page, which gives
+                # [new pages, heads, page size, head size].
                 pool[new_pages] = in_pages[rows, :, page_numbers]
 
     def keep(self, order: list[int], old_row_count: int) -> None:
@@ -222,9 +223,9 @@ class PageIndex:
 
     A slot with a higher column is still empty.
     """
-    # `_hidden_slots` keeps its latest argument and result here.
+    # `_masked_slots` keeps its latest argument and result here.
     _last_mask: Tensor | None = None
-    _last_hidden_slots: Tensor | None = None
+    _last_masked_slots: Tensor | None = None
 
     @classmethod
     def from_pages(cls, pages: Pages, device: torch.device) -> "PageIndex":
@@ -279,7 +280,7 @@ class PageIndex:
         # [pages, heads, group, page size]
         scores = _float32_product(query[self.owner], keys.mT).mul_(scale)
         # Masking with minus infinity would give NaN in a page whose slots are all masked.
-        scores.masked_fill_(self._hidden_slots(mask), torch.finfo(scores.dtype).min)
+        scores.masked_fill_(self._masked_slots(mask), torch.finfo(scores.dtype).min)
         page_log_sums = scores.logsumexp(-1)  # [pages, heads, group]
         # The padding in `table` points one past the last page. Append a page there whose sum is 0.
         one_more_page = (0, 0, 0, 0, 0, 1)  # `pad` takes (before, after) pairs, last axis first.
@@ -294,23 +295,25 @@ class PageIndex:
         )
         return row_outputs.unflatten(1, page_outputs.shape[1:]).to(query.dtype)
 
-    def _hidden_slots(self, mask: Tensor | None) -> Tensor:
+    def _masked_slots(self, mask: Tensor | None) -> Tensor:
         """Return [pages, 1, 1, page size], True for slots that are empty or that the mask hides.
 
-        Pages hold no left padding, but `mask` is still needed because it may also hide real tokens.
+        Pages hold no left padding, but `mask` is still needed: a layer may cache all tokens and
+        apply a sliding window only through the mask.
+
         Layers usually share one mask, so the result for the latest mask is cached.
         """
-        if self._last_hidden_slots is None or self._last_mask is not mask:
-            hidden = self.mask_columns > self.width
+        if self._last_masked_slots is None or self._last_mask is not mask:
+            masked = self.mask_columns > self.width
             if mask is not None:
                 visible = mask[:, 0, 0].expand(len(self.table), -1)  # [rows, width + 1]
-                # The columns of empty slots lie beyond the mask. Those slots are already hidden,
+                # The columns of empty slots lie beyond the mask. Those slots are already masked,
                 # so any valid column will do for them.
                 columns = self.mask_columns.clamp(max=self.width)
-                hidden |= ~visible[self.owner[:, None], columns]
+                masked |= ~visible[self.owner[:, None], columns]
             self._last_mask = mask
-            self._last_hidden_slots = hidden[:, None, None]
-        return self._last_hidden_slots
+            self._last_masked_slots = masked[:, None, None]
+        return self._last_masked_slots
 
 
 def _float32_product(left: Tensor, pool: Tensor) -> Tensor:
@@ -322,9 +325,11 @@ def _float32_product(left: Tensor, pool: Tensor) -> Tensor:
         return left @ pool
     # torch 2.8 added `out_dtype`, for CUDA only. `__version__` compares as a version, not as text.
     if pool.is_cuda and torch.__version__ >= "2.8":
+        # `bmm` needs two inputs of one dtype, and `left` is much smaller to convert than the pool.
         left_matrices = left.to(pool.dtype).flatten(0, 1)
         product = torch.bmm(left_matrices, pool.flatten(0, 1), out_dtype=torch.float32)
         return product.unflatten(0, pool.shape[:2])
+    # Without `out_dtype`, both inputs must be converted to float32.
     pages_at_once = max(1, _CPU_CHUNK_SIZE // pool[0].numel()) if pool.is_cpu else len(pool)
     pieces = zip(left.float().split(pages_at_once), pool.split(pages_at_once), strict=True)
     return torch.cat([left_piece @ pool_piece.float() for left_piece, pool_piece in pieces])

@@ -5,11 +5,12 @@ Here a *passage* is one paragraph of general text, and has nothing to do with an
 The basis is defined by the three steps below. In shapes, d is the size of a hidden state, and n is
 the number of words (anchors and poles).
 
-1. A word's *row* is its row of the LM head's weights, which gives the word's logit. The word's
+1. A word's *row* is its row of the LM head's weights, multiplied elementwise by the scale of the
+   model's final normalisation layer. Together, these two give the word's logit. The word's
    *direction* at the read-out block is `row @ J`, scaled to length 1. J is a mean over passages.
 2. For each of the four categories of doubt, the *contrast* is the mean direction of its anchors
    minus the mean direction of its poles.
-3. The four contrasts are made orthonormal.
+3. The four contrasts are made orthonormal. The results are the *axes* of the basis.
 
 Each product `row @ J` takes one backward pass per passage, and all of J would take d. To save
 passes, the fit estimates the norm of each word's `row @ J` from only the first few passages, and
@@ -68,7 +69,7 @@ class _Attempt(NamedTuple):
     """The result of one attempt to fit one block. Both dicts are keyed by passage number."""
 
     contrasts: dict[int, Tensor]
-    """Each passage's [4, d] contrasts. Empty if one of the first `NORM_PASSAGES` was an outlier."""
+    """Each passage's [4, d] contrasts. Empty if an outlier stopped the estimate of the norms."""
     outliers: dict[int, str]
     """The passages whose gradient is too large or not finite, each with the reason."""
 
@@ -106,8 +107,7 @@ def fit_bases(
     Args:
         pullbacks: The object that computes `row @ J` on the model.
         blocks: The read-out blocks.
-        rows: [n, d] Each word's row of the LM head's weight matrix, multiplied elementwise by the
-            scale of the model's final normalisation layer.
+        rows: [n, d] Each word's row, as defined in the module docstring.
         weights: The [4, n] matrix that turns the words' directions into the four contrasts.
         passages: The token ids of each passage.
     """
@@ -117,8 +117,9 @@ def fit_bases(
     fits: dict[int, BasisFit] = {}
     # This freezes the weights of `backbone`, which is the model without its head.
     with ready_for_backward(pullbacks.architecture.backbone):
-        # Verify the gradients of every block after the lowest read-out block.
-        longest_passage = max(passages, key=len)  # Other passages may be too short.
+        # Verify the gradients of every block after the lowest read-out block. This needs one
+        # usable passage, and `encode_passages` ensures that at least the longest is usable.
+        longest_passage = max(passages, key=len)
         check_gradients(pullbacks.architecture, min(blocks), longest_passage)
         unfitted = list(blocks)
         while unfitted:
@@ -134,8 +135,8 @@ def fit_bases(
                     n_outliers=len(skipped[block]) - len(too_short),  # From all attempts so far.
                 )
                 # The words' norms come from the passages in `norm_numbers`, and affect every
-                # contrast. If one of these passages is an outlier, the block stays unfitted, and
-                # the `while` loop tries again without that passage.
+                # contrast. If one of these passages is an outlier, in its word gradients or in its
+                # contrasts, the block stays unfitted. The `while` loop then retries without it.
                 if not any(number in attempt.outliers for number in norm_numbers):
                     fits[block] = _average_passages(attempt, skipped[block])
             unfitted = [block for block in blocks if block not in fits]
@@ -158,7 +159,9 @@ def _attempt_fit(
     attempts = {}
     contrast_rows = {}
     for block, word_gradients in zip(blocks, words_by_block, strict=True):
-        # `word_gradients` is [passages, n, d], and holds `row @ J` for each word.
+        # `word_gradients` is [passages, n, d], and holds `row @ J` for each word. With only two
+        # passages, neither can exceed twice the median, so this finds only non-finite gradients.
+        # A gradient that is merely too large is found below, among all passages' contrasts.
         outliers = _find_outliers(dict(zip(norm_numbers, word_gradients, strict=True)))
         if outliers:
             attempts[block] = _Attempt(contrasts={}, outliers=outliers)

@@ -40,6 +40,7 @@ def _cell_entries(cell: ScoredCell) -> list[TableEntry]:
     date = ""
     items = cell.info.item_set
     if items and cell.info.date:  # Both are None unless the cell was read from a run folder.
+        # A built-in task has its own items, so it needs no remark that they are not the paper's.
         if not items.is_paper and not items.is_builtin:
             task += " (not the paper's items)"
         # A task's name has a tag if the report holds several sets of that task's items. The date
@@ -93,6 +94,7 @@ def _status_table(cells: list[ScoredCell]) -> ReportTable:
         rows.append(_cell_entries(cell) + [TableEntry(f"{number:,}") for number in numbers])
     caption = "A row's statuses add up to its items. A status that no item has is not shown."
     caption = " ".join([caption, *define_statuses(statuses)])
+    # The first `text_columns` columns hold words, and the others hold numbers.
     return ReportTable("Status", header, rows, caption, text_columns=len(_CELL_HEADER))
 
 
@@ -114,12 +116,15 @@ def _length_table(cells: list[ScoredCell], estimates: Estimates) -> ReportTable:
         row.append(_median_entry(length[~wrong]))
         row.append(_median_entry(length[wrong]))
         row.append(TableEntry(f"{is_bin_usable.sum()} of {n_nonempty_bins}"))
-        row.append(TableEntry(percent(cell.usable_share)))  # Scored answers in usable bins.
+        # `usable_share` is the share of the scored answers that lie in usable bins.
+        row.append(TableEntry(percent(cell.usable_share)))
         rows.append(row)
     header = [
         *_CELL_HEADER,
         "Accuracy",
-        all_answers_title(cells),  # "Unscored as wrong" or "All answers".
+        # The accuracy over all answers. Its title is "Unscored as wrong", or "All answers" if a
+        # built-in task gave its own verdict on answers that are not scored.
+        all_answers_title(cells),
         "Median length, right",
         "Median length, wrong",
         "Usable bins",

@@ -99,8 +99,9 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
             yield f"{scope.name}: {remark}"
         by_task = group_by(scope.cells, lambda cell: cell.task)
         uneven = [task for task, cells in by_task.items() if _hold_different_items(cells)]
-        # The scopes in `means` are skipped, since this note already appears for their tasks.
-        if uneven and scope in (*layout.tasks, *layout.across_models):
+        # A task's scope compares one model's seeds, and a mean across models compares the models.
+        # For a model's mean over several tasks, this note would only repeat those of its tasks.
+        if uneven and (scope in layout.tasks or scope in layout.across_models):
             yield (
                 f"{scope.name}: the runs of {join_with_and(uneven)} do not all hold the same items."
             )
@@ -155,8 +156,8 @@ def _repeats_and_missing_answers(analysis: Analysis) -> Iterator[str]:
         for sentence in repeat_sentences(scope.cells):
             yield f"{scope.name}: {sentence}"
     for cell in analysis.cells:
-        # A missing answer is always noted. Other lacking answers, such as those that await a label,
-        # are noted only if there are many.
+        # A *missing* answer, whose request broke off, is always noted. Other lacking answers, such
+        # as those that await a label, are noted only if there are many.
         if cell.n_missing or cell.lacks_many_answers:
             problem = describe_lacking_answers([cell])
             yield f"{cell.name}: {problem}. {describe_how_to_complete([cell])}"
@@ -186,8 +187,8 @@ def _partial_coverage(analysis: Analysis) -> Iterator[str]:
     The report has two tables on subsets of the answers. The "unforced" table leaves out the forced
     answers, and the "like-for-like" table uses only the answers that have every score.
     """
-    # Each group holds one model's cells. Tasks that compare the options' likelihoods have different
-    # scores from tasks that generate text, so they form a separate group.
+    # A model has up to two groups: the tasks in which it generates text, and those in which it
+    # ranks options by likelihood. They are counted separately because they have different scores.
     for cells in comparable_groups(analysis.cells):
         model = cells[0].model
         total = sum(cell.n_scored for cell in cells)
@@ -202,6 +203,7 @@ def _partial_coverage(analysis: Analysis) -> Iterator[str]:
                     f"{join_titles(names)}. Results on different items cannot be ranked: see the "
                     "paired comparisons and the like-for-like table."
                 )
+    # A subset's `unscored_models` are the models that have no scored answer within that subset.
     for model in analysis.subset_layouts["unforced"].unscored_models:
         yield f"{model} has no results without forced answers, since every scored one was forced."
     for model in analysis.subset_layouts["like_for_like"].unscored_models:
@@ -218,14 +220,17 @@ def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iter
     not_fitted = []
     groups = group_by(measured_cells, lambda cell: model_and_task(cell.model, cell.task))
     for name, group in groups.items():
-        # The group has one cell for each seed, and only the first is checked.
+        # The group has one cell for each seed. Seeds are normally fitted together, so the first
+        # cell stands for all.
         first_cell = group[0]
-        # A user's table may have a column named "combined". It is in `scores`, but not in `fitted`.
-        if COMBINED in first_cell.info.fitted:
+        # These two differ if the user's table has its own column named "combined".
+        has_combined = COMBINED in first_cell.scores
+        we_fitted_combined = COMBINED in first_cell.info.fitted
+        if we_fitted_combined:
             for sentence in unused_score_sentences(group, fit_on):
                 yield f"{name}, {score_title(COMBINED)}: {sentence}"
         has_features = bool(feature_names(group, fit_on))
-        if has_features and COMBINED not in first_cell.scores:
+        if has_features and not has_combined:
             not_fitted.append(name)
     if not_fitted:
         yield (
