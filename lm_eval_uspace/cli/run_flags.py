@@ -17,7 +17,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 PAPER_TASKS = [f"uspace_{name}" for name in PAPER_BENCHMARKS]
-"""The tasks that the group name `uspace` stands for."""
+"""The tasks that `--tasks uspace` stands for."""
 LM_EVAL_MODELS = [f"uspace-{name}" for name in SOURCES]
 """The values that `--model` may have."""
 _MODEL_FLAGS = ("device", "batch_size", "max_batch_size")
@@ -73,7 +73,7 @@ class RunFlags:
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> "RunFlags":
         """Combine the parsed flags from `add_run_flags` with the config file that they name."""
-        _recover_model_name(args)
+        _recover_model_name(args)  # This may change `args`, so it must come first.
         given_flags = {name: value for name, value in vars(args).items() if value is not None}
         settings = read_config(args.config) | given_flags
         lm_eval_model = settings.get("model", "uspace-hf")
@@ -99,7 +99,8 @@ def _recover_model_name(args: argparse.Namespace) -> None:
     """Move the model's name to `args.name`, if a flag that takes several words swallowed it.
 
     That happens in `uspace check --model_args dtype=float32 gpt2`. The last word is taken for the
-    name if it is neither `key=value` nor the end of a JSON object.
+    name if it is neither `key=value` nor the end of a JSON object. `--tasks` also takes several
+    words, but is left alone, because a model's name looks just like a task's.
     """
     for words in (args.model_args, args.gen_kwargs):
         # `words` is None if the flag was not given. A single word must be the flag's own value.

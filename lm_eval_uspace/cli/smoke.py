@@ -35,7 +35,10 @@ CHECKED_SCORES = [
     for name, score in SCORES.items()
     if score.formula and score.in_table and name != "top_entropy"
 ]
-"""The single-pass scores in lm-eval's table, except `top_entropy`, which only a server gives."""
+"""The single-pass scores (those that have a formula) which lm-eval's table shows.
+
+`top_entropy` is left out, because only a server gives it.
+"""
 # The environment variables that say where we and our libraries write caches and temporary files.
 _CACHE_VARIABLES = (
     "USPACE_CACHE_DIR",
@@ -103,7 +106,9 @@ def _run_module(folder: Path, module: str, arguments: list[str]) -> None:
     is_plugin_missing = (
         "not found: uspace" in last_lines  # lm-eval's error for an unknown task.
         or "'uspace-hf'" in last_lines  # lm-eval's error for an unknown model.
-        or "cannot plug" in process.stderr  # Our error if registering with lm-eval fails.
+        # Our error if registering with lm-eval fails. It is printed at start-up and does not stop
+        # the command, so it may come before the last lines.
+        or "cannot plug" in process.stderr
     )
     raise ValueError(f"{last_lines}\n{_PLUGIN_NOT_FOUND}" if is_plugin_missing else last_lines)
 
@@ -149,7 +154,7 @@ def _check_run(folder: Path) -> None:
         raise ValueError("The fitted basis is not orthonormal.")
     # `trace.markers` is the number of markers in the generated text, which should be 1. The tiny
     # model thinks for a random number of tokens, so a few answers are truncated before the marker.
-    # We therefore require the marker in only half of the answers.
+    # It is therefore enough that half of the answers have the marker.
     n_with_marker = sum(trace.markers == 1 for trace in traces)
     if len(traces) != N_ITEMS or n_with_marker < N_ITEMS / 2:
         raise ValueError("Traces are missing, or the end of their thinking was not found.")

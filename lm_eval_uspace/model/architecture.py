@@ -1,4 +1,4 @@
-"""Find a model's blocks, final norm and head. No other module knows about architectures.
+"""Find a model's blocks, final norm and head, so that other modules need not know their names.
 
 A causal language model passes each token's hidden state through its blocks, then through a final
 norm, and then through a linear head that gives the logits. U-Space is defined on these parts, and
@@ -34,6 +34,7 @@ GAIN_TOLERANCE = 0.02
 The gain is the factor by which a norm multiplies each dimension after normalising.
 """
 _MAX_SUGGESTED_PATHS = 8
+"""How many module paths an error message suggests when none looks like the list of blocks."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class Architecture:
         """Return the final norm's factor for each dimension, as [d] in float32 on the CPU.
 
         Args:
-            kind: "effective" for what the norm really multiplies by, or "stored" for its weight.
+            kind: The user's `gain` option. "effective" gives what the norm really multiplies by,
+                and "stored" gives its weight. `gain_offset` explains when the two differ.
         """
         if not _has_weight(self.norm):
             return torch.ones(self.width)
@@ -106,7 +108,8 @@ class Architecture:
         gain_at_zero = _measure_gain(self.norm, self.width, weight=0.0)
         gain_at_one = _measure_gain(self.norm, self.width, weight=1.0)
         for offset in (0, 1):
-            # The gain should be w + offset. It is larger at w = 1, and so is its rounding error.
+            # The gain should be w + offset. The tolerance is doubled at w = 1, because a larger
+            # gain has a larger rounding error.
             fits_at_zero = abs(gain_at_zero - offset) < GAIN_TOLERANCE
             fits_at_one = abs(gain_at_one - offset - 1) < 2 * GAIN_TOLERANCE
             if fits_at_zero and fits_at_one:
@@ -118,7 +121,9 @@ class Architecture:
 
 
 def find_architecture(model: PreTrainedModel, options: ModelOptions) -> Architecture:
-    """Find a model's parts, or take them from the paths in `options`. No weights are needed.
+    """Find a model's parts, or take them from the paths in `options`.
+
+    Only the model's structure is inspected, so its weights need not be loaded.
 
     Raises:
         UspaceError: If a part cannot be found, or if U-Space is not defined for this model.
@@ -176,7 +181,9 @@ def cache_value_count(config: PretrainedConfig, tokens: int) -> int:
         heads = getattr(layer_config, "num_attention_heads", None) or 1
         head_size = getattr(layer_config, "head_dim", None) or layer_config.hidden_size // heads
         key_value_heads = getattr(layer_config, "num_key_value_heads", None) or heads
-        cached_tokens = min(tokens, getattr(cache_layer, "sliding_window", tokens))
+        cached_tokens = tokens
+        if hasattr(cache_layer, "sliding_window"):
+            cached_tokens = min(tokens, cache_layer.sliding_window)
         total += 2 * key_value_heads * head_size * cached_tokens  # A key and a value for each.
     return total
 
@@ -316,6 +323,8 @@ def _check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | No
                 "This adapter adds virtual tokens or acts only after certain tokens, which is "
                 "not supported. Use one that can be merged into the weights, such as LoRA."
             )
+    # Unlike the head, the norm may have no PEFT wrapper at all: `_measure_gain` sets a module's own
+    # parameters, and cannot reach those inside a wrapper.
     if is_adapter_layer(norm):
         _refuse_adapter("final norm")
     if head is not None and is_adapter_layer(head):

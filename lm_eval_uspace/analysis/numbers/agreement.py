@@ -60,7 +60,7 @@ def agreements(cell: ScoredCell) -> list[Agreement]:
             first_verdict, second_verdict = answer.verdicts[first], answer.verdicts[second]
             if UNGRADED in (first_verdict.status, second_verdict.status):
                 continue
-            # `correct` is None where a rule finds no prediction in the answer.
+            # In the remaining answers, `correct` is None where a rule has no prediction to grade.
             outcome = first_verdict.correct, second_verdict.correct
             if outcome != (None, None):
                 outcomes.append(outcome)
@@ -79,7 +79,10 @@ def agreements(cell: ScoredCell) -> list[Agreement]:
 
 
 def is_disputed(answer: StoredAnswer, but: str | None = None) -> bool:
-    """Return whether the rules disagree on an answer. `but` is the name of a rule to ignore."""
+    """Return whether the rules disagree on an answer. `but` is the name of a rule to ignore.
+
+    As in `Agreement`, it is also a disagreement if only some of the rules find a prediction.
+    """
     verdicts = [verdict for rule, verdict in answer.verdicts.items() if rule != but]
     return len({verdict.correct for verdict in verdicts if verdict.status != UNGRADED}) > 1
 
@@ -88,8 +91,8 @@ def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[Sc
     """Grade one model's cells by another rule. Cells without that rule's verdicts are dropped.
 
     Returns:
-        The regraded cells. The list is empty if all verdicts stay the same, or if the rule leaves
-        every answer unscored.
+        The regraded cells. The list is empty if they would give no new results, because all
+        verdicts stay the same or because the rule leaves every answer unscored.
     """
     cells_with_rule = [cell for cell in cells if rule in rules_of([cell])]
     # Classifying a partly labelled cell includes a test of whether its labelled answers are a
@@ -97,6 +100,7 @@ def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[Sc
     # cells, so that it is the same as when the table was built.
     alpha = alpha_per_cell(cell.rows for cell in table.cells)
     regraded = [_regrade(rule, table, cell, alpha) for cell in cells_with_rule]
+    # `wrong` is compared only for scored answers. For the others, the status is what counts.
     changes_nothing = all(
         np.array_equal(before.status, after.status)
         and np.array_equal(before.wrong[before.scored], after.wrong[before.scored])
@@ -121,7 +125,7 @@ def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> S
     # An answer is missing if its request broke off. `cell.rows` omits such answers, but
     # `classify_cell` needs them. In the table, their rows come right after the cell's other rows.
     n_present = len(cell.rows)
-    first_row = cell.rows.index[0]
+    first_row = cell.rows.index[0]  # A cell's index holds its rows' positions in the whole table.
     rows = table.rows.iloc[first_row : first_row + n_present + cell.n_missing]
     statuses = [verdict.status for verdict in verdicts] + [MISSING] * cell.n_missing
     changes = {
@@ -132,7 +136,7 @@ def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> S
         # By convention, `WRONG` is also True for an answer that has no verdict.
         columns.WRONG: [not verdict.correct for verdict in verdicts] + [True] * cell.n_missing,
         # `TASK_JUDGED` marks a failed answer, such as a truncated one, whose `WRONG` came from a
-        # built-in task's metric. The line above replaces those values, so the flag is cleared.
+        # built-in task's metric. Every `WRONG` now comes from `rule`, so the mark is cleared.
         columns.TASK_JUDGED: False,
     }
     # To test whether the labelled answers are a random sample, `classify_cell` needs to know which

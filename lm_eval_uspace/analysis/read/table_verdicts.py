@@ -38,8 +38,9 @@ def read_verdicts(
         named: The columns that the user named in options such as `--column`, in lower case.
         notes: Sentences for the user. This function appends one if it grades the table by its
             golds, and one if it ignores the column `status`.
-        needs_labels: Whether the caller requires verdicts. If so, it is an error if a `scored` row
-            has no verdict, or if the table must be graded by its golds and has no predictions.
+        needs_labels: Whether the caller requires verdicts. If so, two things are errors: a row
+            whose column `status` says `scored` but which has no verdict, and a table that must be
+            graded by its golds but has no predictions.
     """
     predictions = table.converted_texts(columns.PREDICTION, _clean_prediction)
     has_predictions = columns.PREDICTION in table.columns
@@ -101,8 +102,8 @@ def _statuses(
 ) -> NDArray:
     """Return each row's status.
 
-    The column `status` is used if any of its values is one of our statuses, and then all values
-    must be. Otherwise the column is ignored, and every answer counts as finished.
+    If the column `status` holds at least one of our statuses, it is used, and any other value in it
+    is an error. If it holds none or is absent, every answer counts as finished.
 
     A finished answer gets the status `no_answer` if `unanswered` marks it as having no prediction.
     Otherwise it is `scored` if it has a verdict in `right`, and `ungraded` if that verdict is None.
@@ -124,7 +125,7 @@ def _statuses(
             notes.append(
                 f"The status column of {table.path.name} holds no known status, and is ignored."
             )
-        status = np.full(table.size, UNGRADED, dtype=object)
+        status = np.full(table.size, UNGRADED, dtype=object)  # Rows with a verdict change below.
     # For a finished answer, the verdict decides between `scored` and `ungraded`, whatever the
     # column says. The user may have filled in a verdict without updating the status.
     is_finished = (status == columns.SCORED) | (status == UNGRADED)

@@ -20,7 +20,10 @@ from lm_eval_uspace.utils.files import digest
 FOLDS = 5
 """The number of folds in cross-fitting."""
 MIN_PER_CLASS = 10
-"""A fit needs at least this many right answers and this many wrong ones, or it would overfit."""
+"""With fewer right answers than this, or fewer wrong ones, a fit is likely to overfit.
+
+`Logistic.fit` does not enforce this minimum. A caller checks it with `has_enough_labels`.
+"""
 MAX_KNOTS = 1000
 """The maximum number of *knots* per feature: training values that are kept to rank new values."""
 LABELS_PER_WEIGHT = 20
@@ -71,8 +74,8 @@ class Logistic:
             strength: The strength of the L2 penalty, which is scikit-learn's `alpha`, or 1 / C.
             on_ranks: Whether to use only the features' ranks, so that a monotone transform of a
                 score does not change the fit. With enough labels, squared inputs are added too.
-                The squares allow a U-shaped curve, which helps because a model that is stuck
-                repeating itself is very confident but wrong.
+                With the squares, both ends of a score's range can predict a wrong answer. That
+                helps because a model that is stuck repeating itself is very confident but wrong.
         """
         # Imported here because applying a stored fit does not need scikit-learn.
         from sklearn.linear_model import LogisticRegression
@@ -155,8 +158,9 @@ def _normal_scores(features: Features, knots: Floats, *, with_squares: bool) -> 
         n_lower_or_equal = feature_knots.searchsorted(values, side="right")
         doubled_ranks.append(n_lower + n_lower_or_equal)  # Twice the rank is a whole number.
 
-    # Map the ranks, which go from 0 to `n_knots`, to (rank + 1/2) / (n_knots + 1). The result is
-    # never exactly 0 or 1, where the normal quantile would be infinite.
+    # The ranks go from 0 to `n_knots`. Map each to (rank + 1/2) / (n_knots + 1), computed here with
+    # numerator and denominator doubled. The result is never exactly 0 or 1, where the normal
+    # quantile would be infinite.
     n_knots = knots.shape[1]
     quantile_levels = (np.column_stack(doubled_ranks) + 1) / (2 * n_knots + 2)
     normal_scores = ndtri(quantile_levels)  # `ndtri` is the standard normal's quantile function.
@@ -214,7 +218,8 @@ def cross_fit(
         fit: The function that fits one regression.
 
     Returns:
-        [n] The probabilities, or None if the fit for some fold would have too few labels.
+        [n] The probabilities, with NaN for an answer that has a feature that is not finite. None
+        if the fit for some fold would have too few labels.
     """
     folds = hash_buckets(ids, FOLDS, "fold")
     is_usable = labelled & is_finite(features)

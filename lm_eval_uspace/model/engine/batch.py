@@ -104,14 +104,16 @@ class SharedPrefix:
     def _feed(
         self, cache: Cache, ids: Tensor, start: int, chunk: int, prompt_lengths: Sequence[int] = ()
     ) -> Tensor:
-        """Feed the columns of `ids` from `start` on, and return the last one's logits [rows, V]."""
+        """Feed the columns of `ids` from `start` on, and return the last one's logits [rows, V].
+
+        Empty `prompt_lengths` mean that all the tokens belong to the prompts, so none is steered.
+        """
         for position in range(start, ids.shape[1], chunk):
             chunk_ids = ids[:, position : position + chunk]
             logits, _states = self.runner.extend(
                 cache, chunk_ids, position, keep=1, prompt_lengths=prompt_lengths
             )
-        # `keep=1` asked for the last position only, so that position has index 0.
-        return logits[:, 0]
+        return logits[:, 0]  # With `keep=1`, the logits are [rows, 1, V].
 
 
 class PaddedBatch:
@@ -148,7 +150,8 @@ class PaddedBatch:
         rows = []
         for job in jobs:
             cached_ids = job.cached_ids
-            rows.append(cached_ids + [cached_ids[-1]] * (width - len(cached_ids)))
+            padding_id = cached_ids[-1]  # Any token would do, since no real token attends to it.
+            rows.append(cached_ids + [padding_id] * (width - len(cached_ids)))
         prompt_lengths = [len(job.prompt_ids) for job in jobs]
         cache, logits = prefix.prefill(rows, prompt_lengths, CHUNK_TOKENS)
         self._join(cache, lengths, capacity)
@@ -161,8 +164,8 @@ class PaddedBatch:
             caches.move_padding_to_the_left(prefilled, lengths)
         if self.cache is None:
             self.cache = prefilled
-            # Replace each full-attention layer of the cache with a `GrowingLayer`, which
-            # preallocates space for new tokens and rows.
+            # Only the full-attention layers of the cache grow without limit. Replace each with a
+            # `GrowingLayer`, which preallocates space for new tokens and rows.
             caches.replace_full_layers(prefilled, partial(caches.GrowingLayer, capacity=capacity))
         else:
             caches.join_rows(
@@ -182,7 +185,7 @@ class PaddedBatch:
             keep=1,
             cache=self.cache,
             generated=True,  # The tokens come after the prompt, so any steering applies.
-            position_ids=lengths,
+            position_ids=lengths,  # A row with n tokens gets its next one at position n.
             attention_mask=is_real_token.long(),
         )
         self.lengths = [length + 1 for length in self.lengths]
@@ -191,12 +194,13 @@ class PaddedBatch:
     def keep(self, order: list[int]) -> None:
         """Keep only the rows that `order` lists, in that order.
 
-        The caller may reorder the rows only when it also drops at least one.
+        The rows are moved in place, so a row must either stay where it is or move from the end of
+        the batch into a gap. For example, if row 1 of four rows leaves, `order` is [0, 3, 2].
         """
         if not order:
             self.clear()
             return
-        if len(order) == len(self.lengths):
+        if len(order) == len(self.lengths):  # No row leaves, so none moves.
             return
         old_width = max(self.lengths)
         self.lengths = [self.lengths[row] for row in order]
@@ -256,7 +260,7 @@ class SingleRowBatch:
 
     `runner.mode` says how this model can be decoded. "alone" means one row at a time, with the
     model's default cache. "uncached" means without a cache, so every step feeds the whole row
-    again. The methods are documented in `PaddedBatch`.
+    again. The methods are documented in `PaddedBatch`. Here, `add` ignores `prefix` and `capacity`.
     """
 
     def __init__(self, runner: ModelRunner) -> None:

@@ -51,7 +51,10 @@ _MOST_QUOTED = 4
 
 
 def entropy_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
-    """Say what A-cone achieves among answers of equal entropy."""
+    """Say what A-cone adds to the entropy, which is the other factor of U-Lens.
+
+    Nothing is said if too many of the scope's answers are missing or ungraded.
+    """
     control = analysis.entropy_control  # None if the answers lack A-cone or the entropy.
     if control and not scope.lacks_many_answers:
         estimate = control.estimate(scope, A_CONE, BALANCED_AUROC)
@@ -195,14 +198,14 @@ def _entries(control: Control, scope: Scope, score: str) -> list[TableEntry]:
     # Under a control, `auroc_lc` is the AUROC within bins of that control, and not of length.
     binned = control.estimate(scope, score, "auroc_lc")
     balanced = control.estimate(scope, score, BALANCED_AUROC)
-    # The control's own binned AUROC shows how well the control still predicts errors within
-    # these particular bins. It gets no interval, because each resample has different bins.
+    # The control's own binned AUROC gets no interval. It is not a finding, but shows how much of
+    # the control's effect these particular bins leave, and each resample has different bins.
     is_control = score == control.name
     return [
         TableEntry(percent(raw.value)),
         TableEntry(percent(binned.value)) if is_control else interval_entry(binned),
         interval_entry(balanced),
-        TableEntry(part_of_total(raw.n, scope.n_scored)),
+        TableEntry(part_of_total(raw.n, scope.n_scored)),  # "480 of 500", or "500" if all count.
     ]
 
 
@@ -213,8 +216,8 @@ def _result_rows(analysis: Analysis) -> Rows:
     if analysis.entropy_control:
         # If the user passed `--control` for the entropy, that control is already listed.
         controls.setdefault(ENTROPY, analysis.entropy_control)
-    # Fitted scores are not measured under a control. `unfitted_layout` has the same scopes as
-    # `layout`, but avoids the time that fitting takes.
+    # `unfitted_layout` has the same scopes as `layout`, without the fitted scores. No control
+    # measures those scores, so a caller that wants only these rows need not wait for the fits.
     for scope in analysis.unfitted_layout.tasks:
         for control in controls.values():
             for score in control.scores(scope):

@@ -16,7 +16,7 @@ from markupsafe import Markup
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.glossary import GlossaryTerm
-from lm_eval_uspace.report.write import text
+from lm_eval_uspace.report.write import text as markdown_report
 from lm_eval_uspace.report.write.plot_files import PlotFiles
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import percent
@@ -49,8 +49,7 @@ def html_page(document: Document, answers: Json, plot_files: PlotFiles) -> str:
         document=document,
         answers=answers,
         plot_files=plot_files,
-        # `text` is the module that writes the Markdown report. The page reuses its section titles.
-        titles=text,
+        titles=markdown_report,  # The page reuses this module's constants for section titles.
         style=_read_template("report.css"),
         script=script,
         # The page's Content-Security-Policy allows only the script with this hash. So a script in a
@@ -63,11 +62,11 @@ class _TermLinker:
     """A Jinja filter that escapes text, and turns each glossary term in it into a button."""
 
     def __init__(self, terms: Mapping[str, GlossaryTerm]) -> None:
-        # The definitions of registered scores and of metrics. `terms` may have others too.
+        # The terms for registered scores and for metrics. `terms` may also define a user's scores.
         our_terms = set(glossary.score_terms().values()) | set(glossary.METRIC_TERMS.values())
         self.term_numbers: dict[str, int] = {}
-        # The names that are linked even within a sentence: only those of `our_terms`. A user's
-        # score may be called "a" or "score", so any other name is linked only if it stands alone.
+        # Only the names of `our_terms` are linked within a sentence. A user's score may be called
+        # "a" or "score", so any other name is linked only where it is the whole text.
         inline_names = []
         # A term's number is its place in `terms`, and gives the id of its definition on the page.
         for number, term in enumerate(terms.values()):
@@ -83,7 +82,8 @@ class _TermLinker:
 
     def __call__(self, plain_text: str) -> Markup:
         text_without_marks = _FOOTNOTE_MARKS.sub("", plain_text)
-        if text_without_marks in self.term_numbers:
+        is_only_a_name = text_without_marks in self.term_numbers  # As in a table's header.
+        if is_only_a_name:
             return _TERM_BUTTON.format(self.term_numbers[text_without_marks], plain_text)
         # The pattern has one capturing group, so `split` returns ordinary text and names in turn:
         # "the AUROC of" gives ["the ", "AUROC", " of"].

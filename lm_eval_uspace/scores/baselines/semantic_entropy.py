@@ -158,11 +158,12 @@ class SemanticEntropy(SampledMethod):
         return False
 
     def settings(self, cell: Cell) -> Json:
-        """Return how the samples are drawn, and the NLI model and rule that cluster them."""
-        # A checkpoint's `identity` is the model's name, version and dtype.
+        """Return how the samples are drawn, and the settings that decide how they are clustered."""
         return {
             **self.samples.settings(),
+            # A checkpoint's `identity` is the model's name, version and dtype.
             "nli": self.checkpoint.identity if self.needs_nli else None,
+            # `_score_by_prediction` chooses its string rule from the cell's grading rule.
             "prediction_rule": self.scoring.grader(cell).rule,
         }
 
@@ -180,7 +181,7 @@ class SemanticEntropy(SampledMethod):
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
         """Try the NLI model on one pair, so that a bad choice fails before samples are drawn."""
         if self.needs_nli:
-            entails = self._load_nli_model("cpu")
+            entails = self._load_nli_model("cpu")  # One short pair needs no GPU.
             entails([("It rains.", "It is wet.")])
 
     def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
@@ -212,6 +213,7 @@ class SemanticEntropy(SampledMethod):
             # samples there are in all, and how many are unfinished or have no answer.
             samples, counts = self.samples.usable(trace_ref)
             samples_and_counts.append((samples, counts))
+            # The question goes before each answer, since a short answer alone is hard to compare.
             texts_by_item.append([with_question(trace_ref, sample.answer) for sample in samples])
 
         results = []
@@ -224,7 +226,7 @@ class SemanticEntropy(SampledMethod):
         """Score a multiple-choice or maths item, whose samples are clustered by prediction."""
         item = trace_ref.item
         samples, counts = self.samples.usable(trace_ref)
-        # Extracting a prediction needs a string rule, `paper` or `careful`. If the run is graded
+        # Extracting a prediction needs a string rule, `paper` or `careful`. If the cell is graded
         # in another way, such as by the judge, use `careful`.
         rule = "paper" if self.scoring.grader(trace_ref.cell).rule == "paper" else "careful"
         # `apply_rule` needs a gold, so an item without one gets an arbitrary placeholder. Only the
@@ -254,5 +256,5 @@ def _to_result(
     """Return an item's entropies, which are undefined with fewer than two samples."""
     # One sample always has entropy 0, which would rank the item as the most certain of all.
     if len(samples) < 2:
-        return MethodResult(counts={**counts, "too_few_samples": 1})
+        return MethodResult(values=(), counts={**counts, "too_few_samples": 1})
     return MethodResult(entropies(samples, clusters), counts)

@@ -22,7 +22,8 @@ def as_chat_completion(response: Json) -> Json:
 def _with_message(choice: Json, usage: Json) -> Json:
     """Convert a choice of /v1/completions, which has a `text`, to one that has a `message`.
 
-    Any other choice is returned unchanged.
+    The log-probabilities keep their form, which the parser can read because some chat servers use
+    it too. A choice of any other endpoint is returned unchanged.
     """
     if choice.get("message") or "text" not in choice:
         return choice
@@ -32,7 +33,8 @@ def _with_message(choice: Json, usage: Json) -> Json:
     # `logprobs` holds parallel lists with an entry for each token, such as `tokens` and
     # `token_logprobs`. A list that the server did not fill is empty or null.
     token_logprobs = logprobs.get("token_logprobs") or []
-    prompt_length = usage.get("prompt_tokens") or 0  # 0 if the server does not say.
+    # If the server does not give the prompt's length, an echoed prompt has to stay in the text.
+    prompt_length = usage.get("prompt_tokens") or 0
     # If the request had `echo=True`, the text and the lists begin with the prompt. We detect this
     # from the prompt's first token, which has no log-probability because no token precedes it.
     starts_with_prompt = bool(token_logprobs) and token_logprobs[0] is None
@@ -61,7 +63,7 @@ def _from_responses_api(response: Json) -> Json:
     message = {
         # The parts need not be joined: a chat message's content may be a list of parts too.
         "content": answer_parts,
-        "reasoning": "".join(thinking_texts) or None,
+        "reasoning": "".join(thinking_texts) or None,  # None means that no thinking was sent.
         "refusal": "".join(refusals),
     }
     choice = {
