@@ -223,9 +223,9 @@ class PageIndex:
 
     A slot with a higher column is still empty.
     """
-    # `_masked_slots` keeps its latest argument and result here.
+    # `_hidden_slots` keeps its latest argument and result here.
     _last_mask: Tensor | None = None
-    _last_masked_slots: Tensor | None = None
+    _last_hidden_slots: Tensor | None = None
 
     @classmethod
     def from_pages(cls, pages: Pages, device: torch.device) -> "PageIndex":
@@ -280,7 +280,7 @@ class PageIndex:
         # [pages, heads, group, page size]
         scores = _float32_product(query[self.owner], keys.mT).mul_(scale)
         # Masking with minus infinity would give NaN in a page whose slots are all masked.
-        scores.masked_fill_(self._masked_slots(mask), torch.finfo(scores.dtype).min)
+        scores.masked_fill_(self._hidden_slots(mask), torch.finfo(scores.dtype).min)
         page_log_sums = scores.logsumexp(-1)  # [pages, heads, group]
         # The padding in `table` points one past the last page. Append a page there whose sum is 0.
         one_more_page = (0, 0, 0, 0, 0, 1)  # `pad` takes (before, after) pairs, last axis first.
@@ -295,7 +295,7 @@ class PageIndex:
         )
         return row_outputs.unflatten(1, page_outputs.shape[1:]).to(query.dtype)
 
-    def _masked_slots(self, mask: Tensor | None) -> Tensor:
+    def _hidden_slots(self, mask: Tensor | None) -> Tensor:
         """Return [pages, 1, 1, page size], True for slots that are empty or that the mask hides.
 
         Pages hold no left padding, but `mask` is still needed: a layer may cache all tokens and
@@ -303,17 +303,17 @@ class PageIndex:
 
         Layers usually share one mask, so the result for the latest mask is cached.
         """
-        if self._last_masked_slots is None or self._last_mask is not mask:
-            masked = self.mask_columns > self.width
+        if self._last_hidden_slots is None or self._last_mask is not mask:
+            hidden = self.mask_columns > self.width
             if mask is not None:
                 visible = mask[:, 0, 0].expand(len(self.table), -1)  # [rows, width + 1]
-                # The columns of empty slots lie beyond the mask. Those slots are already masked,
+                # The columns of empty slots lie beyond the mask. Those slots are already hidden,
                 # so any valid column will do for them.
                 columns = self.mask_columns.clamp(max=self.width)
-                masked |= ~visible[self.owner[:, None], columns]
+                hidden |= ~visible[self.owner[:, None], columns]
             self._last_mask = mask
-            self._last_masked_slots = masked[:, None, None]
-        return self._last_masked_slots
+            self._last_hidden_slots = hidden[:, None, None]
+        return self._last_hidden_slots
 
 
 def _float32_product(left: Tensor, pool: Tensor) -> Tensor:
