@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 BATCH_SIZE = 32
 """Answers are graded, and their verdicts stored, this many at a time."""
+_GRADING_ERROR = "failed"
+"""The summary's word for an answer whose grading failed, for example with a timeout."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,8 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force",
         action="store_true",
-        help="for --labels: store the file's labels even if it was stored before, and they have "
-        "been changed or withdrawn since",
+        help="for --labels: when storing a file again, also restore those of its labels that a "
+        "later file changed or withdrew",
     )
     parser.add_argument(
         "--judge",
@@ -117,7 +119,10 @@ def _cells_of(runs: list[Run]) -> list[Cell]:
 
 
 def _grade_runs(runs: list[Run], rule: str, judge: str | None) -> int:
-    """Grade every cell that the rule applies to, and return the number of grading errors."""
+    """Grade every cell that the rule applies to, and return the number of grading errors.
+
+    `judge` is the model that `--judge` names, or None for the default model.
+    """
     store = VerdictStore(runs)
     graders = {cell: Grader([cell], store) for cell in _cells_of(runs)}
     gradable_cells = []
@@ -149,13 +154,14 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
     outcomes: Counter[str] = Counter()
     pending_ids = []  # Only the ids, since a whole cell's traces can be too large for memory.
     for trace in cell.traces():
-        # `grader.known` ignores the verdicts of other judge models. "" means that no model is used.
+        # The model that would grade this answer, or "" if none is needed. Given a model,
+        # `grader.known` ignores the verdicts of other judge models, so the answer is graded again.
         judge_model = judge_name(trace.item, judge) if rule == JUDGE else ""
         if trace.failure_status or not trace.item.golds:
             outcomes["without an answer or a reference answer"] += 1
         elif grader.known(rule, cell, trace, judge_model):
-            # The verdict is already known, but may be stored only in another run's folder. Copy it,
-            # so that this cell's run has the verdict when it is later read alone.
+            # Another run may have the same answer, and hold the only stored verdict for it. Copy
+            # the verdict, so that it is also found when this cell's run is later read alone.
             grader.store.copy_into(cell, trace)
             outcomes["already done"] += 1
         else:
@@ -170,13 +176,13 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
 
     summary = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items())
     print_safely(f"{cell.name}: {summary or 'no trace yet'}.")
-    return outcomes["failed"]
+    return outcomes[_GRADING_ERROR]
 
 
 def _outcome(verdict: Verdict) -> str:
     """Return the verdict's category in the printed summary."""
-    if verdict.problem:  # The grading itself failed, for example with a timeout.
-        return "failed"
+    if verdict.problem:
+        return _GRADING_ERROR
     if verdict.is_undecided:
         return "undecided"
     if verdict.correct is None:
@@ -201,7 +207,8 @@ def _store_labels(args: argparse.Namespace, runs: list[Run]) -> None:
     if counts.unfinished:
         labels = counted(counts.unfinished, "label")
         logger.warning("Not stored: %s on unfinished answers, which are never scored.", labels)
-    # Warn of labels that an older release stored with too little detail to identify their answer.
+    # An *unsettled* label comes from an older release, which stored too little detail to tell
+    # which answer the label is about.
     store.labels.warn_of_unsettled()
 
 
@@ -209,8 +216,8 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
     """Return the sentences that say what a file changed, and why its other rows changed nothing.
 
     Each row has the user's verdict in `correct`, and the report's verdict in `REPORTED_COLUMN`.
-    A row is *edited* if the two differ, or if the report's verdict is empty. Only edited rows are
-    stored as labels. `counts` has the number of rows with each outcome.
+    A row is *edited* if the user's verdict differs from the report's, or the report gave none. Only
+    edited rows are stored as labels. `counts` has the number of rows with each outcome.
     """
     sentences = [
         f"Stored {counted(counts.stored, 'label')}, of which {counts.contradicting:,} disagree "
@@ -231,6 +238,7 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
         )
 
     hint = f"To store an unchanged row, clear its value in the column `{REPORTED_COLUMN}`."
+    # Edited rows on unfinished answers are not counted here. The caller warns of those.
     n_edited_rows = counts.stored + counts.withdrawn + counts.repeated + counts.outdated
     if counts.overruled:  # Unedited rows that contradict a label which was stored earlier.
         rows = counted(counts.overruled, "unchanged row")

@@ -78,7 +78,7 @@ class QuestionTable:
             encoding: The file's encoding, if that is not Unicode.
             prompt: The user's template for the prompts, if there is one.
         """
-        # Skip an entry such as {"context": None}, which names no column. It is handled below.
+        # The entry {"context": None} renames nothing. It only sets `is_passage_turned_off` below.
         mapped = {ours: theirs for ours, theirs in names.items() if theirs}
         required = [("question", "messages")]  # The file must have one of these two columns.
         column_spec = ColumnSpec.from_mapping(required, mapped)
@@ -89,8 +89,8 @@ class QuestionTable:
         passage_column = None
         is_passage_turned_off = "context" in names and not names["context"]
         if not is_passage_turned_off:
-            # The template's field names, such as "title" for {title}. If several columns could hold
-            # the passage, one that the template does not already show is preferred.
+            # The template's field names, such as "title" for {title}. They help to choose among
+            # several passage columns, since the model is already shown the placed ones.
             fields = {match.group(1).strip().lower() for match in non_latex_braces(prompt or "")}
             passage_column = passages.passage_column(table, placed=fields)
         own_wording = _own_wording(prompt, table, column_spec, passage_column) if prompt else None
@@ -124,7 +124,7 @@ class QuestionTable:
                 column,
             )
 
-        # Every known column is used, except for answer columns other than `self.answer_column`.
+        # Every known column is used, except that only one of the answer columns is.
         used = set(_KNOWN_COLUMNS).difference(_ANSWER_COLUMNS)
         # `is_impossible` is the column in which SQuAD 2 marks its unanswerable questions.
         used.update(self.option_columns, placed_columns, ["is_impossible"])
@@ -168,7 +168,7 @@ def _check_mapping(table: Table, column_spec: ColumnSpec, option_columns: list[s
 def _own_wording(
     prompt: str, table: Table, column_spec: ColumnSpec, passage_column: str | None
 ) -> OwnWording:
-    """Match each template field to a column. A field may use a column's old or new name."""
+    """Match each template field to a column, by the file's name for the column or by ours."""
     renamed = dict(column_spec.our_name_by_file_name)
     # {context} always means the passage column, whatever its name. Without a passage column, the
     # template cannot use {context}, even if the file has a column of that name.
@@ -182,7 +182,10 @@ def _own_wording(
 def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[str]) -> str | None:
     """Return the column that holds the golds, or None if the file has no golds.
 
-    `question_parts` names the option, passage and placed columns, which cannot hold golds.
+    Raises:
+        UspaceError: If no answer column is found, but the file has a column of unknown purpose, or
+            has aliases. The purpose is known for our standard columns, and for `question_parts`:
+            the option, passage and placed columns.
     """
     # A column that the user mapped is preferred to one that merely has a fitting name.
     candidates = [
@@ -197,7 +200,7 @@ def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[st
             has_golds = any(public_golds.has_gold(row, column) for row in table.rows)
             return column if has_golds else None
 
-    # There is no answer column. That is an error if the file seems meant to have golds.
+    # An unknown column may hold the golds under another name, and aliases imply a main gold.
     unknown_columns = set(table.columns) - {*_KNOWN_COLUMNS, *question_parts}
     if unknown_columns or "aliases" in table.columns:
         raise UspaceError(
@@ -211,9 +214,10 @@ def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[st
 def _id_column(table: Table, answer_column: str | None) -> str | None:
     """Return the column of the ids, or None if the rows are to be numbered.
 
-    A column such as `question_id` is used only if its values are distinct, and the file looks like
-    a published data set. Such a file has its golds as JSON objects, such as {"text": ["Paris"]}, or
-    in a column with a non-standard name, such as `answers`.
+    A user's own file must have its ids in `id`, or map a column to that name. So that a published
+    data set can be read as it is, its ids may also be distinct values in a column such as
+    `question_id`. A file counts as published if its golds are JSON objects, such as
+    {"text": ["Paris"]}, or are in a column with a non-standard name, such as `answers`.
     """
     if "id" in table.columns:
         return "id"

@@ -94,7 +94,7 @@ def _reading_remarks(questions: QuestionTable, row: Row, item: Item) -> Iterator
     """Yield a message for each way in which our reading of a row may surprise the user."""
     if questions.passage_column and not row.values[questions.passage_column]:
         yield "the passage is blank, so the question is asked without one"
-    # A row without a `kind` is read as maths only if its gold ends like "#### 18".
+    # A row with no `kind` becomes "math" in only one case: its answer ends in "####" and a number.
     is_inferred_maths = item.kind == "math" and not row.values.get("kind")
     if is_inferred_maths:
         yield "the answer looks like a worked solution. Only what follows #### is graded, as maths"
@@ -118,6 +118,7 @@ def _saving_problems(table: Table, row: Row, item: Item) -> Iterator[str]:
             "such as Montana, can match it. If it means a missing value, leave it blank"
         )
     # A row may leave its last option columns empty, and R or pandas may save those as NA or nan.
+    # `BLANK_SPELLINGS` is too broad here, because it would also match a real option such as "None".
     if item.options and item.options[-1] in ("NA", "nan", "NaN"):
         yield "the last option is NA. If it stands for a missing value, leave it blank"
 
@@ -132,6 +133,7 @@ def _has_lost_latex(row: Row) -> bool:
 
 
 def _looks_like_date(text: str, file_format: str) -> bool:
+    """Return whether the text is an xlsx date cell, or a date that a spreadsheet saved as text."""
     if file_format == "xlsx" and _DATE_CELL.fullmatch(text):
         return True
     return bool(_SAVED_DATE.fullmatch(text))
@@ -140,14 +142,15 @@ def _looks_like_date(text: str, file_format: str) -> bool:
 def _gold_problem(row: Row, item: Item) -> str | None:
     """Return a message about the first problem with the row's gold, or None if it has none."""
     is_long = item.kind == "short" and len(item.gold.split()) > _MOST_GOLD_WORDS
+    # A solution that ends in "#### 18" was already cut down to "18". This finds other solutions.
     if is_long or _WORKED_SOLUTION.search(item.gold):
         return (
             "the answer looks like a worked solution, which no reply will match. Replace it with "
             "its final result"
         )
     if item.kind == "math":
-        # The job "gold" parses the gold in the same way as the grading rule `careful`. Its value is
-        # None if the gold cannot be parsed.
+        # Parse the gold in a worker process, in the same way as the grading rule `careful` does.
+        # `value` is None if the gold cannot be parsed.
         expression = run_in_math_worker("gold", gold=item.gold, rule="careful").value
         if expression is None:
             return "the answer cannot be read as maths, so a reply must match its text exactly"

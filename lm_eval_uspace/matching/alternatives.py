@@ -34,6 +34,7 @@ _ASKS_TO_CHOOSE = re.compile(
     re.IGNORECASE,
 )
 _QUESTION_WORD = re.compile(r"\b(?:what|which|whom?|whose|when|where|how)\b", re.IGNORECASE)
+# *Small words* are function words, which do not tell one alternative from another.
 _SMALL_WORD_LIST = (
     "a an the of in on at by to for from with as is are was were it he she they either"
 )
@@ -60,7 +61,8 @@ def rival_names(golds: Sequence[str], question: str) -> list[str]:
     """Return the names by which an answer may refer to a rival.
 
     The rival "Isaac Newton" gives "Isaac Newton", "Isaac" and "Newton". A name that is part of a
-    gold is left out. The list is empty unless the question has both a gold and alternatives.
+    gold is left out. The list is empty unless the question's text mentions a gold and offers
+    alternatives.
     """
     golds_in_question = phrases.golds_in(question, golds)
     if not golds_in_question:
@@ -71,6 +73,7 @@ def rival_names(golds: Sequence[str], question: str) -> list[str]:
         if not any(_overlap(entry, gold) for gold in golds_in_question):
             names.append(entry)
             names += [word for word in entry.split() if word[0].isupper()]
+    # A rival can share a word with a gold, as "John Adams" does with "John Tyler". Drop that word.
     return [name for name in names if not any(phrases.contains_gold(gold, name) for gold in golds)]
 
 
@@ -85,8 +88,8 @@ def wins_comparison(
     """Return True if the gold is the X of "X is larger than Y", and False if a rival is.
 
     Returns:
-        None unless the text compares the two with the comparative that the question uses. If the
-        question asks which is larger, "Mars is smaller than Venus" gives None.
+        None unless the text compares a gold and a rival, using the question's own comparative. If
+        the question asks which is larger, "Mars is smaller than Venus" gives None.
     """
     sides = re.split(r"\bthan\b", text)
     if len(sides) != 2:
@@ -140,11 +143,11 @@ def _alternatives(question: str, gold: str) -> list[str]:
         # The entry that ends at the joiner is found by reading the words backwards.
         last_of_left = _first_entry(left[::-1], gold_length, skipped)[::-1]
         is_short = 0 < len(right) <= _MOST_WORDS_IN_ENTRY
-        right_is_entry = is_short and not _QUESTION_WORD.search(" ".join(right))
+        right_looks_like_entry = is_short and not _QUESTION_WORD.search(" ".join(right))
         joiner_is_or = bool(joiner["word"])
         if joiner_is_or:
             entries += [last_of_left, _first_entry(right, gold_length, skipped)]
-        elif right_is_entry:
+        elif right_looks_like_entry:  # A separator, such as a comma, need not be part of a list.
             entries.append(right)
             # In "Is it iron, tin or lead?", the word before the comma is an alternative too. In
             # "Which is bigger, Mars or Venus?" it is not, and the question word shows this.

@@ -4,12 +4,12 @@
 object. Both classes have the same four members:
 
 - `sha256()` hashes the weights. It is part of a run's fingerprint.
-- `extras_sha256()` hashes custom model code or adapter settings, which also change the output. It
-  returns None if the model has none.
+- `extras_sha256()` hashes what else changes the output: the custom code of a model in files, or the
+  adapter settings of a model in memory. It returns None if there is nothing to hash.
 - `change_stamp()` returns a value that is quick to compute, and changes when the weights change. It
   shows whether the weights were trained or overwritten since they were hashed.
 - `has_adapter` says whether the base model is changed by an adapter, such as LoRA, or by a *delta*,
-  which is a checkpoint of differences that lm-eval adds to its weights.
+  which is a checkpoint of differences that lm-eval adds to the base model's weights.
 """
 
 import hashlib
@@ -89,7 +89,10 @@ class StoredWeights:
         return digest([part.checkpoint.sha256(part.names) for part in (self.base, *self.additions)])
 
     def extras_sha256(self) -> str | None:
-        """Hash the checkpoint's Python files, or return None if the model runs none of them."""
+        """Hash the checkpoint's Python files, or return None if the model runs no custom code.
+
+        Code that the config takes from another repository is not hashed.
+        """
         if not self.runs_custom_code:
             return None
         checkpoint = self.base.checkpoint
@@ -109,7 +112,7 @@ class StoredWeights:
         for part in (self.base, *self.additions):
             for path in part.checkpoint.local_files():
                 status = path.stat()
-                # Tools such as `cp -p` can keep the old mtime, but the ctime changes regardless.
+                # The mtime alone is not enough, because tools such as `cp -p` can keep the old one.
                 stamps.append((path, status.st_size, status.st_ctime_ns, status.st_mtime_ns))
         return stamps
 
@@ -131,6 +134,7 @@ class LiveWeights:
         for name, raw_bytes in self._tensors_as_bytes():
             checksum.update(name.encode())
             checksum.update(raw_bytes.cpu().numpy().data)
+        # Hashing the hash adds nothing, but removing this step would change stored fingerprints.
         return digest([checksum.hexdigest()])
 
     def extras_sha256(self) -> str | None:
@@ -142,8 +146,9 @@ class LiveWeights:
         return digest(switches) if switches else None
 
     def change_stamp(self) -> object:
-        """Return a checksum of each tensor, with the configs and the adapters' switches.
+        """Return a checksum of each tensor, and the settings that can be edited in memory.
 
+        Those settings are the config, the generation config and the adapters' switches.
         Computing the checksums takes about as long as generating one token. `sha256` is far slower.
         """
         checksums = [_quick_checksum(raw_bytes) for _, raw_bytes in self._tensors_as_bytes()]
@@ -163,10 +168,11 @@ class LiveWeights:
 def _quick_checksum(raw_bytes: Tensor) -> tuple[int, int]:
     """Return two sums: of the bytes read as 64-bit integers, and of the remaining single bytes.
 
-    Summing int64 values is faster, but torch can only view bytes as int64 if they are aligned.
+    Summing int64 values is faster than summing bytes. If the bytes are too few for one int64, or
+    are not aligned as torch requires, the first sum is 0 and the second covers all of them.
     """
     is_aligned = raw_bytes.storage_offset() % INT64_BYTES == 0
     if not is_aligned or len(raw_bytes) < INT64_BYTES:
-        return 0, int(raw_bytes.sum())  # There are no int64 values, so sum every byte singly.
+        return 0, int(raw_bytes.sum())
     end = len(raw_bytes) - len(raw_bytes) % INT64_BYTES
     return int(raw_bytes[:end].view(torch.int64).sum()), int(raw_bytes[end:].sum())

@@ -53,9 +53,10 @@ from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
 Selection = Callable[[list[ScoredCell]], list[ScoredCell]]
-"""A function that returns one model's cells with some answers removed, included or regraded.
+"""A function that returns a group of cells with some answers removed, included or regraded.
 
-It returns an empty list if it would change nothing.
+A group is one model's cells, either of the tasks in which it generated text or of those in which
+it ranked options by likelihood. The function returns an empty list if it would change nothing.
 """
 
 
@@ -86,7 +87,7 @@ class Analysis:
                 "readable trace yet. Let the lm_eval command run, or run it again."
             )
         self.fit_on = check_chosen_scores(table, table.cells, options.scores)
-        """The input scores of the fitted score `combined`, from `--scores`. None by default."""
+        """The features of the fitted score `combined`, from `--scores`, or None for its default."""
         _check_compared_names(options.compare, table)
         self._compared_models = None
         if options.compare_models:
@@ -97,7 +98,7 @@ class Analysis:
         if options.control:
             # Build the controls now, to fail early if `--control difficulty` has too few models.
             _ = self.controls
-        self._results_by_task: dict[object, Any] = {}
+        self._by_task_cache: dict[object, Any] = {}
         self.show = self._checked_show(options.show) if options.show else None
         """The scores that `--show` names, in the table's spelling. None without that flag."""
 
@@ -128,8 +129,8 @@ class Analysis:
     def controls(self) -> dict[str, Control]:
         """The controls that `--control` names, by name.
 
-        The control `difficulty` is added if there are enough models, since a question's difficulty
-        is estimated from the other models' verdicts.
+        If there are enough models, the control `difficulty` is added automatically. It needs
+        several, because a question's difficulty is estimated from the other models' verdicts.
         """
         return make_controls(self._control_names, self.inputs.table, self.unfitted_layout)
 
@@ -137,16 +138,16 @@ class Analysis:
     def entropy_control(self) -> Control | None:
         """The control that measures A-cone within bins of similar thinking entropy.
 
-        If `--control` names the entropy, that control is reused. Otherwise the result is None if
-        the answers lack A-cone or the entropy.
+        The control from `--control think_entropy` is reused if there is one. If not, a new control
+        is built, or None is returned when the answers lack A-cone or the thinking entropy.
         """
         return self.controls.get(ENTROPY) or entropy_control(self.unfitted_layout)
 
     @cached_property
     def comparisons(self) -> list[ScoreComparison]:
         """The comparisons that `--compare` asks for, or the default ones, in each main scope."""
-        # `main_family` returns the pairs of scores to compare: those in `asked`, or else default
-        # pairs from `scores`. The default pairs leave out the scores in `fitted`.
+        # `main_family` returns the pairs of scores to compare. If `asked` is empty, it chooses
+        # default pairs from `scores`, without those in `fitted`. Otherwise it ignores `fitted`.
         if self.options.compare:
             family = main_family(
                 asked=self.options.compare, scores=score_names(self.cells), fitted=[]
@@ -193,7 +194,12 @@ class Analysis:
     def subset_layouts(self) -> dict[str, ScopeLayout]:
         """A layout for each of three other choices of which answers to measure.
 
-        A model is left out of a layout if that choice does not change the model's answers.
+        - `like_for_like`: only the answers that have every score, so that all scores are measured
+          on the same answers.
+        - `unforced`: only the answers in which the marker was not forced.
+        - `with_truncated`: the scored answers, plus the failed ones that a built-in task graded.
+
+        A group of cells (see `Selection`) is left out of a layout if the choice does not change it.
         """
         return {
             "like_for_like": self._lay_out(_with_every_score),
@@ -205,7 +211,7 @@ class Analysis:
     def by_rule(self) -> dict[str, ScopeLayout]:
         """A layout for each grading rule, with the answers regraded by that rule.
 
-        A model is left out of a rule's layout if the rule changes none of the model's verdicts.
+        A group of cells is left out of a rule's layout if the rule changes none of its verdicts.
         """
         rules = rules_of(self.cells)
         return {rule: self._lay_out(partial(graded_by, rule, self.table)) for rule in rules}
@@ -226,13 +232,13 @@ class Analysis:
 
         The results are cached for each `measure`.
         """
-        if measure not in self._results_by_task:
+        if measure not in self._by_task_cache:
             jobs = {scope: partial(measure, scope) for scope in self.layout.tasks}
             results = in_parallel("Measuring", jobs)
-            self._results_by_task[measure] = {
+            self._by_task_cache[measure] = {
                 scope: results[scope] for scope in jobs if results[scope]
             }
-        return dict(self._results_by_task[measure])
+        return dict(self._by_task_cache[measure])
 
     def lead(self, scope: Scope) -> ScoreComparison | None:
         """Return the comparison that shows how far U-Lens is ahead of length in a main scope.
@@ -258,7 +264,7 @@ class Analysis:
         return [s for s in self.layout.main if s.cells[0].info.ranks_options == ranks_options]
 
     def _lay_out(self, selection: Selection) -> ScopeLayout:
-        """Apply a selection to each model's cells, and return the scopes of the new cells."""
+        """Apply a selection to each group of cells, and return the scopes of the new cells."""
         cells = [cell for group in comparable_groups(self.cells) for cell in selection(group)]
         return make_layout(self.table, self.options.resamples, cells, show=self.show)
 
@@ -267,11 +273,11 @@ def _check_compared_names(compare: Sequence[str], table: AnswerTable) -> None:
     """Refuse a mistyped name in `--compare` before any slow work is done."""
     # Nothing is fitted yet, so the names of all fitted scores are allowed.
     known_names = list(dict.fromkeys([*score_names(table.cells), *FITTED_SCORES]))
-    main_family(compare, known_names, fitted=[])  # This raises if a name is unknown.
+    main_family(asked=compare, scores=known_names, fitted=[])  # This raises if a name is unknown.
 
 
 def _with_every_score(cells: list[ScoredCell]) -> list[ScoredCell]:
-    """Select the scored answers that have a value for every score. Fitted scores are ignored."""
+    """Select the scored answers that have a value for every score that is not fitted."""
     # `scored_rows_with` marks the scored answers that have all of the named scores.
     available_scores = [
         name

@@ -60,8 +60,8 @@ def read_score_table(
         named: The columns that the user named in options such as `--column`, in lower case. They
             are kept as scores even if their values look like row numbers or like the verdicts.
         notes: Messages for the user. One is appended for each ignored or suspect column.
-        only_named: Whether to read only the named columns as scores. If so, the rows need no
-            verdicts. `uspace apply` sets this, as it applies a gate to new answers.
+        only_named: Whether to read only the `named` columns as scores, and to accept rows without
+            a verdict. `uspace apply` needs both, because it applies a gate to ungraded answers.
     """
     # Three arrays with an entry for each row. `wrong` is also True if the row is not `scored`.
     status, wrong, predictions = read_verdicts(table, named, notes, needs_labels=not only_named)
@@ -71,14 +71,15 @@ def read_score_table(
     ids = np.array(_ids(table, number), dtype=object)
     rows_by_cell = _rows_by_cell(table)
 
-    # items.csv can have two columns of flags. `forced` is 1 if the marker was forced.
-    # `task_correct` is a built-in task's verdict. We use that verdict only for the answers that are
-    # not `scored`, such as truncated ones.
+    # Our exports can have two columns of flags. `forced` is 1 if the marker was forced.
+    # `task_correct` is a built-in task's verdict. It fills in `wrong` for the answers that are not
+    # `scored`, such as truncated ones. The `scored` answers already have a verdict.
     forced = _take_flag_column(table, columns.FORCED, scores) == "1"
     task_correct = _take_flag_column(table, columns.TASK_CORRECT, scores)
     task_judged = ~scored & (task_correct != "")
     wrong[task_judged] = task_correct[task_judged] == "0"
 
+    # Drop the columns that only copy the verdicts or number the rows.
     for name in list(scores):
         if name != "length" and name.lower() not in named:
             why = why_no_score(name, scores[name], wrong, scored, rows_by_cell.values())
@@ -92,13 +93,13 @@ def read_score_table(
     optional[columns.PREDICTION] = predictions
     optional |= {columns.FORCED: forced, columns.TASK_JUDGED: task_judged}
     questions = QuestionKeys(table, ids, rows_by_cell.values())
-    units = table.texts(columns.LENGTH_UNIT)
+    length_units = table.texts(columns.LENGTH_UNIT)  # Such as "tokens", or "" if not known.
     # The fields of `CellInfo` that are the same for every cell.
     shared_info: dict[str, Any] = {
         "source": table.path,
         "has_ids": any(table.texts(columns.ID)),
-        # A column `status` may hold unrelated values. Checking the first row is enough, because
-        # `read_verdicts` has refused a column that mixes such values with our statuses.
+        # A user's column `status` may hold values that are not our statuses. Checking the first
+        # row is enough, because `read_verdicts` has refused a column that mixes the two types.
         "has_statuses": table.texts(columns.STATUS)[0].lower() in columns.ALL_STATUSES,
         "is_named": any(table.texts("model")),  # False if the file's name serves as the model's.
     }
@@ -133,7 +134,7 @@ def read_score_table(
             seed=key.seed,
             fitted=_fitted_scores(table, cell_scores),
             costly_scores=_costly_scores(table, cell_scores, has_predictions),
-            unit=units[rows[0]].lower(),
+            unit=length_units[rows[0]].lower(),  # A cell's rows are assumed to share one unit.
             question_form=question_form(question_keys),
             # If all the multiple-choice scores are present, assume that the model ranked the
             # options by likelihood instead of generating text.
@@ -203,10 +204,10 @@ def _optional_columns(table: ScoreTable, status: NDArray, ids: NDArray) -> dict[
     matched_ids = np.array(table.texts(columns.MATCHED_ID), dtype=object)
     optional = {
         columns.WHY_UNGRADED: reasons,
-        columns.MATCHED_ID: np.where(matched_ids == "", ids, matched_ids),
+        columns.MATCHED_ID: np.where(matched_ids == "", ids, matched_ids),  # Defaults to the id.
     }
-    # `LIVE_STATUS` is the status before grading, which is all that a deployed gate sees. Only
-    # grading can find that a text has no prediction (`no_answer`), so such a text looks `scored`.
+    # `LIVE_STATUS` is the status that a deployed gate would see. The gate does not grade, so it
+    # cannot know that a text has no prediction (`no_answer`), and sees such a text as `scored`.
     optional[columns.LIVE_STATUS] = np.where(status == "no_answer", columns.SCORED, status)
     for name in columns.DOUBT_SHARES:  # The share of each category of doubt at the read-out.
         if name in table.columns:
@@ -236,6 +237,7 @@ def _scores(
             f"These columns of {table.path.name} are not read as scores, because they are empty or "
             f"hold text, lists or row numbers: {join_with_and(ignored)}."
         )
+    # A scored answer must have a valid length. In any other row, an invalid length becomes NaN.
     is_usable = np.isfinite(length) & (length >= 0)
     table.refuse(scored & ~is_usable, "`length` must be a number, 0 or more. Fix or remove the row")
     length[~is_usable] = np.nan
@@ -256,7 +258,7 @@ def _take_flag_column(table: ScoreTable, column: str, scores: dict[str, Floats])
 
 
 def _ids(table: ScoreTable, number: int) -> list[str]:
-    """Return the rows' ids. Without any, the rows are numbered."""
+    """Return the rows' ids. If the table has none, make them from `number` and the row numbers."""
     ids = _filled_texts(table, columns.ID)
     if ids is None:
         return [f"table{number}-row{row + 1:08}" for row in range(table.size)]

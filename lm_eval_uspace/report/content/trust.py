@@ -1,8 +1,8 @@
 """Answer "Can this run be trusted?" at the top of the report, and list every warning sign.
 
 A scope's *lead* is the comparison that answers the main question, usually U-Lens against length. A
-*dispute* is an answer on which the grading rules differ. The warnings follow the question above, so
-"It" in a warning means the run.
+*dispute* is an answer on which the grading rules differ. The report prints the warnings under the
+heading "Can this run be trusted?", so "It" in a warning means the run.
 """
 
 import math
@@ -40,7 +40,8 @@ TRUST_QUESTION = "Can this run be trusted?"
 # With fewer right answers or fewer wrong answers than this, the confidence interval of AUROC is
 # about 0.2 wide or wider.
 _FEWEST_OF_EACH = 30
-# The share of disputed answers that causes a warning. See `_dispute_warnings`.
+# Disputes cause a warning at this share of a cell's answers, or of the smaller of the two groups of
+# right and wrong answers.
 _MANY_DISPUTES = 0.1
 # The share of unscored answers that causes a warning. It is the same as for truncated answers.
 _MANY_UNSCORED = MANY_TRUNCATED
@@ -48,7 +49,7 @@ _MANY_UNSCORED = MANY_TRUNCATED
 
 def trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
     """Say whether the run can be trusted, with the most serious warning first."""
-    if scope.lacks_many_answers:
+    if scope.lacks_many_answers:  # Too many answers are lacking for any finding to be stated.
         sentences = [why_no_finding(scope), describe_how_to_complete(scope.cells)]
         return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
     serious = list(_serious_warnings(scope))
@@ -88,13 +89,13 @@ def _serious_warnings(scope: Scope) -> Iterator[str]:
     if scope.has_small_tasks:
         # The scope is a mean over tasks, some of which are too small for length control. Such
         # tasks are expected to have few answers, so only the total over all cells is checked.
-        n_rarer = sum(_rarer_class_size(cell) for cell in scope.cells)
+        n_smaller_group = sum(_smaller_group_size(cell) for cell in scope.cells)
         subject = "It"
     else:
-        weakest_cell = min(scope.cells, key=_rarer_class_size)
-        n_rarer = _rarer_class_size(weakest_cell)
+        weakest_cell = min(scope.cells, key=_smaller_group_size)
+        n_smaller_group = _smaller_group_size(weakest_cell)
         subject = weakest_cell.name if len(scope.cells) > 1 else "It"
-    if n_rarer < _FEWEST_OF_EACH:
+    if n_smaller_group < _FEWEST_OF_EACH:
         yield (
             f"{subject} has under {_FEWEST_OF_EACH} right answers or under {_FEWEST_OF_EACH} wrong "
             "ones, which is too few."
@@ -134,7 +135,8 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
         )
     if _has_weak_length_control(scope):
         yield "There are too few answers, or too many of one length, for a full length control."
-    if lead and not lead.result.reason:  # `reason` is set only if the verdict is "undefined".
+    # `reason` is set only if the verdict is "undefined". Such a lead has no finding to check.
+    if lead and not lead.result.reason:
         yield from _rule_dependence_warnings(lead, analysis)
     yield from _dispute_warnings(cells)
     if any(run_facts.retokenised for _, run_facts in scope.run_folder_cells):
@@ -153,6 +155,7 @@ def _has_weak_length_control(scope: Scope) -> bool:
     # bin has enough answers, with both right and wrong ones among them.
     bins_hold_enough = all(cell.usable_share >= LOW_USABLE_SHARE for cell in scope.cells)
     has_poor_bins = scope.has_single_length_bin or not bins_hold_enough
+    # If a cell's answers all have one length, then length has no effect to control for.
     return has_poor_bins and not scope.is_equally_long
 
 
@@ -170,6 +173,7 @@ def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iter
 
 def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
     """Yield at most one warning if the grading rules disagree on many answers."""
+    # First, look for a cell with a large share of disputes. Every rule counts here, even `paper`.
     for cell in cells:
         n_disputed = sum(is_disputed(answer) for answer in cell.answers)
         if n_disputed > _MANY_DISPUTES * len(cell.answers):
@@ -180,10 +184,11 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
             )
             return
     # Even a few disputes matter if there are few wrong answers or few right ones, because AUROC is
-    # most sensitive to the smaller of the two groups.
+    # most sensitive to the smaller of the two groups. This second threshold is easier to reach, and
+    # only the credible disputes count towards it.
     n_disputed = sum(_count_credible_disputes(cell) for cell in cells)
-    n_rarer = sum(_rarer_class_size(cell) for cell in cells)
-    if n_disputed and n_disputed >= _MANY_DISPUTES * n_rarer:
+    n_smaller_group = sum(_smaller_group_size(cell) for cell in cells)
+    if n_disputed and n_disputed >= _MANY_DISPUTES * n_smaller_group:
         yield f"The grading rules disagree on {counted(n_disputed, 'answer')}."
 
 
@@ -197,7 +202,7 @@ def _count_credible_disputes(cell: ScoredCell) -> int:
     return sum(is_disputed(answer, but=ignored_rule) for answer in cell.answers)
 
 
-def _rarer_class_size(cell: ScoredCell) -> int:
+def _smaller_group_size(cell: ScoredCell) -> int:
     """Return the number of right answers or of wrong answers, whichever is smaller."""
     n_wrong = int(cell.wrong[cell.scored].sum())
     return min(n_wrong, cell.n_scored - n_wrong)

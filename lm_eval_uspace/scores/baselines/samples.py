@@ -27,7 +27,10 @@ from lm_eval_uspace.utils.files import Json, digest
 logger = logging.getLogger(__name__)
 
 SAMPLING = Sampling(temperature=1.0)
-"""How the samples are drawn, whatever the run's own sampling settings are."""
+"""How the samples are drawn, whatever the run's own sampling settings are.
+
+Temperature 1 without top-p or top-k draws from the model's unmodified distribution.
+"""
 DEFAULT_SAMPLES = 10
 """The default number of samples for each item."""
 DTYPES = ("float32", "bfloat16", "float16")
@@ -64,7 +67,7 @@ class Sample:
 
 
 class SampleSet:
-    """Draws and reads `count` samples for each trace that is being scored.
+    """Draws and reads `count` samples, as set by `--samples`, for each trace being scored.
 
     The methods take each trace as a `TraceRef`, a small reference to the stored trace.
     """
@@ -90,9 +93,11 @@ class SampleSet:
             self.scoring.open_source()
 
     def draw(self, trace_refs: Sequence[TraceRef]) -> None:
-        """Generate and store the missing samples. After a failure, those already drawn are kept.
+        """Generate and store the missing samples.
 
-        All cells go to the source in one call, so that vLLM starts only once.
+        The traces may belong to several cells. All their requests go to the source in one call, so
+        that vLLM starts only once. A `UspaceError` during generation is only logged, so that the
+        traces whose samples are complete can still be scored.
         """
         missing = self._missing(trace_refs)
         if not missing:
@@ -100,7 +105,7 @@ class SampleSet:
         source, run_setup = self.scoring.open_source()
         sampling_setup = run_setup.with_generation(**asdict(SAMPLING))
 
-        # All samples of a trace share one list of prompt tokens, to save memory.
+        # Convert each prompt once, so that a trace's requests share one list and save memory.
         prompts = {trace_ref: trace_ref.prompt_ids.tolist() for trace_ref, _ in missing}
         artifacts: dict[AnswerRequest, Artifact] = {}
         for trace_ref, index in missing:
@@ -182,9 +187,10 @@ def _read_sample(trace_ref: TraceRef, index: int) -> Sample | None:
 
 
 class SampledMethod(ScoringMethod):
-    """A baseline that compares an item's samples with each other, using a small text model.
+    """A baseline that compares an item's samples with each other, or with the stored answer.
 
-    An example is a natural language inference (NLI) model, which says whether two answers agree.
+    A small text model makes the comparisons. For example, a natural language inference (NLI) model
+    says whether two answers agree.
     """
 
     needs_samples = True
