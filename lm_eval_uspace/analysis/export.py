@@ -53,8 +53,8 @@ def load_answers(
     enable_log_output()
     options = ReadingOptions.from_keywords({"grading": grading})
     table = read_inputs(as_paths(paths), options).table.without_fitted(FITTED_SCORES)
-    # In `table.rows` and items.csv, the column `question` holds question keys. Drop it, because
-    # this frame gets the readable text in `question`, and the keys in `question_key`.
+    # items.csv may have a column `question`, which holds question keys. Drop it, because this frame
+    # gets the readable text in `question`, and the keys in `question_key`.
     frame = items_frame(table).drop(columns=columns.QUESTION, errors="ignore")
     frame["seed"] = seeds_as_numbers(frame["seed"])
     has_whole_lengths = frame["length"].notna().all() and (frame["length"] % 1 == 0).all()
@@ -65,7 +65,8 @@ def load_answers(
     # Each row's `StoredAnswer`, or None if the row has no trace in a run folder.
     stored = rows[columns.STORED_ANSWER].tolist()
     if any(stored):
-        texts = [answer.texts if answer else (None, None, None) for answer in stored]
+        no_texts = (None,) * len(TEXT_COLUMNS)
+        texts = [answer.texts if answer else no_texts for answer in stored]
         frame[list(TEXT_COLUMNS)] = pd.DataFrame(texts, dtype=object)
     for cell in table.cells:
         # A score table has no stored answers, so its question texts are recovered from the keys.
@@ -74,7 +75,7 @@ def load_answers(
             frame.loc[cell.rows.index, columns.QUESTION] = _question_texts(
                 cell.task, cell.questions
             )
-    has_question_keys = (rows[columns.QUESTION] != "").any()
+    has_question_keys = (rows[columns.QUESTION] != "").any()  # In `rows`, this column holds keys.
     if has_question_keys:
         frame[columns.QUESTION_KEY] = _question_keys(table)
     # `table.infos` describes each cell. Its `unit` is "tokens" or "characters", if known. The unit
@@ -121,14 +122,18 @@ def _round_trip_columns(table: AnswerTable) -> dict[str, pd.Series]:
 
     Each column is exported only if it is needed:
 
-    - `question`, if two rows of one cell ask the same question.
+    - `question` (the question keys), if two rows of one cell ask the same question.
     - `matched_id`, if some row's matched id differs from its id.
-    - `why_ungraded`, if some answer is ungraded for another reason than a missing label.
+    - `why_ungraded`, if some answer is ungraded for a reason other than a missing label. A missing
+      label is the reason that is assumed when the column is absent.
     - `length_unit`, if some cells count lengths in tokens and others in characters.
     """
     rows = table.rows
     exported = {}
-    if any(cell.questions and len(set(cell.questions)) < len(cell.rows) for cell in table.cells):
+    repeats_a_question = any(
+        cell.questions and len(set(cell.questions)) < len(cell.rows) for cell in table.cells
+    )
+    if repeats_a_question:
         exported[columns.QUESTION] = rows[columns.QUESTION]
     if (rows[columns.MATCHED_ID] != rows[columns.ID]).any():
         exported[columns.MATCHED_ID] = rows[columns.MATCHED_ID]
@@ -171,7 +176,8 @@ def _question_texts(task: str, keys: Sequence[str]) -> list[str]:
 def seeds_as_numbers(seeds: pd.Series) -> pd.Series:
     """Convert the seeds from strings to numbers, unless that would alter one, such as "007"."""
     texts = set(seeds.dropna())
-    # No leading zero, and at most 15 digits, which a float still holds exactly.
+    # Allow no leading zero, and at most 15 digits. If a seed is missing, the column becomes floats,
+    # which would round longer numbers.
     if all(re.fullmatch("0|[1-9][0-9]{0,14}", text) for text in texts):
         return pd.to_numeric(seeds)
     return seeds

@@ -90,17 +90,18 @@ def _fetch_items(flags: RunFlags) -> None:
 
 
 def _fetch_model(flags: RunFlags) -> None:
-    """Download the model's weights and lens. Do nothing for a source such as a server."""
+    """Download the model's weights and any published lens, unless the source has no weights."""
     source = open_source(flags.source, **flags.model_args)
     if not isinstance(source, WeightsSource):
         return
     recorder = source.recorder
     # We compute the run's settings only for the side effect. Doing so downloads every file that the
-    # run needs, including a lens that the user named, but does not load the weights.
+    # run needs, but does not load the weights.
     recorder.settings(recorder.default_setup(flags.system), source.engine)
-    # The option `lens=` is either one of these three keywords, or the path or address of a lens.
-    user_named_a_lens = recorder.spec.options.lens not in ("auto", "fit", "off")
-    and_lens = " and its lens" if user_named_a_lens else ""
+    # The user or the model's profile may name a lens by its path or URL. Otherwise there is none to
+    # download: the run fits its own lens ("auto" or "fit"), or uses none ("off").
+    has_lens_file = recorder.spec.options.lens not in ("auto", "fit", "off")
+    and_lens = " and its lens" if has_lens_file else ""
     print_safely(f"Fetched {source.model}{and_lens}.")
 
 
@@ -124,8 +125,9 @@ def _fetch_helper_models(args: argparse.Namespace) -> None:
 
     for kind, model_name in model_by_kind.items():
         flag = f"--{kind}_model"  # Error messages name this flag.
+        # The model is loaded only to download it, so the dtype and the device do not matter.
         checkpoint = HelperCheckpoint(model_name, option=flag, dtype="float32", device="cpu")
-        HELPER_CLASSES[kind](checkpoint)  # Loading the model downloads it.
+        HELPER_CLASSES[kind](checkpoint)
         print_safely(f"Fetched the helper model {model_name}.")
 
 

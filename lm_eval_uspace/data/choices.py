@@ -22,7 +22,8 @@ AMBIGUITY_ADVICE = (
     "or with answer_text if the column holds the option's text"
 )
 
-# The lower-cased name of a column that holds one option: "a", "option_a" or "choice a".
+# The name of a column that holds one option: "a", "option_a" or "choice a". A `Table` has already
+# lower-cased its columns' names.
 _OPTION_COLUMN = re.compile(r"(?:(?:option|choice)[ _-]?)?(?P<letter>[a-z])")
 # An answer that is a label, with or without the option's text: "B", "(2)", "B. Paris" or "B: Rome".
 _LABELLED_ANSWER = re.compile(r"\(?(?P<label>[A-Za-z]|\d+)(?:[.):]\s*(?P<text>.*))?", re.DOTALL)
@@ -93,6 +94,7 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
     if column in FIRST_NUMBER_BY_COLUMN:
         return _letter_at_position(answer, len(options), column)
 
+    # Try both readings of the answer: as an option's text, and as a label.
     fitting_labels = _labels_with_text(answer, options)
     labelled_answer = _LABELLED_ANSWER.fullmatch(answer)
     if column != "answer_text" and labelled_answer:
@@ -102,6 +104,7 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
             fitting_labels.add(label)
 
     # For example, with the options {"A": "B", "B": "C"}, the answer "B" is a text and a label.
+    # "(B)" would equal no option's text, and so could only be a label.
     if len(fitting_labels) > 1:
         raise ValueError(
             f"the answer {answer!r} could mean option {' or '.join(sorted(fitting_labels))}. Write "
@@ -110,7 +113,8 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
     letter_by_label = dict(zip(options, LETTERS, strict=False))
     if not fitting_labels:
         if _as_position(answer) is None:
-            fix = f"Write a letter from A to {max(letter_by_label.values())}, or an option's text"
+            last_letter = max(letter_by_label.values())
+            fix = f"Write a letter from A to {last_letter}, or an option's text"
         else:  # The answer is a number, so the column probably holds positions.
             fix = AMBIGUITY_ADVICE
         raise ValueError(f"the answer {answer!r} is not among the {len(options)} options. {fix}")
@@ -157,8 +161,8 @@ def first_ambiguous_answer(rows: Sequence[tuple[str, Sequence[str]]]) -> int | N
         read_as_positions = [_option_at(answer, options, first_number) for answer, options in rows]
         if None in read_as_positions:  # At least one answer is not a valid position.
             continue
-        for index, (read_as_text, _) in enumerate(rows):
-            if read_as_positions[index] != read_as_text:
+        for index, (answer, _) in enumerate(rows):
+            if read_as_positions[index] != answer:  # Read as a text, the answer is the option.
                 return index
     return None
 

@@ -31,7 +31,8 @@ def check_wording(wording: object) -> None:
     if "{{" in wording:
         problem = "prompt has {{, but braces are not doubled here"
         raise UspaceError(f"{problem}. Write it {example}.")
-    # JSON reads the "\b" of \boxed as a backspace, and the "\f" of \frac as a form feed.
+    # JSON reads the "\b" of \boxed as a backspace, and the "\f" of \frac as a form feed. The
+    # tab of \times is not rejected, because a wording may contain a tab or a newline on purpose.
     if "\b" in wording or "\f" in wording:
         raise UspaceError(r"prompt holds a control character. In JSON, write \\boxed for \boxed.")
 
@@ -72,6 +73,8 @@ def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str
         if column == "choices":  # {choices} is another name for {options}.
             column = "options"
 
+        # Every file has questions, and its options may be spread over columns such as A and B. But
+        # {context} needs a column of passages, and otherwise raises the error below.
         is_passage = column == "context" and column in columns
         if column in ("question", "options") or is_passage:
             field = column

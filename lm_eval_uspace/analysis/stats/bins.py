@@ -5,8 +5,9 @@ its lower edge up to, but not including, its upper edge. The last bin includes i
 Tied lengths can make edges coincide, and so leave some bins empty.
 
 The bootstrap bins many resamples at once with `resampled_bins` or `bin_boundaries`, and averages
-the bins with `mean_over_bins`. For a large sample, `AnchoredEdges` simplifies the bins' edges. The
-other public functions describe the bins of the original sample, for the report and lm-eval's table.
+the bins with `mean_over_bins`. For a large sample, it saves time by rounding the bins' edges with
+`AnchoredEdges`. The other public functions describe the bins of the original sample, for the report
+and lm-eval's table.
 
 Messages call the length-controlled AUROC `auroc_lc`. In shapes, n is the number of items and R the
 number of resamples.
@@ -76,6 +77,9 @@ def bin_boundaries(length: Floats, counts: Ints) -> Ints:
 
 class AnchoredEdges:
     """Rounds the resamples' bin edges to a few positions, so that many resamples share their bins.
+
+    The approximate bootstrap for large samples then does its costly work once for each distinct
+    bin, and not once for each resample.
 
     A resample's edges lie up to about sqrt(n) items away from those of the original sample. If few
     lengths tie, this shift only moves a few items to a neighbouring bin, and barely changes the
@@ -203,7 +207,8 @@ def collapsed_bins_note(wrong: Bools, length: Floats) -> str | None:
 def random_auprc(wrong: Bools, length: Floats) -> float:
     """Return the length-controlled AUPRC that a random order is expected to get in the same bins.
 
-    The result is higher than the error rate. The difference grows as the bins get smaller.
+    The result is higher than the error rate, because the precision at a wrong answer counts that
+    answer itself. The difference grows as the bins get smaller.
     """
     all_sizes, is_usable = bin_sizes(wrong, length, "auprc")
     if not is_usable.any():
@@ -230,9 +235,9 @@ def _inner_edges(length: Floats, counts: Ints) -> Floats:
     because rounding decides the bin of an item that lies on an edge.
     """
     n_items, n_resamples = counts.shape
-    # Concatenate all resamples' counts and take their cumulative sum, [R * n]. Item i of resample r
-    # is at index r * n + i. One `searchsorted` call can then find a given rank in every resample.
-    running_count = np.cumsum(counts.T, dtype=np.int64)
+    # Lay the resamples end to end, so that one `searchsorted` call can find a given rank in every
+    # resample. Item i of resample r is then at index r * n + i.
+    running_count = np.cumsum(counts.T.ravel(), dtype=np.int64)  # [R * n]
     count_at_end = running_count[n_items - 1 :: n_items]  # [R], at each resample's last item.
     count_at_start = np.append(0, count_at_end[:-1])  # [R]
     resample_offsets = n_items * np.arange(n_resamples)  # [R]
@@ -241,8 +246,9 @@ def _inner_edges(length: Floats, counts: Ints) -> Floats:
         """Return the length at each rank [9, R], where 0 is a resample's shortest answer."""
         flat_indices = running_count.searchsorted(count_at_start + rank, side="right")
         items = flat_indices - resample_offsets
-        # If a resample's counts are all 0, its index is out of range. Clipping then picks an
-        # arbitrary length, which is harmless because all bins of that resample are empty.
+        # Resamples are drawn from the task's whole pool, so one may contain none of these items.
+        # Its index is then out of range. Clipping picks an arbitrary length, which is harmless
+        # because all bins of that resample are empty.
         return length.take(items, mode="clip")
 
     resample_sizes = count_at_end - count_at_start  # [R]

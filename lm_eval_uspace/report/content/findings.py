@@ -83,11 +83,12 @@ def _kinds_that_verdicts_depend_on(scope: Scope, analysis: Analysis) -> set[str]
     """Return the kinds of answer, such as "truncated", that change any of a scope's verdicts."""
     # `analysis.lens_comparisons` holds the comparisons of U-Lens with the mean entropy.
     comparisons = _in_scope([*analysis.comparisons, *analysis.lens_comparisons], scope)
+    # Two scores are also compared with length: the best-ranked one, and U-Lens.
     ranking = analysis.rankings[scope]  # None if no score can be ranked.
     if ranking:
-        comparisons.append(ranking.against_length)  # The best score, compared with length.
-    # The report's main comparison is U-Lens against length, or else the best score against length.
-    main_comparison = analysis.lead(scope)  # None if the scope has neither.
+        comparisons.append(ranking.against_length)
+    # `lead` compares U-Lens with length. Without U-Lens, it repeats the best score's comparison.
+    main_comparison = analysis.lead(scope)
     if main_comparison:
         comparisons.append(main_comparison)
     return {kind for comparison in comparisons for kind in comparison.depends_on}
@@ -171,8 +172,10 @@ def _forced_sentences(scope: Scope) -> Iterator[str]:
 
 
 def _with_truncated_sentences(scope: Scope) -> Iterator[str]:
-    """Give the results with truncated answers included, if a built-in task has graded them."""
-    # `task_judged_failures` marks the failed answers that a built-in task's own metric has graded.
+    """Give the results with failed answers included, if a built-in task's metric has graded them.
+
+    For simplicity, the sentence calls all failed answers "truncated".
+    """
     if not any(cell.task_judged_failures.any() for cell in scope.cells):
         return
     n_answers = scope.estimate("length", AUROC_ALL).n
@@ -196,7 +199,7 @@ def length_sentences(scope: Scope) -> list[str]:
     """Answer a question that the report asks: how much of the scores' AUROC comes from length?"""
     if scope.lacks_many_answers:
         return [f"That cannot be said, since {describe_lacking_answers(scope.cells)}."]
-    if not all(cell.n_scored for cell in scope.cells):
+    if not all(cell.n_scored for cell in scope.cells):  # One empty cell makes the mean undefined.
         return ["That cannot be said, since there is no scored answer."]
     return [_length_alone_sentence(scope), *_ranking_sentences(scope)]
 
@@ -207,17 +210,19 @@ def _length_alone_sentence(scope: Scope) -> str:
     controlled = scope.estimate("length", "auroc_lc")
     opening = f"Length alone has an AUROC of {format_with_interval(raw)}, where 50 is chance."
     cannot_say = f"{opening} How much of the other scores is length cannot be said"
-    # A task whose raw or length-controlled AUROC is undefined is left out of the model's mean.
-    # `why_set_apart` holds the reason for leaving it out, so it also explains either NaN below.
+    # A scope with an undefined AUROC is a task that was left out of its model's mean for that
+    # reason. `why_set_apart` therefore says why the AUROC is undefined.
     if math.isnan(raw.value):
         return f"AUROC is undefined: {scope.why_set_apart}."
-    if scope.has_small_tasks:  # The scope is a mean that includes tasks with too few answers.
+    # A task is small if it has no length-controlled AUROC. A model's mean includes small tasks only
+    # if most of its tasks are small.
+    if scope.has_small_tasks:
         return f"{cannot_say}: most of the tasks are too small for length control."
     if math.isnan(controlled.value):
         return f"{cannot_say}: {scope.why_set_apart}."
     if scope.is_equally_long:
         return "All answers are equally long, so length control has nothing to control here."
-    if scope.has_single_length_bin:
+    if scope.has_single_length_bin:  # The lengths vary, but ties put a whole cell into one bin.
         return f"{cannot_say}: too many answers have the same length to sort them into bins."
     remark = ", which is the number to beat" if controlled.value > _CHANCE_AUROC else ""
     return f"{opening} Under length control it has {format_with_interval(controlled)}{remark}."
@@ -233,8 +238,9 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
         yield f"Constant, and so not ranked: {join_titles(constant_scores)}."
     raw = {name: scope.estimate(name, "auroc") for name in scope.rankable_scores}
     below_chance = [name for name in raw if raw[name].high < _CHANCE_AUROC]
-    # A verdict needs enough right and enough wrong answers that have the listed scores. Every
-    # answer has a length, so listing only "length" counts all scored answers.
+    # The claims "below chance" and "loses most" rest on an interval, so they need as many right and
+    # wrong answers as a verdict does. The check counts the answers that have the listed scores, and
+    # every scored answer has a length.
     has_enough_answers = why_too_few_for_verdict(scope.cells, ["length"]) is None
     if below_chance and has_enough_answers:
         yield f"Below chance, with higher values on right answers: {join_titles(below_chance)}."
@@ -331,7 +337,10 @@ def _verdict_sentence(comparison: ScoreComparison) -> str:
 
 
 def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
-    """Say whether U-Lens beats the mean entropy, and how A-cone ranks among random bases."""
+    """Say whether U-Lens beats the mean entropy on raw AUROC, and what A-cone achieves alone.
+
+    A-cone is measured among answers of equal entropy, and is ranked among random bases.
+    """
     for comparison in _in_scope(analysis.lens_comparisons, scope):
         if comparison.pair.metric == "auroc" and _has_verdict(comparison):
             yield _verdict_sentence(comparison)

@@ -1,7 +1,7 @@
 """The report's notes on how its runs were made: their settings, items and unfinished parts.
 
-Each function checks for one kind of problem, and yields a note for each case that it finds.
-`notes.py` puts the notes in order.
+Each public function looks for one problem or a few related ones, and yields a note for each case
+that it finds. `notes.py` puts the notes in order.
 
 Two objects describe each cell. `cell` is a `ScoredCell`, which has the graded answers.
 `run_facts.cell` is the same cell as it is stored in the run folder, and has the set of items.
@@ -113,15 +113,17 @@ def _distinct_runs(run_cells: RunCells) -> list[RunFolder]:
 def server_defaults(run_cells: RunCells) -> Iterator[str]:
     """Note the decoding settings that a server chose, because our requests did not set them."""
     for run in _distinct_runs(run_cells):
-        generation = run.settings.generation
+        generation = run.settings.generation  # None if the run only ranks multiple-choice options.
         if run.settings.source != "api" or not generation:
             continue
-        # The options that the server refuses or ignores, such as ["top_k"]. None if there are none.
-        left_to_server = generation.servers_own
-        # `request_fields` turn off the repetition penalties and the sampling cut-offs, like top-k.
-        # If our requests had no such fields, the server used its defaults for both groups.
+        left_to_server: list[str] | None
         if generation.request_fields is None:
+            # The server's traits are unknown, so our requests had no fields to turn off repetition
+            # penalties or sampling cut-offs, such as top-k.
             left_to_server = ["penalties", "cut-offs"]
+        else:
+            # The options that the server refuses or ignores, such as ["top_k"], or None.
+            left_to_server = generation.servers_own
         if left_to_server:
             yield f"{run.model} was decoded with the server's own {join_with_and(left_to_server)}."
 
@@ -132,18 +134,21 @@ def differing_settings(run_cells: RunCells) -> Iterator[str]:
         display_names = {
             cell.model for cell, run_facts in run_cells.items() if run_facts.run.model == model
         }
+        if len(runs) < 2:
+            continue
         # The report tags the model's name to tell its runs apart. But runs that differ only in
         # settings that a built-in task prescribes share one name, and need no note.
-        if len(runs) < 2 or len(display_names) < 2:
+        if len(display_names) < 2:
             continue
         differences = []
         for difference in diff(*(run.settings for run in runs)):
             values = [truncate_text(value, _MAX_VALUE_CHARS) for value in difference.shown_values]
             differences.append(f"{difference.name} ({', '.join(values)})")
+        distinct_differences = dict.fromkeys(differences)  # Several stored values can share a name.
         yield (
             f"{model} was run under {len(runs)} settings, which are kept apart "
             f"(fingerprints {', '.join(run.fingerprint for run in runs)}). "
-            f"They differ in {join_with_and(dict.fromkeys(differences))}."
+            f"They differ in {join_with_and(distinct_differences)}."
         )
 
 
@@ -155,11 +160,13 @@ def several_item_sets(run_cells: RunCells) -> Iterator[str]:
     latest_facts = {}  # By the task's name with its tag.
     for cell in sorted(run_cells, key=lambda cell: run_cells[cell].date):
         latest_facts[cell.task] = run_cells[cell]  # A later run replaces an earlier one.
-    for task, set_names in group_by(sorted(latest_facts), remove_tag).items():
+    tagged_names = sorted(latest_facts)
+    for task, set_names in group_by(tagged_names, remove_tag).items():
         if len(set_names) < 2:
             continue
+        latest_first = sorted(set_names, key=lambda name: latest_facts[name].date, reverse=True)
         descriptions = []
-        for name in sorted(set_names, key=lambda name: latest_facts[name].date, reverse=True):
+        for name in latest_first:
             run_facts = latest_facts[name]
             descriptions.append(
                 f"{name} from {run_facts.cell.items.source}, last run {utc_time(run_facts.date)}"
@@ -206,8 +213,9 @@ def limited_runs(run_cells: RunCells) -> Iterator[str]:
 
 def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
     """Note scores from `uspace score` that mix settings, or were fitted under another rule."""
-    # A method stores its results under a different `artifact_kind` for each set of settings. So a
-    # method with several kinds was run under several settings.
+    # `run_facts.added` lists the methods, such as baselines, that `uspace score` has run. A method
+    # stores its results under a different `artifact_kind` for each set of settings. So a method
+    # with several kinds was run under several settings.
     kinds_by_method: dict[tuple[str, ...], set[str]] = {}
     for run_facts in run_cells.values():
         for added in run_facts.added:

@@ -48,11 +48,11 @@ class PaddingStudy(ScoringMethod):
         self.multiples = sorted(set(self.options.multiples))
         # `refs_by_cell` maps each cell to the traces that are to be scored in it.
         self.formulas = user_formulas_for_cell(scoring.refs_by_cell.keys())
-        definitions = all_scores()
+        definitions = all_scores()  # A copy, so the loop below leaves the registry unchanged.
         for name, formula in self.formulas.items():
             definitions[name] = Score.from_user_formula(formula)
-        # The study takes each score that has a formula, unless it needs the signal `top_entropy`.
-        # Only servers provide that signal, and the padded answers are replayed on local weights.
+        # Only single-pass scores have a formula. Those that need the signal `top_entropy` are left
+        # out, because only servers provide it, and the padded answers are replayed locally.
         self.definitions = [
             definition
             for definition in definitions.values()
@@ -61,8 +61,8 @@ class PaddingStudy(ScoringMethod):
         self.score_names = [definition.name for definition in self.definitions]
         needs_rich_signals = bool(rich_needs(self.definitions))  # These take a second replay.
         self.replays_per_multiple = 2 if needs_rich_signals else 1
-        self.passes = len(self.multiples) * self.replays_per_multiple
-        self._cached_filler = cache(self._filler_tokens)
+        self.passes = len(self.multiples) * self.replays_per_multiple  # For each answer.
+        self._cached_filler = cache(self._filler_tokens)  # A task's answers share their fillers.
 
         self.median_by_task: dict[str, int] = {}
         for task, cells in group_by(scoring.run.cells(), lambda cell: cell.task).items():
@@ -154,6 +154,7 @@ class PaddingStudy(ScoringMethod):
             trace_ref, multiple = jobs[job]
             request = AnswerRequest(trace_ref.item, trace_ref.cell.task, trace_ref.cell.seed)
             padded_traces[trace_ref, multiple] = self.recorder.trace(job, request)
+        # This replays the padded traces a second time, but only if a score needs rich signals.
         all_values = score_with_replay(
             self.recorder, list(padded_traces.values()), self.definitions
         )
@@ -190,8 +191,9 @@ class PaddingStudy(ScoringMethod):
         padded = tokens[:position] + self._cached_filler(filler_size) + tokens[position:]
 
         job = self.recorder.job_for_replay(self.setup, trace.prompt_ids.tolist(), padded)
-        # A source may have left out the stop token. Without thinking, the read-out precedes the
-        # stop token, so a read-out at the very last token shows that the stop token is absent.
+        # Without thinking, the read-out is the token before the stop token, so the job must know
+        # whether the source left the stop token out. If it did, the trace's read-out is its very
+        # last token. With thinking, the read-out is at the marker, so the stop token is irrelevant.
         job.lacks_stop_token = not trace.thinking and trace.readout == len(tokens) - 1
         # Only a user's formula might read the tokens' texts. If there is no such formula, we supply
         # empty texts, so that the job skips the slow decoding of each token.

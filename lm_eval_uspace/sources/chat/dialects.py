@@ -21,7 +21,7 @@ from lm_eval_uspace.sources.chat.endpoints import as_chat_completion
 from lm_eval_uspace.store.trace import Finish
 from lm_eval_uspace.utils.files import Json
 
-# Maps each server's `finish_reason` to ours.
+# Maps a server's `finish_reason` to ours, for the requests that did not break off.
 FINISH_BY_REASON: dict[str, Finish] = {
     **dict.fromkeys(("stop", "end", "eos", "eos_token", "stop_sequence", "end_turn"), "stop"),
     **dict.fromkeys(("complete", "completed"), "stop"),
@@ -124,10 +124,12 @@ def _read_choice(choice: Json, response: Json) -> RawCompletion:
     # None if the server does not state the number. Even if it states 0, `_token_counts` may have
     # found thinking in other fields of `usage`.
     stated_thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    # OpenAI marks the model's own refusal in the message, and not in the finish reason.
+    finish_reason = "refusal" if message.get("refusal") else _finish_reason(choice)
     return RawCompletion(
         content=content,
         reasoning=reasoning,
-        finish_reason="refusal" if message.get("refusal") else _finish_reason(choice),
+        finish_reason=finish_reason,
         entries=entries,
         token_ids=_token_ids(choice, entries),
         usage_tokens=usage_tokens,
@@ -156,17 +158,22 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
     surplus = max(0, total - sum(listed_counts))
     unlisted_each, remainder = divmod(surplus, max(1, sum(has_stopped)))
 
-    # Unlisted tokens could be hidden thinking. Unless `usage` rules that out, only one unlisted
-    # token is accepted for each choice: the stop token.
-    max_unlisted = FRAMING_TOKENS if choices[0].reports_no_thinking else 1
-    may_be_thinking = surplus > 0 and choices[0].usage_thinking_tokens > 0
-    if remainder or unlisted_each > max_unlisted or may_be_thinking:
+    # Unlisted tokens could be hidden thinking, whose length differs between the choices. How many
+    # of them a choice may have therefore depends on what `usage` says about thinking.
+    if choices[0].reports_no_thinking:
+        max_unlisted = FRAMING_TOKENS
+    elif choices[0].usage_thinking_tokens > 0:
+        max_unlisted = 0  # Even a single unlisted token could be thinking.
+    else:
+        max_unlisted = 1  # `usage` does not say, so allow only for the stop token.
+    if remainder or unlisted_each > max_unlisted:
         return [replace(choice, is_usage_shared=True) for choice in choices]
 
     divided = []
     for choice, listed, stopped in zip(choices, listed_counts, has_stopped, strict=True):
         # A choice that lists no token keeps the count 0, which means unknown.
         usage_tokens = listed + unlisted_each if listed and stopped else listed
+        # `usage` does not say how many of its thinking tokens belong to this choice.
         divided.append(replace(choice, usage_tokens=usage_tokens, usage_thinking_tokens=0))
     return divided
 
@@ -273,13 +280,15 @@ def _token_counts(usage: Json) -> tuple[int, int]:
     if prompt:  # Without the prompt's count, the surplus would include the prompt.
         surplus = int(usage.get("total_tokens") or 0) - prompt - generated
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    # If `usage` states the number of thinking tokens, the surplus must equal that number. Otherwise
-    # the surplus is assumed to be thinking, unless it equals the number of cached prompt tokens,
-    # which some proxies also include only in the total.
+    # If `usage` states the number of thinking tokens, the surplus must equal that number. If it
+    # states none, any surplus counts as thinking, except one that equals the number of cached
+    # prompt tokens. Some proxies include the cached tokens only in the total.
     surplus_is_thinking = (surplus == thinking) if thinking else (surplus != cached)
     if surplus > 0 and surplus_is_thinking:
         return generated + surplus, surplus
 
-    if thinking > generated:  # Then `completion_tokens` cannot include the thinking.
+    # Even if the total does not reveal it, `completion_tokens` must have left out the thinking if
+    # it is the smaller number.
+    if thinking > generated:
         generated += thinking
     return generated, thinking

@@ -73,9 +73,11 @@ class FileSource(CompletionSource):
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         """Return how the answers were prompted and stopped, as far as the files and user say."""
+        # This call comes first, because it has a more helpful error for `think_budget`.
         stops = self.set_stop_strings(gen_kwargs)
         refuse_unknown_keys(gen_kwargs, ["until"], "--gen_kwargs, without weights")
-        # Only the stop strings (`until`) are known. The rest are placeholders, and are not stored.
+        # Only the stop strings (`until`) are known. The other values are placeholders, which
+        # `settings` leaves out of the run's stored settings.
         generation = GenerationSettings(
             temperature=0, top_p=1, top_k=0, budgets={}, stop_strings=stops, stop_tokens=[]
         )
@@ -84,7 +86,10 @@ class FileSource(CompletionSource):
         return Setup(generation, form="task" if self.saved.kind == LM_EVAL_LOG_IMPORT else "user")
 
     def set_stop_strings(self, gen_kwargs: Json) -> dict[str, list[str]]:
-        """Return the stop strings in `gen_kwargs`, and cut every answer at them from now on."""
+        """Return the stop strings in `gen_kwargs`, and cut every answer at them from now on.
+
+        `ReplayedFiles` calls this method too, so `think_budget` is refused here and not in `setup`.
+        """
         if "think_budget" in gen_kwargs:
             raise UspaceError(CANNOT_FORCE)
         self._stops = stop_strings(gen_kwargs.get("until"))
@@ -93,8 +98,10 @@ class FileSource(CompletionSource):
     def settings(self, setup: Setup) -> RunSettings:
         """Return the run's settings, which say how the text is split into thinking and answer."""
         # Whether the model thinks, and the marker's text. Each is None if the user did not say.
-        thinking = [self.reader.thinking, self.reader.marker]
-        reading = ReadingSettings(thinking=thinking, stop_strings=setup.generation.stop_strings)
+        thinks_and_marker = [self.reader.thinking, self.reader.marker]
+        reading = ReadingSettings(
+            thinking=thinks_and_marker, stop_strings=setup.generation.stop_strings
+        )
         return RunSettings(engine=self.engine, basis=NO_BASIS, reading=reading)
 
     def resume(self, run: Run, setup: Setup) -> None:
@@ -103,7 +110,8 @@ class FileSource(CompletionSource):
         # A cell's folder does not depend on the grading rule, so `grading` can be empty.
         cell = run.cell(task.name, self.saved.cell_seed, task.item_set, grading="")
         was_imported = all(cell.trace_path(ref.item_id).exists() for ref in self._unrecorded)
-        if was_imported and "requests" in run.manifest:
+        has_record_of_requests = "requests" in run.manifest
+        if was_imported and has_record_of_requests:
             # The earlier import recorded these requests. Do not record them again: if an older
             # release wrote them in another format, the two records would seem to conflict.
             return
@@ -112,7 +120,10 @@ class FileSource(CompletionSource):
         self._unrecorded = []
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
-        """Raise an error for any answer that cannot become a trace, before any is imported."""
+        """Raise an error if an answer cannot be read or has no known length. Nothing is imported.
+
+        The caller passes only requests that have a saved answer.
+        """
         if self.saved.kind in IMPORTS_WITHOUT_TOKENS:
             return  # These answers are measured in characters, so their length is always known.
         for request in requests:
@@ -146,7 +157,7 @@ class FileSource(CompletionSource):
             if request.item.id in self.answers
         )
         for request, trace in make_traces(answers):
-            assert request.cell  # Only `ask` makes requests without a cell, and it imports nothing.
+            assert request.cell  # An import stores every answer, so each request has a cell.
             # lm-eval's logs include the task's verdicts. For any other file, `logged` is None.
             logged = self.saved.logged.get(trace.item_id)
             if logged and logged.verdicts:
