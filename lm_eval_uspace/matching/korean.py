@@ -64,7 +64,8 @@ _ENDING = re.compile(
 # 이 alone is the subject particle, which must follow a consonant. A longer ending that starts with
 # 이 may be the copula, which can follow any noun.
 _ONLY_AFTER_CONSONANT = re.compile("[은을과으]|이$")
-# The particle 가 must follow a vowel, but the suffix 가량 ("about") can follow any noun.
+# These syllables start a particle's form after a vowel, or a copula whose 이 is left out or merged
+# into the next syllable. The particle 가 is such a form, but the suffix 가량 ("about") is not.
 _ONLY_AFTER_VOWEL = re.compile("[는를와랑나야며고자지죠니면던란라다요예였여]|가(?!량)")
 # Unicode lists the syllables, starting with 가, in runs of 28 that differ only in their final
 # consonant. The first syllable of each run has no final consonant, and so ends in a vowel.

@@ -36,15 +36,18 @@ def rich_needs(definitions: Iterable[Score]) -> set[RichSignal]:
 
 
 def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
-    """Raise `UspaceError` if a trace was made with other weights, another block or steering."""
+    """Raise `UspaceError` if a trace was made with other weights, another block or steering.
+
+    A trace is not checked if it cannot be replayed anyway, or does not say which model made it.
+    """
     loaded_weights = recorder.spec.identity  # The weights' hashes and loading options.
     loaded_steer = str(recorder.steer) if recorder.steer else None  # A run stores it as a string.
     loaded_model = (loaded_weights, recorder.spec.block, loaded_steer)
     for trace in traces:
         if not trace.was_read_by_weights:
-            continue  # Only a trace that local weights have generated or replayed can be replayed.
+            continue  # No local weights have read this trace, so it will not be replayed.
         if not trace.origin or not trace.origin.settings:
-            continue  # The trace does not say which model made it.
+            continue
         settings = trace.origin.settings
         # `settings.engine` holds the source's options. Only the source `hf` has the option `steer`.
         trace_steer = getattr(settings.engine, "steer", None)
@@ -117,7 +120,8 @@ def _replay(
         if trace.lacks.get("coordinates") == WHY_PROMPT_UNCONFIRMED:
             # This answer came from a server, whose chat template may differ from the replay's. The
             # replayed hidden states could then be wrong. The coordinates were left out for that
-            # reason, so we leave out the states too.
+            # reason, so we leave out the states too. The candidates are kept, as the trace's other
+            # signals from the logits were.
             fields.update(states=None, lacks={**trace.lacks, "states": WHY_PROMPT_UNCONFIRMED})
         for key in keys_by_trace[trace]:
             yield key, replace(trace, **fields)

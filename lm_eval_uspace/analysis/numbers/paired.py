@@ -92,6 +92,7 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
         )
     pairs_by_task = pair_cells_by_task(names, layout)
     all_cells = _cells_of(list(pairs_by_task.values()))
+    # The paired cells hold only the shared items, so the layout's estimates do not apply to them.
     estimates = Estimates(all_cells, layout.estimates.resamples)
     has_undecided = any(cell.rows[ANY_UNDECIDED].any() for cell in all_cells)
     row_values = {cell: _row_values(cell, has_undecided) for cell in all_cells}
@@ -106,10 +107,11 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
     for task, task_pairs in averaged_tasks.items():
         cells = _cells_of(task_pairs)
         units = {cell.info.unit for cell in cells}
-        known_units = units - {""}
+        known_units = units - {""}  # An unknown unit is assumed to match the others.
         are_copies = all(_are_copies(pairs) for pairs in chain.from_iterable(task_pairs))
         gaps, model_values = {}, {}
         for key in _result_keys(cells, has_one_unit=len(known_units) <= 1):
+            # A cell can lack a result, such as a score that was computed for one model only.
             if not all(key in series[cell] for cell in cells):
                 continue
             by_cell = {cell: series[cell][key] for cell in cells}
@@ -129,7 +131,7 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
 
 
 def anchor_rate(text: str) -> float:
-    """Return the share of a text's words that are among the paper's words of doubt."""
+    """Return the share of a text's words that are anchors, or NaN if the text has no words."""
     words = _WORD.findall(text.lower())
     return sum(word in _anchors() for word in words) / len(words) if words else np.nan
 
@@ -166,11 +168,14 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     NaN leaves an answer out of the mean. `acc` is the accuracy on scored answers. `acc_all` also
     covers failed answers, which count as wrong.
 
-    Pairing has made three masks the same for both models. For each item, `cell.scored` is True if
-    both answers are scored, `ANY_UNDECIDED` if either is undecided, and `BOTH_FINISHED` if neither
-    failed.
+    Both models must be averaged over the same items, so pairing has given their cells three equal
+    masks. For each item, `cell.scored` is True if both answers are scored, `ANY_UNDECIDED` if
+    either is undecided, and `BOTH_FINISHED` if neither failed.
+
+    Args:
+        has_undecided: Whether any compared cell, not only this one, has an undecided answer.
     """
-    right = (~cell.wrong).astype(np.float64)
+    right = (~cell.wrong).astype(np.float64)  # This is 0 for an answer that has no verdict.
     values = {
         "acc": np.where(cell.scored, right, np.nan),
         "acc_all": np.where(cell.rows[ANY_UNDECIDED], np.nan, right),
@@ -179,7 +184,7 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     if has_undecided:
         finished = cell.rows[BOTH_FINISHED]
         values[UNDECIDED_WRONG] = np.where(finished, right, np.nan)
-        # Adding the mask changes each undecided answer from 0 (wrong) to 1 (right).
+        # `cell.undecided` marks only this cell's own undecided answers. Adding it makes them 1.
         values[UNDECIDED_RIGHT] = np.where(finished, right + cell.undecided, np.nan)
     # `cell.answers` is empty unless the answers were generated into a run folder.
     if cell.answers:
@@ -199,7 +204,11 @@ def _result_series(
 
 
 def _result_keys(cells: list[ScoredCell], *, has_one_unit: bool) -> list[ResultKey]:
-    """Return the keys of the results to compare. Length is skipped if its units differ."""
+    """Return the keys of the results to compare.
+
+    If the cells measure length in different units, neither the mean length nor the metrics of the
+    score `length` are compared.
+    """
     keys = [(ANSWERS, metric) for metric in (*_ALL_ACCURACIES, MEAN_LENGTH, ANCHOR_RATE)]
     keys += [(name, metric) for name in score_names(cells) for metric in METRICS]
     if has_one_unit:
@@ -252,9 +261,11 @@ def _adjust_for_few_answers(
 ) -> Interval:
     """Return the gap, with its interval changed if too few answers support a difference.
 
-    A score's metric loses its interval if either model has too few right or wrong answers. An
-    accuracy's interval is extended to include 0, unless a sign test finds that one model wins on
-    significantly more questions than the other.
+    - A score's metric loses its interval if either model has too few right or wrong answers.
+    - An accuracy's interval is extended to include 0, unless a sign test finds that one model wins
+      on significantly more questions than the other. When the models differ on only a few
+      questions, the bootstrap alone excludes 0 too easily.
+    - The intervals of the mean length and the anchor rate are not changed.
     """
     score, metric = key
     all_pairs = list(chain.from_iterable(task_pairs))
@@ -276,7 +287,8 @@ def _question_gaps(
     """Return, for each question, the sum over all pairs of A's right answers minus B's."""
     question_gaps: dict[tuple[str, str], float] = defaultdict(float)
     for first, second in all_pairs:
-        # Several items can ask one question. If the input has no questions, each id counts as one.
+        # Items that ask the same question are summed together. If the input does not include the
+        # questions, each item counts as a question of its own.
         questions = first[0].questions or first[0].matched_ids
         question_of = dict(zip(first[0].matched_ids, questions, strict=True))
         # Each cell of A is in `len(second)` pairs, so it is added that many times. Likewise, each

@@ -53,14 +53,15 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
         # question key needs a separate matcher, because a hash cannot be compared with a text.
         matcher = matchers[remove_tag(cell.info.task), cell.info.question_form]
         rows = _with_matched_ids(cell, matcher)
-        # Only a cell from a run folder has `run_facts`, which record where its labels came from.
+        # Only a cell from a run folder has `run_facts`.
         origins = cell.run_facts.label_origins if cell.run_facts else None
         info, rows = classify_cell(cell.info, rows, origins, alpha)
         frames.append(rows.assign(**{columns.CELL: number}))
         infos.append(info)
     runs = {cell.info.key: cell.run_facts for cell in cells if cell.run_facts}
-    # `with_agreement` gives equivalent predictions one spelling, and adds the score `disagreement`,
-    # which compares an item's predictions across seeds. No later step needs `PREDICTION_KEY`.
+    # `with_agreement` adds the score `disagreement`, which compares an item's predictions across
+    # seeds. It is the last step that needs the column `PREDICTION_KEY`, which holds each prediction
+    # in a form for comparing, such as "1000" for "$1,000".
     table = with_agreement(AnswerTable(pd.concat(frames, ignore_index=True), infos, runs), notes)
     return replace(table, rows=table.rows.drop(columns=PREDICTION_KEY))
 
@@ -70,6 +71,10 @@ def classify_cell(
 ) -> tuple[CellInfo, pd.DataFrame]:
     """Classify a cell's answers, and test whether its labelled answers are a random sample.
 
+    Args:
+        origins: Where the cell's labels came from. None if the cell is not from a run folder.
+        alpha: The significance level of the test.
+
     Returns:
         The info and the rows. The info's `shortfall` now counts the lacking answers, and the rows
         have a new column with each answer's class.
@@ -78,8 +83,8 @@ def classify_cell(
     # report's export, items.csv, which has more scores than the run folder did. The test skips the
     # scores that the report added, so that both inputs give the same classes.
     computed_by_report = set(info.fitted)
-    # The report also adds the score `disagreement`. `costly_scores` lists that name unless it
-    # belongs to an unrelated column of the user's.
+    # The report's own `disagreement` is listed in `costly_scores`. A user's column that merely has
+    # the same name is not listed there, and so it is tested like any other score.
     if DISAGREEMENT in info.costly_scores:
         computed_by_report.add(DISAGREEMENT)
     tested_scores = [name for name in info.scores if name not in computed_by_report]
@@ -90,8 +95,9 @@ def classify_cell(
 def _with_matched_ids(cell: RawCell, matcher: ItemMatcher) -> pd.DataFrame:
     """Return the cell's rows, with the matched ids that other cells have for the same questions.
 
-    Question keys of the form "prompt" can depend on a run's wording, so they cannot be compared
-    across cells. Such rows stay matched by their ids.
+    A row arrives with a matched id, which is usually its own id. The row keeps it if it has no
+    question key, or if the keys have the form "prompt". Those keys can depend on a run's wording,
+    so they cannot be compared across cells.
     """
     has_question = (cell.rows[columns.QUESTION] != "").to_numpy()
     if cell.info.question_form == "prompt" or not has_question.any():
@@ -121,7 +127,7 @@ def _merge_duplicates(cells: Sequence[RawCell], notes: list[str]) -> list[RawCel
 
 
 def _is_copy(first: RawCell, second: RawCell) -> bool:
-    """Return whether two cells hold the same answers. Rows without ids are compared in order."""
+    """Return whether two cells hold the same answers in the same order, apart from missing ones."""
     if set(first.info.scores) != set(second.info.scores):
         return False
     compared = _compared_columns(first)
@@ -162,8 +168,8 @@ def _join_parts(first: RawCell, second: RawCell) -> RawCell:
 def _with_a_key_in_every_row(rows: pd.DataFrame) -> pd.DataFrame:
     """If only some of the joined rows have a question key, give the others their id as the key.
 
-    Otherwise, all rows with an empty key would look like answers to one question. The rows of
-    missing answers are left as they are.
+    Otherwise, all rows with an empty key would look like answers to one question. A row with the
+    status `MISSING` holds no answer, and gets no key.
     """
     questions = rows[columns.QUESTION]
     if (questions == "").all():
@@ -174,6 +180,7 @@ def _with_a_key_in_every_row(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _compared_columns(cell: RawCell) -> list[str]:
+    """Return the columns in which two rows must be equal to count as the same answer."""
     return [columns.STATUS, columns.WRONG, *map(columns.score_column, cell.info.scores)]
 
 

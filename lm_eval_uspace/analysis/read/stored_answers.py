@@ -31,7 +31,7 @@ from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.files import Json, digest
 
 Record = dict[str, Any]
-"""One answer's data. The keys are the names in `columns.py` and below. Some keys are optional."""
+"""One answer's data. Each key is a column's name or a constant below. Some keys are optional."""
 
 STORED_CELL = "folder"
 """The stored `Cell` that holds the answer."""
@@ -65,7 +65,7 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
     answer = StoredAnswer(
         cell=cell,
         item=item,
-        text=fit_spreadsheet_cell(trace.answer),
+        text=fit_spreadsheet_cell(trace.answer),  # The report's CSV files show this text.
         verdicts=verdicts,
         thinks=trace.thinking,
         ending=ending_of(trace),
@@ -125,8 +125,8 @@ def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
         columns.LIVE_STATUS: failure or columns.SCORED,
         columns.PREDICTION: str(np.argmax(values)) if values else "",
         STORED_CELL: cell,
-        # Only the chosen option identifies the answer, since log-likelihoods vary slightly with
-        # the batch.
+        # Log-likelihoods vary slightly with the batch, so the number of the likeliest option stands
+        # in for a hash of them. Unlike the prediction, it does not depend on `metric`.
         CONTENT_HASH: str(np.argmax(option_logprobs)),
         SCORES: scores,
         ABSENT_SCORES: {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
@@ -166,6 +166,7 @@ def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str,
     """Return an answer's verdict under each rule that applies, and its label if it has one."""
     # A built-in task is graded by one chosen metric, and our own tasks by every string rule.
     rules = [grader.metric] if grader.metric else list(grader.rules)
+    # The judge needs a model, so it is included only if it was chosen or has been run before.
     has_stored_judge_verdicts = JUDGE in grader.store.rules
     if grader.rule == JUDGE or has_stored_judge_verdicts:
         rules.append(JUDGE)
@@ -189,6 +190,7 @@ def _doubt_shares(trace: Trace) -> Record:
     """
     if not (trace.has("coordinates") and len(trace.token_ids)):
         return {}
+    # The read-out is at the end of the thinking, or of the answer if there is no thinking.
     shares = doubt_shares(trace.coordinates[: trace.readout + 1])  # [tokens, 4]
     # The tenth, from 0 to 9, in which each token lies.
     tenths = np.arange(len(shares)) * columns.TENTHS // len(shares)

@@ -46,11 +46,11 @@ class Scheduler:
         jobs: The jobs, in the order in which they should start.
         max_rows: The most jobs that may run at once.
         padded_share: The padded memory that each row needs, as a function of the longest row's
-            length. If None, memory is not considered until it runs out.
+            length. If None, neither share is used, and memory is not considered until it runs out.
         paged_share: The memory that a row's pages need, as a function of that row's length. None
             if the cache has no pages.
-        may_pad: Whether the model allows a prefill with rows of different lengths. Only jobs that
-            have already generated some tokens are padded in this way.
+        may_pad: Whether the model allows a prefill with rows of different lengths. `_may_join` says
+            which jobs can be padded.
 
     Attributes:
         running: The jobs in the batch, in the order of its rows.
@@ -76,7 +76,10 @@ class Scheduler:
         self.finished: deque[Job] = deque()
         self.row_limit = max_rows
         self.reserved_rows = 0
-        """The number of rows that the cache should keep space for during `admit`, and else 0."""
+        """During `admit`, the number of rows that the cache keeps space for. 0 at other times.
+
+        It is stored so that `shrink_after_out_of_memory` knows the size of a failed prefill.
+        """
         self.growth_interval = 0
         """How many jobs must finish each time before a lowered `row_limit` grows."""
         self.finishes_until_growth = 0
@@ -120,6 +123,8 @@ class Scheduler:
     def evict_until_fit(self) -> list[int]:
         """Send the shortest jobs back to wait if the batch has outgrown the memory.
 
+        The shortest jobs are the cheapest to prefill again.
+
         Returns:
             The rows that stay, in their new order.
         """
@@ -159,7 +164,10 @@ class Scheduler:
         self.restart()
 
     def restart(self) -> None:
-        """Send all running jobs to the front of the queue, where the longest comes first."""
+        """Send all running jobs to the front of the queue, longest first.
+
+        This order lets them share prefills, because no job joins the prefill of a shorter one.
+        """
         # `extendleft` reverses the order.
         self.waiting.extendleft(sorted(self.running, key=lambda job: job.cached_length))
         self.running = []
@@ -177,7 +185,8 @@ class Scheduler:
         """Return the length to keep memory for: the job's present length and a margin for growth.
 
         We do not plan for the whole budget, since few answers use all of it. With pages a small
-        margin is enough, because evicting a row frees its pages at once.
+        margin is enough, because evicting a row frees its pages at once. Without pages, every row
+        grows with the longest one, so the margin is larger.
         """
         # The exact sizes of both margins are arbitrary.
         if self.paged_share:
@@ -190,7 +199,8 @@ class Scheduler:
     def _rows_that_fit(self, lengths: Iterable[int]) -> int:
         """Count how many rows of these lengths fit in memory, taken in order.
 
-        The first row always counts as fitting. If all fit, the result is `row_limit`.
+        The first row always counts as fitting, so that at least one job can run. If all fit, the
+        result is `row_limit`, even if there are fewer lengths than that.
         """
         if self.padded_share is None:
             return self.row_limit
@@ -224,8 +234,9 @@ class Scheduler:
     def _may_join(self, group: list[Job], job: Job) -> bool:
         """Return whether a job can be prefilled together with a group.
 
-        A new job takes its first token from the prefill's logits, which padding would change. So
-        lengths may differ only if all the jobs have generated some tokens (`job.tokens`) already.
+        A shorter row is padded on the right, and so gets the logits of a padding token. A new job
+        draws its first token from those logits, and therefore cannot be padded. A job that is
+        resuming (`job.tokens` is not empty) has its next token already, and ignores the logits.
         """
         first = group[0]
         # A task's prompts begin with a common prefix. A prefill reuses that prefix's cache for all

@@ -56,7 +56,7 @@ class Chart:
 
     @cached_property
     def span(self) -> range:
-        """The web page's horizontal axis, in steps of 10%, such as 40, 50, 60 and 70."""
+        """The multiples of 10% that the web page's axis covers, such as 40, 50, 60 and 70."""
         values = []
         for row in self.rows:
             for interval in row.intervals:
@@ -122,7 +122,7 @@ def chart_figure(chart: Chart) -> "Figure":
     # Show at most five ticks, spaced by a round number such as 5, 10 or 20.
     axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
     axes.set(xlabel="AUROC (%)", ylim=(n_rows - 0.5, -0.5))  # The first row is at the top.
-    axes.axvline(50, color=GREY, linestyle=":", linewidth=1)
+    axes.axvline(50, color=GREY, linestyle=":", linewidth=1)  # The AUROC of random guessing.
     figure.legend(loc="upper center", ncols=2, columnspacing=0.6, handletextpad=0.1)
     return figure
 

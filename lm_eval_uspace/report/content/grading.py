@@ -90,8 +90,8 @@ def repeat_under_other_rules(
     n_comparisons = comparison.family.n_corrected_for or len(comparison.family.pairs)
     family = replace(comparison.family, pairs=[comparison.pair], n_corrected_for=n_comparisons)
     repeated = {}
-    # Each `layout` holds the answers as regraded by `rule`. It omits any model whose verdicts are
-    # the same under that rule.
+    # Each `layout` holds the scopes with their answers regraded by `rule`. It omits a model if
+    # `rule` changes the grade of none of the model's answers.
     for rule, layout in analysis.by_rule.items():
         for regraded_scope in layout.by_model:
             if regraded_scope.name == comparison.scope.name:
@@ -100,7 +100,10 @@ def repeat_under_other_rules(
 
 
 def _check_under_other_rules(lead: ScoreComparison, analysis: Analysis) -> tuple[bool, list[str]]:
-    """Return whether a comparison has the same verdict under each rule, and sentences on that."""
+    """Return whether a comparison has the same verdict under each rule, and sentences on that.
+
+    The sentences start with "Yes" if the verdict is the same, and with "No" otherwise.
+    """
     sentences = []
     same_verdict = True
     for rule, comparison in repeat_under_other_rules(lead, analysis).items():
@@ -123,15 +126,15 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     """Yield the report's notes on who gave the verdicts, and on which verdicts are missing."""
     facts_of: dict[ScoredCell, RunFacts] = dict(analysis.table.run_folder_cells())
     run_cells = list(facts_of)
+    # A cell of a built-in task that the judge grades belongs to neither of these two groups.
     our_task_cells = []
-    graded_by_task = {}
+    graded_by_task_metric = {}
     for cell, run_facts in facts_of.items():
         stored_cell = run_facts.cell  # The same cell, as its run folder stores it.
         if not stored_cell.items.is_builtin:
             our_task_cells.append(cell)
-        # A built-in task is graded either by the judge, which is in `RULES`, or by its own metric.
-        if cell.info.rule not in RULES:
-            graded_by_task[cell] = run_facts
+        if cell.info.rule not in RULES:  # `RULES` holds the string rules and the judge.
+            graded_by_task_metric[cell] = run_facts
 
     # A phrase such as "the careful rule, as the runs recorded". Empty unless a run has our tasks.
     grading = analysis.inputs.grading
@@ -142,9 +145,10 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
         yield from _echo_notes(task_cells)
     yield from _judge_notes(run_cells)
     yield from _label_notes(run_cells)
-    yield from _task_verdict_notes(graded_by_task)
+    yield from _task_verdict_notes(graded_by_task_metric)
     for cell in run_cells:
-        if cell not in graded_by_task:
+        # `_task_verdict_notes` has already reported what is missing under a task's own metric.
+        if cell not in graded_by_task_metric:
             yield from _ungraded_notes(cell)
 
 
@@ -201,7 +205,10 @@ def _string_rule_disagreement(cells: list[ScoredCell]) -> str:
 
 
 def _grader_problem_notes(cells: list[ScoredCell]) -> Iterator[str]:
-    """Count the items on which grading broke off, as by a timeout. Judge failures are left out."""
+    """Count the items on which grading broke off, for example because of a timeout.
+
+    The judge's failures are not counted here, because `_ungraded_notes` reports those answers.
+    """
     problems: Counter[str] = Counter()
     for cell in cells:
         for verdict in _used_verdicts(cell):
@@ -246,7 +253,10 @@ def _judge_notes(cells: list[ScoredCell]) -> Iterator[str]:
         yield note
     judged_cells = [cell for cell in cells if JUDGE in rules_of([cell])]
     if any(cell.info.rule != JUDGE for cell in judged_cells):
-        yield "The main tables use the judge with --grading judge, or --grading judge+labels."
+        yield (
+            "To use the judge's verdicts in the main tables, pass --grading judge or "
+            "--grading judge+labels."
+        )
 
 
 def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
@@ -301,7 +311,8 @@ def _task_verdict_notes(facts_of: dict[ScoredCell, RunFacts]) -> Iterator[str]:
     for cell in cells:
         n_ungraded = int((cell.status == UNGRADED).sum())
         stored_cell = facts_of[cell].cell
-        # The task has stored its metrics' values, but no metric is 0 or 1 on every item.
+        # A cell can lack a rule for two reasons. Either the task has stored its metrics' values and
+        # no metric is 0 or 1 on every item, or it has stored none yet, which the `elif` reports.
         if not _has_rule(cell) and stored_cell.records(TASK_VERDICTS_KIND):
             yield f"{cell.name} has no AUROC: {NO_BINARY_METRIC_MESSAGE}"
         elif n_ungraded:

@@ -2,7 +2,8 @@
 
 A small run has all its traces on the page. A larger one has only the *picks*: the most doubtful
 answers (highest score) and the most confident errors (wrong, with the lowest score) of each model
-and task. Only cells from run folders have traces.
+and task. Only cells from run folders have traces. A model and task that has none of the scores in
+`_RANKED_BY` is left out, even in a small run.
 """
 
 import base64
@@ -25,7 +26,8 @@ _LISTS_PER_SCOPE = 2
 ALL_UP_TO = 250_000
 # The most tokens that are shown of one trace.
 MOST_TOKENS = 20_000
-# Even if a trace is too long to show in full, the page shows these two parts of it.
+# Even if a trace is too long to show in full, the page shows this many tokens at its start, and
+# this many from its read-out onwards.
 _TOKENS_AT_START = 4000
 _TOKENS_FROM_READOUT = 4000
 # Picks are ranked by the first of these scores that a scope has.
@@ -118,7 +120,7 @@ def _sorted_by_score(scope: Scope, name: str) -> list[AnswerKey]:
 
 
 def _one_per_question(ranked: list[AnswerKey]) -> list[AnswerKey]:
-    """Keep only the first answer to each question.
+    """Keep only the first answer to each question, as identified by the item's id.
 
     Greedy decoding gives the same answer under every seed, which would fill a list with copies.
     """
@@ -148,6 +150,7 @@ def _pack_trace(trace: Trace) -> Json:
         "pieces": [pieces[position] for position in positions],
         "total": len(pieces),
         "stretches": stretches,
+        # The page highlights the token at this position. With None, it highlights no token.
         "readout": trace.readout if has_coordinates else None,
         "signals": _pack_signals(trace, positions),
         "remarks": " ".join(remarks),
@@ -157,8 +160,9 @@ def _pack_trace(trace: Trace) -> Json:
 def _shown_stretches(trace: Trace) -> list[tuple[int, int]]:
     """Return the (start, end) of the stretches of tokens to show, `MOST_TOKENS` in all at most.
 
-    One stretch is enough if the read-out comes early. Otherwise the middle is skipped: a trace of
-    50,000 tokens with its read-out at 40,000 gives [(0, 4000), (28000, 44000)].
+    One stretch is enough if the read-out comes early. Otherwise the first stretch is the trace's
+    start, and the second ends `_TOKENS_FROM_READOUT` tokens after the read-out, or where the trace
+    ends. For 50,000 tokens and a read-out at 40,000, the result is [(0, 4000), (28000, 44000)].
     """
     total = len(trace.token_ids)
     required_end = min(total, trace.readout + _TOKENS_FROM_READOUT)

@@ -1,4 +1,4 @@
-"""Write a report's files into its folder, replacing an earlier report completely or not at all.
+"""Write a report's files into its folder. After an error, an earlier report is left as it was.
 
 Files that the user has added to the folder are left alone. The report's *label files*, answers.csv
 and to_label.csv, are where people enter labels. An edited label file is kept under a new name.
@@ -22,7 +22,7 @@ from lm_eval_uspace.utils.formatting import printable
 CAPTIONS = "figures/captions.txt"
 _PLOT_FORMATS = ("pdf", "png")
 # Each line of the captions file is "STEM: TITLE. CAPTION", where STEM is a plot's file name without
-# its extension. This pattern captures STEM.
+# its extension. This pattern captures STEM, so that the next report can find the earlier plots.
 _CAPTION_STEM = re.compile(r"^([a-z0-9_-]+): ", re.MULTILINE)
 _LONGEST_SLUG = 80
 Files = dict[str, bytes]
@@ -88,8 +88,8 @@ def _plan_moves(
 ) -> list[tuple[Path, Path]]:
     """Return the (source, target) of each move that replaces the old report with the new one.
 
-    All old files are moved out before any new file is moved in. So the folder never holds files of
-    both reports, even if the process is killed.
+    All old files are moved out before any new file is moved in. If the process is killed, the
+    folder may therefore hold part of one report, but never a mix of both.
 
     Args:
         out: The report's folder.
@@ -127,7 +127,11 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
 
 
 def _old_plot_files(out: Path) -> list[str]:
-    """List the earlier report's plots. If left in place, they would be taken for new ones."""
+    """List the earlier report's plot files, as named in its captions file.
+
+    The names of plots vary from one report to the next, so the new files may not replace them all.
+    An old plot that stayed in the folder would look like a part of the new report.
+    """
     path = out / CAPTIONS
     if not path.is_file():
         return []

@@ -42,11 +42,13 @@ class Projection:
     def top_directions(self, rank: int) -> Tensor:
         """Return the top `rank` left singular vectors of this part's weights, as [outputs, rank].
 
-        The result has a row for every output of the layer, and is 0 outside `rows`.
+        TokUR's noise lies along these vectors. The result has a row for every output of the layer,
+        and is 0 outside `rows`.
         """
         # `align_module_device` fetches weights that were offloaded to the CPU or to disk.
         with align_module_device(self.layer):
             layer_weight = _weight(self.layer).detach()
+            # Accelerators other than CUDA may lack `eigh`, so their weights go to the CPU.
             device = layer_weight.device if layer_weight.is_cuda else "cpu"
             weight = layer_weight[self.rows].to(device, torch.float32)
 
@@ -121,6 +123,7 @@ def _projections_in(module: nn.Module, config: PretrainedConfig) -> list[Project
         n_values = (len(rows) - n_queries) // 2
         return [Projection(layer, rows[:n_queries]), Projection(layer, rows[-n_values:])]
 
+    # Gates double the number of rows. A layer of any other size is checked like a plain `q_proj`.
     if model_type.startswith(GATED_QUERIES) and len(rows) == 2 * n_queries:
         query_rows, _gate_rows = rows.view(n_heads, 2, head_size).unbind(dim=1)
         rows = query_rows.flatten()
