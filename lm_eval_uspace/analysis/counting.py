@@ -111,8 +111,8 @@ class Shortfall:
     def is_too_biased_to_measure(self) -> bool:
         """Whether the labels are biased, and so sparse that no score is measured on them.
 
-        If fewer labels are lacking, the unlabelled answers are treated like missing ones: the
-        scores are measured on the labelled answers, but no comparison gets a verdict.
+        If fewer labels are lacking, the scores are measured on the labelled answers despite the
+        bias. Even then no comparison gets a verdict, as long as the shortfall `is_large`.
         """
         return bool(self.label_bias) and self.size > _MOST_UNLABELLED_SHARE * self.total
 
@@ -133,8 +133,9 @@ def classify(
 ) -> Classification:
     """Put each answer of one cell in its class.
 
-    Unlabelled answers are `LACKING` at first. If over 1% of the cell is lacking, we look for a
-    random sample among the labelled answers, and mark the answers outside it as `UNSAMPLED`:
+    Unlabelled answers are `LACKING` at first. If over 1% of the cell (`MAX_MISSING_SHARE`) is
+    lacking, we look for a random sample among the labelled answers, and mark the answers outside it
+    as `UNSAMPLED`:
 
     1. If the labels show no bias, the sample is all labelled answers.
     2. Otherwise, the sample is the answers that precede the first unlabelled one in the shuffled
@@ -199,12 +200,13 @@ def alpha_per_cell(cell_rows: Iterable[pd.DataFrame]) -> float:
 
 def rows_to_label(rows: pd.DataFrame) -> pd.DataFrame:
     """Return the first unlabelled answers in a cell's shuffled order, which are a random sample."""
+    # Answers with `NO_TASK_VERDICT` need no person, since running lm-eval again will grade them.
     unlabelled = rows[rows[columns.WHY_UNGRADED].isin((NO_LABEL, BIASED_LABELS))]
     return unlabelled.iloc[_shuffled_rows(unlabelled)[:OFFERED_LABELS]]
 
 
 def describe_shortfall(shortfalls: Sequence[Shortfall]) -> str:
-    """Return a clause that says which answers are lacking, and why that biases the results."""
+    """Return a clause that says which answers are lacking, and names any bias known to follow."""
     counts = sum((shortfall.counts for shortfall in shortfalls), Counter[str]())
     total = sum(shortfall.total for shortfall in shortfalls)
     phrases = [phrase for reason, phrase in _LACKING_PHRASES.items() if counts[reason]]
@@ -212,6 +214,8 @@ def describe_shortfall(shortfalls: Sequence[Shortfall]) -> str:
     for shortfall in shortfalls:
         if shortfall.label_bias:
             return f"{clause}, and the labelled ones are a biased sample: {shortfall.label_bias}"
+    # Neither kind is a random sample. Long answers end last, so they are the first to go missing,
+    # and the judge gets only the answers that a string rule is unsure of.
     if counts[MISSING] or counts[NO_JUDGE_VERDICT]:
         return f"{clause}, and those tend to be long and wrong"
     return clause
@@ -219,6 +223,7 @@ def describe_shortfall(shortfalls: Sequence[Shortfall]) -> str:
 
 def describe_remedy(shortfalls: Sequence[Shortfall]) -> str:
     """Return the sentences that tell the user how to supply the lacking answers."""
+    # Only a large shortfall withholds verdicts. If there is one, we give no advice on small ones.
     large = [shortfall for shortfall in shortfalls if shortfall.is_large]
     to_remedy = large if large else shortfalls
     reasons = {reason for shortfall in to_remedy for reason in shortfall.counts}
@@ -266,10 +271,12 @@ def _keep_labelled_prefix(
     sample_size = int(labelled[prefix].sum())
     labelled_share_of_rest = labelled[rest].sum() / (labelled | unlabelled)[rest].sum()
     # The chance of `sample_size` labelled answers in a row, if labels are as common as in `rest`.
+    # The share leaves out the prefix, whose labels would raise it if they were added on purpose.
     chance_of_accident = labelled_share_of_rest**sample_size
     if sample_size < _MIN_LABELS_IN_PREFIX or chance_of_accident > _MAX_CHANCE_OF_ACCIDENTAL_PREFIX:
         return False
-    # An answer that is missing, or that awaits the judge, stays `LACKING` even after the prefix.
+    # Sampling the labels does not make up for an answer that is missing or awaits the judge. As in
+    # `_keep_labelled_sample`, such an answer stays `LACKING` even if it lies outside the sample.
     stays_lacking = (classes[rest] == LACKING) & ~unlabelled[rest]
     classes[rest[~stays_lacking]] = UNSAMPLED
     return True

@@ -62,6 +62,7 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
     except (FileNotFoundError, ImportError, ValueError) as error:
         if not requested:  # No download was refused, so the error has another cause.
             raise
+        # We name the last kernel, since transformers got past any earlier refusals.
         raise UspaceError(
             f"{model_name} needs the kernel {requested[-1]} from the hub, and hub kernels are off "
             f"({error}). {remedy}"

@@ -37,17 +37,18 @@ def memory_share(row_bytes: RowBytes) -> Callable[[int], float]:
     @cache
     def share_of_row(tokens: int) -> float:
         shares = [size / usable[device] for device, size in row_bytes(tokens).items()]
-        # `shares` can be empty. For example, a caller's `row_bytes` may measure only the cache of
-        # the full-attention layers, and some models have no such layer.
+        # If `row_bytes` lists no device, the row takes no memory. This happens when a caller
+        # measures only the full-attention layers, in a model that has none.
         return max(shares, default=0)
 
     return share_of_row
 
 
 def rows_that_fit(row_bytes: RowBytes) -> Callable[[int], int]:
-    """Return a function from a row's length to the number of such rows that fit, at least one.
+    """Return a function from a row's length to the number of such rows that fit.
 
-    A row must take more than 0 bytes, or the returned function divides by zero.
+    The number is at least 1, so that even a row that seems too large is tried. A row must take more
+    than 0 bytes, or the returned function divides by zero.
     """
     share_of_row = memory_share(row_bytes)
     return lambda tokens: max(1, int(1 / share_of_row(tokens)))
@@ -79,7 +80,8 @@ def free_bytes(device: torch.device) -> int:
         torch.mps.empty_cache()
         free = min(free, torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
     # `accelerate launch` sets this variable to the number of processes that it starts on one host.
-    # Each gets an equal part of that host's memory.
+    # They share the host's memory, so each gets an equal part. A CUDA or XPU device is not divided
+    # above, since each process normally has its own.
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(0, int(free)) // processes
 

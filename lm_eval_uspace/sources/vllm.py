@@ -47,13 +47,19 @@ class VllmSource(LocalSource):
     """A `LocalSource` that has vLLM generate its tokens.
 
     Attributes:
-        args: The arguments that are passed through to vLLM.
+        args: All arguments that are passed through to vLLM. `engine.options` holds only those that
+            change the answers.
+        seed: The run's seed from the model arguments, or None if lm-eval's `--seed` decides.
         child_env: Environment variables that select the child's GPU.
         has_max_model_len: Whether the user has limited the context with `max_model_len`.
     """
 
     engine = VllmSettings()
-    """The name "vllm" and the options that change the answers. `__init__` fills in the options."""
+    """The name "vllm" and the options that change the answers.
+
+    This default has no options. `LocalSource` reads the name from it before `__init__` has set the
+    instance's own value.
+    """
 
     def __init__(self, pretrained: str, **args: Any) -> None:
         refuse_unsupported_args(args)
@@ -161,13 +167,15 @@ class VllmSource(LocalSource):
         requests = next_requests(jobs)  # Maps each unfinished job to its request for vLLM.
         while requests:
             self.recorder.unload()  # Free the GPU for vLLM.
-            # The monitor warns if the first answers all fail alike. Continued answers, which have
-            # `tokens` already, are often truncated anyway, so only a fresh round is checked.
+            # A round is *fresh* if no request continues earlier tokens. In a fresh round, the
+            # monitor warns if the first answers share a fault, such as being truncated. Continued
+            # answers tend to be long, so they may all be truncated even under a good setup.
             is_fresh = not any(request["tokens"] for request in requests.values())
             monitor.progress_bar(len(requests), is_fresh=is_fresh)
-            failed = set(self._run_child(requests, sampling, monitor))
-            # The jobs that stopped at `think_budget` go into another round. Failed ones do not.
-            requests = next_requests([job for job in requests if job not in failed])
+            unanswered = set(self._run_child(requests, sampling, monitor))
+            # The jobs that stopped at `think_budget` go into another round. A job for which vLLM
+            # gave nothing is dropped, since it could otherwise be requested forever.
+            requests = next_requests([job for job in requests if job not in unanswered])
         for job in jobs:
             transcript = stashed_transcript(job)  # All of the answer's tokens so far.
             if transcript.finish:  # Why the answer ended, such as "stop". None if it has not ended.

@@ -73,6 +73,7 @@ class OnceLogger:
         """Log the text at this level, unless it was logged before."""
         if text not in self._logged:
             self._logged.add(text)
+            # `_Formatter` removes control codes too, but a program may use its own formatter.
             self._logger.log(level, "%s", without_control_codes(text))
 
     def warning(self, text: str) -> None:
@@ -126,7 +127,8 @@ class _LogFileBar(tqdm):
         if self.disable:  # The bar is switched off, or has been closed already.
             return
         has_printed = self._elapsed_at_last_line > 0
-        # In a terminal, tqdm shows a bar after `delay` seconds. With `leave`, it is never erased.
+        # A terminal would keep the finished bar if tqdm's option `leave` is set, and if the bar has
+        # appeared at all, which it does after `delay` seconds.
         would_stay_in_terminal = self.leave and self.format_dict["elapsed"] >= self.delay
         if has_printed or would_stay_in_terminal:
             print(self, file=self.fp, flush=True)

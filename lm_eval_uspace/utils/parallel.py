@@ -22,7 +22,7 @@ from lm_eval_uspace.utils.console import progress_bar
 from lm_eval_uspace.utils.errors import UspaceError
 
 MAX_WORKERS = 8
-"""The most worker processes, however many cores the machine has."""
+"""The limit on worker processes, however many cores the machine has. The number is a choice."""
 K = TypeVar("K")
 T = TypeVar("T")
 _worker_jobs: Sequence[Callable[[], Any]] = ()
@@ -66,7 +66,8 @@ def in_parallel(label: str, jobs: Mapping[K, Callable[[], T]]) -> dict[K, T]:
 
 def _make_pool(jobs: Sequence[Callable[[], Any]]) -> ProcessPoolExecutor | None:
     """Return a pool of forked workers, or None if the jobs should run in this process."""
-    # Forking is safe only on Linux, and not once torch has started its threads.
+    # Forking is safe only on Linux, and not once torch has started its threads. If torch has been
+    # imported, we assume that those threads are running.
     if sys.platform != "linux" or "torch" in sys.modules:
         return None
     is_worker = multiprocessing.parent_process() is not None
@@ -100,7 +101,7 @@ def _exit_when_parent_dies() -> None:
     parent = multiprocessing.parent_process()
     assert parent  # It is None only in the main process.
     parent.join()
-    os._exit(1)
+    os._exit(1)  # `sys.exit` would end only this thread.
 
 
 def _run_job(index: int) -> Any:

@@ -2,8 +2,8 @@
 
 Both scores are fitted on graded answers. In this file, "labels" has its machine-learning meaning:
 the training targets, which are the answers' verdicts. An answer's value never comes from a fit that
-saw the same question: the questions are split into folds, and each fold is scored by a fit on the
-other folds (*cross-fitting*).
+saw the same question. Within a task, the questions are split into folds, and each fold is scored by
+a fit on the other folds (*cross-fitting*).
 
 `combined` is a logistic regression on the other scores and length. `probe` is a logistic regression
 on the read-out. Their features and regularisation are fixed in advance, and are not tuned. If there
@@ -110,7 +110,7 @@ def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) 
     if chosen is not None:
         table = table.without_fitted([COMBINED, f"{COMBINED}_transfer"])
     jobs: dict[_Target, Callable[[], list[Floats]]] = {}
-    for cells in comparable_groups([cell for cell in table.cells if cell.ids]):
+    for cells in comparable_groups(_non_empty(table.cells)):
         jobs |= _fitting_jobs(COMBINED, partial(_combined_recipe, chosen=chosen), cells)
         jobs |= _fitting_jobs(PROBE, _probe_recipe, cells)
     if jobs:
@@ -120,7 +120,9 @@ def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) 
     for target, cell_values in in_parallel("Fitting", jobs).items():
         # `cell_values` is empty if there were too few labels for the fit.
         for cell, values in zip(target.cells, cell_values, strict=False):
-            if target.score not in cell.scores:  # Never overwrite a score that the cell has.
+            # `_fitting_jobs` checks only for an existing `combined` or `probe`. This test also
+            # keeps an existing `_transfer` version.
+            if target.score not in cell.scores:
                 new_scores[cell][target.score] = values
     return _with_aligned_columns(table.with_scores(new_scores, fitted=True))
 
@@ -140,12 +142,12 @@ def features_of(cell: ScoredCell, names: list[str]) -> Floats:
 def unused_score_sentences(cells: Sequence[ScoredCell], chosen: Sequence[str] | None) -> list[str]:
     """Return sentences that name the scores which the fit leaves out, and say why."""
     used = feature_names(cells, chosen)
-    reasons = {
-        name: why if chosen is None else "as --scores leaves it out"
-        for name, why in _why_unused(cells).items()
-        if name not in used
-    }
-    hint = " --scores A,B chooses what is fitted." if chosen is None else ""
+    reasons = {name: why for name, why in _why_unused(cells).items() if name not in used}
+    if chosen is None:
+        hint = " --scores A,B chooses what is fitted."
+    else:
+        hint = ""
+        reasons = dict.fromkeys(reasons, "as --scores leaves it out")
     names_by_reason = group_by(reasons, lambda name: reasons[name])
     return [
         f"Not used in the fit, {why}: {join_with_and(names)}.{hint}"
@@ -187,6 +189,10 @@ def check_chosen_scores(
     return list(dict.fromkeys(spellings[name.lower()] for name in typed))
 
 
+def _non_empty(cells: Sequence[ScoredCell]) -> list[ScoredCell]:
+    return [cell for cell in cells if len(cell.rows) > 0]
+
+
 def _why_unused(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
     """Return for each score why a default fit leaves it out, or None if the fit uses it.
 
@@ -196,7 +202,7 @@ def _why_unused(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
     for name in unfitted_names(cells):
         if name == "length":
             continue
-        if not all(name in cell.scores for cell in cells if cell.ids):
+        if not all(name in cell.scores for cell in _non_empty(cells)):
             reasons[name] = "as not every task and seed has it"
         elif any(name in cell.info.costly_scores for cell in cells):
             reasons[name] = "as it takes an extra step to compute"
@@ -220,9 +226,12 @@ def _count_missing(cells: Sequence[ScoredCell], score: str) -> int:
 def _fitting_jobs(
     score: str, recipe_for: Callable[[list[ScoredCell]], _Recipe | None], cells: list[ScoredCell]
 ) -> dict[_Target, Callable[[], list[Floats]]]:
-    """Return the fits that give one model's cells a score and its transfer version.
+    """Return the fits for a score and its transfer version, or {} if any cell has the score.
 
-    `recipe_for` returns None if the score cannot be fitted on the cells that it is given.
+    Args:
+        recipe_for: Returns the recipe for some cells, or None if the score cannot be fitted there.
+        cells: One of the `comparable_groups`: a model's cells of all tasks in which it generates
+            text, or of all tasks in which it ranks options.
     """
     jobs: dict[_Target, Callable[[], list[Floats]]] = {}
     if any(score in cell.scores for cell in cells):
@@ -257,23 +266,25 @@ def _fitted_together(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
 
 
 def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
-    """Add *aligned* columns for each fitted score that is not clearly better than chance.
+    """Add *aligned* columns for each cross-fitted score that is not clearly better than chance.
 
     Each fold is scored by a different fit, so a whole fold's values can be shifted up or down. This
     distorts a weak score's metrics. An aligned column holds the score's logits minus those shifts.
     """
     aligned: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
-    for cells in _fitted_together([cell for cell in table.cells if cell.ids]):
+    for cells in _fitted_together(_non_empty(table.cells)):
         for score in (COMBINED, PROBE):
             if score in fitted_names(cells):
+                # `aligned_columns` gives no columns if the score is clearly better than chance.
                 for cell, cell_columns in aligned_columns(cells, score).items():
                     aligned[cell] |= cell_columns
     return table.with_columns(aligned)
 
 
 def _combined_recipe(cells: list[ScoredCell], chosen: Sequence[str] | None) -> _Recipe | None:
+    """Return how to fit `combined`, or None if length is the only feature that is available."""
     names = feature_names(cells, chosen)
-    # Length alone is fitted only if the user asks for that with `--scores length`.
+    # `names` is also empty with `--scores length`. In that case the user wants length alone.
     if not names and not chosen:
         return None
     return _Recipe(partial(features_of, names=names), Logistic.fit)

@@ -1,7 +1,8 @@
 """Line up cells by item, so that one draw of items serves every score, seed and model.
 
-The cells of a task that share items form a *pool*. A resample draws from the pool, and each cell
-then counts its own answers to the drawn items. That is what makes comparisons paired.
+The items of a task's cells form a *pool*. If the cells fall into groups that have no item in
+common, each group has its own pool. A resample draws items from the pool, and each cell then counts
+its own answers to the drawn items. That is what makes comparisons paired.
 """
 
 import math
@@ -27,9 +28,10 @@ from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
-# A fitted score is *weak* if its AUROC is not clearly above chance. Its cross-validation folds are
-# trained on each other's answers, and that dependence doubles the variance of a weak score's
-# metrics. The bootstrap does not capture this, so we widen the intervals by this factor.
+# A fitted score is cross-validated: each fold of the questions is scored by a fit on the other
+# folds. This makes the folds depend on each other, which doubles the variance of the metrics if the
+# score is *weak*, that is, if its AUROC is not clearly above chance. The bootstrap does not capture
+# this dependence, so we widen a weak score's intervals by the square root of 2.
 _WEAK_FIT_WIDENING = math.sqrt(2)
 
 
@@ -106,9 +108,10 @@ class Resampler:
         # An item that the cell did not answer has NaN scores, so the metrics skip it. Its `wrong`
         # (False) and its `length` (0) are only placeholders.
         data = Observations(
-            # `_in_pool_order` gives floats, and `== 1` turns them back into booleans.
+            # `_in_pool_order` gives 1.0, 0.0 or NaN. `== 1` turns these into True, False and False.
             wrong=self._in_pool_order(self.cell.wrong) == 1,
-            length=np.nan_to_num(self._in_pool_order(control)),  # This field holds any control.
+            # The metrics bin by the field `length`, so the control goes there.
+            length=np.nan_to_num(self._in_pool_order(control)),
             scores=np.array([self._in_pool_order(values) for values in scores]),
             questions=self.questions,
         )
@@ -150,7 +153,7 @@ def make_resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
             question_of: dict[str, str] = {}
             for cell in pool.cells:
                 if cell.questions:  # None if the input does not include the questions.
-                    question_of.update(zip(cell.matched_ids, cell.questions, strict=False))
+                    question_of.update(zip(cell.matched_ids, cell.questions, strict=True))
             # An item whose question is unknown gets a unique key, so it is drawn separately.
             question_keys = [question_of.get(item, f"id {item}") for item in position_of]
             questions = number_questions(question_keys)
@@ -186,7 +189,10 @@ def _find_pools(cells: list[ScoredCell]) -> list[_Pool]:
 
 
 def _widened(results: Floats, metrics: Sequence[str]) -> Floats:
-    """Widen the intervals of series [metrics, 1 + resamples], leaving their values unchanged."""
+    """Widen the intervals of series, by moving each resample further from the series' first value.
+
+    `results` and the returned array both have the shape [metrics, 1 + resamples].
+    """
     values = results[:, :1]  # [metrics, 1]
     # Every metric is at most 1. Only PRR, the prediction-rejection ratio, can be negative.
     lowest = np.array([[-np.inf if metric == "prr" else 0] for metric in metrics])

@@ -7,7 +7,7 @@ truncated one, needs no label. An item with many failed answers needs few labels
 likely to be *complete*, which means that none of its answers lacks a needed label.
 
 `on_shared_sample` removes this bias by rejection sampling: such an item is kept with a smaller
-probability. Every item then has the same probability of being in the sample.
+probability. Every item then has about the same probability of being in the sample.
 
 A gate combines several tasks, and one task may have a larger share of labelled answers than
 another. `counted_in_proportion` uses rejection sampling to make those shares equal.
@@ -43,6 +43,7 @@ def on_shared_sample(cells: Sequence[ScoredCell]) -> list[ScoredCell]:
     index_of = {item: index for index, item in enumerate(items)}
     item_indices = {cell: [index_of[item] for item in cell.matched_ids] for cell in cells}
 
+    # Both masks are [items, cells]. They stay False where a cell does not have the item.
     needs_label = np.zeros((len(items), len(cells)), bool)
     has_label = np.zeros_like(needs_label)
     for cell_index, cell in enumerate(cells):
@@ -53,7 +54,8 @@ def on_shared_sample(cells: Sequence[ScoredCell]) -> list[ScoredCell]:
     draws = hash_buckets(items, _DRAW_RANGE, "shared sample") / _DRAW_RANGE
 
     chances = _chances_of_being_complete(needs_label, has_label)
-    # The item that needs the most labels is normally the least likely to be complete.
+    # The item that needs the most labels is normally the least likely to be complete. If another
+    # item's estimated chance is lower still, that item is kept whenever it is complete.
     item_needing_most_labels = needs_label.sum(axis=1).argmax()
     target_chance = chances[item_needing_most_labels]
     # A complete item is kept with probability `target_chance / chances`. Its overall chance of
@@ -68,7 +70,8 @@ def counted_in_proportion(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Bools
     The masks are random subsets of `cell.counted`, which selects the scored, failed and undecided
     answers.
 
-    If 50% of one task is labelled and 10% of another, a fifth of the first one's rows is kept.
+    For example, 50% of task A is labelled and 10% of task B. A fifth of A's counted rows is then
+    kept, so that both tasks contribute 10% of their items.
     """
     by_task = group_by(cells, lambda cell: cell.task)
     shares = {task: _sampled_share(task_cells) for task, task_cells in by_task.items()}
@@ -103,7 +106,8 @@ def _chances_of_being_complete(needs_label: Bools, has_label: Bools) -> Floats:
     """Estimate each item's probability of being complete.
 
     For example, an item needs labels in cells 1 and 3. Take all items that need labels in at least
-    those two cells. The chance is the share of these items that have both labels.
+    those two cells, since any of them could have got both labels. The chance is the share of these
+    items that did get both.
 
     Both arguments have the shape [items, cells], and the result has the shape [items].
     """

@@ -5,7 +5,7 @@ batch.py calls these. A cache has one layer object for each block, of one of the
 - full: keeps the keys and values of every token, each as [rows, heads, tokens, head size].
 - sliding: keeps the same, but only for the latest tokens.
 - recurrent: keeps states of a fixed size, as linear attention does.
-- paged: keeps every token in pages. pages.py moves its rows, so this module leaves it alone.
+- paged: keeps every token in pages. Its rows are added and removed by pages.py, and not here.
 - empty: keeps nothing.
 
 A *column* is one position along the token axis. Rows of different lengths are padded on the left,
@@ -71,8 +71,9 @@ class GrowingLayer(DynamicLayer):
         new_tokens = keys.shape[2]
         _capacity, _heads, buffer_columns, _head_size = self.buffers[0].shape
         if self.end + new_tokens > buffer_columns:
-            # The new buffers have no spare rows. `join` adds some when it needs them.
-            self._allocate(self.rows, width=self.end - self.start, new_tokens=new_tokens)
+            # Allocating only the rows in use frees the memory of rows that have left. `join`
+            # allocates again if it needs more rows.
+            self._allocate(capacity=self.rows, width=self.end - self.start, new_tokens=new_tokens)
         columns = slice(self.end, self.end + new_tokens)
         self.end += new_tokens
         for buffer, new in zip(self.buffers, (keys, values), strict=True):
@@ -150,7 +151,7 @@ def has_only_full_layers(cache: Cache) -> bool:
 
 
 def full_layers(cache: Cache) -> list[DynamicLayer]:
-    """Return the layers of a prefilled cache that keep every token."""
+    """Return the full layers of a prefilled cache."""
     return [layer for layer in cache.layers if _kind(layer) == "full"]
 
 
@@ -173,7 +174,8 @@ def move_padding_to_the_left(cache: Cache, lengths: list[int]) -> None:
     width = max(lengths)
     shifts = width - torch.tensor(lengths)
     # [rows, width]: the old column that each new column is copied from. With width 5, a row of 3
-    # tokens gets [0, 0, 0, 1, 2], so its new padding repeats its first token.
+    # tokens gets [0, 0, 0, 1, 2]. Its new padding thus repeats its first token, which is harmless,
+    # since the attention mask hides any finite value.
     source_columns = (torch.arange(width) - shifts[:, None]).clamp(min=0)
     for layer in full_layers(cache):
         index = source_columns[:, None, :, None].to(layer.keys.device)  # [rows, 1, width, 1]
@@ -205,6 +207,8 @@ def keep_rows(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
     """Keep only the rows that `order` lists, in that order.
 
     Args:
+        order: The rows to keep. `order[i]` must be either i or at least `len(order)`, because
+            `GrowingLayer.keep` moves the rows in place.
         trim: The number of leading columns to drop, because they are padding in every kept row.
         width: The number of columns that remain.
     """
@@ -214,7 +218,7 @@ def keep_rows(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
         if kind == "full":
             layer.keep(order, trim)
         elif kind == "sliding":
-            layer.reorder_cache(kept_rows)
+            layer.reorder_cache(kept_rows)  # transformers' method for selecting rows by index.
             # If the layer has more than `width` columns, the extra ones on the left are padding.
             layer.keys = layer.keys[:, :, -width:]
             layer.values = layer.values[:, :, -width:]
@@ -228,9 +232,9 @@ def bytes_per_token(cache: Cache) -> dict[tuple[torch.device, float], int]:
 
     Returns:
         A dict from (device, limit) to the bytes per token, summed over the layers with that device
-        and limit. The limit is the most tokens that a layer holds: infinity for a full layer, and
-        the window size for a sliding layer. A recurrent layer has the limit 1, and its whole state
-        is treated as one token.
+        and limit. The limit is the most tokens that a layer holds: infinity for a full or paged
+        layer, and the window size for a sliding layer. A recurrent layer has the limit 1, and its
+        whole state is treated as one token.
     """
     sizes: dict[tuple[torch.device, float], int] = defaultdict(int)
     for layer in cache.layers:
@@ -239,7 +243,7 @@ def bytes_per_token(cache: Cache) -> dict[tuple[torch.device, float], int]:
             for state in _states(layer):
                 one_row = state.tensor[0].nbytes
                 sizes[state.tensor.device, 1] += one_row
-        elif kind != "empty":
+        elif kind in ("full", "sliding", "paged"):
             limit = layer.sliding_window if kind == "sliding" else math.inf
             # All rows and tokens take the same space, so we measure the first.
             one_token = layer.keys[0, :, 0].nbytes + layer.values[0, :, 0].nbytes

@@ -26,8 +26,8 @@ from lm_eval_uspace.utils.spool import Spool
 
 logger = logging.getLogger(__name__)
 
-NO_NUMBERS = "a log holds only text, and so `length` is in characters"
-"""Tells the user why a logged answer has no scores that need log-probabilities."""
+_WHY_NO_LOGPROBS = "a log holds only text, and so `length` is in characters"
+"""A clause for a message that tells the user why a logged answer has no log-probabilities."""
 RepeatsGrader = Callable[[SampleLog], list[dict[str, LoggedItem]]]
 """A function that grades each sample of a log with `repeats` separately.
 
@@ -53,9 +53,11 @@ def read_samples(
         has_generated_text = all(isinstance(logged.response, int) for logged in log.items.values())
         if has_generated_text:
             samples = grade_repeats(log) if log.repeats > 1 else [log.items]
-            log_seed = int(log.seed) if log.seed != "" else seed
+            states_seed = log.seed != ""
+            log_seed = int(log.seed) if states_seed else seed
             yield from _sample_groups(log, samples, log_seed, spool)
         else:
+            # Such a log needs no import, because a report can read its log-likelihoods directly.
             message = "%s ranks options and generates nothing. `uspace report` reads it as it is."
             logger.warning(message, log.path)
 
@@ -68,7 +70,7 @@ def _sample_groups(
     # `read_texts` fetches an item's texts and `gen_kwargs` from the spool. All items of a task have
     # the same `gen_kwargs`, so only the first item is read.
     gen_kwargs = first_item.read_texts().gen_kwargs
-    if not isinstance(gen_kwargs, dict):
+    if not isinstance(gen_kwargs, dict):  # lm-eval always logs a dict, so the file is damaged.
         raise UspaceError(f"{log.path} does not say how it was generated. Copy it again.")
     # The task's tuple of items is left empty, because each answer is stored together with its item.
     task = TaskItems(log.task, (), _item_set(log))
@@ -107,7 +109,8 @@ def _item_set(log: SampleLog) -> ItemSet:
         content_sha256=_list_digest([item.id, item.prompt, item.gold] for item in items),
         is_paper=False,  # These are not the items that the paper used.
         # Several commands may each have answered a part of the task. `setup_hash` is a hash of the
-        # settings that they share, and a report merges the parts that have the same `part_of`.
+        # settings that they share, and a report merges the parts that have the same `part_of`. It
+        # is "" unless the log is known to hold only a part.
         part_of=log.setup_hash if len(log.items) < task_size else "",
     )
 
@@ -137,11 +140,14 @@ def _item_completions(log: SampleLog, item_id: str) -> list[ItemCompletion]:
         prompt = question = logged.prompt
     else:
         raise UspaceError(f"{where} has a prompt that is neither text nor chat messages.")
-    # A log states neither the kind of item nor why an answer ended, so "short" and "stop" are used.
+    # A log does not state the item's kind, so we assume "short".
     item = Item(id=item_id, kind="short", question=question, prompt=prompt, gold=logged.target)
     answers = []
     for text in logged.answers:
-        completion = Completion.from_text(text, finish="stop", length=len(text), why=NO_NUMBERS)
+        # A log does not state why an answer ended, so we assume that it was not truncated.
+        completion = Completion.from_text(
+            text, finish="stop", length=len(text), why=_WHY_NO_LOGPROBS
+        )
         answers.append(ItemCompletion(item, completion, where, messages))
     return answers
 
