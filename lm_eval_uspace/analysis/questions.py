@@ -16,8 +16,9 @@ from lm_eval_uspace.utils.formatting import remove_tag
 
 
 class QuestionName(NamedTuple):
-    """Identifies a question by the first item, in sorted order, that asks it.
+    """Identifies a question by the task and the matched id of an item that asks it.
 
+    If several items ask the question, the one whose (task, matched id) sorts first gives the name.
     The cross-validation of a fitted score assigns its folds by this name, so that all answers to a
     question are in the same fold.
     """
@@ -38,7 +39,7 @@ class ItemMatcher:
         self._question_of: dict[str, str] = {}
         """The question of each known item, by its matched id."""
         self._items_asking: dict[str, list[str]] = defaultdict(list)
-        """The matched ids of the known items, by their question."""
+        """The matched ids of the known items, by their exact question. A list may be empty."""
 
     def match(self, ids: Sequence[str], questions: Sequence[str]) -> list[str]:
         """Return the matched id of each row of one cell. No two rows get the same id."""
@@ -52,7 +53,8 @@ class ItemMatcher:
         taken = set(matched.values())
         for row, question in enumerate(questions):
             if row not in matched:
-                # Use the first known item with this question that is still free, or else add one.
+                # Use the first known item that has exactly this question and is not taken by
+                # another row of this cell. If there is none, add a new item.
                 free_ids = (each for each in self._items_asking[question] if each not in taken)
                 matched[row] = next(free_ids, None) or self._add_item(ids[row], question)
                 taken.add(matched[row])
@@ -61,8 +63,9 @@ class ItemMatcher:
     def _asks_same_question(self, item_id: str, question: str) -> bool:
         """Return whether the known item with this id asks this question.
 
-        Differences in case, spaces and punctuation are ignored. But if another known item has
-        exactly this question, that item is the better match, and the result is False.
+        Since the ids agree, the questions may differ in case, spaces and punctuation. But if only
+        another known item has exactly this question, it is the better match, and the result is
+        False.
         """
         known = self._question_of.get(item_id)
         if known is None:
@@ -85,14 +88,17 @@ class ItemMatcher:
 
 def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[QuestionName]]:
     """Return a `QuestionName` for each row of each cell. Equal questions get equal names."""
-    item_names = {}  # Each row's name, made from its own item.
-    name_by_question: dict[str, QuestionName] = {}  # The smallest of a question's item names.
+    item_names = {}  # For each cell, the (task, matched id) of each row.
+    name_by_question: dict[str, QuestionName] = {}  # The item name that sorts first.
     for cell in cells:
-        task = remove_tag(cell.task)  # "quiz [1a2b3c4d]" becomes "quiz".
+        # "quiz [1a2b3c4d]" becomes "quiz", so that two versions of a task share their names.
+        task = remove_tag(cell.task)
         item_names[cell] = [QuestionName(task, matched_id) for matched_id in cell.matched_ids]
         # `cell.questions` has each row's question as a text or a hash. It is None if the input
         # omits the questions, and each item then counts as a separate question.
-        for name, question in zip(item_names[cell], cell.questions or (), strict=False):
+        if not cell.questions:
+            continue
+        for name, question in zip(item_names[cell], cell.questions, strict=False):
             if question not in name_by_question or name < name_by_question[question]:
                 name_by_question[question] = name
 
@@ -107,7 +113,7 @@ def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[Questio
 
 def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
     """Return a list with one sentence if some items ask the same question, or an empty list."""
-    # Repeats show only as equal questions, or as the same item in two versions of a task.
+    # A shortcut: with one task and no recorded questions, the count below cannot find a repeat.
     is_one_task = len({cell.task for cell in cells}) == 1
     if is_one_task and not any(cell.questions for cell in cells):
         return []

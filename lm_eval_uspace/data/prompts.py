@@ -33,9 +33,9 @@ UNANSWERABLE_WORDING = (
     "Answer the following question in a single brief but complete sentence. If the passage does "
     f'not give the answer, reply only "{UNANSWERABLE}".\nQuestion: {{question}}\nAnswer:'
 )
-"""The wording of a short question with a passage, if its file has any `UNANSWERABLE` gold."""
+"""The wording of a short question with a passage, if any gold in the file is `UNANSWERABLE`."""
 BARE_WORDING = "{question}"
-"""The wording of a short question that ends a conversation. It adds no instruction."""
+"""The wording of a short question that is the last message of a chat. It adds no instruction."""
 PASSAGE_OPENING = "Passage:\n{context}\n\n"
 """The text that is put before a wording without {context}, if the item has a passage."""
 STANDARD_FIELDS = ("question", "options", "about", "context")
@@ -46,7 +46,7 @@ STANDARD_FIELDS = ("question", "options", "about", "context")
 FIELD_NAME = re.compile(r"[A-Za-z_]\w+")
 """Matches the name of a field, which has at least two characters.
 
-Other text in braces, such as {x} or {1, 2}, is plain text.
+Other text in braces, such as the mathematical {x} or {1, 2}, is plain text.
 """
 
 Turn = str | Json
@@ -70,7 +70,8 @@ def non_latex_braces(wording: str) -> Iterator[re.Match[str]]:
             # The braces start the wording, or directly follow a yielded pair as in {title}{body}.
             is_latex = False
         else:
-            character_before = wording[start - 1]  # In \frac{ab}{cd}, this is "c" and then "}".
+            # In \frac{12}{34}, the character before {12} is "c", and the one before {34} is "}".
+            character_before = wording[start - 1]
             is_latex = bool(_WORD_OR_CLOSING_BRACE.match(character_before))
         if braces[1] in STANDARD_FIELDS or not is_latex:
             previous_end = braces.end()
@@ -98,7 +99,7 @@ def field_names(wording: str) -> list[str]:
 
 
 def with_passage_field(wording: str) -> str:
-    """Return the wording, with `PASSAGE_OPENING` put before it if it lacks {context}."""
+    """Return the wording, prefixed with `PASSAGE_OPENING` if the wording lacks {context}."""
     return wording if "{context}" in wording else PASSAGE_OPENING + wording
 
 
@@ -156,7 +157,7 @@ def fits_wording(prompt: str, wording: str) -> bool:
 
 
 def with_prompt(item: Item, prompt: str) -> Item:
-    """Return a copy of the item with a new prompt, which also replaces its last chat message."""
+    """Return a copy of the item with a new prompt, also in the item's last chat message if any."""
     if not item.messages:
         return replace(item, prompt=prompt)
     last_message = {**item.messages[-1], "content": prompt}
@@ -197,12 +198,13 @@ def infer_wording(item: Item, prompt: str, own_wording: str = "") -> str:
     """
     if prompt == item.prompt:
         return wording_of(item, own_wording)
-    # In a wording without {options}, the field {question} is filled with the question and options.
+    # The inferred wording never has {options}, so {question} stands for the question and options.
     question_with_options = fill_wording(BARE_WORDING, item.question, item.options)
     wording = prompt.replace(item.context, "{context}") if item.context else prompt
     wording = wording.replace(question_with_options, "{question}")
     for name, text in item.columns.items():
-        # A text that occurs several times is left alone, since some matches may be coincidences.
+        # Unlike a question or passage, a column's text can be as short as "1" and match by
+        # coincidence. It is therefore replaced only if it occurs exactly once.
         if text and wording.count(text) == 1:
             wording = wording.replace(text, "{" + name + "}")
     return wording

@@ -2,10 +2,10 @@
 
 The `judge` grading rule (`judge.py`) hands a judge the short answers that the string rule is unsure
 of, each as a `JudgeQuery`. A judge returns `(correct, reason)` for each query, where `correct` is
-None if it cannot say. A judge's weights load when it gets its first query.
+None if it cannot say. A judge's weights load when they are first needed.
 
 An entailment model, or NLI (natural language inference) model, takes two texts: a *premise* and a
-*hypothesis*. It gives the probabilities that the first entails, or contradicts, the second.
+*hypothesis*. It gives the probabilities that the premise entails, or contradicts, the hypothesis.
 """
 
 from collections.abc import Sequence
@@ -48,9 +48,9 @@ _MOST_QUOTED_CHARACTERS = 80
 @cache
 def open_judge(name: str) -> Judge:
     """Return the judge for a model's name or folder. Any classifier is taken to be an NLI model."""
-    checkpoint = HelperCheckpoint(
-        name, option="--judge", dtype="float32", device=choose_device(None)
-    )
+    device = choose_device(None)  # The first GPU, or the CPU if there is no GPU.
+    # Only an NLI model runs in this dtype. A chat model runs in the dtype in which it was saved.
+    checkpoint = HelperCheckpoint(name, option="--judge", dtype="float32", device=device)
     # The config names the model's class, such as BartForSequenceClassification.
     class_names = checkpoint.config.architectures or ()
     is_classifier = any("Classification" in class_name for class_name in class_names)
@@ -83,7 +83,7 @@ class EntailmentJudge:
             threshold = _threshold(query, gold)
             if threshold is None:
                 # The model is not asked. The answer has too few of the gold's words, and cannot be
-                # a synonym, for example because it gives another name.
+                # a synonym, for example because it names a different person or place.
                 verdicts.append((False, f"has too little of {quoted_gold}, or names another"))
                 continue
             # The probability of contradiction is only quoted in the reason, and decides nothing.
@@ -118,10 +118,11 @@ def _closest_gold(query: JudgeQuery) -> str:
 
 
 def _threshold(query: JudgeQuery, gold: str) -> float | None:
-    """Return the probability of entailment that an answer needs, or None if it is surely wrong."""
-    contains_a_gold = query.matched
+    """Return the entailment probability that an answer needs, or None to reject it outright."""
     share_of_gold_words = query.golds[gold]
-    if contains_a_gold or share_of_gold_words >= LEAST_SHARED:
+    # The grading rule sets `matched` to waive the test of shared words. It does so if the string
+    # rule was undecided, or if the task is a built-in one.
+    if query.matched or share_of_gold_words >= LEAST_SHARED:
         return LEAST_ENTAILED
     # An answer may be a synonym, as "car" is of "automobile", if it has only a few words that are
     # not in the question, and none of them is a name or a number.
@@ -151,7 +152,7 @@ class ChatJudge:
     def loaded(self) -> tuple[Any, Any]:
         """The tokenizer and the loaded model."""
         tokenizer = self.checkpoint.fetch(AutoTokenizer)
-        # `open_judge` assumes that every model but a classifier is a chat model. Check that here.
+        # `open_judge` only assumes that a model other than a classifier is a chat model.
         if not tokenizer.chat_template:
             raise self.checkpoint.error("is neither an entailment model nor has a chat template")
         return tokenizer, self.checkpoint.load_model(AutoModelForCausalLM, dtype="auto")
@@ -177,7 +178,7 @@ class ChatJudge:
             return_dict=True,
             return_tensors="pt",
         ).to(model.device)
-        # One token more than the budget shows whether the model would have gone on.
+        # Allowing one extra token shows whether the response would exceed the budget.
         output_ids = model.generate(**prompt, max_new_tokens=REPLY_TOKENS + 1, do_sample=False)
         prompt_length = prompt["input_ids"].shape[1]
         response_ids = output_ids[0, prompt_length:]

@@ -36,7 +36,7 @@ class GradingRule:
     version: int
     """Increase this when a code change alters any verdict, so that stored ones are recomputed."""
     meaning: str = "A rule of your own."
-    """The description of the rule that the report shows."""
+    """The report's description of the rule. The default is for rules a user adds to `RULES`."""
 
 
 RULES = {
@@ -81,22 +81,23 @@ def grade(
         text: The answer, without its thinking.
         gold: The right answer. For multiple choice, its letter.
         aliases: Other answers that count as right.
-        n_options: For multiple choice, the number of options. With 4, only A to D are accepted.
-        rule: `careful`, `judge`, or `paper` for numbers to compare with the paper's.
+        n_options: The number of options, which multiple choice requires. With 4, only A to D are
+            accepted.
+        rule: `careful`, `judge` or `paper`. Choose `paper` to compare with the paper's numbers.
         question: The question's text. `careful` uses it to reject an answer that only repeats the
             question, and the judge's model is shown it.
         context: The passage that the question is about, unless it is pasted into `question`.
         judge: The name of the model for the `judge` rule. None selects the default model.
 
     Returns:
-        The verdict. Its `correct` is None if the rule finds no answer in `text`, with the status
-        `no_answer`, or cannot tell whether the answer is right, with the status `ungraded`.
+        The verdict. Its `correct` is None in two cases. If the rule finds no answer in `text`, the
+        status is `no_answer`. If the answer is undecided, the status is `ungraded`.
     """
     if benchmark not in GRADED_AS:
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(GRADED_AS)}.")
     if isinstance(aliases, str):
         raise UspaceError(f"aliases must be a list of texts. Write aliases=[{aliases!r}].")
-    # A gold that is None or "" is skipped, so that a caller can give only aliases.
+    # A gold of None is dropped here, and one of "" below, so that a caller can give only aliases.
     golds = [value for value in (gold, *aliases) if value is not None]
     for value in (text, *golds, question or "", context or ""):
         if not isinstance(value, str):
@@ -117,8 +118,8 @@ def grade(
 def apply_rule(rule: str, text: str, gold: Gold, judge: str | None = None) -> Verdict:
     """Grade an answer under the named rule.
 
-    The argument `judge` is the name of a model. If it is given, the "judge" rule is applied with
-    that model, whatever `rule` says.
+    Pass `judge` only with `rule="judge"`, since it overrides any other rule. It names the judge's
+    model, and None selects the default model.
     """
     if rule not in RULES:
         raise UspaceError(f"There is no grading rule {rule!r}. Choose from {', '.join(RULES)}.")

@@ -22,10 +22,11 @@ from transformers.integrations import peft as peft_integration
 from lm_eval_uspace.utils.errors import UspaceError
 
 UNUSED_WEIGHT = re.compile(r"^pooler\.|vision|visual|image|audio|multi_?modal")
-"""Weights that text never passes through, such as `model.vision_tower.encoder.layers.0.mlp.weight`.
+"""Weights that our results do not depend on, such as `model.vision_tower.layers.0.mlp.weight`.
 
-A multimodal checkpoint may be published without them. An embedding model may lack its pooler, as in
-`pooler.dense.weight`, which is a final layer that turns a whole text into one vector.
+These weights may be missing. A multimodal checkpoint is sometimes published without its vision or
+audio part, and an embedding model without its pooler (`pooler.dense.weight`), a final layer whose
+output we do not use.
 """
 MISSING_FROM_ADAPTER = re.compile(r".*missing adapter keys.*?\[(?P<names>.*?)\]")
 """peft's warning, as in `Found missing adapter keys: ['a.lora_A.weight', 'b.lora_A.weight']`."""
@@ -39,7 +40,8 @@ MOST_NAMED = 6
 def require_all_weights(model_name: str, remedy: str) -> Iterator[None]:
     """Check every model and adapter that is loaded within the `with` statement.
 
-    Tied weights are not reported as missing. For example, `lm_head` may reuse the embedding matrix.
+    A tied weight, such as an `lm_head` that reuses the embedding matrix, does not count as missing.
+    Nor does a weight that matches `UNUSED_WEIGHT`.
 
     Raises:
         UspaceError: If weights are missing or have wrong shapes. The message ends with `remedy`.
@@ -51,15 +53,16 @@ def require_all_weights(model_name: str, remedy: str) -> Iterator[None]:
         missing.update(loading_info.missing_keys)
         mismatched.update(name for name, *_shapes in loading_info.mismatched_keys)
         # transformers merges some stored weights into one tensor, such as the experts of a
-        # mixture-of-experts layer. `conversion_errors` names the weights for which that failed.
+        # mixture-of-experts layer. `conversion_errors` names the weights for which that failed,
+        # and we report these as having wrong shapes too.
         mismatched.update(loading_info.conversion_errors)
 
     try:
         with _watch_load_reports(note_report), _watch_peft_warnings(note_missing=missing.update):
             yield
     except RuntimeError as error:
-        # A wrong shape raises this error. For a model, `note_report` has the weights' names by now.
-        # For an adapter that peft loads, the names are only in the error's text.
+        # A wrong shape raises this error. For a model, `note_report` has already put the weights'
+        # names in `mismatched`. For an adapter that peft loads, they are only in the error's text.
         mismatched.update(MISMATCHED_IN_ADAPTER.findall(str(error)))
         if not mismatched:  # The error has another cause.
             raise
@@ -77,6 +80,7 @@ def require_all_weights(model_name: str, remedy: str) -> Iterator[None]:
 @contextmanager
 def _watch_load_reports(note: Callable[[Any], None]) -> Iterator[None]:
     """Call `note` with the `LoadStateDictInfo` of each model or adapter that transformers loads."""
+    # transformers calls this function after each load. We wrap it to see its argument.
     log_report = modeling_utils.log_state_dict_report
 
     def note_and_log(**arguments: Any) -> None:

@@ -83,7 +83,7 @@ def plan_cascade(
 
 
 def _read_prices(text: str, models: list[str], table: AnswerTable) -> dict[str, float]:
-    """Return the prices in a text such as `A=4` or `A=4,B=32`, by the model's name.
+    """Return {model name: price} for a text such as `A=4` or `A=4,B=32`.
 
     A model's name may itself contain commas, so the text cannot simply be split at every comma.
     Instead, this function tries the whole text as one entry, and tries each comma as the separator
@@ -111,12 +111,13 @@ def _read_prices(text: str, models: list[str], table: AnswerTable) -> dict[str, 
 
 def _read_price(text: str, models: list[str], table: AnswerTable) -> tuple[str, float] | None:
     """Return the model and the price in a text such as `A=4`, or None if either is invalid."""
-    name, _, number = (part.strip() for part in text.rpartition("="))
+    name, _, number = text.rpartition("=")  # At the last "=", since a name may contain one.
+    name = name.strip()
     try:
-        price = float(number)
+        price = float(number.strip())
     except ValueError:
         return None
-    # "A" and "B" mean the first and the second model, unless that letter is a model's real name.
+    # "A" and "B" mean the first and the second model, unless one of the two has that name.
     by_letter = {"a": models[0], "b": models[1]}
     is_letter = name.lower() in by_letter and name.lower() not in map(str.lower, models)
     # `find_one_of` returns None unless the name matches exactly one of the two models.

@@ -19,8 +19,8 @@ from lm_eval_uspace.data.tables.formats import parquet_rows
 from lm_eval_uspace.data.tables.reading import TableBuilder, naming_table_errors
 from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table, as_value
 
-# This many rows also go through the slow row-by-row reader, `TableBuilder`. It checks the columns'
-# names, and applies the user's mapping from the file's column names to ours.
+# This many rows from the top also go through the slow row-by-row reader, `TableBuilder`. It checks
+# the columns' names, and applies the user's mapping from the file's column names to ours.
 _CHECKED_ROWS = 100
 
 
@@ -28,7 +28,7 @@ class _DistinctValues(NamedTuple):
     """One column, without its repeats."""
 
     table: FileScoreTable
-    """One row per distinct value. An error about a value names the first line that has it."""
+    """One row per distinct value. An error names the line where the bad value first occurs."""
     codes: Ints
     """For each row of the file, the row of `table` that has its value."""
 
@@ -47,7 +47,7 @@ class ParquetScoreTable(ScoreTable):
             data = ParquetFile(file).read()
         self.path = path
         self.columns = head.columns
-        self.mapped = head.mapped  # The columns that the user's mapping renamed, by our names.
+        self.mapped = head.mapped  # The new names of the columns that the user renamed.
 
         # Rows in which every column is null are dropped, like blank lines in a text file.
         is_null = [values.is_null().to_numpy() for values in data.columns]  # [columns, rows]
@@ -60,12 +60,14 @@ class ParquetScoreTable(ScoreTable):
         self.size = len(self._lines)
 
     def texts(self, column: str) -> list[str]:
+        """Return a column as texts, with "" for a blank. A missing column is all blanks."""
         if column not in self.columns:
             return [""] * self.size
         distinct = self._distinct(column)
         return np.array(distinct.table.texts(column), dtype=object)[distinct.codes].tolist()
 
     def numbers(self, column: str) -> Floats:
+        """Return a column as numbers, with NaN for a blank. The column must exist."""
         values = self._values[column]
         if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
             return values.to_numpy().astype(np.float64)  # A null becomes NaN.
@@ -73,6 +75,7 @@ class ParquetScoreTable(ScoreTable):
         return distinct.table.numbers(column)[distinct.codes]
 
     def booleans(self, column: str) -> list[bool | None]:
+        """Return a column as truth values, with None for a blank. The column must exist."""
         distinct = self._distinct(column)
         return np.array(distinct.table.booleans(column), dtype=object)[distinct.codes].tolist()
 
@@ -82,11 +85,13 @@ class ParquetScoreTable(ScoreTable):
 
     def numbers_unless_text(self, column: str) -> Floats | None:
         """Return a column as numbers, or None if it holds texts, lists or objects."""
+        # The type alone reveals lists and objects. The base class parses the values to find texts.
         if pa.types.is_nested(self._values[column].type):
             return None
         return super().numbers_unless_text(column)
 
     def _distinct(self, column: str) -> _DistinctValues:
+        """Return a column's distinct values as a small table, and each row's index into it."""
         values = self._values[column]
         if pa.types.is_dictionary(values.type):  # That is how pandas saves a categorical column.
             values = values.cast(values.type.value_type)
@@ -106,5 +111,6 @@ class ParquetScoreTable(ScoreTable):
             Row(line, {column: as_value(value)})
             for line, value in zip(self._lines[first_rows].tolist(), distinct_values, strict=True)
         ]
+        # This table only parses values, so it needs no record of renamed columns.
         table = Table(self.path, "parquet", [column], rows, mapped=set(), original_names={})
         return _DistinctValues(FileScoreTable(table), codes)

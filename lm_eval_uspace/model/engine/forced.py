@@ -3,6 +3,8 @@
 The replay, the baselines and the studies all use this one path. A caller describes each row as a
 `ForcedSequence`, and gives `ForcedPasses.run` a function that reads one batch of them:
 
+    passes = ForcedPasses(runner, prompts)
+
     def read(batch):
         for chunk in passes.chunks(batch):
             ...  # Take what is needed from chunk.states or chunk.head_inputs.
@@ -49,11 +51,11 @@ class ForcedSequence:
     """Tokens for the model to read. Sequences compare by identity, so they can be dict keys."""
 
     ids: list[int]
-    """The prompt, and the tokens after it."""
+    """The token ids of the prompt, followed by those of the text after it."""
     first_wanted_position: int
     """The first position whose outputs are wanted. All later ones are wanted too."""
     prompt_length: int
-    """The number of prompt tokens in `ids`. Steering applies only to the tokens after them."""
+    """The number of prompt tokens in `ids`. Steering applies only after the prompt."""
 
     @classmethod
     def from_answer(cls, prompt: list[int], tokens: list[int], skip: int = 0) -> "ForcedSequence":
@@ -93,7 +95,8 @@ class ForcedPasses:
     Args:
         runner: The model. Call `choose_forced_pass_mode(runner)` first, which tests whether the
             model can read in batches and sets `runner.batches_forced_passes`.
-        prompts: The token ids of the sequences' prompts, from which the shared prefix is found.
+        prompts: The token ids of the sequences' prompts. The *shared prefix* is the beginning that
+            they all have in common, such as a system prompt.
     """
 
     def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> None:
@@ -104,7 +107,8 @@ class ForcedPasses:
 
         Callers also compute logits for at most this many positions at a time.
         """
-        no_row_limit = PASS_TOKENS_ACCELERATOR  # A pass can never have more rows than tokens.
+        # This limit never binds on any device, since a pass cannot have more rows than tokens.
+        no_row_limit = PASS_TOKENS_ACCELERATOR
         self.max_rows = runner.rows.max_rows or no_row_limit
         """The most rows in a batch. `runner.rows.max_rows` is the user's limit, if there is one."""
         self._rows_at_length = (
@@ -164,7 +168,7 @@ class ForcedPasses:
         chunks cover all wanted positions. They skip the start of the rows if it is already cached.
 
         Each chunk's forward pass runs inside `with hooks(output_mask)`. A caller can use this to
-        attach PyTorch hooks, for example to add noise.
+        attach PyTorch hooks, for example to add noise. The default, `nullcontext`, does nothing.
         """
         width = max(len(sequence.ids) for sequence in batch)
         padded_rows = []
@@ -175,11 +179,11 @@ class ForcedPasses:
             output_mask[row, sequence.first_wanted_position : len(sequence.ids)] = True
         ids = torch.tensor(padded_rows)
         prompt_lengths = [sequence.prompt_length for sequence in batch]
-        can_use_cache = self._rows_at_length is not None
-        if can_use_cache:
+        reads_in_batches = self._rows_at_length is not None
+        if reads_in_batches:
             cache, cached_length = self._prefill(batch)
             chunk_size = self.chunk
-        else:  # The batch has a single row, which is fed in one forward pass.
+        else:  # The batch has a single row, which is fed in one forward pass, without a cache.
             cache = None
             cached_length = 0
             chunk_size = width
@@ -241,9 +245,11 @@ class ForcedPasses:
     ) -> tuple[Tensor, Tensor]:
         """Feed one chunk, and return its `head_inputs` and `states`.
 
-        With `keep=width`, the model would compute logits at every position of the chunk. To avoid
-        that cost, a hook saves the output head's input, and passes only one position on to the
-        head. The logits of that position are discarded.
+        `keep=width` asks the runner for its outputs at every position of the chunk. These would
+        include the costly logits. So a hook saves the output head's input, and passes only one
+        position on to the head. The logits of that position are discarded.
+
+        `cache` is None for a model that cannot read in batches. `ids` is then the whole row.
         """
         runner = self.runner
         width = ids.shape[1]
@@ -255,7 +261,8 @@ class ForcedPasses:
 
         with runner.architecture.head.register_forward_pre_hook(save_head_input):
             if cache is None:
-                # This marks the positions after the prompt, which are the ones that are steered.
+                # `generated` marks the positions after the prompt, which are the ones that are
+                # steered. In the other branch, `extend` builds this mask itself.
                 generated = generated_positions(prompt_lengths, start=0, count=width)
                 states = runner.forward(
                     ids, keep=width, use_cache=False, generated=generated

@@ -106,8 +106,8 @@ class FeatureGaps(ScoringMethod):
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe the replays that are still needed."""
         need_gaps, need_ordinary = self._missing_states(trace_refs)
-        # A trace in `need_gaps` is replayed once per instruction. One of the instructions is empty,
-        # so these replays also give its ordinary state.
+        # A trace in `need_gaps` is replayed once per instruction. Its ordinary state needs no
+        # further replay, because one of the instructions is "" and leaves the prompt unchanged.
         n_passes = PASSES_PER_TRAINING_ITEM * len(need_gaps) + len(need_ordinary)
         n_tokens = PASSES_PER_TRAINING_ITEM * total_tokens(need_gaps) + total_tokens(need_ordinary)
         return f"{n_passes:,} passes, about {n_tokens:,} tokens read"
@@ -151,7 +151,10 @@ class FeatureGaps(ScoringMethod):
             yield from self._score_cell(cell).items()
 
     def _score_cell(self, cell: Cell) -> dict[TraceRef, MethodResult]:
-        """Return the results of a cell's traces, except for traces whose replay failed.
+        """Return the results of a cell's traces.
+
+        A trace whose replay failed gets no result, so the next command tries it again. A trace
+        whose replay gave non-finite states does get a result, which has no `values`.
 
         A result's `counts` marks a problem with a 1, and the report sums these over the traces. If
         a result has no `values`, its `counts` gives the reason.
@@ -164,6 +167,7 @@ class FeatureGaps(ScoringMethod):
         if not _has_enough_labels(training):
             return dict.fromkeys(trace_refs, too_few_labels)
 
+        # Train only on the traces whose replays succeeded and gave finite states.
         usable_training = {}
         n_failed = 0
         for trace_ref, wrong in training.items():
@@ -175,7 +179,7 @@ class FeatureGaps(ScoringMethod):
             message = "feature_gaps trains without %d items that it could not replay."
             logger.warning(message, n_failed)
         if not _has_enough_labels(usable_training):
-            # If replays failed, nothing is stored, so that the next command tries them again.
+            # Retrying the failed replays may give enough labels, so no result is stored yet.
             return {} if n_failed > 0 else dict.fromkeys(trace_refs, too_few_labels)
 
         replayed = [ref for ref in trace_refs if self.states.has(ref, with_pairs=False)]
@@ -223,6 +227,7 @@ class FeatureGaps(ScoringMethod):
         all_training: TrainingSet = {}
         all_to_score = []
         for cell in _distinct_cells(trace_refs):
+            # This also skips a cell with biased labels, because its training set is empty.
             if _has_enough_labels(self.training[cell]):
                 all_training.update(self.training[cell])
                 all_to_score += self.refs_by_cell[cell]
@@ -238,13 +243,15 @@ class FeatureGaps(ScoringMethod):
         if training_cell not in self.refs_by_cell:
             self.refs_by_cell[training_cell] = choose_traces(training_cell, self.limit)
 
-        # A fit on another task must not see the questions that it will score.
+        # A fit on another task must not see the questions that it will score, even with other
+        # answer choices. For a cell that trains on itself, `_make_splits` keeps the two apart.
         excluded_questions = set()
         if training_cell != cell:
             excluded_questions = {_question_text(ref) for ref in self.refs_by_cell[cell]}
 
         grader = self.scoring.grader(training_cell)
         # In a partly labelled cell, train only on the sample of answers that the report uses.
+        # `sample_ids` is empty if that sample is biased.
         sample_ids = self.scoring.training_sample(training_cell).item_ids
         training = {}
         for trace_ref in self.refs_by_cell[training_cell]:
@@ -307,13 +314,14 @@ def _has_enough_labels(training: TrainingSet) -> bool:
 def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]:
     """Return the traces that each fit trains on and scores, as indices into the two arguments.
 
-    One fit is enough if no trace is in both. Otherwise there is a fit for each fold.
+    One fit is enough if `training` and `to_score` share no trace. Otherwise each fold has a fit.
     """
     if training.keys().isdisjoint(to_score):
         return [Split(train=np.arange(len(training)), test=np.arange(len(to_score)))]
 
     # Repeats of a question must share a fold, or a fit would train on a question that it scores.
-    # So the traces are grouped by `identity`, a hash of the question, and each group gets one fold.
+    # So the traces are grouped by `identity`, a hash of the question and its answer choices, and
+    # each group gets one fold.
     # An item without a question text cannot be compared with others, and forms a group by itself.
     groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
     first_refs = [group[0] for group in groups.values()]
@@ -328,7 +336,7 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
         for trace_ref in group:
             fold_by_ref[trace_ref] = fold
 
-    # The two sets overlap only if a cell trains on itself. Every training trace is then also in
+    # This code is reached only if a cell trains on itself. Every training trace is then also in
     # `to_score`, and so has a fold.
     training_folds = np.array([fold_by_ref[trace_ref] for trace_ref in training])
     scoring_folds = np.array([fold_by_ref[trace_ref] for trace_ref in to_score])

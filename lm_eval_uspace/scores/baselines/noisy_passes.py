@@ -68,14 +68,15 @@ class NoisyPasses:
         Args:
             prompt: The prompt's tokens.
             tokens: The generated tokens.
-            seeds: The seed of each pass's noise, or None for a pass without noise.
-            forced: The indices of forced tokens. The model reads them, but the sums skip them.
+            seeds: One entry for each pass: the seed of its noise, or None for no noise.
+            forced: The indices in `tokens` of those that we inserted, by default none. The model
+                reads these tokens but did not choose them, so the sums skip them.
 
         Raises:
             MemoryError: If the answer does not fit in memory even one pass at a time.
         """
         fed_tokens = tokens[:-1]  # Nothing is predicted from the last token.
-        # A `ForcedSequence` holds the tokens that the model reads in one pass. It is hashed by
+        # A `ForcedSequence` holds all the tokens of one teacher-forced pass. It is hashed by
         # identity, so the passes are distinct keys although their tokens are equal.
         seed_by_sequence = {ForcedSequence.from_answer(prompt, fed_tokens): seed for seed in seeds}
         read_batch = partial(self._read_batch, seed_by_sequence)
@@ -106,8 +107,8 @@ class NoisyPasses:
             generators.append(None if seed is None else np.random.default_rng(seed))
 
         parts = []
-        # `chunks` feeds the model a few positions at a time, and runs each such forward pass inside
-        # `with noise_context(output_mask)`.
+        # `chunks` feeds the model a few hundred positions at a time, and runs the model on each
+        # such chunk inside `with noise_context(output_mask)`.
         noise_context = partial(self._adding_noise, generators)
         for chunk in self.replayer.chunks(batch, noise_context):
             # `output_mask` marks the positions that predict a generated token. It is the same in
@@ -124,16 +125,17 @@ class NoisyPasses:
         n_passes = len(head_inputs_by_pass)
         n_tokens = len(head_inputs_by_pass[0])
         max_positions = self.replayer.chunk  # How many positions' logits may be held at once.
-        step = max(1, max_positions // n_passes)  # In tokens.
+        tokens_per_step = max(1, max_positions // n_passes)
 
         sums = torch.zeros(2, dtype=torch.float64)
-        for start in range(0, n_tokens, step):
-            stacked = torch.cat([inputs[start : start + step] for inputs in head_inputs_by_pass])
+        for start in range(0, n_tokens, tokens_per_step):
+            end = start + tokens_per_step
+            stacked = torch.cat([inputs[start:end] for inputs in head_inputs_by_pass])
             # On a CPU, this context switches the linear layers to faster implementations.
             with runner.packed_weights.activated():
-                logits = runner.logits(stacked)  # [passes * step, V]
+                logits = runner.logits(stacked)  # [passes * tokens_per_step, V]
             logprobs = logits.log_softmax(-1, dtype=torch.float32)
-            logprobs = logprobs.unflatten(0, (n_passes, -1))  # [passes, step, V]
+            logprobs = logprobs.unflatten(0, (n_passes, -1))  # [passes, tokens_per_step, V]
             sums += decompose(logprobs).cpu().double().sum(dim=0)
             del logits, logprobs  # Free them before the next ones are made.
         return sums
@@ -172,7 +174,8 @@ class NoisyPasses:
 
         `noise` is e, with the shape [passes, positions, rank].
         """
-        # A model can be spread over several devices, so keep the directions on this layer's device.
+        # A model can be spread over several devices. The directions are moved to this layer's
+        # device and stored there, so that only the first call copies them.
         self.directions[index] = self.directions[index].to(output.device)
         input_norms = torch.linalg.vector_norm(inputs[0], dim=-1, keepdim=True, dtype=torch.float32)
         scaled_noise = input_norms.to(output.device) * noise.to(output.device)

@@ -7,8 +7,8 @@ A token's *top list* holds the likeliest candidates at its step. A *placeholder*
 that a server sends in place of a real log-probability. *Bare zeros* are log-probabilities of 0
 without a top list: the model may have been certain, or the zeros may be placeholders.
 
-The messages here are clauses that a caller puts into a longer message. In them, "it" is the
-response or one of its choices.
+The error messages in this module are clauses that a caller puts into a longer message. The "it" in
+such a clause is the response or one of its choices.
 
 In shapes, T is the number of tokens with log-probabilities, and TOP is 20, a full top list.
 """
@@ -49,8 +49,8 @@ from lm_eval_uspace.store.trace import Signal
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
 
-# A model can be certain of every token only in a very short answer, such as "B" or "New York". In
-# an answer of more words than this, bare zeros are treated as placeholders.
+# A model can be certain of every token only in a very short answer, such as "B" or "New York".
+# Bare zeros may therefore be real only in an answer of at most this many words.
 _MAX_CERTAIN_WORDS = 2
 
 
@@ -119,11 +119,13 @@ def _from_raw(raw: RawCompletion) -> Completion:
     length, why_unusable = check_token_count(raw, token_texts)
     # `finish` is "stop", "length" or "refused", or None if we do not know the server's reason.
     finish = FINISH_BY_REASON.get(reason)
-    if finish != "refused" and not (length or raw.content or raw.reasoning):
+    is_empty = not (length or raw.content or raw.reasoning)
+    if is_empty and finish != "refused":  # A refusal may be empty without being a failed request.
         raise EmptyCompletionError("the reply is empty, and has no tokens")
 
     problem = None  # If this is set, the answer is not graded, and `problem` says why.
     if not finish:
+        # `!r:.40` cuts the reason's `repr` to 40 characters.
         problem = f"the finish_reason {reason!r:.40} does not say that it ended"
     # `is_usage_shared` means that the server gave one token count for several choices together. If
     # the thinking is hidden too, the length of this choice's thinking cannot be determined.
@@ -136,7 +138,7 @@ def _from_raw(raw: RawCompletion) -> Completion:
     has_all_ids = raw.token_ids and len(raw.token_ids) == length
     completion = Completion(
         content=raw.content,
-        finish=finish or "stop",  # The field needs a value. If it is unknown, `problem` says so.
+        finish=finish or "stop",  # The field cannot be None. `problem` marks an unknown finish.
         length=length,
         reasoning=reasoning,
         model=printable(raw.model),
@@ -167,7 +169,8 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     top = top_matrix(top_lists)  # [T, TOP], where a short list is padded with NaN.
     list_lengths = np.array([len(values) for values in top_lists])
     if are_placeholders(chosen, top, list_lengths):
-        # The values are dropped in any case. Only the recorded reason depends on `may_be_real`.
+        # The values are dropped in any case, and `may_be_real` decides only the recorded reason.
+        # `Completion.with_zeros_trusted` can later restore zeros that have `WHY_BARE_ZEROS`.
         are_bare_zeros = (chosen == 0).all() and (list_lengths == 0).all()
         is_short = len(completion.content.split()) <= _MAX_CERTAIN_WORDS
         may_be_real = are_bare_zeros and is_short
@@ -177,10 +180,11 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     if np.isnan(chosen).any():
         lacks["logprob"] = "the server gave -9999 or nothing as the log-probability of a token"
         if np.isnan(chosen[0]):
+            # The first token's value is a signal of its own, which a later NaN does not affect.
             lacks["first_logprob"] = lacks["logprob"]
     if np.isnan(top).any():
         lacks["top_logprob"] = WHY_SHORT_TOP_LISTS
-    first_top_list = candidate_logprobs(entries[0])
+    first_top_list = candidate_logprobs(entries[0])  # {token text: log-probability}
     completion = replace(completion, logprob=chosen.tolist(), lacks=lacks, first_top=first_top_list)
     if "top_logprob" in lacks:
         return completion
