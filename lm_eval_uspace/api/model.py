@@ -54,16 +54,17 @@ logger = logging.getLogger(__name__)
 class Model:
     """A language model that runs on local weights or behind a server.
 
-    Several threads may use one `Model` at once. Requests to a server then run concurrently, but
-    calls that use local weights run one at a time.
+    Several threads may use one `Model` at once. The calls run concurrently if the model is only a
+    server. They run one at a time if it has local weights. That includes a server loaded with
+    `replay=WEIGHTS`, whose answers are replayed on those weights to compute their signals.
     """
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self._recorder = source.recorder if isinstance(source, WeightsSource) else None
-        """The local weights. None for a server, unless the user named weights with `replay=`."""
+        """The local weights. None for a server that was loaded without `replay=`."""
         self._weights_lock = threading.Lock() if self._recorder else nullcontext()
-        # The first call of `source.setup` sends trial requests to a server to learn its traits.
+        # For a server, the first call of `source.setup` sends trial requests to learn its traits.
         # Other threads must wait until that call has finished.
         self._setup_lock = threading.Lock()
 
@@ -114,8 +115,10 @@ class Model:
         """Generate and score an answer to each prompt. Nothing is stored.
 
         Args:
-            prompt: The user's text, chat messages, or a list of either, which is batched.
-            seed: With the same seed a prompt gets the same answer, whatever else is in the list.
+            prompt: A string, or a conversation as a list of chat messages. Pass a list of such
+                prompts to have them answered in batches.
+            seed: The seed for sampling. A prompt's answer does not depend on the other prompts in
+                the list, except that each repeat of a prompt is sampled anew.
             response_format: For a server, the request field of that name, such as
                 `{"type": "json_object"}`. It is recorded in the reply's settings.
             **gen_kwargs: The options of `--gen_kwargs`, such as `max_gen_toks` and `temperature`.
@@ -128,7 +131,7 @@ class Model:
             raise UspaceError(f"seed={seed!r} is not valid: give a whole number.")
         is_single = is_single_prompt(prompt)
         prompts = [prompt] if is_single else list(prompt)
-        # One request for each prompt, in order. The value is None if there is no system message.
+        # Maps each prompt's request to its system message or None, in the order of the prompts.
         system_by_request = make_requests(prompts, int(seed))
         extra_fields = response_format_fields(self.source, response_format)
 
@@ -136,6 +139,7 @@ class Model:
         failures: list[UspaceError] = []
         with self._weights_lock:
             self._refresh_weights()
+            # The system message is part of the setup, so each one needs a setup of its own.
             for system, requests in group_by_system(system_by_request).items():
                 setup = self._setup(gen_kwargs, system)
                 new_replies, failure = self._answer(setup, requests, extra_fields)
@@ -206,13 +210,14 @@ class Model:
     ) -> tuple[dict[AnswerRequest, Reply], UspaceError | None]:
         """Answer requests under one setup. Return the replies, and the error if any failed.
 
-        `extra_fields` is `{"response_format": ...}`, or empty. It is added to the body of each
-        request to a server, and to the settings that each reply records.
+        `extra_fields` is `{"response_format": ...}`, or empty.
         """
         source = self.source
         # Raise for any prompt that the source cannot take, before anything is generated.
         source.check(setup, requests)
-        settings = settings_with_fields(source.settings(setup), extra_fields)
+        # The extra fields go to two places: the settings that each reply records, and the setup,
+        # from which the requests to the server are built.
+        recorded_settings = settings_with_fields(source.settings(setup), extra_fields)
         if extra_fields:
             usual_fields = setup.generation.request_fields or {}
             setup = setup.with_generation(request_fields=usual_fields | extra_fields)
@@ -228,10 +233,11 @@ class Model:
         try:
             for request, trace in answer_all(source, setup, requests, monitor):
                 # A gate reads the origin to check that its threshold was chosen for this model and
-                # these settings. The trace already has an origin only if a server answered.
+                # these settings. If a server answered, the trace already has an origin, from which
+                # we keep the model name that the server reported.
                 origin = AnswerOrigin(
                     model=source.model,
-                    settings=settings,
+                    settings=recorded_settings,
                     served_model=trace.origin.served_model if trace.origin else "",
                     has_history=bool(request.messages),
                 )
@@ -304,9 +310,10 @@ class Model:
         return scores[0] if is_single else scores
 
     def _refresh_weights(self) -> None:
-        """Discard the cached basis if the user has trained the model since the last call.
+        """Catch up with any training that the user has done since the last call.
 
-        This applies only if `load_model` was given a loaded transformers model (`in_memory`).
+        The model is put in evaluation mode, and the cached basis is dropped if the weights have
+        changed. This applies only if `load_model` was given a loaded transformers model.
         """
         recorder = self._recorder
         if recorder and recorder.spec.in_memory:
@@ -315,9 +322,9 @@ class Model:
     def _setup(self, gen_kwargs: Json, system: str | None) -> Setup:
         """Return the setup for `ask`.
 
-        A setup has one budget for each kind of question, but `ask` does not know a prompt's kind
-        and treats every prompt as `short`. A chat model stops by itself, so we raise all budgets to
-        the largest one. A model without a chat template may never stop, so its budgets stay.
+        A setup has one budget for each kind of question. `ask` treats every prompt as `short`,
+        whose budget could truncate a long answer, so we raise all budgets to the largest one. A
+        model without a chat template keeps its budgets, because it may never stop by itself.
         """
         with self._setup_lock:
             setup = self.source.setup(gen_kwargs, system)
@@ -331,7 +338,7 @@ class Model:
 
 @errors_in_python_terms()
 def load_model(pretrained: Any = None, **model_args: Any) -> Model:
-    """Load a model, and fit or fetch its basis if that has not been done before.
+    """Load a model, and fit or fetch its basis if it has local weights and no basis yet.
 
     Args:
         pretrained: A name on the hub, a folder, or a loaded transformers model.
@@ -356,7 +363,7 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
     if isinstance(source, WeightsSource):
         recorder = source.recorder
         recorder.spec.chat()  # Raises if the chat template is unusable, before the slow steps.
-        recorder.refresh()  # If `pretrained` is a loaded model, this calls its `eval()`.
+        recorder.refresh()  # Switches off dropout if `pretrained` is a loaded model.
         # Reading these properties makes the basis and loads the weights, before the first `ask`.
         _ = recorder.basis
         _ = recorder.runner

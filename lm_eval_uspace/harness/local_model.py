@@ -1,7 +1,8 @@
 """The lm-eval models that have local weights: `--model uspace-hf` and `--model uspace-vllm`.
 
 Both run our tasks as `UspaceLM` does. With the weights at hand, they can also record
-multiple-choice tasks, and hand any request that is not recorded to lm-eval's own `hf` model.
+multiple-choice tasks, and hand requests that are not recorded to lm-eval's own `hf` model.
+`uspace-vllm` accepts built-in tasks only with `record=True`.
 
 To *record* a built-in task is to store its answers and their signals in a run folder, so that the
 answers can be scored. The user asks for this with the model argument `record=True`.
@@ -55,7 +56,8 @@ class UspaceHF(UspaceLM):
     source_name = "hf"
     always_records = False  # Built-in tasks are recorded only with `record=True`.
 
-    # lm-eval's communication between processes. These methods use `self.accelerator`.
+    # Borrow the methods with which lm-eval's `hf` model communicates between processes. They use
+    # `self.accelerator`, which `join_other_processes` sets.
     all_gather = HFLM.all_gather
     gather_object = HFLM.gather_object
     barrier = HFLM.barrier
@@ -66,7 +68,8 @@ class UspaceHF(UspaceLM):
             logger.info(
                 "Using %s. Choose another with --model_args pretrained=NAME.", DEFAULT_MODEL
             )
-        # With several processes, `super().__init__` has set the device in `join_other_processes`.
+        # With several processes, `super().__init__` has called `join_other_processes`, which has
+        # already set the device.
         if self.world_size == 1:
             self._device = torch.device(self.recorder.device)
 
@@ -79,7 +82,7 @@ class UspaceHF(UspaceLM):
     @property
     def hf_model(self) -> HFLM:
         """lm-eval's own `hf` model around our weights. The first use loads the weights."""
-        if self.recorder.steer:  # The model argument `steer` asks for steering.
+        if self.recorder.steer:  # The `hf` model would ignore the model argument `steer`.
             raise UspaceError(
                 "steer applies only to answers that we generate: our tasks, and generative "
                 "built-in tasks with record=True. Drop it for this task."
@@ -113,7 +116,8 @@ class UspaceHF(UspaceLM):
             prompt,
             templated=templated,
             system=task.request_build_options.get("system_instruction"),
-            begun=bool(lm_eval_config.gen_prefix),  # Whether the task starts the answer itself.
+            # A `gen_prefix` is text that the task supplies as the start of the model's answer.
+            begun=bool(lm_eval_config.gen_prefix),
         )
         setup = hf_compat.builtin_task_setup(spec, gen_kwargs, marker, templated=templated)
         if marker:
@@ -130,10 +134,11 @@ class UspaceHF(UspaceLM):
         if self.recorder.steer:
             raise UspaceError(f"{task.name} generates nothing, so there is nothing to steer.")
         run = self.open_run(self.recorder.choices_settings())
-        # Nothing is generated, so the cell needs only the items' ids and not the items.
-        without_items = TaskItems(task.name, (), task.item_set, task.grading)
+        # Opening the cell needs only facts about the task, so `items` can stay empty. `item_set`
+        # is a summary that identifies the task's items by their number and hashes.
+        task_facts = TaskItems(task.name, items=(), item_set=task.item_set, grading=task.grading)
         item_ids = list(task.requests.keys())
-        cell = self.begin_cell(run, without_items, item_ids, self.seed)
+        cell = self.begin_cell(run, task_facts, item_ids, self.seed)
         return rank_options(task, cell, load_hf_model=lambda: self.hf_model)
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
@@ -169,7 +174,8 @@ class UspaceHF(UspaceLM):
 
         The argument is the value of `--apply_chat_template`, which can be a template's name.
         """
-        # Our tasks do not support a named template, so `UspaceLM` refuses them if this flag is set.
+        # Only built-in tasks support a named template. `UspaceLM.record_traces` reads this
+        # attribute, and raises an error if one of our tasks is run with a named template.
         self._has_named_template = isinstance(chat_template, str)
         return TemplateLM.chat_template(self, chat_template)
 
@@ -214,10 +220,11 @@ class UspaceVLLM(UspaceHF):
 
     @property
     def hf_model(self) -> HFLM:
-        """lm-eval's own `hf` model.
+        """lm-eval's own `hf` model, which is available only with `record=True`.
 
-        Without `record=True`, a whole built-in task would run on this model and never on vLLM, so
-        this property raises an error instead.
+        With `record=True`, vLLM generates the recorded answers, and the `hf` model serves the other
+        requests, such as log-likelihoods. Without it, every request of a built-in task would go to
+        the `hf` model and vLLM would never be used, so this property raises an error.
         """
         if self.record:
             return super().hf_model
@@ -230,6 +237,7 @@ class UspaceVLLM(UspaceHF):
 def _warn_of_small_thinking_budget(task: BuiltinTaskRecording, setup: Setup) -> None:
     """Warn if a thinking model would mostly run out of tokens before it answers."""
     budget = setup.generation.budgets["short"]  # Every built-in item is of the kind "short".
+    # A `think_budget` forces the thinking to end, which leaves room for the answer.
     if budget < ENOUGH_TO_THINK and not setup.generation.think_budget:
         logger.warning(
             "This model thinks, and %s gives it a budget of only %d tokens, so most answers will "

@@ -11,8 +11,8 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-# LaTeX's \text, XML tags, Markdown's marks, straight and curly (\u2018-\u201d) quotation marks,
-# braces, square brackets and carriage returns.
+# Markup to remove: LaTeX's \text, XML tags, Markdown's marks, straight and curly (\u2018-\u201d)
+# quotation marks, braces, square brackets and carriage returns.
 _MARKUP = re.compile(r"\\text\w*|</?\w+>|[*_`#$\"'\u2018-\u201d{}\[\]\r]")
 # The Unicode categories of symbols such as a tick or a cross, and of the marks that modify them.
 _SYMBOL_CATEGORIES = ("So", "Mn")
@@ -27,7 +27,7 @@ _YES_OR_NO = re.compile(
     # "No. 10" and "yes, or no" are not verdicts.
     r"(?!\. ?\d|,? (?:and|or) (?:yes|no)\b)"
 )
-# The words that introduce a conclusion, at the end of a text.
+# Matches the text before a yes or no if that text ends in words that introduce a conclusion.
 _BEFORE_CONCLUSION = re.compile(
     # "my answer is " or "reply: ". The lookbehinds exclude "candidate's answer: yes", "correct
     # answer: no" and the like, which only quote one of the two answers that are being compared.
@@ -37,7 +37,8 @@ _BEFORE_CONCLUSION = re.compile(
     # "so, ", "i would say " or "id say " (from "I'd say").
     r"|\b(?:so|thus|therefore|hence|overall|actually|wait|i(?: would|d)? say)[ ,:]+$"
 )
-# How many characters before a yes or no are searched for `_BEFORE_CONCLUSION`.
+# How many characters before a yes or no are searched for `_BEFORE_CONCLUSION`. The number only has
+# to exceed the length of the phrases above.
 _CONCLUSION_REACH = 40
 
 # The next patterns find a verdict without "yes" or "no", as in "verdict: incorrect".
@@ -48,10 +49,11 @@ _NO_IN_OTHER_WORDS = re.compile(
     rf"{_HEADING}(?:false|incorrect|wrong|(?:mis|no |not a )match|not correct){_END_OF_VERDICT}"
 )
 _YES_IN_OTHER_WORDS = re.compile(rf"{_HEADING}(?:true|correct|right|(?:a )?match){_END_OF_VERDICT}")
-# A heading such as "verdict:", whatever follows it.
+# A heading such as "verdict:", whatever follows it. One of these after the last yes or no makes the
+# response unclear. A later "conclusion:" does not, so that word is only in `_HEADING`.
 _ANY_VERDICT_HEADING = re.compile(r"\b(?:verdict|judge?ment|decision)\s*[:=]")
 
-# Our own question at the end of a text, where the model has repeated it.
+# Matches the text before a yes or no if that text ends with the model repeating our question.
 _OUR_QUESTION = re.compile(r"candidate give the reference answer[^.?]*\?\s*$")
 # Matches a text after which a new sentence or list entry starts: "", "they match. " or "\n- ".
 _SENTENCE_START = re.compile(r"(?:^|[.!\n])[\s-]*$")
@@ -136,7 +138,10 @@ def _find_statements(text: str) -> list[_Statement]:
 
 
 def _opens_sentence(text_before: str) -> bool:
-    """Return whether a yes or no opens a sentence, and does not answer some other question."""
+    """Return whether a yes or no opens a sentence, given the text before it.
+
+    After a question, the result is True only if that question is ours.
+    """
     if text_before.rstrip().endswith("?"):
         # The yes after "Do they differ?" would mean the opposite of a yes to our question.
         return bool(_OUR_QUESTION.search(text_before))
@@ -159,6 +164,7 @@ def _takes_back_yes(text_after: str) -> bool:
 
 def _takes_back_no(text_after: str) -> bool:
     """Return whether the text after a no contradicts it, or casts doubt on it with a "but"."""
+    # Any "yes" is a contradiction. Unlike "no", it does not occur in phrases like "no difference".
     if re.search(r"\byes\b", text_after) or _SAYS_RIGHT.search(text_after):
         return True
     if _ANY_VERDICT_HEADING.search(text_after):  # Another verdict follows, but is not a yes or no.

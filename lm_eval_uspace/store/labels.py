@@ -8,7 +8,7 @@ A label is matched to an answer in three ways, which `label.py` defines:
 
 - `label_key` is a hash of the question, the system instruction, the wording and the answer's text.
 - `gold_key` hashes the golds instead of the wording, so that a label also applies if the question
-  was asked in another wording. It is "" if the item has no gold, for example.
+  was asked in another wording. It is "" if no such match is possible, as when there is no gold.
 - A `Place` identifies one stored trace by its run, task, seed, item and answer.
 
 `legacy_labels.py` reads the labels that older releases stored. Such a label is *unsettled* if it
@@ -52,7 +52,7 @@ class LabelStore:
     """
 
     def __init__(self, folders: Sequence[Path], own_folders: Mapping[Path, Path]) -> None:
-        self._own_folders = own_folders
+        self._resolved_by_opened_path = own_folders
         self._labels: dict[str, Label] = {}
         # For each label's id, the run folders that have a copy of the label.
         self._folders_by_id: dict[str, set[Path]] = defaultdict(set)
@@ -94,13 +94,15 @@ class LabelStore:
         place = Place.from_trace(cell, trace)
         same_wording_ids = set(self._ids_by_key.get(label_key(cell, trace), ()))
         # An imported answer's `label_key` changes if a later import reveals more of its request,
-        # such as the system instruction. So this run folder's labels are also found by `Place`.
+        # such as the system instruction. To keep the labels that were given before that change,
+        # also match the labels in the cell's own run folder by `Place`.
         for label_id in self._ids_by_place.get(place, ()):
             if self._folder_of(cell) in self._folders_by_id[label_id]:
                 same_wording_ids.add(label_id)
         all_ids = same_wording_ids | self._ids_under_any_wording(cell, trace)
 
         def rank(label: Label) -> tuple[object, ...]:
+            # `given_for` lists the places of the answers that the person was looking at.
             is_for_this_place = place in label.given_for
             is_rating_of_this_trace = label.is_rating and is_for_this_place
             is_under_this_wording = label.id in same_wording_ids
@@ -115,8 +117,10 @@ class LabelStore:
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels[label_id]
-            # A built-in task writes its system instruction into the prompt, where `gold_key` misses
-            # it. A label from the same task may thus belong to another instruction, and is skipped.
+            # A built-in task writes the system instruction into its prompt, and `gold_key` does not
+            # hash the prompt. If the same task sent a different prompt, the instruction may thus
+            # have changed, so the label is skipped. A label from another task is accepted, because
+            # that task's whole prompt, with any instruction in it, is treated as another wording.
             is_same_task = any(place.task == cell.task for place in label.given_for)
             if cell.items.is_builtin and is_same_task:
                 continue
@@ -142,11 +146,11 @@ class LabelStore:
 
     def describe_unsettled(self) -> str | None:
         """Return a message about the opened runs' unsettled labels, or None if there are none."""
-        own_folders = set(self._own_folders.values())
+        opened_folders = set(self._resolved_by_opened_path.values())
         labels = [
             label
             for label in self._unsettled
-            if label.folders & own_folders and not self._is_settled(label)
+            if label.folders & opened_folders and not self._is_settled(label)
         ]
         if not labels:
             return None
@@ -202,22 +206,20 @@ class LabelStore:
         )
         for cell, _ in answers:
             self._write(label, cell.run)
-        # Every run folder that has one of the earlier labels gets the new label too.
+        # Every run folder that has one of the earlier labels gets the new label too. Otherwise the
+        # earlier label would count again if that folder were moved away from the others.
         for earlier in earlier_labels:
             outdated_folders = self._folders_by_id[earlier.id] - self._folders_by_id[label.id]
             for folder in sorted(outdated_folders):
-                self._write_into_sibling(label, folder)
+                self._write_or_warn(label, folder)
 
     def copy_into(self, cell: Cell, trace: Trace) -> None:
         """Copy an answer's labels from other runs, so that the cell's run no longer needs them."""
         for label in self.history(cell, trace):
             self._write(label, cell.run)
 
-    def _write_into_sibling(self, label: Label, folder: Path) -> None:
-        """Write a new label into another run folder, which holds an earlier label of the answer.
-
-        Otherwise the earlier label would count again if that folder were moved elsewhere.
-        """
+    def _write_or_warn(self, label: Label, folder: Path) -> None:
+        """Open a run folder and write a label into it. If that fails, only log a warning."""
         try:
             self._write(label, RunFolder.open(folder))
         except UspaceError as error:
@@ -229,12 +231,13 @@ class LabelStore:
 
     def _write(self, label: Label, run: RunFolder) -> None:
         """Write a label into a run folder, unless the folder has the label already."""
-        # A sibling run is not in `_own_folders`, and its path is already resolved.
-        folder = self._own_folders.get(run.path, run.path)
+        # The mapping has only the runs that the caller opened. Any other run was found through the
+        # index, so its path is already resolved.
+        folder = self._resolved_by_opened_path.get(run.path, run.path)
         if folder in self._folders_by_id[label.id]:
             return
-        # An older release would silently ignore this label. `note` writes the current format
-        # version into the manifest, so that an older release refuses to open the folder.
+        # Write the current format version into the manifest. An older release then refuses to open
+        # the folder, instead of silently ignoring this label.
         run.note({"format": FORMAT})
         path = folder / LABELS / f"{label.id}.json"
         write_atomically(path, json.dumps(label.to_json()).encode())
@@ -265,9 +268,11 @@ class LabelStore:
             self._ids_by_place[place].add(label.id)
 
     def _is_settled(self, unsettled: UnsettledLabel) -> bool:
-        """Return whether a newer label from `uspace grade` has replaced an unsettled label."""
-        # `keys` holds the `label_key` of each answer that the unsettled label may belong to.
-        for key in unsettled.keys:
+        """Return whether a newer label from `uspace grade` has replaced an unsettled label.
+
+        One new label is enough, for any of the answers that the unsettled label may belong to.
+        """
+        for key in unsettled.keys:  # The `label_key` of each of those answers.
             for label_id in self._ids_by_key.get(key, ()):
                 label = self._labels[label_id]
                 if not label.is_rating and label.date >= unsettled.date:
@@ -275,7 +280,8 @@ class LabelStore:
         return False
 
     def _folder_of(self, cell: Cell) -> Path:
-        return self._own_folders[cell.run.path]
+        """Return the resolved path of the cell's run, which must be one that the caller opened."""
+        return self._resolved_by_opened_path[cell.run.path]
 
 
 def _date_after(labels: Sequence[Label]) -> str:

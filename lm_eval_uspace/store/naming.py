@@ -32,7 +32,8 @@ _HASH_DIGITS = 8
 class _NamedRun(SettingsModel):
     """Everything that a tag can list: a run's settings, and four more properties of the run.
 
-    Every `Setting` must declare what it affects. `Affects.TOKENS` means the generated text.
+    The four are declared to affect the tokens only because `diff` skips a setting that affects
+    nothing. What a setting affects plays no other part in a tag.
     """
 
     settings: Annotated[RunSettings, NestedSettings(is_inline=True)]
@@ -70,8 +71,10 @@ class _NamedRun(SettingsModel):
         values_by_name: dict[str, list[Any]] = {}
         top_prominence_by_name: dict[str, Prominence] = {}
         # `entries` maps a path, such as ("generation", "top_p"), to one value and its declaration.
-        most_prominent_first = sorted(self.entries.items(), key=lambda pair: _rank(pair[1].setting))
-        for path, entry in most_prominent_first:
+        entries = self.entries
+        most_prominent_first = sorted(entries, key=lambda path: _rank(entries[path].setting))
+        for path in most_prominent_first:
+            entry = entries[path]
             if entry.name not in values_by_name:
                 values_by_name[entry.name] = []
                 top_prominence_by_name[entry.name] = entry.setting.prominence
@@ -80,7 +83,8 @@ class _NamedRun(SettingsModel):
 
         texts = {}
         for name, values in values_by_name.items():
-            if all(isinstance(value, int) for value in values):  # Budgets go from small to large.
+            # Whole numbers, such as budgets, are listed from small to large.
+            if all(isinstance(value, int) for value in values):
                 values.sort()
             distinct_texts = dict.fromkeys(_text_or_off(value) for value in values)
             texts[name] = _shorten("/".join(distinct_texts))
@@ -90,8 +94,8 @@ class _NamedRun(SettingsModel):
 def distinguishing_tags(runs: Sequence[tuple[RunFolder, str]]) -> list[str]:
     """Return a distinct tag, such as `block=25`, for each pair of a run and its wording.
 
-    Every `MAIN` setting that differs is listed. Any other setting is added only if it tells more
-    runs apart. If two tags are still equal, every tag gets a serial number: `no=1`, `no=2`, etc.
+    Every `MAIN` setting whose text differs is listed. Any other setting is added only if it tells
+    more runs apart. If two tags are still equal, every tag gets a serial number, such as `no=1`.
     """
     named_runs = [_NamedRun.from_run(run, wording) for run, wording in runs]
     texts = [named_run.texts() for named_run in named_runs]
@@ -104,6 +108,7 @@ def distinguishing_tags(runs: Sequence[tuple[RunFolder, str]]) -> list[str]:
         values = [text_by_name.get(name, "off") for text_by_name in texts]
         # Different values can have the same text, for example after shortening.
         all_look_alike = len(set(values)) == 1
+        # Settings can share a name, as the budgets do, and each name is listed only once.
         if name in listed_names or all_look_alike:
             continue
         longer_tags = [(*tag, f"{name}={value}") for tag, value in zip(tags, values, strict=True)]
@@ -113,7 +118,9 @@ def distinguishing_tags(runs: Sequence[tuple[RunFolder, str]]) -> list[str]:
             tags = longer_tags
             listed_names.add(name)
 
-    if len(set(tags)) < len(runs):  # Two long wordings can be shortened to the same text.
+    # Tags can still be equal if they belong to the same run, and so have the same fingerprint, and
+    # their two long wordings were shortened to the same text.
+    if len(set(tags)) < len(runs):
         tags = [(*tag, f"no={number}") for number, tag in enumerate(tags, start=1)]
     return [", ".join(tag) for tag in tags]
 

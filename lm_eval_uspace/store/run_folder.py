@@ -1,7 +1,7 @@
 """`RunFolder`, which holds what all cells of a run share: the manifest and the basis.
 
-Each `Cell` refers to one, for the run's model and settings. `Run`, in `run.py`, is the subclass
-that also lists the cells.
+Each `Cell` gets its run's model and settings from a `RunFolder`. `Run`, in `run.py`, is the
+subclass that also lists the cells.
 """
 
 import json
@@ -99,6 +99,7 @@ class RunFolder:
             staged.rename(path)
         except OSError:
             # The rename fails if `path` already holds files. Move in only the ones that it lacks.
+            # If writing failed instead and `path` still has no manifest, `open` raises below.
             for name in (BASIS, MANIFEST):
                 if (staged / name).exists() and not (path / name).exists():
                     (staged / name).replace(path / name)
@@ -116,7 +117,8 @@ class RunFolder:
     def locked_manifest(self) -> Iterator[Json]:
         """Lock the manifest for the `with` block, and yield it freshly read from the disk.
 
-        Use this around a `note` whose value depends on what other processes have written.
+        Call `note` inside this block if the new value is computed from a field that other processes
+        may also write.
         """
         with file_lock(self.path / f".{MANIFEST}.lock"):
             self.manifest.update(read_json(self.path / MANIFEST))
@@ -146,15 +148,15 @@ class RunFolder:
     @cached_property
     def origin(self) -> AnswerOrigin:
         """The model and settings that produced this run's answers, for a gate to check."""
-        # This is the model's name as its server reports it, or "" if there was no server.
+        # `served_model` is the model's name as its server reports it, or "" if that is unknown.
         served_model = self.manifest.get("server", {}).get("served_model", "")
-        source = self.settings.engine  # The name and options of the run's source, if recorded.
-        if source and self.settings.imported_from == COMPLETION_IMPORT:
-            # For imported chat completions, the model's name is among the source's options.
-            served_model = source.options["model"]
+        source_info = self.settings.engine  # The source's name and options, if recorded.
+        if source_info and self.settings.imported_from == COMPLETION_IMPORT:
+            # An import of saved chat completions stores that name among the source's options.
+            served_model = source_info.options["model"]
         # For imported answers, `requests` lists the distinct values that their requests had for
-        # each setting, such as the temperature. A setting with many different values says nothing
-        # about how the run was made, so it is left out.
+        # each setting, such as the temperature. A setting with many different values is assumed to
+        # vary from request to request. It does not describe the run, so it is left out.
         request_values = {
             name: values
             for name, values in self.manifest.get("requests", {}).items()
@@ -183,8 +185,8 @@ class RunFolder:
     def require_weights(self) -> None:
         """Raise an `UspaceError` unless local weights generated or replayed the answers."""
         if not self.settings.weights:
-            # The answers were either imported or came from a server. The two commands have
-            # different arguments for the weights on which to replay the answers.
+            # The answers were either imported or came from a server. To replay them on weights, an
+            # import takes the argument `pretrained`, and a run on a server takes `replay`.
             argument = "pretrained=WEIGHTS" if self.settings.imported_from else "replay=WEIGHTS"
             raise UspaceError(
                 f"This needs the model's weights, and {self.path} was made without them. Run its "

@@ -93,7 +93,8 @@ def length_controlled(
         wrong: For each answer, whether it is wrong.
         score: Each answer's score. Higher means more likely wrong, and NaN leaves the answer out.
         length: Each answer's length, in any unit.
-        metric: `auroc`, `auprc` or `aurc`.
+        metric: `auroc`, `auprc` or `aurc`. The names of their length-controlled versions, such
+            as `auroc_lc`, are accepted too. `prr` has no such version, and raises an error.
         balanced: Whether to also remove the effect of length within each bin. Only AUROC
             supports this. Length itself, used as the score, then has an AUROC of exactly 0.5.
 
@@ -101,10 +102,10 @@ def length_controlled(
         The mean over the bins that have at least 20 answers and a defined metric, or NaN if there
         is no such bin. Ten bins therefore need about 200 answers.
     """
-    # `_compute` knows the length-controlled metrics by a suffix: "auroc_lc", or "auroc_bal" for the
-    # balanced control. The caller may pass such a name too, which is why `startswith` is used.
+    # `startswith` also accepts "auroc_lc" and "auroc_bal".
     if balanced and not metric.startswith("auroc"):
         raise UspaceError(f"Only AUROC has a balanced control. Drop metric={metric!r} or balanced.")
+    # `_compute` selects the control by the name's suffix: "_lc", or "_bal" for the balanced one.
     if balanced:
         controlled_metric = BALANCED_AUROC
     elif metric in METRICS_WITHOUT_LENGTH:

@@ -2,6 +2,8 @@
 
 It has a few sentences, a table of each score's median AUROC, and a chart with a row for each model.
 The table and the chart give the raw AUROC, and the AUROC under each of the report's controls.
+A "model" here is one scope of `layout.by_model`. That is usually a model's mean over its tasks, but
+a task that is left out of this mean counts as a further scope.
 
 Each model has a *leading comparison*, which answers the report's main question. By default, it
 compares U-Lens with length. If the model has no U-Lens, its best score is compared with length.
@@ -59,24 +61,26 @@ def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
     if len(scopes) <= MOST_SIDE_BY_SIDE:
         return None
     scopes_with_auroc = [scope for scope in scopes if _has_any_auroc(scope)]
-    answer = list(_verdict_sentences(scopes, analysis))  # The section's opening text.
+    opening_text = list(_verdict_sentences(scopes, analysis))
     if not scopes_with_auroc:
-        return Section(TITLE, answer=answer)
+        return Section(TITLE, answer=opening_text)
     measures = _measures(analysis)
-    names = ranked_scores(scopes_with_auroc)
-    # The plot shows one score for each model, preferably the first that `--compare` names.
+    ranked = ranked_scores(scopes_with_auroc)
+    # The plot shows one score for each model: the first of `preferred_names` that the model has.
+    # If `--show` was given, only the scores that it lists remain, in its order.
     first_compared = compared_scores(analysis)[:1]  # Empty without `--compare`.
-    preferred_names = filter_by_show(analysis.show, [*first_compared, *names])
+    preferred_names = filter_by_show(analysis.show, [*first_compared, *ranked])
     plot = _plot(analysis, scopes, preferred_names, measures, with_figure=with_figure)
-    table = _table(analysis, scopes_with_auroc, names, measures)
-    return Section(TITLE, answer=answer, tables=[table], plots=[plot])
+    table = _table(analysis, scopes_with_auroc, ranked, measures)
+    return Section(TITLE, answer=opening_text, tables=[table], plots=[plot])
 
 
 def ranked_scores(scopes: Sequence[Scope]) -> list[str]:
     """Return the scores that compete with length in any of these scopes.
 
-    U-Lens comes first. The others follow by how many scopes have them, and then by their median
-    length-controlled AUROC. The raw AUROC is used for a score that has no controlled one.
+    U-Lens comes first, since the report's main question is about it. Among the others, a score
+    that more scopes have comes earlier. Ties go to the higher median length-controlled AUROC, or
+    to the higher median raw AUROC for a score that has no controlled one.
     """
     scopes_by_score: dict[str, list[Scope]] = {}
     for scope in scopes:
@@ -96,7 +100,7 @@ def ranked_scores(scopes: Sequence[Scope]) -> list[str]:
 
 def _highest_first(auroc: float) -> float:
     """Return a sort key that puts the highest AUROC first, and NaN last."""
-    return 0 if math.isnan(auroc) else -auroc
+    return 0 if math.isnan(auroc) else -auroc  # No negated AUROC is above 0.
 
 
 def _has_any_auroc(scope: Scope) -> bool:
@@ -159,18 +163,24 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
 
 
 def _table(
-    analysis: Analysis, scopes: list[Scope], names: list[str], measures: dict[str, Measure]
+    analysis: Analysis, scopes: list[Scope], ranked: list[str], measures: dict[str, Measure]
 ) -> ReportTable:
-    """Return a table of each score's median AUROC over the scopes that have it, with the range."""
+    """Return a table of each score's median AUROC over the scopes that have it, with the range.
+
+    `ranked` is the result of `ranked_scores`.
+    """
     compared = [
         name for name in compared_scores(analysis) if any(name in scope.scores for scope in scopes)
     ]
-    # `names` has no fitted or constant scores, but `--compare` can ask for one.
-    all_names = list(dict.fromkeys(["length", *names, *compared]))
-    # Take the scores that `--show` lists (by default all), except for duplicates of other scores.
+    # `compared` is added because `--compare` can name a fitted or constant score, which is not
+    # in `ranked`.
+    candidates = list(dict.fromkeys(["length", *ranked, *compared]))
+    # These are the scores that `--show` lists. Without that option, they are all scores except
+    # those whose values duplicate another score's.
     selected, _caption_sentences = side_by_side_rows(scopes)
-    if scopes[0].show is None:  # No `--show` was given, so `all_names` sets the order of the rows.
-        selected = [name for name in all_names if name in selected or name in compared]
+    if scopes[0].show is None:  # No `--show` was given. The option is the same in every scope.
+        # Keep only candidates, in their order. A compared score gets a row even as a duplicate.
+        selected = [name for name in candidates if name in selected or name in compared]
     # Limit the table's length by dropping scores from the end, but keep every compared score.
     shown = cut_to_first_screen(selected, compared)
     rows = []
@@ -192,7 +202,7 @@ def _table(
     user_gave_difficulty = DIFFICULTY in unfitted_names(analysis.cells)
     if DIFFICULTY in analysis.controls and not user_gave_difficulty:
         caption += " Difficulty is the share of the other models that got the question wrong."
-    n_hidden = len(all_names) - len(shown)
+    n_hidden = len(candidates) - len(shown)
     if n_hidden > 0:
         caption += f" The report has {counted(n_hidden, 'more score')}."
     noun = scope_noun(analysis.layout.by_model)
@@ -203,19 +213,21 @@ def _table(
 def _plot(
     analysis: Analysis,
     scopes: list[Scope],
-    names: list[str],
+    preferred_names: list[str],
     measures: dict[str, Measure],
     *,
     with_figure: bool,
 ) -> Plot:
-    """Plot a row for each scope, which shows the first of `names` that the scope has.
+    """Plot a row for each scope, which shows the first of `preferred_names` that it has.
 
-    A scope with none of these scores shows length. The result always has the chart's data, but has
-    a drawn figure only if `with_figure` is True.
+    Scores that are fitted or constant in the scope are skipped. If no score remains, the row shows
+    length. A scope whose AUROCs are all undefined gets an empty row, marked "(no result)".
+
+    The result always has the chart's data, but has a drawn figure only if `with_figure` is True.
     """
     score_of = {}
     for scope in scopes:
-        available = [name for name in names if name in scope.rankable_scores]
+        available = [name for name in preferred_names if name in scope.rankable_scores]
         if _has_any_auroc(scope):
             score_of[scope] = available[0] if available else "length"
     plotted = set(score_of.values())
@@ -247,6 +259,7 @@ def _plot(
     )
     if any(row.label.endswith(_SPARSE_MARK) for row in rows):
         caption += f"{_SPARSE_MARK} Over 5% of this model's answers lack the score."
-    plots_are_enabled = topic.MOST_ILLUSTRATED != 0  # Tests set this limit on plots to 0 for speed.
+    # `MOST_ILLUSTRATED` limits the plots in a section. Tests set it to 0 to skip the slow drawing.
+    plots_are_enabled = topic.MOST_ILLUSTRATED != 0
     figure = chart_figure(chart) if with_figure and plots_are_enabled else None
     return Plot("auroc", caption, figure, chart)

@@ -11,7 +11,7 @@ from lm_eval_uspace.scores.user_formula import FormulaRecord
 from lm_eval_uspace.utils.formatting import join_with_and, truncate_text
 from lm_eval_uspace.utils.grouping import group_by
 
-# How each local source makes its answers. Like all descriptions in this file, these follow a
+# How each local source makes its answers. The report prints such a description after the
 # model's name, as in "Qwen3-8B: generated and scored on its weights".
 _GENERATING_SOURCES = {
     "hf": "generated and scored on its weights",
@@ -26,7 +26,7 @@ def source_sentences(table: AnswerTable) -> list[str]:
 
     Models with the same description share one sentence.
     """
-    models_by_origin: dict[str, list[str]] = {}
+    models_by_description: dict[str, list[str]] = {}
     # Only cells from run folders have `RunFacts`. The other cells were read from score tables.
     facts_by_cell: dict[ScoredCell, RunFacts] = dict(table.run_folder_cells())
     for model, model_cells in group_by(table.cells, lambda cell: cell.model).items():
@@ -37,11 +37,11 @@ def source_sentences(table: AnswerTable) -> list[str]:
             else:
                 descriptions.append(_describe_file(cell))
         distinct = "; ".join(dict.fromkeys(descriptions))
-        origin = truncate_text(distinct, _MAX_DESCRIPTION_LENGTH)
-        models_by_origin.setdefault(origin, []).append(model)
+        description = truncate_text(distinct, _MAX_DESCRIPTION_LENGTH)
+        models_by_description.setdefault(description, []).append(model)
     sentences = []
-    for origin, models in models_by_origin.items():
-        sentences.append(f"{join_with_and(models)}: {origin}.")
+    for description, models in models_by_description.items():
+        sentences.append(f"{join_with_and(models)}: {description}.")
     return sentences
 
 
@@ -51,7 +51,7 @@ def _describe_run(cell: ScoredCell, run_facts: RunFacts) -> str:
         method = "options ranked by their likelihood on its weights"
     elif settings.source in _GENERATING_SOURCES:
         method = _GENERATING_SOURCES[settings.source]
-    else:
+    else:  # The answers came from a server or were imported from files.
         origin = "answered by a server"
         if settings.imported_from:
             origin = f"imported from {settings.imported_from}"
@@ -78,6 +78,7 @@ def _describe_file(cell: ScoredCell) -> str:
 def glossary_terms(analysis: Analysis) -> dict[str, GlossaryTerm]:
     """Return the definitions of this report's scores, and then of the metrics, by name."""
     known_terms = glossary.score_terms()
+    # The users' formulas, by score name. If cells have different versions, the last one is shown.
     formulas: dict[str, FormulaRecord] = {}
     for cell in analysis.cells:
         formulas.update(cell.info.formulas)
@@ -95,7 +96,7 @@ def glossary_terms(analysis: Analysis) -> dict[str, GlossaryTerm]:
         else:
             definitions[name] = _user_score_term(name, analysis)
     for name, term in glossary.METRIC_TERMS.items():
-        definitions.setdefault(name, term)
+        definitions.setdefault(name, term)  # A score of the same name keeps its own definition.
     return definitions
 
 

@@ -86,6 +86,7 @@ class SentenceSar(SampledMethod):
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe the number of samples, and of pairs for the similarity model."""
         n_samples = self.samples.count
+        # This is an upper bound, because unusable samples and repeated texts are not compared.
         n_pairs = len(trace_refs) * n_samples * (n_samples - 1) // 2
         return f"{n_samples} samples each, at most {n_pairs:,} pairs"
 
@@ -96,7 +97,7 @@ class SentenceSar(SampledMethod):
         reason = trace_refs[0].trace().lacks.get("logprob")
         if reason:
             raise UspaceError(f"{self.name} needs log-probabilities, but {reason}. Leave it out.")
-        similarity = self._load_similarity_model("cpu")
+        similarity = self._load_similarity_model("cpu")  # One short pair needs no GPU.
         similarity(["It rains.", "It is wet."])  # A trial on any two texts shows that it runs.
 
     def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
@@ -117,9 +118,11 @@ class SentenceSar(SampledMethod):
         # samples there are in all, and how many are unfinished or have no answer.
         samples, counts = self.samples.usable(trace_ref)
         if len(samples) < 2:
+            # Without values, the score is undefined. The added count tells the report why.
             return MethodResult(counts={**counts, "too_few_samples": 1})
+        # Each answer is preceded by the question, since a short answer alone is hard to compare.
         texts = [with_question(trace_ref, sample.answer) for sample in samples]
         # `n_cut` counts the inputs that were cut short to fit the similarity model.
         similarity_matrix, n_cut = similarity(texts)
         value = sentence_sar([sample.logprob for sample in samples], similarity_matrix)
-        return MethodResult([value], {**counts, "similarity_inputs_cut": n_cut})
+        return MethodResult(values=[value], counts={**counts, "similarity_inputs_cut": n_cut})

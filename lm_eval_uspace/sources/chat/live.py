@@ -1,7 +1,7 @@
 """Turn a chat completion that a user's program holds in memory into a trace.
 
-The function `score` and a gate both accept such a completion in place of a trace. The completion is
-parsed exactly as during a run.
+`lm_eval_uspace.score` and a gate both accept such a completion in place of a trace. The completion
+is parsed exactly as during a run.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,8 +24,8 @@ _DEFAULT_READER = CompletionReader()
 def is_completion(value: object) -> bool:
     """Return whether a dict or object looks like a server's response.
 
-    `value` may also be a row of a user's table that has a column named `choices` or `output`. Such
-    a row is not a completion.
+    The result is False for a row of a user's table, even if its column `choices` or `output` holds
+    a list of texts or scores.
     """
     for name in ("choices", "output"):  # OpenAI's Responses API has `output`.
         parts = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
@@ -64,7 +64,8 @@ def live_traces(
         trusts_zeros: Whether to accept log-probabilities that are all 0 and have no alternative
             tokens. They are either a server's placeholders, or a model's real certainty about a
             short answer. Pass True only if the server is known to give real values and the request
-            did not ask for alternatives (`top_logprobs`), which real values would then include.
+            did not set `top_logprobs`. If the request did set it, real values would come with
+            alternative tokens, so zeros without any must be placeholders.
     """
     if not is_completion(response):
         raise UspaceError(
@@ -81,9 +82,9 @@ def live_traces(
     traces = []
     for outcome in outcomes:
         if isinstance(outcome, Completion):
-            # Mark the completion as unusable if the server truncated its prompt. We do not have the
-            # messages to compare with, so this detects only one case: an Ollama server reports a
-            # prompt that is as long as a typical context window.
+            # Mark the completion as unusable if the server truncated its prompt. Without the
+            # messages, we can detect that in only one case: the server is Ollama, and the prompt
+            # length that it reports matches a typical context window.
             completion = outcome.with_context_checked(messages=[])
             if trusts_zeros:
                 completion = completion.with_zeros_trusted()
@@ -91,5 +92,6 @@ def live_traces(
             # `outcome` is the error of a choice that broke off. Setting `problem` gives the trace
             # the status `missing`. The other three values are placeholders.
             completion = Completion(content="", finish="stop", length=0, problem=str(outcome))
+        # The completion belongs to no run, so its task, seed and item are placeholders.
         traces.append(reader.trace(completion, task="", seed=0, item=_UNKNOWN_ITEM, stops=stops))
     return traces
