@@ -52,6 +52,7 @@ def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
         saved: The values that were recorded from the run's requests. They override `settings`.
     """
     generation = settings.generation
+    # We did not choose the sampling of an imported run, and a run that ranks options has none.
     if settings.imported_from or not generation:
         return _imported_system(settings) | dict(saved)
 
@@ -66,7 +67,7 @@ def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
         fields = merged_fields(fields, template_args, extra_body) | removed
     request = RequestSettings(
         system=settings.system,
-        has_history=False,
+        has_history=False,  # Earlier turns belong to an item, so `answer_values` adds them.
         temperature=generation.temperature,
         top_p=generation.top_p,
         further_fields=ChatBody(**fields).further_fields,
@@ -82,10 +83,11 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
     item_system = _system_text(item.history) if item else None
     if item and item_system is not None:
         run_system, *other_systems = values.get(SYSTEM, [None])
-        # `run_system` is normally an instruction that was sent in addition to the item's message.
-        # But if the run has several values, they are the items' messages themselves. And if
-        # `run_system` names this message's frame, it is no instruction either.
-        if other_systems or _fits_frame(item_system, run_system):
+        # The run's value is normally an instruction that was sent in addition to the item's own
+        # system message. In these two cases, it only describes the items' own messages.
+        lists_item_messages = bool(other_systems)
+        names_item_frame = _fits_frame(item_system, run_system)
+        if lists_item_messages or names_item_frame:
             run_system = None
         # `chat_messages` puts the run's instruction, if any, before the item's system message.
         values[SYSTEM] = [_system_text(chat_messages(run_system, item.messages))]
@@ -98,7 +100,9 @@ def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, li
     # What all saved requests of an imported run have in common. None for any other run.
     shared = origin.settings.request if origin.settings else None
     if shared and shared.further_fields is not None:
+        # Keep only the shared fields, and drop those that vary between requests, such as an id.
         values[_FURTHER_FIELDS] = [shared.further_fields]
+    # Only an item that is a conversation has `messages`, and can add turns or a system message.
     if not any(item.messages for item in items):
         return values
     answers = [answer_values(origin, item) for item in items]
@@ -179,7 +183,8 @@ def live_values(body: Json) -> dict[str, list]:
     # A live request is always complete, so a dummy key `model` is added to prevent that.
     request = RequestSettings.from_body({"model": None} | body)
     values = distinct_values([request])
-    # The last message is the question itself.
+    # `from_body` keeps only the first system message, but a gate compares all of them. The last
+    # message is left out because it is the question.
     values[SYSTEM] = [_system_text(body["messages"][:-1])]
     return _with_omitted_sampling(values)
 

@@ -71,9 +71,10 @@ class UspaceTask(ConfigurableTask):
         is_benchmark = config["dataset_kwargs"]["benchmark"] in PAPER_BENCHMARKS
         super().__init__(config={"filter_list": filter_list(is_benchmark=is_benchmark), **settings})
         self.aggregations = Aggregations(config["task"])
-        self.system: str | None = None
         self._answers_filter = self._filters[0]  # `filter_list` puts "answers" first.
-        self._has_other_processes = False
+        # `build_all_requests` sets the next two from lm-eval's options.
+        self.system: str | None = None  # The system instruction.
+        self._has_other_processes = False  # Whether lm-eval splits the items over processes.
 
     def download(self, dataset_kwargs: Any = None, **_unused: Any) -> None:
         """Load all of the task's items. lm-eval calls this once, before it applies `--limit`."""
@@ -83,7 +84,8 @@ class UspaceTask(ConfigurableTask):
         item_set = self.task_items.item_set  # The items' source, number and hashes.
         metadata["uspace_items"] = asdict(item_set)  # lm-eval saves the metadata with its results.
         if metadata.get("items") is not None and not item_set.is_paper:
-            # `items=N` drew other items than the paper's. Show this in the task's display name.
+            # The user chose the number of items with `items=N`, so the sample is not the paper's.
+            # Show this in the task's display name.
             self.config.task_alias = f"{self.config.task} (own draw)"
         rows = _as_docs(self.task_items.items)
         self.dataset = {"test": datasets.Dataset.from_list(rows)}
@@ -126,6 +128,7 @@ class UspaceTask(ConfigurableTask):
             idx=0,  # The request's number within its item, which has only this one.
             metadata=options["metadata"],
         )
+        # These three attributes are our additions to lm-eval's request. Our model reads them.
         request.item = item
         request.task = self.task_items
         request.system = self.system
@@ -238,7 +241,8 @@ def _refuse_misspelt_keys(metadata: Json) -> None:
 
     Other unknown keys must pass: lm-eval mixes in the model's arguments and other tasks' keys.
     """
-    # `OUR_MODEL_ARGS` and `SERVER_ARGS` are the valid keys of `--model_args`.
+    # `OUR_MODEL_ARGS` and `SERVER_ARGS` are valid keys of `--model_args`. They are not typos, even
+    # if they resemble one of `METADATA_KEYS`.
     for key in set(metadata).difference(METADATA_KEYS, OUR_MODEL_ARGS, SERVER_ARGS):
         nearest = difflib.get_close_matches(
             key.lower(), METADATA_KEYS, n=1, cutoff=MISSPELLING_SIMILARITY

@@ -37,7 +37,8 @@ class StopRules:
         tokenizer: The model's tokenizer. It may be None if no text is needed.
         stop_tokens: The tokens that end an answer.
         marker: What ends the thinking, or None if the model does not think.
-        think_budget: The number of thinking tokens after which the marker is forced.
+        think_budget: The number of thinking tokens after which the marker is forced. If None, the
+            marker is never forced.
         keeps_whitespace: Whether to keep the white space around an answer. The filters of a
             built-in task expect it to be kept.
         closing: The text to force at `think_budget`, such as "\n</think>\n\n": the marker with the
@@ -200,8 +201,8 @@ class Transcript:
         last token must be fed back into the model to get that token's hidden state.
         """
         generated = len(self.tokens)
-        think_budget = self.rules.think_budget or 0
-        if self._is_thinking and generated < think_budget:
+        think_budget = self.rules.think_budget
+        if self._is_thinking and think_budget is not None and generated < think_budget:
             return think_budget - generated
         return self.budget - generated + 1
 
@@ -210,7 +211,8 @@ class Transcript:
         """The position of the token whose hidden state is the read-out, or None if not yet known.
 
         This is the position of the first marker. If the generation ends without a marker, it is the
-        position of the second-to-last token, or 0 if there is only one token.
+        position of the second-to-last token, since the last is normally the stop token. If there is
+        only one token, it is 0.
         """
         if self.first_marker_position is not None:
             return self.first_marker_position
@@ -220,7 +222,9 @@ class Transcript:
     def derailed(self) -> bool:
         """Whether the model began a new chat turn, or more thinking, after a forced marker."""
         marker = self.rules.marker
-        if not self.forced or marker is None or self._is_thinking:
+        # `forced` is set before its tokens are pushed, so the marker may still be to come.
+        has_forced_marker = bool(self.forced) and not self._is_thinking
+        if marker is None or not has_forced_marker:
             return False
         tokens = self.tokens[self._answer_start :]
         if self.finish == "stop":
@@ -243,6 +247,7 @@ class Transcript:
         if tokens and tokens[-1] in self.rules.stop_tokens:
             tokens = tokens[:-1]
         text = self._rest_of_marker_token() + self.rules.decode(tokens, special=False)
+        # Do this before the cut, or a stop string such as "\n" could match in the leading space.
         text = self._without_leading_space(text)
         for stop_string in self.stop_strings:
             text, _, _ = text.partition(stop_string)
@@ -283,7 +288,7 @@ class Transcript:
         return 0 if self.first_marker_position is None else self.first_marker_position + 1
 
     def _without_leading_space(self, answer: str) -> str:
-        """Strip white space from an answer's start, unless the rules say to keep it."""
+        """Strip leading white space, unless `keeps_whitespace` is set and no marker precedes it."""
         if self.first_marker_position is not None:
             # This white space only separates the marker from the answer, so it is never kept.
             return answer.lstrip()

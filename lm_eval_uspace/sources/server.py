@@ -51,7 +51,7 @@ _GENERATION_ARGS = set(GEN_KWARGS_KEYS) & set(OPTION_NAMES)
 _ALL_SERVER_ARGS = {*SERVER_ARGS, *ServerSettings.model_fields, *_GENERATION_ARGS} - {"name"}
 # lm-eval adds these arguments for every model, so they are accepted even without a replay.
 _FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
-# The names under which lm-eval's own models take an API key.
+# The names under which lm-eval's own models take an API key, or HTTP headers that may hold one.
 _KEY_ARGS = ("api_key", "key", "auth_token", "header")
 
 
@@ -76,10 +76,12 @@ class ServerSource(CompletionSource):
         self.engine = ServerSettings.from_json(
             engine_args | {"model": self.model, "extra_body": self.server.extra_body}
         )
+        # The reader splits a completion into thinking and answer. If one of these two options is
+        # None, the reader detects its value in each completion.
         self.reader = CompletionReader.from_options(
             self.options.thinking, self.options.think_end_token
         )
-        self.budget = self.options.max_gen_toks
+        self.budget = self.options.max_gen_toks  # For a built-in task that sets no budget.
         self.log = OnceLogger(__name__)
 
     @classmethod
@@ -90,7 +92,7 @@ class ServerSource(CompletionSource):
         the weights. Without `replay`, such an argument raises an error.
         """
         _refuse_impossible_args(args)
-        _expand_enable_thinking(args)
+        args = _with_enable_thinking_expanded(args)
         server_args = _pick(args, _ALL_SERVER_ARGS)
         other_args = {name: value for name, value in args.items() if name not in server_args}
         source = cls(is_replayed=replay is not None, **server_args)
@@ -144,7 +146,7 @@ class ServerSource(CompletionSource):
                 "--model_args differs from what that run used. Drop them, or give the run's "
                 "values."
             )
-        prompt_form = server_info["form"]  # Such as "user" for one message, or "messages".
+        prompt_form = server_info["form"]  # "user" for our tasks. See `Setup.form` for the others.
         setup = Setup(stored.generation, server_info["system"], prompt_form)
         if not stored.weights:
             return source, setup
@@ -164,7 +166,8 @@ class ServerSource(CompletionSource):
         earlier_run = find_usable_run(self.root, self.engine)  # `root` holds the run folders.
         if earlier_run:
             return self._recorded_traits(earlier_run)
-        # `return_token_ids` is included to find out whether the server refuses that field.
+        # `return_token_ids` asks for an answer's exact tokens. Some servers refuse this field, so
+        # the probe tries it.
         probe = ServerProbe(self.server, self._common_fields() | {"return_token_ids": True})
         return probe.find_traits(self.reader.thinking, self.reader.marker)
 
@@ -217,7 +220,7 @@ class ServerSource(CompletionSource):
             "refused fields": ", ".join(traits.refused) or "none",
             "log-probabilities": traits.why_no_logprobs or logprobs,
             "budget": f"{', '.join(budgets)}, as {traits.budget_field}",
-            "replay": "none; replay=WEIGHTS adds it",
+            "replay": "none; replay=WEIGHTS adds it",  # A `ReplayedSource` overwrites this entry.
         }
 
     def resume(self, run: Run, setup: Setup) -> None:
@@ -309,13 +312,15 @@ def _refuse_impossible_args(args: Json) -> None:
         raise UspaceError("Name the server's model with model=, and its weights with replay=.")
 
 
-def _expand_enable_thinking(args: Json) -> None:
-    """Replace the shorthand `enable_thinking` with `thinking` and `chat_template_args`."""
+def _with_enable_thinking_expanded(args: Json) -> Json:
+    """Return `args` with `thinking` and `chat_template_args` in place of `enable_thinking`."""
+    args = dict(args)
     switch = args.pop("enable_thinking", None)
     if switch is not None:
         variables = args.get("chat_template_args", {})
         args["chat_template_args"] = {**variables, "enable_thinking": switch}
         args.setdefault("thinking", switch)
+    return args
 
 
 def _refuse_weights_args(other_args: Json, engine: ServerSettings) -> None:
@@ -327,6 +332,8 @@ def _refuse_weights_args(other_args: Json, engine: ServerSettings) -> None:
         # The options that a server takes are not in `other_args`, so these all need local weights.
         if name in (*OPTION_NAMES, "dtype", "profile"):
             raise UspaceError(f"{name} is for the weights. Add replay=WEIGHTS, or drop it.")
+        # Any other name is unknown. The callers have already taken out the last three names below,
+        # which are listed only so that the error message can suggest them.
         known_names = (*_ALL_SERVER_ARGS, "replay", "run_dir", "shard")
         refuse_unknown_keys([name], known_names, "--model_args")
     # Turning a token id into text takes the tokenizer, which comes with the weights.

@@ -5,14 +5,15 @@ a model that was trained on the other four. This causes two problems:
 
 1. Bias. If one fold happens to get many of the wrong answers, the other four have fewer. The model
    that scores this fold then predicts low error probabilities just where errors are common. When
-   all folds are ranked together, the AUROC of pure noise is therefore well below 0.5. Likewise, if
-   a fold gets many of the long wrong answers, its long answers get low error probabilities.
+   all folds are ranked together, the AUROC of pure noise is therefore well below 0.5. The same
+   happens at each length: if a fold gets many of the long wrong answers, its model sees few of
+   them, and gives low error probabilities to long answers.
 2. Variance. The folds depend on each other, since each is training data for the others. On pure
    noise this doubles a metric's variance, and a bootstrap of the values misses the increase.
 
-Both problems are negligible if the score is clearly better than chance. Any other score is *weak*,
-and this module computes its *aligned* values: its logits, with the systematic differences between
-the folds subtracted. The alignment uses no verdicts, and the original values are kept unchanged.
+Both problems are negligible if the score is clearly better than chance. If it is not, the score is
+*weak*, and this module computes its *aligned* values: its logits, minus the systematic differences
+between the folds. The alignment uses no verdicts, and the original values are kept unchanged.
 The report computes a weak score's metrics from the aligned values, which addresses problem 1.
 `Resampler.score_series` widens the confidence intervals of those metrics to address problem 2.
 
@@ -84,6 +85,7 @@ def aligned_columns(cells: Sequence[ScoredCell], score: str) -> dict[ScoredCell,
     )
     # `measure` returns [scores, metrics]. The suffix "lc" means length-controlled.
     raw_auroc, controlled_auroc = measure(data, ["auroc", "auroc_lc"])[0]
+    # Count questions and not rows, since several answers to one question are not independent.
     max_weak_auroc = _max_weak_auroc(data.wrong, n_questions=len(set(ids[measured_rows])))
 
     logits = logit(np.clip(error_probability, _PROBABILITY_MARGIN, 1 - _PROBABILITY_MARGIN))
@@ -142,6 +144,7 @@ def _align(logits: Floats, features: Floats, folds: Ints, measured_rows: Bools) 
         weights = np.linalg.lstsq(features[rows], logits[rows], rcond=None)[0]
         return features @ weights
 
+    # The common trend is added so that the score keeps its overall dependence on length.
     aligned = logits + trend(measured_rows)
     for fold in np.unique(folds[measured_rows]):
         in_fold = folds == fold

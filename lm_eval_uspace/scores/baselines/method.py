@@ -80,7 +80,7 @@ class ScoringMethod(ABC):
         self.scoring = scoring
         self.options = scoring.options
 
-    @classmethod  # noqa: B027
+    @classmethod  # noqa: B027 (empty but not abstract, since overriding it is optional)
     def add_arguments(cls, group: _ArgumentGroup) -> None:
         """Add the method's own options to `uspace score`. By default it has none."""
 
@@ -88,7 +88,8 @@ class ScoringMethod(ABC):
     def settings(self, cell: Cell) -> Json:
         """Return everything that affects the method's values, apart from the run's own settings.
 
-        Results are stored under a hash of this.
+        A cell's results are stored under a hash of these settings. Compare `key`, which hashes
+        the inputs of one trace's result.
         """
 
     @abstractmethod
@@ -124,6 +125,8 @@ class ScoringMethod(ABC):
         For example, a user edits a score's formula and then scores only one task again. The cells
         of the other tasks still hold the old formula's values. `ScoringPlan` calls this for each
         cell that it skips, and hides outdated values so that reports do not mix old and new.
+
+        Only the method for a user's own score overrides this.
         """
         return False
 
@@ -148,7 +151,8 @@ def baseline(method: type[ScoringMethod]) -> type[ScoringMethod]:
 
 def baselines() -> dict[str, type[ScoringMethod]]:
     """Return the registered baseline methods, by the name that `--add` takes."""
-    # `score.method` is the name of the baseline that gives the score, or None for other scores.
+    # A baseline is offered only while it has a score in `SCORES`. `score.method` is the name of the
+    # baseline that gives the score, or None for other scores.
     method_names = [score.method for score in SCORES.values() if score.method]
     return {name: _BASELINE_CLASSES[name] for name in method_names}
 

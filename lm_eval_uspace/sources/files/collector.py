@@ -39,7 +39,10 @@ NO_TASK = TaskItems(
 )
 """The task of answers that are imported without `--tasks`. Only labels can grade them."""
 _FAILED = Completion(content="", finish="stop", length=0, problem="the request failed")
-"""The placeholder that is used as the completion of a failed request."""
+"""The placeholder that is used as the completion of a failed request.
+
+Its `problem` marks it as void, so it is never graded.
+"""
 _MADE_UP_ID_DIGITS = 16
 """If a file gives an answer no id, we use this many digits of a hash as its id."""
 
@@ -62,6 +65,7 @@ class SavedLine:
     model: str = ""
     """The model that wrote the reply, or "" if the line does not say."""
     seed: int | None = None
+    """The seed that the line states, or None if it states none."""
     is_batch: bool = False
     """Whether the line comes from the output file of a batch."""
     label: bool | None = None
@@ -122,6 +126,7 @@ class AnswerCollector:
                 SpooledAnswer.from_answer(answer, self._spool),
                 # An id from the user or the task must be unique. An id from a server may repeat.
                 has_chosen_id=bool(line.item_id) or self._task is not NO_TASK,
+                # A raw prompt went to /v1/completions, which applies no chat template.
                 has_raw_prompt=bool(line.request and line.request.has_raw_prompt),
                 label=line.label,
             )
@@ -134,7 +139,8 @@ class AnswerCollector:
     def _group(self, line: SavedLine, sample: int) -> SavedAnswers:
         """Return the group of one of a line's choices."""
         has_text = any(choice and not choice.is_blank for choice in line.choices)
-        # A line without text, such as a failed request, does not get the file's name as its model.
+        # A failed or blocked request often names no model, even if the file's other lines do. Its
+        # model stays "", and `merging.py` later adds it to the group that it may belong to.
         model = line.model or (self.file.name if has_text else "")
         seed = self._seed if line.seed is None else line.seed
         key = (model, seed, sample)
@@ -151,13 +157,13 @@ class AnswerCollector:
         item_id = line.item_id or line.server_id
         messages = line.messages or [{"content": line.question}]
         # An unknown id is normal in a service's log, so we then search by the prompt. In a batch,
-        # the user chose the ids, so an unknown id is a mistake that `task.item` reports.
+        # the user chose the ids, so an unknown id is a mistake.
         if item_id not in task.by_id and not line.is_batch:
             asked_item = task.find_by_messages(messages)
             if asked_item:
                 return asked_item
         prompt = messages[-1]["content"]  # "" if the line has neither a request nor a question.
-        item = task.item(item_id, line.where)
+        item = task.item(item_id, line.where)  # This raises an error if the id is unknown.
         has_answer = any(choice and not choice.is_void for choice in line.choices)
         _check_match(item, prompt, task, line.where, has_answer=has_answer)
         # An item's `background` is its passage and its earlier messages.
@@ -181,7 +187,8 @@ def _item_without_task(line: SavedLine) -> Item:
     first_choice = line.choices[0]
     # A failed request has no text, so its position in the file is hashed instead.
     answer_text = first_choice.content if first_choice else line.where
-    # `history` holds the messages before the prompt. A lone system message is not hashed.
+    # `history` holds the messages before the prompt. If it holds only a system message, the line
+    # gets the same id as it would without that message.
     history = item.history if item.has_earlier_turns else ()
     hashed = [*history, item.prompt, answer_text]
     return replace(item, id=digest(hashed)[:_MADE_UP_ID_DIGITS])
@@ -198,7 +205,7 @@ def _check_match(item: Item, prompt: str, task: TaskItems, where: str, *, has_an
     parts = (item.question, *item.options) if ids_are_row_numbers else (item.question,)
     if prompt and not all(part.strip() in prompt for part in parts):
         raise UspaceError(f"{where} was asked another question than item {item.id} of {task.name}.")
-    # A failed request is never compared with a gold, so it needs no prompt.
+    # A request that failed or was refused is never compared with a gold, so it needs no prompt.
     if ids_are_row_numbers and has_answer and not prompt:
         raise UspaceError(
             f"{where} could be matched to row {item.id} only by its number: the file of questions "

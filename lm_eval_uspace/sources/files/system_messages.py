@@ -75,7 +75,8 @@ class PassageFrame(NamedTuple):
 
         If all passages happen to begin with "The", the shared text is "Passage: The". The frame
         should be only "Passage: ". So `before` is cut after its last boundary. Likewise, `after`
-        loses everything up to and including its first boundary.
+        loses everything up to and including its first boundary, so that "ed. Be brief." becomes
+        "Be brief." A text without any boundary becomes "".
         """
         boundary_ends = [boundary.end() for boundary in _BOUNDARY.finditer(self.before)]
         first_boundary = _BOUNDARY.search(self.after)
@@ -126,7 +127,7 @@ def place_system_message(
     message = answer.request.system
     item = answer.item
 
-    if not use.is_per_question:
+    if not use.is_per_question:  # The message is an instruction, so it stays in the settings.
         if not has_task:
             # Take the instruction out of the item, so that two runs with different instructions
             # still have equal items.
