@@ -38,13 +38,16 @@ WHY_UNGRADED = "why_ungraded"
 COUNTS_AS = "counts_as"
 """The answer's class, such as `scored`, `failed` or `lacking`, which `counting.py` assigns."""
 WRONG = "wrong"
-"""Whether the answer is wrong. It is True for an answer that has no verdict."""
+"""Whether the answer is wrong. Without a verdict it is True, unless `TASK_JUDGED` is set."""
 TASK_JUDGED = "task_judged"
 """True for a failed answer that a built-in task graded anyway. `WRONG` holds the task's verdict."""
 FORCED = "forced"
 """Whether the thinking was ended by `think_budget`."""
 PREDICTION = "prediction"
-"""What the grading rule extracted, such as a letter. Empty for free-text answers to our tasks."""
+"""What the grading rule extracted, such as a letter or a formula.
+
+It is empty for an answer of the kind `short` to one of our tasks, since that is free text.
+"""
 DOUBT_SHARES = tuple(f"share_{kind}" for kind in DOUBT_KINDS)
 """Four optional columns that sum to 1: the share of each category of doubt at the read-out."""
 STORED_ANSWER = "stored"
@@ -78,7 +81,10 @@ TOKENS = "tokens"
 CHARACTERS = "characters"
 
 TENTHS = 10
-"""The thinking is split into this many equal parts, to show how `DOUBT_SHARES` change over time."""
+"""The number of equal parts into which the thinking is split, to compare their shares of doubt."""
+
+UNNAMED_TASK = "items"
+"""The task name for the rows of a score table that names no task."""
 
 
 def score_column(score: str) -> str:
@@ -91,7 +97,8 @@ def aligned_column(score: str, *, controlled: bool) -> str:
 
     Each cross-validation fold is fitted separately, so one fold's values can be higher overall than
     another's. That distorts the metrics of a weak score, so `numbers/folds.py` removes the offsets.
-    It does so twice: for the length-controlled metrics (`controlled`), and for the raw metrics.
+    It makes two columns. `controlled=True` names the one for the length-controlled metrics, and
+    `controlled=False` the one for the raw metrics.
     """
     return f"aligned for {'controlled' if controlled else 'raw'} metrics:{score}"
 
@@ -105,7 +112,3 @@ def text_column(texts: Iterable[str], index: pd.Index | None = None) -> pd.Serie
     shared: dict[str, str] = {}
     values = [shared.setdefault(text, text) for text in texts]
     return pd.Series(np.array(values, dtype=object), index=index, dtype=object)
-
-
-UNNAMED_TASK = "items"
-"""The default task name for the rows of a score table."""

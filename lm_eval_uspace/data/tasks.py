@@ -69,9 +69,10 @@ class TaskItems:
     def find_by_messages(self, messages: Sequence[Json]) -> Item | None:
         """Return the item that matches the messages of a saved chat request, or None if none does.
 
-        The request must end with exactly the item's messages, in the task's wording. It may begin
-        with extra messages, such as a system instruction or few-shot examples. If several items
-        match, the one with the most messages is returned.
+        The request must end with the exact texts of the item's messages, in the task's wording.
+        Roles are not compared. The request may begin with extra messages, such as a system
+        instruction or few-shot examples. If several items match, the one with the most messages is
+        returned.
         """
         texts = tuple(message["content"] for message in messages)
         # Try all the messages first, then all but the first message, and so on.
@@ -104,8 +105,9 @@ class TaskItems:
         and the line, for the error message.
         """
         if item_id not in self.by_id:
+            shortened_id = repr(item_id)[:80]
             raise UspaceError(
-                f"{where}: {self.name} has no item {item_id!r:.80}; its ids are like "
+                f"{where}: {self.name} has no item {shortened_id}; its ids are like "
                 f"{self.items[0].id!r}. Use --tasks and --metadata to select the items that this "
                 "file answers, or remove the line. Nothing was imported."
             )

@@ -38,7 +38,9 @@ def describe_model(spec: ModelSpec) -> dict[str, str]:
     settings = [f"{name} {value}" for name, value in logit_settings(spec.config).items()]
     logit_changes = ", ".join(settings) if settings else "no capping or scaling"
     lens = options.lens
-    if lens in ("auto", "fit"):  # Otherwise it is "off", or the path or URL of a ready-made lens.
+    # "auto" is left only if the model's profile names no lens, and then means "fit". The other
+    # values are "off", and the path or URL of a ready-made lens.
+    if lens in ("auto", "fit"):
         lens = f"fitted on {options.corpus or 'the bundled passages'}"
     facts = {
         "model": f"{spec.name} at {options.revision}, {spec.dtype}",
@@ -88,6 +90,8 @@ def describe_prompt(encoder: PromptEncoder) -> dict[str, str]:
     else:
         stops += [f"{texts} on {kind}" for kind, texts in stop_strings.items()]
         budget = ", ".join(f"{size} tokens on {kind}" for kind, size in generation.budgets.items())
+        # Only our tasks ignore such settings. A built-in task falls back to lm-eval's `hf` backend,
+        # which applies them.
         unused = _unused_checkpoint_settings(encoder.spec)
         if unused:
             sampling += f"; not applied from the checkpoint: {', '.join(unused)}"
@@ -129,7 +133,8 @@ def describe_memory(spec: ModelSpec, tokens: int) -> str:
 
     This is an estimate from the config. A run measures the real cache.
     """
-    dtype = getattr(torch, spec.dtype, torch.float32)  # The dtype "auto" counts as float32.
+    # `spec.dtype` is a name such as "bfloat16", or "auto" if nothing states one.
+    dtype = torch.float32 if spec.dtype == "auto" else getattr(torch, spec.dtype)
     # `meta_model` is built on PyTorch's meta device: its tensors have shapes, but no data.
     parameter_count = sum(parameter.numel() for parameter in spec.meta_model.parameters())
     weight_bytes = parameter_count * dtype.itemsize
@@ -154,6 +159,7 @@ def describe_basis(about: Json) -> dict[str, str]:
               "halves" has the cosine between the two bases for each of the four directions, or is
               None if there was only one passage.
     """
+    # Without a record, all we know is that the user's file held the basis itself, and not a lens.
     facts = {"lens": str(about.get("lens", "a finished basis"))}
     if "words" in about:
         for category in DOUBT_KINDS:

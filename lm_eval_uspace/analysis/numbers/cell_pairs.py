@@ -3,9 +3,9 @@
 To *cut* a cell is to keep only the items for which both models have a scored, failed or undecided
 answer.
 
-If the models have different seeds, every seed of one is paired with every seed of the other. Often
-several seeds of a model have the same items scored. Cutting the other model's cell then gives the
-same result for each of those seeds, so they are grouped, and the cut is made only once.
+If the models have different seeds, every seed of one is paired with every seed of the other. Often,
+several seeds of a model agree on which items are scored. Cutting the other model's cell then gives
+the same result for each of those seeds, so they are grouped, and the cut is made only once.
 """
 
 from collections.abc import Hashable
@@ -22,8 +22,8 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import remove_tag
 from lm_eval_uspace.utils.grouping import group_by
 
-# Two columns that `_cut_to_shared` adds: whether the answers of both models are finished, and
-# whether either of them is undecided.
+# Two columns that `_cut_to_shared` adds for each item: whether neither model's answer failed, and
+# whether either answer is undecided.
 BOTH_FINISHED = "both_finished"
 ANY_UNDECIDED = "any_undecided"
 
@@ -78,7 +78,10 @@ def _mismatch(scopes: tuple[Scope, Scope]) -> tuple[bool, bool]:
 
 
 def _check_same_rule(first: Scope, second: Scope) -> None:
-    """Raise `UspaceError` if two runs of a built-in task are graded by different metrics."""
+    """Raise `UspaceError` if two runs of a built-in task are graded by different metrics.
+
+    Runs of our own tasks need no such check, because reading them gave each task one common rule.
+    """
     cells = first.cells + second.cells
     # Only a built-in task's rule has a comma. Its form is "metric,filter", as in "acc,none".
     metrics = {cell.info.rule for cell in cells if "," in cell.info.rule}
@@ -98,7 +101,11 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
     second = [cell for cell in second if cell.can_be_matched]
     if has_same_seeds:
         second_by_seed = group_by(second, lambda cell: cell.seed)
-        groups = [([a], second_by_seed[a.seed]) for a in first if a.seed in second_by_seed]
+        groups = [
+            ([cell], second_by_seed[cell.seed])
+            for cell in first
+            if cell.seed in second_by_seed  # Its partner may have been dropped just above.
+        ]
     else:
         first_groups = group_by(first, _answer_pattern).values()
         second_groups = group_by(second, _answer_pattern).values()
@@ -156,9 +163,12 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
 def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell:
     """Return a cell with just the items that count in both cells.
 
-    An item counts if its answer is scored, failed or undecided. A scored answer is reclassified as
-    failed unless the other cell's answer to that item is scored too. Likewise, a score becomes NaN
-    if the other answer lacks that score. So both models are measured on the same items.
+    An item counts if its answer is scored, failed or undecided. Both models must be measured on the
+    same items, so two things change:
+
+    - A scored answer gets the class "failed" if the other cell's answer is failed or undecided.
+      This only takes it out of the scored answers. It keeps its verdict.
+    - A score becomes NaN if the other cell's answer lacks that score.
     """
     other_row_of = {other.matched_ids[row]: row for row in np.flatnonzero(other.counted)}
     is_shared = cell.counted & np.array([item in other_row_of for item in cell.matched_ids])

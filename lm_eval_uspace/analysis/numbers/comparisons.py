@@ -102,12 +102,11 @@ def lens_against_length(
 ) -> dict[Scope, ScoreComparison]:
     """Compare U-Lens with answer length, in each scope that has U-Lens.
 
-    `planned` holds the comparisons that the report has already made. They are reused, because a
-    report must not show two intervals for one difference. A new comparison gets the same Bonferroni
-    correction as the default comparisons.
+    `planned` holds the comparisons that the report has already made. They are reused, each with its
+    own Bonferroni correction, because a report must not show two intervals for one difference. A
+    new comparison gets the same correction as the default comparisons.
     """
-    # U-Lens minus length, in AUROC.
-    pair = DEFAULT_PAIRS[0]
+    pair = DEFAULT_PAIRS[0]  # U-Lens minus length, in AUROC.
     ulens_scopes = [scope for scope in scopes if "ulens" in scope.scores]
     by_scope = {comparison.scope: comparison for comparison in planned if comparison.pair == pair}
     family = ComparisonFamily("default", [pair], about="", n_corrected_for=len(DEFAULT_PAIRS))
@@ -157,29 +156,38 @@ def _result_on_scored(
 ) -> Comparison:
     """Return a comparison's result on the scored answers, or why it has no verdict."""
     result = _average(scope, pair, series, level)
-    n_left_out = scope.n_scored - result.n  # Such as the answers that lack one of the two scores.
+    # An answer is left out if it lacks one of the scores, or its task is too small for the metric.
+    n_left_out = scope.n_scored - result.n
     result = replace(result, missing=n_left_out)
+
+    reason = _why_no_difference(scope, pair, series, result.difference)
+    if reason is not None:
+        return replace(
+            result, difference=np.nan, low=np.nan, high=np.nan, verdict="undefined", reason=reason
+        )
+    if result.reason:  # There is a difference but no interval, so the verdict is "undefined".
+        return result
+    if too_few := why_too_few_for_verdict(list(series), pair.names):
+        # With so few answers the interval would be far too narrow, so keep only the difference.
+        return replace(result, low=np.nan, high=np.nan, verdict="undefined", reason=too_few)
+    return result
+
+
+def _why_no_difference(
+    scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], difference: float
+) -> str | None:
+    """Return why not even the difference can be reported, or None if it can."""
     absent = [name for name in pair.names if name not in scope.scores]
     constant = [name for name in pair.names if name in scope.constant_scores]
     if scope.lacks_many_answers:
-        reason = describe_lacking_answers(scope.cells)
-    elif series and absent:  # Some of the scope's cells have both scores, but not all.
-        reason = f"not every model and task has {absent[0]}"
-    elif constant:
-        reason = f"{constant[0]} is constant"
-    elif np.isnan(result.difference):
-        reason = _why_undefined(series, pair)
-    elif result.reason:  # The verdict is already "undefined", and `reason` says why.
-        return result
-    elif too_few := why_too_few_for_verdict(list(series), pair.names):
-        # With so few answers the interval would be far too narrow, so keep only the difference.
-        return replace(result, low=np.nan, high=np.nan, verdict="undefined", reason=too_few)
-    else:
-        return result
-    # In the first four cases, the difference itself is withheld too.
-    return replace(
-        result, difference=np.nan, low=np.nan, high=np.nan, verdict="undefined", reason=reason
-    )
+        return describe_lacking_answers(scope.cells)
+    if series and absent:  # Some of the scope's cells have both scores, but not all.
+        return f"not every model and task has {absent[0]}"
+    if constant:
+        return f"{constant[0]} is constant"
+    if np.isnan(difference):
+        return _why_undefined(series, pair)
+    return None
 
 
 def _why_undefined(series: dict[ScoredCell, BootstrapSeries], pair: ScorePair) -> str:
@@ -256,7 +264,7 @@ def _recheck(
 
 
 def _with_truncated_lengths(cell: ScoredCell) -> ScoredCell:
-    """Fill in each truncated answer's unknown length as the greatest known length plus 1."""
+    """Give each truncated answer of unknown length a length that ranks it above all known ones."""
     unknown = cell.truncated & np.isnan(cell.length)
     if not unknown.any():
         return cell
@@ -283,8 +291,9 @@ def _worst_case_values(cell: ScoredCell, newly_scored: np.ndarray, recheck: _Rec
     pair_values = []
     for name, fill in ((recheck.pair.first, first_fill), (recheck.pair.second, second_fill)):
         # A fitted score has a separate fit for each cross-validation fold, so one fold's values can
-        # be higher than another's throughout. These offsets distort an AUROC near 0.5, so for
-        # such a score `aligned` has values without them. For any other score, `aligned` is None.
+        # be higher than another's throughout. If the score is close to chance, these offsets
+        # distort its metrics, and `aligned` has the values without them. Otherwise `aligned` is
+        # None. In the first comparison, `score_series` made the same substitution.
         aligned = cell.aligned_column(name, controlled=is_controlled(recheck.pair.metric))
         values = cell.scores[name] if aligned is None else aligned
         pair_values.append(np.where(newly_scored & np.isnan(values), fill, values))

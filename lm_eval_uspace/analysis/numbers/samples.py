@@ -5,8 +5,10 @@ Each seed gives one answer to each item. `_pivot` arranges a task's answers in a
 
 For a vote, each item's answers are cut into *groups* of k, and a *method* chooses one answer from
 each group. The methods are `majority`, `lowest:SCORE` for the answer with the lowest score, and
-`filtered:SCORE` for the majority among the half with the lowest scores. An item *reaches* k if it
-has at least k answers.
+`filtered:SCORE` for the majority among the half of the group that has the lowest scores. An item
+*reaches* k if it has at least k answers.
+
+Items are resampled by question, because a dataset may repeat a question's text in several items.
 """
 
 from collections.abc import Sequence
@@ -62,7 +64,10 @@ class VoteResults:
     tokens: dict[int, float]
     """For each k, the mean total length of a group's answers, which is the cost of one vote."""
     k: int
-    """The group size at which methods are compared: the largest that half of the items reach."""
+    """The group size at which methods are compared.
+
+    It is the largest size that half of the items reach, but at least 2.
+    """
     best: str
     """The most accurate method that uses a score. It uses length only if no other score exists."""
     against: dict[str, Comparison]
@@ -126,7 +131,8 @@ def votes(scope: Scope) -> VoteResults | None:
     rows = _sample_rows(on_shared_sample(scope.cells))
     samples = _gather_samples(scope, rows)
     counts = _usable_answers(rows)
-    has_enough_lengths = "length" in samples.scores  # A score with many NaNs has been dropped.
+    # `_gather_samples` leaves length out if too many answers lack it. A vote's cost needs it.
+    has_enough_lengths = "length" in samples.scores
     if counts.max() < 2 or not has_enough_lengths:
         return None
     results = _count_votes(scope, samples, counts)
@@ -135,7 +141,8 @@ def votes(scope: Scope) -> VoteResults | None:
     capped_counts = np.where(counts >= results.k, np.minimum(counts, 2 * results.k - 1), 0)
     all_items_reach_k = np.count_nonzero(capped_counts) == np.count_nonzero(counts)
     largest_size = max(results.tokens.keys())
-    if all_items_reach_k and results.k == largest_size:
+    all_sizes_use_same_items = all_items_reach_k and results.k == largest_size
+    if all_sizes_use_same_items:
         return results
     return replace(results, like_for_like=_count_votes(scope, samples, capped_counts))
 
@@ -158,6 +165,7 @@ def _pivot(rows: pd.DataFrame, values: pd.Series | NDArray, blank: object) -> ND
 
 def _question_numbers(rows: pd.DataFrame) -> Ints | None:
     """Return [items] the number of each item's question, or None if no question repeats."""
+    # An item's answers share their question, so one row for each item is enough.
     row_per_item = rows.drop_duplicates(_ITEM, keep="last").sort_values(_ITEM)
     pairs = zip(row_per_item[columns.QUESTION], row_per_item[columns.MATCHED_ID], strict=True)
     # `question` is "" if it is not known. The item is then treated as a separate question.
@@ -168,7 +176,8 @@ def _usable_answers(rows: pd.DataFrame) -> Ints:
     """Return [items] how many answers each item has for a vote, or 0 if the item is excluded.
 
     An item is excluded if any of its answers awaits a label or a judge, because a vote would count
-    that answer as wrong. It is also excluded if all its answers are outside the labelled sample.
+    that answer as wrong. An item outside the labelled sample is excluded too. `on_shared_sample`
+    has given all the answers of such an item the class `UNSAMPLED`.
     """
     classes = rows[columns.COUNTS_AS]
     # Undecided answers have the status `UNGRADED` too, but they take part in votes.
@@ -179,7 +188,11 @@ def _usable_answers(rows: pd.DataFrame) -> Ints:
 
 
 def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
-    """Build the arrays for a vote. Scores that are constant or often NaN are left out."""
+    """Build the arrays for a vote.
+
+    A score is left out if it is constant. It is also left out if, among the answers that have a
+    prediction, the share with a value of that score is below `ENOUGH_COVERAGE`.
+    """
     code_by_prediction = {"": _NO_PREDICTION}
     for prediction in rows[columns.PREDICTION]:
         if prediction not in code_by_prediction:
@@ -223,7 +236,7 @@ def _count_votes(scope: Scope, samples: _Samples, counts: Ints) -> VoteResults:
     k = max(size for size in sizes if size == 2 or (counts >= size).sum() >= half_of_the_items)
     methods = [method for method in by_size[k] if method != MAJORITY]
     has_score_besides_length = len(samples.scores) > 1
-    if has_score_besides_length:
+    if has_score_besides_length:  # Length is then only a rival with which `best` is compared.
         methods = [method for method in methods if not method.endswith(":length")]
     best = max(methods, key=lambda method: accuracy[method, k].value)
 
@@ -293,6 +306,7 @@ def _test_best(
     for other, gaps, series in zip(others, item_gaps, all_series, strict=True):
         interval = percentile_interval(series, level, int((~np.isnan(gaps)).sum()))
         difference = _cautious_interval(interval, gaps, samples, level)
+        # `metric` only tells `to_comparison` whether higher is better, as it is for accuracy.
         results[other] = to_comparison(difference, metric="acc", level=level)
     return results
 

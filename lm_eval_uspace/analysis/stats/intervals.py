@@ -33,7 +33,7 @@ MIN_RESAMPLES = 100
 FEWEST_FOR_VERDICT = 20
 """How many wrong answers, and how many right ones, a comparison needs for a verdict.
 
-With fewer, the intervals are too narrow.
+With fewer, a bootstrap interval understates the uncertainty.
 """
 ALPHA = 0.05
 """The family-wise error rate: the allowed probability of any false positive in all comparisons."""
@@ -127,7 +127,8 @@ def interval(
     check_resampling(resamples, level)
     observations = check_observations(wrong, [score], length, metric, questions)
     result = _bootstrap_interval(observations, metric, resamples=resamples, level=level, seed=seed)
-    # With few wrong or few right answers, all resamples can agree although the value is uncertain.
+    # If few questions have a wrong answer, or few have a right one, all resamples can agree
+    # although the value is uncertain.
     if _minority_count(observations.fully_scored()) < FEWEST_FOR_VERDICT:
         return without_zero_width(result)
     return result
@@ -156,7 +157,7 @@ def compare(
         comparisons: How many comparisons you make in all. With k of them, the interval has the
             Bonferroni level 1 - 0.05 / k. At least 400 * k resamples are then drawn, so that ten
             of them lie beyond each end of the interval.
-        resamples: As for `interval`.
+        resamples: The number of bootstrap resamples, which `comparisons` may raise.
         seed: As for `interval`.
         questions: As for `interval`.
 
@@ -175,7 +176,7 @@ def compare(
     )
     n_wrong = int(observations.fully_scored().wrong.sum())
     n_right = difference.n - n_wrong
-    has_bounds = difference.reason is None
+    has_bounds = difference.reason is None  # A result without bounds keeps its own reason.
     if has_bounds and min(n_wrong, n_right) < FEWEST_FOR_VERDICT:
         kind, count = ("wrong", n_wrong) if n_wrong < FEWEST_FOR_VERDICT else ("right", n_right)
         reason = why_no_verdict(kind, count)
@@ -290,7 +291,7 @@ def to_comparison(difference: Interval, metric: str, level: float) -> Comparison
         verdict = "undefined"
     elif difference.low <= 0 <= difference.high:
         verdict = "not distinguishable here"
-    elif metric.startswith("aurc"):  # This is the only metric for which lower is better.
+    elif metric.startswith("aurc"):  # Only for `aurc` and `aurc_lc` is a lower value better.
         verdict = "worse" if difference.low > 0 else "better"
     else:
         verdict = "better" if difference.low > 0 else "worse"
@@ -314,6 +315,7 @@ def why_undefined(wrong: Bools, metric: str) -> str:
         return "there is no scored item"
 
     raw_metric = metric.partition("_")[0]  # "auroc_lc" gives "auroc".
+    # AUROC and PRR need both right and wrong answers, AUPRC needs a wrong one, and AURC neither.
     if n_wrong == 0 and raw_metric != "aurc":
         return f"every scored answer ({n}) is right, and {raw_metric.upper()} needs a wrong one too"
     if n_wrong == n and raw_metric in ("auroc", "prr"):

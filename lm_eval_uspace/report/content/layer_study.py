@@ -2,7 +2,8 @@
 
 A `BlockSweep` holds the study's results for one model and task. Its entry
 `estimates[block, score, metric]` is a value with a confidence interval. Its `papers_block` is the
-read-out block that the paper's method would choose for the model.
+read-out block that the paper's method would choose for the model. The user chooses which blocks to
+study, so they need not include that one. `LENS_SCORES` are A-cone and U-Lens.
 
 The best block is the one with the highest AUROC. Its AUROC tends to be too optimistic, because the
 same answers are used both to choose the block and to measure it.
@@ -69,7 +70,7 @@ def _sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
     """Give A-cone's AUROC at the paper's block, and at the block where it is highest."""
     aurocs = {block: sweep.estimates[block, "a_cone", "auroc"] for block in sweep.blocks}
     # If the study was run several times with different blocks or bases, the sweep uses only the
-    # largest group of answers that share them. `left_out` is the number of remaining answers.
+    # largest group of answers that were studied alike. `left_out` counts the answers outside it.
     if sweep.left_out:
         yield (
             f"This is on {sweep.n:,} answers. {sweep.left_out:,} others were studied with other "
@@ -92,7 +93,10 @@ def _sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
 
 
 def _summary(sweeps: Mapping[Scope, BlockSweep]) -> Iterator[str]:
-    """Give A-cone's median AUROC over all sweeps, at the best block and at the paper's block."""
+    """Give A-cone's median AUROC over several sweeps, at the best block and at the paper's block.
+
+    A sweep whose AUROCs are undefined adds NaN to the lists, which `median_and_range` ignores.
+    """
     highest = []
     at_papers_block = []
     for sweep in sweeps.values():

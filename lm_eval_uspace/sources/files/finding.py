@@ -79,7 +79,8 @@ def find_answers(
         if not path.exists():
             raise UspaceError(f"There is no {path}. Name a file of generations, or their folder.")
         logs = find_log_files(path)
-        if logs:
+        if logs:  # In a folder that has lm-eval's logs, no other file is read.
+            # Logs name their own tasks, so here `--tasks` only selects among them.
             for group in read_samples(logs, options.seed, spool, grade_repeats):
                 if options.task is None or group.task.name == options.task:
                     groups.append(group)
@@ -150,6 +151,8 @@ def _file_kind(file: Path) -> _FileKind:
         raise UspaceError(
             f"{file} is a log of inspect_ai, which is not read. {SUPPORTED_FORMATS_HINT}"
         )
+    # The content reveals JSON under any name, such as `out.txt`. The name covers a JSON file that
+    # is empty or malformed, which would otherwise be read as CSV.
     has_json_content = table_format(file) == "json"
     has_json_name = bool(_JSON_FILE.fullmatch(file.name))
     if not (has_json_content or has_json_name):
@@ -186,7 +189,10 @@ def _is_table_row(record: Json) -> bool:
 
 
 def _files_in(path: Path) -> list[Path]:
-    """Return the JSON files anywhere in a folder, or just the path itself if it is a file."""
+    """Return the JSON files anywhere in a folder, or just the path itself if it is a file.
+
+    A CSV or Excel table is therefore imported only if the user names the file itself.
+    """
     if not path.is_dir():
         return [path]
     return sorted(file for file in path.rglob("*") if _JSON_FILE.fullmatch(file.name))

@@ -46,7 +46,7 @@ class SpooledAnswer:
     item_bytes: int
     """Roughly the memory that the answer's item takes."""
     is_void: bool
-    """Whether it holds no answer, so that any other answer to its item replaces it."""
+    """Whether the request was refused or broke off. Any real answer to the item then wins."""
     has_request: bool
     """Whether the files include the request that this answer replies to."""
     vouches_for_zeros: bool | None
@@ -56,7 +56,7 @@ class SpooledAnswer:
     the server sends zeros as placeholders, and None if it shows neither.
     """
     has_chosen_id: bool = True
-    """Whether the id comes from the user or the task. An id from a server need not be unique."""
+    """True if the user or the task chose `item_id`. False if a server did, which may repeat ids."""
     has_raw_prompt: bool = False
     """Whether the request went to /v1/completions, which applies no chat template to its prompt."""
     label: bool | None = None
@@ -97,23 +97,23 @@ class SavedAnswers:
     """The task. Its `items` are loaded only for our own tasks, and are empty for any other."""
     seed: int
     sample: int = 0
-    """The index of these answers, if each question was answered several times under one seed."""
+    """Which of a question's several answers under one seed this group holds: 0 for the first."""
     file: Path | None = None
     """The file that the completions were read from. None once several files have been merged."""
     answers: list[SpooledAnswer] = field(default_factory=list)
     failed: list[SpooledAnswer] = field(default_factory=list)
     """The requests that have no answer in the files. Their completions are only placeholders."""
     is_batch: bool = False
-    """Whether they are the output of a batch API, whose failed requests may be in another file."""
+    """Whether the answers came from a batch API, whose failed requests may be in another file."""
     batch_ids: set[str] = field(default_factory=set)
     """The ids of all answered or failed items in the files, for this run and seed and any sample.
 
     If one of the task's items is not in this set, the batch API may have lost its request.
     """
     request: RequestSettings | None = None
-    """The settings that all their requests share, or None if the files hold no requests."""
-    system_message_use: SystemMessageUse = SystemMessageUse()
-    """Whether their system messages are the run's instruction, or hold each question's passage."""
+    """The settings that all the requests share, or None if the files hold no requests."""
+    system_message_use: SystemMessageUse = SystemMessageUse(is_per_question=False)
+    """Whether the system messages are the run's instruction, or hold each question's passage."""
     trusts_zeros: bool = False
     """Whether to believe log-probabilities that are all 0. Some servers send 0 as a placeholder."""
     model_args: Json = field(default_factory=dict)
@@ -162,7 +162,10 @@ class SavedAnswers:
 
 
 def answer_key(answer: ItemCompletion) -> str:
-    """Return a hash that tells two answers to one item apart. Run folders store it."""
+    """Return a hash that tells two answers to one item apart.
+
+    Run folders store this hash. If its parts changed, answers imported earlier would look new.
+    """
     completion = answer.completion
     token_ids = list(completion.token_ids or ())
     # Log-probabilities may be placeholders if they are all 0 and the server listed no alternative
