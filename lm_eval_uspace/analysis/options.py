@@ -107,25 +107,25 @@ class ReportOptions(ReadingOptions):
         "compares ulens with msp by the length-controlled AUROC; repeat it for several",
         default=(),
     )
-    # Two models to compare. The report gives A's results minus B's, on the items they share.
     compare_models: str | None = option(
         "text",
         "A:B",
-        "A minus B on the items that both have; name each by its run folder, or by any part of "
-        "its name in the report, such as block=25",
+        "compare two models: give A's results minus B's, on the items that both have; name each "
+        "model by its run folder, or by any part of its name in the report, such as block=25",
     )
     control: Sequence[str] = option(
         "texts",
         "NAME",
-        "also control for this column, or for difficulty, by comparing only answers that are "
-        "alike in it; repeat it for several (difficulty is always added with six models or more)",
+        "a column, or difficulty, to control for as well, by comparing only answers with similar "
+        "values; repeat it for several (with six models or more, difficulty is added "
+        "automatically)",
         default=(),
     )
     cascade: str | None = option(
         "text",
         "A:B",
-        "accuracy against cost if model A hands its most doubtful questions on to model B; name "
-        "them as for --compare-models",
+        "show the accuracy and the cost if model A passes the questions on which it is least sure "
+        "to model B; name the models as for --compare-models",
     )
     cost: Sequence[str] = option(
         "texts",
@@ -142,9 +142,11 @@ class ReportOptions(ReadingOptions):
     leaderboard: Sequence[Path] = option(
         "paths",
         "PATH",
-        "lm-eval's results for triviaqa, mmlu_pro or leaderboard_mmlu_pro, to set beside ours",
+        "lm-eval's results for triviaqa, mmlu_pro or leaderboard_mmlu_pro, to compare with the "
+        "results of our tasks",
         default=(),
     )
+    # A comparison needs more resamples, because its interval is corrected for multiple comparisons.
     resamples: int = option(
         "number",
         "N",

@@ -4,7 +4,7 @@ The items go through the same code as in a real run, into a temporary folder. Th
 of facts to print: the answers' statuses, the speed, the memory, and how long the run would take.
 
 Our own decode loop computes the signals while it generates. With vLLM or a server, the signals
-come from a replay afterwards. A *row* is one answer in a batch.
+come from a replay afterwards, if there are local weights. A *row* is one answer in a batch.
 """
 
 import sys
@@ -104,11 +104,12 @@ def trial_facts(
             capacity = _batch_capacity(recorder, setup, traces, uses_our_loop=uses_our_loop)
             facts["rows that fit"] = capacity.description
             rows_in_real_run = capacity.rows
+        # Time a replay even if the run needs none, because the baselines' estimates build on it.
         replay_seconds = _time_replay(recorder, trial_setup, traces)
 
     generation_seconds = result.seconds
     if not uses_our_loop:
-        # The trial's time includes a replay, so subtract that. Both timings are noisy and the
+        # Subtract the time of the trial's replay, if it had one. Both timings are noisy and the
         # difference could be negative, so at least a tenth of the time counts as generation.
         generation_seconds = max(result.seconds - replay_seconds, result.seconds / 10)
     return facts | _estimates(
@@ -125,6 +126,7 @@ def trial_facts(
 def _with_trial_budget(setup: Setup) -> Setup:
     """Return the setup with each budget capped at `TRIAL_BUDGET` plus any `think_budget`."""
     generation = setup.generation
+    # The budget covers the thinking too, so leave room for an answer after `think_budget` tokens.
     cap = TRIAL_BUDGET + (generation.think_budget or 0)
     budgets = {kind: min(budget, cap) for kind, budget in generation.budgets.items()}
     return setup.with_generation(budgets=budgets)
@@ -194,19 +196,19 @@ def _time_replay(recorder: Recorder, setup: Setup, traces: list[Trace]) -> float
 def _batch_capacity(
     recorder: Recorder, setup: Setup, traces: list[Trace], *, uses_our_loop: bool
 ) -> BatchCapacity:
-    """Work out how many rows fit in memory, at the trial's mean length and at the full budget."""
+    """Work out how many rows fit in memory, for answers of mean length and of the full budget."""
     runner = recorder.runner
     # The engine's self-test sets `mode` to "batched" if batches give the right numbers for this
-    # model. It is None if that test has not run.
+    # model. It is None if that test has not run, as with vLLM. Batching is then assumed to work.
     if runner.mode not in (None, "batched"):
         return BatchCapacity(1, "1, as batched decoding does not work for this model")
     # `rows_at_length(n)` is the number of rows of n tokens each that fit in memory.
     rows_at_length = rows_that_fit(runner.row_bytes)
     max_rows = max_batch_rows(runner)
-    prompt_length = max(len(trace.prompt_ids) for trace in traces)
+    longest_prompt = max(len(trace.prompt_ids) for trace in traces)
     mean_answer_length = sum(len(trace.token_ids) for trace in traces) / len(traces)
-    typical_length = prompt_length + round(mean_answer_length)
-    longest = prompt_length + max(_budget(setup, trace) for trace in traces)
+    typical_length = longest_prompt + round(mean_answer_length)
+    longest = longest_prompt + max(_budget(setup, trace) for trace in traces)
 
     rows = rows_at_length(typical_length)
     text = (
@@ -255,6 +257,8 @@ def _estimates(
       small batch.
     - High: each truncated answer would reach the real run's budget, and a larger batch generates no
       more tokens a second.
+
+    The range also allows for the sampling error in the answers' mean length.
 
     Args:
         setup: The setup of the real run.

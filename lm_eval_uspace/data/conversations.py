@@ -27,7 +27,7 @@ def read_conversation(row: Row) -> list[Json]:
     """Return a row's conversation, or [] if neither `question` nor `messages` holds one.
 
     If a row has `messages` and also plain text in `question`, that text is appended as a user
-    message, unless the last message already contains it.
+    message. If the last message is already the user's, it must contain that text instead.
     """
     question = row.values.get("question", "")
     messages_value = row.values.get("messages", "")
@@ -61,7 +61,7 @@ def _end_with_question(messages: list[Json], question: str) -> None:
 
 
 def _check_order(messages: list[Json]) -> None:
-    """Raise an error unless the user speaks last, and any system message comes first."""
+    """Raise an error unless a non-empty user message is last, and any system message is first."""
     last = messages[-1]
     if last["role"] != "user" or not last["content"]:
         raise ValueError(

@@ -5,7 +5,8 @@ ones for yes-or-no questions, for passages that may not contain the answer, and 
 
 The wording must not reveal the answer. For example, one wording allows the reply "unanswerable". If
 only the unanswerable questions had that wording, it would give them away. So if a file has any such
-question, all its short questions with a passage get that wording.
+question, all its short questions with a passage get that wording, unless a row selects another one
+in its column `kind`.
 """
 
 import re
@@ -56,7 +57,8 @@ def is_yes_no_question(question: str) -> bool:
     """Return whether an English question is phrased as a yes-or-no question."""
     if _SAYS_YES_OR_NO.search(question):
         return True
-    # The text may hold a passage too. The question is the last sentence that ends in "?".
+    # The text may hold a passage too. The question is the last sentence that ends in "?", or the
+    # last sentence of all if none ends so.
     sentences = _SENTENCE_GAP.split(question)
     with_question_mark = [sentence for sentence in sentences if sentence.endswith("?")]
     sentence = with_question_mark[-1] if with_question_mark else sentences[-1]
@@ -75,9 +77,9 @@ class WordingChooser:
             item.context and item.gold == UNANSWERABLE for item in short_items
         )
 
-        # If the only golds are yes and no, this is a file of yes-or-no questions, whatever their
-        # form or language. A file with only true and false may instead contain statements to check,
-        # so most of its questions must also have the form of a yes-or-no question.
+        # If the only golds are yes and no, this is a file of yes-or-no questions, even if our
+        # English patterns do not recognise them. A file with only true and false may instead
+        # contain statements to check, so most of its questions must also match the patterns.
         golds = {_plain_gold(item) for item in short_items}
         yes_no_like = [item for item in short_items if is_yes_no_question(item.question)]
         most_are_yes_no_like = len(yes_no_like) > len(short_items) / 2
@@ -116,6 +118,7 @@ class WordingChooser:
         """Return whether an item should be asked with the instruction to answer yes or no."""
         if self._has_third_answer:  # Asking for yes or no would rule out a gold such as "maybe".
             return False
+        # "Yes" and "no" get the same wording, so the wording does not reveal which one is right.
         if _plain_gold(item) not in _YES_NO_BY_GOLD:
             return False
         if _SAYS_TRUE_OR_FALSE.search(item.question):  # The question already says how to answer.

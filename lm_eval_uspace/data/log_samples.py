@@ -38,7 +38,7 @@ def metric_values(sample: Json) -> Json:
 
 
 def question_id(sample: Json) -> str | None:
-    """Return the data set's own id for a sample's question, or None if it has none."""
+    """Return the field `question_id` of a sample's data set row, or None if the row lacks it."""
     doc = sample.get("doc")
     if isinstance(doc, dict) and "question_id" in doc:
         return str(doc["question_id"])
@@ -80,6 +80,7 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
     Returns:
         For a generated answer, the first response's length in characters. For multiple choice, a
         dictionary with the `logprobs` of all requests, the number of `options`, and their `texts`.
+        `texts` is None if the options are part of the contexts.
 
     Raises:
         UspaceError: If the sample is neither a generated answer nor multiple choice. The caller
@@ -109,7 +110,8 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
         }
 
     is_one_text = len(first_responses) == 1 and isinstance(first_responses[0], str)
-    # A request for a perplexity has only one argument, the text. A request to generate has two.
+    # lm-eval logs numbers as strings, so the response to a request for a perplexity looks like a
+    # text too. But that request has only one argument, whereas a request to generate has two.
     is_perplexity = is_one_text and len(requests[0]) < 2
     if not is_one_text or is_perplexity:
         raise UspaceError(

@@ -1,7 +1,7 @@
 """Read a user's file, gzipped or not, as bytes, as text or as JSON objects.
 
-The messages of `check_size`, `decode` and `text_chunks` do not name the file. `naming_errors`, or
-the caller, puts its path in front of them.
+Only `read_text` and `read_records` name the file in their error messages. A caller of the other
+functions must add the path itself, for example with `naming_errors`.
 """
 
 import gzip
@@ -101,7 +101,7 @@ def text_chunks(path: Path) -> Iterator[str]:
         file.seek(0)
         text = TextIOWrapper(file, encoding, errors="surrogateescape")  # type: ignore[type-var]
         chunk_start_line = 1
-        # Each chunk is extended to the end of its last line.
+        # Each chunk is extended to the end of its last line, unless that line is extremely long.
         while chunk := text.read(_CHUNK_CHARACTERS) + text.readline(_MAX_REST_OF_LINE):
             # `isascii` is much faster than the search, so it is tried first.
             invalid = None if chunk.isascii() else _ESCAPED_BYTE.search(chunk)
@@ -123,6 +123,7 @@ def naming_errors(path: Path) -> Iterator[None]:
         yield
     except UspaceError as error:
         raise UspaceError(f"{path}, {error}") from error
+    # "surrogateescape" does not cover bytes below 0x80, so damaged UTF-16 can raise `UnicodeError`.
     except (*READ_ERRORS, UnicodeError) as error:
         raise UspaceError(f"Cannot read {path} ({error}). Check the path.") from error
 

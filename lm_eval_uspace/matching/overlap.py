@@ -36,20 +36,23 @@ _NAME_BREAK = re.compile(r"[^\w\s'\u2019-]")
 # Two words are treated as forms of one word if they start with the same 5 letters, as "invented"
 # and "inventor" do.
 _STEM_LETTERS = 5
-# If either word is shorter than that, `_shares_stem` compares 4 letters: "play" matches "player".
+# The comparison with the question's words (`_shares_stem`) also accepts a word of 4 letters as a
+# stem, so that "play" matches "player". The comparison of an answer with a gold does not.
 _SHORT_STEM_LETTERS = 4
 # Two words are treated as spellings of one word if both have at least this many letters, and
 # difflib's similarity ratio (0 to 1) is at least this high.
 _MIN_LETTERS_FOR_SIMILARITY = 5
 _MIN_SIMILARITY = 0.8
-# An answer can be a synonym of the gold only if it adds at most this many words to the question.
+# An answer can be a synonym of the gold only if it has at most this many words that are not in the
+# question.
 _MAX_SYNONYM_WORDS = 3
 
 
 def words_beyond_question(text: str, question: str) -> list[str]:
     """Return the words that a text adds to the question, other than stop words.
 
-    Another form of a word in the question, such as its plural, is left out too.
+    Another form of a word in the question, such as its plural, is left out too. A number is left
+    out only if the question has exactly that number.
     """
     question_words = set(_content_words(question))
     return [
@@ -142,7 +145,7 @@ def _has_substitute(answer: str, gold: str, missing_words: set[str], extra_words
             after_missing.add(right)
 
     # Look in the answer for another name in the missing word's position: "Jack" before "Charlton".
-    other_names = (extra_words & _capitalised_words(answer)) - _STOP_WORDS - _TITLES
+    other_names = (extra_words & _capitalised_words(answer)) - _TITLES
     for phrase in _NAME_BREAK.split(answer):
         for left, right in pairwise(plain_words(phrase)):
             if left in before_missing and right in other_names:
@@ -174,6 +177,7 @@ def _shares_stem(word: str, other_words: set[str]) -> bool:
 
 
 def _singular(word: str) -> str:
+    """Remove a plural ending. This matches words too short for a stem, like "cat" and "cats"."""
     if word.endswith("ies"):
         return word.removesuffix("ies") + "y"
     return word.removesuffix("s")
@@ -194,6 +198,6 @@ def _are_alike(first: str, second: str) -> bool:
         return True
     if min(len(first), len(second)) < _MIN_LETTERS_FOR_SIMILARITY:
         return False
-    matcher = SequenceMatcher(None, first, second)
+    matcher = SequenceMatcher(a=first, b=second)
     # `quick_ratio` is a cheap upper bound on `ratio`.
     return matcher.quick_ratio() >= _MIN_SIMILARITY and matcher.ratio() >= _MIN_SIMILARITY

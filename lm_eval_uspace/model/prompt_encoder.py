@@ -57,13 +57,14 @@ class PromptEncoder:
         self.setup = setup
         self.generation = setup.generation
         # `setup.form` says what a prompt is. "user" is a user's chat message, as in our tasks.
-        # "raw" is a built-in task's complete text. Any other form comes from a built-in task too.
+        # "raw" is the complete text that a built-in task wrote for local weights. The remaining
+        # forms are prompts that a built-in task wrote for a server.
         is_our_task = setup.form == "user"
         self.has_ready_made_prompts = setup.form == "raw"
         if self.has_ready_made_prompts:
             # The format "task" only tokenises a prompt, and applies no chat template.
             self.chat = ChatFormatter(spec.tokenizer, "task", setup.template_args)
-            self.marker = setup.marker
+            self.marker = setup.marker  # There is no template in which to find the marker.
         else:
             self.chat, self.marker = spec.chat(setup.system)
         self.rules = StopRules(
@@ -82,7 +83,8 @@ class PromptEncoder:
         """Whether the model is merely assumed to be a non-thinking model.
 
         We assume this if the chat template shows no sign of thinking and the user has set no option
-        about thinking. If the model then thinks after all, the run is stopped.
+        about thinking. If the model then thinks after all, the run is stopped. Nothing is assumed
+        for ready-made prompts, since we do not apply the chat template to them.
         """
         options = self.spec.options
         template_args = options.chat_template_args or {}
@@ -127,6 +129,7 @@ class PromptEncoder:
     def _check_system_message_is_kept(self, item: Item) -> None:
         """Raise `UspaceError` if the chat template would leave out an item's own system message."""
         first, *others = item.messages
+        # Only the model's own template needs the check. We write the other formats ourselves.
         if self.chat.format != "template" or first["role"] not in SYSTEM_ROLES:
             return
         # If changing the message leaves the prompt the same, the template has dropped the message.
@@ -183,7 +186,8 @@ class PromptEncoder:
     ) -> None:
         """Raise `UspaceError` unless each prompt, with its budget, fits the model's context.
 
-        A prompt of our own tasks is never cut to make it fit.
+        A prompt of our own tasks is never cut to make it fit. This method also checks that each
+        budget leaves room for an answer after `think_budget`.
         """
         budgets = self.generation.budgets
         for kind in {item.kind for item in items}:
@@ -214,7 +218,8 @@ class PromptEncoder:
         if think_budget is None:
             return
         # After the thinking come the forced marker, at least one token of answer, and a stop token.
-        n_forced_tokens = len(self.rules.closing)  # The marker and the white space around it.
+        # `rules.closing` holds the token ids of the marker and the white space around it.
+        n_forced_tokens = len(self.rules.closing)
         least_budget = think_budget + n_forced_tokens + 2
         if budget < least_budget:
             raise UspaceError(

@@ -126,10 +126,11 @@ def file_lock(path: Path, waiting_for: str = "") -> Iterator[None]:
             while not _is_same_file(file, path):
                 file.close()
                 file = stack.enter_context(path.open("ab"))
-                _wait_for_lock(file, waiting_for="")
+                _wait_for_lock(file, waiting_for="")  # Do not log the message a second time.
         try:
             yield
         finally:
+            # Delete the file while it is still locked. Later, another process may have locked it.
             with suppress(OSError):
                 path.unlink()
 

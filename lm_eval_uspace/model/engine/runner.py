@@ -128,7 +128,8 @@ class ModelRunner:
         Args:
             ids: [rows, positions] The tokens to feed, on any device.
             keep: Logits and states are returned for the last `keep` positions only.
-            cache: The cache of the earlier tokens, which is extended in place. It may be None.
+            cache: The cache of the earlier tokens, which is extended in place. With None, the model
+                makes its own cache if `use_cache` is set.
             use_cache: Whether the model should cache these tokens.
             generated: Marks the tokens that come after the prompt, since only those are steered.
                 It is a mask [rows, positions], or True for all tokens, or False for none.
@@ -144,11 +145,13 @@ class ModelRunner:
         if self.cache_name:
             arguments[self.cache_name] = cache
             arguments["use_cache"] = use_cache
-        states = []  # One entry for each call of the read-out block, which is normally called once.
+        # The read-out block normally runs once. If it runs several times, its last output counts.
+        states = []
 
         def steer_and_save(_block: nn.Module, _inputs: object, output: Any) -> object:
             if self.steering and generated is not False:
                 output = self.steering.apply(output, generated)
+            # Copy the slice, since a view would keep the states of all positions in memory.
             states.append(block_output(output)[:, -keep:].to(torch.float32, copy=True))
             return output
 
@@ -164,7 +167,8 @@ class ModelRunner:
         if cache is None:
             # A model returns its own cache under the name of the argument that takes it.
             cache = output.get(self.cache_name)
-        return ForwardOutput(output.logits[:, -keep:], states[-1], cache)
+        logits = output.logits[:, -keep:]  # A model without `logits_to_keep` returns all positions.
+        return ForwardOutput(logits, states[-1], cache)
 
     def extend(
         self,
@@ -196,7 +200,7 @@ class ModelRunner:
 
     def coordinates(self, states: Tensor) -> Tensor:
         """Project hidden states [..., d] on the basis, which gives [..., 4]."""
-        self.basis = self.basis.to(states.device)
+        self.basis = self.basis.to(states.device)  # It stays there, so it is copied only once.
         return states @ self.basis
 
     def logits(self, head_inputs: Tensor) -> Tensor:
@@ -293,7 +297,8 @@ class ModelRunner:
 
 def _find_soft_cap(model: PreTrainedModel) -> float | None:
     """Return c if the model squashes its logits to c * tanh(logits / c), as Gemma does."""
-    # The names are config keys. `final_logit_softcapping` is a cap, whereas `logit_scale` is not.
+    # `logit_settings` returns the config's entries that change the logits. Some are caps, such as
+    # `final_logit_softcapping`, and others are not, such as `logit_scale`.
     for name, value in logit_settings(model.config).items():
         if "cap" in name:
             return value

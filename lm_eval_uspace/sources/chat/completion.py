@@ -2,7 +2,8 @@
 
 `parsing.py` builds it from JSON, whether that comes live from a server or from a saved file.
 Servers often send log-probabilities that are incomplete, or that are *placeholders*: a 0 or -9999
-in place of the real value. `parsing.py` drops such values, and `Completion.lacks` gives the reason.
+in place of the real value. `parsing.py` replaces such a value with NaN, or drops all of the
+answer's log-probabilities. `Completion.lacks` gives the reason.
 
 The *listed* tokens are those for which the server sent log-probabilities, and T is their number. A
 token's *top list* holds the likeliest candidates at its step. *Bare zeros* are log-probabilities of
@@ -43,8 +44,9 @@ WHY_BARE_ZEROS = (
     "or -9999 in place of log-probabilities"
 )
 WHY_SHORT_TOP_LISTS = f"the server did not give the {TOP} most likely tokens at each step"
-# The signals that a server can give: the log-probability of the first token, that of every token,
-# and the mean of every token's top list.
+# The signals that `lacks` can list: the log-probability of the first token, that of every token,
+# and the mean of every token's top list. `top_entropy` needs no entry, because it is missing
+# whenever `top_logprob` is.
 _SERVER_SIGNALS: tuple[Signal, ...] = ("first_logprob", "logprob", "top_logprob")
 
 
@@ -149,7 +151,7 @@ class Completion:
 
     @property
     def origin(self) -> AnswerOrigin:
-        """The answer's model. A gate compares it with the model that the gate was fitted on."""
+        """Which model wrote the answer. A gate compares this with the model it was fitted on."""
         return AnswerOrigin(self.model, served_model=self.author)
 
     @property
@@ -247,6 +249,7 @@ class Completion:
             context_window: The server's context length in tokens, if that has been measured.
         """
         prompt = "\n".join(message["content"] for message in messages)
+        # The fingerprint identifies Ollama, which is known to cut prompts.
         why = why_context_dropped(
             prompt, self.prompt_length, self.length, self.fingerprint, context_window
         )
