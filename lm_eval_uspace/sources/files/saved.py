@@ -112,8 +112,8 @@ class SavedAnswers:
     """
     request: RequestSettings | None = None
     """The settings that all the requests share, or None if the files hold no requests."""
-    system_message_use: SystemMessageUse = SystemMessageUse(is_per_question=False)
-    """Whether the system messages are the run's instruction, or hold each question's passage."""
+    system_message_use: SystemMessageUse = SystemMessageUse()
+    """Whether the system messages are the run's instruction (the default), or hold passages."""
     trusts_zeros: bool = False
     """Whether to believe log-probabilities that are all 0. Some servers send 0 as a placeholder."""
     model_args: Json = field(default_factory=dict)
