@@ -2,13 +2,15 @@
 
 Only short answers can be in doubt: those that `careful` leaves undecided, and those in which it
 finds no gold, since they may paraphrase one. `judge_all` builds a `JudgeQuery` for each such
-answer, and replaces the string rule's verdict with the model's. The default model reads only
-English, so an answer in another script keeps the string rule's verdict, or stays undecided.
-
-The default model is an entailment model: it says whether the answer implies "The answer is GOLD".
+answer, and replaces the string rule's verdict with the model's.
 
 A built-in task's answer is graded here only after the task's own metric has rejected it. Such an
-answer always counts as in doubt, since a long derivation may contain the gold by chance.
+answer is in doubt even if `careful` accepts it, since a long derivation may contain the gold by
+chance.
+
+The default model is an entailment model: it says whether the answer implies "The answer is GOLD".
+It reads only English, so it is not asked about a text in a non-Latin script. Such an answer keeps
+the verdict of `careful`, or in a built-in task the verdict of the task's metric.
 """
 
 import logging
@@ -90,7 +92,8 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
 
 
 def _is_builtin_task(gold: Gold) -> bool:
-    """Return whether the gold is from a built-in task. Only those tasks set this flag to False."""
+    """Return whether the gold is from a built-in task."""
+    # `accepts_match_without_judge` is False for the golds of built-in tasks, and for no others.
     return not gold.accepts_match_without_judge
 
 
@@ -98,7 +101,8 @@ def _may_fool_default_judge(careful_verdict: Verdict, gold: Gold) -> bool:
     """Return whether the default judge often accepts such an answer, even when it is wrong.
 
     That judge finds "The answer is Canberra" entailed by the hedge "Canberra or Sydney", and by a
-    copied passage that contains the gold. For a built-in task, the judge is always trusted.
+    copied passage that contains the gold. This check covers only our own tasks: for a built-in
+    task, the judge's verdict always stands.
     """
     reason_prefixes = (
         COPIED_PASSAGE_REASON,
@@ -131,21 +135,21 @@ def _verdict_without_judge(careful_verdict: Verdict, gold: Gold) -> Verdict:
 
 def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> JudgeQuery | None:
     """Return what to ask the judge about an answer, or None if the string rule's verdict stands."""
-    # A short answer has no prediction only if it has no word at all.
+    # A short answer without a prediction has no word at all, so there is nothing to judge.
     if gold.kind != "short" or careful_verdict.prediction is None:
         return None
-    # Split what the model was shown into `asking_text`, the question itself, and `passage`, the
-    # rest. The rest is any text pasted into the question, and `background` (such as earlier turns).
+    # `question.asking_text` is the question itself. `question.passage` is any text that was pasted
+    # into the question, plus `gold.background`, such as earlier turns of a conversation.
     question = passages.split_question(gold.question, gold.answers[0], gold.background)
     if careful_verdict.is_undecided or _is_builtin_task(gold):
         # The judge is shown a gold that the answer contains, or else the main gold.
-        golds_for_judge = phrases.golds_in(text, gold.answers) or gold.answers
-        # The default judge is stricter with an answer that has few of the gold's words. Turn that
-        # off: 1.0 reports that the answer has all of them, and `matched` that it contains the gold.
+        candidate_golds = phrases.golds_in(text, gold.answers) or gold.answers
+        # `golds` maps a gold to the share of its words that the answer has, and the default judge
+        # is stricter if that share is low. `matched=True` turns this off, so 1.0 is a placeholder.
         return JudgeQuery(
             question.asking_text,
             text,
-            golds={golds_for_judge[0]: 1.0},
+            golds={candidate_golds[0]: 1.0},
             matched=True,
             context=question.passage,
         )

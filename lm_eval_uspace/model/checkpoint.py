@@ -50,15 +50,16 @@ class Checkpoint:
             return path if path.is_file() else None
         try:
             return Path(hf_hub_download(self.name, name, **self.hub_args))
-        except EntryNotFoundError:
+        except EntryNotFoundError:  # Also raised if the hub is unreachable and the file not cached.
             return None
 
     def commit(self) -> str | None:
-        """Return the hub's commit hash, or None for a local folder or if config.json is missing."""
+        """Return the hub's commit hash, or None for a local folder or if the commit is unknown."""
         config = None if self.is_local else self.file(MODEL_CONFIG)
         if config is None:
             return None
-        # The hub's cache keeps a revision's files under snapshots/COMMIT/.
+        # The hub's cache keeps a revision's files under snapshots/COMMIT/, so the path of any one
+        # file shows the commit.
         for folder in config.parents:
             if folder.parent.name == "snapshots":
                 return folder.name
@@ -84,15 +85,16 @@ class Checkpoint:
     def folder(self, names: Sequence[str]) -> str:
         """Download the config and the weights if need be, and return the folder that holds them.
 
-        `names` is as in `sha256`. For a hub model, the result is the folder of its revision in the
-        hub's cache, so even a loader that has no `revision` argument can load that revision.
+        `names` lists the possible names of the weights file. For a hub model, the result is the
+        folder of its revision in the hub's cache, so even a loader that has no `revision` argument
+        can load that revision.
         """
         self.sha256(names)  # The hash is not needed, but computing it downloads the files.
         any_file = self.local_files()[0]  # All these files are in the same folder.
         return str(any_file.parent)
 
     def local_files(self) -> list[Path]:
-        """Return the files that are already on this machine. No weights are downloaded."""
+        """Return all files in the checkpoint's local folder. At most the config is downloaded."""
         folder = Path(self.name, self.hub_args.get("subfolder", ""))
         if not folder.is_dir():
             # `name` is a repository on the hub. The hub's cache has a folder for each revision,

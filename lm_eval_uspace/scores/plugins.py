@@ -35,7 +35,8 @@ is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
 """Whether we are in the middle of loading a user's module.
 
 The decorator `@scorer` normally registers its function at once. While this is True, it only *marks*
-the function with an attribute. So loading one function of a file registers none of the others.
+the function with an attribute. Otherwise, loading one function of a file would register all the
+file's other `@scorer` functions too.
 """
 
 
@@ -101,7 +102,7 @@ def _is_marked(member: object) -> bool:
 
 
 def _package_of(point: EntryPoint) -> str:
-    """Return the name and version of an entry point's package, or its module if that is unknown."""
+    """Return an entry point's package and version, or its module's name if it has no package."""
     return f"{point.dist.name} {point.dist.version}" if point.dist else point.module
 
 
@@ -115,6 +116,7 @@ def _data_hashes(point: EntryPoint) -> list[str]:
     hashes = []
     for file in installed_files or ():
         is_data = file.suffix not in _CODE_SUFFIXES
+        # Testing the folder leaves out files such as the package's metadata in `.dist-info`.
         if file.hash and file.parts[0] == top_folder and is_data:
             hashes.append(file.hash.value)
     return hashes
@@ -137,6 +139,7 @@ def load_formula(reference: str) -> UserFormula:
             "as path/to/file.py:function, or as module:function for an installed module."
         ) from error
     # If there is no such function, `UserFormula` gets None, and raises the error that says so.
+    # `source` is the file's name without its folders, or the module's whole name.
     return UserFormula(getattr(module, name, None), name, source=Path(location).name)
 
 
@@ -147,7 +150,8 @@ def _run_file(location: str) -> ModuleType:
     module = ModuleType(f"uspace_score_{digest(str(path))[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # `@dataclass` needs to find the module here.
-    # An import could use stale cached bytecode if the file was edited twice within one second.
+    # We run the source directly, because an import could use stale cached bytecode if the file was
+    # edited twice within one second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 
@@ -169,7 +173,7 @@ def remember(formula: UserFormula, reference: str) -> None:
     from someone else could name any code, and opening the run would execute that code.
     """
     location, _, name = reference.rpartition(":")
-    if location.endswith(".py"):
+    if location.endswith(".py"):  # Make the path absolute, so that it works from any folder.
         reference = f"{Path(location).expanduser().resolve()}:{name}"
     try:
         write_atomically(_reference_path(formula.name, formula.version), os.fsencode(reference))

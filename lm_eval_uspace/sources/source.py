@@ -33,7 +33,7 @@ from lm_eval_uspace.utils.files import Json
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_SEED = 1234  # The same as lm-eval's default.
-# These keys of `--model_args` configure the run, so they are not passed on to the source.
+# These keys of `--model_args` configure the run, so `open_source` does not pass them to the source.
 _RUN_ARGS = ("run_dir", "record", "shard")
 
 
@@ -71,7 +71,7 @@ class AnswerRequest:
     A baseline's samples use a subfolder. For the run's own answer, the value is "".
     """
     messages: list[Json] | None = None
-    """The whole conversation, where it is more than the item's prompt."""
+    """A conversation that is given apart from the item, as in a call to `ask`, or else None."""
     prompt_ids: list[int] | None = None
     """The prompt's tokens, if they are taken from an earlier trace and not encoded again."""
     reuse: ReusePlan | None = None
@@ -85,7 +85,8 @@ class AnswerRequest:
     @property
     def sampling_seed(self) -> int:
         """The seed of this answer's own random numbers."""
-        # `purpose` is mixed into the seed, so that each sample differs from the run's own answer.
+        # `purpose` is hashed into the seed, so that each sample differs from the others and from
+        # the run's own answer, whose purpose is 0.
         purpose = 0 if self.sample is None else f"sample-{self.sample}"
         return random_stream_seed(self.seed, self.task, self.item.id, purpose)
 
@@ -109,12 +110,13 @@ RequestTraces = Iterator[tuple[AnswerRequest, Trace]]
 class ReusePolicy:
     """Decides which stored work can be reused, so that the source need not answer again.
 
-    This base class accepts a run's own traces, and takes nothing from other runs.
+    `can_reuse` selects the sibling runs that may hold reusable work, and `plan` picks the work.
+    In this base class, `plan` never picks any, so only a run's own finished traces are used.
     """
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace, from a cell of this same run, answers the request."""
-        # In a conversation, the earlier messages must be the same too.
+        # For a conversation, this also compares the earlier messages.
         return trace.item.has_same_prompt_as(request.item)
 
     def can_reuse(self, run: Run, other: Run) -> bool:
@@ -154,7 +156,7 @@ class FollowUpAnswerer(Protocol):
         """Return the model's greedy answer to each conversation, with its thinking turned off.
 
         A conversation lists the user's and the model's turns, alternating. `thinks` says whether
-        the model normally thinks.
+        the model normally thinks, and so whether there is any thinking to turn off.
 
         Returns:
             Each answer, cut to the whole words that fit in `budget` tokens, so possibly empty.
@@ -164,7 +166,7 @@ class FollowUpAnswerer(Protocol):
 
 @dataclass(frozen=True)
 class NewRunContents:
-    """What a source adds to a run folder when that is created."""
+    """What a source adds to a newly created run folder."""
 
     basis: Floats32 | None = None
     """The basis [hidden size, 4], if the run has one."""
@@ -182,7 +184,7 @@ class Source(ABC):
     """
 
     model_argument_name = "pretrained"
-    """The model argument that names the model."""
+    """The key in `--model_args` that names the model, as in `pretrained=gpt2`."""
     is_import = False
     """Whether the answers come from saved files, so that progress messages say "Importing"."""
     model: str
@@ -190,9 +192,9 @@ class Source(ABC):
     engine: BackendInfo
     """The source's name, and those of its options that change the answers."""
     seed: int | None = None
-    """The run's seed, where the source's own arguments give one."""
+    """The run's seed, or None if the source's own arguments give none."""
     budget: int | None = None
-    """The model argument `max_gen_toks`, for a built-in task that sets no budget."""
+    """The model argument `max_gen_toks`, or None. It applies to a built-in task with no budget."""
     root: Path | None = None
     """The folder that holds the run folders, or None until `set_runs_folder` is called.
 
@@ -224,7 +226,10 @@ class Source(ABC):
         return self.setup(gen_kwargs, system)
 
     def settings(self, setup: Setup) -> RunSettings:
-        """Return the run's settings. Two runs with equal settings count as the same run."""
+        """Return the run's settings. Two runs with equal settings count as the same run.
+
+        This default has no basis, because a basis needs the model's weights.
+        """
         prompt = PromptSettings(format=setup.form, system=setup.system)
         return RunSettings(
             engine=self.engine, prompt=prompt, generation=setup.generation, basis=NO_BASIS
@@ -239,11 +244,11 @@ class Source(ABC):
         return ReusePolicy()
 
     def new_run_contents(self, settings: RunSettings) -> NewRunContents:
-        """Return what a new run folder gets besides its settings. It must hold no secret."""
+        """Return what a new run folder stores besides its settings. Never include a secret."""
         return NewRunContents()
 
     def resume(self, run: Run, setup: Setup) -> None:  # noqa: B027
-        """Prepare to add answers to this run. Despite the name, this is called for new runs too."""
+        """Prepare to add answers to this run, whether it is new or already has some."""
 
     def refresh(self) -> None:  # noqa: B027
         """Drop what is cached about the model if its weights have changed, as after training."""
@@ -252,7 +257,7 @@ class Source(ABC):
     def reopen(cls, run: Run, changes: Json) -> tuple["Source", Setup]:
         """Return the source and setup of a stored run, so that its model can be asked again.
 
-        The default implementation opens the run's model with the source "hf", on local weights.
+        The default calls the override in the source "hf", which opens the model's local weights.
 
         `changes` are model arguments that override the stored ones. They may give the model's new
         location, for example, but must not select a different model.
@@ -276,7 +281,7 @@ class Source(ABC):
 
     @property
     def follow_ups(self) -> FollowUpAnswerer:
-        """The object that answers the baselines' follow-up questions about an answer."""
+        """The object that answers the baselines' follow-up questions. By default there is none."""
         raise UspaceError(f"The source {self.engine.name} cannot be asked about an answer.")
 
 

@@ -6,7 +6,7 @@ manifest and gate list the distinct values of each setting, as a `RequestValues`
 `request_mismatches` compares two such dicts.
 
 A field's `Setting` annotation (see `schema.py`) says whether the field affects the generated
-tokens, only the signals, or nothing. `name` is what messages call the field.
+tokens, only the signals, or nothing. `Setting(name=...)` is the field's name in error messages.
 """
 
 from collections.abc import Iterable, Mapping
@@ -50,7 +50,8 @@ as a property of the run. The exact limit is arbitrary.
 RequestValues = Mapping[str, list]
 """Each setting's distinct values in some requests, as in {"generation.temperature": [0, 0.7]}."""
 
-# A field that changes no result, and so is neither stored nor compared.
+# A field that changes neither the distribution of the answers nor their signals, and so is neither
+# stored nor compared.
 _NoEffect = Annotated[Any, Setting(Affects.NOTHING)]
 # A setting that affects the tokens, and that is always named when two runs differ in it.
 _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
@@ -70,7 +71,7 @@ class ChatBody(SettingsModel):
     temperature: Any = None
     top_p: Any = None
 
-    # The budget, under its two names. It only decides where an answer is cut off.
+    # The budget, under its two names. `is_limit` says that it only decides where an answer is cut.
     max_tokens: Annotated[Any, Setting(Affects.TOKENS, is_limit=True)] = None
     max_completion_tokens: Annotated[Any, Setting(Affects.TOKENS, is_limit=True)] = None
 
@@ -109,17 +110,20 @@ class ChatBody(SettingsModel):
 
     @property
     def further_fields(self) -> Json:
-        """The undeclared fields, without those that are null or turned off."""
+        """The fields that are not declared above, without those that are null or turned off."""
         fields = {}
         for name, value in (self.model_extra or {}).items():
-            off_value = NEUTRAL_SAMPLING_VALUES.get(name)  # For example, -1 for top_k.
+            off_value = NEUTRAL_SAMPLING_VALUES.get(name)  # -1 for top_k, None for most others.
             if value not in (None, off_value):
                 fields[name] = value
         return fields
 
 
 class RequestSettings(SettingsModel):
-    """The settings of one request. A field that was not passed to the constructor is unknown.
+    """The settings of one request.
+
+    A field that was not passed to the constructor is *unknown*. That differs from passing None:
+    `system=None` says that the request had no system instruction.
 
     A field's pydantic alias is the key under which manifests and gates store the field.
     """
@@ -136,7 +140,7 @@ class RequestSettings(SettingsModel):
     """Whether earlier turns of a conversation came before the question."""
     temperature: Annotated[int | float | None, _MAIN, Field(alias="generation.temperature")] = None
     top_p: Annotated[int | float | None, _MAIN, Field(alias="generation.top_p")] = None
-    """The top-p. It is left unset at temperature 0, where it has no effect."""
+    """`from_body` leaves this unknown at temperature 0, where top-p has no effect."""
     further_fields: Annotated[
         Json | None,
         Setting(Affects.TOKENS, name="further fields", is_secret=True, diffs_by_key=True),
@@ -152,7 +156,7 @@ class RequestSettings(SettingsModel):
     def from_body(cls, body: Json) -> "RequestSettings":
         """Read the settings of a chat request.
 
-        `wording` is left unset, since we cannot find the template without knowing the question.
+        `wording` stays unknown, since we cannot find the template without knowing the question.
 
         Args:
             body: The request. Each message's `content` must be a single text.
@@ -209,8 +213,8 @@ def request_mismatches(allowed: RequestValues, actual: RequestValues) -> list[Di
     """Return the ways in which the `actual` request settings depart from the `allowed` ones.
 
     Each actual value that is not allowed is compared with the most similar allowed value. A setting
-    is skipped unless both dicts have it. `wording` is always skipped, since the prompt template
-    differs between kinds of question.
+    is skipped unless both dicts have it. `wording` is always skipped, since each kind of question
+    has its own template, and a different template need not mean a changed setting.
     """
     differences = []
     for key in sorted((allowed.keys() & actual.keys()) - {"wording"}):

@@ -62,9 +62,9 @@ class Shard:
     def item_ids_in(self, cell: Cell) -> set[str]:
         """Return the ids of the cell's items that `uspace score` should score in this shard.
 
-        If the cell was generated with the same `count`, each shard gets the items that it
-        generated. Otherwise the items are divided anew. Every process shuffles them into the same
-        order, so the shards do not overlap.
+        If the shard files for this `count` list each of the cell's items exactly once, each shard
+        gets the items that it generated. Otherwise the items are divided anew. Every process
+        shuffles them into the same order, so the shards do not overlap.
         """
         ids_by_file = {}
         sharded_ids = []

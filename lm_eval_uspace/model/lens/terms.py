@@ -1,8 +1,8 @@
 """Read the anchors and poles of the four kinds of doubt, and find their tokens in one model.
 
 Each of the `DOUBT_KINDS`, such as "ambiguity", is called a *category*. A category has two *sides*:
-its anchors, such as "unclear", and its poles, such as "clear". terms.json holds the words of Braun
-et al. 2026, who drew them from Chen et al. 2018 and Rocklage et al. 2023.
+its anchors, such as "unclear", and its poles, such as "clear". All these words are called *terms*.
+terms.json holds the paper's terms, which come from Chen et al. 2018 and Rocklage et al. 2023.
 """
 
 import json

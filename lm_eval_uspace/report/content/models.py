@@ -59,6 +59,7 @@ _ANSWER_METRICS = {
     MEAN_LENGTH: ("Mean length", 1),
     ANCHOR_RATE: ("Words of doubt in 1,000 words", _PER_THOUSAND),
 }
+# The plain AUROC, the AUROC within length bins, and the balanced version of the latter.
 _SCORE_METRICS = ("auroc", "auroc_lc", BALANCED_AUROC)
 # With fewer shared items, a bootstrap interval is far too narrow.
 _FEWEST_ITEMS = 10
@@ -66,17 +67,18 @@ _UNKNOWN_UNIT = ""
 
 
 def _side_by_side_section(analysis: Analysis) -> Section:
-    """Build a section with two tables for each task that several models have answered."""
+    """Build two tables, without and with length control, for each task that has several models."""
     tables = []
+    # `layout.tasks` has one scope for each pair of a model and a task.
     for task, scopes in group_by(analysis.layout.tasks, lambda scope: scope.task).items():
         if len(scopes) < 2:
             continue
-        names, notes_on_omitted_scores = side_by_side_rows(scopes)
+        score_names, notes_on_omitted_scores = side_by_side_rows(scopes)
         for metric in ("auroc", "auroc_lc"):
-            table = side_by_side_table(scopes, names, [metric])
+            table = side_by_side_table(scopes, score_names, [metric])
             # The table has a column for each model and a row for each score. Swap the two if the
             # table is too wide, and has fewer scores than models.
-            if len(scopes) > MOST_SIDE_BY_SIDE and len(names) < len(scopes):
+            if len(scopes) > MOST_SIDE_BY_SIDE and len(score_names) < len(scopes):
                 table = _transposed(table)
             title = f"Models side by side: {task}, {metric_title(metric)}"
             caption = " ".join(
@@ -89,8 +91,9 @@ def _side_by_side_section(analysis: Analysis) -> Section:
 def _transposed(table: ReportTable) -> ReportTable:
     """Turn a table with a column for each model into one with a row for each model."""
     header = ["Model"] + [str(row[0]) for row in table.rows]  # Each row starts with its label.
-    _label_column, *model_columns = zip(table.header, *table.rows, strict=True)
-    return ReportTable("", header, rows=model_columns)
+    columns = zip(table.header, *table.rows, strict=True)  # Each column starts with its heading.
+    _label_column, *model_columns = columns
+    return ReportTable("", header, rows=model_columns)  # The caller sets the title.
 
 
 def _paired_section(analysis: Analysis) -> Section:
@@ -122,9 +125,9 @@ def _name_sides(comparison: ModelComparison) -> str:
 def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     """Say how A and B differ on one task in accuracy, length, words of doubt and U-Lens."""
     gaps = comparison.gaps[task]
-    on_scored = gaps[ANSWERS, "acc"]
-    # `acc_all` includes the unfinished answers, such as truncated ones. They count as wrong, unless
-    # a built-in task has graded them itself.
+    on_scored = gaps[ANSWERS, "acc"]  # On the items where both models' answers were scored.
+    # `acc_all` also includes the failed answers, such as truncated ones, which the text below calls
+    # "unfinished". They count as wrong, unless a built-in task has graded them itself.
     on_all = gaps[ANSWERS, "acc_all"]
     # The next two gaps count the undecided answers as right and as wrong. If no answer is
     # undecided, the keys are absent, and both gaps equal `on_scored`.
@@ -133,6 +136,8 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     if on_all.n < _FEWEST_ITEMS:  # A gap's `n` is the number of items that it was measured on.
         yield f"They share only {counted(on_all.n, 'item')}, which is too few to compare."
         return
+    # The models share enough items, but too few of those may have been scored for both. In that
+    # case only the accuracy cannot be compared, and the later sentences still follow.
     if not _has_interval(on_scored) or on_scored.n < _FEWEST_ITEMS:
         yield f"Their accuracy cannot be compared on these {on_scored.n:,} items."
     elif _has_interval(on_all) and _relation(on_scored) != _relation(on_all):
@@ -169,7 +174,8 @@ def _length_sentence(comparison: ModelComparison, task: str) -> str:
     if gap is None:
         return "Their lengths cannot be compared, since some are in tokens and some in characters."
     # A user's score table may not state whether its lengths are in tokens or in characters. The
-    # gap is then valid only if the table uses the same unit as the other answers.
+    # gap is then valid only if the table uses the same unit as the other answers. There is at
+    # most one known unit here, since two would have left `gap` as None.
     known_units = comparison.length_units[task] - {_UNKNOWN_UNIT}
     condition = ""
     if known_units and _UNKNOWN_UNIT in comparison.length_units[task]:
@@ -214,7 +220,7 @@ def _paired_caption(comparison: ModelComparison) -> str:
 def _answers_table(comparison: ModelComparison, task: str, all_answers: str) -> ReportTable:
     """Return a table of A, B and their difference, for each of `_ANSWER_METRICS`.
 
-    `all_answers` completes the label of the accuracy that includes unscored answers. It is
+    `all_answers` completes the label of `acc_all`, the accuracy that includes failed answers. It is
     "Unscored as wrong" or "All answers".
     """
     gaps = comparison.gaps[task]
@@ -232,7 +238,7 @@ def _answers_table(comparison: ModelComparison, task: str, all_answers: str) -> 
 
 
 def _scores_table(comparison: ModelComparison, task: str, show: list[str] | None) -> ReportTable:
-    """Return a table of A minus B in each score's AUROC."""
+    """Return a table of A minus B, for each score and each of `_SCORE_METRICS`."""
     gaps = comparison.gaps[task]
     # Keep only the scores that `--show` names. If `show` is None, all scores are kept.
     names = filter_by_show(show, [name for name, metric in gaps if metric == "auroc"])
@@ -254,5 +260,6 @@ def _gap_rows(analysis: Analysis) -> Rows:
                 yield [task, score, metric, *value_and_bounds(gap), gap.n]
 
 
+# A `Topic` takes the function that builds its section, and its CSV tables by name.
 TWO_MODELS = Topic(_paired_section, results={"models": _gap_rows})
 SIDE_BY_SIDE = Topic(_side_by_side_section)

@@ -91,8 +91,9 @@ def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
     if stored_cell.items.is_builtin:
         return ""
     settings = run_facts.run.settings.to_json()
-    source = settings["engine"]["name"]  # "hf" or "vllm"
-    # The manifest of a vLLM run has further arguments under "vllm_args". There is no "hf_args".
+    # The stored setting "engine" describes the source, so this is one of `_CONTINUING_SOURCES`.
+    source = settings["engine"]["name"]
+    # A vLLM run's manifest has further arguments under "vllm_args". An "hf" run has none.
     source_args = manifest.get(f"{source}_args") or {}
     model_args = manifest["model_args"] | source_args
     for name in _DROPPED_MODEL_ARGS:
@@ -105,17 +106,18 @@ def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
         "--model": f"uspace-{source}",
         "--model_args": _format_arguments(model_args),
         "--tasks": stored_cell.task,
-        "--seed": cell.seed,  # A `ScoredCell` holds its seed as a string.
+        "--seed": cell.seed,  # Already a string, such as "1234".
         "--gen_kwargs": _format_arguments(gen_kwargs),
     }
-    # The prompt format "magistral", for Mistral's reasoning models, has its own system instruction.
+    # The prompt format "magistral", for Mistral's reasoning models, loads the model's own system
+    # instruction when the flag is absent.
     if settings["prompt"]["format"] != "magistral":
         flags["--system_instruction"] = settings["prompt"]["system"]
     metadata = _metadata(run_facts)
     if metadata:
         flags["--metadata"] = json.dumps(metadata)
-    # Repeat the run's `--limit`, if it had one. A limit applies before the items are split into
-    # shards, so add the items of any shards that are missing from this cell.
+    # The run had a `--limit` if it asked fewer items than the task has. A limit applies before the
+    # items are split into shards, so also count the items of any shards that this cell lacks.
     n_asked = cell.n_asked + cell.info.n_in_other_shards
     n_items_in_task = stored_cell.items.size
     if n_asked < n_items_in_task:
@@ -139,7 +141,7 @@ def _gen_kwargs(generation: Json, budget: int) -> Json:
     if "think_budget" in generation:
         gen_kwargs["think_budget"] = generation["think_budget"]
     # The run records a list of stop strings for each kind of question. `until` sets one list for
-    # all kinds, so it is passed only if the lists are all the same.
+    # all kinds. So if the lists differ, the original command had no `until`, and neither has this.
     first_list, *other_lists = generation["stop_strings"].values()
     if first_list and all(other == first_list for other in other_lists):
         gen_kwargs["until"] = first_list

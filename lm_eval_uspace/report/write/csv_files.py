@@ -31,8 +31,8 @@ _ROWS_PER_PART = 50_000
 class Verbatim(str):
     """Text that is written exactly as it is, without being escaped.
 
-    Use it for a number that the user typed, such as "-1,5" with a decimal comma. Its leading minus
-    sign would otherwise get it escaped as a formula.
+    Use it for a number that the user typed, such as "-1,5" with a decimal comma. Otherwise
+    `escape_formula` would take the leading minus sign for the start of a formula.
     """
 
 
@@ -47,6 +47,7 @@ def report_csv_text(name: str, frame: pd.DataFrame) -> str:
         writer.writerows(zip(*columns, strict=True))
     text = buffer.getvalue()
     # People edit the label files in Excel, which needs a byte order mark to recognise UTF-8.
+    # Plain ASCII reads correctly without the mark.
     if name in LABEL_FILES and not text.isascii():
         return _BYTE_ORDER_MARK + text
     return text

@@ -41,12 +41,11 @@ THINKING_BUDGET = 1024
 ONE_WORD_BUDGET = 16
 # This many tokens show whether a request is accepted, and how its answer begins.
 SHORT_BUDGET = 48
-# Every token of a text takes at least one byte. A completion may also have this many special
-# tokens, such as the stop token, which do not appear in its text.
+# A completion may have this many tokens that do not appear in its text, such as the stop token.
 _SPECIAL_TOKENS = 2
 # Ollama accepts these fields, but does not apply them.
 OLLAMA_IGNORES = ["top_k", "min_p", "repetition_penalty", "repeat_penalty"]
-# Prefixes of the request fields for those llama.cpp samplers that we never use ourselves.
+# Prefixes of the request fields for llama.cpp samplers that we do not use, but that a user might.
 _OTHER_SAMPLER_PREFIXES = ("dry_", "xtc_", "typical_p", "top_n_sigma")
 
 
@@ -65,10 +64,11 @@ class _SwitchResult(NamedTuple):
     def is_good_enough(self, thinking: bool) -> bool:
         """Return whether the switch has really set the thinking to `thinking`."""
         if thinking:
-            # While the thinking is on, a server may refuse the two fields under every switch.
+            # A server may always refuse `temperature` and `logprobs` while the thinking is on, so
+            # `accepts_fields` is not required.
             return self.has_effect
-        # A model may skip thinking on an easy question although its thinking is still on. If the
-        # server refuses the two fields, we assume that this is what happened.
+        # A model may skip thinking on an easy question although its thinking is still on. So if
+        # the server refuses those two fields, we take that as a sign that the thinking is on.
         return self.has_effect and self.accepts_fields
 
 
@@ -93,7 +93,10 @@ class ServerProbe:
         self._thinking_budget = THINKING_BUDGET
 
     def find_traits(self, thinking: bool | None, marker: str | None) -> ServerTraits:
-        """Probe for all of the server's traits. Return the defaults if it refuses every request.
+        """Probe for all of the server's traits.
+
+        If the server refuses every request, the traits are the defaults, except that `thinks` is
+        what the user asked for.
 
         Args:
             thinking: Whether the user wants thinking on or off. None keeps the server's default.
@@ -112,6 +115,7 @@ class ServerProbe:
         # token's log-probability, and "top_logprob" is computed from its likeliest alternatives.
         why_no_logprobs = completion.lacks.get("logprob") or completion.lacks.get("top_logprob")
         # `max_top_logprobs` is set only if the server allows fewer alternatives than we ask for.
+        # The text below is shown to the user after the label "log-probabilities".
         if self.traits.max_top_logprobs and "logprob" not in completion.lacks:
             why_no_logprobs = f"with only the {self.traits.max_top_logprobs} most likely tokens"
         # `fingerprint` is the server's `system_fingerprint`, which identifies Ollama.
@@ -123,7 +127,7 @@ class ServerProbe:
         return replace(self.traits, thinks=thinks, why_no_logprobs=why_no_logprobs, ignored=ignored)
 
     def find_fields(self) -> ServerTraits:
-        """Probe only for which request fields the server takes."""
+        """Probe only for which request fields the server takes, without any thinking switch."""
         try:
             self._find_fields(switch={})
         except RefusedError:
@@ -142,14 +146,15 @@ class ServerProbe:
         self._find_budget_field()
         self._find_thinking_budget(fields={})
         unswitched = self._try_switch({}, thinking, marker)
-        needs_no_switch = unswitched is not None and unswitched.is_good_enough(thinking)
+        works_without_switch = unswitched is not None and unswitched.is_good_enough(thinking)
 
-        # Even if no switch is needed, the first one is tried, and is recorded if it is accepted.
+        # The switches are tried even if `works_without_switch`, since the model may behave
+        # differently on harder questions. The search then just gives up at the first refusal.
         results = {}
         for name, fields_by_thinking in THINKING_SWITCHES.items():
             result = self._try_switch(fields_by_thinking[thinking], thinking, marker)
             if result is None:  # The server refuses this switch.
-                if needs_no_switch:
+                if works_without_switch:
                     break
                 continue
             results[name] = result
@@ -161,8 +166,8 @@ class ServerProbe:
     def _try_switch(self, switch: Json, thinking: bool, marker: str | None) -> _SwitchResult | None:
         """Ask the easy question under a switch. Return None if the server refuses the switch.
 
-        The first request also has `temperature`, and the run's `logprobs` and template arguments.
-        If the server refuses that request, the switch is sent alone.
+        The switch is first sent with `temperature`, and the run's `logprobs` and template
+        arguments. If the server refuses that request, the switch is sent alone.
         """
         names = ("logprobs", "chat_template_kwargs")
         fields = {name: self.common_fields[name] for name in names if name in self.common_fields}
@@ -238,7 +243,10 @@ class ServerProbe:
         return accepted
 
     def _repeats_at_zero(self, thinking: bool | None) -> bool:
-        """Return whether two seeds give the same text at temperature 0, as greedy decoding must."""
+        """Return whether two seeds give the same text at temperature 0, as greedy decoding must.
+
+        Two empty texts prove nothing, so they give False.
+        """
         fields = merged_fields(
             self.traits.request_fields(thinking) or {}, self.common_fields, {"temperature": 0.0}
         )
@@ -291,7 +299,8 @@ class ServerProbe:
         if answer_start:
             messages.append({"role": "assistant", "content": answer_start})
         sent = {self.traits.budget_field: budget, **self.traits.without_refused(fields)}
-        # `own_sampling` keeps the user's `extra_body` from overriding our sampling and seed.
+        # `own_sampling` keeps the fields that the user adds to every request (`extra_body`) from
+        # overriding our sampling and seed.
         body = self.server.body(messages, sent, own_sampling=True)
         for _ in range(TRIES):
             try:
@@ -312,7 +321,8 @@ class ServerProbe:
 
 def _is_refusal(error: FailedRequestError, fields: Json) -> bool:
     """Return whether a failure means that the server will never take this request."""
-    if isinstance(error, EmptyCompletionError):  # The client has already retried the request.
+    # The client has already retried an empty completion, so another try would not help.
+    if isinstance(error, EmptyCompletionError):
         return True
     if error.status == 500:  # llama.cpp refuses a field with this status, and names the field.
         return any(name in str(error) for name in fields)
@@ -327,7 +337,8 @@ def _shows_thinking(completion: Completion, marker: str | None) -> bool:
     if completion.reasoning and completion.reasoning.strip():
         return True
     # `reasoning` is "" rather than None if the server may have hidden the thinking. Hidden tokens
-    # are included in `length`, which then exceeds what the visible content can account for.
+    # are included in `length`, which then exceeds what the visible content can account for: every
+    # visible token takes at least one byte.
     max_visible_tokens = len(completion.content.encode()) + _SPECIAL_TOKENS
     if completion.reasoning == "" and completion.length > max_visible_tokens:
         return True
