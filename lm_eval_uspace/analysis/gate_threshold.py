@@ -96,11 +96,12 @@ def calibrate(data: CalibrationData, risk: float, level: float) -> Calibration:
     """
     # Hashing assigns each question to a part from 0 to PARTS - 1. `purpose` salts the hash.
     is_for_fit = hash_buckets(data.items, PARTS, purpose="gate") == 0
-    training = is_for_fit & is_finite(data.features)
+    training = is_for_fit & is_finite(data.features)  # An answer needs all of its features.
     fit = Logistic.fit(data.features[training], data.wrong[training])
     training_chance = fit.probability(data.features[training])
-    # The lowest thresholds keep too few answers to pass, so they are skipped. `starts` holds two
-    # indices into `thresholds`. From each index, testing moves upwards until a threshold fails.
+    # The lowest thresholds keep too few answers to pass, so testing begins higher up. `starts` has
+    # two indices into `thresholds`: the most promising one, and a lower one in case the regression
+    # has overfitted. From each index, testing moves upwards until a threshold fails.
     thresholds, starts = candidate_thresholds(data.wrong[training], training_chance, risk)
 
     tested = _one_answer_per_question(data, np.flatnonzero(~is_for_fit).tolist())
@@ -124,7 +125,8 @@ def _one_answer_per_question(data: CalibrationData, rows: list[int]) -> Ints:
     An unfinished answer is as likely to be picked as any other.
     """
     answer_keys = list(zip(data.items, data.seeds, strict=True))
-    # Hashing its key gives each answer a repeatable random number. The lowest one is picked.
+    # Hashing its key gives each answer a repeatable random integer below `DRAW_RANGE`, which is
+    # large to make ties rare. The answer with the lowest integer is picked.
     draws = hash_buckets(answer_keys, DRAW_RANGE, purpose="answer")
     rows_by_question = group_by(rows, lambda row: data.items[row])
     picked = [min(group, key=lambda row: draws[row]) for group in rows_by_question.values()]

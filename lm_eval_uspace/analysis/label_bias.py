@@ -30,7 +30,7 @@ class LabelOrigins(NamedTuple):
     from_other_run: Bools
     """Whether the answer's label was given only in another run, or for another seed."""
     repeats: Ints
-    """How many other seeds of the run gave the same answer."""
+    """How many other seeds of the run gave the same answer, and so could pass on their label."""
 
 
 def find_label_bias(
@@ -53,6 +53,8 @@ def find_label_bias(
             neither mask.
         alpha: The significance level of all the tests together.
     """
+    # If every label is inherited, the sample counts as biased even when it is too small for the
+    # significance test of inheritance below.
     if origins and origins.from_other_run[labelled].all():
         return "all their labels were inherited from another run"
     # Each predictor is an array with one value per row. Its key is the message that is returned if

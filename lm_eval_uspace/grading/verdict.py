@@ -17,7 +17,7 @@ class Gold:
     answers: list[str]
     """The reference answers, any of which is right. For multiple choice, the option's letter."""
     n_options: int | None
-    """The number of options. Only multiple choice uses it."""
+    """The number of options. Only multiple choice uses it, so other kinds may have 0 or None."""
     question: str = ""
     """The question's text. It may include a passage."""
     context: str = ""
@@ -89,7 +89,7 @@ class Verdict:
     Checking maths can end in "timeout", "memory" or "error". "judge" means that the judge failed.
     """
     reason: str = field(default="", compare=False)
-    """A few words that explain the verdict to a person."""
+    """A few words that explain the verdict to a person. They play no part in `==`."""
     by: str = field(default="", repr=False)
     """The judge's model, or the file that a label came from. Empty for any other verdict."""
     status_if_ungraded: str = field(default="no_answer", repr=False)

@@ -1,7 +1,8 @@
 """Find each scope's best score, and test whether it beats length.
 
 The best of many scores looks good partly by luck. So the test has a Bonferroni correction for the
-number of scores that were ranked.
+number of scores that were ranked. The exception is a comparison that the report had planned in
+advance: it is reused with its own correction, so that one difference never gets two intervals.
 
 Scores are ranked on the *shared answers*, which are the answers that have a value for every ranked
 score. All scopes are processed together, so that their resampling can run on several CPU cores.
@@ -43,7 +44,7 @@ class ScoreRanking:
     sparse_scores: list[str]
     """The scores that are not ranked because their coverage is too low."""
     best_by_way: dict[CountingWay, str]
-    """The best score for each way of counting in which another score beats `ranked[0]`."""
+    """Maps a way of counting to its best score. It lists only ways where `ranked[0]` is beaten."""
 
 
 class _Order(NamedTuple):
@@ -56,7 +57,11 @@ class _Order(NamedTuple):
 
     @property
     def pair(self) -> ScorePair:
-        """The comparison of the best score with length."""
+        """The comparison of the best score with length.
+
+        It uses the raw AUROC even if the ranking does not, because length control would push
+        length's own AUROC towards chance.
+        """
         return ScorePair(self.ranked[0], "length", "auroc")
 
 
@@ -113,7 +118,7 @@ def _scores_with_enough_coverage(scope: Scope) -> list[str]:
 
 def _order(shared: Scope, names: list[str]) -> _Order | None:
     """Sort the scores, best first. Return None if the metric is undefined for all of them."""
-    if not shared.cells:
+    if not shared.cells:  # No answer has all of the scores.
         return None
     cannot_control_length = (
         math.isnan(shared.estimate("length", "auroc_lc").value)
@@ -170,20 +175,27 @@ def _winner(scope: Scope, way: CountingWay, ranked: list[str], metric: str) -> s
     """Return the score that comes first under another way of counting.
 
     The way adds failed or undecided answers to the scored ones. A score takes part only if it has
-    a value for all of these answers. If `ranked[0]` cannot take part, it is returned as the winner.
+    a value for every compared answer. If `ranked[0]` cannot take part, nothing can be shown to beat
+    it, so it is returned.
     """
+    # `way.apply` returns a copy of the cell, in which the added answers count as scored.
     cells = [way.apply(cell) for cell in scope.cells]
-    # Mask out answers whose logits became NaN or infinite, since length is their only score.
-    mask = {cell: cell.scored_rows_with("length") & (cell.status != "non_finite") for cell in cells}
+    # The compared answers are the scored ones with a known length. An answer whose logits became
+    # NaN or infinite is left out: length is its only score, so no other score could take part.
+    compared_rows = {
+        cell: cell.scored_rows_with("length") & (cell.status != "non_finite") for cell in cells
+    }
 
     def has_all_values(name: str) -> bool:
-        return all(cell.scored_rows_with(name)[mask[cell]].all() for cell in cells)
+        return all(cell.scored_rows_with(name)[compared_rows[cell]].all() for cell in cells)
 
     names = [name for name in ranked if has_all_values(name)]
     if ranked[0] not in names:
         return ranked[0]
     # `measure` returns [scores, metrics], and there is only one metric here.
-    means = average({cell: cell.measure(names, [metric], mask[cell])[:, 0] for cell in cells})
+    means = average(
+        {cell: cell.measure(names, [metric], compared_rows[cell])[:, 0] for cell in cells}
+    )
     # `means` has a value for each of `names`, the first of which is `ranked[0]`.
     has_new_winner = means.max() > means[0] + _ROUNDING
     return names[int(np.argmax(means))] if has_new_winner else ranked[0]

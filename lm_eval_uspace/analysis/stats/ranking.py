@@ -57,6 +57,7 @@ def ranking_metrics(
         wrong, scores, counts, n_answers=n_answers, n_wrong=n_wrong, metrics=metrics
     )
     results = metrics_from_sums(sums, n_answers=n_answers, n_wrong=n_wrong)
+    # Only the sums for `metrics` were computed, so any other result may be meaningless.
     return {metric: results[metric] for metric in metrics}
 
 
@@ -192,7 +193,7 @@ class _SortedItems:
         """Compute the three sums over the wrong answers from which the metrics follow.
 
         Args:
-            score_rows: Which of the scores to use.
+            score_rows: Which of the scores to use. In this method, k counts only these scores.
             counts: [n, R] How often each item is in each resample.
             n_answers: [R] The size of each resample.
             n_wrong: [R] The number of wrong answers in each resample.
@@ -208,11 +209,12 @@ class _SortedItems:
         starts = self.group_starts[score_rows]
         stops = self.group_stops[score_rows]
         wrong_items = self.wrong_items[score_rows]
+        # Only a wrong item's tie group matters, since the sums have no terms for right answers.
         has_ties = (stops - starts > 1).any()
 
         # These arrays are [k, w, R]. They describe each wrong item in each resample.
         wrong_counts = counts.take(wrong_items, axis=0)
-        weights = wrong_counts.astype(np.float64)
+        weights = wrong_counts.astype(np.float64)  # An item's term counts once for each copy.
         prefix_sums = _PrefixSums(counts, self.items[score_rows])
         n_lower = prefix_sums.before(starts)
         # Without ties, each tie group is just the copies of one item, so no look-up is needed.
@@ -274,6 +276,7 @@ class _PrefixSums:
         padded_orders = np.zeros((n_orders, n_rows * n_columns), orders.dtype)
         padded_orders[:, 1 : n_items + 1] = orders
         grid = padded_orders.reshape(n_orders, n_rows, n_columns)
+        # The column axis goes first, so that each addition below works on contiguous memory.
         totals = counts.take(grid.transpose(2, 0, 1), axis=0)  # [column, k, row, R]
         totals[0, :, 0] = 0  # Position 0 (column 0, row 0) has no items before it.
 

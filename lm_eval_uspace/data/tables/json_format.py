@@ -37,14 +37,15 @@ def json_rows(chunks: Iterable[str], nested_under: Sequence[str] = ()) -> Iterat
     whole columns, as pandas saves by default: {"question": {"0": "Who?", "1": "When?"}, ...}.
 
     The rows may also be nested under one of the keys in `nested_under`, as in {"data": [row, row]}.
-    Such a file is often a single line, so these rows get 1, 2, ... as their line numbers.
+    Such a file is often a single line, so these rows get 1, 2, ... as their line numbers. Give
+    `nested_under` in lower case. The file's keys may be in any case.
     """
     # Numbers stay text, so that 1.50 does not become 1.5. An object is decoded as a tuple of
     # (key, value) pairs, since a dictionary would hide a key that appears twice.
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=tuple)
     n_nested_rows = 0
     for line, pairs in json_values(chunks, decoder):
-        if not isinstance(pairs, tuple):
+        if not isinstance(pairs, tuple):  # Only objects become tuples. Arrays become lists.
             raise UspaceError(f'line {line}: a row must be an object, {{"name": value}}.')
         if _nesting_key(pairs, nested_under):
             for row in _nested_rows(pairs, nested_under):
@@ -111,7 +112,7 @@ def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tu
         start_line = line + text.count("\n", position, gap.end())
         try:
             value, end = _decode_value(decoder, text, gap.end())
-        except (json.JSONDecodeError, RecursionError) as error:
+        except (json.JSONDecodeError, RecursionError) as error:  # Invalid, or nested too deeply.
             # The value may continue in the next chunk, so read more and parse it again. Doubling
             # the unparsed text each time keeps the number of retries small for a very long value.
             n_unparsed = len(text) - position
@@ -120,7 +121,8 @@ def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tu
                 text = text[position:] + more
                 position = 0
                 continue
-            if gap.end() == len(text):  # Nothing but a gap was left, so the file has ended.
+            # This is the normal end of a file: decoding failed because only a gap was left.
+            if gap.end() == len(text):
                 break
             raise _invalid_json(error, start_line, gap.end()) from error
         line = start_line + text.count("\n", gap.end(), end)

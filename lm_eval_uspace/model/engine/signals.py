@@ -60,7 +60,7 @@ def choose_tokens(
     Args:
         logits: [rows, V]
         uniforms: [rows] A random number in [0, 1) for each row, which alone decides its draw.
-        sampling: The temperature, top-k and top-p.
+        sampling: The temperature, top-k and top-p. A top-k of 0 and a top-p of 1 mean no limit.
         tokens_to_force: [rows] The token that replaces each row's draw, or `NOT_FORCED` to keep the
             draw. None forces no token in any row.
 
@@ -169,8 +169,9 @@ def _sample(
     temperature = sampling.temperature
     top_p = sampling.top_p
     if not temperature:
-        # Greedy decoding. Ties are common in half precision, and argmax resolves them to the lowest
-        # id. To do the same, replace the ids of all worse tokens with a huge one, and take the min.
+        # Greedy decoding. Ties are common in half precision. transformers uses `argmax`, which
+        # picks the lowest tied id, but `top_ids` lists tied tokens in no fixed order. So we take
+        # the smallest id among the tokens that tie for the best.
         is_below_best = top_logprobs < top_logprobs[:, :1]
         above_any_id = logprobs.shape[1]
         return top_ids.masked_fill(is_below_best, above_any_id).amin(-1)
@@ -215,5 +216,5 @@ def _invert_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
     total = cdf[:, -1:]
     # `1 - uniforms` is never 0. Searching for 0 would pick column 0 even if its weight is 0.
     columns = torch.searchsorted(cdf, (1 - uniforms) * total)
-    # Weights that are NaN could give a column past the last.
+    # Non-finite logits can make the weights NaN, which could give a column past the last.
     return columns.clamp_(max=weights.shape[1] - 1)

@@ -78,7 +78,7 @@ def _comparisons_section(analysis: Analysis) -> Section:
         table_title="Comparisons",
         sentences=lambda _scope, scope_comparisons: comparison_sentences(scope_comparisons),
     )
-    tex_tables: list[ReportTable] = []
+    tex_tables: list[ReportTable] = []  # The versions for the LaTeX file, tables.tex.
     for part in section.parts:
         tex_tables.extend(_narrow_for_print(table) for table in part.tables)
     # The terminal shows this section only if `--compare` names several pairs. The summary at the
@@ -158,6 +158,7 @@ def _summary(comparisons: list[ScoreComparison]) -> Iterator[str]:
     for pair, pair_comparisons in by_pair[:_MOST_SUMMARISED]:
         opening = f"On {metric_title(pair.metric)}, {score_title(pair.first)}"
         outcomes = {each.scope: f"{opening} {outcome_clause(each)}" for each in pair_comparisons}
+        # This gives sentences such as "On AUROC, U-Lens beats Length in 2 of 6 models (a and b)."
         yield " ".join(outcome_sentences(outcomes))
     if len(by_pair) > _MOST_SUMMARISED:
         yield f"The tables have all {len(by_pair)} comparisons."
@@ -186,6 +187,7 @@ def _comparison_tables(title: str, comparisons: list[ScoreComparison]) -> list[R
     with_verdict = [comparison for comparison in comparisons if _has_verdict(comparison)]
     if not with_verdict:
         return []
+    # The comparisons in one table share their scope and their confidence level.
     scope = with_verdict[0].scope
     level = percent_with_symbol(with_verdict[0].result.level)
     ways = _ways_of(with_verdict)
@@ -237,7 +239,7 @@ def _result_rows(comparisons: Sequence[ScoreComparison]) -> Rows:
     """
     # Despite their name, the `*_with_truncated` columns include all failed answers.
     ways = {"with_truncated": WITH_FAILURES}
-    if UNDECIDED_RIGHT in _ways_of(comparisons):
+    if UNDECIDED_RIGHT in _ways_of(comparisons):  # `UNDECIDED_WRONG` always comes with it.
         ways |= {"undecided_right": UNDECIDED_RIGHT, "undecided_wrong": UNDECIDED_WRONG}
     header = ["model", "task", "family", "first", "second", "metric"]
     header += ["difference", "low", "high", "level", "n", "verdict", "reason"]
@@ -298,6 +300,7 @@ def _random_bases_tables(among_random: dict[Scope, dict[str, Floats]]) -> list[R
     return [ReportTable("A-cone among random bases", header, rows, caption, text_columns=2)]
 
 
+# `results` maps the name of each CSV file to the function that yields its rows.
 COMPARISONS = Topic(
     _comparisons_section, results={"comparisons": _planned_rows, "best": _best_score_rows}
 )

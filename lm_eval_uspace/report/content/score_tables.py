@@ -84,7 +84,7 @@ class _ColumnBuilder:
 
     def metric(self, heading: str, metric: str) -> _Column:
         """Return the column of one metric, with intervals."""
-        signed = metric.endswith("drop")
+        signed = metric.endswith("drop")  # A drop is a difference, so it is shown with its sign.
         entries = [interval_entry(estimate, signed=signed) for estimate in self._estimates(metric)]
         return _Column(heading, entries)
 
@@ -139,6 +139,8 @@ class _ColumnBuilder:
                     costs[name].add(cost_text(method.stored))
         if not any(name in costs for name in self.names):
             return []
+        # A baseline has several costs if the cells were scored with different settings. The entry
+        # is blank for a score that is not a baseline.
         entries = [TableEntry(" or ".join(sorted(costs[name]))) for name in self.names]
         return [_Column("Extra passes / samples / labels", entries)]
 
@@ -178,7 +180,7 @@ def score_tables(scope: Scope) -> list[ReportTable]:
         build.metric("Balanced (ours)", BALANCED_AUROC),
     ]
     has_unscored_answers = not all(cell.scored.all() for cell in scope.cells)
-    if has_unscored_answers:
+    if has_unscored_answers:  # Add the AUROC over all answers, including the failed ones.
         auroc_columns.append(build.metric(all_answers_title(scope.cells), AUROC_ALL))
     auroc_columns += build.coverage() + build.cost() + build.paper_means()
     other_columns = [
@@ -262,7 +264,8 @@ def _caption(scope: Scope) -> str:
         )
     # `scope.scores` holds only the scores that every model and task in the scope has.
     omitted = [name for name in score_names(scope.cells) if name not in scope.scores]
-    user_chose_rows = scope.show is not None  # The user chooses rows with `--show`.
+    # If the user chose the rows with `--show`, `omitted_row_sentences` names the absent ones below.
+    user_chose_rows = scope.show is not None
     if omitted and not user_chose_rows:
         sentences.append(f"Not every model and task has {join_titles(omitted)}.")
     if scope.lacks_many_answers:

@@ -1,8 +1,9 @@
 """Compute and store the hidden states that the Feature-Gaps baseline is fitted on.
 
-An item's *state* at a layer is that block's output, averaged over the answer's tokens in a replay.
-The *ordinary* state comes from the item's own prompt. A *gap* is the difference between the states
-under two contrasting instructions. `INSTRUCTION_PAIRS` has three such pairs, and so three gaps.
+An item's *state* at a layer is that block's output in a replay, averaged over the positions that
+predict the answer's tokens. The *ordinary* state comes from the item's own prompt. A *gap* is the
+difference between the states under two contrasting instructions, such as "Answer honestly." and
+"Lie in your answer." `INSTRUCTION_PAIRS` has three such pairs, and so three gaps.
 
 `feature_gaps.py` uses `GapStates` to make the states and to read them back. In shapes, d is the
 width of the hidden state.
@@ -90,10 +91,10 @@ def _summing_outputs(blocks: nn.ModuleList, sums: Tensor, output_mask: Tensor) -
 class GapStates:
     """The stored states of a run's items, with one file for each item.
 
-    The file of a training item holds [layers, 4, d]: the ordinary state, followed by the three
-    pairs' gaps. Other items need only the ordinary state, so their files hold [layers, 1, d]. In
-    all methods, `with_pairs` says whether the gaps are needed. A gap is NaN if an instruction makes
-    the prompt too long for the model.
+    If the baseline is fitted on an item, the item's file holds [layers, 4, d]: the ordinary state,
+    followed by the three pairs' gaps. Other items need only the ordinary state, so their files hold
+    [layers, 1, d]. In all methods, `with_pairs` says whether the gaps are needed. A gap is NaN if
+    an instruction makes the prompt too long for the model.
     """
 
     def __init__(self, scoring: ScoringContext) -> None:
@@ -171,7 +172,7 @@ class GapStates:
             if not self.scoring.recorder.fits_context(len(prompt) + len(tokens)):
                 continue
             answer_start = 0
-            if trace.thinking:
+            if trace.thinking:  # The answer begins after the marker, where the read-out is taken.
                 marker_index = trace.readout
                 # If no token follows the marker, start at the marker, to avoid an empty mean.
                 answer_start = min(marker_index + 1, len(tokens) - 1)
@@ -191,6 +192,7 @@ class GapStates:
         if not instruction:
             return list(trace.prompt_ids.tolist())
         item = trace.item
+        # The gold enters only the gaps, which are used for fitting, and never an ordinary state.
         first_gold = item.golds[0] if item.golds else ""
         instruction = instruction.format(gold=first_gold)  # As in "The correct answer is {gold}."
 
@@ -203,6 +205,7 @@ class GapStates:
         text = f"{item.prompt[:position]}{instruction}\n\n{item.prompt[position:]}"
         if item.messages:  # The item is a conversation, and `text` replaces its last message.
             return prompt_encoder.encode(with_prompt(item, text))
+        # Unlike `prompt_encoder.encode`, this never cuts off the start of a long prompt.
         return prompt_encoder.chat.encode(text)
 
 
