@@ -52,6 +52,7 @@ ScorePoint = tuple[bool | None, float | None, float, str]
 """One answer as (is_wrong, score, length, question).
 
 `is_wrong` is None if the answer is left out of the metrics. `score` is None if it is not finite.
+`question` is a key that is equal for the answers to one question, which are resampled together.
 """
 _NO_POINT: ScorePoint = (None, None, 0.0, "")
 
@@ -85,7 +86,8 @@ class ScoreFilter(Filter):
             return []
         (cell,) = answer_table_of(answers).cells
         values = cell.column(self.score).tolist()
-        is_measured = cell.measured_rows  # A mask of the finished answers that have a verdict.
+        # A mask of the scored answers. It is all False if they are a biased sample of the cell.
+        is_measured = cell.measured_rows
         points: dict[str, ScorePoint] = {}
         for row, question in enumerate(cell.rows[columns.QUESTION]):
             wrong = bool(cell.wrong[row]) if is_measured[row] else None
@@ -99,7 +101,11 @@ class ScoreFilter(Filter):
 class AnswerFilter(Filter):
     """Gives each answer's value (True, False or None) for the results in `SHARES`.
 
-    `is_benchmark` says whether the task is one of the paper's, which also gets `acc_paper`.
+    Each value is repeated under the name of its standard error, as a pair (value, question).
+
+    Three results are given only where they apply: `missing` if any answer is missing, `forced` if
+    the run has a `think_budget`, and `acc_paper` if `is_benchmark` is True, which means that the
+    task is one of the paper's.
     """
 
     def __init__(self, is_benchmark: bool = False) -> None:
@@ -139,8 +145,8 @@ class AnswerFilter(Filter):
                 values["grader_failed"] = bool(verdict.problem)
                 if reports_accuracy and cell.scored[row]:
                     values["acc"] = not cell.wrong[row]
-                # `acc_all` skips undecided answers. `has_metrics_on_all_answers` is False if over
-                # 1% are undecided, or if any answer still awaits a judge or a label.
+                # `acc_all` may skip a few undecided answers. It is not reported at all if over 1%
+                # are undecided, or if any answer still awaits a judge or a label.
                 if reports_accuracy and cell.has_metrics_on_all_answers and not cell.undecided[row]:
                     values["acc_all"] = not cell.wrong[row]
             question = question_keys[row] or answer.item_id  # An unknown question has the key "".
@@ -155,7 +161,8 @@ def filter_list(*, is_benchmark: bool) -> list[Json]:
     answer_filter = {"function": AnswerFilter, "is_benchmark": is_benchmark}
     filters = [{"name": ANSWERS_FILTER, "filter": [answer_filter]}]
     for name, score in all_scores().items():
-        # Only a single-pass score has a formula. `in_table` says that lm-eval's table shows it.
+        # `in_table` says that lm-eval's table shows the score. Those without a formula need ranked
+        # options instead of a generated answer, so they do not apply to our tasks.
         if score.formula and score.in_table:
             filters.append({"name": name, "filter": [{"function": ScoreFilter, "score": name}]})
     return filters
@@ -232,8 +239,8 @@ class Aggregations:
     def _share(self, metric: str, values: list[bool | None]) -> float:
         known = [value for value in values if value is not None]
         n_left_out = len(values) - len(known)
-        # `acc_all` must cover nearly all answers. `AnswerFilter` checks this for the answers of one
-        # process, but `values` combines the answers of all processes.
+        # `acc_all` must cover nearly all answers. `AnswerFilter` sees only one process's answers.
+        # If it gave None for all of them, the other processes' values must not be reported alone.
         if metric == "acc_all" and n_left_out > MAX_MISSING_SHARE * len(values):
             self._explain(metric, "some answers are missing, or have no verdict")
             return math.nan

@@ -47,7 +47,8 @@ _NUMBER_WITH_COUNTER = re.compile(rf"(\d[\d,.]*) ?(?:{_COUNTER.pattern})")
 _DIGITS = r"\d+(?:,\d{3})*(?:\.\d+)?"
 _SCALE = f"[{''.join(_SMALL_SCALES)}{''.join(_MYRIADS)}]"
 # The space after the digits in "3 万" or "3 만 원". In Korean, the space is accepted only if the
-# myriad is followed by the counter 원 (won), 명 (people) or 개 (things).
+# myriad is followed by the counter 원 (won), 명 (people) or 개 (things), because 만 and 억 can
+# also start ordinary words, such as 만에 ("after").
 _SPACE_BEFORE_MYRIAD = r" (?=[万萬亿億]|[만억] ?[원명개])"
 # The digits after the last scale.
 _LAST_DIGITS = (
@@ -75,8 +76,8 @@ _HAN_NUMBER = (
     rf"(?<![{_HAN_DIGITS}十]点)(?<![{_HAN_DIGITS}十]分[之の])"
     # Its first character is one of these:
     r"(?:[二两兩三四五六七八九十]"  # 2 to 10.
-    # 一 (1), if it ends the word, or comes before a scale, a zero or two more numerals. This leaves
-    # out phrases such as 一个 ("a") and 一两个 ("one or two").
+    # 一 (1), if it ends the word or is followed by a scale, by a zero, or by at least two numerals
+    # (一九八四 is 1984). This leaves out phrases such as 一个 ("a") and 一两个 ("one or two").
     rf"|一(?=\W|$|[{_HAN_SCALES}\u3007]|[{_HAN_DIGITS}]{{2}})"
     # 100 or 1,000 in a longer number. Japanese omits the 一 before them: 百二十 is 120.
     r"|[百千](?=[一二三四五六七八九十百]))"
@@ -85,8 +86,8 @@ _HAN_NUMBER = (
     # 九です and 九个 are numbers, but the 三 of 三国 ("Three Kingdoms") is not.
     rf"(?=\W|$|で|{_COUNTER.pattern})"
 )
-# A number that is spelt out in Hangul, such as 삼만 (30,000). These syllables are also ordinary
-# words, so the pattern requires a scale and a clear end.
+# A number that is spelt out in Hangul, such as 삼만 (30,000). Hangul numerals are also ordinary
+# words, so the number must contain a scale, and be followed by a counter or by "is".
 _HANGUL_NUMBER = (
     r"(?<!\S)"  # The start of a word.
     r"(?:[일이삼사오육칠팔구]?[십백천만억])+"  # Scales, each with an optional numeral before it.
@@ -120,14 +121,17 @@ def with_scales_as_digits(text: str) -> str:
 
     A fraction such as 3분의 1 becomes 1/3.
     """
-    if text.isascii():
+    if text.isascii():  # A shortcut for speed: no pattern could match.
         return text
     text = _SCALED_NUMBER.sub(_in_digits, text)
     return _FRACTION.sub(r"\2/\1", text)
 
 
 def with_numerals_as_digits(text: str) -> str:
-    """Write spelt-out numbers in digits: 三万 becomes 30000, and 아홉 개 becomes 9 개."""
+    """Write spelt-out numbers in digits: 三万 becomes 30000, and 아홉 개 becomes 9 개.
+
+    The text also gets the changes that `with_scales_as_digits` makes.
+    """
     if text.isascii():
         return text
     text = _SPELT_NUMBER.sub(_in_digits_if_clear, with_scales_as_digits(text))

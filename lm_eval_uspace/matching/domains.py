@@ -54,9 +54,10 @@ _CLAUSES = [
     )
 ]
 
+# If a description has several of these words, the one that is listed first here gives the set.
 _SET_BY_WORD = {"integer": "Z", "natural": "N", "rational": "Q", "complex": "C", "real": "R"}
-# Maps each of the four bounds that compare with 0 to a pattern that finds the bound, either in a
-# description ("positive") or in the restriction of a set (the ^+ of R^+).
+# Maps a bound to a pattern that finds it, either in a description ("positive") or in the
+# restriction of a set (the ^+ of R^+). \le0 is read only as an explicit comparison.
 _PATTERN_BY_BOUND = {
     # "non-negative", R_{\ge0} or N_0
     r"\ge0": r"non-?negative|\\ge0|_0",
@@ -135,7 +136,8 @@ def split_conditions(latex: str) -> Formula:
 def _is_complete_formula(latex: str) -> bool:
     """Return whether a text could be a whole formula that contains no condition.
 
-    "f(x)=cx" is one. "c", "f(x)=", "f(x" and "cx, c > 0" are not.
+    "f(x)=cx" is one. "f(x)=", "f(x" and "cx, c > 0" are not. Nor is a single name such as "c",
+    which may be the start of a list of names, as in "c, d > 0".
     """
     if not latex or latex.endswith(("=", "+", "-")) or re.fullmatch(_NAME, latex):
         return False
@@ -157,8 +159,10 @@ def _with_conditions(head: str, tail: str) -> Formula | None:
         for name in re.split(_NAME_SEPARATOR, clause["names"]):
             if not _occurs_in(name, head):
                 return None  # The clause is not about a parameter of this formula.
+            # A variable may be given a number set, as in "y = x, x \in R", but no bound.
+            # "y = x, x > 0" is a ray, so it must not match the line "y = x".
             if bounds and _is_variable(name, head):
-                return None  # "y = x, x > 0" is a ray, so it must not match the line "y = x".
+                return None
             if number_set:
                 formula.sets[name] = number_set
             formula.bounds.update((name, bound) for bound in bounds)
@@ -258,6 +262,7 @@ def _is_variable(name: str, formula: str) -> bool:
     left_side, equals_sign, _ = formula.partition("=")
     if not equals_sign:
         return False
-    # An exception is a name in a subscript, such as the n of "a_n = 2^n". It counts as a parameter.
+    # A name in a subscript counts as a parameter. So "a_n = 2^n, n > 0" is split, and its formula
+    # can match "a_n = 2^n".
     without_subscripts = re.sub(r"_\{?\w+\}?", "", left_side)
     return _occurs_in(name, without_subscripts)

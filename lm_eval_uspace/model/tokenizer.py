@@ -3,6 +3,9 @@
 Both steps treat Mistral's models specially. The transformers library may load their tokenizer as a
 wrapper around the package mistral-common, and that wrapper has no chat template. *Magistral* is
 Mistral's reasoning model, for which we have a separate prompt format.
+
+A prompt format is "template" (the tokenizer's chat template), "plain" (no template) or "magistral".
+The user cannot ask for "template" directly: the default, "auto", chooses it if there is a template.
 """
 
 from dataclasses import dataclass, replace
@@ -29,7 +32,10 @@ class TokenizerLoader:
     """The loading arguments from `--model_args`, such as `revision` and `tokenizer`."""
 
     def load(self, tokenizer_class: Any = AutoTokenizer, **options: Any) -> Tokenizer:
-        """Load a new tokenizer, or return the tokenizer object that the user passed."""
+        """Load a new tokenizer, or return the tokenizer object that the user passed.
+
+        `options` are passed on to `from_pretrained`. They have no effect on a user's own object.
+        """
         if self._is_in_memory:
             return self.load_args["tokenizer"]
         if self.load_args.get("add_bos_token") is not None:
@@ -57,7 +63,7 @@ class TokenizerLoader:
         tokenizer = self.load(clean_up_tokenization_spaces=False)
         if (
             _is_mistral_common(tokenizer)
-            and prompt_format == "auto"
+            and prompt_format == "auto"  # The user's other choices need no chat template.
             and self._has_file("tokenizer.json")
         ):
             # The mistral-common wrapper ignores chat templates, and encodes "[INST]" as ordinary

@@ -62,7 +62,12 @@ class ServerAnswers:
         requests: Sequence[AnswerRequest],
         monitor: GenerationMonitor,
     ) -> RequestTraces:
-        """Get each request's completion, from the store or the server, and yield its trace."""
+        """Get each request's completion, from the store or the server, and yield its trace.
+
+        Args:
+            make_traces: Turns completions into traces, with or without a replay.
+            monitor: Shows the progress, and stops the run if its first answers are all unusable.
+        """
 
         def failed_before(request: AnswerRequest) -> bool:
             if request.reuse:  # Its completion is stored, so it will not be sent.
@@ -99,8 +104,8 @@ class ServerAnswers:
                 self._check_usable(monitor, setup, request, completion)
             return completion
 
-        # `is_fresh` enables a check of the first answers that only local models use. A server's
-        # first answers are checked in `send`.
+        # `is_fresh=False` turns off the monitor's own check of the first answers, which is meant
+        # for local models. A server's first answers are checked in `send` instead.
         with monitor.progress_bar(len(to_send), is_fresh=False):
             for request, completion in self.builder.server.map_concurrently(to_send, send):
                 monitor.add_tokens(completion.length)
@@ -114,8 +119,8 @@ class ServerAnswers:
         is_baseline_sample = first.sample is not None
         if is_from_ask or is_baseline_sample:
             return False
-        # Stopping saves money only if some requests are still unsent. By the time that enough
-        # unusable answers have arrived, `num_concurrent` more are in flight.
+        # Stopping saves money only if some requests are still unsent. The run would stop after
+        # `MAX_UNUSABLE_FROM_SERVER` answers, when up to `num_concurrent` more are already sent.
         return len(to_send) >= MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
 
     def _check_usable(
@@ -141,6 +146,7 @@ class ServerAnswers:
         """Return the request's stored completion, or else ask the server and store the result."""
         body = self.builder.body(setup, request)
         send = partial(self.builder.checked_completion, setup)
+        # A greedy completion can be reused even if it was requested with another budget.
         return self.store.get(request, body, setup.generation.is_greedy, send)
 
     def _item_completion(
@@ -171,6 +177,7 @@ class ServerAnswers:
 
     def _check_undeclared_thinking(self, completion: Completion, *, has_stops: bool) -> None:
         """Raise or warn if the model thinks, but `--model_args` lacks the settings for thinking."""
+        # The user has declared how the model thinks by setting `thinking` or a marker.
         is_declared = self.reader.thinking is not None or self.reader.marker is not None
         if is_declared or not self.reader.split(completion).thinks:
             return
@@ -185,7 +192,7 @@ class ServerAnswers:
                 "could end a reply during the thinking, which would then be taken for the answer. "
                 "Add thinking=True to --model_args."
             )
-        # If the traits say that the model does not think, the default budget is a small one.
+        # If the trial requests saw no thinking, the run's default budget is a small one.
         if completion.finish == "length" and not self.builder.traits.thinks:
             self.log.warning(
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
@@ -215,7 +222,10 @@ class CompletionReuse(ReusePolicy):
         return isinstance(other.settings.engine, ServerSettings)
 
     def plan(self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]) -> ReusePlan | None:
-        """Return a plan to use the first stored completion of this same request, if any."""
+        """Return a plan to use the first stored completion of this same request, if any.
+
+        `take_from` also copies the completion that it finds into the request's own cell.
+        """
         body = self.answers.builder.body(setup, request)
         for cell in cells:
             if self.answers.store.take_from(cell, request, body, setup.generation.is_greedy):

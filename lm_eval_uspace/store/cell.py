@@ -5,7 +5,7 @@ contains:
 
     cell.json               the task, the seed, the set of items and the grading rule
     planned-<hash>.json     the ids that a command set out to answer
-    last-run.json           the date and `--metadata` of the latest command
+    last-run.json           the date and `--metadata` of the latest command that added to the cell
     <stem>.safetensors      one item's trace; the stem is a hash of the item's id
     <folder>/<stem>.json    one item's artifact, in `failed/` or `verdicts/task/`, for example
     added/<method>/         a method's scores, as `<hash of its settings>/items/<stem>.json`
@@ -123,6 +123,7 @@ class Cell:
         the files. If the latest command is simply repeated, no file is written.
         """
         # Write `cell.json` if it is missing, damaged or outdated, as after a change of `grading`.
+        # The comparison ignores `run` and `metadata`, which that file does not hold.
         if self.stored() != self:
             fields = {"task": self.task, "seed": self.seed, "grading": self.grading}
             write_json(self.path / "cell.json", {**fields, "items": asdict(self.items)})
@@ -155,7 +156,7 @@ class Cell:
         return item_ids
 
     def planned_ids_by_command(self) -> list[list[str]]:
-        """Return one list of ids for each job. Here a *job* is a command that added items."""
+        """Return the planned ids as one list for each command that added items."""
         return [read_json(path) for path in sorted(self.path.glob(_PLANNED_GLOB))]
 
     def note_failure(self, item_id: str) -> None:
@@ -164,7 +165,7 @@ class Cell:
         self.artifact("failed", item_id, key="").write({"id": item_id})
 
     def failed(self) -> set[str]:
-        """Return the ids of the items whose request has ever failed."""
+        """Return the ids of the items whose request has ever failed, even if a retry succeeded."""
         return set(self.records("failed"))
 
     def last_run(self) -> Json:
@@ -281,8 +282,8 @@ class Cell:
     def _task_verdicts_artifact(self, item_id: str, response: object) -> Artifact:
         """Return the artifact that holds a built-in task's verdicts on a response.
 
-        The verdicts of other grading rules are shared by a whole run. A built-in task's verdicts
-        are stored in the cell, because they depend on the task's items, filters and metrics.
+        These verdicts are stored in the cell, because they depend on the task's items, filters and
+        metrics. In contrast, the verdicts of our own rules are stored once for the whole run.
         """
         return self.artifact(
             TASK_VERDICTS_KIND, item_id, digest([self.items.content_sha256, response])
@@ -304,7 +305,10 @@ class Cell:
         return records
 
     def read(self, item_id: str) -> Trace:
-        """Read an item's trace, and raise an error if the file is missing or damaged."""
+        """Read an item's trace, and raise an error if the file is missing or damaged.
+
+        Unlike `find` and `traces`, this does not check that the file belongs to this cell.
+        """
         return self._read_trace(self.trace_path(item_id))
 
     def _read_trace(self, path: Path) -> Trace:
@@ -317,7 +321,7 @@ class Cell:
         return replace(trace, item=item)
 
     def write(self, trace: Trace, derived: Mapping[str, bytes] | None = None) -> None:
-        """Store a trace, and delete the scores that were stored for the item's earlier trace.
+        """Store a trace, and delete what any method had stored for the item's earlier trace.
 
         Args:
             trace: The new trace.

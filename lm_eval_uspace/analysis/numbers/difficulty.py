@@ -23,7 +23,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 DIFFICULTY = "difficulty"
 FEWEST_OTHER_MODELS = 5
-"""Difficulty is computed for a cell only if at least this many other models answered its task.
+"""A cell gets difficulties only if at least this many other models have scored answers in its pool.
 
 With fewer, the share that got the question wrong is too coarse and too noisy.
 """
@@ -53,7 +53,7 @@ def difficulty(
     Args:
         resamplers: The resampler of each cell.
         weights_of: Maps a model to a name for its weights, as `weights_names` does. Models with the
-            same weights are averaged as one model. By default, all models are taken to differ.
+            same weights count as one model. By default, every model has weights of its own.
         group_of: Maps a model to its group, such as its model family. An answer's difficulty comes
             only from the models of other groups. By default, models are grouped by their weights.
     """
@@ -106,6 +106,7 @@ def _difficulty_in_pool(
     for group, members in groups.items():
         by_weights = group_by(members, lambda resampler: weights_of[resampler.cell.model])
         models = [_errors_of(resamplers) for resamplers in by_weights.values()]
+        # A model without any scored answer must not count towards `FEWEST_OTHER_MODELS`.
         models_by_group[group] = [model for model in models if model.has_answer.any()]
 
     all_models = [model for models in models_by_group.values() for model in models]
@@ -118,9 +119,9 @@ def _difficulty_in_pool(
             continue
         # `np.asarray` is only for the type checker, which allows for `sum` returning the int 0.
         other_rate_sum = np.asarray(rate_sum - sum(model.rates for model in group_models))
-        n_others = np.asarray(n_answering - sum(model.has_answer for model in group_models))
-        # [items] The other models' mean error rate. `ratio` gives NaN where `n_others` is 0.
-        by_item = ratio(other_rate_sum, n_others).round(_DECIMALS)
+        n_others_by_item = np.asarray(n_answering - sum(model.has_answer for model in group_models))
+        # [items] The other models' mean error rate. It is NaN for an item that none has answered.
+        by_item = ratio(other_rate_sum, n_others_by_item).round(_DECIMALS)
         for resampler in groups[group]:
             values[resampler.cell.info.key] = by_item[resampler.positions]
     return values

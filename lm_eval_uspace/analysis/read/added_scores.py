@@ -36,10 +36,10 @@ _SETTINGS_NOT_IN_TAG = ("grading", "prediction_rule", "nli", "limit")
 def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
     """Return the score names that have values from more than one formula in these cells.
 
-    The result omits the scores that a user has registered. Their values are tagged by another rule:
-    only if they came from an outdated version of the formula.
+    All values of such a score get a tag. A score that the user has registered is never returned,
+    because its current formula keeps the plain name. Only its outdated values get a tag.
 
-    A message for the user is appended to `notes` for each score that is tagged under either rule.
+    For each score that has any tagged values, a message for the user is appended to `notes`.
     """
     tags_by_name = defaultdict(set)
     for cell in cells:
@@ -89,9 +89,9 @@ def read_added_scores(
     registered = user_formulas()
     methods = []
     for part in parts:
-        # The no-cost scores, such as `msp`, come with the run, and an added score may not reuse
-        # their names. The exception is a user's registered formula: it is computed from the traces,
-        # and its added values replace any NaN results.
+        # An added score may not take the name of another added score of this part, or of a no-cost
+        # score, such as `msp`, which comes with the run. A user's registered formula is no-cost
+        # too, but may also be added. Its added values fill in where the traces gave NaN.
         no_cost_names = set(no_cost_score_names()) & set(scores)
         taken_names = no_cost_names - registered.keys()
         for stored in stored_scores(part):
@@ -148,6 +148,7 @@ def formula_records(
         record = FormulaRecord.from_stored(method.stored)
         if record:  # It is None for a baseline.
             score_name = method.scores[0]  # A user's formula gives exactly one score.
+            # A registered formula, or one from an earlier part of the cell, keeps its record.
             records.setdefault(score_name, record)
     return records
 

@@ -1,7 +1,8 @@
 """Grade a score table that has `gold` and `prediction` in place of `correct`.
 
 A prediction is the final answer that was extracted from the model's text, such as a letter.
-It is right if it equals the gold, apart from case, spacing and the way a number is written.
+It is right if it equals the gold, apart from case, spacing, the punctuation around an option's
+letter, and the way a number is written.
 """
 
 import re
@@ -64,7 +65,10 @@ def grade_by_gold(table: ScoreTable, predictions: Sequence[str]) -> list[bool | 
 
 
 def _accepted_answers(gold: str) -> list[str]:
-    """Return the gold itself, followed by its entries if it is a list such as `["a", "b"]`."""
+    """Return the gold itself, followed by its entries if it is a list such as `["a", "b"]`.
+
+    The gold itself is included because the right answer may be the whole list.
+    """
     try:
         entries = quoted_list(gold)  # None if the gold is not a list.
     except ValueError:  # An entry cannot be parsed, for example because of a stray backslash.
@@ -82,7 +86,7 @@ def _comparable(answer: str) -> Decimal | str:
 
 
 def _require_any_match(table: ScoreTable, golds: set[str], predictions: set[str]) -> None:
-    """Raise an error if no prediction equals any gold in the whole table.
+    """Raise an error if no prediction equals any gold, not even the gold of another row.
 
     The two columns are then probably written differently, such as "B" in one and "1" in the other.
     """

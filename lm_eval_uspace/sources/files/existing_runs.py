@@ -74,9 +74,11 @@ def _requests_match_run(run: Run, request: RequestSettings, groups: Sequence[Sav
     """Return whether new answers with the settings `request` belong to a run that lacks them.
 
     Although `run.settings.request` is None, the manifest may list the values that the requests had.
+    If it lists exactly the new settings, the answers belong to the run. Otherwise the new settings
+    must not contradict the manifest, and the run's stored answers must confirm the match.
     """
     manifest_values = _request_values_in_manifest(run)
-    values = request.known_values()
+    values = request.known_values()  # For example, {"generation.temperature": 0.7}.
     has_identical_settings = manifest_values == {key: [value] for key, value in values.items()}
     if has_identical_settings:
         return True
@@ -84,7 +86,7 @@ def _requests_match_run(run: Run, request: RequestSettings, groups: Sequence[Sav
     if groups[0].system_message_use.is_per_question:
         # The system message holds each question's passage, so it cannot be compared.
         del values[SYSTEM_KEY]
-    if manifest_values:  # Otherwise there are no earlier values to compare with.
+    if manifest_values:  # It is empty if the run was imported without its requests.
         for key, value in values.items():
             earlier_values = manifest_values.get(key, [])
             if len(earlier_values) > MAX_REQUEST_VALUES:
@@ -100,7 +102,8 @@ def _answers_match_run(run: Run, groups: Sequence[SavedAnswers]) -> bool:
     No new answer may conflict with a stored answer to the same item. In addition, either:
 
     - at least one new answer has been imported into the run before; or
-    - every new answer is a retry of a request that failed or was refused.
+    - every new answer is a *retry*: the run has had an attempt at the same item, and either that
+      attempt or the new one failed or is void.
     """
     n_imported_before = 0
     n_answers = 0

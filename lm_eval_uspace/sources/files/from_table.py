@@ -56,7 +56,10 @@ _ROUNDING_TOLERANCE = 1e-3
 
 
 def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list[SavedAnswers]:
-    """Read the table `collector.file`, and return its answers, grouped by model and seed."""
+    """Read the table `collector.file`, and return its answers, grouped by model and seed.
+
+    `ratings` reads a row's rating, such as a thumbs-up, which becomes the answer's label.
+    """
     path = collector.file
     has_token_counts = False
     try:
@@ -80,7 +83,9 @@ def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list
 def _saved_line(row: Row, where: str, ratings: RatingReader) -> SavedLine:
     """Validate and parse one row. `where` names its file and line, for error messages."""
     values = row.values
-    if "id" not in values:  # A JSON file has no header, so a missing column shows only here.
+    # A JSON file has no header, so a missing `id` column shows only here. A row that lacks only
+    # `response` is read as an empty answer.
+    if "id" not in values:
         raise MissingColumnError
     try:
         item_id = _text(values, "id").strip()
@@ -136,12 +141,12 @@ def _with_table_reasons(completion: Completion) -> Completion:
     `completion.lacks` maps each missing signal to its reason.
     """
     lacks = dict(completion.lacks)
-    # `read_choices` discards a whole list that looks like placeholders, such as a list of zeros.
-    # The reason for that must keep its wording, because `Completion` recognises the case by it.
+    # `read_choices` discards the log-probabilities if they look like placeholders, such as all
+    # zeros. In that case its reason is not reworded, because `Completion` compares that exact text.
     list_was_kept = completion.logprob is not None
     if list_was_kept:
-        # Apart from "top_logprob", a signal can now be missing only because an entry is unknown.
-        # Such an entry is blank, or is the -9999 that servers write.
+        # "top_logprob" gets its own reason below. Any other signal can be missing only because an
+        # entry of the list is blank, or is the -9999 that servers write for an unknown value.
         lacks = dict.fromkeys(lacks, "the answer's `logprobs` have a blank or -9999 among them")
     lacks["top_logprob"] = f"a table does not hold the {TOP} most likely tokens at each step"
     return replace(completion, lacks=lacks)
@@ -174,7 +179,7 @@ def _logprobs(value: Value) -> list[float]:
 def _text(values: dict[str, Value], column: str) -> str:
     """Return a row's text in a column, or "" if it lacks the column."""
     value = values.get(column, "")
-    if not isinstance(value, str):
+    if not isinstance(value, str):  # A JSON or Parquet file can hold a list or a dict here.
         raise ValueError(f"its `{column}` is not a text. Give each answer a row of its own")
     return value
 
