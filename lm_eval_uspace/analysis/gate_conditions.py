@@ -161,7 +161,8 @@ class GateConditions:
             The reader that splits a completion into thinking and answer, and the stop strings.
         """
         settings = self.run_settings
-        # These are the model arguments `thinking` (True or False) and `think_end_token`.
+        # These are the model arguments `thinking` (True or False) and `think_end_token`. They stay
+        # None unless the run was imported or used a server. The reader then detects the thinking.
         thinking = marker = None
         if settings.reading:  # The run was imported, and stores the two arguments as a pair.
             thinking, marker = settings.reading.thinking
@@ -230,6 +231,8 @@ class GateConditions:
         differences = [
             difference for difference in differences if difference.name not in self.varying_fields
         ]
+        # Earlier turns get a clearer message if nothing else differs. Labelled requests that do not
+        # record `HISTORY` count as single questions, so `differences` may even be empty here.
         only_new_has_turns = _has_earlier_turns(actual) and not _has_earlier_turns(labelled)
         other_settings_match = all(
             difference.path == (gate_requests.HISTORY,) for difference in differences
@@ -255,7 +258,7 @@ class GateConditions:
             GateCheck.ALWAYS,
             GateCheck.WITHIN_A_SOURCE if is_same_source else GateCheck.ACROSS_SOURCES,
         }
-        if reads_lens or labelled.is_steered:
+        if reads_lens or labelled.is_steered:  # Under steering, the basis changes the answers.
             checks.add(GateCheck.IF_LENS_MATTERS)
 
         if gate_requests.SYSTEM in self.requests:
@@ -266,8 +269,8 @@ class GateConditions:
         for difference in diff(labelled, settings):
             is_recorded = difference.path[0] not in self.unknown
             # A setting that one run omits and the other leaves empty is no real difference.
-            is_set = any(value not in (ABSENT, None, {}) for value in difference.values)
-            if difference.setting.gate in checks and is_recorded and is_set:
+            either_sets_it = any(value not in (ABSENT, None, {}) for value in difference.values)
+            if difference.setting.gate in checks and is_recorded and either_sets_it:
                 differences.append(difference)
         return differences
 
@@ -283,8 +286,9 @@ class GateConditions:
         """Return whether an item was asked in one of the gate's wordings.
 
         If the item comes from an imported run, `saved_requests` lists the wordings that the run
-        used. The gate must then have every listed wording for the item's kind. If none is listed,
-        the item's prompt is matched against the gate's wordings.
+        used, by kind of question. Each one that is listed for the item's kind must then be among
+        the gate's wordings. If none is listed, the item's prompt is matched against the gate's
+        wordings.
         """
         wordings = [wording for _, wording in self.wordings]
         saved_wordings = saved_requests.get("wording", ())
@@ -324,12 +328,13 @@ def _has_earlier_turns(requests: RequestValues) -> bool:
 
 def _with_system_of(labelled: RunSettings, settings: RunSettings) -> RunSettings:
     """Return `settings` as they would be under the labelled run's system instruction."""
+    # Only `PromptSettings` can hold a system instruction.
     if not (
         isinstance(labelled.prompt, PromptSettings) and isinstance(settings.prompt, PromptSettings)
     ):
         return settings
     if labelled.system == settings.system:
-        return settings
+        return settings  # The example's hash is kept, so that it can show any other difference.
     # `example_sha256` is the hash of an example prompt, which changes with the instruction.
     prompt = settings.prompt.with_changes(
         system=labelled.system, example_sha256=labelled.prompt.example_sha256

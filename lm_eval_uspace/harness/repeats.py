@@ -61,7 +61,7 @@ def grade_logged_repeats(log: SampleLog) -> list[dict[str, LoggedItem]]:
     """
     for metrics in _possible_metrics(log.task_config):
         try:
-            filters = _build_filters(log.task_config)
+            filters = _build_filters(log.task_config)  # Inside `try`, since this can fail too.
             items = log.items.values()
             if all(_gives_logged_verdicts(log, item, filters, metrics) for item in items):
                 return _grade_samples(log, filters, metrics)
@@ -89,7 +89,7 @@ def _gives_logged_verdicts(
     for task_filter in filters:
         output = apply_filter(task_filter, texts.answers, texts.doc)
         verdicts.update(log.verdicts_from_metrics(metrics(texts, output), task_filter.name))
-    if not verdicts:
+    if not verdicts:  # An empty result would pass the test below, but proves nothing.
         return False
     # Test for a subset, because the log may have verdicts from metrics that we did not rebuild.
     return verdicts.items() <= item.verdicts.items()
@@ -186,7 +186,11 @@ def _installed_functions(source_code: str) -> Iterator[Metrics]:
 
 
 def _task_function(module_name: str, function_name: str) -> Metrics:
-    """Return a task's `process_results` as `Metrics`. Its module is imported at the first call."""
+    """Return a task's `process_results` as `Metrics`.
+
+    The task's module is imported only when the function is called. A failed import is then caught
+    by `grade_logged_repeats`, which goes on to the next possible function.
+    """
 
     def metrics(texts: LoggedTexts, output: object) -> Json:
         process_results = getattr(import_module(module_name), function_name)

@@ -2,8 +2,8 @@
 
 `paper_letter` is the paper's rule, and `careful_letter` is ours. Both take the answer's text and
 `item_letters`, the letters of the item's options, such as "ABCD". The careful rule builds on
-`letter_cues.py`, which finds the letters that follow a *cue* such as "the answer is". Where a cue
-is followed by a list, as in "(B) or (E)", it gives the constant `SEVERAL_LETTERS` as the letter.
+`letters_after`, which finds the letters that follow a *cue* such as "the answer is". If a list
+follows the cue, as in "(B) or (E)", that function gives `SEVERAL_LETTERS` in place of a letter.
 """
 
 import re
@@ -42,6 +42,7 @@ _SENTENCE_END = re.compile(r"(?<!\b[A-Z])[.!?](?=\s|$)|[。\n]|$")
 # The end of a clause. A negation in a later clause does not rule out a letter in brackets. For
 # example, "(B), since it is not hot" still chooses B.
 _CLAUSE_END = re.compile(r"[,;]| (?:since|because|as|but) ")
+# Words that make a sentence hypothetical, and words that draw a conclusion.
 _SUPPOSING = re.compile(r"\b(?:if|had|were|unless|otherwise|without|suppose)\b", re.IGNORECASE)
 _CONCLUDING = re.compile(r"\b(?:so|thus|hence|therefore|leaves|conclusion)\b", re.IGNORECASE)
 # A *dismissal* is a phrase that rules an option out. This pattern matches one within 40 characters
@@ -177,7 +178,8 @@ def _start_of_sentence(text: str, position: int) -> str:
 def _rest_of_sentence(text: str, position: int) -> str:
     """Return the text from `position` to the end of the sentence."""
     end = _SENTENCE_END.search(text, position, position + _SENTENCE_REACH)
-    return text[position : end.start()] if end else ""
+    assert end  # The pattern also matches at the end of the searched range.
+    return text[position : end.start()]
 
 
 def _suggested_letters(text: str, item_letters: str) -> set[str]:
@@ -221,7 +223,7 @@ def _bracketed_letters(
 
     Pass `strict=True` if no cue such as "the answer is" comes before the letters. The function then
     also skips a symbol as in "the force (F)" and a letter that starts a line, as in a list of the
-    options. It also returns no letters at all if the text is cut off.
+    options. If the text is cut off, it may not have reached its choice, so no letter is returned.
     """
     letters: set[str] = set()
     is_cut_off = not text.endswith(_FINAL_PUNCTUATION)
@@ -274,7 +276,7 @@ def _is_option(text: str, mention: CuedLetter) -> bool:
     next_character = text[mention.end : mention.end + 1]
     is_set_off = mention_text.endswith((")", "]")) or next_character in ("", "\n", ".", ")", ":")
     # `mention.letter` is always upper case, so look at how the text writes it. The letter is among
-    # the mention's last three characters, since the longest ending is "B )".
+    # the mention's last three characters, since at most a space and a bracket follow it.
     is_capital = mention.letter in mention_text[-3:]
     # A lower-case "(a)" or "(i)" often numbers a part of an argument. It is read as an option only
     # at the start of a brief answer.

@@ -24,7 +24,8 @@ from lm_eval_uspace.report.write.text import terminal_report
 from lm_eval_uspace.utils.console import enable_log_output
 from lm_eval_uspace.utils.errors import UspaceError
 
-# These columns hold text. They are listed by name, because an empty column would look numeric.
+# These columns hold text. `_with_numeric_columns` must know them by name, because a column with
+# only blanks would look numeric. That function has a separate rule for converting "seed".
 _TEXT_COLUMNS = {"model", "task", "seed", "id", "score", "control", "metric", "note", "reason"}
 
 
@@ -48,7 +49,7 @@ def analyze(data: Any, **options: Any) -> "Report":
     # Lets the package's log messages reach the user, as they do on the command line.
     enable_log_output()
     sources: list[Path | pd.DataFrame] = []
-    # An empty list becomes a single entry, so that `as_paths` raises its error for missing input.
+    # An empty list is treated like a single entry, so that it reaches `as_paths`, which rejects it.
     is_nonempty_list = isinstance(data, list | tuple) and len(data) > 0
     entries = data if is_nonempty_list else [data]
     for entry in entries:
@@ -144,7 +145,8 @@ def _with_numeric_columns(view: pd.DataFrame) -> pd.DataFrame:
         values = frame[name]
         if values.dtype != object or name in _TEXT_COLUMNS:
             continue
-        if not any(isinstance(value, str) for value in values):
+        has_text = any(isinstance(value, str) for value in values)
+        if not has_text:
             frame[name] = pd.to_numeric(values)
     if "seed" in frame:
         # "1234" becomes 1234. If any seed would change, as "007" would, all seeds stay strings.

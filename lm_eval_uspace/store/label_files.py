@@ -32,7 +32,7 @@ The keys are hashes of a question together with its answer, as made by `label_ke
 
 
 class _Version(NamedTuple):
-    """A file of labels, as it was when it was stored."""
+    """A file of labels, as it was when it was stored. Storing an edited file adds a version."""
 
     date: str
     location: str
@@ -58,6 +58,7 @@ class LabelFile:
         self._same_path_versions = [
             version for version in versions if version.location in locations
         ]
+        # The labels of the stored file that this file was copied from, or {} if it is no copy.
         self._original_labels = _closest_original(labels, versions)
 
     def unchanged_keys(self) -> set[str]:

@@ -56,7 +56,8 @@ class QuestionKeys:
                 keys.append(f"{task} {text}")
             else:
                 keys.append(text)
-        # If every row has the same text, that text is a placeholder and not a real question.
+        # If all rows have the same text, it may be a placeholder and not a real question. The
+        # questions then count as unknown, even in a cell of one row.
         return keys if len(set(keys)) > 1 else []
 
 
@@ -78,15 +79,16 @@ def _questions_with_passages(table: ScoreTable, cell_rows: Iterable[Ints]) -> li
     if not passage_columns:
         return questions
     passages = [" ".join(texts) for texts in zip(*passage_columns, strict=True)]
-    ambiguous = set()
+    ambiguous: set[str] = set()
     for rows in cell_rows:
         first_passage: dict[str, str] = {}
         for row in rows:
             first_passage.setdefault(questions[row], passages[row])
             if passages[row] != first_passage[questions[row]]:
                 ambiguous.add(questions[row])
+    ambiguous.discard("")  # A blank question stays blank, so that its key is made from its id.
     return [
-        f"{question} {passage}" if question and question in ambiguous else question
+        f"{question} {passage}" if question in ambiguous else question
         for question, passage in zip(questions, passages, strict=True)
     ]
 
@@ -97,8 +99,8 @@ def question_form(keys: Sequence[str]) -> QuestionForm:
     - "text": the keys are the questions' texts. Rows are matched by key.
     - "identity": the keys are hashes of the items, with the prefix "identity:". They are the same
       under every wording. Rows are matched by key.
-    - "prompt": the keys are hashes of the prompts, which can differ between wordings. Rows are
-      therefore matched by id. A cell without keys gets this form too, so as to be matched by id.
+    - "prompt": the keys are hashes without a prefix. They may be hashes of the prompts, which can
+      differ between wordings, so rows are matched by id. A cell without keys gets this form too.
     """
     # A cell's keys are assumed to be of one form, so only the first is looked at.
     if not keys or _HASHED_QUESTION.fullmatch(keys[0]):

@@ -80,7 +80,8 @@ def relative_costs(sample: CascadeSample, first_price: float, second_price: floa
     ]
     # The first model answers every question, so its whole cost is always paid.
     costs = first_price * sample.first_length.sum() + second_price * np.array(handed_tokens)
-    return ratio(costs, np.asarray(second_price * sample.second_length.sum()))
+    second_only_cost = np.asarray(second_price * sample.second_length.sum())
+    return ratio(costs, second_only_cost)  # `ratio` divides, and gives NaN for a divisor of 0.
 
 
 class _TieGroups:
@@ -136,6 +137,7 @@ def _sums_at_shares(values: Floats, groups: _TieGroups, counts: Floats) -> Float
     results = []
     for questions, sums in zip(questions_so_far, sums_so_far, strict=True):
         resample_size = questions[-1]
+        # Each of `HANDED_ON_SHARES` as a whole number of questions.
         n_handed_on = np.round(np.arange(_STEPS + 1) * resample_size / _STEPS)  # [S]
         # `sums` is known at the end of each tie group. Within a group, it is interpolated.
         results.append(np.interp(n_handed_on, questions, sums))

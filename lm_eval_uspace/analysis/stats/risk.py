@@ -3,8 +3,9 @@
 A threshold *keeps* the answers whose score is at most the threshold. Its risk is the share of the
 kept answers that is wrong. `gate_threshold.py` chooses a gate's threshold in three steps:
 
-1. `candidate_thresholds` proposes thresholds, from one part of the labelled answers.
-2. `kept_and_errors` and `p_values` test each threshold on the other part.
+1. `candidate_thresholds` proposes thresholds, from the labelled answers that were used to train the
+   predictor of wrong answers.
+2. `kept_and_errors` and `p_values` test each threshold on the remaining labelled answers.
 3. `highest_passing_threshold` picks the highest threshold that passes, with a correction for
    multiple testing.
 
@@ -67,10 +68,10 @@ def p_values(kept: Ints, errors: Ints, risk: float) -> Floats:
 def candidate_thresholds(wrong: Bools, chance: Floats, risk: float) -> tuple[Floats, list[int]]:
     """Propose thresholds on `chance`, from the answers on which its predictor was trained.
 
-    Thresholds are later tested from low to high, until one fails. The lowest ones keep too few
-    answers to pass, so testing begins at two higher thresholds, called *starts*. The *strongest*
-    start has the best evidence, on the training answers, that its error rate is below `risk`. The
-    *cautious* start keeps half as many answers, in case the predictor has overfitted.
+    The lowest thresholds keep too few answers to pass a test. Testing therefore begins at two
+    higher thresholds, called *starts*, and goes upwards from each until a test fails. The
+    *strongest* start has the best evidence, on the training answers, that its error rate is below
+    `risk`. The *cautious* start keeps half as many answers, in case the predictor has overfitted.
 
     Returns:
         The thresholds in rising order, and the indices of the cautious and the strongest start.
@@ -174,6 +175,6 @@ class Reliability:
 
     @property
     def error(self) -> float:
-        """The expected calibration error: the mean gap between `stated` and `observed`."""
+        """The expected calibration error: the mean of |`stated` - `observed`|, weighted by `n`."""
         gaps = np.abs(self.stated - self.observed)
         return math.fsum(self.n * gaps) / int(self.n.sum())

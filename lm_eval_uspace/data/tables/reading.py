@@ -73,6 +73,7 @@ def naming_table_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except UspaceError as error:
+        # Keep the error's class, so that a caller can still catch `MissingColumnError`.
         raise type(error)(f"{path}, {error}") from error
     except Exception as error:  # Each format's library has errors of its own.
         raise UspaceError(
@@ -144,11 +145,13 @@ class TableBuilder:
         rows = list(self.rows(raw_rows))
         if not rows:
             raise UspaceError("there are column names but no rows. Add some beneath them.")
+        # A JSON row or a short CSV row can lack some columns, which get an empty value here.
+        full_rows = [Row(row.line, self._blank_row | row.values) for row in rows]
         return Table(
             path=self._path,
             file_format=self._file_format,
             columns=list(self._blank_row),
-            rows=[Row(row.line, self._blank_row | row.values) for row in rows],
+            rows=full_rows,
             mapped=self._mapped_columns,
             original_names=self._spelling_by_column,
         )
@@ -158,7 +161,7 @@ class TableBuilder:
         for raw_row in raw_rows:
             if raw_row.names != self._header:
                 self._set_header(raw_row.names, raw_row.line)
-                if self._has_one_header:
+                if self._has_one_header:  # All columns are known now, so the check need not wait.
                     self._check_required_columns()
             row = self._checked_row(raw_row)
             if row:
@@ -180,8 +183,9 @@ class TableBuilder:
 
         named_columns = [name for name in self._names if name]
         self._blank_row.update(dict.fromkeys(named_columns, ""))
-        n_in_table = len(self._blank_row)
-        n_in_header = len(named_columns)  # This can be larger, if the header repeats a name.
+        n_in_table = len(self._blank_row)  # Distinct names, over all headers so far.
+        # Repeated names count too, since the search for them below is slow for a huge header.
+        n_in_header = len(named_columns)
         if max(n_in_table, n_in_header) > MAX_COLUMNS:
             raise UspaceError(f"it is over the limit of {MAX_COLUMNS:,} columns. Remove some.")
         for name in named_columns:
@@ -221,10 +225,12 @@ class TableBuilder:
         lengths = [len(text) for text in texts]
         self._total_characters += sum(lengths)
         if self._is_limited:
+            # The values can be much larger than the file, since Parquet and xlsx compress them.
             check_size(self._total_characters, MAX_FILE_BYTES)
         if self._is_limited and max(lengths, default=0) > MAX_VALUE_CHARACTERS:
             raise UspaceError(f"line {line}: a value is over the limit of 1,000,000 characters.")
-        # A CSV row has surplus values if a value contains the delimiter and is not quoted.
+        # A CSV row has surplus values if a value contains the delimiter and is not quoted. That
+        # cannot happen in JSON, where each value comes with its key.
         extra_text = "".join(texts[self._width :]).strip()
         if self._has_one_header and extra_text:
             fix = "Quote any value that holds the delimiter, or name the column"

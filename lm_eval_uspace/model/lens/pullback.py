@@ -66,7 +66,8 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
     ) -> _BlockOutput:
         states = block_output(output)
         if block == min(blocks):
-            # The weights are frozen, so the autograd graph starts here.
+            # The weights are frozen, so nothing requires a gradient yet. Start the autograd graph
+            # at the earliest block, since no backward pass goes further back.
             states = states.detach().requires_grad_()
         block_states[block] = states
         passed_on = states.clone()  # A copy, in case the next block works in place.
@@ -97,7 +98,7 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
     def pull(rows: Tensor, wanted_blocks: list[int]) -> Tensor:
         # Set the last block's gradient to the row at every position of the span. After the backward
         # pass, average each earlier block's gradient over the same span.
-        rows = rows.to(target.dtype).to(target.device)
+        rows = rows.to(target.dtype).to(target.device)  # Cast first, since MPS has no float64.
         cotangent = torch.zeros_like(target)
         for index, (span, row) in enumerate(zip(spans, rows, strict=True)):
             cotangent[index, span] = row
@@ -173,6 +174,7 @@ class Pullbacks:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+            # This is outside `except`, where the traceback would keep the failed tensors alive.
             if self.batch_size == 1:
                 raise UspaceError(OUT_OF_MEMORY_MESSAGE)
             self.batch_size //= 2
@@ -212,8 +214,8 @@ class Pullbacks:
         """
         row_count = len(request.rows)
         size = min(self.batch_size, row_count)
-        # Every pass needs exactly `size` rows, so the first rows are repeated as padding. For
-        # example, 13 rows in passes of 8 need 3 rows of padding.
+        # All backward passes share one forward pass of `size` copies, so each needs exactly `size`
+        # rows. The first rows are repeated as padding: 13 rows in passes of 8 need 3 more.
         pass_count = math.ceil(row_count / size)
         padding_count = pass_count * size - row_count
         padded_rows = torch.cat([request.rows, request.rows[:padding_count]])
