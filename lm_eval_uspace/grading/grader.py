@@ -87,7 +87,7 @@ def check_grading_is_stored(
             f"No verdict of {requested} is stored. First run `uspace grade FOLDER {option}`."
         )
     if asked:
-        cell_rules = []
+        cell_rules = []  # `Grader.rules` omits the judge, which can grade any task.
         for cell in cells:
             cell_rules.extend(Grader([cell], store).rules)
         check_grading(asked, [*cell_rules, *others, JUDGE])
@@ -170,7 +170,7 @@ class Grader:
             self.rule = named_rule
         elif recorded_rule in applicable_rules:
             self.rule = recorded_rule
-        else:
+        else:  # For example, a built-in task's cell recorded the placeholder `FIRST_METRIC_RULE`.
             self.rule = self.metric or DEFAULT_RULE
 
     def verdict(self, cell: Cell, trace: Trace, *, keep: bool = False) -> Verdict:
@@ -198,7 +198,8 @@ class Grader:
 
         Args:
             keep: Whether to store a verdict that had to be computed. The judge's model is asked
-                only if this is True.
+                only if this is True. If it is False, a judge's outdated verdict cannot be replaced,
+                and so is used as it is.
         """
         if keep:
             up_to_date_verdict = self.known(rule, cell, trace, judge=_ANY_CURRENT_JUDGE)
@@ -225,7 +226,7 @@ class Grader:
         Args:
             judge: Which stored verdicts of the `judge` rule are usable.
                 - A model's name: only that model's verdicts, unless they are outdated.
-                - "": any model's verdicts, unless they are outdated.
+                - `_ANY_CURRENT_JUDGE`, which is "": any model's verdicts, unless they are outdated.
                 - None: all verdicts, even outdated ones. This is for callers that never run the
                   judge's model, such as the report.
         """
@@ -233,7 +234,7 @@ class Grader:
             return Verdict.none(trace.failure_status)
         if self.metric:
             # This is a built-in task, so `rule` is either a metric's name or the judge. The judge
-            # reads only the answers that have a gold and that `self.metric` does not accept.
+            # reads only the answers that have a gold and that `self.metric` has not found correct.
             metric = self.metric if rule == JUDGE else rule
             # `correct` is None if the task has not stored a 0 or 1 for this answer.
             correct = cell.task_verdicts(trace.item_id, trace.answer).get(metric)
@@ -338,6 +339,7 @@ def _stored_verdict(record: Json) -> Verdict:
     reason = record.get("reason", "")
     is_from_another_run = bool(record.get("folder"))
     is_from_judge_or_label = bool(record.get("by"))  # `by` is a judge's model or a label's file.
+    # A string rule gives the same verdict in every run, so its origin is not worth naming.
     if is_from_another_run and is_from_judge_or_label:
         reason += f", as stored in {record['folder']}"
     return Verdict(

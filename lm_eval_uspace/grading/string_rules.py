@@ -47,8 +47,9 @@ def _grade_choice(text: str, gold: Gold, read_letter: Callable[[str, str], str |
     `read_letter` takes the answer and the item's letters, such as "ABCD", and returns the letter
     that the answer chooses. It returns None if the answer does not choose exactly one option.
     """
-    gold_letter = gold.answers[0]
+    gold_letter = gold.answers[0]  # A multiple-choice item has exactly one right option.
     most_options = len(letters.LETTERS)  # `LETTERS` is the string "ABC...".
+    # The range also excludes None. The separate test is for the type checker.
     if gold.n_options is None or gold.n_options not in range(1, most_options + 1):
         raise UspaceError(
             f"Multiple choice needs n_options, from 1 to {most_options}, not {gold.n_options!r}."
@@ -67,8 +68,9 @@ def _grade_choice(text: str, gold: Gold, read_letter: Callable[[str, str], str |
 
 def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
     """Grade a maths answer in the worker process, which limits SymPy's time and memory."""
-    # "read" gives the answer's final expression as its `value`, or None if it finds none. A
-    # result's `problem` is "timeout", "memory" or "error" if the worker failed, and otherwise None.
+    # The worker's operation "read" gives the answer's final expression as the result's `value`, or
+    # None if there is none. A result's `problem` is "timeout", "memory" or "error" if the worker
+    # failed, and otherwise None.
     reading = run_in_math_worker("read", text=text, rule=rule)
     prediction = reading.value
     if prediction is None:
@@ -78,7 +80,7 @@ def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
 
     first_problem = None
     for gold in golds:
-        # "judge" gives True if the answer equals this gold. It does not use the judge model.
+        # The operation "judge" gives True if the answer equals this gold. It uses no judge model.
         comparison = run_in_math_worker("judge", text=text, gold=gold, rule=rule)
         if comparison.value:
             return Verdict(prediction, correct=True, reason=f"{prediction:.80} equals the gold")

@@ -182,8 +182,8 @@ class CellVerdicts:
         if in_this_cell:
             matches = in_this_cell
         elif not trace.item.prompt:
-            # An imported answer may have no prompt. A verdict from another cell could then have
-            # the same key, but be about a different question.
+            # An imported answer may have no prompt, and so little more than an id to identify its
+            # question. Another import may use the same id for a different question.
             return []
         # A cell's folder is <run>/traces/<task>/<hash>/<seed>.
         return [StoredVerdict(match.cell_folder.parents[3], match.record) for match in matches]
@@ -191,9 +191,11 @@ class CellVerdicts:
 
 def format_2_key(rule: str, trace: Trace) -> str:
     """Return the hash under which format 2 stored a rule's verdict on this answer."""
-    if rule == "labels":  # Format 2 stored a person's labels as the verdicts of this rule.
+    # Format 2 stored a person's labels as the verdicts of a rule. `legacy_labels.py` reads them.
+    if rule == "labels":
         return digest([_VERDICT_KEY_VERSION, trace.item.prompt, trace.answer])
-    # math-verify grades maths answers. Its version was in the key for other kinds of item too.
+    # math-verify grades maths answers, but its version was in the key for every kind of item. So a
+    # stored verdict is found only while the same version is installed.
     checker_version = library_version("math-verify")
     return digest([_VERDICT_KEY_VERSION, checker_version, trace.item.to_dict(), trace.answer])
 
@@ -227,13 +229,18 @@ def _recognise_wordings(surroundings: list[list[str]]) -> list[list[str]]:
     has its placeholders filled in, so we search it for parts of a wording instead of the whole.
 
     Args:
-        surroundings: Pairs of the text before a question and the text after it.
+        surroundings: Pairs of the text before a question and the text after it. Each has only as
+            much text as all the prompts had in common.
     """
     text = "".join("".join(pair) for pair in surroundings)
     recognised = []
     for kind, wording in WORDINGS.items():
         longest_fixed_part = max(_PLACEHOLDER.split(wording), key=len)
-        if longest_fixed_part in text or wording[:_WORDING_PREFIX_LENGTH] in text:
+        opening = wording[:_WORDING_PREFIX_LENGTH]
+        # Neither test is enough alone. The "math" wording opens with a placeholder. The "choice"
+        # wording names the subject before its longest part, so that part is not in the stored text
+        # if the questions had different subjects.
+        if longest_fixed_part in text or opening in text:
             recognised.append([kind, wording])
     return recognised
 
@@ -242,7 +249,8 @@ def server_traits(manifest: Json, thinking: bool | None) -> Json:
     """Return what a manifest records about its server's behaviour.
 
     Release 0.2 recorded no traits. The only known trait is then whether the model thinks, which
-    comes from the user's option `thinking`. That option is None if the user did not set it.
+    comes from the user's option `thinking`. If the user did not set it (None), we assume that the
+    model does not think.
     """
     traits = manifest.get("server", {}).get("traits")
     if traits:

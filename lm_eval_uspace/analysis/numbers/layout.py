@@ -40,12 +40,13 @@ def make_layout(
     """
     cells = table.cells if cells is None else cells
     estimates = Estimates(cells, resamples)
-    answered = [cell for cell in cells if cell.ids]  # `ids` has an id for each answer.
+    answered = [cell for cell in cells if cell.ids]  # A cell without any answer has no ids.
     # `ranks_options` means that the model ranked options by likelihood, and generated no text.
     has_generated_tasks = not all(cell.info.ranks_options for cell in answered)
 
     def mean_name(mean_cells: list[ScoredCell]) -> str:
-        # If both types of task occur, each type gets a mean, and the two means need distinct names.
+        # Generated tasks and option-ranking tasks get separate means. If the report has both types,
+        # the mean of the option-ranking tasks needs a name of its own.
         if has_generated_tasks and mean_cells[0].info.ranks_options:
             return ALL_CHOICE_TASKS
         return ALL_TASKS
@@ -106,14 +107,16 @@ def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
     most_are_small = _count_tasks(large) < _count_tasks(by_task) / 2
     if most_are_small and _count_tasks(with_auroc) > 1:
         # This is common for a benchmark with many subtasks. The mean then includes small tasks
-        # too, provided that they have an AUROC without length control.
+        # too, provided that they have an AUROC without length control. A mean needs two such tasks.
         why_set_apart = {task: why for task, why in why_small.items() if task not in with_auroc}
     else:
         why_set_apart = dict(why_small)
 
+    # Among the versions of a user's file, the latest is averaged, even if another one is larger.
     for task, latest in outdated.items():
         why_set_apart.setdefault(task, f"{latest} is averaged instead, as the latest version")
-    # The item sets of one task overlap, so averaging two of them would count questions twice.
+    # A task may still have several item sets, such as two selections from one benchmark. They can
+    # overlap, so averaging two of them would count questions twice.
     usable = [task for task in by_task if task not in why_set_apart]
     for item_sets in group_by(usable, remove_tag).values():
         chosen = max(item_sets, key=lambda task: _precedence(by_task[task]))
@@ -200,6 +203,6 @@ def _across_models(means: list[Scope], name: str) -> list[Scope]:
             remarks.append(f"{len(settings)} settings of {model} are averaged as separate models.")
     # A mean over a single task is named after that task.
     task = name if len(shared) > 1 else shared.pop()
-    first = means[0]  # All scopes share these three attributes.
+    first = means[0]  # `estimates`, `table` and `show` are the same in every scope.
     scope = Scope(ALL_MODELS, task, cells, first.estimates, first.table, show=first.show)
     return [replace(scope, remarks=remarks + _remarks_on_small_tasks(scope))]

@@ -30,7 +30,10 @@ class CountingWay(NamedTuple):
     """One way to count the answers that are not scored."""
 
     failures: bool
-    """Whether failed answers are included. They are wrong unless a built-in task accepted them."""
+    """Whether failed answers are included.
+
+    A failed answer counts as wrong, unless a built-in task's own metric graded it as right.
+    """
     undecided_right: bool | None
     """Whether the undecided answers count as right or as wrong. None leaves them out."""
 
@@ -77,7 +80,8 @@ def deciding_answers(
 
     Args:
         cells: The cells that the verdict is about.
-        verdict: The verdict on the scored answers alone.
+        verdict: The verdict on the scored answers alone. It is only tested for equality with the
+            other verdicts, so it may have any type.
         other_verdicts: The verdict under each way that `other_ways` returns.
     """
     differing = {way for way, other in other_verdicts.items() if other != verdict}
@@ -140,12 +144,13 @@ def without_zero_width_on_few_items(effect: Interval) -> Interval:
     """Remove the interval of a mean difference if it has zero width, and there are few items.
 
     With enough items the interval is kept, because it shows that all items have that difference.
+    Unlike a metric, a mean does not need both right and wrong answers, so only items are counted.
     """
     return without_zero_width(effect) if effect.n < FEWEST_FOR_VERDICT else effect
 
 
 def with_sign_test(gap: Interval, question_gaps: Floats, level: float) -> Interval:
-    """Extend the interval of a difference in accuracy to 0, unless the sign test is significant.
+    """Widen the interval of a difference in accuracy to include 0, unless a sign test rules 0 out.
 
     When only a few questions differ, a bootstrap interval excludes 0 far too easily.
 
@@ -155,12 +160,12 @@ def with_sign_test(gap: Interval, question_gaps: Floats, level: float) -> Interv
         level: The interval's confidence level, which the exact, two-sided test uses too.
     """
     rounded = question_gaps.round(12)  # Rounding errors must not turn a tie into a difference.
-    higher, lower = int((rounded > 0).sum()), int((rounded < 0).sum())
-    against = lower if gap.value > 0 else higher  # Questions whose sign is opposite to the gap's.
-    differing = higher + lower
+    n_positive, n_negative = int((rounded > 0).sum()), int((rounded < 0).sum())
+    n_opposite_to_gap = n_negative if gap.value > 0 else n_positive
+    n_differing = n_positive + n_negative
     # `bdtr(k, n, 0.5)` is the probability of at most k heads in n tosses of a fair coin. Twice this
     # is the two-sided p-value.
-    is_significant = differing > 0 and 2 * bdtr(against, differing, 0.5) <= 1 - level
+    is_significant = n_differing > 0 and 2 * bdtr(n_opposite_to_gap, n_differing, 0.5) <= 1 - level
     # `gap.low` is NaN if the gap has no interval.
     if is_significant or np.isnan(gap.low):
         return gap

@@ -23,13 +23,14 @@ from lm_eval_uspace.grading.rules import cluster_predictions
 from lm_eval_uspace.scores.registry import OURS, Score, register
 from lm_eval_uspace.utils.grouping import group_by
 
+# Give the report a title and a definition for the score that `with_agreement` computes.
 register(
     Score(
-        DISAGREEMENT,
-        "Disagreement",
-        "The share of the other answers to the same question that end in another prediction. It "
-        "costs further samples.",
-        OURS,
+        name=DISAGREEMENT,
+        title="Disagreement",
+        meaning="The share of the other answers to the same question that end in another "
+        "prediction. It costs further samples.",
+        source=OURS,
     )
 )
 
@@ -60,7 +61,11 @@ def are_independent_samples(cells: Sequence[ScoredCell]) -> bool:
 
 
 def can_vote(cells: Sequence[ScoredCell]) -> bool:
-    """Return whether the cells are samples, and nearly all right answers have a prediction."""
+    """Return whether the cells of one model and task allow a vote.
+
+    They must hold independent samples, and nearly all their right answers must have a prediction.
+    Even if no answer is right, at least one answer must have a prediction.
+    """
     if not (are_independent_samples(cells) and _has_predictions(cells)):
         return False
     right_predictions = np.concatenate(
@@ -74,8 +79,9 @@ def with_agreement(table: AnswerTable, notes: list[str]) -> AnswerTable:
     """Return the table with equal predictions spelt alike, and with the score `disagreement`.
 
     Only the cells of a model and task that pass `can_vote` are changed. A cell that came with its
-    own column `disagreement` keeps those values. If a model and task has samples but too few
-    predictions for a vote, a note for the report is appended to `notes`.
+    own column `disagreement` keeps those values. If a model and task has independent samples and
+    some predictions, but too few for a vote, a note for the report is appended to `notes`. Without
+    any prediction, as on a free-text task, no vote is expected, and there is no note.
     """
     predictions = table.rows[columns.PREDICTION].copy()
     disagreements: dict[ScoredCell, dict[str, Floats]] = {}

@@ -23,7 +23,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 REQUIRED_COLUMNS = [("correct", "error", columns.GOLD), ("length",)]
 """A score table must have at least one column from each tuple. `error` is `correct` negated."""
 
-# The first columns of a report's items.csv, by which such a table is recognised.
+# The first columns of the tables that we export: a report's items.csv, and `load_answers`' result.
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
 # Matches a text that is meant as one number, such as `-1,5`, `$3`, `1'000` or `2e-3 %`, but not a
 # list or a date. The whole part can be followed by decimals, an exponent and a symbol such as `%`.
@@ -62,7 +62,7 @@ class ScoreTable(ABC):
 
     @abstractmethod
     def numbers(self, column: str) -> Floats:
-        """Return a column as numbers, with NaN for a blank. Anything else is an error."""
+        """Return an existing column as numbers, with NaN for a blank. Other values are errors."""
 
     @abstractmethod
     def booleans(self, column: str) -> list[bool | None]:
@@ -74,7 +74,7 @@ class ScoreTable(ABC):
 
     @property
     def is_from_report(self) -> bool:
-        """Whether the table has the first columns of a report's items.csv or of `load_answers`."""
+        """Whether the table begins with the same columns as the tables that we export."""
         return self.columns[: len(_ITEMS_HEAD)] == _ITEMS_HEAD
 
     def numbers_unless_text(self, column: str) -> Floats | None:
@@ -143,9 +143,9 @@ class FrameScoreTable(ScoreTable):
         self.path = Path("DataFrame")
         self.size = len(frame)
         spec = ColumnSpec.from_mapping(REQUIRED_COLUMNS, mapped)
+        self._row_names = frame.index  # Messages name a row by the user's own index.
         # A named index, as after `set_index("id")`, is read like a column.
         index_names = [name for name in frame.index.names if name and name not in frame.columns]
-        self._row_names = frame.index
         if index_names:
             frame = frame.reset_index(index_names)
         frame_names = [str(name).strip() for name in frame.columns]
@@ -158,7 +158,8 @@ class FrameScoreTable(ScoreTable):
         for position, name in enumerate(spec.names(frame_names)):
             if not name or name in _IGNORED_FRAME_COLUMNS:
                 continue
-            if name in map(str.lower, self._series):
+            # Two names may not differ in letter case alone. `name` is already in lower case.
+            if any(name == earlier.lower() for earlier in self._series):
                 raise UspaceError(f"The DataFrame has two columns named {name!r}. Rename one.")
             is_ours_or_renamed = name in our_names or name in self.mapped
             final_name = name if is_ours_or_renamed else frame_names[position]
@@ -205,6 +206,7 @@ class FrameScoreTable(ScoreTable):
 
     def booleans(self, column: str) -> list[bool | None]:
         texts = self.texts(column)
+        # `parse_boolean` returns None both for a blank, which is allowed, and for an invalid text.
         not_boolean = {text for text in set(texts) if parse_boolean(text) is None}
         invalid = {text for text in not_boolean if text.lower() not in BLANK_SPELLINGS}
         complaint = f"{column!r} is neither true nor false. Use 1 or 0, or NaN"

@@ -45,7 +45,7 @@ def assign_folds(labels: Sequence[bool | None], draws: Sequence[int]) -> Indices
 
     If one fold had unusually many wrong answers, the other folds would have unusually few. The
     regression that is trained on those folds would then give low scores to the fold with the most
-    wrong answers. This effect alone would pull the AUROC over all folds below chance.
+    wrong answers. That lowers the AUROC over all folds: useless features would fall below chance.
 
     Args:
         labels: Whether each item is wrong, or None if that is unknown.
@@ -85,8 +85,9 @@ def fit_and_score(
 
     Args:
         layers: Two arrays for each layer. The first is [n, 4, d], with the ordinary state and the
-            three gaps of n labelled items. The second is [m, 1, d], with the ordinary state of m
-            items to score. The layers are read only once, so only one need be in memory.
+            three gaps of n labelled items. The second is [m, 1, d], with only the ordinary state of
+            m items to score, since scoring needs no gaps. The layers are read in a single pass, so
+            only one need be in memory at a time.
         wrong: [n] Whether each labelled item is wrong.
         splits: Which items each fit trains on and scores.
     """
@@ -116,7 +117,7 @@ def _regress_on_best_layers(train: Doubles, wrong: Labels, test: Doubles) -> Dou
 
     The features `train` and `test` are [items, layers, pairs].
     """
-    # These imports are slow. They are made here because every report imports this module.
+    # Imported here because these are slow to load, and a report imports this module but never fits.
     from scipy.stats import rankdata
     from sklearn.linear_model import LogisticRegression
 

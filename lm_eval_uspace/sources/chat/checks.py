@@ -30,6 +30,7 @@ from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.utils.files import Json
 
 # The prompt length that we assume when we check whether a run fits the server's context window.
+# The number is just a choice.
 PROMPT_TOKENS = 5000
 # Two reasons why a server's log-probabilities cannot be used.
 SCALED = (
@@ -76,7 +77,8 @@ class ServerChecks:
         # There is nothing to check without log-probabilities, or if no temperature can be set.
         if "logprobs" not in self._fields or "temperature" in self._traits.refused:
             return None
-        # Even a server that scales by the temperature gives raw values at 1, and may do so at 0.
+        # Even a server that scales by the temperature gives raw values at 1. At 0 it cannot divide
+        # by the temperature, and may skip the scaling.
         may_be_raw = sampling.temperature in (0, 1)
         try:
             at_one = self._open_answer(Sampling(temperature=1.0)).first_top
@@ -104,7 +106,7 @@ class ServerChecks:
         open question.
         """
         sent_fields = self._traits.without_refused(self._fields)
-        if sent_fields.get("top_logprobs"):
+        if sent_fields.get("top_logprobs"):  # Real values would have come with the list.
             return False
         try:
             logprobs = self._open_answer(Sampling(temperature=1.0)).logprob or []
@@ -169,8 +171,9 @@ class ServerChecks:
         if closed and 0 < prompt_length < (closed.prompt_length or 0):
             return True
 
-        # Sign 2: the server refuses a request both to continue the turn and to open a new one, so
-        # it knows the fields. llama.cpp always continues, so it shows this sign but not sign 1.
+        # Sign 2: we ask for a contradiction, to continue the turn and also to open a new one. A
+        # server that refuses this knows the fields. llama.cpp always continues, so it shows this
+        # sign but not sign 1.
         contradictory_fields = CONTINUE_MESSAGE_FIELDS | {"add_generation_prompt": True}
         if self._try_answer_start(contradictory_fields) is None:
             return True
@@ -220,13 +223,13 @@ def _is_scaled(at_one: dict[str, float], at_half: dict[str, float]) -> bool:
     shared = _likeliest(at_one, among=at_one.keys() & at_half.keys())
     if not shared:
         return False
-    lowest, highest = shared[0], shared[-1]
-    spread_at_one = at_one[highest] - at_one[lowest]
+    bottom_token, top_token = shared[0], shared[-1]
+    spread_at_one = at_one[top_token] - at_one[bottom_token]
     if spread_at_one > ROUNDING:
-        ratio = (at_half[highest] - at_half[lowest]) / spread_at_one
+        ratio = (at_half[top_token] - at_half[bottom_token]) / spread_at_one
         return 1.5 < ratio < 2.5  # About 2, with room for rounding.
     # The tokens are too close together for a ratio, so see whether the likeliest one moved.
-    return abs(at_one[highest] - at_half[highest]) > ROUNDING
+    return abs(at_one[top_token] - at_half[top_token]) > ROUNDING
 
 
 def _likeliest(logprobs: dict[str, float], among: Iterable[str]) -> list[str]:

@@ -77,6 +77,7 @@ class CompletionReader:
     def text_with_markers(self, completion: Completion) -> str:
         """Return the content, with the thinking's markers put back if the server stripped them."""
         content = completion.content
+        # Nothing needs restoring if there is no thinking, or if it is already set apart.
         if self.thinking is False or completion.reasoning or self._shows_thinking(content):
             return content
 
@@ -101,8 +102,9 @@ class CompletionReader:
         """Return whether a special token, such as <|im_end|>, must stay out of the rebuilt text."""
         if not SPECIAL_TOKEN.fullmatch(piece):
             return False
-        # `JOINED_MARKERS_AND_OPENERS` is one string of all known markers and their openers.
-        # The substring test also finds a single token of a marker that takes several tokens.
+        # A special token stays if the server left it in the content, or if it is part of a marker
+        # or an opener, which may take several tokens. `JOINED_MARKERS_AND_OPENERS` is one string of
+        # all the known ones.
         texts_to_keep = content + JOINED_MARKERS_AND_OPENERS + (self.marker or "")
         return piece not in texts_to_keep
 
@@ -128,6 +130,7 @@ class CompletionReader:
             thinks_separately = True
         else:
             # `reasoning` is blank. Either the thinking is in the content, or the server hid it.
+            # Inline thinking that never ended has no marker, but its opener gives it away.
             thinks_inline = inline_markers or marker_of_any_thinking(content)
             thinks_separately = not thinks_inline
 
@@ -156,8 +159,10 @@ class CompletionReader:
         text = "".join(pieces)
         # For each token, the character offset in `text` at which it ends.
         text_ends = np.cumsum([len(piece) for piece in pieces], dtype=np.int32)
+        # Search from the end, since the thinking may contain the answer's text too.
         answer_start = text.rfind(answer)  # -1 if the tokens do not spell the answer exactly.
-        tokens_spell_answer = bool(completion.pieces) and answer_start >= 0
+        has_real_tokens = bool(completion.pieces)  # Otherwise `listed` holds placeholders.
+        tokens_spell_answer = has_real_tokens and answer_start >= 0
 
         count = len(pieces)  # How many tokens the trace keeps. A stop string can lower it.
         finish = completion.finish
@@ -177,7 +182,7 @@ class CompletionReader:
             thinking_end = len(text[: max(0, answer_start)].rstrip())
             readout = _last_token_before(thinking_end, text_ends)
         else:
-            readout = count - 2  # The last token before the stop token.
+            readout = count - 2  # The last token is normally the stop token, which is skipped.
         readout = max(0, min(readout, count - 1))  # The trace may have fewer than two tokens.
 
         # `lacks` maps each missing signal to the reason. The key "distribution" covers the signals
@@ -198,6 +203,8 @@ class CompletionReader:
         n_unlisted = max(0, count - len(completion.logprob)) if completion.logprob else 0
         top_entropy = completion.top_entropy
         topk_ids, topk_logprobs = completion.top_candidates(count)
+        # The prompt's ids, the hidden state and the vocabulary's size are left empty or 0. A replay
+        # on the model's weights would supply them.
         return Trace(
             task=task,
             seed=seed,
@@ -228,7 +235,10 @@ class CompletionReader:
         )
 
     def _placeholder_pieces(self, completion: Completion) -> list[str]:
-        """Make up token texts for a completion without listed tokens, as in ["", "", "Paris"]."""
+        """Make up token texts for a completion without listed tokens, as in ["", "", "Paris"].
+
+        The last token gets the whole text, so that the trace has both its text and its length.
+        """
         if not completion.length:
             return []
         parts = [completion.reasoning, self.text_with_markers(completion)]
@@ -264,7 +274,10 @@ class _Span(NamedTuple):
 
 
 def _first_stop(text: str, stops: Sequence[str]) -> _Span | None:
-    """Return the span of the stop string that ends earliest in the text, or None if none occurs."""
+    """Return the span of the stop string that ends earliest in the text, or None if none occurs.
+
+    Generation would have stopped there, as soon as any stop string was complete.
+    """
     ends_and_stops = [(text.index(stop) + len(stop), stop) for stop in stops if stop in text]
     if not ends_and_stops:
         return None
