@@ -104,7 +104,8 @@ def run(args: argparse.Namespace) -> int:
         metadata=args.metadata,
         seed=args.seed,
         rating=args.rating,
-        # The system instructions of the runs that were imported into `run_dir` earlier.
+        # The system instructions of the runs that were imported into `run_dir` earlier. A new
+        # answer with one of these instructions can then be added to its existing run.
         stored_systems=stored_system_settings(run_dir),
     )
     # The spool is a temporary file that holds the answers, since they may not fit in memory.
@@ -113,9 +114,10 @@ def run(args: argparse.Namespace) -> int:
         groups = find_answers(args.paths, options, spool, grade_repeats=_grade_repeats)
         _check_grading(args.metadata.get("grading"), groups)
 
-        # Check all that can be known without the weights, before anything is written.
-        recorders: dict[str, Any] = {}  # A cache, so that each model is loaded only once.
+        # `open_files` adds each model's recorder to this cache, so that its sources share one.
+        recorders: dict[str, Any] = {}
         setups = {}
+        # Before anything is written, run every check that does not need the weights.
         for saved in groups:
             source = open_files(saved, model_args, recorders)
             setups[source] = source.setup(parse_args(args.gen_kwargs), args.system_instruction)
@@ -169,7 +171,8 @@ def _new_settings(source: ImportSource, setup: Setup, system: str | None) -> Run
     # The settings, such as the temperature, of the requests that were sent to the server. This is
     # None if the files hold only the answers.
     request = source.saved.request
-    # --system_instruction must be recorded somewhere. A replayed run already has it in `settings`.
+    # Record --system_instruction as a request setting, unless the run's instruction is known
+    # otherwise: saved requests show what was really sent, and a replayed run has it in `settings`.
     is_replayed = settings.weights is not None
     if system and request is None and not is_replayed:
         request = RequestSettings(system=system)
@@ -190,12 +193,12 @@ def _run_settings(
         new_settings = settings[sources[0]]
         groups = [source.saved for source in sources]
         # The same answers can be imported once with their requests and once without, which gives
-        # two fingerprints. `continued_run` finds the earlier run despite that. `find_run` finds
-        # only a run with equal settings.
+        # two fingerprints. `continued_run` finds the earlier run in this case only. `find_run`
+        # covers the usual case, a run with equal settings.
         existing_run = continued_run(run_dir, new_settings, groups)
         if not existing_run:
             existing_run = find_run(run_dir, new_settings)
-        if not existing_run:
+        if not existing_run:  # The answers go into a new run.
             continue
 
         # Release 0.3 of this package stored no request settings for a run, and put requests with
@@ -212,5 +215,6 @@ def _run_settings(
             # Take over the existing run's request settings, so that the answers go into that run.
             settings[source] = new_settings.with_changes(request=existing_run.settings.request)
             cell = open_cell(existing_run, source.saved.task, source.saved.cell_seed)
+            # Raise an error if the import would replace one of the cell's stored answers.
             source.reuse_policy.refuse_conflicts(setups[source], cell)
     return settings

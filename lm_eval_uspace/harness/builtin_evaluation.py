@@ -118,7 +118,8 @@ def _task_metrics(recording: BuiltinTaskRecording, item_ids: set[str]) -> Metric
         # `run_folder_cells` pairs each cell, here only one, with the facts from its run folder.
         # `facts.absent` maps each score that the cell lacks to the reason.
         ((cell, facts),) = table.run_folder_cells()
-        if not metrics_by_sample:  # Log only for the first sample.
+        is_first_sample = not metrics_by_sample
+        if is_first_sample:
             _log_grading(recording, cell, facts.absent, grader)
         metrics_by_sample.append(_status_shares(cell) | _ranking_metrics(cell))
     if len(metrics_by_sample) == 1:
@@ -152,7 +153,7 @@ def _value_in_sample(metrics: Metrics, key: str) -> float:
     if plain_key in metrics:
         return metrics[plain_key]
     if key.startswith("auroc"):
-        return math.nan  # The sample is left out of the mean.
+        return math.nan  # The sample lacks this score or has no verdicts, so the mean skips it.
     return 0.0  # The key is the share of a status, such as `no_answer`, that no answer had.
 
 
@@ -173,6 +174,7 @@ def _log_grading(
         others = ", ".join(f'"{rule}"' for rule in grader.rules if rule != grader.rule)
         hint = f" `grading` in --metadata can choose {others}." if others else ""
         logger.info("%s: an answer counts as right by %s.%s", name, grader.rule, hint)
+    # Without a usable rule, warn unless some answers have a verdict anyway, such as from a label.
     # Under `--predict_only`, lm-eval computes no metrics on purpose, so no warning is needed.
     elif not cell.n_scored and not recording.predicts_only:
         logger.warning("%s is recorded, but has no AUROC: %s", name, NO_BINARY_METRIC_MESSAGE)
@@ -206,11 +208,12 @@ def _status_shares(cell: ScoredCell) -> Metrics:
 
 
 def _ranking_metrics(cell: ScoredCell) -> Metrics:
-    """Return the AUROCs of every score in lm-eval's table, with their standard errors."""
+    """Return the AUROCs and their standard errors, for the scores that lm-eval's table shows."""
     if not _is_usable_rule(cell.info.rule_in_use):
         return {}
-    # For each metric, a boolean mask of the answers that it is computed on. `measured_rows` marks
-    # the finished answers that have a verdict.
+    # For each metric, a boolean mask of the answers that it is computed on. `RANKING_METRICS` are
+    # the raw AUROC and its two length-controlled versions. `measured_rows` marks the finished
+    # answers that have a verdict.
     masks = dict.fromkeys(RANKING_METRICS, cell.measured_rows)
     if np.isin(cell.status, FAILURE_STATUSES).any():
         masks["auroc_all"] = _rows_for_auroc_all(cell)
@@ -233,7 +236,7 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
 
 
 def _rows_for_auroc_all(cell: ScoredCell) -> Bools:
-    """Return the mask for `auroc_all`, the AUROC that also counts failed answers, as wrong ones."""
+    """Return the mask for `auroc_all`, an AUROC that includes failed answers as wrong answers."""
     if not cell.has_metrics_on_all_answers:
         # Over 1% of the answers are undecided, or some answer still awaits its verdict. Selecting
         # no answer makes `auroc_all` undefined, as it is in the report.
@@ -265,19 +268,24 @@ def _add_to_results(
 
 
 def _group_means(members: list[Metrics]) -> Metrics:
-    """Return the mean of each AUROC over a group's tasks. Each task has the same weight."""
+    """Return the mean of each AUROC over a group's tasks. Each task has the same weight.
+
+    A task that lacks a score is left out of that score's mean. A task whose AUROC is NaN makes the
+    group's mean NaN.
+    """
     means = {}
     for key in dict.fromkeys(chain.from_iterable(members)):  # Each key once, in order.
         if not key.startswith("auroc"):
             continue
         values = [metrics[key] for metrics in members if key in metrics]
         if key.startswith("auroc_all"):
-            # A task reports `auroc_all` only if some answer failed. For the others, use `auroc`.
+            # A task in which no answer failed has no `auroc_all`, so its plain `auroc` is used.
             plain_key = key.replace("_all", "", 1)
             for metrics in members:
                 if key not in metrics and plain_key in metrics:
                     values.append(metrics[plain_key])
-        # The standard error of a sum of independent values is the root of their summed squares.
+        # The tasks are treated as independent, so the standard error of their sum is the root of
+        # their summed squared errors.
         total = math.hypot(*values) if "_stderr," in key else sum(values)
         means[key] = total / len(values)
     return means

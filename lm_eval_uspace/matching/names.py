@@ -36,14 +36,14 @@ _IRREGULAR_ORDINALS = {
     "twelfth": "twelve",
 }
 ORDINAL = rf"(?:{'|'.join(_IRREGULAR_ORDINALS)}|{NUMBER_WORD}th|(?:twen|thir|for|fif)tieth)"
-"""A pattern for an ordinal of one word, such as "eighth"."""
+"""A pattern for a one-word ordinal, such as "eighth". The round tens go up to "fiftieth"."""
 # A word of three or more letters, followed by a number in one of three forms.
 # `NUMBER_WORD` is one word for a number below 100. `[a-z]{3,5}ty` is "twenty" to "ninety".
 _NAME_WITH_NUMBER = re.compile(
     r"\b(?P<name>[^\W\d_]{3,}) (?:"
     # Henry the 8th, John the Twenty-Third
     rf"(?:the )?(?P<ordinal>\d\d?(?:st|nd|rd|th)|(?:[a-z]{{3,5}}ty[ -])?{ORDINAL})"
-    # Apollo 13, Apollo Thirteen. The lookahead rejects a number that another number word follows.
+    # Apollo 13, Apollo Thirteen. The lookahead rejects the start of a longer list of number words.
     rf"|(?P<cardinal>\d\d?|{NUMBER_WORD}(?:[ -]{NUMBER_WORD})?)(?! {NUMBER_WORD}\b)"
     # Henry VIII
     r"|(?P<roman>[ivxl]+)"
@@ -54,10 +54,11 @@ _NAME_WITH_NUMBER = re.compile(
 _FUNCTION_WORDS = {"the", "and", "for", "was", "are"}
 # After these words, an X or a V is a letter and not a Roman numeral, as in "Malcolm X".
 _WORDS_BEFORE_A_LETTER = {"malcolm", "generation", "planet", "vitamin", "chromosome", "model"}
-# Words that never form a name with a number.
+# A number after one of these words is never respelt, whether it is a Roman numeral or not.
 _UNNUMBERED_WORDS = _FUNCTION_WORDS | _WORDS_BEFORE_A_LETTER
 
-# The next four patterns are matched against this many characters after the number.
+# The next four patterns are matched against this many characters after the number. They look at one
+# word at most, so the exact limit is just a choice.
 _CHARACTERS_AFTER_NUMBER = 30
 # Matches if the number ends the name. The first branch matches if no lower-case word follows. The
 # second matches a preposition, conjunction, relative pronoun or verb: "Henry the first ruled".
@@ -106,7 +107,7 @@ def with_plain_numbers(text: str) -> str:
     search_from = 0
     while match := _NAME_WITH_NUMBER.search(normalised, search_from):
         number = None if match["name"].lower() in _UNNUMBERED_WORDS else _number_of_name(match)
-        if number:
+        if number:  # The number 0 is left as it is, too.
             parts.append(f"{normalised[copied_up_to : match.end('name')]} nr{number}")
             copied_up_to = match.end()
             search_from = match.end()
@@ -142,7 +143,8 @@ def _number_of_name(match: re.Match[str]) -> int | None:
     if number_text[0].islower() or is_ordinal_in_digits:
         if not _AFTER_WHOLE_NAME.match(text_after):
             return None
-        # In "Henry first married", "first" is an adverb. In "Henry first of England" it is not.
+        # "Henry first married" passes the check above, but its "first" is an adverb. So "first"
+        # without "the" counts only if no word follows, or before "of": "Henry first of England".
         is_first_without_the = number_text == "first" and " the " not in match[0]
         has_word_after = text_after.startswith(" ")
         if is_first_without_the and has_word_after and not text_after.startswith(" of "):
@@ -177,6 +179,7 @@ def number_value(number_text: str) -> int | None:
         else:  # "twentieth" becomes "twenty", and "sixth" becomes "six".
             cardinals.append(word.replace("ieth", "y").removesuffix("th"))
     # `with_digits` turns ["twenty", "three"] into ["23"], and ["one", "two"] into ["1", "2"].
+    # It leaves a lone "one" as a word unless `convert_lone_one` is set.
     digits = " ".join(with_digits(cardinals, convert_lone_one=True))
     return int(digits) if digits.isdigit() else None
 

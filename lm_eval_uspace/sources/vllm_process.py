@@ -1,9 +1,9 @@
 """Run vLLM in a child process, and follow its progress through the jobs' stashes.
 
-A `Job` is one answer in the making, and its *stash* is the file in which the child (`vllm_child`)
-saves its tokens. `VllmSource` calls `next_requests` and then `run_child`, in rounds, until every
-job has ended. A second round is needed because vLLM cannot force the marker at `think_budget`. It
-stops there instead, we append the marker, and the next round continues after it.
+A `Job` is one answer that is being generated. Its *stash* is the file in which the child
+(`vllm_child`) saves the answer's tokens. `VllmSource` calls `next_requests` and then `run_child`,
+in rounds, until every job has ended. A second round is needed because vLLM cannot force the marker
+at `think_budget`. It stops there instead, we append the marker, and the next round continues.
 """
 
 import json
@@ -29,7 +29,7 @@ POLL_SECONDS = 1
 
 
 def run_child(plan: Json, requests: dict[Job, Json], monitor: GenerationMonitor) -> list[Job]:
-    """Run vLLM once, and return the jobs that it did not answer.
+    """Run vLLM once, and return the jobs that it did not answer although it exited normally.
 
     Args:
         plan: The instructions for the child process. `vllm_child` describes their fields.
@@ -37,7 +37,8 @@ def run_child(plan: Json, requests: dict[Job, Json], monitor: GenerationMonitor)
         monitor: Updates the progress bar as each answer ends.
 
     Raises:
-        UspaceError: If vLLM failed before it had answered all the requests.
+        UspaceError: If vLLM failed before it had answered all the requests. A failure after the
+            last answer is ignored.
     """
     with (
         tempfile.NamedTemporaryFile(prefix="uspace-vllm-", buffering=0) as finished_log,
@@ -63,7 +64,8 @@ def stashed_transcript(job: Job) -> Transcript:
     stashed_tokens = stash["tokens"] if stash else []
     # A `Transcript` checks each token that is pushed for the marker and for the answer's end.
     transcript = Transcript(job.rules, job.budget, job.stop_strings)
-    # The job may already have more tokens than its stash, from an earlier run.
+    # A job can start with tokens that are reused from an earlier run. A stash includes those tokens
+    # and their continuation, so whichever list is longer is the more complete one.
     longer_tokens = max(job.tokens, stashed_tokens, key=len)
     transcript.push_all(longer_tokens)
     # `tokens_to_force` is the marker if the thinking has just reached `think_budget`, else empty.
@@ -138,8 +140,8 @@ def _report_if_answered(job: Job, request: Json, monitor: GenerationMonitor) -> 
         return False
     n_new_tokens = len(stash["tokens"]) - len(request["tokens"])
     is_continuation = bool(request["tokens"])
-    # Only a continuation can find an old stash. A first request with no new tokens has been
-    # answered, with an empty answer.
+    # If a continuation's stash has no new tokens, it is still the stash of the previous round. A
+    # first request has no earlier stash, so a stash without tokens means that its answer is empty.
     is_from_previous_round = is_continuation and n_new_tokens <= 0
     if is_from_previous_round:
         return False
@@ -158,6 +160,7 @@ def _child(plan: Json) -> Iterator["subprocess.Popen[bytes]"]:
         child_command("lm_eval_uspace.sources.vllm_child"),
         stdin=subprocess.PIPE,
         stdout=2,  # Send its output to standard error, since lm-eval's table is on standard output.
+        # vLLM's usage reports are off by default. The later entries can override that.
         env={"VLLM_NO_USAGE_STATS": "1", **child_environment(), **plan["environment"]},
         start_new_session=True,
     )
@@ -168,6 +171,7 @@ def _child(plan: Json) -> Iterator["subprocess.Popen[bytes]"]:
             child.stdin.write(json.dumps(plan).encode())
         yield child
     finally:
+        # Either error can mean that the group's processes have exited already.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()

@@ -6,7 +6,7 @@ Users give labels in a table such as answers.csv, with one row for each answer. 
 stored each label as a small JSON file, in one of two formats of the run folder:
 
 - Format 2 (release 0.2) stored the file in the answer's cell, under the item's id. The answer is
-  therefore known.
+  therefore known. The file has no date. Release 0.3 may have made copies of it in format 3.
 - Format 3 (release 0.3) stored the file in the run folder. It identified the answer only by its
   text, the question's last message and the wording, so one file can *match* several answers.
   Release 0.3 also copied the file into every sibling run with a matching answer, even if that run
@@ -128,10 +128,11 @@ def migrate_labels(folders: Sequence[Path]) -> Migration:
             files += _format_3_files(folder)
 
     files.sort(key=lambda file: file.date)
-    # The files of one label name the same row, and store the same date to the microsecond.
+    # The files of one label refer to the same row of the user's table, and store the same date to
+    # the microsecond, or no date at all.
     copies_by_label = group_by(files, lambda file: (file.date, file.row_identity))
-    # The first file represents its label.
-    doubtful_paths = _find_doubtful_paths([copies[0] for copies in copies_by_label.values()])
+    one_file_per_label = [copies[0] for copies in copies_by_label.values()]
+    doubtful_paths = _find_doubtful_paths(one_file_per_label)
     migration = Migration()
     for copies in copies_by_label.values():
         _migrate_label(copies, migration, is_doubtful=copies[0].path in doubtful_paths)
@@ -149,7 +150,7 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
         matching_answers += copy.answers
     originals = _possible_originals(copies)
     candidates = originals or matching_answers
-    if not candidates:  # No stored answer matches the label, so it is ignored for now.
+    if not candidates:  # The label is ignored for as long as no stored answer matches it.
         return
     keys = frozenset(answer.key for answer in candidates)
     if any(copy.is_format_2 for copy in copies):
@@ -180,7 +181,7 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
         "by": fields["file_name"],
         "reason": fields["source"],
     }
-    for key in sorted(keys):
+    for key in sorted(keys):  # Only a label of format 2 can have several keys at this point.
         # This list is empty if only copies of the label remain.
         labelled = [answer for answer in originals if answer.key == key]
         label = Label(
@@ -197,7 +198,8 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
 
 def _possible_originals(copies: list[_OldFile]) -> list[_Answer]:
     """Return the answers that the user may have labelled, as opposed to those that got a copy."""
-    # A label without a date comes from format 2, where each file matches exactly one answer.
+    # A label without a date was given in format 2. Its originals are the files in that format, each
+    # of which has exactly one answer. Any other files are copies that release 0.3 made.
     if not copies[0].date:
         return [copy.answers[0] for copy in copies if copy.is_format_2]
     given_at = _posix_time(copies[0].date)
@@ -209,6 +211,7 @@ def _possible_originals(copies: list[_OldFile]) -> list[_Answer]:
     if abs(first_written_at - given_at) < _WRITING_SECONDS:
         copies = [copy for copy in copies if written_at[copy.path] == first_written_at]
 
+    # The user cannot have labelled an answer that did not exist yet.
     answers = []
     for copy in copies:
         answers += [answer for answer in copy.answers if answer.earliest_time <= given_at]
@@ -223,8 +226,9 @@ def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
 
     A user labels an answer by editing its verdict in answers.csv. That table can cover several
     runs, so lines 3 and 7, say, can have the same question and answer. When the user edited line 7,
-    release 0.3 stored a label for the answer in line 3 as well. The bug therefore left a *burst*:
-    several labels that all name line 7 and were written in quick succession.
+    release 0.3 first stored a label for the answer in line 3, by mistake, and then the intended
+    label. The bug therefore left a *burst*: several labels that all name line 7 and were written in
+    quick succession.
 
     Args:
         files: One file of each label, in the order of their dates.
@@ -238,8 +242,8 @@ def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
             bursts[-1].append(file)
         else:
             bursts.append([file])
-    # The first label of a burst may be the mistaken one. That is harmless if its answers have the
-    # same keys as those of the last label, since both labels then apply to the same answers.
+    # The first label of a burst may thus be mistaken, while the last is intended. If their answers
+    # have the same keys, both labels apply to the same answers, and the mistake is harmless.
     return {burst[0].path for burst in bursts if _answer_keys(burst[0]) != _answer_keys(burst[-1])}
 
 
@@ -318,9 +322,10 @@ def _records(folder: Path, pattern: str) -> Iterator[tuple[Path, Json]]:
 
 def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
     golds = trace.item.golds
-    # Old releases did not store earlier messages. This flag marks an item that may have had some.
+    # Old releases did not store the messages that preceded a question in its conversation.
     may_have_earlier_messages = trace.item.has_lost_messages
-    # The tuple's fields are all empty if there was no system instruction and no user's wording.
+    # `instructions_of` returns a tuple whose fields are all empty if there was neither a system
+    # instruction nor a wording that the user chose.
     has_instructions = any(instructions_of(cell, trace.item))
     return _Answer(
         folder=cell.run.path,

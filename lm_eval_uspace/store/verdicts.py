@@ -6,7 +6,7 @@ does not depend on the cell. So a judge's verdict is reused wherever the same qu
 answer, for example in a run with another budget, or after other questions of the task were edited.
 
 An answer can be labelled several times. `labels.py` stores that history, and this module only looks
-up the latest label. To get it, pass the constant `LABELS` in place of a rule's name.
+up the label that counts. To get it, pass the constant `LABELS` in place of a rule's name.
 """
 
 import json
@@ -43,8 +43,7 @@ class VerdictStore:
         self._resolved_paths = {run.path: run.path.resolve() for run in runs}
         self.folders = _with_sibling_runs(self._resolved_paths.values())
         self.labels = LabelStore(self.folders, own_folders=self._resolved_paths)
-        # The layout of run folders has a version number, `FORMAT`. The older format 2 kept a
-        # judge's verdicts inside each cell.
+        # Run folders in the older format 2 kept a judge's verdicts inside each cell's folder.
         self._legacy = CellVerdicts(self.folders)
         # The verdicts' files, by rule and file name. Several runs can have a file of the same name.
         self._files: dict[tuple[str, str], set[Path]] = defaultdict(set)
@@ -91,7 +90,8 @@ class VerdictStore:
         """Return the record of the answer's label, or None if it has none or it was withdrawn.
 
         The record's `given_here` says whether a person has labelled the answer in this very run
-        and seed. It is False if they only labelled an identical answer in another run or seed.
+        and seed at any time, even if another label now overrules that one. It is False if they only
+        labelled an identical answer in another run or seed.
         """
         history = self.labels.history(cell, trace)
         # The last label overrules those before it. Its `correct` is None if it is a withdrawal.
@@ -123,8 +123,9 @@ class VerdictStore:
             if record:
                 # The path is <run folder>/verdicts/<rule>/<file>.
                 candidates.append(StoredVerdict(run_folder=path.parents[2], record=record))
-        cell_folder = self._resolved_paths[cell.run.path] / cell.path.relative_to(cell.run.path)
-        return candidates + self._legacy.find(rule, cell_folder, trace)
+        run_folder = self._resolved_paths[cell.run.path]
+        resolved_cell_path = run_folder / cell.path.relative_to(cell.run.path)
+        return candidates + self._legacy.find(rule, resolved_cell_path, trace)
 
     def save(self, rule: str, cell: Cell, trace: Trace, record: Json) -> None:
         """Store a rule's verdict in the cell's run. It is dated now, unless it has a `date`."""
@@ -143,9 +144,9 @@ class VerdictStore:
     ) -> None:
         """Store a rating from a service's log, such as a thumbs-up, as the label of an answer.
 
-        A rating that is stored already changes nothing, so a log can be imported again. A label
-        from `uspace grade` overrules any rating. `file_name` and `line` say where in the log the
-        rating was found.
+        No new label is made if the answer's latest rating says the same, so a log can be imported
+        again. A label from `uspace grade` overrules any rating. `file_name` and `line` say where in
+        the log the rating was found. `line` is None if the rating has no line number.
         """
         # A `Place` identifies this one trace. An identical answer elsewhere has another `Place`.
         place = Place.from_trace(cell, trace)
@@ -163,10 +164,10 @@ class VerdictStore:
         self.labels.copy_into(cell, trace)
         for rule in sorted(self._grading_rules):
             record = self.find(rule, cell, trace)
-            if record and record.get("folder"):
+            if record and record.get("folder"):  # Only a record from another run has this key.
                 del record["folder"]
                 # A record without a date gets an empty one. Otherwise `save` would date it now, and
-                # `find` would prefer it to newer verdicts.
+                # the sibling runs would prefer this copy to verdicts that are really newer.
                 self.save(rule, cell, trace, {"date": "", **record})
 
 
@@ -182,8 +183,9 @@ def _with_sibling_runs(run_folders: Iterable[Path]) -> list[Path]:
 def _file_name(cell: Cell, trace: Trace) -> str:
     """Return the name of a verdict's file, which is made of hashes of a grading rule's inputs.
 
-    The inputs are the question with its passage and messages, the answer's text and the gold. No
-    rule reads the run's system instruction or wording, so runs that differ in those share verdicts.
+    The first hash covers the question with its passage and messages, and the answer's text. The
+    second covers the golds, the item's kind, and whether the task is built in. No rule reads the
+    run's system instruction or wording, so runs that differ in those share verdicts.
     """
     item = trace.item
     # `identity` is a hash of the question with its options, passage and messages. An imported

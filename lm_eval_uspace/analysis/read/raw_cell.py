@@ -73,7 +73,10 @@ class RawCell:
         if missing_ids:
             count = len(missing_ids)
             # Like any answer without a verdict, a missing one has True in the column `wrong`.
-            missing = _build_rows(missing_ids, [MISSING] * count, [True] * count, {}, {})
+            missing = _build_rows(
+                missing_ids, status=[MISSING] * count, wrong=[True] * count, scores={}, optional={}
+            )
+            # `concat` fills the missing answers' scores with NaN.
             rows = pd.concat([rows, missing], ignore_index=True)
         return cls(replace(info, scores=tuple(scores)), rows, run_facts)
 
@@ -94,10 +97,12 @@ def _build_rows(
     size = len(ids)
     values: dict[str, Any] = {
         columns.ID: columns.text_column(ids),
+        # By default, an item is matched across seeds and models by its own id.
         columns.MATCHED_ID: columns.text_column(optional.get(columns.MATCHED_ID, ids)),
         columns.STATUS: columns.text_column(status),
         # The status before grading, which is what a deployed gate sees. An answer in which grading
-        # finds no prediction has the status `no_answer`, but the live status `scored`.
+        # finds no prediction has the status `no_answer`, but the live status `scored`. If the
+        # caller gives no live status, it is the same as the status.
         columns.LIVE_STATUS: columns.text_column(optional.get(columns.LIVE_STATUS, status)),
         columns.WRONG: np.asarray(wrong, dtype=bool),
         # An object with the answer's item, text and verdicts, or None if it has no run folder.
@@ -105,14 +110,16 @@ def _build_rows(
             optional.get(columns.STORED_ANSWER, [None] * size), dtype=object
         ),
         # Each answer's index in the per-answer arrays of `CellInfo`, such as `states`. Storing it
-        # lets us find an answer's data there even after the rows are filtered.
+        # lets us find an answer's data there even after the rows are filtered. A missing answer has
+        # no entry in those arrays, so its index has no meaning.
         columns.ARRAY_ROW: np.arange(size),
     }
     for name in _TEXT_COLUMNS:
         values[name] = columns.text_column(optional.get(name, [""] * size))
     for name in _FLAG_COLUMNS:
         values[name] = np.asarray(optional.get(name, np.zeros(size)), dtype=bool)
-    # Four columns that sum to 1: the share of each category of doubt in the read-out.
+    # Four columns that sum to 1: the share of each category of doubt in the read-out. They have
+    # no default, and are left out if the caller does not give them.
     for name in columns.DOUBT_SHARES:
         if name in optional:
             values[name] = np.asarray(optional[name], dtype=np.float64)

@@ -2,7 +2,8 @@
 
 The `lens` option chooses one of three ways:
 
-- "auto" or "fit" fits the basis with backward passes through the model (`fit.py`).
+- "fit" fits the basis with backward passes through the model (`fit.py`). So does the default,
+  "auto", unless the model's profile has already replaced it with a lens.
 - A .pt or .npy file is a published lens, from which the basis is computed.
 - A .safetensors or .npz file is a ready-made basis, which is only checked.
 
@@ -94,7 +95,8 @@ class BasisMaker:
     """Makes one model's basis. The constructor checks the options, and does not load the weights.
 
     Attributes:
-        lens: The file that the `lens` option names, or None for a fit.
+        lens: The file that the `lens` option names, which holds a published lens or a ready-made
+            basis. None for a fit.
         ready_made_basis: The basis in that file. None for a fit or a published lens.
         terms: The anchors and poles as tokens. Set only for a fit or a published lens.
         jacobian: The [d, d] lens. Set only for a published lens.
@@ -119,7 +121,8 @@ class BasisMaker:
         self.terms = load_terms(spec.tokenizer, options.terms)
         # The model's final normalisation layer multiplies each dimension by a factor, the *gain*.
         # gain=effective needs that factor to be the layer's weight w or, as in Gemma, 1 + w.
-        # `gain_offset` raises an error otherwise. Call it now, before the weights are loaded.
+        # We call `gain_offset` only for the error that it raises otherwise, so that an unsupported
+        # model is refused before its weights are loaded.
         if options.gain == "effective":
             spec.architecture.gain_offset()
         if not self.lens:
@@ -162,8 +165,8 @@ class BasisMaker:
         recorded_hash = self.ready_made_basis.about.get("weights_sha256", model_hash)
         if recorded_hash != model_hash:
             logger.warning(
-                "The basis %s was made from other weights (%s). That is sound only if these "
-                "are a quantised copy of them; otherwise use lens=fit.",
+                "The basis %s was made from other weights (%s). Use lens=fit, unless this model "
+                "is a quantised copy of that one.",
                 self.lens,
                 self.ready_made_basis.about.get("model"),
             )
@@ -172,7 +175,7 @@ class BasisMaker:
     def bases_at_blocks(
         self, blocks: list[int], load_model: Callable[[], PreTrainedModel]
     ) -> dict[int, Basis]:
-        """Return the basis at each block. The bases that are not cached yet are fitted together.
+        """Return the basis at each block. The bases that are not cached yet are made together.
 
         With a published lens, only the read-out block may be asked for.
         """
@@ -181,7 +184,8 @@ class BasisMaker:
         missing = [block for block in blocks if block not in bases]
         if not missing:
             return bases
-        # The missing blocks share one fit, whose folder is named after the first block's file.
+        # The missing blocks share one fit, which saves its progress in this folder. The folder is
+        # named after the first missing block's cache file.
         work_folder = paths[missing[0]].with_suffix(".unfinished")
         with file_lock(work_folder.with_suffix(".lock"), "Another job is fitting this basis"):
             # Another process may have made the missing bases while we waited for the lock.
@@ -191,7 +195,8 @@ class BasisMaker:
             if missing:
                 # `spec.architecture` has no weights, so find the same layers in the loaded model.
                 architecture = find_architecture(load_model(), self.spec.options)
-                # This runs the backward passes, and saves each so that an interrupted fit resumes.
+                # A fit runs its backward passes through this object, which saves each pass so that
+                # an interrupted fit can resume. A published lens needs only its `architecture`.
                 pullbacks = Pullbacks(architecture, work_folder)
                 for block, basis in self._build(pullbacks, missing).items():
                     basis.save(paths[block])
@@ -214,7 +219,8 @@ class BasisMaker:
         if self.lens:
             # Multiplying by the Jacobian maps each direction back to the read-out block.
             directions = normalise_rows(logit_directions.double() @ self.jacobian.double())
-            # [4, tokens] @ [tokens, d] gives each category's mean anchor minus its mean pole.
+            # [4, d] For each category of doubt, the mean direction of its anchors minus that of its
+            # poles. The [4, tokens] matrix `terms.weights` computes these differences of means.
             contrasts = self.terms.weights @ directions
             return {self.spec.block: Basis(orthonormal_basis(contrasts), about)}
         logger.info("Fitting the U-Space basis. It is cached, and resumes if it is interrupted.")
@@ -223,7 +229,7 @@ class BasisMaker:
         for block, fit in fits.items():
             about_fit = {
                 "block": block,  # Replaces the read-out block in `about`.
-                "passages": fit.passages,
+                "passages": fit.passages,  # The number of passages that were used.
                 # Why each unused passage was skipped, by the passage's number.
                 "skipped": {str(number): reason for number, reason in fit.skipped.items()},
                 # Each half of the passages also gives a basis. These are the cosines between the

@@ -2,7 +2,7 @@
 
 The option `--show A,B` selects the scores and their order. `Scope.show` holds those names, or None
 if the option was not given. By default every score has a row, except a *duplicate*: a score whose
-values equal those of an earlier score, its *original*.
+values equal those of an earlier score, its *original*. U-Lens has a row even as a duplicate.
 
 The selection changes no result. The findings, such as which score is best, still consider every
 score, and the CSV files contain all scores.
@@ -39,7 +39,8 @@ def shown_scores(scope: Scope, names: Iterable[str] | None = None) -> list[str]:
 def side_by_side_rows(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
     """Choose the scores for a table that shows several scopes side by side.
 
-    A score is left out only if it duplicates the same original in every scope that has the score.
+    With `--show`, these are the listed scores that any scope has. Otherwise a score is left out
+    only if it duplicates the same original in every scope that has the score.
 
     Returns:
         The scores that get a row, and sentences for the caption that name the omitted scores.
@@ -52,11 +53,12 @@ def side_by_side_rows(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
     duplicates = {}
     for name in names:
         scopes_with_score = [scope for scope in scopes if name in scope.scores]
+        # A scope that does not omit the score contributes None to this set.
         originals = {_omitted_duplicates(scope).get(name) for scope in scopes_with_score}
         if len(originals) != 1:  # The scopes disagree, so the score keeps its row.
             continue
         original = originals.pop()
-        if original:  # It is None if no scope omits the score.
+        if original:
             duplicates[name] = original
     shown = [name for name in names if name not in duplicates]
     return shown, list(_duplicate_sentences(duplicates))

@@ -84,7 +84,7 @@ def read_traces(
                 f"({error!r}). Copy the file again."
             ) from error
         completion = Completion(
-            content="",  # The replay decodes the tokens.
+            content="",  # The text is decoded from `token_ids` during the replay.
             finish="length" if is_truncated else "stop",
             length=len(token_ids),
             token_ids=token_ids,
@@ -115,7 +115,7 @@ def _model_args(meta: Json, path: Path) -> Json:
 def _gen_kwargs(meta: Json) -> Json:
     """Return the sampling and the budget, as `--gen_kwargs` would give them."""
     sampling = meta.get("sampling") or {}
-    if sampling.get("temperature") == 0:  # Greedy decoding ignores top-p and top-k.
+    if sampling.get("temperature") == 0:  # Greedy decoding, which ignores the other options.
         gen_kwargs = {"temperature": 0}
     else:
         gen_kwargs = {name: value for name, value in sampling.items() if name in SAMPLING_KEYS}
@@ -123,11 +123,12 @@ def _gen_kwargs(meta: Json) -> Json:
 
 
 def _read_meta(path: Path) -> Json:
-    """Read a `.meta.json` file, and check the types of the fields that we use."""
+    """Read a `.meta.json` file, and check the types of its main fields."""
     purpose = "This file records the traces' model, budget and sampling."
     if not path.is_file():
         raise UspaceError(f"There is no {path}. {purpose} Copy it too.")
-    meta = next((record for _, record in read_records(path)), {})  # It has a single record.
+    # The file has a single record. A file without one gives {}, which fails the check below.
+    meta = next((record for _, record in read_records(path)), {})
     optional_dict = (dict, type(None))
     allowed_types = {
         "hf": (str,),
