@@ -10,7 +10,9 @@ distribution over the vocabulary is p_t:
 - `logprob`: the log-probability of the token that was generated. NLL is minus this.
 - `entropy`: the entropy of p_t.
 - `mean_logprob`: the mean of log p_t over the vocabulary.
-- `top_logprob`: the mean of the 20 largest values of log p_t.
+- `top_logprob`: the mean of the 20 largest values of log p_t. A *larger* mean shows *less*
+  confidence: when one token takes nearly all the probability, the other 19 values are very
+  negative. The same holds for `mean_logprob`.
 - `top_entropy`: the entropy of the 20 largest probabilities, after rescaling them to sum to 1.
 - `coordinates`: the hidden state's four coordinates along the basis.
 
@@ -50,9 +52,9 @@ def _mean(values: NDArray[np.floating]) -> float:
 @single_pass("Length", PAPER_BASELINE, needs=(), in_table=True)
 def length(trace: Trace) -> float:
     """The length of everything that the model wrote, including its thinking."""
-    # Some servers send an error and no tokens when an answer reaches its budget. We then fill the
-    # trace with placeholder tokens up to the budget. So a truncated trace is empty only if its
-    # budget, and therefore its length, is unknown.
+    # Some servers send an error and no tokens when an answer reaches its budget. If the budget is
+    # known, the trace was filled with that many placeholder tokens. Otherwise the trace is empty,
+    # and the length is unknown.
     is_truncated = trace.finish == "length"
     if is_truncated and len(trace.token_ids) == 0:
         return math.nan
@@ -63,6 +65,8 @@ def length(trace: Trace) -> float:
 def msp(trace: Trace) -> float:
     """The probability of the first generated token, negated. The name is short for maximum sequence
     probability."""
+    # Despite its name, the paper's MSP uses only the first token. For the whole sequence's
+    # probability, see `sum_nll`.
     return -math.exp(trace.logprob[0])
 
 
@@ -172,7 +176,8 @@ def deepconf_lowest(trace: Trace) -> float:
 
     Confidence is minus this score, so that window has the largest.
     """
-    return float(_window_means(trace).max())  # The least confident window has the largest mean.
+    # The least confident window has the largest mean of `top_logprob` (see the module docstring).
+    return float(_window_means(trace).max())
 
 
 @single_pass("DeepConf bottom 10%", DEEPCONF_PAPER, needs=("top_logprob",))

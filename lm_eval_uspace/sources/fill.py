@@ -1,9 +1,9 @@
 """Fill a run folder with a source's answers, and reuse every answer that is already stored.
 
 `fill` is the one way in which traces enter a run. It takes each item from the first place that
-has it: the item's own cell, another cell of the same run, a sibling run (one in the same root
-folder), and last the source. `answer_all` is that last step alone, for callers that store no
-traces, such as `ask` and the baselines.
+has it: the item's own cell, another cell of the same run, a sibling run, and last the source.
+`answer_all` is that last step alone, for callers that add no traces to a run, such as `ask` and the
+baselines.
 """
 
 import logging
@@ -60,7 +60,7 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
             writer.save(request, trace)
     except MissingAnswersError as error:
         for request in error.requests:
-            assert request.cell  # It is optional only for the other callers of `answer_all`.
+            assert request.cell  # Every request that `prepare_cell` makes has a cell.
             request.cell.note_failure(request.item.id)
         advice = (
             "None of them is graded. The rest are kept, and the same command retries only the "
@@ -73,7 +73,7 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
 def answer_all(
     source: Source, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
 ) -> RequestTraces:
-    """Yield each request with its trace as the source answers it. The caller should save each.
+    """Yield each request with its trace as the source answers it. Nothing is stored here.
 
     Raises:
         MissingAnswersError: After the last answer, if the source left any request out.
@@ -108,8 +108,8 @@ class _RunWriter:
         self.monitor = GenerationMonitor(
             label, assumes_no_thinking=source.assumes_no_thinking(setup)
         )
-        # The requests whose stored trace was rejected. Such a trace is always replaced, even if the
-        # new trace has the same text.
+        # The requests whose stored trace `_keep_stored_trace` rejected, for example because the
+        # item changed. Such a trace is always replaced, even if the new trace has the same text.
         self.outdated: set[AnswerRequest] = set()
 
     def prepare_cell(self, cell: Cell, items: Sequence[Item]) -> list[AnswerRequest]:
@@ -153,7 +153,7 @@ class _RunWriter:
         cell = request.cell
         assert cell
         reused_cell = request.reuse.cell if request.reuse else None
-        self.verdicts.copy_into(cell, trace)
+        self.verdicts.copy_into(cell, trace)  # Copy any verdicts that exist for the same answer.
         path = cell.trace_path(trace.item_id)
         if reused_cell and reused_cell.path == cell.path and path.exists():
             # The trace in this very cell was replayed to add signals. The tokens are unchanged, so
@@ -196,6 +196,7 @@ class _RunWriter:
             return True
         stored = cell.find(trace.item_id)
         is_same_answer = stored and stored.text == trace.text and stored.finish == trace.finish
+        # Equal text is not enough: the stored trace must also pass the checks for this request.
         is_already_stored = is_same_answer and self._keep_stored_trace(request, cell)
         return not is_already_stored
 
@@ -213,6 +214,7 @@ class _RunWriter:
         # has `has_lost_messages` set, and never equals the request's item. We treat it as the same
         # item anyway, because replacing its trace would lose the user's labels.
         is_same_item = trace.item == request.item or trace.item.has_lost_messages
+        # Even for the same item, the source's policy can reject the trace.
         if not is_same_item or not self.policy.accepts(self.setup, request, cell, trace):
             return False
         self.monitor.check_trace(trace)

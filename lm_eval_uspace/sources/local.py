@@ -44,9 +44,10 @@ class LocalSource(WeightsSource):
     """Holds the source's name ("hf" or "vllm") and any of its options that affect the answers."""
 
     def __init__(self, pretrained: str | PreTrainedModel, **args: Any) -> None:
-        can_steer = self.engine.name == "hf"  # Our decode loop can steer, but vLLM cannot.
+        # Our decode loop can steer, but `VllmSource`, whose `engine` is named "vllm", cannot.
+        can_steer = self.engine.name == "hf"
         self.recorder = Recorder(pretrained, can_steer=can_steer, **args)
-        if self.recorder.steer:
+        if self.recorder.steer:  # Steering changes the answers, so it becomes a stored setting.
             self.engine = LocalSettings(steer=str(self.recorder.steer))
         self.model = self.recorder.spec.name
 
@@ -58,7 +59,8 @@ class LocalSource(WeightsSource):
         """
         run.require_weights()
         stored = run.settings
-        # A run that generated text has both of these settings, unlike one that ranked options.
+        # Only a run that generated text is reopened. A multiple-choice run, which ranks options by
+        # their likelihood, would lack these two settings.
         assert stored.generation
         assert isinstance(stored.prompt, PromptSettings)
 
@@ -80,6 +82,7 @@ class LocalSource(WeightsSource):
 
         differing = run.differences(source._reopened_settings(stored, setup))
         if differing:
+            # If the commit was not recorded, the message shows a placeholder.
             commit = run.manifest["provenance"].get("commit") or "COMMIT"
             raise UspaceError(
                 f"{source.model} differs from the model of {run.path} in {', '.join(differing)}. "
@@ -97,7 +100,8 @@ class LocalSource(WeightsSource):
         prompt_encoder = self.recorder.prompt_encoder(setup)
         engine: BackendInfo | None
         if self.recorder.steer or stored.source == self.engine.name:
-            # `engine` records options that change the answers, such as steering. They must match.
+            # `engine` records options that change the answers, and these must match. Steering is
+            # checked for a run from any source, so that it cannot be added to an unsteered run.
             engine = self.engine
         else:
             # The run came from another source, such as a server. Reopening it on local weights is
@@ -191,6 +195,8 @@ class LocalSource(WeightsSource):
         decoder = Decoder(
             runner, jobs, sampling, monitor.add_tokens, page=page_size, padded_first=True
         )
+        # The monitor warns if the first answers all share a fault, such as being truncated. That
+        # check is skipped if any job is continued, since continued answers tend to be long.
         all_start_empty = not any(job.tokens for job in jobs)
         with monitor.progress_bar(len(jobs), is_fresh=all_start_empty):
             for job in decoder.run():
@@ -211,6 +217,6 @@ def report_generation(transcript: Transcript, monitor: GenerationMonitor) -> Non
     # thinking.
     text = rules.decode(transcript.tokens) if monitor.assumes_no_thinking else ""
     model_thinks = bool(rules.marker)
-    marker_count = transcript.markers
+    marker_count = transcript.markers  # How many times the marker occurs in the tokens.
     lacks_marker = model_thinks and not marker_count
     monitor.see(transcript.finish, lacks_marker=lacks_marker, text=text)

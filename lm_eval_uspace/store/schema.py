@@ -6,10 +6,10 @@ A group of settings is a `SettingsModel`, and each of its fields is annotated wi
         min_p: Annotated[float, Setting(Affects.TOKENS)] = 0.0
         '''Tokens below this share of the likeliest token's probability are never drawn.'''
 
-No other code needs to know the field. `to_json` includes it in the JSON whose hash names the run
-folder. When two runs differ in the field, `diff` returns both values and the `Setting`. Callers use
-the `Setting` to decide whether traces can be reused, how a report names the runs, and whether a
-gate applies.
+That declaration is enough to store and compare the field. `to_json` includes the field in the JSON
+whose hash names the run folder. When two runs differ in the field, `diff` returns both values and
+the `Setting`. Callers use the `Setting` to decide whether traces can be reused, how a report names
+the runs, and whether a gate applies.
 
 In this module, a *model* is a pydantic model of settings, and never a language model.
 """
@@ -39,7 +39,7 @@ class Affects(Enum):
     SIGNALS = auto()
     """Only the numbers that are recorded for the same tokens."""
     NOTHING = auto()
-    """No result changes, only perhaps the speed or the device. It is not stored or compared."""
+    """At most the speed or the device. Such a setting is neither stored nor compared."""
 
 
 class Prominence(Enum):
@@ -72,7 +72,7 @@ class GateCheck(Enum):
 
 @dataclass(frozen=True)
 class Setting:
-    """The declaration of one field of a `SettingsModel`."""
+    """The declaration of one field of a `SettingsModel`. Below, "it" is that field."""
 
     affects: Affects
     name: str | None = None
@@ -100,7 +100,7 @@ class NestedSettings:
     is_inline: bool = False
     """Whether the nested model's fields are stored next to the parent's, and not under a key."""
     gate: GateCheck | None = None
-    """If given, it replaces the `gate` of every setting in the nested model."""
+    """Replaces the `gate` of every setting in the nested model. With None, each keeps its own."""
 
 
 UNDECLARED = Setting(Affects.TOKENS)
@@ -163,6 +163,7 @@ class SettingsModel(BaseModel):
         try:
             return cls.model_validate(stored)
         except ValidationError as error:
+            # Only the first problem is reported. Its "loc" is the path to the faulty value.
             problem = error.errors()[0]
             if problem["type"] == "missing":
                 raise UspaceError(f"{problem['loc'][-1]} is missing.") from None
@@ -196,8 +197,9 @@ class SettingsModel(BaseModel):
         """Replace a secret with a placeholder. A dict keeps the values that are not secret."""
         if value is None or not cls.is_secret(str(info.field_name)):
             return value
-        # `HIDDEN_PREFIX` is "[hidden", so the placeholder is "[hidden]".
-        return hide_secrets(value) if isinstance(value, dict) else f"{HIDDEN_PREFIX}]"
+        if isinstance(value, dict):
+            return hide_secrets(value)
+        return f"{HIDDEN_PREFIX}]"  # This gives the placeholder "[hidden]".
 
     def with_changes(self, **changes: Any) -> "Self":
         """Return a copy with these fields changed."""
@@ -218,6 +220,7 @@ class SettingsModel(BaseModel):
         """Return the stored form, which is also what is hashed.
 
         A field that has its default is left out, so a new setting changes no existing fingerprint.
+        The exception is a field that is declared with `stores_default`.
         """
         stored: Json = {}
         for name, key, declaration, value in self._relevant_fields():
@@ -267,7 +270,7 @@ class SettingsModel(BaseModel):
             else:
                 is_relevant = declaration.affects is not Affects.NOTHING
             if is_relevant:
-                field = type(self).model_fields.get(name)
+                field = type(self).model_fields.get(name)  # None for an extra field.
                 key = field.alias if field and field.alias else name
                 yield name, key, declaration, value
 
@@ -295,7 +298,7 @@ def diff(*models: SettingsModel) -> list[Difference]:
             differences.append(Difference(path, entry.name, entry.setting, tuple(values)))
 
     # Comparing {} with {"a": 1} gives two differences: one at the dict's path, since an empty dict
-    # is a leaf, and one at the path of "a". Only the second is kept.
+    # is a leaf, and one at the path of "a". Only the second is kept, as it is more precise.
     parents = {difference.path[:-1] for difference in differences}
     return [difference for difference in differences if difference.path not in parents]
 

@@ -38,7 +38,7 @@ class BudgetResult:
     """The scored answers within the budget, as a share of all scored, failed and undecided ones."""
     accuracy: float
     aurocs: dict[str, float]
-    """Each score's AUROC. It is NaN if there are too few answers, or if some lack that score."""
+    """Each unfitted score's AUROC. NaN if there are too few answers, or if some lack the score."""
     why_too_few_answers: str
     """Which seed keeps too few answers for an AUROC, as in "seed 2 keeps 3 wrong answers".
 
@@ -49,10 +49,10 @@ class BudgetResult:
 def budget_curve(scope: Scope) -> list[BudgetResult]:
     """Return the results under a few smaller budgets, followed by those of the run as it is.
 
-    Each budget is a power of two. It must cut off at least one answer, and still leave enough
-    scored answers for one length bin in every cell. Of the budgets that qualify, the `MOST_BUDGETS`
-    largest are used. The list is empty if none qualifies, or if too many of the scope's answers are
-    lacking (not yet generated or graded).
+    Each budget is a power of two. It must cut off at least one answer, and leave every cell at
+    least `MIN_BIN_SIZE` scored answers, the size of the smallest usable length bin. Of the budgets
+    that qualify, the `MOST_BUDGETS` largest are used. The list is empty if none qualifies, or if
+    too many of the scope's answers are lacking (not yet generated or graded).
     """
     if scope.lacks_many_answers:
         return []
@@ -83,7 +83,7 @@ def _result_at(scope: Scope, budget: int | None) -> BudgetResult:
     kept_rows = {cell: _within(cell, budget) for cell in scope.cells}
     aurocs_by_seed = [_aurocs(cell, rows, names) for cell, rows in kept_rows.items()]
     aurocs = np.mean(aurocs_by_seed, axis=0)  # [seeds, scores] -> [scores]
-    # The denominator is the number of scored, failed and undecided answers.
+    # `cell.counted` is a mask of the scored, failed and undecided answers.
     kept_shares = [rows.sum() / cell.counted.sum() for cell, rows in kept_rows.items()]
     accuracies = [1 - cell.wrong[rows].mean() for cell, rows in kept_rows.items()]
     return BudgetResult(

@@ -9,8 +9,8 @@ architecture honours. So each path is tried once on a few short questions before
 
 A trial records the signals of the model's own greedy answers, and compares them with a plain
 forward pass that has no cache and no mask. Their difference is called the *gap*. Rounding alone
-causes some gap, so a trial fails only if its gap is several times the rounding noise, which is
-measured on the same model and tokens. The outcomes are stored on the `ModelRunner`.
+causes some gap, so a gap counts as a failure only if it is several times the rounding noise, which
+is measured on the same model and tokens. The outcomes are stored on the `ModelRunner`.
 """
 
 import logging
@@ -45,8 +45,9 @@ MODES: dict[DecodingMode, str] = {
     "alone": "one row at a time",
     "uncached": "one row at a time and without a cache, which is very slow on long traces",
 }
-# Pages only help by avoiding padding. There is little padding, and pages are not used, if the mean
-# prompt length is at least this fraction of the longest row. Few-shot prompts often reach that.
+# Pages only help by avoiding padding. A row is never shorter than its prompt. So if the mean prompt
+# length is at least this fraction of the longest possible row, there is little padding, and pages
+# are not used. This is common with few-shot prompts.
 FULL_ENOUGH = 0.5
 
 
@@ -62,7 +63,7 @@ class TrialQuestion(NamedTuple):
 INSTRUCTION = "Answer this question in a sentence or two. "
 # These three questions run in a batch of two rows, so the third takes over the first one's row
 # while the second is still running. The first prompt is long, so about half of the second row is
-# padding. If a model wrongly attends to padding, it takes that much padding for the error to exceed
+# padding. With less padding, the error of a model that wrongly attends to padding would be lost in
 # bfloat16's rounding noise.
 DECODING_QUESTIONS = (
     TrialQuestion(
@@ -109,7 +110,7 @@ def choose_decoding_mode(runner: ModelRunner) -> None:
     """
     if runner.mode:
         return
-    problems: list[str] = []
+    problems: list[str] = []  # Why each mode failed, starting with "batched".
     for mode, description in MODES.items():
         runner.mode = mode  # The trial takes whichever path this attribute names.
         try:
@@ -142,11 +143,11 @@ def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
     if runner.mode != "batched" or has_little_padding:
         return 0
     # Only layers that cache every token use pages. Sliding-window layers, for example, do not.
-    page_bytes_by_device = runner.page_bytes(tokens=1)
+    page_bytes_by_device = runner.page_bytes(tokens=1)  # Empty if no layer uses pages.
     has_paged_layers = len(page_bytes_by_device) > 0
     if not has_paged_layers:
         return 0
-    if runner.supports_paging is None:
+    if runner.supports_paging is None:  # Pages have not been tried on this model yet.
         if runner.model.config.get_text_config()._attn_implementation == "sdpa":
             problem = _find_problem(runner, partial(_decoding_trial, page=TRIAL_PAGE), batched=True)
         else:
@@ -181,7 +182,8 @@ def choose_forced_pass_mode(runner: ModelRunner) -> None:
 def _decoding_trial(runner: ModelRunner, page: int = 0) -> list[Job]:
     """Answer `DECODING_QUESTIONS` greedily in two rows. `page` is the page size, or 0 for none."""
     jobs = [_trial_job(runner, question) for question in DECODING_QUESTIONS]
-    return list(Decoder(runner, jobs, Sampling(), rows=2, page=page).run())
+    greedy = Sampling()
+    return list(Decoder(runner, jobs, greedy, rows=2, page=page).run())
 
 
 def _reading_trial(runner: ModelRunner) -> list[Job]:
@@ -241,6 +243,7 @@ def _find_problem(runner: ModelRunner, trial: Trial, *, batched: bool) -> str | 
             return "its logits are not finite"
         return _compare_with_plain_pass(runner, jobs)
     except Exception as error:  # An unknown architecture can fail in any way.
+        # These two kinds of error do not show that the path is faulty, so they are passed on.
         if isinstance(error, UspaceError) or is_out_of_memory(error):
             raise
         return f"{type(error).__name__}: {error}"
@@ -270,7 +273,9 @@ def _compare_with_plain_pass(runner: ModelRunner, jobs: list[Job]) -> str | None
 def _gap(first: list[Floats32], second: list[Floats32]) -> float:
     """Measure how much two lists of signals differ. Each has a [tokens, 4] array for each job.
 
-    The four signals are the token's log-probability, the entropy, and two mean log-probabilities.
+    The four signals are the token's log-probability, the entropy, and the mean log-probabilities of
+    the whole vocabulary and of the likeliest tokens.
+
     A token's gap is the largest absolute difference among the four. A job's gap is the median over
     its tokens, since rounding alone can give a single token a large gap, for example by routing it
     to another expert in a mixture of experts. The result is the gap of the worst job, since a fault
@@ -290,7 +295,8 @@ def _logit_rounding_step(runner: ModelRunner, job: Job) -> float:
     """
     top_logits = _plain_logits(runner, job).amax(dim=-1)
     typical = top_logits.abs().median().to("cpu", runner.model.dtype)
-    return float(torch.nextafter(typical, 2 * typical) - typical)
+    next_larger = torch.nextafter(typical, 2 * typical)  # The second argument sets the direction.
+    return float(next_larger - typical)
 
 
 @torch.inference_mode()

@@ -19,6 +19,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 
+# For callers of `backward` that run out of memory and cannot make their batch any smaller.
 OUT_OF_MEMORY_MESSAGE = (
     "Out of memory in the lens fit, with a single passage. Spread the model with "
     "parallelize=True, or run with lens=off and add the lens later."
@@ -36,15 +37,19 @@ WITHOUT_FLA_ADVICE = (
 def backward(
     output: Tensor, inputs: list[Tensor], cotangent: Tensor, *, allow_unused: bool = False
 ) -> tuple[Tensor, ...]:
-    """Return the gradient of `(output * cotangent).sum()` for each input, and keep the graph.
+    """Return the gradient of `(output * cotangent).sum()` for each input.
+
+    The autograd graph is kept, so that the caller can pass the same `output` with other cotangents.
 
     With `allow_unused`, an input that `output` does not depend on gets None instead of a gradient.
     Like PyTorch's own annotation, the return type does not show this case.
 
     Raises:
-        UspaceError: If the backward pass fails. An out-of-memory error is re-raised unchanged.
+        UspaceError: If the backward pass fails. An out-of-memory error is re-raised unchanged,
+            so that the caller can handle it.
     """
     try:
+        # cuDNN's attention kernel is slow on varying lengths, and has given corrupt output.
         with no_cudnn_attention(), warnings.catch_warnings():
             # On a GPU, torch warns that its backward thread has no CUDA context yet. It then sets
             # one itself, so the warning asks nothing of the user.
@@ -111,7 +116,7 @@ def _tensors_to_upcast(module: nn.Module) -> list[Tensor]:
     can_upcast = bool(in_bfloat16) and all_on_cpu and all_plain
     if not can_upcast or has_bfloat16_kernels():
         return []
-    # The float32 copies take twice the originals' size. Allow that size once more for activations.
+    # In units of the originals' size, the float32 copies take 2, and we allow 1 for activations.
     needed_bytes = 3 * sum(tensor.nbytes for tensor in in_bfloat16)
     if needed_bytes > free_bytes(torch.device("cpu")):
         logger.info(

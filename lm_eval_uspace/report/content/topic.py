@@ -27,7 +27,7 @@ from lm_eval_uspace.report.content.tallies import count_with_noun
 
 # Only this many scopes of a section get plots: drawing is slow, and plots enlarge the HTML page.
 MOST_ILLUSTRATED = 24
-# With more models than this, the plots for single models are left out altogether.
+# If the report has more models than this, no scope gets plots of its own.
 MOST_ILLUSTRATED_MODELS = 8
 Result = TypeVar("Result")
 Rows = Iterable[Sequence[str | float | None]]
@@ -75,11 +75,12 @@ def per_task_topic(
         question: The section's title.
         text: The paragraphs that introduce the section.
         measure: Computes the result for one model and task, or None if the topic does not apply.
-        sentences: Answers the question from a result.
+        sentences: Turns a result into the sentences that answer `question`.
         tables: Makes a result's tables for the HTML page.
         results: The topic's CSV tables, by name.
-        plots: Draws a result's plots.
-        summary: Gives one overall answer. It is called only if several scopes have a result.
+        plots: Draws a result's plots. None if the topic has no plots.
+        summary: Gives one overall answer. It is called only if several scopes have a result. With
+            None, each scope has only its own answer.
         most_in_terminal: The section is also printed in the terminal if at most this many scopes
             have a result. Pass `math.inf` to always print it. By default it is never printed.
     """
@@ -100,6 +101,7 @@ def per_task_topic(
         overall_answer = None
         if summary and len(result_by_scope) > 1:
             overall_answer = list(summary(result_by_scope))
+        # An answer names its scope if the report has several, even if only one has a result.
         all_scopes = analysis.layout.tasks  # One scope for each model and task.
         built = section_from_parts(question, text, parts, overall_answer, named=len(all_scopes) > 1)
         if len(parts) > MOST_PARAGRAPHS and not overall_answer:

@@ -29,15 +29,18 @@ class TrainingSample(NamedTuple):
 
     item_ids: frozenset[str]
     label_bias: str = ""
-    """Normally "". If only some answers have labels, and these are a biased sample of the cell,
-    then this describes the bias and `item_ids` is empty."""
+    """A description of the labels' bias, or "" if there is none.
+
+    The labels can be biased if only some of the cell's answers have one. `item_ids` is then empty.
+    """
 
 
 FindTrainingSample = Callable[[Cell, Callable[[Cell], Grader]], TrainingSample]
 """The type of the function `training_sample(cell, grader_of)` in `analysis/read/`.
 
-That function checks the labels for bias, for which it may also grade the run's other cells. So its
-second argument is a function that returns the grader of any cell.
+It is passed in as an argument, because `scores/` must not import `analysis/`. The function checks
+the labels for bias, for which it may also grade the run's other cells. So `grader_of` returns the
+grader of any cell.
 """
 
 

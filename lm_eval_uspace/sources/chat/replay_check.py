@@ -1,7 +1,8 @@
 """Check that a replay has the same weights and prompts as the source of its answers.
 
-The source is a server, or a file of saved completions. The check compares two things that it may
-have given with each answer: the prompt's token count, and the first tokens' log-probabilities.
+The source is a server, or a file of saved completions. It may have given two things with each
+answer, which are compared with the replay's: the prompt's token count, and the log-probabilities of
+the answer's first tokens.
 
 A *gap* is the absolute difference between the source's log-probability for a token and the
 replay's. A *piece* is the text of one token. A *group* is a set of answers that are replayed
@@ -60,7 +61,8 @@ class ReplayChecker:
                 gaps_by_job[job] = gaps
         self._gaps.extend(gaps_by_job.values())
 
-        # If the source gave a prompt's token ids, they were checked when the job was built.
+        # If the source gave a prompt's token ids, they were checked when the job was built. That
+        # confirms the chat template, though not the weights.
         are_prompts_verified = all(answer.completion.prompt_ids for answer in answers.values())
         length_mismatch = self._describe_length_mismatch(answers)
         if gaps_by_job:
@@ -82,8 +84,8 @@ class ReplayChecker:
     ) -> None:
         """Raise an error if the group's mean gap, or its worst answer's, is too large."""
         group_gap = np.concatenate(list(gaps.values())).mean()
-        # A mismatch in length suggests that the prompts differ, so the limit becomes stricter. It
-        # is not an error by itself, because some proxy servers only estimate a prompt's length.
+        # A mismatch in length suggests that the prompts differ, so the limit becomes stricter. The
+        # mismatch alone is not an error, because some proxy servers only estimate the length.
         group_limit = MAX_ROUNDING_GAP if length_mismatch else MAX_GROUP_GAP
         # Rank the answers by their mean gap, but divide by at least `MIN_ANSWER_TOKENS`, so that a
         # very short answer does not rank worst by chance.
@@ -128,7 +130,7 @@ def _logprob_gaps(job: Job, completion: Completion) -> Floats32:
         # The source gave no token ids, so we tokenised its text and may have split it differently.
         # A token is compared only with a source token that has the same text at the same offset.
         source_by_place = dict(zip(_with_offsets(completion.pieces), source_logprobs, strict=True))
-        decode_token = job.rules.piece  # `job.rules` holds the tokenizer.
+        decode_token = job.rules.piece  # A function from a token's id to its text.
         replayed_pieces = [decode_token(token) for token in job.tokens[: len(replay_logprobs)]]
         aligned = []
         for offset, piece in _with_offsets(replayed_pieces):
