@@ -72,7 +72,7 @@ def make_gate(
     # `keepable_rows` is a mask of the answers that a deployed gate would see as finished.
     finished_lengths = np.concatenate([cell.length[cell.keepable_rows] for cell in cells])
     longest_finished = int(np.nanmax(finished_lengths, initial=0))
-    # `calibration.fit` is a logistic regression. Store its parameters, except any that are None.
+    # `calibration.fit` is a logistic regression. A parameter that it does not use is None.
     fit = {name: value for name, value in vars(calibration.fit).items() if value is not None}
     fields = {
         "risk": risk,
@@ -85,8 +85,9 @@ def make_gate(
         "fit": {name: np.asarray(value).tolist() for name, value in fit.items()},
         "threshold": calibration.threshold,
         "budgets": budgets,
-        # The gate defers any longer answer, since the budgets kept those out of the labelled data.
-        # With no known budget, there is no limit.
+        # The gate defers any answer longer than this, because the labelled data had none. The limit
+        # is the largest budget, or the longest finished answer if that is longer, as it can be in a
+        # score table, whose budgets are only inferred. With no known budget, there is no limit.
         "longest": max(*budgets, longest_finished) if budgets else None,
         # Each cell has the same unit, such as "tokens", or "" for unknown. `max` skips the "".
         "length_unit": max(cell.info.unit for cell in cells),
@@ -125,6 +126,7 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
 
     A deployed gate has no grader. It may therefore keep an answer in which a grader would find no
     prediction, or which a grader would leave undecided. Such answers are included here as wrong.
+    An unfinished answer, such as a truncated one, gets NaN features, so that the gate defers it.
     """
     features, wrong = [], []
     items: list[tuple[str, str]] = []
@@ -133,7 +135,7 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     # one task is labelled and 10% of another, only a fifth of the first task's rows remain.
     counted_rows = counted_in_proportion(cells)
     for cell, questions in question_names(cells).items():
-        # [answers, features] An unfinished answer gets a row of NaN, so that the gate defers it.
+        # [answers, features] `keepable_rows` is False for an unfinished answer.
         cell_features = np.where(cell.keepable_rows[:, None], features_of(cell, names), np.nan)
         features.append(cell_features[counted_rows[cell]])
         wrong.append(cell.wrong[counted_rows[cell]])
@@ -150,7 +152,7 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
 
 def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> None:
     """Raise an `UspaceError` if these cells cannot be used to make a single gate."""
-    # A cell whose answers are missing, as after broken requests, is left to the next check.
+    # `n_missing` counts the requests that broke off. The next check has a better message for them.
     if not any(cell.n_scored or cell.n_missing for cell in cells):
         raise UspaceError(
             "No answer here is finished and has a verdict. `uspace report` shows their statuses, "
@@ -165,14 +167,15 @@ def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell])
             "No gate is made: some of these lengths are in tokens, and some in characters. Name "
             "only the run folders, or only the logs."
         )
-    folders = {
+    # Several folders are allowed if they share a fingerprint, and therefore have the same settings.
+    folder_by_fingerprint = {
         run_facts.run.settings.fingerprint: str(run_facts.run.path)
         for _, run_facts in run_folder_cells
     }
-    if len(folders) > 1:
+    if len(folder_by_fingerprint) > 1:
         raise UspaceError(
             "A gate holds for one set of settings, but these tasks were run with different "
-            f"settings. Name one run folder: {', '.join(folders.values())}."
+            f"settings. Name one run folder: {', '.join(folder_by_fingerprint.values())}."
         )
 
 
@@ -227,7 +230,7 @@ def _conditions(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) 
         requests=labelled_values(origin, items),
         # Request fields that differ between questions, such as an id. The gate ignores them.
         varying_fields=varying_fields(run),
-        # Each of these three is a condition only if it is the same for all answers.
+        # Each of these three is None, and sets no condition, unless all answers share one value.
         thinks=thinks_values.pop() if len(thinks_values) == 1 else None,
         is_json=is_json_values.pop() if len(is_json_values) == 1 else None,
         scores_stop_token=stop_token_values.pop() if len(stop_token_values) == 1 else None,
@@ -241,7 +244,8 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
     """
     cell = answer.cell
     kind = answer.item.kind
-    if not cell.task.startswith("uspace_"):
+    is_built_in_task = not cell.task.startswith("uspace_")
+    if is_built_in_task:
         return []
     if "requests" in cell.run.manifest:  # The answers were imported along with their requests.
         sent_pairs = cell.run.origin.requests.get("wording", ())

@@ -4,18 +4,18 @@
 rewrites the CJK phrases around a letter into those cues, and leaves the rest of the text as it is.
 So `letters.py` needs no rules of its own for these languages.
 
-The patterns are applied to one line at a time, after Unicode's NFKC normalisation has turned
-full-width letters and punctuation into ASCII. In the comments, "->" means "becomes". Chinese words
-often appear twice, in simplified and in traditional characters, as 选项 and 選項 do.
+The caller passes one line at a time, and has already turned full-width letters and punctuation into
+ASCII with Unicode's NFKC normalisation. In the comments, "->" means "becomes". Chinese words often
+appear twice, in simplified and in traditional characters, as 选项 and 選項 do.
 """
 
 import re
 
-# The word for "option" in Chinese, Japanese or Korean. The pattern also matches an empty string.
-_OPTION = r"(?:(?:选项|選項|選択肢|선택지|보기) ?)?"
+# The word for "option" in Chinese, Japanese or Korean, and any space after it.
+_OPTION = r"(?:选项|選項|選択肢|선택지|보기) ?"
 # An option's letter with its surroundings, as in 选项C or (B)번. Only the letter is captured.
 _LETTER = (
-    rf"{_OPTION}"
+    rf"(?:{_OPTION})?"
     r"(?<![A-Za-z0-9])[(「]?([A-Z])[)」]?(?![A-Za-z0-9])"  # A lone capital, perhaps in brackets.
     r"(?: ?(?:번|选项|選項|项))?"  # An optional word for "number" or "option".
 )
@@ -67,7 +67,7 @@ _TRANSLATIONS = [
     (rf"不是 ?{_LETTER}[ ,]*而?(?=是 ?{_LETTER})", ""),
     # 不是A, 不选A, 排除A ("is not A", "do not choose A", "rule out A") -> not (A)
     (rf"(?:不是|不选|不選|排除) ?{_LETTER}", r" not (\1), "),
-    # A가 아니라, A是错的, Aではなく ("not A", "A is wrong") -> not (A)
+    # A是错的 ("A is wrong"), or A가 아니라 and Aではなく ("not A") with no B after them -> not (A)
     (rf"{_LETTER} ?{_IS_WRONG}", r" not (\1), "),
     # B가 정답, 选项B是对的, Bが正解 -> (B) is correct.
     (rf"{_LETTER} ?{_IS_CORRECT}", r" (\1) is correct. "),
@@ -79,7 +79,7 @@ _TRANSLATIONS = [
     # A line that is only B입니다 or Bです ("it is B") -> (B).
     (rf"^{_LETTER} ?(?:{_FINAL_IS})\W*$", r"(\1)."),
     # 选项B -> option B
-    (r"(?:选项|選項|選択肢|선택지|보기) ?(?=\(?[A-Z])", " option "),
+    (rf"{_OPTION}(?=\(?[A-Z])", " option "),
 ]
 _COMPILED_TRANSLATIONS = [(re.compile(phrase), english) for phrase, english in _TRANSLATIONS]
 

@@ -12,8 +12,8 @@ from lm_eval_uspace.matching.latex import Span, delimited_math, join_with_condit
 # Only this many characters at the end of an answer are read.
 _MOST_CHARACTERS = 4000
 _MARKUP = re.compile(
-    # Markdown's ** for bold. It is a power, and is kept, only if it follows a digit or ")" and also
-    # precedes a digit or "(", as in 2**3 or (a)**(b).
+    # Markdown's ** for bold. This does not match the ** of a power, which both follows a digit or
+    # ")" and precedes a digit or "(", as in 2**3 or (a)**(b).
     r"(?<![\d)])\*\*|\*\*(?![\d(])"
     r"|__|`"  # Markdown's other mark for bold, and its mark for code.
     r"|\$?\\boxed\{ ?\}\$?"  # An empty box.
@@ -88,11 +88,12 @@ _SURROUNDINGS = re.compile(r"^(?:[-*=] |[$€£\"])|\"$")
 
 
 def final_expression(text: str) -> str | None:
-    """Return the expression that an answer ends on, or None if it has none or gives up.
+    """Return the expression that an answer ends on, or None if there is none.
 
-    The result is the first expression after the last cue, such as "the answer is". If no cue is
-    followed by an expression, the result is the last expression in the text. An expression that is
-    part of a list is returned with that list: "1, 2 or 3" gives "1, 2, 3".
+    We look for the last cue, such as "the answer is", that has an expression after it in the same
+    sentence, and return that expression. Without such a cue, the result is the last expression in
+    the text, or None if the model gives up there. An expression that is part of a list is returned
+    with that list: "1, 2 or 3" gives "1, 2, 3".
     """
     text = _MARKUP.sub("", text[-_MOST_CHARACTERS:])
     text = _with_digits(text)
@@ -100,7 +101,6 @@ def final_expression(text: str) -> str | None:
 
     for cue in reversed(list(_ANSWER_CUE.finditer(text))):
         after_cue = [span for span in expressions if span.start >= cue.end()]
-        # The expression must be in the same sentence as the cue.
         if after_cue and not _SENTENCE_BREAK.search(text[cue.end() : after_cue[0].start]):
             return _leading_list(text, after_cue)
     return _last_expression(text, expressions)
@@ -138,8 +138,8 @@ def _last_expression(text: str, expressions: list[Span]) -> str | None:
         return None
 
     last = values[-1]
-    start_of_sentence = _SENTENCE_BREAK.split(text[: last.start])[-1]
-    if _GIVING_UP.search(start_of_sentence) or _GIVING_UP.search(text, last.end):
+    sentence_so_far = _SENTENCE_BREAK.split(text[: last.start])[-1]
+    if _GIVING_UP.search(sentence_so_far) or _GIVING_UP.search(text, last.end):
         return None
     if len(values) > 1:
         # "$f(x) = cx$, where $c > 0$" gives "f(x) = cx, c > 0". `joined` is None if the last value
@@ -200,7 +200,7 @@ def _plain_expressions(text: str) -> list[Span]:
     for token in _TOKEN.finditer(text):
         without_math_names = _MATH_NAME.sub(" ", token[0])  # So that "sqrt(2)" is not prose.
         is_prose = _PROSE_WORD.search(without_math_names.lower())
-        is_punctuation = token[0] in ".,;:!?"
+        is_punctuation = token[0] in ".,;:!?"  # A mark that `_TOKEN` split off the previous word.
         if is_prose or is_punctuation:
             continue
         if runs:
@@ -235,8 +235,8 @@ def _continues(run: str, addition: str) -> bool:
 def _trimmed(run: str) -> str:
     """Remove a run's `_SURROUNDINGS`, and an unmatched parenthesis at its start or end.
 
-    Such a parenthesis belongs to the sentence: "(about 5)" has the run "5)". Square brackets are
-    counted too, so that the interval "(0, 1]" stays whole.
+    Such a parenthesis belongs to the sentence: "(about 5)" has the run "5)". A parenthesis can also
+    be matched by a square bracket, so that the interval "(0, 1]" stays whole.
     """
     run = _SURROUNDINGS.sub("", run)
     unclosed = _unclosed_brackets(run, opening="([", closing=")]")

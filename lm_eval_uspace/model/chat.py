@@ -17,7 +17,7 @@ from lm_eval_uspace.utils.files import Json, digest
 Tokenizer: TypeAlias = PreTrainedTokenizerBase
 
 FIXED_DATE = datetime(2026, 1, 1)
-"""The date that chat templates are given as today's date.
+"""An arbitrary date that chat templates are given as today's date.
 
 The real date would change the prompts every day, so a run could not be resumed on a later day.
 """
@@ -66,7 +66,8 @@ class ChatFormatter:
         """Return the token ids of a whole conversation, or None if this format cannot hold it.
 
         `messages` may start with a system message. After that, "plain" and "task" take only one
-        user message, and "magistral" takes any number of user and assistant messages.
+        user message, and "magistral" takes any number of user and assistant messages. The format
+        "template" passes `messages` to the template as they are, and does not add `self.system`.
         """
         if self.format == "template":
             return self.tokenizer.encode(self.apply_template(messages), add_special_tokens=False)
@@ -87,7 +88,7 @@ class ChatFormatter:
     def render(self, user: str, reply: str | None = None) -> str:
         """Return the prompt as text. If the model's `reply` is given, the text includes it.
 
-        The format "task" does not need this method, since its prompts are already finished text.
+        This method is not meant for the format "task", whose prompts are already finished text.
         """
         if self.format == "magistral":
             return self.tokenizer.decode(self._encode_magistral(user)) + (reply or "")
@@ -98,6 +99,7 @@ class ChatFormatter:
         for role, content in (("system", self.system), ("user", user), ("assistant", reply)):
             if content is not None:
                 messages.append({"role": role, "content": content})
+        # The generation prompt opens the model's turn, so it is not wanted after a given reply.
         return self.apply_template(messages, add_generation_prompt=reply is None)
 
     def apply_template(self, messages: list[Json], *, add_generation_prompt: bool = True) -> str:
@@ -123,7 +125,8 @@ class ChatFormatter:
         """The chat template's Jinja source, or "" if this format uses no template."""
         if self.format != "template":
             return ""
-        return self.tokenizer.get_chat_template(self.template_args.get("chat_template"))
+        users_template = self.template_args.get("chat_template")  # None for the model's default.
+        return self.tokenizer.get_chat_template(users_template)
 
     @property
     def writes_date(self) -> bool:

@@ -1,8 +1,8 @@
 """`UserFormula`, a score that a user wrote as a Python function from a trace to a number.
 
 A user supplies a formula through the decorator `@scorer`, a plugin package, or the command
-`uspace score --add`. Each of these makes a `UserFormula`, which checks the function, calls it
-safely, and computes its version.
+`uspace score --add`. Each of these makes a `UserFormula`, which checks the function, computes its
+version, and calls it on a copy of each trace.
 
 `@scorer` takes two options. `label` is the score's title in the report. `needs` names the signals
 that the function reads, including the two rich signals: "topk" (each token's 20 likeliest
@@ -116,7 +116,8 @@ class UserFormula:
     def version(self) -> str:
         """A hash of the function's code and, for a plugin, of its data files.
 
-        It is not cached, because a notebook may redefine a helper that the function calls.
+        The code is hashed again on each access, because a notebook may redefine a helper that the
+        function calls.
         """
         code_version = self._hasher.version()
         if not self._data_hashes:
@@ -141,6 +142,7 @@ class UserFormula:
     def evaluate(self, trace: Trace) -> float | None:
         """Call the function, and return its result as a float, or None if it returns None.
 
+        Unlike `__call__`, this lets the caller tell an undefined score from a non-finite one.
         Raises:
             FormulaError: If the function fails, or returns neither a number nor None.
         """
@@ -153,10 +155,11 @@ class UserFormula:
             # An array or a tensor is accepted if it holds exactly one element.
             if is_number and math.prod(np.shape(value)) == 1:
                 return float(value.item() if hasattr(value, "item") else value)
-        except (Exception, SystemExit) as error:  # The user's code can fail in any way.
+        except (Exception, SystemExit) as error:  # The user's code may even call `sys.exit`.
             problem = f"it raised {type(error).__name__}: {truncate_text(printable(str(error)))}"
             # A rich signal that `needs` omits is None in the trace, so an error that mentions
-            # NoneType probably means that the user forgot to declare the signal.
+            # NoneType probably means that the user forgot to declare the signal. A user who has
+            # declared a rich signal already knows of `needs`, and gets no hint.
             if "NoneType" in problem and not self.rich_needs:
                 problem += (
                     '. To read the likeliest tokens, declare @scorer(needs=("topk",)). '
@@ -191,7 +194,8 @@ def with_signal_check(function: Any, needs: Any) -> Any:
 
     A user may call the function directly on a stored trace, whose rich signals are None. Without
     this check, the call would fail with an obscure error. A function that needs no rich signal is
-    returned unchanged. The wrapper has the same formula version as the function that it wraps.
+    returned unchanged. Wrapping does not change the formula's version, because `FormulaHasher`
+    follows the attribute `__wrapped__` to the user's function.
     """
     rich_needs = [signal for signal in RICH_FIELDS if signal in _as_tuple(needs)]
     if not rich_needs:
@@ -200,7 +204,7 @@ def with_signal_check(function: Any, needs: Any) -> Any:
 
     @wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        for argument in (*args, *kwargs.values()):
+        for argument in (*args, *kwargs.values()):  # The trace may be passed by keyword.
             if not isinstance(argument, Trace):
                 continue
             if not all(argument.has(signal) for signal in rich_needs):
@@ -215,7 +219,7 @@ def with_signal_check(function: Any, needs: Any) -> Any:
 
 def first_paragraph(function: Any) -> str:
     """Return the first paragraph of a function's docstring on one line, or ""."""
-    # For another callable, such as a `functools.partial`, `getdoc` would describe its class.
+    # For a callable object, such as a `functools.partial`, `getdoc` would describe its class.
     docstring = inspect.getdoc(function) if inspect.isroutine(function) else None
     paragraph, _, _ = (docstring or "").partition("\n\n")
     return " ".join(paragraph.split())

@@ -38,8 +38,9 @@ from lm_eval_uspace.store.settings import Sampling
 # The most rows in a batch, unless the user sets a limit.
 MAX_ROWS_CPU = 128
 MAX_ROWS_ACCELERATOR = 256
-# An accelerator runs this many steps before their tokens are copied to the CPU. If an answer ends
-# part-way, its remaining steps are wasted. That costs little in an answer of thousands of tokens.
+# An accelerator runs this many steps before their tokens are copied to the CPU, since each copy has
+# to wait for the device. If an answer ends part-way, its remaining steps are wasted. That costs
+# little in an answer of thousands of tokens.
 STEPS_AT_ONCE = 8
 # A step is slower with a paged cache than with a padded one. So a padded batch moves to pages only
 # if memory is short, or if its longest row exceeds LONGEST_PADDED tokens and padding makes up more
@@ -104,9 +105,11 @@ class Decoder:
         jobs: The jobs, in the order in which they should start. Some may have tokens already.
         sampling: How tokens are drawn.
         on_tokens: Called with the number of new tokens, to show progress.
-        rows: A fixed batch size. If None, the user's limit and the free memory set the size.
+        rows: A fixed batch size that overrides the user's settings, as the self-test needs. If
+            None, the user's settings in `runner.rows` and the free memory set the size.
         page: The number of tokens in a page. If 0, the cache stays padded.
-        padded_first: Whether to start padded, and move to pages only when padding wastes too much.
+        padded_first: Whether to start padded, and move to pages only when padding wastes too much
+            or memory is short. It has no effect if `page` is 0.
     """
 
     def __init__(
@@ -150,6 +153,7 @@ class Decoder:
                     self._start_paging()
                 had_enough_memory = self._turn()
                 if not had_enough_memory:
+                    # This sends the running jobs back to wait, so their cache can be dropped.
                     scheduler.shrink_after_out_of_memory()
                     self.batch.clear()
                     free_unused_memory()
@@ -224,20 +228,18 @@ class Decoder:
         logits = self.batch.add(jobs, self.prefix_of_task(jobs[0].task), capacity)
         tokens, signals = self._choose_tokens(jobs, logits, ahead=0)
         for job, token, row_signals in zip(jobs, tokens.tolist(), signals.tolist(), strict=True):
-            if not job.tokens:  # A job that is resuming has its next token already.
+            # A job that is resuming needs no token. Its latest token was left out of the prefill,
+            # and the next step feeds it.
+            if not job.tokens:
                 _append_token(job, token, row_signals)
                 self.on_tokens(1)
 
     def _advance(self, jobs: list[Job]) -> None:
-        """Run some steps for the running jobs, and record the results in them.
-
-        The results of all steps are copied to the CPU together, since each copy has to wait for
-        the device.
-        """
+        """Run some steps for the running jobs, and record the results in the jobs."""
         # Stop early if a job would otherwise generate past its budget or its `think_budget`.
         step_count = min(self.steps_at_once, min(job.max_steps_ahead for job in jobs))
         steps = self.run_ahead(jobs, step_count)
-        # Each list is indexed by step, then by row.
+        # Copy the results of all steps to the CPU together. Each list is indexed by step, then row.
         tokens = torch.stack([step.tokens for step in steps]).tolist()
         signals = torch.stack([step.signals for step in steps]).tolist()
         coordinates = torch.stack([step.coordinates for step in steps]).tolist()
@@ -250,12 +252,12 @@ class Decoder:
                     continue
                 fed_position = len(job.tokens) - 1
                 _record_step(job, tokens[index][row], signals[index][row], coordinates[index][row])
-                if job.readout == fed_position:  # The token just fed is the read-out token.
+                if job.readout == fed_position:  # `readout` is the read-out token's position.
                     readout_states[job] = step.states[row]
         if readout_states:
             on_host = torch.stack(list(readout_states.values())).cpu().numpy()
             for job, state in zip(readout_states, on_host, strict=True):
-                job.state = state.copy()
+                job.state = state.copy()  # A view would keep the whole of `on_host` in memory.
 
     def run_ahead(self, jobs: list[Job], step_count: int) -> list[Step]:
         """Run several steps without waiting for the device. Return the results of each."""
@@ -327,7 +329,8 @@ def _make_scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:
         jobs,
         max_rows=max_batch_rows(runner),
         padded_share=None if runner.rows.is_fixed else memory_share(runner.row_bytes),
-        # A prefill can pad its rows only if no layer has a sliding window or a recurrent state.
+        # A prefill can pad its rows only if no layer has a sliding window or a recurrent state,
+        # because the padding cannot be removed from such a layer's cache afterwards.
         may_pad=has_only_full_layers(runner.new_cache()),
     )
 

@@ -63,20 +63,23 @@ class Job(Transcript):
         self.prompt_ids = prompt_ids
         self.sampling_seed = sampling_seed
         self.task = ""
-        """The name of its task. Jobs of one task are likely to share the start of their prompts."""
+        """The task's name, or "" if it was not set.
+
+        The engine groups jobs by task, since their prompts are likely to start alike.
+        """
         self.stash: Artifact | None = None
         """A file in which a source may keep the tokens until the job's trace is saved."""
         self.is_decoded = False
         """Whether the engine has finished decoding this job.
 
-        This happens one step after `finish` is set, since the last token must still be fed to the
-        model to get its coordinates.
+        This normally happens one step after `finish` is set, since the last token must still be fed
+        to the model to get its coordinates. A job whose numbers are not finite ends at once.
         """
         self.known_token_texts: list[str] | None = None
         """Each token's text, if an earlier trace has it. Reusing the texts saves slow decoding."""
         self.lacks_stop_token = False
         """Whether the answer has ended, but its source left the stop token out of `tokens`."""
-        self.forget_signals()
+        self.forget_signals()  # This creates `signals`, `coordinates` and `state`.
 
     def forget_signals(self) -> None:
         """Reset `signals`, `coordinates` and `state` to empty. The tokens are kept."""
@@ -156,6 +159,7 @@ class Job(Transcript):
         """Build the job's trace. Call this only if `has_all_signals` is true.
 
         Args:
+            seed: The seed of the job's cell, which is not the job's own `sampling_seed`.
             has_lens: Whether the run has a basis. If not, the coordinates are stored as NaN.
         """
         assert self.finish is not None
@@ -173,8 +177,8 @@ class Job(Transcript):
             prompt_ids=np.array(self.prompt_ids, np.int32),
             token_ids=np.array(self.tokens, np.int32),
             finish=self.finish,
-            thinking=self.rules.marker is not None,
-            markers=self.markers,
+            thinking=self.rules.marker is not None,  # Only a model that thinks has a marker.
+            markers=self.markers,  # How often the marker occurred.
             readout=self.readout,
             text="".join(pieces),
             text_ends=np.cumsum([len(piece) for piece in pieces], dtype=np.int32),

@@ -25,7 +25,7 @@ from lm_eval_uspace.model.memory import free_bytes
 # oneDNN tunes its layout to a batch size. We give it this many rows (input vectors) as typical.
 TYPICAL_ROWS = 32
 # With fewer input rows than this, oneDNN's float32 product is no faster than torch's. We then call
-# torch's `linear` on the layer's original weights.
+# torch's `linear` on the layer's original weights, which are bfloat16 for a widened layer.
 MIN_ROWS_FOR_FLOAT32 = 4
 # The number of weights that are widened at a time. It is small enough to fit in the CPU's cache.
 WIDENED_AT_ONCE = 2**21
@@ -49,8 +49,8 @@ class PackedWeights:
     def activated(self) -> Iterator[None]:
         """Switch the layers to their faster functions within `with`. Calls may be nested.
 
-        The original functions are restored afterwards, because other code, such as a backward pass,
-        uses the same model.
+        The faster functions are only for inference. The original ones are restored afterwards,
+        because other code, such as a backward pass, uses the same model.
         """
         # In a nested call, the outer one has switched the layers already, and this list is empty.
         layers = [layer for layer in self.forwards if not _has_replaced_forward(layer)]

@@ -34,7 +34,7 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
     # The layout lists the report's scopes. Its `main` scopes are each model's mean over tasks, any
     # task that is not part of such a mean, and the mean across models.
     for scope in make_layout(table, RESAMPLES).main:
-        if all(cell.n_scored > 0 for cell in scope.cells):
+        if all(cell.n_scored > 0 for cell in scope.cells):  # Otherwise a cell has no metrics.
             scopes.append(scope)
     scopes = scopes[:_MOST_TABLES]
     comparisons = lens_against_length(scopes)
@@ -58,15 +58,14 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
 def _rows(scope: Scope) -> list[list[str]]:
     """Return [title, AUROC, length-controlled AUROC] for each score to show.
 
-    The scores shown are those in lm-eval's results table, and all of the user's own scores.
+    The scores shown are those in lm-eval's results table (`in_table`), and the user's formulas.
     """
     # If only a biased sample of the answers is labelled, an AUROC would mislead.
     if scope.has_biased_labels:
         return []
     shown = {name for name, score in SCORES.items() if score.in_table}
     for cell in scope.cells:
-        users_scores = cell.info.formulas.keys()
-        shown.update(users_scores)
+        shown.update(cell.info.formulas.keys())
     names = [name for name in scope.scores if name in shown]
     metrics = ["auroc", "auroc_lc"]  # "lc" means length-controlled.
     by_cell = {cell: cell.measure(names, metrics, rows=cell.scored) for cell in scope.cells}
@@ -80,7 +79,8 @@ def _rows(scope: Scope) -> list[list[str]]:
 def _title(scope: Scope) -> str:
     """Name the task, and say how many answers were scored and how many of those are right."""
     task = scope.task
-    if any(cell.info.n_in_other_shards for cell in scope.cells):
+    is_sharded = any(cell.info.n_in_other_shards for cell in scope.cells)
+    if is_sharded:  # This process has answered only its own share of the items.
         task += ", one shard"
     total = sum(cell.n_asked for cell in scope.cells)
     title = f"{task}: {scope.n_scored:,} of {total:,} answers scored"

@@ -20,6 +20,8 @@ TOP = 20
 # A log-probability below this is a placeholder. OpenAI writes -9999 for a token outside its top
 # list, and other servers write the lowest float.
 PLACEHOLDER_BELOW = -9000
+
+# The next three thresholds are heuristic choices.
 # A log-probability that is closer to 0 than this, on either side, is treated as a rounded 0.
 _NEAR_ZERO = 1e-3
 # A token is treated as certain only if the second likeliest token has a log-probability below this.
@@ -84,8 +86,10 @@ def candidate_logprobs(entry: Json) -> dict[str, float]:
 
 
 def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarray) -> bool:
-    """Return whether a server filled in zeros or placeholders for the log-probabilities.
+    """Return whether a completion's log-probabilities should be rejected as made up.
 
+    That is so in three cases: no value is real, all values are 0 and one of them is suspect, or
+    some tokens were drafted by another model.
     Args:
         chosen: [T] The log-probabilities of the generated tokens. A missing value or an obvious
             placeholder, such as -9999, is NaN.
@@ -95,7 +99,7 @@ def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarr
     # A log-probability of 0 is real if the top list confirms that the model was certain: the best
     # candidate is near 0, and the second is far behind. Any other 0 is *suspect*.
     is_zero = chosen == 0
-    has_no_rival = top[:, 1] < _UNLIKELY
+    has_no_rival = top[:, 1] < _UNLIKELY  # False where there is no second candidate, which is NaN.
     # A server may omit very unlikely candidates, so a top list of one token can also be a sign of
     # certainty. We trust such lists unless the completion already looks made up.
     is_long_run_of_zeros = is_zero.all() and len(chosen) > _MAX_CERTAIN_TOKENS
@@ -106,7 +110,7 @@ def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarr
     is_suspect_zero = is_zero & ~is_certain
 
     has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()
-    # If every value is 0, one suspect 0 is enough to distrust them all.
+    # If every value is 0, one suspect 0 is enough to distrust even those that look certain.
     has_only_doubtful_zeros = is_zero.all() and is_suspect_zero.any()
     # Under speculative decoding, a smaller model drafts some of the tokens. Servers report a 0 and
     # no top list for those tokens, while the other tokens do have lists.
