@@ -12,10 +12,10 @@ appear twice, in simplified and in traditional characters, as 选项 and 選項 
 import re
 
 # The word for "option" in Chinese, Japanese or Korean, and any space after it.
-_OPTION = r"(?:选项|選項|選択肢|선택지|보기) ?"
+_OPTION_WORD = r"(?:选项|選項|選択肢|선택지|보기) ?"
 # An option's letter with its surroundings, as in 选项C or (B)번. Only the letter is captured.
 _LETTER = (
-    rf"(?:{_OPTION})?"
+    rf"(?:{_OPTION_WORD})?"
     r"(?<![A-Za-z0-9])[(「]?([A-Z])[)」]?(?![A-Za-z0-9])"  # A lone capital, perhaps in brackets.
     r"(?: ?(?:번|选项|選項|项))?"  # An optional word for "number" or "option".
 )
@@ -79,7 +79,7 @@ _TRANSLATIONS = [
     # A line that is only B입니다 or Bです ("it is B") -> (B).
     (rf"^{_LETTER} ?(?:{_FINAL_IS})\W*$", r"(\1)."),
     # 选项B -> option B
-    (rf"{_OPTION}(?=\(?[A-Z])", " option "),
+    (rf"{_OPTION_WORD}(?=\(?[A-Z])", " option "),
 ]
 _COMPILED_TRANSLATIONS = [(re.compile(phrase), english) for phrase, english in _TRANSLATIONS]
 
