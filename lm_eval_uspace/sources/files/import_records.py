@@ -56,7 +56,7 @@ class ImportRecords(ReusePolicy):
         # The base class only compares the trace's prompt with the request's.
         has_same_prompt = super().accepts(setup, request, cell, trace)
         if request.item.id not in self.handle_by_id:
-            # The files have no answer to this item, because its request failed or got lost.
+            # The imported files have no answer to this item, so there is nothing to conflict with.
             return has_same_prompt
         answer = self.read_answer(setup, request)
         # A void answer (refused or broken off) never replaces a real answer to the same prompt.
@@ -65,16 +65,18 @@ class ImportRecords(ReusePolicy):
             return True
 
         record = _import_record(cell, answer)
+        # `request.cell` is None only in the Python API's `ask`, which has no target cell.
         is_target_cell = request.cell is not None and cell.path == request.cell.path
-        # `read` returns None if the record is missing or was written for a different answer.
+        # `read` returns None if the record is missing or was written for a different answer. The
+        # answer's hash does not cover the prompt, so the prompt must be compared as well.
         is_same_answer = bool(record.read())
         if is_same_answer and has_same_prompt:
             if request.cell and not is_target_cell:
                 _import_record(request.cell, answer).write(self._record_fields(answer.item.id))
             return True
         was_imported = record.path.exists()  # True for the record of any saved answer.
-        # Only a real answer that was imported into the target cell is protected. Any other trace is
-        # just not reused, and the saved answer is imported anew.
+        # Refuse only if the import would overwrite a real answer that was itself imported. A trace
+        # in another cell is never overwritten. In all other cases, the saved answer is imported.
         if is_target_cell and was_imported and trace_has_answer:
             raise UspaceError(
                 f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
