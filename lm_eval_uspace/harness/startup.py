@@ -38,8 +38,8 @@ def register() -> None:
 def watch() -> None:
     """Install the import hook that patches lm-eval once it is imported.
 
-    Our models cannot simply be registered now. lm-eval loads its built-in models only if its model
-    registry is empty, so the hook adds ours after the built-in ones.
+    lm-eval loads its built-in models only if its model registry is empty. Registering our models
+    now would therefore hide the built-in ones, so the hook adds ours after them.
     """
     sys.meta_path.insert(0, _ImportHook())
 
@@ -119,7 +119,10 @@ def _prepare_command(module: Any) -> None:
 
 
 def _needs_only_our_tasks(config: Any) -> bool:
-    """Return whether the command names only our tasks, and has no `--include_path`."""
+    """Return whether the command names only our tasks, and has no `--include_path`.
+
+    `_call_without_builtin_tasks` sets `include_path` itself, and would drop the user's value.
+    """
     from lm_eval_uspace.utils.files import bundled_folder
 
     # `config.tasks` is a string or a list, and each string may hold several names: "a,b".
@@ -217,6 +220,7 @@ class _ImportHook:
             try:
                 _PATCHES[name](module)
             except (AttributeError, ImportError, TypeError) as error:
+                # Such errors suggest that another version of lm-eval has changed what we patch.
                 # Only print the error, since lm-eval must keep working without our plugin.
                 print(
                     f"uspace: error: cannot plug into {name} of this lm-eval ({error!r}). Upgrade "

@@ -43,7 +43,7 @@ class WorkerResult(NamedTuple):
     value: Any
     """What the function returned, or None if it did not finish."""
     problem: str | None = None
-    """Why it did not finish: `timeout`, `memory` or `error`."""
+    """Why it did not finish: `timeout`, `memory` or `error`. None if it finished."""
 
 
 class _Worker:
@@ -64,8 +64,9 @@ class _Worker:
             try:
                 result = self._send(request)
                 if result is None:
-                    # The worker may have exited before this request, because its caches had grown
-                    # too large or because someone killed it. So we retry once, with a new worker.
+                    # The worker may have ended before this request. It exits between requests if
+                    # its caches have grown large, or someone may have killed it. So we retry once,
+                    # with a new worker.
                     result = self._send(request)
             except BaseException:
                 # After Ctrl-C, a worker that kept running would still send this request's result,

@@ -36,7 +36,7 @@ class Scores(dict[str, float]):
     """
 
     status = "scored"
-    """The answer's status: `scored`, or why it cannot be graded."""
+    """The answer's status before any grading: `scored` if it can be graded, or else why not."""
     origin: AnswerOrigin | None = None
     """The model and settings that produced the answer, if known."""
     item: Item | None = None
@@ -44,7 +44,7 @@ class Scores(dict[str, float]):
     absent: Mapping[str, str] = {}
     """The registered scores that the answer does not have, each with the reason."""
     versions: Mapping[str, str] = {}
-    """For each user's score among the values, the version of the formula that computed it."""
+    """The version of each user's formula that was applied, even if the formula then failed."""
 
     def copy(self) -> "Scores":
         """Return a copy with the same scores and the same attributes."""
@@ -69,7 +69,7 @@ def score(trace: Trace | Json | Any) -> Scores:
         The scores by name. If the answer has no tokens, or the model's outputs were not finite,
         every score except `length` is NaN. A score is left out if the answer's source cannot give
         it, such as `ulens` under `lens=off`, or if a user's formula for it fails. The result's
-        attribute `absent` has the reasons.
+        attribute `absent` has the reasons, though for a failed answer it may lack some.
     """
     if not isinstance(trace, Trace):
         trace = live_trace(trace)
@@ -125,6 +125,7 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
 
 
 _reported_failures: set[tuple[str, str, type]] = set()
+"""The (score name, formula version, error type) of each failure that has been logged."""
 
 
 def _warn_of_failure(name: str, version: str, error: FormulaError) -> None:
@@ -138,7 +139,9 @@ def _warn_of_failure(name: str, version: str, error: FormulaError) -> None:
 
 def absent_score_reasons(trace: Trace) -> dict[str, str]:
     """Return {score name: reason} for the scores that need a signal which this trace lacks."""
-    reasons = {name: why_absent(name, score.needs, trace) for name, score in all_scores().items()}
+    reasons = {
+        name: why_absent(name, definition.needs, trace) for name, definition in all_scores().items()
+    }
     return {name: reason for name, reason in reasons.items() if reason}
 
 

@@ -5,10 +5,11 @@ named `engine` whatever the source. The classes annotate each of their fields wi
 `schema.py`), which says:
 
 - `Affects`: whether a change alters the generated tokens, only the signals, or nothing.
-- `Prominence`: whether the setting is named when two runs differ in it. `MAIN` means always.
+- `Prominence`: whether two runs that differ in the setting show it in their tags. `MAIN` means
+  always. By default, they show it only if that is needed to tell them apart.
 - `name`: what messages call the setting, if that is not the field's name.
 - `GateCheck`: whether a gate requires new answers to have the same value as the run on which
-  its threshold was fitted.
+  its threshold was fitted. By default, it does.
 - `is_secret`: whether the value may hold a credential, for which a placeholder is stored.
 - `stores_default`: whether the value is stored even if it is the default. Earlier releases always
   stored these fields, so leaving them out now would change the fingerprints of existing runs.
@@ -51,7 +52,7 @@ class BackendInfo(SettingsModel):
     declares is assumed to change the tokens.
     """
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow")  # Keep the options that no subclass declares.
     _class_by_name: ClassVar[dict[str, type["BackendInfo"]]] = {}
 
     name: SourceName
@@ -119,7 +120,8 @@ class VllmSettings(BackendInfo):
     enforce_eager: _NoEffect = None
     compilation_config: _NoEffect = None
 
-    # Downloads and logging.
+    # Downloads and logging. These arguments are not among the stored settings, but the manifest
+    # lists them. `is_secret` keeps the token out of that list.
     hf_token: Annotated[Any, Setting(Affects.NOTHING, is_secret=True)] = None
     download_dir: _NoEffect = None
     disable_log_stats: _NoEffect = None
@@ -139,7 +141,7 @@ class CompletionSettings(BackendInfo):
     @field_validator("trust_template", mode="before")
     @classmethod
     def _check_trust_template(cls, value: object) -> object:
-        if not isinstance(value, bool):
+        if not isinstance(value, bool):  # pydantic would also accept values such as "yes" or 1.
             raise ValueError("give True or False")
         return value
 

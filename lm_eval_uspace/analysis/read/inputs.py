@@ -73,7 +73,10 @@ class _GroupedInputs:
     log_files: list[Path] = field(default_factory=list)
     """The files that lm-eval's `--log_samples` writes."""
     tables: dict[int, Path | pd.DataFrame] = field(default_factory=dict)
-    """The score tables. Each key is the position among all inputs, counted from 1."""
+    """The score tables, keyed by their position among all inputs, counted from 1.
+
+    If a table has no ids, its position goes into the ids that are made for it.
+    """
 
 
 def read_inputs(
@@ -101,12 +104,14 @@ def read_inputs(
     notes: list[str] = []
 
     # The table reader skips a column that seems to number the rows or to copy the verdicts. But a
-    # column that the user named in an option is always read.
+    # column that the user named in an option is always read. `_read_tables` adds those that
+    # `--column` names.
     always_read = negated_scores | _our_names(controls, column_mapping)
     table_cells = _read_tables(grouped.tables, column_mapping, always_read, options.encoding, notes)
     unique_npz_files = list(dict.fromkeys(grouped.npz_files))
     table_cells += read_npz(unique_npz_files)
-    # Only tables and npz files are negated. In a run, a higher score already means more doubt.
+    # Only tables and npz files are negated. We compute the scores of runs and logs ourselves, so
+    # there a higher score already means more doubt.
     table_cells = _negate(table_cells, negated_scores, notes)
 
     logs = read_logs(grouped.log_files, notes)
@@ -114,12 +119,13 @@ def read_inputs(
         raise UspaceError(NOTHING_TO_GRADE_ERROR)
     if options.grading and table_cells:
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
-    store = VerdictStore(grouped.runs)
+    store = VerdictStore(grouped.runs)  # The verdicts and labels that these runs have stored.
     _report_ignored_labels(store, notes)
     stored_cells = _stored_cells(grouped.runs, notes)
     # An lm-eval metric, such as `exact_match`, can be a grading rule if it is 0 or 1 on every item.
     logged_metrics = [name for log in logs for name in usable_metrics(log.metrics)]
     check_grading_is_stored(options.grading, stored_cells, store, logged_metrics)
+    # `rules` says by which grading rule each cell and each log is graded.
     rules = choose_rules(stored_cells, logs, store, options.grading, gate_rules, notes)
     log_cells = [read_log_cell(log, rules.log_metric(log), notes) for log in logs]
     run_cells = read_runs(stored_cells, rules, notes)

@@ -71,7 +71,9 @@ class Observations:
         kept = self.take(np.flatnonzero(~lacks_a_score))
         # Without question numbers, sort by zeros, which has no effect on the order.
         questions = np.zeros(len(kept.wrong)) if kept.questions is None else kept.questions
-        sort_keys = (questions, kept.length, kept.wrong, *kept.scores)  # Each has shape [n].
+        # Each key has shape [n]. `lexsort` sorts by the last key first, so `questions` only breaks
+        # the ties that all other keys leave.
+        sort_keys = (questions, kept.length, kept.wrong, *kept.scores)
         return kept.take(np.lexsort(sort_keys))
 
 
@@ -93,10 +95,11 @@ def check_observations(
     Args:
         wrong: For each item, whether its answer is wrong, as booleans or as 0 and 1.
         scores: One array for each score, with a value for each item.
-        length: Each answer's length. It is replaced by zeros if `metric` does not need it.
+        length: Each answer's length. If `metric` does not need it, it may be None or hold NaN, and
+            the result has zeros in its place.
         metric: The metric that will be computed.
-        questions: For each item, a text or number that identifies its question.
-
+        questions: For each item, a text or number that identifies its question. None means that
+            every item has a question of its own.
     Raises:
         UspaceError: If the metric is unknown, or an array is missing or malformed.
     """

@@ -1,5 +1,8 @@
 """Compute metrics on a sample and on its bootstrap resamples.
 
+Unlike in the rest of the project, an *item* here is one graded answer, so several items can belong
+to the same question.
+
 A resample is stored as counts: how often each item was drawn. The sample itself is the resample in
 which every count is 1, so both go through the same code. This module draws the counts, and applies
 the length control. The metrics' formulas are in `ranking.py` and `balanced.py`. Measuring every
@@ -16,8 +19,7 @@ risk-coverage curve) and `prr` (the prediction-rejection ratio). All but `prr` c
 - `_bal`, only in `auroc_bal`: AUROC under the balanced length control.
 - `_in_bins`, as in `auroc_in_bins`: the raw metric, on only the items in usable bins.
 
-Unlike in the rest of the project, an *item* here is one graded answer, so several items can belong
-to the same question. Array shapes are written with n items, k scores, M metrics and R resamples.
+Array shapes are written with n items, k scores, M metrics and R resamples.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -82,7 +84,7 @@ def metric_series(data: Observations, metrics: Sequence[str], resamples: int, se
     has, and a resample has fewer than the sample. This raises length-controlled AUPRC by up to
     several percentage points, so an average over many cells could lie outside its own confidence
     interval. The resampled values are therefore shifted so that their mean equals the sample's
-    value. AUROC has no such bias, and is not shifted.
+    value. This is done for every metric except the AUROCs, which have no such bias.
     """
     values = measure(data, metrics)[..., None]  # [k, M, 1]
     resampled = resample(data, metrics, resamples, seed)  # [k, M, R]
@@ -144,7 +146,8 @@ def item_count_batches(
             yield question_counts
         elif n_questions == 1:
             # All items share one question, so every resample would equal the sample and the
-            # confidence interval would have no width. Counts of 0 make the interval NaN instead.
+            # confidence interval would have no width. With counts of 0 each resample is empty, so
+            # its metrics are NaN and there is no interval.
             yield np.zeros_like(question_counts[questions])
         else:
             yield question_counts[questions]
@@ -272,7 +275,7 @@ def _evaluate_sorted_items(
             results[f"{metric}_lc"] = mean_over_bins(bin_values, sizes)
 
     if BALANCED_AUROC in metrics:
-        # A bin's *lead* is its balanced AUROC, rescaled to 2 * AUROC - 1.
+        # A bin's *lead* is 2 * AUROC - 1. The mean lead is converted back to an AUROC below.
         leads = [
             balanced_lead(wrong[items], length[items], scores[:, items], bin_counts)
             for items, bin_counts in bins
@@ -308,5 +311,6 @@ def _counts_in_usable_bins(
     kept_counts = np.zeros((n_items, is_selected.sum()), bins[0].counts.dtype)
     for (items, bin_counts), is_bin_usable in zip(bins, is_usable, strict=True):
         # A bin's edges differ between resamples, so the `items` of neighbouring bins can overlap.
+        # Their counts must therefore be added, and not assigned.
         kept_counts[items] += (bin_counts * is_bin_usable)[:, is_selected]
     return kept_counts

@@ -81,8 +81,9 @@ def _attend(
     Args:
         query: [rows, query heads, new tokens, head size].
         key: [rows, key heads, all tokens, head size], like `value`. If the layer's cache is kept
-            in pages, `key` holds all the pages instead, and has an attribute `page_index`. That
-            object knows which pages belong to each row, and computes the attention over them.
+            in pages, `key` is [pages, key heads, page size, head size] instead, and has an
+            attribute `page_index`. That object knows which pages belong to each row, and computes
+            the attention over them.
 
     Returns:
         The output, [rows, new tokens, query heads, head size], and None for the attention weights.
@@ -125,10 +126,11 @@ def _can_handle(query: Tensor, mask: Tensor | None, options: dict[str, Any]) -> 
         return False
     is_single_token = query.shape[2] == 1
     is_prompt_on_gpu = not is_single_token and not query.is_cpu
-    if is_prompt_on_gpu:
+    if is_prompt_on_gpu:  # There, `enable_gqa` with a mask falls back to torch's slowest kernel.
         return False
     if mask is None:
         # Without a mask, several tokens need the causal masking that only the original applies.
         return is_single_token
+    # `_attend` regroups the query heads, so they must share one mask. Pages need it to be boolean.
     is_same_for_all_heads = mask.shape[1] == 1
     return mask.dtype == torch.bool and is_same_for_all_heads

@@ -9,11 +9,11 @@ fields of a `VoteResults` are:
 - `accuracy[method, k]`: the method's accuracy on groups of k answers.
 - `tokens[k]`: the mean total length of such a group.
 - `gains[k]`: the majority's accuracy minus a single answer's, for k >= 2.
-- `k`: the group size at which the methods are compared.
+- `k`: the one group size at which the methods are compared, written `results.k` below.
 - `best`: the most accurate method that uses a score.
 - `against[method]`: the accuracy of `best` minus that of a plain method, with a verdict.
-- `like_for_like`: another `VoteResults`, computed on only the items that have at least `k` answers,
-  so that the group sizes can be compared. It is None if all sizes already use the same items.
+- `like_for_like`: another `VoteResults`, computed on only the items that have at least `results.k`
+  answers, so that the group sizes can be compared. It is None if all sizes use the same items.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,10 +53,11 @@ from lm_eval_uspace.utils.formatting import format_with_interval, percent, print
 
 _VOTES_INTRODUCTION = (
     "An item's answers are cut into groups of k, in the order of their seeds. Each method picks "
-    "one prediction from a group. Majority takes the commonest. Lowest takes the answer with the "
-    "lowest score. Filtered takes the majority of the half with the lower scores. An answer "
-    "without a prediction takes no part, a group with none is wrong, and a tie counts as the mean "
-    "of the tied choices. This analysis is not in the U-Space paper."
+    "one prediction from a group. Majority takes the most common prediction. Lowest takes the "
+    "answer with the lowest score. Filtered keeps the half of the answers with the lower scores, "
+    "and takes their majority. An answer without a prediction does not vote, and a group without "
+    "any prediction counts as wrong. A tie gets the mean accuracy of the tied choices. This "
+    "analysis is not in the U-Space paper."
 )
 _WITHIN_INTRODUCTION = (
     "Length control does not remove the effect of a question's difficulty: a score can look good "
@@ -89,6 +90,7 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
     on_same_items = results.like_for_like or results
     single = on_same_items.accuracy[MAJORITY, 1]  # The majority of one is a single answer.
     gain = format_with_interval(on_same_items.gains[results.k], signed=True)
+    # At the size `results.k`, `results` and `on_same_items` cover the same items.
     majority = percent(results.accuracy[MAJORITY, results.k].value)
     best = percent(results.accuracy[results.best, results.k].value)
     item_ids: set[str] = set()
@@ -225,7 +227,10 @@ def _within_sentences(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[str
 
 
 def _within_summary(all_aurocs: Mapping[Scope, dict[str, Interval]]) -> Iterator[str]:
-    """Give the median within-question AUROC for length and for the leading scores."""
+    """Give the median within-question AUROC for length and for the leading scores.
+
+    `ranked_scores` decides which scores lead. It puts U-Lens first, and does not include length.
+    """
     for name in ["length", *ranked_scores(list(all_aurocs))[:_MOST_SUMMARISED]]:
         scopes = [scope for scope, aurocs in all_aurocs.items() if name in aurocs]
         within = median_and_range([all_aurocs[scope][name].value for scope in scopes])

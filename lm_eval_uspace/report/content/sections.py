@@ -58,7 +58,7 @@ TOPICS: Sequence[Topic] = (
     leaderboard.LEADERBOARD,
     item_tables.SETTINGS,
 )
-"""Every section of the report, in order."""
+"""The report's topics, in order. A topic that has no results for the inputs gets no section."""
 
 
 def build_document(analysis: Analysis, *, with_sections: bool = True) -> Document:

@@ -69,9 +69,12 @@ class Replayer:
             group = list(islice(remaining, GROUP_SIZE))
 
     def _replay_group(self, group: list[tuple[AnswerRequest, ItemCompletion]]) -> RequestTraces:
-        """Replay some answers, check them together, and then yield their traces."""
+        """Replay some answers, check them together, and then yield their traces.
+
+        A void completion has nothing to replay or check, so its trace is yielded first.
+        """
         for request, answer in group:
-            if answer.completion.is_void:  # There is nothing to replay.
+            if answer.completion.is_void:
                 trace = self.reader.trace(
                     answer.completion, request.task, request.seed, answer.item
                 )
@@ -104,7 +107,7 @@ class Replayer:
         """
         completion = answer.completion
         # `top_entropy` is the source's entropy over the 20 likeliest candidates for each token. The
-        # slice drops any surplus values, since the replay may have fewer tokens than the source.
+        # job ends at the first stop token or stop string, so the slice drops any later values.
         top_entropy = None
         if completion.top_entropy:
             top_entropy = np.array(completion.top_entropy[: len(job.tokens)], np.float32)
@@ -121,8 +124,9 @@ class Replayer:
         is_prompt_confirmed = bool(completion.prompt_ids) or needs_no_template or logprobs_match
         if is_prompt_confirmed or self.trust_template:
             return trace
-        # `lacks` maps each missing signal to the reason that the user is shown.
         unknown = np.full_like(trace.coordinates, np.nan)
+        # `lacks` maps each missing signal to the reason that the user is shown. If the trace has a
+        # reason for its coordinates already, that reason is kept.
         return replace(
             trace, coordinates=unknown, lacks={"coordinates": WHY_PROMPT_UNCONFIRMED, **trace.lacks}
         )
