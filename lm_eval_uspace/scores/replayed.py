@@ -120,8 +120,8 @@ def _replay(
         if trace.lacks.get("coordinates") == WHY_PROMPT_UNCONFIRMED:
             # This answer came from a server, whose chat template may differ from the replay's. The
             # replayed hidden states could then be wrong. The coordinates were left out for that
-            # reason, so we leave out the states too. The candidates are kept, as the trace's other
-            # signals from the logits were.
+            # reason, so we leave out the states too. The candidates depend less on the template,
+            # and are kept.
             fields.update(states=None, lacks={**trace.lacks, "states": WHY_PROMPT_UNCONFIRMED})
         for key in keys_by_trace[trace]:
             yield key, replace(trace, **fields)
