@@ -86,7 +86,8 @@ def _cells_of_one_model(cells: list[ScoredCell], chosen: str | None) -> list[Sco
     by_model = group_by(cells, lambda cell: cell.model)
     if chosen is not None and chosen in by_model:
         return by_model[chosen]
-    is_unknown_model = bool(chosen)  # A known name was handled above.
+    # A known name was handled above. An empty `--model` counts as not given.
+    is_unknown_model = bool(chosen)
     if is_unknown_model or len(by_model) > 1:
         raise UspaceError(
             "A gate holds for one model under one set of settings. Name one run folder, or choose "
@@ -120,8 +121,8 @@ def _without_repeated_questions(cells: list[ScoredCell]) -> list[ScoredCell]:
     There are two cases:
 
     - A user's file of questions was edited and run again. Only its latest version is kept.
-    - A task has several seeds, but its answers cannot be matched across the seeds, because they
-      have neither ids nor question texts. Only the first seed is kept.
+    - A task has several seeds, but its answers have neither ids nor question texts. `make_gate`
+      needs one of those to group the answers to one question, so only the first seed is kept.
     """
     by_task = group_by(cells, lambda cell: cell.task)
     # Each version of a question file is a separate task, whose name may have a tag.

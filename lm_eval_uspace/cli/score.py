@@ -116,11 +116,15 @@ def _load_formulas(names: list[str]) -> dict[str, UserFormula]:
 
 
 def _remove_scores(args: argparse.Namespace) -> None:
-    """Hide added methods from reports. `--remove` may name a method, or one of its scores."""
+    """Hide added methods from reports.
+
+    `--remove` may name a method, or one of its scores. Either way, all its scores are hidden.
+    """
     stored = []  # One entry for each method in each cell.
     for cell in all_cells(choose_cells(args)):
         stored += stored_scores(cell)
 
+    # Check every name first, so that nothing is removed if one of them is mistyped.
     matches_by_name = {}
     for name in args.remove:
         matches = [entry for entry in stored if name == entry.method or name in entry.scores]
@@ -175,7 +179,7 @@ def _reserved_names() -> set[str]:
     """Return the names that a user's score cannot have, because a report already uses them."""
     names = set(NOT_SCORES)  # A report's other columns, such as "model" and "task".
     names.update(METHODS)
-    names.update(no_cost_score_names())  # The single-pass scores.
+    names.update(no_cost_score_names())  # The single-pass scores, the installed ones included.
     # `score.method` names the baseline that computes the score. It is None for all other scores.
     names.update(name for name, score in SCORES.items() if score.method)
     return names

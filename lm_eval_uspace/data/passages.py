@@ -28,7 +28,10 @@ PASSAGE_COLUMNS = (
 )
 """The usual names of a column of passages."""
 NO_PASSAGE_SETTING = '"columns": {"context": null} in --metadata'
-"""The setting that asks questions without their passages, as error messages quote it."""
+"""The setting that asks questions without their passages, as error messages quote it.
+
+With this setting, `passage_column` is not called.
+"""
 
 # The keys under which a JSON object holds a passage's text.
 _TEXT_KEYS = ("text", "content", "page_content", "passage_text", "paragraph_text")
@@ -60,7 +63,7 @@ def passage_column(table: Table, placed: Collection[str]) -> str | None:
     if not candidates:
         return None
 
-    # A column named "context" always wins. Otherwise prefer an unplaced column, because the wording
+    # Prefer a column named "context". Otherwise prefer an unplaced column, because the wording
     # already shows the placed ones to the model.
     unplaced = [column for column in candidates if column not in placed]
     if "context" in candidates:
@@ -69,6 +72,7 @@ def passage_column(table: Table, placed: Collection[str]) -> str | None:
         chosen = unplaced[0]
     else:
         chosen = candidates[0]
+    # The model would never see a candidate that is neither chosen nor placed.
     left_out = [column for column in unplaced if column != chosen]
     if left_out:
         raise UspaceError(

@@ -1,5 +1,7 @@
 """Find the stored answer that a row of answers.csv is about.
 
+A report lists answers in answers.csv, and a person enters labels there, usually in a spreadsheet.
+
 A row names its answer by the columns `model`, `task`, `seed` and `id`, and may repeat its
 `question` and `answer`. Only `id` is required. `find_answer` narrows the stored answers down by
 each column that the row has, and fails unless exactly one answer is left. `labels.py` then stores
@@ -26,12 +28,13 @@ _CELL_COLUMNS = ("model", "task", "seed")
 class NamedCell:
     """A cell, with every name that a report may have given it in answers.csv.
 
-    A report passes each name through `fit_spreadsheet_cell`, which removes control characters and
-    shortens a very long text. This class does the same, so that its names equal the report's.
+    A report passes model names and ids through `fit_spreadsheet_cell`, which removes control
+    characters and shortens a very long text. This class does the same, so that the names match.
 
     Attributes:
         model_names: The names that the cell's model may have in a report.
-        names: The cell's `model`, `task` and `seed`, without a tag or file name from a report.
+        names: The cell's `model`, `task` and `seed`, without a tag or file name from a report. The
+            model is the first of `model_names`, so that all shards of a run have the same one.
     """
 
     def __init__(self, cell: Cell, runs: list[Run]) -> None:
@@ -97,7 +100,7 @@ class NamedCell:
         path_ending = name_parts["file"] or ""
         for sha256 in hashes:
             path_ending = path_ending.removeprefix(f"{sha256[:8]}/")
-        if not path_ending:
+        if not path_ending:  # The name has no file, so there is nothing left to check.
             return True
         # Only whole names match, so that a row for a.csv is not taken to be about data.csv.
         question_file = self.cell.file().as_posix()
@@ -186,7 +189,8 @@ def _with_text(text: str, column: str, candidates: list[StoredAnswer]) -> list[S
     """Return the candidates that have this text in the column `question` or `answer`.
 
     A report writes a question together with its passage and earlier messages. If no candidate has
-    that whole text, `text` is compared with only the question and its options.
+    that whole text, `text` is compared with only the question and its options, so that a row may
+    leave out the rest.
     """
     matches = [answer for answer in candidates if is_same_text(text, answer.text_in_column(column))]
     if matches or column != "question":

@@ -2,8 +2,11 @@
 
 "It is not Canberra" and "Sydney or Canberra" both contain the gold Canberra. `stance_on` finds the
 gold's first mention, and looks at the words around it for a denial, an alternative, a comparison,
-or someone else's view. Such a phrase is called a *sign*. Only a direct denial shows that the answer
-is wrong. After any other sign, string matching cannot decide, so a judge or a person has to.
+or someone else's view. Such a phrase is called a *sign*.
+
+Only a *direct denial*, such as "It is not Canberra", shows that the answer is wrong. A *loose
+denial*, such as "He never went to Canberra", has a negative word that may or may not be about the
+gold. After a loose denial or any other sign, a judge or a person has to decide.
 
 Doubt alone is not a sign. "Perhaps Canberra" is graded like "Canberra".
 """
@@ -78,7 +81,6 @@ _DENIAL_AFTER = _any_of(
     "^[이가은는]? (?:아(?:니라|니고|닙니다|니다|니에요)|말고)",  # Korean: "not X, but"
     "^(?:では|じゃ)(?:な[くい]|ありません)",  # Japanese: "not X, but"
 )
-# A loose denial has a negative word near the gold, which may or may not be about the gold.
 _LOOSE_DENIAL_BEFORE = _any_of(
     # "never went to X", with up to three words in between. The excluded words end the denial's
     # reach, as in "not Y but X" and "not until X".
@@ -128,8 +130,8 @@ _DISTANCE_AFTER = _any_of(
     r"^\? \w",  # Is it X? No.
     r"^[^.]*[.,]+\s(?:no,? )?(?:wait|actually|sorry|I mean|correction)[,:]",  # X. No wait, Y.
 )
-# X is only the object of a comparison. "More than X" and "later than X" give a limit, and "other
-# than X" an exception. They are not treated as comparisons.
+# X is only the object of a comparison. The excluded words are not signs, since they can be part of
+# an answer that asserts X, as in "more than X years ago" and "none other than X".
 _COMPARISON_BEFORE = _any_of(
     rf"\b(?!more|less|fewer|other|later|earlier)\w+ than {_GAP_TO_GOLD}",  # Y is larger than X
 )
@@ -161,7 +163,8 @@ def stance_on(golds: Sequence[str], text: str, question: str = "") -> Stance:
 
     If the question has a negative word, the answer may only be repeating that word. "The emu
     cannot fly" does not deny the emu if the question is "Which bird cannot fly?". For such a
-    question, a direct denial gives only `MAY_DENY`, and a loose denial after the gold is ignored.
+    question, a direct denial gives only `MAY_DENY`. A loose denial is ignored if it follows the
+    gold, as in this example, since that is where a repeated question usually puts it.
     """
     if not _PART_OF_ANY_SIGN.search(text):
         return Stance.ASSERTS
@@ -226,6 +229,7 @@ def _first_mention(golds: Sequence[str], text: str) -> _Mention:
 
     # `bisect_left(tokens, True, key=test)` gives the index of the first token that passes `test`,
     # or `hi` if none does. Grow the prefix until it has a gold, to find the gold's last token.
+    # The whole text is known to have a gold, so the text's final token needs no test.
     last = bisect_left(tokens, True, hi=len(tokens) - 1, key=lambda token: has_gold(0, token.end()))
     end = tokens[last].end()
     # Now move the start to the right until the gold is lost. The gold begins one token earlier.

@@ -6,6 +6,8 @@ and each set gets a folder in the cell that is named by the hash of those settin
     <root>/<method>/<hash>/method.json        the settings, the names of the scores and their cost
     <root>/<method>/<hash>/items/*.json       one item's values under those settings
     <root>/<method>/current.json              a copy of the `method.json` that reports should use
+
+`<root>` is `studies` for a study, and `added` for any other method.
 """
 
 from dataclasses import dataclass
@@ -15,7 +17,6 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run_folder import read_json
 from lm_eval_uspace.utils.files import Json, digest, write_json
 
-# The two root folders: one for scores, and one for the results of studies.
 ADDED_SCORES_FOLDER = "added"
 STUDIES_FOLDER = "studies"
 
@@ -89,7 +90,7 @@ def stored_scores(cell: Cell, root: str = ADDED_SCORES_FOLDER) -> list[StoredSco
     methods = []
     for path in sorted(cell.path.glob(f"{root}/*/current.json")):
         method = path.parent.name
-        # Every method's name is an identifier, unlike a copied folder's, such as `p_true (copy)`.
+        # Skip a stray copy such as `p_true (copy)`. A real method's name is a Python identifier.
         if method.isidentifier():
             # The file has `scores`, `settings` and `cost`, as `StoredScore.start` wrote them.
             methods.append(StoredScore(cell, method, root=root, **read_json(path)))

@@ -85,7 +85,7 @@ def format_with_interval(estimate: _Estimate, *, signed: bool = False) -> str:
 
 
 def percent_with_symbol(value: float) -> str:
-    """Format a fraction with a percent sign and no trailing zeros: 0.95 gives "95%"."""
+    """Format a fraction with a percent sign and up to 4 significant digits: 0.95 gives "95%"."""
     return f"{100 * value:.4g}%"
 
 

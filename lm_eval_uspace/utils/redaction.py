@@ -90,7 +90,10 @@ def _changed_strings(original: Any, redacted: Any) -> Iterator[str]:
 
 
 def without_secrets(model_args: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of the model's arguments that is safe to store, with `extra_body` redacted."""
+    """Return a copy of the model's arguments that is safe to store, with `extra_body` redacted.
+
+    Arguments such as `api_key` need no redaction, because the server source refuses them.
+    """
     redacted = dict(model_args)
     if "extra_body" in redacted:
         redacted["extra_body"] = hide_secrets(redacted["extra_body"])

@@ -110,7 +110,10 @@ class _Linearisation(NamedTuple):
     values: Floats
     """[M, k, 1] The metrics with every item counted once."""
     influence: Floats
-    """[M, k, n] Each item's influence, centred so that the influences sum to 0 over the items."""
+    """[M, k, n] Each item's influence, centred so that the influences sum to 0 over the items.
+
+    Without the centring, drawing every item twice would change the approximate metrics.
+    """
 
     def approximate(self, counts: Ints) -> Floats:
         """Return the metrics [M, k, R], given how often each item is drawn [n, R]."""
@@ -137,7 +140,12 @@ def _measure(items: _Items, metrics: Sequence[str], counts: Ints) -> Floats:
 
 
 def _linearise(items: _Items, metrics: Sequence[str]) -> _Linearisation | None:
-    """Linearise the metrics of `_measure`, or return None if single items matter too much."""
+    """Linearise the metrics of `_measure`.
+
+    Returns:
+        None if wrong or right answers are so few that single items matter too much, or if a metric
+        is undefined. The caller must then measure each resample exactly.
+    """
     if _n_with_rarer_verdict(items.wrong, items.questions) < MIN_PER_VERDICT:
         return None
 
@@ -205,13 +213,17 @@ class LinearisedSample:
         self._raw_linearisations: dict[bytes, _Linearisation | None] = {}
 
     def evaluate(self, counts: Ints) -> dict[str, Floats]:
-        """Approximate each metric as [k, R], given how often each item is drawn [n, R]."""
+        """Approximate each metric as [k, R], given how often each item is drawn [n, R].
+
+        The result can also hold metrics that were computed along the way, such as "auroc".
+        """
         every_item = np.ones(len(counts), bool)
         results = self._raw_metrics(every_item, counts)
         if all(metric in METRICS_WITHOUT_LENGTH for metric in self._metrics):
             return results
 
-        exact_boundaries = bin_boundaries(self._items.length, counts)  # [bins + 1, R]
+        # [bins + 1, R] The bins' edges, as item positions. Bin b runs from edge b up to edge b + 1.
+        exact_boundaries = bin_boundaries(self._items.length, counts)
         boundaries = self._edges.snap(exact_boundaries)
         bins = self._evaluate_bins(counts, boundaries, exact_boundaries)
         for index, metric in enumerate(self._bin_metrics):
@@ -259,7 +271,7 @@ class LinearisedSample:
             both_edges = slice(bin_index, bin_index + 2)
             # The resamples in which this bin has the same snapped edges are evaluated together.
             for (start, stop), resamples in _distinct_columns(boundaries[both_edges]):
-                if start == stop:
+                if start == stop:  # An empty bin keeps its size of 0 and its NaN metrics.
                     continue
                 linearisation = self._bin_linearisation(start, stop)
                 if linearisation is None:
@@ -268,7 +280,7 @@ class LinearisedSample:
                     # `span` is the slice of items that covers this bin in all these resamples.
                     # `bin_counts` [span, resamples] is 0 outside each resample's exact edges.
                     span, bin_counts = resampled_bin(selected_counts, exact_starts, exact_stops)
-                    if span.start == span.stop:
+                    if span.start == span.stop:  # The bin is empty between its exact edges.
                         continue
                     values = _measure(self._items.take(span), self._bin_metrics, bin_counts)
                 else:

@@ -114,7 +114,8 @@ class Changes(NamedTuple):
 def check_gradients(architecture: Architecture, block: int, ids: list[int]) -> None:
     """Raise `UspaceError` unless each block after `block` has the right gradient on the text `ids`.
 
-    The model's weights must be frozen. Neither the model nor torch's random state is changed.
+    `block` is the index of the read-out block, and `ids` are token ids. The model's weights must be
+    frozen. Neither the model nor torch's random state is changed.
     """
     generator = torch.Generator().manual_seed(0)
     try:
@@ -222,6 +223,7 @@ def _modules_without_gradient(call: BlockCall, generator: torch.Generator) -> li
         return [call.block]  # No gradient passes through the block at all.
     cotangent = _random_normal(output.shape, output.device, generator).to(output.dtype)
     gradients = backward(output, watched_inputs, cotangent, allow_unused=True)
+    # A module that is called several times has a gradient if any of its calls gets one.
     without_gradient = set(watched_modules)
     for module, gradient in zip(watched_modules, gradients, strict=True):
         if gradient is not None and gradient.any():
@@ -267,12 +269,13 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
     weights = 1 / (1 + output_sizes / output_sizes.median())
     cotangent = (weights * _random_normal(output.shape, output.device, generator)).to(output.dtype)
     (gradient,) = backward(output, [states], cotangent)
-    cotangent = cotangent.float()
+    cotangent = cotangent.float()  # These are the rounded values that the backward pass used.
     # Account for the `- x` in the formula: the gradient of `sum(cotangent * x)` is the cotangent.
     gradient = gradient.float().to(output.device) - cotangent
 
     # Shift each input value in the direction of its gradient. The effects of all shifts then have
     # the same sign and add up, while errors from rounding and from rerouted tokens tend to cancel.
+    # Each shift is proportional to its value, so that it survives rounding to the model's dtype.
     centre = states.float().to(output.device)
     shift = step * centre.abs() * gradient.sign()
     above = (centre + shift).to(states)  # This rounds to the model's dtype, on the input's device.
@@ -284,7 +287,8 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
     # passes. The values' errors are independent, so their total is a root sum of squares.
     forward_error_scale = 2 * (cotangent * output_sizes).norm()
     # The gradient was rounded while it still included the cotangent. So each of its values can be
-    # off by eps times the cotangent, and `predicted` multiplies that error by `input_change`.
+    # off by eps times the cotangent, and `predicted` multiplies that error by `input_change`. The
+    # shift follows the rounded gradient's sign, so these errors need not cancel, and we add them.
     gradient_error_scale = (cotangent * input_change).abs().sum()
     error_scale = forward_error_scale + gradient_error_scale
     return Changes(
@@ -304,7 +308,7 @@ def _intercept_inputs(
         arguments = Arguments(args, kwargs)
         module_input = arguments.first_input()
         if module_input is None:
-            return None
+            return None  # This tells torch to leave the arguments as they are.
         return arguments.with_first_input(intercept(module, module_input, arguments))
 
     with ExitStack() as hooks:

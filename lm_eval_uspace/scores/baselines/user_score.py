@@ -46,7 +46,8 @@ class UserScore(ScoringMethod):
     """
 
     runs_first = True  # A formula is quick, so it need not wait for the baselines.
-    # A formula may read a data file, so its values can change while its version stays the same.
+    # `uspace score --add` always computes the values again. A formula may read a data file, so its
+    # values can change while its version stays the same.
     reuses_stored_values = False
 
     def __init__(self, scoring: ScoringContext, formula: UserFormula) -> None:
@@ -67,7 +68,8 @@ class UserScore(ScoringMethod):
 
         Comparing versions is not enough, because a data file that the formula reads may have
         changed. So the formula is also run again on some of the cell's traces. This second check is
-        skipped if the formula needs a replay, because a replay's rounding depends on the batch.
+        skipped if the formula needs a replay. A replay's rounding depends on the batch, so the new
+        values could differ even if nothing has changed.
         """
         if stored.formula_version != self.formula.version:
             return True
@@ -146,7 +148,7 @@ def user_formulas_for_cell(cells: Iterable[Cell]) -> dict[str, UserFormula]:
     changed, the formula is left out with a warning.
     """
     formulas = user_formulas()
-    versions = {}
+    versions = {}  # If the cells have different versions of a formula, the last cell's is used.
     for cell in cells:
         for stored in stored_scores(cell):
             # `stored.method` is the score's name. `formula_version` is None for a baseline.
@@ -192,8 +194,8 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
     if not definitions:
         return
 
-    # Truncated answers get values too, because `auroc_all`, the AUROC that includes failed answers,
-    # needs them.
+    # Do not filter out truncated answers. `auroc_all`, the AUROC that includes failed answers,
+    # needs their values.
     trace_refs = [TraceRef.from_trace(cell, cell.read(item_id)) for item_id in item_ids]
     scores_to_compute: dict[TraceRef, list[Score]] = {}
     signals_to_replay = set()
@@ -201,7 +203,8 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
         stored = stored_by_name[definition.name]
         needs_replay = stored.cost["passes"] > 0
         for trace_ref in trace_refs:
-            # Only a value that needs a replay is reused. Other values are cheap to compute again.
+            # After an evaluation, we reuse a stored value if that saves a replay. Other values are
+            # cheap to compute again.
             # `read` returns None unless the stored value was computed from this same trace.
             artifact = stored.artifact(trace_ref.item.id, trace_ref.key)
             is_reused = needs_replay and artifact.read()
