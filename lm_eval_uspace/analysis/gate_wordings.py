@@ -41,8 +41,10 @@ _DEFAULT_WORDINGS = (*_WITHOUT_PASSAGES, *map(with_passage_field, _WITHOUT_PASSA
 def has_wording(item: Item, wordings: Collection[str]) -> bool:
     """Return whether an item's prompt is in one of these wordings."""
     if item.question == item.prompt:
-        # Only the whole prompt is known, so the wording must be guessed. Several wordings may fit,
-        # and "{question}" fits every prompt. We assume that the longest fitting wording was used.
+        # The item does not hold its question apart from its prompt, so the wording must be guessed.
+        # Several wordings may fit, and we assume that the longest was used. Our default wordings
+        # compete too. Otherwise "{question}", which fits every prompt, would be accepted for a
+        # prompt that is really in one of them.
         known = (*wordings, *_DEFAULT_WORDINGS)
         fitting = [wording for wording in known if fits_wording(item.prompt, wording)]
         likeliest_wording = max(fitting, key=len, default=None)
@@ -102,7 +104,7 @@ def worded_prompt(
     candidates = _of_kind(wordings, kind, options)
     candidates = _by_passage(candidates, context)
     candidates = _by_question_form(candidates, text, kind, is_conversation=bool(messages))
-    if len(candidates) != 1:
+    if len(candidates) != 1:  # For example, a short and a math wording remain if `kind` is "".
         raise _other_kind_error(wordings)
     (wording,) = candidates
 

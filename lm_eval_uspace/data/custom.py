@@ -48,8 +48,8 @@ _OPTION_LETTER = re.compile(r"\(?[A-Ja-j]\)?")
 def read_questions(questions: QuestionTable) -> list[EligibleRow]:
     """Return an entry for every row of a file of questions, in file order.
 
-    An entry's `item` is None if its row lacks a question or a gold. The items have our default
-    wordings. If the file has no ids, the rows are numbered from 1.
+    An entry's `item` is None if its row has no question, or lacks a gold in a file with golds. The
+    items have our default wordings. If the file has no ids, the rows are numbered from 1.
     """
     table = questions.table
     item_by_id: dict[str, Item | None] = {}
@@ -128,8 +128,8 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
     options = choices.read_options(row, questions.option_columns)
     kind = _read_kind(row, has_options=bool(options))
     gold, *aliases = answers
-    # A maths row may have several golds only in an object such as {"value": ..., "aliases": [...]}.
-    # A plain list is refused, since ["1", "2"] could also be one answer with two parts.
+    # A maths row's answer column may list several golds only in an object, such as {"value": ...,
+    # "aliases": [...]}. A plain list is refused, since ["1", "2"] could be one answer in two parts.
     is_object = answer_column is not None and values.is_object(row.values[answer_column])
     needs_single_answer = kind == "choice" or (kind == "math" and not is_object)
     if aliases and needs_single_answer:
@@ -146,6 +146,7 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
     result = public_golds.marked_result(gold)
     if result:
         gold = result
+        # A worked solution for a number is graded as maths, unless the row states its own kind.
         if not _kind_name(row) and public_golds.is_number(result):
             kind = "math"
     listed_aliases = row.values.get(questions.aliases_column, "")  # The column is optional.
@@ -213,8 +214,8 @@ def _read_answers(row: Row, column: str) -> list[str]:
     answers = public_golds.nested_golds(value)  # None unless it is an object or a list of objects.
     if answers is None:
         answers = values.quoted_list(value)  # None unless it is a list, or a list written as text.
-    # The text "[]" usually means "no golds". But in the column `answer`, it is itself the gold, as
-    # for a programming question whose result is an empty list.
+    # In a column of lists, such as `answers`, the text "[]" means "no golds". But in the column
+    # `answer`, it is itself the gold, as for a programming question whose result is an empty list.
     is_empty_list_as_gold = answers == [] and column == "answer"
     if answers is None or is_empty_list_as_gold:
         answers = [values.as_text(value)]
@@ -279,7 +280,8 @@ def _refuse_possible_positions(
     """Raise an error if the answer column could hold either options' texts or their positions.
 
     Some data sets, such as MMLU, give the right option by its position. With the options 4, 1, 2
-    and 3, the answer "3" could then mean either the option "3" or the third option.
+    and 3, the answer "3" could then mean the last option, whose text is "3", or the third option,
+    whose text is "2".
     """
     lines = []
     answers_with_options = []

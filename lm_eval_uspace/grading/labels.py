@@ -63,9 +63,9 @@ class LabelCounts:
     repeated: int = 0
     """The rows that add nothing: they were stored before, or there is no label to withdraw."""
     outdated: int = 0
-    """The rows that were stored before, but were corrected since. The correction is kept."""
+    """The rows that were stored before, but that a later label contradicts. That label is kept."""
     unfinished: int = 0
-    """The edited rows that were skipped, since their answer is unfinished."""
+    """The edited rows that were skipped, since the model did not complete their answer."""
     overruled: int = 0
     """The unedited rows that contradict a stored label. The stored label is kept."""
 
@@ -86,8 +86,8 @@ def store_labels(
         runs: The runs whose answers it labels.
         store: The verdicts of those runs.
         encoding: The file's text encoding, such as `cp1252`. A Unicode file needs none.
-        made_under: The `--grading` of the report that wrote the file. It matters only if the file
-            lacks the column `reported`.
+        made_under: The `--grading` of the report that wrote the file, or None to assume the run's
+            own rule. It matters only if the file lacks the column `reported`.
         force: Whether to treat the file as new, even if it was stored before.
 
     Raises:
@@ -153,6 +153,7 @@ def _store_row(
     # The last label is the one in force. Its `correct` is None if it is a withdrawal.
     earlier_value = history[-1].correct if history else None
 
+    # A withdrawal also contradicts a row, so that passing an old file again does not undo it.
     is_contradicted_by_label = bool(history) and earlier_value != row.correct
     if is_repeat and is_contradicted_by_label:
         counts.outdated += 1
@@ -241,6 +242,8 @@ class _MergedRows:
     def add(self, row: LabelRow, key: str) -> None:
         """Add a row, or raise a `ValueError` if it contradicts an earlier one."""
         # Two rows that name the same cells and ids must agree, even if one of them is unedited.
+        # Rows that share only their key must agree only if both are edited, since a person may have
+        # corrected just one copy of the answer.
         first_with_locations = self._row_by_locations.setdefault(row.locations, row)
         _check_agreement(first_with_locations, row)
 
@@ -268,6 +271,7 @@ def _read_rows(
     table = read_table(path, required_columns, encoding)
     has_reported = REPORTED_COLUMN in table.columns
     reported_values = table.booleans(REPORTED_COLUMN) if has_reported else [None] * len(table.rows)
+    # `booleans` gives None for a blank, but would refuse the word "withdraw".
     correct_values = _without_withdrawals(table).booleans("correct")
     is_from_report = "gold" in table.columns  # Only a report's answers.csv has that column.
 

@@ -1,6 +1,9 @@
 """The `careful` rule for short answers, which says right, wrong, or that it cannot tell.
 
-An answer is right if it contains a gold and asserts it. An answer that contains no gold is wrong.
+The answer to a yes-or-no question is graded by whether it says yes or no. Any other answer is right
+if it contains a gold and asserts it, and wrong if it contains no gold or denies it. An answer that
+only repeats a gold from the question is normally wrong too.
+
 If an answer contains a gold but does not clearly assert or deny it, the verdict is *undecided*.
 Guessing would misgrade long answers more often, because they mention more things. That would create
 a false link between length and correctness, and this link is what the project measures.
@@ -32,6 +35,7 @@ _Decision = tuple[bool | None, str]
 def grade_short_answer(text: str, gold: Gold) -> Verdict:
     """Return the `careful` rule's verdict on a short answer."""
     if not phrases.has_words(text):
+        # Without a prediction, the answer gets the status `no_answer`, and is not undecided.
         return Verdict(prediction=None, correct=None, reason="has no word")
     # A `Gold` holds the item's golds as strings, together with its question and passage.
     main_gold = gold.answers[0]
@@ -66,7 +70,8 @@ def _decide_phrase(text: str, golds: list[str], question: SplitQuestion) -> _Dec
     ]
     if not contained:
         # The answer only repeats words of the question, which is normally wrong. But a long
-        # question may include an undetected passage, and quoting a passage is a valid answer.
+        # question may include an undetected passage, and quoting the main gold from a passage is a
+        # valid answer. An alias that occurs in the question never counts.
         if has_main_gold and passages.is_as_long_as_passage(question.asking_text):
             return None, "repeats the gold from a question that may hold its passage"
         return False, ECHO_REASON
@@ -80,7 +85,8 @@ def _decide_phrase(text: str, golds: list[str], question: SplitQuestion) -> _Dec
     answer_stance = _stance(text, contained, question)
     # In the question "Mars or Venus?" with the gold "Mars", we call "Venus" a *rival*. An answer
     # that names both may have chosen either. `COMPARES` means that the gold follows "than", as in
-    # "Venus is larger than Mars".
+    # "Venus is larger than Mars". With any other stance, the answer is wrong or undecided whether
+    # or not it names a rival.
     question_names_gold = bool(phrases.golds_in(question.asking_text, contained))
     if question_names_gold and answer_stance in (Stance.ASSERTS, Stance.COMPARES):
         rivals = alternatives.rival_names(golds, question.asking_text)

@@ -70,8 +70,8 @@ MENTION_CUE = re.compile(
 )
 """The cue of a letter that is only mentioned."""
 
-# A letter, as in "B", "(B)" or "[B]". The conditional `(?(open)...)` matches a closing bracket only
-# if there was an opening one.
+# A letter, as in "B", "(B)" or "[B]". The conditional `(?(open)...)` takes a closing bracket only
+# if there was an opening one. The closing bracket may be absent, as in "(B, Paris)".
 _LETTER = re.compile(r"(?P<open>[(\[] ?)?(?P<letter>[A-Za-z])(?(open)(?: ?[)\]])?)")
 
 # Text right after a letter which shows that the letter is part of a word or a formula.
@@ -128,7 +128,8 @@ def letters_after(
 ) -> Iterator[CuedLetter]:
     """Yield each of the item's letters that directly follows a match of the cue.
 
-    With `may_precede_word`, a capital counts even if another word follows it, as in "B cells".
+    With `may_precede_word`, a capital other than "A" and "I" counts even if another word follows
+    it, as in "B cells".
     """
     for cue_match in cue.finditer(text):
         letter_match = _letter_at(text, cue_match.end(), may_precede_word=may_precede_word)
@@ -151,7 +152,7 @@ def _letter_at(text: str, start: int, *, may_precede_word: bool = False) -> re.M
     if letter in "Ii" and _MORE_ROMAN_NUMERALS.match(text, match.end("letter")):
         return None
     has_closing_bracket = match.end() > match.end("letter")
-    if has_closing_bracket:
+    if has_closing_bracket:  # A letter in brackets stands alone, whatever follows it.
         return match
     if _PART_OF_SOMETHING_LONGER.match(text, match.end()):
         return None

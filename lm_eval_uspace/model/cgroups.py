@@ -28,7 +28,8 @@ class CgroupVersion:
     usage_keys: tuple[str, ...]
     """The keys in `memory.stat` whose sum is the bytes used by the cgroup and its descendants.
 
-    Cached files are left out, since the kernel drops them before it kills a process.
+    They count private memory ("rss" or "anon") and shared memory ("shmem"). Cached files are left
+    out, since the kernel drops them before it kills a process.
     """
 
 
@@ -51,7 +52,9 @@ def free_bytes_under_limits() -> list[int]:
     for version in VERSIONS:
         for folder in _enclosing_folders(version):
             limit = _read(folder / version.limit_file).strip()
-            if limit.isdigit():  # Without a limit the file is absent, or says "max".
+            # Without a limit, the file is absent or says "max". Version 1 instead gives a huge
+            # number, which is harmless, since only the tightest limit matters.
+            if limit.isdigit():
                 free_bytes.append(int(limit) - _bytes_in_use(folder, version))
     return free_bytes
 

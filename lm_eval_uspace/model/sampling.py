@@ -46,8 +46,9 @@ def choose_sampling(
         # A checkpoint that samples but states no temperature gets 1.0, as in transformers.
         sampling = {"temperature": 1.0} | _sampling_values(checkpoint_settings)
     elif thinks:
+        # A thinking model samples even without `do_sample`, with any values that it states.
         sampling = THINKING_SAMPLING | _sampling_values(checkpoint_settings)
-    else:
+    else:  # As in transformers, a checkpoint's sampling values are ignored without `do_sample`.
         sampling = {"temperature": 0.0}
     from_model_args = _sampling_values(vars(options))
     sampling = _override(sampling, from_model_args)
@@ -64,6 +65,7 @@ def _sampling_values(settings: Json) -> Json:
     """Check and return the temperature, top-p and top-k in `settings`. Omit any that is unset."""
     values = {name: settings[name] for name in SAMPLING_KEYS if settings.get(name) is not None}
     for name, value in values.items():
+        # `isinstance` would accept True and False as integers.
         is_number = type(value) in (int, float) and math.isfinite(value)
         if name == "temperature" and not (is_number and value >= 0):
             raise UspaceError(f"temperature={value} is not valid: give 0 (greedy) or more.")
@@ -90,6 +92,7 @@ def _override(base: Json, changes: Json, do_sample: bool | None = None) -> Json:
                 f"do_sample={do_sample} contradicts temperature={changes['temperature']}. "
                 "Give the temperature alone: 0 is greedy."
             )
+        # `do_sample` overrules the temperature in `base`. 1.0 is transformers' default temperature.
         merged["temperature"] = 1.0 if do_sample else 0.0
     if merged["temperature"] > 0:
         return merged
@@ -106,7 +109,8 @@ def choose_budgets(
     """Return the budget for each kind of item.
 
     A budget that the user gives applies to all kinds. A default budget is capped at half of
-    `context`, which is the model's context length, or None if that is unknown.
+    `context`, to leave room for the prompt. `context` is the model's context length, or None if
+    that is unknown.
     """
     gen_kwargs_budgets = [gen_kwargs[key] for key in BUDGET_KEYS if key in gen_kwargs]
     budget = gen_kwargs_budgets[0] if gen_kwargs_budgets else options.max_gen_toks

@@ -136,6 +136,8 @@ def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()
     """
 
     def decorate(function: Function) -> Function:
+        # We need the function's name, and must be able to set an attribute on it. This test also
+        # catches the mistake `@scorer("My label")`, which passes a string as the function.
         if not hasattr(function, "__name__") or not hasattr(function, "__dict__"):
             raise UspaceError(
                 '@scorer goes above a function, and takes only keywords: @scorer(label="...").'
@@ -152,7 +154,8 @@ def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()
             register(Score.from_user_formula(formula))
         return function
 
-    return decorate if function is None else decorate(function)
+    has_parentheses = function is None  # As in `@scorer(label=...)`, unlike a bare `@scorer`.
+    return decorate if has_parentheses else decorate(function)
 
 
 def check_name_is_free(name: str) -> None:
@@ -166,7 +169,8 @@ def check_name_is_free(name: str) -> None:
         may_be_replaced = definition.name == name and isinstance(definition.formula, UserFormula)
         if not may_be_replaced:
             taken.add(definition.name.lower())
-        if definition.method:  # Reserve the baseline's name "tokur" as well as "tokur_total".
+        # A baseline's name can differ from its scores' names: "tokur" computes "tokur_total".
+        if definition.method:
             taken.add(definition.method)
     if name.lower() in taken:
         raise UspaceError(f"The name {name} is taken. Give your function another.")
@@ -242,7 +246,7 @@ def user_formulas() -> dict[str, UserFormula]:
 
 
 def no_cost_score_names() -> list[str]:
-    """Return the names of the scores that a run gives at no further cost.
+    """Return the names of the scores that a run gives without `uspace score`.
 
     These are the single-pass scores, which have a `formula`, and the multiple-choice scores in
     choices.py, which are the only scores that set `in_table` without having a formula.

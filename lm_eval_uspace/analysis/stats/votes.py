@@ -49,7 +49,7 @@ class Ballots:
         return self._share_right(voters & has_most_votes)
 
     def lowest(self, score: Floats) -> Floats:
-        """Choose the answer with the lowest `score` [groups, k]. A NaN score ranks last."""
+        """Choose the least uncertain answer: the lowest in `score` [groups, k]. NaN ranks last."""
         score = self._missing_last(score)
         is_lowest = score == score.min(axis=1, keepdims=True)
         return self._share_right(self.takes_part & is_lowest)
@@ -120,7 +120,10 @@ class _Candidate(NamedTuple):
     tied_answers: int
     """The number of its answers at the cutoff, which vote only if they get a seat."""
     share_right: float
-    """The share of its answers below or at the cutoff that is right."""
+    """The share of its answers below or at the cutoff that is right.
+
+    This is usually 0 or 1, but a judge or a person can grade two such answers differently.
+    """
 
 
 # The state of the vote after some of the candidates: (seats_given, most_votes, n_leaders). The

@@ -1,6 +1,7 @@
 """Replay answers to compute their rich signals: each token's top 20, and its hidden state.
 
-The *top 20* are the 20 likeliest tokens at a step, with their log-probabilities.
+The *top 20* are the 20 likeliest tokens at a step, with their log-probabilities. The hidden state
+is the output of the read-out block.
 
 Users' scores can ask for these signals, as "topk" and "states". They are too large to store, so the
 caller uses one answer's signals and drops them before it takes the next answer. Only one batch of
@@ -103,9 +104,10 @@ def _chunk_candidates(passes: ForcedPasses, chunk: ForcedChunk) -> tuple[Tensor,
     wanted_pairs = chunk.output_mask.nonzero()  # [wanted positions, 2]: a row and a column each.
     if len(wanted_pairs) == 0:  # The chunk lies wholly within the prompts.
         return top_logprobs, top_ids
-    # Logits are large, so they are computed for a limited number of positions at a time.
-    chunk_size = passes.chunk
-    for row_column_pairs in wanted_pairs.split(chunk_size):
+    # Logits are large, so they are computed for a limited number of positions at a time. The limit
+    # is the chunk size, which `passes` halves if memory runs out.
+    positions_at_once = passes.chunk
+    for row_column_pairs in wanted_pairs.split(positions_at_once):
         rows, columns = row_column_pairs.T
         # `head_inputs` are the final hidden states, which the model's output head maps to logits.
         logprobs, ids = top_candidates(passes.runner.logits(chunk.head_inputs[rows, columns]))

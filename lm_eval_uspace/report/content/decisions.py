@@ -41,13 +41,15 @@ _FALLBACK_INDEX = RISKS.index(0.2)
 
 
 def _sentences(scope: Scope, result: HindsightResult) -> Iterator[str]:
-    """Say which score could keep the most answers."""
+    """Answer the section's question, "Which answers could be kept?", by naming the best score."""
     if _keeps_next_to_none(result):
+        # The share of the scored answers that is wrong, averaged over the seeds.
         error_rate = np.mean([cell.wrong[cell.scored].mean() for cell in scope.cells])
+        highest_risk = RISKS[-1]
         yield (
             f"Next to none. {percent(error_rate)}% of the answers are wrong, and no score could "
             f"keep even {percent_with_symbol(_NEXT_TO_NONE)} of all answers with at most "
-            f"{percent_with_symbol(RISKS[-1])} wrong."
+            f"{percent_with_symbol(highest_risk)} wrong."
         )
         return
     risk_index = _QUOTED_INDEX if _most_kept(result) >= _NEXT_TO_NONE else _FALLBACK_INDEX
@@ -98,6 +100,8 @@ def _tables(scope: Scope, result: HindsightResult) -> Iterator[ReportTable]:
         yield ReportTable(f"Answers that could be kept: {scope.name}", header, rows, caption)
     reliability = result.reliability
     if reliability:
+        # The Brier score is the mean squared difference between a stated probability and the
+        # outcome, 0 or 1. The calibration error is the mean gap between stated and observed rates.
         values = {
             "Brier score": reliability.brier,
             "Brier score of always predicting the overall error rate": reliability.constant_brier,
