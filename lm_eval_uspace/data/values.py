@@ -116,7 +116,8 @@ def _python_literal(text: str) -> object:
     """Parse a text as a Python literal. Return None if it is not a valid one."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("error")  # Make an unknown escape such as \s an error.
+            # Python only warns of an unknown escape such as \s. Reject it, as JSON does.
+            warnings.simplefilter("error")
             return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
@@ -160,7 +161,8 @@ def _label_text_pairs(value: Value) -> list[tuple[Any, Any]]:
 def as_list(value: Value, *, is_math: bool = False) -> list[str]:
     """Return the entries of a list that is written as ["a", "b"], as a | b, or one entry per line.
 
-    With `is_math`, a text such as [0, 1] or |x| raises an error, since it could be one expression.
+    With `is_math`, an unquoted text raises an error if it starts with "[" and ends with "]", or has
+    a bar without a space on each side. A text such as [0, 1] or |x| could be one expression.
     """
     entries = quoted_list(value)
     if entries is not None:
@@ -185,7 +187,7 @@ def without_letters(options: list[str]) -> list[str]:
     The prompt adds its own letters, and would otherwise show "A) A) Sun".
     """
     bare_options = []
-    for letter, option in zip(LETTERS, options, strict=False):
+    for letter, option in zip(LETTERS, options, strict=False):  # Usually, letters are left over.
         # For the letter A, this matches "A) ", "(A) ", "A. " and "A: ", also in lower case.
         prefix = re.match(rf"\(?{letter}[.):]\s+", option, re.IGNORECASE)
         if prefix:
@@ -196,7 +198,8 @@ def without_letters(options: list[str]) -> list[str]:
 def _separator_pattern(text: str) -> str:
     """Return the pattern that separates the entries of a list: a bar or a line break.
 
-    An entry may itself hold a line break, or a bar as in P(A|B) and |x|.
+    The choice depends on the text, because an entry may itself hold a line break, or a bar as in
+    P(A|B) and |x|.
     """
     if "\n" not in text:
         # If some bars have spaces around them, only those separate entries.
@@ -209,7 +212,7 @@ def _separator_pattern(text: str) -> str:
         return "\n"
     spaced_bar = r"\s\|\s"
     if re.search(spaced_bar, outside_brackets):
-        return spaced_bar  # The line breaks then lie within the entries.
+        return spaced_bar  # These bars separate the entries, which may span several lines.
     # If every line has an even number of bars, they are taken as absolute values, as in |x|.
     if all(line.count("|") % 2 == 0 for line in outside_brackets.split("\n")):
         return "\n"
@@ -238,7 +241,7 @@ def _unquote(entry: str) -> str:
         if entry.startswith('"'):
             return json.loads(entry, strict=False)
         with warnings.catch_warnings():
-            warnings.simplefilter("error")  # Make an unknown escape such as \s an error.
+            warnings.simplefilter("error")  # Reject an unknown escape such as \s, as JSON does.
             return ast.literal_eval(entry)
     except (ValueError, SyntaxError):
         raise ValueError(f"{entry[:80]} is not valid in a list. Double each backslash") from None

@@ -69,6 +69,7 @@ def last_box(text: str) -> str | None:
     r"""Return the content of the last box that is not empty, or None if there is none.
 
     Boxes that form a list with the last one are included: "\boxed{1} or \boxed{2}" gives "1, 2".
+    A value that is repeated in the list is given only once.
     """
     boxes = [box for box in _outermost_boxes(text) if box.content.strip()]
     if not boxes:
@@ -92,6 +93,7 @@ def gold_expression(gold: str) -> str | None:
         if bare_expression is not None:
             return bare_expression
 
+    # The gold has delimited maths, or too much prose to be a bare expression.
     values = _values_in_sentence(gold, math_spans)
     if values and all(_are_listed(gold, left, right) for left, right in pairwise(values)):
         return ", ".join(value.content for value in values)  # One value, or a list of them.
@@ -99,8 +101,8 @@ def gold_expression(gold: str) -> str | None:
         joined = join_with_condition(gold, values[0], values[1])
         if joined:
             return joined
-    # The sentence has several unrelated values. If exactly one directly follows "is" or a similar
-    # verb, that one is the gold.
+    # The sentence has no value, or several unrelated ones. If exactly one value directly follows
+    # "is" or a similar verb, that value is the gold.
     verb_ends = {verb.end() for verb in _VERB.finditer(gold)}
     stated_values = [value for value in values if value.start in verb_ends]
     return stated_values[0].content if len(stated_values) == 1 else None
@@ -121,7 +123,7 @@ def _bare_expression(gold: str) -> str | None:
     expression = parts[-1]  # The text after the verb, or the whole gold.
     # Complete a gold such as "\frac{1}{2", which could not be parsed later.
     unclosed_braces = expression.count("{") - expression.count("}")
-    return expression + "}" * unclosed_braces
+    return expression + "}" * unclosed_braces  # A negative count adds nothing.
 
 
 def _values_in_sentence(sentence: str, math_spans: list[Span]) -> list[Span]:
@@ -145,6 +147,8 @@ def join_with_condition(text: str, formula: Span, condition: Span) -> str | None
     if not _CONDITION_JOINER.fullmatch(text[formula.end : condition.start]):
         return None
     joined = f"{formula.content.strip()}, {condition.content.strip()}"
+    # The word "where" or "for" is not enough: the second expression must also have the form of a
+    # condition. If it has, `split_conditions` removes it.
     without_conditions = domains.split_conditions(joined).text  # "f(x) = cx" in the example.
     found_condition = without_conditions != joined
     return joined if found_condition else None

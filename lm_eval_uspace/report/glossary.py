@@ -24,7 +24,7 @@ class GlossaryTerm(NamedTuple):
 
     title: str
     meaning: str
-    """One sentence on what it is."""
+    """A sentence or two on what it is."""
     source: str
     """Where the definition comes from, such as a paper."""
     direction: str = MORE_DOUBT
@@ -49,7 +49,7 @@ METRIC_TERMS = {
         meaning="The same metric, among answers of similar length only: it is averaged "
         "over ten bins of length.",
         source=USPACE_PAPER,
-        direction="A score that is only length falls towards chance.",
+        direction="A score that measures nothing but length gets close to the chance level.",
         aliases=(
             "length-controlled AUROC",
             "length-controlled",
@@ -62,13 +62,14 @@ METRIC_TERMS = {
         title="Drop",
         meaning="What a metric loses under length control, on the same answers.",
         source=OURS,
-        direction="A large drop in AUROC means that much of the score was length.",
+        direction="A large drop in AUROC means that the score relied largely on length.",
     ),
     "auroc_bal": GlossaryTerm(
         title="Balanced AUROC",
         meaning=(
-            "Length-controlled AUROC that gives the same weight to pairs in which the wrong answer "
-            "is the longer and the shorter one, so that length itself has exactly 50."
+            "A stricter length-controlled AUROC, in which length itself gets exactly 50. Pairs in "
+            "which the wrong answer is longer count as much in total as pairs in which it is "
+            "shorter."
         ),
         source=OURS,
         direction=_CHANCE,
@@ -76,7 +77,8 @@ METRIC_TERMS = {
     ),
     "auroc_all": GlossaryTerm(
         title="Unscored as wrong",
-        meaning="The result over all answers, with the unfinished ones counted as wrong.",
+        meaning="The result when the answers that are unscored because the model did not complete "
+        "them are counted as wrong.",
         source=OURS,
         direction=_HIGHER,
     ),
@@ -84,7 +86,7 @@ METRIC_TERMS = {
         title="AUPRC",
         meaning="The average precision at finding wrong answers.",
         source="Standard",
-        direction="Higher is better, and the error rate is chance.",
+        direction="Higher is better, and a random score gets the share of wrong answers.",
     ),
     "aurc": GlossaryTerm(
         title="AURC",
@@ -96,15 +98,16 @@ METRIC_TERMS = {
     "prr": GlossaryTerm(
         title="PRR",
         meaning=(
-            "The prediction-rejection ratio: how much of the way AURC goes from that of a random "
-            "score to that of a perfect one."
+            "The prediction-rejection ratio: a score's gain in AURC over a random score, as a "
+            "percentage of a perfect score's gain."
         ),
         source="As in LM-Polygraph",
         direction="Higher is better: 0 is chance, and 100 the best.",
     ),
     "brier": GlossaryTerm(
         title="Brier score",
-        meaning="The mean squared gap between the stated chance of being wrong and what happened.",
+        meaning="The mean squared gap between the stated chance of being wrong and the outcome, "
+        "which is 1 for a wrong answer and 0 for a right one.",
         source="Standard",
         direction="Lower is better.",
     ),
@@ -177,11 +180,11 @@ def score_title(name: str) -> str:
     """
     stored_titles = _table_titles.get({})  # Empty outside `using_titles_of`.
     registered_titles = {score.name: score.title for score in SCORES.values()}
-    titles = stored_titles | registered_titles
+    titles = stored_titles | registered_titles  # A registered title overrides a stored one.
     title = titles.get(name, name)
     is_shared = list(titles.values()).count(title) > 1
-    is_chosen_by_user = not is_shipped_score(name) and title != name
-    if is_shared and is_chosen_by_user:
+    is_users_label = not is_shipped_score(name) and title != name
+    if is_shared and is_users_label:
         return f"{title} ({name})"
     return title
 

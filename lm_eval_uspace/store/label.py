@@ -21,7 +21,7 @@ from lm_eval_uspace.utils.files import Json, digest
 HASH_LENGTH = 24
 """The number of hexadecimal digits in a label's key and in its id."""
 _STORED_NAMES = {"file_name": "by", "source": "reason"}
-"""The fields of `Label` that have another name in its file."""
+"""The fields of `Label` that have another name in its file. Older releases use these names too."""
 _YES_OR_NO = ("yes", "no", "true", "false")
 """Golds that say little about the question: two different questions often share them by chance."""
 _NO_TASK = "imported"
@@ -121,7 +121,7 @@ def label_key(cell: Cell, trace: Trace) -> str:
     if cell.items.is_builtin:
         # A built-in task writes all instructions into its prompts, so the prompt is hashed. But a
         # few-shot prompt has different examples under each seed. A few-shot task therefore uses
-        # `unworded_sha256`, which is the hash of its questions without their examples.
+        # `unworded_sha256`, the hash of its questions without their examples. Other tasks have "".
         parts += [cell.task, cell.items.unworded_sha256 or item.prompt]
     is_partly_unknown = not item.question or item.has_lost_messages or instructions.possibilities
     if is_partly_unknown:
@@ -145,6 +145,7 @@ def gold_key(cell: Cell, trace: Trace) -> str:
     instructions = instructions_of(cell, item)
     if not item.question or instructions.possibilities:
         return ""
+    # If the item's earlier messages are lost, `identity` includes its id in their place.
     question = _without_system_message(item).identity
     return digest([question, instructions.system, item.golds, trace.answer.strip()])[:HASH_LENGTH]
 
@@ -166,16 +167,18 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
         # All requests had the same system message. The entry is None if they all had none.
         run_system = sent_systems[0] or run_system
     elif item.has_lost_messages or (has_task and not message_system):
-        # Any of `sent_systems` may be this item's: its messages were not stored, or the item was
-        # loaded from its task and not from the request. For generated answers, the list is empty.
+        # The item does not show which of `sent_systems` it was sent with. Either its messages were
+        # not stored, or it was loaded from its task and not built from its request. For generated
+        # answers, `sent_systems` is empty, so nothing is added.
         possibilities += sent_systems
-    # `dict.fromkeys` drops the second text if both are the same.
+    # The run and the item can each have a system text. `dict.fromkeys` keeps one if they are equal.
     system = " ".join(dict.fromkeys(text for text in (run_system, message_system) if text))
 
     wording = cell.items.wording
     # Each entry is a pair of a kind of question and a wording that was used for that kind.
     sent_wordings = [text for kind, text in requests.get("wording", []) if kind == item.kind]
     # If the saved requests differ from the task's wording, use the wording that was really sent.
+    # Without a task, the item's question is the whole message that was sent, wording included.
     if has_task and sent_wordings and not _matches_task_wording(sent_wordings, item, wording):
         if len(sent_wordings) == 1:
             wording = sent_wordings[0]

@@ -118,7 +118,7 @@ class AnswerOrigin:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """One generation of T tokens, the stop token included.
+    """One generation of T tokens, which include the stop token if the source reported one.
 
     Below, p_t is the model's full distribution over token t, before temperature, top-k or top-p.
     U is the basis [d, 4], and h is a hidden state [d].
@@ -138,7 +138,7 @@ class Trace:
     readout: int
     """The index of the token at which `state` was read.
 
-    This is the marker or, in an answer without thinking, the last token before the stop token.
+    This is the first marker or, if there is no marker, the last token before the stop token.
     """
     text: str
     """Everything generated, special tokens included."""
@@ -174,8 +174,8 @@ class Trace:
     topk_logprobs: Floats32 | None = field(default=None, repr=False)
     """[T, 20] log p_t of the tokens in `topk_ids`.
 
-    Both arrays are saved to disk only if they came from a server and there are no local weights to
-    recompute them with. Otherwise they are None until a replay computes them.
+    `topk_ids` and `topk_logprobs` are saved to disk only if they came from a server and there are
+    no local weights to recompute them with. Otherwise they are None until a replay computes them.
     """
     states: Floats32 | None = field(default=None, repr=False)
     """[T, d] h at each token, as in `coordinates`. None until a replay computes it."""
@@ -216,7 +216,7 @@ class Trace:
 
     @property
     def shares(self) -> dict[str, NDArray[np.float64]]:
-        """A dict from each kind of doubt to its share [T]. The four shares of a token sum to 1."""
+        """Each kind of doubt's share [T] of a token's total doubt. See `doubt_shares`."""
         return dict(zip(DOUBT_KINDS, doubt_shares(self.coordinates).T, strict=True))
 
     @property
@@ -242,7 +242,9 @@ class Trace:
             return "non_finite"
         if self.thinking and self.markers != 1:
             return "multi_marker" if self.markers else "no_marker"
-        if self.forced and not self.answer:  # Nothing followed the forced marker.
+        # After a forced marker, a model may begin a new chat turn instead of answering. Any other
+        # empty answer of two or more tokens is left to the grader.
+        if self.forced and not self.answer:
             return "no_answer"
 
         # A trace does not name its source, so we infer it. A trace from our engine is never
@@ -263,6 +265,7 @@ class Trace:
 
     def has(self, signal: Need) -> bool:
         """Return whether the trace holds this signal."""
+        # These three signals are None when absent. Any other is listed in `lacks` when absent.
         if signal == "topk":
             return self.topk_logprobs is not None
         if signal == "states":

@@ -38,7 +38,7 @@ LEVEL = 0.95
 DROPS = tuple(f"{metric}_drop" for metric in RAW_METRICS)
 """A *drop* is a raw metric minus its length-controlled version.
 
-Both are computed on the answers in usable bins, which are the length bins large enough to measure.
+Both are computed on only the answers in usable bins, so that they cover the same answers.
 """
 AUROC_ALL = "auroc_all"
 """AUROC over all answers, with the model's failures counted as wrong."""
@@ -140,6 +140,8 @@ class Estimates:
             elif metric in DROPS and _has_single_bins(list(series), score):
                 pass  # This drop is exactly 0, so its interval of zero width is correct.
             else:
+                # A perfect score also has an interval of zero width. That interval is kept if there
+                # are enough answers, because it shows that the score is better than chance.
                 estimate = without_zero_width_on_few_answers(estimate, list(series), [score])
             self._averages[cache_key] = estimate
         return self._averages[cache_key]
@@ -190,7 +192,8 @@ def average_with_interval(
 def accuracy_bounds(cells: Sequence[ScoredCell], metric: str = "acc") -> tuple[float, float]:
     """Return the lowest and the highest possible mean accuracy.
 
-    The lowest counts all lacking and undecided answers as wrong, and the highest as right.
+    The lowest counts all lacking and undecided answers as wrong, and the highest as right. `metric`
+    is one of `ACCURACIES`.
     """
     bounds = {}
     for cell in cells:
@@ -263,7 +266,7 @@ def _correlate_unmatched_cells(values: dict[ScoredCell, Floats]) -> dict[ScoredC
     for task_index, cells in enumerate(group_by(values, lambda cell: cell.task).values()):
         if len(cells) > 1 and not all(cell.can_be_matched for cell in cells):
             n_resamples = len(values[cells[0]]) - 1
-            order = np.random.default_rng(task_index).permutation(n_resamples)
+            order = np.random.default_rng(seed=task_index).permutation(n_resamples)
             for cell in cells:
                 value, resamples = values[cell][0], values[cell][1:]
                 ordered[cell] = np.append(value, np.sort(resamples)[order])
@@ -279,7 +282,8 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
     right = (~cell.wrong).astype(np.float64)
     accuracy = resampler.mean_series(np.where(cell.scored, right, np.nan), resamples)
     results[ANSWERS, "acc"] = BootstrapSeries(accuracy, cell.n_scored)
-    # Results over all answers are undefined if any answer awaits a verdict, or many are undecided.
+    # `acc_all` and `AUROC_ALL` are undefined if any answer awaits a verdict, or many are undecided.
+    # If only a few are undecided, both metrics skip those.
     if not cell.has_metrics_on_all_answers:
         undefined = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
         results[ANSWERS, "acc_all"] = undefined
@@ -329,7 +333,7 @@ def _score_results(
         for metric in RAW_METRICS:
             if f"{metric}_lc" not in metrics:
                 continue
-            sizes, usable = bin_sizes(wrong, length, metric)
+            sizes, usable = bin_sizes(wrong, length, metric)  # Usability depends on the metric.
             in_bins = int(sizes[usable].sum())
             controlled = by_metric[f"{metric}_lc"]
             results[name, f"{metric}_lc"] = BootstrapSeries(controlled, n, in_bins)
@@ -350,7 +354,7 @@ def _auroc_with_failures(
     results = {(name, AUROC_ALL): undefined for name in names}
     complete = [name for name in names if not np.isnan(cell.scores[name][must_have_score]).any()]
     if complete:
-        rows = cell.counted & ~cell.undecided
+        rows = cell.counted & ~cell.undecided  # The scored and the failed answers.
         # The shape [scores, 1 metric, 1 + resamples] becomes [scores, 1 + resamples].
         all_series = resampler.score_series(complete, rows, ["auroc"], resamples)[:, 0]
         for name, values in zip(complete, all_series, strict=True):

@@ -63,7 +63,7 @@ def _tables(scope: Scope, shares: DoubtShares) -> Iterator[ReportTable]:
 
 
 def _sentences(_scope: Scope, shares: DoubtShares) -> Iterator[str]:
-    """Name the kinds of doubt whose share differs between wrong and right answers."""
+    """Name the kinds whose share differs between one scope's wrong and right answers."""
     clauses = []
     for kind, gap in shares.at_readout.items():
         interval_excludes_zero = gap.low > 0 or gap.high < 0
@@ -136,6 +136,7 @@ KINDS_OF_DOUBT = per_task_topic(
     sentences=_sentences,
     summary=_summary,
     tables=_tables,
+    # The CSV column `answers` holds the verdict, "right" or "wrong".
     results={"kinds": PerTaskCsv("kind,answers,tenth,value,low,high,n", _csv_rows)},
     plots=_plots,
 )

@@ -56,6 +56,7 @@ class ReplayJobBuilder:
         completion = answer.completion
         model = self.prompt_encoder.spec.name
         has_thinking = self.reader.split(completion).thinks
+        # Hidden thinking has no text to replay, so it needs no marker.
         has_visible_thinking = has_thinking and not _is_thinking_hidden(completion)
         if has_visible_thinking and not self.prompt_encoder.marker:
             raise UspaceError(
@@ -77,8 +78,10 @@ class ReplayJobBuilder:
         job = Job(prompt, self.rules, budget, answer.stops)
         # This sets `job.finish` if the tokens reach a stop token, a stop string or the budget.
         job.push_all(tokens)
+        # If they reach none of these, the source must have left out the stop token, because it
+        # reported the answer as finished.
         job.lacks_stop_token = not job.finish
-        if job.lacks_stop_token:  # The source reported the answer as finished, so the job is too.
+        if job.lacks_stop_token:
             job.finish = "stop"
         return job
 
@@ -102,7 +105,11 @@ class ReplayJobBuilder:
         )
 
     def _generated_ids(self, answer: ItemCompletion) -> list[int]:
-        """Return the generated tokens: from the source's ids, its listed tokens or its text."""
+        """Return the generated tokens: from the source's ids, its listed tokens or its text.
+
+        The source's ids are used exactly as given. In the other two cases, a stop token is appended
+        if the source seems to have omitted it.
+        """
         completion = answer.completion
         if completion.token_ids is not None:
             return self._validated_ids(completion.token_ids, answer)
@@ -113,7 +120,8 @@ class ReplayJobBuilder:
             tokens = []
             for piece in pieces:
                 tokens += self._encode(piece)
-            # Some tokenizers add a space to each piece. Then the whole text is encoded at once.
+            # Some tokenizers add a space to every text that they encode. If that has changed the
+            # text, encode the joined pieces instead.
             if self._decode(tokens) != "".join(pieces):
                 tokens = self._encode("".join(pieces))
             # The stop token is missing from `tokens` if the server listed it as an empty text, or
@@ -163,7 +171,8 @@ class ReplayJobBuilder:
         # has no marker.
         if thinking is None or not marker:
             return written
-        # The server's field for the thinking is empty, but the content itself has the marker.
+        # An empty field normally means hidden thinking. But if the content itself has the marker,
+        # the thinking is already there.
         is_thinking_in_content = thinking == "" and marker.text in written
         if is_thinking_in_content:
             return written
@@ -191,7 +200,7 @@ class ReplayJobBuilder:
         spec = self.prompt_encoder.spec
         size = spec.architecture.vocab_size
         for token in ids:
-            if type(token) is not int or not 0 <= token < size:
+            if type(token) is not int or not 0 <= token < size:  # `isinstance` would accept True.
                 raise UspaceError(
                     f"{answer.where} has the token id {token!r:.20}, but the vocabulary of "
                     f"{spec.name} ends at {size - 1}. Name the weights that generated it."

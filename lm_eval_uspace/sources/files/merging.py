@@ -37,13 +37,14 @@ def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
         # These groups share their model, task, seed and settings, so any one represents them.
         first = same_run[0]
         failure_groups = [group for group in groups_without_model if _may_belong_to(group, first)]
-        # Collect every item that the files mention, answered or failed. If one of the task's items
-        # is not among them, a batch API may have lost its request.
+        # `batch_ids` has every item that the files mention, answered or failed. The import later
+        # looks for the task's items that are not in it, whose requests a batch API may have lost.
         batch_ids: set[str] = set()
         for group in same_run + failure_groups:
             batch_ids.update(spooled.item_id for spooled in group.answers + group.failed)
         trusts_zeros = _has_real_logprobs(same_run)
-        # Each sample gets its own cell. The failed requests are added to every sample.
+        # Each sample gets its own cell, and the failed requests are added to every sample. They go
+        # last, because `_joined` takes the model and the settings from its first group.
         for same_sample in group_by(same_run, lambda group: group.sample).values():
             is_batch = any(group.is_batch for group in same_sample)
             merged.append(
@@ -89,7 +90,7 @@ def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
 def _joined(parts: Sequence[SavedAnswers]) -> SavedAnswers:
     """Return a copy of the first group that holds the answers of all groups.
 
-    A failed request is dropped if another group has an answer to its item.
+    A failed request is dropped if any group has an answer to its item.
     """
     answers: list[SpooledAnswer] = []
     failed: list[SpooledAnswer] = []
@@ -107,7 +108,12 @@ def _joined(parts: Sequence[SavedAnswers]) -> SavedAnswers:
 
 
 def _one_for_each_item(answers: list[SpooledAnswer]) -> dict[str, SpooledAnswer]:
-    """Map each item id to one answer. A void answer is dropped if its item has another answer."""
+    """Map each item id to one answer.
+
+    An id is either *chosen*, by the user or the task, or made up by the server. Two different
+    answers that share a server's id are both kept, under distinct ids. Two that share a chosen id
+    are an error, unless one of them is void and can be dropped.
+    """
     kept: dict[str, SpooledAnswer] = {}
     # The void answers come last, so that any other answer to the same item is already in `kept`.
     for answer in sorted(answers, key=lambda answer: answer.is_void):
