@@ -6,6 +6,7 @@ chance. A threshold passes if a binomial test shows, at the confidence `level` (
 the error rate of the kept answers is at most `risk`.
 
 The arrays `wrong`, `chance` and `kept` of a `Calibration` have one entry for each tested answer.
+The test uses one answer per question, so a count of tested answers is also a count of items.
 """
 
 import math
@@ -23,8 +24,8 @@ from lm_eval_uspace.analysis.stats.risk import (
 from lm_eval_uspace.store.labels import LABELS
 from lm_eval_uspace.utils.formatting import counted, percent, percent_with_symbol
 
-# When no threshold passes, the advice quotes the best error rate. It ignores thresholds that keep
-# fewer answers than this, whose rate is mostly noise.
+# When no threshold passes, the advice is based on the thresholds' error rates. It ignores any
+# threshold that keeps fewer answers than this, because such a rate is mostly noise.
 _MIN_KEPT_FOR_RATE = 30
 
 
@@ -55,7 +56,7 @@ def result_sentences(calibration: Calibration, risk: float, level: float) -> Ite
         f"It was made from {counted(fitted + tested, 'labelled item')}: {fitted:,} to fit the "
         f"chance of being wrong, and {tested:,} others to test the threshold."
     )
-    # The chance is NaN for an answer that is unfinished or lacks a score.
+    # The chance is NaN for an answer that is unfinished or lacks a score. It is never kept.
     if deferred := int(np.isnan(calibration.chance).sum()):
         yield f"{deferred:,} of those {tested:,} were handed over as unfinished or lacking a score."
 
@@ -84,7 +85,9 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     labelled = len(calibration.wrong) + calibration.fitted_on
     usable_indices = np.flatnonzero(kept >= _MIN_KEPT_FOR_RATE)
     if not len(usable_indices):
-        # The test makes two searches for a threshold, so each gets half of the significance level.
+        # No error rate is reliable, so advise the fewest labels that could pass in the best case.
+        # The test tries thresholds in rising order from two starting points, and gives each start
+        # half of the significance level.
         alpha = (1 - level) / 2
         # With n kept answers and no error, the p-value is (1 - risk)^n. It must be at most alpha.
         fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))
@@ -97,12 +100,13 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
             "models need several times that."
         )
     error_rates = {index: errors[index] / kept[index] for index in usable_indices}
-    labels_needed = {}
+    labels_needed = {}  # By threshold index: an estimate of the labels with which it would pass.
     for index, rate in error_rates.items():
         # The number of kept answers with which this error rate would pass the test. It is None if
         # no realistic number is enough.
         if needed := kept_needed(rate, risk, level):
-            # For example, keeping twice as many answers takes twice as many labels.
+            # The kept answers grow in proportion to the labels, so twice as many kept answers take
+            # twice as many labels.
             labels_needed[index] = needed * labelled / kept[index]
     if not labels_needed:
         return (
@@ -112,7 +116,8 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
             "better scores."
         )
     best = min(labels_needed, key=lambda index: labels_needed[index])
-    # The estimate is rough, and the present labels were too few. So advise at least twice as many.
+    # The estimate is rough, and can even be below `labelled`, which has just proved too few. So
+    # advise at least twice as many labels as the user has.
     labels_advised = max(math.ceil(labels_needed[best]), 2 * labelled)
     return (
         f"There are too few labels. One threshold kept {kept[best]:,} answers with "
@@ -123,8 +128,8 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
 
 def condition_sentences(conditions: GateConditions) -> Iterator[str]:
     """Say for which model, questions and wording the gate's risk is valid."""
-    # The field `labels` is a phrase that names the grading rule, such as "careful". It reads
-    # "labels, and else careful" if a person's labels overrule that rule. Spell out that prefix.
+    # Despite its name, `conditions.labels` names the grading rule, such as "careful". If a person's
+    # labels overrule that rule, it reads "labels, and else careful". We reword this for the user.
     graders = conditions.labels.replace(
         f"{LABELS}, and else ", "your labels where there are any, and otherwise by "
     )

@@ -37,12 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=partial(parse_whole_number, 1),  # 1 is the smallest allowed value.
         default=8,
         metavar="N",
-        help="for --run, the items of each task (default: 8)",
+        help="how many items of each task --run answers (default: 8)",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    """Print the facts and then every problem. Return 1 if there is a problem, and otherwise 0."""
+    """Print the facts and then the problems. Return 1 if there is a problem, and otherwise 0.
+
+    Problems with the tasks or the basis are collected, so that one command shows them all. An error
+    in the flags or in the model's setup is raised at once, since the other checks depend on those.
+    """
     flags = RunFlags.from_args(args)
     check_metadata(flags.metadata)
     check_grading(flags.metadata.get("grading"))
@@ -66,9 +70,11 @@ def run(args: argparse.Namespace) -> int:
             print(f"\nuspace: error: {problem}", file=sys.stderr)
         return 1
     if args.run:
-        # A trial shortens the default budget, but keeps one that the user set.
-        sets_budget = any(key in flags.gen_kwargs or key in flags.model_args for key in BUDGET_KEYS)
-        facts = trial_facts(source, setup, tasks, args.limit, whole_budget=sets_budget)
+        # To be quick, a trial shortens the default budget. It keeps a budget that the user set.
+        user_set_budget = any(
+            key in flags.gen_kwargs or key in flags.model_args for key in BUDGET_KEYS
+        )
+        facts = trial_facts(source, setup, tasks, args.limit, whole_budget=user_set_budget)
         print_safely(f"\nTrial\n{format_facts(facts)}")
     print_safely("\nNo problem found.")
     return 0
@@ -76,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
 
 @contextmanager
 def _collect_error(problems: list[UspaceError]) -> Iterator[None]:
-    """Catch a `UspaceError` and add it to the list, so that one command shows every problem."""
+    """Catch a `UspaceError` in the `with` block, and append it to `problems`."""
     try:
         yield
     except UspaceError as problem:
@@ -85,6 +91,7 @@ def _collect_error(problems: list[UspaceError]) -> Iterator[None]:
 
 def _describe_basis(source: Source) -> None:
     """Print which lens and words the basis would be made from, if the run has to make one."""
+    # A run has a basis only if it loads the model's weights itself, and does not set `lens=off`.
     if not isinstance(source, WeightsSource) or not source.recorder.has_lens:
         return
     maker = source.recorder.basis_maker
@@ -134,9 +141,9 @@ def _as_sent(task: TaskItems, setup: Setup) -> str:
     If there are several messages, each is headed by its role, such as "[system]".
     """
     item = task.items[0]
-    # `item.messages` has the message dicts of a conversation. Any other item has only a prompt,
-    # and `chat_messages` makes a user message of that string.
-    messages = chat_messages(setup.system, item.messages or [item.prompt])
+    # `item.messages` is empty unless the item is a conversation of several messages.
+    turns = item.messages or [item.prompt]
+    messages = chat_messages(setup.system, turns)  # A plain string becomes a user message.
     if len(messages) == 1:
-        return item.prompt
+        return item.prompt  # This is the text of the only message.
     return "\n".join(f"[{message['role']}]\n{message['content']}" for message in messages)

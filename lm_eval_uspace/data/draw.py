@@ -65,9 +65,9 @@ def ids_sha256(ids: Iterable[str]) -> str:
 
 
 def shuffled(ids: Iterable[str]) -> list[str]:
-    """Return the ids in a fixed pseudo-random order, which mixes the strata.
+    """Return the ids in a fixed pseudo-random order, by sorting them on their hashes.
 
-    The order comes from a hash, so unlike that of `random.shuffle` no Python release can change it.
+    This mixes the strata, which `draw` returns one after the other.
     """
     return sorted(ids, key=shuffle_key)
 
@@ -98,9 +98,11 @@ def sample_seed(seed: int, sample: int) -> int:
 def random_stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> int:
     """Return the seed of the random numbers from which one answer is sampled.
 
-    The seed does not depend on the batch, the process or the order of the items. `sample` is 0 for
-    the answer that the cell stores. Any further draw for the same item passes another value, such
-    as "sample-3" for an extra answer that a baseline needs.
+    The result does not depend on the batch, the process or the order of the items.
+
+    `seed` is the cell's seed, which already differs between the repetitions of a task. So `sample`
+    stays 0 for the answer that a cell stores. Any further draw passes another value, such as
+    "sample-3" for an extra answer that a baseline needs.
     """
     # `digest` is the SHA-256 of the list as JSON.
     hex_digest = digest([seed, task, item_id, sample])

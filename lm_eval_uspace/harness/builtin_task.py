@@ -57,7 +57,7 @@ class _Grade(NamedTuple):
     """The result of a task's grading of one answer."""
 
     verdicts: dict[str, bool | None]
-    """Maps "metric,filter" to whether the answer is right. None if the metric is not 0 or 1."""
+    """Whether the answer is right, by "metric,filter". None if the value is neither 0 nor 1."""
     predictions: dict[str, str]
     """The text that each filter extracted from the answer."""
 
@@ -81,7 +81,7 @@ class BuiltinTaskRecording:
         self.generates_answers = task.OUTPUT_TYPE == "generate_until"
         """Whether the model writes answers. If not, it ranks the options of each item."""
         self.grading: str | None = (task.config.metadata or {}).get("grading")
-        """The grading rule that the user chose, or None for the default."""
+        """The grading rule that the user chose in `--metadata`, or None for the default."""
         self.requests: dict[str, list[Instance]] = {}
         """The requests by item id. This stays empty if the task cannot be recorded."""
         self.request_build_options: Json = {}
@@ -91,7 +91,7 @@ class BuiltinTaskRecording:
         self.samples: list[RecordedSample] = []
         """The responses, with an entry for each repeat. The model's `record_builtin` sets this."""
         self._item_metrics: list[Json] = []
-        """The result of each call of the task's `process_results`, in order."""
+        """The metrics that the task's grading method `process_results` returned, call by call."""
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -102,6 +102,8 @@ class BuiltinTaskRecording:
 
         def build_and_redirect(**options: Any) -> None:
             self.request_build_options = options
+            # A task with a problem builds its requests as usual. `_redirect_requests` then logs the
+            # problem, and leaves the requests alone.
             if not self._problem_with_task():
                 self.item_set = identify_items(task, options)
                 # lm-eval's request cache could hold prompts that were built from other data, or
@@ -126,7 +128,10 @@ class BuiltinTaskRecording:
 
     @property
     def first_request(self) -> Instance:
-        """The first item's first request. All others have the same generation settings."""
+        """The first item's first request.
+
+        If the task generates answers, all its requests have this one's generation settings.
+        """
         requests_of_first_item = next(iter(self.requests.values()))
         return requests_of_first_item[0]
 
@@ -157,7 +162,8 @@ class BuiltinTaskRecording:
             gold = self.task.doc_to_choice(request.doc)[gold]
         return Item(
             id=item_id,
-            kind="short",  # Every built-in item has this kind, so one budget serves them all.
+            # The kind selects an item's budget. lm-eval's tasks state no kind, so all get the same.
+            kind="short",
             question=self._question(request),
             prompt=request.args[0],
             gold=str(gold),
@@ -185,7 +191,8 @@ class BuiltinTaskRecording:
         requests = self.requests[item_id]
         n_options = len(requests)
         if "acc_mutual_info" in self.task.aggregation():
-            n_options //= 2  # This metric asks for each option once more, without the question.
+            # For this metric, lm-eval makes two requests per option: with and without the question.
+            n_options //= 2
         texts = [str(option) for option in self.task.doc_to_choice(requests[0].doc)]
         question_hash = digest([self._question(requests[0]), texts])[:QUESTION_HASH_LENGTH]
         return {"options": n_options, "texts": texts, "question": question_hash}
@@ -200,7 +207,7 @@ class BuiltinTaskRecording:
     def store_verdicts(self) -> None:
         """Save the task's own verdicts and predictions in the cells, after the evaluation."""
         if self.predicts_only:
-            return
+            return  # The task has graded nothing.
         if self.repeats == 1:
             self._store_collected_verdicts()
         else:
@@ -272,7 +279,7 @@ class BuiltinTaskRecording:
         for sample in self.samples:
             answer = sample.responses[item_id]
             grade = _Grade(verdicts={}, predictions={})
-            for task_filter in self.task._filters:
+            for task_filter in self.task._filters:  # If this is missing, the caller logs the error.
                 output = apply_filter(task_filter, [answer], request.doc)
                 key = repr(output)
                 if key not in metrics_by_output:
@@ -328,12 +335,13 @@ class BuiltinTaskRecording:
                 return None
             return "it does not rank several options for each item"
 
+        # A task with `repeats` passes this test, because it builds just one request for each item.
         if request_types != {"generate_until"} or has_several_per_item:
-            return "it asks for more than one answer to an item"
+            return "it does not make exactly one generation request for each item"
         # The `args` of such a request start with its prompt and its generation settings.
         first_gen_kwargs = self.task.instances[0].args[1]
         for request in self.task.instances:
             prompt, gen_kwargs = request.args[:2]
             if not isinstance(prompt, str) or not prompt or gen_kwargs != first_gen_kwargs:
-                return "its prompts are empty, or its generation settings differ from item to item"
+                return "a prompt is empty or not text, or the items' generation settings differ"
         return self.check_settings(first_gen_kwargs)

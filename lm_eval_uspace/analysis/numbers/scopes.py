@@ -5,7 +5,7 @@ the mean across models. A task that is left out of its model's mean, such as an 
 a question file, is *set apart*. The report states one main result, a *finding*, for each mean and
 for each task that is set apart.
 
-A task is *small* if it has no length-controlled AUROC, which usually means too few answers.
+A task is *small* if any of its cells has no length-controlled AUROC, usually for lack of answers.
 """
 
 import zlib
@@ -41,17 +41,20 @@ class Scope:
     """The cells that one table averages."""
 
     model: str
+    """The model's name, or `ALL_MODELS` for a mean across models."""
     task: str
+    """The task's name, or the name of a mean, such as `ALL_TASKS`."""
     cells: list[ScoredCell]
     estimates: Estimates
+    """Computes and caches the cells' metrics. All scopes of one `ScopeLayout` share it."""
     table: AnswerTable
-    """The table that the cells were taken from."""
+    """The answer table that the cells were taken from."""
     why_set_apart: str | None = None
     """Why this task is in no average. None if it is in one, or if this scope is itself a mean."""
     remarks: Sequence[str] = ()
     """Caveats about this average, for the reader of the report."""
     show: Sequence[str] | None = None
-    """The scores that `--show` has chosen for tables and plots. No result depends on it."""
+    """The scores that `--show` has chosen for tables and plots, or None without that flag."""
 
     @property
     def name(self) -> str:
@@ -78,24 +81,25 @@ class Scope:
     def estimate(self, score: str, metric: str) -> Estimate:
         """Return the mean of one score's metric over the cells, with its confidence interval.
 
-        To get the accuracy, call `estimate("answers", "acc")`.
+        Accuracy belongs to no score, so it is filed under the name "answers", as in
+        `estimate("answers", "acc")`.
         """
         cells = self.cells_for(metric)
-        # A small task's metric is often NaN in a resample. `small_cells=True` replaces that NaN
-        # with the cell's value on the full data, so that the mean still has an interval.
+        # A small task's metric is often NaN in a resample, and one such NaN spoils the mean over
+        # tasks. `small_cells=True` replaces it with the cell's value on the full data, so that the
+        # mean still has an interval.
         return self.estimates.average(cells, score, metric, small_cells=self.has_small_tasks)
 
     def cells_for(self, metric: str) -> list[ScoredCell]:
         """Return the cells that a metric is averaged over.
 
-        Small tasks are left out if the metric needs length bins.
+        If the metric needs length bins, small tasks are left out, unless every task is small.
         """
         # For example, `auroc_lc` is length-controlled AUROC, and `auroc_drop` is AUROC minus that.
         needs_bins = metric == BALANCED_AUROC or "_lc" in metric or metric.endswith("_drop")
         if needs_bins and self.has_small_tasks:
             large_cells = [cell for cell in self.cells if cell not in self._small_cells]
-            # If every task is small, keep them all. The estimate is then NaN, with a `reason`.
-            return large_cells or self.cells
+            return large_cells or self.cells  # With only small tasks, the estimate is NaN.
         return self.cells
 
     @cached_property
@@ -125,11 +129,11 @@ class Scope:
     def duplicate_of(self) -> dict[str, str]:
         """Maps each duplicate score to the first score that it equals on every scored answer."""
         if self.n_scored < 2:
-            return {}
+            return {}  # With so few answers, two scores could be equal by chance.
         values_by_score = {
             name: np.concatenate([cell.scores[name][cell.scored] for cell in self.cells])
             for name in self.scores
-            if all(name in cell.scores for cell in self.cells)
+            if all(name in cell.scores for cell in self.cells)  # Some seeds may lack the score.
         }
         duplicate_of: dict[str, str] = {}
         for first, second in combinations(values_by_score, 2):
@@ -141,7 +145,7 @@ class Scope:
 
     @property
     def rankable_scores(self) -> list[str]:
-        """The scores that can be ranked against length: those neither fitted nor constant."""
+        """The scores that are ranked against length: all others that are not fitted or constant."""
         unranked = ("length", *fitted_names(self.cells), *self.constant_scores)
         return [name for name in self.scores if name not in unranked]
 
@@ -179,7 +183,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class ScopeLayout:
-    """All scopes of some cells."""
+    """All the scopes that are formed from `cells`, from single tasks up to means across models."""
 
     cells: list[ScoredCell]
     estimates: Estimates
@@ -203,7 +207,7 @@ class ScopeLayout:
 
     @property
     def all_scopes(self) -> list[Scope]:
-        """The main scopes, and then the tasks that they average."""
+        """The scopes in `main`, and then the scopes of the remaining tasks."""
         return list(dict.fromkeys(self.main + self.tasks))  # Some task scopes are in both lists.
 
     @property
@@ -226,7 +230,7 @@ def why_no_length_control(cells: list[ScoredCell]) -> str | None:
 
 
 def _is_constant(score: str, cells: list[ScoredCell]) -> bool:
-    """Return whether a score never varies within any one cell.
+    """Return whether a score has a single value within each cell. It may differ between cells.
 
     Every score would look constant in cells of one answer each. To rule out that case, the cells
     must also have more than one scored answer on average.

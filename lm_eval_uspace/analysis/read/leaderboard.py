@@ -29,7 +29,7 @@ class LeaderboardTask:
     filter: str
     """The name of lm-eval's filter. lm-eval stores the accuracy under the key "metric,filter"."""
     report_names: tuple[str, ...]
-    """The task names that a report treats as the same benchmark, such as `uspace_triviaqa`."""
+    """The tasks in a report that this task is compared with, such as `uspace_triviaqa`."""
     grading: str
     """How the task grades an answer, in words."""
 
@@ -98,7 +98,8 @@ def read_leaderboard(path: Path) -> list[LeaderboardResult]:
     )
     files = {path} if path.is_file() else set()
     for pattern in patterns:
-        # Files of logged samples also have a date in their names, so they must be excluded.
+        # A file of logged samples has a date in its name too. The second pattern would match such
+        # a file if it ended in .json instead of the usual .jsonl.
         files.update(file for file in path.rglob(pattern) if not file.match("samples_*"))
     results = []
     for file in sorted(files):
@@ -113,11 +114,12 @@ def read_leaderboard(path: Path) -> list[LeaderboardResult]:
 
 
 def _read_results(file: Path) -> list[LeaderboardResult]:
+    """Return a result for each of the `LEADERBOARD_TASKS` that occurs in one results file."""
     try:
         data = json.loads(file.read_bytes())
         tasks = [task for task in LEADERBOARD_TASKS if data["results"].keys() & set(task.parts)]
         return [_result(file, data, task) for task in tasks]
-    except UspaceError:  # It has a clear message already.
+    except UspaceError:  # This is a `ValueError`, so the next clause would replace its message.
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise UspaceError(
@@ -160,6 +162,7 @@ def _logged_verdicts(
     size_by_file = {
         results_file.with_name(f"samples_{name}_{date}.jsonl"): size for name, size in sizes.items()
     }
+    # If only some of the files are missing, `_sample_rows` raises an error for the first of those.
     if not any(file.exists() for file in size_by_file):
         return None
     right: dict[str, float] = {}

@@ -18,7 +18,8 @@ Value = str | list["Value"] | dict[str, "Value"]
 BLANK_SPELLINGS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 """The ways to write a missing number or truth value, in lower case."""
 
-# These include what spreadsheets save in German, French, Spanish, Portuguese, Italian and Dutch.
+# The foreign words are those that spreadsheets save for TRUE and FALSE in German, French, Spanish,
+# Portuguese, Italian and Dutch.
 _TRUE_WORDS = "1 true t yes y wahr vrai verdadero verdadeiro vero waar"
 _FALSE_WORDS = "0 false f no n falsch faux falso onwaar"
 _TRUTH_BY_WORD = dict.fromkeys(_TRUE_WORDS.split(), True)
@@ -81,6 +82,7 @@ class Row(NamedTuple):
     """One row of a table: the line on which it starts, and its values by column."""
 
     line: int
+    """For Parquet, or for rows that are nested under a JSON key, this is the row's number."""
     values: dict[str, Value]
 
 
@@ -137,6 +139,7 @@ class Table:
 
     def _decimal_mark(self, column: str, texts: list[str]) -> str:
         """Infer a column's decimal mark from its values, or else from the rest of the file."""
+        # The first value that proves a mark decides. The caller reports any value that conflicts.
         for text in texts:
             mark = _proven_mark(text)
             if mark:
@@ -148,10 +151,12 @@ class Table:
         if not with_marks:
             return "."  # Either mark gives the same numbers.
         ambiguous = with_marks[0]
+        # The value parses with both marks or with neither, so it is enough to try one.
         if _parse_number(ambiguous, ".") is None:
             return "."  # The caller then reports that the value is not a number.
         # Read "1,234" as a decimal only if the comma is the only decimal mark in the whole file,
-        # and likewise for "1.234" and the point.
+        # and likewise for "1.234" and the point. Otherwise we raise an error, and do not guess
+        # that it means 1234.
         mark = "," if "," in ambiguous else "."
         if self._decimal_marks_of_file() != {mark}:
             complaint = (
@@ -164,7 +169,7 @@ class Table:
     def _decimal_marks_of_file(self) -> set[str]:
         """Return the decimal marks that the file as a whole uses. The set is empty if unknown."""
         if self.file_format == "json":
-            return {"."}
+            return {"."}  # JSON's syntax for numbers has no other mark.
         marks = set()
         for column in self.columns:
             for text in self.texts(column):
@@ -215,7 +220,10 @@ def _proven_mark(text: str) -> str | None:
 
 
 def _parse_number(text: str, decimal_mark: str) -> float | None:
-    """Return the value of a text such as "1,234.5" or "12%", NaN for a blank, or else None."""
+    """Parse a number that uses this decimal mark. For example, "12.5%" gives 0.125.
+
+    The result is NaN for one of the `BLANK_SPELLINGS`, and None if the text is not a number.
+    """
     if text.lower() in BLANK_SPELLINGS:
         return math.nan
     # Swapping the marks turns 1.234,5 into 1,234.5, so the code below handles only that form.

@@ -33,8 +33,8 @@ class Recording(NamedTuple):
 def replay(runner: ModelRunner, jobs: Sequence[Job]) -> Iterator[Job]:
     """Compute the signals of each job's tokens, store them in the job, and yield the job.
 
-    A job that does not fit in memory is left out. Tasks are replayed one after the other, since the
-    prompts of one task share a prefix, which the model then reads only once.
+    A job that does not fit in memory is not yielded. Tasks are replayed one after the other, since
+    the prompts of one task share a prefix, which the model then reads only once.
     """
     # Each task once, in the order of its first job.
     for task in dict.fromkeys(job.task for job in jobs):
@@ -53,6 +53,7 @@ def _replay_task(runner: ModelRunner, jobs: list[Job]) -> Iterator[Job]:
         job = job_of[sequence]
         signals, coordinates, state = recording
         job.set_signals(signals.numpy(), coordinates.numpy(), state.numpy())
+        # `state` needs no check, since a NaN in a token's hidden state reaches its coordinates too.
         if not (signals.isfinite().all() and coordinates.isfinite().all()):
             job.finish = "non_finite"  # Overwrite the finish reason, to flag the NaN or infinity.
         yield job
@@ -74,7 +75,7 @@ def _read_batch(
     for row, sequence in enumerate(batch):
         next_tokens[row, : len(sequence.ids) - 1] = torch.tensor(sequence.ids[1:])
         # `Job.readout` is an index into the generated tokens. It is None if the answer is
-        # unfinished and has no marker yet. We then use the first generated token.
+        # unfinished and has no marker yet. The first generated token then serves as a placeholder.
         readout_index = job_of[sequence].readout or 0
         readout_positions.append(sequence.prompt_length + readout_index)
 
@@ -91,7 +92,9 @@ def _read_batch(
         coordinates[:, columns] = runner.coordinates(chunk.states).cpu()
         signals[:, columns] = _chunk_signals(passes, chunk, next_tokens[:, columns])
         for row, position in enumerate(readout_positions):
-            is_padding = position >= len(batch[row].ids)  # The row's read-out then stays NaN.
+            # If a job has no generated token, `position` lies in the padding after its prompt. The
+            # row's read-out then stays NaN.
+            is_padding = position >= len(batch[row].ids)
             if chunk.start <= position < chunk_end and not is_padding:
                 readouts[row] = chunk.states[row, position - chunk.start]
 
@@ -109,7 +112,7 @@ def _chunk_signals(passes: ForcedPasses, chunk: ForcedChunk, next_tokens: Tensor
     """Compute the signals [rows, positions, 4] of the token after each of a chunk's positions.
 
     `chunk.output_mask` [rows, positions] is True from the last token of a row's prompt to the row's
-    end. All other positions get zeros. Logits are large, so they are computed in several steps.
+    end. All other positions get zeros. Logits need much memory, so they are computed in steps.
     """
     signals = torch.zeros(*chunk.output_mask.shape, SIGNALS_PER_TOKEN)
     wanted_pairs = chunk.output_mask.nonzero()  # [count, 2] The (row, column) of each True.

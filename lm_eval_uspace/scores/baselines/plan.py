@@ -30,7 +30,7 @@ class ScoringStep:
             options and the chosen traces, and is shared by all methods.
         refs_by_cell: References to the traces that are to be scored, for each cell that has any.
         value_names: The names of the values in each result.
-        stored: For each of those cells, the place where the method's results are stored.
+        stored: For each cell in `refs_by_cell`, the place where the method's results are stored.
         waiting: The traces that still need a result.
         n_done: The number of traces whose stored result is reused.
     """
@@ -79,11 +79,15 @@ class ScoringStep:
         return line
 
     def run(self) -> int:
-        """Compute and store the waiting traces' results, and return how many traces failed."""
+        """Compute and store the waiting traces' results, and return how many traces failed.
+
+        A trace has *failed* if the method gave no result for it, so the next command tries again.
+        A result with missing or faulty values is *undefined*. It is stored, and is not a failure.
+        """
         for cell, stored in self.stored.items():
-            # Old values may not be comparable with the new ones in two cases. A supervised method
-            # is fitted anew. A user's formula (which never reuses stored values) may read a data
-            # file that has changed.
+            # A report must not mix old and new values that are not comparable. That can happen for
+            # a supervised method, whose training data may have changed. It can also happen for a
+            # user's formula, which may read a data file, and therefore never reuses stored values.
             if self.method.is_supervised or not self.method.reuses_stored_values:
                 self._clear_stale_values(cell)
             stored.start()  # Make reports use the values computed with the current settings.
@@ -120,7 +124,11 @@ class ScoringStep:
         return stored.artifact(trace_ref.item.id, self.method.key(trace_ref))
 
     def _clear_stale_values(self, cell: Cell) -> None:
-        """Delete a cell's stored results, except the reused ones and those of other shards."""
+        """Delete a cell's stored results, except the reused ones and those of other shards.
+
+        A reused result is up to date, because its hash covers a supervised method's training data.
+        The results of other shards are left to the processes that score them.
+        """
         stored = self.stored[cell]
         waiting = set(self.waiting)
         reused_ids = {ref.item.id for ref in self.refs_by_cell[cell] if ref not in waiting}
@@ -131,7 +139,10 @@ class ScoringStep:
             stored.artifact(item_id, key="").clear()
 
     def _withdraw_outdated_cells(self) -> None:
-        """Hide the method's outdated values from reports, in the cells that this step skips."""
+        """Hide the method's outdated values from reports, in the cells that this step skips.
+
+        For example, a user may edit a formula, and then score only one of the run's tasks again.
+        """
         for cell in self.method.scoring.run.cells():
             if cell in self.stored:
                 continue
@@ -143,7 +154,7 @@ class ScoringStep:
 
     def _store(self, trace_ref: TraceRef, result: MethodResult) -> bool:
         """Write one trace's result, and return whether its scores are defined."""
-        # `result.values` is empty if the method has no result for this trace, for example with too
+        # `result.values` is empty if the scores are undefined for this trace, for example with too
         # few samples. A value that is absent or not finite is stored as None.
         values: dict[str, float | None] = dict.fromkeys(self.value_names)
         for name, value in zip(self.value_names, result.values, strict=False):
@@ -174,8 +185,8 @@ class ScoringPlan:
         self.scoring = scoring
         self.samples = SampleSet(scoring)
 
-        # Quick methods set `runs_first`. So do methods that may reject the model once it is loaded,
-        # so that the user sees the error early.
+        # A method sets `runs_first` if it is quick, or if it may reject the model once that is
+        # loaded. The user then sees such an error before the slow methods have run.
         first_methods = [method for method in methods if method.runs_first]
         later_methods = [method for method in methods if not method.runs_first]
         steps = [ScoringStep(method) for method in first_methods + later_methods]
@@ -187,6 +198,7 @@ class ScoringPlan:
         for step in self.sampled_steps:
             waiting_for_samples += step.waiting
         self.to_sample = list(dict.fromkeys(waiting_for_samples))
+        """The traces whose items need sampled answers."""
 
     def describe(self) -> str:
         """Return the run's path, followed by an indented line for each cell and each step."""
@@ -212,7 +224,7 @@ class ScoringPlan:
         for step in self.unsampled_steps:
             n_failed += step.run()
         self.samples.draw(self.to_sample)
-        self.scoring.unload()
+        self.scoring.unload()  # Free the run's model.
         for step in self.sampled_steps:
             n_failed += step.run()
         return n_failed

@@ -7,7 +7,7 @@ passage: <passage> Be brief." A *further field* is a request field that we do no
 
 A setting has a few values that many questions share, while a part of the question has about as many
 values as there are questions. So we count the values in all requests before we assign any request
-to a run. Up to `MAX_REQUEST_VALUES` distinct values are regarded as a few.
+to a run. The exact rules are in `_ValueUsage.setting_hashes`.
 
 The *frame* of a system message with a passage is its fixed text before and after the passage, such
 as "Use this passage: " and "Be brief." Requests with the same frame belong to one run.
@@ -46,7 +46,10 @@ _ALL_FILES: Final = None
 _FIELDS_KEY = "further fields"
 """The key under which a request's stored settings hold its further fields."""
 _QUESTION_KEYS = ("wording", "earlier turns")
-"""The keys of a request's stored settings that describe its question, and not its run."""
+"""The keys of a request's stored settings that describe its question, and not its run.
+
+They hold the prompt template, and whether earlier turns of a conversation preceded the question.
+"""
 
 
 def split_by_request(
@@ -65,7 +68,7 @@ def split_by_request(
     split_groups: dict[tuple[int, str], SavedAnswers] = {}
 
     def group_for(index: int, spooled: SpooledAnswer) -> SavedAnswers:
-        """Return the part of `groups[index]` that one of its answers belongs to."""
+        """Return the part of `groups[index]` that an answer belongs to. Create it if it is new."""
         group = groups[index]
         if spooled.has_request:
             request, system_message_use = sorter.run_settings(_read_request(group, spooled))
@@ -115,7 +118,8 @@ def _read_request(group: SavedAnswers, spooled: SpooledAnswer) -> _Request:
     answer = spooled.stored.read()
     assert answer.request
     instruction = None
-    # Without a task there are no items, and so no known passage to look for.
+    # `task.items` is empty unless the answers are to one of our tasks. Only such a task can tell
+    # us which passage to look for.
     if group.task.items and answer.request.system is not None:
         instruction = instruction_around(answer.item, answer.request.system)
     return _Request(group.file, spooled.item_id, answer.request, instruction)
@@ -145,7 +149,7 @@ class _ValueUsage:
         return [len(ids) for ids in self._ids_by_value.values()]
 
     def setting_hashes(self) -> set[str]:
-        """Return the hashes of the values that are settings, and not part of single questions."""
+        """Return the hashes of the values that look like settings, and not like passages."""
         counts = self.counts
         all_ids: set[str] = set()
         for ids in self._ids_by_value.values():
@@ -187,30 +191,31 @@ class _RequestSorter:
         system_usage: dict[Path | None, _ValueUsage] = defaultdict(_ValueUsage)
         field_usage: dict[str, _ValueUsage] = defaultdict(_ValueUsage)
         # `system_usage` keeps only hashes. If all messages are equal, we need their text as well.
-        any_system = None
+        last_message = None
         for request in _requests(groups):
             if request.system_to_classify is not None:
-                any_system = request.system_to_classify
-                system_usage[request.file].add(any_system, request.item_id)
-                system_usage[_ALL_FILES].add(any_system, request.item_id)
+                last_message = request.system_to_classify
+                system_usage[request.file].add(last_message, request.item_id)
+                system_usage[_ALL_FILES].add(last_message, request.item_id)
             for name, value in (request.settings.further_fields or {}).items():
                 field_usage[name].add(value, request.item_id)
 
         # A further field with many values, of which none is a setting, is part of the questions.
-        # It is left out of the run's settings.
+        # It is left out of the run's settings. A field with few values always stays in them.
         self._varying_fields = {
             name
             for name, usage in field_usage.items()
             if len(usage.counts) > MAX_REQUEST_VALUES and not usage.setting_hashes()
         }
-        # The hashes of the system messages that are a run's instruction.
+        # The hashes of the system messages that are a run's instruction. `stored_systems` may also
+        # hold the names of frames, which do no harm here because no real message equals one.
         self._instructions = {digest(system) for system in stored_systems}
         # The frame of the messages that hold passages, by file.
         self._frames: dict[Path | None, PassageFrame] = {}
 
         item_counts = system_usage[_ALL_FILES].counts  # One count for each distinct message.
-        if any_system is not None and len(item_counts) == 1:
-            self._classify_single_message(any_system, item_counts[0], stored_systems)
+        if last_message is not None and len(item_counts) == 1:
+            self._classify_single_message(last_message, item_counts[0], stored_systems)
         elif item_counts:
             # A message is an instruction if it looks like one in any one file, or in all together.
             for usage in system_usage.values():
@@ -224,7 +229,10 @@ class _RequestSorter:
 
         The message is treated as an instruction, with one exception. The user may have repeated a
         few failed requests of an earlier run, and these requests may happen to share a passage. We
-        assume this case if the message matches the earlier run's frame.
+        assume this case if the message matches the earlier run's frame, and if `n_items`, the
+        number of items that were sent with the message, is small.
+
+        The result is saved in `_frames` or in `_instructions`.
         """
         for stored_system in stored_systems:
             # A run with passages stores only a name for its frame, such as "per question (37+0,
@@ -232,8 +240,9 @@ class _RequestSorter:
             frame = PassageFrame.from_name(stored_system, message)
             if not frame:
                 continue
-            # Only a handful of items would share a passage. A frame without any text fits every
-            # message, so we accept such a match only for a single item.
+            # Only a few items would share a passage, and `MAX_REQUEST_VALUES` serves as the limit
+            # for "a few" here too. A frame without any text fits every message, so we accept such
+            # a match only for a single item.
             most_items = MAX_REQUEST_VALUES if frame.before or frame.after else 1
             if n_items <= most_items:
                 self._frames[_ALL_FILES] = frame
@@ -247,7 +256,8 @@ class _RequestSorter:
         """
         common_ends: dict[Path | None, PassageFrame] = {}
         # It takes two different messages to show where the passage lies. A file that has only one
-        # gets no frame here, and later uses the frame of `_ALL_FILES`.
+        # gets no frame here, and later falls back on the frame of `_ALL_FILES`. That frame must
+        # therefore exist even if all files together have only one message with a passage.
         files_with_frame: set[Path | None] = {_ALL_FILES}
         for request in _requests(groups):
             message = request.system_to_classify
@@ -260,6 +270,7 @@ class _RequestSorter:
                 common_ends[file] = common_ends.get(file, whole_message).shared_with(message)
                 if common_ends[file] != whole_message:  # An earlier message was different.
                     files_with_frame.add(file)
+        # `common_ends` is empty if all messages were instructions.
         for file in files_with_frame & common_ends.keys():
             # Passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
             self._frames[file] = common_ends[file].in_whole_sentences()
@@ -292,9 +303,12 @@ class _RequestSorter:
 
 
 def without_question_settings(values: Json) -> Json:
-    """Return a request's stored settings without those that describe its question."""
+    """Return a request's stored settings without those that describe its question.
+
+    Integers become floats, so that a temperature of 1 and one of 1.0 give the same hash.
+    """
     shared = {key: value for key, value in values.items() if key not in _QUESTION_KEYS}
     for key, value in shared.items():
-        if isinstance(value, int):  # A temperature of 1 and one of 1.0 would hash differently.
+        if isinstance(value, int):
             shared[key] = float(value)
     return shared

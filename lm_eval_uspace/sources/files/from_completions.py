@@ -30,7 +30,7 @@ def read_completions(
     # `where` is the record's location, for error messages.
     for where, record in read_records(collector.file):
         reply = _unwrap(record)
-        item_id = _first_id(record, "custom_id", "item_id")
+        item_id = _first_id(record, "custom_id", "item_id")  # The id that the user chose, or "".
         # A record that wraps a reply may name its item in `id`. In a bare reply, `id` is only the
         # id that the server gave to the reply.
         is_wrapped = reply is not record
@@ -39,7 +39,8 @@ def read_completions(
         server_id = _first_id(reply, "id")
         request = request_in(record, where)
         if not request:
-            # This is None too if no input file has a request with this id.
+            # `take` marks the request as answered. It returns None if no input file has this id.
+            # Without an item id, the server's id serves as the item's.
             request = batch_inputs.take(item_id or server_id, collector.file)
         choices = _choices(record, reply, request, where)
         completions = [choice for choice in choices if choice]
@@ -67,8 +68,8 @@ def _choices(
         # `from_error` returns a completion if the error only says that a content filter blocked
         # the prompt, or that the token budget ran out. For any other error, it returns None.
         return [Completion.from_error(server_error, request.body if request else {})]
-    # A service logs `"response": null` for a request that timed out. If we do not know the request
-    # either, the record is useless, and `read_choices` rejects it below.
+    # A service logs `"response": null` for a request that timed out, which counts as failed. If
+    # the request is unknown too, the record is useless, and `read_choices` rejects it below.
     has_null_response = "response" in record and record["response"] is None
     if request and has_null_response:
         return [None]
