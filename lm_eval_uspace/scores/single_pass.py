@@ -174,9 +174,8 @@ def deepconf_tail(trace: Trace) -> float:
 def deepconf_lowest(trace: Trace) -> float:
     """The DeepConf score of the 2,048 consecutive tokens in which the model was least confident.
 
-    Confidence is minus this score, so that window has the largest.
+    The least confident window is the one with the largest DeepConf score.
     """
-    # The least confident window has the largest mean of `top_logprob` (see the module docstring).
     return float(_window_means(trace).max())
 
 

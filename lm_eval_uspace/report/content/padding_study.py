@@ -28,12 +28,12 @@ from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.grouping import group_by
 
 _INTRODUCTION = (
-    'Padding is filler text, here counting ("1, 2, 3, ..."). It is put into each answer, before '
-    "the end of its thinking or else at its start, and the answer is scored again. Each number is "
-    "the AUROC of padded against unpadded answers. At 50 the score is blind to padding, above that "
-    "padding raises it, and below that padding lowers it. A score that is a mean over tokens moves "
-    "towards its value on the counting, which can be higher or lower. This protocol is not in the "
-    "U-Space paper."
+    'Padding is filler text that counts upwards ("1, 2, 3, ..."). It is put into each answer, '
+    "before the end of its thinking or else at its start, and the answer is scored again. Each "
+    "number is the AUROC of padded against unpadded answers. At 50 the score is blind to padding, "
+    "above that padding raises it, and below that padding lowers it. A score that averages over "
+    "tokens can move either way, since the filler's tokens may score higher or lower than the "
+    "answer's. This protocol is not in the U-Space paper."
 )
 _RISES = "rises"
 _FALLS = "falls"
