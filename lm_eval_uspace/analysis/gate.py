@@ -418,7 +418,10 @@ def _checksum(fields: Json) -> str:
     names = ["scores", "confidence", "fit", "threshold", "longest", "risk", "level", "holds_for"]
     # Format 1 had no `budgets`, and only a gate with user-defined scores has `formulas`.
     names += [name for name in ("budgets", "formulas") if name in fields]
-    text = json.dumps([fields[name] for name in names])
+    values = [fields[name] for name in names]
+    if fields["format"] >= 3:  # The checksums of older formats do not cover these two.
+        values += [fields.get("length_unit"), fields.get("columns")]
+    text = json.dumps(values)
     # Every number is hashed as a float, so the hash survives a JSON tool that rewrites 1.0 as 1.
     return digest(json.loads(text, parse_int=float))
 
