@@ -35,6 +35,17 @@ def test_a_slow_batch_is_shown_whole(live, clock, capsys):
         assert "16/32 [05:00<05:00" in capsys.readouterr().err.split("\r")[-1]
 
 
+def test_slow_work_shows_no_bar_until_the_delay_is_over(live, clock, capsys):
+    with Progress("slow", 32, delay=400) as bar:
+        clock.now += 300
+        bar.finish_one()
+        assert capsys.readouterr().err == ""
+        clock.now += 300
+        bar.finish_one()
+        bar.finish_one()
+        assert "3/32" in capsys.readouterr().err
+
+
 def test_fast_work_is_redrawn_only_now_and_then(live, clock, capsys):
     with Progress("fast", 1000) as bar:
         for _ in range(1000):

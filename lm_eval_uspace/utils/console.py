@@ -176,8 +176,10 @@ class Progress:
         # tqdm redraws at most once in `REDRAW_SECONDS`. If 32 traces end at once, the bar therefore
         # advances by only 1 until the next batch ends. When that takes long, we force a redraw.
         n_finished = self.bar.n
-        is_slow = self.bar.format_dict["elapsed"] > SLOW_TRACE_SECONDS * n_finished
-        if is_slow and not was_redrawn:
+        elapsed = self.bar.format_dict["elapsed"]
+        is_slow = elapsed > SLOW_TRACE_SECONDS * n_finished
+        is_past_delay = elapsed >= self.delay  # `refresh` would ignore the delay and draw.
+        if is_slow and is_past_delay and not was_redrawn:
             self.bar.refresh()
 
     def __enter__(self) -> "Progress":
