@@ -315,6 +315,29 @@ def test_the_reports_command_continues_the_truncated_answers(
     assert results["config"]["uspace_runs"][0]["generation"]["budgets"]["short"] == 8
 
 
+@pytest.mark.parametrize("system", [None, "Be brief.", "Think.\nBe brief."])
+def test_the_reports_command_keeps_magistrals_system_instruction(system, tmp_path):
+    controls = ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[INST]", "[/INST]", "[THINK]", "[/THINK]"]
+    model = tiny.save(tiny.random_model(), tmp_path / "model", None, added=controls)
+    Path(model, "SYSTEM_PROMPT.txt").write_text("Think first.")
+    runs = tmp_path / "runs"
+    evaluate(
+        model,
+        runs,
+        model_args={"lens": "off", "prompt_format": "magistral"},
+        limit=4,
+        gen_kwargs={"max_gen_toks": 2},
+        system_instruction=system,
+    )
+    report = Report(tmp_path / "out", runs)
+    commands = [line for line in report.markdown.split("\n") if line.startswith("lm_eval ")]
+    if system and "\n" in system:
+        assert not commands
+        assert "repeat your lm_eval command" in report.text
+    else:
+        assert shlex.join(["--system_instruction", system or "Think first."]) in commands[0]
+
+
 def test_thinking_is_closed_as_the_template_closes_it_and_a_derailed_answer_is_not_graded(tmp_path):
     template = tiny.PLAIN_TEMPLATE + (
         "{% if add_generation_prompt %}<think>{% if enable_thinking is false %}"

@@ -108,11 +108,10 @@ def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
         "--tasks": stored_cell.task,
         "--seed": cell.seed,  # Already a string, such as "1234".
         "--gen_kwargs": _format_arguments(gen_kwargs),
+        # This may be the model's default instruction, as with Magistral. A run does not record
+        # whether it is, and passing the default explicitly gives the same run.
+        "--system_instruction": settings["prompt"]["system"],
     }
-    # The prompt format "magistral", for Mistral's reasoning models, loads the model's own system
-    # instruction when the flag is absent.
-    if settings["prompt"]["format"] != "magistral":
-        flags["--system_instruction"] = settings["prompt"]["system"]
     metadata = _metadata(run_facts)
     if metadata:
         flags["--metadata"] = json.dumps(metadata)
