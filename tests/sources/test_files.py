@@ -243,6 +243,18 @@ def test_logged_samples_keep_their_verdicts(weights, random_thinker, tmp_path):
             plain.assert_trace_matches(trace, tiny.random_model(), run.block, run.basis)
 
 
+@pytest.mark.parametrize(("config", "thinks"), [({}, True), ({"gen_prefix": "It is"}, False)])
+def test_a_log_thinks_unless_its_task_begins_the_answer(config, thinks, thinker, tmp_path):
+    bench, logs = Bench(tmp_path), tmp_path / "logs"
+    task = bench.task("say", **SAY, **config)
+    results = bench(thinker, task, "--apply_chat_template", kind="hf", limit=2)
+    write_lines(logs / "samples_say_2026-01-01T00-00-00.1.jsonl", results.pop("samples"))
+    (logs / "results_2026-01-01T00-00-00.1.json").write_text(json.dumps(results))
+    assert imported(logs, tmp_path / "in", args=f"pretrained={thinker},lens=off") == 0
+    (run,) = load_runs(tmp_path / "in")
+    assert (run.settings.marker is not None) == thinks
+
+
 def test_real_logs_import(tmp_path):
     folder = reference_file("sample_logs/results_2026-01-21T03-44-18.458309.json.gz").parent
     assert imported(folder, tmp_path / "runs") == 0

@@ -110,10 +110,14 @@ def replay_setup(
     first = saved.read(saved.answers[0])
     templated = bool(saved.results.get("chat_template") or first.messages)
     system = system or saved.results.get("system_instruction")
-    # `marker` is None if the model does not think on this task. With `begun=False`, we assume that
-    # the prompt does not end with the first words of the answer, such as "The answer is".
+    # A `gen_prefix` is text that the task supplies as the start of the model's answer. If the
+    # results file is missing, a prompt of chat messages still shows it as its last message.
+    task_config = saved.results.get("configs", {}).get(saved.task.name, {})
+    last_role = first.messages[-1]["role"] if first.messages else None
+    begun = bool(task_config.get("gen_prefix")) or last_role == "assistant"
+    # `marker` is None if the model does not think on this task.
     marker = builtin_task_marker(
-        spec, first.item.prompt, templated=templated, system=system, begun=False
+        spec, first.item.prompt, templated=templated, system=system, begun=begun
     )
     return builtin_task_setup(spec, gen_kwargs, marker, templated=templated)
 
