@@ -7,6 +7,9 @@ from made_runs import Report, make_cell, make_run
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.analysis.read.leaderboard import read_leaderboard
+from lm_eval_uspace.data.item import BUILTIN_TASK_PREFIX, ItemSet
+from lm_eval_uspace.store.run import Run, run_path
+from lm_eval_uspace.store.settings import TEXT_IMPORT, RunSettings
 
 DATE = "2026-01-02T03-04-05.678901"
 KEYS = {"triviaqa": "exact_match,remove_whitespace", "leaderboard_mmlu_pro": "acc,none"}
@@ -60,6 +63,52 @@ def test_without_samples_or_for_another_model_the_report_says_so(runs, tmp_path)
     assert "ANOTHER MODEL, else/other" in text
     assert "run it with --log_samples" in text
     assert "leaderboard_mmlu_pro at 0.0% for else/other. This report has no run" in text
+
+
+def our_entries(folder):
+    """Return the column "Ours" of the table "What differs", by aspect, for the runs in a folder."""
+    stock = write_stock(folder / "stock", {"triviaqa": [("q1", 1.0)]})
+    text = Report(folder / "out", folder / "runs", "--leaderboard", stock).text
+    table = text.split("What differs")[1].split("| Exclusions")[0]
+    rows = [line.split("|") for line in table.splitlines() if line.startswith("|")]
+    return {row[1].strip(): row[3].strip() for row in rows}
+
+
+def run_with(folder, **stored_settings):
+    settings = RunSettings.from_json(stored_settings)
+    path = run_path(folder / "runs", "made/model", settings)
+    return Run.create(path, model="made/model", settings=settings, basis=None, provenance={})
+
+
+@pytest.mark.parametrize(
+    ("task", "source", "wording", "shots", "prompt"),
+    [
+        ("uspace_triviaqa", "made up", "", "0", "the paper's"),
+        ("uspace_triviaqa", "made up", "Say: {question}", "0", "your own wording"),
+        ("triviaqa", f"{BUILTIN_TASK_PREFIX}triviaqa, 12-shot", "", "12", "lm-eval's"),
+        ("triviaqa", f"{BUILTIN_TASK_PREFIX}triviaqa, from its logged samples", "",
+         "not recorded", "lm-eval's"),
+    ],
+)  # fmt: skip
+def test_our_shots_and_prompt_are_those_of_the_run(task, source, wording, shots, prompt, tmp_path):
+    items = ItemSet(source, 20, 0, "ids", "content", is_paper=False, wording=wording)
+    make_cell(make_run(tmp_path / "runs"), 20, task=task, items=items)
+    entries = our_entries(tmp_path)
+    assert entries["Shots"] == shots
+    assert entries["Prompt"] == prompt
+
+
+def test_imported_answers_are_not_said_to_have_the_papers_prompt(tmp_path):
+    engine = {"name": "import", "of": TEXT_IMPORT, "model": "made/model"}
+    make_cell(run_with(tmp_path, engine=engine), 20)
+    entries = our_entries(tmp_path)
+    assert entries["Shots"] == "not recorded"
+    assert entries["Prompt"] == "that of the imported answers"
+
+
+def test_a_system_instruction_is_named_beside_the_prompt(tmp_path):
+    make_cell(run_with(tmp_path, prompt={"format": "user", "system": "Be brief."}), 20)
+    assert our_entries(tmp_path)["Prompt"] == "the paper's, with a system instruction"
 
 
 def test_mmlu_pro_subjects_are_weighted_by_size(tmp_path):

@@ -8,6 +8,7 @@ Throughout, `builtin` is one of lm-eval's results, and `scope` holds our answers
 task, with a cell for each seed.
 """
 
+import re
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -24,6 +25,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult
 from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
 from lm_eval_uspace.report.content.topic import Topic
+from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.formatting import (
     NOT_AVAILABLE,
     counted,
@@ -38,7 +40,7 @@ _CAPTION = (
     "Accuracy in percent. The built-in lm-eval tasks exclude nothing, so the number to compare "
     "with theirs is ours over all items, with the unscored ones counted as wrong."
 )
-_NOT_RECORDED = "not recorded in a score table"
+_NOT_RECORDED = "not recorded"
 
 
 def _section(analysis: Analysis) -> Section:
@@ -203,9 +205,8 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     if scope.run_folder_cells:  # This list is empty if our answers came from a score table.
         # We show the settings of the first cell. The other cells are further seeds.
         cell, run_facts = scope.run_folder_cells[0]
-        # These two values describe our own tasks. They are not read from the run.
-        our_shots = "0"
-        our_prompt = "the paper's"
+        our_shots = _our_shots(run_facts.cell)
+        our_prompt = _our_prompt(run_facts.cell)
         generation = run_facts.run.settings.to_json().get("generation", {})
         our_generation = format_assignments(generation)
         our_grading = f"the {cell.info.rule_in_use} rule, on the answer without its thinking"
@@ -223,6 +224,33 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
             'counted as wrong in "Ours, all", and left out of "Ours, scored"',
         ),
     ]
+
+
+def _our_shots(cell: Cell) -> str:
+    """Return the number of few-shot examples in a stored cell's prompts, as a table entry."""
+    if cell.items.is_builtin:
+        # `source` ends like "triviaqa, 5-shot", unless the answers were imported from a log.
+        match = re.search(r", (\d+)-shot$", cell.items.source)
+        return match[1] if match else _NOT_RECORDED
+    if cell.run.settings.imported_from:
+        return _NOT_RECORDED
+    return "0"  # Our own tasks refuse few-shot examples.
+
+
+def _our_prompt(cell: Cell) -> str:
+    """Say whose wording a stored cell's prompts have, and whether the run added an instruction."""
+    settings = cell.run.settings
+    if cell.items.is_builtin:
+        prompt = "lm-eval's"
+    elif settings.imported_from:
+        prompt = "that of the imported answers"
+    elif cell.items.wording:
+        prompt = "your own wording"
+    else:
+        prompt = "the paper's"
+    if settings.system:
+        prompt += ", with a system instruction"
+    return prompt
 
 
 LEADERBOARD = Topic(_section)  # This topic has only a section, and no CSV files.
