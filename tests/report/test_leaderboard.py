@@ -143,3 +143,12 @@ def test_faulty_stock_results_are_refused(tmp_path, pattern, text, message):
     next(tmp_path.rglob(pattern)).write_text(text)
     with pytest.raises(UspaceError, match=message):
         read_leaderboard(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, "not recorded"), ({"request": {"generation.temperature": 0.7}}, "temperature=0.7")],
+)
+def test_a_run_without_generation_settings_has_no_blank_entry(settings, expected, tmp_path):
+    make_cell(run_with(tmp_path, **settings), 20)
+    assert our_entries(tmp_path)["Generation"] == expected

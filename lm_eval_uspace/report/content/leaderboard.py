@@ -26,6 +26,7 @@ from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult
 from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
 from lm_eval_uspace.report.content.topic import Topic
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.utils.formatting import (
     NOT_AVAILABLE,
     counted,
@@ -207,8 +208,7 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
         cell, run_facts = scope.run_folder_cells[0]
         our_shots = _our_shots(run_facts.cell)
         our_prompt = _our_prompt(run_facts.cell)
-        generation = run_facts.run.settings.to_json().get("generation", {})
-        our_generation = format_assignments(generation)
+        our_generation = _our_generation(run_facts.run.settings)
         our_grading = f"the {cell.info.rule_in_use} rule, on the answer without its thinking"
     return [
         ("Model", builtin.model, scope.model),
@@ -251,6 +251,16 @@ def _our_prompt(cell: Cell) -> str:
     if settings.system:
         prompt += ", with a system instruction"
     return prompt
+
+
+def _our_generation(settings: RunSettings) -> str:
+    """List a run's generation settings, as a table entry."""
+    generation = settings.to_json().get("generation", {})
+    # Imported answers may have no generation settings, but their requests can state the sampling.
+    if not generation and settings.request:
+        sampling = {"temperature": settings.request.temperature, "top_p": settings.request.top_p}
+        generation = {name: value for name, value in sampling.items() if value is not None}
+    return format_assignments(generation) or _NOT_RECORDED
 
 
 LEADERBOARD = Topic(_section)  # This topic has only a section, and no CSV files.
