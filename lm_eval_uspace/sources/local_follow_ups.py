@@ -61,7 +61,8 @@ class LocalFollowUpAnswerer:
         chat, marker = self._chat(setup)
         stop_tokens = self.recorder.prompt_encoder(setup).generation.stop_tokens
         # The prompts make the model skip its thinking, so no marker is expected in the response.
-        rules = StopRules(chat.tokenizer, stop_tokens, marker=None)
+        # White space is kept, since it shows `drop_cut_word` that the last word is complete.
+        rules = StopRules(chat.tokenizer, stop_tokens, marker=None, keeps_whitespace=True)
         jobs = []
         for turns in conversations:
             prompt, _word_tokens = encode_without_thinking(chat, marker, turns)
@@ -76,7 +77,7 @@ class LocalFollowUpAnswerer:
             greedy = Sampling(temperature=0.0)
             # `run` is a generator. Exhausting it writes the generated tokens into each job.
             list(Decoder(runner, fitting_jobs, greedy).run())
-        return [drop_cut_word(job.answer(), is_cut=job.finish != "stop") for job in jobs]
+        return [drop_cut_word(job.answer(), is_cut=job.finish != "stop").strip() for job in jobs]
 
     def _chat(self, setup: Setup) -> tuple[ChatFormatter, ThinkingMarker | None]:
         """Return the formatter and the marker with which to ask a follow-up question."""

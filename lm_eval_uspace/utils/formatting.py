@@ -170,4 +170,5 @@ def drop_cut_word(text: str, *, is_cut: bool) -> str:
 
     The word may be incomplete: "Confidence: 9" could be the start of "Confidence: 95".
     """
-    return re.sub(r"\S+$", "", text) if is_cut else text
+    # `\Z` matches only at the very end. `$` would also match before a final line break.
+    return re.sub(r"\S+\Z", "", text) if is_cut else text

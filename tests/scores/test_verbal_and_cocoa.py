@@ -1,6 +1,7 @@
 """The baselines that peers have: the stated confidence, and CoCoA."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -15,6 +16,7 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.scores.baselines import verbal
 from lm_eval_uspace.scores.baselines.samples import _read_sample
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
+from lm_eval_uspace.sources import local_follow_ups
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,27 @@ def test_a_short_reply_on_weights_is_greedy_and_comes_after_closed_thinking(rand
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("text", "expected"), [("Sure: 95\n", "Sure: 95"), ("Sure: 9", "Sure:")])
+def test_a_truncated_short_reply_loses_only_an_incomplete_word(
+    text, expected, random_thinker, monkeypatch
+):
+    def generate_text(_runner, jobs, _sampling):
+        for job in jobs:
+            job.tokens.extend(tiny.tokenizer().encode(text, add_special_tokens=False))
+        return SimpleNamespace(run=list)
+
+    monkeypatch.setattr(local_follow_ups, "Decoder", generate_text)
+    local = load_model(random_thinker, lens="off").source
+    assert local.follow_ups.short_replies(local.setup({}), [["Q"]], 9, thinks=False) == [expected]
+
+    cut_reply = completion([text], entries=[], used=9)
+    cut_reply["choices"][0]["finish_reason"] = "length"
+    with Stub(lambda _body: cut_reply) as stub:
+        server = load_model(base_url=stub.url, model="m").source
+        replies = server.follow_ups.short_replies(server.setup({}), [["Q"]], 9, thinks=False)
+    assert replies == [expected]
+
+
 def test_cocoa_is_mean_nll_times_the_distance_to_the_samples(thinker, tmp_path):
     alone = save_judge(tmp_path / "judge", ["score"], most=512)
     evaluate(thinker, tmp_path / "runs", limit=8, bootstrap_iters=0)

@@ -195,8 +195,10 @@ class RequestBuilder:
             # be mistaken for the answer.
             if thinks and is_cut:
                 return ""
-            answer = CompletionReader().split(completion).answer  # The text after any thinking.
-            return drop_cut_word(answer, is_cut=is_cut)
+            # White space is kept, since it shows `drop_cut_word` that the last word is complete.
+            reader = CompletionReader(keeps_whitespace=True)
+            answer = reader.split(completion).answer  # The text after any thinking.
+            return drop_cut_word(answer, is_cut=is_cut).strip()
 
         results = dict(self.server.map_concurrently(range(len(conversations)), ask))
         return [results.get(index) for index in range(len(conversations))]
