@@ -100,9 +100,12 @@ def random_stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0
 
     The result does not depend on the batch, the process or the order of the items.
 
-    `seed` is the cell's seed, which already differs between the repetitions of a task. So `sample`
-    stays 0 for the answer that a cell stores. Any further draw passes another value, such as
-    "sample-3" for an extra answer that a baseline needs.
+    Args:
+        seed: The cell's seed. It already differs between the repetitions of a task.
+        task: The task's name.
+        item_id: The item's id.
+        sample: 0 for the answer that the cell stores, in any repetition. An extra answer, such as
+            one that a baseline needs, has another value, such as "sample-3".
     """
     # `digest` is the SHA-256 of the list as JSON.
     hex_digest = digest([seed, task, item_id, sample])

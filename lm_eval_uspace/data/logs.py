@@ -51,7 +51,7 @@ class LoggedTexts(NamedTuple):
     @classmethod
     def from_sample(cls, sample: Json) -> "LoggedTexts":
         """Copy the texts out of one line of a log."""
-        # A request is a list of arguments, of which only the first two are needed.
+        # A request is a list of arguments. To generate, these are the prompt and its settings.
         prompt, gen_kwargs = log_samples.first_request(sample)[:2]
         target = str(sample.get("target", ""))
         return cls(prompt, gen_kwargs, sample["resps"][0], target, doc=sample.get("doc"))
@@ -103,7 +103,10 @@ class SampleLog:
 
     @property
     def metrics(self) -> list[TaskVerdicts]:
-        """Each item's verdicts, as in `[{"exact_match,strict-match": True}, ...]`."""
+        """The verdicts that the task's metrics gave, with one dictionary for each item.
+
+        An example is `[{"exact_match,strict-match": True}, ...]`.
+        """
         return [item.verdicts for item in self.items.values()]
 
     @property
@@ -143,9 +146,9 @@ class SampleLog:
     def setup_hash(self) -> str:
         """A hash of how the model was asked.
 
-        A run may be made in *parts*, by several commands that each answer different items. All
-        parts must get the same hash, so the model arguments `run_dir` and `shard` are ignored. The
-        task's `metadata` is ignored too, because lm-eval copies the model arguments into it.
+        An evaluation may be made in *parts*, by several commands that each answer different items.
+        All parts must get the same hash, so the model arguments `run_dir` and `shard` are ignored.
+        The task's `metadata` is ignored too, because lm-eval copies the model arguments into it.
         """
         task_config = dict(self.task_config, metadata=None)
         model_args = self.results.get("config", {}).get("model_args")
@@ -179,8 +182,8 @@ def find_log_files(path: Path) -> list[Path]:
             raise UspaceError(f"{path} holds only averages. Run lm_eval with --log_samples too.")
         return samples_files
 
-    # A path to a single file may also be a user's score table, which could be named
-    # samples_*.jsonl. The date tells a log from such a table.
+    # Unlike a folder, a single file may be meant as a score table, and a user could name such a
+    # table samples_*.jsonl. So a single file counts as a log only if its name has a date.
     samples_name = _SAMPLES_FILE.fullmatch(path.name)
     return [path] if samples_name and samples_name["date"] else []
 
@@ -204,7 +207,7 @@ def refuse_unsupported_log(path: Path, first: Json, formats: str) -> None:
 
 
 def read_logs(files: list[Path], notes: list[str], spool: Spool | None = None) -> list[SampleLog]:
-    """Read samples files, and return the logs of the latest run of each model, task and seed.
+    """Read samples files, and keep the latest evaluation of each model, task and seed.
 
     Args:
         files: The samples files.
@@ -228,12 +231,12 @@ def read_logs(files: list[Path], notes: list[str], spool: Spool | None = None) -
 
     latest_logs = []
     for group in group_by(logs, lambda log: (log.model, log.task, log.seed)).values():
-        latest_logs.extend(_parts_of_latest_run(group, notes))
+        latest_logs.extend(_parts_of_latest_evaluation(group, notes))
     return latest_logs
 
 
-def _parts_of_latest_run(logs: list[SampleLog], notes: list[str]) -> list[SampleLog]:
-    """Return the logs that make up the latest run, which may have been made in several parts.
+def _parts_of_latest_evaluation(logs: list[SampleLog], notes: list[str]) -> list[SampleLog]:
+    """Return the logs that make up the latest evaluation, which may have several parts.
 
     The latest log is always a part. An earlier log is a part too if it has the same `setup_hash`
     and shares no item with the later parts. A note is added for each log that is left out.
@@ -304,7 +307,8 @@ def read_log(file: Path, *, with_responses: bool = True, spool: Spool | None = N
     except (*READ_ERRORS, ValueError, LookupError, TypeError, AttributeError) as error:
         where = f"line {line_number}" if line_number > 0 else "it or its results file"
         raise UspaceError(
-            f"{where} is not as lm-eval writes it ({error!r:.100}). Copy it again."
+            f"{where} is not as lm-eval writes it ({error!r:.100}). If a file was damaged in "
+            "transfer, copy it again from lm-eval's output folder."
         ) from error
 
     if not log.items:

@@ -32,7 +32,8 @@ _LOST_LATEX = re.compile(
     r"|\t(?:anh?|au|o|op|ilde|riangle|frac|herefore)(?![a-zA-Z])"  # \tan, \tau, \to and others
     r"|\r(?:ho|angle|ceil|floor|m\b)"  # \rho, \rangle, \rm and others
 )
-# A date or time cell of an xlsx file, as our reader shows it: 2024-01-02 or 01:30:00.
+# A date or time cell of an xlsx file, as our reader shows it: 2024-01-02 or 01:30:00. Unlike
+# `_SAVED_DATE` below, it accepts any year and any number of seconds.
 _DATE_CELL = re.compile(r"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d")
 # A month as spreadsheets shorten it in English, German, French, Spanish, Portuguese, Italian and
 # Dutch.
@@ -52,7 +53,7 @@ _NUMERIC_DATE = (
 )
 _MIDNIGHT = r"[ T]0?0:00(?::00)?"  # " 0:00" or "T00:00:00"
 # A spreadsheet turns an input such as 1/2, 1-2 or 1:30 into a date or a time, and saves it in one
-# of these forms. It fills in the current year, so a four-digit year must start with 20.
+# of these forms. It fills in the current year, so a date such as 7/4/1776 is not matched.
 _SAVED_DATE = re.compile(
     rf"{_DAY}{_DATE_SEPARATOR}{_MONTH}(?:[-/ ](?:20)?\d\d)?"  # 2-Jan or 02. Jan 24, but not 2 Jan
     rf"|{_MONTH}(?:[-/]\d\d?| 0\d)"  # Jan-02 or Jan 02
@@ -114,7 +115,7 @@ def _saving_problems(table: Table, row: Row, item: Item) -> Iterator[str]:
     # paper's rule finds an alias even within a word, so the alias NA matches the end of "Montana".
     if any(alias.lower() in BLANK_SPELLINGS for alias in item.aliases):
         yield (
-            "an alias is only NA or a similar marker, so an answer that contains those letters, "
+            "an alias is only NA or a similar marker, so a reply that contains those letters, "
             "such as Montana, can match it. If it means a missing value, leave it blank"
         )
     # A row may leave its last option columns empty, and R or pandas may save those as NA or nan.

@@ -76,8 +76,9 @@ _HAN_NUMBER = (
     rf"(?<![{_HAN_DIGITS}十]点)(?<![{_HAN_DIGITS}十]分[之の])"
     # Its first character is one of these:
     r"(?:[二两兩三四五六七八九十]"  # 2 to 10.
-    # 一 (1), if it ends the word or is followed by a scale, by a zero, or by at least two numerals
-    # (一九八四 is 1984). This leaves out phrases such as 一个 ("a") and 一两个 ("one or two").
+    # 一 (1), if it ends the word, or if it is followed by a scale (一百 is 100), by the zero \u3007
+    # (together they are 10), or by at least two numerals (一九八四 is 1984). This leaves out
+    # phrases such as 一个 ("a") and 一两个 ("one or two").
     rf"|一(?=\W|$|[{_HAN_SCALES}\u3007]|[{_HAN_DIGITS}]{{2}})"
     # 100 or 1,000 in a longer number. Japanese omits the 一 before them: 百二十 is 120.
     r"|[百千](?=[一二三四五六七八九十百]))"
@@ -95,7 +96,8 @@ _HANGUL_NUMBER = (
     r"(?= ?[원년개명]|입니다)"  # The counter for won, years, things or people, or 입니다 ("is").
 )
 _SPELT_NUMBER = re.compile(f"{_HAN_NUMBER}|{_HANGUL_NUMBER}")
-# Two numerals in a row that mean "about": 两三 is "two or three", and not 23.
+# Pairs of numerals that give a rough count when they stand alone: 两三 is "two or three", and not
+# 23. Within a longer number they are ordinary digits: 一九四五 is 1945.
 _ROUGH_COUNT = re.compile("[两兩二]三|三[四五]|四五|五六|六七|七八|八九")
 # A number that ends with one numeral right after a hundred or a larger scale. 三万五 is 30,005 in
 # Japanese, but in Chinese it is short for 三万五千 (35,000).

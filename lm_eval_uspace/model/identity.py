@@ -6,8 +6,8 @@ object. Both classes have the same four members:
 - `sha256()` hashes the weights. It is part of a run's fingerprint.
 - `extras_sha256()` hashes what else changes the output: the custom code of a model in files, or the
   adapter settings of a model in memory. It returns None if there is nothing to hash.
-- `change_stamp()` returns a value that is quick to compute, and changes when the weights change. It
-  shows whether the weights were trained or overwritten since they were hashed.
+- `change_stamp()` returns a value that is quick to compute, and changes when the weights or the
+  config change. It shows whether the model was trained or overwritten since it was hashed.
 - `has_adapter` says whether the base model is changed by an adapter, such as LoRA, or by a *delta*,
   which is a checkpoint of differences that lm-eval adds to the base model's weights.
 """
@@ -112,7 +112,8 @@ class StoredWeights:
         for part in (self.base, *self.additions):
             for path in part.checkpoint.local_files():
                 status = path.stat()
-                # The mtime alone is not enough, because tools such as `cp -p` can keep the old one.
+                # Both times are needed: tools such as `cp -p` can keep the old mtime, and on
+                # Windows the ctime is only the time at which the file was created.
                 stamps.append((path, status.st_size, status.st_ctime_ns, status.st_mtime_ns))
         return stamps
 

@@ -5,9 +5,10 @@ The hash covers the function's code and all that it refers to by name: constants
 user's other functions and classes, with whatever those refer to in turn. A library's function is
 hashed only by its name.
 
-The hash ignores comments, docstrings, layout and the rest of the file. So a function keeps its
-version when it moves from a notebook into a package. The hash is also the same in every version of
-Python, unless bytecode has to be hashed in place of source code (see `_code_hash`).
+The hash ignores comments, layout, the function's own docstring and the rest of the file. So a
+function keeps its version when it moves from a notebook into a package, or to another version of
+Python. The exception is a lambda, or a function whose source cannot be found. Its bytecode is
+hashed instead, which includes any docstring and differs between versions of Python.
 """
 
 import ast
@@ -93,6 +94,7 @@ class FormulaHasher:
         if isinstance(value, FunctionType) and self._is_user_code(value):
             return self._describe_function(value, parents)
         if isinstance(value, ModuleType):
+            # If a function uses a user's module by name, `_describe_function` hashes its members.
             return value.__name__
         # A wrapper that the user did not write, such as `functools.cache` or `staticmethod`.
         if callable(value) and hasattr(value, "__wrapped__"):
@@ -151,7 +153,8 @@ class FormulaHasher:
             return self._describe((type(value), tuple(value.state_dict().items())), parents)
         if hasattr(value, "detach"):  # A torch tensor.
             value = value.detach().cpu().double().numpy()
-        # An array of objects is excluded: its bytes are memory addresses, which vary by process.
+        # The bytes of an array of objects are memory addresses, which vary by process. Such an
+        # array is described below, by its type alone.
         if isinstance(value, np.ndarray) and value.dtype != object:
             return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
 
@@ -239,8 +242,8 @@ def _code_hash(code: CodeType) -> str:
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(code))).body
     except (OSError, SyntaxError, ValueError):  # No source, or not exactly one valid statement.
         definition = None
-    # For a lambda, `getsource` returns the whole statement that contains it. That statement is not
-    # a `def` with the lambda's name, so a lambda is hashed by its bytecode.
+    # For a lambda, `getsource` returns the whole statement that contains it. That may even be a
+    # `def`, as in `def f(key=lambda x: x)`, so the name is compared too.
     if isinstance(definition, ast.FunctionDef) and definition.name == code.co_name:
         has_docstring = bool(ast.get_docstring(definition))
         body = definition.body[1:] if has_docstring else definition.body

@@ -44,7 +44,9 @@ class FormulaRecord(NamedTuple):
     version: str
     label: str
     definition: str
+    """The first paragraph of the function's docstring, or `NO_DEFINITION`."""
     source: str
+    """Where the function came from, such as a file or a plugin. It is not a run's source."""
 
     @classmethod
     def from_stored(cls, stored: StoredScore) -> "FormulaRecord | None":
@@ -54,7 +56,7 @@ class FormulaRecord(NamedTuple):
         settings = stored.settings
         # The defaults apply to scores from releases before 0.4, which did not store these keys.
         return cls(
-            name=stored.method,
+            name=stored.method,  # A formula is stored as a "method" that gives one score.
             version=stored.formula_version,
             label=settings.get("label", stored.method),
             definition=settings.get("definition", NO_DEFINITION),
@@ -135,14 +137,15 @@ class UserFormula:
         return settings
 
     def __call__(self, trace: Trace) -> float:
-        """Return the trace's score, or NaN where it is undefined or infinite."""
+        """Return the trace's score, or NaN if the function returns None, NaN or infinity."""
         value = self.evaluate(trace)
         return value if value is not None and math.isfinite(value) else math.nan
 
     def evaluate(self, trace: Trace) -> float | None:
         """Call the function, and return its result as a float, or None if it returns None.
 
-        Unlike `__call__`, this lets the caller tell an undefined score from a non-finite one.
+        Unlike `__call__`, this lets the caller tell None from NaN and infinity.
+
         Raises:
             FormulaError: If the function fails, or returns neither a number nor None.
         """

@@ -42,7 +42,7 @@ def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool 
             "Give every host the same model, and a run_dir on a file system that they share."
         )
     lock_path = root / f".{settings.fingerprint}.lock"
-    message_if_waiting = "Another job is making this run's folder"
+    message_if_waiting = "Another process is making this run's folder"
     with file_lock(lock_path, message_if_waiting):
         # Another process may have created the run while this one waited for the lock.
         return find_run(root, settings) or _create_run(path, source, settings)
@@ -53,7 +53,8 @@ def _create_run(path: Path, source: Source, settings: RunSettings) -> Run:
     _explain_new_run(path, settings)
     # The source supplies the basis (or None), further manifest fields, and facts about the machine.
     contents = source.new_run_contents(settings)
-    # The field "lens" describes how the basis was made. It is None unless the source sets it.
+    # Despite its name, the field "lens" describes how the whole basis was made. Every manifest has
+    # the field, so it is set to None unless the source gives it.
     manifest_fields = {"lens": None} | contents.manifest
     return Run.create(
         path,

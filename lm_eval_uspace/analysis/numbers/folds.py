@@ -1,4 +1,4 @@
-"""Measure a weak fitted score without the bias that comes from pooling its folds.
+"""Measure a weak fitted score without the bias that comes from ranking its folds together.
 
 A fitted score is cross-fitted: the questions are split into five folds, and each fold is scored by
 a model that was trained on the other four. This causes two problems:
@@ -13,7 +13,9 @@ a model that was trained on the other four. This causes two problems:
 
 Both problems are negligible if the score is clearly better than chance. If it is not, the score is
 *weak*, and this module computes its *aligned* values: its logits, minus the systematic differences
-between the folds. The alignment uses no verdicts, and the original values are kept unchanged.
+between the folds. The verdicts only decide whether a score is weak, and play no part in aligning
+it. The aligned values go into new columns, beside the score's own column.
+
 The report computes a weak score's metrics from the aligned values, which addresses problem 1.
 `Resampler.score_series` widens the confidence intervals of those metrics to address problem 2.
 
@@ -51,10 +53,10 @@ def fold_ids(cells: Sequence[ScoredCell]) -> list[str]:
     ids = []
     are_questions_known = any(cell.questions for cell in cells)
     if are_questions_known:
-        # `question_names` gives each cell a list with a name for each row. A name's `matched_id`
-        # belongs to the first item that asks the row's question.
-        for row_names in question_names(cells).values():
-            ids += [name.matched_id for name in row_names]
+        # For each row of a cell, `question_names` identifies the first item that asks the row's
+        # question.
+        for first_items in question_names(cells).values():
+            ids += [first_item.matched_id for first_item in first_items]
     else:  # Treat each item as a different question.
         for cell in cells:
             ids += cell.matched_ids

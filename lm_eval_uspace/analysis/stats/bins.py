@@ -6,8 +6,8 @@ Tied lengths can make edges coincide, and so leave some bins empty.
 
 The bootstrap bins many resamples at once with `resampled_bins` or `bin_boundaries`, and averages
 the bins with `mean_over_bins`. For a large sample, it saves time by rounding the bins' edges with
-`AnchoredEdges`. The other public functions describe the bins of the original sample, for the report
-and lm-eval's table.
+`AnchoredEdges`. `length_bins` and the functions that call it describe the bins of the original
+sample, for the report and lm-eval's table.
 
 Messages call the length-controlled AUROC `auroc_lc`. In shapes, n is the number of items and R the
 number of resamples.
@@ -119,7 +119,8 @@ def mean_over_bins(bin_values: Sequence[Floats] | Floats, sizes: Ints) -> Floats
     """Average a metric over the bins, weighted by the bins' `sizes` [bins, R].
 
     `bin_values` holds an array [scores, R] for each bin, and the result is [scores, R]. A bin is
-    left out if it is too small or its value is NaN. The mean is NaN if no bin remains.
+    left out if it has fewer than `MIN_BIN_SIZE` items, or if its value is NaN. The mean is NaN if
+    no bin remains.
     """
     values = np.array(bin_values)  # [bins, scores, R]
     large_enough_sizes = np.where(sizes >= MIN_BIN_SIZE, sizes, 0)
@@ -148,9 +149,11 @@ def usable_bins(sizes: Ints, errors: Ints, metric: str) -> Bools:
         errors: The number of wrong answers in each bin.
         metric: `auroc`, `auprc` or `aurc`.
     """
+    has_wrong_answer = errors > 0
+    has_right_answer = errors < sizes
     is_defined = {
-        "auroc": (errors > 0) & (errors < sizes),
-        "auprc": errors > 0,
+        "auroc": has_wrong_answer & has_right_answer,
+        "auprc": has_wrong_answer,
         "aurc": sizes > 0,
     }
     return (sizes >= MIN_BIN_SIZE) & is_defined[metric]
@@ -173,7 +176,10 @@ def usable_share(wrong: Bools, length: Floats) -> float:
 
 
 def is_one_bin(wrong: Bools, length: Floats) -> bool:
-    """Return whether all items share one usable bin, so that controlled AUROC equals raw AUROC."""
+    """Return whether all items share one bin, so that the controlled AUROC equals the raw AUROC.
+
+    The result is False if that bin is not usable, because there is then no controlled AUROC.
+    """
     sizes, is_usable = bin_sizes(wrong, length)
     return bool(is_usable.any() and np.count_nonzero(sizes) == 1)
 

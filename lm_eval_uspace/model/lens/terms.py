@@ -1,6 +1,6 @@
-"""Read the anchors and poles of the four kinds of doubt, and find their tokens in one model.
+"""Read the anchors and poles of the four categories of doubt, and find their tokens in one model.
 
-Each of the `DOUBT_KINDS`, such as "ambiguity", is called a *category*. A category has two *sides*:
+`DOUBT_KINDS` holds the names of the categories, such as "ambiguity". A category has two *sides*:
 its anchors, such as "unclear", and its poles, such as "clear". All these words are called *terms*.
 terms.json holds the paper's terms, which come from Chen et al. 2018 and Rocklage et al. 2023.
 """
@@ -18,9 +18,9 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 SIDES = {"anchors": 1.0, "poles": -1.0}
 """The sign of each side: a category's direction is its mean anchor minus its mean pole."""
-EXAMPLE_FILE = '{"ambiguity": {"anchors": ["unclear"], "poles": ["clear"]}, ...}'
+EXAMPLE_JSON = '{"ambiguity": {"anchors": ["unclear"], "poles": ["clear"]}, ...}'
 Words = dict[str, dict[str, list[str]]]
-"""Lists of words by category and then by side, as in `EXAMPLE_FILE`."""
+"""Lists of words by category and then by side, as in `EXAMPLE_JSON`."""
 
 
 @dataclass(frozen=True)
@@ -102,15 +102,15 @@ def _read_words(path: Path) -> Words:
         words = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UspaceError(
-            f"Cannot read the terms in {path} ({error}). Give JSON: {EXAMPLE_FILE}"
+            f"Cannot read the terms in {path} ({error}). Give JSON: {EXAMPLE_JSON}"
         ) from error
     if not isinstance(words, dict) or set(words) != set(DOUBT_KINDS):
         raise UspaceError(
-            f"{path} must have exactly the keys {', '.join(DOUBT_KINDS)}: {EXAMPLE_FILE}"
+            f"{path} must have exactly the keys {', '.join(DOUBT_KINDS)}: {EXAMPLE_JSON}"
         )
     for category, sides in words.items():
         if not isinstance(sides, dict) or set(sides) != set(SIDES):
-            raise UspaceError(f"{path}: {category} must have anchors and poles: {EXAMPLE_FILE}")
+            raise UspaceError(f"{path}: {category} must have anchors and poles: {EXAMPLE_JSON}")
         for side, side_words in sides.items():
             if not _is_list_of_words(side_words):
                 raise UspaceError(f"{path}: the {side} of {category} must be a list of words.")

@@ -43,7 +43,7 @@ def add_small_font() -> None:
 
     The only purpose is speed. Matplotlib embeds in each PDF just the glyphs that the PDF uses.
     Extracting them from the full font, which has thousands, takes as long as drawing the plot.
-    For any other character, Matplotlib falls back to the next font in `FONTS`.
+    For a character that the copy lacks, Matplotlib falls back to the next font in `FONTS`.
     """
     # `FONTS` lists the plots' fonts in order of preference.
     small_name = FONTS[0]  # "UspaceSans", the copy that is made here.
