@@ -7,7 +7,8 @@ the whole cell, such as the model's name and the grading rule.
 Each answer has both a status and a class. The status says whether the answer could be graded. The
 class says how it enters the results: scored, failed, undecided, lacking or unsampled. If only a
 random sample of a cell was labelled, the answers outside that sample are *unsampled*, whatever
-their status. A lacking answer is called *missing* if its request broke off.
+their status. A lacking answer either awaits a judge or a label, or is *missing* because its
+request broke off.
 """
 
 from collections.abc import Mapping, Sequence
@@ -73,7 +74,7 @@ class StoredAnswer:
     thinks: bool
     """Whether the model wrote any thinking before the answer."""
     ending: TokenEnding | None
-    """Whether the trace includes the stop token, and any text after the answer (a stop string).
+    """How the trace ends: with or without the stop token, and with which text after the answer.
 
     None if the answer failed, or if the trace lacks its tokens' log-probabilities or texts.
     """
@@ -128,7 +129,7 @@ class CellInfo:
     ranks_options: bool = False
     """Whether options were ranked by log-likelihood, so that nothing was generated."""
     item_set: ItemSet | None = None
-    """The source, number and hashes of the task's items. None unless `source` is a run folder."""
+    """The origin, number and hashes of the task's items. None unless `source` is a run folder."""
     date: datetime | None = None
     """When the run last added to the cell, or None if that is not known."""
     shortfall: Shortfall = field(default_factory=Shortfall)
@@ -148,7 +149,7 @@ class CellInfo:
     shares_by_tenth: Floats | None = None
     """[answers, 10, 4] The shares of the four categories of doubt in each tenth of the thinking.
 
-    None if the run has no lens.
+    None if the run has no basis.
     """
 
     @property
@@ -173,7 +174,7 @@ class ScoredCell:
 
     info: CellInfo
     rows: pd.DataFrame
-    """The cell's rows of the `AnswerTable`. Missing answers are only counted, in `n_missing`."""
+    """The cell's rows of the `AnswerTable`. Missing answers have no row here (see `n_missing`)."""
 
     def with_rows(self, rows: pd.DataFrame, **info_changes: Any) -> "ScoredCell":
         """Return a cell with other rows, such as a subset of this cell's rows.
@@ -235,7 +236,7 @@ class ScoredCell:
 
     @cached_property
     def has_verdict(self) -> Bools:
-        """The rows whose status is `scored`, even if their class is unsampled."""
+        """The rows whose status is `scored`. The mask `scored` omits the unsampled ones."""
         return self.status == columns.SCORED
 
     @cached_property
@@ -280,7 +281,7 @@ class ScoredCell:
         return self._array_rows(self.info.shares_by_tenth)
 
     def column(self, score: str) -> Floats:
-        """Return a score's values, which are all NaN if the cell lacks that score."""
+        """Return a score's values, which are all NaN if the cell does not have that score."""
         return self.scores[score] if score in self.scores else np.full(len(self.rows), np.nan)
 
     def aligned_column(self, score: str, *, controlled: bool) -> Floats | None:
@@ -314,8 +315,8 @@ class ScoredCell:
     def measured_rows(self) -> Bools:
         """The rows on which metrics are computed, which are normally the scored rows.
 
-        The mask is all False if many answers lack a label and the labelled answers are not typical,
-        for example because mostly short answers were labelled.
+        The mask is all False if many answers lack a label and the labelled answers are a biased
+        sample, for example because mostly short answers were labelled.
         """
         if self.info.shortfall.is_too_biased_to_measure:
             return np.zeros_like(self.scored)
@@ -394,7 +395,8 @@ class ScoredCell:
 
         This is a looser test than `is_fully_graded`, because a string rule leaves a few answers
         undecided in nearly every large run. The two metrics skip undecided answers, as long as
-        those make up at most 1% of the rows. The limit is the same as for missing answers.
+        those make up at most 1% of the rows (`MAX_MISSING_SHARE`, which also limits the share of
+        missing answers).
         """
         # The status `UNGRADED` covers undecided answers and those that await a judge or a label.
         awaits_verdict = (self.status == UNGRADED) & ~self.undecided

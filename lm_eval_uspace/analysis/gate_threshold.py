@@ -5,8 +5,8 @@ The method is Learn then Test (Angelopoulos et al. 2021). It has two steps:
 1. *The fit* uses a third of the questions. It trains a logistic regression to predict an answer's
    *chance*, the probability that the answer is wrong, from its scores.
 2. *The test* uses the other questions. A threshold keeps the answers whose chance is at most the
-   threshold. For each candidate threshold, an exact binomial test checks that the error rate of
-   the kept answers is at most the risk. The highest threshold that passes is chosen.
+   threshold. An exact binomial test checks that the error rate of the kept answers is at most the
+   risk. Candidate thresholds are tested in rising order, and the highest that passes is chosen.
 """
 
 from collections.abc import Sequence
@@ -37,7 +37,10 @@ class CalibrationData:
     """The answers that a gate is made from. Each field has one entry per answer."""
 
     features: Floats
-    """[answers, features] The row of an unfinished answer is NaN, so that the gate defers it."""
+    """[answers, features] The regression's inputs, which are computed from the answer's scores.
+
+    The row of an unfinished answer, such as a truncated one, is NaN, so that the gate defers it.
+    """
     wrong: Bools
     items: Sequence[tuple[str, str]]
     """The answer's question, as (task, matched id).
@@ -47,7 +50,7 @@ class CalibrationData:
     seeds: Sequence[str]
     """A text that tells the answers to one question apart. It is usually the seed, such as "0".
 
-    In the example above, the answers to q1 and q7 under seed 0 would be "0" and "0 q7".
+    If q7 repeats the question of q1, their answers under seed 0 have the entries "0" and "0 q7".
     """
 
 
@@ -90,18 +93,20 @@ def calibrate(data: CalibrationData, risk: float, level: float) -> Calibration:
     The test's questions influence neither the fit nor the order in which thresholds are tested.
 
     Args:
-        data: The labelled answers.
+        data: The answers, and whether each is wrong.
         risk: The largest share of wrong answers to allow among those kept.
         level: The confidence level of the test, such as 0.95.
     """
-    # Hashing assigns each question to a part from 0 to PARTS - 1. `purpose` salts the hash.
+    # Hashing assigns each question to a part from 0 to PARTS - 1. Part 0 is for the fit.
+    # `purpose` salts the hash, so that this split is independent of other splits by hash.
     is_for_fit = hash_buckets(data.items, PARTS, purpose="gate") == 0
     training = is_for_fit & is_finite(data.features)  # An answer needs all of its features.
     fit = Logistic.fit(data.features[training], data.wrong[training])
     training_chance = fit.probability(data.features[training])
     # The lowest thresholds keep too few answers to pass, so testing begins higher up. `starts` has
     # two indices into `thresholds`: the most promising one, and a lower one in case the regression
-    # has overfitted. From each index, testing moves upwards until a threshold fails.
+    # has overfitted. From each index, testing moves upwards until a threshold fails. The two
+    # sequences share the significance level, 1 - `level`.
     thresholds, starts = candidate_thresholds(data.wrong[training], training_chance, risk)
 
     tested = _one_answer_per_question(data, np.flatnonzero(~is_for_fit).tolist())

@@ -122,24 +122,25 @@ def _have_same_value(gold: str, prediction: str) -> bool:
     return False
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=16)  # `read_prediction` and `is_correct` parse the same answer.
 def _parse_text(text: str) -> Parsed:
     """Let math-verify find an expression in a text and parse it, as the paper's rule does."""
     # math-verify's time-outs are off throughout this module, since the worker has its own limit.
     return math_verify.parse(text, parsing_timeout=None, raise_on_error=True)
 
 
-def _parse_expression(source: str) -> Parsed:
+def _parse_expression(expression: str) -> Parsed:
     """Parse a result of `spelling.tidy` as one whole expression, and never just a part of it."""
     # With `units=True`, math-verify drops a trailing unit. That is right for "5 m" (metres), but
     # not for "2m" (2 times the variable m).
+    drops_unit = math_readings.may_end_in_unit(expression)
     defaults = math_verify.LatexExtractionConfig().normalization_config
     config = math_verify.LatexExtractionConfig(
         boxed_match_priority=-1,  # A negative priority switches off the search for a box.
-        normalization_config=replace(defaults, units=math_readings.may_end_in_unit(source)),
+        normalization_config=replace(defaults, units=drops_unit),
     )
     return math_verify.parse(
-        f"$${source}$$",
+        f"$${expression}$$",
         [config],
         extraction_mode="first_match",
         parsing_timeout=None,
@@ -149,12 +150,12 @@ def _parse_expression(source: str) -> Parsed:
 
 def _parse_gold(gold: str, rule: str) -> Parsed:
     if rule == "paper":
-        # A gold is usually bare LaTeX, which math-verify finds only between delimiters. If adding
-        # them finds nothing, the gold is searched as it is.
+        # A gold is usually bare LaTeX, which math-verify finds only between dollar signs or other
+        # delimiters. If it finds nothing there, it searches the unchanged gold.
         parsed = _parse_text(f"${gold}$")
         return parsed if parsed else _parse_text(gold)
-    source = latex.gold_expression(gold)
-    return _parse_expression(spelling.tidy(source)) if source else []
+    expression = latex.gold_expression(gold)
+    return _parse_expression(spelling.tidy(expression)) if expression else []
 
 
 def _has_expression(parsed: Parsed) -> bool:
@@ -169,7 +170,7 @@ def _as_latex(parsed: Parsed) -> str:
     """
     if not _has_expression(parsed):
         return parsed[0]
-    expression, *matched_texts = parsed
+    expression, *matched_texts = parsed  # There is normally one matched text.
     with contextlib.suppress(Exception):  # If parsing or printing fails, return the matched text.
         if not any(_is_parsed_as(text, expression) for text in matched_texts):
             # `order="none"` stops SymPy from sorting the terms.
@@ -179,8 +180,8 @@ def _as_latex(parsed: Parsed) -> str:
 
 def _is_parsed_as(text: str, expression: Any) -> bool:
     """Return whether a text, as it is or tidied, is parsed as the given expression."""
-    for source in (text, spelling.tidy(text)):
-        parsed = _parse_expression(source)
+    for variant in (text, spelling.tidy(text)):
+        parsed = _parse_expression(variant)
         if parsed and parsed[0] == expression:
             return True
     return False
@@ -249,6 +250,7 @@ def _scalars(expression: sympy.Basic) -> list[sympy.Expr]:
             scalars.extend(_scalars(part))
         return scalars
     if isinstance(expression, sympy.Rel):  # An equation or an inequality.
+        # Only a solved form such as x = 3 has one value. In x + y = 3, terms can change sides.
         is_solved = expression.lhs.is_Symbol and not expression.rhs.free_symbols
         return _scalars(expression.rhs) if is_solved else []
     if not isinstance(expression, sympy.Expr):
@@ -274,7 +276,7 @@ def _surely_differ(a: sympy.Expr, b: sympy.Expr) -> bool:
     if not (gap.is_Number and gap.is_finite):  # For example, it still has a variable.
         return False
     # The tolerance is relative to the size of `a`. For x + 0.5 and x + 0.6, the gap is a number
-    # but `a` has no size, so the tolerance is absolute.
+    # but `a` is not, so the tolerance is absolute.
     magnitude = abs(a.evalf()) if a.is_number else 1
     tolerance = _DECIMAL_TOLERANCE * magnitude if has_decimal else 0
     return bool(gap > tolerance)

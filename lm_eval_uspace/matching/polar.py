@@ -19,20 +19,20 @@ _MARKUP = re.compile(r"\\\w+|[*_`$\"{}\u201c\u201d]")
 # The question's "Yes or no?", which an answer may repeat before it answers.
 _REPEATED_INSTRUCTION = re.compile(r"\b(?:yes or no|true or false)[:?]")
 # A yes or a no, as in "yes, it is", "the answer is no." or "that is not true".
-# U+2019 is the curly apostrophe. The lookbehind `(?<!...)` re-reads the word that was just matched.
-# It rejects a "no" that comes after another word and is followed by ". " and a digit.
+# U+2019 is the curly apostrophe.
 _YES_OR_NO = re.compile(
     rf"""
     (?P<negation>(?:\bnot|n['\u2019]t)\ )?
     \b(?P<word>{"|".join(_MEANS_YES)})
-    # Reject the abbreviation of "number" after another word, as in "the no. 1".
+    # Look back at the word just matched, and reject it if it abbreviates "number", as in
+    # "the no. 1". Such a "no" comes after another word, and is followed by ". " and a digit.
     (?<!\w\ no(?=\.\ \d))
     # One of these must follow the word. This rejects "no factors" and "no-one".
     (?=
         \ *(?:$|[^\w\ -])  # The end of the text or line, or punctuation other than a hyphen.
         |\ -               # A dash, as in "no - it is odd".
         |입니다|です        # "is" in Korean or Japanese.
-        |(?<=yes)\s        # Any white space, if the word is "yes".
+        |(?<=yes)\s        # Any white space after "yes", which unlike "no" never qualifies a noun.
         # The first word of a new clause, as in "no it is not".
         |\ (?:it|the|they|he|she|i|there|this|because|since|as|but|and|or)\b
     )
@@ -52,8 +52,9 @@ _DISTANCING_REACH = 60
 _OPEN_QUESTION = re.compile(
     r"(?:^|\n|\. )(?:\w+ )?(?:what|which|whom?|whose|name)\b", re.IGNORECASE
 )
-# A question that matches `_OPEN_QUESTION` is still polar if it also matches this pattern: a clause
-# starts with an auxiliary verb ("..., is it even?"), or "yes", "true" or "whether" occurs.
+# A question that matches `_OPEN_QUESTION` is still polar if it also matches this pattern. Either a
+# clause starts with an auxiliary verb ("Given what you know, is 4 even?"), or the question has the
+# word "yes", "true" or "whether" ("4 is even. Which is it, yes or no?").
 _POLAR_QUESTION = re.compile(
     r"(?:^|[,.:?\n]\s*)(?:is|are|was|were|do|does|did|can|could|has|have|had|will|would|should)\b"
     r"|\b(?:yes|true|whether)\b",

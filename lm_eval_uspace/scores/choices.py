@@ -25,6 +25,7 @@ NO_TEXTS_REASON = (
 )
 """Why an item has no scores if its metric needs the options' texts, and they were not stored."""
 
+# The first two scores are negated, because a higher score must mean a less certain answer.
 # `source` says who proposed a score, and `in_table` adds the score to lm-eval's results table.
 CHOICE_SCORES = register(
     Score(
@@ -49,7 +50,7 @@ CHOICE_SCORES = register(
         in_table=True,
     ),
 )
-"""The names of the three scores, as `register` returns them. Each rises with uncertainty."""
+"""The names of the three scores, as `register` returns them."""
 
 
 def option_ranking_values(record: Json, metric: str | None) -> list[float] | None:
@@ -98,14 +99,14 @@ def choice_status_and_scores(
     """Compute one item's scores from the values that `option_ranking_values` returned.
 
     Returns:
-        A failure status, or None if the item did not fail, and the scores by name. The status is
-        "no_answer" if there are fewer than two options, and "non_finite" if the largest value is
-        NaN or infinite.
+        The pair (failure status, scores by name). The failure status is "no_answer" if there are
+        fewer than two options, "non_finite" if the largest value is NaN or infinite, and None
+        otherwise. If `ranking_values` is None, the only score is `length`.
     """
     # Every answer needs a `length`. The model writes no text here, so the length is a constant.
     scores = {"length": 1.0}
     if ranking_values is None:
-        # The options' texts were not stored. The item lacks scores, but lm-eval's verdict is valid.
+        # The options' texts were not stored. That is no failure, as lm-eval's verdict is valid.
         return None, scores
 
     ascending = np.sort(np.array(ranking_values, np.float64))

@@ -67,8 +67,9 @@ class Resampler:
         values = [np.where(rows, self.cell.scores[name], np.nan) for name in names]
         results = self.series(values, metrics, resamples)
         # Each cross-validation fold has a separate fit, so one fold's values can be higher overall
-        # than another's. This distorts the metrics of a weak fitted score, so we recompute them
-        # from its *aligned* values, which have these offsets removed. The metrics with and without
+        # than another's. These offsets are negligible for a good score, but they distort the
+        # metrics of a weak one. So we recompute a weak score's metrics from its *aligned* values,
+        # which have the offsets removed, and widen their intervals. The metrics with and without
         # length control use different aligned values.
         for controlled in (False, True):
             metric_indices = [
@@ -108,7 +109,7 @@ class Resampler:
         # An item that the cell did not answer has NaN scores, so the metrics skip it. Its `wrong`
         # (False) and its `length` (0) are only placeholders.
         data = Observations(
-            # `_in_pool_order` gives 1.0, 0.0 or NaN. `== 1` turns these into True, False and False.
+            # `_in_pool_order` gives 1.0 for wrong, 0.0 for right, and NaN for no answer.
             wrong=self._in_pool_order(self.cell.wrong) == 1,
             # The metrics bin by the field `length`, so the control goes there.
             length=np.nan_to_num(self._in_pool_order(control)),
@@ -136,7 +137,7 @@ class _Pool(NamedTuple):
 
 
 def is_controlled(metric: str) -> bool:
-    """Return whether a metric compares answers only within bins of length."""
+    """Return whether a metric compares answers only within bins of a control, such as length."""
     # The suffix "_lc", as in "auroc_lc", means "length-controlled".
     return metric == BALANCED_AUROC or metric.endswith("_lc")
 
@@ -167,8 +168,8 @@ def map_cells(
     work: Callable[[Resampler], T], resamplers: Iterable[Resampler]
 ) -> dict[ScoredCell, T]:
     """Call `work` on each resampler in parallel, and return the results by cell."""
-    jobs = {resampler.cell: partial(work, resampler) for resampler in resamplers}
-    return in_parallel("Resampling", jobs)
+    calls = {resampler.cell: partial(work, resampler) for resampler in resamplers}
+    return in_parallel("Resampling", calls)
 
 
 def _find_pools(cells: list[ScoredCell]) -> list[_Pool]:
@@ -194,6 +195,7 @@ def _widened(results: Floats, metrics: Sequence[str]) -> Floats:
     `results` and the returned array both have the shape [metrics, 1 + resamples].
     """
     values = results[:, :1]  # [metrics, 1]
-    # Every metric is at most 1. Only PRR, the prediction-rejection ratio, can be negative.
+    # The widened values are clipped to the metric's range. That is 0 to 1, except that PRR, the
+    # prediction-rejection ratio, can be negative.
     lowest = np.array([[-np.inf if metric == "prr" else 0] for metric in metrics])
     return np.clip(values + _WEAK_FIT_WIDENING * (results - values), lowest, 1)

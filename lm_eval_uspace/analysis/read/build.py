@@ -95,9 +95,9 @@ def classify_cell(
 def _with_matched_ids(cell: RawCell, matcher: ItemMatcher) -> pd.DataFrame:
     """Return the cell's rows, with the matched ids that other cells have for the same questions.
 
-    A row arrives with a matched id, which is usually its own id. The row keeps it if it has no
-    question key, or if the keys have the form "prompt". Those keys can depend on a run's wording,
-    so they cannot be compared across cells.
+    A row arrives with a matched id, which is its own id unless a score table gave another. The row
+    keeps that matched id if it has no question key, or if the keys have the form "prompt". A hash
+    of the prompt can depend on a run's wording, so it cannot be compared across cells.
     """
     has_question = (cell.rows[columns.QUESTION] != "").to_numpy()
     if cell.info.question_form == "prompt" or not has_question.any():
@@ -131,6 +131,7 @@ def _is_copy(first: RawCell, second: RawCell) -> bool:
     if set(first.info.scores) != set(second.info.scores):
         return False
     compared = _compared_columns(first)
+    # Ids are not compared if neither cell has any, since the column then holds only row numbers.
     if first.info.has_ids or second.info.has_ids:
         compared.append(columns.ID)
     return _present(first)[compared].equals(_present(second)[compared])
@@ -157,19 +158,21 @@ def _join_parts(first: RawCell, second: RawCell) -> RawCell:
             both = pd.concat([first.rows, second.rows])
             has_answer = both[columns.ID].isin(present[columns.ID])
             missing = both[~has_answer].drop_duplicates(columns.ID)
+            # As in every `RawCell`, the rows are sorted by id, with the missing answers last.
             rows = pd.concat([part.sort_values(columns.ID) for part in (present, missing)])
             return replace(first, rows=_with_a_key_in_every_row(rows.reset_index(drop=True)))
     raise UspaceError(
         f"{first.info.source} and {second.info.source} both hold {first.info.name}, with different "
-        "contents. Pass only one, or tell tables apart by a model, task or seed column."
+        "contents. Pass only one. If they are score tables, you can instead give them different "
+        "values in a model, task or seed column."
     )
 
 
 def _with_a_key_in_every_row(rows: pd.DataFrame) -> pd.DataFrame:
     """If only some of the joined rows have a question key, give the others their id as the key.
 
-    Otherwise, all rows with an empty key would look like answers to one question. A row with the
-    status `MISSING` holds no answer, and gets no key.
+    The bootstrap groups rows by their key, so it would take all rows with an empty key for answers
+    to one question. A row with the status `MISSING` holds no answer, and gets no key.
     """
     questions = rows[columns.QUESTION]
     if (questions == "").all():

@@ -4,10 +4,10 @@ AUROC looks at every pair of a wrong and a right answer. The wrong answer *wins*
 the higher score, and *loses* it if it has the lower one. The *lead* of a set of pairs is wins minus
 losses, and the mean lead per pair is 2 * AUROC - 1.
 
-There are three kinds of pair: the wrong answer is longer, shorter, or equally long. The balanced
-control gives the first two kinds the same weight. A score that is just an increasing function of
-length wins all pairs of the first kind, loses all of the second and ties in the third, so its mean
-lead is exactly 0.
+A *pair's kind* says whether its wrong answer is longer than its right answer, shorter, or equally
+long. The balanced control gives the first two kinds the same weight. If a score is just an
+increasing function of length, the wrong answer wins all pairs of the first kind, loses all of the
+second and ties in the third, so the balanced mean lead is exactly 0.
 
 `bootstrap.py` calls `balanced_lead` for each bin. A resample only changes how often each item
 counts, so each pair is compared once, and the outcome is weighted for all resamples together.
@@ -38,9 +38,9 @@ Floats32 = NDArray[np.float32]
 def balanced_lead(wrong: Bools, length: Floats, scores: Floats, counts: Ints) -> Floats:
     """Compute one bin's balanced mean lead, which is its balanced AUROC on a scale from -1 to 1.
 
-    This scale avoids rounding errors when the caller averages over bins. Length gets exactly 0 in
-    every bin, and a weighted mean of zeros is exactly 0, whereas a weighted mean of AUROCs of 0.5
-    need not be exactly 0.5.
+    This scale avoids rounding errors when the caller averages over bins. The score `length` has a
+    lead of exactly 0 in every bin, and a weighted mean of zeros is exactly 0, whereas a weighted
+    mean of AUROCs of 0.5 need not be exactly 0.5.
 
     Args:
         wrong: [n] Whether each answer is wrong.
@@ -52,8 +52,8 @@ def balanced_lead(wrong: Bools, length: Floats, scores: Floats, counts: Ints) ->
         [k, R] The balanced mean lead. It is defined if the resample has an `EQUAL` pair, or both a
         `LONGER` and a `SHORTER` pair. Otherwise it is NaN.
     """
-    # To count the pairs in the same pass, `wrong` is added as score 0. Under that score the wrong
-    # answer wins every pair, so the lead equals the number of pairs.
+    # To count the pairs in the same pass, `wrong` is put before the scores as an extra score. Under
+    # that score the wrong answer wins every pair, so the lead equals the number of pairs.
     wrong_and_scores = np.vstack([wrong, scores])  # [1 + k, n]
     leads = _leads_by_kind(wrong, length, wrong_and_scores, counts.astype(np.float32))
     return balance_kinds(leads=leads[:, 1:], n_pairs=leads[:, 0])
@@ -64,7 +64,7 @@ def balance_kinds(leads: Floats, n_pairs: Floats) -> Floats:
 
     The result is a weighted mean of the three kinds' mean leads. If 20% of the pairs are `EQUAL`,
     that kind has weight 0.2, and `LONGER` and `SHORTER` have 0.4 each. If `LONGER` or `SHORTER` has
-    no pair, the result is the mean lead of the `EQUAL` pairs alone.
+    no pair, nothing balances the other, so the result is the mean lead of the `EQUAL` pairs alone.
     """
     # `ratio` divides, and gives NaN for a kind that has no pair.
     mean_lead = ratio(leads, np.broadcast_to(n_pairs[:, None], leads.shape))  # [3, k, R]
@@ -81,7 +81,7 @@ def _leads_by_kind(wrong: Bools, length: Floats, scores: Floats, weights: Floats
     `weights` [n, R] says how often each item is in each resample.
     """
     all_equally_long = length[0] == length[-1]
-    if all_equally_long:  # Every pair is `EQUAL`, and there is no place to split the items.
+    if all_equally_long:  # Every pair is `EQUAL`. `_leads_by_halving` could not split the items.
         leads = np.zeros((3, len(scores), weights.shape[1]))
         leads[EQUAL] = _lead_between(wrong, ~wrong, scores, weights)
         return leads

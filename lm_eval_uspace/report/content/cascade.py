@@ -5,11 +5,11 @@ then *handed on* to the second model (B). The *share* is the fraction of questio
 A score's *curve* holds the accuracy and the cost at each share. A cost is a fraction of the cost of
 the second model alone.
 
-The *best* score has the highest mean accuracy. It is compared with two *nulls*, which are reference
-strategies: handing on the questions with the longest answers, and handing on at random.
-
-A *costly* score needs extra model passes. The reported cost does not include those passes, so a
-costly score is never chosen as the best score.
+A curve's *mean accuracy* is its accuracy averaged over all costs. A *costly* score needs extra
+model passes, which the reported cost does not include. The *best* score is therefore chosen among
+the other scores, as the one with the highest mean accuracy. It is compared with two *nulls*, which
+are reference strategies: handing on the questions with the longest answers, and handing on at
+random.
 """
 
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ from lm_eval_uspace.utils.formatting import (
 _QUOTED_SHARE = 0.3
 _TABULATED_SHARES = (0.1, 0.3, 0.5)
 _NULL_TITLES = {"length": "length", RANDOM: "random choice"}
-# For each `Comparison.verdict`, the phrase that fits in "the best score ... length".
+# How a `Comparison.verdict` is worded in a sentence such as "the best score beats length".
 _VERDICT_PHRASES = {
     "better": "beats",
     "worse": "is worse than",
@@ -96,11 +96,12 @@ def _introduction(plan: CascadePlan) -> str:
     first_price, second_price = plan.prices
     return (
         f"{plan.first} answers every question. The questions with the highest scores are then "
-        f"handed on to {plan.second}. Unscored answers count as wrong, and are handed on first. A "
-        f"unit of length costs {first_price:g} with the first and {second_price:g} with the "
-        "second. Scores are compared at equal cost, by their mean accuracy over the whole range of "
-        "costs. The best is picked on these same results, so its intervals are widened for the "
-        "number of scores. This analysis is not in the U-Space paper."
+        f"handed on to {plan.second}. Failed and undecided answers count as wrong, and their "
+        f"questions are handed on first. A unit of length costs {first_price:g} with the first "
+        f"model and {second_price:g} with the second. Scores are compared at equal cost, by their "
+        "mean accuracy over the whole range of costs. The best is picked on these same results, so "
+        "its intervals are widened for the number of scores. This analysis is not in the U-Space "
+        "paper."
     )
 
 
@@ -130,7 +131,7 @@ def _sentences(plan: CascadePlan, cascade: Cascade) -> Iterator[str]:
         yield _example_sentence(plan, cascade, cascade.best)
     else:
         yield f"No score can be said to beat length or random choice: {cascade.reason}."
-    # All curves have the same end points: the first model alone, and the second model alone.
+    # All curves have the same end points: nothing is handed on, or everything is.
     any_curve = cascade.curves[RANDOM]
     first_accuracy = any_curve.accuracies[0].value
     second_accuracy = any_curve.accuracies[-1].value
@@ -205,8 +206,9 @@ def _table(cascade: Cascade, scores: list[str]) -> ReportTable:
             ]
         rows.append(row)
     caption = (
-        "The columns are for different shares of questions handed on. The cost is in percent of "
-        "that of the second model alone, and the mean is over all costs."
+        "Each pair of Accuracy and Cost columns is for one share of questions handed on. A cost is "
+        "a percentage of the cost of the second model alone. The mean accuracy is averaged over "
+        "all costs."
     )
     return ReportTable(f"Cascade: {cascade.task}", header, rows, caption)
 

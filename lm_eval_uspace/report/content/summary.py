@@ -27,8 +27,9 @@ _MOST_TABLES = 2
 def summary_tables(table: AnswerTable) -> list[ReportTable]:
     """Return a table of raw and length-controlled AUROC for each of the first few scopes.
 
-    Each table's caption says whether U-Lens beats length. If some answers are undecided, it also
-    gives the accuracy if all of them are wrong, and the accuracy if all of them are right.
+    A table's caption says whether U-Lens beats length, unless the scope has no U-Lens score or many
+    of its answers are lacking. If some answers are undecided, the caption also gives two
+    accuracies: one that counts these answers as wrong, and one that counts them as right.
     """
     scopes = []
     # The layout lists the report's scopes. Its `main` scopes are each model's mean over tasks, any
@@ -84,7 +85,8 @@ def _title(scope: Scope) -> str:
         task += ", one shard"
     total = sum(cell.n_asked for cell in scope.cells)
     title = f"{task}: {scope.n_scored:,} of {total:,} answers scored"
-    if scope.lacks_many_answers:  # The accuracy of the remaining answers would mislead.
+    # The accuracy of the remaining answers would mislead. This case includes `has_biased_labels`.
+    if scope.lacks_many_answers:
         return title
     accuracy_by_cell = {}
     for cell in scope.cells:

@@ -25,7 +25,8 @@ from lm_eval_uspace.report.content.document import (
 )
 from lm_eval_uspace.report.content.tallies import count_with_noun
 
-# Only this many scopes of a section get plots: drawing is slow, and plots enlarge the HTML page.
+# Drawing is slow, and plots enlarge the HTML page, so there are two limits on their number.
+# Only this many scopes of a section get plots.
 MOST_ILLUSTRATED = 24
 # If the report has more models than this, no scope gets plots of its own.
 MOST_ILLUSTRATED_MODELS = 8
@@ -79,8 +80,8 @@ def per_task_topic(
         tables: Makes a result's tables for the HTML page.
         results: The topic's CSV tables, by name.
         plots: Draws a result's plots. None if the topic has no plots.
-        summary: Gives one overall answer. It is called only if several scopes have a result. With
-            None, each scope has only its own answer.
+        summary: Gives one overall answer. It is called only if several scopes have a result. If
+            `summary` is None, the section has only an answer for each scope.
         most_in_terminal: The section is also printed in the terminal if at most this many scopes
             have a result. Pass `math.inf` to always print it. By default it is never printed.
     """
@@ -105,7 +106,8 @@ def per_task_topic(
         all_scopes = analysis.layout.tasks  # One scope for each model and task.
         built = section_from_parts(question, text, parts, overall_answer, named=len(all_scopes) > 1)
         if len(parts) > MOST_PARAGRAPHS and not overall_answer:
-            # The section cannot open with this many answers, so it refers to its subsections.
+            # `section_from_parts` leaves this many answers in their subsections. The section would
+            # then have no opening paragraph, so it gets one that refers to the subsections.
             scope_count = count_with_noun(result_by_scope)  # Such as "6 models".
             built = replace(built, answer=[f"Each of the {scope_count} has its own answer below."])
         return replace(built, in_terminal=len(result_by_scope) <= most_in_terminal)
@@ -136,7 +138,7 @@ def section_from_parts(
         title: The section's title.
         text: The paragraphs that introduce the section.
         parts: The subsections. If there are several, the HTML page shows them collapsed.
-        summary: The paragraphs that answer the question over all scopes, if there are any.
+        summary: The paragraphs that answer the question over all scopes, or None for no summary.
         named: Whether each answer that is moved to the top starts with the name of its scope.
     """
     parts = [replace(part, folded=len(parts) > 1) for part in parts]
