@@ -42,7 +42,7 @@ class AddedMethod(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RunFacts:
-    """The facts about a cell that only a run folder provides, unlike a score table, for example."""
+    """The facts about a cell that a run folder provides and other inputs do not."""
 
     parts: Sequence[Cell]
     """The stored cell, or several whose answers were merged, such as the shards of one run."""
@@ -55,9 +55,9 @@ class RunFacts:
     retokenised: int
     """How many answers came as text, and had to be tokenised again."""
     unlisted: list[int]
-    """For each answer that has tokens without a log-probability from the server, their number."""
+    """How many tokens the server gave no log-probability for, in each answer that has any."""
     problems: Counter[str]
-    """The number of unusable stored replies for each reason, such as a broken-off request."""
+    """The number of unusable stored traces for each reason, such as a broken-off request."""
     absent: dict[str, str]
     """The scores that the source could not give for some or all answers, each with the reason."""
     label_origins: LabelOrigins | None = None
@@ -88,7 +88,8 @@ class RunFolderCell(NamedTuple):
 class AnswerTable:
     """All answers, sorted by model, task, seed and id.
 
-    An item whose request failed has a row with the status `MISSING`. Such rows come last in a cell.
+    An item whose request gave no answer, as after a server error, has a row with the status
+    `MISSING`. Such rows come last in their cell, whatever their ids.
     """
 
     rows: pd.DataFrame
@@ -126,9 +127,9 @@ class AnswerTable:
 
         Args:
             new_scores: For some of this table's cells, the values of each new score.
-            fitted: Whether the scores were fitted on verdicts. If False, they are recorded in
-                `costly_scores`. That is because the only unfitted score that is added this way is
-                the disagreement between samples, which costs several answers to each question.
+            fitted: Whether the scores were fitted on verdicts. If False, they are recorded as
+                `costly_scores`, which are the scores that need further passes or samples. This
+                suits the only unfitted score that is added here: the disagreement between samples.
         """
         new_columns = {}
         infos = []

@@ -140,7 +140,7 @@ class Grader:
         rules: The rules that can grade this task, apart from the judge. These are the string rules
             for our tasks, and the usable metrics for a built-in task.
         metric: The metric that grades a built-in task, or None for our tasks. Under the `judge`
-            rule, the judge reads only the answers that this metric rejects.
+            rule, the judge reads only the answers that this metric has not found correct.
         rule: The rule that grades an answer that has no label.
         labels_overrule: Whether a label overrules that rule.
     """
@@ -150,7 +150,7 @@ class Grader:
     ) -> None:
         self.store = store
         named_rule, self.labels_overrule = split_grading(asked)
-        # The cells are parts of one run on one task, so it is enough to look at the first.
+        # All entries of `cells` are parts of the same cell, so it is enough to look at the first.
         recorded_rule = cells[0].grading
         self._is_builtin = cells[0].items.is_builtin
 
@@ -225,7 +225,8 @@ class Grader:
 
         Args:
             judge: Which stored verdicts of the `judge` rule are usable.
-                - A model's name: only that model's verdicts, unless they are outdated.
+                - A model's name: that model's verdicts and those that needed no model, unless
+                  they are outdated.
                 - `_ANY_CURRENT_JUDGE`, which is "": any model's verdicts, unless they are outdated.
                 - None: all verdicts, even outdated ones. This is for callers that never run the
                   judge's model, such as the report.
@@ -241,7 +242,7 @@ class Grader:
             needs_judge = rule == JUDGE and not correct and bool(self._gold(trace).answers)
             if not needs_judge:
                 return Verdict.from_task_metric(correct, metric)
-        if not trace.item.golds:
+        if not trace.item.golds:  # For our own tasks. A built-in task's gold was checked above.
             return Verdict.none(UNGRADED, "there is no gold")
 
         record = self.store.find(rule, cell, trace)
@@ -251,7 +252,7 @@ class Grader:
         accepts_outdated = rule == JUDGE and judge is None
         if is_outdated and not accepts_outdated:
             return None
-        if judge:  # The caller accepts only this model's verdicts, and those made without a model.
+        if judge:
             judged_by = record.get("by")  # A model's name, or "" if no model was needed.
             if judged_by not in (judge, ""):
                 return None
@@ -274,7 +275,8 @@ class Grader:
         else:
             verdicts = [apply_rule(rule, text, gold) for text, gold in answers]
         for trace, verdict in zip(traces, verdicts, strict=True):
-            # Grading that failed or timed out is not stored, since another try may finish.
+            # `problem` is set if grading did not finish, as after a timeout. Such a verdict is not
+            # stored, since another try may finish.
             if not verdict.problem:
                 self.save(rule, cell, trace, verdict)
         return verdicts

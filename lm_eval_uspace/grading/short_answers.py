@@ -71,12 +71,13 @@ def _decide_phrase(text: str, golds: list[str], question: SplitQuestion) -> _Dec
     if not contained:
         # The answer only repeats words of the question, which is normally wrong. But a long
         # question may include an undetected passage, and quoting the main gold from a passage is a
-        # valid answer. An alias that occurs in the question never counts.
+        # valid answer. This allowance is made for the main gold only, and not for an alias.
         if has_main_gold and passages.is_as_long_as_passage(question.asking_text):
             return None, "repeats the gold from a question that may hold its passage"
         return False, ECHO_REASON
 
     # If the answer copies most of the passage, the gold must occur outside the copied sentences.
+    # A copy is sure to contain the gold, so by itself it leaves the answer undecided.
     text = passages.without_copied_passage(text, question.passage)
     contained = phrases.golds_in(text, contained)
     if not contained:

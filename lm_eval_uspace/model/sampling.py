@@ -22,6 +22,7 @@ BUDGET_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens")
 """The names of the budget in lm-eval, transformers and OpenAI's API. We accept all three."""
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
 GEN_KWARGS_KEYS = (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget")
+"""All keys that `--gen_kwargs` may have. `think_budget` is read in `generation.py`."""
 
 
 def choose_sampling(
@@ -46,7 +47,8 @@ def choose_sampling(
         # A checkpoint that samples but states no temperature gets 1.0, as in transformers.
         sampling = {"temperature": 1.0} | _sampling_values(checkpoint_settings)
     elif thinks:
-        # A thinking model samples even without `do_sample`, with any values that it states.
+        # A thinking model samples even without `do_sample`. The checkpoint's values, if it states
+        # any, replace our defaults.
         sampling = THINKING_SAMPLING | _sampling_values(checkpoint_settings)
     else:  # As in transformers, a checkpoint's sampling values are ignored without `do_sample`.
         sampling = {"temperature": 0.0}

@@ -70,7 +70,8 @@ class ModelSpec:
         load_args: All other arguments, which say how lm-eval and transformers load the model.
         builtin_task_args: Any of `BUILTIN_TASK_ARGS`, exactly as the user gave them.
         requested_thinking: The user's `thinking` argument, or None if it was not given. Built-in
-            tasks use this value, because `options.thinking` may be a profile's default.
+            tasks must run as they do under lm-eval's `hf` model, which knows no profiles. So they
+            use this value and not `options.thinking`, which may come from the profile.
     """
 
     def __init__(
@@ -105,8 +106,10 @@ class ModelSpec:
         # `peft` names an adapter, and `delta` names weights that are added to the base model's.
         if args.get("peft") or args.get("delta"):
             # As in lm-eval, a branch that the user gives for the base model also applies to these
-            # weights. A commit hash or a profile's revision names only the base model's version.
+            # weights. We read `option_args`, because `self.options` may hold the profile's
+            # revision, which is meant for the base model only.
             user_revision = str(option_args.get("revision") or "main")
+            # A commit of the base model does not exist in the repository of these weights.
             is_commit = COMMIT_HASH.fullmatch(user_revision)
             self.load_args.setdefault("adapter_revision", "main" if is_commit else user_revision)
         hub_args = {name: self.load_args[name] for name in HUB_ARGS if self.load_args.get(name)}
@@ -126,7 +129,7 @@ class ModelSpec:
 
     @property
     def _overrides(self) -> Json:
-        """The loading arguments that change the model's output, such as values for its config."""
+        """The loading arguments outside `NEUTRAL_ARGS`, such as values for the model's config."""
         return {name: value for name, value in self.load_args.items() if name not in NEUTRAL_ARGS}
 
     @cached_property
@@ -282,7 +285,8 @@ class ModelSpec:
             vocabulary_sha256=digest(self.tokenizer.get_vocab()),
             dtype=self.dtype,
             loading={name: repr(value) for name, value in self._overrides.items()},
-            # This covers the model's custom code, or which adapters of a loaded model are on.
+            # For a model in files, this is a hash of its custom Python code. For a model in
+            # memory, it is a hash of its adapters' settings, such as which ones are active.
             extras_sha256=self.weights.extras_sha256(),
         )
 

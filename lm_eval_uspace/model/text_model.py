@@ -72,7 +72,7 @@ class HelperCheckpoint:
 
         A folder's version is a hash of its weights and config, so the version stays the same if the
         folder is moved. A hub model's version is its commit, or "" if the commit is unknown. If its
-        cached files were overwritten, the commit no longer describes them, so they are hashed too.
+        cached files were overwritten, the commit no longer describes them, and a hash is used.
         """
         _ = self.config  # Load the config first, so that an unknown model gives a clear error.
         if self.files.is_local:
@@ -88,7 +88,7 @@ class HelperCheckpoint:
         return {"model": name, "version": version[:12], "dtype": self.dtype}
 
     def _is_altered_in_cache(self) -> bool:
-        """Return whether one of the model's files in the hub's cache has been overwritten."""
+        """Return whether one of the model's large files in the hub's cache has been overwritten."""
         for link in self.files.local_files():
             # Each file in the cache is a symlink. The target of a large file, such as the weights,
             # is named after its SHA-256 hash. Small files are named otherwise, and are not checked.
@@ -109,8 +109,8 @@ class HelperCheckpoint:
     def load_model(self, auto_class: Any, dtype: torch.dtype | str) -> Any:
         """Load the model onto the device with a transformers class, such as `AutoModel`.
 
-        `dtype` is a torch dtype, or "auto" for the one in which the model was saved. This method
-        does not read `self.dtype`.
+        `dtype` is a torch dtype, or "auto" for the one in which the model was saved. `HelperModel`
+        passes the dtype that `self.dtype` names, while a judge that is a chat model passes "auto".
 
         transformers is not allowed to download compiled kernels from the hub. Quantised weights
         that would need such a kernel are dequantised instead. A missing weight is an error.
@@ -133,7 +133,7 @@ class HelperCheckpoint:
                     **self.files.hub_args,
                 )
             return model.to(self.device).eval()
-        except UspaceError:
+        except UspaceError:  # It already has a clear message.
             raise
         except Exception as error:  # The hub, safetensors and torch each have their own errors.
             raise self.error(f"cannot be loaded ({error})") from error
@@ -250,7 +250,8 @@ class EntailmentModel:
     def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
         """Return the probabilities of entailment and of contradiction for each pair.
 
-        If the model has no contradiction class, the second value is 1 minus the first.
+        If the model has no contradiction class, the second value is 1 minus the first. `pairs` must
+        not be empty.
         """
         logits, _ = self.model.read(pairs, _logits_of)
         probabilities = logits.softmax(-1)

@@ -137,6 +137,7 @@ def think_entropy(trace: Trace) -> float:
 def sum_nll(trace: Trace) -> float:
     """Mean NLL multiplied by the length. LM-Polygraph calls this score MSP, but it differs from the
     MSP here."""
+    # This is the sum of the tokens' NLL, in which a forced token counts as an average one.
     return length(trace) * mean_nll(trace)
 
 
@@ -188,6 +189,8 @@ def deepconf_bottom10(trace: Trace) -> float:
     return _mean(sorted_means[-n_windows:])  # The least confident windows have the largest means.
 
 
+# A server that sends no top 20 gives neither signal. `needs` also lists "top_logprob", because the
+# trace records the reason for the absence under that name.
 @single_pass("Top-20 entropy", OURS, needs=("top_logprob", "top_entropy"), in_table=True)
 def top_entropy(trace: Trace) -> float:
     """The entropy of the 20 likeliest candidates for a token, averaged over the generated tokens.

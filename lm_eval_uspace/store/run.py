@@ -85,8 +85,8 @@ def find_run(root: Path, settings: RunSettings) -> Run | None:
 
     The model's name is ignored, so the run is found even if the model was moved or renamed.
     """
-    # Folders that are named with this fingerprint come first. If one cannot be read, that raises an
-    # error here, whereas `runs_in` would skip it silently.
+    # A folder that is named with this fingerprint is most likely the wanted run, so it comes first.
+    # If it cannot be read, the user gets an error here, whereas `runs_in` would skip it silently.
     manifests = sorted(root.glob(f"*-{settings.fingerprint}/{MANIFEST}"))
     candidates = [Run.open(manifest.parent) for manifest in manifests]
     # An earlier release may have given the same settings another fingerprint, so all other runs
@@ -101,7 +101,7 @@ def find_run(root: Path, settings: RunSettings) -> Run | None:
 
 
 def runs_in(root: Path) -> list[Run]:
-    """Return the runs directly under `root`, skipping any that this release cannot read."""
+    """Return the runs directly under `root`, skipping any whose manifest cannot be read."""
     runs = []
     for manifest in sorted(root.glob(_MANIFEST_GLOB)):
         with suppress(UspaceError, KeyError, TypeError):  # A damaged manifest can raise these.
@@ -112,7 +112,7 @@ def runs_in(root: Path) -> list[Run]:
 
 
 def load_runs(folder: str | PathLike[str]) -> list[Run]:
-    """Open stored runs, without loading a model.
+    """Open stored runs, without loading a model. A run that cannot be opened raises an error.
 
     Args:
         folder: A run folder, or a folder that contains run folders.

@@ -63,8 +63,8 @@ def are_independent_samples(cells: Sequence[ScoredCell]) -> bool:
 def can_vote(cells: Sequence[ScoredCell]) -> bool:
     """Return whether the cells of one model and task allow a vote.
 
-    They must hold independent samples, and nearly all their right answers must have a prediction.
-    Even if no answer is right, at least one answer must have a prediction.
+    They must hold independent samples and at least one prediction to vote on. In addition, nearly
+    all their right answers, if they have any, must have a prediction.
     """
     if not (are_independent_samples(cells) and _has_predictions(cells)):
         return False

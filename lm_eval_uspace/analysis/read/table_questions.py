@@ -56,8 +56,8 @@ class QuestionKeys:
                 keys.append(f"{task} {text}")
             else:
                 keys.append(text)
-        # If all rows have the same text, it may be a placeholder and not a real question. The
-        # questions then count as unknown, even in a cell of one row.
+        # A cell's questions count as known only if at least two of its keys differ. A text that
+        # stands in every row may be a placeholder, and not a real question.
         return keys if len(set(keys)) > 1 else []
 
 

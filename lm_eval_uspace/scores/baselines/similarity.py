@@ -2,7 +2,7 @@
 
 The baselines SentenceSAR and CoCoA use it to compare sampled answers to the same question.
 
-Two kinds of checkpoint are supported. A *cross-encoder* reads both texts together and gives one
+Two types of checkpoint are supported. A *cross-encoder* reads both texts together and gives one
 logit, whose sigmoid is the similarity. An *embedding model* in the sentence-transformers format
 turns each text into a vector, and the similarity is the vectors' cosine, or 0 if that is negative.
 Both run through transformers, so the sentence-transformers library is not needed.
