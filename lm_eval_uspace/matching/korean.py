@@ -1,7 +1,7 @@
 """Recognise a Korean noun when an ending is attached to it.
 
-An *ending* is made of particles, which do the job of English prepositions, or of the copula, which
-is the verb "to be".
+An *ending* can consist of a suffix such as the plural, particles (which work like English
+prepositions), the copula (the verb "to be"), or a verb such as "do".
 
 Korean attaches an ending to its noun without a space: 서울입니다 is 서울 (Seoul) and 입니다 (is).
 When we search an answer for a gold, the gold's last word may therefore have an ending attached, but
@@ -48,7 +48,7 @@ _VERB = (
     "(?:[한할함해된될됨돼]"  # The forms of one syllable.
     "|(?:합|됩)니다|[한된]다\\w*"  # The formal and the plain present tense.
     "|(?:했|됐|하였|되었|시켰|당했|받았)\\w+"  # Any form with a past stem.
-    # A stem, a verb ending such as 고 ("and"), and an optional particle.
+    # A stem, an inflection such as 고 ("and"), and an optional particle.
     "|(?:하|되|시키|당하)(?:다|고|는|며|여|어|게|기|지|자|던|면서?)(?:[가도로를에서])?)"
 )
 # An optional suffix, and then either a verb, or up to two inner particles with an optional last

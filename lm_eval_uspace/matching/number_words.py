@@ -15,13 +15,15 @@ _LONGEST_FIRST = sorted(_VALUES, key=len, reverse=True)
 NUMBER_WORD = f"(?:{'|'.join(_LONGEST_FIRST)})"
 """A pattern for a single word that names a number below a hundred."""
 
-# The neighbours which show that "one" is a pronoun, as in "the one" or "one might".
+# These words before or after "one" show that it is a pronoun, as in "the one" or "one might".
 _BEFORE_PRONOUN = {"the", "this", "that", "which", "no", "any", "each", "every", "another"}
 _AFTER_PRONOUN = {"of", "who", "that", "which", "another", "might", "could", "can", "would"}
 
 
 def with_digits(words: list[str], *, convert_lone_one: bool) -> list[str]:
     """Return the words with each number in digits: "two hundred and six" becomes "206".
+
+    A number must begin with a word from "zero" to "ninety", so "a hundred" is left as it is.
 
     Args:
         words: Words in lower case.

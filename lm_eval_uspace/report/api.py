@@ -24,8 +24,8 @@ from lm_eval_uspace.report.write.text import terminal_report
 from lm_eval_uspace.utils.console import enable_log_output
 from lm_eval_uspace.utils.errors import UspaceError
 
-# These columns hold text. `_with_numeric_columns` must know them by name, because a column with
-# only blanks would look numeric. That function has a separate rule for converting "seed".
+# These columns hold text. `_with_numeric_columns` must know them by name, because a column that is
+# None in every row would look numeric. That function has a separate rule for converting "seed".
 _TEXT_COLUMNS = {"model", "task", "seed", "id", "score", "control", "metric", "note", "reason"}
 
 
@@ -48,28 +48,28 @@ def analyze(data: Any, **options: Any) -> "Report":
     """
     # Lets the package's log messages reach the user, as they do on the command line.
     enable_log_output()
-    sources: list[Path | pd.DataFrame] = []
-    # An empty list is treated like a single entry, so that it reaches `as_paths`, which rejects it.
+    inputs: list[Path | pd.DataFrame] = []
+    # An empty list is wrapped too. The loop then passes it to `as_paths`, which raises an error.
     is_nonempty_list = isinstance(data, list | tuple) and len(data) > 0
     entries = data if is_nonempty_list else [data]
     for entry in entries:
         if isinstance(entry, pd.DataFrame):
-            sources.append(entry)
+            inputs.append(entry)
         else:
-            sources += as_paths([entry])
-    return Report(sources, ReportOptions.from_keywords(options))
+            inputs += as_paths([entry])
+    return Report(inputs, ReportOptions.from_keywords(options))
 
 
 class Report:
     """The results of an analysis. It shows a summary when printed or displayed in a notebook.
 
-    It has a DataFrame for each CSV file of `uspace report`, under the file's name: `metrics`,
+    Each CSV file of `uspace report` is an attribute of the same name, as a DataFrame: `metrics`,
     `averages`, `comparisons`, `best`, `items` and so on. `results` has all numbers in one table.
     """
 
-    def __init__(self, sources: list[Path | pd.DataFrame], options: ReportOptions) -> None:
-        self._input_files = [source for source in sources if isinstance(source, Path)]
-        self._analysis = Analysis(sources, options)
+    def __init__(self, inputs: list[Path | pd.DataFrame], options: ReportOptions) -> None:
+        self._input_files = [entry for entry in inputs if isinstance(entry, Path)]
+        self._analysis = Analysis(inputs, options)
         self._views = Views(self._analysis)
 
     def __getattr__(self, name: str) -> pd.DataFrame:
@@ -106,7 +106,8 @@ class Report:
         out = self._analysis.options.out if folder is None else Path(folder).expanduser()
         check_output_folder(out, self._input_files)
         with self._using_stored_score_titles():
-            # `write_report` returns the full document, which replaces the cached summary.
+            # Keep the full document, so that printing the report now shows all that the command
+            # `uspace report` prints.
             self._content = write_report(out, self._analysis, self._views)
         return out / "report.html"
 
@@ -139,7 +140,7 @@ def check_output_folder(out: Path, input_files: list[Path]) -> None:
 
 
 def _with_numeric_columns(view: pd.DataFrame) -> pd.DataFrame:
-    """Return a copy of a table in which columns of numbers are numeric, with NaN for a blank."""
+    """Return a copy of a table in which columns of numbers are numeric, with NaN for None."""
     frame = view.copy()
     for name in frame.columns:
         values = frame[name]

@@ -36,16 +36,17 @@ def rich_needs(definitions: Iterable[Score]) -> set[RichSignal]:
 
 
 def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
-    """Raise `UspaceError` if a trace was made with other weights, another block or steering.
+    """Raise `UspaceError` if a trace's weights, block or steering differ from the recorder's.
 
-    A trace is not checked if it cannot be replayed anyway, or does not say which model made it.
+    A trace that no local weights have read, such as a server's, is skipped because it will not be
+    replayed. A trace that does not say which model made it is skipped too.
     """
     loaded_weights = recorder.spec.identity  # The weights' hashes and loading options.
     loaded_steer = str(recorder.steer) if recorder.steer else None  # A run stores it as a string.
     loaded_model = (loaded_weights, recorder.spec.block, loaded_steer)
     for trace in traces:
         if not trace.was_read_by_weights:
-            continue  # No local weights have read this trace, so it will not be replayed.
+            continue
         if not trace.origin or not trace.origin.settings:
             continue
         settings = trace.origin.settings
@@ -77,8 +78,9 @@ def with_rich_signals(
 ) -> Iterator[tuple[Key, Trace]]:
     """Yield each key with a copy of its trace that has the rich signals, in any order.
 
-    A trace that cannot be replayed is yielded unchanged. A trace whose replay runs out of memory is
-    not yielded at all. The weights load only if there is something to replay.
+    A trace is yielded unchanged if it cannot be replayed, if `recorder` is None or if `needs` is
+    empty. A trace whose replay runs out of memory is not yielded at all. The weights load only if
+    there is something to replay.
 
     Args:
         recorder: Holds the weights that made the traces. None if there are no local weights.
@@ -101,7 +103,8 @@ def with_rich_signals(
             yield from _replay(recorder, window, needs)
             window = {}
             n_tokens = 0
-    if recorder and window:
+    if window:
+        assert recorder  # Without a recorder, no trace enters the window.
         yield from _replay(recorder, window, needs)
 
 

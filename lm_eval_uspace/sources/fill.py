@@ -1,7 +1,7 @@
 """Fill a run folder with a source's answers, and reuse every answer that is already stored.
 
-`fill` is the one way in which traces enter a run. It takes each item from the first place that
-has it: the item's own cell, another cell of the same run, a sibling run, and last the source.
+All traces enter a run through `fill`. It takes each item's trace from the first place that has
+one: the item's own cell, another cell of the same run, a sibling run, and last the source.
 `answer_all` is that last step alone, for callers that add no traces to a run, such as `ask` and the
 baselines.
 """
@@ -103,8 +103,8 @@ class _RunWriter:
         self.verdicts = VerdictStore([run])
         self.verb = "import" if source.is_import else "generate"
         label = "Importing" if source.is_import else "Generating"
-        # The monitor shows the progress bar and checks each trace. With `assumes_no_thinking`, it
-        # raises an error if an answer contains thinking.
+        # The monitor shows the progress bar and checks each trace. If the source has only guessed
+        # that the model does not think, the monitor raises an error on a trace that has thinking.
         self.monitor = GenerationMonitor(
             label, assumes_no_thinking=source.assumes_no_thinking(setup)
         )
@@ -158,6 +158,8 @@ class _RunWriter:
         if reused_cell and reused_cell.path == cell.path and path.exists():
             # The trace in this very cell was replayed to add signals. The tokens are unchanged, so
             # the files that were derived from them stay valid, and only the trace is overwritten.
+            # (The path does not exist if the reused work is the cell's own unfinished answer or
+            # server completion. That case is written as a new trace below.)
             write_trace(path, trace)
         elif self._needs_writing(request, cell, trace):
             # Any earlier trace of the item moves to the cell's folder `set-aside/`.
@@ -191,7 +193,10 @@ class _RunWriter:
         return cells
 
     def _needs_writing(self, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Return True, unless another process has stored the same answer in the meantime."""
+        """Return True, unless another process has stored the same answer in the meantime.
+
+        Two processes can fill one run. Writing the answer again would set the other's trace aside.
+        """
         if request in self.outdated or not cell.trace_path(trace.item_id).exists():
             return True
         stored = cell.find(trace.item_id)
@@ -236,6 +241,7 @@ class _RunWriter:
             # The kind decides the budget and the stop strings, so it must be the same too.
             if not trace or trace.item.kind != item.kind:
                 continue
+            # An item can keep its id when its question is edited. `accepts` compares the prompts.
             if self.policy.accepts(self.setup, request, cell, trace):
                 return ReusePlan(cell, "copy", replace(trace, item=item))
         return None

@@ -44,7 +44,7 @@ class LocalSource(WeightsSource):
     """Holds the source's name ("hf" or "vllm") and any of its options that affect the answers."""
 
     def __init__(self, pretrained: str | PreTrainedModel, **args: Any) -> None:
-        # Our decode loop can steer, but `VllmSource`, whose `engine` is named "vllm", cannot.
+        # Only our decode loop can steer. `VllmSource` runs this code too, with its own `engine`.
         can_steer = self.engine.name == "hf"
         self.recorder = Recorder(pretrained, can_steer=can_steer, **args)
         if self.recorder.steer:  # Steering changes the answers, so it becomes a stored setting.
@@ -169,6 +169,7 @@ class LocalSource(WeightsSource):
                 jobs_to_generate.append(start_job(request))
 
         sampling = setup.generation.sampling
+        # `generate` needs at least one job.
         generated = self.generate(jobs_to_generate, sampling, monitor) if jobs_to_generate else ()
         # These jobs are loaded lazily, as all their tokens together could fill the memory.
         already_ended = (start_job(request) for request in requests_to_replay)
@@ -188,17 +189,17 @@ class LocalSource(WeightsSource):
         runner = self.recorder.runner  # The object that runs the model's forward passes.
         # This tests whether the model can decode in batches, and stores the result in `runner`.
         choose_decoding_mode(runner)
-        # The key-value cache starts with every row padded to the longest (`padded_first`). If the
-        # padding wastes too much memory, the decoder moves the cache into pages of `page_size`
-        # tokens. A size of 0 means that the cache stays padded.
+        # With `padded_first=True`, the key-value cache starts with every row padded to the longest.
+        # If the padding wastes too much memory, the decoder moves the cache into pages of
+        # `page_size` tokens. A size of 0 means that the cache stays padded.
         page_size = choose_page_size(runner, jobs)
         decoder = Decoder(
             runner, jobs, sampling, monitor.add_tokens, page=page_size, padded_first=True
         )
         # The monitor warns if the first answers all share a fault, such as being truncated. That
         # check is skipped if any job is continued, since continued answers tend to be long.
-        all_start_empty = not any(job.tokens for job in jobs)
-        with monitor.progress_bar(len(jobs), is_fresh=all_start_empty):
+        no_job_is_continued = not any(job.tokens for job in jobs)
+        with monitor.progress_bar(len(jobs), is_fresh=no_job_is_continued):
             for job in decoder.run():
                 report_generation(job, monitor)
                 # `job.stash` is None if the request has no cell in which to store the file.
@@ -213,8 +214,8 @@ def report_generation(transcript: Transcript, monitor: GenerationMonitor) -> Non
     A `Transcript` holds the tokens of one generation. `Job` is a subclass of it.
     """
     rules = transcript.rules  # Holds the model's marker, and turns the model's tokens into text.
-    # Decoding is slow, so it is done only if the monitor must check the text for unexpected
-    # thinking.
+    # Turning tokens into text is slow, so it is done only if the monitor must check the text for
+    # unexpected thinking.
     text = rules.decode(transcript.tokens) if monitor.assumes_no_thinking else ""
     model_thinks = bool(rules.marker)
     marker_count = transcript.markers  # How many times the marker occurs in the tokens.

@@ -1,8 +1,8 @@
 """Compute every metric of every score in every cell, and their averages, with intervals.
 
-Each cell is resampled once. A result is kept as a *series*: its value, and then its value in each
-resample. The series of an average is the average of the cells' series, so that any set of cells can
-be averaged without resampling again.
+A cell's result is kept as a *series*: its value, and then its value in each resample. The series of
+an average is the average of the cells' series, so that any set of cells can be averaged without
+resampling again.
 
 In a metric's name, the suffix `_lc` means length-controlled, as in `auroc_lc`. The suffix
 `_in_bins` means the raw metric, computed on only the answers that the length control uses.
@@ -88,7 +88,7 @@ class _CacheKey(NamedTuple):
 
 
 class Estimates:
-    """Resamples the given cells once, on first use, and averages the results over any subset."""
+    """Computes the series of the given cells on first use, and averages them over any subset."""
 
     def __init__(self, cells: Sequence[ScoredCell], resamples: int) -> None:
         self.cells = cells
@@ -140,8 +140,9 @@ class Estimates:
             elif metric in DROPS and _has_single_bins(list(series), score):
                 pass  # This drop is exactly 0, so its interval of zero width is correct.
             else:
-                # A perfect score also has an interval of zero width. That interval is kept if there
-                # are enough answers, because it shows that the score is better than chance.
+                # A score that ranks the answers perfectly also has an interval of zero width. With
+                # few answers that can be luck, so the interval is removed. With enough answers it
+                # stays, because it shows that the score is better than chance.
                 estimate = without_zero_width_on_few_answers(estimate, list(series), [score])
             self._averages[cache_key] = estimate
         return self._averages[cache_key]
@@ -150,7 +151,8 @@ class Estimates:
 def resample_aurocs(all_estimates: Sequence[Estimates], resamples: int) -> None:
     """Compute just the `AUROCS` of several `Estimates`, with all their cells spread over the cores.
 
-    That saves time where the other metrics may never be asked for. No result changes.
+    `Estimates.average` can then return an AUROC without computing `Estimates.series`, which holds
+    every metric and takes longer. The AUROCs are the same either way.
     """
     resamplers: list[Resampler] = []
     for estimates in all_estimates:
@@ -197,7 +199,7 @@ def accuracy_bounds(cells: Sequence[ScoredCell], metric: str = "acc") -> tuple[f
     """
     bounds = {}
     for cell in cells:
-        known = cell.scored if metric == "acc" else cell.scored | cell.failed
+        known = cell.scored if metric == "acc" else (cell.scored | cell.failed)
         right = (known & ~cell.wrong).sum()
         n_lacking = cell.info.shortfall.size  # `shortfall` describes the cell's lacking answers.
         unknown = n_lacking + cell.undecided.sum()
@@ -282,8 +284,8 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
     right = (~cell.wrong).astype(np.float64)
     accuracy = resampler.mean_series(np.where(cell.scored, right, np.nan), resamples)
     results[ANSWERS, "acc"] = BootstrapSeries(accuracy, cell.n_scored)
-    # `acc_all` and `AUROC_ALL` are undefined if any answer awaits a verdict, or many are undecided.
-    # If only a few are undecided, both metrics skip those.
+    # `acc_all` and `AUROC_ALL` are undefined if any answer awaits a judge or a label, or if many
+    # answers are undecided. If only a few are undecided, both metrics skip those.
     if not cell.has_metrics_on_all_answers:
         undefined = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
         results[ANSWERS, "acc_all"] = undefined
@@ -315,8 +317,8 @@ def _score_results(
     """
     cell = resampler.cell
     names = _measured_scores(cell)
-    # `measured_rows` selects the scored answers. It selects no answer if many lack a label and the
-    # labelled ones are a biased sample.
+    # `measured_rows` normally selects the scored answers. It selects none if many answers lack a
+    # label and the labelled ones were not chosen at random, such as only the shortest.
     all_series = resampler.score_series(names, cell.measured_rows, metrics, resamples)
     results = {}
     for name, score_series in zip(names, all_series, strict=True):
@@ -346,7 +348,7 @@ def _score_results(
 def _auroc_with_failures(
     resampler: Resampler, names: list[str], resamples: int
 ) -> dict[ResultKey, BootstrapSeries]:
-    """Compute `AUROC_ALL`. It is undefined for a score that some of the failures lack."""
+    """Compute `AUROC_ALL`. It is undefined for a score that some failed answers lack."""
     cell = resampler.cell
     # Answers with non-finite logits are exempt, since they never have a score other than length.
     must_have_score = cell.failed & (cell.status != "non_finite")

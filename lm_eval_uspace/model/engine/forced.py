@@ -14,7 +14,8 @@ The replay, the baselines and the studies all use this one path. A caller descri
         ...
 
 `run` forms the batches and recovers when memory runs out. `chunks` feeds a batch a few hundred
-positions at a time, and computes no logits, since a long row's logits would not fit in memory.
+positions at a time. It returns the output head's inputs in place of the logits, since a long row's
+logits would not fit in memory.
 """
 
 import logging
@@ -105,9 +106,10 @@ class ForcedPasses:
         self.chunk = CHUNK_TOKENS
         """The chunk size: the most positions of a row that are fed in one forward pass.
 
-        Callers also compute logits for at most this many positions at a time.
+        Callers also compute logits for at most this many positions at a time. If `run` has to halve
+        the size to read a sequence, the later batches keep the smaller size.
         """
-        # This limit never binds on any device, since a pass cannot have more rows than tokens.
+        # Each row takes at least one of a pass's tokens, so no batch has more rows than this.
         no_row_limit = PASS_TOKENS_ACCELERATOR
         self.max_rows = runner.rows.max_rows or no_row_limit
         """The most rows in a batch. `runner.rows.max_rows` is the user's limit, if there is one."""
@@ -228,8 +230,8 @@ class ForcedPasses:
 
         Usually that start is the prefix that all prompts share. But some rows may be identical up
         to the first wanted position, such as several answers to one prompt. The cache is then
-        filled up to that position. This saves work, because `SharedPrefix.prefill` computes
-        identical rows only once.
+        filled up to that position, because `SharedPrefix.prefill` computes identical rows only
+        once. Without identical rows it would save nothing, so `chunks` feeds those positions.
         """
         first_wanted = min(sequence.first_wanted_position for sequence in batch)
         starts = [tuple(sequence.ids[:first_wanted]) for sequence in batch]
@@ -241,7 +243,7 @@ class ForcedPasses:
         return self.prefix.new_cache(len(batch), self.chunk), len(self.prefix.ids)
 
     def _feed(
-        self, cache: Cache, ids: Tensor, start: int, prompt_lengths: list[int]
+        self, cache: Cache | None, ids: Tensor, start: int, prompt_lengths: list[int]
     ) -> tuple[Tensor, Tensor]:
         """Feed one chunk, and return its `head_inputs` and `states`.
 

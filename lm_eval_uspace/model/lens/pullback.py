@@ -32,7 +32,10 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import digest
 
 FIRST_POSITION = 16
-"""The lens is defined to ignore a passage's last token and all tokens before this position."""
+"""The lens ignores a passage's last token and all tokens before this position.
+
+Both are part of the method's definition (docs/reference/method.md), and are not ours to tune.
+"""
 BATCH_SIZE = 8
 """The number of passages in a batch. Their activations take about 5 GB in a 30B model."""
 
@@ -59,7 +62,7 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
     That function can be called many times, with any of `blocks`.
     """
     block_states: dict[int, Tensor] = {}
-    final_states = []  # A list, so that a hook can store the last block's output in it.
+    final_states = []  # A hook appends the last block's output to this list.
 
     def keep_block_states(
         block: int, _module: object, _inputs: object, output: _BlockOutput
@@ -96,8 +99,9 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
     spans = [slice(FIRST_POSITION, len(ids) - 1) for ids in batch]
 
     def pull(rows: Tensor, wanted_blocks: list[int]) -> Tensor:
-        # Set the last block's gradient to the row at every position of the span. After the backward
-        # pass, average each earlier block's gradient over the same span.
+        # J is summed over the output positions of the span, and averaged over its input positions.
+        # Setting the last block's gradient to the row at every position of the span gives the sum.
+        # After the backward pass, each earlier block's gradient is averaged over the span.
         rows = rows.to(target.dtype).to(target.device)  # Cast first, since MPS has no float64.
         cotangent = torch.zeros_like(target)
         for index, (span, row) in enumerate(zip(spans, rows, strict=True)):
@@ -154,6 +158,8 @@ class Pullbacks:
     ) -> Tensor:
         """Pull different rows back to each block. The blocks share only the forward passes.
 
+        This always batches passages, because a fit passes just four rows for each block.
+
         Returns:
             [blocks, passages, rows, d] in float64.
         """
@@ -174,7 +180,8 @@ class Pullbacks:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            # This is outside `except`, where the traceback would keep the failed tensors alive.
+            # Memory is freed only after the `except` clause. Inside it, the error's traceback would
+            # keep the failed attempt's tensors alive.
             if self.batch_size == 1:
                 raise UspaceError(OUT_OF_MEMORY_MESSAGE)
             self.batch_size //= 2
@@ -257,7 +264,7 @@ class Pullbacks:
         return results
 
     def _artifact(self, batch: list[list[int]], backward_pass: RowsToPull) -> Artifact | None:
-        """Return a pass's file, named by a hash of its inputs, or None if nothing is saved."""
+        """Return a pass's file, named by a hash of its inputs, or None if there is no `folder`."""
         if self.folder is None:
             return None
         rows_sha256 = hashlib.sha256(backward_pass.rows.contiguous().numpy().data).hexdigest()

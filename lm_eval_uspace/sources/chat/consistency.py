@@ -4,8 +4,8 @@ A server describes its answer three times: as text, as the *listed* tokens that 
 log-probabilities, and as the number *counted* in `usage`. Some servers leave tokens out of the list
 or the count, which would silently make a score or a length wrong. `check_token_count` detects that.
 
-`why_context_dropped` detects a server that cut the prompt to fit its *window*, which is its context
-length in tokens.
+A server's *window* is its context length in tokens. `why_context_dropped` detects that a server has
+cut the prompt to fit the window.
 """
 
 import re
@@ -79,12 +79,14 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
         return TokenCount(length, "the tokens with log-probabilities do not spell the reply's text")
 
     # A server may show the thinking in `raw.reasoning`, or hide it. The list must include the
-    # thinking in both cases. Hidden thinking that is listed makes `extra_characters` positive.
+    # thinking in both cases.
     extra_characters = len(listed_text) - len(thinking) - len(answer)
     # The second test catches unlisted thinking whose text also occurs within the answer.
     omits_shown_thinking = thinking not in listed_text or extra_characters < 0
     # `usage_thinking_tokens` is how many of the counted tokens the server says are thinking.
     has_hidden_thinking = raw.usage_thinking_tokens and not raw.reasoning
+    # If hidden thinking is listed, it adds text beyond the answer. `_normalise` removes that text
+    # if it is not ASCII, so the thinking counts as omitted only if tokens are missing too.
     has_unlisted_tokens = listed < counted
     lists_no_extra_text = extra_characters <= 0
     omits_hidden_thinking = has_hidden_thinking and lists_no_extra_text and has_unlisted_tokens
@@ -136,7 +138,7 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
 
     - Ollama omits the stop token.
     - llama.cpp omits each token that ends in the middle of a multi-byte character.
-    - DeepSeek omits the markers around the thinking.
+    - DeepSeek omits the two delimiters around the thinking, `<think>` and `</think>`.
     - OpenAI's reasoning models omit up to `FRAMING_TOKENS` tokens that open and close the message.
     """
     listed_text = "".join(pieces)
@@ -152,16 +154,17 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
         unlisted_at_end = _MAX_PARTIAL_CHARACTER_BYTES
 
     # The last piece is skipped, because a special token there would be the stop token.
-    lists_markers = SPECIAL_TOKEN.search("".join(pieces[:-1]))
-    unlisted_markers = 2 if raw.reasoning and not lists_markers else 0  # One opens, and one closes.
+    lists_delimiters = SPECIAL_TOKEN.search("".join(pieces[:-1]))
+    unlisted_delimiters = 2 if raw.reasoning and not lists_delimiters else 0
     # A character of n bytes can have up to n - 1 unlisted tokens. Over the whole text, that is the
     # number of bytes minus the number of characters.
     unlisted_in_characters = len(listed_text.encode(errors="replace")) - len(listed_text)
     # If `usage` reports zero thinking tokens, the unlisted tokens cannot be hidden thinking. We
     # then assume that they are the tokens with which OpenAI opens and closes a message.
+    # `FRAMING_TOKENS` already includes the stop token.
     if raw.reports_no_thinking and not raw.reasoning:
         return FRAMING_TOKENS + unlisted_in_characters
-    return unlisted_at_end + unlisted_markers + unlisted_in_characters
+    return unlisted_at_end + unlisted_delimiters + unlisted_in_characters
 
 
 def _count_non_ascii(text: str) -> int:
@@ -180,7 +183,7 @@ def why_context_dropped(
         prompt: The text of all that was sent.
         prompt_length: The prompt's tokens by the server's count, if it gave one.
         length: The number of generated tokens.
-        fingerprint: The server's `system_fingerprint`.
+        fingerprint: The completion's field `system_fingerprint`, which names the server's software.
         window: The server's context length, or None if that has not been measured.
     """
     prompt_tokens = prompt_length or 0
@@ -206,7 +209,7 @@ def why_context_dropped(
 
 
 def _fills_a_usual_window(tokens: int) -> bool:
-    """Return whether `tokens` is a default context length or one less, such as 4096 or 4095."""
+    """Return whether `tokens` is a default window, such as 4096. One token fewer is tolerated."""
     for window in (tokens, tokens + 1):
         is_power_of_two = window.bit_count() == 1
         if is_power_of_two and window >= _SMALLEST_DEFAULT_WINDOW:

@@ -63,7 +63,11 @@ class PassageFrame(NamedTuple):
         return f"per question ({len(self.before)}+{len(self.after)}, {digest(self)[:6]})"
 
     def shared_with(self, message: str) -> "PassageFrame":
-        """Shorten the frame to the beginning and the ending that it shares with `message`."""
+        """Shorten the frame to the beginning and the ending that it shares with `message`.
+
+        To find the frame of many messages, start with the whole first message as both `before` and
+        `after`, and call this method with each further message.
+        """
         prefix_length = common_prefix_length(self.before, message)
         # The common ending of two texts is the common beginning of the reversed texts.
         suffix_length = common_prefix_length(self.after[::-1], message[::-1])
@@ -121,7 +125,7 @@ def place_system_message(
     `has_task` says whether the item comes from a task. If not, the item was built from the
     request's messages, and so includes the system message.
     """
-    # `answer.request` is None if the imported files hold only the replies.
+    # `answer.request` is None if the imported files hold only the completions.
     if not answer.request or answer.request.system is None:
         return answer
     message = answer.request.system
@@ -142,7 +146,8 @@ def place_system_message(
     if use.frame and has_task and not item.context:
         passage = message.removeprefix(use.frame.before).removesuffix(use.frame.after)
         item = replace(item, context=passage)
-    # The message differs between questions, so it cannot remain among the run's settings.
+    # The message differs between questions, so it is removed from this request's settings. The
+    # run's own settings come from `batches.py`, which puts the name of any frame in its place.
     settings = answer.request.known_values()  # The settings that the saved request specifies.
     del settings[SYSTEM_KEY]
     return replace(answer, item=item, request=RequestSettings.from_json(settings))
