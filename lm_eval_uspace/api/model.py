@@ -70,9 +70,8 @@ class Model:
 
         # `aask` has its own thread pool, because the size of asyncio's default pool depends on the
         # number of cores, and could limit the concurrent requests. Threads start on first use.
-        n_threads = 1  # Calls that use local weights run one at a time anyway.
-        if isinstance(source, ServerSource):
-            n_threads = source.server.num_concurrent
+        # A source other than a server needs only one thread, since its calls run one at a time.
+        n_threads = source.server.num_concurrent if isinstance(source, ServerSource) else 1
         self._threads = ThreadPoolExecutor(n_threads, thread_name_prefix="uspace-aask")
 
     @property
@@ -189,9 +188,9 @@ class Model:
     ) -> Any:
         """Generate and score answers as `ask` does, without blocking asyncio's event loop.
 
-        On a server, up to `num_concurrent` calls run at once. On local weights, calls run one at a
-        time, so pass a list of prompts to have them batched. A call that is cancelled after it has
-        begun still runs to its end in the background.
+        Without local weights, up to `num_concurrent` calls run at once. With them, calls run one at
+        a time, so pass a list of prompts to have them batched. A call that is cancelled after it
+        has begun still runs to its end in the background.
 
         Args:
             prompt: As for `ask`.
@@ -255,7 +254,7 @@ class Model:
     def read(self, prompt: Sequence[tuple[Prompt, str]]) -> list[Reply]: ...
     @errors_in_python_terms()
     def read(self, prompt: Any, text: Any = None) -> Any:
-        """Score a text as if the model had written it in reply to the prompt.
+        """Score a text as if the model had generated it for the prompt.
 
         Args:
             prompt: As for `ask`. If `text` is a list, give one prompt for all texts or one prompt
@@ -310,10 +309,10 @@ class Model:
         return scores[0] if is_single else scores
 
     def _refresh_weights(self) -> None:
-        """Catch up with any training that the user has done since the last call.
+        """Update the recorder, if `load_model` was given a loaded transformers model.
 
-        The model is put in evaluation mode, and the cached basis is dropped if the weights have
-        changed. This applies only if `load_model` was given a loaded transformers model.
+        The user may have trained that model since the last call. So the model is put in evaluation
+        mode, and the cached basis is dropped if the weights have changed.
         """
         recorder = self._recorder
         if recorder and recorder.spec.in_memory:
@@ -322,9 +321,10 @@ class Model:
     def _setup(self, gen_kwargs: Json, system: str | None) -> Setup:
         """Return the setup for `ask`.
 
-        A setup has one budget for each kind of question. `ask` treats every prompt as `short`,
-        whose budget could truncate a long answer, so we raise all budgets to the largest one. A
-        model without a chat template keeps its budgets, because it may never stop by itself.
+        `ask` treats every prompt as the kind `short`, whose default budget could truncate a long
+        answer. So every kind gets the largest of the budgets. (A budget that the user gives is
+        already the same for all kinds.) A model without a chat template keeps the small default
+        budget, because it may never stop by itself.
         """
         with self._setup_lock:
             setup = self.source.setup(gen_kwargs, system)

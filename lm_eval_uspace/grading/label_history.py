@@ -26,7 +26,7 @@ def history_rows(cells: list[Cell], labels: LabelStore) -> Iterator[list[str]]:
 
     An answer's labels are listed together, and the current one comes last. Each has a `state`:
 
-    - `counts`: it is the answer's label now.
+    - `counts`: it overrules all the others. If it is a withdrawal, the answer now has no label.
     - `replaced`: another label overrules it.
     - `unsettled`: an older release of this package stored the label without enough detail to
       identify its answer. The label may belong to this answer, but is not used.

@@ -83,9 +83,9 @@ class UspaceTask(ConfigurableTask):
         self.task_items = TaskItems.load(self.config.task, metadata, dataset_kwargs["benchmark"])
         item_set = self.task_items.item_set  # The items' source, number and hashes.
         metadata["uspace_items"] = asdict(item_set)  # lm-eval saves the metadata with its results.
-        if metadata.get("items") is not None and not item_set.is_paper:
-            # The user chose the number of items with `items=N`, so the sample is not the paper's.
-            # Show this in the task's display name.
+        user_chose_size = metadata.get("items") is not None  # As in --metadata '{"items": 100}'.
+        if user_chose_size and not item_set.is_paper:
+            # `task_alias` is the name that lm-eval's table of results shows.
             self.config.task_alias = f"{self.config.task} (own draw)"
         rows = _as_docs(self.task_items.items)
         self.dataset = {"test": datasets.Dataset.from_list(rows)}
@@ -106,9 +106,9 @@ class UspaceTask(ConfigurableTask):
             self._sort_samples(samples)
         self._has_other_processes = options.get("world_size", 1) > 1
         self.system = options.get("system_instruction") or None
-        # The other options are dropped. Our model applies the chat template and the system
-        # instruction itself. lm-eval's request cache could return requests from an earlier
-        # command, and building them again is fast.
+        # Pass on only the options that select items. The options for the chat template and the
+        # system instruction are dropped, because our model applies both itself. So are those for
+        # lm-eval's request cache, which could return requests from an earlier command.
         selection = {key: options[key] for key in ("limit", "rank", "world_size") if key in options}
         super().build_all_requests(samples=samples, **selection)
 
@@ -135,7 +135,7 @@ class UspaceTask(ConfigurableTask):
         return request
 
     def doc_to_target(self, doc: Json, doc_to_target: object = None) -> str:
-        """Return the item's gold for lm-eval's logs, or its first alias if the gold is empty.
+        """Return the item's main gold for lm-eval's logs, or its first alias if that is empty.
 
         lm-eval's own method would try to evaluate a gold that looks like a Python list.
         """
@@ -190,7 +190,10 @@ class UspaceTask(ConfigurableTask):
         return super().aggregation() if self._predicts_only else self.aggregations.by_metric()
 
     def higher_is_better(self) -> dict[str, bool]:
-        """Return the metrics that lm-eval's table marks as better when higher."""
+        """Return the metrics that lm-eval's table marks as better when higher.
+
+        `acc_all` is the accuracy with failed answers counted as wrong.
+        """
         return dict.fromkeys((*RANKING_METRICS, "acc", "acc_paper", "acc_all"), True)
 
     @property

@@ -43,7 +43,7 @@ _NAME_WITH_NUMBER = re.compile(
     r"\b(?P<name>[^\W\d_]{3,}) (?:"
     # Henry the 8th, John the Twenty-Third
     rf"(?:the )?(?P<ordinal>\d\d?(?:st|nd|rd|th)|(?:[a-z]{{3,5}}ty[ -])?{ORDINAL})"
-    # Apollo 13, Apollo Thirteen. The lookahead rejects the start of a longer list of number words.
+    # Apollo 13, Apollo Thirteen. The lookahead rejects a list, as in "count one two three".
     rf"|(?P<cardinal>\d\d?|{NUMBER_WORD}(?:[ -]{NUMBER_WORD})?)(?! {NUMBER_WORD}\b)"
     # Henry VIII
     r"|(?P<roman>[ivxl]+)"
@@ -51,10 +51,11 @@ _NAME_WITH_NUMBER = re.compile(
     r")\b(?![.,/:]\d|[-%]| (?:hundred|thousand|million|billion))",
     re.IGNORECASE,
 )
+# These words are not names, although a number often follows them, as in "the First".
 _FUNCTION_WORDS = {"the", "and", "for", "was", "are"}
 # After these words, an X or a V is a letter and not a Roman numeral, as in "Malcolm X".
 _WORDS_BEFORE_A_LETTER = {"malcolm", "generation", "planet", "vitamin", "chromosome", "model"}
-# A number after one of these words is never respelt, whether it is a Roman numeral or not.
+# No number is respelt after these words. So "Model X" and "Model 10" both stay as they are.
 _UNNUMBERED_WORDS = _FUNCTION_WORDS | _WORDS_BEFORE_A_LETTER
 
 # The next four patterns are matched against this many characters after the number. They look at one
@@ -107,7 +108,7 @@ def with_plain_numbers(text: str) -> str:
     search_from = 0
     while match := _NAME_WITH_NUMBER.search(normalised, search_from):
         number = None if match["name"].lower() in _UNNUMBERED_WORDS else _number_of_name(match)
-        if number:  # The number 0 is left as it is, too.
+        if number:  # Neither None nor 0. Only numbers from 1 up are respelt.
             parts.append(f"{normalised[copied_up_to : match.end('name')]} nr{number}")
             copied_up_to = match.end()
             search_from = match.end()

@@ -48,7 +48,7 @@ def _occurrences(text: str, gold: str) -> set[Neighbours]:
 
 
 def contains_gold(text: str, gold: str) -> bool:
-    """Return whether a text contains a gold in whole words, in any spelling."""
+    """Return whether a text contains a gold, or another spelling of it, in whole words."""
     return bool(_occurrences(text, gold))
 
 
@@ -60,13 +60,15 @@ def golds_in(text: str, golds: Sequence[str]) -> list[str]:
 def is_echo(text: str, gold: str, question: str, *, is_main_gold: bool) -> bool:
     """Return whether an answer may contain a gold only because it repeats the question.
 
-    `text` is the answer, and must contain `gold`. If the gold is an alias and also occurs in the
-    question, the answer is always an echo.
+    `text` is the answer, and must contain `gold`. There is no echo unless the question contains the
+    gold too. If it does, the result depends on whether `gold` is an alias or the main gold.
 
-    A right answer has to name the main gold, even if the question does too. So the answer is then
-    an echo only if the gold always has the same previous or next word there as in the question.
-    Take the question "Who lies in Grant Park?" with the main gold "Grant". The answer "Nobody lies
-    in Grant Park" is an echo, but "It is Grant" is not.
+    An alias always counts as an echo, because a right answer can name the main gold instead.
+
+    A right answer may have to repeat the main gold. That is an echo only if each occurrence in the
+    answer has the same previous or next word as an occurrence in the question. Take the question
+    "Who lies in Grant Park?" with the main gold "Grant". The answer "Nobody lies in Grant Park" is
+    an echo, but "It is Grant" is not.
     """
     in_question = _occurrences(question, gold)
     if not in_question:

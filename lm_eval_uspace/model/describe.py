@@ -38,8 +38,8 @@ def describe_model(spec: ModelSpec) -> dict[str, str]:
     settings = [f"{name} {value}" for name, value in logit_settings(spec.config).items()]
     logit_changes = ", ".join(settings) if settings else "no capping or scaling"
     lens = options.lens
-    # "auto" is left only if the model's profile names no lens, and then means "fit". The other
-    # values are "off", and the path or URL of a ready-made lens.
+    # If the model's profile names a lens, that lens has already replaced "auto". Otherwise "auto"
+    # means "fit". The other values are "off", and the path or URL of a ready-made lens.
     if lens in ("auto", "fit"):
         lens = f"fitted on {options.corpus or 'the bundled passages'}"
     facts = {
@@ -90,8 +90,8 @@ def describe_prompt(encoder: PromptEncoder) -> dict[str, str]:
     else:
         stops += [f"{texts} on {kind}" for kind, texts in stop_strings.items()]
         budget = ", ".join(f"{size} tokens on {kind}" for kind, size in generation.budgets.items())
-        # Only our tasks ignore such settings. A built-in task falls back to lm-eval's `hf` backend,
-        # which applies them.
+        # Our tasks ignore some of a checkpoint's sampling settings, such as a repetition penalty.
+        # A built-in task does not: if one is set, the task runs on lm-eval's `hf` backend instead.
         unused = _unused_checkpoint_settings(encoder.spec)
         if unused:
             sampling += f"; not applied from the checkpoint: {', '.join(unused)}"

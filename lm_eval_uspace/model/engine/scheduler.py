@@ -10,7 +10,7 @@ of the key-value cache. `Job.cached_length` is the number of those tokens, and s
 row. A job that is sent back to wait loses its row but keeps its tokens, and is prefilled again.
 
 The cache either pads all rows to the longest, or keeps them in *pages* of a few tokens each. Some
-layers, such as sliding-window layers, are always padded, so a row can need both kinds of memory.
+layers, such as sliding-window layers, are always padded, so a row can need both padding and pages.
 """
 
 import logging
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 # prompts are fed to the model in chunks.
 PREFILL_TOKENS = 2048
 MIN_PREFILL_ROWS = 8
-# A row can be prefilled with a longer row only if it has at least this fraction of its length.
+# In a padded prefill, every row must have at least this fraction of the longest row's length.
 SHORTEST_SHARE = 0.75
 # Jobs should start in the order given, because an interrupted run is analysed only up to its first
 # missing answer. But it is faster to prefill a job together with later jobs of the same length. As
@@ -137,7 +137,7 @@ class Scheduler:
         return self._remove(leaving)
 
     def shrink_after_out_of_memory(self) -> None:
-        """Lower `row_limit` by a third after memory ran out, and make all running jobs wait.
+        """Set `row_limit` to two thirds of the batch that ran out of memory, and requeue its jobs.
 
         Raises:
             UspaceError: If the limit was one row already.
@@ -173,7 +173,7 @@ class Scheduler:
         self.running = []
 
     def is_limited_by_memory(self) -> bool:
-        """Return whether more jobs would run if there were more memory."""
+        """Return whether the memory estimate allows fewer rows than `row_limit` does."""
         return self._planned_capacity() < self.row_limit
 
     def _planned_capacity(self) -> int:
@@ -237,13 +237,15 @@ class Scheduler:
         A shorter row is padded on the right, and so gets the logits of a padding token. A new job
         draws its first token from those logits, and therefore cannot be padded. A job that is
         resuming (`job.tokens` is not empty) has its next token already, and ignores the logits.
+        So we allow different lengths only in a group in which every job is resuming.
         """
         first = group[0]
         # A task's prompts begin with a common prefix. A prefill reuses that prefix's cache for all
         # its rows, so it cannot mix tasks.
         if job.task != first.task:
             return False
-        if self.may_pad and job.tokens and all(member.tokens for member in group):
+        all_are_resuming = all(member.tokens for member in [*group, job])
+        if self.may_pad and all_are_resuming:
             return SHORTEST_SHARE * first.cached_length <= job.cached_length <= first.cached_length
         return all(member.cached_length == job.cached_length for member in group)
 

@@ -28,6 +28,7 @@ _MOST_TICKS = 6
 # Heights in the Matplotlib figure. A *mark* is one dot with the line that shows its interval.
 _AXIS_INCHES = 0.45
 _LEGEND_ROW_INCHES = 0.3
+_LEGEND_MARGIN_INCHES = 0.08
 _MARK_INCHES = 0.065
 _MIN_ROW_INCHES = 0.2
 # A label with more characters than this is shortened.
@@ -61,7 +62,8 @@ class Chart:
         for row in self.rows:
             for interval in row.intervals:
                 values += [interval.value, interval.low, interval.high]
-        # Random guessing has an AUROC of 0.5. Including 0.49 and 0.51 keeps it off the axis's ends.
+        # The axis must show 0.5, the AUROC of random guessing. Including 0.49 and 0.51 ensures that
+        # 0.5 lies inside the axis, and not at one of its ends.
         lowest = np.nanmin([*values, 0.49])
         highest = np.nanmax([*values, 0.51])
         first_percent = 10 * math.floor(10 * lowest)
@@ -89,8 +91,8 @@ def chart_figure(chart: Chart) -> "Figure":
     n_keys = len(chart.keys)
     labels = [_short_label(row.label) for row in chart.rows]
     rows_inches = n_rows * max(_MIN_ROW_INCHES, n_keys * _MARK_INCHES)
-    # The legend has two keys in each row, and a small margin.
-    legend_inches = 0.08 + _LEGEND_ROW_INCHES * math.ceil(n_keys / 2)
+    n_legend_rows = math.ceil(n_keys / 2)  # The legend has two columns.
+    legend_inches = _LEGEND_MARGIN_INCHES + _LEGEND_ROW_INCHES * n_legend_rows
     height = _AXIS_INCHES + rows_inches + legend_inches
     figure = column_figure(height)
     # The edges of the plot area are fractions of the figure's size. The left margin grows by 2.1%
@@ -130,7 +132,7 @@ def chart_figure(chart: Chart) -> "Figure":
 def _short_label(label: str) -> str:
     """Shorten a long label by replacing its middle with "...".
 
-    The end is kept, because it can hold a footnote mark or the suffix that tells two models apart.
+    The end is kept, because it can hold a footnote symbol or a tag, such as "[block=25]".
     """
     label = printable(label)
     if len(label) <= _LONGEST_LABEL:

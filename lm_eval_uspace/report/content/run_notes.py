@@ -66,7 +66,9 @@ def mixed_rules(run_cells: RunCells) -> Iterator[str]:
 def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
     """Note unfinished runs, absent shards, inexact tokens, and unusable or damaged answers."""
     for cell, run_facts in run_cells.items():
-        if cell.info.pending:  # The number of items left out because the run is unfinished.
+        # `pending` is the number of items left out because the run is unfinished. Short answers
+        # finish first, so counting every finished answer would give a sample with too many of them.
+        if cell.info.pending:
             share = percent(len(cell.ids) / cell.n_asked)
             yield (
                 f"{cell.name} is unfinished: {len(cell.ids):,} of {cell.n_asked:,} items "
@@ -94,7 +96,7 @@ def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
                 "happen with a stop token or part of a character. They count in length; the other "
                 "scores come from the returned tokens, which hold the whole text."
             )
-        # `problems` counts the stored responses that are unusable, such as those that broke off.
+        # `problems` counts the void completions by reason, such as a request that broke off.
         for reason, count in run_facts.problems.items():
             yield (
                 f"{cell.name}: {count:,} of the replies are kept but count as missing, "
@@ -144,7 +146,9 @@ def differing_settings(run_cells: RunCells) -> Iterator[str]:
         for difference in diff(*(run.settings for run in runs)):
             values = [truncate_text(value, _MAX_VALUE_CHARS) for value in difference.shown_values]
             differences.append(f"{difference.name} ({', '.join(values)})")
-        distinct_differences = dict.fromkeys(differences)  # Several stored values can share a name.
+        # One setting can be stored as several values, such as a budget for each kind of item. Their
+        # descriptions can be identical, so drop the repeats.
+        distinct_differences = dict.fromkeys(differences)
         yield (
             f"{model} was run under {len(runs)} settings, which are kept apart "
             f"(fingerprints {', '.join(run.fingerprint for run in runs)}). "
@@ -214,19 +218,19 @@ def limited_runs(run_cells: RunCells) -> Iterator[str]:
 def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
     """Note scores from `uspace score` that mix settings, or were fitted under another rule."""
     # `run_facts.added` lists the methods, such as baselines, that `uspace score` has run. A method
-    # stores its results under a different `artifact_kind` for each set of settings. So a method
-    # with several kinds was run under several settings.
-    kinds_by_method: dict[tuple[str, ...], set[str]] = {}
+    # stores its results under a different name, `artifact_kind`, for each set of settings.
+    stored_names_by_method: dict[tuple[str, ...], set[str]] = {}
     for run_facts in run_cells.values():
         for added in run_facts.added:
             # The key includes the score names, since scores with different names are never averaged
             # together. For example, different formulas of a user have different score names.
             method_key = (added.stored.method, *added.scores)
-            kinds_by_method.setdefault(method_key, set()).add(added.stored.artifact_kind)
-    for (method, *_), kinds in kinds_by_method.items():
-        if len(kinds) > 1:
+            stored_names_by_method.setdefault(method_key, set()).add(added.stored.artifact_kind)
+    for (method, *_), stored_names in stored_names_by_method.items():
+        n_settings = len(stored_names)
+        if n_settings > 1:
             yield (
-                f"{method} was added under {len(kinds)} different settings, and averages mix "
+                f"{method} was added under {n_settings} different settings, and averages mix "
                 "them. The table of added scores lists each."
             )
     for cell, run_facts in run_cells.items():

@@ -4,8 +4,9 @@
 clearly contradicts the source.
 
 The replay builds each prompt with our chat template, which may differ from the source's template.
-If we cannot confirm that the two prompts are equal, the trace's coordinates are set to NaN, because
-they are the signal that depends most on the template. The other signals are kept.
+If we cannot confirm that the two prompts are equal, and the user has not set `trust_template`, the
+trace's coordinates are set to NaN. They are the signal that depends most on the template. The other
+signals are kept.
 """
 
 from collections.abc import Iterable
@@ -120,7 +121,8 @@ class Replayer:
         # A built-in task writes the whole text of its prompts, so we apply no chat template. But if
         # the answer was saved with chat messages, the prompt is built from them with our template.
         needs_no_template = self.prompt_encoder.has_ready_made_prompts and not answer.messages
-        # If the source gave the prompt's token ids, `job_builder` has compared ours to them.
+        # If the source gave the prompt's token ids, the job was replayed with exactly those ids:
+        # `job_builder` raises an error if it cannot use them.
         is_prompt_confirmed = bool(completion.prompt_ids) or needs_no_template or logprobs_match
         if is_prompt_confirmed or self.trust_template:
             return trace

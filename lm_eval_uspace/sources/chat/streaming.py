@@ -50,8 +50,9 @@ def join_chunks(chunks: Iterable[Any]) -> Json:
     # A stream without any choice gets an empty one, which the loop marks as an error.
     whole_choices = list(choices.values()) or [_empty_choice()]
     for choice in whole_choices:
+        # The stream broke off if a chunk reported an error, or if no finish reason ever arrived.
         if completion.get("error") or not choice.get("finish_reason"):
-            choice["finish_reason"] = "error"  # The stream broke off.
+            choice["finish_reason"] = "error"
     return completion | {"object": "chat.completion", "choices": whole_choices}
 
 
