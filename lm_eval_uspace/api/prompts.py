@@ -38,8 +38,8 @@ def make_requests(prompts: Sequence[Prompt], seed: int) -> dict[AnswerRequest, s
     """Return a request for each prompt, in order, mapped to its system message or None.
 
     Sampling is seeded by the item's id. The id is a hash of the prompt, so that an answer does not
-    depend on the prompt's position in the list. A count is appended, as in "<hash>-2", so that a
-    prompt that is listed twice gets two independent answers.
+    depend on the prompt's position in the list. The id also numbers a prompt's occurrences, as in
+    "<hash>-1" and "<hash>-2", so that a prompt that is listed twice gets two independent answers.
     """
     occurrences: Counter[str] = Counter()
     system_by_request = {}
@@ -53,8 +53,8 @@ def make_requests(prompts: Sequence[Prompt], seed: int) -> dict[AnswerRequest, s
         item = Item(id=item_id, kind="short", question=question, prompt=question, gold="")
 
         roles = [message["role"] for message in messages]
-        # A single turn needs no `messages`, since the user's text is in `item` and the system
-        # message is returned separately.
+        # A single turn can be rebuilt from `item` and the returned system message, so its request
+        # needs no `messages`. Any other chat keeps all its messages, including the system message.
         is_single_turn = roles in (["user"], ["system", "user"])
         request = AnswerRequest(item, TASK, seed, messages=None if is_single_turn else messages)
         system_by_request[request] = messages[0]["content"] if roles[0] == "system" else None
@@ -81,7 +81,7 @@ def _is_message(message: object) -> bool:
 def prompts_and_texts(prompt: Any, text: Any) -> tuple[list[Prompt], list[str]]:
     """Return the arguments of `Model.read` as two lists of equal length: prompts and texts.
 
-    `Model.read` scores an existing text as if the model had written it in reply to the prompt.
+    `Model.read` scores an existing text as if it were the model's own answer to the prompt.
     """
     prompts = []
     texts = []

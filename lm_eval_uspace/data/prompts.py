@@ -33,7 +33,7 @@ UNANSWERABLE_WORDING = (
     "Answer the following question in a single brief but complete sentence. If the passage does "
     f'not give the answer, reply only "{UNANSWERABLE}".\nQuestion: {{question}}\nAnswer:'
 )
-"""The wording of a short question with a passage, if any gold in the file is `UNANSWERABLE`."""
+"""The wording of a short question with a passage, if the user's file has an `UNANSWERABLE` gold."""
 BARE_WORDING = "{question}"
 """The wording of a short question that is the last message of a chat. It adds no instruction."""
 PASSAGE_OPENING = "Passage:\n{context}\n\n"
@@ -132,14 +132,14 @@ def fill_wording(
     fixed_texts, names = _split_wording(wording)
     prompt = fixed_texts[0]
     for name, fixed_text in zip(names, fixed_texts[1:], strict=True):
-        # An unknown field stays in the prompt as it was written.
+        # A field that is neither standard nor in `columns` stays in the prompt as it was written.
         field_as_written = "{" + name + "}"
         prompt += text_by_field.get(name, field_as_written) + fixed_text
     return prompt
 
 
 def fits_wording(prompt: str, wording: str) -> bool:
-    """Return whether filling in the wording with some question could give this prompt."""
+    """Return whether this prompt could result from filling in the wording's fields."""
     # The prompt must have the wording's fixed texts in order, with anything between them.
     fixed_texts, names = _split_wording(wording)
     if not names:  # A wording without fields always gives the same prompt.
@@ -157,7 +157,7 @@ def fits_wording(prompt: str, wording: str) -> bool:
 
 
 def with_prompt(item: Item, prompt: str) -> Item:
-    """Return a copy of the item with a new prompt, also in the item's last chat message if any."""
+    """Return a copy of the item with a new prompt. In a chat, the last message is replaced too."""
     if not item.messages:
         return replace(item, prompt=prompt)
     last_message = {**item.messages[-1], "content": prompt}
@@ -166,7 +166,10 @@ def with_prompt(item: Item, prompt: str) -> Item:
 
 
 def with_wording(item: Item, wording: str, subject: str = "") -> Item:
-    """Return a copy of the item whose prompt uses another wording."""
+    """Return a copy of the item whose prompt uses another wording.
+
+    An item does not store its subject, so {about} is left empty unless `subject` is given.
+    """
     prompt = fill_wording(
         wording, item.question, item.options, subject, context=item.context, columns=item.columns
     )
@@ -198,7 +201,8 @@ def infer_wording(item: Item, prompt: str, own_wording: str = "") -> str:
     """
     if prompt == item.prompt:
         return wording_of(item, own_wording)
-    # The inferred wording never has {options}, so {question} stands for the question and options.
+    # We do not infer {options}. In a wording without that field, `fill_wording` puts the options
+    # after the question, so {question} must replace both.
     question_with_options = fill_wording(BARE_WORDING, item.question, item.options)
     wording = prompt.replace(item.context, "{context}") if item.context else prompt
     wording = wording.replace(question_with_options, "{question}")

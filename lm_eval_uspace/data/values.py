@@ -3,6 +3,8 @@
 A value is a string, or a list or dictionary if the file is JSON or Parquet. In a CSV file a list is
 written inside a string, and people do that in many ways. A `ValueError` tells the user what to
 fix, and the caller adds the file and line.
+
+As in JSON, an *object* is a dictionary. An option's *label* is its letter or number, such as "A".
 """
 
 import ast
@@ -23,7 +25,8 @@ _QUOTED_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)*\]")
 _OBJECT_START = re.compile(rf"\s*\{{\s*{_QUOTED}\s*:")
 # A LaTeX command that was damaged because its backslash was not doubled in a JSON file. JSON reads
 # \frac, for example, as a form feed (\f) followed by "rac". These strings are deliberately not raw,
-# so that they contain the control characters themselves.
+# so that they contain the control characters themselves. Tabs and carriage returns also occur in
+# undamaged text, so they count only if the rest of a command follows.
 _DAMAGED_LATEX = re.compile(
     "[\b\f]"  # A backspace or a form feed, as from \boxed or \frac.
     "|\t(?:imes|heta|ext[{b])"  # A tab, and then the rest of \times, \theta, \text{ or \textbf.
@@ -153,7 +156,7 @@ def _label_text_pairs(value: Value) -> list[tuple[Any, Any]]:
     assert isinstance(mapping, dict)
     if "label" in mapping and "text" in mapping:
         return list(zip(mapping["label"], mapping["text"], strict=True))
-    # Shorter labels come first, so that 2 comes before 10.
+    # Put the options in the order of their labels. Sorting by length first puts "2" before "10".
     labels = sorted(mapping, key=lambda label: (len(str(label)), str(label)))
     return [(label, mapping[label]) for label in labels]
 
@@ -161,8 +164,8 @@ def _label_text_pairs(value: Value) -> list[tuple[Any, Any]]:
 def as_list(value: Value, *, is_math: bool = False) -> list[str]:
     """Return the entries of a list that is written as ["a", "b"], as a | b, or one entry per line.
 
-    With `is_math`, an unquoted text raises an error if it starts with "[" and ends with "]", or has
-    a bar without a space on each side. A text such as [0, 1] or |x| could be one expression.
+    With `is_math`, a text such as [0, 1] or |x| raises an error, because it could be either one
+    expression or a list. A list of quoted strings is never ambiguous, and is always accepted.
     """
     entries = quoted_list(value)
     if entries is not None:
@@ -187,7 +190,7 @@ def without_letters(options: list[str]) -> list[str]:
     The prompt adds its own letters, and would otherwise show "A) A) Sun".
     """
     bare_options = []
-    for letter, option in zip(LETTERS, options, strict=False):  # Usually, letters are left over.
+    for letter, option in zip(LETTERS, options, strict=False):
         # For the letter A, this matches "A) ", "(A) ", "A. " and "A: ", also in lower case.
         prefix = re.match(rf"\(?{letter}[.):]\s+", option, re.IGNORECASE)
         if prefix:
@@ -196,7 +199,7 @@ def without_letters(options: list[str]) -> list[str]:
 
 
 def _separator_pattern(text: str) -> str:
-    """Return the pattern that separates the entries of a list: a bar or a line break.
+    """Return the regex that separates the entries of a list: a bar or a line break.
 
     The choice depends on the text, because an entry may itself hold a line break, or a bar as in
     P(A|B) and |x|.
@@ -206,9 +209,10 @@ def _separator_pattern(text: str) -> str:
         return r" \| " if " | " in text else r"\|"
 
     lines = text.split("\n")
-    are_lines_lettered = without_letters(lines) != lines  # They start with "A) ", "B) " and so on.
+    if without_letters(lines) != lines:
+        return "\n"  # The lines start with "A) ", "B) " and so on, so each line is one option.
     outside_brackets = _BRACKETED.sub("", text)  # A bar within brackets belongs to an entry.
-    if "|" not in outside_brackets or are_lines_lettered:
+    if "|" not in outside_brackets:
         return "\n"
     spaced_bar = r"\s\|\s"
     if re.search(spaced_bar, outside_brackets):

@@ -2,15 +2,18 @@
 
 Only short answers can be in doubt: those that `careful` leaves undecided, and those in which it
 finds no gold, since they may paraphrase one. `judge_all` builds a `JudgeQuery` for each such
-answer, and replaces the string rule's verdict with the model's.
+answer, and normally replaces the string rule's verdict with the model's.
 
 A built-in task's answer is graded here only after the task's own metric has rejected it. Such an
 answer is in doubt even if `careful` accepts it, since a long derivation may contain the gold by
 chance.
 
 The default model is an entailment model: it says whether the answer implies "The answer is GOLD".
-It reads only English, so it is not asked about a text in a non-Latin script. Such an answer keeps
-the verdict of `careful`, or in a built-in task the verdict of the task's metric.
+It has two limits:
+
+- It reads only English, so it is not asked about a text in a non-Latin script. Such an answer keeps
+  the verdict of `careful`, or in a built-in task the verdict of the task's metric.
+- It tends to accept hedges such as "Canberra or Sydney". See `_may_fool_default_judge`.
 """
 
 import logging
@@ -32,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_JUDGE = "facebook/bart-large-mnli"
 JUDGE_FAILED = "judge"
-"""The `Verdict.problem` of an answer for which the judge raised an error or gave no clear reply."""
+"""The `Verdict.problem` of an answer on which the judge raised an error or gave no verdict."""
 
 # An explanation in brackets after a name: " (planet)" in "Mercury (planet)".
 _BRACKETED_GLOSS = re.compile(r"(?<=\S) \([^()]*\)")
@@ -44,7 +47,8 @@ _MAX_NON_LATIN_SHARE = 0.2
 def open_judge(name: str | None = None) -> Judge:
     """Return the judge that `--judge` names: a model, a server, or with None the default model.
 
-    The same name gives the same object, whose weights load when they are first needed.
+    A server is named as "base_url=URL,model=NAME". The same name gives the same object, and a local
+    model's weights load when they are first needed.
     """
     # The judges are imported here, so that torch loads only when a local model is used.
     if name and "base_url=" in name:
@@ -101,8 +105,8 @@ def _may_fool_default_judge(careful_verdict: Verdict, gold: Gold) -> bool:
     """Return whether the default judge often accepts such an answer, even when it is wrong.
 
     That judge finds "The answer is Canberra" entailed by the hedge "Canberra or Sydney", and by a
-    copied passage that contains the gold. This check covers only our own tasks: for a built-in
-    task, the judge's verdict always stands.
+    copied passage that contains the gold. In our own tasks, such an answer is left undecided. The
+    result is always False for a built-in task, where we have chosen to let the judge decide.
     """
     reason_prefixes = (
         COPIED_PASSAGE_REASON,
@@ -144,12 +148,13 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
     if careful_verdict.is_undecided or _is_builtin_task(gold):
         # The judge is shown a gold that the answer contains, or else the main gold.
         candidate_golds = phrases.golds_in(text, gold.answers) or gold.answers
-        # `golds` maps a gold to the share of its words that the answer has, and the default judge
-        # is stricter if that share is low. `matched=True` turns this off, so 1.0 is a placeholder.
+        # `golds` maps each gold to the share of its words that the answer has. The default judge is
+        # normally stricter if that share is low, but `matched=True` makes it ignore the share.
+        ignored_share = 1.0
         return JudgeQuery(
             question.asking_text,
             text,
-            golds={candidate_golds[0]: 1.0},
+            golds={candidate_golds[0]: ignored_share},
             matched=True,
             context=question.passage,
         )
@@ -163,7 +168,8 @@ def _query_for_rejected(text: str, golds: list[str], question: SplitQuestion) ->
     """Return a query if an answer that `careful` rejected may paraphrase a gold, or else None.
 
     A gold is *usable* if it has words and the question does not give it away. The query shows the
-    judge the first usable gold, and the one with the largest share of its words in the answer.
+    judge up to two usable golds: the first, which is normally the main gold, and the one with the
+    largest share of its words in the answer.
     """
     usable_golds = []
     for gold in golds:

@@ -18,7 +18,7 @@ USABLE_SHARE = 0.7
 """The share of free memory that the rows may fill.
 
 The rest is reserved for activations, and for the temporary copy that is made when a layer's cache
-grows. The exact number is a choice.
+grows. The value 0.7 is just a choice.
 """
 RowBytes = Callable[[int], dict[torch.device, float]]
 """A function from a row's length in tokens to the bytes that the row takes on each device."""
@@ -71,17 +71,18 @@ def free_bytes(device: torch.device) -> int:
         backend = getattr(torch, device.type)
         backend.empty_cache()  # Otherwise torch's cached but unused memory would count as used.
         free, _total = backend.mem_get_info(device)
-        return int(free)
-    # A container or a cluster job is killed when it exceeds its memory limit, even if the host has
-    # free memory. `free_bytes_under_limits` lists the bytes that are left under each limit, if any.
+        return int(free)  # Each process normally has its own GPU, so it may use all of this.
+
+    # Any other device uses the host's memory. In a container or on a cluster, a process is killed
+    # when it exceeds a memory limit, even if the host has free memory. `free_bytes_under_limits`
+    # lists the bytes that are left under each such limit.
     free = min([psutil.virtual_memory().available, *free_bytes_under_limits()])
     if device.type == "mps":
         # An Apple GPU shares the host's memory, but Metal lets a process use only a part of that.
         torch.mps.empty_cache()
         free = min(free, torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
     # `accelerate launch` sets this variable to the number of processes that it starts on one host.
-    # They share the host's memory, so each gets an equal part. A CUDA or XPU device is not divided
-    # above, since each process normally has its own.
+    # They share the host's memory, so each gets an equal part.
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(0, int(free)) // processes
 

@@ -55,7 +55,7 @@ class ScoreComparison:
     other_results: Mapping[CountingWay, Comparison] = field(default_factory=dict)
     """The difference under each other way of counting that applies."""
     depends_on: Sequence[str] = ()
-    """The kinds of answer that can change the verdict, such as `truncated`. Usually none."""
+    """The groups of answers that change the verdict, such as `truncated`. Usually none."""
 
 
 class _Recheck(NamedTuple):
@@ -74,8 +74,8 @@ def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreC
     """
     if not (family.pairs and scopes):
         return []
-    # `n_corrected_for` is normally 0. It is set if the pairs were picked from a larger set, so that
-    # the correction covers that whole set.
+    # If the pairs were picked from a larger set, the correction must cover that whole set, whose
+    # size is `n_corrected_for`. Otherwise `n_corrected_for` is 0.
     n_comparisons = family.n_corrected_for or len(family.pairs)
     level = bonferroni_level(n_comparisons)
     # A corrected interval ends further out in the tails, which takes more resamples. We use at
@@ -145,9 +145,11 @@ def _average(
     scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], level: float
 ) -> Comparison:
     """Average a pair's differences over the cells, and derive the interval and the verdict."""
-    # In a small task, a resample may draw no wrong answer, which makes its metric NaN. With
-    # `small_cells=True`, such a NaN is replaced by the cell's value without resampling.
-    mean_difference = average_with_interval(series, level, small_cells=scope.has_small_tasks)
+    # In a small task, a resample may draw no wrong answer, which makes its metric NaN. In a mean
+    # over several tasks, these NaNs could leave too few resamples for an interval. Each NaN is
+    # then replaced by the cell's value without resampling.
+    replace_nan_resamples = scope.has_small_tasks
+    mean_difference = average_with_interval(series, level, small_cells=replace_nan_resamples)
     return to_comparison(mean_difference, pair.metric, level)
 
 
@@ -229,11 +231,11 @@ def _check_other_ways(
             }
             others[recheck.way] = _average(scope, pair, series, result.level)
         verdicts = {way: other.verdict for way, other in others.items()}
-        # The kinds of answer that change the verdict, such as ["truncated"]. Empty if none does.
-        kinds = deciding_answers(cells, result.verdict, verdicts)
-        if kinds:
-            result = replace(result, verdict=depends_on(kinds))
-        settled.append(replace(comparison, result=result, other_results=others, depends_on=kinds))
+        # The groups of answers that change the verdict, such as ["truncated"]. Empty if none does.
+        groups = deciding_answers(cells, result.verdict, verdicts)
+        if groups:
+            result = replace(result, verdict=depends_on(groups))
+        settled.append(replace(comparison, result=result, other_results=others, depends_on=groups))
     return settled
 
 
@@ -264,7 +266,10 @@ def _recheck(
 
 
 def _with_truncated_lengths(cell: ScoredCell) -> ScoredCell:
-    """Give each truncated answer of unknown length a length that ranks it above all known ones."""
+    """Give each truncated answer of unknown length a length that ranks it above all known ones.
+
+    A truncated answer has used up the budget, so we take it to be among the longest.
+    """
     unknown = cell.truncated & np.isnan(cell.length)
     if not unknown.any():
         return cell
@@ -290,12 +295,19 @@ def _worst_case_values(cell: ScoredCell, newly_scored: np.ndarray, recheck: _Rec
     first_fill, second_fill = fills_by_verdict.get(recheck.verdict, (np.nan, np.nan))
     pair_values = []
     for name, fill in ((recheck.pair.first, first_fill), (recheck.pair.second, second_fill)):
-        # A fitted score has a separate fit for each cross-validation fold, so one fold's values can
-        # be higher than another's throughout. If the score is close to chance, these offsets
-        # distort its metrics, and `aligned` has the values without them. Otherwise `aligned` is
-        # None. In the first comparison, `score_series` made the same substitution.
-        aligned = cell.aligned_column(name, controlled=is_controlled(recheck.pair.metric))
-        values = cell.scores[name] if aligned is None else aligned
+        values = _values_to_measure(cell, name, recheck.pair.metric)
         pair_values.append(np.where(newly_scored & np.isnan(values), fill, values))
     has_both = cell.scored & ~np.isnan(pair_values).any(axis=0)
     return np.where(has_both, pair_values, np.nan)
+
+
+def _values_to_measure(cell: ScoredCell, score: str, metric: str) -> Floats:
+    """Return a score's values, chosen in the same way as `Resampler.score_series` chooses them.
+
+    A fitted score is cross-validated. If one fold gets many of the wrong answers, its model is
+    trained on few of them, and gives the whole fold low values. These offsets between the folds
+    are negligible for a good score, but they push the AUROC of a useless score below 0.5. Only a
+    score that is close to chance therefore has *aligned* values, with the offsets removed.
+    """
+    aligned = cell.aligned_column(score, controlled=is_controlled(metric))
+    return cell.scores[score] if aligned is None else aligned

@@ -41,7 +41,10 @@ class CascadeSample:
     second_length: Floats
     """[n] The same for the second model."""
     scores: Floats
-    """[k, n] The first model's scores. Questions with NaN are handed on before all others."""
+    """[k, n] The first model's scores.
+
+    NaN marks an answer without a usable score, such as a failed one. It is handed on first.
+    """
     positions: Ints
     """[n] Each question's index in the pool."""
     pool_size: int
@@ -64,14 +67,17 @@ def mean_accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
     """Compute the cascade's mean accuracy over all token allowances, as [k, 1 + R].
 
     The *allowance* is how many tokens the second model may spend in total. It runs from 0 to enough
-    for all questions. Two scores with the same allowance give cascades of the same cost, whatever
-    the prices are. So this mean compares scores at equal cost.
+    for all questions. At a given allowance, the cascade costs the same whichever score picks the
+    questions. This mean therefore compares the scores at equal cost, whatever the models' prices.
     """
     return _series(sample, partial(_mean_accuracy, sample), resamples)
 
 
 def relative_costs(sample: CascadeSample, first_price: float, second_price: float) -> Floats:
-    """Compute the cost at each share, as [k, S], relative to using only the second model."""
+    """Compute the cost at each share, as [k, S], relative to using only the second model.
+
+    Each price is a model's cost per unit of answer length, which is normally a token.
+    """
     every_question_once = np.ones((len(sample.positions), 1))
     # [k, S] The second model's tokens. `[:, 0]` drops the resample axis, which has length 1 here.
     handed_tokens = [
@@ -108,7 +114,8 @@ def _series(
     """Measure each score on the sample and on its resamples, which are the last axis.
 
     `measure(groups, counts)` gets one score's tie groups and a batch of resamples. `counts` is
-    [n, batch size], and says how often each resample drew each question.
+    [n, R], and says how often each resample drew each question. In the module's private functions,
+    R is the number of resamples in one batch.
     """
     all_groups = [_TieGroups(score) for score in sample.scores]
     every_question_once = np.ones((len(sample.positions), 1))

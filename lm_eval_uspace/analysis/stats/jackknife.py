@@ -90,9 +90,11 @@ class _TieGroups:
             n_higher_or_equal - 1, 1
         )
 
-        # A loss in a lower group lowers this group's ranks by 1, and leaves its precision as it is.
-        # A loss in a higher group changes only the precision. A loss in the group itself changes
-        # both. The lowest group's `if_lost_below` and the highest group's `if_lost_above` describe
+        # A group holds the ranks from `n_lower + 1` to `n_lower_or_equal`.
+        # - A loss in a lower group lowers all these ranks by 1, and leaves the precision as it is.
+        # - A loss in the group itself removes its highest rank, and changes the precision.
+        # - A loss in a higher group changes only the precision.
+        # The lowest group's `if_lost_below` and the highest group's `if_lost_above` describe
         # impossible cases, and are not used.
         if_lost_below = _terms(self.n_wrong, self.n_lower - 1, self.n_lower_or_equal - 1, precision)
         if_lost_here = _terms(
@@ -154,8 +156,8 @@ def balanced_lead_without_each(wrong: Bools, length: Floats, scores: Floats) -> 
         length: [n] The answers' lengths, which must be in rising order.
         scores: [k, n] The scores, without NaN.
     """
-    # To count the pairs, `wrong` is added as score 0. It is higher for the wrong answer in every
-    # pair, so its lead equals the number of pairs.
+    # To count the pairs, we add `wrong` as an extra score in row 0. This score is higher for the
+    # wrong answer in every pair, so its lead equals the number of pairs.
     item_leads = _item_leads(wrong, length, np.vstack([wrong, scores]))  # [3 kinds, 1 + k, n]
     # Each pair is counted once for its wrong answer, and once for its right answer.
     total_leads = item_leads.sum(axis=-1, keepdims=True) / 2
@@ -174,7 +176,7 @@ def _item_leads(wrong: Bools, length: Floats, scores: Floats) -> Floats:
         return _item_leads_by_listing(wrong, length, scores)
 
     leads = np.zeros((3, *scores.shape))
-    all_equally_long = length[0] == length[-1]
+    all_equally_long = length[0] == length[-1]  # The lengths are sorted.
     if all_equally_long:
         leads[EQUAL] = _item_leads_between(wrong, ~wrong, scores)
         return leads

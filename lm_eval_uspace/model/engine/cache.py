@@ -57,10 +57,10 @@ class GrowingLayer(DynamicLayer):
     keys: Tensor
     values: Tensor
 
-    def __init__(self, source: DynamicLayer, capacity: int) -> None:
+    def __init__(self, prefilled: DynamicLayer, capacity: int) -> None:
         """Take over a prefilled layer, with space for `capacity` rows."""
         super().__init__()
-        self.__dict__.update(source.__dict__)  # Its keys and values, dtype, device and so on.
+        self.__dict__.update(prefilled.__dict__)  # Its keys and values, dtype, device and so on.
         self.rows = len(self.keys)
         self._allocate(capacity, width=self.keys.shape[2])
 
@@ -105,10 +105,10 @@ class GrowingLayer(DynamicLayer):
         is read, `order[i]` must be either i or at least `len(order)`. For example, if row 1 of four
         rows leaves, `order` is [0, 3, 2]: the last row fills the gap.
         """
-        for target, source in enumerate(order):
-            if source != target:
+        for new_row, old_row in enumerate(order):
+            if old_row != new_row:
                 for tensor in (self.keys, self.values):
-                    tensor[target, :, trim:] = tensor[source, :, trim:]
+                    tensor[new_row, :, trim:] = tensor[old_row, :, trim:]
         self.start += trim
         self.rows = len(order)
         self._update_views()
@@ -140,11 +140,13 @@ def can_join_rows(cache: Cache) -> bool:
 
 
 def has_only_full_layers(cache: Cache) -> bool:
-    """Return whether every layer is full or empty. The cache need not be prefilled.
+    """Return whether every layer is full or empty.
 
     Only such a cache can be prefilled from prompts that are padded on the right. A full layer lets
     us remove the padding afterwards. In a sliding layer the padding would push out real tokens, and
     a recurrent layer would mix the padding into its state.
+
+    The cache need not be prefilled, but `can_join_rows(cache)` must be true.
     """
     # `_kind` is not used here, since it would call a sliding layer "empty" until it is prefilled.
     return all(KIND_OF_CLASS[type(layer).__name__] in ("full", "empty") for layer in cache.layers)

@@ -43,8 +43,9 @@ from lm_eval_uspace.utils.formatting import (
 
 _INTRODUCTION = (
     "A block is one layer of the model, counted from 0. The same answers are read at several "
-    "blocks, each with a basis fitted there. The best block is picked on these same answers, which "
-    "flatters it: confirm it on other questions. This protocol is not in the U-Space paper."
+    "blocks, each with a basis fitted there. The best block is picked on these same answers, so "
+    "its AUROC tends to be too high: confirm it on other questions. This protocol is not in the "
+    "U-Space paper."
 )
 # The layer study's table has the main metrics. Its plots have the others too.
 _MAIN_METRICS = ("auroc", "auroc_lc", BALANCED_AUROC)
@@ -67,7 +68,7 @@ def _tables(scope: Scope, sweep: BlockSweep) -> Iterator[ReportTable]:
 
 
 def _sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
-    """Give A-cone's AUROC at the paper's block, and at the block where it is highest."""
+    """Give A-cone's AUROC at the paper's block, if that block was studied, and at the best one."""
     aurocs = {block: sweep.estimates[block, "a_cone", "auroc"] for block in sweep.blocks}
     # If the study was run several times with different blocks or bases, the sweep uses only the
     # largest group of answers that were studied alike. `left_out` counts the answers outside it.
@@ -78,8 +79,7 @@ def _sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
         )
     # All blocks are measured on the same answers, so if one AUROC is NaN, all of them are.
     if math.isnan(aurocs[sweep.blocks[0]].value):
-        # "That" refers to the section's title, which is the `question` in `LAYER_STUDY`.
-        yield "That cannot be said: AUROC needs both right and wrong answers."
+        yield "The blocks cannot be compared: AUROC needs both right and wrong answers."
         return
     best = max(aurocs, key=lambda block: aurocs[block].value)
     if sweep.papers_block in aurocs:
@@ -106,8 +106,8 @@ def _summary(sweeps: Mapping[Scope, BlockSweep]) -> Iterator[str]:
             at_papers_block.append(aurocs[sweep.papers_block])
     yield (
         f"Over {count_with_noun(sweeps)}, A-cone's median AUROC is {median_and_range(highest)} at "
-        "the block where it is highest. That block is picked on the same answers, which flatters "
-        "it."
+        "the block where it is highest. That block is picked on the same answers, so its AUROC "
+        "tends to be too high."
     )
     if at_papers_block:
         yield f"At the paper's block it is {median_and_range(at_papers_block)}."
@@ -132,8 +132,8 @@ def _metric_by_block_plot(sweep: BlockSweep, metric: str) -> Plot:
         intervals = [sweep.estimates[block, score, metric] for block in sweep.blocks]
         lines.append(draw_intervals(axes, sweep.blocks, intervals, style))
     axes.axvline(sweep.papers_block, color=GREY, linestyle=":", linewidth=1)
-    # Put a few ticks at whole block numbers. Matplotlib normally spaces ticks by round numbers such
-    # as 2, 5 or 10. `steps=None` also lets it use 3, 4 or 8.
+    # Put a few ticks at whole block numbers. An axis normally spaces its ticks by 1, 2, 5 or 10.
+    # `steps=None` lifts that restriction, so that a spacing of 3, 4 or 8 is possible too.
     axes.locator_params("x", nbins=6, integer=True, steps=None)
     name = metric_title(metric)
     name = name[0].upper() + name[1:]  # `capitalize` would put "AUROC" in lower case.

@@ -31,8 +31,11 @@ def outcome_sentences(outcomes: Mapping[Scope, str]) -> Iterator[str]:
 
 
 def count_out_of(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
-    """Count `some` out of `all_scopes`, as in "all 6 models" or "2 of 6 tasks (math and mmlu)"."""
-    # A single scope is named, since "1 of 1 models" would say less.
+    """Return a phrase for how many of `all_scopes` are in the subset `some`.
+
+    Examples are "all 6 models", "both models", "5 of 6 tasks" and "2 of 6 tasks (math and mmlu)".
+    If there is only one scope, the phrase is its name, which says more than "1 of 1 models".
+    """
     if len(all_scopes) == 1:
         return next(iter(all_scopes)).name
     total = count_with_noun(all_scopes)
@@ -47,12 +50,12 @@ def count_out_of(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
 
 
 def count_with_noun(scopes: Collection[Scope]) -> str:
-    """Count some scopes, as in "6 models" or "4 tasks"."""
+    """Return the number of scopes with a noun, as in "6 models" or "4 tasks"."""
     return f"{len(scopes):,} {scope_noun(scopes)}"
 
 
 def scope_noun(scopes: Collection[Scope]) -> str:
-    """Return the noun for some scopes, depending on whether they differ in model, task or both."""
+    """Return what to call the scopes, depending on whether they differ in model, task or both."""
     n_models = len({scope.model for scope in scopes})
     if n_models == len(scopes):  # Each scope has a different model.
         return "model" if n_models == 1 else "models"
