@@ -112,7 +112,7 @@ def make_gate(
 
 
 def _formulas(cells: list[ScoredCell], names: list[str]) -> dict[str, dict[str, str]]:
-    """Return the version and source of each user's formula among a gate's scores."""
+    """Return the version of each user's formula among a gate's scores, and its file or plugin."""
     formulas = {}
     for cell in cells:
         for name, formula in cell.info.formulas.items():
@@ -135,8 +135,8 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     # one task is labelled and 10% of another, only a fifth of the first task's rows remain.
     counted_rows = counted_in_proportion(cells)
     for cell, questions in question_names(cells).items():
-        # [answers, features] `keepable_rows` is False for an unfinished answer.
-        cell_features = np.where(cell.keepable_rows[:, None], features_of(cell, names), np.nan)
+        is_finished = cell.keepable_rows[:, None]  # [answers, 1]
+        cell_features = np.where(is_finished, features_of(cell, names), np.nan)
         features.append(cell_features[counted_rows[cell]])
         wrong.append(cell.wrong[counted_rows[cell]])
         for row in np.flatnonzero(counted_rows[cell]):
@@ -152,7 +152,8 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
 
 def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> None:
     """Raise an `UspaceError` if these cells cannot be used to make a single gate."""
-    # `n_missing` counts the requests that broke off. The next check has a better message for them.
+    # `n_missing` counts the requests that broke off. Cells that have only such requests pass this
+    # check, because the next one refuses them with advice on how to get the missing answers.
     if not any(cell.n_scored or cell.n_missing for cell in cells):
         raise UspaceError(
             "No answer here is finished and has a verdict. `uspace report` shows their statuses, "
@@ -264,8 +265,8 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
 def _budgets(cells: list[ScoredCell]) -> list[int]:
     """Return the lengths at which answers are cut off.
 
-    A run's settings list its budgets. A score table has no settings, so the length of each cell's
-    longest truncated answer also counts as a budget.
+    These are the budgets in a run's settings, and the length of each cell's longest truncated
+    answer. For a score table, which has no settings, that length is the only sign of a budget.
     """
     budgets = set()
     for cell in cells:

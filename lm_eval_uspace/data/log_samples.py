@@ -5,9 +5,11 @@ A *filter* is its step that extracts a prediction from the model's text. The key
 
 - `doc`: the data set's row.
 - `arguments`: the item's requests to the model. A generated answer has one request, which is
-  `(prompt, generation settings)`. Multiple choice has `(context, option)` for each option.
+  `(prompt, generation settings)`. Multiple choice has `(context, option)` for each option. The
+  *context* is lm-eval's name for the prompt that the option continues.
 - `resps`: a list of responses for each request. The list has one entry, unless the task sets
   `repeats`. A response is a text, or `[log-likelihood, is_greedy]` for an option.
+- `metrics`: the names of the task's metrics. Older logs lack this key.
 - one key for each of the task's metrics, such as `exact_match`.
 """
 
@@ -20,7 +22,7 @@ from lm_eval_uspace.utils.files import Json, digest
 # Matches the name of a field that holds an id: "id", "idx", "ind" or "index", either alone or after
 # a prefix as in "question_id", "qid", "uuid" and "guid".
 _ID_FIELD = re.compile(r"(.*_|q|uu|gu)?(id|idx|ind|index)", re.IGNORECASE)
-# The keys that lm-eval itself gives a sample. Any other key is one of the task's metrics.
+# In a log without the key `metrics`, every key other than these is one of the task's metrics.
 _NOT_METRICS = {
     "doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter", "doc_hash",
     "prompt_hash", "target_hash",
@@ -92,7 +94,7 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
         requests = [list(request.values()) for request in requests.values()]
 
     are_likelihoods = all(isinstance(response, list) for response in first_responses)
-    if len(first_responses) > 1 and are_likelihoods:
+    if len(first_responses) > 1 and are_likelihoods:  # A choice needs at least two options.
         n_options = len(first_responses)
         if "acc_mutual_info" in sample:
             # This metric adds a second half of requests, with the same options but no question.

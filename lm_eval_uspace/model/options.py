@@ -45,7 +45,8 @@ class ModelOptions:
     """Where the lens comes from: "auto", "fit", "off", a file or a URL.
 
     `merge_options` replaces "auto" with the profile's lens. If there is none, "auto" stays, and
-    a lens is fitted.
+    a lens is fitted. With "off", the run has no lens and no basis. A file may hold a finished basis
+    in place of a lens.
     """
     terms: str | None = None
     """A JSON file of anchors and poles, in place of the bundled words."""
@@ -80,7 +81,7 @@ class ModelOptions:
     think_budget: int | None = None
     """The number of thinking tokens after which the marker is forced."""
     reread: bool = False
-    """Whether to replay the traces that are reused from a sibling run with another lens.
+    """Whether to replay the traces that are reused from a sibling run with another basis.
 
     Without a replay, such a trace has coordinates only at the read-out, whose hidden state was
     stored. The replay computes the coordinates of the other tokens too.
@@ -99,7 +100,7 @@ class ModelOptions:
             value = getattr(self, name)
             allowed_types = get_args(annotation) or (annotation,)  # A union's members, or one type.
             if type(value) not in allowed_types:  # isinstance would take True for an int.
-                type_names = [kind.__name__ for kind in allowed_types if kind is not type(None)]
+                type_names = [cls.__name__ for cls in allowed_types if cls is not type(None)]
                 expected = " or ".join(type_names)
                 raise UspaceError(f"{name}={value!r} is not valid: its type must be {expected}.")
             if name in ALLOWED_VALUES and value not in ALLOWED_VALUES[name]:
@@ -119,7 +120,7 @@ OUR_MODEL_ARGS = (
     "pretrained",
     "profile",
     "run_dir",
-    "record",  # Whether to score built-in tasks too.
+    "record",  # Whether built-in tasks also get uncertainty scores and a run folder.
     "shard",
     "enable_thinking",  # lm-eval's name for `thinking`.
 )
@@ -131,7 +132,10 @@ class SteerOption:
     """The parsed value of `steer=KIND:STRENGTH`, which pushes the hidden state while generating."""
 
     kind: str
-    """The direction: a category of doubt from `DOUBT_KINDS`, or "random" for comparison."""
+    """The direction: a category of doubt from `DOUBT_KINDS`, or "random" for comparison.
+
+    It is unrelated to an item's kind.
+    """
     strength: float
     """How far each hidden state is moved, as a share of its norm."""
 

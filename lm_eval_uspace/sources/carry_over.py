@@ -70,6 +70,7 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
             if path.is_file():
                 valid_paths.append(path)
                 _register_method(score, cell)
+        # Features come from passes over the item and its answer, which are unchanged.
         valid_paths += earlier.path.glob(f"features/*/{stem}.*")
     return {path.relative_to(earlier.path).as_posix(): path.read_bytes() for path in valid_paths}
 
@@ -84,7 +85,7 @@ def _register_method(score: StoredScore, cell: Cell) -> None:
 def _is_same_answer(old: Trace, new: Trace) -> bool:
     """Return whether two traces have the same item, tokens, text and forced positions.
 
-    Equal ids do not imply equal text, because an id is -1 where the source did not give it.
+    The texts are compared too, because a token's id is -1 where the source did not give it.
     """
     return (
         np.array_equal(old.token_ids, new.token_ids)

@@ -5,7 +5,7 @@ contains:
 
     cell.json               the task, the seed, the set of items and the grading rule
     planned-<hash>.json     the ids that a command set out to answer
-    last-run.json           the date and `--metadata` of the latest command that added to the cell
+    last-run.json           the date and `--metadata` of the cell's latest command (see `plan`)
     <stem>.safetensors      one item's trace; the stem is a hash of the item's id
     <folder>/<stem>.json    one item's artifact, in `failed/` or `verdicts/task/`, for example
     added/<method>/         a method's scores, as `<hash of its settings>/items/<stem>.json`
@@ -71,7 +71,7 @@ class Cell:
     task: str
     seed: int
     items: ItemSet
-    """A description of the set of items, with its source and hashes, but not the items."""
+    """A description of the set of items, with its origin and hashes, but not the items."""
     grading: str
     """The grading rule for answers that have no label. Traces do not depend on the rule."""
     metadata: Json | None = field(default=None, compare=False)
@@ -120,7 +120,8 @@ class Cell:
         """Record which items are about to be generated, so a report can detect missing answers.
 
         Each process writes its ids to a separate file, so no lock is needed. `planned_ids` joins
-        the files. If the latest command is simply repeated, no file is written.
+        the files. The command's date is recorded too, but only if the command adds items or goes
+        back to an earlier set of items. So repeating the latest command writes no file.
         """
         # Write `cell.json` if it is missing, damaged or outdated, as after a change of `grading`.
         # The comparison ignores `run` and `metadata`, which that file does not hold.
@@ -160,7 +161,11 @@ class Cell:
         return [read_json(path) for path in sorted(self.path.glob(_PLANNED_GLOB))]
 
     def note_failure(self, item_id: str) -> None:
-        """Record that an item's request failed. Its status is `missing` until it has a trace."""
+        """Record that an item's request ended in an error, and so left no trace.
+
+        The item's status is `missing` until it has a trace. This differs from a *failed answer*,
+        such as a truncated one, which has a trace.
+        """
         # `key` is normally a hash of an artifact's inputs, but this artifact has no inputs.
         self.artifact("failed", item_id, key="").write({"id": item_id})
 
@@ -169,7 +174,7 @@ class Cell:
         return set(self.records("failed"))
 
     def last_run(self) -> Json:
-        """Return the `date` and `metadata` of the latest command that added to this cell."""
+        """Return the `date` and `metadata` of the latest command that `plan` recorded."""
         path = self.path / "last-run.json"
         if path.is_file():
             return dict(read_json(path))
@@ -177,7 +182,7 @@ class Cell:
         return legacy.last_run(self.path, self.items)
 
     def date(self) -> datetime:
-        """Return when a command last added to this cell."""
+        """Return the date of the latest command that `plan` recorded."""
         return datetime.fromisoformat(self.last_run()["date"])
 
     def file(self) -> Path:

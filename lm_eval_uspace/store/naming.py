@@ -2,8 +2,8 @@
 
 A tag lists the settings in which the runs differ, under the names that a user types. Each setting
 declares its name and its *prominence* in a `Setting` annotation. A `MAIN` setting is listed
-whenever it differs. An `OTHER` setting, and after those a `DERIVED` one, is listed only if it is
-needed to tell the runs apart.
+whenever it differs. An `OTHER` setting is listed only if it is needed to tell the runs apart. So is
+a `DERIVED` setting, which is tried last because it mostly follows from another setting.
 """
 
 import re
@@ -94,8 +94,8 @@ class _NamedRun(SettingsModel):
 def distinguishing_tags(runs: Sequence[tuple[RunFolder, str]]) -> list[str]:
     """Return a distinct tag, such as `block=25`, for each pair of a run and its wording.
 
-    Every `MAIN` setting whose text differs is listed. Any other setting is added only if it tells
-    more runs apart. If two tags are still equal, every tag gets a serial number, such as `no=1`.
+    Every `MAIN` setting whose text differs is listed. A less prominent setting is added only if it
+    tells more runs apart. If two tags are still equal, every tag gets a number, such as `no=1`.
     """
     named_runs = [_NamedRun.from_run(run, wording) for run, wording in runs]
     texts = [named_run.texts() for named_run in named_runs]

@@ -24,9 +24,12 @@ class HindsightResult(NamedTuple):
     """The results for one model and task."""
 
     kept: dict[str, list[float]]
-    """By score, the share of all answers that could be kept at each of `RISKS`."""
+    """By score, the share of the answers that could be kept at each of `RISKS`.
+
+    The total consists of the scored, failed and undecided answers.
+    """
     reliability: Reliability | None
-    """The predicted and observed error rates of `combined`. None if that score was not fitted."""
+    """The predicted and observed error rates of `combined`, or None (see `_reliability`)."""
 
 
 def kept_in_hindsight(scope: Scope) -> HindsightResult | None:
@@ -60,6 +63,11 @@ def _kept_shares(cells: list[ScoredCell], score: str) -> list[float]:
 
 
 def _reliability(cells: list[ScoredCell]) -> Reliability | None:
+    """Compare the probabilities that `combined` predicts with the observed error rates.
+
+    Return None if that score was not fitted for every cell, has no values, or has a value that is
+    not a probability.
+    """
     if not all(COMBINED in cell.info.fitted for cell in cells):
         return None
     wrong = np.concatenate([cell.wrong[cell.scored_rows_with(COMBINED)] for cell in cells])

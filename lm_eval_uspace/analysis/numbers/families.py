@@ -79,7 +79,10 @@ def main_family(asked: Sequence[str], scores: list[str], fitted: list[str]) -> C
 
 
 def lens_family(scores: list[str]) -> ComparisonFamily:
-    """Return the comparisons of U-Lens with `think_entropy`. Empty unless `scores` has both."""
+    """Return the comparisons of U-Lens with `think_entropy`. Empty unless `scores` has both.
+
+    They show what the factor A-cone adds. It is the only part of U-Lens that depends on the lens.
+    """
     return ComparisonFamily(
         "lens",
         _LENS_PAIRS if {"ulens", "think_entropy"} <= set(scores) else (),

@@ -1,6 +1,6 @@
 """Statistics of several sampled answers to the same question.
 
-`Ballots` measures ways to choose one answer out of a group of k, such as a majority vote.
+`Ballots` measures strategies for choosing one answer out of a group of k, such as a majority vote.
 `within_auroc` measures how well a score ranks the answers to a single question. The report's
 section on repeated samples uses both.
 
@@ -21,7 +21,7 @@ from lm_eval_uspace.analysis.stats.ranking import ratio
 class Ballots:
     """Groups of k answers, from each of which one answer is to be chosen.
 
-    Each public method is one way to choose. It returns, for each group, the chance that the choice
+    Each public method is one strategy. It returns, for each group, the chance that the choice
     is right when ties are broken at random. A group without any prediction gets 0.
 
     Args:
@@ -73,12 +73,13 @@ class Ballots:
 
         # This is the result for the groups in which every answer at the cutoff gets a seat.
         chances = self.majority(below_cutoff | at_cutoff)
-        # The other groups need the mean over all ways to give out the seats.
+        # The other groups need the mean over all possible assignments of the seats.
         has_too_few_seats = at_cutoff.sum(axis=1) > seats
         for group in np.flatnonzero(has_too_few_seats & (n_voters > 1)):
             candidates = self._candidates(group, below_cutoff[group], at_cutoff[group])
             chances[group] = _mean_over_seatings(candidates, int(seats[group]))
-        # A single voter is a random answer at the cutoff and always wins, so it needs no loop.
+        # The loop skipped the groups with a single voter. That voter is a random answer at the
+        # cutoff and decides alone, so the result is the share of those answers that is right.
         return np.where(n_voters == 1, self._share_right(at_cutoff), chances)
 
     def _candidates(

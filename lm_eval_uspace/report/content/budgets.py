@@ -7,7 +7,8 @@ simulated limit, and its budget is None. This module turns a curve into sentence
 plot.
 
 The *finding* is whether the *leading score* has a higher AUROC than answer length. The leading
-score is U-Lens if that has an AUROC as run, and otherwise the highest-ranked score that has one.
+score is U-Lens if that has an AUROC as run. Otherwise it is the score with the best
+length-controlled AUROC among those that have an AUROC as run.
 """
 
 import math
@@ -52,6 +53,7 @@ def _gaps_to_length(scope: Scope, curve: list[BudgetResult]) -> _Gaps | None:
     has an AUROC, or if every budget is skipped.
     """
     as_run = curve[-1]
+    # `ranked_scores` lists U-Lens first, and then the other scores from best to worst.
     names = [name for name in ranked_scores([scope]) if not math.isnan(as_run.aurocs[name])]
     if not names:
         return None
@@ -183,7 +185,7 @@ def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
     points = _with_auroc(curve)
     if len(points) < 2:
         return
-    # `scores_to_plot` prefers the scores with a high AUROC. Give it 0 in place of a NaN.
+    # `scores_to_plot` sorts the scores by AUROC. A NaN cannot be sorted, so it counts as 0.
     last_aurocs = {name: np.nan_to_num(auroc) for name, auroc in points[-1].aurocs.items()}
     names = scores_to_plot(scope, last_aurocs)
     if not names:

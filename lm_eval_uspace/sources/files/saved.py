@@ -56,7 +56,10 @@ class SpooledAnswer:
     the server sends zeros as placeholders, and None if it shows neither.
     """
     has_chosen_id: bool = True
-    """True if the user or the task chose `item_id`. False if a server did, which may repeat ids."""
+    """True if the user or the task chose `item_id`, and False if a server chose it.
+
+    A server may give the same id to different questions.
+    """
     has_raw_prompt: bool = False
     """Whether the request went to /v1/completions, which applies no chat template to its prompt."""
     label: bool | None = None
@@ -97,18 +100,22 @@ class SavedAnswers:
     """The task. Its `items` are loaded only for our own tasks, and are empty for any other."""
     seed: int
     sample: int = 0
-    """Which of a question's several answers under one seed this group holds: 0 for the first."""
+    """If the files answer a question several times, which answer is here: 0 for the first."""
     file: Path | None = None
     """The file that the completions were read from. None once several files have been merged."""
     answers: list[SpooledAnswer] = field(default_factory=list)
     failed: list[SpooledAnswer] = field(default_factory=list)
-    """The requests that have no answer in the files. Their completions are only placeholders."""
+    """The requests that have no answer in the files. Their completions are only placeholders.
+
+    A *failed answer*, such as a truncated one, is in `answers` and not here.
+    """
     is_batch: bool = False
     """Whether the answers came from a batch API, whose failed requests may be in another file."""
     batch_ids: set[str] = field(default_factory=set)
-    """The ids of all answered or failed items in the files, for this run and seed and any sample.
+    """The ids of all items that the files mention for this run and seed, answered or not.
 
-    If one of the task's items is not in this set, the batch API may have lost its request.
+    The set covers all values of `sample`, and not only this one. If one of the task's items is not
+    in the set, the batch API may have lost its request.
     """
     request: RequestSettings | None = None
     """The settings that all the requests share, or None if the files hold no requests."""
