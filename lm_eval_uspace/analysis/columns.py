@@ -21,7 +21,7 @@ ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)  # `MISSING` means that no answer 
 CELL = "cell"
 """The index of the answer's cell in `AnswerTable.infos`, the list that describes each cell."""
 ID = "id"
-"""The item's id, as its source gives it."""
+"""The item's id, as the run or the score table gives it."""
 MATCHED_ID = "matched_id"
 """A name that is equal for the answers to one item, across seeds and models. Usually the id."""
 QUESTION = "question"
@@ -38,7 +38,7 @@ WHY_UNGRADED = "why_ungraded"
 COUNTS_AS = "counts_as"
 """The answer's class, such as `scored`, `failed` or `lacking`, which `counting.py` assigns."""
 WRONG = "wrong"
-"""Whether the answer is wrong. Without a verdict it is True, unless `TASK_JUDGED` is set."""
+"""Whether the answer is wrong. It is also True for an answer that was not graded at all."""
 TASK_JUDGED = "task_judged"
 """True for a failed answer that a built-in task graded anyway. `WRONG` holds the task's verdict."""
 FORCED = "forced"
@@ -58,7 +58,7 @@ ARRAY_ROW = "array_row"
 # Further columns of the exported tables: a report's items.csv, and the result of `load_answers`.
 GOLD = "gold"
 TASK_CORRECT = "task_correct"
-"""A built-in task's own verdict, which it also gives on answers that we do not score."""
+"""A built-in task's own verdict, which it gives even if the answer's status is not `scored`."""
 LENGTH_UNIT = "length_unit"
 QUESTION_KEY = "question_key"
 """The exported name of the column `QUESTION`.
@@ -88,7 +88,7 @@ UNNAMED_TASK = "items"
 
 
 def score_column(score: str) -> str:
-    """Return the name of a score's column. The prefix keeps users' names apart from ours."""
+    """Return a score's column name. The prefix lets a score be named like any other column."""
     return f"score:{score}"
 
 

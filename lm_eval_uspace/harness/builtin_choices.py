@@ -5,11 +5,12 @@ together as one artifact, a JSON record, so that an interrupted run resumes and 
 the choice. A record has these fields:
 
 - `id`: the item's id.
-- `logprobs`: the option's log-likelihood, for each request.
-- `greedy`: whether greedy decoding would have generated the option, for each request.
-- `options`: the number of options.
+- `logprobs`: a list with the log-likelihood of each request's option.
+- `greedy`: a list that says for each request whether greedy decoding would generate its option.
+- `options`: the number of options. It is half the number of requests if the task has the metric
+  `acc_mutual_info`, for which lm-eval requests each option with and without the question.
 - `texts`: the options' texts.
-- `question`: a hash of the question.
+- `question`: a hash of the question and the options' texts.
 
 The last three come from `BuiltinTaskRecording.describe_options`.
 """
@@ -29,7 +30,7 @@ from lm_eval_uspace.utils.files import Json, digest
 logger = logging.getLogger(__name__)
 
 ITEMS_PER_CALL = 256
-"""How many items go to the model in one call. An interruption loses at most this many results."""
+"""How many items go to the model in one call. An interruption loses at most this many records."""
 
 
 def rank_options(
@@ -66,7 +67,7 @@ def rank_options(
         if completed_record != record:
             artifacts[item_id].write(completed_record)
 
-    # Shuffle the items, so that an interrupted run has scored a random sample of them.
+    # Shuffle the items, so that an interrupted run has records for a random sample of them.
     missing_ids = shuffled(artifacts.keys() - records.keys())
     logger.info("%s: %d to score, %d already done.", cell.name, len(missing_ids), len(records))
     for start in range(0, len(missing_ids), ITEMS_PER_CALL):
@@ -75,8 +76,8 @@ def rank_options(
             artifacts[item_id].write(record)
             records[item_id] = record
 
-    # The task later grades these responses, and stores the verdicts in `cell`. `task.samples` is a
-    # list because a generative task can answer each item several times. Options are ranked once.
+    # The task later grades these responses, and stores the verdicts in `cell`. `task.samples` has
+    # one entry for each time that the items were answered, which for ranked options is only once.
     responses = {item_id: records[item_id]["logprobs"] for item_id in task.requests}
     task.samples = [RecordedSample(cell, responses)]
     results: list[tuple[float, bool]] = []
@@ -88,7 +89,7 @@ def rank_options(
 def _compute_records(
     task: BuiltinTaskRecording, item_ids: list[str], model: LM
 ) -> Iterator[tuple[str, Json]]:
-    """Score the options of these items in one call, and yield each item's id and record."""
+    """Send these items' requests to the model in one call, and yield each item's id and record."""
     requests = []
     for item_id in item_ids:
         requests += task.requests[item_id]
@@ -108,15 +109,15 @@ def _find_record(artifact: Artifact, cell: Cell) -> Json | None:
     """Return an item's stored record, or None if there is none for exactly these requests.
 
     Within a run, log-likelihoods depend only on the requests. So if this cell lacks the record, the
-    run's other cells are searched, such as those of other seeds. A record that is found there is
-    copied into this cell.
+    run's other cells of the same task are searched, such as those of other seeds. A record that is
+    found there is copied into this cell.
     """
     record = artifact.read()
     if record:
         return record
-    folder_of_tasks = cell.path.parents[1]  # A cell's path ends in TASK/seed-N.
-    for path in folder_of_tasks.glob(f"*/seed-*/{CHOICES_ARTIFACT_KIND}/{artifact.path.name}"):
-        # `artifact.key` is the hash of the requests. `read` returns None if the file has another.
+    task_folder = cell.path.parents[1]  # A cell's path ends in <task>/<items' hash>/seed-<seed>.
+    for path in task_folder.glob(f"*/seed-*/{CHOICES_ARTIFACT_KIND}/{artifact.path.name}"):
+        # `artifact.key` is the hash of the requests. `read` returns None if the stored key differs.
         record = Artifact(path, artifact.key).read()
         if record:
             artifact.write(record)

@@ -99,8 +99,8 @@ def _stop_tokens(
     """Return the tokens that end an answer: those that the user gave, or else the model's own.
 
     Raises:
-        UspaceError: If there are none, or if one is part of the marker. Generation would then stop
-            at the end of the thinking, before the answer.
+        UspaceError: If there is no stop token, or if one is part of the marker and would therefore
+            stop the generation before the answer begins.
     """
     tokenizer = chat.tokenizer
     if options.stop_tokens is not None:
@@ -109,8 +109,8 @@ def _stop_tokens(
         tokens = set(_as_list(checkpoint_settings.get("eos_token_id")))
         tokens.update(_as_list(tokenizer.eos_token_id))
         end_of_turn = _end_of_turn_token(chat)
-        # This token is only our own addition, so leave it out if it would stop at the marker. The
-        # other tokens were declared by the model or the user, so for them that is an error (below).
+        # We inferred the end-of-turn token ourselves, so we may drop it if it is in the marker. A
+        # token that the model or the user declared is never dropped, and raises the error below.
         if end_of_turn is not None and not _is_in_marker(tokenizer, end_of_turn, marker):
             tokens.add(end_of_turn)
     if not tokens or any(_is_in_marker(tokenizer, token, marker) for token in tokens):
@@ -129,13 +129,13 @@ def _end_of_turn_token(chat: ChatFormatter) -> int | None:
     """
     if chat.format != "template":  # The prompts are not written by a chat template.
         return None
-    # Render the question "?" with a dummy reply, to see what the template writes after the reply.
+    # Render the question "?" with a dummy answer, to see what the template writes after the answer.
     conversation = chat.render("?", reply=PLACEHOLDER_TEXT)
-    _, _, after_reply = conversation.rpartition(PLACEHOLDER_TEXT)
-    tokens = chat.tokenizer.encode(after_reply.strip(), add_special_tokens=False)
+    _, _, after_answer = conversation.rpartition(PLACEHOLDER_TEXT)
+    tokens = chat.tokenizer.encode(after_answer.strip(), add_special_tokens=False)
     if not tokens:
         return None
-    # The first token after the reply ends the turn. With `skip_special_tokens`, a special token
+    # The first token after the answer ends the turn. With `skip_special_tokens`, a special token
     # decodes to "".
     is_special = chat.tokenizer.decode(tokens[:1], skip_special_tokens=True) == ""
     return tokens[0] if is_special else None

@@ -1,6 +1,6 @@
 """The registry of all scores.
 
-A `Score` describes one kind of score: its name, its definition and how it is computed. Our modules
+A `Score` describes one score: its name, its definition and how it is computed. Our modules
 add their scores to `SCORES` when they are imported, through the decorator `single_pass`, the
 decorator `baseline` in `baselines/method.py`, or `register`. Users add scores through the decorator
 `scorer`, or as a plugin (`plugins.py`). The registry is used to build lm-eval's results table, the
@@ -52,7 +52,7 @@ class Score:
     meaning: str
     """The definition that the report gives, in one sentence."""
     source: str
-    """Who proposed the score. For a user's score, it names the file or plugin that defines it."""
+    """Who proposed the score. For a user's score, where it is defined, as in "From mine.py"."""
     formula: TraceFormula | None = None
     """The function that computes a single-pass score. Other scores have None."""
     needs: tuple[Need, ...] = ()
@@ -127,17 +127,17 @@ def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()
         function: Takes a trace, and returns a number, or None where the score is undefined. The
             decorated function can still be called directly.
         label: How tables and plots name the score. By default, the function's name.
-        needs: Further signals that the function reads. With "topk" a trace has `topk_ids` and
-            `topk_logprobs`, each [T, 20], and with "states" it has `states`, [T, d]. T is the
-            number of generated tokens, and d is the model's hidden size.
+        needs: The signals that the function reads. Rich signals are computed only on request:
+            with "topk" a trace has `topk_ids` and `topk_logprobs`, each [T, 20], and with "states"
+            it has `states`, [T, d]. T is the number of generated tokens, and d is the hidden size.
 
     Raises:
         UspaceError: If the name is taken by one of our scores, or an argument is not valid.
     """
 
     def decorate(function: Function) -> Function:
-        # We need the function's name, and must be able to set an attribute on it. This test also
-        # catches the mistake `@scorer("My label")`, which passes a string as the function.
+        # `__name__` becomes the score's name, and the options are stored in `__dict__`. This test
+        # also catches the mistake `@scorer("My label")`, which passes a string as the function.
         if not hasattr(function, "__name__") or not hasattr(function, "__dict__"):
             raise UspaceError(
                 '@scorer goes above a function, and takes only keywords: @scorer(label="...").'
@@ -177,7 +177,9 @@ def check_name_is_free(name: str) -> None:
 
 
 class _InstalledScores:
-    """Keeps the scores of plugins in `SCORES`.
+    """Adds the *installed scores* to `SCORES`, and keeps them up to date.
+
+    These are the scores of plugins, and those listed in the environment variable `USPACE_SCORES`.
 
     Plugins are loaded on first use, and not when this module is imported, to avoid a circular
     import. A plugin imports `scorer` from here before it defines its functions. If a program
@@ -186,8 +188,7 @@ class _InstalledScores:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        # Where we last searched for plugins: `USPACE_SCORES` (an environment variable) and
-        # `sys.path`. None before the first search.
+        # The values of `USPACE_SCORES` and `sys.path` at the last search. None before the first.
         self._search_state: tuple[str, ...] | None = None
         self._registered: list[Score] = []
 
@@ -208,16 +209,16 @@ class _InstalledScores:
             self._search_state = plugins.search_state()
 
     def _register(self, formula: UserFormula) -> None:
-        """Register a formula, or warn that its name is taken. An earlier score keeps its name."""
+        """Register a formula. If another score already has its name, warn and leave it out."""
         left_out = f"The score {formula.name} of {formula.source} is left out"
         try:
             check_name_is_free(formula.name)
         except UspaceError:
             _log_once.warning(f"{left_out}: its name is taken. Its author must choose another.")
             return
-        # That check lets one user's score replace another, but a plugin must not replace any.
-        # The same function may be registered again, though: if the user's program has imported
-        # the plugin directly, then the plugin's `@scorer` has registered the function already.
+        # `check_name_is_free` lets one user's score replace another, but an installed score must
+        # not replace any. The same function may be registered again, though: if the user's program
+        # has imported the plugin directly, then `@scorer` has registered the function already.
         earlier = SCORES[formula.name].formula if formula.name in SCORES else None
         if isinstance(earlier, UserFormula) and earlier.function is not formula.function:
             _log_once.warning(f"{left_out}: the score of that name from {earlier.source} is used.")
@@ -231,7 +232,7 @@ _installed_scores = _InstalledScores()
 
 
 def all_scores() -> dict[str, Score]:
-    """Register the scores of all plugins, and return a copy of `SCORES`."""
+    """Register the installed scores, and return a copy of `SCORES`."""
     _installed_scores.refresh()
     return dict(SCORES)
 

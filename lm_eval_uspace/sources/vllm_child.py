@@ -8,7 +8,8 @@
     sampling       the sampling parameters that all requests share
     requests       a list of dicts, one for each answer to generate:
         prompt_ids     the prompt's tokens
-        tokens         the tokens generated so far, which are empty unless an answer is continued
+        tokens         the answer's tokens so far. The list is empty unless an answer is continued,
+                       for example after the parent has forced the marker at `think_budget`
         sampling       the sampling parameters of this request alone
         stash          the path of the file to which the result is written
         key            a hash of the request's inputs, which is written with the result so that
@@ -35,21 +36,21 @@ def generate(plan: Json) -> None:
     from vllm import LLM, SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
-    engine = LLM(**plan["engine"]).llm_engine
+    vllm_engine = LLM(**plan["engine"]).llm_engine
     for index, request in enumerate(plan["requests"]):
         params = SamplingParams(
             **plan["sampling"],
             **request["sampling"],
-            # Stop only at `stop_token_ids` in `plan["sampling"]`. That list already includes the
-            # model's end-of-sequence tokens.
+            # Do not let vLLM add stop tokens of its own. `stop_token_ids` in `plan["sampling"]`
+            # lists every token that ends an answer.
             ignore_eos=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         ids = request["prompt_ids"] + request["tokens"]
-        engine.add_request(str(index), {"prompt_token_ids": ids}, params)
-    while engine.has_unfinished_requests():
-        for output in engine.step():
+        vllm_engine.add_request(str(index), {"prompt_token_ids": ids}, params)
+    while vllm_engine.has_unfinished_requests():
+        for output in vllm_engine.step():
             # A request ends at a stop token ("stop") or at its token limit ("length"). With any
             # other reason it was aborted, so its tokens are not saved.
             if output.finished and output.outputs[0].finish_reason in ("stop", "length"):

@@ -33,12 +33,12 @@ _WORDING_PREFIX_LENGTH = 40
 def read_settings(manifest: Json) -> RunSettings:
     """Return a manifest's settings, as this release would have written them."""
     stored = dict(manifest["settings"])
-    # `extras_sha256` is the hash of a model's custom code or adapters. Up to format 2, it was
-    # usually stored at the manifest's top level, and not under `settings`.
+    # `extras_sha256` is the hash of a model's custom code or adapters. A manifest of format 1 or 2
+    # may have it at the top level. Today it belongs under `settings`.
     if manifest.get("extras_sha256"):
         stored["extras_sha256"] = manifest["extras_sha256"]
-    # Release 0.1 stored vLLM's `language_model_only`, which changes no result. Release 0.2 stored
-    # API keys in `extra_body`. `from_json` ignores that vLLM option and hides the API keys.
+    # `from_json` makes two more conversions. It ignores vLLM's option `language_model_only`, which
+    # release 0.1 stored, and it hides the API keys that release 0.2 stored in `extra_body`.
     return RunSettings.from_json(stored)
 
 
@@ -83,8 +83,8 @@ def last_run(folder: Path, items: ItemSet) -> Json:
     elif items.is_paper:  # The paper's selection of items is the default.
         metadata = {}
     else:
-        # The option `items` is the number of rows to draw from the data set. It includes the
-        # `left_out` rows, which were drawn but had no question or no gold.
+        # The metadata key "items" is the number of rows to draw from the data set. Of those rows,
+        # `size` became items, and `left_out` were dropped because they had no question or no gold.
         metadata = {"items": items.size + items.left_out}
     return {"date": date.isoformat(), "metadata": metadata}
 
@@ -194,8 +194,8 @@ def format_2_key(rule: str, trace: Trace) -> str:
     # Format 2 stored a person's labels as the verdicts of a rule. `legacy_labels.py` reads them.
     if rule == "labels":
         return digest([_VERDICT_KEY_VERSION, trace.item.prompt, trace.answer])
-    # math-verify grades maths answers, but its version was in the key for every kind of item. So a
-    # stored verdict is found only while the same version is installed.
+    # The key included the version of the library math-verify, even for items that are not maths. So
+    # a stored verdict is found only while the same version of math-verify is installed.
     checker_version = library_version("math-verify")
     return digest([_VERDICT_KEY_VERSION, checker_version, trace.item.to_dict(), trace.answer])
 
@@ -203,9 +203,11 @@ def format_2_key(rule: str, trace: Trace) -> str:
 def gate_fields(stored: Json) -> Json:
     """Return the contents of a gate's file in today's form.
 
-    The key `holds_for` has the conditions under which the gate is valid. Format 1 differs in two
-    ways. Its `wordings` are not prompt templates, but the text before and after the questions. It
-    also lacks `budgets`, so we take the budgets from the settings of the gate's run.
+    The key `holds_for` has the conditions under which the gate is valid. In a gate of format 1:
+
+    - The `wordings` are not prompt templates, but the text before and after the questions.
+    - There are no `budgets`, so we take them from the settings of the gate's run.
+    - The settings lack `extras_sha256`, the hash of a model's custom code or adapters.
     """
     if stored["format"] > 1:
         return stored
@@ -217,7 +219,7 @@ def gate_fields(stored: Json) -> Json:
         if settings.generation:  # None if the run generated nothing, as with imported answers.
             budgets = list(settings.generation.budgets.values())
         conditions["settings"] = settings.to_json()
-        # Format 1 did not record this hash. A gate does not compare the settings in `unknown`.
+        # When a gate checks whether it is valid for a run, it skips the settings listed here.
         conditions["unknown"] = ["extras_sha256"]
     return {**stored, "holds_for": conditions, "budgets": budgets}
 

@@ -56,28 +56,30 @@ Selection = Callable[[list[ScoredCell]], list[ScoredCell]]
 """A function that returns a group of cells with some answers removed, included or regraded.
 
 A group is one model's cells, either of the tasks in which it generated text or of those in which
-it ranked options by likelihood. The function returns an empty list if it would change nothing.
+it ranked options by likelihood. The function returns an empty list to leave the group out, for
+example because it would change nothing.
 """
 
 
 class Analysis:
     """Some answers, and the results that follow from them.
 
-    The constructor reads the inputs and checks the options, but fits and resamples nothing.
+    The constructor reads the inputs and checks the options. It resamples nothing, and it computes
+    the fitted scores only if `--show` names one of them.
 
     Args:
-        sources: Run folders, score tables, logs or DataFrames.
+        inputs: Run folders, score tables, logs or DataFrames.
         options: The flags of `uspace report`.
     """
 
-    def __init__(self, sources: Sequence[Path | pd.DataFrame], options: ReportOptions) -> None:
+    def __init__(self, inputs: Sequence[Path | pd.DataFrame], options: ReportOptions) -> None:
         check_resampling(options.resamples)
         self.options = options
         self.leaderboard: list[LeaderboardResult] = []
         for path in dict.fromkeys(options.leaderboard):
             self.leaderboard += read_leaderboard(path)
         self.inputs = read_inputs(
-            sources, options, same_tasks=options.same_task, controls=options.control
+            inputs, options, same_tasks=options.same_task, controls=options.control
         )
         table = self.inputs.table
         # `cell.ids` has an id for each answer that was read.
@@ -96,7 +98,7 @@ class Analysis:
         self.cascade_plan = plan_cascade(options.cascade, options.cost, table)
         self._control_names = control_names(options.control, table, self.inputs.columns)
         if options.control:
-            # Build the controls now, to fail early if `--control difficulty` has too few models.
+            # Build the controls now, so that an error in them is raised before any slow work.
             _ = self.controls
         self._by_task_cache: dict[object, Any] = {}
         self.show = self._checked_show(options.show) if options.show else None
@@ -129,8 +131,8 @@ class Analysis:
     def controls(self) -> dict[str, Control]:
         """The controls that `--control` names, by name.
 
-        If there are enough models, the control `difficulty` is added automatically. It needs
-        several, because a question's difficulty is estimated from the other models' verdicts.
+        The control `difficulty` is added automatically if there are enough models to estimate it.
+        For each model, a question's difficulty comes from the verdicts of the other models.
         """
         return make_controls(self._control_names, self.inputs.table, self.unfitted_layout)
 
@@ -146,8 +148,8 @@ class Analysis:
     @cached_property
     def comparisons(self) -> list[ScoreComparison]:
         """The comparisons that `--compare` asks for, or the default ones, in each main scope."""
-        # `main_family` returns the pairs of scores to compare. If `asked` is empty, it chooses
-        # default pairs from `scores`, without those in `fitted`. Otherwise it ignores `fitted`.
+        # A family is a list of pairs of scores to compare. `fitted` names the scores to leave out
+        # of the default pairs, so it is not needed when the user has chosen the pairs.
         if self.options.compare:
             family = main_family(
                 asked=self.options.compare, scores=score_names(self.cells), fitted=[]
@@ -165,6 +167,7 @@ class Analysis:
     @cached_property
     def against_length(self) -> dict[Scope, ScoreComparison]:
         """The comparison of U-Lens with answer length, in each main scope that has U-Lens."""
+        # Where `self.comparisons` already has this comparison, it is reused.
         return lens_against_length(self.layout.main, self.comparisons)
 
     @cached_property
@@ -211,7 +214,8 @@ class Analysis:
     def by_rule(self) -> dict[str, ScopeLayout]:
         """A layout for each grading rule, with the answers regraded by that rule.
 
-        A group of cells is left out of a rule's layout if the rule changes none of its verdicts.
+        A group of cells is left out of a rule's layout if the rule would change no verdict in the
+        group, or would leave no answer scored.
         """
         rules = rules_of(self.cells)
         return {rule: self._lay_out(partial(graded_by, rule, self.table)) for rule in rules}
@@ -233,10 +237,10 @@ class Analysis:
         The results are cached for each `measure`.
         """
         if measure not in self._by_task_cache:
-            jobs = {scope: partial(measure, scope) for scope in self.layout.tasks}
-            results = in_parallel("Measuring", jobs)
+            calls = {scope: partial(measure, scope) for scope in self.layout.tasks}
+            results = in_parallel("Measuring", calls)
             self._by_task_cache[measure] = {
-                scope: results[scope] for scope in jobs if results[scope]
+                scope: results[scope] for scope in calls if results[scope]
             }
         return dict(self._by_task_cache[measure])
 

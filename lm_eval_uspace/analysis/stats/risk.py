@@ -1,16 +1,18 @@
 """The statistics behind gates: choosing a threshold, and checking predicted probabilities.
 
-A threshold *keeps* the answers whose score is at most the threshold. Its risk is the share of the
-kept answers that is wrong. `gate_threshold.py` chooses a gate's threshold in three steps:
+A threshold *keeps* the answers whose score is at most the threshold. Its *error rate* is the share
+of the kept answers that is wrong, and `risk` is the highest error rate that the user accepts.
 
-1. `candidate_thresholds` proposes thresholds, from the labelled answers that were used to train the
-   predictor of wrong answers.
-2. `kept_and_errors` and `p_values` test each threshold on the remaining labelled answers.
+A gate applies its threshold to a *chance*: a predicted probability that the answer is wrong. The
+predictor is trained on a part of the graded answers. `gate_threshold.py` then chooses a threshold:
+
+1. `candidate_thresholds` proposes thresholds, from the training answers.
+2. `kept_and_errors` and `p_values` test on the remaining answers whether each threshold's error
+   rate is below `risk`.
 3. `highest_passing_threshold` picks the highest threshold that passes, with a correction for
    multiple testing.
 
-The report uses `most_kept` and `Reliability`. A *chance* is a predicted probability that an answer
-is wrong.
+The report uses `most_kept` and `Reliability`.
 """
 
 import math
@@ -108,7 +110,8 @@ def highest_passing_threshold(
 
     Args:
         threshold_p_values: The p-value of each threshold, from the lowest threshold to the highest.
-        starts: The indices at which testing begins. The same index can be listed twice.
+        starts: The indices at which testing begins. If two starts have the same index, that
+            threshold gets both of their shares of alpha.
         level: The confidence level, such as 0.9.
     """
     alpha = 0.0

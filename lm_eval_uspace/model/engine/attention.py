@@ -3,7 +3,7 @@
 `sdpa` is torch's scaled dot-product attention. `ModelRunner.forward` switches our replacement on
 with `lean_attention`. It differs from the original in three ways:
 
-- It can read a cache that is kept in *pages*, which are blocks of a few tokens each (pages.py).
+- It can read a cache that is kept in *pages*, which hold a few tokens each (pages.py).
 - Where several query heads share a key head, it does not copy the cache for each of them.
 - In a decoding step, the CPU does not wait for the GPU just to see whether a mask is needed.
 
@@ -92,15 +92,15 @@ def _attend(
     scale = options.get("scaling")
     page_index = getattr(key, "page_index", None)
     if not _can_handle(query, attention_mask, options):
-        # transformers' function cannot read pages. Before a run uses pages, self_test.py tries them
-        # and catches this error.
+        # transformers' function cannot read pages. self_test.py tries the paged cache before a run
+        # uses it, and catches the error below.
         if page_index:
             raise NotImplementedError(
                 "the paged cache does not support this model's attention, which uses an option "
                 "such as a position bias, a cap on the logits or attention sinks"
             )
         return original(module, query, key, value, attention_mask, **options)
-    if new_tokens > 1:  # A prompt is being read on a CPU.
+    if new_tokens > 1:  # A prompt. `_can_handle` accepts prompts only on a CPU.
         # `enable_gqa` (grouped-query attention) lets several query heads read one key head.
         output = sdpa(query, key, value, attention_mask, scale=scale, enable_gqa=True)
         return output.transpose(1, 2).contiguous(), None
@@ -119,18 +119,19 @@ def _attend(
 
 
 def _can_handle(query: Tensor, mask: Tensor | None, options: dict[str, Any]) -> bool:
-    """Return whether `_attend` computes a call itself, instead of passing it to transformers."""
+    """Return whether `_attend` supports these arguments. If not, transformers' function is used."""
     if options.get("dropout"):
         return False
     if any(options.get(name) is not None for name in UNSUPPORTED_OPTIONS):
         return False
     is_single_token = query.shape[2] == 1
     is_prompt_on_gpu = not is_single_token and not query.is_cpu
-    if is_prompt_on_gpu:  # There, `enable_gqa` with a mask falls back to torch's slowest kernel.
+    if is_prompt_on_gpu:
+        # `_attend` would use `enable_gqa`. With a mask on a GPU, that picks torch's slowest kernel.
         return False
     if mask is None:
-        # Without a mask, several tokens need the causal masking that only the original applies.
+        # Without a mask, several tokens need causal masking, which `_attend` does not apply.
         return is_single_token
-    # `_attend` regroups the query heads, so they must share one mask. Pages need it to be boolean.
+    # `_attend` regroups the query heads, so they must share one mask. Pages need a boolean mask.
     is_same_for_all_heads = mask.shape[1] == 1
     return mask.dtype == torch.bool and is_same_for_all_heads

@@ -40,8 +40,9 @@ class Job(Transcript):
     """One answer on its way to becoming a trace.
 
     The base class holds the generated `tokens`, finds the marker, and sets `finish` to the reason
-    why the answer ended. This class adds the prompt and the recorded numbers. A job holds no
-    tensor, so the engine can remove it from a batch at any time and resume it later.
+    why the answer ended. This class adds the prompt and the *recorded numbers*: `signals`,
+    `coordinates` and `state`. A job holds no tensor, so the engine can remove it from a batch at
+    any time and resume it later.
 
     Args:
         prompt_ids: The prompt's tokens.
@@ -63,20 +64,21 @@ class Job(Transcript):
         self.prompt_ids = prompt_ids
         self.sampling_seed = sampling_seed
         self.task = ""
-        """The task's name, or "" if it was not set.
+        """The name under which the engine groups this job with others, or "" if it was not set.
 
-        The engine groups jobs by task, since their prompts are likely to start alike.
+        Jobs are grouped by task, since the prompts of one task are likely to start alike.
         """
         self.stash: Artifact | None = None
         """A file in which a source may keep the tokens until the job's trace is saved."""
         self.is_decoded = False
-        """Whether the engine has finished decoding this job.
+        """Whether the engine's decode loop is done with this job.
 
         This normally happens one step after `finish` is set, since the last token must still be fed
-        to the model to get its coordinates. A job whose numbers are not finite ends at once.
+        to the model to get its coordinates. If a recorded number is NaN or infinite, the loop is
+        done with the job at once.
         """
         self.known_token_texts: list[str] | None = None
-        """Each token's text, if an earlier trace has it. Reusing the texts saves slow decoding."""
+        """Each token's text, if an earlier trace has it. Detokenizing each token again is slow."""
         self.lacks_stop_token = False
         """Whether the answer has ended, but its source left the stop token out of `tokens`."""
         self.forget_signals()  # This creates `signals`, `coordinates` and `state`.
@@ -101,11 +103,11 @@ class Job(Transcript):
 
     @property
     def readout(self) -> int | None:
-        """The index in `tokens` of the read-out, or None while that is not yet known.
+        """The index of the token whose hidden state is the read-out, or None while it is unknown.
 
         The read-out is at the first marker. Without a marker, it is at the last token before the
-        stop token. That is normally the second-to-last token, which the base class returns. But it
-        is the last token if the source left out the stop token.
+        stop token. That is normally the second-to-last of `tokens`, whose index the base class
+        returns. But it is the last of `tokens` if the source left out the stop token.
         """
         if self.lacks_stop_token and self.first_marker_position is None:
             return max(len(self.tokens) - 1, 0)
@@ -159,6 +161,7 @@ class Job(Transcript):
         """Build the job's trace. Call this only if `has_all_signals` is true.
 
         Args:
+            task: The task of the job's cell. `self.task` is not used, since it may not be set.
             seed: The seed of the job's cell, which is not the job's own `sampling_seed`.
             has_lens: Whether the run has a basis. If not, the coordinates are stored as NaN.
         """

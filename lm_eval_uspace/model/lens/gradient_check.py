@@ -2,11 +2,11 @@
 
 Some kernels run outside autograd, such as those of gpt-oss's experts in the 4-bit format MXFP4.
 They raise no error, because the gradient still flows through the residual connection. But the fit
-then gives a wrong basis. So each block after the read-out is run alone, and must pass two checks:
+then gives a wrong basis. So each block after the read-out block is run alone, for two checks:
 
-- No module is cut off from autograd. If a module's input gets no gradient, then changing that
-  input must leave the block's output unchanged. This check asks only whether there is an effect,
-  and not how large it is, so it finds even one small module in half precision.
+- No module is cut off from autograd. A module is *cut off* if its input gets no gradient, although
+  changing that input changes the block's output. This check needs no accurate measurement of the
+  change, so it finds even one small module in half precision.
 - The gradient has the right size: it must agree with a finite difference.
 
 A *cotangent* is the vector from which a backward pass starts: the gradient at the output.
@@ -29,7 +29,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 NUDGE = 1 / 32
 """The size of a *nudge*: a small relative change to a module's input, to see if the output reacts.
 
-It is well above 1/256, the smallest relative change that bfloat16 can hold.
+It is well above bfloat16's relative rounding error, which is at most 1/256.
 """
 LEAST_MOVE = NUDGE / 64
 """How far a nudge must change a token's output for the token to count as *moved*.
@@ -156,6 +156,7 @@ def _record_block_calls(architecture: Architecture, block: int, ids: list[int]) 
 
 def _find_cut_off_module(call: BlockCall, generator: torch.Generator) -> str | None:
     """Describe a module that changes the block's output but passes no gradient, if there is one."""
+    # Having no gradient is a fault only if the module affects the output. A nudge tests for that.
     suspects = _modules_without_gradient(call, generator)
     if not suspects:
         return None
@@ -167,8 +168,8 @@ def _find_cut_off_module(call: BlockCall, generator: torch.Generator) -> str | N
     least_move = torch.maximum(2 * noise, LEAST_MOVE * added_by_block)
 
     def nudge(_module: nn.Module, module_input: Tensor, _arguments: Arguments) -> Tensor:
-        # Scale each feature up or down at random, but in the same way for all tokens. Otherwise,
-        # attention would average the nudge away.
+        # Scale each feature up or down at random, but in the same way for all tokens. Attention
+        # averages over tokens, so signs that differed between tokens would cancel out.
         signs = _random_normal(module_input.shape[-1:], module_input.device, generator).sign()
         return (module_input * (1 + NUDGE * signs)).to(module_input.dtype)
 
@@ -281,6 +282,7 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
     above = (centre + shift).to(states)  # This rounds to the model's dtype, on the input's device.
     below = (centre - shift).to(states)
     input_change = (above.float() - below.float()).to(output.device)
+    # This is the change in `block(x) - x`.
     output_change = call.run(above).float() - call.run(below).float() - input_change
 
     # Rounding changes each output value by up to eps times its size, in each of the 2 forward

@@ -29,18 +29,19 @@ class TrainingSample(NamedTuple):
 
     item_ids: frozenset[str]
     label_bias: str = ""
-    """A description of the labels' bias, or "" if there is none.
+    """Why the cell's labelled answers are a biased sample, or "" if they are not.
 
-    The labels can be biased if only some of the cell's answers have one. `item_ids` is then empty.
+    A sample is biased if, for example, people labelled only the surest answers. Nothing may be
+    trained on a biased sample, so its `item_ids` is empty.
     """
 
 
 FindTrainingSample = Callable[[Cell, Callable[[Cell], Grader]], TrainingSample]
 """The type of the function `training_sample(cell, grader_of)` in `analysis/read/`.
 
-It is passed in as an argument, because `scores/` must not import `analysis/`. The function checks
-the labels for bias, for which it may also grade the run's other cells. So `grader_of` returns the
-grader of any cell.
+`ScoringContext` gets the function as an argument, because `scores/` must not import `analysis/`.
+`grader_of(cell)` returns the grader of any cell in the run. One grader would not be enough, since
+the test for a biased sample may also read the run's other cells.
 """
 
 
