@@ -101,8 +101,8 @@ class _Phrase:
         forms = [[*self.head, last] for last in last_forms]
         # A compound may be spaced differently: "sea horse" matches "seahorse", and the reverse.
         compounds = {compound for compound in map("".join, forms) if compound.isalpha()}
-        # The text may therefore have one more word than the phrase has.
-        longest_run = len(self.head) + 2
+        n_phrase_words = len(self.head) + 1
+        longest_run = n_phrase_words + 1  # The text may split one word of the phrase in two.
 
         first_letter = self.prefix[0]
         starts = [index for index, word in enumerate(text_words) if word[:1] == first_letter]
@@ -112,8 +112,8 @@ class _Phrase:
             last_end = min(start + longest_run, len(text_words) - 1)
             for end in range(start + 1, last_end + 1):
                 run = text_words[start:end]
-                # `run` is tested so that the text "to go" does not match the gold "Togo", and
-                # `head` so that the text "Togo" does not match the gold "to go".
+                # Short words in `run` are refused so that the text "to go" does not match the gold
+                # "Togo". Short words in `head` are refused for the reverse case.
                 is_compound = "".join(run) in compounds and _are_long(run) and _are_long(self.head)
                 if run in forms or is_compound:
                     yield text_words[start - 1], text_words[end]
@@ -145,7 +145,8 @@ class _PreparedGold:
     CJK stands for Chinese, Japanese and Korean.
 
     Attributes:
-        is_only_articles: Whether no word is left once articles are dropped, as for "The The".
+        is_only_articles: Whether no word is left once articles are dropped, as for "The The"
+            or "?".
         splitting: How a text must be split when it is searched for this gold.
         phrases: The readings.
         with_plain_numbers: The gold with one standard spelling for numbers in names. Both

@@ -1,9 +1,9 @@
 """Split text into normalised words, so that a short answer can be compared with a gold.
 
 `fold` removes the differences that never matter, such as case and accents. `split` cuts folded text
-into words, and keeps a number such as -2.5 in one piece. `phrases.py` and `overlap.py` compare the
-resulting lists. This code runs on every answer and alias, so it skips a slow pattern whenever a
-quick check shows that the pattern cannot match.
+into words, and keeps a number such as -2.5 in one piece. `phrase_search.py` and `overlap.py`
+compare the resulting lists. This code runs on every answer and alias, so it skips a slow pattern
+whenever a quick check shows that the pattern cannot match.
 """
 
 import re
@@ -91,7 +91,10 @@ def plain_words(text: str) -> list[str]:
 
 
 def fold(text: str) -> str:
-    """Return the text in lower case, without accents, and with "minus 3" and ".5" as -3 and 0.5."""
+    """Return the text in lower case, without accents, and with standard spellings of numbers.
+
+    For example, "minus 3" becomes "-3", and ".5" becomes "0.5".
+    """
     if "AN " in text:
         text = _INITIALS_AN.sub("A N", text)
     # In ASCII text without digits, the steps below would change only the case and the underscores.

@@ -107,9 +107,9 @@ class VllmSource(LocalSource):
         """Return the setup for these tasks, with uncapped default budgets whenever they fit.
 
         The method `setup` does not know the prompts, so it caps a default budget at half of
-        `max_model_len`. But the budget is part of the fingerprint, so a capped budget leads to a
-        different run folder. This method therefore drops the cap if every prompt plus the uncapped
-        budget fits in `max_model_len`.
+        `max_model_len`. But the budget is part of the fingerprint, so setting `max_model_len` would
+        then start a separate run, even where the cap is not needed. This method therefore drops the
+        cap if every prompt plus the uncapped budget fits in `max_model_len`.
         """
         capped = self.setup(gen_kwargs, system)
         if not self.has_max_model_len:
@@ -161,8 +161,8 @@ class VllmSource(LocalSource):
 
         No job is yielded before vLLM has exited, so that the replay has the GPU to itself.
 
-        vLLM cannot force the marker at `think_budget`, so we have it stop there instead. We then
-        append the marker, and run vLLM again to generate the rest.
+        vLLM cannot force the marker at `think_budget`, so we have it stop there instead.
+        `next_requests` then appends the marker, and vLLM runs again to generate the rest.
         """
         requests = next_requests(jobs)  # Maps each unfinished job to its request for vLLM.
         while requests:
@@ -192,7 +192,8 @@ class VllmSource(LocalSource):
         unanswered = run_child(self._plan(requests, sampling), requests, monitor)
         # `uspace score` later starts vLLM with the manifest's `vllm_args`. A new manifest lists
         # only the arguments that change the answers. We add the others, such as
-        # `gpu_memory_utilization`, only after vLLM has run with them successfully.
+        # `gpu_memory_utilization`, only after vLLM has run with them successfully. Arguments that
+        # may hold a credential are left out.
         if self._run:
             public_args = {
                 name: value for name, value in self.args.items() if not VllmSettings.is_secret(name)

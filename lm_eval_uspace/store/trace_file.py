@@ -25,7 +25,7 @@ FLOAT_ARRAYS = ("logprob", "entropy", "mean_logprob", "top_logprob", "coordinate
 # These arrays describe each token's 20 likeliest alternatives. They are stored only for a trace
 # from a server, and are None otherwise.
 SERVER_ARRAYS = {"top_entropy": np.float32, "topk_logprobs": np.float32, "topk_ids": np.int32}
-# Every file has these values in its `fields`. `_json_fields` writes them, followed by the others.
+# Every file has these values in its `fields`. `_json_fields` adds more, such as the item.
 FIELDS = ("task", "seed", "finish", "thinking", "markers", "readout", "text", "vocab_size")
 # These values are stored in `fields` only if they differ from their defaults (False, 0 and None).
 RARE_FIELDS = ("retokenised", "unlisted", "problem")

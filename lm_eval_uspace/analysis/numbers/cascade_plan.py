@@ -86,9 +86,9 @@ def _read_prices(text: str, models: list[str], table: AnswerTable) -> dict[str, 
     """Return {model name: price} for a text such as `A=4` or `A=4,B=32`.
 
     A model's name may itself contain commas, so the text cannot simply be split at every comma.
-    Instead, this function tries the whole text as one entry, and tries each comma as the separator
-    between two entries. For `A=4,B=32`, it tries ["A=4,B=32"] and ["A=4", "B=32"]. Exactly one of
-    these attempts must succeed.
+    But there are at most two entries, one for each model. So this function tries the whole text as
+    one entry, and tries each comma as the separator between two entries. For `A=4,B=32`, it tries
+    ["A=4,B=32"] and ["A=4", "B=32"]. Exactly one of these attempts must succeed.
     """
     splits = [[text]]
     for position, character in enumerate(text):

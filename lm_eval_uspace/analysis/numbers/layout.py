@@ -34,8 +34,9 @@ def make_layout(
     *,
     show: Sequence[str] | None = None,
 ) -> ScopeLayout:
-    """Return the scopes of the answer table, or only of the given `cells`. Nothing is resampled.
+    """Return the scopes of the answer table, or only of the given `cells`.
 
+    The `resamples` bootstrap draws are made later, when a scope is asked for an estimate.
     `show` names the scores to put in tables and plots. It is None unless `--show` was given.
     """
     cells = table.cells if cells is None else cells
@@ -82,11 +83,12 @@ def earlier_versions(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
     Args:
         by_task: One model's cells, by task name.
     """
-    # Two tasks are versions of one file if they have the same untagged name and the same source.
+    # Two tasks are versions of one file if they have the same untagged name and the same file name.
     file_by_task = {}
     for task, cells in by_task.items():
         item_set = cells[0].info.item_set
-        # `item_set` says which questions a task served, and is None for a score table.
+        # `item_set` says which questions a task served, and is None for a score table. For a user's
+        # file, `item_set.source` is `OWN_FILE_PREFIX` followed by the file's name.
         if item_set and item_set.source.startswith(OWN_FILE_PREFIX):
             file_by_task[task] = (remove_tag(task), item_set.source)
     earlier: dict[str, str] = {}
@@ -105,14 +107,16 @@ def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
     large = [task for task in by_task if task not in why_small and task not in outdated]
     with_auroc = {task for task, cells in by_task.items() if all(map(_has_both_verdicts, cells))}
     most_are_small = _count_tasks(large) < _count_tasks(by_task) / 2
-    if most_are_small and _count_tasks(with_auroc) > 1:
+    has_aurocs_to_average = _count_tasks(with_auroc) > 1
+    if most_are_small and has_aurocs_to_average:
         # This is common for a benchmark with many subtasks. The mean then includes small tasks
-        # too, provided that they have an AUROC without length control. A mean needs two such tasks.
+        # too, provided that they have an AUROC without length control.
         why_set_apart = {task: why for task, why in why_small.items() if task not in with_auroc}
     else:
         why_set_apart = dict(why_small)
 
-    # Among the versions of a user's file, the latest is averaged, even if another one is larger.
+    # An outdated version of a user's file is never averaged, even if it is larger than the latest.
+    # If it is already set apart for being small, it keeps that reason.
     for task, latest in outdated.items():
         why_set_apart.setdefault(task, f"{latest} is averaged instead, as the latest version")
     # A task may still have several item sets, such as two selections from one benchmark. They can

@@ -86,8 +86,8 @@ class Scope:
         """
         cells = self.cells_for(metric)
         # A small task's metric is often NaN in a resample, and one such NaN spoils the mean over
-        # tasks. `small_cells=True` replaces it with the cell's value on the full data, so that the
-        # mean still has an interval.
+        # tasks. With `small_cells=True`, each NaN is replaced with its cell's value on the full
+        # data, so that the mean still has an interval.
         return self.estimates.average(cells, score, metric, small_cells=self.has_small_tasks)
 
     def cells_for(self, metric: str) -> list[ScoredCell]:
@@ -95,7 +95,8 @@ class Scope:
 
         If the metric needs length bins, small tasks are left out, unless every task is small.
         """
-        # For example, `auroc_lc` is length-controlled AUROC, and `auroc_drop` is AUROC minus that.
+        # In a metric's name, "_lc" means length-controlled, as in `auroc_lc`. A "_drop" is the loss
+        # under that control: `auroc_drop` is `auroc` minus `auroc_lc`.
         needs_bins = metric == BALANCED_AUROC or "_lc" in metric or metric.endswith("_drop")
         if needs_bins and self.has_small_tasks:
             large_cells = [cell for cell in self.cells if cell not in self._small_cells]
@@ -145,7 +146,7 @@ class Scope:
 
     @property
     def rankable_scores(self) -> list[str]:
-        """The scores that are ranked against length: all others that are not fitted or constant."""
+        """The scores that are ranked against length. Fitted and constant scores are left out."""
         unranked = ("length", *fitted_names(self.cells), *self.constant_scores)
         return [name for name in self.scores if name not in unranked]
 
@@ -156,7 +157,7 @@ class Scope:
 
     @property
     def has_biased_labels(self) -> bool:
-        """Whether any cell's labels are both non-random and too sparse to evaluate the scores."""
+        """Whether any cell has a biased sample with so few labels that no score is measured."""
         return any(cell.info.shortfall.is_too_biased_to_measure for cell in self.cells)
 
     @property

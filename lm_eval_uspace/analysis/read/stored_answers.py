@@ -125,8 +125,9 @@ def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
         columns.LIVE_STATUS: failure or columns.SCORED,
         columns.PREDICTION: str(np.argmax(values)) if values else "",
         STORED_CELL: cell,
-        # Log-likelihoods vary slightly with the batch, so the number of the likeliest option stands
-        # in for a hash of them. Unlike the prediction, it does not depend on `metric`.
+        # Log-likelihoods vary slightly with the batch, so two copies could have different hashes.
+        # We use the likeliest option's index instead. Unlike the prediction, that index does not
+        # depend on `metric`.
         CONTENT_HASH: str(np.argmax(option_logprobs)),
         SCORES: scores,
         ABSENT_SCORES: {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
@@ -154,7 +155,7 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
         # `FIRST_METRIC_RULE` is normally replaced by the name of the task's first metric whose
         # values are 0 or 1. It remains if there is no such metric, and then a label is needed.
         return counting.NO_LABEL if rule == FIRST_METRIC_RULE else counting.NO_TASK_VERDICT
-    if not (answer and answer.item.golds):
+    if not (answer and answer.item.golds):  # Without a gold, only a label can grade the answer.
         return counting.NO_LABEL
     # The judge's verdict is undecided if it cannot read the answer, such as one in a non-Latin
     # script. Asking the judge again would not help.
@@ -172,9 +173,8 @@ def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str,
         rules.append(JUDGE)
     verdicts = {}
     for rule in rules:
-        verdicts[rule] = grader.verdict_by_rule(
-            rule, cell, trace, keep=keep and rule == grader.rule
-        )
+        is_chosen_rule = rule == grader.rule
+        verdicts[rule] = grader.verdict_by_rule(rule, cell, trace, keep=keep and is_chosen_rule)
     label = grader.label(cell, trace)
     if label:
         verdicts[LABELS] = label

@@ -151,6 +151,7 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
     among the choices that ended with a stop token. If stop tokens and `FRAMING_TOKENS` cannot
     explain the surplus, every choice keeps the total and is marked `is_usage_shared`.
     """
+    # A server may list the tokens as `entries`, as `token_ids` or as both. Take the longer list.
     listed_counts = [max(len(choice.entries), len(choice.token_ids or ())) for choice in choices]
     has_stopped = [FINISH_BY_REASON.get(choice.finish_reason) == "stop" for choice in choices]
     total = choices[0].usage_tokens  # So far, every choice holds the whole response's `usage`.
@@ -197,6 +198,7 @@ def request_budget(body: Json) -> int | None:
 
 
 def _finish_reason(choice: Json) -> str:
+    """Return the choice's finish reason in lower case, or "none" if the server gave no reason."""
     return str(choice.get("finish_reason")).lower()
 
 
@@ -213,6 +215,7 @@ def _content_and_thinking(message: Json) -> tuple[str, str | None]:
         if thoughts:
             thinking.append("".join(thoughts))
         content = [part for part in content if "thinking" not in part]
+    # If the model refused, OpenAI sends its words in the field `refusal` and not in `content`.
     text = joined_text(content) or joined_text(message.get("refusal"))
     # A server may send several thinking fields, some of them empty, so take the longest text.
     return text, max(thinking, key=len, default=None)

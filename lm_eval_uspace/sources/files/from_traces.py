@@ -64,7 +64,7 @@ def read_traces(
         raise UspaceError(f"The name of {path} says that its task is {task}. {remedy}")
     meta = _read_meta(path.with_name(f"{name_parts['stem']}.meta.json"))
     saved = SavedAnswers(
-        kind=TRACE_IMPORT,  # The kind of file.
+        kind=TRACE_IMPORT,  # The format of the imported file.
         model=meta["hf"],  # The model's name on the Hugging Face hub.
         task=load_task(task),
         seed=int(name_parts["seed"]),
@@ -125,8 +125,9 @@ def _gen_kwargs(meta: Json) -> Json:
 def _read_meta(path: Path) -> Json:
     """Read a `.meta.json` file, and check the types of its main fields."""
     purpose = "This file records the traces' model, budget and sampling."
+    remedy = "Copy it from the folder in which the traces were generated."
     if not path.is_file():
-        raise UspaceError(f"There is no {path}. {purpose} Copy it too.")
+        raise UspaceError(f"There is no {path}. {purpose} {remedy}")
     # The file has a single record. A file without one gives {}, which fails the check below.
     meta = next((record for _, record in read_records(path)), {})
     optional_dict = (dict, type(None))
@@ -139,5 +140,5 @@ def _read_meta(path: Path) -> Json:
     for name, types in allowed_types.items():
         # Unlike `isinstance`, comparing the exact type rejects True as a budget.
         if type(meta.get(name)) not in types:
-            raise UspaceError(f"{path} has no valid `{name}`. {purpose} Copy it again.")
+            raise UspaceError(f"{path} has no valid `{name}`. {purpose} {remedy}")
     return meta
