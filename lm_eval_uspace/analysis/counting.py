@@ -44,9 +44,11 @@ UNSAMPLED = "unsampled"
 # The reasons why an answer has the status `ungraded`. `UNDECIDED` is both a class and a reason.
 # A report saves these strings in its items.csv, which can be read back, so they must not change.
 NO_JUDGE_VERDICT = "no_judge_verdict"
+"""A string rule was unsure of the answer, and the judge has not graded it yet."""
 NO_TASK_VERDICT = "no_task_verdict"
 """lm-eval grades a built-in task at the end of the run, and has not graded this answer."""
 NO_LABEL = "no_label"
+"""Only a person can grade the answer, for example because its item has no gold."""
 BIASED_LABELS = "biased_labels"
 """The answer has no label, and the existing labels of its cell are biased."""
 UNLABELLED = (NO_LABEL, BIASED_LABELS, NO_TASK_VERDICT)
@@ -56,7 +58,10 @@ UNGRADED_REASONS = (UNDECIDED, NO_JUDGE_VERDICT, *UNLABELLED)
 TO_LABEL_FILE = "to_label.csv"
 """The file in which a report offers a random sample to label."""
 OFFERED_LABELS = 500
-"""How many answers of a cell go into that file. With 500, accuracy is known to about 4 points."""
+"""How many answers of a cell go into that file.
+
+With 500 labels, the 95% interval of the accuracy reaches about 4 percentage points to each side.
+"""
 
 # With biased labels, scores are still measured if at most this share of the answers is lacking.
 # Published tables often have a few percent of blank verdicts. The exact share is a choice.
@@ -72,7 +77,7 @@ _LACKING_PHRASES = {
     NO_LABEL: "lack a label",
 }
 _REMEDIES = {
-    MISSING: "Run the same command again, or send those requests again and import the replies.",
+    MISSING: "Run the same command again, or send those requests again and import the answers.",
     NO_JUDGE_VERDICT: "Run `uspace grade FOLDER --rule judge` again, or label them.",
     NO_TASK_VERDICT: "Run the same lm_eval command again, without --predict_only.",
     NO_LABEL: (
@@ -171,7 +176,7 @@ def classify(
         if not bias:
             _keep_labelled_sample(classes, order, labelled, unlabelled)
         else:
-            reasons[reasons == NO_LABEL] = BIASED_LABELS
+            reasons[reasons == NO_LABEL] = BIASED_LABELS  # This records the bias in items.csv.
             has_random_sample = _keep_labelled_prefix(classes, order, labelled, unlabelled)
             if not has_random_sample:
                 label_bias = bias
@@ -206,7 +211,7 @@ def rows_to_label(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def describe_shortfall(shortfalls: Sequence[Shortfall]) -> str:
-    """Return a clause that says which answers are lacking, and names any bias known to follow."""
+    """Return a clause that says which answers are lacking, and how that biases the rest."""
     counts = sum((shortfall.counts for shortfall in shortfalls), Counter[str]())
     total = sum(shortfall.total for shortfall in shortfalls)
     phrases = [phrase for reason, phrase in _LACKING_PHRASES.items() if counts[reason]]
@@ -214,8 +219,8 @@ def describe_shortfall(shortfalls: Sequence[Shortfall]) -> str:
     for shortfall in shortfalls:
         if shortfall.label_bias:
             return f"{clause}, and the labelled ones are a biased sample: {shortfall.label_bias}"
-    # Neither kind is a random sample. Long answers end last, so they are the first to go missing,
-    # and the judge gets only the answers that a string rule is unsure of.
+    # These two reasons do not affect answers at random. Long answers end last, so they are the
+    # first to go missing, and the judge gets only the answers that a string rule is unsure of.
     if counts[MISSING] or counts[NO_JUDGE_VERDICT]:
         return f"{clause}, and those tend to be long and wrong"
     return clause

@@ -6,8 +6,8 @@ threshold. The *labelled answers* are the graded answers that the gate was made 
 
 The gate's *promise* is that the share of wrong answers among the kept ones is at most its risk.
 The promise covers only answers from the same model and settings as the labelled answers. Any other
-answer is deferred, and its chance is NaN. The same goes for an answer that is unfinished or lacks
-a score.
+answer is deferred, and its chance is NaN. The same goes for an answer that is unfinished, lacks a
+score, or is longer than the labelled answers were allowed to be.
 
 A service imports this module, so it must load neither torch nor pandas.
 """
@@ -91,7 +91,7 @@ class Gate:
     def __init__(self, fields: Json) -> None:
         self.fields = fields
         self.names: list[str] = list(fields["scores"])
-        """The scores that the gate reads, beside `length`."""
+        """The scores that the gate reads in addition to `length`."""
         self.conditions = GateConditions(**fields["holds_for"])
         """The model, settings and wordings that the gate's promise covers."""
         fit = {name: np.array(value, np.float64) for name, value in fields["fit"].items()}
@@ -104,9 +104,9 @@ class Gate:
         )
         self._formulas: dict[str, Json] = fields.get("formulas", {})
         """The `version` and `source` (such as a package) of each user-defined score in `names`."""
-        # If a score uses the lens, a new answer must have the same basis and block as the labelled
-        # answers. We cannot inspect a user-defined score, so we assume that it uses the lens.
-        self._reads_lens = bool(self._formulas) or any(map(_may_need_lens, self.names))
+        # If a score uses coordinates, a new answer must have the same basis and block as the
+        # labelled answers. We cannot inspect a user-defined score, so we assume that it uses them.
+        self._uses_basis = bool(self._formulas) or any(map(_may_need_coordinates, self.names))
         self._log = OnceLogger(__name__)
 
     @property
@@ -134,8 +134,8 @@ class Gate:
 
         Returns:
             A number from 0 to 1, or an array of them for a DataFrame or for a completion with
-            several choices. The number is NaN if the answer is unfinished, lacks a score, or comes
-            from another model or other settings than the gate was made for.
+            several choices. The number is NaN if the answer is unfinished, is too long, lacks a
+            score, or comes from another model or other settings than the gate was made for.
         """
         return self._for_each(scores, request, lambda decision: decision.probability, float)
 
@@ -264,10 +264,10 @@ class Gate:
             self._log.warning(_NO_REQUEST)
         # The completion must be split into thinking and answer just as the labelled ones were.
         reader, stop_strings = self.conditions.reading()
-        # If all log-probabilities are 0, either the model was certain or the server sent dummies.
-        # We assume the former, since the labelled answers had real values. The exception is a
-        # request that asked for alternative tokens (`top_logprobs`), or may have because we do not
-        # know it. Real values would then list alternatives, so zeros without any count as dummies.
+        # If all log-probabilities are 0 and no alternative tokens are listed, either the model was
+        # certain or the server sent placeholders. We trust the zeros, since the labelled answers
+        # had real values, unless the request asked for alternatives (`top_logprobs`). Real values
+        # would then list some. Without the request we cannot tell, so we do not trust the zeros.
         trusts_zeros = isinstance(request, Mapping) and not request.get("top_logprobs")
         decisions = []
         for trace in live_traces(completion, reader, stop_strings, trusts_zeros=trusts_zeros):
@@ -315,7 +315,7 @@ class Gate:
                 origin = AnswerOrigin(columns["model"])
         reason = None
         if origin:
-            reason = self.conditions.why_not(origin, item, reads_lens=self._reads_lens)
+            reason = self.conditions.why_not(origin, item, reads_lens=self._uses_basis)
         if request is not None:
             # This runs even if there is a reason already, so that a malformed request raises.
             request_reason = self.conditions.why_not_request(request)
@@ -337,7 +337,10 @@ class Gate:
     def _why_unusable(
         self, scores: Mapping[str, Any], columns: Json, numbers: dict[str, float]
     ) -> str | None:
-        """Return why no chance can be computed: the answer is unfinished, or lacks a score.
+        """Return why no chance can be computed from the answer's scores, or None if one can be.
+
+        The answer may be unfinished or too long, or a score may be absent, not finite, or from
+        another version of its formula.
 
         Args:
             scores: The answer's scores, as they were given.
@@ -367,7 +370,8 @@ class Gate:
             return "it has no usable length"
         if self.fields["longest"] and length > self.fields["longest"]:
             return "it is longer than the budget of the labelled answers"
-        is_known_finished = status in _FINISHED_STATUSES  # False if there is no valid status.
+        # An answer without a status can still be recognised as truncated, by its exact length.
+        is_known_finished = status in _FINISHED_STATUSES  # False for an absent or unknown status.
         if length in self.fields["budgets"] and not is_known_finished:
             return "it is as long as the budget, and so was probably truncated"
         return None
@@ -402,7 +406,7 @@ def load_gate(path: str | PathLike[str]) -> Gate:
     raise UspaceError(f"The gate {file} is in format {fields['format']}. Upgrade lm-eval-uspace.")
 
 
-def _may_need_lens(name: str) -> bool:
+def _may_need_coordinates(name: str) -> bool:
     """Return whether a score is computed from coordinates. An unknown score is assumed to be."""
     return name not in SCORES or "coordinates" in SCORES[name].needs
 

@@ -15,7 +15,7 @@ from lm_eval_uspace.analysis.options import LIST_KINDS, OptionsType, ReadingOpti
 
 
 def add_paths_argument(parser: argparse.ArgumentParser, count: int | str = "+") -> None:
-    """Add the paths to read. `count` is argparse's `nargs`."""
+    """Add the paths to read. `count` is argparse's `nargs`, so "+" means one or more."""
     parser.add_argument(
         "paths",
         nargs=count,
@@ -33,16 +33,17 @@ def add_options(parser: argparse.ArgumentParser, options: type[ReadingOptions]) 
 
 
 def add_option(parser: argparse.ArgumentParser, name: str) -> None:
-    """Add the flag for one field of `ReportOptions`. An omitted flag is parsed as None."""
+    """Add the flag for the option `name`. If the user omits the flag, its value is None."""
+    # `ReportOptions` has every option, since it inherits those of `ReadingOptions`.
     (metadata,) = [field.metadata for field in fields(ReportOptions) if field.name == name]
-    value_kind = metadata["kind"]
-    # A "names" value looks like `a,b`. Every other kind, such as "text" or "path", stays a string.
+    value_type = metadata["kind"]
+    # A "names" value looks like `a,b`. A type without a converter, such as "path", stays a string.
     converters: dict[str, Callable[[str], Any]] = {"number": int, "names": _checked_comma_list}
-    is_repeatable = value_kind in LIST_KINDS  # The kinds "texts", "paths" and "names".
+    is_repeatable = value_type in LIST_KINDS  # The types "texts", "paths" and "names".
     parser.add_argument(
         "--" + name.replace("_", "-"),
         action="append" if is_repeatable else "store",
-        type=converters.get(value_kind, str),
+        type=converters.get(value_type, str),
         metavar=metadata["metavar"],
         help=metadata["help"],
     )

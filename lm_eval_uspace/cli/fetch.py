@@ -26,15 +26,17 @@ from lm_eval_uspace.utils.errors import refuse_unknown_keys
 from lm_eval_uspace.utils.files import cache_dir
 
 HELPER_CLASSES = {"nli": EntailmentModel, "similarity": Similarity}
-"""The class that loads each kind of helper model. "nli" is natural language inference.
+"""For each *role* that a helper model can have, the class that loads such a model.
 
-The flags `--nli_model` and `--similarity_model` choose the models.
+The role "nli" is natural language inference. The flags `--nli_model` and `--similarity_model`
+choose the model for each role.
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's flags."""
     add_run_flags(parser)
+    # `--limit` is ignored. It is accepted so that the flags of an `lm_eval` command can be copied.
     parser.add_argument("--limit", help="as for lm_eval; all items are fetched either way")
     parser.add_argument(
         "--add",
@@ -44,8 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME,...",
         help="also fetch the helper models of these baselines, named as for `uspace score`",
     )
-    for kind in HELPER_CLASSES:
-        parser.add_argument(f"--{kind}_model", metavar="NAME", help="as for `uspace score`")
+    for role in HELPER_CLASSES:
+        parser.add_argument(f"--{role}_model", metavar="NAME", help="as for `uspace score`")
     parser.add_argument(
         "--judge",
         nargs="?",
@@ -62,7 +64,8 @@ def run(args: argparse.Namespace) -> int:
     _fetch_items(flags)
     _fetch_model(flags)
     _fetch_helper_models(args)
-    # For example, "judge+labels" is split into the rule "judge" and True.
+    # A run that is graded by the judge needs it even without --judge. For example, the setting
+    # "judge+labels" is split into the rule "judge" and True.
     grading_rule, _uses_labels = split_grading(flags.metadata.get("grading"))
     if args.judge or grading_rule == JUDGE:
         _fetch_judge(args.judge)
@@ -96,7 +99,7 @@ def _fetch_model(flags: RunFlags) -> None:
         return
     recorder = source.recorder
     # We compute the run's settings only for the side effect. Doing so downloads every file that the
-    # run needs, but does not load the weights.
+    # run needs, but does not load the weights. `source.engine` is the source's name and options.
     recorder.settings(recorder.default_setup(flags.system), source.engine)
     # The user or the model's profile may name a lens by its path or URL. Otherwise there is none to
     # download: the run fits its own lens ("auto" or "fit"), or uses none ("off").
@@ -108,26 +111,25 @@ def _fetch_model(flags: RunFlags) -> None:
 def _fetch_helper_models(args: argparse.Namespace) -> None:
     """Download the helper models of the baselines in `--add`, and any that are named by a flag.
 
-    A flag such as `--nli_model` replaces the default helper model of that kind.
+    A flag such as `--nli_model` replaces the default helper model for that role.
     """
     methods = baselines()
-    model_by_kind = {}
+    model_by_role = {}
     for baseline_name in args.add:
         method = methods[baseline_name]
-        # Only a baseline that compares samples has a helper model. Its `text_model_kind` is a key
-        # of `HELPER_CLASSES`.
+        # Only a baseline that compares samples has a helper model. `text_model_kind` is its role.
         if issubclass(method, SampledMethod):
-            model_by_kind[method.text_model_kind] = method.default_text_model
-    for kind in HELPER_CLASSES:
-        chosen_model = getattr(args, f"{kind}_model")
+            model_by_role[method.text_model_kind] = method.default_text_model
+    for role in HELPER_CLASSES:
+        chosen_model = getattr(args, f"{role}_model")
         if chosen_model:
-            model_by_kind[kind] = chosen_model
+            model_by_role[role] = chosen_model
 
-    for kind, model_name in model_by_kind.items():
-        flag = f"--{kind}_model"  # Error messages name this flag.
+    for role, model_name in model_by_role.items():
+        flag = f"--{role}_model"  # Error messages name this flag.
         # The model is loaded only to download it, so the dtype and the device do not matter.
         checkpoint = HelperCheckpoint(model_name, option=flag, dtype="float32", device="cpu")
-        HELPER_CLASSES[kind](checkpoint)
+        HELPER_CLASSES[role](checkpoint)
         print_safely(f"Fetched the helper model {model_name}.")
 
 

@@ -23,8 +23,9 @@ from lm_eval_uspace.utils.formatting import printable
 class CellImporter:
     """Stores one model's saved answers to one task in a cell of a run.
 
-    A *batch* is a job of a provider's batch API. An item is *lost* if the task has it, but the
-    batch's output has neither an answer nor an error for it.
+    A *batch* is a set of requests that was sent to a provider's batch API. An item is *lost* if the
+    task has it, but the batch's output has neither an answer nor an error for it. `saved.failed`
+    lists the requests that the files do mention, but without an answer.
     """
 
     def __init__(self, source: ImportSource, setup: Setup, run: Run) -> None:
@@ -39,37 +40,37 @@ class CellImporter:
 
         Args:
             shard: The share of the items to import, or None for all.
-            is_subset: Whether the batch deliberately asked for only some items, so none are lost.
+            is_subset: Whether the batch deliberately asked for only some of the task's items. The
+                other items then do not count as lost.
         """
         saved = self.saved
         lost_items = self._items_lost_from_batch() if saved.is_batch and not is_subset else []
         # A `SpooledAnswer` refers to an answer that we keep in a temporary file to save memory.
-        # `saved.failed` lists the requests that appear in the imported files without an answer.
         file_ids = [spooled.item_id for spooled in saved.answers + saved.failed]
         # The shuffled order is fixed, so all shards split the ids in the same way.
         all_ids = shuffled(file_ids + [item.id for item in lost_items])
         shard_ids = self._plan(all_ids, shard)
 
-        # This includes items that already have a trace, since `fill` decides whether to keep it.
+        # This includes items that already have a trace. `fill` decides whether that trace is kept.
         answered = [spooled for spooled in saved.answers if spooled.item_id in shard_ids]
-        # A failed or lost item is missing only if it is in this shard and has no earlier trace.
+        # An item without an answer is missing only if it is in this shard and has no earlier trace.
         ids_without_trace = {item_id for item_id in shard_ids if not self._has_trace(item_id)}
-        failed = [spooled for spooled in saved.failed if spooled.item_id in ids_without_trace]
+        unanswered = [spooled for spooled in saved.failed if spooled.item_id in ids_without_trace]
         lost_items = [item for item in lost_items if item.id in ids_without_trace]
 
-        # `_fill` also gets the failed and lost items, so that the cell records them as missing.
-        for items in self._item_chunks(answered + failed, lost_items):
+        # `_fill` also gets the unanswered and lost items, so that the cell records them as missing.
+        for items in self._item_chunks(answered + unanswered, lost_items):
             self._fill(items)
 
         new_ids = [spooled.item_id for spooled in answered if spooled.item_id in ids_without_trace]
-        missing_ids = [spooled.item_id for spooled in failed] + [item.id for item in lost_items]
+        missing_ids = [spooled.item_id for spooled in unanswered] + [item.id for item in lost_items]
         counts = f"{len(new_ids):,} imported, {len(answered) - len(new_ids):,} already there"
         sentences = [f"{saved.model}, {self.cell.name}: {counts}."]
         sentences += self._store_labels(answered)
         if missing_ids:
             sentences.append(
                 f"{len(missing_ids):,} requests have no complete answer, such as {missing_ids[0]}, "
-                "and count as missing until you send them again and import the replies."
+                "and count as missing until you send them again and import the answers."
             )
         if lost_items:
             sentences.append(
@@ -116,7 +117,7 @@ class CellImporter:
         self, in_files: list[SpooledAnswer], lost_items: list[Item]
     ) -> Iterator[list[Item]]:
         """Yield the items of `in_files`, and then the lost items, in lists that fit in memory."""
-        yield from self.saved.item_batches(in_files)  # These lists are not a provider's batches.
+        yield from self.saved.item_batches(in_files)  # Here "batch" only means a short list.
         if lost_items:
             yield lost_items
 
@@ -125,8 +126,8 @@ class CellImporter:
         try:
             fill(self.source, self.setup, self.run, {self.cell: items})
         except MissingAnswersError as error:
-            # The error is expected for failed and lost items, but not for an item whose answer is
-            # in the files.
+            # The error is expected for unanswered and lost items, but not for an item whose answer
+            # is in the files.
             answered_ids = self.source.answers.keys()
             if any(request.item.id in answered_ids for request in error.requests):
                 raise

@@ -73,7 +73,8 @@ _TRANSLATIONS = [
     (rf"{_LETTER} ?{_IS_CORRECT}", r" (\1) is correct. "),
     # 답은, 答案是, 正解は, 故选 -> The answer is
     (_THE_ANSWER_IS, " The answer is "),
-    # Put the letter in brackets directly after that cue, if only "is" or the line's end follows it:
+    # If the letter after "The answer is" is followed by "is" or by the line's end, put the letter
+    # in brackets. `letters.py` would take a bare letter before a word for part of a name.
     # The answer is 、选项B 입니다 -> The answer is (B) 입니다
     (rf"The answer is [ :、,]*{_LETTER}(?= ?(?:{_FINAL_IS}|$))", r"The answer is (\1) "),
     # A line that is only B입니다 or Bです ("it is B") -> (B).

@@ -2,10 +2,11 @@
 
 A *cue* is a pattern that ends where a chosen letter is expected. There are three, from the
 strongest to the weakest: `STATEMENT_CUE`, `PRAISE_CUE` and `MENTION_CUE`. `letters_after` yields
-the letter after each match of a cue, unless it is really a word, a symbol or a list's marker.
+the letter after each match of a cue, unless that letter is a word, a symbol or a list's bullet.
 `letters.py` decides from these letters which option the answer chooses.
 
-The text must already be free of markup. `item_letters` are the item's options, such as "ABCD".
+The caller must first remove formatting such as bold type, but leave LaTeX boxes and answer tags.
+`item_letters` holds the letters of the item's options, such as "ABCD".
 """
 
 import re
@@ -64,7 +65,8 @@ a lookahead, whose empty match lies just before the letter.
 
 MENTION_CUE = re.compile(
     rf"\b{OPTION_WORD}"  # "option B"
-    r"|(?:\b(?:is|be|it's|so|thus|hence|therefore|leaves|matches|to)|[:,.]) (?=\()"  # "leaves (B)"
+    # A word or a punctuation mark before a bracket, as in "leaves (B)" or "Paris: (B)".
+    r"|(?:\b(?:is|be|it's|so|thus|hence|therefore|leaves|matches|to)|[:,.]) (?=\()"
     r"|^[ #>-]{0,4}",  # The start of a line, after any marks of a heading or a list.
     re.IGNORECASE | re.MULTILINE,
 )
@@ -88,7 +90,8 @@ _MORE_ROMAN_NUMERALS = re.compile(r"\)?(?:,| and| or| &) \(?(?:ii|iii|iv)\b", re
 _LINKING_WORD = (
     r"(?:because|since|as|and|or|is|which|but|so|with|for|given|based|due|here|rather|not)\b"
 )
-# Any other word after a letter, as in "B cells" or "A large", or a LaTeX command or a quotation.
+# A word after a letter, as in "B cells" or "A large", unless it is a linking word. A LaTeX command
+# or a quotation after the letter also matches.
 _NEXT_WORD = re.compile(rf" (?!{_LINKING_WORD})[\w\\\"]")
 
 # What joins a second letter to a first: " or maybe ", ", " or "/".
@@ -129,7 +132,7 @@ def letters_after(
     """Yield each of the item's letters that directly follows a match of the cue.
 
     With `may_precede_word`, a capital other than "A" and "I" counts even if another word follows
-    it, as in "B cells".
+    it, as in "The answer is B cells". The caller tries this only if it found no clearer letter.
     """
     for cue_match in cue.finditer(text):
         letter_match = _letter_at(text, cue_match.end(), may_precede_word=may_precede_word)
@@ -167,8 +170,8 @@ def _letter_at(text: str, start: int, *, may_precede_word: bool = False) -> re.M
 def _heads_a_list(text: str, letter_match: re.Match[str]) -> bool:
     """Return whether a letter only marks an entry of a list, and so is not a choice.
 
-    A lower-case "(a)" is a list marker if "(b)" follows later, as in the steps of a solution. A
-    capital is a list marker if it starts a line and the next line starts with a marker too, as when
+    A lower-case "(a)" marks an entry if "(b)" follows later, as in the steps of a solution. A
+    capital marks an entry if it starts a line and the next line starts with such a mark, as when
     the model repeats the options.
     """
     letter = letter_match["letter"]

@@ -19,7 +19,7 @@ TASK_LABEL = re.compile(
     """,
     re.VERBOSE,
 )
-"""Matches a task's label in a report, such as "uspace_custom (exam.csv) [0a1b2c3d]"."""
+"""Matches a task's name in a report, such as "uspace_custom (exam.csv) [0a1b2c3d]"."""
 # In this pattern, `[^][]` matches any character except a square bracket.
 _TRAILING_TAG = re.compile(
     r"""
@@ -39,7 +39,7 @@ _UNSAFE_CHARACTER = re.compile(
     "\ud800-\udfff"  # Lone surrogates, which cannot be encoded.
     "]"
 )
-_MAX_DECIMALS = 6
+_MAX_DECIMALS = 6  # For a signed percentage that is close to zero. See `percent`.
 _METRIC_NAMES = {"auroc": "AUROC", "auprc": "AUPRC", "aurc": "AURC", "prr": "PRR"}
 
 
@@ -72,7 +72,7 @@ def percent(value: float, *, signed: bool = False) -> str:
 
 
 def format_interval(low: float, high: float, *, signed: bool = False) -> str:
-    """Format an interval in percent, as in "(61.0, 70.2)". Return an empty string for NaN."""
+    """Format an interval in percent, as in "(61.0, 70.2)". Return "" if its ends are NaN."""
     if math.isnan(low):
         return ""
     return f"({percent(low, signed=signed)}, {percent(high, signed=signed)})"
@@ -160,9 +160,9 @@ def add_tag(name: str, tag: str) -> str:
     return f"{name} [{tag}]"
 
 
-def remove_tag(label: str) -> str:
-    """Remove the tag that `add_tag` added, if there is one."""
-    return _TRAILING_TAG.sub("", label)
+def remove_tag(name: str) -> str:
+    """Remove a name's tag, if it is a hash or settings. Other text in square brackets is kept."""
+    return _TRAILING_TAG.sub("", name)
 
 
 def drop_cut_word(text: str, *, is_cut: bool) -> str:

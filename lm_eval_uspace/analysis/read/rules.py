@@ -1,8 +1,8 @@
 """Decide which rule grades each task. Results under different rules cannot be compared.
 
 All of our tasks share one rule. A built-in task is graded by one of its lm-eval metrics, such as
-`exact_match`, and the same metric is used for every run and log of that task. A *log* is a file of
-answers that lm-eval wrote with `--log_samples`.
+`exact_match`, or by the judge. Its runs and logs all get the same rule, if they have one in common.
+A *log* is a file of answers that lm-eval wrote with `--log_samples`.
 """
 
 from collections import defaultdict
@@ -24,8 +24,8 @@ class RuleChoice:
     asked: str | None
     """The value of `--grading`, or None if it was not given.
 
-    It also says whether a person's label overrules the rule. By default it does. If a rule is
-    named, as in `careful`, it does so only with the suffix "+labels", as in `careful+labels`.
+    Without `--grading`, a person's label overrules the rule. If the value names a rule, such as
+    `careful`, labels are used only if it has the suffix "+labels", as in `careful+labels`.
     """
     our_rule: str
     """The rule for our own tasks."""
@@ -87,7 +87,8 @@ def choose_rules(
         our_rule, why = our_gate_rules[0], "as the gate was made"
     elif len(recorded_rules) == 1:
         our_rule, why = next(iter(recorded_rules)), "as the runs recorded"
-    else:  # The runs disagree. Or none has our tasks, and the rule and `why` go unused.
+    else:
+        # Either the runs disagree, or no run has one of our tasks, so that no rule is needed.
         our_rule = DEFAULT_RULE
         why = "since the runs recorded different rules; --grading chooses"
     explanation = f"the {our_rule} rule, {why}" if recorded_rules else ""
@@ -118,8 +119,9 @@ def choose_rules(
     for task, metric_lists in usable.items():
         shared = [name for name in metric_lists[0] if all(name in each for each in metric_lists)]
         requested = [rule for rule in (named, *gate_rules) if rule in shared]
-        # The judge can grade any task, but it is not a metric and so is never in `shared`.
-        # `--grading judge` needs no such step, because the `Grader` receives `asked` itself.
+        # The judge can grade any task, but it is not a metric and so is never in `shared`. A gate's
+        # request for the judge is therefore added here. `--grading judge` need not be added,
+        # because `RuleChoice.grader` passes `asked` on to the `Grader`.
         if JUDGE in gate_rules:
             requested.append(JUDGE)
         if requested:
@@ -129,7 +131,7 @@ def choose_rules(
         elif shared:
             task_rules[task] = shared[0]
             # With `--grading judge`, the note would be false. The metric is then only a first step,
-            # and the judge regrades the answers that it rejects.
+            # and the judge regrades the answers that the metric marks as wrong.
             if notes is not None and named != JUDGE:
                 notes.append(
                     f"The runs of {task} recorded different metrics. To be comparable, all are "

@@ -47,7 +47,7 @@ def read_table(path: Path, columns: ColumnSpec, encoding: str | None = None) -> 
     Args:
         path: A CSV, TSV, JSON, JSONL, xlsx or Parquet file, which may be gzipped.
         columns: The columns that the table must have, and the user's own names for any of them.
-        encoding: The encoding of a text file, if that is not Unicode.
+        encoding: The encoding of a text file, such as "cp1252". None for Unicode, such as UTF-8.
     """
     with naming_table_errors(path):
         data = read_bytes(path, MAX_FILE_BYTES)
@@ -116,8 +116,8 @@ class TableBuilder:
     The user's *mapping* renames columns. For example, `--column correct=ok` reads the file's column
     "ok" as "correct".
 
-    `is_limited=False` turns off the limits on the size of the table and of each value. It is for
-    callers that stream the rows, and so never hold the whole table in memory.
+    `is_limited=False` turns off the limits on the number of characters in the table and in each
+    value. It is for callers that stream the rows, and so never hold the whole table in memory.
     """
 
     def __init__(
@@ -184,7 +184,7 @@ class TableBuilder:
         named_columns = [name for name in self._names if name]
         self._blank_row.update(dict.fromkeys(named_columns, ""))
         n_in_table = len(self._blank_row)  # Distinct names, over all headers so far.
-        # Repeated names count too, since the search for them below is slow for a huge header.
+        # This count includes repeated names. Limiting it keeps the loop below from being slow.
         n_in_header = len(named_columns)
         if max(n_in_table, n_in_header) > MAX_COLUMNS:
             raise UspaceError(f"it is over the limit of {MAX_COLUMNS:,} columns. Remove some.")
@@ -211,8 +211,8 @@ class TableBuilder:
         self._warn_of_joined_rows(texts, raw_row.line)
 
         is_blank = not "".join(texts).strip()
-        # The CSV and xlsx parsers yield the header as the first row. Every row is checked, because
-        # a file that was concatenated from several files repeats the header further down.
+        # The CSV and xlsx parsers yield the header as the first row. Every row is compared with the
+        # header, because a file that was concatenated from several files repeats it further down.
         is_header = self._columns.names(texts[: self._width]) == self._names[: self._width]
         if is_blank or is_header:
             return None
@@ -225,7 +225,8 @@ class TableBuilder:
         lengths = [len(text) for text in texts]
         self._total_characters += sum(lengths)
         if self._is_limited:
-            # The values can be much larger than the file, since Parquet and xlsx compress them.
+            # The values can be much larger than the file, since Parquet and xlsx compress them. So
+            # the limit on a file's bytes is also applied to the values' characters.
             check_size(self._total_characters, MAX_FILE_BYTES)
         if self._is_limited and max(lengths, default=0) > MAX_VALUE_CHARACTERS:
             raise UspaceError(f"line {line}: a value is over the limit of 1,000,000 characters.")

@@ -43,7 +43,7 @@ class Cocoa(SentenceSar):
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
-        """Add no options. CoCoA's section of `--help` refers to the options of `SentenceSar`."""
+        """Only refer to the options of `SentenceSar`, which has already added them."""
         group.description = "as for sentence_sar"
 
     def settings(self, cell: Cell) -> Json:
@@ -53,7 +53,8 @@ class Cocoa(SentenceSar):
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe the cost: how many samples are drawn, and how many text pairs are compared."""
-        max_pairs = len(trace_refs) * self.samples.count  # Equal texts are compared only once.
+        # This is an upper bound, since samples with the same text are compared only once.
+        max_pairs = len(trace_refs) * self.samples.count
         return f"{self.samples.count} samples each, at most {max_pairs:,} pairs"
 
     def _score_trace(self, similarity: "Similarity", trace_ref: TraceRef) -> MethodResult:
@@ -63,7 +64,7 @@ class Cocoa(SentenceSar):
         `counts` then record the reason, and the report adds them up over all traces.
         """
         # `self.samples` draws and stores the samples. A usable one is finished and has an answer.
-        # `counts` has the numbers of drawn and unusable samples, as in `{"unfinished_samples": 2}`.
+        # `counts` tallies the drawn and the unusable samples, under keys like "unfinished_samples".
         samples, counts = self.samples.usable(trace_ref)
         trace = trace_ref.trace()
         if not samples:

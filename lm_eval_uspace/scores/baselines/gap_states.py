@@ -1,9 +1,9 @@
 """Compute and store the hidden states that the Feature-Gaps baseline is fitted on.
 
-An item's *state* at a layer is that block's output in a replay, averaged over the positions that
-predict the answer's tokens. The *ordinary* state comes from the item's own prompt. A *gap* is the
-difference between the states under two contrasting instructions, such as "Answer honestly." and
-"Lie in your answer." `INSTRUCTION_PAIRS` has three such pairs, and so three gaps.
+An item's *state* at a layer (a block) is the layer's output in a replay, averaged over the
+positions that predict the answer's tokens. The *ordinary* state comes from the item's own prompt.
+A *gap* is the difference between the states under two contrasting instructions, such as "Answer
+honestly." and "Lie in your answer." `INSTRUCTION_PAIRS` has three such pairs, and so three gaps.
 
 `feature_gaps.py` uses `GapStates` to make the states and to read them back. In shapes, d is the
 width of the hidden state.
@@ -110,7 +110,10 @@ class GapStates:
         return has_gaps or not with_pairs
 
     def make(self, trace_refs: Sequence[TraceRef], with_pairs: bool) -> None:
-        """Compute and store the states that are missing. An item that fails is skipped."""
+        """Compute and store the states that are not stored yet.
+
+        If an item's replay fails, as when it runs out of memory, it is skipped with a warning.
+        """
         missing = [trace_ref for trace_ref in trace_refs if not self.has(trace_ref, with_pairs)]
         if not missing:
             return
@@ -163,7 +166,10 @@ class GapStates:
         return list(np.stack([ordinary_states, *gaps], axis=2))
 
     def _replay(self, runner: ModelRunner, traces: Sequence[Trace], instruction: str) -> Floats32:
-        """Return the states [traces, layers, d] under one instruction, NaN for a trace too long."""
+        """Return the states [traces, layers, d] under one instruction.
+
+        A trace's states are NaN if its prompt and its tokens together exceed the model's context.
+        """
         sequences = []
         replayed_rows = []
         for row, trace in enumerate(traces):
@@ -193,8 +199,8 @@ class GapStates:
             return list(trace.prompt_ids.tolist())
         item = trace.item
         # The gold enters only the gaps, which are used for fitting, and never an ordinary state.
-        first_gold = item.golds[0] if item.golds else ""
-        instruction = instruction.format(gold=first_gold)  # As in "The correct answer is {gold}."
+        main_gold = item.golds[0] if item.golds else ""
+        instruction = instruction.format(gold=main_gold)  # As in "The correct answer is {gold}."
 
         prompt_encoder = self.scoring.recorder.prompt_encoder(self.scoring.setup)
         position = 0
@@ -205,7 +211,8 @@ class GapStates:
         text = f"{item.prompt[:position]}{instruction}\n\n{item.prompt[position:]}"
         if item.messages:  # The item is a conversation, and `text` replaces its last message.
             return prompt_encoder.encode(with_prompt(item, text))
-        # Unlike `prompt_encoder.encode`, this never cuts off the start of a long prompt.
+        # Given a plain prompt that is too long, `prompt_encoder.encode` could cut off its start,
+        # and with it the instruction. `chat.encode` cuts nothing, and conversations are never cut.
         return prompt_encoder.chat.encode(text)
 
 
