@@ -44,7 +44,7 @@ from lm_eval_uspace.utils.grouping import group_by
 TRIAL_BUDGET = 2048
 """The budget of a trial, in tokens.
 
-At 20 tokens a second, this many take under two minutes. The paper's budget would take an hour.
+At 20 tokens a second, this many take under two minutes. The paper's 65,536 would take an hour.
 """
 
 
@@ -74,7 +74,8 @@ def trial_facts(
         setup: The setup of the real run.
         tasks: The tasks of the real run, with all their items.
         limit: How many items of each task to answer.
-        whole_budget: Whether to use the real run's budget, and not `TRIAL_BUDGET`.
+        whole_budget: Whether to use the real run's budget, and not `TRIAL_BUDGET`. The caller
+            passes True if the user has set a budget, as with `max_gen_toks=N`.
     """
     trial_setup = setup if whole_budget else _with_trial_budget(setup)
     source_name = source.engine.name  # "hf" for our decode loop, "vllm", or "api" for a server.
@@ -183,7 +184,7 @@ def _time_replay(recorder: Recorder, setup: Setup, traces: list[Trace]) -> float
     """Replay the answers once, and return the seconds that it took."""
     jobs = []
     for trace in traces:
-        if not trace.is_void and len(trace.token_ids) > 0:  # A failed request has nothing to read.
+        if not trace.is_void and len(trace.token_ids) > 0:
             prompt_ids = trace.prompt_ids.tolist()
             jobs.append(recorder.job_for_replay(setup, prompt_ids, trace.token_ids.tolist()))
     # Getting the runner for teacher-forced passes may load the weights, which must not be timed.
@@ -196,7 +197,10 @@ def _time_replay(recorder: Recorder, setup: Setup, traces: list[Trace]) -> float
 def _batch_capacity(
     recorder: Recorder, setup: Setup, traces: list[Trace], *, uses_our_loop: bool
 ) -> BatchCapacity:
-    """Work out how many rows fit in memory, for answers of mean length and of the full budget."""
+    """Work out how many rows fit in memory if the answers have the trial's mean length.
+
+    The description also says how many fit if every answer uses its full budget.
+    """
     runner = recorder.runner
     # The engine's self-test sets `mode` to "batched" if batches give the right numbers for this
     # model. It is None if that test has not run, as with vLLM. Batching is then assumed to work.

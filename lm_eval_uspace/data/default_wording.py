@@ -3,7 +3,7 @@
 Multiple choice and maths have one wording each. Short questions have a usual wording, and special
 ones for yes-or-no questions, for passages that may not contain the answer, and for conversations.
 
-The wording must not reveal the answer. For example, one wording allows the reply "unanswerable". If
+The wording must not reveal the gold. For example, one wording allows the answer "unanswerable". If
 only the unanswerable questions had that wording, it would give them away. So if a file has any such
 question, all its short questions with a passage get that wording, unless a row selects another one
 in its column `kind`.

@@ -11,7 +11,7 @@ from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.utils.errors import refuse_unknown_keys
 
 DEFAULT_BUDGET = 1024
-"""The most tokens for one verdict. That is enough for a model that thinks before it answers."""
+"""The most tokens for one verdict. This leaves a model some room to think before it answers."""
 
 
 class ServerJudge:
@@ -52,7 +52,7 @@ class ServerJudge:
         return decisions
 
     def _ask(self, query: JudgeQuery) -> str:
-        """Send one query, and return the model's answer without its thinking."""
+        """Send one query. Return the judge's answer without its thinking, or "(unfinished)"."""
         messages = [{"role": "user", "content": judge_prompt(query)}]
         neutral_fields = self.traits.neutral or {}
         fields = {self.traits.budget_field: self.budget, **neutral_fields, "temperature": 0}

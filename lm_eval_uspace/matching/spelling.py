@@ -126,7 +126,7 @@ _CONVERT_TO_LATEX: list[_Step] = [
     ("[₀-₉]+", _as_subscript),
     # ½ -> \frac{1}{2}
     ("[¼-¾⅐-⅞]", _as_fraction),
-    # 2pi -> 2\pi
+    # 2pi -> 2\pi, and sqrt(2) -> \sqrt(2)
     (r"(?<![\\A-Za-z])(sqrt|pi)(?![A-Za-z])", r"\\\1"),
     # 2**3 -> 2^3
     (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
@@ -192,7 +192,7 @@ _SEPARATE_NEIGHBOURS: list[_Step] = [
         r")\\? ?",  # The group ends. Any space after it is replaced by ", ".
         r"\1, ",
     ),
-    # 5\binom{6}{2} -> 5 \cdot \binom{6}{2}, and likewise before a bracket or a root.
+    # 5\binom{6}{2} -> 5 \cdot \binom{6}{2}, and likewise before (, [, \lfloor, \lceil or \sqrt.
     (
         rf"({_NUMBER_START}\d+!?|\)) ?"  # The left factor ends in a number, a factorial or ")".
         r"(?=(?:\\left)?(?:[(\[]|\\lfloor|\\lceil)|\\binom|\\sqrt)",  # The right factor's start.

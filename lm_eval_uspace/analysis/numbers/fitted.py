@@ -102,25 +102,29 @@ class _TrainingData(NamedTuple):
 def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) -> AnswerTable:
     """Return the table with every fitted score for which it has enough labels.
 
+    Each of the `comparable_groups` is fitted separately. A group holds a model's cells of all tasks
+    in which it generates text, or of all tasks in which it ranks options.
+
     Args:
-        table: The answers. A model that already has a score `combined` or `probe` keeps it.
+        table: The answers. A cell that already has a score `combined` or `probe` keeps it, and
+            that score is then not fitted for the other cells of its group either.
         chosen: The scores to use as features of `combined`, or None for the default features. If
             scores are given, any `combined` that an earlier report fitted is fitted again.
     """
     if chosen is not None:
         table = table.without_fitted([COMBINED, f"{COMBINED}_transfer"])
-    jobs: dict[_Target, Callable[[], list[Floats]]] = {}
+    fits: dict[_Target, Callable[[], list[Floats]]] = {}
     for cells in comparable_groups(_non_empty(table.cells)):
-        jobs |= _fitting_jobs(COMBINED, partial(_combined_recipe, chosen=chosen), cells)
-        jobs |= _fitting_jobs(PROBE, _probe_recipe, cells)
-    if jobs:
+        fits |= _planned_fits(COMBINED, partial(_combined_recipe, chosen=chosen), cells)
+        fits |= _planned_fits(PROBE, _probe_recipe, cells)
+    if fits:
         # This import is slow, so do it once before forking, and not in every worker.
         import_module("sklearn.linear_model")
     new_scores: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
-    for target, cell_values in in_parallel("Fitting", jobs).items():
+    for target, cell_values in in_parallel("Fitting", fits).items():
         # `cell_values` is empty if there were too few labels for the fit.
         for cell, values in zip(target.cells, cell_values, strict=False):
-            # `_fitting_jobs` checks only for an existing `combined` or `probe`. This test also
+            # `_planned_fits` checks only for an existing `combined` or `probe`. This test also
             # keeps an existing `_transfer` version.
             if target.score not in cell.scores:
                 new_scores[cell][target.score] = values
@@ -223,22 +227,21 @@ def _count_missing(cells: Sequence[ScoredCell], score: str) -> int:
     return sum(int((cell.scored & ~np.isfinite(cell.column(score))).sum()) for cell in cells)
 
 
-def _fitting_jobs(
+def _planned_fits(
     score: str, recipe_for: Callable[[list[ScoredCell]], _Recipe | None], cells: list[ScoredCell]
 ) -> dict[_Target, Callable[[], list[Floats]]]:
     """Return the fits for a score and its transfer version, or {} if any cell has the score.
 
     Args:
         recipe_for: Returns the recipe for some cells, or None if the score cannot be fitted there.
-        cells: One of the `comparable_groups`: a model's cells of all tasks in which it generates
-            text, or of all tasks in which it ranks options.
+        cells: One of the `comparable_groups`.
     """
-    jobs: dict[_Target, Callable[[], list[Floats]]] = {}
+    fits: dict[_Target, Callable[[], list[Floats]]] = {}
     if any(score in cell.scores for cell in cells):
-        return jobs
+        return fits
     for task_cells in _fitted_together(cells):
         if recipe := recipe_for(task_cells):
-            jobs[_Target(score, tuple(task_cells))] = partial(_fit_within, recipe, task_cells)
+            fits[_Target(score, tuple(task_cells))] = partial(_fit_within, recipe, task_cells)
     # Versions of one task, such as `task [1a2b]` and `task [3c4d]`, share questions. So they count
     # as one task here, and neither is fitted on the other.
     tasks = group_by(cells, lambda cell: remove_tag(cell.task)).values()
@@ -246,8 +249,8 @@ def _fitting_jobs(
     if recipe:
         for task_cells in tasks:
             target = _Target(f"{score}_transfer", tuple(task_cells))
-            jobs[target] = partial(_fit_on_others, recipe, task_cells, cells)
-    return jobs
+            fits[target] = partial(_fit_on_others, recipe, task_cells, cells)
+    return fits
 
 
 def _fitted_together(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:

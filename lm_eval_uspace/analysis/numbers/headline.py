@@ -121,7 +121,7 @@ def _order(shared: Scope, names: list[str]) -> _Order | None:
     if not shared.cells:  # No answer has all of the scores.
         return None
     cannot_control_length = (
-        math.isnan(shared.estimate("length", "auroc_lc").value)
+        math.isnan(shared.estimate("length", "auroc_lc").value)  # As when no bin is usable.
         or shared.has_single_length_bin  # All answers of some cell fall into one bin.
         or shared.has_small_tasks  # Of several tasks, one is too small for length control.
     )
@@ -143,7 +143,7 @@ def _compare_with_length(
     unplanned = []
     for order in orders:
         matches = planned_by_scope_and_pair.get((order.shared, order.pair))
-        if matches:
+        if matches:  # If several planned comparisons match, the one that is listed first is used.
             comparisons[order.shared] = matches[0]
         else:
             unplanned.append(order)
@@ -151,7 +151,8 @@ def _compare_with_length(
     groups = group_by(unplanned, lambda order: (order.pair, len(order.ranked)))
     for (pair, n_ranked), group in groups.items():
         # A family is a group of comparisons that share one Bonferroni correction. Any ranked score
-        # might have come first, so correct for `n_ranked` comparisons.
+        # might have come first, so correct for `n_ranked` comparisons. `about` is a sentence that
+        # introduces a family in the report, which this family does not need.
         family = ComparisonFamily(name="best", pairs=[pair], about="", n_corrected_for=n_ranked)
         for comparison in compare_scopes(family, [order.shared for order in group]):
             comparisons[comparison.scope] = comparison

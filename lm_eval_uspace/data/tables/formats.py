@@ -171,8 +171,8 @@ def workbook_rows(file: io.BufferedIOBase, columns: ColumnSpec) -> Iterator[RawR
     best_tables = [table for table in tables if table.preference == best_preference]
     table = best_tables[0]
     has_required_columns = not columns.missing(columns.names(table.header))
-    # A tie is an error only between usable sheets. If a required column is missing, the first sheet
-    # is read anyway, so that the caller can tell the user which column to add.
+    # A tie is an error only between usable sheets. If a required column is missing, the first of
+    # the tied sheets is read anyway, so that the caller can tell the user which column to add.
     if len(best_tables) > 1 and has_required_columns:
         raise UspaceError(
             f"{len(best_tables)} sheets hold a table. Save each as a file of its own."

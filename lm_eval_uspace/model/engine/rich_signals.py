@@ -24,7 +24,7 @@ from lm_eval_uspace.model.engine.signals import DEEPCONF_TOP, top_candidates
 from lm_eval_uspace.store.trace import UNKNOWN_TOKEN_ID, RichSignal, Trace
 
 MAX_ROWS = 32
-"""The most answers in a batch. More would be no faster, and all their signals are held at once."""
+"""The most answers in a batch. A larger batch would need more memory and would be no faster."""
 MAX_STATE_BYTES = 2**29
 """The most CPU memory for a batch's hidden states. A batch of only one answer may exceed it."""
 _FLOAT32_BYTES = 4
@@ -101,18 +101,18 @@ def _chunk_candidates(passes: ForcedPasses, chunk: ForcedChunk) -> tuple[Tensor,
     """
     top_logprobs = torch.zeros(*chunk.output_mask.shape, DEEPCONF_TOP)
     top_ids = torch.zeros(*chunk.output_mask.shape, DEEPCONF_TOP, dtype=torch.long)
-    wanted_pairs = chunk.output_mask.nonzero()  # [wanted positions, 2]: a row and a column each.
+    wanted_pairs = chunk.output_mask.nonzero()  # [wanted positions, 2]: a row and a position each.
     if len(wanted_pairs) == 0:  # The chunk lies wholly within the prompts.
         return top_logprobs, top_ids
     # Logits are large, so they are computed for a limited number of positions at a time. The limit
     # is the chunk size, which `passes` halves if memory runs out.
     positions_at_once = passes.chunk
-    for row_column_pairs in wanted_pairs.split(positions_at_once):
-        rows, columns = row_column_pairs.T
+    for pairs in wanted_pairs.split(positions_at_once):
+        rows, positions = pairs.T
         # `head_inputs` are the final hidden states, which the model's output head maps to logits.
-        logprobs, ids = top_candidates(passes.runner.logits(chunk.head_inputs[rows, columns]))
-        top_logprobs[rows, columns] = logprobs.cpu()
-        top_ids[rows, columns] = ids.cpu()
+        logprobs, ids = top_candidates(passes.runner.logits(chunk.head_inputs[rows, positions]))
+        top_logprobs[rows, positions] = logprobs.cpu()
+        top_ids[rows, positions] = ids.cpu()
     return top_logprobs, top_ids
 
 

@@ -40,8 +40,8 @@ TRUST_QUESTION = "Can this run be trusted?"
 # With fewer right answers or fewer wrong answers than this, the confidence interval of AUROC is
 # about 0.2 wide or wider.
 _FEWEST_OF_EACH = 30
-# Disputes cause a warning at this share of a cell's answers, or of the smaller of the two groups of
-# right and wrong answers.
+# The share of disputes that causes a warning. `_dispute_warnings` applies it twice: to all answers
+# of a cell, and to the right answers or the wrong answers, whichever are fewer.
 _MANY_DISPUTES = 0.1
 # The share of unscored answers that causes a warning. It is the same as for truncated answers.
 _MANY_UNSCORED = MANY_TRUNCATED
@@ -121,8 +121,8 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
         yield "It is incomplete: some of its shards are missing."
     yield from labelled_sample_sentences(scope)
     lead = leading_comparison(scope, analysis)
-    # `depends_on` lists the kinds of unscored answer, such as "truncated", that would change the
-    # verdict if they were counted. `verdict_text` then returns a phrase that starts "depends on".
+    # `depends_on` names the unscored answers, such as "truncated", that would change the verdict
+    # if they were counted. `verdict_text` then returns a phrase that starts "depends on".
     if lead and lead.depends_on:
         yield f"Its finding {verdict_text(lead)}."
         yield from undecided_sentences(scope)
@@ -173,7 +173,7 @@ def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iter
 
 def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
     """Yield at most one warning if the grading rules disagree on many answers."""
-    # First, look for a cell with a large share of disputes. Every rule counts here, even `paper`.
+    # First, look for a cell with a large share of disputes between any of the rules.
     for cell in cells:
         n_disputed = sum(is_disputed(answer) for answer in cell.answers)
         if n_disputed > _MANY_DISPUTES * len(cell.answers):
@@ -184,8 +184,8 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
             )
             return
     # Even a few disputes matter if there are few wrong answers or few right ones, because AUROC is
-    # most sensitive to the smaller of the two groups. This second threshold is easier to reach, and
-    # only the credible disputes count towards it.
+    # most sensitive to the smaller of the two groups. This second threshold is so easy to reach
+    # that it normally ignores the disputes which come only from the error-prone `paper` rule.
     n_disputed = sum(_count_credible_disputes(cell) for cell in cells)
     n_smaller_group = sum(_smaller_group_size(cell) for cell in cells)
     if n_disputed and n_disputed >= _MANY_DISPUTES * n_smaller_group:
@@ -193,7 +193,7 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
 
 
 def _count_credible_disputes(cell: ScoredCell) -> int:
-    """Count the answers on which the grading rules disagree.
+    """Count the answers on which the grading rules disagree, usually without the `paper` rule.
 
     The `paper` rule is ignored unless it is the rule in use. It is known to make mistakes, so a
     different verdict from it is no reason to doubt a better rule.
