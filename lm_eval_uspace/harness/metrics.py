@@ -42,7 +42,7 @@ For each result, an answer has the value True or False, or None if the answer is
 
 - `acc` is the accuracy among the scored answers.
 - `acc_paper` is the accuracy under the paper's grading rule.
-- `acc_all` is the accuracy among all answers, where failed answers count as wrong.
+- `acc_all` is the accuracy among the scored and the failed answers. Failed ones count as wrong.
 - Each status, such as `truncated`, is the share of the answers that have this status.
 - `grader_failed` is the share whose grading did not finish, for example because of a timeout.
 - `forced` is the share whose thinking we ended at `think_budget`.
@@ -161,8 +161,8 @@ def filter_list(*, is_benchmark: bool) -> list[Json]:
     answer_filter = {"function": AnswerFilter, "is_benchmark": is_benchmark}
     filters = [{"name": ANSWERS_FILTER, "filter": [answer_filter]}]
     for name, score in all_scores().items():
-        # `in_table` says that lm-eval's table shows the score. Those without a formula need ranked
-        # options instead of a generated answer, so they do not apply to our tasks.
+        # `in_table` says that lm-eval's table shows the score. A score without a formula is
+        # computed from the likelihoods of a question's options, whereas our tasks generate text.
         if score.formula and score.in_table:
             filters.append({"name": name, "filter": [{"function": ScoreFilter, "score": name}]})
     return filters
@@ -239,8 +239,9 @@ class Aggregations:
     def _share(self, metric: str, values: list[bool | None]) -> float:
         known = [value for value in values if value is not None]
         n_left_out = len(values) - len(known)
-        # `acc_all` must cover nearly all answers. `AnswerFilter` sees only one process's answers.
-        # If it gave None for all of them, the other processes' values must not be reported alone.
+        # `acc_all` must cover nearly all answers. `AnswerFilter` checks that too, but only within
+        # one process, and gives None for all of that process's answers if the check fails. The
+        # values of the other processes must then not be reported alone.
         if metric == "acc_all" and n_left_out > MAX_MISSING_SHARE * len(values):
             self._explain(metric, "some answers are missing, or have no verdict")
             return math.nan

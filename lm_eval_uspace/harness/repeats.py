@@ -43,7 +43,7 @@ def apply_filter(task_filter: FilterEnsemble, answers: Sequence[str], doc: Json)
     for make_step in task_filter.filters:
         step = make_step()
         if isinstance(step, TakeKFilter) and len(answers) <= 1:
-            continue  # This step keeps the first k answers, and would fail on a single answer.
+            continue  # This step keeps the first k answers, and fails if it gets fewer than k.
         outputs = list(step.apply(outputs, [doc]))
     return outputs[0]
 
@@ -135,7 +135,7 @@ def _build_filters(task_config: Json) -> list[FilterEnsemble]:
 
 
 def _possible_metrics(task_config: Json) -> Iterator[Metrics]:
-    """Yield each way in which a task with this configuration may have computed its metrics."""
+    """Yield each function that may have computed the metrics of a task with this configuration."""
     # `process_results` is a task's custom grading function. A task without one uses lm-eval's
     # standard metrics, of which we rebuild only `exact_match`.
     source_code = task_config.get("process_results")
@@ -143,7 +143,8 @@ def _possible_metrics(task_config: Json) -> Iterator[Metrics]:
         for entry in task_config.get("metric_list") or ():
             if entry["metric"] == "exact_match":
                 yield _exact_match(entry)
-    # A task with `unsafe_code` grades by executing code that the model wrote, so we skip it.
+    # A task with `unsafe_code` grades by executing code that the model wrote. We do not run such
+    # code, so nothing is yielded for that task.
     elif not task_config.get("unsafe_code"):
         yield from _installed_functions(source_code)
 
@@ -156,7 +157,7 @@ def _exact_match(metric_entry: Json) -> Metrics:
         golds = _golds(texts.target)
         result = exact_match_fn(references=golds, predictions=[output] * len(golds), **options)
         share_of_golds_matched = result["exact_match"]
-        return {"exact_match": share_of_golds_matched > 0}
+        return {"exact_match": share_of_golds_matched > 0}  # Matching any one gold is enough.
 
     return metrics
 

@@ -15,8 +15,8 @@ Each field is annotated with a `Setting` (see `schema.py`), whose arguments are,
 - `gate`: a gate is fitted on one run, and raises an error for a new answer that was generated with
   other settings. This argument says when the gate compares the field. The default is always.
   - `NEVER`: the gate does not compare it.
-  - `WITHIN_A_SOURCE`: only if the run and the answer have the same kind of source (two servers).
-  - `ACROSS_SOURCES`: only if they have different kinds of source (a server and local weights).
+  - `WITHIN_A_SOURCE`: only if the run and the answer have like sources, such as two servers.
+  - `ACROSS_SOURCES`: only if they have unlike sources, such as a server and local weights.
   - `IF_LENS_MATTERS`: only if the gate's score needs the basis, or the run was steered.
 - `is_limit`: the field only decides where an answer or its thinking ends.
 - `diffs_by_key`: the field is a dict, and messages name the key that differs.
@@ -230,10 +230,14 @@ class ChoiceSettings(SettingsModel):
 
 
 class BasisSettings(SettingsModel):
-    """How the basis is made. A field is None if it does not apply to the basis's `source`."""
+    """How the basis is made. A field is None if it does not apply to a basis of this origin."""
 
     source: Annotated[str, Setting(Affects.SIGNALS, "lens", Prominence.MAIN)]
-    """The origin of the basis: "fit", "published", "file", or "off" for a run without a basis."""
+    """The origin of the basis, which is unrelated to the source of the run's answers.
+
+    It is "fit" for a lens that is fitted here, "published" for a lens that is read from a file or
+    URL, "file" for a file with a finished basis, and "off" for a run without a basis.
+    """
     terms_sha256: Annotated[str | None, Setting(Affects.SIGNALS, "terms")] = None
     """A hash of the anchors and poles."""
     gain: Annotated[str | None, Setting(Affects.SIGNALS)] = None
@@ -249,7 +253,7 @@ class BasisSettings(SettingsModel):
 
 # Unlike the constructor, `model_construct` builds no pydantic validator, which saves import time.
 NO_BASIS = BasisSettings.model_construct(source="off")
-"""The value of `RunSettings.basis` for a run without a lens."""
+"""The value of `RunSettings.basis` for a run without a basis."""
 
 
 class ReadingSettings(SettingsModel):
@@ -282,9 +286,9 @@ class RunSettings(SettingsModel):
     marker: Annotated[ThinkingMarker | None, NestedSettings()] = None
     """None for a model that does not think, and for a run without weights."""
     basis: Annotated[BasisSettings | None, NestedSettings(gate=GateCheck.IF_LENS_MATTERS)] = None
-    """`NO_BASIS` for a run without a lens, except that a multiple-choice run has None."""
+    """`NO_BASIS` for a run without a basis, except that a multiple-choice run has None."""
     reading: Annotated[ReadingSettings | None, NestedSettings(is_inline=True)] = None
-    """Takes the place of `generation` for imported answers that were not replayed."""
+    """Set only for imported answers that were not replayed. Their `generation` is None."""
     request: Annotated[RequestSettings | None, NestedSettings(gate=GateCheck.NEVER)] = None
     """The settings, such as the temperature, that the requests of all imported answers share.
 

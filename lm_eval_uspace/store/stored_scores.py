@@ -1,6 +1,6 @@
 """The results that `uspace score` and `uspace study` add to a cell.
 
-A method is a baseline, a study or a user's own score. It can be run under several sets of settings,
+A *method* is a baseline, a study or a user's formula. It can be run under several sets of settings,
 and each set gets a folder in the cell that is named by the hash of those settings:
 
     <root>/<method>/<hash>/method.json        the settings, the names of the scores and their cost
@@ -50,12 +50,12 @@ class StoredScore:
 
     @property
     def formula_version(self) -> str | None:
-        """The version of a user's own score function, or None for any other method.
+        """The version of a user's formula, or None for any other method.
 
         The version is a hash of the function's code. Results from releases before 0.4 have no
         version, so their `file_sha256`, a hash of the function's whole file, is returned instead.
         """
-        if "function" not in self.settings:  # Only a user's own score names its Python function.
+        if "function" not in self.settings:  # Only a user's formula names its Python function.
             return None
         return str(self.settings.get("version") or self.settings.get("file_sha256"))
 

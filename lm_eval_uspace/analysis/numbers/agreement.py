@@ -52,7 +52,7 @@ def rules_of(cells: Sequence[ScoredCell]) -> list[str]:
 
 
 def agreements(cell: ScoredCell) -> list[Agreement]:
-    """Compare each pair of a cell's rules."""
+    """Compare each pair of a cell's rules. A pair with no answer to compare is left out."""
     results = []
     for first, second in combinations(rules_of([cell]), 2):
         outcomes = []
@@ -140,7 +140,8 @@ def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> S
         columns.TASK_JUDGED: False,
     }
     # To test whether the labelled answers are a random sample, `classify_cell` needs to know which
-    # labels were taken over from other runs or seeds.
+    # labels were inherited from an identical answer of another run or seed. Only the rule `LABELS`
+    # reads labels, so any other rule needs no such origins.
     origins = table.runs[info.key].label_origins if uses_labels else None
     info, rows = classify_cell(info, rows.assign(**changes), origins, alpha)
     return ScoredCell(info, rows.iloc[:n_present])

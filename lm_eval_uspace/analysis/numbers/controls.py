@@ -84,7 +84,8 @@ class Control:
         """
         series = {}
         if score in self.scores(scope):
-            # `cells_for` leaves out small tasks if the metric needs bins.
+            # For a metric within bins, `cells_for` leaves out the tasks that have no
+            # length-controlled AUROC, which usually means that they have too few answers.
             for cell in scope.cells_for(metric):
                 results = self._results[cell.info.key]
                 if (score, metric) in results:  # Some seeds may lack the score.
@@ -185,7 +186,7 @@ def make_controls(
     Raises:
         UspaceError: If difficulty is asked for, and there are too few models for it.
     """
-    weights_of = weights_names(table)
+    weights_of = weights_names(table)  # Maps each model to a name for its weights.
     n_models = len(set(weights_of.values()))  # Runs of the same weights count as one model.
     # When one model is measured, a question's difficulty comes from the other models' verdicts.
     has_enough_models = n_models - 1 >= FEWEST_OTHER_MODELS
@@ -200,7 +201,8 @@ def make_controls(
             values = difficulty(resamplers, weights_of=weights_of)
         if values:
             controls[name] = Control(name, values, resamplers, layout.estimates.resamples)
-        elif name in names:  # Only difficulty can lack values. Raise if the user asked for it.
+        elif name in names:
+            # The user asked for difficulty, but too few models answered the same questions.
             raise UspaceError(
                 f"--control {name} needs {FEWEST_OTHER_MODELS + 1} models with scored answers to "
                 "the same questions, which are matched by `id` or `question`. Runs of the same "

@@ -1,8 +1,8 @@
 """Read a Parquet score table column by column, so that a million rows take seconds.
 
-A numeric column is converted directly to an array. For any other column, only the distinct values
-are parsed, by the same `Table` class that parses CSV and JSON files. So a value has the same
-meaning in every format.
+A numeric column that is read as numbers is converted directly to an array. In any other case, the
+column's distinct values are parsed, each once, by the same `Table` class that parses CSV and JSON
+files. So a value has the same meaning in every format.
 """
 
 from itertools import islice
@@ -20,7 +20,8 @@ from lm_eval_uspace.data.tables.reading import TableBuilder, naming_table_errors
 from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table, as_value
 
 # This many rows from the top also go through the slow row-by-row reader, `TableBuilder`. It checks
-# the columns' names, and applies the user's mapping from the file's column names to ours.
+# the columns' names, and applies the user's mapping from the file's column names to ours. The exact
+# number of rows is arbitrary.
 _CHECKED_ROWS = 100
 
 

@@ -21,7 +21,10 @@ from lm_eval_uspace.data.tables.table import BLANK_SPELLINGS, ColumnSpec, Table,
 from lm_eval_uspace.utils.errors import UspaceError
 
 REQUIRED_COLUMNS = [("correct", "error", columns.GOLD), ("length",)]
-"""A score table must have at least one column from each tuple. `error` is `correct` negated."""
+"""A score table must have at least one column from each tuple.
+
+`error` is `correct` negated. A table with golds and predictions needs neither: we grade it.
+"""
 
 # The first columns of the tables that we export: a report's items.csv, and `load_answers`' result.
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
@@ -158,9 +161,10 @@ class FrameScoreTable(ScoreTable):
         for position, name in enumerate(spec.names(frame_names)):
             if not name or name in _IGNORED_FRAME_COLUMNS:
                 continue
-            # Two names may not differ in letter case alone. `name` is already in lower case.
+            # Names such as "Entropy" and "entropy" count as the same. `name` is in lower case.
             if any(name == earlier.lower() for earlier in self._series):
                 raise UspaceError(f"The DataFrame has two columns named {name!r}. Rename one.")
+            # A score that was not renamed keeps the letter case that it has in the frame.
             is_ours_or_renamed = name in our_names or name in self.mapped
             final_name = name if is_ours_or_renamed else frame_names[position]
             self._series[final_name] = frame.iloc[:, position]

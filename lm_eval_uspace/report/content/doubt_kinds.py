@@ -2,7 +2,8 @@
 
 In this file, a *kind* is one of the four categories of doubt, such as ambiguity. A kind's *share*
 measures how far a token's hidden state points along that kind's direction of the basis, relative to
-the other three directions. A token's four shares sum to 100%.
+the other three directions. A token's four shares sum to 100%. `DOUBT_KINDS` maps the name of each
+kind to its definition.
 
 A `DoubtShares` holds two dictionaries, whose entries are values with confidence intervals:
 

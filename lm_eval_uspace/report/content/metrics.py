@@ -96,8 +96,8 @@ def _scores_section(analysis: Analysis) -> Section:
     has_several_main_scopes = len(layout.main) > 1
     summary = list(_length_summary(layout.by_model)) if has_several_main_scopes else None
     title = "How much of each score is length?"
-    # The section opens with the summary. Without a summary, the `answer` of each part is moved
-    # there instead, and `named` puts the scope's name before it.
+    # The section opens with the summary. If there is no summary, it opens with each part's `answer`
+    # instead. If `named` is True, each such `answer` starts with the name of its scope.
     section = section_from_parts(title, text, parts, summary, named=has_several_main_scopes)
     if not has_several_main_scopes:
         # The HTML page shows subsections collapsed ("folded"). Expand the first subsection,
@@ -149,10 +149,10 @@ def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
 
 
 def _subset_topic(*, subset: str, title: str, introduction: str) -> Topic:
-    """Define a topic that repeats the main tables on another choice of answers.
+    """Define a topic that repeats the main tables on another subset of the answers.
 
-    `subset` is the key of that choice in `Analysis.subset_layouts`. Its layout omits each model
-    whose answers the choice does not change. A section without tables is not shown.
+    `subset` is a key of `Analysis.subset_layouts`. A model gets no table if that subset has the
+    same answers as the model's main table. A section without tables is not shown.
     """
 
     def section(analysis: Analysis) -> Section:
@@ -225,8 +225,9 @@ def _metric_rows(analysis: Analysis) -> Rows:
 def _average_rows(analysis: Analysis) -> Rows:
     """Yield every scope's averages, and then each model's averages on each subset of the answers.
 
-    The column `items` has `own` in the first group of rows, and the subset's name in the others.
-    The subsets are those of the topics that `_subset_topic` defines.
+    The column `items` says which answers a row is measured on. It is `own` for the main tables,
+    where each score is measured on the answers that have it. Otherwise it is the `subset` of a
+    topic that `_subset_topic` defines.
     """
     groups = {"own": analysis.layout.all_scopes}
     for name, layout in analysis.subset_layouts.items():

@@ -45,7 +45,7 @@ class ReplayedFiles(ReplayedSource):
         replayer = self.replayer(setup)
         for request in requests:
             answer = self.backend.read_answer(setup, request)
-            if not answer.completion.is_void:
+            if not answer.completion.is_void:  # A void completion holds no answer to replay.
                 replayer.job_builder.build(answer)  # Building the job validates the answer.
 
     @property
@@ -111,13 +111,14 @@ def replay_setup(
     templated = bool(saved.results.get("chat_template") or first.messages)
     system = system or saved.results.get("system_instruction")
     # A `gen_prefix` is text that the task supplies as the start of the model's answer. If the
-    # results file is missing, a prompt of chat messages still shows it as its last message.
+    # results file is missing, a chat prompt still reveals a prefix, by ending with a message from
+    # the assistant.
     task_config = saved.results.get("configs", {}).get(saved.task.name, {})
     last_role = first.messages[-1]["role"] if first.messages else None
-    begun = bool(task_config.get("gen_prefix")) or last_role == "assistant"
+    has_answer_prefix = bool(task_config.get("gen_prefix")) or last_role == "assistant"
     # `marker` is None if the model does not think on this task.
     marker = builtin_task_marker(
-        spec, first.item.prompt, templated=templated, system=system, begun=begun
+        spec, first.item.prompt, templated=templated, system=system, begun=has_answer_prefix
     )
     return builtin_task_setup(spec, gen_kwargs, marker, templated=templated)
 
@@ -126,8 +127,8 @@ def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
     """Return an answer of /v1/completions with the token ids of its prompt.
 
     That endpoint applies no chat template, so the saved prompt is exactly what the model read.
-    `messages` is cleared, or the replay would wrap this finished prompt in a chat template. The
-    replay then builds its own prompt from the item, and checks it against these token ids.
+    The result has no `messages`, because the replay would wrap them in a chat template. Instead,
+    the replay builds a prompt from the item, and checks that it has these token ids.
     """
     assert answer.messages  # A raw prompt is stored as the content of a message.
     prompt = answer.messages[-1]["content"]
@@ -135,7 +136,7 @@ def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
     # If the text already begins with the beginning-of-sequence token, no second one is added.
     has_bos = bool(bos_token) and prompt.startswith(bos_token)
     prompt_ids = answer.completion.prompt_ids
-    if prompt_ids is None:
+    if prompt_ids is None:  # The server did not return them.
         prompt_ids = spec.tokenizer.encode(prompt, add_special_tokens=not has_bos)
     completion = replace(answer.completion, prompt_ids=prompt_ids)
     return replace(answer, completion=completion, messages=None)
