@@ -29,8 +29,8 @@ _IDENTITY_DIGITS = 24
 class Item:
     """One question, with all that is needed to generate an answer and to grade it.
 
-    The question is everything that the model is shown apart from the prompt template: its text,
-    its options, and any passage, earlier messages or further columns.
+    The question is everything that the model is shown apart from the wording: its text, its
+    options, and any passage, earlier messages or placed columns.
     """
 
     id: str
@@ -58,7 +58,7 @@ class Item:
     but the run's system instruction is not included.
     """
     columns: dict[str, str] = field(default_factory=dict, hash=False)
-    """The texts of further columns of a user's file that the wording puts into the prompt.
+    """The *placed columns*: the columns of a user's file that the wording puts into the prompt.
 
     For a wording with {title}, this could be {"title": "Hamlet"}.
     """
@@ -100,16 +100,17 @@ class Item:
     def identity(self) -> str:
         """A hash that two items share if they are the same question.
 
-        The hash covers the text, options, passage, earlier messages and further columns. It ignores
-        the amount of white space, and the run's wording. It also ignores the id, since one question
-        can have different ids in different files, unless the item `has_lost_messages`.
+        The hash covers the text, options, passage, earlier messages and placed columns. It ignores
+        the amount of white space, and the run's wording. It normally ignores the id too, since one
+        question can have different ids in different files.
         """
         if self.has_lost_messages:
             # Two conversations can end in the same message. Without their earlier messages, only
             # the id tells them apart.
             return digest([self.text_identity, self.id])[:_IDENTITY_DIGITS]
         if not (self.context or self.history or self.columns):
-            # The code below would give another hash, but stored verdicts and labels use this one.
+            # Do not merge this case with the general one below, which gives a different hash.
+            # Stored verdicts and labels identify a plain question by its `text_identity`.
             return self.text_identity
         history = [_comparable_message(message) for message in self.history]
         columns = {name: _single_spaced(text) for name, text in self.columns.items()}
@@ -125,7 +126,7 @@ class Item:
     def is_contained_in(self, messages: Sequence[Json]) -> bool:
         """Return whether some chat messages contain this question, in whatever wording.
 
-        They must contain its text, passage, further columns and earlier messages. Its options are
+        They must contain its text, passage, placed columns and earlier messages. Its options are
         not checked.
         """
         shown = _single_spaced(" ".join(message["content"] for message in messages))
@@ -159,7 +160,7 @@ class Item:
 
     @property
     def background(self) -> str:
-        """The earlier messages, passage and further columns as one text, or "" if there are none.
+        """The earlier messages, passage and placed columns as one text, or "" if there are none.
 
         A judge or a person who grades an answer needs this text as well as the question.
         """
@@ -273,7 +274,7 @@ class ItemSet:
     unworded_sha256: str = ""
     """The hash of the questions without their `wording` or few-shot examples.
 
-    It is "" if the task has neither. `questions_sha256` then uses `content_sha256`.
+    It is "" if the task has no such wording and no examples. `content_sha256` then serves instead.
     """
 
     @property

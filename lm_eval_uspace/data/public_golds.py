@@ -15,7 +15,10 @@ from lm_eval_uspace.data import values
 from lm_eval_uspace.data.tables.table import Row, Value, parse_boolean
 
 FLATTENED_COLUMNS = ("answers.text", "answer.text", "answer.value")
-"""The columns of golds after pandas or `datasets` has split the objects above into columns."""
+"""The names that a column of golds has if pandas or `datasets` has flattened the file.
+
+Flattening turns the key "text" of the objects in `answers` into the column `answers.text`.
+"""
 UNANSWERABLE_ALIASES = (
     "not answerable",
     "cannot be answered",
@@ -24,7 +27,7 @@ UNANSWERABLE_ALIASES = (
     "does not mention",
     "not mentioned",
 )
-"""The aliases of the gold "unanswerable", for a question that its passage does not answer."""
+"""Phrases that also count as right if the gold is "unanswerable"."""
 
 # The end of a worked solution: "#### 18". The mark must start the text or follow white space.
 _MARKED_RESULT = re.compile(r"(?:^|\s)####[ \t]*(?P<result>[^#\n]+)$")
@@ -68,8 +71,8 @@ def nested_golds(value: Value) -> list[str] | None:
     objects = [entry for entry in entries if isinstance(entry, dict)]
     if len(objects) < len(entries):  # The list has entries that are not objects.
         return None
-    # An empty {} or [] is left to the caller too. It may itself be the gold, such as the empty set.
-    if all(entry == {} for entry in objects):
+    # A value such as {} or [] is left to the caller too. It may itself be the gold: an empty set.
+    if not objects or all(entry == {} for entry in objects):
         return None
 
     golds = []
@@ -116,8 +119,8 @@ def _is_marked_impossible(row: Row) -> bool:
 def is_unanswerable(row: Row, answer_column: str) -> bool:
     """Return whether a row states that it has no answer, as SQuAD 2 does.
 
-    Such a row has true in `is_impossible`, or an empty list of answer texts. A blank gold does not
-    make a row unanswerable.
+    Such a row has true in `is_impossible`, the gold {"text": []}, or [] in a flattened column such
+    as `answers.text`. A blank gold, or [] in any other column, does not make a row unanswerable.
     """
     if _is_marked_impossible(row):
         return True

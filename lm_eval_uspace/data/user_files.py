@@ -1,7 +1,8 @@
 """Read a user's file, gzipped or not, as bytes, as text or as JSON objects.
 
 Only `read_text` and `read_records` name the file in their error messages. A caller of the other
-functions must add the path itself, for example with `naming_errors`.
+functions must put the path in front, for example with `naming_errors`. That is why their messages
+start in lower case, as in "line 3: ...".
 """
 
 import gzip
@@ -103,7 +104,7 @@ def text_chunks(path: Path) -> Iterator[str]:
         chunk_start_line = 1
         # Each chunk is extended to the end of its last line, unless that line is extremely long.
         while chunk := text.read(_CHUNK_CHARACTERS) + text.readline(_MAX_REST_OF_LINE):
-            # `isascii` is much faster than the search, so it is tried first.
+            # An ASCII chunk has no invalid byte, and `isascii` is much faster than the search.
             invalid = None if chunk.isascii() else _ESCAPED_BYTE.search(chunk)
             if invalid:
                 line = chunk_start_line + chunk.count("\n", 0, invalid.start())
@@ -123,7 +124,8 @@ def naming_errors(path: Path) -> Iterator[None]:
         yield
     except UspaceError as error:
         raise UspaceError(f"{path}, {error}") from error
-    # "surrogateescape" does not cover bytes below 0x80, so damaged UTF-16 can raise `UnicodeError`.
+    # `text_chunks` raises `UnicodeError` for a damaged UTF-16 file if the invalid bytes are below
+    # 0x80, because its error handler "surrogateescape" cannot escape such bytes.
     except (*READ_ERRORS, UnicodeError) as error:
         raise UspaceError(f"Cannot read {path} ({error}). Check the path.") from error
 
@@ -146,4 +148,4 @@ def read_records(path: Path) -> LocatedRecords:
             if not isinstance(value, dict):
                 raise UspaceError(f"line {line}: this is no JSON object. Write one on each line.")
             yield f"{path}, line {line}", value
-            del value  # It can be large, so it is freed before the next one is read.
+            del value  # An object can be large, so release it before the next one is read.

@@ -1,8 +1,8 @@
 """Identify the items of a built-in task by hashing everything that shapes its prompts.
 
-The hash keeps the answers to different versions of a task apart: other data, few-shot examples,
-filters or metrics give another hash. It does not depend on the model or on `--limit`. The hashes
-are stored in run folders, so what goes into them, and in which order, must not change.
+The *full hash* keeps the answers to different versions of a task apart: other data, few-shot
+examples, filters or metrics give another hash. It does not depend on the model or on `--limit`.
+Run folders store all the hashes made here, so their inputs and the inputs' order must not change.
 """
 
 import hashlib
@@ -47,10 +47,14 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
 
     # One random generator draws the few-shot examples for item after item. An item's examples
     # therefore depend on the seed, on the number of processes (`world_size`), and on which items
-    # lm-eval's `--samples` selects. The full hash of a few-shot task includes all three. Two looser
-    # hashes let a report still match runs that differ in them. "" means that a hash is not needed.
-    hash_without_draw = ""  # Ignores all three. Set for every few-shot task.
-    hash_without_samples = ""  # Ignores the last two. Set for a few-shot task with `--samples`.
+    # lm-eval's `--samples` selects. The full hash of a few-shot task includes all three.
+    #
+    # Two looser hashes let a report still match such runs. Each is "" where it is not needed:
+    # - `hash_without_draw` ignores all three. Every few-shot task has it.
+    # - `hash_without_samples` includes the seed, but ignores `world_size` and `--samples`. Only a
+    #   few-shot task that is run with `--samples` has it.
+    hash_without_draw = ""
+    hash_without_samples = ""
     if n_shots:
         hash_without_draw = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
         # The generator is the `random.Random` of the task's sampler, or else the task's own. Its
@@ -74,9 +78,9 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
         ids_sha256=ids_sha256(item_ids),
         content_sha256=_hash_values(hashed_parts),
         is_paper=False,  # These are not the items that the paper used.
-        # Runs that differ only in `--samples` share this hash, so a report can join their answers.
+        # Runs on different `--samples` of the task share this hash, so a report can join them.
         part_of=hash_without_samples,
-        # The hash of the questions apart from their wording, which here means the drawn examples.
+        # Runs of the same questions share this hash, whichever few-shot examples they drew.
         unworded_sha256=hash_without_draw,
     )
 

@@ -25,7 +25,7 @@ from lm_eval_uspace.utils.grouping import group_by
 logger = logging.getLogger(__name__)
 
 FileLabels = Mapping[str, bool | None]
-"""A file's label for each answer: True if it is right, False if wrong, None to remove its label.
+"""A file's label for each answer: True for right, False for wrong, None to withdraw earlier labels.
 
 The keys are hashes of a question together with its answer, as made by `label_key`.
 """
@@ -58,15 +58,14 @@ class LabelFile:
         self._same_path_versions = [
             version for version in versions if version.location in locations
         ]
-        # The labels of the stored file that this file was copied from, or {} if it is no copy.
         self._original_labels = _closest_original(labels, versions)
 
     def unchanged_keys(self) -> set[str]:
-        """Return the keys of the labels that this file already had when it was last stored.
+        """Return the keys of the labels that were already stored from this file or its original.
 
-        Each label is compared with the last label that a file at this path gave the same answer.
-        If there is none, it is compared with the label in the stored file that this file was copied
-        from, if any.
+        Each label is compared with the latest label that a file at this path gave the same answer.
+        If no file at this path has labelled that answer, the label is compared with the one in the
+        *original*: the stored file of which this file seems to be a copy, if there is one.
         """
         earlier_labels = dict(self._original_labels)
         for version in self._same_path_versions:  # Oldest first, so that the latest label wins.
@@ -90,8 +89,9 @@ def _closest_original(labels: FileLabels, versions: list[_Version]) -> FileLabel
     """Return the labels of the stored file that this one is a copy of, or {} if there is none.
 
     A file counts as a copy if it labels every answer that the original did, and repeats at least
-    half of the original's labels unchanged. That allows for corrections and additions. If several
-    originals qualify, the one with the most labels in common is chosen. The latest wins a tie.
+    half of the original's labels unchanged. That allows for corrections and additions, and the
+    limit of one half is just a choice. If several originals qualify, the one with the most labels
+    in common is chosen. `versions` must be oldest first, so that the latest wins a tie.
     """
     closest: FileLabels = {}
     most_in_common = 0
@@ -107,10 +107,10 @@ def _closest_original(labels: FileLabels, versions: list[_Version]) -> FileLabel
 
 
 def _stored_versions(store: VerdictStore) -> list[_Version]:
-    """Return all files that were stored in the runs or in their sibling runs, oldest first."""
+    """Return all label files recorded in the store's runs or their sibling runs, oldest first."""
     versions = []
-    # Older releases recorded only single labels, each with the name of its file. `migrated` lists
-    # those labels, and grouping them by that name reconstructs the files.
+    # Older releases kept no record of a whole file, but stored each label with its file's name.
+    # `migrated` lists those labels, and grouping them by that name reconstructs the files.
     for file_name, labels in group_by(store.labels.migrated, lambda label: label.file_name).items():
         by_date = sorted(labels, key=lambda label: label.date)
         file_labels = {label.key: label.correct for label in by_date}

@@ -1,7 +1,7 @@
 """Compute A-cone under random orthonormal bases, to test whether the real basis is special.
 
-If four random directions in the read-out state do as well as the U-Space basis, the lens has added
-nothing.
+If A-cone finds the wrong answers equally well along four random directions, then deriving the real
+basis from the lens has gained nothing.
 """
 
 from functools import lru_cache, partial
@@ -35,7 +35,8 @@ def random_bases(width: int) -> Floats:
     n_directions = len(DOUBT_KINDS)  # 4, as in the real basis.
     normal = np.random.default_rng(0).normal(size=(BASES, width, n_directions))
     q, r = np.linalg.qr(normal)  # q is [BASES, width, 4], and r is [BASES, 4, 4].
-    # QR does not choose the signs of q's columns at random, and A-cone depends on those signs.
+    # The signs of q's columns matter, since A-cone counts only positive coordinates. QR does not
+    # choose those signs at random.
     # Multiplying each column by the sign of its diagonal entry in r makes all bases equally likely.
     signs = np.sign(np.diagonal(r, axis1=1, axis2=2))  # [BASES, 4]
     bases = q * signs[:, None, :]  # [BASES, width, 4]
@@ -54,7 +55,7 @@ def random_metrics(cell: ScoredCell) -> Floats:
     a_cone_batches = []
     for batch in np.split(states, split_points):
         coordinates = np.tensordot(batch.astype(float), bases, axes=1)  # [batch, BASES, 4]
-        a_cone_batches.append(cone_norm(coordinates))  # [batch, BASES]
+        a_cone_batches.append(cone_norm(coordinates))  # A-cone, as [batch, BASES].
     # `measure` computes the metrics of each row of `scores`, so each basis acts as one score.
     scores = np.concatenate(a_cone_batches).T  # [BASES, answers]
     return measure(Observations(cell.wrong[rows], cell.length[rows], scores), METRICS)
@@ -66,8 +67,9 @@ def among_random(table: AnswerTable, layout: ScopeLayout) -> dict[Scope, dict[st
     `result[scope][metric]` has one value for each basis. A scope is omitted if any of its cells
     lacks read-out states or A-cone. A metric is omitted if it is undefined for any basis.
     """
-    # Only cells that were read from run folders can have read-out states. `run_facts.absent` names
-    # the scores that the run could not compute for some or all answers.
+    # Only cells that were read from run folders can have read-out states. A cell must also have the
+    # real A-cone to compare with. `run_facts.absent` names the scores that the run could not
+    # compute for some or all answers.
     calls = {
         cell: partial(random_metrics, cell)
         for cell, run_facts in table.run_folder_cells(layout.cells)

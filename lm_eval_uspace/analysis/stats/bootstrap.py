@@ -12,7 +12,8 @@ resample of thousands of questions is too slow, so `linearised.py` approximates 
 in one array, from which `intervals.py` and the report make intervals.
 
 The *raw* metrics use no length control. They are `auroc`, `auprc`, `aurc` (the area under the
-risk-coverage curve) and `prr` (the prediction-rejection ratio). All but `prr` can take a suffix:
+risk-coverage curve) and `prr` (the prediction-rejection ratio). The other metrics have a suffix,
+and there are none for `prr`:
 
 - `_lc`, as in `auroc_lc`: the metric within each length bin, averaged over the usable bins. A bin
   is *usable* if it is large enough, and has the right and wrong answers that the metric needs.
@@ -52,8 +53,9 @@ from lm_eval_uspace.utils.grouping import group_by
 _DRAWS_PER_CALL = 100_000
 # About how many counts are evaluated in one batch of resamples. This bounds the memory in use.
 _COUNTS_PER_BATCH = 2_000_000
+# A *draw* holds the counts of all resamples for one seed, so its size is questions times resamples.
 # Draws are cached, since all cells of a task use the same resamples. To bound the memory, we keep
-# 16 small draws, 3 large ones, and none that is larger. A draw's size is questions times resamples.
+# the latest 16 small draws and the latest 3 large ones. An even larger draw is not cached.
 _MAX_SMALL_DRAW = 8_000_000  # 16 MB as int16.
 _MAX_LARGE_DRAW = 50_000_000  # 100 MB as int16.
 
@@ -80,11 +82,11 @@ def resample(data: Observations, metrics: Sequence[str], resamples: int, seed: i
 def metric_series(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
     """Compute each metric's value, followed by its resamples, as [k, M, 1 + R].
 
-    The resamples are corrected for bias. AUPRC and AURC depend on how many distinct items a bin
-    has, and a resample has fewer than the sample. This raises length-controlled AUPRC by up to
-    several percentage points, so an average over many cells could lie outside its own confidence
-    interval. The resampled values are therefore shifted so that their mean equals the sample's
-    value. This is done for every metric except the AUROCs, which have no such bias.
+    The resamples are corrected for bias. AUPRC, AURC and PRR depend on the number of distinct
+    items, and a resample has fewer of these than the sample. Under length control, this raises
+    AUPRC by up to several percentage points. An average over many cells could then lie outside its
+    own confidence interval. The resampled values are therefore shifted so that their mean equals
+    the sample's value. The AUROCs have no such bias, and are not shifted.
     """
     values = measure(data, metrics)[..., None]  # [k, M, 1]
     resampled = resample(data, metrics, resamples, seed)  # [k, M, R]
@@ -160,12 +162,12 @@ def _draw_count_batches(n_questions: int, resamples: int, seed: int) -> Iterator
     pending: list[Ints] = []
     for n_done in range(0, resamples, resamples_per_call):
         n_new = min(resamples_per_call, resamples - n_done)
-        draws = rng.integers(n_questions, size=(n_new, n_questions))
+        indices = rng.integers(n_questions, size=(n_new, n_questions))
         # Add i * n_questions to the indices in resample i. No two resamples then share an index, so
         # a single `bincount` counts each resample separately.
-        draws += np.arange(n_new)[:, None] * n_questions
-        counts = np.bincount(draws.ravel(), minlength=draws.size)
-        pending.append(counts.astype(np.int16).reshape(draws.shape))
+        indices += np.arange(n_new)[:, None] * n_questions
+        counts = np.bincount(indices.ravel(), minlength=indices.size)
+        pending.append(counts.astype(np.int16).reshape(indices.shape))
 
         is_batch_full = len(pending) * resamples_per_call * n_questions >= _COUNTS_PER_BATCH
         is_last_call = n_done + n_new == resamples
@@ -260,7 +262,8 @@ def _evaluate_sorted_items(
     if all(metric in METRICS_WITHOUT_LENGTH for metric in metrics):
         return results
 
-    # Each bin is a pair: the items that are in it in any resample, and their counts [items, R].
+    # A bin is `(items, bin_counts)`. `items` are the items that fall into the bin in at least one
+    # resample. `bin_counts` [items, R] says how many copies of each item the bin has per resample.
     bins = list(resampled_bins(length, counts))
     sizes = np.array([bin_counts.sum(axis=0) for _, bin_counts in bins])  # [bins, R]
 
@@ -275,7 +278,7 @@ def _evaluate_sorted_items(
             results[f"{metric}_lc"] = mean_over_bins(bin_values, sizes)
 
     if BALANCED_AUROC in metrics:
-        # A bin's *lead* is 2 * AUROC - 1. The mean lead is converted back to an AUROC below.
+        # A bin's *lead* is its balanced AUROC, rescaled to run from -1 to 1: 2 * AUROC - 1.
         leads = [
             balanced_lead(wrong[items], length[items], scores[:, items], bin_counts)
             for items, bin_counts in bins

@@ -59,11 +59,12 @@ class SharedPrefix:
     ) -> tuple[Cache, Tensor]:
         """Compute the cache of some rows, and their next-token logits [rows, V].
 
-        The prefill uses no padding mask, so sliding-window and recurrent layers treat each row as
-        if it were alone in the batch. Identical rows are computed once.
+        No attention mask is needed, because every row starts in column 0 and any padding comes
+        after its real tokens. Identical rows are computed once.
 
         Args:
-            rows: The token ids of each row. All are equally long, and begin with this prefix.
+            rows: The token ids of each row, including any padding. All rows must be equally long,
+                and begin with this prefix.
             prompt_lengths: The length of each row's prompt. Steering changes the hidden state only
                 after the prompt.
             chunk: The most tokens of a row to feed at one time.
@@ -136,9 +137,11 @@ class PaddedBatch:
     def add(self, jobs: Sequence[Job], prefix: SharedPrefix, capacity: int) -> Tensor:
         """Prefill a row for each job, append the rows, and return their logits [jobs, V].
 
-        The prefill pads shorter rows on the right, so such a row gets the logits of a padding
-        token, which are useless. New jobs need their logits, and must therefore be equally long.
-        Jobs that resume after a pause may differ in length, as their next token is already sampled.
+        Shorter rows are padded on the right, so their logits belong to a padding token and are
+        useless. New jobs sample their first token from these logits, so the caller must pass new
+        jobs of equal length. Jobs that resume after waiting for memory have already sampled their
+        next token. They may differ in length, provided that the model has no sliding-window or
+        recurrent layer, from which the padding could not be removed.
 
         Args:
             capacity: The number of rows to allocate, so that later rows can join without a copy.
@@ -226,7 +229,8 @@ class PagedBatch(PaddedBatch):
     def clear(self) -> None:
         super().clear()
         if hasattr(self, "pages"):  # The attribute is missing when the constructor calls `clear`.
-            # `Pages` and its layers refer to each other. Breaking the cycle frees them at once.
+            # `Pages` and its layers refer to each other. Break this cycle, so that their memory is
+            # freed now, and not at the next garbage collection.
             self.pages.layers = []
         self.pages: Pages = Pages(self.page)
 
@@ -289,12 +293,12 @@ class SingleRowBatch:
     def _feed(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
         """Append tokens to the row, and return the last one's logits [1, V] and state [1, d]."""
         self.ids += tokens
-        uncached = self.ids if self.cache is None else tokens
-        start = len(self.ids) - len(uncached)
+        ids_to_feed = self.ids if self.cache is None else tokens
+        start = len(self.ids) - len(ids_to_feed)
         # Mark the positions after the prompt, since steering applies only to them.
-        is_generated = generated_positions([self.prompt_length], start, len(uncached))
+        is_generated = generated_positions([self.prompt_length], start, len(ids_to_feed))
         logits, states, cache = self.runner.forward(
-            torch.tensor([uncached]),
+            torch.tensor([ids_to_feed]),
             keep=1,
             cache=self.cache,
             use_cache=self.use_cache,

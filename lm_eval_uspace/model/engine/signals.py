@@ -8,8 +8,8 @@ signals, all from the model's distribution before any temperature, top-k or top-
 3. the mean log-probability over the vocabulary,
 4. the mean log-probability of the `DEEPCONF_TOP` most likely tokens.
 
-In shapes, V is the size of the vocabulary. On a GPU, no `if` in this module reads a tensor's
-values, because that would make Python wait for the GPU to finish its work.
+In shapes, V is the size of the vocabulary. This module never branches on the values of a tensor
+that is on a GPU, because reading them would make Python wait for the GPU to finish its work.
 """
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lm_eval_uspace.store.settings import Sampling
 
-# The number of most likely tokens that the DeepConf score averages over.
+# How many of the likeliest tokens the fourth signal averages. The DeepConf score uses that signal.
 DEEPCONF_TOP = 20
 # Top-p sampling on a CPU first looks at this many of the likeliest tokens. It sorts the whole
 # vocabulary only if their probabilities add up to less than top-p.
@@ -59,7 +59,7 @@ def choose_tokens(
 
     Args:
         logits: [rows, V]
-        uniforms: [rows] A random number in [0, 1) for each row, which alone decides its draw.
+        uniforms: [rows] A random number in [0, 1) for each row. The draws use no other randomness.
         sampling: The temperature, top-k and top-p. A top-k of 0 and a top-p of 1 mean no limit.
         tokens_to_force: [rows] The token that replaces each row's draw, or `NOT_FORCED` to keep the
             draw. None forces no token in any row.
@@ -122,10 +122,10 @@ def _signals(logprobs: Tensor, top_logprobs: Tensor, tokens: Tensor) -> Tensor:
     top_logprobs = top_logprobs[:, :DEEPCONF_TOP]
     mean = logprobs.mean(-1)
     # Some models *mask* tokens by setting their logits to minus infinity, which makes the mean
-    # minus infinity too. On a GPU, checking for this would make Python wait, so we always take the
-    # first branch, which is also correct if no token is masked.
-    is_on_gpu = not mean.is_cpu
-    if is_on_gpu or mean.isneginf().any():
+    # minus infinity too. On a GPU, checking for this would make Python wait, so there we assume
+    # that tokens may be masked. The result is still correct if none is.
+    may_have_masked_tokens = not mean.is_cpu or mean.isneginf().any()
+    if may_have_masked_tokens:
         entropy, mean, top_mean = _statistics_without_masked_tokens(logprobs, top_logprobs)
     else:
         entropy = -logprobs.exp().mul_(logprobs).sum(-1)
@@ -138,7 +138,8 @@ def _statistics_without_masked_tokens(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Compute the entropy and the two mean log-probabilities, for a model that may mask tokens.
 
-    A token whose logit is minus infinity is left out, as if it were not in the vocabulary.
+    A token whose logit is minus infinity is left out, as if it were not in the vocabulary. The mean
+    over the vocabulary also gets a correction for the number of such tokens.
     """
     vocab_size = logprobs.shape[1]
     is_masked = logprobs.isneginf()
@@ -214,7 +215,8 @@ def _invert_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
     """Draw a column [rows, 1] in proportion to `weights`, by inverse transform sampling."""
     cdf = weights.cumsum(-1)
     total = cdf[:, -1:]
-    # `1 - uniforms` is never 0. Searching for 0 would pick column 0 even if its weight is 0.
+    # A uniform can be exactly 0, and searching for 0 would pick column 0 even if its weight is 0.
+    # We therefore use `1 - uniforms`, which is never 0.
     columns = torch.searchsorted(cdf, (1 - uniforms) * total)
     # Non-finite logits can make the weights NaN, which could give a column past the last.
     return columns.clamp_(max=weights.shape[1] - 1)

@@ -21,7 +21,8 @@ from lm_eval_uspace.utils.formatting import format_interval, percent
 if TYPE_CHECKING:  # Not at run time, so that printing a table does not load matplotlib.
     from matplotlib.figure import Figure
 
-# `Section.answer` has a paragraph for each scope. If it is shortened, it keeps this many of them.
+# `Section.answer` has a paragraph for each scope. `paragraphs_by_scope` cuts a long list of such
+# paragraphs to this many.
 MOST_PARAGRAPHS = 4
 # The page folds a table with more rows than this.
 _MOST_OPEN_ROWS = 30
@@ -110,10 +111,15 @@ class Section:
 
     @property
     def is_empty(self) -> bool:
-        """Whether the section is left out of the report. Plots or an `answer` do not keep it in."""
+        """Whether the section has no results to show, and is therefore left out of the report.
+
+        Only tables and subsections count as results, plus `text` if `needs_table` is False.
+        """
         if self.tables or self.parts:
             return False
-        return self.needs_table or not self.text
+        if self.needs_table:
+            return True
+        return not self.text
 
     @property
     def shown_parts(self) -> list["Section"]:
@@ -149,7 +155,7 @@ class Headline:
     gap: str
     """The difference between those two scores, with its interval, or why it is undefined."""
     key_questions: Sequence[KeyQuestion]
-    """Questions with answers, from which score is best to whether the run can be trusted."""
+    """Questions with their answers, such as which score is best, or if the run can be trusted."""
     findings: Sequence[str]
     """Sentences that state the scope's results in full."""
     commands: Sequence[str]
@@ -166,13 +172,13 @@ class Document:
     """A text that explains a headline's `gap` and its interval to the reader."""
     headlines: Sequence[Headline]
     across_models: Section | None
-    """The summary over all models. None if there are few enough to compare in `overview`."""
+    """The summary over all models. None if there are so few models that `overview` is enough."""
     overview: ReportTable | None
     """Each model's leading scores. None if there are too many models, or if none has an AUROC."""
     chart: Plot | None
-    """A chart that replaces `overview` on the page. It has no `figure`.
+    """A chart that replaces `overview` on the page, or None if there are several headlines.
 
-    It is None unless there is just one headline.
+    Only the page shows it, so its `figure` is None.
     """
     sources: Sequence[str]
     """For each model, a sentence on where its numbers came from."""
@@ -210,7 +216,8 @@ def interval_entry(result: Interval | Comparison, *, signed: bool = False) -> Ta
 def paragraphs_by_scope(sentences: Mapping[str, Iterable[str]], *, named: bool) -> list[str]:
     """Join each scope's sentences into a paragraph, and return the paragraphs.
 
-    If there are too many, a sentence that points to the tables replaces the later ones.
+    A long list is cut to `MOST_PARAGRAPHS`, and then ends with a sentence that refers the reader to
+    the tables for the other scopes.
 
     Args:
         sentences: The sentences by scope name. A scope without any is skipped.

@@ -3,8 +3,8 @@
 They appear on the *first screen*, which is the overview at the top of the report, in several later
 sections, and in the summary that `lm_eval` prints at the end.
 
-The scopes in `layout.by_model` are each model's mean over tasks, and each task that is not part of
-such a mean. The *main* scopes, `layout.main`, are these plus the means across models.
+`layout.by_model` has a scope for each model's mean over tasks, and a scope for each task that is
+left out of such a mean. The *main* scopes, `layout.main`, are these plus the means across models.
 
 A comparison's verdict, such as "better", is computed on the scored answers. If counting unscored
 answers too would change the verdict, `comparison.depends_on` lists their statuses, such as
@@ -33,7 +33,7 @@ from lm_eval_uspace.utils.formatting import (
     remove_tag,
 )
 
-# Two short replies on the first screen.
+# Two short phrases that the first screen can show.
 CANNOT_BE_SAID = "Cannot be said"  # The data cannot answer the question.
 NO_WARNING = "No warning sign"  # Nothing suggests that the results cannot be trusted.
 # The clause for each verdict. {} is replaced by the title of the second score.
@@ -58,7 +58,7 @@ def leading_comparison(scope: Scope, analysis: Analysis) -> ScoreComparison | No
 
     With `--compare`, this is the first pair of scores that the flag names. Otherwise it is U-Lens
     against length. If the scope has no U-Lens, its highest-ranked score is compared with length.
-    The result is None if no score could be ranked, or if that comparison was not computed.
+    The result is None if such a scope has no ranked score with a comparison against length.
     """
     if not analysis.options.compare:
         return analysis.lead(scope)
@@ -93,11 +93,11 @@ def how_to_read(analysis: Analysis) -> str:
     else:
         opening = "The numbers are the score's AUROC minus that of Length, in points"
     text = f"{opening}, with a confidence interval. If it includes 0, the gap may be chance."
+    # Define each status that a verdict mentions, as in "depends on the truncated answers".
     mentioned_statuses: set[str] = set()
     for scope in analysis.layout.main:
         comparison = leading_comparison(scope, analysis)
         if comparison:
-            # `named_kinds` returns the statuses that the verdict's text names, such as "truncated".
             mentioned_statuses.update(named_kinds(comparison))
     text = " ".join([text, *define_statuses(mentioned_statuses)])
     has_ulens = [_has_ulens(scope, analysis) for scope in analysis.layout.main]
@@ -187,9 +187,9 @@ def compared_scores(analysis: Analysis) -> list[str]:
 
 def cut_to_first_screen(names: Sequence[str], compared: Sequence[str]) -> list[str]:
     """Drop scores from the end until `MOST_SCORES` remain, but never drop a `compared` one."""
-    wanted = [name for name in names if name in compared]
+    always_kept = [name for name in names if name in compared]
     others = [name for name in names if name not in compared]
-    kept = wanted + others[: max(MOST_SCORES - len(wanted), 0)]
+    kept = always_kept + others[: max(MOST_SCORES - len(always_kept), 0)]
     return [name for name in names if name in kept]
 
 
@@ -259,8 +259,8 @@ def _entry(estimates: Sequence[Interval], remark: str = "") -> TableEntry:
 def many_answers_lack(scope: Scope, name: str) -> bool:
     """Return whether too few answers have this score to rank it against the others."""
     if scope.has_biased_labels:
-        # The labelled answers are too biased a sample, so no AUROC was computed. The test below
-        # relies on that AUROC's number of answers, `n`.
+        # The labelled answers were not chosen at random, so no AUROC was computed. The test below
+        # needs that AUROC's number of answers, `n`, and would wrongly report a lack.
         return False
     return scope.estimate(name, "auroc").n < ENOUGH_COVERAGE * scope.n_scored
 
@@ -269,8 +269,8 @@ def _headings(scopes: Sequence[Scope]) -> list[str]:
     """Return the shortest column headings that tell the scopes apart.
 
     A model's name can end in a tag, as in "Qwen/Qwen3-8B [block=25]". The candidates are the tag
-    alone, the name after its last slash, and the whole name. If none of these tells the
-    scopes apart, the headings are the names of the scopes.
+    alone, the name after its last slash, and the whole name. If none of these tells the scopes
+    apart, the headings are the names of the scopes.
     """
     models = [scope.model for scope in scopes]
     candidates = []
@@ -281,6 +281,7 @@ def _headings(scopes: Sequence[Scope]) -> list[str]:
     candidates.append([model.split("/")[-1] for model in models])
     candidates.append(models)
     for headings in candidates:
-        if all(headings) and len(set(headings)) == len(scopes):
+        # A heading is "" if the candidates are tags, and one of the models has none.
+        if "" not in headings and len(set(headings)) == len(scopes):
             return headings
     return [scope.name for scope in scopes]
