@@ -98,7 +98,8 @@ def run(args: argparse.Namespace) -> int:
     decisions = decisions_on(gate, answers.table)  # For each cell, a `Decision` for each answer.
     if args.out:
         _write_decisions(args.out, answers, decisions)
-    # `--out` gets every answer, but the test of the risk uses only the current questions.
+    # `--out` gets every answer. The test of the risk leaves out the answers to earlier versions of
+    # a question file that the user has since edited.
     has_failed = print_audit(gate, _without_earlier_versions(decisions))
     if args.out:
         print_safely(f"The decisions are in {args.out}.")
@@ -114,7 +115,7 @@ def _check_out(out: Path, inputs: list[Path]) -> None:
 
 
 def _named_confidences(options: ReadingOptions) -> set[str]:
-    """Return the scores that `--confidence` names, in lower case."""
+    """Return the scores that this command's own `--confidence` names, in lower case."""
     return {name.strip().lower() for name in options.confidence}
 
 
@@ -154,12 +155,13 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
                 "already. Apply the gate to your own table. If this file does hold the original "
                 f"values, add --confidence {name}."
             )
-    renamed_columns = file_table.mapped  # The columns that `--column` renamed, under our names.
-    columns_to_read = renamed_columns | {name.lower() for name in gate.names}
-    table_number = 1  # The position among the inputs. Generated row ids start with "table1-".
+    # `read_score_table` takes the columns that the user has asked for: here, the gate's scores and
+    # the columns that `--column` renamed (`mapped` holds their new names).
+    named_columns = file_table.mapped | {name.lower() for name in gate.names}
+    table_number = 1  # This is the only input. Rows without ids get ids that start with "table1-".
     # With `only_named`, no other column becomes a score, and the rows need no verdicts. `notes`
     # collects remarks on ignored or suspect columns, which this command does not print.
-    cells = read_score_table(score_table, table_number, columns_to_read, notes=[], only_named=True)
+    cells = read_score_table(score_table, table_number, named_columns, notes=[], only_named=True)
     table = build_table(cells)
     # Restore each column's name as the user wrote it, without any byte order mark.
     # `unescape_formula` removes the apostrophe of `'=A1`, which `csv_text` adds again on writing.
@@ -181,9 +183,10 @@ def _open_table(path: Path, renames: dict[str, str], gate: Gate, encoding: str |
     remembered rename is applied if the table has that column, unless `renames` overrides it.
     """
     remembered = gate.fields.get("columns", {})
-    # Read the table once to learn which of the remembered columns it has. A `ColumnSpec` takes the
-    # required columns, each as a tuple of alternative names. This first reading requires only a
-    # column of lengths, under our name or under the remembered one.
+    # Renames are applied while the table is read, but only its columns show which remembered
+    # renames apply. So the table may be read twice. A `ColumnSpec` takes the required columns, each
+    # as a tuple of alternative names. This first reading requires only a column of lengths, under
+    # our name or under the remembered one.
     length_names = ("length", remembered.get("length", "length"))
     table = read_table(path, ColumnSpec.from_mapping([length_names], renames), encoding)
     for our_name, their_name in renames.items():

@@ -1,8 +1,8 @@
 """`uspace import PATH...`: make run folders from answers that were generated elsewhere.
 
-The files can be a server's saved replies, such as a batch's output or a service's log, a table of
-answers, lm-eval's logged samples, or the paper's trace files. The answers of one model to one task
-under one seed become one `ImportSource`, which fills a cell as any other source would. If
+The files can be a server's saved completions (such as a batch's output or a service's log), a table
+of answers, lm-eval's logged samples, or the paper's trace files. The answers of one model to one
+task under one seed become one `ImportSource`, which fills a cell as any other source would. If
 `--model_args` names the weights, the answers are also replayed to compute their signals.
 
 The underscore in this module's name is there because `import` is a Python keyword.
@@ -54,7 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=parse_path,
         metavar="PATH",
-        help="saved replies, a table of answers, logged samples or trace files; or their folder",
+        help="a server's saved completions, a table of answers, logged samples or trace files; or "
+        "their folder",
     )
     parser.add_argument(
         "--tasks", metavar="TASK", help="the task whose questions were answered, matched by id"
@@ -156,7 +157,7 @@ def _grade_repeats(log: SampleLog) -> list[dict[str, LoggedItem]]:
 
 
 def _check_grading(grading: str | None, groups: Sequence[SavedAnswers]) -> None:
-    """Raise an error unless `grading` names one of our rules, or a metric of a logged task."""
+    """Raise an error if `grading` is given, and is neither our rule nor a logged task's metric."""
     known_names = dict.fromkeys(RULES)  # The dict is used as an ordered set.
     for saved in groups:
         # `logged` is empty unless the files are lm-eval's samples. `verdicts` are keyed by metric.
@@ -193,8 +194,8 @@ def _run_settings(
         new_settings = settings[sources[0]]
         groups = [source.saved for source in sources]
         # The same answers can be imported once with their requests and once without, which gives
-        # two fingerprints. `continued_run` finds the earlier run in this case only. `find_run`
-        # covers the usual case, a run with equal settings.
+        # two fingerprints. `continued_run` finds the earlier run despite that difference.
+        # `find_run` covers the usual case, a run with equal settings.
         existing_run = continued_run(run_dir, new_settings, groups)
         if not existing_run:
             existing_run = find_run(run_dir, new_settings)
@@ -204,7 +205,8 @@ def _run_settings(
         # Release 0.3 of this package stored no request settings for a run, and put requests with
         # different settings, such as temperatures, into one run. Warn if this is such a run.
         mixed_keys = keys_with_mixed_values(existing_run)
-        if mixed_keys and existing_run.settings.request is None:
+        has_no_request_settings = existing_run.settings.request is None
+        if has_no_request_settings and mixed_keys:
             logger.warning(
                 "These answers are part of %s, whose requests differ in %s. To make a run of "
                 "each batch, import the files into a new run_dir.",

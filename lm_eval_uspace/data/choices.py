@@ -61,9 +61,9 @@ def read_options(row: Row, columns: list[str]) -> dict[str, str]:
     # The file has labels only if the value is a JSON object, such as {"A": "Sun", "B": "Moon"}.
     option_by_label = values.options_by_label(value) if values.is_object(value) else {}
     options = list(option_by_label.values())
-    if not options:
+    if not options:  # The value may be a list, such as ["Sun", "Moon"] or Sun | Moon.
         options = values.as_list(value)
-    if not options:
+    if not options:  # The value is empty, so look for one column per option.
         options = [values.as_text(row.values[column]) for column in columns]
 
     # Drop blank options at the end, since a row may have fewer options than the other rows.
@@ -88,8 +88,8 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
         answer: The row's answer.
         options: The row's options by label, from `read_options`.
         column: The column that the answer came from. `answer_index` and `answer_number` hold a
-            position, and `answer_text` an option's text. Any other holds an option's label,
-            its text, or both, as in "B. Paris".
+            position, and `answer_text` an option's text. Any other column holds an option's
+            label, its text, or both, as in "B. Paris".
     """
     if column in FIRST_NUMBER_BY_COLUMN:
         return _letter_at_position(answer, len(options), column)
@@ -104,7 +104,7 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
             fitting_labels.add(label)
 
     # For example, with the options {"A": "B", "B": "C"}, the answer "B" is a text and a label.
-    # "(B)" would equal no option's text, and so could only be a label.
+    # The message advises writing "(B)", which equals no option's text and so can only be a label.
     if len(fitting_labels) > 1:
         raise ValueError(
             f"the answer {answer!r} could mean option {' or '.join(sorted(fitting_labels))}. Write "
@@ -161,8 +161,8 @@ def first_ambiguous_answer(rows: Sequence[tuple[str, Sequence[str]]]) -> int | N
         read_as_positions = [_option_at(answer, options, first_number) for answer, options in rows]
         if None in read_as_positions:  # At least one answer is not a valid position.
             continue
-        for index, (answer, _) in enumerate(rows):
-            if read_as_positions[index] != answer:  # Read as a text, the answer is the option.
+        for index, (read_as_text, _) in enumerate(rows):
+            if read_as_positions[index] != read_as_text:
                 return index
     return None
 

@@ -42,8 +42,9 @@ def print_summary_after_table(folders: Sequence[Path], answered: Sequence[Answer
     """Arrange for the main results and the next command to be printed after lm-eval's table.
 
     Args:
-        folders: The run folders that the evaluation used.
-        answered: The answers to summarise.
+        folders: The run folders that the evaluation used. If there are none, nothing is printed.
+        answered: The answers to summarise. If there are none, only the run folders and the next
+            command are printed.
     """
     if not folders:
         return
@@ -65,8 +66,8 @@ def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:
     if not answered:
         return []
     store = VerdictStore(part.cell.run for part in answered)
-    # Warn about labels that are ignored because an older release did not store which conversation
-    # or instruction they were given for.
+    # An older release stored labels without the conversation or instruction that they belong to.
+    # Such labels are *unsettled*. They are not used, and the user is warned.
     store.labels.warn_of_unsettled()
     graded_cells = []
     for part in answered:
@@ -80,7 +81,7 @@ def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:
 def _print_after_stdout(text: str) -> None:
     """Flush stdout, which may still hold lm-eval's table, and then print the text to stderr."""
     sys.stdout.flush()
-    print(text, file=sys.stderr)
+    print(text, file=sys.stderr)  # Our text thus stays out of a file that stdout is redirected to.
 
 
 def _is_lm_eval_command() -> bool:

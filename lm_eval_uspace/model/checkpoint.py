@@ -44,13 +44,17 @@ class Checkpoint:
         return Path(self.name).is_dir()
 
     def file(self, name: str) -> Path | None:
-        """Return a file's local path after any download, or None if the checkpoint lacks it."""
+        """Return a file's local path, and download the file first if need be.
+
+        The result is None if the checkpoint lacks the file. It is also None if the file is not
+        cached and the hub cannot be reached.
+        """
         if self.is_local:
             path = Path(self.name, self.hub_args.get("subfolder", ""), name)
             return path if path.is_file() else None
         try:
             return Path(hf_hub_download(self.name, name, **self.hub_args))
-        except EntryNotFoundError:  # Also raised if the hub is unreachable and the file not cached.
+        except EntryNotFoundError:  # The hub's client raises this in both cases.
             return None
 
     def commit(self) -> str | None:

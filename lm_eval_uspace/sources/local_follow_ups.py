@@ -36,7 +36,8 @@ class LocalFollowUpAnswerer:
     ) -> list[float | str | None]:
         """Return, for each question, the log-probability that the response begins with `word`.
 
-        A question that does not fit the model's context gets "too_long" in place of a number.
+        The prompt makes the model skip its thinking. A question that does not fit the model's
+        context gets "too_long" in place of a number.
         """
         chat, marker = self._chat(setup)
         tokens_by_index = {}  # Only the questions that fit the context get an entry.
@@ -65,9 +66,10 @@ class LocalFollowUpAnswerer:
         rules = StopRules(chat.tokenizer, stop_tokens, marker=None, keeps_whitespace=True)
         jobs = []
         for turns in conversations:
-            prompt, _word_tokens = encode_without_thinking(chat, marker, turns)
+            # The second result holds the tokens of the optional `word`, which is not passed here.
+            prompt, _ = encode_without_thinking(chat, marker, turns)
             jobs.append(Job(prompt, rules, budget))
-        # A job that does not fit is never run. It keeps no tokens, so its answer below is "".
+        # A job that does not fit is never run. It keeps no tokens, so `job.answer()` is "".
         fitting_jobs = [
             job for job in jobs if self.recorder.fits_context(len(job.prompt_ids) + budget)
         ]

@@ -1,7 +1,8 @@
 """Give each cell that was read from a run folder its model name and task name for the report.
 
-A model that was run under several settings gets a tag for each, as in `model [block=25]`, unless
-the settings differ only because the tasks do. Each version of a task's items gets a tag too.
+A model that was run under several settings gets a tag for each, as in `model [block=25]`. No tag is
+needed if the differences come from the tasks, as when two built-in tasks set different budgets. If
+a task's items were edited between runs, each version of the task gets a tag too.
 """
 
 from collections.abc import Sequence
@@ -93,21 +94,21 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
     run_settings = [cells[0].run.settings for cells in stored]  # Equal within each group.
     # `engine` describes the source. A multiple-choice run only ranks options by likelihood, so it
     # has no source, basis or block to compare.
-    generation_setups = [
+    compared = [
         (settings.engine, settings.basis, settings.block)
         for settings in run_settings
         if not settings.is_multiple_choice_run
     ]
     same_weights = all(settings.weights == run_settings[0].weights for settings in run_settings)
-    return same_weights and all(setup == generation_setups[0] for setup in generation_setups)
+    return same_weights and all(values == compared[0] for values in compared)
 
 
 def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
     """Return the task name to show for each cell that was run under the name `task`.
 
     These cells may come from different question files, which gives the names `task (a.csv)` and
-    `task (b.csv)`. A file may also have been edited between runs. Its versions form a *family*, and
-    each gets its hash as a tag, as in `task [1a2b3c4d]`.
+    `task (b.csv)`. A file may also have been edited between runs. The versions of one file form a
+    *family*, and each version gets its hash as a tag, as in `task [1a2b3c4d]`.
     """
     hashes = _content_hashes(cells)
     versions = list(group_by(cells, lambda cell: hashes[cell]).values())
@@ -152,9 +153,10 @@ def _content_hashes(cells: list[RawCell]) -> dict[RawCell, str]:
     The hash normally ignores few-shot examples, because `--seed` selects those examples, and runs
     that differ only in their seed must remain one task.
 
-    But if two cells have the same questions, variant and seed, only their examples tell them apart.
-    Then the hash includes the examples for all cells with these questions, so that each set of
-    examples becomes a version of the task.
+    But two cells can have the same questions, variant and seed, and different examples. They would
+    then get the same name. In that case the hash includes the examples, so that each set of
+    examples becomes a version of the task. This applies to all cells with these questions and not
+    just to those two, so that cells with equal examples still get equal hashes.
     """
     hashes = {}
     # `questions_sha256` leaves out the few-shot examples, and `content_sha256` includes them.
@@ -176,7 +178,7 @@ def _is_related(first: Version, second: Version) -> bool:
     second_files = {_stored(cell).file() for cell in second}
     # `file()` is the empty `Path()` for a task such as gsm8k, which reads no file of the user's.
     # All versions of such a task are related.
-    has_no_file = Path() in first_files | second_files
+    has_no_file = Path() in (first_files | second_files)
     # A relative path, such as a bare file name, could mean two different files.
     share_a_path = any(file.is_absolute() for file in first_files & second_files)
     if has_no_file or share_a_path:

@@ -42,7 +42,7 @@ BYTES_PER_LOGIT = 16
 # The names that different architectures give to the cache argument of `forward`.
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 # Some models apply a *soft cap* c to their logits: c * tanh(logits / c). This barely changes small
-# logits, so `_logit_function` tests the output head on inputs as large as this.
+# logits. To detect a cap, `_logit_function` therefore tests the head on inputs as large as this.
 _TEST_INPUT_MAGNITUDE = 64
 DecodingMode = Literal["batched", "alone", "uncached"]
 """How a model is decoded: many rows at once, one row with its cache, or one row with no cache."""
@@ -65,7 +65,7 @@ def _bytes_as_ids(text: str) -> list[int]:
 
 
 class ModelRunner:
-    """Runs a loaded model, and records which ways of batching and caching work for it.
+    """Runs a loaded model, and records whether batching and caching work for it.
 
     Args:
         model: The transformers model, on its devices.
@@ -89,7 +89,7 @@ class ModelRunner:
         self.block = self.architecture.readout_block(options.block)
         """The index of the read-out block."""
         self.basis = torch.eye(self.architecture.width, 4)
-        """[d, 4] The four directions of doubt. The recorder replaces this placeholder value."""
+        """[d, 4] The four directions of doubt. It is a dummy until the recorder sets a basis."""
         self.steering: Steering | None = None
 
         # The self-tests set the next three attributes. None means "not yet tested".
@@ -110,7 +110,7 @@ class ModelRunner:
         """The name of the model's cache argument, if it has one that we know."""
 
     def new_cache(self) -> Cache:
-        """Return an empty cache with the right kind of layer for each block."""
+        """Return an empty cache with the right type of layer for each block."""
         return DynamicCache(config=self.model.config)
 
     def forward(
@@ -145,8 +145,7 @@ class ModelRunner:
         if self.cache_name:
             arguments[self.cache_name] = cache
             arguments["use_cache"] = use_cache
-        # The read-out block normally runs once. If it runs several times, its last output counts.
-        states = []
+        states = []  # The hook appends the read-out block's output to this list.
 
         def steer_and_save(_block: nn.Module, _inputs: object, output: Any) -> object:
             if self.steering and generated is not False:
@@ -200,7 +199,7 @@ class ModelRunner:
 
     def coordinates(self, states: Tensor) -> Tensor:
         """Project hidden states [..., d] on the basis, which gives [..., 4]."""
-        self.basis = self.basis.to(states.device)  # It stays there, so it is copied only once.
+        self.basis = self.basis.to(states.device)  # Reassigned, so later calls need no copy.
         return states @ self.basis
 
     def logits(self, head_inputs: Tensor) -> Tensor:
@@ -238,7 +237,7 @@ class ModelRunner:
     @cached_property
     @torch.inference_mode()
     def cache_sizes(self) -> dict[tuple[torch.device, float], int]:
-        """The bytes that a token takes in the cache, measured by feeding two arbitrary tokens.
+        """The bytes that a token takes in the cache, measured on a short dummy input.
 
         The layers are grouped by the key (device, token limit). The limit is the most tokens that a
         layer caches: infinite for full attention, the window size for sliding attention, and 1 for

@@ -7,7 +7,8 @@ that ends in `_all` includes the failed answers.
 
 A *verdict* here is the outcome of comparing two scores, such as "better". If a verdict changes when
 the truncated answers are counted too, it *depends on* them, and the comparison's `depends_on` lists
-"truncated". The same applies to the other kinds of unscored answer.
+"truncated". The same applies to the other *reasons* why an answer is not scored: any other failed
+status, such as "no_marker", or being undecided.
 """
 
 import math
@@ -48,14 +49,14 @@ _CHECK_THE_MARKER = (
     "A finding depends on answers whose thinking did not end exactly once. Check think_end_token "
     "and the chat template, or end the thinking with think_budget."
 )
-# Advice for each kind of answer that a verdict can depend on. Truncated answers have no entry,
-# because `truncation_warning` gives the advice for them.
+# Advice for each reason that `depends_on` can list. "truncated" has no entry, because
+# `truncation_warning` gives the advice for it.
 _REMEDIES = {
     "no_marker": _CHECK_THE_MARKER,
     "multi_marker": _CHECK_THE_MARKER,
     "no_answer": (
-        "A finding depends on replies in which no answer was found. Read them in answers.csv. Then "
-        "label them, or change the prompt so that the model answers in the expected form."
+        "A finding depends on answers in which no prediction was found. Read them in answers.csv. "
+        "Then label them, or change the prompt so that the model answers in the expected form."
     ),
     "non_finite": "A finding depends on answers with NaN or infinite logits. Try a wider dtype.",
     UNDECIDED: UNDECIDED_ADVICE,
@@ -67,31 +68,32 @@ _CHANCE_AUROC = 0.5
 
 def findings(scope: Scope, analysis: Analysis) -> tuple[list[str], list[str]]:
     """Return the sentences of a scope's findings, and the shell commands that they refer to."""
-    deciding_kinds = _kinds_that_verdicts_depend_on(scope, analysis)
+    reasons = _reasons_that_verdicts_depend_on(scope, analysis)
     # The mean across models gives no advice, because each model's findings already give it.
     with_remedy = scope not in analysis.layout.across_models
     warnings, commands = truncation_warning(
-        scope, with_remedy=with_remedy, changes_a_verdict=TRUNCATED in deciding_kinds
+        scope, with_remedy=with_remedy, changes_a_verdict=TRUNCATED in reasons
     )
     if with_remedy:
-        warnings += [remedy for kind, remedy in _REMEDIES.items() if kind in deciding_kinds]
-    distinct_warnings = list(dict.fromkeys(warnings))  # Two kinds can have the same remedy.
+        warnings += [remedy for reason, remedy in _REMEDIES.items() if reason in reasons]
+    distinct_warnings = list(dict.fromkeys(warnings))  # Two reasons can have the same remedy.
     return distinct_warnings + _sentences(scope, analysis), commands
 
 
-def _kinds_that_verdicts_depend_on(scope: Scope, analysis: Analysis) -> set[str]:
-    """Return the kinds of answer, such as "truncated", that change any of a scope's verdicts."""
+def _reasons_that_verdicts_depend_on(scope: Scope, analysis: Analysis) -> set[str]:
+    """Return the reasons, such as "truncated", on which any of a scope's verdicts depends."""
     # `analysis.lens_comparisons` holds the comparisons of U-Lens with the mean entropy.
     comparisons = _in_scope([*analysis.comparisons, *analysis.lens_comparisons], scope)
     # Two scores are also compared with length: the best-ranked one, and U-Lens.
     ranking = analysis.rankings[scope]  # None if no score can be ranked.
     if ranking:
         comparisons.append(ranking.against_length)
-    # `lead` compares U-Lens with length. Without U-Lens, it repeats the best score's comparison.
-    main_comparison = analysis.lead(scope)
-    if main_comparison:
-        comparisons.append(main_comparison)
-    return {kind for comparison in comparisons for kind in comparison.depends_on}
+    # If the scope has no U-Lens, `lead` returns the best score's comparison again, which adds
+    # nothing to the set.
+    ulens_against_length = analysis.lead(scope)
+    if ulens_against_length:
+        comparisons.append(ulens_against_length)
+    return {reason for comparison in comparisons for reason in comparison.depends_on}
 
 
 def _in_scope(comparisons: list[ScoreComparison], scope: Scope) -> list[ScoreComparison]:
@@ -210,8 +212,8 @@ def _length_alone_sentence(scope: Scope) -> str:
     controlled = scope.estimate("length", "auroc_lc")
     opening = f"Length alone has an AUROC of {format_with_interval(raw)}, where 50 is chance."
     cannot_say = f"{opening} How much of the other scores is length cannot be said"
-    # A scope with an undefined AUROC is a task that was left out of its model's mean for that
-    # reason. `why_set_apart` therefore says why the AUROC is undefined.
+    # A task whose AUROC is undefined is *set apart*: it is left out of its model's mean, and gets
+    # its own scope. `why_set_apart` therefore says why the AUROC is undefined.
     if math.isnan(raw.value):
         return f"AUROC is undefined: {scope.why_set_apart}."
     # A task is small if it has no length-controlled AUROC. A model's mean includes small tasks only
@@ -239,8 +241,8 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
     raw = {name: scope.estimate(name, "auroc") for name in scope.rankable_scores}
     below_chance = [name for name in raw if raw[name].high < _CHANCE_AUROC]
     # The claims "below chance" and "loses most" rest on an interval, so they need as many right and
-    # wrong answers as a verdict does. The check counts the answers that have the listed scores, and
-    # every scored answer has a length.
+    # wrong answers as a verdict does. The check counts the answers that have the given scores.
+    # Passing "length" makes it count all scored answers, since each of them has a length.
     has_enough_answers = why_too_few_for_verdict(scope.cells, ["length"]) is None
     if below_chance and has_enough_answers:
         yield f"Below chance, with higher values on right answers: {join_titles(below_chance)}."
@@ -346,8 +348,8 @@ def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
             yield _verdict_sentence(comparison)
     yield from entropy_sentences(scope, analysis)
     clauses = []
-    # `among_random` has A-cone's results when random directions replace the basis. It has no entry
-    # for a scope without stored read-out states.
+    # For each metric, `among_random` holds A-cone's values with many random bases in place of the
+    # real one. It has no entry for a scope without stored read-outs.
     for metric, random_values in analysis.among_random.get(scope, {}).items():
         if metric != BALANCED_AUROC:  # Only the report's table shows it, to keep this text short.
             value = scope.estimate("a_cone", metric).value

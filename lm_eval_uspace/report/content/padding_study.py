@@ -28,12 +28,12 @@ from lm_eval_uspace.report.glossary import join_titles, score_title
 from lm_eval_uspace.utils.grouping import group_by
 
 _INTRODUCTION = (
-    'Padding is filler text that counts upwards ("1, 2, 3, ..."). It is put into each answer, '
-    "before the end of its thinking or else at its start, and the answer is scored again. Each "
-    "number is the AUROC of padded against unpadded answers. At 50 the score is blind to padding, "
-    "above that padding raises it, and below that padding lowers it. A score that averages over "
-    "tokens can move either way, since the filler's tokens may score higher or lower than the "
-    "answer's. This protocol is not in the U-Space paper."
+    'Padding is filler text that counts upwards ("1, 2, 3, ..."). It is inserted at the end of '
+    "the thinking, or before the answer if the model does not think. The answer is then scored "
+    "again. Each number is the AUROC of padded against unpadded answers. An AUROC of 50 means that "
+    "padding does not affect the score. Above 50, padding raises the score, and below 50, padding "
+    "lowers it. A score that averages over tokens can move either way, since the filler's tokens "
+    "may score higher or lower than the answer's. This protocol is not in the U-Space paper."
 )
 _RISES = "rises"
 _FALLS = "falls"
@@ -66,6 +66,7 @@ def _tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
     entries = {key: interval_entry(auroc) for key, auroc in effects.items()}
     rows: list[Sequence[TableEntry | str]] = []
     for name in names:
+        # The entry stays blank if the score has no result for that amount.
         aurocs = [entries.get((tokens, name), TableEntry("")) for tokens in amounts]
         rows.append([score_title(name), *aurocs])
     # An AUROC's `n` counts the answers that have that score. All answers have the score `length`.
@@ -146,8 +147,8 @@ def _plots(scope: Scope, effects: PaddingEffects) -> Iterator[Plot]:
         return
     chart = Chart([f"{tokens:,} tokens" for tokens in amounts], rows)
     caption = (
-        "AUROC of padded against unpadded answers, with 95% intervals. Padding raises a score to "
-        "the right of the dotted line, and lowers one to its left."
+        "AUROC of padded against unpadded answers, with 95% intervals. A mark to the right of the "
+        "dotted line means that padding raises the score. To the left, padding lowers it."
     )
     yield Plot("padding", caption, chart_figure(chart), chart)
 

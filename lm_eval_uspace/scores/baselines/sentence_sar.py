@@ -1,9 +1,9 @@
 """SentenceSAR (Duan et al. 2024): the mean negative log-probability of an item's samples.
 
-A *sample* is an extra answer that is drawn for the item. Each sample's probability is first raised
-by those of similar samples, so a model that phrases one answer in many ways gets a low uncertainty
-score. A small text model rates how similar two samples are. Another baseline, `Cocoa`, uses the
-same samples and similarities with a different formula.
+A *sample* is an extra answer that is drawn for the item. The probabilities of similar samples are
+first added to each sample's own, with weights. So a model that gives one answer in many phrasings
+gets a low uncertainty score. A small text model rates how similar two samples are. Another
+baseline, `Cocoa`, uses the same samples and similarities with a different formula.
 """
 
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
 
         SentenceSAR = mean over i of -log(p_i + sum over j != i of (p_j * s_ij / SCALE))
 
-    The sum is taken in log space, since the probability of a long trace underflows to 0.
+    The sum is taken in log space, since the probability of a long sample underflows to 0.
 
     Args:
         logprobs: [n] The log-probability of each of n samples, log p_i.
@@ -74,7 +74,7 @@ class SentenceSar(SampledMethod):
             source="Duan et al. 2024",
         ),
     )
-    text_model_kind = "similarity"
+    text_model_kind = "similarity"  # Names the flags `--similarity_model` and `--similarity_dtype`.
     default_text_model = "cross-encoder/stsb-roberta-large"
 
     def settings(self, cell: Cell) -> Json:
@@ -118,7 +118,7 @@ class SentenceSar(SampledMethod):
         # samples there are in all, and how many are unfinished or have no answer.
         samples, counts = self.samples.usable(trace_ref)
         if len(samples) < 2:
-            # Without values, the score is undefined. The added count tells the report why.
+            # A result without `values` leaves the score undefined. The count tells the report why.
             return MethodResult(counts={**counts, "too_few_samples": 1})
         # Each answer is preceded by the question, since a short answer alone is hard to compare.
         texts = [with_question(trace_ref, sample.answer) for sample in samples]
