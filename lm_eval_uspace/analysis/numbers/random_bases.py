@@ -35,9 +35,9 @@ def random_bases(width: int) -> Floats:
     n_directions = len(DOUBT_KINDS)  # 4, as in the real basis.
     normal = np.random.default_rng(0).normal(size=(BASES, width, n_directions))
     q, r = np.linalg.qr(normal)  # q is [BASES, width, 4], and r is [BASES, 4, 4].
-    # The signs of q's columns matter, since A-cone counts only positive coordinates. QR does not
-    # choose those signs at random.
-    # Multiplying each column by the sign of its diagonal entry in r makes all bases equally likely.
+    # The signs of q's columns matter, since positive coordinates give a higher A-cone than negative
+    # ones. QR does not choose those signs at random. Multiplying each column by the sign of its
+    # diagonal entry in r makes all bases equally likely.
     signs = np.sign(np.diagonal(r, axis1=1, axis2=2))  # [BASES, 4]
     bases = q * signs[:, None, :]  # [BASES, width, 4]
     return np.ascontiguousarray(bases.transpose(1, 0, 2))
