@@ -50,7 +50,7 @@ class GateConditions:
     is_named: bool = True
     """False for a score table without a column `model`. `model` is then only the file's name."""
     served_model: str = ""
-    """How a server named the model in its replies. Empty if no server did."""
+    """How a server named the model in its completions. Empty if no server did."""
     unknown: Sequence[str] = ()
     """Top-level keys of `settings` that are not compared.
 
@@ -107,7 +107,7 @@ class GateConditions:
         """
         body = gate_requests.read_request(request)
         settings = self.run_settings
-        # A server can reply under another model name than the requested one. The requested name is
+        # A server can answer under another model name than the requested one. The requested name is
         # therefore checked only if the labelled run used a server, and so recorded such a name too.
         asked_for = str(body.get("model") or "")
         if isinstance(settings.engine, ServerSettings) and not self._matches_model_name(asked_for):
@@ -119,7 +119,8 @@ class GateConditions:
             name = "steer" if settings.is_steered else "think_budget"
             return f"it was made under other settings: {name}"
 
-        # `gate_requests` calls the new request the "live" one.
+        # `gate_requests` calls the new request the "live" one. `comparable_with_live` fills in
+        # known defaults, or drops the sampling options that the server does not let a request set.
         labelled_values = gate_requests.comparable_with_live(self._labelled_requests, settings)
         new_values = gate_requests.live_values(body)
         reason = self._why_other_settings(labelled_values, new_values)
@@ -181,7 +182,7 @@ class GateConditions:
         """Return why an answer is from another model than the labelled ones, or None.
 
         The hashes of the weights are compared if both are known. Otherwise the names in the
-        server's replies are compared if both are known, and failing that, the models' names.
+        server's completions are compared if both are known, and failing that, the models' names.
         """
         labelled_weights = self.run_settings.weights
         weights = origin.settings.weights if origin.settings else None
@@ -334,8 +335,10 @@ def _with_system_of(labelled: RunSettings, settings: RunSettings) -> RunSettings
     ):
         return settings
     if labelled.system == settings.system:
-        return settings  # The example's hash is kept, so that it can show any other difference.
-    # `example_sha256` is the hash of an example prompt, which changes with the instruction.
+        return settings
+    # `example_sha256` is the hash of an example prompt, which changes with the instruction. So it
+    # is replaced too, but only if the instructions differ. If they are equal, a different hash
+    # reveals some other change in the prompt.
     prompt = settings.prompt.with_changes(
         system=labelled.system, example_sha256=labelled.prompt.example_sha256
     )

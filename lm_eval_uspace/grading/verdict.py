@@ -82,7 +82,10 @@ class Verdict:
     prediction: str | None
     """The letter, the expression in LaTeX or the short answer. None if nothing was extracted."""
     correct: bool | None
-    """Whether the answer is right. None if nothing was extracted, or the rule cannot tell."""
+    """Whether the answer is right. None if it was not graded, or the rule cannot tell.
+
+    A built-in task's metric sets this field without giving a `prediction`.
+    """
     problem: str | None = None
     """Why grading did not finish, or None if it did.
 
@@ -105,7 +108,7 @@ class Verdict:
         """Return the verdict of a built-in task's metric.
 
         `correct` is None if the task has not graded the answer yet. `metric` is the metric's name,
-        such as "exact_match".
+        such as "exact_match", and becomes the verdict's `reason`.
         """
         return cls(prediction=None, correct=correct, reason=metric, status_if_ungraded=UNGRADED)
 

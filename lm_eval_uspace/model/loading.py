@@ -1,9 +1,9 @@
 """Load the weights of the model under test.
 
-Loading goes through lm-eval's `HFLM`, the class behind `--model hf`, so that model arguments mean
-what they do there. The loaded `HFLM` has two uses. Its `model` attribute is the transformers model
-that our engine runs. The `HFLM` itself answers the requests of built-in tasks for which we store no
-trace, such as log-likelihood requests.
+Loading goes through lm-eval's `HFLM`, the class behind `--model hf`, so that model arguments have
+the same meaning as with `--model hf`. The loaded `HFLM` has two uses. Its `model` attribute is the
+transformers model that our engine runs. The `HFLM` itself answers the requests of built-in tasks
+for which we store no trace, such as log-likelihood requests.
 """
 
 import inspect
@@ -119,8 +119,8 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     if has_spilled_to_disk(loaded.model, spec.load_args):
         raise _too_large_error(spec, args)
     # If the weights were hashed earlier in this command, check that their files are still the same.
-    # A vLLM run gets here only for the replay, perhaps hours after it began, and a training job may
-    # have overwritten the files in between.
+    # A vLLM run gets here only for the replay, perhaps hours after it began, and a training script
+    # may have overwritten the files in between.
     if spec.has_computed_identity and spec.identity.weights_sha256 != spec.weights.sha256():
         raise UspaceError(
             f"The weights of {spec.name} changed during this command. The run has no results from "
@@ -159,8 +159,8 @@ def _hflm_args(spec: ModelSpec, device: str) -> Json:
     # If either is given, `args` also has `adapter_revision`, which applies to both.
     for name in ("peft", "delta"):
         if args.get(name) and args["adapter_revision"] != args["revision"]:
-            # HFLM would download it at the model's revision. So we download `adapter_revision`
-            # ourselves, and give HFLM the local folder.
+            # HFLM would download the adapter or delta at the model's revision. So we download it at
+            # `adapter_revision` ourselves, and give HFLM the local folder.
             args[name] = adapter_checkpoint(args, name).folder(ADAPTER_FILES + WEIGHT_FILES)
     for name in _REVISION_ARGS:
         args.pop(name, None)

@@ -108,6 +108,7 @@ def _reuse_tokens(job: Job, item: Item, cell: Cell, run: RunFolder, *, reread: b
         Whether the cell has a trace or a stash that the job can start from.
     """
     trace = cell.find(item.id)
+    # An equal prompt is not enough, because the item's kind decides the budget and stop strings.
     if trace and trace.item.kind == item.kind and trace.prompt_ids.tolist() == job.prompt_ids:
         _push_tokens(job, trace.token_ids.tolist(), trace)
         # If the blocks differ, the job needs a replay anyway, which recomputes all signals.
@@ -161,7 +162,7 @@ def _push_tokens(job: Job, tokens: list[int], trace: Trace | None) -> None:
 def _copy_signals(
     job: Job, trace: Trace, *, basis: Floats32 | None, trace_basis: Floats32 | None, reread: bool
 ) -> None:
-    """Give the job the trace's signals for the tokens that it took, unless `_needs_replay`.
+    """Give the job the trace's signals for its tokens, unless the job needs a replay anyway.
 
     `basis` is that of the job's run, and `trace_basis` that of the trace's run. Each has the shape
     [hidden size, 4], or is None if its run has no basis.
@@ -176,7 +177,7 @@ def _copy_signals(
     state = trace.state if job.readout == trace.readout else None
 
     if basis is None:
-        # This run stores no coordinates. The placeholder is 0, as `_needs_replay` looks for NaN.
+        # This run stores no coordinates. We fill in 0, because NaN could trigger a needless replay.
         coordinates[:] = 0
     elif trace_basis is None or not np.array_equal(basis, trace_basis):
         # The stored coordinates do not belong to this run's basis. Only the read-out's can be

@@ -130,7 +130,8 @@ def file_lock(path: Path, waiting_for: str = "") -> Iterator[None]:
         try:
             yield
         finally:
-            # Delete the file while it is still locked. Later, another process may have locked it.
+            # Delete the file before the lock is released. If we deleted it afterwards, another
+            # process might already hold a lock on it.
             with suppress(OSError):
                 path.unlink()
 

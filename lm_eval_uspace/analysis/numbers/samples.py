@@ -117,8 +117,8 @@ def aurocs_within_questions(scope: Scope) -> dict[str, Interval]:
         # An interval of zero width usually means too few items, so its bounds are set to NaN. But
         # if a score never varies within an item, its AUROC is exactly 0.5, so the bounds are kept.
         results[name] = without_zero_width(interval) if varies_within_items[name] else interval
-    # Length is always among the scores, so its `n` is the number of items that have an AUROC.
-    return results if results["length"].n else {}
+    n_items_with_auroc = results["length"].n  # Length is always among the scores.
+    return results if n_items_with_auroc else {}
 
 
 def votes(scope: Scope) -> VoteResults | None:
@@ -140,6 +140,7 @@ def votes(scope: Scope) -> VoteResults | None:
     # 2k - 1 answers, which gives exactly one group of k, and none of any larger size.
     capped_counts = np.where(counts >= results.k, np.minimum(counts, 2 * results.k - 1), 0)
     all_items_reach_k = np.count_nonzero(capped_counts) == np.count_nonzero(counts)
+    # If there is a size above k, fewer than half of the items reach it, so it uses fewer items.
     largest_size = max(results.tokens.keys())
     all_sizes_use_same_items = all_items_reach_k and results.k == largest_size
     if all_sizes_use_same_items:
@@ -246,7 +247,7 @@ def _count_votes(scope: Scope, samples: _Samples, counts: Ints) -> VoteResults:
         # verdict becomes "depends on the undecided answers".
         as_right = samples._replace(right=samples.right | samples.undecided)
         values = _accuracy_by_method(as_right, counts, k)
-        for other, result in _test_best(scope, samples, values, best, len(methods)).items():
+        for other, result in _test_best(scope, as_right, values, best, len(methods)).items():
             if result.verdict != against[other].verdict:
                 against[other] = replace(against[other], verdict=depends_on([counting.UNDECIDED]))
     tokens = {size: _group_cost(samples, counts, size) for size in sizes}
@@ -296,8 +297,9 @@ def _test_best(
     """Compare the method `best`, one of `n_methods`, with the majority and the shortest answer."""
     # Any of the methods might have been the best, and each would have had two comparisons. So the
     # Bonferroni correction is for twice the number of methods.
-    level = bonferroni_level(2 * n_methods)
-    resamples = enough_resamples(scope.resamples, 2 * n_methods)
+    n_comparisons = 2 * n_methods
+    level = bonferroni_level(n_comparisons)
+    resamples = enough_resamples(scope.resamples, n_comparisons)
     others = [other for other in (MAJORITY, SHORTEST) if other != best]
     # [others, items] The differences in accuracy. An item without a group has NaN.
     item_gaps = np.array([by_method[best] - by_method[other] for other in others])

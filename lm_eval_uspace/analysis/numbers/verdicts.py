@@ -60,7 +60,10 @@ UNDECIDED_WRONG = CountingWay(failures=False, undecided_right=False)
 
 
 def other_ways(cells: Sequence[ScoredCell]) -> list[CountingWay]:
-    """Return the ways to count the failed and undecided answers, if these cells have any."""
+    """Return the ways to count these cells' failed and undecided answers, if there are any.
+
+    The main way, which leaves all of them out, is not in the list.
+    """
     has_failures = any(cell.failed.any() for cell in cells)
     has_undecided = any(cell.undecided.any() for cell in cells)
     ways = []
@@ -76,7 +79,7 @@ def other_ways(cells: Sequence[ScoredCell]) -> list[CountingWay]:
 def deciding_answers(
     cells: Sequence[ScoredCell], verdict: object, other_verdicts: Mapping[CountingWay, object]
 ) -> list[str]:
-    """Return the kinds of answer that a verdict depends on, such as `truncated` or `undecided`.
+    """Name the unscored answers that a verdict depends on, as in ["truncated", "undecided"].
 
     Args:
         cells: The cells that the verdict is about.
@@ -90,8 +93,8 @@ def deciding_answers(
     if differing and not (by_failures or by_undecided):
         # The verdict changes only when failures and undecided answers are both counted.
         by_failures = by_undecided = True
-    kinds = failure_statuses(cells) if by_failures else []
-    return [*kinds, counting.UNDECIDED] if by_undecided else kinds
+    statuses = failure_statuses(cells) if by_failures else []
+    return [*statuses, counting.UNDECIDED] if by_undecided else statuses
 
 
 def failure_statuses(cells: Sequence[ScoredCell]) -> list[str]:
@@ -100,9 +103,9 @@ def failure_statuses(cells: Sequence[ScoredCell]) -> list[str]:
     return [status for status in columns.FAILURE_STATUSES if status in present]
 
 
-def depends_on(kinds: Sequence[str]) -> str:
-    """Return the verdict for a difference that changes with how these `kinds` are counted."""
-    return f"depends on the {join_with_and(kinds)} answers"
+def depends_on(deciding: Sequence[str]) -> str:
+    """Return a verdict such as "depends on the truncated answers", for ["truncated"]."""
+    return f"depends on the {join_with_and(deciding)} answers"
 
 
 def why_too_few_for_verdict(cells: Sequence[ScoredCell], scores: Sequence[str]) -> str | None:
@@ -111,7 +114,7 @@ def why_too_few_for_verdict(cells: Sequence[ScoredCell], scores: Sequence[str]) 
     A verdict needs `FEWEST_FOR_VERDICT` wrong answers, and as many right ones, that have all of
     `scores`. Identical answers count once, since greedy decoding repeats them under every seed.
     """
-    for kind, is_wrong in (("wrong", True), ("right", False)):
+    for outcome, is_wrong in (("wrong", True), ("right", False)):
         distinct = set()
         for cell in cells:
             # `cell.questions` is None if the input omits the questions. The ids then identify them.
@@ -123,17 +126,17 @@ def why_too_few_for_verdict(cells: Sequence[ScoredCell], scores: Sequence[str]) 
                 if len(distinct) >= FEWEST_FOR_VERDICT:
                     break  # That is enough, and the exact count is not needed.
         if len(distinct) < FEWEST_FOR_VERDICT:
-            return why_no_verdict(kind, len(distinct))
+            return why_no_verdict(outcome, len(distinct))
     return None
 
 
 def without_zero_width_on_few_answers(
     result: IntervalType, cells: Sequence[ScoredCell], scores: Sequence[str]
 ) -> IntervalType:
-    """Remove a metric's interval if it has zero width, and the answers are too few for a verdict.
+    """Set a zero-width interval's bounds to NaN if the answers are too few for a verdict.
 
     A score that ranks the answers perfectly has the same metric in every resample. With enough
-    answers the interval is kept, because it shows that such a score is better than chance.
+    answers the bounds are kept, because they show that such a score is better than chance.
     """
     if result.has_zero_width and why_too_few_for_verdict(cells, scores):
         return without_zero_width(result)
@@ -141,9 +144,9 @@ def without_zero_width_on_few_answers(
 
 
 def without_zero_width_on_few_items(effect: Interval) -> Interval:
-    """Remove the interval of a mean difference if it has zero width, and there are few items.
+    """Set the bounds of a mean difference to NaN if they are equal, and there are few items.
 
-    With enough items the interval is kept, because it shows that all items have that difference.
+    With enough items the bounds are kept, because they show that all items have that difference.
     Unlike a metric, a mean does not need both right and wrong answers, so only items are counted.
     """
     return without_zero_width(effect) if effect.n < FEWEST_FOR_VERDICT else effect

@@ -2,8 +2,9 @@
 
 Two scores are first compared on the scored answers. The comparison is then repeated for each
 `CountingWay`, which includes the failed answers, or counts the undecided answers as right or as
-wrong, or does both. If the verdict changes, `depends_on` lists the kinds of answer that changed it,
-such as `truncated`. The *gap* is the difference between the two scores' metrics.
+wrong, or does both. If the verdict changes, `depends_on` names the answers that changed it: by
+their status if they failed, such as `truncated`, or else as `undecided`. The *gap* is the
+difference between the two scores' metrics.
 """
 
 from collections.abc import Sequence
@@ -15,14 +16,14 @@ from lm_eval_uspace.analysis.numbers.verdicts import CountingWay, failure_status
 from lm_eval_uspace.analysis.stats.intervals import Comparison
 from lm_eval_uspace.utils.formatting import format_with_interval, join_with_and
 
-# A sentence names at most this many kinds of answer. If there are more, it says "unscored answers"
-# or "failed answers".
-_MOST_KINDS_NAMED = 2
+# A sentence lists at most this many names, such as "truncated". If there are more, it says
+# "unscored answers" or "failed answers".
+_MOST_NAMES = 2
 
 
 def named_kinds(comparison: ScoreComparison) -> Sequence[str]:
-    """Return the kinds of answer that the verdict depends on, or () if there are too many."""
-    return comparison.depends_on if len(comparison.depends_on) <= _MOST_KINDS_NAMED else ()
+    """Return the names in `comparison.depends_on`, or () if there are too many to list."""
+    return comparison.depends_on if len(comparison.depends_on) <= _MOST_NAMES else ()
 
 
 def verdict_text(comparison: ScoreComparison) -> str:
@@ -53,7 +54,8 @@ def _side_of_zero(result: Comparison) -> str:
     """Return where the gap's confidence interval lies relative to 0."""
     if result.low <= 0:
         return "contains 0" if result.high >= 0 else "below 0"
-    return "above 0" if result.high >= 0 else "undefined"  # NaN bounds fail both comparisons.
+    # Here `low` is above 0, or else both bounds are NaN. Any comparison with NaN is False.
+    return "above 0" if result.high >= 0 else "undefined"
 
 
 def describe_way(way: CountingWay, scope: Scope) -> str:
@@ -61,8 +63,8 @@ def describe_way(way: CountingWay, scope: Scope) -> str:
     parts = []
     if way.failures:  # This way includes the failed answers.
         statuses = failure_statuses(scope.cells)
-        kinds = join_with_and(statuses) if len(statuses) <= _MOST_KINDS_NAMED else "failed"
-        parts.append(f"{kinds} answers {_how_failures_count(scope.cells)}")
+        names = join_with_and(statuses) if len(statuses) <= _MOST_NAMES else "failed"
+        parts.append(f"{names} answers {_how_failures_count(scope.cells)}")
     if way.undecided_right is not None:  # None means that undecided answers are left out.
         parts.append(f"undecided answers as {'right' if way.undecided_right else 'wrong'}")
     return " and ".join(parts)

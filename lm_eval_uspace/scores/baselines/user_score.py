@@ -2,7 +2,7 @@
 
 `uspace score --add` runs a `UserScore`. After an evaluation, `store_user_scores` stores the values
 of the formulas that need a replay or were added with `--add`. lm-eval's results table and the
-report read those values, since they cannot compute them.
+report cannot run such formulas themselves, and so read the stored values.
 
 Each version of a formula has a separate folder, so values from two versions are never mixed.
 """
@@ -172,9 +172,9 @@ def user_formulas_for_cell(cells: Iterable[Cell]) -> dict[str, UserFormula]:
 def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collection[str]) -> None:
     """Compute and store users' scores for these items of a cell.
 
-    Two kinds of score are stored: scores that need a replay, and scores that `uspace score` has
-    added to the cell before. One replay of a trace serves all scores. Other registered scores are
-    not stored, because the report computes them from the traces.
+    A score is stored if it needs a replay, or if `uspace score` has added it to the cell before.
+    Other registered scores are not stored, because the report computes them from the traces. One
+    replay of a trace serves all scores.
 
     `recorder` is None if the run has no weights.
     """
@@ -203,10 +203,10 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
         stored = stored_by_name[definition.name]
         needs_replay = stored.cost["passes"] > 0
         for trace_ref in trace_refs:
-            # After an evaluation, we reuse a stored value if that saves a replay. Other values are
-            # cheap to compute again.
-            # `read` returns None unless the stored value was computed from this same trace.
+            # Unlike `uspace score --add`, this function reuses a stored value if that saves a
+            # replay. Other values are cheap to compute again.
             artifact = stored.artifact(trace_ref.item.id, trace_ref.key)
+            # `read` returns None unless the stored value was computed from this same trace.
             is_reused = needs_replay and artifact.read()
             if not is_reused:
                 scores_to_compute.setdefault(trace_ref, []).append(definition)

@@ -73,8 +73,9 @@ class PaddingStudy(ScoringMethod):
     def _median_length(self, cells: list[Cell]) -> int:
         """Return the median number of tokens over all finished answers in one task's cells.
 
-        If the study already has stored results, their median is reused. The median is one of the
-        study's settings, so a new median after adding items would invalidate those results.
+        If the study has been run on this task before, the median that it used then is returned
+        instead. The median is one of the study's settings, so a new median after adding items would
+        invalidate the stored results.
         """
         for cell in cells:
             for stored in stored_scores(cell, STUDIES_FOLDER):
@@ -164,7 +165,8 @@ class PaddingStudy(ScoringMethod):
 
         for trace_ref in trace_refs:
             fitting_multiples = list(self._filler_sizes(trace_ref))
-            # If a replay failed, the answer gets no result, and the next command tries it again.
+            # If one of its replays did not fit in memory, the answer gets no result. The next
+            # command then tries the answer again.
             if any((trace_ref, multiple) not in padded_scores for multiple in fitting_multiples):
                 continue
             values = []
