@@ -40,7 +40,10 @@ ONE_HOT_MAGNITUDE = 30
 UNLIKELY_LOGIT = -20
 """The logit of every token that `TRANSITIONS` does not allow next."""
 WORDS_PER_LIST = 3
-"""How many words of each list of anchors or poles get their own token, which the basis needs."""
+"""How many words of each list of anchors or poles get their own token.
+
+The basis can be built only from words that are single tokens.
+"""
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:

@@ -71,7 +71,7 @@ class UspaceLM(LM):
 
     Args:
         run_dir: The folder that holds the run folders.
-        record: Whether to record built-in tasks too.
+        record: Whether to record built-in tasks too. It is ignored if `always_records` is True.
         shard: "I/N", to answer only one of N shares of each task's items.
         **source_args: All other arguments, which go to the source.
     """
@@ -278,6 +278,7 @@ class UspaceLM(LM):
         # `source.budget` is the model argument `max_gen_toks`, or None. It applies only if the task
         # sets no budget.
         settings = normalize_gen_kwargs(gen_kwargs, self.source.budget or LM_EVAL_BUDGET)
+        # `until` lists the stop strings. Drop any empty one, which would match every text.
         settings["until"] = [stop_string for stop_string in settings["until"] if stop_string]
         if not settings["do_sample"]:  # Greedy decoding does not use settings such as `top_p`.
             settings = {key: value for key, value in settings.items() if key not in SAMPLING_KEYS}
@@ -290,7 +291,7 @@ class UspaceLM(LM):
         """Return why a built-in task with these settings must run unrecorded, or None.
 
         Only a subclass with local weights returns a reason. A server cannot run a task unrecorded,
-        so this method raises an error if the task has a setting that is not supported.
+        so this version raises an error instead if the task has a setting that is not supported.
         """
         settings = normalize_gen_kwargs(gen_kwargs, LM_EVAL_BUDGET)
         unsupported = set(settings) - set(SUPPORTED_SETTINGS)
@@ -337,7 +338,8 @@ class UspaceLM(LM):
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         """Return the template for lm-eval's records: an empty one, as the server's is unknown.
 
-        The argument is the value of `--apply_chat_template`, which can be a template's name.
+        The argument is the value of `--apply_chat_template`. This method also remembers whether it
+        is a template's name, because `record_traces` refuses to run with one.
         """
         self._has_named_template = isinstance(chat_template, str)
         return ""
@@ -359,7 +361,7 @@ class UspaceLM(LM):
         ]
         self.runs = {}  # Each evaluation reports only the runs that it has opened.
         info: Json = {"uspace_runs": run_records}
-        # The only argument that is redacted is `extra_body`, the extra fields sent to a server.
+        # `without_secrets` changes only `extra_body`, the extra fields that are sent to a server.
         redacted_args = without_secrets(self._model_args)
         has_secrets = redacted_args.get("extra_body") != self._model_args.get("extra_body")
         if has_secrets:
@@ -402,7 +404,7 @@ class UspaceLM(LM):
             cell = self.begin_cell(run, task, [item.id for item in task.items], seed)
             items_by_cell[cell] = task.items
         fill(self.source, setup, run, items_by_cell)
-        # Some of the user's own scores need a replay, and so the weights. A server has none.
+        # A user's formula may need a replay, which requires the weights. A server has no weights.
         recorder = self.source.recorder if isinstance(self.source, WeightsSource) else None
         for cell, items in items_by_cell.items():
             store_user_scores(recorder, cell, [item.id for item in items])
@@ -419,7 +421,7 @@ class UspaceLM(LM):
         summary_ids = item_ids if self.world_size == 1 else None
         self._answered.append(AnsweredCell(cell, summary_ids, task.grading))
         if self.shard:
-            # The task's total is missing only if the hook did not call `around_evaluation`.
+            # `sharded` stores the task's total, unless the hook did not call `around_evaluation`.
             if cell.task not in self._total_items:
                 raise UspaceError(f"shard {_NEEDS_HOOK}")
             cell.plan(item_ids)  # Mark these items as awaiting an answer.

@@ -43,9 +43,10 @@ def refuse_foreign_model(*_args: object) -> None:
     )
 
 
-# The check of `recording_models` misses another model if one of ours exists in the same process.
-# For that case, this function also becomes the `record_traces` method of lm-eval's base class.
-# `_args` then receives `self` and the requests. Our model classes override the method.
+# A script may create one of our models, and then run our tasks on a model such as `hf`.
+# `recording_models` is then not empty, so the tasks raise no error. To catch this case,
+# `refuse_foreign_model` also becomes the `record_traces` method of lm-eval's base class, and
+# `_args` receives `self` and the requests. Our model classes override the method.
 setattr(LM, REQUEST_TYPE, refuse_foreign_model)
 
 

@@ -25,7 +25,9 @@ _DROPPED_DETAILS = (
     # A number's base: the 2 of 101_2, 101_{2} or 101_{(2)}. The number must not follow a letter or
     # an opening brace, so x1_2 does not match.
     re.compile(r"(?<![\w{])\d+_\{?\(?(\d+)"),
-    re.compile(r"^([012]?\d:[0-5]\d)(?![\d:])"),  # A time of day: 10:30, but not 10:30:15.
+    # A time of day, such as 10:30 but not 10:30:15. The parser reads ":" as division, and so would
+    # find 10:30 equal to 5:15.
+    re.compile(r"^([012]?\d:[0-5]\d)(?![\d:])"),
     re.compile(r"\b([ap])\.?m\b"),  # The a of a.m., or the p of p.m.
 )
 # Words that change a value's meaning, as in "5 or more". Any other word after a number is assumed
@@ -77,7 +79,7 @@ def readings(latex: str, other: str) -> list[str]:
     if approximations:
         candidates += [exact, approximations[-1]]
     # A calculation with no variables, such as "2 + 3 = 5", stands for its result.
-    without_commands = re.sub(r"\\[a-z]+", "", exact)
+    without_commands = re.sub(r"\\[a-z]+", "", exact)  # The letters in \cdot are not variables.
     # A letter, a comma, < or > would indicate a variable, a list or an inequality.
     is_plain_arithmetic = not re.search(r"[A-Za-z,<>]", without_commands)
     if "=" in exact and is_plain_arithmetic:

@@ -35,7 +35,7 @@ ANSWER = "uspace-answer"
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 """The fields of a message in which templates look for its thinking."""
 MENTIONS_THINKING = re.compile(r"reasoning_(content|effort)|\bthinking\b")
-"""Matches a template's source if it handles thinking.
+"""Matches the Jinja text of a template that handles thinking.
 
 Examples are `message.reasoning_content`, `reasoning_effort` and `message.thinking`.
 """
@@ -71,7 +71,7 @@ def detect_thinking(
         if thinks is None and switch in chat.template_args:
             # The user set the switch as a template argument. For `reasoning_effort`, off is "none".
             thinks = chat.template_args[switch] not in (False, None, "none")
-        # If `thinks` is still None, the switch is turned on, and the resulting prompt decides.
+        # If `thinks` is still None, turn the switch on. `_infer_thinking` then reads the prompt.
         chat = with_switch(chat, switch, on=thinks is not False)
     if options.think_end_token is None:
         marker = _marker_in_template(chat)
@@ -151,8 +151,8 @@ def _closing_in_empty_block(chat: ChatFormatter, marker: ThinkingMarker) -> str 
 
     Returns None if the prompt does not end in such a block.
     """
-    # A template without a switch may write an empty block into every prompt. Setting
-    # "enable_thinking" is then harmless, because a template ignores variables that it does not use.
+    # A template without a switch is tried too, since it may write an empty block into every prompt.
+    # It gets the switch "enable_thinking", which it ignores like any variable that it does not use.
     without_thinking = with_switch(chat, thinking_switch(chat) or "enable_thinking", on=False)
     # For "<think>\n\n</think>\n\n", both `inside` and `after` are "\n\n".
     ends_in_marker = rf"(?P<inside>\s*){re.escape(marker.text)}(?P<after>\s*)\Z"
@@ -200,7 +200,8 @@ def _is_switch(chat: ChatFormatter, variable: str) -> bool:
     other_args = {name: value for name, value in chat.template_args.items() if name != variable}
     default_prompt = replace(chat, template_args=other_args).render(PLACEHOLDER_TEXT)
     is_off_by_default = default_prompt == prompt_off
-    # A template that ignores the variable also passes that test, since all its prompts are equal.
+    # `is_off_by_default` is also True for a template that ignores the variable, since all its
+    # prompts are equal. The next test rules out such a template.
     writes_none_when_off = prompt_off.count("none") > prompt_on.count("none")
     return is_off_by_default and writes_none_when_off
 

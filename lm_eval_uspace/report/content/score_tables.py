@@ -44,8 +44,8 @@ PAPER_MEANS = {
     **dict.fromkeys(("tokur_total", "tokur_aleatoric", "tokur_epistemic"), (69.6, 60.2)),
 }
 _AUPRC_CAPTION = (
-    "A lower AURC is better. Read controlled AUPRC against what a random score gets in the same "
-    "bins, which is higher for smaller bins."
+    "A lower AURC is better. Compare the controlled AUPRC with what a random score gets in the "
+    "same bins. The smaller the bins, the higher a random score's AUPRC."
 )
 
 
@@ -106,7 +106,7 @@ class _ColumnBuilder:
         """
         columns = self.raw_and_controlled(metric)
         # `in_bins` is the number of answers in the usable bins, or None if they were not counted.
-        # A count of 0 is no reason to add the column, since that score has no controlled value.
+        # A score with a count of 0 has no controlled value at all, so it does not need the column.
         counts = [estimate.in_bins or 0 for estimate in self._estimates(f"{metric}_lc")]
         if any(0 < count < self.scope.n_scored for count in counts):
             entries = [TableEntry(f"{count:,}") for count in counts]
@@ -124,9 +124,8 @@ class _ColumnBuilder:
         n_cells = len(self.scope.cells)
         entries = []
         for estimate in estimates:
-            detail = (
-                f"({estimate.n_cells} of {n_cells} averaged)" if estimate.n_cells < n_cells else ""
-            )
+            omits_cells = estimate.n_cells < n_cells
+            detail = f"({estimate.n_cells} of {n_cells} averaged)" if omits_cells else ""
             entries.append(TableEntry(part_of_total(estimate.n, n_scored), detail))
         return [_Column("Items", entries)]
 
@@ -180,7 +179,9 @@ def score_tables(scope: Scope) -> list[ReportTable]:
         build.metric("Balanced (ours)", BALANCED_AUROC),
     ]
     has_unscored_answers = not all(cell.scored.all() for cell in scope.cells)
-    if has_unscored_answers:  # Add the AUROC over all answers, including the failed ones.
+    # `AUROC_ALL` also includes the failed answers. It is undefined, and shown as such, if answers
+    # await a judge or a label.
+    if has_unscored_answers:
         auroc_columns.append(build.metric(all_answers_title(scope.cells), AUROC_ALL))
     auroc_columns += build.coverage() + build.cost() + build.paper_means()
     other_columns = [
@@ -201,8 +202,8 @@ def printable_score_tables(scope: Scope) -> list[ReportTable]:
     build = _ColumnBuilder(scope, shown_scores(scope))
     titles = build.titles()
     caption = (
-        "In percent, with 95% bootstrap intervals. Controlled means within ten bins of length. "
-        + _caption(scope)
+        "In percent, with 95% bootstrap intervals. A controlled metric is computed within ten bins "
+        "of length. " + _caption(scope)
     )
     groups = {
         "AUROC": [*build.raw_and_controlled("auroc"), build.metric("Balanced", BALANCED_AUROC)],
@@ -217,9 +218,9 @@ def printable_score_tables(scope: Scope) -> list[ReportTable]:
 
 
 def all_answers_title(cells: list[ScoredCell]) -> str:
-    """Return the heading of a metric that includes the unscored answers.
+    """Return the heading of a metric that includes the failed answers.
 
-    An unscored answer, such as a truncated one, counts as wrong unless a built-in task graded it.
+    A failed answer, such as a truncated one, counts as wrong unless a built-in task graded it.
     """
     task_graded_failed_answers = any(cell.task_judged_failures.any() for cell in cells)
     return "All answers" if task_graded_failed_answers else "Unscored as wrong"
@@ -254,8 +255,8 @@ def _caption(scope: Scope) -> str:
         has_several_models = len({cell.model for cell in scope.cells}) > 1
         spread_over = "models" if has_several_models else "seeds"
         sentences.append(
-            "Each model, task and seed is measured separately, and this is the mean of "
-            f"{len(scope.cells)}. Any ± is the standard deviation over {spread_over}."
+            "Each model, task and seed is measured separately, and the table shows the mean of "
+            f"these {len(scope.cells)} results. Any ± is the standard deviation over {spread_over}."
         )
     if scope.has_single_length_bin:
         sentences.append(

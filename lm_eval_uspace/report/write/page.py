@@ -33,7 +33,7 @@ def html_page(document: Document, answers: Json, plot_files: PlotFiles) -> str:
 
     Args:
         document: The report's content.
-        answers: The data for the table of all answers, from `answer_table`.
+        answers: The JSON data for the page's list of all answers, as content/answers.py builds it.
         plot_files: The images of the document's plots.
     """
     environment = Environment(
@@ -49,7 +49,7 @@ def html_page(document: Document, answers: Json, plot_files: PlotFiles) -> str:
         document=document,
         answers=answers,
         plot_files=plot_files,
-        titles=markdown_report,  # The page reuses this module's constants for section titles.
+        titles=markdown_report,  # The page uses the Markdown report's constants for section titles.
         style=_read_template("report.css"),
         script=script,
         # The page's Content-Security-Policy allows only the script with this hash. So a script in a
@@ -62,11 +62,11 @@ class _TermLinker:
     """A Jinja filter that escapes text, and turns each glossary term in it into a button."""
 
     def __init__(self, terms: Mapping[str, GlossaryTerm]) -> None:
-        # The terms for registered scores and for metrics. `terms` may also define a user's scores.
+        # `terms` may also define a user's scores. One of those may be called "a" or "score", so its
+        # name is linked only where it is the whole text. Only the names of `our_terms`, which are
+        # the registered scores and the metrics, are also linked within a sentence.
         our_terms = set(glossary.score_terms().values()) | set(glossary.METRIC_TERMS.values())
         self.term_numbers: dict[str, int] = {}
-        # Only the names of `our_terms` are linked within a sentence. A user's score may be called
-        # "a" or "score", so any other name is linked only where it is the whole text.
         inline_names = []
         # A term's number is its place in `terms`, and gives the id of its definition on the page.
         for number, term in enumerate(terms.values()):

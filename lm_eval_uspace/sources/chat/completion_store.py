@@ -23,9 +23,9 @@ from lm_eval_uspace.utils.files import Json, digest, file_lock
 from lm_eval_uspace.utils.redaction import hide_secrets
 
 REPLIES = "replies"
-"""The kind of artifact that holds the run's completions."""
+"""The folder within a cell that holds its completions. Stored files call a completion a "reply"."""
 FOREIGN_REPLIES = "replies-of-other-models"
-"""The kind of artifact for a completion that another model wrote. It is saved but not used."""
+"""The folder for a completion that another model wrote. It is saved but not used."""
 
 
 class CompletionStore:
@@ -123,7 +123,8 @@ class CompletionStore:
             ended_within_budget = completion.finish == "stop" and 0 < completion.length <= budget
             if not (is_greedy and ended_within_budget):
                 return None
-        # The author is checked here too, since `take_from` can read another run's completions.
+        # The author is checked here too, since `take_from` can read another run's completions. If
+        # this run has no author yet, such a completion sets it.
         return completion if self._admit_author(completion) else None
 
     def _admit_author(self, completion: Completion) -> bool:
@@ -136,6 +137,7 @@ class CompletionStore:
         if not completion.model:  # A blocked prompt, for example, names no model.
             return True
         with self._lock:
+            # The first test only saves locking the manifest when nothing would change.
             if self.author != completion.author and self._may_set_author_from(completion):
                 self._claim_authorship(completion)
             return completion.author == self.author
@@ -165,8 +167,8 @@ class CompletionStore:
         with self._lock:
             record_server_in_manifest(self._run, {"refused_replies_of": completion.author})
         return UspaceError(
-            f"The earlier replies came from {self.author}, but a new one came from "
-            f"{completion.author}. A run must not mix models, so it has stopped. Every reply is "
+            f"The earlier answers came from {self.author}, but a new one came from "
+            f"{completion.author}. A run must not mix models, so it has stopped. Every answer is "
             "kept. Serve the earlier model again and repeat the command, or choose another "
             "run_dir. On a router, name one provider in extra_body."
         )

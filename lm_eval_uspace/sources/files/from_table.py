@@ -11,7 +11,7 @@ Each row is one answer. Only `id` and `response` are required:
     model           the model's name
     question        what was asked
 
-A row is rewritten as a chat completion, so that it passes the same checks as a server's reply.
+A row is rewritten as a chat completion, so that it goes through the same checks as a server's.
 """
 
 import math
@@ -49,7 +49,7 @@ _UNNAMED_TOKEN = "token_id:unknown"
 """A placeholder for each token's text, which a table does not give.
 
 vLLM can write `token_id:123` in place of a token's text. `read_choices`, which parses a server's
-reply, therefore treats any token that starts with `token_id:` as having no text.
+completion, therefore treats any token that starts with `token_id:` as having no text.
 """
 _ROUNDING_TOLERANCE = 1e-3
 """A log-probability can lie this far above 0 through rounding."""
@@ -65,7 +65,8 @@ def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list
     try:
         for row in stream_rows(path, _COLUMNS):
             line = _saved_line(row, f"{path}, line {row.line}", ratings)
-            (completion,) = line.choices  # None if the answer is empty or broken.
+            # A row has exactly one choice, which is None if the answer is empty or broke off.
+            (completion,) = line.choices
             if completion and completion.length:  # `length` is 0 if the row gives no token count.
                 has_token_counts = True
             collector.add(line)
@@ -76,15 +77,16 @@ def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list
         ) from error
     if has_token_counts:
         return collector.groups
-    # No row has a number of tokens. `TEXT_IMPORT` makes the run measure length in characters.
+    # No row has a number of tokens. Marking the import as `TEXT_IMPORT` makes the run measure
+    # length in characters.
     return [replace(group, kind=TEXT_IMPORT) for group in collector.groups]
 
 
 def _saved_line(row: Row, where: str, ratings: RatingReader) -> SavedLine:
     """Validate and parse one row. `where` names its file and line, for error messages."""
     values = row.values
-    # A JSON file has no header, so a missing `id` column shows only here. A row that lacks only
-    # `response` is read as an empty answer.
+    # A JSON file has no header, so `stream_rows` can yield a row without `id`. A row that lacks
+    # only `response` is read as an empty answer.
     if "id" not in values:
         raise MissingColumnError
     try:
@@ -142,7 +144,8 @@ def _with_table_reasons(completion: Completion) -> Completion:
     """
     lacks = dict(completion.lacks)
     # `read_choices` discards the log-probabilities if they look like placeholders, such as all
-    # zeros. In that case its reason is not reworded, because `Completion` compares that exact text.
+    # zeros. That reason is not reworded, because `Completion.has_bare_zeros` looks for its exact
+    # text to tell whether the zeros can be restored.
     list_was_kept = completion.logprob is not None
     if list_was_kept:
         # "top_logprob" gets its own reason below. Any other signal can be missing only because an

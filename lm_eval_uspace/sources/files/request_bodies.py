@@ -3,8 +3,8 @@
 Requests to /v1/responses and /v1/completions are converted to the form of /v1/chat/completions, so
 that later code has to handle only `messages`.
 
-A provider's batch API takes an input file of requests, and returns an output file of replies. The
-output file does not repeat the requests, so `BatchInputs` looks them up by their `custom_id`.
+A provider's batch API takes an input file of requests, and returns an output file of completions.
+The output file does not repeat the requests, so `BatchInputs` looks them up by their `custom_id`.
 """
 
 import logging
@@ -22,7 +22,10 @@ from lm_eval_uspace.utils.spool import Spool, Spooled
 logger = logging.getLogger(__name__)
 
 _QUESTION_FIELDS = {"messages", "input", "prompt"}
-"""The question's field in /v1/chat/completions, /v1/responses and /v1/completions respectively."""
+"""The fields that can hold a request's question.
+
+/v1/chat/completions uses `messages`, /v1/responses uses `input`, and /v1/completions uses `prompt`.
+"""
 _NOT_IN_CHAT = {"input", "instructions", "prompt", "include", "echo", "background"}
 """The fields of /v1/responses and /v1/completions that are left out of the converted request.
 
@@ -133,9 +136,9 @@ def is_batch_input(record: Json) -> bool:
     body = record.get("body")
     if "custom_id" not in record or not isinstance(body, dict):
         return False
-    is_reply = "choices" in body or "output" in body  # A /v1/responses reply has `output`.
+    is_completion = "choices" in body or "output" in body  # /v1/responses returns `output`.
     has_question = any(name in body for name in _QUESTION_FIELDS)
-    return has_question and not is_reply
+    return has_question and not is_completion
 
 
 class BatchInputs:
@@ -162,7 +165,7 @@ class BatchInputs:
                     self._requests[file][request_id] = spool.put(request)
 
     def take(self, request_id: str, output: Path) -> SavedRequest | None:
-        """Return the request for a reply in the file `output`, and mark that request as answered.
+        """Return the request for a completion in `output`, and mark that request as answered.
 
         Return None if no input file has a request with this id.
 
@@ -176,7 +179,7 @@ class BatchInputs:
         nearest = [file for file in files if _nearness(file, output) == best_nearness]
         requests = [self._requests[file][request_id].read() for file in nearest]
         # Requests that differ only in `model` do not conflict, because the model's name is taken
-        # from the reply.
+        # from the completion.
         hashes_ignoring_model = {digest(request.body | {"model": None}) for request in requests}
         if len(hashes_ignoring_model) > 1:
             quoted_id = repr(request_id)[:80]  # Shortened, in case the id is very long.
