@@ -42,7 +42,7 @@ class Reply:
         # An entropy that was not recorded is NaN, and is shown as 0.
         entropies = np.nan_to_num(self.trace.entropy).tolist()
         # [tokens, 4] How strongly each token's hidden state points towards each of `DOUBT_KINDS`,
-        # such as "ambiguity". A row sums to 1, or is NaN if the model ran without a lens.
+        # such as "ambiguity". A row sums to 1, or is NaN if there was no basis to measure along.
         shares = doubt_shares(self.trace.coordinates)
         strongest_doubts = [
             None if np.isnan(row).any() else DOUBT_KINDS[row.argmax()] for row in shares
@@ -61,11 +61,11 @@ class Reply:
         )
 
 
-def _token_html(text: str, entropy: float, kind_of_doubt: str | None) -> str:
+def _token_html(text: str, entropy: float, doubt_category: str | None) -> str:
     """Return one token's text on an orange background, with its values in a tooltip."""
     opacity = DARKEST_OPACITY * min(1, entropy / DARKEST_ENTROPY)
     tooltip = f"entropy {entropy:.2f}"
-    if kind_of_doubt:
-        tooltip += f"; leans to {kind_of_doubt.replace('_', ' ')}"
+    if doubt_category:
+        tooltip += f"; leans to {doubt_category.replace('_', ' ')}"
     style = f"background:rgba(213,94,0,{opacity:.2f})"
     return f'<span title="{tooltip}" style="{style}">{html.escape(text)}</span>'

@@ -21,7 +21,10 @@ PAPER_TASKS = [f"uspace_{name}" for name in PAPER_BENCHMARKS]
 LM_EVAL_MODELS = [f"uspace-{name}" for name in SOURCES]
 """The values that `--model` may have."""
 _MODEL_FLAGS = ("device", "batch_size", "max_batch_size")
-"""Flags that lm-eval passes to the model as if they were in `--model_args`."""
+"""Flags with a value that lm-eval passes to the model as if they were in `--model_args`.
+
+`--trust_remote_code` is passed on too. It takes no value, so it is declared separately.
+"""
 _IGNORED_FLAGS = (
     "--seed",
     "--output_path",
@@ -35,7 +38,7 @@ _IGNORED_FLAGS = (
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     """Declare lm-eval's flags, and a positional argument as a short way to name the model."""
     parser.add_argument(
-        "name", nargs="?", metavar="MODEL", help="a name on the hub or a server, or a folder"
+        "name", nargs="?", metavar="MODEL", help="the model's folder, hub name or name on a server"
     )
     parser.add_argument("--config", metavar="FILE", help="as for lm_eval; flags override this file")
     parser.add_argument(

@@ -27,9 +27,10 @@ class JudgeQuery(NamedTuple):
     when the overlap is low.
     """
     matched: bool = False
-    """If True, the NLI judge ignores the overlap, and is as lenient as for a full overlap.
+    """Whether the NLI judge should skip its test of the overlap, and decide by entailment alone.
 
-    The rule sets this if the string rule was undecided, or if the task is a built-in one.
+    The `judge` rule sets this if the string rule was undecided, which usually means that the answer
+    contains a gold but may not assert it. It also sets this for every answer to a built-in task.
     """
     context: str = ""
     """The passage and the earlier turns of a conversation. Only a chat model is shown them."""

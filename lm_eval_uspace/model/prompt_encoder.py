@@ -149,12 +149,12 @@ class PromptEncoder:
         tokenizer's end-of-sequence token.
         """
         tokenizer = self.spec.tokenizer
-        after_reply = ""
+        after_answer = ""
         if self.chat.format == "template":
-            # Render any exchange, to see what the template writes after the model's reply.
+            # Render any exchange, to see what the template writes after the model's answer.
             with suppress(UspaceError):  # Some templates refuse a finished exchange.
-                _, _, after_reply = self.chat.render("Why?", "Because.").partition("Because.")
-        candidates = tokenizer.encode(after_reply, add_special_tokens=False)
+                _, _, after_answer = self.chat.render("Why?", "Because.").partition("Because.")
+        candidates = tokenizer.encode(after_answer, add_special_tokens=False)
         for token in [*candidates, tokenizer.eos_token_id]:
             if token in self.rules.stop_tokens:
                 return int(token)
@@ -171,8 +171,8 @@ class PromptEncoder:
         if early_stops:
             stop_text = self.rules.piece(min(early_stops))  # Any of them would do for the message.
             raise UspaceError(
-                f"The text goes on after {stop_text!r}, which ends an answer. Remove that, or "
-                "read the parts separately."
+                f"The text goes on after {stop_text!r}, which ends an answer. Remove that token, "
+                "or pass each part as a text of its own."
             )
         ends_in_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
         # Stop strings are set for each kind of item. This text has no item, so "short" is assumed.
@@ -218,7 +218,8 @@ class PromptEncoder:
         if think_budget is None:
             return
         # After the thinking come the forced marker, at least one token of answer, and a stop token.
-        # `rules.closing` holds the token ids of the marker and the white space around it.
+        # `StopRules` has tokenised the text `generation.closing`, so `rules.closing` holds the
+        # token ids of the marker and the white space around it.
         n_forced_tokens = len(self.rules.closing)
         least_budget = think_budget + n_forced_tokens + 2
         if budget < least_budget:

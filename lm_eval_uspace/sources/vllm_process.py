@@ -60,6 +60,7 @@ def stashed_transcript(job: Job) -> Transcript:
     The result's `finish` says why the generation ended, and is None if it has not ended. The job
     itself is left unchanged, so that the tokens of all jobs are not kept in memory at once.
     """
+    # `job.stash` only names the file. Reading it gives None until the child has written it.
     stash = job.stash.read() if job.stash else None
     stashed_tokens = stash["tokens"] if stash else []
     # A `Transcript` checks each token that is pushed for the marker and for the answer's end.
@@ -79,7 +80,7 @@ def next_requests(jobs: Sequence[Job]) -> dict[Job, Json]:
     """Return the request that continues each job, leaving out the jobs that have ended."""
     requests = {}
     for job in jobs:
-        assert job.stash is not None
+        assert job.stash is not None  # The child can return tokens only through a stash.
         transcript = stashed_transcript(job)
         if transcript.finish:
             continue
@@ -160,7 +161,7 @@ def _child(plan: Json) -> Iterator["subprocess.Popen[bytes]"]:
         child_command("lm_eval_uspace.sources.vllm_child"),
         stdin=subprocess.PIPE,
         stdout=2,  # Send its output to standard error, since lm-eval's table is on standard output.
-        # vLLM's usage reports are off by default. The later entries can override that.
+        # We switch vLLM's usage reports off. The user's environment or the plan can override that.
         env={"VLLM_NO_USAGE_STATS": "1", **child_environment(), **plan["environment"]},
         start_new_session=True,
     )

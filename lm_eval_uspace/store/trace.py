@@ -39,7 +39,10 @@ Most are named after a field of `Trace`. `first_logprob` is the first value of `
 `answer_start` means that we know at which token the answer begins.
 """
 RichSignal = Literal["topk", "states"]
-"""The large signals that a user's score can ask for. They are computed by a replay when needed."""
+"""The large signals that a user's score can ask for.
+
+A replay computes them when they are needed. Without local weights, "topk" can come from a server.
+"""
 RICH_FIELDS: dict[RichSignal, tuple[str, ...]] = {
     "topk": ("topk_ids", "topk_logprobs"),
     "states": ("states",),
@@ -49,7 +52,7 @@ Need = Signal | RichSignal
 UNKNOWN_TOKEN_ID = -1
 """The placeholder for a token whose id the source did not give."""
 DOUBT_KINDS = ("ambiguity", "incompleteness", "conflicting_evidence", "general_uncertainty")
-"""The four kinds of doubt, in the order of the basis and of a trace's coordinates."""
+"""The four categories of doubt, in the order of the basis and of a trace's coordinates."""
 STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")
 """The statuses of an answer that arrived: `scored`, or the reason why it cannot be graded."""
 MISSING = "missing"
@@ -216,7 +219,7 @@ class Trace:
 
     @property
     def shares(self) -> dict[str, NDArray[np.float64]]:
-        """Each kind of doubt's share [T] of a token's total doubt. See `doubt_shares`."""
+        """Each category's share [T] of a token's total doubt. See `doubt_shares`."""
         return dict(zip(DOUBT_KINDS, doubt_shares(self.coordinates).T, strict=True))
 
     @property
@@ -242,8 +245,7 @@ class Trace:
             return "non_finite"
         if self.thinking and self.markers != 1:
             return "multi_marker" if self.markers else "no_marker"
-        # After a forced marker, a model may begin a new chat turn instead of answering. Any other
-        # empty answer of two or more tokens is left to the grader.
+        # After a forced marker, a model may begin a new chat turn instead of answering.
         if self.forced and not self.answer:
             return "no_answer"
 
@@ -254,12 +256,13 @@ class Trace:
         )
         # An answer normally needs two tokens: one of text, and the stop token. Some servers do not
         # count the stop token, so one token is enough if a server or file gave an answer's text.
+        # An empty answer that has enough tokens is left to the grader.
         fewest_tokens = 1 if from_server_or_file and self.answer else 2
         return "no_answer" if len(self.token_ids) < fewest_tokens else None
 
     @property
     def was_read_by_weights(self) -> bool:
-        """Whether a local model generated or replayed this trace. Rich signals require that."""
+        """Whether a local model generated or replayed this trace, so that it can be replayed."""
         # A trace gets its prompt's token ids only from a model with local weights.
         return len(self.prompt_ids) > 0
 
@@ -306,6 +309,6 @@ def cone_norm(coordinates: ArrayLike) -> NDArray[np.float64]:
 
 
 def doubt_shares(coordinates: ArrayLike) -> NDArray[np.float64]:
-    """Compute each kind of doubt's share [..., 4] of softplus(2z), in `DOUBT_KINDS` order."""
+    """Compute each category's share [..., 4] of softplus(2z), in `DOUBT_KINDS` order."""
     activations = _activations(coordinates)
     return activations / activations.sum(axis=-1, keepdims=True)

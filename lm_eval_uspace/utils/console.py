@@ -158,7 +158,7 @@ class Progress:
         """Count newly generated tokens, and update the speed that the bar shows."""
         now = time.monotonic()
         if not self.tokens:
-            self._first_token_time = now  # The speed leaves out the engine's start-up time.
+            self._first_token_time = now  # The speed leaves out the wait for the first token.
         self.tokens += count
         seconds = now - self._first_token_time
         is_due = now - self._speed_shown_time >= REDRAW_SECONDS
@@ -170,7 +170,7 @@ class Progress:
 
     def finish_one(self) -> None:
         """Count one finished trace."""
-        if self.total <= 1:  # There is no progress to show.
+        if self.total <= 1:  # `__enter__` switches the bar off for a single trace.
             return
         was_redrawn = self.bar.update()
         # tqdm redraws at most once in `REDRAW_SECONDS`. If 32 traces end at once, the bar therefore

@@ -2,7 +2,8 @@
 
 This is paged attention in plain torch, and `PagedBatch` uses it. Three classes work together:
 
-- `PagedLayer` holds one layer's keys and values, in two *pools*. A pool is one tensor of pages.
+- `PagedLayer` holds one layer's keys and values, in two *pools*. In this module, a pool is a
+  memory pool: one tensor that holds many pages.
 - `Pages` records on the CPU which row of the batch owns which page. All layers share this record.
 - `PageIndex` is that record as tensors on a device, for one step. It computes the attention.
 
@@ -174,7 +175,8 @@ class Pages:
             for layer in self.layers:
                 for pool in layer.pools:
                     # Uninitialised memory may hold NaN. Masking the empty slots would not remove
-                    # it from the output, since an attention weight of 0 times NaN is NaN.
+                    # it from the output, since an attention weight of 0 times NaN is NaN. (`add`
+                    # needs no such step, because it writes every slot of its new pages.)
                     pool[new_pages].zero_()
 
     def index_on(self, device: torch.device) -> "PageIndex":

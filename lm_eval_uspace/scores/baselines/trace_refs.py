@@ -26,7 +26,7 @@ class TraceRef:
     cell: Cell
     item: Item
     prompt_ids: Ints32
-    """The prompt's tokens. Empty for an answer from a server that did not give them."""
+    """The prompt's tokens. Empty if no local model has generated or replayed the answer."""
     length: int
     """The number of generated tokens."""
     key: str

@@ -1,6 +1,6 @@
 """Turn a completion into a trace without the model's weights.
 
-Servers send the thinking in one of three ways: in a separate field (`reasoning`), inside the
+Servers send the thinking in one of three forms: in a separate field (`reasoning`), inside the
 content with its marker, or inside the content with the marker stripped. `CompletionReader` finds
 the thinking and the answer in each case, applies the stop strings, and fills the trace with the
 signals that the server gave. All other signals are NaN.
@@ -47,7 +47,7 @@ class SplitText(NamedTuple):
     thinks: bool
     """Whether the completion has thinking."""
     markers: int
-    """The number of markers. It is 1 if the thinking ended properly, and 0 if it never ended."""
+    """The number of markers: normally 1, but 0 if there is no thinking or it never ended."""
     answer: str
     """The text after the first marker, or the whole text if there is no thinking."""
 
@@ -178,7 +178,8 @@ class CompletionReader:
         # `readout` is the index of the read-out token.
         if markers:
             # The read-out token is the marker's last token. Only white space lies between the
-            # marker and the answer. If the answer was not found in `text`, `readout` becomes 0.
+            # marker and the answer. If the answer was not found in `text`, `readout` becomes 0, and
+            # "answer_start" is added to `lacks` below, so that no score relies on that position.
             thinking_end = len(text[: max(0, answer_start)].rstrip())
             readout = _last_token_before(thinking_end, text_ends)
         else:

@@ -88,6 +88,7 @@ def _requests_match_run(run: Run, request: RequestSettings, groups: Sequence[Sav
         del values[SYSTEM_KEY]
     if manifest_values:  # It is empty if the run was imported without its requests.
         for key, value in values.items():
+            # A setting that the run's requests never had gets [], and so is a contradiction.
             earlier_values = manifest_values.get(key, [])
             if len(earlier_values) > MAX_REQUEST_VALUES:
                 continue  # This setting varies from question to question, so any value is accepted.
@@ -102,8 +103,8 @@ def _answers_match_run(run: Run, groups: Sequence[SavedAnswers]) -> bool:
     No new answer may conflict with a stored answer to the same item. In addition, either:
 
     - at least one new answer has been imported into the run before; or
-    - every new answer is a *retry*: the run has had an attempt at the same item, and either that
-      attempt or the new one failed or is void.
+    - every new answer is a *retry*: the run has had an attempt at the same item, and at least
+      one of the two attempts gave no answer.
     """
     n_imported_before = 0
     n_answers = 0

@@ -1,9 +1,9 @@
 """Find and read the files that were given to `uspace import`, and merge their answers.
 
-Every file is read and checked before anything is imported. Four kinds are recognised: lm-eval's
-logged samples, the U-Space authors' trace files, tables of answers, and a server's saved replies.
-Saved replies can be the output file of a provider's batch API. The user may then also give the
-batch's input file, which has the requests.
+Every file is read and checked before anything is imported. Four formats are recognised: lm-eval's
+logged samples, the U-Space authors' trace files, tables of answers, and a server's saved
+completions. The completions can be the output file of a provider's batch API. The user may then
+also give the batch's input file, which has the requests.
 """
 
 import re
@@ -35,7 +35,8 @@ from lm_eval_uspace.utils.spool import Spool
 # excludes the `*.meta.json` file that accompanies each of the authors' trace files.
 _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
 
-_FileKind = Literal["empty", "batch input", "traces", "table", "replies"]
+_FileType = Literal["empty", "batch input", "traces", "table", "replies"]
+"""What a file holds. "replies" means a server's saved completions."""
 
 
 @dataclass(frozen=True)
@@ -112,29 +113,30 @@ def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list
         task = load_task(options.task) if options.task else NO_TASK  # A placeholder without items.
         return AnswerCollector(file, task, options.seed, spool)
 
-    kinds = {file: _file_kind(file) for file in files}
-    batch_input_files = [file for file in kinds if kinds[file] == "batch input"]
+    file_types = {file: _file_type(file) for file in files}
+    batch_input_files = [file for file in file_types if file_types[file] == "batch input"]
     batch_inputs = BatchInputs(batch_input_files, spool)
     ratings = RatingReader(options.rating)
     groups = []
-    for file, kind in kinds.items():  # Empty files and batch inputs have no answers to read.
-        if kind == "traces":
+    for file, file_type in file_types.items():  # Empty files and batch inputs hold no answers.
+        if file_type == "traces":
             groups.append(read_traces(file, read_records(file), options.task, load_task, spool))
-        elif kind == "table":
+        elif file_type == "table":
             groups += read_answer_table(new_collector(file), ratings)
-        elif kind == "replies":
+        elif file_type == "replies":
             collector = new_collector(file)
             read_completions(collector, batch_inputs, ratings)
             groups += collector.groups
     ratings.check()  # This raises if `--rating` found no ratings, or ambiguous ones.
 
-    # If a request in a batch's input file has no reply in any output file, it is stored as failed.
+    # A request in a batch's input file may have no completion in any output file. Record it as a
+    # request that gave no answer.
     collectors = {file: new_collector(file) for file in batch_input_files}
     for file, request_id, request in batch_inputs.unanswered():
         # If `--tasks` names a task, requests whose id matches none of its items are skipped.
         if not options.task or request_id in load_task(options.task).by_id:
             where = f"request {request_id} of the batch's input"
-            # `choices` lists the request's answers, and None represents a failed one.
+            # `choices` lists the request's answers, and None stands for one that never arrived.
             line = SavedLine(
                 where, choices=[None], item_id=request_id, request=request, is_batch=True
             )
@@ -144,7 +146,7 @@ def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list
     return groups
 
 
-def _file_kind(file: Path) -> _FileKind:
+def _file_type(file: Path) -> _FileType:
     """Return what a file holds, as its first record shows. Refuse the logs of some other tools."""
     # An `.eval` log is a zip archive, so `table_format` would mistake it for an Excel workbook.
     if file.suffix == ".eval":
@@ -169,18 +171,18 @@ def _file_kind(file: Path) -> _FileKind:
 
 
 def _is_table_row(record: Json) -> bool:
-    """Return whether a JSON file's first record is part of a table, and not a server's reply."""
+    """Return whether a JSON file's first record is part of a table, and not a completion."""
     columns = {name.strip().lower(): value for name, value in record.items()}
     if "response" not in columns:
         return False
-    # Two formats of saved replies have a `response` too: a batch's output, and a service's log.
+    # Two formats of saved completions have a `response` too: a batch's output, and a service's log.
     is_batch_output = "custom_id" in columns
     is_logged_error = bool(columns.get("error"))
     if is_batch_output or is_logged_error:
         return False
     response = columns["response"]
     if isinstance(response, dict):
-        # An object is a server's reply, unless the file is a table from pandas' `to_json`. Pandas
+        # An object is a completion, unless the file is a table from pandas' `to_json`. Pandas
         # saves every column as an object, as in {"id": {"0": ...}, "response": {"0": ...}}.
         return isinstance(columns.get("id"), dict)
     # After a time-out, a service's log has the request and a null `response`.
