@@ -32,7 +32,10 @@ logger = logging.getLogger(__name__)
 BATCH_SIZE = 32
 """Answers are graded, and their verdicts stored, this many at a time."""
 _GRADING_ERROR = "failed"
-"""The summary's word for an answer whose grading failed, for example with a timeout."""
+"""The summary's word for an answer whose grading ended in an error, such as a timeout.
+
+This is not a *failed answer*, which is one that the model did not complete.
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -154,8 +157,8 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
     outcomes: Counter[str] = Counter()
     pending_ids = []  # Only the ids, since a whole cell's traces can be too large for memory.
     for trace in cell.traces():
-        # The model that would grade this answer, or "" if none is needed. Given a model,
-        # `grader.known` ignores the verdicts of other judge models, so the answer is graded again.
+        # The judge model that would grade this answer, or "" if none is needed. If only another
+        # judge model has graded the answer, `grader.known` finds nothing, and we grade it again.
         judge_model = judge_name(trace.item, judge) if rule == JUDGE else ""
         if trace.failure_status or not trace.item.golds:
             outcomes["without an answer or a reference answer"] += 1

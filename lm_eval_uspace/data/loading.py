@@ -2,11 +2,10 @@
 
 All three are loaded in the same steps:
 
-1. Read the file's eligible rows, such as only the hard questions of SuperGPQA. In this module they
-   are called the *pool*.
-2. Draw a random sample of the pool.
+1. Read the file's *eligible* rows, such as only the hard questions of SuperGPQA.
+2. Draw a random sample of those rows.
 3. Drop the rows that lack a question or a gold, and put the rest in a fixed shuffled order. These
-   are the task's items, and an `ItemSet` describes them by their source, number and hashes.
+   are the task's items, and an `ItemSet` describes them by their origin, number and hashes.
 """
 
 import logging
@@ -48,8 +47,8 @@ def load_items(
 ) -> tuple[list[Item], ItemSet]:
     """Return a task's items in a fixed shuffled order, and the `ItemSet` that describes them.
 
-    One command can run several tasks with the same settings, so a setting that belongs to another
-    kind of task is ignored. The exception is `prompt`: with a benchmark of the paper and no
+    One command can run several tasks with the same settings, so a setting that does not apply to
+    this task is ignored. The exception is `prompt`: with a benchmark of the paper and no
     `file`, it raises an error.
 
     Args:
@@ -83,16 +82,16 @@ def load_items(
     if benchmark == "demo":
         # The demo file uses our own column names, so none needs to be mapped.
         questions = QuestionTable.open(DEMO_FILE, names={}, prompt=prompt)
-        source = "bundled demo questions"
+        origin = "bundled demo questions"
     else:
         path = _as_path("file", file)
         names = _checked_columns(columns)
         encoding = str(encoding) if encoding else None
         questions = QuestionTable.open(path, names, encoding, prompt)
-        source = f"{OWN_FILE_PREFIX}{path.name}"
-    pool = read_questions(questions)
-    drawn = _draw_rows(pool, size="all" if items is None else items, seed_key=benchmark)
-    task_items, item_set = _make_items(drawn, source, is_paper=False)
+        origin = f"{OWN_FILE_PREFIX}{path.name}"
+    eligible = read_questions(questions)
+    drawn = _draw_rows(eligible, size="all" if items is None else items, seed_key=benchmark)
+    task_items, item_set = _make_items(drawn, origin, is_paper=False)
     if questions.own_wording is None:  # The user gave no `prompt`.
         return task_items, item_set
 
@@ -180,15 +179,15 @@ def _load_benchmark(
     folder = data_dir or os.environ.get("USPACE_DATA_DIR")
     if folder:
         path = downloads.find_local(name, benchmark.source, _as_path("data_dir", folder))
-        source = f"local copy {path.name}"
+        origin = f"local copy {path.name}"
     else:
         path = downloads.fetch(name, benchmark.source)
-        source = str(benchmark.source)
-    pool = _read_pool(name, path)
+        origin = str(benchmark.source)  # `source` is the benchmark's published file.
+    eligible = _read_eligible_rows(name, path)
     size = PAPER_SIZE if items is None else items
-    drawn = _draw_rows(pool, size, seed_key=benchmark.key)
+    drawn = _draw_rows(eligible, size, seed_key=benchmark.key)
     if items is not None:  # The user chose the size, so the draw is not compared with the paper's.
-        return _make_items(drawn, source, is_paper=False)
+        return _make_items(drawn, origin, is_paper=False)
 
     drawn_sha256 = ids_sha256(row.id for row in drawn)
     if drawn_sha256 != benchmark.ids_sha256:
@@ -198,17 +197,17 @@ def _load_benchmark(
             f"Use a complete copy of {benchmark.source}, in its original order. Or draw a new "
             "sample, which will be marked as not the paper's: --metadata '{\"items\": 100}'."
         )
-    return _make_items(drawn, source, is_paper=_passes_file_hash_check(path, benchmark.source))
+    return _make_items(drawn, origin, is_paper=_passes_file_hash_check(path, benchmark.source))
 
 
-def _read_pool(name: str, path: Path) -> list[EligibleRow]:
+def _read_eligible_rows(name: str, path: Path) -> list[EligibleRow]:
     """Return the rows of a benchmark's file that may be drawn."""
     rows = downloads.read_rows(path)
     benchmark = PAPER_BENCHMARKS[name]
     try:
         # `benchmark.pool` is the benchmark's own function that picks and converts its rows.
-        pool = list(benchmark.pool(rows))
-        for item_id, count in Counter(row.id for row in pool).items():
+        eligible = list(benchmark.pool(rows))
+        for item_id, count in Counter(row.id for row in eligible).items():
             if count > 1:
                 raise ValueError(f"{count} rows have the id {item_id}")
     except (LookupError, ValueError, TypeError, AttributeError) as error:
@@ -218,7 +217,7 @@ def _read_pool(name: str, path: Path) -> list[EligibleRow]:
             f"{path} is not laid out like {benchmark.source}: {cause}. Use a copy of that file, "
             "or run your own questions as uspace_custom."
         ) from error
-    return pool
+    return eligible
 
 
 def _passes_file_hash_check(path: Path, source: downloads.PinnedFile) -> bool:
@@ -243,27 +242,27 @@ def _passes_file_hash_check(path: Path, source: downloads.PinnedFile) -> bool:
     return False
 
 
-def _draw_rows(pool: list[EligibleRow], size: int | str, seed_key: str) -> list[EligibleRow]:
-    """Draw `size` rows (a number, or "all"), and return them in the pool's order.
+def _draw_rows(rows: list[EligibleRow], size: int | str, seed_key: str) -> list[EligibleRow]:
+    """Draw `size` rows (a number, or "all"), and return them in their original order.
 
     Each stratum, such as a subject, is drawn in proportion to its size. `seed_key` is part of the
     random seed. A benchmark of the paper must pass the paper's name for it, such as "mmlupro" for
     `mmlu_pro`, to get the paper's items.
     """
-    count = len(pool) if size == "all" else int(size)
-    stratum_by_id = {row.id: row.stratum for row in pool}
+    count = len(rows) if size == "all" else int(size)
+    stratum_by_id = {row.id: row.stratum for row in rows}
     drawn_ids = set(draw(stratum_by_id, count, seed_key))
-    return [row for row in pool if row.id in drawn_ids]
+    return [row for row in rows if row.id in drawn_ids]
 
 
 def _make_items(
-    drawn: list[EligibleRow], source: str, *, is_paper: bool
+    drawn: list[EligibleRow], origin: str, *, is_paper: bool
 ) -> tuple[list[Item], ItemSet]:
     """Return the drawn items in shuffled order with their `ItemSet`, and warn of unusable rows."""
     # `row.item` is None if the row lacks a question or a gold.
     item_by_id = {row.id: row.item for row in drawn if row.item}
     if not item_by_id:
-        raise UspaceError(f"No row drawn from {source} has both a question and its gold answer.")
+        raise UspaceError(f"No row drawn from {origin} has both a question and its gold answer.")
     left_out_ids = [row.id for row in drawn if not row.item]
     if left_out_ids:
         listed_ids = ", ".join(left_out_ids[:_MOST_IDS_IN_WARNING])
@@ -274,12 +273,12 @@ def _make_items(
             "out (ids %s).",
             len(left_out_ids),
             len(drawn),
-            source,
+            origin,
             listed_ids,
         )
     items = [item_by_id[item_id] for item_id in shuffled(item_by_id)]
     return items, ItemSet(
-        source=source,
+        source=origin,
         size=len(items),
         left_out=len(left_out_ids),
         # As in the paper, this hash covers all drawn rows, including those that were left out.

@@ -45,8 +45,8 @@ _KNOWN_COLUMNS = (
 # comes from a nested object, and has a name such as `answers.text`.
 _PUBLIC_ANSWER_COLUMNS = ("answers", *public_golds.FLATTENED_COLUMNS)
 _PUBLIC_ID_COLUMNS = ("question_id", "questionid", "qid")
-# The keys of the lists in SQuAD's nested file, from the outside in. TriviaQA's file nests its
-# questions under `data` alone.
+# The JSON keys under which a file may nest its rows. SQuAD's file uses all three, from the outside
+# in, and TriviaQA's file uses only `data`.
 _NESTING_KEYS = ("data", "paragraphs", "qas")
 
 
@@ -89,8 +89,8 @@ class QuestionTable:
         passage_column = None
         is_passage_turned_off = "context" in names and not names["context"]
         if not is_passage_turned_off:
-            # The template's field names, such as "title" for {title}. They help to choose among
-            # several passage columns, since the model is already shown the placed ones.
+            # The template's field names, such as "title" for {title}. If several columns could be
+            # the passage, one that the template does not already show is preferred.
             fields = {match.group(1).strip().lower() for match in non_latex_braces(prompt or "")}
             passage_column = passages.passage_column(table, placed=fields)
         own_wording = _own_wording(prompt, table, column_spec, passage_column) if prompt else None
@@ -124,7 +124,7 @@ class QuestionTable:
                 column,
             )
 
-        # Every known column is used, except that only one of the answer columns is.
+        # A known column gets no warning, unless it is an answer column other than the chosen one.
         used = set(_KNOWN_COLUMNS).difference(_ANSWER_COLUMNS)
         # `is_impossible` is the column in which SQuAD 2 marks its unanswerable questions.
         used.update(self.option_columns, placed_columns, ["is_impossible"])

@@ -43,7 +43,10 @@ class WorkerResult(NamedTuple):
     value: Any
     """What the function returned, or None if it did not finish."""
     problem: str | None = None
-    """Why it did not finish: `timeout`, `memory` or `error`. None if it finished."""
+    """Why it did not finish: `timeout`, `memory` or `error`. None if it finished.
+
+    `error` means that the function raised an exception, or that the worker crashed.
+    """
 
 
 class _Worker:
@@ -148,9 +151,9 @@ def run_in_math_worker(job: str, **arguments: str) -> WorkerResult:
     """Run a function of `math_rules` within the time and memory limits, from any thread.
 
     Args:
-        job: The function to run. "read" extracts an answer's prediction, "gold" parses a gold, and
-            "same" compares two predictions. "judge" compares an answer with a gold. Despite its
-            name, it uses no judge model.
+        job: The name of the function to run (not a job of the engine). "read" extracts an answer's
+            prediction, "gold" parses a gold, and "same" compares two predictions. "judge" compares
+            an answer with a gold, and despite its name uses no judge model.
         **arguments: The function's arguments.
     """
     request = {"job": job, "arguments": arguments, "seconds": CPU_SECONDS, "memory": MEMORY_BYTES}

@@ -84,6 +84,7 @@ def gold_word_shares(answer: str, golds: Sequence[str], question: str) -> dict[s
     share_by_gold = {}
     for gold, gold_words in words_by_gold.items():
         missing_words = gold_words - matched_words
+        # This is also False if the gold has no words beyond the question, and so no weight at all.
         has_any_word = bool(gold_words & matched_words)
         if not has_any_word or _has_substitute(answer, gold, missing_words, extra_words):
             share_by_gold[gold] = 0.0
@@ -146,6 +147,7 @@ def _has_substitute(answer: str, gold: str, missing_words: set[str], extra_words
 
     # Look in the answer for another name in the missing word's position: "Jack" before "Charlton".
     other_names = (extra_words & _capitalised_words(answer)) - _TITLES
+    # The two must not be separated by punctuation, as they are in the list "Jack, Charlton".
     for phrase in _NAME_BREAK.split(answer):
         for left, right in pairwise(plain_words(phrase)):
             if left in before_missing and right in other_names:
@@ -177,7 +179,7 @@ def _shares_stem(word: str, other_words: set[str]) -> bool:
 
 
 def _singular(word: str) -> str:
-    """Remove a plural ending. This matches words too short for a stem, like "cat" and "cats"."""
+    """Remove a plural ending, so that "cats" matches "cat", which is too short for a stem."""
     if word.endswith("ies"):
         return word.removesuffix("ies") + "y"
     return word.removesuffix("s")

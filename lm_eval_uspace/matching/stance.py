@@ -45,7 +45,7 @@ _TOKEN = re.compile(rf"[\u30a1-\u30fc]+|[^\W{words.UNSPACED_RANGES}]+|\S")
 # Markdown's marks for emphasis and code, and straight or curly double quotes.
 _MARKUP = re.compile(r"[*_`\"\u201c\u201d]")
 # How many characters on each side of a mention are searched for signs.
-_CONTEXT_CHARACTERS = 200
+_SEARCHED_CHARACTERS = 200
 
 # Parts of the signs below.
 
@@ -77,6 +77,7 @@ _DENIAL_BEFORE = _any_of(
     rf"(?:^|[,.]|\b(?:is|was|are|were|and|but|it['\u2019]s)) ?{_NOT} {_GAP_TO_GOLD}",
     "(?<!是)不是$",  # Chinese: "is not X", but not 是不是 ("whether it is X")
 )
+# Korean and Japanese put the "not" after the word that it denies.
 _DENIAL_AFTER = _any_of(
     "^[이가은는]? (?:아(?:니라|니고|닙니다|니다|니에요)|말고)",  # Korean: "not X, but"
     "^(?:では|じゃ)(?:な[くい]|ありません)",  # Japanese: "not X, but"
@@ -112,7 +113,7 @@ _ALTERNATIVE_AFTER = _any_of(
     rf"{_REST_OF_NAME},? \(?{_OR}",  # X or Y
     rf"^(?:, \w+(?: \w+)?){{1,3}},? {_OR}",  # X, Y or Z
     rf"^[,;.] (?:but |and )?(?:it )?{_MAYBE} (?-i:[A-Z\d])",  # X, but it could also be Y
-    # "X or Y" in Korean, Chinese and Japanese.
+    # "X or Y" in Korean, Chinese and Japanese, and the Korean 일 수도 ("it could also be X").
     # The Japanese か is "or", but から is "from".
     r"^ (?:또는|혹은|아니면)|^(?:이?거나|인지|일 수도) |^(?:或|または|あるいは|か(?!ら))",
     r"^이?나 \w+(?:입니다|일 | 중 )",  # Korean: "It is X or Y"
@@ -169,8 +170,8 @@ def stance_on(golds: Sequence[str], text: str, question: str = "") -> Stance:
     if not _PART_OF_ANY_SIGN.search(text):
         return Stance.ASSERTS
     mention = _first_mention(golds, text)
-    before = _MARKUP.sub("", mention.before[-_CONTEXT_CHARACTERS:])
-    after = _MARKUP.sub("", mention.after[:_CONTEXT_CHARACTERS])
+    before = _MARKUP.sub("", mention.before[-_SEARCHED_CHARACTERS:])
+    after = _MARKUP.sub("", mention.after[:_SEARCHED_CHARACTERS])
     question_denies = has_denial(question)
 
     if _DENIAL_BEFORE.search(before) or _DENIAL_AFTER.search(after):

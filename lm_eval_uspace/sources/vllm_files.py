@@ -66,10 +66,11 @@ def _stray_weight_files(checkpoint: Checkpoint) -> list[str]:
     vLLM loads the files that the index lists or, without an index, every .safetensors file.
     transformers loads `model.safetensors` if it exists, and otherwise the files in the index.
     """
+    # A repository on the hub is not checked. `local_files` would list only its downloaded files.
     if not checkpoint.is_local:
         return []
     names = [path.name for path in checkpoint.local_files()]
     if _INDEX_FILE in names and _SINGLE_FILE not in names:
         return []  # Both libraries load the files that the index lists.
-    # transformers loads no .safetensors file except the single one, so any other is stray.
+    # Here transformers loads no .safetensors file except `model.safetensors`. Any other is stray.
     return [name for name in names if name.endswith(".safetensors") and name != _SINGLE_FILE]

@@ -84,7 +84,10 @@ class _Answer(NamedTuple):
     key: str
     """Its `label_key`: today's hash of the question, the instructions and the answer."""
     gold_key: str
-    """A hash like `key` with the golds in place of the wording. Empty without usable golds."""
+    """A hash like `key` with the golds in place of the wording, or "" (see `label.gold_key`).
+
+    It identifies the same answer under another wording that asks the same thing.
+    """
     place: Place
     """The run, cell and item under which the answer is stored."""
     golds_hash: str
@@ -149,6 +152,7 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
     for copy in copies:
         matching_answers += copy.answers
     originals = _possible_originals(copies)
+    # If no answer can be the one that the user labelled, consider the answers that got a copy.
     candidates = originals or matching_answers
     if not candidates:  # The label is ignored for as long as no stored answer matches it.
         return
@@ -271,7 +275,8 @@ def _format_2_files(folder: Path) -> list[_OldFile]:
         trace = cell.find(record.get("id", "")) if cell else None
         # The stored key is a hash of the prompt and the answer at the time of labelling.
         if cell and trace and record.get("key") == format_2_key("labels", trace):
-            answers = [_answer(cell, trace, earliest_time=0)]  # Format 2 does not use the time.
+            # `earliest_time` is only compared with a label's date, which format 2 does not have.
+            answers = [_answer(cell, trace, earliest_time=0)]
             files.append(
                 _OldFile(path, record, _texts_hash(cell, trace), answers, is_format_2=True)
             )

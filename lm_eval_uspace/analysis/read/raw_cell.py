@@ -55,7 +55,7 @@ class RawCell:
         missing_ids: Sequence[str] = (),
         run_facts: RunFacts | None = None,
     ) -> "RawCell":
-        """Build a cell from its columns, with defaults for those that the source does not have.
+        """Build a cell from its columns, with defaults for those that the input does not have.
 
         Args:
             info: The facts about the whole cell. Its field `scores` is replaced by the keys of the
@@ -66,7 +66,7 @@ class RawCell:
             wrong: Whether each answer is wrong. It must be True if the answer has no verdict.
             scores: Maps each score's name to its values. It must include `length`.
             optional: Any further columns of `columns.py`, by name.
-            missing_ids: The items whose request failed. Each gets a row with the status `missing`.
+            missing_ids: The items whose request broke off. Each gets a row with status `missing`.
             run_facts: Facts about the run, if the cell is read from a run folder.
         """
         rows = _build_rows(ids, status, wrong, scores, optional or {})
@@ -100,9 +100,9 @@ def _build_rows(
         # By default, an item is matched across seeds and models by its own id.
         columns.MATCHED_ID: columns.text_column(optional.get(columns.MATCHED_ID, ids)),
         columns.STATUS: columns.text_column(status),
-        # The status before grading, which is what a deployed gate sees. An answer in which grading
-        # finds no prediction has the status `no_answer`, but the live status `scored`. If the
-        # caller gives no live status, it is the same as the status.
+        # The *live status* is the status before grading, which is what a deployed gate sees. An
+        # answer in which grading finds no prediction has the status `no_answer`, but the live
+        # status `scored`. If the caller gives no live status, it is the same as the status.
         columns.LIVE_STATUS: columns.text_column(optional.get(columns.LIVE_STATUS, status)),
         columns.WRONG: np.asarray(wrong, dtype=bool),
         # An object with the answer's item, text and verdicts, or None if it has no run folder.

@@ -43,8 +43,9 @@ class LayerStudy(ScoringMethod):
 
     def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
-        # A lens or basis from a file is for one block only, so we fit one at each block instead.
-        # This must come first: the first access to `scoring.recorder` builds it from `model_args`.
+        # The option `lens` may name a file with a lens or a basis. Such a file is for one block
+        # only, so we override the option and fit a lens at each block. Set the option before
+        # reading `scoring.recorder`, because the first read creates the recorder from `model_args`.
         scoring.model_args["lens"] = "fit"
         self.recorder = scoring.recorder
         architecture = self.recorder.spec.architecture

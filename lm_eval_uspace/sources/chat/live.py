@@ -1,7 +1,8 @@
 """Turn a chat completion that a user's program holds in memory into a trace.
 
 `lm_eval_uspace.score` and a gate both accept such a completion in place of a trace. The completion
-is parsed exactly as during a run.
+is parsed exactly as during a run. A server's *response* has one *choice* for each answer that the
+request asked for, and each choice becomes a trace.
 """
 
 from collections.abc import Mapping, Sequence
@@ -42,8 +43,8 @@ def live_trace(
     traces = live_traces(response, reader, stops)
     if len(traces) > 1:
         raise UspaceError(
-            f"Cannot read the reply: it has {len(traces)} choices, but only one can be scored. "
-            "Ask with n=1, or save the reply and use `uspace import`."
+            f"Cannot read the response: it has {len(traces)} choices, but only one can be "
+            "scored. Ask with n=1, or save the response and use `uspace import`."
         )
     return traces[0]
 
@@ -76,7 +77,8 @@ def live_traces(
         outcomes = read_choices(as_json(response))
     except BadCompletionError as error:
         raise UspaceError(
-            f"Cannot read the reply: {error}. Pass one whole chat completion, not a streamed part."
+            f"Cannot read the response: {error}. Pass one whole chat completion, not a streamed "
+            "part."
         ) from error
 
     traces = []
