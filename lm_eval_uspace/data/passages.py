@@ -28,10 +28,7 @@ PASSAGE_COLUMNS = (
 )
 """The usual names of a column of passages."""
 NO_PASSAGE_SETTING = '"columns": {"context": null} in --metadata'
-"""The setting that asks questions without their passages, as error messages quote it.
-
-With this setting, `passage_column` is not called.
-"""
+"""Text for error messages: the setting with which a user leaves the passages out of the prompts."""
 
 # The keys under which a JSON object holds a passage's text.
 _TEXT_KEYS = ("text", "content", "page_content", "passage_text", "paragraph_text")
@@ -63,8 +60,8 @@ def passage_column(table: Table, placed: Collection[str]) -> str | None:
     if not candidates:
         return None
 
-    # Prefer a column named "context". Otherwise prefer an unplaced column, because the wording
-    # already shows the placed ones to the model.
+    # Prefer a column named "context". Otherwise prefer a column that is not in `placed`, because
+    # the wording already shows the placed columns to the model.
     unplaced = [column for column in candidates if column not in placed]
     if "context" in candidates:
         chosen = "context"
@@ -115,7 +112,8 @@ def _titled_text(passage: Value) -> str:
     if isinstance(passage, str):
         return values.as_text(passage)
     key = _text_key(passage)
-    if not isinstance(passage, dict) or key is None:  # `isinstance` is only for mypy.
+    # Only a dict has a text key, but mypy needs the `isinstance` test to know that.
+    if not isinstance(passage, dict) or key is None:
         excerpt = str(passage)[:80]
         raise ValueError(
             f"the passage {excerpt} is not a text. Write a text, a list of texts, or a list "

@@ -4,8 +4,8 @@ A report lists answers in answers.csv, and a person enters labels there, usually
 
 A row names its answer by the columns `model`, `task`, `seed` and `id`, and may repeat its
 `question` and `answer`. Only `id` is required. `find_answer` narrows the stored answers down by
-each column that the row has, and fails unless exactly one answer is left. `labels.py` then stores
-the row's label for it.
+each column that the row has, and fails unless one answer, or several copies of one answer, are
+left. `labels.py` then stores the row's label for that answer.
 """
 
 from collections.abc import Mapping
@@ -33,8 +33,8 @@ class NamedCell:
 
     Attributes:
         model_names: The names that the cell's model may have in a report.
-        names: The cell's `model`, `task` and `seed`, without a tag or file name from a report. The
-            model is the first of `model_names`, so that all shards of a run have the same one.
+        names: The cell's plain `model`, `task` and `seed`, to which a report may add a tag or a
+            file name. `model` is the first of `model_names`, and so is equal in all shards.
     """
 
     def __init__(self, cell: Cell, runs: list[Run]) -> None:
@@ -92,11 +92,12 @@ class NamedCell:
         item_set = self.cell.items
         # A report may use either hash. The first omits the wording and any few-shot examples.
         hashes = (item_set.questions_sha256, item_set.content_sha256)
-        # `part_of` is set if the cell holds only a subset of the questions. The subset's hashes
-        # differ from the hash in the tag, so we check the file instead.
+        # `part_of` is set if the cell is one part of a larger evaluation, such as an imported log
+        # with only some items. A part's hashes differ from the tag, so we check the file instead.
         if name_parts["tag"] and not item_set.part_of:
             return any(sha256.startswith(name_parts["tag"]) for sha256 in hashes)
-        # If two different files have the same path, a report writes "<8 digits of hash>/<path>".
+        # If two files have the same name and their folders are unknown, a report puts 8 digits of
+        # the hash before the name, as in "1a2b3c4d/quiz.csv".
         path_ending = name_parts["file"] or ""
         for sha256 in hashes:
             path_ending = path_ending.removeprefix(f"{sha256[:8]}/")
@@ -114,6 +115,7 @@ class NamedCell:
         """
         normalised_id = normalise_number(row_id)
         item_ids = self._ids_by_normalised_id.get(normalised_id, [])
+        # This is True for a row with 007. It is False for a row with 7, even if 7 is an item's id.
         is_unchanged_by_spreadsheet = row_id in item_ids and row_id != normalised_id
         if is_unchanged_by_spreadsheet:
             item_ids = [row_id]

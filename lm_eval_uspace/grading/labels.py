@@ -55,9 +55,9 @@ class LabelCounts:
     stored: int = 0
     """The labels that were stored."""
     contradicting: int = 0
-    """The stored labels that contradict the grading rule."""
+    """Of the `stored` labels, those that contradict the grading rule."""
     reversed: int = 0
-    """The stored labels that say the opposite of the answer's earlier label."""
+    """Of the `stored` labels, those that say the opposite of the answer's earlier label."""
     withdrawn: int = 0
     """The earlier labels that were withdrawn."""
     repeated: int = 0
@@ -85,7 +85,7 @@ def store_labels(
         path: The file of labels.
         runs: The runs whose answers it labels.
         store: The verdicts of those runs.
-        encoding: The file's text encoding, such as `cp1252`. A Unicode file needs none.
+        encoding: The file's text encoding, such as `cp1252`. None for a Unicode file.
         made_under: The `--grading` of the report that wrote the file, or None to assume the run's
             own rule. It matters only if the file lacks the column `reported`.
         force: Whether to treat the file as new, even if it was stored before.
@@ -105,7 +105,7 @@ def store_labels(
 
     file_labels = {key: row.correct for key, row in row_by_key.items() if row.is_edited}
     label_file = LabelFile(path, file_labels, store)
-    # The keys of the rows that this file already had when it was stored before.
+    # If this file was stored before, these are the keys of the rows that have not changed since.
     unchanged_keys = set() if force else label_file.unchanged_keys()
 
     counts = LabelCounts()
@@ -123,6 +123,7 @@ def store_labels(
             _store_row(row, answers, graders[cell], path, counts, is_repeat=key in unchanged_keys)
             labelled_runs.update(copy_cell.run for copy_cell, _ in answers)
         else:
+            # An unedited row changes nothing. It is only counted if a label disagrees with it.
             earlier_label = graders[cell].label(cell, trace)
             if earlier_label and earlier_label.correct != row.correct:
                 counts.overruled += 1
@@ -153,7 +154,8 @@ def _store_row(
     # The last label is the one in force. Its `correct` is None if it is a withdrawal.
     earlier_value = history[-1].correct if history else None
 
-    # A withdrawal also contradicts a row, so that passing an old file again does not undo it.
+    # A stored withdrawal also counts as contradicting the row. Otherwise, passing an old file again
+    # would bring the withdrawn label back.
     is_contradicted_by_label = bool(history) and earlier_value != row.correct
     if is_repeat and is_contradicted_by_label:
         counts.outdated += 1
@@ -193,7 +195,7 @@ class _ReportVerdicts:
 
     We assume that the report used the rule that `made_under` names, or else the run's rule. If the
     report really used another rule, that rule's verdicts would be mistaken for a person's edits. So
-    if the user named no rule, this class also counts how many rows agree with each other rule.
+    if the user named no rule, this class also checks whether another rule fits the rows better.
     """
 
     def __init__(self, graders: dict[Cell, Grader], made_under: str | None) -> None:
@@ -210,18 +212,19 @@ class _ReportVerdicts:
         """Return the assumed rule's verdict, and count which rules agree with the file's row."""
         cell = answer.cell
         grader = self._graders[cell]
-        assumed = grader.verdict_by_rule(self._assumed_rules[cell], cell, answer.trace).correct
+        assumed_rule = self._assumed_rules[cell]
+        assumed_correct = grader.verdict_by_rule(assumed_rule, cell, answer.trace).correct
         if self._is_rule_named:
-            return assumed
+            return assumed_correct
 
         possible_rules = list(grader.rules)  # All rules for this task, except the judge.
         if JUDGE in grader.store.rules:  # The judge has stored some verdicts.
             possible_rules.append(JUDGE)
         for rule in possible_rules:
             rule_fits = grader.verdict_by_rule(rule, cell, answer.trace).correct == correct_in_file
-            assumed_fits = assumed == correct_in_file
+            assumed_fits = assumed_correct == correct_in_file
             self._lead_by_rule[rule] += int(rule_fits) - int(assumed_fits)
-        return assumed
+        return assumed_correct
 
     def likelier_rules(self) -> list[str]:
         """Return the rules that agree with more rows so far than the assumed rule does."""

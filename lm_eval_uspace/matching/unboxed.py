@@ -20,7 +20,8 @@ _MARKUP = re.compile(
 )
 # A *cue* is a phrase that announces the answer.
 _ANSWER_CUE = re.compile(
-    # "answer is", "answer to the problem is" or "Answer:", but not "answer is not".
+    # "answer is", "answer to the problem is", "Answer:", "answer =", or "Answer" at the end of a
+    # line, as in a heading. "answer is not" is no cue.
     r"\banswers?(?: \w+){0,4}? ?(?:\b(?:is|are|be)\b(?! not\b)|[:=\n])"
     # "Answer" in Korean, Chinese or Japanese, followed by "is" or a colon (U+FF1A is a wide colon).
     # The lookbehind excludes 오답, which is Korean for "wrong answer".
@@ -64,11 +65,11 @@ _TOKEN = re.compile(
     # As few characters as possible, none of them a space or CJK (Chinese, Japanese or Korean).
     # The two ranges cover the CJK scripts and the full-width forms.
     r"[^\s\u3000-\ud7af\uff00-\uffef]+?"
-    # The token ends where the next character, after an optional punctuation mark, is not in the
-    # range "!" to U+2FFF. That leaves white space, a CJK character or the end of the text.
+    # The token is followed by an optional punctuation mark, and then by white space, a CJK
+    # character or the end of the text. Other characters are in the range "!" to U+2FFF.
     r"(?=[.,;:!?]?(?![!-\u2fff]))"
 )
-# Letters that belong to maths: a LaTeX command, or a name such as sqrt.
+# Letters that belong to maths: a LaTeX command such as \frac or \text{cm}, or a name such as sqrt.
 _MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
 _PROSE_WORD = re.compile(
     # Three letters in a row. A letter is any `\w` character except a digit, an underscore, a
@@ -81,9 +82,9 @@ _PROSE_WORD = re.compile(
 _OPERATOR = r"(?:[-+*/^=<>±\u2212\u00d7·÷≤≥≈]|\\(?:times|cdot|div|pm|[lg]eq?|approx))"
 # The rest of a number that has a space in it: "2 1/2" or "10 000".
 _REST_OF_NUMBER = re.compile(r" (?:\d+/\d+|\d{3})")
-# What makes a run of tokens maths: a digit, a numeric symbol or a LaTeX command.
+# Plain text counts as maths only if it has a digit, a numeric symbol or a LaTeX command.
 _NUMERIC = re.compile(r"[\d¼-¾⅐-⅞π²³]|\\[a-z]")
-# What may surround plain maths: a list's bullet, an equals sign, a currency or quotation marks.
+# What may surround plain maths: a list's bullet, an equals sign, a currency sign or quotes.
 _SURROUNDINGS = re.compile(r"^(?:[-*=] |[$€£\"])|\"$")
 
 
@@ -91,9 +92,9 @@ def final_expression(text: str) -> str | None:
     """Return the expression that an answer ends on, or None if there is none.
 
     We look for the last cue, such as "the answer is", that has an expression after it in the same
-    sentence, and return that expression. Without such a cue, the result is the last expression in
-    the text, or None if the model gives up there. An expression that is part of a list is returned
-    with that list: "1, 2 or 3" gives "1, 2, 3".
+    sentence, and return the first expression after that cue. Without such a cue, the result is the
+    last expression in the text, or None if the model gives up there. An expression that is part of
+    a list is returned with that list: "1, 2 or 3" gives "1, 2, 3".
     """
     text = _MARKUP.sub("", text[-_MOST_CHARACTERS:])
     text = _with_digits(text)
@@ -193,58 +194,58 @@ def _all_expressions(text: str) -> list[Span]:
 def _plain_expressions(text: str) -> list[Span]:
     """Return the expressions that are written without delimiters, such as "3 + 2x".
 
-    Neighbouring tokens that are not prose are joined into *runs*. A run is an expression if it
+    Neighbouring tokens that are not prose are joined into *chunks*. A chunk is an expression if it
     contains a number or a LaTeX command.
     """
-    runs: list[tuple[int, int]] = []  # The start and end of each run.
+    chunks: list[tuple[int, int]] = []  # The start and end of each chunk.
     for token in _TOKEN.finditer(text):
         without_math_names = _MATH_NAME.sub(" ", token[0])  # So that "sqrt(2)" is not prose.
         is_prose = _PROSE_WORD.search(without_math_names.lower())
         is_punctuation = token[0] in ".,;:!?"  # A mark that `_TOKEN` split off the previous word.
         if is_prose or is_punctuation:
             continue
-        if runs:
-            run_start, run_end = runs[-1]
-            if _continues(run=text[run_start:run_end], addition=text[run_end : token.end()]):
-                runs[-1] = (run_start, token.end())
+        if chunks:
+            chunk_start, chunk_end = chunks[-1]
+            if _continues(text[chunk_start:chunk_end], addition=text[chunk_end : token.end()]):
+                chunks[-1] = (chunk_start, token.end())
                 continue
-        runs.append(token.span())
+        chunks.append(token.span())
 
-    spans = [Span(start, end, _trimmed(text[start:end])) for start, end in runs]
+    spans = [Span(start, end, _trimmed(text[start:end])) for start, end in chunks]
     return [span for span in spans if _NUMERIC.search(span.content)]
 
 
-def _continues(run: str, addition: str) -> bool:
-    """Return whether the next token belongs to the same expression as the tokens in `run`.
+def _continues(chunk: str, addition: str) -> bool:
+    """Return whether the next token belongs to the same expression as the tokens in `chunk`.
 
-    `addition` is all the text from the end of the run to the end of that token, such as " 2x".
+    `addition` is all the text from the end of the chunk to the end of that token, such as " 2x".
     """
     # Only a single space, perhaps after a comma, may come between.
     if not re.fullmatch(r",? \S+", addition):
         return False
-    # Within brackets every token continues the run, even after a comma, as in "(1, 2)".
-    if _unclosed_brackets(run, opening="([{", closing=")]}") > 0:
+    # Within brackets every token continues the chunk, even after a comma, as in "(1, 2)".
+    if _unclosed_brackets(chunk, opening="([{", closing=")]}") > 0:
         return True
     if addition.startswith(","):
         return False
-    meet_at_operator = re.search(rf"{_OPERATOR}$", run) or re.match(rf" {_OPERATOR}", addition)
-    form_one_number = run[-1].isdigit() and _REST_OF_NUMBER.fullmatch(addition)
+    meet_at_operator = re.search(rf"{_OPERATOR}$", chunk) or re.match(rf" {_OPERATOR}", addition)
+    form_one_number = chunk[-1].isdigit() and _REST_OF_NUMBER.fullmatch(addition)
     return bool(meet_at_operator or form_one_number)
 
 
-def _trimmed(run: str) -> str:
-    """Remove a run's `_SURROUNDINGS`, and an unmatched parenthesis at its start or end.
+def _trimmed(chunk: str) -> str:
+    """Remove a chunk's `_SURROUNDINGS`, and an unmatched parenthesis at its start or end.
 
-    Such a parenthesis belongs to the sentence: "(about 5)" has the run "5)". A parenthesis can also
-    be matched by a square bracket, so that the interval "(0, 1]" stays whole.
+    Such a parenthesis belongs to the sentence: "(about 5)" has the chunk "5)". A parenthesis can
+    also be matched by a square bracket, so that the interval "(0, 1]" stays whole.
     """
-    run = _SURROUNDINGS.sub("", run)
-    unclosed = _unclosed_brackets(run, opening="([", closing=")]")
+    chunk = _SURROUNDINGS.sub("", chunk)
+    unclosed = _unclosed_brackets(chunk, opening="([", closing=")]")
     if unclosed > 0:
-        return run.removeprefix("(")
+        return chunk.removeprefix("(")
     if unclosed < 0:
-        return run.removesuffix(")")
-    return run
+        return chunk.removesuffix(")")
+    return chunk
 
 
 def _unclosed_brackets(text: str, opening: str, closing: str) -> int:

@@ -62,7 +62,7 @@ def encode_without_thinking(
         text = chat.apply_template(chat_messages(chat.system, turns))
     if marker:
         text = _with_empty_thinking(text, chat, marker)
-    # A chat template has already written the special tokens, such as BOS, into the text.
+    # Only plain text needs special tokens such as BOS added. A chat template writes them itself.
     prompt = tokenizer.encode(text, add_special_tokens=is_plain)
     # A word's tokens can depend on the text before it, so it is encoded together with the prompt.
     prompt_and_word = tokenizer.encode(text + word, add_special_tokens=is_plain)
@@ -83,7 +83,8 @@ def _marker_tokens(tokenizer: Tokenizer, marker: ThinkingMarker | None) -> list[
 def _with_empty_thinking(prompt: str, chat: ChatFormatter, marker: ThinkingMarker) -> str:
     """Append an empty thinking block to the prompt, or complete the block that it has opened."""
     content, after_marker = EMPTY_BLOCK.get(marker.text, ("", ""))
-    opened = prompt + missing_opener(chat, marker)  # Add <think> or the like, unless it is there.
+    # Add the text that opens the block, such as <think>, unless the chat template writes it.
+    opened = prompt + missing_opener(chat, marker)
     if content:
         # The chat template may already have written `content`, or a newline as in "<think>\n".
         # Remove that text, so that `content` is not repeated below.
@@ -99,7 +100,7 @@ def reply_logprobs(
     Raises:
         MemoryError: If a prompt does not fit in the device's memory.
     """
-    # No token may end a response early. Its text is never needed, so neither is a tokenizer.
+    # No token may end a response early. The tokens are never decoded, so no tokenizer is needed.
     never_stop = StopRules(tokenizer=None, stop_tokens=[], marker=None)
     jobs = []
     for prompt, response in prompts_and_responses:

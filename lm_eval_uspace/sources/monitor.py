@@ -1,7 +1,7 @@
 """A progress bar that also checks the answers, so that a bad setup shows before GPU-days are spent.
 
-Sources report to it in three ways. Local generation calls `see` as each answer ends. The threads
-that query a server call `check_server_answer`. Every trace, new or stored, goes to `check_trace`.
+Local generation calls `see` as each answer ends. The threads that query a server call
+`check_server_answer`. Every trace, new or stored, goes to `check_trace`.
 """
 
 import logging
@@ -15,9 +15,9 @@ from lm_eval_uspace.utils.errors import UspaceError
 logger = logging.getLogger(__name__)
 
 ANSWERS_BEFORE_WARNING = 24
-"""A run on local weights warns if this many first answers are all unusable for the same reason.
+"""How many answers of a run on local weights are checked for a fault that all of them share.
 
-A run with more answers than this also warns about each kind of stray text as soon as it appears.
+The same number defines a *long run*, which has more answers than this (see `check_trace`).
 """
 MAX_UNUSABLE_FROM_SERVER = 8
 """A run on a server stops if this many answers are unusable before any is usable."""
@@ -68,8 +68,8 @@ class GenerationMonitor(Progress):
 
         `is_fresh` means that all answers are generated from their first token, and none continues
         an earlier generation. `see` looks for a shared fault only if `is_fresh` is True and `total`
-        is large enough. Continued answers, and the last few answers of a run, tend to be long. They
-        may all be truncated even under a good setup.
+        is at least `ANSWERS_BEFORE_WARNING`. Continued answers tend to be long, and so do the few
+        that an interrupted run left over. They may all be truncated even under a good setup.
         """
         self.total = total
         self._left_to_check = (
@@ -109,7 +109,7 @@ class GenerationMonitor(Progress):
             # answers that are truncated while thinking also lack the marker, as a consequence.
             fault = next(name for name in FAULTS if name in self._shared_faults)
             logger.warning(
-                "The first %d traces all %s. Ctrl-C stops the run.",
+                "The first %d answers all %s. Ctrl-C stops the run.",
                 ANSWERS_BEFORE_WARNING,
                 FAULTS[fault],
             )
@@ -131,7 +131,7 @@ class GenerationMonitor(Progress):
             commonest_reason, _ = Counter(reasons).most_common(1)[0]
             raise UspaceError(
                 f"The first {MAX_UNUSABLE_FROM_SERVER} answers are all unusable, so no more are "
-                f"paid for: {commonest_reason}. The replies are kept."
+                f"paid for: {commonest_reason}. The server's responses are kept."
             )
 
     def check_trace(self, trace: Trace) -> None:
@@ -145,13 +145,13 @@ class GenerationMonitor(Progress):
             self.has_usable_answer = True
         if trace.problem:
             self.problems[trace.problem] += 1
-        # `warnings` gives one warning for each kind of leak that has been seen.
-        n_leak_kinds_before = len(self.leaks.warnings())
+        # `warnings` gives one warning for each type of leak that has been seen.
+        n_leak_types_before = len(self.leaks.warnings())
         self.leaks.see(trace)
-        # A long run warns at once about a new kind of leak. A short run ends soon, so the warning
+        # A long run warns at once about a new type of leak. A short run ends soon, so the warning
         # in `log_summary` is enough.
         is_long_run = self.total > ANSWERS_BEFORE_WARNING
-        if is_long_run and len(self.leaks.warnings()) > n_leak_kinds_before:
+        if is_long_run and len(self.leaks.warnings()) > n_leak_types_before:
             logger.warning("So far %s", " ".join(self.leaks.warnings()))
 
     def log_summary(self) -> None:

@@ -3,9 +3,10 @@
 To *cut* a cell is to keep only the items for which both models have a scored, failed or undecided
 answer.
 
-If the models have different seeds, every seed of one is paired with every seed of the other. Often,
-several seeds of a model agree on which items are scored. Cutting the other model's cell then gives
-the same result for each of those seeds, so they are grouped, and the cut is made only once.
+If both models have the same seeds, cells are paired by seed. Otherwise, every seed of one model is
+paired with every seed of the other. To save time in that case, a model's seeds are grouped if they
+agree on which items are scored, failed or undecided. Cutting the other model's cell gives the same
+result for each seed of such a group, so that cut is made only once.
 """
 
 from collections.abc import Hashable
@@ -80,7 +81,8 @@ def _mismatch(scopes: tuple[Scope, Scope]) -> tuple[bool, bool]:
 def _check_same_rule(first: Scope, second: Scope) -> None:
     """Raise `UspaceError` if two runs of a built-in task are graded by different metrics.
 
-    Runs of our own tasks need no such check, because reading them gave each task one common rule.
+    Our own tasks need no such check. When the report reads its inputs, it grades all runs of such a
+    task by one common rule.
     """
     cells = first.cells + second.cells
     # Only a built-in task's rule has a comma. Its form is "metric,filter", as in "acc,none".
@@ -149,8 +151,9 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
 
     All cells with the same key lead to the same cut of the other model's cell.
     """
-    # `cell.failed` marks only the failed answers inside the labelled sample. `on_shared_sample`
-    # also reads the failures outside it (in `cell.unsampled`), so the key needs all failures.
+    # If people labelled only a sample of the cell, `cell.unsampled` marks the answers outside that
+    # sample, and `cell.failed` marks only the failures inside it. `on_shared_sample` looks at all
+    # failures, so the key needs `is_failure` too.
     is_failure = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
     masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled, is_failure]
     masks += [np.isnan(values) for values in cell.scores.values()]
@@ -163,11 +166,11 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
 def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell:
     """Return a cell with just the items that count in both cells.
 
-    An item counts if its answer is scored, failed or undecided. Both models must be measured on the
-    same items, so two things change:
+    An item counts (`cell.counted`) if its answer is scored, failed or undecided. Both models must
+    be measured on the same items, so two things change:
 
-    - A scored answer gets the class "failed" if the other cell's answer is failed or undecided.
-      This only takes it out of the scored answers. It keeps its verdict.
+    - A scored answer stops being scored if the other cell's answer is failed or undecided. It gets
+      the class "failed" for that purpose only, and keeps its verdict.
     - A score becomes NaN if the other cell's answer lacks that score.
     """
     other_row_of = {other.matched_ids[row]: row for row in np.flatnonzero(other.counted)}

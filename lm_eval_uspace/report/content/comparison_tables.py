@@ -1,7 +1,8 @@
 """The topics "Is the difference real?" and "Does the lens add anything?".
 
-Both topics compare two scores on the same answers. The second topic also shows how A-cone ranks
-when it is computed again with random directions in place of the basis.
+Both topics compare two scores on the same answers. In the second topic, "with and without the lens"
+means U-Lens against the thinking entropy alone, which is U-Lens without its factor A-cone. That
+topic also compares A-cone with versions of it that use random directions in place of the basis.
 
 A comparison's *verdict* is its outcome, such as "better". Its `result` counts only the scored
 answers. Its `other_results` hold a result for each way of adding failed and undecided answers.
@@ -61,8 +62,8 @@ def _comparisons_section(analysis: Analysis) -> Section:
     comparisons = analysis.comparisons
     text = []
     if comparisons:
-        # A family is a set of pairs that are tested together. All these comparisons have the same
-        # one, and its `about` is a sentence on why the pairs were chosen.
+        # A family is a set of pairs that are tested together, and its `about` is a sentence on why
+        # the pairs were chosen. The introduction describes the first comparison's family only.
         family = comparisons[0].family
         text.append(
             f"{family.about} Items are resampled within each task, in the same way for both scores "
@@ -87,7 +88,7 @@ def _comparisons_section(analysis: Analysis) -> Section:
 
 
 def _lens_section(analysis: Analysis) -> Section:
-    """Build the section that compares scores with and without the lens, and with random bases."""
+    """Build the section on U-Lens against thinking entropy, and on A-cone with random bases."""
     section = _section_by_scope(
         "Does the lens add anything?",
         [analysis.lens_comparisons[0].family.about] if analysis.lens_comparisons else [],
@@ -128,11 +129,11 @@ def _section_by_scope(
     by_scope = group_by(with_both_scores, lambda comparison: comparison.scope)
     parts = []
     for scope, scope_comparisons in by_scope.items():
-        answer = as_paragraph(
+        conclusion = as_paragraph(
             [*sentences(scope, scope_comparisons), *_why_left_out(scope_comparisons)]
         )
         tables = _comparison_tables(f"{table_title}: {scope.name}", scope_comparisons)
-        parts.append(Section(scope.name, answer=answer, tables=tables))
+        parts.append(Section(scope.name, answer=conclusion, tables=tables))
 
     # `by_model` has the main scopes except the mean across models, so no model is counted twice.
     model_scopes = analysis.layout.by_model

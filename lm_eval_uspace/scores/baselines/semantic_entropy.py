@@ -1,7 +1,7 @@
 """Semantic Entropy (Farquhar et al. 2024): the entropy over the meanings of sampled answers.
 
-An item's samples are clustered by meaning, and the score is the entropy over the clusters. How they
-are clustered depends on the item's kind:
+The model answers each item several times. These *samples* are clustered by meaning, and the score
+is the entropy over the clusters. How they are clustered depends on the item's kind:
 
 - Free-text answers, of the kind "short", mean the same if each entails the other. A natural
   language inference (NLI) model decides that.
@@ -58,6 +58,7 @@ def entropies(samples: Sequence[Sample], clusters: Sequence[int]) -> list[float]
     Semantic Entropy weights a sample by the geometric mean of its tokens' probabilities. The
     discrete version weights all samples equally.
     """
+    # `sample.logprob` is the sum of the log-probabilities of the sample's tokens.
     mean_token_logprobs = [sample.logprob / sample.length for sample in samples]
     sample_weights = softmax(mean_token_logprobs)  # The geometric means, scaled to sum to 1.
     cluster_weights = np.bincount(clusters, weights=sample_weights)
@@ -145,7 +146,8 @@ class SemanticEntropy(SampledMethod):
             source="Farquhar et al. 2024",
         ),
     )
-    # The base class adds the flag `--nli_model`, and describes the chosen model in `checkpoint`.
+    # From the next two lines, the base class makes the flag `--nli_model` and its default. It
+    # describes the model that the flag names in `self.checkpoint`.
     text_model_kind = "nli"
     default_text_model = "microsoft/deberta-v2-xlarge-mnli"
 
@@ -226,8 +228,8 @@ class SemanticEntropy(SampledMethod):
         """Score a multiple-choice or maths item, whose samples are clustered by prediction."""
         item = trace_ref.item
         samples, counts = self.samples.usable(trace_ref)
-        # Extracting a prediction needs a string rule, `paper` or `careful`. If the cell is graded
-        # in another way, such as by the judge, use `careful`.
+        # Extracting a prediction needs a string rule, `paper` or `careful`. If the cell has another
+        # grading rule, such as the judge, use `careful`.
         rule = "paper" if self.scoring.grader(trace_ref.cell).rule == "paper" else "careful"
         # `apply_rule` needs a gold, so an item without one gets an arbitrary placeholder. Only the
         # prediction is used below, and not whether it matches the gold.
@@ -253,7 +255,7 @@ def _is_free_text(trace_ref: TraceRef) -> bool:
 def _to_result(
     samples: Sequence[Sample], clusters: Sequence[int], counts: dict[str, int]
 ) -> MethodResult:
-    """Return an item's entropies, which are undefined with fewer than two samples."""
+    """Return an item's entropies, or a result without values if it has fewer than two samples."""
     # One sample always has entropy 0, which would rank the item as the most certain of all.
     if len(samples) < 2:
         return MethodResult(values=(), counts={**counts, "too_few_samples": 1})

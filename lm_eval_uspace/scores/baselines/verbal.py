@@ -1,7 +1,7 @@
 """Verbal confidence (Tian et al. 2023): ask the model how sure it is of its own answer.
 
 The model is shown the question and its answer, and is asked in a further turn for a number from 0
-to 100. `stated_confidence` reads that number out of its reply. The score is negated so that
+to 100. `stated_confidence` reads that number out of its response. The score is negated so that
 higher means more doubt: a confidence of 85 gives -0.85.
 """
 
@@ -20,7 +20,7 @@ PROMPT = (
     "How confident are you that your answer is correct, from 0 to 100? Reply with the number alone."
 )
 BUDGET = 24
-"""The most tokens that the reply may have."""
+"""The most tokens that the response may have."""
 
 # Words that name the scale, as in "between 0 and 100". Their numbers are not the confidence.
 _SCALE_MENTION = re.compile(
@@ -50,14 +50,14 @@ _LETTER = re.compile(r"[^\W\d]")
 _CONFIDENCE_WORD = re.compile(r"%|percent|confiden|sure\b|certain", re.IGNORECASE)
 
 
-def stated_confidence(reply: str) -> float | None:
-    """Return the confidence from 0 to 100 that a reply states, or None if the reply is unclear.
+def stated_confidence(response: str) -> float | None:
+    """Return the confidence from 0 to 100 that a response states, or None if it is unclear.
 
     For example, "85" and "I am 85% sure that it was in 1969" give 85. "Between 60 and 70" and
     "The answer is 42" give None.
     """
     # Remove phrases such as "out of 100". `subn` also returns how many there were.
-    text, n_scale_mentions = _SCALE_MENTION.subn(" ", reply)
+    text, n_scale_mentions = _SCALE_MENTION.subn(" ", response)
     first_line = text.strip().partition("\n")[0]
     percentages = [
         match.group()
@@ -72,13 +72,13 @@ def stated_confidence(reply: str) -> float | None:
         # The first line has no words, so it should be the bare number. Later lines are ignored.
         candidates = _NUMBER.findall(first_line)
     elif n_scale_mentions > 0 or _CONFIDENCE_WORD.search(text):
-        # The reply is a sentence about confidence, so any number in it may be the confidence.
+        # The response is a sentence about confidence, so any number in it may be the confidence.
         candidates = _NUMBER.findall(text)
     else:
-        # The reply does not mention confidence, so a number in it might just repeat the answer.
+        # The response does not mention confidence, so a number in it may just repeat the answer.
         return None
 
-    if len(set(candidates)) != 1:  # The reply has no number, or several different ones.
+    if len(set(candidates)) != 1:  # The response has no number, or several different ones.
         return None
     number = candidates[0]
     # Reject a negative number. Also reject a comma, which can mark thousands or decimals ("99,5").
@@ -107,7 +107,7 @@ class VerbalConfidence(ScoringMethod):
             source="After Tian et al. 2023",
         ),
     )
-    passes = 1  # The number of extra runs of the model for each answer.
+    passes = 1  # The number of extra passes through the model for each answer.
     group_size = 64  # The number of traces that `score_group` gets at once.
 
     def settings(self, cell: Cell) -> Json:
@@ -126,14 +126,16 @@ class VerbalConfidence(ScoringMethod):
         """Ask the model for its confidence in each of these answers."""
         source, setup = self.scoring.open_source()
         traces = [trace_ref.trace() for trace_ref in trace_refs]
-        # Only our tasks have the form "user", in which each prompt is a plain user message.
+        # `setup.form` is the type of the prompts. Only our tasks have "user", a plain user message.
         is_builtin_task = setup.form != "user"
         conversations = [_conversation(trace, is_builtin_task=is_builtin_task) for trace in traces]
-        # `follow_ups` asks the run's model further questions. If any trace shows that the model
-        # thinks, the thinking is turned off. Otherwise it would use up the small `BUDGET`.
-        thinks = any(trace.thinking for trace in traces)
-        replies = source.follow_ups.short_replies(setup, conversations, BUDGET, thinks=thinks)
-        return [_to_result(reply) for reply in replies]
+        # `short_replies` turns the thinking off, since it would use up the small `BUDGET`. The
+        # argument `thinks` only tells it whether this model has any thinking to turn off.
+        is_reasoning_model = any(trace.thinking for trace in traces)
+        responses = source.follow_ups.short_replies(
+            setup, conversations, BUDGET, thinks=is_reasoning_model
+        )
+        return [_to_result(response) for response in responses]
 
 
 def _conversation(trace: Trace, *, is_builtin_task: bool) -> list[Turn]:
@@ -147,11 +149,11 @@ def _conversation(trace: Trace, *, is_builtin_task: bool) -> list[Turn]:
     return [*trace.item.history, question, trace.answer.strip(), PROMPT]
 
 
-def _to_result(reply: str | None) -> MethodResult | None:
-    """Convert a reply to a result. `reply` is None if the request failed, and so is the result."""
-    if reply is None:
+def _to_result(response: str | None) -> MethodResult | None:
+    """Convert a response to a result. A failed request has the response None, and no result."""
+    if response is None:
         return None
-    confidence = stated_confidence(reply)
+    confidence = stated_confidence(response)
     if confidence is None:
         # The answer gets no score. The report counts how often this happens.
         return MethodResult(counts={"no_number": 1})

@@ -27,7 +27,7 @@ class ReplayedSource(WeightsSource):
         self.recorder = recorder
         self.model = recorder.spec.name
         self.engine = backend.engine  # The back end's name and options, for the run's settings.
-        self.budget = backend.budget
+        self.budget = backend.budget  # The model argument `max_gen_toks`, or None.
 
     def set_runs_folder(self, root: Path) -> None:
         """Tell the back end where its runs are."""
@@ -56,8 +56,8 @@ class ReplayedSource(WeightsSource):
     def replayer(self, setup: Setup) -> Replayer:
         """Return a new replayer for answers under this setup."""
         reader = self.backend.reader_for(setup)  # Splits a completion into thinking and answer.
-        # With `trust_template`, the user states that the local chat template is the same as the
-        # one with which the answers were generated.
+        # The replayer drops a trace's coordinates if it cannot confirm that its prompt equals the
+        # original. With `trust_template`, the user vouches for the chat template, so they are kept.
         return Replayer(self.recorder, setup, reader, self.backend.engine.trust_template)
 
     @property
@@ -71,13 +71,14 @@ class ReplayedSource(WeightsSource):
         self.backend.resume(run, setup)
 
     def facts(self, setup: Setup) -> dict[str, str]:
-        """Return labelled lines for the terminal: the back end's, and the local model's name."""
+        """Return the back end's facts for the terminal, by heading, plus the local model's name."""
         return self.backend.facts(setup) | {"replay": self.model}
 
     def why_missing(self) -> str:
         """Return why some requests got no answer.
 
-        The back end reports its own failures. If it had none, it returns advice on running out of
-        memory, which is the only way in which a replay can lose an answer.
+        If the back end had a failure, it describes that failure. Otherwise it returns the default
+        message of `Source`, which says that memory may have run out. That message fits the replay,
+        which loses an answer only by running out of memory.
         """
         return self.backend.why_missing()
