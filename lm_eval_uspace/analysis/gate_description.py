@@ -7,6 +7,7 @@ the error rate of the kept answers is at most `risk`.
 
 The arrays `wrong`, `chance` and `kept` of a `Calibration` have one entry for each tested answer.
 The test uses one answer per question, so a count of tested answers is also a count of items.
+`Calibration.fitted_on` is the number of questions that were assigned to the fit.
 """
 
 import math

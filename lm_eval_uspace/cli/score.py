@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     formulas = _load_formulas([name for name in names if name not in METHODS])
     # The flag `--train_task` comes from the `add_arguments` of the baseline feature_gaps.
     if args.train_task and "feature_gaps" not in args.add:
-        raise UspaceError("--train_task is for feature_gaps. Drop it, or put that in --add.")
+        raise UspaceError("--train_task is for feature_gaps. Drop it, or use --add feature_gaps.")
     for name, formula in formulas.items():
         # Save a `file.py:function` reference, so that later commands can load the function again.
         if ":" in name and not args.dry_run:

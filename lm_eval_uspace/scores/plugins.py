@@ -138,9 +138,9 @@ def load_formula(reference: str) -> UserFormula:
             f"Cannot load {location or reference} ({type(error).__name__}: {error}). Give a score "
             "as path/to/file.py:function, or as module:function for an installed module."
         ) from error
+    defined_in = Path(location).name  # The file's name without folders, or the module's whole name.
     # If there is no such function, `UserFormula` gets None, and raises the error that says so.
-    # `source` is the file's name without its folders, or the module's whole name.
-    return UserFormula(getattr(module, name, None), name, source=Path(location).name)
+    return UserFormula(getattr(module, name, None), name, source=defined_in)
 
 
 def _run_file(location: str) -> ModuleType:
@@ -150,8 +150,8 @@ def _run_file(location: str) -> ModuleType:
     module = ModuleType(f"uspace_score_{digest(str(path))[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # `@dataclass` needs to find the module here.
-    # We run the source directly, because an import could use stale cached bytecode if the file was
-    # edited twice within one second.
+    # We compile the file ourselves, because an import could use stale cached bytecode if the file
+    # was edited twice within one second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 

@@ -52,9 +52,10 @@ def choose_server_generation(
     budgets = choose_budgets(gen_kwargs, options, thinks=thinks, context=None)
 
     # `extra_body` overrides our fields in each request, so its values are the ones to record.
-    # The exception is a run that was not probed, because an older release began it or the server
-    # refused every probe. Such runs were stored without these values. Adding the values would
-    # change the fingerprint, so the run would start again in a new folder.
+    # The exception is a run without traits. Older releases sent no probes, and stored their runs
+    # without these values. Adding the values would change such a run's fingerprint, so it would
+    # start again in a new folder. `was_probed` is also False if the server refused every probe, so
+    # a new run on such a server is recorded like those older runs.
     if traits.was_probed:
         overrides = {
             name: extra_body[name] for name in SAMPLING_KEYS if extra_body.get(name) is not None

@@ -116,6 +116,7 @@ def read_cell(
     has_labels = any(LABELS in record[stored_answers.VERDICTS] for record in records)
     if has_labels:
         _fill_in_missing_labels(records, rule)
+    # Labels overrule the rule unless `--grading` names a rule alone, without "+labels".
     uses_labels = has_labels and grader.labels_overrule
     deciding_rule = LABELS if uses_labels else rule
     verdicts = [record[stored_answers.VERDICTS][deciding_rule] for record in records]
@@ -125,7 +126,7 @@ def read_cell(
     scores = _single_pass_scores(records)
     # This call inserts the scores from `uspace score` into `scores`, and returns their methods.
     added = read_added_scores(parts, ids, scores, ambiguous)
-    formulas = formula_records(scores, added)
+    formulas = formula_records(scores, added)  # Describes each user's formula, by score name.
     is_partly_labelled = has_labels and any(
         record[stored_answers.VERDICTS][LABELS].status == UNGRADED for record in records
     )
@@ -218,7 +219,7 @@ def _not_yet_counted(planned_ids: set[str], ended: set[str]) -> set[str]:
     """Return the items that are left out because the run is unfinished.
 
     An item has ended if it has an answer, a failed request or a damaged trace. The result is the
-    first item in the shuffled order that has not ended, and all items after it. The remaining items
+    first item in the shuffled order that has not ended, and all items after it. The items before it
     are a random sample. Counting every item that has ended would overestimate the accuracy, because
     short answers end first and are more often right.
     """
@@ -259,8 +260,8 @@ def _fill_in_missing_labels(records: list[Record], rule: str) -> None:
 def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
     """Return a column for each single-pass score that any answer has, in the registry's order.
 
-    `length` always gets a column, even in a cell without answers. A user's formula gets none if it
-    failed on some answer and gave a number for no answer.
+    `length` always gets a column, even in a cell without answers. A user's formula is left out if
+    all its values are NaN and it failed at least once.
     """
     all_scores = _gather(records, stored_answers.SCORES)
     present = {"length"}
@@ -322,9 +323,9 @@ def _optional_columns(
         PREDICTION_KEY: _gather(records, PREDICTION_KEY, ""),
         columns.STORED_ANSWER: answers,
     }
-    # Only a run with a lens measures how an answer's doubt divides among the four categories.
-    has_lens = info.shares_by_tenth is not None
-    if has_lens:
+    # Only a run with a basis measures how an answer's doubt divides among the four categories.
+    has_doubt_shares = info.shares_by_tenth is not None
+    if has_doubt_shares:
         optional |= {name: _gather(records, name, np.nan) for name in columns.DOUBT_SHARES}
     return optional
 

@@ -3,8 +3,8 @@
 The public functions in `metrics.py` and `intervals.py` pass their arguments through
 `check_observations`, which returns `Observations`. The rest of the package computes on those.
 
-In shapes such as [k, n], n is the number of items and k the number of scores. Here an item is one
-graded answer, so several items can belong to the same question.
+In shapes such as [k, n], n is the number of items and k the number of scores. Unlike elsewhere in
+the project, an *item* is one graded answer here, so several items can belong to the same question.
 """
 
 from collections.abc import Sequence
@@ -95,11 +95,12 @@ def check_observations(
     Args:
         wrong: For each item, whether its answer is wrong, as booleans or as 0 and 1.
         scores: One array for each score, with a value for each item.
-        length: Each answer's length. If `metric` does not need it, it may be None or hold NaN, and
-            the result has zeros in its place.
+        length: Each answer's length. If `metric` does not need lengths, this may be None or hold
+            NaN. The result's lengths are then all 0, whatever was passed.
         metric: The metric that will be computed.
         questions: For each item, a text or number that identifies its question. None means that
             every item has a question of its own.
+
     Raises:
         UspaceError: If the metric is unknown, or an array is missing or malformed.
     """

@@ -99,7 +99,7 @@ class Table:
     mapped: set[str]
     """Our names for the columns that the user has mapped, and that the file has."""
     original_names: dict[str, str]
-    """Each column's name as the file spells it."""
+    """Maps each name in `columns` to that column's name as the file spells it."""
 
     def texts(self, column: str) -> list[str]:
         """Return a column's values as text, without outer spaces."""

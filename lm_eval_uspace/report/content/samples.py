@@ -3,8 +3,8 @@
 `WITHIN_QUESTION` measures each score's AUROC among the answers to one question.
 
 `VOTES` asks whether a score can pick the right answer from a group of k = 1, 2, 4, ... answers. A
-*method* is a way to pick. The two *plain methods* take the majority and the shortest answer. The
-fields of a `VoteResults` are:
+*method* picks one answer from a group. There are two *plain methods*: one takes the majority, and
+the other takes the shortest answer. The fields of a `VoteResults` are:
 
 - `accuracy[method, k]`: the method's accuracy on groups of k answers.
 - `tokens[k]`: the mean total length of such a group.

@@ -55,7 +55,8 @@ def side_by_side_rows(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
         scopes_with_score = [scope for scope in scopes if name in scope.scores]
         # A scope that does not omit the score contributes None to this set.
         originals = {_omitted_duplicates(scope).get(name) for scope in scopes_with_score}
-        if len(originals) != 1:  # The scopes disagree, so the score keeps its row.
+        # The score keeps its row if the scopes disagree, or if no scope has it in all its tasks.
+        if len(originals) != 1:
             continue
         original = originals.pop()
         if original:

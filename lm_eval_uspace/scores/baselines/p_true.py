@@ -1,7 +1,7 @@
 """P(True) (Kadavath et al. 2022): ask the model whether its own answer is true.
 
 A new prompt shows the model the question and the answer, but not the thinking. The score is
-minus the log-probability that its reply begins with "True".
+minus the log-probability that the model's response begins with "True".
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ PROMPT = (
 def question_text(item: Item, answer: str) -> str:
     """Return the prompt that asks whether one answer is true.
 
-    The prompt starts with the item's `background`, if any, since the model needs it to judge the
+    The prompt starts with the item's `background`, if any, since the model needs it to assess the
     answer. That text holds the item's earlier messages, passage and placed columns.
     """
     prompt = PROMPT.format(question=item.question_with_options, answer=answer)
@@ -59,7 +59,7 @@ class PTrue(ScoringMethod):
         """Raise `UspaceError` if the source cannot be reopened, or gives no log-probabilities."""
         # `self.scoring` gives access to the run that is being scored.
         self.scoring.open_source()  # This raises if the run's source cannot be reopened.
-        # P(True) needs only the log-probability of a reply's first token. If the source does not
+        # P(True) needs only the log-probability of a response's first token. If the source does not
         # give that, `lacks` holds the reason. All traces have the same source, so we check one.
         reason = trace_refs[0].trace().lacks.get("first_logprob")
         if reason:
@@ -70,11 +70,11 @@ class PTrue(ScoringMethod):
         source, setup = self.scoring.open_source()
         traces = [trace_ref.trace() for trace_ref in trace_refs]
         questions = [question_text(trace.item, trace.answer) for trace in traces]
-        # The reply must begin with True or False, so the source turns thinking off if the model
-        # normally thinks.
         normally_thinks = any(trace.thinking for trace in traces)
         # `follow_ups` asks the run's model further questions. This gives, for each question, the
-        # log-probability that the reply begins with "True".
+        # log-probability that the response begins with "True". `thinks` describes the model, and
+        # does not ask for thinking. If it is True, the source switches the thinking off, so that
+        # the response can begin with True or False.
         outcomes = source.follow_ups.word_logprobs(setup, questions, "True", thinks=normally_thinks)
         return [_to_result(outcome) for outcome in outcomes]
 

@@ -71,7 +71,10 @@ def _sample_groups(
     # the same `gen_kwargs`, so only the first item is read.
     gen_kwargs = first_item.read_texts().gen_kwargs
     if not isinstance(gen_kwargs, dict):  # lm-eval always logs a dict, so the file is damaged.
-        raise UspaceError(f"{log.path} does not say how it was generated. Copy it again.")
+        raise UspaceError(
+            f"{log.path} does not say how it was generated. Use the file exactly as lm-eval's "
+            "--log_samples wrote it."
+        )
     # The task's tuple of items is left empty, because each answer is stored together with its item.
     task = TaskItems(log.task, (), _item_set(log))
     groups = [
@@ -109,8 +112,8 @@ def _item_set(log: SampleLog) -> ItemSet:
         content_sha256=_list_digest([item.id, item.prompt, item.gold] for item in items),
         is_paper=False,  # These are not the items that the paper used.
         # Several commands may each have answered a part of the task. `setup_hash` is a hash of the
-        # settings that they share, and a report merges the parts that have the same `part_of`. It
-        # is "" unless the log is known to hold only a part.
+        # settings that they share, and a report merges the parts that have the same `part_of`.
+        # `part_of` is "" unless the log is known to hold only a part.
         part_of=log.setup_hash if len(log.items) < task_size else "",
     )
 
@@ -144,7 +147,8 @@ def _item_completions(log: SampleLog, item_id: str) -> list[ItemCompletion]:
     item = Item(id=item_id, kind="short", question=question, prompt=prompt, gold=logged.target)
     answers = []
     for text in logged.answers:
-        # A log does not state why an answer ended, so we assume that it was not truncated.
+        # A log does not state how an answer ended, so we assume that it was not truncated.
+        # `why` is the reason that the completion has no log-probabilities.
         completion = Completion.from_text(
             text, finish="stop", length=len(text), why=_WHY_NO_LOGPROBS
         )
