@@ -62,23 +62,26 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
 def run_scoring_methods(
     args: argparse.Namespace, make_methods: Callable[[ScoringContext], list[ScoringMethod]]
 ) -> int:
-    """Print the cost of some scoring methods, apply them to the runs, and return the exit status.
+    """Print the cost of some scoring methods (baselines or studies), and apply them to the runs.
 
     Args:
         args: The command's parsed flags. Besides those of `add_trace_arguments`, they must include
             `grading`: the name of a grading rule, or None to keep each run's own rule. The scoring
             methods read their own flags from here too.
-        make_methods: Returns the baselines or studies to apply to one run.
+        make_methods: Returns the scoring methods to apply to one run.
+
+    Returns:
+        The exit status: 1 if any value could not be computed, and otherwise 0.
     """
-    # A run that ranked multiple-choice options by likelihood has no answers to score.
+    # Skip a run that only ranked multiple-choice options by likelihood, as it generated no answers.
     selections = [
         selection
         for selection in choose_cells(args)
         if not selection.run.settings.is_multiple_choice_run
     ]
     store = VerdictStore(selection.run for selection in selections)
-    # Raise an error if the `--grading` rule applies to none of the cells, or if it needs a judge's
-    # verdicts or labels and none are stored.
+    # Raise an error if the `--grading` rule applies to none of the cells. Also raise one if the
+    # rule needs labels, or a judge's verdicts, and the runs have stored none.
     check_grading_is_stored(args.grading, all_cells(selections), store)
     for selection in selections:
         # A stray file or folder, such as `seed-1 (copy)`, looks like part of a run but is not read.
@@ -116,8 +119,8 @@ def run_scoring_methods(
 def _has_finished_traces(context: ScoringContext) -> bool:
     """Return whether a run has any trace to score, in this process's shard or in another.
 
-    A trace is finished unless its answer failed, for example by being truncated. Other shards count
-    so that a shard which happens to have nothing to score does not end with an error.
+    A trace is *finished* unless its answer failed, for example by being truncated. We count the
+    other shards too, because one shard may by chance have nothing to score, which is no error.
     """
     # `refs_by_cell` lists each cell's finished traces that belong to this shard.
     has_traces_in_this_shard = any(context.refs_by_cell.values())

@@ -19,9 +19,11 @@ _DELIMITED_MATH = re.compile(
     r"|(?<!\\)\$(.+?)(?<!\\)\$",  # $x$, but not \$5
     re.DOTALL,
 )
-# The opening of a box, an escaped character such as \{ (to be skipped), or a brace.
+# The opening of a box, an escaped character, or a brace. An escaped character is matched whole, so
+# that the brace in \{ or \} does not count as opening or closing a group.
 _BRACE_TOKEN = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
-# A number in prose, such as -3, 2.5 or 1/2. The digits in x2, 2n, x^2 and 2^n do not match.
+# A number in prose, such as -3, 2.5, 1,250 or 1/2. Digits that are part of a formula, as in x2, 2n,
+# x^2, x_{2} or 2^n, do not match.
 _NUMBER = re.compile(r"(?<![\w.^{])-?\d+(?:[.,/]\d+)*(?![\w^])")
 # The verb that introduces a value: "is " in "The sum is 5".
 _VERB = re.compile(r"\b(?:is|are|equals?(?: to)?|be)\b:?\s*")
@@ -102,7 +104,7 @@ def gold_expression(gold: str) -> str | None:
         if joined:
             return joined
     # The sentence has no value, or several unrelated ones. If exactly one value directly follows
-    # "is" or a similar verb, that value is the gold.
+    # "is" or a similar verb, that value is the gold: "For 3 dice, the sum is $10$" gives "10".
     verb_ends = {verb.end() for verb in _VERB.finditer(gold)}
     stated_values = [value for value in values if value.start in verb_ends]
     return stated_values[0].content if len(stated_values) == 1 else None
@@ -148,7 +150,7 @@ def join_with_condition(text: str, formula: Span, condition: Span) -> str | None
         return None
     joined = f"{formula.content.strip()}, {condition.content.strip()}"
     # The word "where" or "for" is not enough: the second expression must also have the form of a
-    # condition. If it has, `split_conditions` removes it.
+    # condition. To test this, we check whether `split_conditions` finds anything to remove.
     without_conditions = domains.split_conditions(joined).text  # "f(x) = cx" in the example.
     found_condition = without_conditions != joined
     return joined if found_condition else None
@@ -164,7 +166,7 @@ def _outermost_boxes(text: str) -> list[Span]:
         elif token[0] == "}" and open_braces:
             opening = open_braces.pop()
             if opening["box"]:
-                # Any boxes that began after this one are inside it.
+                # Drop the inner boxes: those that opened after this box, and closed before it.
                 while boxes and boxes[-1].start > opening.start():
                     boxes.pop()
                 content = text[opening.end() : token.start()]

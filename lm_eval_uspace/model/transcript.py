@@ -39,8 +39,8 @@ class StopRules:
         marker: What ends the thinking, or None if the model does not think.
         think_budget: The number of thinking tokens after which the marker is forced. If None, the
             marker is never forced.
-        keeps_whitespace: Whether to keep the white space around an answer. The filters of a
-            built-in task expect it to be kept.
+        keeps_whitespace: Whether to keep the white space around an answer, as the filters of a
+            built-in task expect. White space that directly follows the marker is never kept.
         closing: The text to force at `think_budget`, such as "\n</think>\n\n": the marker with the
             white space that the model puts around it. If None, only the marker is forced.
     """
@@ -101,7 +101,7 @@ class StopRules:
 
     @cached_property
     def closing(self) -> list[int]:
-        """The tokens of the closing text, which is the marker with the white space around it."""
+        """The constructor's `closing` text as tokens: the marker and the white space around it."""
         return self._encode(self._space_before) + self._marker_and_space
 
     def closing_after(self, tokens: Sequence[int]) -> list[int]:
@@ -228,7 +228,9 @@ class Transcript:
             return False
         tokens = self.tokens[self._answer_start :]
         if self.finish == "stop":
-            tokens = tokens[:-1]  # A stop token, such as <|im_end|>, does not begin a new turn.
+            # Ignore the token that ended the answer, whether it is a stop token or completes a stop
+            # string. It may be a control token such as <|im_end|>, but it begins no new turn.
+            tokens = tokens[:-1]
         # The opener is the text that starts the thinking, such as <think> for the marker </think>.
         # It is None for a marker that we do not know.
         opener = OPENER_BY_MARKER.get(marker.text)
@@ -247,7 +249,7 @@ class Transcript:
         if tokens and tokens[-1] in self.rules.stop_tokens:
             tokens = tokens[:-1]
         text = self._rest_of_marker_token() + self.rules.decode(tokens, special=False)
-        # Do this before the cut, or a stop string such as "\n" could match in the leading space.
+        # Strip the start first, or a stop string such as "\n" could match in the leading space.
         text = self._without_leading_space(text)
         for stop_string in self.stop_strings:
             text, _, _ = text.partition(stop_string)
@@ -288,7 +290,7 @@ class Transcript:
         return 0 if self.first_marker_position is None else self.first_marker_position + 1
 
     def _without_leading_space(self, answer: str) -> str:
-        """Strip leading white space, unless `keeps_whitespace` is set and no marker precedes it."""
+        """Strip the white space at the answer's start, if it is not to be kept."""
         if self.first_marker_position is not None:
             # This white space only separates the marker from the answer, so it is never kept.
             return answer.lstrip()

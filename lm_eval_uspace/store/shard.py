@@ -37,8 +37,8 @@ class Shard:
         match = re.fullmatch(r"(?P<index>\d{1,6})/(?P<count>\d{1,6})", str(value).strip())
         if not match or int(match["index"]) >= int(match["count"]):
             raise UspaceError(
-                f"shard={value} is not valid. Write I/N with I counted from 0: three jobs are 0/3, "
-                "1/3 and 2/3."
+                f"shard={value} is not valid. Write I/N with I counted from 0: three shards are "
+                "0/3, 1/3 and 2/3."
             )
         return cls(int(match["index"]), int(match["count"]))
 
@@ -63,8 +63,9 @@ class Shard:
         """Return the ids of the cell's items that `uspace score` should score in this shard.
 
         If the shard files for this `count` list each of the cell's items exactly once, each shard
-        gets the items that it generated. Otherwise the items are divided anew. Every process
-        shuffles them into the same order, so the shards do not overlap.
+        gets the items that it generated. Otherwise, as when the answers were generated with another
+        number of shards, the items are divided anew. Every process shuffles them into the same
+        order, so the shards do not overlap.
         """
         ids_by_file = {}
         sharded_ids = []
@@ -75,7 +76,7 @@ class Shard:
         # lists instead of sets also detects an id that is in two shards' files.
         each_id_is_in_one_shard = sorted(sharded_ids) == sorted(cell.planned_ids())
         if each_id_is_in_one_shard:
-            # If this shard has no file, the other shards' files already cover all items.
+            # If this shard has no file, it gets no items, as the other shards' files cover all.
             return set(ids_by_file.get(self._file_name, ()))
         return set(self.select(shuffled(cell.planned_ids())))
 
@@ -88,8 +89,8 @@ def sharded_item_count(cells: Sequence[Cell]) -> int:
     """Return how many items all shards of a task have together, or 0 if it was not sharded.
 
     All `cells` have the same task and seed. There is more than one cell if the shards wrote to
-    separate run folders. Each shard's file stores the total under the key `whole`. If the files
-    disagree, the largest total is returned.
+    separate run folders. Each shard's file stores the total under the key `whole`. The files can
+    disagree if the shards ran with different values of `--limit`. The largest total then counts.
     """
     total = 0
     for cell in cells:

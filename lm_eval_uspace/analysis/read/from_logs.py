@@ -38,7 +38,8 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
         task=log.task,
         seed=log.seed,
         source=log.path,
-        unit=columns.CHARACTERS if is_generated else "",  # Ranking options writes no text.
+        # The unit of length. A model that ranks options writes no text, so there is no unit.
+        unit=columns.CHARACTERS if is_generated else "",
         rule=metric,
         ranks_options=not is_generated,
     )
@@ -54,7 +55,8 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
         info,
         ids=ids,
         status=[verdict.status for verdict in verdicts],
-        wrong=[not verdict.correct for verdict in verdicts],  # Also True if an answer is unscored.
+        # This is also True for an answer without a verdict. `status` tells those answers apart.
+        wrong=[not verdict.correct for verdict in verdicts],
         scores=scores,
         optional={
             columns.QUESTION: [item.question for item in items],
@@ -71,7 +73,7 @@ def _grade_and_score(item: LoggedItem, metric: str) -> tuple[Verdict, dict[str, 
         return verdict, {"length": float(item.response)}
     # Each option gets the value that the metric ranks it by, such as its log-likelihood for `acc`.
     ranking_values = option_ranking_values(item.response, metric)
-    # These scores include a constant `length`, which every answer needs.
+    # The answer table requires a `length` for every answer, so these scores include a constant one.
     failure_status, scores = choice_status_and_scores(ranking_values)
     if failure_status:  # Such as "non_finite". It is None if nothing went wrong.
         verdict = Verdict.none(failure_status)  # Neither right nor wrong.

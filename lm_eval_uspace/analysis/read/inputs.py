@@ -51,9 +51,9 @@ class ReportInputs:
 
     table: AnswerTable
     grading: str = ""
-    """The grading rule of our own tasks and its reason: "the paper rule, as --grading asks".
+    """A phrase that says which rule graded our own tasks, and why that rule was chosen.
 
-    Empty if no run has one of our tasks.
+    An example is "the paper rule, as --grading asks". Empty if no run has one of our tasks.
     """
     notes: Sequence[str] = ()
     """Sentences that tell the user how the inputs were read."""
@@ -103,15 +103,17 @@ def read_inputs(
     grouped = _group_by_format(inputs)
     notes: list[str] = []
 
-    # The table reader skips a column that seems to number the rows or to copy the verdicts. But a
-    # column that the user named in an option is always read. `_read_tables` adds those that
-    # `--column` names.
+    # The table reader skips a column that seems to number the rows or to copy the verdicts, unless
+    # the user named that column in `--confidence`, `--control` or `--column`. `_read_tables` takes
+    # care of `--column`.
     always_read = negated_scores | _our_names(controls, column_mapping)
     table_cells = _read_tables(grouped.tables, column_mapping, always_read, options.encoding, notes)
+    # Two inputs can lead to the same npz file, such as a folder and its parent. The readers of logs
+    # and of runs drop such repeats themselves.
     unique_npz_files = list(dict.fromkeys(grouped.npz_files))
     table_cells += read_npz(unique_npz_files)
-    # Only tables and npz files are negated. We compute the scores of runs and logs ourselves, so
-    # there a higher score already means more doubt.
+    # `--confidence` applies only to the scores in tables and npz files. We compute the scores of
+    # runs and logs ourselves, so there a higher score already means more doubt.
     table_cells = _negate(table_cells, negated_scores, notes)
 
     logs = read_logs(grouped.log_files, notes)
@@ -342,8 +344,8 @@ def _as_task(cell: RawCell, task: str) -> RawCell:
     """Move a cell to another task.
 
     The column `QUESTION` holds a key that identifies each question, usually its text or a hash.
-    If the text is missing or very short, the key begins with the task's name. Such a key must be
-    renamed along with the task: "old_task 17" becomes "new_task 17".
+    A missing or very short text cannot identify a question across tasks, so its key begins with
+    the task's name. Such a key is renamed too: "old_task 17" becomes "new_task 17".
     """
     prefix = f"{cell.info.task} "
     keys = [

@@ -10,6 +10,8 @@ Two things make them faster:
   and unpacked weights are converted piece by piece in every call.
 
 The decode loop and the teacher-forced passes run the model inside `PackedWeights.activated`.
+
+In this module, a *row* is one input vector of a linear layer, so each token of a batch is a row.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,10 +24,10 @@ from torch import Tensor, nn
 from lm_eval_uspace.model.kernels import has_bfloat16_kernels
 from lm_eval_uspace.model.memory import free_bytes
 
-# oneDNN tunes its layout to a batch size. We give it this many rows (input vectors) as typical.
+# oneDNN tunes its layout to a batch size. We give it this many rows as the typical size.
 TYPICAL_ROWS = 32
-# With fewer input rows than this, oneDNN's float32 product is no faster than torch's. We then call
-# torch's `linear` on the layer's original weights, which are bfloat16 for a widened layer.
+# With fewer rows than this, oneDNN's float32 product gains no speed. A float32 or widened layer
+# then calls torch's `linear` on its original weights. Weights packed in bfloat16 always use oneDNN.
 MIN_ROWS_FOR_FLOAT32 = 4
 # The number of weights that are widened at a time. It is small enough to fit in the CPU's cache.
 WIDENED_AT_ONCE = 2**21
@@ -143,6 +145,6 @@ def _can_pack(layer: nn.Linear) -> bool:
 
 def _has_onednn() -> bool:
     """Return whether this build of torch has the private oneDNN operators that we call."""
-    # The third is called by `has_bfloat16_kernels`.
+    # `_is_mkldnn_bf16_supported` is not called in this module, but by `has_bfloat16_kernels`.
     names = ("_reorder_linear_weight", "_linear_pointwise", "_is_mkldnn_bf16_supported")
     return all(hasattr(torch.ops.mkldnn, name) for name in names)

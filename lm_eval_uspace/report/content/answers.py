@@ -1,8 +1,8 @@
 """Build the JSON data behind the page's searchable table of all answers.
 
 The data is embedded in report.html, where templates/answers.js reads it. To keep the page small,
-long texts are cut, a very large run is sampled, and values that repeat (cells, questions and
-grading reasons) are stored once and referred to by their index.
+long texts are cut, and a very large set of answers is sampled. Values that repeat (cells, questions
+and grading reasons) are stored once, and are referred to by their index.
 """
 
 import math
@@ -28,7 +28,7 @@ MOST_CHARACTERS = 10_000_000
 _SAMPLE_ANSWERS = 20_000
 _SAMPLE_SCORE_VALUES = 300_000  # The number of answers times the number of scores.
 _SAMPLE_CHARACTERS = 2_000_000
-# Long answers and questions are cut to a length between these two, so that the total above is met.
+# To stay within the limit on characters, long texts are cut to a length between these two.
 LONGEST_LIMIT = 8000
 SHORTEST_LIMIT = 100
 # A question lists at most this many aliases, besides its main gold.
@@ -62,10 +62,10 @@ def answer_table(layout: ScopeLayout) -> Json:
         questions: See `_pack_question`.
         reasons: The distinct explanations of verdicts.
         rows: For each answer, [cell index, item id, status, correct, scores, prediction].
-            `correct` is 1, 0, or None without a verdict. If the answer's text is known, the page
-            shows it instead of the prediction. `prediction` is then "", and three more fields
-            follow: question index, text, reason index.
-        traces: The tokens of a few example answers, by the answer's index in `rows`.
+            `correct` is 1 for right, 0 for wrong, and None for no verdict. If the answer's text is
+            known, the page shows that text and not the prediction. `prediction` is then "", and
+            three more fields follow: question index, text, reason index.
+        traces: The tokens of the answers that `shown_traces` chose, by their index in `rows`.
         picks: [heading, indexes in `rows`] for each list of examples that the page suggests.
         limits: Sentences on what was left out, which the page shows above the table.
         is_sample: Whether some answers were left out.
@@ -144,7 +144,8 @@ def _sampling_step(total: int, n_scores: int) -> int:
     """Return n such that the page holds every n-th answer."""
     if total <= MOST_ANSWERS:
         return 1
-    # Tests lower `MOST_ANSWERS` below the other two limits, to get a sample from a small run.
+    # `MOST_ANSWERS` is normally the largest of these three. It is included because tests lower it,
+    # to get a sample from a small run.
     sample_size = min(MOST_ANSWERS, _SAMPLE_ANSWERS, _SAMPLE_SCORE_VALUES / n_scores)
     return math.ceil(total / sample_size)
 
@@ -216,7 +217,8 @@ def _explain_verdict(cell: ScoredCell, answer: StoredAnswer) -> str:
             details.append(f'read as "{truncate_text(verdict.prediction, 60)}"')
         if verdict.reason not in ("", rule):  # A reason that only names the rule adds nothing.
             details.append(truncate_text(verdict.reason))
-        if verdict is used_verdict:  # Skip only a bare "no verdict", which would say nothing.
+        if verdict is used_verdict:
+            # The rule in use gets a sentence, unless that would be just "no verdict".
             is_worth_saying = bool(details) or verdict.correct is not None
         else:
             is_worth_saying = verdict.correct != used_verdict.correct

@@ -1,9 +1,11 @@
-"""Choose the traces that the page shows token by token, and pack them as JSON for viewer.js.
+"""Choose the traces that the HTML report shows token by token, and pack them for viewer.js.
 
-A small run has all its traces on the page. A larger one has only the *picks*: the most doubtful
-answers (highest score) and the most confident errors (wrong, with the lowest score) of each model
-and task. Only cells from run folders have traces. A model and task that has none of the scores in
-`_RANKED_BY` is left out, even in a small run.
+A small report has all its traces on the page. A larger one has only the *picks*: the most doubtful
+answers (highest score) and the most confident errors (wrong, with the lowest score). Picks are
+listed by scope, which here is one model on one task, for as many scopes as `MOST_PICKS` allows.
+
+Only cells from run folders have traces. A scope that has none of the scores in `_RANKED_BY` is left
+out, even in a small report.
 """
 
 import base64
@@ -101,8 +103,8 @@ def _picks(ranking_scores: dict[Scope, str]) -> dict[str, list[AnswerKey]]:
             "Most doubtful answers": list(reversed(ascending)),
             "Most confident errors": [(cell, row) for cell, row in ascending if cell.wrong[row]],
         }
-        for kind, ranked in rankings.items():
-            heading = f"{kind} by {score_title(name)}"
+        for title, ranked in rankings.items():
+            heading = f"{title} by {score_title(name)}"
             if len(ranking_scores) > 1:
                 heading += f": {scope.name}"
             if ranked:
@@ -142,7 +144,7 @@ def _pack_trace(trace: Trace) -> Json:
         remarks.append(
             f"Its thinking was cut off by think_budget after {trace.forced.start:,} tokens."
         )
-    # A trace that was reused from a run with another lens has coordinates only at the read-out,
+    # A trace that was reused from a run with another basis has coordinates only at the read-out,
     # and NaN elsewhere. The option `reread=True` replays such a trace to compute the rest.
     if has_coordinates and np.isnan(trace.coordinates).any():
         remarks.append("Only the read-out has an A-cone: run with reread=True for the others.")
@@ -150,7 +152,8 @@ def _pack_trace(trace: Trace) -> Json:
         "pieces": [pieces[position] for position in positions],
         "total": len(pieces),
         "stretches": stretches,
-        # The page highlights the token at this position. With None, it highlights no token.
+        # The page marks this token as the one that A-cone is read from. A trace without coordinates
+        # has no A-cone, so None tells the page to mark no token.
         "readout": trace.readout if has_coordinates else None,
         "signals": _pack_signals(trace, positions),
         "remarks": " ".join(remarks),
@@ -179,7 +182,8 @@ def _pack_signals(trace: Trace, positions: Ints) -> str:
     the entropy, and the surprise, which is minus the log-probability.
     """
     coordinates = trace.coordinates[positions]  # [tokens, 4], along the basis's directions.
-    # The mask `trace.chosen` is False at forced tokens, which get no entropy or surprise.
+    # `trace.chosen` is False at forced tokens. The model did not choose those, so the page shows no
+    # entropy or surprise for them.
     entropy = np.where(trace.chosen, trace.entropy, np.nan)[positions]
     surprise = np.where(trace.chosen, -trace.logprob, np.nan)[positions]
     columns = [

@@ -1,9 +1,9 @@
 """Render a report's `Document` as text: the full report in Markdown, or a summary for the terminal.
 
 A `Headline` answers the report's main question for one scope, which is usually one model. It has a
-verdict, such as "U-Lens beats Length", and the `gap` between the two scores. The document's
-`how_to_read` text explains that gap. A headline's `key_questions` are further questions, such as
-which score is best, each with a short answer and an explanation.
+verdict, such as "Yes for U-Lens", and the `gap` between the two scores that it compares. The
+document's `how_to_read` text explains that gap. A headline's `key_questions` are further questions,
+such as which score is best, each with a short answer and an explanation.
 
 Other commands use `terminal_table` and `wrap_for_terminal` for their own output. All text goes
 through `printable`, since names and answers can hold control characters.
@@ -110,8 +110,8 @@ def _paragraph(text: str) -> str:
 def _code_block(command: str) -> str:
     """Put a shell command in a Markdown code block.
 
-    The command needs no escaping. It is a single line that begins with a word, and only a line of
-    backticks could close the block early.
+    The command needs no escaping. Only a line that starts with backticks could close the block
+    early, and a command is a single line that starts with a program's name.
     """
     return f"```sh\n{printable(command)}\n```"
 
@@ -152,8 +152,8 @@ def terminal_report(document: Document) -> str:
     listed = [headline for headline in document.headlines if headline.is_listed]
     paragraphs: list[str] = []
     summary = document.across_models  # Only a report on many models has this section.
-    # With too many models to give each a line, at most one headline is listed: that of their mean.
-    # The summary's text then replaces the lines for the models.
+    # If there are too many models to give each a line, only the headline of their mean can be
+    # listed. The summary's text is then printed in place of the lines for the models.
     if summary and len(listed) <= 1:
         paragraphs += summary.answer
     paragraphs += [_verdict_line(headline) for headline in listed]
@@ -271,7 +271,11 @@ def _aligned_lines(table: ReportTable, *, with_details: bool) -> list[str]:
 
 
 def wrap_for_terminal(text: str, bullet: str = "") -> str:
-    """Wrap text for the terminal, with `bullet` before its first line and the others indented."""
+    """Wrap text for the terminal.
+
+    `bullet` starts the first line, and the other lines are indented by its width. Pass "- " for a
+    list item, or spaces to indent the whole paragraph.
+    """
     return textwrap.fill(
         printable(text),
         _WRAP_WIDTH,

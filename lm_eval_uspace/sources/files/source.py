@@ -2,6 +2,9 @@
 
 The traces from this source have only the signals that the files contain. If the model's weights are
 available, `ReplayedFiles` wraps this source and replays each answer to compute all signals.
+
+A *request* is an `AnswerRequest`, by which the run asks this source for one item's answer. A
+*server request* is what was sent to a server to get a saved answer. Some files include it.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,8 +46,9 @@ class FileSource(CompletionSource):
         trust_template: Whether the user vouches that a replay's chat template is the original one.
 
     Attributes:
-        prepare_answer: A function from a setup and an answer to the adjusted answer, which
-            `read_answer` calls. `ReplayedFiles` replaces it with one that prepares for the replay.
+        prepare_answer: The function that `read_answer` applies to each answer after loading it.
+            The default fills in the length of an answer that has no token count. `ReplayedFiles`
+            sets its own function, which prepares the answer for the replay.
     """
 
     is_import = True
@@ -56,12 +60,11 @@ class FileSource(CompletionSource):
         self._stops = stop_strings(None)
         # Each entry of `saved.answers` is a small reference. `saved.read` loads the whole answer.
         self.answers = {ref.item_id: ref for ref in saved.answers}
-        # Some files also hold the request that was sent to the server for an answer. These are the
-        # answers whose server requests are yet to be recorded in the manifest.
+        # The answers whose server requests are yet to be recorded in the manifest.
         self._unrecorded = [ref for ref in saved.answers if ref.has_request]
 
         # A run's settings describe their source in the field `engine`, whatever that source is.
-        # The key `of` holds the kind of file that was read.
+        # The key `of` holds `saved.kind`, which is the format of the files that were read.
         self.engine = ImportSettings.from_json(
             {"of": saved.kind, "model": saved.model, "trust_template": trust_template}
         )
@@ -88,7 +91,7 @@ class FileSource(CompletionSource):
     def set_stop_strings(self, gen_kwargs: Json) -> dict[str, list[str]]:
         """Return the stop strings in `gen_kwargs`, and cut every answer at them from now on.
 
-        `ReplayedFiles` calls this method too, so `think_budget` is refused here and not in `setup`.
+        `think_budget` is refused here, since `ReplayedFiles` calls this method but not `setup`.
         """
         if "think_budget" in gen_kwargs:
             raise UspaceError(CANNOT_FORCE)
@@ -112,8 +115,8 @@ class FileSource(CompletionSource):
         was_imported = all(cell.trace_path(ref.item_id).exists() for ref in self._unrecorded)
         has_record_of_requests = "requests" in run.manifest
         if was_imported and has_record_of_requests:
-            # The earlier import recorded these requests. Do not record them again: if an older
-            # release wrote them in another format, the two records would seem to conflict.
+            # The earlier import recorded these server requests. Do not record them again: if an
+            # older release wrote them in another format, the two records would seem to conflict.
             return
         answers = (self.saved.read(ref) for ref in self._unrecorded)
         record_requests_in_manifest(run, (answer.request for answer in answers if answer.request))
@@ -173,7 +176,7 @@ class FileSource(CompletionSource):
         return self.prepare_answer(setup, replace(answer, stops=self._stops[answer.item.kind]))
 
     def _count_characters(self, setup: Setup, answer: ItemCompletion) -> ItemCompletion:
-        """Give a bare text its length in characters, since its tokens are unknown.
+        """Set an answer's length to its number of characters, if its file has no token counts.
 
         `setup` is unused. It is here because `prepare_answer` takes it.
         """
