@@ -27,7 +27,8 @@ _PATCHED = "knows_uspace"
 def register() -> None:
     """Add our models and tasks to lm-eval by hand, for a Python that does not read .pth files.
 
-    It is safe to call this more than once.
+    As with the import hook, each module of lm-eval is imported before it is patched, so lm-eval's
+    built-in models are registered before ours. It is safe to call this more than once.
     """
     from importlib import import_module
 

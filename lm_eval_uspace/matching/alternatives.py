@@ -27,10 +27,11 @@ _SEPARATOR = r"[;?\n、\uff0c]|[,:/](?!\d)|\(?\b[a-e1-5][).](?= )"
 # A *joiner* stands between two entries. It is either an "or" with an optional comma before it,
 # which the group `word` captures, or a separator.
 _JOINER = re.compile(rf"(?P<word>(?:, ?)?(?:{_OR}))|{_SEPARATOR}", re.IGNORECASE)
-# A question that asks for a choice without needing "or". The three branches match, for example,
-# "Which of these ...", "Out of ..." and "Options: ...". In such a question, "and" is read as "or".
+# A question that asks for a choice without needing "or". In such a question, "and" is read as "or".
 _ASKS_TO_CHOOSE = re.compile(
-    r"\b(?:which|who)\b.*(?:these|following|:)|^(?:of|between|out of)\b|\b(?:options|choices):",
+    r"\b(?:which|who)\b.*(?:these|following|:)"  # "Which of these ...", or "Who won: Ali, Bo?"
+    r"|^(?:of|between|out of)\b"  # "Out of Mars and Venus, ..."
+    r"|\b(?:options|choices):",  # "Options: Mars, Venus"
     re.IGNORECASE,
 )
 _QUESTION_WORD = re.compile(r"\b(?:what|which|whom?|whose|when|where|how)\b", re.IGNORECASE)
@@ -74,12 +75,17 @@ def rival_names(golds: Sequence[str], question: str) -> list[str]:
             names.append(entry)
             names += [word for word in entry.split() if word[0].isupper()]
     # A rival can share a word with a gold, as "John Adams" does with "John Tyler". Drop that word.
-    return [name for name in names if not any(phrases.contains_gold(gold, name) for gold in golds)]
+    return [name for name in names if not any(_contains(gold, name) for gold in golds)]
 
 
 def _overlap(entry: str, gold: str) -> bool:
     """Return whether one text contains the other, as "Pacific Ocean" contains "Pacific"."""
-    return phrases.contains_gold(entry, gold) or phrases.contains_gold(gold, entry)
+    return _contains(entry, gold) or _contains(gold, entry)
+
+
+def _contains(text: str, phrase: str) -> bool:
+    """Return whether a text contains a phrase, which is matched in the same way as a gold."""
+    return phrases.contains_gold(text, phrase)
 
 
 def wins_comparison(

@@ -220,7 +220,7 @@ def _right(cell: ScoredCell) -> Floats:
 def _lengths(cell: ScoredCell) -> Floats:
     """Return the answers' lengths, with the unknown ones filled in.
 
-    A truncated answer gets the greatest known length, and any other answer the mean length.
+    An unknown length becomes the greatest known one if the answer is truncated, and else the mean.
     """
     is_known = ~np.isnan(cell.length)
     if not is_known.any():
@@ -269,8 +269,10 @@ def _compare_in_every_way(
 ) -> dict[str, Comparison]:
     """Compare the best score with each null.
 
-    If there are undecided answers, each comparison is repeated with them as right and as wrong. If
-    that changes a verdict, the verdict becomes "depends on the undecided answers".
+    Failed and undecided answers count as wrong, and A hands them on first. If there are undecided
+    answers, each comparison is repeated with them as right and as wrong. In these repeats they are
+    handed on according to their scores, like any scored answer. If a repeat changes a verdict, the
+    verdict becomes "depends on the undecided answers".
 
     Args:
         first, second: For each of the two models, one resampler per cell.

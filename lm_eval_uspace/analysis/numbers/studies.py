@@ -1,4 +1,4 @@
-"""Compute the results of `uspace study`, and how the kinds of doubt change during the thinking.
+"""Compute the results of `uspace study`, and how the doubt changes during the thinking.
 
 There are two studies. The *layer study* reads A-cone and U-Lens at other blocks. The *padding
 study* inserts filler tokens into each answer and scores it again, to see which scores react to
@@ -6,8 +6,8 @@ length alone. Both store values under names such as `a_cone@12`. In the layer st
 the block. In the padding study, it is the amount of filler, as a multiple of the median length.
 A *plain* answer is one without padding.
 
-The *kinds of doubt* are the four directions of the basis. A kind's *share* is the fraction of a
-token's total doubt that lies along that direction.
+`DOUBT_KINDS` names the four categories of doubt, one for each direction of the basis. A category's
+*share* is the fraction of a token's total doubt that lies along its direction.
 """
 
 from collections import defaultdict
@@ -59,14 +59,14 @@ class BlockSweep:
 
 @dataclass(frozen=True)
 class DoubtShares:
-    """Each kind's share of the doubt, in the scored answers of all seeds."""
+    """Each category's share of the doubt, in the scored answers of all seeds."""
 
     by_tenth_of_thinking: dict[tuple[str, str, int], Interval]
-    """The mean share by (kind, "right" or "wrong", tenth). The tenths are numbered 1 to 10."""
+    """The mean share by (category, "right" or "wrong", tenth). The tenths are numbered 1 to 10."""
     at_readout: dict[str, Interval]
-    """By kind, the wrong answers' mean share minus the right ones'.
+    """By category, the wrong answers' mean share minus the right ones'.
 
-    The intervals have a Bonferroni correction for the four kinds.
+    The intervals have a Bonferroni correction for the four categories.
     """
 
 
@@ -83,8 +83,8 @@ class _Studied(NamedTuple):
 def layer_study(scope: Scope) -> BlockSweep | None:
     """Measure A-cone and U-Lens at each block, or return None if no layer study is stored.
 
-    Only answers that were read at the same blocks, with the same kind of basis, can be averaged.
-    If there are several such groups of answers, only the largest is used.
+    Answers can be averaged only if they were read at the same blocks, and their bases were fitted
+    with the same settings. If there are several such groups of answers, only the largest is used.
     """
     layer_studies = _stored_studies(scope, "layers")
     groups = list(group_by(layer_studies, lambda studied: digest(studied.settings)).values())
@@ -152,15 +152,15 @@ def _studied_names(cell: ScoredCell, settings: Json) -> dict[str, str]:
 
 
 def doubt_shares(scope: Scope) -> DoubtShares | None:
-    """Compare the kinds of doubt in right and wrong answers.
+    """Compare the categories of doubt in right and wrong answers.
 
-    Returns None if a run has no lens, or if too few right or wrong answers have shares.
+    Returns None if a run has no basis, or if too few right or wrong answers have shares.
     """
     if any(cell.info.shares_by_tenth is None for cell in scope.cells):
         return None
     # `measured_rows` selects the scored answers, or none if a cell's labels are a biased sample.
     cells = [cell.with_rows(cell.rows[cell.measured_rows]) for cell in scope.cells]
-    # The shapes are [answers, tenths, kinds] for `by_tenth`, and [kinds, answers] for `at_readout`.
+    # `by_tenth` is [answers, tenths, categories], and `at_readout` is [categories, answers].
     by_tenth = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])
     at_readout = np.concatenate([cell.rows[list(DOUBT_SHARES)].to_numpy() for cell in cells]).T
     wrong = np.concatenate([cell.wrong for cell in cells])
@@ -168,10 +168,12 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     if min((wrong & has_shares).sum(), (~wrong & has_shares).sum()) < _FEWEST_OF_EACH:
         return None
 
-    # `shares` has a column for each answer. It has a row for each (kind, tenth), followed by a row
-    # for each kind at the read-out.
-    kinds_and_tenths = [(kind, tenth) for kind in DOUBT_KINDS for tenth in range(1, TENTHS + 1)]
-    tenth_rows = by_tenth.transpose(2, 1, 0).reshape(len(kinds_and_tenths), -1)
+    # `shares` has a column for each answer. It has a row for each (category, tenth), followed by a
+    # row for each category at the read-out.
+    categories_and_tenths = [
+        (category, tenth) for category in DOUBT_KINDS for tenth in range(1, TENTHS + 1)
+    ]
+    tenth_rows = by_tenth.transpose(2, 1, 0).reshape(len(categories_and_tenths), -1)
     shares = np.vstack([tenth_rows, at_readout])
     # The means ignore NaN, so each of these copies averages only the right or the wrong answers.
     values = {"right": np.where(wrong, np.nan, shares), "wrong": np.where(wrong, shares, np.nan)}
@@ -185,16 +187,16 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
 
     by_tenth_of_thinking = {}
     for verdict in values:
-        for row, (kind, tenth) in enumerate(kinds_and_tenths):
+        for row, (category, tenth) in enumerate(categories_and_tenths):
             n = _count_not_nan(values[verdict][row])
-            by_tenth_of_thinking[kind, verdict, tenth] = percentile_interval(
+            by_tenth_of_thinking[category, verdict, tenth] = percentile_interval(
                 means[verdict][row], LEVEL, n
             )
     gaps = {}
     level = bonferroni_level(len(DOUBT_KINDS))
-    first_readout_row = len(kinds_and_tenths)
-    for row, kind in enumerate(DOUBT_KINDS, start=first_readout_row):
-        gaps[kind] = percentile_interval(
+    first_readout_row = len(categories_and_tenths)
+    for row, category in enumerate(DOUBT_KINDS, start=first_readout_row):
+        gaps[category] = percentile_interval(
             means["wrong"][row] - means["right"][row], level, _count_not_nan(shares[row])
         )
     return DoubtShares(by_tenth_of_thinking, gaps)
@@ -268,8 +270,9 @@ def _padding_aurocs(scope: Scope, studied: list[_Studied]) -> dict[str, Interval
         if not counts[row]:
             continue
         effect = percentile_interval(aurocs[row], LEVEL, counts[row])
-        # With few answers, all resamples can agree by chance, so an interval of zero width is
-        # removed. It is kept if padding never changes the score, as the AUROC is then exactly 0.5.
+        # With few answers, all resamples can agree by chance. In that case we keep the AUROC, but
+        # set its two equal bounds to NaN. The exception is a score that padding never changes: its
+        # AUROC is exactly 0.5 in any resample, so the equal bounds are right.
         is_unchanged = (plain[row] == padded[row])[has_both[row]].all()
         effects[name] = effect if is_unchanged else without_zero_width_on_few_items(effect)
     return effects

@@ -20,6 +20,7 @@ A metric's name says how it uses the bins of answers with similar length:
 
 - `auroc` is a *raw* metric, which ignores the bins. `METRICS_WITHOUT_LENGTH` lists these metrics.
 - `auroc_lc` is length-controlled: it is computed within each usable bin, and then averaged.
+- `auroc_bal` (`BALANCED_AUROC`) is like `auroc_lc`, but also removes length's effect within a bin.
 - `auroc_in_bins` is the raw metric, computed on the items of all usable bins together.
 """
 
@@ -54,8 +55,9 @@ from lm_eval_uspace.analysis.stats.ranking import ranking_metrics
 MIN_QUESTIONS = 2000
 """The fewest questions in a large sample. Below this, the full bootstrap is fast enough."""
 MIN_PER_VERDICT = 20
-"""The fewest wrongly answered questions, and the fewest correct ones, in a bin that we approximate.
+"""The fewest wrongly answered questions, and the fewest correct ones, that an approximation needs.
 
+The limit applies to each set of items that is approximated, such as one bin or the whole sample.
 With m questions in the smaller group, the approximate variance has a relative error of about 1 / m.
 """
 

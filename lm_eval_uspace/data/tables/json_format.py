@@ -15,7 +15,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 JSON_GAP = r"(?:[\s,\ufeff]|(?:#|//|```).*(?:\n|$))*"
 """A pattern for what is skipped between JSON values.
 
-That is white space, commas, byte order marks, comment lines and the code fences of a chat reply.
+That is white space, commas, byte order marks, comment lines and Markdown's code fences (```).
 """
 _ARRAY_START = r"\[(?=\s*{)"  # A "[" that is followed by "{".
 _ARRAY_END = r"\]"
@@ -132,6 +132,7 @@ def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tu
 
     # `text[position:]` is now the gap after the last value, where the closing bracket belongs.
     if opens_array and "]" not in text[position:]:
+        # The caller puts the file's path before this message, so "it" is the file.
         raise UspaceError("it opens with [ but does not end with ]. Is it cut short?")
 
 

@@ -19,7 +19,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 
-# For callers of `backward` that run out of memory and cannot make their batch any smaller.
+# The error that a caller of `backward` reports if memory runs out even with its smallest batch.
 OUT_OF_MEMORY_MESSAGE = (
     "Out of memory in the lens fit, with a single passage. Spread the model with "
     "parallelize=True, or run with lens=off and add the lens later."
@@ -116,7 +116,8 @@ def _tensors_to_upcast(module: nn.Module) -> list[Tensor]:
     can_upcast = bool(in_bfloat16) and all_on_cpu and all_plain
     if not can_upcast or has_bfloat16_kernels():
         return []
-    # In units of the originals' size, the float32 copies take 2, and we allow 1 for activations.
+    # The float32 copies take twice as much memory as the bfloat16 tensors. We allow as much as the
+    # bfloat16 tensors take for the activations, which makes three times their size in all.
     needed_bytes = 3 * sum(tensor.nbytes for tensor in in_bfloat16)
     if needed_bytes > free_bytes(torch.device("cpu")):
         logger.info(

@@ -92,6 +92,7 @@ class Completion:
     token_ids: Sequence[int] | None = None
     prompt_ids: Sequence[int] | None = None
     prompt_length: int | None = None
+    """The prompt's number of tokens. Like the two fields above, it is None if it is unknown."""
     logprob: list[float] | None = None
     """Each token's log-probability. NaN where the server sent a placeholder."""
     top_logprob: list[float] | None = None
@@ -109,7 +110,7 @@ class Completion:
     provider: str = ""
     """The host that answered, if a router such as OpenRouter names it."""
     fingerprint: str = ""
-    """The server's `system_fingerprint`."""
+    """The server's `system_fingerprint`, a label for its software. Not a run's fingerprint."""
     problem: str | None = None
     """Why the completion must not be graded, as when the server cut the prompt. Normally None."""
 
@@ -120,7 +121,7 @@ class Completion:
 
     @classmethod
     def from_error(cls, error: object, request: Json) -> "Completion | None":
-        """Convert a server's error to a completion, or return None if the request simply failed.
+        """Convert an error that reports a regular outcome to a completion, and any other to None.
 
         Servers report two regular outcomes as errors: a content filter blocked the prompt, or the
         budget ran out during hidden thinking. In both cases, the completion's `model` is empty.
@@ -249,7 +250,7 @@ class Completion:
             context_window: The server's context length in tokens, if that has been measured.
         """
         prompt = "\n".join(message["content"] for message in messages)
-        # The fingerprint identifies Ollama, which is known to cut prompts.
+        # The server's fingerprint identifies Ollama, which is known to cut prompts.
         why = why_context_dropped(
             prompt, self.prompt_length, self.length, self.fingerprint, context_window
         )

@@ -22,8 +22,8 @@ def as_chat_completion(response: Json) -> Json:
 def _with_message(choice: Json, usage: Json) -> Json:
     """Convert a choice of /v1/completions, which has a `text`, to one that has a `message`.
 
-    The log-probabilities keep their form, which the parser can read because some chat servers use
-    it too. A choice of any other endpoint is returned unchanged.
+    The log-probabilities stay in the format of /v1/completions. The parser already reads that
+    format, since some chat servers use it too. A chat completion's choice is returned unchanged.
     """
     if choice.get("message") or "text" not in choice:
         return choice
@@ -33,11 +33,11 @@ def _with_message(choice: Json, usage: Json) -> Json:
     # `logprobs` holds parallel lists with an entry for each token, such as `tokens` and
     # `token_logprobs`. A list that the server did not fill is empty or null.
     token_logprobs = logprobs.get("token_logprobs") or []
-    # If the server does not give the prompt's length, an echoed prompt has to stay in the text.
-    prompt_length = usage.get("prompt_tokens") or 0
     # If the request had `echo=True`, the text and the lists begin with the prompt. We detect this
     # from the prompt's first token, which has no log-probability because no token precedes it.
     starts_with_prompt = bool(token_logprobs) and token_logprobs[0] is None
+    # If the server does not give the prompt's length, the prompt has to stay in the text.
+    prompt_length = usage.get("prompt_tokens") or 0
     can_remove_prompt = 0 < prompt_length < len(token_logprobs)  # Some tokens must remain.
     if starts_with_prompt and can_remove_prompt:
         logprobs = {name: values[prompt_length:] for name, values in logprobs.items() if values}
