@@ -38,26 +38,26 @@ class PinnedFile:
         return f"{self.host}:{self.repo}@{self.revision}/{self.file}"
 
 
-def fetch(name: str, source: PinnedFile) -> Path:
-    """Return the path of a benchmark's file in the cache, downloading it only if it is missing.
+def fetch(name: str, pinned: PinnedFile) -> Path:
+    """Return the path of a benchmark's file in the cache, after downloading it if need be.
 
     `name` is the benchmark's name, which is used only in the error message.
     """
     try:
-        return _from_hub(source) if source.host == "hub" else _from_github(source)
+        return _from_hub(pinned) if pinned.host == "hub" else _from_github(pinned)
     except UspaceError:  # It already has a message for the user.
         raise
     except Exception as error:  # Broad, as the Hub's client passes on its HTTP library's errors.
         first_line = str(error).strip().partition("\n")[0]
         cause = first_line if first_line else type(error).__name__
         raise UspaceError(
-            f"Cannot fetch {source} ({cause}). Check the connection, or set USPACE_DATA_DIR to a "
+            f"Cannot fetch {pinned} ({cause}). Check the connection, or set USPACE_DATA_DIR to a "
             f"folder that holds a copy named {_local_names(name)}. The task uspace_demo needs no "
             "download of questions."
         ) from error
 
 
-def find_local(name: str, source: PinnedFile, folder: Path) -> Path:
+def find_local(name: str, pinned: PinnedFile, folder: Path) -> Path:
     """Return the path of a benchmark's file in a local folder.
 
     For the benchmark `name` with the file data/test.parquet in the repository owner/repo, these
@@ -69,20 +69,20 @@ def find_local(name: str, source: PinnedFile, folder: Path) -> Path:
     - owner/repo/data/test.parquet
     - test.parquet
     """
-    repo = Path(source.repo)
+    repo = Path(pinned.repo)
     candidates = [folder / f"{name}{suffix}" for suffix in LOCAL_SUFFIXES]
     candidates += [
-        folder / source.file,
-        folder / repo.name / source.file,
-        folder / repo / source.file,
-        folder / Path(source.file).name,
+        folder / pinned.file,
+        folder / repo.name / pinned.file,
+        folder / repo / pinned.file,
+        folder / Path(pinned.file).name,
     ]
     for path in candidates:
         if path.is_file():
             return path
 
     if folder.is_dir():
-        problem = f"has no {_local_names(name)}, and no {source.file}"
+        problem = f"has no {_local_names(name)}, and no {pinned.file}"
     else:
         problem = "is not a folder"
     raise UspaceError(
@@ -116,38 +116,38 @@ def _local_names(name: str) -> str:
     return " or ".join(name + suffix for suffix in LOCAL_SUFFIXES)
 
 
-def _from_hub(source: PinnedFile) -> Path:
+def _from_hub(pinned: PinnedFile) -> Path:
     """Return the file's path in the Hugging Face cache, after downloading it if need be."""
     import huggingface_hub as hub  # Imported here, since it is slow to load.
 
-    repo_options: Json = {"repo_type": "dataset", "revision": source.revision}
-    cached = hub.try_to_load_from_cache(source.repo, source.file, **repo_options)
+    repo_options: Json = {"repo_type": "dataset", "revision": pinned.revision}
+    cached = hub.try_to_load_from_cache(pinned.repo, pinned.file, **repo_options)
     if isinstance(cached, str):  # Any other result means that the file is not cached.
         return Path(cached)
     # `hf_hub_download` retries an unreachable host for a long time. So first request the file's
     # metadata, only to fail quickly if the host cannot be reached.
-    url = hub.hf_hub_url(source.repo, source.file, **repo_options)
+    url = hub.hf_hub_url(pinned.repo, pinned.file, **repo_options)
     hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
-    return Path(hub.hf_hub_download(source.repo, source.file, **repo_options))
+    return Path(hub.hf_hub_download(pinned.repo, pinned.file, **repo_options))
 
 
-def _from_github(source: PinnedFile) -> Path:
+def _from_github(pinned: PinnedFile) -> Path:
     """Return the file's path in our own cache, after downloading and checking it if need be.
 
     The errors raised here are not `UspaceError`s, so `fetch` catches them. It inserts their short
     messages into "Cannot fetch <file> (...)", and adds advice.
     """
-    path = cache_dir() / "questions" / source.revision / source.file
-    if path.is_file() and file_sha256(path) == source.sha256:
+    path = cache_dir() / "questions" / pinned.revision / pinned.file
+    if path.is_file() and file_sha256(path) == pinned.sha256:
         return path
     # HF_HUB_OFFLINE forbids downloads from the Hub, and we apply it to GitHub too.
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         raise http.client.NotConnected("HF_HUB_OFFLINE is set")
-    url = f"{GITHUB}/{source.repo}/{source.revision}/{source.file}"
+    url = f"{GITHUB}/{pinned.repo}/{pinned.revision}/{pinned.file}"
     with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
         data = response.read()
     sha256 = hashlib.sha256(data).hexdigest()
-    if sha256 != source.sha256:
-        raise ValueError(f"its SHA-256 should be {source.sha256}, but what came has {sha256}")
+    if sha256 != pinned.sha256:
+        raise ValueError(f"its SHA-256 should be {pinned.sha256}, but the download has {sha256}")
     write_atomically(path, data)
     return path

@@ -1,9 +1,10 @@
 """The process that grades maths. `math_process.py` starts it and sends it requests.
 
-Each line of its input is a JSON request with a `job` (the name of a function in `JOBS`), that
-function's `arguments`, and the limits `seconds` and `memory` (in bytes). For each request the
-worker writes one line, the JSON list `[value, problem]`. `problem` is null, or "error" if the
-function raised an exception. If a job exceeds a limit, the worker exits without writing a line.
+Each line of its input is a JSON request. Its key `job` names a function in `JOBS`, and is unrelated
+to the engine's jobs. The other keys are that function's `arguments`, and the limits `seconds` and
+`memory` (in bytes). For each request the worker writes one line, the JSON list `[value, problem]`.
+`problem` is null, or "error" if the function raised an exception. If the function exceeds a limit,
+the worker exits without writing a line.
 
 Answers are compared by the library math-verify, which is built on SymPy.
 
@@ -88,7 +89,10 @@ def prepare_limits(memory: int) -> None:
 
 
 def run_job(job: str, arguments: dict[str, str]) -> tuple[Any, str | None]:
-    """Return `(value, None)` for a job that finishes, and `(None, "error")` for one that fails."""
+    """Call the named function, and return `(value, None)`, or `(None, "error")` if it raises.
+
+    A `MemoryError` ends the process instead.
+    """
     try:
         return JOBS[job](**arguments), None
     except MemoryError:  # An allocation was refused, so exit as `bounded` does at its limit.

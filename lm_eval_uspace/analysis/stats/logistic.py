@@ -1,7 +1,9 @@
-"""A regularised logistic regression that predicts whether an answer is wrong, and cross-fitting.
+"""Fit and cross-fit a regularised logistic regression that predicts whether an answer is wrong.
 
 Gates and the report's fitted scores (`combined` and `probe`) are made with `Logistic`. The report
 fits through `cross_fit`, so that no item is scored by a fit that saw its verdict.
+
+In this module's names, a *label* is a training target: any verdict, not only a person's.
 
 Features have the shape [n, d], with a row for each of n answers and d features.
 """
@@ -73,9 +75,10 @@ class Logistic:
             wrong: [n] Whether each answer is wrong.
             strength: The strength of the L2 penalty, which is scikit-learn's `alpha`, or 1 / C.
             on_ranks: Whether to use only the features' ranks, so that a monotone transform of a
-                score does not change the fit. With enough labels, squared inputs are added too.
-                With the squares, both ends of a score's range can predict a wrong answer. That
-                helps because a model that is stuck repeating itself is very confident but wrong.
+                score does not change the fit. With enough right and wrong answers, the squared
+                inputs are added automatically. Both ends of a score's range can then predict a
+                wrong answer. That helps because a model that is stuck repeating itself is very
+                confident but wrong.
         """
         # Imported here because applying a stored fit does not need scikit-learn.
         from sklearn.linear_model import LogisticRegression
@@ -219,7 +222,7 @@ def cross_fit(
 
     Returns:
         [n] The probabilities, with NaN for an answer that has a feature that is not finite. None
-        if the fit for some fold would have too few labels.
+        if the fit for some fold would have too few right or too few wrong answers.
     """
     folds = hash_buckets(ids, FOLDS, "fold")
     is_usable = labelled & is_finite(features)

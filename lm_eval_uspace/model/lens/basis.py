@@ -1,9 +1,9 @@
 """Make a model's basis as its options ask, and cache it in a file.
 
-The `lens` option chooses one of three ways:
+The `lens` option says where the basis comes from:
 
 - "fit" fits the basis with backward passes through the model (`fit.py`). So does the default,
-  "auto", unless the model's profile has already replaced it with a lens.
+  "auto", unless the model's profile names a file to use instead.
 - A .pt or .npy file is a published lens, from which the basis is computed.
 - A .safetensors or .npz file is a ready-made basis, which is only checked.
 
@@ -95,8 +95,8 @@ class BasisMaker:
     """Makes one model's basis. The constructor checks the options, and does not load the weights.
 
     Attributes:
-        lens: The file that the `lens` option names, which holds a published lens or a ready-made
-            basis. None for a fit.
+        lens_file: The file that the `lens` option names, which holds a published lens or a
+            ready-made basis. None for a fit.
         ready_made_basis: The basis in that file. None for a fit or a published lens.
         terms: The anchors and poles as tokens. Set only for a fit or a published lens.
         jacobian: The [d, d] lens. Set only for a published lens.
@@ -108,14 +108,14 @@ class BasisMaker:
         options = spec.options
         if options.lens == "off":
             raise UspaceError("lens=off makes no basis. Drop it, or choose lens=fit.")
-        self.lens = None if options.lens in ("auto", "fit") else fetch_lens(options.lens)
-        if self.lens and options.corpus:
+        self.lens_file = None if options.lens in ("auto", "fit") else fetch_lens(options.lens)
+        if self.lens_file and options.corpus:
             raise UspaceError(
                 f"corpus is only for a fit, but the lens is {options.lens}. {FIT_INSTEAD_ADVICE}"
             )
         self.ready_made_basis: Basis | None = None
-        if self.lens and self.lens.suffix in (".safetensors", ".npz"):
-            self.ready_made_basis = Basis.load(self.lens)
+        if self.lens_file and self.lens_file.suffix in (".safetensors", ".npz"):
+            self.ready_made_basis = Basis.load(self.lens_file)
             self._check_ready_made(self.ready_made_basis)
             return
         self.terms = load_terms(spec.tokenizer, options.terms)
@@ -125,7 +125,7 @@ class BasisMaker:
         # model is refused before its weights are loaded.
         if options.gain == "effective":
             spec.architecture.gain_offset()
-        if not self.lens:
+        if not self.lens_file:
             self.passages = encode_passages(spec.tokenizer, read_corpus(options.corpus))
             return
         # `has_adapter` is true for an adapter such as LoRA, and for a delta (weight differences).
@@ -136,7 +136,9 @@ class BasisMaker:
                 options.lens,
             )
         width = spec.architecture.width
-        self.jacobian = read_jacobian(self.lens, model=spec.name, block=spec.block, width=width)
+        self.jacobian = read_jacobian(
+            self.lens_file, model=spec.name, block=spec.block, width=width
+        )
 
     @cached_property
     def recipe(self) -> Json:
@@ -148,8 +150,8 @@ class BasisMaker:
             return {"source": "file", "sha256": digest(self.ready_made_basis.matrix.tolist())}
         norm_name = self.spec.architecture.norm_path.split(".")[-1]  # "model.norm" gives "norm".
         return {
-            "source": "published" if self.lens else "fit",
-            "sha256": file_digest(self.lens) if self.lens else digest(self.passages),
+            "source": "published" if self.lens_file else "fit",
+            "sha256": file_digest(self.lens_file) if self.lens_file else digest(self.passages),
             "terms_sha256": digest(self.terms.used_words),
             "gain": self.spec.options.gain,
             "final_norm": norm_name,
@@ -167,7 +169,7 @@ class BasisMaker:
             logger.warning(
                 "The basis %s was made from other weights (%s). Use lens=fit, unless this model "
                 "is a quantised copy of that one.",
-                self.lens,
+                self.lens_file,
                 self.ready_made_basis.about.get("model"),
             )
         return self.ready_made_basis
@@ -177,7 +179,8 @@ class BasisMaker:
     ) -> dict[int, Basis]:
         """Return the basis at each block. The bases that are not cached yet are made together.
 
-        With a published lens, only the read-out block may be asked for.
+        With a published lens, `blocks` must be just the read-out block, since `jacobian` was read
+        for that block only.
         """
         paths = {block: self._cache_path(block) for block in blocks}
         bases = _read_cached(paths, warn=True)
@@ -216,7 +219,7 @@ class BasisMaker:
         # [tokens, d] The direction in the last block's output that raises each token's logit.
         logit_directions = head_rows * architecture.gain(self.spec.options.gain)
         about = self._about()
-        if self.lens:
+        if self.lens_file:
             # Multiplying by the Jacobian maps each direction back to the read-out block.
             directions = normalise_rows(logit_directions.double() @ self.jacobian.double())
             # [4, d] For each category of doubt, the mean direction of its anchors minus that of its
@@ -245,7 +248,7 @@ class BasisMaker:
             "model": self.spec.name,
             "weights_sha256": self.spec.identity.weights_sha256,
             "block": self.spec.block,
-            "lens": self.spec.options.lens if self.lens else "fit",
+            "lens": self.spec.options.lens if self.lens_file else "fit",
             "recipe": self.recipe,
             "words": self.terms.used_words,
             "dropped_words": self.terms.dropped_words,
@@ -268,7 +271,7 @@ class BasisMaker:
             problem = f"is for block {basis.about['block']}, but the read-out block is {block}"
         else:
             return
-        raise UspaceError(f"The basis {self.lens} {problem}. {FIT_INSTEAD_ADVICE}")
+        raise UspaceError(f"The basis {self.lens_file} {problem}. {FIT_INSTEAD_ADVICE}")
 
 
 def _read_cached(paths: dict[int, Path], *, warn: bool) -> dict[int, Basis]:

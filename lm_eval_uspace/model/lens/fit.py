@@ -6,16 +6,17 @@ The basis is defined by the three steps below. In shapes, d is the size of a hid
 the number of words (anchors and poles).
 
 1. A word's *row* is its row of the LM head's weights, multiplied elementwise by the scale of the
-   model's final normalisation layer. Together, these two give the word's logit. The word's
-   *direction* at the read-out block is `row @ J`, scaled to length 1. J is a mean over passages.
+   model's final normalisation layer. Its dot product with the normalised last hidden state is the
+   word's logit. The word's *direction* at the read-out block is `row @ J`, scaled to length 1. J is
+   a mean over passages.
 2. For each of the four categories of doubt, the *contrast* is the mean direction of its anchors
    minus the mean direction of its poles.
 3. The four contrasts are made orthonormal. The results are the *axes* of the basis.
 
-Each product `row @ J` takes one backward pass per passage, and all of J would take d. To save
-passes, the fit estimates the norm of each word's `row @ J` from only the first few passages, and
-divides the word's row by that norm. Each contrast is then `(a weighted sum of the rows) @ J`. There
-are four such sums, so each passage needs only four backward passes.
+Each product `row @ J` takes one backward pass per passage, so the n words would take n passes, and
+the whole of J would take d passes. To save passes, the fit estimates the norm of each word's
+`row @ J` from only the first few passages, and divides the word's row by that norm. Each contrast
+is then `(a weighted sum of the rows) @ J`, so the four contrasts take only four passes per passage.
 """
 
 from dataclasses import dataclass
@@ -171,7 +172,7 @@ def _attempt_fit(
         # [4, d] Each of these rows, times J, is one contrast. A contrast's length does not affect
         # the basis, so the rows can be normalised.
         contrast_rows[block] = normalise_rows(weights @ scaled_rows)
-    if not contrast_rows:
+    if not contrast_rows:  # Every block had an outlier among `norm_passages`.
         return attempts
     contrasts_by_block = pullbacks.pull_rows_per_block(
         contrast_rows, list(passages.values()), "Lens, contrasts"

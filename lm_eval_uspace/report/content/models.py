@@ -42,15 +42,16 @@ _CAPTION = (
     "on its own answers. --compare-models A:B tests the differences between two models."
 )
 _PAIRED_INTRODUCTION = (
-    "Both are measured on the items that both have, and resampled together. Accuracy and the "
-    "scores are on the answers that are scored in both. The intervals are at 95% each, so among "
-    "many some exclude 0 by chance. A difference in accuracy must also pass an exact sign test, or "
-    "its interval is extended to include 0. This analysis is not in the U-Space paper."
+    "A and B are measured on the items that they share, and resampled together. Accuracy and the "
+    "scores use only the items whose answers are scored in both. Each interval is at 95%, so if "
+    "there are many, a few will exclude 0 by chance. A difference in accuracy must also pass an "
+    "exact sign test, or its interval is extended to include 0. This analysis is not in the "
+    "U-Space paper."
 )
 _PERCENT = 100
 _PER_THOUSAND = 1000
 # The results that involve no score. Each has a row label, and a multiplier for displaying it.
-# The anchor rate is the share of words that express doubt.
+# The anchor rate is the share of the generated words that express doubt.
 _ANSWER_METRICS = {
     "acc": ("Accuracy (%)", _PERCENT),
     "acc_all": ("Accuracy, {all_answers} (%)", _PERCENT),
@@ -106,7 +107,8 @@ def _paired_section(analysis: Analysis) -> Section:
     for task in comparison.gaps:
         tables.append(_answers_table(comparison, task, all_answers_title(cells)))
         tables.append(_scores_table(comparison, task, analysis.show))
-    # With several tasks, the last key of `gaps` is their mean. Reversing puts its paragraph first.
+    # With several tasks, the last key of `gaps` stands for the mean over tasks. Reversing the keys
+    # puts the paragraph on that mean first.
     sentences = {task: _sentences(comparison, task) for task in reversed(comparison.gaps)}
     return Section(
         "How do the two runs differ?",
@@ -137,7 +139,8 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
         yield f"They share only {counted(on_all.n, 'item')}, which is too few to compare."
         return
     # The models share enough items, but too few of those may have been scored for both. In that
-    # case only the accuracy cannot be compared, and the later sentences still follow.
+    # case only the accuracy cannot be compared, and the later sentences still follow. A gap can
+    # lack an interval even with `_FEWEST_ITEMS` items, as when it is the same in every resample.
     if not _has_interval(on_scored) or on_scored.n < _FEWEST_ITEMS:
         yield f"Their accuracy cannot be compared on these {on_scored.n:,} items."
     elif _has_interval(on_all) and _relation(on_scored) != _relation(on_all):

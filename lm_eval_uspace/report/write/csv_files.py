@@ -1,7 +1,7 @@
 """Write tables as CSV text, in full precision, with a blank where a number is undefined.
 
-Text is *escaped*: `escape_formula` puts an apostrophe before text such as "=1+1", which a
-spreadsheet would otherwise run as a formula.
+Text is *escaped*, unless it is marked as `Verbatim`: `escape_formula` puts an apostrophe before
+text such as "=1+1", which a spreadsheet would otherwise run as a formula.
 
 docs/reference/report.md describes the columns of a report's files.
 """

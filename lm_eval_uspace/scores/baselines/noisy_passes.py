@@ -3,7 +3,7 @@
 `tokur.py` calls `NoisyPasses.scores` for each answer. The answer is replayed several times, with
 different noise on the query and value projections. At each token, the entropy of the passes' mean
 distribution is the *total* uncertainty, and the mean of their entropies is the *aleatoric* part.
-The rest is the *epistemic* part, which measures how much the passes disagree.
+Their difference is the *epistemic* part, which measures how much the passes disagree.
 
 In shapes, T is the number of generated tokens, d the width of the hidden state, and V the size of
 the vocabulary. A *pass* is one replay of an answer, under one draw of noise. *Head inputs* are the
@@ -35,9 +35,9 @@ def decompose(logprobs: Tensor) -> Tensor:
 class NoisyPasses:
     """Replays answers with noise, which hooks add to the layers' outputs. No weight is changed.
 
-    A projection with the weight W and the input x gives Wx + sigma * |x| * U e, where |x| is the
-    Euclidean norm of x. The columns of U are W's top left singular vectors, and e is standard
-    normal noise that is drawn anew for each token.
+    A projection with the weight W and the input x normally gives Wx. A hook adds sigma * |x| * U e,
+    where |x| is the Euclidean norm of x. The columns of U are the left singular vectors of W with
+    the largest singular values, and e is standard normal noise that is drawn anew for each token.
 
     Args:
         replayer: The part of the engine that runs the model over given tokens.
@@ -68,7 +68,8 @@ class NoisyPasses:
         Args:
             prompt: The prompt's tokens.
             tokens: The generated tokens.
-            seeds: One entry for each pass: the seed of its noise, or None for no noise.
+            seeds: One entry for each pass: the seed of its noise, or None for no noise. TokUR runs
+                its first pass without noise.
             forced: The indices in `tokens` of those that we inserted, by default none. The model
                 reads these tokens but did not choose them, so the sums skip them.
 

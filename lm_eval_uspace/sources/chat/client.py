@@ -1,6 +1,6 @@
 """An HTTP client for one chat server, which sends requests in parallel and classifies failures.
 
-There are two kinds of failure. A `BadCompletionError`, or its subclass `FailedRequestError` or
+There are two types of failure. A `BadCompletionError`, or its subclass `FailedRequestError` or
 `EmptyCompletionError`, affects a single request. The run continues, and that request is sent again
 when the command is repeated. A `ServerError` would affect every request, so it stops the run.
 """
@@ -140,8 +140,8 @@ class ChatClient:
         """Send a request, and return its completion.
 
         There are at most three tries, not counting the `openai` library's own retries. An empty
-        completion, which an overloaded server can send, is always tried again. A refusal is tried
-        again after the first try, since content filters can be erratic, and accepted after that.
+        completion, which an overloaded server can send, is an error only on the third try. A
+        refusal is retried once if it comes on the first try, since content filters can be erratic.
 
         `echo` is prompt text that the server repeats before its answer. It is cut from the result.
 
@@ -182,7 +182,8 @@ class ChatClient:
         except EmptyCompletionError:
             raise  # `complete` retries on this ValueError, so the next clause must not convert it.
         except ValueError as error:
-            raise FailedRequestError(f"the reply cannot be used: {self._redact(error)}") from None
+            problem = self._redact(error)
+            raise FailedRequestError(f"the completion cannot be used: {problem}") from None
         self._has_answered = True
         return completion
 
@@ -202,8 +203,8 @@ class ChatClient:
         # `extra_body`. So every field but the two required ones goes there.
         extra = {name: value for name, value in body.items() if name not in ("model", "messages")}
         try:
-            # `stream` is passed in `extra_body` too, so the library does not know that the response
-            # is a stream. It then reads the whole response, and retries if the connection breaks.
+            # `stream` is put in `extra_body` on purpose. The library then does not know that the
+            # response is a stream, so it reads all of it, and retries if the connection breaks.
             response = self._client.chat.completions.with_raw_response.create(
                 model=body["model"], messages=body["messages"], extra_body=extra | delivery
             )
@@ -215,7 +216,7 @@ class ChatClient:
             raise
         if delivery == _NOT_STREAMED:
             return json.loads(response.content)
-        self._delivery = delivery  # This way of streaming worked, so later requests start with it.
+        self._delivery = delivery  # This delivery worked, so later requests start with it.
         return read_event_stream(response.content)
 
     def map_concurrently(self, keys: Sequence[K], work: Callable[[K], T]) -> Iterator[tuple[K, T]]:
@@ -255,7 +256,7 @@ class ChatClient:
                     else:
                         fatal_error = outcome
                 if fatal_error:
-                    waiting.clear()
+                    waiting.clear()  # Only this thread can see that too many failed in a row.
         finally:
             waiting.clear()  # Start no new work after Ctrl-C, or if the caller stops iterating.
         if fatal_error:
@@ -264,7 +265,7 @@ class ChatClient:
     def _note_failure(self, text: str, in_a_row: int) -> UspaceError | None:
         """Store and log a failure. Return an error if too many came in a row, and else None."""
         if text != self.last_failure:
-            logger.warning("A request failed, and is left for the next run: %s", text)
+            logger.warning("A request failed. Repeat the command later to send it again: %s", text)
         self.last_failure = text
         if in_a_row < MAX_FAILURES + self.num_concurrent:
             return None
@@ -321,7 +322,9 @@ def _worker(waiting: deque[K], work: Callable[[K], T], results: SimpleQueue) -> 
 def _check_count(name: str, value: object, *, minimum: int) -> None:
     """Raise an `UspaceError` unless the argument is a whole number in the allowed range."""
     if type(value) is not int or not minimum <= value <= _MAX_COUNT:
-        raise UspaceError(f"{name}={value} is not valid: give from {minimum} to {_MAX_COUNT}.")
+        raise UspaceError(
+            f"{name}={value} is not valid: give a whole number from {minimum} to {_MAX_COUNT}."
+        )
 
 
 def _is_valid_extra_body(extra_body: object) -> bool:

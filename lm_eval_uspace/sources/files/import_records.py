@@ -1,9 +1,9 @@
 """Keep `uspace import` from overwriting an answer, and from importing the same one twice.
 
 A *saved answer* is an answer in the files that are being imported. We cannot generate it again, so
-once imported it must never be overwritten. For each trace the cell therefore keeps an *import
-record*: an artifact whose key is a hash of the saved answer. A later import compares this hash to
-find out whether it brings the same answer again or a different one.
+once imported it must never be overwritten, unless it is void. For each trace the cell therefore
+keeps an *import record*: an artifact whose key is a hash of the saved answer. A later import
+compares this hash to find out whether it brings the same answer again or a different one.
 """
 
 from collections.abc import Callable
@@ -41,7 +41,9 @@ class ImportRecords(ReusePolicy):
             trace = cell.find(item_id)
             if trace:
                 request = AnswerRequest(self.saved.read(handle).item, cell.task, cell.seed, cell)
-                self.accepts(setup, request, cell, trace)  # Called only for the error it may raise.
+                # This is called only for the error that it may raise. It writes no record, because
+                # the trace is already in the request's own cell.
+                self.accepts(setup, request, cell, trace)
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace can be reused instead of importing the request's answer.
