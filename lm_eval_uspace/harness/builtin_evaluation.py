@@ -62,7 +62,8 @@ def evaluate_recording(
     Args:
         evaluate: Runs lm-eval's evaluation.
         task_dict: The `tasks` and `groups` that `evaluate` will run.
-        check_settings: Returns why the model cannot record under some generation settings, or None.
+        check_settings: Takes a task's generation settings. It returns None if the model can record
+            the task, and otherwise the reason why not.
         gather: Collects a list from every process. All but the first process get None.
     """
     if "tasks" not in task_dict:
@@ -130,6 +131,8 @@ def _task_metrics(recording: BuiltinTaskRecording, item_ids: set[str]) -> Metric
 def _sample_means(samples: list[Metrics]) -> Metrics:
     """Return the mean of each metric over a task's repeats, as the report averages over seeds.
 
+    A sample in which a metric is NaN is left out of that metric's mean.
+
     The samples answer the same questions, so their standard errors cannot be combined as if they
     were independent. The mean's standard error is NaN here. `uspace report` gives an interval.
     """
@@ -167,8 +170,8 @@ def _log_grading(
 
     # `requested_rule` is the user's choice or None, and `grader.rule` is the rule really used.
     requested_rule, _ = split_grading(recording.grading)  # "judge+labels" gives "judge".
-    is_task_metric = requested_rule is not None and requested_rule not in RULES
-    if is_task_metric and requested_rule != grader.rule:
+    asked_for_metric = requested_rule is not None and requested_rule not in RULES
+    if asked_for_metric and requested_rule != grader.rule:
         logger.warning("%s has no metric %s that is 0 or 1 on every item.", name, requested_rule)
     if _is_usable_rule(grader.rule):
         others = ", ".join(f'"{rule}"' for rule in grader.rules if rule != grader.rule)
@@ -189,9 +192,9 @@ def _is_usable_rule(rule: str | None) -> bool:
 
 
 def _status_shares(cell: ScoredCell) -> Metrics:
-    """Return the share of answers with each unscored status that occurs, and its standard error.
+    """Return the share of answers with each status other than `scored`, and its standard error.
 
-    The share of truncated answers is given even if it is zero, except where the task ranks options.
+    A status that no answer has is left out, except for `truncated` in a task that generates text.
     """
     questions = cell.rows[QUESTION].tolist()
     aggregations = Aggregations(cell.task).by_metric()
@@ -215,6 +218,7 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
     # the raw AUROC and its two length-controlled versions. `measured_rows` marks the finished
     # answers that have a verdict.
     masks = dict.fromkeys(RANKING_METRICS, cell.measured_rows)
+    # `auroc_all` also includes the failed answers. If there are none, it would repeat `auroc`.
     if np.isin(cell.status, FAILURE_STATUSES).any():
         masks["auroc_all"] = _rows_for_auroc_all(cell)
 

@@ -40,7 +40,7 @@ _SENTENCE_BREAK = re.compile(
 # and Japanese.
 _QUESTION = re.compile(
     r"[?\uff1f\u061f]\W*$"  # It ends in an ASCII, full-width or Arabic question mark.
-    r"|^\W*(?:Question|Q|질문|问题|質問) ?[:\uff1a]"  # Or it starts with a label and a colon.
+    r"|^\W*(?:Question|Q|질문|问题|質問) ?[:\uff1a]"  # Or it starts with "Question:" or the like.
 )
 # The start of a question that has no question mark. The first line of the pattern matches "Who won"
 # and "In which year". The second matches "Is it red" and "When did it end", not "When it ended".
@@ -56,14 +56,15 @@ _INSTRUCTION = re.compile(
 )
 # A final "." or "!", or a Chinese or Japanese full stop. Quotes or brackets may follow it.
 _FULL_STOP = re.compile(r"[.!\u3002]\W*$")
-# A line of up to this many words, without a full stop, may list options: "(a) tin (b) neon".
+# A line of up to this many words, without a full stop, is a *fragment*. After a question, it is
+# taken for a list of options, as in "(a) tin (b) neon".
 _MOST_WORDS_IN_FRAGMENT = 12
 # A text with fewer words than this is too short to be a passage. For example, the first sentence of
 # "This city has a leaning tower. Name it." is part of the question.
 _LEAST_WORDS_IN_PASSAGE = 30
 # An answer copies a sentence if it has this share of the sentence's pairs of neighbouring words.
 _LEAST_SHARE_COPIED = 0.8
-# A sentence of up to this many words, such as "In 1969.", is treated as a direct answer. It is not
+# A sentence of up to this many words, such as "In 1969.", is treated as a *bare answer*. It is not
 # removed merely because its words also occur in the passage.
 _MOST_WORDS_IN_BARE_ANSWER = 4
 
@@ -114,7 +115,7 @@ def _asking_and_other_text(question: str) -> tuple[str, str]:
     The first has the sentences that ask, instruct or list options. The second has the rest.
     """
     parts = split_sentences(question)
-    # Find the questions by the surest sign available: a mark or label, else a question word.
+    # Find the questions by the surest sign available: "?" or "Question:", else a word like "who".
     questions = [part for part in parts if _QUESTION.search(part)]
     if not questions:
         questions = [part for part in parts if _UNMARKED_QUESTION.match(part)]

@@ -42,7 +42,7 @@ class Scores(dict[str, float]):
     item: Item | None = None
     """The item that was answered."""
     absent: Mapping[str, str] = {}
-    """The registered scores that the answer does not have, each with the reason."""
+    """The scores that could not be computed for the answer, each with the reason."""
     versions: Mapping[str, str] = {}
     """The version of each user's formula that was applied, even if the formula then failed."""
 
@@ -69,7 +69,8 @@ def score(trace: Trace | Json | Any) -> Scores:
         The scores by name. If the answer has no tokens, or the model's outputs were not finite,
         every score except `length` is NaN. A score is left out if the answer's source cannot give
         it, such as `ulens` under `lens=off`, or if a user's formula for it fails. The result's
-        attribute `absent` has the reasons, though for a failed answer it may lack some.
+        attribute `absent` gives the reason for each score that is left out. If the answer itself
+        failed, for example because it was truncated, some reasons may be omitted.
     """
     if not isinstance(trace, Trace):
         trace = live_trace(trace)
@@ -102,7 +103,7 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
             is_computable = has_signals or name == "length"  # The length needs no signals.
             scores[name] = formula(trace) if is_computable else math.nan
         except FormulaError as error:  # Only a user's formula raises this.
-            # A failure on an unfinished answer is not reported, since that answer is never graded.
+            # The error is not reported for an unfinished answer, since its status is not `scored`.
             if is_finished:
                 absent[name] = str(error)
                 _warn_of_failure(name, versions[name], error)
@@ -111,7 +112,7 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
         scores.status = trace.failure_status
     elif trace.answer.strip():
         scores.status = "scored"
-    else:
+    else:  # `failure_status` lets a blank answer pass if it has tokens, such as white space.
         scores.status = "no_answer"
     if trace.origin:
         # A gate also checks whether the answer has thinking, and its `ending`: whether the signals

@@ -1,8 +1,10 @@
 """The `Recorder`, which holds a model's weights and computes signals with them.
 
-Every source that has local weights owns a recorder, whether its tokens come from our decode loop,
-vLLM, a server or a file. The weights load only when a computation first needs them. Invalid
-settings therefore raise an error before the slow load, and a finished run never loads the weights.
+Every source that has local weights owns a recorder. Our engine generates with these weights. Tokens
+from vLLM, a server or a file can be replayed with them.
+
+The weights load only when a computation first needs them. Invalid settings therefore raise an error
+before the slow load, and a finished run never loads the weights.
 
 A `Job` is one generation in the engine: its prompt, its tokens and, once recorded, its signals.
 """
@@ -152,8 +154,8 @@ class Recorder:
         Such a run generates nothing, so it depends on no sampling and no lens.
         """
         load_args = self.spec.load_args
-        # A `ChoiceSettings` in the field `prompt` marks this kind of run. It stores the
-        # `LIKELIHOOD_ARGS` that the user gave, as strings.
+        # Such a run is recognised by the `ChoiceSettings` in its field `prompt`. That object stores
+        # the `LIKELIHOOD_ARGS` that the user gave, as strings.
         given: Json = {name: str(load_args[name]) for name in LIKELIHOOD_ARGS if name in load_args}
         return RunSettings(weights=self.spec.identity, prompt=ChoiceSettings(**given))
 
@@ -247,14 +249,14 @@ class Recorder:
         The setup's budgets and stop strings are not applied, so they cannot cut the tokens short.
         """
         setup_rules = self.prompt_encoder(setup).rules
-        rules_without_think_budget = StopRules(
+        rules_without_limits = StopRules(
             tokenizer=setup_rules.tokenizer,
             stop_tokens=list(setup_rules.stop_tokens),
             marker=setup_rules.marker,
             keeps_whitespace=setup_rules.keeps_whitespace,
         )
         ample_budget = len(tokens) + 1  # A job that reaches its budget would count as truncated.
-        job = Job(prompt, rules_without_think_budget, ample_budget)
+        job = Job(prompt, rules_without_limits, ample_budget)
         job.push_all(tokens)
         job.finish = "stop"  # Mark it as ended normally, even if no stop token is among the tokens.
         return job
@@ -303,6 +305,7 @@ def _check_argument_names(pretrained: str | PreTrainedModel, args: Json) -> None
     has_other_args = len(known_args) < len(args)
     if has_other_args:
         # As in lm-eval's `hf` model, an argument may also override a key of the model's config.
-        # The config is read without the other arguments, which have not been checked yet.
+        # To find these keys, the config is read with only the known arguments, since the others
+        # have not been checked yet.
         config = ModelSpec(pretrained, **known_args).config
         refuse_unknown_keys(args, known_names | set(config.to_dict()), "--model_args")

@@ -116,7 +116,7 @@ class ServerAnswers:
         """Return whether to stop with an error if the first answers are all unusable."""
         first = to_send[0]  # All requests come from the same caller: a run, a baseline or `ask`.
         is_from_ask = first.cell is None  # These answers are not stored, so a stop would lose them.
-        is_baseline_sample = first.sample is not None
+        is_baseline_sample = first.sample is not None  # Only a run's own answers are checked.
         if is_from_ask or is_baseline_sample:
             return False
         # Stopping saves money only if some requests are still unsent. The run would stop after
@@ -173,7 +173,7 @@ class ServerAnswers:
         )
         # `lacks` maps each missing signal to the reason. The log shows each message only once.
         for reason in set(completion.lacks.values()):
-            self.log.warning(f"The reply lacks the data for some scores: {reason}. {consequence}.")
+            self.log.warning(f"An answer lacks the data for some scores: {reason}. {consequence}.")
 
     def _check_undeclared_thinking(self, completion: Completion, *, has_stops: bool) -> None:
         """Raise or warn if the model thinks, but `--model_args` lacks the settings for thinking."""
@@ -184,15 +184,16 @@ class ServerAnswers:
         # If the content has `</think>` but no `<think>`, the chat template wrote `<think>` into the
         # prompt. A stop string could then end a completion before `</think>`, and the unfinished
         # thinking would look like an answer.
-        has_thinking = marker_of_any_thinking(completion.content)
+        has_thinking = bool(marker_of_any_thinking(completion.content))
         closes_without_opening = has_thinking and not marker_of_opened_block(completion.content)
         if has_stops and closes_without_opening:
             raise UspaceError(
                 "This model's chat template starts the thinking in the prompt. A stop string "
-                "could end a reply during the thinking, which would then be taken for the answer. "
+                "could end the text during the thinking, which would then be taken for the answer. "
                 "Add thinking=True to --model_args."
             )
-        # If the trial requests saw no thinking, the run's default budget is a small one.
+        # If the server's traits show no thinking, the run got the small default budget of a model
+        # that does not think.
         if completion.finish == "length" and not self.builder.traits.thinks:
             self.log.warning(
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
@@ -224,7 +225,8 @@ class CompletionReuse(ReusePolicy):
     def plan(self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]) -> ReusePlan | None:
         """Return a plan to use the first stored completion of this same request, if any.
 
-        `take_from` also copies the completion that it finds into the request's own cell.
+        `take_from` also copies the completion that it finds into the request's own cell. The plan's
+        `step` says how the trace is then made: by a replay, or from the completion alone ("copy").
         """
         body = self.answers.builder.body(setup, request)
         for cell in cells:

@@ -23,12 +23,12 @@ from lm_eval_uspace.store.schema import Affects, GateCheck, Prominence, Setting,
 from lm_eval_uspace.utils.files import Json
 
 DEFAULT_TOP_LOGPROBS = 20
-"""The most candidates that OpenAI's API lists for a token."""
+"""How many candidates are requested for each token by default. OpenAI's API allows no more."""
 
 SourceName = Annotated[
     str,
-    # A gate ignores the source, because one model with the same sampling settings gives similar
-    # answers on every source.
+    # A gate accepts answers from another source, because one model with the same sampling settings
+    # gives similar answers on every source.
     Setting(
         Affects.TOKENS,
         name="source",
@@ -84,7 +84,7 @@ class LocalSettings(BackendInfo):
     steer: Annotated[str | None, Setting(Affects.TOKENS, prominence=Prominence.MAIN)] = None
     """How the hidden state is pushed while generating, as `KIND:STRENGTH`.
 
-    KIND names the direction, as in `general_uncertainty:0.25`. None leaves the model as it is.
+    KIND names a direction of the basis, as in `general_uncertainty:0.25`. None means no steering.
     """
 
 
@@ -120,8 +120,8 @@ class VllmSettings(BackendInfo):
     enforce_eager: _NoEffect = None
     compilation_config: _NoEffect = None
 
-    # Downloads and logging. These arguments are not among the stored settings, but the manifest
-    # lists them. `is_secret` keeps the token out of that list.
+    # Downloads and logging. Like the arguments above, these are not stored as settings, but the
+    # manifest still lists them. `is_secret` keeps the access token's value out of that list.
     hf_token: Annotated[Any, Setting(Affects.NOTHING, is_secret=True)] = None
     download_dir: _NoEffect = None
     disable_log_stats: _NoEffect = None
@@ -136,7 +136,10 @@ class CompletionSettings(BackendInfo):
     model: _ModelName
     """The model's name, as the requests or the files give it."""
     trust_template: Annotated[bool, Setting(Affects.SIGNALS, gate=GateCheck.NEVER)] = False
-    """Whether the user confirms that the local weights' chat template also produced the answers."""
+    """Whether the user confirms that the answers' prompts were built with the local chat template.
+
+    A replay rebuilds the prompts with that template.
+    """
 
     @field_validator("trust_template", mode="before")
     @classmethod

@@ -56,8 +56,8 @@ class Prominence(Enum):
 class GateCheck(Enum):
     """When a gate checks a setting.
 
-    A gate's threshold is fitted on a labelled run. If a setting is checked, the gate applies only
-    to new answers that were generated with the same value as that run.
+    The *labelled run* is the graded run on which the gate's threshold was fitted. If a setting is
+    checked, the gate applies only to new answers that were generated with that run's value.
     """
 
     ALWAYS = auto()
@@ -65,9 +65,9 @@ class GateCheck(Enum):
     IF_LENS_MATTERS = auto()
     """If the gate's score needs the basis, or the labelled run used steering."""
     WITHIN_A_SOURCE = auto()
-    """If the new answer and the labelled run have the same kind of source, such as two servers."""
+    """If the new answer and the labelled run have the same source. Any two servers count as one."""
     ACROSS_SOURCES = auto()
-    """If the new answer and the labelled run have different kinds of source."""
+    """If the new answer and the labelled run have different sources, such as a server and vLLM."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Entry(NamedTuple):
     """One leaf value of a model: a field's value or, if that is a dict, the value of one key."""
 
     name: str
-    """The name that users know it by."""
+    """The name by which users know the setting."""
     setting: Setting
     value: Any
 
@@ -136,7 +136,7 @@ class Difference(NamedTuple):
     path: tuple[str, ...]
     """The keys that lead to the value in the stored form."""
     name: str
-    """The name that users know it by."""
+    """The name by which users know the setting."""
     setting: Setting
     values: tuple[Any, ...]
     """The value in each of the compared models, or `ABSENT`."""
@@ -199,7 +199,7 @@ class SettingsModel(BaseModel):
             return value
         if isinstance(value, dict):
             return hide_secrets(value)
-        return f"{HIDDEN_PREFIX}]"  # This gives the placeholder "[hidden]".
+        return f"{HIDDEN_PREFIX}]"  # The prefix is "[hidden", so this gives "[hidden]".
 
     def with_changes(self, **changes: Any) -> "Self":
         """Return a copy with these fields changed."""
@@ -237,7 +237,8 @@ class SettingsModel(BaseModel):
     def entries(self) -> dict[tuple[str, ...], Entry]:
         """The model's leaf values, by their path of keys, such as ("generation", "min_p").
 
-        Fields that are None, or are declared with `Affects.NOTHING`, are left out.
+        Fields that are None, or are declared with `Affects.NOTHING`, are left out. A None inside a
+        dict is kept.
         """
         entries = {}
         for name, key, declaration, value in self._relevant_fields():

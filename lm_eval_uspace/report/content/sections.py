@@ -65,7 +65,8 @@ def build_document(analysis: Analysis, *, with_sections: bool = True) -> Documen
     """Build the content of a report.
 
     With `with_sections=False`, the document has only the first screen, plus the section on
-    comparisons if the user passed `--compare`. That is enough for a printed summary.
+    comparisons if the user passed `--compare`. The figure across models is not drawn. That is
+    enough for a printed summary.
     """
     # Each main scope gets a headline on the first screen. These scopes are each model's mean over
     # tasks, any task that is left out of such a mean, and the mean across models.
@@ -90,7 +91,7 @@ def build_document(analysis: Analysis, *, with_sections: bool = True) -> Documen
         across_models=across_models(analysis, with_figure=with_sections),
         overview=overview(analysis),
         chart=chart,
-        sources=source_sentences(analysis.table),
+        sources=source_sentences(analysis.table),  # How the answers were made and graded.
         terms=glossary_terms(analysis),
         # These tables are also written as LaTeX, to tables.tex.
         printable_tables=[table for section in sections for table in section.tex_tables],

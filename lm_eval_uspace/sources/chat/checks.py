@@ -1,8 +1,8 @@
 """Check how a chat server behaves, by sending it a few trial requests.
 
-`RequestBuilder` runs a check when it first needs the result. Results are never stored, because the
-server may be restarted between commands. The main check finds out whether the log-probabilities
-are *raw*, which means that the server has not scaled them by the temperature.
+`RequestBuilder` runs a check when it first needs the result. Results are never saved to disk,
+because the server may be restarted between commands. The main check finds out whether the
+log-probabilities are *raw*, which means that the server has not scaled them by the temperature.
 
 A server's *traits* are the request fields that it takes or ignores, as `ServerProbe` found them. A
 *top list* holds the likeliest tokens at one step, and `first_top` is that of the first token. The
@@ -54,7 +54,7 @@ _CLOSED_TURN_TOKENS = 3
 
 
 class ServerChecks:
-    """Checks on one server whose traits are known. Each sends its requests once.
+    """Checks on one server whose traits are known. Each check's result is cached in memory.
 
     Args:
         probe: Sends the requests. It also holds the traits, and the fields common to all requests.
@@ -89,6 +89,7 @@ class ServerChecks:
                 return SCALED
             as_sampled = self._open_answer(sampling).first_top
         except RefusedError:
+            # The check is impossible. At a temperature of 0 or 1, the values are assumed to be raw.
             return None if may_be_raw else UNTRIED
         # The server scales, and the run's temperature is 0 or 1. `at_one` is raw, since scaling by
         # 1 changes nothing. So the run's values are raw if they match `at_one`.
@@ -178,8 +179,9 @@ class ServerChecks:
         if self._try_answer_start(contradictory_fields) is None:
             return True
 
-        # If the answer's start added several tokens to the prompt, then the server ignored the
-        # fields: it closed the model's turn and opened another.
+        # Before trying sign 3, look for evidence against. If the answer's start added several
+        # tokens to the prompt, the server ignored the fields: it closed the model's turn and opened
+        # another.
         question_alone = self._probe.send(EASY_PROMPT, ONE_WORD_BUDGET, self._fields)
         added_tokens = prompt_length - (question_alone.prompt_length or 0)
         if added_tokens >= _CLOSED_TURN_TOKENS:

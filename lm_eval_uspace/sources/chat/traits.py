@@ -26,7 +26,7 @@ THINKING_SWITCHES: dict[str, dict[bool, Json]] = {
         False: {"thinking": {"type": "disabled"}},
     },
 }
-"""The *switches*: the ways in which different servers turn a model's thinking on and off.
+"""The *switches* by which different servers turn a model's thinking on and off.
 
 Each switch has the request fields for on (True) and for off (False).
 """
@@ -106,11 +106,12 @@ class ServerTraits:
         """Return the fields for one request, without any that the server refuses.
 
         Args:
-            generation: The run's sampling. Its `request_fields` hold the result of the method
-                `request_fields` above.
+            generation: The run's sampling. Its attribute `request_fields` holds the result of the
+                method of that name above: the thinking switch, and the `neutral` fields.
             budget: The most tokens to generate.
             more: Further request fields, which override all the others.
         """
+        # `min_p` and the penalties are not set here. The `neutral` fields turn them off.
         sampling = {"temperature": generation.temperature, "top_p": generation.top_p}
         if generation.top_k:  # 0 means that the option is off.
             sampling["top_k"] = generation.top_k
@@ -146,11 +147,12 @@ def merged_fields(*parts: Json) -> Json:
 def find_usable_run(root: Path | None, engine: ServerSettings) -> Run | None:
     """Return an earlier run whose stored traits can be reused, or None if there is no such run.
 
-    The run must have the same server options, and at least one answer that can be graded.
+    The run must have the same server options. It must also have at least one answer that can be
+    graded, since nothing else shows that its traits work.
 
     Args:
         root: The folder that holds the run folders, or None if there is no folder to search.
-        engine: The server options of the new run.
+        engine: The new run's setting `engine`, which holds its server options.
     """
     if not root:
         return None

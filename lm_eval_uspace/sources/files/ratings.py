@@ -23,7 +23,7 @@ _THUMBS_PREFIX = re.compile(
 
 
 class RatingReader:
-    """Turns each record's rating into a label, and checks that all ratings follow one scale.
+    """Turns each record's rating into a label. Call `check` once all records have been read.
 
     Args:
         field: The field that holds the rating. A nested field is written with dots, as in
@@ -60,7 +60,7 @@ class RatingReader:
         return label
 
     def check(self) -> None:
-        """Raise an error if the ratings that were read are ambiguous, or if there were none."""
+        """Raise an error if `field` is set but held no rating, or if both 0 and -1 occurred."""
         if self.field is not None and not self._where_by_word:
             raise UspaceError(
                 f"No completion or row has a rating in {self.field!r}. Give --rating the field's "
