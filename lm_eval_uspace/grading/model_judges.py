@@ -31,14 +31,14 @@ from lm_eval_uspace.model.text_model import EntailmentModel, HelperCheckpoint
 LEAST_ENTAILED = 0.5
 """The probability of entailment at or above which an answer is right."""
 LEAST_SHARED = 0.5
-"""The share of a gold's words that an answer must contain for `LEAST_ENTAILED` to apply.
+"""The share of a gold's words that an answer must contain. `_threshold` has the exceptions.
 
 Without this limit, NLI models often accept an answer that only restates the question.
 """
 LEAST_ENTAILED_SYNONYM = 0.9
 """The higher probability that an answer needs if it contains too few of a gold's words, but may be
 a synonym of that gold."""
-REPLY_TOKENS = 256
+CHAT_BUDGET = 256
 """A chat judge's budget. It leaves room for a model to explain before it says yes or no."""
 
 # How much of a gold is quoted in a verdict's reason.
@@ -113,15 +113,15 @@ class EntailmentJudge:
 
 def _closest_gold(query: JudgeQuery) -> str:
     """Return the gold with the largest share of its words in the answer."""
-    share_by_gold = query.golds
+    share_by_gold = query.golds  # Maps each gold to the share of its words that the answer has.
     return max(share_by_gold, key=lambda gold: share_by_gold[gold])
 
 
 def _threshold(query: JudgeQuery, gold: str) -> float | None:
     """Return the entailment probability that an answer needs, or None to reject it outright."""
     share_of_gold_words = query.golds[gold]
-    # The grading rule sets `matched` to waive the test of shared words. It does so if the string
-    # rule was undecided, or if the task is a built-in one.
+    # `matched` means that entailment alone decides. The grading rule sets it for a built-in task,
+    # and if the string rule was undecided, which usually means that the answer contains a gold.
     if query.matched or share_of_gold_words >= LEAST_SHARED:
         return LEAST_ENTAILED
     # An answer may be a synonym, as "car" is of "automobile", if it has only a few words that are
@@ -179,10 +179,10 @@ class ChatJudge:
             return_tensors="pt",
         ).to(model.device)
         # Allowing one extra token shows whether the response would exceed the budget.
-        output_ids = model.generate(**prompt, max_new_tokens=REPLY_TOKENS + 1, do_sample=False)
+        output_ids = model.generate(**prompt, max_new_tokens=CHAT_BUDGET + 1, do_sample=False)
         prompt_length = prompt["input_ids"].shape[1]
         response_ids = output_ids[0, prompt_length:]
-        if len(response_ids) > REPLY_TOKENS:
+        if len(response_ids) > CHAT_BUDGET:
             # A truncated response might have gone on to reverse its yes or no. This placeholder
             # contains neither word, so `read_judge_response` gives `correct=None`.
             return "(unfinished)"

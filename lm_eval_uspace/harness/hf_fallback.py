@@ -4,8 +4,9 @@
 argument `record=True`, our decode loop generates a built-in task's answers and records their
 signals.
 
-This module builds chat prompts as `hf` does. It also detects generation settings that our loop
-does not implement. A task with such a setting falls back to `hf`, and no signals are recorded.
+This module builds chat prompts as `hf` does, except that a template's date is fixed. It also
+detects generation settings that our loop does not implement. A task with such a setting falls back
+to `hf`, and no signals are recorded.
 """
 
 from types import SimpleNamespace
@@ -33,7 +34,7 @@ UNSUPPORTED = {
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "num_return_sequences": 1,
-    "stop_strings": None,
+    "stop_strings": None,  # This is transformers' own option. We implement lm-eval's `until`.
     "exponential_decay_length_penalty": None,
 }
 """Settings of transformers' `generate` that our loop lacks, each with the value that turns it off.

@@ -24,7 +24,7 @@ _NAMES = rf"(?P<names>{_NAME}(?:(?:{_NAME_SEPARATOR}){_NAME})*)"
 _ADJECTIVE = (
     r"(?:arbitrary|fixed|any|some|complex|natural|positive|negative|non-?(?:negative|zero))"
 )
-# "arbitrary" is here too, because a description can end with it, as in "c is arbitrary".
+# The last word of a description. "arbitrary" counts as a noun too, because of "c is arbitrary".
 _NOUN = r"(?:real|rational|integer|constant|number|parameter|arbitrary)s?"
 # "a positive real number"
 _DESCRIPTION = rf"(?P<description>(?:an? )?(?:(?:{_ADJECTIVE}|{_NOUN}) )*{_NOUN})"
@@ -57,7 +57,8 @@ _CLAUSES = [
 # If a description has several of these words, the one that is listed first here gives the set.
 _SET_BY_WORD = {"integer": "Z", "natural": "N", "rational": "Q", "complex": "C", "real": "R"}
 # Maps a bound to a pattern that finds it, either in a description ("positive") or in the
-# restriction of a set (the ^+ of R^+). \le0 is read only as an explicit comparison.
+# restriction of a set (the ^+ of R^+). \le0 has no entry, since we read no word for it. Like every
+# explicit comparison, it is found by `_COMPARISON`.
 _PATTERN_BY_BOUND = {
     # "non-negative", R_{\ge0} or N_0
     r"\ge0": r"non-?negative|\\ge0|_0",
@@ -103,7 +104,7 @@ class Formula(NamedTuple):
         return set(self.sets) | {name for name, _ in self.bounds}
 
     def is_met_by(self, answer: "Formula") -> bool:
-        """Return whether an answer's conditions agree with those of this formula, the gold.
+        """Return whether an answer's conditions agree with the gold's. `self` is the gold.
 
         For each parameter that the gold constrains, the answer must give the same bounds. It must
         also give the same number set, or none. Conditions on other parameters are ignored, since
@@ -255,14 +256,14 @@ def _occurs_in(name: str, formula: str) -> bool:
 def _is_variable(name: str, formula: str) -> bool:
     """Return whether a name is one of the formula's variables, as opposed to a parameter.
 
-    The variables are x, y and z, and any name on an equation's left side, such as the n of f(n).
+    The variables are x, y and z, and the names on an equation's left side outside of subscripts.
+    So n is a variable in "f(n) = 2^n", but a parameter in "a_n = 2^n".
     """
     if name in ("x", "y", "z"):
         return True
     left_side, equals_sign, _ = formula.partition("=")
     if not equals_sign:
         return False
-    # A name in a subscript counts as a parameter. So "a_n = 2^n, n > 0" is split, and its formula
-    # can match "a_n = 2^n".
+    # Ignoring subscripts lets "a_n = 2^n, n > 0" be split, so that it can match "a_n = 2^n".
     without_subscripts = re.sub(r"_\{?\w+\}?", "", left_side)
     return _occurs_in(name, without_subscripts)

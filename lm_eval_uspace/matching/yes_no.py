@@ -1,10 +1,12 @@
 """Read a yes or a no from the response of a chat model that acts as the judge.
 
-The model is asked "Does the candidate give the reference answer?" and told to reply yes or no. It
-may still explain first, hedge, or change its mind. `final_verdict` returns None for any response
-that is not clear, since a missing verdict does less harm than a wrong one.
+The model is asked "Does the candidate give the reference answer?", where the *candidate* is the
+answer to grade and the *reference* is the gold. It is told to say yes or no, but may still explain
+first, hedge, or change its mind. `final_verdict` returns None for any response that is not clear,
+since a missing verdict does less harm than a wrong one.
 
-All patterns here apply to text in lower case without apostrophes, so "doesn't" is "doesnt".
+The response is put in lower case, and `_MARKUP` removes its apostrophes. So the other patterns see
+"doesn't" as "doesnt".
 """
 
 import re
@@ -50,7 +52,8 @@ _NO_IN_OTHER_WORDS = re.compile(
 )
 _YES_IN_OTHER_WORDS = re.compile(rf"{_HEADING}(?:true|correct|right|(?:a )?match){_END_OF_VERDICT}")
 # A heading such as "verdict:", whatever follows it. One of these after the last yes or no makes the
-# response unclear. A later "conclusion:" does not, so that word is only in `_HEADING`.
+# response unclear. Unlike `_HEADING`, this omits "conclusion", so "yes. conclusion: both name
+# paris" is still a yes.
 _ANY_VERDICT_HEADING = re.compile(r"\b(?:verdict|judge?ment|decision)\s*[:=]")
 
 # Matches the text before a yes or no if that text ends with the model repeating our question.
@@ -150,7 +153,7 @@ def _opens_sentence(text_before: str) -> bool:
 
 def _takes_back_yes(text_after: str) -> bool:
     """Return whether the text after a yes contradicts it, or casts doubt on it with a "but"."""
-    # Only a "no" that stands by itself is a contradiction. "Yes, there is no difference" has none.
+    # Only a "no" that stands by itself is a contradiction, unlike the "no" of "no difference".
     if "no" in _YES_OR_NO.findall(text_after) or _SAYS_WRONG.search(text_after):
         return True
     if _ANY_VERDICT_HEADING.search(text_after):  # Another verdict follows, but is not a yes or no.

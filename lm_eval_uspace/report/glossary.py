@@ -1,7 +1,7 @@
-"""The titles and definitions that the report shows for metrics, scores and kinds of doubt.
+"""The titles and definitions that the report shows to its reader.
 
-The texts for the metrics and the kinds of doubt are in this module. The texts for the scores are in
-`scores.registry`.
+The texts for the metrics, the statuses and the categories of doubt are in this module. The texts
+for the scores are in `scores.registry`.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -15,6 +15,7 @@ from lm_eval_uspace.scores.user_formula import UserFormula
 from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 
 MORE_DOUBT = "Higher means more doubt."
+"""The `direction` of every score. Each metric has its own."""
 _table_titles: ContextVar[dict[str, str]] = ContextVar("table_titles")
 """Maps the name of each user's score to its title. It is set only within `using_titles_of`."""
 
@@ -30,7 +31,7 @@ class GlossaryTerm(NamedTuple):
     direction: str = MORE_DOUBT
     """One sentence on how to read a high or a low value."""
     aliases: tuple[str, ...] = ()
-    """Other ways in which the report writes the title. The page links them to the definition."""
+    """Other spellings of the title in the report. The HTML page links them to the definition."""
 
 
 # Two values of `direction` that several metrics share.
@@ -153,10 +154,10 @@ def define_statuses(statuses: Collection[str]) -> list[str]:
 
 @contextmanager
 def using_titles_of(table: AnswerTable) -> Iterator[None]:
-    """Let `score_title` use the titles stored with a table's formulas, within a `with` statement.
+    """Within a `with` statement, let `score_title` use the titles that the table's runs stored.
 
-    A run folder stores the title of each user's formula, in a field named `label`. A report can
-    therefore show that title even if the formula is not registered in this process.
+    When a run folder stores the values of a user's formula, it also stores the formula's title, as
+    `label`. A report can thus show that title even if the formula is no longer registered.
     """
     titles = {}
     for cell_info in table.infos:

@@ -1,7 +1,7 @@
 """Read the U-Space authors' score files: scores/<model>/<dataset>_s<seed>/<method>.npz.
 
 Each folder <dataset>_s<seed> is one cell. Each file in it holds one score, which is named after the
-file. A file has four arrays: `id`, `error` (the verdict), `gen_length` and `score`.
+file. A file has four arrays: `id`, `error` (1 for a wrong answer), `gen_length` and `score`.
 """
 
 import re
@@ -59,7 +59,9 @@ def npz_files(path: Path) -> list[Path]:
     """
     if path.is_file():
         return [path.resolve()] if path.suffix.lower() == ".npz" else []
-    root = path.resolve() / "scores" if (path / "scores").is_dir() else path.resolve()
+    root = path.resolve()
+    if (path / "scores").is_dir():
+        root = root / "scores"
     files = [file for pattern in _FILE_PATTERNS for file in root.glob(pattern)]
     return sorted(file for file in files if _CELL_FOLDER.fullmatch(file.parent.name))
 

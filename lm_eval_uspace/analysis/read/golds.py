@@ -1,8 +1,8 @@
 """Grade a score table that has `gold` and `prediction` in place of `correct`.
 
-A prediction is the final answer that was extracted from the model's text, such as a letter.
-It is right if it equals the gold, apart from case, spacing, the punctuation around an option's
-letter, and the way a number is written.
+A prediction is the result that was extracted from the model's answer, such as a letter. It is right
+if it equals the gold, apart from case, spacing, the punctuation around an option's letter, and how
+a number is written. This module cannot grade an answer's whole text. `uspace import` does that.
 """
 
 import re
@@ -92,7 +92,7 @@ def _require_any_match(table: ScoreTable, golds: set[str], predictions: set[str]
     """
     accepted = {_comparable(answer) for gold in golds for answer in _accepted_answers(gold)}
     if golds and predictions and accepted.isdisjoint(map(_comparable, predictions)):
-        # A set has no fixed order, so `min` is used to show the same examples in every run.
+        # A set has no fixed order, so `min` is used to show the same examples every time.
         example_prediction = repr(min(predictions))[:_MAX_EXAMPLE_CHARACTERS]
         example_gold = repr(min(golds))[:_MAX_EXAMPLE_CHARACTERS]
         raise UspaceError(

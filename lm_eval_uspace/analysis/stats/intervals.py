@@ -1,8 +1,8 @@
 """Percentile bootstrap intervals for one score's metric, and for the difference of two scores.
 
 `interval` and `compare` are the public functions. They get the metric's value and its resamples
-from `metric_series`. The report must first average the resamples over cells, so it calls the
-lower-level `percentile_interval` and `to_comparison` instead.
+from `metric_series`. The report averages each resample over cells before it computes an interval,
+so it calls the lower-level `percentile_interval` and `to_comparison` instead.
 
 A `Comparison` has a *verdict* that says which score is better. That is unrelated to the verdict of
 grading an answer.
@@ -128,7 +128,7 @@ def interval(
     observations = check_observations(wrong, [score], length, metric, questions)
     result = _bootstrap_interval(observations, metric, resamples=resamples, level=level, seed=seed)
     # If few questions have a wrong answer, or few have a right one, all resamples can agree
-    # although the value is uncertain.
+    # although the value is uncertain. With enough of both, an interval of zero width is trusted.
     if _minority_count(observations.fully_scored()) < FEWEST_FOR_VERDICT:
         return without_zero_width(result)
     return result
@@ -157,7 +157,7 @@ def compare(
         comparisons: How many comparisons you make in all. With k of them, the interval has the
             Bonferroni level 1 - 0.05 / k. At least 400 * k resamples are then drawn, so that ten
             of them lie beyond each end of the interval.
-        resamples: The number of bootstrap resamples, which `comparisons` may raise.
+        resamples: The least number of bootstrap resamples to draw.
         seed: As for `interval`.
         questions: As for `interval`.
 
@@ -178,15 +178,17 @@ def compare(
     n_right = difference.n - n_wrong
     has_bounds = difference.reason is None  # A result without bounds keeps its own reason.
     if has_bounds and min(n_wrong, n_right) < FEWEST_FOR_VERDICT:
-        kind, count = ("wrong", n_wrong) if n_wrong < FEWEST_FOR_VERDICT else ("right", n_right)
-        reason = why_no_verdict(kind, count)
+        if n_wrong < FEWEST_FOR_VERDICT:
+            reason = why_no_verdict("wrong", n_wrong)
+        else:
+            reason = why_no_verdict("right", n_right)
         difference = replace(difference, low=math.nan, high=math.nan, reason=reason)
     return to_comparison(difference, metric, level)
 
 
-def why_no_verdict(kind: str, count: int) -> str:
+def why_no_verdict(wrong_or_right: str, count: int) -> str:
     """Say that there are too few "wrong" or "right" answers for a verdict."""
-    return f"a verdict needs {FEWEST_FOR_VERDICT} {kind} answers, and has {count}"
+    return f"a verdict needs {FEWEST_FOR_VERDICT} {wrong_or_right} answers, and has {count}"
 
 
 def _bootstrap_interval(
@@ -194,30 +196,30 @@ def _bootstrap_interval(
 ) -> Interval:
     """Compute the interval of one score's metric or, with two scores, of first minus second."""
     # Drop the items that lack a score, so that two scores are compared on the same items.
-    scored = observations.fully_scored()
-    n_scored = len(scored.wrong)
-    n_missing = len(observations.wrong) - n_scored
-    metric_per_score = measure(scored, [metric])
+    with_scores = observations.fully_scored()
+    n_used = len(with_scores.wrong)
+    n_missing = len(observations.wrong) - n_used
+    metric_per_score = measure(with_scores, [metric])
     if np.isnan(metric_per_score).any():
         return Interval(
             value=np.nan,
             low=np.nan,
             high=np.nan,
             stderr=np.nan,
-            n=n_scored,
-            reason=why_undefined(scored.wrong, metric),
+            n=n_used,
+            reason=why_undefined(with_scores.wrong, metric),
             missing=n_missing,
         )
 
     # `metric_series` returns [scores, metrics, 1 + resamples], and there is only one metric here.
-    series = metric_series(scored, [metric], resamples, seed)[:, 0]
+    series = metric_series(with_scores, [metric], resamples, seed)[:, 0]
     is_single_score = len(series) == 1
     values = series[0] if is_single_score else series[0] - series[1]
-    return replace(percentile_interval(values, level, n_scored), missing=n_missing)
+    return replace(percentile_interval(values, level, n_used), missing=n_missing)
 
 
 def _minority_count(observations: Observations) -> int:
-    """Count the questions with a wrong answer and those with a right one, and return the lesser."""
+    """Count the questions with a wrong answer and those with a right one. Return the smaller."""
     wrong = observations.wrong
     questions = observations.questions
     if questions is None:  # Without question ids, each answer belongs to a different question.

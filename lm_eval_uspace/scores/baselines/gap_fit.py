@@ -10,7 +10,8 @@ difference between the hidden states under the two instructions. The fit has thr
 2. For each pair, the layer whose feature best separates wrong answers from right ones is chosen.
 3. A logistic regression on the three chosen features gives the score.
 
-In shapes, d is the width of the hidden state.
+A *layer* is a transformer block. An item's *label* is the training target: whether its answer was
+graded as wrong. In array shapes, d is the width of the hidden state.
 """
 
 from collections.abc import Iterable, Sequence
@@ -45,7 +46,8 @@ def assign_folds(labels: Sequence[bool | None], draws: Sequence[int]) -> Indices
 
     If one fold had unusually many wrong answers, the other folds would have unusually few. The
     regression that is trained on those folds would then give low scores to the fold with the most
-    wrong answers. That lowers the AUROC over all folds: useless features would fall below chance.
+    wrong answers. That lowers the AUROC of all folds together, so that even features without any
+    information would get an AUROC below chance.
 
     Args:
         labels: Whether each item is wrong, or None if that is unknown.
@@ -86,8 +88,8 @@ def fit_and_score(
     Args:
         layers: Two arrays for each layer. The first is [n, 4, d], with the ordinary state and the
             three gaps of n labelled items. The second is [m, 1, d], with only the ordinary state of
-            m items to score, since scoring needs no gaps. The layers are read in a single pass, so
-            only one need be in memory at a time.
+            m items to score, since scoring needs no gaps. `layers` is iterated only once, so
+            only one layer need be in memory at a time.
         wrong: [n] Whether each labelled item is wrong.
         splits: Which items each fit trains on and scores.
     """

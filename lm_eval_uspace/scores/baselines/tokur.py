@@ -1,8 +1,8 @@
 """TokUR (2025): how the next-token distributions move under low-rank noise in attention.
 
 Each answer is replayed several times. The first pass is *clean*, and the others add random noise to
-the query and value projections of the attention layers. Only the positions that predict a generated
-token get noise, so all passes share one reading of the prompt.
+the query and value projections of the attention layers. The noise is applied only at the positions
+that predict a generated token, so all passes share one reading of the prompt.
 
 This module registers the method with `uspace score`. `noisy_passes.py` runs the passes, and
 `projections.py` finds the layers. Those two modules load torch, which a report does not need, so
@@ -64,8 +64,8 @@ class Tokur(ScoringMethod):
         ),
     )
     passes = 10  # The default, which `__init__` replaces with the value of `--tokur_passes`.
-    # TokUR refuses quantised weights. `check` cannot detect them, since it loads no weights. So
-    # TokUR runs before the other baselines, and the user sees the error early.
+    # `compute` raises an error on quantised weights. `check` cannot detect those, since it loads no
+    # weights. So TokUR runs before the other baselines, and the user sees the error early.
     runs_first = True
 
     def __init__(self, scoring: ScoringContext) -> None:
@@ -115,7 +115,7 @@ class Tokur(ScoringMethod):
         from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
 
         prompts = [trace_ref.prompt_ids.tolist() for trace_ref in trace_refs]
-        loaded_model = self.scoring.recorder.forced_runner
+        loaded_model = self.scoring.recorder.forced_runner  # The runner for teacher-forced passes.
         # All prompts are passed up front, so that the model reads their shared prefix only once.
         teacher_forced_passes = ForcedPasses(loaded_model, prompts)
         noisy_passes = NoisyPasses(teacher_forced_passes, sigma=SIGMA, rank=RANK)

@@ -22,7 +22,8 @@ TOP = 20
 PLACEHOLDER_BELOW = -9000
 
 # The next three thresholds are heuristic choices.
-# A log-probability that is closer to 0 than this, on either side, is treated as a rounded 0.
+# The allowance for rounding around 0. A log-probability may be this far above 0 and still be real,
+# and the best candidate's may be this far below 0 and still show certainty.
 _NEAR_ZERO = 1e-3
 # A token is treated as certain only if the second likeliest token has a log-probability below this.
 _UNLIKELY = -5
@@ -88,22 +89,26 @@ def candidate_logprobs(entry: Json) -> dict[str, float]:
 def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarray) -> bool:
     """Return whether a completion's log-probabilities should be rejected as made up.
 
-    That is so in three cases: no value is real, all values are 0 and one of them is suspect, or
-    some tokens were drafted by another model.
+    A log-probability of exactly 0 is *suspect* unless the top list confirms that the model was
+    certain. The completion's values are rejected in three cases:
+
+    - Every value is missing or suspect.
+    - Every value is 0, and at least one is suspect.
+    - Some tokens were drafted by another model.
+
     Args:
         chosen: [T] The log-probabilities of the generated tokens. A missing value or an obvious
             placeholder, such as -9999, is NaN.
         top: [T, TOP] Each step's largest log-probabilities, in descending order, padded with NaN.
         list_lengths: [T] How many candidates the server listed at each step.
     """
-    # A log-probability of 0 is real if the top list confirms that the model was certain: the best
-    # candidate is near 0, and the second is far behind. Any other 0 is *suspect*.
     is_zero = chosen == 0
+    # The model was certain if the best candidate is near 0, and the second is far behind.
     has_no_rival = top[:, 1] < _UNLIKELY  # False where there is no second candidate, which is NaN.
     # A server may omit very unlikely candidates, so a top list of one token can also be a sign of
     # certainty. We trust such lists unless the completion already looks made up.
-    is_long_run_of_zeros = is_zero.all() and len(chosen) > _MAX_CERTAIN_TOKENS
-    looks_made_up = is_long_run_of_zeros or np.isnan(chosen).any()
+    is_long_and_all_zero = is_zero.all() and len(chosen) > _MAX_CERTAIN_TOKENS
+    looks_made_up = is_long_and_all_zero or np.isnan(chosen).any()
     if not looks_made_up:
         has_no_rival |= list_lengths == 1
     is_certain = (top[:, 0] > -_NEAR_ZERO) & has_no_rival
@@ -111,12 +116,12 @@ def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarr
 
     has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()
     # If every value is 0, one suspect 0 is enough to distrust even those that look certain.
-    has_only_doubtful_zeros = is_zero.all() and is_suspect_zero.any()
+    is_all_zero_with_suspect = is_zero.all() and is_suspect_zero.any()
     # Under speculative decoding, a smaller model drafts some of the tokens. Servers report a 0 and
     # no top list for those tokens, while the other tokens do have lists.
     has_top_list = list_lengths > 0
     has_drafted_tokens = has_top_list.any() and (is_suspect_zero & ~has_top_list).any()
-    return bool(has_no_real_value or has_only_doubtful_zeros or has_drafted_tokens)
+    return bool(has_no_real_value or is_all_zero_with_suspect or has_drafted_tokens)
 
 
 def as_logprobs(values: Any) -> np.ndarray:

@@ -90,7 +90,7 @@ class ServerProbe:
         self.server = server
         self.common_fields = common_fields
         self.traits = traits or ServerTraits()
-        self._thinking_budget = THINKING_BUDGET
+        self._thinking_budget = THINKING_BUDGET  # Lowered if the server refuses so many tokens.
 
     def find_traits(self, thinking: bool | None, marker: str | None) -> ServerTraits:
         """Probe for all of the server's traits.
@@ -111,20 +111,27 @@ class ServerProbe:
         except RefusedError:
             return ServerTraits(thinks=bool(thinking))
 
-        # `lacks` maps each missing signal to the reason. The signal "logprob" is a generated
-        # token's log-probability, and "top_logprob" is computed from its likeliest alternatives.
-        why_no_logprobs = completion.lacks.get("logprob") or completion.lacks.get("top_logprob")
-        # `max_top_logprobs` is set only if the server allows fewer alternatives than we ask for.
-        # The text below is shown to the user after the label "log-probabilities".
-        if self.traits.max_top_logprobs and "logprob" not in completion.lacks:
-            why_no_logprobs = f"with only the {self.traits.max_top_logprobs} most likely tokens"
         # `fingerprint` is the server's `system_fingerprint`, which identifies Ollama.
         ignored = list(OLLAMA_IGNORES) if completion.fingerprint == OLLAMA_FINGERPRINT else []
         with suppress(RefusedError):
             if "temperature" not in self.traits.refused and not self._repeats_at_zero(thinking):
                 ignored.append("temperature")
         thinks = _shows_thinking(completion, marker) if thinking is None else thinking
-        return replace(self.traits, thinks=thinks, why_no_logprobs=why_no_logprobs, ignored=ignored)
+        caveat = self._logprobs_caveat(completion)
+        return replace(self.traits, thinks=thinks, why_no_logprobs=caveat, ignored=ignored)
+
+    def _logprobs_caveat(self, completion: Completion) -> str | None:
+        """Say why the log-probabilities are missing or incomplete. None if they are complete.
+
+        The user is shown this text after the heading "log-probabilities".
+        """
+        # `lacks` maps each missing signal to the reason. The signal "logprob" is a generated
+        # token's log-probability, and "top_logprob" is computed from its likeliest alternatives.
+        lacks = completion.lacks
+        # `max_top_logprobs` is set only if the server allows fewer alternatives than we ask for.
+        if self.traits.max_top_logprobs and "logprob" not in lacks:
+            return f"with only the {self.traits.max_top_logprobs} most likely tokens"
+        return lacks.get("logprob") or lacks.get("top_logprob")
 
     def find_fields(self) -> ServerTraits:
         """Probe only for which request fields the server takes, without any thinking switch."""
@@ -149,7 +156,8 @@ class ServerProbe:
         works_without_switch = unswitched is not None and unswitched.is_good_enough(thinking)
 
         # The switches are tried even if `works_without_switch`, since the model may behave
-        # differently on harder questions. The search then just gives up at the first refusal.
+        # differently on harder questions. But a switch is then only a precaution, so we spend no
+        # more requests on the search once the server has refused one switch.
         results = {}
         for name, fields_by_thinking in THINKING_SWITCHES.items():
             result = self._try_switch(fields_by_thinking[thinking], thinking, marker)
@@ -247,9 +255,10 @@ class ServerProbe:
 
         Two empty texts prove nothing, so they give False.
         """
-        fields = merged_fields(
-            self.traits.request_fields(thinking) or {}, self.common_fields, {"temperature": 0.0}
-        )
+        # `request_fields` gives the switch and the neutral values, as a run would send them. It
+        # gives None only before `_find_fields` has run, so `or {}` is just for the type checker.
+        switch_and_neutral = self.traits.request_fields(thinking) or {}
+        fields = merged_fields(switch_and_neutral, self.common_fields, {"temperature": 0.0})
         texts = []
         for seed in (1, 2):
             completion = self.send_until_text(OPEN_PROMPT, SHORT_BUDGET, fields | {"seed": seed})
