@@ -10,8 +10,8 @@ a request's fields that have no setting of their own, such as `response_format`.
 
 A system message can hold each question's own passage, as in "Use this: <passage> Be brief." It is
 then described by its *frame*, the fixed text before and after the passage. The list of values then
-holds the frame's *name* instead of the messages. The name consists of the fixed text's lengths and
-hash, as in "per question (10+9, 1a2b3c)".
+holds the frame's *name* instead of the messages. The name gives the lengths of the two fixed texts
+and their hash, as in "per question (10+10, 1a2b3c)".
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -52,7 +52,8 @@ def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
         saved: The values that were recorded from the run's requests. They override `settings`.
     """
     generation = settings.generation
-    # We did not choose the sampling of an imported run, and a run that ranks options has none.
+    # `generation` does not describe the requests of an imported run, since we did not send those.
+    # It is None for a run that only ranks options.
     if settings.imported_from or not generation:
         return _imported_system(settings) | dict(saved)
 
@@ -83,8 +84,9 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
     item_system = _system_text(item.history) if item else None
     if item and item_system is not None:
         run_system, *other_systems = values.get(SYSTEM, [None])
-        # The run's value is normally an instruction that was sent in addition to the item's own
-        # system message. In these two cases, it only describes the items' own messages.
+        # `run_system` is normally the run's instruction, which was sent in addition to the item's
+        # own system message. But the run's values may merely describe the items' own messages: by
+        # listing several of them, or by naming their frame. The run then added no instruction.
         lists_item_messages = bool(other_systems)
         names_item_frame = _fits_frame(item_system, run_system)
         if lists_item_messages or names_item_frame:
@@ -144,7 +146,7 @@ def with_frames(values: RequestValues, labelled: RequestValues) -> dict[str, lis
     framed = dict(values)
     if SYSTEM not in framed:
         return framed
-    # A labelled value may also be a plain message or None. `_fits_frame` is then False.
+    # An entry that is a plain message or None, and not a frame's name, replaces nothing.
     for name in labelled.get(SYSTEM, ()):
         framed[SYSTEM] = [name if _fits_frame(text, name) else text for text in framed[SYSTEM]]
     return framed
@@ -200,7 +202,8 @@ def comparable_with_live(labelled: RequestValues, settings: RunSettings) -> dict
     # They are not compared, since no request can change them.
     left_to_server = settings.generation.servers_own if settings.generation else None
     for name in left_to_server or ():
-        if name in RequestSettings.model_fields:  # For example, "top_k" has no key of its own.
+        # Skip an option that has no key of its own in `values`, such as "top_k".
+        if name in RequestSettings.model_fields:
             values.pop(RequestSettings.key(name), None)
     return values
 

@@ -118,22 +118,24 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
     item = _read_question(item_id, row, questions)
     answer_column = questions.answer_column
     # In a file without golds, every item gets the gold "".
-    answers = _read_answers(row, answer_column) if answer_column else [""]
+    golds = _read_golds(row, answer_column) if answer_column else [""]
     if answer_column and item.context and public_golds.is_unanswerable(row, answer_column):
-        # The gold is the word "unanswerable", and its aliases are phrases such as "does not say".
-        answers = [UNANSWERABLE, *public_golds.UNANSWERABLE_ALIASES]
-    if not item.question or not answers:
+        # The row says that its passage does not answer the question. The gold is then the word
+        # "unanswerable", and its aliases are phrases such as "does not say".
+        golds = [UNANSWERABLE, *public_golds.UNANSWERABLE_ALIASES]
+    if not item.question or not golds:
         return None
 
     options = choices.read_options(row, questions.option_columns)
     kind = _read_kind(row, has_options=bool(options))
-    gold, *aliases = answers
-    # A maths row's answer column may list several golds only in an object, such as {"value": ...,
-    # "aliases": [...]}. A plain list is refused, since ["1", "2"] could be one answer in two parts.
+    gold, *aliases = golds
+    # A multiple-choice row has one right option. A maths row may list several golds, but only in an
+    # object such as {"value": ..., "aliases": [...]}. A plain list such as ["1", "2"] is refused,
+    # since it could also be one gold in two parts.
     is_object = answer_column is not None and values.is_object(row.values[answer_column])
-    needs_single_answer = kind == "choice" or (kind == "math" and not is_object)
-    if aliases and needs_single_answer:
-        raise ValueError(f"the answer {answers} is a list. Write the one right answer as text")
+    needs_single_gold = kind == "choice" or (kind == "math" and not is_object)
+    if aliases and needs_single_gold:
+        raise ValueError(f"the answer {golds} is a list. Write the one right answer as text")
     if kind == "choice":
         letter = choices.gold_letter(gold, options, answer_column) if answer_column else ""
         return replace(item, kind=kind, gold=letter, options=tuple(options.values()))
@@ -157,7 +159,7 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
 def _read_question(item_id: str, row: Row, questions: QuestionTable) -> Item:
     """Return an item with a row's question, passage, messages and placed columns.
 
-    The item's kind, options, gold and prompt are filled in later.
+    The item's kind, options, gold and prompt are placeholders, which are replaced later.
     """
     messages = read_conversation(row)
     if messages:
@@ -202,7 +204,7 @@ def _placed_text(value: Value) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _read_answers(row: Row, column: str) -> list[str]:
+def _read_golds(row: Row, column: str) -> list[str]:
     """Return the golds in a row's answer column.
 
     The value may be a single text, a list such as ["Paris", "City of Paris"], or an object such as
@@ -211,15 +213,15 @@ def _read_answers(row: Row, column: str) -> list[str]:
     # A value is a string, a list or a dict. An empty list or dict counts as blank, but 0 is the
     # string "0" and so is kept.
     value = row.values[column] or ""
-    answers = public_golds.nested_golds(value)  # None unless it is an object or a list of objects.
-    if answers is None:
-        answers = values.quoted_list(value)  # None unless it is a list, or a list written as text.
+    golds = public_golds.nested_golds(value)  # None unless it is an object or a list of objects.
+    if golds is None:
+        golds = values.quoted_list(value)  # None unless it is a list, or a list written as text.
     # In a column of lists, such as `answers`, the text "[]" means "no golds". But in the column
     # `answer`, it is itself the gold, as for a programming question whose result is an empty list.
-    is_empty_list_as_gold = answers == [] and column == "answer"
-    if answers is None or is_empty_list_as_gold:
-        answers = [values.as_text(value)]
-    return [answer for answer in answers if answer]
+    is_empty_list_as_gold = golds == [] and column == "answer"
+    if golds is None or is_empty_list_as_gold:
+        golds = [values.as_text(value)]
+    return [gold for gold in golds if gold]
 
 
 def _kind_name(row: Row) -> str:
@@ -288,10 +290,10 @@ def _refuse_possible_positions(
     for row, item in rows_with_items:
         if not item.options:
             continue
-        answer = _read_answers(row, column)[0]  # A multiple-choice row has exactly one.
+        answer = _read_golds(row, column)[0]  # A multiple-choice row has exactly one.
         if answer not in item.options:
-            # The ambiguity arises only if every answer is an option's text. This one is not: it
-            # may be a letter such as "B".
+            # This answer is no option's text, but perhaps a letter such as "B". So the column as a
+            # whole does not hold options' texts, and the two readings cannot both fit.
             return
         lines.append(row.line)
         answers_with_options.append((answer, item.options))

@@ -1,8 +1,8 @@
 """Convert a built-in task's results on one answer into our verdicts and predictions.
 
-A task's *filter* extracts a prediction from the model's text, which lm-eval calls the *response*.
-The task's metrics then grade the prediction. These functions are used both while a task runs, and
-when we read the files that lm-eval's `--log_samples` wrote.
+lm-eval calls the model's text the *response*. A task's *filter* extracts a prediction from the
+response, and the task's *metrics*, such as `exact_match`, then grade that prediction. These
+functions are used both while a task runs, and when we read the files that `--log_samples` wrote.
 """
 
 import re
@@ -36,8 +36,8 @@ def task_verdicts(
         filter_name: The filter under which they were computed.
         listed: The metrics' names in the order of the task's configuration. The verdicts keep this
             order, because grading uses the first verdict by default. Unlisted metrics come last.
-        higher_is_better: Whether a higher value is better, by metric name. The default is True, so
-            that 1 means a right answer. If it is False, as for an error rate, 0 means right.
+        higher_is_better: Whether a higher value is better, by metric name. If a metric's entry is
+            False, as for an error rate, 0 means right. If it is True, None or missing, 1 does.
     """
     names = [name for name in listed if name in metrics]
     names += [name for name in metrics if name not in names]
@@ -88,7 +88,7 @@ def task_predictions(
     prediction = as_prediction(filtered, response)
     predictions = {filter_name: prediction}
     for options in metric_list or ():
-        # The options with "ignore" in their name are those that `_without_ignored_parts` applies.
+        # This finds options such as `ignore_case` and `regexes_to_ignore`.
         ignores_something = any(value for name, value in options.items() if "ignore" in name)
         if options.get("metric") == "exact_match" and ignores_something:
             predictions[f"exact_match,{filter_name}"] = _without_ignored_parts(prediction, options)

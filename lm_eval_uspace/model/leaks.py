@@ -19,7 +19,7 @@ OPENER_BY_MARKER = {
     "</seed:think>": "<seed:think>",
     HARMONY_MARKER: "<|channel|>analysis<|message|>",
 }
-"""Maps a marker to its opener. If a chat template has one of these, we adopt that marker."""
+"""Maps a marker to its opener. We look for these in a chat template to find the model's marker."""
 _ALL_OPENERS = OPENER_BY_MARKER | {
     "</thinking>": "<thinking>",
     "</thought>": "<thought>",
@@ -49,8 +49,8 @@ It is looser than `SPECIAL_TOKEN`, so that `unknown_tokens` also finds tokens of
 def marker_of_opened_block(text: str) -> str | None:
     """Return the marker of a thinking block that the text opens, or None.
 
-    The block must contain some thinking. Its opener must start the text or be followed by the
-    marker, since an answer such as "Use a <think> tag" only mentions an opener.
+    The block must contain some thinking. An opener in the middle of the text counts only if the
+    marker comes somewhere after it, since an answer such as "Use a <think> tag" opens no block.
     """
     for marker, opener in _ALL_OPENERS.items():
         if opener not in text:
@@ -75,7 +75,7 @@ def marker_of_any_thinking(text: str) -> str | None:
     if opened:
         return opened
     for marker, opener in _ALL_OPENERS.items():
-        # A block whose opener is in the text has already been rejected above.
+        # If the opener is in the text, `marker_of_opened_block` has found no thinking in its block.
         if marker in text and opener not in text:
             before_marker, _, _ = text.partition(marker)
             # If no text precedes the marker, the model did not think.
@@ -120,7 +120,8 @@ class LeakCounter:
 
     def see(self, trace: Trace) -> None:
         """Count the leaks in one trace."""
-        if not trace.thinking:  # The model was not expected to think.
+        # If the model was run as a reasoning model, its thinking is expected, and is no leak.
+        if not trace.thinking:
             marker = marker_of_any_thinking(trace.text)
             if marker:
                 self.thinking[marker] += 1
@@ -130,7 +131,7 @@ class LeakCounter:
             self.answers_with_tokens += 1
 
     def warnings(self) -> list[str]:
-        """Return a warning with its remedy for each of the two kinds of leak that was seen."""
+        """Return up to two warnings: one for leaked thinking, and one for unknown tokens."""
         warnings = []
         if self.thinking:
             commonest_marker, _ = self.thinking.most_common(1)[0]

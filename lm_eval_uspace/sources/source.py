@@ -1,9 +1,10 @@
-"""The interface between a run and whatever gives its answers: our loop, vLLM, a server or a file.
+"""The interface between a run and whatever gives its answers: our engine, vLLM, a server or files.
 
 A command opens a `Source` with `open_source`, and asks it for a `Setup` and the run's settings.
 The function `fill`, in fill.py, then makes an `AnswerRequest` for each item. The source's
 `ReusePolicy` looks for *stored work* that can be reused, such as a sibling run's trace or the
-tokens of an interrupted answer, and describes it in a `ReusePlan`. The source does the rest.
+tokens of an interrupted answer, and describes it in a `ReusePlan`. `Source.answer` then produces
+each trace that cannot simply be copied.
 
 A source that has the model's weights at hand is a `WeightsSource` (see weights_source.py).
 """
@@ -110,8 +111,9 @@ RequestTraces = Iterator[tuple[AnswerRequest, Trace]]
 class ReusePolicy:
     """Decides which stored work can be reused, so that the source need not answer again.
 
-    `can_reuse` selects the sibling runs that may hold reusable work, and `plan` picks the work.
-    In this base class, `plan` never picks any, so only a run's own finished traces are used.
+    `accepts` checks a trace that the run already has. For the other requests, `can_reuse` selects
+    the sibling runs that may hold reusable work, and `plan` picks the work. In this base class,
+    `plan` never picks any, so only a run's own finished traces are used.
     """
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
@@ -142,8 +144,8 @@ class FollowUpAnswerer(Protocol):
     ) -> list[float | str | None]:
         """Return for each question the log-probability that the answer begins with `word`.
 
-        The baseline P(True) uses this. `thinks` says whether the model normally thinks, so that
-        a server can be told not to.
+        The baseline P(True) uses this. The model answers without thinking. `thinks` says whether
+        the model normally thinks, and so whether there is any thinking to turn off.
 
         Returns:
             For each question, the log-probability. If the model gave none, the entry is a short
@@ -194,7 +196,7 @@ class Source(ABC):
     seed: int | None = None
     """The run's seed, or None if the source's own arguments give none."""
     budget: int | None = None
-    """The model argument `max_gen_toks`, or None. It applies to a built-in task with no budget."""
+    """The budget for a built-in task that sets none: the model argument `max_gen_toks`, or None."""
     root: Path | None = None
     """The folder that holds the run folders, or None until `set_runs_folder` is called.
 
@@ -219,7 +221,10 @@ class Source(ABC):
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
     ) -> RequestTraces:
-        """Yield each request with its trace as soon as it has one. A failed request is left out."""
+        """Yield each request with its trace as soon as it has one.
+
+        A request that gets no trace, for example because memory ran out, is left out.
+        """
 
     def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
         """Return the setup for these tasks. Override this if the budget depends on the items."""
@@ -257,7 +262,7 @@ class Source(ABC):
     def reopen(cls, run: Run, changes: Json) -> tuple["Source", Setup]:
         """Return the source and setup of a stored run, so that its model can be asked again.
 
-        The default calls the override in the source "hf", which opens the model's local weights.
+        By default, the model's weights are loaded locally, using the `reopen` of the source "hf".
 
         `changes` are model arguments that override the stored ones. They may give the model's new
         location, for example, but must not select a different model.
@@ -281,7 +286,7 @@ class Source(ABC):
 
     @property
     def follow_ups(self) -> FollowUpAnswerer:
-        """The object that answers the baselines' follow-up questions. By default there is none."""
+        """The object that answers the baselines' follow-up questions. The default raises."""
         raise UspaceError(f"The source {self.engine.name} cannot be asked about an answer.")
 
 

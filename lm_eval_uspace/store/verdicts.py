@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 class VerdictStore:
-    """An index of the verdicts in some runs, and in all run folders next to them.
+    """An index of the verdicts in some runs and in their sibling runs.
 
     Attributes:
         folders: The resolved paths of all those run folders.
@@ -69,7 +69,7 @@ class VerdictStore:
         """
         if rule == LABELS:
             return self._find_label(cell, trace)
-        if rule not in self._grading_rules:
+        if rule not in self._grading_rules:  # A shortcut, which avoids hashing the answer.
             return None
         candidates = self._candidates(rule, cell, trace)
         if not candidates:
@@ -89,12 +89,13 @@ class VerdictStore:
     def _find_label(self, cell: Cell, trace: Trace) -> Json | None:
         """Return the record of the answer's label, or None if it has none or it was withdrawn.
 
-        The record's `given_here` says whether a person has labelled the answer in this very run
-        and seed at any time, even if another label now overrules that one. It is False if they only
-        labelled an identical answer in another run or seed.
+        The record's `given_here` is True if any of the answer's labels, even an overruled one, was
+        given in this run and seed. It is False if all of them were given to an identical answer in
+        another run or seed.
         """
         history = self.labels.history(cell, trace)
-        # The last label overrules those before it. Its `correct` is None if it is a withdrawal.
+        # `history` is sorted by precedence, so its last label overrules the others. That label's
+        # `correct` is None if it is a withdrawal.
         if not history or history[-1].correct is None:
             return None
         label = history[-1]

@@ -16,6 +16,10 @@ _SUBJECTS = (
     "biology", "business", "chemistry", "computer_science", "economics", "engineering", "health",
     "history", "law", "math", "other", "philosophy", "physics", "psychology",
 )  # fmt: skip
+_FIX_SAMPLES = (
+    "Replace it with the complete file that lm_eval wrote. Or move that run's samples files to "
+    "another folder, to compare only the overall accuracy."
+)
 
 
 @dataclass(frozen=True)
@@ -98,8 +102,8 @@ def read_leaderboard(path: Path) -> list[LeaderboardResult]:
     )
     files = {path} if path.is_file() else set()
     for pattern in patterns:
-        # A file of logged samples has a date in its name too. The second pattern would match such
-        # a file if it ended in .json instead of the usual .jsonl.
+        # Skip files of logged samples. Their names have a date too, so the second pattern matches
+        # any that ends in .json instead of the usual .jsonl.
         files.update(file for file in path.rglob(pattern) if not file.match("samples_*"))
     results = []
     for file in sorted(files):
@@ -119,7 +123,7 @@ def _read_results(file: Path) -> list[LeaderboardResult]:
         data = json.loads(file.read_bytes())
         tasks = [task for task in LEADERBOARD_TASKS if data["results"].keys() & set(task.parts)]
         return [_result(file, data, task) for task in tasks]
-    except UspaceError:  # This is a `ValueError`, so the next clause would replace its message.
+    except UspaceError:  # Keep its message. As a `ValueError`, it would be caught below.
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise UspaceError(
@@ -170,8 +174,8 @@ def _logged_verdicts(
         rows = _sample_rows(file, task)
         if len(rows) != size:
             raise UspaceError(
-                f"{file} holds {len(rows)} items, where {results_file.name} counts {size}. Copy it "
-                "again, or move that run's samples away to compare without them."
+                f"{file} holds {len(rows)} items, where {results_file.name} counts {size}. "
+                f"{_FIX_SAMPLES}"
             )
         # TriviaQA lists most questions twice under one id, and `uspace_triviaqa` keeps the first
         # copy. To match it, keep the verdict of the copy that comes first in the data set.
@@ -193,7 +197,4 @@ def _sample_rows(file: Path, task: LeaderboardTask) -> list[tuple[int, str, floa
             rows.append((int(doc_id), str(item.question_id), verdict))
         return rows
     except (UspaceError, KeyError) as error:
-        raise UspaceError(
-            f"Cannot read the samples in {file} ({error}). Copy it again, or move that run's "
-            "samples away to compare without them."
-        ) from error
+        raise UspaceError(f"Cannot read the samples in {file} ({error}). {_FIX_SAMPLES}") from error

@@ -80,7 +80,8 @@ class Projection:
 def find_projections(blocks: nn.ModuleList, config: PretrainedConfig) -> list[Projection]:
     """Return the query projection and then the value projection of each attention layer.
 
-    Recurrent and linear-attention layers have neither, and are skipped.
+    An attention layer that computes no values of its own gives only a query projection. Recurrent
+    and linear-attention layers have neither projection, and are skipped.
 
     Raises:
         UspaceError: If the layout is unknown, or the weights are quantised or have adapters.
@@ -123,7 +124,8 @@ def _projections_in(module: nn.Module, config: PretrainedConfig) -> list[Project
         n_values = (len(rows) - n_queries) // 2
         return [Projection(layer, rows[:n_queries]), Projection(layer, rows[-n_values:])]
 
-    # Gates double the number of rows. A layer of any other size is checked like a plain `q_proj`.
+    # The layer is a separate `q_proj`. If it also outputs gates, it has twice as many rows as
+    # queries, and we keep only the queries' rows.
     if model_type.startswith(GATED_QUERIES) and len(rows) == 2 * n_queries:
         query_rows, _gate_rows = rows.view(n_heads, 2, head_size).unbind(dim=1)
         rows = query_rows.flatten()
@@ -137,8 +139,8 @@ def _value_projections(attention: nn.Module, config: PretrainedConfig) -> list[P
     layer = getattr(attention, "v_proj", None)
     if layer is not None:
         return [Projection(layer, _all_rows(layer, config))]
-    # Gemma has two kinds of layer without values of their own. One uses its keys as values, and
-    # sets `v_proj` to None. The other reuses the values of an earlier layer.
+    # Some of Gemma's layers have no values of their own. Such a layer either uses its keys as
+    # values and sets `v_proj` to None, or reuses the values of an earlier layer.
     uses_keys_as_values = hasattr(attention, "v_proj") and attention.v_proj is None
     reuses_earlier_values = getattr(attention, "is_kv_shared_layer", False)
     if not uses_keys_as_values and not reuses_earlier_values:

@@ -103,12 +103,13 @@ class RequestBuilder:
             for request in requests:
                 if _ends_with_answer_start(setup, request) and not self.checks.can_continue:
                     raise UspaceError(
-                        f"The task {request.task} writes the start of the reply (gen_prefix), "
+                        f"The task {request.task} writes the start of the answer (gen_prefix), "
                         f"but {self.server.base_url} refuses or ignores continue_final_message. "
                         "Use a server that follows it, such as vLLM, or use uspace-hf. Without "
                         "--apply_chat_template, that start is sent as the end of the user's text."
                     )
-            # The results are discarded. These calls only fill the caches for `checked_completion`.
+            # These two calls run their checks now, so that `checked_completion` finds the results
+            # already cached.
             self.checks.why_logprobs_not_raw(setup.generation.sampling)
             self._context_length(setup)
 
@@ -139,13 +140,14 @@ class RequestBuilder:
     ) -> list[float | str | None]:
         """Ask true-or-false questions, and return the log-probability of `word` as the first token.
 
-        The requests use temperature 1, at which any scaling by the temperature has no effect.
+        The requests use temperature 1, so that the log-probabilities are raw even on a server that
+        scales them by the temperature.
 
         Args:
             setup: The run's setup.
             questions: The follow-up questions.
             word: The first token to look for, such as "True".
-            thinks: Whether the run's model writes thinking. If so, the requests try to turn it off.
+            thinks: Whether the model normally thinks. If so, the requests try to turn that off.
 
         Returns:
             For each question, one of the following:
@@ -168,11 +170,13 @@ class RequestBuilder:
             logprobs = completion.first_top  # The likeliest first tokens, by their text.
             likeliest = max(logprobs, key=lambda token: logprobs[token], default="")
             starts_with_answer = likeliest.strip().lower() in ("true", "false")
-            # Turning the thinking off can fail, so any other token counts as the start of thinking.
+            # Turning the thinking off can fail. If a model that normally thinks starts with neither
+            # "true" nor "false", we assume that it has begun to think.
             if thinks and not starts_with_answer:
                 return "thinks_first"
             return logprobs.get(word, f"{word.lower()}_not_in_top")
 
+        # `map_concurrently` yields (index, result), and skips the requests that failed.
         results = dict(self.server.map_concurrently(range(len(questions)), ask))
         return [results.get(index) for index in range(len(questions))]
 
@@ -181,8 +185,10 @@ class RequestBuilder:
     ) -> list[str | None]:
         """Return each conversation's greedy answer, or None where the request failed.
 
-        If the budget cuts an answer off, its incomplete last word is dropped. If `thinks` is True,
-        the requests try to turn the thinking off, and an answer that is cut off becomes "".
+        If the budget cuts an answer off, its incomplete last word is dropped.
+
+        `thinks` says whether the model normally thinks. If so, the requests try to turn that off,
+        and an answer that is cut off is replaced by "" altogether.
         """
         switch = self._thinking_off if thinks else {}
 

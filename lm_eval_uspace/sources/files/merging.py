@@ -37,14 +37,15 @@ def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
         # These groups share their model, task, seed and settings, so any one represents them.
         first = same_run[0]
         failure_groups = [group for group in groups_without_model if _may_belong_to(group, first)]
-        # `batch_ids` has every item that the files mention, answered or failed. The import later
-        # looks for the task's items that are not in it, whose requests a batch API may have lost.
+        # `batch_ids` has every item that the files mention, answered or failed. A batch API can
+        # lose requests, so the import later checks for items of the task that are not in this set.
         batch_ids: set[str] = set()
         for group in same_run + failure_groups:
             batch_ids.update(spooled.item_id for spooled in group.answers + group.failed)
         trusts_zeros = _has_real_logprobs(same_run)
-        # Each sample gets its own cell, and the failed requests are added to every sample. They go
-        # last, because `_joined` takes the model and the settings from its first group.
+        # Each sample gets its own cell. A failed request gave none of its samples, so it is added
+        # to every cell. `failure_groups` have no model, and must not be the first in the list,
+        # because `_joined` takes the model and the settings from its first group.
         for same_sample in group_by(same_run, lambda group: group.sample).values():
             is_batch = any(group.is_batch for group in same_sample)
             merged.append(
@@ -78,10 +79,11 @@ def _run_key(group: SavedAnswers) -> str:
 
 def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
     """Return whether the failed or blocked requests in `without_model` may belong to `group`."""
-    # Failed requests occur only in these formats, which are servers' replies and users' tables.
+    # Failed requests occur only in these formats: servers' completions and users' tables.
     if group.kind not in (COMPLETION_IMPORT, TEXT_IMPORT) or without_model.seed != group.seed:
         return False
-    # `request` holds the request settings. It is None if the files contain only the responses.
+    # `request` holds the request settings. It is None if the files contain only the responses, and
+    # then nothing shows that the two groups differ.
     if without_model.request is None or group.request is None:
         return True
     return without_model.request == group.request
@@ -129,11 +131,11 @@ def _one_for_each_item(answers: list[SpooledAnswer]) -> dict[str, SpooledAnswer]
         if earlier is None:
             kept[answer.item_id] = answer
         elif earlier.content_hash == answer.content_hash:
-            # A log can have the same answer twice, with different ratings or with only one rated.
-            # Keep the rating (`label`). If the two ratings conflict, the bad one wins.
+            # A log can have the same answer twice. If only one copy has a rating (`label`), keep
+            # that rating. If one copy is rated right and the other wrong, we count it as wrong.
             is_rated = answer.label is not None
-            was_rated_bad = earlier.label is False
-            if is_rated and not was_rated_bad:
+            was_rated_wrong = earlier.label is False
+            if is_rated and not was_rated_wrong:
                 kept[answer.item_id] = replace(earlier, label=answer.label)
         elif not answer.is_void:
             # `stored.read()` loads the whole answer, and `where` is its place in the user's file.
