@@ -90,7 +90,7 @@ def _collect_error(problems: list[UspaceError]) -> Iterator[None]:
 
 
 def _describe_basis(source: Source) -> None:
-    """Print which lens and words the basis would be made from, if the run has to make one."""
+    """If the run has to make a basis, print how it would be made and from which words."""
     # A run has a basis only if it loads the model's weights itself, and does not set `lens=off`.
     if not isinstance(source, WeightsSource) or not source.recorder.has_lens:
         return
@@ -99,7 +99,7 @@ def _describe_basis(source: Source) -> None:
         return
     anchors_and_poles = maker.terms
     description = {
-        "lens": maker.recipe["source"],  # "published", or "fit" if the run would fit its own lens.
+        "lens": maker.recipe["source"],  # "published" for a published lens, and otherwise "fit".
         "words": anchors_and_poles.used_words,
         "dropped_words": anchors_and_poles.dropped_words,
     }
@@ -122,10 +122,10 @@ def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
         encoder = source.recorder.prompt_encoder(setup)
         prompts = [encoder.encode(item) for item in task.items]
         longest = max(len(token_ids) for token_ids in prompts)
-        budget = max(setup.generation.budgets[item.kind] for item in task.items)
-        facts["longest prompt"] = f"{longest} tokens, and a budget of {budget}"
+        largest_budget = max(setup.generation.budgets[item.kind] for item in task.items)
+        facts["longest prompt"] = f"{longest} tokens, and a budget of {largest_budget}"
         model_spec = encoder.spec
-        facts["memory"] = describe_memory(model_spec, longest + budget)
+        facts["memory"] = describe_memory(model_spec, longest + largest_budget)
         first_prompt = model_spec.tokenizer.decode(
             list(prompts[0]), skip_special_tokens=False, clean_up_tokenization_spaces=False
         )

@@ -4,7 +4,7 @@ Each label is a file `<run folder>/labels/<id>.json`, which is never changed or 
 correction or a withdrawal is one more file. So two people can store labels at the same time without
 a lock, and merging two folders merges their histories.
 
-A label is matched to an answer in three ways, which `label.py` defines:
+A label is matched to an answer by any of three keys, which `label.py` defines:
 
 - `label_key` is a hash of the question, the system instruction, the wording and the answer's text.
 - `gold_key` hashes the golds instead of the wording, so that a label also applies if the question
@@ -118,9 +118,10 @@ class LabelStore:
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels[label_id]
             # A built-in task writes the system instruction into its prompt, and `gold_key` does not
-            # hash the prompt. If the same task sent a different prompt, the instruction may thus
-            # have changed, so the label is skipped. A label from another task is accepted, because
-            # that task's whole prompt, with any instruction in it, is treated as another wording.
+            # hash the prompt. Within one such task, another prompt may thus mean another
+            # instruction, so a label is not matched by `gold_key`. (With the same prompt, it is
+            # matched by `label_key`.) A label from another task is accepted, because that task's
+            # whole prompt, with any instruction in it, is treated as another wording.
             is_same_task = any(place.task == cell.task for place in label.given_for)
             if cell.items.is_builtin and is_same_task:
                 continue
@@ -214,7 +215,7 @@ class LabelStore:
                 self._write_or_warn(label, folder)
 
     def copy_into(self, cell: Cell, trace: Trace) -> None:
-        """Copy an answer's labels from other runs, so that the cell's run no longer needs them."""
+        """Copy an answer's labels into the cell's run, which then keeps them if it is moved."""
         for label in self.history(cell, trace):
             self._write(label, cell.run)
 
@@ -231,8 +232,8 @@ class LabelStore:
 
     def _write(self, label: Label, run: RunFolder) -> None:
         """Write a label into a run folder, unless the folder has the label already."""
-        # The mapping has only the runs that the caller opened. Any other run was found through the
-        # index, so its path is already resolved.
+        # Only a run that the caller opened has a path to resolve. Any other run's path comes from
+        # `_folders_by_id`, and is already resolved.
         folder = self._resolved_by_opened_path.get(run.path, run.path)
         if folder in self._folders_by_id[label.id]:
             return

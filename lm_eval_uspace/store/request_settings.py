@@ -1,12 +1,13 @@
 """Read the settings of a chat request, such as its temperature, and compare them between requests.
 
 `RequestSettings.from_body` reads an OpenAI-style request, whether it was saved in a file or is
-handed to a gate. The requests in a run of imported answers can differ from each other, so the run's
-manifest and gate list the distinct values of each setting, as a `RequestValues` dict.
-`request_mismatches` compares two such dicts.
+handed to a gate. The requests in a run of imported answers can differ from each other. So the run's
+manifest, and any gate made from the run, list the distinct values of each setting, as a
+`RequestValues` dict. `request_mismatches` compares two such dicts.
 
 A field's `Setting` annotation (see `schema.py`) says whether the field affects the generated
-tokens, only the signals, or nothing. `Setting(name=...)` is the field's name in error messages.
+tokens, only the signals, or nothing. A field without one is taken to affect the tokens.
+`Setting(name=...)` is the field's name in error messages.
 """
 
 from collections.abc import Iterable, Mapping
@@ -210,7 +211,7 @@ def distinct_values(
 
 
 def request_mismatches(allowed: RequestValues, actual: RequestValues) -> list[Difference]:
-    """Return the ways in which the `actual` request settings depart from the `allowed` ones.
+    """Return the differences between the `actual` request settings and the `allowed` ones.
 
     Each actual value that is not allowed is compared with the most similar allowed value. A setting
     is skipped unless both dicts have it. `wording` is always skipped, since each kind of question
@@ -225,7 +226,8 @@ def request_mismatches(allowed: RequestValues, actual: RequestValues) -> list[Di
             request = RequestSettings.from_json({key: value})
             candidates = [RequestSettings.from_json({key: other}) for other in allowed[key]]
             diffs = [diff(candidate, request) for candidate in candidates]
-            # A dict value has one difference per key, so the most similar one has the fewest.
+            # For a dict such as `further_fields`, `diff` lists each key that differs. The most
+            # similar allowed value is the one with the shortest list.
             fewest = min(diffs, key=len)
             differences += fewest
     return differences

@@ -29,8 +29,9 @@ _LIKE_AN_ID = re.compile(r"(?:.*[ _.-])?(?:id|idx|row)", re.IGNORECASE)
 # least this many answers, and at least this share of the cell's answers.
 _FEWEST_AT_BUDGET = 5
 _LEAST_SHARE_AT_BUDGET = 0.01
-# The top bin must also hold `_PILE_HEIGHT_RATIO` times the mean count of the next `_BINS_BELOW`
-# bins. Without this test, a task whose answers are all short would seem to have a pile.
+# The bin of the longest answers must also hold `_PILE_HEIGHT_RATIO` times the mean count of the
+# `_BINS_BELOW` bins below it. If all answers are short, they share a few lengths, so that every bin
+# is well filled. Without this test, such a task would seem to have a pile.
 _PILE_HEIGHT_RATIO = 4
 _BINS_BELOW = 5
 # If lengths were counted with a tokenizer other than the model's, truncated answers differ in
@@ -48,7 +49,7 @@ def why_no_score(
 ) -> str | None:
     """Return why a numeric column is not a score, or None if it can be one.
 
-    Two kinds of column are rejected: a copy of the verdicts, and row numbers or ids.
+    Two types of column are rejected: a copy of the verdicts, and row numbers or ids.
 
     Args:
         name: The column's name.
@@ -153,7 +154,7 @@ def _counts_up(values: Floats) -> bool:
 def _is_a_name(text: str) -> bool:
     """Return whether a text could be the name of a task or a model.
 
-    Single letters, numbers, "true" and "false" are more likely to be answers or labels.
+    Single letters, numbers, "true" and "false" are more likely to be answers or verdicts.
     """
     is_truth_value = text.lower() in ("true", "false")
     return len(text) > 1 and not is_truth_value and bool(_A_LETTER.search(text))

@@ -44,7 +44,7 @@ _INTRODUCTION = (
 )
 _CAPTION = (
     "The last row uses the control itself as a score. Its AUROC within the bins shows how much of "
-    "its effect they leave. The balanced AUROC removes that too."
+    "the control's effect remains after binning. The balanced AUROC removes this remainder too."
 )
 # The sentences name at most this many scores, the highest first.
 _MOST_QUOTED = 4
@@ -66,7 +66,7 @@ def entropy_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
 
 
 def entropy_tables(analysis: Analysis) -> list[ReportTable]:
-    """Return a table of A-cone among answers of equal entropy, or no table."""
+    """Return a table of A-cone among answers of equal entropy, if any scope has both scores."""
     control = analysis.entropy_control
     if not control:
         return []
@@ -125,7 +125,7 @@ def _measured_scores(control: Control, scope: Scope) -> list[str]:
 
 
 def _scope_sentence(control: Control, scope: Scope) -> str:
-    """Say what the control does to the leading scores of one model and task."""
+    """Say what the control does to the best few scores of one model and task."""
     title = score_title(control.name)
     if not control.scores(scope):
         return f"These answers have no {title}."

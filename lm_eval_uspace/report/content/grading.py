@@ -3,7 +3,7 @@
 Each answer of a run has a verdict under several rules, in `answer.verdicts`. One of these rules is
 the cell's own, `cell.info.rule`. If people have labelled answers, there is a further rule, named
 `LABELS`: its verdict is the answer's label if there is one, and otherwise the verdict of the cell's
-rule. `cell.info.rule_in_use` says which of the two the report's main tables use.
+rule. The report's main tables use `cell.info.rule_in_use`, which is `LABELS` or the cell's rule.
 
 A comparison of two scores has a verdict too, `result.verdict`, such as "better". The *leading*
 comparison is the one that the report opens with, usually U-Lens against length.
@@ -126,7 +126,8 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     """Yield the report's notes on who gave the verdicts, and on which verdicts are missing."""
     facts_of: dict[ScoredCell, RunFacts] = dict(analysis.table.run_folder_cells())
     run_cells = list(facts_of)
-    # A cell of a built-in task that the judge grades belongs to neither of these two groups.
+    # Collect the cells of our tasks, and the cells that a built-in task's own metric grades. A cell
+    # of a built-in task that the judge grades is in neither group.
     our_task_cells = []
     graded_by_task_metric = {}
     for cell, run_facts in facts_of.items():
@@ -188,7 +189,7 @@ def _ungraded_notes(cell: ScoredCell) -> Iterator[str]:
 def _string_rule_disagreement(cells: list[ScoredCell]) -> str:
     """Say on how many items the `paper` and `careful` rules disagree."""
     n_differing = 0
-    n_found_by_one_rule = 0  # Items on which only one of the two rules finds an answer at all.
+    n_found_by_one_rule = 0  # Items on which only one of the two rules finds a prediction.
     for cell in cells:
         for agreement in agreements(cell):
             if agreement.first == "paper" and agreement.second == "careful":
@@ -230,7 +231,7 @@ def _echo_notes(cells: list[ScoredCell]) -> Iterator[str]:
         yield (
             f"{cells[0].model}, {cells[0].task}: {echoes:,} of the {len(accepted):,} answers that "
             f"the paper rule accepts ({percent(echoes / len(accepted))}%) are echoes: they only "
-            "repeat an accepted answer that the question itself contains. The careful rule rejects "
+            "repeat a reference answer that the question itself contains. The careful rule rejects "
             "them."
         )
 
@@ -249,7 +250,7 @@ def _judge_notes(cells: list[ScoredCell]) -> Iterator[str]:
         )
         note = f"The judge rule's verdicts are model-labelled, by {names}."
         if len(judges) > 1:
-            note += " That mixes judges: let `uspace grade` finish with one."
+            note += " That mixes judges. Run `uspace grade` to the end with a single judge."
         yield note
     judged_cells = [cell for cell in cells if JUDGE in rules_of([cell])]
     if any(cell.info.rule != JUDGE for cell in judged_cells):
@@ -271,6 +272,7 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
             by_label = answer.verdicts[LABELS]
             by_rule = answer.verdicts[base_rule]
             # A label's verdict records the file that it came from, so it never equals the rule's.
+            # Without a label, `by_label` is just the rule's verdict.
             has_label = by_label != by_rule
             if not has_label:
                 continue

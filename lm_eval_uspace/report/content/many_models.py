@@ -48,7 +48,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 TITLE = "Across models"
 Measure = Callable[[Scope, str], Interval]
-"""Returns one kind of AUROC, given a scope and a score's name."""
+"""Returns the raw AUROC, or the AUROC under one control, given a scope and a score's name."""
 # This many tested scores get a sentence each. Any further ones share one sentence.
 _MOST_NAMED_SCORES = 3
 # The chart appends this mark to a model's label if many of its answers lack the plotted score.
@@ -100,7 +100,7 @@ def ranked_scores(scopes: Sequence[Scope]) -> list[str]:
 
 def _highest_first(auroc: float) -> float:
     """Return a sort key that puts the highest AUROC first, and NaN last."""
-    return 0 if math.isnan(auroc) else -auroc  # No negated AUROC is above 0.
+    return 0 if math.isnan(auroc) else -auroc  # NaN sorts like the lowest possible AUROC, 0.
 
 
 def _has_any_auroc(scope: Scope) -> bool:
@@ -117,7 +117,7 @@ def _length_controlled(scope: Scope, name: str) -> Interval:
 
 
 def _measures(analysis: Analysis) -> dict[str, Measure]:
-    """Return each kind of AUROC that the summary shows, by its heading. Raw AUROC is first."""
+    """Return each `Measure` that the summary shows, by its heading. Raw AUROC is first."""
     measures: dict[str, Measure] = {"AUROC": _raw, "Length-controlled": _length_controlled}
     for name, control in analysis.controls.items():
         if name != "length":
@@ -175,7 +175,7 @@ def _table(
     # `compared` is added because `--compare` can name a fitted or constant score, which is not
     # in `ranked`.
     candidates = list(dict.fromkeys(["length", *ranked, *compared]))
-    # These are the scores that `--show` lists. Without that option, they are all scores except
+    # `selected` holds the scores that `--show` lists. Without that option, it has all scores except
     # those whose values duplicate another score's.
     selected, _caption_sentences = side_by_side_rows(scopes)
     if scopes[0].show is None:  # No `--show` was given. The option is the same in every scope.
@@ -198,7 +198,8 @@ def _table(
         "In percent, with the lowest and the highest value in parentheses. 50 is chance. A "
         "controlled AUROC compares only answers that are alike in the control, within ten bins."
     )
-    # A user's score table can supply a "difficulty" column, which may be defined differently.
+    # A user's score table can have its own column "difficulty", which is then among the cells'
+    # scores. The caption's definition may not hold for that column.
     user_gave_difficulty = DIFFICULTY in unfitted_names(analysis.cells)
     if DIFFICULTY in analysis.controls and not user_gave_difficulty:
         caption += " Difficulty is the share of the other models that got the question wrong."

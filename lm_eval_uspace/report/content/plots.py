@@ -1,7 +1,8 @@
 """The plots of the report's main section, "How much of each score is length?".
 
 They show each score's AUROC, the lengths of right and wrong answers, and the accuracy that is left
-when doubtful answers go to a person. Each function returns None if its scope has nothing to plot.
+when doubtful answers go to a person. A function that makes a plot returns None if its scope has
+nothing to plot.
 
 A `Plot` can hold a *chart*, which is rows of values that the report's HTML page lays out itself,
 and a *figure*, which is drawn with matplotlib.
@@ -90,8 +91,8 @@ def _footnote_marks(scope: Scope, name: str) -> list[str]:
     if name in fitted_names(scope.cells):
         marks.append("†")
     # This mark is only for our score `disagreement`, which compares several sampled answers to one
-    # question. A user's table may have an unrelated column of the same name. Only our score is
-    # among the `costly_scores`, which are the scores that need further passes or samples.
+    # question. A user's table may have an unrelated column of the same name. The second test tells
+    # them apart, since such a column is not listed in `costly_scores`.
     is_our_disagreement = name == DISAGREEMENT and name in scope.cells[0].info.costly_scores
     if is_our_disagreement:
         marks.append("‡")
@@ -124,7 +125,7 @@ def length_plot(scope: Scope) -> Plot | None:
         axes.stairs(shares, edges, fill=True, color=style.colour, alpha=0.15)
         axes.stairs(shares, edges, color=style.colour, linestyle=style.dashes, label=label)
     unit = scope.cells[0].info.unit  # Such as "tokens", or empty if the unit is unknown.
-    axes.set(xlabel=f"Length in {unit}" if unit else "Length", ylabel="Share of them (%)")
+    axes.set(xlabel=f"Length in {unit}" if unit else "Length", ylabel="Share of group (%)")
     figure.legend(loc="upper center", ncols=2)
     return Plot("lengths", "Length of right and wrong answers, over all seeds.", figure)
 
@@ -152,9 +153,9 @@ def deferral_plot(scope: Scope) -> Plot | None:
     """
     if any(cell.n_scored == 0 for cell in scope.cells):  # Such a cell has no curve to average.
         return None
-    # The plot has room for only a few scores. `scores_to_plot` chooses them, and prefers a higher
-    # number. We give it minus the AURC (area under the risk-coverage curve), which is an error
-    # rate and so is lower for a better score.
+    # The plot has room for only a few scores. `scores_to_plot` chooses them by a quality value,
+    # in which higher is better. The AURC (area under the risk-coverage curve) is an error rate, so
+    # we negate it.
     negated_aurcs = {}
     for name in unfitted_names(scope.cells):
         aurc = scope.estimate(name, "aurc")

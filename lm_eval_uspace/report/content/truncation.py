@@ -1,6 +1,7 @@
 """Warn about truncated answers, and write the `lm_eval` command that continues them.
 
-The command is rebuilt from the run's manifest and settings, with twice the token budget.
+The command is rebuilt from the run's manifest and settings, with twice the token budget. Where that
+is not possible, the warning only says what to change.
 """
 
 import json
@@ -35,6 +36,8 @@ def truncation_warning(
     scope: Scope, *, with_remedy: bool, changes_a_verdict: bool
 ) -> tuple[list[str], list[str]]:
     """Warn if many answers are truncated, or if counting them changes a comparison's verdict.
+
+    Each cell is tested separately, and the warning counts only the affected cells' answers.
 
     Args:
         scope: The cells to warn about.
@@ -72,7 +75,7 @@ def truncation_warning(
     if not commands:
         warning += " Generate them again under a larger budget, such as max_gen_toks=N."
         return [warning], []
-    if not all(commands):  # A command is empty if it could not be rebuilt.
+    if "" in commands:  # At least one command could not be rebuilt.
         warning += " To continue them, repeat your lm_eval command with a larger max_gen_toks."
         return [warning], []
     warning += " The command below continues them from their last token."
@@ -108,8 +111,8 @@ def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
         "--tasks": stored_cell.task,
         "--seed": cell.seed,  # Already a string, such as "1234".
         "--gen_kwargs": _format_arguments(gen_kwargs),
-        # This may be the model's default instruction, as with Magistral. A run does not record
-        # whether it is, and passing the default explicitly gives the same run.
+        # The user may not have passed this flag, since some models, such as Magistral, have a
+        # default instruction. Passing that default explicitly gives the same run.
         "--system_instruction": settings["prompt"]["system"],
     }
     metadata = _metadata(run_facts)
