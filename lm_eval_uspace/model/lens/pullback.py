@@ -34,7 +34,7 @@ from lm_eval_uspace.utils.files import digest
 FIRST_POSITION = 16
 """The lens ignores a passage's last token and all tokens before this position.
 
-Both are part of the method's definition (docs/reference/method.md), and are not ours to tune.
+Both are part of the method's definition in docs/reference/method.md.
 """
 BATCH_SIZE = 8
 """The number of passages in a batch. Their activations take about 5 GB in a 30B model."""
