@@ -45,7 +45,7 @@ class _Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class GateAudit:
-    """How a gate did on some answers."""
+    """How a gate did on some answers. Each field is a number of answers."""
 
     answers: int
     """All answers, the missing ones included."""
@@ -76,6 +76,7 @@ class GateAudit:
             for row in np.flatnonzero(counted_rows[cell]):
                 candidate = _Candidate(draws[row], decisions[cell][row].is_kept, cell.wrong[row])
                 question = questions[row]
+                # Candidates are tuples, so `<` compares their `draw` first.
                 if question not in drawn or candidate < drawn[question]:
                     drawn[question] = candidate
         tested = [candidate for candidate in drawn.values() if candidate.is_kept]
@@ -106,7 +107,7 @@ def decisions_on(gate: Gate, table: AnswerTable) -> Decisions:
     """Return a gate's decision on every answer.
 
     `table` must have been read without `--confidence`. That flag negates the scores for which
-    higher means more likely right. The gate does so too, so they would be negated twice.
+    higher means more likely right. The gate negates those scores itself, which would undo the flag.
     """
     return {cell: _decide_cell(gate, cell, table.runs.get(cell.info.key)) for cell in table.cells}
 
@@ -127,7 +128,7 @@ def count_unchecked(decisions: Decisions) -> int:
 
 def _decide_cell(gate: Gate, cell: ScoredCell, run_facts: RunFacts | None) -> list[Decision]:
     """Decide on each row of a cell. `run_facts` is None unless the cell comes from a run folder."""
-    # A gate reads the scores in `gate.names` and the length. It ignores upper and lower case.
+    # A gate reads the scores in `gate.names` and the length. Names are matched case-insensitively.
     read_by_gate = {name.lower() for name in (*gate.names, "length")}
     names = [name for name in cell.scores if name.lower() in read_by_gate]
     formula_versions = {name: formula.version for name, formula in cell.info.formulas.items()}
@@ -137,7 +138,7 @@ def _decide_cell(gate: Gate, cell: ScoredCell, run_facts: RunFacts | None) -> li
         values = {name: float(cell.scores[name][row]) for name in names}
         if run_facts:
             # Build the `Scores` object that the gate would get in production. The gate checks that
-            # its model, settings and wording match those that the gate was made for.
+            # the run's model, settings and wording match those that the gate was made for.
             scores = Scores(values)
             scores.status = status
             scores.versions = formula_versions
@@ -169,8 +170,8 @@ def _testable_cells(decisions: Decisions) -> list[ScoredCell]:
     nor question texts, we cannot tell which of their answers belong to the same question. All but
     the first of those cells are therefore left out.
     """
-    without_ids = [cell for cell in decisions if not (cell.info.has_ids or cell.questions)]
+    unmatchable = [cell for cell in decisions if not (cell.info.has_ids or cell.questions)]
     left_out: list[ScoredCell] = []
-    for task_cells in group_by(without_ids, lambda cell: cell.task).values():
+    for task_cells in group_by(unmatchable, lambda cell: cell.task).values():
         left_out += task_cells[1:]
     return [cell for cell in decisions if cell not in left_out]

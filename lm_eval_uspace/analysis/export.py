@@ -72,10 +72,10 @@ def load_answers(
         # A score table has no stored answers, so its question texts are recovered from the keys.
         # `cell.questions` holds each row's key, or is None if the questions are unknown.
         if cell.info.question_form == "text" and cell.questions:
-            frame.loc[cell.rows.index, columns.QUESTION] = _question_texts(
-                cell.task, cell.questions
-            )
-    has_question_keys = (rows[columns.QUESTION] != "").any()  # In `rows`, this column holds keys.
+            question_texts = _question_texts(cell.task, cell.questions)
+            frame.loc[cell.rows.index, columns.QUESTION] = question_texts
+    # The column `question` holds texts in `frame`, but question keys in `rows`.
+    has_question_keys = (rows[columns.QUESTION] != "").any()
     if has_question_keys:
         frame[columns.QUESTION_KEY] = _question_keys(table)
     # `table.infos` describes each cell. Its `unit` is "tokens" or "characters", if known. The unit
@@ -92,7 +92,7 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
     """Return the rows of items.csv. An optional column is there only if some answer needs it."""
     rows = table.rows
     has_verdict = rows[columns.STATUS] == columns.SCORED
-    has_answer = rows[columns.STATUS] != MISSING
+    has_answer = rows[columns.STATUS] != MISSING  # False if the request for the answer broke off.
     correct = 1.0 - rows[columns.WRONG]
     exported = {
         "model": _per_row(table, [info.model for info in table.infos]),
@@ -110,7 +110,7 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
     exported |= {name: rows[name] for name in columns.DOUBT_SHARES if name in rows}
     if rows[columns.FORCED].any():
         exported[columns.FORCED] = rows[columns.FORCED].astype(float).where(has_answer)
-    # A built-in task also grades answers that we leave unscored, such as truncated ones.
+    # A built-in task also grades answers whose status is not `scored`, such as truncated ones.
     # `TASK_JUDGED` marks those rows, and their `WRONG` holds the task's verdict.
     if rows[columns.TASK_JUDGED].any():
         exported[columns.TASK_CORRECT] = correct.where(has_verdict | rows[columns.TASK_JUDGED])
@@ -122,8 +122,9 @@ def _round_trip_columns(table: AnswerTable) -> dict[str, pd.Series]:
 
     Each column is exported only if it is needed:
 
-    - `question` (the question keys), if two rows of one cell ask the same question.
     - `matched_id`, if some row's matched id differs from its id.
+    - `question` (the question keys), if two rows of one cell ask the same question. Matching the
+      rows across cells needs no keys, because the matched ids already do that.
     - `why_ungraded`, if some answer is ungraded for a reason other than a missing label. A missing
       label is the reason that is assumed when the column is absent.
     - `length_unit`, if some cells count lengths in tokens and others in characters.
@@ -176,8 +177,8 @@ def _question_texts(task: str, keys: Sequence[str]) -> list[str]:
 def seeds_as_numbers(seeds: pd.Series) -> pd.Series:
     """Convert the seeds from strings to numbers, unless that would alter one, such as "007"."""
     texts = set(seeds.dropna())
-    # Allow no leading zero, and at most 15 digits. If a seed is missing, the column becomes floats,
-    # which would round longer numbers.
+    # Allow no leading zero, and at most 15 digits. If a seed is None or NaN, the column becomes
+    # floats, which would round longer numbers.
     if all(re.fullmatch("0|[1-9][0-9]{0,14}", text) for text in texts):
         return pd.to_numeric(seeds)
     return seeds

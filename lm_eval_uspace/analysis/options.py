@@ -15,17 +15,18 @@ from typing import Any, Literal, TypeVar
 from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
 from lm_eval_uspace.utils.errors import UspaceError
 
-OptionKind = Literal["text", "number", "path", "texts", "paths", "names"]
-"""An option's value type. The plural kinds are lists, and `names` is also split at commas."""
-LIST_KINDS: tuple[OptionKind, ...] = ("texts", "paths", "names")
-"""The kinds of option that hold a list of values."""
+ValueType = Literal["text", "number", "path", "texts", "paths", "names"]
+"""The type of an option's value. The plurals are lists, and "names" is also split at commas."""
+LIST_KINDS: tuple[ValueType, ...] = ("texts", "paths", "names")
+"""The value types that are lists."""
 # Lets `from_keywords` return the class that it was called on.
 OptionsType = TypeVar("OptionsType", bound="ReadingOptions")
 
 
-def option(kind: OptionKind, metavar: str, about: str, default: Any = None) -> Any:
+def option(value_type: ValueType, metavar: str, about: str, default: Any = None) -> Any:
     """Declare an option as a dataclass field, with the placeholder and help text of its flag."""
-    return field(default=default, metadata={"kind": kind, "metavar": metavar, "help": about})
+    metadata = {"kind": value_type, "metavar": metavar, "help": about}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,14 @@ class ReadingOptions:
         A value of None selects the default. A list option also accepts a single value, or a dict:
         `column={"length": "n_tokens"}` means `column=["length=n_tokens"]`.
         """
-        kinds = {declared.name: declared.metadata["kind"] for declared in fields(cls)}
+        value_types = {declared.name: declared.metadata["kind"] for declared in fields(cls)}
         values = {}
         for name, value in keywords.items():
-            if name not in kinds:
-                raise UspaceError(f"There is no option {name!r}. Choose from {', '.join(kinds)}.")
+            if name not in value_types:
+                choices = ", ".join(value_types)
+                raise UspaceError(f"There is no option {name!r}. Choose from {choices}.")
             if value is not None:
-                values[name] = _convert(name, kinds[name], value)
+                values[name] = _convert(name, value_types[name], value)
         return cls(**values)
 
 
@@ -116,9 +118,9 @@ class ReportOptions(ReadingOptions):
     control: Sequence[str] = option(
         "texts",
         "NAME",
-        "a column, or difficulty, to control for as well, by comparing only answers with similar "
-        "values; repeat it for several (with six models or more, difficulty is added "
-        "automatically)",
+        "also control for this column, by comparing only answers with similar values in it; NAME "
+        "can be difficulty, which is added automatically with six models or more; repeat the flag "
+        "for several",
         default=(),
     )
     cascade: str | None = option(
@@ -155,20 +157,20 @@ class ReportOptions(ReadingOptions):
     )
 
 
-def _convert(name: str, kind: OptionKind, value: Any) -> Any:
+def _convert(name: str, value_type: ValueType, value: Any) -> Any:
     """Return an option's value in the type of its field."""
-    if kind == "number":
+    if value_type == "number":
         if not isinstance(value, Integral):
             raise UspaceError(f"{name} must be a whole number, and not {value!r}.")
         return int(value)
-    if kind not in LIST_KINDS:
-        return _convert_one(name, kind, value)
+    if value_type not in LIST_KINDS:
+        return _convert_one(name, value_type, value)
     if isinstance(value, Mapping):
         value = [f"{key}={entry}" for key, entry in value.items()]
     elif isinstance(value, str) or not isinstance(value, Iterable):
         value = [value]
-    entries = [_convert_one(name, kind, entry) for entry in value]
-    if kind != "names":
+    entries = [_convert_one(name, value_type, entry) for entry in value]
+    if value_type != "names":
         return entries
     # For example, ["msp, ulens", "length"] gives three names.
     joined = ",".join(map(str, entries))
@@ -178,8 +180,9 @@ def _convert(name: str, kind: OptionKind, value: Any) -> Any:
     return names
 
 
-def _convert_one(name: str, kind: OptionKind, value: Any) -> str | Path:
-    if kind in ("path", "paths") and isinstance(value, str | PathLike):
+def _convert_one(name: str, value_type: ValueType, value: Any) -> str | Path:
+    """Return a single value, or one entry of a list, as a path or a string."""
+    if value_type in ("path", "paths") and isinstance(value, str | PathLike):
         return Path(value).expanduser()
     if not isinstance(value, str):
         raise UspaceError(f"{name} takes text, as after its flag, and not {value!r}.")

@@ -30,7 +30,7 @@ from lm_eval_uspace.utils.formatting import (
 )
 from lm_eval_uspace.utils.grouping import group_by
 
-_MOST_REASONS = 5
+_MAX_REASONS = 5
 """How many different reasons for deferring an answer are printed."""
 
 
@@ -66,7 +66,7 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
     }
     # *Unchecked* answers are kept answers that await a verdict, and answers that were never
     # generated, which the gate might keep. If there are any, and some cell lacks many answers, the
-    # tested answers may be a biased sample.
+    # tested answers may be a biased sample: for example, only the easiest may be graded so far.
     unchecked = count_unchecked(decisions)
     may_be_biased = unchecked > 0 and any(cell.lacks_many_answers for cell in cells)
     audits = {**by_task, "all": overall} if len(by_task) > 1 else by_task
@@ -83,8 +83,9 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
     # is broken even then, a bias in the sample does not matter.
     best_case = replace(overall, tested=overall.tested + unchecked)
     is_inconclusive = may_be_biased and not best_case.exceeds_risk(risk)
-    # Neither count implies the other: the tested answers may all have failed, and the scored ones
-    # may all have been deferred. If both are 0, `_risk_sentences` says that labels are missing.
+    # If no answer is tested and none is scored, the answers have no labels at all, which
+    # `_risk_sentences` reports instead. Both counts are needed: the tested answers may all be
+    # failed ones, and the scored answers may all have been deferred.
     has_tested_or_scored = overall.tested > 0 or any(cell.n_scored for cell in cells)
     if has_tested_or_scored and is_inconclusive:
         why = (
@@ -103,7 +104,7 @@ def _reason_sentences(decisions: Decisions) -> Iterator[str]:
     reasons = Counter[str | None]()
     for cell_decisions in decisions.values():
         reasons.update(each.reason for each in cell_decisions if math.isnan(each.probability))
-    for reason, count in reasons.most_common(_MOST_REASONS):
+    for reason, count in reasons.most_common(_MAX_REASONS):
         yield f"{count:,} deferred without a probability: {reason}."
 
 

@@ -1,6 +1,6 @@
 """The lm-eval models that have local weights: `--model uspace-hf` and `--model uspace-vllm`.
 
-Both run our tasks as `UspaceLM` does. With the weights at hand, they can also record
+Their base class, `UspaceLM`, runs our tasks. With the weights at hand, they can also record
 multiple-choice tasks, and hand requests that are not recorded to lm-eval's own `hf` model.
 `uspace-vllm` accepts built-in tasks only with `record=True`.
 
@@ -19,8 +19,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.harness import hf_fallback
-from lm_eval_uspace.harness.builtin_choices import rank_options
+from lm_eval_uspace.harness import builtin_choices, hf_fallback
 from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
 from lm_eval_uspace.harness.model import UspaceLM
 from lm_eval_uspace.model import hf_compat
@@ -38,7 +37,7 @@ logger = logging.getLogger(__name__)
 ENOUGH_TO_THINK = 2048
 """A thinking model with a smaller budget gets a warning.
 
-Such models take a few hundred tokens on the easiest questions, and thousands on most.
+Thinking takes a few hundred tokens on the easiest questions, and thousands on most others.
 """
 PROCESS_TIMEOUT = timedelta(weeks=52)
 """How long a process waits for the others.
@@ -107,6 +106,8 @@ class UspaceHF(UspaceLM):
         This also warns if the budget is too small for thinking, or if some prompts are too long.
         """
         spec = self.recorder.spec
+        # All requests of a recorded task have the same `gen_kwargs`. One prompt is enough to find
+        # out whether the model thinks.
         prompt, gen_kwargs = task.first_request.args
         templated = bool(task.request_build_options.get("apply_chat_template"))
         lm_eval_config = task.task.config  # `task.task` is lm-eval's own task object.
@@ -130,7 +131,10 @@ class UspaceHF(UspaceLM):
         return hf_fallback.why_not_recordable(self.recorder.spec, gen_kwargs)
 
     def rank_options(self, task: BuiltinTaskRecording) -> list[tuple[float, bool]]:
-        """Answer a multiple-choice task's log-likelihood requests, and store the results."""
+        """Answer a multiple-choice task's log-likelihood requests, and store the results.
+
+        Each result is an option's log-likelihood, and whether greedy decoding would generate it.
+        """
         if self.recorder.steer:
             raise UspaceError(f"{task.name} generates nothing, so there is nothing to steer.")
         run = self.open_run(self.recorder.choices_settings())
@@ -139,12 +143,13 @@ class UspaceHF(UspaceLM):
         task_facts = TaskItems(task.name, items=(), item_set=task.item_set, grading=task.grading)
         item_ids = list(task.requests.keys())
         cell = self.begin_cell(run, task_facts, item_ids, self.seed)
-        return rank_options(task, cell, load_hf_model=lambda: self.hf_model)
+        return builtin_choices.rank_options(task, cell, load_hf_model=lambda: self.hf_model)
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Hand unrecorded log-likelihood requests to the `hf` model."""
-        # Recording needs our hook, which is a wrapper around lm-eval's `evaluate`. Raise an error
-        # if `record=True` was given but the hook is not active.
+        # Our hook, a wrapper around lm-eval's `evaluate`, intercepts the requests that should be
+        # recorded. Without the hook they would arrive here, and `record=True` would silently be
+        # ignored. `_require_hook` raises an error in that case.
         self._require_hook()
         return self.hf_model.loglikelihood(requests)
 
@@ -154,7 +159,7 @@ class UspaceHF(UspaceLM):
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         """Hand unrecorded generation requests to the `hf` model."""
-        self._require_hook()
+        self._require_hook()  # For the same reason as in `loglikelihood`.
         return self.hf_model.generate_until(requests)
 
     def apply_chat_template(
@@ -257,7 +262,7 @@ def _warn_of_long_prompts(task: BuiltinTaskRecording, setup: Setup, spec: ModelS
     n_too_long = sum(len(formatter.encode(prompt)) > max_prompt_tokens for prompt in prompts)
     if n_too_long:
         logger.warning(
-            "%d prompts of %s are truncated from the left, as with --model hf: the token budget "
+            "%d prompts of %s are shortened from the left, as with --model hf: the token budget "
             "leaves room for only %d prompt tokens.",
             n_too_long,
             task.name,

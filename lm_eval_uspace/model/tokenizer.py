@@ -54,12 +54,15 @@ class TokenizerLoader:
             ):
                 raise UspaceError(
                     f"The tokenizer of {self.model.name} needs a recent mistral-common. Install "
-                    "this package with its extra, as in pip install '.[mistral]'."
+                    "lm-eval-uspace with its extra, as in pip install '.[mistral]'."
                 ) from error
             raise
 
     def load_for_our_prompts(self, prompt_format: str) -> Tokenizer:
-        """Load a tokenizer that suits `prompt_format` and keeps all spaces when it decodes."""
+        """Load a tokenizer that suits `prompt_format` and keeps all spaces when it decodes.
+
+        A tokenizer object that the user passed is returned unchanged.
+        """
         tokenizer = self.load(clean_up_tokenization_spaces=False)
         if (
             _is_mistral_common(tokenizer)
@@ -118,7 +121,7 @@ def choose_chat_formatter(
     template_args = dict(options.chat_template_args or {})
     chat = ChatFormatter(tokenizer, prompt_format, template_args, system)
     if system and prompt_format == "template":
-        # Render a dummy question both ways, to detect a template that ignores the instruction.
+        # A template ignores the instruction if a dummy question renders the same without it.
         without_system = replace(chat, system=None)
         if chat.render(PLACEHOLDER_TEXT) == without_system.render(PLACEHOLDER_TEXT):
             raise UspaceError("This model's chat template drops --system_instruction. Remove it.")

@@ -30,7 +30,7 @@ REPLAY_ARGS = (
     "device_map", "use_kernels",
 )  # fmt: skip
 # We accept these arguments because lm-eval's `vllm` model does, but do not pass them on to vLLM.
-# `split_args` turns the two batch sizes into vLLM's `max_num_seqs`, and ignores the rest.
+# `split_args` turns the two batch sizes into vLLM's `max_num_seqs`, and ignores the other three.
 DROPPED_ARGS = ("batch_size", "max_batch_size", "prefix_token_id", "truncation_side", "swap_space")
 HUB_NAMES = {
     "hf_token": "token",
@@ -79,8 +79,8 @@ def split_args(args: Json) -> tuple[Json, Json]:
 def engine_defaults(spec: ModelSpec, args: Json, jobs: Sequence[Job]) -> Json:
     """Return our default arguments for `vllm.LLM`, sized for the longest of the `jobs` to run.
 
-    `args` are the user's arguments for vLLM. They are read here only to keep the defaults
-    consistent with them. The caller merges the two dicts, and the user's values win.
+    `args` are the user's arguments for vLLM's engine. They are read here only so that no default
+    conflicts with them. The caller merges the two dicts, and the user's values win.
     """
     # vLLM requires max_num_seqs <= max_num_batched_tokens. If the user has set a low limit on
     # tokens, we lower our default for sequences to match.
@@ -117,7 +117,7 @@ def checked_seed(seed: object) -> int | None:
     """Validate the model argument `seed`, and return it, or None if `--seed` should decide.
 
     In lm-eval's own `vllm` model this argument seeds the sampling, so we use it as the run's seed.
-    The exception is lm-eval's default, `DEFAULT_SEED` (1234), which does not override `--seed`.
+    That model's default is `DEFAULT_SEED` (1234), so we treat `seed=1234` as if no seed were given.
     """
     if seed is None or seed == DEFAULT_SEED:
         return None
@@ -137,14 +137,14 @@ def visible_devices(device: str | None, args: Json) -> dict[str, str]:
     # lm-eval passes even if the user named no device.
     if device in (None, "auto", "cuda", LM_EVAL_DEFAULT_DEVICE):
         return {}
-    kind, _, index = str(device).partition(":")
-    if kind == "cuda" and index.isdigit() and gpu_count(args) == 1:
+    device_type, _, index = str(device).partition(":")
+    if device_type == "cuda" and index.isdigit() and gpu_count(args) == 1:
         # `cuda:1` means the second of the GPUs that are visible to this process.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")  # [""] if it is unset.
         if int(index) < len(visible):  # The index is at least 1, since "cuda:0" returned above.
             return {"CUDA_VISIBLE_DEVICES": visible[int(index)]}
-        # Either the variable is unset, so all GPUs are visible and the index is the GPU's number.
-        # Or the index is too large, and `choose_device` refuses the device before vLLM starts.
+        # If the variable is unset, all GPUs are visible, and the index is the GPU's own number. If
+        # it is set, the index is too large, and `choose_device` refuses it before vLLM starts.
         return {"CUDA_VISIBLE_DEVICES": index}
     logger.warning(
         "vLLM ignores --device %s, which moves only the replay. Choose its GPUs with "

@@ -3,7 +3,7 @@
 The table is read column by column, and then split into cells by its `model`, `task` and `seed`.
 
 The table may also be one of our two exports: the file items.csv of a report, or the DataFrame that
-`load_answers` returns. `table.is_from_report` is True for both.
+`load_answers` returns. Despite its name, `table.is_from_report` is True for both.
 
 `table.texts(column)` gives a string for each row, and all are "" if the column is absent.
 `table.refuse(mask, message)` raises an error for the first row that the mask marks, if any.
@@ -71,13 +71,13 @@ def read_score_table(
     ids = np.array(_ids(table, number), dtype=object)
     rows_by_cell = _rows_by_cell(table)
 
-    # Our exports can have two columns of flags. `forced` is 1 if the marker was forced.
+    # Two optional columns hold flags, not scores. `forced` is 1 if the marker was forced.
     # `task_correct` is a built-in task's verdict. It fills in `wrong` for the answers that are not
     # `scored`, such as truncated ones. The `scored` answers already have a verdict.
     forced = _take_flag_column(table, columns.FORCED, scores) == "1"
     task_correct = _take_flag_column(table, columns.TASK_CORRECT, scores)
-    task_judged = ~scored & (task_correct != "")
-    wrong[task_judged] = task_correct[task_judged] == "0"
+    uses_task_verdict = ~scored & (task_correct != "")
+    wrong[uses_task_verdict] = task_correct[uses_task_verdict] == "0"
 
     # Drop the columns that only copy the verdicts or number the rows.
     for name in list(scores):
@@ -91,15 +91,15 @@ def read_score_table(
 
     optional = _optional_columns(table, status, ids)
     optional[columns.PREDICTION] = predictions
-    optional |= {columns.FORCED: forced, columns.TASK_JUDGED: task_judged}
+    optional |= {columns.FORCED: forced, columns.TASK_JUDGED: uses_task_verdict}
     questions = QuestionKeys(table, ids, rows_by_cell.values())
     length_units = table.texts(columns.LENGTH_UNIT)  # Such as "tokens", or "" if not known.
     # The fields of `CellInfo` that are the same for every cell.
     shared_info: dict[str, Any] = {
         "source": table.path,
         "has_ids": any(table.texts(columns.ID)),
-        # A user's column `status` may hold values that are not our statuses. Checking the first
-        # row is enough, because `read_verdicts` has refused a column that mixes the two types.
+        # A user's column `status` may hold other values than our statuses. Checking the first row
+        # is enough, because `read_verdicts` refuses a column in which only some values are ours.
         "has_statuses": table.texts(columns.STATUS)[0].lower() in columns.ALL_STATUSES,
         "is_named": any(table.texts("model")),  # False if the file's name serves as the model's.
     }
@@ -123,8 +123,8 @@ def read_score_table(
         # is empty if the table does not give the questions.
         question_keys = questions.keys(key.task, present.tolist())
         if question_keys:
-            # `load_answers` marks some keys with the prefix "identity:". It is not part of the key,
-            # and only tells `question_form` below what type of key this is.
+            # `load_answers` puts "identity:" before a key that is a hash of the item rather than of
+            # its prompt. Only `question_form` below needs this prefix.
             bare_keys = [each.removeprefix(columns.IDENTITY_PREFIX) for each in question_keys]
             cell_columns[columns.QUESTION] = np.array(bare_keys, dtype=object)
         has_predictions = (cell_columns[columns.PREDICTION] != "").any()

@@ -45,13 +45,13 @@ TraceResults = Iterator[tuple[TraceRef, MethodResult]]
 
 
 class ScoringMethod(ABC):
-    """One way to score the finished traces of a run. Creating a method loads no weights.
+    """Computes new values for the stored traces of a run. Creating a method loads no weights.
 
     A subclass implements `settings`, `estimate`, and either `score_group` or `compute`.
     """
 
     name: str
-    """The name that `--add` takes, which is also the name of the method's folder in a cell."""
+    """The name that `--add` takes. It also names the method's folder under `root`."""
     scores: tuple[Score, ...] = ()
     """The scores that the method gives."""
     passes = 0
@@ -61,7 +61,8 @@ class ScoringMethod(ABC):
     needs_samples = False
     """Whether the method needs extra sampled answers for each item.
 
-    Such a method runs last: after the run's model has generated the samples and has been unloaded.
+    Such a method runs last, after the run's model has generated the samples. That model is unloaded
+    first, because the method loads a model of its own to compare the samples.
     """
     is_supervised = False
     """Whether the method is fitted on the verdicts of other items."""
@@ -99,14 +100,16 @@ class ScoringMethod(ABC):
     def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
         """Yield each trace with its result.
 
-        A trace that fails is left out, so that the next command tries it again.
+        If scoring a trace fails, the trace is left out, so that the next command tries it again.
         """
         for trace_ref, result in in_groups(self.score_group, trace_refs, self.group_size):
             if result is not None:
                 yield trace_ref, result
 
     def score_group(self, trace_refs: Sequence[TraceRef]) -> Sequence[MethodResult | None]:
-        """Return a result for each trace of one group, or None where a request failed.
+        """Return a result for each trace of one group.
+
+        A result is None if the method asked the model about that trace and the request broke off.
 
         Only the default `compute` calls this, so a subclass that replaces `compute` can omit it.
         """
@@ -142,7 +145,7 @@ _BASELINE_CLASSES: dict[str, type[ScoringMethod]] = {}
 
 
 def baseline(method: type[ScoringMethod]) -> type[ScoringMethod]:
-    """Register a method's scores, so that `uspace score` offers it. This is a class decorator."""
+    """Register a method's class and its scores, so that `uspace score` offers the method."""
     _BASELINE_CLASSES[method.name] = method
     for score in method.scores:
         register(replace(score, method=method.name))
@@ -151,8 +154,7 @@ def baseline(method: type[ScoringMethod]) -> type[ScoringMethod]:
 
 def baselines() -> dict[str, type[ScoringMethod]]:
     """Return the registered baseline methods, by the name that `--add` takes."""
-    # A baseline is offered only while it has a score in `SCORES`. `score.method` is the name of the
-    # baseline that gives the score, or None for other scores.
+    # `score.method` is the name of the baseline that gives the score, or None for other scores.
     method_names = [score.method for score in SCORES.values() if score.method]
     return {name: _BASELINE_CLASSES[name] for name in method_names}
 
@@ -172,7 +174,7 @@ def in_groups(
 def one_at_a_time(
     work: Callable[[TraceRef], T], trace_refs: Sequence[TraceRef]
 ) -> Iterator[tuple[TraceRef, T]]:
-    """Yield each trace with the result of `work`. A trace on which `work` fails is skipped."""
+    """Yield each trace with the result of `work`. Errors are handled as in `in_groups`."""
     return in_groups(lambda group: [work(trace_ref) for trace_ref in group], trace_refs, size=1)
 
 

@@ -84,7 +84,7 @@ def split_by_request(
     for index, group in enumerate(groups):
         for spooled in group.answers:
             group_for(index, spooled).answers.append(spooled)
-        # `failed` holds a `SpooledAnswer` for each request that has no answer in the files.
+        # `failed` holds the requests that have no answer in the files, and not the failed answers.
         for spooled in group.failed:
             group_for(index, spooled).failed.append(spooled)
     return list(split_groups.values())
@@ -137,22 +137,22 @@ class _ValueUsage:
     """Counts which items were sent with each value of one field."""
 
     def __init__(self) -> None:
-        self._ids_by_value: dict[str, set[str]] = defaultdict(set)
+        self._ids_by_hash: dict[str, set[str]] = defaultdict(set)
 
     def add(self, value: object, item_id: str) -> None:
         """Count that an item was sent with a value. Only the value's hash is kept."""
-        self._ids_by_value[digest(value)].add(item_id)
+        self._ids_by_hash[digest(value)].add(item_id)
 
     @property
     def counts(self) -> list[int]:
         """The number of items for each value."""
-        return [len(ids) for ids in self._ids_by_value.values()]
+        return [len(ids) for ids in self._ids_by_hash.values()]
 
     def setting_hashes(self) -> set[str]:
         """Return the hashes of the values that look like settings, and not like passages."""
         counts = self.counts
         all_ids: set[str] = set()
-        for ids in self._ids_by_value.values():
+        for ids in self._ids_by_hash.values():
             all_ids |= ids
         n_items = len(all_ids)
         n_values = len(counts)
@@ -165,18 +165,22 @@ class _ValueUsage:
         # was sent with several items, or that one item was asked again with another value.
         looks_like_comparison = items_of_rarest_value > 1 or has_item_with_two_values
         if n_values <= MAX_REQUEST_VALUES and looks_like_comparison:
-            return set(self._ids_by_value)
+            return set(self._ids_by_hash)
 
-        # A larger number of values are settings if each was sent with many items, such as ten
-        # instructions that were each tried on a hundred questions.
+        # Up to `_MAX_WIDELY_SHARED_VALUES` values are settings if each was sent with many items,
+        # such as ten instructions that were each tried on a hundred questions.
         are_widely_shared = items_of_rarest_value >= _MIN_ITEMS_TO_BE_WIDELY_SHARED
         if are_widely_shared and n_values <= _MAX_WIDELY_SHARED_VALUES:
-            return set(self._ids_by_value)
+            return set(self._ids_by_hash)
 
         if has_item_with_two_values:
             # The items may have been asked once with their passages and once under a plain
             # instruction. A value that most of the items were sent with is such an instruction.
-            return {value for value, ids in self._ids_by_value.items() if len(ids) > n_items / 2}
+            return {
+                value_hash
+                for value_hash, ids in self._ids_by_hash.items()
+                if len(ids) > n_items / 2
+            }
         return set()
 
 
@@ -200,9 +204,9 @@ class _RequestSorter:
             for name, value in (request.settings.further_fields or {}).items():
                 field_usage[name].add(value, request.item_id)
 
-        # A further field with many values, of which none is a setting, is part of the questions.
-        # It is left out of the run's settings. A field with few values always stays in them.
-        self._varying_fields = {
+        # A further field is part of the questions if it has many values and none of them looks like
+        # a setting. Every other further field counts as a setting, and each value gets its own run.
+        self._per_question_fields = {
             name
             for name, usage in field_usage.items()
             if len(usage.counts) > MAX_REQUEST_VALUES and not usage.setting_hashes()
@@ -240,11 +244,11 @@ class _RequestSorter:
             frame = PassageFrame.from_name(stored_system, message)
             if not frame:
                 continue
-            # Only a few items would share a passage, and `MAX_REQUEST_VALUES` serves as the limit
-            # for "a few" here too. A frame without any text fits every message, so we accept such
-            # a match only for a single item.
-            most_items = MAX_REQUEST_VALUES if frame.before or frame.after else 1
-            if n_items <= most_items:
+            # Only a few items would share a passage. We reuse `MAX_REQUEST_VALUES` as the limit for
+            # "a few", although it counts values elsewhere. A frame without any text fits every
+            # message, so we accept such a match only for a single item.
+            max_items = MAX_REQUEST_VALUES if frame.before or frame.after else 1
+            if n_items <= max_items:
                 self._frames[_ALL_FILES] = frame
                 return
         self._instructions.add(digest(message))
@@ -285,7 +289,7 @@ class _RequestSorter:
         if _FIELDS_KEY in values:
             fields = values[_FIELDS_KEY].items()
             values[_FIELDS_KEY] = {
-                name: value for name, value in fields if name not in self._varying_fields
+                name: value for name, value in fields if name not in self._per_question_fields
             }
 
         system = request.settings.system
