@@ -1,8 +1,8 @@
 """Test whether the labelled answers of a partly labelled cell are as good as a random sample.
 
 The sample is biased if an uncertainty score predicts which answers have a label. Labels that were
-inherited from other runs or seeds can also bias it. `counting.py` uses the result to decide whether
-the labelled answers can represent the whole cell.
+inherited from other runs or seeds can also bias the sample (see `LabelOrigins`). `counting.py` uses
+the result to decide whether the labelled answers can represent the whole cell.
 """
 
 import math
@@ -17,6 +17,7 @@ from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 
 # A predictor of which answers are labelled is ignored if its AUROC is at most this far from 0.5.
+# In a large sample, even a negligible gap would be significant. The exact value is just a choice.
 _HARMLESS_AUROC_GAP = 0.05
 
 
@@ -53,8 +54,8 @@ def find_label_bias(
             neither mask.
         alpha: The significance level of all the tests together.
     """
-    # If every label is inherited, the sample counts as biased even when it is too small for the
-    # significance test of inheritance below.
+    # If every label is inherited, the sample is biased without any test. The predictor
+    # `is_inherited` below could miss this case, because a few labels give no significant result.
     if origins and origins.from_other_run[labelled].all():
         return "all their labels were inherited from another run"
     # Each predictor is an array with one value per row. Its key is the message that is returned if
@@ -76,18 +77,18 @@ def _first_significant_predictor(
 ) -> str:
     """Return the key of the first predictor that separates labelled from unlabelled rows, or "".
 
-    A predictor separates them if its AUROC is outside 0.45 to 0.55, and the confidence interval
-    excludes 0.5. `alpha` is divided by the number of tests (the Bonferroni correction).
+    A predictor separates them if its AUROC is outside 0.45 to 0.55, and differs significantly from
+    0.5. `alpha` is divided by the number of tests (the Bonferroni correction).
     """
-    gaps = {}
+    gaps_and_errors = {}
     for reason, values in predictors.items():
         usable = (labelled | unlabelled) & ~np.isnan(values)
         if labelled[usable].any() and unlabelled[usable].any():
             gap, standard_error = _auroc_gap(values[usable], labelled[usable])
             if standard_error > 0:  # It is 0 for a constant predictor, which is not tested.
-                gaps[reason] = gap, standard_error
-    for reason, (gap, standard_error) in gaps.items():
-        alpha_per_test = alpha / len(gaps)
+                gaps_and_errors[reason] = gap, standard_error
+    for reason, (gap, standard_error) in gaps_and_errors.items():
+        alpha_per_test = alpha / len(gaps_and_errors)
         # `ndtri` is the quantile function of the standard normal. The test is two-sided.
         half_width = ndtri(1 - alpha_per_test / 2) * standard_error
         if abs(gap) > max(_HARMLESS_AUROC_GAP, half_width):

@@ -2,7 +2,7 @@
 
 The test builds a tiny model, evaluates it with the `lm_eval` command, checks the run folder, and
 makes a report whose numbers must equal lm-eval's. Each command runs in a process of its own, so
-lm-eval has to find the plugin just as it does for a user. All files go to a temporary folder.
+lm-eval has to find this package just as it does for a user. All files go to a temporary folder.
 """
 
 import argparse
@@ -51,7 +51,8 @@ _CACHE_VARIABLES = (
     "TMPDIR",
     "TEMP",
 )
-# Python runs our .pth file at start-up, and that is how this package registers with lm-eval.
+# pip installs a .pth file with this package. Python runs that file at start-up, which registers our
+# model classes and tasks with lm-eval. The message calls this package "the plugin".
 _PLUGIN_NOT_FOUND = (
     "lm-eval does not find the plugin. Install lm-eval-uspace again with pip, into the Python that "
     "runs lm_eval, which must read its .pth file."
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     steps: dict[str, Callable[[Path], None]] = {
         "building a tiny thinking model": _build,
         "lm_eval --model uspace-hf": _evaluate,
-        "the lens and the traces": _check_run,
+        "the basis and the traces": _check_run,
         "uspace report": _check_report,
     }
     with tempfile.TemporaryDirectory(prefix="uspace-smoke-") as folder:
@@ -103,14 +104,14 @@ def _run_module(folder: Path, module: str, arguments: list[str]) -> None:
     if process.returncode == 0:
         return
     last_lines = "\n".join(process.stderr.strip().splitlines()[-ERROR_LINES:])
-    is_plugin_missing = (
+    is_not_registered = (
         "not found: uspace" in last_lines  # lm-eval's error for an unknown task.
         or "'uspace-hf'" in last_lines  # lm-eval's error for an unknown model.
         # Our error if registering with lm-eval fails. It is printed at start-up and does not stop
         # the command, so it may come before the last lines.
         or "cannot plug" in process.stderr
     )
-    raise ValueError(f"{last_lines}\n{_PLUGIN_NOT_FOUND}" if is_plugin_missing else last_lines)
+    raise ValueError(f"{last_lines}\n{_PLUGIN_NOT_FOUND}" if is_not_registered else last_lines)
 
 
 def _build(folder: Path) -> None:
@@ -122,7 +123,7 @@ def _build(folder: Path) -> None:
 
 
 def _evaluate(folder: Path) -> None:
-    """Run lm-eval, and check that its table has a length-controlled AUROC for every score."""
+    """Run lm-eval, and check that it gives a length-controlled AUROC for all `CHECKED_SCORES`."""
     arguments = [
         "--model", "uspace-hf",
         "--model_args", "pretrained=./model",

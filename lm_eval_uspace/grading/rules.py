@@ -29,7 +29,7 @@ GRADED_AS: dict[str, Kind] = {
 
 @dataclass(frozen=True)
 class GradingRule:
-    """One way to decide whether an answer is right, given its gold."""
+    """A rule that decides whether an answer is right, given its gold."""
 
     grade: Callable[[str, Gold], Verdict]
     """The function that takes an answer and its gold, and returns the verdict."""
@@ -59,7 +59,11 @@ RULES = {
         meaning="The careful rule, after which a model reads the short answers that are in doubt.",
     ),
 }
-"""The grading rules by name. A report applies every rule except `judge`, which needs a model."""
+"""The grading rules by name.
+
+To show whether its results depend on the rule, a report grades the answers to our tasks by every
+rule. The exception is `judge`, which needs a model: only verdicts that are already stored are used.
+"""
 
 
 def grade(
@@ -90,14 +94,15 @@ def grade(
         judge: The name of the model for the `judge` rule. None selects the default model.
 
     Returns:
-        The verdict. Its `correct` is None in two cases. If the rule finds no answer in `text`, the
-        status is `no_answer`. If the answer is undecided, the status is `ungraded`.
+        The verdict. Its `correct` is None in two cases. If the rule finds no prediction in `text`,
+        the status is `no_answer`. If the answer is undecided, the status is `ungraded`.
     """
     if benchmark not in GRADED_AS:
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(GRADED_AS)}.")
     if isinstance(aliases, str):
         raise UspaceError(f"aliases must be a list of texts. Write aliases=[{aliases!r}].")
-    # A gold of None is dropped here, and one of "" below, so that a caller can give only aliases.
+    # To give only aliases, a caller can pass None or "" as `gold`. None is dropped before the type
+    # check. "" is dropped only after it, so that the check still refuses a gold such as 0.
     golds = [value for value in (gold, *aliases) if value is not None]
     for value in (text, *golds, question or "", context or ""):
         if not isinstance(value, str):
@@ -118,8 +123,8 @@ def grade(
 def apply_rule(rule: str, text: str, gold: Gold, judge: str | None = None) -> Verdict:
     """Grade an answer under the named rule.
 
-    Pass `judge` only with `rule="judge"`, since it overrides any other rule. It names the judge's
-    model, and None selects the default model.
+    `judge` names the model for `rule="judge"`, and None selects the default model. Leave it None
+    for the other rules, since a named model grades the answer whatever `rule` says.
     """
     if rule not in RULES:
         raise UspaceError(f"There is no grading rule {rule!r}. Choose from {', '.join(RULES)}.")

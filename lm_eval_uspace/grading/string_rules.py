@@ -22,6 +22,7 @@ def paper(text: str, gold: Gold) -> Verdict:
         return _grade_choice(text, gold, read_letter=letters.paper_letter)
     if gold.kind == "math":
         return _grade_math(text, gold.answers, rule="paper")
+    # The kind is "short". Nothing is extracted from free text, so the whole text is the prediction.
     matched_gold = phrases.first_gold_by_paper_rule(text, gold.answers)
     if matched_gold is None:
         return Verdict(prediction=text.strip(), correct=False, reason=NO_GOLD_REASON)
@@ -49,7 +50,7 @@ def _grade_choice(text: str, gold: Gold, read_letter: Callable[[str, str], str |
     """
     gold_letter = gold.answers[0]  # A multiple-choice item has exactly one right option.
     most_options = len(letters.LETTERS)  # `LETTERS` is the string "ABC...".
-    # The range also excludes None. The separate test is for the type checker.
+    # The `range` test would also reject None, but the type checker needs the `is None` test.
     if gold.n_options is None or gold.n_options not in range(1, most_options + 1):
         raise UspaceError(
             f"Multiple choice needs n_options, from 1 to {most_options}, not {gold.n_options!r}."
@@ -68,9 +69,9 @@ def _grade_choice(text: str, gold: Gold, read_letter: Callable[[str, str], str |
 
 def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
     """Grade a maths answer in the worker process, which limits SymPy's time and memory."""
-    # The worker's operation "read" gives the answer's final expression as the result's `value`, or
-    # None if there is none. A result's `problem` is "timeout", "memory" or "error" if the worker
-    # failed, and otherwise None.
+    # The worker's operation "read" gives the answer's final expression as the result's `value`.
+    # `value` is None if there is no such expression, or if the worker failed. After a failure, the
+    # result's `problem` is "timeout", "memory" or "error". Otherwise `problem` is None.
     reading = run_in_math_worker("read", text=text, rule=rule)
     prediction = reading.value
     if prediction is None:

@@ -46,11 +46,11 @@ _CLAUSE_END = re.compile(r"[,;]| (?:since|because|as|but) ")
 _SUPPOSING = re.compile(r"\b(?:if|had|were|unless|otherwise|without|suppose)\b", re.IGNORECASE)
 _CONCLUDING = re.compile(r"\b(?:so|thus|hence|therefore|leaves|conclusion)\b", re.IGNORECASE)
 # A *dismissal* is a phrase that rules an option out. This pattern matches one within 40 characters
-# after the letter: " is clearly wrong" in "(A) is clearly wrong".
+# after the letter, as in "(A) is clearly wrong" or "(A) is ruled out".
 _DISMISSAL_AFTER = re.compile(
     r"[^.\n]{0,40}?(?:\b(?:not|cannot|wrong|incorrect|false|fails|out)\b|n't)"
 )
-# A dismissal just before a letter: "rule out (A) and " in "rule out (A) and (B)".
+# A dismissal just before a letter, as in "rather than (B)" or "rule out (A) and (B)".
 _DISMISSAL_BEFORE = re.compile(
     r"(?:\b(?:not|cannot|out|eliminate|reject|neither|unlike|than|instead of)|n't)"
     r"(?: (?!but)\w+){0,2} "  # Up to two more words, but no "but": "not hot but (B)" chooses B.
@@ -58,6 +58,7 @@ _DISMISSAL_BEFORE = re.compile(
     re.IGNORECASE,
 )
 
+# The exact values of the following limits are just choices.
 # How many characters are searched for the start or the end of a sentence.
 _SENTENCE_REACH = 300
 # How many characters around a letter are searched for words that rule it out.
@@ -104,7 +105,7 @@ def paper_letter(text: str, item_letters: str) -> str | None:
 def careful_letter(text: str, item_letters: str) -> str | None:
     """Return the letter that an answer chooses, or None if it chooses no option or several.
 
-    The rule looks for these kinds of evidence in order, and uses the first kind that it finds:
+    The rule looks for the following in order, and uses the first that it finds:
 
     1. The last statement of a choice, such as "the answer is (B)".
     2. The last letter that is praised as right, as in "(B) is correct".
@@ -112,11 +113,11 @@ def careful_letter(text: str, item_letters: str) -> str | None:
     4. Weaker signs (see `_suggested_letters`), which count only if they point to one letter.
     """
     text = _without_markup(text)
-    stated = _stated_letters(text, item_letters)
-    if not stated:
-        stated = [praised.letter for praised in letters_after(PRAISE_CUE, text, item_letters)]
-    if stated:
-        return None if stated[-1] == SEVERAL_LETTERS else stated[-1]
+    chosen = _stated_letters(text, item_letters)
+    if not chosen:
+        chosen = [praised.letter for praised in letters_after(PRAISE_CUE, text, item_letters)]
+    if chosen:
+        return None if chosen[-1] == SEVERAL_LETTERS else chosen[-1]
 
     last_line = text.rpartition("\n")[2]
     if _LONE_LETTER.fullmatch(last_line):
@@ -185,7 +186,7 @@ def _rest_of_sentence(text: str, position: int) -> str:
 def _suggested_letters(text: str, item_letters: str) -> set[str]:
     """Return the letters that an answer suggests without stating a choice.
 
-    Four kinds of sign are tried in order, and the first kind that finds any letter decides.
+    Four searches are tried in order, and the first one that finds any letter decides.
     """
     # 1. A last sentence that draws a conclusion: "That leaves only (B)."
     # The last character is not searched, since no sentence can start after it.
@@ -205,6 +206,7 @@ def _suggested_letters(text: str, item_letters: str) -> set[str]:
         return letters
 
     # 3. A statement whose letter might be part of a name: "The answer is B cells."
+    # `_stated_letters` skips such a statement, because a word follows the letter.
     statements = letters_after(STATEMENT_CUE, text, item_letters, may_precede_word=True)
     letters = {statement.letter for statement in statements}
     if letters:

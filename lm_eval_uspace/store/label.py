@@ -2,9 +2,9 @@
 
 A label says whether an answer is right for what the model was asked. Its *key* is therefore a hash
 of the whole question, the system instruction, the wording and the answer's text. A label applies to
-every answer with the same key, even under another budget, seed, lens or gold. A second hash, the
-`gold_key`, includes the golds instead of the wording. It lets the label also apply where the same
-question was asked in another wording.
+every answer with the same key, even under another budget, seed, basis or gold. A second hash, the
+`gold_key`, includes the golds instead of the wording. With that hash, a label also applies where
+the same question, with the same golds, was asked in another wording.
 
 `labels.py` stores labels and looks them up. Keys are stored, so what they hash must not change.
 """
@@ -39,7 +39,7 @@ class Place(NamedTuple):
     seed: int
     item_id: str
     answer: str
-    """A hash of the question's and the answer's text. It shows if the answer was replaced."""
+    """A hash of the question's and the answer's text. It changes if the answer is replaced."""
 
     @classmethod
     def from_trace(cls, cell: Cell, trace: Trace) -> "Place":
@@ -120,8 +120,8 @@ def label_key(cell: Cell, trace: Trace) -> str:
     parts: list[object] = [question, instructions, trace.answer.strip()]
     if cell.items.is_builtin:
         # A built-in task writes all instructions into its prompts, so the prompt is hashed. But a
-        # few-shot prompt has different examples under each seed. A few-shot task therefore uses
-        # `unworded_sha256`, the hash of its questions without their examples. Other tasks have "".
+        # few-shot prompt has different examples under each seed. So we prefer `unworded_sha256`,
+        # the hash of the questions without their examples, which is "" if there are no examples.
         parts += [cell.task, cell.items.unworded_sha256 or item.prompt]
     is_partly_unknown = not item.question or item.has_lost_messages or instructions.possibilities
     if is_partly_unknown:
@@ -196,15 +196,16 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
 def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: str) -> bool:
     """Return whether saved requests were worded as their task would have worded them.
 
-    `sent_wordings` must include this item's wording. Each of the others must be a variant that the
-    task could give another item: a short-answer or yes-or-no wording, with or without a passage.
-    `user_wording` is the wording that the user set for the task, or "" for the default.
+    That is so if `sent_wordings` includes this item's wording, and the task could have given each
+    of the others to another item. Those possible wordings are `user_wording` or else the default
+    short-answer and yes-or-no wordings, each with or without a passage. `user_wording` is the
+    wording that the user set for the task, or "" for the default.
     """
     default_wordings = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
-    wordings = [user_wording] if user_wording else default_wordings
-    wordings += [prompts.with_passage_field(wording) for wording in wordings]
+    without_passage = [user_wording] if user_wording else default_wordings
+    with_passage = [prompts.with_passage_field(wording) for wording in without_passage]
     wording_for_item = prompts.wording_of(item, user_wording)
-    all_come_from_task = set(sent_wordings) <= {wording_for_item, *wordings}
+    all_come_from_task = set(sent_wordings) <= {wording_for_item, *without_passage, *with_passage}
     return wording_for_item in sent_wordings and all_come_from_task
 
 

@@ -38,7 +38,10 @@ class BudgetResult:
     """The scored answers within the budget, as a share of all scored, failed and undecided ones."""
     accuracy: float
     aurocs: dict[str, float]
-    """Each unfitted score's AUROC. NaN if there are too few answers, or if some lack the score."""
+    """The AUROC of each score that is not fitted.
+
+    It is NaN if any seed has too few answers within the budget, or has one that lacks the score.
+    """
     why_too_few_answers: str
     """Which seed keeps too few answers for an AUROC, as in "seed 2 keeps 3 wrong answers".
 
@@ -50,13 +53,13 @@ def budget_curve(scope: Scope) -> list[BudgetResult]:
     """Return the results under a few smaller budgets, followed by those of the run as it is.
 
     Each budget is a power of two. It must cut off at least one answer, and leave every cell at
-    least `MIN_BIN_SIZE` scored answers, the size of the smallest usable length bin. Of the budgets
-    that qualify, the `MOST_BUDGETS` largest are used. The list is empty if none qualifies, or if
-    too many of the scope's answers are lacking (not yet generated or graded).
+    least `MIN_BIN_SIZE` scored answers. That minimum is borrowed from length control, although no
+    bins are used here. Of the budgets that qualify, the `MOST_BUDGETS` largest are used. The list
+    is empty if none qualifies, or if too many of the scope's answers are lacking.
     """
     if scope.lacks_many_answers:
         return []
-    # An unknown length is NaN, and counts as 0 here.
+    # An unknown length is NaN. It is replaced with 0, so that it does not make the maximum NaN.
     longest = max(np.nan_to_num(cell.length).max() for cell in scope.cells)
     budgets = [
         budget

@@ -22,12 +22,13 @@ import numpy as np
 
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 
-# A chunk's array of counts has about this many elements, so that it fits in a processor's cache.
+# The work is done in *chunks* of a few scores and resamples. A chunk's array of counts has about
+# this many elements, so that it fits in a processor's cache.
 _COUNTS_PER_CHUNK = 250_000
 # A chunk has at least this many resamples, so that each NumPy call has enough to work on.
 _MIN_RESAMPLES_PER_CHUNK = 32
-# `sum_over_wrong` adds two counts of answers. If a resample has fewer answers than this limit, the
-# result fits in int16, which is faster than int32.
+# The counts use int16, which is faster than int32, if every resample has fewer answers than this.
+# The limit is half of int16's range of 2**15, because `sum_over_wrong` adds two counts of answers.
 _INT16_SIZE_LIMIT = 2**14
 
 
@@ -43,7 +44,7 @@ def ranking_metrics(
     """Compute the given metrics of each score in each resample.
 
     Args:
-        wrong: [n] Whether each answer is wrong.
+        wrong: [n] Whether each item is wrong.
         scores: [k, n] The scores, without NaN.
         counts: [n, R] How often each item is in each resample.
         metrics: Any of `auroc`, `auprc`, `aurc` and `prr`.
@@ -272,7 +273,8 @@ class _PrefixSums:
         n_rows = n_columns = isqrt(n_items) + 1  # This gives at least n_items + 1 positions.
 
         # The items are shifted right by one, so that a running total at position p covers the items
-        # before p. Item 0 is the filler for position 0, and for the unread positions at the end.
+        # before p. The unused positions hold the index 0 as a filler. Those at the end are never
+        # read, and the count at position 0 is set to zero below.
         padded_orders = np.zeros((n_orders, n_rows * n_columns), orders.dtype)
         padded_orders[:, 1 : n_items + 1] = orders
         grid = padded_orders.reshape(n_orders, n_rows, n_columns)

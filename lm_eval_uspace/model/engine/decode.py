@@ -72,9 +72,9 @@ class PagingPlan(NamedTuple):
 
     batch: PagedBatch
     padded_share: MemoryShare | None = None
-    """The memory that a row still needs outside the pages, such as for its logits."""
+    """The scheduler's new `padded_share`: a row's memory outside the pages, as for its logits."""
     paged_share: MemoryShare | None = None
-    """The memory that a row's pages need."""
+    """The scheduler's new `paged_share`: the memory that a row's pages need."""
 
 
 class UniformStream:
@@ -163,7 +163,7 @@ class Decoder:
                     yield job
 
     def _plan_paging(self, page: int) -> PagingPlan:
-        """Prepare the move to pages. Free memory is measured now, before any cache takes it."""
+        """Prepare the move to pages. This measures the available memory before a cache uses any."""
         batch = PagedBatch(self.runner, page)
         if self.scheduler.padded_share is None:  # The batch size is fixed, so memory is ignored.
             return PagingPlan(batch)
@@ -174,7 +174,7 @@ class Decoder:
         )
 
     def _should_move_to_pages(self) -> bool:
-        """Return whether the padded batch wastes much on padding, or is held back by memory."""
+        """Return whether the batch has too much padding, or a lack of memory limits its size."""
         lengths = [job.cached_length for job in self.scheduler.running]
         width = max(lengths, default=0)
         has_much_padding = sum(lengths) < (1 - MAX_PADDING) * width * len(lengths)
@@ -207,6 +207,7 @@ class Decoder:
                 self._prefill(group, capacity)
             # A job can be done right after its prefill, if its signals are not finite.
             # `remove_decoded` takes out the jobs that are done, and returns the rows that stay.
+            # `batch.keep` drops all other rows.
             self.batch.keep(scheduler.remove_decoded())
             if scheduler.running:
                 self._advance(scheduler.running)
@@ -236,7 +237,7 @@ class Decoder:
 
     def _advance(self, jobs: list[Job]) -> None:
         """Run some steps for the running jobs, and record the results in the jobs."""
-        # Stop early if a job would otherwise generate past its budget or its `think_budget`.
+        # Run fewer steps if a job would otherwise generate past its budget or its `think_budget`.
         step_count = min(self.steps_at_once, min(job.max_steps_ahead for job in jobs))
         steps = self.run_ahead(jobs, step_count)
         # Copy the results of all steps to the CPU together. Each list is indexed by step, then row.
@@ -252,7 +253,9 @@ class Decoder:
                     continue
                 fed_position = len(job.tokens) - 1
                 _record_step(job, tokens[index][row], signals[index][row], coordinates[index][row])
-                if job.readout == fed_position:  # `readout` is the read-out token's position.
+                # `readout` is the read-out token's position. It may have become known only now, if
+                # the token that this step chose has ended the answer.
+                if job.readout == fed_position:
                     readout_states[job] = step.states[row]
         if readout_states:
             on_host = torch.stack(list(readout_states.values())).cpu().numpy()

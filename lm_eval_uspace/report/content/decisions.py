@@ -30,7 +30,7 @@ _INTRODUCTION = (
     "PATH --risk 0.1` finds a threshold whose risk holds on new answers. This analysis is not in "
     "the U-Space paper."
 )
-# The remark that tables put after the name of a fitted score.
+# The remark that tables put after the name of a fitted score, which is trained on graded answers.
 NEEDS_LABELS = "(needs labels)"
 # A kept share below this is reported as "next to none", because even a useless score can keep a few
 # right answers by luck.
@@ -43,7 +43,7 @@ _FALLBACK_INDEX = RISKS.index(0.2)
 def _sentences(scope: Scope, result: HindsightResult) -> Iterator[str]:
     """Answer the section's question, "Which answers could be kept?", by naming the best score."""
     if _keeps_next_to_none(result):
-        # The share of the scored answers that is wrong, averaged over the seeds.
+        # The share of the scored answers that is wrong. The scope has one cell for each seed.
         error_rate = np.mean([cell.wrong[cell.scored].mean() for cell in scope.cells])
         highest_risk = RISKS[-1]
         yield (
@@ -52,7 +52,8 @@ def _sentences(scope: Scope, result: HindsightResult) -> Iterator[str]:
             f"{percent_with_symbol(highest_risk)} wrong."
         )
         return
-    risk_index = _QUOTED_INDEX if _most_kept(result) >= _NEXT_TO_NONE else _FALLBACK_INDEX
+    keeps_enough = _most_kept_at_quoted_risk(result) >= _NEXT_TO_NONE
+    risk_index = _QUOTED_INDEX if keeps_enough else _FALLBACK_INDEX
     kept = {name: shares[risk_index] for name, shares in result.kept.items()}
     best = max(kept, key=lambda name: kept[name])
     yield (
@@ -63,7 +64,7 @@ def _sentences(scope: Scope, result: HindsightResult) -> Iterator[str]:
 
 def _summary(results: Mapping[Scope, HindsightResult]) -> Iterator[str]:
     """Summarise the kept shares of all scopes, using each scope's best score."""
-    most_kept = {scope: _most_kept(result) for scope, result in results.items()}
+    most_kept = {scope: _most_kept_at_quoted_risk(result) for scope, result in results.items()}
     # `median_and_range` gives percentages, as in "64.0 (range 50.1 to 77.0)".
     yield (
         f"At a risk of {percent_with_symbol(RISKS[_QUOTED_INDEX])}, the score that keeps most "
@@ -75,7 +76,7 @@ def _summary(results: Mapping[Scope, HindsightResult]) -> Iterator[str]:
         yield f"Next to none could be kept at that risk in {count_out_of(hopeless, results)}."
 
 
-def _most_kept(result: HindsightResult) -> float:
+def _most_kept_at_quoted_risk(result: HindsightResult) -> float:
     """Return the largest share of answers that any score keeps at a risk of 10%."""
     return max(shares[_QUOTED_INDEX] for shares in result.kept.values())
 
@@ -94,8 +95,8 @@ def _tables(scope: Scope, result: HindsightResult) -> Iterator[ReportTable]:
         # `scope.show` lists the scores that the user wants to see. None means all scores.
         for name in filter_by_show(scope.show, result.kept):
             shares = result.kept[name]
-            label = TableEntry(score_title(name), NEEDS_LABELS if name in fitted else "")
-            rows.append([label] + [TableEntry(percent(share)) for share in shares])
+            title = TableEntry(score_title(name), NEEDS_LABELS if name in fitted else "")
+            rows.append([title] + [TableEntry(percent(share)) for share in shares])
         caption = "In percent of all answers, the unfinished ones included."
         yield ReportTable(f"Answers that could be kept: {scope.name}", header, rows, caption)
     reliability = result.reliability

@@ -56,13 +56,14 @@ def _status_counts(cell: ScoredCell) -> Counter[str]:
     absent = {
         "missing": cell.n_missing,  # The item's request failed.
         "damaged": len(cell.info.damaged),  # The trace's file cannot be read.
-        "pending": cell.info.pending,  # The item is left out because the run is unfinished.
+        # In an unfinished run: the first unanswered item in the shuffled order, and all after it.
+        "pending": cell.info.pending,
     }
     return Counter(cell.status.tolist()) + Counter(absent)
 
 
 def _left_out_sentence(cells: list[ScoredCell]) -> str:
-    """Say how many answers were not scored, and why."""
+    """Answer the question "What was left out?": how many answers were not scored, and why."""
     counts: Counter[str] = Counter()
     for cell in cells:
         counts += _status_counts(cell)
@@ -142,17 +143,16 @@ def _median_entry(lengths: Floats) -> TableEntry:
 
 
 def _added_score_tables(table: AnswerTable) -> list[ReportTable]:
-    """Return a table of the methods that `uspace score` added, or no table if there are none."""
+    """Return a list of one table, with the methods that `uspace score` added, or [] if none."""
     rows = []
     # `run_folder_cells` gives the cells from run folders, each with the facts about its run.
     for cell, run_facts in table.run_folder_cells():
-        # `stored` is the record of one added method: its name, settings and cost. `problem_counts`
-        # says how often the method met each problem, such as `too_few_samples`.
-        for stored, _score_names, problem_counts in run_facts.added:
-            settings = format_assignments(stored.settings)
-            cost = cost_text(stored)
+        # `problem_counts` says how often the method met each problem, such as `too_few_samples`.
+        for method_record, _score_names, problem_counts in run_facts.added:
+            settings = format_assignments(method_record.settings)
+            cost = cost_text(method_record)
             counts = format_assignments(problem_counts)
-            rows.append([cell.name, stored.method, cost, settings, counts])
+            rows.append([cell.name, method_record.method, cost, settings, counts])
     if not rows:
         return []
     header = ["Answers of", "Method", "Extra passes / samples / labels", "Settings", "Counts"]
