@@ -1,8 +1,8 @@
 """The paper's four benchmarks: where each file comes from, and how its rows become items.
 
-A task uses a random sample of a benchmark's rows. In this module, the *pool* is the list of rows
-that are eligible for that sample. `loading.py` reads the file, builds the pool with
-`Benchmark.pool`, and draws the sample.
+A task uses a random sample of a benchmark's rows. `loading.py` reads the file, calls
+`Benchmark.pool` to get the rows that are eligible, and draws the sample from them. This use of
+"pool" is unrelated to the pool from which the analysis draws its resamples.
 """
 
 from collections.abc import Callable, Iterator
@@ -33,9 +33,9 @@ class EligibleRow(NamedTuple):
     stratum: str
     """The row's group, such as its subject. Each group is drawn in proportion to its size."""
     item: Item | None
-    """None if the row lacks a question or a gold.
+    """None if the row lacks a question or a gold, or is a multiple-choice row without options.
 
-    Such a row stays in the pool, since removing it would change which other rows are drawn.
+    Such a row stays eligible, since removing it would change which other rows are drawn.
     """
 
 
@@ -49,27 +49,27 @@ class Benchmark:
     ids_sha256: str
     """The hash of the ids that the paper used, against which our draw is checked."""
     pool: Callable[[list[Json]], Iterator[EligibleRow]]
-    """The function that turns the file's rows into the pool."""
+    """The function that takes all rows of the file, and yields the eligible ones."""
 
 
 def _mmlu_pro_pool(rows: list[Json]) -> Iterator[EligibleRow]:
     """Yield every question, grouped by category."""
     for row in rows:
         item_id = str(row["question_id"])
-        yield _choice_entry(item_id, row, gold=row.get("answer"), subject=row["category"])
+        yield _eligible_choice_row(item_id, row, gold=row.get("answer"), subject=row["category"])
 
 
 def _supergpqa_pool(rows: list[Json]) -> Iterator[EligibleRow]:
     """Yield what the paper uses: the hard questions with 2 to 10 options, grouped by discipline."""
     for row in rows:
         if row["difficulty"] == "hard" and 2 <= len(row["options"] or ()) <= 10:
-            yield _choice_entry(
+            yield _eligible_choice_row(
                 str(row["uuid"]), row, gold=row.get("answer_letter"), subject=row["discipline"]
             )
 
 
-def _choice_entry(item_id: str, row: Json, gold: str | None, subject: str) -> EligibleRow:
-    """Return the pool entry of a multiple-choice row, whose gold is an option's letter."""
+def _eligible_choice_row(item_id: str, row: Json, gold: str | None, subject: str) -> EligibleRow:
+    """Convert a multiple-choice row, whose gold is an option's letter."""
     question = _text(row.get("question"))
     gold = _text(gold)
     options = row.get("options")
@@ -77,8 +77,8 @@ def _choice_entry(item_id: str, row: Json, gold: str | None, subject: str) -> El
         raise ValueError(f"row {item_id} has no subject")
     if not (question and gold and options):
         return EligibleRow(item_id, stratum=subject, item=None)
-    # The gold must be the letter of an option: "A", "B" or "C" if there are three options.
-    # `LETTERS` is the string "ABC...Z", so without `list` the `in` test would accept "AB" too.
+    # The gold must be the letter of an option: one of ["A", "B", "C"] if there are three options.
+    # `LETTERS` is a string, so without `list` the `in` test would accept the substring "AB" too.
     if not isinstance(options, list) or gold not in list(LETTERS[: len(options)]):
         raise ValueError(f"the gold {gold!r} of row {item_id} is not a letter in a list of options")
     item = choice_item(item_id, question, gold, options, subject)
@@ -123,7 +123,7 @@ def _triviaqa_pool(rows: list[Json]) -> Iterator[EligibleRow]:
         aliases = [alias for alias in map(_text, aliases) if alias]
 
         item = None
-        has_any_gold = bool(gold or aliases)
+        has_any_gold = bool(gold or aliases)  # An item may have aliases but an empty main gold.
         if question and has_any_gold:
             item = short_item(item_id, question, gold, aliases)
         yield EligibleRow(item_id, stratum="", item=item)

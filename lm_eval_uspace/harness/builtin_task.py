@@ -4,9 +4,9 @@ The task still builds its own prompts and grades its own answers. A `BuiltinTask
 wraps those two steps:
 
 1. After the task has built its requests, the recording redirects them to our model's method
-   `record_builtin`. That method stores the traces and sets the recording's `samples`.
+   `record_builtin`. That method stores the traces, and hands the responses to the recording.
 2. While the task grades the answers, the recording collects its metrics for each item.
-   `store_verdicts` then saves them as the answers' verdicts.
+   `store_verdicts` then saves these metrics as the answers' verdicts.
 
 lm-eval calls an item a "document". Here an item's id is the index of its document, as text. A
 "filter" is lm-eval's step that extracts a prediction from an answer. A task can have several, and
@@ -72,7 +72,7 @@ class BuiltinTaskRecording:
     """
 
     item_set: ItemSet
-    """What identifies the task's items. It is set when the requests are built."""
+    """What identifies the task's items. It is set when a recordable task builds its requests."""
 
     def __init__(self, task: Task, check_settings: Callable[[Json], str | None]) -> None:
         self.task = task
@@ -102,8 +102,8 @@ class BuiltinTaskRecording:
 
         def build_and_redirect(**options: Any) -> None:
             self.request_build_options = options
-            # A task with a problem builds its requests as usual. `_redirect_requests` then logs the
-            # problem, and leaves the requests alone.
+            # A task that cannot be recorded builds its requests as usual. `_redirect_requests` then
+            # logs the reason, and leaves the requests alone.
             if not self._problem_with_task():
                 self.item_set = identify_items(task, options)
                 # lm-eval's request cache could hold prompts that were built from other data, or
@@ -162,7 +162,7 @@ class BuiltinTaskRecording:
             gold = self.task.doc_to_choice(request.doc)[gold]
         return Item(
             id=item_id,
-            # The kind selects an item's budget. lm-eval's tasks state no kind, so all get the same.
+            # The kind selects an item's budget. lm-eval's tasks state no kind, so we use "short".
             kind="short",
             question=self._question(request),
             prompt=request.args[0],
@@ -222,7 +222,7 @@ class BuiltinTaskRecording:
         for filter_name in self.task.instances[0].filtered_resps:
             call_order += [(filter_name, item_id) for item_id in self.requests]
         if len(call_order) != len(self._item_metrics):
-            raise UspaceError(f"{self.name} judges its items in an unusual way. Drop record=True.")
+            raise UspaceError(f"{self.name} grades its items in an unusual way. Drop record=True.")
 
         aggregations = self.task.aggregation()
         higher_is_better = self.task.higher_is_better()
@@ -252,8 +252,8 @@ class BuiltinTaskRecording:
 
         During the evaluation, the task graded an item's samples together, as in a majority vote.
 
-        If grading fails for any sample, no verdict is saved at all, because the remaining samples
-        would be a biased selection.
+        If grading fails for any sample, no verdict is saved at all. A failure can depend on the
+        answer's text, so the samples that could be graded might not be representative.
         """
         try:
             grades_by_item = {item_id: self._grade_samples(item_id) for item_id in self.requests}
@@ -279,7 +279,8 @@ class BuiltinTaskRecording:
         for sample in self.samples:
             answer = sample.responses[item_id]
             grade = _Grade(verdicts={}, predictions={})
-            for task_filter in self.task._filters:  # If this is missing, the caller logs the error.
+            # A task without `_filters` raises here, and `_store_verdicts_of_repeats` logs that.
+            for task_filter in self.task._filters:
                 output = apply_filter(task_filter, [answer], request.doc)
                 key = repr(output)
                 if key not in metrics_by_output:
@@ -335,7 +336,7 @@ class BuiltinTaskRecording:
                 return None
             return "it does not rank several options for each item"
 
-        # A task with `repeats` passes this test, because it builds just one request for each item.
+        # Even a task with `repeats` builds just one request for each item, so it can be recorded.
         if request_types != {"generate_until"} or has_several_per_item:
             return "it does not make exactly one generation request for each item"
         # The `args` of such a request start with its prompt and its generation settings.

@@ -8,6 +8,9 @@ as `auroc_stderr` (see `metrics.py`).
 lm-eval would log those tuples unchanged, and would log every answer once for each filter. So our
 model calls `make_results_plain` at the end of an evaluation, before anything is saved or sent to an
 experiment tracker such as Weights & Biases.
+
+A *sample* is lm-eval's log entry for one answer under one filter. It is a dict with a key for each
+metric's value, and with the list of those metrics' names under the key "metrics".
 """
 
 from collections.abc import Iterable
@@ -34,8 +37,8 @@ def make_results_plain(results: Json, task_names: Iterable[str]) -> None:
             continue
         by_item = group_by(samples, lambda sample: sample["doc_id"])
         plain_samples = [_merge_filters(item_samples) for item_samples in by_item.values()]
-        # A tracker expects every sample to have every metric that the task's config lists. So
-        # collect the names of all metrics, and fill in None where a sample lacks a value.
+        # A tracker expects every sample to have every metric that the task's config lists. So the
+        # config and all samples get the same list of names, and a missing value becomes None.
         all_names = [name for sample in plain_samples for name in sample["metrics"]]
         names = list(dict.fromkeys(all_names))  # Without repeats, in the same order.
         for sample in plain_samples:
@@ -47,10 +50,7 @@ def make_results_plain(results: Json, task_names: Iterable[str]) -> None:
 
 
 def _merge_filters(samples: list[Json]) -> Json:
-    """Merge all samples of one answer into one sample, with its status and each score by name.
-
-    A *sample* is lm-eval's log entry for one answer under one filter.
-    """
+    """Merge all samples of one answer into one sample, with its status and each score by name."""
     by_filter = {sample["filter"]: sample for sample in samples}
     # `ANSWERS_FILTER` gives the accuracy and the status. Every other filter is named after a score.
     answers_sample = by_filter.pop(ANSWERS_FILTER)

@@ -42,7 +42,7 @@ class Architecture:
     """The parts of one model that U-Space is defined on."""
 
     backbone: nn.Module
-    """The text model without its head: it takes `input_ids` and runs the blocks."""
+    """The module that takes `input_ids` and runs the blocks: usually the text decoder."""
     blocks: nn.ModuleList
     norm: nn.Module
     head: nn.Module
@@ -69,8 +69,8 @@ class Architecture:
         """Return the read-out block's index, after checking that the model has such a block.
 
         Args:
-            chosen: The user's `block` option. None selects the block at two thirds of the model's
-                depth: of 36 blocks that is the 24th, whose index is 23.
+            chosen: The user's `block` option. None selects the block that the paper reads, at two
+                thirds of the model's depth. Of 36 blocks, that is the 24th, whose index is 23.
         """
         count = len(self.blocks)
         default_block = round(2 * count / 3) - 1
@@ -95,7 +95,9 @@ class Architecture:
             return torch.ones(self.width)
         with align_module_device(self.norm):
             weight = self.norm.get_parameter("weight").detach().float().cpu()
-        return weight + self.gain_offset() if kind == "effective" else weight
+        if kind == "effective":
+            return weight + self.gain_offset()
+        return weight
 
     def gain_offset(self) -> int:
         """Return the constant that the final norm adds to its weight w to get its gain.
@@ -108,8 +110,8 @@ class Architecture:
         gain_at_zero = _measure_gain(self.norm, self.width, weight=0.0)
         gain_at_one = _measure_gain(self.norm, self.width, weight=1.0)
         for offset in (0, 1):
-            # The gain should be w + offset. The tolerance is doubled at w = 1, because a larger
-            # gain has a larger rounding error.
+            # The gain should be w + offset. The tolerance is doubled at w = 1, where the gain can
+            # be 2 and so has a larger rounding error.
             fits_at_zero = abs(gain_at_zero - offset) < GAIN_TOLERANCE
             fits_at_one = abs(gain_at_one - offset - 1) < 2 * GAIN_TOLERANCE
             if fits_at_zero and fits_at_one:
@@ -146,7 +148,8 @@ def find_architecture(model: PreTrainedModel, options: ModelOptions) -> Architec
             f"{type(base).__name__} has no linear head on its blocks' output, so words have no "
             "direction there and U-Space is undefined. Choose another model."
         )
-    # The blocks may lie outside the module from `get_decoder()`, as with a user's `blocks_path`.
+    # The backbone must run the blocks. If they lie outside the decoder, as they can with a user's
+    # `blocks_path`, the whole model serves as the backbone.
     decoder_runs_blocks = any(module is blocks for module in decoder.modules())
     return Architecture(
         backbone=decoder if decoder_runs_blocks else base,
@@ -323,8 +326,8 @@ def _check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | No
                 "This adapter adds virtual tokens or acts only after certain tokens, which is "
                 "not supported. Use one that can be merged into the weights, such as LoRA."
             )
-    # Unlike the head, the norm may have no PEFT wrapper at all: `_measure_gain` sets a module's own
-    # parameters, and cannot reach those inside a wrapper.
+    # Every kind of PEFT wrapper around the norm is refused, because `_measure_gain` sets a module's
+    # own parameters, and cannot reach those inside a wrapper.
     if is_adapter_layer(norm):
         _refuse_adapter("final norm")
     if head is not None and is_adapter_layer(head):

@@ -1,6 +1,6 @@
 """The tables that a report offers as CSV files, and `analyze` as DataFrames.
 
-Each table is called a *view*. There are three kinds:
+Each table is called a *view*. There are three groups of views:
 
 - `items` has a row for every answer, with its verdict and its scores.
 - The *answer views* show the answers' texts, for a person to label or review.
@@ -39,6 +39,7 @@ class Views:
     def __getitem__(self, name: str) -> pd.DataFrame:
         if name == "items":  # This view has every score of every answer, and is too large to cache.
             # `analysis.table` is the answer table `analysis.inputs.table` plus the fitted scores.
+            # The answer views show no scores, so they use `analysis.inputs.table`.
             return items_frame(self._analysis.table)
         if name not in self._frames:
             row_functions = _ANSWER_VIEWS | _result_views()
@@ -49,7 +50,7 @@ class Views:
         return self._frames[name]
 
     def long_table(self) -> pd.DataFrame:
-        """Return all results, one view after another. A column is blank in a view that lacks it."""
+        """Stack all result views. A row is blank in the columns that its view does not have."""
         frames = {name: self[name] for name in _result_views() if len(self[name])}
         stacked = pd.concat(frames, names=[TABLE])  # The index is (view's name, row number).
         with_name_column = stacked.reset_index(TABLE)
@@ -74,7 +75,8 @@ def _answer_rows(analysis: Analysis) -> Rows:
     yield [*_ANSWER_KEY_COLUMNS, *TEXT_COLUMNS, "correct", REPORTED_COLUMN]
     for cell in analysis.inputs.table.cells:
         model, task, seed = cell.info.key
-        for row, answer in enumerate(cell.answers):  # A score table has no stored answers.
+        # `cell.answers` has an entry for every row, or is empty if the cell is from a score table.
+        for row, answer in enumerate(cell.answers):
             correct = int(not cell.wrong[row]) if cell.has_verdict[row] else None
             yield [model, task, seed, answer.item.id, *answer.texts, correct, correct]
 
@@ -85,7 +87,8 @@ def _rows_to_label(analysis: Analysis) -> Rows:
     for cell in analysis.inputs.table.cells:
         sample = counting.rows_to_label(cell.rows)
         for item_id, answer in zip(sample[columns.ID], sample[columns.STORED_ANSWER], strict=True):
-            # The texts are (question, golds, answer). `answer` is None for a score table's row.
+            # The texts are (question, golds, answer). A score table's row has no stored answer, so
+            # the person has to look up its texts by the id.
             texts = answer.texts if answer else (None, None, None)
             yield [*cell.info.key, item_id, *texts, None, None]  # Both verdict columns are blank.
 

@@ -2,7 +2,8 @@
 
 The report uses difficulty as a control: it computes metrics within bins of similar difficulty.
 To keep the work linear in the number of answers, each item's error rates are summed once over all
-models. The sum over the other models is then that total minus the model's own rate.
+models. The sum over the other models is then that total minus the rates of the model's own
+group. By default, a group consists of just one model, in all runs of its weights.
 
 Nothing is resampled here. A cell's `Resampler` is used because it lines the cell up with its pool:
 `size` is the number of items in the pool, and `positions` gives each answer's index among them.
@@ -61,11 +62,11 @@ def difficulty(
     weights_of = weights_of or {model: model for model in models}
     group_of = group_of or weights_of
     values: dict[CellKey, Floats] = {}
-    # A task has several pools if its cells fall into sets that share no item. Each pool has a
-    # different bootstrap seed, so `resampler.pool_seed` tells the pools apart.
-    pools = group_by(resamplers.values(), lambda each: (each.cell.task, each.pool_seed))
-    for pool in pools.values():
-        values |= _difficulty_in_pool(pool, weights_of, group_of)
+    # A task normally has one pool. It has several if its cells fall into sets that share no item.
+    # Each pool has a different bootstrap seed, so `resampler.pool_seed` tells the pools apart.
+    by_pool = group_by(resamplers.values(), lambda each: (each.cell.task, each.pool_seed))
+    for pool_resamplers in by_pool.values():
+        values |= _difficulty_in_pool(pool_resamplers, weights_of, group_of)
     return values
 
 
@@ -98,10 +99,10 @@ def weights_names(table: AnswerTable) -> dict[str, str]:
 
 
 def _difficulty_in_pool(
-    pool: Sequence[Resampler], weights_of: Mapping[str, str], group_of: Mapping[str, str]
+    pool_resamplers: Sequence[Resampler], weights_of: Mapping[str, str], group_of: Mapping[str, str]
 ) -> dict[CellKey, Floats]:
-    """Return the difficulty of each answer in one pool. The arguments are as for `difficulty`."""
-    groups = group_by(pool, lambda resampler: group_of[resampler.cell.model])
+    """Do the work of `difficulty` for the cells of one pool, given by their resamplers."""
+    groups = group_by(pool_resamplers, lambda resampler: group_of[resampler.cell.model])
     models_by_group: dict[str, list[_ModelErrors]] = {}
     for group, members in groups.items():
         by_weights = group_by(members, lambda resampler: weights_of[resampler.cell.model])
@@ -120,7 +121,7 @@ def _difficulty_in_pool(
         # `np.asarray` is only for the type checker, which allows for `sum` returning the int 0.
         other_rate_sum = np.asarray(rate_sum - sum(model.rates for model in group_models))
         n_others_by_item = np.asarray(n_answering - sum(model.has_answer for model in group_models))
-        # [items] The other models' mean error rate. It is NaN for an item that none has answered.
+        # [items] The other models' mean error rate. It is NaN if none has a scored answer.
         by_item = ratio(other_rate_sum, n_others_by_item).round(_DECIMALS)
         for resampler in groups[group]:
             values[resampler.cell.info.key] = by_item[resampler.positions]

@@ -4,9 +4,8 @@ A *method* is a baseline or a user's formula. It gives one or more named scores,
 holds its results in one cell.
 
 Two cells can hold values under the same score name that were computed differently, because the user
-edited a formula or changed a baseline's settings. In this module, a baseline with its settings is
-also called a *formula*. Values from different formulas must not be mixed, so the name gets a tag
-that identifies the formula, as in `my_score [1a2b3c4d]`.
+edited a formula or changed a baseline's settings. Such values must not be mixed, so the name gets a
+tag that says how they were computed, as in `my_score [1a2b3c4d]`.
 """
 
 from collections import Counter, defaultdict
@@ -25,19 +24,19 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.formatting import add_tag
 
-# A tag is this many digits from the start of the formula's hash.
+# A tag is this many digits from the start of a hash.
 _TAG_DIGITS = 8
-# These settings of a baseline can vary from cell to cell while the formula stays the same, so the
-# tag ignores them. "grading" and "prediction_rule" name the cell's grading rule, "nli" is the
+# These settings of a baseline can vary from cell to cell without changing what the score means, so
+# the tag ignores them. "grading" and "prediction_rule" name the cell's grading rule, "nli" is the
 # entailment model (None if it is not needed), and "limit" is the `--limit` on the number of items.
 _SETTINGS_NOT_IN_TAG = ("grading", "prediction_rule", "nli", "limit")
 
 
 def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
-    """Return the score names that have values from more than one formula in these cells.
+    """Return the score names whose values in these cells were not all computed alike.
 
-    All values of such a score get a tag. A score that the user has registered is never returned,
-    because its current formula keeps the plain name. Only its outdated values get a tag.
+    All values of such a score get a tag. A registered score is never returned, because only its
+    outdated values get a tag. The values from its current formula keep the plain name.
 
     For each score that has any tagged values, a message for the user is appended to `notes`.
     """
@@ -45,7 +44,7 @@ def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
     for cell in cells:
         for stored in stored_scores(cell):
             for name in stored.scores:
-                tags_by_name[name].add(_formula_tag(stored))
+                tags_by_name[name].add(_tag_of(stored))
     registered = user_formulas()
     ambiguous = set()
     for name, tags in tags_by_name.items():
@@ -89,10 +88,11 @@ def read_added_scores(
     registered = user_formulas()
     methods = []
     for part in parts:
-        # An added score may not take the name of another added score of this part, or of a no-cost
-        # score, such as `msp`, which comes with the run. A user's registered formula is no-cost
-        # too, but may also be added. Its added values fill in where the traces gave NaN.
+        # No-cost scores, such as `msp`, need no `uspace score`, and are already in `scores`. An
+        # added score must not take the name of one, or of another added score of this part.
         no_cost_names = set(no_cost_score_names()) & set(scores)
+        # The exception is a registered formula. It is a no-cost score, but can be added as well.
+        # Its added values then fill in where the traces gave NaN.
         taken_names = no_cost_names - registered.keys()
         for stored in stored_scores(part):
             # `records` maps an item's id to {"values": {score name: value}, "counts": {...}}. The
@@ -116,7 +116,7 @@ def read_added_scores(
                     name in registered and registered[name].version != stored.formula_version
                 )
                 if is_outdated or name in ambiguous:
-                    table_name = add_tag(table_name, _formula_tag(stored))
+                    table_name = add_tag(table_name, _tag_of(stored))
                 table_names.append(table_name)
                 # A missing value is None, which NumPy converts to NaN.
                 values = np.array([entry.get(name) for entry in item_values], dtype=np.float64)
@@ -135,7 +135,7 @@ def read_added_scores(
 def formula_records(
     scores: Collection[str], added: Iterable[AddedMethod]
 ) -> dict[str, FormulaRecord]:
-    """Return a description of each user's formula in a cell, by its score's name in the table.
+    """Describe each formula that a user wrote for a cell's scores, by the score's column name.
 
     Args:
         scores: The names of the cell's scores.
@@ -153,8 +153,8 @@ def formula_records(
     return records
 
 
-def _formula_tag(stored: StoredScore) -> str:
-    """Return a short hash of the method and of the settings that define its formula."""
+def _tag_of(stored: StoredScore) -> str:
+    """Return a short hash of a formula's code, or of a baseline's name and settings."""
     # Only a user's formula has a version, which is already a hash of its code.
     if stored.formula_version:
         return stored.formula_version[:_TAG_DIGITS]

@@ -5,7 +5,8 @@ one scope, and `overview` builds a table of AUROCs for all models.
 
 A *verdict* here is the outcome of comparing two scores, and the *gap* is the difference between
 their metrics. A scope's *lead* is its main comparison: the first one that the user asked for with
-`--compare`, or by default U-Lens against length. Without U-Lens, the best score takes its place.
+`--compare`. Without that flag, the lead is U-Lens against length, or the best score against length
+if the scope has no U-Lens.
 
 `scope.estimate(score, metric)` gives the metric's `value`, and the bounds `low` and `high` of its
 confidence interval. The metrics here are "auroc" (raw), "auroc_lc" (length-controlled) and
@@ -59,8 +60,8 @@ MOST_LISTED = 8
 def overview(analysis: Analysis) -> ReportTable | None:
     """Return a short table with the AUROCs of the most important scores.
 
-    The result is None if there are too many models to show side by side, or if no model has an
-    AUROC.
+    The result is None if `layout.by_model` has too many scopes to show side by side, or if none of
+    them has an AUROC.
     """
     # Leave out the scopes in which AUROC is undefined, as when all answers are right. Length is
     # used for this test because it is the one score that every scope has.
@@ -95,8 +96,8 @@ def _overview_scores(scopes: list[Scope], compared: list[str]) -> list[str]:
         compared: The scores that `--compare` names. `cut_to_first_screen` never removes them.
     """
     if scopes[0].show is not None:  # The user gave `--show`. Every scope holds the same value.
-        names, _caption_sentences = side_by_side_rows(scopes)  # The scores that `--show` selects.
-        return cut_to_first_screen(names, compared)
+        selected_names, _caption_sentences = side_by_side_rows(scopes)
+        return cut_to_first_screen(selected_names, compared)
     with_ulens = [scope for scope in scopes if "ulens" in scope.scores]
     reference_scope = with_ulens[0] if with_ulens else scopes[0]
     names = first_screen_scores(reference_scope, compared)
@@ -135,12 +136,12 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
         if absent and not is_mean_of_models:  # "This model" would be wrong for a mean of models.
             gap = f"this model lacks {join_titles(absent)}"
         else:
-            gap = gap_text(lead)
+            gap = gap_text(lead)  # If the gap is undefined, this text gives the reason.
     # Sentences that state the results in full, and shell commands that continue truncated answers.
     sentences, commands = findings(scope, analysis)
-    # A summary that *is listed* gets a line on the first screen.
+    # `is_listed` says whether the first screen's list of verdicts has a line for this scope.
     if is_mean_of_models:
-        # The mean is listed only if it has a verdict. Otherwise `reason` says why it has none.
+        # The mean needs a verdict to be listed. `reason` is set only if the verdict is undefined.
         is_listed = lead is not None and not lead.result.reason
     else:
         is_listed = len(analysis.layout.by_model) <= MOST_LISTED

@@ -1,4 +1,4 @@
-"""Write tables.tex: booktabs tables that compile alone, and also within a paper by \\input."""
+"""Write tables.tex: booktabs tables that compile alone, or within another document by \\input."""
 
 import re
 import unicodedata
@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.utils.formatting import printable, truncate_text
 
-# The \ifx tests whether tables.tex is being input into a paper: LaTeX sets \@nodocument to \relax
-# at the paper's \begin{document}. Otherwise the \else branch starts a document of its own.
-# tables.tex ends with our macro \uspaceEnd, which does nothing within a paper, and otherwise ends
-# the document.
+# The \ifx tests whether tables.tex is being input into another document: LaTeX sets \@nodocument to
+# \relax at \begin{document}. If no document has begun, the \else branch begins one. tables.tex ends
+# with our macro \uspaceEnd, which ends the document only if the \else branch began it.
 _PREAMBLE = r"""% Compile this file alone, or \input it into a document that loads booktabs.
 \makeatletter
 \ifx\@nodocument\relax
@@ -125,5 +124,6 @@ def _table(table: ReportTable) -> str:
 
 def _row(entries: Sequence[TableEntry]) -> str:
     """Return one table row. An entry's `detail` is a confidence interval or a remark, or empty."""
+    # `truncate_text` shortens a very long text, such as a model's name, to its default limit.
     texts = [f"{truncate_text(entry.text)} {entry.detail}".strip() for entry in entries]
     return " & ".join(map(_escape, texts)) + r" \\"

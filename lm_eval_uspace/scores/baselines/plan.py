@@ -2,7 +2,8 @@
 
 A `ScoringPlan` has a `ScoringStep` for each *method*: a baseline, a user's formula or a study. The
 command prints `describe()`, and then calls `check()` and `run()`. Each trace's result is stored as
-soon as it is computed, so a command that was interrupted continues where it stopped.
+soon as it is computed, so a command that was interrupted continues where it stopped. The exception
+is a user's formula, whose values are always computed again.
 """
 
 import logging
@@ -79,15 +80,15 @@ class ScoringStep:
         return line
 
     def run(self) -> int:
-        """Compute and store the waiting traces' results, and return how many traces failed.
+        """Compute and store the waiting traces' results, and return how many got no result.
 
-        A trace has *failed* if the method gave no result for it, so the next command tries again.
-        A result with missing or faulty values is *undefined*. It is stored, and is not a failure.
+        A trace without a result is logged as "failed", and the next command tries it again. A
+        result that `_store` finds empty or faulty is logged as "undefined", but is still stored.
         """
         for cell, stored in self.stored.items():
-            # A report must not mix old and new values that are not comparable. That can happen for
-            # a supervised method, whose training data may have changed. It can also happen for a
-            # user's formula, which may read a data file, and therefore never reuses stored values.
+            # A report must not mix old and new values that are not comparable. A supervised
+            # method's training data may have changed since its old values were stored. So may a
+            # data file that a user's formula reads, which is why formulas reuse no stored values.
             if self.method.is_supervised or not self.method.reuses_stored_values:
                 self._clear_stale_values(cell)
             stored.start()  # Make reports use the values computed with the current settings.
@@ -186,7 +187,8 @@ class ScoringPlan:
         self.samples = SampleSet(scoring)
 
         # A method sets `runs_first` if it is quick, or if it may reject the model once that is
-        # loaded. The user then sees such an error before the slow methods have run.
+        # loaded. The user then sees such an error before the slow methods have run. This order
+        # applies within the unsampled steps, and within the sampled steps.
         first_methods = [method for method in methods if method.runs_first]
         later_methods = [method for method in methods if not method.runs_first]
         steps = [ScoringStep(method) for method in first_methods + later_methods]

@@ -2,8 +2,8 @@
 
 The readers `from_completions` and `from_table` turn each line of a file into a `SavedLine`. An
 `AnswerCollector` finds the line's item, checks it, and puts its answers into the *spool*, a
-temporary file that keeps them out of memory. A *batch* is a job of a provider's batch API. A
-*choice* is one of the answers to a request, of which there are several if it asked for `n` > 1.
+temporary file that keeps them out of memory. A *batch* is a file of requests that was sent to a
+provider's batch API. A *choice* is one answer to a request. A request with `n` > 1 has several.
 """
 
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ NO_TASK = TaskItems(
 _FAILED = Completion(content="", finish="stop", length=0, problem="the request failed")
 """The placeholder that is used as the completion of a failed request.
 
-Its `problem` marks it as void, so it is never graded.
+Its `problem` marks it as void, so it is never graded, whatever its `finish` says.
 """
 _MADE_UP_ID_DIGITS = 16
 """If a file gives an answer no id, we use this many digits of a hash as its id."""
@@ -58,12 +58,12 @@ class SavedLine:
     item_id: str
     """The id that the user gave the request, or ""."""
     server_id: str = ""
-    """The id that the server gave its reply, such as `chatcmpl-1`, or ""."""
+    """The id that the server gave its completion, such as `chatcmpl-1`, or ""."""
     request: SavedRequest | None = None
     question: str = ""
     """The question, where a table has it without the request."""
     model: str = ""
-    """The model that wrote the reply, or "" if the line does not say."""
+    """The model that wrote the answers, or "" if the line does not say."""
     seed: int | None = None
     """The seed that the line states, or None if it states none."""
     is_batch: bool = False
@@ -109,7 +109,7 @@ class AnswerCollector:
                 "choice that was rated. Nothing was imported."
             )
         item = _item_without_task(line) if self._task is NO_TASK else self._item_of_task(line)
-        settings = None
+        settings = None  # They are unknown if the request was not saved.
         if line.request:
             task_wording = self._task.item_set.wording  # "" unless the user gave a template.
             # Read the sampling, system message and wording that the request used.
@@ -124,7 +124,7 @@ class AnswerCollector:
             answer = ItemCompletion(item, completion, line.where, line.messages, request=settings)
             spooled = replace(
                 SpooledAnswer.from_answer(answer, self._spool),
-                # An id from the user or the task must be unique. An id from a server may repeat.
+                # True if the user or the task chose the id. Only such an id must be unique.
                 has_chosen_id=bool(line.item_id) or self._task is not NO_TASK,
                 # A raw prompt went to /v1/completions, which applies no chat template.
                 has_raw_prompt=bool(line.request and line.request.has_raw_prompt),
@@ -187,8 +187,8 @@ def _item_without_task(line: SavedLine) -> Item:
     first_choice = line.choices[0]
     # A failed request has no text, so its position in the file is hashed instead.
     answer_text = first_choice.content if first_choice else line.where
-    # `history` holds the messages before the prompt. If it holds only a system message, the line
-    # gets the same id as it would without that message.
+    # `history` holds the messages before the prompt. A system message alone does not make the
+    # prompt a different question, so it is hashed only along with earlier turns.
     history = item.history if item.has_earlier_turns else ()
     hashed = [*history, item.prompt, answer_text]
     return replace(item, id=digest(hashed)[:_MADE_UP_ID_DIGITS])
