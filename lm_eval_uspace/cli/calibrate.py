@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         logger.info("%s", printable(note))
     is_unfinished = any(cell.info.pending for cell in cells)  # Some items have no answer yet.
     if is_unfinished:
-        # Short answers finish first, so the finished answers would be a biased sample.
+        # Short answers finish first, so the finished answers are not a random sample.
         # `read_inputs` has therefore kept only the items that come before the first unfinished
         # item in the shuffled order.
         logger.info(
@@ -86,8 +86,7 @@ def _cells_of_one_model(cells: list[ScoredCell], chosen: str | None) -> list[Sco
     by_model = group_by(cells, lambda cell: cell.model)
     if chosen is not None and chosen in by_model:
         return by_model[chosen]
-    # A known name was handled above. An empty `--model` counts as not given.
-    is_unknown_model = bool(chosen)
+    is_unknown_model = chosen not in (None, "")  # An empty `--model` counts as not given.
     if is_unknown_model or len(by_model) > 1:
         raise UspaceError(
             "A gate holds for one model under one set of settings. Name one run folder, or choose "
@@ -121,8 +120,9 @@ def _without_repeated_questions(cells: list[ScoredCell]) -> list[ScoredCell]:
     There are two cases:
 
     - A user's file of questions was edited and run again. Only its latest version is kept.
-    - A task has several seeds, but its answers have neither ids nor question texts. `make_gate`
-      needs one of those to group the answers to one question, so only the first seed is kept.
+    - A task has several seeds, but some cell has neither ids nor question texts (`can_be_matched`
+      is False). `make_gate` needs ids or texts to group the answers to one question, so only the
+      first seed is kept.
     """
     by_task = group_by(cells, lambda cell: cell.task)
     # Each version of a question file is a separate task, whose name may have a tag.

@@ -58,6 +58,7 @@ class ChatFormatter:
             has_bos = bool(bos) and user.startswith(bos)
             bos_is_disabled = self.template_args.get("add_bos_token") is False  # None means unset.
             adds_bos = not (has_bos or bos_is_disabled)
+            # `verbose=False` silences the tokenizer's warning about a very long prompt.
             return self.tokenizer.encode(user, add_special_tokens=adds_bos, verbose=False)
         # A template writes its own BOS token, so the tokenizer adds one only to plain text.
         return self.tokenizer.encode(self.render(user), add_special_tokens=self.format == "plain")
@@ -66,8 +67,10 @@ class ChatFormatter:
         """Return the token ids of a whole conversation, or None if this format cannot hold it.
 
         `messages` may start with a system message. After that, "plain" and "task" take only one
-        user message, and "magistral" takes any number of user and assistant messages. The format
-        "template" passes `messages` to the template as they are, and does not add `self.system`.
+        user message, and "magistral" takes any number of user and assistant messages.
+
+        Without a system message, "plain" and "magistral" use `self.system`. The format "template"
+        does not: it passes `messages` to the template as they are.
         """
         if self.format == "template":
             return self.tokenizer.encode(self.apply_template(messages), add_special_tokens=False)
@@ -86,7 +89,7 @@ class ChatFormatter:
         return None
 
     def render(self, user: str, reply: str | None = None) -> str:
-        """Return the prompt as text. If the model's `reply` is given, the text includes it.
+        """Return the prompt as text. If `reply` is given, it is appended as the model's answer.
 
         This method is not meant for the format "task", whose prompts are already finished text.
         """
@@ -99,7 +102,7 @@ class ChatFormatter:
         for role, content in (("system", self.system), ("user", user), ("assistant", reply)):
             if content is not None:
                 messages.append({"role": role, "content": content})
-        # The generation prompt opens the model's turn, so it is not wanted after a given reply.
+        # The generation prompt opens the model's turn, so it is not wanted after an answer.
         return self.apply_template(messages, add_generation_prompt=reply is None)
 
     def apply_template(self, messages: list[Json], *, add_generation_prompt: bool = True) -> str:
@@ -107,7 +110,7 @@ class ChatFormatter:
         args = {**self.template_args, "chat_template": with_fixed_date(self.template)}
         if add_generation_prompt and messages[-1]["role"] == "assistant":
             # The last message is the start of the model's turn, such as "The answer is". The model
-            # is to continue it.
+            # is to continue that turn, so the generation prompt must not open a new one.
             args["continue_final_message"] = True
             add_generation_prompt = False
         try:

@@ -39,7 +39,8 @@ def builtin_task_setup(
     sampling = _task_sampling(task_settings, spec.checkpoint_generation_config)
     budget = task_settings["max_gen_toks"]
     think_budget = task_settings.get("think_budget", spec.options.think_budget)
-    # `think_budget_fields` needs a formatter. The format "task" is for prompts that are finished.
+    # `think_budget_fields` needs a formatter. The format "task" applies no chat template, since
+    # lm-eval builds the whole prompt.
     task_formatter = ChatFormatter(spec.tokenizer, format="task")
     # Budgets and stop strings are keyed by the item's kind, which is "short" in any built-in task.
     generation = GenerationSettings(
@@ -122,7 +123,8 @@ def builtin_task_marker(
     switch = thinking_switch(chat)
     if switch:
         # `detect_thinking` turns the switch on by default, which `hf` does not do. So find out how
-        # the switch stands in `chat`, by testing whether turning it on changes a prompt.
+        # the switch stands in `chat`, by testing whether turning it on changes a prompt. If the
+        # user has set `thinking`, `builtin_task_formatter` has already set the switch to match.
         dummy_question = "?"
         switched_on_chat = with_switch(chat, switch, on=True)
         is_already_on = chat.render(dummy_question) == switched_on_chat.render(dummy_question)
@@ -152,7 +154,7 @@ def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
         thinks = "think_end_token" in spec.builtin_task_args
     if not thinks:
         return None
-    # If the model has a template, it shows the model's marker, even though it is not applied here.
+    # The model's chat template, if it has one, is used here only to detect the marker.
     prompt_format = "template" if spec.tokenizer.chat_template else "plain"
     chat = ChatFormatter(spec.tokenizer, prompt_format)
     _, marker = detect_thinking(chat, replace(spec.options, thinking=True))

@@ -113,9 +113,9 @@ class ServerSource(CompletionSource):
         """Return a stored run's source and setup, so that the model can be asked again.
 
         `changes` holds the `--model_args` that the user gives now. If they include `base_url`, the
-        source is that server. Otherwise the source generates with the local weights that replayed
-        the run. The server's address is never taken from the run folder: the folder may come from
-        someone else, whose server must not get the user's requests.
+        source is that server. Without `base_url`, a replayed run generates with its local weights,
+        and any other run raises an error. The server's address is never taken from the run folder:
+        the folder may come from someone else, whose server must not get the user's requests.
         """
         stored = run.settings
         server_info = run.manifest["server"]
@@ -190,15 +190,15 @@ class ServerSource(CompletionSource):
         traits = self.traits
         thinking = "yes" if traits.thinks else "no"
         if traits.switch:
-            # The request fields that turn the thinking on (True), such as `reasoning_effort`.
-            switch_fields = THINKING_SWITCHES[traits.switch][True]
-            thinking += f", asked for with {', '.join(switch_fields)}"
+            # A switch maps True and False to the request fields that turn the thinking on and off.
+            fields_that_turn_on = THINKING_SWITCHES[traits.switch][True]
+            thinking += f", asked for with {', '.join(fields_that_turn_on)}"
 
         logprobs = (
             "none" if self.engine.top_logprobs is None else "for every token, the thinking included"
         )
-        # Log-probabilities are usable only if they are *raw*: not scaled by the temperature. The
-        # test takes extra requests, which `uspace check` sends here, and a run sends later.
+        # Log-probabilities are usable only if they are *raw*: not scaled by the temperature. Extra
+        # requests find that out. `uspace check` sends them here, and a run sends them later.
         is_uspace_check = self.root is None  # That command has no folder for runs.
         if is_uspace_check:
             why_not_raw = self._requests.checks.why_logprobs_not_raw(generation.sampling)
@@ -313,7 +313,11 @@ def _refuse_impossible_args(args: Json) -> None:
 
 
 def _with_enable_thinking_expanded(args: Json) -> Json:
-    """Return `args` with `thinking` and `chat_template_args` in place of `enable_thinking`."""
+    """Return `args` with `thinking` and `chat_template_args` in place of `enable_thinking`.
+
+    `enable_thinking` is lm-eval's name for our `thinking`. It also sets the chat template's
+    variable of that name.
+    """
     args = dict(args)
     switch = args.pop("enable_thinking", None)
     if switch is not None:
@@ -332,8 +336,8 @@ def _refuse_weights_args(other_args: Json, engine: ServerSettings) -> None:
         # The options that a server takes are not in `other_args`, so these all need local weights.
         if name in (*OPTION_NAMES, "dtype", "profile"):
             raise UspaceError(f"{name} is for the weights. Add replay=WEIGHTS, or drop it.")
-        # Any other name is unknown. The callers have already taken out the last three names below,
-        # which are listed only so that the error message can suggest them.
+        # Any other name is unknown, so this always raises. `known_names` only lets the message
+        # suggest a correction. It includes three arguments that the callers have already taken out.
         known_names = (*_ALL_SERVER_ARGS, "replay", "run_dir", "shard")
         refuse_unknown_keys([name], known_names, "--model_args")
     # Turning a token id into text takes the tokenizer, which comes with the weights.

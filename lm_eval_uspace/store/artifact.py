@@ -16,8 +16,8 @@ from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.trace import Floats32
 from lm_eval_uspace.utils.files import Json, write_atomically
 
-# The names under which a safetensors file stores the array and the key. They do not describe the
-# content, but changing them would make existing files unreadable.
+# The names under which a safetensors file stores the array and the key. Every array is stored as
+# "states", whatever it holds. Changing either name would make existing files unreadable.
 _ARRAY_NAME = "states"
 _KEY_FIELD = "trace"
 

@@ -52,6 +52,7 @@ from lm_eval_uspace.analysis.stats.intervals import Interval, percentile_interva
 from lm_eval_uspace.utils.errors import UspaceError
 
 MEAN_LENGTH = "length"
+"""The metric in the key `(ANSWERS, "length")`: the answers' mean length, not the score `length`."""
 ANCHOR_RATE = "anchor_rate"
 """The share of the generated words, including the thinking, that are anchors (words of doubt)."""
 UNDECIDED_RIGHT = "acc_undecided_right"
@@ -115,7 +116,7 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
             if not all(key in series[cell] for cell in cells):
                 continue
             by_cell = {cell: series[cell][key] for cell in cells}
-            task_means = [_mean_over_pairs(pairs, by_cell) for pairs in task_pairs]
+            task_means = [_mean_over_pairs(pairs_of_task, by_cell) for pairs_of_task in task_pairs]
             first_series, second_series = np.mean(task_means, axis=0)
             n_items = _count_items(cells, key, row_values)
             gap = percentile_interval(first_series - second_series, LEVEL, n_items)
@@ -166,16 +167,16 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     """Return the per-answer values of each result that is a mean, such as the accuracy.
 
     NaN leaves an answer out of the mean. `acc` is the accuracy on scored answers. `acc_all` also
-    covers failed answers, which count as wrong.
+    covers failed answers, which count as wrong. Neither covers undecided answers.
 
-    Both models must be averaged over the same items, so pairing has given their cells three equal
-    masks. For each item, `cell.scored` is True if both answers are scored, `ANY_UNDECIDED` if
-    either is undecided, and `BOTH_FINISHED` if neither failed.
+    Both models must be averaged over the same items. Pairing has therefore set three masks that
+    describe an item's answers from both models: `cell.scored` is True if both are scored,
+    `ANY_UNDECIDED` if either is undecided, and `BOTH_FINISHED` if neither failed.
 
     Args:
         has_undecided: Whether any compared cell, not only this one, has an undecided answer.
     """
-    right = (~cell.wrong).astype(np.float64)  # This is 0 for an answer that has no verdict.
+    right = (~cell.wrong).astype(np.float64)  # `wrong` is also True where there is no verdict.
     values = {
         "acc": np.where(cell.scored, right, np.nan),
         "acc_all": np.where(cell.rows[ANY_UNDECIDED], np.nan, right),

@@ -35,7 +35,8 @@ def read_verdicts(
 
     Args:
         table: The file or DataFrame.
-        named: The columns that the user named in options such as `--column`, in lower case.
+        named: The columns that the user named in options such as `--column`, in lower case. A
+            column that `--column` renamed is listed under our name for it, such as "correct".
         notes: Sentences for the user. This function appends one if it grades the table by its
             golds, and one if it ignores the column `status`.
         needs_labels: Whether the caller requires verdicts. If so, two things are errors: a row
@@ -72,8 +73,8 @@ def _clean_prediction(text: str) -> str:
 def _stated_verdicts(table: ScoreTable, named: Collection[str]) -> list[bool | None]:
     """Return whether each row is right by its column `correct` or `error`, or None for a blank.
 
-    If the table has both columns, the one that the user named in `--column` is used, and `error` is
-    used if both were named. If neither was named, the two columns must be opposites.
+    If the table has both columns, the one that is in `named` is used, or `error` if both are. If
+    neither is in `named`, the two columns must be opposites.
     """
     has_correct, has_error = "correct" in table.columns, "error" in table.columns
     if not (has_correct or has_error):
@@ -109,7 +110,7 @@ def _statuses(
     Otherwise it is `scored` if it has a verdict in `right`, and `ungraded` if that verdict is None.
     """
     has_verdict = np.array([is_right is not None for is_right in right])
-    stated = table.converted_texts(columns.STATUS, str.lower)
+    stated = table.converted_texts(columns.STATUS, str.lower)  # All "" if the column is absent.
     is_known = is_among(stated, columns.ALL_STATUSES)
     if is_known.any():
         choices = ", ".join(columns.ALL_STATUSES)

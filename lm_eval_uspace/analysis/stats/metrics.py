@@ -108,8 +108,8 @@ def length_controlled(
     # `_compute` selects the control by the name's suffix: "_lc", or "_bal" for the balanced one.
     if balanced:
         controlled_metric = BALANCED_AUROC
-    elif metric in METRICS_WITHOUT_LENGTH:
-        controlled_metric = f"{metric}_lc"
+    elif metric in METRICS_WITHOUT_LENGTH:  # A name without a suffix, such as "auroc".
+        controlled_metric = f"{metric}_lc"  # "prr" becomes "prr_lc", which `_compute` refuses.
     else:
         # The name already has a suffix, or it is unknown and `_compute` raises an error.
         controlled_metric = metric

@@ -43,29 +43,30 @@ BLOCK_IN_FILE_NAME = re.compile(r"block_?(?P<block>\d+)")
 """Matches block26 or block_26."""
 
 
-def fetch_lens(source: str) -> Path:
+def fetch_lens(location: str) -> Path:
     """Return a local file for a path, an `hf://repo@revision/file` address or a web address."""
-    if "://" not in source:
-        path = Path(source).expanduser()
+    if "://" not in location:
+        path = Path(location).expanduser()
         if not path.is_file():
             raise UspaceError(
-                f"lens={source} is not auto, fit, off, a file or hf://repo@revision/file. "
+                f"lens={location} is not auto, fit, off, a file or hf://repo@revision/file. "
                 f"{FIT_INSTEAD_ADVICE}"
             )
         return path
-    on_hub = HUB_ADDRESS.fullmatch(source)
+    on_hub = HUB_ADDRESS.fullmatch(location)
     try:
         if on_hub:
             file = hf_hub_download(on_hub["repo"], on_hub["file"], revision=on_hub["revision"])
             return Path(file)
-        if source.startswith(("https://", "http://")):
-            return _download(source)
+        if location.startswith(("https://", "http://")):
+            return _download(location)
     except Exception as error:  # The hub's and urllib's errors have no other common base class.
         raise UspaceError(
-            f"Cannot download the lens {source}: {error}\n{FIT_INSTEAD_ADVICE}"
+            f"Cannot download the lens {location}: {error}\n{FIT_INSTEAD_ADVICE}"
         ) from error
+    # The address has an unknown scheme, such as s3://, or is an incomplete hf:// address.
     raise UspaceError(
-        f"lens={source} is not of the form hf://repo@revision/file. {FIT_INSTEAD_ADVICE}"
+        f"lens={location} is not of the form hf://repo@revision/file. {FIT_INSTEAD_ADVICE}"
     )
 
 
@@ -166,7 +167,7 @@ def _read_torch_file(path: Path, block: int, model: str) -> Tensor:
 
 
 def _warn_if_for_another_model(path: Path, named_models: list[str], model: str) -> None:
-    """Warn if the lens's file names some models, and ours is not among them.
+    """Warn if the lens's metadata mentions any models, and `model` is not among them.
 
     Only the part after the last "/" is compared, so "Qwen/Qwen3-4B" matches "/models/Qwen3-4B".
     """

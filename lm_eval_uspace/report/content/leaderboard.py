@@ -84,8 +84,8 @@ def _is_same_model(builtin: LeaderboardResult, scope: Scope) -> bool:
 def _matching_scopes(builtin: LeaderboardResult, scopes: list[Scope]) -> list[Scope]:
     """Return our scopes of the same benchmark and model.
 
-    If the report has only one model, that model is compared even if its name differs from the
-    built-in result's. If the names differ, `_accuracy_rows` marks the result "of ANOTHER MODEL".
+    If the report has only one model, that model is compared whatever the built-in result's model
+    is called. If the names differ, `_accuracy_rows` warns of it with the words "of ANOTHER MODEL".
     """
     # `report_names` lists our names for the benchmark. `remove_tag` drops a suffix like " [1a2b]".
     same_task = [scope for scope in scopes if remove_tag(scope.task) in builtin.task.report_names]
@@ -121,8 +121,8 @@ def _accuracy_rows(
     builtin_right = builtin.right or {}
     n_shared = len(_item_ids(scope) & builtin_right.keys())
     # The second row counts every unscored answer as wrong. That would mislead if many of our
-    # answers are lacking, or if some have yet to be graded. The first row is safe from ungraded
-    # answers: "acc_all" skips a few undecided ones, and is undefined if any answer awaits grading.
+    # answers are lacking, or if any is ungraded: undecided, or awaiting a judge or a label. The
+    # first row needs no such test, because "acc_all" never counts an ungraded answer as wrong.
     is_fully_graded = all(cell.is_fully_graded for cell in scope.cells)
     if not n_shared or scope.lacks_many_answers or not is_fully_graded:
         return [all_items_row]
@@ -205,11 +205,12 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
     if scope.run_folder_cells:  # This list is empty if our answers came from a score table.
         # We show the settings of the first cell. The other cells are further seeds.
-        cell, run_facts = scope.run_folder_cells[0]
-        our_shots = _our_shots(run_facts.cell)
-        our_prompt = _our_prompt(run_facts.cell)
+        scored_cell, run_facts = scope.run_folder_cells[0]
+        stored_cell = run_facts.cell  # The same cell, as it is stored in the run folder.
+        our_shots = _our_shots(stored_cell)
+        our_prompt = _our_prompt(stored_cell)
         our_generation = _our_generation(run_facts.run.settings)
-        our_grading = f"the {cell.info.rule_in_use} rule, on the answer without its thinking"
+        our_grading = f"the {scored_cell.info.rule_in_use} rule, on the answer without its thinking"
     return [
         ("Model", builtin.model, scope.model),
         ("Shots", builtin_shots, our_shots),
@@ -229,7 +230,8 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
 def _our_shots(cell: Cell) -> str:
     """Return the number of few-shot examples in a stored cell's prompts, as a table entry."""
     if cell.items.is_builtin:
-        # `source` ends like "triviaqa, 5-shot", unless the answers were imported from a log.
+        # `items.source` describes where the items came from. It ends like "triviaqa, 5-shot",
+        # unless the answers were imported from a log.
         match = re.search(r", (\d+)-shot$", cell.items.source)
         return match[1] if match else _NOT_RECORDED
     if cell.run.settings.imported_from:

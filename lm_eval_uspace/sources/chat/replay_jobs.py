@@ -56,7 +56,8 @@ class ReplayJobBuilder:
         completion = answer.completion
         model = self.prompt_encoder.spec.name
         has_thinking = self.reader.split(completion).thinks
-        # Hidden thinking has no text to replay, so it needs no marker.
+        # Only thinking whose text the server sent needs a marker. `_generated_text` deals with
+        # hidden thinking.
         has_visible_thinking = has_thinking and not _is_thinking_hidden(completion)
         if has_visible_thinking and not self.prompt_encoder.marker:
             raise UspaceError(
@@ -79,7 +80,8 @@ class ReplayJobBuilder:
         # This sets `job.finish` if the tokens reach a stop token, a stop string or the budget.
         job.push_all(tokens)
         # If they reach none of these, the source must have left out the stop token, because it
-        # reported the answer as finished.
+        # reported the answer as finished. `_generated_ids` does not always restore that token: for
+        # example, it never changes ids that the source gave.
         job.lacks_stop_token = not job.finish
         if job.lacks_stop_token:
             job.finish = "stop"
@@ -171,8 +173,8 @@ class ReplayJobBuilder:
         # has no marker.
         if thinking is None or not marker:
             return written
-        # An empty field normally means hidden thinking. But if the content itself has the marker,
-        # the thinking is already there.
+        # An empty `reasoning` normally means hidden thinking. But if `written` has the marker, the
+        # thinking came within the completion's content, and need not be added.
         is_thinking_in_content = thinking == "" and marker.text in written
         if is_thinking_in_content:
             return written
@@ -214,7 +216,10 @@ def _is_thinking_hidden(completion: Completion) -> bool:
 
 
 def _first_difference(left: Sequence[int], right: Sequence[int]) -> int:
-    """Return the first index at which two sequences differ, or 0 if one is the other's prefix."""
+    """Return the first index at which two sequences differ.
+
+    If one is a prefix of the other, the result is 0, so that a message shows both from the start.
+    """
     for index in range(min(len(left), len(right))):
         if left[index] != right[index]:
             return index
