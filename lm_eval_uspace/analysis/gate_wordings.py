@@ -42,9 +42,9 @@ def has_wording(item: Item, wordings: Collection[str]) -> bool:
     """Return whether an item's prompt is in one of these wordings."""
     if item.question == item.prompt:
         # The item does not hold its question apart from its prompt, so the wording must be guessed.
-        # Several wordings may fit, and we assume that the longest was used. Our default wordings
-        # compete too. Otherwise "{question}", which fits every prompt, would be accepted for a
-        # prompt that is really in one of them.
+        # Several wordings may fit, and we assume that the longest, which is the most specific, was
+        # used. Our default wordings compete too. Otherwise "{question}", which fits every prompt,
+        # would be accepted for a prompt that is really in a default wording.
         known = (*wordings, *_DEFAULT_WORDINGS)
         fitting = [wording for wording in known if fits_wording(item.prompt, wording)]
         likeliest_wording = max(fitting, key=len, default=None)
@@ -80,13 +80,13 @@ def worded_prompt(
 
     Args:
         wordings: The gate's wordings. The other arguments must narrow them down to exactly one.
-        question: The user's text, or chat messages that end with the user's.
+        question: The question's text, or chat messages of which the last has the role "user".
         options: The options of a multiple-choice question, or empty.
         subject: The subject that a multiple-choice prompt names, or "".
         kind: "short", "math", "choice", or "" to infer the kind. A short question can also be
             marked as "yes_no" if it asks for yes or no, or as "sentence" if it does not.
         context: The passage, or several passages. See `_by_passage` for None and empty values.
-        columns: The values of the user's own fields, such as {"title": "Dune"} for {title}.
+        columns: The values of the placed columns, such as {"title": "Dune"} for {title}.
         is_imported: Whether the wordings were taken from saved requests. Braces in such a wording
             may be ordinary text instead of a field, so `columns` need not give values for them.
     """
@@ -105,7 +105,7 @@ def worded_prompt(
     candidates = _by_passage(candidates, context)
     candidates = _by_question_form(candidates, text, kind, is_conversation=bool(messages))
     if len(candidates) != 1:  # For example, a short and a math wording remain if `kind` is "".
-        raise _other_kind_error(wordings)
+        raise _kind_mismatch_error(wordings)
     (wording,) = candidates
 
     text_by_field = {field_name(column): str(value).strip() for column, value in columns.items()}
@@ -145,9 +145,10 @@ def _of_kind(wordings: Wordings, kind: str, options: Sequence[str]) -> set[str]:
     else:
         kinds = ["choice"] if len(options) > 0 else ["short", "math"]
     candidates = {wording for its_kind, wording in wordings if its_kind in kinds}
-    is_single_text = isinstance(options, str)  # Each of its characters would become an option.
-    if not candidates or is_single_text or (kind == "choice" and len(options) == 0):
-        raise _other_kind_error(wordings)
+    options_are_one_text = isinstance(options, str)  # Each character would become an option.
+    lacks_options = kind == "choice" and len(options) == 0
+    if not candidates or options_are_one_text or lacks_options:
+        raise _kind_mismatch_error(wordings)
     return candidates
 
 
@@ -196,7 +197,8 @@ def _by_question_form(
     return candidates - yes_no
 
 
-def _other_kind_error(wordings: Wordings) -> UspaceError:
+def _kind_mismatch_error(wordings: Wordings) -> UspaceError:
+    """Return the error for a `kind` or `options` that do not select one of the gate's wordings."""
     kinds = join_with_and(dict.fromkeys(kind for kind, _ in wordings))
     return UspaceError(
         f"This gate was made for {kinds} questions. "

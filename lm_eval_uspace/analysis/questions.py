@@ -39,7 +39,7 @@ class ItemMatcher:
         self._question_of: dict[str, str] = {}
         """The question of each known item, by its matched id."""
         self._items_asking: dict[str, list[str]] = defaultdict(list)
-        """The matched ids of the known items, by their exact question. A list may be empty."""
+        """The matched ids of the known items, by their exact question. A new question gives []."""
 
     def match(self, ids: Sequence[str], questions: Sequence[str]) -> list[str]:
         """Return the matched id of each row of one cell. No two rows get the same id."""
@@ -63,9 +63,8 @@ class ItemMatcher:
     def _asks_same_question(self, item_id: str, question: str) -> bool:
         """Return whether the known item with this id asks this question.
 
-        Since the ids agree, the questions may differ in case, spaces and punctuation. But if only
-        another known item has exactly this question, it is the better match, and the result is
-        False.
+        Since the ids agree, we tolerate differences in case, spaces and punctuation. The exception
+        is when another known item has exactly this question, which makes that item a better match.
         """
         known = self._question_of.get(item_id)
         if known is None:
@@ -98,7 +97,7 @@ def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[Questio
         # omits the questions, and each item then counts as a separate question.
         if not cell.questions:
             continue
-        for name, question in zip(item_names[cell], cell.questions, strict=False):
+        for name, question in zip(item_names[cell], cell.questions, strict=True):
             if question not in name_by_question or name < name_by_question[question]:
                 name_by_question[question] = name
 
@@ -133,5 +132,5 @@ def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
 
 
 def _letters(question: str) -> str:
-    """Return a question's letters and digits, in lower case."""
+    """Return a question's letters, digits and underscores, in lower case."""
     return re.sub(r"\W", "", question.lower())

@@ -1,9 +1,9 @@
 """Check a user's own wording, and match its fields with the columns of their question file.
 
 The user passes the wording as the key `prompt` of lm-eval's `--metadata` option. It is a template
-such as "Title: {title}\\n{question}". A name in braces is a *field*. The standard fields include
-{question}, {options} and {context}. Any other field, such as {title}, is replaced with the row's
-value in the column of that name. `prompts.py` fills the template in.
+such as "Title: {title}\\n{question}". A name in braces is a *field*. The user can write three of
+our standard fields: {question}, {options} and {context}. Any other field, such as {title}, is
+replaced with the row's value in the column of that name. `prompts.py` fills the template in.
 """
 
 import re
@@ -31,8 +31,8 @@ def check_wording(wording: object) -> None:
     if "{{" in wording:
         problem = "prompt has {{, but braces are not doubled here"
         raise UspaceError(f"{problem}. Write it {example}.")
-    # JSON reads the "\b" of \boxed as a backspace, and the "\f" of \frac as a form feed. The
-    # tab of \times is not rejected, because a wording may contain a tab or a newline on purpose.
+    # JSON reads the "\b" of \boxed as a backspace, and the "\f" of \frac as a form feed. It also
+    # reads the "\t" of \times as a tab, but we accept tabs and newlines, since they may be meant.
     if "\b" in wording or "\f" in wording:
         raise UspaceError(r"prompt holds a control character. In JSON, write \\boxed for \boxed.")
 
@@ -60,7 +60,7 @@ def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str
             {"passage": "context"} lets the wording say {passage} in place of {context}.
 
     Raises:
-        UspaceError: If the wording has what looks like a field, but names no column.
+        UspaceError: If a name in braces looks like a field, but the file has no such column.
     """
     text = ""
     copied_up_to = 0  # The index in `wording` of the first character that is not yet in `text`.
@@ -73,8 +73,9 @@ def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str
         if column == "choices":  # {choices} is another name for {options}.
             column = "options"
 
-        # Every file has questions, and its options may be spread over columns such as A and B. But
-        # {context} needs a column of passages, and otherwise raises the error below.
+        # {question} and {options} need no column of that name: every file has questions, and its
+        # options may be spread over columns such as A and B. {context} is an error (see below) if
+        # the file has no column of passages.
         is_passage = column == "context" and column in columns
         if column in ("question", "options") or is_passage:
             field = column

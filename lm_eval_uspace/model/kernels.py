@@ -1,7 +1,7 @@
 """Control which compute kernels a model uses, and report those that this machine lacks.
 
 A kernel is a compiled implementation of one operation, such as attention. *Hub kernels* are
-those that transformers downloads from the Hugging Face hub. They are off by default, because their
+those that transformers downloads from the Hugging Face hub. We block them by default, because their
 code can change at any time, they alter the model's outputs, and they cannot be fetched offline.
 """
 
@@ -72,8 +72,8 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
 def dequantise_on_loading(config: PretrainedConfig) -> None:
     """Change `config` so that weights whose format needs hub kernels are expanded as they load.
 
-    `no_hub_kernels` only blocks downloads during loading. Weights that stay quantised could still
-    fetch their kernel later, in the first forward pass.
+    `no_hub_kernels` is no longer active once the model is loaded. Weights that stay quantised could
+    therefore still fetch their kernel, in the first forward pass.
 
     Raises:
         UspaceError: For NVFP4, which needs such a kernel and cannot be expanded.

@@ -98,7 +98,8 @@ class RunFolder:
             write_json(staged / MANIFEST, {**header, "settings": settings.to_json(), **more})
             staged.rename(path)
         except OSError:
-            # The rename fails if `path` already holds files. Move in only the ones that it lacks.
+            # The rename fails if `path` already holds files: another process created the run first,
+            # or the user deleted a damaged manifest. Move in only the files that `path` lacks.
             # If writing failed instead and `path` still has no manifest, `open` raises below.
             for name in (BASIS, MANIFEST):
                 if (staged / name).exists() and not (path / name).exists():
@@ -152,7 +153,7 @@ class RunFolder:
         served_model = self.manifest.get("server", {}).get("served_model", "")
         source_info = self.settings.engine  # The source's name and options, if recorded.
         if source_info and self.settings.imported_from == COMPLETION_IMPORT:
-            # An import of saved chat completions stores that name among the source's options.
+            # An import of chat completions stores the served model in the source's options instead.
             served_model = source_info.options["model"]
         # For imported answers, `requests` lists the distinct values that their requests had for
         # each setting, such as the temperature. A setting with many different values is assumed to

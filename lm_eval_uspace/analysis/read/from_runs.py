@@ -34,17 +34,18 @@ def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> lis
         return read_cell(parts, rules.grader(parts), ambiguous=ambiguous, needs_judge=needs_judge)
 
     parts_per_cell = list(_group_parts(cells))
-    jobs = {index: partial(read, parts) for index, parts in enumerate(parts_per_cell)}
-    raw_cells = in_parallel("Reading", jobs)
+    read_calls = {index: partial(read, parts) for index, parts in enumerate(parts_per_cell)}
+    raw_cells = in_parallel("Reading", read_calls)
     # If the judge is requested but has graded none of a cell's answers, `read_cell` falls back to
     # the built-in task's metric. But all cells of a task must be graded by the same rule. So if
-    # another cell uses the judge, we read this cell again with `needs_judge`, to stop the fallback.
+    # another cell uses the judge, we read this cell again with `needs_judge`, which turns the
+    # fallback off. The answers that need the judge then have no verdict yet.
     judged_tasks = {cell.info.task for cell in raw_cells.values() if cell.info.rule == JUDGE}
     for index, cell in raw_cells.items():
         if cell.info.task in judged_tasks and cell.info.rule != JUDGE:
             parts = parts_per_cell[index]
             requested_rule = rules.grader(parts).rule
-            if requested_rule == JUDGE:  # Otherwise the cell's rule was chosen, and is no fallback.
+            if requested_rule == JUDGE:  # A cell for which another rule was requested keeps it.
                 raw_cells[index] = read(parts, needs_judge=True)
 
     named_cells = with_report_names(list(raw_cells.values()))

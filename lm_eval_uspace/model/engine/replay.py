@@ -53,7 +53,8 @@ def _replay_task(runner: ModelRunner, jobs: list[Job]) -> Iterator[Job]:
         job = job_of[sequence]
         signals, coordinates, state = recording
         job.set_signals(signals.numpy(), coordinates.numpy(), state.numpy())
-        # `state` needs no check, since a NaN in a token's hidden state reaches its coordinates too.
+        # `state` is left out of this check. A NaN in a token's hidden state reaches its coordinates
+        # too. And in a job without tokens, `state` is NaN although nothing went wrong.
         if not (signals.isfinite().all() and coordinates.isfinite().all()):
             job.finish = "non_finite"  # Overwrite the finish reason, to flag the NaN or infinity.
         yield job

@@ -39,15 +39,15 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 
-# The ways to decode, fastest first, each with its description for messages.
+# The decoding modes, fastest first, each with its description for messages.
 MODES: dict[DecodingMode, str] = {
     "batched": "in batches",
     "alone": "one row at a time",
     "uncached": "one row at a time and without a cache, which is very slow on long traces",
 }
-# Pages only help by avoiding padding. A row is never shorter than its prompt. So if the mean prompt
-# length is at least this fraction of the longest possible row, there is little padding, and pages
-# are not used. This is common with few-shot prompts.
+# The only benefit of pages is that they avoid padding. A row is never shorter than its prompt. So
+# if the mean prompt length is at least this fraction of the longest possible row, there is little
+# padding, and pages are not used. This is common with few-shot prompts.
 FULL_ENOUGH = 0.5
 
 
@@ -76,8 +76,9 @@ DECODING_QUESTIONS = (
     TrialQuestion("Why is the sky blue?", max_prompt=36, budget=9),
     TrialQuestion("Who wrote Hamlet?", max_prompt=32, budget=5),
 )
-# The questions for the trial of teacher-forced passes. Their prompts are cut to the same length, so
-# that they share a batch. The first answer is one token shorter, so its row is padded.
+# The questions for the trial of teacher-forced passes, in which the model *reads* given tokens.
+# Their prompts are cut to the same length, so that they share a batch. The first answer is one
+# token shorter, so its row is padded.
 READING_QUESTIONS = (
     TrialQuestion("What is the capital city of France?", max_prompt=36, budget=5),
     TrialQuestion("Who was the first king of Poland?", max_prompt=36, budget=6),
@@ -101,12 +102,12 @@ Trial = Callable[[ModelRunner], list[Job]]
 
 
 def choose_decoding_mode(runner: ModelRunner) -> None:
-    """Set `runner.mode` to the fastest way of decoding that works, unless it is set already.
+    """Set `runner.mode` to the fastest decoding mode that works, unless it is set already.
 
     A warning is logged if the model cannot decode in batches.
 
     Raises:
-        UspaceError: If no way reproduces the model's plain forward pass.
+        UspaceError: If no mode reproduces the model's plain forward pass.
     """
     if runner.mode:
         return
@@ -148,6 +149,7 @@ def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
     if not has_paged_layers:
         return 0
     if runner.supports_paging is None:  # Pages have not been tried on this model yet.
+        # Pages need our own attention function, which replaces only the implementation "sdpa".
         if runner.model.config.get_text_config()._attn_implementation == "sdpa":
             problem = _find_problem(runner, partial(_decoding_trial, page=TRIAL_PAGE), batched=True)
         else:
@@ -165,7 +167,7 @@ def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
 def choose_forced_pass_mode(runner: ModelRunner) -> None:
     """Set `runner.batches_forced_passes`, unless it is set already.
 
-    If it is False, teacher-forced passes take one row at a time, in one piece and without a cache.
+    If it is set to False, each row is read alone, in a single forward pass without a cache.
     """
     if runner.batches_forced_passes is not None:
         return
@@ -243,7 +245,7 @@ def _find_problem(runner: ModelRunner, trial: Trial, *, batched: bool) -> str | 
             return "its logits are not finite"
         return _compare_with_plain_pass(runner, jobs)
     except Exception as error:  # An unknown architecture can fail in any way.
-        # These two kinds of error do not show that the path is faulty, so they are passed on.
+        # A problem for the user to fix, or a lack of memory, is not a fault of the path on trial.
         if isinstance(error, UspaceError) or is_out_of_memory(error):
             raise
         return f"{type(error).__name__}: {error}"

@@ -45,7 +45,7 @@ def notes(analysis: Analysis) -> tuple[list[str], list[str]]:
         *run_notes.leaked_text(run_cells),
         *run_notes.mixed_rules(run_cells),
         *run_notes.incomplete_answers(run_cells),
-        *_repeats_and_missing_answers(analysis),
+        *_repeats_and_lacking_answers(analysis),
         *analysis.inputs.notes,
         *_fitting_problems(analysis.cells, analysis.fit_on),
         *run_notes.absent_scores(run_cells),
@@ -57,6 +57,7 @@ def notes(analysis: Analysis) -> tuple[list[str], list[str]]:
         *_uneven_averages(analysis),
         *_weak_length_control(analysis),
         *_dependent_seeds(analysis.cells),
+        *_unmatched_tasks(analysis.cells),
         *_partial_coverage(analysis),
         *run_notes.added_score_mismatches(run_cells),
         *grading_notes(analysis),
@@ -99,7 +100,7 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
             yield f"{scope.name}: {remark}"
         by_task = group_by(scope.cells, lambda cell: cell.task)
         uneven = [task for task, cells in by_task.items() if _hold_different_items(cells)]
-        # A task's scope compares one model's seeds, and a mean across models compares the models.
+        # Items can differ between one model's seeds (`tasks`) or between models (`across_models`).
         # For a model's mean over several tasks, this note would only repeat those of its tasks.
         if uneven and (scope in layout.tasks or scope in layout.across_models):
             yield (
@@ -111,8 +112,8 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
     omitted = sorted({cell.model for cell in analysis.cells} - averaged_models)
     if layout.across_models and omitted:
         yield (
-            f"The mean across models leaves out {join_with_and(omitted)}, where no task can be "
-            "averaged."
+            f"The mean across models leaves out {join_with_and(omitted)}, because none of their "
+            "tasks can be averaged."
         )
 
 
@@ -150,7 +151,7 @@ def _weak_length_control(analysis: Analysis) -> Iterator[str]:
         )
 
 
-def _repeats_and_missing_answers(analysis: Analysis) -> Iterator[str]:
+def _repeats_and_lacking_answers(analysis: Analysis) -> Iterator[str]:
     """Note items that ask the same question, and cells that lack answers."""
     for scope in analysis.layout.tasks:
         for sentence in repeat_sentences(scope.cells):
@@ -164,7 +165,7 @@ def _repeats_and_missing_answers(analysis: Analysis) -> Iterator[str]:
 
 
 def _dependent_seeds(cells: list[ScoredCell]) -> Iterator[str]:
-    """Note seeds that are not independent, and tasks whose answers cannot be paired by question."""
+    """Note the models whose seeds are not independent."""
     for model, model_cells in group_by(cells, lambda cell: cell.model).items():
         greedy_seeds = {cell.seed for cell in model_cells if cell.info.is_greedy}
         if len(greedy_seeds) > 1:
@@ -172,6 +173,10 @@ def _dependent_seeds(cells: list[ScoredCell]) -> Iterator[str]:
                 f"{model} is greedy (temperature 0), so its seeds are not independent repeats, "
                 "and their spread says nothing about sampling."
             )
+
+
+def _unmatched_tasks(cells: list[ScoredCell]) -> Iterator[str]:
+    """Note the tasks whose answers cannot be paired by question."""
     for task, task_cells in group_by(cells, lambda cell: cell.task).items():
         if len(task_cells) > 1 and not all(cell.can_be_matched for cell in task_cells):
             yield (
@@ -184,8 +189,8 @@ def _dependent_seeds(cells: list[ScoredCell]) -> Iterator[str]:
 def _partial_coverage(analysis: Analysis) -> Iterator[str]:
     """Note the scores that only some answers have, and the tables that a model lacks.
 
-    The report has two tables on subsets of the answers. The "unforced" table leaves out the forced
-    answers, and the "like-for-like" table uses only the answers that have every score.
+    The report has two tables on subsets of the answers. The "unforced" table leaves out the answers
+    whose marker was forced. The "like-for-like" table uses only the answers that have every score.
     """
     # A model has up to two groups: the tasks in which it generates text, and those in which it
     # ranks options by likelihood. They are counted separately because they have different scores.
@@ -215,7 +220,8 @@ def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iter
 
     `fit_on` names the scores that the user chose as features of `combined`. None means the default.
     """
-    # Skip the cells that get no metrics, because they have no scored answer or very biased labels.
+    # Skip the cells that get no metrics: those with no scored answer, and those in which many
+    # answers lack a label and the labelled ones are a biased sample.
     measured_cells = [cell for cell in cells if cell.measured_rows.any()]
     not_fitted = []
     groups = group_by(measured_cells, lambda cell: model_and_task(cell.model, cell.task))
@@ -223,7 +229,7 @@ def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iter
         # The group has one cell for each seed. Seeds are normally fitted together, so the first
         # cell stands for all.
         first_cell = group[0]
-        # These two differ if the user's table has its own column named "combined".
+        # A cell can have a score named "combined" that we did not fit: the user's own column.
         has_combined = COMBINED in first_cell.scores
         we_fitted_combined = COMBINED in first_cell.info.fitted
         if we_fitted_combined:

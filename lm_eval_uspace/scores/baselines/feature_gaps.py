@@ -125,7 +125,7 @@ class FeatureGaps(ScoringMethod):
                     cell.name,
                     label_bias,
                 )
-            elif not _has_enough_labels(self.training[cell]):
+            elif not _has_enough_verdicts(self.training[cell]):
                 logger.warning(
                     "feature_gaps needs %d right and %d wrong answers to train on. %s, seed %d, "
                     "has fewer and gets no values: raise --limit, or choose another --train_task.",
@@ -164,7 +164,7 @@ class FeatureGaps(ScoringMethod):
         if self._label_bias(cell):
             return dict.fromkeys(trace_refs, MethodResult(counts={"biased_labels": 1}))
         too_few_labels = MethodResult(counts={"too_few_labels": 1})
-        if not _has_enough_labels(training):
+        if not _has_enough_verdicts(training):
             return dict.fromkeys(trace_refs, too_few_labels)
 
         # Train only on the traces whose replays succeeded and gave finite states.
@@ -178,8 +178,8 @@ class FeatureGaps(ScoringMethod):
         if n_failed > 0:
             message = "feature_gaps trains without %d items that it could not replay."
             logger.warning(message, n_failed)
-        if not _has_enough_labels(usable_training):
-            # Retrying the failed replays may give enough labels, so no result is stored yet.
+        if not _has_enough_verdicts(usable_training):
+            # Retrying the failed replays may give enough to train on, so no result is stored yet.
             return {} if n_failed > 0 else dict.fromkeys(trace_refs, too_few_labels)
 
         replayed = [ref for ref in trace_refs if self.states.has(ref, with_pairs=False)]
@@ -228,7 +228,7 @@ class FeatureGaps(ScoringMethod):
         all_to_score = []
         for cell in _distinct_cells(trace_refs):
             # This also skips a cell with biased labels, because its training set is empty.
-            if _has_enough_labels(self.training[cell]):
+            if _has_enough_verdicts(self.training[cell]):
                 all_training.update(self.training[cell])
                 all_to_score += self.refs_by_cell[cell]
         only_scored = [ref for ref in all_to_score if ref not in all_training]
@@ -244,7 +244,7 @@ class FeatureGaps(ScoringMethod):
             self.refs_by_cell[training_cell] = choose_traces(training_cell, self.limit)
 
         # A fit on another task must not see the questions that it will score, even with other
-        # answer choices. For a cell that trains on itself, `_make_splits` keeps the two apart.
+        # answer choices. A cell that trains on itself is split into folds instead (`_make_splits`).
         excluded_questions = set()
         if training_cell != cell:
             excluded_questions = {_question_text(ref) for ref in self.refs_by_cell[cell]}
@@ -283,7 +283,7 @@ class FeatureGaps(ScoringMethod):
                 f"--train_task needs one set of {self.train_task} items with seed {cell.seed}, "
                 f"but {self.scoring.run.path} has {len(matches)}. Its tasks are "
                 f"{', '.join(tasks)}. Choose one of them, or use --seeds to score only the seeds "
-                "that it has."
+                "that the run has for this task."
             )
         return matches[0]
 
@@ -304,7 +304,7 @@ def _distinct_cells(trace_refs: Sequence[TraceRef]) -> list[Cell]:
     return list(dict.fromkeys(trace_ref.cell for trace_ref in trace_refs))
 
 
-def _has_enough_labels(training: TrainingSet) -> bool:
+def _has_enough_verdicts(training: TrainingSet) -> bool:
     """Return whether there are enough answers to give every fold a right one and a wrong one."""
     n_wrong = sum(training.values())
     n_right = len(training) - n_wrong
@@ -325,7 +325,8 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
     # An item without a question text cannot be compared with others, and forms a group by itself.
     groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
     first_refs = [group[0] for group in groups.values()]
-    # `assign_folds` balances the labels across folds. The label is None for a trace that is not
+    # `assign_folds` spreads right and wrong answers evenly over the folds. A group's first trace
+    # stands for the group. Its entry in `labels` says whether it is wrong, or is None if it is not
     # in `training`. `draws` are repeatable random numbers that shuffle the groups.
     group_folds = assign_folds(
         labels=[training.get(trace_ref) for trace_ref in first_refs],

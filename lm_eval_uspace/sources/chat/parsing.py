@@ -10,7 +10,7 @@ without a top list: the model may have been certain, or the zeros may be placeho
 The error messages in this module are clauses that a caller puts into a longer message. The "it" in
 such a clause is the response or one of its choices.
 
-In shapes, T is the number of tokens with log-probabilities, and TOP is 20, a full top list.
+In array shapes, T is the number of tokens with log-probabilities, and TOP is 20, a full top list.
 """
 
 from collections.abc import Iterator
@@ -65,7 +65,7 @@ def read_completion(response: Any, echo: str = "") -> Completion:
         FailedRequestError: If the request broke off, or the completion is empty.
         BadCompletionError: If `response` is not a completion with one choice.
     """
-    with _reporting_wrong_shape(response):
+    with _reporting_malformed_json(response):
         choices = read_dialect(response)
         if len(choices) > 1:
             raise BadCompletionError(f"it has {len(choices)} choices, but only one can be scored")
@@ -83,7 +83,7 @@ def read_choices(response: Any) -> list[Completion | FailedRequestError]:
         BadCompletionError: If `response` is not a completion.
     """
     outcomes: list[Completion | FailedRequestError] = []
-    with _reporting_wrong_shape(response):
+    with _reporting_malformed_json(response):
         for raw in read_dialect(response):
             try:
                 outcomes.append(_from_raw(raw))
@@ -93,8 +93,8 @@ def read_choices(response: Any) -> list[Completion | FailedRequestError]:
 
 
 @contextmanager
-def _reporting_wrong_shape(response: Any) -> Iterator[None]:
-    """Turn the errors from reading JSON of an unexpected shape into a `BadCompletionError`."""
+def _reporting_malformed_json(response: Any) -> Iterator[None]:
+    """Turn the errors from reading JSON of an unexpected structure into a `BadCompletionError`."""
     try:
         yield
     except BadCompletionError:
@@ -117,7 +117,7 @@ def _from_raw(raw: RawCompletion) -> Completion:
     # `length` is the number of generated tokens, or 0 if unknown. `why_unusable` is None if the
     # log-probabilities cover the whole answer, and otherwise says what is wrong with them.
     length, why_unusable = check_token_count(raw, token_texts)
-    # `finish` is "stop", "length" or "refused", or None if we do not know the server's reason.
+    # `finish` is "stop", "length" or "refused", or None if we do not recognise `reason`.
     finish = FINISH_BY_REASON.get(reason)
     is_empty = not (length or raw.content or raw.reasoning)
     if is_empty and finish != "refused":  # A refusal may be empty without being a failed request.
@@ -169,8 +169,8 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     top = top_matrix(top_lists)  # [T, TOP], where a short list is padded with NaN.
     list_lengths = np.array([len(values) for values in top_lists])
     if are_placeholders(chosen, top, list_lengths):
-        # The values are dropped in any case, and `may_be_real` decides only the recorded reason.
-        # `Completion.with_zeros_trusted` can later restore zeros that have `WHY_BARE_ZEROS`.
+        # The log-probabilities are dropped. If they may be real, we record the reason
+        # `WHY_BARE_ZEROS`, which lets `Completion.with_zeros_trusted` restore them later.
         are_bare_zeros = (chosen == 0).all() and (list_lengths == 0).all()
         is_short = len(completion.content.split()) <= _MAX_CERTAIN_WORDS
         may_be_real = are_bare_zeros and is_short

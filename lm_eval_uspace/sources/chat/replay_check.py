@@ -32,6 +32,8 @@ MAX_ANSWER_GAP = 0.5
 # `MAX_ANSWER_GAP` applies only to an answer with at least this many compared tokens.
 MIN_ANSWER_TOKENS = 8
 # The largest mean gap that floating-point rounding explains. A wrong system prompt gave about 0.04.
+# This stricter limit decides `logprobs_match`. It causes an error only if the prompts' lengths
+# differ too.
 MAX_ROUNDING_GAP = 0.02
 # Some chat templates write today's date. Two dates can differ in length by this many tokens.
 DATE_TOKENS = 3
@@ -47,7 +49,7 @@ class ReplayChecker:
         self._gaps: list[Floats32] = []
 
     def logprobs_match(self) -> bool:
-        """Return whether any tokens were compared so far, and rounding explains their mean gap."""
+        """Return whether rounding explains the mean gap so far. False if nothing was compared."""
         if not self._gaps:
             return False
         return bool(np.concatenate(self._gaps).mean() <= MAX_ROUNDING_GAP)
@@ -98,14 +100,15 @@ class ReplayChecker:
                 f"log-probabilities: they differ by {group_gap:.2f} on average, and by "
                 f"{worst_gap:.2f} on {answers[worst].where}. {length_mismatch}So the server has "
                 "other or quantised weights, has another chat template, or scales its values by "
-                f"the temperature. {TEMPLATE_ADVICE}, or go without the replay. No reply is lost."
+                f"the temperature. {TEMPLATE_ADVICE}, or go without the replay. No answer is lost."
             )
 
     def _describe_length_mismatch(self, answers: dict[Job, ItemCompletion]) -> str:
         """Return a sentence about one prompt whose length differs from the server's count.
 
-        The result is "" unless more than half of the group's prompts have such a mismatch. The
-        sentence ends with a space, so that it can be inserted into a longer message.
+        A different chat template would affect most prompts, so the result is "" unless more than
+        half of the group's prompts have such a mismatch. The sentence ends with a space, so that it
+        can be inserted into a longer message.
         """
         slack = DATE_TOKENS if self.prompt_encoder.chat.writes_date else 0
         mismatches = []
