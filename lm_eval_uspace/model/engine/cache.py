@@ -232,11 +232,13 @@ def keep_rows(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
 def bytes_per_token(cache: Cache) -> dict[tuple[torch.device, float], int]:
     """Measure the bytes that one token of one row takes in a prefilled cache.
 
+    Paged layers are not counted, so measure a cache before its layers are replaced by those.
+
     Returns:
         A dict from (device, limit) to the bytes per token, summed over the layers with that device
-        and limit. The limit is the most tokens that a layer holds: infinity for a full or paged
-        layer, and the window size for a sliding layer. A recurrent layer has the limit 1, and its
-        whole state is treated as one token.
+        and limit. The limit is the most tokens that a layer holds: infinity for a full layer, and
+        the window size for a sliding layer. A recurrent layer has the limit 1, and its whole state
+        is treated as one token.
     """
     sizes: dict[tuple[torch.device, float], int] = defaultdict(int)
     for layer in cache.layers:
@@ -245,7 +247,7 @@ def bytes_per_token(cache: Cache) -> dict[tuple[torch.device, float], int]:
             for state in _states(layer):
                 one_row = state.tensor[0].nbytes
                 sizes[state.tensor.device, 1] += one_row
-        elif kind in ("full", "sliding", "paged"):
+        elif kind in ("full", "sliding"):
             limit = layer.sliding_window if kind == "sliding" else math.inf
             # All rows and tokens take the same space, so we measure the first.
             one_token = layer.keys[0, :, 0].nbytes + layer.values[0, :, 0].nbytes
