@@ -338,6 +338,36 @@ def test_a_context_that_only_the_budget_passes_is_noticed():
     assert reply.status == "missing"
 
 
+@pytest.mark.parametrize(
+    ("window", "kept", "read", "generated", "status"),
+    [
+        (4096, 4, 3000, 1096, "scored"),
+        (4096, 4, 3000, 1097, "missing"),
+        (4096, 5, 3000, 1097, "missing"),
+        (4096, 4, 5000, 4, "missing"),
+        (6144, 5, 7000, 4, "missing"),
+        (6144, 5, 2050, 4, "scored"),
+        (32768, 4, 40000, 4, "missing"),
+        (32768, 5, 40000, 4, "missing"),
+        (32768, 4, 1026, 4, "scored"),
+    ],
+)
+def test_an_ollama_that_cuts_to_half_its_window_loses_only_the_cut_answers(
+    window, kept, read, generated, status
+):
+    def answer(body):
+        text = body["messages"][0]["content"]
+        tokens = text.count("字") or len(text.split()) + 10
+        reply = completion(entries=[], used=generated if "字" in text else 1)
+        cut_length = window - (window - kept) // 2
+        reply["usage"]["prompt_tokens"] = tokens if tokens < window else cut_length
+        return reply | {"system_fingerprint": "fp_ollama"}
+
+    with like(answer) as stub:
+        reply = load_model(base_url=stub.url, model="m").ask("字" * read, max_gen_toks=2000)
+    assert reply.status == status
+
+
 def test_extra_body_is_recorded_as_sent_and_leaves_the_switch_and_the_samples_seeds(tmp_path):
     extra = {"seed": 42, "max_tokens": 30, "chat_template_kwargs": {"mood": "calm"}}
     with like(lambda _: completion(THOUGHT)) as stub:

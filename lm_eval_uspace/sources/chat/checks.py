@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import cache, cached_property
 
 from lm_eval_uspace.sources.chat.completion import Completion
+from lm_eval_uspace.sources.chat.consistency import window_from_half
 from lm_eval_uspace.sources.chat.probe import (
     EASY_PROMPT,
     FILLER,
@@ -137,21 +138,31 @@ class ServerChecks:
     def _context_window(self, budget: int) -> int | None:
         """Return Ollama's context length if a run with this budget could exceed it, or else None.
 
-        Other servers refuse a prompt that does not fit. Ollama instead cuts the prompt to the
-        context length minus one token, so the token count of a long prompt reveals that length.
+        Other servers refuse a prompt that does not fit. Ollama instead cuts the prompt, so the
+        token count of a long prompt reveals the context length. Older releases cut it to that
+        length minus one token, and newer ones to about half of it.
         """
         # The probe records this set of ignored fields only for Ollama.
         is_ollama = all(name in self._traits.ignored for name in OLLAMA_IGNORES)
         if not is_ollama:
             return None
-        tokens_sent = PROMPT_TOKENS + budget  # Each `FILLER` is one token.
-        try:
-            completion = self._probe.send(FILLER * tokens_sent, budget=1, fields={})
-        except RefusedError:
-            return None
-        tokens_read = completion.prompt_length or 0  # 0 if the server reports no token count.
+        tokens_sent = PROMPT_TOKENS + budget
+        tokens_read = self._tokens_read(tokens_sent)
         was_cut = 0 < tokens_read < tokens_sent
-        return tokens_read + 1 if was_cut else None
+        if not was_cut:
+            return None
+        # Only a server that cuts to half its context length can read a slightly longer prompt.
+        cuts_to_half = self._tokens_read(tokens_read + 1) > tokens_read
+        return window_from_half(tokens_read) if cuts_to_half else tokens_read + 1
+
+    def _tokens_read(self, tokens_sent: int) -> int:
+        """Send a prompt of this length, and return the server's count, or 0 if it gives none."""
+        prompt = FILLER * tokens_sent  # Each `FILLER` is one token.
+        try:
+            completion = self._probe.send(prompt, budget=1, fields={})
+        except RefusedError:
+            return 0
+        return completion.prompt_length or 0
 
     @cached_property
     def can_continue(self) -> bool:

@@ -38,6 +38,9 @@ _SMALLEST_WINDOW = 256
 _SMALLEST_DEFAULT_WINDOW = 2048
 # Ordinary text has fewer characters for each token than this.
 _MAX_CHARACTERS_PER_TOKEN = 4.5
+# Newer Ollama cuts a prompt that does not fit to half the window, plus this many tokens: 2, or 3 if
+# the model has a start token. So a window of 4096 leaves 2050 or 2051.
+_TOKENS_OVER_HALF = (2, 3)
 
 
 class TokenCount(NamedTuple):
@@ -191,13 +194,14 @@ def why_context_dropped(
     # no cut leaves fewer than `_SMALLEST_WINDOW` tokens. A server that reports so few has only
     # estimated the count, or has left out a cached part.
     is_too_short = _SMALLEST_WINDOW <= prompt_tokens < len(prompt.split())
-    # A count such as 4096 suggests that the prompt was cut to a default window. That can be chance,
-    # so we need a second sign: the server is Ollama, which is known to cut prompts, or the text is
-    # too long for that many tokens.
+    # A count such as 4096 or 2050 suggests that the prompt was cut to a window or to half of one.
+    # That can be chance, so we need a second sign: the server is Ollama, which is known to cut
+    # prompts, or the text is too long for that many tokens.
     has_second_sign = (
         fingerprint == OLLAMA_FINGERPRINT or len(prompt) > _MAX_CHARACTERS_PER_TOKEN * prompt_tokens
     )
-    was_cut_to_window = _fills_a_usual_window(prompt_tokens) and has_second_sign
+    is_suspect = _fills_a_usual_window(prompt_tokens) or _is_half_a_window(prompt_tokens, window)
+    was_cut_to_window = is_suspect and has_second_sign
     # If the prompt and the answer do not fit together, tokens were dropped during the generation.
     exceeds_window = window and prompt_tokens + length > window
     if is_too_short or was_cut_to_window or exceeds_window:
@@ -210,8 +214,25 @@ def why_context_dropped(
 
 def _fills_a_usual_window(tokens: int) -> bool:
     """Return whether `tokens` is a default window, such as 4096. One token fewer is tolerated."""
-    for window in (tokens, tokens + 1):
-        is_power_of_two = window.bit_count() == 1
-        if is_power_of_two and window >= _SMALLEST_DEFAULT_WINDOW:
-            return True
-    return False
+    return _is_usual_window(tokens) or _is_usual_window(tokens + 1)
+
+
+def _is_half_a_window(tokens: int, window: int | None) -> bool:
+    """Return whether newer Ollama cuts a prompt to `tokens`, given the window if that is known."""
+    halves = [tokens - extra for extra in _TOKENS_OVER_HALF]
+    if window:
+        return window // 2 in halves
+    # Its smallest default window is 4096, so half of a default window is a usual one too.
+    return any(map(_is_usual_window, halves))
+
+
+def _is_usual_window(tokens: int) -> bool:
+    is_power_of_two = tokens.bit_count() == 1
+    return is_power_of_two and tokens >= _SMALLEST_DEFAULT_WINDOW
+
+
+def window_from_half(tokens: int) -> int:
+    """Return the window of a newer Ollama that has cut a prompt to `tokens`."""
+    half = tokens - min(_TOKENS_OVER_HALF)
+    # This may be one token too many. We assume that half a window is an even number.
+    return 2 * (half - half % 2)
