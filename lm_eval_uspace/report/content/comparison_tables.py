@@ -60,20 +60,9 @@ _MAIN_COLUMNS = 4
 def _comparisons_section(analysis: Analysis) -> Section:
     """Build the section of paired comparisons between scores."""
     comparisons = analysis.comparisons
-    text = []
-    if comparisons:
-        # A family is a set of pairs that are tested together, and its `about` is a sentence on why
-        # the pairs were chosen. The introduction describes the first comparison's family only.
-        family = comparisons[0].family
-        text.append(
-            f"{family.about} Items are resampled within each task, in the same way for both scores "
-            "and every seed. The intervals are widened for the "
-            f"{counted(len(family.pairs), 'comparison')} in a table (Bonferroni). An interval that "
-            "excludes 0 shows a difference. One that includes 0 leaves the question open."
-        )
     section = _section_by_scope(
         "Is the difference real?",
-        text,
+        list(_introduction(comparisons)),
         analysis,
         comparisons,
         table_title="Comparisons",
@@ -85,6 +74,27 @@ def _comparisons_section(analysis: Analysis) -> Section:
     # The terminal shows this section only if `--compare` names several pairs. The summary at the
     # top of the report already covers the first pair.
     return replace(section, tex_tables=tex_tables, in_terminal=len(analysis.options.compare) > 1)
+
+
+def _introduction(comparisons: list[ScoreComparison]) -> Iterator[str]:
+    """Yield a paragraph for each family, which is a set of pairs that are tested together."""
+    # Tasks with generated answers and tasks with ranked options can have different families.
+    by_family = group_by(comparisons, lambda comparison: tuple(comparison.family.pairs))
+    for first, *_ in by_family.values():
+        family = first.family
+        # `about` is a sentence on why the pairs were chosen.
+        paragraph = (
+            f"{family.about} Items are resampled within each task, in the same way for both scores "
+            "and every seed. The intervals are widened for the "
+            f"{counted(len(family.pairs), 'comparison')} in a table (Bonferroni). An interval that "
+            "excludes 0 shows a difference. One that includes 0 leaves the question open."
+        )
+        if len(by_family) == 1:
+            yield paragraph
+        elif first.scope.cells[0].info.ranks_options:
+            yield f"Tasks whose options are ranked: {paragraph}"
+        else:
+            yield f"Tasks with generated answers: {paragraph}"
 
 
 def _lens_section(analysis: Analysis) -> Section:
