@@ -124,6 +124,10 @@ class CellInfo:
     """False for a score table that does not say which answers were finished."""
     is_named: bool = True
     """False for a score table that names no model. `model` is then taken from the file's name."""
+    is_graded_by_gold: bool = False
+    """True for a score table whose verdicts we computed from its golds and predictions."""
+    is_log: bool = False
+    """Whether `source` is an lm-eval log, which has verdicts but no scores of its own."""
     is_greedy: bool = False
     """Whether decoding was greedy, so that other seeds would give the same answers."""
     ranks_options: bool = False

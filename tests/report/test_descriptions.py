@@ -33,3 +33,18 @@ def test_each_family_of_comparisons_is_introduced_with_its_own_count(tmp_path):
     assert "widened for the 3 comparisons" in generated
     assert ranked.startswith("Tasks whose options are ranked")
     assert f"widened for the {n_pairs} comparisons" in ranked
+
+
+def test_the_scores_of_a_log_are_said_to_be_computed_here(tmp_path):
+    choices = Report(tmp_path / "a", write_choice_log(tmp_path / "choices")).text
+    texts = Report(tmp_path / "b", write_log(tmp_path / "texts", ["1000", "7"])).text
+    assert "scores computed here from its log-likelihoods" in choices
+    assert "lengths counted here from its answers" in texts
+    assert "not computed here" not in choices + texts
+
+
+def test_verdicts_from_a_tables_golds_are_said_to_be_computed_here(tmp_path):
+    (tmp_path / "t.csv").write_text("gold,prediction,length,doubt\nA,A,3,0.1\nA,B,4,0.9\n")
+    report = Report(tmp_path / "out", tmp_path / "t.csv")
+    assert "graded here by comparing its predictions with its golds" in report.text
+    assert "not computed here" not in report.text

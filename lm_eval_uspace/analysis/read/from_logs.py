@@ -41,6 +41,7 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
         # The unit of length. A model that ranks options writes no text, so there is no unit.
         unit=columns.CHARACTERS if is_generated else "",
         rule=metric,
+        is_log=True,
         ranks_options=not is_generated,
     )
     notes += _describe(log, info)

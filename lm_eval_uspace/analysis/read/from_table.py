@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import CellInfo, CellKey
 from lm_eval_uspace.analysis.counting import UNGRADED_REASONS
+from lm_eval_uspace.analysis.read.golds import is_graded_by_gold
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.analysis.read.score_tables import ScoreTable, is_among, without_zero_decimals
 from lm_eval_uspace.analysis.read.suspect_columns import (
@@ -97,6 +98,7 @@ def read_score_table(
     # The fields of `CellInfo` that are the same for every cell.
     shared_info: dict[str, Any] = {
         "source": table.path,
+        "is_graded_by_gold": is_graded_by_gold(table) and columns.PREDICTION in table.columns,
         "has_ids": any(table.texts(columns.ID)),
         # A user's column `status` may hold other values than our statuses. Checking the first row
         # is enough, because `read_verdicts` refuses a column in which only some values are ours.

@@ -72,6 +72,13 @@ def _describe_file(cell: ScoredCell) -> str:
     # This is the path of a score table or an lm-eval log, or a folder of the authors' score files.
     path = cell.info.source
     name = "the authors' score files" if path.is_dir() else path.name
+    if cell.info.is_log and cell.info.ranks_options:
+        return f"verdicts as {name} gives them, and scores computed here from its log-likelihoods"
+    if cell.info.is_log:
+        return f"verdicts as {name} gives them, and lengths counted here from its answers"
+    if cell.info.is_graded_by_gold:
+        grading = "graded here by comparing its predictions with its golds"
+        return f"scores as {name} gives them, {grading}"
     return f"scores and verdicts as {name} gives them, which were not computed here"
 
 
