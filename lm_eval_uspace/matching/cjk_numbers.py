@@ -52,8 +52,8 @@ _SCALE = f"[{''.join(_SMALL_SCALES)}{''.join(_MYRIADS)}]"
 _SPACE_BEFORE_MYRIAD = r" (?=[万萬亿億]|[만억] ?[원명개])"
 # The digits after the last scale.
 _LAST_DIGITS = (
-    r"\d{1,4}(?![\d.,]\d)"  # The 5000 of 3만5000, but not the 2 of 3만2.5 or the 1 of 3만1,000.
-    r"|(?<=[만억]) \d{3,4}(?!\d)"  # The 5000 of "3만 5000". Only 만 and 억 allow this space.
+    r"(?:\d,\d{3}|\d{1,4})(?:\.\d+)?"  # The 5000 of 3만5000, also if written 5,000 or 5000.5.
+    r"|(?<=[만억]) (?:\d,\d{3}|\d{3,4})"  # The same after a space, which only 만 and 억 allow.
 )
 # A number that mixes digits and scales, such as 1억 2천만 5000.
 _SCALED_NUMBER = re.compile(
@@ -62,6 +62,7 @@ _SCALED_NUMBER = re.compile(
     rf"{_DIGITS}(?:{_SPACE_BEFORE_MYRIAD})?{_SCALE}+"  # 1억
     rf"(?: ?{_DIGITS}{_SCALE}+)*"  # 2천만
     rf"(?:{_LAST_DIGITS})?"  # 5000
+    r"(?!\d)"  # The match must not end in the middle of a run of digits.
     # The scale must not be the start of a word: 만큼 (as much as), 千克 (kilogram),
     # 千米 (kilometre), 千瓦 (kilowatt), 千卡 (kilocalorie) or 百分 (percent).
     r"(?![큼克米瓦卡分])"

@@ -191,6 +191,20 @@ def test_the_end_of_a_han_word_or_number_is_no_number(text):
     assert with_numerals_as_digits(text) == text
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("3만5,000원", "35000원"),
+        ("3만 5,000원", "35000원"),
+        ("3만12.5", "30012.5"),
+        ("3만12345", "3만12345"),
+        ("3만, 4만", "30000, 40000"),
+    ],
+)
+def test_the_digits_after_a_scale_are_read_whole(text, expected):
+    assert with_numerals_as_digits(text) == expected
+
+
 @pytest.mark.parametrize("text", ["三万五", "一千二", "两三个", "七八人"])
 def test_a_han_number_without_a_single_value_is_left_as_text(text):
     assert with_numerals_as_digits(text) == text
