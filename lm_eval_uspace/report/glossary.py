@@ -127,7 +127,7 @@ _STATUSES = {
     "truncated": "cut off at the token budget",
     "no_marker": "that the thinking never ended",
     "multi_marker": "that the thinking ended more than once",
-    "no_answer": "that no answer could be read from the reply",
+    "no_answer": "that no answer could be read from the model's text",
     "non_finite": "that the model's numbers were NaN or infinite",
     "undecided": "that the grading rule could not tell right from wrong",
 }

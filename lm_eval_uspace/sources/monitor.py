@@ -158,7 +158,7 @@ class GenerationMonitor(Progress):
         """Log a summary of the problems and leaks, at the end of a run."""
         for reason, count in self.problems.items():
             logger.warning(
-                "%d of the replies are kept but count as missing, since %s.", count, reason
+                "%d of the completions are kept but count as missing, since %s.", count, reason
             )
         for sentence in self.leaks.warnings():
             logger.warning("%s", sentence)

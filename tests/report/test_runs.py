@@ -213,7 +213,7 @@ def test_added_scores_show_their_cost_and_are_compared_on_shared_items(run, scor
     for words in (
         "only 80 of the 250 scored items have mine",
         "| mine | 0 / 10 / no | grading=careful | unfinished=170 |",
-        "labels from the careful rule, but is judged here by the paper rule",
+        "verdicts from the careful rule, but is evaluated here by the paper rule",
     ):
         assert words in report.text
 

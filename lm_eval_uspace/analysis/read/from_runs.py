@@ -53,8 +53,8 @@ def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> lis
         if len(parts) > 1:
             paths = join_with_and(dict.fromkeys(str(part.run.path) for part in parts))
             notes.append(
-                f"{cell.info.name} is merged from {paths}. Where an answer is in both, it counts "
-                "once."
+                f"{cell.info.name} is merged from {paths}. If an answer is in more than one part, "
+                "it counts once."
             )
     return named_cells
 

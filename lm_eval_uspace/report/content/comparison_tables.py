@@ -217,7 +217,7 @@ def _narrow_for_print(table: ReportTable) -> ReportTable:
         return table
     rows = [[*row[:_MAIN_COLUMNS], row[-1]] for row in table.rows]
     caption = (
-        "The difference is on the scored answers. A verdict holds however the unfinished and "
+        "The difference is on the scored answers. A verdict holds however the failed and "
         "undecided answers are counted, unless it says that it depends on them."
     )
     return replace(table, header=header, rows=rows, caption=caption)

@@ -97,7 +97,7 @@ def _tables(scope: Scope, result: HindsightResult) -> Iterator[ReportTable]:
             shares = result.kept[name]
             title = TableEntry(score_title(name), NEEDS_LABELS if name in fitted else "")
             rows.append([title] + [TableEntry(percent(share)) for share in shares])
-        caption = "In percent of all answers, the unfinished ones included."
+        caption = "In percent of all answers, including failed ones, such as truncated answers."
         yield ReportTable(f"Answers that could be kept: {scope.name}", header, rows, caption)
     reliability = result.reliability
     if reliability:

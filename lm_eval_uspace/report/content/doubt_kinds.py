@@ -40,7 +40,7 @@ from lm_eval_uspace.utils.formatting import (
 )
 
 _INTRODUCTION = (
-    "The lens splits each token's doubt into four kinds, whose shares sum to 100%. A share says "
+    "The basis splits each token's doubt into four kinds, whose shares sum to 100%. A share says "
     "which words the hidden state leans towards, which need not be why an answer is wrong. The "
     "read-out is the token whose hidden state gives A-cone, at the end of the thinking or answer."
 )

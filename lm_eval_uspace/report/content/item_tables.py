@@ -193,10 +193,11 @@ def _describe_items(items: ItemSet) -> str:
 def _left_out_section(analysis: Analysis) -> Section:
     """Build the section on the answers that were not scored."""
     introduction = (
-        "An answer is scored if it was finished and could be graded. Only those enter the "
-        "paper's metrics. Hitting the token budget is itself a "
-        'warning, so the columns "Unscored as wrong" count every answer that was generated. '
-        '"All answers" does too, by a built-in lm-eval task\'s own verdict where it has one.'
+        "An answer is scored if it was finished and could be graded. The paper's metrics use only "
+        "scored answers. But an answer that hits the token budget is itself a sign of trouble, so "
+        'the columns "Unscored as wrong" count every answer that was generated. The columns '
+        '"All answers" also count every answer, but use the verdict of a built-in lm-eval task '
+        "where there is one."
     )
     cells = analysis.cells
     tables = [_status_table(cells), _length_table(cells, analysis.layout.estimates)]

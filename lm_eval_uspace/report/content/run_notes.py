@@ -99,7 +99,7 @@ def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
         # `problems` counts the void completions by reason, such as a request that broke off.
         for reason, count in run_facts.problems.items():
             yield (
-                f"{cell.name}: {count:,} of the replies are kept but count as missing, "
+                f"{cell.name}: {count:,} of the completions are kept but count as missing, "
                 f"since {reason}."
             )
         for path in cell.info.damaged:
@@ -242,6 +242,6 @@ def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
             fitted_rule = added.stored.settings.get("grading", rule_in_use)
             if fitted_rule not in (rule_in_use, cell.info.rule):
                 yield (
-                    f"{cell.model}, {cell.task}: {added.stored.method} was fitted on labels from "
-                    f"the {fitted_rule} rule, but is judged here by the {rule_in_use} rule."
+                    f"{cell.model}, {cell.task}: {added.stored.method} was fitted on verdicts from "
+                    f"the {fitted_rule} rule, but is evaluated here by the {rule_in_use} rule."
                 )
