@@ -185,5 +185,5 @@ def _convert_one(name: str, value_type: ValueType, value: Any) -> str | Path:
     if value_type in ("path", "paths") and isinstance(value, str | PathLike):
         return Path(value).expanduser()
     if not isinstance(value, str):
-        raise UspaceError(f"{name} takes text, as after its flag, and not {value!r}.")
+        raise UspaceError(f"{name} takes text, written as on the command line, but got {value!r}.")
     return value

@@ -154,8 +154,8 @@ def _make_methods(
     if _covers_only_some_shards(context) and supervised_names:
         raise UspaceError(
             f"{supervised_names[0]} is fitted on all answers together, so it cannot be sharded. "
-            "Once all shards have ended, copy any separate run_dirs into one, and add it there in "
-            "one job without shard."
+            "Once all shards have ended, copy any separate run_dirs into one. Then add this score "
+            "to that folder with a single command, without the model argument shard."
         )
 
     user_scores = [UserScore(context, formula) for formula in formulas]

@@ -114,6 +114,8 @@ def _content_text(content: Value) -> str:
     texts = []
     for part in content:
         if not isinstance(part, dict) or not part.get("text"):
-            raise ValueError(f"a message has the part {part!s:.80}, but only text can be asked")
+            raise ValueError(
+                f"a message has the part {part!s:.80}, but only text parts are supported"
+            )
         texts.append(as_text(part["text"]))
     return "\n".join(texts)

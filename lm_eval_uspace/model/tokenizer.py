@@ -124,7 +124,9 @@ def choose_chat_formatter(
         # A template ignores the instruction if a dummy question renders the same without it.
         without_system = replace(chat, system=None)
         if chat.render(PLACEHOLDER_TEXT) == without_system.render(PLACEHOLDER_TEXT):
-            raise UspaceError("This model's chat template drops --system_instruction. Remove it.")
+            raise UspaceError(
+                "This model's chat template drops --system_instruction. Remove that flag."
+            )
     return chat
 
 

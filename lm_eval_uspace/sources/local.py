@@ -86,8 +86,8 @@ class LocalSource(WeightsSource):
             commit = run.manifest["provenance"].get("commit") or "COMMIT"
             raise UspaceError(
                 f"{source.model} differs from the model of {run.path} in {', '.join(differing)}. "
-                "Drop what changes that from --model_args, or point to the same model with "
-                f"pretrained=...,revision={commit}."
+                "Remove the --model_args that change these settings, or point to the same model "
+                f"with pretrained=...,revision={commit}."
             )
         source.recorder.basis = run.basis  # Use the stored basis instead of making a new one.
         return source, setup

@@ -112,7 +112,7 @@ def file_lock(path: Path, waiting_for: str = "") -> Iterator[None]:
     Args:
         path: The lock file. It is created here and removed afterwards.
         waiting_for: The start of the message that is logged if another process holds the lock,
-            such as "Another job is fitting this basis". With "", nothing is logged.
+            such as "Another process is fitting this basis". With "", nothing is logged.
     """
     with ExitStack() as stack:
         # Go on without a lock if the file cannot be made or locked, or `fcntl` is missing.

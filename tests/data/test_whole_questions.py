@@ -201,7 +201,7 @@ def test_a_text_beside_the_messages_is_the_next_turn(load):
         (BOAT[:2], "leaves nothing to answer"),
         ([BOAT[0], {"role": "system", "content": "Be brief."}, BOAT[2]], "is not the first"),
         ([{"role": "me", "content": "Why?"}], "no role 'me'"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "only text can be asked"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "only text parts are supported"),
         (["Why?", "How?"], "not a message with a role"),
         ('[{"role": "user", "content": "Why?"', "not a valid list of messages"),
     ],

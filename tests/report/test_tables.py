@@ -270,7 +270,7 @@ def test_the_authors_tree_is_joined_by_id_and_gives_the_tables_numbers(tmp_path)
         ({"id": np.array(["a", "b"], dtype=object)}, "Pickled objects are never loaded"),
         ({"id": ["q0", "q0"]}, "item q0 appears twice"),
         ({"error": [0, 2]}, "item q1 has an error other than 0 or 1"),
-        ({"gen_length": [1, 2]}, "not of the same answers"),
+        ({"gen_length": [1, 2]}, "do not describe the same answers"),
         ({"score": [1]}, "one value per item"),
     ],
 )

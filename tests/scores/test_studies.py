@@ -296,7 +296,7 @@ def test_the_kinds_of_doubt_at_the_read_out_and_along_the_thinking(tmp_path):
 @pytest.mark.parametrize("change", ["block=1", "lens=off"])
 def test_padding_refuses_another_reading_than_the_runs(change, runs, capsys):
     assert main(["study", "padding", str(runs), "--model_args", change]) == 1
-    assert "Drop what changes that" in capsys.readouterr().err
+    assert "Remove the --model_args that change these settings" in capsys.readouterr().err
 
 
 def test_a_padding_study_keeps_its_work_when_the_run_grows(folder, tmp_path, capsys):

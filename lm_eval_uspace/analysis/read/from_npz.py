@@ -110,8 +110,9 @@ def _agreed_outcomes(contents: dict[Path, _ScoreFile]) -> dict[str, _Outcome]:
             first_outcome = outcomes.setdefault(item_id, outcome)
             if outcome != first_outcome:
                 raise UspaceError(
-                    f"{file} gives item {item_id} another error or gen_length than the files "
-                    "beside it, so they are not of the same answers. Make them again from one run."
+                    f"{file} and another file in its folder disagree on the `error` or "
+                    f"`gen_length` of item {item_id}, so they do not describe the same answers. "
+                    "Create all of the folder's files again from a single run."
                 )
     return outcomes
 

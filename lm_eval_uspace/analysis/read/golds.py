@@ -98,5 +98,5 @@ def _require_any_match(table: ScoreTable, golds: set[str], predictions: set[str]
         raise UspaceError(
             f"{table.path}: no prediction equals any gold, so they seem to be written differently, "
             f"as {example_prediction} and {example_gold} are. Write both alike, or add a "
-            "column `correct`. To have whole replies graded, use `uspace import`."
+            "column `correct`. To have whole answers graded, use `uspace import`."
         )

@@ -190,7 +190,7 @@ class BasisMaker:
         # The missing blocks share one fit, which saves its progress in this folder. The folder is
         # named after the first missing block's cache file.
         work_folder = paths[missing[0]].with_suffix(".unfinished")
-        with file_lock(work_folder.with_suffix(".lock"), "Another job is fitting this basis"):
+        with file_lock(work_folder.with_suffix(".lock"), "Another process is fitting this basis"):
             # Another process may have made the missing bases while we waited for the lock.
             # Any damaged file was already logged above.
             bases = _read_cached(paths, warn=False)
