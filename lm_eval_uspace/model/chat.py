@@ -88,22 +88,22 @@ class ChatFormatter:
             return formatter._encode_magistral(texts[-1], history=messages[:-1])
         return None
 
-    def render(self, user: str, reply: str | None = None) -> str:
-        """Return the prompt as text. If `reply` is given, it is appended as the model's answer.
+    def render(self, user: str, answer: str | None = None) -> str:
+        """Return the prompt as text. If `answer` is given, it is appended as the model's turn.
 
         This method is not meant for the format "task", whose prompts are already finished text.
         """
         if self.format == "magistral":
-            return self.tokenizer.decode(self._encode_magistral(user)) + (reply or "")
+            return self.tokenizer.decode(self._encode_magistral(user)) + (answer or "")
         if self.format == "plain":
             preamble = f"{self.system}\n\n" if self.system else ""
-            return preamble + user + (reply or "")
+            return preamble + user + (answer or "")
         messages = []
-        for role, content in (("system", self.system), ("user", user), ("assistant", reply)):
+        for role, content in (("system", self.system), ("user", user), ("assistant", answer)):
             if content is not None:
                 messages.append({"role": role, "content": content})
         # The generation prompt opens the model's turn, so it is not wanted after an answer.
-        return self.apply_template(messages, add_generation_prompt=reply is None)
+        return self.apply_template(messages, add_generation_prompt=answer is None)
 
     def apply_template(self, messages: list[Json], *, add_generation_prompt: bool = True) -> str:
         """Format the messages with the chat template, using `FIXED_DATE` as today's date."""

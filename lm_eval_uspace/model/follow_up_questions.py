@@ -92,7 +92,7 @@ def _with_empty_thinking(prompt: str, chat: ChatFormatter, marker: ThinkingMarke
     return opened + content + marker.text + after_marker
 
 
-def reply_logprobs(
+def response_logprobs(
     runner: ModelRunner, prompts_and_responses: Sequence[tuple[list[int], list[int]]]
 ) -> list[float]:
     """Return the log-probability of each response after its prompt, both given as tokens.

@@ -130,7 +130,7 @@ def _end_of_turn_token(chat: ChatFormatter) -> int | None:
     if chat.format != "template":  # The prompts are not written by a chat template.
         return None
     # Render the question "?" with a dummy answer, to see what the template writes after the answer.
-    conversation = chat.render("?", reply=PLACEHOLDER_TEXT)
+    conversation = chat.render("?", answer=PLACEHOLDER_TEXT)
     _, _, after_answer = conversation.rpartition(PLACEHOLDER_TEXT)
     tokens = chat.tokenizer.encode(after_answer.strip(), add_special_tokens=False)
     if not tokens:

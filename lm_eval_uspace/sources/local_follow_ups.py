@@ -7,7 +7,7 @@ from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.self_test import choose_decoding_mode
-from lm_eval_uspace.model.follow_up_questions import encode_without_thinking, reply_logprobs
+from lm_eval_uspace.model.follow_up_questions import encode_without_thinking, response_logprobs
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.store.settings import (
@@ -23,8 +23,8 @@ class LocalFollowUpAnswerer:
 
     The protocol is shared with the class that asks a server. Two details matter only for a server:
 
-    - The argument `thinks` says whether the model normally thinks. This class ignores it, because
-      the marker already shows that: a local model that does not think has None as its marker.
+    - This class ignores the argument `normally_thinks`, because the marker already shows that: a
+      local model that does not think has None as its marker.
     - A result of None means that a request failed. This class never returns None.
     """
 
@@ -32,7 +32,7 @@ class LocalFollowUpAnswerer:
         self.recorder = recorder
 
     def word_logprobs(
-        self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
+        self, setup: Setup, questions: Sequence[str], word: str, *, normally_thinks: bool
     ) -> list[float | str | None]:
         """Return, for each question, the log-probability that the response begins with `word`.
 
@@ -46,12 +46,17 @@ class LocalFollowUpAnswerer:
             if self.recorder.fits_context(len(prompt) + len(word_tokens)):
                 tokens_by_index[index] = (prompt, word_tokens)
         # Compute the log-probability of each word after its prompt, in a teacher-forced pass.
-        logprobs = reply_logprobs(self.recorder.forced_runner, list(tokens_by_index.values()))
+        logprobs = response_logprobs(self.recorder.forced_runner, list(tokens_by_index.values()))
         logprob_by_index = dict(zip(tokens_by_index, logprobs, strict=True))
         return [logprob_by_index.get(index, "too_long") for index in range(len(questions))]
 
-    def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
+    def short_responses(
+        self,
+        setup: Setup,
+        conversations: Sequence[Sequence[Turn]],
+        budget: int,
+        *,
+        normally_thinks: bool,
     ) -> list[str | None]:
         """Return the model's greedy response to each conversation, without thinking.
 

@@ -140,25 +140,30 @@ class FollowUpAnswerer(Protocol):
     """
 
     def word_logprobs(
-        self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
+        self, setup: Setup, questions: Sequence[str], word: str, *, normally_thinks: bool
     ) -> list[float | str | None]:
         """Return for each question the log-probability that the answer begins with `word`.
 
-        The baseline P(True) uses this. The model answers without thinking. `thinks` says whether
-        the model normally thinks, and so whether there is any thinking to turn off.
+        The baseline P(True) uses this. The model answers without thinking. `normally_thinks` says
+        whether there is any thinking to turn off.
 
         Returns:
             For each question, the log-probability. If the model gave none, the entry is a short
             string that names the reason. If the request failed, the entry is None.
         """
 
-    def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
+    def short_responses(
+        self,
+        setup: Setup,
+        conversations: Sequence[Sequence[Turn]],
+        budget: int,
+        *,
+        normally_thinks: bool,
     ) -> list[str | None]:
         """Return the model's greedy answer to each conversation, with its thinking turned off.
 
-        A conversation lists the user's and the model's turns, alternating. `thinks` says whether
-        the model normally thinks, and so whether there is any thinking to turn off.
+        A conversation lists the user's and the model's turns, alternating. `normally_thinks` says
+        whether there is any thinking to turn off.
 
         Returns:
             Each answer, cut to the whole words that fit in `budget` tokens, so possibly empty.

@@ -27,10 +27,10 @@ from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.source import requests_to_check
 from lm_eval_uspace.sources.vllm_arguments import (
     checked_seed,
-    engine_defaults,
     gpu_count,
     split_args,
     visible_devices,
+    vllm_defaults,
 )
 from lm_eval_uspace.sources.vllm_files import file_formats, refuse_unhashed_files
 from lm_eval_uspace.sources.vllm_process import next_requests, run_child, stashed_transcript
@@ -212,7 +212,7 @@ class VllmSource(LocalSource):
             "parent": os.getpid(),
             "environment": self.child_env,
             # The arguments of `vllm.LLM`. Each dict overrides those to its left.
-            "engine": engine_defaults(spec, self.args, jobs) | self.args | file_formats(self.args),
+            "engine": vllm_defaults(spec, self.args, jobs) | self.args | file_formats(self.args),
             "sampling": {**asdict(sampling), "stop_token_ids": sorted(stop_rules.stop_tokens)},
             "requests": list(requests.values()),
         }

@@ -71,12 +71,12 @@ def split_args(args: Json) -> tuple[Json, Json]:
         if vllm_args.get(vllm_name):
             replay_args[replay_name] = vllm_args[vllm_name]
     if vllm_args.get("max_model_len") in (-1, "auto"):
-        # Both values ask for an automatic length. `engine_defaults` sets one that fits the jobs.
+        # Both values ask for an automatic length. `vllm_defaults` sets one that fits the jobs.
         del vllm_args["max_model_len"]
     return replay_args, vllm_args
 
 
-def engine_defaults(spec: ModelSpec, args: Json, jobs: Sequence[Job]) -> Json:
+def vllm_defaults(spec: ModelSpec, args: Json, jobs: Sequence[Job]) -> Json:
     """Return our default arguments for `vllm.LLM`, sized for the longest of the `jobs` to run.
 
     `args` are the user's arguments for vLLM's engine. They are read here only so that no default

@@ -185,7 +185,7 @@ def test_a_replys_log_probability_equals_a_plain_pass(family, mode):
     for prompt, reply in asked:
         logprobs = plain_logprobs(passes.runner.model, prompt + reply)[len(prompt) - 1 :]
         expected.append(sum(float(logprobs[t, token]) for t, token in enumerate(reply)))
-    assert follow_up_questions.reply_logprobs(passes.runner, asked) == pytest.approx(
+    assert follow_up_questions.response_logprobs(passes.runner, asked) == pytest.approx(
         expected, abs=1e-4
     )
 

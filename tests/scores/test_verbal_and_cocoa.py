@@ -64,8 +64,8 @@ def test_verbal_works_on_a_server_that_gives_only_text(tmp_path):
 def test_a_short_reply_on_weights_is_greedy_and_comes_after_closed_thinking(random_thinker):
     source = load_model(random_thinker, lens="off").source
     words = tiny.tokenizer()
-    (reply,) = source.follow_ups.short_replies(
-        source.setup({}), [["Q", "A", "Sure?"]], 24, thinks=True
+    (reply,) = source.follow_ups.short_responses(
+        source.setup({}), [["Q", "A", "Sure?"]], 24, normally_thinks=True
     )
     text = "<bos><user>Q<eos><assistant>A<eos><user>Sure?<eos><assistant><think>\n\n</think>\n\n"
     ids = torch.tensor([words.encode(text, add_special_tokens=False)])
@@ -88,13 +88,17 @@ def test_a_truncated_short_reply_loses_only_an_incomplete_word(
 
     monkeypatch.setattr(local_follow_ups, "Decoder", generate_text)
     local = load_model(random_thinker, lens="off").source
-    assert local.follow_ups.short_replies(local.setup({}), [["Q"]], 9, thinks=False) == [expected]
+    assert local.follow_ups.short_responses(local.setup({}), [["Q"]], 9, normally_thinks=False) == [
+        expected
+    ]
 
     cut_reply = completion([text], entries=[], used=9)
     cut_reply["choices"][0]["finish_reason"] = "length"
     with Stub(lambda _body: cut_reply) as stub:
         server = load_model(base_url=stub.url, model="m").source
-        replies = server.follow_ups.short_replies(server.setup({}), [["Q"]], 9, thinks=False)
+        replies = server.follow_ups.short_responses(
+            server.setup({}), [["Q"]], 9, normally_thinks=False
+        )
     assert replies == [expected]
 
 

@@ -211,12 +211,12 @@ def test_follow_ups_get_a_budget_and_a_switch_that_the_server_takes():
     with like(reasoning_model()) as stub:
         source = ServerSource(base_url=stub.url, model="m", thinking=False)
         assert source.follow_ups.word_logprobs(
-            source.setup({}), ["Is it?"], "True", thinks=False
+            source.setup({}), ["Is it?"], "True", normally_thinks=False
         ) == [-0.25]
         source = ServerSource(base_url=stub.url, model="m")
-        assert source.follow_ups.short_replies(source.setup({}), [["Sure?"]], 24, thinks=True) == [
-            "True."
-        ]
+        assert source.follow_ups.short_responses(
+            source.setup({}), [["Sure?"]], 24, normally_thinks=True
+        ) == ["True."]
 
 
 @pytest.mark.slow

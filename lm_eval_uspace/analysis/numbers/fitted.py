@@ -29,7 +29,7 @@ from lm_eval_uspace.analysis.stats.logistic import (
     Fitter,
     Logistic,
     cross_fit,
-    has_enough_labels,
+    has_enough_verdicts,
     is_finite,
     with_log_length,
 )
@@ -335,7 +335,7 @@ def _fit_on_others(
     ]
     data = _training_data(recipe, others)
     training = data.labelled & np.array(is_other_question) & is_finite(data.features)
-    if not has_enough_labels(data.wrong[training]):
+    if not has_enough_verdicts(data.wrong[training]):
         return []
     fit = recipe.fit(data.features[training], data.wrong[training])
     return [fit.probability(recipe.features(cell)).astype(np.float64) for cell in targets]

@@ -65,7 +65,7 @@ def read_score_table(
             a verdict. `uspace apply` needs both, because it applies a gate to ungraded answers.
     """
     # Three arrays with an entry for each row. `wrong` is also True if the row is not `scored`.
-    status, wrong, predictions = read_verdicts(table, named, notes, needs_labels=not only_named)
+    status, wrong, predictions = read_verdicts(table, named, notes, needs_verdicts=not only_named)
     scored = status == columns.SCORED
     candidates = [name for name in table.columns if not only_named or name.lower() in named]
     scores = _scores(table, candidates, scored, notes)

@@ -29,7 +29,7 @@ class TableVerdicts(NamedTuple):
 
 
 def read_verdicts(
-    table: ScoreTable, named: Collection[str], notes: list[str], *, needs_labels: bool
+    table: ScoreTable, named: Collection[str], notes: list[str], *, needs_verdicts: bool
 ) -> TableVerdicts:
     """Return each row's status, verdict and prediction.
 
@@ -39,7 +39,7 @@ def read_verdicts(
             column that `--column` renamed is listed under our name for it, such as "correct".
         notes: Sentences for the user. This function appends one if it grades the table by its
             golds, and one if it ignores the column `status`.
-        needs_labels: Whether the caller requires verdicts. If so, two things are errors: a row
+        needs_verdicts: Whether the caller requires verdicts. If so, two things are errors: a row
             whose column `status` says `scored` but which has no verdict, and a table that must be
             graded by its golds but has no predictions.
     """
@@ -47,7 +47,7 @@ def read_verdicts(
     has_predictions = columns.PREDICTION in table.columns
     # A table with golds but no predictions cannot be graded. If the caller needs verdicts, we still
     # call `grade_by_gold`, which raises the error for that case.
-    if is_graded_by_gold(table) and (has_predictions or needs_labels):
+    if is_graded_by_gold(table) and (has_predictions or needs_verdicts):
         right = grade_by_gold(table, predictions.tolist())
         unanswered = predictions == ""
         note = (
@@ -60,7 +60,7 @@ def read_verdicts(
     else:
         right = _stated_verdicts(table, named)
         unanswered = np.zeros(table.size, bool)
-    status = _statuses(table, right, unanswered, notes, needs_labels=needs_labels)
+    status = _statuses(table, right, unanswered, notes, needs_verdicts=needs_verdicts)
     wrong = (status != columns.SCORED) | ~np.array(right, dtype=bool)  # None converts to False.
     return TableVerdicts(status, wrong, predictions)
 
@@ -99,7 +99,7 @@ def _statuses(
     unanswered: Bools,
     notes: list[str],
     *,
-    needs_labels: bool,
+    needs_verdicts: bool,
 ) -> NDArray:
     """Return each row's status.
 
@@ -116,7 +116,7 @@ def _statuses(
         choices = ", ".join(columns.ALL_STATUSES)
         table.refuse(~is_known, f"`status` must be one of {choices}. Fix or remove it")
         status = stated
-        if needs_labels:
+        if needs_verdicts:
             complaint = (
                 "the row is scored but has no verdict. Add the verdict, or set `status` to ungraded"
             )

@@ -24,11 +24,11 @@ FOLDS = 5
 MIN_PER_CLASS = 10
 """With fewer right answers than this, or fewer wrong ones, a fit is likely to overfit.
 
-`Logistic.fit` does not enforce this minimum. A caller checks it with `has_enough_labels`.
+`Logistic.fit` does not enforce this minimum. A caller checks it with `has_enough_verdicts`.
 """
 MAX_KNOTS = 1000
 """The maximum number of *knots* per feature: training values that are kept to rank new values."""
-LABELS_PER_WEIGHT = 20
+VERDICTS_PER_WEIGHT = 20
 """How many right answers, and how many wrong ones, a fit with squared inputs needs per weight.
 
 Such a fit has two weights for each feature, so 3 features need 120 right and 120 wrong answers.
@@ -105,7 +105,7 @@ class Logistic:
             sorted_values = np.sort(features.T)  # [d, n], with each feature's row sorted.
             knots = sorted_values[:, knot_ranks].astype(np.float64)
             n_weights_with_squares = 2 * n_features
-            with_squares = min(n_wrong, n_right) >= LABELS_PER_WEIGHT * n_weights_with_squares
+            with_squares = min(n_wrong, n_right) >= VERDICTS_PER_WEIGHT * n_weights_with_squares
             inputs = _normal_scores(features, knots, with_squares=with_squares)
 
         mean = inputs.mean(axis=0)
@@ -202,20 +202,20 @@ def _hash(purpose: str, name: Hashable) -> int:
     return int(digest([purpose, name])[:_HASH_DIGITS], 16)
 
 
-def has_enough_labels(wrong: Bools) -> bool:
+def has_enough_verdicts(wrong: Bools) -> bool:
     """Return whether there are enough right answers and enough wrong ones for a fit."""
     return min(wrong.sum(), (~wrong).sum()) >= MIN_PER_CLASS
 
 
 def cross_fit(
-    features: Features, wrong: Bools, labelled: Bools, ids: Sequence[str], fit: Fitter
+    features: Features, wrong: Bools, has_verdict: Bools, ids: Sequence[str], fit: Fitter
 ) -> Floats | None:
     """Predict each answer's probability of being wrong, from a fit on the other folds.
 
     Args:
         features: [n, d] The answers' features.
         wrong: [n] Whether each answer is wrong.
-        labelled: [n] Whether each answer has a verdict. An answer without one gets a probability
+        has_verdict: [n] Whether each answer has a verdict. An answer without one gets a probability
             too, but is not used for training.
         ids: [n] The id of each answer's item. Answers with the same id share a fold.
         fit: The function that fits one regression.
@@ -225,9 +225,9 @@ def cross_fit(
         if the fit for some fold would have too few right or too few wrong answers.
     """
     folds = hash_buckets(ids, FOLDS, "fold")
-    is_usable = labelled & is_finite(features)
+    is_usable = has_verdict & is_finite(features)
     training_masks = [is_usable & (folds != fold) for fold in range(FOLDS)]
-    if not all(has_enough_labels(wrong[is_training]) for is_training in training_masks):
+    if not all(has_enough_verdicts(wrong[is_training]) for is_training in training_masks):
         return None
 
     probabilities = np.full(len(ids), np.nan)

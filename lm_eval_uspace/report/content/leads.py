@@ -23,7 +23,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import ALPHA, Interval
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.content.shown import shown_scores
-from lm_eval_uspace.report.content.unscored import named_kinds, verdict_text
+from lm_eval_uspace.report.content.unscored import named_causes, verdict_text
 from lm_eval_uspace.report.glossary import define_statuses, is_shipped_score, score_title
 from lm_eval_uspace.utils.formatting import (
     format_interval,
@@ -98,7 +98,7 @@ def how_to_read(analysis: Analysis) -> str:
     for scope in analysis.layout.main:
         comparison = leading_comparison(scope, analysis)
         if comparison:
-            mentioned_statuses.update(named_kinds(comparison))
+            mentioned_statuses.update(named_causes(comparison))
     text = " ".join([text, *define_statuses(mentioned_statuses)])
     has_ulens = [_has_ulens(scope, analysis) for scope in analysis.layout.main]
     if analysis.options.compare or all(has_ulens):

@@ -21,14 +21,14 @@ from lm_eval_uspace.utils.formatting import format_with_interval, join_with_and
 _MOST_NAMES = 2
 
 
-def named_kinds(comparison: ScoreComparison) -> Sequence[str]:
+def named_causes(comparison: ScoreComparison) -> Sequence[str]:
     """Return the names in `comparison.depends_on`, or () if there are too many to list."""
     return comparison.depends_on if len(comparison.depends_on) <= _MOST_NAMES else ()
 
 
 def verdict_text(comparison: ScoreComparison) -> str:
     """Return a comparison's verdict, without a long list of the answers that it depends on."""
-    if comparison.depends_on and not named_kinds(comparison):
+    if comparison.depends_on and not named_causes(comparison):
         return "depends on the unscored answers"
     return comparison.result.verdict
 

@@ -72,10 +72,11 @@ class PTrue(ScoringMethod):
         questions = [question_text(trace.item, trace.answer) for trace in traces]
         normally_thinks = any(trace.thinking for trace in traces)
         # `follow_ups` asks the run's model further questions. This gives, for each question, the
-        # log-probability that the response begins with "True". `thinks` describes the model, and
-        # does not ask for thinking. If it is True, the source switches the thinking off, so that
-        # the response can begin with True or False.
-        outcomes = source.follow_ups.word_logprobs(setup, questions, "True", thinks=normally_thinks)
+        # log-probability that the response begins with "True". If the model normally thinks, the
+        # source switches the thinking off, so that the response can begin with True or False.
+        outcomes = source.follow_ups.word_logprobs(
+            setup, questions, "True", normally_thinks=normally_thinks
+        )
         return [_to_result(outcome) for outcome in outcomes]
 
 

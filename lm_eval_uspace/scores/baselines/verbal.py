@@ -129,11 +129,11 @@ class VerbalConfidence(ScoringMethod):
         # `setup.form` is the type of the prompts. Only our tasks have "user", a plain user message.
         is_builtin_task = setup.form != "user"
         conversations = [_conversation(trace, is_builtin_task=is_builtin_task) for trace in traces]
-        # `short_replies` turns the thinking off, since it would use up the small `BUDGET`. The
-        # argument `thinks` only tells it whether this model has any thinking to turn off.
+        # `short_responses` turns the thinking off, since it would use up the small `BUDGET`. The
+        # argument `normally_thinks` only tells it whether this model has any thinking to turn off.
         is_reasoning_model = any(trace.thinking for trace in traces)
-        responses = source.follow_ups.short_replies(
-            setup, conversations, BUDGET, thinks=is_reasoning_model
+        responses = source.follow_ups.short_responses(
+            setup, conversations, BUDGET, normally_thinks=is_reasoning_model
         )
         return [_to_result(response) for response in responses]
 

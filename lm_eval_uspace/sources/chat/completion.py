@@ -115,9 +115,11 @@ class Completion:
     """Why the completion must not be graded, as when the server cut the prompt. Normally None."""
 
     @classmethod
-    def from_text(cls, text: str, finish: Finish, length: int, why: str) -> "Completion":
-        """Build a completion that has only text. `why` says why it has no log-probabilities."""
-        return cls(text, finish, length).without_logprobs(why)
+    def from_text(
+        cls, text: str, finish: Finish, length: int, why_no_logprobs: str
+    ) -> "Completion":
+        """Build a completion that has only text, and records why it has no log-probabilities."""
+        return cls(text, finish, length).without_logprobs(why_no_logprobs)
 
     @classmethod
     def from_error(cls, error: object, request: Json) -> "Completion | None":

@@ -136,7 +136,7 @@ class RequestBuilder:
         return completion
 
     def word_logprobs(
-        self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
+        self, setup: Setup, questions: Sequence[str], word: str, *, normally_thinks: bool
     ) -> list[float | str | None]:
         """Ask true-or-false questions, and return the log-probability of `word` as the first token.
 
@@ -147,7 +147,8 @@ class RequestBuilder:
             setup: The run's setup.
             questions: The follow-up questions.
             word: The first token to look for, such as "True".
-            thinks: Whether the model normally thinks. If so, the requests try to turn that off.
+            normally_thinks: Whether the model normally thinks. If so, the requests try to turn
+                that off.
 
         Returns:
             For each question, one of the following:
@@ -161,7 +162,7 @@ class RequestBuilder:
         why_logprobs_not_raw = self.checks.why_logprobs_not_raw(Sampling(temperature=1.0))
         if why_logprobs_not_raw:
             raise UspaceError(f"This needs log-probabilities, but {why_logprobs_not_raw}.")
-        switch = self._thinking_off if thinks else {}
+        switch = self._thinking_off if normally_thinks else {}
 
         def ask(index: int) -> float | str:
             completion = self._follow_up(
@@ -172,7 +173,7 @@ class RequestBuilder:
             starts_with_answer = likeliest.strip().lower() in ("true", "false")
             # Turning the thinking off can fail. If a model that normally thinks starts with neither
             # "true" nor "false", we assume that it has begun to think.
-            if thinks and not starts_with_answer:
+            if normally_thinks and not starts_with_answer:
                 return "thinks_first"
             return logprobs.get(word, f"{word.lower()}_not_in_top")
 
@@ -180,17 +181,22 @@ class RequestBuilder:
         results = dict(self.server.map_concurrently(range(len(questions)), ask))
         return [results.get(index) for index in range(len(questions))]
 
-    def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
+    def short_responses(
+        self,
+        setup: Setup,
+        conversations: Sequence[Sequence[Turn]],
+        budget: int,
+        *,
+        normally_thinks: bool,
     ) -> list[str | None]:
         """Return each conversation's greedy answer, or None where the request failed.
 
         If the budget cuts an answer off, its incomplete last word is dropped.
 
-        `thinks` says whether the model normally thinks. If so, the requests try to turn that off,
-        and an answer that is cut off is replaced by "" altogether.
+        If the model normally thinks, the requests try to turn that off, and an answer that is cut
+        off is replaced by "" altogether.
         """
-        switch = self._thinking_off if thinks else {}
+        switch = self._thinking_off if normally_thinks else {}
 
         def ask(index: int) -> str:
             completion = self._follow_up(
@@ -199,7 +205,7 @@ class RequestBuilder:
             is_cut = completion.finish != "stop"
             # The model may have thought anyway. Thinking that is cut off has no marker, and would
             # be mistaken for the answer.
-            if thinks and is_cut:
+            if normally_thinks and is_cut:
                 return ""
             # White space is kept, since it shows `drop_cut_word` that the last word is complete.
             reader = CompletionReader(keeps_whitespace=True)

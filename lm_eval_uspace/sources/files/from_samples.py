@@ -148,9 +148,8 @@ def _item_completions(log: SampleLog, item_id: str) -> list[ItemCompletion]:
     answers = []
     for text in logged.answers:
         # A log does not state how an answer ended, so we assume that it was not truncated.
-        # `why` is the reason that the completion has no log-probabilities.
         completion = Completion.from_text(
-            text, finish="stop", length=len(text), why=_WHY_NO_LOGPROBS
+            text, finish="stop", length=len(text), why_no_logprobs=_WHY_NO_LOGPROBS
         )
         answers.append(ItemCompletion(item, completion, where, messages))
     return answers
