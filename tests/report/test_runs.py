@@ -17,6 +17,7 @@ from lm_eval_uspace import UspaceError, interval, score
 from lm_eval_uspace.analysis.numbers.random_bases import BASES, random_bases, random_metrics
 from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.analysis.stats.arrays import METRICS
+from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import ItemSet
 from lm_eval_uspace.grading.rules import RULES, GradingRule, Verdict
 from lm_eval_uspace.store.stored_scores import StoredScore
@@ -147,7 +148,7 @@ def test_grading_follows_the_run_unless_asked_and_counts_disagreements(tmp_path)
 
     def graded(*arguments):
         report = Report(tmp_path / "out", tmp_path, *arguments)
-        assert "rules disagree on 1 of" in report.text
+        assert "The grading rules disagree on 1 of" in report.text
         return report.rows("items", id="q0", seed="41")[0]["correct"], report.text
 
     verdict, text = graded()
@@ -270,3 +271,13 @@ def test_the_latest_version_of_a_questions_file_stands(order, dates_stored, tmp_
     dates = re.findall(r"from own file q.csv, last run (\d{4}-\d\d-\d\d)", report.text)
     assert len(dates) == 2
     assert dates_stored or dates == ["1970-01-03", "1970-01-02"]
+
+
+def test_a_count_of_disputes_that_includes_labels_says_so(tmp_path):
+    cell = make_cell(make_run(tmp_path / "runs"), 20, grading="careful")
+    cell.write(make_trace(np.random.default_rng(0), "q0", wrong=True, answer="It is Romania."))
+    labels = tmp_path / "labels.csv"
+    labels.write_text("id,correct\nq0,1\n")
+    assert main(["grade", str(tmp_path / "runs"), "--labels", str(labels)]) == 0
+    report = Report(tmp_path / "out", tmp_path / "runs")
+    assert "Your labels and the grading rules disagree on 1 " in report.text

@@ -31,6 +31,7 @@ from lm_eval_uspace.report.content.leads import (
 from lm_eval_uspace.report.content.truncation import MANY_TRUNCATED
 from lm_eval_uspace.report.content.unscored import verdict_text
 from lm_eval_uspace.report.glossary import score_title
+from lm_eval_uspace.store.labels import LABELS
 from lm_eval_uspace.utils.formatting import (
     counted,
     percent,
@@ -173,13 +174,16 @@ def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iter
 
 def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
     """Yield at most one warning if the grading rules disagree on many answers."""
+    # A user's labels are compared too, as if they came from one more rule.
+    has_labels = any(LABELS in answer.verdicts for cell in cells for answer in cell.answers)
+    graders = "Your labels and the grading rules" if has_labels else "The grading rules"
     # First, look for a cell with a large share of disputes between any of the rules.
     for cell in cells:
         n_disputed = sum(is_disputed(answer) for answer in cell.answers)
         if n_disputed > _MANY_DISPUTES * len(cell.answers):
             place = f" in {cell.name}" if len(cells) > 1 else ""
             yield (
-                f"The grading rules disagree on {n_disputed:,} of "
+                f"{graders} disagree on {n_disputed:,} of "
                 f"{counted(len(cell.answers), 'answer')}{place}."
             )
             return
@@ -189,7 +193,7 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
     n_disputed = sum(_count_credible_disputes(cell) for cell in cells)
     n_smaller_group = sum(_smaller_group_size(cell) for cell in cells)
     if n_disputed and n_disputed >= _MANY_DISPUTES * n_smaller_group:
-        yield f"The grading rules disagree on {counted(n_disputed, 'answer')}."
+        yield f"{graders} disagree on {counted(n_disputed, 'answer')}."
 
 
 def _count_credible_disputes(cell: ScoredCell) -> int:
