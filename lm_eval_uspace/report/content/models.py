@@ -115,6 +115,7 @@ def _paired_section(analysis: Analysis) -> Section:
         text=[_PAIRED_INTRODUCTION],
         tables=tables,
         tex_tables=tables,
+        # The reply to the section's title: a paragraph for each task, led by the task's name.
         answer=[_name_sides(comparison), *paragraphs_by_scope(sentences, named=True)],
         in_terminal=True,
     )
@@ -209,7 +210,10 @@ def _as_fraction(value: float, scale: float) -> float:
 
 
 def _gap_entry(gap: Interval, scale: float) -> TableEntry:
-    """Format a difference and its interval, multiplied by `scale`."""
+    """Format a difference and its interval, multiplied by `scale`.
+
+    In a sentence, the entry prints as the value followed by its interval.
+    """
     value = _as_fraction(gap.value, scale)
     low = _as_fraction(gap.low, scale)
     high = _as_fraction(gap.high, scale)
