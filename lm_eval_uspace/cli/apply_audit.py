@@ -83,11 +83,11 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
     # is broken even then, a bias in the sample does not matter.
     best_case = replace(overall, tested=overall.tested + unchecked)
     is_inconclusive = may_be_biased and not best_case.exceeds_risk(risk)
-    # If no answer is tested and none is scored, the answers have no labels at all, which
-    # `_risk_sentences` reports instead. Both counts are needed: the tested answers may all be
-    # failed ones, and the scored answers may all have been deferred.
-    has_tested_or_scored = overall.tested > 0 or any(cell.n_scored for cell in cells)
-    if has_tested_or_scored and is_inconclusive:
+    # `has_any_verdict` only chooses the message: "The risk cannot be checked" below, or "No kept
+    # answer has a label" from `_risk_sentences`. It needs both counts, because the tested answers
+    # may all be failed ones, and the scored answers may all have been deferred.
+    has_any_verdict = overall.tested > 0 or any(cell.n_scored for cell in cells)
+    if has_any_verdict and is_inconclusive:
         why = (
             f"The risk cannot be checked: {describe_lacking_answers(cells)}. "
             f"{describe_how_to_complete(cells)}"
@@ -119,7 +119,7 @@ def _audit_table(audits: dict[str, GateAudit], *, show_error_rates: bool) -> Rep
         rows.append([task, f"{audit.answers:,}", kept, f"{audit.tested:,}", wrong])
     caption = (
         "The risk is tested on the kept answers that are graded, with one answer for each "
-        "question. In a table without ids, only one seed is used."
+        "question. If your score table has no ids, only one of its seeds is used."
     )
     return ReportTable("The gate's decisions", header, rows, caption)
 

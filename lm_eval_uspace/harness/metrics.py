@@ -145,8 +145,9 @@ class AnswerFilter(Filter):
                 values["grader_failed"] = bool(verdict.problem)
                 if reports_accuracy and cell.scored[row]:
                     values["acc"] = not cell.wrong[row]
-                # `acc_all` may skip a few undecided answers. It is not reported at all if over 1%
-                # are undecided, or if any answer still awaits a judge or a label.
+                # `has_metrics_on_all_answers` is False if over 1% of the answers are undecided, or
+                # if any awaits a judge or a label. Otherwise `acc_all` skips only the undecided
+                # answers. It counts a failed answer as wrong, since `cell.wrong` is True for it.
                 if reports_accuracy and cell.has_metrics_on_all_answers and not cell.undecided[row]:
                     values["acc_all"] = not cell.wrong[row]
             question = question_keys[row] or answer.item_id  # An unknown question has the key "".
@@ -161,15 +162,20 @@ def filter_list(*, is_benchmark: bool) -> list[Json]:
     answer_filter = {"function": AnswerFilter, "is_benchmark": is_benchmark}
     filters = [{"name": ANSWERS_FILTER, "filter": [answer_filter]}]
     for name, score in all_scores().items():
-        # `in_table` says that lm-eval's table shows the score. A score without a formula is
-        # computed from the likelihoods of a question's options, whereas our tasks generate text.
+        # `in_table` says that lm-eval's table shows the score. Of those scores, the multiple-choice
+        # ones have no `formula` (a function of a trace). They need the likelihoods of a question's
+        # options, which our tasks do not give, because they generate text.
         if score.formula and score.in_table:
             filters.append({"name": name, "filter": [{"function": ScoreFilter, "score": name}]})
     return filters
 
 
 def shown_scores(cell: ScoredCell) -> list[str]:
-    """Return the cell's scores that lm-eval's table shows, with the user's own scores last."""
+    """Return the cell's scores that lm-eval's table shows, with the user's own scores last.
+
+    Unlike `filter_list`, this function does not exclude the multiple-choice scores. It also serves
+    lm-eval's multiple-choice tasks, and a cell of generated text has no such scores to exclude.
+    """
     names = [name for name, score in all_scores().items() if score.in_table]
     # `formulas` names the user's scores. Skip any that clash with a built-in result, such as "acc".
     names += [name for name in cell.info.formulas if name not in LM_EVAL_NAMES]

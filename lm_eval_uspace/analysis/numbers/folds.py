@@ -53,8 +53,8 @@ def fold_ids(cells: Sequence[ScoredCell]) -> list[str]:
     ids = []
     are_questions_known = any(cell.questions for cell in cells)
     if are_questions_known:
-        # For each row of a cell, `question_names` identifies the first item that asks the row's
-        # question.
+        # `question_names` returns {cell: [one item for each row]}, in the order of `cells` and of
+        # their rows. Of all items that ask a row's question, it gives the one whose id sorts first.
         for first_items in question_names(cells).values():
             ids += [first_item.matched_id for first_item in first_items]
     else:  # Treat each item as a different question.

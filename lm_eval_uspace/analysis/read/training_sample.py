@@ -28,7 +28,8 @@ def training_sample(cell: Cell, grader_of: Callable[[Cell], Grader]) -> Training
         cell: The cell to train on.
         grader_of: Gives the grader of any cell in the same run.
     """
-    # `read_cell` takes a list of the cell's parts, and gives its answers as the DataFrame `rows`.
+    # `read_cell` takes a list because a report can merge one cell's answers from several run
+    # folders. Here there is only one folder. `raw_cell.rows` is a DataFrame of the answers.
     raw_cell = read_cell([cell], grader_of(cell))
 
     # As in a report, the bias test's significance level is divided by the number of partly labelled
@@ -45,8 +46,10 @@ def training_sample(cell: Cell, grader_of: Callable[[Cell], Grader]) -> Training
     # were trained on these labels. If they were tested, then storing one could change the test's
     # result the next time that `uspace score` runs.
     info = replace(raw_cell.info, fitted=raw_cell.info.fitted | _supervised_scores())
-    # `label_origins` tells the test which labels were given in other runs or seeds. `read_cell`
-    # always sets `run_facts`, so the condition is only for the type checker.
+    # An answer inherits the label of an identical answer in another run or seed. Right answers
+    # recur more often than wrong ones, so inherited labels can bias the sample. `label_origins`
+    # tells the test which labels are inherited.
+    # `read_cell` always sets `run_facts`, so the condition is only for the type checker.
     origins = raw_cell.run_facts.label_origins if raw_cell.run_facts else None
     info, rows = classify_cell(info, raw_cell.rows, origins, significance_level)
 

@@ -97,8 +97,9 @@ def _introduction(plan: CascadePlan) -> str:
     return (
         f"{plan.first} answers every question. The questions with the highest scores are then "
         f"handed on to {plan.second}. Failed and undecided answers count as wrong, and their "
-        f"questions are handed on first. A unit of length costs {first_price:g} with the first "
-        f"model and {second_price:g} with the second. Scores are compared at equal cost, by their "
+        f"questions are handed on first. Each token of an answer (or each character, or whatever "
+        f"unit its length is measured in) costs {first_price:g} with the first model and "
+        f"{second_price:g} with the second. Scores are compared at equal cost, by their "
         "mean accuracy over the whole range of costs. The best is picked on these same results, so "
         "its intervals are widened for the number of scores. This analysis is not in the U-Space "
         "paper."

@@ -5,7 +5,8 @@ A controlled AUROC comes in two forms. The *binned* form is measured within bins
 form, because bins alone remove only part of the effect of a control such as difficulty.
 
 The control itself is also measured as a score. So `control.scores(scope)` lists the names of the
-scope's scores, and then the control's name. It is empty if any cell lacks the control's column.
+scope's scores, except the fitted ones, and then the control's name. It is empty if any cell lacks
+the control's column.
 """
 
 import math
@@ -216,8 +217,8 @@ def _result_rows(analysis: Analysis) -> Rows:
     if analysis.entropy_control:
         # If the user passed `--control` for the entropy, that control is already listed.
         controls.setdefault(ENTROPY, analysis.entropy_control)
-    # `unfitted_layout` has the same scopes as `layout`, without the fitted scores. No control
-    # measures those scores, so a caller that wants only these rows need not wait for the fits.
+    # Reading `analysis.layout` would compute the fitted scores, which is slow, and `control.scores`
+    # leaves them out anyway. `unfitted_layout` has the same scopes without those scores.
     for scope in analysis.unfitted_layout.tasks:
         for control in controls.values():
             for score in control.scores(scope):

@@ -157,6 +157,8 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
     total = choices[0].usage_tokens  # So far, every choice holds the whole response's `usage`.
     # The difference is negative if `usage` is missing or counts only one choice.
     surplus = max(0, total - sum(listed_counts))
+    # If no choice stopped (for example, all reached the budget), `unlisted_each` is the whole
+    # surplus. If it is at most `max_unlisted`, it is then ignored and added to no choice.
     unlisted_each, remainder = divmod(surplus, max(1, sum(has_stopped)))
 
     # Unlisted tokens could be hidden thinking, whose length differs between the choices. How many
