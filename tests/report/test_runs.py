@@ -148,7 +148,7 @@ def test_grading_follows_the_run_unless_asked_and_counts_disagreements(tmp_path)
 
     def graded(*arguments):
         report = Report(tmp_path / "out", tmp_path, *arguments)
-        assert "The grading rules disagree on 1 of" in report.text
+        assert "The paper and careful rules disagree on 1 of" in report.text
         return report.rows("items", id="q0", seed="41")[0]["correct"], report.text
 
     verdict, text = graded()
