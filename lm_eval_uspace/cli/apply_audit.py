@@ -119,7 +119,7 @@ def _audit_table(audits: dict[str, GateAudit], *, show_error_rates: bool) -> Rep
         rows.append([task, f"{audit.answers:,}", kept, f"{audit.tested:,}", wrong])
     caption = (
         "The risk is tested on the kept answers that are graded, with one answer for each "
-        "question. If your score table has no ids, only one of its seeds is used."
+        "question. If your score table has neither ids nor questions, only one seed is used."
     )
     return ReportTable("The gate's decisions", header, rows, caption)
 
