@@ -8,7 +8,7 @@ from lm_eval_uspace.report.content.padding_study import _sentences, _summary
 
 WITHHELD = without_zero_width_on_few_items(Interval(1.0, low=1.0, high=1.0, stderr=0.0, n=3))
 UNCLEAR = Interval(0.5, low=0.3, high=0.7, stderr=0.1, n=3)
-SCOPE = mock.Mock(scores=[])
+SCOPE = mock.Mock(scores=[], cells=[])
 
 
 def test_a_study_without_any_interval_has_too_few_answers():
