@@ -48,7 +48,7 @@ NO_JUDGE_VERDICT = "no_judge_verdict"
 NO_TASK_VERDICT = "no_task_verdict"
 """lm-eval grades a built-in task at the end of the run, and has not graded this answer."""
 NO_LABEL = "no_label"
-"""Only a person can grade the answer, for example because its item has no gold."""
+"""The reason for an answer that awaits a person's label, as when its item has no gold."""
 BIASED_LABELS = "biased_labels"
 """The answer has no label, and the existing labels of its cell are biased."""
 UNLABELLED = (NO_LABEL, BIASED_LABELS, NO_TASK_VERDICT)

@@ -26,7 +26,7 @@ from lm_eval_uspace.utils.errors import refuse_unknown_keys
 from lm_eval_uspace.utils.files import cache_dir
 
 HELPER_CLASSES = {"nli": EntailmentModel, "similarity": Similarity}
-"""For each *role* that a helper model can have, the class that loads such a model.
+"""The class that loads a helper model, for each *role* that such a model can have.
 
 The role "nli" is natural language inference. The flags `--nli_model` and `--similarity_model`
 choose the model for each role.

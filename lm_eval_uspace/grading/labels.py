@@ -55,9 +55,9 @@ class LabelCounts:
     stored: int = 0
     """The labels that were stored."""
     contradicting: int = 0
-    """Of the `stored` labels, those that contradict the grading rule."""
+    """The number of `stored` labels that contradict the grading rule."""
     reversed: int = 0
-    """Of the `stored` labels, those that say the opposite of the answer's earlier label."""
+    """The number of `stored` labels that say the opposite of the answer's earlier label."""
     withdrawn: int = 0
     """The earlier labels that were withdrawn."""
     repeated: int = 0

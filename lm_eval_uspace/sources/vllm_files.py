@@ -16,7 +16,7 @@ HASHED_FORMATS = {
     "load_format": (TRANSFORMERS_FORMAT, "safetensors", "fastsafetensors", "instanttensor"),
     "config_format": (TRANSFORMERS_FORMAT,),
 }
-"""For each of vLLM's format arguments, the values under which it reads the hashed files."""
+"""The values of each format argument under which vLLM reads the files that we hash."""
 PATH_ARGS = ("model", "model_weights", "hf_config_path")
 """The arguments with which vLLM would load the weights or their config from another location."""
 # A checkpoint has its weights either in a single file, or in several that an index file lists.

@@ -53,7 +53,7 @@ class Control:
     values: Mapping[CellKey, Floats]
     """The column's values in each cell that has it. An answer whose value is NaN is left out."""
     resamplers: Mapping[ScoredCell, Resampler]
-    """For each cell, the object that computes metrics on its bootstrap resamples."""
+    """The object that computes metrics on bootstrap resamples, for each cell."""
     resamples: int
     only_scores: Sequence[str] | None = None
     """The scores to measure, or None for all except the fitted scores.

@@ -62,7 +62,7 @@ class VoteResults:
     accuracy: dict[tuple[str, int], Interval]
     """The accuracy for each (method, k)."""
     tokens: dict[int, float]
-    """For each k, the mean total length of a group's answers, which is the cost of one vote."""
+    """The cost of one vote for each k: the mean total length of a group's answers."""
     k: int
     """The group size at which methods are compared.
 
@@ -73,7 +73,7 @@ class VoteResults:
     against: dict[str, Comparison]
     """The accuracy of `best` minus that of another method, keyed by `MAJORITY` or `SHORTEST`."""
     gains: dict[int, Interval]
-    """For each k >= 2, the majority's accuracy minus a single answer's, on the same items."""
+    """The majority's accuracy minus a single answer's on the same items, for each k >= 2."""
     like_for_like: "VoteResults | None" = None
     """The results for the sizes up to `k`, on just the items that reach `k`.
 

@@ -22,7 +22,7 @@ from lm_eval_uspace.utils.files import digest
 FOLDS = 5
 """The number of folds in cross-fitting."""
 MIN_PER_CLASS = 10
-"""With fewer right answers than this, or fewer wrong ones, a fit is likely to overfit.
+"""The number of right answers, and of wrong ones, that a fit needs to avoid overfitting.
 
 `Logistic.fit` does not enforce this minimum. A caller checks it with `has_enough_verdicts`.
 """

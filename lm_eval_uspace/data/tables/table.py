@@ -82,7 +82,7 @@ class Row(NamedTuple):
     """One row of a table: the line on which it starts, and its values by column."""
 
     line: int
-    """For Parquet, or for rows that are nested under a JSON key, this is the row's number."""
+    """The line number in the file. Parquet rows and nested JSON rows have their row number."""
     values: dict[str, Value]
 
 

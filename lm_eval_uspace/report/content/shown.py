@@ -89,7 +89,7 @@ def omitted_row_sentences(scope: Scope) -> Iterator[str]:
 
 
 def _duplicate_sentences(original_by_duplicate: Mapping[str, str]) -> Iterator[str]:
-    """For each original, yield a sentence that lists the original's omitted duplicates."""
+    """Yield a sentence for each original score, which lists its omitted duplicates."""
     duplicates_by_original = group_by(
         original_by_duplicate.keys(), key=lambda name: original_by_duplicate[name]
     )

@@ -43,7 +43,7 @@ class Cocoa(SentenceSar):
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
-        """Only refer to the options of `SentenceSar`, which has already added them."""
+        """Point the help text to the options of `SentenceSar`, which has already added them."""
         group.description = "as for sentence_sar"
 
     def settings(self, cell: Cell) -> Json:
