@@ -126,7 +126,7 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
 
     A deployed gate has no grader. It may therefore keep an answer in which a grader would find no
     prediction, or which a grader would leave undecided. Such answers are included here as wrong.
-    An unfinished answer, such as a truncated one, gets NaN features, so that the gate defers it.
+    A failed answer, such as a truncated one, gets NaN features, so that the gate defers it.
     """
     features, wrong = [], []
     items: list[tuple[str, str]] = []

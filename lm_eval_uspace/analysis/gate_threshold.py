@@ -39,7 +39,7 @@ class CalibrationData:
     features: Floats
     """[answers, features] The regression's inputs, which are computed from the answer's scores.
 
-    The row of an unfinished answer, such as a truncated one, is NaN, so that the gate defers it.
+    The row of a failed answer, such as a truncated one, is NaN, so that the gate defers it.
     """
     wrong: Bools
     items: Sequence[tuple[str, str]]
@@ -66,7 +66,7 @@ class Calibration:
     wrong: Bools
     """Whether each tested answer is wrong. The test uses one answer per question."""
     chance: Floats
-    """Each tested answer's predicted chance of being wrong, or NaN if the answer is unfinished."""
+    """Each tested answer's predicted chance of being wrong, or NaN if the answer failed."""
     thresholds: Floats
     """All candidate thresholds, in rising order."""
 
@@ -127,7 +127,7 @@ def _one_answer_per_question(data: CalibrationData, rows: list[int]) -> Ints:
     """Pick one random answer to each question among these rows of `data`, and return their rows.
 
     The binomial test needs independent answers, and the answers to one question are correlated.
-    An unfinished answer is as likely to be picked as any other.
+    A failed answer is as likely to be picked as any other.
     """
     answer_keys = list(zip(data.items, data.seeds, strict=True))
     # Hashing its key gives each answer a repeatable random integer below `DRAW_RANGE`, which is

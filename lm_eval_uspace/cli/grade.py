@@ -207,9 +207,9 @@ def _store_labels(args: argparse.Namespace, runs: list[Run]) -> None:
     )
     for sentence in _describe_counts(counts):
         print_safely(sentence)
-    if counts.unfinished:
-        labels = counted(counts.unfinished, "label")
-        logger.warning("Not stored: %s on unfinished answers, which are never scored.", labels)
+    if counts.on_failed_answers:
+        labels = counted(counts.on_failed_answers, "label")
+        logger.warning("Not stored: %s on failed answers, which are never scored.", labels)
     # An *unsettled* label comes from an older release, which stored too little detail to tell
     # which answer the label is about.
     store.labels.warn_of_unsettled()
@@ -241,7 +241,7 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
         )
 
     hint = f"To store an unchanged row, clear its value in the column `{REPORTED_COLUMN}`."
-    # Edited rows on unfinished answers are not counted here. The caller warns of those.
+    # Edited rows on failed answers are not counted here. The caller warns of those.
     n_edited_rows = counts.stored + counts.withdrawn + counts.repeated + counts.outdated
     if counts.overruled:  # Unedited rows that contradict a label which was stored earlier.
         rows = counted(counts.overruled, "unchanged row")

@@ -138,11 +138,11 @@ class CellImporter:
         if not rated:
             return []
         store = VerdictStore([self.run])
-        n_right = n_wrong = n_unfinished = 0
+        n_right = n_wrong = n_failed = 0
         for spooled in rated:
             trace = self.cell.read(spooled.item_id)
             if trace.failure_status:  # A status such as `truncated`.
-                n_unfinished += 1
+                n_failed += 1
                 continue
             is_right = bool(spooled.label)
             if is_right:
@@ -155,9 +155,9 @@ class CellImporter:
             store.add_rating(self.cell, trace, is_right, Path(file).name, int(line))
 
         sentences = [f"Their ratings label {n_right:,} right and {n_wrong:,} wrong."]
-        if n_unfinished:
+        if n_failed:
             sentences.append(
-                f"{n_unfinished:,} rated answers are unfinished, so they get no label."
+                f"{n_failed:,} rated answers were cut off or unusable, so they get no label."
             )
         return sentences
 

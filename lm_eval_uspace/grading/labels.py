@@ -64,7 +64,7 @@ class LabelCounts:
     """The rows that add nothing: they were stored before, or there is no label to withdraw."""
     outdated: int = 0
     """The rows that were stored before, but that a later label contradicts. That label is kept."""
-    unfinished: int = 0
+    on_failed_answers: int = 0
     """The edited rows that were skipped, since the model did not complete their answer."""
     overruled: int = 0
     """The unedited rows that contradict a stored label. The stored label is kept."""
@@ -116,7 +116,7 @@ def store_labels(
         answers = [(cell, trace) for cell, trace in copies if not trace.failure_status]
         if not answers:
             if row.is_edited:
-                counts.unfinished += 1
+                counts.on_failed_answers += 1
             continue
         cell, trace = answers[0]  # Copies share their labels, so the first copy is enough.
         if row.is_edited:

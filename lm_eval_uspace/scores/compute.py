@@ -103,7 +103,7 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
             is_computable = has_signals or name == "length"  # The length needs no signals.
             scores[name] = formula(trace) if is_computable else math.nan
         except FormulaError as error:  # Only a user's formula raises this.
-            # The error is not reported for an unfinished answer, since its status is not `scored`.
+            # The error is not reported for a failed answer, since its status is not `scored`.
             if is_finished:
                 absent[name] = str(error)
                 _warn_of_failure(name, versions[name], error)

@@ -131,7 +131,7 @@ def test_the_same_answers_under_two_budgets_differ_only_in_what_was_cut(tmp_path
         assert int(row["n"]) == (~is_cut).sum()
     lost = whole["correct"][is_cut].sum() / 300
     assert report.number("models", metric="acc_all") == pytest.approx(lost)
-    assert "depends on the unfinished answers" in report.text
+    assert "depends on the failed answers" in report.text
 
 
 def test_a_seed_on_a_few_hard_items_makes_no_difference_between_equal_runs(tmp_path):

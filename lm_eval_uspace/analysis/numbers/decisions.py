@@ -48,8 +48,8 @@ def kept_in_hindsight(scope: Scope) -> HindsightResult | None:
 def _kept_shares(cells: list[ScoredCell], score: str) -> list[float]:
     """Return the largest share of answers that can be kept at each of `RISKS`.
 
-    One threshold applies to all seeds. Like a gate, it never keeps an unfinished answer, such as a
-    truncated one. Unfinished answers are still part of the total. A kept answer counts as wrong
+    One threshold applies to all seeds. Like a gate, it never keeps a failed answer, such as a
+    truncated one. Failed answers are still part of the total. A kept answer counts as wrong
     unless it was graded right.
     """
     # Both are boolean masks. `counted` selects the scored, failed and undecided answers, and

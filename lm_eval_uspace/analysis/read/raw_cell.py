@@ -133,7 +133,7 @@ def _build_rows(
     rows.loc[~is_ungraded, columns.WHY_UNGRADED] = ""
     lacks_reason = is_ungraded & (rows[columns.WHY_UNGRADED] == "")
     rows.loc[lacks_reason, columns.WHY_UNGRADED] = counting.NO_LABEL
-    # Clear the prediction of an unfinished answer, so that it takes no part in a majority vote.
+    # Clear the prediction of a failed answer, so that it takes no part in a majority vote.
     is_finished = rows[columns.STATUS].isin(columns.FINISHED_STATUSES)
     rows.loc[~is_finished, columns.PREDICTION] = ""
     return rows

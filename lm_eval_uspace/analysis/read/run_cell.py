@@ -285,7 +285,7 @@ def _absent_scores(
 ) -> dict[str, str]:
     """Return the scores that some or all finished answers lack, each with a reason.
 
-    Unfinished answers, such as truncated ones, are checked only if there is no finished answer.
+    Failed answers, such as truncated ones, are checked only if there is no finished answer.
     """
     finished = [
         record for record in records if record[columns.LIVE_STATUS] in columns.FINISHED_STATUSES

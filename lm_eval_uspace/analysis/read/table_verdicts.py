@@ -1,7 +1,7 @@
 """Read from a score table which answers are finished, and which of those are wrong.
 
 The verdicts come from a column `correct` or `error`, or else from comparing `prediction` with
-`gold`. A column `status` can mark an answer as unfinished, as with the value `truncated`.
+`gold`. A column `status` can mark an answer as failed, as with the value `truncated`.
 `from_table.py` reads the rest of the table.
 """
 

@@ -283,7 +283,7 @@ WITH_TRUNCATED = _subset_topic(
     subset="with_truncated",
     title="With truncated answers",
     introduction=(
-        "The paper's protocol leaves out unfinished answers, but a built-in lm-eval task judges "
+        "The paper's protocol leaves out failed answers, but a built-in lm-eval task judges "
         "them like any other, and some tasks are meant to end at their token budget. Here they "
         "count, as the task grades them."
     ),

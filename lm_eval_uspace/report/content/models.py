@@ -129,8 +129,8 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     """Say how A and B differ on one task in accuracy, length, words of doubt and U-Lens."""
     gaps = comparison.gaps[task]
     on_scored = gaps[ANSWERS, "acc"]  # On the items where both models' answers were scored.
-    # `acc_all` also includes the failed answers, such as truncated ones, which the text below calls
-    # "unfinished". They count as wrong, unless a built-in task has graded them itself.
+    # `acc_all` also includes the failed answers, such as truncated ones. They count as wrong,
+    # unless a built-in task has graded them itself.
     on_all = gaps[ANSWERS, "acc_all"]
     # The next two gaps count the undecided answers as right and as wrong. If no answer is
     # undecided, the keys are absent, and both gaps equal `on_scored`.
@@ -146,7 +146,7 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
         yield f"Their accuracy cannot be compared on these {on_scored.n:,} items."
     elif _has_interval(on_all) and _relation(on_scored) != _relation(on_all):
         yield (
-            "Whether A is more accurate depends on the unfinished answers: the gap is "
+            "Whether A is more accurate depends on the failed answers: the gap is "
             f"{_gap_entry(on_scored, _PERCENT)} points without them, and "
             f"{_gap_entry(on_all, _PERCENT)} with them."
         )

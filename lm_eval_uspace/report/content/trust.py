@@ -131,8 +131,8 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     if unscored_share >= _MANY_UNSCORED:
         prefix = "Up to " if len(cells) > 1 else ""
         yield (
-            f"{prefix}{percent(unscored_share)}% of the answers are unfinished or ungraded, "
-            "and left out."
+            f"{prefix}{percent(unscored_share)}% of the answers failed or are ungraded, "
+            "and are left out."
         )
     if _has_weak_length_control(scope):
         yield "There are too few answers, or too many of one length, for a full length control."
