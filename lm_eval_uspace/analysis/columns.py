@@ -40,7 +40,10 @@ COUNTS_AS = "counts_as"
 WRONG = "wrong"
 """Whether the answer is wrong. It is also True for an answer that was not graded at all."""
 TASK_JUDGED = "task_judged"
-"""True for a failed answer that a built-in task graded anyway. `WRONG` holds the task's verdict."""
+"""Whether this is a failed answer that a built-in task's metric (not the judge) graded anyway.
+
+For such an answer, `WRONG` is False if the metric counts it as right.
+"""
 FORCED = "forced"
 """Whether the thinking was ended by `think_budget`."""
 PREDICTION = "prediction"
@@ -55,10 +58,16 @@ STORED_ANSWER = "stored"
 ARRAY_ROW = "array_row"
 """The answer's row in arrays that its cell keeps outside the table, such as the hidden states."""
 
+TENTHS = 10
+"""The number of equal parts into which an answer's thinking is split.
+
+For each part, a cell keeps the mean share of each category of doubt, in an array outside the table.
+"""
+
 # Further columns of the exported tables: a report's items.csv, and the result of `load_answers`.
 GOLD = "gold"
 TASK_CORRECT = "task_correct"
-"""A built-in task's own verdict, which it gives even if the answer's status is not `scored`."""
+"""Whether a built-in task's metric counts the answer as right, even if it is a failed answer."""
 LENGTH_UNIT = "length_unit"
 QUESTION_KEY = "question_key"
 """The exported name of the column `QUESTION`.
@@ -70,19 +79,17 @@ IDENTITY_PREFIX = "identity:"
 
 Such a key is the same in every run, whatever wording the run used.
 """
-NOT_SCORES = (
-    *("model", "task", "seed", ID, MATCHED_ID, STATUS, WHY_UNGRADED, "correct", "error"),
-    *(QUESTION, QUESTION_KEY, GOLD, PREDICTION, LENGTH_UNIT, *DOUBT_SHARES),
-)
-"""The reserved column names of a score table. These columns are never read as scores."""
 
 # Values of the column `LENGTH_UNIT`.
 TOKENS = "tokens"
 CHARACTERS = "characters"
 
-TENTHS = 10
-"""The number of equal parts into which the thinking is split, to compare their shares of doubt."""
-
+# Names in a score table.
+NOT_SCORES = (
+    *("model", "task", "seed", ID, MATCHED_ID, STATUS, WHY_UNGRADED, "correct", "error"),
+    *(QUESTION, QUESTION_KEY, GOLD, PREDICTION, LENGTH_UNIT, *DOUBT_SHARES),
+)
+"""The reserved column names, which are never read as scores. "error" is "correct" negated."""
 UNNAMED_TASK = "items"
 """The task name for the rows of a score table that names no task."""
 

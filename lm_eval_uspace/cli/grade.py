@@ -157,8 +157,8 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
     outcomes: Counter[str] = Counter()
     pending_ids = []  # Only the ids, since a whole cell's traces can be too large for memory.
     for trace in cell.traces():
-        # The judge model that would grade this answer, or "" if none is needed. If only another
-        # judge model has graded the answer, `grader.known` finds nothing, and we grade it again.
+        # Only the judge rule uses a model, and only for items of the kind `short`. `grader.known`
+        # ignores the verdicts of other judge models, so a new `--judge` grades such items again.
         judge_model = judge_name(trace.item, judge) if rule == JUDGE else ""
         if trace.failure_status or not trace.item.golds:
             outcomes["without an answer or a reference answer"] += 1
@@ -219,8 +219,8 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
     """Return the sentences that say what a file changed, and why its other rows changed nothing.
 
     Each row has the user's verdict in `correct`, and the report's verdict in `REPORTED_COLUMN`.
-    A row is *edited* if the user's verdict differs from the report's, or the report gave none. Only
-    edited rows are stored as labels. `counts` has the number of rows with each outcome.
+    Only *edited* rows, in which these two columns differ, are stored as labels. So a user can also
+    confirm the report's verdict, by clearing `REPORTED_COLUMN`.
     """
     sentences = [
         f"Stored {counted(counts.stored, 'label')}, of which {counts.contradicting:,} disagree "
@@ -232,7 +232,7 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
         sentences.append(f"This file withdrew {counted(counts.withdrawn, 'label')}.")
     if counts.reversed or counts.withdrawn:
         sentences.append("All earlier labels are kept, and --history lists them.")
-    if counts.repeated:
+    if counts.repeated:  # Rows that were stored before, or that have no label to withdraw.
         sentences.append(f"There was nothing new in {counted(counts.repeated, 'row')}.")
     if counts.outdated:
         sentences.append(

@@ -42,9 +42,12 @@ _LONG_WORD = re.compile(r"(?<![a-z\d])[a-z]{3,}")
 # Words of a gold that a matching text may lack or spell otherwise, as in "8" for "eighth".
 # `_required_letters` must not rely on these.
 _RESPELT_WORD = re.compile(
-    # "the", the words of numbers, ordinals and Roman numerals, and "World War" (also written WW).
-    r"the|and|minus|hundred|thousand|[mb]illion|first|second|third|\w+th|[ivxl]+|wwi+|world|war"
-    rf"|{NUMBER_WORD}"
+    r"the"  # An article, which is ignored.
+    r"|and|minus|hundred|thousand|[mb]illion"  # Parts of a number, as in "two hundred and six".
+    r"|first|second|third|\w+th"  # Ordinals.
+    r"|[ivxl]+"  # Roman numerals.
+    r"|wwi+|world|war"  # "WWII" is also written "World War II".
+    rf"|{NUMBER_WORD}"  # Numbers below a hundred.
     # A month's name: its first three letters, and optionally the rest, as in jan-uary, oct-ober,
     # mar-ch, apr-il, jun-e, jul-y, aug-ust and sep-t.
     r"|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\w*(?:ry|ber)|ch|il|e|y|ust|t)?"
@@ -145,8 +148,8 @@ class _PreparedGold:
     CJK stands for Chinese, Japanese and Korean.
 
     Attributes:
-        is_only_articles: Whether no word is left once articles are dropped, as for "The The"
-            or "?".
+        is_empty_without_articles: Whether no word is left once articles are dropped, as for
+            "The The" or "?".
         splitting: How a text must be split when it is searched for this gold.
         phrases: The readings.
         with_plain_numbers: The gold with one standard spelling for numbers in names. Both
@@ -161,7 +164,7 @@ class _PreparedGold:
         # `fold` removes case and accents.
         folded = words.fold(gold)
         gold_words = words.split(folded)
-        self.is_only_articles = all(word in _ARTICLES for word in gold_words)
+        self.is_empty_without_articles = all(word in _ARTICLES for word in gold_words)
 
         self.splitting: _Splitting = "usual"
         is_single_letter = len(folded.strip()) == 1 and folded.strip().isalpha()
@@ -197,12 +200,12 @@ class SearchableText:
 
         prepared = _prepared(gold)
         occurrences = self._find_as_spelt(gold)
-        # Only respelling produces "Henry nr8", so this search helps only if the gold was respelt.
-        if prepared.with_plain_numbers != gold:
+        gold_has_numbered_name = prepared.with_plain_numbers != gold  # Such as "Henry VIII".
+        if gold_has_numbered_name:
             occurrences |= self._with_plain_numbers._find_as_spelt(prepared.with_plain_numbers)
 
-        # A gold may already have the standard form "JRR Tolkien" or "14 July". The next two
-        # searches therefore also run if only the text was respelt.
+        # Initials and dates may need respelling in the text alone, since a gold such as
+        # "JRR Tolkien" or "14 July" is already in the standard form.
         gold_has_initials = prepared.with_joined_initials != gold
         text_has_initials = self._with_joined_initials.text != self.text
         if gold_has_initials or text_has_initials:
@@ -246,7 +249,7 @@ class SearchableText:
         """Return the occurrences of a gold, without respelling the gold or the text."""
         prepared = _prepared(gold)
         occurrences: set[Neighbours] = set()
-        if prepared.is_only_articles:
+        if prepared.is_empty_without_articles:
             if self._uses_as_name(gold):
                 occurrences.add(("", ""))  # One occurrence, whose neighbours are unknown.
             return occurrences
@@ -257,18 +260,18 @@ class SearchableText:
         return occurrences
 
     def _uses_as_name(self, gold: str) -> bool:
-        """Return whether a gold that consists only of articles occurs as a name in the text.
+        """Return whether a gold with no words other than articles occurs as a name in the text.
 
         Examples are the note A and the band The The. The name must be capitalised in the text, and
         must not be just the first word of a longer sentence.
         """
-        # `is_only_articles` is also True for a gold without words, such as "?". It never matches.
         if not any(character.isalnum() for character in gold):
-            return False
+            return False  # A gold such as "?" is not a name.
         name = re.escape(gold.strip().title())
-        # The name is followed by punctuation, Markdown's * or the end of the text. It is not the
-        # end of a longer word ("Type-A"), or the start of an abbreviation ("A.D.").
-        at_end_of_clause = rf"(?<![\w-]){name}(?=[.,;!)*\"]|\s*$)(?!\.\w)"  # "It is A."
+        starts_word = r"(?<![\w-])"  # Rules out "Type-A".
+        ends_clause = r"(?=[.,;!)*\"]|\s*$)"  # Punctuation, Markdown's * or the text's end follows.
+        not_abbreviation = r"(?!\.\w)"  # Rules out "A.D.".
+        at_end_of_clause = f"{starts_word}{name}{ends_clause}{not_abbreviation}"  # "It is A."
         within_sentence = rf"(?<=[a-z] ){name}(?= [a-z])"  # "The note A is used."
         return bool(re.search(f"{at_end_of_clause}|{within_sentence}", self.text))
 

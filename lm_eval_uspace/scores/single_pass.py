@@ -95,7 +95,8 @@ def self_certainty(trace: Trace) -> float:
 
     Minus the mean KL divergence of the uniform distribution from p_t.
     """
-    # With V tokens in the vocabulary, -KL(uniform || p_t) = mean(log p_t) + log V.
+    # The published score is the mean of KL(uniform || p_t). With V tokens in the vocabulary,
+    # -KL(uniform || p_t) = mean(log p_t) + log V.
     return _mean(trace.mean_logprob[trace.chosen]) + math.log(trace.vocab_size)
 
 
@@ -189,8 +190,8 @@ def deepconf_bottom10(trace: Trace) -> float:
     return _mean(sorted_means[-n_windows:])  # The least confident windows have the largest means.
 
 
-# A server that sends no top 20 gives neither signal. `needs` also lists "top_logprob", because the
-# trace records the reason for the absence under that name.
+# This score does not read "top_logprob". `needs` lists it so that the user is told why the score is
+# missing: if a server sends no top 20, the trace stores the reason under "top_logprob" only.
 @single_pass("Top-20 entropy", OURS, needs=("top_logprob", "top_entropy"), in_table=True)
 def top_entropy(trace: Trace) -> float:
     """The entropy of the 20 likeliest candidates for a token, averaged over the generated tokens.

@@ -285,10 +285,14 @@ def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
 
 
 def _combined_recipe(cells: list[ScoredCell], chosen: Sequence[str] | None) -> _Recipe | None:
-    """Return how to fit `combined`, or None if length is the only feature that is available."""
+    """Return how to fit `combined`, or None if the default features would be length alone.
+
+    The user can still ask for a fit on length alone, with `--scores length`.
+    """
     names = feature_names(cells, chosen)
-    # `names` is also empty with `--scores length`. In that case the user wants length alone.
-    if not names and not chosen:
+    uses_defaults = not chosen
+    is_length_alone = not names
+    if uses_defaults and is_length_alone:
         return None
     return _Recipe(partial(features_of, names=names), Logistic.fit)
 
@@ -301,10 +305,11 @@ def _probe_recipe(cells: list[ScoredCell]) -> _Recipe | None:
         widths.add(0 if readouts is None else readouts.shape[1])
     if len(widths) > 1 or 0 in widths:
         return None
-    # An L2 penalty of `width` is a prior of variance 1 / width on each weight. The logit sums
-    # `width` terms, so its prior variance is 1 in narrow and wide models alike.
-    # By default, `Logistic.fit` replaces each feature by its rank. The probe uses the values.
-    fit = partial(Logistic.fit, strength=widths.pop(), on_ranks=False)
+    width = widths.pop()
+    # The logit is a weighted sum of `width` standardised features, so its spread would grow with
+    # the width. An L2 penalty of strength `width` offsets that: it is a prior of variance 1 / width
+    # on each weight, which gives the sum a variance of 1 in every model.
+    fit = partial(Logistic.fit, strength=width, on_ranks=False)
     # `cell.states` is the part of `cell.info.states` that belongs to the cell's rows.
     return _Recipe(lambda cell: np.asarray(cell.states), fit)
 

@@ -23,7 +23,8 @@ from lm_eval_uspace.utils.errors import UspaceError
 REQUIRED_COLUMNS = [("correct", "error", columns.GOLD), ("length",)]
 """A score table must have at least one column from each tuple.
 
-`error` is `correct` negated. A table with golds and predictions needs neither: we grade it.
+The first tuple lists the sources of a verdict. `correct` states it, and `error` is `correct`
+negated. If a table has only `gold`, we grade the table's predictions against that column.
 """
 
 # The first columns of the tables that we export: a report's items.csv, and `load_answers`' result.
@@ -198,8 +199,8 @@ class FrameScoreTable(ScoreTable):
             if is_blank[row] or is_blank_text:
                 continue
             try:
-                # An array is not a valid score, but `float` would accept one with a single entry.
-                # Converting the array to a list makes `float` raise the TypeError.
+                # Reject an array by passing it to `float` as a list, which raises a TypeError.
+                # Given the array itself, `float` would accept one that has a single entry.
                 values[row] = float(value.tolist() if isinstance(value, np.ndarray) else value)
             except (TypeError, ValueError) as error:
                 raise UspaceError(

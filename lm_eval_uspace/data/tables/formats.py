@@ -21,8 +21,8 @@ HEADER_WITHIN_LINES = 100
 _DELIMITERS = ",;\t|"
 # The non-numeric values that the R language writes to a CSV file: quoted text, and R's constants.
 _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
-# Matches a letter or an underscore. It excludes e and E, because a number such as 1e-5 has them.
-_LETTER_OUTSIDE_NUMBER = re.compile(r"[^\W\deE]")
+# Any word character (`[^\W]`), except those found in a number such as 1e-5: digits, e and E.
+_NON_NUMERIC_WORD_CHARACTER = re.compile(r"[^\W\deE]")
 # Removed from each xlsx value: Excel's escape for a carriage return, and the time of day that
 # Python adds to a plain date.
 _XLSX_NOISE = re.compile("_x000D_| 00:00:00$")
@@ -139,7 +139,8 @@ def _without_r_missing_values(text: str) -> str:
     real text, such as Namibia's country code. A file is taken to be from R if its only unquoted
     words are R's constants, such as NA and TRUE.
     """
-    has_unquoted_words = _LETTER_OUTSIDE_NUMBER.search(_R_VALUE.sub("", text))
+    without_r_values = _R_VALUE.sub("", text)
+    has_unquoted_words = _NON_NUMERIC_WORD_CHARACTER.search(without_r_values)
     if has_unquoted_words:
         return text
     # Quoted text matches group 1 and is replaced by itself, so an NA inside quotes is kept. For an

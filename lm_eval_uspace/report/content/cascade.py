@@ -6,10 +6,9 @@ A score's *curve* holds the accuracy and the cost at each share. A cost is a fra
 the second model alone.
 
 A curve's *mean accuracy* is its accuracy averaged over all costs. A *costly* score needs extra
-model passes, which the reported cost does not include. The *best* score is therefore chosen among
-the other scores, as the one with the highest mean accuracy. It is compared with two *nulls*, which
-are reference strategies: handing on the questions with the longest answers, and handing on at
-random.
+model passes, which the reported cost does not include. The *best* score is therefore the non-costly
+score with the highest mean accuracy. It is compared with two *nulls*, which are reference
+strategies: handing on the questions with the longest answers, and handing on at random.
 """
 
 from collections.abc import Iterator

@@ -86,9 +86,8 @@ class ScoringStep:
         result that `_store` finds empty or faulty is logged as "undefined", but is still stored.
         """
         for cell, stored in self.stored.items():
-            # A report must not mix old and new values that are not comparable. A supervised
-            # method's training data may have changed since its old values were stored. So may a
-            # data file that a user's formula reads, which is why formulas reuse no stored values.
+            # A report must not mix values from old and new data. A supervised method depends on its
+            # training data. A user's formula may read a data file, so it never reuses values.
             if self.method.is_supervised or not self.method.reuses_stored_values:
                 self._clear_stale_values(cell)
             stored.start()  # Make reports use the values computed with the current settings.
@@ -108,7 +107,8 @@ class ScoringStep:
                 else:
                     n_undefined += 1
                 event_counts.update(result.counts)  # For example, {"too_few_samples": 1}.
-                # A supervised method also yields new results for traces that were already done.
+                # The trace may not have been waiting. A supervised method scores a whole cell again
+                # if any of its traces is waiting, so that the cell never mixes two fits.
                 if trace_ref in unfinished:
                     unfinished.remove(trace_ref)
                     bar.finish_one()

@@ -159,6 +159,8 @@ class RequestBuilder:
             - A string such as "true_not_in_top", if `word` is not among the likeliest tokens that
               the server lists.
         """
+        # At temperature 1, this check fails only if the server scales its log-probabilities and
+        # also gives different values for two identical requests.
         why_logprobs_not_raw = self.checks.why_logprobs_not_raw(Sampling(temperature=1.0))
         if why_logprobs_not_raw:
             raise UspaceError(f"This needs log-probabilities, but {why_logprobs_not_raw}.")
@@ -241,9 +243,11 @@ class RequestBuilder:
     def _context_length(self, setup: Setup) -> int | None:
         """Return the context length if the server may silently cut this run's prompts, else None.
 
-        Ollama cuts a prompt that does not fit. Other servers refuse such a prompt.
+        Ollama cuts a prompt that does not fit, whereas other servers refuse it. The check tests
+        whether Ollama's context has room for a long prompt plus the longest possible answer.
         """
-        return self.checks.context_window(max(setup.generation.budgets.values()))
+        longest_answer_tokens = max(setup.generation.budgets.values())
+        return self.checks.context_window(longest_answer_tokens)
 
 
 def conversation(setup: Setup, request: AnswerRequest) -> list[Json] | None:
