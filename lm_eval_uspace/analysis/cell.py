@@ -240,7 +240,7 @@ class ScoredCell:
 
     @cached_property
     def has_verdict(self) -> Bools:
-        """The rows whose status is `scored`. The mask `scored` omits the unsampled ones."""
+        """Whether each answer was graded as right or wrong, even if the answer is unsampled."""
         return self.status == columns.SCORED
 
     @cached_property

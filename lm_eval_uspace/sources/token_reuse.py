@@ -172,8 +172,8 @@ def _copy_signals(
     columns = (trace.logprob, trace.entropy, trace.mean_logprob, trace.top_logprob)
     signals = np.stack(columns, axis=1)[:n_tokens]  # [tokens, 4 signals]
     coordinates = trace.coordinates[:n_tokens].copy()  # [tokens, 4 directions of the basis]
-    # `readout` is the index of the read-out token, or None if the job has not reached it. The trace
-    # stores only that token's hidden state, which is of no use if the job reads out elsewhere.
+    # The trace stores the hidden state of only one token, at the index `trace.readout`. That state
+    # is of no use if the job reads out elsewhere, or has not yet reached its read-out token.
     state = trace.state if job.readout == trace.readout else None
 
     if basis is None:
@@ -183,7 +183,8 @@ def _copy_signals(
         # The stored coordinates do not belong to this run's basis. Only the read-out's can be
         # recomputed, from its hidden state.
         coordinates[:] = np.nan
-        if state is not None and n_tokens > 0:
+        is_empty_answer = n_tokens == 0  # Its `readout` is 0, but `coordinates` has no row 0.
+        if state is not None and not is_empty_answer:
             coordinates[trace.readout] = state @ basis
 
     if _needs_replay(job, signals, coordinates, state, reread=reread):

@@ -40,9 +40,9 @@ class VerdictStore:
 
     def __init__(self, runs: Iterable[RunFolder]) -> None:
         # A run can be opened by a relative path or a symlink, so only resolved paths are compared.
-        self._resolved_paths = {run.path: run.path.resolve() for run in runs}
-        self.folders = _with_sibling_runs(self._resolved_paths.values())
-        self.labels = LabelStore(self.folders, own_folders=self._resolved_paths)
+        self._resolved_by_opened_path = {run.path: run.path.resolve() for run in runs}
+        self.folders = _with_sibling_runs(self._resolved_by_opened_path.values())
+        self.labels = LabelStore(self.folders, self._resolved_by_opened_path)
         # Run folders in the older format 2 kept a judge's verdicts inside each cell's folder.
         self._legacy = CellVerdicts(self.folders)
         # The verdicts' files, by rule and file name. Several runs can have a file of the same name.
@@ -74,7 +74,7 @@ class VerdictStore:
         candidates = self._candidates(rule, cell, trace)
         if not candidates:
             return None
-        run_folder = self._resolved_paths[cell.run.path]
+        run_folder = self._resolved_by_opened_path[cell.run.path]
 
         def priority(verdict: StoredVerdict) -> tuple[bool, str]:
             is_from_own_run = verdict.run_folder == run_folder
@@ -124,13 +124,13 @@ class VerdictStore:
             if record:
                 # The path is <run folder>/verdicts/<rule>/<file>.
                 candidates.append(StoredVerdict(run_folder=path.parents[2], record=record))
-        run_folder = self._resolved_paths[cell.run.path]
+        run_folder = self._resolved_by_opened_path[cell.run.path]
         resolved_cell_path = run_folder / cell.path.relative_to(cell.run.path)
         return candidates + self._legacy.find(rule, resolved_cell_path, trace)
 
     def save(self, rule: str, cell: Cell, trace: Trace, record: Json) -> None:
         """Store a rule's verdict in the cell's run. It is dated now, unless it has a `date`."""
-        run_folder = self._resolved_paths[cell.run.path]
+        run_folder = self._resolved_by_opened_path[cell.run.path]
         path = run_folder / "verdicts" / rule / _file_name(cell, trace)
         # Write the current format number into the manifest. An older release, which would overlook
         # this verdict, then refuses to open the folder.

@@ -72,9 +72,9 @@ class PagingPlan(NamedTuple):
 
     batch: PagedBatch
     padded_share: MemoryShare | None = None
-    """The scheduler's new `padded_share`: a row's memory outside the pages, as for its logits."""
+    """The memory for a row's logits, and for layers that stay padded, such as sliding windows."""
     paged_share: MemoryShare | None = None
-    """The scheduler's new `paged_share`: the memory that a row's pages need."""
+    """The memory for a row's pages, which hold the cache of the full-attention layers."""
 
 
 class UniformStream:
@@ -165,11 +165,13 @@ class Decoder:
     def _plan_paging(self, page: int) -> PagingPlan:
         """Prepare the move to pages. This measures the available memory before a cache uses any."""
         batch = PagedBatch(self.runner, page)
-        if self.scheduler.padded_share is None:  # The batch size is fixed, so memory is ignored.
+        scheduler_checks_memory = self.scheduler.padded_share is not None
+        if not scheduler_checks_memory:
             return PagingPlan(batch)
+        bytes_outside_pages = partial(self.runner.row_bytes, paged=True)
         return PagingPlan(
             batch,
-            padded_share=memory_share(partial(self.runner.row_bytes, paged=True)),
+            padded_share=memory_share(bytes_outside_pages),
             paged_share=memory_share(self.runner.page_bytes),
         )
 

@@ -99,8 +99,8 @@ def _accuracy_rows(
 ) -> list[list[TableEntry]]:
     """Return the rows of the accuracy table for one built-in result and one of our scopes.
 
-    The first row gives each evaluation's accuracy on all the items that it ran. If the two have
-    items in common, a second row compares the accuracies on only the shared items.
+    The first row gives each evaluation's accuracy on all the items that it ran. A second row
+    compares the accuracies on only the shared items, where such a comparison is possible.
     """
     task = builtin.task.name
     if not _is_same_model(builtin, scope):
@@ -120,11 +120,7 @@ def _accuracy_rows(
     # `builtin.right` maps item ids to verdicts. It is None unless lm-eval ran with --log_samples.
     builtin_right = builtin.right or {}
     n_shared = len(_item_ids(scope) & builtin_right.keys())
-    # The second row counts every unscored answer as wrong. That would mislead if many of our
-    # answers are lacking, or if any is ungraded: undecided, or awaiting a judge or a label. The
-    # first row needs no such test, because "acc_all" never counts an ungraded answer as wrong.
-    is_fully_graded = all(cell.is_fully_graded for cell in scope.cells)
-    if not n_shared or scope.lacks_many_answers or not is_fully_graded:
+    if not n_shared or not _can_compare_on_shared_items(scope):
         return [all_items_row]
     builtin_accuracy, our_accuracy, gap = _on_shared_items(builtin_right, scope)
     shared_items_row = [
@@ -136,6 +132,16 @@ def _accuracy_rows(
         interval_entry(gap, signed=True),
     ]
     return [all_items_row, shared_items_row]
+
+
+def _can_compare_on_shared_items(scope: Scope) -> bool:
+    """Return whether our answers are complete enough for `_on_shared_items`."""
+    # `_on_shared_items` would count an ungraded answer as wrong, although it may be right.
+    if not all(cell.is_fully_graded for cell in scope.cells):
+        return False
+    # Any answer that is still lacking is one whose request broke off. Such answers are left out.
+    # They tend to be long and wrong, so leaving out many would inflate our accuracy.
+    return not scope.lacks_many_answers
 
 
 def _item_ids(scope: Scope) -> set[str]:
@@ -156,7 +162,7 @@ def _on_shared_items(
 
     Returns:
         The built-in task's accuracy, our accuracy, and the difference (ours minus built-in). Our
-        unscored answers count as wrong.
+        answers count as wrong if they have no verdict.
     """
     # Each dict maps a cell to its `BootstrapSeries`: a series, and the number of answers behind it.
     builtin_series = {}
@@ -205,12 +211,12 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
     if scope.run_folder_cells:  # This list is empty if our answers came from a score table.
         # We show the settings of the first cell. The other cells are further seeds.
-        scored_cell, run_facts = scope.run_folder_cells[0]
+        first_cell, run_facts = scope.run_folder_cells[0]
         stored_cell = run_facts.cell  # The same cell, as it is stored in the run folder.
         our_shots = _our_shots(stored_cell)
         our_prompt = _our_prompt(stored_cell)
         our_generation = _our_generation(run_facts.run.settings)
-        our_grading = f"the {scored_cell.info.rule_in_use} rule, on the answer without its thinking"
+        our_grading = f"the {first_cell.info.rule_in_use} rule, on the answer without its thinking"
     return [
         ("Model", builtin.model, scope.model),
         ("Shots", builtin_shots, our_shots),
