@@ -11,6 +11,7 @@ name can be used as a grading rule if its value is 0 or 1 on every item.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Final
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.task_results import TaskVerdicts
@@ -35,8 +36,11 @@ NO_BINARY_METRIC_MESSAGE = f"none of its metrics is 0 or 1 on every item. {HOW_T
 """The end of the message for a built-in task whose answers cannot be graded."""
 _STORED_FIELDS = ("prediction", "correct", "reason", "by")
 """The fields of a `Verdict` that are stored."""
+_NO_MODEL = ""
+"""The `by` field of a verdict that a rule reached without a judge's model."""
+# The two special values of the `judge` argument of `Grader.known`, which explains them.
 _ANY_CURRENT_JUDGE = ""
-"""The `judge` argument of `Grader.known` that accepts any judge's up-to-date verdict."""
+_ANY_JUDGE_EVEN_OUTDATED: Final = None
 
 
 def split_grading(asked: str | None) -> tuple[str | None, bool]:
@@ -205,7 +209,7 @@ class Grader:
             up_to_date_verdict = self.known(rule, cell, trace, judge=_ANY_CURRENT_JUDGE)
             return up_to_date_verdict or self.grade(rule, cell, [trace])[0]
 
-        known_verdict = self.known(rule, cell, trace)
+        known_verdict = self.known(rule, cell, trace, judge=_ANY_JUDGE_EVEN_OUTDATED)
         if known_verdict:
             return known_verdict
         # The `judge` rule grades the kinds "choice" and "math" without a model.
@@ -215,7 +219,7 @@ class Grader:
         return apply_rule(rule, trace.answer, self._gold(trace))
 
     def known(
-        self, rule: str, cell: Cell, trace: Trace, judge: str | None = None
+        self, rule: str, cell: Cell, trace: Trace, judge: str | None = _ANY_JUDGE_EVEN_OUTDATED
     ) -> Verdict | None:
         """Return the verdict of one rule if it needs no grading, or None if it does.
 
@@ -227,8 +231,8 @@ class Grader:
             judge: Which stored verdicts of the `judge` rule are usable.
                 - A model's name: that model's verdicts and those that needed no model, unless
                   they are outdated.
-                - `_ANY_CURRENT_JUDGE`, which is "": any model's verdicts, unless they are outdated.
-                - None: all verdicts, even outdated ones. This is for callers that never run the
+                - `_ANY_CURRENT_JUDGE`: any model's verdicts, unless they are outdated.
+                - `_ANY_JUDGE_EVEN_OUTDATED`: all verdicts. This is for callers that never run the
                   judge's model, such as the report.
         """
         if trace.failure_status:
@@ -242,21 +246,20 @@ class Grader:
             needs_judge = rule == JUDGE and not correct and bool(self._gold(trace).answers)
             if not needs_judge:
                 return Verdict.from_task_metric(correct, metric)
-        if not trace.item.golds:  # For our own tasks. A built-in task's gold was checked above.
+        elif not trace.item.golds:
             return Verdict.none(UNGRADED, "there is no gold")
 
         record = self.store.find(rule, cell, trace)
         if not record:
             return None
-        is_outdated = record.get("version") != _rule_version(rule)
-        accepts_outdated = rule == JUDGE and judge is None
-        if is_outdated and not accepts_outdated:
-            return None
-        if judge:
-            judged_by = record.get("by")  # A model's name, or "" if no model was needed.
-            if judged_by not in (judge, ""):
-                return None
-        return _stored_verdict(record)
+        is_current = record.get("version") == _rule_version(rule)
+        if judge is _ANY_JUDGE_EVEN_OUTDATED:
+            is_usable = is_current or rule == JUDGE
+        elif judge == _ANY_CURRENT_JUDGE:
+            is_usable = is_current
+        else:
+            is_usable = is_current and record.get("by") in (judge, _NO_MODEL)
+        return _stored_verdict(record) if is_usable else None
 
     def grade(
         self, rule: str, cell: Cell, traces: Sequence[Trace], judge: str | None = None
@@ -284,7 +287,8 @@ class Grader:
     def save(self, rule: str, cell: Cell, trace: Trace, verdict: Verdict) -> None:
         """Store a rule's verdict, with the rule's version."""
         record = {name: getattr(verdict, name) for name in _STORED_FIELDS}
-        if verdict.status == UNGRADED:  # The rule could not decide, though there is an answer.
+        # Without this key, an ungraded verdict with no prediction would be loaded as "no_answer".
+        if verdict.status == UNGRADED:
             record["status"] = UNGRADED
         record["version"] = _rule_version(rule)
         self.store.save(rule, cell, trace, record)
@@ -301,7 +305,7 @@ def judge_name(item: Item, judge: str | None) -> str:
     Only items of the kind "short" need a model. `judge` is the value of `--judge`, or None for the
     default model.
     """
-    return open_judge(judge).name if item.kind == "short" else ""
+    return open_judge(judge).name if item.kind == "short" else _NO_MODEL
 
 
 def usable_metrics(answers: Iterable[TaskVerdicts]) -> list[str]:

@@ -97,8 +97,10 @@ _LOOSE_DENIAL_AFTER = _any_of(
     rf"{_REST_OF_NAME} "
     rf"(?:(?:is|was|are|were|does|did|has|could|would) ?{_NOT}|(?:cannot|never)\b)",
     rf"{_REST_OF_NAME} (?:is|was|would be) (?:wrong|incorrect|false)\b",
-    # "X is not" in Korean and Chinese. The Korean 아니면 means "or", and so is excluded.
-    r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)|^不是",
+    # Korean: "X is not the capital" (X는 수도가 아닙니다), where the noun (수도가) is optional.
+    # 아[니닌닐닙] begins the forms of "is not". 아니면 means "or", and so is excluded.
+    r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)",
+    "^不是",  # Chinese: "X is not"
 )
 _ALTERNATIVE_BEFORE = _any_of(
     rf"\b(?:either|torn between)\b{_SAME_CLAUSE}",
@@ -131,10 +133,11 @@ _DISTANCE_AFTER = _any_of(
     r"^\? \w",  # Is it X? No.
     r"^[^.]*[.,]+\s(?:no,? )?(?:wait|actually|sorry|I mean|correction)[,:]",  # X. No wait, Y.
 )
-# X is only the object of a comparison. The excluded words are not signs, since they can be part of
-# an answer that asserts X, as in "more than X years ago" and "none other than X".
+# Before "than X", these words can be part of an answer that asserts X, as in "more than X years
+# ago" and "none other than X". They are never treated as a sign, even in "Y is more than X".
+_AMBIGUOUS_BEFORE_THAN = "more|less|fewer|other|later|earlier"
 _COMPARISON_BEFORE = _any_of(
-    rf"\b(?!more|less|fewer|other|later|earlier)\w+ than {_GAP_TO_GOLD}",  # Y is larger than X
+    rf"\b(?!{_AMBIGUOUS_BEFORE_THAN})\w+ than {_GAP_TO_GOLD}",  # Y is larger than X
 )
 # A quick test: every sign above contains one of these words or characters. Most answers have none,
 # and so need no slow search for the mention.

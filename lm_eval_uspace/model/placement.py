@@ -47,7 +47,8 @@ def requested_device(load_args: Json) -> str | None:
     mapped = single_device(load_args.get("device_map"))
     if mapped is None:
         return device
-    # "cuda:0" need not exist: `choose_device` treats it as unchosen, and picks a device that does.
+    # `device_map=cuda:0` behaves like `device=cuda:0`. Without CUDA it is not an error, and
+    # `choose_device` picks another device.
     if mapped not in UNCHOSEN_DEVICES and not _device_exists(mapped):
         raise UspaceError(
             f"device_map={mapped} names no device of this machine. Give a device, or one of "

@@ -203,8 +203,8 @@ class SettingsModel(BaseModel):
 
     def with_changes(self, **changes: Any) -> "Self":
         """Return a copy with these fields changed."""
-        # pydantic records which fields were passed explicitly, for its `exclude_unset` option.
-        # Passing on only those fields preserves that record in the copy.
+        # A field that was never set must stay unset in the copy, where it gets its default again.
+        # Otherwise `RequestSettings.known_values` would report that default as a known value.
         explicit_values = {name: self._values()[name] for name in self.model_fields_set}
         return type(self)(**(explicit_values | changes))
 

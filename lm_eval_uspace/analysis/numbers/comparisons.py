@@ -146,10 +146,9 @@ def _average(
 ) -> Comparison:
     """Average a pair's differences over the cells, and derive the interval and the verdict."""
     # In a small task, a resample may draw no wrong answer, which makes its metric NaN. In a mean
-    # over several tasks, these NaNs could leave too few resamples for an interval. Each NaN is
-    # then replaced by the cell's value without resampling.
-    replace_nan_resamples = scope.has_small_tasks
-    mean_difference = average_with_interval(series, level, small_cells=replace_nan_resamples)
+    # over several tasks, these NaNs could leave too few resamples for an interval.
+    # `small_cells=True` replaces each NaN with the cell's value without resampling.
+    mean_difference = average_with_interval(series, level, small_cells=scope.has_small_tasks)
     return to_comparison(mean_difference, pair.metric, level)
 
 
@@ -179,12 +178,14 @@ def _why_no_difference(
     scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], difference: float
 ) -> str | None:
     """Return why not even the difference can be reported, or None if it can."""
-    absent = [name for name in pair.names if name not in scope.scores]
+    some_cell_has_both = bool(series)
+    # `scope.scores` lists only the scores that every model and task of the scope has.
+    absent_somewhere = [name for name in pair.names if name not in scope.scores]
     constant = [name for name in pair.names if name in scope.constant_scores]
     if scope.lacks_many_answers:
         return describe_lacking_answers(scope.cells)
-    if series and absent:  # Some of the scope's cells have both scores, but not all.
-        return f"not every model and task has {absent[0]}"
+    if some_cell_has_both and absent_somewhere:
+        return f"not every model and task has {absent_somewhere[0]}"
     if constant:
         return f"{constant[0]} is constant"
     if np.isnan(difference):
@@ -302,12 +303,13 @@ def _worst_case_values(cell: ScoredCell, newly_scored: np.ndarray, recheck: _Rec
 
 
 def _values_to_measure(cell: ScoredCell, score: str, metric: str) -> Floats:
-    """Return a score's values, chosen in the same way as `Resampler.score_series` chooses them.
+    """Return the values of a score from which a metric is computed.
 
-    A fitted score is cross-validated. If one fold gets many of the wrong answers, its model is
-    trained on few of them, and gives the whole fold low values. These offsets between the folds
-    are negligible for a good score, but they push the AUROC of a useless score below 0.5. Only a
-    score that is close to chance therefore has *aligned* values, with the offsets removed.
+    These are normally the score's own values. A fitted score that is not clearly better than chance
+    uses its *aligned* values instead, which `folds.py` computes and explains. There is one set of
+    them for raw metrics, and one for length-controlled metrics.
+
+    `Resampler.score_series` makes the same choice, and the two must agree.
     """
     aligned = cell.aligned_column(score, controlled=is_controlled(metric))
     return cell.scores[score] if aligned is None else aligned

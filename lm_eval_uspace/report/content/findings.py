@@ -88,9 +88,7 @@ def _reasons_that_verdicts_depend_on(scope: Scope, analysis: Analysis) -> set[st
     ranking = analysis.rankings[scope]  # None if no score can be ranked.
     if ranking:
         comparisons.append(ranking.against_length)
-    # If the scope has no U-Lens, `lead` returns the best score's comparison again, which adds
-    # nothing to the set.
-    ulens_against_length = analysis.lead(scope)
+    ulens_against_length = analysis.against_length.get(scope)  # None if the scope has no U-Lens.
     if ulens_against_length:
         comparisons.append(ulens_against_length)
     return {reason for comparison in comparisons for reason in comparison.depends_on}
@@ -143,7 +141,7 @@ def labelled_sample_sentences(scope: Scope) -> Iterator[str]:
     """Say how many answers the results use, if only a random sample of them was labelled."""
     n_unsampled = sum(int(cell.unsampled.sum()) for cell in scope.cells)
     if n_unsampled:  # Some answers are outside the labelled sample.
-        # `counted` marks the scored, failed and undecided answers in the sample.
+        # `cell.counted` marks the scored, failed and undecided answers in the sample.
         n_counted = sum(int(cell.counted.sum()) for cell in scope.cells)
         yield (
             "Not all answers have a label, so the results are for a random sample of "
@@ -212,16 +210,16 @@ def _length_alone_sentence(scope: Scope) -> str:
     controlled = scope.estimate("length", "auroc_lc")
     opening = f"Length alone has an AUROC of {format_with_interval(raw)}, where 50 is chance."
     cannot_say = f"{opening} How much of the other scores is length cannot be said"
-    # A task whose AUROC is undefined is *set apart*: it is left out of its model's mean, and gets
-    # its own scope. `why_set_apart` therefore says why the AUROC is undefined.
+    # A task with an undefined AUROC, raw or length-controlled, is normally *set apart*: it is left
+    # out of its model's mean and reported alone. `why_set_apart` says why the AUROC is undefined.
+    why_undefined = scope.why_set_apart
     if math.isnan(raw.value):
-        return f"AUROC is undefined: {scope.why_set_apart}."
-    # A task is small if it has no length-controlled AUROC. A model's mean includes small tasks only
-    # if most of its tasks are small.
+        return f"AUROC is undefined: {why_undefined}."
+    # Tasks that are too small for length control stay in the mean only if they are the majority.
     if scope.has_small_tasks:
         return f"{cannot_say}: most of the tasks are too small for length control."
     if math.isnan(controlled.value):
-        return f"{cannot_say}: {scope.why_set_apart}."
+        return f"{cannot_say}: {why_undefined}."
     if scope.is_equally_long:
         return "All answers are equally long, so length control has nothing to control here."
     if scope.has_single_length_bin:  # The lengths vary, but ties put a whole cell into one bin.

@@ -146,9 +146,7 @@ class SemanticEntropy(SampledMethod):
             source="Farquhar et al. 2024",
         ),
     )
-    # From the next two lines, the base class makes the flag `--nli_model` and its default. It
-    # describes the model that the flag names in `self.checkpoint`.
-    text_model_kind = "nli"
+    text_model_kind = "nli"  # Names the flags `--nli_model` and `--nli_dtype`.
     default_text_model = "microsoft/deberta-v2-xlarge-mnli"
 
     @cached_property
@@ -163,7 +161,7 @@ class SemanticEntropy(SampledMethod):
         """Return how the samples are drawn, and the settings that decide how they are clustered."""
         return {
             **self.samples.settings(),
-            # A checkpoint's `identity` is the model's name, version and dtype.
+            # `self.checkpoint` describes the NLI model. `identity` is its name, version and dtype.
             "nli": self.checkpoint.identity if self.needs_nli else None,
             # `_score_by_prediction` chooses its string rule from the cell's grading rule.
             "prediction_rule": self.scoring.grader(cell).rule,

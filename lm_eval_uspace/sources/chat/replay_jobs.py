@@ -131,8 +131,8 @@ class ReplayJobBuilder:
             omits_stop_token = not pieces[-1] or len(pieces) < completion.length
         else:
             tokens = self._encode(self._generated_text(answer))
-            # The text never includes the stop token, so we normally add it below. But the answer to
-            # a built-in task's raw prompt may have ended at a stop string, without any stop token.
+            # The text never includes the stop token, so we normally add it below. The exception is
+            # a built-in task's ready-made prompt, whose answer may end at a stop string instead.
             omits_stop_token = not self.prompt_encoder.has_ready_made_prompts
 
         ends_with_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
@@ -167,18 +167,19 @@ class ReplayJobBuilder:
                 f"{answer.where} came without its thinking, so it cannot be replayed. Have the "
                 "server return the thinking, or do not pass weights for a replay."
             )
-        written = self.reader.text_with_markers(completion)
+
+        # This is only the content. It never includes thinking that the server sent separately.
+        content_with_markers = self.reader.text_with_markers(completion)
         thinking = completion.reasoning
         # `thinking` is None if the server sent no separate thinking. A model that does not think
         # has no marker.
         if thinking is None or not marker:
-            return written
-        # An empty `reasoning` normally means hidden thinking. But if `written` has the marker, the
-        # thinking came within the completion's content, and need not be added.
-        is_thinking_in_content = thinking == "" and marker.text in written
+            return content_with_markers
+        is_thinking_in_content = not thinking and marker.text in content_with_markers
         if is_thinking_in_content:
-            return written
+            return content_with_markers
 
+        # Join the separate thinking, which may be empty, to the content.
         # `missing_opener` gives the text that opens the thinking, such as `<think>`, or "" if the
         # prompt writes it. `closing_text` gives the marker with its usual white space.
         chat = self.prompt_encoder.chat
@@ -211,7 +212,7 @@ class ReplayJobBuilder:
 
 
 def _is_thinking_hidden(completion: Completion) -> bool:
-    """Return whether the server reported that the model thought, but did not send the text."""
+    """Return whether the server reported that the model thought, but sent no separate thinking."""
     return completion.reasoning == ""
 
 

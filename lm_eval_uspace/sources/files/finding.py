@@ -54,7 +54,8 @@ class ImportOptions:
     stored_systems: Sequence[str]
     """The system instructions of the runs that were imported earlier.
 
-    A new answer that has one of these instructions can then be added to the existing run.
+    A system message can be a run's instruction, or can hold a question's passage. A few new
+    requests may not show which it is, so `split_by_request` also compares it with these.
     """
 
 
