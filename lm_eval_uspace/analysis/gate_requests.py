@@ -83,23 +83,32 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
         values[HISTORY] = [True]
     item_system = _system_text(item.history) if item else None
     if item and item_system is not None:
-        run_system, *other_systems = values.get(SYSTEM, [None])
-        # `run_system` is normally the run's instruction, which was sent in addition to the item's
-        # own system message. But the run's values may merely describe the items' own messages: by
-        # listing several of them, or by naming their frame. The run then added no instruction.
-        lists_item_messages = bool(other_systems)
-        names_item_frame = _fits_frame(item_system, run_system)
-        if lists_item_messages or names_item_frame:
-            run_system = None
+        run_system = _run_instruction(values.get(SYSTEM, [None]), item_system)
         # `chat_messages` puts the run's instruction, if any, before the item's system message.
         values[SYSTEM] = [_system_text(chat_messages(run_system, item.messages))]
     return values
 
 
+def _run_instruction(run_systems: list[str | None], item_system: str) -> str | None:
+    """Return the instruction that a run sent in addition to an item's own system message, if any.
+
+    Args:
+        run_systems: The run's values under `SYSTEM`.
+        item_system: The item's own system message.
+    """
+    first, *others = run_systems
+    if others:  # A run has at most one instruction, so these are the items' own messages.
+        return None
+    if _fits_frame(item_system, frame_name=first):  # `first` only describes the items' messages.
+        return None
+    return first
+
+
 def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, list]:
     """Return what a new gate stores about its answers' requests, beyond their run's settings."""
+    # For an imported run, `origin.requests` lists every value that occurs in its saved requests,
+    # and `shared` holds only what they all have in common. For any other run, `shared` is None.
     values = dict(origin.requests)
-    # What all saved requests of an imported run have in common. None for any other run.
     shared = origin.settings.request if origin.settings else None
     if shared and shared.further_fields is not None:
         # Keep only the shared fields, and drop those that vary between requests, such as an id.
@@ -153,7 +162,10 @@ def with_frames(values: RequestValues, labelled: RequestValues) -> dict[str, lis
 
 
 def read_request(request: Any) -> Json:
-    """Convert the request that a user gave to a gate into a chat request with string contents."""
+    """Convert the request that a user gave to a gate into a chat request with string contents.
+
+    The result always has `messages`, even if the request had an `input` or a `prompt` instead.
+    """
     parsed = None
     if isinstance(request, Mapping):
         # `request_in` parses a log record's "request". Its error messages start with `where`.
@@ -167,7 +179,7 @@ def read_request(request: Any) -> Json:
 
 
 def has_only_text(request: Json) -> bool:
-    """Return whether a request's messages have no image, sound or file."""
+    """Return whether a request, as the user gave it, has no image, sound or file."""
     # OpenAI's Responses API calls the messages `input`, and allows a plain string there too.
     messages = request.get("messages") or request.get("input")
     if not isinstance(messages, list):
@@ -194,9 +206,10 @@ def live_values(body: Json) -> dict[str, list]:
 def comparable_with_live(labelled: RequestValues, settings: RunSettings) -> dict[str, list]:
     """Return the labelled requests' values, in the form to compare with `live_values`."""
     values = dict(labelled)
-    if settings.imported_from and _FURTHER_FIELDS in values:
-        # Further fields are known only if whole requests were saved. If a whole request omits a
-        # setting, we know that the server's default was used.
+    # A log that saved only each request's messages leaves the further fields unknown.
+    has_whole_requests = _FURTHER_FIELDS in values
+    if settings.imported_from and has_whole_requests:
+        # If a whole request omits a setting, we know that the server's default was used.
         return _with_omitted_sampling(values)
     # `servers_own` lists the sampling options that the server refuses or ignores, such as "top_p".
     # They are not compared, since no request can change them.
@@ -232,7 +245,10 @@ def _imported_system(settings: RunSettings) -> dict[str, list]:
 
 def _fits_frame(message: str | None, frame_name: str | None) -> bool:
     """Return whether `frame_name` is the name of a frame, and the message has that frame."""
-    return bool(message and frame_name and PassageFrame.from_name(frame_name, message))
+    if not message or not frame_name:
+        return False
+    # `from_name` cuts the frame out of the message, and gives None if it has a different name.
+    return bool(PassageFrame.from_name(frame_name, message))
 
 
 def _system_text(messages: Iterable[Json]) -> str | None:

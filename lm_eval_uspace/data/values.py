@@ -34,11 +34,12 @@ _DAMAGED_LATEX = re.compile(
 )
 # Half of a UTF-16 surrogate pair, which JSON can hold but UTF-8 cannot.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-# Text that could be either one mathematical expression or a list of several.
+# Text that could be either one mathematical expression or a list of several. A bar is a clear
+# separator only if it has a space on both sides, as in "1 | 2".
 _AMBIGUOUS_MATH = re.compile(
-    r"^\[.*\]$"  # The whole text is in square brackets, as in [0, 1].
-    r"|(?<! )\|"  # A bar has no space before it, as in |x|.
-    r"|\|(?! )"  # A bar has no space after it.
+    r"^\[.*\]$"  # A text in square brackets, such as [0, 1].
+    r"|(?<! )\|"  # A bar without a space before it, as in |x|.
+    r"|\|(?! )"  # A bar without a space after it.
 )
 # A closing bracket, a bar or a line break, and an opening bracket. This separates two intervals,
 # as in "[0, 1] | [1, 2]" or "[0, 1) | (1, 2]".
@@ -151,7 +152,10 @@ def options_by_label(value: Value) -> dict[str, str]:
 
 
 def _label_text_pairs(value: Value) -> list[tuple[Any, Any]]:
-    """Return the `(label, text)` pairs of an object of options, in order and not yet checked."""
+    """Return the `(label, text)` pairs of an object of options, in order and not yet checked.
+
+    An object that is written as text must be a Python literal, as a JSON object of strings is.
+    """
     mapping = ast.literal_eval(value.strip()) if isinstance(value, str) else value
     assert isinstance(mapping, dict)
     if "label" in mapping and "text" in mapping:

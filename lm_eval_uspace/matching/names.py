@@ -58,14 +58,14 @@ _WORDS_BEFORE_A_LETTER = {"malcolm", "generation", "planet", "vitamin", "chromos
 # No number is respelt after these words. So "Model X" and "Model 10" both stay as they are.
 _UNNUMBERED_WORDS = _FUNCTION_WORDS | _WORDS_BEFORE_A_LETTER
 
-# The next four patterns are matched against this many characters after the number. They look at one
+# The next five patterns are matched against this many characters after the number. They look at one
 # word at most, so the exact limit is just a choice.
 _CHARACTERS_AFTER_NUMBER = 30
-# Matches if the number ends the name. The first branch matches if no lower-case word follows. The
-# second matches a preposition, conjunction, relative pronoun or verb: "Henry the first ruled".
-# Any other word may be a noun that belongs to the number, as in "gave Henry the first prize".
-_AFTER_WHOLE_NAME = re.compile(
-    r"(?! [a-z])| (?:of|in|on|at|by|to|from|with|as|and|or|but|who|whose|which|when|is|was|has"
+_LOWER_CASE_WORD = re.compile(r" [a-z]")
+# Matches a preposition, conjunction, relative pronoun or verb, as in "Henry the first ruled". Any
+# other word may be a noun that belongs to the number, as in "gave Henry the first prize".
+_NOT_A_NOUN = re.compile(
+    r" (?:of|in|on|at|by|to|from|with|as|and|or|but|who|whose|which|when|is|was|has"
     r"|had|did|took|became|won|lost|built|wrote|began|broke|made|gave|came|went|led|fought|sent|held"
     r"|[a-z]+ed)\b"
 )
@@ -113,8 +113,8 @@ def with_plain_numbers(text: str) -> str:
             copied_up_to = match.end()
             search_from = match.end()
         else:
-            # Resume before the rejected number, because that word may start the next match. In
-            # "the First Two", "the First" is rejected, and "First Two" is tried next.
+            # Resume before the rejected number, because that word may itself be a name. In "Queen
+            # Liv II", "Liv" is rejected as a Roman numeral, and "Liv II" is tried next.
             search_from = match.end("name")
     if not parts:
         return text
@@ -141,15 +141,15 @@ def _number_of_name(match: re.Match[str]) -> int | None:
     # lower-case word or an ordinal in digits often belongs to the next word instead, as in "scored
     # two goals" or "finished 8th overall", so the text after it is checked.
     is_ordinal_in_digits = bool(match["ordinal"]) and number_text[0].isdigit()
-    if number_text[0].islower() or is_ordinal_in_digits:
-        if not _AFTER_WHOLE_NAME.match(text_after):
-            return None
-        # "Henry first married" passes the check above, but its "first" is an adverb. So "first"
-        # without "the" counts only if no word follows, or before "of": "Henry first of England".
-        is_first_without_the = number_text == "first" and " the " not in match[0]
-        has_word_after = text_after.startswith(" ")
-        if is_first_without_the and has_word_after and not text_after.startswith(" of "):
-            return None
+    may_belong_to_next_word = number_text[0].islower() or is_ordinal_in_digits
+    noun_may_follow = _LOWER_CASE_WORD.match(text_after) and not _NOT_A_NOUN.match(text_after)
+    if may_belong_to_next_word and noun_may_follow:
+        return None
+    # "first" is an adverb in "Henry first married", but a number in "Henry first of England".
+    is_first_without_the = number_text == "first" and " the " not in match[0]
+    precedes_word_other_than_of = text_after.startswith(" ") and not text_after.startswith(" of ")
+    if is_first_without_the and precedes_word_other_than_of:
+        return None
     # "Henry one of the kings" is not Henry I.
     if number_text == "one" and text_after.startswith(" of"):
         return None

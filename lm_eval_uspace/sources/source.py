@@ -136,7 +136,9 @@ class ReusePolicy:
 class FollowUpAnswerer(Protocol):
     """Answers a baseline's follow-up questions, such as "Is this answer true?".
 
-    Local weights and servers both implement this protocol.
+    Local weights and servers both implement this protocol. Both methods ask the model to answer
+    without thinking. Their argument `normally_thinks` says whether the run's stored answers have
+    thinking. If they do, a server is sent the request fields that turn the thinking off.
     """
 
     def word_logprobs(
@@ -144,8 +146,7 @@ class FollowUpAnswerer(Protocol):
     ) -> list[float | str | None]:
         """Return for each question the log-probability that the answer begins with `word`.
 
-        The baseline P(True) uses this. The model answers without thinking. `normally_thinks` says
-        whether there is any thinking to turn off.
+        The baseline P(True) uses this.
 
         Returns:
             For each question, the log-probability. If the model gave none, the entry is a short
@@ -160,10 +161,9 @@ class FollowUpAnswerer(Protocol):
         *,
         normally_thinks: bool,
     ) -> list[str | None]:
-        """Return the model's greedy answer to each conversation, with its thinking turned off.
+        """Return the model's greedy answer to each conversation.
 
-        A conversation lists the user's and the model's turns, alternating. `normally_thinks` says
-        whether there is any thinking to turn off.
+        A conversation lists the user's and the model's turns, alternating.
 
         Returns:
             Each answer, cut to the whole words that fit in `budget` tokens, so possibly empty.
@@ -267,7 +267,8 @@ class Source(ABC):
     def reopen(cls, run: Run, changes: Json) -> tuple["Source", Setup]:
         """Return the source and setup of a stored run, so that its model can be asked again.
 
-        By default, the model's weights are loaded locally, using the `reopen` of the source "hf".
+        The source "hf" overrides this method to load the model's weights locally. By default, other
+        sources use that override too.
 
         `changes` are model arguments that override the stored ones. They may give the model's new
         location, for example, but must not select a different model.
@@ -279,9 +280,9 @@ class Source(ABC):
         return {"model": self.model, "sampling": setup.generation.sampling_text()}
 
     def assumes_no_thinking(self, setup: Setup) -> bool:
-        """Return whether the run must stop with an error if an answer turns out to have thinking.
+        """Return whether the source assumes, without being told, that the model does not think.
 
-        A subclass returns True if it has merely assumed that the model does not think.
+        If so, an answer with thinking proves the assumption wrong, and stops the run with an error.
         """
         return False
 

@@ -189,7 +189,8 @@ class ImportSettings(CompletionSettings):
 
     name: SourceName = "import"
     of: Annotated[str, Setting(Affects.TOKENS, name="format", gate=GateCheck.WITHIN_A_SOURCE)]
-    """The format of the imported files, such as "chat completions".
+    """The format of the imported files, as in an import *of* "chat completions".
 
-    A gate compares this only if it was fitted on imported answers, and the new ones are imported.
+    Existing runs and gates store it under the key `of`, so the field cannot be renamed. A gate
+    compares it only if both the gate's own answers and the new answers were imported.
     """

@@ -94,8 +94,8 @@ class _TieGroups:
         # - A loss in a lower group lowers all these ranks by 1, and leaves the precision as it is.
         # - A loss in the group itself removes its highest rank, and changes the precision.
         # - A loss in a higher group changes only the precision.
-        # The lowest group's `if_lost_below` and the highest group's `if_lost_above` describe
-        # impossible cases, and are not used.
+        # The lowest group's `if_lost_below` (where `n_lower - 1` is -1) and the highest group's
+        # `if_lost_above` describe impossible cases. The sums below skip these two terms.
         if_lost_below = _terms(self.n_wrong, self.n_lower - 1, self.n_lower_or_equal - 1, precision)
         if_lost_here = _terms(
             self.n_wrong - lost_wrong, self.n_lower, self.n_lower_or_equal - 1, precision_after_loss
@@ -130,9 +130,11 @@ def _terms(n_wrong: Ints, n_lower: Ints, n_lower_or_equal: Ints, precision: Floa
     3. To the AURC and PRR sum: the mean of H[rank - 1] over the ranks in its group. The lowest
        score has rank 1. Harmonic numbers arise because a wrong answer adds 1/t to the error rate of
        the t lowest-scoring answers, for t = rank, ..., n. That makes H[n] - H[rank - 1] in all.
+       Only H[rank - 1] is summed here, and `metrics_from_sums` does the subtraction.
     """
-    n_answers = int(n_lower_or_equal[-1])
-    tables = harmonic_tables(bits=n_answers.bit_length())  # 2**bits entries, more than `n_answers`.
+    largest_index = int(n_lower_or_equal[-1])
+    # The tables have 2**bits entries, so that samples of similar sizes share one cached copy.
+    tables = harmonic_tables(bits=largest_index.bit_length())
     cumulative = tables.cumulative  # Entry t is H[0] + ... + H[t - 1].
     harmonic_sums = cumulative[n_lower_or_equal] - cumulative[n_lower]
     group_sizes = n_lower_or_equal - n_lower  # 0 for a group that has lost its only answer.

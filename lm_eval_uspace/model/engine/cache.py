@@ -221,7 +221,8 @@ def keep_rows(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
             layer.keep(order, trim)
         elif kind == "sliding":
             layer.reorder_cache(kept_rows)  # transformers' method for selecting rows by index.
-            # If the layer has more than `width` columns, the extra ones on the left are padding.
+            # A sliding layer may already have dropped the columns that `trim` counts, so we count
+            # from the right instead. A layer with at most `width` columns keeps them all.
             layer.keys = layer.keys[:, :, -width:]
             layer.values = layer.values[:, :, -width:]
         elif kind == "recurrent":

@@ -11,7 +11,7 @@ if the scope has no U-Lens.
 `scope.estimate(score, metric)` gives the metric's `value`, and the bounds `low` and `high` of its
 confidence interval. The metrics here are "auroc" (raw), "auroc_lc" (length-controlled) and
 "auroc_bal" (balanced). `analysis.layout.by_model` holds a scope for each model's mean over tasks,
-and one for each task that is left out of such a mean.
+and one for each task that the mean leaves out, for example because the task is too small.
 """
 
 import math
@@ -117,13 +117,14 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     else:
         questions = [KeyQuestion(BEST_QUESTION, CANNOT_BE_SAID, [_why_no_ranking(scope)])]
     ulens_against_length = analysis.against_length.get(scope)  # None if the scope lacks U-Lens.
-    # Ask whether U-Lens beats length, unless the summary's main verdict already answers that.
+    best_against_length = ranking.against_length if ranking else None
+    # U-Lens gets a question of its own, unless the lead already compares it with length.
     if ulens_against_length and ulens_against_length is not lead:
         questions.append(_beats_length_question(ulens_against_length))
-    # Also ask whether the best score beats length, unless that is the comparison handled above.
-    # The two are one object if U-Lens is the best score and the ranking left out no answers.
-    if ranking and ranking.against_length is not ulens_against_length:
-        questions.append(_beats_length_question(ranking.against_length))
+    # The best score gets a question even if its comparison is the lead. The exception is a ranking
+    # that U-Lens wins on all scored answers, since such a ranking reuses `ulens_against_length`.
+    if best_against_length and best_against_length is not ulens_against_length:
+        questions.append(_beats_length_question(best_against_length))
     questions.append(trust_question(scope, analysis))
 
     is_mean_of_models = scope in analysis.layout.across_models
@@ -185,16 +186,16 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
             for every ranked score.
         n_scored: The number of scored answers, including those that the ranking left out.
     """
-    # This scope holds only the answers on which the scores were ranked.
-    scope = ranking.against_length.scope
+    # The comparison with length was made on the same answers as the ranking, so we use its scope.
+    ranked_scope = ranking.against_length.scope
     metric = ranking.metric
     best_name, *other_names = ranking.ranked
-    why_too_few = why_too_few_for_verdict(scope.cells, [best_name])
+    why_too_few = why_too_few_for_verdict(ranked_scope.cells, [best_name])
     if why_too_few:
         return KeyQuestion(
             BEST_QUESTION, CANNOT_BE_SAID, [f"There are too few answers: {why_too_few}."]
         )
-    best = scope.estimate(best_name, metric)
+    best = ranked_scope.estimate(best_name, metric)
     if beats_chance(best, n_tried=len(ranking.ranked)):
         short_answer = score_title(best_name)
         sentences = [
@@ -211,7 +212,7 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
         if best.low > 0.5:
             sentences.append(f"The highest of {len(ranking.ranked)} scores can reach that by luck.")
     # The other scores whose values lie within the best one's interval.
-    close = [name for name in other_names if scope.estimate(name, metric).value >= best.low]
+    close = [name for name in other_names if ranked_scope.estimate(name, metric).value >= best.low]
     if len(close) == 1:
         sentences.append(f"{score_title(close[0])} is within that interval.")
     elif close:
@@ -220,10 +221,12 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     # Another score may be the best if, say, truncated answers count as wrong. `best_by_way` lists
     # only the ways of counting that change the winner.
     for way, winner in ranking.best_by_way.items():
-        sentences.append(f"Counting {describe_way(way, scope)}, {score_title(winner)} comes first.")
-    if scope.n_scored < n_scored:
         sentences.append(
-            f"All are compared on the {scope.n_scored:,} answers that have each score."
+            f"Counting {describe_way(way, ranked_scope)}, {score_title(winner)} comes first."
+        )
+    if ranked_scope.n_scored < n_scored:
+        sentences.append(
+            f"All are compared on the {ranked_scope.n_scored:,} answers that have each score."
         )
     if ranking.sparse_scores:  # These scores have a value for too few answers to be ranked.
         sentences.append(
@@ -232,9 +235,11 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     # Fitted scores are not ranked, because they need graded answers to train on. The best of them
     # is still mentioned if its metric exceeds that of the best ranked score.
     better_fitted = {}
-    for name in fitted_names(scope.cells):
-        fitted = scope.estimate(name, metric)
-        covers_all_cells = fitted.n_cells == len(scope.cells)  # Otherwise it is not comparable.
+    for name in fitted_names(ranked_scope.cells):
+        fitted = ranked_scope.estimate(name, metric)
+        covers_all_cells = fitted.n_cells == len(
+            ranked_scope.cells
+        )  # Otherwise it is not comparable.
         if fitted.value > best.value and covers_all_cells:
             better_fitted[name] = fitted.value
     if better_fitted:

@@ -106,8 +106,8 @@ class FeatureGaps(ScoringMethod):
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe the replays that are still needed."""
         need_gaps, need_ordinary = self._missing_states(trace_refs)
-        # A trace in `need_gaps` is replayed once per instruction. Its ordinary state needs no
-        # further replay, because one of the instructions is "" and leaves the prompt unchanged.
+        # A trace in `need_gaps` is replayed once per instruction. These replays include the one
+        # for its ordinary state, because one pair contrasts an instruction with no instruction.
         n_passes = PASSES_PER_TRAINING_ITEM * len(need_gaps) + len(need_ordinary)
         n_tokens = PASSES_PER_TRAINING_ITEM * total_tokens(need_gaps) + total_tokens(need_ordinary)
         return f"{n_passes:,} passes, about {n_tokens:,} tokens read"
@@ -250,12 +250,12 @@ class FeatureGaps(ScoringMethod):
             excluded_questions = {_question_text(ref) for ref in self.refs_by_cell[cell]}
 
         grader = self.scoring.grader(training_cell)
-        # In a partly labelled cell, train only on the sample of answers that the report uses.
-        # `sample_ids` is empty if that sample is biased.
-        sample_ids = self.scoring.training_sample(training_cell).item_ids
+        # Train only on the answers that a report counts as scored. The set is empty if the cell's
+        # labelled answers are a biased sample.
+        trainable_ids = self.scoring.training_sample(training_cell).item_ids
         training = {}
         for trace_ref in self.refs_by_cell[training_cell]:
-            if trace_ref.item.id not in sample_ids:
+            if trace_ref.item.id not in trainable_ids:
                 continue
             correct = grader.verdict(training_cell, trace_ref.trace()).correct
             # `correct` is None for an answer that could not be graded.
@@ -320,8 +320,8 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
         return [Split(train=np.arange(len(training)), test=np.arange(len(to_score)))]
 
     # Repeats of a question must share a fold, or a fit would train on a question that it scores.
-    # So the traces are grouped by `identity`, a hash of the question and its answer choices, and
-    # each group gets one fold.
+    # So the traces are grouped by `identity`, and each group gets one fold. Unlike
+    # `_question_text`, `identity` tells two questions apart if their answer choices differ.
     # An item without a question text cannot be compared with others, and forms a group by itself.
     groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
     first_refs = [group[0] for group in groups.values()]

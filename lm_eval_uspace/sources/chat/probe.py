@@ -155,15 +155,14 @@ class ServerProbe:
         unswitched = self._try_switch({}, thinking, marker)
         works_without_switch = unswitched is not None and unswitched.is_good_enough(thinking)
 
-        # The switches are tried even if `works_without_switch`, since the model may behave
-        # differently on harder questions. But a switch is then only a precaution, so we spend no
-        # more requests on the search once the server has refused one switch.
+        # Look for a switch even if `works_without_switch`, since the model may behave differently
+        # on harder questions.
         results = {}
         for name, fields_by_thinking in THINKING_SWITCHES.items():
             result = self._try_switch(fields_by_thinking[thinking], thinking, marker)
             if result is None:  # The server refuses this switch.
                 if works_without_switch:
-                    break
+                    break  # A switch is only a precaution here, and not worth more requests.
                 continue
             results[name] = result
             if result.is_good_enough(thinking):
@@ -198,8 +197,8 @@ class ServerProbe:
         neutral = dict(NEUTRAL_SAMPLING_VALUES)
         # `extra_body` holds the fields that the user adds to every request.
         if any(name.startswith(_OTHER_SAMPLER_PREFIXES) for name in self.server.extra_body):
-            # llama.cpp runs only the samplers that the field `samplers` lists. The neutral list
-            # omits the user's sampler, so sending that list would turn the sampler off.
+            # llama.cpp runs only the samplers that the field `samplers` lists. Our value for that
+            # field omits the user's sampler, so sending the field would turn that sampler off.
             del neutral["samplers"]
         wanted = {**self.common_fields, "temperature": 0.0, "top_p": 1.0, "seed": 1, **neutral}
 
@@ -236,17 +235,18 @@ class ServerProbe:
             fields = merged_fields(switch, accepted, {name: value})
             return self.try_easy(SHORT_BUDGET, fields) is not None
 
+        def refuses_top_logprobs(count: int) -> bool:
+            return not takes("top_logprobs", count)
+
         for name, value in wanted.items():
             if takes(name, value):
                 accepted[name] = value
             elif name == "top_k" and takes(name, 0):  # Some servers disable top-k with 0, not -1.
                 accepted[name] = 0
             elif name == "top_logprobs" and takes(name, 1):
-                # The server accepts 1 and refuses `value`, so find its limit by binary search.
-                # `bisect_left` returns the first number from 2 up for which `key` gives True.
-                smallest_refused = bisect_left(
-                    range(value), True, lo=2, key=lambda top: not takes("top_logprobs", top)
-                )
+                # The server accepts 1 and refuses `value`. This binary search returns the first
+                # refused count from 2 to `value - 1`, or `value` if all of those are accepted.
+                smallest_refused = bisect_left(range(value), True, lo=2, key=refuses_top_logprobs)
                 accepted[name] = smallest_refused - 1
         return accepted
 
@@ -345,11 +345,12 @@ def _shows_thinking(completion: Completion, marker: str | None) -> bool:
         return True
     if completion.reasoning and completion.reasoning.strip():
         return True
-    # `reasoning` is "" rather than None if the server may have hidden the thinking. Hidden tokens
-    # are included in `length`, which then exceeds what the visible content can account for: every
-    # visible token takes at least one byte.
+    # `reasoning` is "" if the server reported thinking without its text, for example as a token
+    # count. It is None if the server reported no separate thinking.
+    may_hide_thinking = completion.reasoning == ""
+    # `length` includes any hidden tokens. Each visible token takes at least one byte of `content`.
     max_visible_tokens = len(completion.content.encode()) + _SPECIAL_TOKENS
-    if completion.reasoning == "" and completion.length > max_visible_tokens:
+    if may_hide_thinking and completion.length > max_visible_tokens:
         return True
     # Lastly, look for thinking within the content, such as a <think> block.
     content_only = replace(completion, reasoning=None)
