@@ -39,7 +39,7 @@ from lm_eval_uspace.utils.formatting import (
 _HEADER = ["Ours", "Built-in task", "Items", "Built-in", "Ours, all", "Ours, scored", "Difference"]
 _CAPTION = (
     "Accuracy in percent. The built-in lm-eval tasks exclude nothing, so the number to compare "
-    "with theirs is ours over all items, with the unscored ones counted as wrong."
+    "with theirs is ours over all items, with the failed answers counted as wrong."
 )
 _NOT_RECORDED = "not recorded"
 
@@ -227,8 +227,8 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
         (
             "Exclusions",
             "none: an unfinished or unreadable answer is wrong",
-            f"{n_answers - scope.n_scored:,} of {n_answers:,} unscored: "
-            'counted as wrong in "Ours, all", and left out of "Ours, scored"',
+            f"{n_answers - scope.n_scored:,} of {n_answers:,} unscored, and left out of "
+            '"Ours, scored". The failed ones among them count as wrong in "Ours, all"',
         ),
     ]
 
