@@ -170,13 +170,13 @@ def _own_wording(
 ) -> OwnWording:
     """Match each template field to a column, by the file's name for the column or by ours."""
     renamed = dict(column_spec.our_name_by_file_name)
-    # {context} always means the passage column, whatever its name. Without a passage column, the
-    # template cannot use {context}, even if the file has a column of that name.
-    columns = [column for column in table.columns if column != "context"]
-    if passage_column:
-        renamed[passage_column] = "context"
-        columns.append("context")
-    return match_columns(prompt, columns, renamed)
+    other_columns = [column for column in table.columns if column != "context"]
+    if not passage_column:
+        # The template cannot use {context}, even if the file has a column of that name.
+        return match_columns(prompt, other_columns, renamed)
+    # If the passages are in the column "paragraph", both {paragraph} and {context} show them.
+    renamed[passage_column] = "context"
+    return match_columns(prompt, [*other_columns, "context"], renamed)
 
 
 def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[str]) -> str | None:

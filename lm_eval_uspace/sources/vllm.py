@@ -55,10 +55,9 @@ class VllmSource(LocalSource):
     """
 
     engine = VllmSettings()
-    """The name "vllm" and the options that change the answers.
+    """The source's name, "vllm", and those of vLLM's arguments that change the answers.
 
-    This default has no options. `LocalSource` reads the name from it before `__init__` has set the
-    instance's own value.
+    `LocalSource.reopen` reads the name from the class. `__init__` sets a value with the arguments.
     """
 
     def __init__(self, pretrained: str, **args: Any) -> None:
@@ -148,7 +147,7 @@ class VllmSource(LocalSource):
         self._run = run
 
     def args_for_manifest(self) -> Json:
-        """Return the arguments of the replay and of vLLM, for the manifest."""
+        """Return the replay's arguments, and those of vLLM's arguments that change the answers."""
         replay_args = self.recorder.spec.args_for_manifest()
         if self.has_max_model_len:
             del replay_args["max_length"]  # It was derived from vLLM's `max_model_len`.
@@ -167,12 +166,13 @@ class VllmSource(LocalSource):
         requests = next_requests(jobs)  # Maps each unfinished job to its request for vLLM.
         while requests:
             self.recorder.unload()  # Free the GPU for vLLM.
-            # A round is *fresh* if no request continues earlier tokens. In a fresh round, the
-            # monitor warns if the first answers share a fault, such as being truncated. Continued
-            # answers tend to be long, so they may all be truncated even under a good setup.
-            is_fresh = not any(request["tokens"] for request in requests.values())
-            monitor.progress_bar(len(requests), is_fresh=is_fresh)
-            unanswered = set(self._run_child(requests, sampling, monitor))
+            # Besides showing progress, the monitor warns if the first answers share a fault, such
+            # as being truncated. `is_fresh=False` turns that warning off, because continued answers
+            # tend to be long, and may all be truncated even under a good setup.
+            continues_answers = any(request["tokens"] for request in requests.values())
+            monitor.progress_bar(len(requests), is_fresh=not continues_answers)
+            unanswered = set(run_child(self._plan(requests, sampling), requests, monitor))
+            self._store_vllm_args()
             # The jobs that stopped at `think_budget` go into another round. A job for which vLLM
             # gave nothing is dropped, since it could otherwise be requested forever.
             requests = next_requests([job for job in requests if job not in unanswered])
@@ -185,21 +185,17 @@ class VllmSource(LocalSource):
                 job.finish = transcript.finish
                 yield job
 
-    def _run_child(
-        self, requests: dict[Job, Json], sampling: Sampling, monitor: GenerationMonitor
-    ) -> list[Job]:
-        """Run vLLM once on these requests, and return the jobs for which it gave nothing."""
-        unanswered = run_child(self._plan(requests, sampling), requests, monitor)
-        # `uspace score` later starts vLLM with the manifest's `vllm_args`. A new manifest lists
-        # only the arguments that change the answers. We add the others, such as
-        # `gpu_memory_utilization`, only after vLLM has run with them successfully. Arguments that
-        # may hold a credential are left out.
+    def _store_vllm_args(self) -> None:
+        """Write all of vLLM's arguments to the run's manifest, except any that may be a credential.
+
+        This adds those that `args_for_manifest` leaves out, such as `gpu_memory_utilization`. Call
+        it only after vLLM has run successfully, because `uspace score` reuses the stored arguments.
+        """
         if self._run:
             public_args = {
                 name: value for name, value in self.args.items() if not VllmSettings.is_secret(name)
             }
             self._run.note(self.args_for_manifest() | {"vllm_args": public_args})
-        return unanswered
 
     def _plan(self, requests: dict[Job, Json], sampling: Sampling) -> Json:
         """Return the instructions for the child process. `vllm_child` describes their fields."""

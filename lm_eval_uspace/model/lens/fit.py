@@ -67,12 +67,19 @@ class BasisFit:
 
 
 class _Attempt(NamedTuple):
-    """The result of one attempt to fit one block. Both dicts are keyed by passage number."""
+    """The result of one attempt to fit one block. The dicts are keyed by passage number."""
 
     contrasts: dict[int, Tensor]
     """Each passage's [4, d] contrasts. Empty if an outlier stopped the estimate of the norms."""
     outliers: dict[int, str]
     """The passages whose gradient is too large or not finite, each with the reason."""
+    norm_numbers: list[int]
+    """The numbers of the passages from which the words' norms were estimated."""
+
+    @property
+    def needs_retry(self) -> bool:
+        """Whether an outlier went into the words' norms, which affect every passage's contrasts."""
+        return any(number in self.outliers for number in self.norm_numbers)
 
 
 def read_corpus(file: str | None) -> list[str]:
@@ -122,23 +129,20 @@ def fit_bases(
         # usable passage, and `encode_passages` ensures that at least the longest is usable.
         longest_passage = max(passages, key=len)
         check_gradients(pullbacks.architecture, min(blocks), longest_passage)
+        # A block whose attempt needs a retry stays unfitted, and is tried without its outliers.
         unfitted = list(blocks)
         while unfitted:
             # Blocks that skip the same passages are fitted together, with shared backward passes.
             to_skip = skipped[unfitted[0]]
             group = [block for block in unfitted if skipped[block] == to_skip]
             usable = {number: ids for number, ids in numbered.items() if number not in to_skip}
-            norm_numbers = list(usable)[:NORM_PASSAGES]
             for block, attempt in _attempt_fit(pullbacks, group, rows, weights, usable).items():
                 skipped[block].update(attempt.outliers)
                 _check_enough_remain(
                     n_remaining=len(usable) - len(attempt.outliers),
                     n_outliers=len(skipped[block]) - len(too_short),  # From all attempts so far.
                 )
-                # The words' norms come from the passages in `norm_numbers`, and affect every
-                # contrast. If one of these passages is an outlier, in its word gradients or in its
-                # contrasts, the block stays unfitted. The `while` loop then retries without it.
-                if not any(number in attempt.outliers for number in norm_numbers):
+                if not attempt.needs_retry:
                     fits[block] = _average_passages(attempt, skipped[block])
             unfitted = [block for block in blocks if block not in fits]
     return fits
@@ -165,7 +169,7 @@ def _attempt_fit(
         # A gradient that is merely too large is found below, among all passages' contrasts.
         outliers = _find_outliers(dict(zip(norm_numbers, word_gradients, strict=True)))
         if outliers:
-            attempts[block] = _Attempt(contrasts={}, outliers=outliers)
+            attempts[block] = _Attempt(contrasts={}, outliers=outliers, norm_numbers=norm_numbers)
             continue
         word_norms = word_gradients.mean(0).norm(dim=-1)  # [n]
         scaled_rows = rows.double() / word_norms[:, None]
@@ -179,7 +183,7 @@ def _attempt_fit(
     )
     for block, block_contrasts in zip(contrast_rows, contrasts_by_block, strict=True):
         contrasts = dict(zip(passages, block_contrasts, strict=True))
-        attempts[block] = _Attempt(contrasts=contrasts, outliers=_find_outliers(contrasts))
+        attempts[block] = _Attempt(contrasts, _find_outliers(contrasts), norm_numbers)
     return attempts
 
 

@@ -122,10 +122,9 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
         yield "It is incomplete: some of its shards are missing."
     yield from labelled_sample_sentences(scope)
     lead = leading_comparison(scope, analysis)
-    # `depends_on` names the unscored answers, such as "truncated", that would change the verdict
-    # if they were counted. `verdict_text` then returns a phrase that starts "depends on".
-    if lead and lead.depends_on:
-        yield f"Its finding {verdict_text(lead)}."
+    if lead and lead.depends_on:  # Counting some unscored answers would change the verdict.
+        depends_on_which_answers = verdict_text(lead)  # Such as "depends on the truncated answers".
+        yield f"Its finding {depends_on_which_answers}."
         yield from undecided_sentences(scope)
     unscored_share = max(_unscored_share(cell) for cell in cells)
     if unscored_share >= _MANY_UNSCORED:

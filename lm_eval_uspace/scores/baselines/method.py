@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from lm_eval_uspace.scores.baselines.context import ScoringContext
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
-from lm_eval_uspace.scores.registry import SCORES, Score, register
+from lm_eval_uspace.scores.registry import Score, register
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.stored_scores import ADDED_SCORES_FOLDER, StoredScore
 from lm_eval_uspace.utils.errors import UspaceError
@@ -154,9 +154,7 @@ def baseline(method: type[ScoringMethod]) -> type[ScoringMethod]:
 
 def baselines() -> dict[str, type[ScoringMethod]]:
     """Return the registered baseline methods, by the name that `--add` takes."""
-    # `score.method` is the name of the baseline that gives the score, or None for other scores.
-    method_names = [score.method for score in SCORES.values() if score.method]
-    return {name: _BASELINE_CLASSES[name] for name in method_names}
+    return dict(_BASELINE_CLASSES)
 
 
 def in_groups(

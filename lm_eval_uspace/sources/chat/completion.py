@@ -44,9 +44,8 @@ WHY_BARE_ZEROS = (
     "or -9999 in place of log-probabilities"
 )
 WHY_SHORT_TOP_LISTS = f"the server did not give the {TOP} most likely tokens at each step"
-# The signals that `lacks` can list: the log-probability of the first token, that of every token,
-# and the mean of every token's top list. `top_entropy` needs no entry, because it is missing
-# whenever `top_logprob` is.
+# The possible keys of `Completion.lacks`. "first_logprob" stands for `logprob[0]`, and
+# "top_logprob" stands for both `top_logprob` and `top_entropy`, which come from the same top lists.
 _SERVER_SIGNALS: tuple[Signal, ...] = ("first_logprob", "logprob", "top_logprob")
 
 
@@ -104,7 +103,7 @@ class Completion:
     packed_top_ids: str | None = field(default=None, repr=False)
     """The token ids for `packed_top_logprobs`, in the same form. None if the server gave no ids."""
     first_top: dict[str, float] = field(default_factory=dict)
-    """The first token's top list, as a log-probability for each candidate's text."""
+    """The first token and its top list, as a log-probability for each candidate's text."""
     lacks: dict[Signal, str] = field(default_factory=dict)
     """The signals that are missing, each with the reason."""
     provider: str = ""
@@ -206,15 +205,15 @@ class Completion:
         """Whether this completion is evidence that bare zeros from the same server are real.
 
         Returns:
-            True if it has a negative log-probability and no top list. This shows that the server
-            sends real values even without top lists. False if it has placeholders. None if it
-            gives no evidence either way.
+            True if it has a negative log-probability and, like an answer with bare zeros, no top
+            list. The server then sends real values for such answers too. False if it has
+            placeholders. None if it gives no evidence either way.
         """
         if self.lacks.get("logprob") == WHY_PLACEHOLDERS:
             return False
         has_real_value = any(value < 0 for value in self.logprob or ())
-        # Without a top list, `first_top` holds only the generated token.
-        if has_real_value and len(self.first_top) == 1:
+        lacks_top_list = len(self.first_top) == 1  # The one entry is the generated token.
+        if has_real_value and lacks_top_list:
             return True
         return None
 
