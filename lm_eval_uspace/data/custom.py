@@ -210,16 +210,16 @@ def _read_golds(row: Row, column: str) -> list[str]:
     The value may be a single text, a list such as ["Paris", "City of Paris"], or an object such as
     {"value": "Paris", "aliases": ["City of Paris"]}.
     """
-    # A value is a string, a list or a dict. An empty list or dict counts as blank, but 0 is the
-    # string "0" and so is kept.
-    value = row.values[column] or ""
+    value = row.values[column]
+    if not value:  # "", [] or {}. The number 0 is read as the string "0", so it is not blank.
+        value = ""
     golds = public_golds.nested_golds(value)  # None unless it is an object or a list of objects.
     if golds is None:
         golds = values.quoted_list(value)  # None unless it is a list, or a list written as text.
     # In a column of lists, such as `answers`, the text "[]" means "no golds". But in the column
     # `answer`, it is itself the gold, as for a programming question whose result is an empty list.
-    is_empty_list_as_gold = golds == [] and column == "answer"
-    if golds is None or is_empty_list_as_gold:
+    is_text_of_empty_list = golds == [] and isinstance(value, str)
+    if golds is None or (is_text_of_empty_list and column == "answer"):
         golds = [values.as_text(value)]
     return [gold for gold in golds if gold]
 
@@ -292,8 +292,7 @@ def _refuse_possible_positions(
             continue
         answer = _read_golds(row, column)[0]  # A multiple-choice row has exactly one.
         if answer not in item.options:
-            # This answer is no option's text, but perhaps a letter such as "B". So the column as a
-            # whole does not hold options' texts, and the two readings cannot both fit.
+            # The column is ambiguous only if every answer in it is the text of an option.
             return
         lines.append(row.line)
         answers_with_options.append((answer, item.options))

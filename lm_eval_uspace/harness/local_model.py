@@ -1,8 +1,8 @@
 """The lm-eval models that have local weights: `--model uspace-hf` and `--model uspace-vllm`.
 
-Their base class, `UspaceLM`, runs our tasks. With the weights at hand, they can also record
-multiple-choice tasks, and hand requests that are not recorded to lm-eval's own `hf` model.
-`uspace-vllm` accepts built-in tasks only with `record=True`.
+Both models run our tasks through their base class, `UspaceLM`. This module adds what needs the
+weights: recording multiple-choice tasks, and handing unrecorded requests to lm-eval's own `hf`
+model. `uspace-vllm` accepts built-in tasks only with `record=True`.
 
 To *record* a built-in task is to store its answers and their signals in a run folder, so that the
 answers can be scored. The user asks for this with the model argument `record=True`.

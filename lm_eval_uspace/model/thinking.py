@@ -194,16 +194,14 @@ def _is_switch(chat: ChatFormatter, variable: str) -> bool:
         return False
     if variable != "reasoning_effort":
         return prompt_on != prompt_off
-    # Most templates copy any `reasoning_effort` into the prompt, so a changed prompt does not show
-    # that the model was trained on the value "none". We rely on "none" only if it is the template's
-    # default value.
+    # Most templates copy any `reasoning_effort` into the prompt, even a value that the model was
+    # not trained on. So "none" counts as off only if the template writes that word by default, as
+    # in `{{ reasoning_effort or 'none' }}`. The word may also occur elsewhere in both prompts.
+    writes_none_when_off = prompt_off.count("none") > prompt_on.count("none")
     other_args = {name: value for name, value in chat.template_args.items() if name != variable}
     default_prompt = replace(chat, template_args=other_args).render(PLACEHOLDER_TEXT)
     is_off_by_default = default_prompt == prompt_off
-    # `is_off_by_default` is also True for a template that ignores the variable, since all its
-    # prompts are equal. The next test rules out such a template.
-    writes_none_when_off = prompt_off.count("none") > prompt_on.count("none")
-    return is_off_by_default and writes_none_when_off
+    return writes_none_when_off and is_off_by_default
 
 
 def _parse_marker(chat: ChatFormatter, text_or_id: str | int) -> ThinkingMarker:

@@ -151,11 +151,10 @@ class Recorder:
     def choices_settings(self) -> RunSettings:
         """Return the settings of a run that ranks multiple-choice options by log-likelihood.
 
-        Such a run generates nothing, so it depends on no sampling and no lens.
+        Such a run generates nothing, so it depends on no sampling and no lens. The field `prompt`
+        holds a `ChoiceSettings`, which is what `RunSettings.is_multiple_choice_run` tests for.
         """
         load_args = self.spec.load_args
-        # Such a run is recognised by the `ChoiceSettings` in its field `prompt`. That object stores
-        # the `LIKELIHOOD_ARGS` that the user gave, as strings.
         given: Json = {name: str(load_args[name]) for name in LIKELIHOOD_ARGS if name in load_args}
         return RunSettings(weights=self.spec.identity, prompt=ChoiceSettings(**given))
 
@@ -275,7 +274,7 @@ class Recorder:
                 yield job
                 continue
             waiting.append(job)
-            waiting_tokens += job.cached_length  # The number of tokens that its replay reads.
+            waiting_tokens += job.cached_length  # The prompt and all generated tokens but the last.
             if waiting_tokens >= REPLAY_WINDOW:
                 yield from self._replay(waiting, quiet_seconds)
                 waiting = []

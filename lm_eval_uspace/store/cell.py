@@ -244,23 +244,26 @@ class Cell:
         record = self._task_verdicts_artifact(item_id, response).read()
         return dict(record["verdicts"]) if record else {}
 
-    def task_prediction(self, item_id: str, response: object, metric: str) -> tuple[str, str]:
+    def task_prediction(
+        self, item_id: str, response: object, metric_and_filter: str
+    ) -> tuple[str, str]:
         """Return what a built-in task's filter extracted from this response, in two forms.
 
         Args:
             item_id: The item that was answered.
             response: The model's response to the item.
-            metric: A metric and a filter, joined by a comma: `exact_match,strict-match`.
+            metric_and_filter: The two names, joined by a comma: `exact_match,strict-match`.
 
         Returns:
             The extracted text, such as "$1,000", and the same text without the characters that the
             metric ignores, such as "1000". Each is "" if it is not stored.
         """
         record = self._task_verdicts_artifact(item_id, response).read() or {}
+        # For example, {"strict-match": "$1,000", "exact_match,strict-match": "1000"}.
         predictions = record.get("predictions", {})
-        _, _, filter_name = metric.partition(",")
+        _, _, filter_name = metric_and_filter.partition(",")
         extracted_text = str(predictions.get(filter_name, ""))
-        compared_text = str(predictions.get(metric, ""))
+        compared_text = str(predictions.get(metric_and_filter, ""))
         return extracted_text, compared_text
 
     def save_task_verdicts(

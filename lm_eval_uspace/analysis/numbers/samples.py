@@ -136,15 +136,19 @@ def votes(scope: Scope) -> VoteResults | None:
     if counts.max() < 2 or not has_enough_lengths:
         return None
     results = _count_votes(scope, samples, counts)
-    # For the like-for-like results, items that do not reach k are dropped. The others keep at most
-    # 2k - 1 answers, which gives exactly one group of k, and none of any larger size.
-    capped_counts = np.where(counts >= results.k, np.minimum(counts, 2 * results.k - 1), 0)
-    all_items_reach_k = np.count_nonzero(capped_counts) == np.count_nonzero(counts)
-    # If there is a size above k, fewer than half of the items reach it, so it uses fewer items.
-    largest_size = max(results.tokens.keys())
-    all_sizes_use_same_items = all_items_reach_k and results.k == largest_size
+
+    reaches_k = counts >= results.k
+    takes_part = counts > 0
+    all_items_reach_k = reaches_k[takes_part].all()
+    next_size = 2 * results.k
+    # By the choice of k, fewer than half of the items reach the next size.
+    some_item_reaches_next_size = counts.max() >= next_size
+    all_sizes_use_same_items = all_items_reach_k and not some_item_reaches_next_size
     if all_sizes_use_same_items:
         return results
+    # Count again on just the items that reach k. Each keeps as many answers as it can without
+    # reaching the next size, so that k is the largest size.
+    capped_counts = np.where(reaches_k, np.minimum(counts, next_size - 1), 0)
     return replace(results, like_for_like=_count_votes(scope, samples, capped_counts))
 
 
@@ -182,10 +186,10 @@ def _usable_answers(rows: pd.DataFrame) -> Ints:
     """
     classes = rows[columns.COUNTS_AS]
     # Undecided answers have the status `UNGRADED` too, but they take part in votes.
-    awaits_verdict = (rows[columns.STATUS] == UNGRADED) & (classes != counting.UNDECIDED)
-    is_graded = ~_pivot(rows, awaits_verdict, blank=False).any(axis=1)
-    is_sampled = _pivot(rows, classes != counting.UNSAMPLED, blank=False).any(axis=1)
-    return np.where(is_graded & is_sampled, np.bincount(rows[_ITEM]), 0)
+    answer_awaits_verdict = (rows[columns.STATUS] == UNGRADED) & (classes != counting.UNDECIDED)
+    item_awaits_verdict = _pivot(rows, answer_awaits_verdict, blank=False).any(axis=1)
+    item_is_sampled = _pivot(rows, classes != counting.UNSAMPLED, blank=False).any(axis=1)
+    return np.where(item_is_sampled & ~item_awaits_verdict, np.bincount(rows[_ITEM]), 0)
 
 
 def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:

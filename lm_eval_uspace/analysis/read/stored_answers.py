@@ -36,7 +36,11 @@ Record = dict[str, Any]
 STORED_CELL = "folder"
 """The stored `Cell` that holds the answer."""
 CONTENT_HASH = "content"
-"""A hash of the model's output. Two answers to one item are copies if their hashes are equal."""
+"""A text that identifies the model's output: a hash, or the index of the likeliest option.
+
+If several folders of one run hold an answer to the same item, `run_cell.py` requires these texts to
+be equal.
+"""
 SCORES = "scores"
 ABSENT_SCORES = "absent"
 """The scores that the answer's source cannot give, each with the reason."""
@@ -88,9 +92,8 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
     if len(trace.state):  # It is empty unless local weights generated or replayed the answer.
         record[HIDDEN_STATE] = trace.state
     if grader.metric:  # Only a built-in task has a metric.
-        # For example, the task's filter extracts "$1,000", which the metric compares as "1000".
-        prediction, compared_text = cell.task_prediction(item.id, trace.answer, grader.metric)
-        record[PREDICTION_KEY] = compared_text
+        prediction, normalised = cell.task_prediction(item.id, trace.answer, grader.metric)
+        record[PREDICTION_KEY] = normalised  # As the metric compares it: "1000" for "$1,000".
         record[columns.PREDICTION] = fit_spreadsheet_cell(prediction)
         # The task also grades failed answers, such as truncated ones. We record that verdict unless
         # the logits were NaN or infinite, which makes the text meaningless.
@@ -125,9 +128,8 @@ def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
         columns.LIVE_STATUS: failure or columns.SCORED,
         columns.PREDICTION: str(np.argmax(values)) if values else "",
         STORED_CELL: cell,
-        # Log-likelihoods vary slightly with the batch, so two copies could have different hashes.
-        # We use the likeliest option's index instead. Unlike the prediction, that index does not
-        # depend on `metric`.
+        # The log-likelihoods are not hashed, because they vary slightly with the batch. The
+        # prediction is not used either, because it depends on `metric`.
         CONTENT_HASH: str(np.argmax(option_logprobs)),
         SCORES: scores,
         ABSENT_SCORES: {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
@@ -157,8 +159,8 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
         return counting.NO_LABEL if rule == FIRST_METRIC_RULE else counting.NO_TASK_VERDICT
     if not (answer and answer.item.golds):  # Without a gold, only a label can grade the answer.
         return counting.NO_LABEL
-    # The judge's verdict is undecided if it cannot read the answer, such as one in a non-Latin
-    # script. Asking the judge again would not help.
+    # An undecided verdict is final. For example, the default judge reads only English, so it would
+    # skip an answer in a non-Latin script however often it is run.
     awaits_judge = rule == JUDGE and not verdict.is_undecided
     return counting.NO_JUDGE_VERDICT if awaits_judge else counting.UNDECIDED
 

@@ -119,9 +119,10 @@ def server_defaults(run_cells: RunCells) -> Iterator[str]:
         if run.settings.source != "api" or not generation:
             continue
         left_to_server: list[str] | None
-        if generation.request_fields is None:
-            # The server's traits are unknown, so our requests had no fields to turn off repetition
-            # penalties or sampling cut-offs, such as top-k.
+        server_was_not_probed = generation.request_fields is None
+        if server_was_not_probed:
+            # Without trial requests, we did not know which fields the server accepts. So we sent
+            # none to turn off its repetition penalties or its sampling cut-offs, such as top-k.
             left_to_server = ["penalties", "cut-offs"]
         else:
             # The options that the server refuses or ignores, such as ["top_k"], or None.
@@ -234,13 +235,16 @@ def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
                 "them. The table of added scores lists each."
             )
     for cell, run_facts in run_cells.items():
-        # If any answer has a label, `rule_in_use` is "labels", and `cell.info.rule` grades the
-        # unlabelled answers. Otherwise the two are equal. A method may be fitted under either.
+        # In a cell with labels, `rule_in_use` is "labels", and `rule` grades the unlabelled
+        # answers. In any other cell, the two are equal.
         rule_in_use = cell.info.rule_in_use
+        rules_of_cell = (rule_in_use, cell.info.rule)
         for added in run_facts.added:
-            # Only a method that was fitted on verdicts has the setting `grading`.
-            fitted_rule = added.stored.settings.get("grading", rule_in_use)
-            if fitted_rule not in (rule_in_use, cell.info.rule):
+            was_fitted_on_verdicts = "grading" in added.stored.settings
+            if not was_fitted_on_verdicts:
+                continue
+            fitted_rule = added.stored.settings["grading"]
+            if fitted_rule not in rules_of_cell:
                 yield (
                     f"{cell.model}, {cell.task}: {added.stored.method} was fitted on verdicts from "
                     f"the {fitted_rule} rule, but is evaluated here by the {rule_in_use} rule."

@@ -98,7 +98,7 @@ class UserScore(ScoringMethod):
         return "no model needed"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
-        """Raise `UspaceError` early if none of these traces (one or more) can be scored."""
+        """Raise `UspaceError` if none of the traces can be scored. `trace_refs` is never empty."""
         if self.needs_replay:
             # This raises if the model's current settings differ from those in the run's manifest.
             self.scoring.open_source()
@@ -220,10 +220,12 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
                 for name, value in compute_scores(trace, scores_to_compute[trace_ref]).items():
                     _store_value(stored_by_name[name], trace_ref, value)
                 bar.finish_one()
+
+    # Make reports show these versions of the formulas. A score that is new to the cell stays hidden
+    # until at least one item has a stored result.
     for stored in stored_by_name.values():
-        # A score that is new to the cell stays hidden until at least one item has a stored result.
         if stored.method in added_names or stored.records():
-            stored.start()  # This makes reports show this version of the formula.
+            stored.start()  # Writes `current.json`, which tells reports the version to read.
 
 
 def _store_value(stored: StoredScore, trace_ref: TraceRef, value: float) -> None:

@@ -56,8 +56,6 @@ class ReplayedSource(WeightsSource):
     def replayer(self, setup: Setup) -> Replayer:
         """Return a new replayer for answers under this setup."""
         reader = self.backend.reader_for(setup)  # Splits a completion into thinking and answer.
-        # The replayer drops a trace's coordinates if it cannot confirm that its prompt equals the
-        # original. With `trust_template`, the user vouches for the chat template, so they are kept.
         return Replayer(self.recorder, setup, reader, self.backend.engine.trust_template)
 
     @property
@@ -75,10 +73,5 @@ class ReplayedSource(WeightsSource):
         return self.backend.facts(setup) | {"replay": self.model}
 
     def why_missing(self) -> str:
-        """Return why some requests got no answer.
-
-        If the back end had a failure, it describes that failure. Otherwise it returns the default
-        message of `Source`, which says that memory may have run out. That message fits the replay,
-        which loses an answer only by running out of memory.
-        """
+        """Return the back end's hint on why some requests got no answer."""
         return self.backend.why_missing()
