@@ -211,15 +211,15 @@ def _read_golds(row: Row, column: str) -> list[str]:
     {"value": "Paris", "aliases": ["City of Paris"]}.
     """
     value = row.values[column]
-    if not value:  # "", [] or {}. The number 0 is read as the string "0", so it is not blank.
+    if not value:  # A real [] or {} is blank. The texts "[]" and "0" (the number 0) are not.
         value = ""
     golds = public_golds.nested_golds(value)  # None unless it is an object or a list of objects.
     if golds is None:
         golds = values.quoted_list(value)  # None unless it is a list, or a list written as text.
     # In a column of lists, such as `answers`, the text "[]" means "no golds". But in the column
     # `answer`, it is itself the gold, as for a programming question whose result is an empty list.
-    is_text_of_empty_list = golds == [] and isinstance(value, str)
-    if golds is None or (is_text_of_empty_list and column == "answer"):
+    is_empty_list_as_gold = golds == [] and column == "answer"
+    if golds is None or is_empty_list_as_gold:
         golds = [values.as_text(value)]
     return [gold for gold in golds if gold]
 
