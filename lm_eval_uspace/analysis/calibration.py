@@ -124,13 +124,13 @@ def _formulas(cells: list[ScoredCell], names: list[str]) -> dict[str, dict[str, 
 def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationData:
     """Return the cells' scored, failed and undecided answers, with the named scores as features.
 
-    A deployed gate has no grader. It may therefore keep an answer in which a grader would find no
-    prediction, or which a grader would leave undecided. Such answers are included here as wrong.
-    A failed answer, such as a truncated one, gets NaN features, so that the gate defers it.
+    A deployed gate has no grader, and sees only whether an answer is finished. An unfinished
+    answer, such as a truncated one, gets NaN features, so that the gate defers it. A finished
+    answer keeps its features, and counts as wrong if it has no prediction or is undecided.
     """
     features, wrong = [], []
-    items: list[tuple[str, str]] = []
-    seeds = []
+    answer_questions: list[tuple[str, str]] = []
+    answer_keys = []  # These tell the answers to one question apart.
     # A mask of each cell's rows to use, subsampled so that no task is overrepresented. If 50% of
     # one task is labelled and 10% of another, only a fifth of the first task's rows remain.
     counted_rows = counted_in_proportion(cells)
@@ -140,14 +140,17 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
         features.append(cell_features[counted_rows[cell]])
         wrong.append(cell.wrong[counted_rows[cell]])
         for row in np.flatnonzero(counted_rows[cell]):
-            # `items` and `seeds` together must identify an answer. If the items q1 and q7 ask the
-            # same question, `questions[row]` is (task, "q1") for both. To tell their answers apart,
-            # the entry in `seeds` is then "0" for q1, but "0 q7" for q7.
-            matched_id = cell.matched_ids[row]
-            is_repeat = matched_id != questions[row].matched_id
-            items.append(questions[row])
-            seeds.append(f"{cell.seed} {matched_id}" if is_repeat else cell.seed)
-    return CalibrationData(np.concatenate(features), np.concatenate(wrong), items, seeds)
+            # A question is named by the task and the matched id of the first item that asks it.
+            question = questions[row]
+            answer_questions.append(question)
+            # The seed is usually enough as a key. But an item that repeats another item's question
+            # has the same seeds, so its key also holds its own id, as in "0 q7".
+            own_id = cell.matched_ids[row]
+            is_repeat = own_id != question.matched_id
+            answer_keys.append(f"{cell.seed} {own_id}" if is_repeat else cell.seed)
+    return CalibrationData(
+        np.concatenate(features), np.concatenate(wrong), items=answer_questions, seeds=answer_keys
+    )
 
 
 def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> None:
@@ -249,6 +252,7 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
     if is_built_in_task:
         return []
     if "requests" in cell.run.manifest:  # The answers were imported along with their requests.
+        # `origin.requests` is that manifest entry, without the settings that have many values.
         sent_pairs = cell.run.origin.requests.get("wording", ())
         templates = [wording for sent_kind, wording in sent_pairs if sent_kind == kind]
         # Each template was inferred by replacing the question in a prompt with "{question}". If the

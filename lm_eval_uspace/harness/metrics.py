@@ -125,6 +125,9 @@ class AnswerFilter(Filter):
         forced = table.rows[columns.FORCED].tolist()
         # With many lacking answers, any accuracy would be biased, so all its values are None.
         reports_accuracy = not cell.lacks_many_answers
+        # `acc_all` also requires that at most 1% of the answers are undecided, and that none awaits
+        # a judge or a label.
+        reports_acc_all = reports_accuracy and cell.has_metrics_on_all_answers
         results = []
         for answer in answers:
             row = row_of[answer.item_id]
@@ -145,11 +148,8 @@ class AnswerFilter(Filter):
                 values["grader_failed"] = bool(verdict.problem)
                 if reports_accuracy and cell.scored[row]:
                     values["acc"] = not cell.wrong[row]
-                # `has_metrics_on_all_answers` is False if over 1% of the answers are undecided, or
-                # if any awaits a judge or a label. Otherwise `acc_all` skips only the undecided
-                # answers. It counts a failed answer as wrong, since `cell.wrong` is True for it.
-                if reports_accuracy and cell.has_metrics_on_all_answers and not cell.undecided[row]:
-                    values["acc_all"] = not cell.wrong[row]
+                if reports_acc_all and not cell.undecided[row]:
+                    values["acc_all"] = not cell.wrong[row]  # A failed answer counts as wrong.
             question = question_keys[row] or answer.item_id  # An unknown question has the key "".
             # A standard error needs the question, since answers to one question are correlated.
             for_stderr = {_stderr_name(name): (value, question) for name, value in values.items()}
@@ -171,11 +171,7 @@ def filter_list(*, is_benchmark: bool) -> list[Json]:
 
 
 def shown_scores(cell: ScoredCell) -> list[str]:
-    """Return the cell's scores that lm-eval's table shows, with the user's own scores last.
-
-    Unlike `filter_list`, this function does not exclude the multiple-choice scores. It also serves
-    lm-eval's multiple-choice tasks, and a cell of generated text has no such scores to exclude.
-    """
+    """Return the cell's scores that lm-eval's table shows, with the user's own scores last."""
     names = [name for name, score in all_scores().items() if score.in_table]
     # `formulas` names the user's scores. Skip any that clash with a built-in result, such as "acc".
     names += [name for name in cell.info.formulas if name not in LM_EVAL_NAMES]

@@ -101,7 +101,7 @@ class StopRules:
 
     @cached_property
     def closing(self) -> list[int]:
-        """The constructor's `closing` text as tokens: the marker and the white space around it."""
+        """The token ids of the closing text: the marker and the white space around it."""
         return self._encode(self._space_before) + self._marker_and_space
 
     def closing_after(self, tokens: Sequence[int]) -> list[int]:
@@ -111,7 +111,8 @@ class StopRules:
         example, if that text is "\n</think>" and the thinking ends in "\n", "</think>" is forced.
         """
         assert self.marker is not None
-        tail_length = len(self.closing) + DECODING_CONTEXT
+        n_closing_tokens = len(self.closing)
+        tail_length = n_closing_tokens + DECODING_CONTEXT
         ending = self.decode(tokens[-tail_length:])
         if self.marker.token is None:
             # The model may be partway through a spelt-out marker. Try the longest prefix first.
@@ -312,18 +313,17 @@ class Transcript:
     def _is_at_stop_string(self) -> bool:
         """Return whether the last token completes a stop string.
 
-        A stop string is ignored in the thinking, and in white space that is stripped from the
-        answer's start.
+        Only the tokens after the marker's last token are searched. White space that is stripped
+        from their start is skipped, so that a stop string such as a line break does not end an
+        answer before it has begun.
         """
         if self._is_thinking:
             return False
         start = self._answer_start
         for stop_string in self.stop_strings:
             if self.rules.completes(self.tokens, stop_string, start):
-                # Check again without the leading white space, so that a stop string such as "\n"
-                # does not end an answer before it has begun.
-                answer = self._without_leading_space(self.rules.decode(self.tokens[start:]))
-                if stop_string in answer:
+                searched_text = self._without_leading_space(self.rules.decode(self.tokens[start:]))
+                if stop_string in searched_text:
                     return True
         return False
 

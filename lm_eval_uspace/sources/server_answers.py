@@ -104,8 +104,8 @@ class ServerAnswers:
                 self._check_usable(monitor, setup, request, completion)
             return completion
 
-        # `is_fresh=False` turns off the monitor's own check of the first answers, which is meant
-        # for local models. A server's first answers are checked in `send` instead.
+        # `send` checks the first answers, so the monitor's check for local models is not needed.
+        # The monitor runs that check only if `is_fresh` is True.
         with monitor.progress_bar(len(to_send), is_fresh=False):
             for request, completion in self.builder.server.map_concurrently(to_send, send):
                 monitor.add_tokens(completion.length)
@@ -115,9 +115,11 @@ class ServerAnswers:
     def _may_stop_early(self, to_send: Sequence[AnswerRequest]) -> bool:
         """Return whether to stop with an error if the first answers are all unusable."""
         first = to_send[0]  # All requests come from the same caller: a run, a baseline or `ask`.
-        is_from_ask = first.cell is None  # These answers are not stored, so a stop would lose them.
-        is_baseline_sample = first.sample is not None  # Only a run's own answers are checked.
-        if is_from_ask or is_baseline_sample:
+        if first.cell is None:
+            # `ask` has no cell to store its answers in, so an error would lose them.
+            return False
+        is_baseline_sample = first.sample is not None
+        if is_baseline_sample:  # Only a run's own answers are checked.
             return False
         # Stopping saves money only if some requests are still unsent. The run would stop after
         # `MAX_UNUSABLE_FROM_SERVER` answers, when up to `num_concurrent` more are already sent.
@@ -137,7 +139,8 @@ class ServerAnswers:
             completion = replace(completion, length=_SHORTEST_ANSWER)
         stops = setup.generation.stop_strings[request.item.kind]
         trace = self.reader.trace(completion, request.task, request.seed, request.item, stops)
-        is_builtin_task = setup.form != "user"  # Only our own tasks have the prompt form "user".
+        # Our tasks give each prompt as a user's chat message. Built-in tasks use other forms.
+        is_builtin_task = setup.form != "user"
         # A built-in task grades truncated answers too, so they must not stop its run.
         if not (is_builtin_task and trace.failure_status == "truncated"):
             monitor.check_server_answer(trace)

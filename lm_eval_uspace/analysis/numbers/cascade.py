@@ -191,6 +191,7 @@ def _samples(
             scores=np.where(cell.scored, np.array(values), np.nan)[:, shared],
             positions=positions,
             pool_size=resampler.size,
+            # Items that ask the same question share a number here, and are resampled together.
             pool_questions=resampler.questions,
             pool_seed=resampler.pool_seed,
         )
@@ -269,10 +270,14 @@ def _compare_in_every_way(
 ) -> dict[str, Comparison]:
     """Compare the best score with each null.
 
-    Failed and undecided answers count as wrong, and A hands them on first. If there are undecided
-    answers, each comparison is repeated with them as right and as wrong. In these repeats they are
-    handed on according to their scores, like any scored answer. If a repeat changes a verdict, the
-    verdict becomes "depends on the undecided answers".
+    Failed answers always count as wrong, and A hands them on first. Undecided answers, if there are
+    any, are counted in three ways:
+
+    1. As wrong, and handed on first. This way gives the numbers that are returned.
+    2. As right, and handed on according to their scores.
+    3. As wrong, and handed on according to their scores.
+
+    If the ways give different verdicts, the verdict becomes "depends on the undecided answers".
 
     Args:
         first, second: For each of the two models, one resampler per cell.

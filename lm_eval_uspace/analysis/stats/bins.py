@@ -250,7 +250,10 @@ def _inner_edges(length: Floats, counts: Ints) -> Floats:
 
     def length_at(rank: Ints) -> Floats:
         """Return the length at each rank [9, R], where 0 is a resample's shortest answer."""
-        flat_indices = running_count.searchsorted(count_at_start + rank, side="right")
+        # The item at a rank is the first whose running count exceeds that rank. For example, the
+        # counts [2, 0, 1] have the running counts [2, 2, 3], so ranks 0, 1, 2 are items 0, 0, 2.
+        flat_rank = count_at_start + rank
+        flat_indices = running_count.searchsorted(flat_rank, side="right")
         items = flat_indices - resample_offsets
         # Resamples are drawn from the task's whole pool, so one may contain none of these items.
         # Its index is then out of range. Clipping picks an arbitrary length, which is harmless

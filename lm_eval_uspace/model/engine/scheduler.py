@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 PREFILL_TOKENS = 2048
 MIN_PREFILL_ROWS = 8
 # In a padded prefill, every row must have at least this fraction of the longest row's length.
-SHORTEST_SHARE = 0.75
+MIN_LENGTH_RATIO = 0.75
 # Jobs should start in the order given, because an interrupted run is analysed only up to its first
 # missing answer. But it is faster to prefill a job together with later jobs of the same length. As
 # a compromise, `_take_group` looks for such jobs at most this many batches ahead in the queue.
@@ -45,10 +45,10 @@ class Scheduler:
     Args:
         jobs: The jobs, in the order in which they should start.
         max_rows: The most jobs that may run at once.
-        padded_share: The padded memory that each row needs, as a function of the longest row's
-            length. If None, neither share is used, and memory is not considered until it runs out.
-        paged_share: The memory that a row's pages need, as a function of that row's length. None
-            if the cache has no pages.
+        padded_share: The fraction of the memory that each row needs outside of pages, as a function
+            of the longest row's length. If None, memory is not considered until it runs out.
+        paged_share: The fraction of the memory that a row's pages need, as a function of that row's
+            length. None if the cache has no pages.
         may_pad: Whether the model allows a prefill with rows of different lengths. `_may_join` says
             which jobs can be padded.
 
@@ -246,7 +246,8 @@ class Scheduler:
             return False
         all_are_resuming = all(member.tokens for member in [*group, job])
         if self.may_pad and all_are_resuming:
-            return SHORTEST_SHARE * first.cached_length <= job.cached_length <= first.cached_length
+            min_length = MIN_LENGTH_RATIO * first.cached_length
+            return min_length <= job.cached_length <= first.cached_length
         return all(member.cached_length == job.cached_length for member in group)
 
     def _remove(self, leaving: list[Job]) -> list[int]:

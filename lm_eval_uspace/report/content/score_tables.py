@@ -241,8 +241,8 @@ def _from_columns(title: str, columns: list[_Column], caption: str) -> ReportTab
 def _has_paper_rule(cell: ScoredCell) -> bool:
     """Return whether a cell's verdicts come from the paper's grading rule."""
     if cell.info.rule:
-        # `rule_in_use` equals `rule`, except that it is "labels" if the cell uses people's labels.
-        return cell.info.rule_in_use == PAPER_RULE
+        # People's labels overrule the rule, so a cell that uses them is not graded as in the paper.
+        return cell.info.rule == PAPER_RULE and not cell.info.uses_labels
     # A cell without a rule is from a score table. A user's table is a single file. A folder holds
     # the score files of the paper's authors, whose verdicts come from the paper's rule.
     return cell.info.source.is_dir()

@@ -47,11 +47,11 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
     """
     blocks = runner.architecture.blocks
     width = runner.architecture.width
-    # `ForcedPasses` caches the tokens that all prefixes start with, and gives no outputs for cached
-    # tokens. It never caches a prefix's last token. So by ending each prefix at the first wanted
-    # position, we get an output for every wanted position.
-    prefixes = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
-    passes = ForcedPasses(runner, prefixes)
+    # `ForcedPasses` takes the sequences' prompts in order to cache their common beginning. Cached
+    # tokens give no outputs, so no wanted position may be cached. A prompt's last token is never
+    # cached, so we end each prompt at the first wanted position.
+    prompts = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
+    passes = ForcedPasses(runner, prompts)
 
     def read_batch(batch: list[ForcedSequence]) -> Sequence[Tensor]:
         sums = torch.zeros(len(batch), len(blocks), width)
@@ -211,8 +211,8 @@ class GapStates:
         text = f"{item.prompt[:position]}{instruction}\n\n{item.prompt[position:]}"
         if item.messages:  # The item is a conversation, and `text` replaces its last message.
             return prompt_encoder.encode(with_prompt(item, text))
-        # Given a plain prompt that is too long, `prompt_encoder.encode` could cut off its start,
-        # and with it the instruction. `chat.encode` cuts nothing, and conversations are never cut.
+        # For a plain prompt, `prompt_encoder.encode` could cut off the start of a long text, and
+        # with it the instruction. `chat.encode` cuts nothing.
         return prompt_encoder.chat.encode(text)
 
 

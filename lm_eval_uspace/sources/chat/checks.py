@@ -151,7 +151,8 @@ class ServerChecks:
         was_cut = 0 < tokens_read < tokens_sent
         if not was_cut:
             return None
-        # Only a server that cuts to half its context length can read a slightly longer prompt.
+        # To tell the releases apart, send one token more than was just read. An older release cuts
+        # this prompt again. A newer one reads all of it, since it fills only half the context.
         cuts_to_half = self._tokens_read(tokens_read + 1) > tokens_read
         return window_from_half(tokens_read) if cuts_to_half else tokens_read + 1
 

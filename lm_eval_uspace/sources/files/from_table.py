@@ -144,8 +144,8 @@ def _with_table_reasons(completion: Completion) -> Completion:
     """
     lacks = dict(completion.lacks)
     # `read_choices` discards the log-probabilities if they look like placeholders, such as all
-    # zeros. That reason is not reworded, because `Completion.has_bare_zeros` looks for its exact
-    # text to tell whether the zeros can be restored.
+    # zeros. That reason must keep its exact text. If other answers show that such zeros are real,
+    # the import later restores them, and recognises the affected answers by this text.
     list_was_kept = completion.logprob is not None
     if list_was_kept:
         # "top_logprob" gets its own reason below. Any other signal can be missing only because an
