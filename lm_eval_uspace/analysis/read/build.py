@@ -22,7 +22,7 @@ from lm_eval_uspace.analysis.counting import alpha_per_cell, classify
 from lm_eval_uspace.analysis.label_bias import LabelOrigins
 from lm_eval_uspace.analysis.questions import ItemMatcher
 from lm_eval_uspace.analysis.read.predictions import with_agreement
-from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY, RawCell
+from lm_eval_uspace.analysis.read.raw_cell import NORMALISED_PREDICTION, RawCell
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.store.trace import MISSING
@@ -60,10 +60,10 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
         infos.append(info)
     runs = {cell.info.key: cell.run_facts for cell in cells if cell.run_facts}
     # `with_agreement` adds the score `disagreement`, which compares an item's predictions across
-    # seeds. It is the last step that needs the column `PREDICTION_KEY`, which holds each prediction
+    # seeds. It is the last step that needs the column `NORMALISED_PREDICTION`, which holds each prediction
     # in a form for comparing, such as "1000" for "$1,000".
     table = with_agreement(AnswerTable(pd.concat(frames, ignore_index=True), infos, runs), notes)
-    return replace(table, rows=table.rows.drop(columns=PREDICTION_KEY))
+    return replace(table, rows=table.rows.drop(columns=NORMALISED_PREDICTION))
 
 
 def classify_cell(

@@ -9,7 +9,7 @@ import numpy as np
 
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import CellInfo
-from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY, RawCell
+from lm_eval_uspace.analysis.read.raw_cell import NORMALISED_PREDICTION, RawCell
 from lm_eval_uspace.data.logs import LoggedItem, SampleLog
 from lm_eval_uspace.grading.grader import NO_BINARY_METRIC_MESSAGE
 from lm_eval_uspace.grading.verdict import Verdict
@@ -62,7 +62,7 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
         optional={
             columns.QUESTION: [item.question for item in items],
             columns.PREDICTION: predictions,
-            PREDICTION_KEY: normalised_predictions,
+            NORMALISED_PREDICTION: normalised_predictions,
         },
     )
 

@@ -15,7 +15,7 @@ import pandas as pd
 
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import ScoredCell
-from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY
+from lm_eval_uspace.analysis.read.raw_cell import NORMALISED_PREDICTION
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.table import AnswerTable
@@ -118,7 +118,7 @@ def _spell_alike(rows: pd.DataFrame) -> list[str]:
     matched_ids = rows[columns.MATCHED_ID].tolist()
     # Each prediction in the form that a built-in task's metric compares, such as "1000" for
     # "$1,000". Empty for the answers to other tasks.
-    metric_keys = rows[PREDICTION_KEY].tolist()
+    metric_keys = rows[NORMALISED_PREDICTION].tolist()
     stored_answers = rows[columns.STORED_ANSWER].tolist()
     is_right = (~rows[columns.WRONG]).tolist()
     is_graded = (rows[columns.STATUS] == columns.SCORED).tolist()

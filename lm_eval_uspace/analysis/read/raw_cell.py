@@ -18,14 +18,14 @@ from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.store.trace import MISSING
 
-PREDICTION_KEY = "prediction_key"
+NORMALISED_PREDICTION = "prediction_key"
 """The column with the prediction in the form that a built-in task's metric compares.
 
 For example, the prediction "$1,000" is compared as "1000". The answer table drops this column.
 """
 
 # If the caller omits these columns, they are filled with "" (texts) or with False (flags).
-_TEXT_COLUMNS = (columns.QUESTION, columns.WHY_UNGRADED, columns.PREDICTION, PREDICTION_KEY)
+_TEXT_COLUMNS = (columns.QUESTION, columns.WHY_UNGRADED, columns.PREDICTION, NORMALISED_PREDICTION)
 _FLAG_COLUMNS = (columns.FORCED, columns.TASK_JUDGED)
 
 

@@ -22,7 +22,7 @@ from lm_eval_uspace.analysis.read.added_scores import (
     formula_records,
     read_added_scores,
 )
-from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY, RawCell
+from lm_eval_uspace.analysis.read.raw_cell import NORMALISED_PREDICTION, RawCell
 from lm_eval_uspace.analysis.read.stored_answers import Record
 from lm_eval_uspace.analysis.table import AddedMethod, RunFacts
 from lm_eval_uspace.data.draw import shuffled
@@ -320,7 +320,7 @@ def _optional_columns(
         columns.TASK_JUDGED: [verdict is not None for verdict in task_verdicts],
         columns.PREDICTION: _gather(records, columns.PREDICTION, ""),
         # The prediction as a built-in task's metric compares it, such as "1000" for "$1,000".
-        PREDICTION_KEY: _gather(records, PREDICTION_KEY, ""),
+        NORMALISED_PREDICTION: _gather(records, NORMALISED_PREDICTION, ""),
         columns.STORED_ANSWER: answers,
     }
     # Only a run with a basis measures how an answer's doubt divides among the four categories.

@@ -10,7 +10,7 @@ import numpy as np
 
 from lm_eval_uspace.analysis import columns, counting
 from lm_eval_uspace.analysis.cell import StoredAnswer
-from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY
+from lm_eval_uspace.analysis.read.raw_cell import NORMALISED_PREDICTION
 from lm_eval_uspace.analysis.stats.ranking import ratio
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
@@ -93,7 +93,9 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
         record[HIDDEN_STATE] = trace.state
     if grader.metric:  # Only a built-in task has a metric.
         prediction, normalised = cell.task_prediction(item.id, trace.answer, grader.metric)
-        record[PREDICTION_KEY] = normalised  # As the metric compares it: "1000" for "$1,000".
+        record[NORMALISED_PREDICTION] = (
+            normalised  # As the metric compares it: "1000" for "$1,000".
+        )
         record[columns.PREDICTION] = fit_spreadsheet_cell(prediction)
         # The task also grades failed answers, such as truncated ones. We record that verdict unless
         # the logits were NaN or infinite, which makes the text meaningless.
