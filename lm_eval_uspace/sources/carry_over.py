@@ -79,7 +79,7 @@ def _register_method(score: StoredScore, cell: Cell) -> None:
     """Make reports show the score's method for `cell`, unless they already do."""
     registration = cell.path / "added" / score.method / "current.json"
     if not registration.exists():
-        replace(score, cell=cell).start()  # Writes the registration file.
+        replace(score, cell=cell).make_current()  # Writes the registration file.
 
 
 def _is_same_answer(old: Trace, new: Trace) -> bool:

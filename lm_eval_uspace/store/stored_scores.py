@@ -59,7 +59,7 @@ class StoredScore:
             return None
         return str(self.settings.get("version") or self.settings.get("file_sha256"))
 
-    def start(self) -> None:
+    def make_current(self) -> None:
         """Store the settings, and make reports show the results that are computed under them."""
         fields = {"scores": self.scores, "settings": self.settings, "cost": self.cost}
         write_json(self.cell.path / self.artifact_kind / "method.json", fields)

@@ -39,7 +39,7 @@ def add_padding_study(cell, ids):
     study = StoredScore(
         cell, "padding", names, {"multiples": multiples, "median": 30}, {}, STUDIES_FOLDER
     )
-    study.start()
+    study.make_current()
     for item_id in ids:
         plain = score(cell.read(item_id))
         values = {}

@@ -193,7 +193,7 @@ def test_added_scores_show_their_cost_and_are_compared_on_shared_items(run, scor
     some, rng = scored[:80], np.random.default_rng(0)
     values = wrong_of(some) + rng.normal(size=80)
     added = StoredScore(cell, "mine", scores=["mine"], settings={"grading": "careful"}, cost=COST)
-    added.start()
+    added.make_current()
 
     def write(trace, value, **counts):
         record = {"id": trace.item_id, "values": {"mine": value}, "counts": counts}

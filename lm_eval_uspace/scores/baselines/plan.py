@@ -90,7 +90,7 @@ class ScoringStep:
             # training data. A user's formula may read a data file, so it never reuses values.
             if self.method.is_supervised or not self.method.reuses_stored_values:
                 self._clear_stale_values(cell)
-            stored.start()  # Make reports use the values computed with the current settings.
+            stored.make_current()  # Make reports use the values computed with the current settings.
         self._withdraw_outdated_cells()
         if not self.waiting:
             return 0

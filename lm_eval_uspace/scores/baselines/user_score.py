@@ -225,7 +225,7 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
     # until at least one item has a stored result.
     for stored in stored_by_name.values():
         if stored.method in added_names or stored.records():
-            stored.start()  # Writes `current.json`, which tells reports the version to read.
+            stored.make_current()  # Writes `current.json`, which tells reports the version to read.
 
 
 def _store_value(stored: StoredScore, trace_ref: TraceRef, value: float) -> None:
