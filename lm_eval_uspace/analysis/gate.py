@@ -264,10 +264,9 @@ class Gate:
             self._log.warning(_NO_REQUEST)
         # The completion must be split into thinking and answer just as the labelled ones were.
         reader, stop_strings = self.conditions.reading()
-        # If all log-probabilities are 0 and no alternative tokens are listed, either the model was
-        # certain or the server sent placeholders. We trust the zeros, since the labelled answers
-        # had real values, unless the request asked for alternatives (`top_logprobs`). Real values
-        # would then list some. Without the request we cannot tell, so we do not trust the zeros.
+        # Log-probabilities that are all 0, without alternative tokens, are either a model's real
+        # certainty or a server's placeholders. This server gave real values for the labelled
+        # answers, so we trust the zeros if we know that no alternatives were requested.
         trusts_zeros = isinstance(request, Mapping) and not request.get("top_logprobs")
         decisions = []
         for trace in live_traces(completion, reader, stop_strings, trusts_zeros=trusts_zeros):

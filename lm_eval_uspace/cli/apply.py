@@ -184,11 +184,12 @@ def _open_table(path: Path, renames: dict[str, str], gate: Gate, encoding: str |
     """
     remembered = gate.fields.get("columns", {})
     # Renames are applied while the table is read, but only its columns show which remembered
-    # renames apply. So the table may be read twice. A `ColumnSpec` takes the required columns, each
-    # as a tuple of alternative names. This first reading requires only a column of lengths, under
-    # our name or under the remembered one.
-    length_names = ("length", remembered.get("length", "length"))
-    table = read_table(path, ColumnSpec.from_mapping([length_names], renames), encoding)
+    # renames apply. So the table may be read twice.
+    remembered_length_name = remembered.get("length", "length")
+    # `read_table` uses the required columns to recognise the header line. Each tuple lists the
+    # accepted names of one required column.
+    required = [("length", remembered_length_name)]
+    table = read_table(path, ColumnSpec.from_mapping(required, renames), encoding)
     for our_name, their_name in renames.items():
         was_renamed = our_name in table.mapped
         if not was_renamed:

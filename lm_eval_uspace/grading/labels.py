@@ -161,15 +161,16 @@ def _store_row(
         counts.outdated += 1
         return
     # A `Place` identifies one copy of the answer. `label.given_for` lists the copies that the
-    # person labelled directly. A report needs that list to tell whether a run's labelled answers
-    # are a random sample. So a repeated row is stored again if it names a copy not yet listed.
-    unlabelled_places = {Place.from_trace(*cell_and_trace) for cell_and_trace in answers}
-    for label in history:
-        unlabelled_places.difference_update(label.given_for)
+    # person looked at, and the other copies only inherit the label. Inherited labels can bias a
+    # sample, so a report must tell the two apart. A repeated row is therefore stored again if it
+    # names a copy that no label lists yet.
+    named_places = {Place.from_trace(*cell_and_trace) for cell_and_trace in answers}
+    listed_places = {place for label in history for place in label.given_for}
+    is_stored_already = is_repeat and named_places.issubset(listed_places)
+
     # An *unsettled* label was stored by an older release, and we cannot tell for certain whether it
     # is about this answer. The user can withdraw such a label too.
     has_label = earlier_value is not None or bool(labels.unsettled(cell, trace))
-    is_stored_already = is_repeat and not unlabelled_places
     withdraws_nothing = row.correct is None and not has_label
     if is_stored_already or withdraws_nothing:
         counts.repeated += 1

@@ -37,14 +37,18 @@ _FOREIGN_STATEMENT = (
     r"(?: (?:la|a|l'option)(?= ))?"  # An optional article, such as "la" in "es la B".
 )
 
+# A noun such as "answer" or "best option", but not "wrong answer".
+_ANSWER_NOUN = rf"(?<!wrong )(?<!incorrect )\b(?:answers?|{_CORRECT} (?:option|choice|one|letter))"
+# What links that noun to the letter. Each line is one alternative.
+_LINK_AFTER_NOUN = (
+    # " to this question is", " here is", ", therefore, is" or just " is".
+    rf"(?: to (?:\w+ ){{1,3}}?| here |,? therefore,? | ){_IS}"
+    r"|\"? ?[:=\n\u2013\u2014-]"  # ":", "=", a line break or a dash, as in `"answer": "B"`.
+    r"| (?=\()"  # A space before an opening bracket, as in "answer (B)".
+)
+
 STATEMENT_CUE = re.compile(
-    # A noun such as "answer" or "best option", but not "wrong answer".
-    rf"(?<!wrong )(?<!incorrect )\b(?:answers?|{_CORRECT} (?:option|choice|one|letter))"
-    # After the noun comes " to this question is", " here is", ", therefore, is" or just " is",
-    rf"(?:(?: to (?:\w+ ){{1,3}}?| here |,? therefore,? | ){_IS}"
-    r"|\"? ?[:=\n\u2013\u2014-]"  # or ":", "=", a line break or a dash, as in `"answer": "B"`,
-    r"| (?=\())"  # or a space before an opening bracket, as in "answer (B)".
-    rf"{_FILLER}"
+    rf"{_ANSWER_NOUN}(?:{_LINK_AFTER_NOUN}){_FILLER}"  # "the answer is"
     rf"|\bi(?: would| will|'d|'ll)? (?:choose|pick|select|go with){_FILLER}"  # "I'd go with"
     rf"|<answer>\s?|\\boxed\{{ ?{OPTION_WORD}?"  # An answer tag or a LaTeX box.
     rf"|(?:{_FOREIGN_STATEMENT}){_GAP}",
@@ -103,10 +107,13 @@ _JOINER = re.compile(
 _JOINER_AFTER_TEXT = re.compile(r"[.:]? [^.\n]{1,80}? (?:and|or) (?=\([A-Z]\)|[A-Z][.)] \w)")
 # Signs that the text between two letters is an explanation rather than an option's text.
 _EXPLANATION = re.compile(r"\b(?:not|because|since|as|than|while)\b|[(;]")
+# One more letter of an enumeration, such as ", (D)" or " and E".
+_FURTHER_LETTER = r",? (?:and |or )?\(?[A-Z]\)?"
 # Text after a second letter that shows a new clause, such as " is" in "(B), and (C) is wrong".
 _NEW_CLAUSE = re.compile(
     r" (?:is|was|would|does|has|can|cannot|fails|being|having|seems|gives|ignores|only|merely)\b"
-    r"|(?:,? (?:and |or )?\(?[A-Z]\)?)+ (?:are|were|being|fail|do|would)\b"  # " and (D) are"
+    # Further letters and a plural verb, such as " and (D) are" in "(B), (C) and (D) are wrong".
+    rf"|(?:{_FURTHER_LETTER})+ (?:are|were|being|fail|do|would)\b"
     r"|,? (?:though|however)\b"
 )
 # The rest of an option's line, and the start of the next one: ". Paris\nB. ".

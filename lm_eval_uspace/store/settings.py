@@ -165,9 +165,12 @@ class Setup:
     form: Literal["user", "task", "messages", "raw"] = "user"
     """How to interpret an item's prompt.
 
-    - `user`: a user's turn in a chat. Our tasks use this, and built-in tasks use the others.
-    - `task`: one text that a built-in task wrote for a server.
-    - `messages`: a conversation in JSON that a built-in task wrote for a server.
+    Our tasks use `user`, and built-in tasks use the other three.
+
+    - `user`: a user's turn in a chat.
+    - `task`: a user's turn too, but a server's answer keeps its leading and trailing white space,
+      which the built-in task's filters expect.
+    - `messages`: a whole conversation in JSON, to send to a server.
     - `raw`: text for local weights, which needs no further chat template.
     """
     marker: ThinkingMarker | None = None

@@ -348,7 +348,10 @@ def _score_results(
 def _auroc_with_failures(
     resampler: Resampler, names: list[str], resamples: int
 ) -> dict[ResultKey, BootstrapSeries]:
-    """Compute `AUROC_ALL`. It is undefined for a score that some failed answers lack."""
+    """Compute `AUROC_ALL`. It is undefined for a score that some failed answers lack.
+
+    No answer may await a judge or a label. Every answer is thus scored, failed or undecided.
+    """
     cell = resampler.cell
     # Answers with non-finite logits are exempt, since they never have a score other than length.
     must_have_score = cell.failed & (cell.status != "non_finite")
@@ -356,7 +359,7 @@ def _auroc_with_failures(
     results = {(name, AUROC_ALL): undefined for name in names}
     complete = [name for name in names if not np.isnan(cell.scores[name][must_have_score]).any()]
     if complete:
-        rows = cell.counted & ~cell.undecided  # The scored and the failed answers.
+        rows = cell.scored | cell.failed
         # The shape [scores, 1 metric, 1 + resamples] becomes [scores, 1 + resamples].
         all_series = resampler.score_series(complete, rows, ["auroc"], resamples)[:, 0]
         for name, values in zip(complete, all_series, strict=True):

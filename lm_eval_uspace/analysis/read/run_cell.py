@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
-from lm_eval_uspace.analysis.cell import CellInfo, StoredAnswer
+from lm_eval_uspace.analysis.cell import CellInfo, QuestionForm, StoredAnswer
 from lm_eval_uspace.analysis.label_bias import LabelOrigins
 from lm_eval_uspace.analysis.read import stored_answers
 from lm_eval_uspace.analysis.read.added_scores import (
@@ -135,7 +135,9 @@ def read_cell(
         date=max(part.date() for part in parts),
         added=added,
         leaks=stored.leaks,
+        # The number of answers that came as text, and had to be tokenised again.
         retokenised=sum(_gather(records, stored_answers.RETOKENISED, False)),
+        # An unlisted token is one that a server counted, but gave no log-probability for.
         unlisted=[count for count in _gather(records, stored_answers.UNLISTED_TOKENS) if count],
         problems=Counter(
             why for item_id, why in stored.problems.items() if item_id in failed_requests
@@ -147,9 +149,11 @@ def read_cell(
     first, settings = parts[0], parts[0].run.settings
     # `answer` is None if options were ranked, and an imported answer can come without its question.
     has_questions = all(answer and answer.item.question for answer in answers)
-    # Our tasks store the bare question, whose hash ("identity") is the same in every run. Any other
-    # hash ("prompt") can depend on the run's wording, so answers are then matched by item id.
+    # `question_form` says what the keys from `_question_keys` are. "identity" is a hash of the bare
+    # question, which our tasks store, and is the same in every run. "prompt" is a hash that can
+    # depend on the run's wording, so answers are then matched by item id.
     has_bare_questions = has_questions and not first.items.is_builtin
+    question_form: QuestionForm = "identity" if has_bare_questions else "prompt"
     info = CellInfo(
         model=first.run.model,
         task=first.task,
@@ -160,7 +164,7 @@ def read_cell(
         unit=settings.length_unit,
         rule=rule,
         uses_labels=uses_labels,
-        question_form="identity" if has_bare_questions else "prompt",
+        question_form=question_form,
         is_greedy=_is_greedy(settings),
         ranks_options=settings.is_multiple_choice_run,
         item_set=first.items,  # Describes which questions the task served.

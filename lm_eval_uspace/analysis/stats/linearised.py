@@ -198,12 +198,11 @@ class LinearisedSample:
         self._metrics = metrics
         self._edges = AnchoredEdges(length)
 
-        # `_raw_names` are computed across bins, as "auroc" and "auroc_in_bins" need. `_bin_metrics`
-        # are computed within each bin, as "auroc_lc" needs. Both always include AUROC, so
-        # that neither list is empty.
-        names_without_in_bins = {name.removesuffix("_in_bins") for name in metrics}
-        raw = names_without_in_bins.intersection(METRICS_WITHOUT_LENGTH)
+        # The metrics to compute on the items of many bins together. Both "auroc" and
+        # "auroc_in_bins" need "auroc" here. AUROC is always included, so the list is never empty.
+        raw = {name.removesuffix("_in_bins") for name in metrics} & set(METRICS_WITHOUT_LENGTH)
         self._raw_names = sorted(raw | {"auroc"})
+        # The metrics to compute in each bin separately. For example, "auroc_lc" needs "auroc" here.
         controlled = {name.removesuffix("_lc") for name in metrics if name.endswith("_lc")}
         self._bin_metrics = sorted(controlled | {"auroc"})
         if BALANCED_AUROC in metrics:

@@ -22,8 +22,8 @@ from lm_eval_uspace.utils.files import digest
 SIGNALS_PER_TOKEN = 4
 # A token's coordinates are its hidden state's projections on the four directions of the basis.
 COORDINATES_PER_TOKEN = 4
-# A run with `lens=off` has no basis, and so no coordinates. Its traces store this message, which
-# tells the user that rerunning without that option computes the coordinates from the stored tokens.
+# With `lens=off` there is no basis. The engine then records coordinates along dummy directions, and
+# `Job.trace` replaces them with NaN. The trace stores this message as the reason.
 NO_LENS = "lens=off gives no basis. The same command without it adds one, and generates nothing"
 
 

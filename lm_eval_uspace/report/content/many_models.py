@@ -162,6 +162,26 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
         yield f"There is no verdict for {count_out_of(without_verdict, scopes)}."
 
 
+def _table_scores(
+    analysis: Analysis, scopes: list[Scope], ranked: list[str]
+) -> tuple[list[str], int]:
+    """Return the scores that get a row in the table, and the number of further scores."""
+    compared = [
+        name for name in compared_scores(analysis) if any(name in scope.scores for scope in scopes)
+    ]
+    # `--compare` can name a fitted or constant score, which is not in `ranked`.
+    candidates = list(dict.fromkeys(["length", *ranked, *compared]))
+    if analysis.show is None:
+        # A score whose values duplicate another score's gets a row only if it is compared.
+        distinct, _caption_sentences = side_by_side_rows(scopes)
+        wanted = [name for name in candidates if name in distinct or name in compared]
+    else:
+        wanted, _caption_sentences = side_by_side_rows(scopes)  # It applies `--show`.
+    # Limit the table's length by dropping scores from the end, but keep every compared score.
+    shown = cut_to_first_screen(wanted, compared)
+    return shown, len(candidates) - len(shown)
+
+
 def _table(
     analysis: Analysis, scopes: list[Scope], ranked: list[str], measures: dict[str, Measure]
 ) -> ReportTable:
@@ -169,20 +189,7 @@ def _table(
 
     `ranked` is the result of `ranked_scores`.
     """
-    compared = [
-        name for name in compared_scores(analysis) if any(name in scope.scores for scope in scopes)
-    ]
-    # `compared` is added because `--compare` can name a fitted or constant score, which is not
-    # in `ranked`.
-    candidates = list(dict.fromkeys(["length", *ranked, *compared]))
-    # `selected` holds the scores that `--show` lists. Without that option, it has all scores except
-    # those whose values duplicate another score's.
-    selected, _caption_sentences = side_by_side_rows(scopes)
-    if scopes[0].show is None:  # No `--show` was given. The option is the same in every scope.
-        # Keep only candidates, in their order. A compared score gets a row even as a duplicate.
-        selected = [name for name in candidates if name in selected or name in compared]
-    # Limit the table's length by dropping scores from the end, but keep every compared score.
-    shown = cut_to_first_screen(selected, compared)
+    shown, n_hidden = _table_scores(analysis, scopes, ranked)
     rows = []
     for name in shown:
         with_score = [scope for scope in scopes if name in scope.scores]
@@ -203,7 +210,6 @@ def _table(
     user_gave_difficulty = DIFFICULTY in unfitted_names(analysis.cells)
     if DIFFICULTY in analysis.controls and not user_gave_difficulty:
         caption += " Difficulty is the share of the other models that got the question wrong."
-    n_hidden = len(candidates) - len(shown)
     if n_hidden > 0:
         caption += f" The report has {counted(n_hidden, 'more score')}."
     noun = scope_noun(analysis.layout.by_model)
