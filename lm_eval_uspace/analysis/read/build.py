@@ -60,8 +60,7 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
         infos.append(info)
     runs = {cell.info.key: cell.run_facts for cell in cells if cell.run_facts}
     # `with_agreement` adds the score `disagreement`, which compares an item's predictions across
-    # seeds. It is the last step that needs the column `NORMALISED_PREDICTION`, which holds each prediction
-    # in a form for comparing, such as "1000" for "$1,000".
+    # seeds. It is the last step that needs the normalised predictions, such as "1000" for "$1,000".
     table = with_agreement(AnswerTable(pd.concat(frames, ignore_index=True), infos, runs), notes)
     return replace(table, rows=table.rows.drop(columns=NORMALISED_PREDICTION))
 
