@@ -313,17 +313,18 @@ class Transcript:
     def _is_at_stop_string(self) -> bool:
         """Return whether the last token completes a stop string.
 
-        Only the tokens after the marker's last token are searched. White space that is stripped
-        from their start is skipped, so that a stop string such as a line break does not end an
-        answer before it has begun.
+        Only the answer is searched. White space that is stripped from its start is skipped, so that
+        a stop string such as a line break does not end an answer before it has begun.
         """
         if self._is_thinking:
             return False
-        start = self._answer_start
+        # The answer's text can begin within the marker's last token.
+        first_token = self.first_marker_position or 0
         for stop_string in self.stop_strings:
-            if self.rules.completes(self.tokens, stop_string, start):
-                searched_text = self._without_leading_space(self.rules.decode(self.tokens[start:]))
-                if stop_string in searched_text:
+            if self.rules.completes(self.tokens, stop_string, first_token):
+                after_marker = self.rules.decode(self.tokens[self._answer_start :])
+                answer = self._without_leading_space(self._rest_of_marker_token() + after_marker)
+                if stop_string in answer:
                     return True
         return False
 

@@ -52,6 +52,16 @@ def test_a_spelt_out_marker_is_read_at_its_last_token_even_if_that_merges(last, 
     assert got.answer() == answer + ">"
 
 
+@pytest.mark.parametrize("written", [">It\n", ">So\n"])
+def test_a_stop_string_ends_an_answer_that_began_within_the_markers_token(written):
+    words = tiny.tokenizer(added=["</", "think", ">It", ">So\n", "\n"])
+    marker = ThinkingMarker(text="</think>", token=None)
+    got = transcribe(f" so</think{written} Rome", marker, words=words, stops=["\n"])
+    assert got.finish == "stop"
+    assert got.rules.decode(got.tokens).endswith(written)
+    assert got.answer() == written[1:3]
+
+
 def test_the_six_tokens_of_gpt_oss_are_one_marker():
     added = ["<|end|>", "<|start|>", "assistant", "<|channel|>", "final", "<|message|>"]
     text = f"<|channel|>x<|message|> hmm{HARMONY_MARKER} Rome<eos>"
