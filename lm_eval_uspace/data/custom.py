@@ -213,9 +213,10 @@ def _read_golds(row: Row, column: str) -> list[str]:
     value = row.values[column]
     if not value:  # A real [] or {} is blank. The texts "[]" and "0" (the number 0) are not.
         value = ""
-    golds = public_golds.nested_golds(value)  # None unless it is an object or a list of objects.
-    if golds is None:
-        golds = values.quoted_list(value)  # None unless it is a list, or a list written as text.
+    golds_in_objects = public_golds.nested_golds(value)
+    if golds_in_objects is not None:
+        return golds_in_objects
+    golds = values.quoted_list(value)  # None unless it is a list, or a list written as text.
     # In a column of lists, such as `answers`, the text "[]" means "no golds". But in the column
     # `answer`, it is itself the gold, as for a programming question whose result is an empty list.
     is_empty_list_as_gold = golds == [] and column == "answer"

@@ -267,9 +267,18 @@ def test_squads_nested_file_is_read_and_no_prompt_shows_what_is_unanswerable(loa
 
 
 @each_format
-def test_no_text_is_unanswerable_unless_the_whole_file_has_none(load, suffix):
-    empty = {"context": KILN, "question": "Who?", "answers": {"text": [], "answer_start": []}}
-    full = {**empty, "answers": {"text": ["beech"], "answer_start": [35]}}
+@pytest.mark.parametrize("column", ["answer", "answers"])
+def test_no_text_without_a_passage_is_no_gold(load, suffix, column):
+    empty = {"question": "Who?", column: {"text": []}}
+    full = {"question": "Which wood?", column: {"text": ["beech"]}}
+    assert [item.gold for item in load(full, empty, suffix=suffix)] == ["beech"]
+
+
+@each_format
+@pytest.mark.parametrize("column", ["answer", "answers"])
+def test_no_text_is_unanswerable_unless_the_whole_file_has_none(load, suffix, column):
+    empty = {"context": KILN, "question": "Who?", column: {"text": [], "answer_start": []}}
+    full = {**empty, column: {"text": ["beech"], "answer_start": [35]}}
     assert [item.gold for item in load(full, empty, suffix=suffix)] == ["beech", "unanswerable"]
     assert load(empty, suffix=suffix)[0].golds == []
 
