@@ -96,9 +96,10 @@ class NamedCell:
         # with only some items. A part's hashes differ from the tag, so we check the file instead.
         if name_parts["tag"] and not item_set.part_of:
             return any(sha256.startswith(name_parts["tag"]) for sha256 in hashes)
-        # If two files have the same name and their folders are unknown, a report puts 8 digits of
-        # the hash before the name, as in "1a2b3c4d/quiz.csv".
         path_ending = name_parts["file"] or ""
+        # To tell apart two files of the same name whose folders are unknown, a report writes the
+        # start of one of `hashes` in place of the folder, as in "1a2b3c4d/quiz.csv". Remove this
+        # cell's prefix. Any other prefix stays, and makes the comparison of paths below fail.
         for sha256 in hashes:
             path_ending = path_ending.removeprefix(f"{sha256[:8]}/")
         if not path_ending:  # The name has no file, so there is nothing left to check.
@@ -115,9 +116,8 @@ class NamedCell:
         """
         normalised_id = normalise_number(row_id)
         item_ids = self._ids_by_normalised_id.get(normalised_id, [])
-        # This is True for a row with 007. It is False for a row with 7, even if 7 is an item's id.
-        is_unchanged_by_spreadsheet = row_id in item_ids and row_id != normalised_id
-        if is_unchanged_by_spreadsheet:
+        may_be_rewritten = row_id == normalised_id  # A spreadsheet may write 7, but never 007.
+        if row_id in item_ids and not may_be_rewritten:
             item_ids = [row_id]
         traces = [self.cell.find(item_id) for item_id in item_ids]
         return [trace for trace in traces if trace]

@@ -115,6 +115,7 @@ def careful_letter(text: str, item_letters: str) -> str | None:
     text = _without_markup(text)
     chosen = _stated_letters(text, item_letters)
     if not chosen:
+        # `PRAISE_CUE` is a lookahead that matches just before the letter in "(B) is correct".
         chosen = [praised.letter for praised in letters_after(PRAISE_CUE, text, item_letters)]
     if chosen:
         return None if chosen[-1] == SEVERAL_LETTERS else chosen[-1]
@@ -271,7 +272,8 @@ def _mentioned_letters(text: str, item_letters: str) -> set[str]:
 
 def _is_option(text: str, mention: CuedLetter) -> bool:
     """Return whether a mentioned letter is called an option, or is set off as in "(B)" or "B."."""
-    # This is the cue together with its letter, such as "option B" or "leaves (B)".
+    # This is the cue together with its letter, such as "option B" or "leaves (B)". The start of a
+    # line is a cue too, so it may be only the letter.
     mention_text = text[mention.cue_start : mention.end]
     if re.search(OPTION_WORD, mention_text, re.IGNORECASE):
         return True

@@ -70,10 +70,14 @@ class LocalSource(WeightsSource):
         args = run.manifest["model_args"] | backend_args | local_changes
         source = cls(**args)
 
-        if stored.prompt.format == "task":  # A built-in task wrote the whole prompt.
+        is_written_by_builtin_task = stored.prompt.format == "task"
+        if is_written_by_builtin_task:
+            # The form "raw" means that the prompts are finished text, which gets no chat template.
+            # The marker and `template_args` normally come with the model's chat template, so here
+            # they must be restored from the run.
             setup = Setup(
                 stored.generation,
-                form="raw",  # No further chat template is applied.
+                form="raw",
                 marker=stored.marker,
                 template_args=stored.prompt.template_args or {},
             )
@@ -189,10 +193,9 @@ class LocalSource(WeightsSource):
         runner = self.recorder.runner  # The object that runs the model's forward passes.
         # This tests whether the model can decode in batches, and stores the result in `runner`.
         choose_decoding_mode(runner)
+        page_size = choose_page_size(runner, jobs)  # Tokens per cache page, or 0 for no pages.
         # With `padded_first=True`, the key-value cache starts with every row padded to the longest.
-        # If the padding wastes too much memory, the decoder moves the cache into pages of
-        # `page_size` tokens. A size of 0 means that the cache stays padded.
-        page_size = choose_page_size(runner, jobs)
+        # The decoder moves the cache into pages only if that padding wastes too much memory.
         decoder = Decoder(
             runner, jobs, sampling, monitor.add_tokens, page=page_size, padded_first=True
         )

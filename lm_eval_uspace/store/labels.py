@@ -113,19 +113,24 @@ class LabelStore:
         return sorted((self._labels[label_id] for label_id in all_ids), key=rank)
 
     def _ids_under_any_wording(self, cell: Cell, trace: Trace) -> set[str]:
-        """Return the ids of the labels for the same question, golds and answer in any wording."""
+        """Return the ids of the labels for the same question, golds and answer in any wording.
+
+        Labels that were given in the cell's own task are left out if that task is built-in. Such a
+        task has a fixed wording, but writes the system instruction into its prompts, where
+        `gold_key` does not see it. So if two of its runs have different prompts, the instruction
+        may have changed. If they have the same prompts, `label_key` already finds the labels.
+
+        Two different tasks normally have different prompts even under the same instruction, so
+        between tasks we rely on the equal golds.
+        """
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels[label_id]
-            # A built-in task writes the system instruction into its prompt, and `gold_key` does not
-            # hash the prompt. Within one such task, another prompt may thus mean another
-            # instruction, so a label is not matched by `gold_key`. (With the same prompt, it is
-            # matched by `label_key`.) A label from another task is accepted, because that task's
-            # whole prompt, with any instruction in it, is treated as another wording.
             is_same_task = any(place.task == cell.task for place in label.given_for)
             if cell.items.is_builtin and is_same_task:
                 continue
-            # This adds the label with its corrections and withdrawals, which have the same key.
+            # Add the label with its corrections and withdrawals. They share its `key`, but have
+            # another `gold_key` if the item's gold was edited in between.
             ids |= self._ids_by_key[label.key]
         return ids
 

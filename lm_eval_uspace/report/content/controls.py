@@ -199,8 +199,8 @@ def _entries(control: Control, scope: Scope, score: str) -> list[TableEntry]:
     # Under a control, `auroc_lc` is the AUROC within bins of that control, and not of length.
     binned = control.estimate(scope, score, "auroc_lc")
     balanced = control.estimate(scope, score, BALANCED_AUROC)
-    # The control's own binned AUROC gets no interval. It is not a finding, but shows how much of
-    # the control's effect these particular bins leave, and each resample has different bins.
+    # The control's own binned AUROC only shows how much of its effect remains in this table's bins.
+    # That value is not an estimate for other questions, so it gets no interval.
     is_control = score == control.name
     return [
         TableEntry(percent(raw.value)),

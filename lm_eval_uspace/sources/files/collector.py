@@ -168,6 +168,7 @@ class AnswerCollector:
         _check_match(item, prompt, task, line.where, has_answer=has_answer)
         # An item's `background` is its passage and its earlier messages.
         if line.messages and item.background and not item.is_contained_in(line.messages):
+            # `NO_PASSAGE_SETTING` completes the advice: put "columns": {...} in --metadata.
             raise UspaceError(
                 f"{line.where} was sent without the passage or the earlier messages of item "
                 f"{item.id} of {task.name}, so it answers another question. If no request had the "
