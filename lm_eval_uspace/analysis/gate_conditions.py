@@ -98,7 +98,9 @@ class GateConditions:
         both_are_known = self.thinks is not None and origin.thinks is not None
         if both_are_known and self.thinks != origin.thinks:
             return f"it has {'' if origin.thinks else 'no '}thinking, unlike the labelled answers"
-        return self._why_another_wording(item, origin.requests) if item else None
+        if not item:
+            return None
+        return self._why_another_wording(item, imported_wordings=origin.requests.get("wording", ()))
 
     def why_not_request(self, request: Any) -> str | None:
         """Return why the gate does not apply to the answer to a chat request, or None if it does.
@@ -125,7 +127,7 @@ class GateConditions:
         new_values = gate_requests.live_values(body)
         reason = self._why_other_settings(labelled_values, new_values)
         item_without_id = conversation_item("", body["messages"])
-        return reason or self._why_another_wording(item_without_id, saved_requests={})
+        return reason or self._why_another_wording(item_without_id, imported_wordings=())
 
     def why_not_without_request(self, answer: str) -> str | None:
         """Return why the gate does not apply to an answer whose request is unknown, or None.
@@ -162,13 +164,14 @@ class GateConditions:
             The reader that splits a completion into thinking and answer, and the stop strings.
         """
         settings = self.run_settings
-        # These are the model arguments `thinking` (True or False) and `think_end_token`. They stay
-        # None unless the run was imported or used a server. The reader then detects the thinking.
-        thinking = marker = None
-        if settings.reading:  # The run was imported, and stores the two arguments as a pair.
-            thinking, marker = settings.reading.thinking
+        import_settings = settings.reading  # Set only if the run was imported.
+        if import_settings:
+            thinking_and_marker = import_settings.thinking
+            thinking, marker = thinking_and_marker
         elif isinstance(settings.engine, ServerSettings):
             thinking, marker = settings.engine.thinking, settings.engine.think_end_token
+        else:
+            thinking, marker = None, None  # The reader then detects both in each completion.
         # Stop strings depend on the kind of question, which a completion does not show. So the
         # kind of the gate's first wording is taken.
         kinds = [kind for kind, _ in self.wordings]
@@ -232,13 +235,13 @@ class GateConditions:
         differences = [
             difference for difference in differences if difference.name not in self.varying_fields
         ]
-        # Earlier turns get a clearer message if nothing else differs. Labelled requests that do not
-        # record `HISTORY` count as single questions, so `differences` may even be empty here.
+        # `differences` misses earlier turns if the labelled requests do not record `HISTORY`. Such
+        # requests count as single questions, so earlier turns need their own check.
         only_new_has_turns = _has_earlier_turns(actual) and not _has_earlier_turns(labelled)
-        other_settings_match = all(
-            difference.path == (gate_requests.HISTORY,) for difference in differences
+        other_settings_differ = any(
+            difference.path != (gate_requests.HISTORY,) for difference in differences
         )
-        if only_new_has_turns and other_settings_match:
+        if only_new_has_turns and not other_settings_differ:
             return "it answers a conversation, and the gate holds for single questions"
         if differences:
             return f"it was made under other settings: {join_with_and(setting_names(differences))}"
@@ -277,26 +280,28 @@ class GateConditions:
 
     # The wording
 
-    def _why_another_wording(self, item: Item, saved_requests: RequestValues) -> str | None:
+    def _why_another_wording(
+        self, item: Item, imported_wordings: Sequence[Sequence[str]]
+    ) -> str | None:
         is_comparable = self.wordings and item.prompt  # Either is empty if it is unknown.
-        if not is_comparable or self._has_the_wording(item, saved_requests):
+        if not is_comparable or self._has_the_wording(item, imported_wordings):
             return None
         return "it answers a prompt in another wording than gate.prompt(question) gives"
 
-    def _has_the_wording(self, item: Item, saved_requests: RequestValues) -> bool:
+    def _has_the_wording(self, item: Item, imported_wordings: Sequence[Sequence[str]]) -> bool:
         """Return whether an item was asked in one of the gate's wordings.
 
-        If the item comes from an imported run, `saved_requests` lists the wordings that the run
-        used, by kind of question. Each one that is listed for the item's kind must then be among
-        the gate's wordings. If none is listed, the item's prompt is matched against the gate's
-        wordings.
+        Args:
+            item: The question that was answered.
+            imported_wordings: If the item comes from an imported run, the (kind, wording) pairs
+                that this run recorded. If none is of the item's kind, the item's prompt is matched
+                against the gate's wordings instead.
         """
-        wordings = [wording for _, wording in self.wordings]
-        saved_wordings = saved_requests.get("wording", ())
-        sent = {wording for kind, wording in saved_wordings if kind == item.kind}
-        if sent:
-            return sent <= set(wordings)
-        return has_wording(item, wordings)
+        gate_wordings = [wording for _, wording in self.wordings]
+        used_wordings = {wording for kind, wording in imported_wordings if kind == item.kind}
+        if used_wordings:
+            return used_wordings <= set(gate_wordings)
+        return has_wording(item, gate_wordings)
 
 
 def is_json(answer: str) -> bool:

@@ -261,9 +261,10 @@ class ItemSet:
     is_paper: bool
     """Whether these are exactly the items that the paper used."""
     part_of: str = ""
-    """A hash by which a report joins the parts of one evaluation. It is "" if none is needed.
+    """If these items are only a part of a task, a hash of the settings that all its parts share.
 
-    It is needed if each part has a different `content_sha256`. That happens in two cases:
+    A report merges the parts that have the same hash. It is set in only two cases, in which each
+    part has a different `content_sha256`, and is "" otherwise:
 
     - An imported log covers only some of a task's items.
     - A few-shot task is run on chosen items (lm-eval's `--samples`). The choice of items changes

@@ -8,6 +8,9 @@ lm-eval keys a task's results by "metric,filter". We put the score's name in the
 in "auroc,mean_nll". A standard error has the key "auroc_stderr,mean_nll". The share of answers with
 some status has a key such as "truncated,answers".
 
+The metric `auroc_all` is an AUROC that also includes the failed answers, as wrong ones. It is left
+out if no answer failed, since it would then equal `auroc`.
+
 A task's `repeats` setting, usually 1, says how often each item is answered. A *sample* is one such
 repeat: one answer to each item, stored in a separate cell.
 """
@@ -183,10 +186,11 @@ def _log_grading(
         logger.warning("%s is recorded, but has no AUROC: %s", name, NO_BINARY_METRIC_MESSAGE)
 
 
-def _is_usable_rule(rule: str | None) -> bool:
+def _is_usable_rule(rule: str) -> bool:
     """Return whether a grader found a rule or metric that calls each answer right or wrong.
 
-    If the task has no such metric, the grader's rule remains the placeholder `FIRST_METRIC_RULE`.
+    `FIRST_METRIC_RULE` is only a placeholder, which the grader replaces with the name of such a
+    metric. If the placeholder remains, the task has none.
     """
     return rule != FIRST_METRIC_RULE
 
@@ -218,7 +222,6 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
     # the raw AUROC and its two length-controlled versions. `measured_rows` marks the finished
     # answers that have a verdict.
     masks = dict.fromkeys(RANKING_METRICS, cell.measured_rows)
-    # `auroc_all` also includes the failed answers. If there are none, it would repeat `auroc`.
     if np.isin(cell.status, FAILURE_STATUSES).any():
         masks["auroc_all"] = _rows_for_auroc_all(cell)
 

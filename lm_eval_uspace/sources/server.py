@@ -46,9 +46,11 @@ from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX
 # Options such as `temperature` can be given in `--model_args` as well as in `--gen_kwargs`. The
 # value in `--model_args` is then the default.
 _GENERATION_ARGS = set(GEN_KWARGS_KEYS) & set(OPTION_NAMES)
+# The names of the settings that a server's run stores. `model_fields` is pydantic's dict of fields.
+_SETTING_NAMES = set(ServerSettings.model_fields)
 # Every model argument that a server takes. `SERVER_ARGS` are those of the HTTP client, such as
 # `base_url`. The field `name` of `ServerSettings` is always "api", so users cannot set it.
-_ALL_SERVER_ARGS = {*SERVER_ARGS, *ServerSettings.model_fields, *_GENERATION_ARGS} - {"name"}
+_ALL_SERVER_ARGS = {*SERVER_ARGS, *_SETTING_NAMES, *_GENERATION_ARGS} - {"name"}
 # lm-eval adds these arguments for every model, so they are accepted even without a replay.
 _FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 # The names under which lm-eval's own models take an API key, or HTTP headers that may hold one.
@@ -72,7 +74,7 @@ class ServerSource(CompletionSource):
         self.server = ChatClient(**_pick(args, SERVER_ARGS))
         self.model = self.server.model
         self.options = ModelOptions(**_pick(args, OPTION_NAMES))
-        engine_args = _pick(args, ServerSettings.model_fields)
+        engine_args = _pick(args, _SETTING_NAMES)
         self.engine = ServerSettings.from_json(
             engine_args | {"model": self.model, "extra_body": self.server.extra_body}
         )
@@ -105,7 +107,7 @@ class ServerSource(CompletionSource):
         from lm_eval_uspace.sources.recorder import Recorder
 
         # The server and the local weights both need some arguments, such as `thinking`.
-        shared_args = _pick(args, ServerSettings.model_fields.keys() & OPTION_NAMES)
+        shared_args = _pick(args, _SETTING_NAMES.intersection(OPTION_NAMES))
         return ReplayedSource(source, Recorder(replay, **other_args, **shared_args))
 
     @classmethod
@@ -146,7 +148,8 @@ class ServerSource(CompletionSource):
                 "--model_args differs from what that run used. Drop them, or give the run's "
                 "values."
             )
-        prompt_form = server_info["form"]  # "user" for our tasks. See `Setup.form` for the others.
+        # The form says how to send an item's prompt, such as "user" for one user turn of a chat.
+        prompt_form = server_info["form"]
         setup = Setup(stored.generation, server_info["system"], prompt_form)
         if not stored.weights:
             return source, setup
@@ -190,8 +193,9 @@ class ServerSource(CompletionSource):
         traits = self.traits
         thinking = "yes" if traits.thinks else "no"
         if traits.switch:
-            # A switch maps True and False to the request fields that turn the thinking on and off.
-            fields_that_turn_on = THINKING_SWITCHES[traits.switch][True]
+            # `traits.switch` names the way in which this server's thinking is turned on and off.
+            request_fields_by_thinking = THINKING_SWITCHES[traits.switch]
+            fields_that_turn_on = request_fields_by_thinking[True]
             thinking += f", asked for with {', '.join(fields_that_turn_on)}"
 
         logprobs = (
@@ -319,11 +323,11 @@ def _with_enable_thinking_expanded(args: Json) -> Json:
     variable of that name.
     """
     args = dict(args)
-    switch = args.pop("enable_thinking", None)
-    if switch is not None:
+    enable_thinking = args.pop("enable_thinking", None)
+    if enable_thinking is not None:
         variables = args.get("chat_template_args", {})
-        args["chat_template_args"] = {**variables, "enable_thinking": switch}
-        args.setdefault("thinking", switch)
+        args["chat_template_args"] = {**variables, "enable_thinking": enable_thinking}
+        args.setdefault("thinking", enable_thinking)
     return args
 
 

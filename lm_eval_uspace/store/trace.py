@@ -141,7 +141,8 @@ class Trace:
     readout: int
     """The index of the token at which `state` was read.
 
-    This is the first marker or, if there is no marker, the last token before the stop token.
+    This is the last token of the first marker. Without a marker, it is the last token before the
+    stop token.
     """
     text: str
     """Everything generated, special tokens included."""
@@ -215,7 +216,7 @@ class Trace:
             return slice(0, count)
         if not self.markers:
             return slice(count, count)
-        return slice(self.readout + 1, count)  # The read-out is at the marker.
+        return slice(self.readout + 1, count)  # `readout` is the marker's last token.
 
     @property
     def shares(self) -> dict[str, NDArray[np.float64]]:
@@ -245,20 +246,23 @@ class Trace:
             return "non_finite"
         if self.thinking and self.markers != 1:
             return "multi_marker" if self.markers else "no_marker"
-        # After a forced marker, a model may begin a new chat turn instead of answering.
+        # An empty answer is normally left to the grader. A forced marker is an exception, since the
+        # model may then begin a new chat turn instead of answering.
         if self.forced and not self.answer:
             return "no_answer"
-
-        # A trace does not name its source, so we infer it. A trace from our engine is never
-        # retokenised, never has `top_entropy`, and always has the whole distribution.
-        from_server_or_file = (
-            self.retokenised or self.has("top_entropy") or not self.has("distribution")
-        )
         # An answer normally needs two tokens: one of text, and the stop token. Some servers do not
         # count the stop token, so one token is enough if a server or file gave an answer's text.
-        # An empty answer that has enough tokens is left to the grader.
-        fewest_tokens = 1 if from_server_or_file and self.answer else 2
+        fewest_tokens = 1 if self._is_from_server_or_file and self.answer else 2
         return "no_answer" if len(self.token_ids) < fewest_tokens else None
+
+    @property
+    def _is_from_server_or_file(self) -> bool:
+        """Whether the trace shows any sign of coming from a server or a saved file.
+
+        A trace does not name its source. But one from our engine is never retokenised, never has
+        `top_entropy`, and always has the whole distribution.
+        """
+        return self.retokenised or self.has("top_entropy") or not self.has("distribution")
 
     @property
     def was_read_by_weights(self) -> bool:

@@ -19,7 +19,7 @@ from lm_eval_uspace.utils.formatting import add_tag
 from lm_eval_uspace.utils.grouping import group_by
 
 Version = list[RawCell]
-"""The cells of one task that served the very same items."""
+"""The cells of one task that have the same hash of their questions. See `_content_hashes`."""
 _TAG_LENGTH = 8  # A version's tag is this many hex digits of the hash of its questions.
 
 
@@ -92,8 +92,8 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
     if sum(has_our_task) > 1:
         return False
     run_settings = [cells[0].run.settings for cells in stored]  # Equal within each group.
-    # `engine` describes the source. A multiple-choice run only ranks options by likelihood, so it
-    # has no source, basis or block to compare.
+    # `engine` describes the source. A run that ranks options by log-likelihood and generates no
+    # text (`is_multiple_choice_run`) has no `engine`, basis or block to compare.
     compared = [
         (settings.engine, settings.basis, settings.block)
         for settings in run_settings
@@ -153,19 +153,18 @@ def _content_hashes(cells: list[RawCell]) -> dict[RawCell, str]:
     The hash normally ignores few-shot examples, because `--seed` selects those examples, and runs
     that differ only in their seed must remain one task.
 
-    But two cells can have the same questions, variant and seed, and different examples. They would
-    then get the same name. In that case the hash includes the examples, so that each set of
-    examples becomes a version of the task. This applies to all cells with these questions and not
-    just to those two, so that cells with equal examples still get equal hashes.
+    But two cells with the same questions, variant and seed would then get the same name. Only
+    their examples can tell them apart, so in that case the hash includes the examples. This applies
+    to all cells with these questions, so that cells with equal examples still get equal hashes.
     """
     hashes = {}
     # `questions_sha256` leaves out the few-shot examples, and `content_sha256` includes them.
     by_questions = group_by(cells, lambda cell: _stored(cell).items.questions_sha256)
     for questions_hash, group in by_questions.items():
         variants_and_seeds = {(_variant(cell), cell.info.seed) for cell in group}
-        has_repeated_seed = len(variants_and_seeds) < len(group)
+        names_would_clash = len(variants_and_seeds) < len(group)
         for cell in group:
-            if has_repeated_seed:
+            if names_would_clash:
                 hashes[cell] = _stored(cell).items.content_sha256
             else:
                 hashes[cell] = questions_hash

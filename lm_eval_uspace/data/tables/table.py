@@ -39,7 +39,7 @@ class ColumnSpec(NamedTuple):
     required: Sequence[Sequence[str]]
     """The names accepted for each required column, as in [("correct", "error"), ("length",)]."""
     our_name_by_file_name: Mapping[str, str]
-    """Our name for a column, by the file's name for it. Both are in lower case."""
+    """Maps a column's name in the file to our name, as in {"ok": "correct"}, all in lower case."""
     nested_under: Sequence[str] = ()
     """The JSON keys that may hold a list of rows, such as "data" in {"data": [row, row]}."""
 
@@ -47,11 +47,11 @@ class ColumnSpec(NamedTuple):
     def from_mapping(
         cls, required: Sequence[Sequence[str]], mapped: Mapping[str, str]
     ) -> "ColumnSpec":
-        """Build a spec from a mapping as users write it: {our name: the file's name}."""
-        our_name_by_file_name = {}
-        for our_name, file_name in mapped.items():
-            our_name_by_file_name[file_name.strip().lower()] = our_name.strip().lower()
-        return cls(required, our_name_by_file_name)
+        """Build a spec from a mapping as users write it: {our name: the name in the file}."""
+        our_name_by_their_name = {}
+        for our_name, their_name in mapped.items():
+            our_name_by_their_name[their_name.strip().lower()] = our_name.strip().lower()
+        return cls(required, our_name_by_their_name)
 
     def names(self, header: Iterable[str]) -> list[str]:
         """Return the name under which each column of a file's header is read, in lower case.
@@ -59,11 +59,11 @@ class ColumnSpec(NamedTuple):
         For example, if the user maps our "correct" to the file's "ok", the column "ok" is read as
         "correct". If the file has its own column "correct" too, that one is named "" and ignored.
         """
-        file_names = [name.replace(_BYTE_ORDER_MARK, "").strip().lower() for name in header]
-        mapped_columns = [name for name in file_names if name in self.our_name_by_file_name]
+        header_names = [name.replace(_BYTE_ORDER_MARK, "").strip().lower() for name in header]
+        mapped_columns = [name for name in header_names if name in self.our_name_by_file_name]
         taken_names = {self.our_name_by_file_name[name] for name in mapped_columns}
         names = []
-        for name in file_names:
+        for name in header_names:
             if name in self.our_name_by_file_name:
                 names.append(self.our_name_by_file_name[name])
             elif name in taken_names:

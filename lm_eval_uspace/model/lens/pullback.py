@@ -50,9 +50,17 @@ _BlockOutput = Tensor | tuple[Tensor, ...]
 
 
 class RowsToPull(NamedTuple):
-    """Some rows, [rows, d], and the blocks to pull them back to."""
+    """A request to pull back each of some rows, [rows, d], on every passage and to these blocks."""
 
     rows: Tensor
+    blocks: list[int]
+
+
+class _BackwardPass(NamedTuple):
+    """The input of one backward pass: one row for each passage of a batch, and the blocks."""
+
+    rows: Tensor
+    """[batch, d]"""
     blocks: list[int]
 
 
@@ -203,7 +211,7 @@ class Pullbacks:
             for request in requests:
                 for row in request.rows:
                     # Repeat the row for each passage of the batch: [d] becomes [batch, d].
-                    passes.append(RowsToPull(row.expand(len(batch), -1), request.blocks))
+                    passes.append(_BackwardPass(row.expand(len(batch), -1), request.blocks))
             results = self._run_passes(batch, passes, bar)  # Each is [blocks, batch, d].
             # The results are in the order of `passes`. Group them by request again.
             by_request = []
@@ -226,7 +234,7 @@ class Pullbacks:
         pass_count = math.ceil(row_count / size)
         padding_count = pass_count * size - row_count
         padded_rows = torch.cat([request.rows, request.rows[:padding_count]])
-        passes = [RowsToPull(rows, request.blocks) for rows in padded_rows.split(size)]
+        passes = [_BackwardPass(rows, request.blocks) for rows in padded_rows.split(size)]
         bar.total = len(padded_rows) * len(passages)
         by_passage = []
         for ids in passages:
@@ -235,12 +243,11 @@ class Pullbacks:
         return torch.stack(by_passage, dim=1)[:, :, :row_count]  # Drop the padding rows.
 
     def _run_passes(
-        self, batch: list[list[int]], passes: list[RowsToPull], bar: tqdm
+        self, batch: list[list[int]], passes: list[_BackwardPass], bar: tqdm
     ) -> list[Tensor]:
         """Return the result of each backward pass on one batch.
 
-        Each pass has one row for each passage of the batch. If a pass was saved earlier, its result
-        is read from the file and not computed again.
+        If a pass was saved earlier, its result is read from the file and not computed again.
         """
         all_blocks: set[int] = set()
         for backward_pass in passes:
@@ -263,7 +270,7 @@ class Pullbacks:
             bar.update(len(backward_pass.rows))
         return results
 
-    def _artifact(self, batch: list[list[int]], backward_pass: RowsToPull) -> Artifact | None:
+    def _artifact(self, batch: list[list[int]], backward_pass: _BackwardPass) -> Artifact | None:
         """Return a pass's file, named by a hash of its inputs, or None if there is no `folder`."""
         if self.folder is None:
             return None

@@ -107,13 +107,14 @@ class Section:
     tex_tables: Sequence[ReportTable] = ()
     """The section's tables for tables.tex, which must be narrow enough to print."""
     needs_table: bool = True
-    """Whether the section needs a table or a subsection to be shown. If False, `text` is enough."""
+    """If False, a top-level section is shown even if it has only `text`. See `is_empty`."""
 
     @property
     def is_empty(self) -> bool:
-        """Whether the section has no results to show, and is therefore left out of the report.
+        """Whether a top-level section has no results, and is therefore left out of the report.
 
         Only tables and subsections count as results, plus `text` if `needs_table` is False.
+        Subsections are not tested with this property: `shown_parts` selects them.
         """
         if self.tables or self.parts:
             return False

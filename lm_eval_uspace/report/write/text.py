@@ -152,9 +152,9 @@ def terminal_report(document: Document) -> str:
     listed = [headline for headline in document.headlines if headline.is_listed]
     paragraphs: list[str] = []
     summary = document.across_models  # Only a report on many models has this section.
-    # If there are too many models to give each a line, only the headline of their mean can be
-    # listed. The summary's text is then printed in place of the lines for the models.
-    if summary and len(listed) <= 1:
+    # With too many models, none of them is listed, and `listed` holds at most their mean.
+    models_are_unlisted = len(listed) <= 1
+    if summary and models_are_unlisted:
         paragraphs += summary.answer
     paragraphs += [_verdict_line(headline) for headline in listed]
     paragraphs.append(document.how_to_read)
@@ -176,7 +176,7 @@ def terminal_report(document: Document) -> str:
 
 def _terminal_section(section: Section) -> str:
     """Return a section's title, opening paragraphs and tables as text for the terminal."""
-    paragraphs = section.answer or section.text  # The Markdown report has room for both.
+    paragraphs = section.answer or section.text  # To save room, only one of them is printed.
     lines = [printable(section.title)]
     lines += [wrap_for_terminal(paragraph, "  ") for paragraph in paragraphs]
     lines += [terminal_table(table) for table in section.tables if table.in_terminal]

@@ -174,7 +174,7 @@ def _sample_request(trace_ref: TraceRef, index: int, prompt_ids: list[int]) -> A
         seed=trace_ref.cell.seed,
         cell=trace_ref.cell,
         sample=index,
-        # The source saves its work in progress under this prefix, as in `samples/HASH/replies`.
+        # The source saves its own files for this sample here, such as a server's completion.
         artifact_folder=f"{ARTIFACT_KIND}/",
         prompt_ids=prompt_ids,
     )

@@ -148,8 +148,8 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
 
     Each choice gets the number of tokens that it lists. The total may be larger than the sum of
     these numbers, because some servers do not list the stop token. This surplus is divided equally
-    among the choices that ended with a stop token. If stop tokens and `FRAMING_TOKENS` cannot
-    explain the surplus, every choice keeps the total and is marked `is_usage_shared`.
+    among the choices that ended with a stop token. If it does not divide evenly, or could be hidden
+    thinking, every choice keeps the total and is marked `is_usage_shared`.
     """
     # A server may list the tokens as `entries`, as `token_ids` or as both. Take the longer list.
     listed_counts = [max(len(choice.entries), len(choice.token_ids or ())) for choice in choices]
@@ -157,19 +157,10 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
     total = choices[0].usage_tokens  # So far, every choice holds the whole response's `usage`.
     # The difference is negative if `usage` is missing or counts only one choice.
     surplus = max(0, total - sum(listed_counts))
-    # If no choice stopped (for example, all reached the budget), `unlisted_each` is the whole
-    # surplus. If it is at most `max_unlisted`, it is then ignored and added to no choice.
+    # If no choice stopped, as when all reached the budget, no choice gets any of the surplus. The
+    # divisor is then 1, so that the whole surplus must pass the check below.
     unlisted_each, remainder = divmod(surplus, max(1, sum(has_stopped)))
-
-    # Unlisted tokens could be hidden thinking, whose length differs between the choices. How many
-    # of them a choice may have therefore depends on what `usage` says about thinking.
-    if choices[0].reports_no_thinking:
-        max_unlisted = FRAMING_TOKENS
-    elif choices[0].usage_thinking_tokens > 0:
-        max_unlisted = 0  # Even a single unlisted token could be thinking.
-    else:
-        max_unlisted = 1  # `usage` does not say, so allow only for the stop token.
-    if remainder or unlisted_each > max_unlisted:
+    if remainder or unlisted_each > _max_unlisted_tokens(choices[0]):
         return [replace(choice, is_usage_shared=True) for choice in choices]
 
     divided = []
@@ -179,6 +170,18 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
         # `usage` does not say how many of its thinking tokens belong to this choice.
         divided.append(replace(choice, usage_tokens=usage_tokens, usage_thinking_tokens=0))
     return divided
+
+
+def _max_unlisted_tokens(choice: RawCompletion) -> int:
+    """Return how many unlisted tokens a choice may have before they could be hidden thinking.
+
+    The length of the thinking differs between choices, so it must not be divided equally.
+    """
+    if choice.reports_no_thinking:
+        return FRAMING_TOKENS
+    if choice.usage_thinking_tokens > 0:
+        return 0  # Even a single unlisted token could be thinking.
+    return 1  # `usage` says nothing about thinking, so allow only for the stop token.
 
 
 def is_filter_error(error: object) -> bool:
