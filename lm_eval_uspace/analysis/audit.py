@@ -4,8 +4,10 @@
 So it may keep an answer that turns out to have failed, such as one that names none of the options.
 
 The test uses only *counted* answers: those of the classes scored, failed and undecided. Failed and
-undecided answers count as wrong. A *missing* answer is one that a run should have but does not, as
-when its request broke off.
+undecided answers count as wrong.
+
+Lacking answers cannot be tested. Those that await a verdict have a row in their cell, so the gate
+decides on them. The others are *missing*, as when a request broke off, and have no row.
 """
 
 from dataclasses import dataclass, replace
@@ -115,14 +117,14 @@ def decisions_on(gate: Gate, table: AnswerTable) -> Decisions:
 def count_unchecked(decisions: Decisions) -> int:
     """Count the answers that the gate keeps or might keep, and that the audit cannot check.
 
-    These are the kept answers of the class `lacking`, which have no verdict yet, and all missing
-    answers, which the gate might keep once they are generated.
+    These are the kept answers that await a verdict, and all missing answers, which the gate might
+    keep once they are generated.
     """
     count = 0
     for cell, cell_decisions in decisions.items():
         is_kept = np.array([decision.is_kept for decision in cell_decisions], dtype=bool)
-        is_lacking = (cell.rows[columns.COUNTS_AS] == LACKING).to_numpy()
-        count += int((is_kept & is_lacking).sum()) + cell.n_missing
+        awaits_verdict = (cell.rows[columns.COUNTS_AS] == LACKING).to_numpy()
+        count += int((is_kept & awaits_verdict).sum()) + cell.n_missing
     return count
 
 

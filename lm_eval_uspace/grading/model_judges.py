@@ -120,9 +120,10 @@ def _closest_gold(query: JudgeQuery) -> str:
 def _threshold(query: JudgeQuery, gold: str) -> float | None:
     """Return the entailment probability that an answer needs, or None to reject it outright."""
     share_of_gold_words = query.golds[gold]
-    # `matched` means that entailment alone decides. The grading rule sets it for a built-in task,
-    # and if the string rule was undecided, which usually means that the answer contains a gold.
-    if query.matched or share_of_gold_words >= LEAST_SHARED:
+    # The grading rule can waive the test of shared words, as when the string rule has already found
+    # a gold in the answer, but cannot tell whether the answer asserts that gold.
+    is_word_test_waived = query.matched
+    if is_word_test_waived or share_of_gold_words >= LEAST_SHARED:
         return LEAST_ENTAILED
     # An answer may be a synonym, as "car" is of "automobile", if it has only a few words that are
     # not in the question, and none of them is a name or a number.

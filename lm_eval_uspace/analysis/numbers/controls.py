@@ -84,19 +84,21 @@ class Control:
         """
         series = {}
         if score in self.scores(scope):
-            # For a metric within bins, `cells_for` leaves out the tasks that have no
-            # length-controlled AUROC, which usually means that they have too few answers.
+            # For a metric within bins, `cells_for` leaves out tasks that are too small to bin. It
+            # judges that by the length bins, so a mean omits the same tasks under every control.
             for cell in scope.cells_for(metric):
                 results = self._results[cell.info.key]
                 if (score, metric) in results:  # Some seeds may lack the score.
                     series[cell] = results[score, metric]
         estimate = average_with_interval(series, LEVEL)  # `LEVEL` is the confidence level.
-        # On few answers, all resamples can agree by chance, so an interval of zero width is
-        # dropped. To judge "few", the call below counts the scored answers that have a value for
-        # each of `required_scores`. The control cannot be required, because a computed difficulty
-        # is not in `cell.scores`. For the control, all scored answers are therefore counted.
-        required_scores = [] if score == self.name else [score]
-        return without_zero_width_on_few_answers(estimate, list(series), required_scores)
+        # If few answers have the score, all resamples can agree by chance. The resulting interval
+        # of zero width is dropped.
+        cells = list(series)
+        if score == self.name:
+            # The control may be a computed difficulty, which cannot be looked up in `cell.scores`.
+            # With `scores=[]`, all scored answers are counted instead.
+            return without_zero_width_on_few_answers(estimate, cells, scores=[])
+        return without_zero_width_on_few_answers(estimate, cells, scores=[score])
 
     @cached_property
     def _results(self) -> dict[CellKey, dict[ResultKey, BootstrapSeries]]:

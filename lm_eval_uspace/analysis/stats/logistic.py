@@ -3,8 +3,6 @@
 Gates and the report's fitted scores (`combined` and `probe`) are made with `Logistic`. The report
 fits through `cross_fit`, so that no item is scored by a fit that saw its verdict.
 
-In this module's names, a *label* is a training target: any verdict, not only a person's.
-
 Features have the shape [n, d], with a row for each of n answers and d features.
 """
 

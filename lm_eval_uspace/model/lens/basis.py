@@ -119,11 +119,11 @@ class BasisMaker:
             self._check_ready_made(self.ready_made_basis)
             return
         self.terms = load_terms(spec.tokenizer, options.terms)
-        # The model's final normalisation layer multiplies each dimension by a factor, the *gain*.
-        # gain=effective needs that factor to be the layer's weight w or, as in Gemma, 1 + w.
-        # We call `gain_offset` only for the error that it raises otherwise, so that an unsupported
-        # model is refused before its weights are loaded.
+        # The *gain* is the factor by which the final normalisation layer scales each dimension.
+        # gain=stored takes it to be the layer's weight w. gain=effective uses the factor that the
+        # layer really applies, which is w or, as in Gemma, 1 + w.
         if options.gain == "effective":
+            # Called only to raise an error, before the weights load, if the factor is neither.
             spec.architecture.gain_offset()
         if not self.lens_file:
             self.passages = encode_passages(spec.tokenizer, read_corpus(options.corpus))

@@ -145,17 +145,21 @@ def _section_by_scope(
         tables = _comparison_tables(f"{table_title}: {scope.name}", scope_comparisons)
         parts.append(Section(scope.name, answer=conclusion, tables=tables))
 
-    # `by_model` has the main scopes except the mean across models, so no model is counted twice.
-    model_scopes = analysis.layout.by_model
-    not_compared = [scope for scope in model_scopes if scope not in by_scope]
+    # Counts such as "2 of 6" cover each model's mean and each task that is not part of such a mean.
+    # They omit the mean across models, whose answers are already in those scopes.
+    counted_scopes = analysis.layout.by_model
+    not_compared = [scope for scope in counted_scopes if scope not in by_scope]
     if not_compared and parts:
-        left_out = count_out_of(not_compared, model_scopes)  # Such as "2 of 6 models (a and b)".
+        left_out = count_out_of(not_compared, counted_scopes)
         text = [*text, f"Left out, since they lack these scores: {left_out}."]
     summary = None  # A single subsection needs no summary.
     if len(parts) > 1:
-        summary = list(_summary([each for each in with_both_scores if each.scope in model_scopes]))
-    # With several scopes, a sentence about one of them has to name that scope.
-    return section_from_parts(title, text, parts, summary, named=len(analysis.layout.main) > 1)
+        to_summarise = [each for each in with_both_scores if each.scope in counted_scopes]
+        summary = list(_summary(to_summarise))
+    # Without a summary, the subsection's conclusion opens the section. `named` puts the scope's
+    # name before that conclusion, so that it is not taken to hold for the report's other scopes.
+    report_has_several_scopes = len(analysis.layout.main) > 1
+    return section_from_parts(title, text, parts, summary, named=report_has_several_scopes)
 
 
 def _has_verdict(comparison: ScoreComparison) -> bool:

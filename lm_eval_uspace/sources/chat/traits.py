@@ -70,9 +70,9 @@ class ServerTraits:
         return self.neutral is not None
 
     def request_fields(self, thinking: bool | None) -> Json | None:
-        """Return the value for the run's setting `request_fields`, or None for an unprobed server.
+        """Return the `neutral` fields and the thinking switch, or None for an unprobed server.
 
-        The value is `neutral` merged with `switch_fields`.
+        A run stores the result in its settings, as `GenerationSettings.request_fields`.
         """
         if self.neutral is None:
             return None
@@ -106,18 +106,16 @@ class ServerTraits:
         """Return the fields for one request, without any that the server refuses.
 
         Args:
-            generation: The run's sampling. Its attribute `request_fields` holds the result of the
-                method of that name above: the thinking switch, and the `neutral` fields.
+            generation: The run's settings for generating, such as its temperature.
             budget: The most tokens to generate.
             more: Further request fields, which override all the others.
         """
+        neutral_and_switch = generation.request_fields or {}
         # `min_p` and the penalties are not set here. The `neutral` fields turn them off.
         sampling = {"temperature": generation.temperature, "top_p": generation.top_p}
         if generation.top_k:  # 0 means that the option is off.
             sampling["top_k"] = generation.top_k
-        merged = merged_fields(
-            {self.budget_field: budget}, generation.request_fields or {}, sampling, more
-        )
+        merged = merged_fields({self.budget_field: budget}, neutral_and_switch, sampling, more)
         return self.without_refused(merged)
 
     def without_refused(self, fields: Json) -> Json:
