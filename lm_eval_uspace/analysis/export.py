@@ -170,6 +170,9 @@ def _question_texts(task: str, keys: Sequence[str]) -> list[str]:
 
     Such a key is usually the question itself. But a very short question, such as "17", may be an id
     that other tasks use too. Its key therefore starts with the task's name, as in "quiz 17".
+
+    The prefix is removed from every key, so a longer question that happens to start with the
+    task's name and a space loses that start too. The column `question_key` keeps the whole key.
     """
     return [key.removeprefix(f"{task} ") for key in keys]
 

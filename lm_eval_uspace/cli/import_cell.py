@@ -149,9 +149,9 @@ class CellImporter:
                 n_right += 1
             else:
                 n_wrong += 1
-            saved_answer = spooled.stored.read()
-            # `where` is a text such as "log.jsonl, line 7".
-            file, _, line = saved_answer.where.rpartition(", line ")
+            # Load the answer from our temporary file, to learn where in the user's files it was.
+            origin = spooled.stored.read().where  # Such as "log.jsonl, line 7".
+            file, _, line = origin.rpartition(", line ")
             store.add_rating(self.cell, trace, is_right, Path(file).name, int(line))
 
         sentences = [f"Their ratings label {n_right:,} right and {n_wrong:,} wrong."]

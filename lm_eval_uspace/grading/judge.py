@@ -148,8 +148,10 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
     if careful_verdict.is_undecided or _is_builtin_task(gold):
         # The judge is shown a gold that the answer contains, or else the main gold.
         candidate_golds = phrases.golds_in(text, gold.answers) or gold.answers
-        # `golds` maps each gold to the share of its words that the answer has. The default judge is
-        # normally stricter if that share is low, but `matched=True` makes it ignore the share.
+        # The default judge is normally stricter if the answer has a low share of the gold's words.
+        # Despite its name, `matched=True` only turns that test off, so that entailment alone
+        # decides. An undecided answer usually contains a gold, and the doubt is whether it asserts
+        # that gold. For a built-in task, we have chosen to leave the whole decision to the judge.
         ignored_share = 1.0
         return JudgeQuery(
             question.asking_text,

@@ -50,7 +50,7 @@ Some, such as `device`, change only where and how fast a model runs. The others 
 another way. For example, the fingerprint includes an adapter's weights, but not its path (`peft`).
 """
 BUILTIN_TASK_ARGS = ("think_end_token", "enable_thinking", "chat_template_args")
-"""Our arguments that lm-eval's `hf` model has too. They are passed on to it for built-in tasks."""
+"""The arguments on thinking and the chat template that lm-eval's `hf` model accepts."""
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len")
 """The names under which different configs give the context length."""
 COMMIT_HASH = re.compile("[0-9a-f]{40}")
@@ -68,10 +68,11 @@ class ModelSpec:
         in_memory: Whether `pretrained` is a loaded model.
         options: Our own arguments, with defaults from the profile.
         load_args: All other arguments, which say how lm-eval and transformers load the model.
-        builtin_task_args: Any of `BUILTIN_TASK_ARGS`, exactly as the user gave them.
-        requested_thinking: The user's `thinking` argument, or None if it was not given. Built-in
-            tasks must run as they do under lm-eval's `hf` model, which knows no profiles. So they
-            use this value and not `options.thinking`, which may come from the profile.
+        builtin_task_args: Any of `BUILTIN_TASK_ARGS`, exactly as the user gave them. `loading.py`
+            passes them on to lm-eval's `hf` model.
+        requested_thinking: The user's `thinking` or `enable_thinking`, or None if neither was
+            given. We format the prompts of built-in tasks with this value. `options.thinking` may
+            come from the profile, and these tasks must run as under `hf`, which knows no profiles.
     """
 
     def __init__(

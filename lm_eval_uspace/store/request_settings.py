@@ -51,8 +51,7 @@ as a property of the run. The exact limit is arbitrary.
 RequestValues = Mapping[str, list]
 """Each setting's distinct values in some requests, as in {"generation.temperature": [0, 0.7]}."""
 
-# A field that changes neither the distribution of the answers nor their signals, and so is neither
-# stored nor compared.
+# A field that changes neither the distribution of the answers nor their signals.
 _NoEffect = Annotated[Any, Setting(Affects.NOTHING)]
 # A setting that affects the tokens, and that is always named when two runs differ in it.
 _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
@@ -63,6 +62,10 @@ class ChatBody(SettingsModel):
 
     Any other field, such as `response_format`, `tools` or `top_k`, is assumed to change the answer.
     Pydantic collects such fields in `model_extra`. Checking the values is left to the server.
+
+    Only `RequestSettings` is stored and compared, and it takes just `messages`, `temperature`,
+    `top_p` and `further_fields` from this class. The remaining fields are declared to keep them
+    out of `further_fields`, and their `Setting` annotations only document them.
     """
 
     model_config = ConfigDict(extra="allow")

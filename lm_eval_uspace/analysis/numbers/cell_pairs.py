@@ -151,11 +151,11 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
 
     All cells with the same key lead to the same cut of the other model's cell.
     """
-    # If people labelled only a sample of the cell, `cell.unsampled` marks the answers outside that
-    # sample, and `cell.failed` marks only the failures inside it. `on_shared_sample` looks at all
-    # failures, so the key needs `is_failure` too.
-    is_failure = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
-    masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled, is_failure]
+    class_masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled]
+    # `on_shared_sample` also depends on the failures outside a cell's labelled sample. Their class
+    # is "unsampled" and not "failed", so only their status reveals them.
+    has_failure_status = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
+    masks = [*class_masks, has_failure_status]
     masks += [np.isnan(values) for values in cell.scores.values()]
     questions = cell.questions or ()  # `cell.questions` is None if the input has no questions.
     items = (tuple(cell.matched_ids), tuple(questions))
@@ -169,8 +169,9 @@ def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell
     An item counts (`cell.counted`) if its answer is scored, failed or undecided. Both models must
     be measured on the same items, so two things change:
 
-    - A scored answer stops being scored if the other cell's answer is failed or undecided. It gets
-      the class "failed" for that purpose only, and keeps its verdict.
+    - A scored answer gets the class "failed" if the other cell's answer is failed or undecided.
+      This keeps it out of the results on scored answers. Its verdict stays, for the accuracies
+      that include failed or undecided answers. `BOTH_FINISHED` reflects only the real failures.
     - A score becomes NaN if the other cell's answer lacks that score.
     """
     other_row_of = {other.matched_ids[row]: row for row in np.flatnonzero(other.counted)}

@@ -95,10 +95,13 @@ def read_score_table(
     optional |= {columns.FORCED: forced, columns.TASK_JUDGED: uses_task_verdict}
     questions = QuestionKeys(table, ids, rows_by_cell.values())
     length_units = table.texts(columns.LENGTH_UNIT)  # Such as "tokens", or "" if not known.
+    # `read_verdicts` grades a table that has golds in place of verdicts, but only if the table also
+    # has predictions to compare with them.
+    was_graded_here = is_graded_by_gold(table) and columns.PREDICTION in table.columns
     # The fields of `CellInfo` that are the same for every cell.
     shared_info: dict[str, Any] = {
         "source": table.path,
-        "is_graded_by_gold": is_graded_by_gold(table) and columns.PREDICTION in table.columns,
+        "is_graded_by_gold": was_graded_here,
         "has_ids": any(table.texts(columns.ID)),
         # A user's column `status` may hold other values than our statuses. Checking the first row
         # is enough, because `read_verdicts` refuses a column in which only some values are ours.
@@ -124,9 +127,11 @@ def read_score_table(
         # A question key is a text or hash that is equal for all answers to one question. The list
         # is empty if the table does not give the questions.
         question_keys = questions.keys(key.task, present.tolist())
+        # The type of key: the question's text, a hash of the item, or a hash of the whole prompt.
+        key_type = question_form(question_keys)
         if question_keys:
-            # `load_answers` puts "identity:" before a key that is a hash of the item rather than of
-            # its prompt. Only `question_form` below needs this prefix.
+            # `load_answers` puts "identity:" before an item's hash, to tell it from a prompt's.
+            # `key_type` now holds that information, so the prefix is dropped.
             bare_keys = [each.removeprefix(columns.IDENTITY_PREFIX) for each in question_keys]
             cell_columns[columns.QUESTION] = np.array(bare_keys, dtype=object)
         has_predictions = (cell_columns[columns.PREDICTION] != "").any()
@@ -137,7 +142,7 @@ def read_score_table(
             fitted=_fitted_scores(table, cell_scores),
             costly_scores=_costly_scores(table, cell_scores, has_predictions),
             unit=length_units[rows[0]].lower(),  # A cell's rows are assumed to share one unit.
-            question_form=question_form(question_keys),
+            question_form=key_type,
             # If all the multiple-choice scores are present, assume that the model ranked the
             # options by likelihood instead of generating text.
             ranks_options=set(CHOICE_SCORES) <= set(cell_scores),

@@ -137,11 +137,13 @@ class PaddedBatch:
     def add(self, jobs: Sequence[Job], prefix: SharedPrefix, capacity: int) -> Tensor:
         """Prefill a row for each job, append the rows, and return their logits [jobs, V].
 
-        Shorter rows are padded on the right, so their logits belong to a padding token and are
-        useless. New jobs sample their first token from these logits, so the caller must pass new
-        jobs of equal length. Jobs that resume after waiting for memory have already sampled their
-        next token. They may differ in length, provided that the model has no sliding-window or
-        recurrent layer, from which the padding could not be removed.
+        The prefill pads shorter rows on the right, and `_join` then moves the padding to the left.
+        The logits of such a row belong to a padding token, and are useless. Therefore:
+
+        - New jobs must be of equal length, since they sample their first token from these logits.
+        - Jobs that resume after waiting for memory may differ in length, since they have already
+          sampled their next token. The exception is a model with a sliding-window or recurrent
+          layer, in whose cache the padding cannot be moved.
 
         Args:
             capacity: The number of rows to allocate, so that later rows can join without a copy.

@@ -140,8 +140,7 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
         yield f"They share only {counted(on_all.n, 'item')}, which is too few to compare."
         return
     # The models share enough items, but too few of those may have been scored for both. In that
-    # case only the accuracy cannot be compared, and the later sentences still follow. A gap can
-    # lack an interval even with `_FEWEST_ITEMS` items, as when it is the same in every resample.
+    # case only the accuracy cannot be compared, and the later sentences still follow.
     if not _has_interval(on_scored) or on_scored.n < _FEWEST_ITEMS:
         yield f"Their accuracy cannot be compared on these {on_scored.n:,} items."
     elif _has_interval(on_all) and _relation(on_scored) != _relation(on_all):
@@ -188,7 +187,11 @@ def _length_sentence(comparison: ModelComparison, task: str) -> str:
 
 
 def _has_interval(gap: Interval) -> bool:
-    """Return whether the gap has bounds. They are NaN if there is too little data."""
+    """Return whether the gap has bounds. They are NaN if there is too little data.
+
+    For example, the analysis removes an interval of zero width that rests on few items, since it
+    can arise by chance.
+    """
     return not math.isnan(gap.low)
 
 

@@ -60,7 +60,7 @@ class FileSource(CompletionSource):
         self._stops = stop_strings(None)
         # Each entry of `saved.answers` is a small reference. `saved.read` loads the whole answer.
         self.answers = {ref.item_id: ref for ref in saved.answers}
-        # The answers whose server requests are yet to be recorded in the manifest.
+        # The answers whose server requests this source has not recorded in the manifest.
         self._unrecorded = [ref for ref in saved.answers if ref.has_request]
 
         # A run's settings describe their source in the field `engine`, whatever that source is.
@@ -100,7 +100,8 @@ class FileSource(CompletionSource):
 
     def settings(self, setup: Setup) -> RunSettings:
         """Return the run's settings, which say how the text is split into thinking and answer."""
-        # Whether the model thinks, and the marker's text. Each is None if the user did not say.
+        # Despite its name, the stored setting `thinking` is a pair: whether the model thinks, and
+        # the marker's text. Each is None if the user did not say.
         thinks_and_marker = [self.reader.thinking, self.reader.marker]
         reading = ReadingSettings(
             thinking=thinks_and_marker, stop_strings=setup.generation.stop_strings
@@ -115,11 +116,12 @@ class FileSource(CompletionSource):
         was_imported = all(cell.trace_path(ref.item_id).exists() for ref in self._unrecorded)
         has_record_of_requests = "requests" in run.manifest
         if was_imported and has_record_of_requests:
-            # The earlier import recorded these server requests. Do not record them again: if an
+            # An earlier import recorded these server requests. Do not record them again: if an
             # older release wrote them in another format, the two records would seem to conflict.
             return
         answers = (self.saved.read(ref) for ref in self._unrecorded)
         record_requests_in_manifest(run, (answer.request for answer in answers if answer.request))
+        # `resume` is called again for each chunk of items, and need not read these answers again.
         self._unrecorded = []
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
