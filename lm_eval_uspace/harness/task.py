@@ -84,8 +84,9 @@ class UspaceTask(ConfigurableTask):
         item_set = self.task_items.item_set  # The items' source, number and hashes.
         metadata["uspace_items"] = asdict(item_set)  # lm-eval saves the metadata with its results.
         user_chose_size = metadata.get("items") is not None  # As in --metadata '{"items": 100}'.
-        if user_chose_size and not item_set.is_paper:
-            # `task_alias` is the name that lm-eval's table of results shows.
+        if user_chose_size:
+            # The items were drawn at that size, so they do not count as the task's default sample.
+            # Say so in `task_alias`, the name that lm-eval's table of results shows.
             self.config.task_alias = f"{self.config.task} (own draw)"
         rows = _as_docs(self.task_items.items)
         self.dataset = {"test": datasets.Dataset.from_list(rows)}

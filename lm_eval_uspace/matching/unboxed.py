@@ -65,9 +65,10 @@ _TOKEN = re.compile(
     # As few characters as possible, none of them a space or CJK (Chinese, Japanese or Korean).
     # The two ranges cover the CJK scripts and the full-width forms.
     r"[^\s\u3000-\ud7af\uff00-\uffef]+?"
-    # The token is followed by an optional punctuation mark, and then by white space, a CJK
-    # character or the end of the text. Other characters are in the range "!" to U+2FFF.
-    r"(?=[.,;:!?]?(?![!-\u2fff]))"
+    r"(?=[.,;:!?]?"  # A punctuation mark may follow the token.
+    # The word must end there: no character from "!" to U+2FFF, such as a Latin letter or a digit,
+    # may come next. An ASCII space, a line break or a CJK character may.
+    r"(?![!-\u2fff]))"
 )
 # Letters that belong to maths: a LaTeX command such as \frac or \text{cm}, or a name such as sqrt.
 _MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")

@@ -82,7 +82,7 @@ class _Answer(NamedTuple):
 
     folder: Path
     key: str
-    """Its `label_key`: today's hash of the question, the instructions and the answer."""
+    """Its `label_key`: today's hash of the question, system instruction, wording and answer."""
     gold_key: str
     """A hash like `key` with the golds in place of the wording, or "" (see `label.gold_key`).
 
@@ -230,9 +230,9 @@ def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
 
     A user labels an answer by editing its verdict in answers.csv. That table can cover several
     runs, so lines 3 and 7, say, can have the same question and answer. When the user edited line 7,
-    release 0.3 first stored a label for the answer in line 3, by mistake, and then the intended
-    label. The bug therefore left a *burst*: several labels that all name line 7 and were written in
-    quick succession.
+    release 0.3 also stored a label for the earliest such line, here line 3, by mistake. It wrote
+    that label just before the intended one, and both name line 7. A *burst* is a sequence of labels
+    that name the same line and were written in quick succession.
 
     Args:
         files: One file of each label, in the order of their dates.
@@ -246,8 +246,8 @@ def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
             bursts[-1].append(file)
         else:
             bursts.append([file])
-    # The first label of a burst may thus be mistaken, while the last is intended. If their answers
-    # have the same keys, both labels apply to the same answers, and the mistake is harmless.
+    # The bug added one label per edit, so only the first label of a burst can be mistaken. The
+    # mistake is harmless if that label applies to the same answers as the last, intended one.
     return {burst[0].path for burst in bursts if _answer_keys(burst[0]) != _answer_keys(burst[-1])}
 
 

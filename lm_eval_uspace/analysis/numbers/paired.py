@@ -14,7 +14,7 @@ has the constant `ANSWERS` in the score's place, as in `(ANSWERS, "acc")`.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
@@ -92,42 +92,43 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
             f"{describe_lacking_answers(incomplete)}. {describe_how_to_complete(incomplete)}"
         )
     pairs_by_task = pair_cells_by_task(names, layout)
-    all_cells = _cells_of(list(pairs_by_task.values()))
+    all_cells = _cells_of(chain.from_iterable(pairs_by_task.values()))
     # The paired cells hold only the shared items, so the layout's estimates do not apply to them.
     estimates = Estimates(all_cells, layout.estimates.resamples)
     has_undecided = any(cell.rows[ANY_UNDECIDED].any() for cell in all_cells)
     row_values = {cell: _row_values(cell, has_undecided) for cell in all_cells}
     series = {cell: _result_series(cell, estimates, row_values[cell]) for cell in all_cells}
 
-    # Each value has one list of `CellPairs` for each task to average. For example:
-    # {"a": [pairs_of_a], "b": [pairs_of_b], ALL_TASKS: [pairs_of_a, pairs_of_b]}.
-    averaged_tasks = {task: [pairs] for task, pairs in pairs_by_task.items()}
+    # The tasks that each entry of the comparison averages. For example:
+    # {"a": ["a"], "b": ["b"], ALL_TASKS: ["a", "b"]}.
+    tasks_by_entry = {task: [task] for task in pairs_by_task}
     if len(pairs_by_task) > 1:
-        averaged_tasks[ALL_TASKS] = list(pairs_by_task.values())
+        tasks_by_entry[ALL_TASKS] = list(pairs_by_task)
     comparison = ModelComparison(*names, gaps={}, model_values={}, length_units={})
-    for task, task_pairs in averaged_tasks.items():
-        cells = _cells_of(task_pairs)
+    for entry, tasks in tasks_by_entry.items():
+        all_pairs = [pairs for task in tasks for pairs in pairs_by_task[task]]
+        cells = _cells_of(all_pairs)
         units = {cell.info.unit for cell in cells}
         known_units = units - {""}  # An unknown unit is assumed to match the others.
-        are_copies = all(_are_copies(pairs) for pairs in chain.from_iterable(task_pairs))
+        are_copies = all(_are_copies(pairs) for pairs in all_pairs)
         gaps, model_values = {}, {}
         for key in _result_keys(cells, has_one_unit=len(known_units) <= 1):
             # A cell can lack a result, such as a score that was computed for one model only.
             if not all(key in series[cell] for cell in cells):
                 continue
             by_cell = {cell: series[cell][key] for cell in cells}
-            task_means = [_mean_over_pairs(pairs_of_task, by_cell) for pairs_of_task in task_pairs]
+            task_means = [_mean_over_pairs(pairs_by_task[task], by_cell) for task in tasks]
             first_series, second_series = np.mean(task_means, axis=0)
             n_items = _count_items(cells, key, row_values)
             gap = percentile_interval(first_series - second_series, LEVEL, n_items)
-            gap = _adjust_for_few_answers(gap, key, task_pairs, row_values)
+            gap = _adjust_for_few_answers(gap, key, all_pairs, row_values)
             # On few items, an interval of zero width can arise by chance, so it is removed. But if
             # the models gave identical results, the gap really is 0 and the interval stays.
             gaps[key] = gap if are_copies else without_zero_width_on_few_items(gap)
             model_values[key] = float(first_series[0]), float(second_series[0])
-        comparison.gaps[task] = gaps
-        comparison.model_values[task] = model_values
-        comparison.length_units[task] = units
+        comparison.gaps[entry] = gaps
+        comparison.model_values[entry] = model_values
+        comparison.length_units[entry] = units
     return comparison
 
 
@@ -143,10 +144,10 @@ def _anchors() -> frozenset[str]:
     return frozenset(word.lower() for category in terms.values() for word in category["anchors"])
 
 
-def _cells_of(task_pairs: Sequence[Sequence[CellPairs]]) -> list[ScoredCell]:
+def _cells_of(all_pairs: Iterable[CellPairs]) -> list[ScoredCell]:
     """Return each cell that is in any pair, once."""
     cells = []
-    for pairs in chain.from_iterable(task_pairs):
+    for pairs in all_pairs:
         cells += pairs.first + pairs.second
     return list(dict.fromkeys(cells))
 
@@ -185,7 +186,7 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     if has_undecided:
         finished = cell.rows[BOTH_FINISHED]
         values[UNDECIDED_WRONG] = np.where(finished, right, np.nan)
-        # `cell.undecided` marks only this cell's own undecided answers. Adding it makes them 1.
+        # `right` is 0 for this cell's undecided answers, so adding `cell.undecided` makes them 1.
         values[UNDECIDED_RIGHT] = np.where(finished, right + cell.undecided, np.nan)
     # `cell.answers` is empty unless the answers were generated into a run folder.
     if cell.answers:
@@ -257,7 +258,7 @@ def _count_items(
 def _adjust_for_few_answers(
     gap: Interval,
     key: ResultKey,
-    task_pairs: list[list[CellPairs]],
+    all_pairs: list[CellPairs],
     row_values: dict[ScoredCell, dict[str, Floats]],
 ) -> Interval:
     """Return the gap, with its interval changed if too few answers support a difference.
@@ -269,7 +270,6 @@ def _adjust_for_few_answers(
     - The intervals of the mean length and the anchor rate are not changed.
     """
     score, metric = key
-    all_pairs = list(chain.from_iterable(task_pairs))
     if score != ANSWERS:
         first_cells = [cell for pairs in all_pairs for cell in pairs.first]
         second_cells = [cell for pairs in all_pairs for cell in pairs.second]

@@ -73,13 +73,13 @@ class Ballots:
 
         # This is the result for the groups in which every answer at the cutoff gets a seat.
         chances = self.majority(below_cutoff | at_cutoff)
-        # The other groups need the mean over all possible assignments of the seats.
+        # The other groups need the mean over all possible assignments of the seats. For a group
+        # with a single voter, that mean is simply the share of right answers at the cutoff. So such
+        # groups skip this slow loop, and are computed together in the last line.
         has_too_few_seats = at_cutoff.sum(axis=1) > seats
         for group in np.flatnonzero(has_too_few_seats & (n_voters > 1)):
             candidates = self._candidates(group, below_cutoff[group], at_cutoff[group])
             chances[group] = _mean_over_seatings(candidates, int(seats[group]))
-        # The loop skipped the groups with a single voter. That voter is a random answer at the
-        # cutoff and decides alone, so the result is the share of those answers that is right.
         return np.where(n_voters == 1, self._share_right(at_cutoff), chances)
 
     def _candidates(

@@ -228,10 +228,9 @@ class ForcedPasses:
     def _prefill(self, batch: list[ForcedSequence]) -> tuple[Cache, int]:
         """Return a cache that holds the start of each row, and the length of that start.
 
-        Usually that start is the prefix that all prompts share. But some rows may be identical up
-        to the first wanted position, such as several answers to one prompt. The cache is then
-        filled up to that position, because `SharedPrefix.prefill` computes identical rows only
-        once. Without identical rows it would save nothing, so `chunks` feeds those positions.
+        Usually the cache holds only the shared prefix. But some rows may be identical up to the
+        first wanted position, such as several answers to one prompt. The cache is then filled up to
+        that position, which saves work because `SharedPrefix.prefill` computes identical rows once.
         """
         first_wanted = min(sequence.first_wanted_position for sequence in batch)
         starts = [tuple(sequence.ids[:first_wanted]) for sequence in batch]

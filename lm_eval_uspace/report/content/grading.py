@@ -148,8 +148,7 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     yield from _label_notes(run_cells)
     yield from _task_verdict_notes(graded_by_task_metric)
     for cell in run_cells:
-        # `_task_verdict_notes` has already reported what is missing under a task's own metric.
-        if cell not in graded_by_task_metric:
+        if cell not in graded_by_task_metric:  # Those cells are left to `_task_verdict_notes`.
             yield from _ungraded_notes(cell)
 
 
@@ -278,7 +277,7 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
                 continue
             n_labelled += 1
             rule_has_decided = by_rule.correct is not None
-            if rule_has_decided and by_rule.correct != bool(by_label.correct):
+            if rule_has_decided and by_rule.correct != by_label.correct:
                 n_reversed += 1
         note = (
             f"{cell.name}: {n_labelled:,} of {counted(len(cell.answers), 'answer')} have a "
@@ -303,7 +302,8 @@ def _has_rule(cell: ScoredCell) -> bool:
 def _task_verdict_notes(facts_of: dict[ScoredCell, RunFacts]) -> Iterator[str]:
     """Say which metric of a built-in task gives the verdicts, and which answers have no verdict.
 
-    Cells whose results use labels are skipped, since `_label_notes` describes them.
+    Cells whose results use labels are skipped. `_label_notes` counts their labels, and `notes.py`
+    adds a note if many of their answers are lacking.
     """
     cells = [cell for cell in facts_of if not cell.info.uses_labels]
     cells_with_rule = [cell for cell in cells if _has_rule(cell)]

@@ -129,8 +129,8 @@ class CompletionReader:
         elif completion.reasoning.strip():
             thinks_separately = True
         else:
-            # `reasoning` is blank. Either the thinking is in the content, or the server hid it.
-            # Inline thinking that never ended has no marker, but its opener gives it away.
+            # A blank `reasoning`, unlike None, means that the server reported thinking without its
+            # text. Unless the content has a marker or an opener, the server hid that thinking.
             thinks_inline = inline_markers or marker_of_any_thinking(content)
             thinks_separately = not thinks_inline
 
@@ -159,8 +159,9 @@ class CompletionReader:
         text = "".join(pieces)
         # For each token, the character offset in `text` at which it ends.
         text_ends = np.cumsum([len(piece) for piece in pieces], dtype=np.int32)
-        # Search from the end, since the thinking may contain the answer's text too.
-        answer_start = text.rfind(answer)  # -1 if the tokens do not spell the answer exactly.
+        # Search from the end, since the thinking may contain the answer's text too. The result is
+        # `len(text)` for an empty answer, and -1 if the tokens do not spell the answer exactly.
+        answer_start = text.rfind(answer)
         has_real_tokens = bool(completion.pieces)  # Otherwise `listed` holds placeholders.
         tokens_spell_answer = has_real_tokens and answer_start >= 0
 

@@ -239,8 +239,9 @@ class _RequestSorter:
         The result is saved in `_frames` or in `_instructions`.
         """
         for stored_system in stored_systems:
-            # A run with passages stores only a name for its frame, such as "per question (37+0,
-            # a1b2c3)". `from_name` returns the frame if the message matches that name, else None.
+            # A run with passages stores only its frame's name, which has the lengths and a hash of
+            # the frame's two texts. `from_name` cuts the message at those lengths, and returns None
+            # unless the hash matches.
             frame = PassageFrame.from_name(stored_system, message)
             if not frame:
                 continue
@@ -258,7 +259,8 @@ class _RequestSorter:
 
         The frame is the beginning and the end that those messages have in common.
         """
-        common_ends: dict[Path | None, PassageFrame] = {}
+        # By file, the beginning and the end that all messages so far have in common.
+        shared_text: dict[Path | None, PassageFrame] = {}
         # It takes two different messages to show where the passage lies. A file that has only one
         # gets no frame here, and later falls back on the frame of `_ALL_FILES`. That frame must
         # therefore exist even if all files together have only one message with a passage.
@@ -267,17 +269,19 @@ class _RequestSorter:
             message = request.system_to_classify
             if message is None or digest(message) in self._instructions:
                 continue
-            # The common beginning and the common end both start out as the whole first message.
-            # Each further message shortens them to the text that it shares with them.
             whole_message = PassageFrame(before=message, after=message)
             for file in (request.file, _ALL_FILES):
-                common_ends[file] = common_ends.get(file, whole_message).shared_with(message)
-                if common_ends[file] != whole_message:  # An earlier message was different.
+                if file not in shared_text:  # This is the file's first message.
+                    shared_text[file] = whole_message
+                    continue
+                shared_text[file] = shared_text[file].shared_with(message)
+                has_unshared_text = shared_text[file] != whole_message
+                if has_unshared_text:
                     files_with_frame.add(file)
-        # `common_ends` is empty if all messages were instructions.
-        for file in files_with_frame & common_ends.keys():
+        # `shared_text` is empty if all messages were instructions.
+        for file in files_with_frame & shared_text.keys():
             # Passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
-            self._frames[file] = common_ends[file].in_whole_sentences()
+            self._frames[file] = shared_text[file].in_whole_sentences()
 
     def run_settings(self, request: _Request) -> tuple[RequestSettings, SystemMessageUse]:
         """Return the settings of a request's run, and how its system message is used.
@@ -313,6 +317,6 @@ def without_question_settings(values: Json) -> Json:
     """
     shared = {key: value for key, value in values.items() if key not in _QUESTION_KEYS}
     for key, value in shared.items():
-        if isinstance(value, int):
+        if isinstance(value, int):  # The only Boolean setting, "earlier turns", was dropped above.
             shared[key] = float(value)
     return shared
