@@ -119,10 +119,11 @@ def label_key(cell: Cell, trace: Trace) -> str:
     question = _without_system_message(item).identity
     parts: list[object] = [question, instructions, trace.answer.strip()]
     if cell.items.is_builtin:
-        # A built-in task writes all instructions into its prompts, so the prompt is hashed. But a
-        # few-shot prompt has different examples under each seed. So we prefer `unworded_sha256`,
-        # the hash of the questions without their examples, which is "" if there are no examples.
-        parts += [cell.task, cell.items.unworded_sha256 or item.prompt]
+        # A built-in task writes its instructions into the prompt, so the key includes the prompt.
+        # A few-shot prompt cannot be used, because its examples change with the seed. In its place
+        # we use a hash of the task's config, prompt options and data, which no seed changes.
+        few_shot_task_hash = cell.items.unworded_sha256  # This is "" for a zero-shot task.
+        parts += [cell.task, few_shot_task_hash or item.prompt]
     is_partly_unknown = not item.question or item.has_lost_messages or instructions.possibilities
     if is_partly_unknown:
         # An import did not keep all that was asked: the question, its earlier messages, or which
@@ -145,7 +146,8 @@ def gold_key(cell: Cell, trace: Trace) -> str:
     instructions = instructions_of(cell, item)
     if not item.question or instructions.possibilities:
         return ""
-    # If the item's earlier messages are lost, `identity` includes its id in their place.
+    # An item with lost messages can still have a gold key: its `identity` then includes its id,
+    # which tells apart two conversations that end in the same message.
     question = _without_system_message(item).identity
     return digest([question, instructions.system, item.golds, trace.answer.strip()])[:HASH_LENGTH]
 
@@ -166,11 +168,13 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
     if len(sent_systems) == 1:
         # All requests had the same system message. The entry is None if they all had none.
         run_system = sent_systems[0] or run_system
-    elif item.has_lost_messages or (has_task and not message_system):
-        # The item does not show which of `sent_systems` it was sent with. Either its messages were
-        # not stored, or it was loaded from its task and not built from its request. For generated
-        # answers, `sent_systems` is empty, so nothing is added.
-        possibilities += sent_systems
+    elif len(sent_systems) > 1:
+        # The requests differed, so only the item can show which system message it was sent with.
+        # An item of a task is loaded from that task, and not built from its request. If such an
+        # item has no system message, its request may still have had one.
+        may_omit_system = has_task and not message_system
+        if item.has_lost_messages or may_omit_system:
+            possibilities += sent_systems
     # The run and the item can each have a system text. `dict.fromkeys` keeps one if they are equal.
     system = " ".join(dict.fromkeys(text for text in (run_system, message_system) if text))
 
@@ -196,15 +200,18 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
 def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: str) -> bool:
     """Return whether saved requests were worded as their task would have worded them.
 
-    That is so if `sent_wordings` includes this item's wording, and the task could have given each
-    of the others to another item. Those possible wordings are `user_wording` or else the default
-    short-answer and yes-or-no wordings, each with or without a passage. `user_wording` is the
-    wording that the user set for the task, or "" for the default.
+    Args:
+        sent_wordings: The distinct wordings of the requests for items of this item's kind.
+        item: The item, whose own wording must be among `sent_wordings`.
+        user_wording: The wording that the user set for the task, or "" for the default.
     """
-    default_wordings = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
-    without_passage = [user_wording] if user_wording else default_wordings
-    with_passage = [prompts.with_passage_field(wording) for wording in without_passage]
     wording_for_item = prompts.wording_of(item, user_wording)
+    # The task's other items may have other wordings. We accept the user's wording or, without one,
+    # the two usual defaults of the kind "short", each with or without a passage. The kinds "choice"
+    # and "math" have only one default each, so their items normally all have `wording_for_item`.
+    short_wordings = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
+    without_passage = [user_wording] if user_wording else short_wordings
+    with_passage = [prompts.with_passage_field(wording) for wording in without_passage]
     all_come_from_task = set(sent_wordings) <= {wording_for_item, *without_passage, *with_passage}
     return wording_for_item in sent_wordings and all_come_from_task
 

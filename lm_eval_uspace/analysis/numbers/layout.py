@@ -104,9 +104,11 @@ def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
     why_small = {
         task: why for task, cells in by_task.items() if (why := why_no_length_control(cells))
     }
-    large = [task for task in by_task if task not in why_small and task not in outdated]
+    # A user's file counts as large only if its latest version is large.
+    up_to_date = [task for task in by_task if task not in outdated]
+    n_large = _count_tasks(task for task in up_to_date if task not in why_small)
+    most_are_small = n_large < _count_tasks(by_task) / 2
     with_auroc = {task for task, cells in by_task.items() if all(map(_has_both_verdicts, cells))}
-    most_are_small = _count_tasks(large) < _count_tasks(by_task) / 2
     has_aurocs_to_average = _count_tasks(with_auroc) > 1
     if most_are_small and has_aurocs_to_average:
         # This is common for a benchmark with many subtasks. The mean then includes small tasks

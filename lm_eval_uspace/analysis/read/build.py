@@ -82,8 +82,9 @@ def classify_cell(
     # report's export, items.csv, which has more scores than the run folder did. The test skips the
     # scores that the report added, so that both inputs give the same classes.
     computed_by_report = set(info.fitted)
-    # The report's own `disagreement` is listed in `costly_scores`. A user's column that merely has
-    # the same name is not listed there, and so it is tested like any other score.
+    # `costly_scores` names the scores that are known to need further passes or samples, as the
+    # report's `disagreement` does. If `disagreement` is not among them, any column of that name is
+    # taken to be the user's own score, and is tested.
     if DISAGREEMENT in info.costly_scores:
         computed_by_report.add(DISAGREEMENT)
     tested_scores = [name for name in info.scores if name not in computed_by_report]

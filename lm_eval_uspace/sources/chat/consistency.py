@@ -88,11 +88,11 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
     omits_shown_thinking = thinking not in listed_text or extra_characters < 0
     # `usage_thinking_tokens` is how many of the counted tokens the server says are thinking.
     has_hidden_thinking = raw.usage_thinking_tokens and not raw.reasoning
-    # If hidden thinking is listed, it adds text beyond the answer. `_normalise` removes that text
-    # if it is not ASCII, so the thinking counts as omitted only if tokens are missing too.
+    lists_only_answer = extra_characters <= 0
+    # A list with non-ASCII thinking also seems to hold only the answer, because `_normalise` drops
+    # those characters. So we also require that the list has fewer tokens than were counted.
     has_unlisted_tokens = listed < counted
-    lists_no_extra_text = extra_characters <= 0
-    omits_hidden_thinking = has_hidden_thinking and lists_no_extra_text and has_unlisted_tokens
+    omits_hidden_thinking = has_hidden_thinking and lists_only_answer and has_unlisted_tokens
     if omits_shown_thinking or omits_hidden_thinking:
         # The list omits the thinking. A count that is no larger than the list must omit it too, and
         # then the length is unknown.
@@ -205,6 +205,7 @@ def why_context_dropped(
     # If the prompt and the answer do not fit together, tokens were dropped during the generation.
     exceeds_window = window and prompt_tokens + length > window
     if is_too_short or was_cut_to_window or exceeds_window:
+        # OLLAMA_CONTEXT_LENGTH is the environment variable that sets Ollama's window.
         return (
             "the server dropped part of the context. Give it a longer one, as Ollama takes from "
             "OLLAMA_CONTEXT_LENGTH"
@@ -222,11 +223,12 @@ def _is_half_a_window(tokens: int, window: int | None) -> bool:
     halves = [tokens - extra for extra in _TOKENS_OVER_HALF]
     if window:
         return window // 2 in halves
-    # Its smallest default window is 4096, so half of a default window is a usual one too.
+    # Ollama's default windows are 4096 or larger, so their halves are usual windows too.
     return any(map(_is_usual_window, halves))
 
 
 def _is_usual_window(tokens: int) -> bool:
+    """Return whether `tokens` could be some server's default window: 2048, 4096, and so on."""
     is_power_of_two = tokens.bit_count() == 1
     return is_power_of_two and tokens >= _SMALLEST_DEFAULT_WINDOW
 
