@@ -169,15 +169,15 @@ def _check_grading(grading: str | None, groups: Sequence[SavedAnswers]) -> None:
 def _new_settings(source: ImportSource, setup: Setup, system: str | None) -> RunSettings:
     """Return the settings of a new run of a source's answers. `system` is --system_instruction."""
     settings = source.settings(setup)
-    # The settings, such as the temperature, of the requests that were sent to the server. This is
-    # None if the files hold only the answers.
-    request = source.saved.request
-    # Record --system_instruction as a request setting, unless the run's instruction is known
-    # otherwise: saved requests show what was really sent, and a replayed run has it in `settings`.
+    request_settings = source.saved.request  # None if the files hold only the answers.
+    if request_settings is not None:
+        # The saved requests show which instruction was really sent, so `system` is not added.
+        return settings.with_changes(request=request_settings)
+
     is_replayed = settings.weights is not None
-    if system and request is None and not is_replayed:
-        request = RequestSettings(system=system)
-    return settings.with_changes(request=request)
+    if system and not is_replayed:  # A replayed run's `settings` already include the instruction.
+        request_settings = RequestSettings(system=system)
+    return settings.with_changes(request=request_settings)
 
 
 def _run_settings(
@@ -202,14 +202,14 @@ def _run_settings(
         if not existing_run:  # The answers go into a new run.
             continue
 
-        # Release 0.3 of this package stored no request settings for a run, and put requests with
-        # different settings, such as temperatures, into one run. Warn if this is such a run.
+        # Release 0.3 of this package put requests with different settings, such as temperatures,
+        # into one run. Such a run has no `settings.request`, but its manifest lists the values.
         mixed_keys = keys_with_mixed_values(existing_run)
         has_no_request_settings = existing_run.settings.request is None
         if has_no_request_settings and mixed_keys:
             logger.warning(
-                "These answers are part of %s, whose requests differ in %s. To make a run of "
-                "each batch, import the files into a new run_dir.",
+                "These answers are part of %s, whose requests differ in %s. To get a separate "
+                "run for each combination of settings, import the files into a new run_dir.",
                 existing_run.path,
                 ", ".join(mixed_keys),
             )

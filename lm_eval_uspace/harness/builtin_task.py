@@ -11,7 +11,7 @@ wraps those two steps:
 lm-eval calls an item a "document". Here an item's id is the index of its document, as text. A
 "filter" is lm-eval's step that extracts a prediction from an answer. A task can have several, and
 computes each of its metrics under each filter. A task with `repeats` asks for several answers to
-each item. These answers are called "samples", and each repeat is stored in a separate cell.
+each item. Its i-th "sample" consists of the i-th answer to every item, and has a cell of its own.
 """
 
 import logging
@@ -89,7 +89,7 @@ class BuiltinTaskRecording:
         self.repeats: int = task.config.repeats
         """How many answers the task wants for each item."""
         self.samples: list[RecordedSample] = []
-        """The responses, with an entry for each repeat. The model's `record_builtin` sets this."""
+        """One sample for each repeat. The model's `record_builtin` sets this."""
         self._item_metrics: list[Json] = []
         """The metrics that the task's grading method `process_results` returned, call by call."""
 
@@ -248,15 +248,15 @@ class BuiltinTaskRecording:
         return predictions
 
     def _store_verdicts_of_repeats(self) -> None:
-        """Have the task grade each sample separately, and save the verdicts.
+        """Have the task grade each answer separately, and save the verdicts.
 
-        During the evaluation, the task graded an item's samples together, as in a majority vote.
+        During the evaluation, the task graded an item's answers together, as in a majority vote.
 
-        If grading fails for any sample, no verdict is saved at all. A failure can depend on the
-        answer's text, so the samples that could be graded might not be representative.
+        If grading fails for any answer, no verdict is saved at all. A failure can depend on the
+        answer's text, so the answers that could be graded might not be representative.
         """
         try:
-            grades_by_item = {item_id: self._grade_samples(item_id) for item_id in self.requests}
+            grades_by_item = {item_id: self._grade_answers(item_id) for item_id in self.requests}
         except Exception as error:
             # A task's code can raise any error, which must not abort the finished evaluation.
             logger.warning("%s cannot grade one sample alone (%.200r).", self.name, error)
@@ -267,8 +267,8 @@ class BuiltinTaskRecording:
                     item_id, responses[item_id], grade.verdicts, grade.predictions
                 )
 
-    def _grade_samples(self, item_id: str) -> list[_Grade]:
-        """Return the task's verdicts and predictions for each sample of one item."""
+    def _grade_answers(self, item_id: str) -> list[_Grade]:
+        """Return the task's verdicts and predictions for each answer to one item."""
         (request,) = self.requests[item_id]
         aggregations = self.task.aggregation()
         higher_is_better = self.task.higher_is_better()
@@ -294,9 +294,9 @@ class BuiltinTaskRecording:
 
     def _redirect_requests(self) -> None:
         """Send the task's requests to `record_builtin`, or log why they cannot be recorded."""
-        # lm-eval's flag `--samples` selects documents by index, and is unrelated to repeats. It
-        # renumbers them: with the selection [7, 3], document 3 gets `doc_id` 0, and document 7 gets
-        # `doc_id` 1. An item's id must be the original index, so we undo the renumbering.
+        # lm-eval's flag `--samples` selects documents by index, and is unrelated to repeats.
+        # lm-eval renumbers the selected documents from 0, in the order of the data set. An item's
+        # id must be the original index, so we undo the renumbering.
         selected_indexes = sorted(set(self.request_build_options.get("samples") or ()))
         requests_by_item = defaultdict(list)
         for request in self.task.instances:

@@ -45,8 +45,9 @@ class PromptEncoder:
     """Turns items into token ids for one model under one setup. It loads no weights.
 
     Attributes:
-        has_ready_made_prompts: Whether a built-in task has written the full text of each prompt.
-            Such prompts are encoded as `hf`, lm-eval's Hugging Face backend, would encode them.
+        has_ready_made_prompts: Whether a built-in task has written the full text of each prompt,
+            as it does for local weights. Such prompts are encoded as `hf`, lm-eval's Hugging Face
+            backend, would encode them.
         chat: The formatter of the prompts.
         marker: What ends the model's thinking, or None if it does not think.
         rules: The rules by which a generation ends.
@@ -56,24 +57,21 @@ class PromptEncoder:
         self.spec = spec
         self.setup = setup
         self.generation = setup.generation
-        # `setup.form` says what a prompt is. "user" is a user's chat message, as in our tasks.
-        # "raw" is the complete text that a built-in task wrote for local weights. The remaining
-        # forms are prompts that a built-in task wrote for a server.
-        is_our_task = setup.form == "user"
         self.has_ready_made_prompts = setup.form == "raw"
         if self.has_ready_made_prompts:
-            # The format "task" only tokenises a prompt, and applies no chat template.
+            # With "task", the formatter only tokenises a prompt, and applies no chat template.
             self.chat = ChatFormatter(spec.tokenizer, "task", setup.template_args)
             self.marker = setup.marker  # There is no template in which to find the marker.
         else:
             self.chat, self.marker = spec.chat(setup.system)
+        is_builtin_task = setup.form != "user"  # Our tasks send a prompt as a user's chat message.
         self.rules = StopRules(
             tokenizer=spec.tokenizer,
             stop_tokens=self.generation.stop_tokens,
             marker=self.marker,
             think_budget=self.generation.think_budget,
             # A built-in task's filters expect unstripped answers.
-            keeps_whitespace=not is_our_task,
+            keeps_whitespace=is_builtin_task,
             closing=self.generation.closing,  # The text that is forced at `think_budget`.
         )
         self._ids_by_prompt: dict[str, list[int]] = {}
@@ -217,11 +215,9 @@ class PromptEncoder:
         think_budget = self.generation.think_budget
         if think_budget is None:
             return
-        # After the thinking come the forced marker, at least one token of answer, and a stop token.
-        # `StopRules` has tokenised the text `generation.closing`, so `rules.closing` holds the
-        # token ids of the marker and the white space around it.
-        n_forced_tokens = len(self.rules.closing)
-        least_budget = think_budget + n_forced_tokens + 2
+        forced_token_ids = self.rules.closing  # The marker and the white space around it.
+        # The forced tokens are followed by at least one token of answer, and a stop token.
+        least_budget = think_budget + len(forced_token_ids) + 2
         if budget < least_budget:
             raise UspaceError(
                 f"think_budget={think_budget} leaves no room to answer within the budget of "

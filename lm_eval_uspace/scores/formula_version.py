@@ -153,8 +153,8 @@ class FormulaHasher:
             return self._describe((type(value), tuple(value.state_dict().items())), parents)
         if hasattr(value, "detach"):  # A torch tensor.
             value = value.detach().cpu().double().numpy()
-        # The bytes of an array of objects are memory addresses, which vary by process. Such an
-        # array is described below, by its type alone.
+        # The elements of an object array are not hashed, because its bytes are memory addresses,
+        # which vary by process.
         if isinstance(value, np.ndarray) and value.dtype != object:
             return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
 
@@ -205,7 +205,7 @@ class FormulaHasher:
             return True
         file = namespace.get("__file__")
         if not file:  # This is a notebook (named "__main__") or a built-in module such as `sys`.
-            return namespace.get("__name__") == "__main__"
+            return module_name == "__main__"
         is_installed = bool(_PACKAGE_FOLDER_NAMES.intersection(Path(file).parts))
         return not is_installed and _LIBRARY_FOLDERS.isdisjoint(Path(file).parents)
 

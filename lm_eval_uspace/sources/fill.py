@@ -108,8 +108,8 @@ class _RunWriter:
         self.monitor = GenerationMonitor(
             label, assumes_no_thinking=source.assumes_no_thinking(setup)
         )
-        # The requests whose stored trace `_keep_stored_trace` rejected, for example because the
-        # item changed. Such a trace is always replaced, even if the new trace has the same text.
+        # The requests whose stored trace was rejected, for example because the item changed. Such
+        # a trace is always replaced, even if the new trace has the same text.
         self.outdated: set[AnswerRequest] = set()
 
     def prepare_cell(self, cell: Cell, items: Sequence[Item]) -> list[AnswerRequest]:
@@ -155,13 +155,15 @@ class _RunWriter:
         reused_cell = request.reuse.cell if request.reuse else None
         self.verdicts.copy_into(cell, trace)  # Copy any verdicts that exist for the same answer.
         path = cell.trace_path(trace.item_id)
-        if reused_cell and reused_cell.path == cell.path and path.exists():
-            # The trace in this very cell was replayed to add signals. The tokens are unchanged, so
-            # the files that were derived from them stay valid, and only the trace is overwritten.
-            # (The path does not exist if the reused work is the cell's own unfinished answer or
-            # server completion. That case is written as a new trace below.)
+        reuses_own_cell = reused_cell is not None and reused_cell.path == cell.path
+        if reuses_own_cell and path.exists():
+            # This happens when `reread=True` replays a stored trace to add coordinates, for
+            # example. Only the trace is overwritten, so the files derived from its tokens are kept.
             write_trace(path, trace)
-        elif self._needs_writing(request, cell, trace):
+        elif stored := self._find_duplicate(request, cell, trace):
+            # Two processes can fill one run. Writing again would set the other's trace aside.
+            self._keep_stored_trace(cell, stored)
+        else:
             # Any earlier trace of the item moves to the cell's folder `set-aside/`.
             cell.set_aside(trace.item_id)
             derived = derived_files(reused_cell, cell, trace) if reused_cell else None
@@ -176,7 +178,11 @@ class _RunWriter:
         # first items in this order, which are a random sample of the task.
         for item in sorted(items, key=lambda item: shuffle_key(item.id)):
             request = AnswerRequest(item, cell.task, cell.seed, cell)
-            if self._keep_stored_trace(request, cell):
+            stored = cell.find(item.id)
+            if not stored:
+                cell.set_aside(item.id)  # Moves an unreadable file away, if there is one.
+            elif self._answers_request(request, cell, stored):
+                self._keep_stored_trace(cell, stored)
                 continue
             requests.append(request)
             if cell.trace_path(item.id).exists():
@@ -192,39 +198,29 @@ class _RunWriter:
                     cells.append(other)
         return cells
 
-    def _needs_writing(self, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Return True, unless another process has stored the same answer in the meantime.
-
-        Two processes can fill one run. Writing the answer again would set the other's trace aside.
-        """
+    def _find_duplicate(self, request: AnswerRequest, cell: Cell, trace: Trace) -> Trace | None:
+        """Return the cell's trace if another process has stored the same answer in the meantime."""
         if request in self.outdated or not cell.trace_path(trace.item_id).exists():
-            return True
+            return None
         stored = cell.find(trace.item_id)
-        is_same_answer = stored and stored.text == trace.text and stored.finish == trace.finish
+        if not stored or stored.text != trace.text or stored.finish != trace.finish:
+            return None
         # Equal text is not enough: the stored trace must also pass the checks for this request.
-        is_already_stored = is_same_answer and self._keep_stored_trace(request, cell)
-        return not is_already_stored
+        return stored if self._answers_request(request, cell, stored) else None
 
-    def _keep_stored_trace(self, request: AnswerRequest, cell: Cell) -> bool:
-        """Accept the cell's stored trace if it answers the request, and return whether it does.
-
-        The monitor checks an accepted trace, and any verdicts that sibling runs have on the same
-        answer are copied into this run.
-        """
-        trace = cell.find(request.item.id)
-        if not trace:
-            cell.set_aside(request.item.id)  # Moves an unreadable file away, if there is one.
-            return False
+    def _answers_request(self, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
+        """Return whether a trace that is stored in the request's cell can serve as its answer."""
         # Older releases stored only the last message of some imported conversations. Such an item
         # has `has_lost_messages` set, and never equals the request's item. We treat it as the same
         # item anyway, because replacing its trace would lose the user's labels.
         is_same_item = trace.item == request.item or trace.item.has_lost_messages
         # Even for the same item, the source's policy can reject the trace.
-        if not is_same_item or not self.policy.accepts(self.setup, request, cell, trace):
-            return False
+        return is_same_item and self.policy.accepts(self.setup, request, cell, trace)
+
+    def _keep_stored_trace(self, cell: Cell, trace: Trace) -> None:
+        """Have the monitor check a stored trace, and copy sibling runs' verdicts on its answer."""
         self.monitor.check_trace(trace)
         self.verdicts.copy_into(cell, trace)
-        return True
 
     def _copy_from_same_run(self, request: AnswerRequest, cells: list[Cell]) -> ReusePlan | None:
         """Return a plan to copy the item's trace from any cell of this run that has it.

@@ -190,8 +190,11 @@ class CellVerdicts:
 
 
 def format_2_key(rule: str, trace: Trace) -> str:
-    """Return the hash under which format 2 stored a rule's verdict on this answer."""
-    # Format 2 stored a person's labels as the verdicts of a rule. `legacy_labels.py` reads them.
+    """Return the hash under which format 2 stored a rule's verdict on this answer.
+
+    `rule` is "judge" for `CellVerdicts`, and "labels" for `legacy_labels.py`. Format 2 stored a
+    person's labels as the verdicts of a rule with that name.
+    """
     if rule == "labels":
         return digest([_VERDICT_KEY_VERSION, trace.item.prompt, trace.answer])
     # The key included the version of the library math-verify, even for items that are not maths. So
@@ -239,9 +242,9 @@ def _recognise_wordings(surroundings: list[list[str]]) -> list[list[str]]:
     for kind, wording in WORDINGS.items():
         longest_fixed_part = max(_PLACEHOLDER.split(wording), key=len)
         opening = wording[:_WORDING_PREFIX_LENGTH]
-        # Neither test is enough alone. The "math" wording opens with a placeholder. The "choice"
-        # wording names the subject before its longest part, so that part is not in the stored text
-        # if the questions had different subjects.
+        # The "math" wording opens with a placeholder, so only its longest part can match. The
+        # "choice" wording needs the test of its opening: if the prompts name different subjects,
+        # their common text ends at the subject, which comes before the longest part.
         if longest_fixed_part in text or opening in text:
             recognised.append([kind, wording])
     return recognised

@@ -25,16 +25,21 @@ from lm_eval_uspace.analysis.numbers.controls import (
     ENTROPY,
     Control,
     control_names,
-    entropy_control,
     make_controls,
 )
-from lm_eval_uspace.analysis.numbers.families import lens_family, main_family, resolve_name
+from lm_eval_uspace.analysis.numbers.controls import entropy_control as make_entropy_control
+from lm_eval_uspace.analysis.numbers.families import (
+    ComparisonFamily,
+    lens_family,
+    main_family,
+    resolve_name,
+)
 from lm_eval_uspace.analysis.numbers.fitted import check_chosen_scores, with_fitted_scores
 from lm_eval_uspace.analysis.numbers.headline import ScoreRanking, rank_scores
 from lm_eval_uspace.analysis.numbers.layout import make_layout
 from lm_eval_uspace.analysis.numbers.model_names import find_two_models
 from lm_eval_uspace.analysis.numbers.paired import ModelComparison, compare_models
-from lm_eval_uspace.analysis.numbers.random_bases import among_random
+from lm_eval_uspace.analysis.numbers.random_bases import among_random as measure_random_bases
 from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
 from lm_eval_uspace.analysis.options import ReportOptions
 from lm_eval_uspace.analysis.read.inputs import read_inputs
@@ -143,25 +148,20 @@ class Analysis:
         The control from `--control think_entropy` is reused if there is one. If not, a new control
         is built, or None is returned when the answers lack A-cone or the thinking entropy.
         """
-        return self.controls.get(ENTROPY) or entropy_control(self.unfitted_layout)
+        return self.controls.get(ENTROPY) or make_entropy_control(self.unfitted_layout)
 
     @cached_property
     def comparisons(self) -> list[ScoreComparison]:
         """The comparisons that `--compare` asks for, or the default ones, in each main scope."""
-        # A family is a list of pairs of scores to compare. `fitted` names the scores to leave out
-        # of the default pairs, so it is not needed when the user has chosen the pairs.
         if self.options.compare:
-            family = main_family(
-                asked=self.options.compare, scores=score_names(self.cells), fitted=[]
-            )
+            family = _chosen_family(self.options.compare, score_names(self.cells))
             return compare_scopes(family, self.layout.main)
         # In some tasks the model ranks the options by likelihood, and generates no text. These
         # tasks have different scores, so their default comparisons are chosen separately.
         comparisons = []
         for ranks_options in (False, True):
             cells = [cell for cell in self.cells if cell.info.ranks_options == ranks_options]
-            family = main_family(asked=[], scores=score_names(cells), fitted=fitted_names(cells))
-            comparisons += compare_scopes(family, self._main_scopes(ranks_options))
+            comparisons += compare_scopes(_default_family(cells), self._main_scopes(ranks_options))
         return comparisons
 
     @cached_property
@@ -185,7 +185,7 @@ class Analysis:
 
         `among_random[scope][metric]` has one value for each random basis.
         """
-        return among_random(self.table, self.layout)
+        return measure_random_bases(self.table, self.layout)
 
     @cached_property
     def rankings(self) -> dict[Scope, ScoreRanking | None]:
@@ -197,8 +197,9 @@ class Analysis:
     def subset_layouts(self) -> dict[str, ScopeLayout]:
         """A layout for each of three other choices of which answers to measure.
 
-        - `like_for_like`: only the answers that have every score, so that all scores are measured
-          on the same answers.
+        - `like_for_like`: only the answers that have every score, so that the scores are measured
+          on the same answers. A score is not required if it is fitted, or if no scored answer
+          has it.
         - `unforced`: only the answers in which the marker was not forced.
         - `with_truncated`: the scored answers, plus the failed ones that a built-in task graded.
 
@@ -273,15 +274,25 @@ class Analysis:
         return make_layout(self.table, self.options.resamples, cells, show=self.show)
 
 
+def _chosen_family(compare: Sequence[str], known_scores: list[str]) -> ComparisonFamily:
+    """Return the pairs of scores that `--compare` names. An unknown name raises an error."""
+    return main_family(asked=compare, scores=known_scores, fitted=[])
+
+
+def _default_family(cells: list[ScoredCell]) -> ComparisonFamily:
+    """Return the pairs of scores that are compared if `--compare` is not given."""
+    return main_family(asked=[], scores=score_names(cells), fitted=fitted_names(cells))
+
+
 def _check_compared_names(compare: Sequence[str], table: AnswerTable) -> None:
     """Refuse a mistyped name in `--compare` before any slow work is done."""
     # Nothing is fitted yet, so the names of all fitted scores are allowed.
     known_names = list(dict.fromkeys([*score_names(table.cells), *FITTED_SCORES]))
-    main_family(asked=compare, scores=known_names, fitted=[])  # This raises if a name is unknown.
+    _chosen_family(compare, known_names)  # Called only to check the names.
 
 
 def _with_every_score(cells: list[ScoredCell]) -> list[ScoredCell]:
-    """Select the scored answers that have a value for every score that is not fitted."""
+    """Select the scored answers that have every available score, apart from the fitted ones."""
     # `scored_rows_with` marks the scored answers that have all of the named scores.
     available_scores = [
         name

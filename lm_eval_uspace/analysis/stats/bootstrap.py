@@ -12,8 +12,8 @@ resample of thousands of questions is too slow, so `linearised.py` approximates 
 in one array, from which `intervals.py` and the report make intervals.
 
 The *raw* metrics use no length control. They are `auroc`, `auprc`, `aurc` (the area under the
-risk-coverage curve) and `prr` (the prediction-rejection ratio). The other metrics have a suffix,
-and there are none for `prr`:
+risk-coverage curve) and `prr` (the prediction-rejection ratio). All of them except `prr` have
+variants, which are named with a suffix:
 
 - `_lc`, as in `auroc_lc`: the metric within each length bin, averaged over the usable bins. A bin
   is *usable* if it is large enough, and has the right and wrong answers that the metric needs.
@@ -50,14 +50,14 @@ from lm_eval_uspace.utils.grouping import group_by
 
 # How many indices are drawn in one call of the random generator. Changing this number can change
 # the resamples that a seed gives, and with them every confidence interval.
-_DRAWS_PER_CALL = 100_000
+_INDICES_PER_CALL = 100_000
 # About how many counts are evaluated in one batch of resamples. This bounds the memory in use.
 _COUNTS_PER_BATCH = 2_000_000
-# A *draw* holds the counts of all resamples for one seed, so its size is questions times resamples.
-# Draws are cached, since all cells of a task use the same resamples. To bound the memory, we keep
-# the latest 16 small draws and the latest 3 large ones. An even larger draw is not cached.
-_MAX_SMALL_DRAW = 8_000_000  # 16 MB as int16.
-_MAX_LARGE_DRAW = 50_000_000  # 100 MB as int16.
+# All cells of a task use the same resamples, so their [questions, resamples] matrix of counts is
+# cached. To bound the memory, we keep the latest 16 small matrices and the latest 3 large ones.
+# These are the most counts that each may have. An even larger matrix is not cached.
+_MAX_SMALL_MATRIX = 8_000_000  # 16 MB as int16.
+_MAX_LARGE_MATRIX = 50_000_000  # 100 MB as int16.
 
 
 def measure(data: Observations, metrics: Sequence[str]) -> Floats:
@@ -136,10 +136,10 @@ def item_count_batches(
     """
     n_questions = n_items if questions is None else int(questions.max()) + 1
     batches: Iterable[Ints]
-    if n_questions * resamples <= _MAX_SMALL_DRAW:
-        batches = _cached_small_draw(n_questions, resamples, seed)
-    elif n_questions * resamples <= _MAX_LARGE_DRAW:
-        batches = _cached_large_draw(n_questions, resamples, seed)
+    if n_questions * resamples <= _MAX_SMALL_MATRIX:
+        batches = _cached_small_matrix(n_questions, resamples, seed)
+    elif n_questions * resamples <= _MAX_LARGE_MATRIX:
+        batches = _cached_large_matrix(n_questions, resamples, seed)
     else:
         batches = _draw_count_batches(n_questions, resamples, seed)
 
@@ -158,7 +158,7 @@ def item_count_batches(
 def _draw_count_batches(n_questions: int, resamples: int, seed: int) -> Iterator[Ints]:
     """Draw the resamples, and yield their counts in batches of [n_questions, some resamples]."""
     rng = np.random.default_rng(seed)
-    resamples_per_call = max(1, _DRAWS_PER_CALL // n_questions)
+    resamples_per_call = max(1, _INDICES_PER_CALL // n_questions)
     pending: list[Ints] = []
     for n_done in range(0, resamples, resamples_per_call):
         n_new = min(resamples_per_call, resamples - n_done)
@@ -177,12 +177,12 @@ def _draw_count_batches(n_questions: int, resamples: int, seed: int) -> Iterator
 
 
 @lru_cache(maxsize=16)
-def _cached_small_draw(n_questions: int, resamples: int, seed: int) -> list[Ints]:
+def _cached_small_matrix(n_questions: int, resamples: int, seed: int) -> list[Ints]:
     return list(_draw_count_batches(n_questions, resamples, seed))
 
 
 @lru_cache(maxsize=3)
-def _cached_large_draw(n_questions: int, resamples: int, seed: int) -> list[Ints]:
+def _cached_large_matrix(n_questions: int, resamples: int, seed: int) -> list[Ints]:
     return list(_draw_count_batches(n_questions, resamples, seed))
 
 

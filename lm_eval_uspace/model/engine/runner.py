@@ -70,7 +70,7 @@ class ModelRunner:
     Args:
         model: The transformers model, on its devices.
         options: The user's options, which may name the read-out block and the model's parts.
-        rows: The user's limit on the batch size. The runner only stores it for its callers.
+        row_limit: The user's limit on the batch size. The runner only stores it for its callers.
         encode_prompt: Turns a question into the token ids of its prompt. The self-tests
             (self_test.py) use it when they try batching and caching on this model.
     """
@@ -79,11 +79,11 @@ class ModelRunner:
         self,
         model: PreTrainedModel,
         options: ModelOptions,
-        rows: RowLimit,
+        row_limit: RowLimit,
         encode_prompt: Callable[[str], list[int]] = _bytes_as_ids,
     ) -> None:
         self.model = model
-        self.rows = rows
+        self.rows = row_limit
         self.encode_prompt = encode_prompt
         self.architecture = find_architecture(model, options)
         self.block = self.architecture.readout_block(options.block)
@@ -97,7 +97,7 @@ class ModelRunner:
         self.supports_paging: bool | None = None
         """Whether the model's cache can be stored in fixed-size *pages*, which avoids padding."""
         self.batches_forced_passes: bool | None = None
-        """Whether teacher-forced passes can use the model's cache and batch several rows."""
+        """Whether the engine batches teacher-forced passes, and runs them with the cache."""
 
         self.soft_cap = _find_soft_cap(model)
         self.packed_weights = PackedWeights(model)

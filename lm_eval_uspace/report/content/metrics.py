@@ -96,8 +96,8 @@ def _scores_section(analysis: Analysis) -> Section:
     has_several_main_scopes = len(layout.main) > 1
     summary = list(_length_summary(layout.by_model)) if has_several_main_scopes else None
     title = "How much of each score is length?"
-    # The section opens with the summary. If there is no summary, it opens with each part's `answer`
-    # instead. If `named` is True, each such `answer` starts with the name of its scope.
+    # If the summary is None or empty, the parts' answers can open the section instead. With several
+    # main scopes, each of those answers is `named`: it starts with the name of its scope.
     section = section_from_parts(title, text, parts, summary, named=has_several_main_scopes)
     if not has_several_main_scopes:
         # The HTML page shows subsections collapsed ("folded"). Expand the first subsection,
@@ -173,6 +173,8 @@ def _repeated_tables(title: str, layout: ScopeLayout) -> list[ReportTable]:
 
 def _other_rules_section(analysis: Analysis) -> Section:
     """Build the section that repeats the main tables under the other grading rules."""
+    # A rule's reasons, such as "42 equals the gold", are shown with its verdicts in the table of
+    # disputed answers.
     introduction = (
         "Every result depends on which answers are graded as right, and grading rules make "
         "mistakes. The main table is repeated under each other rule that grades some answer "

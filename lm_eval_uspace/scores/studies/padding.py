@@ -46,10 +46,11 @@ class PaddingStudy(ScoringMethod):
         self.recorder = scoring.recorder
         self.setup = scoring.setup
         self.multiples = sorted(set(self.options.multiples))
-        # `refs_by_cell` maps each cell to the traces that are to be scored in it.
-        self.formulas = user_formulas_for_cell(scoring.refs_by_cell.keys())
+        cells_to_score = scoring.refs_by_cell.keys()
+        self.user_formulas = user_formulas_for_cell(cells_to_score)
+        """The users' registered formulas, and those that `uspace score` added to these cells."""
         definitions = all_scores()  # A copy, so the loop below leaves the registry unchanged.
-        for name, formula in self.formulas.items():
+        for name, formula in self.user_formulas.items():
             definitions[name] = Score.from_user_formula(formula)
         # Only single-pass scores have a formula. Those that need the signal `top_entropy` are left
         # out, because only servers provide it, and the padded answers are replayed locally.
@@ -100,9 +101,9 @@ class PaddingStudy(ScoringMethod):
             "median": self.median_by_task[cell.task],
             "context": self.recorder.spec.context,  # The context length in tokens.
         }
-        if self.formulas:
+        if self.user_formulas:
             settings["formulas"] = {
-                name: formula.version for name, formula in self.formulas.items()
+                name: formula.version for name, formula in self.user_formulas.items()
             }
         return settings
 
@@ -193,13 +194,15 @@ class PaddingStudy(ScoringMethod):
         padded = tokens[:position] + self._cached_filler(filler_size) + tokens[position:]
 
         job = self.recorder.job_for_replay(self.setup, trace.prompt_ids.tolist(), padded)
-        # Without thinking, the read-out is the token before the stop token, so the job must know
-        # whether the source left the stop token out. If it did, the trace's read-out is its very
-        # last token. With thinking, the read-out is at the marker, so the stop token is irrelevant.
-        job.lacks_stop_token = not trace.thinking and trace.readout == len(tokens) - 1
+        # If the model does not think, the read-out is the token before the stop token. So a
+        # read-out at the very last token means that the source left the stop token out. The job
+        # needs this fact to find the same read-out in the padded answer.
+        model_thinks = trace.thinking
+        readout_is_last_token = trace.readout == len(tokens) - 1
+        job.lacks_stop_token = not model_thinks and readout_is_last_token
         # Only a user's formula might read the tokens' texts. If there is no such formula, we supply
         # empty texts, so that the job skips the slow decoding of each token.
-        if not self.formulas:
+        if not self.user_formulas:
             job.known_token_texts = [""] * len(padded)
         if trace.forced:
             # `forced` is the range of the forced tokens' indices. They all follow the filler.

@@ -77,6 +77,7 @@ class CompletionStore:
                 raise
             if not self._admit_author(completion):
                 _save(request.artifact(FOREIGN_REPLIES, key), request, body, completion)
+                self._record_refused_author(completion)
                 raise self._other_author_error(completion)
             _save(artifact, request, body, completion)
             return completion
@@ -137,8 +138,9 @@ class CompletionStore:
         if not completion.model:  # A blocked prompt, for example, names no model.
             return True
         with self._lock:
-            # The first test only saves locking the manifest when nothing would change.
-            if self.author != completion.author and self._may_set_author_from(completion):
+            if completion.author == self.author:
+                return True
+            if self._may_set_author_from(completion):
                 self._claim_authorship(completion)
             return completion.author == self.author
 
@@ -161,11 +163,14 @@ class CompletionStore:
                 # `note` updates the manifest and saves it.
                 self._run.note({"server": manifest["server"] | {"served_model": self.author}})
 
-    def _other_author_error(self, completion: Completion) -> UspaceError:
-        """Record another author in the manifest, and return the error that stops the run."""
+    def _record_refused_author(self, completion: Completion) -> None:
+        """Note in the manifest that a completion by another author was refused."""
         assert self._run
         with self._lock:
             record_server_in_manifest(self._run, {"refused_replies_of": completion.author})
+
+    def _other_author_error(self, completion: Completion) -> UspaceError:
+        """Return the error that stops the run when a completion has another author."""
         return UspaceError(
             f"The earlier answers came from {self.author}, but a new one came from "
             f"{completion.author}. A run must not mix models, so it has stopped. Every answer is "

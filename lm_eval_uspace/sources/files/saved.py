@@ -46,7 +46,7 @@ class SpooledAnswer:
     item_bytes: int
     """Roughly the memory that the answer's item takes."""
     is_void: bool
-    """Whether the request was refused or broke off. Any real answer to the item then wins."""
+    """Whether the request was refused or broke off. Any real answer to the item replaces it."""
     has_request: bool
     """Whether the files include the request that this answer replies to."""
     vouches_for_zeros: bool | None
@@ -104,11 +104,9 @@ class SavedAnswers:
     file: Path | None = None
     """The file that the completions were read from. None once several files have been merged."""
     answers: list[SpooledAnswer] = field(default_factory=list)
+    """The requests that have a completion in the files, even a void or truncated one."""
     failed: list[SpooledAnswer] = field(default_factory=list)
-    """The requests that have no answer in the files. Their completions are only placeholders.
-
-    A *failed answer*, such as a truncated one, is in `answers` and not here.
-    """
+    """The requests that have no completion in the files. Each is spooled with a placeholder."""
     is_batch: bool = False
     """Whether the answers came from a batch API, whose failed requests may be in another file."""
     batch_ids: set[str] = field(default_factory=set)
@@ -150,8 +148,8 @@ class SavedAnswers:
             answer = replace(answer, completion=answer.completion.with_zeros_trusted())
         # A system message that holds a question's passage belongs in the item. One that is the
         # run's instruction belongs in the request's settings.
-        is_our_task = bool(self.task.items)
-        return place_system_message(answer, self.system_message_use, has_task=is_our_task)
+        has_task_items = bool(self.task.items)
+        return place_system_message(answer, self.system_message_use, has_task=has_task_items)
 
     def item_batches(self, answers: Iterable[SpooledAnswer]) -> Iterator[list[Item]]:
         """Yield the items of these answers, in lists that each fit in memory."""
