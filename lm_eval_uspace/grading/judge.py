@@ -149,15 +149,15 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
         # The judge is shown a gold that the answer contains, or else the main gold.
         candidate_golds = phrases.golds_in(text, gold.answers) or gold.answers
         # The default judge is normally stricter if the answer has a low share of the gold's words.
-        # Despite its name, `matched=True` only turns that test off, so that entailment alone
-        # decides. An undecided answer usually contains a gold, and the doubt is whether it asserts
-        # that gold. For a built-in task, we have chosen to leave the whole decision to the judge.
+        # Here that test is skipped, so that entailment alone decides. An undecided answer usually
+        # contains a gold, and the doubt is whether it asserts that gold. For a built-in task, we
+        # have chosen to leave the whole decision to the judge.
         ignored_share = 1.0
         return JudgeQuery(
             question.asking_text,
             text,
             golds={candidate_golds[0]: ignored_share},
-            matched=True,
+            skip_overlap_test=True,
             context=question.passage,
         )
     # `ECHO_REASON` means that the answer contains a gold only because it repeats the question.

@@ -26,7 +26,7 @@ class JudgeQuery(NamedTuple):
     The overlap is the share of the gold's words that occur in the answer. The NLI judge is stricter
     when the overlap is low.
     """
-    matched: bool = False
+    skip_overlap_test: bool = False
     """Whether the NLI judge should skip its test of the overlap, and decide by entailment alone.
 
     The `judge` rule sets this if the string rule was undecided, which usually means that the answer

@@ -120,10 +120,7 @@ def _closest_gold(query: JudgeQuery) -> str:
 def _threshold(query: JudgeQuery, gold: str) -> float | None:
     """Return the entailment probability that an answer needs, or None to reject it outright."""
     share_of_gold_words = query.golds[gold]
-    # The grading rule can waive the test of shared words, as when the string rule has already found
-    # a gold in the answer, but cannot tell whether the answer asserts that gold.
-    is_word_test_waived = query.matched
-    if is_word_test_waived or share_of_gold_words >= LEAST_SHARED:
+    if query.skip_overlap_test or share_of_gold_words >= LEAST_SHARED:
         return LEAST_ENTAILED
     # An answer may be a synonym, as "car" is of "automobile", if it has only a few words that are
     # not in the question, and none of them is a name or a number.
