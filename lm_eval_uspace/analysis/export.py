@@ -22,6 +22,7 @@ import pandas as pd
 from lm_eval_uspace.analysis import columns, counting
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.inputs import as_paths, read_inputs
+from lm_eval_uspace.analysis.read.table_questions import has_task_prefix
 from lm_eval_uspace.analysis.score_names import FITTED_SCORES, score_names
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.store.trace import MISSING
@@ -170,11 +171,8 @@ def _question_texts(task: str, keys: Sequence[str]) -> list[str]:
 
     Such a key is usually the question itself. But a very short question, such as "17", may be an id
     that other tasks use too. Its key therefore starts with the task's name, as in "quiz 17".
-
-    The prefix is removed from every key, so a longer question that happens to start with the
-    task's name and a space loses that start too. The column `question_key` keeps the whole key.
     """
-    return [key.removeprefix(f"{task} ") for key in keys]
+    return [key.removeprefix(f"{task} ") if has_task_prefix(key, task) else key for key in keys]
 
 
 def seeds_as_numbers(seeds: pd.Series) -> pd.Series:

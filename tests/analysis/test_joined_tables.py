@@ -34,6 +34,20 @@ def test_frames_that_were_loaded_apart_are_paired_by_question_and_not_by_row_num
         assert accuracy.low == accuracy.high == 0
 
 
+def test_a_question_that_starts_with_its_tasks_name_stays_whole():
+    long_questions = [f"translate sentence number {number} into French" for number in range(30)]
+    questions = [*long_questions, "short one"]
+    ours = pd.DataFrame({"model": "a", "task": "translate", "question": questions})
+    ours = ours.assign(id=range(31), correct=np.arange(31) % 2, length=range(1, 32))
+    assert set(load_answers(ours)["question"]) == set(questions)
+
+    theirs = ours.assign(model="b", task="french", id=range(100, 131))
+    both = pd.concat([ours, theirs])
+    result = analyze(both, compare_models="a:b", same_task="translate=french", resamples=100)
+    (accuracy,) = result.models.query("metric == 'acc'").itertuples()
+    assert accuracy.n == 31
+
+
 def test_one_question_about_several_passages_is_several_questions(tmp_path):
     """Both models are right on the even passages. The second has them in the reverse order."""
     numbers = np.array([*range(40), *range(39, -1, -1)])

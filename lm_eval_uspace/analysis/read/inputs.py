@@ -23,6 +23,7 @@ from lm_eval_uspace.analysis.read.score_tables import (
     FrameScoreTable,
     ScoreTable,
 )
+from lm_eval_uspace.analysis.read.table_questions import has_task_prefix
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.data.logs import find_log_files, read_logs, refuse_unsupported_log
 from lm_eval_uspace.data.tables.reading import is_parquet, read_table
@@ -347,10 +348,13 @@ def _as_task(cell: RawCell, task: str) -> RawCell:
     A missing or very short text cannot identify a question across tasks, so its key begins with
     the task's name. Such a key is renamed too: "old_task 17" becomes "new_task 17".
     """
-    prefix = f"{cell.info.task} "
-    keys = [
-        f"{task} {key.removeprefix(prefix)}" if key.startswith(prefix) else key
-        for key in cell.rows[columns.QUESTION]
-    ]
+    old_task = cell.info.task
+    keys = []
+    for key in cell.rows[columns.QUESTION]:
+        if cell.info.question_form == "text":
+            is_prefixed = has_task_prefix(key, old_task)
+        else:  # A hash has no space in it.
+            is_prefixed = key.startswith(f"{old_task} ")
+        keys.append(task + key.removeprefix(old_task) if is_prefixed else key)
     rows = cell.rows.assign(**{columns.QUESTION: columns.text_column(keys)})
     return replace(cell.renamed(task=task), rows=rows)

@@ -20,6 +20,8 @@ _HASHED_QUESTION = re.compile("[0-9a-f]{24}")
 # A question of at most this many characters, such as "17", may really be an id that is unique only
 # within its task. Its key therefore begins with the task's name.
 _MAX_ID_LENGTH = 12
+# What the key of a blank question holds in place of a text, such as ['q7'].
+_BRACKETED_ID = re.compile(r"""\[['"].*['"]\]""")
 
 
 class QuestionKeys:
@@ -59,6 +61,18 @@ class QuestionKeys:
         # A cell's questions count as known only if at least two of its keys differ. A text that
         # stands in every row may be a placeholder, and not a real question.
         return keys if len(set(keys)) > 1 else []
+
+
+def has_task_prefix(key: str, task: str) -> bool:
+    """Return whether `QuestionKeys` has put the task's name at the start of this key.
+
+    A long question can start with that name by chance, as "translate this into French" does in a
+    task named "translate".
+    """
+    if not key.startswith(f"{task} "):
+        return False
+    rest = key.removeprefix(f"{task} ")
+    return len(rest) <= _MAX_ID_LENGTH or bool(_BRACKETED_ID.fullmatch(rest))
 
 
 def _questions_with_passages(table: ScoreTable, cell_rows: Iterable[Ints]) -> list[str]:
