@@ -7,6 +7,7 @@ by the kind of question, and turns what the matcher finds into a `Verdict`.
 A verdict's `reason` is shown to the user. The format `:.80` cuts a text in it to 80 characters.
 """
 
+import re
 from collections.abc import Callable
 
 from lm_eval_uspace.grading.short_answers import NO_GOLD_REASON, grade_short_answer
@@ -14,6 +15,9 @@ from lm_eval_uspace.grading.verdict import Gold, Verdict
 from lm_eval_uspace.matching import letters, phrases
 from lm_eval_uspace.matching.math_process import run_in_math_worker
 from lm_eval_uspace.utils.errors import UspaceError
+
+# The no-break, thin and wide spaces. Models often put one before a unit, or within a number.
+_UNUSUAL_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
 
 
 def paper(text: str, gold: Gold) -> Verdict:
@@ -38,7 +42,7 @@ def careful(text: str, gold: Gold) -> Verdict:
     if gold.kind == "choice":
         return _grade_choice(text, gold, read_letter=letters.careful_letter)
     if gold.kind == "math":
-        return _grade_math(text, gold.answers, rule="careful")
+        return _grade_math(_UNUSUAL_SPACE.sub(" ", text), gold.answers, rule="careful")
     return grade_short_answer(text, gold)
 
 

@@ -318,3 +318,23 @@ def test_an_answer_without_a_box_may_end_on_a_domain():
     text = r"So the solutions are $f(x) = x + c$, where $c \in \mathbb{R}$."
     assert maths(text, "f(x)=x+c") is True
     assert maths(text, "f(x)=cx") is False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", ["\u00a0", "\u2009", "\u202f", "\u3000"])
+@pytest.mark.parametrize(
+    ("benchmark", "text", "right", "wrong"),
+    [
+        ("omni_math", "The answer is 42 cm.", "42", "4"),
+        ("omni_math", "It takes 3 steps, so the answer is 10 000.", "10000", "0"),
+        ("omni_math", "So x = 2 1/2", "2.5", "0.5"),
+        ("omni_math", r"Hence \boxed{42 \text{ cm}}", "42", "4"),
+        ("mmlu_pro", "The answer is B because A is false.", "B", "A"),
+        ("triviaqa", "It was New York, in 1 000 cases.", "New York", "Boston"),
+    ],
+)
+def test_any_kind_of_space_is_read_as_a_space(space, benchmark, text, right, wrong):
+    n_options = 4 if benchmark == "mmlu_pro" else None
+    text = text.replace(" ", space)
+    assert grade(benchmark, text, gold=right, rule="careful", n_options=n_options).correct is True
+    assert grade(benchmark, text, gold=wrong, rule="careful", n_options=n_options).correct is False
