@@ -103,10 +103,8 @@ def calibrate(data: CalibrationData, risk: float, level: float) -> Calibration:
     training = is_for_fit & is_finite(data.features)  # An answer needs all of its features.
     fit = Logistic.fit(data.features[training], data.wrong[training])
     training_chance = fit.probability(data.features[training])
-    # The lowest thresholds keep too few answers to pass, so testing begins higher up. `starts` has
-    # two indices into `thresholds`: the most promising one, and a lower one in case the regression
-    # has overfitted. From each index, testing moves upwards until a threshold fails. The two
-    # sequences share the significance level, 1 - `level`.
+    # The lowest thresholds keep too few answers to pass, so testing begins higher up, at the
+    # indices in `starts`. From each start, testing moves upwards until a threshold fails.
     thresholds, starts = candidate_thresholds(data.wrong[training], training_chance, risk)
 
     tested = _one_answer_per_question(data, np.flatnonzero(~is_for_fit).tolist())

@@ -32,7 +32,8 @@ _INITIALS_AN = re.compile(r"\bAN(?= [A-Z][a-z])")
 _FRACTION_CHARACTER = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 # A minus sign that is written as a Unicode dash, such as the en dash, or as a word.
 _MINUS = re.compile(
-    r"(?<![^\s(*=])"  # The dash must start the text, or follow white space, "(", "*" or "=".
+    # The dash must start the text, or follow white space, "(", "=" or the "*" of Markdown emphasis.
+    r"(?:^|(?<=[\s(=*]))"
     r"(?<!\d )"  # After a number and a space, the dash marks a range instead.
     r"[\u2010-\u2013](?=\d)"  # The dash itself, directly before a digit.
     r"|\b[Mm]inus (?=\d)"  # Or the word, as in "minus 3".

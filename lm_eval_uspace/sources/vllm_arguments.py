@@ -21,14 +21,15 @@ from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)
 
-# These arguments of the replay are passed on to vLLM, so that both load the same files.
-SHARED_ARGS = ("revision", "trust_remote_code", "tokenizer")
-# These arguments say how transformers loads the model for the replay.
+# The replay gets our own arguments (`OUR_MODEL_ARGS`, such as `revision`), and these arguments,
+# which say how transformers loads the model.
 REPLAY_ARGS = (
     "dtype", "tokenizer", "trust_remote_code", "add_bos_token", "max_length", "device",
     "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "attn_implementation",
     "device_map", "use_kernels",
 )  # fmt: skip
+# Of the arguments that the replay gets, these go to vLLM too, so that both load the same files.
+SHARED_ARGS = ("revision", "trust_remote_code", "tokenizer")
 # We accept these arguments because lm-eval's `vllm` model does, but do not pass them on to vLLM.
 # `split_args` turns the two batch sizes into vLLM's `max_num_seqs`, and ignores the other three.
 DROPPED_ARGS = ("batch_size", "max_batch_size", "prefix_token_id", "truncation_side", "swap_space")

@@ -48,8 +48,11 @@ class _Question(NamedTuple):
     text: str
     golds: tuple[str, ...]
     """Every answer that counts as right."""
-    has_gold: bool
-    """Whether the first of `golds` is the item's main gold. Otherwise all of them are aliases."""
+    has_main_gold: bool
+    """Whether the first of `golds` is the main gold.
+
+    Some data sets list several accepted answers, and mark none of them as the main one.
+    """
 
 
 def answer_table(layout: ScopeLayout) -> Json:
@@ -192,16 +195,16 @@ def _question(item: Item) -> _Question:
         # because it removes control characters, and keeps only the end of a huge text.
         text=fit_spreadsheet_cell(item.question_with_background),
         golds=item.readable_golds,
-        has_gold=bool(item.gold),
+        has_main_gold=bool(item.gold),
     )
 
 
 def _pack_question(question: _Question, limit: int) -> list[object]:
-    """Return [text, the first few golds, the number of golds, has_gold], with each text cut."""
+    """Return [text, the first few golds, the number of golds, has_main_gold], with texts cut."""
     n_aliases = min(MOST_ALIASES, limit // _CHARACTERS_PER_ALIAS)
     n_golds = 1 + n_aliases  # The main gold comes first.
     golds = [truncate_text(gold, limit) for gold in question.golds[:n_golds]]
-    return [_cut_middle(question.text, limit), golds, len(question.golds), question.has_gold]
+    return [_cut_middle(question.text, limit), golds, len(question.golds), question.has_main_gold]
 
 
 def _explain_verdict(cell: ScoredCell, answer: StoredAnswer) -> str:

@@ -103,16 +103,7 @@ def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarr
         list_lengths: [T] How many candidates the server listed at each step.
     """
     is_zero = chosen == 0
-    # The model was certain if the best candidate is near 0, and the second is far behind.
-    has_no_rival = top[:, 1] < _UNLIKELY  # False where there is no second candidate, which is NaN.
-    # A server may omit very unlikely candidates, so a top list of one token can also be a sign of
-    # certainty. We trust such lists unless the completion already looks made up.
-    is_long_and_all_zero = is_zero.all() and len(chosen) > _MAX_CERTAIN_TOKENS
-    looks_made_up = is_long_and_all_zero or np.isnan(chosen).any()
-    if not looks_made_up:
-        has_no_rival |= list_lengths == 1
-    is_certain = (top[:, 0] > -_NEAR_ZERO) & has_no_rival
-    is_suspect_zero = is_zero & ~is_certain
+    is_suspect_zero = is_zero & ~_confirms_certainty(chosen, top, list_lengths)
 
     has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()
     # If every value is 0, one suspect 0 is enough to distrust even those that look certain.
@@ -122,6 +113,25 @@ def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarr
     has_top_list = list_lengths > 0
     has_drafted_tokens = has_top_list.any() and (is_suspect_zero & ~has_top_list).any()
     return bool(has_no_real_value or is_all_zero_with_suspect or has_drafted_tokens)
+
+
+def _confirms_certainty(
+    chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarray
+) -> np.ndarray:
+    """Return, for each token, whether its top list shows that the model was certain.
+
+    The best candidate must be near 0 and have no close rival. The arguments are those of
+    `are_placeholders`.
+    """
+    is_best_near_zero = top[:, 0] > -_NEAR_ZERO
+    has_no_rival = top[:, 1] < _UNLIKELY  # False where there is no second candidate, which is NaN.
+    # A server may omit very unlikely candidates, so a top list of one token can also mean that
+    # there is no rival. We trust such lists only if `chosen` shows no sign of placeholders.
+    is_long_and_all_zero = (chosen == 0).all() and len(chosen) > _MAX_CERTAIN_TOKENS
+    trusts_one_token_lists = not (is_long_and_all_zero or np.isnan(chosen).any())
+    if trusts_one_token_lists:
+        has_no_rival |= list_lengths == 1
+    return is_best_near_zero & has_no_rival
 
 
 def as_logprobs(values: Any) -> np.ndarray:
