@@ -150,7 +150,7 @@ class AnswerFilter(Filter):
                     values["acc"] = not cell.wrong[row]
                 if reports_acc_all and not cell.undecided[row]:
                     values["acc_all"] = not cell.wrong[row]  # A failed answer counts as wrong.
-            question = question_keys[row] or answer.item_id  # An unknown question has the key "".
+            question = question_keys[row] or answer.item_id  # A missing answer has the key "".
             # A standard error needs the question, since answers to one question are correlated.
             for_stderr = {_stderr_name(name): (value, question) for name, value in values.items()}
             results.append(values | for_stderr)
@@ -162,9 +162,9 @@ def filter_list(*, is_benchmark: bool) -> list[Json]:
     answer_filter = {"function": AnswerFilter, "is_benchmark": is_benchmark}
     filters = [{"name": ANSWERS_FILTER, "filter": [answer_filter]}]
     for name, score in all_scores().items():
-        # `in_table` says that lm-eval's table shows the score. Of those scores, the multiple-choice
-        # ones have no `formula` (a function of a trace). They need the likelihoods of a question's
-        # options, which our tasks do not give, because they generate text.
+        # `in_table` says that lm-eval's table shows the score. Testing `formula` skips the
+        # multiple-choice scores, which have none: they need the likelihoods of a question's
+        # options, and our tasks only generate text.
         if score.formula and score.in_table:
             filters.append({"name": name, "filter": [{"function": ScoreFilter, "score": name}]})
     return filters

@@ -110,7 +110,8 @@ _NATIVE_NUMBER = re.compile(
     rf"(?= (?:{_KOREAN_COUNTER})"  # A space and any counter: 아홉 개.
     r"|[개명살]"  # The counter for things, people or age, without a space: 아홉개.
     r"|입니다"  # "is": 아홉입니다.
-    # The end of the text, except after 네, 한 or 세, which are also ordinary words (네 is "yes").
+    # The end of the text, unless the numeral's last character is 네, 한 or 세. These three are
+    # also ordinary words (네 is "yes").
     r"|(?<![네한세])\W*$)"
 )
 # One step of reading a number: a run of digits, or a single numeral or scale.

@@ -158,7 +158,9 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
         return
     keys = frozenset(answer.key for answer in candidates)
     if any(copy.is_format_2 for copy in copies):
-        is_certain = True  # Format 2 recorded the item, so every candidate really was labelled.
+        # A file of format 2 names its answer. If one table row was stored in several cells, each
+        # cell has such a file, so there can be several candidates, and all of them were labelled.
+        is_certain = True
     elif originals:
         is_certain = len(keys) == 1 and not is_doubtful
     else:
@@ -228,18 +230,20 @@ def _possible_originals(copies: list[_OldFile]) -> list[_Answer]:
 def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
     """Return the paths of the label files that a bug in release 0.3 may have written.
 
-    A user labels an answer by editing its verdict in answers.csv. That table can cover several
-    runs, so lines 3 and 7, say, can have the same question and answer. When the user edited line 7,
-    release 0.3 also stored a label for the earliest such line, here line 3, by mistake. It wrote
-    that label just before the intended one, and both name line 7. A *burst* is a sequence of labels
-    that name the same line and were written in quick succession.
+    A user labels an answer by editing its verdict in answers.csv, which can cover several runs.
+    Suppose that line 3 (run A) and line 7 (run B) have the same question and answer, and that the
+    user edited only line 7. Release 0.3 then wrote two labels, both of which name line 7: first a
+    mistaken one in run A, and then the intended one in run B.
+
+    We therefore look for *bursts*: labels that name one line and were written in quick succession.
 
     Args:
         files: One file of each label, in the order of their dates.
     """
     bursts: list[list[_OldFile]] = []
     for file in files:
-        # The bug affected neither format 2, which has no dates, nor questions without a gold.
+        # A label without a date is older than the bug. And the bug affected only rows that a rule
+        # had graded, which requires a gold.
         if not file.date or not file.record.get("golds"):
             continue
         if bursts and _is_written_right_after(file, previous=bursts[-1][-1]):
@@ -299,12 +303,12 @@ def _format_3_files(folder: Path) -> list[_OldFile]:
         earliest_time = _earliest_time(cell, cells)
         for trace in cell.traces():
             item = trace.item
-            # Release 0.3 stored no passages, placed columns or earlier turns. So an item that has
-            # any of them was answered in a later release, after the label was given.
-            is_newer = item.context or item.columns or item.has_earlier_turns
+            # Only releases after 0.3 store an item's passage, placed columns or earlier turns. An
+            # answer that has any of them is therefore newer than every label of format 3.
+            is_newer_than_label = item.context or item.columns or item.has_earlier_turns
             file = files_by_stem.get(f"{_texts_hash(cell, trace)}-{wording_hash}")
             # `failure_status` is set if the trace has no answer to grade, as when it is truncated.
-            if file and not trace.failure_status and not is_newer:
+            if file and not trace.failure_status and not is_newer_than_label:
                 file.answers.append(_answer(cell, trace, earliest_time))
     return list(files_by_stem.values())
 
@@ -327,8 +331,8 @@ def _records(folder: Path, pattern: str) -> Iterator[tuple[Path, Json]]:
 
 def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
     golds = trace.item.golds
-    # Old releases did not store the messages that preceded a question in its conversation.
-    may_have_earlier_messages = trace.item.has_lost_messages
+    # The model may have seen earlier messages that an old release did not store.
+    has_lost_messages = trace.item.has_lost_messages
     # `instructions_of` returns a tuple whose fields are all empty if there was neither a system
     # instruction nor a wording that the user chose.
     has_instructions = any(instructions_of(cell, trace.item))
@@ -338,7 +342,7 @@ def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
         gold_key=gold_key(cell, trace),
         place=Place.from_trace(cell, trace),
         golds_hash=digest(golds)[:12] if golds else "",
-        is_plain=not (may_have_earlier_messages or has_instructions),
+        is_plain=not (has_lost_messages or has_instructions),
         earliest_time=earliest_time,
     )
 

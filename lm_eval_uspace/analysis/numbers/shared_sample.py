@@ -54,12 +54,12 @@ def on_shared_sample(cells: Sequence[ScoredCell]) -> list[ScoredCell]:
     draws = hash_buckets(items, _DRAW_RANGE, "shared sample") / _DRAW_RANGE
 
     chances = _chances_of_being_complete(needs_label, has_label)
-    # The item that needs the most labels is normally the least likely to be complete. If another
-    # item's estimated chance is lower still, that item is kept whenever it is complete.
+    # The target is the chance of the item that needs the most labels, which is normally the lowest.
+    # The chances are estimates, so `chances.min()` would let one noisy value shrink the sample.
     item_needing_most_labels = needs_label.sum(axis=1).argmax()
     target_chance = chances[item_needing_most_labels]
-    # A complete item is kept with probability `target_chance / chances`. Its overall chance of
-    # being both complete and kept is then `target_chance`.
+    # A complete item is kept with probability `target_chance / chances`, or always if that exceeds
+    # 1. An item's overall chance of being both complete and kept is then about `target_chance`.
     in_sample = is_complete & (draws * chances < target_chance)
     return [_restricted_to_sample(cell, in_sample[item_indices[cell]]) for cell in cells]
 
@@ -98,7 +98,11 @@ def _sampled_share(cells: Sequence[ScoredCell]) -> float:
 
 
 def _is_failure(cell: ScoredCell) -> Bools:
-    """Return a mask of all failed answers. `cell.failed` would omit the `UNSAMPLED` ones."""
+    """Return a mask of all failed answers, whatever their class.
+
+    In a partly labelled cell, `counting.classify` marks some failed answers as `UNSAMPLED`, so that
+    failures are not overrepresented in the cell's own sample. `cell.failed` omits those answers.
+    """
     return cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
 
 
@@ -125,8 +129,8 @@ def _chances_of_being_complete(needs_label: Bools, has_label: Bools) -> Floats:
 def _restricted_to_sample(cell: ScoredCell, in_sample: Bools) -> ScoredCell:
     """Return a copy of the cell in which the rows outside `in_sample` are `UNSAMPLED`."""
     classes = cell.rows[columns.COUNTS_AS]
-    # `mask` replaces the values where the condition is True. A failed answer that was outside this
-    # cell's labelled sample can be inside the shared sample, so it becomes `FAILED` again.
+    # The shared sample replaces the cell's own, so first reset every failed answer to `FAILED`.
+    # `mask` replaces the values where the condition is True.
     classes = classes.mask(_is_failure(cell), counting.FAILED)
     classes = classes.mask(~in_sample, counting.UNSAMPLED)
     return cell.with_rows(cell.rows.assign(**{columns.COUNTS_AS: classes}))

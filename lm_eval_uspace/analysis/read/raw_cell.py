@@ -21,7 +21,8 @@ from lm_eval_uspace.store.trace import MISSING
 NORMALISED_PREDICTION = "prediction_key"
 """The column with the prediction in the form that a built-in task's metric compares.
 
-For example, the prediction "$1,000" is compared as "1000". The answer table drops this column.
+For example, the prediction "$1,000" is compared as "1000". This column serves only to give equal
+predictions one spelling in the column `PREDICTION`, and the answer table then drops it.
 """
 
 # If the caller omits these columns, they are filled with "" (texts) or with False (flags).
@@ -133,7 +134,7 @@ def _build_rows(
     rows.loc[~is_ungraded, columns.WHY_UNGRADED] = ""
     lacks_reason = is_ungraded & (rows[columns.WHY_UNGRADED] == "")
     rows.loc[lacks_reason, columns.WHY_UNGRADED] = counting.NO_LABEL
-    # Clear the prediction of a failed answer, so that it takes no part in a majority vote.
+    # A failed answer must take no part in a vote. Votes skip the rows whose `PREDICTION` is empty.
     is_finished = rows[columns.STATUS].isin(columns.FINISHED_STATUSES)
     rows.loc[~is_finished, columns.PREDICTION] = ""
     return rows

@@ -2,10 +2,11 @@
 
 The `lens` option says where the basis comes from:
 
-- "fit" fits the basis with backward passes through the model (`fit.py`). So does the default,
-  "auto", unless the model's profile names a file to use instead.
+- "fit" and "auto" fit the basis with backward passes through the model (`fit.py`).
 - A .pt or .npy file is a published lens, from which the basis is computed.
 - A .safetensors or .npz file is a ready-made basis, which is only checked.
+
+If the model's profile names a lens, `merge_options` has already replaced "auto" with that lens.
 
 In shapes, d is the size of the model's hidden state.
 """

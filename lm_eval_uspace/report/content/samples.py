@@ -87,10 +87,11 @@ def _method_name(method: str) -> str:
 
 def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
     """Compare the best method with one answer alone, the majority and the shortest answer."""
+    # Two group sizes, here 1 and `results.k`, can be compared only on the same items.
     on_same_items = results.like_for_like or results
     single = on_same_items.accuracy[MAJORITY, 1]  # The majority of one is a single answer.
     gain = format_with_interval(on_same_items.gains[results.k], signed=True)
-    # At the size `results.k`, `results` and `on_same_items` cover the same items.
+    # The methods are compared at one size, so use the main results, as the table does.
     majority = percent(results.accuracy[MAJORITY, results.k].value)
     best = percent(results.accuracy[results.best, results.k].value)
     item_ids: set[str] = set()
@@ -120,13 +121,10 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
 
 
 def _outcome(subject: str, verdict: str, rival: str) -> str:
-    """Return a verdict as a sentence without its full stop.
-
-    Examples are "It beats the majority" and "Whether it beats the majority depends on the undecided
-    answers".
-    """
+    """Return a verdict as a sentence without its full stop, such as "It beats the majority"."""
     if verdict in _VERBS:
         return f"{subject.capitalize()} {_VERBS[verdict]} {rival}"
+    # Here `verdict` is "depends on the undecided answers", which completes the sentence.
     return f"Whether {subject} beats {rival} {verdict}"
 
 

@@ -94,8 +94,7 @@ def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
     if stored_cell.items.is_builtin:
         return ""
     settings = run_facts.run.settings.to_json()
-    # The stored setting "engine" describes the source, so this is one of `_CONTINUING_SOURCES`.
-    source = settings["engine"]["name"]
+    source = run_facts.run.settings.source
     # A vLLM run's manifest has further arguments under "vllm_args". An "hf" run has none.
     source_args = manifest.get(f"{source}_args") or {}
     model_args = manifest["model_args"] | source_args
