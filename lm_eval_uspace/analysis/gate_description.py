@@ -67,8 +67,8 @@ def counting_sentences(cells: list[ScoredCell]) -> Iterator[str]:
     # `unsampled` marks the answers outside the labelled sample.
     if any(cell.unsampled.any() for cell in cells):
         yield (
-            "Not all answers have a label. The labelled ones are taken as a fair sample, with the "
-            "model's failures in proportion."
+            "Not all answers have a label. The labelled ones are taken as a fair sample. Failed "
+            "answers, such as truncated ones, need no label, and are sampled at the same rate."
         )
         if len({cell.task for cell in cells}) > 1:
             yield "The same fraction of every task is used, so that the mix of tasks is unchanged."
@@ -87,8 +87,8 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     usable_indices = np.flatnonzero(kept >= _MIN_KEPT_FOR_RATE)
     if not len(usable_indices):
         # No error rate is reliable, so advise the fewest labels that could pass in the best case.
-        # The test tries thresholds in rising order from two starting points, and gives each start
-        # half of the significance level.
+        # To correct for testing many thresholds, `highest_passing_threshold` splits the
+        # significance level in two. The first threshold to pass can count on only one half.
         alpha = (1 - level) / 2
         # With n kept answers and no error, the p-value is (1 - risk)^n. It must be at most alpha.
         fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))

@@ -34,7 +34,10 @@ _KIND_NAMES: dict[Kind, tuple[str, ...]] = {
     "choice": ("choice", "multiplechoice", "mc", "mcq"),
     "math": ("math", "maths", "mathematics"),
 }
-"""The names that the column `kind` accepts for each kind, in lower case and without separators."""
+"""The names that the column `kind` accepts for each kind, in lower case and without separators.
+
+The names "yesno" and "sentence" also tell `WordingChooser` which wording to use for the row.
+"""
 _POSITION_COLUMNS = tuple(choices.FIRST_NUMBER_BY_COLUMN)
 """The columns `answer_index` and `answer_number`, which give the right option by its position."""
 _HOW_TO_LABEL = (
@@ -211,7 +214,8 @@ def _read_golds(row: Row, column: str) -> list[str]:
     {"value": "Paris", "aliases": ["City of Paris"]}.
     """
     value = row.values[column]
-    if not value:  # A real [] or {} is blank. The texts "[]" and "0" (the number 0) are not.
+    # An empty list or object is blank. The gold 0 is not, because a table holds numbers as text.
+    if not value:
         value = ""
     golds_in_objects = public_golds.nested_golds(value)
     if golds_in_objects is not None:

@@ -85,8 +85,8 @@ class UspaceTask(ConfigurableTask):
         metadata["uspace_items"] = asdict(item_set)  # lm-eval saves the metadata with its results.
         user_chose_size = metadata.get("items") is not None  # As in --metadata '{"items": 100}'.
         if user_chose_size:
-            # The items were drawn at that size, so they do not count as the task's default sample.
-            # Say so in `task_alias`, the name that lm-eval's table of results shows.
+            # `items` draws a new sample from the whole data set, whereas `--limit` takes the first
+            # items of the task's sample. `task_alias` is the task's name in lm-eval's results.
             self.config.task_alias = f"{self.config.task} (own draw)"
         rows = _as_docs(self.task_items.items)
         self.dataset = {"test": datasets.Dataset.from_list(rows)}
@@ -162,7 +162,7 @@ class UspaceTask(ConfigurableTask):
             return
         # `instances` are lm-eval's requests. Each has one response in `resps`, which is its answer.
         answers = [request.resps[0] for request in self.instances]
-        # All the answers belong to one cell, so the table has exactly one (cell, facts) pair.
+        # All the answers belong to one cell. `run_facts` has details from that cell's run folder.
         ((cell, run_facts),) = answer_table_of(answers).run_folder_cells()
         present_scores = set(cell.scores)
         reasons = run_facts.absent  # For each score that some answer lacks, why it is missing.

@@ -22,7 +22,10 @@ _SENTENCE_BREAK = re.compile(
     (?<!\bMrs\.)                                # Separate, since a lookbehind has a fixed width.
     \s+
     (?![a-z])                                   # Not before a lower-case letter.
-    (?!(?<=\b[Nn]o\.\s)\d)                      # Not between "No." and a digit, as in "No. 10".
+    (?!                                         # Not in "No. 10", where
+        (?<=\b[Nn]o\.\s)                        # the text up to here ends in "No. "
+        \d                                      # and a digit comes next.
+    )
     # 2. White space after "?", whatever follows.
     |(?<=\?)\s+
     # 3. White space between "." and a word such as "who", "what" or "how", even in lower case.
@@ -42,10 +45,11 @@ _QUESTION = re.compile(
     r"[?\uff1f\u061f]\W*$"  # It ends in an ASCII, full-width or Arabic question mark.
     r"|^\W*(?:Question|Q|질문|问题|質問) ?[:\uff1a]"  # Or it starts with "Question:" or the like.
 )
-# The start of a question that has no question mark. The first line of the pattern matches "Who won"
-# and "In which year". The second matches "Is it red" and "When did it end", not "When it ended".
+# The start of a question that has no question mark.
 _UNMARKED_QUESTION = re.compile(
+    # A question word as the first or second word, as in "Who won" or "In which year".
     r"(?:\w+ )?(?:what|which|whom?|whose|how (?:many|much))\b"
+    # Or a verb before its subject, as in "Is it red" or "When did it end", but not "When it ended".
     r"|(?:(?:when|where|why|how) )?(?:is|are|was|were|do|does|did)\b",
     re.IGNORECASE,
 )

@@ -70,11 +70,11 @@ class LocalSource(WeightsSource):
         args = run.manifest["model_args"] | backend_args | local_changes
         source = cls(**args)
 
-        is_written_by_builtin_task = stored.prompt.format == "task"
-        if is_written_by_builtin_task:
-            # The form "raw" means that the prompts are finished text, which gets no chat template.
-            # The marker and `template_args` normally come with the model's chat template, so here
-            # they must be restored from the run.
+        has_ready_made_prompts = stored.prompt.format == "task"  # A built-in task wrote them.
+        if has_ready_made_prompts:
+            # With `form="raw"`, a prompt is tokenised as it is. There is then no chat template in
+            # which to find the marker, so the run's marker is used. `template_args` is restored
+            # because it can hold `add_bos_token`, which affects how a prompt is tokenised.
             setup = Setup(
                 stored.generation,
                 form="raw",
@@ -102,17 +102,11 @@ class LocalSource(WeightsSource):
         If the copy differs from `stored`, the loaded model is not the one that made the run.
         """
         prompt_encoder = self.recorder.prompt_encoder(setup)
-        engine: BackendInfo | None
-        if self.recorder.steer or stored.source == self.engine.name:
-            # `engine` records options that change the answers, and these must match. Steering is
-            # checked for a run from any source, so that it cannot be added to an unsteered run.
-            engine = self.engine
-        else:
-            # The run came from another source, such as a server. Reopening it on local weights is
-            # allowed, so the stored value is copied and shows no difference.
-            engine = stored.engine
+        # A run from another source, such as a server, may be reopened on local weights, so its
+        # `engine` may differ from ours. But steering must never be added to an unsteered run.
+        engine_must_match = self.recorder.steer or stored.source == self.engine.name
         return stored.with_changes(
-            engine=engine,
+            engine=self.engine if engine_must_match else stored.engine,
             weights=self.recorder.spec.identity,
             prompt=prompt_encoder.chat.settings(),
             marker=prompt_encoder.marker,

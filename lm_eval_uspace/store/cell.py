@@ -75,7 +75,7 @@ class Cell:
     grading: str
     """The grading rule for answers that have no label. Traces do not depend on the rule."""
     metadata: Json | None = field(default=None, compare=False)
-    """lm-eval's `--metadata` option, which selects the items. None in a cell from `Cell.open`."""
+    """lm-eval's `--metadata` option, such as {"file": "quiz.csv"}. `Cell.open` leaves it None."""
 
     @classmethod
     def open(cls, run: RunFolder, path: Path) -> "Cell":
@@ -194,7 +194,7 @@ class Cell:
         return Path(metadata.get("file", ""))
 
     def traces(self, on_damaged: Callable[[Path], None] | None = None) -> Iterator[Trace]:
-        """Read the finished traces one by one.
+        """Read the stored traces one by one, including those of failed answers.
 
         A damaged file is skipped with a warning, and its path is passed to `on_damaged`.
         """
@@ -334,7 +334,7 @@ class Cell:
         Args:
             trace: The new trace.
             derived: Files that belong to the trace, by their paths within the cell. They are
-                written first, since an item counts as finished once its trace exists.
+                written first, since an item counts as answered once its trace exists.
         """
         # The pattern is <added or studies>/<method>/<settings' hash>/items/<stem>.json.
         for stale in self.path.glob(f"*/*/*/items/{file_stem(trace.item_id)}.json"):

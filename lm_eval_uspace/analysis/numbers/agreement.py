@@ -113,13 +113,14 @@ def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[Sc
 
 def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> ScoredCell:
     """Return a copy of the cell with `rule`'s verdicts, and each answer's class updated."""
-    # `LABELS` acts as a rule. Its verdict is a person's label, or for an unlabelled answer the
-    # verdict of the cell's current rule. So regrading by `LABELS` does not change `info.rule`.
+    # Under `LABELS`, an answer's verdict is a person's label if it has one. The other answers are
+    # still graded by the cell's current rule.
     uses_labels = rule == LABELS
-    info = replace(cell.info, rule=cell.info.rule if uses_labels else rule, uses_labels=uses_labels)
+    rule_for_unlabelled = cell.info.rule if uses_labels else rule
+    info = replace(cell.info, rule=rule_for_unlabelled, uses_labels=uses_labels)
     verdicts = [answer.verdicts[rule] for answer in cell.answers]
     ungraded_reasons = [
-        why_ungraded(info.rule, verdict, answer) if verdict.status == UNGRADED else ""
+        why_ungraded(rule_for_unlabelled, verdict, answer) if verdict.status == UNGRADED else ""
         for answer, verdict in zip(cell.answers, verdicts, strict=True)
     ]
     # An answer is missing if its request broke off. `cell.rows` omits such answers, but
@@ -139,9 +140,9 @@ def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> S
         # built-in task's metric. Every `WRONG` now comes from `rule`, so the mark is cleared.
         columns.TASK_JUDGED: False,
     }
-    # To test whether the labelled answers are a random sample, `classify_cell` needs to know which
-    # labels were inherited from an identical answer of another run or seed. Only the rule `LABELS`
-    # reads labels, so any other rule needs no such origins.
+    # An answer inherits the label of an identical answer in another run or seed. Right answers
+    # recur more often than wrong ones, so inherited labels can bias the labelled sample.
+    # `classify_cell` uses `origins` to test for that bias.
     origins = table.runs[info.key].label_origins if uses_labels else None
     info, rows = classify_cell(info, rows.assign(**changes), origins, alpha)
     return ScoredCell(info, rows.iloc[:n_present])

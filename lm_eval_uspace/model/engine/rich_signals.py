@@ -40,7 +40,7 @@ def read_rich_signals(
 
     A trace that does not fit in memory is left out.
     """
-    trace_of = {}
+    trace_of = {}  # Sequences compare by identity, so traces with equal tokens get separate keys.
     for trace in traces:
         sequence = ForcedSequence.from_answer(trace.prompt_ids.tolist(), trace.token_ids.tolist())
         trace_of[sequence] = trace
@@ -104,10 +104,9 @@ def _chunk_candidates(passes: ForcedPasses, chunk: ForcedChunk) -> tuple[Tensor,
     wanted_pairs = chunk.output_mask.nonzero()  # [wanted positions, 2]: a row and a position each.
     if len(wanted_pairs) == 0:  # The chunk lies wholly within the prompts.
         return top_logprobs, top_ids
-    # Logits are large, so they are computed for a limited number of positions at a time. The limit
-    # is the chunk size, which `passes` halves if memory runs out.
-    positions_at_once = passes.chunk
-    for pairs in wanted_pairs.split(positions_at_once):
+    chunk_size = passes.chunk  # A number of positions, which `passes` halves if memory runs out.
+    # Logits are large, so they are computed for at most `chunk_size` positions at a time.
+    for pairs in wanted_pairs.split(chunk_size):
         rows, positions = pairs.T
         # `head_inputs` are the final hidden states, which the model's output head maps to logits.
         logprobs, ids = top_candidates(passes.runner.logits(chunk.head_inputs[rows, positions]))

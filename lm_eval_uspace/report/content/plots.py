@@ -90,12 +90,12 @@ def _footnote_marks(scope: Scope, name: str) -> list[str]:
         marks.append("*")
     if name in fitted_names(scope.cells):
         marks.append("†")
-    # This mark is only for our score `disagreement`, which compares several sampled answers to one
-    # question. A user's table may have an unrelated column of the same name. The second test tells
-    # them apart, since such a column is not listed in `costly_scores`.
-    is_our_disagreement = name == DISAGREEMENT and name in scope.cells[0].info.costly_scores
-    if is_our_disagreement:
-        marks.append("‡")
+    if name == DISAGREEMENT:
+        # Our score `disagreement` compares several sampled answers to one question. An unrelated
+        # column of the same name in a user's table is not listed in `costly_scores`.
+        is_our_score = name in scope.cells[0].info.costly_scores
+        if is_our_score:
+            marks.append("‡")
     return marks
 
 

@@ -81,21 +81,20 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
     if answer not in listed_text:
         return TokenCount(length, "the tokens with log-probabilities do not spell the reply's text")
 
-    # A server may show the thinking in `raw.reasoning`, or hide it. The list must include the
-    # thinking in both cases.
-    extra_characters = len(listed_text) - len(thinking) - len(answer)
-    # The second test catches unlisted thinking whose text also occurs within the answer.
-    omits_shown_thinking = thinking not in listed_text or extra_characters < 0
-    # `usage_thinking_tokens` is how many of the counted tokens the server says are thinking.
-    has_hidden_thinking = raw.usage_thinking_tokens and not raw.reasoning
-    lists_only_answer = extra_characters <= 0
-    # A list with non-ASCII thinking also seems to hold only the answer, because `_normalise` drops
-    # those characters. So we also require that the list has fewer tokens than were counted.
     has_unlisted_tokens = listed < counted
-    omits_hidden_thinking = has_hidden_thinking and lists_only_answer and has_unlisted_tokens
-    if omits_shown_thinking or omits_hidden_thinking:
-        # The list omits the thinking. A count that is no larger than the list must omit it too, and
-        # then the length is unknown.
+    if raw.reasoning:  # The server shows the thinking.
+        # The thinking "Paris" would be found in a list that spells only the answer "It is Paris".
+        # So the list must also be long enough for both texts.
+        has_room_for_both = len(listed_text) >= len(thinking) + len(answer)
+        omits_thinking = thinking not in listed_text or not has_room_for_both
+    elif raw.usage_thinking_tokens:  # The server counts tokens of thinking, but hides their text.
+        # Comparing the texts is not enough, because `_normalise` erases thinking in a script such
+        # as Chinese even if its tokens are listed.
+        omits_thinking = listed_text == answer and has_unlisted_tokens
+    else:
+        omits_thinking = False
+    if omits_thinking:
+        # A count that is no larger than the list omits the thinking too, so the length is unknown.
         known_length = length if has_unlisted_tokens else 0
         return TokenCount(known_length, "the server's log-probabilities leave out the thinking")
 
@@ -162,8 +161,8 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
     # A character of n bytes can have up to n - 1 unlisted tokens. Over the whole text, that is the
     # number of bytes minus the number of characters.
     unlisted_in_characters = len(listed_text.encode(errors="replace")) - len(listed_text)
-    # If `usage` reports zero thinking tokens, the unlisted tokens cannot be hidden thinking. We
-    # then assume that they are the tokens with which OpenAI opens and closes a message.
+    # A reasoning model can answer without thinking. If `usage` says that it did, the unlisted
+    # tokens cannot be hidden thinking, so we assume that they open and close the message.
     # `FRAMING_TOKENS` already includes the stop token.
     if raw.reports_no_thinking and not raw.reasoning:
         return FRAMING_TOKENS + unlisted_in_characters
@@ -235,6 +234,7 @@ def _is_usual_window(tokens: int) -> bool:
 
 def window_from_half(tokens: int) -> int:
     """Return the window of a newer Ollama that has cut a prompt to `tokens`."""
-    half = tokens - min(_TOKENS_OVER_HALF)
-    # This may be one token too many. We assume that half a window is an even number.
-    return 2 * (half - half % 2)
+    # Half the window is `tokens` minus 2 or 3. We assume that it is the even one of the two.
+    larger_candidate = tokens - min(_TOKENS_OVER_HALF)
+    half = larger_candidate - larger_candidate % 2
+    return 2 * half

@@ -71,7 +71,8 @@ def _has_real_logprobs(groups: Sequence[SavedAnswers]) -> bool:
 
 def _run_key(group: SavedAnswers) -> str:
     """Return a hash that is the same for all samples of one run, task and seed."""
-    names = [group.kind, group.model, group.task.name, group.seed]  # `kind` is the file format.
+    file_format = group.kind
+    names = [file_format, group.model, group.task.name, group.seed]
     request = group.request.to_json() if group.request else None
     settings = [group.gen_kwargs, group.model_args, request, group.system_message_use]
     return digest([names, astuple(group.task.item_set), settings])
@@ -79,8 +80,10 @@ def _run_key(group: SavedAnswers) -> str:
 
 def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
     """Return whether the failed or blocked requests in `without_model` may belong to `group`."""
-    # Failed requests occur only in these formats: servers' completions and users' tables.
-    if group.kind not in (COMPLETION_IMPORT, TEXT_IMPORT) or without_model.seed != group.seed:
+    # Failed requests occur only in servers' completions and users' tables. One import reads all
+    # such files as answers to the same task, so the groups' tasks need not be compared.
+    is_completions_or_table = group.kind in (COMPLETION_IMPORT, TEXT_IMPORT)
+    if not is_completions_or_table or without_model.seed != group.seed:
         return False
     # `request` holds the request settings. It is None if the files contain only the responses, and
     # then nothing shows that the two groups differ.
