@@ -111,13 +111,15 @@ def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[Questio
 
 
 def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
-    """Return a list with one sentence if some items ask the same question, or an empty list."""
-    # A shortcut: with one task and no recorded questions, the count below cannot find a repeat.
+    """Return a list with one sentence if some items ask the same question, or an empty list.
+
+    Two items ask the same question if their recorded questions are equal. Without recorded
+    questions, they do so only if they have the same matched id in two versions of a task, such as
+    `quiz` and `quiz [1a2b3c4d]`.
+    """
     is_one_task = len({cell.task for cell in cells}) == 1
     if is_one_task and not any(cell.questions for cell in cells):
-        return []
-    # `items` keeps each task's tag, but `question_names` removes it. So an item that is in both
-    # `quiz` and `quiz [1a2b3c4d]` counts as two items and one question.
+        return []  # Neither kind of repeat is possible.
     items: set[tuple[str, str]] = set()
     questions = set()
     for cell, names in question_names(cells).items():

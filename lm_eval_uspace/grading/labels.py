@@ -63,11 +63,11 @@ class LabelCounts:
     repeated: int = 0
     """The rows that add nothing: they were stored before, or there is no label to withdraw."""
     outdated: int = 0
-    """The rows that were stored before, but that a later label contradicts. That label is kept."""
+    """The rows that were stored before, and whose label was later changed or withdrawn."""
     on_failed_answers: int = 0
     """The edited rows that were skipped, since the model did not complete their answer."""
     overruled: int = 0
-    """The unedited rows that contradict a stored label. The stored label is kept."""
+    """The unedited rows that are overruled by a stored label, which says the opposite."""
 
 
 def store_labels(
@@ -160,16 +160,16 @@ def _store_row(
     if is_repeat and is_contradicted_by_label:
         counts.outdated += 1
         return
-    # A `Place` identifies one copy of the answer. `label.given_for` lists the copies that the
-    # person looked at, and the other copies only inherit the label. Inherited labels can bias a
-    # sample, so a report must tell the two apart. A repeated row is therefore stored again if it
-    # names a copy that no label lists yet.
+    # A repeated row is stored again if it names a copy of the answer (a `Place`) that no label
+    # lists in `given_for`. Otherwise the report would take that copy's label as inherited from
+    # another run. Inherited labels suggest a biased sample, because right answers are identical
+    # across runs more often than wrong ones.
     named_places = {Place.from_trace(*cell_and_trace) for cell_and_trace in answers}
     listed_places = {place for label in history for place in label.given_for}
     is_stored_already = is_repeat and named_places.issubset(listed_places)
 
-    # An *unsettled* label was stored by an older release, and we cannot tell for certain whether it
-    # is about this answer. The user can withdraw such a label too.
+    # The user can also withdraw an *unsettled* label. An older release stored such a label without
+    # its conversation or system instruction, so it may belong to this answer or to another.
     has_label = earlier_value is not None or bool(labels.unsettled(cell, trace))
     withdraws_nothing = row.correct is None and not has_label
     if is_stored_already or withdraws_nothing:

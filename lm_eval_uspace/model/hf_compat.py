@@ -5,6 +5,8 @@ tokens. These functions express `hf`'s behaviour as a `Setup` and a marker. Thro
 says whether lm-eval applies the chat template to the task's prompts (`--apply_chat_template`).
 
 A *switch* is a variable of a chat template that turns thinking on or off, like `enable_thinking`.
+`spec.requested_thinking` is the user's own `thinking` option. `spec.options.thinking` may come from
+a profile instead, and `hf` reads no profiles.
 """
 
 from dataclasses import replace
@@ -122,16 +124,17 @@ def builtin_task_marker(
     options = spec.options
     switch = thinking_switch(chat)
     if switch:
-        # `detect_thinking` turns the switch on by default, which `hf` does not do. So find out how
-        # the switch stands in `chat`, by testing whether turning it on changes a prompt. If the
-        # user has set `thinking`, `builtin_task_formatter` has already set the switch to match.
+        # `chat` has the switch as `hf` has it: at the user's value, or else at the template's
+        # default. The switch is already on if turning it on does not change a prompt.
         dummy_question = "?"
         switched_on_chat = with_switch(chat, switch, on=True)
         is_already_on = chat.render(dummy_question) == switched_on_chat.render(dummy_question)
         if is_already_on:
-            # A system instruction may still turn thinking off. None lets `detect_thinking` decide.
+            # With None, `detect_thinking` follows the switch if the user has set it. Otherwise it
+            # reads the prompt, in which a system instruction may still turn thinking off.
             options = replace(options, thinking=None)
         else:
+            # Without an explicit False, `detect_thinking` could turn the switch on.
             options = replace(options, thinking=False)
     _, marker = detect_thinking(chat, options)
     if marker and begun and not ends_in_thinking(prompt, marker):

@@ -50,7 +50,7 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
     if earlier.run.settings.engine != cell.run.settings.engine:
         return {}
 
-    stem = file_stem(trace.item_id)  # The id as it is written in file names.
+    stem = file_stem(trace.item_id)  # A hash of fixed length, which names the item's files.
     # Each sample is one file, whose name ends in its number: `<stem>-0.json`, `<stem>-1.json`.
     samples = list(earlier.path.glob(f"samples/*/{stem}-*.json"))
     valid_samples = [
@@ -113,11 +113,10 @@ def _valid_scores(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Iter
             # requires the same generation settings and the same set of items.
             is_valid = same_generation and earlier.items == cell.items
         elif score.cost["samples"]:
-            # Unchanged settings would draw the same samples. Otherwise each sample must have passed
-            # `_is_sample_valid`. If the `samples` folder is gone, none could be checked, although
-            # `all_samples_valid` is then True.
-            has_samples = (earlier.path / "samples").is_dir()
-            is_valid = same_generation or (has_samples and all_samples_valid)
+            # Unchanged settings would draw the same samples. With changed settings, the samples
+            # must still be stored, so that they can be checked, and all of them must be valid.
+            can_check_samples = (earlier.path / "samples").is_dir()
+            is_valid = same_generation or (can_check_samples and all_samples_valid)
         elif score.cost["passes"]:
             is_valid = True  # The passes read only the tokens, which are unchanged.
         else:
@@ -143,6 +142,6 @@ def _is_sample_valid(path: Path, old: RunSettings, new: RunSettings, kind: str) 
         sample = json.loads(path.read_bytes())["sample"]
     except (ValueError, KeyError):  # The file is damaged.
         return False
-    # Skip a `think_budget` that is not set (None), and a budget that the run did not record (0).
-    limits = [limit for limit in (new.budget(kind), new.think_budget, old.think_budget) if limit]
-    return bool(sample["finished"] and sample["length"] <= min(limits))
+    limits = (new.budget(kind), new.think_budget, old.think_budget)
+    limits_in_force = [limit for limit in limits if limit]  # `think_budget` is None if unset.
+    return bool(sample["finished"] and sample["length"] <= min(limits_in_force))

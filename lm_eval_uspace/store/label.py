@@ -121,9 +121,9 @@ def label_key(cell: Cell, trace: Trace) -> str:
     if cell.items.is_builtin:
         # A built-in task writes its instructions into the prompt, so the key includes the prompt.
         # A few-shot prompt cannot be used, because its examples change with the seed. In its place
-        # we use a hash of the task's config, prompt options and data, which no seed changes.
-        few_shot_task_hash = cell.items.unworded_sha256  # This is "" for a zero-shot task.
-        parts += [cell.task, few_shot_task_hash or item.prompt]
+        # we use `unworded_sha256`, which hashes the task without the examples that the seed drew.
+        is_few_shot = bool(cell.items.unworded_sha256)  # A zero-shot task has no such hash.
+        parts += [cell.task, cell.items.unworded_sha256 if is_few_shot else item.prompt]
     is_partly_unknown = not item.question or item.has_lost_messages or instructions.possibilities
     if is_partly_unknown:
         # An import did not keep all that was asked: the question, its earlier messages, or which
@@ -169,11 +169,11 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
         # All requests had the same system message. The entry is None if they all had none.
         run_system = sent_systems[0] or run_system
     elif len(sent_systems) > 1:
-        # The requests differed, so only the item can show which system message it was sent with.
-        # An item of a task is loaded from that task, and not built from its request. If such an
-        # item has no system message, its request may still have had one.
-        may_omit_system = has_task and not message_system
-        if item.has_lost_messages or may_omit_system:
+        # The requests had different system messages. This item's is unknown in two cases:
+        # - An older release stored only the last message of its request (`has_lost_messages`).
+        # - The item was loaded from a task, not from its request, and has no system message.
+        is_task_item_without_system = has_task and not message_system
+        if item.has_lost_messages or is_task_item_without_system:
             possibilities += sent_systems
     # The run and the item can each have a system text. `dict.fromkeys` keeps one if they are equal.
     system = " ".join(dict.fromkeys(text for text in (run_system, message_system) if text))
@@ -200,20 +200,27 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
 def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: str) -> bool:
     """Return whether saved requests were worded as their task would have worded them.
 
+    One task can use several wordings. For example, it may ask some questions with a passage and
+    others without, or have yes-or-no questions among its short ones.
+
     Args:
         sent_wordings: The distinct wordings of the requests for items of this item's kind.
         item: The item, whose own wording must be among `sent_wordings`.
         user_wording: The wording that the user set for the task, or "" for the default.
     """
     wording_for_item = prompts.wording_of(item, user_wording)
-    # The task's other items may have other wordings. We accept the user's wording or, without one,
-    # the two usual defaults of the kind "short", each with or without a passage. The kinds "choice"
-    # and "math" have only one default each, so their items normally all have `wording_for_item`.
-    short_wordings = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
-    without_passage = [user_wording] if user_wording else short_wordings
+    if wording_for_item not in sent_wordings:
+        return False
+
+    # Every other sent wording must be one that the task could have given to another item.
+    other_sent_wordings = set(sent_wordings) - {wording_for_item}
+    if user_wording:
+        without_passage = [user_wording]
+    else:
+        # Only the kind "short" has more than one default wording. These are its two usual ones.
+        without_passage = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
     with_passage = [prompts.with_passage_field(wording) for wording in without_passage]
-    all_come_from_task = set(sent_wordings) <= {wording_for_item, *without_passage, *with_passage}
-    return wording_for_item in sent_wordings and all_come_from_task
+    return other_sent_wordings <= {*without_passage, *with_passage}
 
 
 def _system_message(item: Item) -> str:

@@ -48,15 +48,16 @@ _PROBABILITY_MARGIN = 1e-12
 def fold_ids(cells: Sequence[ScoredCell]) -> list[str]:
     """Return the id that determines each row's fold, for the concatenated rows of one task's cells.
 
-    Rows that ask the same question get the same id, and therefore the same fold.
+    Rows that ask the same question get the same id, and therefore the same fold. For example, if
+    the items "3" and "8" have the same question text, the rows of both get the id "3".
     """
     ids = []
+    # `cell.questions` has the text or hash of each row's question, or is None if they are unknown.
     are_questions_known = any(cell.questions for cell in cells)
     if are_questions_known:
-        # `question_names` returns {cell: [one item for each row]}, in the order of `cells` and of
-        # their rows. Of all items that ask a row's question, it gives the one whose id sorts first.
-        for first_items in question_names(cells).values():
-            ids += [first_item.matched_id for first_item in first_items]
+        names_by_cell = question_names(cells)  # Rows with equal questions get equal names.
+        for row_names in names_by_cell.values():
+            ids += [name.matched_id for name in row_names]
     else:  # Treat each item as a different question.
         for cell in cells:
             ids += cell.matched_ids

@@ -1,7 +1,8 @@
 """Read the scores that `uspace score` has added to a cell.
 
 A *method* is a baseline or a user's formula. It gives one or more named scores, and a `StoredScore`
-holds its results in one cell.
+holds its results in one cell. A user's formula may be *registered*, by a plugin or with `@scorer`.
+Its score is then computed from the traces even if it was never added.
 
 Two cells can hold values under the same score name that were computed differently, because the user
 edited a formula or changed a baseline's settings. Such values must not be mixed, so the name gets a
@@ -45,11 +46,11 @@ def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
         for stored in stored_scores(cell):
             for name in stored.scores:
                 tags_by_name[name].add(_tag_of(stored))
-    registered = user_formulas()
+    registered_formulas = user_formulas()
     ambiguous = set()
     for name, tags in tags_by_name.items():
-        if name in registered:
-            outdated_tags = tags - {registered[name].version[:_TAG_DIGITS]}
+        if name in registered_formulas:
+            outdated_tags = tags - {registered_formulas[name].version[:_TAG_DIGITS]}
             if outdated_tags:
                 notes.append(
                     f"{name} was added under another formula than the one that is registered now. "
@@ -85,15 +86,15 @@ def read_added_scores(
     Returns:
         One entry for each method in each part.
     """
-    registered = user_formulas()
+    registered_formulas = user_formulas()
+    # These are our own scores that a run gives without `uspace score`, such as `msp`. Registered
+    # formulas are left out, since a user may add one to fill in where the traces gave NaN.
+    automatic_names = set(no_cost_score_names()) - registered_formulas.keys()
     methods = []
     for part in parts:
-        # No-cost scores, such as `msp`, need no `uspace score`, and are already in `scores`. An
-        # added score must not take the name of one, or of another added score of this part.
-        no_cost_names = set(no_cost_score_names()) & set(scores)
-        # The exception is a registered formula. It is a no-cost score, but can be added as well.
-        # Its added values then fill in where the traces gave NaN.
-        taken_names = no_cost_names - registered.keys()
+        # An added score must not take the name of an automatic score that the cell has, or of
+        # another added score of this part.
+        taken_names = automatic_names & set(scores)
         for stored in stored_scores(part):
             # `records` maps an item's id to {"values": {score name: value}, "counts": {...}}. The
             # counts are tallies that the method keeps for the report.
@@ -113,7 +114,8 @@ def read_added_scores(
                     )
                 taken_names.add(table_name)
                 is_outdated = (
-                    name in registered and registered[name].version != stored.formula_version
+                    name in registered_formulas
+                    and registered_formulas[name].version != stored.formula_version
                 )
                 if is_outdated or name in ambiguous:
                     table_name = add_tag(table_name, _tag_of(stored))
@@ -141,8 +143,9 @@ def formula_records(
         scores: The names of the cell's scores.
         added: The cell's added methods, from `read_added_scores`.
     """
+    registered_formulas = user_formulas()
     records = {
-        name: formula.record() for name, formula in user_formulas().items() if name in scores
+        name: formula.record() for name, formula in registered_formulas.items() if name in scores
     }
     for method in added:
         record = FormulaRecord.from_stored(method.stored)

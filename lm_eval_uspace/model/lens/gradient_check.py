@@ -275,7 +275,7 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
     gradient = gradient.float().to(output.device) - cotangent
 
     # Shift each input value in the direction of its gradient. The effects of all shifts then have
-    # the same sign and add up, while errors from rounded outputs and rerouted tokens mostly cancel.
+    # the same sign and add up, while the outputs' rounding errors mostly cancel.
     # Each shift is proportional to its value, so that it survives rounding to the model's dtype.
     centre = states.float().to(output.device)
     shift = step * centre.abs() * gradient.sign()
@@ -288,10 +288,10 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
     # Rounding changes each output value by up to eps times its size, in each of the 2 forward
     # passes. The values' errors are independent, so their total is a root sum of squares.
     forward_error_scale = 2 * (cotangent * output_sizes).norm()
-    # `backward` rounded the gradient before we subtracted the cotangent, so each value can be off
-    # by about eps times the cotangent. `predicted` multiplies that error by `input_change`. Where
-    # the true gradient is tiny, the error also decides the sign of the shift, so their product is
-    # positive. Such products do not cancel, and their total is a plain sum.
+    # `backward` returned `cotangent + gradient` in the model's dtype. Where `gradient` is tiny, its
+    # rounding error is therefore about `eps * cotangent`, and even decides the sign of the shift.
+    # Each such value adds `error * input_change` to `predicted`. These terms are all positive,
+    # because both factors have the same sign, so their total is a plain sum.
     gradient_error_scale = (cotangent * input_change).abs().sum()
     error_scale = forward_error_scale + gradient_error_scale
     return Changes(

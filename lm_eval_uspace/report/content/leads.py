@@ -3,8 +3,9 @@
 They appear on the *first screen*, which is the overview at the top of the report, in several later
 sections, and in the summary that `lm_eval` prints at the end.
 
-`layout.by_model` has a scope for each model's mean over tasks, and a scope for each task that is
-left out of such a mean. The *main* scopes, `layout.main`, are these plus the means across models.
+The question is answered for each *main* scope, in `analysis.layout.main`. These are each model's
+mean over tasks, the means across models, and any task that is not averaged with the others, such as
+an outdated version of a user's file.
 
 A comparison's verdict, such as "better", is computed on the scored answers. If counting unscored
 answers too would change the verdict, `comparison.depends_on` lists their statuses, such as
@@ -71,7 +72,7 @@ def main_question(analysis: Analysis) -> str:
         pair = analysis.comparisons[0].pair
         first = score_title(pair.first)
         return f"Does {first} beat {score_title(pair.second)} in {metric_title(pair.metric)}?"
-    if all(_has_ulens(scope, analysis) for scope in analysis.layout.by_model):
+    if all(_has_ulens(scope, analysis) for scope in analysis.layout.main):
         return "Does U-Lens beat length?"
     return "Does a score beat length?"
 

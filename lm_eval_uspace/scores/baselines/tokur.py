@@ -115,9 +115,9 @@ class Tokur(ScoringMethod):
         from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
 
         prompts = [trace_ref.prompt_ids.tolist() for trace_ref in trace_refs]
-        loaded_model = self.scoring.recorder.forced_runner  # The runner for teacher-forced passes.
+        model_runner = self.scoring.recorder.forced_runner
         # All prompts are passed up front, so that the model reads their shared prefix only once.
-        teacher_forced_passes = ForcedPasses(loaded_model, prompts)
+        teacher_forced_passes = ForcedPasses(model_runner, prompts)
         noisy_passes = NoisyPasses(teacher_forced_passes, sigma=SIGMA, rank=RANK)
 
         def score_trace(trace_ref: TraceRef) -> MethodResult:
